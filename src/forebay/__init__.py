@@ -1,0 +1,10 @@
+"""Train on more than fits in memory, at the speed of data that fits.
+
+The public names are the ones here, in `forebay.transforms` and in `forebay.errors`.
+"""
+
+import lazy_loader
+
+__version__ = "0.1.0"
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,11 @@
+from . import errors as errors
+from . import transforms as transforms
+from .data.dataset import Dataset as Dataset
+from .data.dataset import open as open
+from .data.packing import pack as pack
+from .errors import ForebayError as ForebayError
+from .loader.loader import Loader as Loader
+from .memory.budget import Budget as Budget
+from .train.fitting import fit as fit
+
+__version__: str

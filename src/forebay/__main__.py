@@ -1,0 +1,3 @@
+from forebay.cli.app import main
+
+main()

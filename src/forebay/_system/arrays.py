@@ -1,0 +1,30 @@
+"""Flat arrays of bytes that come straight from the operating system and go straight back."""
+
+import mmap
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Bytes: TypeAlias = NDArray[np.uint8]
+
+
+def map_pages(nbytes: int) -> mmap.mmap:
+    """Private, page-aligned memory that is resident only once touched.
+
+    malloc keeps freed blocks for later, which a budget could not account for.
+    """
+    if sys.platform == "win32":
+        return mmap.mmap(-1, max(nbytes, 1))
+    return mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
+
+
+def allocate(nbytes: int) -> Bytes:
+    """`map_pages` as an array."""
+    return np.frombuffer(map_pages(nbytes), np.uint8, nbytes)
+
+
+def round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit

@@ -1,0 +1,91 @@
+"""Writing that survives a kill: write aside, sync, rename."""
+
+import contextlib
+import os
+import secrets
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from forebay.errors import ForebayError, StorageError
+
+TEMPORARY_SUFFIX = ".forebay-tmp"
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Report a failure of the file system as a `StorageError` about `path`."""
+    try:
+        yield
+    except ForebayError:
+        raise
+    except OSError as error:
+        failure = StorageError(
+            f"Could not write {path}: {error.strerror or error}.\n"
+            "Make room or choose another place, then run the same job again."
+        )
+        failure.errno = error.errno
+        raise failure from error
+
+
+@contextlib.contextmanager
+def write_aside(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
+    """A file that replaces `path` when the block ends well, and otherwise leaves no trace.
+
+    It is written in the folder `scratch`, by default the one that holds `path`.
+    """
+    temporary = (scratch or path.parent) / f".{secrets.token_hex(8)}{TEMPORARY_SUFFIX}"
+    try:
+        with writing(path):
+            with temporary.open("xb") as file:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(temporary, path)
+            sync_folder(path.parent)
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
+def write_bytes(path: Path, data: bytes, scratch: Path | None = None) -> None:
+    with write_aside(path, scratch) as file:
+        file.write(data)
+
+
+@contextlib.contextmanager
+def _descriptor(folder: Path) -> Iterator[int]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the names in a folder durable."""
+    if sys.platform != "win32":
+        with _descriptor(folder) as descriptor:
+            os.fsync(descriptor)
+
+
+@contextlib.contextmanager
+def locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
+    """Keep other processes' `locked` out of a folder. A kill releases the lock.
+
+    Without `wait`, a folder that is taken raises `BlockingIOError`.
+    """
+    if sys.platform == "win32":
+        yield
+        return
+    import fcntl
+
+    with _descriptor(folder) as descriptor:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        except BlockingIOError:
+            raise
+        except OSError:
+            pass  # Some network file systems cannot lock a folder.
+        yield

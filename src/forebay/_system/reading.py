@@ -1,0 +1,117 @@
+"""Positional reads that go through the page cache or past it, as the caller chooses."""
+
+import contextlib
+import errno
+import mmap
+import os
+import stat
+import sys
+import threading
+from pathlib import Path
+
+from forebay._system.arrays import Bytes, round_up
+
+PAGE = mmap.PAGESIZE
+_SECTOR = 512
+_DIRECT = getattr(os, "O_DIRECT", 0)
+
+
+def _advise(descriptor: int, offset: int, length: int, advice: str) -> None:
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.posix_fadvise(descriptor, offset, length, getattr(os, f"POSIX_FADV_{advice}"))
+
+
+class File:
+    """A regular file, open for reading from any number of threads until the last reference goes.
+
+    With `follow_links=False` a symbolic link is refused, like anything else that is no plain file.
+    """
+
+    def __init__(self, path: Path | str, *, follow_links: bool = True) -> None:
+        self._descriptors: list[int] = []
+        self._path = path
+        self._lock = threading.Lock()
+        # Opening a named pipe would wait for a writer.
+        self._flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+        if not follow_links:
+            self._flags |= getattr(os, "O_NOFOLLOW", 0)
+        try:
+            self.descriptor = self._open(self._flags)
+        except OSError as error:
+            if error.errno == errno.ELOOP and not follow_links:
+                raise OSError(error.errno, "it is a link, not a plain file") from None
+            raise
+        status = os.fstat(self.descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError(errno.EINVAL, "it is not a plain file")
+        self.size = status.st_size
+        self._direct: int | None = None
+        # The alignments that direct reads may still need, smallest first. None left: no such reads.
+        self._alignments: tuple[int, ...] = (_SECTOR, PAGE) if _DIRECT else ()
+
+    def _open(self, flags: int) -> int:
+        descriptor = os.open(self._path, flags)
+        self._descriptors.append(descriptor)
+        return descriptor
+
+    def __del__(self) -> None:
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+    def stop_read_ahead(self) -> None:
+        """Have the kernel cache just what is asked for."""
+        _advise(self.descriptor, 0, 0, "RANDOM")
+
+    def drop(self, start: int, stop: int) -> None:
+        """Take the pages that hold these bytes out of the page cache."""
+        start -= start % PAGE
+        _advise(self.descriptor, start, round_up(stop, PAGE) - start, "DONTNEED")
+
+    def read(self, offset: int, out: Bytes) -> int:
+        """Fill `out` through the page cache. Returns the bytes read: fewer at the file's end."""
+        done = 0
+        while done < len(out) and (count := self._read(self.descriptor, offset + done, out[done:])):
+            done += count
+        return done
+
+    def read_uncached(self, offset: int, length: int, pages: Bytes) -> int:
+        """Read to `pages[offset % PAGE :]`, and leave nothing in the page cache.
+
+        `pages` is aligned in memory, and is as long as the whole pages that hold those bytes.
+        """
+        lead = offset % PAGE
+        while alignments := self._alignments:
+            before = offset % alignments[0]
+            target = pages[lead - before : round_up(lead + length, alignments[0])]
+            try:
+                done = max(
+                    self._read(self._direct_descriptor(), offset - before, target) - before, 0
+                )
+            except OSError as error:
+                if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
+                    raise
+                self._alignments = alignments[1:]
+                continue
+            if done >= length:
+                return length
+            break
+        done = self.read(offset, pages[lead : lead + length])
+        self.drop(offset, offset + length)
+        return done
+
+    def _direct_descriptor(self) -> int:
+        if self._direct is None:
+            with self._lock:
+                if self._direct is None:
+                    self._direct = self._open(self._flags | _DIRECT)
+        return self._direct
+
+    def _read(self, descriptor: int, offset: int, out: Bytes) -> int:
+        if sys.platform != "win32":
+            return os.preadv(descriptor, [out.data], offset)
+        with self._lock:
+            os.lseek(descriptor, offset, os.SEEK_SET)
+            data = os.read(descriptor, min(len(out), 1 << 30))
+        out.data[: len(data)] = data
+        return len(data)

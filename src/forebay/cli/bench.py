@@ -1,0 +1,61 @@
+"""`forebay bench`."""
+
+import itertools
+import time
+from typing import Annotated
+
+import typer
+
+import forebay as fb
+from forebay._system.options import choice
+from forebay.cli.options import AsJson, BatchSize, Data, ImageSize, Memory, Workers
+from forebay.cli.printing import say, say_json
+
+_SHUFFLES: dict[str, bool | str] = {"random": True, "blocks": "blocks", "none": False}
+
+
+def bench(
+    path: Data,
+    batch_size: BatchSize = 64,
+    image_size: ImageSize = 224,
+    seconds: Annotated[float, typer.Option(min=0.01, help="How long to measure.")] = 5.0,
+    shuffle: Annotated[
+        str, typer.Option(metavar="random|blocks|none", help="The order.")
+    ] = "random",
+    memory: Memory = None,
+    workers: Workers = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure how many samples this machine can load a second."""
+    from forebay.transforms import _recipes
+
+    order, transform = (
+        _SHUFFLES[choice("--shuffle", shuffle, _SHUFFLES)],
+        _recipes.training(image_size),
+    )
+    started = time.perf_counter()
+    with fb.Loader(
+        path,
+        batch_size,
+        shuffle=order,
+        transform=transform,
+        memory=memory,
+        workers=workers,
+        output="numpy",
+    ) as loader:
+        batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        next(batches)
+        first_batch, samples = time.perf_counter() - started, 0
+        started = time.perf_counter()
+        for x, _ in batches:
+            samples += len(x)
+            if (elapsed := time.perf_counter() - started) >= seconds:
+                break
+        plan = repr(loader)
+    if as_json:
+        figures = {"samples_per_s": samples / elapsed, "samples": samples, "seconds": elapsed}
+        say_json({**figures, "first_batch_seconds": first_batch, "batch_size": batch_size})
+        return
+    say(plan)
+    say(f"{samples / elapsed:,.0f} samples a second, over {elapsed:.1f} s.")
+    say(f"The first batch took {first_batch:.2f} s.")

@@ -1,0 +1,45 @@
+"""`forebay preview`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import forebay as fb
+from forebay._system.atomic import write_bytes
+from forebay._system.terminal import plain
+from forebay.cli.options import Data, ImageSize, Seed
+from forebay.cli.printing import say
+
+
+def preview(
+    path: Data,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The PNG file.")] = Path(
+        "preview.png"
+    ),
+    count: Annotated[int, typer.Option(min=1, max=1024, help="How many samples.")] = 24,
+    image_size: ImageSize = 224,
+    seed: Seed = 0,
+) -> None:
+    """Draw augmented samples with their labels, as training sees them."""
+    from forebay.media.contact_sheet import contact_sheet
+    from forebay.transforms import _recipes
+
+    if output.suffix.lower() != ".png":
+        raise typer.BadParameter(f"{output} must end in .png.", param_hint="--output")
+    data, transform = fb.open(path), _recipes.training(image_size)
+    with fb.Loader(
+        data,
+        count,
+        shuffle=True,
+        seed=seed,
+        transform=transform,
+        output="numpy",
+        workers=0,
+        rank=0,
+        world_size=1,
+    ) as loader:
+        x, y = next(iter(loader))
+    captions = [plain(data.classes[label]) if label >= 0 else "(no label)" for label in y]
+    write_bytes(output, contact_sheet(list(x.transpose(0, 2, 3, 1)), captions))
+    say(f"Drew {len(y)} of the samples in {output}.")

@@ -1,0 +1,21 @@
+"""`forebay unpack`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from forebay._system.terminal import count
+from forebay.cli.options import Pack
+from forebay.cli.printing import say
+
+
+def unpack(
+    path: Pack,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+) -> None:
+    """Write a pack's files out again, byte for byte."""
+    from forebay.data import unpacking
+    from forebay.data.store import open_pack
+
+    say(f"Wrote {count(unpacking.unpack(open_pack(path), folder), 'file')} to {folder}.")

@@ -1,0 +1,36 @@
+"""`forebay verify`."""
+
+import dataclasses
+
+import typer
+
+from forebay._system.terminal import count
+from forebay.cli.options import AsJson, Pack
+from forebay.cli.printing import say, say_json
+from forebay.errors import DataError
+
+_SHOWN = 20
+
+
+def verify(path: Pack, as_json: AsJson = False) -> None:
+    """Check every byte of a pack against its checksums."""
+    from forebay.data import verifying
+
+    samples, faults = verifying.verify(path)
+    damaged = sum(fault.key is not None for fault in faults)
+    if as_json:
+        listed = [dataclasses.asdict(fault) for fault in faults]
+        say_json({"ok": not faults, "samples": samples, "damaged": damaged, "faults": listed})
+        raise typer.Exit(1 if faults else 0)
+    if not faults:
+        say(f"{path} is whole: {count(samples, 'sample')}, and every checksum matches.")
+        return
+    lines = [fault.problem for fault in faults[:_SHOWN]]
+    if len(faults) > _SHOWN:
+        lines.append(f"There are {len(faults) - _SHOWN:,} more, which --json lists.")
+    if samples:
+        lines.append(
+            f"Damaged: {damaged:,} of {count(samples, 'sample')}. Copy the files named above "
+            "again, or pack the source anew."
+        )
+    raise DataError("\n".join(lines))

@@ -1,0 +1,1 @@
+"""Sources, the pack writer, and reading packs and folders. The public names are in `forebay`."""

@@ -1,0 +1,72 @@
+"""Build records on many threads, and hand them over in order, with bounded memory."""
+
+import contextlib
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from forebay._system.sizes import MIB
+from forebay.data.record import Record
+from forebay.data.shards import Shard
+from forebay.data.skipping import bad_sample
+from forebay.data.sources.listing import Source
+from forebay.errors import DataError
+from forebay.media.images import BadMediaError
+
+_TASK_BYTES = MIB
+_TASK_SAMPLES = 32
+# Enough work to keep the threads busy while a finished shard is synced.
+_AHEAD_BYTES = 32 * MIB
+_TASKS_A_WORKER = 16
+
+
+def _build(source: Source, first_record: int, samples: list[int]) -> list[Record | DataError]:
+    built: list[Record | DataError] = []
+    for number, sample in enumerate(samples, start=first_record):
+        try:
+            source.build(sample, record := Record(number))
+            built.append(record)
+        except BadMediaError as problem:
+            built.append(bad_sample(source.place(sample), problem, "Replace the file"))
+    return built
+
+
+def _tasks(source: Source, shards: list[Shard]) -> Iterator[tuple[int, list[int], int]]:
+    """Runs of samples: the number of the first record, the samples, and their bytes."""
+    for shard in shards:
+        first, samples, nbytes = shard.first_record, [], 0
+        for sample in map(int, shard.samples):
+            samples.append(sample)
+            nbytes += int(source.listing.sizes[sample])
+            if nbytes >= _TASK_BYTES or len(samples) == _TASK_SAMPLES:
+                yield first, samples, nbytes
+                first, samples, nbytes = first + len(samples), [], 0
+        if samples:
+            yield first, samples, nbytes
+
+
+def _in_order(
+    source: Source, shards: list[Shard], workers: int
+) -> Generator[Record | DataError, None, None]:
+    pool = ThreadPoolExecutor(workers, "forebay-pack")
+    pending: deque[tuple[Future[list[Record | DataError]], int]] = deque()
+    held = 0
+    try:
+        for first, samples, nbytes in _tasks(source, shards):
+            pending.append((pool.submit(_build, source, first, samples), nbytes))
+            held += nbytes
+            while len(pending) > (workers if held > _AHEAD_BYTES else workers * _TASKS_A_WORKER):
+                future, freed = pending.popleft()
+                held -= freed
+                yield from future.result()
+        while pending:
+            yield from pending.popleft()[0].result()
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def build_records(
+    source: Source, shards: list[Shard], workers: int
+) -> contextlib.closing[Generator[Record | DataError, None, None]]:
+    """For each sample of each shard, its record or what is wrong with it."""
+    return contextlib.closing(_in_order(source, shards, workers))

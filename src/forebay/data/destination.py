@@ -1,0 +1,80 @@
+"""The folder that a pack is written to: claiming it, and clearing up after a run."""
+
+import contextlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from forebay._system.atomic import TEMPORARY_SUFFIX, locked, sync_folder, writing
+from forebay._system.terminal import some
+from forebay.data import manifest
+from forebay.errors import UsageError
+
+WORK = ".forebay-packing"
+"""The folder of parts and unfinished files. It marks a pack that is being written."""
+
+_SHARD = re.compile(r"shard-(\d{5,})\.tar")
+_OTHER_FILES = (manifest.INDEX_NAME, manifest.SKIPPED_NAME)
+# What a desktop or a fresh file system puts into a folder that its owner thinks empty.
+_HARMLESS = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")
+
+
+def contents(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir() if path.name not in _HARMLESS)
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / manifest.NAME).exists() and (folder / manifest.INDEX_NAME).exists()
+
+
+def check_destination(folder: Path) -> None:
+    """Refuse a place that holds anything but a pack, whole or begun."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise UsageError(f"{folder} is a file, and a pack is a folder. Choose another name.")
+    with writing(folder):
+        foreign = contents(folder)
+    if is_finished(folder):
+        return
+    if WORK in foreign and not (folder / WORK).is_symlink():
+        foreign = [n for n in foreign if n not in (WORK, *_OTHER_FILES) and not _SHARD.fullmatch(n)]
+    if foreign:
+        raise UsageError(
+            f"{folder} holds {some(foreign)}, which packing did not put there.\n"
+            "Pack into a new or empty folder."
+        )
+
+
+@contextlib.contextmanager
+def claimed(folder: Path) -> Iterator[Path]:
+    """Hold the folder for one packer, after waiting for any other. Yields its work folder."""
+    with contextlib.ExitStack() as stack:
+        with writing(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(folder))
+            check_destination(folder)
+            if not is_finished(folder):
+                (folder / WORK).mkdir(exist_ok=True)
+                sync_folder(folder)
+                for leftover in (folder / WORK).glob(f".*{TEMPORARY_SUFFIX}"):
+                    leftover.unlink()
+        yield folder / WORK
+
+
+def remove_stale(folder: Path, shards: int) -> None:
+    """Remove what an earlier run over a larger source left, and this one does not replace."""
+    with writing(folder):
+        for name in contents(folder):
+            if name in _OTHER_FILES or (
+                (shard := _SHARD.fullmatch(name)) and int(shard[1]) >= shards
+            ):
+                (folder / name).unlink()
+
+
+def remove_work(work: Path) -> None:
+    if work.is_dir() and not work.is_symlink():
+        with contextlib.suppress(OSError):  # The pack is whole, whatever stays beside it.
+            for part in work.glob("shard-*.tar.part"):
+                part.unlink()
+            work.rmdir()

@@ -1,0 +1,163 @@
+"""`manifest.json`: what a pack holds. docs/formats.md describes each field.
+
+A manifest may come from a stranger. It names no file, so it cannot point outside its folder, and
+every value is checked here before anything else sees it.
+"""
+
+import dataclasses
+import json
+import typing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from forebay._system.reading import File
+from forebay._system.sizes import MIB, format_size
+from forebay.errors import DataError
+
+NAME = "manifest.json"
+INDEX_NAME = "index.arrow"
+SKIPPED_NAME = "skipped.jsonl"
+FORMAT = "forebay-pack"
+VERSION = 1
+MOST_BYTES = 64 * MIB
+
+_FIELD_TYPES = ("image", "label")
+
+
+def shard_name(number: int) -> str:
+    return f"shard-{number:05d}.tar"
+
+
+def digest(data: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+@dataclass(frozen=True)
+class Field:
+    """One part of every sample."""
+
+    name: str
+    type: str
+    exif_rotate: bool = False
+
+    def column(self, part: str) -> str:
+        return f"{self.name}.{part}"
+
+
+@dataclass(frozen=True)
+class Column:
+    """Where the values of one column lie in the index file."""
+
+    type: str
+    offset: int
+    count: int
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Source:
+    kind: str
+    fingerprint: str
+    bytes: int
+    resize: list[int]
+
+
+@dataclass(frozen=True)
+class Manifest:
+    samples: int
+    fields: list[Field]
+    classes: list[str]
+    shard_bytes: list[int]
+    block_records: int
+    window_blocks: int
+    columns: dict[str, Column]
+    index_bytes: int
+    index_checksum: str
+    skipped: int
+    source: Source
+
+    def to_bytes(self) -> bytes:
+        content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+        return json.dumps({**content, "checksum": _checksum(content)}, indent=1).encode() + b"\n"
+
+
+def _checksum(content: dict[str, Any]) -> str:
+    return digest(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
+
+
+def damaged(path: Path, problem: str) -> DataError:
+    return DataError(
+        f"{path} is damaged: {problem}.\nCopy the pack again, or pack its source anew."
+    )
+
+
+def open_member(path: Path) -> File:
+    """One of a pack's own files. A link could lead outside the pack, and is refused."""
+    try:
+        return File(path, follow_links=False)
+    except OSError as error:
+        raise DataError(
+            f"Could not open {path}: {error.strerror}.\n"
+            "A pack is a folder of plain files. Check that all of them were copied, and no links."
+        ) from None
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / NAME
+    file = open_member(path)
+    if file.size > MOST_BYTES:
+        raise damaged(path, f"it has {format_size(file.size)}, and the limit is 64 MiB")
+    data = np.empty(file.size, np.uint8)
+    try:
+        content = json.loads(data[: file.read(0, data)].tobytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise damaged(path, f"it is not readable JSON ({error})") from None
+    return _check(path, content)
+
+
+def _check(path: Path, content: Any) -> Manifest:
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        raise DataError(f"{path} is not the manifest of a forebay pack.")
+    if content.get("version") != VERSION:
+        raise DataError(
+            f"{path} has format version {content.get('version')!r:.20}, and this forebay reads "
+            f"version {VERSION}.\nUpgrade forebay to open this pack."
+        )
+    try:
+        if content.pop("checksum", None) != _checksum(content):
+            raise ValueError("it does not match its checksum")
+        manifest: Manifest = _typed(Manifest, content, "the manifest")
+    except (ValueError, RecursionError) as error:
+        raise damaged(path, str(error)) from None
+    if min(manifest.samples, manifest.block_records, manifest.window_blocks) < 1:
+        raise damaged(path, "samples, block_records and window_blocks must be positive")
+    if tuple(field.type for field in manifest.fields) != _FIELD_TYPES:
+        raise damaged(path, "its fields are not an image and a label")
+    return manifest
+
+
+def _typed(kind: Any, value: Any, name: str) -> Any:
+    """JSON as an instance of the annotation `kind`, or a `ValueError` that says what is not."""
+    container, arguments = typing.get_origin(kind), typing.get_args(kind)
+    is_class = dataclasses.is_dataclass(kind)
+    wanted: Any = dict if is_class else container or kind
+    if value.__class__ is not wanted:
+        raise ValueError(f"{name} is missing or has the wrong type")
+    if is_class:
+        return kind(
+            **{
+                field.name: _typed(field.type, value.get(field.name, field.default), field.name)
+                for field in dataclasses.fields(kind)
+            }
+        )
+    if container is list:
+        return [_typed(arguments[0], item, name) for item in value]
+    if container is dict:
+        return {key: _typed(arguments[1], item, name) for key, item in value.items()}
+    if kind is int and not 0 <= value < 1 << 56:
+        raise ValueError(f"{name} is out of range")
+    return value

@@ -1,0 +1,122 @@
+"""Cut a source into shards, and write each so that it is committed on its own.
+
+A shard is committed when its *part* exists: the shard's rows of the index, in the work folder. A
+part carries a fingerprint of all that went into its shard, so a later run keeps exactly the shards
+that it would write again unchanged.
+"""
+
+import array
+import dataclasses
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from forebay._system.arrays import Array
+from forebay._system.atomic import sync_folder, write_aside, writing
+from forebay._system.sizes import GIB, MIB
+from forebay.data.manifest import VERSION, shard_name
+from forebay.data.record import END_OF_SHARD, Record
+from forebay.data.sources.listing import Source
+from forebay.data.sources.options import Options
+
+_SMALLEST, _LARGEST = 4 * MIB, GIB
+_FEWEST, _MOST = 16, 1 << 20
+_RECORD_OVERHEAD = 2048
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    number: int
+    first_record: int
+    samples: Array
+    fingerprint: str
+
+    @property
+    def part_name(self) -> str:
+        return shard_name(self.number) + ".part"
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    columns: dict[str, Array]
+    nbytes: int
+    skipped: list[tuple[str, str]]
+    """The key of each sample that was left out, and why."""
+
+
+def _hashes(names: Iterator[bytes]) -> Array:
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64)
+
+
+def plan_shards(source: Source, options: Options) -> list[Shard]:
+    """Mix the samples and cut them into shards.
+
+    Sorting by a hash of the key mixes as a shuffle would. Unlike a shuffle, it leaves the earlier
+    shards as they were when the file that stopped a run is then replaced or deleted.
+    """
+    listing = source.listing
+    hashes = _hashes(map(listing.keys.raw, range(len(listing.keys))))
+    order = np.argsort(hashes, kind="stable")
+    ends = np.cumsum(listing.sizes[order] + _RECORD_OVERHEAD)
+    total = int(ends[-1])
+    wanted = max(min(max(total // _FEWEST, _SMALLEST), _LARGEST), total // _MOST)
+    firsts = np.flatnonzero(np.diff((ends - 1) >> (wanted.bit_length() - 1), prepend=-1))
+
+    fields = [dataclasses.asdict(field) for field in source.fields]
+    recipe = json.dumps([VERSION, source.kind, fields, options.resize])
+    shards = []
+    for number, samples in enumerate(np.split(order, firsts[1:])):
+        state = xxhash.xxh3_128(f"{recipe} {firsts[number]}".encode())
+        for facts in (hashes, listing.sizes, listing.stamps, listing.labels):
+            state.update(facts[samples].tobytes())
+        shards.append(Shard(number, int(firsts[number]), samples, state.hexdigest()))
+    return shards
+
+
+def write_shard(
+    shard: Shard, records: Iterable[Record | tuple[str, str]], folder: Path, work: Path
+) -> None:
+    """Write and commit a shard, from a record or a (key, reason) for each of its samples."""
+    with writing(work):  # A stale part must not outlive the shard that it describes.
+        (work / shard.part_name).unlink(missing_ok=True)
+        sync_folder(work)
+    columns: dict[str, array.array[int]] = defaultdict(lambda: array.array("Q"))
+    skipped, offset = [], 0
+    with write_aside(folder / shard_name(shard.number), work) as file:
+        for place, record in enumerate(records):
+            if not isinstance(record, Record):
+                skipped.append(record)
+                continue
+            row = {"place": place, "offset": offset, "length": record.length, **record.columns}
+            for name, value in (*row.items(), ("checksum", record.checksum())):
+                columns[name].append(value)
+            file.writelines(record.pieces)
+            offset += record.length
+        file.write(END_OF_SHARD)
+    facts = [shard.fingerprint, offset + len(END_OF_SHARD), skipped]
+    table = pa.table(
+        {name: np.frombuffer(values, np.uint64) for name, values in columns.items()},
+        metadata={"facts": json.dumps(facts)},
+    )
+    with write_aside(work / shard.part_name) as file, pa.ipc.new_file(file, table.schema) as writer:
+        writer.write_table(table)
+
+
+def read_part(shard: Shard, folder: Path, work: Path) -> Part | None:
+    """The shard's part, if the shard is committed and is still what the source would give."""
+    try:
+        table = pa.ipc.open_file(pa.py_buffer((work / shard.part_name).read_bytes())).read_all()
+        fingerprint, nbytes, skipped = json.loads(table.schema.metadata[b"facts"])
+        on_disk = (folder / shard_name(shard.number)).stat().st_size
+    except (OSError, ValueError):
+        return None
+    if (fingerprint, nbytes) != (shard.fingerprint, on_disk):
+        return None
+    columns = {name: table[name].to_numpy() for name in table.column_names}
+    return Part(columns, nbytes, [(key, reason) for key, reason in skipped])

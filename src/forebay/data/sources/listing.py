@@ -1,0 +1,67 @@
+"""What the packer needs of any source."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from forebay._system.arrays import Array
+from forebay._system.reading import File
+from forebay.data.manifest import Field
+from forebay.data.record import Record, check_size
+from forebay.data.strings import Strings
+from forebay.media.images import BadMediaError
+
+
+@dataclass(frozen=True, eq=False)
+class Listing:
+    """A source's samples, in the order of `data[i]`, as far as is known without reading them."""
+
+    keys: Strings
+    sizes: Array
+    stamps: Array
+    """For each sample, a number that changes when it does, such as a modification time."""
+    labels: Array
+    classes: list[str]
+
+
+class Source(Protocol):
+    kind: str
+    fields: list[Field]
+    listing: Listing
+
+    def place(self, index: int) -> str:
+        """Where a person finds the sample."""
+
+    def build(self, index: int, record: Record) -> None:
+        """Read the sample into the record, or raise `BadMediaError`. Runs on many threads."""
+
+
+def read_part(path: Path, offset: int = 0, size: int | None = None) -> bytes:
+    """A file, or `size` bytes of it, with any failure put as a fault of that sample."""
+    try:
+        file = File(path)
+        size = file.size if size is None else size
+        check_size(size)
+        data = np.empty(size, np.uint8)
+        if file.read(offset, data) < size:
+            raise BadMediaError("has shrunk since it was listed")
+    except OSError as error:
+        raise BadMediaError(f"cannot be read: {error.strerror}") from None
+    return data.tobytes()
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a file or folder is one that an operating system or a tool leaves behind."""
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+def suffix_of(name: str) -> str:
+    return os.path.splitext(name)[1][1:].lower()
+
+
+_CLUTTER = frozenset(
+    {"__macosx", "@eadir", "__pycache__", "lost+found", "$recycle.bin", "thumbs.db", "desktop.ini"}
+)

@@ -1,0 +1,51 @@
+"""List the files under a folder in the order of torchvision's `ImageFolder`."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from forebay.data.sources.listing import is_clutter
+from forebay.errors import DataError
+
+
+def entries(folder: Path | str) -> list[os.DirEntry[str]]:
+    """What a folder holds, by name, clutter aside."""
+    try:
+        with os.scandir(folder) as found:
+            return sorted((e for e in found if not is_clutter(e.name)), key=lambda e: e.name)
+    except OSError as error:
+        raise DataError(f"Could not list {folder}: {error.strerror}.") from None
+
+
+def size_and_stamp(file: os.DirEntry[str]) -> tuple[int, int]:
+    try:
+        status = file.stat()
+    except OSError:  # A broken link. Reading it says so, at a point where it can be skipped.
+        return 0, 0
+    return status.st_size, status.st_mtime_ns
+
+
+def walk(root: Path) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
+    """Each folder's path from `root` ("" for `root`, else ending in "/"), and its files."""
+    yield "", [entry for entry in entries(root) if not _is_folder(entry)]
+    for top in entries(root):
+        if _is_folder(top):
+            for name in sorted(_folders(root, top.name, (os.path.realpath(root),))):
+                yield name + "/", [entry for entry in entries(root / name) if not _is_folder(entry)]
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    try:
+        return entry.is_dir()
+    except OSError:
+        return False
+
+
+def _folders(root: Path, name: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+    real = os.path.realpath(root / name)
+    if real in ancestors:
+        raise DataError(f"{root / name} is a link to a folder that holds it. Remove the link.")
+    yield name
+    for entry in entries(root / name):
+        if _is_folder(entry):
+            yield from _folders(root, f"{name}/{entry.name}", (*ancestors, real))

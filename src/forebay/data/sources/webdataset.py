@@ -1,0 +1,164 @@
+"""WebDataset tars: the members whose names agree up to the first dot make one sample.
+
+The image becomes `x` and the `.cls` member `y`. Every other member is kept in the record, where
+WebDataset and `forebay unpack` find it.
+"""
+
+import array
+import os
+import tarfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from forebay._system.terminal import count, some, warn
+from forebay.data.record import CROP_SUFFIX, Record, check_size
+from forebay.data.sources import labels
+from forebay.data.sources.image_folder import IMAGE_SUFFIXES, image_fields
+from forebay.data.sources.listing import Listing, is_clutter, read_part, suffix_of
+from forebay.data.sources.options import Options
+from forebay.data.strings import Strings, StringsBuilder
+from forebay.errors import DataError
+from forebay.media import images
+from forebay.media.images import BadMediaError
+
+_LONGEST_LABEL = 1024
+_COMPRESSED = (b"\x1f\x8b", b"\xfd7zXZ", b"BZh", b"\x28\xb5\x2f\xfd")
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """A member's name as its sample's stem, and its own suffix."""
+    folder, slash, file = name.rpartition("/")
+    stem, _, suffix = file.partition(".")
+    return folder + slash + stem, suffix
+
+
+class WebDataset:
+    kind = "webdataset"
+
+    def __init__(self, paths: list[Path], options: Options) -> None:
+        self._paths, self._options = paths, options
+        self.fields = image_fields(options)
+        names, suffixes = StringsBuilder(), StringsBuilder()
+        # For each sample its tar, first member, size and stamp; for each member, its place.
+        samples, members = array.array("q"), array.array("q")
+        found: list[labels.Label] = []
+        for number, path in enumerate(paths):
+            for group, label in _samples(path):
+                size, stamp = sum(member.size for member in group), path.stat().st_mtime_ns
+                samples.extend((number, len(members) // 2, size, stamp))
+                names.append(group[0].name)
+                found.append(label)
+                for member in group:
+                    members.extend((member.offset_data, member.size))
+                    suffixes.append(split_name(member.name)[1])
+        if not found:
+            raise DataError(f"No samples are in {some(paths)}.")
+        self._tars, firsts, sizes, stamps = np.frombuffer(samples, np.int64).reshape(-1, 4).T
+        self._members = np.frombuffer(members, np.int64).reshape(-1, 2)
+        self._firsts = np.append(firsts, len(self._members))
+        self._names, self._suffixes = names.finish(), suffixes.finish()
+        keys = self._unique_keys()
+        if options.labels is not None:
+            found = list(labels.look_up(keys, options.labels))
+        elif lacking := found.count(labels.UNLABELLED):
+            warn(f"With no .cls member, {count(lacking, 'sample')} got the label -1.")
+        self.listing = Listing(keys, sizes, stamps, *labels.number(found, options.classes))
+
+    def _unique_keys(self) -> Strings:
+        """The members' names or, if those repeat from tar to tar, their tars' names and theirs."""
+        stems = (split_name(name)[0].encode(errors="replace") for name in self._names)
+        hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, stems), np.uint64)
+        if len(np.unique(hashes)) == len(hashes):
+            return self._names
+        root = os.path.commonpath([os.path.abspath(path.parent) for path in self._paths])
+        tars = [Path(os.path.relpath(path, root)).as_posix() for path in self._paths]
+        keys = StringsBuilder()
+        for tar, name in zip(self._tars, self._names, strict=True):
+            keys.append(f"{tars[tar]}/{name}")
+        return keys.finish()
+
+    def place(self, index: int) -> str:
+        return f"{self._names[index]} in {self._paths[self._tars[index]]}"
+
+    def build(self, index: int, record: Record) -> None:
+        check_size(self.listing.sizes[index])
+        path = self._paths[self._tars[index]]
+        for member in range(self._firsts[index], self._firsts[index + 1]):
+            suffix, data = self._suffixes[member], read_part(path, *self._members[member].tolist())
+            if record.length:
+                record.add(suffix, data)
+            elif suffix_of(self._names[index]) not in IMAGE_SUFFIXES:
+                raise BadMediaError("has no image beside it")
+            else:
+                image = images.prepare(data, self._options.resize, self._options.exif_rotate)
+                record.add_image(self.fields[0], suffix_of(self._names[index]), image)
+
+
+def _samples(path: Path) -> Iterator[tuple[list[tarfile.TarInfo], labels.Label]]:
+    """The members of each sample, its image first, and its label."""
+    try:
+        with path.open("rb") as file:
+            if file.read(8).startswith(_COMPRESSED):
+                raise DataError(
+                    f"{path} is compressed, and samples are mixed by reading them out of order.\n"
+                    "Decompress it to a plain .tar first."
+                )
+            file.seek(0)
+            with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
+                for group in _groups(path, tar):
+                    yield _image_first(path, group), _label(path, tar, group)
+                # tarfile stops quietly at a header that is missing or damaged.
+                file.seek(tar.offset)
+                if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                    raise tarfile.ReadError(f"it breaks off at byte {tar.offset:,}")
+    except (tarfile.TarError, ValueError) as error:
+        raise DataError(f"{path} is not a whole tar file: {error}.\nFetch it again.") from None
+    except OSError as error:
+        raise DataError(f"Could not read {path}: {error.strerror}.") from None
+
+
+def _groups(path: Path, tar: tarfile.TarFile) -> list[list[tarfile.TarInfo]]:
+    groups: dict[str, dict[str, tarfile.TarInfo]] = {}
+    for member in tar:
+        member.name = member.name.removeprefix("./")
+        stem, suffix = split_name(member.name)
+        clutter = any(is_clutter(part) for part in member.name.split("/") if part != "..")
+        if member.isdir() or clutter or suffix in ("", CROP_SUFFIX):
+            continue
+        if not member.isreg() or member.issparse():
+            raise DataError(
+                f"{member.name} in {path} is a link or a sparse file.\n"
+                "Make the tar again with --dereference --hard-dereference, and without --sparse."
+            )
+        if groups.setdefault(stem, {}).setdefault(suffix, member) is not member:
+            raise DataError(f"{path} holds {member.name} twice.\nGive each sample its own name.")
+    return [list(group.values()) for group in groups.values()]
+
+
+def _image_first(path: Path, group: list[tarfile.TarInfo]) -> list[tarfile.TarInfo]:
+    pictures = [member for member in group if suffix_of(member.name) in IMAGE_SUFFIXES]
+    if len(pictures) > 1:
+        plain = [member for member in pictures if "." not in split_name(member.name)[1]]
+        if len(plain) != 1:
+            raise DataError(
+                f"In {path}, {some([member.name for member in pictures])} make one sample, as they "
+                "agree up to the first dot, and it is not clear which is its image.\n"
+                "Rename them, or unpack the tar and pack the folder."
+            )
+        pictures = plain
+    return pictures + [member for member in group if member not in pictures]
+
+
+def _label(path: Path, tar: tarfile.TarFile, group: list[tarfile.TarInfo]) -> labels.Label:
+    member = next((member for member in group if suffix_of(member.name) == "cls"), None)
+    if member is None or (file := tar.extractfile(member)) is None:
+        return labels.UNLABELLED
+    text = file.read(_LONGEST_LABEL).decode("utf-8-sig", "replace").strip()
+    if not text or not text.isprintable() or "\ufffd" in text or member.size > _LONGEST_LABEL:
+        raise DataError(f"{member.name} in {path} is not one class number or name, in UTF-8.")
+    whole, point, fraction = text.partition(".")
+    is_number = whole.lstrip("+-").isdecimal() and not (point and fraction.strip("0"))
+    return int(whole) if is_number else text

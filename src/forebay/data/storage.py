@@ -1,0 +1,74 @@
+"""Read a store under a budget, by steering the page cache.
+
+Under a shuffle, the kernel's least-recently-used rule evicts just what is needed next, and data
+that is a little too large is read again in full. So a fixed *hot set*, a prefix of the store, is
+read through the page cache, and the rest past it. A pack is mixed, so that every batch has the same
+share of hot samples. The hot set is shared with every process on the machine and outlives this one.
+"""
+
+import contextlib
+import functools
+import threading
+
+import numpy as np
+
+from forebay._system.arrays import Bytes
+from forebay._system.limits import local_ranks, open_file_limit
+from forebay._system.reading import PAGE, File
+from forebay.data.store import Store
+from forebay.memory.budget import Budget, Cache
+
+_MOST_OPEN_SHARDS = 1024
+
+
+def _open(store: Store, number: int) -> File:
+    file = store.open_file(number)
+    if store.manifest:
+        file.stop_read_ahead()
+    return file
+
+
+class Storage:
+    def __init__(self, store: Store, budget: Budget) -> None:
+        self._store = store
+        self._starts = np.concatenate([[0], np.cumsum(-(-store.file_sizes // PAGE) * PAGE)])
+        self.nbytes = int(self._starts[-1])
+        self.hot_bytes = 0
+        self._touched = False
+        self._lock = threading.RLock()
+        # A shard may take two descriptors, and the program needs some for itself.
+        kept = min(open_file_limit() // 8, _MOST_OPEN_SHARDS) if store.manifest else 0
+        self._file = functools.lru_cache(kept)(functools.partial(_open, store))
+        self._ranks = local_ranks()
+        self._cache = Cache(budget, store.path, -(-self.nbytes // self._ranks), self._resize)
+
+    def read(self, number: int, offset: int, length: int, pages: Bytes) -> int:
+        """Read part of a file to `pages[offset % PAGE :]`. Returns the bytes that it held."""
+        file = self._file(number)
+        end = self._starts[number] + offset + length
+        if end > self.hot_bytes:
+            return file.read_uncached(offset, length, pages)
+        self._touched = True
+        lead = offset % PAGE
+        done = file.read(offset, pages[lead : lead + length])
+        if end > self.hot_bytes:  # The hot set shrank meanwhile.
+            file.drop(offset, offset + length)
+        return done
+
+    def _resize(self, share: int) -> None:
+        with self._lock:
+            before = self.hot_bytes
+            self.hot_bytes = min(share * self._ranks, self.nbytes)
+            if self._touched and self.hot_bytes < before:
+                self._drop(self.hot_bytes, before)
+
+    def _drop(self, start: int, stop: int) -> None:
+        first, last = np.searchsorted(self._starts, [start, stop - 1], "right") - 1
+        for number in range(first, last + 1):
+            base = int(self._starts[number])
+            with contextlib.suppress(OSError):  # The next read of the file reports it.
+                self._store.open_file(number).drop(max(start - base, 0), stop - base)
+
+    def close(self) -> None:
+        self._cache.release()
+        self._file.cache_clear()

@@ -1,0 +1,1 @@
+"""Order, read-ahead, batch assembly and saved state. The public name is `forebay.Loader`."""

@@ -1,0 +1,130 @@
+"""Fill a batch, a chunk at a time, and finish it. Several threads fill one batch together."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from forebay._keyed import derive
+from forebay._system.arrays import Array
+from forebay.errors import ForebayError
+from forebay.loader.batch_memory import BatchMemory
+from forebay.loader.collate import batch_bytes, collate, emptied
+from forebay.loader.recipe import BadSampleError, Recipe, Worker
+from forebay.loader.schedule import Load
+
+_EXAMPLE_TRIES = 100
+
+
+@dataclass(eq=False)
+class Batch:
+    number: int
+    indices: Array
+    repeated: Array
+    """Which rows are there only to pad the step."""
+    pixels: Array | None
+    samples: list[Any]
+    samples_left: int
+    failures: dict[int, Exception] = field(default_factory=dict)
+    """By row: a `BadSampleError`, or an error that no setting passes over."""
+    value: Any = None
+
+    def kept(self) -> Array:
+        return np.delete(np.arange(len(self.indices)), list(self.failures))
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """`count` consecutive samples, which lie in one load, one sheet and one batch."""
+
+    count: int
+    load: Load
+    in_load: int
+    sheet: Any
+    in_sheet: int
+    batch: Batch
+    row: int
+
+
+class Assembler:
+    def __init__(self, recipe: Recipe, memory: BatchMemory, samples: int) -> None:
+        self.recipe, self.memory, self._samples = recipe, memory, samples
+        self._empty: Any = None
+
+    def begin(self, number: int, count: int) -> Batch:
+        slot = self.recipe.slot
+        pixels = self.memory.take((count, *slot.shape), slot.dtype) if slot else None
+        indices, repeated = np.empty(count, np.int64), np.empty(count, bool)
+        return Batch(number, indices, repeated, pixels, [] if slot else [None] * count, count)
+
+    def fill(self, chunk: Chunk, worker: Worker, stopped: list[bool]) -> None:
+        load, batch, recipe = chunk.load, chunk.batch, self.recipe
+        memory, pixels = load.memory, batch.pixels
+        records: list[Any] = [None] * chunk.count
+        if memory is not None and load.starts is not None and load.stops is not None:
+            part = slice(chunk.in_load, chunk.in_load + chunk.count)
+            places = zip(load.starts[part].tolist(), load.stops[part].tolist(), strict=True)
+            records = [memory[start:stop] for start, stop in places]
+        for step, record in enumerate(records):
+            if stopped[0]:
+                return
+            row = chunk.row + step
+            try:
+                if load.failures:
+                    self._check_read(load, chunk.in_load + step, int(batch.indices[row]))
+                if pixels is not None:
+                    recipe.load(chunk.sheet, chunk.in_sheet + step, record, pixels[row], worker)
+                else:
+                    batch.samples[row] = recipe.load(
+                        chunk.sheet, chunk.in_sheet + step, record, None, worker
+                    )
+            except BadSampleError as failure:
+                batch.failures[row] = failure.with_traceback(None)
+            except Exception as error:
+                index = int(batch.indices[row])
+                if not isinstance(error, ForebayError):
+                    error.add_note(
+                        f"Raised while transforming sample {index}, {recipe.place(index)}."
+                    )
+                batch.failures[row] = error
+
+    def _check_read(self, load: Load, at: int, index: int) -> None:
+        assert load.starts is not None
+        assert load.stops is not None
+        for start, stop, problem in load.failures:
+            if start <= load.stops[at] and load.starts[at] < stop:
+                raise self.recipe.bad(index, problem)
+
+    def finish(self, batch: Batch) -> None:
+        """Set the batch's value, without the samples that failed. If all did, it has none."""
+        kept = batch.kept() if batch.failures else np.arange(len(batch.indices))
+        samples, pixels, batch.samples, batch.pixels = batch.samples, batch.pixels, [], None
+        if not len(kept):
+            return
+        if pixels is None:
+            loaded = collate([samples[row] for row in kept], self.memory.take)
+            # Half as much again, for the samples that wait to be stacked.
+            self.memory.fit(batch_bytes(loaded) * 3 // 2)
+        else:
+            for row in np.flatnonzero(kept != np.arange(len(kept))):
+                pixels[row] = pixels[kept[row]]
+            loaded = pixels[: len(kept)]
+        batch.value = self.recipe.complete(loaded, batch.indices[kept])
+
+    def empty(self) -> Any:
+        """A batch with no samples, for a rank that must still take the step."""
+        if self._empty is None:
+            slot = self.recipe.slot
+            example = np.empty((0, *slot.shape), slot.dtype) if slot else self._example()
+            self._empty = self.recipe.complete(example, np.empty(0, np.int64))
+        return self._empty
+
+    def _example(self) -> Any:
+        for index in range(min(self._samples, _EXAMPLE_TRIES)):
+            try:
+                sheet = self.recipe.prepare(np.array([index]), key := derive(0))
+                sample = self.recipe.load(sheet, 0, self.recipe.read(index, key), None, Worker())
+                return emptied(collate([sample], np.empty))
+            except BadSampleError as failure:
+                error = failure.error
+        raise error

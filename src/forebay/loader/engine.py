@@ -1,0 +1,148 @@
+"""All that a loader owns: its share of the budget, its files, and the pipeline that is running."""
+
+from typing import Any
+
+from forebay._system.arrays import round_up
+from forebay._system.reading import PAGE
+from forebay._system.sizes import KIB, MIB, format_size
+from forebay.data.storage import Storage
+from forebay.data.store import Store
+from forebay.loader.assembly import Assembler
+from forebay.loader.batch_memory import FEWEST_BATCHES, BatchMemory
+from forebay.loader.flow import Flow
+from forebay.loader.foreign_recipe import ForeignRecipe
+from forebay.loader.image_recipe import ImageRecipe
+from forebay.loader.order import Order
+from forebay.loader.pipeline import Pipeline
+from forebay.loader.recipe import Recipe
+from forebay.loader.schedule import Schedule
+from forebay.loader.scratch import Scratch
+from forebay.loader.steps import Cut
+from forebay.memory.budget import Budget, Reservation, unreserved
+from forebay.transforms._plan import Plan
+
+_CHUNK_SAMPLES = 16
+_FEWEST_READERS, _MOST_READERS = 4, 16
+# Stacks, the kernels' rows and the decoder's tables, and the plans of samples that are under way.
+_THREAD_BYTES = 256 * KIB
+_PLAN_BYTES = 512 * KIB
+_WINDOW_BYTES_A_RECORD = 256
+_LEAST_SCRATCH, _UNKNOWN_SCRATCH = 2 * MIB, 64 * MIB
+_RING_BYTES, _RING_BYTES_A_WORKER = 64 * MIB, 4 * MIB
+_WINDOWS_IN_RING = 3
+
+
+class Engine:
+    """The least that can work is reserved first, in one piece, so that an error can name it. Then
+    each buffer grows by a share of what is left, and the hot set gets the rest."""
+
+    def __init__(
+        self, data: Store | Any, plan: Plan, order: Order, cut: Cut, workers: int, budget: Budget
+    ) -> None:
+        self._workers, self._readers = workers, 0
+        self._reservation = Reservation(
+            budget, "this loader", "use a smaller batch or fewer workers"
+        )
+        self._pipeline: Pipeline | None = None
+        self._storage: Storage | None = None
+        self._ring_bytes = 0
+        self.waiting_at: tuple[int, int] | None = None
+        """The epoch and position of the running pipeline's next batch, between epochs."""
+
+        threads = max(workers, 1)
+        rows = min(cut.batch_size, order.size)
+        chunk = min(-(-rows // (2 * threads)), _CHUNK_SAMPLES)
+        recipe: Recipe = (
+            ImageRecipe(data, plan) if isinstance(data, Store) else ForeignRecipe(data, plan)
+        )
+        batch_bytes = round_up(rows * recipe.slot.nbytes, PAGE) if recipe.slot else 0
+        needs = {
+            "batches": FEWEST_BATCHES * batch_bytes,
+            "the index": order.nbytes,
+            "threads": threads * _THREAD_BYTES + _PLAN_BYTES,
+        }
+        depth = max(3, 1 + -(-2 * threads * chunk // rows))
+        self._memory = BatchMemory(self._reservation, needs["batches"], depth)
+        if isinstance(recipe, ImageRecipe):
+            self._provide_for_store(data, recipe, order, needs, batch_bytes)
+        else:
+            self._reservation.grow(needs)
+        load_bytes = self._ring_bytes // (2 if order.blocks else 2 * threads + _FEWEST_READERS)
+        self.schedule = Schedule(order, cut, recipe, chunk, load_bytes)
+        self.assembler = Assembler(recipe, self._memory, order.samples)
+
+    def _provide_for_store(
+        self,
+        store: Store,
+        recipe: ImageRecipe,
+        order: Order,
+        needs: dict[str, int],
+        batch_bytes: int,
+    ) -> None:
+        threads, budget = max(self._workers, 1), self._reservation.budget
+        most = recipe.most_scratch()
+        kept = min(most or _LEAST_SCRATCH, _LEAST_SCRATCH)
+        shared = most if most and most > kept else 0
+        needs["the index"] += store.index_bytes + 2 * store.file_sizes.nbytes
+        needs["decoding"] = threads * kept + shared
+        needs["reading"] = self._ring_bytes = (
+            round_up(int(store.columns["length"].max()), PAGE) + PAGE
+        )
+        if order.blocks:
+            needs["reading"] += order.blocks.window * _WINDOW_BYTES_A_RECORD
+        self._reservation.grow(needs)
+        self._memory.fit(batch_bytes)
+
+        def more(wanted: int, share: float) -> int:
+            extra = max(min(wanted, int(share * unreserved(budget))), 0) // PAGE * PAGE
+            return extra if self._reservation.try_grow(extra) else 0
+
+        extra = more(threads * (round_up(most or _UNKNOWN_SCRATCH, PAGE) + PAGE - kept), 1 / 32)
+        recipe.scratch = Scratch(self._reservation, kept + extra // threads, shared)
+        if order.blocks:
+            window = order.blocks.window * (store.nbytes // len(store))
+            self._ring_bytes += more(_WINDOWS_IN_RING * window, 1 / 3)
+        else:
+            wanted = max(
+                _RING_BYTES, threads * _RING_BYTES_A_WORKER, 2 * threads * self._ring_bytes
+            )
+            # More than the next epoch is never read ahead.
+            wanted = min(wanted, 2 * (store.nbytes + len(store) * 2 * PAGE))
+            self._ring_bytes += more(min(wanted, 3 * threads * self._ring_bytes), 1 / 4)
+            self._ring_bytes += more(wanted - self._ring_bytes, 1 / 48)
+        if self._workers:
+            self._readers = min(max(self._workers, _FEWEST_READERS), _MOST_READERS)
+        self._storage = Storage(store, budget)
+
+    def describe(self) -> str:
+        text = f"{format_size(self._reservation.nbytes)} reserved"
+        text += f" of {format_size(self._reservation.budget.nbytes)}"
+        if storage := self._storage:
+            share = storage.hot_bytes / max(storage.nbytes, 1)
+            text += f", {format_size(self._ring_bytes)} of it to read ahead"
+            text += f"; hot set {format_size(storage.hot_bytes)} ({share:.0%} of the data)"
+        return text
+
+    def pipeline_at(self, epoch: int, position: int) -> Pipeline:
+        """The running pipeline if it has worked ahead to just this point, or else a new one."""
+        if self._pipeline is None or self.waiting_at != (epoch, position):
+            self.stop()
+            flow = Flow(self.schedule, self.assembler, self._ring_bytes, epoch, position)
+            self._pipeline = Pipeline(
+                flow, self.assembler, self._storage, self._workers, self._readers
+            )
+            self._pipeline.start()
+        self.waiting_at = None
+        return self._pipeline
+
+    def stop(self) -> None:
+        pipeline, self._pipeline = self._pipeline, None
+        if pipeline:
+            pipeline.stop()
+
+    def close(self) -> None:
+        self.stop()
+        if self._storage:
+            self._storage.close()
+        self._memory.close()
+        self._reservation.release()

@@ -1,0 +1,296 @@
+"""`fb.Loader`: the handle that the caller holds, which counts epochs and hands batches over."""
+
+import os
+import weakref
+from collections.abc import Iterator, Mapping
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+
+from forebay._system.limits import cpu_share
+from forebay._system.options import choice, real, whole
+from forebay._system.sizes import Size
+from forebay._system.terminal import count, warn
+from forebay.data.dataset import Dataset, open
+from forebay.data.skipping import SkipPolicy, reason
+from forebay.errors import UsageError
+from forebay.loader.assembly import Batch
+from forebay.loader.engine import Engine
+from forebay.loader.order import Order
+from forebay.loader.output import converter
+from forebay.loader.pipeline import Pipeline
+from forebay.loader.recipe import BadSampleError
+from forebay.loader.state import make_state, read_state
+from forebay.loader.steps import Cut, find_rank
+from forebay.loader.user_code import global_generators
+from forebay.memory.budget import Budget, as_budget
+from forebay.transforms._plan import Plan
+
+_DEFAULT_TIMEOUT = 600.0
+
+
+class Loader:
+    """Batches from a pack, a folder or any map-style data set, within a memory budget.
+
+        loader = fb.Loader("train.fb", batch_size=256, shuffle=True,
+                           transform=[T.RandomResizedCrop(224), T.RandomHorizontalFlip()])
+        for x, y in loader: ...    # N×3×224×224 uint8, and N int64 labels
+
+    Each loop runs the next epoch. Its samples and their augmentation depend only on `seed`, the
+    epoch and the position in it. The caller owns each batch.
+
+    Args:
+        data: A `Dataset`, a path for `fb.open`, or anything with `len` and integer indexing.
+        batch_size: Samples in a batch, for each rank.
+        shuffle: `False`, `True`, or "blocks" for large reads from disks that seek slowly.
+        transform: A list of forebay's transforms and of any callables, or one of them.
+        memory: A size or a shared `Budget`, for this process. By default, most of what is free.
+        seed: The same on all ranks.
+        drop_last: Leave out a short last step.
+        workers: Threads that decode, by default this process's share of the CPUs. With 0, all
+            happens on the caller's thread.
+        device: Where to put the tensors.
+        output: "torch" or "numpy".
+        with_index: Yield each sample's index as a last item.
+        weights: A weight for each sample, or "balanced" for equal classes. Samples are then drawn
+            at random, with replacement.
+        epoch_size: Samples in an epoch, over all ranks. By default, the length of the data.
+        on_error: "raise" at a bad sample, or "skip" it and list it in `skipped`.
+        max_errors: How many samples may be skipped. By default 1% of them, and at least 20.
+        timeout: Seconds that a sample may spend in one stage: 600 by default, and 0 for no limit.
+        uneven: What ranks do with a short last step: "split" it, or "pad" it with repeats.
+        rank, world_size: By default from torch.distributed, or else from torchrun's variables.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        batch_size: int = 1,
+        *,
+        shuffle: bool | str = False,
+        transform: Any = None,
+        memory: Budget | Size | None = None,
+        seed: int = 0,
+        drop_last: bool = False,
+        workers: int | None = None,
+        device: Any = None,
+        output: str = "torch",
+        with_index: bool = False,
+        weights: Any = None,
+        epoch_size: int | None = None,
+        on_error: str = "raise",
+        max_errors: int | None = None,
+        timeout: float | None = None,
+        uneven: str = "split",
+        rank: int | None = None,
+        world_size: int | None = None,
+    ) -> None:
+        self._cut = Cut(
+            whole("batch_size", batch_size, 1, 2**40),
+            *find_rank(rank, world_size),
+            bool(drop_last),
+            choice("uneven", uneven, ["split", "pad"]) == "pad",
+        )
+        self._workers = cpu_share() if workers is None else whole("workers", workers, 0, 1024)
+        self._timeout = _DEFAULT_TIMEOUT if timeout is None else real("timeout", timeout, 0)
+        if timeout and not self._workers:
+            raise UsageError("timeout needs a worker: with workers=0 nothing can watch the caller.")
+        self._convert, self._with_index = converter(output, device), bool(with_index)
+        self._dataset = _map_style(data)
+        # A subclass of Dataset may give samples of its own, and so is called like any other.
+        store = self._dataset._store if type(self._dataset) is Dataset else None
+        samples = len(self._dataset)
+        self._policy = SkipPolicy(on_error, max_errors, samples)
+        self._plan = Plan(transform, decodes=store is not None)
+        self._order = Order(
+            samples, store, shuffle=shuffle, seed=seed, weights=weights, epoch_size=epoch_size
+        )
+        identity = store.identity if store else None
+        self._sequence = {"data": identity, "samples": samples, **self._order.settings()}
+        self._engine = Engine(
+            store or self._dataset,
+            self._plan,
+            self._order,
+            self._cut,
+            self._workers,
+            as_budget(memory),
+        )
+        self._finalizer = weakref.finalize(self, self._engine.close)
+        self._checks_generators = self._engine.assembler.recipe.runs_user_code
+        self._skipped: dict[int, str] = {}
+        self._iterator: object = None
+        self._upcoming = self._received = (0, 0)
+
+    @property
+    def dataset(self) -> Any:
+        return self._dataset
+
+    @property
+    def batch_size(self) -> int:
+        return self._cut.batch_size
+
+    @property
+    def sampler(self) -> "_Sampler":
+        """For code that calls `loader.sampler.set_epoch(epoch)` or `len(loader.sampler)`."""
+        return _Sampler(self)
+
+    @property
+    def skipped(self) -> dict[int, str]:
+        """The index of each sample that `on_error="skip"` has left out, and why."""
+        return dict(self._skipped)
+
+    def __len__(self) -> int:
+        """The steps in a whole epoch, which are the same on every rank."""
+        return len(self._engine.schedule.steps())
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next loop run this epoch, from a position that was loaded for it, if any."""
+        if whole("epoch", epoch, 0, 2**40) != self._upcoming[0]:
+            self._upcoming = (int(epoch), 0)
+        self._received = self._upcoming
+
+    def state_dict(self) -> dict[str, Any]:
+        """The epoch, and how many of its positions the ranks have received, as plain JSON."""
+        return make_state(self._sequence, *self._received)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next loop give just what the saved loader's loop had left.
+
+        Workers, budget, batch size and the number of ranks may differ from the saved loader's.
+        """
+        self._upcoming = self._received = read_state(state, self._sequence)
+        self._iterator = None
+        self._engine.stop()
+
+    def __iter__(self) -> Iterator[Any]:
+        self._check_ready()
+        epoch, position = self._received = self._upcoming
+        self._upcoming = (epoch + 1, 0)
+        self._iterator = this = object()
+        steps = self._engine.schedule.steps(position)
+        try:
+            pipeline = self._engine.pipeline_at(epoch, position)
+            for step in range(len(steps)):
+                held = self._next_batch(pipeline, epoch, steps.count(step))
+                self._received = (epoch, steps.end(step))
+                if step + 1 == len(steps):
+                    self._engine.waiting_at = (epoch + 1, 0)
+                if held:
+                    yield held.pop()  # No local may keep the batch from being reused.
+                if self._iterator is not this:
+                    self._check_ready()
+                    return
+            self._received = self._upcoming
+        finally:
+            if self._iterator is this and self._engine.waiting_at is None:
+                self._engine.stop()
+
+    def _check_ready(self) -> None:
+        if not self._finalizer.alive:
+            raise UsageError("This loader is closed.")
+        if not len(self):
+            raise UsageError(
+                f"An epoch would have no step: drop_last=True, and "
+                f"{count(self._order.size, 'sample')} "
+                f"do not fill a step of {self._cut.batch_size * self._cut.world_size:,}.\n"
+                "Use a smaller batch, or drop_last=False."
+            )
+
+    def _next_batch(self, pipeline: Pipeline, epoch: int, samples: int) -> list[Any]:
+        """The next step's batch in a list, which is empty if there is no need to take the step."""
+        # The caller is not running now, so a draw from a global generator is the loader's.
+        before = global_generators() if self._checks_generators else {}
+        batch = pipeline.get(epoch, samples, self._timeout)
+        if before:
+            self._warn_of_generators(before)
+        indices = np.empty(0, np.int64)
+        if batch is not None:
+            self._deal_with_failures(batch)
+            if self._with_index:
+                indices = np.where(batch.repeated, -1, batch.indices)[batch.kept()]
+        value = None if batch is None else batch.value
+        if value is None:
+            if self._cut.world_size == 1:
+                return []
+            value = self._engine.assembler.empty()
+        if self._with_index:
+            value = (*value, indices) if isinstance(value, tuple) else (value, indices)
+        return [self._convert(value)]
+
+    def _warn_of_generators(self, before: dict[str, object]) -> None:
+        self._checks_generators = False
+        after = global_generators()
+        if used := [name for name, state in before.items() if after[name] != state]:
+            warn(
+                f"A transform or the data set draws from the global generator of "
+                f"{' and '.join(used)}, "
+                "so batches will not repeat exactly. A transform that takes rng= gets its own."
+            )
+
+    def _deal_with_failures(self, batch: Batch) -> None:
+        for row, failure in sorted(batch.failures.items()):
+            if not isinstance(failure, BadSampleError):
+                raise failure
+            if not self._policy.skips:
+                raise failure.error
+            first = not self._skipped
+            why = self._skipped[int(batch.indices[row])] = reason(failure.error)
+            self._policy.check(len(self._skipped), why)
+            if first:
+                warn(f"Skipping a bad sample: {why} Loader.skipped lists it, and any more.")
+
+    def close(self) -> None:
+        """Stop the threads and give the memory back. Batches that the caller holds stay valid."""
+        self._iterator = None
+        self._finalizer()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        order, cut, slot = self._order, self._cut, self._engine.assembler.recipe.slot
+        sequence = "weighted" if order.nbytes else "shuffled" if order.shuffle else "in order"
+        if order.blocks:
+            sequence += (
+                f" in blocks of {order.blocks.records:,}, windows of {order.blocks.window:,}"
+            )
+        shape = f" of {'×'.join(map(str, slot.shape))} {np.dtype(slot.dtype)}" if slot else ""
+        data = self._dataset if isinstance(self._dataset, Dataset) else type(self._dataset).__name__
+        return (
+            f"Loader(\n  data: {data}\n"
+            f"  epoch: {count(order.size, 'sample')}, {sequence}, seed {order.seed}\n"
+            f"  steps: {len(self):,} with {count(cut.batch_size, 'sample')}{shape}, "
+            f"rank {cut.rank} of {cut.world_size}, {count(self._workers, 'worker')}\n"
+            f"  plan: {str(self._plan) or 'samples as they are'}\n"
+            f"  memory: {self._engine.describe()}\n)"
+        )
+
+
+class _Sampler:
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def set_epoch(self, epoch: int) -> None:
+        self._loader.set_epoch(epoch)
+
+    def __len__(self) -> int:
+        return self._loader._engine.schedule.steps().slots
+
+
+def _map_style(data: Any) -> Any:
+    if isinstance(data, str | os.PathLike):
+        return open(data)
+    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        raise UsageError(
+            f"Loader needs a path, or a data set with len() and indexing, "
+            f"not a {type(data).__name__}."
+        )
+    if not len(data):
+        raise UsageError("The data set is empty.")
+    return data

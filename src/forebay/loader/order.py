@@ -1,0 +1,145 @@
+"""Which sample stands at each position of an epoch: a pure function of seed, epoch and position.
+
+docs/formats.md specifies it. Saved states rely on it, so a change needs a new `VERSION`.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from forebay._keyed import derive, permute, uniform
+from forebay._system.arrays import Array
+from forebay._system.options import choice, whole
+from forebay.data.manifest import digest
+from forebay.data.store import Store
+from forebay.errors import UsageError
+
+VERSION = 1
+
+_SHUFFLE, _AUGMENT, _WEIGHTED, _WINDOW = range(4)
+_FIRST_VIEW = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """A pack's records in the order of its shards, and how many are read and mixed together."""
+
+    stored: Array
+    records: int
+    window: int
+
+
+class Order:
+    """Epochs are consecutive parts of one stream: one pass over the data after another.
+
+    So with an `epoch_size`, every sample is still seen once before any is seen twice.
+    """
+
+    def __init__(
+        self,
+        samples: int,
+        store: Store | None,
+        *,
+        shuffle: bool | str,
+        seed: int,
+        weights: Any,
+        epoch_size: int | None,
+    ) -> None:
+        self.samples = samples
+        shuffle = choice(
+            "shuffle", bool(shuffle) if shuffle is None else shuffle, [False, True, "blocks"]
+        )
+        self.shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
+        self.seed = whole("seed", seed, 0, 2**64 - 1)
+        self.size = samples if epoch_size is None else whole("epoch_size", epoch_size, 1, 2**48)
+        self._root = derive(0, self.seed)
+        self.blocks = _blocks(store, weights) if shuffle == "blocks" else None
+        self._cumulative = None if weights is None else _cumulative(weights, samples, store)
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self._cumulative is None else self._cumulative.nbytes
+
+    def settings(self) -> dict[str, Any]:
+        """All that the sequence depends on, besides the data."""
+        return {
+            "order_version": VERSION,
+            "seed": self.seed,
+            "shuffle": self.shuffle,
+            "weights": None if self._cumulative is None else digest(self._cumulative),
+            "epoch_size": self.size,
+        }
+
+    def keys(self, epoch: int, positions: Array) -> Array:
+        """The key from which each position's augmentation is drawn."""
+        return derive(self._root, _AUGMENT, epoch, positions, _FIRST_VIEW)
+
+    def indices(self, epoch: int, positions: Array) -> Array:
+        if self._cumulative is not None:
+            draws = uniform(derive(self._root, _WEIGHTED, epoch, positions), 1)[:, 0]
+            return np.searchsorted(self._cumulative, draws, "right")
+        first_pass, start = divmod(epoch * self.size, self.samples)
+        passes, places = np.divmod(start + positions, self.samples)
+        if not self.shuffle:
+            return places
+        passes += first_pass
+        if self.blocks:
+            return self._in_blocks(self.blocks, passes, places)
+        return permute(derive(self._root, _SHUFFLE, passes), places, self.samples)
+
+    def _in_blocks(self, blocks: Blocks, passes: Array, places: Array) -> Array:
+        """Mix the places within each window, then the blocks. A short last block stays last."""
+        windows, within = np.divmod(places, blocks.window)
+        whole_windows, short_window = divmod(self.samples, blocks.window)
+        keys = derive(self._root, _WINDOW, passes, windows)
+        is_whole = windows < whole_windows
+        for chosen, size in ((is_whole, blocks.window), (~is_whole, short_window)):
+            within[chosen] = permute(keys[chosen], within[chosen], size)
+        numbers, within = np.divmod(windows * blocks.window + within, blocks.records)
+        whole_blocks = self.samples // blocks.records
+        moved = numbers < whole_blocks
+        keys = derive(self._root, _SHUFFLE, passes[moved])
+        numbers[moved] = permute(keys, numbers[moved], whole_blocks)
+        return blocks.stored[numbers * blocks.records + within].astype(np.int64)  # type: ignore[no-any-return]
+
+    def window_end(self, epoch: int, position: int) -> int:
+        """The position at which the window of blocks that holds `position` ends."""
+        assert self.blocks is not None
+        place = (epoch * self.size + position) % self.samples
+        return position + min(self.blocks.window - place % self.blocks.window, self.samples - place)
+
+
+def _blocks(store: Store | None, weights: Any) -> Blocks:
+    if store is None or store.manifest is None:
+        raise UsageError('shuffle="blocks" needs a pack. Pack the data, or pass shuffle=True.')
+    if weights is not None:
+        raise UsageError(
+            'weights draw samples one by one, so they cannot go with shuffle="blocks".'
+        )
+    records = min(store.manifest.block_records, len(store))
+    window = min(records * store.manifest.window_blocks, len(store))
+    return Blocks(store.columns["stored"], records, window)
+
+
+def _cumulative(weights: Any, samples: int, store: Store | None) -> Array:
+    if isinstance(weights, str):
+        choice("weights, if it is text,", weights, ["balanced"])
+        labels = None if store is None else store.labels
+        if labels is None or labels.min() < 0:
+            raise UsageError(
+                'weights="balanced" needs a forebay Dataset with a label for every sample. '
+                "Pass an array with a weight for each sample."
+            )
+        weights = (1 / np.maximum(np.bincount(labels), 1))[labels]
+    try:
+        values = np.asarray(weights, np.float64)
+    except (TypeError, ValueError) as error:
+        raise UsageError(f'weights must be numbers or "balanced": {error}.') from None
+    if values.shape != (samples,):
+        raise UsageError(f"weights must have the shape ({samples},), and has {values.shape}.")
+    if not (np.isfinite(values).all() and values.min() >= 0 and values.max() > 0):
+        raise UsageError("weights must be finite, not negative and not all zero.")
+    cumulative = np.cumsum(values / values.max())
+    cumulative /= cumulative[-1]
+    return cumulative

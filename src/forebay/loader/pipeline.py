@@ -1,0 +1,180 @@
+"""The threads of a loader: readers fill the ring, workers fill batches, and the caller takes them.
+
+One lock guards the `Flow`, and no reading or decoding happens under it. With no workers, the caller
+runs the same steps itself. A pipeline never refers to its `Loader`, so that a loader which is
+dropped can be finalized, and stop it.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+
+from forebay._system.reading import PAGE
+from forebay.data.storage import Storage
+from forebay.data.store import check_length, unreadable
+from forebay.errors import UsageError
+from forebay.loader.assembly import Assembler, Batch, Chunk
+from forebay.loader.flow import Flow
+from forebay.loader.recipe import Worker
+from forebay.loader.schedule import Load, Span
+from forebay.loader.stalls import check_for_stall
+from forebay.loader.user_code import use_one_torch_thread
+from forebay.media.images import BadMediaError
+
+_POLL_SECONDS = 0.2
+_JOIN_SECONDS = 1.0
+
+
+class Pipeline:
+    def __init__(
+        self, flow: Flow, assembler: Assembler, storage: Storage | None, workers: int, readers: int
+    ) -> None:
+        self._flow, self._assembler, self._storage = flow, assembler, storage
+        # A finalizer may call `stop` on a thread that holds the lock.
+        self._lock = threading.RLock()
+        self._readable, self._workable, self._finished = (
+            threading.Condition(self._lock) for _ in range(3)
+        )
+        self._ready: dict[int, Batch] = {}
+        self._failure: BaseException | None = None
+        self._stopped = [False]
+        self._own = Worker()
+        self._workers: list[Worker] = []
+        self._loops = [self._work] * workers + [self._read] * readers
+
+    def start(self) -> None:
+        for loop in self._loops:
+            worker = Worker()
+            # A thread that is stuck in someone's transform must not keep the process alive.
+            worker.thread = threading.Thread(
+                target=self._guard, args=(loop, worker), name=f"forebay{loop.__name__}", daemon=True
+            )
+            worker.thread.start()
+            self._workers.append(worker)
+        self._loops = []
+
+    def get(self, epoch: int, count: int, timeout: float | None) -> Batch | None:
+        """The next batch, which has `count` samples. There is none to wait for if that is 0."""
+        flow = self._flow
+        with self._lock:
+            flow.epoch = epoch
+            self._advance()
+        while count and flow.delivered not in self._ready:
+            if self._workers:
+                self._wait(timeout)
+            else:
+                self._step()
+        with self._lock:
+            batch = self._ready.pop(flow.delivered, None)
+            flow.delivered += 1
+            self._advance()
+        return batch
+
+    def _wait(self, timeout: float | None) -> None:
+        with self._lock:
+            if self._flow.delivered in self._ready:
+                return
+            if self._failure:
+                raise self._failure
+            if self._stopped[0]:
+                raise UsageError("The loader was closed while a batch was awaited.")
+            woken = self._finished.wait(min(_POLL_SECONDS, (timeout or 1) / 4))
+        if timeout and not woken:
+            check_for_stall(self._workers, self._assembler.recipe, timeout)
+
+    def _step(self) -> None:
+        if self._flow.has_chunk():
+            self._fill(self._flow.take_chunk(), self._own)
+        else:
+            self._fetch(*self._flow.reads.popleft(), self._own)
+
+    def _advance(self) -> None:
+        self._flow.top_up()
+        if self._flow.reads:
+            self._readable.notify()
+        if self._flow.has_chunk():
+            self._workable.notify()
+
+    def _guard(self, loop: Callable[[Worker], None], worker: Worker) -> None:
+        try:
+            loop(worker)
+        except BaseException as error:
+            with self._lock:
+                self._failure = error
+                self._finished.notify_all()
+        worker.scratch = None
+
+    def _read(self, worker: Worker) -> None:
+        while True:
+            with self._lock:
+                while not (self._flow.reads or self._stopped[0]):
+                    self._readable.wait()
+                if self._stopped[0]:
+                    return
+                read = self._flow.reads.popleft()
+                if self._flow.reads:
+                    self._readable.notify()
+            self._fetch(*read, worker)
+
+    def _fetch(self, load: Load, spans: list[Span], worker: Worker) -> None:
+        assert self._storage is not None
+        assert load.memory is not None
+        for file, offset, length, start, stop, index in spans:
+            worker.begin("read", index)
+            done = 0
+            try:
+                done = self._storage.read(file, offset, length, load.memory[start:stop])
+                check_length(done, length)
+            except OSError as error:
+                load.failures.append((start, stop, unreadable(error)))
+            except BadMediaError as problem:
+                load.failures.append((start + offset % PAGE + done + 1, stop, problem))
+        worker.begin(None)
+        with self._lock:
+            load.reads_left -= 1
+            if self._flow.has_chunk():
+                self._workable.notify()
+
+    def _work(self, worker: Worker) -> None:
+        if self._assembler.recipe.runs_user_code:
+            use_one_torch_thread()
+        while True:
+            with self._lock:
+                while not (self._stopped[0] or self._flow.has_chunk()):
+                    self._workable.wait()
+                if self._stopped[0]:
+                    return
+                chunk = self._flow.take_chunk()
+                self._advance()
+            self._fill(chunk, worker)
+            del chunk  # An idle thread must not keep a batch from being reused.
+
+    def _fill(self, chunk: Chunk, worker: Worker) -> None:
+        self._assembler.fill(chunk, worker, self._stopped)
+        worker.begin(None)
+        with self._lock:
+            if self._stopped[0]:
+                return
+            complete = self._flow.chunk_done(chunk)
+            self._advance()
+        if complete:
+            try:
+                self._assembler.finish(chunk.batch)
+            except Exception as error:
+                chunk.batch.failures[len(chunk.batch.indices)] = error
+            with self._lock:
+                self._ready[chunk.batch.number] = chunk.batch
+                self._finished.notify_all()
+
+    def stop(self) -> None:
+        """End the threads. One that is stuck in a read or a transform is left to end later."""
+        with self._lock:
+            self._stopped[0] = True
+            self._ready.clear()
+            for condition in (self._readable, self._workable, self._finished):
+                condition.notify_all()
+        threads = [worker.thread for worker in self._workers if worker.thread]
+        if threading.current_thread() not in threads:
+            deadline = time.monotonic() + _JOIN_SECONDS
+            for thread in threads:
+                thread.join(max(deadline - time.monotonic(), 0))

@@ -1,0 +1,81 @@
+"""What the pipeline needs to know of a kind of data, and what it gives a thread to work with."""
+
+import threading
+import time
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from forebay._system.arrays import Array, Bytes
+
+
+class Extents(NamedTuple):
+    """For each of some samples, the bytes to read."""
+
+    files: Array
+    offsets: Array
+    lengths: Array
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The shape of one sample, where that is known before any is read."""
+
+    shape: tuple[int, ...]
+    dtype: type
+
+    @property
+    def nbytes(self) -> int:
+        return int(np.prod(self.shape)) * np.dtype(self.dtype).itemsize
+
+
+class Worker:
+    """One thread's scratch memory, and what it is doing, for a timeout to name."""
+
+    def __init__(self) -> None:
+        self.thread: threading.Thread | None = None
+        self.scratch: Bytes | None = None
+        self.stage: str | None = None
+        self.index = 0
+        self.since = 0.0
+
+    def begin(self, stage: str | None, index: int = 0) -> None:
+        self.since = time.monotonic()
+        self.stage, self.index = stage, index
+
+
+class BadSampleError(Exception):
+    """A fault of one sample, which `on_error="skip"` may pass over. `error` is what to raise."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class Recipe(Protocol):
+    slot: Slot | None
+    """If there is one, `load` writes straight into the batch."""
+    runs_user_code: bool
+
+    def place(self, index: int) -> str:
+        """The sample, as a message names it."""
+
+    def bad(self, index: int, problem: Exception) -> BadSampleError:
+        """The error for a sample that cannot be read or used."""
+
+    def extents(self, indices: Array, keys: Array) -> Extents | None:
+        """What to read ahead for these samples, if the data is ours to read."""
+
+    def prepare(self, indices: Array, keys: Array) -> Any:
+        """All that can be worked out for many samples at once: a *sheet*."""
+
+    def load(
+        self, sheet: Any, at: int, record: Bytes | None, out: Array | None, worker: Worker
+    ) -> Any:
+        """Sample `at` of a sheet. Runs on many threads."""
+
+    def read(self, index: int, key: Array) -> Bytes | None:
+        """The bytes that `extents` names for one sample, read at once."""
+
+    def complete(self, loaded: Any, indices: Array) -> Any:
+        """The batch, from its loaded samples collated."""

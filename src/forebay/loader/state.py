@@ -1,0 +1,52 @@
+"""A loader's saved state: where it is, and what must be the same for that to mean anything."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from forebay.errors import DataError
+
+FORMAT = "forebay-loader-state"
+VERSION = 1
+
+_LAST_EPOCH = 2**40
+
+
+def make_state(sequence: dict[str, Any], epoch: int, position: int) -> dict[str, Any]:
+    return {"format": FORMAT, "version": VERSION, **sequence, "epoch": epoch, "position": position}
+
+
+def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int]:
+    """The epoch and position in a state, which must be one of the same sequence of samples."""
+    if not isinstance(state, Mapping) or state.get("format") != FORMAT:
+        raise DataError("This is not a loader's state. Pass what Loader.state_dict() returned.")
+    if (state.get("version"), state.get("order_version")) != (VERSION, sequence["order_version"]):
+        raise DataError(
+            f"This loader state has format version {state.get('version')!r} and order version "
+            f"{state.get('order_version')!r}, which this forebay does not know.\nUpgrade forebay."
+        )
+    if any(state.get(name) != sequence[name] for name in ("data", "samples")):
+        raise DataError(
+            f"This loader state is from other data ({state.get('samples')!r} samples, fingerprint "
+            f"{state.get('data')!r}) than this loader's ({sequence['samples']} samples, "
+            f"{sequence['data']!r}).\nOpen the data that it was saved with, or call set_epoch "
+            "to start an epoch afresh."
+        )
+    differences = [
+        f"{name} was {state.get(name)!r} and is {value!r}"
+        for name, value in sequence.items()
+        if state.get(name) != value
+    ]
+    if differences:
+        raise DataError(
+            f"This loader state is from another order: {'; '.join(differences)}.\n"
+            "Make the loader with the settings that the state was saved with."
+        )
+    epoch, position = state.get("epoch"), state.get("position")
+    if not (
+        type(epoch) is int
+        and type(position) is int
+        and 0 <= epoch <= _LAST_EPOCH
+        and 0 <= position <= sequence["epoch_size"]
+    ):
+        raise DataError(f"This loader state is damaged: epoch {epoch!r}, position {position!r}.")
+    return epoch, position

@@ -1,0 +1,96 @@
+"""Cut an epoch's positions into steps, and each step among the ranks."""
+
+import os
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+
+from forebay._system.arrays import Array
+from forebay._system.options import whole
+from forebay.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Cut:
+    batch_size: int
+    rank: int
+    world_size: int
+    drop_last: bool
+    pad: bool
+
+
+def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The arguments, or else what torch.distributed says, or else torchrun's variables."""
+    if (rank is None) != (world_size is None):
+        raise UsageError("Give rank and world_size together, or neither.")
+    if rank is None:
+        distributed = sys.modules.get("torch.distributed")
+        variables = [os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE")]
+        if distributed and distributed.is_available() and distributed.is_initialized():
+            rank, world_size = distributed.get_rank(), distributed.get_world_size()
+        else:
+            rank, world_size = map(int, variables) if all(map(str.isdigit, variables)) else (0, 1)
+    world_size = whole("world_size", world_size, 1)
+    return whole("rank", rank, 0, world_size - 1), world_size
+
+
+class Steps:
+    """The steps that one rank takes from position `start` to the end of an epoch of `size`.
+
+    The rank's samples, counted through all of its steps, are its *slots*. With padding, positions
+    run past `size`, and stand for those from the start of the epoch again.
+    """
+
+    def __init__(self, cut: Cut, start: int, size: int) -> None:
+        self._cut, self._start, self._size = cut, start, size
+        self._global = cut.batch_size * cut.world_size
+        self._full, rest = divmod(size - start, self._global)
+        uneven = [rest] if rest and not cut.drop_last else []
+        if uneven and cut.pad:
+            uneven = [-(-rest // cut.world_size) * cut.world_size]
+        elif uneven and rest < cut.world_size and self._full:
+            # Some rank would get nothing, so share the last two steps out again.
+            self._full -= 1
+            joined = self._global + rest
+            last = max(joined // 2, joined - self._global)
+            uneven = [joined - last, last] if last >= cut.world_size else [self._global, rest]
+        # For each uneven step: this rank's positions, and where the step ends.
+        self._tail: list[tuple[range, int]] = []
+        position = start + self._full * self._global
+        for count in uneven:
+            each, extra = divmod(count, cut.world_size)
+            first = position + cut.rank * each + min(cut.rank, extra)
+            position += count
+            self._tail.append((range(first, first + each + (cut.rank < extra)), position))
+        self._tail_positions = np.array([at for own, _ in self._tail for at in own], np.int64)
+        self.slots = self._full * cut.batch_size + len(self._tail_positions)
+
+    def __len__(self) -> int:
+        return self._full + len(self._tail)
+
+    def count(self, step: int) -> int:
+        """How many samples this rank gets."""
+        return self._cut.batch_size if step < self._full else len(self._tail[step - self._full][0])
+
+    def end(self, step: int) -> int:
+        """The first position that no rank has received after this step."""
+        if step < self._full:
+            return self._start + (step + 1) * self._global
+        return min(self._tail[step - self._full][1], self._size)
+
+    def locate(self, slot: int) -> tuple[int, int]:
+        """The step of a slot, and its row in that step's batch."""
+        step = min(slot // self._cut.batch_size, self._full)
+        row = slot - step * self._cut.batch_size
+        while row >= self.count(step):
+            step, row = step + 1, row - self.count(step)
+        return step, row
+
+    def positions(self, start: int, stop: int) -> Array:
+        """The positions of a range of slots."""
+        batch_size, regular = self._cut.batch_size, self._full * self._cut.batch_size
+        steps, rows = np.divmod(np.arange(start, min(stop, regular)), batch_size)
+        own = self._start + steps * self._global + self._cut.rank * batch_size + rows
+        tail = self._tail_positions[max(start - regular, 0) : max(stop - regular, 0)]
+        return np.concatenate([own, tail])

@@ -1,0 +1,1 @@
+"""Pixels: image files, the JPEG crop index, and the resize and colour kernels."""

@@ -1,0 +1,196 @@
+"""Image files as RGB pixels: whole, or just a box where the file has a crop index.
+
+The pixels are those of Pillow's `convert("RGB")`. Ordinary JPEGs go to simplejpeg, which wraps the
+same libjpeg-turbo, holds the GIL for less time and decodes into memory that we give it. Whatever
+it complains of goes to Pillow, so that Pillow alone decides what is refused.
+"""
+
+import contextlib
+import functools
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import simplejpeg
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+from forebay._system.arrays import Bytes
+from forebay.media import jpeg_header
+from forebay.media.jpeg_index import build_index
+from forebay.media.jpeg_splice import splice, workspace_bytes
+
+MOST_PIXELS = 1 << 28
+
+_RESIZED_QUALITY = 90
+# Pillow holds four bytes a pixel, again after converting, and numpy's copy takes three more.
+_WHOLE_BYTES_PER_PIXEL = 12
+
+
+class BadMediaError(Exception):
+    """Bytes that cannot be used. The message completes a sentence that starts with their name."""
+
+
+@dataclass(frozen=True)
+class StoredImage:
+    """An image as a pack holds it."""
+
+    data: bytes
+    height: int
+    width: int
+    crop_index: bytes
+    reencoded: bool
+
+
+def prepare(data: bytes, resize: int | tuple[int, int] | None, rotate: bool) -> StoredImage:
+    """Prove that an image decodes, measure it, and index it if it is a plain JPEG."""
+    reencoded = False
+    if resize is not None and (smaller := _resized(data, resize, rotate)):
+        data, reencoded = smaller, True
+    jpeg = jpeg_header.parse(data)
+    if jpeg and not (rotate and _is_rotated(data)):
+        _check_pixels(jpeg.height, jpeg.width)
+        if index := build_index(data, jpeg):
+            return StoredImage(data, jpeg.height, jpeg.width, index, reencoded)
+    height, width, _ = decode(as_array(data), rotate).shape
+    return StoredImage(data, height, width, b"", reencoded)
+
+
+def as_array(data: bytes) -> Bytes:
+    return np.frombuffer(data, np.uint8)
+
+
+def scratch_bytes(height: int, width: int, file_bytes: int, indexed: bool) -> int:
+    """The most memory that decoding takes. Arrays of arguments give an array."""
+    cropped = 3 * height * width + workspace_bytes(file_bytes, height)
+    whole = _WHOLE_BYTES_PER_PIXEL * height * width + file_bytes
+    return indexed * cropped + (1 - indexed) * whole
+
+
+def measure(data: Bytes) -> tuple[int, int]:
+    """Height and width as the file's header gives them."""
+    if size := _ordinary_jpeg_size(data):
+        return size
+    with _opened(data) as image:
+        return image.height, image.width
+
+
+def decode(data: Bytes, rotate: bool = False, scratch: Bytes | None = None) -> Bytes:
+    """The whole image, H×W×3. It may lie in `scratch`, which must have room for it."""
+    if not rotate and _ordinary_jpeg_size(data):
+        with contextlib.suppress(ValueError):
+            return _decode_jpeg(data, scratch)
+    with _opened(data) as image:
+        return np.array(_rgb(image, rotate))
+
+
+def decode_box(
+    data: Bytes, index: Bytes, box: list[int], scratch: Bytes, workspace: int
+) -> tuple[Bytes, int, int]:
+    """Pixels that cover a box (top, left, bottom, right), and the row and column of the first.
+
+    They lie in `scratch`, after the `workspace` bytes that the splicer gets.
+    """
+    size, top, left = splice(data, index, box[0], box[1], box[2], box[3], scratch[:workspace])
+    if size:
+        with contextlib.suppress(ValueError):
+            return _decode_jpeg(scratch[:size], scratch[workspace:]), top, left
+    raise BadMediaError("is damaged: its crop index does not fit its image data")
+
+
+def _decode_jpeg(data: Bytes, scratch: Bytes | None) -> Bytes:
+    return simplejpeg.decode_jpeg(data, "RGB", False, False, buffer=scratch)  # type: ignore[no-any-return]
+
+
+def _ordinary_jpeg_size(data: Bytes) -> tuple[int, int] | None:
+    if len(data) < 2 or data[0] != 0xFF or data[1] != 0xD8:
+        return None
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+    except (ValueError, KeyError):  # KeyError: a subsampling that simplejpeg has no name for.
+        return None
+    _check_pixels(height, width)
+    return (height, width) if colours in ("YCbCr", "Gray") else None
+
+
+def _check_pixels(height: int, width: int) -> None:
+    if height * width > MOST_PIXELS:
+        raise BadMediaError(
+            f"is too large: {width:,}×{height:,} pixels, and the limit is {MOST_PIXELS:,}"
+        )
+
+
+@functools.cache
+def _formats() -> list[str]:
+    Image.init()
+    # To read EPS, Pillow would run the file as a program, in Ghostscript.
+    return [name for name in Image.ID if name != "EPS"]
+
+
+@contextlib.contextmanager
+def _opened(data: Bytes | bytes) -> Iterator[Image.Image]:
+    """The image in Pillow, with whatever fails inside the block put into plain words."""
+    content = bytes(data)
+    try:
+        with Image.open(io.BytesIO(content), formats=_formats()) as image:
+            _check_pixels(image.height, image.width)
+            yield image
+    except (BadMediaError, MemoryError):
+        raise
+    except UnidentifiedImageError:
+        raise BadMediaError(_what_else(content)) from None
+    except Image.DecompressionBombError as error:
+        raise BadMediaError(f"is too large for Pillow: {str(error).rstrip('.')}") from None
+    except Exception as error:  # Pillow's readers raise a dozen kinds of error on bad bytes.
+        fault = "is cut short" if "truncated" in str(error).lower() else "is damaged"
+        raise BadMediaError(f"{fault}: {str(error).rstrip('.') or type(error).__name__}") from None
+
+
+def _what_else(content: bytes) -> str:
+    start = content[:200].lstrip().lower()
+    if not content:
+        return "is empty"
+    if start.startswith((b"<!doctype html", b"<html")):
+        return "is a web page, not an image"
+    if start.startswith(b"version https://git-lfs"):
+        return "is a Git LFS pointer, not an image"
+    if start.startswith(b"\xff\xd8"):
+        return "is a JPEG that Pillow cannot read (a damaged header, or 12 bits a sample)"
+    return "is not an image that Pillow can read"
+
+
+def _rgb(image: Image.Image, rotate: bool) -> Image.Image:
+    # Pillow opens 16-bit PGM as "I", though its values fit 16 bits.
+    sixteen_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
+    if image.mode in ("I", "F") and not sixteen_bits:
+        raise BadMediaError("has 32 bits a pixel, so its range is unknown; save it with 8 or 16")
+    if rotate:
+        ImageOps.exif_transpose(image, in_place=True)
+    if sixteen_bits:
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    image.info.pop("transparency", None)  # Dropped either way; this way without a warning.
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _is_rotated(data: bytes) -> bool:
+    with _opened(data) as image:
+        return bool(image.getexif().get(ExifTags.Base.Orientation, 1) != 1)
+
+
+def _resized(data: bytes, resize: int | tuple[int, int], rotate: bool) -> bytes | None:
+    """A JPEG of the given size or short side, or `None` if the image can stay as it is."""
+    if isinstance(resize, int) and min(measure(as_array(data))) <= resize:
+        return None
+    pixels = decode(as_array(data), rotate)
+    height, width, _ = pixels.shape
+    if isinstance(resize, int):
+        short = min(height, width)
+        resize = (resize * height // short, resize * width // short)
+    if resize == (height, width):
+        return None
+    if max(resize) > 65_500:
+        raise BadMediaError("is too long for a JPEG, even when resized")
+    buffer = io.BytesIO()
+    image = Image.fromarray(pixels).resize(resize[::-1], Image.Resampling.BILINEAR)
+    image.save(buffer, "JPEG", quality=_RESIZED_QUALITY)
+    return buffer.getvalue()

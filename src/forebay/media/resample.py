@@ -1,0 +1,183 @@
+"""Crop, resize, pad and flip in one pass, from decoded pixels straight into a batch.
+
+`resample_rgb` works on four output rows at a time, so that all it touches stays in the L1 cache:
+
+1. The vertical pass blends source rows into four float32 rows. It goes first because it needs no
+   shuffling, whatever the number of channels.
+2. The horizontal pass blends pixels. One vector holds the same pixel of all four rows, four lanes
+   each, so that a weight is loaded once for twelve values.
+3. Those sixteen lanes, rounded to bytes, are transposed into rows of single channels.
+
+Pillow rounds to bytes between its two passes and this kernel does not, so the two differ by at
+most one grey level. Without a resize, every weight is one and the pixels are exact.
+"""
+
+import numpy as np
+
+from forebay import _simd as simd
+from forebay._system.arrays import Array, Bytes
+from forebay._system.jit import inline, kernel
+from forebay.media.taps import WINDOW_SIZE, support, taps
+
+_ROWS = 4
+_PIXEL_LANES = 4
+_LANES = _ROWS * _PIXEL_LANES
+_RUN = 32  # Values that the vertical pass blends at once.
+
+
+@inline
+def _blend_rows(
+    source: Bytes, at: int, stride: int, weights: Array, count: int, row: Array
+) -> None:
+    size = len(row)
+    for run in range((size + _RUN - 1) // _RUN):
+        value = min(run * _RUN, size - _RUN)  # The last run overlaps, to stay inside the row.
+        total = simd.zeros(_RUN)
+        for tap in range(count):
+            line = simd.load(source, at + tap * stride + value, _RUN)
+            total = simd.multiply_add(line, weights[tap], total)
+        simd.store(row, value, total)
+
+
+@inline
+def _blend_pixels(
+    rows: Array, pitch: int, starts: Array, weights: Array, count: int, pixels: Bytes
+) -> None:
+    for pixel in range(len(starts)):
+        at = starts[pixel]
+        total = simd.zeros(_LANES)
+        for tap in range(count):
+            upper = simd.join(
+                simd.load(rows, at, _PIXEL_LANES), simd.load(rows, at + pitch, _PIXEL_LANES)
+            )
+            lower = simd.join(
+                simd.load(rows, at + 2 * pitch, _PIXEL_LANES),
+                simd.load(rows, at + 3 * pitch, _PIXEL_LANES),
+            )
+            total = simd.multiply_add(simd.join(upper, lower), weights[pixel, tap], total)
+            at += 3
+        simd.store(pixels, pixel * _LANES, total)
+
+
+# In both passes a constant tap count lets the compiler unroll the innermost loop.
+
+
+@inline
+def _vertical(source: Bytes, at: int, stride: int, weights: Array, count: int, row: Array) -> None:
+    if len(row) < _RUN:
+        for value in range(len(row)):
+            row[value] = 0
+            for tap in range(count):
+                row[value] += weights[tap] * np.float32(source[at + tap * stride + value])
+    elif count == 1:
+        _blend_rows(source, at, stride, weights, 1, row)
+    elif count == 2:
+        _blend_rows(source, at, stride, weights, 2, row)
+    elif count == 3:
+        _blend_rows(source, at, stride, weights, 3, row)
+    elif count == 4:
+        _blend_rows(source, at, stride, weights, 4, row)
+    else:
+        _blend_rows(source, at, stride, weights, count, row)
+
+
+@inline
+def _horizontal(
+    rows: Array, pitch: int, starts: Array, weights: Array, count: int, pixels: Bytes
+) -> None:
+    if count == 1:
+        _blend_pixels(rows, pitch, starts, weights, 1, pixels)
+    elif count == 2:
+        _blend_pixels(rows, pitch, starts, weights, 2, pixels)
+    elif count == 3:
+        _blend_pixels(rows, pitch, starts, weights, 3, pixels)
+    elif count == 4:
+        _blend_pixels(rows, pitch, starts, weights, 4, pixels)
+    else:
+        _blend_pixels(rows, pitch, starts, weights, count, pixels)
+
+
+@kernel
+def resample_rgb(
+    image: Bytes, top: int, left: int, geometry: Array, padding: int, out: Bytes
+) -> bool:
+    """Fill `out` (3×H×W) from `image` (h×w×3), which is the source from (`top`, `left`) on.
+
+    Constant padding is left black. Returns false, with nothing written, if `image` lacks pixels
+    that the geometry needs.
+    """
+    height, width = geometry[0, WINDOW_SIZE], geometry[1, WINDOW_SIZE]
+    first_row, last_row = support(geometry[0], padding)
+    first_column, last_column = support(geometry[1], padding)
+    if not (
+        top <= first_row < last_row <= top + image.shape[0]
+        and left <= first_column < last_column <= left + image.shape[1]
+        and image.shape[2] == 3
+        and out.shape == (3, height, width)
+    ):
+        return False
+    row_starts, row_counts, row_weights = taps(geometry[0], padding)
+    starts, counts, weights = taps(geometry[1], padding)
+    count = 0
+    for pixel in range(width):
+        starts[pixel] = 3 * (starts[pixel] - first_column)
+        count = max(count, counts[pixel])
+
+    source, target = image.reshape(image.size), out.reshape(out.size)
+    stride = 3 * image.shape[1]
+    size = 3 * (last_column - first_column)
+    # Every pixel takes `count` taps, the spare ones with a weight of zero, so rows end in zeros.
+    pitch = (size + 3 * count + _PIXEL_LANES + _RUN) // _RUN * _RUN
+    rows = np.zeros(_ROWS * pitch, np.float32)
+    tiles = (width + simd.TILE - 1) // simd.TILE
+    line_pitch = tiles * simd.TILE
+    pixels = np.zeros(line_pitch * simd.TILE, np.uint8)
+    lines = np.empty(simd.TILE * line_pitch, np.uint8)
+
+    for first in range(0, height, _ROWS):
+        filled = min(_ROWS, height - first)
+        for row in range(filled):
+            y = first + row
+            at = (row_starts[y] - top) * stride + 3 * (first_column - left)
+            blended = rows[row * pitch : row * pitch + size]
+            _vertical(source, at, stride, row_weights[y], row_counts[y], blended)
+        _horizontal(rows, pitch, starts, weights, count, pixels)
+        for tile in range(tiles):
+            simd.transpose_tile(pixels, tile * simd.TILE**2, lines, tile * simd.TILE, line_pitch)
+        for row in range(filled):
+            for channel in range(3):
+                line = (row * _PIXEL_LANES + channel) * line_pitch
+                simd.copy(lines, line, target, (channel * height + first + row) * width, width)
+    return True
+
+
+@kernel
+def interleave(planes: Bytes) -> Bytes:
+    """3×H×W as H×W×3, several times faster than numpy's transposed copy."""
+    size = planes.shape[1] * planes.shape[2]
+    source = planes.reshape(3, size)
+    image = np.empty(3 * size, np.uint8)
+    for pixel in range(size):
+        for channel in range(3):
+            image[np.uintp(3 * pixel + channel)] = source[channel, pixel]
+    return image.reshape(planes.shape[1], planes.shape[2], 3)
+
+
+@kernel
+def resample_planes(planes: Array, geometry: Array, padding: int) -> Array:
+    """The plain form of `resample_rgb`, for float32 C×H×W with any number of channels."""
+    row_starts, row_counts, row_weights = taps(geometry[0], padding)
+    starts, counts, weights = taps(geometry[1], padding)
+    out = np.zeros((len(planes), len(row_starts), len(starts)), np.float32)
+    row = np.empty(planes.shape[2], np.float32)
+    for channel in range(len(planes)):
+        for y in range(len(row_starts)):
+            row[:] = 0
+            for tap in range(row_counts[y]):
+                line, weight = planes[channel, row_starts[y] + tap], row_weights[y, tap]
+                for x in range(len(row)):
+                    row[x] += weight * line[x]
+            for x in range(len(starts)):
+                for tap in range(counts[x]):
+                    out[channel, y, x] += weights[x, tap] * row[starts[x] + tap]
+    return out

@@ -1,0 +1,161 @@
+"""A number of bytes that several parts share.
+
+A part makes a `Reservation` for what it cannot do without. Whatever is not reserved goes to the
+`Cache`s, and is taken back from them as soon as someone reserves it.
+"""
+
+import functools
+import gc
+import threading
+from collections.abc import Callable, Hashable
+
+from forebay._system import limits
+from forebay._system.options import choice
+from forebay._system.sizes import Size, format_size, parse_size
+from forebay._system.terminal import warn
+from forebay.errors import BudgetError
+
+# The rest is for the model, the libraries and whatever else runs on the machine.
+_DEFAULT_SHARE = 0.75
+
+
+class Budget:
+    """A limit on the memory that forebay holds, which parts share by taking it as `memory=`.
+
+        budget = fb.Budget("16GB")
+        train = fb.Loader("train.fb", batch_size=256, shuffle=True, memory=budget)
+        val = fb.Loader("val.fb", batch_size=256, memory=budget)
+
+    Args:
+        size: Bytes, as an int or as text such as "512MB" or "8GiB". `None` is three quarters of
+            the memory available now, to this control group, divided among the local ranks.
+        device: Whose memory it is.
+    """
+
+    def __init__(self, size: Size | None = None, *, device: str = "cpu") -> None:
+        self._device = choice("device", str(device), ["cpu"])
+        if size is None:
+            size = int(_DEFAULT_SHARE * limits.available_memory()) // limits.local_ranks()
+        self._nbytes = parse_size("memory", size)
+        if self._nbytes > (limit := limits.memory_limit()):
+            warn(
+                f"The budget of {format_size(self._nbytes)} is more than the {format_size(limit)} "
+                "that this process may use, so it cannot keep the process from being killed."
+            )
+        # Finalizers release from any thread at any moment, even one that holds this lock.
+        self._lock = threading.RLock()
+        self._reserved = 0
+        self._caches: list[Cache] = []
+
+    @property
+    def nbytes(self) -> int:
+        """The limit, in bytes."""
+        return self._nbytes
+
+    @property
+    def device(self) -> str:
+        return self._device
+
+    def __repr__(self) -> str:
+        return f"Budget({format_size(self._nbytes)!r}, device={self._device!r})"
+
+    def _change(self, nbytes: int) -> bool:
+        with self._lock:
+            if self._reserved + nbytes > self._nbytes:
+                return False
+            self._reserved += nbytes
+            self._divide()
+            return True
+
+    def _divide(self) -> None:
+        """Give equal shares to the caches, and what a small one cannot use to the others."""
+        with self._lock:
+            caches = list(self._caches)
+            wanted = {cache.content: cache.wanted for cache in caches}
+            left = self._nbytes - self._reserved
+            shares = {}
+            for place, content in enumerate(sorted(wanted, key=wanted.__getitem__)):
+                shares[content] = min(wanted[content], left // (len(wanted) - place))
+                left -= shares[content]
+            for cache in caches:
+                cache.resize(shares[cache.content])
+
+
+def unreserved(budget: Budget) -> int:
+    """The bytes that could still be reserved."""
+    return budget._nbytes - budget._reserved
+
+
+@functools.cache
+def _default_budget() -> Budget:
+    return Budget()
+
+
+def as_budget(memory: Budget | Size | None) -> Budget:
+    """What a `memory=` argument stands for."""
+    if memory is None:
+        return _default_budget()
+    return memory if isinstance(memory, Budget) else Budget(memory)
+
+
+class Reservation:
+    """Bytes of a budget that one part holds until it releases them."""
+
+    def __init__(self, budget: Budget, owner: str, remedy: str) -> None:
+        self.budget = budget
+        self.nbytes = 0
+        self._owner, self._remedy = owner, remedy
+        self._released = False
+
+    def try_grow(self, nbytes: int) -> bool:
+        with self.budget._lock:
+            if self._released:  # By now a thread that is about to stop is the only one to ask.
+                return True
+            granted = self.budget._change(nbytes)
+            self.nbytes += nbytes * granted
+            return granted
+
+    def grow(self, needs: dict[str, int]) -> None:
+        """Reserve bytes for each named need, or raise with the least budget that would do."""
+        total = sum(needs.values())
+        if self.try_grow(total):
+            return
+        gc.collect()  # A part that is no longer reachable may still hold its share.
+        if self.try_grow(total):
+            return
+        others = self.budget._reserved - self.nbytes
+        needs = {**needs, "what it holds already": self.nbytes, "other users of the budget": others}
+        items = ", ".join(f"{format_size(size)} for {need}" for need, size in needs.items() if size)
+        least = format_size(self.budget._reserved + total, round_up=True)
+        raise BudgetError(
+            f"A memory budget of {format_size(self.budget.nbytes)} is too small for {self._owner}. "
+            f"It needs at least {least}: {items}.\n"
+            f"Raise the budget to {least} or more, or {self._remedy}."
+        )
+
+    def release(self) -> None:
+        with self.budget._lock:
+            self.try_grow(-self.nbytes)
+            self._released = True
+
+
+class Cache:
+    """A claim on what a budget has left. `resize` is told of every change in its share.
+
+    Caches with the same `content` hold the same bytes, which are counted once.
+    """
+
+    def __init__(
+        self, budget: Budget, content: Hashable, wanted: int, resize: Callable[[int], None]
+    ) -> None:
+        self.content, self.wanted, self.resize = content, wanted, resize
+        self._budget = budget
+        with budget._lock:
+            budget._caches.append(self)
+            budget._divide()
+
+    def release(self) -> None:
+        with self._budget._lock:
+            if self in self._budget._caches:
+                self._budget._caches.remove(self)
+                self._budget._divide()

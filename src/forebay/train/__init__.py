@@ -1,0 +1,1 @@
+"""The training loop, its models and its run folder. The public name is `forebay.fit`."""

@@ -1,0 +1,9 @@
+from ._custom import OnPIL as OnPIL
+from ._geometric import CenterCrop as CenterCrop
+from ._geometric import RandomCrop as RandomCrop
+from ._geometric import RandomHorizontalFlip as RandomHorizontalFlip
+from ._geometric import RandomResizedCrop as RandomResizedCrop
+from ._geometric import Resize as Resize
+from ._values import ColorJitter as ColorJitter
+from ._values import Normalize as Normalize
+from ._values import ToTensor as ToTensor

@@ -1,0 +1,103 @@
+"""The user's own callables as steps of a transform list."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from forebay._system.arrays import Array
+from forebay.errors import UsageError
+
+
+@dataclass(frozen=True)
+class OnPIL:
+    """Give `function` a Pillow image in place of a tensor.
+
+        T.OnPIL(lambda image: image.rotate(5))
+
+    It may return an image, an array or a tensor, and gets a generator if it takes `rng=`.
+    """
+
+    function: Callable[..., Any]
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise UsageError(f"OnPIL needs a function, not {self.function!r}.")
+
+
+def channels_first(value: Any) -> Any:
+    """A Pillow image, or a numpy array that is H×W×C, as C×H×W. Anything else stays as it is."""
+    if isinstance(value, Image.Image):
+        value = np.atleast_3d(np.array(value if value.mode in ("L", "F") else value.convert("RGB")))
+    if isinstance(value, np.ndarray) and value.ndim == 3 and value.shape[2] in (1, 3, 4):
+        return value.transpose(2, 0, 1)
+    return value
+
+
+def as_planes(value: Any, step: object) -> Array:
+    """What one of forebay's steps works on: contiguous C×H×W, uint8 or float32."""
+    if isinstance(value, Image.Image):
+        value = channels_first(value)
+    planes = np.asarray(value.detach() if hasattr(value, "detach") else value)
+    if planes.ndim == 2:
+        planes = planes[None]
+    if (
+        planes.ndim != 3
+        or not planes.size
+        or not (planes.dtype.kind == "f" or planes.dtype == "u1")
+    ):
+        raise UsageError(
+            f"{step} needs an image of uint8 or floats, and got {type(value).__name__} "
+            f"with shape {planes.shape} and dtype {planes.dtype}."
+        )
+    dtype = np.uint8 if planes.dtype == np.uint8 else np.float32
+    return np.require(planes, dtype, ["C", "W"])
+
+
+class Custom:
+    """A callable, and how to call it."""
+
+    def __init__(self, step: Callable[..., Any] | OnPIL, place: int) -> None:
+        self.place = place
+        self._on_pil = isinstance(step, OnPIL)
+        self.function = step.function if isinstance(step, OnPIL) else step
+        try:
+            signature = inspect.signature(getattr(self.function, "forward", self.function))
+            self._takes_rng = "rng" in signature.parameters
+        except ValueError:  # Built-in functions may have no signature.
+            self._takes_rng = False
+
+    def __str__(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+    def __call__(self, value: Any, key: Array) -> Any:
+        value = self._image(value) if self._on_pil else self._tensor(value)
+        if self._takes_rng:
+            result = self.function(value, rng=np.random.default_rng(int(key[0])))
+        else:
+            result = self.function(value)
+        if result is None:
+            raise UsageError(f"The transform {self} returned None. It must return the sample.")
+        interleaved = isinstance(result, np.ndarray) and result.ndim == 3 and len(result) > 4
+        return channels_first(result) if interleaved else result
+
+    @staticmethod
+    def _tensor(value: Any) -> Any:
+        import torch
+
+        if isinstance(value, Image.Image):
+            value = channels_first(value)
+        if isinstance(value, np.ndarray):
+            return torch.from_numpy(np.require(value, None, ["C", "W"]))
+        return value
+
+    def _image(self, value: Any) -> Image.Image:
+        if isinstance(value, Image.Image):
+            return value
+        planes = as_planes(value, f"OnPIL({self})")
+        if planes.dtype != np.uint8:
+            raise UsageError(f"OnPIL({self}) needs uint8. Put it before ToTensor and Normalize.")
+        return Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0))
