@@ -26,7 +26,7 @@ def _step(key: Array, number: Array) -> Array:
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     bits ^= bits >> np.uint64(31)
-    return bits
+    return bits  # type: ignore[no-any-return]
 
 
 _compiled_step = inline(_step)

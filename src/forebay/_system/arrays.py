@@ -1,5 +1,6 @@
 """Flat arrays of bytes that come straight from the operating system and go straight back."""
 
+import contextlib
 import mmap
 import sys
 from typing import Any, TypeAlias
@@ -18,7 +19,11 @@ def map_pages(nbytes: int) -> mmap.mmap:
     """
     if sys.platform == "win32":
         return mmap.mmap(-1, max(nbytes, 1))
-    return mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
+    pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # A kernel may be built without huge pages.
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return pages
 
 
 def allocate(nbytes: int) -> Bytes:
