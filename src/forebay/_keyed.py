@@ -20,29 +20,39 @@ _ROUNDS = 8
 _FEWEST_HALF_BITS = 4
 
 
-def _step(key: Array, number: Array) -> Array:
+@inline
+def _step(key: np.uint64, number: np.uint64) -> np.uint64:
     """Output `number` of the SplitMix64 generator whose state is `key`."""
-    bits: Array = key + _GOLDEN * (number + _ONE)
+    bits = key + _GOLDEN * (number + _ONE)
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    bits ^= bits >> np.uint64(31)
-    return bits  # type: ignore[no-any-return]
-
-
-_compiled_step = inline(_step)
+    return bits ^ bits >> np.uint64(31)
 
 
 def derive(key: ArrayLike, *numbers: ArrayLike) -> Array:
-    """The uint64 key that follows from `key` and each number in turn. Arrays broadcast."""
+    """The uint64 key that follows from `key` and each number in turn. Each is one or N."""
     derived = np.atleast_1d(np.asarray(key, np.uint64))
     for number in numbers:
-        derived = _step(derived, np.atleast_1d(np.asarray(number, np.uint64)))
+        derived = _derive(derived, np.atleast_1d(np.asarray(number, np.uint64)))
     return derived
 
 
+@kernel
+def _derive(keys: Array, numbers: Array) -> Array:
+    derived = np.empty(len(numbers) if len(keys) == 1 else len(keys), np.uint64)
+    for at in range(len(derived)):
+        derived[at] = _step(keys[min(at, len(keys) - 1)], numbers[min(at, len(numbers) - 1)])
+    return derived
+
+
+@kernel
 def uniform(keys: Array, count: int) -> Array:
     """`count` float64 numbers in [0, 1) for each key, as len(keys)×count."""
-    return (derive(keys[:, None], np.arange(count)) >> np.uint64(11)) * 2.0**-53
+    draws = np.empty((len(keys), count))
+    for at in range(len(keys)):
+        for number in range(count):
+            draws[at, number] = (_step(keys[at], np.uint64(number)) >> np.uint64(11)) * 2.0**-53
+    return draws
 
 
 def permute(keys: ArrayLike, positions: Array, size: int) -> Array:
@@ -64,7 +74,7 @@ def _permute(keys: Array, positions: Array, size: int, half_bits: int) -> Array:
         while True:
             high, low = value >> shift, value & mask
             for turn in range(_ROUNDS):
-                scramble = _compiled_step(keys[at], low * np.uint64(_ROUNDS) + np.uint64(turn))
+                scramble = _step(keys[at], low * np.uint64(_ROUNDS) + np.uint64(turn))
                 high, low = low, high ^ scramble & mask
             value = high << shift | low
             if value < np.uint64(size):

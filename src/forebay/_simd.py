@@ -1,13 +1,16 @@
 """Portable vectors for numba kernels. This is the only file that writes LLVM IR.
 
-A vector is any number of float32 lanes. LLVM splits it into the registers that the CPU has, so
-the same kernel becomes AVX2, AVX-512 or NEON code. Arrays are one-dimensional and contiguous, and
-need no alignment. As with numba's own indexing, accesses are checked only under
-`NUMBA_BOUNDSCHECK=1`, which is how the fuzzer runs.
+A vector is any number of float32 or int32 lanes. LLVM splits it into the registers that the CPU
+has, so the same kernel becomes AVX2, AVX-512 or NEON code. `+`, `-` and `*` work on two vectors or
+on a vector and a number, and so do `<<` and `>>` for integers.
+
+Arrays are one-dimensional and contiguous, and need no alignment. As with numba's own indexing,
+accesses are checked only under `NUMBA_BOUNDSCHECK=1`, which is how the fuzzer runs.
 
 numba's cache does not notice a change to this file: delete the `__pycache__` folders after one.
 """
 
+import operator
 import sys
 from collections.abc import Callable
 from typing import Any, cast
@@ -26,15 +29,17 @@ TILE = 16
 
 
 class _Vector(types.Type):  # type: ignore[misc]
-    def __init__(self, lanes: int) -> None:
-        self.lanes = lanes
-        super().__init__(name=f"float32x{lanes}")
+    def __init__(self, dtype: Any, lanes: int) -> None:
+        self.dtype, self.lanes = dtype, lanes
+        self.is_float = dtype == types.float32
+        self.llvm = ir.VectorType(_FLOAT if self.is_float else _INT, lanes)
+        super().__init__(name=f"{dtype}x{lanes}")
 
 
 @extending.register_model(_Vector)
 class _VectorModel(extending.models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, vector: _Vector) -> None:
-        super().__init__(manager, vector, ir.VectorType(_FLOAT, vector.lanes))
+        super().__init__(manager, vector, vector.llvm)
 
 
 def _intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
@@ -59,77 +64,127 @@ def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(_INT, len(lanes))(lanes))
 
 
-def _constant(element: Any, lanes: int, value: float) -> Any:
-    return ir.VectorType(element, lanes)([value] * lanes)
+def _splat(builder: Any, vector: _Vector, scalar: Any) -> Any:
+    first_lane = builder.insert_element(vector.llvm(None), scalar, _INT(0))
+    return _shuffle(builder, first_lane, first_lane, [0] * vector.lanes)
+
+
+def _as_bytes(builder: Any, vector: _Vector, values: Any) -> Any:
+    """Round floats, and clip to 0..255."""
+    integers = ir.VectorType(_INT, vector.lanes)
+    if vector.is_float:
+        values = builder.fptosi(builder.fadd(values, vector.llvm([0.5] * vector.lanes)), integers)
+    for beyond, limit in (("<", 0), (">", 255)):
+        bound = integers([limit] * vector.lanes)
+        values = builder.select(builder.icmp_signed(beyond, values, bound), bound, values)
+    return builder.trunc(values, ir.VectorType(_BYTE, vector.lanes))
 
 
 def _big_endian(builder: Any, word: Any) -> Any:
     return builder.bswap(word) if sys.byteorder == "little" else word
 
 
+def _define(operation: Any, for_integers: str, for_floats: str | None) -> None:
+    @_intrinsic
+    def apply(typing: Any, left: Any, right: Any) -> Any:
+        def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            first, second = arguments
+            if right != left:
+                second = _splat(builder, left, second)
+            if left.is_float and for_floats:
+                # Lets a product and the sum that follows it become one instruction.
+                return getattr(builder, for_floats)(first, second, flags=("contract",))
+            return getattr(builder, for_integers)(first, second)
+
+        return left(left, left if right == left else left.dtype), build
+
+    @extending.overload(operation, jit_options={"forceinline": True})
+    def for_vectors(left, right):  # type: ignore[no-untyped-def]
+        return (lambda left, right: apply(left, right)) if isinstance(left, _Vector) else None
+
+
+_define(operator.add, "add", "fadd")
+_define(operator.sub, "sub", "fsub")
+_define(operator.mul, "mul", "fmul")
+_define(operator.lshift, "shl", None)
+_define(operator.rshift, "ashr", None)
+
+
 @_intrinsic
 def zeros(typing: Any, lanes: Any) -> Any:
-    """A vector of zeros. `lanes` is a constant."""
+    """A vector of float zeros. Here and below, `lanes` is a constant."""
     if not isinstance(lanes, types.IntegerLiteral):
         return None
+    vector = _Vector(types.float32, lanes.literal_value)
+    return vector(lanes), lambda *_: vector.llvm(None)
+
+
+def _load(array: Any, lanes: Any, dtype: Any) -> Any:
+    if not isinstance(lanes, types.IntegerLiteral):
+        return None
+    vector = _Vector(dtype, lanes.literal_value)
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _constant(_FLOAT, lanes.literal_value, 0.0)
+        stored = ir.VectorType(context.get_data_type(array.dtype), vector.lanes)
+        pointer = _address(
+            context, builder, array, arguments[0], arguments[1], vector.lanes, stored
+        )
+        values = builder.load(pointer, typ=stored, align=1)
+        if array.dtype == dtype:
+            return values
+        widen = builder.sext if array.dtype.signed else builder.zext
+        values = widen(values, ir.VectorType(_INT, vector.lanes))
+        return builder.sitofp(values, vector.llvm) if vector.is_float else values
 
-    return _Vector(lanes.literal_value)(lanes), build
+    return vector(array, types.intp, lanes), build
 
 
 @_intrinsic
-def load(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
-    """`array[start : start + lanes]` of a uint8 or float32 array, as a vector."""
-    if not isinstance(lanes, types.IntegerLiteral):
-        return None
-    count = lanes.literal_value
+def load_floats(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
+    """`array[start : start + lanes]`, of float32 or of narrow integers, as floats."""
+    return _load(array, lanes, types.float32)
 
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        stored = ir.VectorType(context.get_data_type(array.dtype), count)
-        pointer = _address(context, builder, array, arguments[0], arguments[1], count, stored)
-        values = builder.load(pointer, typ=stored, align=1)
-        if array.dtype == types.float32:
-            return values
-        widened = builder.zext(values, ir.VectorType(_INT, count))
-        return builder.sitofp(widened, ir.VectorType(_FLOAT, count))
 
-    return _Vector(count)(array, types.intp, lanes), build
+@_intrinsic
+def load_integers(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
+    """`array[start : start + lanes]`, of integers up to 32 bits."""
+    return _load(array, lanes, types.int32)
 
 
 @_intrinsic
 def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
     """Write a vector at `array[start:]`. For a uint8 array, round it and clip it to 0..255."""
-    count = vector.lanes
+    assert array.dtype in (types.uint8, vector.dtype)
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         values = arguments[2]
         if array.dtype == types.uint8:
-            values = builder.fadd(values, _constant(_FLOAT, count, 0.5))
-            values = builder.fptosi(values, ir.VectorType(_INT, count))
-            for beyond, limit in (("<", 0), (">", 255)):
-                bound = _constant(_INT, count, limit)
-                values = builder.select(builder.icmp_signed(beyond, values, bound), bound, values)
-            values = builder.trunc(values, ir.VectorType(_BYTE, count))
-        pointer = _address(context, builder, array, arguments[0], arguments[1], count, values.type)
+            values = _as_bytes(builder, vector, values)
+        pointer = _address(
+            context, builder, array, arguments[0], arguments[1], vector.lanes, values.type
+        )
         builder.store(values, pointer, align=1)
 
     return types.none(array, types.intp, vector), build
 
 
 @_intrinsic
-def multiply_add(typing: Any, vector: Any, factor: Any, total: Any) -> Any:
-    """`vector * factor + total`, where `factor` is one number."""
+def store_rgb(typing: Any, array: Any, start: Any, red: Any, green: Any, blue: Any) -> Any:
+    """Write three vectors to a uint8 array as `store` would, one lane of each in turn."""
+    lanes = red.lanes
 
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        values, scalar, addend = arguments
-        first_lane = builder.insert_element(values, scalar, _INT(0))
-        factors = _shuffle(builder, first_lane, first_lane, [0] * vector.lanes)
-        product = builder.fmul(values, factors, flags=("contract",))
-        return builder.fadd(product, addend, flags=("contract",))
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        reds, greens, blues = (_as_bytes(builder, red, values) for values in arguments[2:])
+        both = list(range(2 * lanes))
+        halves = _shuffle(builder, reds, greens, both), _shuffle(builder, blues, blues, both)
+        order = [lane + channel * lanes for lane in range(lanes) for channel in range(3)]
+        values = _shuffle(builder, *halves, order)
+        pointer = _address(
+            context, builder, array, arguments[0], arguments[1], 3 * lanes, values.type
+        )
+        builder.store(values, pointer, align=1)
 
-    return vector(vector, types.float32, vector), build
+    return types.none(array, types.intp, red, red, red), build
 
 
 @_intrinsic
@@ -140,7 +195,27 @@ def join(typing: Any, first: Any, second: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return _shuffle(builder, arguments[0], arguments[1], list(range(count)))
 
-    return _Vector(count)(first, first), build
+    return _Vector(first.dtype, count)(first, first), build
+
+
+@_intrinsic
+def transpose(typing: Any, square: Any) -> Any:
+    """The transpose of a tuple of n vectors with n lanes, where n is a power of two."""
+    side = square.count
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        rows = cgutils.unpack_tuple(builder, arguments[0])
+        # Each round swaps one bit of the row's number with the same bit of the lane's.
+        for bit in (1 << power for power in range(side.bit_length() - 1)):
+            upper = [side + lane - bit if lane & bit else lane for lane in range(side)]
+            lower = [lane + bit for lane in upper]
+            rows = [
+                _shuffle(builder, rows[row & ~bit], rows[row | bit], lower if row & bit else upper)
+                for row in range(side)
+            ]
+        return context.make_tuple(builder, square, rows)
+
+    return square(square), build
 
 
 @_intrinsic
@@ -182,6 +257,20 @@ def copy(typing: Any, source: Any, start: Any, target: Any, first: Any, count: A
         cgutils.raw_memcpy(builder, goal, origin, size, 1)
 
     return types.none(source, types.intp, target, types.intp, types.intp), build
+
+
+@_intrinsic
+def unlikely(typing: Any, condition: Any) -> Any:
+    """The condition, with a hint to lay the code out for its being false."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        bit = arguments[0].type
+        expect = builder.module.declare_intrinsic(
+            "llvm.expect", [bit], ir.FunctionType(bit, [bit, bit])
+        )
+        return builder.call(expect, [arguments[0], bit(0)])
+
+    return types.boolean(types.boolean), build
 
 
 @_intrinsic

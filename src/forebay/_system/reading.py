@@ -9,7 +9,7 @@ import sys
 import threading
 from pathlib import Path
 
-from forebay._system.arrays import Bytes, round_up
+from forebay._system.arrays import round_up
 
 PAGE = mmap.PAGESIZE
 _SECTOR = 512
@@ -68,14 +68,14 @@ class File:
         start -= start % PAGE
         _advise(self.descriptor, start, round_up(stop, PAGE) - start, "DONTNEED")
 
-    def read(self, offset: int, out: Bytes) -> int:
+    def read(self, offset: int, out: memoryview) -> int:
         """Fill `out` through the page cache. Returns the bytes read: fewer at the file's end."""
-        done = 0
-        while done < len(out) and (count := self._read(self.descriptor, offset + done, out[done:])):
-            done += count
+        done = count = self._read(self.descriptor, offset, out)
+        while count and done < len(out):
+            done += (count := self._read(self.descriptor, offset + done, out[done:]))
         return done
 
-    def read_uncached(self, offset: int, length: int, pages: Bytes) -> int:
+    def read_uncached(self, offset: int, length: int, pages: memoryview) -> int:
         """Read to `pages[offset % PAGE :]`, and leave nothing in the page cache.
 
         `pages` is aligned in memory, and is as long as the whole pages that hold those bytes.
@@ -107,11 +107,11 @@ class File:
                     self._direct = self._open(self._flags | _DIRECT)
         return self._direct
 
-    def _read(self, descriptor: int, offset: int, out: Bytes) -> int:
+    def _read(self, descriptor: int, offset: int, out: memoryview) -> int:
         if sys.platform != "win32":
-            return os.preadv(descriptor, [out.data], offset)
+            return os.preadv(descriptor, [out], offset)
         with self._lock:
             os.lseek(descriptor, offset, os.SEEK_SET)
             data = os.read(descriptor, min(len(out), 1 << 30))
-        out.data[: len(data)] = data
+        out[: len(data)] = data
         return len(data)

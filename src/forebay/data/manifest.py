@@ -113,7 +113,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise damaged(path, f"it has {format_size(file.size)}, and the limit is 64 MiB")
     data = np.empty(file.size, np.uint8)
     try:
-        content = json.loads(data[: file.read(0, data)].tobytes())
+        content = json.loads(data[: file.read(0, data.data)].tobytes())
     except (OSError, ValueError, RecursionError) as error:
         raise damaged(path, f"it is not readable JSON ({error})") from None
     return _check(path, content)

@@ -12,7 +12,6 @@ import threading
 
 import numpy as np
 
-from forebay._system.arrays import Bytes
 from forebay._system.limits import local_ranks, open_file_limit
 from forebay._system.reading import PAGE, File
 from forebay.data.store import Store
@@ -42,10 +41,10 @@ class Storage:
         self._ranks = local_ranks()
         self._cache = Cache(budget, store.path, -(-self.nbytes // self._ranks), self._resize)
 
-    def read(self, number: int, offset: int, length: int, pages: Bytes) -> int:
+    def read(self, number: int, offset: int, length: int, pages: memoryview) -> int:
         """Read part of a file to `pages[offset % PAGE :]`. Returns the bytes that it held."""
         file = self._file(number)
-        end = self._starts[number] + offset + length
+        end = self._starts.item(number) + offset + length
         if end > self.hot_bytes:
             return file.read_uncached(offset, length, pages)
         self._touched = True

@@ -81,7 +81,8 @@ class Store:
         data = np.empty(self.columns["length"][index], np.uint8)
         try:
             file = file or self.open_file(int(self.columns["shard"][index]))
-            check_length(file.read(int(self.columns["offset"][index]), data), len(data))
+            if file.read(int(self.columns["offset"][index]), data.data) < len(data):
+                raise cut_short()
         except OSError as error:
             raise unreadable(error) from None
         if self.manifest:
@@ -93,9 +94,8 @@ def unreadable(error: OSError) -> BadMediaError:
     return BadMediaError(f"cannot be read: {error.strerror}")
 
 
-def check_length(read: int, length: int) -> None:
-    if read < length:
-        raise BadMediaError("is cut short: the file has shrunk since it was opened")
+def cut_short() -> BadMediaError:
+    return BadMediaError("is cut short: the file has shrunk since it was opened")
 
 
 def check_record(data: Bytes, checksum: int) -> None:

@@ -55,7 +55,7 @@ def check_files(store: Store) -> Iterator[Fault]:
         try:
             check_shard(path, nbytes)
             end = np.ones(len(END_OF_SHARD), np.uint8)
-            store.open_file(number).read(max(nbytes - len(end), 0), end)
+            store.open_file(number).read(max(nbytes - len(end), 0), end.data)
             if end.any():
                 raise manifest.damaged(path, "its end is not that of a tar file")
         except (DataError, OSError) as error:

@@ -1,5 +1,6 @@
 """Fill a batch, a chunk at a time, and finish it. Several threads fill one batch together."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -59,25 +60,24 @@ class Assembler:
 
     def fill(self, chunk: Chunk, worker: Worker, stopped: list[bool]) -> None:
         load, batch, recipe = chunk.load, chunk.batch, self.recipe
-        memory, pixels = load.memory, batch.pixels
-        records: list[Any] = [None] * chunk.count
-        if memory is not None and load.starts is not None and load.stops is not None:
-            part = slice(chunk.in_load, chunk.in_load + chunk.count)
-            places = zip(load.starts[part].tolist(), load.stops[part].tolist(), strict=True)
-            records = [memory[start:stop] for start, stop in places]
-        for step, record in enumerate(records):
+        records = load.records(chunk.in_load, chunk.count)
+        out = None if batch.pixels is None else batch.pixels[chunk.row : chunk.row + chunk.count]
+        left: Iterable[int] = range(chunk.count)
+        if out is not None and records is not None and not load.failures:
+            part = slice(chunk.in_sheet, chunk.in_sheet + chunk.count)
+            left = recipe.load_many(chunk.sheet, part, records, out, worker)
+        for step in left:
             if stopped[0]:
                 return
-            row = chunk.row + step
+            row, at = chunk.row + step, chunk.in_sheet + step
             try:
-                if load.failures:
-                    self._check_read(load, chunk.in_load + step, int(batch.indices[row]))
-                if pixels is not None:
-                    recipe.load(chunk.sheet, chunk.in_sheet + step, record, pixels[row], worker)
+                if problem := load.failure(chunk.in_load + step):
+                    raise recipe.bad(int(batch.indices[row]), problem)
+                record = None if records is None else records[step]
+                if out is None:
+                    batch.samples[row] = recipe.load(chunk.sheet, at, record, None, worker)
                 else:
-                    batch.samples[row] = recipe.load(
-                        chunk.sheet, chunk.in_sheet + step, record, None, worker
-                    )
+                    recipe.load(chunk.sheet, at, record, out[step], worker)
             except BadSampleError as failure:
                 batch.failures[row] = failure.with_traceback(None)
             except Exception as error:
@@ -87,13 +87,6 @@ class Assembler:
                         f"Raised while transforming sample {index}, {recipe.place(index)}."
                     )
                 batch.failures[row] = error
-
-    def _check_read(self, load: Load, at: int, index: int) -> None:
-        assert load.starts is not None
-        assert load.stops is not None
-        for start, stop, problem in load.failures:
-            if start <= load.stops[at] and load.starts[at] < stop:
-                raise self.recipe.bad(index, problem)
 
     def finish(self, batch: Batch) -> None:
         """Set the batch's value, without the samples that failed. If all did, it has none."""
@@ -106,7 +99,7 @@ class Assembler:
             # Half as much again, for the samples that wait to be stacked.
             self.memory.fit(batch_bytes(loaded) * 3 // 2)
         else:
-            for row in np.flatnonzero(kept != np.arange(len(kept))):
+            for row in range(min(batch.failures, default=len(kept)), len(kept)):
                 pixels[row] = pixels[kept[row]]
             loaded = pixels[: len(kept)]
         batch.value = self.recipe.complete(loaded, batch.indices[kept])

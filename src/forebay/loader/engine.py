@@ -15,17 +15,17 @@ from forebay.loader.image_recipe import ImageRecipe
 from forebay.loader.order import Order
 from forebay.loader.pipeline import Pipeline
 from forebay.loader.recipe import Recipe
-from forebay.loader.schedule import Schedule
+from forebay.loader.schedule import STRETCH_SLOTS, Schedule
 from forebay.loader.scratch import Scratch
 from forebay.loader.steps import Cut
 from forebay.memory.budget import Budget, Reservation, unreserved
 from forebay.transforms._plan import Plan
 
-_CHUNK_SAMPLES = 16
+_CHUNK_SAMPLES = 32
 _FEWEST_READERS, _MOST_READERS = 4, 16
 # Stacks, the kernels' rows and the decoder's tables, and the plans of samples that are under way.
 _THREAD_BYTES = 256 * KIB
-_PLAN_BYTES = 512 * KIB
+_PLAN_BYTES_A_SAMPLE = 1536
 _WINDOW_BYTES_A_RECORD = 256
 _LEAST_SCRATCH, _UNKNOWN_SCRATCH = 2 * MIB, 64 * MIB
 _RING_BYTES, _RING_BYTES_A_WORKER = 64 * MIB, 4 * MIB
@@ -51,7 +51,7 @@ class Engine:
 
         threads = max(workers, 1)
         rows = min(cut.batch_size, order.size)
-        chunk = min(-(-rows // (2 * threads)), _CHUNK_SAMPLES)
+        chunk = min(-(-rows // threads), _CHUNK_SAMPLES)
         recipe: Recipe = (
             ImageRecipe(data, plan) if isinstance(data, Store) else ForeignRecipe(data, plan)
         )
@@ -59,7 +59,8 @@ class Engine:
         needs = {
             "batches": FEWEST_BATCHES * batch_bytes,
             "the index": order.nbytes,
-            "threads": threads * _THREAD_BYTES + _PLAN_BYTES,
+            "threads": threads * _THREAD_BYTES
+            + min(order.size, STRETCH_SLOTS) * _PLAN_BYTES_A_SAMPLE,
         }
         depth = max(3, 1 + -(-2 * threads * chunk // rows))
         self._memory = BatchMemory(self._reservation, needs["batches"], depth)

@@ -1,12 +1,13 @@
 """Any map-style data set: call it on threads, and transform the first item of each sample."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
 from forebay.data.skipping import bad_sample
-from forebay.loader.recipe import BadSampleError, Slot, Worker
+from forebay.loader.recipe import BadSampleError, Records, Slot, Worker
 from forebay.media.images import BadMediaError
 from forebay.transforms._custom import channels_first
 from forebay.transforms._plan import Plan
@@ -64,6 +65,11 @@ class ForeignRecipe:
         elif hasattr(value, "clone"):
             value = value.clone()
         return self._plan.finish(value, key)
+
+    def load_many(
+        self, sheet: Any, part: slice, records: Records, out: Array, worker: Worker
+    ) -> Iterable[int]:
+        return range(len(out))
 
     def complete(self, loaded: Any, indices: Array) -> Any:
         return loaded

@@ -1,17 +1,18 @@
 """Images from a pack or a folder: check the record, decode what the plan needs, transform it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
-from forebay.data.record import IMAGE_COLUMNS
+from forebay.data.record import IMAGE_COLUMNS, checksum
 from forebay.data.store import Store, check_record
-from forebay.loader.recipe import BadSampleError, Extents, Slot, Worker
+from forebay.loader.recipe import BadSampleError, Extents, Records, Slot, Worker
 from forebay.loader.scratch import Scratch
 from forebay.media import images
-from forebay.media.jpeg_splice import workspace_bytes
+from forebay.media.crops import fill_crops
 from forebay.transforms._plan import Draw, Plan
 
 _SLICE = 1 << 16
@@ -19,12 +20,13 @@ _SLICE = 1 << 16
 
 @dataclass(frozen=True, eq=False)
 class _Sheet:
-    rows: list[list[int]]
+    rows: Array
     """For each sample: its index, the scratch that it needs, and `IMAGE_COLUMNS`."""
-    checksums: list[int]
     keys: Array
+    checksums: Array
     draw: Draw | None
-    boxes: list[list[int]]
+    places: Array
+    """Where in its record each image and its crop index start and stop."""
 
 
 class ImageRecipe:
@@ -41,6 +43,8 @@ class ImageRecipe:
         size = plan.lead.output_size((int(heights[0]), int(widths[0])) if alike else None)
         dtype = np.float32 if plan.lead.makes_floats else np.uint8
         self.slot = Slot((3, *size), dtype) if size and not plan.rest else None
+        indexed = self._packed and store.columns[self._field.column("crop_size")].any()
+        self._one_pass = plan.lead.as_one_pass() if indexed else None
 
     def place(self, index: int) -> str:
         return self._store.place(index)
@@ -75,22 +79,41 @@ class ImageRecipe:
 
     def prepare(self, indices: Array, keys: Array) -> _Sheet:
         columns = self._columns(indices)
-        rows = np.stack([indices, self._needs(columns), *columns.values()], axis=1).tolist()
-        if not self._packed:
-            return _Sheet(rows, [], keys, None, [])
-        draw = self._plan.lead.draw(np.stack([columns["height"], columns["width"]], axis=1), keys)
-        checksums = self._store.columns["checksum"][indices].tolist()
-        return _Sheet(rows, checksums, keys, draw, self._plan.lead.regions(draw).tolist())
+        rows = np.stack([indices, self._needs(columns), *columns.values()], axis=1)
+        start, size, height, width, crop_start, crop_size = columns.values()
+        draw = (
+            self._plan.lead.draw(np.stack([height, width], axis=1), keys) if self._packed else None
+        )
+        places = np.stack([start, start + size, crop_start, crop_start + crop_size], axis=1)
+        return _Sheet(rows, keys, self._store.columns["checksum"][indices], draw, places)
+
+    def load_many(
+        self, sheet: _Sheet, part: slice, records: Records, out: Array, worker: Worker
+    ) -> Iterable[int]:
+        if sheet.draw is None or sheet.draw.problems or self._one_pass is None:
+            return range(len(out))
+        worker.begin("decode", sheet.rows[part.start, 0])
+        whole = [checksum(record) for record in records] == sheet.checksums[part].tolist()
+        todo = np.ones(len(out), bool)
+        if whole:
+            places, geometries = (
+                sheet.places[part] + records.starts[:, None],
+                sheet.draw.rows[0][part],
+            )
+            scratch, rows = self.scratch.own(worker), out.reshape(len(out), -1).view(np.uint8)
+            padding, scaling = self._one_pass
+            fill_crops(records.memory, places, geometries, padding, scaling, scratch, rows, todo)
+        return todo.nonzero()[0].tolist()
 
     def load(
         self, sheet: _Sheet, at: int, record: Bytes | None, out: Array | None, worker: Worker
     ) -> Any:
         assert record is not None
-        index, need = sheet.rows[at][:2]
+        index, need = sheet.rows[at, :2].tolist()
         worker.begin("decode", index)
         try:
             if self._packed:
-                check_record(record, sheet.checksums[at])
+                check_record(record, int(sheet.checksums[at]))
             else:
                 height, width = images.measure(record)
                 need = self._needs(
@@ -114,14 +137,12 @@ class ImageRecipe:
         out: Array | None,
         worker: Worker,
     ) -> Array:
-        index, _, start, size, height, _, crop_start, crop_size = sheet.rows[at]
+        index, _, start, size, _, _, crop_start, crop_size = sheet.rows[at].tolist()
         data, lead = record[start : start + size], self._plan.lead
-        if crop_size:
+        if sheet.draw is not None and crop_size:
             crop_index = record[crop_start : crop_start + crop_size]
-            workspace = workspace_bytes(size, height)
-            image, top, left = images.decode_box(
-                data, crop_index, sheet.boxes[at], scratch, workspace
-            )
+            top, left, *_ = box = lead.region(sheet.draw, at)
+            image = images.decode_box(data, crop_index, box, scratch)
         else:
             image, top, left = images.decode(data, self._field.exif_rotate, scratch), 0, 0
         worker.begin("transform", index)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from forebay._system.reading import PAGE
 from forebay.data.storage import Storage
-from forebay.data.store import check_length, unreadable
+from forebay.data.store import cut_short, unreadable
 from forebay.errors import UsageError
 from forebay.loader.assembly import Assembler, Batch, Chunk
 from forebay.loader.flow import Flow
@@ -19,7 +19,6 @@ from forebay.loader.recipe import Worker
 from forebay.loader.schedule import Load, Span
 from forebay.loader.stalls import check_for_stall
 from forebay.loader.user_code import use_one_torch_thread
-from forebay.media.images import BadMediaError
 
 _POLL_SECONDS = 0.2
 _JOIN_SECONDS = 1.0
@@ -119,16 +118,15 @@ class Pipeline:
     def _fetch(self, load: Load, spans: list[Span], worker: Worker) -> None:
         assert self._storage is not None
         assert load.memory is not None
+        memory = load.memory.data
         for file, offset, length, start, stop, index in spans:
             worker.begin("read", index)
-            done = 0
             try:
-                done = self._storage.read(file, offset, length, load.memory[start:stop])
-                check_length(done, length)
+                done = self._storage.read(file, offset, length, memory[start:stop])
+                if done < length:
+                    load.failures.append((start + offset % PAGE + done + 1, stop, cut_short()))
             except OSError as error:
                 load.failures.append((start, stop, unreadable(error)))
-            except BadMediaError as problem:
-                load.failures.append((start + offset % PAGE + done + 1, stop, problem))
         worker.begin(None)
         with self._lock:
             load.reads_left -= 1

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +17,23 @@ class Extents(NamedTuple):
     files: Array
     offsets: Array
     lengths: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Records:
+    """The bytes that were read for some samples."""
+
+    memory: Bytes
+    starts: Array
+    stops: Array
+
+    def __getitem__(self, at: int) -> Bytes:
+        return self.memory[self.starts[at] : self.stops[at]]
+
+    def __iter__(self) -> Iterator[memoryview]:
+        return map(
+            self.memory.data.__getitem__, map(slice, self.starts.tolist(), self.stops.tolist())
+        )
 
 
 @dataclass(frozen=True)
@@ -73,6 +91,11 @@ class Recipe(Protocol):
         self, sheet: Any, at: int, record: Bytes | None, out: Array | None, worker: Worker
     ) -> Any:
         """Sample `at` of a sheet. Runs on many threads."""
+
+    def load_many(
+        self, sheet: Any, part: slice, records: Records, out: Array, worker: Worker
+    ) -> Iterable[int]:
+        """Fill what rows of `out` one call can, and return the others, which go to `load`."""
 
     def read(self, index: int, key: Array) -> Bytes | None:
         """The bytes that `extents` names for one sample, read at once."""

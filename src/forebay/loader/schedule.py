@@ -8,21 +8,22 @@ the ring allows, which is what makes those reads large; a smaller ring changes o
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 
-from forebay._system.arrays import Array, Bytes, round_up
+from forebay._system.arrays import Array, Bytes
+from forebay._system.jit import kernel
 from forebay._system.reading import PAGE
 from forebay._system.sizes import MIB
 from forebay.loader.order import Order
-from forebay.loader.recipe import Extents, Recipe
+from forebay.loader.recipe import Extents, Recipe, Records
 from forebay.loader.steps import Cut, Steps
 
-STRETCH_SLOTS = 256
+STRETCH_SLOTS = 1024
 
-_SPANS_A_READ = 16
-_BYTES_A_READ = 2 * MIB
+_SPANS_A_READ = 32
+_BYTES_A_READ = 4 * MIB
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,16 +37,9 @@ class Stretch:
     indices: Array
 
 
-class Span(NamedTuple):
-    """One read of adjacent records, into whole pages of a load's memory."""
-
-    file: int
-    offset: int
-    length: int
-    start: int
-    stop: int
-    sample: int
-    """The first that it holds, by which to name it."""
+Span: TypeAlias = list[int]
+"""One read of adjacent records into whole pages of a load's memory: the file, the offset and the
+length, the start and stop of those pages, and the first of its samples, by which to name it."""
 
 
 @dataclass(eq=False)
@@ -65,6 +59,22 @@ class Load:
     samples_left: int = 0
     failures: list[tuple[int, int, Exception]] = field(default_factory=list)
     """The parts of `memory` that could not be read, and why."""
+
+    def records(self, start: int, count: int) -> Records | None:
+        if self.memory is None or self.starts is None or self.stops is None:
+            return None
+        return Records(
+            self.memory, self.starts[start : start + count], self.stops[start : start + count]
+        )
+
+    def failure(self, at: int) -> Exception | None:
+        """Why a sample's record could not be read."""
+        for start, stop, problem in self.failures:
+            assert self.starts is not None
+            assert self.stops is not None
+            if start <= self.stops[at] and self.starts[at] < stop:
+                return problem
+        return None
 
 
 @dataclass(frozen=True)
@@ -125,31 +135,40 @@ class Schedule:
 
 
 def _lay_out(load: Load, files: Array, offsets: Array, lengths: Array) -> None:
-    """Join adjacent records into spans, and give each span whole pages, as direct reads need."""
-    on_disk = np.lexsort((offsets, files))
-    indices = load.stretch.indices[load.start + on_disk]
-    spans: list[list[int]] = []
-    places = []
-    file_before = end_before = shift = -1
-    columns = (
-        column.tolist() for column in (files[on_disk], offsets[on_disk], lengths[on_disk], indices)
+    indices = load.stretch.indices[load.start : load.stop]
+    load.starts, load.stops, spans = _spans(
+        np.lexsort((offsets, files)), files, offsets, lengths, indices, PAGE
     )
-    for file, offset, length, index in zip(*columns, strict=True):
-        if file != file_before or offset != end_before:
-            spans.append([file, offset, 0, load.nbytes, 0, index])
-            shift = load.nbytes - offset // PAGE * PAGE
-        file_before, end_before = file, offset + length
-        places.append(offset + shift)
-        load.nbytes = max(round_up(end_before + shift, PAGE), spans[-1][3] + PAGE)
-        spans[-1][2] += length
-        spans[-1][4] = load.nbytes
-    load.starts = np.empty(len(places), np.int64)
-    load.starts[on_disk] = places
-    load.stops = load.starts + lengths
-    for span in map(Span._make, spans):
-        read = load.reads[-1] if load.reads else None
-        if read and len(read) < _SPANS_A_READ and span.stop - read[0].start <= _BYTES_A_READ:
-            read.append(span)
-        else:
-            load.reads.append([span])
+    rows = spans.tolist()
+    load.nbytes = rows[-1][4]
+    each = max(min(_SPANS_A_READ, len(rows) * _BYTES_A_READ // load.nbytes), 1)
+    load.reads = [rows[at : at + each] for at in range(0, len(rows), each)]
     load.reads_left = len(load.reads)
+
+
+@kernel
+def _spans(
+    on_disk: Array, files: Array, offsets: Array, lengths: Array, indices: Array, page: int
+) -> tuple[Array, Array, Array]:
+    """Join adjacent records into spans, and give each span whole pages, as direct reads need."""
+    starts, stops = np.empty_like(offsets), np.empty_like(offsets)
+    spans = np.empty((len(offsets), 6), np.int64)
+    count = used = shift = 0
+    file = end = -1
+    for at in on_disk:
+        if files[at] != file or offsets[at] != end:
+            span = spans[count]
+            span[0], span[1], span[2], span[3], span[5] = (
+                files[at],
+                offsets[at],
+                0,
+                used,
+                indices[at],
+            )
+            count, shift = count + 1, used - offsets[at] // page * page
+        file, end = files[at], offsets[at] + lengths[at]
+        starts[at], stops[at] = offsets[at] + shift, end + shift
+        used = max(-(-stops[at] // page) * page, spans[count - 1, 3] + page)
+        spans[count - 1, 2] += lengths[at]
+        spans[count - 1, 4] = used
+    return starts, stops, spans[:count]

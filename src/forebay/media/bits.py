@@ -9,7 +9,7 @@ import numpy as np
 
 from forebay._simd import load_word, store_word
 from forebay._system.arrays import Bytes
-from forebay._system.jit import inline, kernel
+from forebay._system.jit import inline, leaf
 
 SLACK = 16
 
@@ -18,9 +18,15 @@ _HIGH_BITS = np.uint64(0x8080808080808080)
 
 
 @inline
+def peek(data: Bytes, position: int) -> np.uint64:
+    """A word whose first 57 bits are those from bit `position` on."""
+    return load_word(data, position >> 3) << np.uint64(position & 7)  # type: ignore[no-any-return]
+
+
+@inline
 def read_bits(data: Bytes, position: int, count: int) -> int:
     """The `count` bits (0 to 56) from bit `position` on."""
-    word = load_word(data, position >> 3) << np.uint64(position & 7)
+    word = peek(data, position)
     # Two shifts, because one shift by 64 is undefined.
     return np.int64((word >> np.uint64(1)) >> np.uint64(63 - count))  # type: ignore[return-value]
 
@@ -36,29 +42,13 @@ def write_bits(data: Bytes, position: int, value: int, count: int) -> int:
 
 
 @inline
-def copy_bits(source: Bytes, start: int, stop: int, target: Bytes, position: int) -> int:
-    """Append bits `start` to `stop` of `source`. Returns the position after them."""
-    lead = min(-position & 7, stop - start)
-    write_bits(target, position, read_bits(source, start, lead), lead)
-    byte = (position + lead) >> 3
-    shift = np.uint64((start + lead) & 7)
-    at = (start + lead) >> 3
-    for _ in range((stop - start - lead + 55) // 56):
-        store_word(target, byte, load_word(source, at) << shift)
-        byte += 7
-        at += 7
-    return position + stop - start
-
-
-@inline
 def _holds_ff(word: np.uint64) -> bool:
     return bool((~word - _LOW_BITS) & word & _HIGH_BITS)
 
 
-@kernel
-def unstuff(source: Bytes, start: int, stop: int, target: Bytes) -> int:
-    """Copy bytes `start` to `stop` without the byte after each 0xFF. Returns how many remain."""
-    size = 0
+@leaf
+def unstuff(source: Bytes, start: int, stop: int, target: Bytes, size: int) -> int:
+    """Append bytes at `target[size:]`, without the one after each 0xFF. Returns their end."""
     while start < stop:
         if start + 8 <= stop:
             word = load_word(source, start)
@@ -74,29 +64,5 @@ def unstuff(source: Bytes, start: int, stop: int, target: Bytes) -> int:
             start += 1
             if byte == 0xFF:
                 start += 1
-                break
-    return size
-
-
-@kernel
-def stuff(source: Bytes, count: int, target: Bytes, size: int) -> int:
-    """Append `count` bytes at `target[size:]`, with a 0x00 after each 0xFF. Returns the end."""
-    at = 0
-    while at < count:
-        if at + 8 <= count:
-            word = load_word(source, at)
-            if not _holds_ff(word):
-                store_word(target, size, word)
-                at += 8
-                size += 8
-                continue
-        while at < count:
-            byte = source[at]
-            target[size] = byte
-            size += 1
-            at += 1
-            if byte == 0xFF:
-                target[size] = 0
-                size += 1
                 break
     return size

@@ -19,7 +19,7 @@ def normalise(planes: Array, peak: float, mean: Array, deviation: Array, out: Ar
     white = np.float32(peak)
     for channel in range(len(planes)):
         source, target = planes[channel].reshape(size), out[channel].reshape(size)
-        centre, spread = mean[channel % len(mean)], deviation[channel % len(deviation)]
+        centre, spread = mean[channel], deviation[channel]
         for at in range(size):
             target[at] = (np.float32(source[at]) / white - centre) / spread
 

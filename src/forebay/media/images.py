@@ -1,8 +1,8 @@
 """Image files as RGB pixels: whole, or just a box where the file has a crop index.
 
-The pixels are those of Pillow's `convert("RGB")`. Ordinary JPEGs go to simplejpeg, which wraps the
-same libjpeg-turbo, holds the GIL for less time and decodes into memory that we give it. Whatever
-it complains of goes to Pillow, so that Pillow alone decides what is refused.
+The pixels are those of Pillow's `convert("RGB")`. To be decoded whole, ordinary JPEGs go to
+simplejpeg, which wraps the same libjpeg-turbo, holds the GIL for less time and decodes into our
+memory. Whatever it complains of goes to Pillow, so that Pillow alone decides what is refused.
 """
 
 import contextlib
@@ -16,9 +16,8 @@ import simplejpeg
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from forebay._system.arrays import Bytes
-from forebay.media import jpeg_header
-from forebay.media.jpeg_index import build_index
-from forebay.media.jpeg_splice import splice, workspace_bytes
+from forebay.media.jpeg import crop, header
+from forebay.media.jpeg.index import build_index
 
 MOST_PIXELS = 1 << 28
 
@@ -47,7 +46,7 @@ def prepare(data: bytes, resize: int | tuple[int, int] | None, rotate: bool) -> 
     reencoded = False
     if resize is not None and (smaller := _resized(data, resize, rotate)):
         data, reencoded = smaller, True
-    jpeg = jpeg_header.parse(data)
+    jpeg = header.parse(data)
     if jpeg and not (rotate and _is_rotated(data)):
         _check_pixels(jpeg.height, jpeg.width)
         if index := build_index(data, jpeg):
@@ -62,7 +61,7 @@ def as_array(data: bytes) -> Bytes:
 
 def scratch_bytes(height: int, width: int, file_bytes: int, indexed: bool) -> int:
     """The most memory that decoding takes. Arrays of arguments give an array."""
-    cropped = 3 * height * width + workspace_bytes(file_bytes, height)
+    cropped = crop.scratch_bytes(height, width)
     whole = _WHOLE_BYTES_PER_PIXEL * height * width + file_bytes
     return indexed * cropped + (1 - indexed) * whole
 
@@ -79,27 +78,17 @@ def decode(data: Bytes, rotate: bool = False, scratch: Bytes | None = None) -> B
     """The whole image, H×W×3. It may lie in `scratch`, which must have room for it."""
     if not rotate and _ordinary_jpeg_size(data):
         with contextlib.suppress(ValueError):
-            return _decode_jpeg(data, scratch)
+            return simplejpeg.decode_jpeg(data, "RGB", False, False, buffer=scratch)  # type: ignore[no-any-return]
     with _opened(data) as image:
         return np.array(_rgb(image, rotate))
 
 
-def decode_box(
-    data: Bytes, index: Bytes, box: list[int], scratch: Bytes, workspace: int
-) -> tuple[Bytes, int, int]:
-    """Pixels that cover a box (top, left, bottom, right), and the row and column of the first.
-
-    They lie in `scratch`, after the `workspace` bytes that the splicer gets.
-    """
-    size, top, left = splice(data, index, box[0], box[1], box[2], box[3], scratch[:workspace])
-    if size:
-        with contextlib.suppress(ValueError):
-            return _decode_jpeg(scratch[:size], scratch[workspace:]), top, left
-    raise BadMediaError("is damaged: its crop index does not fit its image data")
-
-
-def _decode_jpeg(data: Bytes, scratch: Bytes | None) -> Bytes:
-    return simplejpeg.decode_jpeg(data, "RGB", False, False, buffer=scratch)  # type: ignore[no-any-return]
+def decode_box(data: Bytes, index: Bytes, box: list[int], scratch: Bytes) -> Bytes:
+    """The pixels of a box (top, left, bottom, right). They lie in `scratch`."""
+    top, left, bottom, right = box
+    if not crop.decode(data, index, top, left, bottom, right, scratch):
+        raise BadMediaError("is damaged: its crop index does not fit its image data")
+    return scratch[: 3 * (bottom - top) * (right - left)].reshape(bottom - top, -1, 3)
 
 
 def _ordinary_jpeg_size(data: Bytes) -> tuple[int, int] | None:

@@ -17,7 +17,7 @@ import numpy as np
 from forebay import _simd as simd
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, kernel
-from forebay.media.taps import WINDOW_SIZE, support, taps
+from forebay.media.taps import WINDOW_SIZE, region, taps
 
 _ROWS = 4
 _PIXEL_LANES = 4
@@ -34,8 +34,8 @@ def _blend_rows(
         value = min(run * _RUN, size - _RUN)  # The last run overlaps, to stay inside the row.
         total = simd.zeros(_RUN)
         for tap in range(count):
-            line = simd.load(source, at + tap * stride + value, _RUN)
-            total = simd.multiply_add(line, weights[tap], total)
+            line = simd.load_floats(source, at + tap * stride + value, _RUN)
+            total = line * weights[tap] + total
         simd.store(row, value, total)
 
 
@@ -48,13 +48,14 @@ def _blend_pixels(
         total = simd.zeros(_LANES)
         for tap in range(count):
             upper = simd.join(
-                simd.load(rows, at, _PIXEL_LANES), simd.load(rows, at + pitch, _PIXEL_LANES)
+                simd.load_floats(rows, at, _PIXEL_LANES),
+                simd.load_floats(rows, at + pitch, _PIXEL_LANES),
             )
             lower = simd.join(
-                simd.load(rows, at + 2 * pitch, _PIXEL_LANES),
-                simd.load(rows, at + 3 * pitch, _PIXEL_LANES),
+                simd.load_floats(rows, at + 2 * pitch, _PIXEL_LANES),
+                simd.load_floats(rows, at + 3 * pitch, _PIXEL_LANES),
             )
-            total = simd.multiply_add(simd.join(upper, lower), weights[pixel, tap], total)
+            total = simd.join(upper, lower) * weights[pixel, tap] + total
             at += 3
         simd.store(pixels, pixel * _LANES, total)
 
@@ -107,8 +108,7 @@ def resample_rgb(
     that the geometry needs.
     """
     height, width = geometry[0, WINDOW_SIZE], geometry[1, WINDOW_SIZE]
-    first_row, last_row = support(geometry[0], padding)
-    first_column, last_column = support(geometry[1], padding)
+    first_row, first_column, last_row, last_column = region(geometry, padding)
     if not (
         top <= first_row < last_row <= top + image.shape[0]
         and left <= first_column < last_column <= left + image.shape[1]

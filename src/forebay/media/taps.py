@@ -61,14 +61,10 @@ def support(axis: Array, padding: int) -> tuple[int, int]:
 
 
 @kernel
-def regions(geometries: Array, padding: int) -> Array:
-    """For each of N geometries, the top, left, bottom and right of the source that it needs."""
-    boxes = np.empty((len(geometries), 4), np.int64)
-    for sample in range(len(geometries)):
-        for side in range(2):
-            start, stop = support(geometries[sample, side], padding)
-            boxes[sample, side], boxes[sample, side + 2] = start, stop
-    return boxes
+def region(geometry: Array, padding: int) -> tuple[int, int, int, int]:
+    """The top, left, bottom and right of the source that a geometry needs."""
+    (top, bottom), (left, right) = support(geometry[0], padding), support(geometry[1], padding)
+    return top, left, bottom, right
 
 
 @kernel

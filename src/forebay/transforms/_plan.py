@@ -15,7 +15,7 @@ from forebay._keyed import derive
 from forebay._system.arrays import Array, Bytes
 from forebay.errors import UsageError
 from forebay.media.images import MOST_PIXELS, BadMediaError
-from forebay.media.taps import WINDOW_SIZE, regions
+from forebay.media.taps import WINDOW_SIZE, region
 from forebay.transforms._custom import Custom, OnPIL, as_planes
 from forebay.transforms._geometric import Geometric
 from forebay.transforms._stage import Stage
@@ -90,9 +90,18 @@ class Segment:
                 rows.append(step._draw(derive(keys, place)))
         return Draw(rows, sizes, problems)
 
-    def regions(self, draw: Draw) -> Array:
-        """N×4: the top, left, bottom and right of the pixels that each sample needs."""
-        return regions(draw.rows[0], self._first.padding)
+    def region(self, draw: Draw, at: int) -> list[int]:
+        """The top, left, bottom and right of the pixels that a sample needs."""
+        return list(region(draw.rows[0][at], self._first.padding))
+
+    def as_one_pass(self) -> tuple[int, Array] | None:
+        """The padding and scaling with which `media.crops` does the whole segment, if it can."""
+        scaling: Array | None = np.empty((0, 3), np.float32)
+        for operation in self.operations[1:]:
+            scaling = None if isinstance(operation, Stage) else operation[1]._scaling(3)
+        if scaling is None or len(self.operations) > 2 or self._first.paints:
+            return None
+        return self._first.padding, scaling
 
     @property
     def _first(self) -> Stage:

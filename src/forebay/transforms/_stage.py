@@ -51,8 +51,7 @@ class Stage:
         """Fill `out` from H×W×3 pixels, which are the source from (`top`, `left`) on."""
         if not resample.resample_rgb(image, top, left, geometry, self.padding, out):
             raise BadMediaError("is damaged: it does not have the size that the index gives")
-        if self._padded:
-            self._paint_padding(geometry, out)
+        self._paint_padding(geometry, out)
 
     def from_planes(self, planes: Array, geometry: Array, out: Array) -> None:
         if planes.dtype == np.uint8 and len(planes) == 3:
@@ -62,8 +61,13 @@ class Stage:
         out[...] = values + 0.5 if out.dtype == np.uint8 else values
         self._paint_padding(geometry, out)
 
+    @property
+    def paints(self) -> bool:
+        """Whether padding needs a colour that the kernel does not give it."""
+        return self.padding == taps.CONSTANT and any(self._fill)
+
     def _paint_padding(self, geometry: Array, out: Array) -> None:
-        if self.padding != taps.CONSTANT or not any(self._fill):
+        if not self.paints:
             return
         if len(self._fill) not in (1, len(out)):
             raise UsageError(f"The fill {self._fill} does not fit {len(out)} channels.")

@@ -24,6 +24,10 @@ class Valued:
         """Each sample's parameters, a row each."""
         return keys
 
+    def _scaling(self, channels: int) -> Array | None:
+        """The means and deviations, as 2×channels, if applying those is all that the step does."""
+        return None
+
     def _apply(self, planes: Array, drawn: Array, out: Array) -> None:
         raise TypeError(f"{type(self).__name__} is not one of forebay's transforms.")
 
@@ -35,6 +39,9 @@ def _peak(planes: Array) -> float:
 @dataclass(frozen=True)
 class ToTensor(Valued):
     """Turn uint8 pixels into float32 from 0 to 1. Floats stay as they are."""
+
+    def _scaling(self, channels: int) -> Array:
+        return Normalize(0, 1)._scaling(channels)
 
     def _apply(self, planes: Array, drawn: Array, out: Array) -> None:
         np.divide(planes, np.float32(_peak(planes)), out=out)
@@ -59,13 +66,18 @@ class Normalize(Valued):
                 raise UsageError(f"Normalize's {name} cannot be {getattr(self, name)!r}.")
             settle(self, **{name: values})
 
-    def _apply(self, planes: Array, drawn: Array, out: Array) -> None:
-        mean, deviation = np.array(self.mean, np.float32), np.array(self.std, np.float32)
-        if {len(mean), len(deviation)} - {1, len(planes)}:
+    def _scaling(self, channels: int) -> Array:
+        if {np.size(self.mean), np.size(self.std)} - {1, channels}:
             raise UsageError(
-                f"{self} does not fit pixels with {len(planes)} channels. "
+                f"{self} does not fit pixels with {channels} channels. "
                 "Give one number, or one for each channel."
             )
+        scaling = np.empty((2, channels), np.float32)
+        scaling[0], scaling[1] = self.mean, self.std
+        return scaling
+
+    def _apply(self, planes: Array, drawn: Array, out: Array) -> None:
+        mean, deviation = self._scaling(len(planes))
         colour.normalise(planes, _peak(planes), mean, deviation, out)
 
 

@@ -46,7 +46,7 @@ def read_part(path: Path, offset: int = 0, size: int | None = None) -> bytes:
         size = file.size if size is None else size
         check_size(size)
         data = np.empty(size, np.uint8)
-        if file.read(offset, data) < size:
+        if file.read(offset, data.data) < size:
             raise BadMediaError("has shrunk since it was listed")
     except OSError as error:
         raise BadMediaError(f"cannot be read: {error.strerror}") from None

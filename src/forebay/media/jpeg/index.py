@@ -11,45 +11,35 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import kernel
 from forebay.media.bits import SLACK, write_bits
-from forebay.media.jpeg_header import DC_CATEGORIES, Baseline
-from forebay.media.jpeg_walk import FIELDS, PREDICTORS, walk
+from forebay.media.jpeg.header import Baseline
+from forebay.media.jpeg.walk import FIELDS, PREDICTORS, walk
 
 VERSION = 1
 
-# Byte offsets in an index. The JPEG header is followed by the checkpoints.
-VERSION_AT = 0
-STEP_AT = 2
-HEADER_SIZE_AT = 4
-WIDTHS_AT = 6
-DC_CODES_AT = WIDTHS_AT + FIELDS
-DC_CODE_SIZE = 3
-HEADER_AT = DC_CODES_AT + 3 * DC_CATEGORIES * DC_CODE_SIZE
+# An index starts with these big-endian 32-bit numbers. The checkpoints follow, packed as bits.
+VERSION_AT, HEIGHT, WIDTH, PARTS, ACROSS, DOWN, STEP, WIDTHS = range(8)
+TABLES = WIDTHS + FIELDS
+NUMBERS = TABLES + 3 * 3
 
-_SHARE = 0.07
+_SMALLEST_FILE = 4096
+_SHARE = 0.05
 _CLOSEST_PIXELS = 24
 
 
 def build_index(data: bytes, jpeg: Baseline) -> bytes | None:
     """The crop index, or `None` if the image is too small to repay one or its scan is unsound."""
-    header = jpeg.header()
-    room = int(_SHARE * len(data)) - HEADER_AT - len(header) - SLACK
-    if room <= 0 or (checkpoints := walk(data, jpeg)) is None:
+    if len(data) < _SMALLEST_FILE or (checkpoints := walk(data, jpeg)) is None:
         return None
     widths = _field_widths(checkpoints)
-    rows, columns = jpeg.mcu_rows, jpeg.mcu_columns
-    per_row = (8 * room // int(widths.sum()) - 1) // rows
+    room = int(_SHARE * len(data)) - 4 * NUMBERS - SLACK
+    per_row = (8 * room // int(widths.sum()) - 1) // jpeg.mcu_rows
     if per_row < 1:
         return None
-    step = max(-(-columns // per_row), -(-_CLOSEST_PIXELS // jpeg.mcu_width))
-
-    dc_codes = b"".join(
-        struct.pack(">HB", *code)
-        for part in jpeg.components
-        for _, code in sorted(part.dc.codes().items())
-    )
-    front = struct.pack(">HHH", VERSION, step, len(header)) + bytes(widths.tolist()) + dc_codes
-    packed = _pack(checkpoints, columns, step, widths)
-    return front.ljust(HEADER_AT, b"\0") + header + packed.tobytes()
+    step = max(-(-jpeg.mcu_columns // per_row), -(-_CLOSEST_PIXELS // (8 * jpeg.across)))
+    numbers = [VERSION, jpeg.height, jpeg.width, len(jpeg.tables), jpeg.across, jpeg.down, step]
+    numbers += [*widths.tolist(), *(offset for offsets in jpeg.tables for offset in offsets)]
+    front = struct.pack(f">{len(numbers)}I", *numbers).ljust(4 * NUMBERS, b"\0")
+    return front + _pack(checkpoints, jpeg.mcu_columns, step, widths).tobytes()
 
 
 @kernel

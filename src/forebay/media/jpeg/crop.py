@@ -1,0 +1,250 @@
+"""Decode a box of a JPEG, starting from the checkpoints of its crop index.
+
+For each MCU row that the box touches, the codes between the two checkpoints around it are decoded.
+Only the blocks under the box are then transformed, and only its pixels converted to RGB.
+
+Neither the file nor its index is trusted. Every number of the index is bounded before it is used,
+and a row must end at just the bit that the next checkpoint names.
+"""
+
+import numpy as np
+
+from forebay._system.arrays import Array, Bytes
+from forebay._system.jit import inline, kernel, leaf
+from forebay.media.bits import SLACK, read_bits, unstuff
+from forebay.media.jpeg import entropy
+from forebay.media.jpeg import index as layout
+from forebay.media.jpeg.dct import inverse_dct
+from forebay.media.jpeg.entropy import LANES
+from forebay.media.jpeg.huffman import LONGEST_BLOCK, TABLE_BYTES
+from forebay.media.jpeg.pixels import RUN, convert_row, upsample_row
+from forebay.media.jpeg.walk import FIELDS, POSITION, PREDICTORS
+
+_WIDEST_FIELD = 40
+_LONGEST_SIDE = 1 << 16
+_IDLE = -1
+# The columns of a window: the MCUs that are turned into samples.
+_FIRST_ROW, _ROWS, _FIRST_COLUMN, _COLUMNS = range(4)
+
+
+def scratch_bytes(height: int, width: int) -> int:
+    """What `decode` needs at most: RGB and three planes, in whole MCUs. Also for arrays."""
+    return 6 * (height + 16) * (width + 16) + 16 * RUN
+
+
+@inline
+def _fits(numbers: Array, data: Bytes, index: Bytes) -> bool:
+    parts, across, down = numbers[layout.PARTS], numbers[layout.ACROSS], numbers[layout.DOWN]
+    if not (
+        numbers[layout.VERSION_AT] == layout.VERSION
+        and 0 < numbers[layout.HEIGHT] < _LONGEST_SIDE
+        and 0 < numbers[layout.WIDTH] < _LONGEST_SIDE
+        and 0 < numbers[layout.STEP] < _LONGEST_SIDE
+        and 1 <= across <= 2
+        and 1 <= down <= 2
+        and (parts == 3 or parts * across * down == 1)
+    ):
+        return False
+    for number in range(layout.WIDTHS, layout.NUMBERS):
+        if numbers[number] > (_WIDEST_FIELD if number < layout.TABLES else len(data) - TABLE_BYTES):
+            return False
+    rows = -(-numbers[layout.HEIGHT] // (8 * down))
+    return bool(_checkpoint_at(numbers, rows, 1) <= 8 * (len(index) - SLACK))
+
+
+@inline
+def _checkpoint_at(numbers: Array, row: int, span: int) -> int:
+    """The first bit of a checkpoint. The one after a row's last is the next row's first."""
+    per_row = -(-numbers[layout.WIDTH] // (8 * numbers[layout.ACROSS] * numbers[layout.STEP]))
+    bits = 0
+    for field in range(FIELDS):
+        bits += numbers[layout.WIDTHS + field]
+    return 32 * layout.NUMBERS + bits * (row * per_row + span)  # type: ignore[no-any-return]
+
+
+@inline
+def _read_checkpoint(index: Bytes, numbers: Array, row: int, span: int, checkpoint: Array) -> None:
+    position = _checkpoint_at(numbers, row, span)
+    for field in range(FIELDS):
+        width = numbers[layout.WIDTHS + field]
+        value = read_bits(index, position, width)
+        if field >= PREDICTORS and 2 * value >= 1 << width:
+            value -= 1 << width
+        checkpoint[field] = value
+        position += width
+
+
+@kernel
+def decode(
+    data: Bytes, index: Bytes, top: int, left: int, bottom: int, right: int, scratch: Bytes
+) -> bool:
+    """Write the box's RGB pixels at the start of `scratch`. False if the index does not fit."""
+    if len(index) < 4 * layout.NUMBERS + SLACK:
+        return False
+    numbers = np.empty(layout.NUMBERS, np.int64)
+    for number in range(layout.NUMBERS):
+        numbers[number] = read_bits(index, 32 * number, 32)
+    height, width = numbers[layout.HEIGHT], numbers[layout.WIDTH]
+    if not (
+        _fits(numbers, data, index) and 0 <= top < bottom <= height and 0 <= left < right <= width
+    ):
+        return False
+
+    # Upsampled chroma blends with its neighbours, so the box needs a true pixel more on each side.
+    across, down = numbers[layout.ACROSS], numbers[layout.DOWN]
+    first_row = max(top - down + 1, 0) // (8 * down)
+    first_column = max(left - across + 1, 0) // (8 * across)
+    rows = -(-min(bottom + down - 1, height) // (8 * down)) - first_row
+    columns = -(-min(right + across - 1, width) // (8 * across)) - first_column
+    window = first_row, rows, first_column, columns
+    image_bytes = 3 * ((bottom - top) * (right - left) + RUN)
+    if image_bytes + 64 * rows * columns * (across * down + 2) + RUN > len(scratch):
+        return False
+    planes = scratch[image_bytes:]
+    if not _decode_planes(data, index, numbers, window, planes):
+        return False
+    _convert(planes, numbers, window, (top, left, bottom, right), scratch)
+    return True
+
+
+@kernel
+def _decode_planes(
+    data: Bytes, index: Bytes, numbers: Array, window: tuple[int, int, int, int], planes: Bytes
+) -> bool:
+    parts, step = numbers[layout.PARTS], numbers[layout.STEP]
+    luma_blocks = numbers[layout.ACROSS] * numbers[layout.DOWN]
+    tables = numbers[layout.TABLES : layout.TABLES + 3 * parts].reshape(parts, 3)
+    machine = entropy.prepare(data, tables, luma_blocks)
+    quantisers = np.empty(64 * parts, np.int32)
+    for number in range(64 * parts):
+        place = (number & ~63) + entropy.ZIGZAG[number & 63]
+        quantisers[place] = data[tables[number >> 6, 0] + (number & 63)]
+
+    first_span, skipped = divmod(window[_FIRST_COLUMN], step)
+    last_span = -(-(window[_FIRST_COLUMN] + window[_COLUMNS]) // step)
+    all_columns = -(-numbers[layout.WIDTH] // (8 * numbers[layout.ACROSS]))
+    blocks = (min(last_span * step, all_columns) - first_span * step) * (luma_blocks + parts - 1)
+    # Stuffing can double a row's bytes.
+    lane_bytes = 2 * blocks * LONGEST_BLOCK + SLACK
+    scan, coefficients = (
+        np.empty(LANES * lane_bytes, np.uint8),
+        np.zeros(LANES * blocks * 64, np.int16),
+    )
+    lanes, rows = np.zeros((LANES, 4), np.int64), np.full(LANES, _IDLE)
+    starts, stop, ends = (
+        np.zeros((LANES, FIELDS), np.int64),
+        np.zeros(FIELDS, np.int64),
+        rows.copy(),
+    )
+
+    next_row = 0
+    while True:
+        busy = _IDLE
+        for lane in range(LANES):
+            own = coefficients[lane * blocks * 64 : (lane + 1) * blocks * 64]
+            if rows[lane] != _IDLE and lanes[lane, entropy.MCU] == lanes[lane, entropy.END]:
+                if lanes[lane, entropy.POSITION] != ends[lane]:
+                    return False
+                _transform_row(
+                    own, starts[lane], quantisers, numbers, window, rows[lane], skipped, planes
+                )
+                rows[lane] = _IDLE
+            if rows[lane] == _IDLE and next_row < window[_ROWS]:
+                _read_checkpoint(
+                    index, numbers, window[_FIRST_ROW] + next_row, first_span, starts[lane]
+                )
+                _read_checkpoint(index, numbers, window[_FIRST_ROW] + next_row, last_span, stop)
+                first, last = starts[lane, POSITION] >> 3, stop[POSITION] >> 3
+                if not first <= last < min(len(data), first + lane_bytes - SLACK):
+                    return False
+                size = unstuff(data, first, last + 1, scan, lane * lane_bytes)
+                ends[lane] = 8 * (size - 1) + (stop[POSITION] & 7)
+                lanes[lane, entropy.POSITION] = 8 * lane * lane_bytes + (starts[lane, POSITION] & 7)
+                lanes[lane, entropy.STATE] = 0
+                lanes[lane, entropy.MCU] = lane * blocks * 64
+                lanes[lane, entropy.END] = (lane + 1) * blocks * 64
+                rows[lane], next_row = next_row, next_row + 1
+            if rows[lane] != _IDLE:
+                busy = lane
+        if busy == _IDLE:
+            return True
+        # Near the end, a lane with no row shadows one that has, and writes the same values again.
+        for lane in range(LANES):
+            for column in range(4 * (rows[lane] == _IDLE)):
+                lanes[lane, column] = lanes[busy, column]
+        entropy.run_lanes(lanes, scan, machine, coefficients)
+
+
+@leaf
+def _transform_row(
+    coefficients: Array,
+    checkpoint: Array,
+    quantisers: Array,
+    numbers: Array,
+    window: tuple[int, int, int, int],
+    row: int,
+    skipped: int,
+    planes: Bytes,
+) -> None:
+    """Turn a row's coefficients into samples, from MCU `skipped` on, and leave zeros behind."""
+    across, down = numbers[layout.ACROSS], numbers[layout.DOWN]
+    luma_blocks, columns = across * down, window[_COLUMNS]
+    blocks = luma_blocks + numbers[layout.PARTS] - 1
+    # The file holds each DC value as the difference from its component's last.
+    for mcu in range(skipped + columns):
+        for block in range(blocks):
+            part = PREDICTORS + max(block - luma_blocks + 1, 0)
+            checkpoint[part] += coefficients[64 * (mcu * blocks + block)]
+            coefficients[64 * (mcu * blocks + block)] = checkpoint[part]
+    for block in range(blocks):
+        part = max(block - luma_blocks + 1, 0)
+        pitch = 8 if part else 8 * across
+        stride = pitch * columns
+        if part:
+            corner = 64 * block * window[_ROWS] * columns + 8 * row * stride
+        else:
+            corner = 8 * (row * down + block // across) * stride + 8 * (block % across)
+        for mcu in range(columns):
+            at = 64 * ((skipped + mcu) * blocks + block)
+            inverse_dct(
+                coefficients, at, quantisers, 64 * part, planes, corner + mcu * pitch, stride
+            )
+    coefficients[:] = 0
+
+
+@kernel
+def _convert(
+    planes: Bytes,
+    numbers: Array,
+    window: tuple[int, int, int, int],
+    box: tuple[int, int, int, int],
+    image: Bytes,
+) -> None:
+    top, left, bottom, right = box
+    across, down = numbers[layout.ACROSS], numbers[layout.DOWN]
+    stride, plane_bytes = 8 * window[_COLUMNS], 64 * window[_ROWS] * window[_COLUMNS]
+    origin_y, origin_x = 8 * down * window[_FIRST_ROW], 8 * across * window[_FIRST_COLUMN]
+    # Past the image's edge, the blocks hold padding. There the last true sample is repeated.
+    chroma_rows = min(-(-(numbers[layout.HEIGHT] - origin_y) // down), 8 * window[_ROWS])
+    chroma_columns = min(-(-(numbers[layout.WIDTH] - origin_x) // across), stride)
+    upsampled = np.full((2, across * stride + RUN), 128, np.uint8)
+    sums = np.empty(stride + 2, np.uint16)
+    x, width = left - origin_x, right - left
+    for y in range(top - origin_y, bottom - origin_y):
+        blue, red = upsampled[0, x:], upsampled[1, x:]
+        if across * down > 1:
+            near, lower = divmod(y, down)
+            far = min(max(near + (2 * lower - 1) * (down - 1), 0), chroma_rows - 1)
+            for part in range(2):
+                plane = planes[(across * down + part) * plane_bytes :]
+                rows = plane[near * stride :], plane[far * stride :]
+                upsample_row(
+                    rows[0], rows[1], chroma_columns, across, down, lower, sums, upsampled[part]
+                )
+        elif numbers[layout.PARTS] == 3:
+            blue, red = (
+                planes[plane_bytes + y * stride + x :],
+                planes[2 * plane_bytes + y * stride + x :],
+            )
+        luma = planes[y * across * stride + x :]
+        convert_row(luma, blue, red, width, image, 3 * width * (y + origin_y - top))

@@ -1,0 +1,95 @@
+"""Huffman tables as lookups that give a whole coefficient in one step.
+
+JPEG writes a coefficient as a code for (zeros before it, bits in its value) and then those bits. An
+*entry* is found by the next `_QUICK_BITS` bits, and has three fields:
+
+    bits 0 to 7     how many bits the code and the value take together
+    bits 8 to 15    how many zeros to pass over; `END_OF_BLOCK` for all that remain
+    bits 16 to 31   what to subtract from those bits, modulo 2**16, to get the coefficient
+
+The last depends on the code and on the value's first bit, which is its sign, so it takes one bit
+more than the code to find an entry. Where the quick bits are too few, the first field is 0 and the
+rest is the place of a small second table, for the bits that follow.
+"""
+
+import numpy as np
+
+from forebay._simd import unlikely
+from forebay._system.arrays import Array, Bytes
+from forebay._system.jit import inline, leaf
+from forebay.media.jpeg.header import LONGEST_CODE
+
+_QUICK_BITS = 10
+_LATER_BITS = LONGEST_CODE + 1 - _QUICK_BITS
+
+END_OF_BLOCK = 64
+TABLE_BYTES = LONGEST_CODE + 256
+"""The most that a table takes in a file: how many codes have each length, then their symbols."""
+MOST_ENTRIES = (1 << _QUICK_BITS) + (256 << _LATER_BITS)
+LONGEST_BLOCK = 64 * 31 // 8
+"""In bytes: 64 codes of 16 bits, each with 15 bits of value."""
+NO_CODE = 1 | END_OF_BLOCK << 8 | 0x8001 << 16
+"""For bits that start no code. It ends the block, so that decoding still comes to an end."""
+
+
+@inline
+def _entry(code: int, length: int, symbol: int, positive: int, is_dc: bool) -> int:
+    zeros, size = divmod(symbol, 16)
+    if is_dc:
+        zeros = 0
+    elif size == 0 and zeros != 15:
+        zeros = END_OF_BLOCK
+    subtrahend = (code << size) + (0 if positive else (1 << size) - 1)
+    return length + size | zeros << 8 | (subtrahend & 0xFFFF) << 16
+
+
+@inline
+def _fill(entries: Array, start: int, count: int, entry: int) -> None:
+    for at in range(count):
+        entries[np.uintp(start + at)] = entry
+
+
+@leaf
+def add_lookup(data: Bytes, table: int, is_dc: bool, entries: Array, lookup: int) -> int:
+    """Write the lookup of the table at `data[table:]` from `entries[lookup]` on; return its end.
+
+    It takes at most `MOST_ENTRIES`, and any bytes give entries that are safe to follow.
+    """
+    _fill(entries, lookup, 1 << _QUICK_BITS, NO_CODE)
+    end = lookup + (1 << _QUICK_BITS)
+    code = seen = 0
+    for length in range(1, LONGEST_CODE + 1):
+        for _ in range(min(data[table + length - 1], (1 << length) - code, 256 - seen)):
+            spare = _QUICK_BITS - length - 1
+            if spare >= 0:
+                start = lookup + (2 * code << spare)
+            else:
+                prefix = lookup + (2 * code >> -spare)
+                if entries[prefix] & 0xFF:
+                    entries[prefix] = end << 8
+                    _fill(entries, end, 1 << _LATER_BITS, NO_CODE)
+                    end += 1 << _LATER_BITS
+                spare += _LATER_BITS
+                start = end - (1 << _LATER_BITS) + (2 * code << spare) % (1 << _LATER_BITS)
+            for positive in range(2):
+                entry = _entry(code, length, data[table + LONGEST_CODE + seen], positive, is_dc)
+                _fill(entries, start + (positive << spare), 1 << spare, entry)
+            code += 1
+            seen += 1
+        code <<= 1
+    return end
+
+
+@inline
+def find(entries: Array, lookup: int, word: np.uint64) -> int:
+    """The entry for the code that `word` starts with."""
+    entry = np.int64(entries[np.uintp(lookup) + (word >> np.uint64(64 - _QUICK_BITS))])
+    if unlikely(entry & 0xFF == 0):
+        later = word << np.uint64(_QUICK_BITS) >> np.uint64(64 - _LATER_BITS)
+        entry = np.int64(entries[np.uintp(entry >> 8) + later])
+    return entry  # type: ignore[return-value]
+
+
+@inline
+def coefficient(word: np.uint64, entry: int) -> np.int16:
+    return np.int16((word >> np.uint64(-entry & 63)) - np.uint64(entry >> 16))
