@@ -80,8 +80,8 @@ def _as_bytes(builder: Any, vector: _Vector, values: Any) -> Any:
     return builder.trunc(values, ir.VectorType(_BYTE, vector.lanes))
 
 
-def _big_endian(builder: Any, word: Any) -> Any:
-    return builder.bswap(word) if sys.byteorder == "little" else word
+def _in_order(builder: Any, word: Any, order: str) -> Any:
+    return word if sys.byteorder == order else builder.bswap(word)
 
 
 def _define(operation: Any, for_integers: str, for_floats: str | None) -> None:
@@ -273,15 +273,24 @@ def unlikely(typing: Any, condition: Any) -> Any:
     return types.boolean(types.boolean), build
 
 
+def _load_word(array: Any, order: str) -> Any:
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        pointer = _address(context, builder, array, arguments[0], arguments[1], 8, _WORD)
+        return _in_order(builder, builder.load(pointer, typ=_WORD, align=1), order)
+
+    return types.uint64(array, types.intp), build
+
+
 @_intrinsic
 def load_word(typing: Any, array: Any, start: Any) -> Any:
     """Eight bytes of a uint8 array, as a big-endian uint64."""
+    return _load_word(array, "big")
 
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = _address(context, builder, array, arguments[0], arguments[1], 8, _WORD)
-        return _big_endian(builder, builder.load(pointer, typ=_WORD, align=1))
 
-    return types.uint64(array, types.intp), build
+@_intrinsic
+def load_little(typing: Any, array: Any, start: Any) -> Any:
+    """Eight bytes of a uint8 array, as a little-endian uint64."""
+    return _load_word(array, "little")
 
 
 @_intrinsic
@@ -290,6 +299,6 @@ def store_word(typing: Any, array: Any, start: Any, word: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pointer = _address(context, builder, array, arguments[0], arguments[1], 8, _WORD)
-        builder.store(_big_endian(builder, arguments[2]), pointer, align=1)
+        builder.store(_in_order(builder, arguments[2], "big"), pointer, align=1)
 
     return types.none(array, types.intp, types.uint64), build

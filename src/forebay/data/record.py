@@ -13,7 +13,7 @@ CROP_SUFFIX = "fbcrop"
 END_OF_SHARD = bytes(2 * tarfile.BLOCKSIZE)
 IMAGE_COLUMNS = ("start", "size", "height", "width", "crop_start", "crop_size")
 
-checksum = xxhash.xxh3_64_intdigest
+checksum = xxhash.xxh64_intdigest
 
 
 def check_size(nbytes: int) -> None:
@@ -55,7 +55,7 @@ class Record:
         self.columns.update(zip(map(field.column, IMAGE_COLUMNS), values, strict=True))
 
     def checksum(self) -> int:
-        state = xxhash.xxh3_64()
+        state = xxhash.xxh64()
         for piece in self.pieces:
             state.update(piece)
         return state.intdigest()

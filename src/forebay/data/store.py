@@ -86,8 +86,12 @@ class Store:
         except OSError as error:
             raise unreadable(error) from None
         if self.manifest:
-            check_record(data, int(self.columns["checksum"][index]))
+            self.check(index, data)
         return data
+
+    def check(self, index: int, data: Bytes) -> None:
+        if record.checksum(data.data) != self.columns["checksum"][index]:
+            raise BadMediaError("is damaged: it does not match its checksum")
 
 
 def unreadable(error: OSError) -> BadMediaError:
@@ -96,11 +100,6 @@ def unreadable(error: OSError) -> BadMediaError:
 
 def cut_short() -> BadMediaError:
     return BadMediaError("is cut short: the file has shrunk since it was opened")
-
-
-def check_record(data: Bytes, checksum: int) -> None:
-    if record.checksum(data) != checksum:  # type: ignore[arg-type]
-        raise BadMediaError("is damaged: it does not match its checksum")
 
 
 def open_store(path: Path) -> Store:

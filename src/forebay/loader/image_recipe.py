@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
-from forebay.data.record import IMAGE_COLUMNS, checksum
-from forebay.data.store import Store, check_record
+from forebay.data.record import IMAGE_COLUMNS
+from forebay.data.store import Store
 from forebay.loader.recipe import BadSampleError, Extents, Records, Slot, Worker
 from forebay.loader.scratch import Scratch
 from forebay.media import images
@@ -23,10 +23,9 @@ class _Sheet:
     rows: Array
     """For each sample: its index, the scratch that it needs, and `IMAGE_COLUMNS`."""
     keys: Array
-    checksums: Array
     draw: Draw | None
-    places: Array
-    """Where in its record each image and its crop index start and stop."""
+    records: Array
+    """As `fill_crops` takes them."""
 
 
 class ImageRecipe:
@@ -84,8 +83,10 @@ class ImageRecipe:
         draw = (
             self._plan.lead.draw(np.stack([height, width], axis=1), keys) if self._packed else None
         )
-        places = np.stack([start, start + size, crop_start, crop_start + crop_size], axis=1)
-        return _Sheet(rows, keys, self._store.columns["checksum"][indices], draw, places)
+        whole = [self._store.take(name, indices) for name in ("length", "checksum")]
+        return _Sheet(
+            rows, keys, draw, np.stack([*whole, start, size, crop_start, crop_size], axis=1)
+        )
 
     def load_many(
         self, sheet: _Sheet, part: slice, records: Records, out: Array, worker: Worker
@@ -93,17 +94,18 @@ class ImageRecipe:
         if sheet.draw is None or sheet.draw.problems or self._one_pass is None:
             return range(len(out))
         worker.begin("decode", sheet.rows[part.start, 0])
-        whole = [checksum(record) for record in records] == sheet.checksums[part].tolist()
-        todo = np.ones(len(out), bool)
-        if whole:
-            places, geometries = (
-                sheet.places[part] + records.starts[:, None],
-                sheet.draw.rows[0][part],
-            )
-            scratch, rows = self.scratch.own(worker), out.reshape(len(out), -1).view(np.uint8)
-            padding, scaling = self._one_pass
-            fill_crops(records.memory, places, geometries, padding, scaling, scratch, rows, todo)
-        return todo.nonzero()[0].tolist()
+        padding, scaling = self._one_pass
+        failed = fill_crops(
+            records.memory,
+            records.starts,
+            sheet.records[part],
+            sheet.draw.rows[0][part],
+            padding,
+            scaling,
+            self.scratch.own(worker),
+            out.reshape(len(out), -1).view(np.uint8),
+        )
+        return failed.tolist()  # type: ignore[no-any-return]
 
     def load(
         self, sheet: _Sheet, at: int, record: Bytes | None, out: Array | None, worker: Worker
@@ -113,7 +115,7 @@ class ImageRecipe:
         worker.begin("decode", index)
         try:
             if self._packed:
-                check_record(record, int(sheet.checksums[at]))
+                self._store.check(index, record)
             else:
                 height, width = images.measure(record)
                 need = self._needs(

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -29,11 +29,6 @@ class Records:
 
     def __getitem__(self, at: int) -> Bytes:
         return self.memory[self.starts[at] : self.stops[at]]
-
-    def __iter__(self) -> Iterator[memoryview]:
-        return map(
-            self.memory.data.__getitem__, map(slice, self.starts.tolist(), self.stops.tolist())
-        )
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import kernel
 from forebay.media import colour
+from forebay.media.checksums import xxh64
 from forebay.media.jpeg import crop
 from forebay.media.resample import resample_rgb
 from forebay.media.taps import WINDOW_SIZE, region
@@ -13,31 +14,30 @@ from forebay.media.taps import WINDOW_SIZE, region
 @kernel
 def fill_crops(
     memory: Bytes,
-    places: Array,
+    starts: Array,
+    records: Array,
     geometries: Array,
     padding: int,
     scaling: Array,
     scratch: Bytes,
     out: Bytes,
-    todo: Array,
-) -> None:
-    """Fill each row of `out` (the bytes of N×3×H×W) for which `todo` is set, and clear that flag.
+) -> Array:
+    """Check N records, and fill the rows of `out`, which is the bytes of N×3×H×W.
 
-    A row of `places` is the start and stop in `memory` of a JPEG, then those of its crop index. The
-    rows of `scaling` are the means and deviations for float32 output; for uint8 it has none. An
-    image that fails for any reason keeps its flag, for a slower path to say why.
+    The records lie at `starts` in `memory`. A row of `records` is a record's length and checksum,
+    the start and size of its JPEG, and those of its crop index. The rows of `scaling` are the means
+    and deviations for float32 output; for uint8 it has none. Returns the rows that failed, for any
+    reason: a slower path then says why.
     """
-    size = geometries[0, :, WINDOW_SIZE]
-    shape = 3, size[0], size[1]
+    shape = 3, geometries[0, 0, WINDOW_SIZE], geometries[0, 1, WINDOW_SIZE]
     planes = np.empty(shape if len(scaling) else (0, 0, 0), np.uint8)
-    for row in range(len(todo)):
-        if not todo[row]:
+    failed = np.ones(len(out), np.bool_)
+    for row in range(len(out)):
+        length, checksum, start, size, crop_start, crop_size = records[row]
+        record, geometry = memory[starts[row] : starts[row] + length], geometries[row]
+        if crop_size == 0 or xxh64(record) != np.uint64(checksum):
             continue
-        geometry = geometries[row]
-        data, index = (
-            memory[places[row, 0] : places[row, 1]],
-            memory[places[row, 2] : places[row, 3]],
-        )
+        data, index = record[start : start + size], record[crop_start : crop_start + crop_size]
         top, left, bottom, right = region(geometry, padding)
         if not crop.decode(data, index, top, left, bottom, right, scratch):
             continue
@@ -50,4 +50,5 @@ def fill_crops(
         if len(scaling):
             values = out[row].view(np.float32).reshape(shape)
             colour.normalise(planes, 255.0, scaling[0], scaling[1], values)
-        todo[row] = False
+        failed[row] = False
+    return failed.nonzero()[0]
