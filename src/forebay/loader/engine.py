@@ -23,9 +23,10 @@ from forebay.transforms._plan import Plan
 
 _CHUNK_SAMPLES = 32
 _FEWEST_READERS, _MOST_READERS = 4, 16
-# Stacks, the kernels' rows and the decoder's tables, and the plans of samples that are under way.
+# Stacks, the kernels' rows and the decoder's tables. Any thread may also plan a stretch of samples,
+# and malloc keeps what that took.
 _THREAD_BYTES = 256 * KIB
-_PLAN_BYTES_A_SAMPLE = 1536
+_PLAN_BYTES_A_SAMPLE = 1024
 _WINDOW_BYTES_A_RECORD = 256
 _LEAST_SCRATCH, _UNKNOWN_SCRATCH = 2 * MIB, 64 * MIB
 _RING_BYTES, _RING_BYTES_A_WORKER = 64 * MIB, 4 * MIB
@@ -59,8 +60,8 @@ class Engine:
         needs = {
             "batches": FEWEST_BATCHES * batch_bytes,
             "the index": order.nbytes,
-            "threads": threads * _THREAD_BYTES
-            + min(order.size, STRETCH_SLOTS) * _PLAN_BYTES_A_SAMPLE,
+            "threads": threads
+            * (_THREAD_BYTES + min(order.size, STRETCH_SLOTS) * _PLAN_BYTES_A_SAMPLE),
         }
         depth = max(3, 1 + -(-2 * threads * chunk // rows))
         self._memory = BatchMemory(self._reservation, needs["batches"], depth)

@@ -61,6 +61,9 @@ class Custom:
     """A callable, and how to call it."""
 
     def __init__(self, step: Callable[..., Any] | OnPIL, place: int) -> None:
+        import torch  # Now, and not on a worker that a timeout is watching.
+
+        self._from_numpy = torch.from_numpy
         self.place = place
         self._on_pil = isinstance(step, OnPIL)
         self.function = step.function if isinstance(step, OnPIL) else step
@@ -84,14 +87,11 @@ class Custom:
         interleaved = isinstance(result, np.ndarray) and result.ndim == 3 and len(result) > 4
         return channels_first(result) if interleaved else result
 
-    @staticmethod
-    def _tensor(value: Any) -> Any:
-        import torch
-
+    def _tensor(self, value: Any) -> Any:
         if isinstance(value, Image.Image):
             value = channels_first(value)
         if isinstance(value, np.ndarray):
-            return torch.from_numpy(np.require(value, None, ["C", "W"]))
+            return self._from_numpy(np.require(value, None, ["C", "W"]))
         return value
 
     def _image(self, value: Any) -> Image.Image:

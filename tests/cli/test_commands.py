@@ -1,0 +1,76 @@
+import json
+import os
+import pty
+import re
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from making import damage_record, encoded, forebay, picture, pillow, read_files, write_files
+
+
+@pytest.fixture
+def pack(packed, folder):
+    return folder.parent / "images.fb"
+
+
+def test_pack_info_verify_and_unpack(folder, tmp_path):
+    assert "103 samples in 5 classes" in forebay("pack", folder, tmp_path / "pack").stdout
+    facts = json.loads(forebay("info", tmp_path / "pack", "--json").stdout)
+    assert (facts["samples"], facts["class_counts"]) == (103, [21, 21, 21, 20, 20])
+    assert "is whole" in forebay("verify", tmp_path / "pack").stdout
+    forebay("unpack", tmp_path / "pack", tmp_path / "out")
+    assert read_files(tmp_path / "out") == read_files(folder)
+
+
+def test_packing_shows_a_bar_on_a_terminal(folder, tmp_path):
+    ours, theirs = pty.openpty()
+    command = [sys.executable, "-m", "forebay", "pack", folder, tmp_path / "pack"]
+    subprocess.run(command, stderr=theirs, check=True, env=os.environ | {"TERM": "xterm"})
+    assert re.search(r"Packing.*/103 samples", os.read(ours, 1 << 16).decode(errors="replace"))
+    os.close(ours), os.close(theirs)
+
+
+def test_verify_names_a_damaged_record_and_exits_1(pack, tmp_path):
+    damage_record(shutil.copytree(pack, tmp_path / "pack"), 0)
+    assert "class0/0000.jpg" in forebay("verify", tmp_path / "pack", status=1).stderr
+    found = json.loads(forebay("verify", tmp_path / "pack", "--json", status=1).stdout)
+    assert (found["ok"], found["damaged"]) == (False, 1)
+
+
+def test_preview_draws_the_samples(tmp_path):
+    red = np.full((40, 40, 3), (255, 0, 0), np.uint8)
+    write_files(tmp_path / "source", {f"a/{n}.png": encoded(red, "PNG") for n in range(4)})
+    forebay("preview", tmp_path / "source", "--image-size", 100, cwd=tmp_path)
+    sheet = pillow(tmp_path / "preview.png")
+    assert (sheet == (255, 0, 0)).all(axis=2).sum() == 4 * 100 * 100
+    assert (sheet.max(axis=2) < 128).any()  # The captions.
+
+
+def test_bench_counts_what_it_loaded(pack):
+    found = json.loads(forebay("bench", pack, "--seconds", 0.2, "--json").stdout)
+    assert found["samples"] == pytest.approx(found["samples_per_s"] * found["seconds"])
+    assert found["samples"] > 0
+
+
+def test_train_writes_a_run(pack, folder, tmp_path):
+    flags = ["--model", "cnn", "--image-size", 16, "--batch-size", 50, "--epochs", 2]
+    forebay("train", "--data-train", pack, "--data-eval", folder, "--output", tmp_path, *flags)
+    last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
+    assert (last["event"], last["step"], last["samples"]) == ("eval", 6, 103)
+    assert {"job.yaml", "model/model.safetensors"} <= set(read_files(tmp_path))
+
+
+def test_bad_data_exits_1_and_a_wrong_call_2(pack, tmp_path):
+    source = write_files(tmp_path / "source", {"a/bad.jpg": b""})
+    assert "--on-error skip" in forebay("pack", source, tmp_path / "pack", status=1).stderr
+    assert "does not exist" in forebay("info", tmp_path / "nothing", status=1).stderr
+    assert "at least" in forebay("bench", pack, "--memory", "1MB", status=2).stderr
+    forebay("pack", source, status=2)
+
+
+def test_names_stay_text_in_the_terminal(tmp_path):
+    write_files(tmp_path, {"[red]\x1b[2J/1.jpg": encoded(picture(8, 8))})
+    assert "[red]\\x1b[2J" in forebay("info", tmp_path).stdout

@@ -1,0 +1,41 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+from making import image_folder
+
+import forebay as fb
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    folder = Path(os.environ.get("FOREBAY_TEST_DATA", "/nowhere"))
+    if not folder.is_dir():
+        pytest.skip("FOREBAY_TEST_DATA is not set")
+    return folder.resolve()
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """103 JPEGs of several sizes in five classes. Tests leave it as it is."""
+    return image_folder(tmp_path_factory.mktemp("shared") / "images", 103, classes=5)
+
+
+@pytest.fixture(scope="session")
+def packed(folder):
+    return fb.pack(folder, folder.parent / "images.fb")
+
+
+@pytest.fixture
+def small_shards(monkeypatch):
+    monkeypatch.setattr("forebay.data.shards._SMALLEST", 1 << 14)

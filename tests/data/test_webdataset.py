@@ -1,0 +1,99 @@
+import gzip
+
+import numpy as np
+import pytest
+from making import encoded, picture, pillow, read_files, write_tar
+
+import forebay as fb
+from forebay.data.store import open_pack
+from forebay.data.unpacking import unpack
+from forebay.errors import DataError, ForebayWarning
+
+IMAGES = [encoded(picture(90, 90, seed), quality=95) for seed in range(4)]
+
+
+def members(numbers):
+    files = {}
+    for number in numbers:
+        files |= {f"s/{number}.cls": b"%d\r\n" % (number % 3), f"s/{number}.JPG": IMAGES[number]}
+    return files
+
+
+@pytest.mark.parametrize("pattern", ["", "part-*.tar", "part-{00..01}.tar", None])
+def test_tars_are_named_by_folder_pattern_range_or_list(pattern, tmp_path):
+    (folder := tmp_path / "tars").mkdir()
+    tars = [write_tar(folder / f"part-0{n}.tar", members([2 * n, 2 * n + 1])) for n in range(2)]
+    data = fb.pack(tars if pattern is None else folder / pattern, tmp_path / "pack")
+    assert data.labels.tolist() == [0, 1, 2, 0]
+    assert data.key(3) == "s/3.JPG"
+    assert all(np.array_equal(x, pillow(file)) for (x, _), file in zip(data, IMAGES, strict=True))
+
+
+def test_every_member_of_any_length_comes_back(tmp_path):
+    extras = {
+        "s/0.txt": b"",
+        "s/0.meta.json": b"{}",
+        "s/1.txt": b"abc",
+        "s/1.bin": bytes(range(256)) * 9000,
+    }
+    files = members([0, 1]) | extras
+    fb.pack(
+        write_tar(tmp_path / "a.tar", files | {"s/._0.JPG": b"\0", ".DS_Store": b""}),
+        tmp_path / "pack",
+    )
+    unpack(open_pack(tmp_path / "pack"), tmp_path / "out")
+    assert read_files(tmp_path / "out") == files
+
+
+def test_names_that_repeat_across_tars_are_told_apart(tmp_path):
+    data = fb.pack(
+        [write_tar(tmp_path / name, members([0])) for name in ("a.tar", "b.tar")], tmp_path / "pack"
+    )
+    assert [data.key(0), data.key(1)] == ["a.tar/s/0.JPG", "b.tar/s/0.JPG"]
+
+
+def test_samples_with_no_label_are_counted(tmp_path):
+    with pytest.warns(ForebayWarning, match="1 sample got the label -1"):
+        data = fb.pack(
+            write_tar(tmp_path / "a.tar", members([1]) | {"x.jpg": IMAGES[0]}), tmp_path / "pack"
+        )
+    assert data.labels.tolist() == [1, -1]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: data[:1024], "not a whole tar"),
+        (lambda data: data[:3000], "not a whole tar"),
+        (gzip.compress, "compressed"),
+    ],
+)
+def test_a_tar_that_is_cut_short_or_compressed_is_refused(change, message, tmp_path):
+    path = write_tar(tmp_path / "a.tar", members([0, 1]))
+    path.write_bytes(change(path.read_bytes()))
+    with pytest.raises(DataError, match=message):
+        fb.pack(path, tmp_path / "pack")
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a.1.jpg": IMAGES[0], "a.2.jpg": IMAGES[1]}, "not clear which is its image"),
+        ({"a.cls": b"1"}, "has no image"),
+        ({"a.jpg": IMAGES[0], "a.cls": "1".encode("utf-16")}, "not one class number"),
+    ],
+)
+def test_an_ambiguous_sample_is_named(files, message, tmp_path):
+    with pytest.raises(DataError, match=message):
+        fb.pack(write_tar(tmp_path / "a.tar", files), tmp_path / "pack")
+
+
+@pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
+def test_webdataset_reads_a_packs_shards(packed, folder):
+    webdataset = pytest.importorskip("webdataset")
+    shards = sorted(map(str, (folder.parent / "images.fb").glob("*.tar")))
+    samples = list(webdataset.WebDataset(shards, shardshuffle=False))
+    expected = {data: int(name[len("class")]) for name, data in read_files(folder).items()}
+    assert {sample["jpg"]: int(sample["cls"]) for sample in samples} == expected

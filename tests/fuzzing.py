@@ -1,0 +1,191 @@
+"""Feed mutated files to the readers, with numba's bounds checks on.
+
+    python tests/fuzzing.py 100000 [target ...]
+
+A target may refuse its input with forebay's own errors. Any other exception, a hang or a crash ends
+the run. The inputs are seeded, so a failure repeats.
+"""
+
+import contextlib
+import faulthandler
+import os
+import shutil
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+if __name__ == "__main__":
+    os.environ["NUMBA_BOUNDSCHECK"] = "1"
+    # Code with checks must not share a cache with code that has none.
+    os.environ["NUMBA_CACHE_DIR"] = str(Path(__file__).parent / "__pycache__" / "checked")
+
+import numpy as np
+from making import encoded, forge, image_folder, picture, pillow
+
+import forebay as fb
+from forebay import transforms as T
+from forebay.data.store import open_pack
+from forebay.data.unpacking import unpack
+from forebay.data.verifying import verify
+from forebay.media import images
+from forebay.media.jpeg import crop, header
+from forebay.media.jpeg.index import build_index
+
+
+def mutate(data, random, front=700):
+    """A few changes, half of them in the first bytes, where the structure is."""
+    data = bytearray(data)
+    for _ in range(random.integers(1, 4)):
+        at = int(
+            random.integers(min(len(data), front if random.random() < 0.5 else len(data)) or 1)
+        )
+        match random.integers(8):
+            case 0:
+                del data[at : at + random.integers(1, 9)]
+            case 1:
+                data[at:at] = random.bytes(random.integers(1, 9))
+            case 2 if random.random() < 0.3:
+                del data[at:]
+            case 3:
+                data[at : at + 2] = bytes(random.choice([0, 1, 127, 255], 2).tolist())
+            case _ if data:
+                data[at] ^= 1 << random.integers(8)
+    return bytes(data)
+
+
+def jpegs():
+    kinds = [{"subsampling": n, "optimize": n == 1} for n in range(3)]
+    files = [encoded(picture(70, 90, n, 60), quality=97, **kind) for n, kind in enumerate(kinds)]
+    return [*files, encoded(picture(90, 100, 3, 60)[..., 0], quality=97)]
+
+
+def decode_some_box(data, index, height, width, random):
+    top, left = int(random.integers(height)), int(random.integers(width))
+    bottom, right = int(random.integers(top, height)) + 1, int(random.integers(left, width)) + 1
+    scratch = np.empty(crop.scratch_bytes(height, width), np.uint8)
+    arrays = (np.frombuffer(bytearray(content), np.uint8) for content in (data, index))
+    return images.decode_box(*arrays, [top, left, bottom, right], scratch), (
+        top,
+        left,
+        bottom,
+        right,
+    )
+
+
+def jpeg_walker(random, _):
+    """What the walker accepts must decode, and to Pillow's pixels wherever Pillow reads it."""
+    files = jpegs()
+    while True:
+        data = mutate(files[random.integers(len(files))], random)
+        jpeg = header.parse(data)
+        index = jpeg and build_index(data, jpeg)
+        if index:
+            pixels, (top, left, bottom, right) = decode_some_box(
+                data, index, jpeg.height, jpeg.width, random
+            )
+            with contextlib.suppress(OSError):
+                assert np.array_equal(pixels, pillow(data)[top:bottom, left:right])
+        yield bool(index)
+
+
+def jpeg_crop(random, _):
+    cases = [(data, build_index(data, jpeg := header.parse(data)), jpeg) for data in jpegs()]
+    while True:
+        data, index, jpeg = cases[random.integers(len(cases))]
+        which = random.integers(3)
+        data = data if which == 0 else mutate(data, random)
+        index = index if which == 1 else mutate(index, random, front=80)
+        try:
+            decode_some_box(data, index, jpeg.height, jpeg.width, random)
+        except images.BadMediaError:
+            yield False
+        else:
+            yield True
+
+
+def scramble(random):
+    """A change to one value of a manifest, or to one cell of an index."""
+    extremes = [0, 1, 2, 255, 511, 65535, 2**31, 2**32, 2**55, 2**63, -1, -2]
+
+    def change(manifest, columns):
+        if random.random() < 0.5:
+            values = list(columns.values())[random.integers(len(columns))]
+            number = (
+                extremes[random.integers(len(extremes))]
+                if random.random() < 0.5
+                else int(random.integers(9000))
+            )
+            values[random.integers(len(values))] = np.uint64(number % 2**64).astype(values.dtype)
+            return
+        holder = manifest
+        while True:
+            key = list(holder if isinstance(holder, dict) else range(len(holder)))
+            key = key[random.integers(len(key))]
+            if not (
+                isinstance(holder[key], dict | list) and holder[key] and random.random() < 0.85
+            ):
+                break
+            holder = holder[key]
+        odd = [*extremes, None, True, 1.5, "", "../x", "int64", "uint8", "image", [], {}, [[]]]
+        holder[key] = odd[random.integers(len(odd))]
+
+    return change
+
+
+def fuzz_pack(random, work, transform):
+    pack = work / "pack"
+    originals = {path: path.read_bytes() for path in (pack / "manifest.json", pack / "index.arrow")}
+    while True:
+        for path, data in originals.items():
+            path.unlink()
+            path.write_bytes(data)
+        if random.random() < 0.3:
+            path = list(originals)[random.integers(2)]
+            path.write_bytes(mutate(originals[path], random))
+        else:
+            forge(pack, scramble(random))
+        try:
+            data = fb.open(pack)
+            shuffle = ["blocks", True][random.integers(2)]
+            with fb.Loader(
+                data,
+                2,
+                shuffle=shuffle,
+                transform=transform,
+                output="numpy",
+                workers=0,
+                memory="1GB",
+            ) as loader:
+                list(loader)
+            data[0], data.key(0), verify(pack)
+            if random.random() < 0.02:
+                shutil.rmtree(work / "out", ignore_errors=True)
+                unpack(open_pack(pack), work / "out")
+        except fb.ForebayError:
+            yield False
+        else:
+            yield True
+
+
+def image_pack(random, work):
+    fb.pack(image_folder(work / "images", 3), work / "pack")
+    return fuzz_pack(random, work, T.RandomResizedCrop(8))
+
+
+TARGETS = {target.__name__: target for target in (jpeg_walker, jpeg_crop, image_pack)}
+
+
+def main(count, names):
+    warnings.simplefilter("ignore")
+    for name in names or TARGETS:
+        with tempfile.TemporaryDirectory() as work:
+            cases, accepted = TARGETS[name](np.random.default_rng(0), Path(work)), 0
+            for _ in range(count):
+                faulthandler.dump_traceback_later(120, exit=True)
+                accepted += next(cases)
+        print(f"{name}: {count} inputs, {accepted} accepted", flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2:])

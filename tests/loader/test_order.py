@@ -1,0 +1,175 @@
+from collections import Counter
+from itertools import chain
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from making import encoded, epoch_indices, forge, index_table, picture, write_files
+
+import forebay as fb
+from forebay import transforms as T
+from forebay.errors import UsageError
+from forebay.loader.steps import Cut, Steps
+
+AUGMENT = [T.RandomResizedCrop(16), T.RandomHorizontalFlip(), T.ColorJitter(0.4)]
+
+
+def flat(batches):
+    return list(chain.from_iterable(batches))
+
+
+def test_the_order_is_pinned():
+    assert flat(epoch_indices(range(12), shuffle=True, seed=7)) == [
+        6,
+        4,
+        9,
+        1,
+        5,
+        10,
+        0,
+        7,
+        11,
+        3,
+        2,
+        8,
+    ]
+
+
+@pytest.mark.parametrize("workers", range(5))
+def test_batches_do_not_depend_on_the_workers(packed, workers):
+    batches = epoch_indices(packed, shuffle=True, workers=workers)
+    assert batches == epoch_indices(range(103), shuffle=True, workers=1)
+    assert list(map(len, batches)) == [10] * 10 + [3]
+    assert len(fb.Loader(packed, 10, workers=workers)) == 11
+    assert sorted(flat(batches)) == list(range(103))
+
+
+@pytest.mark.parametrize("transform", [AUGMENT, AUGMENT[:2]])
+def test_bytes_depend_only_on_seed_epoch_and_position(packed, folder, transform):
+    def epochs(data=packed, batch_size=10, **options):
+        loader = fb.Loader(data, batch_size, transform=transform, output="numpy", **options)
+        return [b"".join(x.tobytes() for x, _ in loader) for _ in range(2)]
+
+    first, second = expected = epochs(workers=0)
+    assert first != second
+    assert first not in epochs(seed=1)
+    assert epochs(workers=1) == epochs(workers=8) == epochs(batch_size=64, memory="6MB") == expected
+    assert epochs(folder) == epochs(list(packed)) == expected
+
+
+def test_each_loop_is_the_next_epoch_and_set_epoch_goes_to_any():
+    loader = fb.Loader(range(20), 20, shuffle=True)
+    iter(loader)
+    orders = [next(iter(loader)).tolist() for _ in range(4)]
+    assert len(set(map(tuple, orders))) == 4
+    for epoch in (2, 2, 0, 3):
+        loader.sampler.set_epoch(epoch)
+        assert [batch.tolist() for batch in loader] == [orders[epoch]]
+
+
+def test_a_new_iterator_ends_the_older_one():
+    loader = fb.Loader(range(20), 2)
+    older, newer = iter(loader), iter(loader)
+    next(older), next(newer)
+    assert list(older) == []
+    assert len(list(newer)) == 9
+
+
+def test_a_batch_larger_than_the_data_is_one_short_batch(packed):
+    assert epoch_indices(packed, 50_000, transform=T.CenterCrop(64), memory="20MB") == [
+        list(range(103))
+    ]
+    with pytest.raises(UsageError, match="no step"):
+        epoch_indices(packed, 50_000, drop_last=True)
+
+
+def test_with_an_epoch_size_every_sample_comes_before_any_repeats():
+    loader = fb.Loader(range(10), 4, shuffle=True, epoch_size=6)
+    stream = flat(batch.tolist() for _ in range(5) for batch in loader)
+    assert [sorted(stream[at : at + 10]) for at in (0, 10, 20)] == [list(range(10))] * 3
+
+
+def test_weights_set_how_often_a_sample_comes():
+    counts = Counter(flat(epoch_indices(range(4), 500, weights=[0, 1, 3, 0], epoch_size=4000)))
+    assert set(counts) == {1, 2}
+    assert counts[2] == pytest.approx(3000, abs=100)
+
+
+@pytest.fixture(scope="module")
+def tiny_images(tmp_path_factory):
+    """3,000 images, sorted by class: 1,020 in the first of 100 classes and 20 in each other."""
+    root, image = tmp_path_factory.mktemp("tiny"), encoded(picture(8, 8))
+    files = {f"{max(number - 1000, 0) // 20:03d}/{number}.jpg": image for number in range(3000)}
+    fb.pack(write_files(root / "source", files), root / "pack")
+    forge(root / "pack", lambda manifest, _: manifest.update(block_records=14, window_blocks=8))
+    return root / "pack"
+
+
+def test_balanced_sampling_draws_every_class_as_often(tiny_images):
+    labels = flat(y.tolist() for _, y in fb.Loader(tiny_images, 500, weights="balanced"))
+    assert 10 < min(np.bincount(labels)) <= max(np.bincount(labels)) < 55
+
+
+def test_blocks_mix_classes_as_a_full_shuffle_does(tiny_images):
+    def classes_a_batch(shuffle):
+        return np.mean([len(y.unique()) for _, y in fb.Loader(tiny_images, 16, shuffle=shuffle)])
+
+    assert classes_a_batch("blocks") == pytest.approx(classes_a_batch(True), rel=0.04)
+    assert "blocks of 14, windows of 112" in repr(fb.Loader(tiny_images, shuffle="blocks"))
+
+
+def test_blocks_are_read_whole_in_an_order_that_no_budget_changes(tiny_images, monkeypatch):
+    from forebay.data.storage import Storage
+
+    reads, read = [], Storage.read
+    monkeypatch.setattr(Storage, "read", lambda *a: (reads.append(a[3]), read(*a))[1])
+    loader = fb.Loader(tiny_images, 100, shuffle="blocks", with_index=True, workers=0)
+    first, second = (flat(index.tolist() for *_, index in loader) for _ in range(2))
+    assert sorted(first) == sorted(second) == list(range(3000))
+    assert first[:112] != second[:112]
+    assert len(reads) < 2 * 3000 / 13
+    block_of = np.argsort(index_table(tiny_images)["stored"].to_numpy()) // 14
+    assert len(set(block_of[first[:112]])) == 8
+    assert flat(epoch_indices(tiny_images, shuffle="blocks", workers=1, memory="2.3MB")) == first
+
+
+@given(st.integers(1, 60), st.integers(1, 9), st.integers(1, 6), st.booleans(), st.booleans())
+def test_ranks_take_equal_steps_and_share_the_positions(size, batch_size, ranks, drop_last, pad):
+    cuts = [Steps(Cut(batch_size, rank, ranks, drop_last, pad), 0, size) for rank in range(ranks)]
+    assert len({len(steps) for steps in cuts}) == 1
+    own, positions = [steps.positions(0, steps.slots).tolist() for steps in cuts], []
+    for step in range(len(cuts[0])):
+        counts = [steps.count(step) for steps in cuts]
+        assert max(counts) <= batch_size
+        assert max(counts) - min(counts) <= (not pad)
+        assert min(counts) or size < ranks or batch_size == 1
+        positions += [
+            left.pop(0) for left, count in zip(own, counts, strict=True) for _ in range(count)
+        ]
+        assert cuts[0].end(step) == min(len(positions), size)
+    expected = size - size % (batch_size * ranks) if drop_last else size + -size % ranks * pad
+    assert positions == list(range(expected))
+
+
+def test_ranks_agree_on_the_order_and_padding_is_marked(packed):
+    whole = flat(epoch_indices(packed, shuffle=True))
+    for uneven, padding in (("split", []), ("pad", [-1])):
+        ranks = [
+            epoch_indices(packed, 5, shuffle=True, rank=r, world_size=4, uneven=uneven)
+            for r in range(4)
+        ]
+        assert flat(flat(zip(*ranks, strict=True))) == whole + padding
+
+
+@pytest.mark.parametrize("transform", [T.CenterCrop(8), [T.CenterCrop(8), lambda x: x]])
+def test_a_rank_with_no_sample_gets_an_empty_batch(packed, transform):
+    loader = fb.Loader(packed, 2, transform=transform, epoch_size=3, rank=3, world_size=4)
+    for _ in range(2):
+        assert [(x.shape, y.shape) for x, y in loader] == [((0, 3, 8, 8), (0,))]
+
+
+def test_the_rank_comes_from_torchruns_variables(monkeypatch):
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert epoch_indices(range(8), 2) == [[2, 3], [6, 7]]

@@ -1,0 +1,31 @@
+"""The README's first steps, from a built wheel and away from the checkout."""
+
+import os
+import re
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from making import ROOT, python
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    """An environment in which forebay is the wheel's, and no compiler can be found."""
+    place = tmp_path_factory.mktemp("install")
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", place]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    (wheel,) = place.glob("*-py3-none-any.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(place / "site")
+    environment = {"PATH": "", "PYTHONPATH": str(place / "site"), "HOME": os.environ["HOME"]}
+    assert python("import forebay; print(forebay.__file__)", env=environment).startswith(str(place))
+    return {"cwd": place, "env": environment}
+
+
+def test_the_demo_learns_and_the_readmes_example_runs_on_its_images(installed):
+    printed = python("import forebay.__main__", "demo", "--output", "forebay-demo", **installed)
+    assert float(re.search(r"held-out images: ([\d.]+)%", printed)[1]) >= 90
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    assert python(example, **installed).startswith("torch.Size([256, 3, 224, 224])")
