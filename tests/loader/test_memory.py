@@ -55,7 +55,7 @@ MEASURE = """
         ("pack", {"shuffle": True, "workers": 8}, 20),
         ("pack", {"shuffle": False, "workers": 1}, 2),
         ("pack", {"shuffle": "blocks", "workers": 2}, 2),
-        ("pack", {"weights": "balanced", "workers": 2}, 3),
+        ("pack", {"weights": "balanced", "workers": 2}, 2),
         ("folder", {"shuffle": True, "workers": 2}, 2),
     ],
     ids=str,
