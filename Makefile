@@ -1,5 +1,5 @@
 PYTHON ?= python3
-BENCHMARKS ?= images budget
+BENCHMARKS ?= images budget flow
 
 .PHONY: demo test lint peers bench
 

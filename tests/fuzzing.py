@@ -21,16 +21,20 @@ if __name__ == "__main__":
     os.environ["NUMBA_CACHE_DIR"] = str(Path(__file__).parent / "__pycache__" / "checked")
 
 import numpy as np
-from making import encoded, forge, image_folder, picture, pillow
+import zstandard
+from making import encoded, flo, flow_field, flow_tree, forge, image_folder, npy, picture, pillow
 
 import forebay as fb
 from forebay import transforms as T
-from forebay.data.store import open_pack
+from forebay.data.opening import open_pack
 from forebay.data.unpacking import unpack
 from forebay.data.verifying import verify
 from forebay.media import images
+from forebay.media.flow import codec
+from forebay.media.flow.flo import read_flo
 from forebay.media.jpeg import crop, header
 from forebay.media.jpeg.index import build_index
+from forebay.media.npy import read_npy
 
 
 def mutate(data, random, front=700):
@@ -173,7 +177,67 @@ def image_pack(random, work):
     return fuzz_pack(random, work, T.RandomResizedCrop(8))
 
 
-TARGETS = {target.__name__: target for target in (jpeg_walker, jpeg_crop, image_pack)}
+def flow_pack(random, work):
+    flow_tree(work / "flow", {"a/1": 3, "b/2": 4}, 6, 20)
+    fb.pack(work / "flow", work / "pack", max_error=0.1)
+    return fuzz_pack(random, work, [T.RandomClip(2), T.RandomCrop(4)])
+
+
+def row_pack(random, work):
+    fb.pack((np.ones((5, 3), np.float32), np.arange(5)), work / "pack")
+    return fuzz_pack(random, work, None)
+
+
+def frame_files(random, _):
+    flow = flow_field(5, 7)
+    while True:
+        read, data = [(read_flo, flo(flow)), (read_npy, npy(flow))][random.integers(2)]
+        try:
+            assert read(data := mutate(data, random, front=20)).nbytes <= len(data)
+        except images.BadMediaError:
+            yield False
+        else:
+            yield True
+
+
+def flow_decoder(random, _):
+    """Mostly mutate what is inside the compression, which zstd would otherwise refuse first."""
+    flow = flow_field(20, 37)
+    flow[3:5, 9:20] = np.nan
+    frames = [codec.encode(flow, bound) for bound in (0, 0.01, 1)]
+    while True:
+        data = frames[random.integers(3)]
+        data = (
+            mutate(data, random)
+            if random.random() < 0.2
+            else zstandard.compress(mutate(zstandard.decompress(data), random, front=8))
+        )
+        top, left = int(random.integers(20)), int(random.integers(37))
+        out = np.empty(
+            (2, random.integers(20 - top) + 1, random.integers(37 - left) + 1), np.float32
+        )
+        try:
+            codec.decode_box(
+                np.array(bytearray(data)), (20, 37), top, left, random.random() < 0.5, out
+            )
+        except images.BadMediaError:
+            yield False
+        else:
+            yield True
+
+
+TARGETS = {
+    target.__name__: target
+    for target in (
+        jpeg_walker,
+        jpeg_crop,
+        frame_files,
+        flow_decoder,
+        image_pack,
+        flow_pack,
+        row_pack,
+    )
+}
 
 
 def main(count, names):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import struct
 import subprocess
 import sys
 import tarfile
@@ -59,6 +60,37 @@ def image_folder(root, count, classes=2, side=96):
         for number in range(count)
     }
     return write_files(root, files)
+
+
+def flow_field(height, width, seed=0):
+    """Smooth motion of a few pixels, H×W×2."""
+    return ((picture(height, width, seed, noise=0)[..., :2] - 127.3) / 19).astype(np.float32)
+
+
+def flo(flow):
+    return b"PIEH" + struct.pack("<ii", flow.shape[1], flow.shape[0]) + flow.astype("<f4").tobytes()
+
+
+def npy(array):
+    np.save(buffer := io.BytesIO(), array)
+    return buffer.getvalue()
+
+
+def flow_tree(root, lengths, height=40, width=50):
+    """A folder of `.flo` files for each named video. Returns the videos."""
+    videos = {
+        name: np.stack([flow_field(height, width, 100 * seed + n) for n in range(length)])
+        for seed, (name, length) in enumerate(lengths.items())
+    }
+    write_files(
+        root,
+        {
+            f"{name}/f{n + 1}.flo": flo(frame)
+            for name in videos
+            for n, frame in enumerate(videos[name])
+        },
+    )
+    return videos
 
 
 def write_tar(path, members):

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forebay._keyed import derive, permute, uniform
+from forebay._keyed import derive, permute, uniform, unpermute
 
 
 def test_derive_is_splitmix64():
@@ -15,7 +15,8 @@ def test_derive_is_splitmix64():
 
 @given(st.integers(0, 2**64 - 1), st.integers(1, 3000))
 def test_permute_is_a_bijection(key, size):
-    assert sorted(permute(key, np.arange(size), size)) == list(range(size))
+    images = permute(key, np.arange(size), size)
+    assert sorted(images) == unpermute(key, images, size).tolist() == list(range(size))
 
 
 def test_every_order_of_a_tiny_set_is_about_as_likely():

@@ -5,7 +5,8 @@ import forebay as fb
 
 NAMES = {
     fb: "Budget Dataset ForebayError Loader errors fit open pack transforms",
-    fb.transforms: "CenterCrop ColorJitter Normalize OnPIL RandomCrop RandomHorizontalFlip "
+    fb.transforms: "CenterClip RandomClip StackFrames "
+    "CenterCrop ColorJitter Normalize OnPIL RandomCrop RandomHorizontalFlip "
     "RandomResizedCrop Resize ToTensor",
     fb.errors: "BudgetError DataError ForebayError ForebayWarning StallError StorageError "
     "UsageError",

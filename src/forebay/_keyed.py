@@ -56,28 +56,42 @@ def uniform(keys: Array, count: int) -> Array:
 
 
 def permute(keys: ArrayLike, positions: Array, size: int) -> Array:
-    """Where each position goes under its key's permutation of `range(size)`."""
-    spread = np.broadcast_to(np.asarray(keys, np.uint64), positions.shape).copy()
-    half_bits = max(((size - 1).bit_length() + 1) // 2, _FEWEST_HALF_BITS)
-    return _permute(spread, positions.astype(np.uint64), size, half_bits)
+    """Where each position goes under its key's permutation of `range(size)`. Keys are one or N."""
+    return _permute(derive(keys), positions.astype(np.uint64), size, False)
+
+
+def unpermute(keys: ArrayLike, images: Array, size: int) -> Array:
+    """The inverse of `permute`."""
+    return _permute(derive(keys), images.astype(np.uint64), size, True)
 
 
 @kernel
-def _permute(keys: Array, positions: Array, size: int, half_bits: int) -> Array:
+def _permute(keys: Array, values: Array, size: int, backwards: bool) -> Array:
+    half_bits = _FEWEST_HALF_BITS
+    while size - 1 >> 2 * half_bits > 0:
+        half_bits += 1
     shift = np.uint64(half_bits)
     mask = (_ONE << shift) - _ONE
-    images = np.empty(len(positions), np.int64)
-    for at in range(len(positions)):
-        value = positions[at]
-        # The network permutes a range of 4**half_bits. Going on until the value is back inside
-        # `range(size)` leaves a permutation of that.
-        while True:
-            high, low = value >> shift, value & mask
-            for turn in range(_ROUNDS):
-                scramble = _step(keys[at], low * np.uint64(_ROUNDS) + np.uint64(turn))
-                high, low = low, high ^ scramble & mask
-            value = high << shift | low
-            if value < np.uint64(size):
-                break
-        images[at] = value
-    return images
+    # The network permutes a range of 4**half_bits. Going on until a value is back inside
+    # `range(size)` leaves a permutation of that. Values advance together, a round at a time,
+    # because each one's rounds wait on each other.
+    pending, own_keys = np.arange(len(values)), np.empty(len(values), np.uint64)
+    highs, lows = np.empty_like(own_keys), np.empty_like(own_keys)
+    count = len(values)
+    while count:
+        for at in range(count):
+            own_keys[at] = keys[min(pending[at], len(keys) - 1)]
+            highs[at], lows[at] = values[pending[at]] >> shift, values[pending[at]] & mask
+        source, target = (highs, lows) if backwards else (lows, highs)
+        for turn in range(_ROUNDS):
+            number = np.uint64(_ROUNDS - 1 - turn if backwards else turn)
+            for at in range(count):
+                target[at] ^= _step(own_keys[at], source[at] * np.uint64(_ROUNDS) + number) & mask
+            source, target = target, source
+        left = 0
+        for at in range(count):
+            values[pending[at]] = value = highs[at] << shift | lows[at]
+            pending[left] = pending[at]
+            left += value >= np.uint64(size)
+        count = left
+    return values.view(np.int64)

@@ -2,7 +2,7 @@
 
 A vector is any number of float32 or int32 lanes. LLVM splits it into the registers that the CPU
 has, so the same kernel becomes AVX2, AVX-512 or NEON code. `+`, `-` and `*` work on two vectors or
-on a vector and a number, and so do `<<` and `>>` for integers.
+on a vector and a number, and so do `^`, `<<` and `>>` for integers.
 
 Arrays are one-dimensional and contiguous, and need no alignment. As with numba's own indexing,
 accesses are checked only under `NUMBA_BOUNDSCHECK=1`, which is how the fuzzer runs.
@@ -108,6 +108,7 @@ _define(operator.sub, "sub", "fsub")
 _define(operator.mul, "mul", "fmul")
 _define(operator.lshift, "shl", None)
 _define(operator.rshift, "ashr", None)
+_define(operator.xor, "xor", None)
 
 
 @_intrinsic
@@ -185,6 +186,48 @@ def store_rgb(typing: Any, array: Any, start: Any, red: Any, green: Any, blue: A
         builder.store(values, pointer, align=1)
 
     return types.none(array, types.intp, red, red, red), build
+
+
+@_intrinsic
+def low_bits(typing: Any, vector: Any) -> Any:
+    """The lowest bit of each integer lane, as a number whose bit 0 is the first lane's."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        bits = builder.trunc(arguments[0], ir.VectorType(ir.IntType(1), vector.lanes))
+        return builder.zext(builder.bitcast(bits, ir.IntType(vector.lanes)), _WORD)
+
+    return types.int64(vector), build
+
+
+@_intrinsic
+def spread_bits(typing: Any, number: Any, lanes: Any) -> Any:
+    """The reverse of `low_bits`: integer lanes of 0 and 1."""
+    if not isinstance(lanes, types.IntegerLiteral):
+        return None
+    vector = _Vector(types.int32, lanes.literal_value)
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        shifted = builder.lshr(
+            _splat(builder, vector, arguments[0]), vector.llvm(list(range(vector.lanes)))
+        )
+        return builder.and_(shifted, vector.llvm([1] * vector.lanes))
+
+    return vector(types.int32, lanes), build
+
+
+@_intrinsic
+def bit_length(typing: Any, vector: Any) -> Any:
+    """The bits that the largest integer lane needs, taken as unsigned."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        name, kind = (
+            f"llvm.vector.reduce.or.v{vector.lanes}i32",
+            ir.FunctionType(_INT, [vector.llvm]),
+        )
+        used = builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+        return builder.zext(builder.sub(_INT(32), builder.ctlz(used, ir.IntType(1)(0))), _WORD)
+
+    return types.int64(vector), build
 
 
 @_intrinsic

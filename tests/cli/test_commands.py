@@ -8,7 +8,17 @@ import sys
 
 import numpy as np
 import pytest
-from making import damage_record, encoded, forebay, picture, pillow, read_files, write_files
+import safetensors.numpy
+from making import (
+    damage_record,
+    encoded,
+    flow_tree,
+    forebay,
+    picture,
+    pillow,
+    read_files,
+    write_files,
+)
 
 
 @pytest.fixture
@@ -74,3 +84,20 @@ def test_bad_data_exits_1_and_a_wrong_call_2(pack, tmp_path):
 def test_names_stay_text_in_the_terminal(tmp_path):
     write_files(tmp_path, {"[red]\x1b[2J/1.jpg": encoded(picture(8, 8))})
     assert "[red]\\x1b[2J" in forebay("info", tmp_path).stdout
+
+
+def test_flow_is_estimated_packed_drawn_and_trained_on(tmp_path):
+    flow_tree(tmp_path / "flow", {f"{'ab'[n % 2]}/{n}": 12 for n in range(4)}, 120, 160)
+    table = forebay("pack", "flow", "pack", "--dry-run", cwd=tmp_path).stdout
+    assert not (tmp_path / "pack").exists()
+    forebay("pack", "flow", "pack", "--max-error", "1/16", cwd=tmp_path)
+    facts = json.loads(forebay("info", "pack", "--json", cwd=tmp_path).stdout)
+    assert (facts["max_error"], facts["total_frames"]) == (0.0625, 48)
+    estimate = 1000 * float(re.search(r"1/16 +([\d.]+) kB .* yes", table)[1])
+    assert estimate == pytest.approx(facts["bytes"], rel=0.2)
+    forebay("preview", "pack", cwd=tmp_path)
+    assert np.ptp(pillow(tmp_path / "preview.png"), axis=2).max() > 250
+    flags = ["--model", "cnn", "--clip-length", 3, "--epochs", 1, "--output", "run"]
+    forebay("train", "--data-train", "pack", "--data-eval", "pack", *flags, cwd=tmp_path)
+    weights = safetensors.numpy.load_file(tmp_path / "run/model/model.safetensors")
+    assert weights["0.weight"].shape[1] == 6

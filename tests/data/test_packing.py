@@ -11,8 +11,8 @@ import pytest
 from making import ROOT, encoded, image_folder, index_table, picture, read_files, write_files
 
 import forebay as fb
+from forebay.data.opening import open_pack
 from forebay.data.sources.image_folder import ImageFolder
-from forebay.data.store import open_pack
 from forebay.data.unpacking import unpack
 from forebay.data.verifying import verify
 from forebay.errors import DataError, ForebayWarning, StorageError, UsageError
@@ -174,7 +174,7 @@ def test_a_finished_pack_is_kept_and_a_changed_source_is_noticed(tmp_path, built
 def test_a_partial_pack_of_a_changed_source_is_redone_with_a_warning(tmp_path, monkeypatch):
     source = image_folder(tmp_path / "source", 30)
     with monkeypatch.context() as patch:
-        patch.setattr("forebay.data.packing._finish", lambda *_: 1 / 0)
+        patch.setattr("forebay.data.packing.finish", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             fb.pack(source, tmp_path / "pack")
     shutil.rmtree(source / "class1")

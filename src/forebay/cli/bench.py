@@ -8,7 +8,7 @@ import typer
 
 import forebay as fb
 from forebay._system.options import choice
-from forebay.cli.options import AsJson, BatchSize, Data, ImageSize, Memory, Workers
+from forebay.cli.options import AsJson, BatchSize, ClipLength, Data, ImageSize, Memory, Workers
 from forebay.cli.printing import say, say_json
 
 _SHUFFLES: dict[str, bool | str] = {"random": True, "blocks": "blocks", "none": False}
@@ -18,6 +18,7 @@ def bench(
     path: Data,
     batch_size: BatchSize = 64,
     image_size: ImageSize = 224,
+    clip_length: ClipLength = 10,
     seconds: Annotated[float, typer.Option(min=0.01, help="How long to measure.")] = 5.0,
     shuffle: Annotated[
         str, typer.Option(metavar="random|blocks|none", help="The order.")
@@ -27,28 +28,28 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure how many samples this machine can load a second."""
-    from forebay.transforms import _recipes
 
-    order, transform = (
-        _SHUFFLES[choice("--shuffle", shuffle, _SHUFFLES)],
-        _recipes.training(image_size),
-    )
+    from forebay.loader.presets import transform_for
+
+    order, data = _SHUFFLES[choice("--shuffle", shuffle, _SHUFFLES)], fb.open(path)
+    transform = transform_for(data, image_size, clip_length=clip_length)
     started = time.perf_counter()
     with fb.Loader(
-        path,
+        data,
         batch_size,
         shuffle=order,
         transform=transform,
         memory=memory,
         workers=workers,
         output="numpy",
+        with_index=True,
     ) as loader:
         batches = itertools.chain.from_iterable(itertools.repeat(loader))
         next(batches)
         first_batch, samples = time.perf_counter() - started, 0
         started = time.perf_counter()
-        for x, _ in batches:
-            samples += len(x)
+        for *_, indices in batches:
+            samples += len(indices)
             if (elapsed := time.perf_counter() - started) >= seconds:
                 break
         plan = repr(loader)

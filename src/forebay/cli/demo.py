@@ -59,6 +59,7 @@ def _run(folder: Path) -> None:
         image_size=32,
         min_area=0.6,
         flip=False,
+        clip_length=1,
         batch_size=64,
         epochs=5,
         max_steps=None,

@@ -29,10 +29,17 @@ def _rows(facts: dict[str, Any]) -> dict[str, object]:
         f"{rows['size']} in {count(facts['shards'], 'shard')}, "
         f"from {format_size(facts['source_bytes'])}"
     )
-    for side in ("height", "width"):
-        rows[side] = _spread(facts[side]["min"], facts[side]["max"]) + " pixels"
-    whole = facts["samples"] - facts["crop_indexed"]
-    rows["decoding"] = f"{facts['crop_indexed']:,} by their crop, {whole:,} whole"
+    rows["fields"] = ", ".join(f"{name}: {kind}" for name, kind in facts["fields"].items())
+    for part in ("frames", "height", "width"):
+        if part in facts:
+            rows[part] = _spread(facts[part]["min"], facts[part]["max"])
+    if "max_error" in facts:
+        rows["frames"] = f"{rows['frames']} a video, {facts['total_frames']:,} in all"
+    if facts.get("max_error"):
+        rows["max error"] = f"{facts['max_error']:g}"
+    if "crop_indexed" in facts:
+        whole = facts["samples"] - facts["crop_indexed"]
+        rows["decoding"] = f"{facts['crop_indexed']:,} by their crop, {whole:,} whole"
     if facts["skipped"]:
         rows["skipped"] = f"{count(facts['skipped'], 'bad file')}, listed in skipped.jsonl"
     rows["format"] = f"version {facts['format_version']}"
@@ -41,7 +48,7 @@ def _rows(facts: dict[str, Any]) -> dict[str, object]:
 
 def info(path: Data, as_json: AsJson = False) -> None:
     """Show what a pack holds."""
-    from forebay.data.store import open_store
+    from forebay.data.opening import open_store
     from forebay.data.summary import summarise
 
     facts = summarise(open_store(path))

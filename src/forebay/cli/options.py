@@ -10,6 +10,7 @@ Data = Annotated[Path, typer.Argument(metavar="PACK", help="A pack, or a folder 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Samples in a batch.")]
 ImageSize = Annotated[int, typer.Option(min=1, help="The side of the square crop, in pixels.")]
+ClipLength = Annotated[int, typer.Option(min=1, help="For videos, the frames in a clip.")]
 Seed = Annotated[int, typer.Option(min=0, help="Decides the order and the augmentation.")]
 Memory = Annotated[
     str | None,

@@ -1,9 +1,12 @@
 """`forebay pack`."""
 
+import math
 import re
 import time
+from datetime import timedelta
+from fractions import Fraction
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -22,9 +25,55 @@ def _parse_resize(text: str | None) -> int | tuple[int, int] | None:
     return (int(match[1]), int(match[2])) if match[2] else int(match[1])
 
 
+def _parse_bound(text: str | None) -> float | None:
+    try:
+        return None if text is None else float(Fraction(text))
+    except (ValueError, ZeroDivisionError):
+        raise typer.BadParameter(
+            f"{text!r} is neither 0.0625 nor 1/16.", param_hint="--max-error"
+        ) from None
+
+
+def _estimate(source: object, options: dict[str, Any], workers: int | None) -> None:
+    from forebay._system.limits import available_memory, cpu_share
+    from forebay.data.estimating import estimate
+    from forebay.data.sources.choosing import choose_source
+    from forebay.data.sources.options import check_options
+
+    samples, nbytes, estimates = estimate(choose_source(source, check_options(**options)))
+    memory, threads = available_memory(), min(workers or cpu_share(), cpu_share(), samples)
+    say(
+        f"{count(samples, 'sample')}, {format_size(nbytes)}. "
+        f"This machine has {format_size(memory)} of memory free."
+    )
+    say(f"{'max error':<11}{'size':>9}{'smaller by':>12}{'time':>10}  fits in memory")
+    for row in estimates:
+        bound = Fraction(row.max_error)
+        name = (
+            "lossless"
+            if not bound
+            else str(bound)
+            if bound.denominator <= 1024
+            else f"{row.max_error:g}"
+        )
+        duration = (
+            "" if row.seconds is None else str(timedelta(seconds=math.ceil(row.seconds / threads)))
+        )
+        fits = "yes" if row.nbytes <= memory else "no"
+        say(
+            f"{name:<11}{format_size(row.nbytes):>9}"
+            f"{nbytes / row.nbytes:>11.1f}×{duration:>10}  {fits}"
+        )
+    say("These are estimates from a sample of the source. Nothing was written.")
+
+
 def pack(
     sources: Annotated[
-        list[str], typer.Argument(metavar="SOURCE", help="A folder of images, or WebDataset tars.")
+        list[str],
+        typer.Argument(
+            metavar="SOURCE",
+            help="A folder of images, flow, frames or videos; WebDataset tars; or .npy files.",
+        ),
     ],
     dest: Annotated[Path, typer.Argument(metavar="DEST", help="A new or empty folder.")],
     resize: Annotated[
@@ -33,6 +82,21 @@ def pack(
             metavar="SIDE|HxW", help="Shrink to this short side or size, and store as JPEG."
         ),
     ] = None,
+    max_error: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NUMBER", help="The most by which a value of flow may change, such as 1/16."
+        ),
+    ] = None,
+    labels: Annotated[
+        Path | None, typer.Option(metavar="CSV", help="A key and a class on each row.")
+    ] = None,
+    frames: Annotated[
+        bool, typer.Option("--frames", help="Take each folder of images as one video.")
+    ] = False,
+    allow_gaps: Annotated[
+        bool, typer.Option("--allow-gaps", help="Accept frames that are not numbered evenly.")
+    ] = False,
     classes: Annotated[
         str | None,
         typer.Option(metavar="A,B,...", help="The class names, in the order of their numbers."),
@@ -49,18 +113,28 @@ def pack(
         typer.Option(min=0, help="How many files may be skipped. [default: 1%, at least 20]"),
     ] = None,
     workers: Workers = None,
+    dry_run: Annotated[
+        bool,
+        typer.Option("--dry-run", help="Write nothing; estimate the size and time from a sample."),
+    ] = False,
 ) -> None:
     """Pack data for fast loading. Run it again to go on after a stop."""
+    source = sources[0] if len(sources) == 1 else sources
+    options: dict[str, Any] = {
+        "resize": _parse_resize(resize),
+        "max_error": _parse_bound(max_error),
+        "labels": labels,
+        "classes": None if classes is None else [name.strip() for name in classes.split(",")],
+        "frames": frames,
+        "allow_gaps": allow_gaps,
+        "exif_rotate": exif_rotate,
+    }
+    if dry_run:
+        _estimate(source, options, workers)
+        return
     started = time.perf_counter()
     data = fb.pack(
-        sources[0] if len(sources) == 1 else sources,
-        dest,
-        resize=_parse_resize(resize),
-        classes=None if classes is None else [name.strip() for name in classes.split(",")],
-        exif_rotate=exif_rotate,
-        on_error=on_error,
-        max_errors=max_errors,
-        workers=workers,
+        source, dest, on_error=on_error, max_errors=max_errors, workers=workers, **options
     )
     say(
         f"{dest} holds {count(len(data), 'sample')} "

@@ -22,12 +22,18 @@ def preview(
     seed: Seed = 0,
 ) -> None:
     """Draw augmented samples with their labels, as training sees them."""
-    from forebay.media.contact_sheet import contact_sheet
-    from forebay.transforms import _recipes
+    from forebay.loader.presets import transform_for
+    from forebay.media.contact_sheet import as_picture, contact_sheet
 
     if output.suffix.lower() != ".png":
         raise typer.BadParameter(f"{output} must end in .png.", param_hint="--output")
-    data, transform = fb.open(path), _recipes.training(image_size)
+    data = fb.open(path)
+    field = data._store.fields[0]
+    if not (field.is_video or field.type == "image"):
+        raise typer.BadParameter(f"{path} holds neither images nor videos.", param_hint="PACK")
+    transform = transform_for(
+        data, image_size, clip_length=1, flip=False if field.is_video else None
+    )
     with fb.Loader(
         data,
         count,
@@ -41,5 +47,7 @@ def preview(
     ) as loader:
         x, y = next(iter(loader))
     captions = [plain(data.classes[label]) if label >= 0 else "(no label)" for label in y]
-    write_bytes(output, contact_sheet(list(x.transpose(0, 2, 3, 1)), captions))
+    write_bytes(
+        output, contact_sheet([as_picture(planes, field.type == "flow") for planes in x], captions)
+    )
     say(f"Drew {len(y)} of the samples in {output}.")

@@ -10,6 +10,8 @@ _KEYWORDS = {
     'on_error="skip"': "--on-error skip",
     'shuffle="blocks"': "--shuffle blocks",
     "shuffle=True": "--shuffle random",
+    "allow_gaps=True": "--allow-gaps",
+    "frames=True": "--frames",
     "raise max_errors": "raise --max-errors",
     "max_errors goes": "--max-errors goes",
 }

@@ -5,12 +5,14 @@ from typing import Annotated
 
 import typer
 
-from forebay.cli.options import BatchSize, ImageSize, Memory, Seed, Workers
+from forebay.cli.options import BatchSize, ClipLength, ImageSize, Memory, Seed, Workers
 from forebay.cli.printing import say
 
 
 def train(
-    data_train: Annotated[str, typer.Option(metavar="PATH", help="A pack or a folder of images.")],
+    data_train: Annotated[
+        str, typer.Option(metavar="PATH", help="A pack of images or videos, or a folder of images.")
+    ],
     output: Annotated[Path, typer.Option(metavar="DIR", help="The run folder.")],
     data_eval: Annotated[str | None, typer.Option(metavar="PATH", help="Held-out data.")] = None,
     model: Annotated[
@@ -23,7 +25,11 @@ def train(
     min_area: Annotated[
         float, typer.Option(min=0, max=1, help="The least share of an image that a crop keeps.")
     ] = 0.08,
-    flip: Annotated[bool, typer.Option(help="Mirror half of the training images.")] = True,
+    flip: Annotated[
+        bool | None,
+        typer.Option(help="Mirror half of the training samples. [default: not for flow]"),
+    ] = None,
+    clip_length: ClipLength = 10,
     batch_size: BatchSize = 128,
     epochs: Annotated[int, typer.Option(min=1)] = 10,
     max_steps: Annotated[
@@ -45,6 +51,7 @@ def train(
         image_size,
         min_area,
         flip,
+        clip_length,
         batch_size,
         epochs,
         max_steps,

@@ -16,6 +16,6 @@ def unpack(
 ) -> None:
     """Write a pack's files out again, byte for byte."""
     from forebay.data import unpacking
-    from forebay.data.store import open_pack
+    from forebay.data.opening import open_pack
 
     say(f"Wrote {count(unpacking.unpack(open_pack(path), folder), 'file')} to {folder}.")

@@ -27,7 +27,9 @@ def _build(source: Source, first_record: int, samples: list[int]) -> list[Record
             source.build(sample, record := Record(number))
             built.append(record)
         except BadMediaError as problem:
-            built.append(bad_sample(source.place(sample), problem, "Replace the file"))
+            built.append(
+                bad_sample(problem.place(source.place(sample)), problem, "Mend the source")
+            )
     return built
 
 
@@ -37,7 +39,7 @@ def _tasks(source: Source, shards: list[Shard]) -> Iterator[tuple[int, list[int]
         first, samples, nbytes = shard.first_record, [], 0
         for sample in map(int, shard.samples):
             samples.append(sample)
-            nbytes += int(source.listing.sizes[sample])
+            nbytes += int(source.listing.sizes[sample]) * source.listing.growth
             if nbytes >= _TASK_BYTES or len(samples) == _TASK_SAMPLES:
                 yield first, samples, nbytes
                 first, samples, nbytes = first + len(samples), [], 0

@@ -9,18 +9,20 @@ from typing import Any, SupportsIndex
 from forebay._system.arrays import Array
 from forebay._system.sizes import format_size
 from forebay._system.terminal import count
-from forebay.data.store import Store, open_pack, open_store
+from forebay.data.opening import open_pack, open_store
+from forebay.data.samples import decode_sample
+from forebay.data.store import Store
 from forebay.errors import DataError, UsageError
-from forebay.media import images
+from forebay.media.images import BadMediaError
 
 
 class Dataset:
     """The samples of a pack or a folder, from `fb.open` or `fb.pack`.
 
-        x, y = data[7]    # H×W×3 uint8 pixels, and the class number or -1
+        x, y = data[7]    # H×W×3 uint8 pixels or frames×H×W×C, and the class number or -1
 
-    Order and labels are those of torchvision's `ImageFolder`. A `Dataset` pickles, and can be used
-    from many threads and processes.
+    The order and labels of images are those of torchvision's `ImageFolder`. A `Dataset` pickles,
+    and can be used from many threads and processes.
     """
 
     def __init__(self, store: Store) -> None:
@@ -52,17 +54,14 @@ class Dataset:
         """The sample's path in its source."""
         if self._store.index:
             self._store.index.check_keys()
-        return self._store.keys[self._row(index)]
+        return self._store.key(self._row(index))
 
     def __getitem__(self, index: SupportsIndex) -> Any:
         store, row = self._store, self._row(index)
-        image = store.fields[0]
-        start, size = (int(store.columns[image.column(part)][row]) for part in ("start", "size"))
         try:
-            pixels = images.decode(store.read(row)[start : start + size], image.exif_rotate)
-        except images.BadMediaError as problem:
+            return decode_sample(store, row, store.read(row))
+        except BadMediaError as problem:
             raise store.bad(row, problem) from None
-        return pixels, int(store.labels[row])
 
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))

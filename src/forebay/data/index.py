@@ -14,8 +14,9 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.atomic import write_aside
+from forebay.data.fields import FRAME_COLUMNS, Field, has_rows
 from forebay.data.manifest import INDEX_NAME, Column, Manifest, damaged, digest, open_member
-from forebay.data.record import IMAGE_COLUMNS, MOST_RECORD_BYTES
+from forebay.data.record import MOST_RECORD_BYTES
 from forebay.data.strings import Strings
 from forebay.media.images import MOST_PIXELS
 
@@ -31,36 +32,57 @@ def narrow(values: Array) -> Array:
 
 
 def write_index(
-    folder: Path, scratch: Path, columns: dict[str, Array], keys: Strings
+    folder: Path,
+    scratch: Path,
+    columns: dict[str, Array],
+    lists: dict[str, Array],
+    counts: Array | None,
+    keys: Strings | None,
 ) -> tuple[dict[str, Column], int, str]:
-    """Write the index. Returns the places of its columns, its size and its checksum."""
+    """Write the index. Returns the places of its columns, its size and its checksum.
+
+    `lists` are columns with `counts` values for each sample.
+    """
     import pyarrow as pa
 
-    buffers = [None, pa.py_buffer(keys.offsets), pa.py_buffer(keys.data)]
-    key_column = pa.Array.from_buffers(pa.large_binary(), len(keys), buffers)
-    with contextlib.suppress(pa.ArrowInvalid):  # Not every file name is UTF-8.
-        key_column = key_column.cast(pa.large_string())
-    batch = pa.record_batch([*map(pa.array, columns.values()), key_column], [*columns, "key"])
-    path = folder / INDEX_NAME
+    table = {name: pa.array(values) for name, values in columns.items()}
+    if counts is not None:
+        offsets = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
+        table |= {
+            name: pa.LargeListArray.from_arrays(offsets, values) for name, values in lists.items()
+        }
+    if keys:
+        buffers = [None, pa.py_buffer(keys.offsets), pa.py_buffer(keys.data)]
+        table["key"] = pa.Array.from_buffers(pa.large_binary(), len(keys), buffers)
+        with contextlib.suppress(pa.ArrowInvalid):  # Not every file name is UTF-8.
+            table["key"] = table["key"].cast(pa.large_string())
+    batch, path = pa.record_batch(table), folder / INDEX_NAME
     with write_aside(path, scratch) as file, pa.ipc.new_file(file, batch.schema) as writer:
         writer.write_batch(batch)
 
     with pa.memory_map(str(path)) as mapped:
         whole = mapped.read_buffer()
         stored = pa.ipc.open_file(whole).get_batch(0)
-        places = [buffer for column in stored.columns for buffer in column.buffers()[1:]]
-        arrays = {**columns, KEY_OFFSETS: keys.offsets, KEY_BYTES: keys.data}
+        places = {
+            name: (values, stored[name].buffers()[-1]) for name, values in (columns | lists).items()
+        }
+        if keys:
+            _, offsets, data = stored["key"].buffers()
+            places |= {KEY_OFFSETS: (keys.offsets, offsets), KEY_BYTES: (keys.data, data)}
         described = {
             name: Column(
                 values.dtype.name, place.address - whole.address, len(values), digest(values)
             )
-            for (name, values), place in zip(arrays.items(), places, strict=True)
+            for name, (values, place) in places.items()
         }
         return described, whole.size, digest(whole)
 
 
 class Index:
-    """A pack's index, mapped and checked. Keys are checked only when asked for: few need them."""
+    """A pack's index, mapped and checked.
+
+    What a loader does not need is checked only when asked for: keys, and the labels of rows.
+    """
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self._path, self._manifest = folder / INDEX_NAME, manifest
@@ -68,17 +90,40 @@ class Index:
         if file.size != manifest.index_bytes or not file.size:
             raise damaged(self._path, f"it has {file.size:,} bytes, not {manifest.index_bytes:,}")
         self._mapped = mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ)
-        self._keys_checked = False
-        names = ["shard", "offset", "length", "checksum", "stored"]
-        for field in manifest.fields:
-            names += map(field.column, IMAGE_COLUMNS) if field.type == "image" else [field.name]
+        self._keys_checked = self._columns_checked = False
+        self._has_records = not has_rows(manifest.fields)
+        names = ["shard", "offset", "length", "checksum", "stored"] if self._has_records else []
+        names += [name for field in manifest.fields for name in field.columns]
         self.columns = {name: self._column(name, manifest.samples) for name in names}
-        self.keys = Strings(
-            self._column(KEY_OFFSETS, manifest.samples + 1), self._column(KEY_BYTES)
-        )
+        self.keys: Strings | None = None
+        if self._has_records:
+            self.keys = Strings(
+                self._column(KEY_OFFSETS, manifest.samples + 1), self._column(KEY_BYTES)
+            )
+            self.check_columns()
+
+    def check_columns(self) -> None:
+        if self._columns_checked:
+            return
         for name, values in self.columns.items():
             self._check_sum(name, values)
         self._check_bounds()
+        if (field := self._manifest.fields[0]).is_video:
+            self._map_frames(field)
+        self._columns_checked = True
+
+    def _map_frames(self, field: Field) -> None:
+        counts = self.columns[field.column("frames")].astype(np.int64)
+        for name in map(field.column, FRAME_COLUMNS):
+            self.columns[name] = self._column(name, int(counts.sum()))
+            self._check_sum(name, self.columns[name])
+        start, stop = (self.columns[field.column(name)] for name in FRAME_COLUMNS[:2])
+        if (
+            (start > stop).any()
+            or (stop > np.repeat(self.columns["length"], counts)).any()
+            or start.min() < 0
+        ):
+            raise damaged(self._path, "a frame lies outside its record")
 
     def _column(self, name: str, count: int | None = None) -> Array:
         column = self._manifest.columns.get(name)
@@ -93,7 +138,7 @@ class Index:
             raise damaged(self._path, f"the column {name} does not match its checksum")
 
     def check_keys(self) -> None:
-        if not self._keys_checked:
+        if self.keys and not self._keys_checked:
             self._check_sum(KEY_OFFSETS, self.keys.offsets)
             self._check_sum(KEY_BYTES, self.keys.data)
             self._keys_checked = True
@@ -120,17 +165,21 @@ class Index:
         self, rows: Callable[[str], Array], shard_bytes: Array
     ) -> Iterator[tuple[str, int, int | Array]]:
         """Each column's range. A later one may rely on the earlier ones having held."""
-        yield "stored", 0, self._manifest.samples - 1
-        yield "shard", 0, len(shard_bytes) - 1
-        yield "length", 0, MOST_RECORD_BYTES
-        length = rows("length")
-        yield "offset", 0, shard_bytes[rows("shard")] - length
+        if self._has_records:
+            yield "stored", 0, self._manifest.samples - 1
+            yield "shard", 0, len(shard_bytes) - 1
+            yield "length", 0, MOST_RECORD_BYTES
+            yield "offset", 0, shard_bytes[rows("shard")] - rows("length")
         for field in self._manifest.fields:
             if field.type == "label":
                 yield field.name, -1, len(self._manifest.classes) - 1
-                continue
             for start, size in (("start", "size"), ("crop_start", "crop_size")):
-                yield field.column(start), 0, length
-                yield field.column(size), 0, length - rows(field.column(start))
-            yield field.column("height"), 1, MOST_PIXELS
-            yield field.column("width"), 1, MOST_PIXELS // rows(field.column("height"))
+                if field.column(start) in self.columns:
+                    yield field.column(start), 0, rows("length")
+                    yield field.column(size), 0, rows("length") - rows(field.column(start))
+            if field.is_video:
+                yield field.column("frames"), 1, rows("length")
+            if field.is_video or field.type == "image":
+                most = MOST_PIXELS // (field.shape[0] if field.type in ("flow", "frames") else 1)
+                yield field.column("height"), 1, most
+                yield field.column("width"), 1, most // rows(field.column("height"))

@@ -16,6 +16,7 @@ import xxhash
 
 from forebay._system.reading import File
 from forebay._system.sizes import MIB, format_size
+from forebay.data.fields import Field, check_fields
 from forebay.errors import DataError
 
 NAME = "manifest.json"
@@ -25,8 +26,6 @@ FORMAT = "forebay-pack"
 VERSION = 1
 MOST_BYTES = 64 * MIB
 
-_FIELD_TYPES = ("image", "label")
-
 
 def shard_name(number: int) -> str:
     return f"shard-{number:05d}.tar"
@@ -34,18 +33,6 @@ def shard_name(number: int) -> str:
 
 def digest(data: Any) -> str:
     return xxhash.xxh3_64_hexdigest(data)
-
-
-@dataclass(frozen=True)
-class Field:
-    """One part of every sample."""
-
-    name: str
-    type: str
-    exif_rotate: bool = False
-
-    def column(self, part: str) -> str:
-        return f"{self.name}.{part}"
 
 
 @dataclass(frozen=True)
@@ -72,6 +59,7 @@ class Manifest:
     fields: list[Field]
     classes: list[str]
     shard_bytes: list[int]
+    shard_rows: int
     block_records: int
     window_blocks: int
     columns: dict[str, Column]
@@ -135,8 +123,8 @@ def _check(path: Path, content: Any) -> Manifest:
         raise damaged(path, str(error)) from None
     if min(manifest.samples, manifest.block_records, manifest.window_blocks) < 1:
         raise damaged(path, "samples, block_records and window_blocks must be positive")
-    if tuple(field.type for field in manifest.fields) != _FIELD_TYPES:
-        raise damaged(path, "its fields are not an image and a label")
+    if not check_fields(manifest.fields):
+        raise damaged(path, "its fields are of no kind that this forebay knows")
     return manifest
 
 

@@ -1,61 +1,72 @@
 """A record: the adjacent tar members that hold one sample, and its row of the index."""
 
 import tarfile
+from collections.abc import Sequence
 
 import xxhash
 
 from forebay._system.sizes import GIB, format_size
-from forebay.data.manifest import Field
+from forebay.data.fields import Field
 from forebay.media.images import BadMediaError, StoredImage
 
-MOST_RECORD_BYTES = 2 * GIB
+MOST_FILE_BYTES = 2 * GIB
+MOST_RECORD_BYTES = 16 * GIB
 CROP_SUFFIX = "fbcrop"
 END_OF_SHARD = bytes(2 * tarfile.BLOCKSIZE)
-IMAGE_COLUMNS = ("start", "size", "height", "width", "crop_start", "crop_size")
 
 checksum = xxhash.xxh64_intdigest
 
 
-def check_size(nbytes: int) -> None:
-    if nbytes > MOST_RECORD_BYTES:
-        raise BadMediaError(f"is too large: {format_size(nbytes)}, and a record's limit is 2 GiB")
+def check_size(nbytes: int, most: int = MOST_RECORD_BYTES) -> None:
+    if nbytes > most:
+        raise BadMediaError(
+            f"is too large: {format_size(nbytes)}, and the limit is {most // GIB} GiB"
+        )
+
+
+def tar_header(number: int, suffix: str, size: int) -> bytes:
+    """Members are named by number, as dots in names confuse WebDataset."""
+    member = tarfile.TarInfo(f"{number:09d}.{suffix}")
+    member.size = size
+    return member.tobuf(tarfile.GNU_FORMAT, "utf-8")
 
 
 class Record:
-    """A record under construction. Members are named by number, as dots confuse WebDataset."""
+    """A record under construction."""
 
     def __init__(self, number: int) -> None:
         self._number = number
         self.pieces: list[bytes] = []
         self.length = 0
         self.columns: dict[str, int] = {}
+        self.lists: dict[str, Sequence[int]] = {}
+        """The columns that have a row for each frame."""
 
-    def add(self, suffix: str, data: bytes) -> int:
+    def add(self, suffix: str, *data: bytes) -> int:
         """Append a member. Returns where its data starts in the record."""
-        member = tarfile.TarInfo(f"{self._number:09d}.{suffix}")
-        member.size = len(data)
-        header = member.tobuf(tarfile.GNU_FORMAT, "utf-8")
-        start, padding = self.length + len(header), -len(data) % tarfile.BLOCKSIZE
-        self.pieces += header, data, bytes(padding)
-        self.length = start + len(data) + padding
+        size = sum(map(len, data))
+        header = tar_header(self._number, suffix, size)
+        start, padding = self.length + len(header), -size % tarfile.BLOCKSIZE
+        self.pieces += header, *data, bytes(padding)
+        self.length = start + size + padding
         check_size(self.length)
         return start
 
     def add_image(self, field: Field, suffix: str, image: StoredImage) -> None:
         start = self.add("jpg" if image.reencoded else suffix.lower(), image.data)
         crop_start = self.add(CROP_SUFFIX, image.crop_index) if image.crop_index else 0
-        values = (
-            start,
-            len(image.data),
-            image.height,
-            image.width,
-            crop_start,
-            len(image.crop_index),
-        )
-        self.columns.update(zip(map(field.column, IMAGE_COLUMNS), values, strict=True))
+        size = image.height, image.width
+        values = start, len(image.data), *size, crop_start, len(image.crop_index)
+        self.columns.update(zip(field.columns, values, strict=True))
 
-    def checksum(self) -> int:
+    def add_label(self, label: int) -> None:
+        """For WebDataset. forebay reads labels from the index."""
+        if label >= 0:
+            self.add("cls", b"%d" % label)
+
+    @staticmethod
+    def checksum_of(*pieces: bytes) -> int:
         state = xxhash.xxh64()
-        for piece in self.pieces:
+        for piece in pieces:
             state.update(piece)
         return state.intdigest()

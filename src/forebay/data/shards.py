@@ -8,13 +8,14 @@ that it would write again unchanged.
 import array
 import dataclasses
 import json
+import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import xxhash
 
 from forebay._system.arrays import Array
@@ -45,6 +46,8 @@ class Shard:
 @dataclass(frozen=True, eq=False)
 class Part:
     columns: dict[str, Array]
+    lists: dict[str, Array]
+    """The columns that have a row for each frame."""
     nbytes: int
     skipped: list[tuple[str, str]]
     """The key of each sample that was left out, and why."""
@@ -52,6 +55,12 @@ class Part:
 
 def _hashes(names: Iterator[bytes]) -> Array:
     return np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64)
+
+
+def shard_size(total: int) -> int:
+    """A power of two, so that a small change to a source moves no shard."""
+    wanted = max(min(max(total // _FEWEST, _SMALLEST), _LARGEST), total // _MOST)
+    return 1 << (wanted.bit_length() - 1)
 
 
 def plan_shards(source: Source, options: Options) -> list[Shard]:
@@ -63,13 +72,11 @@ def plan_shards(source: Source, options: Options) -> list[Shard]:
     listing = source.listing
     hashes = _hashes(map(listing.keys.raw, range(len(listing.keys))))
     order = np.argsort(hashes, kind="stable")
-    ends = np.cumsum(listing.sizes[order] + _RECORD_OVERHEAD)
-    total = int(ends[-1])
-    wanted = max(min(max(total // _FEWEST, _SMALLEST), _LARGEST), total // _MOST)
-    firsts = np.flatnonzero(np.diff((ends - 1) >> (wanted.bit_length() - 1), prepend=-1))
+    ends = np.cumsum(listing.sizes[order] * listing.growth + _RECORD_OVERHEAD)
+    firsts = np.flatnonzero(np.diff((ends - 1) // shard_size(int(ends[-1])), prepend=-1))
 
     fields = [dataclasses.asdict(field) for field in source.fields]
-    recipe = json.dumps([VERSION, source.kind, fields, options.resize])
+    recipe = json.dumps([VERSION, source.kind, fields, options.resize, options.allow_gaps])
     shards = []
     for number, samples in enumerate(np.split(order, firsts[1:])):
         state = xxhash.xxh3_128(f"{recipe} {firsts[number]}".encode())
@@ -83,10 +90,9 @@ def write_shard(
     shard: Shard, records: Iterable[Record | tuple[str, str]], folder: Path, work: Path
 ) -> None:
     """Write and commit a shard, from a record or a (key, reason) for each of its samples."""
-    with writing(work):  # A stale part must not outlive the shard that it describes.
-        (work / shard.part_name).unlink(missing_ok=True)
-        sync_folder(work)
+    uncommit(shard, work)
     columns: dict[str, array.array[int]] = defaultdict(lambda: array.array("Q"))
+    lists: dict[str, array.array[int]] = defaultdict(lambda: array.array("Q"))
     skipped, offset = [], 0
     with write_aside(folder / shard_name(shard.number), work) as file:
         for place, record in enumerate(records):
@@ -94,29 +100,47 @@ def write_shard(
                 skipped.append(record)
                 continue
             row = {"place": place, "offset": offset, "length": record.length, **record.columns}
-            for name, value in (*row.items(), ("checksum", record.checksum())):
+            for name, value in (*row.items(), ("checksum", record.checksum_of(*record.pieces))):
                 columns[name].append(value)
+            for name, values in record.lists.items():
+                lists[name].extend(values)
             file.writelines(record.pieces)
             offset += record.length
         file.write(END_OF_SHARD)
-    facts = [shard.fingerprint, offset + len(END_OF_SHARD), skipped]
-    table = pa.table(
-        {name: np.frombuffer(values, np.uint64) for name, values in columns.items()},
-        metadata={"facts": json.dumps(facts)},
-    )
-    with write_aside(work / shard.part_name) as file, pa.ipc.new_file(file, table.schema) as writer:
-        writer.write_table(table)
+    tables = [
+        {name: np.frombuffer(v, np.uint64) for name, v in t.items()} for t in (columns, lists)
+    ]
+    commit_part(shard, Part(tables[0], tables[1], offset + len(END_OF_SHARD), skipped), work)
+
+
+def uncommit(shard: Shard, work: Path) -> None:
+    """A stale part must not outlive the shard that it describes."""
+    with writing(work):
+        (work / shard.part_name).unlink(missing_ok=True)
+        sync_folder(work)
+
+
+def commit_part(shard: Shard, part: Part, work: Path) -> None:
+    facts = json.dumps([shard.fingerprint, part.nbytes, part.skipped, list(part.lists)])
+    arrays: dict[str, Any] = {
+        "facts": np.frombuffer(facts.encode(), np.uint8),
+        **part.columns,
+        **part.lists,
+    }
+    with write_aside(work / shard.part_name) as file:
+        np.savez(file, **arrays)
 
 
 def read_part(shard: Shard, folder: Path, work: Path) -> Part | None:
     """The shard's part, if the shard is committed and is still what the source would give."""
     try:
-        table = pa.ipc.open_file(pa.py_buffer((work / shard.part_name).read_bytes())).read_all()
-        fingerprint, nbytes, skipped = json.loads(table.schema.metadata[b"facts"])
+        with np.load(work / shard.part_name) as stored:
+            columns = dict(stored)
+        fingerprint, nbytes, skipped, list_names = json.loads(columns.pop("facts").tobytes())
         on_disk = (folder / shard_name(shard.number)).stat().st_size
-    except (OSError, ValueError):
+    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile):
         return None
     if (fingerprint, nbytes) != (shard.fingerprint, on_disk):
         return None
-    columns = {name: table[name].to_numpy() for name in table.column_names}
-    return Part(columns, nbytes, [(key, reason) for key, reason in skipped])
+    lists = {name: columns.pop(name) for name in list_names}
+    return Part(columns, lists, nbytes, [(key, reason) for key, reason in skipped])

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from forebay.data.fields import Field
 from forebay.data.manifest import VERSION
 from forebay.data.store import Store
 
@@ -15,13 +16,13 @@ def summarise(store: Store) -> dict[str, Any]:
         "packed": store.manifest is not None,
         "samples": len(store),
         "bytes": store.nbytes,
-        "fields": {field.name: field.type for field in store.fields},
+        "fields": {field.name: _describe(field) for field in store.fields},
         "classes": store.classes,
         "class_counts": counts[1:].tolist(),
         "unlabelled": int(counts[0]),
     }
     if manifest := store.manifest:
-        image = store.fields[0]
+        field = store.fields[0]
         summary |= {
             "format_version": VERSION,
             "shards": len(manifest.shard_bytes),
@@ -30,9 +31,25 @@ def summarise(store: Store) -> dict[str, Any]:
             "skipped": manifest.skipped,
             "block_records": manifest.block_records,
             "window_blocks": manifest.window_blocks,
-            "crop_indexed": int(np.count_nonzero(store.columns[image.column("crop_size")])),
         }
-        for side in ("height", "width"):
-            least, median, most = np.percentile(store.columns[image.column(side)], [0, 50, 100])
-            summary[side] = {"min": int(least), "median": int(median), "max": int(most)}
+        if field.type == "image":
+            summary["crop_indexed"] = int(
+                np.count_nonzero(store.columns[field.column("crop_size")])
+            )
+        if field.is_video:
+            summary |= {"max_error": field.max_error, "total_frames": int(store.first_frames[-1])}
+        for part in ("frames", "height", "width"):
+            if (values := store.columns.get(field.column(part))) is not None:
+                least, median, most = np.percentile(values, [0, 50, 100])
+                summary[part] = {"min": int(least), "median": int(median), "max": int(most)}
     return summary
+
+
+def _describe(field: Field) -> str:
+    if field.type == "row":
+        return " ".join(filter(None, ["×".join(map(str, field.shape)), field.dtype]))
+    return (
+        f"frames of {field.shape[0]} {field.dtype} channels"
+        if field.type == "frames"
+        else field.type
+    )

@@ -1,23 +1,20 @@
 """Write a pack's files out again, under their own names."""
 
-import io
 import os
 import shutil
 import sys
-import tarfile
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 
-from forebay._system.arrays import Bytes
+import numpy as np
+
 from forebay._system.atomic import sync_folder, writing
+from forebay._system.sizes import MIB
 from forebay._system.terminal import Progress, some
 from forebay.data.destination import contents
-from forebay.data.record import CROP_SUFFIX
-from forebay.data.sources.listing import suffix_of
-from forebay.data.sources.webdataset import WebDataset, split_name
-from forebay.data.store import Store
-from forebay.data.verifying import scan
+from forebay.data.exporting import files_of
+from forebay.data.store import Store, mismatch
+from forebay.data.verifying import scan, scan_rows
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
 
@@ -31,7 +28,7 @@ def unpack(store: Store, folder: Path) -> int:
         # Only plain files and folders are made in here, so no name can pass through a link.
         aside = Path(tempfile.mkdtemp(prefix=".forebay-unpacking-", dir=folder))
         try:
-            written = _write_all(store, aside)
+            written = (_write_rows if store.rows else _write_all)(store, aside)
             if sys.platform != "win32":
                 os.sync()  # One flush in place of one for each of a million files.
             for entry in aside.iterdir():
@@ -49,11 +46,11 @@ def _write_all(store: Store, folder: Path) -> int:
             try:
                 if isinstance(record, BadMediaError):
                     raise record
-                for name, data in _files(store, index, record):
+                for name, data in files_of(store, index, record):
                     _write(folder, name, data)
                     written += 1
             except BadMediaError as problem:
-                raise DataError(f"{store.place(index)} {problem}.\nNothing was unpacked.") from None
+                raise _failure(store, index, problem) from None
             progress.advance()
     return written
 
@@ -70,21 +67,30 @@ def _write(folder: Path, name: str, data: bytes) -> None:
         raise BadMediaError("has a name that another sample's file has taken") from None
 
 
-def _files(store: Store, index: int, record: Bytes) -> Iterator[tuple[str, bytes]]:
-    assert store.manifest is not None
-    image, key = store.fields[0], store.keys[index]
-    start, size = (int(store.columns[image.column(part)][index]) for part in ("start", "size"))
-    data = record[start : start + size].tobytes()
-    now_jpeg = store.manifest.source.resize and data.startswith(b"\xff\xd8")
-    yield key + ".jpg" if now_jpeg and suffix_of(key) not in ("jpg", "jpeg") else key, data
-    if store.manifest.source.kind != WebDataset.kind:
-        return
-    try:
-        with tarfile.open(fileobj=io.BytesIO(record.data), mode="r:", encoding="utf-8") as tar:
-            members = tar.getmembers()[1:]
-    except (tarfile.TarError, ValueError):
-        raise BadMediaError("is damaged: its tar headers cannot be read") from None
-    for member in members:
-        if (suffix := split_name(member.name)[1]) != CROP_SUFFIX:
-            content = record[member.offset_data : member.offset_data + member.size]
-            yield f"{split_name(key)[0]}.{suffix}", content.tobytes()
+def _write_rows(store: Store, folder: Path) -> int:
+    """A `.npy` file for each field, in the order of the samples."""
+    assert store.rows is not None
+    fields = store.fields
+    paths = [folder / f"{field.name}.npy" for field in fields]
+    for path, field in zip(paths, fields, strict=True):
+        shape = (len(store), *field.shape)
+        with path.open("xb") as file:
+            header = {"descr": np.dtype(field.dtype).str, "fortran_order": False, "shape": shape}
+            np.lib.format.write_array_header_1_0(file, header)
+            # Zeros, so that a full disk is an error here and not a signal in the memory map.
+            for left in range(len(store) * field.nbytes, 0, -MIB):
+                file.write(bytes(min(left, MIB)))
+    arrays = [np.load(path, "r+") for path in paths]
+    for indices, rows, whole in scan_rows(store):
+        if not whole.all():
+            raise _failure(store, int(indices[whole.argmin()]), mismatch())
+        for array, field, start in zip(arrays, fields, store.rows.starts, strict=False):
+            values = rows[:, start : start + field.nbytes].copy().reshape(-1).view(field.dtype)
+            array[indices] = values.reshape(len(rows), *field.shape)
+    for array in arrays:
+        array.flush()
+    return len(paths)
+
+
+def _failure(store: Store, index: int, problem: BadMediaError) -> DataError:
+    return DataError(f"{store.place(index)} {problem}.\nNothing was unpacked.")

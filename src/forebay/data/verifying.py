@@ -6,14 +6,19 @@ from pathlib import Path
 
 import numpy as np
 
-from forebay._system.arrays import Bytes
+from forebay._system.arrays import Array, Bytes
 from forebay._system.reading import File
+from forebay._system.sizes import MIB
 from forebay._system.terminal import Progress
 from forebay.data import manifest
+from forebay.data.opening import check_shard, open_pack
 from forebay.data.record import END_OF_SHARD
-from forebay.data.store import Store, check_shard, open_pack, unreadable
+from forebay.data.rows import check_rows
+from forebay.data.store import Store, mismatch, unreadable
 from forebay.errors import DataError
 from forebay.media.images import BadMediaError
+
+_SLICE_BYTES = 4 * MIB
 
 
 @dataclass(frozen=True)
@@ -27,23 +32,51 @@ def scan(store: Store) -> Iterator[tuple[int, Bytes | BadMediaError]]:
     """Each sample's index with its checked record, or with what is wrong with it."""
     assert store.index is not None
     store.index.check_keys()
-    stored = store.columns["stored"]
-    if not (np.bincount(stored.astype(np.int64), minlength=len(store)) == 1).all():
+    stored = store.take("stored", slice(None))
+    if not (np.bincount(stored, minlength=len(store)) == 1).all():
         raise manifest.damaged(store.path / manifest.INDEX_NAME, "it lists a record twice")
+    shards, offsets, lengths = (store.columns[name] for name in ("shard", "offset", "length"))
     file: File | None = None
     current = -1
     for index in map(int, stored):
         try:
-            if (shard := int(store.columns["shard"][index])) != current:
+            if (shard := shards.item(index)) != current:
                 file, current = store.open_file(shard), shard
-            yield index, store.read(index, file)
+            store.check(
+                index, data := store.fetch(shard, offsets.item(index), lengths.item(index), file)
+            )
+            yield index, data
         except OSError as error:
             yield index, unreadable(error)
         except BadMediaError as problem:
             yield index, problem
 
 
-def check_files(store: Store) -> Iterator[Fault]:
+def scan_rows(store: Store) -> Iterator[tuple[Array, Bytes, Array]]:
+    """A pack of rows in slices: their samples, the rows, and which of them are whole."""
+    layout = store.rows
+    assert layout is not None
+    at_once = max(_SLICE_BYTES // layout.stride, 1)
+    for shard in range(layout.shards):
+        first, count = shard * layout.shard_rows, layout.rows_in(shard)
+        for start in range(0, count, at_once):
+            indices = layout.stored(first + np.arange(start, min(start + at_once, count)))
+            rows, whole = (
+                np.zeros(len(indices) * layout.stride, np.uint8),
+                np.zeros(len(indices), bool),
+            )
+            try:
+                store.open_file(shard).read(layout.locate(indices[:1])[1].item(), rows.data)
+            except OSError:
+                pass  # None of these rows is whole.
+            else:
+                check_rows(
+                    rows, np.arange(len(indices)) * layout.stride, layout.stride, indices, whole
+                )
+            yield indices, rows.reshape(len(indices), -1), whole
+
+
+def _check_files(store: Store) -> Iterator[Fault]:
     """What is wrong with the pack outside its records."""
     assert store.index is not None
     try:
@@ -52,29 +85,47 @@ def check_files(store: Store) -> Iterator[Fault]:
         yield Fault(manifest.INDEX_NAME, None, str(error).partition("\n")[0])
     for number, nbytes in enumerate(store.file_sizes.tolist()):
         path = store.path / manifest.shard_name(number)
+        before, after = store.rows.frame(number) if store.rows else (b"", END_OF_SHARD)
         try:
             check_shard(path, nbytes)
-            end = np.ones(len(END_OF_SHARD), np.uint8)
-            store.open_file(number).read(max(nbytes - len(end), 0), end.data)
-            if end.any():
-                raise manifest.damaged(path, "its end is not that of a tar file")
-        except (DataError, OSError) as error:
+            for offset, expected in ((0, before), (max(nbytes - len(after), 0), after)):
+                if store.fetch(number, offset, len(expected)).tobytes() != expected:
+                    raise BadMediaError
+        except DataError as error:
             yield Fault(path.name, None, str(error).partition("\n")[0])
+        except BadMediaError:
+            yield Fault(path.name, None, f"{path} is damaged outside its records.")
+
+
+def _problems(store: Store, progress: Progress) -> Iterator[tuple[int, BadMediaError]]:
+    if store.rows:
+        for indices, _, whole in scan_rows(store):
+            yield from ((index, mismatch()) for index in indices[~whole].tolist())
+            progress.advance(len(indices))
+        return
+    for index, record in scan(store):
+        if isinstance(record, BadMediaError):
+            yield index, record
+        progress.advance()
 
 
 def verify(path: Path) -> tuple[int, list[Fault]]:
     """The number of samples in a pack, and all that is wrong with it."""
     try:
         store = open_pack(path, check_shards=False)
-        faults = list(check_files(store))
+        faults = list(_check_files(store))
+        if store.rows and any(
+            fault.file != manifest.INDEX_NAME and "its records" not in fault.problem
+            for fault in faults
+        ):
+            return len(store), faults  # The count of rows is not to be trusted.
         with Progress("Verifying", len(store), "samples") as progress:
-            for index, record in scan(store):
-                if isinstance(record, BadMediaError):
-                    shard = manifest.shard_name(int(store.columns["shard"][index]))
-                    faults.append(
-                        Fault(shard, store.keys[index], f"{store.place(index)} {record}.")
+            for index, problem in _problems(store, progress):
+                faults.append(
+                    Fault(
+                        store.file_name(index), store.key(index), f"{store.place(index)} {problem}."
                     )
-                progress.advance()
+                )
     except DataError as error:
         return 0, [Fault(None, None, str(error))]
     return len(store), faults

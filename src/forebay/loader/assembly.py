@@ -23,7 +23,7 @@ class Batch:
     indices: Array
     repeated: Array
     """Which rows are there only to pad the step."""
-    pixels: Array | None
+    arrays: list[Array]
     samples: list[Any]
     samples_left: int
     failures: dict[int, Exception] = field(default_factory=dict)
@@ -53,17 +53,16 @@ class Assembler:
         self._empty: Any = None
 
     def begin(self, number: int, count: int) -> Batch:
-        slot = self.recipe.slot
-        pixels = self.memory.take((count, *slot.shape), slot.dtype) if slot else None
-        indices, repeated = np.empty(count, np.int64), np.empty(count, bool)
-        return Batch(number, indices, repeated, pixels, [] if slot else [None] * count, count)
+        arrays = [self.memory.take((count, *slot.shape), slot.dtype) for slot in self.recipe.slots]
+        indices, repeated = np.empty(count, np.int64), np.zeros(count, bool)
+        return Batch(number, indices, repeated, arrays, [] if arrays else [None] * count, count)
 
     def fill(self, chunk: Chunk, worker: Worker, stopped: list[bool]) -> None:
         load, batch, recipe = chunk.load, chunk.batch, self.recipe
         records = load.records(chunk.in_load, chunk.count)
-        out = None if batch.pixels is None else batch.pixels[chunk.row : chunk.row + chunk.count]
+        out = [array[chunk.row : chunk.row + chunk.count] for array in batch.arrays]
         left: Iterable[int] = range(chunk.count)
-        if out is not None and records is not None and not load.failures:
+        if out and not load.failures:
             part = slice(chunk.in_sheet, chunk.in_sheet + chunk.count)
             left = recipe.load_many(chunk.sheet, part, records, out, worker)
         for step in left:
@@ -74,10 +73,12 @@ class Assembler:
                 if problem := load.failure(chunk.in_load + step):
                     raise recipe.bad(int(batch.indices[row]), problem)
                 record = None if records is None else records[step]
-                if out is None:
+                if not out:
                     batch.samples[row] = recipe.load(chunk.sheet, at, record, None, worker)
                 else:
-                    recipe.load(chunk.sheet, at, record, out[step], worker)
+                    recipe.load(
+                        chunk.sheet, at, record, [array[step, ...] for array in out], worker
+                    )
             except BadSampleError as failure:
                 batch.failures[row] = failure.with_traceback(None)
             except Exception as error:
@@ -90,33 +91,37 @@ class Assembler:
 
     def finish(self, batch: Batch) -> None:
         """Set the batch's value, without the samples that failed. If all did, it has none."""
-        kept = batch.kept() if batch.failures else np.arange(len(batch.indices))
-        samples, pixels, batch.samples, batch.pixels = batch.samples, batch.pixels, [], None
-        if not len(kept):
-            return
-        if pixels is None:
-            loaded = collate([samples[row] for row in kept], self.memory.take)
+        samples, arrays, batch.samples, batch.arrays = batch.samples, batch.arrays, [], []
+        indices = batch.indices
+        if batch.failures:
+            kept = batch.kept()
+            if not len(kept):
+                return
+            for array in arrays:
+                for row in range(min(batch.failures), len(kept)):
+                    array[row] = array[kept[row]]
+            indices, arrays = indices[kept], [array[: len(kept)] for array in arrays]
+            samples = samples and [samples[row] for row in kept]
+        loaded = arrays or collate(samples, self.memory.take)
+        if samples:
             # Half as much again, for the samples that wait to be stacked.
             self.memory.fit(batch_bytes(loaded) * 3 // 2)
-        else:
-            for row in range(min(batch.failures, default=len(kept)), len(kept)):
-                pixels[row] = pixels[kept[row]]
-            loaded = pixels[: len(kept)]
-        batch.value = self.recipe.complete(loaded, batch.indices[kept])
+        batch.value = self.recipe.complete(loaded, indices)
 
     def empty(self) -> Any:
         """A batch with no samples, for a rank that must still take the step."""
         if self._empty is None:
-            slot = self.recipe.slot
-            example = np.empty((0, *slot.shape), slot.dtype) if slot else self._example()
-            self._empty = self.recipe.complete(example, np.empty(0, np.int64))
+            arrays: list[Array] = [
+                np.empty((0, *slot.shape), slot.dtype) for slot in self.recipe.slots
+            ]
+            self._empty = self.recipe.complete(arrays or self._example(), np.empty(0, np.int64))
         return self._empty
 
     def _example(self) -> Any:
         for index in range(min(self._samples, _EXAMPLE_TRIES)):
             try:
-                sheet = self.recipe.prepare(np.array([index]), key := derive(0))
-                sample = self.recipe.load(sheet, 0, self.recipe.read(index, key), None, Worker())
+                sheet = self.recipe.prepare(indices := np.array([index]), key := derive(0))
+                sample = self.recipe.load(sheet, 0, self.recipe.read(indices, key), None, Worker())
                 return emptied(collate([sample], np.empty))
             except BadSampleError as failure:
                 error = failure.error

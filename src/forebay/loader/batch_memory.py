@@ -45,7 +45,7 @@ class BatchMemory:
                 self._reserved += lacking
             self._batch_bytes, self.depth = nbytes, 1
             room = unreserved(self._reservation.budget)
-            for depth, share in ((self._wanted_depth, 1 / 16), (2, 3 / 4), (1, 1)):
+            for depth, share in ((self._wanted_depth, 1 / 32), (2, 3 / 4), (1, 1)):
                 extra = max((depth + _WITH_THE_CALLER) * nbytes - self._reserved, 0)
                 if extra <= share * room and self._reservation.try_grow(extra):
                     self._reserved, self.depth = self._reserved + extra, depth

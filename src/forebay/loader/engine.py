@@ -1,29 +1,23 @@
 """All that a loader owns: its share of the budget, its files, and the pipeline that is running."""
 
-from typing import Any
-
 from forebay._system.arrays import round_up
 from forebay._system.reading import PAGE
 from forebay._system.sizes import KIB, MIB, format_size
 from forebay.data.storage import Storage
-from forebay.data.store import Store
 from forebay.loader.assembly import Assembler
 from forebay.loader.batch_memory import FEWEST_BATCHES, BatchMemory
 from forebay.loader.flow import Flow
-from forebay.loader.foreign_recipe import ForeignRecipe
-from forebay.loader.image_recipe import ImageRecipe
 from forebay.loader.order import Order
 from forebay.loader.pipeline import Pipeline
 from forebay.loader.recipe import Recipe
-from forebay.loader.schedule import STRETCH_SLOTS, Schedule
+from forebay.loader.schedule import SHEET_SAMPLES, Schedule
 from forebay.loader.scratch import Scratch
 from forebay.loader.steps import Cut
+from forebay.loader.store_recipe import StoreRecipe
 from forebay.memory.budget import Budget, Reservation, unreserved
-from forebay.transforms._plan import Plan
 
-_CHUNK_SAMPLES = 32
 _FEWEST_READERS, _MOST_READERS = 4, 16
-# Stacks, the kernels' rows and the decoder's tables. Any thread may also plan a stretch of samples,
+# Stacks, the kernels' rows and the decoder's tables. Any thread may also plan a sheet of samples,
 # and malloc keeps what that took.
 _THREAD_BYTES = 256 * KIB
 _PLAN_BYTES_A_SAMPLE = 1024
@@ -31,6 +25,8 @@ _WINDOW_BYTES_A_RECORD = 256
 _LEAST_SCRATCH, _UNKNOWN_SCRATCH = 2 * MIB, 64 * MIB
 _RING_BYTES, _RING_BYTES_A_WORKER = 64 * MIB, 4 * MIB
 _WINDOWS_IN_RING = 3
+# Sharing less than this among threads costs more than it gains.
+_SMALLEST_SHARED_CHUNK = 512
 
 
 class Engine:
@@ -38,7 +34,7 @@ class Engine:
     each buffer grows by a share of what is left, and the hot set gets the rest."""
 
     def __init__(
-        self, data: Store | Any, plan: Plan, order: Order, cut: Cut, workers: int, budget: Budget
+        self, recipe: Recipe, order: Order, cut: Cut, workers: int, budget: Budget
     ) -> None:
         self._workers, self._readers = workers, 0
         self._reservation = Reservation(
@@ -50,23 +46,20 @@ class Engine:
         self.waiting_at: tuple[int, int] | None = None
         """The epoch and position of the running pipeline's next batch, between epochs."""
 
-        threads = max(workers, 1)
-        rows = min(cut.batch_size, order.size)
-        chunk = min(-(-rows // threads), _CHUNK_SAMPLES)
-        recipe: Recipe = (
-            ImageRecipe(data, plan) if isinstance(data, Store) else ForeignRecipe(data, plan)
-        )
-        batch_bytes = round_up(rows * recipe.slot.nbytes, PAGE) if recipe.slot else 0
+        threads, rows = max(workers, 1), min(cut.batch_size, order.size)
+        sharing = 1 if recipe.chunk_samples >= _SMALLEST_SHARED_CHUNK else threads
+        chunk = min(-(-rows // sharing), recipe.chunk_samples)
+        batch_bytes = sum(round_up(rows * slot.nbytes, PAGE) for slot in recipe.slots)
+        planning = min(order.size, SHEET_SAMPLES) * _PLAN_BYTES_A_SAMPLE
         needs = {
             "batches": FEWEST_BATCHES * batch_bytes,
             "the index": order.nbytes,
-            "threads": threads
-            * (_THREAD_BYTES + min(order.size, STRETCH_SLOTS) * _PLAN_BYTES_A_SAMPLE),
+            "threads": threads * (_THREAD_BYTES + planning),
         }
         depth = max(3, 1 + -(-2 * threads * chunk // rows))
         self._memory = BatchMemory(self._reservation, needs["batches"], depth)
-        if isinstance(recipe, ImageRecipe):
-            self._provide_for_store(data, recipe, order, needs, batch_bytes)
+        if isinstance(recipe, StoreRecipe):
+            self._provide_for_store(recipe, order, needs, batch_bytes)
         else:
             self._reservation.grow(needs)
         load_bytes = self._ring_bytes // (2 if order.blocks else 2 * threads + _FEWEST_READERS)
@@ -74,43 +67,39 @@ class Engine:
         self.assembler = Assembler(recipe, self._memory, order.samples)
 
     def _provide_for_store(
-        self,
-        store: Store,
-        recipe: ImageRecipe,
-        order: Order,
-        needs: dict[str, int],
-        batch_bytes: int,
+        self, recipe: StoreRecipe, order: Order, needs: dict[str, int], batch_bytes: int
     ) -> None:
-        threads, budget = max(self._workers, 1), self._reservation.budget
+        store, threads, budget = recipe.store, max(self._workers, 1), self._reservation.budget
         most = recipe.most_scratch()
-        kept = min(most or _LEAST_SCRATCH, _LEAST_SCRATCH)
+        kept = _LEAST_SCRATCH if most is None else min(most, _LEAST_SCRATCH)
         shared = most if most and most > kept else 0
         needs["the index"] += store.index_bytes + 2 * store.file_sizes.nbytes
-        needs["decoding"] = threads * kept + shared
-        needs["reading"] = self._ring_bytes = (
-            round_up(int(store.columns["length"].max()), PAGE) + PAGE
-        )
+        needs["decoding"] = threads * (kept + recipe.thread_bytes()) + shared
+        needs["reading"] = longest = round_up(recipe.longest_read(), PAGE) + PAGE
         if order.blocks:
             needs["reading"] += order.blocks.window * _WINDOW_BYTES_A_RECORD
         self._reservation.grow(needs)
         self._memory.fit(batch_bytes)
+        if recipe.hold_all(self._reservation):
+            return
 
         def more(wanted: int, share: float) -> int:
             extra = max(min(wanted, int(share * unreserved(budget))), 0) // PAGE * PAGE
             return extra if self._reservation.try_grow(extra) else 0
 
-        extra = more(threads * (round_up(most or _UNKNOWN_SCRATCH, PAGE) + PAGE - kept), 1 / 32)
-        recipe.scratch = Scratch(self._reservation, kept + extra // threads, shared)
+        wanted = _UNKNOWN_SCRATCH if most is None else round_up(most, PAGE) + PAGE
+        recipe.scratch = Scratch(
+            self._reservation, kept + more(threads * (wanted - kept), 1 / 32) // threads, shared
+        )
         if order.blocks:
             window = order.blocks.window * (store.nbytes // len(store))
-            self._ring_bytes += more(_WINDOWS_IN_RING * window, 1 / 3)
+            self._ring_bytes = longest + more(_WINDOWS_IN_RING * window, 1 / 3)
         else:
-            wanted = max(
-                _RING_BYTES, threads * _RING_BYTES_A_WORKER, 2 * threads * self._ring_bytes
-            )
             # More than the next epoch is never read ahead.
-            wanted = min(wanted, 2 * (store.nbytes + len(store) * 2 * PAGE))
-            self._ring_bytes += more(min(wanted, 3 * threads * self._ring_bytes), 1 / 4)
+            wanted = min(
+                max(_RING_BYTES, threads * _RING_BYTES_A_WORKER), 2 * (order.size * longest)
+            )
+            self._ring_bytes = longest + more(min(3 * threads, 2 * order.size) * longest, 1 / 4)
             self._ring_bytes += more(wanted - self._ring_bytes, 1 / 48)
         if self._workers:
             self._readers = min(max(self._workers, _FEWEST_READERS), _MOST_READERS)

@@ -9,7 +9,7 @@ from typing import Any
 
 from forebay.loader.assembly import Assembler, Batch, Chunk
 from forebay.loader.ring import Ring
-from forebay.loader.schedule import STRETCH_SLOTS, Load, Schedule, Span, Stretch
+from forebay.loader.schedule import Load, Schedule, Span, Stretch
 
 _MOST_LOADS = 1024
 
@@ -20,7 +20,7 @@ class Flow:
     ) -> None:
         self._schedule, self._assembler = schedule, assembler
         self._ring = Ring(ring_bytes)
-        self._most_loads = _MOST_LOADS if ring_bytes else 2
+        self._most_loads = _MOST_LOADS if ring_bytes else 4
         self._coming = schedule.loads(epoch, position)
         self._next: Load | None = None
         self._in_ring: deque[Load] = deque()
@@ -63,17 +63,18 @@ class Flow:
             self._batch = self._assembler.begin(
                 stretch.first_batch + step, stretch.steps.count(step)
             )
-        batch, in_sheet = self._batch, at % STRETCH_SLOTS
+        batch, in_sheet = self._batch, at % self._schedule.sheet_samples
         assert batch is not None
         count = min(
             self._schedule.load_samples,
             load.stop - at,
-            STRETCH_SLOTS - in_sheet,
+            self._schedule.sheet_samples - in_sheet,
             len(batch.indices) - row,
         )
         batch.indices[row : row + count] = stretch.indices[at : at + count]
-        positions = stretch.positions[at : at + count]
-        batch.repeated[row : row + count] = positions >= self._schedule.order.size
+        if self._schedule.cut.pad:
+            positions = stretch.positions[at : at + count]
+            batch.repeated[row : row + count] = positions >= self._schedule.order.size
         if row + count == len(batch.indices):
             self._batch = None
         self._cut += count
@@ -86,7 +87,7 @@ class Flow:
 
     def _sheet_at(self, stretch: Stretch, start: int) -> Any:
         if self._sheet is None or self._sheet[:2] != (stretch, start):
-            part = slice(start, start + STRETCH_SLOTS)
+            part = slice(start, start + self._schedule.sheet_samples)
             keys = self._schedule.keys(stretch, part)
             self._sheet = (
                 stretch,

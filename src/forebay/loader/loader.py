@@ -16,6 +16,7 @@ from forebay.data.dataset import Dataset, open
 from forebay.data.skipping import SkipPolicy, reason
 from forebay.errors import UsageError
 from forebay.loader.assembly import Batch
+from forebay.loader.choosing import choose_recipe
 from forebay.loader.engine import Engine
 from forebay.loader.order import Order
 from forebay.loader.output import converter
@@ -25,7 +26,6 @@ from forebay.loader.state import make_state, read_state
 from forebay.loader.steps import Cut, find_rank
 from forebay.loader.user_code import global_generators
 from forebay.memory.budget import Budget, as_budget
-from forebay.transforms._plan import Plan
 
 _DEFAULT_TIMEOUT = 600.0
 
@@ -102,22 +102,21 @@ class Loader:
         store = self._dataset._store if type(self._dataset) is Dataset else None
         samples = len(self._dataset)
         self._policy = SkipPolicy(on_error, max_errors, samples)
-        self._plan = Plan(transform, decodes=store is not None)
+        self._recipe = choose_recipe(self._dataset, store, transform)
         self._order = Order(
             samples, store, shuffle=shuffle, seed=seed, weights=weights, epoch_size=epoch_size
         )
         identity = store.identity if store else None
         self._sequence = {"data": identity, "samples": samples, **self._order.settings()}
         self._engine = Engine(
-            store or self._dataset,
-            self._plan,
+            self._recipe,
             self._order,
             self._cut,
             self._workers,
             as_budget(memory),
         )
         self._finalizer = weakref.finalize(self, self._engine.close)
-        self._checks_generators = self._engine.assembler.recipe.runs_user_code
+        self._checks_generators = self._recipe.runs_user_code
         self._skipped: dict[int, str] = {}
         self._iterator: object = None
         self._upcoming = self._received = (0, 0)
@@ -254,7 +253,7 @@ class Loader:
         self.close()
 
     def __repr__(self) -> str:
-        order, cut, slot = self._order, self._cut, self._engine.assembler.recipe.slot
+        order, cut, slot = self._order, self._cut, next(iter(self._recipe.slots), None)
         sequence = "weighted" if order.nbytes else "shuffled" if order.shuffle else "in order"
         if order.blocks:
             sequence += (
@@ -267,7 +266,7 @@ class Loader:
             f"  epoch: {count(order.size, 'sample')}, {sequence}, seed {order.seed}\n"
             f"  steps: {len(self):,} with {count(cut.batch_size, 'sample')}{shape}, "
             f"rank {cut.rank} of {cut.world_size}, {count(self._workers, 'worker')}\n"
-            f"  plan: {str(self._plan) or 'samples as they are'}\n"
+            f"  plan: {str(self._recipe.plan) or 'samples as they are'}\n"
             f"  memory: {self._engine.describe()}\n)"
         )
 

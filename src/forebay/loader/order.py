@@ -3,6 +3,7 @@
 docs/formats.md specifies it. Saved states rely on it, so a change needs a new `VERSION`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +26,7 @@ _FIRST_VIEW = 0
 class Blocks:
     """A pack's records in the order of its shards, and how many are read and mixed together."""
 
-    stored: Array
+    stored: Callable[[Array], Array]
     records: int
     window: int
 
@@ -101,7 +102,7 @@ class Order:
         moved = numbers < whole_blocks
         keys = derive(self._root, _SHUFFLE, passes[moved])
         numbers[moved] = permute(keys, numbers[moved], whole_blocks)
-        return blocks.stored[numbers * blocks.records + within].astype(np.int64)  # type: ignore[no-any-return]
+        return blocks.stored(numbers * blocks.records + within)
 
     def window_end(self, epoch: int, position: int) -> int:
         """The position at which the window of blocks that holds `position` ends."""
@@ -119,7 +120,7 @@ def _blocks(store: Store | None, weights: Any) -> Blocks:
         )
     records = min(store.manifest.block_records, len(store))
     window = min(records * store.manifest.window_blocks, len(store))
-    return Blocks(store.columns["stored"], records, window)
+    return Blocks(store.stored, records, window)
 
 
 def _cumulative(weights: Any, samples: int, store: Store | None) -> Array:

@@ -4,19 +4,14 @@ import threading
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
-
-
-class Extents(NamedTuple):
-    """For each of some samples, the bytes to read."""
-
-    files: Array
-    offsets: Array
-    lengths: Array
+from forebay.data.store import Extents
+from forebay.media.images import BadMediaError
+from forebay.transforms._plan import Plan
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,7 +28,7 @@ class Records:
 
 @dataclass(frozen=True)
 class Slot:
-    """The shape of one sample, where that is known before any is read."""
+    """The shape of one field of a sample, where that is known before any is read."""
 
     shape: tuple[int, ...]
     dtype: type
@@ -66,14 +61,17 @@ class BadSampleError(Exception):
 
 
 class Recipe(Protocol):
-    slot: Slot | None
-    """If there is one, `load` writes straight into the batch."""
+    plan: Plan
+    slots: tuple[Slot, ...]
+    """If there are any, samples are written straight into the batch: to an array for each."""
+    chunk_samples: int
+    """The most that a thread should take at once."""
     runs_user_code: bool
 
     def place(self, index: int) -> str:
         """The sample, as a message names it."""
 
-    def bad(self, index: int, problem: Exception) -> BadSampleError:
+    def bad(self, index: int, problem: BadMediaError) -> BadSampleError:
         """The error for a sample that cannot be read or used."""
 
     def extents(self, indices: Array, keys: Array) -> Extents | None:
@@ -83,17 +81,17 @@ class Recipe(Protocol):
         """All that can be worked out for many samples at once: a *sheet*."""
 
     def load(
-        self, sheet: Any, at: int, record: Bytes | None, out: Array | None, worker: Worker
+        self, sheet: Any, at: int, record: Bytes | None, out: list[Array] | None, worker: Worker
     ) -> Any:
         """Sample `at` of a sheet. Runs on many threads."""
 
     def load_many(
-        self, sheet: Any, part: slice, records: Records, out: Array, worker: Worker
+        self, sheet: Any, part: slice, records: Records | None, out: list[Array], worker: Worker
     ) -> Iterable[int]:
         """Fill what rows of `out` one call can, and return the others, which go to `load`."""
 
-    def read(self, index: int, key: Array) -> Bytes | None:
+    def read(self, indices: Array, keys: Array) -> Bytes | None:
         """The bytes that `extents` names for one sample, read at once."""
 
     def complete(self, loaded: Any, indices: Array) -> Any:
-        """The batch, from its loaded samples collated."""
+        """The batch, from the arrays of its slots or else its samples collated."""

@@ -16,11 +16,13 @@ from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import kernel
 from forebay._system.reading import PAGE
 from forebay._system.sizes import MIB
+from forebay.data.store import Extents
 from forebay.loader.order import Order
-from forebay.loader.recipe import Extents, Recipe, Records
+from forebay.loader.recipe import Recipe, Records
 from forebay.loader.steps import Cut, Steps
+from forebay.media.images import BadMediaError
 
-STRETCH_SLOTS = 1024
+SHEET_SAMPLES = 1024
 
 _SPANS_A_READ = 32
 _BYTES_A_READ = 4 * MIB
@@ -57,7 +59,7 @@ class Load:
     memory: Bytes | None = None
     reads_left: int = 0
     samples_left: int = 0
-    failures: list[tuple[int, int, Exception]] = field(default_factory=list)
+    failures: list[tuple[int, int, BadMediaError]] = field(default_factory=list)
     """The parts of `memory` that could not be read, and why."""
 
     def records(self, start: int, count: int) -> Records | None:
@@ -67,7 +69,7 @@ class Load:
             self.memory, self.starts[start : start + count], self.stops[start : start + count]
         )
 
-    def failure(self, at: int) -> Exception | None:
+    def failure(self, at: int) -> BadMediaError | None:
         """Why a sample's record could not be read."""
         for start, stop, problem in self.failures:
             assert self.starts is not None
@@ -85,6 +87,11 @@ class Schedule:
     load_samples: int
     load_bytes: int
     """What a load may hold. One record alone may be larger, and a window has any count."""
+
+    @property
+    def sheet_samples(self) -> int:
+        """How many samples are planned together: whole chunks, and enough to repay the calls."""
+        return self.load_samples * max(SHEET_SAMPLES // self.load_samples, 8)
 
     def steps(self, position: int = 0) -> Steps:
         return Steps(self.cut, position, self.order.size)
@@ -114,7 +121,7 @@ class Schedule:
                 positions = steps.positions(slot, slot + order.blocks.window)
                 positions = positions[positions < order.window_end(epoch, int(positions[0]))]
             else:
-                positions = steps.positions(slot, slot + max(STRETCH_SLOTS, self.load_samples))
+                positions = steps.positions(slot, slot + self.sheet_samples)
             indices = order.indices(epoch, positions % order.size)
             yield Stretch(epoch, steps, first_batch, slot, positions, indices)
             slot += len(positions)

@@ -23,8 +23,15 @@ class Scratch:
             worker.scratch = allocate(self.kept)
         return worker.scratch
 
+    def lend(self, worker: Worker, nbytes: int) -> contextlib.AbstractContextManager[Bytes]:
+        return (
+            contextlib.nullcontext(self.own(worker))
+            if nbytes <= self.kept
+            else self._borrow(nbytes)
+        )
+
     @contextlib.contextmanager
-    def borrow(self, nbytes: int) -> Iterator[Bytes]:
+    def _borrow(self, nbytes: int) -> Iterator[Bytes]:
         """Where the budget is tight, large images take turns."""
         with self._changed:
             while (lacking := self._lent + nbytes - self._shared) > 0:

@@ -1,12 +1,14 @@
 """Pictures with captions, in a grid, as one PNG."""
 
-import io
 import math
 from collections.abc import Sequence
 
+import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from forebay._system.arrays import Bytes
+from forebay._system.arrays import Array, Bytes
+from forebay.media.flow.wheel import colour_flow
+from forebay.media.images import as_png
 
 _GAP, _CAPTION, _TEXT = 6, 20, 13
 _NARROWEST = 96
@@ -29,6 +31,15 @@ def contact_sheet(pictures: Sequence[Bytes], captions: Sequence[str]) -> bytes:
         while pen.textlength(caption, font) > width:
             caption = caption[:-2] + "…"
         pen.text((left, top + height + 2), caption, "black", font)
-    buffer = io.BytesIO()
-    sheet.save(buffer, "PNG")
-    return buffer.getvalue()
+    return as_png(np.asarray(sheet))
+
+
+def as_picture(planes: Array, is_flow: bool) -> Bytes:
+    """C×H×W as H×W×3. Numbers that are not colours show as their first channel, in grey."""
+    if is_flow:
+        return colour_flow(planes)
+    if planes.dtype == np.uint8 and len(planes) == 3:
+        return planes.transpose(1, 2, 0)
+    values = np.nan_to_num(planes[0].astype(float), posinf=0, neginf=0)
+    grey = 255 * (values - values.min()) / (np.ptp(values) or 1)
+    return np.dstack([grey.astype(np.uint8)] * 3)

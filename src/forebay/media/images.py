@@ -10,6 +10,7 @@ import functools
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import simplejpeg
@@ -19,6 +20,8 @@ from forebay._system.arrays import Bytes
 from forebay.media.jpeg import crop, header
 from forebay.media.jpeg.index import build_index
 
+Resize: TypeAlias = int | tuple[int, int] | None
+
 MOST_PIXELS = 1 << 28
 
 _RESIZED_QUALITY = 90
@@ -27,7 +30,18 @@ _WHOLE_BYTES_PER_PIXEL = 12
 
 
 class BadMediaError(Exception):
-    """Bytes that cannot be used. The message completes a sentence that starts with their name."""
+    """Bytes that cannot be used. The message completes a sentence that starts with their name.
+
+    `part` names one file of a sample that has several. `of_transform` says that the sample is
+    sound, and does not suit the transform.
+    """
+
+    def __init__(self, problem: str = "", part: str = "", *, of_transform: bool = False) -> None:
+        super().__init__(problem)
+        self.part, self.of_transform = part, of_transform
+
+    def place(self, sample: str) -> str:
+        return f"{sample}/{self.part}" if self.part else sample
 
 
 @dataclass(frozen=True)
@@ -41,7 +55,7 @@ class StoredImage:
     reencoded: bool
 
 
-def prepare(data: bytes, resize: int | tuple[int, int] | None, rotate: bool) -> StoredImage:
+def prepare(data: bytes, resize: Resize, rotate: bool) -> StoredImage:
     """Prove that an image decodes, measure it, and index it if it is a plain JPEG."""
     reencoded = False
     if resize is not None and (smaller := _resized(data, resize, rotate)):
@@ -171,15 +185,26 @@ def _resized(data: bytes, resize: int | tuple[int, int], rotate: bool) -> bytes 
     if isinstance(resize, int) and min(measure(as_array(data))) <= resize:
         return None
     pixels = decode(as_array(data), rotate)
-    height, width, _ = pixels.shape
+    size = resized_size(pixels.shape[:2], resize)
+    return None if size == pixels.shape[:2] else as_jpeg(pixels, size)
+
+
+def resized_size(size: tuple[int, ...], resize: Resize) -> tuple[int, int]:
+    """What `resize=` makes of a height and width. One number never enlarges."""
     if isinstance(resize, int):
-        short = min(height, width)
-        resize = (resize * height // short, resize * width // short)
-    if resize == (height, width):
-        return None
-    if max(resize) > 65_500:
+        short = min(resize, *size)
+        return short * size[0] // min(size), short * size[1] // min(size)
+    return resize or (size[0], size[1])
+
+
+def as_jpeg(pixels: Bytes, size: tuple[int, int]) -> bytes:
+    if max(size) > 65_500:
         raise BadMediaError("is too long for a JPEG, even when resized")
-    buffer = io.BytesIO()
-    image = Image.fromarray(pixels).resize(resize[::-1], Image.Resampling.BILINEAR)
-    image.save(buffer, "JPEG", quality=_RESIZED_QUALITY)
+    image = Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BILINEAR)
+    image.save(buffer := io.BytesIO(), "JPEG", quality=_RESIZED_QUALITY)
+    return buffer.getvalue()
+
+
+def as_png(pixels: Bytes) -> bytes:
+    Image.fromarray(pixels).save(buffer := io.BytesIO(), "PNG")
     return buffer.getvalue()

@@ -1,4 +1,4 @@
-"""`forebay train` for images: from flags to loaders, a model and a run."""
+"""`forebay train` for images and clips: from flags to loaders, a model and a run."""
 
 import contextlib
 from dataclasses import asdict, dataclass
@@ -10,11 +10,11 @@ from forebay.data.dataset import Dataset, open
 from forebay.errors import DataError
 from forebay.loader.loader import Loader
 from forebay.loader.output import find_device
+from forebay.loader.presets import scaling_for, transform_for
 from forebay.memory.budget import as_budget
 from forebay.train.fitting import Result, run
 from forebay.train.models import build_model
 from forebay.train.run_folder import check_unused
-from forebay.transforms import Normalize, _recipes
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,8 @@ class ImageJob:
     model: str
     image_size: int
     min_area: float
-    flip: bool
+    flip: bool | None
+    clip_length: int
     batch_size: int
     epochs: int
     max_steps: int | None
@@ -34,6 +35,8 @@ class ImageJob:
 
 def _labelled(path: str) -> Dataset:
     data = open(path)
+    if not (data._store.fields[0].is_video or data._store.fields[0].type == "image"):
+        raise DataError(f"{path} holds neither images nor videos. Train on it with fb.fit.")
     if unlabelled := int((data.labels < 0).sum()):
         raise DataError(
             f"{unlabelled:,} of the {len(data):,} samples in {path} have no label.\n"
@@ -48,29 +51,34 @@ def train_images(
     check_unused(output)
     data = _labelled(job.data_train)
     torch.manual_seed(job.seed)
-    model = build_model(job.model, len(data.classes), 3).to(find_device(device))
-    normalize = Normalize(_recipes.IMAGENET_MEAN, _recipes.IMAGENET_STD)
+    field = data._store.fields[0]
+    channels = job.clip_length * field.shape[0] if field.is_video else 3
+    model = build_model(job.model, len(data.classes), channels).to(find_device(device))
     budget = as_budget(memory)
     with contextlib.ExitStack() as stack:
 
-        def loader(data: Dataset, steps: list[object], shuffle: bool) -> Loader:
+        def loader(data: Dataset, train: bool) -> Loader:
+            steps = transform_for(
+                data,
+                job.image_size,
+                train=train,
+                min_area=job.min_area,
+                flip=job.flip,
+                clip_length=job.clip_length,
+            )
             made = Loader(
                 data,
                 job.batch_size,
-                shuffle=shuffle,
-                transform=[steps, normalize],
+                shuffle=train,
+                transform=[steps, scaling_for(data)],
                 memory=budget,
                 seed=job.seed,
                 workers=workers,
             )
             return stack.enter_context(made)
 
-        augment = _recipes.training(job.image_size, min_area=job.min_area, flip=job.flip)
-        train_loader, eval_loader = loader(data, augment, True), None
-        if job.data_eval:
-            eval_loader = loader(
-                _labelled(job.data_eval), _recipes.evaluation(job.image_size), False
-            )
+        train_loader = loader(data, True)
+        eval_loader = loader(_labelled(job.data_eval), False) if job.data_eval else None
         optimizer = torch.optim.AdamW(model.parameters(), job.learning_rate)
         described = {**asdict(job), "classes": data.classes}
         return run(

@@ -4,6 +4,9 @@ from ._geometric import RandomCrop as RandomCrop
 from ._geometric import RandomHorizontalFlip as RandomHorizontalFlip
 from ._geometric import RandomResizedCrop as RandomResizedCrop
 from ._geometric import Resize as Resize
+from ._temporal import CenterClip as CenterClip
+from ._temporal import RandomClip as RandomClip
+from ._temporal import StackFrames as StackFrames
 from ._values import ColorJitter as ColorJitter
 from ._values import Normalize as Normalize
 from ._values import ToTensor as ToTensor

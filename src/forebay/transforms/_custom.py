@@ -60,11 +60,11 @@ def as_planes(value: Any, step: object) -> Array:
 class Custom:
     """A callable, and how to call it."""
 
-    def __init__(self, step: Callable[..., Any] | OnPIL, place: int) -> None:
+    def __init__(self, step: Callable[..., Any] | OnPIL, place: int, keeps_layout: bool) -> None:
         import torch  # Now, and not on a worker that a timeout is watching.
 
         self._from_numpy = torch.from_numpy
-        self.place = place
+        self.place, self._keeps_layout = place, keeps_layout
         self._on_pil = isinstance(step, OnPIL)
         self.function = step.function if isinstance(step, OnPIL) else step
         try:
@@ -85,7 +85,7 @@ class Custom:
         if result is None:
             raise UsageError(f"The transform {self} returned None. It must return the sample.")
         interleaved = isinstance(result, np.ndarray) and result.ndim == 3 and len(result) > 4
-        return channels_first(result) if interleaved else result
+        return channels_first(result) if interleaved and not self._keeps_layout else result
 
     def _tensor(self, value: Any) -> Any:
         if isinstance(value, Image.Image):

@@ -6,6 +6,7 @@ from forebay._keyed import derive
 from forebay._system.arrays import Array, Bytes
 from forebay.errors import UsageError
 from forebay.media import resample, taps
+from forebay.media.flow.geometry import resample_flow
 from forebay.media.images import BadMediaError
 from forebay.transforms._geometric import Geometric
 from forebay.transforms._view import View
@@ -53,11 +54,12 @@ class Stage:
             raise BadMediaError("is damaged: it does not have the size that the index gives")
         self._paint_padding(geometry, out)
 
-    def from_planes(self, planes: Array, geometry: Array, out: Array) -> None:
+    def from_planes(self, planes: Array, geometry: Array, out: Array, is_flow: bool) -> None:
         if planes.dtype == np.uint8 and len(planes) == 3:
             self.from_decoded(resample.interleave(planes), 0, 0, geometry, out)
             return
-        values = resample.resample_planes(np.asarray(planes, np.float32), geometry, self.padding)
+        resampler = resample_flow if is_flow else resample.resample_planes
+        values = resampler(np.asarray(planes, np.float32), geometry, self.padding)
         out[...] = values + 0.5 if out.dtype == np.uint8 else values
         self._paint_padding(geometry, out)
 

@@ -20,6 +20,11 @@ class Valued:
 
     _makes_floats: ClassVar[bool] = True
 
+    @property
+    def _channels(self) -> int | None:
+        """How many channels the step's arguments are for, if they say."""
+        return None
+
     def _draw(self, keys: Array) -> Array:
         """Each sample's parameters, a row each."""
         return keys
@@ -65,6 +70,10 @@ class Normalize(Valued):
             if not values or (name == "std" and 0 in values):
                 raise UsageError(f"Normalize's {name} cannot be {getattr(self, name)!r}.")
             settle(self, **{name: values})
+
+    @property
+    def _channels(self) -> int:
+        return max(np.size(self.mean), np.size(self.std))
 
     def _scaling(self, channels: int) -> Array:
         if {np.size(self.mean), np.size(self.std)} - {1, channels}:

@@ -6,50 +6,77 @@ import re
 from pathlib import Path
 from typing import Any
 
+from forebay._system.terminal import some, warn
 from forebay.data.manifest import INDEX_NAME
-from forebay.data.sources.image_folder import IMAGE_SUFFIXES, ImageFolder
-from forebay.data.sources.listing import Source, suffix_of
+from forebay.data.sources.arrays import Arrays, is_array
+from forebay.data.sources.image_folder import ImageFolder
+from forebay.data.sources.kinds import TAR, commonest, kinds_in
+from forebay.data.sources.listing import RowSource, Source
 from forebay.data.sources.options import Options
-from forebay.data.sources.walking import entries, walk
+from forebay.data.sources.sequence import Sequence
+from forebay.data.sources.video_folder import VideoFolder
+from forebay.data.sources.walking import walk
 from forebay.data.sources.webdataset import WebDataset
 from forebay.errors import DataError, UsageError
 
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
-_TAR = re.compile(r".*\.(tar|tgz|tar\.\w+)", re.IGNORECASE)
 
 
-def choose_source(source: Any, options: Options) -> Source:
+def choose_source(source: Any, options: Options) -> Source | RowSource:
+    if isinstance(source, tuple) and source and all(map(is_array, source)):
+        return Arrays(source, options)
+    if is_array(source) and not hasattr(source, "columns"):
+        return Arrays((source,), options)
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
-        if path.is_dir():
-            return _folder(path, options)
-        return WebDataset(_tars(path), options)
+        return _folder(path, options) if path.is_dir() else WebDataset(_tars(path), options)
     if (
         isinstance(source, list)
         and source
         and all(isinstance(s, str | os.PathLike) for s in source)
     ):
+        if all(map(is_array, source)):
+            return Arrays(tuple(source), options)
         return WebDataset([tar for name in source for tar in _tars(Path(name))], options)
+    if isinstance(source, tuple) and len(source) == 2 and is_array(source[0]):
+        return Arrays(source, options)
+    if (
+        hasattr(source, "__len__")
+        and hasattr(source, "__getitem__")
+        and not hasattr(source, "keys")
+    ):
+        return Sequence(source, options)
     raise UsageError(
-        f"Cannot pack a {type(source).__name__}. Give a folder of images, or WebDataset tars."
+        f"Cannot pack a {type(source).__name__}. Give a folder, WebDataset tars, a tuple of "
+        "arrays, or a sequence of samples."
     )
 
 
 def _folder(path: Path, options: Options) -> Source:
     if (path / INDEX_NAME).exists():
         raise UsageError(f"{path} is a pack already. To pack it another way, unpack it first.")
-    tars = [Path(entry) for entry in entries(path) if _TAR.fullmatch(entry.name)]
-    names = (file.name for _, files in walk(path) for file in files)
-    if tars and not any(suffix_of(name) in IMAGE_SUFFIXES for name in names):
-        return WebDataset(tars, options)
-    return ImageFolder(path, options)
+    kinds = kinds_in(path)
+    kind = commonest(kinds)
+    if kind == "tar":
+        return WebDataset(
+            [Path(file) for _, files in walk(path) for file in files if TAR.fullmatch(file.name)],
+            options,
+        )
+    if others := [other for other in kinds if other not in (kind, "tar")]:
+        warn(
+            f"{path} is packed as a folder of {kind.removesuffix('s')} files. "
+            f"Its {some(others)} files are left out."
+        )
+    if kind == "images" and not options.frames:
+        return ImageFolder(path, options)
+    return VideoFolder(path, kind, options)
 
 
 def _tars(path: Path) -> list[Path]:
     """The tar at `path`, or those that a wildcard or a range such as {000..146} stands for."""
     text = str(path)
     if path.exists():
-        if not _TAR.fullmatch(path.name):
+        if not TAR.fullmatch(path.name):
             raise DataError(f"{path} is neither a folder nor a .tar file.")
         return [path]
     if span := _RANGE.search(text):

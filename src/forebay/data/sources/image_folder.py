@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from forebay._system.terminal import count, some, warn
-from forebay.data.manifest import Field
+from forebay.data.fields import Field
 from forebay.data.record import Record
 from forebay.data.sources import labels
+from forebay.data.sources.kinds import SUFFIXES
 from forebay.data.sources.listing import Listing, read_part, suffix_of
 from forebay.data.sources.options import Options
 from forebay.data.sources.walking import size_and_stamp, walk
@@ -17,7 +18,7 @@ from forebay.data.strings import StringsBuilder
 from forebay.errors import DataError
 from forebay.media import images
 
-IMAGE_SUFFIXES = frozenset({"bmp", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"})
+IMAGE_SUFFIXES = SUFFIXES["images"]
 
 _OTHER_PICTURES = frozenset({"avif", "gif", "heic", "heif", "jfif", "jp2", "jpe", "jxl", "pbm"})
 _SPLITS = frozenset({"train", "training", "val", "valid", "validation", "test", "testing", "eval"})
@@ -31,6 +32,7 @@ class ImageFolder:
     kind = "images"
 
     def __init__(self, root: Path, options: Options) -> None:
+        options.allow("A folder of images", "resize", "labels", "classes", "exif_rotate")
         self._root, self._options = root, options
         self.fields = image_fields(options)
         self.listing = _list(root, options)
@@ -43,8 +45,15 @@ class ImageFolder:
         data = read_part(self._root / key)
         image = images.prepare(data, self._options.resize, self._options.exif_rotate)
         record.add_image(self.fields[0], suffix_of(key), image)
-        if (label := self.listing.labels[index]) != labels.UNLABELLED:
-            record.add("cls", b"%d" % label)
+        record.add_label(self.listing.labels[index])
+
+
+def check_not_splits(root: Path, names: list[str]) -> None:
+    if {name.lower() for name in names} <= _SPLITS:
+        raise DataError(
+            f"{root} holds {some(names)}, which look like splits and not classes.\n"
+            f"Give one of them, such as {root / names[0]}."
+        )
 
 
 def _list(root: Path, options: Options) -> Listing:
@@ -75,11 +84,8 @@ def _list(root: Path, options: Options) -> Listing:
         return Listing(
             keys, sizes, stamps, np.full(loose, labels.UNLABELLED), options.classes or []
         )
-    if nested and options.classes is None and {name.lower() for name in in_top_folder} <= _SPLITS:
-        raise DataError(
-            f"{root} holds {some(list(in_top_folder))}, which look like splits and not classes.\n"
-            f"Give one of them, such as {root / next(iter(in_top_folder))}."
-        )
+    if nested and options.classes is None:
+        check_not_splits(root, list(in_top_folder))
     if loose:
         warn(
             f"Left out {count(loose, 'image')} in {root} that no class folder holds: "

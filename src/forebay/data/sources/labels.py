@@ -2,22 +2,30 @@
 
 import array
 import numbers
+import os
 import posixpath
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.terminal import count, some
+from forebay.data.sources.label_file import read_label_file
 from forebay.data.strings import Strings
 from forebay.errors import DataError, UsageError
 
 Label: TypeAlias = int | str
+Labels: TypeAlias = Mapping[Any, Label] | str | os.PathLike[str]
 
 UNLABELLED = -1
 MOST_CLASSES = 2_000_000
+
+_MOST_UNNAMED = 100_000
+_VIDEO_SUFFIX = re.compile(r"\.(avi|mkv|mov|mp4|webm)$")
 
 
 def check_classes(classes: Sequence[str] | None) -> list[str] | None:
@@ -31,24 +39,58 @@ def check_classes(classes: Sequence[str] | None) -> list[str] | None:
     return names
 
 
-def look_up(keys: Strings, labels: Mapping[Any, Label]) -> Iterator[Label]:
-    """Each key's entry in `labels`, which may leave out extensions and use backslashes."""
-    if not isinstance(labels, Mapping):
-        raise UsageError(f"labels must map keys to labels, and is a {type(labels).__name__}.")
-    table = {posixpath.normpath(str(key).replace("\\", "/")): y for key, y in labels.items()}
-    missing = []
-    for key in keys:
-        label = table.get(key, table.get(posixpath.splitext(key)[0]))
-        if label is None:
-            missing.append(key)
-        else:
-            yield label
-    if missing:
-        raise DataError(
-            f"labels has no entry for {count(len(missing), 'sample')}: {some(missing)}.\n"
-            f"Its keys, such as {some(list(table)[:1]) or '(none)'}, must be paths relative to "
-            "the source. Give -1 to a sample with no label."
+def _normal(key: object) -> str:
+    return posixpath.normpath(str(key).replace("\\", "/"))
+
+
+def look_up(keys: Strings, labels: Labels) -> list[Label]:
+    """Each key's entry in `labels`, which may leave out extensions or differ in letter case."""
+    exact = {key: sample for sample, key in enumerate(keys)}
+    loose: dict[str, list[int]] = {}
+    for key, sample in exact.items():
+        for name in {key.casefold(), posixpath.splitext(key)[0].casefold()}:
+            loose.setdefault(name, []).append(sample)
+
+    def find(name: str) -> int | None:
+        if (name := _normal(name)) in exact:
+            return exact[name]
+        # A list of video files also names the folders of their frames.
+        found = loose.get(name.casefold()) or loose.get(_VIDEO_SUFFIX.sub("", name.casefold()), [])
+        return found[0] if len(found) == 1 else None
+
+    if isinstance(labels, str | os.PathLike):
+        title, found = str(labels), read_label_file(Path(labels).expanduser(), find)
+    elif isinstance(labels, Mapping):
+        title, found = (
+            "labels",
+            {at: y for key, y in labels.items() if (at := find(key)) is not None},
         )
+    else:
+        raise UsageError(
+            f"labels must be a mapping or a CSV file, and is a {type(labels).__name__}."
+        )
+    if missing := [key for key, sample in exact.items() if sample not in found]:
+        raise DataError(
+            f"{title} has no entry for {count(len(missing), 'sample')}: {some(missing)}.\n"
+            "Name each by its path relative to the source. Give -1 to a sample with no label."
+        )
+    return [found[sample] for sample in range(len(keys))]
+
+
+def as_classes(y: Array | None, classes: list[str] | None) -> tuple[Array | None, list[str]]:
+    """Class numbers and names, if `y` is a column of whole numbers that could be those."""
+    most = _MOST_UNNAMED if classes is None else len(classes)
+    if (
+        y is not None
+        and y.ndim == 1
+        and y.dtype.kind in "iu"
+        and y.min() >= UNLABELLED
+        and y.max() < most
+    ):
+        return y.astype(np.int64), classes or [str(number) for number in range(int(y.max()) + 1)]
+    if classes is not None:
+        raise UsageError(f"classes needs samples (x, y), where y is from -1 to {most - 1}.")
+    return None, []
 
 
 def number(

@@ -1,16 +1,16 @@
-"""What the packer needs of any source."""
+"""What the packer needs of a source."""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.reading import File
-from forebay.data.manifest import Field
-from forebay.data.record import Record, check_size
+from forebay.data.fields import Field
+from forebay.data.record import MOST_FILE_BYTES, Record, check_size
 from forebay.data.strings import Strings
 from forebay.media.images import BadMediaError
 
@@ -25,8 +25,28 @@ class Listing:
     """For each sample, a number that changes when it does, such as a modification time."""
     labels: Array
     classes: list[str]
+    growth: int = 1
+    """Roughly how many times larger than its `sizes` a record may be."""
 
 
+@runtime_checkable
+class RowSource(Protocol):
+    """Samples whose fields are all of a fixed size."""
+
+    kind: str
+    fields: list[Field]
+    samples: int
+    labels: Array | None
+    classes: list[str]
+
+    def fingerprint(self) -> str:
+        """A digest of all samples."""
+
+    def rows(self, indices: Array) -> list[Array]:
+        """For each field, its values for these samples."""
+
+
+@runtime_checkable
 class Source(Protocol):
     kind: str
     fields: list[Field]
@@ -44,7 +64,7 @@ def read_part(path: Path, offset: int = 0, size: int | None = None) -> bytes:
     try:
         file = File(path)
         size = file.size if size is None else size
-        check_size(size)
+        check_size(size, MOST_FILE_BYTES)
         data = np.empty(size, np.uint8)
         if file.read(offset, data.data) < size:
             raise BadMediaError("has shrunk since it was listed")

@@ -1,27 +1,52 @@
 """The arguments of `fb.pack` that decide what a pack holds."""
 
-from collections.abc import Mapping, Sequence
+import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from forebay._system.options import whole
-from forebay.data.sources.labels import Label
+from forebay._system.options import real, whole
+from forebay.data.sources.labels import Labels, check_classes
 from forebay.errors import UsageError
+from forebay.media.images import Resize
 
 
 @dataclass(frozen=True)
 class Options:
-    resize: int | tuple[int, int] | None = None
-    exif_rotate: bool = False
-    labels: Mapping[Any, Label] | None = None
+    resize: Resize = None
+    max_error: float | None = None
+    labels: Labels | None = None
     classes: list[str] | None = None
+    frames: bool = False
+    allow_gaps: bool = False
+    exif_rotate: bool = False
+
+    def allow(self, source: str, *names: str) -> None:
+        """Refuse any option that was given and that this kind of source has no use for."""
+        for field in dataclasses.fields(self):
+            if field.name not in names and getattr(self, field.name) is not field.default:
+                raise UsageError(f"{source} cannot take {field.name}.")
 
     @property
     def resize_sides(self) -> list[int]:
         return [self.resize] if isinstance(self.resize, int) else list(self.resize or ())
 
 
-def check_resize(resize: int | Sequence[int] | None) -> int | tuple[int, int] | None:
+def check_options(
+    resize: Any,
+    max_error: Any,
+    labels: Any,
+    classes: Any,
+    frames: Any,
+    allow_gaps: Any,
+    exif_rotate: Any,
+) -> Options:
+    bound = None if max_error is None else real("max_error", max_error, 0) or None
+    flags = bool(frames), bool(allow_gaps), bool(exif_rotate)
+    return Options(_check_resize(resize), bound, labels, check_classes(classes), *flags)
+
+
+def _check_resize(resize: int | Sequence[int] | None) -> Resize:
     if resize is None:
         return None
     if not isinstance(resize, Sequence) or isinstance(resize, str):

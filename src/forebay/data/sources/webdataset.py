@@ -17,6 +17,7 @@ from forebay._system.terminal import count, some, warn
 from forebay.data.record import CROP_SUFFIX, Record, check_size
 from forebay.data.sources import labels
 from forebay.data.sources.image_folder import IMAGE_SUFFIXES, image_fields
+from forebay.data.sources.label_file import parse_label
 from forebay.data.sources.listing import Listing, is_clutter, read_part, suffix_of
 from forebay.data.sources.options import Options
 from forebay.data.strings import Strings, StringsBuilder
@@ -39,6 +40,7 @@ class WebDataset:
     kind = "webdataset"
 
     def __init__(self, paths: list[Path], options: Options) -> None:
+        options.allow("WebDataset tars", "resize", "labels", "classes", "exif_rotate")
         self._paths, self._options = paths, options
         self.fields = image_fields(options)
         names, suffixes = StringsBuilder(), StringsBuilder()
@@ -62,7 +64,7 @@ class WebDataset:
         self._names, self._suffixes = names.finish(), suffixes.finish()
         keys = self._unique_keys()
         if options.labels is not None:
-            found = list(labels.look_up(keys, options.labels))
+            found = labels.look_up(keys, options.labels)
         elif lacking := found.count(labels.UNLABELLED):
             warn(f"With no .cls member, {count(lacking, 'sample')} got the label -1.")
         self.listing = Listing(keys, sizes, stamps, *labels.number(found, options.classes))
@@ -159,6 +161,4 @@ def _label(path: Path, tar: tarfile.TarFile, group: list[tarfile.TarInfo]) -> la
     text = file.read(_LONGEST_LABEL).decode("utf-8-sig", "replace").strip()
     if not text or not text.isprintable() or "\ufffd" in text or member.size > _LONGEST_LABEL:
         raise DataError(f"{member.name} in {path} is not one class number or name, in UTF-8.")
-    whole, point, fraction = text.partition(".")
-    is_number = whole.lstrip("+-").isdecimal() and not (point and fraction.strip("0"))
-    return int(whole) if is_number else text
+    return parse_label(text)

@@ -1,0 +1,112 @@
+"""The end of packing: join the parts into the index, and write the manifest last."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from forebay._system.arrays import Array
+from forebay._system.atomic import write_bytes
+from forebay._system.sizes import KIB, MIB
+from forebay._system.terminal import count, some, warn
+from forebay.data import destination, manifest
+from forebay.data.fields import Field, label_field
+from forebay.data.index import narrow, write_index
+from forebay.data.shards import Shard, read_part
+from forebay.data.sources.listing import Source
+from forebay.data.strings import Strings
+from forebay.errors import DataError, StorageError
+
+# A window of blocks must fit a budget that is a small share of the pack.
+_BLOCKS = 2048
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 128 * KIB, 8 * MIB
+_WINDOW_BLOCKS = 16
+
+
+@dataclass(frozen=True, eq=False)
+class Contents:
+    """All that the index and the manifest say of the committed shards."""
+
+    samples: int
+    shard_bytes: list[int]
+    columns: dict[str, Array]
+    lists: dict[str, Array]
+    keys: Strings | None
+    skipped: list[tuple[str, str]]
+    shard_rows: int = 0
+
+
+def join_parts(source: Source, shards: list[Shard], folder: Path, work: Path) -> Contents:
+    pieces: dict[str, list[Array]] = {}
+    shard_bytes, skipped, list_names = [], [], set[str]()
+    for shard in shards:
+        if (part := read_part(shard, folder, work)) is None:
+            raise StorageError(f"Something removed a shard from {folder}. Run the same job again.")
+        shard_bytes.append(part.nbytes)
+        skipped += part.skipped
+        list_names.update(part.lists)
+        if part.columns:
+            samples = shard.samples[part.columns.pop("place")]
+            rows = {"sample": samples, "shard": np.full(len(samples), shard.number)}
+            for name, values in (rows | part.columns | part.lists).items():
+                wide = name.endswith(("offset", "checksum"))
+                pieces.setdefault(name, []).append(values.copy() if wide else narrow(values))
+
+    samples = np.concatenate(pieces.pop("sample"))
+    by_sample = np.argsort(samples)
+    kept = np.zeros(len(source.listing.keys), bool)
+    kept[samples] = True
+    lists = {}
+    if list_names:
+        owners = np.repeat(
+            samples, np.concatenate(pieces[source.fields[0].column("frames")]).astype(np.int64)
+        )
+        frames = np.argsort(owners, kind="stable")
+        lists = {name: np.concatenate(pieces.pop(name))[frames] for name in sorted(list_names)}
+    columns = {name: np.concatenate(pieces.pop(name))[by_sample] for name in list(pieces)}
+    columns["stored"] = narrow(np.argsort(by_sample))
+    if label := label_field(source.fields):
+        columns[label.name] = source.listing.labels[kept]
+    return Contents(
+        len(samples), shard_bytes, columns, lists, source.listing.keys.where(kept), skipped
+    )
+
+
+def finish(
+    contents: Contents,
+    fields: list[Field],
+    classes: list[str],
+    origin: manifest.Source,
+    folder: Path,
+    work: Path,
+) -> None:
+    destination.remove_stale(folder, len(contents.shard_bytes))
+    counts = contents.columns.get(fields[0].column("frames"))
+    index = write_index(folder, work, contents.columns, contents.lists, counts, contents.keys)
+    skipped = sorted(contents.skipped)
+    if skipped:
+        lines = (json.dumps({"key": key, "reason": why}) + "\n" for key, why in skipped)
+        write_bytes(folder / manifest.SKIPPED_NAME, "".join(lines).encode(), work)
+    nbytes = sum(contents.shard_bytes)
+    block_bytes = min(max(nbytes // _BLOCKS, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+    finished = manifest.Manifest(
+        contents.samples,
+        fields,
+        classes,
+        contents.shard_bytes,
+        contents.shard_rows,
+        max(block_bytes * contents.samples // nbytes, 1),
+        _WINDOW_BLOCKS,
+        *index,
+        len(skipped),
+        origin,
+    ).to_bytes()
+    if len(finished) > manifest.MOST_BYTES:
+        raise DataError("The class names would take the manifest past its limit of 64 MiB.")
+    write_bytes(folder / manifest.NAME, finished, work)
+    if skipped:
+        warn(
+            f"Left out {count(len(skipped), 'bad sample')}: {some([key for key, _ in skipped])}. "
+            f"{folder / manifest.SKIPPED_NAME} gives the reasons."
+        )

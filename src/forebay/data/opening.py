@@ -1,0 +1,108 @@
+"""From a path to a `Store`."""
+
+import json
+import os
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from forebay.data import destination, manifest
+from forebay.data.fields import has_rows
+from forebay.data.index import Index
+from forebay.data.record import MOST_FILE_BYTES
+from forebay.data.rows import RowLayout
+from forebay.data.sources.image_folder import ImageFolder
+from forebay.data.sources.kinds import folder_kind
+from forebay.data.sources.options import Options
+from forebay.data.store import Store
+from forebay.errors import DataError
+
+
+def open_store(path: Path) -> Store:
+    if not path.exists():
+        raise DataError(f"{path} does not exist.")
+    if not path.is_dir():
+        raise DataError(f"{path} is a file. Give a pack or a folder of images, or pack it first.")
+    # A folder of images may have a manifest.json of its own.
+    signs = (manifest.INDEX_NAME, manifest.shard_name(0), destination.WORK)
+    if any(os.path.lexists(path / name) for name in signs):
+        return open_pack(path)
+    if (kind := folder_kind(path)) != "images":
+        raise DataError(f"{path} is a folder of {kind} files, which must be packed to be loaded.")
+    return _open_folder(path)
+
+
+def open_pack(path: Path, *, check_shards: bool = True) -> Store:
+    if not os.path.lexists(path / manifest.NAME):
+        if (path / destination.WORK).exists():
+            raise DataError(f"{path} is only partly packed.\nRun the same pack again to finish it.")
+        fault = f"is not a pack: it has no {manifest.NAME}" if path.exists() else "does not exist"
+        raise DataError(f"{path} {fault}.")
+    described = manifest.read_manifest(path)
+    index = Index(path, described)
+    content = sorted((name, column.checksum) for name, column in described.columns.items())
+    rows = None
+    if has_rows(described.fields):
+        rows = _row_layout(path, described)
+        content.append(("rows", described.source.fingerprint))
+    if check_shards:
+        for number, nbytes in enumerate(described.shard_bytes):
+            check_shard(path / manifest.shard_name(number), nbytes)
+    return Store(
+        path.absolute(),
+        described.samples,
+        described.fields,
+        described.classes,
+        index.columns,
+        index.keys,
+        np.array(described.shard_bytes, np.int64),
+        manifest.digest(json.dumps(content).encode()),
+        described,
+        index,
+        rows,
+    )
+
+
+def _row_layout(path: Path, described: manifest.Manifest) -> RowLayout:
+    rows = RowLayout(described.fields, described.samples, max(described.shard_rows, 1))
+    sizes = described.shard_bytes
+    if not (
+        rows.shards == len(sizes)
+        and rows.stride * rows.shard_rows <= 4 * MOST_FILE_BYTES - 1
+        and set(sizes[:-1]) <= {rows.shard_bytes(0)}
+        and sizes[-1] == rows.shard_bytes(len(sizes) - 1)
+    ):
+        raise manifest.damaged(path / manifest.NAME, "its rows do not fill its shards")
+    return rows
+
+
+def check_shard(path: Path, nbytes: int) -> None:
+    if (size := manifest.open_member(path).size) != nbytes:
+        fault = "it is cut short" if size < nbytes else "it has grown"
+        raise manifest.damaged(path, f"{fault}, with {size:,} bytes in place of {nbytes:,}")
+
+
+def _open_folder(path: Path) -> Store:
+    source = ImageFolder(path, Options())
+    listing, (image, label) = source.listing, source.fields
+    sizes = np.ascontiguousarray(listing.sizes)
+    if sizes.max() > MOST_FILE_BYTES:
+        raise DataError(f"{source.place(int(sizes.argmax()))} is larger than the limit of 2 GiB.")
+    zeros = np.broadcast_to(np.int64(0), sizes.shape)
+    columns = dict.fromkeys(["offset", "checksum", *image.columns], zeros)
+    columns |= {"shard": np.arange(len(sizes)), "length": sizes, image.column("size"): sizes}
+    columns[label.name] = listing.labels
+    state = xxhash.xxh3_64()
+    for facts in (listing.keys.data, sizes, listing.labels):
+        state.update(facts.tobytes())
+    return Store(
+        path.absolute(),
+        len(sizes),
+        source.fields,
+        listing.classes,
+        columns,
+        listing.keys,
+        sizes,
+        state.hexdigest(),
+    )

@@ -1,0 +1,66 @@
+"""Write a source of fixed-size rows, many rows at a time."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import numpy as np
+
+from forebay._system.atomic import write_aside
+from forebay._system.sizes import MIB
+from forebay._system.terminal import Progress
+from forebay.data import manifest
+from forebay.data.record import MOST_RECORD_BYTES
+from forebay.data.rows import RowLayout, row_bytes, seal_rows
+from forebay.data.shards import Part, Shard, commit_part, read_part, shard_size, uncommit
+from forebay.data.sources.listing import RowSource
+from forebay.errors import DataError
+
+_SLICE_BYTES = 16 * MIB
+
+
+def plan_rows(source: RowSource) -> tuple[RowLayout, list[Shard]]:
+    stride = row_bytes(source.fields)
+    if stride > MOST_RECORD_BYTES // 8:
+        raise DataError(f"A row has {stride:,} bytes, and the limit is 2 GiB.")
+    layout = RowLayout(
+        source.fields, source.samples, max(shard_size(stride * source.samples) // stride, 1)
+    )
+    facts = [
+        manifest.VERSION,
+        [dataclasses.asdict(field) for field in source.fields],
+        source.fingerprint(),
+    ]
+    fingerprint = manifest.digest(json.dumps(facts).encode())
+    nothing = np.empty(0, np.int64)
+    return layout, [
+        Shard(n, n * layout.shard_rows, nothing, fingerprint) for n in range(layout.shards)
+    ]
+
+
+def write_rows(
+    source: RowSource, layout: RowLayout, shards: list[Shard], folder: Path, work: Path
+) -> None:
+    pending = [shard for shard in shards if read_part(shard, folder, work) is None]
+    done = layout.samples - sum(layout.rows_in(shard.number) for shard in pending)
+    at_once = max(_SLICE_BYTES // layout.stride, 1)
+    with Progress("Packing", layout.samples, "samples", done) as progress:
+        for shard in pending:
+            uncommit(shard, work)
+            before, after = layout.frame(shard.number)
+            stop = shard.first_record + layout.rows_in(shard.number)
+            with write_aside(folder / manifest.shard_name(shard.number), work) as file:
+                file.write(before)
+                for start in range(shard.first_record, stop, at_once):
+                    indices = layout.stored(np.arange(start, min(start + at_once, stop)))
+                    rows = np.empty((len(indices), layout.stride), np.uint8)
+                    for field, at, values in zip(
+                        source.fields, layout.starts, source.rows(indices), strict=False
+                    ):
+                        flat = np.ascontiguousarray(values, field.dtype).reshape(-1).view(np.uint8)
+                        rows[:, at : at + field.nbytes] = flat.reshape(len(rows), field.nbytes)
+                    seal_rows(rows.reshape(-1), layout.stride, indices)
+                    file.write(rows.data)
+                    progress.advance(len(rows))
+                file.write(after)
+            commit_part(shard, Part({}, {}, layout.shard_bytes(shard.number), []), work)

@@ -1,0 +1,82 @@
+"""A tuple of arrays, each with a row for every sample."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from forebay._system.arrays import Array
+from forebay._system.sizes import MIB
+from forebay.data.fields import Field, storable
+from forebay.data.sources.labels import as_classes
+from forebay.data.sources.options import Options
+from forebay.errors import DataError, UsageError
+
+_SLICE_BYTES = 16 * MIB
+
+
+def field_names(count: int) -> list[str]:
+    return ["x", "y", *(f"z{number}" for number in range(2, count))][:count]
+
+
+def is_array(value: Any) -> bool:
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value).lower().endswith(".npy")
+    return hasattr(value, "__array__") and hasattr(value, "__len__")
+
+
+def _as_array(value: Any, name: str) -> Array:
+    if isinstance(value, str | os.PathLike):
+        try:
+            return np.load(Path(value).expanduser(), "r")  # type: ignore[no-any-return]
+        except (OSError, ValueError, EOFError) as error:
+            raise DataError(f"Could not read {value} as a .npy file of numbers: {error}") from None
+    try:
+        return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError) as error:
+        raise UsageError(
+            f"{name} cannot be made an array ({error}). Pack a list of samples."
+        ) from None
+
+
+class Arrays:
+    kind = "arrays"
+
+    def __init__(self, values: tuple[Any, ...], options: Options) -> None:
+        options.allow("A tuple of arrays", "classes")
+        names = field_names(len(values))
+        self._arrays = [_as_array(value, name) for value, name in zip(values, names, strict=True)]
+        for name, array in zip(names, self._arrays, strict=True):
+            if not storable(array.dtype) or not array.ndim or not len(array):
+                raise UsageError(
+                    f"{name} is {array.dtype} of shape {array.shape}, and must have a row of "
+                    "numbers for each sample. For text or unequal rows, pack a list of samples."
+                )
+        if len(lengths := {len(array) for array in self._arrays}) > 1:
+            raise UsageError(f"The arrays must be equally long, and have {sorted(lengths)} rows.")
+        self.samples = len(self._arrays[0])
+        self.fields = [
+            Field(name, "row", array.dtype.name, list(array.shape[1:]))
+            for name, array in zip(names, self._arrays, strict=True)
+        ]
+        self.labels, self.classes = as_classes(
+            self._arrays[1] if len(values) == 2 else None, options.classes
+        )
+        if self.labels is not None:
+            self.fields[1] = Field("y", "label", "int64")
+
+    def fingerprint(self) -> str:
+        state = xxhash.xxh3_128()
+        for array in self._arrays:
+            rows = max(_SLICE_BYTES // max(array[0].nbytes, 1), 1)
+            for start in range(0, len(array), rows):
+                state.update(array[start : start + rows].tobytes())
+        return state.hexdigest()
+
+    def rows(self, indices: Array) -> list[Array]:
+        # In ascending order, a memory map on a hard disk is read in one sweep.
+        ascending = np.argsort(indices)
+        back = np.argsort(ascending)
+        return [array[indices[ascending]][back] for array in self._arrays]

@@ -1,0 +1,43 @@
+"""Tell what a folder is a folder of, from the endings of its files."""
+
+import itertools
+import re
+from collections import Counter
+from pathlib import Path
+
+from forebay.data.sources.listing import suffix_of
+from forebay.data.sources.walking import walk
+
+# In order of precedence, for where flow lies beside pictures of it or videos beside thumbnails.
+SUFFIXES = {
+    "flo": frozenset({"flo"}),
+    "npy": frozenset({"npy"}),
+    "video": frozenset(
+        {"avi", "flv", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "ogv", "webm", "wmv"}
+    ),
+    "images": frozenset({"bmp", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"}),
+}
+TAR = re.compile(r".*\.(tar|tgz|tar\.\w+)", re.IGNORECASE)
+
+_FILES_LOOKED_AT = 20_000
+
+
+def kinds_in(root: Path) -> Counter[str]:
+    """How many of the folder's first files are of each kind."""
+    names = (file.name for _, files in walk(root) for file in files)
+    found = Counter(
+        "tar" if TAR.fullmatch(name) else suffix_of(name)
+        for name in itertools.islice(names, _FILES_LOOKED_AT)
+    )
+    kinds = {kind: sum(found[suffix] for suffix in suffixes) for kind, suffixes in SUFFIXES.items()}
+    return +Counter(kinds | {"tar": found["tar"]})
+
+
+def commonest(kinds: Counter[str]) -> str:
+    """An earlier kind wins unless a later one has twice its files: n frames give n-1 of flow."""
+    most = max(kinds.values(), default=0)
+    return next((kind for kind, count in kinds.items() if 2 * count >= most), "images")
+
+
+def folder_kind(root: Path) -> str:
+    return commonest(kinds_in(root))

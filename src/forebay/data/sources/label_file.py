@@ -1,0 +1,109 @@
+"""A CSV of keys and labels, as people save it.
+
+The source's keys are known, so they show which separator and which column are meant. Rows that
+name no sample, such as a title, a header or a video that is not there, are passed over.
+"""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from forebay._system.terminal import some
+from forebay.errors import DataError
+
+_SEPARATORS = ",;\t| "
+_LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "y")
+_MOST_BYTES = 1 << 32
+
+
+def parse_label(text: str) -> int | str:
+    """A class number, if the text is a whole number as any program writes one, or else a name."""
+    whole, point, fraction = text.replace(",", ".").partition(".")
+    digits = whole[1:] if whole[:1] in ("+", "-") else whole
+    is_number = digits.isdecimal() and len(digits) < 20 and not (point and fraction.strip("0"))
+    return int(whole) if is_number else text
+
+
+def read_label_file(path: Path, find: Callable[[str], int | None]) -> dict[int, int | str]:
+    """Labels by sample. `find` gives the sample that a cell names, if any."""
+    try:
+        if path.stat().st_size > _MOST_BYTES:
+            raise DataError(f"{path} is larger than the limit of 4 GiB for a list of labels.")
+        text = path.read_text("utf-8-sig")
+    except OSError as error:
+        raise DataError(f"Could not read the labels in {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise DataError(f'{path} is not UTF-8 text.\nSave it as "CSV UTF-8".') from None
+    rows, key_column = _best_reading(path, text, find)
+    named = {
+        line: cells
+        for line, cells in rows
+        if len(cells) > key_column and find(cells[key_column]) is not None
+    }
+    column = _label_column(
+        path, [cells for line, cells in rows if line < min(named)], named, key_column
+    )
+
+    labels: dict[int, int | str] = {}
+    spellings: dict[str, str] = {}
+    for line, cells in named.items():
+        key, cell = cells[key_column], cells[column] if column < len(cells) else ""
+        if not cell:
+            raise DataError(f"{path}, line {line}: {key} has no label.\nGive one, or -1 for none.")
+        if spellings.setdefault(cell.casefold(), cell) != cell:
+            raise DataError(
+                f"{path}, line {line}: the label {cell!r} was "
+                f"{spellings[cell.casefold()]!r} before.\n"
+                "Spell each class one way."
+            )
+        if labels.setdefault(find(key) or 0, label := parse_label(cell)) != label:
+            raise DataError(
+                f"{path}, line {line}: {key} had another label before.\nKeep one of them."
+            )
+    return labels
+
+
+def _best_reading(
+    path: Path, text: str, find: Callable[[str], int | None]
+) -> tuple[list[tuple[int, list[str]]], int]:
+    """The numbered rows under the separator that names most samples, and the column of keys."""
+    best, found = (0, 0), None
+    for separator in _SEPARATORS:
+        reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+        try:
+            rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+        except csv.Error:
+            continue
+        pairs = {
+            (at, find(cell)) for _, cells in rows if len(cells) > 1 for at, cell in enumerate(cells)
+        }
+        for column, count in sorted(
+            Counter(at for at, sample in pairs if sample is not None).items()
+        ):
+            if (count, -column) > best:
+                best, found = (count, -column), (rows, column)
+    if found is None:
+        raise DataError(
+            f"No row of {path} has both a sample's key and a label.\n"
+            "Each row needs a path relative to the source, a separator and a class."
+        )
+    return found
+
+
+def _label_column(path: Path, above: list[list[str]], rows: dict[int, list[str]], keys: int) -> int:
+    others = {at for cells in rows.values() for at, cell in enumerate(cells) if cell and at != keys}
+    if len(others) <= 1:
+        return min(others, default=keys + 1)
+    header = next((cells for cells in reversed(above) if any(cells)), [])
+    headed = [
+        at for at in sorted(others) if at < len(header) and header[at].lower() in _LABEL_HEADINGS
+    ]
+    if len(headed) == 1 and max(others) < len(header):
+        return headed[0]
+    line = max(rows, key=lambda line: len(rows[line]))
+    raise DataError(
+        f"{path}, line {line}: it is not clear which of {some(rows[line], shown=5)} is the label.\n"
+        'Keep two columns, or head one of them "label".'
+    )

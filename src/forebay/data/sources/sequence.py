@@ -1,0 +1,171 @@
+"""Any sequence of samples, made of arrays, numbers, bytes and text.
+
+The sequence is read twice: once to learn the sizes and labels of its samples and to fingerprint
+them, and once to store them in mixed order. Only one thread reads it at a time.
+"""
+
+import array
+import threading
+from typing import Any
+
+import numpy as np
+import xxhash
+from PIL import Image
+
+from forebay._system.arrays import Array
+from forebay._system.sizes import KIB
+from forebay._system.terminal import Progress
+from forebay.data.fields import Field, storable
+from forebay.data.record import Record
+from forebay.data.sources.arrays import field_names
+from forebay.data.sources.labels import UNLABELLED, as_classes
+from forebay.data.sources.listing import Listing
+from forebay.data.sources.options import Options
+from forebay.data.strings import StringsBuilder, encode
+from forebay.errors import DataError, UsageError
+from forebay.media.images import BadMediaError
+from forebay.media.npy import write_npy
+
+_LARGEST_ROW = 64 * KIB
+_SUFFIXES = {"array": "npy", "bytes": "bin", "text": "txt"}
+_TYPES = {np.ndarray: "array", bytes: "bytes", str: "text"}
+
+
+def _plain(value: Any) -> Array | bytes | str:
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, Image.Image) and value.mode not in ("L", "RGB"):
+        value = value.convert("RGB")
+    try:
+        converted = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError):
+        converted = np.asarray(None)
+    if not storable(converted.dtype):
+        raise BadMediaError(f"holds a {type(value).__name__} that is not numbers, bytes or text")
+    return converted.astype(converted.dtype.name, copy=False)
+
+
+def _content(value: Array | bytes | str) -> bytes:
+    return (
+        value
+        if isinstance(value, bytes)
+        else encode(value)
+        if isinstance(value, str)
+        else write_npy(value)
+    )
+
+
+class Sequence:
+    kind = "sequence"
+
+    def __init__(self, samples: Any, options: Options) -> None:
+        options.allow("A sequence of samples", "classes")
+        self._samples, self._lock, self.samples = samples, threading.Lock(), len(samples)
+        if not self.samples:
+            raise UsageError("The sequence is empty.")
+        self._types: list[str] = []
+        keys, facts = StringsBuilder(), array.array("q")
+        forms: set[tuple[tuple[str, tuple[int, ...]], ...] | None] = set()
+        with Progress("Reading", self.samples, "samples") as progress:
+            for index in range(self.samples):
+                keys.append(str(index))
+                form, numbers = self._look_at(index)
+                facts.extend(numbers)
+                forms.add(form if len(forms) < 2 else None)
+                progress.advance()
+        if not self._types:
+            self._fail(0)
+        sizes, stamps, is_integer, integers = np.frombuffer(facts, np.int64).reshape(-1, 4).T
+        self.labels, self.classes = as_classes(
+            integers if is_integer.all() else None, options.classes
+        )
+        names = field_names(len(self._types))
+        self.fields = [Field(name, kind) for name, kind in zip(names, self._types, strict=True)]
+        form = forms.pop()
+        if form and not forms and sizes[0] <= _LARGEST_ROW:
+            self.fields = [
+                Field(name, "row", dtype, list(shape))
+                for name, (dtype, shape) in zip(names, form, strict=True)
+            ]
+        if self.labels is not None:
+            self.fields[1] = Field("y", "label", "int64")
+        labels = np.full(self.samples, UNLABELLED) if self.labels is None else self.labels
+        self.listing = Listing(keys.finish(), sizes, stamps, labels, self.classes)
+
+    def _look_at(self, index: int) -> tuple[Any, tuple[int, int, bool, int]]:
+        """The sample's dtypes and shapes; and its size, its hash, and its y if that is whole."""
+        try:
+            values = self._values(index)
+        except BadMediaError:  # Building it says so, at a point where it can be skipped.
+            return None, (0, 0, True, UNLABELLED)
+        arrays = [value for value in values if isinstance(value, np.ndarray)]
+        form = tuple((value.dtype.name, value.shape) for value in arrays)
+        state, size = xxhash.xxh3_64(str(form).encode()), 0
+        for value in values:
+            state.update(
+                data := value.tobytes() if isinstance(value, np.ndarray) else _content(value)
+            )
+            size += len(data)
+        y = values[-1]
+        whole = (
+            len(values) == 2 and isinstance(y, np.ndarray) and not y.ndim and y.dtype.kind in "iu"
+        )
+        label = max(min(int(y), 2**62), -(2**62)) if whole else 0
+        return form if len(arrays) == len(values) else None, (
+            size,
+            state.intdigest() >> 1,
+            whole,
+            label,
+        )
+
+    def _values(self, index: int) -> list[Array | bytes | str]:
+        try:
+            with self._lock:
+                sample = self._samples[index]
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise BadMediaError(f"raised {type(error).__name__}: {error}") from error
+        values = list(map(_plain, sample if isinstance(sample, tuple | list) else [sample]))
+        types = [_TYPES[type(value)] for value in values]
+        self._types = self._types or types
+        if types != self._types or not types:
+            raise BadMediaError(
+                f"holds ({', '.join(types)}), "
+                f"where the first sample holds ({', '.join(self._types)})"
+            )
+        return values
+
+    def _fail(self, index: int) -> None:
+        try:
+            self._values(index)
+        except BadMediaError as problem:
+            raise DataError(f"No sample can be packed. {self.place(index)} {problem}.") from problem
+
+    def place(self, index: int) -> str:
+        return f"Sample {index}"
+
+    def build(self, index: int, record: Record) -> None:
+        for field, value in zip(self.fields, self._values(index), strict=True):
+            if field.type == "label":
+                record.add_label(self.listing.labels[index])
+                continue
+            start = record.add(f"{field.name}.{_SUFFIXES[field.type]}", data := _content(value))
+            record.columns.update(zip(field.columns, (start, len(data)), strict=True))
+
+    def fingerprint(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self.listing.stamps.tobytes())
+
+    def rows(self, indices: Array) -> list[Array]:
+        columns = [np.empty((len(indices), *field.shape), field.dtype) for field in self.fields]
+        for row, index in enumerate(indices.tolist()):
+            try:
+                for column, value in zip(columns, self._values(index), strict=True):
+                    if np.shape(value) != column.shape[1:]:
+                        raise BadMediaError("has another shape each time that it is read")
+                    column[row] = value
+            except BadMediaError as problem:
+                raise DataError(f"{self.place(index)} {problem}.") from problem
+        return columns

@@ -1,0 +1,203 @@
+"""A tree of videos: folders of `.flo`, `.npy` or image frames, or video files."""
+
+import array
+import contextlib
+import itertools
+import json
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from forebay._system.arrays import Array
+from forebay.data.fields import MOST_CHANNELS, Field, storable
+from forebay.data.record import Record
+from forebay.data.sources import labels
+from forebay.data.sources.frames import NAMES_SUFFIX, add_frames
+from forebay.data.sources.image_folder import check_not_splits
+from forebay.data.sources.kinds import SUFFIXES
+from forebay.data.sources.listing import Listing, read_part, suffix_of
+from forebay.data.sources.options import Options
+from forebay.data.sources.walking import entries, size_and_stamp, walk
+from forebay.data.strings import StringsBuilder, encode
+from forebay.errors import DataError, UsageError
+from forebay.media.flow.flo import read_flo
+from forebay.media.images import BadMediaError
+from forebay.media.npy import read_npy
+from forebay.media.video import read_video, require_pyav
+
+# Roughly how much larger a video file's frames are than the file.
+_VIDEO_GROWTH = 100
+_DIGITS = re.compile(r"([0-9]+)")
+
+
+class VideoFolder:
+    """`kind` is one of `SUFFIXES`."""
+
+    def __init__(self, root: Path, kind: str, options: Options) -> None:
+        self._root, self.kind, self._options = root, kind, options
+        options.allow(
+            f"A folder of {kind.removesuffix('s')} files",
+            "resize",
+            "labels",
+            "classes",
+            *_OWN_OPTIONS[kind],
+        )
+        if kind == "video":
+            require_pyav()
+        builder, facts = StringsBuilder(), array.array("q")
+        for key, files in self._videos():
+            builder.append(key)
+            stats = [(file.name, *size_and_stamp(file)) for file in files]
+            stamp = xxhash.xxh3_64_intdigest(encode(str(stats))) >> 1
+            facts.extend((sum(size for _, size, _ in stats), stamp))
+        keys = builder.finish()
+        if not len(keys):
+            raise DataError(f"{root} holds no frames ({', '.join(sorted(SUFFIXES[kind]))}).")
+        sizes, stamps = np.frombuffer(facts, np.int64).reshape(-1, 2).T
+        numbered = labels.number(
+            self._labels(list(keys))
+            if options.labels is None
+            else labels.look_up(keys, options.labels),
+            options.classes,
+        )
+        self.listing = Listing(
+            keys, sizes, stamps, *numbered, _VIDEO_GROWTH if kind == "video" else 1
+        )
+        self.fields = [self._field(), Field("y", "label")]
+
+    def _videos(self) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
+        for folder, files in walk(self._root):
+            files = [file for file in files if suffix_of(file.name) in SUFFIXES[self.kind]]
+            if self.kind == "video":
+                yield from ((folder + file.name, [file]) for file in files)
+            elif files:
+                yield folder.rstrip("/") or ".", files
+
+    def _labels(self, keys: list[str]) -> list[labels.Label]:
+        classed = [key for key in keys if "/" in key]
+        if not classed and ("." not in keys or len(keys) == 1):
+            return [labels.UNLABELLED] * len(keys)
+        if loose := sorted(set(keys) - set(classed)):
+            raise DataError(
+                f"{self._root / loose[0]} is a video in no class folder, beside others that lie "
+                "deeper.\nMove it, or give labels for all."
+            )
+        tops = [key.partition("/")[0] for key in keys]
+        if self._options.classes is None:
+            check_not_splits(self._root, sorted(set(tops)))
+        return list(tops)
+
+    def _field(self) -> Field:
+        max_error = self._options.max_error or 0.0
+        if self.kind == "flo":
+            return Field("x", "flow", "float32", [2], max_error)
+        if self.kind != "npy":
+            stays_exact = self.kind == "video" and self._options.resize is None
+            kind = "frames" if stays_exact else "pictures"
+            return Field("x", kind, "uint8", [3], exif_rotate=self._options.exif_rotate)
+        # The first frame that can be read decides what all must be.
+        for key in self.listing.keys:
+            with contextlib.suppress(BadMediaError):
+                _, frame = next(self._frames(key, self._names(key)))
+                assert not isinstance(frame, bytes)
+                if max_error and frame.dtype != np.float32:
+                    raise UsageError(f"max_error is for float32, and {key} holds {frame.dtype}.")
+                return Field("x", "frames", frame.dtype.name, [frame.shape[2]], max_error)
+        return Field("x", "frames", "float32", [1], max_error)
+
+    def place(self, index: int) -> str:
+        return str(self._root / self.listing.keys[index])
+
+    def _names(self, key: str) -> list[str]:
+        """A video's frames, with 2 before 10."""
+        names = [
+            e.name for e in entries(self._root / key) if suffix_of(e.name) in SUFFIXES[self.kind]
+        ]
+        return sorted(
+            names,
+            key=lambda name: [
+                int(part) if at % 2 else part.lower() for at, part in enumerate(_DIGITS.split(name))
+            ],
+        )
+
+    def _frames(self, key: str, names: list[str]) -> Iterator[tuple[str, Array | bytes]]:
+        if self.kind == "video":
+            yield from (
+                (f"frame {n}", frame) for n, frame in enumerate(read_video(self._root / key))
+            )
+        for name in names:
+            try:
+                data = read_part(self._root / key / name)
+                frame = (
+                    data
+                    if self.kind == "images"
+                    else read_flo(data)
+                    if self.kind == "flo"
+                    else _npy_frame(data)
+                )
+            except BadMediaError as problem:
+                raise BadMediaError(str(problem), name) from None
+            yield name, frame
+
+    def build(self, index: int, record: Record) -> None:
+        self.build_start(index, record, self.fields[0], None)
+
+    def build_start(self, index: int, record: Record, field: Field, most: int | None) -> float:
+        """Build with at most so many frames of a folder. Returns their share of the video."""
+        key = self.listing.keys[index]
+        names = [] if self.kind == "video" else self._names(key)
+        if not self._options.allow_gaps:
+            _check_numbering(names)
+        add_frames(record, field, self._frames(key, names[:most]), self._options.resize)
+        if names:
+            record.add(NAMES_SUFFIX, json.dumps(names[:most]).encode())
+        record.add_label(self.listing.labels[index])
+        return len(names[:most]) / len(names) if names else 1.0
+
+
+_OWN_OPTIONS = {
+    "flo": ("max_error", "allow_gaps", "frames"),
+    "npy": ("max_error", "allow_gaps", "frames"),
+    "images": ("exif_rotate", "allow_gaps", "frames"),
+    "video": (),
+}
+
+
+def _npy_frame(data: bytes) -> Array:
+    frame = read_npy(data)
+    if frame.ndim not in (2, 3) or not frame.size or not storable(frame.dtype):
+        raise BadMediaError(f"is {frame.dtype} of shape {frame.shape}, not a frame of H×W or H×W×C")
+    frame = np.atleast_3d(frame)
+    if frame.shape[2] > MOST_CHANNELS or frame.shape[0] <= 4 < min(frame.shape[1:]) // 8:
+        raise BadMediaError(
+            f"has the shape {frame.shape}, which looks like C×H×W; save it as H×W×C"
+        )
+    return frame.astype(frame.dtype.name, copy=False)
+
+
+def _check_numbering(names: list[str]) -> None:
+    """The last number that changes from name to name must go up in equal steps."""
+    if len(names) < 2:
+        return
+    remedy = "; if the frames belong together, pass allow_gaps=True"
+    parts = [_DIGITS.split(os.path.splitext(name)[0].lower()) for name in names]
+    for name, pieces in zip(names, parts, strict=True):
+        if pieces[::2] != parts[0][::2] or len(pieces) == 1:
+            raise BadMediaError(
+                f"has frames that are not one numbered series: {names[0]} and "
+                f"{name if name != names[0] else names[1]}{remedy}"
+            )
+    table = [[int(piece) for piece in pieces[1::2]] for pieces in parts]
+    changing = [column for column in zip(*table, strict=True) if len(set(column)) > 1]
+    numbers = changing[-1] if changing else [0] * len(names)
+    steps = [after - before for before, after in itertools.pairwise(numbers)]
+    usual = max(min(steps), 1) if len(steps) > 1 else 1
+    for at, step in enumerate(steps):
+        if step != usual:
+            raise BadMediaError(
+                f"has a gap in its numbering: {names[at + 1]} follows {names[at]}{remedy}"
+            )

@@ -1,0 +1,1 @@
+"""Optical flow and other frames of numbers: `.flo` files, the codec, resizing and colours."""
