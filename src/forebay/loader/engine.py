@@ -16,7 +16,7 @@ from forebay.loader.steps import Cut
 from forebay.loader.store_recipe import StoreRecipe
 from forebay.memory.budget import Budget, Reservation, unreserved
 
-_FEWEST_READERS, _MOST_READERS = 4, 16
+_FEWEST_READERS, _MOST_READERS = 8, 16
 # Stacks, the kernels' rows and the decoder's tables. Any thread may also plan a sheet of samples,
 # and malloc keeps what that took.
 _THREAD_BYTES = 256 * KIB
@@ -25,6 +25,7 @@ _WINDOW_BYTES_A_RECORD = 256
 _LEAST_SCRATCH, _UNKNOWN_SCRATCH = 2 * MIB, 64 * MIB
 _RING_BYTES, _RING_BYTES_A_WORKER = 64 * MIB, 4 * MIB
 _WINDOWS_IN_RING = 3
+_LOADS_AHEAD = 4
 # Sharing less than this among threads costs more than it gains.
 _SMALLEST_SHARED_CHUNK = 512
 
@@ -62,7 +63,7 @@ class Engine:
             self._provide_for_store(recipe, order, needs, batch_bytes)
         else:
             self._reservation.grow(needs)
-        load_bytes = self._ring_bytes // (2 if order.blocks else 2 * threads + _FEWEST_READERS)
+        load_bytes = self._ring_bytes // (2 if order.blocks else 2 * threads + _LOADS_AHEAD)
         self.schedule = Schedule(order, cut, recipe, chunk, load_bytes)
         self.assembler = Assembler(recipe, self._memory, order.samples)
 

@@ -17,6 +17,8 @@ from forebay.media.images import BadMediaError
 
 _HEADER = struct.Struct("<fI")
 _LEVEL = 1
+# Where a value still takes 16 bits, most are noise: the usual level doubles the time to gain 3%.
+_NOISE_LEVEL = -5
 # With more escapes than this, the frame is smaller stored exactly.
 _MOST_ESCAPED = 1 / 4
 _DAMAGED = "is damaged: a frame does not decode"
@@ -25,6 +27,7 @@ _DAMAGED = "is damaged: a frame does not decode"
 class _Zstd(threading.local):
     def __init__(self) -> None:
         self.compress = zstandard.ZstdCompressor(_LEVEL).compress
+        self.compress_noise = zstandard.ZstdCompressor(_NOISE_LEVEL).compress
         self.decompress = zstandard.ZstdDecompressor().decompress
 
 
@@ -62,7 +65,7 @@ def encode(frame: Array, max_error: float = 0) -> bytes:
     used = pack_planes(values, widths, planes)
     gaps = np.diff(places, prepend=0).astype("<u4") if len(places) else b""
     parts: list[Any] = [_HEADER.pack(step, len(places)), gaps, bits, planes[:used], widths]
-    return _zstd.compress(b"".join(parts))
+    return (_zstd.compress_noise if used > values.size else _zstd.compress)(b"".join(parts))
 
 
 def decode_box(
