@@ -4,7 +4,7 @@ from making import python
 import forebay as fb
 
 NAMES = {
-    fb: "Budget Dataset ForebayError Loader errors fit open pack transforms",
+    fb: "Budget Dataset ForebayError Loader Report errors fit open pack transforms watch",
     fb.transforms: "CenterClip RandomClip StackFrames "
     "CenterCrop ColorJitter Normalize OnPIL RandomCrop RandomHorizontalFlip "
     "RandomResizedCrop Resize ToTensor",

@@ -3,6 +3,8 @@ from . import transforms as transforms
 from .data.dataset import Dataset as Dataset
 from .data.dataset import open as open
 from .data.packing import pack as pack
+from .diagnosis.report import Report as Report
+from .diagnosis.watching import watch as watch
 from .errors import ForebayError as ForebayError
 from .loader.loader import Loader as Loader
 from .memory.budget import Budget as Budget

@@ -8,7 +8,7 @@ import typer
 
 import forebay
 from forebay._system.terminal import plain
-from forebay.cli import bench, demo, info, pack, preview, train, unpack, verify
+from forebay.cli import bench, demo, diagnose, info, pack, preview, report, train, unpack, verify
 from forebay.cli.printing import as_flags
 from forebay.errors import ForebayError, UsageError
 
@@ -29,6 +29,8 @@ for command in (
     bench.bench,
     unpack.unpack,
     train.train,
+    diagnose.diagnose,
+    report.report,
 ):
     app.command()(command)
 

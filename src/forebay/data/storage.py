@@ -33,7 +33,8 @@ class Storage:
         self._starts = np.concatenate([[0], np.cumsum(-(-store.file_sizes // PAGE) * PAGE)])
         self.nbytes = int(self._starts[-1])
         self.hot_bytes = 0
-        self._touched = False
+        self.cached_bytes = self.uncached_bytes = 0
+        """How much has been read through the page cache, and past it."""
         self._lock = threading.RLock()
         # A shard may take two descriptors, and the program needs some for itself.
         kept = min(open_file_limit() // 8, _MOST_OPEN_SHARDS) if store.manifest else 0
@@ -46,8 +47,9 @@ class Storage:
         file = self._file(number)
         end = self._starts.item(number) + offset + length
         if end > self.hot_bytes:
+            self.uncached_bytes += length
             return file.read_uncached(offset, length, pages)
-        self._touched = True
+        self.cached_bytes += length
         lead = offset % PAGE
         done = file.read(offset, pages[lead : lead + length])
         if end > self.hot_bytes:  # The hot set shrank meanwhile.
@@ -58,7 +60,7 @@ class Storage:
         with self._lock:
             before = self.hot_bytes
             self.hot_bytes = min(share * self._ranks, self.nbytes)
-            if self._touched and self.hot_bytes < before:
+            if self.cached_bytes and self.hot_bytes < before:
                 self._drop(self.hot_bytes, before)
 
     def _drop(self, start: int, stop: int) -> None:

@@ -44,6 +44,9 @@ class Engine:
         self._pipeline: Pipeline | None = None
         self._storage: Storage | None = None
         self._ring_bytes = 0
+        self.seconds = dict.fromkeys(
+            ("read", "decode", "transform", "transfer", "starved", "worker_cpu"), 0.0
+        )
         self.waiting_at: tuple[int, int] | None = None
         """The epoch and position of the running pipeline's next batch, between epochs."""
 
@@ -106,6 +109,28 @@ class Engine:
             self._readers = min(max(self._workers, _FEWEST_READERS), _MOST_READERS)
         self._storage = Storage(store, budget)
 
+    def held_bytes(self) -> int:
+        storage = self._storage
+        return self._reservation.nbytes + (
+            min(storage.hot_bytes, storage.cached_bytes) if storage else 0
+        )
+
+    def measures(self) -> dict[str, float]:
+        """What a report wants to know."""
+        found = {f"{stage}_seconds": seconds for stage, seconds in self.seconds.items()}
+        found |= {
+            "workers": self._workers,
+            "held_bytes": self.held_bytes(),
+            "budget_bytes": self._reservation.budget.nbytes,
+        }
+        if storage := self._storage:
+            found |= {
+                "cached_bytes": storage.cached_bytes,
+                "uncached_bytes": storage.uncached_bytes,
+            }
+            found |= {"hot_bytes": storage.hot_bytes, "data_bytes": storage.nbytes}
+        return found
+
     def describe(self) -> str:
         text = f"{format_size(self._reservation.nbytes)} reserved"
         text += f" of {format_size(self._reservation.budget.nbytes)}"
@@ -121,7 +146,7 @@ class Engine:
             self.stop()
             flow = Flow(self.schedule, self.assembler, self._ring_bytes, epoch, position)
             self._pipeline = Pipeline(
-                flow, self.assembler, self._storage, self._workers, self._readers
+                flow, self.assembler, self._storage, self._workers, self._readers, self.seconds
             )
             self._pipeline.start()
         self.waiting_at = None

@@ -48,6 +48,10 @@ class Flow:
             self.reads.extend((load, spans) for spans in load.reads)
             self._next = None
 
+    def is_starved(self) -> bool:
+        """Whether the next samples are still being read."""
+        return bool(self._uncut and self._uncut[0].reads_left)
+
     def has_chunk(self) -> bool:
         if not self._uncut or (load := self._uncut[0]).reads_left:
             return False

@@ -1,6 +1,7 @@
 """`fb.Loader`: the handle that the caller holds, which counts epochs and hands batches over."""
 
 import os
+import time
 import weakref
 from collections.abc import Iterator, Mapping
 from types import TracebackType
@@ -14,6 +15,8 @@ from forebay._system.sizes import Size
 from forebay._system.terminal import count, warn
 from forebay.data.dataset import Dataset, open
 from forebay.data.skipping import SkipPolicy, reason
+from forebay.diagnosis.recorder import Recorder
+from forebay.diagnosis.report import Report
 from forebay.errors import UsageError
 from forebay.loader.assembly import Batch
 from forebay.loader.choosing import choose_recipe
@@ -38,7 +41,7 @@ class Loader:
         for x, y in loader: ...    # N×3×224×224 uint8, and N int64 labels
 
     Each loop runs the next epoch. Its samples and their augmentation depend only on `seed`, the
-    epoch and the position in it. The caller owns each batch.
+    epoch and the position in it. Starting a loop ends any older one. The caller owns each batch.
 
     Args:
         data: A `Dataset`, a path for `fb.open`, or anything with `len` and integer indexing.
@@ -117,6 +120,8 @@ class Loader:
         )
         self._finalizer = weakref.finalize(self, self._engine.close)
         self._checks_generators = self._recipe.runs_user_code
+        self._recorder = Recorder(self._engine.held_bytes)
+        self._transfers = device is not None and str(device) != "cpu"
         self._skipped: dict[int, str] = {}
         self._iterator: object = None
         self._upcoming = self._received = (0, 0)
@@ -162,7 +167,17 @@ class Loader:
         self._iterator = None
         self._engine.stop()
 
+    def report(self) -> Report:
+        """How long the caller has waited for batches and why, with the time of each stage."""
+        trace = self._recorder.trace("Loader")
+        trace.loader = self._measures()
+        return Report(trace)
+
+    def _measures(self) -> dict[str, float]:
+        return self._engine.measures() | {"transfers": self._transfers}
+
     def __iter__(self) -> Iterator[Any]:
+        asked = time.perf_counter()
         self._check_ready()
         epoch, position = self._received = self._upcoming
         self._upcoming = (epoch + 1, 0)
@@ -176,11 +191,14 @@ class Loader:
                 if step + 1 == len(steps):
                     self._engine.waiting_at = (epoch + 1, 0)
                 if held:
+                    self._recorder.batch(asked, time.perf_counter())
                     yield held.pop()  # No local may keep the batch from being reused.
+                    asked = time.perf_counter()
                 if self._iterator is not this:
                     self._check_ready()
                     return
             self._received = self._upcoming
+            self._recorder.end_of_epoch(asked, time.perf_counter())
         finally:
             if self._iterator is this and self._engine.waiting_at is None:
                 self._engine.stop()
@@ -215,7 +233,10 @@ class Loader:
             value = self._engine.assembler.empty()
         if self._with_index:
             value = (*value, indices) if isinstance(value, tuple) else (value, indices)
-        return [self._convert(value)]
+        started = time.perf_counter()
+        value = self._convert(value)
+        self._engine.seconds["transfer"] += time.perf_counter() - started
+        return [value]
 
     def _warn_of_generators(self, before: dict[str, object]) -> None:
         self._checks_generators = False
@@ -289,6 +310,11 @@ def _map_style(data: Any) -> Any:
         raise UsageError(
             f"Loader needs a path, or a data set with len() and indexing, "
             f"not a {type(data).__name__}."
+        )
+    if isinstance(data, tuple) and data and all(hasattr(item, "shape") for item in data):
+        raise UsageError(
+            "A tuple of arrays is not a data set. Pack it with fb.pack((x, y), dest), or wrap it "
+            "in torch's TensorDataset."
         )
     if not len(data):
         raise UsageError("The data set is empty.")

@@ -26,7 +26,13 @@ _JOIN_SECONDS = 1.0
 
 class Pipeline:
     def __init__(
-        self, flow: Flow, assembler: Assembler, storage: Storage | None, workers: int, readers: int
+        self,
+        flow: Flow,
+        assembler: Assembler,
+        storage: Storage | None,
+        workers: int,
+        readers: int,
+        seconds: dict[str, float],
     ) -> None:
         self._flow, self._assembler, self._storage = flow, assembler, storage
         # A finalizer may call `stop` on a thread that holds the lock.
@@ -34,6 +40,7 @@ class Pipeline:
         self._readable, self._workable, self._finished = (
             threading.Condition(self._lock) for _ in range(3)
         )
+        self._seconds = seconds
         self._ready: dict[int, Batch] = {}
         self._failure: BaseException | None = None
         self._stopped = [False]
@@ -85,7 +92,14 @@ class Pipeline:
         if self._flow.has_chunk():
             self._fill(self._flow.take_chunk(), self._own)
         else:
+            started = time.monotonic()
             self._fetch(*self._flow.reads.popleft(), self._own)
+            self._seconds["starved"] += time.monotonic() - started
+
+    def _collect(self, worker: Worker) -> None:
+        while worker.seconds:
+            stage, seconds = worker.seconds.popitem()
+            self._seconds[stage] += seconds
 
     def _advance(self) -> None:
         self._flow.top_up()
@@ -129,6 +143,7 @@ class Pipeline:
                 load.failures.append((start, stop, unreadable(error)))
         worker.begin(None)
         with self._lock:
+            self._collect(worker)
             load.reads_left -= 1
             if self._flow.has_chunk():
                 self._workable.notify()
@@ -139,7 +154,9 @@ class Pipeline:
         while True:
             with self._lock:
                 while not (self._stopped[0] or self._flow.has_chunk()):
+                    starved, started = self._flow.is_starved(), time.monotonic()
                     self._workable.wait()
+                    self._seconds["starved"] += starved * (time.monotonic() - started)
                 if self._stopped[0]:
                     return
                 chunk = self._flow.take_chunk()
@@ -148,9 +165,12 @@ class Pipeline:
             del chunk  # An idle thread must not keep a batch from being reused.
 
     def _fill(self, chunk: Chunk, worker: Worker) -> None:
+        started = time.thread_time()
         self._assembler.fill(chunk, worker, self._stopped)
         worker.begin(None)
         with self._lock:
+            self._seconds["worker_cpu"] += time.thread_time() - started
+            self._collect(worker)
             if self._stopped[0]:
                 return
             complete = self._flow.chunk_done(chunk)

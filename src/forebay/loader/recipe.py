@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -47,10 +48,14 @@ class Worker:
         self.stage: str | None = None
         self.index = 0
         self.since = 0.0
+        self.seconds: dict[str, float] = defaultdict(float)
+        """By stage, since the pipeline last collected them."""
 
     def begin(self, stage: str | None, index: int = 0) -> None:
-        self.since = time.monotonic()
-        self.stage, self.index = stage, index
+        now = time.monotonic()
+        if self.stage:
+            self.seconds[self.stage] += now - self.since
+        self.since, self.stage, self.index = now, stage, index
 
 
 class BadSampleError(Exception):

@@ -12,7 +12,7 @@ from forebay.loader.loader import Loader
 from forebay.loader.output import find_device
 from forebay.loader.presets import scaling_for, transform_for
 from forebay.memory.budget import as_budget
-from forebay.train.fitting import Result, run
+from forebay.train.fitting import Result, Run
 from forebay.train.models import build_model
 from forebay.train.run_folder import check_unused
 
@@ -81,15 +81,5 @@ def train_images(
         eval_loader = loader(_labelled(job.data_eval), False) if job.data_eval else None
         optimizer = torch.optim.AdamW(model.parameters(), job.learning_rate)
         described = {**asdict(job), "classes": data.classes}
-        return run(
-            model,
-            train_loader,
-            eval_loader,
-            output,
-            job.epochs,
-            job.max_steps,
-            None,
-            optimizer,
-            None,
-            described,
-        )
+        run = Run(model, train_loader, eval_loader, job.epochs, job.max_steps, optimizer=optimizer)
+        return run.to_the_end(output, described)

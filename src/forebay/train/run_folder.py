@@ -1,4 +1,4 @@
-"""The folder that a run writes: its job, its metrics and its model."""
+"""The folder that a run writes: its job, its metrics, its model and its report."""
 
 import json
 import math
@@ -13,6 +13,9 @@ import yaml
 from forebay._system.atomic import write_bytes, writing
 from forebay._system.terminal import some
 from forebay.data.destination import contents
+from forebay.diagnosis.report import Report
+from forebay.diagnosis.stored import METRICS_NAME, PAGE_NAME, metrics_trace, store_trace
+from forebay.diagnosis.trace import Trace
 from forebay.errors import UsageError
 
 VERSION = 1
@@ -43,10 +46,11 @@ class RunFolder:
         # JSON has no NaN.
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
         line = json.dumps({"event": event, "step": step, "elapsed": self.elapsed, **finite})
-        with writing(path := self.path / "metrics.jsonl"), path.open("a") as file:
+        with writing(path := self.path / METRICS_NAME), path.open("a") as file:
             file.write(line + "\n")
 
-    def save_model(self, model: torch.nn.Module) -> None:
+    def save_model(self, model: torch.nn.Module, step: int) -> None:
+        started = time.perf_counter()
         # Copies, since safetensors refuses tensors that share memory, as tied weights do.
         weights = {
             name: tensor.detach().to("cpu", copy=True).contiguous()
@@ -56,3 +60,11 @@ class RunFolder:
         write_bytes(
             self.path / "model/model.safetensors", safetensors.torch.save(weights, metadata)
         )
+        self.log("checkpoint", step, {"seconds": time.perf_counter() - started})
+
+    def save_report(self, trace: Trace) -> Report:
+        logged = metrics_trace((self.path / METRICS_NAME).read_text().splitlines())
+        trace.source, trace.curves = self.path.resolve().name, logged.curves if logged else {}
+        store_trace(trace, self.path)
+        (report := Report(trace)).save(self.path / PAGE_NAME)
+        return report

@@ -1,0 +1,27 @@
+"""`forebay diagnose`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from forebay.cli.options import AsJson
+from forebay.cli.printing import say, say_json
+
+
+def diagnose(
+    path: Annotated[Path, typer.Argument(metavar="LOG", help="A training log, or a run folder.")],
+    as_json: AsJson = False,
+) -> None:
+    """Say why a run waited, from its log.
+
+    Reads the logs of imagenet-multiGPU.torch, PyTorch's ImageNet example, timm, MMEngine and
+    TensorFX, and forebay's metrics.jsonl.
+    """
+    from forebay.diagnosis.stored import read_report
+
+    report = read_report(path)
+    if as_json:
+        say_json(report.to_dict())
+    else:
+        say(str(report))

@@ -1,0 +1,1 @@
+"""Why training waits. The public names are `forebay.watch` and `forebay.Report`."""

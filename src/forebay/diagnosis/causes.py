@@ -1,0 +1,205 @@
+"""From a trace to a cause, the evidence for it, and what to do.
+
+A cause is named only on a signal that shows it. Stalls at a fixed period show just that supply is
+below demand, and so lead to `input` like any other wait that nothing explains.
+"""
+
+from dataclasses import dataclass
+
+from forebay._system.sizes import MIB, format_size
+from forebay.diagnosis.trace import PHASES, Trace
+
+_LEAST_WAIT, _LEAST_PHASE = 0.1, 0.2
+_LEAST_BYTES = 4 * MIB
+# Threads, on average, while the loop waits.
+_BUSY, _BLOCKED = 0.6, 0.25
+
+MEANINGS = {
+    "none": "nothing holds training up",
+    "storage": "the storage is too slow",
+    "cache": "the data is read again and again, because it does not stay in RAM",
+    "swap": "the process is swapping",
+    "cpu": "preparing the samples takes too long",
+    "transfer": "moving batches to the device takes too long",
+    "evaluation": "evaluation takes too much of the run",
+    "checkpoint": "saving checkpoints takes too much of the run",
+    "input": "the data comes too slowly, and the evidence does not say why",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    cause: str
+    evidence: list[str]
+    advice: list[str]
+
+
+def duration(seconds: float) -> str:
+    if seconds >= 100:
+        return f"{seconds:,.0f} s"
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+
+
+def find_cause(trace: Trace) -> Finding:
+    phase = max(PHASES, key=trace.share)
+    if trace.share(phase) >= max(_LEAST_PHASE, trace.share("wait")):
+        took = (
+            f"{phase.capitalize()} took {duration(trace.seconds[phase])} of {duration(trace.wall)}."
+        )
+        return Finding(phase, [took], [_PHASE_ADVICE[phase]])
+    if trace.share("wait") < _LEAST_WAIT:
+        return Finding("none", [], [])
+    finding = (
+        _swap(trace) or _own_stages(trace) or _storage(trace) or _cpu(trace) or _unexplained(trace)
+    )
+    if (period := trace.stall_period) and not trace.loader:
+        finding.evidence.append(
+            f"A long wait comes every {period} batches. That is what {period} workers do when each "
+            "builds a whole batch and supply is below demand: they finish together, their batches "
+            "are used up, and all are busy again. It says nothing of why they are slow."
+        )
+    return finding
+
+
+_PHASE_ADVICE = {
+    "evaluation": "Evaluate less often, on fewer samples, or with a larger batch.",
+    "checkpoint": "Save less often, or to a faster disk.",
+}
+
+
+def _signal(trace: Trace, name: str) -> float:
+    return trace.signals.get(name) or 0.0
+
+
+def _rate(trace: Trace, name: str) -> float:
+    return _signal(trace, name) / max(_signal(trace, "seconds"), 1e-9)
+
+
+def _swap(trace: Trace) -> Finding | None:
+    """Pages that lie unused in swap do no harm, so this needs traffic and faults too."""
+    swapped, traffic = _signal(trace, "swapped_bytes"), _rate(trace, "swap_in_bytes")
+    if swapped < _LEAST_BYTES or traffic < MIB / 4 or _rate(trace, "major_faults") < 10:
+        return None
+    evidence = (
+        f"Up to {format_size(swapped)} of the process and its workers was in swap. Pages came back "
+        f"at {format_size(traffic)} a second, with "
+        f"{_rate(trace, 'major_faults'):,.0f} major faults a second."
+    )
+    advice = "Hold less in memory: fewer workers, less prefetching, or a smaller memory= budget."
+    return Finding("swap", [evidence], [advice])
+
+
+def _own_stages(trace: Trace) -> Finding | None:
+    loader = trace.loader
+    if not loader:
+        return None
+    if loader["transfer_seconds"] >= trace.seconds["wait"] / 2 and loader["transfers"]:
+        evidence = (
+            f"Copies to the device took {duration(loader['transfer_seconds'])} of the waiting."
+        )
+        return Finding("transfer", [copies], ["Send uint8, and normalise on the device."])
+    preparing = loader["decode_seconds"] + loader["transform_seconds"]
+    if "cached_bytes" not in loader:  # Reading is then a call into someone else's data set.
+        return _preparation(trace) if preparing > loader["read_seconds"] else None
+    if (starved := loader["starved_seconds"]) < preparing / 3:
+        return _preparation(trace)
+    read = loader["cached_bytes"] + loader["uncached_bytes"]
+    evidence = [
+        f"Workers had nothing to decode for {starved / (starved + preparing):.0%} of their time, "
+        f"while reads gave {format_size(read / trace.wall)} a second."
+    ]
+    smaller = "Make the data smaller, with resize= or max_error= when packing."
+    if loader["uncached_bytes"] > read / 10 and read > 1.5 * loader["data_bytes"]:
+        evidence.append(
+            f"The budget keeps {format_size(loader['hot_bytes'])} of "
+            f"{format_size(loader['data_bytes'])} "
+            f"in RAM, so {loader['uncached_bytes'] / read:.0%} of all bytes came from the disk."
+        )
+        return Finding("cache", evidence, ["Raise memory=, if the machine has more.", smaller])
+    return _storage(trace, evidence) or Finding("storage", evidence, [_FASTER_STORAGE, smaller])
+
+
+_FASTER_STORAGE = 'Move the data to a faster disk, or read a pack with shuffle="blocks".'
+
+
+def _preparation(trace: Trace) -> Finding:
+    loader = trace.loader
+    stage = max(("decode", "transform"), key=lambda stage: loader[f"{stage}_seconds"])
+    evidence = (
+        f"Workers spent {duration(loader['decode_seconds'])} decoding "
+        f"and {duration(loader['transform_seconds'])} transforming, in {duration(trace.wall)}."
+    )
+    advice = {
+        "decode": "Load from a pack, with the crop first in the transform, or pack with resize=.",
+        "transform": "Make the transforms cheaper, or run the costly ones on the device.",
+    }
+    return Finding("cpu", [evidence, *_cpu_use(trace)], [_more_cpus(trace), advice[stage]])
+
+
+def _storage(trace: Trace, evidence: list[str] | None = None) -> Finding | None:
+    blocked, disk = _signal(trace, "blocked_while_waiting"), _signal(trace, "disk_bytes")
+    refaults = min(_signal(trace, "refault_bytes"), disk)
+    again = refaults >= max(_LEAST_BYTES, disk / 3)
+    if not evidence and blocked < (_BLOCKED / 2 if again else _BLOCKED) * max(_running(trace), 1):
+        return None
+    evidence = evidence or [
+        f"While the loop waited, {blocked:.1f} threads on average were blocked on a disk and "
+        f"{_running(trace):.1f} were running. "
+        f"Disks gave {format_size(_rate(trace, 'disk_bytes'))} a second."
+    ]
+    if not again:
+        return Finding("storage", evidence, [_FASTER_STORAGE])
+    evidence.append(
+        f"Of the {format_size(disk)} read from disk, {format_size(refaults)} had been in RAM and "
+        f"was evicted. The memory limit is {format_size(_signal(trace, 'memory_limit'))}."
+    )
+    advice = (
+        "Give the job more memory, or load a pack with fb.Loader and a memory= below the limit."
+    )
+    return Finding("cache", evidence, [advice])
+
+
+def _running(trace: Trace) -> float:
+    if trace.loader and trace.loader["workers"]:
+        return trace.loader["worker_cpu_seconds"] / trace.wall
+    return _signal(trace, "running_while_waiting") + _signal(trace, "own_cpu_while_waiting")
+
+
+def _cpu(trace: Trace) -> Finding | None:
+    # A quota stops threads that would run, so they do not show as running.
+    if _running(trace) < _BUSY and _rate(trace, "throttled_seconds") < 0.2:
+        return None
+    evidence = f"While the loop waited, {_running(trace):.1f} threads on average were running."
+    advice = "Make each sample cheaper to prepare. For JPEGs, pack them and use fb.Loader."
+    return Finding("cpu", [evidence, *_cpu_use(trace)], [_more_cpus(trace), advice])
+
+
+def _cpu_use(trace: Trace) -> list[str]:
+    if not _signal(trace, "seconds"):
+        return []
+    used, allowed = _rate(trace, "cpu_seconds"), _signal(trace, "cpu_limit")
+    text = f"The process and its workers used {used:.1f} of {allowed:g} CPUs."
+    if throttled := _signal(trace, "throttled_seconds"):
+        text += f" A CPU quota stopped them for {duration(throttled)}."
+    return [text]
+
+
+def _more_cpus(trace: Trace) -> str:
+    spare = _signal(trace, "cpu_limit") - _rate(trace, "cpu_seconds")
+    return "Use more workers: CPUs are idle." if spare >= 0.75 else "Give the job more CPUs."
+
+
+def _unexplained(trace: Trace) -> Finding:
+    if not trace.signals:
+        return Finding(
+            "input",
+            ["A log has only times, which cannot tell slow storage from swap or too few CPUs."],
+            [
+                "While it runs, check for swap with `vmstat 1`: si and so should stay at 0. A high "
+                "wa there means the disk, and an id near 0 the CPUs.",
+                "Or wrap the loader in fb.watch, which measures all of these.",
+            ],
+        )
+    evidence = "While the loop waited, no thread was seen to be busy or blocked on a disk."
+    advice = "Look for waits on a network, a lock or a sleep. More workers would overlap them."
+    return Finding("input", [evidence, *_cpu_use(trace)], [advice])

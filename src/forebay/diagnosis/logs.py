@@ -1,0 +1,178 @@
+"""Traces from the logs of other trainers. Lines of any other shape are passed over."""
+
+import itertools
+import math
+import re
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from forebay._system.terminal import count
+from forebay.diagnosis.causes import duration
+from forebay.diagnosis.trace import Trace
+from forebay.diagnosis.waits import Waits
+
+_NUMBER = r"\d{1,12}(?:\.\d+)?(?:e[-+]?\d{1,2})?"
+
+
+def _pattern(text: str) -> re.Pattern[str]:
+    """`<name>` is a number, a space is any white space or none, and `...` is any text."""
+    text = re.sub(r"<(\w+)>", lambda name: rf"(?P<{name[1]}>{_NUMBER})", text)
+    return re.compile(text.replace(" ", r"\s*").replace("...", ".{0,300}?"), re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class _Format:
+    name: str
+    line: re.Pattern[str]
+    loss: re.Pattern[str]
+    time_includes_wait: bool = True
+
+
+_FORMATS = (
+    _Format(
+        "imagenet-multiGPU.torch",
+        _pattern(r"Epoch: \[<epoch>\] \[ <step>/\d+\] Time <time>\s...DataLoadingTime <wait>"),
+        _pattern("Err <loss>"),
+        time_includes_wait=False,
+    ),
+    _Format(
+        "PyTorch's ImageNet example",
+        _pattern(
+            r"Epoch: \[<epoch>\] \[ <step>/\d+\] Time <time> \( <mean_time>\) "
+            r"Data <wait> \( <mean_wait>\)"
+        ),
+        _pattern("Loss <loss>"),
+    ),
+    _Format(
+        "timm",
+        _pattern(
+            r"Train: <epoch> \[ <step>/...Time: <time>s,...\(<mean_time>s,..."
+            r"Data: <wait> \(<mean_wait>\)"
+        ),
+        _pattern("Loss: <loss>"),
+    ),
+    _Format(
+        "MMEngine",
+        _pattern(
+            r"(?:Epoch|Iter)\(train\) (?:\[<epoch>\])? \[ <step>/..."
+            r"\stime: <time> data_time: <wait>"
+        ),
+        _pattern(r"\sloss: <loss>"),
+    ),
+)
+_RUN = _pattern("Run: <time> sec; Steps: <step>; Duration: <elapsed> sec")
+_EVALUATION = _pattern(r"Global steps: <step>; Evaluation metric: <metric>")
+_TENSORFX_LOSS = _pattern("Global steps: <step>;...Loss: <loss>")
+
+NAMES = [*(known.name for known in _FORMATS), "TensorFX"]
+
+Row = dict[str, float]
+
+
+def _rows(
+    pattern: re.Pattern[str], lines: list[str], extra: re.Pattern[str] | None = None
+) -> list[Row]:
+    rows = []
+    for line in lines:
+        if match := pattern.search(line):
+            more = extra and extra.search(line)
+            values = match.groupdict("0") | (more.groupdict() if more else {})
+            rows.append({name: float(value) for name, value in values.items()})
+    return rows
+
+
+def read_foreign(lines: list[str]) -> Trace | None:
+    """The trace in the format that most lines have, if any has two."""
+    found: list[tuple[int, Callable[[], Trace | None]]] = []
+    for known in _FORMATS:
+        rows = _rows(known.line, lines, known.loss)
+        found.append((len(rows), lambda known=known, rows=rows: _from_steps(known, rows)))  # type: ignore[misc]
+    runs = _rows(_RUN, lines)
+    found.append((len(runs), lambda: _from_tensorfx(runs, lines)))
+    most, read = max(found, key=lambda pair: pair[0])
+    return read() if most >= 2 else None
+
+
+def _intervals(rows: list[Row]) -> list[tuple[int, float, float, Row]]:
+    """From each line to the next: the batches, their time, their wait, and the later line."""
+    # Some trainers number a batch from 0, and others count the batches done.
+    counted = int(any(row["step"] == 0 for row in rows))
+    intervals = []
+    for before, row in itertools.pairwise(rows):
+        goes_on = row["epoch"] == before["epoch"] and row["step"] > before["step"]
+        done, had = row["step"] + counted, (before["step"] + counted) * goes_on
+        if not goes_on and row["epoch"] <= before["epoch"]:
+            continue  # Another rank's line for the same step, or a restart.
+        if "mean_time" in row and done - had > 1:
+            # Such lines show one batch in many. The epoch's running means cover them all.
+            time, wait = (
+                row[mean] * done - before[mean] * had for mean in ("mean_time", "mean_wait")
+            )
+        else:
+            time, wait = row["time"] * (done - had), row["wait"] * (done - had)
+        intervals.append((int(done - had), time, wait, row))
+    return [interval for interval in intervals if interval[0]]
+
+
+def _from_steps(known: _Format, rows: list[Row]) -> Trace | None:
+    if not (intervals := _intervals(rows)):
+        return None
+    trace, waits = Trace(known.name), Waits()
+    spans = [(n, time - wait * known.time_includes_wait, wait) for n, time, wait, _ in intervals]
+    trace.seconds = {
+        part: max(math.fsum(span[at] for span in spans), 0)
+        for at, part in ((1, "step"), (2, "wait"))
+    }
+    if all(batches == 1 for batches, *_ in spans):
+        for _, step, wait in spans:
+            waits.add(max(step, 0), wait)
+        waits.describe(trace)
+    else:
+        trace.batches = sum(batches for batches, *_ in spans)
+        trace.timeline = coarse_timeline(
+            [[batches, max(step, 0), max(wait, 0)] for batches, step, wait in spans]
+        )
+        trace.notes.append("The log does not show every batch, so it gives no stall period.")
+    steps = itertools.accumulate(batches for batches, *_ in intervals)
+    trace.curves["training loss"] = [
+        [step, row["loss"]]
+        for step, (*_, row) in zip(steps, intervals, strict=True)
+        if "loss" in row
+    ]
+    return trace
+
+
+def coarse_timeline(spans: list[list[float]], most: int = 256) -> list[list[float]]:
+    each = -(-len(spans) // most) or 1
+    return [
+        list(map(math.fsum, zip(*spans[at : at + each], strict=True)))
+        for at in range(0, len(spans), each)
+    ]
+
+
+def _from_tensorfx(runs: list[Row], lines: list[str]) -> Trace | None:
+    """TensorFX times single steps and the whole run. Evaluation is what lies between the steps."""
+    steps, wall = (runs[-1][name] - runs[0][name] for name in ("step", "elapsed"))
+    if steps <= 0 or wall <= 0:
+        return None
+    step_time = statistics.fmean(run["time"] for run in runs)
+    evaluations = _rows(_EVALUATION, lines)
+    stepping = min(steps * step_time, wall) if evaluations else wall
+    trace = Trace("TensorFX", int(steps), {"step": stepping, "evaluation": wall - stepping})
+    trace.notes.append(
+        f"A step takes {duration(step_time)}, but {count(int(steps), 'step')} "
+        f"took {duration(wall)}, "
+        f"which is {duration(wall / steps)} each. The log does not time waits for data."
+    )
+    if gaps := [
+        after["step"] - before["step"] for before, after in itertools.pairwise(evaluations)
+    ]:
+        trace.notes.append(
+            f"There is an evaluation every {count(int(statistics.median_low(gaps)), 'step')}."
+        )
+    trace.curves = {
+        "evaluation metric": [[row["step"], row["metric"]] for row in evaluations],
+        "training loss": [[row["step"], row["loss"]] for row in _rows(_TENSORFX_LOSS, lines)],
+    }
+    return trace

@@ -1,0 +1,113 @@
+"""A report as one HTML page. Charts are inline images, and the template escapes all text."""
+
+import base64
+import io
+from collections.abc import Callable
+from importlib import resources
+
+import jinja2
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from forebay.diagnosis.causes import duration
+from forebay.diagnosis.trace import Trace
+
+_COLOURS = {"step": "#2b7a9b", "wait": "#e07b39", "evaluation": "#7b62a8", "checkpoint": "#8a8f98"}
+_MOST_CURVE_POINTS = 1000
+
+
+def _chart(draw: Callable[[Axes], None], x: str, y: str) -> str:
+    figure = Figure(figsize=(5.2, 2.5), layout="constrained")
+    axes = figure.subplots()
+    draw(axes)
+    axes.set(xlabel=x, ylabel=y)
+    axes.set_ylim(bottom=min(axes.get_ylim()[0], 0) if axes.dataLim.y0 < 0 else 0)
+    axes.spines[["top", "right"]].set_visible(False)
+    if axes.get_legend_handles_labels()[0]:
+        figure.legend(loc="outside upper right", ncols=3, frameon=False)
+    figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
+
+
+def _timeline_charts(trace: Trace) -> dict[str, str]:
+    counts, steps, waits = np.transpose(trace.timeline)
+    edges = np.concatenate([[0], np.cumsum(counts)])
+
+    def timeline(axes: Axes) -> None:
+        for name, seconds in (("wait", steps + waits), ("step", steps)):
+            axes.stairs(1000 * seconds / counts, edges, fill=True, color=_COLOURS[name], label=name)
+
+    def throughput(axes: Axes) -> None:
+        axes.stairs(
+            counts / np.maximum(steps + waits, 1e-9), edges, baseline=None, color=_COLOURS["step"]
+        )
+
+    return {
+        "Steps and waits": _chart(timeline, "batch", "ms a batch"),
+        "Throughput": _chart(throughput, "batch", "batches a second"),
+    }
+
+
+def _memory_chart(trace: Trace) -> str:
+    seconds, resident, held = np.transpose(trace.memory)
+    limit = trace.loader.get("budget_bytes") or trace.signals.get("memory_limit") or 0
+
+    def draw(axes: Axes) -> None:
+        axes.plot(seconds, resident / 1e6, color=_COLOURS["checkpoint"], label="all processes")
+        if trace.loader:
+            axes.plot(seconds, held / 1e6, color=_COLOURS["step"], label="loader")
+        axes.axhline(
+            limit / 1e6,
+            ls="--",
+            color=_COLOURS["wait"],
+            label="budget" if trace.loader else "limit",
+        )
+
+    return _chart(draw, "seconds", "MB")
+
+
+def _curve_chart(points: list[list[float]]) -> str:
+    steps, values = np.transpose(points[:: -(-len(points) // _MOST_CURVE_POINTS)])
+
+    def draw(axes: Axes) -> None:
+        axes.plot(steps, values, color=_COLOURS["step"], marker="." if len(steps) < 60 else "")
+
+    return _chart(draw, "step", "")
+
+
+def render(
+    trace: Trace,
+    headline: str,
+    figures: dict[str, str],
+    cause: str,
+    evidence: list[str],
+    advice: list[str],
+) -> str:
+    charts = _timeline_charts(trace) if trace.timeline else {}
+    if len(trace.memory) > 1:
+        charts["Memory"] = _memory_chart(trace)
+    charts |= {
+        name.capitalize(): _curve_chart(points) for name, points in trace.curves.items() if points
+    }
+    parts = [
+        {
+            "name": part,
+            "share": trace.share(part),
+            "time": duration(seconds),
+            "colour": _COLOURS[part],
+        }
+        for part, seconds in trace.seconds.items()
+        if seconds and part in _COLOURS
+    ]
+    template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
+    return jinja2.Template(template, autoescape=True).render(  # type: ignore[no-any-return]
+        source=trace.source,
+        headline=headline,
+        cause=cause,
+        figures=figures,
+        evidence=evidence,
+        advice=advice,
+        parts=parts,
+        charts=charts,
+    )

@@ -1,0 +1,108 @@
+"""Time a training loop from the side of its data: what `fb.watch` and `Loader` both keep."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+
+from forebay._system import limits, processes
+from forebay._system.options import choice
+from forebay.diagnosis.trace import PHASES, Trace
+from forebay.diagnosis.waits import Waits
+
+_PROBE_SECONDS = 0.5
+# However many processes there are, probing takes at most this share of the time.
+_PROBE_SHARE = 0.002
+_MOST_MEMORY_POINTS = 256
+_TOTALS = (
+    "cpu_seconds",
+    "throttled_seconds",
+    "disk_bytes",
+    "requested_bytes",
+    "refault_bytes",
+    "major_faults",
+    "swap_in_bytes",
+)
+_LEVELS = ("swapped_bytes", "processes")
+
+
+class Recorder:
+    """`held` gives the bytes that the loader holds, for the memory chart."""
+
+    def __init__(self, held: Callable[[], int] = int) -> None:
+        self.started: float | None = None
+        self.waited = 0.0
+        self._held = held
+        self._waits = Waits()
+        self._phases = dict.fromkeys(PHASES, 0.0)
+        self._given = self._ended = self._next_probe = self._aside = 0.0
+        self._first: dict[str, float] = {}
+        self._latest: dict[str, float] = {}
+        self._memory: list[list[float]] = []
+        self._interval = _PROBE_SECONDS
+
+    def batch(self, asked: float, given: float) -> bool:
+        """Note a batch, by `time.perf_counter`. Returns whether the probes were read too."""
+        if self.started is None:
+            self.started = given
+        else:
+            self.waited += given - asked
+            self._waits.add(asked - self._given - self._aside, given - asked)
+        self._given = self._ended = given
+        self._aside = 0.0
+        if given < self._next_probe:
+            return False
+        self._probe(given)
+        return True
+
+    def end_of_epoch(self, asked: float, told: float) -> None:
+        if self.started is not None:
+            self.waited += told - asked
+            self._aside += told - asked
+            self._ended = told
+            if told - self.started - self._latest["seconds"] > self._interval / 5:
+                self._probe(told)
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        choice("A phase", name, PHASES)
+        begun = time.perf_counter()
+        try:
+            yield
+        finally:
+            if self.started is not None:
+                self._ended = time.perf_counter()
+                self._phases[name] += self._ended - begun
+                self._aside += self._ended - begun
+
+    def _probe(self, now: float) -> None:
+        assert self.started is not None
+        found = processes.counters()
+        # A worker that has ended but is not yet reaped makes a total dip for a moment.
+        self._latest = {
+            name: max(value, self._latest.get(name, 0)) for name, value in found.items()
+        }
+        self._latest["seconds"] = now - self.started
+        self._first = self._first or self._latest
+        self._memory.append([now - self.started, found.get("resident_bytes", 0), self._held()])
+        if len(self._memory) > _MOST_MEMORY_POINTS:
+            self._memory = self._memory[::2]
+            self._interval *= 2
+        self._next_probe = now + max(self._interval, (time.perf_counter() - now) / _PROBE_SHARE)
+
+    @property
+    def wall(self) -> float:
+        return 0.0 if self.started is None else self._ended - self.started
+
+    def trace(self, source: str) -> Trace:
+        trace = Trace(source, memory=list(self._memory))
+        self._waits.describe(trace)
+        aside = {"wait": self.waited, **self._phases}
+        trace.seconds = {"step": max(self.wall - sum(aside.values()), 0), **aside}
+        first, latest = self._first, self._latest
+        for name in ("seconds", *_TOTALS):
+            trace.signals[name] = (
+                latest[name] - first[name] if name in first and name in latest else None
+            )
+        trace.signals |= {name: latest.get(name) for name in _LEVELS}
+        trace.signals |= {"cpu_limit": limits.cpu_limit(), "memory_limit": limits.memory_limit()}
+        return trace

@@ -1,0 +1,131 @@
+"""`Report`: the verdict on a run, as attributes, text, a dict or a page."""
+
+import dataclasses
+import os
+import textwrap
+from pathlib import Path
+from typing import Any
+
+from forebay._system.atomic import write_bytes
+from forebay._system.sizes import format_size
+from forebay._system.terminal import count, plain
+from forebay.diagnosis.causes import MEANINGS, duration, find_cause
+from forebay.diagnosis.trace import PHASES, Trace
+from forebay.errors import UsageError
+
+_STAGES = ("read", "decode", "transform", "transfer")
+_SIGNAL_NAMES = {
+    "throttled_seconds": "CPU throttling",
+    "disk_bytes": "bytes read",
+    "refault_bytes": "refaults",
+    "swapped_bytes": "swapped pages",
+    "swap_in_bytes": "swap traffic",
+}
+_WIDTH = 96
+
+
+class Report:
+    """Why training waits. `print` it, or read its attributes.
+
+    Attributes:
+        wait_fraction: Time blocked on data over wall time, after the first batch. `None` for a log
+            that does not say.
+        stall_period: Batches from one long wait to the next, or `None`.
+        cause: One of none, storage, cache, swap, cpu, transfer, evaluation, checkpoint and input.
+        evidence: Sentences with the numbers that show the cause.
+        advice: Sentences on what to do.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        if not isinstance(trace, Trace):
+            raise UsageError("A Report comes from fb.watch(...).report() or Loader.report().")
+        self._trace, finding = trace, find_cause(trace)
+        self.wait_fraction = trace.share("wait") if "wait" in trace.seconds else None
+        self.cause = finding.cause
+        lost = self.cause if self.cause in PHASES else "wait"
+        self.stall_period = trace.stall_period if self.cause != "none" and lost == "wait" else None
+        self.evidence = finding.evidence + trace.notes + _flat_curves(trace)
+        self.advice = finding.advice
+        self._speedup = 1 / max(1 - trace.share(lost), 1e-3)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The verdict and all that was measured, as plain JSON values."""
+        verdict = {
+            name: getattr(self, name)
+            for name in ("wait_fraction", "stall_period", "cause", "evidence", "advice")
+        }
+        return {
+            **dataclasses.asdict(self._trace),
+            **verdict,
+            "speedup": self._speedup,
+            "missing": self._missing(),
+        }
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one HTML page that needs no other file."""
+        from forebay.diagnosis.page import render
+
+        page = render(
+            self._trace, self._headline(), self._figures(), self.cause, self.evidence, self.advice
+        )
+        write_bytes(Path(path), page.encode(errors="backslashreplace"))
+
+    def _headline(self) -> str:
+        if not self._trace.batches:
+            return "There is nothing to say yet: it takes two batches."
+        text = f"{MEANINGS[self.cause][0].upper()}{MEANINGS[self.cause][1:]}."
+        if self.wait_fraction is not None:
+            text += f" Training waits for data {self.wait_fraction:.0%} of the time."
+        if self.cause != "none":
+            gain = "over 100" if self._speedup > 100 else f"about {self._speedup:.1f}"
+            text += f" It could run {gain} times faster."
+        return text
+
+    def _missing(self) -> list[str]:
+        signals = self._trace.signals if self._trace.batches else {}
+        return [title for name, title in _SIGNAL_NAMES.items() if signals.get(name, 0) is None]
+
+    def _figures(self) -> dict[str, str]:
+        trace, loader = self._trace, self._trace.loader
+        parts = (
+            f"{part} {trace.share(part):.0%}" for part, seconds in trace.seconds.items() if seconds
+        )
+        waits = (f"{name} {duration(seconds)}" for name, seconds in trace.wait_percentiles.items())
+        figures = {
+            "Time": f"{count(trace.batches, 'batch', 'batches')} in {duration(trace.wall)}: "
+            f"{', '.join(parts)}",
+            "Waits": ", ".join(waits),
+            "Stalls": f"every {self.stall_period} batches" if self.stall_period else "",
+            "Missing signals": ", ".join(self._missing()),
+        }
+        if loader:
+            figures["Stages"] = (
+                ", ".join(f"{s} {duration(loader[f'{s}_seconds'])}" for s in _STAGES)
+                + ", summed over threads"
+            )
+        if read := loader.get("cached_bytes", 0) + loader.get("uncached_bytes", 0):
+            figures["Reads"] = (
+                f"{format_size(read)}, {loader['cached_bytes'] / read:.0%} of it in the hot set"
+            )
+        return {name: text for name, text in figures.items() if text and trace.batches}
+
+    def __str__(self) -> str:
+        lines = [f"Cause: {self.cause}. {self._headline()}"]
+        lines += (f"{name}: {text}." for name, text in self._figures().items())
+        for title, sentences in (("Evidence:", self.evidence), ("What to do:", self.advice)):
+            lines += [title, *(f"- {sentence}" for sentence in sentences)] if sentences else []
+        return plain(
+            "\n".join(textwrap.fill(line, _WIDTH, subsequent_indent="  ") for line in lines)
+        )
+
+    __repr__ = __str__
+
+
+def _flat_curves(trace: Trace) -> list[str]:
+    return [
+        f"The {name} never moved: it was {points[0][1]:g} all {len(points)} times. Check whether "
+        "that is just the share of the commonest class."
+        for name, points in trace.curves.items()
+        if "loss" not in name and len(points) >= 3 and len({value for _, value in points}) == 1
+        if points[0][1] not in (1, 100)
+    ]

@@ -1,0 +1,35 @@
+"""All that is known of a run, as plain values. A watcher or a log reader fills it in."""
+
+from dataclasses import dataclass, field
+
+PHASES = ("evaluation", "checkpoint")
+
+
+@dataclass
+class Trace:
+    """Times are in seconds and start after the first batch, whose wait is only start-up."""
+
+    source: str
+    batches: int = 0
+    seconds: dict[str, float] = field(default_factory=dict)
+    """The wall time, split among `step`, `wait` (if it is known) and the `PHASES`."""
+    wait_percentiles: dict[str, float] = field(default_factory=dict)
+    stall_period: int | None = None
+    timeline: list[list[float]] = field(default_factory=list)
+    """For each run of batches: how many, their step time, and their wait."""
+    signals: dict[str, float | None] = field(default_factory=dict)
+    """What the probes saw over the run. `None` where the system has no such signal."""
+    loader: dict[str, float] = field(default_factory=dict)
+    """What forebay's own loader measured."""
+    memory: list[list[float]] = field(default_factory=list)
+    """Samples of the time, the resident bytes, and the bytes that the loader holds."""
+    curves: dict[str, list[list[float]]] = field(default_factory=dict)
+    """Loss and metrics, as steps and values."""
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def wall(self) -> float:
+        return sum(self.seconds.values())
+
+    def share(self, part: str) -> float:
+        return self.seconds.get(part, 0) / self.wall if self.wall else 0.0

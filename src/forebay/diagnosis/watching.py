@@ -1,0 +1,115 @@
+"""`fb.watch`."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, Generic, TypeVar
+
+from forebay._system.options import real
+from forebay._system.terminal import warn
+from forebay.diagnosis.recorder import Recorder
+from forebay.diagnosis.report import Report
+from forebay.diagnosis.sampler import Sampler
+from forebay.diagnosis.trace import Trace
+from forebay.errors import UsageError
+
+Batch = TypeVar("Batch")
+
+_SECONDS_BEFORE_WARNING = 1.0
+
+
+class Watched(Generic[Batch]):
+    """What `fb.watch` returns. It has the iterable's length and other attributes too."""
+
+    def __init__(self, iterable: Iterable[Batch], warn_above: float | None) -> None:
+        self._iterable, self._warn_above = iterable, warn_above
+        # forebay's own loader measures its stages itself.
+        self._measures: Any = getattr(iterable, "_measures", None)
+        self._recorder = (
+            Recorder(lambda: self._measures()["held_bytes"]) if self._measures else Recorder()
+        )
+        self._sampler = Sampler()
+        self._own_cpu = 0.0
+
+    def __iter__(self) -> Iterator[Batch]:
+        clock, own_clock = time.perf_counter, time.thread_time
+        recorder, sampler = self._recorder, self._sampler
+        asked, own = clock(), own_clock()
+        held: list[Batch] = []
+        first = True
+        try:
+            for batch in self._iterable:
+                sampler.waiting = False
+                if recorder.started is not None:
+                    self._own_cpu += own_clock() - own
+                if recorder.batch(asked, clock()):
+                    self._consider_warning()
+                if first:
+                    first = False
+                    sampler.start()
+                # No reference may stay here, or the loader could not reuse the batch's memory.
+                held.append(batch)
+                del batch
+                yield held.pop()
+                sampler.waiting = True
+                asked, own = clock(), own_clock()
+            recorder.end_of_epoch(asked, clock())
+        finally:
+            sampler.waiting = False
+            sampler.stop()
+
+    def __len__(self) -> int:
+        return len(self._iterable)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._iterable, name)
+
+    def phase(self, name: str) -> AbstractContextManager[None]:
+        """Count a block as "evaluation" or "checkpoint", and not as part of a step."""
+        return self._recorder.phase(name)
+
+    def report(self) -> Report:
+        """The verdict on all batches so far."""
+        return Report(self._trace())
+
+    def _trace(self) -> Trace:
+        trace, sampler = self._recorder.trace(type(self._iterable).__name__), self._sampler
+        own = self._own_cpu / self._recorder.waited if self._recorder.waited else 0.0
+        trace.signals["own_cpu_while_waiting"] = min(own, 1.0)
+        for name, state in (("running_while_waiting", "R"), ("blocked_while_waiting", "D")):
+            trace.signals[name] = sampler.states[state] / sampler.looks if sampler.looks else None
+        if self._measures:
+            trace.loader = self._measures()
+        return trace
+
+    def _consider_warning(self) -> None:
+        wall = self._recorder.wall
+        if self._warn_above is None or wall < _SECONDS_BEFORE_WARNING:
+            return
+        if self._recorder.waited > self._warn_above * wall:
+            self._warn_above = None
+            warn(
+                f"Training is waiting for data {self._recorder.waited / wall:.0%} of the time. "
+                "The report says why."
+            )
+
+
+def watch(iterable: Iterable[Batch], *, warn_above: float | None = 0.25) -> Watched[Batch]:
+    """Measure how long a loop waits for any iterable's batches, and find out why.
+
+        watched = fb.watch(loader)
+        for batch in watched: ...
+        print(watched.report())
+
+    Args:
+        iterable: torch's `DataLoader`, DALI, a generator, or anything else.
+        warn_above: Warn once when this share of the time has gone to waiting. `None` never warns.
+    """
+    if not (hasattr(iterable, "__iter__") or hasattr(iterable, "__getitem__")):
+        raise UsageError(f"fb.watch needs something to loop over, not a {type(iterable).__name__}.")
+    return Watched(iterable, None if warn_above is None else real("warn_above", warn_above, 0, 1))
