@@ -1,5 +1,5 @@
 PYTHON ?= python3
-BENCHMARKS ?= images budget flow
+BENCHMARKS ?= images budget flow watching
 
 .PHONY: demo test lint peers bench
 

@@ -94,9 +94,7 @@ def _own_stages(trace: Trace) -> Finding | None:
     if not loader:
         return None
     if loader["transfer_seconds"] >= trace.seconds["wait"] / 2 and loader["transfers"]:
-        evidence = (
-            f"Copies to the device took {duration(loader['transfer_seconds'])} of the waiting."
-        )
+        copies = f"Copies to the device took {duration(loader['transfer_seconds'])} of the waiting."
         return Finding("transfer", [copies], ["Send uint8, and normalise on the device."])
     preparing = loader["decode_seconds"] + loader["transform_seconds"]
     if "cached_bytes" not in loader:  # Reading is then a call into someone else's data set.
@@ -140,7 +138,9 @@ def _storage(trace: Trace, evidence: list[str] | None = None) -> Finding | None:
     blocked, disk = _signal(trace, "blocked_while_waiting"), _signal(trace, "disk_bytes")
     refaults = min(_signal(trace, "refault_bytes"), disk)
     again = refaults >= max(_LEAST_BYTES, disk / 3)
-    if not evidence and blocked < (_BLOCKED / 2 if again else _BLOCKED) * max(_running(trace), 1):
+    # A thread that is queued for a CPU shows as running, so go by the CPU time that was really used.
+    working = min(_running(trace), _rate(trace, "cpu_seconds") / trace.share("wait"))
+    if not evidence and blocked < (_BLOCKED / 3 if again else _BLOCKED) * max(working, 0.5):
         return None
     evidence = evidence or [
         f"While the loop waited, {blocked:.1f} threads on average were blocked on a disk and "
@@ -185,7 +185,14 @@ def _cpu_use(trace: Trace) -> list[str]:
 
 
 def _more_cpus(trace: Trace) -> str:
+    if not _signal(trace, "seconds"):
+        return "Use more workers, or more CPUs."
     spare = _signal(trace, "cpu_limit") - _rate(trace, "cpu_seconds")
+    if (
+        _signal(trace, "running_while_waiting") > 1.5 * _rate(trace, "cpu_seconds")
+        and spare >= 0.75
+    ):
+        return "Threads are queued for CPUs that this job does not get. Look for other jobs."
     return "Use more workers: CPUs are idle." if spare >= 0.75 else "Give the job more CPUs."
 
 

@@ -1,0 +1,109 @@
+import json
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from making import write_files
+
+import forebay as fb
+from forebay._system import cgroups
+from forebay.diagnosis.trace import Trace
+from forebay.diagnosis.waits import Waits, stall_period
+from forebay.errors import ForebayWarning
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A clock that moves only when it is told to."""
+    now = [0.0]
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
+    return lambda seconds: now.__setitem__(0, now[0] + seconds)
+
+
+def test_a_known_wait_is_measured_without_the_first_batch_and_warned_of_once(clock):
+    watched = fb.watch(clock(wait) for wait in [500] + [0.3] * 100)
+    with pytest.warns(ForebayWarning, match="waiting for data 30%") as caught:
+        [clock(0.7) for _ in watched]
+    report = watched.report()
+    assert report.wait_fraction == pytest.approx(0.3, abs=0.005)
+    assert "about 1.4 times faster" in " ".join(str(report).split())
+    assert json.loads(json.dumps(report.to_dict()))["wait_percentiles"]["p50"] == pytest.approx(0.3)
+    assert len(caught) == 1
+
+
+def test_phases_are_counted_apart_from_steps(clock):
+    watched = fb.watch(range(5))
+    for _ in range(2):
+        [clock(1) for _ in watched]
+        with watched.phase("evaluation"):
+            clock(15)
+    assert watched.report().to_dict()["seconds"] == {
+        "step": 10,
+        "wait": 0,
+        "evaluation": 30,
+        "checkpoint": 0,
+    }
+
+
+def test_a_watched_loader_is_still_a_loader_and_leaves_no_thread():
+    watched = fb.watch(fb.Loader(range(6), 2, workers=0))
+    assert (len(watched), watched.batch_size, next(iter(watched)).tolist()) == (3, 2, [0, 1])
+    assert "forebay_watch" not in [thread.name for thread in threading.enumerate()]
+    assert "nothing to say yet" in str(watched.report())
+
+
+def test_memory_stays_bounded():
+    waits, trace = Waits(), Trace("")
+    tracemalloc.start()
+    for _ in range(300_000):
+        waits.add(1.0, 0.5)
+    assert tracemalloc.get_traced_memory()[1] < 300_000
+    tracemalloc.stop()
+    waits.describe(trace)
+    assert np.sum(trace.timeline, axis=0).tolist() == [300_000, 300_000, 150_000]
+
+
+@given(st.integers(2, 40), st.integers(0, 39), st.integers(0, 99))
+def test_a_period_is_found_in_jitter_and_not_in_noise(period, phase, seed):
+    random = np.random.default_rng(seed)
+    waits = random.uniform(0, 0.02, 400)
+    assert stall_period(waits) is None
+    waits[phase % period :: period] += random.uniform(1, 2)
+    assert stall_period(waits) == period
+
+
+def proc_files(second, swap_kb, pages_a_second):
+    stat = f"9 (python (a b)) S {'0 ' * 8}{pages_a_second // 4 * second} 0 {10 * second} 0 0 0"
+    files = {
+        "proc/self/stat": "1 (python) S" + " 0" * 14,
+        "proc/self/task/1/children": "9",
+        "proc/9/stat": stat,
+        "proc/9/status": f"VmRSS:\t 900000 kB\nVmSwap:\t {swap_kb} kB\n",
+        "proc/self/cgroup": "0::/\n",
+        "proc/self/mountinfo": "30 24 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw\n",
+        "sys/fs/cgroup/memory.stat": f"pswpin {pages_a_second * second}\n",
+    }
+    return {name: text.encode() for name, text in files.items()}
+
+
+@pytest.mark.parametrize(
+    ("swap_kb", "pages", "cause"),
+    [(3_000_000, 9000, "swap"), (3_000_000, 0, "input"), (0, 9000, "input")],
+)
+def test_swap_needs_pages_of_our_own_and_traffic(
+    swap_kb, pages, cause, clock, tmp_path, monkeypatch
+):
+    def batches():
+        for second in range(20):
+            write_files(tmp_path, proc_files(second, swap_kb, pages))
+            yield clock(1)
+
+    monkeypatch.setattr(cgroups, "ROOT", tmp_path)
+    list(watched := fb.watch(batches(), warn_above=None))
+    report = watched.report()
+    assert report.cause == cause
+    assert ("3.07 GB" in str(report)) == (cause == "swap")
+    assert report.to_dict()["missing"] == ["CPU throttling", "bytes read", "refaults"]
