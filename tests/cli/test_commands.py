@@ -73,6 +73,12 @@ def test_train_writes_a_run(pack, folder, tmp_path):
     assert {"job.yaml", "model/model.safetensors"} <= set(read_files(tmp_path))
 
 
+def test_a_model_that_cannot_take_a_batch_is_found_out_before_the_run(pack, tmp_path):
+    flags = ["train", "--data-train", pack, "--output", tmp_path, "--image-size", 32, "--epochs", 1]
+    assert "larger --image-size" in forebay(*flags, "--model", "alexnet", status=2).stderr
+    assert "leaves one out" in forebay(*flags, "--batch-size", 51).stderr
+
+
 def test_bad_data_exits_1_and_a_wrong_call_2(pack, tmp_path):
     source = write_files(tmp_path / "source", {"a/bad.jpg": b""})
     assert "--on-error skip" in forebay("pack", source, tmp_path / "pack", status=1).stderr

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from making import ROOT, epoch_indices, flip_byte, picture, read_files
+from PIL import Image
 
 import forebay as fb
 from forebay import transforms as T
@@ -129,6 +130,24 @@ def test_a_sequence_of_small_equal_samples_is_stored_as_rows(tmp_path):
     )
     assert data.nbytes < 1.1 * X[:300].nbytes
     assert np.array_equal(next(iter(fb.Loader(data, 300)))[0], X[:300])
+
+
+def test_a_tuple_of_lists_is_fields_and_a_list_of_numbers_one_value(tmp_path):
+    data = fb.pack(([[1, 2, 3], [4], [5, 6]], [0, 1, 0]), tmp_path / "pairs")
+    assert [(x.tolist(), y) for x, y in data] == [([1, 2, 3], 0), ([4], 1), ([5, 6], 0)]
+    assert [x.tolist() for x in fb.pack([[1, 2, 3], [4]], tmp_path / "tokens")] == [[1, 2, 3], [4]]
+    assert list(fb.pack(["hello", "world"], tmp_path / "text")) == ["hello", "world"]
+
+
+def test_deep_pillow_images_keep_their_values(tmp_path):
+    values = np.array([[300, 60000]], np.uint16)
+    assert np.array_equal(fb.pack([(Image.fromarray(values), 0)], tmp_path / "pack")[0][0], values)
+
+
+def test_an_array_with_many_channels_is_mirrored_and_not_reordered():
+    x = X[:32, :32, None] * np.arange(8, dtype=np.float32)
+    ((found, _),) = fb.Loader([(x, 0)], transform=T.RandomHorizontalFlip(1))
+    assert np.array_equal(found[0].permute(1, 2, 0), x[:, ::-1])
 
 
 def test_a_sample_unlike_the_others_is_named(tmp_path):

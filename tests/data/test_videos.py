@@ -65,6 +65,8 @@ def test_labels_come_from_a_csv_as_people_save_it(text, tmp_path):
         (b"a,run\nb,\n", "line 2: b has no label"),
         (b"a,run\nb,Run\n", "line 2: the label 'Run' was 'run'"),
         (b"a,run\nb,run\na,walk\n", "line 3: a had another label"),
+        (b'a,run\nb,"run\nc,walk', "line 3: .* line break"),
+        (b"a,b\nb,a\n", "columns 1, 2 could each be the keys"),
         (b"a,run,3\nb,run,4\n", "not clear which"),
         ("a,run\nb,run".encode("utf-16"), "not UTF-8"),
     ],
@@ -74,6 +76,23 @@ def test_an_ambiguous_csv_is_refused_with_its_line(content, message, tmp_path):
     (tmp_path / "labels.csv").write_bytes(content)
     with pytest.raises(DataError, match=message):
         fb.pack(tmp_path / "source", tmp_path / "pack", labels=tmp_path / "labels.csv")
+
+
+@pytest.mark.parametrize(
+    ("text", "classes"),
+    [
+        (",id,label\n0,1,0\n1,0,1\n", None),
+        ("label,n\n1,0\n0,1\n", None),
+        ("0,10\n1,20\n", ["20", "10"]),
+    ],
+)
+def test_numbers_as_keys_or_as_class_names_are_not_confused(text, classes, tmp_path):
+    flow_tree(tmp_path / "source", {"0": 1, "1": 1})
+    (tmp_path / "labels.csv").write_text(text)
+    data = fb.pack(
+        tmp_path / "source", tmp_path / "pack", labels=tmp_path / "labels.csv", classes=classes
+    )
+    assert data.labels.tolist() == [1, 0]
 
 
 def test_videos_with_no_class_folder_have_no_label_and_a_mixture_is_refused(tmp_path):

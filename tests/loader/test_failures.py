@@ -52,6 +52,20 @@ def test_a_slow_batch_is_no_stall_while_its_samples_move():
     assert len(next(iter(loader))) == 30
 
 
+def test_a_forked_child_starts_threads_of_its_own():
+    code = """
+        import os, signal, forebay as fb
+        loader = fb.Loader(range(40), 2, output="numpy")
+        list(loader)
+        if os.fork():
+            os.wait()
+        else:
+            signal.alarm(60)
+            print(len(list(loader)))
+    """
+    assert python(code) == "20\n"
+
+
 def test_ctrl_c_ends_a_wait():
     code = (
         "import time, forebay as fb\n"

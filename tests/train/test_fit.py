@@ -5,7 +5,7 @@ import safetensors.torch
 import torch
 
 import forebay as fb
-from forebay.errors import UsageError
+from forebay.errors import DataError, UsageError
 
 
 def test_fit_learns_counts_truly_and_writes_the_run(tmp_path):
@@ -32,6 +32,12 @@ def test_fit_learns_counts_truly_and_writes_the_run(tmp_path):
     assert torch.equal(
         safetensors.torch.load_file(tmp_path / "model/model.safetensors")["weight"], model.weight
     )
+
+
+def test_a_sample_with_no_label_is_an_error_and_not_a_class(tmp_path):
+    good, bad = ([(torch.ones(1, 1), torch.tensor([label]))] for label in (0, -1))
+    with pytest.raises(DataError, match="no label"):
+        fb.fit(torch.nn.Linear(1, 2), good, bad, output=tmp_path)
 
 
 def test_a_folder_with_other_things_in_it_is_refused(tmp_path):

@@ -28,7 +28,7 @@ def _parse_resize(text: str | None) -> int | tuple[int, int] | None:
 def _parse_bound(text: str | None) -> float | None:
     try:
         return None if text is None else float(Fraction(text))
-    except (ValueError, ZeroDivisionError):
+    except (ValueError, ArithmeticError):
         raise typer.BadParameter(
             f"{text!r} is neither 0.0625 nor 1/16.", param_hint="--max-error"
         ) from None
@@ -50,7 +50,7 @@ def _estimate(source: object, options: dict[str, Any], workers: int | None) -> N
     for row in estimates:
         bound = Fraction(row.max_error)
         name = (
-            "lossless"
+            ("none" if options["resize"] else "lossless")
             if not bound
             else str(bound)
             if bound.denominator <= 1024
@@ -124,7 +124,9 @@ def pack(
         "resize": _parse_resize(resize),
         "max_error": _parse_bound(max_error),
         "labels": labels,
-        "classes": None if classes is None else [name.strip() for name in classes.split(",")],
+        "classes": None
+        if classes is None
+        else [name.strip() for name in classes.split(",") if name.strip()],
         "frames": frames,
         "allow_gaps": allow_gaps,
         "exif_rotate": exif_rotate,

@@ -67,7 +67,7 @@ def pack(
     workers = cpu_share() if workers is None else max(whole("workers", workers, 0, 1024), 1)
     folder = Path(dest).expanduser()
     if isinstance(source, str | os.PathLike) and folder.resolve().is_relative_to(
-        Path(source).resolve()
+        Path(source).expanduser().resolve()
     ):
         raise UsageError(f"{folder} is inside the source {source}. Put the pack beside it.")
     destination.check_destination(folder)

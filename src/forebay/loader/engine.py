@@ -1,5 +1,7 @@
 """All that a loader owns: its share of the budget, its files, and the pipeline that is running."""
 
+import os
+
 from forebay._system.arrays import round_up
 from forebay._system.reading import PAGE
 from forebay._system.sizes import KIB, MIB, format_size
@@ -42,6 +44,7 @@ class Engine:
             budget, "this loader", "use a smaller batch or fewer workers"
         )
         self._pipeline: Pipeline | None = None
+        self._process = os.getpid()
         self._storage: Storage | None = None
         self._ring_bytes = 0
         self.seconds = dict.fromkeys(
@@ -142,6 +145,10 @@ class Engine:
 
     def pipeline_at(self, epoch: int, position: int) -> Pipeline:
         """The running pipeline if it has worked ahead to just this point, or else a new one."""
+        if (
+            self._process != os.getpid()
+        ):  # A forked child has the pipeline, and none of its threads.
+            self.stop()
         if self._pipeline is None or self.waiting_at != (epoch, position):
             self.stop()
             flow = Flow(self.schedule, self.assembler, self._ring_bytes, epoch, position)
@@ -154,8 +161,9 @@ class Engine:
 
     def stop(self) -> None:
         pipeline, self._pipeline = self._pipeline, None
-        if pipeline:
+        if pipeline and self._process == os.getpid():
             pipeline.stop()
+        self._process = os.getpid()
 
     def close(self) -> None:
         self.stop()

@@ -16,7 +16,7 @@ import numpy as np
 import simplejpeg
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-from forebay._system.arrays import Bytes
+from forebay._system.arrays import Array, Bytes
 from forebay.media.jpeg import crop, header
 from forebay.media.jpeg.index import build_index
 
@@ -67,6 +67,13 @@ def prepare(data: bytes, resize: Resize, rotate: bool) -> StoredImage:
             return StoredImage(data, jpeg.height, jpeg.width, index, reencoded)
     height, width, _ = decode(as_array(data), rotate).shape
     return StoredImage(data, height, width, b"", reencoded)
+
+
+def pillow_array(image: Image.Image) -> Array:
+    """The values of an image that is already in memory: one channel of any depth, or RGB."""
+    return np.array(
+        image if image.mode.startswith(("I", "F")) or image.mode == "L" else image.convert("RGB")
+    )
 
 
 def as_array(data: bytes) -> Bytes:

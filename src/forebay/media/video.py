@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from forebay._system.arrays import Bytes
 from forebay.errors import UsageError
 from forebay.media.images import BadMediaError
@@ -20,7 +22,7 @@ def require_pyav() -> Any:
     return av
 
 
-def read_video(path: Path) -> Iterator[Bytes]:
+def read_video(path: Path, rotate: bool) -> Iterator[Bytes]:
     """Each frame that decodes, as H×W×3. The count in the file's header is not used."""
     av, count = require_pyav(), 0
     try:
@@ -32,7 +34,8 @@ def read_video(path: Path) -> Iterator[Bytes]:
             if not container.streams.video:
                 raise BadMediaError("has no video stream")
             for frame in container.decode(video=0):
-                yield frame.to_ndarray(format="rgb24")
+                turns = round(frame.rotation / 90) if rotate else 0
+                yield np.ascontiguousarray(np.rot90(frame.to_ndarray(format="rgb24"), turns))
                 count += 1
     except (av.FFmpegError, OSError) as error:
         fault = (

@@ -25,13 +25,13 @@ def evaluate(
     per_class: Tensor | None = None
     for batch in loader:
         x, y = split_batch(batch, device)
-        y = y if renumber is None else renumber.to(device)[y]
+        y = y if renumber is None else renumber.to(device)[y].where(y >= 0, y)
         scores = model(x)
         samples, batches = samples + len(y), batches + 1
         summed += loss(scores, y).item() * len(y)
         if scores.ndim == 2 and y.ndim == 1 and not y.is_floating_point():
             correct += int((scores.argmax(1) == y).sum())
-            counts = torch.bincount(y, minlength=scores.shape[1])
+            counts = torch.bincount(y[y >= 0], minlength=scores.shape[1])
             per_class = counts if per_class is None else per_class + counts
     seconds = time.perf_counter() - started
     metrics = {

@@ -18,7 +18,7 @@ from forebay.diagnosis.watching import watch
 from forebay.errors import DataError, UsageError
 from forebay.train.evaluation import evaluate
 from forebay.train.run_folder import RunFolder
-from forebay.train.tensors import class_numbers, split_batch
+from forebay.train.tensors import class_numbers, cross_entropy, split_batch
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
@@ -90,7 +90,7 @@ class Run:
         self._model, self._device = model, next(model.parameters()).device
         self._batches, self._eval_loader = watch(train_loader), eval_loader
         self._renumber = class_numbers(train_loader, eval_loader)
-        self._loss = loss or nn.CrossEntropyLoss()
+        self._loss = loss or cross_entropy
         optimizer = (
             optimizer
             or (scheduler and scheduler.optimizer)

@@ -1,13 +1,15 @@
 """`forebay train` for images and clips: from flags to loaders, a model and a run."""
 
 import contextlib
+import copy
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
 
+from forebay._system.terminal import warn
 from forebay.data.dataset import Dataset, open
-from forebay.errors import DataError
+from forebay.errors import DataError, UsageError
 from forebay.loader.loader import Loader
 from forebay.loader.output import find_device
 from forebay.loader.presets import scaling_for, transform_for
@@ -45,6 +47,18 @@ def _labelled(path: str) -> Dataset:
     return data
 
 
+def _objection(model: torch.nn.Module, shape: tuple[int, ...], samples: int) -> str | None:
+    """What a copy of the model says against a training batch of this size, if anything."""
+    try:
+        with torch.no_grad():
+            copy.deepcopy(model)(
+                torch.zeros(samples, *shape, device=next(model.parameters()).device)
+            )
+    except (RuntimeError, ValueError) as error:
+        return str(error).partition("\n")[0].rstrip(".")
+    return None
+
+
 def train_images(
     job: ImageJob, output: Path, memory: str | None, workers: int | None, device: str
 ) -> Result:
@@ -57,7 +71,7 @@ def train_images(
     budget = as_budget(memory)
     with contextlib.ExitStack() as stack:
 
-        def loader(data: Dataset, train: bool) -> Loader:
+        def loader(data: Dataset, train: bool, drop_last: bool = False) -> Loader:
             steps = transform_for(
                 data,
                 job.image_size,
@@ -70,6 +84,7 @@ def train_images(
                 data,
                 job.batch_size,
                 shuffle=train,
+                drop_last=drop_last,
                 transform=[steps, scaling_for(data)],
                 memory=budget,
                 seed=job.seed,
@@ -78,6 +93,16 @@ def train_images(
             return stack.enter_context(made)
 
         train_loader = loader(data, True)
+        shape = train_loader._recipe.slots[0].shape
+        if objection := _objection(model, shape, min(job.batch_size, len(data), 2)):
+            raise UsageError(
+                f"The model {job.model} cannot take these batches: {objection}.\n"
+                "Use a larger --image-size or --batch-size, or another model."
+            )
+        if len(data) % job.batch_size == 1 and _objection(model, shape, 1):
+            warn("The model cannot train on a batch of one sample, so each epoch leaves one out.")
+            train_loader.close()
+            train_loader = loader(data, True, drop_last=True)
         eval_loader = loader(_labelled(job.data_eval), False) if job.data_eval else None
         optimizer = torch.optim.AdamW(model.parameters(), job.learning_rate)
         described = {**asdict(job), "classes": data.classes}

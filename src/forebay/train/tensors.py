@@ -18,6 +18,12 @@ def split_batch(batch: Any, device: torch.device) -> tuple[Tensor, Tensor]:
     return x / 255 if x.dtype == torch.uint8 else x, y
 
 
+def cross_entropy(scores: Tensor, y: Tensor) -> Tensor:
+    if not y.is_floating_point() and (y == -1).any():
+        raise DataError("A sample has no label (its y is -1). Label it, or leave it out.")
+    return torch.nn.functional.cross_entropy(scores, y)
+
+
 def class_numbers(train_loader: Any, eval_loader: Any) -> Tensor | None:
     """For each class of the evaluation data, its number in training, if any of them differs."""
     trained, evaluated = (

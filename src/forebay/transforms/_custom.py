@@ -10,6 +10,7 @@ from PIL import Image
 
 from forebay._system.arrays import Array
 from forebay.errors import UsageError
+from forebay.media.images import pillow_array
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,12 @@ class OnPIL:
 def channels_first(value: Any) -> Any:
     """A Pillow image, or a numpy array that is H×W×C, as C×H×W. Anything else stays as it is."""
     if isinstance(value, Image.Image):
-        value = np.atleast_3d(np.array(value if value.mode in ("L", "F") else value.convert("RGB")))
-    if isinstance(value, np.ndarray) and value.ndim == 3 and value.shape[2] in (1, 3, 4):
-        return value.transpose(2, 0, 1)
-    return value
+        value = np.atleast_3d(pillow_array(value))
+    if not isinstance(value, np.ndarray) or value.ndim != 3:
+        return value
+    first, _, last = value.shape
+    interleaved = last in (1, 3, 4) or (first not in (1, 3, 4) and last < first)
+    return value.transpose(2, 0, 1) if interleaved else value
 
 
 def as_planes(value: Any, step: object) -> Array:

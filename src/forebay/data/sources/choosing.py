@@ -23,8 +23,6 @@ _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 
 
 def choose_source(source: Any, options: Options) -> Source | RowSource:
-    if isinstance(source, tuple) and source and all(map(is_array, source)):
-        return Arrays(source, options)
     if is_array(source) and not hasattr(source, "columns"):
         return Arrays((source,), options)
     if isinstance(source, str | os.PathLike):
@@ -37,9 +35,18 @@ def choose_source(source: Any, options: Options) -> Source | RowSource:
     ):
         if all(map(is_array, source)):
             return Arrays(tuple(source), options)
-        return WebDataset([tar for name in source for tar in _tars(Path(name))], options)
-    if isinstance(source, tuple) and len(source) == 2 and is_array(source[0]):
-        return Arrays(source, options)
+        if any(TAR.fullmatch(str(name)) or os.path.exists(name) for name in source[:2]):
+            return WebDataset([tar for name in source for tar in _tars(Path(name))], options)
+    if (
+        isinstance(source, tuple)
+        and source
+        and all(is_array(part) or isinstance(part, list | range) for part in source)
+    ):
+        if is_array(source[0]):
+            return Arrays(source, options)
+        if len(lengths := {len(part) for part in source}) > 1:
+            raise UsageError(f"The fields must be equally long, and have {sorted(lengths)} items.")
+        return Sequence(list(zip(*source, strict=True)), options)
     if (
         hasattr(source, "__len__")
         and hasattr(source, "__getitem__")

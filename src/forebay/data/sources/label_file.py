@@ -4,8 +4,11 @@ The source's keys are known, so they show which separator and which column are m
 name no sample, such as a title, a header or a video that is not there, are passed over.
 """
 
+import contextlib
 import csv
 import io
+import itertools
+import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +18,7 @@ from forebay.errors import DataError
 
 _SEPARATORS = ",;\t| "
 _LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "y")
+_KEY_HEADINGS = ("key", "id", "video", "image", "file", "filename", "name", "path")
 _MOST_BYTES = 1 << 32
 
 
@@ -52,6 +56,12 @@ def read_label_file(path: Path, find: Callable[[str], int | None]) -> dict[int, 
         key, cell = cells[key_column], cells[column] if column < len(cells) else ""
         if not cell:
             raise DataError(f"{path}, line {line}: {key} has no label.\nGive one, or -1 for none.")
+        if not cell.isprintable():
+            raise DataError(
+                f"{path}, line {line}: the label {cell!r:.60} has a line break or a control "
+                "character in it.\nRemove that, or close the quotation mark."
+            )
+        cell = unicodedata.normalize("NFC", cell)
         if spellings.setdefault(cell.casefold(), cell) != cell:
             raise DataError(
                 f"{path}, line {line}: the label {cell!r} was "
@@ -69,27 +79,41 @@ def _best_reading(
     path: Path, text: str, find: Callable[[str], int | None]
 ) -> tuple[list[tuple[int, list[str]]], int]:
     """The numbered rows under the separator that names most samples, and the column of keys."""
-    best, found = (0, 0), None
+    readings = []
     for separator in _SEPARATORS:
         reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
-        try:
+        with contextlib.suppress(csv.Error):
             rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        except csv.Error:
-            continue
-        pairs = {
-            (at, find(cell)) for _, cells in rows if len(cells) > 1 for at, cell in enumerate(cells)
-        }
-        for column, count in sorted(
-            Counter(at for at, sample in pairs if sample is not None).items()
-        ):
-            if (count, -column) > best:
-                best, found = (count, -column), (rows, column)
-    if found is None:
+            pairs = {
+                (at, find(cell))
+                for _, cells in rows
+                if len(cells) > 1
+                for at, cell in enumerate(cells)
+            }
+            readings.append((Counter(at for at, sample in pairs if sample is not None), rows))
+    counts, rows = max(
+        readings, key=lambda r: max(r[0].values(), default=0), default=(Counter(), [])
+    )
+    if not counts:
         raise DataError(
             f"No row of {path} has both a sample's key and a label.\n"
             "Each row needs a path relative to the source, a separator and a class."
         )
-    return found
+    # Where keys are numbers, a column of labels or of row numbers names samples too.
+    named = [cells for _, cells in rows if any(find(cell) is not None for cell in cells)]
+    above = itertools.takewhile(lambda cells: cells is not named[0], (cells for _, cells in rows))
+    headings = {at: cell.lower() for cells in above for at, cell in enumerate(cells)}
+    headed = [at for at in counts if headings.get(at) in _KEY_HEADINGS]
+    columns = (
+        headed or [at for at in counts if headings.get(at) not in _LABEL_HEADINGS] or list(counts)
+    )
+    best = [at for at in columns if counts[at] == max(counts[other] for other in columns)]
+    if len(best) > 1:
+        raise DataError(
+            f"In {path}, columns {some(sorted(at + 1 for at in best))} could each be the keys.\n"
+            'Head the right one "key".'
+        )
+    return rows, best[0]
 
 
 def _label_column(path: Path, above: list[list[str]], rows: dict[int, list[str]], keys: int) -> int:

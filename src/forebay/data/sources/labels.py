@@ -101,8 +101,12 @@ def number(
     Labels that are numbers stay as they are. Names are numbered by their place in `classes`, or
     else in sorted order, together with the names in `also`, which have no sample.
     """
-    distinct: dict[Any, int] = {}
-    codes = array.array("q", (distinct.setdefault(label, len(distinct)) for label in labels))
+    seen: dict[Any, int] = {}
+    codes = array.array("q", (seen.setdefault(label, len(seen)) for label in labels))
+    distinct = list(seen)
+    # A file cannot say whether 10 is a class's number or its name, but `classes` can.
+    if classes and set(map(str, distinct)) <= {*classes, str(UNLABELLED)}:
+        distinct = [label if label == UNLABELLED else str(label) for label in distinct]
     names = {label for label in distinct if isinstance(label, str)}
     given = [label for label in distinct if not isinstance(label, str) and label != UNLABELLED]
     for label in given:

@@ -5,6 +5,7 @@ them, and once to store them in mixed order. Only one thread reads it at a time.
 """
 
 import array
+import numbers
 import threading
 from typing import Any
 
@@ -23,7 +24,7 @@ from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import Options
 from forebay.data.strings import StringsBuilder, encode
 from forebay.errors import DataError, UsageError
-from forebay.media.images import BadMediaError
+from forebay.media.images import BadMediaError, pillow_array
 from forebay.media.npy import write_npy
 
 _LARGEST_ROW = 64 * KIB
@@ -36,8 +37,8 @@ def _plain(value: Any) -> Array | bytes | str:
         return str(value)
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
-    if isinstance(value, Image.Image) and value.mode not in ("L", "RGB"):
-        value = value.convert("RGB")
+    if isinstance(value, Image.Image):
+        value = pillow_array(value)
     try:
         converted = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
     except (TypeError, ValueError):
@@ -71,8 +72,8 @@ class Sequence:
         with Progress("Reading", self.samples, "samples") as progress:
             for index in range(self.samples):
                 keys.append(str(index))
-                form, numbers = self._look_at(index)
-                facts.extend(numbers)
+                form, found = self._look_at(index)
+                facts.extend(found)
                 forms.add(form if len(forms) < 2 else None)
                 progress.advance()
         if not self._types:
@@ -128,7 +129,11 @@ class Sequence:
             raise
         except Exception as error:
             raise BadMediaError(f"raised {type(error).__name__}: {error}") from error
-        values = list(map(_plain, sample if isinstance(sample, tuple | list) else [sample]))
+        is_numbers = isinstance(sample, list) and all(
+            isinstance(item, numbers.Number) for item in sample
+        )
+        is_fields = isinstance(sample, tuple | list) and not is_numbers
+        values = list(map(_plain, sample if is_fields else [sample]))
         types = [_TYPES[type(value)] for value in values]
         self._types = self._types or types
         if types != self._types or not types:

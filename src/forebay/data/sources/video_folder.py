@@ -127,7 +127,8 @@ class VideoFolder:
     def _frames(self, key: str, names: list[str]) -> Iterator[tuple[str, Array | bytes]]:
         if self.kind == "video":
             yield from (
-                (f"frame {n}", frame) for n, frame in enumerate(read_video(self._root / key))
+                (f"frame {n}", frame)
+                for n, frame in enumerate(read_video(self._root / key, self._options.exif_rotate))
             )
         for name in names:
             try:
@@ -163,7 +164,7 @@ _OWN_OPTIONS = {
     "flo": ("max_error", "allow_gaps", "frames"),
     "npy": ("max_error", "allow_gaps", "frames"),
     "images": ("exif_rotate", "allow_gaps", "frames"),
-    "video": (),
+    "video": ("exif_rotate",),
 }
 
 
@@ -172,7 +173,7 @@ def _npy_frame(data: bytes) -> Array:
     if frame.ndim not in (2, 3) or not frame.size or not storable(frame.dtype):
         raise BadMediaError(f"is {frame.dtype} of shape {frame.shape}, not a frame of H×W or H×W×C")
     frame = np.atleast_3d(frame)
-    if frame.shape[2] > MOST_CHANNELS or frame.shape[0] <= 4 < min(frame.shape[1:]) // 8:
+    if frame.shape[2] > MOST_CHANNELS or frame.shape[0] <= 4 < min(frame.shape[1:]):
         raise BadMediaError(
             f"has the shape {frame.shape}, which looks like C×H×W; save it as H×W×C"
         )
