@@ -138,7 +138,7 @@ def _storage(trace: Trace, evidence: list[str] | None = None) -> Finding | None:
     blocked, disk = _signal(trace, "blocked_while_waiting"), _signal(trace, "disk_bytes")
     refaults = min(_signal(trace, "refault_bytes"), disk)
     again = refaults >= max(_LEAST_BYTES, disk / 3)
-    # A thread that is queued for a CPU shows as running, so go by the CPU time that was really used.
+    # A thread that is queued for a CPU shows as running, so go by the CPU time really used.
     working = min(_running(trace), _rate(trace, "cpu_seconds") / trace.share("wait"))
     if not evidence and blocked < (_BLOCKED / 3 if again else _BLOCKED) * max(working, 0.5):
         return None

@@ -22,7 +22,8 @@ def _chart(draw: Callable[[Axes], None], x: str, y: str) -> str:
     axes = figure.subplots()
     draw(axes)
     axes.set(xlabel=x, ylabel=y)
-    axes.set_ylim(bottom=min(axes.get_ylim()[0], 0) if axes.dataLim.y0 < 0 else 0)
+    low, high = min(axes.dataLim.y0, 0), max(axes.dataLim.y1, axes.get_ylim()[1], 0)
+    axes.set_ylim(1.05 * low, high + (0.05 * (high - low) or 1))
     axes.spines[["top", "right"]].set_visible(False)
     if axes.get_legend_handles_labels()[0]:
         figure.legend(loc="outside upper right", ncols=3, frameon=False)

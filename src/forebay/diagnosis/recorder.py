@@ -11,7 +11,7 @@ from forebay.diagnosis.waits import Waits
 
 _PROBE_SECONDS = 0.5
 # However many processes there are, probing takes at most this share of the time.
-_PROBE_SHARE = 0.002
+_PROBE_SHARE = 0.005
 _MOST_MEMORY_POINTS = 256
 _TOTALS = (
     "cpu_seconds",
@@ -76,7 +76,7 @@ class Recorder:
 
     def _probe(self, now: float) -> None:
         assert self.started is not None
-        found = processes.counters()
+        begun, found = time.thread_time(), processes.counters()
         # A worker that has ended but is not yet reaped makes a total dip for a moment.
         self._latest = {
             name: max(value, self._latest.get(name, 0)) for name, value in found.items()
@@ -87,7 +87,7 @@ class Recorder:
         if len(self._memory) > _MOST_MEMORY_POINTS:
             self._memory = self._memory[::2]
             self._interval *= 2
-        self._next_probe = now + max(self._interval, (time.perf_counter() - now) / _PROBE_SHARE)
+        self._next_probe = now + max(self._interval, (time.thread_time() - begun) / _PROBE_SHARE)
 
     @property
     def wall(self) -> float:
