@@ -28,8 +28,8 @@ _LEAST_SCRATCH, _UNKNOWN_SCRATCH = 2 * MIB, 64 * MIB
 _RING_BYTES, _RING_BYTES_A_WORKER = 64 * MIB, 4 * MIB
 _WINDOWS_IN_RING = 3
 _LOADS_AHEAD = 4
-# Sharing less than this among threads costs more than it gains.
-_SMALLEST_SHARED_CHUNK = 512
+# Samples that a thread can take so many of are too cheap for threads to share a batch.
+_CHEAP_CHUNK = 512
 
 
 class Engine:
@@ -54,7 +54,7 @@ class Engine:
         """The epoch and position of the running pipeline's next batch, between epochs."""
 
         threads, rows = max(workers, 1), min(cut.batch_size, order.size)
-        sharing = 1 if recipe.chunk_samples >= _SMALLEST_SHARED_CHUNK else threads
+        sharing = 1 if recipe.chunk_samples >= _CHEAP_CHUNK else threads
         chunk = min(-(-rows // sharing), recipe.chunk_samples)
         batch_bytes = sum(round_up(rows * slot.nbytes, PAGE) for slot in recipe.slots)
         planning = min(order.size, SHEET_SAMPLES) * _PLAN_BYTES_A_SAMPLE

@@ -70,7 +70,7 @@ class Flow:
         batch, in_sheet = self._batch, at % self._schedule.sheet_samples
         assert batch is not None
         count = min(
-            self._schedule.load_samples,
+            self._schedule.chunk_samples,
             load.stop - at,
             self._schedule.sheet_samples - in_sheet,
             len(batch.indices) - row,

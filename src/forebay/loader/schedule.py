@@ -24,8 +24,10 @@ from forebay.media.images import BadMediaError
 
 SHEET_SAMPLES = 1024
 
-_SPANS_A_READ = 32
-_BYTES_A_READ = 4 * MIB
+# Waking a reader costs more, with the GIL held, than several reads.
+_CHUNKS_A_LOAD = 2
+_SPANS_A_READ = 64
+_BYTES_A_READ = 8 * MIB
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,14 +86,14 @@ class Schedule:
     order: Order
     cut: Cut
     recipe: Recipe
-    load_samples: int
+    chunk_samples: int
     load_bytes: int
-    """What a load may hold. One record alone may be larger, and a window has any count."""
+    """What a load may hold, unless it is one record."""
 
     @property
     def sheet_samples(self) -> int:
         """How many samples are planned together: whole chunks, and enough to repay the calls."""
-        return self.load_samples * max(SHEET_SAMPLES // self.load_samples, 8)
+        return self.chunk_samples * max(SHEET_SAMPLES // self.chunk_samples, 8)
 
     def steps(self, position: int = 0) -> Steps:
         return Steps(self.cut, position, self.order.size)
@@ -104,7 +106,7 @@ class Schedule:
             for stretch in self._stretches(epoch, steps, first_batch):
                 count = len(stretch.indices)
                 extents = self.recipe.extents(stretch.indices, self.keys(stretch))
-                size = count if self.order.blocks else self.load_samples
+                size = count if self.order.blocks else _CHUNKS_A_LOAD * self.chunk_samples
                 for start in range(0, count, size):
                     yield from self._fitted(stretch, extents, start, min(start + size, count))
             if not (position or steps.slots):
