@@ -60,6 +60,13 @@ def test_logs_that_show_some_batches_give_the_wait_of_all(style, copies, tmp_pat
     assert found["curves"]["training loss"][-1] == [81, 6.9]
 
 
+def test_the_lines_of_several_ranks_are_not_subtracted_from_each_other(tmp_path):
+    line = "Epoch: [0][{}/5000]\tTime 0.200 (0.200)\tData 0.000 ({})\n"
+    text = "".join(line.format(n, mean) for n in range(1, 5000, 10) for mean in (0.012, 0.01))
+    (tmp_path / "log").write_text(text)
+    assert read_report(tmp_path / "log").wait_fraction == pytest.approx(0.06)
+
+
 def test_our_own_metrics_are_read_even_if_cut_short(tmp_path):
     events = [
         {

@@ -48,6 +48,28 @@ def test_phases_are_counted_apart_from_steps(clock):
     }
 
 
+def test_a_phase_inside_another_and_a_wait_that_ends_in_an_error_count_once(clock):
+    watched = fb.watch((1 / n for n in (1, 1, 0) if not clock(2)), warn_above=None)
+    with pytest.raises(ZeroDivisionError):
+        list(watched)
+    with watched.phase("evaluation"):
+        clock(5)
+        with watched.phase("checkpoint"):
+            clock(3)
+    assert list(watched.report().to_dict()["seconds"].values()) == [0, 4, 5, 3]
+
+
+def test_a_pause_at_each_epochs_start_is_not_put_down_to_workers(clock):
+    class Epoch:
+        def __iter__(self):
+            return (clock(wait) for wait in (1, 0, 0, 0, 0))
+
+    watched = fb.watch(Epoch(), warn_above=None)
+    [clock(0.1) for _ in range(6) for _ in watched]
+    assert watched.report().stall_period == 5
+    assert "at the start of each epoch" in watched.report().evidence[-1]
+
+
 def test_a_watched_loader_is_still_a_loader_and_leaves_no_thread():
     watched = fb.watch(fb.Loader(range(6), 2, workers=0))
     assert (len(watched), watched.batch_size, next(iter(watched)).tolist()) == (3, 2, [0, 1])

@@ -23,7 +23,7 @@ def writing(path: Path) -> Iterator[None]:
     except OSError as error:
         failure = StorageError(
             f"Could not write {path}: {error.strerror or error}.\n"
-            "Make room or choose another place, then run the same job again."
+            "Check that the folder exists, is writable and has room, then try again."
         )
         failure.errno = error.errno
         raise failure from error

@@ -12,13 +12,15 @@ def report(
     path: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or a training log.")],
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", help="The page. [default: report.html, in the run folder]"),
+        typer.Option(
+            "--output", "-o", help="The page. [default: RUN/report.html, or LOG.html here]"
+        ),
     ] = None,
 ) -> None:
     """Write a run's verdict and charts as one HTML page."""
     from forebay.diagnosis.stored import PAGE_NAME, read_report
 
-    output = output or (path if path.is_dir() else Path()) / PAGE_NAME
+    output = output or (path / PAGE_NAME if path.is_dir() else Path(f"{path.name}.html"))
     if output.suffix.lower() not in (".html", ".htm"):
         raise typer.BadParameter(f"{output} must end in .html.", param_hint="--output")
     found = read_report(path)

@@ -41,6 +41,8 @@ def duration(seconds: float) -> str:
 
 
 def find_cause(trace: Trace) -> Finding:
+    if not trace.batches:
+        return Finding("none", [], [])
     phase = max(PHASES, key=trace.share)
     if trace.share(phase) >= max(_LEAST_PHASE, trace.share("wait")):
         took = (
@@ -52,13 +54,23 @@ def find_cause(trace: Trace) -> Finding:
     finding = (
         _swap(trace) or _own_stages(trace) or _storage(trace) or _cpu(trace) or _unexplained(trace)
     )
-    if (period := trace.stall_period) and not trace.loader:
-        finding.evidence.append(
-            f"A long wait comes every {period} batches. That is what {period} workers do when each "
-            "builds a whole batch and supply is below demand: they finish together, their batches "
-            "are used up, and all are busy again. It says nothing of why they are slow."
-        )
+    if trace.stall_period:
+        _explain_period(trace, trace.stall_period, finding)
     return finding
+
+
+def _explain_period(trace: Trace, period: int, finding: Finding) -> None:
+    text = f"A long wait comes every {period} batches."
+    if period == _signal(trace, "epoch_batches"):
+        text += " That is at the start of each epoch."
+        finding.advice.insert(0, "Keep the workers between epochs: persistent_workers=True.")
+    elif not trace.signals or _signal(trace, "processes") > period:
+        text += (
+            f" That is what {period} workers do when each builds a whole batch and supply is below "
+            "demand: they finish together, their batches are used up, and all are busy again. It "
+            "says nothing of why they are slow."
+        )
+    finding.evidence.append(text)
 
 
 _PHASE_ADVICE = {
@@ -160,7 +172,7 @@ def _storage(trace: Trace, evidence: list[str] | None = None) -> Finding | None:
 
 
 def _running(trace: Trace) -> float:
-    if trace.loader and trace.loader["workers"]:
+    if trace.loader:
         return trace.loader["worker_cpu_seconds"] / trace.wall
     return _signal(trace, "running_while_waiting") + _signal(trace, "own_cpu_while_waiting")
 
@@ -206,6 +218,12 @@ def _unexplained(trace: Trace) -> Finding:
                 "wa there means the disk, and an id near 0 the CPUs.",
                 "Or wrap the loader in fb.watch, which measures all of these.",
             ],
+        )
+    if trace.signals.get("running_while_waiting") is None:
+        return Finding(
+            "input",
+            ["What the threads were doing during the waits was not seen.", *_cpu_use(trace)],
+            ["Wrap the loader in fb.watch, and let it run for some seconds."],
         )
     evidence = "While the loop waited, no thread was seen to be busy or blocked on a disk."
     advice = "Look for waits on a network, a lock or a sleep. More workers would overlap them."

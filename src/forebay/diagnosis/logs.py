@@ -27,6 +27,8 @@ class _Format:
     line: re.Pattern[str]
     loss: re.Pattern[str]
     time_includes_wait: bool = True
+    shows_means: bool = False
+    """Whether a line's figures are means over the batches since the line before."""
 
 
 _FORMATS = (
@@ -59,6 +61,7 @@ _FORMATS = (
             r"\stime: <time> data_time: <wait>"
         ),
         _pattern(r"\sloss: <loss>"),
+        shows_means=True,
     ),
 )
 _RUN = _pattern("Run: <time> sec; Steps: <step>; Duration: <elapsed> sec")
@@ -94,29 +97,33 @@ def read_foreign(lines: list[str]) -> Trace | None:
     return read() if most >= 2 else None
 
 
-def _intervals(rows: list[Row]) -> list[tuple[int, float, float, Row]]:
+def _intervals(known: _Format, rows: list[Row]) -> list[tuple[int, float, float, Row]]:
     """From each line to the next: the batches, their time, their wait, and the later line."""
     # Some trainers number a batch from 0, and others count the batches done.
     counted = int(any(row["step"] == 0 for row in rows))
-    intervals = []
-    for before, row in itertools.pairwise(rows):
-        goes_on = row["epoch"] == before["epoch"] and row["step"] > before["step"]
-        done, had = row["step"] + counted, (before["step"] + counted) * goes_on
-        if not goes_on and row["epoch"] <= before["epoch"]:
-            continue  # Another rank's line for the same step, or a restart.
-        if "mean_time" in row and done - had > 1:
+    intervals, before = [], rows[0]
+    for row in rows:
+        if (row["epoch"], row["step"]) <= (before["epoch"], before["step"]):
+            continue  # Another rank's line, or a restart.
+        done, had = (
+            row["step"] + counted,
+            (before["step"] + counted) * (row["epoch"] == before["epoch"]),
+        )
+        batches = done - had if known.shows_means or "mean_time" in row else 1
+        time, wait = row["time"] * batches, row["wait"] * batches
+        if "mean_time" in row and batches > 1:
             # Such lines show one batch in many. The epoch's running means cover them all.
             time, wait = (
                 row[mean] * done - before[mean] * had for mean in ("mean_time", "mean_wait")
             )
-        else:
-            time, wait = row["time"] * (done - had), row["wait"] * (done - had)
-        intervals.append((int(done - had), time, wait, row))
-    return [interval for interval in intervals if interval[0]]
+        if batches >= 1:
+            intervals.append((int(batches), time, wait, row))
+        before = row
+    return intervals
 
 
 def _from_steps(known: _Format, rows: list[Row]) -> Trace | None:
-    if not (intervals := _intervals(rows)):
+    if not (intervals := _intervals(known, rows)):
         return None
     trace, waits = Trace(known.name), Waits()
     spans = [(n, time - wait * known.time_includes_wait, wait) for n, time, wait, _ in intervals]
@@ -152,14 +159,18 @@ def coarse_timeline(spans: list[list[float]], most: int = 256) -> list[list[floa
 
 
 def _from_tensorfx(runs: list[Row], lines: list[str]) -> Trace | None:
-    """TensorFX times single steps and the whole run. Evaluation is what lies between the steps."""
+    """TensorFX times single steps and the whole run. The gap is evaluation, if there is any."""
     steps, wall = (runs[-1][name] - runs[0][name] for name in ("step", "elapsed"))
     if steps <= 0 or wall <= 0:
         return None
     step_time = statistics.fmean(run["time"] for run in runs)
     evaluations = _rows(_EVALUATION, lines)
-    stepping = min(steps * step_time, wall) if evaluations else wall
-    trace = Trace("TensorFX", int(steps), {"step": stepping, "evaluation": wall - stepping})
+    stepping = min(steps * step_time, wall)
+    trace = Trace(
+        "TensorFX",
+        int(steps),
+        {"step": stepping, "evaluation" if evaluations else "wait": wall - stepping},
+    )
     trace.notes.append(
         f"A step takes {duration(step_time)}, but {count(int(steps), 'step')} "
         f"took {duration(wall)}, "

@@ -32,6 +32,7 @@ class Recorder:
         self.started: float | None = None
         self.waited = 0.0
         self._held = held
+        self._in_epoch = self._epoch_batches = 0
         self._waits = Waits()
         self._phases = dict.fromkeys(PHASES, 0.0)
         self._given = self._ended = self._next_probe = self._aside = 0.0
@@ -46,15 +47,17 @@ class Recorder:
             self.started = given
         else:
             self.waited += given - asked
-            self._waits.add(asked - self._given - self._aside, given - asked)
+            self._waits.add(max(asked - self._given - self._aside, 0), given - asked)
         self._given = self._ended = given
         self._aside = 0.0
+        self._in_epoch += 1
         if given < self._next_probe:
             return False
         self._probe(given)
         return True
 
     def end_of_epoch(self, asked: float, told: float) -> None:
+        self._epoch_batches, self._in_epoch = self._in_epoch, 0
         if self.started is not None:
             self.waited += told - asked
             self._aside += told - asked
@@ -65,14 +68,19 @@ class Recorder:
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
         choice("A phase", name, PHASES)
-        begun = time.perf_counter()
+        begun, counted = time.perf_counter(), self._counted()
         try:
             yield
         finally:
             if self.started is not None:
                 self._ended = time.perf_counter()
-                self._phases[name] += self._ended - begun
-                self._aside += self._ended - begun
+                # Waits and other phases inside this one keep their own time.
+                own = self._ended - max(begun, self.started) - (self._counted() - counted)
+                self._phases[name] += own
+                self._aside += own
+
+    def _counted(self) -> float:
+        return self.waited + sum(self._phases.values())
 
     def _probe(self, now: float) -> None:
         assert self.started is not None
@@ -104,5 +112,6 @@ class Recorder:
                 latest[name] - first[name] if name in first and name in latest else None
             )
         trace.signals |= {name: latest.get(name) for name in _LEVELS}
+        trace.signals["epoch_batches"] = self._epoch_batches
         trace.signals |= {"cpu_limit": limits.cpu_limit(), "memory_limit": limits.memory_limit()}
         return trace

@@ -126,6 +126,9 @@ def _flat_curves(trace: Trace) -> list[str]:
         f"The {name} never moved: it was {points[0][1]:g} all {len(points)} times. Check whether "
         "that is just the share of the commonest class."
         for name, points in trace.curves.items()
-        if "loss" not in name and len(points) >= 3 and len({value for _, value in points}) == 1
+        if name.startswith("evaluation")
+        and "loss" not in name
+        and len(points) >= 3
+        and len({value for _, value in points}) == 1
         if points[0][1] not in (1, 100)
     ]

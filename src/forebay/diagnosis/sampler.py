@@ -26,6 +26,7 @@ class Sampler:
         self._thread: threading.Thread | None = None
 
     def start(self) -> None:
+        self.stop()
         self._stop = threading.Event()
         arguments = self._stop, threading.get_native_id()
         self._thread = threading.Thread(

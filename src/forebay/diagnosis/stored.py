@@ -54,7 +54,8 @@ def read_report(path: Path) -> Report:
         return report
     path = path / METRICS_NAME if path.is_dir() else path
     lines = [_COLOUR.sub("", line[:_LONGEST_LINE]) for line in _lines(path)]
-    if (trace := metrics_trace(lines) or logs.read_foreign(lines)) is None:
+    trace = metrics_trace(lines) or logs.read_foreign(lines)
+    if trace is None or not trace.wall:
         raise DataError(
             f"{path} does not have two training steps, in UTF-8, in a format that forebay knows.\n"
             f"Those are its own {METRICS_NAME}, and the logs of {', '.join(logs.NAMES)}."
@@ -96,7 +97,11 @@ def metrics_trace(lines: list[str]) -> Trace | None:
         kind = {"train": "training", "eval": "evaluation", "checkpoint": "checkpoint"}.get(
             str(event["event"])
         )
-        if kind == "training" and event.get("samples_per_s") and "wait_fraction" in event:
+        if (
+            kind == "training"
+            and event.get("samples_per_s", 0) > 0
+            and 0 <= event.get("wait_fraction", -1) <= 1
+        ):
             if event["step"] > step and event.get("samples", 0) > samples:
                 seconds = (event["samples"] - samples) / event["samples_per_s"]
                 wait = seconds * event["wait_fraction"]

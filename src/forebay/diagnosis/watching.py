@@ -19,7 +19,7 @@ _SECONDS_BEFORE_WARNING = 1.0
 
 
 class Watched(Generic[Batch]):
-    """What `fb.watch` returns. It has the iterable's length and other attributes too."""
+    """What `fb.watch` returns. The iterable's length and attributes can be read through it."""
 
     def __init__(self, iterable: Iterable[Batch], warn_above: float | None) -> None:
         self._iterable, self._warn_above = iterable, warn_above
@@ -30,6 +30,7 @@ class Watched(Generic[Batch]):
         )
         self._sampler = Sampler()
         self._own_cpu = 0.0
+        self._earlier: dict[str, float] = self._measures() if self._measures else {}
 
     def __iter__(self) -> Iterator[Batch]:
         clock, own_clock = time.perf_counter, time.thread_time
@@ -53,8 +54,9 @@ class Watched(Generic[Batch]):
                 yield held.pop()
                 sampler.waiting = True
                 asked, own = clock(), own_clock()
-            recorder.end_of_epoch(asked, clock())
         finally:
+            if sampler.waiting:  # The iterable has ended, well or with an error.
+                recorder.end_of_epoch(asked, clock())
             sampler.waiting = False
             sampler.stop()
 
@@ -85,6 +87,8 @@ class Watched(Generic[Batch]):
             trace.signals[name] = sampler.states[state] / sampler.looks if sampler.looks else None
         if self._measures:
             trace.loader = self._measures()
+            for name, earlier in self._earlier.items():
+                trace.loader[name] -= earlier * name.endswith(("_seconds", "cached_bytes"))
         return trace
 
     def _consider_warning(self) -> None:

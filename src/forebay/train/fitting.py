@@ -131,6 +131,8 @@ class Run:
         recorder, line = self._batches._recorder, {}
         interval = _Interval(time.perf_counter(), recorder.waited)
         for batch in self._batches:
+            if not self._step:  # The wait for the very first batch is start-up.
+                interval.started = time.perf_counter()
             count, loss = self._train_step(batch)
             interval.samples += count
             interval.loss += loss * count
@@ -148,6 +150,11 @@ class Run:
             if self._step % _LOG_STEPS == 0:
                 folder.log("train", self._step, line)
                 interval = _Interval(time.perf_counter(), recorder.waited)
+        if not line:
+            raise DataError(
+                f"The training loader gave no batch in the epoch after step {self._step:,}.\n"
+                "It must start again each time that it is looped over."
+            )
         if interval.samples:
             folder.log("train", self._step, line)
 
