@@ -140,11 +140,14 @@ def test_a_delay_in_one_stage_is_blamed_on_that_stage(
     list(make("forebay", folder, transform=T.CenterCrop(8)))
     real = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda *a: time.sleep(0.03) or real(*a))
-    loader = make("forebay", folder, transform=T.CenterCrop(8))
+    loader = make("forebay", folder, transform=T.CenterCrop(8), epoch_size=200)
     list(loader)
     report = loader.report().to_dict()
     assert report["cause"] == cause
-    assert report["loader"][f"{stage}_seconds"] >= 103 * 0.03
+    seconds = {
+        name: report["loader"][f"{name}_seconds"] for name in ("read", "decode", "transform")
+    }
+    assert seconds[stage] > 0.8 * sum(seconds.values())
 
 
 class Slow(torch.nn.Linear):

@@ -105,7 +105,7 @@ def _own_stages(trace: Trace) -> Finding | None:
     loader = trace.loader
     if not loader:
         return None
-    if loader["transfer_seconds"] >= trace.seconds["wait"] / 2 and loader["transfers"]:
+    if loader["transfer_seconds"] >= trace.seconds["wait"] / 2:
         copies = f"Copies to the device took {duration(loader['transfer_seconds'])} of the waiting."
         return Finding("transfer", [copies], ["Send uint8, and normalise on the device."])
     preparing = loader["decode_seconds"] + loader["transform_seconds"]

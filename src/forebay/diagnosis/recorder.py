@@ -26,12 +26,13 @@ _LEVELS = ("swapped_bytes", "processes")
 
 
 class Recorder:
-    """`held` gives the bytes that the loader holds, for the memory chart."""
+    """`measures` gives the running totals of forebay's own loader, if that is the one."""
 
-    def __init__(self, held: Callable[[], int] = int) -> None:
+    def __init__(self, measures: Callable[[], dict[str, float]] = dict) -> None:
         self.started: float | None = None
         self.waited = 0.0
-        self._held = held
+        self._measures = measures
+        self._at_start: dict[str, float] = {}
         self._in_epoch = self._epoch_batches = 0
         self._waits = Waits()
         self._phases = dict.fromkeys(PHASES, 0.0)
@@ -44,7 +45,7 @@ class Recorder:
     def batch(self, asked: float, given: float) -> bool:
         """Note a batch, by `time.perf_counter`. Returns whether the probes were read too."""
         if self.started is None:
-            self.started = given
+            self.started, self._at_start = given, self._measures()
         else:
             self.waited += given - asked
             self._waits.add(max(asked - self._given - self._aside, 0), given - asked)
@@ -91,7 +92,13 @@ class Recorder:
         }
         self._latest["seconds"] = now - self.started
         self._first = self._first or self._latest
-        self._memory.append([now - self.started, found.get("resident_bytes", 0), self._held()])
+        self._memory.append(
+            [
+                now - self.started,
+                found.get("resident_bytes", 0),
+                self._measures().get("held_bytes", 0),
+            ]
+        )
         if len(self._memory) > _MOST_MEMORY_POINTS:
             self._memory = self._memory[::2]
             self._interval *= 2
@@ -106,6 +113,10 @@ class Recorder:
         self._waits.describe(trace)
         aside = {"wait": self.waited, **self._phases}
         trace.seconds = {"step": max(self.wall - sum(aside.values()), 0), **aside}
+        trace.loader = {
+            name: value - self._at_start.get(name, 0) * name.endswith("_seconds")
+            for name, value in self._measures().items()
+        }
         first, latest = self._first, self._latest
         for name in ("seconds", *_TOTALS):
             trace.signals[name] = (

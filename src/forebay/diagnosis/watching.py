@@ -24,13 +24,9 @@ class Watched(Generic[Batch]):
     def __init__(self, iterable: Iterable[Batch], warn_above: float | None) -> None:
         self._iterable, self._warn_above = iterable, warn_above
         # forebay's own loader measures its stages itself.
-        self._measures: Any = getattr(iterable, "_measures", None)
-        self._recorder = (
-            Recorder(lambda: self._measures()["held_bytes"]) if self._measures else Recorder()
-        )
+        self._recorder = Recorder(getattr(iterable, "_measures", dict))
         self._sampler = Sampler()
         self._own_cpu = 0.0
-        self._earlier: dict[str, float] = self._measures() if self._measures else {}
 
     def __iter__(self) -> Iterator[Batch]:
         clock, own_clock = time.perf_counter, time.thread_time
@@ -85,10 +81,6 @@ class Watched(Generic[Batch]):
         trace.signals["own_cpu_while_waiting"] = min(own, 1.0)
         for name, state in (("running_while_waiting", "R"), ("blocked_while_waiting", "D")):
             trace.signals[name] = sampler.states[state] / sampler.looks if sampler.looks else None
-        if self._measures:
-            trace.loader = self._measures()
-            for name, earlier in self._earlier.items():
-                trace.loader[name] -= earlier * name.endswith(("_seconds", "cached_bytes"))
         return trace
 
     def _consider_warning(self) -> None:

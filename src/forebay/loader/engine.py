@@ -112,7 +112,7 @@ class Engine:
             self._readers = min(max(self._workers, _FEWEST_READERS), _MOST_READERS)
         self._storage = Storage(store, budget)
 
-    def held_bytes(self) -> int:
+    def _held_bytes(self) -> int:
         storage = self._storage
         return self._reservation.nbytes + (
             min(storage.hot_bytes, storage.cached_bytes) if storage else 0
@@ -123,7 +123,7 @@ class Engine:
         found = {f"{stage}_seconds": seconds for stage, seconds in self.seconds.items()}
         found |= {
             "workers": self._workers,
-            "held_bytes": self.held_bytes(),
+            "held_bytes": self._held_bytes(),
             "budget_bytes": self._reservation.budget.nbytes,
         }
         if storage := self._storage:

@@ -120,7 +120,8 @@ class Loader:
         )
         self._finalizer = weakref.finalize(self, self._engine.close)
         self._checks_generators = self._recipe.runs_user_code
-        self._recorder = Recorder(self._engine.held_bytes)
+        self._measures = self._engine.measures
+        self._recorder = Recorder(self._measures)
         self._transfers = device is not None and str(device) != "cpu"
         self._skipped: dict[int, str] = {}
         self._iterator: object = None
@@ -169,12 +170,7 @@ class Loader:
 
     def report(self) -> Report:
         """How long the caller has waited for batches and why, with the time of each stage."""
-        trace = self._recorder.trace("Loader")
-        trace.loader = self._measures()
-        return Report(trace)
-
-    def _measures(self) -> dict[str, float]:
-        return self._engine.measures() | {"transfers": self._transfers}
+        return Report(self._recorder.trace("Loader"))
 
     def __iter__(self) -> Iterator[Any]:
         asked = time.perf_counter()
@@ -235,7 +231,7 @@ class Loader:
             value = (*value, indices) if isinstance(value, tuple) else (value, indices)
         started = time.perf_counter()
         value = self._convert(value)
-        self._engine.seconds["transfer"] += time.perf_counter() - started
+        self._engine.seconds["transfer"] += self._transfers * (time.perf_counter() - started)
         return [value]
 
     def _warn_of_generators(self, before: dict[str, object]) -> None:
