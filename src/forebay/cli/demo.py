@@ -61,7 +61,7 @@ def _run(folder: Path) -> None:
         flip=False,
         clip_length=1,
         batch_size=64,
-        epochs=5,
+        epochs=3,
         max_steps=None,
         learning_rate=3e-3,
         seed=0,
