@@ -214,8 +214,8 @@ def _unexplained(trace: Trace) -> Finding:
             "input",
             ["A log has only times, which cannot tell slow storage from swap or too few CPUs."],
             [
-                "While it runs, check for swap with `vmstat 1`: si and so should stay at 0. A high "
-                "wa there means the disk, and an id near 0 the CPUs.",
+                "While it runs, check for swap with vmstat 1: the columns si and so should stay at "
+                "0. A high wa column points to the disk, and an id column near 0 to the CPUs.",
                 "Or wrap the loader in fb.watch, which measures all of these.",
             ],
         )
