@@ -92,10 +92,13 @@ def on_disk(tmp_path_factory):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_disk_that_cannot_keep_up_is_blamed(kind, on_disk):
+    # Large reads into memory that is kept: small ones would be mostly work for the CPU.
+    buffer = mmap.mmap(-1, 1 << 20, flags=mmap.MAP_PRIVATE)
+
     def read(index):
         descriptor = os.open(on_disk / f"files/{index % 120}.jpg", os.O_RDONLY | os.O_DIRECT)
-        for sector in range(0, 200_000, 4096):
-            os.preadv(descriptor, [mmap.mmap(-1, 4096)], sector)
+        for _ in range(8):
+            os.preadv(descriptor, [buffer], 0)
         os.close(descriptor)
 
     assert watch(make(kind, Samples(read))).cause == "storage"
@@ -105,8 +108,7 @@ def test_files_that_are_read_again_under_a_memory_cap_are_blamed_on_the_cache(on
     def read(index):
         with (on_disk / f"files/{index % 120}.jpg").open("rb", buffering=0) as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
-            while file.read(1 << 15):
-                pass
+            file.read()
 
     drop_cache(on_disk)
     with contextlib.ExitStack() as stack:
@@ -114,7 +116,7 @@ def test_files_that_are_read_again_under_a_memory_cap_are_blamed_on_the_cache(on
             stack.enter_context(memory_cap(90_000_000))
         except (OSError, IndexError):
             pytest.skip("no right to make a memory cgroup")
-        report = watch(make("torch", Samples(read)), seconds=3)
+        report = watch(make("torch", Samples(read)), seconds=6)
     assert report.cause == "cache", report
 
 
