@@ -9,5 +9,7 @@ from .errors import ForebayError as ForebayError
 from .loader.loader import Loader as Loader
 from .memory.budget import Budget as Budget
 from .train.fitting import fit as fit
+from .train.trained import evaluate as evaluate
+from .train.trained import predict as predict
 
 __version__: str

@@ -44,10 +44,14 @@ def warn(message: str) -> None:
 class Progress:
     """A live bar on standard error. Where that is a log file, a line every half minute."""
 
-    def __init__(self, title: str, total: int | None, unit: str, done: int = 0) -> None:
+    def __init__(
+        self, title: str, total: int | None, unit: str, done: int = 0, *, shown: bool = True
+    ) -> None:
         from rich import console, progress
 
-        self._console = console.Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._console = console.Console(
+            stderr=True, markup=False, highlight=False, emoji=False, quiet=not shown
+        )
         self._live = self._console.is_interactive or self._console.is_jupyter
         self._bar = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),

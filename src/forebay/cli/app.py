@@ -8,7 +8,20 @@ import typer
 
 import forebay
 from forebay._system.terminal import plain
-from forebay.cli import bench, demo, diagnose, info, pack, preview, report, train, unpack, verify
+from forebay.cli import (
+    bench,
+    demo,
+    diagnose,
+    evaluate,
+    info,
+    pack,
+    predict,
+    preview,
+    report,
+    train,
+    unpack,
+    verify,
+)
 from forebay.cli.printing import as_flags
 from forebay.errors import ForebayError, UsageError
 
@@ -29,10 +42,15 @@ for command in (
     bench.bench,
     unpack.unpack,
     train.train,
+    evaluate.evaluate,
+    predict.predict,
     diagnose.diagnose,
     report.report,
 ):
-    app.command()(command)
+    # TensorFX's --hidden-layers:N is no flag that can be declared.
+    is_open = command is train.train
+    extras = dict.fromkeys(("allow_extra_args", "ignore_unknown_options"), is_open)
+    app.command(context_settings=extras)(command)
 
 
 def _show_version(asked: bool) -> None:

@@ -29,10 +29,10 @@ def bench(
 ) -> None:
     """Measure how many samples this machine can load a second."""
 
-    from forebay.loader.presets import transform_for
+    from forebay.loader.presets import Preset
 
     order, data = _SHUFFLES[choice("--shuffle", shuffle, _SHUFFLES)], fb.open(path)
-    transform = transform_for(data, image_size, clip_length=clip_length)
+    transform = Preset(image_size, clip_length).steps(data)
     started = time.perf_counter()
     with fb.Loader(
         data,

@@ -37,8 +37,10 @@ def _run(folder: Path) -> None:
     started = time.perf_counter()
     say("1. Drawing handwritten digits over photographs")
     from forebay.data.demo_images import write_demo_images
-    from forebay.train.images import ImageJob, train_images
+    from forebay.train.job import Job, Resources
     from forebay.train.run_folder import check_unused
+    from forebay.train.running import train
+    from forebay.train.settings import Settings
 
     check_unused(folder)
     write_demo_images(folder / "images")
@@ -52,21 +54,17 @@ def _run(folder: Path) -> None:
 
     nbytes = format_size(sum(data.nbytes for data in packs.values()))
     say(f"3. Training a small network on those {nbytes}, with a memory budget of {_MEMORY[:-2]} MB")
-    job = ImageJob(
+    job = Job(
         data_train=str(folder / "train.fb"),
         data_eval=str(folder / "eval.fb"),
         model="cnn",
         image_size=32,
         min_area=0.6,
         flip=False,
-        clip_length=1,
         batch_size=64,
-        epochs=3,
-        max_steps=None,
         learning_rate=3e-3,
-        seed=0,
     )
-    result = train_images(job, folder / "run", _MEMORY, 2, "cpu")
+    result = train(job, Settings(epochs=3), Resources(_MEMORY, 2, "cpu"), folder / "run")
     say(
         f"Accuracy on {len(packs['eval'])} held-out images: {result.metrics['accuracy']:.1%} "
         f"(the commonest digit is {result.metrics['baseline']:.1%}), "

@@ -19,3 +19,20 @@ Memory = Annotated[
     ),
 ]
 Workers = Annotated[int | None, typer.Option(min=0, help="Threads. [default: one for each CPU]")]
+Device = Annotated[
+    str | None, typer.Option(metavar="NAME", help="[default: the GPU if there is one, or cpu]")
+]
+Run = Annotated[Path, typer.Argument(metavar="RUN", help="The folder of a run.")]
+NewData = Annotated[
+    str, typer.Argument(metavar="DATA", help="A table, a pack, or a folder of images.")
+]
+Best = Annotated[bool, typer.Option("--best", help="Use the best weights, in place of the last.")]
+TenCrop = Annotated[
+    bool | None, typer.Option(help="Average ten crops of each image. [default: as in training]")
+]
+LabelMap = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="OLD=NEW", help="Read one label as another. Repeat it, or give JSON or a JSON file."
+    ),
+]

@@ -13,7 +13,7 @@ import typer
 import forebay as fb
 from forebay._system.sizes import format_size
 from forebay._system.terminal import count
-from forebay.cli.options import Workers
+from forebay.cli.options import LabelMap, Workers
 from forebay.cli.printing import say
 
 
@@ -72,7 +72,8 @@ def pack(
         list[str],
         typer.Argument(
             metavar="SOURCE",
-            help="A folder of images, flow, frames or videos; WebDataset tars; or .npy files.",
+            help="A folder of images, flow, frames or videos; WebDataset tars; .npy files; or a "
+            "table.",
         ),
     ],
     dest: Annotated[Path, typer.Argument(metavar="DEST", help="A new or empty folder.")],
@@ -91,6 +92,14 @@ def pack(
     labels: Annotated[
         Path | None, typer.Option(metavar="CSV", help="A key and a class on each row.")
     ] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="For a table, the column to predict.")
+    ] = None,
+    like: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Give a table the features of this pack or model folder."),
+    ] = None,
+    label_map: LabelMap = None,
     frames: Annotated[
         bool, typer.Option("--frames", help="Take each folder of images as one video.")
     ] = False,
@@ -131,12 +140,15 @@ def pack(
         "allow_gaps": allow_gaps,
         "exif_rotate": exif_rotate,
     }
+    table: dict[str, Any] = {"target": target, "like": like, "label_map": label_map}
     if dry_run:
+        if any(table.values()):
+            raise typer.BadParameter("There is no estimate for a table.", param_hint="--dry-run")
         _estimate(source, options, workers)
         return
     started = time.perf_counter()
     data = fb.pack(
-        source, dest, on_error=on_error, max_errors=max_errors, workers=workers, **options
+        source, dest, on_error=on_error, max_errors=max_errors, workers=workers, **options, **table
     )
     say(
         f"{dest} holds {count(len(data), 'sample')} "

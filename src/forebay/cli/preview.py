@@ -22,7 +22,7 @@ def preview(
     seed: Seed = 0,
 ) -> None:
     """Draw augmented samples with their labels, as training sees them."""
-    from forebay.loader.presets import transform_for
+    from forebay.loader.presets import Preset
     from forebay.media.contact_sheet import as_picture, contact_sheet
 
     if output.suffix.lower() != ".png":
@@ -31,9 +31,7 @@ def preview(
     field = data._store.fields[0]
     if not (field.is_video or field.type == "image"):
         raise typer.BadParameter(f"{path} holds neither images nor videos.", param_hint="PACK")
-    transform = transform_for(
-        data, image_size, clip_length=1, flip=False if field.is_video else None
-    )
+    transform = Preset(image_size, 1, flip=False if field.is_video else None).steps(data)
     with fb.Loader(
         data,
         count,

@@ -12,6 +12,8 @@ _KEYWORDS = {
     "shuffle=True": "--shuffle random",
     "allow_gaps=True": "--allow-gaps",
     "frames=True": "--frames",
+    "with target= or": "with --target or",
+    " (label_map= in Python)": "",
     "raise max_errors": "raise --max-errors",
     "max_errors goes": "--max-errors goes",
 }

@@ -1,66 +1,198 @@
 """`forebay train`."""
 
+import dataclasses
+import logging
+import re
+import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from forebay.cli.options import BatchSize, ClipLength, ImageSize, Memory, Seed, Workers
+from forebay._system.options import choice
+from forebay.cli.options import Device, LabelMap, Memory, Seed, Workers
 from forebay.cli.printing import say
+from forebay.errors import ForebayWarning, UsageError
+
+_LEVELS = ("DEBUG", "INFO", "WARN", "WARNING", "ERROR", "FATAL")
+_LAYER = re.compile(r"--hidden-layers:(\d+)[= ](\d+)(?: |$)")
+
+
+def _option(text: str, metavar: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=text, metavar=metavar, show_default=False, **more)
+
+
+def _count(text: str, least: int = 1) -> Any:
+    return typer.Option(min=least, metavar="N", help=text)
 
 
 def train(
+    context: typer.Context,
     data_train: Annotated[
-        str, typer.Option(metavar="PATH", help="A pack of images or videos, or a folder of images.")
+        str, _option("A pack, a folder of images, or CSV, TSV or Parquet files by pattern.", "PATH")
     ],
-    output: Annotated[Path, typer.Option(metavar="DIR", help="The run folder.")],
-    data_eval: Annotated[str | None, typer.Option(metavar="PATH", help="Held-out data.")] = None,
+    output: Annotated[
+        Path, _option("The run folder.", "DIR", "--output", "--job-dir", "--job_dir")
+    ],
+    data_eval: Annotated[str | None, _option("Held-out data.", "PATH")] = None,
+    eval_fraction: Annotated[
+        float | None, _option("Or hold out this share of each class.", "SHARE", min=0, max=1)
+    ] = None,
+    label_map: LabelMap = None,
     model: Annotated[
-        str,
-        typer.Option(
-            metavar="NAME", help="cnn, alexnet, resnet18, resnet50 or package.module:factory."
+        str | None,
+        _option(
+            "cnn, alexnet, resnet18, resnet50, mlp or package.module:factory. "
+            "[default: resnet18, and mlp for a table]",
+            "NAME",
         ),
-    ] = "resnet18",
-    image_size: ImageSize = 224,
-    min_area: Annotated[
-        float, typer.Option(min=0, max=1, help="The least share of an image that a crop keeps.")
-    ] = 0.08,
-    flip: Annotated[
-        bool | None,
-        typer.Option(help="Mirror half of the training samples. [default: not for flow]"),
     ] = None,
-    clip_length: ClipLength = 10,
-    batch_size: BatchSize = 128,
-    epochs: Annotated[int, typer.Option(min=1)] = 10,
-    max_steps: Annotated[
-        int | None, typer.Option(min=1, help="Stop after this many steps.")
+    batch_size: Annotated[
+        int,
+        _count(
+            "Samples in a batch, for each rank. A batch larger than the data is one short batch: "
+            "nothing is repeated to fill it."
+        ),
+    ] = 128,
+    accumulate: Annotated[int, _count("Batches in a step of the optimiser.")] = 1,
+    epochs: Annotated[
+        int | None, _count("[default: 10, and for a table at least 1,000 steps]", 0)
     ] = None,
-    learning_rate: Annotated[float, typer.Option(min=0)] = 1e-3,
+    max_steps: Annotated[int | None, _count("Stop after this many steps.")] = None,
+    epoch_size: Annotated[int | None, _count("Samples in an epoch. [default: all]")] = None,
+    balanced: Annotated[
+        bool, typer.Option("--balanced", help="Draw a class at random, then one of its samples.")
+    ] = False,
+    optimizer: Annotated[
+        str | None, _option("[default: adamw, and sgd for --schedule alexnet]", "adamw|sgd")
+    ] = None,
+    schedule: Annotated[
+        str, _option("cosine, constant, step (a tenth after each third) or alexnet.", "NAME")
+    ] = "cosine",
+    learning_rate: Annotated[
+        float | None, _option("[default: 0.001, and 0.01 for sgd]", "RATE", min=0)
+    ] = None,
+    weight_decay: Annotated[
+        float | None, _option("[default: 0.01, and 0.0005 for sgd]", "RATE", min=0)
+    ] = None,
+    precision: Annotated[
+        str, _option("float32, or bfloat16 or float16 for mixed precision.", "TYPE")
+    ] = "float32",
     seed: Seed = 0,
+    target: Annotated[
+        str | None, _option("Tables: the column to predict, by name or number from 1.", "COLUMN")
+    ] = None,
+    data_schema: Annotated[str | None, _option("Tables: schema.yaml.", "FILE")] = None,
+    data_metadata: Annotated[str | None, _option("Tables: metadata.json.", "FILE")] = None,
+    data_features: Annotated[str | None, _option("Tables: features.yaml.", "FILE")] = None,
+    hidden_layers: Annotated[
+        str | None,
+        _option("Tables: units, also as --hidden-layers:1 200. [default: 200,100,20]", "A,B,..."),
+    ] = None,
+    image_size: Annotated[
+        int | None, _count("Images: the side of the crop. [default: 224]")
+    ] = None,
+    crop: Annotated[
+        str | None,
+        _option(
+            "Images: any part, resized; or a plain crop after a resize to 8/7 of its side.",
+            "resized|plain",
+        ),
+    ] = None,
+    min_area: Annotated[
+        float | None,
+        _option(
+            "Images: the least share that a crop keeps. [default: 0.08]", "SHARE", min=0, max=1
+        ),
+    ] = None,
+    flip: Annotated[
+        bool | None, typer.Option(help="Images: mirror half of them. [default: not for flow]")
+    ] = None,
+    ten_crop: Annotated[
+        bool | None, typer.Option("--ten-crop", help="Images: evaluate on ten crops of each.")
+    ] = None,
+    clip_length: Annotated[int | None, _count("Videos: frames in a clip. [default: 10]")] = None,
+    eval_interval_steps: Annotated[
+        int | None, _count("[default: at the ends of epochs, in at most a tenth of the run]")
+    ] = None,
+    eval_batch_size: Annotated[int | None, _count("[default: at least --batch-size]")] = None,
+    checkpoint_interval_secs: Annotated[float, typer.Option(min=0, metavar="SECONDS")] = 300,
+    checkpoint_interval_steps: Annotated[int | None, _count("Save this often too.")] = None,
+    keep_checkpoints: Annotated[int, _count("How many to keep, besides the best.")] = 3,
+    log_interval_steps: Annotated[int, _count("Steps to a line of metrics.jsonl.")] = 100,
+    log_level: Annotated[str, _option("INFO, WARN or ERROR.", "LEVEL")] = "INFO",
+    log_level_tensorflow: Annotated[
+        str | None, _option("The framework's level, which here is PyTorch's.", "LEVEL")
+    ] = None,
+    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Log for it too.")] = False,
     memory: Memory = None,
+    offload: Annotated[
+        str | None, _option("Keep saved activations within this size.", "SIZE")
+    ] = None,
     workers: Workers = None,
-    device: str = "cpu",
+    device: Device = None,
 ) -> None:
-    """Train a classifier."""
-    from forebay.train.images import ImageJob, train_images
+    """Train on images, clips or a table. Run it again to go on after a stop."""
+    flags: dict[str, Any] = locals() | {"hidden_layers": _layers(hidden_layers, context.args)}
+    quiet = _set_levels(log_level, log_level_tensorflow)
+    if epochs == 0 and not max_steps:
+        raise UsageError("--epochs 0 means no limit, and so needs --max-steps.")
+    if eval_fraction in (0, 1):
+        raise UsageError("--eval-fraction must lie between 0 and 1.")
 
-    job = ImageJob(
-        data_train,
-        data_eval,
-        model,
-        image_size,
-        min_area,
-        flip,
-        clip_length,
-        batch_size,
-        epochs,
-        max_steps,
-        learning_rate,
-        seed,
+    from forebay.data.label_map import read_label_map
+    from forebay.train import running
+    from forebay.train.job import Job, Resources
+    from forebay.train.settings import Settings
+
+    flags["label_map"] = read_label_map(label_map)
+    job = Job(**{field.name: flags[field.name] for field in dataclasses.fields(Job)})
+    settings = Settings(
+        epochs=epochs or None,
+        max_steps=max_steps,
+        accumulate=accumulate,
+        precision=precision,
+        eval_steps=eval_interval_steps,
+        log_steps=log_interval_steps,
+        checkpoint_steps=checkpoint_interval_steps,
+        checkpoint_seconds=checkpoint_interval_secs,
+        keep_checkpoints=keep_checkpoints,
+        tensorboard=tensorboard,
+        offload=offload,
+        quiet=quiet,
     )
-    result = train_images(job, output, memory, workers, device)
-    accuracy = f" Accuracy {result.metrics['accuracy']:.1%}." if result.metrics else ""
-    say(
-        f"Trained for {result.steps:,} steps in {result.seconds:.1f} s.{accuracy} "
-        f"The run is in {output}."
+    result = running.train(
+        job, settings, Resources(memory, workers, device, eval_batch_size), output
     )
+    if not quiet and running.is_first_rank():
+        shown = (name for name in ("accuracy", "auc", "rmse") if name in result.metrics)
+        figures = "".join(f", {name} {result.metrics[name]:.4g}" for name in shown)
+        say(f"{result.steps:,} steps in {result.seconds:.1f} s{figures}. The run is in {output}.")
+
+
+def _layers(listed: str | None, extra: list[str]) -> list[int] | None:
+    """From --hidden-layers A,B, or from --hidden-layers:N UNITS among the unknown arguments."""
+    numbered = [(int(place), int(units)) for place, units in _LAYER.findall(" ".join(extra))]
+    if unknown := _LAYER.sub("", " ".join(extra)).strip():
+        raise UsageError(f"forebay train does not take {unknown}. See forebay train --help.")
+    if listed is not None:
+        if numbered or not re.fullmatch(r"\d+(\s*,\s*\d+)*", listed.strip()):
+            raise UsageError("Give --hidden-layers 200,100, or --hidden-layers:N UNITS for each.")
+        numbered = list(enumerate(map(int, listed.split(",")), start=1))
+    layers = dict(sorted(numbered))
+    if list(layers) != list(range(1, len(numbered) + 1)) or 0 in layers.values():
+        raise UsageError("Number the hidden layers from 1, each once and with at least one unit.")
+    return list(layers.values()) or None
+
+
+def _set_levels(own: str, framework: str | None) -> bool:
+    """Returns whether to print only warnings and errors."""
+    level = getattr(logging, choice("--log-level", own.upper(), _LEVELS))
+    if level > logging.WARNING:
+        warnings.simplefilter("ignore", ForebayWarning)
+    if framework:
+        import torch  # It sets its logger's level as it loads.
+
+        chosen = choice("--log-level-tensorflow", framework.upper(), _LEVELS)
+        logging.getLogger(torch.__name__).setLevel(chosen)
+    return bool(level > logging.INFO)

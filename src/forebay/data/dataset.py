@@ -34,6 +34,10 @@ class Dataset:
         return len(self._store)
 
     @property
+    def _identity(self) -> str:
+        return self._store.identity
+
+    @property
     def classes(self) -> list[str]:
         """The name of each class number."""
         return self._store.classes

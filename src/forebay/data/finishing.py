@@ -35,6 +35,7 @@ class Contents:
     keys: Strings | None
     skipped: list[tuple[str, str]]
     shard_rows: int = 0
+    table: tuple[str, ...] = ()
 
 
 def join_parts(source: Source, shards: list[Shard], folder: Path, work: Path) -> Contents:
@@ -101,9 +102,12 @@ def finish(
         *index,
         len(skipped),
         origin,
+        list(contents.table),
     ).to_bytes()
     if len(finished) > manifest.MOST_BYTES:
-        raise DataError("The class names would take the manifest past its limit of 64 MiB.")
+        raise DataError(
+            "The names of classes and entries would take the manifest past its limit of 64 MiB."
+        )
     write_bytes(folder / manifest.NAME, finished, work)
     if skipped:
         warn(

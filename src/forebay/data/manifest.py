@@ -67,6 +67,8 @@ class Manifest:
     index_checksum: str
     skipped: int
     source: Source
+    table: list[str]
+    """For a table, the content of its schema, its metadata and its features."""
 
     def to_bytes(self) -> bytes:
         content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}

@@ -16,6 +16,8 @@ from forebay.data.sources.image_folder import ImageFolder
 from forebay.data.sources.kinds import folder_kind
 from forebay.data.sources.options import Options
 from forebay.data.store import Store
+from forebay.data.tables.expanding import Expander, stored_fields
+from forebay.data.tables.spec import FILES, spec_from
 from forebay.errors import DataError
 
 
@@ -61,7 +63,17 @@ def open_pack(path: Path, *, check_shards: bool = True) -> Store:
         described,
         index,
         rows,
+        _expander(path, described) if described.table else None,
     )
+
+
+def _expander(path: Path, described: manifest.Manifest) -> Expander:
+    place = path / manifest.NAME
+    if len(described.table) == len(FILES):
+        spec = spec_from(described.table, [f"{name} in {place}" for name in FILES])
+        if (described.fields, described.classes) == (stored_fields(spec), spec.classes):
+            return Expander.of(spec)
+    raise manifest.damaged(place, "its features do not fit its rows")
 
 
 def _row_layout(path: Path, described: manifest.Manifest) -> RowLayout:

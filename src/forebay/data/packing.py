@@ -1,10 +1,12 @@
 """`fb.pack`: write the shards that are not yet committed, then the index, and the manifest last."""
 
+import glob
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from forebay._system.limits import cpu_share
 from forebay._system.options import whole
@@ -14,14 +16,22 @@ from forebay.data.building import build_records
 from forebay.data.dataset import Dataset, open
 from forebay.data.fields import has_rows
 from forebay.data.finishing import Contents, finish, join_parts
+from forebay.data.label_map import read_label_map
 from forebay.data.record import Record
 from forebay.data.row_packing import plan_rows, write_rows
 from forebay.data.shards import Shard, plan_shards, read_part, write_shard
 from forebay.data.skipping import SkipPolicy, reason
 from forebay.data.sources.choosing import choose_source
-from forebay.data.sources.listing import RowSource, Source
+from forebay.data.sources.listing import RowSource, Source, is_clutter
 from forebay.data.sources.options import Options, check_options
+from forebay.data.tables.spec import Given, Spec, read_spec
 from forebay.errors import DataError, UsageError
+from forebay.memory.budget import as_budget
+
+if TYPE_CHECKING:
+    from forebay.data.tables.reading import Table
+
+_TABLE = re.compile(r"\.(csv|tsv|parquet)(\.\w+)?$", re.IGNORECASE)
 
 
 def pack(
@@ -38,6 +48,9 @@ def pack(
     on_error: str = "raise",
     max_errors: int | None = None,
     workers: int | None = None,
+    target: str | int | None = None,
+    like: Dataset | str | os.PathLike[str] | None = None,
+    label_map: Mapping[Any, Any] | None = None,
 ) -> Dataset:
     """Pack a source into the folder `dest`, and open the pack.
 
@@ -48,7 +61,8 @@ def pack(
     Args:
         source: A folder of images, of video files, or of folders of `.flo` or `.npy` frames.
             WebDataset tars: a file, a folder, a pattern or a list. A tuple of arrays or `.npy`
-            files. Any sequence of samples made of arrays, numbers, bytes and text.
+            files. Any sequence of samples made of arrays, numbers, bytes and text. A table: CSV,
+            TSV or Parquet files by pattern, or a DataFrame.
         dest: A new or empty folder.
         resize: Shrink larger images and frames to this short side, or resize all to (height,
             width). Images and video files are then stored as JPEG.
@@ -62,6 +76,10 @@ def pack(
         on_error: "raise" at the first bad file, or "skip" and list it in `skipped.jsonl`.
         max_errors: How many files may be skipped. By default 1% of them, and at least 20.
         workers: Threads. By default, this process's share of the CPUs.
+        target: For a table, the column to predict, by name or by number from 1.
+        like: For a table, what has the features to use: the training pack, or a folder with a
+            `schema.yaml`, a `metadata.json` and a `features.yaml`.
+        label_map: For a table, other spellings of labels, each with the class that it stands for.
     """
     options = check_options(resize, max_error, labels, classes, frames, allow_gaps, exif_rotate)
     workers = cpu_share() if workers is None else max(whole("workers", workers, 0, 1024), 1)
@@ -71,6 +89,14 @@ def pack(
     ):
         raise UsageError(f"{folder} is inside the source {source}. Put the pack beside it.")
     destination.check_destination(folder)
+    if is_table(source) and (target is not None or like is not None):
+        options.allow("A table")
+        if on_error != "raise" or max_errors is not None:
+            raise UsageError("A table's rows cannot be skipped. Mend the cell that an error names.")
+        _pack_any_table(source, target, like, read_label_map(label_map), folder)
+        return open(folder)
+    if target is not None or like is not None or label_map:
+        raise UsageError("target, like and label_map go with a table.")
     chosen = choose_source(source, options)
     if has_rows(chosen.fields):
         assert isinstance(chosen, RowSource)
@@ -80,6 +106,48 @@ def pack(
         policy = SkipPolicy(on_error, max_errors, len(chosen.listing.keys))
         _pack_records(chosen, folder, options, policy, workers)
     return open(folder)
+
+
+def is_table(source: Any) -> bool:
+    """Whether this is a DataFrame, a file, a pattern, or a folder of just tables."""
+    if not isinstance(source, str | os.PathLike):
+        return hasattr(source, "columns")
+    path = Path(source).expanduser()
+    if not path.is_dir():
+        return path.is_file() or (glob.has_magic(str(path)) and "://" not in str(source))
+    names = (entry.name for entry in path.iterdir() if not is_clutter(entry.name))
+    names = (name for name in names if not name.startswith("_"))
+    return bool(_TABLE.search(next(names, ""))) and all(map(_TABLE.search, names))
+
+
+def _pack_any_table(
+    source: Any, target: Any, like: Any, label_map: dict[str, str], folder: Path
+) -> None:
+    from forebay.data.tables.inferring import describe, infer
+    from forebay.data.tables.reading import Table
+
+    table = Table(source, as_budget(None).nbytes)
+    if like is None:
+        spec = infer(table, Given(), str(target), label_map)
+        Progress("", None, "").say("\n".join(describe(spec)))
+    elif target is not None:
+        raise UsageError("Give target or like, not both: like has its own target.")
+    elif not isinstance(like, Dataset) and not destination.is_finished(Path(like).expanduser()):
+        spec = read_spec(Path(like).expanduser())
+    elif expander := (like if isinstance(like, Dataset) else open(like))._store.table:
+        spec = expander.spec
+    else:
+        raise UsageError("like must be a pack of a table.")
+    pack_table(table, spec, label_map, folder)
+    for note in table.notes:
+        warn(note)
+
+
+def pack_table(table: "Table", spec: Spec, label_map: dict[str, str], folder: Path) -> None:
+    from forebay.data.tables.source import staged
+
+    with staged(table, spec, label_map, folder) as source:
+        _pack_rows(source, folder, SkipPolicy("raise", None, source.samples), source.table)
 
 
 def _origin(
@@ -112,7 +180,9 @@ def _pack_records(
         destination.remove_work(work)
 
 
-def _pack_rows(source: RowSource, folder: Path, policy: SkipPolicy) -> None:
+def _pack_rows(
+    source: RowSource, folder: Path, policy: SkipPolicy, table: Sequence[str] = ()
+) -> None:
     layout, shards = plan_rows(source)
     origin = _origin(source.kind, source.classes, shards, layout.samples * layout.starts[-1], [])
     with destination.claimed(folder) as work:
@@ -122,7 +192,9 @@ def _pack_rows(source: RowSource, folder: Path, policy: SkipPolicy) -> None:
             write_rows(source, layout, shards, folder, work)
             sizes = [layout.shard_bytes(shard.number) for shard in shards]
             columns = {} if source.labels is None else {source.fields[1].name: source.labels}
-            contents = Contents(layout.samples, sizes, columns, {}, None, [], layout.shard_rows)
+            contents = Contents(
+                layout.samples, sizes, columns, {}, None, [], layout.shard_rows, tuple(table)
+            )
             finish(contents, source.fields, source.classes, origin, folder, work)
         destination.remove_work(work)
 

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from forebay._system.atomic import write_aside
-from forebay._system.sizes import MIB
 from forebay._system.terminal import Progress
 from forebay.data import manifest
 from forebay.data.record import MOST_RECORD_BYTES
@@ -15,8 +14,6 @@ from forebay.data.rows import RowLayout, row_bytes, seal_rows
 from forebay.data.shards import Part, Shard, commit_part, read_part, shard_size, uncommit
 from forebay.data.sources.listing import RowSource
 from forebay.errors import DataError
-
-_SLICE_BYTES = 16 * MIB
 
 
 def plan_rows(source: RowSource) -> tuple[RowLayout, list[Shard]]:
@@ -43,7 +40,7 @@ def write_rows(
 ) -> None:
     pending = [shard for shard in shards if read_part(shard, folder, work) is None]
     done = layout.samples - sum(layout.rows_in(shard.number) for shard in pending)
-    at_once = max(_SLICE_BYTES // layout.stride, 1)
+    at_once = max(source.slice_bytes // layout.stride, 1)
     with Progress("Packing", layout.samples, "samples", done) as progress:
         for shard in pending:
             uncommit(shard, work)

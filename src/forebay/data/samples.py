@@ -16,7 +16,7 @@ from forebay.media.npy import read_npy
 def decode_sample(store: Store, index: int, record: Bytes) -> Any:
     """The sample, which shares no memory with `record`. Raises `BadMediaError`."""
     if store.rows:
-        values = store.rows.values(record)
+        values = row_values(store, record)
     else:
         values = [_value(store, field, index, record) for field in store.fields]
     items = [
@@ -28,6 +28,12 @@ def decode_sample(store: Store, index: int, record: Bytes) -> Any:
         for field, value in zip(store.fields, values, strict=True)
     ]
     return tuple(items) if len(items) > 1 else items[0]
+
+
+def row_values(store: Store, record: Bytes) -> list[Array]:
+    assert store.rows is not None
+    first, *others = store.rows.values(record)
+    return [store.table(first[None])[0] if store.table else first, *others]
 
 
 def member(store: Store, field: Field, index: int, record: Bytes) -> Bytes:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ import numpy as np
 
 from forebay._system.arrays import Array, Bytes
 from forebay._system.reading import File
+from forebay._system.sizes import MIB
 from forebay.data import manifest, record
 from forebay.data.fields import Field, label_field
 from forebay.data.index import Index
@@ -17,8 +19,11 @@ from forebay.data.manifest import Manifest
 from forebay.data.rows import RowLayout, check_rows
 from forebay.data.skipping import bad_sample
 from forebay.data.strings import Strings
+from forebay.data.tables.expanding import Expander
 from forebay.errors import DataError
 from forebay.media.images import BadMediaError
+
+_SCANNED_BYTES = MIB
 
 
 class Extents(NamedTuple):
@@ -49,12 +54,26 @@ class Store:
     manifest: Manifest | None = None
     index: Index | None = None
     rows: RowLayout | None = None
+    table: Expander | None = None
 
     def __len__(self) -> int:
         return self.samples
 
+    @functools.cached_property
+    def _table_labels(self) -> Array:
+        """A table's labels are in its rows alone, so that packing it holds nothing for each."""
+        labels = np.empty(self.samples, np.int64)
+        for indices, rows, whole in self.scan_rows():
+            values = rows[:, self.fields[0].nbytes :][:, :8].copy().view(np.int64)[:, 0]
+            if not (whole := whole & (values >= 0) & (values < len(self.classes))).all():
+                raise self.bad(int(indices[whole.argmin()]), mismatch())
+            labels[indices] = values
+        return labels
+
     @property
     def labels(self) -> Array:
+        if self.table and self.classes:
+            return self._table_labels
         if (field := label_field(self.fields)) is None:
             return np.broadcast_to(np.int64(-1), (self.samples,))
         if self.index:
@@ -133,6 +152,29 @@ class Store:
         except OSError as error:
             raise unreadable(error) from None
         return data
+
+    def scan_rows(self) -> Iterator[tuple[Array, Bytes, Array]]:
+        """A pack of rows in slices: their samples, the rows, and which of them are whole."""
+        layout = self.rows
+        assert layout is not None
+        at_once = max(_SCANNED_BYTES // layout.stride, 1)
+        for shard in range(layout.shards):
+            first, count = shard * layout.shard_rows, layout.rows_in(shard)
+            for start in range(0, count, at_once):
+                indices = layout.stored(first + np.arange(start, min(start + at_once, count)))
+                rows, whole = (
+                    np.zeros(len(indices) * layout.stride, np.uint8),
+                    np.zeros(len(indices), bool),
+                )
+                try:
+                    self.open_file(shard).read(layout.locate(indices[:1])[1].item(), rows.data)
+                except OSError:
+                    pass  # None of these rows is whole.
+                else:
+                    check_rows(
+                        rows, np.arange(len(indices)) * layout.stride, layout.stride, indices, whole
+                    )
+                yield indices, rows.reshape(len(indices), -1), whole
 
     def read(self, index: int) -> Bytes:
         """One record, checked."""

@@ -14,7 +14,7 @@ from forebay._system.terminal import Progress, some
 from forebay.data.destination import contents
 from forebay.data.exporting import files_of
 from forebay.data.store import Store, mismatch
-from forebay.data.verifying import scan, scan_rows
+from forebay.data.verifying import scan
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
 
@@ -81,7 +81,7 @@ def _write_rows(store: Store, folder: Path) -> int:
             for left in range(len(store) * field.nbytes, 0, -MIB):
                 file.write(bytes(min(left, MIB)))
     arrays = [np.load(path, "r+") for path in paths]
-    for indices, rows, whole in scan_rows(store):
+    for indices, rows, whole in store.scan_rows():
         if not whole.all():
             raise _failure(store, int(indices[whole.argmin()]), mismatch())
         for array, field, start in zip(arrays, fields, store.rows.starts, strict=False):

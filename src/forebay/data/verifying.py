@@ -6,19 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from forebay._system.arrays import Array, Bytes
+from forebay._system.arrays import Bytes
 from forebay._system.reading import File
-from forebay._system.sizes import MIB
 from forebay._system.terminal import Progress
 from forebay.data import manifest
 from forebay.data.opening import check_shard, open_pack
 from forebay.data.record import END_OF_SHARD
-from forebay.data.rows import check_rows
 from forebay.data.store import Store, mismatch, unreadable
 from forebay.errors import DataError
 from forebay.media.images import BadMediaError
-
-_SLICE_BYTES = 4 * MIB
 
 
 @dataclass(frozen=True)
@@ -52,30 +48,6 @@ def scan(store: Store) -> Iterator[tuple[int, Bytes | BadMediaError]]:
             yield index, problem
 
 
-def scan_rows(store: Store) -> Iterator[tuple[Array, Bytes, Array]]:
-    """A pack of rows in slices: their samples, the rows, and which of them are whole."""
-    layout = store.rows
-    assert layout is not None
-    at_once = max(_SLICE_BYTES // layout.stride, 1)
-    for shard in range(layout.shards):
-        first, count = shard * layout.shard_rows, layout.rows_in(shard)
-        for start in range(0, count, at_once):
-            indices = layout.stored(first + np.arange(start, min(start + at_once, count)))
-            rows, whole = (
-                np.zeros(len(indices) * layout.stride, np.uint8),
-                np.zeros(len(indices), bool),
-            )
-            try:
-                store.open_file(shard).read(layout.locate(indices[:1])[1].item(), rows.data)
-            except OSError:
-                pass  # None of these rows is whole.
-            else:
-                check_rows(
-                    rows, np.arange(len(indices)) * layout.stride, layout.stride, indices, whole
-                )
-            yield indices, rows.reshape(len(indices), -1), whole
-
-
 def _check_files(store: Store) -> Iterator[Fault]:
     """What is wrong with the pack outside its records."""
     assert store.index is not None
@@ -99,7 +71,7 @@ def _check_files(store: Store) -> Iterator[Fault]:
 
 def _problems(store: Store, progress: Progress) -> Iterator[tuple[int, BadMediaError]]:
     if store.rows:
-        for indices, _, whole in scan_rows(store):
+        for indices, _, whole in store.scan_rows():
             yield from ((index, mismatch()) for index in indices[~whole].tolist())
             progress.advance(len(indices))
         return

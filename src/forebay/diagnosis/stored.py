@@ -30,6 +30,7 @@ _NOT_METRICS = {
     "samples_per_s",
     "wait_fraction",
     "baseline",
+    "baseline_rmse",
 }
 
 

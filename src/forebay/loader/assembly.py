@@ -31,7 +31,8 @@ class Batch:
     value: Any = None
 
     def kept(self) -> Array:
-        return np.delete(np.arange(len(self.indices)), list(self.failures))
+        rows = np.arange(len(self.indices))
+        return np.delete(rows, list(self.failures)) if self.failures else rows
 
 
 @dataclass(frozen=True, eq=False)

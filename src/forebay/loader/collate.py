@@ -90,6 +90,13 @@ def each_array(batch: Any, change: Callable[[Any], Any]) -> Any:
     return change(batch) if _is_tensor(batch) else batch
 
 
+def rows_of(batch: Any, part: slice) -> Any:
+    """Some samples of a batch that is an array, or a tuple or dict of them."""
+    if isinstance(batch, dict):
+        return {name: field[part] for name, field in batch.items()}
+    return tuple([field[part] for field in batch]) if isinstance(batch, tuple) else batch[part]
+
+
 def batch_bytes(batch: Any) -> int:
     sizes: list[int] = []
     each_array(batch, lambda array: sizes.append(array.nbytes))

@@ -30,6 +30,7 @@ _WINDOWS_IN_RING = 3
 _LOADS_AHEAD = 4
 # Samples that a thread can take so many of are too cheap for threads to share a batch.
 _CHEAP_CHUNK = 512
+_BUNDLE_BYTES = 4 * MIB
 
 
 class Engine:
@@ -54,8 +55,7 @@ class Engine:
         """The epoch and position of the running pipeline's next batch, between epochs."""
 
         threads, rows = max(workers, 1), min(cut.batch_size, order.size)
-        sharing = 1 if recipe.chunk_samples >= _CHEAP_CHUNK else threads
-        chunk = min(-(-rows // sharing), recipe.chunk_samples)
+        sample_bytes = sum(slot.nbytes for slot in recipe.slots)
         batch_bytes = sum(round_up(rows * slot.nbytes, PAGE) for slot in recipe.slots)
         planning = min(order.size, SHEET_SAMPLES) * _PLAN_BYTES_A_SAMPLE
         needs = {
@@ -63,14 +63,22 @@ class Engine:
             "the index": order.nbytes,
             "threads": threads * (_THREAD_BYTES + planning),
         }
-        depth = max(3, 1 + -(-2 * threads * chunk // rows))
+        sharing = 1 if recipe.chunk_samples >= _CHEAP_CHUNK else threads
+        chunk = min(-(-rows // sharing), recipe.chunk_samples)
+        depth = max(3, 1 + -(-2 * sharing * chunk // rows))
         self._memory = BatchMemory(self._reservation, needs["batches"], depth)
         if isinstance(recipe, StoreRecipe):
             self._provide_for_store(recipe, order, needs, batch_bytes)
         else:
             self._reservation.grow(needs)
+        bundle = 1
+        if recipe.bundles:
+            room = min(unreserved(budget) // 32, _BUNDLE_BYTES) // max(sample_bytes, 1)
+            bundle = max(min(room, recipe.chunk_samples) // rows, 1)
+            self._memory.fit(bundle * rows * sample_bytes)
+            chunk = chunk if bundle == 1 else bundle * rows
         load_bytes = self._ring_bytes // (2 if order.blocks else 2 * threads + _LOADS_AHEAD)
-        self.schedule = Schedule(order, cut, recipe, chunk, load_bytes)
+        self.schedule = Schedule(order, cut, recipe, chunk, load_bytes, bundle)
         self.assembler = Assembler(recipe, self._memory, order.samples)
 
     def _provide_for_store(

@@ -56,16 +56,16 @@ class Flow:
         if not self._uncut or (load := self._uncut[0]).reads_left:
             return False
         stretch = load.stretch
-        step, _ = stretch.steps.locate(stretch.first_slot + load.start + self._cut)
+        step, _ = stretch.bundles.locate(stretch.first_slot + load.start + self._cut)
         return stretch.first_batch + step < self.delivered + self._assembler.memory.depth
 
     def take_chunk(self) -> Chunk:
         load, in_load = self._uncut[0], self._cut
         stretch, at = load.stretch, load.start + in_load
-        step, row = stretch.steps.locate(stretch.first_slot + at)
+        step, row = stretch.bundles.locate(stretch.first_slot + at)
         if row == 0:
             self._batch = self._assembler.begin(
-                stretch.first_batch + step, stretch.steps.count(step)
+                stretch.first_batch + step, stretch.bundles.count(step)
             )
         batch, in_sheet = self._batch, at % self._schedule.sheet_samples
         assert batch is not None

@@ -33,6 +33,7 @@ def transform_sample(plan: Plan, sample: Any, key: Array) -> Any:
 class ForeignRecipe:
     slots: tuple[Slot, ...] = ()
     chunk_samples = 32
+    bundles = stacks_views = False
     runs_user_code = True
 
     def __init__(self, dataset: Any, plan: Plan) -> None:

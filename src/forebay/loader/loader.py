@@ -1,8 +1,10 @@
 """`fb.Loader`: the handle that the caller holds, which counts epochs and hands batches over."""
 
+import itertools
 import os
 import time
 import weakref
+from collections import deque
 from collections.abc import Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self
@@ -20,13 +22,14 @@ from forebay.diagnosis.report import Report
 from forebay.errors import UsageError
 from forebay.loader.assembly import Batch
 from forebay.loader.choosing import choose_recipe
+from forebay.loader.collate import rows_of
 from forebay.loader.engine import Engine
 from forebay.loader.order import Order
 from forebay.loader.output import converter
 from forebay.loader.pipeline import Pipeline
 from forebay.loader.recipe import BadSampleError
 from forebay.loader.state import make_state, read_state
-from forebay.loader.steps import Cut, find_rank
+from forebay.loader.steps import Bundles, Cut, find_rank
 from forebay.loader.user_code import global_generators
 from forebay.memory.budget import Budget, as_budget
 
@@ -145,6 +148,13 @@ class Loader:
         """The index of each sample that `on_error="skip"` has left out, and why."""
         return dict(self._skipped)
 
+    @property
+    def _is_in_order(self) -> bool:
+        """Whether an epoch is each sample once, from the first to the last."""
+        order = self._order
+        is_plain = not (order.shuffle or order.nbytes or self._policy.skips)
+        return is_plain and order.size == order.samples and self._cut.world_size == 1
+
     def __len__(self) -> int:
         """The steps in a whole epoch, which are the same on every rank."""
         return len(self._engine.schedule.steps())
@@ -179,10 +189,14 @@ class Loader:
         self._upcoming = (epoch + 1, 0)
         self._iterator = this = object()
         steps = self._engine.schedule.steps(position)
+        bundles = Bundles(steps, self._engine.schedule.bundle)
+        coming: deque[tuple[Any, Any]] = deque()
         try:
             pipeline = self._engine.pipeline_at(epoch, position)
             for step in range(len(steps)):
-                held = self._next_batch(pipeline, epoch, steps.count(step))
+                if not coming:
+                    coming += self._next_bundle(pipeline, epoch, bundles, step // bundles.size)
+                held = self._finish(*coming.popleft())
                 self._received = (epoch, steps.end(step))
                 if step + 1 == len(steps):
                     self._engine.waiting_at = (epoch + 1, 0)
@@ -210,19 +224,31 @@ class Loader:
                 "Use a smaller batch, or drop_last=False."
             )
 
-    def _next_batch(self, pipeline: Pipeline, epoch: int, samples: int) -> list[Any]:
-        """The next step's batch in a list, which is empty if there is no need to take the step."""
+    def _next_bundle(
+        self, pipeline: Pipeline, epoch: int, bundles: Bundles, number: int
+    ) -> list[tuple[Any, Any]]:
+        """For each of a bundle's steps: its batch, if it has any sample, and their indices."""
         # The caller is not running now, so a draw from a global generator is the loader's.
         before = global_generators() if self._checks_generators else {}
-        batch = pipeline.get(epoch, samples, self._timeout)
+        batch = pipeline.get(epoch, bundles.count(number), self._timeout)
         if before:
             self._warn_of_generators(before)
-        indices = np.empty(0, np.int64)
-        if batch is not None:
-            self._deal_with_failures(batch)
-            if self._with_index:
-                indices = np.where(batch.repeated, -1, batch.indices)[batch.kept()]
-        value = None if batch is None else batch.value
+        if batch is None:
+            return [(None, np.empty(0, np.int64))] * len(bundles[number])
+        self._deal_with_failures(batch)
+        kept = batch.kept()
+        value, indices = batch.value, np.where(batch.repeated, -1, batch.indices)[kept]
+        if bundles.size == 1:
+            return [(value, indices)]
+        ends = np.searchsorted(kept, np.cumsum(list(map(bundles.steps.count, bundles[number]))))
+        parts = itertools.starmap(slice, itertools.pairwise([0, *ends.tolist()]))
+        return [
+            (rows_of(value, part) if part.stop > part.start else None, indices[part])
+            for part in parts
+        ]
+
+    def _finish(self, value: Any, indices: Any) -> list[Any]:
+        """A step's batch in a list, which is empty if there is no need to take the step."""
         if value is None:
             if self._cut.world_size == 1:
                 return []

@@ -1,5 +1,7 @@
 """What `output=` and `device=` do to a finished batch."""
 
+import contextlib
+import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -12,9 +14,13 @@ if TYPE_CHECKING:
 
 
 def find_device(device: Any) -> "torch.device":
-    """`device` as torch's object, after proving that this machine has it."""
+    """`device` as torch's object, after proving that this machine has it. `None` is the best."""
     import torch
 
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    if device == "cuda" and os.environ.get("LOCAL_RANK", "").isdigit():
+        device = f"cuda:{os.environ['LOCAL_RANK']}"
     try:
         found = torch.device(device)
         return torch.empty(0, device=found).device
@@ -31,4 +37,11 @@ def converter(output: str, device: Any) -> Callable[[Any], Any]:
     import torch
 
     target = None if device is None else find_device(device)
-    return lambda batch: each_array(batch, lambda array: torch.as_tensor(array, device=target))
+
+    def convert(batch: Any) -> Any:
+        if target is None and type(batch) is tuple:
+            with contextlib.suppress(TypeError):  # Most batches are just arrays of numbers.
+                return tuple(map(torch.from_numpy, batch))
+        return each_array(batch, lambda array: torch.as_tensor(array, device=target))
+
+    return convert

@@ -72,6 +72,10 @@ class Recipe(Protocol):
     chunk_samples: int
     """The most that a thread should take at once."""
     runs_user_code: bool
+    bundles: bool
+    """Whether samples are so cheap that several steps' batches should be made as one."""
+    stacks_views: bool
+    """Whether a batch has an axis of views."""
 
     def place(self, index: int) -> str:
         """The sample, as a message names it."""

@@ -14,8 +14,8 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes, allocate
 from forebay._system.sizes import MIB
 from forebay.data.rows import check_rows, gather
+from forebay.data.samples import row_values
 from forebay.data.store import Extents, Store, mismatch
-from forebay.data.verifying import scan_rows
 from forebay.loader.recipe import Records, Slot, Worker
 from forebay.loader.store_recipe import StoreRecipe
 from forebay.media.images import BadMediaError
@@ -27,21 +27,26 @@ _HELD_SHARE = 3 / 4
 
 
 class RowRecipe(StoreRecipe):
+    bundles = True
+
     def __init__(self, store: Store, plan: Plan) -> None:
         super().__init__(store, plan)
         assert store.rows is not None
-        self._layout, self._stride, self._starts = store.rows, store.rows.stride, store.rows.starts
+        self._stride, self._starts = store.rows.stride, store.rows.starts
         self.slots = tuple(
             Slot(tuple(field.shape), np.dtype(field.dtype).type) for field in store.fields
         )
-        self.chunk_samples = min(max(_CHUNK_BYTES // self._stride, 1), _MOST_CHUNK_SAMPLES)
+        if store.table:
+            self.slots = (Slot((store.table.width,), np.float32), self.slots[1])
+        widest = max(self._stride, self.slots[0].nbytes)
+        self.chunk_samples = min(max(_CHUNK_BYTES // widest, 1), _MOST_CHUNK_SAMPLES)
         self._held: Bytes | None = None
         self._damaged: Array | None = None
         self._lock = threading.Lock()
 
     def hold_all(self, reservation: Reservation) -> bool:
         nbytes = len(self.store) * self._stride
-        wanted = nbytes + min(nbytes, 2 * _CHUNK_BYTES)
+        wanted = nbytes + min(nbytes, _CHUNK_BYTES)
         if wanted <= _HELD_SHARE * unreserved(reservation.budget) and reservation.try_grow(wanted):
             self._held = allocate(nbytes)
         return self._held is not None
@@ -54,7 +59,7 @@ class RowRecipe(StoreRecipe):
         with self._lock:
             if self._damaged is None:
                 damaged = []
-                for indices, rows, whole in scan_rows(self.store):
+                for indices, rows, whole in self.store.scan_rows():
                     worker.begin("read", int(indices[-1]))
                     held.reshape(len(self.store), -1)[indices] = rows
                     damaged.append(indices[~whole])
@@ -75,8 +80,13 @@ class RowRecipe(StoreRecipe):
             check_rows(memory, starts, self._stride, indices, whole)
             failed = np.flatnonzero(~whole).tolist()
         worker.begin("decode", indices[0])
-        for offset, field in zip(self._starts, out, strict=False):
+        stored, expand = list(out), self.store.table
+        if expand:
+            stored[0] = np.empty((len(indices), len(expand.layout)), np.float32)
+        for offset, field in zip(self._starts, stored, strict=False):
             gather(memory, starts, offset, field.reshape(-1).view(np.uint8))
+        if expand:
+            expand(stored[0], out[0])
         return failed
 
     def load(
@@ -91,7 +101,7 @@ class RowRecipe(StoreRecipe):
             self.store.check(index, record)
         except BadMediaError as problem:
             raise self.bad(index, problem) from None
-        for field, value in zip(out, self._layout.values(record), strict=True):
+        for field, value in zip(out, row_values(self.store, record), strict=True):
             field[...] = value
 
     def complete(self, loaded: Any, indices: Array) -> Any:

@@ -19,10 +19,10 @@ from forebay._system.sizes import MIB
 from forebay.data.store import Extents
 from forebay.loader.order import Order
 from forebay.loader.recipe import Recipe, Records
-from forebay.loader.steps import Cut, Steps
+from forebay.loader.steps import Bundles, Cut, Steps
 from forebay.media.images import BadMediaError
 
-SHEET_SAMPLES = 1024
+SHEET_SAMPLES, _MOST_SHEET_SAMPLES = 1024, 8192
 
 # Waking a reader costs more, with the GIL held, than several reads.
 _CHUNKS_A_LOAD = 2
@@ -33,9 +33,9 @@ _BYTES_A_READ = 8 * MIB
 @dataclass(frozen=True, eq=False)
 class Stretch:
     epoch: int
-    steps: Steps
+    bundles: Bundles
     first_batch: int
-    """The pipeline's number for the first of `steps`. It counts on through the epochs."""
+    """The pipeline's number for the first of `bundles`. It counts on through the epochs."""
     first_slot: int
     positions: Array
     indices: Array
@@ -89,11 +89,16 @@ class Schedule:
     chunk_samples: int
     load_bytes: int
     """What a load may hold, unless it is one record."""
+    bundle: int
 
     @property
     def sheet_samples(self) -> int:
         """How many samples are planned together: whole chunks, and enough to repay the calls."""
-        return self.chunk_samples * max(SHEET_SAMPLES // self.chunk_samples, 8)
+        return self.chunk_samples * max(
+            min(_MOST_SHEET_SAMPLES // self.chunk_samples, 8),
+            SHEET_SAMPLES // self.chunk_samples,
+            1,
+        )
 
     def steps(self, position: int = 0) -> Steps:
         return Steps(self.cut, position, self.order.size)
@@ -111,7 +116,11 @@ class Schedule:
                     yield from self._fitted(stretch, extents, start, min(start + size, count))
             if not (position or steps.slots):
                 return  # This rank never gets a sample.
-            epoch, position, first_batch = epoch + 1, 0, first_batch + len(steps)
+            epoch, position, first_batch = (
+                epoch + 1,
+                0,
+                first_batch + len(Bundles(steps, self.bundle)),
+            )
 
     def keys(self, stretch: Stretch, part: slice = slice(None)) -> Array:
         return self.order.keys(stretch.epoch, stretch.positions[part] % self.order.size)
@@ -125,7 +134,7 @@ class Schedule:
             else:
                 positions = steps.positions(slot, slot + self.sheet_samples)
             indices = order.indices(epoch, positions % order.size)
-            yield Stretch(epoch, steps, first_batch, slot, positions, indices)
+            yield Stretch(epoch, Bundles(steps, self.bundle), first_batch, slot, positions, indices)
             slot += len(positions)
 
     def _fitted(

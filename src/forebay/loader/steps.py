@@ -79,6 +79,10 @@ class Steps:
             return self._start + (step + 1) * self._global
         return min(self._tail[step - self._full][1], self._size)
 
+    def first_slot(self, step: int) -> int:
+        regular = min(step, self._full)
+        return regular * self._cut.batch_size + sum(map(self.count, range(regular, step)))
+
     def locate(self, slot: int) -> tuple[int, int]:
         """The step of a slot, and its row in that step's batch."""
         step = min(slot // self._cut.batch_size, self._full)
@@ -94,3 +98,26 @@ class Steps:
         own = self._start + steps * self._global + self._cut.rank * batch_size + rows
         tail = self._tail_positions[max(start - regular, 0) : max(stop - regular, 0)]
         return np.concatenate([own, tail])
+
+
+@dataclass(frozen=True)
+class Bundles:
+    """Runs of `size` steps, whose batches the pipeline makes as one and the loader cuts apart."""
+
+    steps: Steps
+    size: int
+
+    def __len__(self) -> int:
+        return -(-len(self.steps) // self.size)
+
+    def __getitem__(self, number: int) -> range:
+        return range(number * self.size, min((number + 1) * self.size, len(self.steps)))
+
+    def count(self, number: int) -> int:
+        steps = self[number]
+        return self.steps.first_slot(steps.stop) - self.steps.first_slot(steps.start)
+
+    def locate(self, slot: int) -> tuple[int, int]:
+        """The bundle of a slot, and its row there."""
+        number = self.steps.locate(slot)[0] // self.size
+        return number, slot - self.steps.first_slot(number * self.size)

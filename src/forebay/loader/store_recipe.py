@@ -17,6 +17,7 @@ from forebay.transforms._plan import Plan
 class StoreRecipe:
     slots: tuple[Slot, ...] = ()
     chunk_samples = 32
+    bundles = stacks_views = False
     scratch: Scratch
     """Set by the engine, once it knows what the budget allows."""
 

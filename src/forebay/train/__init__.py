@@ -1,1 +1,1 @@
-"""The training loop, its models and its run folder. The public name is `forebay.fit`."""
+"""The training loop, its models and its run folder. The public names are in `forebay`."""

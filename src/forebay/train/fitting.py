@@ -1,40 +1,30 @@
-"""`fb.fit`: the one training loop."""
+"""`fb.fit`: the training loop, for a model and loaders of the caller's own."""
 
-import math
+import contextlib
+import json
 import os
-import time
-from collections.abc import Callable, Iterable, Sized
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
-from forebay._system.options import whole
-from forebay._system.terminal import Progress
-from forebay.diagnosis.report import Report
-from forebay.diagnosis.watching import watch
-from forebay.errors import DataError, UsageError
-from forebay.train.evaluation import evaluate
+from forebay._system.sizes import Size
+from forebay._system.terminal import Progress, count
+from forebay.data.dataset import Dataset
+from forebay.data.manifest import digest
+from forebay.errors import UsageError
+from forebay.loader.loader import Loader
+from forebay.train.evaluation import Evaluation
+from forebay.train.feed import Feed
+from forebay.train.loop import Loop, Result
+from forebay.train.ranks import Ranks
 from forebay.train.run_folder import RunFolder
-from forebay.train.tensors import class_numbers, cross_entropy, split_batch
-
-Loss = Callable[[Tensor, Tensor], Tensor]
-
-_LOG_STEPS = 100
-
-
-@dataclass(frozen=True)
-class Result:
-    """What a run did. `metrics` is its last evaluation, and is empty if there was none."""
-
-    output: Path
-    steps: int
-    samples: int
-    seconds: float
-    metrics: dict[str, float]
-    report: Report = field(repr=False)
+from forebay.train.settings import DEFAULT_EPOCHS, Settings
+from forebay.train.stepping import Schedule, Stepper, cosine
+from forebay.train.tensors import Loss, class_numbers, classes_of, default_loss, device_of
 
 
 def fit(
@@ -43,132 +33,136 @@ def fit(
     eval_loader: Iterable[Any] | None = None,
     *,
     output: str | os.PathLike[str] = "run",
-    epochs: int = 10,
+    epochs: int | None = None,
     max_steps: int | None = None,
     loss: Loss | None = None,
     optimizer: torch.optim.Optimizer | None = None,
-    scheduler: torch.optim.lr_scheduler.LRScheduler | None = None,
+    scheduler: LRScheduler | None = None,
+    accumulate: int = 1,
+    precision: str = "float32",
+    eval_steps: int | None = None,
+    log_steps: int = 100,
+    checkpoint_steps: int | None = None,
+    checkpoint_seconds: float = 300.0,
+    keep_checkpoints: int = 3,
+    tensorboard: bool = False,
+    offload: Size | None = None,
 ) -> Result:
     """Train `model` in place on batches of `(x, y)`, and write the run to the folder `output`.
 
-    Batches go to the model's device, and uint8 `x` is scaled to 0..1. The scheduler takes a step
-    after each of the optimiser's. The defaults are cross-entropy, AdamW and a cosine schedule. At
-    the end it prints why training waited, if it did.
+        result = fb.fit(model, train_loader, eval_loader, output="run", epochs=10)
+
+    Batches go to the model's device, and uint8 `x` is scaled to 0..1. The same call goes on from
+    the folder's last checkpoint. A *step* is always one of the optimiser's.
+
+    Args:
+        epochs, max_steps: The run ends at the earlier. With neither, it takes ten epochs.
+        loss: The mean over a batch. By default cross-entropy or, for one float a sample, the
+            squared error.
+        optimizer: By default AdamW.
+        scheduler: Takes a step after each of the optimiser's. By default, a cosine down to zero.
+        accumulate: Batches in a step.
+        precision: "float32", or "bfloat16" or "float16" for mixed precision.
+        eval_steps: Evaluate this often. By default at the ends of epochs, as long as that takes at
+            most a tenth of the run. There is always an evaluation at the end.
+        log_steps: Steps to a line of `metrics.jsonl`.
+        checkpoint_steps, checkpoint_seconds: Save this often, and at the end.
+        keep_checkpoints: How many to keep, besides the best weights.
+        tensorboard: Log to `output/tensorboard` too.
+        offload: Keep saved activations within this size, as `fb.offload` does.
     """
-    run = Run(model, train_loader, eval_loader, epochs, max_steps, loss, optimizer, scheduler)
-    return run.to_the_end(Path(output), {})
+    if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
+        raise UsageError(f"fit needs a torch.nn.Module with weights, not {model!r:.60}.")
+    settings = Settings(
+        DEFAULT_EPOCHS if epochs is None and max_steps is None else epochs,
+        max_steps,
+        accumulate,
+        precision,
+        eval_steps,
+        log_steps,
+        checkpoint_steps,
+        checkpoint_seconds,
+        keep_checkpoints,
+        tensorboard,
+        offload,
+    )
+    if optimizer is None:
+        optimizer = scheduler.optimizer if scheduler else torch.optim.AdamW(model.parameters())
+    loss = loss or default_loss
+    ranks, folder = Ranks(device_of(model)), RunFolder(Path(output).expanduser())
+    job = {
+        "model": _describe_model(model),
+        "loss": getattr(loss, "__name__", type(loss).__name__),
+        "optimizer": type(optimizer).__name__,
+        **{name: str(value) for name, value in optimizer.defaults.items() if value},
+        "schedule": type(scheduler).__name__ if scheduler else "cosine",
+        **_describe_loader(train_loader),
+    }
+    data = getattr(train_loader, "dataset", None)
+    table = data._store.manifest.table if isinstance(data, Dataset) and data._store.table else []  # type: ignore[union-attr]
+    card = {"task": "table" if table else None, "classes": classes_of(train_loader)}
+    with claimed(folder, job, settings, ranks):
+        ranks.first(lambda: folder.save_card(card, table))
+        parts = loss, optimizer, scheduler or cosine
+        return run(model, train_loader, eval_loader, *parts, settings, folder, ranks, {})
 
 
-@dataclass
-class _Interval:
-    """The steps since the last line of `metrics.jsonl`."""
+@contextlib.contextmanager
+def claimed(
+    folder: RunFolder, job: dict[str, Any], settings: Settings, ranks: Ranks
+) -> Iterator[None]:
+    kept = {
+        name: getattr(settings, name) for name in ("epochs", "max_steps", "accumulate", "precision")
+    }
+    with contextlib.ExitStack() as stack:
+        ranks.first(lambda: stack.enter_context(folder.claimed(job | kept | {"ranks": ranks.size})))
+        yield
 
-    started: float
-    waited_before: float
-    samples: int = 0
-    loss: float = 0.0
 
-
-class Run:
-    def __init__(
-        self,
-        model: nn.Module,
-        train_loader: Iterable[Any],
-        eval_loader: Iterable[Any] | None,
-        epochs: int,
-        max_steps: int | None,
-        loss: Loss | None = None,
-        optimizer: torch.optim.Optimizer | None = None,
-        scheduler: torch.optim.lr_scheduler.LRScheduler | None = None,
-    ) -> None:
-        if not isinstance(train_loader, Sized) or not len(train_loader):
-            raise UsageError("The training loader must have a length, and at least one batch.")
-        self._epochs = whole("epochs", epochs, 1)
-        self._total = self._epochs * len(train_loader)
-        if max_steps is not None:
-            self._total = min(self._total, whole("max_steps", max_steps, 1))
-        self._model, self._device = model, next(model.parameters()).device
-        self._batches, self._eval_loader = watch(train_loader), eval_loader
-        self._renumber = class_numbers(train_loader, eval_loader)
-        self._loss = loss or cross_entropy
-        optimizer = (
-            optimizer
-            or (scheduler and scheduler.optimizer)
-            or torch.optim.AdamW(model.parameters())
-        )
-        self._optimizer = optimizer
-        self._scheduler = scheduler or torch.optim.lr_scheduler.CosineAnnealingLR(
-            optimizer, self._total
-        )
-        self._step = self._samples = 0
-
-    def to_the_end(self, output: Path, job: dict[str, Any]) -> Result:
-        folder = RunFolder(output, {"epochs": self._epochs, "steps": self._total, **job})
-        metrics: dict[str, float] = {}
-        with Progress("Training", self._total, "steps") as progress:
-            for epoch in range(1, self._epochs + 1):
-                self._train_epoch(folder, progress)
-                with self._batches.phase("checkpoint"):
-                    folder.save_model(self._model, self._step)
-                text = f"epoch {epoch}  step {self._step:,}  {progress.note}"
-                if self._eval_loader is not None:
-                    with self._batches.phase("evaluation"):
-                        metrics = evaluate(
-                            self._model, self._eval_loader, self._loss, self._renumber
-                        )
-                    folder.log("eval", self._step, metrics)
-                    shown = (name for name in ("loss", "accuracy") if name in metrics)
-                    text += "".join(f"  eval {name} {metrics[name]:.3f}" for name in shown)
-                progress.say(text)
-                if self._step == self._total:
-                    break
-            seconds, report = folder.elapsed, folder.save_report(self._batches._trace())
-            progress.say(str(report))
-        return Result(folder.path, self._step, self._samples, seconds, metrics, report)
-
-    def _train_epoch(self, folder: RunFolder, progress: Progress) -> None:
-        self._model.train()
-        recorder, line = self._batches._recorder, {}
-        interval = _Interval(time.perf_counter(), recorder.waited)
-        for batch in self._batches:
-            if not self._step:  # The wait for the very first batch is start-up.
-                interval.started = time.perf_counter()
-            count, loss = self._train_step(batch)
-            interval.samples += count
-            interval.loss += loss * count
-            seconds = time.perf_counter() - interval.started
-            line = {
-                "samples": self._samples,
-                "loss": interval.loss / interval.samples,
-                "samples_per_s": interval.samples / seconds,
-                "wait_fraction": (recorder.waited - interval.waited_before) / seconds,
-            }
-            progress.note = f"loss {line['loss']:.3f}  {line['samples_per_s']:,.0f} samples/s"
-            progress.advance()
-            if self._step == self._total:
-                break
-            if self._step % _LOG_STEPS == 0:
-                folder.log("train", self._step, line)
-                interval = _Interval(time.perf_counter(), recorder.waited)
-        if not line:
-            raise DataError(
-                f"The training loader gave no batch in the epoch after step {self._step:,}.\n"
-                "It must start again each time that it is looped over."
+def run(
+    model: nn.Module,
+    train_loader: Iterable[Any],
+    eval_loader: Iterable[Any] | None,
+    loss: Loss,
+    optimizer: torch.optim.Optimizer,
+    schedule: Schedule | LRScheduler,
+    settings: Settings,
+    folder: RunFolder,
+    ranks: Ranks,
+    label_map: Mapping[str, str],
+) -> Result:
+    """Train in a folder that is claimed."""
+    feed, evaluation = Feed(train_loader, device_of(model)), None
+    if eval_loader is not None:
+        renumber = class_numbers(classes_of(train_loader), classes_of(eval_loader), label_map)
+        evaluation = Evaluation(eval_loader, loss, renumber, settings.precision)
+    elif settings.eval_steps:
+        raise UsageError("An interval for evaluation needs data to evaluate on.")
+    if isinstance(train_loader, Loader):
+        size, asked = train_loader._order.size, train_loader.batch_size * ranks.size
+        if asked > size:
+            Progress("", None, "", shown=ranks.writes and not settings.quiet).say(
+                f"A batch of {asked:,} is more than the {count(size, 'sample')} of an epoch. So "
+                f"each epoch is one batch of {size:,}, and nothing is repeated to fill it."
             )
-        if interval.samples:
-            folder.log("train", self._step, line)
+    stepper = Stepper(model, loss, optimizer, schedule, settings.precision, ranks)
+    return Loop(stepper, feed, evaluation, settings, folder, ranks).run()
 
-    def _train_step(self, batch: Any) -> tuple[int, float]:
-        x, y = split_batch(batch, self._device)
-        loss = self._loss(self._model(x), y)
-        self._optimizer.zero_grad()
-        loss.backward()
-        # Reading the loss waits for the device, so that its queued work is never blamed on data.
-        if not math.isfinite(value := loss.item()):
-            raise DataError(
-                f"The loss is {value} at step {self._step + 1}. Lower the learning rate."
-            )
-        self._optimizer.step()
-        self._scheduler.step()
-        self._step, self._samples = self._step + 1, self._samples + len(y)
-        return len(y), value
+
+def _describe_model(model: nn.Module) -> str:
+    model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+    shapes = [(name, list(weight.shape)) for name, weight in model.named_parameters()]
+    layers = [type(module).__name__ for module in model.modules()]
+    weights = count(sum(weight.numel() for weight in model.parameters()), "weight")
+    return (
+        f"{type(model).__name__}, {weights}, layers {digest(json.dumps([shapes, layers]).encode())}"
+    )
+
+
+def _describe_loader(loader: Any) -> dict[str, Any]:
+    if isinstance(loader, Loader):
+        facts = {"transform": str(loader._recipe.plan), "drop_last": loader._cut.drop_last}
+        return {"batch_size": loader.batch_size, **loader._sequence, **facts}
+    data = getattr(loader, "dataset", loader)
+    samples = len(data) if hasattr(data, "__len__") else None
+    return {"batch_size": getattr(loader, "batch_size", None), "samples": samples}

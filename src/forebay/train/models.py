@@ -4,6 +4,7 @@ import importlib
 import inspect
 import os
 import sys
+from typing import Any
 
 from torch import nn
 
@@ -18,18 +19,34 @@ _BUILT_IN = {
 }
 
 
-def build_model(name: str, classes: int, channels: int) -> nn.Module:
-    """A built-in network, or what `package.module:factory` returns.
+def build_model(card: dict[str, Any]) -> nn.Module:
+    """The network that a run's `model.json` describes, with new weights."""
+    name, outputs, is_table = card["model"], len(card["classes"]) or 1, card["task"] == "table"
+    if name.lower() in ("mlp", *_BUILT_IN) and is_table != (name.lower() == "mlp"):
+        raise UsageError(f"The model {name} is not one for {card['task'].rstrip('s')}s.")
+    if name.lower() == "mlp":
+        network = networks.mlp(outputs, card["inputs"], card["hidden_layers"])
+    elif name.lower() in _BUILT_IN:
+        network = _BUILT_IN[name.lower()](outputs, card["inputs"])
+    else:
+        network = _from_factory(
+            name, outputs, "in_features" if is_table else "in_channels", card["inputs"]
+        )
+    scale = card.get("target_scale")
+    return nn.Sequential(network, networks.Rescale(*scale)) if scale else network
+
+
+def _from_factory(name: str, classes: int, inputs_name: str, inputs: int) -> nn.Module:
+    """What `package.module:factory` returns.
 
     A factory gets `num_classes=` if it has that parameter or takes any keyword, or else the number
-    of classes as its one required argument. It gets `in_channels=` if it has that parameter.
+    of classes as its one required argument. It gets `inputs_name` if it has that parameter.
     """
-    if name.lower() in _BUILT_IN:
-        return _BUILT_IN[name.lower()](classes, channels)
     module, _, attribute = name.partition(":")
     if not (module and attribute) or module.startswith("."):
         raise UsageError(
-            f"There is no model {name!r}. Use {', '.join(_BUILT_IN)}, or package.module:factory."
+            f"There is no model {name!r}. Use {', '.join(_BUILT_IN)}, mlp, or "
+            "package.module:factory."
         )
     if os.getcwd() not in sys.path:  # As under `python -m`, so that a module beside the data works.
         sys.path.append(os.getcwd())
@@ -38,7 +55,7 @@ def build_model(name: str, classes: int, channels: int) -> nn.Module:
         parameters = inspect.signature(factory).parameters
     except (ImportError, AttributeError, TypeError) as error:
         raise UsageError(f"Could not load the model {name!r}: {error}.") from None
-    keywords = {"in_channels": channels} if "in_channels" in parameters else {}
+    keywords = {inputs_name: inputs} if inputs_name in parameters else {}
     required = [
         parameter.name
         for parameter in parameters.values()

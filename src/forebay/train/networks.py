@@ -9,6 +9,25 @@ def _convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Co
     return nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)
 
 
+def mlp(outputs: int, inputs: int, hidden: list[int]) -> nn.Module:
+    layers: list[nn.Module] = []
+    for width in hidden:
+        layers += nn.Linear(inputs, width), nn.ReLU(True)
+        inputs = width
+    return nn.Sequential(*layers, nn.Linear(inputs, outputs))
+
+
+class Rescale(nn.Module):
+    """Puts outputs near zero into a target's own units."""
+
+    def __init__(self, mean: float, deviation: float) -> None:
+        super().__init__()
+        self._mean, self._deviation = mean, deviation
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x.float() * self._deviation + self._mean
+
+
 def cnn(classes: int, channels: int) -> nn.Module:
     """Five convolutions: small enough to train on a CPU, for images of any size."""
     layers: list[nn.Module] = []

@@ -1,70 +1,192 @@
-"""The folder that a run writes: its job, its metrics, its model and its report."""
+"""The folder that a run writes: its job, its metrics, its checkpoints, its model and its report."""
 
+import contextlib
 import json
 import math
-import time
+import re
+import shutil
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-import torch
 import yaml
 
-from forebay._system.atomic import write_bytes, writing
-from forebay._system.terminal import some
+from forebay._system.atomic import TEMPORARY_SUFFIX, locked, write_bytes, writing
+from forebay._system.terminal import some, warn
 from forebay.data.destination import contents
+from forebay.data.tables.spec import FILES
 from forebay.diagnosis.report import Report
-from forebay.diagnosis.stored import METRICS_NAME, PAGE_NAME, metrics_trace, store_trace
+from forebay.diagnosis.stored import METRICS_NAME, PAGE_NAME, TRACE_NAME, metrics_trace, store_trace
 from forebay.diagnosis.trace import Trace
-from forebay.errors import UsageError
+from forebay.errors import DataError, UsageError
+from forebay.train.state_file import NewerFormatError, read_state, write_state
 
 VERSION = 1
+JOB_NAME, WEIGHTS_NAME, BEST_NAME = (
+    "job.yaml",
+    "model/model.safetensors",
+    "checkpoints/best.safetensors",
+)
+CARD_NAME = "model/model.json"
+PACK_NAMES = ("data/train.fb", "data/eval.fb")
+
+_FORMAT = "forebay-job"
+_CHECKPOINT = re.compile(r"step-(\d+)\.safetensors")
+_MAY_CHANGE = ("epochs", "max_steps", "ranks", "data_train", "data_eval")
 
 
 def check_unused(path: Path) -> None:
-    if path.exists() and (held := contents(path) if path.is_dir() else [path.name]):
+    held = contents(path) if path.is_dir() else [path.name] * path.exists()
+    if held := [name for name in held if not name.endswith(TEMPORARY_SUFFIX)]:
         raise UsageError(f"{path} holds {some(held)} already. Give a new or empty output folder.")
 
 
+def read_versioned(path: Path, kind: str) -> dict[str, Any]:
+    """One of a run's YAML or JSON files."""
+    try:
+        content = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
+    except OSError as error:
+        raise DataError(
+            f"Could not read {path}: {error.strerror}. Is this a run's folder?"
+        ) from None
+    except (ValueError, yaml.YAMLError, RecursionError):
+        content = None
+    if not isinstance(content, dict) or content.pop("format", None) != kind:
+        raise DataError(f"{path} is damaged, or forebay did not write it.")
+    if content.pop("version", None) != VERSION:
+        raise DataError(f"{path} is from a newer forebay. Upgrade to read it.")
+    return content
+
+
 class RunFolder:
-    def __init__(self, path: Path, job: dict[str, Any]) -> None:
+    def __init__(self, path: Path) -> None:
         self.path = path
-        check_unused(path)
-        with writing(path):
-            (path / "model").mkdir(parents=True)
-        described = yaml.safe_dump(
-            {"format": "forebay-job", "version": VERSION, **job}, sort_keys=False
-        )
-        write_bytes(path / "job.yaml", described.encode())
-        self._started = time.perf_counter()
+        self._board: Any = None
 
-    @property
-    def elapsed(self) -> float:
-        return time.perf_counter() - self._started
+    @contextlib.contextmanager
+    def claimed(self, job: dict[str, Any]) -> Iterator[None]:
+        """Hold the folder for this job, which must be the one whose checkpoints are there."""
+        job = json.loads(json.dumps(job))
+        with contextlib.ExitStack() as stack:
+            if not (self.path / JOB_NAME).exists():
+                check_unused(self.path)
+            with writing(self.path):
+                self.path.mkdir(parents=True, exist_ok=True)
+                try:
+                    stack.enter_context(locked(self.path, wait=False))
+                except BlockingIOError:
+                    raise UsageError(f"Another run is using {self.path}. Stop it first.") from None
+                if (self.path / JOB_NAME).exists():
+                    self._take_over(read_versioned(self.path / JOB_NAME, _FORMAT), job)
+                described = {"format": _FORMAT, "version": VERSION, **job}
+                write_bytes(
+                    self.path / JOB_NAME, yaml.safe_dump(described, sort_keys=False).encode()
+                )
+                for name in ("model", "checkpoints", "."):
+                    (self.path / name).mkdir(exist_ok=True)
+                    for leftover in (self.path / name).glob(f".*{TEMPORARY_SUFFIX}"):
+                        leftover.unlink()
+            stack.callback(lambda: self._board and self._board.close())
+            yield
 
-    def log(self, event: str, step: int, values: dict[str, float]) -> None:
+    def _take_over(self, old: dict[str, Any], new: dict[str, Any]) -> None:
+        differing = [name for name in old | new if old.get(name) != new.get(name)]
+        if "batch_size" in differing and _global_batch(old) == _global_batch(new):
+            differing.remove("batch_size")
+        differing = [name for name in differing if name not in _MAY_CHANGE]
+        if differing and self.checkpoints():
+            changes = (
+                f"{name} was {old.get(name)!r} and is {new.get(name)!r}" for name in differing
+            )
+            raise UsageError(
+                f"{self.path} holds another job: {'; '.join(changes)}.\n"
+                "Give a new output folder, or the same settings. Only the length of a run may "
+                "change."
+            )
+        if differing:  # That job never got as far as a checkpoint.
+            for name in (WEIGHTS_NAME, BEST_NAME, CARD_NAME, TRACE_NAME, PAGE_NAME):
+                (self.path / name).unlink(missing_ok=True)
+            for name in PACK_NAMES:
+                shutil.rmtree(self.path / name, ignore_errors=True)
+
+    def checkpoints(self) -> list[Path]:
+        """From the oldest to the newest."""
+        paths = (self.path / "checkpoints").glob("step-*")
+        found = ((_CHECKPOINT.fullmatch(path.name), path) for path in paths)
+        return [path for _, path in sorted((int(match[1]), path) for match, path in found if match)]
+
+    def latest(self) -> dict[str, Any] | None:
+        """The state in the newest checkpoint that is whole."""
+        paths = self.checkpoints()
+        for path in reversed(paths):
+            try:
+                return read_state(path)[0]
+            except NewerFormatError:
+                raise
+            except DataError as error:
+                if path == paths[0]:
+                    raise DataError(
+                        f"{error}\nTo start afresh, give a new output folder."
+                    ) from None
+                warn(f"{error} The checkpoint before it is used.")
+        return None
+
+    def best_score(self) -> float:
+        with contextlib.suppress(DataError):
+            return float(read_state(self.path / BEST_NAME)[1]["score"])
+        return -math.inf
+
+    def save_checkpoint(self, step: int, state: Mapping[str, Any], keep: int) -> None:
+        write_state(path := self.path / f"checkpoints/step-{step:09d}.safetensors", state)
+        write_state(self.path / WEIGHTS_NAME, state["model"], step=str(step))
+        paths = self.checkpoints()
+        with writing(path.parent):
+            for old in paths[: max(paths.index(path) + 1 - keep, 0)]:
+                old.unlink()
+
+    def save_card(self, card: dict[str, Any], table: list[str]) -> None:
+        """All that using the model takes, besides its weights."""
+        for name, text in zip(FILES, table, strict=False):
+            write_bytes(self.path / "model" / name, text.encode())
+        described = {"format": "forebay-model", "version": VERSION, **card}
+        write_bytes(self.path / CARD_NAME, json.dumps(described, indent=1).encode())
+
+    def _lines(self) -> list[str]:
+        path = self.path / METRICS_NAME
+        return path.read_text(errors="replace").splitlines() if path.exists() else []
+
+    def start_log(self, step: int, tensorboard: bool) -> None:
+        """Drop what a killed run logged after `step`, since those steps will be taken again."""
+        kept = []
+        for line in self._lines():
+            with contextlib.suppress(ValueError, TypeError, KeyError):
+                kept += [line + "\n"] * (json.loads(line)["step"] <= step)
+        write_bytes(self.path / METRICS_NAME, "".join(kept).encode())
+        if tensorboard:
+            try:
+                from torch.utils.tensorboard import SummaryWriter
+            except ImportError:
+                raise UsageError("TensorBoard is not installed: pip install tensorboard") from None
+            self._board = SummaryWriter(str(self.path / "tensorboard"), purge_step=step + 1)
+
+    def log(self, event: str, step: int, elapsed: float, values: dict[str, float]) -> None:
         # JSON has no NaN.
         finite = {name: value if math.isfinite(value) else None for name, value in values.items()}
-        line = json.dumps({"event": event, "step": step, "elapsed": self.elapsed, **finite})
+        line = json.dumps({"event": event, "step": step, "elapsed": elapsed, **finite})
         with writing(path := self.path / METRICS_NAME), path.open("a") as file:
             file.write(line + "\n")
-
-    def save_model(self, model: torch.nn.Module, step: int) -> None:
-        started = time.perf_counter()
-        # Copies, since safetensors refuses tensors that share memory, as tied weights do.
-        weights = {
-            name: tensor.detach().to("cpu", copy=True).contiguous()
-            for name, tensor in model.state_dict().items()
-        }
-        metadata = {"format": "pt", "forebay_version": str(VERSION)}
-        write_bytes(
-            self.path / "model/model.safetensors", safetensors.torch.save(weights, metadata)
-        )
-        self.log("checkpoint", step, {"seconds": time.perf_counter() - started})
+        for name, value in values.items() if self._board else ():
+            self._board.add_scalar(f"{event}/{name}", value, step)
 
     def save_report(self, trace: Trace) -> Report:
-        logged = metrics_trace((self.path / METRICS_NAME).read_text().splitlines())
+        logged = metrics_trace(self._lines())
         trace.source, trace.curves = self.path.resolve().name, logged.curves if logged else {}
-        store_trace(trace, self.path)
-        (report := Report(trace)).save(self.path / PAGE_NAME)
+        report = Report(trace)
+        if trace.batches or not (self.path / PAGE_NAME).exists():
+            store_trace(trace, self.path)
+            report.save(self.path / PAGE_NAME)
         return report
+
+
+def _global_batch(job: dict[str, Any]) -> int:
+    return int((job.get("batch_size") or 0) * job.get("ranks", 1))

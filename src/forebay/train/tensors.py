@@ -1,41 +1,86 @@
 """From a loader's batch to what a model and a loss take."""
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 
-from forebay._system.terminal import some
+from forebay.data.label_map import unseen_labels
 from forebay.errors import DataError, UsageError
+
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+_REGRESSION = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
+_REGRESSION_FUNCTIONS = (functional.mse_loss, functional.l1_loss, functional.huber_loss)
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((weight.device for weight in model.parameters()), torch.device("cpu"))
+
+
+def as_input(x: Any, device: torch.device) -> Tensor:
+    if isinstance(x, list):
+        raise UsageError("The samples differ in size. End the transform with a crop or a resize.")
+    tensor = torch.as_tensor(x).to(device, non_blocking=True)
+    return tensor / 255 if tensor.dtype == torch.uint8 else tensor
 
 
 def split_batch(batch: Any, device: torch.device) -> tuple[Tensor, Tensor]:
     if not isinstance(batch, tuple | list) or len(batch) < 2:
         raise UsageError(f"fit needs batches of (x, y), and got a {type(batch).__name__}.")
-    if isinstance(batch[0], list):
-        raise UsageError("The samples differ in size. End the transform with a crop or a resize.")
-    x, y = (torch.as_tensor(part).to(device, non_blocking=True) for part in batch[:2])
-    return x / 255 if x.dtype == torch.uint8 else x, y
+    return as_input(batch[0], device), torch.as_tensor(batch[1]).to(device, non_blocking=True)
 
 
-def cross_entropy(scores: Tensor, y: Tensor) -> Tensor:
-    if not y.is_floating_point() and (y == -1).any():
-        raise DataError("A sample has no label (its y is -1). Label it, or leave it out.")
-    return torch.nn.functional.cross_entropy(scores, y)
+def _is_one_number(scores: Tensor, y: Tensor) -> bool:
+    return y.is_floating_point() and scores.numel() == y.numel() == len(y)
 
 
-def class_numbers(train_loader: Any, eval_loader: Any) -> Tensor | None:
+def default_loss(scores: Tensor, y: Tensor) -> Tensor:
+    """Cross-entropy or, for one float a sample, the squared error."""
+    if _is_one_number(scores, y):
+        return functional.mse_loss(scores.reshape(-1).float(), y.reshape(-1).float())
+    try:
+        return functional.cross_entropy(scores, y if y.is_floating_point() else y.long())
+    except IndexError:
+        if (y == -1).any():
+            raise DataError(
+                "A sample has no label (its y is -1). Label it, or leave it out."
+            ) from None
+        raise UsageError(
+            f"The labels go from {y.min()} to {y.max()}, and the model gives {tuple(scores.shape)}."
+        ) from None
+
+
+def kind_of(loss: Loss, scores: Any, y: Tensor) -> str:
+    """Which metrics mean something, as `Tally` names them."""
+    if not isinstance(scores, Tensor):
+        return ""
+    if (
+        isinstance(loss, nn.BCEWithLogitsLoss)
+        or loss is functional.binary_cross_entropy_with_logits
+    ):
+        return "logit" if _is_one_number(scores, y) else ""
+    if isinstance(loss, _REGRESSION) or loss in _REGRESSION_FUNCTIONS:
+        return "numbers" if scores.numel() == y.numel() else ""
+    if loss is default_loss and _is_one_number(scores, y):
+        return "numbers"
+    return "classes" if scores.ndim == 2 and y.ndim == 1 and not y.is_floating_point() else ""
+
+
+def classes_of(loader: Any) -> list[str]:
+    return list(map(str, getattr(getattr(loader, "dataset", None), "classes", ())))
+
+
+def class_numbers(
+    trained: Sequence[str], evaluated: Sequence[str], label_map: Mapping[str, str]
+) -> Tensor | None:
     """For each class of the evaluation data, its number in training, if any of them differs."""
-    trained, evaluated = (
-        list(getattr(getattr(loader, "dataset", None), "classes", ()))
-        for loader in (train_loader, eval_loader)
-    )
-    if not trained or trained[: len(evaluated)] == evaluated:
+    evaluated = [label_map.get(name, name) for name in evaluated]
+    if not trained or list(trained[: len(evaluated)]) == evaluated:
         return None
     numbers = {name: number for number, name in enumerate(trained)}
-    if unknown := [repr(name) for name in evaluated if name not in numbers]:
-        raise DataError(
-            f"The evaluation data has the classes {some(unknown)}, which training lacks: "
-            f"it has {some(list(map(repr, trained)), shown=10)}."
-        )
+    if unknown := [name for name in evaluated if name not in numbers]:
+        raise unseen_labels("The evaluation data", unknown, trained)
     return torch.tensor([numbers[name] for name in evaluated])

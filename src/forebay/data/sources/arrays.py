@@ -14,8 +14,6 @@ from forebay.data.sources.labels import as_classes
 from forebay.data.sources.options import Options
 from forebay.errors import DataError, UsageError
 
-_SLICE_BYTES = 16 * MIB
-
 
 def field_names(count: int) -> list[str]:
     return ["x", "y", *(f"z{number}" for number in range(2, count))][:count]
@@ -43,6 +41,7 @@ def _as_array(value: Any, name: str) -> Array:
 
 class Arrays:
     kind = "arrays"
+    slice_bytes = 16 * MIB
 
     def __init__(self, values: tuple[Any, ...], options: Options) -> None:
         options.allow("A tuple of arrays", "classes")
@@ -70,7 +69,7 @@ class Arrays:
     def fingerprint(self) -> str:
         state = xxhash.xxh3_128()
         for array in self._arrays:
-            rows = max(_SLICE_BYTES // max(array[0].nbytes, 1), 1)
+            rows = max(self.slice_bytes // max(array[0].nbytes, 1), 1)
             for start in range(0, len(array), rows):
                 state.update(array[start : start + rows].tobytes())
         return state.hexdigest()

@@ -25,6 +25,8 @@ _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 def choose_source(source: Any, options: Options) -> Source | RowSource:
     if is_array(source) and not hasattr(source, "columns"):
         return Arrays((source,), options)
+    if hasattr(source, "columns"):
+        raise UsageError("Name the DataFrame's column to predict, with target=.")
     if isinstance(source, str | os.PathLike):
         path = Path(source).expanduser()
         return _folder(path, options) if path.is_dir() else WebDataset(_tars(path), options)
@@ -84,7 +86,9 @@ def _tars(path: Path) -> list[Path]:
     text = str(path)
     if path.exists():
         if not TAR.fullmatch(path.name):
-            raise DataError(f"{path} is neither a folder nor a .tar file.")
+            raise DataError(
+                f"{path} is neither a folder nor a .tar file. A table needs its target."
+            )
         return [path]
     if span := _RANGE.search(text):
         numbers = (f"{n:0{len(span[1])}d}" for n in range(int(span[1]), int(span[2]) + 1))

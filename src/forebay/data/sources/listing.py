@@ -38,6 +38,8 @@ class RowSource(Protocol):
     samples: int
     labels: Array | None
     classes: list[str]
+    slice_bytes: int
+    """How much of the source to ask for at once."""
 
     def fingerprint(self) -> str:
         """A digest of all samples."""

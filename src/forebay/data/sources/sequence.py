@@ -14,7 +14,7 @@ import xxhash
 from PIL import Image
 
 from forebay._system.arrays import Array
-from forebay._system.sizes import KIB
+from forebay._system.sizes import KIB, MIB
 from forebay._system.terminal import Progress
 from forebay.data.fields import Field, storable
 from forebay.data.record import Record
@@ -60,6 +60,7 @@ def _content(value: Array | bytes | str) -> bytes:
 
 class Sequence:
     kind = "sequence"
+    slice_bytes = 16 * MIB
 
     def __init__(self, samples: Any, options: Options) -> None:
         options.allow("A sequence of samples", "classes")

@@ -1,0 +1,32 @@
+"""`forebay evaluate`."""
+
+import forebay as fb
+from forebay.cli.options import AsJson, Best, Device, LabelMap, Memory, NewData, Run, TenCrop
+from forebay.cli.printing import say, say_json
+
+
+def evaluate(
+    run: Run,
+    data: NewData,
+    best: Best = False,
+    label_map: LabelMap = None,
+    ten_crop: TenCrop = None,
+    memory: Memory = None,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a run's model on labelled data."""
+    from forebay._system.terminal import warn
+    from forebay.data.label_map import read_label_map
+    from forebay.train.metrics import no_better_than_guessing, summary
+
+    renamed = read_label_map(label_map)
+    metrics = fb.evaluate(
+        run, data, best=best, label_map=renamed, ten_crop=ten_crop, memory=memory, device=device
+    )
+    if text := no_better_than_guessing(metrics):
+        warn(text)
+    if as_json:
+        say_json(metrics)
+    else:
+        say(summary(metrics))

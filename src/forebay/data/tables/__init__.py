@@ -1,0 +1,1 @@
+"""Tables: reading them as people save them, deciding their features, and packing them."""

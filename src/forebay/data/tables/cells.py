@@ -1,0 +1,113 @@
+"""From a column as it was read to numbers or names, whichever way they were typed."""
+
+import re
+import unicodedata
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from forebay._system.arrays import Array
+
+NO_LABEL = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL"})
+
+_NO_NUMBER = sorted({*map(str.lower, NO_LABEL), "-", "--", ".", "none", "\\n"})
+_PLAIN = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
+_SIGNS = "[$€£¥₹%]"
+_SPACES = "[ \u00a0\u202f'\u2019]"
+_WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")
+
+
+def _only_decimal(mark: str, other: str) -> re.Pattern[str]:
+    """Numbers in which `mark` cannot be the one that groups thousands."""
+    return re.compile(
+        rf"[^\w.,]*(\d+[{mark}](\d{{1,2}}|\d{{4,}})|(0|\d{{4,}})[{mark}]\d+"
+        rf"|\d{{1,3}}(([{other}]|{_SPACES})\d{{3}})+[{mark}]\d+|\d{{1,3}}([{other}]\d{{3}}){{2,}})"
+        r"([eE][-+]?\d+)?[^\w.,]*"
+    )
+
+
+_MARKS = {".": _only_decimal(".", ","), ",": _only_decimal(",", ".")}
+
+
+def decimal_mark(cells: list[str]) -> str | None:
+    """The decimal mark that these cells show, if they show just one."""
+    shown = [mark for mark, pattern in _MARKS.items() if any(map(pattern.fullmatch, cells))]
+    return shown[0] if len(shown) == 1 else None
+
+
+def is_typed(column: Any) -> bool:
+    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
+    return any(is_kind(column.type) for is_kind in kinds)
+
+
+def as_text(column: Any) -> Any:
+    if pa.types.is_floating(column.type):
+        column = pc.if_else(pc.is_nan(column), None, column)
+    return pc.utf8_trim_whitespace(pc.fill_null(column.cast(pa.string()), ""))
+
+
+def as_numbers(column: Any, mark: str | None) -> Array:
+    """float64, with NaN for a missing number and infinity for a cell that is no number."""
+    if is_typed(column):
+        return _floats(column.cast(pa.float64(), safe=False))
+    text = as_text(column)
+    missing = pc.is_in(pc.ascii_lower(text), pa.array(_NO_NUMBER))
+    text = pc.if_else(missing, None, text)
+    if mark != ",":
+        try:
+            return _floats(text.cast(pa.float64()))
+        except pa.ArrowInvalid:
+            pass
+    encoded = text.dictionary_encode()
+    values = np.append(_parse(encoded.dictionary, mark), np.nan)
+    return values[pc.fill_null(encoded.indices, -1).to_numpy()]  # type: ignore[no-any-return]
+
+
+def _floats(column: Any) -> Array:
+    return np.array(column.to_numpy(zero_copy_only=False), np.float64)
+
+
+def _parse(text: Any, mark: str | None) -> Array:
+    percent = pc.ends_with(text, "%").to_numpy(zero_copy_only=False)
+    for pattern, replacement in (
+        (f"{_SPACES}?{_SIGNS}{_SPACES}?", ""),
+        (r"^\((.*)\)$|^\x{2212}(.*)$", r"-\1\2"),
+    ):
+        text = pc.replace_substring_regex(text, pattern, replacement)
+    groups = _SPACES + {".": "|,", ",": r"|\.", None: ""}[mark]
+    grouped = pc.match_substring_regex(text, rf"^[-+]?\d{{1,3}}(({groups})\d{{3}})+([.,]\d*)?$")
+    text = pc.if_else(grouped, pc.replace_substring_regex(text, groups, ""), text)
+    if mark == ",":
+        text = pc.replace_substring(pc.replace_substring(text, ".", "!"), ",", ".")
+    valid = pc.if_else(pc.match_substring_regex(text, _PLAIN), text, "inf")
+    return _floats(valid.cast(pa.float64())) / np.where(percent, 100, 1)
+
+
+def is_ambiguous(cell: str) -> bool:
+    return bool(re.fullmatch(r"[^\w.,]*\d{1,3},\d{3}[^\w.,]*", cell))
+
+
+def has_codes(column: Any) -> bool:
+    """Whether digits have a leading zero, which a quantity would not have."""
+    return not is_typed(column) and bool(
+        pc.any(pc.match_substring_regex(as_text(column), r"^0\d+$")).as_py()
+    )
+
+
+def as_names(column: Any) -> tuple[list[str], Array]:
+    """The distinct cells, and each row's place among them."""
+    encoded = as_text(column).dictionary_encode()
+    return list(map(name_of, encoded.dictionary.to_pylist())), encoded.indices.to_numpy()
+
+
+def name_of(cell: object) -> str:
+    """One spelling for what is plainly the same: 1.0 is 1, and accents are composed."""
+    text = unicodedata.normalize("NFC", str(cell).strip())
+    return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
+
+
+def loosely(name: str) -> str:
+    """A name without its letter case. A single letter keeps it, as in a table of letters."""
+    return name if len(name) == 1 else " ".join(name.casefold().split())

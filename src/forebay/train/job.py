@@ -1,0 +1,62 @@
+"""What `forebay train` is asked to do, as far as that decides the weights."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any
+
+from forebay.errors import UsageError
+
+TABLE_OPTIONS = ("target", "data_schema", "data_metadata", "data_features", "hidden_layers")
+IMAGE_OPTIONS = ("image_size", "min_area", "flip", "clip_length", "ten_crop", "crop")
+
+
+@dataclass(frozen=True)
+class Job:
+    """`None` stands for the default, which may depend on the kind of data."""
+
+    data_train: str
+    data_eval: str | None = None
+    eval_fraction: float | None = None
+    label_map: dict[str, str] = field(default_factory=dict)
+    model: str | None = None
+    batch_size: int = 128
+    optimizer: str | None = None
+    schedule: str = "cosine"
+    learning_rate: float | None = None
+    weight_decay: float | None = None
+    balanced: bool = False
+    epoch_size: int | None = None
+    seed: int = 0
+
+    target: str | None = None
+    data_schema: str | None = None
+    data_metadata: str | None = None
+    data_features: str | None = None
+    hidden_layers: list[int] | None = None
+
+    image_size: int | None = None
+    min_area: float | None = None
+    crop: str | None = None
+    flip: bool | None = None
+    clip_length: int | None = None
+    ten_crop: bool | None = None
+
+    def refuse(self, names: tuple[str, ...], kind: str) -> None:
+        for name in names:
+            if getattr(self, name) is not None:
+                raise UsageError(f"--{name.replace('_', '-')} does not apply to {kind}.")
+
+    def described(self) -> dict[str, Any]:
+        """The three files of a table count by their content, which the task describes."""
+        values = dataclasses.asdict(self).items()
+        return {name: v for name, v in values if v is not None and name not in TABLE_OPTIONS[1:4]}
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What may differ from one sitting of a run to the next."""
+
+    memory: str | None = None
+    workers: int | None = None
+    device: str | None = None
+    eval_batch_size: int | None = None

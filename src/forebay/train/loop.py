@@ -1,0 +1,324 @@
+"""The one training loop: it counts, and decides when to log, to evaluate, to save and to stop.
+
+Evaluation and saving may follow the clock, so neither may change what training computes. With
+several ranks, every decision is taken from sums that all of them share.
+"""
+
+import dataclasses
+import math
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from forebay._system.terminal import Progress, count, warn
+from forebay.diagnosis.report import Report
+from forebay.errors import DataError, UsageError
+from forebay.train import metrics as measures
+from forebay.train.evaluation import Evaluation
+from forebay.train.feed import Feed
+from forebay.train.interruption import Interruption
+from forebay.train.ranks import Ranks
+from forebay.train.run_folder import BEST_NAME, RunFolder
+from forebay.train.settings import Settings
+from forebay.train.state_file import encode, write_state
+from forebay.train.stepping import Stepper
+from forebay.train.tensors import split_batch
+
+_EVALUATION_SHARE = 0.1
+_NOTE_STEPS = 16
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a run did. `metrics` is its last evaluation, and is empty if there was none."""
+
+    output: Path
+    steps: int
+    samples: int
+    seconds: float
+    metrics: dict[str, float]
+    report: Report = field(repr=False)
+
+
+@dataclass
+class _Counts:
+    """What a checkpoint keeps of the loop itself."""
+
+    step: int = 0
+    samples: int = 0
+    seconds: float = 0.0
+    evaluated_step: int = 0
+    evaluation_seconds: float = 0.0
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class _Interval:
+    """The steps since the last line of `metrics.jsonl`."""
+
+    started: float
+    waited_before: float
+    samples: int = 0
+    loss: float = 0.0
+
+
+class Loop:
+    def __init__(
+        self,
+        stepper: Stepper,
+        feed: Feed,
+        evaluation: Evaluation | None,
+        settings: Settings,
+        folder: RunFolder,
+        ranks: Ranks,
+    ) -> None:
+        self._stepper, self._feed, self._evaluation = stepper, feed, evaluation
+        self._settings, self._folder, self._ranks = settings, folder, ranks
+        self._epochs, self._max_steps = settings.epochs or math.inf, settings.max_steps or math.inf
+        self._counts, self._interruption = _Counts(), Interruption()
+        self._recorder = feed.watched._recorder
+        self._best = -math.inf
+        self._saved: tuple[int, int] = (0, 0)
+        self._warned = self._has_begun = False
+
+    def run(self) -> Result:
+        encode(self._stepper.state_dict(), "", {})  # Better refused now than at the first save.
+        self._resume()
+        counts, feed = self._counts, self._feed
+        each = -(-feed.length // self._settings.accumulate)
+        total = min(counts.step + (self._epochs - feed.epochs) * each, self._max_steps)
+        self._started = time.perf_counter() - counts.seconds
+        self._saved_at = time.perf_counter()
+        self._restart_interval()
+        shown = self._ranks.writes and not self._settings.quiet
+        self._progress = Progress("Training", round(total), "steps", counts.step, shown=shown)
+        with self._progress, self._interruption.listening():
+            if counts.step:
+                self._progress.say(f"Resuming {self._folder.path} after step {counts.step:,}.")
+                self._meet_schedules(ends_epoch=False)
+            while not self._is_done():
+                self._train_epoch()
+            report = self._report()
+            self._progress.say(str(report))
+        return Result(
+            self._folder.path, counts.step, counts.samples, self._elapsed(), counts.metrics, report
+        )
+
+    def _resume(self) -> None:
+        folder, ranks = self._folder, self._ranks
+        if state := ranks.first(folder.latest):
+            self._counts = counts = _Counts(**state["counts"])
+            self._stepper.load_state_dict(state)
+            own = state["random"][ranks.rank] if ranks.rank < len(state["random"]) else None
+            self._feed.load_state_dict(state["loader"], own)
+            self._saved = counts.step, counts.evaluated_step
+            if counts.step > self._max_steps or self._feed.epochs > self._epochs:
+                raise UsageError(
+                    f"{folder.path} has run for {count(counts.step, 'step')} and "
+                    f"{self._feed.epochs:.3g} epochs already, which is more than is asked for "
+                    "now.\n"
+                    "Ask for at least as much, or give a new output folder."
+                )
+            self._best = ranks.first(folder.best_score)
+        ranks.first(lambda: folder.start_log(self._counts.step, self._settings.tensorboard))
+
+    def _elapsed(self) -> float:
+        return time.perf_counter() - self._started
+
+    def _share(self) -> float:
+        """How much of the run is done."""
+        return max(self._counts.step / self._max_steps, self._feed.epochs / self._epochs)
+
+    def _is_done(self) -> bool:
+        return self._counts.step >= self._max_steps or self._feed.epochs >= self._epochs
+
+    def _train_epoch(self) -> None:
+        feed, stepper, before = self._feed, self._stepper, self._counts.step
+        stepper.model.train()
+        batches = feed.batches()
+        expected = feed.left
+        try:
+            for batch in batches:
+                if not self._has_begun:  # The wait for the very first batch is start-up.
+                    self._has_begun = True
+                    self._restart_interval()
+                feed.took_batch()
+                is_last = stepper.batches + 1 == self._settings.accumulate or not feed.left
+                stepper.backward(*split_batch(batch, stepper.device), is_last=is_last)
+                del batch
+                if is_last:
+                    self._step(ends_epoch=not feed.left)
+                    if self._counts.step >= self._max_steps:
+                        return
+        except RuntimeError:
+            # Ctrl-C reaches a DataLoader's worker processes too, and ends them.
+            if self._interruption.signal and self._ranks.size == 1 and not stepper.batches:
+                self._stop()
+            raise
+        finally:
+            batches.close()  # type: ignore[attr-defined]
+        if expected and self._counts.step == before and not stepper.batches:
+            raise DataError(
+                f"The training loader gave no batch in the epoch after step {before:,}.\n"
+                "It must start again each time that it is looped over."
+            )
+        if stepper.batches:  # The loader was shorter than it said, as skipped samples make it.
+            self._step(ends_epoch=False)
+        feed.end_epoch()
+        if feed.left:
+            self._meet_schedules(ends_epoch=True)
+
+    def _step(self, *, ends_epoch: bool) -> None:
+        stepper, counts, settings = self._stepper, self._counts, self._settings
+        is_time = time.perf_counter() - self._saved_at >= settings.checkpoint_seconds
+        samples, loss, stop, save = self._ranks.sum(
+            stepper.samples, stepper.summed_loss, self._interruption.signal, is_time
+        )
+        if not math.isfinite(loss):
+            raise self._diverged(f"The loss is {loss} at step {counts.step + 1:,}")
+        stepper.step(int(samples), self._share(), self._feed.epochs)
+        self._feed.took_step()
+        counts.step, counts.samples = counts.step + 1, counts.samples + int(samples)
+        interval = self._interval
+        interval.samples, interval.loss = interval.samples + int(samples), interval.loss + loss
+        if counts.step % _NOTE_STEPS == 1 and interval.samples:
+            self._progress.note = self._note(self._line())
+        self._progress.advance()
+        if stop:
+            self._stop()
+        self._meet_schedules(ends_epoch=ends_epoch, save=bool(save))
+
+    def _meet_schedules(self, *, ends_epoch: bool, save: bool = False) -> None:
+        settings, step, is_done = self._settings, self._counts.step, self._is_done()
+        if step % settings.log_steps == 0 or is_done:
+            self._log_training()
+        if self._evaluation and self._counts.evaluated_step != step:
+            if settings.eval_steps:
+                is_due = step % settings.eval_steps == 0
+            else:
+                is_due = ends_epoch and self._ranks.first(self._can_afford_evaluation)
+            if is_due or is_done:
+                self._evaluate(self._evaluation, is_done)
+        if save or is_done or (settings.checkpoint_steps and step % settings.checkpoint_steps == 0):
+            self._save()
+
+    def _can_afford_evaluation(self) -> bool:
+        """Whether this one, and the one at the end, leave evaluation within its share."""
+        assert self._evaluation is not None
+        counts, elapsed = self._counts, self._elapsed()
+        spent, training = counts.evaluation_seconds, elapsed - counts.evaluation_seconds
+        cost = counts.metrics.get("seconds")
+        if cost is None:
+            cost = training / self._feed.epochs * self._feed.relative_size(self._evaluation.batches)
+        allowed = training * _EVALUATION_SHARE / (1 - _EVALUATION_SHARE)
+        return spent + cost <= allowed and spent + 3 * cost <= allowed / self._share()
+
+    def _restart_interval(self) -> None:
+        self._interval = _Interval(time.perf_counter(), self._recorder.waited)
+
+    def _line(self) -> dict[str, float]:
+        interval = self._interval
+        seconds = time.perf_counter() - interval.started
+        return {
+            "samples": self._counts.samples,
+            "loss": interval.loss / interval.samples,
+            "samples_per_s": interval.samples / seconds,
+            "wait_fraction": min((self._recorder.waited - interval.waited_before) / seconds, 1),
+        }
+
+    def _note(self, line: dict[str, float]) -> str:
+        return (
+            f"epoch {self._feed.epochs:.2f}  loss {line['loss']:.4g}  "
+            f"{line['samples_per_s']:,.0f} samples/s"
+        )
+
+    def _log(self, event: str, values: dict[str, float]) -> None:
+        if self._ranks.writes:
+            self._folder.log(event, self._counts.step, self._elapsed(), values)
+
+    def _log_training(self) -> None:
+        if self._interval.samples:
+            self._log("train", line := self._line())
+            self._progress.note = self._note(line)
+            self._restart_interval()
+
+    def _evaluate(self, evaluation: Evaluation, is_last: bool) -> None:
+        self._log_training()
+        counts, model, started = self._counts, self._stepper.model, time.perf_counter()
+        with self._recorder.phase("evaluation"):
+            self._stepper.share_buffers()
+            alone = self._ranks.size == 1
+            found = evaluation.run(
+                model, self._ranks, lambda: alone and self._interruption.signal > 0
+            )
+        if not found:
+            self._stop()
+        counts.evaluated_step, counts.metrics = counts.step, found
+        self._stepper.evaluated(found)
+        self._log("eval", found)
+        self._progress.say(
+            f"step {counts.step:,}  {self._progress.note}\n"
+            f"  eval: {measures.summary(found)}, {self._elapsed():.1f} s into the run"
+        )
+        if (text := measures.no_better_than_guessing(found)) and (is_last or not self._warned):
+            self._warned = True
+            if self._ranks.writes:
+                warn(f"At step {counts.step:,}: {text[0].lower()}{text[1:]}")
+        if (score := measures.score(found)) > self._best:
+            self._best, path = score, self._folder.path / BEST_NAME
+            notes = {"score": repr(score), "step": str(counts.step)}
+            with self._recorder.phase("checkpoint"):
+                self._ranks.first(lambda: write_state(path, model.state_dict(), **notes))
+        counts.evaluation_seconds += time.perf_counter() - started
+        self._restart_interval()
+
+    def _save(self) -> None:
+        counts, started = self._counts, time.perf_counter()
+        if self._saved == (counts.step, counts.evaluated_step):
+            return
+        if not self._stepper.is_finite():
+            raise self._diverged(f"The weights are not finite after step {counts.step:,}")
+        self._log_training()
+        with self._recorder.phase("checkpoint"):
+            counts.seconds = self._elapsed()
+            state = {
+                **self._stepper.state_dict(),
+                "counts": dataclasses.asdict(counts),
+                "loader": self._feed.state_dict(),
+                "random": self._ranks.gather(self._feed.own_state()),
+            }
+            keep = self._settings.keep_checkpoints
+            self._ranks.first(lambda: self._folder.save_checkpoint(counts.step, state, keep))
+        self._saved, self._saved_at = (counts.step, counts.evaluated_step), time.perf_counter()
+        self._log("checkpoint", {"seconds": self._saved_at - started})
+        self._restart_interval()
+
+    def _stop(self) -> None:
+        self._save()
+        self._progress.say(
+            f"Stopped and saved after step {self._counts.step:,}. Run again to go on."
+        )
+        raise self._interruption.error()
+
+    def _diverged(self, problem: str) -> DataError:
+        kept = self._folder.checkpoints()[-1:]
+        return DataError(
+            f"{problem}, so the run has stopped. "
+            + (f"The last good checkpoint is {kept[0]}." if kept else "It has no checkpoint yet.")
+            + "\nLower the learning rate, or look for values in the data that are not finite."
+        )
+
+    def _report(self) -> Report:
+        traces: list[Any] = self._ranks.gather(self._feed.watched._trace())
+        # The others wait for the slowest rank inside their steps, where it does not show.
+        slowest = max(range(len(traces)), key=lambda rank: traces[rank].seconds["wait"])
+        trace = traces[slowest]
+        if len(traces) > 1:
+            shares = [other.share("wait") for other in traces]
+            trace.notes.append(
+                f"Rank {slowest} of {len(traces)} is the slowest, and these are its figures. It "
+                f"waits for data {shares[slowest]:.0%} of the time, and the fastest "
+                f"{min(shares):.0%}."
+            )
+        return self._ranks.first(lambda: self._folder.save_report(trace))

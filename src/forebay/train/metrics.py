@@ -1,0 +1,116 @@
+"""Sums over batches, from which every metric follows, whatever the batches' sizes."""
+
+import math
+from collections import Counter
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from forebay._system.arrays import Array
+
+_EXACT_SCORES = 1 << 16
+_TOP = 5
+
+
+class Tally:
+    """`kind` is "classes", "logit" (one score for two classes), "numbers", or "" for loss alone."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, float] = Counter()  # type: ignore[assignment]
+        self._labels: Counter[int] = Counter()
+        # Columns of a score, and how many negatives and positives have it.
+        self._ranked: list[Array] = []
+        self._pending = 0
+
+    def add(self, kind: str, scores: Tensor, y: Tensor, loss: float) -> None:
+        self.sums["samples"] += len(y)
+        self.sums["loss"] += loss * len(y)
+        if kind == "numbers":
+            truth = y.cpu().double().reshape(-1)
+            self.sums["values"] += len(truth)
+            self.sums["errors"] += float((scores.cpu().reshape(-1) - truth).square().sum())
+            self.sums["y"] += float(truth.sum())
+            self.sums["y_squared"] += float(truth.square().sum())
+        elif kind:
+            if kind == "logit":
+                scores = torch.stack([torch.zeros_like(flat := scores.reshape(-1)), flat], 1)
+            y = y.reshape(-1).long()
+            self._add_classes(scores[y >= 0].float(), y[y >= 0])
+
+    def _add_classes(self, scores: Tensor, y: Tensor) -> None:
+        self.sums["accuracy"] += int((scores.argmax(1) == y).sum())
+        if scores.shape[1] > _TOP:
+            self.sums["top5"] += int((scores.topk(_TOP).indices == y[:, None]).sum())
+        labels, counts = y.unique(return_counts=True)
+        self._labels.update(dict(zip(labels.tolist(), counts.tolist(), strict=True)))
+        if scores.shape[1] == 2:
+            columns = scores[:, 1] - scores[:, 0], y == 0, y == 1
+            self._ranked.append(np.stack([column.cpu().numpy() for column in columns], dtype=float))
+            self._pending += len(y)
+            if self._pending > _EXACT_SCORES:
+                self._merge_scores(coarse=True)
+
+    def _merge_scores(self, *, coarse: bool) -> Array:
+        """Past `_EXACT_SCORES`, scores keep eleven bits, so that memory does not grow with them."""
+        scores, negatives, positives = np.concatenate(self._ranked, axis=1)
+        if coarse:
+            fraction, exponent = np.frexp(scores)
+            scores = np.ldexp(np.round(fraction * 2048) / 2048, exponent)
+        distinct, places = np.unique(scores, return_inverse=True)
+        merged = np.stack(
+            [distinct, np.bincount(places, negatives), np.bincount(places, positives)]
+        )
+        self._ranked, self._pending = [merged], 0
+        return merged
+
+    def join(self, other: "Tally") -> None:
+        for name, value in other.sums.items():
+            self.sums[name] += value
+        self._labels += other._labels
+        self._ranked += other._ranked
+
+    def metrics(self) -> dict[str, float]:
+        sums = self.sums
+        found = {"loss": sums["loss"] / sums["samples"]}
+        if values := sums.get("values"):
+            variance = sums["y_squared"] / values - (sums["y"] / values) ** 2
+            found["rmse"] = math.sqrt(sums["errors"] / values)
+            found["baseline_rmse"] = math.sqrt(max(variance, 0))
+        if labelled := self._labels.total():
+            found |= {name: sums[name] / labelled for name in ("accuracy", "top5") if name in sums}
+            found["baseline"] = max(self._labels.values()) / labelled
+        if self._ranked and len(self._labels) == 2:
+            _, negatives, positives = self._merge_scores(coarse=False)
+            below = np.cumsum(negatives) - negatives / 2
+            found["auc"] = float((below * positives).sum() / (negatives.sum() * positives.sum()))
+        return found
+
+
+def score(metrics: dict[str, float]) -> float:
+    """By which one evaluation is better than another."""
+    return metrics.get("accuracy", -metrics["loss"])
+
+
+def no_better_than_guessing(metrics: dict[str, float]) -> str | None:
+    if metrics.get("accuracy", 1) <= metrics.get("baseline", 0) < 1:
+        return (
+            f"The model does no better than the majority class: its accuracy is "
+            f"{metrics['accuracy']:.4f}, and that class has {metrics['baseline']:.4f} of the "
+            "samples."
+        )
+    if metrics.get("rmse", -1) >= metrics.get("baseline_rmse", 0) > 0:
+        return (
+            f"The model does no better than the mean, whose RMSE is {metrics['baseline_rmse']:.4g}."
+        )
+    return None
+
+
+def summary(metrics: dict[str, float]) -> str:
+    names = ("loss", "accuracy", "top5", "baseline", "auc", "rmse", "baseline_rmse")
+    shown = "  ".join(f"{name} {metrics[name]:.4g}" for name in names if name in metrics)
+    batches = f"{metrics['batches']:,} batch{'es' * (metrics['batches'] != 1)}"
+    return (
+        f"{shown}  ({metrics['samples']:,} samples, {batches}, {metrics['seconds']:.2f} s, "
+        f"{metrics['samples_per_s']:,.0f} samples/s)"
+    )

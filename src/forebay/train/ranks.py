@@ -1,0 +1,74 @@
+"""The processes that train together, through torch.distributed. One process is the plain case."""
+
+import atexit
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed
+
+from forebay.errors import ForebayError
+
+Value = TypeVar("Value")
+
+
+def _is_up() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def _leave() -> None:
+    if _is_up():
+        distributed.destroy_process_group()
+
+
+class Ranks:
+    """Joins the group that torchrun's variables describe, unless the program has done so."""
+
+    def __init__(self, device: torch.device) -> None:
+        if not _is_up() and os.environ.get("WORLD_SIZE", "1") != "1" and "RANK" in os.environ:
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            distributed.init_process_group(
+                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            )
+            atexit.register(_leave)
+        self.rank, self.size = 0, 1
+        self._device = torch.device("cpu")
+        if _is_up():
+            self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
+            if distributed.get_backend() == "nccl":
+                self._device = device
+
+    @property
+    def writes(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, *values: float) -> list[float]:
+        if self.size == 1:
+            return list(values)
+        tensor = torch.tensor(values, dtype=torch.float64, device=self._device)
+        distributed.all_reduce(tensor)
+        return tensor.tolist()
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def first(self, function: Callable[[], Value]) -> Value:
+        """Run `function` on the rank that writes. All ranks get its result, or its error."""
+        if self.size == 1:
+            return function()
+        outcome: list[Any] = [None]
+        if self.writes:
+            try:
+                outcome = [function()]
+            except ForebayError as error:
+                outcome = [error]
+        distributed.broadcast_object_list(outcome, 0)
+        if isinstance(outcome[0], ForebayError):
+            raise outcome[0]
+        return outcome[0]  # type: ignore[no-any-return]

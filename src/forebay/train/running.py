@@ -1,0 +1,155 @@
+"""`forebay train`: from a job to loaders, a model and a run."""
+
+import contextlib
+import copy
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from forebay._system.options import choice
+from forebay._system.terminal import Progress, warn
+from forebay.data.dataset import Dataset, open
+from forebay.data.packing import is_table
+from forebay.errors import UsageError
+from forebay.loader.loader import Loader
+from forebay.loader.output import find_device
+from forebay.loader.presets import Preset
+from forebay.loader.steps import find_rank
+from forebay.memory.budget import Budget, as_budget
+from forebay.train import fitting, optimizers
+from forebay.train.image_task import ImageTask
+from forebay.train.job import Job, Resources
+from forebay.train.loop import Result
+from forebay.train.models import build_model
+from forebay.train.ranks import Ranks
+from forebay.train.run_folder import RunFolder
+from forebay.train.settings import DEFAULT_EPOCHS, Settings
+from forebay.train.table_task import FEWEST_STEPS, TableTask
+from forebay.train.tensors import default_loss, device_of
+
+_ALEXNET_EPOCHS = 55
+
+
+def is_first_rank() -> bool:
+    return find_rank(None, None)[0] == 0
+
+
+def _with_defaults(job: Job) -> Job:
+    choice("--schedule", job.schedule, optimizers.SCHEDULES)
+    if job.data_eval and job.eval_fraction:
+        raise UsageError("Give --data-eval or --eval-fraction, not both.")
+    name = job.optimizer or ("sgd" if job.schedule == "alexnet" else "adamw")
+    choice("--optimizer", name, optimizers.RATES)
+    rate, decay = job.learning_rate, job.weight_decay
+    return dataclasses.replace(
+        job,
+        optimizer=name,
+        learning_rate=optimizers.RATES[name] if rate is None else rate,
+        weight_decay=optimizers.WEIGHT_DECAYS[name] if decay is None else decay,
+    )
+
+
+def train(job: Job, settings: Settings, resources: Resources, output: Path) -> Result:
+    job, budget, device = (
+        _with_defaults(job),
+        as_budget(resources.memory),
+        find_device(resources.device),
+    )
+    ranks, folder = Ranks(device), RunFolder(output)
+    has_rows = is_table(job.data_train) or open(job.data_train)._store.table
+    task = (TableTask if has_rows else ImageTask)(job, budget)
+    say = Progress("", None, "", shown=ranks.writes and not settings.quiet).say
+    described = job.described() | ranks.first(task.described)
+    with fitting.claimed(folder, described, settings, ranks), contextlib.ExitStack() as stack:
+        ranks.first(lambda: task.prepare(folder, say))
+        data, *held_out = task.data(folder)
+        if job.eval_fraction:
+            data, *held_out = data.split(job.eval_fraction, seed=job.seed)
+        card = ranks.first(lambda: task.card(data, folder))
+        texts = data._store.manifest.table if data._store.manifest else []
+        ranks.first(lambda: folder.save_card(card, texts))
+        torch.manual_seed(job.seed)
+        model = build_model(card).to(device)
+        if ranks.rank:  # Each rank drops out other units.
+            torch.manual_seed(job.seed + ranks.rank)
+
+        loaders = _Loaders(job, resources, card, budget, task.shuffle, stack)
+        train_loader = loaders.for_training(data, model)
+        size = resources.eval_batch_size or max(
+            job.batch_size, loaders.most_rows(task.eval_batch_size)
+        )
+        eval_loader = loaders.for_evaluation(held_out[0], size) if held_out else None
+        if settings.epochs is None and settings.max_steps is None:
+            epochs = _ALEXNET_EPOCHS if job.schedule == "alexnet" else DEFAULT_EPOCHS
+            if has_rows:
+                epochs = max(epochs, -(-FEWEST_STEPS * settings.accumulate // len(train_loader)))
+            settings = dataclasses.replace(settings, epochs=epochs)
+        optimizer = optimizers.build_optimizer(
+            str(job.optimizer), model, job.learning_rate or 0, job.weight_decay or 0
+        )
+        parts = default_loss, optimizer, optimizers.SCHEDULES[job.schedule]
+        label_map = {} if has_rows else job.label_map
+        return fitting.run(
+            model, train_loader, eval_loader, *parts, settings, folder, ranks, label_map
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Loaders:
+    job: Job
+    resources: Resources
+    card: dict[str, Any]
+    budget: Budget
+    shuffle: bool | str
+    stack: contextlib.ExitStack
+
+    def most_rows(self, wanted: int) -> int:
+        """Rows of a table in a batch that takes a small share of the budget."""
+        return int(min(wanted, self.budget.nbytes // 64 // (4 * self.card["inputs"])))
+
+    def _loader(self, data: Dataset, batch_size: int, train: bool, **options: Any) -> Loader:
+        if "preprocessing" in self.card:
+            options["transform"] = Preset(**self.card["preprocessing"]).for_network(
+                data, train=train
+            )
+        workers = self.resources.workers
+        made = Loader(data, batch_size, memory=self.budget, workers=workers, **options)
+        return self.stack.enter_context(made)
+
+    def for_evaluation(self, data: Dataset, batch_size: int) -> Loader:
+        # A table's rows lie mixed in its pack, so their own order would mean a read for each.
+        return self._loader(data, batch_size, False, shuffle=self.shuffle == "blocks" and "blocks")
+
+    def for_training(self, data: Dataset, model: torch.nn.Module) -> Loader:
+        job = self.job
+        options = {
+            "shuffle": job.balanced or self.shuffle,
+            "seed": job.seed,
+            "weights": "balanced" if job.balanced else None,
+            "epoch_size": job.epoch_size,
+        }
+        loader = self._loader(data, job.batch_size, True, **options)
+        shape, steps = loader._recipe.slots[0].shape, loader._engine.schedule.steps()
+        if objection := _objection(model, shape, min(job.batch_size, loader._order.size, 2)):
+            raise UsageError(
+                f"The model {self.card['model']} cannot take these batches: {objection}.\n"
+                "Use a larger --image-size or --batch-size, or another model."
+            )
+        last = (loader._order.size - 1) % (job.batch_size * loader._cut.world_size) + 1
+        if len(steps) > 1 and last < 2 * loader._cut.world_size and _objection(model, shape, 1):
+            warn("The model cannot train on a batch of one sample, so each epoch leaves one out.")
+            loader.close()
+            return self._loader(data, job.batch_size, True, drop_last=True, **options)
+        return loader
+
+
+def _objection(model: torch.nn.Module, shape: tuple[int, ...], samples: int) -> str | None:
+    """What a copy of the model says against a training batch of this size, if anything."""
+    try:
+        with torch.no_grad(), torch.random.fork_rng([]):
+            copy.deepcopy(model)(torch.zeros(samples, *shape, device=device_of(model)))
+    except (RuntimeError, ValueError) as error:
+        return str(error).partition("\n")[0].rstrip(".")
+    return None

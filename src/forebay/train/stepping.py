@@ -1,0 +1,117 @@
+"""The optimiser's side of a run: gradients weighted by real counts, over batches and ranks."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from forebay.train.evaluation import autocast
+from forebay.train.ranks import Ranks
+from forebay.train.tensors import Loss, device_of
+
+Schedule: TypeAlias = Callable[[dict[str, Any], float, float], None]
+"""Sets a group of parameters' rates from the share of the run that is done, and the epochs."""
+
+
+def cosine(group: dict[str, Any], share: float, epochs: float) -> None:
+    group["lr"] = group["initial_lr"] * (1 + math.cos(math.pi * share)) / 2
+
+
+class Stepper:
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Loss,
+        optimizer: Optimizer,
+        schedule: Schedule | LRScheduler,
+        precision: str,
+        ranks: Ranks,
+        offload: contextlib.AbstractContextManager[Any] | None = None,
+    ) -> None:
+        self.model = model.module if isinstance(model, DistributedDataParallel) else model
+        self.device, self.optimizer, self._loss = device_of(model), optimizer, loss
+        self._scheduler = schedule if isinstance(schedule, LRScheduler) else None
+        self._schedule = None if isinstance(schedule, LRScheduler) else schedule
+        self._precision, self._ranks = precision, ranks
+        self._offload = offload or contextlib.nullcontext()
+        self._scaler = torch.GradScaler(self.device.type) if precision == "float16" else None
+        self._parallel = model if isinstance(model, DistributedDataParallel) else None
+        if ranks.size > 1 and self._parallel is None:
+            self._parallel = DistributedDataParallel(model)
+        for group in optimizer.param_groups:
+            group.setdefault("initial_lr", group["lr"])
+        self._unit = 0
+        self.discard()
+
+    def discard(self) -> None:
+        """Forget the batches since the last step."""
+        self.optimizer.zero_grad()
+        self.samples = self.batches = 0
+        self.summed_loss = 0.0
+
+    def backward(self, x: Tensor, y: Tensor, *, is_last: bool) -> None:
+        """Add a batch's gradient. Ranks exchange theirs with the last batch of a step."""
+        parallel = self._parallel
+        with parallel.no_sync() if parallel and not is_last else contextlib.nullcontext():
+            with self._offload, autocast(self.device, self._precision):
+                scores = (parallel or self.model)(x)
+                # A rank with no sample must still take part in the exchange.
+                loss = self._loss(scores, y) if len(y) else scores.sum() * 0
+            # Gradients are summed in units of one batch, so that the usual step needs no scaling.
+            if not self.batches:
+                self._unit = len(y) if self._ranks.size == 1 else 1
+            weighted = loss if len(y) == self._unit else loss * (len(y) / (self._unit or 1))
+            (self._scaler.scale(weighted) if self._scaler else weighted).backward()
+        self.samples, self.batches = self.samples + len(y), self.batches + 1
+        self.summed_loss += loss.item() * len(y)
+
+    def step(self, samples: int, share: float, epochs: float) -> None:
+        """Apply the mean gradient over the `samples` of all ranks."""
+        if samples:
+            # DistributedDataParallel has divided by the number of ranks.
+            if (factor := (self._unit or 1) * self._ranks.size / samples) != 1:
+                for group in self.optimizer.param_groups:
+                    for weight in group["params"]:
+                        if weight.grad is not None:
+                            weight.grad.mul_(factor)
+            for group in self.optimizer.param_groups if self._schedule else ():
+                self._schedule(group, share, epochs)  # type: ignore[misc]
+            if self._scaler:
+                self._scaler.step(self.optimizer)
+                self._scaler.update()
+            else:
+                self.optimizer.step()
+            if self._scheduler and not isinstance(self._scheduler, ReduceLROnPlateau):
+                self._scheduler.step()
+        self.discard()
+
+    def evaluated(self, metrics: dict[str, float]) -> None:
+        if isinstance(plateau := self._scheduler, ReduceLROnPlateau):
+            rising = plateau.mode == "max"
+            plateau.step(metrics.get("accuracy", -metrics["loss"]) if rising else metrics["loss"])
+
+    def share_buffers(self) -> None:
+        """Give every rank the first one's batch statistics, which are those that are saved."""
+        for buffer in self.model.buffers() if self._ranks.size > 1 else ():
+            torch.distributed.broadcast(buffer, 0)
+
+    def is_finite(self) -> bool:
+        return all(bool(weight.isfinite().all()) for weight in self.model.parameters())
+
+    def _parts(self) -> dict[str, Any]:
+        parts = {"model": self.model, "optimizer": self.optimizer}
+        return parts | {"scheduler": self._scheduler, "scaler": self._scaler}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self._parts().items() if part is not None}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, part in self._parts().items():
+            if part is not None:
+                part.load_state_dict(state[name])

@@ -1,0 +1,208 @@
+"""`fb.evaluate` and `fb.predict`: a run's model on new data, prepared as it was in training."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from forebay._system.options import whole
+from forebay._system.sizes import Size
+from forebay._system.terminal import warn
+from forebay.data.dataset import Dataset, open
+from forebay.data.label_map import read_label_map
+from forebay.data.packing import is_table
+from forebay.data.tables.encoding import Encoder
+from forebay.data.tables.expanding import Expander
+from forebay.data.tables.reading import Table
+from forebay.data.tables.spec import read_spec
+from forebay.errors import DataError, UsageError
+from forebay.loader.loader import Loader
+from forebay.loader.output import find_device
+from forebay.loader.presets import Preset
+from forebay.memory.budget import Budget, as_budget
+from forebay.train.evaluation import Evaluation, evaluating, has_views, scores_of
+from forebay.train.image_task import pictures
+from forebay.train.models import build_model
+from forebay.train.run_folder import BEST_NAME, CARD_NAME, WEIGHTS_NAME, read_versioned
+from forebay.train.state_file import read_state
+from forebay.train.tensors import as_input, class_numbers, classes_of, default_loss, device_of
+
+_IMAGES_A_BATCH, _ROWS_A_BATCH = 64, 4096
+
+
+class _Trained:
+    def __init__(
+        self,
+        run: str | os.PathLike[str],
+        model: nn.Module | None,
+        best: bool,
+        device: Any,
+        memory: Budget | Size | None,
+    ) -> None:
+        self._folder, self._budget = Path(run).expanduser(), as_budget(memory)
+        self.card = card = read_versioned(self._folder / CARD_NAME, "forebay-model")
+        self.classes: list[str] = card.get("classes", [])
+        if model is None and not card.get("model"):
+            raise UsageError(
+                f"{run} was trained by fb.fit on a model of your own.\n"
+                "Call fb.evaluate or fb.predict with one like it as model=."
+            )
+        weights, _ = read_state(self._folder / (BEST_NAME if best else WEIGHTS_NAME))
+        self.model = build_model(card).to(find_device(device)) if model is None else model
+        if model is not None and device is not None:
+            model.to(find_device(device))
+        try:
+            self.model.load_state_dict(weights)
+        except RuntimeError as error:
+            raise DataError(f"The weights in {run} do not fit the model: {error}") from None
+
+    def _expander(self) -> Expander:
+        if self.card.get("task") != "table":
+            raise UsageError(f"{self._folder} was not trained on a table.")
+        return Expander.of(read_spec(self._folder / "model"))
+
+    def rows(
+        self, data: Any, size: int | None, label_map: Mapping[str, str], *, labelled: bool
+    ) -> Iterator[tuple[Any, ...]]:
+        """Batches of a table's features, targets and keys."""
+        expand, table = self._expander(), Table(data, self._budget.nbytes)
+        size = size or max(min(_ROWS_A_BATCH, self._budget.nbytes // 64 // expand.width), 1)
+        for encoded in Encoder(expand.spec, label_map).encode(table, labelled=labelled):
+            for start in range(0, len(encoded.x), size):
+                parts = (
+                    p if p is None else p[start : start + size] for p in (encoded.y, encoded.keys)
+                )
+                yield expand(encoded.x[start : start + size]), *parts
+        for note in table.notes:
+            warn(note)
+
+    def loader(
+        self, data: Any, size: int | None, ten_crop: bool | None, *, labelled: bool
+    ) -> contextlib.AbstractContextManager[Any]:
+        if not isinstance(data, str | os.PathLike | Dataset):
+            if size or ten_crop:
+                raise UsageError("batch_size and ten_crop go with data, and not with a loader.")
+            return contextlib.nullcontext(data)
+        data, transform = data if isinstance(data, Dataset) else open(data), None
+        if "preprocessing" in self.card:
+            data = pictures(data, labelled=labelled)
+            if data._store.fields[0].is_video != (self.card["task"] == "clips"):
+                raise UsageError(f"{self._folder} was trained on {self.card['task']}.")
+            crops = {} if ten_crop is None else {"ten_crop": ten_crop}
+            transform = Preset(**self.card["preprocessing"] | crops).for_network(data, train=False)
+        elif not data._store.rows:
+            raise UsageError(
+                "fb.fit does not keep a loader's transform. Pass a loader as the data."
+            )
+        elif (
+            self.card.get("task")
+            and getattr(data._store.table, "spec", None) != self._expander().spec
+        ):
+            raise UsageError(f"{data._store.path} has other features. Give the table itself.")
+        size = size or (_IMAGES_A_BATCH if transform else _ROWS_A_BATCH)
+        return Loader(data, size, transform=transform, memory=self._budget, rank=0, world_size=1)
+
+
+def evaluate(
+    run: str | os.PathLike[str],
+    data: Any,
+    *,
+    model: nn.Module | None = None,
+    best: bool = False,
+    label_map: Mapping[Any, Any] | None = None,
+    ten_crop: bool | None = None,
+    batch_size: int | None = None,
+    memory: Budget | Size | None = None,
+    device: Any = None,
+) -> dict[str, float]:
+    """The metrics of a run's model, as in an `eval` line of `metrics.jsonl`.
+
+        fb.evaluate("run", "test.csv")["accuracy"]
+
+    Args:
+        data: A table, a DataFrame, a folder, a pack, a `Dataset`, or a loader of `(x, y)`.
+        model: For a run of `fb.fit`, a model to load the weights into.
+        best: Take the weights that evaluated best, in place of the last.
+        label_map: Other spellings of labels, each with the class that it stands for.
+        ten_crop: Average ten crops of each image. By default, as in training.
+    """
+    trained, renamed = _Trained(run, model, best, device, memory), read_label_map(label_map)
+    size = None if batch_size is None else whole("batch_size", batch_size, 1)
+    if is_table(data):
+        batches = _rows(trained, data, size, ten_crop, renamed, labelled=True)
+        return Evaluation(batches, default_loss).run(trained.model)
+    with trained.loader(data, size, ten_crop, labelled=True) as loader:
+        renumber = class_numbers(trained.classes, classes_of(loader), renamed)
+        return Evaluation(loader, default_loss, renumber).run(trained.model)
+
+
+def _rows(
+    trained: _Trained,
+    data: Any,
+    size: int | None,
+    ten_crop: bool | None,
+    label_map: Mapping[str, str],
+    *,
+    labelled: bool,
+) -> Iterator[tuple[Any, ...]]:
+    if ten_crop:
+        raise UsageError("Ten crops do not apply to a table.")
+    return trained.rows(data, size, label_map, labelled=labelled)
+
+
+def predict(
+    run: str | os.PathLike[str],
+    data: Any,
+    *,
+    model: nn.Module | None = None,
+    best: bool = False,
+    ten_crop: bool | None = None,
+    batch_size: int | None = None,
+    memory: Budget | Size | None = None,
+    device: Any = None,
+) -> Iterator[dict[str, Any]]:
+    """A dict for each sample, in order. The arguments are those of `fb.evaluate`.
+
+        predictions = list(fb.predict("run", frame))
+
+    It has `key` (an image's path, a table's key column, or else the row's number from 0), and
+    either `label` with `scores`, the probability of each class, or for regression `value`.
+    """
+    trained = _Trained(run, model, best, device, memory)
+    size = None if batch_size is None else whole("batch_size", batch_size, 1)
+    if is_table(data):
+        rows = _rows(trained, data, size, ten_crop, {}, labelled=False)
+        return _predictions(trained, contextlib.nullcontext(rows), has_keys=True)
+    return _predictions(
+        trained, trained.loader(data, size, ten_crop, labelled=False), has_keys=False
+    )
+
+
+def _predictions(
+    trained: _Trained, source: contextlib.AbstractContextManager[Any], *, has_keys: bool
+) -> Iterator[dict[str, Any]]:
+    model, done = trained.model, 0
+    with source as batches:
+        in_order = isinstance(batches, Loader) and batches._is_in_order
+        name = getattr(batches.dataset, "key", int) if in_order else int
+        for batch in batches:
+            x = as_input(batch[0] if isinstance(batch, tuple | list) else batch, device_of(model))
+            with evaluating(model, "float32"):
+                scores = scores_of(model, x, has_views(batches))
+            keys = (has_keys and batch[2]) or map(name, range(done, done + len(x)))
+            done += len(x)
+            for key, answer in zip(keys, _answers(scores, trained.classes), strict=True):
+                yield {"key": key, **answer}
+
+
+def _answers(scores: Tensor, classes: list[str]) -> Iterator[dict[str, Any]]:
+    if scores.numel() == len(scores):
+        return ({"value": value} for value in scores.reshape(-1).tolist())
+    pairs = zip(scores.argmax(1).tolist(), scores.float().softmax(1).tolist(), strict=True)
+    return (
+        {"label": classes[top] if top < len(classes) else top, "scores": each}
+        for top, each in pairs
+    )
