@@ -48,6 +48,16 @@ def peak_bytes():
     return 1024 * _counter("/proc/self/status", "VmHWM")
 
 
+@contextlib.contextmanager
+def growth():
+    """Yields a list that will hold by how much resident memory rose, at its peak, in the block."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = peak_bytes()
+    yield (grown := [])
+    grown.append(peak_bytes() - before)
+
+
 def disk_bytes(process="self"):
     """Bytes that the process has fetched from storage."""
     return _counter(f"/proc/{process}/io", "read_bytes")

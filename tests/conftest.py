@@ -1,4 +1,6 @@
 import os
+import sys
+import warnings
 from pathlib import Path
 
 import pytest
@@ -39,3 +41,21 @@ def packed(folder):
 @pytest.fixture
 def small_shards(monkeypatch):
     monkeypatch.setattr("forebay.data.shards._SMALLEST", 1 << 14)
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Run the command in this process, which spares importing torch again."""
+    from forebay.cli.app import main
+
+    def run(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["forebay", *map(str, arguments)])
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", fb.errors.ForebayWarning)
+            with pytest.raises(SystemExit) as ended:
+                main()
+        printed = capsys.readouterr()
+        assert ended.value.code == status, printed.err
+        return printed
+
+    return run

@@ -161,3 +161,30 @@ def forebay(*arguments, status=0, **options):
     assert done.returncode == status, done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def events(run, kind):
+    lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
+    return [line for line in lines if line["event"] == kind]
+
+
+def weights(run):
+    import safetensors.numpy
+
+    return safetensors.numpy.load_file(run / "model/model.safetensors")
+
+
+def people(count, seed=0):
+    """Rows of a table, header first, in which `rich` follows from the others."""
+    random = np.random.default_rng(seed)
+    rows = [["id", "age", "height", "job", "rich"]]
+    for number in range(count):
+        age, job = int(random.integers(18, 80)), str(random.choice(["cook", "judge", "pilot"]))
+        rich = "yes" if job == "judge" or age > 65 else "no"
+        rows.append([f"p{number}", age, round(random.normal(1.7, 0.1), 2), job, rich])
+    return rows
+
+
+def write_table(path, rows, separator=","):
+    path.write_text("".join(separator.join(map(str, row)) + "\n" for row in rows))
+    return path

@@ -4,8 +4,9 @@ from making import python
 import forebay as fb
 
 NAMES = {
-    fb: "Budget Dataset ForebayError Loader Report errors fit open pack transforms watch",
-    fb.transforms: "CenterClip RandomClip StackFrames "
+    fb: "Budget Dataset ForebayError Image Loader Mask Report errors evaluate fit open pack "
+    "predict transforms watch",
+    fb.transforms: "CenterClip RandomClip StackFrames TenCrop UniformClips Views "
     "CenterCrop ColorJitter Normalize OnPIL RandomCrop RandomHorizontalFlip "
     "RandomResizedCrop Resize ToTensor",
     fb.errors: "BudgetError DataError ForebayError ForebayWarning StallError StorageError "

@@ -7,6 +7,8 @@ from .diagnosis.report import Report as Report
 from .diagnosis.watching import watch as watch
 from .errors import ForebayError as ForebayError
 from .loader.loader import Loader as Loader
+from .media.marked import Image as Image
+from .media.marked import Mask as Mask
 from .memory.budget import Budget as Budget
 from .train.fitting import fit as fit
 from .train.trained import evaluate as evaluate

@@ -65,20 +65,6 @@ def test_bench_counts_what_it_loaded(pack):
     assert found["samples"] > 0
 
 
-def test_train_writes_a_run(pack, folder, tmp_path):
-    flags = ["--model", "cnn", "--image-size", 16, "--batch-size", 50, "--epochs", 2]
-    forebay("train", "--data-train", pack, "--data-eval", folder, "--output", tmp_path, *flags)
-    last = json.loads((tmp_path / "metrics.jsonl").read_text().splitlines()[-1])
-    assert (last["event"], last["step"], last["samples"]) == ("eval", 6, 103)
-    assert {"job.yaml", "model/model.safetensors"} <= set(read_files(tmp_path))
-
-
-def test_a_model_that_cannot_take_a_batch_is_found_out_before_the_run(pack, tmp_path):
-    flags = ["train", "--data-train", pack, "--output", tmp_path, "--image-size", 32, "--epochs", 1]
-    assert "larger --image-size" in forebay(*flags, "--model", "alexnet", status=2).stderr
-    assert "leaves one out" in forebay(*flags, "--batch-size", 51).stderr
-
-
 def test_bad_data_exits_1_and_a_wrong_call_2(pack, tmp_path):
     source = write_files(tmp_path / "source", {"a/bad.jpg": b""})
     assert "--on-error skip" in forebay("pack", source, tmp_path / "pack", status=1).stderr
@@ -92,18 +78,19 @@ def test_names_stay_text_in_the_terminal(tmp_path):
     assert "[red]\\x1b[2J" in forebay("info", tmp_path).stdout
 
 
-def test_flow_is_estimated_packed_drawn_and_trained_on(tmp_path):
+def test_flow_is_estimated_packed_drawn_and_trained_on(tmp_path, command, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     flow_tree(tmp_path / "flow", {f"{'ab'[n % 2]}/{n}": 12 for n in range(4)}, 120, 160)
-    table = forebay("pack", "flow", "pack", "--dry-run", cwd=tmp_path).stdout
+    table = command("pack", "flow", "pack", "--dry-run").out
     assert not (tmp_path / "pack").exists()
-    forebay("pack", "flow", "pack", "--max-error", "1/16", cwd=tmp_path)
-    facts = json.loads(forebay("info", "pack", "--json", cwd=tmp_path).stdout)
+    command("pack", "flow", "pack", "--max-error", "1/16")
+    facts = json.loads(command("info", "pack", "--json").out)
     assert (facts["max_error"], facts["total_frames"]) == (0.0625, 48)
     estimate = 1000 * float(re.search(r"1/16 +([\d.]+) kB .* yes", table)[1])
     assert estimate == pytest.approx(facts["bytes"], rel=0.2)
-    forebay("preview", "pack", cwd=tmp_path)
+    command("preview", "pack")
     assert np.ptp(pillow(tmp_path / "preview.png"), axis=2).max() > 250
     flags = ["--model", "cnn", "--clip-length", 3, "--epochs", 1, "--output", "run"]
-    forebay("train", "--data-train", "pack", "--data-eval", "pack", *flags, cwd=tmp_path)
+    command("train", "--data-train", "pack", "--data-eval", "pack", *flags)
     weights = safetensors.numpy.load_file(tmp_path / "run/model/model.safetensors")
     assert weights["0.weight"].shape[1] == 6

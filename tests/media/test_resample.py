@@ -17,28 +17,32 @@ def axes(draw):
     return size, [start, box, resized, window_start, window, draw(st.integers(0, 1))]
 
 
-@settings(max_examples=400)
-@given(axes(), axes(), st.sampled_from([0, 1000]))
-def test_a_resize_is_within_one_grey_level_of_pillows(vertical, horizontal, noise):
+@settings(max_examples=900)
+@given(axes(), axes(), st.sampled_from([0, 1000]), st.sampled_from([0, 1, 2]))
+def test_a_resize_is_within_a_grey_level_or_two_of_pillows(vertical, horizontal, noise, kind):
+    name, allowed = [("BILINEAR", 1), ("BICUBIC", 2), ("NEAREST", 0)][kind]
     (height, (top, rows, new_rows, y, h, upside_down)) = vertical
     (width, (left, columns, new_columns, x, w, mirrored)) = horizontal
     pixels = picture(height, width, noise=noise)
     box = Image.fromarray(pixels[top : top + rows, left : left + columns])
-    expected = np.array(box.resize((new_columns, new_rows), Image.Resampling.BILINEAR), float)
+    expected = np.array(box.resize((new_columns, new_rows), Image.Resampling[name]), float)
     expected = expected[y : y + h, x : x + w][
         :: 1 - 2 * upside_down, :: 1 - 2 * mirrored
     ].transpose(2, 0, 1)
 
-    geometry, out = np.array([vertical[1], horizontal[1]]), np.empty((3, h, w), np.uint8)
+    geometry, out = (
+        np.array([[*vertical[1], kind], [*horizontal[1], kind]]),
+        np.empty((3, h, w), np.uint8),
+    )
     assert resample_rgb(pixels, 0, 0, geometry, 0, out)
-    assert np.abs(out - expected).max() <= 1
+    assert np.abs(out - expected).max() <= allowed
     plain = resample_planes(
         np.ascontiguousarray(pixels.transpose(2, 0, 1), np.float32), geometry, 0
     )
-    assert np.abs(out - plain).max() <= 0.501
+    assert name == "BICUBIC" or np.abs(out - plain).max() <= 0.501
 
 
 def test_an_image_that_lacks_needed_pixels_is_refused():
-    geometry, out = np.array([[0, 20, 8, 0, 8, 0]] * 2), np.zeros((3, 8, 8), np.uint8)
+    geometry, out = np.array([[0, 20, 8, 0, 8, 0, 0]] * 2), np.zeros((3, 8, 8), np.uint8)
     assert not resample_rgb(picture(19, 20), 0, 0, geometry, 0, out)
     assert not out.any()

@@ -2,7 +2,12 @@ import pytest
 import torch
 
 from forebay.errors import UsageError
-from forebay.train.models import build_model
+from forebay.train import models
+
+
+def build_model(name, classes, inputs):
+    card = {"task": "images", "model": name, "classes": range(classes), "inputs": inputs}
+    return models.build_model(card)
 
 
 @pytest.mark.parametrize(

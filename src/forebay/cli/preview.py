@@ -29,7 +29,7 @@ def preview(
         raise typer.BadParameter(f"{output} must end in .png.", param_hint="--output")
     data = fb.open(path)
     field = data._store.fields[0]
-    if not (field.is_video or field.type == "image"):
+    if not (field.is_video or data._store.has_images):
         raise typer.BadParameter(f"{path} holds neither images nor videos.", param_hint="PACK")
     transform = Preset(image_size, 1, flip=False if field.is_video else None).steps(data)
     with fb.Loader(

@@ -2,6 +2,7 @@
 
 import operator
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, SupportsIndex
@@ -9,6 +10,8 @@ from typing import Any, SupportsIndex
 from forebay._system.arrays import Array
 from forebay._system.sizes import format_size
 from forebay._system.terminal import count
+from forebay.data import subsets
+from forebay.data.manifest import digest
 from forebay.data.opening import open_pack, open_store
 from forebay.data.samples import decode_sample
 from forebay.data.store import Store
@@ -25,17 +28,18 @@ class Dataset:
     and can be used from many threads and processes.
     """
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, rows: Array | None = None) -> None:
         if not isinstance(store, Store):
             raise UsageError("Use fb.open(path) to get a Dataset.")
-        self._store = store
+        self._store, self._rows = store, rows
 
     def __len__(self) -> int:
-        return len(self._store)
+        return len(self._store if self._rows is None else self._rows)
 
     @property
     def _identity(self) -> str:
-        return self._store.identity
+        """Equal for two that have the same samples in the same order."""
+        return self._store.identity + ("" if self._rows is None else f"/{digest(self._rows)}")
 
     @property
     def classes(self) -> list[str]:
@@ -45,20 +49,38 @@ class Dataset:
     @property
     def labels(self) -> Array:
         """Every sample's class number, as a read-only int64 array."""
-        labels = self._store.labels.view()
+        labels = self._store.labels[slice(None) if self._rows is None else self._rows]
         labels.flags.writeable = False
         return labels
 
     @property
     def nbytes(self) -> int:
-        """The size on disk."""
-        return self._store.nbytes
+        """The size on disk. For a subset, that of its records."""
+        if self._rows is None:
+            return self._store.nbytes
+        return int(self._store.extents(self._rows).lengths.sum())
 
     def key(self, index: SupportsIndex) -> str:
         """The sample's path in its source."""
         if self._store.index:
             self._store.index.check_keys()
         return self._store.key(self._row(index))
+
+    def subset(self, which: Any) -> "Dataset":
+        """Some of the samples, in the order given, which load as fast as the whole.
+
+            train = data.subset("trainlist01.txt")
+
+        `which` is indices, a boolean mask, keys, or the path of a file with a key on each line.
+        Keys match with or without their extension. What follows a key on its line is not used.
+        """
+        chosen = subsets.choose(which, len(self), map(self.key, range(len(self))))
+        return Dataset(self._store, chosen if self._rows is None else self._rows[chosen])
+
+    def split(self, fraction: float, *, seed: int = 0) -> tuple["Dataset", "Dataset"]:
+        """The rest, and a random `fraction` of each class: `train, val = data.split(0.1)`."""
+        held = subsets.held_out(self.labels, fraction, seed)
+        return self.subset(~held), self.subset(held)
 
     def __getitem__(self, index: SupportsIndex) -> Any:
         store, row = self._store, self._row(index)
@@ -74,7 +96,7 @@ class Dataset:
         row = operator.index(index)
         if not -len(self) <= row < len(self):
             raise IndexError(f"There is no sample {row} among {len(self):,}.")
-        return row % len(self)
+        return row % len(self) if self._rows is None else int(self._rows[row])
 
     def __repr__(self) -> str:
         return (
@@ -85,14 +107,27 @@ class Dataset:
 
     def __reduce__(self) -> tuple[Any, ...]:
         store = self._store
-        return (_reopen, (store.path, store.identity)) if store.manifest else (Dataset, (store,))
+        if store.manifest:
+            return _reopen, (store.path, store.identity, self._rows)
+        return Dataset, (store, self._rows)
 
 
-def _reopen(path: Path, identity: str) -> Dataset:
+def _reopen(path: Path, identity: str, rows: Array | None) -> Dataset:
     store = open_pack(path)
     if store.identity != identity:
         raise DataError(f"The pack {path} has been replaced since this Dataset was pickled.")
-    return Dataset(store)
+    return Dataset(store, rows)
+
+
+def as_own(data: Any) -> Dataset | None:
+    """`data` as a plain `Dataset`, if it is one or torch's `Subset` of one.
+
+    A subclass of either may give samples of its own, and so is called like any other data set.
+    """
+    if type(data) is getattr(sys.modules.get("torch.utils.data"), "Subset", None):
+        whole = as_own(data.dataset)
+        return whole and whole.subset(data.indices)
+    return data if type(data) is Dataset else None
 
 
 def open(path: str | os.PathLike[str]) -> Dataset:

@@ -23,7 +23,7 @@ def files_of(store: Store, index: int, record: Bytes) -> Iterator[tuple[str, byt
     field, key, kind = store.fields[0], store.key(index), store.manifest.source.kind
     if field.is_video:
         yield from _frames(store, index, record)
-    elif field.type == "image":
+    elif store.has_images and kind != "sequence":
         yield _image_file(store, key, member(store, field, index, record).tobytes())
         others = _members(record)[1:] if kind == "webdataset" else []
         yield from (
@@ -32,7 +32,11 @@ def files_of(store: Store, index: int, record: Bytes) -> Iterator[tuple[str, byt
             if end != CROP_SUFFIX
         )
     else:
-        yield from ((f"{key}.{suffix}", data.tobytes()) for suffix, data in _members(record))
+        yield from (
+            (f"{key}.{suffix}", data.tobytes())
+            for suffix, data in _members(record)
+            if not suffix.endswith(CROP_SUFFIX)
+        )
 
 
 def _image_file(store: Store, name: str, data: bytes) -> tuple[str, bytes]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,7 @@ import numpy as np
 from forebay.media.npy import NUMERIC
 
 MOST_CHANNELS = 1 << 16
+LABEL_NAMES = ("y", "label")
 
 IMAGE_COLUMNS = ("start", "size", "height", "width", "crop_start", "crop_size")
 VIDEO_COLUMNS = ("frames", "height", "width")
@@ -17,6 +19,8 @@ FRAME_COLUMNS = ("frame_start", "frame_stop", "frame_size", "frame_crop", "frame
 
 VIDEO_TYPES = ("flow", "frames", "pictures")
 """Videos of u and v, of other numbers, and of image files."""
+PICTURE_TYPES = ("image", "mask")
+FIELD_NAME = re.compile(r"[\w-]{1,64}")
 VALUE_TYPES = ("array", "bytes", "text")
 
 _DTYPES = {np.dtype(code).name for code in "?bBhHiIqQefdFD"}
@@ -41,7 +45,11 @@ class Field:
         """Those with a row for each sample."""
         if self.type == "label":
             return [self.name]
-        parts = {"image": IMAGE_COLUMNS, "row": ()} | dict.fromkeys(VIDEO_TYPES, VIDEO_COLUMNS)
+        parts = (
+            dict.fromkeys(PICTURE_TYPES, IMAGE_COLUMNS)
+            | dict.fromkeys(VIDEO_TYPES, VIDEO_COLUMNS)
+            | {"row": ()}
+        )
         return [self.column(part) for part in parts.get(self.type, ("start", "size"))]
 
     @property
@@ -71,7 +79,7 @@ def check_fields(fields: list[Field]) -> bool:
     if not fields or len({field.name for field in fields}) < len(fields):
         return False
     if any(
-        field.dtype not in _DTYPES or len(field.shape) > 32 or not field.name.isalnum()
+        field.dtype not in _DTYPES or len(field.shape) > 32 or not FIELD_NAME.fullmatch(field.name)
         for field in fields
     ):
         return False
@@ -80,7 +88,7 @@ def check_fields(fields: list[Field]) -> bool:
         pixel = {"flow": ("float32", [2]), "pictures": ("uint8", [3])}.get(first.type)
         fits = len(first.shape) == 1 and 1 <= first.shape[0] <= MOST_CHANNELS
         return types[1:] == ["label"] and fits and pixel in (None, (first.dtype, first.shape))
-    if first.type == "image":
-        return types[1:] == ["label"]
-    plain = set(types[:1] if types[1:] == ["label"] else types)
-    return plain == {"row"} or plain <= set(VALUE_TYPES)
+    labels = [field.name for field in fields if field.type == "label"]
+    plain = set(types) - {"label"}
+    fits = plain == {"row"} or plain <= {*VALUE_TYPES, *PICTURE_TYPES}
+    return bool(plain) and fits and labels in ([], *([name] for name in LABEL_NAMES))

@@ -22,6 +22,7 @@ from forebay.errors import DataError, StorageError
 _BLOCKS = 2048
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 128 * KIB, 8 * MIB
 _WINDOW_BLOCKS = 16
+_FEWEST_TINY_RECORDS = 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,6 +82,8 @@ def finish(
     origin: manifest.Source,
     folder: Path,
     work: Path,
+    *,
+    named: bool,
 ) -> None:
     destination.remove_stale(folder, len(contents.shard_bytes))
     counts = contents.columns.get(fields[0].column("frames"))
@@ -91,17 +94,20 @@ def finish(
         write_bytes(folder / manifest.SKIPPED_NAME, "".join(lines).encode(), work)
     nbytes = sum(contents.shard_bytes)
     block_bytes = min(max(nbytes // _BLOCKS, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+    # Planning a window takes more memory than tiny records themselves do.
+    most_records = max(contents.samples // (2 * _BLOCKS), _FEWEST_TINY_RECORDS)
     finished = manifest.Manifest(
         contents.samples,
         fields,
         classes,
         contents.shard_bytes,
         contents.shard_rows,
-        max(block_bytes * contents.samples // nbytes, 1),
+        max(min(block_bytes * contents.samples // nbytes, most_records), 1),
         _WINDOW_BLOCKS,
         *index,
         len(skipped),
         origin,
+        named,
         list(contents.table),
     ).to_bytes()
     if len(finished) > manifest.MOST_BYTES:

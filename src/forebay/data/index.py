@@ -14,7 +14,7 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.atomic import write_aside
-from forebay.data.fields import FRAME_COLUMNS, Field, has_rows
+from forebay.data.fields import FRAME_COLUMNS, PICTURE_TYPES, Field, has_rows
 from forebay.data.manifest import INDEX_NAME, Column, Manifest, damaged, digest, open_member
 from forebay.data.record import MOST_RECORD_BYTES
 from forebay.data.strings import Strings
@@ -179,7 +179,7 @@ class Index:
                     yield field.column(size), 0, rows("length") - rows(field.column(start))
             if field.is_video:
                 yield field.column("frames"), 1, rows("length")
-            if field.is_video or field.type == "image":
+            if field.is_video or field.type in PICTURE_TYPES:
                 most = MOST_PIXELS // (field.shape[0] if field.type in ("flow", "frames") else 1)
                 yield field.column("height"), 1, most
                 yield field.column("width"), 1, most // rows(field.column("height"))

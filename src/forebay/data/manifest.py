@@ -67,6 +67,8 @@ class Manifest:
     index_checksum: str
     skipped: int
     source: Source
+    named: bool
+    """Whether a sample is a dict."""
     table: list[str]
     """For a table, the content of its schema, its metadata and its features."""
 

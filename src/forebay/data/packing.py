@@ -14,7 +14,7 @@ from forebay._system.terminal import Progress, count, warn
 from forebay.data import destination, manifest
 from forebay.data.building import build_records
 from forebay.data.dataset import Dataset, open
-from forebay.data.fields import has_rows
+from forebay.data.fields import has_rows, label_field
 from forebay.data.finishing import Contents, finish, join_parts
 from forebay.data.label_map import read_label_map
 from forebay.data.record import Record
@@ -61,7 +61,8 @@ def pack(
     Args:
         source: A folder of images, of video files, or of folders of `.flo` or `.npy` frames.
             WebDataset tars: a file, a folder, a pattern or a list. A tuple of arrays or `.npy`
-            files. Any sequence of samples made of arrays, numbers, bytes and text. A table: CSV,
+            files. Any sequence of tuples or dicts of arrays, numbers, bytes, text, `fb.Image`
+            and `fb.Mask`. A table: CSV,
             TSV or Parquet files by pattern, or a DataFrame.
         dest: A new or empty folder.
         resize: Shrink larger images and frames to this short side, or resize all to (height,
@@ -176,6 +177,7 @@ def _pack_records(
                 origin,
                 folder,
                 work,
+                named=source.kind == "dicts",
             )
         destination.remove_work(work)
 
@@ -191,11 +193,20 @@ def _pack_rows(
         else:
             write_rows(source, layout, shards, folder, work)
             sizes = [layout.shard_bytes(shard.number) for shard in shards]
-            columns = {} if source.labels is None else {source.fields[1].name: source.labels}
+            label = label_field(source.fields)
+            columns = {label.name: source.labels} if label and source.labels is not None else {}
             contents = Contents(
                 layout.samples, sizes, columns, {}, None, [], layout.shard_rows, tuple(table)
             )
-            finish(contents, source.fields, source.classes, origin, folder, work)
+            finish(
+                contents,
+                source.fields,
+                source.classes,
+                origin,
+                folder,
+                work,
+                named=source.kind == "dicts",
+            )
         destination.remove_work(work)
 
 

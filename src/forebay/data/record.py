@@ -52,9 +52,9 @@ class Record:
         check_size(self.length)
         return start
 
-    def add_image(self, field: Field, suffix: str, image: StoredImage) -> None:
-        start = self.add("jpg" if image.reencoded else suffix.lower(), image.data)
-        crop_start = self.add(CROP_SUFFIX, image.crop_index) if image.crop_index else 0
+    def add_image(self, field: Field, suffix: str, image: StoredImage, prefix: str = "") -> None:
+        start = self.add(prefix + ("jpg" if image.reencoded else suffix.lower()), image.data)
+        crop_start = self.add(prefix + CROP_SUFFIX, image.crop_index) if image.crop_index else 0
         size = image.height, image.width
         values = start, len(image.data), *size, crop_start, len(image.crop_index)
         self.columns.update(zip(field.columns, values, strict=True))

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
-from forebay.data.fields import FRAME_COLUMNS, Field
+from forebay.data.fields import FRAME_COLUMNS, PICTURE_TYPES, Field
 from forebay.data.store import Store
-from forebay.media import images
+from forebay.media import images, marked
 from forebay.media.flow import codec
 from forebay.media.images import BadMediaError
 from forebay.media.npy import read_npy
@@ -27,7 +27,7 @@ def decode_sample(store: Store, index: int, record: Bytes) -> Any:
         else value
         for field, value in zip(store.fields, values, strict=True)
     ]
-    return tuple(items) if len(items) > 1 else items[0]
+    return store.sample_of(items)
 
 
 def row_values(store: Store, record: Bytes) -> list[Array]:
@@ -52,8 +52,8 @@ def _value(store: Store, field: Field, index: int, record: Bytes) -> Any:
             video[number] = decode_frame(store, field, index, data) if number else first
         return video
     data = member(store, field, index, record)
-    if field.type == "image":
-        return images.decode(data, field.exif_rotate)
+    if field.type in PICTURE_TYPES:
+        return marked.decode(field.type, data, field.exif_rotate)
     if field.type == "array":
         return read_npy(data).copy()
     return (

@@ -12,12 +12,15 @@ import threading
 
 import numpy as np
 
+from forebay._system.arrays import Array, round_up
 from forebay._system.limits import local_ranks, open_file_limit
 from forebay._system.reading import PAGE, File
+from forebay.data.manifest import digest
 from forebay.data.store import Store
 from forebay.memory.budget import Budget, Cache
 
 _MOST_OPEN_SHARDS = 1024
+_STRETCHES, _SLICE = 256, 1 << 16
 
 
 def _open(store: Store, number: int) -> File:
@@ -28,7 +31,7 @@ def _open(store: Store, number: int) -> File:
 
 
 class Storage:
-    def __init__(self, store: Store, budget: Budget) -> None:
+    def __init__(self, store: Store, budget: Budget, rows: Array | None) -> None:
         self._store = store
         self._starts = np.concatenate([[0], np.cumsum(-(-store.file_sizes // PAGE) * PAGE)])
         self.nbytes = int(self._starts[-1])
@@ -40,7 +43,24 @@ class Storage:
         kept = min(open_file_limit() // 8, _MOST_OPEN_SHARDS) if store.manifest else 0
         self._file = functools.lru_cache(kept)(functools.partial(_open, store))
         self._ranks = local_ranks()
-        self._cache = Cache(budget, store.path, -(-self.nbytes // self._ranks), self._resize)
+        self._edges = self._used = np.array([0, self.nbytes])
+        if rows is not None:
+            self._measure(rows)
+        content = store.path, None if rows is None else digest(rows)
+        self._cache = Cache(budget, content, -(-int(self._used[-1]) // self._ranks), self._resize)
+
+    def _measure(self, rows: Array) -> None:
+        """How much a subset uses of the store before each of some edges, in whole pages."""
+        step = round_up(self.nbytes // _STRETCHES + 1, PAGE)
+        self._edges = np.arange(_STRETCHES + 1) * step
+        used = np.zeros(_STRETCHES)
+        for part in np.split(rows, range(_SLICE, len(rows), _SLICE)):
+            files, offsets, lengths = self._store.extents(part)
+            pages = (offsets + lengths + PAGE - 1) // PAGE - offsets // PAGE
+            used += np.bincount((self._starts[files] + offsets) // step, pages * PAGE, _STRETCHES)
+        if self._store.longest_record <= step:
+            used = np.minimum(used, step)  # Small records share pages.
+        self._used = np.concatenate([[0], np.cumsum(used)]).astype(np.int64)
 
     def read(self, number: int, offset: int, length: int, pages: memoryview) -> int:
         """Read part of a file to `pages[offset % PAGE :]`. Returns the bytes that it held."""
@@ -59,7 +79,8 @@ class Storage:
     def _resize(self, share: int) -> None:
         with self._lock:
             before = self.hot_bytes
-            self.hot_bytes = min(share * self._ranks, self.nbytes)
+            reach = np.interp(share * self._ranks, self._used, self._edges)
+            self.hot_bytes = min(round(float(reach)), self.nbytes)
             if self.cached_bytes and self.hot_bytes < before:
                 self._drop(self.hot_bytes, before)
 

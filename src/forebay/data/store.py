@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -58,6 +58,21 @@ class Store:
 
     def __len__(self) -> int:
         return self.samples
+
+    @property
+    def named(self) -> bool:
+        return bool(self.manifest and self.manifest.named)
+
+    @property
+    def has_images(self) -> bool:
+        """Whether samples are an image and a label."""
+        return not self.named and [field.type for field in self.fields] == ["image", "label"]
+
+    def sample_of(self, values: list[Any]) -> Any:
+        """A sample or a batch, from its fields."""
+        if self.named:
+            return {field.name: value for field, value in zip(self.fields, values, strict=True)}
+        return tuple(values) if len(values) > 1 else values[0]
 
     @functools.cached_property
     def _table_labels(self) -> Array:

@@ -32,7 +32,7 @@ def summarise(store: Store) -> dict[str, Any]:
             "block_records": manifest.block_records,
             "window_blocks": manifest.window_blocks,
         }
-        if field.type == "image":
+        if store.has_images:
             summary["crop_indexed"] = int(
                 np.count_nonzero(store.columns[field.column("crop_size")])
             )

@@ -10,7 +10,8 @@ from forebay._keyed import derive
 from forebay._system.arrays import Array
 from forebay.errors import ForebayError
 from forebay.loader.batch_memory import BatchMemory
-from forebay.loader.collate import batch_bytes, collate, emptied
+from forebay.loader.collate import OwnCollate, batch_bytes, collate, emptied, rows_of
+from forebay.loader.foreign_recipe import ForeignRecipe
 from forebay.loader.recipe import BadSampleError, Recipe, Worker
 from forebay.loader.schedule import Load
 
@@ -21,6 +22,7 @@ _EXAMPLE_TRIES = 100
 class Batch:
     number: int
     indices: Array
+    reported: Array
     repeated: Array
     """Which rows are there only to pad the step."""
     arrays: list[Array]
@@ -49,14 +51,19 @@ class Chunk:
 
 
 class Assembler:
-    def __init__(self, recipe: Recipe, memory: BatchMemory, samples: int) -> None:
+    def __init__(
+        self, recipe: Recipe, memory: BatchMemory, samples: int, own_collate: OwnCollate | None
+    ) -> None:
         self.recipe, self.memory, self._samples = recipe, memory, samples
         self._empty: Any = None
+        self._own_collate = own_collate
 
     def begin(self, number: int, count: int) -> Batch:
         arrays = [self.memory.take((count, *slot.shape), slot.dtype) for slot in self.recipe.slots]
-        indices, repeated = np.empty(count, np.int64), np.zeros(count, bool)
-        return Batch(number, indices, repeated, arrays, [] if arrays else [None] * count, count)
+        (indices, reported), repeated = np.empty((2, count), np.int64), np.zeros(count, bool)
+        return Batch(
+            number, indices, reported, repeated, arrays, [] if arrays else [None] * count, count
+        )
 
     def fill(self, chunk: Chunk, worker: Worker, stopped: list[bool]) -> None:
         load, batch, recipe = chunk.load, chunk.batch, self.recipe
@@ -103,11 +110,19 @@ class Assembler:
                     array[row] = array[kept[row]]
             indices, arrays = indices[kept], [array[: len(kept)] for array in arrays]
             samples = samples and [samples[row] for row in kept]
-        loaded = arrays or collate(samples, self.memory.take)
+        batch.value = self._value(arrays, samples, indices)
         if samples:
             # Half as much again, for the samples that wait to be stacked.
-            self.memory.fit(batch_bytes(loaded) * 3 // 2)
-        batch.value = self.recipe.complete(loaded, indices)
+            self.memory.fit(batch_bytes(batch.value) * 3 // 2)
+
+    def _value(self, arrays: list[Array], samples: list[Any], indices: Array) -> Any:
+        recipe, own = self.recipe, self._own_collate
+        if own and isinstance(recipe, ForeignRecipe):
+            return own.function(own.convert(samples) if str(recipe.plans) else samples)
+        value = recipe.complete(arrays or collate(samples, self.memory.take), indices)
+        if own:
+            return own.function(own.convert([rows_of(value, row) for row in range(len(indices))]))
+        return value
 
     def empty(self) -> Any:
         """A batch with no samples, for a rank that must still take the step."""
@@ -115,15 +130,19 @@ class Assembler:
             arrays: list[Array] = [
                 np.empty((0, *slot.shape), slot.dtype) for slot in self.recipe.slots
             ]
-            self._empty = self.recipe.complete(arrays or self._example(), np.empty(0, np.int64))
+            none = np.empty(0, np.int64)
+            is_known = arrays and not self._own_collate
+            self._empty = self.recipe.complete(arrays, none) if is_known else self._example()
         return self._empty
 
     def _example(self) -> Any:
         for index in range(min(self._samples, _EXAMPLE_TRIES)):
             try:
                 sheet = self.recipe.prepare(indices := np.array([index]), key := derive(0))
-                sample = self.recipe.load(sheet, 0, self.recipe.read(indices, key), None, Worker())
-                return emptied(collate([sample], np.empty))
+                arrays = self.begin(0, 1).arrays
+                out = [array[0, ...] for array in arrays] or None
+                sample = self.recipe.load(sheet, 0, self.recipe.read(indices, key), out, Worker())
+                return emptied(self._value(arrays, [] if arrays else [sample], indices))
             except BadSampleError as failure:
                 error = failure.error
         raise error

@@ -8,18 +8,20 @@ from forebay.loader.foreign_recipe import ForeignRecipe
 from forebay.loader.image_recipe import ImageRecipe
 from forebay.loader.row_recipe import RowRecipe
 from forebay.loader.store_recipe import StoreRecipe
-from forebay.transforms._plan import Plan
+from forebay.loader.views_recipe import ClipViews, ImageViews
+from forebay.transforms._plan import Plans
 from forebay.transforms._segment import Video
 
 
 def choose_recipe(dataset: Any, store: Store | None, transform: Any) -> StoreRecipe | ForeignRecipe:
     if store is None:
-        return ForeignRecipe(dataset, Plan(transform, decodes=False))
-    field = store.fields[0]
-    if field.type == "image":
-        return ImageRecipe(store, Plan(transform, decodes=True))
-    if field.is_video:
-        video = Video(field.shape[0], field.type == "flow")
-        return ClipRecipe(store, Plan(transform, decodes=True, video=video))
-    plan = Plan(transform, decodes=False)
-    return RowRecipe(store, plan) if store.rows and not plan.rest else StoreRecipe(store, plan)
+        return ForeignRecipe(dataset, Plans(transform, decodes=False))
+    if store.has_images:
+        plans = Plans(transform, decodes=True)
+        return ImageViews(store, plans) if plans.has_views else ImageRecipe(store, plans)
+    if (field := store.fields[0]).is_video:
+        plans = Plans(transform, decodes=True, video=Video(field.shape[0], field.type == "flow"))
+        return ClipViews(store, plans) if plans.has_views else ClipRecipe(store, plans)
+    plans = Plans(transform, decodes=False)
+    is_plain = not (plans.has_views or plans.each[0].rest)
+    return RowRecipe(store, plans) if store.rows and is_plain else StoreRecipe(store, plans)

@@ -17,7 +17,7 @@ from forebay.media import images, taps
 from forebay.media.flow import codec
 from forebay.media.flow.geometry import negate_u
 from forebay.media.images import BadMediaError
-from forebay.transforms._plan import Plan
+from forebay.transforms._plan import Plan, Plans
 from forebay.transforms._segment import Draw
 
 # The decompressed frame, its planes, and what resizing them takes.
@@ -37,8 +37,9 @@ class _Sheet:
 class ClipRecipe(StoreRecipe):
     chunk_samples = 4
 
-    def __init__(self, store: Store, plan: Plan) -> None:
-        super().__init__(store, plan)
+    def __init__(self, store: Store, plans: Plans, plan: Plan | None = None) -> None:
+        super().__init__(store, plans)
+        self.plan = plan = plan or plans.each[0]
         self._field = field = store.fields[0]
         self._counts, self._heights, self._widths = (store.columns[name] for name in field.columns)
         self._frame_columns = [store.columns[field.column(name)] for name in FRAME_COLUMNS]

@@ -3,6 +3,7 @@
 import numbers
 import sys
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,14 @@ from forebay.transforms._custom import channels_first
 Allocate = Callable[[tuple[int, ...], Any], Array]
 
 _NUMERIC = "biufc"
+
+
+@dataclass(frozen=True)
+class OwnCollate:
+    """The caller's `collate=`, and what turns samples' arrays into the kind that it expects."""
+
+    function: Callable[[list[Any]], Any]
+    convert: Callable[[Any], Any]
 
 
 class Unequal(list[Any]):
@@ -58,7 +67,7 @@ def _leaf(value: Any) -> Any:
         return channels_first(value)
     if _is_tensor(value):
         try:
-            return value.detach().numpy()
+            return value.detach().as_subclass(sys.modules["torch"].Tensor).numpy()
         except TypeError:  # A type that numpy lacks, such as bfloat16, or another device.
             return value
     if isinstance(value, list | numbers.Number | np.generic):
@@ -90,11 +99,13 @@ def each_array(batch: Any, change: Callable[[Any], Any]) -> Any:
     return change(batch) if _is_tensor(batch) else batch
 
 
-def rows_of(batch: Any, part: slice) -> Any:
-    """Some samples of a batch that is an array, or a tuple or dict of them."""
+def rows_of(batch: Any, part: slice | int) -> Any:
+    """Some samples of a batch, or one."""
     if isinstance(batch, dict):
-        return {name: field[part] for name, field in batch.items()}
-    return tuple([field[part] for field in batch]) if isinstance(batch, tuple) else batch[part]
+        return {name: rows_of(field, part) for name, field in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple([rows_of(field, part) for field in batch])
+    return rows.item() if isinstance(rows := batch[part], np.generic) else rows
 
 
 def batch_bytes(batch: Any) -> int:

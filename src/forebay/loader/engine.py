@@ -8,11 +8,12 @@ from forebay._system.sizes import KIB, MIB, format_size
 from forebay.data.storage import Storage
 from forebay.loader.assembly import Assembler
 from forebay.loader.batch_memory import FEWEST_BATCHES, BatchMemory
+from forebay.loader.collate import OwnCollate
 from forebay.loader.flow import Flow
 from forebay.loader.order import Order
 from forebay.loader.pipeline import Pipeline
 from forebay.loader.recipe import Recipe
-from forebay.loader.schedule import SHEET_SAMPLES, Schedule
+from forebay.loader.schedule import Schedule
 from forebay.loader.scratch import Scratch
 from forebay.loader.steps import Cut
 from forebay.loader.store_recipe import StoreRecipe
@@ -23,6 +24,7 @@ _FEWEST_READERS, _MOST_READERS = 8, 16
 # and malloc keeps what that took.
 _THREAD_BYTES = 256 * KIB
 _PLAN_BYTES_A_SAMPLE = 1024
+_FEWEST_PLANNED, _MOST_PLANNED = 128, 1024
 _WINDOW_BYTES_A_RECORD = 256
 _LEAST_SCRATCH, _UNKNOWN_SCRATCH = 2 * MIB, 64 * MIB
 _RING_BYTES, _RING_BYTES_A_WORKER = 64 * MIB, 4 * MIB
@@ -38,7 +40,13 @@ class Engine:
     each buffer grows by a share of what is left, and the hot set gets the rest."""
 
     def __init__(
-        self, recipe: Recipe, order: Order, cut: Cut, workers: int, budget: Budget
+        self,
+        recipe: Recipe,
+        order: Order,
+        cut: Cut,
+        workers: int,
+        budget: Budget,
+        collate: OwnCollate | None,
     ) -> None:
         self._workers, self._readers = workers, 0
         self._reservation = Reservation(
@@ -57,7 +65,7 @@ class Engine:
         threads, rows = max(workers, 1), min(cut.batch_size, order.size)
         sample_bytes = sum(slot.nbytes for slot in recipe.slots)
         batch_bytes = sum(round_up(rows * slot.nbytes, PAGE) for slot in recipe.slots)
-        planning = min(order.size, SHEET_SAMPLES) * _PLAN_BYTES_A_SAMPLE
+        planning = min(order.size, _FEWEST_PLANNED) * _PLAN_BYTES_A_SAMPLE
         needs = {
             "batches": FEWEST_BATCHES * batch_bytes,
             "the index": order.nbytes,
@@ -72,14 +80,23 @@ class Engine:
         else:
             self._reservation.grow(needs)
         bundle = 1
-        if recipe.bundles:
+        if recipe.bundles and not collate:
             room = min(unreserved(budget) // 32, _BUNDLE_BYTES) // max(sample_bytes, 1)
             bundle = max(min(room, recipe.chunk_samples) // rows, 1)
             self._memory.fit(bundle * rows * sample_bytes)
             chunk = chunk if bundle == 1 else bundle * rows
         load_bytes = self._ring_bytes // (2 if order.blocks else 2 * threads + _LOADS_AHEAD)
-        self.schedule = Schedule(order, cut, recipe, chunk, load_bytes, bundle)
-        self.assembler = Assembler(recipe, self._memory, order.samples)
+        each = threads * _PLAN_BYTES_A_SAMPLE * len(recipe.plans.each)
+        planned = max(min(budget.nbytes // 64 // each, _MOST_PLANNED), _FEWEST_PLANNED)
+        if not self._reservation.try_grow(
+            max(min(planned, order.size) - _FEWEST_PLANNED, 0) * each
+        ):
+            planned = _FEWEST_PLANNED
+        if recipe.bundles:  # Planning a row takes next to nothing.
+            planned *= 8
+        gap = PAGE if order.blocks else 0
+        self.schedule = Schedule(order, cut, recipe, chunk, load_bytes, bundle, planned, gap)
+        self.assembler = Assembler(recipe, self._memory, order.samples, collate)
 
     def _provide_for_store(
         self, recipe: StoreRecipe, order: Order, needs: dict[str, int], batch_bytes: int
@@ -118,7 +135,7 @@ class Engine:
             self._ring_bytes += more(wanted - self._ring_bytes, 1 / 48)
         if self._workers:
             self._readers = min(max(self._workers, _FEWEST_READERS), _MOST_READERS)
-        self._storage = Storage(store, budget)
+        self._storage = Storage(store, budget, order.rows)
 
     def _held_bytes(self) -> int:
         storage = self._storage

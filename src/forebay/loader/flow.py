@@ -76,6 +76,7 @@ class Flow:
             len(batch.indices) - row,
         )
         batch.indices[row : row + count] = stretch.indices[at : at + count]
+        batch.reported[row : row + count] = stretch.reported[at : at + count]
         if self._schedule.cut.pad:
             positions = stretch.positions[at : at + count]
             batch.repeated[row : row + count] = positions >= self._schedule.order.size

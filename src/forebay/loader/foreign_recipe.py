@@ -3,41 +3,22 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from forebay._system.arrays import Array, Bytes
 from forebay.data.skipping import bad_sample
 from forebay.loader.recipe import BadSampleError, Records, Slot, Worker
+from forebay.loader.whole_samples import transform_sample
 from forebay.media.images import BadMediaError
-from forebay.transforms._custom import channels_first
-from forebay.transforms._plan import Plan
-
-
-def transform_sample(plan: Plan, sample: Any, key: Array) -> Any:
-    """Run the plan on the first item of a tuple or list, or else on the whole sample."""
-    if not plan.rest:
-        return sample
-    is_several = isinstance(sample, tuple | list)
-    value = sample[0] if is_several else sample
-    # A step may work in place, and the value may be the data set's own storage.
-    if isinstance(value, np.ndarray):
-        value = np.array(channels_first(value), order="C")
-    elif hasattr(value, "clone"):
-        value = value.clone()
-    value = plan.finish(value, key)
-    if not is_several:
-        return value
-    return sample._make([value, *sample[1:]]) if hasattr(sample, "_make") else (value, *sample[1:])
+from forebay.transforms._plan import Plans
 
 
 class ForeignRecipe:
     slots: tuple[Slot, ...] = ()
     chunk_samples = 32
-    bundles = stacks_views = False
+    bundles = False
     runs_user_code = True
 
-    def __init__(self, dataset: Any, plan: Plan) -> None:
-        self._dataset, self.plan = dataset, plan
+    def __init__(self, dataset: Any, plans: Plans) -> None:
+        self._dataset, self.plans = dataset, plans
 
     def place(self, index: int) -> str:
         return f"{type(self._dataset).__name__}[{index}]"
@@ -68,7 +49,7 @@ class ForeignRecipe:
             raise BadSampleError(error) from None
         worker.begin("transform", index)
         try:
-            return transform_sample(self.plan, sample, key)
+            return transform_sample(self.plans, sample, key)
         except BadMediaError as problem:
             raise self.bad(index, problem) from None
 

@@ -13,7 +13,7 @@ from forebay.loader.recipe import Records, Slot, Worker
 from forebay.loader.store_recipe import StoreRecipe
 from forebay.media import images
 from forebay.media.crops import fill_crops
-from forebay.transforms._plan import Plan
+from forebay.transforms._plan import Plan, Plans
 from forebay.transforms._segment import Draw
 
 _SLICE = 1 << 16
@@ -30,8 +30,9 @@ class _Sheet:
 
 
 class ImageRecipe(StoreRecipe):
-    def __init__(self, store: Store, plan: Plan) -> None:
-        super().__init__(store, plan)
+    def __init__(self, store: Store, plans: Plans, plan: Plan | None = None) -> None:
+        super().__init__(store, plans)
+        self.plan = plan = plan or plans.each[0]
         self._field = store.fields[0]
         self._packed = store.manifest is not None
         heights, widths = (store.columns[self._field.column(side)] for side in ("height", "width"))
@@ -48,6 +49,9 @@ class ImageRecipe(StoreRecipe):
             return None
         parts = (slice(at, at + _SLICE) for at in range(0, len(self.store), _SLICE))
         return max(int(self._needs(self._columns(part)).max()) for part in parts)
+
+    def thread_bytes(self) -> int:
+        return 0
 
     def _columns(self, rows: Array | slice) -> dict[str, Array]:
         return {name: self.store.take(self._field.column(name), rows) for name in IMAGE_COLUMNS}
@@ -93,44 +97,56 @@ class ImageRecipe(StoreRecipe):
         self, sheet: _Sheet, at: int, record: Bytes | None, out: list[Array] | None, worker: Worker
     ) -> Any:
         assert record is not None
+        try:
+            with self.scratch.lend(worker, self.need(sheet, at, record, worker)) as scratch:
+                decoded = self.decode(sheet, at, record, self.region(sheet, at), scratch, worker)
+                return self.transform(sheet, at, *decoded, out[0] if out else None)
+        except images.BadMediaError as problem:
+            raise self.bad(int(sheet.rows[at, 0]), problem) from None
+
+    def need(self, sheet: _Sheet, at: int, record: Bytes, worker: Worker) -> int:
+        """Check the record, and return the scratch that it takes."""
         index, need = sheet.rows[at, :2].tolist()
         worker.begin("decode", index)
-        try:
-            if self._packed:
-                self.store.check(index, record)
-            else:
-                height, width = images.measure(record)
-                need = self._needs(
-                    {"height": height, "width": width, "size": len(record), "crop_size": 0}
-                )
-            with self.scratch.lend(worker, need) as scratch:
-                x = self._decode(sheet, at, record, scratch, out[0] if out else None, worker)
-            return self.plan.finish(x, sheet.keys[at : at + 1]) if self.plan.rest else x
-        except images.BadMediaError as problem:
-            raise self.bad(index, problem) from None
+        if self._packed:
+            self.store.check(index, record)
+            return int(need)
+        height, width = images.measure(record)
+        return int(
+            self._needs({"height": height, "width": width, "size": len(record), "crop_size": 0})
+        )
 
-    def _decode(
-        self,
-        sheet: _Sheet,
-        at: int,
-        record: Bytes,
-        scratch: Bytes,
-        out: Array | None,
-        worker: Worker,
-    ) -> Array:
+    def region(self, sheet: _Sheet, at: int) -> list[int]:
+        """The box to decode, if the image has a crop index."""
+        if sheet.draw is None or not sheet.rows[at, -1]:
+            return []
+        sheet.draw.check(at)
+        return self.plan.lead.region(sheet.draw, at)
+
+    def decode(
+        self, sheet: _Sheet, at: int, record: Bytes, box: list[int], scratch: Bytes, worker: Worker
+    ) -> tuple[Bytes, int, int]:
+        """Pixels, and the row and column at which they start."""
         index, _, start, size, _, _, crop_start, crop_size = sheet.rows[at].tolist()
-        data, lead = record[start : start + size], self.plan.lead
-        if sheet.draw is not None and crop_size:
-            crop_index = record[crop_start : crop_start + crop_size]
-            top, left, *_ = box = lead.region(sheet.draw, at)
-            image = images.decode_box(data, crop_index, box, scratch)
+        data, crop_index = record[start : start + size], record[crop_start : crop_start + crop_size]
+        if box:
+            decoded = images.decode_box(data, crop_index, box, scratch), box[0], box[1]
         else:
-            image, top, left = images.decode(data, self._field.exif_rotate, scratch), 0, 0
+            decoded = images.decode(data, self._field.exif_rotate, scratch), 0, 0
         worker.begin("transform", index)
+        return decoded
+
+    def transform(
+        self, sheet: _Sheet, at: int, image: Bytes, top: int, left: int, out: Array | None
+    ) -> Any:
+        lead, key = self.plan.lead, sheet.keys[at : at + 1]
         if sheet.draw is not None:
-            return lead.from_decoded(image, top, left, sheet.draw, at, out)
-        draw = lead.draw(np.array([image.shape[:2]]), sheet.keys[at : at + 1])
-        return lead.from_decoded(image, top, left, draw, 0, out)
+            x = lead.from_decoded(image, top, left, sheet.draw, at, out)
+        else:
+            x = lead.from_decoded(
+                image, top, left, lead.draw(np.array([image.shape[:2]]), key), 0, out
+            )
+        return self.plan.finish(x, key) if self.plan.rest else x
 
     def complete(self, loaded: Any, indices: Array) -> Any:
         return loaded[0] if self.slots else loaded, self.store.labels[indices].astype(np.int64)

@@ -5,7 +5,7 @@ import os
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self
 
@@ -15,14 +15,14 @@ from forebay._system.limits import cpu_share
 from forebay._system.options import choice, real, whole
 from forebay._system.sizes import Size
 from forebay._system.terminal import count, warn
-from forebay.data.dataset import Dataset, open
+from forebay.data.dataset import as_own, open
 from forebay.data.skipping import SkipPolicy, reason
 from forebay.diagnosis.recorder import Recorder
 from forebay.diagnosis.report import Report
 from forebay.errors import UsageError
 from forebay.loader.assembly import Batch
 from forebay.loader.choosing import choose_recipe
-from forebay.loader.collate import rows_of
+from forebay.loader.collate import OwnCollate, rows_of
 from forebay.loader.engine import Engine
 from forebay.loader.order import Order
 from forebay.loader.output import converter
@@ -62,6 +62,7 @@ class Loader:
         weights: A weight for each sample, or "balanced" for equal classes. Samples are then drawn
             at random, with replacement.
         epoch_size: Samples in an epoch, over all ranks. By default, the length of the data.
+        collate: Makes a batch of a list of transformed samples, in place of stacking them.
         on_error: "raise" at a bad sample, or "skip" it and list it in `skipped`.
         max_errors: How many samples may be skipped. By default 1% of them, and at least 20.
         timeout: Seconds that a sample may spend in one stage: 600 by default, and 0 for no limit.
@@ -85,6 +86,7 @@ class Loader:
         with_index: bool = False,
         weights: Any = None,
         epoch_size: int | None = None,
+        collate: Callable[[list[Any]], Any] | None = None,
         on_error: str = "raise",
         max_errors: int | None = None,
         timeout: float | None = None,
@@ -103,16 +105,17 @@ class Loader:
         if timeout and not self._workers:
             raise UsageError("timeout needs a worker: with workers=0 nothing can watch the caller.")
         self._convert, self._with_index = converter(output, device), bool(with_index)
+        if not (collate is None or callable(collate)):
+            raise UsageError(f"collate must be a function, not {collate!r}.")
         self._dataset = _map_style(data)
-        # A subclass of Dataset may give samples of its own, and so is called like any other.
-        store = self._dataset._store if type(self._dataset) is Dataset else None
+        self._own = own = as_own(self._dataset)
         samples = len(self._dataset)
         self._policy = SkipPolicy(on_error, max_errors, samples)
-        self._recipe = choose_recipe(self._dataset, store, transform)
+        self._recipe = choose_recipe(self._dataset, own._store if own else None, transform)
         self._order = Order(
-            samples, store, shuffle=shuffle, seed=seed, weights=weights, epoch_size=epoch_size
+            samples, own, shuffle=shuffle, seed=seed, weights=weights, epoch_size=epoch_size
         )
-        identity = store.identity if store else None
+        identity = own._identity if own else None
         self._sequence = {"data": identity, "samples": samples, **self._order.settings()}
         self._engine = Engine(
             self._recipe,
@@ -120,6 +123,7 @@ class Loader:
             self._cut,
             self._workers,
             as_budget(memory),
+            None if collate is None else OwnCollate(collate, converter(output, None)),
         )
         self._finalizer = weakref.finalize(self, self._engine.close)
         self._checks_generators = self._recipe.runs_user_code
@@ -152,7 +156,7 @@ class Loader:
     def _is_in_order(self) -> bool:
         """Whether an epoch is each sample once, from the first to the last."""
         order = self._order
-        is_plain = not (order.shuffle or order.nbytes or self._policy.skips)
+        is_plain = not (order.shuffle or order.is_weighted or self._policy.skips)
         return is_plain and order.size == order.samples and self._cut.world_size == 1
 
     def __len__(self) -> int:
@@ -237,7 +241,7 @@ class Loader:
             return [(None, np.empty(0, np.int64))] * len(bundles[number])
         self._deal_with_failures(batch)
         kept = batch.kept()
-        value, indices = batch.value, np.where(batch.repeated, -1, batch.indices)[kept]
+        value, indices = batch.value, np.where(batch.repeated, -1, batch.reported)[kept]
         if bundles.size == 1:
             return [(value, indices)]
         ends = np.searchsorted(kept, np.cumsum(list(map(bundles.steps.count, bundles[number]))))
@@ -277,7 +281,7 @@ class Loader:
             if not self._policy.skips:
                 raise failure.error
             first = not self._skipped
-            why = self._skipped[int(batch.indices[row])] = reason(failure.error)
+            why = self._skipped[int(batch.reported[row])] = reason(failure.error)
             self._policy.check(len(self._skipped), why)
             if first:
                 warn(f"Skipping a bad sample: {why} Loader.skipped lists it, and any more.")
@@ -297,19 +301,19 @@ class Loader:
 
     def __repr__(self) -> str:
         order, cut, slot = self._order, self._cut, next(iter(self._recipe.slots), None)
-        sequence = "weighted" if order.nbytes else "shuffled" if order.shuffle else "in order"
+        sequence = "weighted" if order.is_weighted else "shuffled" if order.shuffle else "in order"
         if order.blocks:
             sequence += (
                 f" in blocks of {order.blocks.records:,}, windows of {order.blocks.window:,}"
             )
         shape = f" of {'×'.join(map(str, slot.shape))} {np.dtype(slot.dtype)}" if slot else ""
-        data = self._dataset if isinstance(self._dataset, Dataset) else type(self._dataset).__name__
+        data = self._own or type(self._dataset).__name__
         return (
             f"Loader(\n  data: {data}\n"
             f"  epoch: {count(order.size, 'sample')}, {sequence}, seed {order.seed}\n"
             f"  steps: {len(self):,} with {count(cut.batch_size, 'sample')}{shape}, "
             f"rank {cut.rank} of {cut.world_size}, {count(self._workers, 'worker')}\n"
-            f"  plan: {str(self._recipe.plan) or 'samples as they are'}\n"
+            f"  plan: {str(self._recipe.plans) or 'samples as they are'}\n"
             f"  memory: {self._engine.describe()}\n)"
         )
 

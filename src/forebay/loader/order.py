@@ -12,14 +12,13 @@ import numpy as np
 from forebay._keyed import derive, permute, uniform
 from forebay._system.arrays import Array
 from forebay._system.options import choice, whole
+from forebay.data.dataset import Dataset
 from forebay.data.manifest import digest
-from forebay.data.store import Store
 from forebay.errors import UsageError
 
 VERSION = 1
 
 _SHUFFLE, _AUGMENT, _WEIGHTED, _WINDOW = range(4)
-_FIRST_VIEW = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,14 +39,15 @@ class Order:
     def __init__(
         self,
         samples: int,
-        store: Store | None,
+        data: Dataset | None,
         *,
         shuffle: bool | str,
         seed: int,
         weights: Any,
         epoch_size: int | None,
     ) -> None:
-        self.samples = samples
+        self.samples, self.rows = samples, data._rows if data else None
+        """For a subset, each sample's number in the store."""
         shuffle = choice(
             "shuffle", bool(shuffle) if shuffle is None else shuffle, [False, True, "blocks"]
         )
@@ -55,12 +55,17 @@ class Order:
         self.seed = whole("seed", seed, 0, 2**64 - 1)
         self.size = samples if epoch_size is None else whole("epoch_size", epoch_size, 1, 2**48)
         self._root = derive(0, self.seed)
-        self.blocks = _blocks(store, weights) if shuffle == "blocks" else None
-        self._cumulative = None if weights is None else _cumulative(weights, samples, store)
+        self.blocks = _blocks(data, weights) if shuffle == "blocks" else None
+        self._cumulative = None if weights is None else _cumulative(weights, samples, data)
 
     @property
     def nbytes(self) -> int:
-        return 0 if self._cumulative is None else self._cumulative.nbytes
+        subset = 0 if self.rows is None else self.rows.nbytes * (2 if self.blocks else 1)
+        return subset + (0 if self._cumulative is None else self._cumulative.nbytes)
+
+    @property
+    def is_weighted(self) -> bool:
+        return self._cumulative is not None
 
     def settings(self) -> dict[str, Any]:
         """All that the sequence depends on, besides the data."""
@@ -74,7 +79,7 @@ class Order:
 
     def keys(self, epoch: int, positions: Array) -> Array:
         """The key from which each position's augmentation is drawn."""
-        return derive(self._root, _AUGMENT, epoch, positions, _FIRST_VIEW)
+        return derive(self._root, _AUGMENT, epoch, positions, 0)
 
     def indices(self, epoch: int, positions: Array) -> Array:
         if self._cumulative is not None:
@@ -111,22 +116,25 @@ class Order:
         return position + min(self.blocks.window - place % self.blocks.window, self.samples - place)
 
 
-def _blocks(store: Store | None, weights: Any) -> Blocks:
-    if store is None or store.manifest is None:
+def _blocks(data: Dataset | None, weights: Any) -> Blocks:
+    if data is None or (store := data._store).manifest is None:
         raise UsageError('shuffle="blocks" needs a pack. Pack the data, or pass shuffle=True.')
     if weights is not None:
         raise UsageError(
             'weights draw samples one by one, so they cannot go with shuffle="blocks".'
         )
-    records = min(store.manifest.block_records, len(store))
-    window = min(records * store.manifest.window_blocks, len(store))
-    return Blocks(store.stored, records, window)
+    records = min(store.manifest.block_records, len(data))
+    window = min(records * store.manifest.window_blocks, len(data))
+    if data._rows is None:
+        return Blocks(store.stored, records, window)
+    files, offsets, _ = store.extents(data._rows)
+    return Blocks(np.lexsort((offsets, files)).take, records, window)
 
 
-def _cumulative(weights: Any, samples: int, store: Store | None) -> Array:
+def _cumulative(weights: Any, samples: int, data: Dataset | None) -> Array:
     if isinstance(weights, str):
         choice("weights, if it is text,", weights, ["balanced"])
-        labels = None if store is None else store.labels
+        labels = None if data is None else data.labels
         if labels is None or labels.min() < 0:
             raise UsageError(
                 'weights="balanced" needs a forebay Dataset with a label for every sample. '

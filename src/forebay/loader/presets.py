@@ -23,7 +23,7 @@ class ZeroUnknown(Valued):
 
 def is_rgb(data: Dataset) -> bool:
     field = data._store.fields[0]
-    return field.type == "image" or (
+    return data._store.has_images or (
         field.is_video and (field.dtype, field.shape) == ("uint8", [3])
     )
 

@@ -12,7 +12,7 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes
 from forebay.data.store import Extents
 from forebay.media.images import BadMediaError
-from forebay.transforms._plan import Plan
+from forebay.transforms._plan import Plans
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +66,7 @@ class BadSampleError(Exception):
 
 
 class Recipe(Protocol):
-    plan: Plan
+    plans: Plans
     slots: tuple[Slot, ...]
     """If there are any, samples are written straight into the batch: to an array for each."""
     chunk_samples: int
@@ -74,8 +74,6 @@ class Recipe(Protocol):
     runs_user_code: bool
     bundles: bool
     """Whether samples are so cheap that several steps' batches should be made as one."""
-    stacks_views: bool
-    """Whether a batch has an axis of views."""
 
     def place(self, index: int) -> str:
         """The sample, as a message names it."""

@@ -20,7 +20,7 @@ from forebay.loader.recipe import Records, Slot, Worker
 from forebay.loader.store_recipe import StoreRecipe
 from forebay.media.images import BadMediaError
 from forebay.memory.budget import Reservation, unreserved
-from forebay.transforms._plan import Plan
+from forebay.transforms._plan import Plans
 
 _CHUNK_BYTES, _MOST_CHUNK_SAMPLES = 4 * MIB, 4096
 _HELD_SHARE = 3 / 4
@@ -29,8 +29,8 @@ _HELD_SHARE = 3 / 4
 class RowRecipe(StoreRecipe):
     bundles = True
 
-    def __init__(self, store: Store, plan: Plan) -> None:
-        super().__init__(store, plan)
+    def __init__(self, store: Store, plans: Plans) -> None:
+        super().__init__(store, plans)
         assert store.rows is not None
         self._stride, self._starts = store.rows.stride, store.rows.starts
         self.slots = tuple(
@@ -105,4 +105,4 @@ class RowRecipe(StoreRecipe):
             field[...] = value
 
     def complete(self, loaded: Any, indices: Array) -> Any:
-        return tuple(loaded) if len(loaded) > 1 else loaded[0]
+        return self.store.sample_of(loaded)

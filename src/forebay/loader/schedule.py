@@ -22,8 +22,6 @@ from forebay.loader.recipe import Recipe, Records
 from forebay.loader.steps import Bundles, Cut, Steps
 from forebay.media.images import BadMediaError
 
-SHEET_SAMPLES, _MOST_SHEET_SAMPLES = 1024, 8192
-
 # Waking a reader costs more, with the GIL held, than several reads.
 _CHUNKS_A_LOAD = 2
 _SPANS_A_READ = 64
@@ -39,6 +37,8 @@ class Stretch:
     first_slot: int
     positions: Array
     indices: Array
+    """In the store. `reported` are those in the data set, which may be a subset."""
+    reported: Array
 
 
 Span: TypeAlias = list[int]
@@ -90,15 +90,15 @@ class Schedule:
     load_bytes: int
     """What a load may hold, unless it is one record."""
     bundle: int
+    planned: int
+    """How many samples there is memory to plan at once."""
+    gap: int
+    """Records with no more than this between them are read as one."""
 
     @property
     def sheet_samples(self) -> int:
         """How many samples are planned together: whole chunks, and enough to repay the calls."""
-        return self.chunk_samples * max(
-            min(_MOST_SHEET_SAMPLES // self.chunk_samples, 8),
-            SHEET_SAMPLES // self.chunk_samples,
-            1,
-        )
+        return self.chunk_samples * max(self.planned // self.chunk_samples, 1)
 
     def steps(self, position: int = 0) -> Steps:
         return Steps(self.cut, position, self.order.size)
@@ -134,7 +134,10 @@ class Schedule:
             else:
                 positions = steps.positions(slot, slot + self.sheet_samples)
             indices = order.indices(epoch, positions % order.size)
-            yield Stretch(epoch, Bundles(steps, self.bundle), first_batch, slot, positions, indices)
+            rows = indices if order.rows is None else order.rows[indices]
+            yield Stretch(
+                epoch, Bundles(steps, self.bundle), first_batch, slot, positions, rows, indices
+            )
             slot += len(positions)
 
     def _fitted(
@@ -142,7 +145,7 @@ class Schedule:
     ) -> Iterator[Load]:
         load = Load(stretch, start, stop, samples_left=stop - start)
         if extents is not None:
-            _lay_out(load, *(column[start:stop] for column in extents))
+            _lay_out(load, self.gap, *(column[start:stop] for column in extents))
         if load.nbytes <= self.load_bytes or stop - start == 1:
             yield load
             return
@@ -152,10 +155,10 @@ class Schedule:
         yield from self._fitted(stretch, extents, middle, stop)
 
 
-def _lay_out(load: Load, files: Array, offsets: Array, lengths: Array) -> None:
+def _lay_out(load: Load, gap: int, files: Array, offsets: Array, lengths: Array) -> None:
     indices = load.stretch.indices[load.start : load.stop]
     load.starts, load.stops, spans = _spans(
-        np.lexsort((offsets, files)), files, offsets, lengths, indices, PAGE
+        np.lexsort((offsets, files)), files, offsets, lengths, indices, PAGE, gap
     )
     rows = spans.tolist()
     load.nbytes = rows[-1][4]
@@ -166,7 +169,13 @@ def _lay_out(load: Load, files: Array, offsets: Array, lengths: Array) -> None:
 
 @kernel
 def _spans(
-    on_disk: Array, files: Array, offsets: Array, lengths: Array, indices: Array, page: int
+    on_disk: Array,
+    files: Array,
+    offsets: Array,
+    lengths: Array,
+    indices: Array,
+    page: int,
+    gap: int,
 ) -> tuple[Array, Array, Array]:
     """Join adjacent records into spans, and give each span whole pages, as direct reads need."""
     starts, stops = np.empty_like(offsets), np.empty_like(offsets)
@@ -174,7 +183,7 @@ def _spans(
     count = used = shift = 0
     file = end = -1
     for at in on_disk:
-        if files[at] != file or offsets[at] != end:
+        if files[at] != file or offsets[at] > end + gap:
             span = spans[count]
             span[0], span[1], span[2], span[3], span[5] = (
                 files[at],
@@ -183,10 +192,11 @@ def _spans(
                 used,
                 indices[at],
             )
+            end = 0
             count, shift = count + 1, used - offsets[at] // page * page
-        file, end = files[at], offsets[at] + lengths[at]
-        starts[at], stops[at] = offsets[at] + shift, end + shift
-        used = max(-(-stops[at] // page) * page, spans[count - 1, 3] + page)
-        spans[count - 1, 2] += lengths[at]
+        file, end = files[at], max(end, offsets[at] + lengths[at])
+        starts[at], stops[at] = offsets[at] + shift, offsets[at] + lengths[at] + shift
+        used = max(-(-(end + shift) // page) * page, spans[count - 1, 3] + page)
+        spans[count - 1, 2] = end - spans[count - 1, 1]
         spans[count - 1, 4] = used
     return starts, stops, spans[:count]

@@ -3,27 +3,38 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from forebay._system.arrays import Array, Bytes
+from forebay.data.fields import PICTURE_TYPES
 from forebay.data.samples import decode_sample
 from forebay.data.store import Extents, Store
-from forebay.loader.foreign_recipe import transform_sample
 from forebay.loader.recipe import BadSampleError, Records, Slot, Worker
 from forebay.loader.scratch import Scratch
+from forebay.loader.whole_samples import transform_sample
 from forebay.media.images import BadMediaError
 from forebay.memory.budget import Reservation
-from forebay.transforms._plan import Plan
+from forebay.transforms._plan import Plans
+
+# Decoded, as planes, a view's own copy, and interleaved for the resize.
+_BYTES_A_PIXEL = 12
 
 
 class StoreRecipe:
     slots: tuple[Slot, ...] = ()
     chunk_samples = 32
-    bundles = stacks_views = False
+    bundles = False
     scratch: Scratch
     """Set by the engine, once it knows what the budget allows."""
 
-    def __init__(self, store: Store, plan: Plan) -> None:
-        self.store, self.plan = store, plan
-        self.runs_user_code = plan.has_callables
+    def __init__(self, store: Store, plans: Plans) -> None:
+        self.store, self.plans = store, plans
+        self.runs_user_code = any(plan.has_callables for plan in plans.each)
+        self._kinds = {
+            field.name if store.named else at: field.type
+            for at, field in enumerate(store.fields)
+            if field.type in PICTURE_TYPES
+        }
 
     def longest_read(self) -> int:
         return self.store.longest_record
@@ -34,7 +45,12 @@ class StoreRecipe:
 
     def thread_bytes(self) -> int:
         """What each thread may allocate besides."""
-        return 0
+        columns, pictures = (
+            self.store.columns,
+            (f for f in self.store.fields if f.type in PICTURE_TYPES),
+        )
+        sizes = ([columns[f.column(side)] for side in ("height", "width")] for f in pictures)
+        return _BYTES_A_PIXEL * sum(int((h.astype(np.int64) * w).max()) for h, w in sizes)
 
     def hold_all(self, reservation: Reservation) -> bool:
         """Keep all of the data in memory, if that is faster and the budget allows."""
@@ -74,7 +90,7 @@ class StoreRecipe:
             self.store.check(index, record)
             sample = decode_sample(self.store, index, record)
             worker.begin("transform", index)
-            return transform_sample(self.plan, sample, sheet[1][at : at + 1])
+            return transform_sample(self.plans, sample, sheet[1][at : at + 1], self._kinds)
         except BadMediaError as problem:
             raise self.bad(index, problem) from None
 

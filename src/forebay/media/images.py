@@ -104,6 +104,13 @@ def decode(data: Bytes, rotate: bool = False, scratch: Bytes | None = None) -> B
         return np.array(_rgb(image, rotate))
 
 
+def decode_mask(data: Bytes) -> Array:
+    """The stored numbers, with no palette applied: H×W, or H×W×C if the file has colours."""
+    with _opened(data) as image:
+        values = np.array(image)
+    return values.astype(np.uint8 if values.dtype in (bool, np.uint8) else np.int32, copy=False)
+
+
 def decode_box(data: Bytes, index: Bytes, box: list[int], scratch: Bytes) -> Bytes:
     """The pixels of a box (top, left, bottom, right). They lie in `scratch`."""
     top, left, bottom, right = box

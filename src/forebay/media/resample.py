@@ -10,6 +10,10 @@
 
 Pillow rounds to bytes between its two passes and this kernel does not, so the two differ by at
 most one grey level. Without a resize, every weight is one and the pixels are exact.
+
+A bicubic filter overshoots, and Pillow clips that between its passes. At sharp edges that is worth
+many grey levels, so bicubic takes one axis at a time, in the order of Pillow 13: across first,
+unless the height shrinks by over twice as many pixels as the width.
 """
 
 import numpy as np
@@ -17,7 +21,18 @@ import numpy as np
 from forebay import _simd as simd
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, kernel
-from forebay.media.taps import WINDOW_SIZE, region, taps
+from forebay.media.taps import (
+    BICUBIC,
+    BOX_SIZE,
+    BOX_START,
+    FILTER,
+    FLIP,
+    RESIZED,
+    WINDOW_SIZE,
+    WINDOW_START,
+    region,
+    taps,
+)
 
 _ROWS = 4
 _PIXEL_LANES = 4
@@ -116,6 +131,38 @@ def resample_rgb(
         and out.shape == (3, height, width)
     ):
         return False
+    shrinks = geometry[:, BOX_SIZE] - geometry[:, RESIZED]
+    if geometry[0, FILTER] != BICUBIC or shrinks[0] == 0 or shrinks[1] == 0:
+        _both_passes(image, top, left, geometry, padding, out)
+        return True
+    first, second = geometry.copy(), geometry.copy()
+    if shrinks[0] > max(2 * shrinks[1], 0):
+        _keep(first[1], first_column, last_column)
+        _keep(second[0], 0, height)
+        corner = 0, first_column
+    else:
+        _keep(first[0], first_row, last_row)
+        _keep(second[1], 0, width)
+        corner = first_row, 0
+    between = np.empty((3, first[0, WINDOW_SIZE], first[1, WINDOW_SIZE]), np.uint8)
+    _both_passes(image, top, left, first, padding, between)
+    _both_passes(interleave(between), corner[0], corner[1], second, padding, out)
+    return True
+
+
+@inline
+def _keep(axis: Array, start: int, stop: int) -> None:
+    """Make an axis take these pixels as they are."""
+    axis[BOX_START], axis[WINDOW_START], axis[FLIP] = start, 0, 0
+    axis[BOX_SIZE] = axis[RESIZED] = axis[WINDOW_SIZE] = stop - start
+
+
+@kernel
+def _both_passes(
+    image: Bytes, top: int, left: int, geometry: Array, padding: int, out: Bytes
+) -> None:
+    height, width = geometry[0, WINDOW_SIZE], geometry[1, WINDOW_SIZE]
+    _, first_column, _, last_column = region(geometry, padding)
     row_starts, row_counts, row_weights = taps(geometry[0], padding)
     starts, counts, weights = taps(geometry[1], padding)
     count = 0
@@ -148,7 +195,6 @@ def resample_rgb(
             for channel in range(3):
                 line = (row * _PIXEL_LANES + channel) * line_pitch
                 simd.copy(lines, line, target, (channel * height + first + row) * width, width)
-    return True
 
 
 @kernel
@@ -161,6 +207,17 @@ def interleave(planes: Bytes) -> Bytes:
         for channel in range(3):
             image[np.uintp(3 * pixel + channel)] = source[channel, pixel]
     return image.reshape(planes.shape[1], planes.shape[2], 3)
+
+
+@kernel
+def planar(image: Bytes) -> Bytes:
+    """The reverse of `interleave`."""
+    size = image.shape[0] * image.shape[1]
+    source, planes = image.reshape(3 * size), np.empty((3, size), np.uint8)
+    for pixel in range(size):
+        for channel in range(3):
+            planes[channel, pixel] = source[np.uintp(3 * pixel + channel)]
+    return planes.reshape(3, image.shape[0], image.shape[1])
 
 
 @kernel

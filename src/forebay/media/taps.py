@@ -1,11 +1,11 @@
 """The geometry of one resampling stage, and the filter taps that follow from it.
 
-A stage is described by a 2×6 integer array: a row for each axis (vertical first), with the columns
+A stage is described by a 2×7 integer array: a row for each axis (vertical first), with the columns
 below. Along an axis, the stage takes a box of the source, resizes it, takes a window of the result
 and may reverse that. Taps stop at the box, just as if it had been cropped first. A window that
 reaches past the resized box is padded.
 
-The filter is Pillow's antialiased bilinear: a triangle that widens with the reduction.
+The filters are Pillow's. Its bilinear and bicubic widen with the reduction, and so antialias.
 """
 
 import numpy as np
@@ -13,8 +13,11 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay._system.jit import inline, kernel
 
-BOX_START, BOX_SIZE, RESIZED, WINDOW_START, WINDOW_SIZE, FLIP = range(6)
-COLUMNS = 6
+BOX_START, BOX_SIZE, RESIZED, WINDOW_START, WINDOW_SIZE, FLIP, FILTER = range(7)
+COLUMNS = 7
+
+FILTERS = ("bilinear", "bicubic", "nearest")
+BILINEAR, BICUBIC, NEAREST = range(3)
 
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
@@ -38,12 +41,28 @@ def _place(axis: Array, pixel: int, padding: int) -> int:
 
 
 @inline
+def _radius(axis: Array) -> float:
+    if axis[FILTER] == NEAREST:
+        return 1.0
+    return max(axis[BOX_SIZE] / axis[RESIZED], 1.0) * (2 if axis[FILTER] == BICUBIC else 1)
+
+
+@inline
+def _weight(axis: Array, distance: float) -> float:
+    if axis[FILTER] != BICUBIC:
+        return max(1 - distance, 0.0)
+    if distance < 1:
+        return (1.5 * distance - 2.5) * distance * distance + 1
+    return -0.5 * (((distance - 5) * distance + 8) * distance - 4) if distance < 2 else 0.0
+
+
+@inline
 def _reach(axis: Array, at: int) -> tuple[int, int]:
     """The pixels of the box that make up one pixel of the resized box."""
     if axis[BOX_SIZE] == axis[RESIZED]:
         return at, at + 1
     scale = axis[BOX_SIZE] / axis[RESIZED]
-    radius = max(scale, 1.0)
+    radius = _radius(axis)
     centre = (at + 0.5) * scale
     return max(int(centre - radius + 0.5), 0), min(int(centre + radius + 0.5), axis[BOX_SIZE])
 
@@ -78,8 +97,12 @@ def taps(axis: Array, padding: int) -> tuple[Array, Array, Array]:
     """For each output pixel: its first source pixel, how many it has, and their weights."""
     size = axis[WINDOW_SIZE]
     scale = axis[BOX_SIZE] / axis[RESIZED]
-    radius = max(scale, 1.0)
-    slope = 1 / radius
+    radius, slope = _radius(axis), 1 / max(scale, 1.0)
+    # Pillow adds the scale up from pixel to pixel, and its rounding decides which is the nearest.
+    nearest = np.empty(axis[RESIZED] if axis[FILTER] == NEAREST else 0, np.int64)
+    centre = scale / 2
+    for at in range(len(nearest)):
+        nearest[at], centre = min(int(centre), axis[BOX_SIZE] - 1), centre + scale
     starts, counts = np.empty(size, np.int64), np.zeros(size, np.int64)
     weights = np.zeros((size, int(2 * radius) + 2), np.float32)
     for pixel in range(size):
@@ -87,13 +110,16 @@ def taps(axis: Array, padding: int) -> tuple[Array, Array, Array]:
         if at < 0:
             starts[pixel] = support(axis, padding)[0]
             continue
-        start, stop = _reach(axis, at)
+        start, stop = (nearest[at], nearest[at] + 1) if len(nearest) else _reach(axis, at)
         starts[pixel], counts[pixel] = axis[BOX_START] + start, stop - start
+        if stop - start == 1:
+            weights[pixel, 0] = 1
+            continue
         offset = start + 0.5 - (at + 0.5) * scale
         total = 0.0
         for tap in range(stop - start):
-            total += max(1 - abs(offset + tap) * slope, 0.0)
+            total += _weight(axis, abs(offset + tap) * slope)
         share = 1 / total
         for tap in range(stop - start):
-            weights[pixel, tap] = max(1 - abs(offset + tap) * slope, 0.0) * share
+            weights[pixel, tap] = _weight(axis, abs(offset + tap) * slope) * share
     return starts, counts, weights

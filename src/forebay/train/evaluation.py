@@ -37,7 +37,7 @@ def evaluating(model: nn.Module, precision: str) -> Iterator[None]:
 
 
 def has_views(loader: Any) -> bool:
-    return isinstance(loader, Loader) and loader._recipe.stacks_views
+    return isinstance(loader, Loader) and isinstance(loader._recipe.plans.groups[0], slice)
 
 
 def scores_of(model: nn.Module, x: Tensor, views: bool) -> Any:

@@ -161,7 +161,7 @@ def _describe_model(model: nn.Module) -> str:
 
 def _describe_loader(loader: Any) -> dict[str, Any]:
     if isinstance(loader, Loader):
-        facts = {"transform": str(loader._recipe.plan), "drop_last": loader._cut.drop_last}
+        facts = {"transform": str(loader._recipe.plans), "drop_last": loader._cut.drop_last}
         return {"batch_size": loader.batch_size, **loader._sequence, **facts}
     data = getattr(loader, "dataset", loader)
     samples = len(data) if hasattr(data, "__len__") else None

@@ -19,7 +19,7 @@ _ESTIMATED_FROM, _ESTIMATED_SIZE, _ESTIMATED_BATCH = 10_000, 64, 32
 
 def pictures(path: Any, *, labelled: bool) -> Dataset:
     data = path if isinstance(path, Dataset) else open(path)
-    if not (data._store.fields[0].is_video or data._store.fields[0].type == "image"):
+    if not (data._store.fields[0].is_video or data._store.has_images):
         raise DataError(f"{path} holds no images, videos or table. Train on it with fb.fit.")
     if labelled and (unlabelled := int((data.labels < 0).sum())):
         raise DataError(

@@ -70,7 +70,10 @@ def kind_of(loss: Loss, scores: Any, y: Tensor) -> str:
 
 
 def classes_of(loader: Any) -> list[str]:
-    return list(map(str, getattr(getattr(loader, "dataset", None), "classes", ())))
+    data = getattr(loader, "dataset", None)
+    while isinstance(data, torch.utils.data.Subset):
+        data = data.dataset
+    return list(map(str, getattr(data, "classes", ())))
 
 
 def class_numbers(

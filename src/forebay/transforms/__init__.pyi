@@ -10,3 +10,6 @@ from ._temporal import StackFrames as StackFrames
 from ._values import ColorJitter as ColorJitter
 from ._values import Normalize as Normalize
 from ._values import ToTensor as ToTensor
+from ._views import TenCrop as TenCrop
+from ._views import UniformClips as UniformClips
+from ._views import Views as Views

@@ -1,7 +1,8 @@
 """The user's own callables as steps of a transform list."""
 
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -70,6 +71,7 @@ class Custom:
         self.place, self._keeps_layout = place, keeps_layout
         self._on_pil = isinstance(step, OnPIL)
         self.function = step.function if isinstance(step, OnPIL) else step
+        self._is_v2 = type(self.function).__module__.startswith("torchvision.transforms.v2")
         try:
             signature = inspect.signature(getattr(self.function, "forward", self.function))
             self._takes_rng = "rng" in signature.parameters
@@ -80,7 +82,26 @@ class Custom:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
     def __call__(self, value: Any, key: Array) -> Any:
-        value = self._image(value) if self._on_pil else self._tensor(value)
+        return self._call(self._image(value) if self._on_pil else self._tensor(value), key)
+
+    def on_fields(self, fields: dict[Any, Any], kinds: Mapping[Any, str], key: Array) -> Any:
+        """Call it with a dict sample or, through `OnPIL`, with each of its images."""
+        if self._on_pil and not self._is_v2:
+            if "mask" in kinds.values() and type(self.function).__module__.startswith(
+                "torchvision"
+            ):
+                raise UsageError(f"{self} is of torchvision's v1, which cannot move masks. Use v2.")
+            images = (name for name in fields if kinds.get(name) == "image")
+            return fields | {name: self(fields[name], key) for name in images}
+        given = self._tensor(fields)
+        if self._is_v2:  # It moves only those tensors that say what they are.
+            wrappers = sys.modules["torchvision.tv_tensors"]
+            given |= {n: getattr(wrappers, kinds[n].title())(given[n]) for n in kinds if n in given}
+        if not isinstance(result := self._call(given, key), Mapping):
+            raise UsageError(f"The transform {self} must return the dict that it is given.")
+        return dict(result)
+
+    def _call(self, value: Any, key: Array) -> Any:
         if self._takes_rng:
             result = self.function(value, rng=np.random.default_rng(int(key[0])))
         else:
@@ -91,6 +112,8 @@ class Custom:
         return channels_first(result) if interleaved and not self._keeps_layout else result
 
     def _tensor(self, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {name: self._tensor(item) for name, item in value.items()}
         if isinstance(value, Image.Image):
             value = channels_first(value)
         if isinstance(value, np.ndarray):
@@ -103,4 +126,6 @@ class Custom:
         planes = as_planes(value, f"OnPIL({self})")
         if planes.dtype != np.uint8:
             raise UsageError(f"OnPIL({self}) needs uint8. Put it before ToTensor and Normalize.")
+        if len(planes) == 3:
+            return Image.merge("RGB", list(map(Image.fromarray, planes)))
         return Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0))

@@ -11,7 +11,7 @@ from forebay._keyed import uniform
 from forebay._system.arrays import Array
 from forebay._system.options import choice, real, whole
 from forebay.errors import UsageError
-from forebay.media.taps import PADDING_MODES
+from forebay.media.taps import FILTERS, PADDING_MODES
 from forebay.transforms._arguments import bounds, settle
 from forebay.transforms._view import View
 
@@ -20,7 +20,7 @@ SizeArgument: TypeAlias = int | Sequence[int]
 LONGEST_SIDE = 1 << 16
 
 _ATTEMPTS = 10
-_PILLOW_BILINEAR = 2
+_OTHER_NAMES = {0: "nearest", 2: "bilinear", 3: "bicubic", "nearest-exact": "nearest"}
 
 
 class Geometric:
@@ -62,8 +62,8 @@ def _filter(owner: object, interpolation: Any, antialias: bool | None) -> str:
     if antialias is not None and not antialias:
         raise UsageError(f"{name} always antialiases, as Pillow does. Leave antialias out.")
     value = getattr(interpolation, "value", interpolation)
-    value = "bilinear" if value == _PILLOW_BILINEAR else value
-    return str(choice(f"{name}'s interpolation", value, ["bilinear"]))
+    value = _OTHER_NAMES.get(value, value) if isinstance(value, int | str) else value
+    return str(choice(f"{name}'s interpolation", value, FILTERS))
 
 
 def _below(draws: Array, limits: Array) -> Array:
@@ -75,7 +75,8 @@ def _below(draws: Array, limits: Array) -> Array:
 class Resize(Geometric):
     """Resize to (height, width), or the short side to one number, keeping the shape.
 
-    `max_size` caps the long side in the second case.
+    `max_size` caps the long side in the second case. `interpolation` is "bilinear", "bicubic" or
+    "nearest".
     """
 
     size: SizeArgument
@@ -100,14 +101,14 @@ class Resize(Geometric):
 
     def _move(self, view: View, keys: Array) -> None:
         if not isinstance(self.size, int):
-            view.resize(_pair(self, self.size))
+            view.resize(_pair(self, self.size), self.interpolation)
             return
         sizes = view.sizes
         sizes = self.size * sizes // sizes.min(axis=1, keepdims=True)
         if self.max_size is not None:
             longest = sizes.max(axis=1, keepdims=True)
             sizes = np.where(longest > self.max_size, self.max_size * sizes // longest, sizes)
-        view.resize(np.maximum(sizes, 1))
+        view.resize(np.maximum(sizes, 1), self.interpolation)
 
 
 @dataclass(frozen=True)
@@ -232,7 +233,7 @@ class RandomResizedCrop(Geometric):
         parts = np.where(found, first_fit, np.maximum(central, 1)).astype(np.int64)
         spare = sizes - parts
         view.crop(np.where(found, _below(draws[:, -2:], spare + 1), spare // 2), parts)
-        view.resize(self._output_size)
+        view.resize(self._output_size, self.interpolation)
 
 
 @dataclass(frozen=True)

@@ -2,45 +2,45 @@
 
 The user's callables cut the list into segments of forebay's own steps. The clip tells storage which
 frames to read, and the first stage of the first segment tells the decoder which pixels are needed.
+A list with views compiles to a plan for each.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from forebay._keyed import derive
 from forebay._system.arrays import Array
 from forebay.errors import UsageError
-from forebay.transforms._custom import Custom, OnPIL, as_planes
+from forebay.media.images import BadMediaError
+from forebay.transforms._custom import Custom, OnPIL, as_planes, channels_first
 from forebay.transforms._geometric import Geometric
 from forebay.transforms._segment import Segment, Video
 from forebay.transforms._temporal import Clip, StackFrames
+from forebay.transforms._torchvision import flatten
 from forebay.transforms._values import Valued
+from forebay.transforms._views import Placed, TenCrop, UniformClips, split, stacked
 
-
-def _flatten(transform: Any) -> Iterator[Any]:
-    if isinstance(transform, list | tuple):
-        for step in transform:
-            yield from _flatten(step)
-    elif transform is not None:
-        yield transform
+Kinds: TypeAlias = Mapping[Any, str]
+"""The fields of a sample that are an "image" or a "mask"."""
 
 
 class Plan:
     """A transform list, compiled. With `decodes`, `lead` is the segment that the decoder feeds."""
 
-    def __init__(self, transform: Any, *, decodes: bool, video: Video | None = None) -> None:
+    def __init__(self, steps: Placed, *, decodes: bool, video: Video | None = None) -> None:
         self.lead = Segment(video, decodes=decodes)
         self.rest: list[Segment | Custom] = []
         self.clip: Clip | None = None
         self.clip_place = 0
         segment = self.lead if decodes else None
-        for place, step in enumerate(_flatten(transform)):
+        for place, step in steps:
             if isinstance(step, Clip | StackFrames) and video is None:
                 raise UsageError(
-                    f"{type(step).__name__} needs a pack of videos. Folders of images become "
-                    "videos when they are packed with frames=True."
+                    f"{'StackFrames' if isinstance(step, StackFrames) else 'A clip'} needs a pack "
+                    "of videos. Folders of images become videos when they are packed with "
+                    "frames=True."
                 )
             if isinstance(step, Clip):
                 if self.clip or self.rest or self.lead.stacks:
@@ -74,9 +74,82 @@ class Plan:
             if isinstance(part, Custom):
                 value = part(value, derive(key, part.place))
                 continue
+            if isinstance(value, Mapping):
+                raise UsageError(f"{part} finds no fb.Image or fb.Mask among {list(value)}.")
             frames = value.shape[:2] if part.video and getattr(value, "ndim", 0) == 4 else None
             planes = as_planes(value.reshape(-1, *value.shape[2:]) if frames else value, part)
             value = part.from_planes(planes, part.draw(np.array([planes.shape[1:]]), key), 0)
             if frames:
                 value = value.reshape(part.video_shape(frames[0], frames[1], value.shape[1:]))
         return value
+
+    def finish_fields(self, fields: dict[Any, Any], kinds: Kinds, key: Array, named: bool) -> Any:
+        """`finish` for a sample with pictures. Unless `named`, callables get its first field."""
+        for part in self.rest:
+            if isinstance(part, Segment):
+                _move_together(part, fields, kinds, key)
+            elif named:
+                fields = part.on_fields(fields, kinds, derive(key, part.place))
+            else:
+                fields[0] = part(fields[0], derive(key, part.place))
+        return fields
+
+
+def _move_together(segment: Segment, fields: dict[Any, Any], kinds: Kinds, key: Array) -> None:
+    draws = {}
+    for name in (name for name in kinds if name in fields):
+        is_mask = kinds[name] == "mask"
+        value = np.asarray(fields[name]) if is_mask else as_planes(fields[name], segment)
+        if (size := value.shape[-2:]) not in draws:
+            draws[size] = segment.draw(np.array([size]), key)
+        move = segment.from_mask if is_mask else segment.from_planes
+        fields[name] = move(value, draws[size], 0)
+    if len(draws) > 1 and segment.needs_one_size:
+        raise BadMediaError(
+            f"has pictures of the sizes {list(draws)}, which one crop cannot fit; start with a "
+            "Resize to (height, width)",
+            of_transform=True,
+        )
+
+
+class Plans:
+    """The plans of a transform list: one, or one for each view."""
+
+    def __init__(self, transform: Any, *, decodes: bool, video: Video | None = None) -> None:
+        steps = flatten(transform)
+        lists = split(steps, flatten)
+        self.is_tuple = lists is not None
+        self.each: list[Plan] = []
+        self.groups: list[slice | int] = []
+        """For each batch of the result, the plans along its views axis, or else its one plan."""
+        for placed in lists or [list(enumerate(steps))]:
+            first = len(self.each)
+            self.each += (Plan(own, decodes=decodes, video=video) for own in stacked(placed))
+            has_axis = any(isinstance(step, TenCrop | UniformClips) for _, step in placed)
+            self.groups.append(slice(first, len(self.each)) if has_axis else first)
+
+    @property
+    def has_views(self) -> bool:
+        return self.is_tuple or self.groups != [0]
+
+    def __str__(self) -> str:
+        texts = [
+            str(self.each[at])
+            if isinstance(at, int)
+            else f"{at.stop - at.start} views of {self.each[at.start]}"
+            for at in self.groups
+        ]
+        return " | ".join(texts)
+
+    def arrange(self, values: list[Any]) -> Any:
+        """One sample, from each plan's result."""
+        parts = tuple(
+            values[at] if isinstance(at, int) else _stack(values[at]) for at in self.groups
+        )
+        return parts if self.is_tuple else parts[0]
+
+
+def _stack(views: list[Any]) -> Any:
+    if isinstance(views[0], Mapping):
+        return {name: _stack([view[name] for view in views]) for name in views[0]}
+    return np.stack([v if isinstance(v, np.ndarray) else channels_first(v) for v in views])

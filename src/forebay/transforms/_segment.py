@@ -158,6 +158,18 @@ class Segment:
             planes = result
         return planes
 
+    def from_mask(self, mask: Array, draw: Draw, at: int) -> Array:
+        draw.check(at)
+        for operation, rows in zip(self.operations, draw.rows, strict=True):
+            mask = operation.from_mask(mask, rows[at]) if isinstance(operation, Stage) else mask
+        return mask
+
+    @property
+    def needs_one_size(self) -> bool:
+        """Whether pictures of different sizes would get different crops."""
+        steps = (step for op in self.operations if isinstance(op, Stage) for _, step in op.steps)
+        return next((step._crops for step in steps if step._crops or step._output_size), False)
+
     def _frames(self, planes: int) -> list[slice]:
         each = self.video.channels if self.video and planes % self.video.channels == 0 else planes
         return [slice(start, start + each) for start in range(0, planes, each)]

@@ -40,7 +40,9 @@ class Stage:
         return True
 
     def __str__(self) -> str:
-        return " + ".join(type(step).__name__ for _, step in self.steps) or "whole image"
+        return (
+            " + ".join(type(step).__name__.lstrip("_") for _, step in self.steps) or "whole image"
+        )
 
     def draw(self, sizes: Array, keys: Array) -> View:
         view = View(sizes)
@@ -60,8 +62,22 @@ class Stage:
             return
         resampler = resample_flow if is_flow else resample.resample_planes
         values = resampler(np.asarray(planes, np.float32), geometry, self.padding)
-        out[...] = values + 0.5 if out.dtype == np.uint8 else values
+        out[...] = (values + 0.5).clip(0, 255) if out.dtype == np.uint8 else values
         self._paint_padding(geometry, out)
+
+    def from_mask(self, mask: Array, geometry: Array) -> Array:
+        """The nearest values along the last two axes. Padding is one `fill`, or else 0."""
+        geometry = geometry.copy()
+        geometry[:, taps.FILTER] = taps.NEAREST
+        (rows, has_row, _), (columns, has_column, _) = (
+            taps.taps(a, self.padding) for a in geometry
+        )
+        moved: Array = mask.take(rows, axis=-2).take(columns, axis=-1)
+        fill = self._fill[0] if len(self._fill) == 1 else 0
+        moved[..., has_row == 0, :] = moved[..., has_column == 0] = np.array(fill).astype(
+            mask.dtype
+        )
+        return moved
 
     @property
     def paints(self) -> bool:

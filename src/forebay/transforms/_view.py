@@ -7,6 +7,8 @@ from forebay.media.taps import (
     BOX_SIZE,
     BOX_START,
     COLUMNS,
+    FILTER,
+    FILTERS,
     FLIP,
     RESIZED,
     WINDOW_SIZE,
@@ -41,8 +43,9 @@ class View:
         geometry[..., WINDOW_START] += np.where(geometry[..., FLIP], mirrored, starts)
         geometry[..., WINDOW_SIZE] = sizes
 
-    def resize(self, sizes: Array | tuple[int, int]) -> None:
+    def resize(self, sizes: Array | tuple[int, int], interpolation: str) -> None:
         self._settle()
+        self.geometry[..., FILTER] = FILTERS.index(interpolation)
         self.geometry[..., RESIZED] = self.geometry[..., WINDOW_SIZE] = sizes
         self._resized = True
 

@@ -6,7 +6,7 @@ import os
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -43,13 +43,14 @@ def _normal(key: object) -> str:
     return posixpath.normpath(str(key).replace("\\", "/"))
 
 
-def look_up(keys: Strings, labels: Labels) -> list[Label]:
-    """Each key's entry in `labels`, which may leave out extensions or differ in letter case."""
-    exact = {key: sample for sample, key in enumerate(keys)}
+def key_finder(keys: Iterable[str]) -> Callable[[str], int | None]:
+    """From a name to its sample. A name may leave out the extension or differ in letter case."""
+    exact: dict[str, int] = {}
     loose: dict[str, list[int]] = {}
-    for key, sample in exact.items():
-        for name in {key.casefold(), posixpath.splitext(key)[0].casefold()}:
-            loose.setdefault(name, []).append(sample)
+    for sample, key in enumerate(keys):
+        if exact.setdefault(key, sample) == sample:
+            for name in {key.casefold(), posixpath.splitext(key)[0].casefold()}:
+                loose.setdefault(name, []).append(sample)
 
     def find(name: str) -> int | None:
         if (name := _normal(name)) in exact:
@@ -58,6 +59,12 @@ def look_up(keys: Strings, labels: Labels) -> list[Label]:
         found = loose.get(name.casefold()) or loose.get(_VIDEO_SUFFIX.sub("", name.casefold()), [])
         return found[0] if len(found) == 1 else None
 
+    return find
+
+
+def look_up(keys: Strings, labels: Labels) -> list[Label]:
+    """Each key's entry in `labels`."""
+    find = key_finder(keys)
     if isinstance(labels, str | os.PathLike):
         title, found = str(labels), read_label_file(Path(labels).expanduser(), find)
     elif isinstance(labels, Mapping):
@@ -69,7 +76,7 @@ def look_up(keys: Strings, labels: Labels) -> list[Label]:
         raise UsageError(
             f"labels must be a mapping or a CSV file, and is a {type(labels).__name__}."
         )
-    if missing := [key for key, sample in exact.items() if sample not in found]:
+    if missing := [key for sample, key in enumerate(keys) if sample not in found]:
         raise DataError(
             f"{title} has no entry for {count(len(missing), 'sample')}: {some(missing)}.\n"
             "Name each by its path relative to the source. Give -1 to a sample with no label."

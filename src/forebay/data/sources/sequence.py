@@ -1,13 +1,15 @@
-"""Any sequence of samples, made of arrays, numbers, bytes and text.
+"""Any sequence of samples, made of arrays, numbers, bytes, text and marked pictures.
 
 The sequence is read twice: once to learn the sizes and labels of its samples and to fingerprint
 them, and once to store them in mixed order. Only one thread reads it at a time.
 """
 
 import array
+import contextlib
 import numbers
 import threading
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import xxhash
@@ -16,7 +18,7 @@ from PIL import Image
 from forebay._system.arrays import Array
 from forebay._system.sizes import KIB, MIB
 from forebay._system.terminal import Progress
-from forebay.data.fields import Field, storable
+from forebay.data.fields import FIELD_NAME, LABEL_NAMES, PICTURE_TYPES, Field, storable
 from forebay.data.record import Record
 from forebay.data.sources.arrays import field_names
 from forebay.data.sources.labels import UNLABELLED, as_classes
@@ -24,15 +26,22 @@ from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import Options
 from forebay.data.strings import StringsBuilder, encode
 from forebay.errors import DataError, UsageError
+from forebay.media import images
 from forebay.media.images import BadMediaError, pillow_array
+from forebay.media.marked import Marked
 from forebay.media.npy import write_npy
 
 _LARGEST_ROW = 64 * KIB
 _SUFFIXES = {"array": "npy", "bytes": "bin", "text": "txt"}
 _TYPES = {np.ndarray: "array", bytes: "bytes", str: "text"}
+_SIGNATURES = {b"\xff\xd8": "jpg", b"\x89P": "png", b"RI": "webp", b"BM": "bmp"}
+
+Value: TypeAlias = Array | bytes | str | Marked
 
 
-def _plain(value: Any) -> Array | bytes | str:
+def _plain(value: Any) -> Value:
+    if isinstance(value, Marked):
+        return value
     if isinstance(value, str):
         return str(value)
     if isinstance(value, bytes | bytearray | memoryview):
@@ -48,7 +57,21 @@ def _plain(value: Any) -> Array | bytes | str:
     return converted.astype(converted.dtype.name, copy=False)
 
 
-def _content(value: Array | bytes | str) -> bytes:
+def _stamp(value: Value) -> tuple[bytes, int]:
+    """Bytes that change when the value does, and its size. A file is not read for this."""
+    if isinstance(value, Marked) and value._path:
+        with contextlib.suppress(OSError):
+            status = value._path.stat()
+            return b"%d %d " % (status.st_size, status.st_mtime_ns) + bytes(
+                value._path
+            ), status.st_size
+    data = value.tobytes() if isinstance(value, np.ndarray) else _content(value)
+    return data, len(data)
+
+
+def _content(value: Value) -> bytes:
+    if isinstance(value, Marked):
+        return value._file()
     return (
         value
         if isinstance(value, bytes)
@@ -56,6 +79,21 @@ def _content(value: Array | bytes | str) -> bytes:
         if isinstance(value, str)
         else write_npy(value)
     )
+
+
+def _add_picture(record: Record, field: Field, value: Any) -> None:
+    data = value._file()
+    try:
+        if field.type == "image":
+            stored = images.prepare(data, None, False)
+        else:
+            height, width = images.decode_mask(images.as_array(data)).shape[:2]
+            stored = images.StoredImage(data, height, width, b"", False)
+    except BadMediaError as problem:
+        raise BadMediaError(
+            f"has the {field.type} {value._path or field.name}, which {problem}"
+        ) from None
+    record.add_image(field, _SIGNATURES.get(data[:2], "img"), stored, f"{field.name}.")
 
 
 class Sequence:
@@ -68,6 +106,8 @@ class Sequence:
         if not self.samples:
             raise UsageError("The sequence is empty.")
         self._types: list[str] = []
+        self._names: list[str] | None = None
+        self._label_at = 1
         keys, facts = StringsBuilder(), array.array("q")
         forms: set[tuple[tuple[str, tuple[int, ...]], ...] | None] = set()
         with Progress("Reading", self.samples, "samples") as progress:
@@ -83,7 +123,8 @@ class Sequence:
         self.labels, self.classes = as_classes(
             integers if is_integer.all() else None, options.classes
         )
-        names = field_names(len(self._types))
+        names = self._names or field_names(len(self._types))
+        self.kind = "dicts" if self._names else "sequence"
         self.fields = [Field(name, kind) for name, kind in zip(names, self._types, strict=True)]
         form = forms.pop()
         if form and not forms and sizes[0] <= _LARGEST_ROW:
@@ -92,7 +133,7 @@ class Sequence:
                 for name, (dtype, shape) in zip(names, form, strict=True)
             ]
         if self.labels is not None:
-            self.fields[1] = Field("y", "label", "int64")
+            self.fields[self._label_at] = Field(names[self._label_at], "label", "int64")
         labels = np.full(self.samples, UNLABELLED) if self.labels is None else self.labels
         self.listing = Listing(keys.finish(), sizes, stamps, labels, self.classes)
 
@@ -100,20 +141,17 @@ class Sequence:
         """The sample's dtypes and shapes; and its size, its hash, and its y if that is whole."""
         try:
             values = self._values(index)
+            stamps = list(map(_stamp, values))
         except BadMediaError:  # Building it says so, at a point where it can be skipped.
             return None, (0, 0, True, UNLABELLED)
         arrays = [value for value in values if isinstance(value, np.ndarray)]
         form = tuple((value.dtype.name, value.shape) for value in arrays)
-        state, size = xxhash.xxh3_64(str(form).encode()), 0
-        for value in values:
-            state.update(
-                data := value.tobytes() if isinstance(value, np.ndarray) else _content(value)
-            )
-            size += len(data)
-        y = values[-1]
-        whole = (
-            len(values) == 2 and isinstance(y, np.ndarray) and not y.ndim and y.dtype.kind in "iu"
-        )
+        state, size = xxhash.xxh3_64(str(form).encode()), sum(size for _, size in stamps)
+        for data, _ in stamps:
+            state.update(data)
+        has_label = self._label_at < len(values) > 1 and bool(self._names or len(values) == 2)
+        y: Any = values[self._label_at] if has_label else None
+        whole = isinstance(y, np.ndarray) and not y.ndim and y.dtype.kind in "iu"
         label = max(min(int(y), 2**62), -(2**62)) if whole else 0
         return form if len(arrays) == len(values) else None, (
             size,
@@ -122,7 +160,7 @@ class Sequence:
             label,
         )
 
-    def _values(self, index: int) -> list[Array | bytes | str]:
+    def _values(self, index: int) -> list[Value]:
         try:
             with self._lock:
                 sample = self._samples[index]
@@ -130,12 +168,16 @@ class Sequence:
             raise
         except Exception as error:
             raise BadMediaError(f"raised {type(error).__name__}: {error}") from error
+        if isinstance(sample, Mapping) or self._names:
+            sample = self._in_order(sample)
         is_numbers = isinstance(sample, list) and all(
             isinstance(item, numbers.Number) for item in sample
         )
         is_fields = isinstance(sample, tuple | list) and not is_numbers
         values = list(map(_plain, sample if is_fields else [sample]))
-        types = [_TYPES[type(value)] for value in values]
+        types = [
+            value._kind if isinstance(value, Marked) else _TYPES[type(value)] for value in values
+        ]
         self._types = self._types or types
         if types != self._types or not types:
             raise BadMediaError(
@@ -143,6 +185,19 @@ class Sequence:
                 f"where the first sample holds ({', '.join(self._types)})"
             )
         return values
+
+    def _in_order(self, sample: Any) -> tuple[Any, ...]:
+        """A dict's values, in the order of the first sample's fields."""
+        if not self._types:
+            for name in sample:
+                if not (isinstance(name, str) and FIELD_NAME.fullmatch(name)):
+                    raise UsageError(f"Name the field {name!r} with letters, digits, _ and - only.")
+            self._names = list(sample)
+            places = (at for at, name in enumerate(sample) if name in LABEL_NAMES)
+            self._label_at = next(places, len(sample))
+        if not isinstance(sample, Mapping) or sample.keys() != set(self._names or ()):
+            raise BadMediaError(f"does not have the fields of the first sample: {self._names}")
+        return tuple(sample[name] for name in self._names or ())
 
     def _fail(self, index: int) -> None:
         try:
@@ -158,6 +213,9 @@ class Sequence:
             if field.type == "label":
                 record.add_label(self.listing.labels[index])
                 continue
+            if field.type in PICTURE_TYPES:
+                _add_picture(record, field, value)
+                continue
             start = record.add(f"{field.name}.{_SUFFIXES[field.type]}", data := _content(value))
             record.columns.update(zip(field.columns, (start, len(data)), strict=True))
 
@@ -169,7 +227,7 @@ class Sequence:
         for row, index in enumerate(indices.tolist()):
             try:
                 for column, value in zip(columns, self._values(index), strict=True):
-                    if np.shape(value) != column.shape[1:]:
+                    if getattr(value, "shape", None) != column.shape[1:]:
                         raise BadMediaError("has another shape each time that it is read")
                     column[row] = value
             except BadMediaError as problem:
