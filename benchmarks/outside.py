@@ -79,3 +79,12 @@ def memory_cap(extra):
         for process in (child / "cgroup.procs").read_text().split():
             (own.folder / "cgroup.procs").write_text(process)
         child.rmdir()
+
+
+def remove_abandoned_caps():
+    """Remove the groups of `memory_cap` whose processes were killed in them."""
+    from forebay._system.cgroups import groups
+
+    for child in groups("memory")[0].folder.glob("forebay-*"):
+        if not Path("/proc", child.name.partition("-")[2]).exists():
+            child.rmdir()

@@ -4,8 +4,8 @@ from making import python
 import forebay as fb
 
 NAMES = {
-    fb: "Budget Dataset ForebayError Image Loader Mask Report errors evaluate fit open pack "
-    "predict transforms watch",
+    fb: "Budget Dataset ForebayError Image Loader Mask Pool Report errors evaluate fit open pack "
+    "offload predict transforms watch",
     fb.transforms: "CenterClip RandomClip StackFrames TenCrop UniformClips Views "
     "CenterCrop ColorJitter Normalize OnPIL RandomCrop RandomHorizontalFlip "
     "RandomResizedCrop Resize ToTensor",

@@ -10,6 +10,8 @@ from .loader.loader import Loader as Loader
 from .media.marked import Image as Image
 from .media.marked import Mask as Mask
 from .memory.budget import Budget as Budget
+from .memory.offloading import offload as offload
+from .memory.pool import Pool as Pool
 from .train.fitting import fit as fit
 from .train.trained import evaluate as evaluate
 from .train.trained import predict as predict

@@ -1,6 +1,8 @@
 """Flat arrays of bytes that come straight from the operating system and go straight back."""
 
 import contextlib
+import ctypes
+import functools
 import mmap
 import sys
 from typing import Any, TypeAlias
@@ -33,3 +35,14 @@ def allocate(nbytes: int) -> Bytes:
 
 def round_up(number: int, unit: int) -> int:
     return -(-number // unit) * unit
+
+
+@functools.cache
+def _malloc_trim() -> Any:
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+def return_freed_memory() -> None:
+    """Have glibc give the blocks that were freed back to the system, which it seldom does."""
+    if trim := _malloc_trim():
+        trim(0)

@@ -7,7 +7,7 @@ below demand, and so lead to `input` like any other wait that nothing explains.
 from dataclasses import dataclass
 
 from forebay._system.sizes import MIB, format_size
-from forebay.diagnosis.trace import PHASES, Trace
+from forebay.diagnosis.trace import OFFLOAD, PHASES, Trace
 
 _LEAST_WAIT, _LEAST_PHASE = 0.1, 0.2
 _LEAST_BYTES = 4 * MIB
@@ -20,7 +20,7 @@ MEANINGS = {
     "cache": "the data is read again and again, because it does not stay in RAM",
     "swap": "the process is swapping",
     "cpu": "preparing the samples takes too long",
-    "transfer": "moving batches to the device takes too long",
+    "transfer": "moving tensors to or from the device takes too long",
     "evaluation": "evaluation takes too much of the run",
     "checkpoint": "saving checkpoints takes too much of the run",
     "input": "the data comes too slowly, and the evidence does not say why",
@@ -49,6 +49,13 @@ def find_cause(trace: Trace) -> Finding:
             f"{phase.capitalize()} took {duration(trace.seconds[phase])} of {duration(trace.wall)}."
         )
         return Finding(phase, [took], [_PHASE_ADVICE[phase]])
+    if trace.share(OFFLOAD) >= max(_LEAST_WAIT, trace.share("wait")):
+        waited = (
+            f"Steps waited {duration(trace.seconds[OFFLOAD])} of {duration(trace.wall)} for "
+            "offloaded tensors to be written or read."
+        )
+        advice = "Give offload a larger budget, more host_memory=, or a faster spill_dir=."
+        return Finding("transfer", [waited], [advice])
     if trace.share("wait") < _LEAST_WAIT:
         return Finding("none", [], [])
     finding = (

@@ -4,9 +4,9 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
-from forebay._system import limits, processes
+from forebay._system import limits, processes, waiting
 from forebay._system.options import choice
-from forebay.diagnosis.trace import PHASES, Trace
+from forebay.diagnosis.trace import OFFLOAD, PHASES, Trace
 from forebay.diagnosis.waits import Waits
 
 _PROBE_SECONDS = 0.5
@@ -36,6 +36,7 @@ class Recorder:
         self._in_epoch = self._epoch_batches = 0
         self._waits = Waits()
         self._phases = dict.fromkeys(PHASES, 0.0)
+        self._offloaded = 0.0
         self._given = self._ended = self._next_probe = self._aside = 0.0
         self._first: dict[str, float] = {}
         self._latest: dict[str, float] = {}
@@ -46,7 +47,12 @@ class Recorder:
         """Note a batch, by `time.perf_counter`. Returns whether the probes were read too."""
         if self.started is None:
             self.started, self._at_start = given, self._measures()
+            self._offloaded = waiting.seconds
         else:
+            if (offloaded := waiting.seconds - self._offloaded) > 0:
+                self._offloaded += offloaded
+                step = max(asked - self._given - self._aside, 0)
+                self._phases[OFFLOAD] = self._phases.get(OFFLOAD, 0) + min(offloaded, step)
             self.waited += given - asked
             self._waits.add(max(asked - self._given - self._aside, 0), given - asked)
         self._given = self._ended = given

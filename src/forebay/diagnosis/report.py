@@ -10,7 +10,7 @@ from forebay._system.atomic import write_bytes
 from forebay._system.sizes import format_size
 from forebay._system.terminal import count, plain
 from forebay.diagnosis.causes import MEANINGS, duration, find_cause
-from forebay.diagnosis.trace import PHASES, Trace
+from forebay.diagnosis.trace import Trace
 from forebay.errors import UsageError
 
 _STAGES = ("read", "decode", "transform", "transfer")
@@ -42,7 +42,11 @@ class Report:
         self._trace, finding = trace, find_cause(trace)
         self.wait_fraction = trace.share("wait") if "wait" in trace.seconds else None
         self.cause = finding.cause
-        lost = self.cause if self.cause in PHASES else "wait"
+        lost = (
+            self.cause
+            if trace.share(self.cause) >= trace.share("wait") and self.cause in trace.seconds
+            else "wait"
+        )
         self.stall_period = trace.stall_period if self.cause != "none" and lost == "wait" else None
         self.evidence = finding.evidence + trace.notes + _flat_curves(trace)
         self.advice = finding.advice

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 
 PHASES = ("evaluation", "checkpoint")
+OFFLOAD = "transfer"
+"""The part of the steps that goes to waiting for a pool."""
 
 
 @dataclass
@@ -12,7 +14,7 @@ class Trace:
     source: str
     batches: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
-    """The wall time, split among `step`, `wait` (if it is known) and the `PHASES`."""
+    """The wall time, split among `step`, `wait` (if it is known) the `PHASES` and `OFFLOAD`."""
     wait_percentiles: dict[str, float] = field(default_factory=dict)
     stall_period: int | None = None
     timeline: list[list[float]] = field(default_factory=list)

@@ -1,18 +1,14 @@
-"""The memory of batches. The caller owns each; a block is reused once nothing refers to it.
-
-Fresh memory costs a page fault for every 4 kB, which for large batches is more than filling them.
-"""
+"""The memory of batches. The caller owns each; a block is reused once nothing refers to it."""
 
 import math
-import mmap
 import threading
-import weakref
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from forebay._system.arrays import Array, map_pages
+from forebay._system.arrays import Array
 from forebay._system.sizes import KIB
+from forebay.memory.blocks import Blocks
 from forebay.memory.budget import Reservation, unreserved
 
 FEWEST_BATCHES = 2
@@ -32,8 +28,7 @@ class BatchMemory:
         self._reservation, self._reserved, self._wanted_depth = reservation, reserved, wanted_depth
         self._batch_bytes = 0
         self._lock = threading.RLock()
-        self._free: list[mmap.mmap] = []
-        self._mapped = 0
+        self._blocks = Blocks()
 
     def fit(self, nbytes: int) -> None:
         """Reserve for batches of this size, with as many under way as the budget can spare."""
@@ -53,32 +48,12 @@ class BatchMemory:
 
     def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """An array with arbitrary contents."""
-        count = math.prod(shape)
-        nbytes = count * np.dtype(dtype).itemsize
+        nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         if nbytes < _SMALLEST_BLOCK:
             return np.empty(shape, dtype)
-        with self._lock:
-            fitting = [block for block in self._free if nbytes <= len(block)]
-            if fitting:
-                self._free.remove(block := min(fitting, key=len))
-            else:
-                self._mapped += len(block := map_pages(nbytes))
-                self._trim()
-        # Every view and tensor that is made of this array keeps it alive.
-        root = np.frombuffer(block, dtype, count)
-        weakref.finalize(root, self._give_back, block).atexit = False
-        return root.reshape(shape)
-
-    def _give_back(self, block: mmap.mmap) -> None:
-        with self._lock:
-            self._free.append(block)
-            self._trim()
-
-    def _trim(self) -> None:
-        while self._free and self._mapped > self._reserved:
-            self._mapped -= len(self._free.pop(0))
+        self._blocks.limit = self._reserved
+        return self._blocks.take(nbytes, math.inf)[0].view(dtype).reshape(shape)
 
     def close(self) -> None:
-        with self._lock:
-            self._reserved = 0
-            self._trim()
+        self._reserved = 0
+        self._blocks.trim(0)

@@ -117,12 +117,13 @@ class Loader:
         )
         identity = own._identity if own else None
         self._sequence = {"data": identity, "samples": samples, **self._order.settings()}
+        self._budget = as_budget(memory)
         self._engine = Engine(
             self._recipe,
             self._order,
             self._cut,
             self._workers,
-            as_budget(memory),
+            self._budget,
             None if collate is None else OwnCollate(collate, converter(output, None)),
         )
         self._finalizer = weakref.finalize(self, self._engine.close)

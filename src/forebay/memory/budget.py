@@ -7,13 +7,14 @@ A part makes a `Reservation` for what it cannot do without. Whatever is not rese
 import functools
 import gc
 import threading
+import weakref
 from collections.abc import Callable, Hashable
+from typing import Any
 
 from forebay._system import limits
-from forebay._system.options import choice
 from forebay._system.sizes import Size, format_size, parse_size
 from forebay._system.terminal import warn
-from forebay.errors import BudgetError
+from forebay.errors import BudgetError, UsageError
 
 # The rest is for the model, the libraries and whatever else runs on the machine.
 _DEFAULT_SHARE = 0.75
@@ -29,15 +30,19 @@ class Budget:
     Args:
         size: Bytes, as an int or as text such as "512MB" or "8GiB". `None` is three quarters of
             the memory available now, to this control group, divided among the local ranks.
-        device: Whose memory it is.
+        device: Whose memory it is: "cpu", or a GPU such as "cuda:0".
     """
 
     def __init__(self, size: Size | None = None, *, device: str = "cpu") -> None:
-        self._device = choice("device", str(device), ["cpu"])
-        if size is None:
-            size = int(_DEFAULT_SHARE * limits.available_memory()) // limits.local_ranks()
+        self._device = "cpu"
+        if str(device) == "cpu":
+            free = int(_DEFAULT_SHARE * limits.available_memory()) // limits.local_ranks()
+            limit = limits.memory_limit()
+        else:
+            self._device, free, limit = _gpu_memory(device)
+        size = free if size is None else size
         self._nbytes = parse_size("memory", size)
-        if self._nbytes > (limit := limits.memory_limit()):
+        if self._nbytes > limit:
             warn(
                 f"The budget of {format_size(self._nbytes)} is more than the {format_size(limit)} "
                 "that this process may use, so it cannot keep the process from being killed."
@@ -46,6 +51,7 @@ class Budget:
         self._lock = threading.RLock()
         self._reserved = 0
         self._caches: list[Cache] = []
+        self._yielding: weakref.WeakKeyDictionary[Reservation, Any] = weakref.WeakKeyDictionary()
 
     @property
     def nbytes(self) -> int:
@@ -81,27 +87,50 @@ class Budget:
                 cache.resize(shares[cache.content])
 
 
+def _gpu_memory(device: Any) -> tuple[str, int, int]:
+    """The device's full name, the default budget there, and all that it has."""
+    import torch
+
+    from forebay.memory.streams import find_device
+
+    if (found := find_device(device)).type != "cuda":
+        raise UsageError(f'A budget is for "cpu" or "cuda", not {device!r}.')
+    free, total = torch.cuda.mem_get_info(found)
+    return str(found), int(_DEFAULT_SHARE * free), total
+
+
 def unreserved(budget: Budget) -> int:
     """The bytes that could still be reserved."""
     return budget._nbytes - budget._reserved
 
 
 @functools.cache
-def _default_budget() -> Budget:
-    return Budget()
+def _default_budget(device: str) -> Budget:
+    return Budget(device=device)
 
 
-def as_budget(memory: Budget | Size | None) -> Budget:
+def as_budget(memory: Budget | Size | None, device: str = "cpu") -> Budget:
     """What a `memory=` argument stands for."""
     if memory is None:
-        return _default_budget()
-    return memory if isinstance(memory, Budget) else Budget(memory)
+        return _default_budget(device)
+    if not isinstance(memory, Budget):
+        return Budget(memory, device=device)
+    if memory.device != device:
+        raise UsageError(f"This needs a budget for {device}, and got one for {memory.device}.")
+    return memory
 
 
 class Reservation:
-    """Bytes of a budget that one part holds until it releases them."""
+    """Bytes of a budget that one part holds until it releases them.
 
-    def __init__(self, budget: Budget, owner: str, remedy: str) -> None:
+    `give_way` is a method that hands back what it can of so many bytes, for a part that can evict.
+    """
+
+    def __init__(
+        self, budget: Budget, owner: str, remedy: str, give_way: Callable[[int], None] | None = None
+    ) -> None:
+        if give_way:
+            budget._yielding[self] = weakref.WeakMethod(give_way)
         self.budget = budget
         self.nbytes = 0
         self._owner, self._remedy = owner, remedy
@@ -115,12 +144,20 @@ class Reservation:
             self.nbytes += nbytes * granted
             return granted
 
+    def ask_others(self, nbytes: int) -> None:
+        """Have the parts that can evict leave `nbytes` more unreserved."""
+        wanted = unreserved(self.budget) + nbytes
+        for other, method in list(self.budget._yielding.items()):
+            if other is not self and (give_way := method()) and unreserved(self.budget) < wanted:
+                give_way(wanted - unreserved(self.budget))
+
     def grow(self, needs: dict[str, int]) -> None:
         """Reserve bytes for each named need, or raise with the least budget that would do."""
         total = sum(needs.values())
         if self.try_grow(total):
             return
         gc.collect()  # A part that is no longer reachable may still hold its share.
+        self.ask_others(total - unreserved(self.budget))
         if self.try_grow(total):
             return
         others = self.budget._reserved - self.nbytes

@@ -11,12 +11,15 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from forebay._system.sizes import Size
+from forebay._system.sizes import Size, parse_size
 from forebay._system.terminal import Progress, count
 from forebay.data.dataset import Dataset
 from forebay.data.manifest import digest
 from forebay.errors import UsageError
 from forebay.loader.loader import Loader
+from forebay.memory import offloading
+from forebay.memory.budget import Reservation, as_budget
+from forebay.memory.pool import Pool
 from forebay.train.evaluation import Evaluation
 from forebay.train.feed import Feed
 from forebay.train.loop import Loop, Result
@@ -69,7 +72,8 @@ def fit(
         checkpoint_steps, checkpoint_seconds: Save this often, and at the end.
         keep_checkpoints: How many to keep, besides the best weights.
         tensorboard: Log to `output/tensorboard` too.
-        offload: Keep saved activations within this size, as `fb.offload` does.
+        offload: Keep saved activations within this size, as `fb.offload` does. It counts
+            towards the loader's budget.
     """
     if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
         raise UsageError(f"fit needs a torch.nn.Module with weights, not {model!r:.60}.")
@@ -145,8 +149,28 @@ def run(
                 f"A batch of {asked:,} is more than the {count(size, 'sample')} of an epoch. So "
                 f"each epoch is one batch of {size:,}, and nothing is repeated to fill it."
             )
-    stepper = Stepper(model, loss, optimizer, schedule, settings.precision, ranks)
-    return Loop(stepper, feed, evaluation, settings, folder, ranks).run()
+    with _offloading(settings.offload, train_loader, device_of(model)) as hooks:
+        stepper = Stepper(model, loss, optimizer, schedule, settings.precision, ranks, hooks)
+        return Loop(stepper, feed, evaluation, settings, folder, ranks).run()
+
+
+@contextlib.contextmanager
+def _offloading(
+    size: Size | None, loader: Any, device: torch.device
+) -> Iterator[offloading.offload | None]:
+    """What the pool takes of RAM comes out of the loader's budget."""
+    if size is None:
+        yield None
+        return
+    nbytes = parse_size("offload", size)
+    budget = loader._budget if isinstance(loader, Loader) else as_budget(None)
+    with contextlib.ExitStack() as stack:
+        if device.type == "cpu":
+            share = Reservation(budget, "offloading", "offload to a smaller size")
+            stack.callback(share.release)
+            share.grow({"activations": nbytes})
+        host = None if device.type == "cpu" else budget
+        yield offloading.offload(stack.enter_context(Pool(nbytes, device=device, host_memory=host)))
 
 
 def _describe_model(model: nn.Module) -> str:

@@ -14,10 +14,10 @@ from forebay.data.dataset import Dataset, open
 from forebay.data.packing import is_table
 from forebay.errors import UsageError
 from forebay.loader.loader import Loader
-from forebay.loader.output import find_device
 from forebay.loader.presets import Preset
 from forebay.loader.steps import find_rank
 from forebay.memory.budget import Budget, as_budget
+from forebay.memory.streams import find_device
 from forebay.train import fitting, optimizers
 from forebay.train.image_task import ImageTask
 from forebay.train.job import Job, Resources

@@ -20,9 +20,9 @@ from forebay.data.tables.reading import Table
 from forebay.data.tables.spec import read_spec
 from forebay.errors import DataError, UsageError
 from forebay.loader.loader import Loader
-from forebay.loader.output import find_device
 from forebay.loader.presets import Preset
 from forebay.memory.budget import Budget, as_budget
+from forebay.memory.streams import find_device
 from forebay.train.evaluation import Evaluation, evaluating, has_views, scores_of
 from forebay.train.image_task import pictures
 from forebay.train.models import build_model

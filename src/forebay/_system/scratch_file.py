@@ -1,0 +1,76 @@
+"""A file with no name, written and read past the page cache. A kill leaves nothing of it."""
+
+import contextlib
+import errno
+import os
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import psutil
+
+from forebay._system.arrays import Bytes
+
+
+def is_in_memory(folder: Path) -> bool:
+    mounts = psutil.disk_partitions(all=True)
+    above = [mount for mount in mounts if folder.resolve().is_relative_to(mount.mountpoint)]
+    nearest = max(reversed(above), key=lambda mount: len(mount.mountpoint), default=None)
+    return nearest is not None and nearest.fstype in ("tmpfs", "ramfs")
+
+
+def default_folder() -> Path:
+    """The temporary folder, unless that is RAM and there is another."""
+    usual, other = Path(tempfile.gettempdir()), Path("/var/tmp")
+    return other if is_in_memory(usual) and os.access(other, os.W_OK) else usual
+
+
+class ScratchFile:
+    """Offsets, lengths and the addresses of arrays are whole pages."""
+
+    def __init__(self, folder: Path) -> None:
+        with tempfile.TemporaryFile(dir=folder, prefix="forebay-") as file:
+            self._descriptor = os.dup(file.fileno())
+        self._lock = threading.Lock()
+        self._is_direct = self._set_direct(True)
+
+    def _set_direct(self, wanted: bool) -> bool:
+        if sys.platform == "linux":
+            import fcntl
+
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(self._descriptor, fcntl.F_SETFL, os.O_DIRECT * wanted)
+                return wanted
+        return False
+
+    def transfer(self, offset: int, data: Bytes, *, writes: bool) -> None:
+        """All of `data`, or an `OSError`."""
+        done = 0
+        while done < len(data):
+            was_direct = self._is_direct
+            try:
+                count = self._once(offset + done, data[done:].data, writes)
+            except OSError as error:
+                if error.errno != errno.EINVAL or not was_direct:
+                    raise
+                self._is_direct = self._set_direct(False)
+                continue
+            if not count:
+                raise OSError(errno.EIO, f"only {done:,} of {len(data):,} bytes went through")
+            done += count
+        if not self._is_direct and sys.platform == "linux":
+            if writes:
+                os.fdatasync(self._descriptor)
+            os.posix_fadvise(self._descriptor, offset, len(data), os.POSIX_FADV_DONTNEED)
+
+    def _once(self, offset: int, data: memoryview, writes: bool) -> int:
+        if sys.platform != "win32":
+            return (os.pwritev if writes else os.preadv)(self._descriptor, [data], offset)
+        with self._lock, open(self._descriptor, "r+b", 0, closefd=False) as file:
+            file.seek(offset)
+            return (file.write if writes else file.readinto)(data[: 1 << 30]) or 0
+
+    def __del__(self) -> None:
+        if hasattr(self, "_descriptor"):
+            os.close(self._descriptor)

@@ -1,0 +1,64 @@
+"""Pages that come straight from the system, and are used again once nothing refers to them.
+
+Fresh memory costs a page fault for every 4 kB, and pinning it for a GPU costs far more.
+"""
+
+import mmap
+import threading
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from forebay._system.arrays import Bytes, map_pages
+
+
+@dataclass(eq=False)
+class _Block:
+    pages: mmap.mmap
+    unpin: Callable[[], Any] | None
+
+    def __del__(self) -> None:
+        if self.unpin:
+            self.unpin()
+
+
+class Blocks:
+    """Free blocks are kept only as far as they and those that are lent fit in `limit`."""
+
+    def __init__(self, pin: Callable[[mmap.mmap], Any] | None = None) -> None:
+        self.limit = self.lent = self.cached = 0
+        self._pin = pin
+        self._free: list[_Block] = []
+        self._lock = threading.RLock()  # Blocks come back from finalizers.
+
+    def take(self, nbytes: int, most: float | None = None) -> tuple[Bytes, bool]:
+        """Bytes at the start of a page, and whether a free block, of up to `most`, had them."""
+        with self._lock:
+            fitting = [b for b in self._free if nbytes <= len(b.pages) <= (most or nbytes)]
+            if fitting:
+                self._free.remove(block := min(fitting, key=lambda block: len(block.pages)))
+                self.cached -= len(block.pages)
+            self.lent += (size := len(block.pages) if fitting else nbytes)
+            self.trim()
+        if not fitting:
+            pages = map_pages(nbytes)
+            block = _Block(pages, self._pin(pages) if self._pin else None)
+        # Every view and tensor that is made of this array keeps it alive.
+        root = np.frombuffer(block.pages, np.uint8, nbytes)
+        weakref.finalize(root, self._give_back, block, size).atexit = False
+        return root, bool(fitting)
+
+    def _give_back(self, block: _Block, size: int) -> None:
+        with self._lock:
+            self._free.append(block)
+            self.lent, self.cached = self.lent - size, self.cached + size
+            self.trim()
+
+    def trim(self, limit: int | None = None) -> None:
+        with self._lock:
+            self.limit = self.limit if limit is None else limit
+            while self._free and self.lent + self.cached > self.limit:
+                self.cached -= len(self._free.pop(0).pages)

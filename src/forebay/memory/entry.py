@@ -1,0 +1,45 @@
+"""What a pool knows of one tensor, which to the pool is just bytes."""
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from forebay.memory.spill import Spilled
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    number: int
+    nbytes: int
+    buffer: Tensor | None = None
+    """Its bytes on the top tier. While it is `busy` being fetched, they are not valid yet."""
+    shadow: Tensor | None = None
+    spilled: list[Spilled] | None = None
+    event: Any = None
+    """On a GPU, the end of the caller's last use of the buffer."""
+    holders: list[int] = field(default_factory=list)
+    """The thread of each lock."""
+    is_written: bool = False
+    busy: bool = False
+    is_fetching: bool = False
+    is_awaited: bool = False
+    """It has been prefetched, and not used since."""
+    is_freed: bool = False
+
+    key: float | None = None
+    """Its place among the possible victims, if it is one."""
+    uses: int = 0
+    used_at: int = 0
+    next_use: float = 0
+    context: tuple[int, ...] = ()
+    announced: deque[int] | None = None
+
+    @property
+    def is_clean(self) -> bool:
+        return self.shadow is not None or self.spilled is not None
+
+    @property
+    def is_resident(self) -> bool:
+        return self.buffer is not None and not self.is_fetching

@@ -1,0 +1,85 @@
+"""A dense or CSR tensor as one run of bytes, and those bytes as the tensor again."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from forebay._system.arrays import round_up
+from forebay.errors import UsageError
+
+_ALIGNMENT = 64
+
+
+def storage_bytes(tensor: Tensor) -> Tensor:
+    """All of a tensor's storage, with a version counter of its own."""
+    with torch.inference_mode(False):
+        empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+        return empty.set_(tensor.untyped_storage())
+
+
+@dataclass(frozen=True, slots=True)
+class Strided:
+    """Where a view lies in a storage."""
+
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Strided":
+        return cls(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+
+    def view(self, buffer: Tensor) -> Tensor:
+        empty = torch.empty(0, dtype=self.dtype, device=buffer.device)
+        return empty.set_(buffer.untyped_storage(), self.offset, self.shape, self.strides)
+
+
+class Layout:
+    def __init__(self, tensor: Tensor, narrows: bool) -> None:
+        if not isinstance(tensor, Tensor):
+            raise UsageError(f"A pool holds torch tensors, not a {type(tensor).__name__}.")
+        if (
+            tensor.layout not in (torch.strided, torch.sparse_csr)
+            or tensor.is_quantized
+            or tensor.is_meta
+        ):
+            raise UsageError("A pool holds dense and CSR tensors. Convert this one to either.")
+        self.shape, self.is_sparse = tensor.shape, tensor.layout == torch.sparse_csr
+        self.converts = narrows and tensor.dtype == torch.float64
+        self._parts, self.nbytes = [], 0
+        for part in self._parts_of(tensor):
+            dtype = torch.float32 if self.converts and part.is_floating_point() else part.dtype
+            strides = torch.empty_like(part, device="meta").stride()
+            start = round_up(self.nbytes, _ALIGNMENT)
+            self._parts.append(Strided(dtype, part.shape, strides, start // dtype.itemsize))
+            self.nbytes = start + part.numel() * dtype.itemsize
+
+    def _parts_of(self, tensor: Tensor) -> list[Tensor]:
+        if not self.is_sparse:
+            return [tensor.detach()]
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
+
+    def is_as_it_lies(self, tensor: Tensor) -> bool:
+        """Whether the tensor's own storage is just these bytes."""
+        if self.is_sparse or tensor.is_conj() or tensor.is_neg():
+            return False
+        return [
+            Strided.of(tensor)
+        ] == self._parts and tensor.untyped_storage().nbytes() == self.nbytes
+
+    def copied(self, tensor: Tensor, allocate: Callable[[int], Tensor]) -> Tensor:
+        buffer = allocate(self.nbytes)
+        for place, part in zip(self._parts, self._parts_of(tensor), strict=True):
+            place.view(buffer).copy_(part)
+        return buffer
+
+    def view(self, buffer: Tensor) -> Tensor:
+        parts = [place.view(buffer) for place in self._parts]
+        if not self.is_sparse:
+            return parts[0]
+        return torch.sparse_csr_tensor(
+            parts[0], parts[1], parts[2], self.shape, check_invariants=False
+        )

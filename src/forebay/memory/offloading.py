@@ -1,0 +1,251 @@
+"""`fb.offload`: the tensors that autograd saves for backward, in a pool.
+
+A storage goes into the pool only once autograd is the last to hold it. Before that, spilling it
+would free nothing, and it may still be written to through a view that has a version counter of its
+own, as an LSTM's gates are. So weights, inputs and buffers are left alone without being recognised.
+Backward visits saves in reverse, so the oldest is spilled first, and the next are fetched ahead.
+"""
+
+import contextlib
+import itertools
+import threading
+import weakref
+from collections import deque
+from types import TracebackType
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from forebay._system.reading import PAGE
+from forebay._system.sizes import Size
+from forebay.errors import UsageError
+from forebay.memory.budget import Budget
+from forebay.memory.entry import Entry
+from forebay.memory.layouts import Strided, storage_bytes
+from forebay.memory.policies import NEVER
+from forebay.memory.pool import Pool
+from forebay.memory.residency import Residency
+from forebay.memory.stats import Stats
+
+# Looked at with each save: this many of the newest storages that others held, and of the rest.
+_NEWEST, _OLDER = 6, 2
+_MOST_AHEAD = 64
+# An operation unpacks its saves one by one, and uses them after the last.
+_IN_USE = 3
+
+
+def _owners(buffer: Tensor) -> int:
+    return int(torch._C._storage_Use_Count(buffer.untyped_storage()._cdata))
+
+
+class _Stored:
+    """One storage: held as it is, or as an entry of a pool."""
+
+    __slots__ = ("__weakref__", "buffer", "core", "entry", "is_narrowed", "saves")
+
+    def __init__(self, buffer: Tensor, core: Residency) -> None:
+        self.buffer: Tensor | None = buffer
+        self.core, self.is_narrowed = core, False
+        self.entry: Entry | None = None
+        self.saves: list[tuple[int, torch.dtype]] = []
+
+    def __del__(self) -> None:
+        if self.entry:
+            self.core.abandon(self.entry)
+
+
+class _Saved:
+    """One save. `alias` shares the tensor's version counter and, unless it is stored, its data."""
+
+    __slots__ = ("__weakref__", "alias", "number", "place", "stored", "version")
+
+    def __init__(self, tensor: Tensor) -> None:
+        # Not the tensor itself, which would hold the graph that holds this.
+        self.alias, self.version = tensor.detach(), tensor._version
+        self.stored: _Stored | None = None
+        self.place: Strided | None = None
+        self.number = 0
+
+
+class offload:
+    """Keep the activations that backward needs within a budget, and spill the rest.
+
+        with fb.offload(memory="256MB"):
+            loss = model(x).mean()
+        loss.backward()    # inside the block or after it
+
+    It takes `Pool`'s arguments, or a `Pool`, and may be entered again at every step. Gradients are
+    the same to the bit. Weights and the optimiser's state are not moved.
+    """
+
+    def __init__(self, memory: Pool | Budget | Size | None = None, **options: Any) -> None:
+        if isinstance(memory, Pool) and options:
+            raise UsageError(f"Give {', '.join(options)} to the Pool, and not to offload too.")
+        self._memory, self._options = memory, options
+        self._is_fixed = isinstance(memory, Pool | Budget) or "device" in options
+        on_gpu = {"device": "cuda"} if options.get("allocator") == "unified" else {}
+        self._pool = memory if isinstance(memory, Pool) else Pool(memory, **on_gpu | options)
+        self._hooks: list[Any] = []
+        self._lock = threading.RLock()
+        self._held: dict[int, weakref.ref[_Stored]] = {}
+        """The storages that others still hold, by their addresses."""
+        self._saves: weakref.WeakValueDictionary[int, _Saved] = weakref.WeakValueDictionary()
+        self._count = 0
+        self._in_use: deque[tuple[int, weakref.ref[_Stored]]] = deque()
+        self._alone = _owners(storage_bytes(torch.empty(1)))
+
+    @property
+    def stats(self) -> Stats:
+        """Those of its pool."""
+        return self._pool.stats
+
+    def __enter__(self) -> Self:
+        self._hooks.append(
+            hooks := torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
+        )
+        hooks.__enter__()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self._hooks.pop().__exit__(kind, error, trace)
+        if error is None:
+            with self._lock:
+                self._adopt(list(self._held))
+
+    def close(self) -> None:
+        """Close the pool, unless it is the caller's. That also happens once nothing uses it."""
+        if self._pool is not self._memory:
+            self._pool.close()
+
+    def _core_for(self, tensor: Tensor) -> Residency | None:
+        is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
+        if (
+            not is_plain
+            or tensor.is_nested
+            or tensor.is_quantized
+            or tensor.is_conj()
+            or tensor.is_neg()
+        ):
+            return None
+        if isinstance(tensor._base, torch.nn.Parameter) or not torch._C._has_storage(tensor):
+            return None
+        if tensor.is_cuda and not self._is_fixed:
+            assert not isinstance(self._memory, Pool)
+            self._pool, self._is_fixed = (
+                Pool(self._memory, device=tensor.device, **self._options),
+                True,
+            )
+        is_worth_it = (
+            tensor.device == self._pool._core.tiers.device
+            and tensor.untyped_storage().nbytes() >= PAGE
+        )
+        return self._pool._core if is_worth_it else None
+
+    def _pack(self, tensor: Tensor) -> _Saved:
+        saved = _Saved(tensor)
+        with self._lock:
+            if core := self._core_for(tensor):
+                address = tensor.untyped_storage()._cdata
+                stored = self._held.pop(address, lambda: None)() or _Stored(
+                    storage_bytes(tensor), core
+                )
+                self._held[address] = weakref.ref(stored)
+                self._count = saved.number = self._count + 1
+                stored.saves.append((saved.number, tensor.dtype))
+                saved.stored, saved.place, self._saves[saved.number] = (
+                    stored,
+                    Strided.of(tensor),
+                    saved,
+                )
+                saved.alias.data = tensor.new_empty(0)
+            self._adopt_some()
+        return saved
+
+    def _adopt_some(self) -> None:
+        newest = list(itertools.islice(reversed(self._held), _NEWEST))
+        older = [a for a in itertools.islice(self._held, _OLDER) if a not in newest]
+        self._adopt([*older, *reversed(newest)])
+        if len(self._held) > _NEWEST + _OLDER:  # Others' turn next, with the newest still last.
+            for address in (*older, *reversed(newest)):
+                if address in self._held:
+                    self._held[address] = self._held.pop(address)
+
+    def _adopt(self, addresses: list[int]) -> None:
+        for address in addresses:
+            stored = self._held[address]()
+            if stored and stored.buffer is not None:
+                if _owners(stored.buffer) > self._alone:
+                    continue
+                self._put(stored, stored.buffer)
+            del self._held[address]
+
+    def _put(self, stored: _Stored, buffer: Tensor) -> None:
+        core = stored.core
+        is_double = {dtype for _, dtype in stored.saves} == {torch.float64}
+        if narrows := self._pool._narrows and is_double:
+            with core.tiers.stats._timing("convert", len(buffer) // 2):
+                buffer = storage_bytes(buffer.view(torch.float64).float())
+        with core.guard():
+            stored.entry = core.add(len(buffer), lambda: buffer, saved_at=stored.saves[-1][0])
+        stored.buffer, stored.is_narrowed = None, narrows
+
+    def _unpack(self, saved: _Saved) -> Tensor:
+        # Any hook turns autograd's own check off.
+        if saved.alias._version != saved.version:
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                f"inplace operation: a tensor of shape {list((saved.place or saved.alias).shape)} "
+                f"is at version {saved.alias._version}; expected version {saved.version} instead."
+            )
+        if saved.stored is None or saved.place is None:
+            return saved.alias
+        with self._lock:
+            buffer = saved.stored.buffer
+            if buffer is None:
+                buffer = self._read(saved.stored)
+            self._look_ahead(saved.number, saved.stored)
+        return saved.place.view(buffer)
+
+    def _read(self, stored: _Stored) -> Tensor:
+        core, entry = stored.core, stored.entry
+        assert entry is not None
+        with core.guard():
+            core.check(entry)
+            if entry.buffer is None and not core.can_hold(entry.nbytes):
+                buffer = core.read_outside(entry)
+            else:
+                buffer = core.lock(entry, writes=False)
+                entry.uses, entry.next_use = entry.uses + 1, -NEVER
+                core.unlock(entry)
+        return storage_bytes(buffer.view(torch.float32).double()) if stored.is_narrowed else buffer
+
+    def _look_ahead(self, number: int, current: _Stored) -> None:
+        core = current.core
+        self._in_use.append((number, weakref.ref(current)))
+        with core.guard():
+            while len(self._in_use) > _IN_USE:
+                used, reference = self._in_use.popleft()
+                if (stored := reference()) and stored.entry:
+                    earlier = [-other for other, _ in stored.saves if other < used]
+                    core.policy.expect(stored.entry, min(earlier, default=NEVER))
+            for coming in range(number - 1, max(number - _MOST_AHEAD, 0), -1):
+                with contextlib.suppress(KeyError):
+                    stored = self._saves[coming].stored
+                    if (
+                        stored
+                        and stored.core is core
+                        and stored.entry
+                        and stored.entry.buffer is None
+                    ):
+                        stored.entry.next_use = -coming
+                        if core.can_hold(stored.entry.nbytes) and not core.fetch_ahead(
+                            stored.entry, _is_spent
+                        ):
+                            return
+
+
+def _is_spent(entry: Entry) -> bool:
+    return entry.next_use >= NEVER

@@ -1,0 +1,121 @@
+"""Which tensor leaves the top tier. The possible victims are kept sorted, so none is searched for.
+
+`planned` is Belady's rule: the one that is needed last. Time is counted in uses. A tensor's next
+use is what the caller announced; or else as long from now as it was the last time that the same
+three tensors were used in a row; and if neither is known, the longest unused goes first.
+"""
+
+import bisect
+from collections import OrderedDict, deque
+from collections.abc import Iterator
+
+from forebay.memory.entry import Entry
+
+POLICIES = ("planned", "lru", "mru", "lfu", "min_evict", "align_memory")
+
+UNKNOWN, NEVER = 1 << 50, 1 << 51
+
+_MOST_CONTEXTS = 1 << 16
+_LOOK_AHEAD = 16
+
+
+class Policy:
+    def __init__(self, name: str) -> None:
+        self.is_planned, self._name = name == "planned", name
+        self._sorted: list[tuple[float, int, Entry]] = []
+        self._oldest_first: OrderedDict[int, Entry] = OrderedDict()
+        self._now = self._releases = 0
+        self._context: tuple[int, ...] = ()
+        self._gaps: dict[tuple[int, ...], int] = {}
+        self._plan: list[Entry] = []
+        self._plan_start = self._cursor = 0
+
+    def _key(self, entry: Entry) -> float:
+        """The highest goes first."""
+        assert entry.buffer is not None
+        if self.is_planned:
+            # Of those that are not needed again, a clean one goes for nothing.
+            return entry.next_use + NEVER * (entry.next_use >= NEVER and entry.is_clean)
+        keys = {
+            "lru": -self._releases,
+            "mru": self._releases,
+            "lfu": -(entry.uses * UNKNOWN + self._releases),
+            "min_evict": entry.nbytes,
+            "align_memory": entry.buffer.data_ptr(),
+        }
+        return keys[self._name]
+
+    def offer(self, entry: Entry) -> None:
+        """It is resident, and its last lock has been released."""
+        self.withdraw(entry)
+        self._releases += 1
+        entry.key = key = self._key(entry)
+        bisect.insort(self._sorted, (key, entry.number, entry))
+        self._oldest_first[entry.number] = entry
+
+    def withdraw(self, entry: Entry) -> None:
+        if entry.key is not None:
+            del self._sorted[bisect.bisect_left(self._sorted, (entry.key, entry.number))]
+            del self._oldest_first[entry.number]
+            entry.key = None
+
+    def victims(self, nbytes: int) -> Iterator[Entry]:
+        """In order, for a request that lacks this much."""
+        if self._name == "min_evict":
+            at = bisect.bisect_left(self._sorted, (nbytes,))
+            yield from (entry for *_, entry in self._sorted[at : at + 1])
+        elif self.is_planned and self._oldest_first:
+            oldest = next(iter(self._oldest_first.values()))
+            # It was expected long ago, so the caller has moved on.
+            if (
+                oldest.next_use > 0
+                and self._now > 2 * oldest.next_use - oldest.used_at + _LOOK_AHEAD
+            ):
+                yield oldest
+        yield from (entry for *_, entry in reversed(self._sorted))
+
+    def expect(self, entry: Entry, next_use: float) -> None:
+        entry.next_use = next_use
+        if self.is_planned and entry.key is not None:
+            self.offer(entry)
+
+    def arrived(self, entry: Entry) -> None:
+        entry.used_at, entry.next_use = self._now, UNKNOWN - self._releases
+
+    def used(self, entry: Entry) -> None:
+        self._now += 1
+        if len(self._gaps) > _MOST_CONTEXTS:
+            self._gaps.clear()
+        gap = self._gaps[entry.context] = self._now - entry.used_at
+        was_used, self._context = bool(entry.context), (*self._context[-2:], entry.number)
+        entry.uses, entry.used_at, entry.context = entry.uses + 1, self._now, self._context
+        if entry.announced:
+            self._cursor = entry.announced.popleft() + 1
+            entry.next_use = self._announced_use(entry)
+        elif was_used:
+            entry.next_use = self._now + self._gaps.get(self._context, gap)
+        else:
+            entry.next_use = UNKNOWN - self._releases
+
+    def _announced_use(self, entry: Entry) -> float:
+        return self._plan_start + entry.announced[0] if entry.announced else NEVER + self._now
+
+    def announce(self, order: list[Entry]) -> None:
+        for entry in self._plan:
+            entry.announced = None
+        self._plan, self._plan_start, self._cursor = order, self._now + 1, 0
+        for at, entry in enumerate(order):
+            entry.announced = entry.announced or deque()
+            entry.announced.append(at)
+        for entry in {*order, *self._oldest_first.values()}:
+            self.expect(entry, self._announced_use(entry) if order else UNKNOWN - entry.used_at)
+
+    def coming(self, current: Entry) -> Iterator[tuple[Entry, float]]:
+        """The next announced uses. With each, the time after which a victim must be needed for it
+        to be the one that would be chosen anyway, when its room is really wanted."""
+        start = self._cursor
+        latest = current.next_use if current.holders else 0
+        for at, entry in enumerate(self._plan[start : start + _LOOK_AHEAD], start=start):
+            yield entry, min(max(latest, self._plan_start + at), NEVER - 1)
+            later = next((place for place in entry.announced or () if place > at), None)
+            latest = max(latest, NEVER if later is None else self._plan_start + later)

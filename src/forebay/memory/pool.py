@@ -1,0 +1,195 @@
+"""`fb.Pool` and its handles."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Self
+
+from torch import Tensor
+
+from forebay._system.options import choice
+from forebay._system.sizes import Size, format_size, parse_size
+from forebay.errors import UsageError
+from forebay.memory import streams
+from forebay.memory.budget import Budget, as_budget
+from forebay.memory.entry import Entry
+from forebay.memory.layouts import Layout, storage_bytes
+from forebay.memory.policies import POLICIES, Policy
+from forebay.memory.residency import Residency
+from forebay.memory.stats import Stats
+from forebay.memory.tiers import Tiers
+
+_NARROWS = {"None": False, "float64": False, "double": False, "float32": True, "single": True}
+
+
+class Pool:
+    """More tensors than fit: on the device while they are used, and else in RAM or on disk.
+
+        with fb.Pool(memory="4GB") as pool:
+            handle = pool.put(tensor)
+            with handle.read() as t: ...
+
+    It may be used from many threads.
+
+    Args:
+        memory: The budget of the top tier, which is `device`'s memory.
+        device: By default that of a `Budget` given as `memory`, or else "cpu".
+        host_memory: The budget of the shadow buffer in RAM. A GPU's pool uses the process's default
+            budget unless told otherwise. A CPU's has none, and spills straight to disk.
+        disk: The most that the spill file may take. By default, what the disk has.
+        spill_dir: Where that file is. It has no name, so nothing is ever left behind.
+        policy: What is evicted first: "planned", "lru", "mru", "lfu", "min_evict" or
+            "align_memory".
+        precision: "float32" holds float64 tensors as float32, and gives them as that.
+        allocator: "unified" takes a GPU's buffers from CUDA's managed memory.
+    """
+
+    def __init__(
+        self,
+        memory: Budget | Size | None = None,
+        *,
+        device: Any = None,
+        host_memory: Budget | Size | None = None,
+        disk: Size | None = None,
+        spill_dir: str | os.PathLike[str] | None = None,
+        policy: str = "planned",
+        precision: Any = None,
+        allocator: str = "default",
+    ) -> None:
+        default = memory.device if isinstance(memory, Budget) else "cpu"
+        found = streams.find_device(default if device is None else device)
+        if found.type not in ("cpu", "cuda"):
+            raise UsageError(f'A pool is for "cpu" or "cuda", not {device!r}.')
+        self._narrows = _NARROWS[
+            choice("precision", str(precision).removeprefix("torch."), _NARROWS)
+        ]
+        unified = choice("allocator", allocator, ["default", "unified"]) == "unified"
+        if unified and found.type != "cuda":
+            raise UsageError(
+                'allocator="unified" is CUDA\'s managed memory, and needs device="cuda".'
+            )
+        folder = None if spill_dir is None else Path(spill_dir).expanduser().absolute()
+        if folder and not folder.is_dir():
+            raise UsageError(f"spill_dir must be a folder that exists, and {folder} is not.")
+        rule, budget = Policy(choice("policy", policy, POLICIES)), as_budget(memory, str(found))
+        host = None if host_memory is None and found.type == "cpu" else as_budget(host_memory)
+        tiers = Tiers(
+            found, host, folder, None if disk is None else parse_size("disk", disk), unified
+        )
+        self._core = Residency(budget, tiers, rule)
+
+    @property
+    def stats(self) -> Stats:
+        """Counts, bytes and times, and what each tier holds."""
+        return self._core.tiers.stats
+
+    def put(self, tensor: Tensor) -> "Handle":
+        """Take a dense or CSR tensor over. Drop your own reference, or it cannot be freed."""
+        layout, tiers = Layout(tensor, self._narrows), self._core.tiers
+
+        def make() -> Tensor:
+            if tensor.device == tiers.device and layout.is_as_it_lies(tensor) and not tiers.unified:
+                return storage_bytes(tensor)
+            timing = tiers.stats._timing("convert", layout.nbytes)
+            with timing if layout.converts else contextlib.nullcontext():
+                return layout.copied(tensor, tiers.allocate)
+
+        with self._core.guard():
+            return Handle(self._core, self._core.add(layout.nbytes, make), layout)
+
+    def plan(self, handles: Iterable["Handle"]) -> None:
+        """Announce the coming reads and writes, in order, with a handle for each."""
+        order = list(handles)
+        if not all(isinstance(handle, Handle) and handle._core is self._core for handle in order):
+            raise UsageError("A plan is a list of handles from this pool.")
+        with self._core.guard():
+            self._core.check()
+            self._core.policy.announce([handle._entry for handle in order])
+            if order:
+                self._core.follow_plan(order[0]._entry)
+
+    def close(self) -> None:
+        """Free every tensor, and give the memory and the disk back."""
+        self._core.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        held = self.stats.to_dict()
+        tiers = ", ".join(
+            f"{format_size(held[t]['bytes'])} on {t}" for t in ("device", "host", "disk")
+        )
+        return f"<Pool with {self._core.budget}: {tiers}>"
+
+
+class Handle:
+    """One tensor in a pool. Dropping the handle frees it."""
+
+    def __init__(self, core: Residency, entry: Entry, layout: Layout) -> None:
+        self._core, self._entry, self._layout = core, entry, layout
+
+    @property
+    def tier(self) -> str | None:
+        """ "device" (the top tier), "host" or "disk", and `None` once it is freed."""
+        entry = self._entry
+        if entry.is_freed:
+            return None
+        return "device" if entry.is_resident else "disk" if entry.shadow is None else "host"
+
+    def read(self) -> contextlib.AbstractContextManager[Tensor]:
+        """The tensor, resident and locked for the block. Do not change it, or keep it after."""
+        return self._locked(writes=False)
+
+    def write(self) -> contextlib.AbstractContextManager[Tensor]:
+        """As `read`, for changes in place. No other lock can be held meanwhile."""
+        return self._locked(writes=True)
+
+    @contextlib.contextmanager
+    def _locked(self, *, writes: bool) -> Iterator[Tensor]:
+        core, entry = self._core, self._entry
+        with core.guard():
+            buffer = core.lock(entry, writes=writes)
+        try:
+            with core.guard():
+                core.policy.used(entry)
+                core.follow_plan(entry)
+                core.tiers.warn_if_full()
+            tensor = self._layout.view(buffer)
+            version = None if writes or tensor.is_inference() else tensor._version
+            yield tensor
+            if version is not None and tensor._version != version:
+                with core.guard():
+                    core._changed.wait_for(lambda: not entry.busy)
+                    core.tiers.forget(entry)
+                raise UsageError("The tensor was changed under read(). Use write() for that.")
+        finally:
+            with core.guard():
+                core.unlock(entry)
+
+    def prefetch(self) -> None:
+        """Start bringing the tensor to the top tier, if that can be done without waiting."""
+        with self._core.guard():
+            self._core.prefetch(self._entry)
+
+    def free(self) -> None:
+        """Drop the tensor from every tier."""
+        with self._core.guard():
+            if self._entry.holders:
+                raise UsageError("This tensor is locked. Leave that block before freeing it.")
+            self._core._changed.wait_for(lambda: not self._entry.busy)
+            self._core.free(self._entry)
+
+    def __del__(self) -> None:
+        self._core.abandon(self._entry)
+
+    def __repr__(self) -> str:
+        shape = "×".join(map(str, self._layout.shape))
+        return f"<Handle of {shape}, {format_size(self._entry.nbytes)}, on {self.tier}>"

@@ -1,0 +1,402 @@
+"""What is on a pool's top tier: making room, locking, and moving tensors before that is needed.
+
+One lock guards every entry, and is let go around each transfer, during which the entry is `busy`.
+A transfer that someone waits for runs on that thread, so its error is theirs. One in the background
+that fails changes nothing, and is tried again when it is really needed.
+"""
+
+import contextlib
+import functools
+import itertools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+from torch import Tensor
+
+from forebay._system import waiting
+from forebay._system.arrays import return_freed_memory
+from forebay._system.reading import PAGE
+from forebay._system.sizes import MIB, format_size
+from forebay.errors import BudgetError, UsageError
+from forebay.memory.budget import Budget, Reservation, unreserved
+from forebay.memory.entry import Entry
+from forebay.memory.policies import Policy
+from forebay.memory.spill import DiskLimitError
+from forebay.memory.tiers import Tiers
+
+PATIENCE_SECONDS = 10.0
+"""How long to wait for a lock of another thread's."""
+
+_WRITTEN_AHEAD = 2
+_LEAST_TRIMMED = 16 * MIB
+
+
+class Residency:
+    def __init__(self, budget: Budget, tiers: Tiers, policy: Policy) -> None:
+        self.tiers, self.policy, self.budget = tiers, policy, budget
+        self._reservation = Reservation(budget, "this pool", "lock less at once", self._give_way)
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
+        self._background = ThreadPoolExecutor(2, "forebay-pool")
+        self._entries: dict[int, Entry] = {}
+        self._abandoned: deque[Entry] = deque()
+        self._numbers = itertools.count()
+        self._used = self._untrimmed = self._moving = 0
+        self.is_closed = False
+
+    @contextlib.contextmanager
+    def guard(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                self._collect()
+                yield
+        finally:
+            self._collect_soon()
+
+    @contextlib.contextmanager
+    def _transferring(self, entry: Entry) -> Iterator[None]:
+        """For an entry that has been made busy."""
+        self._lock.release()
+        try:
+            yield
+        finally:
+            self._lock.acquire()
+            entry.busy, self._moving = False, self._moving - 1
+            self._changed.notify_all()
+
+    def _make_busy(self, entry: Entry) -> None:
+        entry.busy, self._moving = True, self._moving + 1
+
+    @contextlib.contextmanager
+    def _waiting(self, nbytes: int) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.tiers.stats._add("wait", nbytes, seconds := time.perf_counter() - started)
+        waiting.add(seconds)
+
+    def abandon(self, entry: Entry) -> None:
+        """Free an entry from a finalizer, which may run on a thread that holds the lock."""
+        self._abandoned.append(entry)
+        self._collect_soon()
+
+    def _collect_soon(self) -> None:
+        while self._abandoned and self._lock.acquire(blocking=False):
+            try:
+                self._collect()
+            finally:
+                self._lock.release()
+
+    def _collect(self) -> None:
+        while self._abandoned:
+            self.free(self._abandoned.popleft())
+
+    def free(self, entry: Entry) -> None:
+        """If the entry is busy or locked, whoever ends that calls this again."""
+        entry.is_freed = True
+        if not (entry.busy or entry.holders) and entry.number in self._entries:
+            del self._entries[entry.number]
+            if entry.buffer is not None:
+                self._drop(entry)
+            self.tiers.forget(entry)
+
+    def _charge(self, nbytes: int) -> None:
+        self._used += nbytes
+        self.tiers.stats._hold("device", self._used)
+        self._limit_free_blocks()
+
+    def _limit_free_blocks(self) -> None:
+        top = self.tiers.top
+        top.trim(top.lent + self._reservation.nbytes - self._used + 2 * PAGE)
+
+    def _drop(self, entry: Entry) -> None:
+        self.policy.withdraw(entry)
+        self._charge(-entry.nbytes)
+        entry.buffer, entry.is_awaited = None, False
+        self._changed.notify_all()
+
+    def _evict(self, entry: Entry) -> None:
+        lent = self.tiers.top.lent
+        self._drop(entry)
+        self.tiers.stats._add("evict", entry.nbytes)
+        if not self.tiers.streams and self.tiers.top.lent == lent:
+            self._note_freed(entry.nbytes)
+
+    def _note_freed(self, nbytes: int) -> None:
+        self._untrimmed += nbytes
+        if self._untrimmed > max(self._reservation.nbytes // 2, _LEAST_TRIMMED):
+            self._untrimmed = 0
+            return_freed_memory()
+
+    def _lacking(self, nbytes: int) -> int:
+        lacking = self._used + nbytes - self._reservation.nbytes
+        if lacking > 0 and self._reservation.try_grow(lacking):
+            return 0
+        return max(lacking - unreserved(self.budget), 1) if lacking > 0 else 0
+
+    def can_hold(self, nbytes: int) -> bool:
+        return nbytes <= self._reservation.nbytes + unreserved(self.budget)
+
+    def _make_room(self, nbytes: int) -> bool:
+        """Evict until `nbytes` more fit. Returns whether anything had to go."""
+        if not self._lacking(nbytes):
+            return False
+        deadline, asked = time.monotonic() + PATIENCE_SECONDS, False
+        with self._waiting(nbytes):
+            while lacking := self._lacking(nbytes):
+                victim = next(self.policy.victims(lacking), None) if self.can_hold(nbytes) else None
+                if victim is not None:
+                    self._push_out(victim)
+                elif not asked:
+                    asked = True
+                    self._reservation.ask_others(lacking)
+                elif self._moving or (self._is_held_by_others() and time.monotonic() < deadline):
+                    self._changed.wait(0.1)
+                else:
+                    raise self._out_of_memory(nbytes, "Release some locks, or raise memory=.")
+        return True
+
+    def _push_out(self, victim: Entry) -> None:
+        """Take one step towards that. Anything may have changed by the time that it returns."""
+        if victim.busy:
+            self._changed.wait()
+        elif victim.is_clean:
+            self._evict(victim)
+        else:
+            self._make_busy(victim)
+            self._clean(victim, needed=True)
+
+    def _is_held_by_others(self) -> bool:
+        holders = {thread for entry in self._entries.values() for thread in entry.holders}
+        return bool(holders) and threading.get_ident() not in holders
+
+    def _clean(self, entry: Entry, *, needed: bool = False, buffer: Tensor | None = None) -> None:
+        source = entry.buffer if buffer is None else buffer
+        assert source is not None
+        try:
+            with self._transferring(entry):
+                copies = self.tiers.save(entry, source)
+            entry.shadow, entry.spilled = copies
+        except DiskLimitError as error:
+            spare = [e for e in self._entries.values() if e.spilled and e.holders and not e.busy]
+            spare += [e for e in self.policy.victims(0) if e.spilled and not e.busy]
+            if needed and not spare and not self._moving:
+                remedy = f"The spill file is full too: {error}. Raise disk= or memory=."
+                raise self._out_of_memory(entry.nbytes, remedy) from None
+            for resident in spare if needed else ():
+                self.tiers.forget(resident)
+        finally:
+            if entry.is_freed:
+                self.free(entry)
+
+    def _out_of_memory(self, nbytes: int, remedy: str) -> BudgetError:
+        rows = {name: [0, 0] for name in ("locked", "clean", "dirty")}
+        for entry in self._entries.values():
+            if entry.buffer is not None:
+                row = rows["locked" if entry.holders else "clean" if entry.is_clean else "dirty"]
+                row[:] = row[0] + 1, row[1] + entry.nbytes
+        others = self.budget.nbytes - unreserved(self.budget) - self._reservation.nbytes
+        lines = [
+            f"  {name:<14}{format_size(size):>9}  in {n:,}" for name, (n, size) in rows.items()
+        ]
+        lines += [
+            f"  {name:<14}{format_size(size):>9}"
+            for name, size in (("cached", self.tiers.top.cached), ("other users", others))
+        ]
+        return BudgetError(
+            f"The pool has no room for {format_size(nbytes)} in its budget of "
+            f"{format_size(self.budget.nbytes)}. That holds:\n" + "\n".join([*lines, remedy])
+        )
+
+    def _give_way(self, nbytes: int) -> None:
+        """Hand memory back for another part of the budget that cannot do without it."""
+        if self._lock.acquire(timeout=1):
+            try:
+                while self._reservation.nbytes - self._used < nbytes and (
+                    victim := next(self.policy.victims(nbytes), None)
+                ):
+                    self._push_out(victim)
+                self._reservation.try_grow(-min(self._reservation.nbytes - self._used, nbytes))
+                self._limit_free_blocks()
+            finally:
+                self._lock.release()
+
+    def check(self, entry: Entry | None = None) -> None:
+        if self.is_closed or (entry and entry.is_freed):
+            raise UsageError("This pool is closed." if self.is_closed else "This tensor was freed.")
+
+    def add(self, nbytes: int, make: Callable[[], Tensor], *, saved_at: int = 0) -> Entry:
+        """`make` gives the bytes, once there is room.
+
+        `saved_at` counts autograd's saves. Those are needed in reverse, and may be of any size.
+        """
+        self.check()
+        entry = Entry(next(self._numbers), nbytes)
+        if saved_at and not self.can_hold(nbytes):
+            buffer = make()
+            self.tiers.mark(entry)
+            with self._waiting(nbytes):
+                while not entry.is_clean:
+                    self._make_busy(entry)
+                    self._clean(entry, needed=True, buffer=buffer)
+            self._note_freed(nbytes)
+        else:
+            was_full = self._make_room(nbytes)
+            entry.buffer = make()
+            self._charge(nbytes)
+            self.tiers.mark(entry)
+            self.policy.arrived(entry)
+            entry.next_use = -saved_at or entry.next_use
+            self.policy.offer(entry)
+            if was_full:
+                self._write_ahead(nbytes)
+        self._entries[entry.number] = entry
+        self.tiers.warn_if_full()
+        return entry
+
+    def _write_ahead(self, nbytes: int) -> None:
+        """More is likely to come, so clean what would go for it."""
+        wanted = min(_WRITTEN_AHEAD * nbytes, self._reservation.nbytes // 4)
+        for victim in self.policy.victims(nbytes):
+            if (wanted := wanted - victim.nbytes) < 0:
+                return
+            self._clean_later(victim)
+
+    def _clean_later(self, entry: Entry) -> None:
+        if not (entry.busy or entry.is_clean):
+            self._make_busy(entry)
+            self._background.submit(self._in_background, self._clean, entry)
+
+    def _in_background(self, work: Callable[[Entry], None], entry: Entry) -> None:
+        with contextlib.suppress(Exception), self.guard():
+            work(entry)
+
+    def _begin_fetch(self, entry: Entry) -> None:
+        entry.buffer, entry.is_fetching = self.tiers.buffer_for(entry), True
+        self._charge(entry.nbytes)
+        self._make_busy(entry)
+
+    def _fetch(self, entry: Entry) -> None:
+        assert entry.buffer is not None
+        try:
+            with self._transferring(entry):
+                self.tiers.load(entry, entry.buffer)
+        except BaseException:
+            self._drop(entry)
+            raise
+        finally:
+            entry.is_fetching = False
+            if entry.is_freed:
+                self.free(entry)
+
+    def fetch_ahead(self, entry: Entry, may_go: Callable[[Entry], bool]) -> bool:
+        """Start a fetch if there is room, or if clean victims that `may_go` can make it."""
+        if entry.buffer is not None or entry.is_freed:
+            return True
+        lacking, going = self._lacking(entry.nbytes), []
+        for victim in self.policy.victims(lacking):
+            if lacking <= 0 or not may_go(victim):
+                break
+            if victim not in going:
+                going.append(victim)
+                lacking -= victim.nbytes
+        if lacking > 0:
+            return False
+        if not all(victim.is_clean and not victim.busy for victim in going):
+            for victim in going:
+                self._clean_later(victim)
+            return False
+        for victim in going:
+            self._evict(victim)
+        if self._lacking(entry.nbytes):
+            return False
+        self._begin_fetch(entry)
+        entry.is_awaited = True
+        self.policy.offer(entry)
+        self._background.submit(self._in_background, self._fetch, entry)
+        return True
+
+    def prefetch(self, entry: Entry) -> None:
+        """Fetch in the background, at the cost of anything but what another prefetch brought."""
+
+        def insist(entry: Entry) -> None:
+            while not self.is_closed and not self.fetch_ahead(entry, is_spare):
+                if not self._moving or not self._changed.wait(PATIENCE_SECONDS):
+                    return
+
+        def is_spare(victim: Entry) -> bool:
+            return not victim.is_awaited
+
+        self.check(entry)
+        if not self.fetch_ahead(entry, is_spare) and self._moving:
+            threading.Thread(target=self._in_background, args=(insist, entry), daemon=True).start()
+
+    def lock(self, entry: Entry, *, writes: bool) -> Tensor:
+        deadline, thread = time.monotonic() + PATIENCE_SECONDS, threading.get_ident()
+        while True:
+            self.check(entry)
+            if entry.holders and (writes or entry.is_written):
+                if thread in entry.holders or time.monotonic() > deadline:
+                    held = "write" if entry.is_written else "read"
+                    raise UsageError(f"This tensor is locked to {held}. Leave that block first.")
+                self._changed.wait(0.1)
+            elif entry.busy and (writes or entry.is_fetching):
+                with self._waiting(entry.nbytes):
+                    self._changed.wait_for(lambda: not entry.busy)
+            elif entry.buffer is not None:
+                break
+            elif not self._make_room(entry.nbytes):
+                self._begin_fetch(entry)
+                with self._waiting(entry.nbytes):
+                    self._fetch(entry)
+        self.policy.withdraw(entry)
+        entry.holders.append(thread)
+        entry.is_written, entry.is_awaited = writes, False
+        if writes:
+            self.tiers.forget(entry)
+        if self.tiers.streams:
+            self.tiers.streams.use(entry.buffer, entry.event)
+        return entry.buffer
+
+    def unlock(self, entry: Entry) -> None:
+        entry.holders.remove(threading.get_ident())
+        entry.is_written = False
+        self.tiers.mark(entry)
+        if entry.is_freed:
+            self.free(entry)
+        elif not entry.holders:
+            self.policy.offer(entry)
+        self._changed.notify_all()
+
+    def read_outside(self, entry: Entry) -> Tensor:
+        """The bytes of an entry that is larger than the budget, as the caller's own."""
+        buffer = self.tiers.buffer_for(entry)
+        self._make_busy(entry)
+        with self._waiting(entry.nbytes), self._transferring(entry):
+            self.tiers.load(entry, buffer)
+        return buffer
+
+    def follow_plan(self, current: Entry) -> None:
+        def is_later(time: float, victim: Entry) -> bool:
+            return self.policy.is_planned and victim.next_use > time
+
+        for entry, after in self.policy.coming(current):
+            if not self.fetch_ahead(entry, functools.partial(is_later, after)):
+                return
+
+    def close(self) -> None:
+        with self.guard():
+            self.is_closed = True
+            self._changed.wait_for(lambda: not self._moving)
+            for entry in list(self._entries.values()):
+                self.free(entry)
+            self.policy.announce([])
+            self.tiers.close()
+            self._reservation.release()
+        self._background.shutdown(wait=False)
+
+    def __del__(self) -> None:
+        self.tiers.close()
+        self._reservation.release()

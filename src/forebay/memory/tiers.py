@@ -1,0 +1,172 @@
+"""Where a pool's bytes lie, and how they move. It decides nothing.
+
+A copy to or from a GPU is queued on a side stream behind the caller's last use of the buffer, and
+the thread that queued it waits for its end. So a finished call means valid bytes, on any stream.
+"""
+
+import threading
+import time
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from forebay._system.arrays import round_up
+from forebay._system.reading import PAGE
+from forebay._system.sizes import MIB, format_size
+from forebay._system.terminal import warn
+from forebay.memory import streams
+from forebay.memory.blocks import Blocks
+from forebay.memory.budget import Budget, Reservation
+from forebay.memory.entry import Entry
+from forebay.memory.spill import COPIED_BYTES, Spill, Spilled
+from forebay.memory.stats import Stats
+
+_STAGING_BYTES = 16 * MIB
+
+
+class Tiers:
+    def __init__(
+        self,
+        device: torch.device,
+        host: Budget | None,
+        spill_dir: Path | None,
+        disk: int | None,
+        unified: bool,
+    ) -> None:
+        self.device, self.unified, self.stats = device, unified, Stats()
+        self.streams = streams.streams_of(device)
+        self.spill = Spill(spill_dir, disk)
+        self.top = Blocks()
+        self._host = Blocks(self.streams.pin if self.streams else None)
+        self._reservation = Reservation(host, "this pool's host tier", "spill less") if host else None
+        self._lock, self._staging_lock = threading.Lock(), threading.Lock()
+        self._staging: Tensor | None = None
+        self._shadow_bytes = self._staging_bytes = 0
+        self._has_warned = False
+        if self.streams and self._reservation:  # The way from a GPU to the disk is through RAM.
+            eighth = self._reservation.budget.nbytes // 8 // PAGE * PAGE
+            self._staging_bytes = min(max(eighth, PAGE), _STAGING_BYTES)
+            self._reservation.grow({"staging": self._staging_bytes})
+
+    def allocate(self, nbytes: int, lead: int = 0) -> Tensor:
+        started, reused = time.perf_counter(), False
+        if self.streams and self.unified:
+            buffer = self.streams.managed(nbytes)
+        elif self.streams or nbytes < COPIED_BYTES:
+            buffer = torch.empty(nbytes, dtype=torch.uint8, device=self.device)
+        else:
+            root, reused = self.top.take(round_up(nbytes, PAGE) + PAGE)
+            buffer = torch.from_numpy(root[lead : lead + nbytes])
+        self.stats._add("reuse" if reused else "allocate", nbytes, time.perf_counter() - started)
+        return buffer
+
+    def mark(self, entry: Entry) -> None:
+        entry.event = self.streams.mark() if self.streams else None
+
+    def _copy(self, target: Tensor, source: Tensor, entry: Entry) -> None:
+        if self.streams:
+            self.streams.copy(target, source, entry.event).synchronize()
+        else:
+            target.numpy()[:] = source.numpy()
+
+    def _claim_shadow(self, nbytes: int) -> bool:
+        if self._reservation is None:
+            return False
+        with self._lock:
+            room = self._reservation.nbytes - self._staging_bytes
+            lacking = self._shadow_bytes + nbytes - room
+            if lacking <= 0 or self._reservation.try_grow(lacking):
+                self._shadow_bytes += nbytes
+                self._host.trim(self._reservation.nbytes)
+                self.stats._hold("host", self._shadow_bytes)
+                return True
+        return False
+
+    def warn_if_full(self) -> None:
+        """For the caller's thread, where a warning shows their line and obeys their filters."""
+        if self._reservation and self.spill.used and not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"The host's shadow buffer is full at {format_size(self._shadow_bytes)}, so "
+                "tensors "
+                "now go to disk. A larger host_memory= would be faster."
+            )
+
+    def save(self, entry: Entry, buffer: Tensor) -> tuple[Tensor | None, list[Spilled] | None]:
+        """Copy a buffer to the next tier that has room."""
+        size = round_up(max(entry.nbytes, 1), PAGE)
+        if self._claim_shadow(size):
+            try:
+                with self.stats._timing("device_to_host", entry.nbytes):
+                    shadow = torch.from_numpy(self._host.take(size)[0][: entry.nbytes])
+                    self._copy(shadow, buffer, entry)
+            except BaseException:
+                self._release_shadow(size)
+                raise
+            return shadow, None
+        spilled: list[Spilled] = []
+        try:
+            with self.stats._timing("device_to_disk", entry.nbytes):
+                for part in buffer.split(self._staging_bytes) if self.streams else ():
+                    with self._staging_lock:
+                        self._copy(staged := self._staged(len(part)), part, entry)
+                        spilled.append(self.spill.write(staged.numpy()))
+                if not self.streams:
+                    spilled.append(self.spill.write(buffer.numpy()))
+        except BaseException:
+            self._release_disk(spilled)
+            raise
+        self.stats._hold("disk", self.spill.used)
+        return None, spilled
+
+    def _staged(self, nbytes: int) -> Tensor:
+        if self._staging is None:
+            self._staging = torch.from_numpy(self._host.take(self._staging_bytes)[0])
+        return self._staging[:nbytes]
+
+    def buffer_for(self, entry: Entry) -> Tensor:
+        """Memory to `load` into."""
+        buffer = self.allocate(entry.nbytes, entry.spilled[0].lead if entry.spilled else 0)
+        self.mark(entry)  # Work that is queued may still use what this memory last held.
+        return buffer
+
+    def load(self, entry: Entry, buffer: Tensor) -> None:
+        if entry.shadow is not None:
+            with self.stats._timing("host_to_device", entry.nbytes):
+                self._copy(buffer, entry.shadow, entry)
+            return
+        assert entry.spilled is not None
+        with self.stats._timing("disk_to_device", entry.nbytes):
+            if not self.streams:
+                self.spill.read(entry.spilled[0], buffer.numpy())
+                return
+            for part, spilled in zip(buffer.split(self._staging_bytes), entry.spilled, strict=True):
+                with self._staging_lock:
+                    self.spill.read(spilled, (staged := self._staged(len(part))).numpy())
+                    self._copy(part, staged, entry)
+
+    def forget(self, entry: Entry) -> None:
+        """Drop an entry's copies below the top tier."""
+        if entry.shadow is not None:
+            self._release_shadow(round_up(max(entry.nbytes, 1), PAGE))
+        self._release_disk(entry.spilled or [])
+        entry.shadow = entry.spilled = None
+
+    def _release_shadow(self, nbytes: int) -> None:
+        with self._lock:
+            self._shadow_bytes -= nbytes
+            self.stats._hold("host", self._shadow_bytes)
+
+    def _release_disk(self, spilled: list[Spilled]) -> None:
+        for part in spilled:
+            self.spill.release(part.pieces)
+        self.stats._hold("disk", self.spill.used)
+
+    def close(self) -> None:
+        self._staging = None
+        self.spill.close()
+        self.top.trim(0)
+        self._host.trim(0)
+        if self._reservation:
+            self._reservation.release()
