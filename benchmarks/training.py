@@ -14,7 +14,7 @@ from harness import DATA, WORK, alternate, isolated, report, report_ratio
 import forebay as fb
 
 CENSUS, ADULT = DATA / "tables/census", DATA / "tables/adult"
-BATCH, EPOCHS = 128, 20
+BATCH, EPOCHS = 128, 10
 
 
 def parts(width):
@@ -61,7 +61,9 @@ def overhead():
         "fit": partial(isolated, fit_seconds, pack),
         "bare": partial(isolated, bare_seconds, pack),
     }
-    report_ratio("census at batch 128: time over a bare loop", *alternate(runs).values(), most=1.05)
+    report_ratio(
+        "census at batch 128: time over a bare loop", *alternate(runs, 9).values(), most=1.05
+    )
 
 
 def train(*flags):

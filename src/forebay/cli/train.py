@@ -140,6 +140,8 @@ def train(
     if eval_fraction in (0, 1):
         raise UsageError("--eval-fraction must lie between 0 and 1.")
 
+    import torch
+
     from forebay.data.label_map import read_label_map
     from forebay.train import running
     from forebay.train.job import Job, Resources
@@ -161,9 +163,14 @@ def train(
         offload=offload,
         quiet=quiet,
     )
-    result = running.train(
-        job, settings, Resources(memory, workers, device, eval_batch_size), output
-    )
+    # Values that decay towards zero would otherwise slow a CPU several times over.
+    torch.set_flush_denormal(True)
+    try:
+        result = running.train(
+            job, settings, Resources(memory, workers, device, eval_batch_size), output
+        )
+    finally:
+        torch.set_flush_denormal(False)
     if not quiet and running.is_first_rank():
         shown = (name for name in ("accuracy", "auc", "rmse") if name in result.metrics)
         figures = "".join(f", {name} {result.metrics[name]:.4g}" for name in shown)

@@ -14,6 +14,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 from torch import Tensor
 
 from forebay._system import waiting
@@ -31,7 +32,7 @@ PATIENCE_SECONDS = 10.0
 """How long to wait for a lock of another thread's."""
 
 _WRITTEN_AHEAD = 2
-_LEAST_TRIMMED = 16 * MIB
+_HEAP_SLACK = 16 * MIB
 
 
 class Residency:
@@ -44,7 +45,8 @@ class Residency:
         self._entries: dict[int, Entry] = {}
         self._abandoned: deque[Entry] = deque()
         self._numbers = itertools.count()
-        self._used = self._untrimmed = self._moving = 0
+        self._used = self._unchecked = self._resident = self._moving = 0
+        self._process = psutil.Process()
         self.is_closed = False
 
     @contextlib.contextmanager
@@ -118,17 +120,19 @@ class Residency:
         self._changed.notify_all()
 
     def _evict(self, entry: Entry) -> None:
-        lent = self.tiers.top.lent
         self._drop(entry)
         self.tiers.stats._add("evict", entry.nbytes)
-        if not self.tiers.streams and self.tiers.top.lent == lent:
-            self._note_freed(entry.nbytes)
+        self._tend_heap(entry.nbytes)
 
-    def _note_freed(self, nbytes: int) -> None:
-        self._untrimmed += nbytes
-        if self._untrimmed > max(self._reservation.nbytes // 2, _LEAST_TRIMMED):
-            self._untrimmed = 0
-            return_freed_memory()
+    def _tend_heap(self, moved: int) -> None:
+        """glibc keeps the blocks of evicted tensors and gradients, and seldom uses them again."""
+        self._unchecked += moved
+        if self._unchecked >= MIB and not self.tiers.streams:
+            self._unchecked, resident = 0, self._process.memory_info().rss
+            if resident > self._resident + max(self._reservation.nbytes // 4, _HEAP_SLACK):
+                return_freed_memory()
+                self._resident = resident = self._process.memory_info().rss
+            self._resident = min(self._resident, resident)
 
     def _lacking(self, nbytes: int) -> int:
         lacking = self._used + nbytes - self._reservation.nbytes
@@ -241,7 +245,7 @@ class Residency:
                 while not entry.is_clean:
                     self._make_busy(entry)
                     self._clean(entry, needed=True, buffer=buffer)
-            self._note_freed(nbytes)
+            self._tend_heap(nbytes)
         else:
             was_full = self._make_room(nbytes)
             entry.buffer = make()
@@ -277,6 +281,7 @@ class Residency:
         entry.buffer, entry.is_fetching = self.tiers.buffer_for(entry), True
         self._charge(entry.nbytes)
         self._make_busy(entry)
+        self._tend_heap(entry.nbytes)
 
     def _fetch(self, entry: Entry) -> None:
         assert entry.buffer is not None
@@ -372,6 +377,7 @@ class Residency:
 
     def read_outside(self, entry: Entry) -> Tensor:
         """The bytes of an entry that is larger than the budget, as the caller's own."""
+        self._tend_heap(entry.nbytes)
         buffer = self.tiers.buffer_for(entry)
         self._make_busy(entry)
         with self._waiting(entry.nbytes), self._transferring(entry):

@@ -39,7 +39,9 @@ class Tiers:
         self.spill = Spill(spill_dir, disk)
         self.top = Blocks()
         self._host = Blocks(self.streams.pin if self.streams else None)
-        self._reservation = Reservation(host, "this pool's host tier", "spill less") if host else None
+        self._reservation = (
+            Reservation(host, "this pool's host tier", "spill less") if host else None
+        )
         self._lock, self._staging_lock = threading.Lock(), threading.Lock()
         self._staging: Tensor | None = None
         self._shadow_bytes = self._staging_bytes = 0

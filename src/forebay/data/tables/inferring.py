@@ -24,7 +24,7 @@ from forebay.errors import DataError, UsageError
 _MOST_DISTINCT = 20_000
 _MOST_ENTRIES = 500
 _MOST_WHOLE_CLASSES = 30
-_SAMPLED_VALUES, _SAMPLED_ROWS = 1 << 19, 1 << 16
+_SAMPLED_VALUES, _SAMPLED_ROWS = 1 << 18, 1 << 15
 _ROWS_A_PIECE, _QUANTILE_PIECES, _MOST_PIECES, _WIDTH = 200, 16, 128, 2048
 _KEY = re.compile(r"id|key|index|row( ?(id|number))?|unnamed: 0|.* id|.*[a-z]Id")
 
@@ -190,6 +190,7 @@ class _Numbers:
     def __init__(self, size: int) -> None:
         self._size, self._least, self._most = size, np.inf, -np.inf
         self._values, self._draws = np.empty(0), np.empty(0, np.uint32)
+        self._pending: list[tuple[Array, Array]] = []
         self._rows, self._missing, self._rising = 0, False, True
 
     def add(self, chunk: Chunk, name: str) -> None:
@@ -202,10 +203,16 @@ class _Numbers:
         self._most = values[there].max(initial=self._most)
         if len(self._draws) == self._size:
             there &= draws < self._draws[-1]
-        draws = np.concatenate([self._draws, draws[there]])
+        self._pending.append((values[there], draws[there]))
+        if len(self._pending) > 32 or sum(len(part) for part, _ in self._pending) > self._size // 4:
+            self.settle()
+
+    def settle(self) -> None:
+        values, draws = map(
+            np.concatenate, zip((self._values, self._draws), *self._pending, strict=True)
+        )
         lowest = np.argsort(draws, kind="stable")[: self._size]
-        self._values = np.concatenate([self._values, values[there]])[lowest]
-        self._draws = draws[lowest]
+        self._values, self._draws, self._pending = values[lowest], draws[lowest], []
 
     def metadata(self, name: str, is_target: bool) -> dict[str, Any]:
         if not len(self._values):
@@ -251,6 +258,9 @@ def _survey(
             for name, facts in survey.items():
                 facts.add(chunk, name)
             progress.advance(len(chunk))
+    for facts in survey.values():
+        if isinstance(facts, _Numbers):
+            facts.settle()
     return survey
 
 

@@ -19,18 +19,18 @@ import pyarrow.csv
 import pyarrow.parquet
 import xxhash
 
-from forebay._system.arrays import Array
+from forebay._system.arrays import Array, return_freed_memory
 from forebay._system.sizes import KIB, MIB
 from forebay._system.terminal import count, some
 from forebay.data.sources.listing import is_clutter
 from forebay.data.tables import cells
 from forebay.data.tables.heading import Heading, column_key, read_heading
-from forebay.data.tables.records import Block, blocks
+from forebay.data.tables.records import MOST_RECORD_BYTES, Block, blocks
 from forebay.errors import DataError, ForebayError
 
 MOST_COLUMNS = 100_000
 
-_HEAD_BYTES = MIB
+_HEAD_BYTES, _HEAD_LINES = 128 * KIB, 8
 # A chunk is held as bytes, as Arrow columns and as numbers, and allocators keep some of each.
 _CHUNKS_IN_BUDGET = 64
 _UNREADABLE = (OSError, EOFError, pa.ArrowException, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
@@ -57,6 +57,12 @@ class Chunk:
 
     def numbers(self, name: str) -> Array:
         return cells.as_numbers(self.columns[name], self.marks.get(name))
+
+
+def release_memory() -> None:
+    """Arrow's allocator and glibc's both keep what reading has freed."""
+    pa.default_memory_pool().release_unused()
+    return_freed_memory()
 
 
 def is_frame(source: Any) -> bool:
@@ -109,6 +115,7 @@ class Table:
             batches = self._frame.select(list(places.values())).to_batches(self._rows(places))
             yield from _typed_chunks(self.name, list(places), batches)
         for path in self._paths:
+            release_memory()
             if not _is_parquet(path):
                 yield from self._text_chunks(path, schema, wanted, optional)
                 continue
@@ -125,8 +132,11 @@ class Table:
 
     def _heading(self, path: Path, known: Sequence[str]) -> Heading:
         with _opened(path) as file:
-            head = file.read(_HEAD_BYTES)
-        if len(head) == _HEAD_BYTES:
+            head = more = file.read(_HEAD_BYTES)
+            while more and head.count(b"\n") < _HEAD_LINES and len(head) < MOST_RECORD_BYTES:
+                head += (more := file.read(len(head)))
+            more = file.read(1)
+        if more:
             head = head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1] or head
         heading = read_heading(_decoded(head, path, 1), str(path), known)
         if heading.width > MOST_COLUMNS:

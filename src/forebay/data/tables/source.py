@@ -20,7 +20,7 @@ from forebay._system.atomic import writing
 from forebay._system.terminal import Progress
 from forebay.data.tables.encoding import Encoder
 from forebay.data.tables.expanding import stored_fields
-from forebay.data.tables.reading import Table
+from forebay.data.tables.reading import Table, release_memory
 from forebay.data.tables.spec import Spec
 
 # What working out a row's place takes, besides the row.
@@ -106,4 +106,6 @@ def staged(
                 for encoded in Encoder(spec, label_map).encode(table, labelled=True):
                     source.append(encoded.x, encoded.y)
                     progress.advance(len(encoded.x))
+            release_memory()
             yield source
+    release_memory()
