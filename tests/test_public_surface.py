@@ -5,10 +5,11 @@ import forebay as fb
 
 NAMES = {
     fb: "Budget Dataset ForebayError Image Loader Mask Pool Report errors evaluate fit open pack "
-    "offload predict transforms watch",
+    "offload predict svm transforms watch",
     fb.transforms: "CenterClip RandomClip StackFrames TenCrop UniformClips Views "
     "CenterCrop ColorJitter Normalize OnPIL RandomCrop RandomHorizontalFlip "
     "RandomResizedCrop Resize ToTensor",
+    fb.svm: "NuSVC NuSVR OneClassSVM SVC SVR load_model save_model",
     fb.errors: "BudgetError DataError ForebayError ForebayWarning StallError StorageError "
     "UsageError",
 }

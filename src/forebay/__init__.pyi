@@ -1,4 +1,5 @@
 from . import errors as errors
+from . import svm as svm
 from . import transforms as transforms
 from .data.dataset import Dataset as Dataset
 from .data.dataset import open as open

@@ -21,7 +21,7 @@ _FEWEST_HALF_BITS = 4
 
 
 @inline
-def _step(key: np.uint64, number: np.uint64) -> np.uint64:
+def step(key: np.uint64, number: np.uint64) -> np.uint64:
     """Output `number` of the SplitMix64 generator whose state is `key`."""
     bits = key + _GOLDEN * (number + _ONE)
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
@@ -41,7 +41,7 @@ def derive(key: ArrayLike, *numbers: ArrayLike) -> Array:
 def _derive(keys: Array, numbers: Array) -> Array:
     derived = np.empty(len(numbers) if len(keys) == 1 else len(keys), np.uint64)
     for at in range(len(derived)):
-        derived[at] = _step(keys[min(at, len(keys) - 1)], numbers[min(at, len(numbers) - 1)])
+        derived[at] = step(keys[min(at, len(keys) - 1)], numbers[min(at, len(numbers) - 1)])
     return derived
 
 
@@ -51,7 +51,7 @@ def uniform(keys: Array, count: int) -> Array:
     draws = np.empty((len(keys), count))
     for at in range(len(keys)):
         for number in range(count):
-            draws[at, number] = (_step(keys[at], np.uint64(number)) >> np.uint64(11)) * 2.0**-53
+            draws[at, number] = (step(keys[at], np.uint64(number)) >> np.uint64(11)) * 2.0**-53
     return draws
 
 
@@ -86,7 +86,7 @@ def _permute(keys: Array, values: Array, size: int, backwards: bool) -> Array:
         for turn in range(_ROUNDS):
             number = np.uint64(_ROUNDS - 1 - turn if backwards else turn)
             for at in range(count):
-                target[at] ^= _step(own_keys[at], source[at] * np.uint64(_ROUNDS) + number) & mask
+                target[at] ^= step(own_keys[at], source[at] * np.uint64(_ROUNDS) + number) & mask
             source, target = target, source
         left = 0
         for at in range(count):

@@ -1,8 +1,8 @@
 """Portable vectors for numba kernels. This is the only file that writes LLVM IR.
 
-A vector is any number of float32 or int32 lanes. LLVM splits it into the registers that the CPU
-has, so the same kernel becomes AVX2, AVX-512 or NEON code. `+`, `-` and `*` work on two vectors or
-on a vector and a number, and so do `^`, `<<` and `>>` for integers.
+A vector is any number of float32, float64 or int32 lanes. LLVM splits it into the registers that
+the CPU has, so the same kernel becomes AVX2, AVX-512 or NEON code. `+`, `-` and `*` work on two
+vectors or on a vector and a number, and so do `/` for floats and `^`, `<<` and `>>` for integers.
 
 Arrays are one-dimensional and contiguous, and need no alignment. As with numba's own indexing,
 accesses are checked only under `NUMBA_BOUNDSCHECK=1`, which is how the fuzzer runs.
@@ -10,6 +10,7 @@ accesses are checked only under `NUMBA_BOUNDSCHECK=1`, which is how the fuzzer r
 numba's cache does not notice a change to this file: delete the `__pycache__` folders after one.
 """
 
+import math
 import operator
 import sys
 from collections.abc import Callable
@@ -23,6 +24,7 @@ _FLOAT = ir.FloatType()
 _BYTE = ir.IntType(8)
 _INT = ir.IntType(32)
 _WORD = ir.IntType(64)
+_LANE_TYPES = {types.float32: _FLOAT, types.float64: ir.DoubleType(), types.int32: _INT}
 
 TILE = 16
 """The side of the square of bytes that `transpose_tile` moves."""
@@ -31,8 +33,8 @@ TILE = 16
 class _Vector(types.Type):  # type: ignore[misc]
     def __init__(self, dtype: Any, lanes: int) -> None:
         self.dtype, self.lanes = dtype, lanes
-        self.is_float = dtype == types.float32
-        self.llvm = ir.VectorType(_FLOAT if self.is_float else _INT, lanes)
+        self.is_float = dtype != types.int32
+        self.llvm = ir.VectorType(_LANE_TYPES[dtype], lanes)
         super().__init__(name=f"{dtype}x{lanes}")
 
 
@@ -106,6 +108,7 @@ def _define(operation: Any, for_integers: str, for_floats: str | None) -> None:
 _define(operator.add, "add", "fadd")
 _define(operator.sub, "sub", "fsub")
 _define(operator.mul, "mul", "fmul")
+_define(operator.truediv, "sdiv", "fdiv")
 _define(operator.lshift, "shl", None)
 _define(operator.rshift, "ashr", None)
 _define(operator.xor, "xor", None)
@@ -144,6 +147,74 @@ def _load(array: Any, lanes: Any, dtype: Any) -> Any:
 def load_floats(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
     """`array[start : start + lanes]`, of float32 or of narrow integers, as floats."""
     return _load(array, lanes, types.float32)
+
+
+@_intrinsic
+def load(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
+    """`array[start : start + lanes]`, of float32 or float64, in that type."""
+    return _load(array, lanes, array.dtype)
+
+
+@_intrinsic
+def splat(typing: Any, like: Any, number: Any) -> Any:
+    """A vector of the type of `like`, with `number` in every lane."""
+    return like(like, like.dtype), lambda _, builder, __, values: _splat(builder, like, values[1])
+
+
+@_intrinsic
+def widen(typing: Any, vector: Any) -> Any:
+    """Floats as float64."""
+    wide = _Vector(types.float64, vector.lanes)
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return arguments[0] if vector == wide else builder.fpext(arguments[0], wide.llvm)
+
+    return wide(vector), build
+
+
+@_intrinsic
+def if_greater(typing: Any, left: Any, right: Any, chosen: Any, other: Any) -> Any:
+    """Lane by lane, `chosen if left > right else other`, for four vectors of one float type."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *arguments[:2]), *arguments[2:])
+
+    return left(left, left, left, left), build
+
+
+# A minimax fit of 2**x from -0.5 to 0.5, within 2e-7; and for float64, the Taylor series.
+_EXP2 = {
+    32: [1.0, 0.6931469776, 0.2402224209, 0.0555073374, 0.0096715126, 0.0013264727],
+    64: [math.log(2) ** power / math.factorial(power) for power in range(13)],
+}
+
+
+@_intrinsic
+def exp2(typing: Any, vector: Any) -> Any:
+    """2**x for lanes up to 100. It stops falling far above the denormal numbers, which are slow."""
+    bits = vector.dtype.bitwidth
+    mantissa, lowest = (23, -60.0) if bits == 32 else (52, -500.0)
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def every(number: float) -> Any:
+            return vector.llvm([number] * vector.lanes)
+
+        integers = ir.VectorType(ir.IntType(bits), vector.lanes)
+        x = arguments[0]
+        x = builder.select(builder.fcmp_ordered(">", x, every(lowest)), x, every(lowest))
+        # Adding this rounds x to a whole number, which then stands in the lowest bits.
+        rounded = builder.fadd(x, magic := every(1.5 * 2**mantissa))
+        fraction = builder.fsub(x, builder.fsub(rounded, magic))
+        power = every(_EXP2[bits][-1])
+        for coefficient in _EXP2[bits][-2::-1]:
+            power = builder.fmul(power, fraction, flags=("contract",))
+            power = builder.fadd(power, every(coefficient), flags=("contract",))
+        exponent = builder.shl(
+            builder.bitcast(rounded, integers), integers([mantissa] * vector.lanes)
+        )
+        return builder.bitcast(builder.add(builder.bitcast(power, integers), exponent), vector.llvm)
+
+    return vector(vector), build
 
 
 @_intrinsic

@@ -1,13 +1,10 @@
-"""The list of commands, and how the program ends: 2 for a wrong call, 1 for bad data."""
+"""The list of commands."""
 
-import sys
-import warnings
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 import forebay
-from forebay._system.terminal import plain
 from forebay.cli import (
     bench,
     demo,
@@ -18,12 +15,12 @@ from forebay.cli import (
     predict,
     preview,
     report,
+    svm,
     train,
     unpack,
     verify,
 )
-from forebay.cli.printing import as_flags
-from forebay.errors import ForebayError, UsageError
+from forebay.cli.printing import reporting
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -53,6 +50,9 @@ for command in (
     app.command(context_settings=extras)(command)
 
 
+app.add_typer(svm.app, name="svm")
+
+
 def _show_version(asked: bool) -> None:
     if asked:
         print(f"forebay {forebay.__version__}")
@@ -68,14 +68,6 @@ def _program(
     """Train on more than fits in memory, at the speed of data that fits."""
 
 
-def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
-    print(f"Warning: {as_flags(plain(str(message)))}", file=sys.stderr)
-
-
 def main() -> None:
-    warnings.showwarning = _show_warning
-    try:
+    with reporting():
         app(prog_name="forebay")
-    except ForebayError as error:
-        print(f"Error: {as_flags(plain(str(error)))}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,10 +1,15 @@
-"""How commands print their results."""
+"""How commands print their results, and how they end."""
 
+import contextlib
 import json
 import re
+import sys
+import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from forebay._system.terminal import plain
+from forebay.errors import ForebayError, UsageError
 
 _KEYWORDS = {
     'on_error="skip"': "--on-error skip",
@@ -36,3 +41,18 @@ def say_rows(rows: dict[str, object]) -> None:
 
 def say_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
+
+
+def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
+    print(f"Warning: {as_flags(plain(str(message)))}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def reporting() -> Iterator[None]:
+    """End with one message, and the status 2 for a wrong call or 1 for bad data."""
+    warnings.showwarning = _show_warning
+    try:
+        yield
+    except ForebayError as error:
+        print(f"Error: {as_flags(plain(str(error)))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,169 @@
+"""`forebay svm train`, `predict` and `scale`, which take the arguments of LIBSVM's programs."""
+
+import contextlib
+import math
+import re
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from forebay._system.options import real, whole
+from forebay.cli.printing import reporting
+from forebay.errors import UsageError
+
+_TRAIN_HELP = """Usage: forebay svm train [options] DATA [MODEL]
+
+  -s TYPE    0 C-SVC (default), 1 nu-SVC, 2 one-class, 3 epsilon-SVR, 4 nu-SVR
+  -t KERNEL  0 linear, 1 polynomial, 2 RBF (default), 3 sigmoid, 4 precomputed
+  -d DEGREE  of the polynomial (3)
+  -g GAMMA   (1 / features)
+  -r COEF0   of the polynomial and the sigmoid (0)
+  -c COST    C (1)
+  -n NU      (0.5)
+  -p EPSILON of epsilon-SVR's loss (0.1)
+  -m MB      the solver's memory budget (most of what is free)
+  -e TOL     the gap at which to stop (0.001)
+  -h 0|1     set aside variables that are far from moving (1)
+  -b 0|1     fit probabilities too (0)
+  -wLABEL W  multiply C by W for this class
+  -v FOLDS   cross-validate, and write no model
+  -o CORES   threads (all)
+  -u GPU     fit on this GPU
+  -q         print only results"""
+_PREDICT_HELP = """Usage: forebay svm predict [options] DATA MODEL OUTPUT
+
+  -b 0|1  write probabilities too (0)
+  -q      print nothing"""
+_SCALE_HELP = """Usage: forebay svm scale [options] DATA > SCALED
+
+  -l LOWER        for features (-1)
+  -u UPPER        for features (1)
+  -y LOWER UPPER  scale the targets too
+  -s FILE         save the ranges
+  -r FILE         use ranges that were saved"""
+
+# Each flag's default, least and most. An int as the least makes it a whole number.
+_TRAIN: dict[str, tuple[Any, Any, Any]] = {
+    "s": (0, 0, 4),
+    "t": (2, 0, 4),
+    "d": (3, 0, 1 << 20),
+    "g": (0.0, 0.0, math.inf),
+    "r": (0.0, -math.inf, math.inf),
+    "c": (1.0, 1e-300, math.inf),
+    "n": (0.5, 1e-300, 1.0),
+    "p": (0.1, 0.0, math.inf),
+    "m": (None, 1e-3, math.inf),
+    "e": (1e-3, 1e-300, math.inf),
+    "h": (1, 0, 1),
+    "b": (0, 0, 1),
+    "v": (None, 2, None),
+    "o": (-1, -1, 1024),
+    "u": (None, 0, 1024),
+}
+
+app = typer.Typer(
+    help="LIBSVM's programs: train, predict and scale.", no_args_is_help=True, rich_markup_mode=None
+)
+_RAW = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
+
+
+def _parse(
+    arguments: list[str], counts: dict[str, int], files: range, usage: str
+) -> tuple[list[tuple[str, list[str]]], list[Path]]:
+    """The flags with their values, and the files. `counts` says how many values each flag has."""
+    if "--help" in arguments or arguments == ["-h"]:
+        print(usage)
+        sys.exit(0)
+    flags, paths, rest = [], [], list(arguments)
+    while rest:
+        if not (word := rest.pop(0)).startswith("-"):
+            paths.append(Path(word).expanduser())
+            continue
+        count = counts.get(
+            "w" if re.fullmatch(r"-w[-+]?\d+", word) else word[1:] if word != "-w" else ""
+        )
+        if count is None or len(rest) < count:
+            raise UsageError(f"{word} is no flag here, or lacks its value.\n{usage}")
+        flags.append((word[1:], [rest.pop(0) for _ in range(count)]))
+    if len(paths) not in files:
+        raise UsageError(f"Those are not the files that it takes.\n{usage}")
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise UsageError("One file is named twice, so an input would be written over.")
+    return flags, paths
+
+
+def _number(flag: str, text: str, least: Any = -math.inf, most: Any = math.inf) -> Any:
+    value: Any = text
+    with contextlib.suppress(ValueError):
+        value = type(least)(text)
+    return (whole if isinstance(least, int) else real)(f"-{flag}", value, least, most)
+
+
+def _say(lines: Iterable[str], quiet: bool = False) -> None:
+    for line in lines:
+        if not quiet:
+            print(line)
+
+
+def _train(arguments: list[str]) -> None:
+    given, (data, *model) = _parse(
+        arguments, dict.fromkeys([*_TRAIN, "w"], 1) | {"q": 0}, range(1, 3), _TRAIN_HELP
+    )
+    flags: dict[str, Any] = {name: row[0] for name, row in _TRAIN.items()} | {"w": {}, "q": False}
+    for name, values in given:
+        if name[0] == "w":
+            flags["w"][int(name[1:])] = _number(name, values[0], 1e-300)
+        else:
+            flags[name] = name == "q" or _number(name, values[0], *_TRAIN[name][1:])
+    if flags["s"] == 2 and flags["b"]:
+        raise UsageError("A one-class SVM has no probabilities. Leave -b 1 out.")
+    from forebay.svm import _programs
+
+    _say(_programs.train(flags, data, model[0] if model else Path(f"{data.name}.model")))
+
+
+def _predict(arguments: list[str]) -> None:
+    given, (data, model, output) = _parse(arguments, {"b": 1, "q": 0}, range(3, 4), _PREDICT_HELP)
+    probable = _number("b", dict(given).get("b", ["0"])[0], 0, 1)
+    from forebay.svm import _programs
+
+    _say(_programs.predict(data, model, output, bool(probable)), "q" in dict(given))
+
+
+def _scale(arguments: list[str]) -> None:
+    given, (data,) = _parse(
+        arguments, dict.fromkeys("lusr", 1) | {"y": 2}, range(1, 2), _SCALE_HELP
+    )
+    flags = {"l": ["-1"], "u": ["1"]} | dict(given)
+    lower, upper = (_number(name, flags[name][0]) for name in "lu")
+    y = [_number("y", text) for text in flags.get("y", [])] or None
+    save, restore = (Path(flags[name][0]) if name in flags else None for name in "sr")
+    if lower >= upper or (y and y[0] >= y[1]):
+        raise UsageError("Each lower limit must be below its upper limit.")
+    if save and (restore or save.resolve() == data.resolve()):
+        raise UsageError("-s takes a new file, and does not go with -r.")
+    from forebay.svm._scaling import scale
+
+    sys.stdout.writelines(scale(data, (lower, upper), y, save, restore))
+
+
+def _add(name: str, program: Callable[[list[str]], None], text: str) -> Callable[[], None]:
+    """Make a program a subcommand. Returns it as an executable of its own."""
+
+    def command(context: typer.Context) -> None:
+        program(context.args)
+
+    def main() -> None:
+        with reporting():
+            program(sys.argv[1:])
+
+    app.command(name, help=text, context_settings=_RAW, add_help_option=False)(command)
+    return main
+
+
+train_main = _add("train", _train, "Train a model, or cross-validate.")
+predict_main = _add("predict", _predict, "Predict with a model.")
+scale_main = _add("scale", _scale, "Scale features to a range.")

@@ -1,0 +1,5 @@
+"""Kernel SVMs within a memory budget, with scikit-learn's estimators and LIBSVM's files."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

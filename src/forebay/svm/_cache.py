@@ -1,0 +1,40 @@
+"""Kernel rows that were costly to compute, with the least recently used replaced first."""
+
+import numpy as np
+
+from forebay._system.arrays import Array, allocate
+from forebay.svm._columns import Columns, add_stored
+from forebay.svm._points import Points
+from forebay.svm._threads import Threads
+
+
+class RowCache:
+    def __init__(
+        self, points: Points, chosen: Array, columns: Columns, capacity: int, dtype: type
+    ) -> None:
+        self._points, self._chosen, self._columns, self._dtype = points, chosen, columns, dtype
+        nbytes = capacity * columns.size * np.dtype(dtype).itemsize
+        self._lines: Array = allocate(nbytes).view(dtype).reshape(capacity, -1)
+        self._slots, self._owners = np.full(len(chosen), -1), np.full(capacity, -1)
+        self._used_at = np.zeros(capacity, np.int64)
+        self._filled = self._now = 0
+
+    def add(self, rows: Array, weights: Array, f: Array, threads: Threads) -> int:
+        """`f += weights @ K[rows]`, for no more rows than it holds. Returns how many were new."""
+        self._now += 1
+        slots = self._slots[rows]
+        self._used_at[slots[slots >= 0]] = self._now
+        if len(new := np.unique(rows[slots < 0])):
+            if self._filled + len(new) <= len(self._owners):
+                free = np.arange(self._filled, self._filled + len(new))
+            else:
+                free = np.argpartition(self._used_at, len(new) - 1)[: len(new)]
+                evicted = self._owners[free]
+                self._slots[evicted[evicted >= 0]] = -1
+            self._filled += len(new)
+            self._slots[new], self._owners[free], self._used_at[free] = free, new, self._now
+            self._columns.write(
+                self._points.take(self._chosen[new], self._dtype), self._lines, free
+            )
+        add_stored(self._lines, self._slots[rows], weights, f, threads)
+        return len(new)

@@ -1,0 +1,160 @@
+"""`SVC` and `NuSVC`."""
+
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import ClassifierMixin
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import compute_class_weight
+from sklearn.utils.metaestimators import available_if
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d
+
+from forebay._system.arrays import Array
+from forebay._system.options import choice
+from forebay.errors import UsageError
+from forebay.svm import _predicting
+from forebay.svm._estimator import ADDED, Estimator
+from forebay.svm._model import Model
+from forebay.svm._problems import C_SVC, NU_SVC
+
+
+def _one_against_rest(model: Model, decisions: Array) -> Array:
+    """The votes, with ties broken by the summed decisions squeezed into ±1/3."""
+    sums = np.zeros((len(model.labels), len(decisions)))
+    for pair, (i, j) in enumerate(model.pairs):
+        sums[i] += decisions[:, pair]
+        sums[j] -= decisions[:, pair]
+    return _predicting.votes(model, decisions) + (sums / (3 * (np.abs(sums) + 1))).T  # type: ignore[no-any-return]
+
+
+class _Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """X is dense, CSR or memory-mapped, or for a precomputed kernel its square matrix."""
+        choice("decision_function_shape", self.decision_function_shape, ["ovr", "ovo"])
+        X, y = (X, column_or_1d(y, warn=True)) if callable(self.kernel) else self._checked(X, y)
+        check_classification_targets(y)
+        labels, places = np.unique(y, return_inverse=True)
+        weights = self._weights(sample_weight, len(y))
+        self.class_weight_ = compute_class_weight(self.class_weight, classes=labels, y=y)
+        weights *= self.class_weight_[places]
+        if len(weighted := np.unique(places[weights > 0])) < 2:
+            raise UsageError(f"It takes two classes with weight; got {len(weighted)} class.")
+        self.classes_ = labels
+        self._fit(X, np.searchsorted(weighted, places), weights, labels[weighted])
+        return self
+
+    def _adopt(self, model: Model) -> None:
+        super()._adopt(model)
+        self.probA_, self.probB_ = model.prob_a, model.prob_b
+        if self._is_loaded:
+            self.classes_, self.class_weight_ = model.labels, np.ones(len(model.labels))
+
+    def _for_all_classes(self, values: Array, absent: float) -> Array:
+        """A class with no weight is in `classes_`, and not in the model."""
+        if len(self._model.labels) == len(self.classes_):
+            return values
+        wide = np.full((len(values), len(self.classes_)), absent)
+        wide[:, np.searchsorted(self.classes_, self._model.labels)] = values
+        return wide
+
+    def decision_function(self, X: Any) -> Array:
+        """For two classes, positive for the second. For more, a column for each class or pair."""
+        check_is_fitted(self)
+        if len(self.classes_) == 2:
+            return self._decide(X, lambda _, decisions: -decisions[:, 0])
+        if self.decision_function_shape == "ovo":
+            return self._decide(X, lambda _, decisions: decisions)
+        return self._for_all_classes(self._decide(X, _one_against_rest), -1)
+
+    def predict(self, X: Any) -> Array:
+        """The class with the most votes. `probability` does not change it."""
+        check_is_fitted(self)
+        if self.break_ties and self.decision_function_shape == "ovo":
+            raise UsageError("break_ties must be False when decision_function_shape is 'ovo'")
+        if self.break_ties and len(self.classes_) > 2:
+            return self._decide(
+                X, lambda model, d: model.labels[_one_against_rest(model, d).argmax(1)]
+            )
+        return super().predict(X)
+
+    def _has_probabilities(self) -> bool:
+        if not self.probability:
+            raise AttributeError("predict_proba is not available when probability=False")
+        return True
+
+    @available_if(_has_probabilities)  # type: ignore[untyped-decorator]
+    def predict_proba(self, X: Any) -> Array:
+        """A column for each of `classes_`."""
+        check_is_fitted(self)
+        if not len(self._model.prob_a):
+            raise NotFittedError(
+                "predict_proba is not available when fitted with probability=False"
+            )
+        return self._for_all_classes(self._decide(X, _predicting.chances), 0)
+
+    @available_if(_has_probabilities)  # type: ignore[untyped-decorator]
+    def predict_log_proba(self, X: Any) -> Array:
+        return np.log(self.predict_proba(X))  # type: ignore[no-any-return]
+
+
+class SVC(_Classifier):
+    __doc__ = "C-support vector classification, one class against one.\n" + ADDED
+    _kind = C_SVC
+
+    def __init__(
+        self,
+        *,
+        C: float = 1.0,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        gamma: Any = "scale",
+        coef0: float = 0.0,
+        shrinking: bool = True,
+        probability: bool = False,
+        tol: float = 1e-3,
+        cache_size: float | None = None,
+        class_weight: Any = None,
+        verbose: bool = False,
+        max_iter: int = -1,
+        decision_function_shape: str = "ovr",
+        break_ties: bool = False,
+        random_state: Any = None,
+        memory: Any = None,
+        working_set_size: int | None = None,
+        n_jobs: int | None = None,
+        device: Any = "cpu",
+    ) -> None:
+        self._keep(locals())
+
+
+class NuSVC(_Classifier):
+    __doc__ = (
+        "Support vector classification with at most `nu` of the samples in the margin.\n" + ADDED
+    )
+    _kind = NU_SVC
+
+    def __init__(
+        self,
+        *,
+        nu: float = 0.5,
+        kernel: Any = "rbf",
+        degree: int = 3,
+        gamma: Any = "scale",
+        coef0: float = 0.0,
+        shrinking: bool = True,
+        probability: bool = False,
+        tol: float = 1e-3,
+        cache_size: float | None = None,
+        class_weight: Any = None,
+        verbose: bool = False,
+        max_iter: int = -1,
+        decision_function_shape: str = "ovr",
+        break_ties: bool = False,
+        random_state: Any = None,
+        memory: Any = None,
+        working_set_size: int | None = None,
+        n_jobs: int | None = None,
+        device: Any = "cpu",
+    ) -> None:
+        self._keep(locals())

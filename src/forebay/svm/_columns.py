@@ -1,0 +1,168 @@
+"""Points laid out as the columns of a kernel matrix, in the way that their space has chosen.
+
+Each way can `write` the rows of a batch against its points, or `add` a weighted sum of them to `f`.
+Both fill whole panels, so lines and `f` have `padded(count)` places.
+"""
+
+import numpy as np
+
+from forebay._system.arrays import Array, round_up
+from forebay._system.sizes import MIB
+from forebay.svm import _matrix, _rows
+from forebay.svm._matrix import Csr
+from forebay.svm._points import LINEAR, Batch, Points
+from forebay.svm._rows import PANEL
+from forebay.svm._threads import Threads
+
+_PRODUCT_TILE, _PRODUCT_ROWS = 512, 512
+
+
+def padded(count: int) -> int:
+    return round_up(max(count, 1), PANEL)
+
+
+def aligned(shape: tuple[int, ...], dtype: type) -> Array:
+    """Zeros that start on a cache line, so that no vector straddles two."""
+    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.zeros(nbytes + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return raw[start : start + nbytes].view(dtype).reshape(shape)
+
+
+def part_of(batch: Batch, start: int, stop: int) -> Batch:
+    if batch.indptr is None:
+        return Batch(None, None, batch.values[start:stop], batch.offsets[start:stop])
+    return batch._replace(indptr=batch.indptr[start : stop + 1], offsets=batch.offsets[start:stop])
+
+
+class Columns:
+    def __init__(self, points: Points, chosen: Array, dtype: type, threads: Threads) -> None:
+        self._space = space = points.space
+        self._dtype, self._threads, self.size = dtype, threads, padded(len(chosen))
+        self._form = space.kernel.kind, space.kernel.degree
+        self._own = aligned((self.size,), dtype)
+        if space.method == "precomputed":
+            self._gram, self._chosen = points.matrix, chosen
+        elif space.method == "index":
+            batch = points.take(chosen, dtype)
+            self._own[: len(chosen)] = batch.offsets
+            self._index = _rows.invert(tuple(batch), space.width, space.kernel.scale)
+        else:
+            self._lay_out(points, chosen)
+
+    def _lay_out(self, points: Points, chosen: Array) -> None:
+        space, step = self._space, padded(points.tile)
+        is_panels = space.method == "panels"
+        shape = (self.size // PANEL, space.width * PANEL) if is_panels else (self.size, space.width)
+        self._laid = aligned(shape, self._dtype)
+        for start in range(0, len(chosen), step):
+            batch = points.take(chosen[start : start + step], self._dtype)
+            part = slice(start, start + len(batch.offsets))
+            self._own[part] = batch.offsets
+            if is_panels:
+                _rows.fill_panels(tuple(batch), space.kernel.scale, self._laid[start // PANEL :])
+            else:
+                self._laid[part] = batch.values
+
+    def _cycles(self, rows: int) -> float:
+        return rows * self.size * self._space.cycles
+
+    def write(self, batch: Batch, out: Array, slots: Array) -> None:
+        """Row r goes to `out[slots[r]]`."""
+        run, cycles, method = self._threads.run, self._cycles(len(slots)), self._space.method
+        common = self._own, tuple(batch), self._form, out, slots
+        if method == "panels":
+            run(_rows.panel_rows, len(self._laid), cycles, self._laid, *common)
+        elif method == "index":
+            run(_rows.index_rows, len(slots), cycles, self._index, *common)
+        elif method == "product":
+            run(self._products, -(-self.size // _PRODUCT_TILE), cycles, batch, out, slots)
+        else:
+            # The batch names columns of the matrix, and the points are its rows.
+            step = max(MIB // (8 * self._gram.shape[1]), 1)
+            for start in range(0, len(self._chosen), step):
+                rows = _matrix.take(self._gram, self._chosen[start : start + step])
+                assert not isinstance(rows, Csr)
+                out[slots, start : start + len(rows)] = rows[:, batch.values].T
+
+    def _products(self, first: int, last: int, batch: Batch, out: Array, slots: Array) -> None:
+        scale = self._space.kernel.scale
+        for start in range(first * _PRODUCT_TILE, last * _PRODUCT_TILE, _PRODUCT_TILE):
+            for row in range(0, len(slots), _PRODUCT_ROWS):
+                rows = slice(row, row + _PRODUCT_ROWS)
+                products = batch.values[rows] @ self._laid[start : start + _PRODUCT_TILE].T
+                own = self._own, batch.offsets[rows], self._form
+                _rows.from_products(products, scale, *own, out, slots[rows], start)
+
+    def _product_sums(self, first: int, last: int, batch: Batch, weights: Array, f: Array) -> None:
+        scale, slots = self._space.kernel.scale, np.arange(_PRODUCT_ROWS)
+        for start in range(first * _PRODUCT_TILE, last * _PRODUCT_TILE, _PRODUCT_TILE):
+            for row in range(0, len(weights), _PRODUCT_ROWS):
+                rows = slice(row, row + _PRODUCT_ROWS)
+                tile = batch.values[rows] @ self._laid[start : start + _PRODUCT_TILE].T
+                own, lines = (
+                    (self._own[start:], batch.offsets[rows], self._form),
+                    slots[: len(tile)],
+                )
+                _rows.from_products(tile, scale, *own, tile, lines, 0)
+                _rows.add_rows(0, tile.shape[1] // PANEL, tile, lines, weights[rows], f[start:])
+
+    def add(self, batch: Batch, weights: Array, f: Array) -> None:
+        if self._form[0] == LINEAR:
+            batch, weights = self._combined(batch, weights), np.ones(1)
+        run, cycles = self._threads.run, self._cycles(len(weights))
+        if self._space.method == "panels":
+            arguments: tuple[object, ...] = (
+                self._laid,
+                self._own,
+                tuple(batch),
+                self._form,
+                weights.astype(self._dtype),
+                f,
+            )
+            run(_rows.panel_sums, len(self._laid), cycles, *arguments)
+        elif self._space.method == "product":
+            run(self._product_sums, -(-self.size // _PRODUCT_TILE), cycles, batch, weights, f)
+        else:
+            step = min(max(MIB // (4 * self.size), 8), len(weights))
+            lines = aligned((step, self.size), self._dtype)
+            for start in range(0, len(weights), step):
+                slots = np.arange(min(step, len(weights) - start))
+                self.write(part_of(batch, start, start + step), lines, slots)
+                add_stored(lines, slots, weights[start : start + step], f, self._threads)
+
+    def _combined(self, batch: Batch, weights: Array) -> Batch:
+        """With a linear kernel, a weighted sum of rows is the row of one point."""
+        zero: Array = np.zeros(1, self._dtype)
+        if batch.indptr is None or batch.indices is None:
+            return Batch(None, None, (weights @ batch.values)[None].astype(self._dtype), zero)
+        total = np.bincount(batch.indices, batch.values * np.repeat(weights, np.diff(batch.indptr)))
+        used = np.flatnonzero(total).astype(np.int32)
+        return Batch(np.array([0, len(used)]), used, total[used].astype(self._dtype), zero)
+
+
+def add_stored(lines: Array, slots: Array, weights: Array, f: Array, threads: Threads) -> None:
+    size = lines.shape[1]
+    threads.run(_rows.add_rows, size // PANEL, len(slots) * size, lines, slots, weights, f)
+
+
+class Tiled:
+    """Columns within `memory`. The tiles that fit stay, and the others are read again each time."""
+
+    def __init__(
+        self, points: Points, chosen: Array, dtype: type, threads: Threads, memory: float
+    ) -> None:
+        self._arguments, self._chosen = (points, dtype, threads), chosen
+        fitting = int(memory / points.space.layout_bytes(np.dtype(dtype).itemsize))
+        self._tile = max(fitting // 4 // PANEL, 1) * PANEL
+        self._held = len(chosen) if fitting >= len(chosen) else 2 * self._tile
+        self.whole = self._held >= len(chosen)
+        self.first = Columns(points, chosen[: self._held], dtype, threads)
+
+    def add(self, batch: Batch, weights: Array, f: Array) -> None:
+        self.first.add(batch, weights, f)
+        points, dtype, threads = self._arguments
+        for start in range(self._held, len(self._chosen), self._tile):
+            tile = Columns(points, self._chosen[start : start + self._tile], dtype, threads)
+            tile.add(batch, weights, f[start:])
+            del tile

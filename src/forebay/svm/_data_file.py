@@ -1,0 +1,131 @@
+"""LIBSVM's text: a line for each row, with leading numbers and then `index:value` pairs."""
+
+import bz2
+import contextlib
+import gzip
+import itertools
+import lzma
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from forebay._system.arrays import Array
+from forebay.errors import DataError
+from forebay.svm._matrix import Csr
+
+MOST_INDEX = 2**31 - 2
+
+_OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_LONGEST_LINE, _BLOCK_CHARACTERS = 1 << 28, 1 << 20
+_TOKEN = r"[-+.0-9eE]++"
+_LINE = re.compile(rf"((?:{_TOKEN}(?:[ \t]++|$))*+)((?:[0-9]++:{_TOKEN}(?:[ \t]++|$))*+)")
+
+
+@contextlib.contextmanager
+def numbered_lines(path: Path) -> Iterator[Iterator[tuple[int, str]]]:
+    """The lines that hold anything, without comments."""
+    try:
+        opener = _OPENERS.get(path.suffix.lower(), open)
+        with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
+            lines = enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), start=1)
+            yield ((at, text) for at, line in lines if (text := line.partition("#")[0].strip()))
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+        raise DataError(
+            f"Could not read {path}: {getattr(error, 'strerror', '') or error}."
+        ) from None
+
+
+def bad_line(path: Path, number: int, problem: str) -> DataError:
+    return DataError(f"{path}, line {number:,}: {problem}.")
+
+
+def _is_number(text: str) -> bool:
+    try:
+        return bool(re.fullmatch(_TOKEN, text)) and bool(np.isfinite(float(text)))
+    except ValueError:
+        return False
+
+
+def _fault(line: str, leading: int) -> str:
+    words = re.split("[ \t]+", line)
+    for word in words[:leading]:
+        if not _is_number(word):
+            return f"{word!r:.40} stands where a label or a coefficient should, and is no number"
+    for word in words[leading:]:
+        index, colon, value = word.partition(":")
+        if not (colon and index.isascii() and index.isdigit() and _is_number(value)):
+            return f"{word!r:.40} is not index:value, such as 3:0.5"
+    return f"it must start with {leading} numbers" if len(words) < leading else ""
+
+
+def _block(path: Path, lines: list[tuple[int, str]], leading: int, first: int) -> tuple[Array, ...]:
+    matches = [_LINE.fullmatch(line) for _, line in lines]
+    try:
+        heads = np.array([match[1].split() for match in matches], float).reshape(
+            len(lines), leading
+        )
+        tails = [match[2] for match in matches]  # type: ignore[index]
+        pairs = np.array(" ".join(tails).replace(":", " ").split(), float).reshape(-1, 2)
+        if not (np.isfinite(heads).all() and np.isfinite(pairs[:, 1]).all()):
+            raise ValueError
+    except (TypeError, ValueError):
+        faults = ((number, _fault(line, leading)) for number, line in lines)
+        raise bad_line(path, *next(fault for fault in faults if fault[1])) from None
+    counts, indices = np.array([tail.count(":") for tail in tails], np.int64), pairs[:, 0]
+    owners = np.repeat(np.arange(len(lines)), counts)
+    repeats = np.append(False, (indices[1:] <= indices[:-1]) & (owners[1:] == owners[:-1]))[
+        : len(owners)
+    ]
+    for bad, problem in (
+        (indices < first, "indices start at 1. Write the file with zero_based=False"),
+        (indices > MOST_INDEX, f"an index is above the limit of {MOST_INDEX:,}"),
+        (repeats, "the indices must rise from each to the next"),
+    ):
+        if bad.any():
+            raise bad_line(path, lines[owners[bad.argmax()]][0], problem)
+    return (
+        heads,
+        counts,
+        (indices - first).astype(np.int32),
+        pairs[:, 1].copy(),
+        np.array([n for n, _ in lines]),
+    )
+
+
+def parse_rows(
+    path: Path, lines: Iterable[tuple[int, str]], leading: int, first: int
+) -> tuple[Array, Csr, Array]:
+    """The leading numbers, the rows, and their lines. Index `first` becomes column 0."""
+    blocks, pending, size = [], [], 0
+    for entry in lines:
+        pending.append(entry)
+        if (size := size + len(entry[1])) > _BLOCK_CHARACTERS:
+            blocks.append(_block(path, pending, leading, first))
+            pending, size = [], 0
+    blocks.append(_block(path, pending, leading, first))
+    heads, counts, indices, values, numbers = map(np.concatenate, zip(*blocks, strict=True))
+    rows = Csr(np.append(0, np.cumsum(counts)), indices, values, int(indices.max(initial=0)) + 1)
+    return heads, rows, numbers
+
+
+def read_data(path: Path, *, precomputed: bool = False) -> tuple[Array, Csr, Array]:
+    """The labels, the rows, and their lines. Feature 1 is column 0, unless `precomputed`."""
+    with numbered_lines(path) as lines:
+        labels, rows, numbers = parse_rows(path, lines, 1, 0 if precomputed else 1)
+    if not len(rows):
+        raise DataError(f"{path} has no rows.")
+    return labels[:, 0].copy(), rows, numbers
+
+
+def format_rows(heads: Array, rows: Csr, first: int, form: Any = repr) -> Iterator[str]:
+    for row, (start, stop) in enumerate(itertools.pairwise(rows.indptr.tolist())):
+        pairs = zip(
+            rows.indices[start:stop].tolist(), rows.values[start:stop].tolist(), strict=True
+        )
+        words = [f"{head:.17g}" for head in heads[row].tolist()]
+        words += (f"{index + first}:{form(value)}" for index, value in pairs if value)
+        yield " ".join(words) + " \n"

@@ -1,0 +1,77 @@
+"""A trained SVM as plain arrays, in LIBSVM's arrangement."""
+
+import dataclasses
+import itertools
+from dataclasses import dataclass
+
+import numpy as np
+
+from forebay._system.arrays import Array
+from forebay.svm import _matrix
+from forebay.svm._matrix import Matrix
+from forebay.svm._points import Kernel
+from forebay.svm._problems import C_SVC, NU_SVC
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """Pairs of classes (i, j), with i < j, are in lexical order. A positive decision votes for i.
+
+    Support vectors are grouped by class. For the pair (i, j), those of i have their coefficients in
+    row j - 1, and those of j in row i. A model that is no classifier has one row and one pair.
+    """
+
+    kind: int
+    kernel: Kernel
+    vectors: Matrix
+    support: Array
+    """Their rows in the training data, if that is known."""
+    coefficients: Array
+    rho: Array
+    labels: Array
+    counts: Array
+    prob_a: Array
+    prob_b: Array
+    tie_ranks: Array
+    """Of classes with equally many votes, the one with the lowest rank wins."""
+    tolerance: float = 0.0
+
+    @property
+    def classifies(self) -> bool:
+        return self.kind in (C_SVC, NU_SVC)
+
+    @property
+    def pairs(self) -> list[tuple[int, int]]:
+        return list(itertools.combinations(range(len(self.labels)), 2))
+
+    @property
+    def starts(self) -> Array:
+        return np.append(0, np.cumsum(self.counts))
+
+    def in_order(self, classes: Array) -> "Model":
+        """The same model, with its classes in another order."""
+        if classes.tolist() == list(range(len(classes))):
+            return self
+        old, starts = classes.tolist(), self.starts
+        coefficients = np.empty_like(self.coefficients)
+        numbers, places, signs = {pair: at for at, pair in enumerate(self.pairs)}, [], []
+        for i, j in self.pairs:
+            signs.append(sign := 1 if old[i] < old[j] else -1)
+            places.append(numbers[min(old[i], old[j]), max(old[i], old[j])])
+            for own, other, row in ((old[i], old[j], j - 1), (old[j], old[i], i)):
+                part = slice(starts[own], starts[own + 1])
+                coefficients[row, part] = sign * self.coefficients[other - (other > own), part]
+        order = np.concatenate([np.arange(starts[at], starts[at + 1]) for at in old])
+        calibrated = bool(len(self.prob_a))
+        return dataclasses.replace(
+            self,
+            vectors=_matrix.take(self.vectors, order),
+            support=self.support[order],
+            coefficients=coefficients[:, order],
+            rho=self.rho[places] * signs,
+            labels=self.labels[old],
+            counts=self.counts[old],
+            prob_a=self.prob_a[places] if calibrated else self.prob_a,
+            prob_b=self.prob_b[places] * signs if calibrated else self.prob_b,
+            tie_ranks=self.tie_ranks[old],
+        )

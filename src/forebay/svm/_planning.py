@@ -1,0 +1,81 @@
+"""How one problem spends its memory: the working set first, then the points, then a cache."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from forebay._system.sizes import MIB, format_size
+from forebay.errors import BudgetError
+from forebay.svm._columns import padded
+from forebay.svm._points import LINEAR, Space
+from forebay.svm._rows import PANEL
+
+_BYTES_A_VARIABLE = 260
+_SCRATCH_BYTES = 2 * MIB
+# A row of more cycles a value than this is worth keeping.
+_COSTLY = 5
+_CHEAP_SIZE, _COSTLY_SIZE, _WHOLE_SIZE, _LEAST_SIZE = 1024, 256, 1600, 64
+_MOST_CACHE_BYTES = 4096 * MIB
+
+
+@dataclass(frozen=True)
+class Plan:
+    dtype: type
+    size: int
+    layout_bytes: float
+    cached_rows: int
+    shrinks: bool
+    nbytes: int
+
+
+def plan_for(
+    space: Space,
+    points: int,
+    variables: int,
+    dtype: type,
+    memory: float,
+    size: int | None,
+    shrinking: bool,
+) -> Plan:
+    """`size` is the working set's, if the caller has chosen it."""
+    itemsize = np.dtype(dtype).itemsize
+    each, is_costly = space.layout_bytes(itemsize), space.cycles > _COSTLY
+
+    def least(size: int) -> int:
+        block = size * (padded(size) * itemsize + 3 * each)
+        return math.ceil(variables * _BYTES_A_VARIABLE + block + 4 * PANEL * each + _SCRATCH_BYTES)
+
+    if size is None:
+        size = _COSTLY_SIZE if is_costly else _CHEAP_SIZE if variables > _WHOLE_SIZE else variables
+        while size > _LEAST_SIZE and least(size) - least(0) > (memory - least(0)) / 2:
+            size //= 2
+    size = min(size, max(variables, 2))
+    if least(size) > memory:
+        raise TooSmallError(least(size), size)
+    left = memory - least(size) + 4 * PANEL * each
+    layout = min(left, each * (padded(points) + 1))
+    cached, row = 0, padded(points) * itemsize
+    if is_costly and space.kernel.kind != LINEAR and size < variables:
+        cached = int(min(left - layout, _MOST_CACHE_BYTES) // row)
+        cached = min(cached, points) if cached >= 2 * size else 0
+    # A cache that holds few of the rows gains less than shrinking does.
+    if shrinking and cached < points // 20:
+        cached = 0
+    nbytes = least(size) + int(layout) + cached * row
+    return Plan(dtype, size, layout, cached, shrinking and not cached, nbytes)
+
+
+class TooSmallError(BudgetError):
+    def __init__(self, least: int, size: int) -> None:
+        super().__init__(least, size)
+        self.least, self.size = least, size
+
+    def explained(self, memory: int, share: float) -> BudgetError:
+        """`share` is how much of a budget is left for the solver."""
+        least = format_size(self.least / share + 1, round_up=True)
+        return BudgetError(
+            f"A memory budget of {format_size(memory)} is too small for this SVM. With a working "
+            f"set of {self.size:,} it needs at least {least}.\n"
+            f"Raise the budget to {least} or more, or use a smaller working_set_size."
+        )

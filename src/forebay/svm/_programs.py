@@ -1,0 +1,170 @@
+"""What LIBSVM's svm-train and svm-predict do, and the lines that they print."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from forebay._system.arrays import Array
+from forebay._system.atomic import write_aside
+from forebay._system.limits import cpu_share
+from forebay._system.sizes import MIB
+from forebay._system.terminal import warn
+from forebay.errors import DataError, UsageError
+from forebay.memory.budget import as_budget, unreserved
+from forebay.svm import _matrix, _predicting, _training
+from forebay.svm._data_file import bad_line, read_data
+from forebay.svm._matrix import Csr, Matrix
+from forebay.svm._model import Model
+from forebay.svm._model_file import read_model, serial_numbers, write_model
+from forebay.svm._points import PRECOMPUTED, Kernel
+from forebay.svm._problems import C_SVC, EPSILON_SVR, NU_SVC, NU_SVR, ONE_CLASS
+from forebay.svm._solver import Limits
+from forebay.svm._threads import spread
+
+
+def _gram(path: Path, rows: Csr, lines: Array, width: int) -> Array:
+    if (short := np.diff(rows.indptr) < width + 1).any() or rows.width > 2 * np.diff(
+        rows.indptr
+    ).max():
+        raise bad_line(path, lines[short.argmax()], f"a precomputed row needs all {width} values")
+    return rows.dense()[:, 1:]
+
+
+def _fit(
+    flags: dict[str, Any], matrix: Matrix, y: Array, memory: int, threads: int
+) -> tuple[Model, list[_training.Solved]]:
+    kind, labels, weights = flags["s"], np.empty(0), np.ones(len(y))
+    if kind in (C_SVC, NU_SVC):
+        for label, weight in flags["w"].items() if kind == C_SVC else ():
+            weights[y == label] *= weight
+        labels, firsts, places = np.unique(y, return_index=True, return_inverse=True)
+        order = np.array([1, 0]) if labels.tolist() == [-1, 1] else np.argsort(firsts)
+        labels, y = labels[order].astype(np.int64), np.argsort(order)[places]
+    elif kind == ONE_CLASS:
+        y = weights
+    device = _training.device_for("cpu" if flags["u"] is None else f"cuda:{flags['u']}", None)
+    limits = Limits(flags["e"], -1, bool(flags["h"]), None, math.inf, threads, device)
+    kernel = Kernel(flags["t"], flags["g"], flags["r"], flags["d"])
+    request = _training.Request(
+        kind, kernel, flags["c"], flags["n"], flags["p"], bool(flags["b"]), 0, limits
+    )
+    model, solved = _training.train(request, matrix, y, weights, labels, as_budget(memory), False)
+    if text := _training.trouble(solved, flags["e"]):
+        warn(text)
+    return model, solved
+
+
+def _answers(model: Model, matrix: Matrix, probable: bool, memory: int, threads: int) -> Array:
+    """A label or a value for each row, and with `probable` the probabilities after it."""
+
+    def reduce(decisions: Array) -> Array:
+        if not (probable and model.classifies):
+            return _predicting.answers(model, decisions)[:, None]
+        chances = _predicting.chances(model, decisions)
+        return np.column_stack([model.labels[chances.argmax(axis=1)], chances])
+
+    # In float64 throughout, as LIBSVM's own output is.
+    return _predicting.decide(
+        dataclasses.replace(model, tolerance=0), matrix, reduce, memory, threads
+    )
+
+
+def _fold(
+    flags: dict[str, Any], matrix: Any, y: Array, held: Array, memory: int, threads: int
+) -> Array:
+    rest, asked = np.flatnonzero(~held), np.flatnonzero(held)
+    train, test = (
+        matrix[np.ix_(rows, rest)] if flags["t"] == PRECOMPUTED else _matrix.take(matrix, rows)
+        for rows in (rest, asked)
+    )
+    model, _ = _fit(flags, train, y[rest], memory, threads)
+    return _answers(model, test, bool(flags["b"]), memory, threads)[:, 0]
+
+
+def _regression_figures(found: Array, y: Array) -> tuple[float, float]:
+    with np.errstate(all="ignore"):
+        covariance = np.mean((found - found.mean()) * (y - y.mean()))
+        return float(np.mean((found - y) ** 2)), float(covariance**2 / (found.var() * y.var()))
+
+
+def train(flags: dict[str, Any], data: Path, output: Path) -> Iterator[str]:
+    """`flags` are svm-train's, by letter. Yields the lines to print."""
+    y, rows, lines = read_data(data, precomputed=flags["t"] == PRECOMPUTED)
+    kind, matrix, serials = flags["s"], rows, None
+    if kind in (C_SVC, NU_SVC) and (bad := (y % 1 != 0) | (np.abs(y) >= 2**31)).any():
+        raise bad_line(
+            data, lines[bad.argmax()], "a class is a whole number. For regression, pass -s 3"
+        )
+    if flags["t"] == PRECOMPUTED:
+        serials = serial_numbers(data, rows, lines)
+        matrix = _gram(data, rows, lines, serials.max() + 1)[:, serials]  # type: ignore[assignment]
+    for label in flags["w"]:
+        if kind != C_SVC or label not in y:
+            warn(f"-w{label} has no effect: it is for -s 0, and a label that the data has.")
+    flags = flags | {"g": flags["g"] or 1 / rows.width}
+    memory = int(flags["m"] * MIB) if flags["m"] else unreserved(as_budget(None))
+    threads = flags["o"] if flags["o"] > 0 else cpu_share()
+    if flags["v"]:
+        yield from _cross_validate(flags, matrix, y, memory, threads)
+        return
+    model, solved = _fit(flags, matrix, y, memory, threads)
+    write_model(
+        model if serials is None else dataclasses.replace(model, support=serials[model.support]),
+        output,
+    )
+    for one in solved if not flags["q"] else ():
+        yield f"optimization finished, #iter = {one.steps}"
+        if kind in (NU_SVC, NU_SVR):
+            yield f"{'C' if kind == NU_SVC else 'epsilon'} = {one.margin:f}"
+        elif kind != ONE_CLASS and not flags["w"]:
+            yield f"nu = {np.abs(one.coefficients).sum() / (flags['c'] * one.samples):f}"
+        yield f"obj = {one.objective:f}, rho = {one.rho:f}"
+        yield f"nSV = {len(one.rows)}, nBSV = {one.bounded}"
+    if model.classifies and not flags["q"]:
+        yield f"Total nSV = {len(model.support)}"
+
+
+def _cross_validate(
+    flags: dict[str, Any], matrix: Matrix, y: Array, memory: int, threads: int
+) -> Iterator[str]:
+    if len(y) < 2:
+        raise DataError("Cross-validation needs at least two rows.")
+    count = min(flags["v"], len(y))
+    folds = _training.folds_of(y, count, 0, stratified=flags["s"] in (C_SVC, NU_SVC))
+    jobs = [(flags, matrix, y, folds == fold, memory, threads) for fold in range(count)]
+    found = np.empty(len(y))
+    for fold, answers in enumerate(spread(_fold, jobs, 1)):
+        found[folds == fold] = answers
+    if flags["s"] in (EPSILON_SVR, NU_SVR):
+        error, correlation = _regression_figures(found, y)
+        yield f"Cross Validation Mean squared error = {error:g}"
+        yield f"Cross Validation Squared correlation coefficient = {correlation:g}"
+    else:
+        yield f"Cross Validation Accuracy = {100 * np.mean(found == y):g}%"
+
+
+def predict(data: Path, model_path: Path, output: Path, probable: bool) -> Iterator[str]:
+    model = read_model(model_path)
+    if probable and not len(model.prob_a):
+        raise UsageError(f"{model_path} has no probabilities. Train it with -b 1.")
+    y, rows, lines = read_data(data, precomputed=(is_gram := model.kernel.kind == PRECOMPUTED))
+    matrix = _gram(data, rows, lines, model.support.max(initial=0) + 1) if is_gram else rows
+    memory = min(unreserved(as_budget(None)), _predicting.WANTED_BYTES)
+    answers = _answers(model, matrix, probable, memory, cpu_share())
+    with write_aside(output) as file:
+        if answers.shape[1] > 1:
+            file.write(" ".join(["labels", *map(str, model.labels)]).encode() + b"\n")
+        np.savetxt(file, answers, ["%.17g", *["%g"] * (answers.shape[1] - 1)])
+    if model.kind in (EPSILON_SVR, NU_SVR):
+        if probable:
+            yield f"The errors follow a Laplace distribution with sigma={model.prob_a[0]:g}"
+        error, correlation = _regression_figures(answers[:, 0], y)
+        yield f"Mean squared error = {error:g} (regression)"
+        yield f"Squared correlation coefficient = {correlation:g} (regression)"
+    else:
+        right = int((answers[:, 0] == y).sum())
+        yield f"Accuracy = {100 * right / len(y):g}% ({right}/{len(y)}) (classification)"

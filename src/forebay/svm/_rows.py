@@ -1,0 +1,190 @@
+"""The loops that compute rows of a kernel matrix, in float32 or float64.
+
+A *panel* is 64 points, stored column by column. One row against a panel is a vector multiply-add
+for each of the row's values that is not zero, with all 64 sums in registers. Each value of the
+kernel, and each sum over rows, is computed in one fixed order, so threads change no bit.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from forebay import _simd as simd
+from forebay._system.arrays import Array
+from forebay._system.jit import inline, kernel, leaf
+from forebay.svm._points import POLY, RBF, SIGMOID
+
+PANEL = 64
+
+_LANES = 32
+_SATURATED = 100.0
+# Rows that are summed in the kernel's own type, before the sum goes into float64.
+_SHORT_SUM = 16
+
+
+@inline
+def _function(u: Any, kind: int, degree: int) -> Any:
+    if kind == RBF:
+        zero = simd.splat(u, 0)
+        return simd.exp2(simd.if_greater(zero, u, u, zero))
+    if kind == SIGMOID:
+        most = simd.splat(u, _SATURATED)
+        power = simd.exp2(simd.if_greater(most, u, u, most))
+        return (power - 1) / (power + 1)
+    if kind == POLY:
+        result = simd.splat(u, 1)
+        while degree:
+            result = result * u if degree & 1 else result
+            u, degree = u * u, degree >> 1
+        return result
+    return u
+
+
+@inline
+def _against(panel: Array, own: Array, batch: Any, row: int, out: Array, at: int) -> None:
+    """u for one row and a panel, whose offsets are `own`."""
+    indptr, indices, values, offsets = batch
+    total = simd.load(own, 0, PANEL) + offsets[row]
+    for place in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+        total = simd.load(panel, indices[place] * PANEL, PANEL) * values[place] + total
+    simd.store(out, at, total)
+
+
+@kernel
+def fill_panels(batch: Any, scale: float, panels: Array) -> None:
+    indptr, indices, values, _ = batch
+    for point in range(len(indptr) - 1):
+        panel, lane = panels[point // PANEL], point % PANEL
+        for at in range(np.uint64(indptr[point]), np.uint64(indptr[point + 1])):
+            panel[np.uint64(indices[at] * PANEL + lane)] = values[at] * scale
+
+
+@leaf
+def panel_rows(
+    first: int,
+    last: int,
+    panels: Array,
+    own: Array,
+    batch: Any,
+    form: Any,
+    out: Array,
+    slots: Array,
+) -> None:
+    """Row r of the batch against these panels, into `out[slots[r]]`."""
+    for number in range(first, last):
+        start = number * PANEL
+        for row in range(len(slots)):
+            line = out[slots[row]]
+            _against(panels[number], own[start:], batch, row, line, start)
+            for at in range(start, start + PANEL, _LANES):
+                simd.store(line, at, _function(simd.load(line, at, _LANES), form[0], form[1]))
+
+
+@kernel
+def panel_sums(
+    first: int,
+    last: int,
+    panels: Array,
+    own: Array,
+    batch: Any,
+    form: Any,
+    weights: Array,
+    f: Array,
+) -> None:
+    """`f += weights @ K` for these panels. The rows are never stored."""
+    scratch = np.empty(_SHORT_SUM * PANEL, panels.dtype)
+    for number in range(first, last):
+        _panel_sum(
+            panels[number],
+            own[number * PANEL :],
+            batch,
+            form,
+            weights,
+            f[number * PANEL :],
+            scratch,
+        )
+
+
+@leaf
+def _panel_sum(
+    panel: Array, own: Array, batch: Any, form: Any, weights: Array, f: Array, scratch: Array
+) -> None:
+    for start in range(0, len(weights), _SHORT_SUM):
+        count = min(_SHORT_SUM, len(weights) - start)
+        for row in range(count):
+            _against(panel, own, batch, start + row, scratch, row * PANEL)
+        for at in range(0, PANEL, _LANES):
+            total = simd.splat(simd.load(scratch, 0, _LANES), 0)
+            for row in range(count):
+                values = _function(simd.load(scratch, row * PANEL + at, _LANES), form[0], form[1])
+                total = values * weights[start + row] + total
+            simd.store(f, at, simd.load(f, at, _LANES) + simd.widen(total))
+
+
+@kernel
+def invert(batch: Any, width: int, scale: float) -> tuple[Array, Array, Array]:
+    """For each column, the points that have it and their values."""
+    indptr, indices, values, _ = batch
+    starts = np.zeros(width + 2, np.int64)
+    for column in indices:
+        starts[column + 2] += 1
+    for column in range(width):
+        starts[column + 2] += starts[column + 1]
+    points, numbers = np.empty(len(indices), np.uint32), np.empty_like(values)
+    for point in range(len(indptr) - 1):
+        for at in range(indptr[point], indptr[point + 1]):
+            place = starts[indices[at] + 1]
+            points[place], numbers[place] = point, values[at] * scale
+            starts[indices[at] + 1] += 1
+    return starts, points, numbers
+
+
+@leaf
+def index_rows(
+    first: int, last: int, index: Any, own: Array, batch: Any, form: Any, out: Array, slots: Array
+) -> None:
+    """These rows of the batch against all points of an inverted index."""
+    (starts, points, numbers), (indptr, indices, values, offsets) = index, batch
+    for row in range(first, last):
+        line = out[slots[row]]
+        for at in range(0, len(own), _LANES):
+            simd.store(line, at, simd.load(own, at, _LANES) + offsets[row])
+        for at in range(indptr[row], indptr[row + 1]):
+            value = values[at]
+            for place in range(np.uint64(starts[indices[at]]), np.uint64(starts[indices[at] + 1])):
+                line[points[place]] += value * numbers[place]
+        for at in range(0, len(own), _LANES):
+            simd.store(line, at, _function(simd.load(line, at, _LANES), form[0], form[1]))
+
+
+@leaf
+def from_products(
+    products: Array,
+    scale: float,
+    own: Array,
+    offsets: Array,
+    form: Any,
+    out: Array,
+    slots: Array,
+    start: int,
+) -> None:
+    """The kernel's values from dot products, into `out[slots[r], start:]`."""
+    for row in range(len(slots)):
+        source, line = products[row], out[slots[row]]
+        for at in range(0, len(source), _LANES):
+            u = (
+                simd.load(source, at, _LANES) * scale
+                + simd.load(own, start + at, _LANES)
+                + offsets[row]
+            )
+            simd.store(line, start + at, _function(u, form[0], form[1]))
+
+
+@leaf
+def add_rows(first: int, last: int, rows: Array, slots: Array, weights: Array, f: Array) -> None:
+    """`f += weights @ rows[slots]` for the columns of these panels."""
+    for row in range(len(slots)):
+        line, weight = rows[slots[row]], weights[row]
+        for at in range(first * PANEL, last * PANEL, _LANES):
+            values = simd.widen(simd.load(line, at, _LANES))
+            simd.store(f, at, values * weight + simd.load(f, at, _LANES))

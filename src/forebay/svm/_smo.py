@@ -1,0 +1,151 @@
+"""Sequential minimal optimisation of a working set, with second-order choice (Fan, Chen and Lin).
+
+A step moves two variables of one group against each other: `i`, the one that can rise and has the
+lowest gradient, and the `j` that gains most with it. Gradients are held less their group's middle,
+in the block's type, which is enough because the caller works them out again in float64.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from forebay import _simd as simd
+from forebay._system.arrays import Array
+from forebay._system.jit import inline, kernel, leaf
+
+LEAST_CURVATURE = 1e-12
+
+_LANES = 16
+
+
+@inline
+def _best(values: Any, places: Any, scratch: Array) -> int:
+    """The place of the highest lane. `places` has the start of the run that each came from."""
+    simd.store(scratch, 0, values)
+    simd.store(scratch, _LANES, places)
+    lane, best = 0, scratch[0]
+    for other in range(1, _LANES):
+        lane, best = (other, scratch[other]) if scratch[other] > best else (lane, best)
+    return int(scratch[_LANES + lane]) + lane
+
+
+@inline
+def _move(
+    g: Array,
+    first: Array,
+    second: Array,
+    step: float,
+    rising: Array,
+    falling: Array,
+    scratch: Array,
+) -> tuple[int, float]:
+    """Add `step × (first - second)` to `g`. Returns the next `i`, and the gap."""
+    places = simd.splat(simd.load(g, 0, _LANES), 0)
+    lowest = highest = simd.splat(places, -np.inf)
+    for at in range(0, len(g), _LANES):
+        change = simd.load(first, at, _LANES) - simd.load(second, at, _LANES)
+        values = change * step + simd.load(g, at, _LANES)
+        simd.store(g, at, values)
+        down, up = simd.load(rising, at, _LANES) - values, simd.load(falling, at, _LANES) + values
+        places = simd.if_greater(down, lowest, simd.splat(places, at), places)
+        lowest, highest = (
+            simd.if_greater(down, lowest, down, lowest),
+            simd.if_greater(up, highest, up, highest),
+        )
+    i = _best(lowest, places, scratch)
+    simd.store(scratch, 0, highest)
+    top = scratch[0]
+    for lane in range(1, _LANES):
+        top = max(top, scratch[lane])
+    return i, top + rising[i] - g[i]
+
+
+@inline
+def _partner(g: Array, i: int, row: Array, diagonal: Array, falling: Array, scratch: Array) -> int:
+    best = places = zero = simd.splat(simd.load(g, 0, _LANES), 0)
+    least, own, curvature = simd.splat(zero, LEAST_CURVATURE), g[i], diagonal[i]
+    for at in range(0, len(g), _LANES):
+        slope = simd.load(g, at, _LANES) + simd.load(falling, at, _LANES) - own
+        slope = simd.if_greater(slope, zero, slope, zero)
+        bend = simd.load(row, at, _LANES) * -2 + (simd.load(diagonal, at, _LANES) + curvature)
+        gain = slope * slope / simd.if_greater(bend, least, bend, least)
+        places = simd.if_greater(gain, best, simd.splat(places, at), places)
+        best = simd.if_greater(gain, best, gain, best)
+    return _best(best, places, scratch)
+
+
+@leaf
+def _steps(block: Array, work: Array, state: Any, tolerance: float, most_steps: int) -> int:
+    beta, low, high = state
+    g, diagonal, scratch = work[0], work[1], work[2]
+    i = j = 0
+    step = 0.0
+    for taken in range(most_steps):
+        first, second = block[i], block[j]
+        i, gap = _move(g, first, second, step, work[3], work[4], scratch)
+        group = 0
+        if len(work) > 5:
+            other, other_gap = _move(g, first, first, 0.0, work[5], work[6], scratch)
+            if other_gap > gap:
+                i, gap, group = other, other_gap, 1
+        if not gap >= tolerance:
+            return taken
+        rising, falling = work[3 + 2 * group], work[4 + 2 * group]
+        j = _partner(g, i, block[i], diagonal, falling, scratch)
+        if falling[j] != 0 or not g[j] > g[i]:
+            return taken
+        bend = max(
+            np.float64(diagonal[i]) + diagonal[j] - 2 * np.float64(block[i, j]), LEAST_CURVATURE
+        )
+        room_i, room_j = high[i] - beta[i], beta[j] - low[j]
+        step = min((np.float64(g[j]) - g[i]) / bend, room_i, room_j)
+        beta[i] = high[i] if step == room_i else min(beta[i] + step, high[i])
+        beta[j] = low[j] if step == room_j else max(beta[j] - step, low[j])
+        for moved in (i, j):
+            rising[moved] = 0 if beta[moved] < high[moved] else -np.inf
+            falling[moved] = 0 if beta[moved] > low[moved] else -np.inf
+    return most_steps
+
+
+@kernel
+def solve(
+    block: Array,
+    members: Array,
+    problem: Any,
+    f: Array,
+    middles: Array,
+    tolerance: float,
+    most_steps: int,
+) -> tuple[int, Array, Array]:
+    """Optimise the members' β in place. Returns the steps, the places that moved, and how far."""
+    points, targets, low, high, groups, beta = problem
+    count = len(members)
+    work, own = np.zeros((3 + 2 * len(middles), block.shape[1]), block.dtype), np.empty((3, count))
+    work[3:] = -np.inf
+    for at in range(count):
+        member = members[at]
+        group = groups[member]
+        own[0, at], own[1, at], own[2, at] = beta[member], low[member], high[member]
+        work[0, at], work[1, at] = (
+            f[points[member]] - targets[member] - middles[group],
+            block[at, at],
+        )
+        work[3 + 2 * group, at] = 0 if beta[member] < high[member] else -np.inf
+        work[4 + 2 * group, at] = 0 if beta[member] > low[member] else -np.inf
+    steps = _steps(block, work, (own[0], own[1], own[2]), tolerance, most_steps)
+    moved, changes, found = np.empty(count, np.int64), np.empty(count), 0
+    for at in range(count):
+        moved[found], changes[found] = at, own[0, at] - beta[members[at]]
+        beta[members[at]] = own[0, at]
+        found += changes[found] != 0
+    return steps, moved[:found], changes[:found]
+
+
+@leaf
+def mirror(block: Array, new: Array, kept: Array) -> None:
+    """Copy the new members' rows into the kept members' columns."""
+    for start in range(0, len(new), _LANES):
+        for row in kept:
+            line = block[row]
+            for at in range(start, min(start + _LANES, len(new))):
+                line[np.uint64(new[at])] = block[np.uint64(new[at]), np.uint64(row)]

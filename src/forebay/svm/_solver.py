@@ -1,0 +1,210 @@
+"""Solve one problem: rounds until the gap is below the tolerance, checked in float64.
+
+Rows are float32 where that promises to be enough. Before the end, Kβ is worked out in float64 for
+a sample of the points, the worst violators among them. If its error could matter, it is worked out
+for all, and the rounds go on with float64 rows.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from forebay._system.arrays import Array
+from forebay.errors import UsageError
+from forebay.svm._planning import Plan, plan_for
+from forebay.svm._points import LINEAR, POLY, PRECOMPUTED, RBF, Points, Space
+from forebay.svm._problems import Problem
+from forebay.svm._threads import Threads
+from forebay.svm._workspace import Status, Work, Workspace, kernel_sums
+
+ALWAYS_EXACT = 512
+"""Up to this many points or support vectors, float32 gains nothing worth having."""
+
+_CHECKED = 64
+_STALLED_ROUNDS = 30
+# A round ends in a fraction of a second, so that Ctrl-C is heard.
+_STEPS_A_MEMBER, _VALUES_A_ROUND, _MOST_STEPS = 20, 1 << 28, 200_000_000
+
+
+@dataclass(frozen=True)
+class Limits:
+    tolerance: float
+    max_steps: int
+    shrinking: bool
+    working_set_size: int | None
+    memory: float
+    threads: int
+    device: Any = None
+    """A GPU's budget, to solve there."""
+
+
+@dataclass
+class Outcome:
+    f: Array
+    steps: int = 0
+    dual: float = 0.0
+    trouble: str = ""
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+
+def precision_for(space: Space, count: int, weight: float, tolerance: float) -> type:
+    """The type of the rows, where sums of them have weights of about this size."""
+    kernel = space.kernel
+    if count <= ALWAYS_EXACT or kernel.kind in (LINEAR, PRECOMPUTED):
+        return np.float64
+    size = max(abs(kernel.scale) * space.norm + abs(kernel.coef0) * (kernel.kind != RBF), 1)
+    with np.errstate(over="ignore"):
+        error = (
+            2.0**-24 * weight * np.float64(size) ** (kernel.degree if kernel.kind == POLY else 1)
+        )
+    return np.float32 if 4 * error < tolerance and size < 1e3 else np.float64
+
+
+def solve(
+    problem: Problem,
+    points: Points,
+    rows: Array,
+    limits: Limits,
+    show: Callable[[dict[str, Any]], None],
+) -> Outcome:
+    """Optimise `problem.beta` in place."""
+    return _Solver(problem, points, rows, limits, show).run()
+
+
+class _Solver:
+    def __init__(
+        self,
+        problem: Problem,
+        points: Points,
+        rows: Array,
+        limits: Limits,
+        show: Callable[[dict[str, Any]], None],
+    ) -> None:
+        self._problem, self._points, self._rows = problem, points, rows
+        self._limits, self._show, self._threads = limits, show, Threads(limits.threads)
+        self._outcome, self._started = Outcome(np.zeros(len(rows))), time.perf_counter()
+        self._sums = np.bincount(problem.groups, problem.beta, problem.group_count)
+        widths = problem.high - problem.low
+        self._weight, self._typical = widths.sum() * len(rows) / len(widths), float(widths.mean())
+        self._linear = 0.0
+
+    def _plan(self, dtype: type) -> Plan:
+        limits, sizes = self._limits, (len(self._rows), len(self._problem.beta))
+        return plan_for(
+            self._points.space,
+            *sizes,
+            dtype,
+            limits.memory,
+            limits.working_set_size,
+            limits.shrinking,
+        )
+
+    def _coefficients(self) -> Array:
+        return np.bincount(self._problem.points, self._problem.beta, len(self._rows))
+
+    def run(self) -> Outcome:
+        outcome, tolerance = self._outcome, self._limits.tolerance
+        dtype = precision_for(self._points.space, len(self._rows), self._typical, tolerance)
+        self._converge(self._plan(dtype))
+        may_refine = dtype is np.float32 and not self._is_out_of_steps()
+        if may_refine and (outcome.trouble or self._has_drifted()):
+            self._converge(self._plan(np.float64))
+        if not (np.isfinite(outcome.f).all() and np.isfinite(outcome.dual)):
+            raise UsageError("The kernel's values are not finite. Scale the data, or lower gamma.")
+        return outcome
+
+    def _workspace(self, plan: Plan) -> Any:
+        problem, outcome, rows = self._problem, self._outcome, self._rows
+        if self._limits.device is not None:
+            from forebay.svm._device import DeviceWorkspace
+
+            return DeviceWorkspace(
+                problem, outcome.f, self._points, rows, plan, self._limits.device
+            )
+        outcome.f[:] = kernel_sums(
+            self._points, rows, self._coefficients(), rows, plan, self._threads
+        )
+        return Workspace(problem, outcome.f, self._points, rows, plan, self._threads)
+
+    def _is_out_of_steps(self) -> bool:
+        return 0 <= self._limits.max_steps <= self._outcome.steps
+
+    def _converge(self, plan: Plan) -> None:
+        outcome, limits, workspace = self._outcome, self._limits, self._workspace(plan)
+        self._linear = float(self._problem.targets @ self._problem.beta)
+        outcome.dual, outcome.trouble = (
+            float(self._coefficients() @ outcome.f) / 2 - self._linear,
+            "",
+        )
+        is_all = plan.size >= len(self._problem.beta)
+        each = min(
+            _VALUES_A_ROUND // max(plan.size, 64),
+            _MOST_STEPS if is_all else _STEPS_A_MEMBER * plan.size,
+        )
+        most = (
+            limits.max_steps if limits.max_steps >= 0 else max(_MOST_STEPS, 1000 * len(self._rows))
+        )
+        status, best_gap, stalled = workspace.measure(), np.inf, 0
+        while not outcome.history or (status.gap >= limits.tolerance and not outcome.trouble):
+            work = workspace.round(limits.tolerance, min(each, most - outcome.steps))
+            outcome.steps += work.steps
+            outcome.dual, self._linear = (
+                outcome.dual + work.dual_change,
+                self._linear + work.linear_change,
+            )
+            status = workspace.measure()
+            improves = status.gap < 0.999 * best_gap or -work.dual_change > 1e-14 * abs(
+                outcome.dual
+            )
+            stalled, best_gap = 0 if improves else stalled + 1, min(best_gap, status.gap)
+            if outcome.steps >= most:
+                outcome.trouble = f"it has taken {most:,} steps, which is the limit"
+            elif stalled >= _STALLED_ROUNDS or not np.isfinite(outcome.dual):
+                outcome.trouble = "it makes no more progress within the precision of float64"
+            if (status.gap < limits.tolerance or outcome.trouble) and workspace.restore():
+                status, best_gap = workspace.measure(), np.inf
+            self._record(status, work)
+        outcome.trouble = outcome.trouble if status.gap >= limits.tolerance else ""
+        workspace.store()
+
+    def _record(self, status: Status, work: Work) -> None:
+        outcome, now = self._outcome, time.perf_counter()
+        loss = status.slack - 2 * outcome.dual - self._linear + float(status.middles @ self._sums)
+        outcome.history.append(
+            {
+                "round": len(outcome.history) + 1,
+                "inner_steps": work.steps,
+                "gap": status.gap,
+                "dual": outcome.dual,
+                "primal": status.slack - outcome.dual,
+                "hinge_loss": max(loss / self._weight, 0.0),
+                "working_set_size": work.size,
+                "rows_computed": work.computed,
+                "rows_reused": work.reused,
+                "kernel_seconds": work.kernel_seconds,
+                "bytes_to_device": work.bytes_to_device,
+                "bytes_from_device": work.bytes_from_device,
+                "seconds": now - self._started,
+            }
+        )
+        self._started = now
+        self._show(outcome.history[-1])
+
+    def _has_drifted(self) -> bool:
+        problem, f = self._problem, self._outcome.f
+        gradient = f[problem.points] - problem.targets
+        worst = (
+            np.where(problem.beta < problem.high, gradient, np.inf).argmin(),
+            np.where(problem.beta > problem.low, gradient, -np.inf).argmax(),
+        )
+        coefficients = self._coefficients()
+        used = np.flatnonzero(coefficients)
+        chosen = np.append(used[:: len(used) // (_CHECKED - 2) + 1], problem.points[list(worst)])
+        plan = Plan(np.float64, _CHECKED, self._limits.memory, 0, False, 0)
+        exact = kernel_sums(
+            self._points, self._rows, coefficients, self._rows[chosen], plan, self._threads
+        )
+        return not np.abs(exact - f[chosen]).max() < self._limits.tolerance / 4

@@ -1,0 +1,321 @@
+"""From data to a model: one problem for each pair of classes, and five more to calibrate it."""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from forebay._keyed import derive, permute
+from forebay._system.arrays import Array
+from forebay._system.terminal import Progress
+from forebay.errors import UsageError
+from forebay.memory.budget import Budget, as_budget, Reservation, unreserved
+from forebay.svm import _matrix, _probability
+from forebay.svm._matrix import Matrix
+from forebay.svm._model import Model
+from forebay.svm._planning import TooSmallError, plan_for
+from forebay.svm._points import LINEAR, PRECOMPUTED, RBF, Kernel, Points, Space
+from forebay.svm._predicting import along_shifts
+from forebay.svm._problems import C_SVC, EPSILON_SVR, NU_SVC, NU_SVR, ONE_CLASS, pose, thresholds
+from forebay.svm._solver import Limits, solve
+from forebay.svm._threads import Threads, one_blas_thread, spread
+from forebay.svm._workspace import kernel_sums
+
+_FOLDS = 5
+# The points take a third while they are converted, and half of that afterwards.
+_POINTS_SHARE, _SOLVER_SHARE = 1 / 3, 3 / 4
+
+
+@dataclass(frozen=True)
+class Request:
+    kind: int
+    kernel: Kernel
+    cost: float
+    nu: float
+    epsilon: float
+    probability: bool
+    seed: int
+    limits: Limits
+
+
+@dataclass(eq=False)
+class Solved:
+    """One problem's answer. `rows` are its support vectors among all of the data."""
+
+    rows: Array
+    coefficients: Array
+    rho: float
+    objective: float
+    samples: int
+    steps: int
+    bounded: int
+    margin: float
+    """For the ν problems, what they find in place of being told: C, or ε."""
+    trouble: str
+    history: list[dict[str, Any]]
+    held_out: Array = field(default_factory=lambda: np.empty(0))
+    """Its decisions for the rows that it was asked about."""
+
+
+@contextlib.contextmanager
+def reserved(budget: Budget, wanted: float) -> Iterator[int]:
+    """Up to `wanted` bytes of what a budget has left."""
+    reservation = Reservation(budget, "this SVM", "free some of it")
+    try:
+        with budget._lock:
+            reservation.try_grow(int(min(wanted, unreserved(budget))))
+        yield reservation.nbytes
+    finally:
+        reservation.release()
+
+
+def device_for(device: Any, memory: Any) -> Budget | None:
+    """The budget of the GPU that `device` names, if it names one."""
+    if str(device) == "cpu":
+        return None
+    from forebay.memory.streams import find_device
+
+    is_gpus = isinstance(memory, Budget) and memory.device != "cpu"
+    return as_budget(memory if is_gpus else None, str(find_device(device)))  # type: ignore[no-any-return]
+
+
+def trouble(solved: list[Solved], tolerance: float) -> str:
+    """What to tell the user, if a problem was not solved."""
+    for one in (one for one in solved if one.trouble):
+        return (
+            f"The solver stopped at a gap of {one.history[-1]['gap']:.3g}, above the tolerance of "
+            f"{tolerance:g}, because {one.trouble}. Scale the features, or lower C."
+        )
+    return ""
+
+
+def _fit_one(
+    request: Request, points: Points, data: tuple[Array, ...], asked: Array, show: Any = None
+) -> Solved:
+    """`data` is rows, and their targets, weights and hashes."""
+    rows, y, weights, hashes = data
+    # Equal rows with equal targets act as one with their weights added.
+    keys = derive(hashes, (y + 0.0).view(np.uint64))
+    _, firsts, owners = np.unique(keys, return_index=True, return_inverse=True)
+    firsts, owners = np.sort(firsts), np.argsort(np.argsort(firsts))[owners]
+    merged = np.bincount(owners, weights)
+    problem = pose(request.kind, y[firsts], merged, request.cost, request.nu, request.epsilon)
+    outcome = solve(problem, points, rows[firsts], request.limits, show or (lambda record: None))
+    levels, beta = thresholds(problem, outcome.f), np.bincount(problem.points, problem.beta)
+    rho, margin = sum(levels) / len(levels), (levels[0] - levels[-1]) / 2
+
+    limits = weights * (1 if request.kind in (NU_SVC, ONE_CLASS) else request.cost)
+    sizes = np.abs(beta)[owners]
+    if len(firsts) < len(rows):  # Each copy takes all that it may, and the next the rest.
+        order = np.argsort(owners, kind="stable")
+        before = np.cumsum(limits[order]) - limits[order]
+        sizes[order] -= before - before[np.searchsorted(owners[order], owners[order])]
+        sizes = np.where(sizes > 1e-9 * limits * (firsts[owners] != np.arange(len(rows))), sizes, 0)
+    coefficients = np.sign(beta)[owners] * np.minimum(sizes, limits)
+    if request.kind == NU_SVC:
+        if not margin > 0:
+            raise UsageError("With this nu the classes have no margin between them. Raise nu.")
+        coefficients, rho = coefficients / margin, rho / margin
+        for record in outcome.history:
+            record |= {name: record[name] / margin**2 for name in ("dual", "primal")}
+            record["hinge_loss"] /= margin
+    used = coefficients != 0
+    solved = Solved(
+        rows[used],
+        coefficients[used],
+        rho,
+        outcome.history[-1]["dual"],
+        len(rows),
+        outcome.steps,
+        int((sizes >= limits * (1 - 1e-9)).sum()),
+        1 / margin if request.kind == NU_SVC else -margin,
+        outcome.trouble,
+        outcome.history,
+    )
+    if len(asked):
+        own = request.limits
+        plan = plan_for(points.space, len(asked), len(asked), np.float64, own.memory, 2, False)
+        sums = kernel_sums(
+            points, solved.rows, solved.coefficients, asked, plan, Threads(own.threads)
+        )
+        solved.held_out, solved.history = sums - rho, []
+    if request.kernel.kind == LINEAR:
+        solved.rho += float(solved.coefficients @ along_shifts(points, solved.rows))
+    return solved
+
+
+def folds_of(y: Array, count: int, seed: int, *, stratified: bool) -> Array:
+    """Each row's fold."""
+    order = permute(derive(2, seed), np.arange(len(y)), len(y))
+    if stratified:
+        order = order[np.argsort(y[order], kind="stable")]
+    return np.argsort(order) % count
+
+
+@dataclass(frozen=True, eq=False)
+class _Data:
+    points: Points
+    hashes: Array
+    y: Array
+    weights: Array
+    members: list[Array]
+    """The rows of each class that have a weight. Without classes, one list of all."""
+
+    def of(self, pair: tuple[int, ...]) -> tuple[Array, ...]:
+        rows = np.sort(np.concatenate([self.members[own] for own in pair]))
+        y = np.where(self.y[rows] == pair[0], 1.0, -1.0) if len(pair) == 2 else self.y[rows]
+        return rows, y, self.weights[rows], self.hashes[rows]
+
+
+def _job(request: Request, data: _Data, pair: tuple[int, ...], fold: int | None, show: Any) -> Any:
+    """The problem's `Solved`, or for a fold the decisions for its held-out rows."""
+    parts = data.of(pair)
+    if fold is None:
+        return _fit_one(request, data.points, parts, np.empty(0, np.int64), show)
+    held = folds_of(parts[1], _FOLDS, request.seed, stratified=len(pair) == 2) == fold
+    rest = tuple(part[~held] for part in parts)
+    if not held.any() or held.all() or (len(pair) == 2 and np.ptp(rest[1]) == 0):
+        return np.full(held.sum(), np.sign(rest[1].sum()))
+    if request.kind == NU_SVC:
+        smaller = min(rest[2][rest[1] == sign].sum() for sign in (1, -1))
+        request = dataclasses.replace(request, nu=min(request.nu, 2 * smaller / rest[2].sum()))
+    return _fit_one(request, data.points, rest, parts[0][held]).held_out
+
+
+def train(
+    request: Request,
+    matrix: Matrix,
+    y: Array,
+    weights: Array,
+    labels: Array,
+    budget: Budget,
+    verbose: bool,
+) -> tuple[Model, list[Solved]]:
+    """A classifier's `y` is each row's place in `labels`. It takes up to `limits.memory`."""
+    classifies, limits = request.kind in (C_SVC, NU_SVC), request.limits
+    with reserved(budget, limits.memory) as memory, one_blas_thread():
+        kernel = request.kernel
+        centres = kernel.kind == RBF or (kernel.kind == LINEAR and request.kind != ONE_CLASS)
+        space = Space(kernel, matrix, centres=centres, memory=memory)
+        points = Points(matrix, space, int(memory * _POINTS_SHARE))
+        kept = np.flatnonzero(weights > 0)
+        members = [kept[y[kept] == own] for own in range(len(labels))] if classifies else [kept]
+        data = _Data(points, points.hashes(), y, weights, members)
+        pairs = list(itertools.combinations(range(len(labels)), 2)) if classifies else [(0,)]
+        jobs = list(itertools.product(pairs, [None, *range(_FOLDS * request.probability)]))
+        try:
+            request, workers = _shared_out(request, data, memory * _SOLVER_SHARE, len(jobs))
+            solved, sigmoids = _run(request, data, jobs, workers, verbose)
+        except TooSmallError as error:
+            raise error.explained(memory, _SOLVER_SHARE) from None
+    return _assemble(request, matrix, y, labels, pairs, solved, sigmoids), solved
+
+
+def _shared_out(request: Request, data: _Data, memory: float, jobs: int) -> tuple[Request, int]:
+    """As many problems at once as have all the memory that they can use, and each one's limits."""
+    limits, largest = request.limits, sum(sorted(map(len, data.members))[-2:])
+    variables = largest * (2 if request.kind in (EPSILON_SVR, NU_SVR) else 1)
+    sizes = largest, variables, np.float64, memory, limits.working_set_size, limits.shrinking
+    fitting = int(memory // plan_for(data.points.space, *sizes).nbytes)
+    workers = max(min(limits.threads, jobs, fitting), 1) if limits.device is None else 1
+    own = dataclasses.replace(limits, memory=memory / workers, threads=limits.threads // workers)
+    return dataclasses.replace(request, limits=own), workers
+
+
+def _run(
+    request: Request, data: _Data, jobs: list[Any], workers: int, verbose: bool
+) -> tuple[list[Solved], Array]:
+    """Each pair's answer, and its sigmoid."""
+    solved, sigmoids, held_out = list[Solved](), [], list[Array]()
+    with contextlib.ExitStack() as stack:
+        counted = (None, "rounds") if len(jobs) == 1 else (len(jobs), "problems")
+        progress = stack.enter_context(Progress("Solving", *counted)) if verbose else None
+        show = _shower(progress) if progress and len(jobs) == 1 else None
+        results = spread(_job, [(request, data, *job, show) for job in jobs], workers)
+        for (pair, fold), result in zip(jobs, results, strict=True):
+            (solved if fold is None else held_out).append(result)
+            if len(held_out) == _FOLDS:
+                sigmoids.append(_calibrate(request, data.of(pair)[1], held_out, len(pair) == 2))
+                held_out = []
+            if progress and not show:
+                progress.advance()
+        if progress:
+            progress.say(_summary(solved))
+    return solved, np.array(sigmoids).reshape(-1, 2)
+
+
+def _shower(progress: Progress) -> Callable[[dict[str, Any]], None]:
+    def show(record: dict[str, Any]) -> None:
+        names = ("gap", "dual", "primal", "hinge_loss")
+        progress.note = "  ".join(f"{name.replace('_', ' ')} {record[name]:.6g}" for name in names)
+        progress.advance()
+        if record["round"] & (record["round"] - 1) == 0:
+            progress.say(f"round {record['round']:,}  {progress.note}")
+
+    return show
+
+
+def _summary(solved: list[Solved]) -> str:
+    last = [one.history[-1] for one in solved]
+    return (
+        f"Solved in {sum(record['round'] for record in last):,} rounds and "
+        f"{sum(one.steps for one in solved):,} inner steps: gap {max(r['gap'] for r in last):.3g}, "
+        f"dual {sum(r['dual'] for r in last):.8g}, hinge loss "
+        f"{np.mean([r['hinge_loss'] for r in last]):.4g}."
+    )
+
+
+def _calibrate(
+    request: Request, y: Array, held_out: list[Array], classifies: bool
+) -> tuple[float, float]:
+    decisions, folds = np.empty(len(y)), folds_of(y, _FOLDS, request.seed, stratified=classifies)
+    for fold, values in enumerate(held_out):
+        decisions[folds == fold] = values
+    return (
+        _probability.fit_sigmoid(decisions, y)
+        if classifies
+        else (_probability.laplace_scale(y - decisions), 0)
+    )
+
+
+def _assemble(
+    request: Request,
+    matrix: Matrix,
+    y: Array,
+    labels: Array,
+    pairs: list[Any],
+    solved: list[Solved],
+    sigmoids: Array,
+) -> Model:
+    classifies = request.kind in (C_SVC, NU_SVC)
+    is_used = np.zeros(len(y), bool)
+    for one in solved:
+        is_used[one.rows] = True
+    support = np.flatnonzero(is_used)
+    if classifies:
+        support = support[np.argsort(y[support], kind="stable")]
+    places = np.zeros(len(y), np.int64)
+    places[support] = np.arange(len(support))
+    coefficients = np.zeros((len(labels) - 1 if classifies else 1, len(support)))
+    for pair, one in zip(pairs, solved, strict=True):
+        row = np.where(y[one.rows] == pair[0], pair[1] - 1, pair[0]) if classifies else 0
+        coefficients[row, places[one.rows]] = one.coefficients
+    is_gram = request.kernel.kind == PRECOMPUTED
+    return Model(
+        request.kind,
+        request.kernel,
+        np.empty((len(support), 0)) if is_gram else _matrix.take(matrix, support),
+        support,
+        coefficients,
+        np.array([one.rho for one in solved]),
+        labels,
+        np.bincount(y[support], minlength=len(labels)) if classifies else np.array([len(support)]),
+        sigmoids[:, 0],
+        sigmoids[:, 1] if classifies else np.empty(0),
+        np.arange(len(labels)),
+        request.limits.tolerance,
+    )

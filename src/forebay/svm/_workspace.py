@@ -1,0 +1,213 @@
+"""One problem's state on the CPU, and a round of work on it.
+
+A round keeps the newer half of the working set, with its block of the kernel, and adds the worst
+violators. Whole rows are then computed only for the variables that moved. Costly rows are cached.
+Where rows are cheap, variables that are far from moving are set aside instead, and come back with
+their gradients brought up to date before the end.
+"""
+
+import time
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from forebay._system.arrays import Array
+from forebay.svm import _selection, _smo
+from forebay.svm._cache import RowCache
+from forebay.svm._columns import Columns, Tiled, add_stored, aligned, padded
+from forebay.svm._planning import Plan
+from forebay.svm._points import Points
+from forebay.svm._problems import Problem
+from forebay.svm._threads import Threads
+
+_SHRINK_ROUNDS, _SHRINK_TO = 4, 0.85
+
+
+class Status(NamedTuple):
+    gap: float
+    slack: float
+    """The duality gap."""
+    middles: Array
+
+
+class Work(NamedTuple):
+    steps: int
+    dual_change: float
+    linear_change: float
+    """Of tᵀβ."""
+    size: int
+    computed: int
+    reused: int
+    kernel_seconds: float
+    bytes_to_device: int = 0
+    bytes_from_device: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class _SetAside:
+    """Points whose `f` was last right when the variables then active had these β."""
+
+    points: Array
+    variables: Array
+    beta: Array
+
+
+def add_rows(
+    points: Points, columns: Tiled, rows: Array, weights: Array, f: Array, plan: Plan
+) -> None:
+    """`f += weights @ K[rows]`, for any number of rows."""
+    step = max(plan.size, points.tile)
+    for start in range(0, len(rows), step):
+        columns.add(
+            points.take(rows[start : start + step], plan.dtype), weights[start : start + step], f
+        )
+
+
+def kernel_sums(
+    points: Points, rows: Array, weights: Array, chosen: Array, plan: Plan, threads: Threads
+) -> Array:
+    """`weights @ K[rows, chosen]`."""
+    f = np.zeros(padded(len(chosen)))
+    if weights.any():
+        columns = Tiled(points, chosen, plan.dtype, threads, plan.layout_bytes)
+        add_rows(points, columns, rows[weights != 0], weights[weights != 0], f, plan)
+    return f[: len(chosen)]
+
+
+class Workspace:
+    """`rows` are the problem's points among `points`. `f` is Kβ, which `store` updates."""
+
+    def __init__(
+        self, problem: Problem, f: Array, points: Points, rows: Array, plan: Plan, threads: Threads
+    ) -> None:
+        self._whole, self._all_f, self._points, self._all_rows = problem, f, points, rows
+        self._plan, self._threads = plan, threads
+        self._aside: list[_SetAside] = []
+        self._rounds = 0
+        self._block = aligned((plan.size, padded(plan.size)), plan.dtype)
+        self._members, self._slots_by_age = np.empty(0, np.int64), np.empty(0, np.int64)
+        self._activate(np.arange(len(problem.beta)))
+
+    def _activate(self, variables: Array) -> None:
+        whole, self._variables = self._whole, variables
+        is_active = np.zeros(len(self._all_rows), bool)
+        is_active[whole.points[variables]] = True
+        self._active = np.flatnonzero(is_active)
+        self._rows = self._all_rows[self._active]
+        self._f = aligned((padded(len(self._active)),), np.float64)
+        self._f[: len(self._active)] = self._all_f[self._active]
+        parts = whole.targets, whole.low, whole.high, whole.groups, whole.beta
+        points = (np.cumsum(is_active) - 1)[whole.points[variables]]
+        self._problem: Any = (points, *(part[variables] for part in parts))
+        self._columns: Tiled | None = None
+        self._cache: RowCache | None = None
+
+    def store(self) -> None:
+        """Write β and `f` back."""
+        self._whole.beta[self._variables] = self._problem[-1]
+        self._all_f[self._active] = self._f[: len(self._active)]
+
+    def measure(self) -> Status:
+        self._scores, self._ends, slack = _selection.survey(
+            self._problem, self._f, self._whole.group_count
+        )
+        ends = self._ends.tolist()
+        middles = [(fall - rise) / 2 if rise + fall > -np.inf else 0.0 for rise, fall in ends]
+        self._status = Status(max(0.0, *map(sum, ends)), slack, np.array(middles))
+        return self._status
+
+    def restore(self) -> bool:
+        """Bring back what was set aside, if anything was."""
+        if not self._aside:
+            return False
+        self.store()
+        self._columns, whole = None, self._whole
+        for aside in self._aside:
+            rows = self._all_rows[whole.points[aside.variables]]
+            changes, chosen = whole.beta[aside.variables] - aside.beta, self._all_rows[aside.points]
+            self._all_f[aside.points] += kernel_sums(
+                self._points, rows, changes, chosen, self._plan, self._threads
+            )
+        self._aside, self._members, self._rounds = [], self._variables[self._members], 0
+        self._activate(np.arange(len(whole.beta)))
+        return True
+
+    def _shrink(self) -> None:
+        # A variable at a bound stays if its gradient is within the range of those that violate.
+        ends = self._ends[self._problem[4]]
+        stays = (self._scores[0] >= -ends[:, 1]) | (self._scores[1] >= -ends[:, 0])
+        stays[self._members] = True
+        if stays.mean() > _SHRINK_TO:
+            return
+        self.store()
+        active, variables = self._active, self._variables[stays]
+        self._members = (np.cumsum(stays) - 1)[self._members]
+        self._activate(variables)
+        gone = np.setdiff1d(active, self._active, assume_unique=True)
+        self._aside.append(_SetAside(gone, variables, self._problem[-1].copy()))
+        self.measure()
+
+    def _renew_members(self) -> Array:
+        """Returns the slots that have new members."""
+        size, variables = self._plan.size, len(self._variables)
+        if len(self._members) == variables:
+            return np.empty(0, np.int64)
+        if variables <= size and not len(self._members):
+            self._members = self._slots_by_age = np.arange(variables)
+            return self._members
+        keep = min(size // 2, size - 2, len(self._members))
+        kept, old = np.split(self._slots_by_age, [len(self._members) - keep])[::-1]
+        new = _selection.choose(
+            self._scores, self._ends, self._problem[4], self._members[kept], size - keep
+        )
+        slots = np.concatenate([old, np.arange(len(self._members), size)])[: len(new)]
+        self._members = np.resize(self._members, max(len(self._members), keep + len(new)))
+        self._members[slots] = new
+        self._slots_by_age = np.concatenate([kept, slots])
+        return slots
+
+    def round(self, tolerance: float, most_steps: int) -> Work:
+        """Call `measure` before each."""
+        plan, points, self._rounds = self._plan, self._points, self._rounds + 1
+        if plan.shrinks and self._rounds % _SHRINK_ROUNDS == 0 and len(self._variables) > plan.size:
+            self._shrink()
+        slots, started = self._renew_members(), time.perf_counter()
+        members, own = self._members, self._problem[0][self._members]
+        if len(slots):
+            block = Columns(points, self._rows[own], plan.dtype, self._threads)
+            block.write(points.take(self._rows[own[slots]], plan.dtype), self._block, slots)
+            _smo.mirror(self._block, slots, self._slots_by_age[: -len(slots)])
+        seconds = time.perf_counter() - started
+
+        is_all = len(members) == len(self._variables)
+        target = tolerance if is_all else max(tolerance, self._status.gap / 10)
+        before = self._f[own]
+        steps, moved, changes = _smo.solve(
+            self._block, members, self._problem, self._f, self._status.middles, target, most_steps
+        )
+        started, computed = time.perf_counter(), 0
+        if is_all:  # The block has the whole rows.
+            sums = np.zeros(self._block.shape[1])
+            add_stored(self._block, moved, changes, sums, self._threads)
+            self._f[own] = before + sums[: len(own)]
+        elif len(moved):
+            computed = self._update(own[moved], changes)
+        seconds += time.perf_counter() - started
+        linear = float(changes @ self._problem[1][members[moved]])
+        quadratic = float(changes @ (before[moved] + self._f[own[moved]])) / 2
+        computed, reused = computed + len(slots), len(members) - len(slots) + len(moved) - computed
+        return Work(steps, quadratic - linear, linear, len(members), computed, reused, seconds)
+
+    def _update(self, moved: Array, changes: Array) -> int:
+        plan, points = self._plan, self._points
+        if self._columns is None:
+            self._columns = Tiled(points, self._rows, plan.dtype, self._threads, plan.layout_bytes)
+            if plan.cached_rows and self._columns.whole:
+                self._cache = RowCache(
+                    points, self._rows, self._columns.first, plan.cached_rows, plan.dtype
+                )
+        if self._cache:
+            return self._cache.add(moved, changes, self._f, self._threads)
+        add_rows(points, self._columns, self._rows[moved], changes, self._f, plan)
+        return len(moved)
