@@ -27,6 +27,10 @@ from making import encoded, flo, flow_field, flow_tree, forge, image_folder, npy
 import forebay as fb
 from forebay import transforms as T
 from forebay.data.opening import open_pack
+from forebay.data.tables.encoding import Encoder
+from forebay.data.tables.inferring import infer
+from forebay.data.tables.reading import Table
+from forebay.data.tables.spec import Given
 from forebay.data.unpacking import unpack
 from forebay.data.verifying import verify
 from forebay.media import images
@@ -35,6 +39,7 @@ from forebay.media.flow.flo import read_flo
 from forebay.media.jpeg import crop, header
 from forebay.media.jpeg.index import build_index
 from forebay.media.npy import read_npy
+from forebay.svm._data_file import read_data
 
 
 def mutate(data, random, front=700):
@@ -226,6 +231,62 @@ def flow_decoder(random, _):
             yield True
 
 
+def fuzz_text(random, path, seeds, use):
+    words = [
+        b'"',
+        b",",
+        b":",
+        b" ",
+        b"\n",
+        b"-",
+        b"1e999",
+        b"0",
+        b"99999999999",
+        b"nan",
+        b"[",
+        b"*a",
+    ]
+    while True:
+        data = seeds[random.integers(len(seeds))]
+        at = int(random.integers(len(data)))
+        typed = data[:at] + words[random.integers(len(words))] + data[at + random.integers(3) :]
+        path.write_bytes(typed if random.random() < 0.6 else mutate(data, random))
+        try:
+            use(path)
+        except fb.ForebayError:
+            yield False
+        else:
+            yield True
+
+
+def svm_data(random, work):
+    seeds = [b"+1 1:0.5 3:-2e1\n-1 2:4\n3 1:1 2:2 3:3 # note\n"]
+    return fuzz_text(random, work / "data", seeds, read_data)
+
+
+def svm_model(random, work):
+    x, seeds = np.arange(12.0).reshape(6, 2), []
+    for model in (
+        fb.svm.SVC(probability=True),
+        fb.svm.SVR(kernel="poly"),
+        fb.svm.SVC(kernel="precomputed"),
+    ):
+        fb.svm.save_model(model.fit(x @ x.T / 99, [1, 1, 2, 2, 3, 3]), work / "model")
+        seeds.append((work / "model").read_bytes())
+    return fuzz_text(
+        random, work / "model", seeds, lambda path: fb.svm.load_model(path).predict(x @ x.T)
+    )
+
+
+def table(random, work):
+    def use(path):
+        source = Table(path, 0)
+        list(Encoder(infer(source, Given(), "y", {}), {}).encode(source, labelled=True))
+
+    seeds = [b'a,b,y\r\n1.5,"x\n""y",p\r\n2,z,q\r\n,z,p\r\n', b"T\n\na;y\n1,5;0\n2,25;1\n"]
+    return fuzz_text(random, work / "table.csv", seeds, use)
+
+
 TARGETS = {
     target.__name__: target
     for target in (
@@ -236,6 +297,9 @@ TARGETS = {
         image_pack,
         flow_pack,
         row_pack,
+        svm_data,
+        svm_model,
+        table,
     )
 }
 

@@ -38,11 +38,19 @@ def round_up(number: int, unit: int) -> int:
 
 
 @functools.cache
-def _malloc_trim() -> Any:
-    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+def _libc(name: str) -> Any:
+    return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
 
 
 def return_freed_memory() -> None:
     """Have glibc give the blocks that were freed back to the system, which it seldom does."""
-    if trim := _malloc_trim():
+    if trim := _libc("malloc_trim"):
         trim(0)
+
+
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """Make it cheaper to touch a large block of the heap again, once it has been given back."""
+    if sys.platform == "linux" and nbytes >= 1 << 22:
+        start = address - address % mmap.PAGESIZE
+        size = ctypes.c_size_t(round_up(address + nbytes, mmap.PAGESIZE) - start)
+        _libc("madvise")(ctypes.c_void_p(start), size, mmap.MADV_HUGEPAGE)

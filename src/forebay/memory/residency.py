@@ -18,7 +18,7 @@ import psutil
 from torch import Tensor
 
 from forebay._system import waiting
-from forebay._system.arrays import return_freed_memory
+from forebay._system.arrays import prefer_huge_pages, return_freed_memory
 from forebay._system.reading import PAGE
 from forebay._system.sizes import MIB, format_size
 from forebay.errors import BudgetError, UsageError
@@ -120,6 +120,8 @@ class Residency:
         self._changed.notify_all()
 
     def _evict(self, entry: Entry) -> None:
+        if entry.buffer is not None and not self.tiers.streams:
+            prefer_huge_pages(entry.buffer.data_ptr(), entry.nbytes)
         self._drop(entry)
         self.tiers.stats._add("evict", entry.nbytes)
         self._tend_heap(entry.nbytes)

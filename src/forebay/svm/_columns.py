@@ -6,7 +6,7 @@ Both fill whole panels, so lines and `f` have `padded(count)` places.
 
 import numpy as np
 
-from forebay._system.arrays import Array, round_up
+from forebay._system.arrays import Array, allocate, round_up
 from forebay._system.sizes import MIB
 from forebay.svm import _matrix, _rows
 from forebay.svm._matrix import Csr
@@ -24,7 +24,9 @@ def padded(count: int) -> int:
 def aligned(shape: tuple[int, ...], dtype: type) -> Array:
     """Zeros that start on a cache line, so that no vector straddles two."""
     nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
-    raw = np.zeros(nbytes + 64, np.uint8)
+    raw = (
+        allocate(round_up(nbytes, 2 * MIB)) if nbytes > 4 * MIB else np.zeros(nbytes + 64, np.uint8)
+    )
     start = -raw.ctypes.data % 64
     return raw[start : start + nbytes].view(dtype).reshape(shape)
 
@@ -46,7 +48,7 @@ class Columns:
         elif space.method == "index":
             batch = points.take(chosen, dtype)
             self._own[: len(chosen)] = batch.offsets
-            self._index = _rows.invert(tuple(batch), space.width, space.kernel.scale)
+            self._index = _rows.invert(tuple(batch), space.width, space.kernel.scale, self.size)
         else:
             self._lay_out(points, chosen)
 

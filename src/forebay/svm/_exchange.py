@@ -25,7 +25,11 @@ def load_model(path: str | os.PathLike[str]) -> Any:
     model = read_model(Path(path).expanduser())
     model = model.in_order(np.argsort(model.labels))
     kernel = model.kernel
-    arguments: dict[str, Any] = {"kernel": KERNELS[kernel.kind], "gamma": kernel.gamma, "coef0": kernel.coef0}
+    arguments: dict[str, Any] = {
+        "kernel": KERNELS[kernel.kind],
+        "gamma": kernel.gamma,
+        "coef0": kernel.coef0,
+    }
     if model.classifies:
         arguments["probability"] = bool(len(model.prob_a))
     estimator = (SVC, NuSVC, OneClassSVM, SVR, NuSVR)[model.kind](degree=kernel.degree, **arguments)

@@ -1,7 +1,7 @@
 """Rows as the kernel sees them: centred where that changes nothing, and in the cheapest form.
 
-Every kernel is a function of u = scale × x·z + offset(x) + offset(z). Columns are centred on their
-medians, which keeps zeros where most values are zero, and makes more where most are the same.
+Every kernel is a function of u = scale × x·z + offset(x) + offset(z). A column is centred on its
+median unless that would leave fewer zeros, so sparse data stays sparse, or gets sparser.
 """
 
 import math
@@ -23,7 +23,9 @@ KERNELS = ("linear", "poly", "rbf", "sigmoid", "precomputed")
 LINEAR, POLY, RBF, SIGMOID, PRECOMPUTED = range(5)
 
 _SAMPLED_ROWS, _SAMPLED_VALUES = 256, 1 << 16
-_NARROW, _WIDEST_PANEL = 128, 4096
+_NARROW, _WIDEST_PANEL, _WIDEST_INDEX = 128, 4096, 1 << 16
+DENSE_SHARE = 1 / 8
+"""In an inverted index, a column that more of the points have is stored whole."""
 # While a tile is converted, each value is held about four times.
 _BYTES_A_VALUE = 40
 
@@ -79,7 +81,7 @@ class Space:
         sample = _matrix.take(matrix, np.unique(np.linspace(0, len(matrix) - 1, count).astype(int)))
         if centres:
             self.shifted, self.shifts = _medians(sample)
-        if isinstance(matrix, Csr) and self.width > _WIDEST_PANEL:
+        if isinstance(matrix, Csr) and self.width > _WIDEST_INDEX:
             self.used = np.unique(matrix.indices)
             self.width = len(self.used)
         self.method = "panels"
@@ -87,7 +89,9 @@ class Space:
         self.filled, self.norm = len(indices) / len(sample), float(np.median(norms))
         shares = np.bincount(indices) / len(sample)
         # Cycles for each value of the kernel, as measured with AVX2.
-        costs = {"index": 3 * float(shares @ shares) + 2}
+        costs = {
+            "index": float(np.where(shares > DENSE_SHARE, shares / 4, 3 * shares**2).sum()) + 4
+        }
         stays_sparse = isinstance(matrix, Csr) and 4 * len(matrix) * self.width > memory // 2
         if self.width <= min(max(50 * self.filled, _NARROW), _WIDEST_PANEL) and not stays_sparse:
             costs["panels"] = self.filled / (14 if self.width <= _NARROW else 7)
@@ -138,7 +142,7 @@ class Space:
 
     def layout_bytes(self, itemsize: int) -> float:
         """What a point takes once it is laid out."""
-        each = {"precomputed": 8, "index": self.filled * (itemsize + 4)}
+        each = {"precomputed": 8, "index": self.filled * (itemsize + 4) * 2}
         return each.get(self.method, self.width * itemsize) + itemsize
 
 
@@ -203,7 +207,7 @@ def _joined(parts: list[Batch]) -> Batch:
 
 
 def _medians(sample: Matrix) -> tuple[Array, Array]:
-    """The columns whose median is not zero, and those medians."""
+    """The columns that have their median more often than zero, and those medians."""
     columns = np.arange(sample.shape[1]) if not isinstance(sample, Csr) else np.empty(0, int)
     if isinstance(sample, Csr):
         seen, counts = np.unique(sample.indices, return_counts=True)
@@ -213,7 +217,8 @@ def _medians(sample: Matrix) -> tuple[Array, Array]:
         places = np.searchsorted(columns, sample.indices[kept])
         sample = Csr(indptr, places, sample.values[kept], len(columns)).dense()
     medians = np.sort(sample, axis=0)[(len(sample) - 1) // 2].astype(float)
-    return columns[medians != 0], medians[medians != 0]
+    helps = (sample == medians).sum(axis=0) > (sample == 0).sum(axis=0)
+    return columns[helps], medians[helps]
 
 
 @kernel

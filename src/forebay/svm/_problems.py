@@ -68,7 +68,11 @@ def pose(kind: int, y: Array, weights: Array, cost: float, nu: float, epsilon: f
 def thresholds(problem: Problem, f: Array) -> list[float]:
     """For each group, the gradient of its free variables, or else the middle of what is allowed."""
     found, gradient = [], f[problem.points] - problem.targets
-    can_rise, can_fall = problem.beta < problem.high, problem.beta > problem.low
+    rounding = 1e-12 * min((problem.high - problem.low).max(), np.abs(problem.beta).max())
+    can_rise, can_fall = (
+        problem.beta < problem.high - rounding,
+        problem.beta > problem.low + rounding,
+    )
     for group in range(problem.group_count):
         own = problem.groups == group
         ends = gradient[own & can_rise & can_fall]

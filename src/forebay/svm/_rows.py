@@ -12,7 +12,7 @@ import numpy as np
 from forebay import _simd as simd
 from forebay._system.arrays import Array
 from forebay._system.jit import inline, kernel, leaf
-from forebay.svm._points import POLY, RBF, SIGMOID
+from forebay.svm._points import DENSE_SHARE, LINEAR, POLY, RBF, SIGMOID
 
 PANEL = 64
 
@@ -20,6 +20,7 @@ _LANES = 32
 _SATURATED = 100.0
 # Rows that are summed in the kernel's own type, before the sum goes into float64.
 _SHORT_SUM = 16
+_CACHED_VALUES = 1 << 16
 
 
 @inline
@@ -71,13 +72,18 @@ def panel_rows(
     slots: Array,
 ) -> None:
     """Row r of the batch against these panels, into `out[slots[r]]`."""
-    for number in range(first, last):
-        start = number * PANEL
-        for row in range(len(slots)):
-            line = out[slots[row]]
-            _against(panels[number], own[start:], batch, row, line, start)
-            for at in range(start, start + PANEL, _LANES):
-                simd.store(line, at, _function(simd.load(line, at, _LANES), form[0], form[1]))
+    # Small panels all stay in the cache, and then it pays to write a few rows from end to end.
+    together = (
+        _SHORT_SUM if (last - first) * panels.shape[1] <= _CACHED_VALUES else max(len(slots), 1)
+    )
+    for first_row in range(0, len(slots), together):
+        for number in range(first, last):
+            start = number * PANEL
+            for row in range(first_row, min(first_row + together, len(slots))):
+                line = out[slots[row]]
+                _against(panels[number], own[start:], batch, row, line, start)
+                for at in range(start, start + PANEL, _LANES):
+                    simd.store(line, at, _function(simd.load(line, at, _LANES), form[0], form[1]))
 
 
 @kernel
@@ -122,39 +128,77 @@ def _panel_sum(
 
 
 @kernel
-def invert(batch: Any, width: int, scale: float) -> tuple[Array, Array, Array]:
-    """For each column, the points that have it and their values."""
+def invert(
+    batch: Any, width: int, scale: float, size: int
+) -> tuple[Array, Array, Array, Array, Array]:
+    """For each rare column, the points that have it and their values. Common columns are stored
+    whole, as panels; `places` gives their places there, and -1 for the others."""
     indptr, indices, values, _ = batch
-    starts = np.zeros(width + 2, np.int64)
+    starts, places, common = np.zeros(width + 2, np.int64), np.full(width, -1, np.int32), 0
     for column in indices:
         starts[column + 2] += 1
     for column in range(width):
+        if starts[column + 2] > DENSE_SHARE * size:
+            places[column], starts[column + 2], common = common, 0, common + 1
         starts[column + 2] += starts[column + 1]
-    points, numbers = np.empty(len(indices), np.uint32), np.empty_like(values)
+    points, numbers = np.empty(starts[-1], np.uint32), np.empty(starts[-1], values.dtype)
+    panels = np.zeros((size // PANEL, common * PANEL), values.dtype)
     for point in range(len(indptr) - 1):
         for at in range(indptr[point], indptr[point + 1]):
-            place = starts[indices[at] + 1]
-            points[place], numbers[place] = point, values[at] * scale
-            starts[indices[at] + 1] += 1
-    return starts, points, numbers
+            column = indices[at]
+            if places[column] >= 0:
+                panels[point // PANEL, places[column] * PANEL + point % PANEL] = values[at] * scale
+            else:
+                points[starts[column + 1]], numbers[starts[column + 1]] = point, values[at] * scale
+                starts[column + 1] += 1
+    return starts, points, numbers, places, panels
 
 
-@leaf
+@kernel
 def index_rows(
     first: int, last: int, index: Any, own: Array, batch: Any, form: Any, out: Array, slots: Array
 ) -> None:
     """These rows of the batch against all points of an inverted index."""
-    (starts, points, numbers), (indptr, indices, values, offsets) = index, batch
-    for row in range(first, last):
-        line = out[slots[row]]
-        for at in range(0, len(own), _LANES):
-            simd.store(line, at, simd.load(own, at, _LANES) + offsets[row])
-        for at in range(indptr[row], indptr[row + 1]):
-            value = values[at]
-            for place in range(np.uint64(starts[indices[at]]), np.uint64(starts[indices[at] + 1])):
-                line[points[place]] += value * numbers[place]
-        for at in range(0, len(own), _LANES):
-            simd.store(line, at, _function(simd.load(line, at, _LANES), form[0], form[1]))
+    (starts, points, numbers, places, panels), (indptr, indices, values, offsets) = index, batch
+    ends, columns = (
+        np.zeros(_SHORT_SUM + 1, np.int64),
+        np.empty(_SHORT_SUM * panels.shape[1] // PANEL + 1, np.int32),
+    )
+    weights = np.empty(len(columns), values.dtype)
+    for start in range(first, last, _SHORT_SUM):
+        count = min(_SHORT_SUM, last - start)
+        for row in range(count):
+            end = ends[row]
+            for at in range(indptr[start + row], indptr[start + row + 1]):
+                columns[end], weights[end] = places[indices[at]], values[at]
+                end += columns[end] >= 0
+            ends[row + 1] = end
+        common = ends, columns, weights, offsets[start:]
+        panel_rows(
+            0,
+            len(panels),
+            panels,
+            own,
+            common,
+            (np.int64(LINEAR), form[1]),
+            out,
+            slots[start : start + count],
+        )
+        for row in range(start, start + count):
+            _add_rare(starts, points, numbers, batch, row, form, out[slots[row]][: len(own)])
+
+
+@leaf
+def _add_rare(
+    starts: Array, points: Array, numbers: Array, batch: Any, row: int, form: Any, line: Array
+) -> None:
+    indptr, indices, values, _ = batch
+    for at in range(indptr[row], indptr[row + 1]):
+        value = values[at]
+        for place in range(np.uint64(starts[indices[at]]), np.uint64(starts[indices[at] + 1])):
+            line[points[place]] += value * numbers[place]
+    for at in range(0, len(line), _LANES):
+        simd.store(line, at, _function(simd.load(line, at, _LANES), form[0], form[1]))
 
 
 @leaf

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,7 +13,7 @@ from forebay._keyed import derive, permute
 from forebay._system.arrays import Array
 from forebay._system.terminal import Progress
 from forebay.errors import UsageError
-from forebay.memory.budget import Budget, as_budget, Reservation, unreserved
+from forebay.memory.budget import Budget, Reservation, as_budget, unreserved
 from forebay.svm import _matrix, _probability
 from forebay.svm._matrix import Matrix
 from forebay.svm._model import Model
@@ -69,6 +69,11 @@ def reserved(budget: Budget, wanted: float) -> Iterator[int]:
         with budget._lock:
             reservation.try_grow(int(min(wanted, unreserved(budget))))
         yield reservation.nbytes
+    except SystemError as error:  # Ctrl-C can arrive while numba hands a kernel's result over.
+        cause: BaseException | None = error
+        while isinstance(cause, SystemError):
+            cause = cause.__cause__
+        raise cause if isinstance(cause, KeyboardInterrupt) else error from None
     finally:
         reservation.release()
 
@@ -80,7 +85,7 @@ def device_for(device: Any, memory: Any) -> Budget | None:
     from forebay.memory.streams import find_device
 
     is_gpus = isinstance(memory, Budget) and memory.device != "cpu"
-    return as_budget(memory if is_gpus else None, str(find_device(device)))  # type: ignore[no-any-return]
+    return as_budget(memory if is_gpus else None, str(find_device(device)))
 
 
 def trouble(solved: list[Solved], tolerance: float) -> str:
@@ -94,7 +99,7 @@ def trouble(solved: list[Solved], tolerance: float) -> str:
 
 
 def _fit_one(
-    request: Request, points: Points, data: tuple[Array, ...], asked: Array, show: Any = None
+    request: Request, points: Points, data: tuple[Array, ...], asked: Array, show: "_Watcher"
 ) -> Solved:
     """`data` is rows, and their targets, weights and hashes."""
     rows, y, weights, hashes = data
@@ -104,7 +109,7 @@ def _fit_one(
     firsts, owners = np.sort(firsts), np.argsort(np.argsort(firsts))[owners]
     merged = np.bincount(owners, weights)
     problem = pose(request.kind, y[firsts], merged, request.cost, request.nu, request.epsilon)
-    outcome = solve(problem, points, rows[firsts], request.limits, show or (lambda record: None))
+    outcome = solve(problem, points, rows[firsts], request.limits, show)
     levels, beta = thresholds(problem, outcome.f), np.bincount(problem.points, problem.beta)
     rho, margin = sum(levels) / len(levels), (levels[0] - levels[-1]) / 2
 
@@ -171,7 +176,9 @@ class _Data:
         return rows, y, self.weights[rows], self.hashes[rows]
 
 
-def _job(request: Request, data: _Data, pair: tuple[int, ...], fold: int | None, show: Any) -> Any:
+def _job(
+    request: Request, data: _Data, pair: tuple[int, ...], fold: int | None, show: "_Watcher"
+) -> Any:
     """The problem's `Solved`, or for a fold the decisions for its held-out rows."""
     parts = data.of(pair)
     if fold is None:
@@ -183,7 +190,7 @@ def _job(request: Request, data: _Data, pair: tuple[int, ...], fold: int | None,
     if request.kind == NU_SVC:
         smaller = min(rest[2][rest[1] == sign].sum() for sign in (1, -1))
         request = dataclasses.replace(request, nu=min(request.nu, 2 * smaller / rest[2].sum()))
-    return _fit_one(request, data.points, rest, parts[0][held]).held_out
+    return _fit_one(request, data.points, rest, parts[0][held], show).held_out
 
 
 def train(
@@ -234,29 +241,39 @@ def _run(
     with contextlib.ExitStack() as stack:
         counted = (None, "rounds") if len(jobs) == 1 else (len(jobs), "problems")
         progress = stack.enter_context(Progress("Solving", *counted)) if verbose else None
-        show = _shower(progress) if progress and len(jobs) == 1 else None
+        show = _Watcher(progress if len(jobs) == 1 else None)
+        stack.callback(setattr, show, "has_left", True)
         results = spread(_job, [(request, data, *job, show) for job in jobs], workers)
         for (pair, fold), result in zip(jobs, results, strict=True):
             (solved if fold is None else held_out).append(result)
             if len(held_out) == _FOLDS:
                 sigmoids.append(_calibrate(request, data.of(pair)[1], held_out, len(pair) == 2))
                 held_out = []
-            if progress and not show:
+            if progress and len(jobs) > 1:
                 progress.advance()
         if progress:
             progress.say(_summary(solved))
     return solved, np.array(sigmoids).reshape(-1, 2)
 
 
-def _shower(progress: Progress) -> Callable[[dict[str, Any]], None]:
-    def show(record: dict[str, Any]) -> None:
-        names = ("gap", "dual", "primal", "hinge_loss")
-        progress.note = "  ".join(f"{name.replace('_', ' ')} {record[name]:.6g}" for name in names)
-        progress.advance()
-        if record["round"] & (record["round"] - 1) == 0:
-            progress.say(f"round {record['round']:,}  {progress.note}")
+@dataclass
+class _Watcher:
+    """Hears of each round. It ends a solver on another thread once the caller has left."""
 
-    return show
+    progress: Progress | None
+    has_left: bool = False
+
+    def __call__(self, record: dict[str, Any]) -> None:
+        if self.has_left:
+            raise InterruptedError
+        if progress := self.progress:
+            names = ("gap", "dual", "primal", "hinge_loss")
+            progress.note = "  ".join(
+                f"{name.replace('_', ' ')} {record[name]:.6g}" for name in names
+            )
+            progress.advance()
+            if record["round"].bit_count() == 1:
+                progress.say(f"round {record['round']:,}  {progress.note}")
 
 
 def _summary(solved: list[Solved]) -> str:
