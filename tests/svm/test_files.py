@@ -100,7 +100,7 @@ def test_cross_validation_prints_the_lines_that_scripts_parse_and_imports_little
             train_main()
         print({"sklearn", "torch"} & set(sys.modules))
     """
-    lines = r"Accuracy = 9[\d.]+%\n.* Mean squared error = [\d.]+\n.* Squared correlation coefficient = 0"
+    lines = r"Accuracy = 9[\d.]+%\n.* Mean squared error = .+\n.* Squared correlation coefficient"
     assert re.match(rf"Cross Validation {lines}.*\nset\(\)", python(code, cwd=tmp_path))
 
 

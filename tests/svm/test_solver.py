@@ -62,7 +62,8 @@ def test_all_five_agree_with_scikit_learn(name, kernel, power, size, weighted, s
     x[-4:], y[-4:] = x[:4], y[:4]
     weights = np.random.default_rng(seed).uniform(0.5, 2, 40) if weighted else None
     options = {"kernel": kernel, "tol": 1e-8, "coef0": 1.0}
-    options |= {"C": 10.0**power} if name in ("SVC", "SVR", "NuSVR") else {"nu": 0.61}
+    options |= {"C": 10.0**power} if name in ("SVC", "SVR", "NuSVR") else {}
+    options |= {} if name in ("SVC", "SVR") else {"nu": 0.61}
     theirs = getattr(sklearn.svm, name)(**options).fit(x, y, weights)
     ours = getattr(svm, name)(**options, working_set_size=size)
     ours.fit(scipy.sparse.csr_matrix(x) if sparse else x, y, weights)
@@ -142,7 +143,7 @@ def test_a_hopeless_fit_returns():
 
 def test_a_solver_that_stops_short_warns():
     x, y = data("SVC", 200)
-    with pytest.warns(ConvergenceWarning, match="no more progress"):
+    with pytest.warns(ConvergenceWarning, match="precision of float64"):
         assert svm.SVC(kernel="poly", gamma=1).fit(x + 1e9, y).fit_status_ == 1
     with pytest.warns(ConvergenceWarning, match="7 steps"):
         assert svm.SVC(max_iter=7).fit(x, y).n_iter_ == [7]

@@ -63,12 +63,12 @@ def _fault(line: str, leading: int) -> str:
 
 
 def _block(path: Path, lines: list[tuple[int, str]], leading: int, first: int) -> tuple[Array, ...]:
-    matches = [_LINE.fullmatch(line) for _, line in lines]
+    matches: list[Any] = [_LINE.fullmatch(line) for _, line in lines]
     try:
         heads = np.array([match[1].split() for match in matches], float).reshape(
             len(lines), leading
         )
-        tails = [match[2] for match in matches]  # type: ignore[index]
+        tails = [match[2] for match in matches]
         pairs = np.array(" ".join(tails).replace(":", " ").split(), float).reshape(-1, 2)
         if not (np.isfinite(heads).all() and np.isfinite(pairs[:, 1]).all()):
             raise ValueError

@@ -65,7 +65,7 @@ def _read(path: Path) -> Ranges:
         raise DataError(f"{path} is not a whole file of ranges. Make one with -s.")
     (lower, upper), *features = sections["x"]
     indices, least, most = np.array(sorted(f for f in features if f[1] != f[2])).reshape(-1, 3).T
-    y = sections.get("y") and [*sections["y"][0], *sections["y"][1]]
+    y = [number for line in sections.get("y", []) for number in line] or None
     return Ranges((lower, upper), indices.astype(np.int64) - 1, least, most, y)
 
 

@@ -5,6 +5,8 @@ a sample of the points, the worst violators among them. If its error could matte
 for all, and the rounds go on with float64 rows.
 """
 
+import contextlib
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -52,15 +54,17 @@ class Outcome:
 
 def precision_for(space: Space, count: int, weight: float, tolerance: float) -> type:
     """The type of the rows, where sums of them have weights of about this size."""
-    kernel = space.kernel
-    if count <= ALWAYS_EXACT or kernel.kind in (LINEAR, PRECOMPUTED):
+    if count <= ALWAYS_EXACT or space.kernel.kind in (LINEAR, PRECOMPUTED):
         return np.float64
+    size = _magnitude(space)
+    return np.float32 if 2.0**-22 * weight * size < tolerance and size < 1e3 else np.float64
+
+
+def _magnitude(space: Space) -> float:
+    """How large the numbers are that a typical value of the kernel is made of."""
+    kernel = space.kernel
     size = max(abs(kernel.scale) * space.norm + abs(kernel.coef0) * (kernel.kind != RBF), 1)
-    with np.errstate(over="ignore"):
-        error = (
-            2.0**-24 * weight * np.float64(size) ** (kernel.degree if kernel.kind == POLY else 1)
-        )
-    return np.float32 if 4 * error < tolerance and size < 1e3 else np.float64
+    return math.exp(min(math.log(size) * (kernel.degree if kernel.kind == POLY else 1), 700))
 
 
 def solve(
@@ -71,7 +75,9 @@ def solve(
     show: Callable[[dict[str, Any]], None],
 ) -> Outcome:
     """Optimise `problem.beta` in place."""
-    return _Solver(problem, points, rows, limits, show).run()
+    solver = _Solver(problem, points, rows, limits, show)
+    with contextlib.closing(solver._threads):
+        return solver.run()
 
 
 class _Solver:
@@ -114,6 +120,9 @@ class _Solver:
             self._converge(self._plan(np.float64))
         if not (np.isfinite(outcome.f).all() and np.isfinite(outcome.dual)):
             raise UsageError("The kernel's values are not finite. Scale the data, or lower gamma.")
+        noise = 2.0**-53 * _magnitude(self._points.space) * np.abs(self._problem.beta).max()
+        if noise > max(tolerance, 1e-4) and self._points.space.kernel.kind in (LINEAR, POLY):
+            outcome.trouble = "the kernel's values are too large for the precision of float64"
         return outcome
 
     def _workspace(self, plan: Plan) -> Any:

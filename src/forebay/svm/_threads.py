@@ -15,6 +15,10 @@ class Threads:
         self.count = count
         self._pool = ThreadPoolExecutor(count - 1, "forebay-svm") if count > 1 else None
 
+    def close(self) -> None:
+        if self._pool:
+            self._pool.shutdown()
+
     def run(
         self, function: Callable[..., None], items: int, cycles: float, *arguments: Any
     ) -> None:

@@ -92,8 +92,8 @@ def trouble(solved: list[Solved], tolerance: float) -> str:
     """What to tell the user, if a problem was not solved."""
     for one in (one for one in solved if one.trouble):
         return (
-            f"The solver stopped at a gap of {one.history[-1]['gap']:.3g}, above the tolerance of "
-            f"{tolerance:g}, because {one.trouble}. Scale the features, or lower C."
+            f"The solver did not reach the tolerance of {tolerance:g}, because {one.trouble}. Its "
+            f"last gap was {one.history[-1]['gap']:.3g}. Scale the features, or lower C."
         )
     return ""
 
