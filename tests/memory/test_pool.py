@@ -187,6 +187,23 @@ def test_locks_conflict_and_running_out_shows_what_holds_the_memory():
         value(first)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR")
+def test_a_write_cannot_reshape_and_no_storage_is_taken_twice():
+    with fb.Pool(UNIT) as pool:
+        sparse, zeros = pool.put(torch.eye(4).to_sparse_csr()), torch.zeros(2, 3)
+        with pytest.raises(UsageError, match="stored values"), sparse.write() as tensor:
+            tensor.add_(torch.ones(4, 4).to_sparse_csr())
+        with sparse.write() as tensor:
+            tensor.values().mul_(2)
+        with sparse.read() as tensor:
+            assert torch.equal(tensor.to_dense(), 2 * torch.eye(4))
+        one, other = pool.put(zeros), pool.put(zeros)
+        with pytest.raises(UsageError, match="shape"), one.write() as tensor:
+            tensor.add_(1).t_()
+        with other.read() as tensor:
+            assert not tensor.any()
+
+
 def test_prefetching_gives_way_to_demand():
     with fb.Pool(UNIT) as pool:
         handles = filled(pool, 9)

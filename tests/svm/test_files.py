@@ -1,4 +1,5 @@
 import gzip
+import os
 import re
 import shutil
 import subprocess
@@ -149,6 +150,19 @@ def test_a_bad_line_is_reported_by_number(line, tmp_path):
     (tmp_path / "data").write_text(f"{CLEAN}\n{line}\n")
     with pytest.raises(DataError, match="line 4:"):
         read_data(tmp_path / "data")
+
+
+def test_an_output_that_is_a_link_or_a_pipe_is_written_through(command, tmp_path):
+    (tmp_path / "data").write_text("1 1:2\n")
+    (tmp_path / "link").symlink_to("real")
+    os.mkfifo(tmp_path / "pipe")
+    reader = os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK)
+    for name in ("link", "pipe"):
+        command(
+            "svm", "predict", tmp_path / "data", ROOT / "tests/fixtures/svm.model", tmp_path / name
+        )
+    assert os.read(reader, 9) == (tmp_path / "real").read_bytes() == b"1\n"
+    os.close(reader)
 
 
 def test_a_model_that_is_cut_short_is_refused(tmp_path):

@@ -29,4 +29,4 @@ def test_anything_else_is_refused_by_name(size):
 
 @given(st.integers(0, 10**17))
 def test_a_size_that_is_rounded_up_parses_to_just_enough(nbytes):
-    assert nbytes <= parse_size("size", format_size(nbytes, round_up=True)) <= nbytes * 1.01
+    assert nbytes <= parse_size("size", format_size(nbytes, upwards=True)) <= nbytes * 1.01

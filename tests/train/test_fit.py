@@ -154,6 +154,19 @@ def test_a_sample_with_no_label_is_an_error_and_not_a_class(tmp_path):
         fb.fit(nn.Linear(1, 2), good, bad, output=tmp_path)
 
 
+def test_a_run_with_its_own_loss_is_evaluated_only_with_that(tmp_path):
+    x, y = points(20).tensors
+    batches, model, loss = [(x, y[:, None].float())], nn.Linear(4, 1), nn.BCEWithLogitsLoss()
+    found = fb.fit(model, batches, batches, output=tmp_path, loss=loss).metrics
+    with pytest.raises(UsageError, match="Pass it as loss="):
+        fb.evaluate(tmp_path, batches, model=model)
+    assert fb.evaluate(tmp_path, batches, model=model, loss=loss)["auc"] == found["auc"]
+    labels = [prediction["label"] for prediction in fb.predict(tmp_path, batches, model=model)]
+    assert labels == (model(x)[:, 0] > 0).tolist()
+    with pytest.raises(UsageError, match="evaluation was"):
+        fb.fit(model, batches, batches * 2, output=tmp_path, loss=loss)
+
+
 def test_a_folder_with_other_things_in_it_is_refused(tmp_path):
     (tmp_path / "notes.txt").touch()
     with pytest.raises(UsageError, match=r"notes\.txt"):

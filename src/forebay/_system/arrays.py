@@ -10,6 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from forebay._system.sizes import round_up
+
 Array: TypeAlias = NDArray[Any]
 Bytes: TypeAlias = NDArray[np.uint8]
 
@@ -31,10 +33,6 @@ def map_pages(nbytes: int) -> mmap.mmap:
 def allocate(nbytes: int) -> Bytes:
     """`map_pages` as an array."""
     return np.frombuffer(map_pages(nbytes), np.uint8, nbytes)
-
-
-def round_up(number: int, unit: int) -> int:
-    return -(-number // unit) * unit
 
 
 @functools.cache

@@ -4,17 +4,19 @@ import contextlib
 import os
 import secrets
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from forebay._system.remote import Location, Url
 from forebay.errors import ForebayError, StorageError
 
 TEMPORARY_SUFFIX = ".forebay-tmp"
 
 
 @contextlib.contextmanager
-def writing(path: Path) -> Iterator[None]:
+def writing(path: Location) -> Iterator[None]:
     """Report a failure of the file system as a `StorageError` about `path`."""
     try:
         yield
@@ -30,12 +32,20 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def write_aside(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
+def write_aside(path: Location, scratch: Location | None = None) -> Iterator[BinaryIO]:
     """A file that replaces `path` when the block ends well, and otherwise leaves no trace.
 
     It is written in the folder `scratch`, by default the one that holds `path`.
     """
-    temporary = (scratch or path.parent) / f".{secrets.token_hex(8)}{TEMPORARY_SUFFIX}"
+    if isinstance(path, Url):
+        with writing(path), tempfile.TemporaryDirectory(prefix="forebay-") as folder:
+            with (local := Path(folder, "upload")).open("xb") as file:
+                yield file
+            path.upload(local)
+        return
+    temporary = (
+        scratch if isinstance(scratch, Path) else path.parent
+    ) / f".{secrets.token_hex(8)}{TEMPORARY_SUFFIX}"
     try:
         with writing(path):
             with temporary.open("xb") as file:
@@ -49,7 +59,18 @@ def write_aside(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
             temporary.unlink()
 
 
-def write_bytes(path: Path, data: bytes, scratch: Path | None = None) -> None:
+@contextlib.contextmanager
+def write_output(path: Path) -> Iterator[BinaryIO]:
+    """`write_aside` for a file that the user has named, which may be a link, a pipe or a device."""
+    if path.exists() and not path.is_file():
+        with writing(path), path.open("wb") as file:
+            yield file
+    else:
+        with write_aside(path.resolve() if path.is_symlink() else path) as file:
+            yield file
+
+
+def write_bytes(path: Location, data: bytes, scratch: Location | None = None) -> None:
     with write_aside(path, scratch) as file:
         file.write(data)
 
@@ -63,27 +84,31 @@ def _descriptor(folder: Path) -> Iterator[int]:
         os.close(descriptor)
 
 
-def sync_folder(folder: Path) -> None:
+def sync_folder(folder: Location) -> None:
     """Make the names in a folder durable."""
-    if sys.platform != "win32":
+    if sys.platform != "win32" and isinstance(folder, Path):
         with _descriptor(folder) as descriptor:
             os.fsync(descriptor)
 
 
 @contextlib.contextmanager
-def locked(folder: Path, *, wait: bool = True) -> Iterator[None]:
+def locked(folder: Location, *, wait: bool = True, shared: bool = False) -> Iterator[None]:
     """Keep other processes' `locked` out of a folder. A kill releases the lock.
 
-    Without `wait`, a folder that is taken raises `BlockingIOError`.
+    Without `wait`, a folder that is taken raises `BlockingIOError`. Any number may hold it
+    `shared`. Object storage has no locks.
     """
-    if sys.platform == "win32":
+    if sys.platform == "win32" or isinstance(folder, Url):
         yield
         return
     import fcntl
 
     with _descriptor(folder) as descriptor:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            fcntl.flock(
+                descriptor,
+                (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB),
+            )
         except BlockingIOError:
             raise
         except OSError:

@@ -9,7 +9,7 @@ import sys
 import threading
 from pathlib import Path
 
-from forebay._system.arrays import round_up
+from forebay._system.sizes import round_up
 
 PAGE = mmap.PAGESIZE
 _SECTOR = 512

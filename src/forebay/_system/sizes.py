@@ -28,12 +28,16 @@ def parse_size(name: str, size: Size) -> int:
     raise UsageError(f'{name} must be an int of bytes or a size such as "512MB", not {size!r}.')
 
 
-def format_size(nbytes: float, *, round_up: bool = False) -> str:
-    """Three digits and a decimal unit. With `round_up`, the text parses to at least `nbytes`."""
+def format_size(nbytes: float, *, upwards: bool = False) -> str:
+    """Three digits and a decimal unit. With `upwards`, the text parses to at least `nbytes`."""
     digits = len(str(int(nbytes)))
     if digits <= 3:
         return f"{int(nbytes)} B"
     last_place = 10 ** (digits - 3)
-    rounded = (math.ceil if round_up else round)(Fraction(nbytes) / last_place) * last_place
+    rounded = (math.ceil if upwards else round)(Fraction(nbytes) / last_place) * last_place
     power = min((len(str(rounded)) - 1) // 3, len(_PREFIXES))
     return f"{rounded / 1000**power:g} {'kMGTP'[power - 1]}B"
+
+
+def round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit

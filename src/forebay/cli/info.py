@@ -48,10 +48,11 @@ def _rows(facts: dict[str, Any]) -> dict[str, object]:
 
 def info(path: Data, as_json: AsJson = False) -> None:
     """Show what a pack holds."""
+    from forebay._system.remote import locate
     from forebay.data.opening import open_store
     from forebay.data.summary import summarise
 
-    facts = summarise(open_store(path))
+    facts = summarise(open_store(locate(path)))
     if as_json:
         say_json(facts)
     else:

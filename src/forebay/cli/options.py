@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-Pack = Annotated[Path, typer.Argument(metavar="PACK", help="A pack.")]
-Data = Annotated[Path, typer.Argument(metavar="PACK", help="A pack, or a folder of images.")]
+Pack = Annotated[str, typer.Argument(metavar="PACK", help="A pack.")]
+Data = Annotated[str, typer.Argument(metavar="PACK", help="A pack, or a folder of images.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Samples in a batch.")]
 ImageSize = Annotated[int, typer.Option(min=1, help="The side of the square crop, in pixels.")]

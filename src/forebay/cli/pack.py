@@ -1,5 +1,6 @@
 """`forebay pack`."""
 
+import contextlib
 import math
 import re
 import time
@@ -76,7 +77,7 @@ def pack(
             "table.",
         ),
     ],
-    dest: Annotated[Path, typer.Argument(metavar="DEST", help="A new or empty folder.")],
+    dest: Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder, or a URL.")],
     resize: Annotated[
         str | None,
         typer.Option(
@@ -122,6 +123,9 @@ def pack(
         typer.Option(min=0, help="How many files may be skipped. [default: 1%, at least 20]"),
     ] = None,
     workers: Workers = None,
+    ray: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Write the shards on this Ray cluster.")
+    ] = None,
     dry_run: Annotated[
         bool,
         typer.Option("--dry-run", help="Write nothing; estimate the size and time from a sample."),
@@ -147,11 +151,14 @@ def pack(
         _estimate(source, options, workers)
         return
     started = time.perf_counter()
-    data = fb.pack(
-        source, dest, on_error=on_error, max_errors=max_errors, workers=workers, **options, **table
-    )
+    from forebay._system.remote import redacted
+    from forebay.data.ray_executor import RayExecutor
+
+    options |= {"on_error": on_error, "max_errors": max_errors, "workers": workers}
+    with RayExecutor(ray) if ray else contextlib.nullcontext() as executor:
+        data = fb.pack(source, dest, executor=executor, **options, **table)
     say(
-        f"{dest} holds {count(len(data), 'sample')} "
+        f"{redacted(dest)} holds {count(len(data), 'sample')} "
         f"in {count(len(data.classes), 'class', 'classes')}: "
         f"{format_size(data.nbytes)}, in {time.perf_counter() - started:.1f} s."
     )

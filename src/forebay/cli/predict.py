@@ -13,7 +13,7 @@ from typing import IO, Annotated, Any
 import typer
 
 import forebay as fb
-from forebay._system.atomic import write_aside
+from forebay._system.atomic import write_output
 from forebay._system.options import choice
 from forebay._system.terminal import plain
 from forebay.cli.options import Best, Device, Memory, NewData, Run, TenCrop
@@ -43,7 +43,7 @@ def _text_file(path: Path | None) -> Iterator[IO[str]]:
     if path is None:
         yield sys.stdout
         return
-    with write_aside(path) as file:
+    with write_output(path) as file:
         yield (text := io.TextIOWrapper(file, "utf-8", write_through=True))
         text.detach()
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import forebay as fb
-from forebay._system.atomic import write_bytes
+from forebay._system.atomic import write_output
 from forebay._system.terminal import plain
 from forebay.cli.options import Data, ImageSize, Seed
 from forebay.cli.printing import say
@@ -30,7 +30,9 @@ def preview(
     data = fb.open(path)
     field = data._store.fields[0]
     if not (field.is_video or data._store.has_images):
-        raise typer.BadParameter(f"{path} holds neither images nor videos.", param_hint="PACK")
+        raise typer.BadParameter(
+            f"{data._store.path} holds neither images nor videos.", param_hint="PACK"
+        )
     transform = Preset(image_size, 1, flip=False if field.is_video else None).steps(data)
     with fb.Loader(
         data,
@@ -45,7 +47,8 @@ def preview(
     ) as loader:
         x, y = next(iter(loader))
     captions = [plain(data.classes[label]) if label >= 0 else "(no label)" for label in y]
-    write_bytes(
-        output, contact_sheet([as_picture(planes, field.type == "flow") for planes in x], captions)
-    )
+    with write_output(output) as file:
+        file.write(
+            contact_sheet([as_picture(planes, field.type == "flow") for planes in x], captions)
+        )
     say(f"Drew {len(y)} of the samples in {output}.")

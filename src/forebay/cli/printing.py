@@ -19,6 +19,9 @@ _KEYWORDS = {
     "frames=True": "--frames",
     "with target= or": "with --target or",
     " (label_map= in Python)": "",
+    ", or use a smaller working_set_size": " with -m",
+    'weights="balanced" needs a forebay Dataset': "--balanced needs data",
+    " Pass an array with a weight for each sample.": "",
     "raise max_errors": "raise --max-errors",
     "max_errors goes": "--max-errors goes",
 }

@@ -60,6 +60,9 @@ def train(
     ] = None,
     max_steps: Annotated[int | None, _count("Stop after this many steps.")] = None,
     epoch_size: Annotated[int | None, _count("Samples in an epoch. [default: all]")] = None,
+    shuffle: Annotated[
+        str | None, _option("[default: random, and blocks for a table]", "random|blocks")
+    ] = None,
     balanced: Annotated[
         bool, typer.Option("--balanced", help="Draw a class at random, then one of its samples.")
     ] = False,
@@ -129,6 +132,8 @@ def train(
     offload: Annotated[
         str | None, _option("Keep saved activations within this size.", "SIZE")
     ] = None,
+    cache_dir: Annotated[str | None, _option("For packs at URLs, a local cache.", "DIR")] = None,
+    disk: Annotated[str | None, _option("The most that the cache may take.", "SIZE")] = None,
     workers: Workers = None,
     device: Device = None,
 ) -> None:
@@ -167,7 +172,10 @@ def train(
     torch.set_flush_denormal(True)
     try:
         result = running.train(
-            job, settings, Resources(memory, workers, device, eval_batch_size), output
+            job,
+            settings,
+            Resources(memory, workers, device, eval_batch_size, cache_dir, disk),
+            output,
         )
     finally:
         torch.set_flush_denormal(False)

@@ -15,7 +15,8 @@ def unpack(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
 ) -> None:
     """Write a pack's files out again, byte for byte."""
+    from forebay._system.remote import locate
     from forebay.data import unpacking
     from forebay.data.opening import open_pack
 
-    say(f"Wrote {count(unpacking.unpack(open_pack(path), folder), 'file')} to {folder}.")
+    say(f"Wrote {count(unpacking.unpack(open_pack(locate(path)), folder), 'file')} to {folder}.")

@@ -14,16 +14,17 @@ _SHOWN = 20
 
 def verify(path: Pack, as_json: AsJson = False) -> None:
     """Check every byte of a pack against its checksums."""
+    from forebay._system.remote import locate
     from forebay.data import verifying
 
-    samples, faults = verifying.verify(path)
+    samples, faults = verifying.verify(place := locate(path))
     damaged = sum(fault.key is not None for fault in faults)
     if as_json:
         listed = [dataclasses.asdict(fault) for fault in faults]
         say_json({"ok": not faults, "samples": samples, "damaged": damaged, "faults": listed})
         raise typer.Exit(1 if faults else 0)
     if not faults:
-        say(f"{path} is whole: {count(samples, 'sample')}, and every checksum matches.")
+        say(f"{place} is whole: {count(samples, 'sample')}, and every checksum matches.")
         return
     lines = [fault.problem for fault in faults[:_SHOWN]]
     if len(faults) > _SHOWN:

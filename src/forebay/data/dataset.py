@@ -3,16 +3,17 @@
 import operator
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, SupportsIndex
 
 from forebay._system.arrays import Array
-from forebay._system.sizes import format_size
+from forebay._system.remote import Location, Url, locate
+from forebay._system.sizes import Size, format_size, parse_size
 from forebay._system.terminal import count
 from forebay.data import subsets
 from forebay.data.manifest import digest
-from forebay.data.opening import open_pack, open_store
+from forebay.data.opening import CacheSettings, open_pack, open_store
 from forebay.data.samples import decode_sample
 from forebay.data.store import Store
 from forebay.errors import DataError, UsageError
@@ -108,12 +109,17 @@ class Dataset:
     def __reduce__(self) -> tuple[Any, ...]:
         store = self._store
         if store.manifest:
-            return _reopen, (store.path, store.identity, self._rows)
+            return _reopen, (
+                store.path,
+                store.identity,
+                self._rows,
+                store.cache and store.cache.settings,
+            )
         return Dataset, (store, self._rows)
 
 
-def _reopen(path: Path, identity: str, rows: Array | None) -> Dataset:
-    store = open_pack(path)
+def _reopen(path: Location, identity: str, rows: Array | None, caching: CacheSettings) -> Dataset:
+    store = open_pack(path, caching=caching)
     if store.identity != identity:
         raise DataError(f"The pack {path} has been replaced since this Dataset was pickled.")
     return Dataset(store, rows)
@@ -130,11 +136,32 @@ def as_own(data: Any) -> Dataset | None:
     return data if type(data) is Dataset else None
 
 
-def open(path: str | os.PathLike[str]) -> Dataset:
+def open(
+    path: str | os.PathLike[str] | Url,
+    *,
+    cache_dir: str | os.PathLike[str] | None = None,
+    disk: Size | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Dataset:
     """Open a pack, or a folder of images as it is.
 
     A folder is listed each time that it is opened, and its images are decoded whole.
+
+    Args:
+        path: A path, or a URL that fsspec knows, such as "s3://bucket/train.fb".
+        cache_dir: For a URL, a local folder in which to keep as much of the pack as `disk` allows.
+        disk: The most that all packs in `cache_dir` may take.
+        storage_options: For fsspec, such as `{"endpoint_url": ...}`.
     """
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, str | os.PathLike | Url):
         raise UsageError(f"fb.open takes a path, not a {type(path).__name__}.")
-    return Dataset(open_store(Path(path).expanduser()))
+    place = locate(path, storage_options)
+    if isinstance(place, Path) and (cache_dir is not None or disk is not None or storage_options):
+        raise UsageError("cache_dir, disk and storage_options go with a URL.")
+    if cache_dir is None and disk is None:
+        return Dataset(open_store(place))
+    if cache_dir is None or disk is None:
+        raise UsageError("Give cache_dir and disk together: a folder, and the most to put there.")
+    return Dataset(
+        open_store(place, (Path(cache_dir).expanduser().absolute(), parse_size("disk", disk)))
+    )

@@ -3,9 +3,9 @@
 import contextlib
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
-from forebay._system.atomic import TEMPORARY_SUFFIX, locked, sync_folder, writing
+from forebay._system.atomic import TEMPORARY_SUFFIX, locked, sync_folder, write_bytes, writing
+from forebay._system.remote import Location, Url
 from forebay._system.terminal import some
 from forebay.data import manifest
 from forebay.errors import UsageError
@@ -19,15 +19,15 @@ _OTHER_FILES = (manifest.INDEX_NAME, manifest.SKIPPED_NAME)
 _HARMLESS = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")
 
 
-def contents(folder: Path) -> list[str]:
+def contents(folder: Location) -> list[str]:
     return sorted(path.name for path in folder.iterdir() if path.name not in _HARMLESS)
 
 
-def is_finished(folder: Path) -> bool:
+def is_finished(folder: Location) -> bool:
     return (folder / manifest.NAME).exists() and (folder / manifest.INDEX_NAME).exists()
 
 
-def check_destination(folder: Path) -> None:
+def check_destination(folder: Location) -> None:
     """Refuse a place that holds anything but a pack, whole or begun."""
     if not folder.exists():
         return
@@ -47,7 +47,7 @@ def check_destination(folder: Path) -> None:
 
 
 @contextlib.contextmanager
-def claimed(folder: Path) -> Iterator[Path]:
+def claimed(folder: Location) -> Iterator[Location]:
     """Hold the folder for one packer, after waiting for any other. Yields its work folder."""
     with contextlib.ExitStack() as stack:
         with writing(folder):
@@ -57,12 +57,13 @@ def claimed(folder: Path) -> Iterator[Path]:
             if not is_finished(folder):
                 (folder / WORK).mkdir(exist_ok=True)
                 sync_folder(folder)
-                for leftover in (folder / WORK).glob(f".*{TEMPORARY_SUFFIX}"):
-                    leftover.unlink()
+                _remove(folder / WORK, TEMPORARY_SUFFIX)
+                if isinstance(folder, Url):  # There, a folder is only what it holds.
+                    write_bytes(folder / WORK / "begun.tar.part", b"")
         yield folder / WORK
 
 
-def remove_stale(folder: Path, shards: int) -> None:
+def remove_stale(folder: Location, shards: int) -> None:
     """Remove what an earlier run over a larger source left, and this one does not replace."""
     with writing(folder):
         for name in contents(folder):
@@ -72,9 +73,14 @@ def remove_stale(folder: Path, shards: int) -> None:
                 (folder / name).unlink()
 
 
-def remove_work(work: Path) -> None:
+def _remove(work: Location, *endings: str) -> None:
+    for path in list[Location](work.iterdir()):
+        if path.name.endswith(endings):
+            path.unlink()
+
+
+def remove_work(work: Location) -> None:
     if work.is_dir() and not work.is_symlink():
         with contextlib.suppress(OSError):  # The pack is whole, whatever stays beside it.
-            for part in work.glob("shard-*.tar.part"):
-                part.unlink()
+            _remove(work, ".tar.part", TEMPORARY_SUFFIX)
             work.rmdir()

@@ -2,12 +2,12 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.atomic import write_bytes
+from forebay._system.remote import Location
 from forebay._system.sizes import KIB, MIB
 from forebay._system.terminal import count, some, warn
 from forebay.data import destination, manifest
@@ -22,6 +22,8 @@ from forebay.errors import DataError, StorageError
 _BLOCKS = 2048
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 128 * KIB, 8 * MIB
 _WINDOW_BLOCKS = 16
+# What a request to object storage should bring, to be worth its cost.
+_RUN_BYTES, _FEWEST_RUNS, _LONGEST_RUN = 8 * MIB, 64, 32
 _FEWEST_TINY_RECORDS = 512
 
 
@@ -39,12 +41,15 @@ class Contents:
     table: tuple[str, ...] = ()
 
 
-def join_parts(source: Source, shards: list[Shard], folder: Path, work: Path) -> Contents:
+def join_parts(source: Source, shards: list[Shard], folder: Location, work: Location) -> Contents:
     pieces: dict[str, list[Array]] = {}
     shard_bytes, skipped, list_names = [], [], set[str]()
     for shard in shards:
         if (part := read_part(shard, folder, work)) is None:
-            raise StorageError(f"Something removed a shard from {folder}. Run the same job again.")
+            raise StorageError(
+                f"A shard is missing from {folder}. Run the same job again. An executor's workers "
+                "must all see that folder."
+            )
         shard_bytes.append(part.nbytes)
         skipped += part.skipped
         list_names.update(part.lists)
@@ -80,8 +85,8 @@ def finish(
     fields: list[Field],
     classes: list[str],
     origin: manifest.Source,
-    folder: Path,
-    work: Path,
+    folder: Location,
+    work: Location,
     *,
     named: bool,
 ) -> None:
@@ -104,6 +109,7 @@ def finish(
         contents.shard_rows,
         max(min(block_bytes * contents.samples // nbytes, most_records), 1),
         _WINDOW_BLOCKS,
+        min(max(min(_RUN_BYTES, nbytes // _FEWEST_RUNS) // max(block_bytes, 1), 1), _LONGEST_RUN),
         *index,
         len(skipped),
         origin,

@@ -14,6 +14,8 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.atomic import write_aside
+from forebay._system.reading import File
+from forebay._system.remote import Location
 from forebay.data.fields import FRAME_COLUMNS, PICTURE_TYPES, Field, has_rows
 from forebay.data.manifest import INDEX_NAME, Column, Manifest, damaged, digest, open_member
 from forebay.data.record import MOST_RECORD_BYTES
@@ -32,8 +34,8 @@ def narrow(values: Array) -> Array:
 
 
 def write_index(
-    folder: Path,
-    scratch: Path,
+    folder: Location,
+    scratch: Location,
     columns: dict[str, Array],
     lists: dict[str, Array],
     counts: Array | None,
@@ -57,10 +59,11 @@ def write_index(
         with contextlib.suppress(pa.ArrowInvalid):  # Not every file name is UTF-8.
             table["key"] = table["key"].cast(pa.large_string())
     batch, path = pa.record_batch(table), folder / INDEX_NAME
-    with write_aside(path, scratch) as file, pa.ipc.new_file(file, batch.schema) as writer:
-        writer.write_batch(batch)
-
-    with pa.memory_map(str(path)) as mapped:
+    with write_aside(path, scratch) as file, contextlib.ExitStack() as stack:
+        with pa.ipc.new_file(file, batch.schema) as writer:
+            writer.write_batch(batch)
+        file.flush()
+        mapped = stack.enter_context(pa.memory_map(file.name))
         whole = mapped.read_buffer()
         stored = pa.ipc.open_file(whole).get_batch(0)
         places = {
@@ -82,11 +85,13 @@ class Index:
     """A pack's index, mapped and checked.
 
     What a loader does not need is checked only when asked for: keys, and the labels of rows.
+    `local` is the file, or a copy of it on this machine.
     """
 
-    def __init__(self, folder: Path, manifest: Manifest) -> None:
+    def __init__(self, folder: Location, manifest: Manifest, local: Path) -> None:
         self._path, self._manifest = folder / INDEX_NAME, manifest
-        file = open_member(self._path)
+        file = open_member(local)
+        assert isinstance(file, File)
         if file.size != manifest.index_bytes or not file.size:
             raise damaged(self._path, f"it has {file.size:,} bytes, not {manifest.index_bytes:,}")
         self._mapped = mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ)

@@ -8,13 +8,13 @@ import dataclasses
 import json
 import typing
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from forebay._system.reading import File
+from forebay._system.remote import Location, RemoteFile, open_file
 from forebay._system.sizes import MIB, format_size
 from forebay.data.fields import Field, check_fields
 from forebay.errors import DataError
@@ -62,6 +62,7 @@ class Manifest:
     shard_rows: int
     block_records: int
     window_blocks: int
+    run_blocks: int
     columns: dict[str, Column]
     index_bytes: int
     index_checksum: str
@@ -81,16 +82,16 @@ def _checksum(content: dict[str, Any]) -> str:
     return digest(json.dumps(content, sort_keys=True, separators=(",", ":")).encode())
 
 
-def damaged(path: Path, problem: str) -> DataError:
+def damaged(path: Location, problem: str) -> DataError:
     return DataError(
         f"{path} is damaged: {problem}.\nCopy the pack again, or pack its source anew."
     )
 
 
-def open_member(path: Path) -> File:
+def open_member(path: Location) -> File | RemoteFile:
     """One of a pack's own files. A link could lead outside the pack, and is refused."""
     try:
-        return File(path, follow_links=False)
+        return open_file(path, follow_links=False)
     except OSError as error:
         raise DataError(
             f"Could not open {path}: {error.strerror}.\n"
@@ -98,7 +99,7 @@ def open_member(path: Path) -> File:
         ) from None
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     path = folder / NAME
     file = open_member(path)
     if file.size > MOST_BYTES:
@@ -111,7 +112,7 @@ def read_manifest(folder: Path) -> Manifest:
     return _check(path, content)
 
 
-def _check(path: Path, content: Any) -> Manifest:
+def _check(path: Location, content: Any) -> Manifest:
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise DataError(f"{path} is not the manifest of a forebay pack.")
     if content.get("version") != VERSION:
@@ -125,8 +126,11 @@ def _check(path: Path, content: Any) -> Manifest:
         manifest: Manifest = _typed(Manifest, content, "the manifest")
     except (ValueError, RecursionError) as error:
         raise damaged(path, str(error)) from None
-    if min(manifest.samples, manifest.block_records, manifest.window_blocks) < 1:
-        raise damaged(path, "samples, block_records and window_blocks must be positive")
+    if (
+        min(manifest.samples, manifest.block_records, manifest.window_blocks, manifest.run_blocks)
+        < 1
+    ):
+        raise damaged(path, "samples and the sizes of blocks must be positive")
     if not check_fields(manifest.fields):
         raise damaged(path, "its fields are of no kind that this forebay knows")
     return manifest

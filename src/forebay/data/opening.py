@@ -1,13 +1,16 @@
 """From a path to a `Store`."""
 
 import json
-import os
+import tempfile
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import xxhash
 
+from forebay._system.remote import Location, Url
 from forebay.data import destination, manifest
+from forebay.data.disk_cache import DiskCache, download
 from forebay.data.fields import has_rows
 from forebay.data.index import Index
 from forebay.data.record import MOST_FILE_BYTES
@@ -18,39 +21,50 @@ from forebay.data.sources.options import Options
 from forebay.data.store import Store
 from forebay.data.tables.expanding import Expander, stored_fields
 from forebay.data.tables.spec import FILES, spec_from
-from forebay.errors import DataError
+from forebay.errors import DataError, UsageError
+
+CacheSettings: TypeAlias = tuple[Path, int] | None
+"""The folder and the limit of a disk cache."""
 
 
-def open_store(path: Path) -> Store:
+def _is_there(path: Location) -> bool:
+    return path.is_symlink() or path.exists()
+
+
+def open_store(path: Location, caching: CacheSettings = None) -> Store:
     if not path.exists():
         raise DataError(f"{path} does not exist.")
     if not path.is_dir():
         raise DataError(f"{path} is a file. Give a pack or a folder of images, or pack it first.")
     # A folder of images may have a manifest.json of its own.
     signs = (manifest.INDEX_NAME, manifest.shard_name(0), destination.WORK)
-    if any(os.path.lexists(path / name) for name in signs):
-        return open_pack(path)
+    if any(_is_there(path / name) for name in signs):
+        return open_pack(path, caching=caching)
+    if caching:
+        raise UsageError(f"cache_dir is for packs, and {path} is none. Pack it first.")
     if (kind := folder_kind(path)) != "images":
         raise DataError(f"{path} is a folder of {kind} files, which must be packed to be loaded.")
     return _open_folder(path)
 
 
-def open_pack(path: Path, *, check_shards: bool = True) -> Store:
-    if not os.path.lexists(path / manifest.NAME):
+def open_pack(path: Location, *, check_shards: bool = True, caching: CacheSettings = None) -> Store:
+    if not _is_there(path / manifest.NAME):
         if (path / destination.WORK).exists():
             raise DataError(f"{path} is only partly packed.\nRun the same pack again to finish it.")
         fault = f"is not a pack: it has no {manifest.NAME}" if path.exists() else "does not exist"
         raise DataError(f"{path} {fault}.")
     described = manifest.read_manifest(path)
-    index = Index(path, described)
+    cache = DiskCache(*caching, path, described) if caching and isinstance(path, Url) else None
+    index = _index(path, described, cache)
     content = sorted((name, column.checksum) for name, column in described.columns.items())
     rows = None
     if has_rows(described.fields):
         rows = _row_layout(path, described)
         content.append(("rows", described.source.fingerprint))
     if check_shards:
+        listed = {entry.name: entry for entry in path.iterdir()}  # One request has every size.
         for number, nbytes in enumerate(described.shard_bytes):
-            check_shard(path / manifest.shard_name(number), nbytes)
+            check_shard(listed.get(name := manifest.shard_name(number), path / name), nbytes)
     return Store(
         path.absolute(),
         described.samples,
@@ -64,10 +78,22 @@ def open_pack(path: Path, *, check_shards: bool = True) -> Store:
         index,
         rows,
         _expander(path, described) if described.table else None,
+        cache,
     )
 
 
-def _expander(path: Path, described: manifest.Manifest) -> Expander:
+def _index(path: Location, described: manifest.Manifest, cache: DiskCache | None) -> Index:
+    if isinstance(path, Path):
+        return Index(path, described, path / manifest.INDEX_NAME)
+    if cache and cache.index:
+        return Index(path, described, cache.index)
+    with tempfile.TemporaryDirectory(prefix="forebay-", ignore_cleanup_errors=True) as folder:
+        nbytes = manifest.open_member(path / manifest.INDEX_NAME).size
+        download(path / manifest.INDEX_NAME, nbytes, local := Path(folder, manifest.INDEX_NAME))
+        return Index(path, described, local)
+
+
+def _expander(path: Location, described: manifest.Manifest) -> Expander:
     place = path / manifest.NAME
     if len(described.table) == len(FILES):
         spec = spec_from(described.table, [f"{name} in {place}" for name in FILES])
@@ -76,7 +102,7 @@ def _expander(path: Path, described: manifest.Manifest) -> Expander:
     raise manifest.damaged(place, "its features do not fit its rows")
 
 
-def _row_layout(path: Path, described: manifest.Manifest) -> RowLayout:
+def _row_layout(path: Location, described: manifest.Manifest) -> RowLayout:
     rows = RowLayout(described.fields, described.samples, max(described.shard_rows, 1))
     sizes = described.shard_bytes
     if not (
@@ -89,13 +115,13 @@ def _row_layout(path: Path, described: manifest.Manifest) -> RowLayout:
     return rows
 
 
-def check_shard(path: Path, nbytes: int) -> None:
+def check_shard(path: Location, nbytes: int) -> None:
     if (size := manifest.open_member(path).size) != nbytes:
         fault = "it is cut short" if size < nbytes else "it has grown"
         raise manifest.damaged(path, f"{fault}, with {size:,} bytes in place of {nbytes:,}")
 
 
-def _open_folder(path: Path) -> Store:
+def _open_folder(path: Location) -> Store:
     source = ImageFolder(path, Options())
     listing, (image, label) = source.listing, source.fields
     sizes = np.ascontiguousarray(listing.sizes)

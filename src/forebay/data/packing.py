@@ -4,33 +4,35 @@ import glob
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Executor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forebay._system.limits import cpu_share
 from forebay._system.options import whole
+from forebay._system.remote import Location, Url, locate
 from forebay._system.terminal import Progress, count, warn
 from forebay.data import destination, manifest
-from forebay.data.building import build_records
 from forebay.data.dataset import Dataset, open
 from forebay.data.fields import has_rows, label_field
 from forebay.data.finishing import Contents, finish, join_parts
 from forebay.data.label_map import read_label_map
-from forebay.data.record import Record
 from forebay.data.row_packing import plan_rows, write_rows
-from forebay.data.shards import Shard, plan_shards, read_part, write_shard
-from forebay.data.skipping import SkipPolicy, reason
+from forebay.data.shards import Shard, plan_shards
+from forebay.data.skipping import SkipPolicy
 from forebay.data.sources.choosing import choose_source
 from forebay.data.sources.listing import RowSource, Source, is_clutter
 from forebay.data.sources.options import Options, check_options
 from forebay.data.tables.spec import Given, Spec, read_spec
+from forebay.data.writing_shards import write_shards
 from forebay.errors import DataError, UsageError
 from forebay.memory.budget import as_budget
 
 if TYPE_CHECKING:
     from forebay.data.tables.reading import Table
 
+_REMOTE_WORKERS = 32
 _TABLE = re.compile(r"\.(csv|tsv|parquet)(\.\w+)?$", re.IGNORECASE)
 
 
@@ -48,6 +50,8 @@ def pack(
     on_error: str = "raise",
     max_errors: int | None = None,
     workers: int | None = None,
+    executor: Executor | None = None,
+    storage_options: Mapping[str, Any] | None = None,
     target: str | int | None = None,
     like: Dataset | str | os.PathLike[str] | None = None,
     label_map: Mapping[Any, Any] | None = None,
@@ -64,7 +68,7 @@ def pack(
             files. Any sequence of tuples or dicts of arrays, numbers, bytes, text, `fb.Image`
             and `fb.Mask`. A table: CSV,
             TSV or Parquet files by pattern, or a DataFrame.
-        dest: A new or empty folder.
+        dest: A new or empty folder, or a URL.
         resize: Shrink larger images and frames to this short side, or resize all to (height,
             width). Images and video files are then stored as JPEG.
         max_error: The most by which a float32 value of a frame may change. By default, none does.
@@ -77,78 +81,106 @@ def pack(
         on_error: "raise" at the first bad file, or "skip" and list it in `skipped.jsonl`.
         max_errors: How many files may be skipped. By default 1% of them, and at least 20.
         workers: Threads. By default, this process's share of the CPUs.
+        executor: Write each shard as a task of this. Its workers must see the source and `dest`.
+        storage_options: For fsspec, where the source or `dest` is a URL.
         target: For a table, the column to predict, by name or by number from 1.
         like: For a table, what has the features to use: the training pack, or a folder with a
             `schema.yaml`, a `metadata.json` and a `features.yaml`.
         label_map: For a table, other spellings of labels, each with the class that it stands for.
     """
     options = check_options(resize, max_error, labels, classes, frames, allow_gaps, exif_rotate)
-    workers = cpu_share() if workers is None else max(whole("workers", workers, 0, 1024), 1)
-    folder = Path(dest).expanduser()
-    if isinstance(source, str | os.PathLike) and folder.resolve().is_relative_to(
-        Path(source).expanduser().resolve()
-    ):
-        raise UsageError(f"{folder} is inside the source {source}. Put the pack beside it.")
+    if not (executor is None or hasattr(executor, "submit")):
+        raise UsageError(f"executor must be a concurrent.futures.Executor, not {executor!r}.")
+    folder = locate(dest, storage_options)
+    origin = locate(source, storage_options) if isinstance(source, str | os.PathLike) else None
+    if workers is None:
+        # Threads that wait for a network can be many, and an executor brings its own parallelism.
+        workers = _REMOTE_WORKERS if isinstance(origin, Url) else 1 if executor else cpu_share()
+    workers = max(whole("workers", workers, 0, 1024), 1)
+    if origin and f"{_resolved(folder)}/".startswith(f"{_resolved(origin)}/"):
+        raise UsageError(f"{folder} is inside the source {origin}. Put the pack beside it.")
     destination.check_destination(folder)
-    if is_table(source) and (target is not None or like is not None):
+    if (target is not None or like is not None) and is_table(origin or source):
         options.allow("A table")
         if on_error != "raise" or max_errors is not None:
             raise UsageError("A table's rows cannot be skipped. Mend the cell that an error names.")
-        _pack_any_table(source, target, like, read_label_map(label_map), folder)
+        table = _table(source, storage_options)
+        _pack_any_table(table, target, like, read_label_map(label_map), folder, executor)
         return open(folder)
     if target is not None or like is not None or label_map:
         raise UsageError("target, like and label_map go with a table.")
-    chosen = choose_source(source, options)
+    chosen = choose_source(source, options, storage_options)
     if has_rows(chosen.fields):
         assert isinstance(chosen, RowSource)
-        _pack_rows(chosen, folder, SkipPolicy(on_error, max_errors, chosen.samples))
+        _pack_rows(chosen, folder, SkipPolicy(on_error, max_errors, chosen.samples), executor)
     else:
         assert isinstance(chosen, Source)
         policy = SkipPolicy(on_error, max_errors, len(chosen.listing.keys))
-        _pack_records(chosen, folder, options, policy, workers)
+        _pack_records(chosen, folder, options, policy, workers, executor)
     return open(folder)
+
+
+def _resolved(place: Location) -> str:
+    return place.resolve().as_posix() if isinstance(place, Path) else str(place)
 
 
 def is_table(source: Any) -> bool:
     """Whether this is a DataFrame, a file, a pattern, or a folder of just tables."""
-    if not isinstance(source, str | os.PathLike):
+    if not isinstance(source, str | os.PathLike | Url):
         return hasattr(source, "columns")
-    path = Path(source).expanduser()
+    path = locate(source)
     if not path.is_dir():
-        return path.is_file() or (glob.has_magic(str(path)) and "://" not in str(source))
+        return path.is_file() or glob.has_magic(str(path))
     names = (entry.name for entry in path.iterdir() if not is_clutter(entry.name))
     names = (name for name in names if not name.startswith("_"))
     return bool(_TABLE.search(next(names, ""))) and all(map(_TABLE.search, names))
 
 
-def _pack_any_table(
-    source: Any, target: Any, like: Any, label_map: dict[str, str], folder: Path
-) -> None:
-    from forebay.data.tables.inferring import describe, infer
+def _table(source: Any, storage: Any) -> "Table":
     from forebay.data.tables.reading import Table
 
-    table = Table(source, as_budget(None).nbytes)
+    return Table(source, as_budget(None).nbytes, storage)
+
+
+def _pack_any_table(
+    table: "Table",
+    target: Any,
+    like: Any,
+    label_map: dict[str, str],
+    folder: Location,
+    executor: Executor | None,
+) -> None:
+    from forebay.data.tables.inferring import describe, infer
+
     if like is None:
         spec = infer(table, Given(), str(target), label_map)
         Progress("", None, "").say("\n".join(describe(spec)))
     elif target is not None:
         raise UsageError("Give target or like, not both: like has its own target.")
-    elif not isinstance(like, Dataset) and not destination.is_finished(Path(like).expanduser()):
+    elif not isinstance(like, Dataset) and not destination.is_finished(locate(like)):
         spec = read_spec(Path(like).expanduser())
     elif expander := (like if isinstance(like, Dataset) else open(like))._store.table:
         spec = expander.spec
     else:
         raise UsageError("like must be a pack of a table.")
-    pack_table(table, spec, label_map, folder)
+    pack_table(table, spec, label_map, folder, executor)
     for note in table.notes:
         warn(note)
 
 
-def pack_table(table: "Table", spec: Spec, label_map: dict[str, str], folder: Path) -> None:
+def pack_table(
+    table: "Table",
+    spec: Spec,
+    label_map: dict[str, str],
+    folder: Location,
+    executor: Executor | None = None,
+) -> None:
     from forebay.data.tables.source import staged
 
     with staged(table, spec, label_map, folder) as source:
-        _pack_rows(source, folder, SkipPolicy("raise", None, source.samples), source.table)
+        _pack_rows(
+            source, folder, SkipPolicy("raise", None, source.samples), executor, source.table
+        )
 
 
 def _origin(
@@ -159,7 +191,12 @@ def _origin(
 
 
 def _pack_records(
-    source: Source, folder: Path, options: Options, policy: SkipPolicy, workers: int
+    source: Source,
+    folder: Location,
+    options: Options,
+    policy: SkipPolicy,
+    workers: int,
+    executor: Executor | None,
 ) -> None:
     shards, listing = plan_shards(source, options), source.listing
     origin = _origin(
@@ -169,7 +206,7 @@ def _pack_records(
         if destination.is_finished(folder):
             _check_same(folder, origin, policy)
         else:
-            _write_shards(source, shards, folder, work, policy, workers)
+            write_shards(source, shards, folder, work, policy, workers, executor)
             finish(
                 join_parts(source, shards, folder, work),
                 source.fields,
@@ -183,7 +220,11 @@ def _pack_records(
 
 
 def _pack_rows(
-    source: RowSource, folder: Path, policy: SkipPolicy, table: Sequence[str] = ()
+    source: RowSource,
+    folder: Location,
+    policy: SkipPolicy,
+    executor: Executor | None,
+    table: Sequence[str] = (),
 ) -> None:
     layout, shards = plan_rows(source)
     origin = _origin(source.kind, source.classes, shards, layout.samples * layout.starts[-1], [])
@@ -191,7 +232,7 @@ def _pack_rows(
         if destination.is_finished(folder):
             _check_same(folder, origin, policy)
         else:
-            write_rows(source, layout, shards, folder, work)
+            write_rows(source, layout, shards, folder, work, executor)
             sizes = [layout.shard_bytes(shard.number) for shard in shards]
             label = label_field(source.fields)
             columns = {label.name: source.labels} if label and source.labels is not None else {}
@@ -210,7 +251,7 @@ def _pack_rows(
         destination.remove_work(work)
 
 
-def _check_same(folder: Path, origin: manifest.Source, policy: SkipPolicy) -> None:
+def _check_same(folder: Location, origin: manifest.Source, policy: SkipPolicy) -> None:
     existing = manifest.read_manifest(folder)
     if existing.source != origin:
         raise UsageError(
@@ -222,41 +263,3 @@ def _check_same(folder: Path, origin: manifest.Source, policy: SkipPolicy) -> No
             f"{folder} lacks the {count(existing.skipped, 'bad sample')} that its "
             f'{manifest.SKIPPED_NAME} lists.\nPass on_error="skip" to use it as it is.'
         )
-
-
-def _write_shards(
-    source: Source, shards: list[Shard], folder: Path, work: Path, policy: SkipPolicy, workers: int
-) -> None:
-    pending, skipped, stale = [], 0, 0
-    for shard in shards:
-        part = read_part(shard, folder, work)
-        if part is None or (part.skipped and not policy.skips):
-            pending.append(shard)
-            stale += part is None and (work / shard.part_name).exists()
-        elif part.skipped:
-            skipped += len(part.skipped)
-            policy.check(skipped, part.skipped[-1][1])
-    if stale:
-        warn(f"The source or the options have changed, so {count(stale, 'shard')} will be redone.")
-    total = len(source.listing.keys)
-    done = total - sum(len(shard.samples) for shard in pending)
-
-    def screened(shard: Shard) -> Iterator[Record | tuple[str, str]]:
-        nonlocal skipped
-        for sample, built in zip(shard.samples, records, strict=False):
-            progress.advance()
-            if isinstance(built, Record):
-                yield built
-                continue
-            if not policy.skips:
-                raise built
-            skipped += 1
-            policy.check(skipped, reason(built))
-            yield source.listing.keys[sample], reason(built)
-
-    with (
-        Progress("Packing", total, "samples", done) as progress,
-        build_records(source, pending, workers) as records,
-    ):
-        for shard in pending:
-            write_shard(shard, screened(shard), folder, work)

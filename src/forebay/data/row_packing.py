@@ -1,19 +1,26 @@
 """Write a source of fixed-size rows, many rows at a time."""
 
 import dataclasses
+import functools
 import json
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Executor
 
 import numpy as np
 
+from forebay._system.arrays import Array
 from forebay._system.atomic import write_aside
+from forebay._system.remote import Location
 from forebay._system.terminal import Progress
 from forebay.data import manifest
 from forebay.data.record import MOST_RECORD_BYTES
 from forebay.data.rows import RowLayout, row_bytes, seal_rows
 from forebay.data.shards import Part, Shard, commit_part, read_part, shard_size, uncommit
 from forebay.data.sources.listing import RowSource
+from forebay.data.writing_shards import results
 from forebay.errors import DataError
+
+_SHARDS_SENT_AT_ONCE = 4
 
 
 def plan_rows(source: RowSource) -> tuple[RowLayout, list[Shard]]:
@@ -36,28 +43,53 @@ def plan_rows(source: RowSource) -> tuple[RowLayout, list[Shard]]:
 
 
 def write_rows(
-    source: RowSource, layout: RowLayout, shards: list[Shard], folder: Path, work: Path
+    source: RowSource,
+    layout: RowLayout,
+    shards: list[Shard],
+    folder: Location,
+    work: Location,
+    executor: Executor | None,
 ) -> None:
     pending = [shard for shard in shards if read_part(shard, folder, work) is None]
     done = layout.samples - sum(layout.rows_in(shard.number) for shard in pending)
     at_once = max(source.slice_bytes // layout.stride, 1)
+
+    def slices(shard: Shard) -> Iterator[tuple[Array, list[Array]]]:
+        stop = shard.first_record + layout.rows_in(shard.number)
+        for start in range(shard.first_record, stop, at_once):
+            indices = layout.stored(np.arange(start, min(start + at_once, stop)))
+            yield indices, source.rows(indices)
+            progress.advance(len(indices))
+
     with Progress("Packing", layout.samples, "samples", done) as progress:
-        for shard in pending:
-            uncommit(shard, work)
-            before, after = layout.frame(shard.number)
-            stop = shard.first_record + layout.rows_in(shard.number)
-            with write_aside(folder / manifest.shard_name(shard.number), work) as file:
-                file.write(before)
-                for start in range(shard.first_record, stop, at_once):
-                    indices = layout.stored(np.arange(start, min(start + at_once, stop)))
-                    rows = np.empty((len(indices), layout.stride), np.uint8)
-                    for field, at, values in zip(
-                        source.fields, layout.starts, source.rows(indices), strict=False
-                    ):
-                        flat = np.ascontiguousarray(values, field.dtype).reshape(-1).view(np.uint8)
-                        rows[:, at : at + field.nbytes] = flat.reshape(len(rows), field.nbytes)
-                    seal_rows(rows.reshape(-1), layout.stride, indices)
-                    file.write(rows.data)
-                    progress.advance(len(rows))
-                file.write(after)
-            commit_part(shard, Part({}, {}, layout.shard_bytes(shard.number), []), work)
+        if executor is None:
+            for shard in pending:
+                _write_shard(layout, shard, slices(shard), folder, work)
+            return
+        places = folder.absolute(), work.absolute()
+        tasks = (
+            functools.partial(_write_shard, layout, s, list(slices(s)), *places) for s in pending
+        )
+        list(results(executor, tasks, _SHARDS_SENT_AT_ONCE))
+
+
+def _write_shard(
+    layout: RowLayout,
+    shard: Shard,
+    slices: Iterable[tuple[Array, list[Array]]],
+    folder: Location,
+    work: Location,
+) -> None:
+    uncommit(shard, work)
+    before, after = layout.frame(shard.number)
+    with write_aside(folder / manifest.shard_name(shard.number), work) as file:
+        file.write(before)
+        for indices, columns in slices:
+            rows = np.empty((len(indices), layout.stride), np.uint8)
+            for field, at, values in zip(layout.fields, layout.starts, columns, strict=False):
+                flat = np.ascontiguousarray(values, field.dtype).reshape(-1).view(np.uint8)
+                rows[:, at : at + field.nbytes] = flat.reshape(len(rows), field.nbytes)
+            seal_rows(rows.reshape(-1), layout.stride, indices)
+            file.write(rows.data)
+        file.write(after)
+    commit_part(shard, Part({}, {}, layout.shard_bytes(shard.number), []), work)

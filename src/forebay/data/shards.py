@@ -7,12 +7,12 @@ that it would write again unchanged.
 
 import array
 import dataclasses
+import io
 import json
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ import xxhash
 
 from forebay._system.arrays import Array
 from forebay._system.atomic import sync_folder, write_aside, writing
+from forebay._system.remote import Location
 from forebay._system.sizes import GIB, MIB
 from forebay.data.manifest import VERSION, shard_name
 from forebay.data.record import END_OF_SHARD, Record
@@ -87,7 +88,7 @@ def plan_shards(source: Source, options: Options) -> list[Shard]:
 
 
 def write_shard(
-    shard: Shard, records: Iterable[Record | tuple[str, str]], folder: Path, work: Path
+    shard: Shard, records: Iterable[Record | tuple[str, str]], folder: Location, work: Location
 ) -> None:
     """Write and commit a shard, from a record or a (key, reason) for each of its samples."""
     uncommit(shard, work)
@@ -113,14 +114,14 @@ def write_shard(
     commit_part(shard, Part(tables[0], tables[1], offset + len(END_OF_SHARD), skipped), work)
 
 
-def uncommit(shard: Shard, work: Path) -> None:
+def uncommit(shard: Shard, work: Location) -> None:
     """A stale part must not outlive the shard that it describes."""
     with writing(work):
         (work / shard.part_name).unlink(missing_ok=True)
         sync_folder(work)
 
 
-def commit_part(shard: Shard, part: Part, work: Path) -> None:
+def commit_part(shard: Shard, part: Part, work: Location) -> None:
     facts = json.dumps([shard.fingerprint, part.nbytes, part.skipped, list(part.lists)])
     arrays: dict[str, Any] = {
         "facts": np.frombuffer(facts.encode(), np.uint8),
@@ -131,10 +132,10 @@ def commit_part(shard: Shard, part: Part, work: Path) -> None:
         np.savez(file, **arrays)
 
 
-def read_part(shard: Shard, folder: Path, work: Path) -> Part | None:
+def read_part(shard: Shard, folder: Location, work: Location) -> Part | None:
     """The shard's part, if the shard is committed and is still what the source would give."""
     try:
-        with np.load(work / shard.part_name) as stored:
+        with np.load(io.BytesIO((work / shard.part_name).read_bytes())) as stored:
             columns = dict(stored)
         fingerprint, nbytes, skipped, list_names = json.loads(columns.pop("facts").tobytes())
         on_disk = (folder / shard_name(shard.number)).stat().st_size

@@ -12,18 +12,19 @@ import threading
 
 import numpy as np
 
-from forebay._system.arrays import Array, round_up
+from forebay._system.arrays import Array
 from forebay._system.limits import local_ranks, open_file_limit
-from forebay._system.reading import PAGE, File
+from forebay._system.reading import PAGE
+from forebay._system.sizes import round_up
 from forebay.data.manifest import digest
-from forebay.data.store import Store
+from forebay.data.store import Readable, Store
 from forebay.memory.budget import Budget, Cache
 
 _MOST_OPEN_SHARDS = 1024
 _STRETCHES, _SLICE = 256, 1 << 16
 
 
-def _open(store: Store, number: int) -> File:
+def _open(store: Store, number: int) -> Readable:
     file = store.open_file(number)
     if store.manifest:
         file.stop_read_ahead()
@@ -40,14 +41,20 @@ class Storage:
         """How much has been read through the page cache, and past it."""
         self._lock = threading.RLock()
         # A shard may take two descriptors, and the program needs some for itself.
-        kept = min(open_file_limit() // 8, _MOST_OPEN_SHARDS) if store.manifest else 0
+        kept = (
+            min(open_file_limit() // (12 if store.cache else 8), _MOST_OPEN_SHARDS)
+            if store.manifest
+            else 0
+        )
         self._file = functools.lru_cache(kept)(functools.partial(_open, store))
         self._ranks = local_ranks()
         self._edges = self._used = np.array([0, self.nbytes])
         if rows is not None:
             self._measure(rows)
-        content = store.path, None if rows is None else digest(rows)
-        self._cache = Cache(budget, content, -(-int(self._used[-1]) // self._ranks), self._resize)
+        content = str(store.path), None if rows is None else digest(rows)
+        local = (store.cache.nbytes if store.cache else 0) if store.is_remote else self.nbytes
+        wanted = int(np.interp(local, self._edges, self._used))
+        self._cache = Cache(budget, content, -(-wanted // self._ranks), self._resize)
 
     def _measure(self, rows: Array) -> None:
         """How much a subset uses of the store before each of some edges, in whole pages."""

@@ -4,15 +4,16 @@ import functools
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
 from forebay._system.reading import File
+from forebay._system.remote import Location, RemoteFile, Url
 from forebay._system.sizes import MIB
 from forebay.data import manifest, record
+from forebay.data.disk_cache import CachedFile, DiskCache
 from forebay.data.fields import Field, label_field
 from forebay.data.index import Index
 from forebay.data.manifest import Manifest
@@ -22,6 +23,8 @@ from forebay.data.strings import Strings
 from forebay.data.tables.expanding import Expander
 from forebay.errors import DataError
 from forebay.media.images import BadMediaError
+
+Readable: TypeAlias = File | RemoteFile | CachedFile
 
 _SCANNED_BYTES = MIB
 
@@ -42,7 +45,7 @@ class Store:
     until they are read. A pack of `rows` has no keys, and no column but its labels.
     """
 
-    path: Path
+    path: Location
     samples: int
     fields: list[Field]
     classes: list[str]
@@ -55,6 +58,7 @@ class Store:
     index: Index | None = None
     rows: RowLayout | None = None
     table: Expander | None = None
+    cache: DiskCache | None = None
 
     def __len__(self) -> int:
         return self.samples
@@ -133,7 +137,15 @@ class Store:
             return Extents(*self.rows.locate(indices), np.full(len(indices), self.rows.stride))
         return Extents(*(self.take(name, indices) for name in ("shard", "offset", "length")))
 
-    def open_file(self, number: int) -> File:
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.path, Url)
+
+    def open_file(self, number: int) -> Readable:
+        if isinstance(self.path, Url):
+            name = manifest.shard_name(number) if self.manifest else self.key(number)
+            remote = RemoteFile(self.path / name, int(self.file_sizes[number]))
+            return self.cache.open(number, remote) if self.cache else remote
         if self.manifest:
             return File(self.path / manifest.shard_name(number), follow_links=False)
         return File(os.path.join(self.path, self.key(number)))
@@ -158,7 +170,7 @@ class Store:
             )
         return bad_sample(self.place(index), problem, remedy)
 
-    def fetch(self, number: int, offset: int, length: int, file: File | None = None) -> Bytes:
+    def fetch(self, number: int, offset: int, length: int, file: Readable | None = None) -> Bytes:
         """Part of a file. Raises `BadMediaError`, as do `read` and `check`."""
         data = np.empty(length, np.uint8)
         try:

@@ -31,6 +31,12 @@ class Strings:
     def __iter__(self) -> Iterator[str]:
         return map(self.__getitem__, range(len(self)))
 
+    def only(self, indices: Array) -> "Strings":
+        builder = StringsBuilder()
+        for index in indices.tolist():
+            builder.append(self[index])
+        return builder.finish()
+
     def where(self, kept: Array) -> "Strings":
         """The strings at which a boolean mask is true."""
         lengths = np.diff(self.offsets)

@@ -30,6 +30,7 @@ def summarise(store: Store) -> dict[str, Any]:
             "source_bytes": manifest.source.bytes,
             "skipped": manifest.skipped,
             "block_records": manifest.block_records,
+            "run_blocks": manifest.run_blocks,
             "window_blocks": manifest.window_blocks,
         }
         if store.has_images:

@@ -2,17 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
 from forebay._system.arrays import Bytes
-from forebay._system.reading import File
+from forebay._system.remote import Location
 from forebay._system.terminal import Progress
 from forebay.data import manifest
 from forebay.data.opening import check_shard, open_pack
 from forebay.data.record import END_OF_SHARD
-from forebay.data.store import Store, mismatch, unreadable
+from forebay.data.store import Readable, Store, mismatch, unreadable
 from forebay.errors import DataError
 from forebay.media.images import BadMediaError
 
@@ -32,7 +31,7 @@ def scan(store: Store) -> Iterator[tuple[int, Bytes | BadMediaError]]:
     if not (np.bincount(stored, minlength=len(store)) == 1).all():
         raise manifest.damaged(store.path / manifest.INDEX_NAME, "it lists a record twice")
     shards, offsets, lengths = (store.columns[name] for name in ("shard", "offset", "length"))
-    file: File | None = None
+    file: Readable | None = None
     current = -1
     for index in map(int, stored):
         try:
@@ -81,7 +80,7 @@ def _problems(store: Store, progress: Progress) -> Iterator[tuple[int, BadMediaE
         progress.advance()
 
 
-def verify(path: Path) -> tuple[int, list[Fault]]:
+def verify(path: Location) -> tuple[int, list[Fault]]:
     """The number of samples in a pack, and all that is wrong with it."""
     try:
         store = open_pack(path, check_shards=False)

@@ -2,9 +2,11 @@
 
 import contextlib
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
+from typing import Any
 
-from forebay._system import limits, processes, waiting
+from forebay._system import gpu_clock, limits, processes, waiting
 from forebay._system.options import choice
 from forebay.diagnosis.trace import OFFLOAD, PHASES, Trace
 from forebay.diagnosis.waits import Waits
@@ -42,6 +44,29 @@ class Recorder:
         self._latest: dict[str, float] = {}
         self._memory: list[list[float]] = []
         self._interval = _PROBE_SECONDS
+        self._asked: Any = None
+        self._in_flight: deque[tuple[float, float, Any, Any]] = deque()
+
+    def asking(self) -> float:
+        """Note that a batch is asked for. Returns the time."""
+        self._asked = gpu_clock.mark()
+        return time.perf_counter()
+
+    def _count(self, step: float, wait: float) -> None:
+        self.waited += wait
+        self._waits.add(step, wait)
+
+    def _settle(self, *, all_of_them: bool) -> None:
+        """Of a wait, only the part in which the GPU had run out of work counts."""
+        while self._in_flight and (all_of_them or self._in_flight[0][-1].query()):
+            step, wait, asked, given = self._in_flight.popleft()
+            given.synchronize()
+            idle = (
+                min(asked.elapsed_time(given) / 1000, wait)
+                if asked.device == given.device
+                else wait
+            )
+            self._count(step + wait - idle, idle)
 
     def batch(self, asked: float, given: float) -> bool:
         """Note a batch, by `time.perf_counter`. Returns whether the probes were read too."""
@@ -53,8 +78,12 @@ class Recorder:
                 self._offloaded += offloaded
                 step = max(asked - self._given - self._aside, 0)
                 self._phases[OFFLOAD] = self._phases.get(OFFLOAD, 0) + min(offloaded, step)
-            self.waited += given - asked
-            self._waits.add(max(asked - self._given - self._aside, 0), given - asked)
+            step = max(asked - self._given - self._aside, 0)
+            if self._asked is None:
+                self._count(step, given - asked)
+            else:
+                self._in_flight.append((step, given - asked, self._asked, gpu_clock.mark()))
+                self._settle(all_of_them=False)
         self._given = self._ended = given
         self._aside = 0.0
         self._in_epoch += 1
@@ -115,6 +144,7 @@ class Recorder:
         return 0.0 if self.started is None else self._ended - self.started
 
     def trace(self, source: str) -> Trace:
+        self._settle(all_of_them=True)
         trace = Trace(source, memory=list(self._memory))
         self._waits.describe(trace)
         aside = {"wait": self.waited, **self._phases}

@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
-from forebay._system.atomic import write_bytes
+from forebay._system.atomic import write_output
 from forebay._system.sizes import format_size
 from forebay._system.terminal import count, plain
 from forebay.diagnosis.causes import MEANINGS, duration, find_cause
@@ -72,7 +72,8 @@ class Report:
         page = render(
             self._trace, self._headline(), self._figures(), self.cause, self.evidence, self.advice
         )
-        write_bytes(Path(path), page.encode(errors="backslashreplace"))
+        with write_output(Path(path)) as file:
+            file.write(page.encode(errors="backslashreplace"))
 
     def _headline(self) -> str:
         if not self._trace.batches:

@@ -31,7 +31,7 @@ class Watched(Generic[Batch]):
     def __iter__(self) -> Iterator[Batch]:
         clock, own_clock = time.perf_counter, time.thread_time
         recorder, sampler = self._recorder, self._sampler
-        asked, own = clock(), own_clock()
+        asked, own = recorder.asking(), own_clock()
         held: list[Batch] = []
         first = True
         try:
@@ -49,7 +49,7 @@ class Watched(Generic[Batch]):
                 del batch
                 yield held.pop()
                 sampler.waiting = True
-                asked, own = clock(), own_clock()
+                asked, own = recorder.asking(), own_clock()
         finally:
             if sampler.waiting:  # The iterable has ended, well or with an error.
                 recorder.end_of_epoch(asked, clock())

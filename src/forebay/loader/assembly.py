@@ -10,8 +10,9 @@ from forebay._keyed import derive
 from forebay._system.arrays import Array
 from forebay.errors import ForebayError
 from forebay.loader.batch_memory import BatchMemory
-from forebay.loader.collate import OwnCollate, batch_bytes, collate, emptied, rows_of
+from forebay.loader.collate import batch_bytes, collate, emptied, rows_of
 from forebay.loader.foreign_recipe import ForeignRecipe
+from forebay.loader.output import Output
 from forebay.loader.recipe import BadSampleError, Recipe, Worker
 from forebay.loader.schedule import Load
 
@@ -52,11 +53,11 @@ class Chunk:
 
 class Assembler:
     def __init__(
-        self, recipe: Recipe, memory: BatchMemory, samples: int, own_collate: OwnCollate | None
+        self, recipe: Recipe, memory: BatchMemory, samples: int, own_collate: Any, output: Output
     ) -> None:
         self.recipe, self.memory, self._samples = recipe, memory, samples
         self._empty: Any = None
-        self._own_collate = own_collate
+        self._own_collate, self._output = own_collate, output
 
     def begin(self, number: int, count: int) -> Batch:
         arrays = [self.memory.take((count, *slot.shape), slot.dtype) for slot in self.recipe.slots]
@@ -114,14 +115,15 @@ class Assembler:
         if samples:
             # Half as much again, for the samples that wait to be stacked.
             self.memory.fit(batch_bytes(batch.value) * 3 // 2)
+        batch.value = self._output.send(batch.value)
 
     def _value(self, arrays: list[Array], samples: list[Any], indices: Array) -> Any:
         recipe, own = self.recipe, self._own_collate
         if own and isinstance(recipe, ForeignRecipe):
-            return own.function(own.convert(samples) if str(recipe.plans) else samples)
+            return own(self._output.on_host(samples) if str(recipe.plans) else samples)
         value = recipe.complete(arrays or collate(samples, self.memory.take), indices)
         if own:
-            return own.function(own.convert([rows_of(value, row) for row in range(len(indices))]))
+            return own(self._output.on_host([rows_of(value, row) for row in range(len(indices))]))
         return value
 
     def empty(self) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 import threading
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -20,15 +21,17 @@ _WITH_THE_CALLER = 2
 
 
 class BatchMemory:
-    """`reserved` bytes for batches are in the reservation already."""
+    """`reserved` bytes for batches are in the reservation already. `pin` locks pages for a GPU."""
 
-    def __init__(self, reservation: Reservation, reserved: int, wanted_depth: int) -> None:
+    def __init__(
+        self, reservation: Reservation, reserved: int, wanted_depth: int, pin: Any
+    ) -> None:
         self.depth = 1
         """How many batches may be under way."""
         self._reservation, self._reserved, self._wanted_depth = reservation, reserved, wanted_depth
         self._batch_bytes = 0
         self._lock = threading.RLock()
-        self._blocks = Blocks()
+        self._blocks = Blocks(pin)
 
     def fit(self, nbytes: int) -> None:
         """Reserve for batches of this size, with as many under way as the budget can spare."""

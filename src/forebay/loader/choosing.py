@@ -6,6 +6,7 @@ from forebay.data.store import Store
 from forebay.loader.clip_recipe import ClipRecipe
 from forebay.loader.foreign_recipe import ForeignRecipe
 from forebay.loader.image_recipe import ImageRecipe
+from forebay.loader.output import Output
 from forebay.loader.row_recipe import RowRecipe
 from forebay.loader.store_recipe import StoreRecipe
 from forebay.loader.views_recipe import ClipViews, ImageViews
@@ -13,12 +14,18 @@ from forebay.transforms._plan import Plans
 from forebay.transforms._segment import Video
 
 
-def choose_recipe(dataset: Any, store: Store | None, transform: Any) -> StoreRecipe | ForeignRecipe:
+def choose_recipe(
+    dataset: Any, store: Store | None, transform: Any, output: Output | None
+) -> StoreRecipe | ForeignRecipe:
     if store is None:
         return ForeignRecipe(dataset, Plans(transform, decodes=False))
     if store.has_images:
         plans = Plans(transform, decodes=True)
-        return ImageViews(store, plans) if plans.has_views else ImageRecipe(store, plans)
+        if plans.has_views:
+            return ImageViews(store, plans)
+        if output and output.streams and (scaling := plans.each[0].leave_scaling()) is not None:
+            output.normalise_on_device(scaling)
+        return ImageRecipe(store, plans)
     if (field := store.fields[0]).is_video:
         plans = Plans(transform, decodes=True, video=Video(field.shape[0], field.type == "flow"))
         return ClipViews(store, plans) if plans.has_views else ClipRecipe(store, plans)

@@ -3,7 +3,6 @@
 import numbers
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -16,14 +15,6 @@ from forebay.transforms._custom import channels_first
 Allocate = Callable[[tuple[int, ...], Any], Array]
 
 _NUMERIC = "biufc"
-
-
-@dataclass(frozen=True)
-class OwnCollate:
-    """The caller's `collate=`, and what turns samples' arrays into the kind that it expects."""
-
-    function: Callable[[list[Any]], Any]
-    convert: Callable[[Any], Any]
 
 
 class Unequal(list[Any]):

@@ -1,16 +1,16 @@
 """All that a loader owns: its share of the budget, its files, and the pipeline that is running."""
 
 import os
+from typing import Any
 
-from forebay._system.arrays import round_up
 from forebay._system.reading import PAGE
-from forebay._system.sizes import KIB, MIB, format_size
+from forebay._system.sizes import KIB, MIB, format_size, round_up
 from forebay.data.storage import Storage
 from forebay.loader.assembly import Assembler
 from forebay.loader.batch_memory import FEWEST_BATCHES, BatchMemory
-from forebay.loader.collate import OwnCollate
 from forebay.loader.flow import Flow
 from forebay.loader.order import Order
+from forebay.loader.output import Output
 from forebay.loader.pipeline import Pipeline
 from forebay.loader.recipe import Recipe
 from forebay.loader.schedule import Schedule
@@ -19,7 +19,8 @@ from forebay.loader.steps import Cut
 from forebay.loader.store_recipe import StoreRecipe
 from forebay.memory.budget import Budget, Reservation, unreserved
 
-_FEWEST_READERS, _MOST_READERS = 8, 16
+_FEWEST_READERS, _MOST_READERS, _REMOTE_READERS = 8, 16, 32
+_REMOTE_GAP = 512 * KIB
 # Stacks, the kernels' rows and the decoder's tables. Any thread may also plan a sheet of samples,
 # and malloc keeps what that took.
 _THREAD_BYTES = 256 * KIB
@@ -46,7 +47,8 @@ class Engine:
         cut: Cut,
         workers: int,
         budget: Budget,
-        collate: OwnCollate | None,
+        collate: Any,
+        output: Output,
     ) -> None:
         self._workers, self._readers = workers, 0
         self._reservation = Reservation(
@@ -55,7 +57,7 @@ class Engine:
         self._pipeline: Pipeline | None = None
         self._process = os.getpid()
         self._storage: Storage | None = None
-        self._ring_bytes = 0
+        self._ring_bytes, self._windows, self._is_remote = 0, 1, False
         self.seconds = dict.fromkeys(
             ("read", "decode", "transform", "transfer", "starved", "worker_cpu"), 0.0
         )
@@ -74,7 +76,9 @@ class Engine:
         sharing = 1 if recipe.chunk_samples >= _CHEAP_CHUNK else threads
         chunk = min(-(-rows // sharing), recipe.chunk_samples)
         depth = max(3, 1 + -(-2 * sharing * chunk // rows))
-        self._memory = BatchMemory(self._reservation, needs["batches"], depth)
+        self._memory = BatchMemory(
+            self._reservation, needs["batches"], depth, output.streams and output.streams.pin
+        )
         if isinstance(recipe, StoreRecipe):
             self._provide_for_store(recipe, order, needs, batch_bytes)
         else:
@@ -94,9 +98,20 @@ class Engine:
             planned = _FEWEST_PLANNED
         if recipe.bundles:  # Planning a row takes next to nothing.
             planned *= 8
-        gap = PAGE if order.blocks else 0
-        self.schedule = Schedule(order, cut, recipe, chunk, load_bytes, bundle, planned, gap)
-        self.assembler = Assembler(recipe, self._memory, order.samples, collate)
+        gap = 0 if not order.blocks else _REMOTE_GAP if self._is_remote else PAGE
+        self.schedule = Schedule(
+            order,
+            cut,
+            recipe,
+            chunk,
+            load_bytes,
+            bundle,
+            planned,
+            gap,
+            self._windows,
+            self._is_remote,
+        )
+        self.assembler = Assembler(recipe, self._memory, order.samples, collate, output)
 
     def _provide_for_store(
         self, recipe: StoreRecipe, order: Order, needs: dict[str, int], batch_bytes: int
@@ -123,8 +138,15 @@ class Engine:
         recipe.scratch = Scratch(
             self._reservation, kept + more(threads * (wanted - kept), 1 / 32) // threads, shared
         )
+        self._is_remote = store.is_remote
         if order.blocks:
             window = order.blocks.window * (store.nbytes // len(store))
+            if store.is_remote:  # Requests are dear, so each brings as much of a run as fits.
+                planning = order.blocks.window * _WINDOW_BYTES_A_RECORD
+                fitting = unreserved(budget) // 3 // (_WINDOWS_IN_RING * (window + planning))
+                self._windows = max(min(order.blocks.run, fitting), 1)
+                more((self._windows - 1) * planning, 1)
+                more(window := window * self._windows, 1 / 4)  # For replies on their way in.
             self._ring_bytes = longest + more(_WINDOWS_IN_RING * window, 1 / 3)
         else:
             # More than the next epoch is never read ahead.
@@ -135,6 +157,7 @@ class Engine:
             self._ring_bytes += more(wanted - self._ring_bytes, 1 / 48)
         if self._workers:
             self._readers = min(max(self._workers, _FEWEST_READERS), _MOST_READERS)
+            self._readers = _REMOTE_READERS if store.is_remote else self._readers
         self._storage = Storage(store, budget, order.rows)
 
     def _held_bytes(self) -> int:

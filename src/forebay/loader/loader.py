@@ -22,10 +22,10 @@ from forebay.diagnosis.report import Report
 from forebay.errors import UsageError
 from forebay.loader.assembly import Batch
 from forebay.loader.choosing import choose_recipe
-from forebay.loader.collate import OwnCollate, rows_of
+from forebay.loader.collate import rows_of
 from forebay.loader.engine import Engine
 from forebay.loader.order import Order
-from forebay.loader.output import converter
+from forebay.loader.output import Output
 from forebay.loader.pipeline import Pipeline
 from forebay.loader.recipe import BadSampleError
 from forebay.loader.state import make_state, read_state
@@ -56,7 +56,7 @@ class Loader:
         drop_last: Leave out a short last step.
         workers: Threads that decode, by default this process's share of the CPUs. With 0, all
             happens on the caller's thread.
-        device: Where to put the tensors.
+        device: Where to put the tensors. A GPU gets them ahead of time, from pinned memory.
         output: "torch" or "numpy".
         with_index: Yield each sample's index as a last item.
         weights: A weight for each sample, or "balanced" for equal classes. Samples are then drawn
@@ -104,14 +104,16 @@ class Loader:
         self._timeout = _DEFAULT_TIMEOUT if timeout is None else real("timeout", timeout, 0)
         if timeout and not self._workers:
             raise UsageError("timeout needs a worker: with workers=0 nothing can watch the caller.")
-        self._convert, self._with_index = converter(output, device), bool(with_index)
+        self._output, self._with_index = Output(output, device), bool(with_index)
         if not (collate is None or callable(collate)):
             raise UsageError(f"collate must be a function, not {collate!r}.")
         self._dataset = _map_style(data)
         self._own = own = as_own(self._dataset)
         samples = len(self._dataset)
         self._policy = SkipPolicy(on_error, max_errors, samples)
-        self._recipe = choose_recipe(self._dataset, own._store if own else None, transform)
+        self._recipe = choose_recipe(
+            self._dataset, own._store if own else None, transform, None if collate else self._output
+        )
         self._order = Order(
             samples, own, shuffle=shuffle, seed=seed, weights=weights, epoch_size=epoch_size
         )
@@ -124,13 +126,13 @@ class Loader:
             self._cut,
             self._workers,
             self._budget,
-            None if collate is None else OwnCollate(collate, converter(output, None)),
+            collate,
+            self._output,
         )
         self._finalizer = weakref.finalize(self, self._engine.close)
         self._checks_generators = self._recipe.runs_user_code
         self._measures = self._engine.measures
         self._recorder = Recorder(self._measures)
-        self._transfers = device is not None and str(device) != "cpu"
         self._skipped: dict[int, str] = {}
         self._iterator: object = None
         self._upcoming = self._received = (0, 0)
@@ -188,7 +190,7 @@ class Loader:
         return Report(self._recorder.trace("Loader"))
 
     def __iter__(self) -> Iterator[Any]:
-        asked = time.perf_counter()
+        asked = self._recorder.asking()
         self._check_ready()
         epoch, position = self._received = self._upcoming
         self._upcoming = (epoch + 1, 0)
@@ -208,7 +210,7 @@ class Loader:
                 if held:
                     self._recorder.batch(asked, time.perf_counter())
                     yield held.pop()  # No local may keep the batch from being reused.
-                    asked = time.perf_counter()
+                    asked = self._recorder.asking()
                 if self._iterator is not this:
                     self._check_ready()
                     return
@@ -261,8 +263,8 @@ class Loader:
         if self._with_index:
             value = (*value, indices) if isinstance(value, tuple) else (value, indices)
         started = time.perf_counter()
-        value = self._convert(value)
-        self._engine.seconds["transfer"] += self._transfers * (time.perf_counter() - started)
+        value = self._output.hand_over(value)
+        self._engine.seconds["transfer"] += self._output.transfers * (time.perf_counter() - started)
         return [value]
 
     def _warn_of_generators(self, before: dict[str, object]) -> None:

@@ -28,6 +28,8 @@ class Blocks:
     stored: Callable[[Array], Array]
     records: int
     window: int
+    run: int
+    """Successive windows take this many neighbouring blocks from each place on the disk."""
 
 
 class Order:
@@ -95,7 +97,7 @@ class Order:
         return permute(derive(self._root, _SHUFFLE, passes), places, self.samples)
 
     def _in_blocks(self, blocks: Blocks, passes: Array, places: Array) -> Array:
-        """Mix the places within each window, then the blocks. A short last block stays last."""
+        """Mix the places within each window, then the runs of blocks. What is left stays last."""
         windows, within = np.divmod(places, blocks.window)
         whole_windows, short_window = divmod(self.samples, blocks.window)
         keys = derive(self._root, _WINDOW, passes, windows)
@@ -103,17 +105,23 @@ class Order:
         for chosen, size in ((is_whole, blocks.window), (~is_whole, short_window)):
             within[chosen] = permute(keys[chosen], within[chosen], size)
         numbers, within = np.divmod(windows * blocks.window + within, blocks.records)
-        whole_blocks = self.samples // blocks.records
-        moved = numbers < whole_blocks
+        runs, side_by_side = (
+            self.samples // blocks.records // blocks.run,
+            -(-blocks.window // blocks.records),
+        )
+        moved = numbers < runs * blocks.run
+        groups, rest = np.divmod(numbers[moved], side_by_side * blocks.run)
+        steps, lanes = np.divmod(rest, np.minimum(side_by_side, runs - groups * side_by_side))
         keys = derive(self._root, _SHUFFLE, passes[moved])
-        numbers[moved] = permute(keys, numbers[moved], whole_blocks)
+        numbers[moved] = permute(keys, groups * side_by_side + lanes, runs) * blocks.run + steps
         return blocks.stored(numbers * blocks.records + within)
 
-    def window_end(self, epoch: int, position: int) -> int:
-        """The position at which the window of blocks that holds `position` ends."""
+    def window_end(self, epoch: int, position: int, windows: int) -> int:
+        """The position at which the group of so many windows that holds `position` ends."""
         assert self.blocks is not None
         place = (epoch * self.size + position) % self.samples
-        return position + min(self.blocks.window - place % self.blocks.window, self.samples - place)
+        size = windows * self.blocks.window
+        return position + min(size - place % size, self.samples - place)
 
 
 def _blocks(data: Dataset | None, weights: Any) -> Blocks:
@@ -126,9 +134,9 @@ def _blocks(data: Dataset | None, weights: Any) -> Blocks:
     records = min(store.manifest.block_records, len(data))
     window = min(records * store.manifest.window_blocks, len(data))
     if data._rows is None:
-        return Blocks(store.stored, records, window)
+        return Blocks(store.stored, records, window, store.manifest.run_blocks)
     files, offsets, _ = store.extents(data._rows)
-    return Blocks(np.lexsort((offsets, files)).take, records, window)
+    return Blocks(np.lexsort((offsets, files)).take, records, window, store.manifest.run_blocks)
 
 
 def _cumulative(weights: Any, samples: int, data: Dataset | None) -> Array:

@@ -1,29 +1,76 @@
-"""What `output=` and `device=` do to a finished batch."""
+"""What `output=` and `device=` do to a finished batch.
+
+For a GPU, the thread that finishes a batch copies it from pinned memory on a side stream, and waits
+for that copy's event before it lets the memory go. So batches are on the device before they are
+asked for. Pixels cross as uint8, and are normalised there when they are handed over.
+"""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
+from forebay._system.arrays import Array
 from forebay._system.options import choice
 from forebay.errors import UsageError
 from forebay.loader.collate import each_array
 
 
-def converter(output: str, device: Any) -> Callable[[Any], Any]:
-    if choice("output", output, ["torch", "numpy"]) == "numpy":
-        if device is not None and str(device) != "cpu":
-            raise UsageError('device= needs output="torch": numpy arrays stay in RAM.')
-        return lambda batch: each_array(batch, lambda array: array)
-    import torch
+class Output:
+    def __init__(self, output: str, device: Any) -> None:
+        self.is_torch = choice("output", output, ["torch", "numpy"]) == "torch"
+        self.transfers = device is not None and str(device) != "cpu"
+        self.streams: Any = None
+        self._scaling: Any = None
+        if not self.is_torch:
+            if self.transfers:
+                raise UsageError('device= needs output="torch": numpy arrays stay in RAM.')
+            return
+        import torch
 
-    from forebay.memory.streams import find_device
+        from forebay.memory import streams
 
-    target = None if device is None else find_device(device)
+        self._torch, self._device = torch, None if device is None else streams.find_device(device)
+        self.streams = self._device and streams.streams_of(self._device)
 
-    def convert(batch: Any) -> Any:
-        if target is None and type(batch) is tuple:
+    def on_host(self, batch: Any) -> Any:
+        """The kind of array that was asked for, without moving any."""
+        if self.is_torch and type(batch) is tuple:
             with contextlib.suppress(TypeError):  # Most batches are just arrays of numbers.
-                return tuple(map(torch.from_numpy, batch))
-        return each_array(batch, lambda array: torch.as_tensor(array, device=target))
+                return tuple(map(self._torch.from_numpy, batch))
+        return each_array(batch, self._torch.as_tensor if self.is_torch else lambda array: array)
 
-    return convert
+    def normalise_on_device(self, scaling: Array) -> None:
+        """`scaling` is the means and deviations for each batch's first item."""
+        mean, deviation = self._torch.as_tensor(scaling[:, :, None, None], device=self._device)
+        self._scaling = self._torch.full_like(mean, 255), mean, deviation
+
+    def send(self, batch: Any) -> Any:
+        """On the thread that has finished the batch."""
+        if not self.streams:
+            return batch
+        events = []
+
+        def upload(array: Any) -> Any:
+            tensor, event = self.streams.upload(self._torch.as_tensor(array))
+            events.append(event)
+            return tensor
+
+        sent = each_array(batch, upload)
+        for event in events[-1:]:
+            event.synchronize()
+        return sent
+
+    def hand_over(self, batch: Any) -> Any:
+        """On the caller's thread, and so on the caller's stream."""
+        if not (self.transfers or self.streams):
+            return self.on_host(batch)
+        batch = each_array(batch, self._on_device)
+        if self._scaling is None:
+            return batch
+        peak, mean, deviation = self._scaling
+        return (batch[0] / peak).sub_(mean).div_(deviation), *batch[1:]
+
+    def _on_device(self, array: Any) -> Any:
+        tensor = self._torch.as_tensor(array, device=self._device)
+        if self.streams:
+            self.streams.use(tensor, None)
+        return tensor

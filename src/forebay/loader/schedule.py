@@ -94,6 +94,9 @@ class Schedule:
     """How many samples there is memory to plan at once."""
     gap: int
     """Records with no more than this between them are read as one."""
+    windows: int
+    """Under `shuffle="blocks"`, how many are planned and read together."""
+    is_remote: bool
 
     @property
     def sheet_samples(self) -> int:
@@ -129,8 +132,10 @@ class Schedule:
         order, slot = self.order, 0
         while slot < steps.slots:
             if order.blocks:
-                positions = steps.positions(slot, slot + order.blocks.window)
-                positions = positions[positions < order.window_end(epoch, int(positions[0]))]
+                positions = steps.positions(slot, slot + self.windows * order.blocks.window)
+                positions = positions[
+                    positions < order.window_end(epoch, int(positions[0]), self.windows)
+                ]
             else:
                 positions = steps.positions(slot, slot + self.sheet_samples)
             indices = order.indices(epoch, positions % order.size)
@@ -145,7 +150,12 @@ class Schedule:
     ) -> Iterator[Load]:
         load = Load(stretch, start, stop, samples_left=stop - start)
         if extents is not None:
-            _lay_out(load, self.gap, *(column[start:stop] for column in extents))
+            _lay_out(
+                load,
+                self.gap,
+                1 if self.is_remote else _SPANS_A_READ,
+                *(column[start:stop] for column in extents),
+            )
         if load.nbytes <= self.load_bytes or stop - start == 1:
             yield load
             return
@@ -155,14 +165,16 @@ class Schedule:
         yield from self._fitted(stretch, extents, middle, stop)
 
 
-def _lay_out(load: Load, gap: int, files: Array, offsets: Array, lengths: Array) -> None:
+def _lay_out(
+    load: Load, gap: int, most_spans: int, files: Array, offsets: Array, lengths: Array
+) -> None:
     indices = load.stretch.indices[load.start : load.stop]
     load.starts, load.stops, spans = _spans(
         np.lexsort((offsets, files)), files, offsets, lengths, indices, PAGE, gap
     )
     rows = spans.tolist()
     load.nbytes = rows[-1][4]
-    each = max(min(_SPANS_A_READ, len(rows) * _BYTES_A_READ // load.nbytes), 1)
+    each = max(min(most_spans, len(rows) * _BYTES_A_READ // load.nbytes), 1)
     load.reads = [rows[at : at + each] for at in range(0, len(rows), each)]
     load.reads_left = len(load.reads)
 

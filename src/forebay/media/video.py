@@ -1,12 +1,12 @@
 """The frames of a video file, through PyAV."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from forebay._system.arrays import Bytes
+from forebay._system.remote import Location
 from forebay.errors import UsageError
 from forebay.media.images import BadMediaError
 
@@ -22,7 +22,7 @@ def require_pyav() -> Any:
     return av
 
 
-def read_video(path: Path, rotate: bool) -> Iterator[Bytes]:
+def read_video(path: Location, rotate: bool) -> Iterator[Bytes]:
     """Each frame that decodes, as H×W×3. The count in the file's header is not used."""
     av, count = require_pyav(), 0
     try:

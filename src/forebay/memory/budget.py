@@ -65,6 +65,14 @@ class Budget:
     def __repr__(self) -> str:
         return f"Budget({format_size(self._nbytes)!r}, device={self._device!r})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets a budget of its own, of the same size."""
+        return as_budget, (self._nbytes, self._device)
+
+    def __deepcopy__(self, memo: Any) -> "Budget":
+        """scikit-learn's `clone` copies arguments, and its clones must still share."""
+        return self
+
     def _change(self, nbytes: int) -> bool:
         with self._lock:
             if self._reserved + nbytes > self._nbytes:
@@ -163,7 +171,7 @@ class Reservation:
         others = self.budget._reserved - self.nbytes
         needs = {**needs, "what it holds already": self.nbytes, "other users of the budget": others}
         items = ", ".join(f"{format_size(size)} for {need}" for need, size in needs.items() if size)
-        least = format_size(self.budget._reserved + total, round_up=True)
+        least = format_size(self.budget._reserved + total, upwards=True)
         raise BudgetError(
             f"A memory budget of {format_size(self.budget.nbytes)} is too small for {self._owner}. "
             f"It needs at least {least}: {items}.\n"

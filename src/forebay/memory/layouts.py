@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from forebay._system.arrays import round_up
+from forebay._system.sizes import round_up
 from forebay.errors import UsageError
 
 _ALIGNMENT = 64
@@ -45,6 +45,7 @@ class Layout:
             tensor.layout not in (torch.strided, torch.sparse_csr)
             or tensor.is_quantized
             or tensor.is_meta
+            or tensor.is_nested
         ):
             raise UsageError("A pool holds dense and CSR tensors. Convert this one to either.")
         self.shape, self.is_sparse = tensor.shape, tensor.layout == torch.sparse_csr
@@ -75,6 +76,18 @@ class Layout:
         for place, part in zip(self._parts, self._parts_of(tensor), strict=True):
             place.view(buffer).copy_(part)
         return buffer
+
+    def take_back(self, tensor: Tensor, buffer: Tensor) -> None:
+        """Keep what was written to a view of the buffer, or to a sparse tensor's copy."""
+        pairs = list(zip(self._parts, self._parts_of(tensor), strict=True))
+        if self.is_sparse and all(place.shape == part.shape for place, part in pairs):
+            for place, part in pairs:
+                place.view(buffer).copy_(part)
+        elif self.is_sparse or [Strided.of(tensor)] != self._parts:
+            raise UsageError(
+                "write() cannot change a tensor's shape, strides or number of stored values.\n"
+                "Put the result as a new tensor."
+            )
 
     def view(self, buffer: Tensor) -> Tensor:
         parts = [place.view(buffer) for place in self._parts]

@@ -207,7 +207,9 @@ class offload:
             if buffer is None:
                 buffer = self._read(saved.stored)
             self._look_ahead(saved.number, saved.stored)
-        return saved.place.view(buffer)
+        restored = saved.alias.detach()  # With the version counter that the save has.
+        restored.data = saved.place.view(buffer)
+        return restored
 
     def _read(self, stored: _Stored) -> Tensor:
         core, entry = stored.core, stored.entry

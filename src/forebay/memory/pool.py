@@ -7,6 +7,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+import torch
 from torch import Tensor
 
 from forebay._system.options import choice
@@ -90,7 +91,12 @@ class Pool:
         layout, tiers = Layout(tensor, self._narrows), self._core.tiers
 
         def make() -> Tensor:
-            if tensor.device == tiers.device and layout.is_as_it_lies(tensor) and not tiers.unified:
+            may_adopt = tensor.device == tiers.device and not tiers.unified
+            if (
+                may_adopt
+                and layout.is_as_it_lies(tensor)
+                and tensor.data_ptr() not in self._core.addresses
+            ):
                 return storage_bytes(tensor)
             timing = tiers.stats._timing("convert", layout.nbytes)
             with timing if layout.converts else contextlib.nullcontext():
@@ -149,12 +155,12 @@ class Handle:
         return self._locked(writes=False)
 
     def write(self) -> contextlib.AbstractContextManager[Tensor]:
-        """As `read`, for changes in place. No other lock can be held meanwhile."""
+        """As `read`, for changes in place that keep the shape. No other lock can be held."""
         return self._locked(writes=True)
 
     @contextlib.contextmanager
     def _locked(self, *, writes: bool) -> Iterator[Tensor]:
-        core, entry = self._core, self._entry
+        core, entry, layout = self._core, self._entry, self._layout
         with core.guard():
             buffer = core.lock(entry, writes=writes)
         try:
@@ -162,14 +168,22 @@ class Handle:
                 core.policy.used(entry)
                 core.follow_plan(entry)
                 core.tiers.warn_if_full()
-            tensor = self._layout.view(buffer)
-            version = None if writes or tensor.is_inference() else tensor._version
-            yield tensor
-            if version is not None and tensor._version != version:
-                with core.guard():
-                    core._changed.wait_for(lambda: not entry.busy)
-                    core.tiers.forget(entry)
+            with torch.inference_mode(False):  # Or it would have no version counter.
+                tensor = layout.view(buffer)
+                # A sparse operation may resize its parts, which lie side by side in the buffer.
+                tensor = tensor.clone() if writes and layout.is_sparse else tensor
+            version = tensor._version
+            try:
+                yield tensor
+            finally:
+                if is_changed := not writes and tensor._version != version:
+                    with core.guard():
+                        core._changed.wait_for(lambda: not entry.busy)
+                        core.tiers.forget(entry)
+            if is_changed:
                 raise UsageError("The tensor was changed under read(). Use write() for that.")
+            if writes:
+                layout.take_back(tensor, buffer)
         finally:
             with core.guard():
                 core.unlock(entry)
@@ -186,6 +200,9 @@ class Handle:
                 raise UsageError("This tensor is locked. Leave that block before freeing it.")
             self._core._changed.wait_for(lambda: not self._entry.busy)
             self._core.free(self._entry)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("A handle cannot be copied or pickled. Put a copy of its tensor.")
 
     def __del__(self) -> None:
         self._core.abandon(self._entry)

@@ -47,6 +47,10 @@ class Residency:
         self._numbers = itertools.count()
         self._used = self._unchecked = self._resident = self._moving = 0
         self._process = psutil.Process()
+        self._stuck: set[int] = set()
+        """The threads that wait for room."""
+        self.addresses: set[int] = set()
+        """Of the buffers, so that no storage is taken over twice."""
         self.is_closed = False
 
     @contextlib.contextmanager
@@ -116,6 +120,8 @@ class Residency:
     def _drop(self, entry: Entry) -> None:
         self.policy.withdraw(entry)
         self._charge(-entry.nbytes)
+        assert entry.buffer is not None
+        self.addresses.discard(entry.buffer.data_ptr())
         entry.buffer, entry.is_awaited = None, False
         self._changed.notify_all()
 
@@ -159,9 +165,12 @@ class Residency:
                     asked = True
                     self._reservation.ask_others(lacking)
                 elif self._moving or (self._is_held_by_others() and time.monotonic() < deadline):
+                    self._stuck.add(threading.get_ident())
                     self._changed.wait(0.1)
+                    self._stuck.discard(threading.get_ident())
                 else:
-                    raise self._out_of_memory(nbytes, "Release some locks, or raise memory=.")
+                    locks = " Or release some locks." * self.can_hold(nbytes)
+                    raise self._out_of_memory(nbytes, f"Raise memory=.{locks}")
         return True
 
     def _push_out(self, victim: Entry) -> None:
@@ -176,7 +185,7 @@ class Residency:
 
     def _is_held_by_others(self) -> bool:
         holders = {thread for entry in self._entries.values() for thread in entry.holders}
-        return bool(holders) and threading.get_ident() not in holders
+        return bool(holders - self._stuck - {threading.get_ident()})
 
     def _clean(self, entry: Entry, *, needed: bool = False, buffer: Tensor | None = None) -> None:
         source = entry.buffer if buffer is None else buffer
@@ -251,6 +260,7 @@ class Residency:
         else:
             was_full = self._make_room(nbytes)
             entry.buffer = make()
+            self.addresses.add(entry.buffer.data_ptr())
             self._charge(nbytes)
             self.tiers.mark(entry)
             self.policy.arrived(entry)
@@ -281,6 +291,7 @@ class Residency:
 
     def _begin_fetch(self, entry: Entry) -> None:
         entry.buffer, entry.is_fetching = self.tiers.buffer_for(entry), True
+        self.addresses.add(entry.buffer.data_ptr())
         self._charge(entry.nbytes)
         self._make_busy(entry)
         self._tend_heap(entry.nbytes)

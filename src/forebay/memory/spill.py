@@ -13,10 +13,10 @@ from pathlib import Path
 
 import xxhash
 
-from forebay._system.arrays import Bytes, allocate, round_up
+from forebay._system.arrays import Bytes, allocate
 from forebay._system.reading import PAGE
 from forebay._system.scratch_file import ScratchFile, default_folder, is_in_memory
-from forebay._system.sizes import KIB, format_size
+from forebay._system.sizes import KIB, format_size, round_up
 from forebay._system.terminal import warn
 from forebay.errors import BudgetError, DataError, StorageError
 

@@ -47,14 +47,22 @@ class Streams:
 
     def copy(self, target: Tensor, source: Tensor, after: Any) -> Any:
         """Queue a copy behind the event `after`, and return the event for its end."""
-        if not hasattr(self._local, "stream"):
-            self._local.stream = torch.cuda.Stream(self.device)
-        side = self._local.stream
-        side.wait_event(after)
+        (side := self._side()).wait_event(after)
         with torch.cuda.stream(side):
             target.copy_(source, non_blocking=True)
         (target if target.is_cuda else source).record_stream(side)
         return side.record_event(torch.cuda.Event(blocking=True))
+
+    def upload(self, source: Tensor) -> tuple[Tensor, Any]:
+        """A copy in new memory of the side stream's own, so that it waits for nothing."""
+        with torch.cuda.stream(side := self._side()):
+            tensor = source.to(self.device, non_blocking=True)
+        return tensor, side.record_event(torch.cuda.Event(blocking=True))
+
+    def _side(self) -> Any:
+        if not hasattr(self._local, "stream"):
+            self._local.stream = torch.cuda.Stream(self.device)
+        return self._local.stream
 
     def use(self, tensor: Tensor, after: Any) -> None:
         """Let the caller's stream use a tensor from `after` on, and keep its memory till then."""

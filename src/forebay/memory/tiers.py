@@ -11,9 +11,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from forebay._system.arrays import round_up
 from forebay._system.reading import PAGE
-from forebay._system.sizes import MIB, format_size
+from forebay._system.sizes import MIB, format_size, round_up
 from forebay._system.terminal import warn
 from forebay.memory import streams
 from forebay.memory.blocks import Blocks

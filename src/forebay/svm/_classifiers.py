@@ -8,7 +8,7 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import compute_class_weight
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, column_or_1d
+from sklearn.utils.validation import check_is_fitted
 
 from forebay._system.arrays import Array
 from forebay._system.options import choice
@@ -32,16 +32,16 @@ class _Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """X is dense, CSR or memory-mapped, or for a precomputed kernel its square matrix."""
         choice("decision_function_shape", self.decision_function_shape, ["ovr", "ovo"])
-        X, y = (X, column_or_1d(y, warn=True)) if callable(self.kernel) else self._checked(X, y)
+        X, y = self._checked_with(X, y)
         check_classification_targets(y)
         labels, places = np.unique(y, return_inverse=True)
         weights = self._weights(sample_weight, len(y))
-        self.class_weight_ = compute_class_weight(self.class_weight, classes=labels, y=y)
-        weights *= self.class_weight_[places]
+        class_weights = compute_class_weight(self.class_weight, classes=labels, y=y)
+        weights *= class_weights[places]
         if len(weighted := np.unique(places[weights > 0])) < 2:
             raise UsageError(f"It takes two classes with weight; got {len(weighted)} class.")
-        self.classes_ = labels
         self._fit(X, np.searchsorted(weighted, places), weights, labels[weighted])
+        self.classes_, self.class_weight_ = labels, class_weights
         return self
 
     def _adopt(self, model: Model) -> None:

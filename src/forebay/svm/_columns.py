@@ -6,8 +6,8 @@ Both fill whole panels, so lines and `f` have `padded(count)` places.
 
 import numpy as np
 
-from forebay._system.arrays import Array, allocate, round_up
-from forebay._system.sizes import MIB
+from forebay._system.arrays import Array, allocate
+from forebay._system.sizes import MIB, round_up
 from forebay.svm import _matrix, _rows
 from forebay.svm._matrix import Csr
 from forebay.svm._points import LINEAR, Batch, Points

@@ -10,7 +10,12 @@ import scipy.sparse
 from sklearn.base import BaseEstimator
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils import check_random_state
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from sklearn.utils.validation import (
+    check_array,
+    check_consistent_length,
+    check_is_fitted,
+    validate_data,
+)
 
 from forebay._system.arrays import Array
 from forebay._system.limits import cpu_share
@@ -114,6 +119,12 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             del options["reset"]  # A model file does not say how wide its data was.
             return check_array(X, **options)
         return validate_data(self, X, *y, **options)
+
+    def _checked_with(self, X: Any, y: Any, **options: Any) -> Any:
+        if not callable(self.kernel):
+            return self._checked(X, y, **options)
+        check_consistent_length(X, y)  # Its rows may be anything, such as text.
+        return X, validate_data(self, y=y, **options)
 
     def _kernel(self, matrix: Matrix) -> Kernel:
         if callable(self.kernel) or self.kernel == "precomputed":

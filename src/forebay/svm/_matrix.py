@@ -54,7 +54,7 @@ def take(matrix: Matrix, rows: Array) -> Matrix:
     if isinstance(matrix, Csr):
         indptr, places = places_of(matrix.indptr, rows)
         return Csr(indptr, matrix.indices[places], matrix.values[places], matrix.width)
-    if (mapping := _mapping(matrix)) is None or sys.platform == "win32":
+    if (mapping := _mapping(matrix)) is None or sys.platform == "win32" or matrix.strides[0] <= 0:
         return matrix[rows]
     # The kernel maps many pages around each that is touched, so they are let go as it goes.
     taken = np.empty((len(rows), matrix.shape[1]), matrix.dtype)

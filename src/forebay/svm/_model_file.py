@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from forebay._system.arrays import Array
-from forebay._system.atomic import write_aside
+from forebay._system.atomic import write_output
 from forebay.errors import DataError
 from forebay.svm import _matrix
 from forebay.svm._data_file import bad_line, format_rows, numbered_lines, parse_rows
@@ -42,7 +42,7 @@ def write_model(model: Model, path: Path) -> None:
         for key, numbers in header.items()
         if numbers or key == "rho"
     )
-    with write_aside(path) as file:
+    with write_output(path) as file:
         file.writelines(
             line.encode() for line in itertools.chain(lines, ["SV\n"], _vector_lines(model))
         )

@@ -73,7 +73,7 @@ class TooSmallError(BudgetError):
 
     def explained(self, memory: int, share: float) -> BudgetError:
         """`share` is how much of a budget is left for the solver."""
-        least = format_size(self.least / share + 1, round_up=True)
+        least = format_size(self.least / share + 1, upwards=True)
         return BudgetError(
             f"A memory budget of {format_size(memory)} is too small for this SVM. With a working "
             f"set of {self.size:,} it needs at least {least}.\n"

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from forebay._system.arrays import Array
-from forebay._system.atomic import write_aside
+from forebay._system.atomic import write_output
 from forebay._system.limits import cpu_share
 from forebay._system.sizes import MIB
 from forebay._system.terminal import warn
@@ -155,7 +155,7 @@ def predict(data: Path, model_path: Path, output: Path, probable: bool) -> Itera
     matrix = _gram(data, rows, lines, model.support.max(initial=0) + 1) if is_gram else rows
     memory = min(unreserved(as_budget(None)), _predicting.WANTED_BYTES)
     answers = _answers(model, matrix, probable, memory, cpu_share())
-    with write_aside(output) as file:
+    with write_output(output) as file:
         if answers.shape[1] > 1:
             file.write(" ".join(["labels", *map(str, model.labels)]).encode() + b"\n")
         np.savetxt(file, answers, ["%.17g", *["%g"] * (answers.shape[1] - 1)])

@@ -4,7 +4,6 @@ from typing import Any, Self
 
 import numpy as np
 from sklearn.base import OutlierMixin, RegressorMixin
-from sklearn.utils.validation import column_or_1d
 
 from forebay._system.arrays import Array
 from forebay.svm._estimator import ADDED, Estimator
@@ -15,9 +14,7 @@ from forebay.svm._problems import EPSILON_SVR, NU_SVR, ONE_CLASS
 class _Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """X is dense, CSR or memory-mapped, or for a precomputed kernel its square matrix."""
-        X, y = (
-            (X, column_or_1d(y)) if callable(self.kernel) else self._checked(X, y, y_numeric=True)
-        )
+        X, y = self._checked_with(X, y, y_numeric=True)
         self._fit(X, np.asarray(y, float), self._weights(sample_weight, len(y)), np.empty(0))
         return self
 

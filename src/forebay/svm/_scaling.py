@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from forebay._system.arrays import Array
-from forebay._system.atomic import write_bytes
+from forebay._system.atomic import write_output
 from forebay._system.terminal import some, warn
 from forebay.errors import DataError
 from forebay.svm._data_file import MOST_INDEX, bad_line, format_rows, numbered_lines, read_data
@@ -93,7 +93,8 @@ def scale(
             f"{restore} has no range for feature {some((unknown + 1).tolist())}, so it is left out."
         )
     if save:
-        write_bytes(save, ranges.text().encode())
+        with write_output(save) as file:
+            file.write(ranges.text().encode())
     if ends := ranges.y or own.y:
         y = _scaled(y, ends[2], ends[3], ends[0], ends[1])
     columns = ranges.columns

@@ -142,7 +142,11 @@ class _Solver:
         return 0 <= self._limits.max_steps <= self._outcome.steps
 
     def _converge(self, plan: Plan) -> None:
-        outcome, limits, workspace = self._outcome, self._limits, self._workspace(plan)
+        with contextlib.closing(self._workspace(plan)) as workspace:
+            self._rounds(workspace, plan)
+
+    def _rounds(self, workspace: Any, plan: Plan) -> None:
+        outcome, limits = self._outcome, self._limits
         self._linear = float(self._problem.targets @ self._problem.beta)
         outcome.dual, outcome.trouble = (
             float(self._coefficients() @ outcome.f) / 2 - self._linear,

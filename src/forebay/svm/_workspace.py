@@ -108,6 +108,9 @@ class Workspace:
         self._whole.beta[self._variables] = self._problem[-1]
         self._all_f[self._active] = self._f[: len(self._active)]
 
+    def close(self) -> None:
+        self._columns = self._cache = None
+
     def measure(self) -> Status:
         self._scores, self._ends, slack = _selection.survey(
             self._problem, self._f, self._whole.group_count

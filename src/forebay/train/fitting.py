@@ -13,8 +13,9 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from forebay._system.sizes import Size, parse_size
 from forebay._system.terminal import Progress, count
-from forebay.data.dataset import Dataset
+from forebay.data.dataset import as_own
 from forebay.data.manifest import digest
+from forebay.data.tables.expanding import Expander
 from forebay.errors import UsageError
 from forebay.loader.loader import Loader
 from forebay.memory import offloading
@@ -28,6 +29,9 @@ from forebay.train.run_folder import RunFolder
 from forebay.train.settings import DEFAULT_EPOCHS, Settings
 from forebay.train.stepping import Schedule, Stepper, cosine
 from forebay.train.tensors import Loss, class_numbers, classes_of, default_loss, device_of
+
+_EVALUATED = ("data", "samples", "transform")
+_HORIZONS = ("T_max", "T_0", "total_steps", "total_iters", "step_size", "milestones", "gamma")
 
 
 def fit(
@@ -98,13 +102,17 @@ def fit(
         "model": _describe_model(model),
         "loss": getattr(loss, "__name__", type(loss).__name__),
         "optimizer": type(optimizer).__name__,
-        **{name: str(value) for name, value in optimizer.defaults.items() if value},
-        "schedule": type(scheduler).__name__ if scheduler else "cosine",
+        **_describe_optimizer(optimizer),
+        "schedule": _describe_scheduler(scheduler) if scheduler else "cosine",
         **_describe_loader(train_loader),
+        "evaluation": {k: v for k, v in _describe_loader(eval_loader).items() if k in _EVALUATED},
     }
-    data = getattr(train_loader, "dataset", None)
-    table = data._store.manifest.table if isinstance(data, Dataset) and data._store.table else []  # type: ignore[union-attr]
-    card = {"task": "table" if table else None, "classes": classes_of(train_loader)}
+    table = expander.spec.texts() if (expander := _table_of(train_loader)) else []
+    card = {
+        "task": "table" if table else None,
+        "classes": classes_of(train_loader),
+        "loss": job["loss"],
+    }
     with claimed(folder, job, settings, ranks):
         ranks.first(lambda: folder.save_card(card, table))
         parts = loss, optimizer, scheduler or cosine
@@ -138,6 +146,9 @@ def run(
     """Train in a folder that is claimed."""
     feed, evaluation = Feed(train_loader, device_of(model)), None
     if eval_loader is not None:
+        specs = [getattr(_table_of(loader), "spec", None) for loader in (train_loader, eval_loader)]
+        if None not in specs and specs[0] != specs[1]:
+            raise UsageError("The evaluation table has other features. Pack it with like=.")
         renumber = class_numbers(classes_of(train_loader), classes_of(eval_loader), label_map)
         evaluation = Evaluation(eval_loader, loss, renumber, settings.precision)
     elif settings.eval_steps:
@@ -173,6 +184,11 @@ def _offloading(
         yield offloading.offload(stack.enter_context(Pool(nbytes, device=device, host_memory=host)))
 
 
+def _table_of(loader: Any) -> Expander | None:
+    data = as_own(getattr(loader, "dataset", None))
+    return data._store.table if data else None
+
+
 def _describe_model(model: nn.Module) -> str:
     model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
     shapes = [(name, list(weight.shape)) for name, weight in model.named_parameters()]
@@ -183,9 +199,21 @@ def _describe_model(model: nn.Module) -> str:
     )
 
 
+def _describe_optimizer(optimizer: torch.optim.Optimizer) -> dict[str, str]:
+    described = {name: str(value) for name, value in optimizer.defaults.items() if value}
+    rates = [group.get("initial_lr", group["lr"]) for group in optimizer.param_groups]
+    return described | {"lr": ", ".join(f"{float(rate):g}" for rate in rates)}
+
+
+def _describe_scheduler(scheduler: LRScheduler) -> str:
+    """A saved scheduler brings its own horizon back, so another one cannot take effect."""
+    settings = {name: getattr(scheduler, name) for name in _HORIZONS if hasattr(scheduler, name)}
+    return f"{type(scheduler).__name__} {settings}"
+
+
 def _describe_loader(loader: Any) -> dict[str, Any]:
     if isinstance(loader, Loader):
-        facts = {"transform": str(loader._recipe.plans), "drop_last": loader._cut.drop_last}
+        facts = {"transform": loader._recipe.plans.text, "drop_last": loader._cut.drop_last}
         return {"batch_size": loader.batch_size, **loader._sequence, **facts}
     data = getattr(loader, "dataset", loader)
     samples = len(data) if hasattr(data, "__len__") else None

@@ -20,10 +20,12 @@ _ESTIMATED_FROM, _ESTIMATED_SIZE, _ESTIMATED_BATCH = 10_000, 64, 32
 def pictures(path: Any, *, labelled: bool) -> Dataset:
     data = path if isinstance(path, Dataset) else open(path)
     if not (data._store.fields[0].is_video or data._store.has_images):
-        raise DataError(f"{path} holds no images, videos or table. Train on it with fb.fit.")
+        raise DataError(
+            f"{data._store.path} holds no images, videos or table. Train on it with fb.fit."
+        )
     if labelled and (unlabelled := int((data.labels < 0).sum())):
         raise DataError(
-            f"{unlabelled:,} of the {len(data):,} samples in {path} have no label.\n"
+            f"{unlabelled:,} of the {len(data):,} samples in {data._store.path} have no label.\n"
             "Put the images in a folder for each class, or pack them with labels."
         )
     return data
@@ -33,11 +35,12 @@ class ImageTask:
     shuffle: bool | str = True
     eval_batch_size = 0
 
-    def __init__(self, job: Job, budget: Budget) -> None:
+    def __init__(self, job: Job, budget: Budget, opened: Callable[[str], Dataset]) -> None:
         job.refuse(TABLE_OPTIONS, "images or videos")
         self._job, self._budget = job, budget
         self._data = [
-            pictures(path, labelled=True) for path in filter(None, [job.data_train, job.data_eval])
+            pictures(opened(path), labelled=True)
+            for path in filter(None, [job.data_train, job.data_eval])
         ]
         if not self._data[0]._store.fields[0].is_video:
             job.refuse(("clip_length",), "images")

@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
+from forebay._system.remote import redacted
 from forebay.errors import UsageError
 
 TABLE_OPTIONS = ("target", "data_schema", "data_metadata", "data_features", "hidden_layers")
@@ -26,6 +27,7 @@ class Job:
     weight_decay: float | None = None
     balanced: bool = False
     epoch_size: int | None = None
+    shuffle: str | None = None
     seed: int = 0
 
     target: str | None = None
@@ -48,7 +50,11 @@ class Job:
 
     def described(self) -> dict[str, Any]:
         """The three files of a table count by their content, which the task describes."""
-        values = dataclasses.asdict(self).items()
+        paths = {
+            "data_train": redacted(self.data_train),
+            "data_eval": self.data_eval and redacted(self.data_eval),
+        }
+        values = (dataclasses.asdict(self) | paths).items()
         return {name: v for name, v in values if v is not None and name not in TABLE_OPTIONS[1:4]}
 
 
@@ -60,3 +66,5 @@ class Resources:
     workers: int | None = None
     device: str | None = None
     eval_batch_size: int | None = None
+    cache_dir: str | None = None
+    disk: str | None = None

@@ -95,12 +95,16 @@ class Loop:
         self._progress = Progress("Training", round(total), "steps", counts.step, shown=shown)
         with self._progress, self._interruption.listening():
             if counts.step:
-                self._progress.say(f"Resuming {self._folder.path} after step {counts.step:,}.")
+                done = f"{self._folder.path} is complete" if self._is_done() else ""
+                self._progress.say(
+                    f"{done or f'Resuming {self._folder.path}'} after step {counts.step:,}."
+                )
                 self._meet_schedules(ends_epoch=False)
             while not self._is_done():
                 self._train_epoch()
             report = self._report()
-            self._progress.say(str(report))
+            if report._trace.batches:
+                self._progress.say(str(report))
         return Result(
             self._folder.path, counts.step, counts.samples, self._elapsed(), counts.metrics, report
         )
@@ -306,7 +310,8 @@ class Loop:
         return DataError(
             f"{problem}, so the run has stopped. "
             + (f"The last good checkpoint is {kept[0]}." if kept else "It has no checkpoint yet.")
-            + "\nLower the learning rate, or look for values in the data that are not finite."
+            + "\nTry a lower learning rate in a new output folder, or look for values in the data "
+            "that are not finite."
         )
 
     def _report(self) -> Report:

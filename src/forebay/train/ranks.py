@@ -1,6 +1,7 @@
 """The processes that train together, through torch.distributed. One process is the plain case."""
 
 import atexit
+import datetime
 import os
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,6 +12,9 @@ from torch import distributed
 from forebay.errors import ForebayError
 
 Value = TypeVar("Value")
+
+# The others wait for the first rank while it packs a table.
+_PATIENCE = datetime.timedelta(hours=12)
 
 
 def _is_up() -> bool:
@@ -30,7 +34,7 @@ class Ranks:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
             distributed.init_process_group(
-                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE
             )
             atexit.register(_leave)
         self.rank, self.size = 0, 1

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +59,16 @@ def train(job: Job, settings: Settings, resources: Resources, output: Path) -> R
         find_device(resources.device),
     )
     ranks, folder = Ranks(device), RunFolder(output)
-    has_rows = is_table(job.data_train) or open(job.data_train)._store.table
-    task = (TableTask if has_rows else ImageTask)(job, budget)
+    opened = functools.cache(
+        functools.partial(open, cache_dir=resources.cache_dir, disk=resources.disk)
+    )
+    has_rows = is_table(job.data_train) or opened(job.data_train)._store.table
+    task = (TableTask if has_rows else ImageTask)(job, budget, opened)
+    shuffle = (
+        task.shuffle
+        if job.shuffle is None
+        else choice("--shuffle", job.shuffle, ["random", "blocks"]) == "random" or "blocks"
+    )
     say = Progress("", None, "", shown=ranks.writes and not settings.quiet).say
     described = job.described() | ranks.first(task.described)
     with fitting.claimed(folder, described, settings, ranks), contextlib.ExitStack() as stack:
@@ -67,7 +76,7 @@ def train(job: Job, settings: Settings, resources: Resources, output: Path) -> R
         data, *held_out = task.data(folder)
         if job.eval_fraction:
             data, *held_out = data.split(job.eval_fraction, seed=job.seed)
-        card = ranks.first(lambda: task.card(data, folder))
+        card = ranks.first(lambda: task.card(data, folder)) | {"label_map": job.label_map}
         texts = data._store.manifest.table if data._store.manifest else []
         ranks.first(lambda: folder.save_card(card, texts))
         torch.manual_seed(job.seed)
@@ -75,7 +84,7 @@ def train(job: Job, settings: Settings, resources: Resources, output: Path) -> R
         if ranks.rank:  # Each rank drops out other units.
             torch.manual_seed(job.seed + ranks.rank)
 
-        loaders = _Loaders(job, resources, card, budget, task.shuffle, stack)
+        loaders = _Loaders(job, resources, card, budget, shuffle, stack)
         train_loader = loaders.for_training(data, model)
         size = resources.eval_batch_size or max(
             job.batch_size, loaders.most_rows(task.eval_batch_size)
@@ -119,13 +128,13 @@ class _Loaders:
         return self.stack.enter_context(made)
 
     def for_evaluation(self, data: Dataset, batch_size: int) -> Loader:
-        # A table's rows lie mixed in its pack, so their own order would mean a read for each.
+        # Samples lie mixed in their pack, so their own order would mean a read for each.
         return self._loader(data, batch_size, False, shuffle=self.shuffle == "blocks" and "blocks")
 
     def for_training(self, data: Dataset, model: torch.nn.Module) -> Loader:
         job = self.job
         options = {
-            "shuffle": job.balanced or self.shuffle,
+            "shuffle": (job.balanced and not job.shuffle) or self.shuffle,
             "seed": job.seed,
             "weights": "balanced" if job.balanced else None,
             "epoch_size": job.epoch_size,

@@ -25,12 +25,12 @@ class TableTask:
     shuffle: bool | str = "blocks"
     eval_batch_size = 8192
 
-    def __init__(self, job: Job, budget: Budget) -> None:
+    def __init__(self, job: Job, budget: Budget, opened: Callable[[str], Dataset]) -> None:
         job.refuse(IMAGE_OPTIONS, "a table")
         self._job = job
         self._given = read_given(job.data_schema, job.data_metadata, job.data_features)
         self._sources: list[Table | Dataset] = [
-            Table(path, budget.nbytes) if is_table(path) else open(path)
+            Table(path, budget.nbytes) if is_table(path) else opened(path)
             for path in filter(None, [job.data_train, job.data_eval])
         ]
         if isinstance(self._sources[0], Dataset):

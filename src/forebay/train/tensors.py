@@ -66,7 +66,8 @@ def kind_of(loss: Loss, scores: Any, y: Tensor) -> str:
         return "numbers" if scores.numel() == y.numel() else ""
     if loss is default_loss and _is_one_number(scores, y):
         return "numbers"
-    return "classes" if scores.ndim == 2 and y.ndim == 1 and not y.is_floating_point() else ""
+    has_classes = scores.ndim == 2 and scores.shape[1] > 1
+    return "classes" if has_classes and y.ndim == 1 and not y.is_floating_point() else ""
 
 
 def classes_of(loader: Any) -> list[str]:

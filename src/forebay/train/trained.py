@@ -28,8 +28,9 @@ from forebay.train.image_task import pictures
 from forebay.train.models import build_model
 from forebay.train.run_folder import BEST_NAME, CARD_NAME, WEIGHTS_NAME, read_versioned
 from forebay.train.state_file import read_state
-from forebay.train.tensors import as_input, class_numbers, classes_of, default_loss, device_of
+from forebay.train.tensors import Loss, as_input, class_numbers, classes_of, default_loss, device_of
 
+_USUAL_LOSSES = ("default_loss", "cross_entropy", "CrossEntropyLoss")
 _IMAGES_A_BATCH, _ROWS_A_BATCH = 64, 4096
 
 
@@ -50,6 +51,8 @@ class _Trained:
                 f"{run} was trained by fb.fit on a model of your own.\n"
                 "Call fb.evaluate or fb.predict with one like it as model=."
             )
+        if best and not (self._folder / BEST_NAME).exists():
+            raise UsageError(f"{run} has no best weights, as it was never evaluated.")
         weights, _ = read_state(self._folder / (BEST_NAME if best else WEIGHTS_NAME))
         self.model = build_model(card).to(find_device(device)) if model is None else model
         if model is not None and device is not None:
@@ -111,6 +114,7 @@ def evaluate(
     data: Any,
     *,
     model: nn.Module | None = None,
+    loss: Loss | None = None,
     best: bool = False,
     label_map: Mapping[Any, Any] | None = None,
     ten_crop: bool | None = None,
@@ -125,18 +129,23 @@ def evaluate(
     Args:
         data: A table, a DataFrame, a folder, a pack, a `Dataset`, or a loader of `(x, y)`.
         model: For a run of `fb.fit`, a model to load the weights into.
+        loss: For a run of `fb.fit` that was given a loss, that loss.
         best: Take the weights that evaluated best, in place of the last.
         label_map: Other spellings of labels, each with the class that it stands for.
         ten_crop: Average ten crops of each image. By default, as in training.
     """
     trained, renamed = _Trained(run, model, best, device, memory), read_label_map(label_map)
     size = None if batch_size is None else whole("batch_size", batch_size, 1)
+    renamed = trained.card.get("label_map", {}) | renamed
+    if loss is None and (name := trained.card.get("loss", _USUAL_LOSSES[0])) not in _USUAL_LOSSES:
+        raise UsageError(f"{run} was trained with the loss {name}. Pass it as loss=.")
+    loss = loss or default_loss
     if is_table(data):
         batches = _rows(trained, data, size, ten_crop, renamed, labelled=True)
-        return Evaluation(batches, default_loss).run(trained.model)
+        return Evaluation(batches, loss).run(trained.model)
     with trained.loader(data, size, ten_crop, labelled=True) as loader:
         renumber = class_numbers(trained.classes, classes_of(loader), renamed)
-        return Evaluation(loader, default_loss, renumber).run(trained.model)
+        return Evaluation(loader, loss, renumber).run(trained.model)
 
 
 def _rows(
@@ -192,6 +201,8 @@ def _predictions(
             x = as_input(batch[0] if isinstance(batch, tuple | list) else batch, device_of(model))
             with evaluating(model, "float32"):
                 scores = scores_of(model, x, has_views(batches))
+            if "logits" in trained.card.get("loss", "").lower() and scores.numel() == len(x):
+                scores = nn.functional.pad(scores.reshape(-1, 1), (1, 0))
             keys = (has_keys and batch[2]) or map(name, range(done, done + len(x)))
             done += len(x)
             for key, answer in zip(keys, _answers(scores, trained.classes), strict=True):

@@ -68,6 +68,21 @@ class Plan:
     def has_callables(self) -> bool:
         return any(isinstance(part, Custom) for part in self.rest)
 
+    def leave_scaling(self) -> Array | None:
+        """If the plan ends by making floats of uint8 RGB, drop that step and return its scaling."""
+        *before, last = self.lead.operations
+        has_floats = any(op[1]._makes_floats for op in before if isinstance(op, tuple))
+        if (
+            self.rest
+            or has_floats
+            or not isinstance(last, tuple)
+            or self.lead.output_size(None) is None
+        ):
+            return None
+        if (scaling := last[1]._scaling(3)) is not None:
+            self.lead.operations.pop()
+        return scaling
+
     def finish(self, value: Any, key: Array) -> Any:
         """Run what follows the lead on one sample. `key` is an array of its one key."""
         for part in self.rest:
@@ -127,6 +142,8 @@ class Plans:
             self.each += (Plan(own, decodes=decodes, video=video) for own in stacked(placed))
             has_axis = any(isinstance(step, TenCrop | UniformClips) for _, step in placed)
             self.groups.append(slice(first, len(self.each)) if has_axis else first)
+        self.text = str(self)
+        """The list as it was given, whatever is later left to a device."""
 
     @property
     def has_views(self) -> bool:

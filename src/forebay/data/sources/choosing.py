@@ -1,11 +1,10 @@
 """Tell which kind of source the first argument of `fb.pack` is."""
 
-import glob
 import os
 import re
-from pathlib import Path
 from typing import Any
 
+from forebay._system.remote import Location, locate, matches
 from forebay._system.terminal import some, warn
 from forebay.data.manifest import INDEX_NAME
 from forebay.data.sources.arrays import Arrays, is_array
@@ -22,14 +21,15 @@ from forebay.errors import DataError, UsageError
 _RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
 
 
-def choose_source(source: Any, options: Options) -> Source | RowSource:
+def choose_source(source: Any, options: Options, storage: Any = None) -> Source | RowSource:
     if is_array(source) and not hasattr(source, "columns"):
         return Arrays((source,), options)
     if hasattr(source, "columns"):
         raise UsageError("Name the DataFrame's column to predict, with target=.")
     if isinstance(source, str | os.PathLike):
-        path = Path(source).expanduser()
-        return _folder(path, options) if path.is_dir() else WebDataset(_tars(path), options)
+        if (path := locate(source, storage)).is_dir():
+            return _folder(path, options)
+        return WebDataset(_tars(os.fspath(source), storage), options)
     if (
         isinstance(source, list)
         and source
@@ -38,7 +38,9 @@ def choose_source(source: Any, options: Options) -> Source | RowSource:
         if all(map(is_array, source)):
             return Arrays(tuple(source), options)
         if any(TAR.fullmatch(str(name)) or os.path.exists(name) for name in source[:2]):
-            return WebDataset([tar for name in source for tar in _tars(Path(name))], options)
+            return WebDataset(
+                [tar for name in source for tar in _tars(os.fspath(name), storage)], options
+            )
     if (
         isinstance(source, tuple)
         and source
@@ -61,14 +63,19 @@ def choose_source(source: Any, options: Options) -> Source | RowSource:
     )
 
 
-def _folder(path: Path, options: Options) -> Source:
+def _folder(path: Location, options: Options) -> Source:
     if (path / INDEX_NAME).exists():
         raise UsageError(f"{path} is a pack already. To pack it another way, unpack it first.")
     kinds = kinds_in(path)
     kind = commonest(kinds)
     if kind == "tar":
         return WebDataset(
-            [Path(file) for _, files in walk(path) for file in files if TAR.fullmatch(file.name)],
+            [
+                path / (folder + file.name)
+                for folder, files in walk(path)
+                for file in files
+                if TAR.fullmatch(file.name)
+            ],
             options,
         )
     if others := [other for other in kinds if other not in (kind, "tar")]:
@@ -81,10 +88,9 @@ def _folder(path: Path, options: Options) -> Source:
     return VideoFolder(path, kind, options)
 
 
-def _tars(path: Path) -> list[Path]:
+def _tars(text: str, storage: Any) -> list[Location]:
     """The tar at `path`, or those that a wildcard or a range such as {000..146} stands for."""
-    text = str(path)
-    if path.exists():
+    if (path := locate(text, storage)).exists():
         if not TAR.fullmatch(path.name):
             raise DataError(
                 f"{path} is neither a folder nor a .tar file. A table needs its target."
@@ -93,7 +99,7 @@ def _tars(path: Path) -> list[Path]:
     if span := _RANGE.search(text):
         numbers = (f"{n:0{len(span[1])}d}" for n in range(int(span[1]), int(span[2]) + 1))
         names = (text[: span.start()] + number + text[span.end() :] for number in numbers)
-        return [tar for name in names for tar in _tars(Path(name))]
-    if matches := sorted(glob.glob(text)):
-        return [tar for match in matches for tar in _tars(Path(match))]
+        return [tar for name in names for tar in _tars(name, storage)]
+    if tars := [match for match in matches(path) if TAR.fullmatch(match.name)]:
+        return tars
     raise DataError(f"{path} does not exist.")

@@ -1,11 +1,15 @@
 """A folder of images, usually with a folder for each class."""
 
 import array
+import copy
+import dataclasses
 from collections import Counter
-from pathlib import Path
+from typing import Self
 
 import numpy as np
 
+from forebay._system.arrays import Array
+from forebay._system.remote import Location
 from forebay._system.terminal import count, some, warn
 from forebay.data.fields import Field
 from forebay.data.record import Record
@@ -31,11 +35,17 @@ def image_fields(options: Options) -> list[Field]:
 class ImageFolder:
     kind = "images"
 
-    def __init__(self, root: Path, options: Options) -> None:
+    def __init__(self, root: Location, options: Options) -> None:
         options.allow("A folder of images", "resize", "labels", "classes", "exif_rotate")
         self._root, self._options = root, options
         self.fields = image_fields(options)
         self.listing = _list(root, options)
+
+    def only(self, samples: Array) -> Self:
+        part = copy.copy(self)
+        part._root, part.listing = self._root.absolute(), self.listing.only(samples)
+        part._options = dataclasses.replace(self._options, labels=None)
+        return part
 
     def place(self, index: int) -> str:
         return str(self._root / self.listing.keys[index])
@@ -48,7 +58,7 @@ class ImageFolder:
         record.add_label(self.listing.labels[index])
 
 
-def check_not_splits(root: Path, names: list[str]) -> None:
+def check_not_splits(root: Location, names: list[str]) -> None:
     if {name.lower() for name in names} <= _SPLITS:
         raise DataError(
             f"{root} holds {some(names)}, which look like splits and not classes.\n"
@@ -56,7 +66,7 @@ def check_not_splits(root: Path, names: list[str]) -> None:
         )
 
 
-def _list(root: Path, options: Options) -> Listing:
+def _list(root: Location, options: Options) -> Listing:
     builder, sizes_and_stamps = StringsBuilder(), array.array("q")
     in_top_folder = Counter[str]()
     other_suffixes = Counter[str]()
@@ -99,7 +109,7 @@ def _list(root: Path, options: Options) -> Listing:
     return Listing(keys, sizes, stamps, *labels.number(names, options.classes, in_top_folder))
 
 
-def _check_suffixes(root: Path, found: int, others: Counter[str]) -> None:
+def _check_suffixes(root: Location, found: int, others: Counter[str]) -> None:
     def listed(suffixes: list[str]) -> str:
         return some([f"{others[suffix]:,} .{suffix}".rstrip(" .") for suffix in suffixes])
 

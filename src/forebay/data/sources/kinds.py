@@ -3,8 +3,8 @@
 import itertools
 import re
 from collections import Counter
-from pathlib import Path
 
+from forebay._system.remote import Location
 from forebay.data.sources.listing import suffix_of
 from forebay.data.sources.walking import walk
 
@@ -22,7 +22,7 @@ TAR = re.compile(r".*\.(tar|tgz|tar\.\w+)", re.IGNORECASE)
 _FILES_LOOKED_AT = 20_000
 
 
-def kinds_in(root: Path) -> Counter[str]:
+def kinds_in(root: Location) -> Counter[str]:
     """How many of the folder's first files are of each kind."""
     names = (file.name for _, files in walk(root) for file in files)
     found = Counter(
@@ -39,5 +39,5 @@ def commonest(kinds: Counter[str]) -> str:
     return next((kind for kind, count in kinds.items() if 2 * count >= most), "images")
 
 
-def folder_kind(root: Path) -> str:
+def folder_kind(root: Location) -> str:
     return commonest(kinds_in(root))

@@ -2,13 +2,12 @@
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from forebay._system.arrays import Array
-from forebay._system.reading import File
+from forebay._system.remote import Location, open_file
 from forebay.data.fields import Field
 from forebay.data.record import MOST_FILE_BYTES, Record, check_size
 from forebay.data.strings import Strings
@@ -27,6 +26,10 @@ class Listing:
     classes: list[str]
     growth: int = 1
     """Roughly how many times larger than its `sizes` a record may be."""
+
+    def only(self, samples: Array) -> "Listing":
+        facts = self.sizes[samples], self.stamps[samples], self.labels[samples]
+        return Listing(self.keys.only(samples), *facts, [], self.growth)
 
 
 @runtime_checkable
@@ -60,11 +63,14 @@ class Source(Protocol):
     def build(self, index: int, record: Record) -> None:
         """Read the sample into the record, or raise `BadMediaError`. Runs on many threads."""
 
+    def only(self, samples: Array) -> "Source":
+        """A source of just these samples, small enough to be sent to another machine."""
 
-def read_part(path: Path, offset: int = 0, size: int | None = None) -> bytes:
+
+def read_part(path: Location, offset: int = 0, size: int | None = None) -> bytes:
     """A file, or `size` bytes of it, with any failure put as a fault of that sample."""
     try:
-        file = File(path)
+        file = open_file(path)
         size = file.size if size is None else size
         check_size(size, MOST_FILE_BYTES)
         data = np.empty(size, np.uint8)

@@ -6,10 +6,11 @@ them, and once to store them in mixed order. Only one thread reads it at a time.
 
 import array
 import contextlib
+import copy
 import numbers
 import threading
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import xxhash
@@ -102,7 +103,9 @@ class Sequence:
 
     def __init__(self, samples: Any, options: Options) -> None:
         options.allow("A sequence of samples", "classes")
-        self._samples, self._lock, self.samples = samples, threading.Lock(), len(samples)
+        self._samples, self.samples = samples, len(samples)
+        self._lock: contextlib.AbstractContextManager[Any] = threading.Lock()
+        self._numbers: Array | None = None
         if not self.samples:
             raise UsageError("The sequence is empty.")
         self._types: list[str] = []
@@ -164,6 +167,8 @@ class Sequence:
         try:
             with self._lock:
                 sample = self._samples[index]
+            if isinstance(sample, Exception):
+                raise sample
         except MemoryError:
             raise
         except Exception as error:
@@ -205,8 +210,21 @@ class Sequence:
         except BadMediaError as problem:
             raise DataError(f"No sample can be packed. {self.place(index)} {problem}.") from problem
 
+    def only(self, samples: Array) -> Self:
+        part = copy.copy(self)
+        part._samples = list(map(self._sendable, samples.tolist()))
+        part._lock, part.listing = contextlib.nullcontext(), self.listing.only(samples)
+        part._numbers = samples
+        return part
+
+    def _sendable(self, index: int) -> Any:
+        try:
+            return self._samples[index]
+        except Exception as error:
+            return error
+
     def place(self, index: int) -> str:
-        return f"Sample {index}"
+        return f"Sample {index if self._numbers is None else self._numbers[index]}"
 
     def build(self, index: int, record: Record) -> None:
         for field, value in zip(self.fields, self._values(index), strict=True):

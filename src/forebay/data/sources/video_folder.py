@@ -2,17 +2,20 @@
 
 import array
 import contextlib
+import copy
+import dataclasses
 import itertools
 import json
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
+from typing import Self
 
 import numpy as np
 import xxhash
 
 from forebay._system.arrays import Array
+from forebay._system.remote import Location
 from forebay.data.fields import MOST_CHANNELS, Field, storable
 from forebay.data.record import Record
 from forebay.data.sources import labels
@@ -21,7 +24,7 @@ from forebay.data.sources.image_folder import check_not_splits
 from forebay.data.sources.kinds import SUFFIXES
 from forebay.data.sources.listing import Listing, read_part, suffix_of
 from forebay.data.sources.options import Options
-from forebay.data.sources.walking import entries, size_and_stamp, walk
+from forebay.data.sources.walking import Entry, entries, size_and_stamp, walk
 from forebay.data.strings import StringsBuilder, encode
 from forebay.errors import DataError, UsageError
 from forebay.media.flow.flo import read_flo
@@ -37,7 +40,7 @@ _DIGITS = re.compile(r"([0-9]+)")
 class VideoFolder:
     """`kind` is one of `SUFFIXES`."""
 
-    def __init__(self, root: Path, kind: str, options: Options) -> None:
+    def __init__(self, root: Location, kind: str, options: Options) -> None:
         self._root, self.kind, self._options = root, kind, options
         options.allow(
             f"A folder of {kind.removesuffix('s')} files",
@@ -69,7 +72,7 @@ class VideoFolder:
         )
         self.fields = [self._field(), Field("y", "label")]
 
-    def _videos(self) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
+    def _videos(self) -> Iterator[tuple[str, list[Entry]]]:
         for folder, files in walk(self._root):
             files = [file for file in files if suffix_of(file.name) in SUFFIXES[self.kind]]
             if self.kind == "video":
@@ -108,6 +111,12 @@ class VideoFolder:
                     raise UsageError(f"max_error is for float32, and {key} holds {frame.dtype}.")
                 return Field("x", "frames", frame.dtype.name, [frame.shape[2]], max_error)
         return Field("x", "frames", "float32", [1], max_error)
+
+    def only(self, samples: Array) -> Self:
+        part = copy.copy(self)
+        part._root, part.listing = self._root.absolute(), self.listing.only(samples)
+        part._options = dataclasses.replace(self._options, labels=None)
+        return part
 
     def place(self, index: int) -> str:
         return str(self._root / self.listing.keys[index])

@@ -2,22 +2,27 @@
 
 import os
 from collections.abc import Iterator
-from pathlib import Path
+from typing import TypeAlias
 
+from forebay._system.remote import Location, Url
 from forebay.data.sources.listing import is_clutter
 from forebay.errors import DataError
 
+Entry: TypeAlias = os.DirEntry[str] | Url
 
-def entries(folder: Path | str) -> list[os.DirEntry[str]]:
+
+def entries(folder: Location) -> list[Entry]:
     """What a folder holds, by name, clutter aside."""
     try:
-        with os.scandir(folder) as found:
-            return sorted((e for e in found if not is_clutter(e.name)), key=lambda e: e.name)
+        found: list[Entry] = list(
+            folder.iterdir() if isinstance(folder, Url) else os.scandir(folder)
+        )
+        return sorted((e for e in found if not is_clutter(e.name)), key=lambda e: e.name)
     except OSError as error:
         raise DataError(f"Could not list {folder}: {error.strerror}.") from None
 
 
-def size_and_stamp(file: os.DirEntry[str]) -> tuple[int, int]:
+def size_and_stamp(file: Entry) -> tuple[int, int]:
     try:
         status = file.stat()
     except OSError:  # A broken link. Reading it says so, at a point where it can be skipped.
@@ -25,24 +30,24 @@ def size_and_stamp(file: os.DirEntry[str]) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def walk(root: Path) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
+def walk(root: Location) -> Iterator[tuple[str, list[Entry]]]:
     """Each folder's path from `root` ("" for `root`, else ending in "/"), and its files."""
     yield "", [entry for entry in entries(root) if not _is_folder(entry)]
     for top in entries(root):
         if _is_folder(top):
-            for name in sorted(_folders(root, top.name, (os.path.realpath(root),))):
+            for name in sorted(_folders(root, top.name, (os.path.realpath(str(root)),))):
                 yield name + "/", [entry for entry in entries(root / name) if not _is_folder(entry)]
 
 
-def _is_folder(entry: os.DirEntry[str]) -> bool:
+def _is_folder(entry: Entry) -> bool:
     try:
         return entry.is_dir()
     except OSError:
         return False
 
 
-def _folders(root: Path, name: str, ancestors: tuple[str, ...]) -> Iterator[str]:
-    real = os.path.realpath(root / name)
+def _folders(root: Location, name: str, ancestors: tuple[str, ...]) -> Iterator[str]:
+    real = os.path.realpath(str(root / name))
     if real in ancestors:
         raise DataError(f"{root / name} is a link to a folder that holds it. Remove the link.")
     yield name

@@ -5,14 +5,19 @@ WebDataset and `forebay unpack` find it.
 """
 
 import array
+import copy
+import dataclasses
 import os
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import xxhash
 
+from forebay._system.arrays import Array
+from forebay._system.remote import Location
 from forebay._system.terminal import count, some, warn
 from forebay.data.record import CROP_SUFFIX, Record, check_size
 from forebay.data.sources import labels
@@ -39,7 +44,7 @@ def split_name(name: str) -> tuple[str, str]:
 class WebDataset:
     kind = "webdataset"
 
-    def __init__(self, paths: list[Path], options: Options) -> None:
+    def __init__(self, paths: list[Location], options: Options) -> None:
         options.allow("WebDataset tars", "resize", "labels", "classes", "exif_rotate")
         self._paths, self._options = paths, options
         self.fields = image_fields(options)
@@ -48,8 +53,9 @@ class WebDataset:
         samples, members = array.array("q"), array.array("q")
         found: list[labels.Label] = []
         for number, path in enumerate(paths):
+            stamp = None
             for group, label in _samples(path):
-                size, stamp = sum(member.size for member in group), path.stat().st_mtime_ns
+                size, stamp = sum(member.size for member in group), stamp or path.stat().st_mtime_ns
                 samples.extend((number, len(members) // 2, size, stamp))
                 names.append(group[0].name)
                 found.append(label)
@@ -75,12 +81,26 @@ class WebDataset:
         hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, stems), np.uint64)
         if len(np.unique(hashes)) == len(hashes):
             return self._names
-        root = os.path.commonpath([os.path.abspath(path.parent) for path in self._paths])
-        tars = [Path(os.path.relpath(path, root)).as_posix() for path in self._paths]
+        paths = [os.path.abspath(str(path)) for path in self._paths]
+        root = os.path.commonpath(list(map(os.path.dirname, paths)))
+        tars = [Path(os.path.relpath(path, root)).as_posix() for path in paths]
         keys = StringsBuilder()
         for tar, name in zip(self._tars, self._names, strict=True):
             keys.append(f"{tars[tar]}/{name}")
         return keys.finish()
+
+    def only(self, samples: Array) -> Self:
+        part, counts = copy.copy(self), np.diff(self._firsts)[samples]
+        part._firsts = np.append(0, np.cumsum(counts))
+        members = np.repeat(self._firsts[samples] - part._firsts[:-1], counts) + np.arange(
+            counts.sum()
+        )
+        part._members, part._suffixes = self._members[members], self._suffixes.only(members)
+        tars, part._tars = np.unique(self._tars[samples], return_inverse=True)
+        part._paths = [self._paths[tar].absolute() for tar in tars]
+        part._names, part.listing = self._names.only(samples), self.listing.only(samples)
+        part._options = dataclasses.replace(self._options, labels=None)
+        return part
 
     def place(self, index: int) -> str:
         return f"{self._names[index]} in {self._paths[self._tars[index]]}"
@@ -99,7 +119,7 @@ class WebDataset:
                 record.add_image(self.fields[0], suffix_of(self._names[index]), image)
 
 
-def _samples(path: Path) -> Iterator[tuple[list[tarfile.TarInfo], labels.Label]]:
+def _samples(path: Location) -> Iterator[tuple[list[tarfile.TarInfo], labels.Label]]:
     """The members of each sample, its image first, and its label."""
     try:
         with path.open("rb") as file:
@@ -122,7 +142,7 @@ def _samples(path: Path) -> Iterator[tuple[list[tarfile.TarInfo], labels.Label]]
         raise DataError(f"Could not read {path}: {error.strerror}.") from None
 
 
-def _groups(path: Path, tar: tarfile.TarFile) -> list[list[tarfile.TarInfo]]:
+def _groups(path: Location, tar: tarfile.TarFile) -> list[list[tarfile.TarInfo]]:
     groups: dict[str, dict[str, tarfile.TarInfo]] = {}
     for member in tar:
         member.name = member.name.removeprefix("./")
@@ -140,7 +160,7 @@ def _groups(path: Path, tar: tarfile.TarFile) -> list[list[tarfile.TarInfo]]:
     return [list(group.values()) for group in groups.values()]
 
 
-def _image_first(path: Path, group: list[tarfile.TarInfo]) -> list[tarfile.TarInfo]:
+def _image_first(path: Location, group: list[tarfile.TarInfo]) -> list[tarfile.TarInfo]:
     pictures = [member for member in group if suffix_of(member.name) in IMAGE_SUFFIXES]
     if len(pictures) > 1:
         plain = [member for member in pictures if "." not in split_name(member.name)[1]]
@@ -154,7 +174,7 @@ def _image_first(path: Path, group: list[tarfile.TarInfo]) -> list[tarfile.TarIn
     return pictures + [member for member in group if member not in pictures]
 
 
-def _label(path: Path, tar: tarfile.TarFile, group: list[tarfile.TarInfo]) -> labels.Label:
+def _label(path: Location, tar: tarfile.TarFile, group: list[tarfile.TarInfo]) -> labels.Label:
     member = next((member for member in group if suffix_of(member.name) == "cls"), None)
     if member is None or (file := tar.extractfile(member)) is None:
         return labels.UNLABELLED

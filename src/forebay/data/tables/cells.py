@@ -55,6 +55,9 @@ def as_numbers(column: Any, mark: str | None) -> Array:
     text = as_text(column)
     missing = pc.is_in(pc.ascii_lower(text), pa.array(_NO_NUMBER))
     text = pc.if_else(missing, None, text)
+    if mark == "?":
+        unclear = pc.match_substring_regex(text, r"^[^\w.,]*[1-9]\d?\d?\.\d{3}[^\w.,]*$")
+        text, mark = pc.if_else(unclear, "inf", text), None
     if mark != ",":
         try:
             return _floats(text.cast(pa.float64()))
@@ -86,7 +89,7 @@ def _parse(text: Any, mark: str | None) -> Array:
 
 
 def is_ambiguous(cell: str) -> bool:
-    return bool(re.fullmatch(r"[^\w.,]*\d{1,3},\d{3}[^\w.,]*", cell))
+    return bool(re.fullmatch(r"[^\w.,]*\d{1,3}[.,]\d{3}[^\w.,]*", cell))
 
 
 def has_codes(column: Any) -> bool:

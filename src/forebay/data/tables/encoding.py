@@ -28,8 +28,8 @@ def not_a_number(chunk: Chunk, name: str, row: int) -> DataError:
     text = cells.as_text(chunk.columns[name])[row].as_py()
     if cells.is_ambiguous(text):
         return DataError(
-            f"{chunk.cell(name, row)} may have a decimal comma or a thousands separator.\n"
-            "Save the table with decimal points, and no thousands separators."
+            f"{chunk.cell(name, row)} may have a decimal mark or a thousands separator.\n"
+            "Save the table with commas between cells, decimal points and no thousands separators."
         )
     return DataError(
         f"{chunk.cell(name, row)} is not a number.\n"
@@ -65,18 +65,18 @@ class Encoder:
         features, rows, left_out, first = self._spec.features, 0, 0, ""
         used = [feature.column for feature in features.inputs]
         used += [features.target] if labelled else [features.key] if features.key else []
-        optional = "" if labelled else features.target
+        optional = [] if labelled else [features.target, features.key or ""]
         for chunk in table.chunks(list(self._spec.schema), list(dict.fromkeys(used)), optional):
             x, rows = self._inputs(chunk), rows + len(chunk)
             if not labelled:
-                keys = features.key and cells.as_text(chunk.columns[features.key]).to_pylist()
-                yield Encoded(x, None, keys or None)
+                keys = chunk.columns.get(features.key or "")
+                yield Encoded(x, None, None if keys is None else cells.as_text(keys).to_pylist())
                 continue
             y, kept = self._targets(chunk)
             if not kept.all():
                 left_out, first = (
                     left_out + int((~kept).sum()),
-                    first or chunk.place(int(kept.argmin())),
+                    first or chunk.cell(features.target, int(kept.argmin())),
                 )
             if kept.any():
                 yield Encoded(x[kept], y[kept], None)
@@ -86,7 +86,8 @@ class Encoder:
             )
         if left_out:
             warn(
-                f"Left out {count(left_out, 'row')} with no label, of {rows:,}. The first: {first}."
+                f"Left out {count(left_out, 'row')} with no label, of {rows:,}. The first: "
+                f"{first}. If that is a class, rename it with a label map."
             )
         if foreign := [name for name, unknown in self._unknown.items() if unknown > 0.9 * rows]:
             warn(

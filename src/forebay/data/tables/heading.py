@@ -33,6 +33,7 @@ class Heading:
     filled: int
     """The columns up to the last that holds anything."""
     marks: list[str | None]
+    """Each column's decimal mark. `None` is probably a point, and "?" may be either."""
 
 
 def column_key(name: str) -> str:
@@ -54,7 +55,7 @@ def read_heading(text: str, name: str, known: Sequence[str]) -> Heading:
         raise DataError(f"{name} has a header and no rows.")
     columns = list(zip(*(cells for _, cells in body if len(cells) == width), strict=True))
     overall = decimal_mark([cell for column in columns for cell in column])
-    default = "." if separator == "," else None
+    default = {",": ".", ";": "?"}.get(separator)
     return Heading(
         separator,
         width,
@@ -126,6 +127,6 @@ def _is_header(first: list[str], others: list[list[str]]) -> bool:
         else:
             repeated += bool(cell) and cell in column
     if words or numbers:
-        return words >= max(numbers, 1) and not repeated
+        return bool(words) and not repeated
     few_values = any(4 * len(set(column)) < len(column) for column in zip(*others, strict=True))
     return few_values and not repeated

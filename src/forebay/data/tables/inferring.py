@@ -114,7 +114,7 @@ class _Tally:
             return "numeric"
         # A few words among numbers are more likely a fault than a sign of categories.
         mostly = self.numbers >= self.words * (20 if few and whole else 4)
-        if mostly or "decimal comma" in str(self.first_word):
+        if mostly or "decimal mark" in str(self.first_word):
             raise self.first_word
         return "discrete"
 
@@ -224,7 +224,12 @@ class _Numbers:
         return self._rising or len(np.unique(self._values)) == len(self._values)
 
     def counts_rows(self) -> bool:
-        return self._rising and self._rows > 20 and self._most - self._least == self._rows - 1
+        return (
+            self._rising
+            and self._least in (0, 1)
+            and self._rows > 20
+            and self._most - self._least == self._rows - 1
+        )
 
     def features(self, name: str, pieces: int) -> list[Feature]:
         made = [Feature("missing", name)] if self._missing and len(self._values) else []

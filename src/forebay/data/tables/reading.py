@@ -1,14 +1,12 @@
 """A table, wherever it is, as chunks of named columns in bounded memory."""
 
 import contextlib
-import glob
 import lzma
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any
 
 import fsspec.compression
@@ -20,6 +18,7 @@ import pyarrow.parquet
 import xxhash
 
 from forebay._system.arrays import Array, return_freed_memory
+from forebay._system.remote import Location, locate, matches, redacted
 from forebay._system.sizes import KIB, MIB
 from forebay._system.terminal import count, some
 from forebay.data.sources.listing import is_clutter
@@ -72,13 +71,13 @@ def is_frame(source: Any) -> bool:
 class Table:
     """Files that a path or a pattern names, or a DataFrame. `memory` sizes the chunks."""
 
-    def __init__(self, source: Any, memory: int) -> None:
+    def __init__(self, source: Any, memory: int, storage: Any = None) -> None:
         self.chunk_bytes = min(max(memory // _CHUNKS_IN_BUDGET, 64 * KIB), 8 * MIB)
         self.notes: dict[str, None] = {}
         """What was passed over, for the caller to tell."""
         self._frame = _from_frame(source) if is_frame(source) else None
-        self._paths = [] if is_frame(source) else find_files(source)
-        self.name = "The DataFrame" if is_frame(source) else os.fspath(source)
+        self._paths = [] if is_frame(source) else find_files(locate(source, storage))
+        self.name = "The DataFrame" if is_frame(source) else redacted(os.fspath(source))
 
     def fingerprint(self) -> str:
         """A digest of the content, so that a copy is the same table."""
@@ -108,10 +107,15 @@ class Table:
             raise DataError(f"{self.name} has two columns named {twice!r}. Rename one.")
         return names
 
-    def chunks(self, schema: list[str], wanted: list[str], optional: str = "") -> Iterator[Chunk]:
-        """The `wanted` columns: by name under a header, and else by their place in `schema`."""
+    def chunks(
+        self, schema: list[str], wanted: list[str], optional: Sequence[str] = ()
+    ) -> Iterator[Chunk]:
+        """The `wanted` columns: by name under a header, and else by their place in `schema`.
+
+        A file may lack the `optional` ones. Without a header, it may lack only the first of those.
+        """
         if self._frame is not None:
-            places = _by_name(self.name, self._frame.column_names, schema, wanted, optional)
+            places = _by_name(self.name, self._frame.column_names, wanted, optional)
             batches = self._frame.select(list(places.values())).to_batches(self._rows(places))
             yield from _typed_chunks(self.name, list(places), batches)
         for path in self._paths:
@@ -122,7 +126,7 @@ class Table:
             with _opened(path) as file:
                 parquet = pa.parquet.ParquetFile(file, buffer_size=64 * KIB, pre_buffer=False)
                 header = parquet.schema_arrow.names
-                places = _by_name(str(path), header, schema, wanted, optional)
+                places = _by_name(str(path), header, wanted, optional)
                 columns = [header[at] for at in places.values()]
                 batches = parquet.iter_batches(self._rows(places), None, columns, use_threads=False)
                 yield from _typed_chunks(str(path), list(places), batches)
@@ -130,7 +134,7 @@ class Table:
     def _rows(self, columns: dict[str, int]) -> int:
         return max(self.chunk_bytes // (8 * len(columns)), 1)
 
-    def _heading(self, path: Path, known: Sequence[str]) -> Heading:
+    def _heading(self, path: Location, known: Sequence[str]) -> Heading:
         with _opened(path) as file:
             head = more = file.read(_HEAD_BYTES)
             while more and head.count(b"\n") < _HEAD_LINES and len(head) < MOST_RECORD_BYTES:
@@ -148,7 +152,7 @@ class Table:
         return heading
 
     def _text_chunks(
-        self, path: Path, schema: list[str], wanted: list[str], optional: str
+        self, path: Location, schema: list[str], wanted: list[str], optional: Sequence[str]
     ) -> Iterator[Chunk]:
         heading = self._heading(path, schema)
         places = _in_text(path, heading, schema, wanted, optional)
@@ -180,20 +184,19 @@ class Table:
                     yield Chunk(named, marks, f"{path}, line", lines)
 
 
-def find_files(source: str | os.PathLike[str]) -> list[Path]:
-    path = Path(source).expanduser()
+def find_files(path: Location) -> list[Location]:
     if path.is_file():
         return [path]
-    matches = path.iterdir() if path.is_dir() else map(Path, glob.glob(str(path), recursive=True))
+    named: Iterable[Location] = path.iterdir() if path.is_dir() else matches(path)
     # Spark and Hadoop leave files such as _SUCCESS beside a table's parts.
-    found = [p for p in matches if p.is_file() and not (is_clutter(p.name) or p.name[0] == "_")]
+    found = [p for p in named if p.is_file() and not (is_clutter(p.name) or p.name[0] == "_")]
     if not found:
-        raise DataError(f"{source} does not exist, and matches no file.")
-    return sorted(found)
+        raise DataError(f"{path} does not exist, and matches no file.")
+    return sorted(found, key=str)
 
 
 @contextlib.contextmanager
-def _opened(path: Path, *, decompress: bool = True) -> Iterator[IO[bytes]]:
+def _opened(path: Location, *, decompress: bool = True) -> Iterator[IO[bytes]]:
     compression = fsspec.utils.infer_compression(path.name) if decompress else None
     try:
         with contextlib.ExitStack() as stack:
@@ -211,12 +214,12 @@ def _opened(path: Path, *, decompress: bool = True) -> Iterator[IO[bytes]]:
         ) from None
 
 
-def _is_parquet(path: Path) -> bool:
+def _is_parquet(path: Location) -> bool:
     with _opened(path, decompress=False) as file:
         return file.read(5) in (b"PAR1\x15", b"PAR1\x00")
 
 
-def _decoded(data: Any, path: Path, line: int) -> str:
+def _decoded(data: Any, path: Location, line: int) -> str:
     try:
         text = str(data, "utf-8-sig")
         bad = text.find("\0")
@@ -228,7 +231,7 @@ def _decoded(data: Any, path: Path, line: int) -> str:
     return text
 
 
-def _data_lines(path: Path, block: Block, heading: Heading) -> Array:
+def _data_lines(path: Location, block: Block, heading: Heading) -> Array:
     is_data = block.lines >= heading.first_line
     if (ragged := is_data & (block.widths != heading.width)).any():
         row = int(ragged.argmax())
@@ -241,12 +244,12 @@ def _data_lines(path: Path, block: Block, heading: Heading) -> Array:
 
 
 def _in_text(
-    path: Path, heading: Heading, schema: list[str], wanted: list[str], optional: str
+    path: Location, heading: Heading, schema: list[str], wanted: list[str], optional: Sequence[str]
 ) -> dict[str, int]:
     unnamed = schema == [f"column{at + 1}" for at in range(len(schema))]
     if heading.header and not unnamed:
-        return _by_name(str(path), heading.header, schema, wanted, optional)
-    for order in (schema, [name for name in schema if name != optional]):
+        return _by_name(str(path), heading.header, wanted, optional)
+    for order in (schema, [name for name in schema if name not in optional[:1]]):
         if heading.filled <= len(order) <= heading.width:
             return {name: order.index(name) for name in wanted if name in order}
     raise DataError(
@@ -256,7 +259,7 @@ def _in_text(
 
 
 def _by_name(
-    source: str, header: list[str], schema: list[str], wanted: list[str], optional: str
+    source: str, header: list[str], wanted: list[str], optional: Sequence[str]
 ) -> dict[str, int]:
     names = [cells.name_of(name) or f"column{at + 1}" for at, name in enumerate(header)]
     places: dict[str, list[int]] = {}
@@ -264,10 +267,10 @@ def _by_name(
         places.setdefault(name, []).append(at)
         places.setdefault(f"\0{column_key(name)}", []).append(at)
     found = {name: places.get(name) or places.get(f"\0{column_key(name)}") for name in wanted}
-    if lacking := [name for name, at in found.items() if not at and name != optional]:
+    if lacking := [name for name, at in found.items() if not at and name not in optional]:
         raise DataError(
             f"{source} lacks the column {some(lacking)}. Its header has {some(names, shown=20)}.\n"
-            f"Name the columns as in training: {some(schema, shown=20)}."
+            "Name the columns as in training."
         )
     if twice := [name for name, at in found.items() if at and len(at) > 1]:
         raise DataError(f"{source} has two columns named {twice[0]!r}. Rename one.")

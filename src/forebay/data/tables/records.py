@@ -29,8 +29,9 @@ def blocks(file: IO[bytes], name: str, separator: str, nbytes: int) -> Iterator[
     """Blank records come as empty lines, and a quoted cell starts with its quotation mark."""
     rest, line = file.read(3).removeprefix(b"\xef\xbb\xbf"), 1
     while True:
-        more = file.read(max(nbytes, len(rest)))
-        data = np.frombuffer(bytearray(rest + (more or b"\n\n")), np.uint8)
+        text = file.read(wanted := max(nbytes, len(rest)))
+        more = len(text) == wanted
+        data = np.frombuffer(bytearray(rest + text + b"\n\n" * (not more)), np.uint8)
         end, line, records = _scan(data, ord(separator), line)
         rest = data[end:].tobytes()
         stray = records[records[:, 1] == _STRAY_QUOTE, 0].tolist()

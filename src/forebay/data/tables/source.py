@@ -17,6 +17,7 @@ import xxhash
 from forebay._keyed import permute, unpermute
 from forebay._system.arrays import Array
 from forebay._system.atomic import writing
+from forebay._system.remote import Location
 from forebay._system.terminal import Progress
 from forebay.data.tables.encoding import Encoder
 from forebay.data.tables.expanding import stored_fields
@@ -95,11 +96,12 @@ class TableRows:
 
 @contextlib.contextmanager
 def staged(
-    table: Table, spec: Spec, label_map: Mapping[str, str], beside: Path
+    table: Table, spec: Spec, label_map: Mapping[str, str], beside: Location
 ) -> Iterator[TableRows]:
     """The table's labelled rows, in a file with no name on the disk that will hold `beside`."""
     with writing(beside):
-        folder = next(place for place in (beside, *beside.absolute().parents) if place.is_dir())
+        places = (beside, *beside.absolute().parents) if isinstance(beside, Path) else ()
+        folder = next((place for place in places if place.is_dir()), None)
         with tempfile.TemporaryFile(dir=folder) as file:
             source = TableRows(spec, file, table.chunk_bytes)
             with Progress("Encoding", None, "rows") as progress:

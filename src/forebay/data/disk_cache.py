@@ -1,0 +1,159 @@
+"""A remote pack's hot set on a local disk, within a byte limit, shared by the machine's processes.
+
+As in RAM, the hot set is a fixed prefix of the pack, so nothing is ever evicted from it. It is
+mirrored in sparse files, with a byte for each chunk that says whether it is there. That byte is set
+only after the chunk is synced. Two processes that fetch one chunk write the same bytes.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import weakref
+from pathlib import Path
+
+import numpy as np
+
+from forebay._system.atomic import TEMPORARY_SUFFIX, locked, write_aside, write_bytes, writing
+from forebay._system.reading import PAGE, File
+from forebay._system.remote import RemoteFile, Url
+from forebay._system.sizes import KIB, MIB, round_up
+from forebay.data import manifest
+from forebay.data.manifest import Manifest
+
+_CHUNK = 256 * KIB
+_OWN = re.compile(r"forebay-[0-9a-f]{16}-(\d+)")
+
+
+def download(url: Url, nbytes: int, path: Path) -> None:
+    remote, buffer = RemoteFile(url, nbytes), np.empty(min(nbytes, 8 * MIB), np.uint8)
+    with write_aside(path) as file:
+        for start in range(0, nbytes, max(len(buffer), 1)):
+            file.write(buffer[: remote.read(start, buffer.data)].data)
+
+
+def _remove_if_unused(folder: Path) -> bool:
+    with contextlib.suppress(BlockingIOError), locked(folder, wait=False):
+        shutil.rmtree(folder)
+        return True
+    return False
+
+
+class DiskCache:
+    """`limit` is for all packs in `root`. A pack's folder has its share in its name."""
+
+    def __init__(self, root: Path, limit: int, url: Url, described: Manifest) -> None:
+        self.settings = root, limit
+        sizes = np.array(described.shard_bytes)
+        self._firsts = np.append(0, np.cumsum(-(-sizes // _CHUNK)))
+        ends = np.cumsum(-(-sizes // PAGE) * PAGE)
+        overhead = (
+            round_up(described.index_bytes, PAGE) + round_up(int(self._firsts[-1]), PAGE) + PAGE
+        )
+        name = f"forebay-{manifest.digest(described.to_bytes())}"
+        stack = contextlib.ExitStack()
+        weakref.finalize(self, stack.close)
+        with writing(root):
+            root.mkdir(parents=True, exist_ok=True)
+            with locked(root):
+                self._folder, share = _allot(
+                    root, name, min(overhead + int(ends[-1]), limit), limit
+                )
+                self.index = self._folder / manifest.INDEX_NAME if share >= overhead else None
+                if self.index:
+                    self._folder.mkdir(exist_ok=True)
+                    stack.enter_context(locked(self._folder, shared=True))
+                    self._prepare(url, described)
+        self.nbytes = max(share - overhead, 0)
+        self._kept = np.clip(self.nbytes - np.append(0, ends[:-1]), 0, None)
+        self._kept = np.where(
+            self._kept >= np.diff(ends, prepend=0), sizes, self._kept // _CHUNK * _CHUNK
+        )
+
+    def _prepare(self, url: Url, described: Manifest) -> None:
+        for leftover in self._folder.glob(f".*{TEMPORARY_SUFFIX}"):
+            leftover.unlink()
+        if not (index := self._folder / manifest.INDEX_NAME).exists():
+            write_bytes(self._folder / "present", bytes(int(self._firsts[-1])))
+            download(url / manifest.INDEX_NAME, described.index_bytes, index)
+
+    def open(self, number: int, remote: RemoteFile) -> "RemoteFile | CachedFile":
+        if not self._kept[number]:
+            return remote
+        return CachedFile(
+            remote, self._folder, number, int(self._firsts[number]), int(self._kept[number])
+        )
+
+
+def _allot(root: Path, name: str, wanted: int, limit: int) -> tuple[Path, int]:
+    """This pack's folder and share. Packs that no process has open make room, the oldest first."""
+    folders = sorted(root.iterdir(), key=lambda path: path.lstat().st_mtime)
+    shares = {
+        path: int(match[1])
+        for path in folders
+        if (match := _OWN.fullmatch(path.name)) and not path.is_symlink()
+    }
+    own = next((path for path in shares if path.name.startswith(name)), None)
+    if own and (shares[own] == wanted or not _remove_if_unused(own)):
+        return own, shares[own]
+    shares.pop(own or root, None)
+    for path in list(shares):
+        if sum(shares.values()) + wanted > limit and _remove_if_unused(path):
+            del shares[path]
+    share = max(min(wanted, limit - sum(shares.values())), 0)
+    return root / f"{name}-{share}", share
+
+
+class CachedFile:
+    """A shard whose first `kept` bytes are mirrored, with the methods of a `File`."""
+
+    def __init__(
+        self, remote: RemoteFile, folder: Path, number: int, first: int, kept: int
+    ) -> None:
+        self._remote, self._first, self._kept, self.size = remote, first, kept, remote.size
+        self._path, self._flags = folder / manifest.shard_name(number), folder / "present"
+        with writing(self._path):
+            self._path.touch()
+        self._local, self._present = File(self._path), File(self._flags)
+
+    def _fill(self, offset: int, length: int) -> int:
+        """Fetch what is missing of these bytes. Returns how many of them are on the disk."""
+        if (length := min(length, self._kept - offset)) <= 0:
+            return 0
+        first, last = offset // _CHUNK, (offset + length - 1) // _CHUNK
+        self._present.read(
+            self._first + first, (flags := np.zeros(last + 1 - first, np.uint8)).data
+        )
+        if len(missing := np.flatnonzero(flags == 0) + first):
+            start, stop = missing[0] * _CHUNK, min((missing[-1] + 1) * _CHUNK, self._kept)
+            self._remote.read(int(start), (data := np.empty(stop - start, np.uint8)).data)
+            with (
+                writing(self._path),
+                self._path.open("r+b") as file,
+                self._flags.open("r+b", 0) as marks,
+            ):
+                file.seek(start)
+                file.write(data.data)
+                file.flush()
+                os.fsync(file.fileno())
+                marks.seek(self._first + missing[0])
+                marks.write(b"\1" * (missing[-1] + 1 - missing[0]))
+            self._local.drop(int(start), int(stop))
+        return length
+
+    def read(self, offset: int, out: memoryview) -> int:
+        local = self._fill(offset, len(out))
+        return self._local.read(offset, out[:local]) + self._remote.read(
+            offset + local, out[local:]
+        )
+
+    def read_uncached(self, offset: int, length: int, pages: memoryview) -> int:
+        local, lead = self._fill(offset, length), offset % PAGE
+        done = self._local.read_uncached(offset, local, pages) if local else 0
+        return done + self._remote.read(offset + local, pages[lead + local : lead + length])
+
+    def stop_read_ahead(self) -> None:
+        self._local.stop_read_ahead()
+
+    def drop(self, start: int, stop: int) -> None:
+        self._local.drop(start, stop)

@@ -1,0 +1,260 @@
+"""One problem's state on a GPU, and a round of work on it: the same round as `_workspace`'s.
+
+The points lie in tiles in a pool, which streams those that do not fit. A round sends its working
+set's rows to the device and gets back their numbers and a few totals; everything else stays there.
+"""
+
+import math
+import time
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from forebay._system.arrays import Array
+from forebay._system.sizes import MIB
+from forebay.errors import UsageError
+from forebay.memory.budget import Budget, Reservation, unreserved
+from forebay.memory.pool import Pool
+from forebay.svm import _matrix
+from forebay.svm._matrix import Csr
+from forebay.svm._planning import Plan
+from forebay.svm._points import POLY, RBF, SIGMOID, Points
+from forebay.svm._problems import Problem
+from forebay.svm._workspace import Status, Work
+
+_BYTES_A_VARIABLE = 200
+_MOST_TILE_BYTES = 512 * MIB
+
+
+class DeviceWorkspace:
+    def __init__(
+        self, problem: Problem, f: Array, points: Points, rows: Array, plan: Plan, budget: Budget
+    ) -> None:
+        try:
+            from forebay.svm import _triton
+        except ImportError:
+            raise UsageError(
+                "Fitting on a GPU needs Triton, which comes with torch's CUDA builds."
+            ) from None
+        self._solve, self._whole, self._all_f = _triton.solve, problem, f
+        self._points, self._rows, self._plan = points, rows, plan
+        self._device, self._sent, self._received = torch.device(budget.device), 0, 0
+        itemsize, space = np.dtype(plan.dtype).itemsize, points.space
+        self._is_gram, self._is_sparse = space.method == "precomputed", space.method == "index"
+        each = len(rows) * itemsize if self._is_gram else space.layout_bytes(itemsize)
+        fixed = len(problem.beta) * _BYTES_A_VARIABLE + plan.size * (
+            3 * plan.size * itemsize + each
+        )
+        scratch = min(
+            max((unreserved(budget) - fixed) // 4, 64 * (each + plan.size * itemsize)),
+            _MOST_TILE_BYTES,
+        )
+        self._reservation = Reservation(budget, "this SVM", "use a smaller working_set_size")
+        self._pool = Pool(budget)
+        self._reservation.grow({"its state": int(fixed), "a tile of the kernel": int(2 * scratch)})
+        self._tile = max(int(scratch // (each + plan.size * itemsize)), 1)
+        self._dense_rows = max(int(scratch // (space.width * itemsize)), 1)
+
+        parts = (
+            problem.points,
+            problem.targets,
+            problem.low,
+            problem.high,
+            problem.groups,
+            problem.beta,
+        )
+        self._owners, self._targets, self._low, self._high, self._groups, self._beta = map(
+            self._up, parts
+        )
+        self._f = torch.zeros(len(rows), dtype=torch.float64, device=self._device)
+        self._tiles = []
+        for tile in _matrix.tiles(len(rows), self._tile):
+            matrix, offsets = self._matrix(tile)
+            self._tiles.append((slice(tile[0], tile[-1] + 1), self._pool.put(matrix), offsets))
+        self._block = offsets.new_zeros((plan.size, plan.size))
+        self._members = self._slots_by_age = torch.zeros(0, dtype=torch.int64, device=self._device)
+        weights = np.bincount(problem.points, problem.beta, len(rows))
+        for part in _matrix.tiles(len(used := np.flatnonzero(weights)), plan.size):
+            self._update(used[part], self._up(weights[used[part]]))
+        f[:] = self._down(self._f)
+
+    def _up(self, array: Array) -> Tensor:
+        self._sent += array.nbytes
+        return torch.tensor(array, device=self._device)
+
+    def _down(self, tensor: Tensor) -> Array:
+        self._received += tensor.nbytes
+        return tensor.cpu().numpy()
+
+    def _matrix(self, chosen: Array, *, dense: bool = False) -> tuple[Tensor, Tensor]:
+        """Some of the problem's points on the device, and their offsets."""
+        dtype, width = self._plan.dtype, self._points.space.width
+        indptr, indices, values, offsets = self._points.take(self._rows[chosen], dtype)
+        if self._is_gram:
+            values = np.asarray(_matrix.take(self._points.matrix, values))[:, self._rows].astype(
+                dtype
+            )
+        elif indptr is not None and not self._is_sparse:
+            values = Csr(indptr, indices, values, width).dense().astype(dtype)
+        elif indptr is not None:
+            parts = self._up(indptr.astype(np.int32)), self._up(indices), self._up(values)
+            with warnings.catch_warnings(action="ignore"):  # torch calls CSR a beta.
+                matrix = torch.sparse_csr_tensor(
+                    *parts, (len(chosen), width), check_invariants=False
+                )
+            return matrix.to_dense() if dense else matrix, self._up(offsets)
+        return self._up(values), self._up(offsets)
+
+    def _kernel(self, matrix: Tensor, own: Tensor, columns: Any) -> Tensor:
+        """The kernel between a matrix's points and those of `_columns`."""
+        chosen, others, offsets = columns
+        if self._is_gram:
+            return matrix[:, chosen]
+        kernel = self._points.space.kernel
+        u = (matrix @ others.T).mul_(kernel.scale).add_(own[:, None]).add_(offsets)
+        if kernel.kind == RBF:
+            return u.clamp_(max=0).exp2_()  # type: ignore[no-any-return]
+        if kernel.kind == SIGMOID:
+            return u.mul_(math.log(2) / 2).tanh_()  # type: ignore[no-any-return]
+        return u.pow_(kernel.degree) if kernel.kind == POLY else u  # type: ignore[no-any-return]
+
+    def _columns(self, chosen: Array, held: Any = None) -> Any:
+        """Parts of some points, each dense. `held` is all of them, if they are on the device."""
+        if self._is_gram:
+            yield slice(None), (self._up(chosen), None, None)
+        elif held and not self._is_sparse:
+            yield slice(None), (None, *held)
+        else:
+            for start in range(0, len(chosen), self._dense_rows):
+                part = slice(start, start + self._dense_rows)
+                yield part, (None, *self._matrix(chosen[part], dense=True))
+
+    def _update(self, chosen: Array, changes: Tensor, held: Any = None) -> None:
+        for part, columns in self._columns(chosen, held):
+            self._tiles.reverse()  # What the last sweep left on the device is used first.
+            self._pool.plan(handle for _, handle, _ in self._tiles)
+            for places, handle, offsets in self._tiles:
+                with handle.read() as matrix:
+                    self._f[places] += self._kernel(matrix, offsets, columns) @ changes[part].to(
+                        offsets.dtype
+                    )
+
+    def measure(self) -> Status:
+        gradient, beta = self._f[self._owners] - self._targets, self._beta
+        rising = (-gradient).masked_fill(beta >= self._high, -math.inf)
+        falling = gradient.masked_fill(beta <= self._low, -math.inf)
+        self._scores, totals = [], []
+        for group in range(self._whole.group_count):
+            up, down = (
+                side.masked_fill(self._groups != group, -math.inf) for side in (rising, falling)
+            )
+            rise, fall = up.max(), down.max()
+            middle = ((fall - rise) / 2).nan_to_num(0, 0, 0)
+            slack = (self._high - beta) @ (up + middle).relu() + (beta - self._low) @ (
+                down - middle
+            ).relu()
+            self._scores.append((up, down))
+            totals.append(torch.stack([rise + fall, middle, slack * (rise + fall > 0)]))
+        self._gaps, middles, slacks = self._down(torch.stack(totals)).T
+        self._status = Status(max(float(self._gaps.max()), 0.0), float(slacks.sum()), middles)
+        return self._status
+
+    def _renew_members(self) -> Tensor:
+        size, count, have = self._plan.size, len(self._beta), len(self._members)
+        if count <= size:
+            self._members = self._slots_by_age = torch.arange(count, device=self._device)
+            return self._members[have:]
+        keep = min(size // 2, size - 2, have)
+        old, kept = self._slots_by_age[: have - keep], self._slots_by_age[have - keep :]
+        lists = [side for group in np.argsort(-self._gaps) for side in self._scores[group]]
+        scores = (
+            torch.stack(lists).clamp_(min=-1e300).index_fill_(1, self._members[kept], -math.inf)
+        )
+        # The best of each list in turn, and each variable at its first mention.
+        ranked = scores.topk(size - keep).indices.T.reshape(-1)
+        places = torch.arange(len(ranked), device=self._device)
+        firsts = places.new_full((count,), len(ranked)).scatter_reduce_(0, ranked, places, "amin")
+        new = ranked[firsts[ranked] == places][: size - keep]
+        slots = torch.cat([old, torch.arange(have, size, device=self._device)])
+        self._members = torch.cat(
+            [self._members, self._members.new_zeros(size - have)]
+        ).index_copy_(0, slots, new)
+        self._slots_by_age = torch.cat([kept, slots])
+        return slots
+
+    def round(self, tolerance: float, most_steps: int) -> Work:
+        slots, started = self._renew_members(), time.perf_counter()
+        members, count = self._members, len(self._members)
+        own = self._owners[members]
+        chosen = self._down(own)
+        matrix, offsets = self._matrix(chosen)
+
+        def some(places: Tensor) -> tuple[Array, Any]:
+            return chosen[self._down(places)], self._is_sparse or (matrix[places], offsets[places])
+
+        for part, columns in self._columns(*some(slots)) if len(slots) else ():
+            values = self._kernel(matrix, offsets, columns)
+            self._block[:count, slots[part]], self._block[slots[part], :count] = values, values.T
+        seconds = time.perf_counter() - started
+
+        target = tolerance if count == len(self._beta) else max(tolerance, self._status.gap / 10)
+        before, beta, settings = self._f[own], self._beta[members], self._up(np.array([target, 0]))
+        state = (
+            before - self._targets[members],
+            beta,
+            self._low[members],
+            self._high[members],
+            self._groups[members],
+        )
+        size = 1 << max(count - 1, 1).bit_length()
+        with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
+            self._solve[(1,)](
+                self._block,
+                self._plan.size,
+                *state,
+                settings,
+                count,
+                most_steps,
+                SIZE=size,
+                GROUPS=self._whole.group_count,
+                num_warps=min(max(size // 128, 1), 32),
+            )
+        changes = beta - self._beta[members]
+        self._beta[members] = beta
+        moved, started = changes.nonzero()[:, 0], time.perf_counter()
+        if len(moved):
+            rows, held = some(moved)
+            self._update(rows, changes[moved], held)
+        totals = (
+            settings[1],
+            changes @ self._targets[members],
+            changes @ (before + self._f[own]) / 2,
+        )
+        steps, linear, quadratic = self._down(torch.stack(totals)).tolist()
+        seconds += time.perf_counter() - started
+        counts = count, len(slots) + len(moved), count - len(slots)
+        return Work(int(steps), quadratic - linear, linear, *counts, seconds, *self._crossed())
+
+    def _crossed(self) -> tuple[int, int]:
+        """The bytes in each direction since the last call, the pool's among them."""
+        stats = self._pool.stats.to_dict()
+        totals = (
+            self._sent + sum(stats[f"{tier}_to_device"]["bytes"] for tier in ("host", "disk")),
+            self._received + sum(stats[f"device_to_{tier}"]["bytes"] for tier in ("host", "disk")),
+        )
+        self._sent, self._received = self._sent - totals[0], self._received - totals[1]
+        return totals
+
+    def restore(self) -> bool:
+        """Nothing is ever set aside here."""
+        return False
+
+    def store(self) -> None:
+        self._whole.beta[:], self._all_f[:] = self._down(self._beta), self._down(self._f)
+
+    def close(self) -> None:
+        self._pool.close()
+        self._reservation.release()

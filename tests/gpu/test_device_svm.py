@@ -1,0 +1,94 @@
+"""The SVM's device code: on a GPU if there is one, and else on CPU tensors, interpreted."""
+
+import os
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+from making import python
+
+import forebay as fb
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
+
+
+@pytest.fixture
+def fit(monkeypatch):
+    pytest.importorskip("triton")
+    budget = [None]
+
+    def fit(name, x, y, memory="100MB", **options):
+        """The same fit on the device and on the CPU."""
+        budget[0] = fb.Budget(memory, device="cuda" if torch.cuda.is_available() else "cpu")
+        expected = getattr(fb.svm, name)(**options).fit(x, y)
+        with monkeypatch.context() as patch:
+            patch.setattr("forebay.svm._training.device_for", lambda *_: budget[0])
+            found = getattr(fb.svm, name)(**options).fit(x, y)
+        assert found.objective_ == pytest.approx(expected.objective_, 1e-4)
+        assert found.intercept_ == pytest.approx(expected.intercept_, abs=0.02)
+        return found
+
+    return fit
+
+
+def data(count, width=4):
+    x = np.random.default_rng(0).normal(size=(count, width))
+    return x, (x[:, 0] + x[:, 1] ** 2 > 1) + 0
+
+
+@pytest.mark.parametrize("name", ["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM"])
+@pytest.mark.parametrize("size", [None, 12])
+def test_all_five_match_the_cpu(fit, name, size):
+    found = fit(name, *data(25), working_set_size=size)
+    assert all(
+        record["bytes_to_device"] and record["bytes_from_device"] for record in found.history_
+    )
+
+
+@pytest.mark.parametrize("kernel", ["linear", "poly", "sigmoid", "precomputed", "sparse"])
+def test_each_kernel_and_sparse_data_match(fit, kernel):
+    x, y = data(24)
+    if kernel == "sparse":
+        kernel, x = "rbf", scipy.sparse.random(24, 5000, 0.004, "csr", random_state=0)
+    fit(
+        "SVC",
+        x @ x.T if kernel == "precomputed" else x,
+        y,
+        kernel=kernel,
+        C=0.3,
+        working_set_size=16,
+    )
+
+
+def test_a_working_set_above_1024_and_data_above_the_budget(fit):
+    x, y = data(1500, 200)
+    x += 3 * y[:, None]
+    options = {"gamma": 1e-3, "tol": 1e-2}
+    assert (
+        fit("SVC", x, y, working_set_size=1300, **options).history_[0]["working_set_size"] == 1300
+    )
+    roomy, tight = (
+        fit("SVC", x, y, size, working_set_size=32, **options) for size in ("100MB", "1MB")
+    )
+    assert tight.history_[1]["bytes_to_device"] > 5 * roomy.history_[1]["bytes_to_device"]
+
+
+def test_the_kernel_compiles_for_sm_90(tmp_path):
+    pytest.importorskip("triton")
+    code = """
+        import triton
+        from triton.backends.compiler import GPUTarget
+        from forebay.svm._triton import solve
+        for block, size, groups, warps in (("*fp32", 4096, 1, 32), ("*fp64", 2, 2, 1)):
+            types = [block, "i32", *["*fp64"] * 4, "*u8", "*fp64", "i32", "i32", *["constexpr"] * 2]
+            signature = dict(zip(solve.arg_names, types))
+            source = triton.compiler.ASTSource(solve, signature, {"SIZE": size, "GROUPS": groups})
+            compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": warps})
+            print("sm_90" in compiled.asm["ptx"], len(compiled.asm["cubin"]) > 0)
+    """
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    assert python(code, env=environment).split() == ["True"] * 4

@@ -1,0 +1,170 @@
+"""The GPU paths' order of copies and uses, on CPU tensors, through a stand-in for the streams."""
+
+import contextlib
+import itertools
+import threading
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import forebay as fb
+from forebay import transforms as T
+from forebay.errors import UsageError
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*shadow buffer is full")
+
+
+class Copy:
+    """It happens only when someone waits for its event. Till then, the target is junk."""
+
+    def __init__(self, target, source):
+        self._tensors = target, source
+        target.view(-1).view(torch.uint8).fill_(0xFF)
+        self.earlier = None
+
+    def synchronize(self):
+        if self.earlier:
+            self.earlier.synchronize()
+        if self._tensors:
+            time.sleep(0.0005)
+            self._tensors[0].copy_(self._tensors[1])
+        self._tensors = self.earlier = None
+
+
+class StandIn:
+    def __init__(self):
+        self._clock, self._local = itertools.count(1), threading.local()
+        self.faults, self.pinned, self.uploaded = [], [], []
+        self._copies, self._uses = {}, {}
+
+    def mark(self):
+        return next(self._clock)
+
+    def _queue(self, target, source):
+        copy = self._copies[target.untyped_storage().data_ptr()] = Copy(target, source)
+        copy.earlier, self._local.last = getattr(self._local, "last", None), copy
+        return copy
+
+    def copy(self, target, source, after):
+        for tensor in (target, source):
+            if after is None or after < self._uses.get(tensor.untyped_storage().data_ptr(), 0):
+                self.faults.append("a copy does not wait for a use of its memory")
+        return self._queue(target, source)
+
+    def upload(self, source):
+        self.uploaded.append(source.dtype)
+        return (target := torch.empty_like(source)), self._queue(target, source)
+
+    def use(self, tensor, after):
+        address = tensor.untyped_storage().data_ptr()
+        if address in self._copies and self._copies[address]._tensors:
+            self.faults.append("a tensor is used before its copy's event")
+        self._uses[address] = self.mark()
+
+    def pin(self, pages):
+        self.pinned.append(size := len(pages))
+        return lambda: self.pinned.remove(size)
+
+
+@pytest.fixture
+def streams(monkeypatch):
+    stand_in = StandIn()
+    monkeypatch.setattr("forebay.memory.streams.streams_of", lambda device: stand_in)
+    return stand_in
+
+
+def test_the_stand_in_notices_both_kinds_of_fault(streams):
+    tensor, _ = streams.upload(torch.zeros(3))
+    before = streams.mark()
+    streams.use(tensor, None)
+    streams.copy(torch.empty(3), tensor, before)
+    assert len(streams.faults) == 2
+
+
+def test_batches_cross_as_uint8_from_pinned_memory_and_equal_the_hosts(packed, streams):
+    steps = [T.RandomResizedCrop(64), T.ToTensor(), T.Normalize([0.4, 0.5, 0.6], 0.2)]
+    with fb.Loader(packed, 16, transform=steps, shuffle=True, device="cpu") as loader:
+        found = [batch for _ in range(2) for batch in loader]
+        assert set(streams.pinned) == {16 * 3 * 64 * 64}
+    with fb.Loader(packed, 16, transform=steps, shuffle=True, output="numpy") as loader:
+        expected = [batch for _ in range(2) for batch in loader]
+    for ours, theirs in zip(found, expected, strict=True):
+        assert all(map(np.array_equal, ours, theirs))
+    assert set(streams.uploaded) == {torch.uint8, torch.int64}
+    assert not streams.faults
+
+
+@pytest.mark.parametrize("host", ["100kB", "2MB", "50MB"])
+def test_offload_through_the_shadow_and_the_disk_keeps_the_order(host, streams):
+    def gradients(context):
+        torch.manual_seed(0)
+        model = nn.Sequential(
+            *(layer for _ in range(12) for layer in (nn.Linear(256, 256), nn.GELU()))
+        )
+        with context:
+            loss = model(torch.randn(250, 256)).sum()
+        loss.backward()
+        return [weight.grad for weight in model.parameters()]
+
+    with fb.Pool("1MB", host_memory=(budget := fb.Budget(host))) as pool:
+        assert all(
+            map(torch.equal, gradients(fb.offload(pool)), gradients(contextlib.nullcontext()))
+        )
+        assert 0 < sum(streams.pinned) <= budget.nbytes
+        assert (pool.stats.to_dict()["disk"]["peak_bytes"] > 0) == (host != "50MB")
+    assert (streams.faults, streams.pinned) == ([], [])
+
+
+def test_a_write_is_finished_before_it_is_copied_out(streams):
+    with fb.Pool(8192, host_memory="1MB") as pool:
+        handles = [pool.put(torch.zeros(1024)) for _ in range(5)]
+        for handle in handles * 3:
+            with handle.write() as tensor:
+                tensor += 1
+        for handle in handles:
+            with handle.read() as tensor:
+                assert (tensor == 3).all()
+    assert not streams.faults
+
+
+@pytest.mark.parametrize(("backlog", "expected"), [(60, 0), (0, 1)])
+def test_a_wait_that_the_gpu_spends_on_queued_work_is_not_blamed_on_data(
+    backlog, expected, monkeypatch
+):
+    class Event:
+        device = None
+
+        def __init__(self):
+            self.at = max(time.perf_counter(), busy_until[0])
+
+        def query(self):
+            return time.perf_counter() >= self.at
+
+        def synchronize(self):
+            pass
+
+        def elapsed_time(self, later):
+            return 1000 * (later.at - self.at)
+
+    busy_until = [0.0]
+    monkeypatch.setattr("forebay._system.gpu_clock.mark", Event)
+    for _ in (watched := fb.watch(time.sleep(0.01) for _ in range(20))):
+        busy_until[0] = time.perf_counter() + backlog
+    assert watched.report().wait_fraction == pytest.approx(expected, abs=0.3)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")
+def test_asking_for_a_gpu_where_there_is_none_is_a_clear_error(packed, command, tmp_path):
+    for attempt in (
+        lambda: fb.Loader(packed, device="cuda"),
+        lambda: fb.Pool("1GB", device="cuda"),
+        lambda: fb.Budget("1GB", device="cuda"),
+        lambda: fb.svm.SVC(device="cuda").fit([[0], [1]], [0, 1]),
+    ):
+        with pytest.raises(UsageError, match="'cuda' is not available"):
+            attempt()
+    (tmp_path / "data").write_text("1 1:1\n2 1:2\n")
+    assert "not available" in command("svm", "train", "-u", 0, tmp_path / "data", status=2).err
