@@ -1,32 +1,49 @@
 PYTHON ?= python3
-BENCHMARKS ?= images budget flow watching
+BENCHMARKS ?= images budget flow watching training pool svm pipelines remote
 
-.PHONY: demo test lint peers bench
+.PHONY: demo test test-peers lint peers bench gpu-check
 
 demo: .venv/installed
 	.venv/bin/forebay demo
 
-test: .venv/installed
-	.venv/bin/pytest
+test: .venv/developing
+	OMP_NUM_THREADS=1 .venv/bin/pytest -n auto --maxprocesses 4 --dist loadfile -m "not alone"
+	.venv/bin/pytest -m alone
 
-lint: .venv/installed
+# torchvision needs another torch, and so another environment.
+test-peers: .venv-peers/installed
+	.venv-peers/bin/pytest tests/peers
+
+lint: .venv/developing
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
 
-# The systems that forebay is measured against need another torch, and so another environment.
-peers: .venv-peers/installed
+peers: .venv-peers/benchmarking
 
 bench: peers
 	status=0; for name in $(BENCHMARKS); do .venv-peers/bin/python benchmarks/$$name.py || status=1; done; exit $$status
 
-.venv/installed: pyproject.toml requirements/dev.txt
+# With the Python at hand, which needs a CUDA build of torch, torchvision, pytest and hypothesis.
+gpu-check:
+	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'There is no GPU.')"
+	export PYTHONPATH=src:$$PYTHONPATH; $(PYTHON) -m pytest -q tests/gpu; tested=$$?; $(PYTHON) benchmarks/gpu.py && exit $$tested
+
+.venv/installed: pyproject.toml requirements/run.txt
 	$(PYTHON) -m venv .venv
-	.venv/bin/pip install --quiet -r requirements/dev.txt -e .
+	.venv/bin/pip install --quiet --no-compile -r requirements/run.txt -e .
 	touch $@
 
-.venv-peers/installed: pyproject.toml requirements/peers.txt
+.venv/developing: .venv/installed requirements/dev.txt
+	.venv/bin/pip install --quiet --no-compile -r requirements/dev.txt
+	touch $@
+
+.venv-peers/installed: pyproject.toml requirements/vision.txt
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet -r requirements/peers.txt -e .
+	.venv-peers/bin/pip install --quiet --no-compile -r requirements/vision.txt -e .
+	touch $@
+
+.venv-peers/benchmarking: .venv-peers/installed requirements/peers.txt
+	.venv-peers/bin/pip install --quiet -r requirements/peers.txt
 	touch $@

@@ -1,5 +1,6 @@
 import re
 import runpy
+import sys
 
 import pytest
 from making import ROOT
@@ -7,8 +8,9 @@ from making import ROOT
 
 @pytest.fixture
 def run(capsys, tmp_path, monkeypatch):
-    def run(name):
+    def run(name, *arguments):
         monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
         runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
         return capsys.readouterr().out
 
@@ -35,3 +37,29 @@ def test_the_blocked_product_is_right(run):
     printed = run("blocked_product.py")
     assert numbers("block:", printed)[0] < 1e-3
     assert numbers("disk to device", printed)[0] > 100
+
+
+def test_segmentation_and_the_numpy_consumer_learn(run):
+    assert numbers("accuracy:", run("segmentation.py"))[0] > 97
+    assert numbers("accuracy:", run("with_numpy.py"))[0] > 92
+
+
+def test_multi_crop_gets_ten_views(run, packed):
+    assert run("multi_crop.py", packed._store.path).count("10 views") == 4
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_accelerate_resumes_exactly_and_ends_its_schedule(run, packed):
+    printed = run("with_accelerate.py", packed._store.path)
+    assert numbers("rate:", printed) == numbers("resume:", printed) == [0]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("stop", [8, 12])
+def test_under_lightning_each_epoch_has_a_plain_loops_order(stop, packed, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    example, path = runpy.run_path(str(ROOT / "examples/with_lightning.py")), packed._store.path
+    loader, train = example["loaders"](path)[0], example["train"]
+    plain = [(epoch, batch[2].tolist()) for epoch in range(3) for batch in loader]
+    assert train(path) == plain
+    assert train(path, max_steps=stop) + train(path, resume="last.ckpt") == plain

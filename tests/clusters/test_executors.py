@@ -47,8 +47,11 @@ def test_a_bad_file_is_raised_or_skipped_as_at_home(folder, tmp_path, small_shar
 
 
 @pytest.fixture(scope="module")
-def cluster():
+def cluster(tmp_path_factory):
+    # Without this file, Ray asks clouds' metadata services where it is, even with statistics off.
+    home = write_files(tmp_path_factory.mktemp("home"), {"ray_bootstrap_config.yaml": b"{}"})
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(home))
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
         patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # Makes loopback the node's address.
         import ray

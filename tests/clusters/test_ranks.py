@@ -10,8 +10,11 @@ import forebay as fb
 
 SCRIPT = """
 import json, os, signal, sys, time, torch, forebay as fb
-root, ranks, rank = sys.argv[1], int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
+root = sys.argv[1]
+ranks, rank = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("RANK", 0))
 attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+
+fb.Report.save = lambda report, path: path.write_text(str(report))  # Charts take seconds.
 
 def fit(name, samples, epochs, killed_at=0, **options):
     torch.manual_seed(0)
@@ -25,13 +28,13 @@ def fit(name, samples, epochs, killed_at=0, **options):
             os.kill(os.getpid(), signal.SIGKILL)
     model.register_forward_pre_hook(note)
     slow = lambda x: time.sleep(0.01 * (rank == 1)) or x
-    loaders = fb.Loader(data[:samples], 12 // ranks, shuffle=True, transform=slow), fb.Loader(data[:21], 4)
+    train = fb.Loader(data[:samples], 12 // ranks, shuffle=True, transform=slow)
     optimizer = torch.optim.SGD(model.parameters(), 0.5, momentum=0.9)
     steady = torch.optim.lr_scheduler.StepLR(optimizer, 99)
-    result = fb.fit(model, *loaders, output=f"{root}/{name}", epochs=epochs, scheduler=steady, **options)
+    options |= {"output": f"{root}/{name}", "epochs": epochs, "scheduler": steady}
+    fb.fit(model, train, fb.Loader(data[:21], 4), **options)
     with open(f"{root}/{name}-seen{rank}.json", "w") as file:
         json.dump(seen, file)
-    return result
 
 for job in json.loads(sys.argv[2]):
     fit(**job)
@@ -42,7 +45,7 @@ def torchrun(ranks, *arguments, restarts=0):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     command += ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", f"--max-restarts={restarts}"]
     done = subprocess.run(
-        [*command, *map(str, arguments)], capture_output=True, text=True, timeout=400
+        [*command, *map(str, arguments)], capture_output=True, text=True, timeout=150
     )
     assert done.returncode == 0, done.stderr
     return done.stderr

@@ -8,7 +8,7 @@ import fsspec
 import numpy as np
 import pytest
 from making import flow_tree, people, python, read_files, write_table, write_tar
-from moto.server import DomainDispatcherApplication, create_backend_app
+from moto.server import create_backend_app
 from werkzeug.serving import make_server
 
 import forebay as fb
@@ -26,7 +26,7 @@ class Server:
     """moto's S3 on loopback. `faults` says what goes wrong with each request for a shard."""
 
     def __init__(self):
-        self._s3 = DomainDispatcherApplication(create_backend_app, service="s3")
+        self._s3 = create_backend_app("s3")
         self.faults, self.ranges = itertools.repeat(None), []
 
     def __call__(self, environ, start):
@@ -168,7 +168,7 @@ def test_each_kind_of_source_is_packed_from_and_to_a_bucket(s3, folder, tmp_path
                 storage_options=s3.options,
                 **options,
             )
-        stored = s3.files.cat(f"bucket/{number}.fb/**")
+        stored = s3.files.cat(s3.files.find(f"bucket/{number}.fb"))
         assert shards(stored) == shards(read_files(tmp_path / f"{number}.fb"))
         assert len(stored) == len(read_files(tmp_path / f"{number}.fb"))
         assert SECRET.encode() not in b"".join(stored.values())

@@ -18,7 +18,7 @@ from forebay._system.reading import File
 from forebay.data.storage import Storage
 from forebay.media import images
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+pytestmark = [pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"), pytest.mark.alone]
 
 KINDS = ["forebay", "torch"]
 

@@ -23,6 +23,9 @@ def clock(monkeypatch):
     return lambda seconds: now.__setitem__(0, now[0] + seconds)
 
 
+pytestmark = pytest.mark.alone
+
+
 def test_a_known_wait_is_measured_without_the_first_batch_and_warned_of_once(clock):
     watched = fb.watch(clock(wait) for wait in [500] + [0.3] * 100)
     with pytest.warns(ForebayWarning, match="waiting for data 30%") as caught:

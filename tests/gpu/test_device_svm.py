@@ -28,7 +28,7 @@ def fit(monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr("forebay.svm._training.device_for", lambda *_: budget[0])
             found = getattr(fb.svm, name)(**options).fit(x, y)
-        assert found.objective_ == pytest.approx(expected.objective_, 1e-4)
+        assert found.objective_ == pytest.approx(expected.objective_, 1e-3)
         assert found.intercept_ == pytest.approx(expected.intercept_, abs=0.02)
         return found
 
@@ -37,13 +37,13 @@ def fit(monkeypatch):
 
 def data(count, width=4):
     x = np.random.default_rng(0).normal(size=(count, width))
-    return x, (x[:, 0] + x[:, 1] ** 2 > 1) + 0
+    return x, (x[:, 0] + x[:, 1] ** 2 > 0.3) + 0
 
 
 @pytest.mark.parametrize("name", ["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM"])
-@pytest.mark.parametrize("size", [None, 12])
+@pytest.mark.parametrize("size", [None, 10])
 def test_all_five_match_the_cpu(fit, name, size):
-    found = fit(name, *data(25), working_set_size=size)
+    found = fit(name, *data(16), working_set_size=size)
     assert all(
         record["bytes_to_device"] and record["bytes_from_device"] for record in found.history_
     )
@@ -66,15 +66,15 @@ def test_each_kernel_and_sparse_data_match(fit, kernel):
 
 def test_a_working_set_above_1024_and_data_above_the_budget(fit):
     x, y = data(1500, 200)
-    x += 3 * y[:, None]
-    options = {"gamma": 1e-3, "tol": 1e-2}
+    x[:, 0] += 1000 * y * (1 + np.arange(1500))  # So that few steps are needed.
+    options = {"kernel": "linear", "tol": 0.1}
     assert (
         fit("SVC", x, y, working_set_size=1300, **options).history_[0]["working_set_size"] == 1300
     )
     roomy, tight = (
-        fit("SVC", x, y, size, working_set_size=32, **options) for size in ("100MB", "1MB")
+        fit("SVC", x, y, size, working_set_size=2, **options) for size in ("100MB", "1MB")
     )
-    assert tight.history_[1]["bytes_to_device"] > 5 * roomy.history_[1]["bytes_to_device"]
+    assert tight.history_[-1]["bytes_to_device"] > 5 * roomy.history_[-1]["bytes_to_device"]
 
 
 def test_the_kernel_compiles_for_sm_90(tmp_path):

@@ -94,6 +94,7 @@ class Sleepy(nn.Linear):
         return super().forward(x)
 
 
+@pytest.mark.alone
 def test_evaluation_keeps_to_a_tenth_of_the_run_and_ends_it(tmp_path):
     batch = [points(8).tensors]
     fb.fit(Sleepy(4, 2), batch, batch, output=tmp_path, epochs=150)

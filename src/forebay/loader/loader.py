@@ -70,6 +70,9 @@ class Loader:
         rank, world_size: By default from torch.distributed, or else from torchrun's variables.
     """
 
+    batch_sampler = None
+    """Lightning reads this of whatever has a `sampler`."""
+
     def __init__(
         self,
         data: Any,

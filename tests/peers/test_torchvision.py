@@ -1,0 +1,131 @@
+"""These need torchvision, and so the peers' environment: `make test-peers`."""
+
+import runpy
+import sys
+
+import numpy as np
+import pytest
+import torch
+from making import ROOT, picture
+
+import forebay as fb
+from forebay.errors import UsageError
+
+torchvision = pytest.importorskip("torchvision")
+v1, v2 = torchvision.transforms, pytest.importorskip("torchvision.transforms.v2")
+Mode = v1.InterpolationMode
+MEAN, STD = [0.4, 0.5, 0.6], [0.25, 0.5, 1]
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*global generator")
+
+
+def both(packed, folder, transform):
+    """Our first batch, torchvision's, and our plan."""
+    with fb.Loader(packed, 6, transform=transform) as loader:
+        theirs = torchvision.datasets.ImageFolder(folder, transform)
+        return next(iter(loader))[0], torch.stack([theirs[at][0] for at in range(6)]), repr(loader)
+
+
+PIPELINES = {
+    "v1": lambda mode: [
+        v1.Resize(40, mode),
+        v1.CenterCrop(32),
+        v1.RandomHorizontalFlip(1),
+        v1.ToTensor(),
+        v1.Normalize(MEAN, STD),
+    ],
+    "v2": lambda mode: [
+        v2.Resize((30, 28), mode),
+        v2.RandomCrop((36, 32), (1, 2, 3, 4), fill=9),
+        v2.ToImage(),
+        v2.ToDtype(torch.float32, scale=True),
+        v2.Normalize(MEAN, STD),
+    ],
+}
+
+
+@pytest.mark.parametrize("version", PIPELINES)
+@pytest.mark.parametrize(
+    ("mode", "levels"), [(Mode.BILINEAR, 1), (Mode.BICUBIC, 2), (Mode.NEAREST, 0)]
+)
+def test_a_pasted_pipeline_gets_the_fast_path_and_its_own_pixels(
+    version, mode, levels, packed, folder
+):
+    compose = (v1 if version == "v1" else v2).Compose(PIPELINES[version](mode))
+    ours, theirs, plan = both(packed, folder, compose)
+    assert "×32 float32" in plan
+    assert ((ours - theirs) * torch.tensor(STD)[:, None, None] * 255).abs().max() < levels + 0.01
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [v1.Resize((20, 20), Mode.LANCZOS), v1.ToTensor()],
+        [v1.CenterCrop(50), v1.PILToTensor(), v1.Resize(20, antialias=False)],
+        [v1.CenterCrop(50), v1.PILToTensor(), v1.Resize(21, Mode.NEAREST)],
+        [v2.CenterCrop(50), v2.ToImage(), v2.ToDtype(torch.float32)],
+        [
+            v1.CenterCrop(50),
+            v1.Lambda(lambda image: image.rotate(9)),
+            v1.Grayscale(3),
+            v1.ToTensor(),
+        ],
+        [
+            v1.CenterCrop(50),
+            v1.ToTensor(),
+            v1.ToPILImage(),
+            v1.RandomVerticalFlip(1),
+            v1.PILToTensor(),
+        ],
+    ],
+    ids=["lanczos", "no antialias", "torch's nearest", "no scaling", "on Pillow", "back to Pillow"],
+)
+def test_a_step_that_ours_would_do_differently_runs_as_it_is(steps, packed, folder):
+    ours, theirs, _ = both(packed, folder, v1.Compose(steps))
+    assert torch.equal(ours, theirs)
+
+
+def test_other_steps_run_after_the_fused_crop(packed):
+    timm = pytest.importorskip("timm.data")
+    steps = [
+        v1.RandomResizedCrop(32),
+        v1.RandomHorizontalFlip(),
+        v1.RandAugment(),
+        v1.ToTensor(),
+        v1.RandomErasing(1),
+    ]
+    theirs = timm.create_transform(
+        32, is_training=True, auto_augment="rand-m9", interpolation="bicubic", re_prob=1
+    )
+    for transform in (v1.Compose(steps), theirs):
+        with fb.Loader(packed, 8, transform=transform) as loader:
+            assert "RandomResizedCrop + RandomHorizontalFlip, RandAugment" in repr(loader)
+            assert next(iter(loader))[0].shape == (8, 3, 32, 32)
+
+
+def test_ten_crops_equal_torchvisions(packed, folder):
+    image = torchvision.datasets.ImageFolder(folder)[0][0]
+    expected = torch.stack(list(map(v1.PILToTensor(), v1.TenCrop((31, 40))(image))))
+    assert torch.equal(
+        next(iter(fb.Loader(packed, transform=v1.TenCrop((31, 40)))))[0][0], expected
+    )
+    with pytest.raises(UsageError, match="vertical_flip"):
+        fb.Loader(packed, transform=v1.TenCrop(8, vertical_flip=True))
+
+
+def test_v2s_own_geometry_moves_masks_too_and_v1s_is_refused():
+    pixels = picture(20, 30)
+    data = [{"image": fb.Image(pixels), "mask": fb.Mask(np.ascontiguousarray(pixels[..., 0]))}] * 4
+    batch = next(
+        iter(fb.Loader(data, 4, transform=v2.Compose([v2.RandomRotation(40), v2.RandomCrop(9)])))
+    )
+    assert torch.equal(batch["image"][:, 0], batch["mask"])
+    with pytest.raises(UsageError, match="Use v2"):
+        next(iter(fb.Loader(data, transform=v1.Compose([v1.RandomRotation(40), v1.ToTensor()]))))
+
+
+def test_the_plain_loop_runs(folder, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["", str(folder)])
+    runpy.run_path(str(ROOT / "examples/imagenet_loop.py"), run_name="__main__")
+    assert "epoch 1 [2/2] loss" in capsys.readouterr().out
