@@ -41,7 +41,8 @@ class Bucket(BaseHTTPRequestHandler):
                 f"<Contents><Key>{path.relative_to(WORK)}</Key><Size>{path.stat().st_size}</Size></Contents>"
                 for path in WORK.glob(f"{prefix[0]}*")
             )
-            body = f"<ListBucketResult><KeyCount>{items.count('<Key>')}</KeyCount>{items}</ListBucketResult>"
+            count = items.count("<Key>")
+            body = f"<ListBucketResult><KeyCount>{count}</KeyCount>{items}</ListBucketResult>"
             self.reply(200, len(body))
             self.wfile.write(body.encode())
             return

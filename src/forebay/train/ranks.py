@@ -33,7 +33,7 @@ class Ranks:
         if not _is_up() and os.environ.get("WORLD_SIZE", "1") != "1" and "RANK" in os.environ:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
-            store, rank, size = next(distributed.rendezvous("env://", timeout=_PATIENCE))
+            store, rank, size = next(distributed.rendezvous("env://", timeout=_PATIENCE))  # type: ignore[attr-defined]
             # torchrun's store outlives a restart, with the addresses of the ranks that died.
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             distributed.init_process_group(
@@ -41,7 +41,7 @@ class Ranks:
                 timeout=_PATIENCE,
                 world_size=size,
                 rank=rank,
-                store=distributed.PrefixStore(f"forebay/{attempt}", store),
+                store=distributed.PrefixStore(f"forebay/{attempt}", store),  # type: ignore[attr-defined]
             )
             atexit.register(_leave)
         self.rank, self.size = 0, 1
