@@ -34,10 +34,10 @@ def test_whatever_the_caller_keeps_of_a_batch_stays_as_it_was(packed, keep, tail
 
 
 def test_memory_that_the_caller_lets_go_is_reused(packed, monkeypatch):
-    from forebay.loader import batch_memory
+    from forebay.memory import blocks
 
-    made, map_pages = [], batch_memory.map_pages
-    monkeypatch.setattr(batch_memory, "map_pages", lambda n: (made.append(n), map_pages(n))[1])
+    made, map_pages = [], blocks.map_pages
+    monkeypatch.setattr(blocks, "map_pages", lambda n: (made.append(n), map_pages(n))[1])
     loader = fb.Loader(packed, 10, transform=T.RandomResizedCrop(128), workers=2)
     assert sum(len(x) for _ in range(5) for x, _ in loader) == 515
     assert len(made) <= 8
