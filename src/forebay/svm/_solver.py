@@ -26,7 +26,7 @@ ALWAYS_EXACT = 512
 """Up to this many points or support vectors, float32 gains nothing worth having."""
 
 _CHECKED = 64
-_STALLED_ROUNDS = 30
+_STALLED_SWEEPS, _MOST_STALLED_ROUNDS = 30, 3000
 # A round ends in a fraction of a second, so that Ctrl-C is heard.
 _STEPS_A_MEMBER, _VALUES_A_ROUND, _MOST_STEPS = 20, 1 << 28, 200_000_000
 
@@ -160,6 +160,9 @@ class _Solver:
         most = (
             limits.max_steps if limits.max_steps >= 0 else max(_MOST_STEPS, 1000 * len(self._rows))
         )
+        # A small working set needs many rounds to visit every variable, and the gap may rise then.
+        sweep = -(-len(self._problem.beta) // plan.size)
+        patience = min(_STALLED_SWEEPS * sweep, _MOST_STALLED_ROUNDS)
         status, best_gap, stalled = workspace.measure(), np.inf, 0
         while not outcome.history or (status.gap >= limits.tolerance and not outcome.trouble):
             work = workspace.round(limits.tolerance, min(each, most - outcome.steps))
@@ -175,7 +178,7 @@ class _Solver:
             stalled, best_gap = 0 if improves else stalled + 1, min(best_gap, status.gap)
             if outcome.steps >= most:
                 outcome.trouble = f"it has taken {most:,} steps, which is the limit"
-            elif stalled >= _STALLED_ROUNDS or not np.isfinite(outcome.dual):
+            elif stalled >= patience or not np.isfinite(outcome.dual):
                 outcome.trouble = "it makes no more progress within the precision of float64"
             if (status.gap < limits.tolerance or outcome.trouble) and workspace.restore():
                 status, best_gap = workspace.measure(), np.inf
