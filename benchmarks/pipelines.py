@@ -44,8 +44,7 @@ def compare(name, least):
         {
             "ours": partial(isolated, ours, name, pack),
             "theirs": partial(isolated, theirs, name, folder),
-        },
-        3,
+        }
     )
     report_ratio(f"{name}: over DataLoader", *rates.values(), least=least)
 

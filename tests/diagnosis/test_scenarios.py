@@ -187,7 +187,7 @@ def test_short_epochs_open_with_no_pause():
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_ten_slow_workers_stall_every_ten_batches_and_swap_is_not_guessed():
     watched = fb.watch(
-        torch.utils.data.DataLoader(Samples(lambda _: time.sleep(0.6), 60), num_workers=10)
+        torch.utils.data.DataLoader(Samples(lambda _: time.sleep(1), 60), num_workers=10)
     )
     list(watched)
     assert (watched.report().stall_period, watched.report().cause) == (10, "input")

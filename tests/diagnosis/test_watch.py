@@ -10,6 +10,7 @@ from making import write_files
 
 import forebay as fb
 from forebay._system import cgroups
+from forebay.diagnosis.causes import find_cause
 from forebay.diagnosis.trace import Trace
 from forebay.diagnosis.waits import Waits, stall_period
 from forebay.errors import ForebayWarning
@@ -132,3 +133,10 @@ def test_swap_needs_pages_of_our_own_and_traffic(
     assert report.cause == cause
     assert ("3.07 GB" in str(report)) == (cause == "swap")
     assert report.to_dict()["missing"] == ["CPU throttling", "bytes read", "refaults"]
+
+
+@pytest.mark.parametrize(("busy_share", "cause"), [(0.1, "input"), (0.9, "cpu")])
+def test_a_burst_of_running_threads_does_not_explain_a_long_wait(busy_share, cause):
+    signals = {"seconds": 10, "running_while_waiting": 1.0, "busy_share_of_waiting": busy_share}
+    trace = Trace("", batches=50, seconds={"step": 1, "wait": 9}, signals=signals)
+    assert find_cause(trace).cause == cause

@@ -185,8 +185,11 @@ def _running(trace: Trace) -> float:
 
 
 def _cpu(trace: Trace) -> Finding | None:
+    # Many workers that start or exit together lift the mean, though they explain little waiting.
+    busy = _signal(trace, "busy_share_of_waiting") + _signal(trace, "own_cpu_while_waiting")
+    busy = _running(trace) if trace.loader else busy
     # A quota stops threads that would run, so they do not show as running.
-    if _running(trace) < _BUSY and _rate(trace, "throttled_seconds") < 0.2:
+    if busy < _BUSY and _rate(trace, "throttled_seconds") < 0.2:
         return None
     evidence = f"While the loop waited, {_running(trace):.1f} threads on average were running."
     advice = "Make each sample cheaper to prepare. For JPEGs, pack them and use fb.Loader."

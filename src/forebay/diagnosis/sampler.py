@@ -20,6 +20,8 @@ class Sampler:
     def __init__(self) -> None:
         self.waiting = False
         self.looks = 0
+        self.busy_looks = 0
+        """The looks at which any thread was running."""
         self.states: Counter[str] = Counter()
         """Summed over the looks: the number of threads in each state."""
         self._stop = threading.Event()
@@ -49,5 +51,6 @@ class Sampler:
             states = processes.thread_states(list(processes.tree()), ignored, waiter)
             if self.waiting and states:
                 self.looks += 1
+                self.busy_looks += states["R"] > 0
                 self.states += states
             pause = max(_SECONDS, (time.thread_time() - begun) / _MOST_SHARE)

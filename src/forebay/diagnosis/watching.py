@@ -79,8 +79,13 @@ class Watched(Generic[Batch]):
         trace, sampler = self._recorder.trace(type(self._iterable).__name__), self._sampler
         own = self._own_cpu / self._recorder.waited if self._recorder.waited else 0.0
         trace.signals["own_cpu_while_waiting"] = min(own, 1.0)
-        for name, state in (("running_while_waiting", "R"), ("blocked_while_waiting", "D")):
-            trace.signals[name] = sampler.states[state] / sampler.looks if sampler.looks else None
+        counts = {
+            "running_while_waiting": sampler.states["R"],
+            "blocked_while_waiting": sampler.states["D"],
+            "busy_share_of_waiting": sampler.busy_looks,
+        }
+        for name, count in counts.items():
+            trace.signals[name] = count / sampler.looks if sampler.looks else None
         return trace
 
     def _consider_warning(self) -> None:
