@@ -23,7 +23,7 @@ _BLOCKS = 2048
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 128 * KIB, 8 * MIB
 _WINDOW_BLOCKS = 16
 # What a request to object storage should bring, to be worth its cost.
-_RUN_BYTES, _FEWEST_RUNS, _LONGEST_RUN = 8 * MIB, 64, 32
+_RUN_BYTES, _FEWEST_RUNS, _LONGEST_RUN = 8 * MIB, 48, 64
 _FEWEST_TINY_RECORDS = 512
 
 
@@ -101,15 +101,17 @@ def finish(
     block_bytes = min(max(nbytes // _BLOCKS, _SMALLEST_BLOCK), _LARGEST_BLOCK)
     # Planning a window takes more memory than tiny records themselves do.
     most_records = max(contents.samples // (2 * _BLOCKS), _FEWEST_TINY_RECORDS)
+    block_records = max(min(block_bytes * contents.samples // nbytes, most_records), 1)
+    run_records = min(_RUN_BYTES, nbytes // _FEWEST_RUNS) * contents.samples // nbytes
     finished = manifest.Manifest(
         contents.samples,
         fields,
         classes,
         contents.shard_bytes,
         contents.shard_rows,
-        max(min(block_bytes * contents.samples // nbytes, most_records), 1),
+        block_records,
         _WINDOW_BLOCKS,
-        min(max(min(_RUN_BYTES, nbytes // _FEWEST_RUNS) // max(block_bytes, 1), 1), _LONGEST_RUN),
+        min(max(run_records // block_records, 1), _LONGEST_RUN),
         *index,
         len(skipped),
         origin,
