@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 import warnings
@@ -58,4 +59,6 @@ def command(capsys, monkeypatch):
         assert ended.value.code == status, printed.err
         return printed
 
-    return run
+    threshold = gc.get_threshold()
+    yield run
+    gc.set_threshold(*threshold)

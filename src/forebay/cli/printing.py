@@ -1,6 +1,8 @@
 """How commands print their results, and how they end."""
 
+import atexit
 import contextlib
+import gc
 import json
 import re
 import sys
@@ -11,6 +13,7 @@ from typing import Any
 from forebay._system.terminal import plain
 from forebay.errors import ForebayError, UsageError
 
+_OBJECTS_A_COLLECTION = 50_000
 _KEYWORDS = {
     'on_error="skip"': "--on-error skip",
     'shuffle="blocks"': "--shuffle blocks",
@@ -54,6 +57,10 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
 def reporting() -> Iterator[None]:
     """End with one message, and the status 2 for a wrong call or 1 for bad data."""
     warnings.showwarning = _show_warning
+    # Looking for cycles among the objects of numba and torch, as they load and again at the exit,
+    # would take a quarter of a short command's time.
+    gc.set_threshold(_OBJECTS_A_COLLECTION)
+    atexit.register(gc.freeze)
     try:
         yield
     except ForebayError as error:

@@ -32,7 +32,7 @@ PATIENCE_SECONDS = 10.0
 """How long to wait for a lock of another thread's."""
 
 _WRITTEN_AHEAD = 2
-_HEAP_SLACK = 16 * MIB
+_HEAP_SLACK, _HEAP_SHARE = 8 * MIB, 16
 
 
 class Residency:
@@ -137,7 +137,9 @@ class Residency:
         self._unchecked += moved
         if self._unchecked >= MIB and not self.tiers.streams:
             self._unchecked, resident = 0, self._process.memory_info().rss
-            if resident > self._resident + max(self._reservation.nbytes // 4, _HEAP_SLACK):
+            if resident > self._resident + max(
+                self._reservation.nbytes // _HEAP_SHARE, _HEAP_SLACK
+            ):
                 return_freed_memory()
                 self._resident = resident = self._process.memory_info().rss
             self._resident = min(self._resident, resident)
