@@ -1,6 +1,7 @@
 """What forebay shows on a terminal: text that stays text, and one live progress line."""
 
 import re
+import sys
 import time
 import warnings
 from collections.abc import Sequence
@@ -29,6 +30,12 @@ def some(names: Sequence[object], total: int | None = None, shown: int = 3) -> s
     """The first few names, and how many more there are."""
     more = (len(names) if total is None else total) - min(len(names), shown)
     return ", ".join(map(str, names[:shown])) + (f" and {more:,} more" if more else "")
+
+
+def tell(text: str, *, shown: bool = True) -> None:
+    """Print on standard error, where no bar is live."""
+    if shown:
+        print(plain(text), file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:

@@ -50,13 +50,9 @@ def _estimate(source: object, options: dict[str, Any], workers: int | None) -> N
     say(f"{'max error':<11}{'size':>9}{'smaller by':>12}{'time':>10}  fits in memory")
     for row in estimates:
         bound = Fraction(row.max_error)
-        name = (
-            ("none" if options["resize"] else "lossless")
-            if not bound
-            else str(bound)
-            if bound.denominator <= 1024
-            else f"{row.max_error:g}"
-        )
+        name = str(bound) if bound.denominator <= 1024 else f"{row.max_error:g}"
+        if not bound:
+            name = "none" if options["resize"] else "lossless"
         duration = (
             "" if row.seconds is None else str(timedelta(seconds=math.ceil(row.seconds / threads)))
         )

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from forebay._system.limits import cpu_share
 from forebay._system.options import whole
 from forebay._system.remote import Location, Url, locate
-from forebay._system.terminal import Progress, count, warn
+from forebay._system.terminal import count, tell, warn
 from forebay.data import destination, manifest
 from forebay.data.dataset import Dataset, open
 from forebay.data.fields import has_rows, label_field
@@ -66,8 +66,7 @@ def pack(
         source: A folder of images, of video files, or of folders of `.flo` or `.npy` frames.
             WebDataset tars: a file, a folder, a pattern or a list. A tuple of arrays or `.npy`
             files. Any sequence of tuples or dicts of arrays, numbers, bytes, text, `fb.Image`
-            and `fb.Mask`. A table: CSV,
-            TSV or Parquet files by pattern, or a DataFrame.
+            and `fb.Mask`. A table: CSV, TSV or Parquet files by pattern, or a DataFrame.
         dest: A new or empty folder, or a URL.
         resize: Shrink larger images and frames to this short side, or resize all to (height,
             width). Images and video files are then stored as JPEG.
@@ -154,7 +153,7 @@ def _pack_any_table(
 
     if like is None:
         spec = infer(table, Given(), str(target), label_map)
-        Progress("", None, "").say("\n".join(describe(spec)))
+        tell("\n".join(describe(spec)))
     elif target is not None:
         raise UsageError("Give target or like, not both: like has its own target.")
     elif not isinstance(like, Dataset) and not destination.is_finished(locate(like)):

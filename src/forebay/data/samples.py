@@ -19,15 +19,14 @@ def decode_sample(store: Store, index: int, record: Bytes) -> Any:
         values = row_values(store, record)
     else:
         values = [_value(store, field, index, record) for field in store.fields]
-    items = [
-        int(value)
-        if field.type == "label"
-        else value[()]
-        if isinstance(value, np.ndarray)
-        else value
-        for field, value in zip(store.fields, values, strict=True)
-    ]
-    return store.sample_of(items)
+    return store.sample_of(list(map(_as_given, store.fields, values)))
+
+
+def _as_given(field: Field, value: Any) -> Any:
+    """Labels become ints, and arrays with no axis become numbers."""
+    if field.type == "label":
+        return int(value)
+    return value[()] if isinstance(value, np.ndarray) else value
 
 
 def row_values(store: Store, record: Bytes) -> list[Array]:

@@ -161,13 +161,12 @@ class Store:
         return f"{'Sample ' * key.isdigit()}{key:.500} in {self.path / self.file_name(index)}"
 
     def bad(self, index: int, problem: BadMediaError) -> DataError:
-        remedy = "Replace the file"
-        if self.manifest:
-            remedy = (
-                "Change the transform"
-                if problem.of_transform
-                else "Run `forebay verify` on the pack"
-            )
+        if problem.of_transform:
+            remedy = "Change the transform"
+        elif self.cache:
+            remedy = f"Run `forebay verify` on the pack, empty the cache {self.cache.settings[0]}"
+        else:
+            remedy = "Run `forebay verify` on the pack" if self.manifest else "Replace the file"
         return bad_sample(self.place(index), problem, remedy)
 
     def fetch(self, number: int, offset: int, length: int, file: Readable | None = None) -> Bytes:

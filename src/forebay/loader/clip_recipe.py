@@ -48,13 +48,8 @@ class ClipRecipe(StoreRecipe):
         size = plan.lead.output_size(
             (int(self._heights[0]), int(self._widths[0])) if alike else None
         )
-        length = (
-            plan.clip.length
-            if plan.clip
-            else None
-            if np.ptp(self._counts)
-            else int(self._counts[0])
-        )
+        whole = None if np.ptp(self._counts) else int(self._counts[0])
+        length = plan.clip.length if plan.clip else whole
         if size and length and not plan.rest:
             dtype = np.float32 if plan.lead.makes_floats else self._dtype
             self.slots = (Slot(plan.lead.video_shape(length, field.shape[0], size), dtype),)

@@ -25,7 +25,8 @@ def _is_tensor(value: Any) -> bool:
     return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
 
 
-def _like(model: Any, items: list[Any]) -> Any:
+def tuple_like(model: Any, items: list[Any]) -> Any:
+    """A tuple, and a named one if `model` is."""
     return model._make(items) if hasattr(model, "_make") else tuple(items)
 
 
@@ -46,7 +47,7 @@ def collate(samples: list[Any], allocate: Allocate, *, outermost: bool = True) -
             isinstance(sample, tuple | list) and len(sample) == len(first) for sample in samples
         ):
             fields = zip(*samples, strict=True)
-            return _like(
+            return tuple_like(
                 first, [collate(list(field), allocate, outermost=False) for field in fields]
             )
         return Unequal(samples)
@@ -86,7 +87,7 @@ def each_array(batch: Any, change: Callable[[Any], Any]) -> Any:
         return {name: each_array(field, change) for name, field in batch.items()}
     if isinstance(batch, tuple | list):
         items = [each_array(item, change) for item in batch]
-        return items if isinstance(batch, list) else _like(batch, items)
+        return items if isinstance(batch, list) else tuple_like(batch, items)
     return change(batch) if _is_tensor(batch) else batch
 
 
@@ -109,4 +110,4 @@ def emptied(batch: Any) -> Any:
     """A batch of the same structure, with no samples."""
     if isinstance(batch, dict):
         return {name: emptied(field) for name, field in batch.items()}
-    return _like(batch, list(map(emptied, batch))) if isinstance(batch, tuple) else batch[:0]
+    return tuple_like(batch, list(map(emptied, batch))) if isinstance(batch, tuple) else batch[:0]

@@ -193,9 +193,8 @@ class Engine:
 
     def pipeline_at(self, epoch: int, position: int) -> Pipeline:
         """The running pipeline if it has worked ahead to just this point, or else a new one."""
-        if (
-            self._process != os.getpid()
-        ):  # A forked child has the pipeline, and none of its threads.
+        # A forked child has the pipeline, and none of its threads.
+        if self._process != os.getpid():
             self.stop()
         if self._pipeline is None or self.waiting_at != (epoch, position):
             self.stop()

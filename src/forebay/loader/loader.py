@@ -142,10 +142,12 @@ class Loader:
 
     @property
     def dataset(self) -> Any:
+        """What was given as `data`, and for a path its `Dataset`."""
         return self._dataset
 
     @property
     def batch_size(self) -> int:
+        """Samples in a full batch, for this rank."""
         return self._cut.batch_size
 
     @property
@@ -228,7 +230,7 @@ class Loader:
             raise UsageError("This loader is closed.")
         if not len(self):
             raise UsageError(
-                f"An epoch would have no step: drop_last=True, and "
+                "An epoch would have no step: drop_last=True, and "
                 f"{count(self._order.size, 'sample')} "
                 f"do not fill a step of {self._cut.batch_size * self._cut.world_size:,}.\n"
                 "Use a smaller batch, or drop_last=False."

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from forebay._system.arrays import Array
+from forebay.loader.collate import tuple_like
 from forebay.media.marked import Marked
 from forebay.media.resample import planar
 from forebay.transforms._custom import channels_first
@@ -25,7 +26,7 @@ def transform_sample(plans: Plans, sample: Any, key: Array, kinds: Kinds | None 
     if not kinds:
         value = sample if named else fields[0]
         result = plans.arrange([plan.finish(_own(value), key) for plan in plans.each])
-        return _like(sample, [result, *sample[1:]]) if several else result
+        return tuple_like(sample, [result, *sample[1:]]) if several else result
     fields |= {name: _planes(fields[name]) for name in kinds}
     views = [
         plan.finish_fields({name: _copy(v) for name, v in fields.items()}, kinds, key, named)
@@ -37,11 +38,7 @@ def transform_sample(plans: Plans, sample: Any, key: Array, kinds: Kinds | None 
         name: plans.arrange([view[name] for view in views])
         for name in (kinds if plans.has_views else fields)
     }
-    return moved if named else _like(sample, list(moved.values())) if several else moved[0]
-
-
-def _like(sample: Any, items: list[Any]) -> Any:
-    return sample._make(items) if hasattr(sample, "_make") else tuple(items)
+    return moved if named else tuple_like(sample, list(moved.values())) if several else moved[0]
 
 
 def _planes(pixels: Array) -> Array:

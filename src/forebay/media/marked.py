@@ -62,7 +62,9 @@ class Marked:
 class Image(Marked):
     """An RGB picture in a sample: a path, a file's bytes, a Pillow image or H×W×3 uint8.
 
-    fb.pack([{"image": fb.Image(a), "mask": fb.Mask(b)} for a, b in pairs], "train.fb")
+        fb.pack([{"image": fb.Image(a), "mask": fb.Mask(b)} for a, b in pairs], "train.fb")
+
+    Geometric steps move all pictures of a sample together.
     """
 
     _kind = "image"

@@ -60,6 +60,7 @@ class Budget:
 
     @property
     def device(self) -> str:
+        """Whose memory it is."""
         return self._device
 
     def __repr__(self) -> str:

@@ -90,8 +90,7 @@ class Tiers:
             self._has_warned = True
             warn(
                 f"The host's shadow buffer is full at {format_size(self._shadow_bytes)}, so "
-                "tensors "
-                "now go to disk. A larger host_memory= would be faster."
+                "tensors now go to disk. A larger host_memory= would be faster."
             )
 
     def save(self, entry: Entry, buffer: Tensor) -> tuple[Tensor | None, list[Spilled] | None]:

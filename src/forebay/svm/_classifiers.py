@@ -95,6 +95,7 @@ class _Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
     @available_if(_has_probabilities)  # type: ignore[untyped-decorator]
     def predict_log_proba(self, X: Any) -> Array:
+        """The logarithms of `predict_proba`."""
         return np.log(self.predict_proba(X))  # type: ignore[no-any-return]
 
 

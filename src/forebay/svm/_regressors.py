@@ -113,4 +113,5 @@ class OneClassSVM(OutlierMixin, Estimator):  # type: ignore[misc]
         return self._decide(X, lambda _, decisions: decisions[:, 0])
 
     def score_samples(self, X: Any) -> Array:
+        """The decision function, without its offset."""
         return self.decision_function(X) + self.offset_

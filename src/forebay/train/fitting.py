@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from forebay._system.sizes import Size, parse_size
-from forebay._system.terminal import Progress, count
+from forebay._system.terminal import count, tell
 from forebay.data.dataset import as_own
 from forebay.data.manifest import digest
 from forebay.data.tables.expanding import Expander
@@ -156,9 +156,10 @@ def run(
     if isinstance(train_loader, Loader):
         size, asked = train_loader._order.size, train_loader.batch_size * ranks.size
         if asked > size:
-            Progress("", None, "", shown=ranks.writes and not settings.quiet).say(
+            tell(
                 f"A batch of {asked:,} is more than the {count(size, 'sample')} of an epoch. So "
-                f"each epoch is one batch of {size:,}, and nothing is repeated to fill it."
+                f"each epoch is one batch of {size:,}, and nothing is repeated to fill it.",
+                shown=ranks.writes and not settings.quiet,
             )
     with _offloading(settings.offload, train_loader, device_of(model)) as hooks:
         stepper = Stepper(model, loss, optimizer, schedule, settings.precision, ranks, hooks)

@@ -31,7 +31,16 @@ _NOTE_STEPS = 16
 
 @dataclass(frozen=True)
 class Result:
-    """What a run did. `metrics` is its last evaluation, and is empty if there was none."""
+    """What a run did, over all of its sittings.
+
+    Attributes:
+        output: The run's folder.
+        steps: Those of the optimiser.
+        samples: How many were trained on, by all ranks.
+        seconds: The time that it took, evaluation and saving included.
+        metrics: The last evaluation. It is empty if there was none.
+        report: Why it waited.
+    """
 
     output: Path
     steps: int

@@ -4,13 +4,15 @@ import contextlib
 import copy
 import dataclasses
 import functools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from forebay._system.options import choice
-from forebay._system.terminal import Progress, warn
+from forebay._system.remote import Url, locate
+from forebay._system.terminal import tell, warn
 from forebay.data.dataset import Dataset, open
 from forebay.data.packing import is_table
 from forebay.errors import UsageError
@@ -31,6 +33,7 @@ from forebay.train.table_task import FEWEST_STEPS, TableTask
 from forebay.train.tensors import default_loss, device_of
 
 _ALEXNET_EPOCHS = 55
+_SHUFFLES: dict[str, bool | str] = {"random": True, "blocks": "blocks"}
 
 
 def is_first_rank() -> bool:
@@ -52,24 +55,27 @@ def _with_defaults(job: Job) -> Job:
     )
 
 
+def _opener(job: Job, resources: Resources) -> Callable[[str], Dataset]:
+    """Opens each path once. The disk cache is for whichever of them is a URL."""
+    caching: dict[str, Any] = {"cache_dir": resources.cache_dir, "disk": resources.disk}
+    paths = filter(None, [job.data_train, job.data_eval])
+    remote = [path for path in paths if isinstance(locate(path), Url) and not is_table(path)]
+    if any(caching.values()) and not remote:
+        raise UsageError("--cache-dir and --disk go with a pack at a URL.")
+    return functools.cache(lambda path: open(path, **caching if path in remote else {}))
+
+
 def train(job: Job, settings: Settings, resources: Resources, output: Path) -> Result:
-    job, budget, device = (
-        _with_defaults(job),
-        as_budget(resources.memory),
-        find_device(resources.device),
-    )
+    job, budget = _with_defaults(job), as_budget(resources.memory)
+    device = find_device(resources.device)
     ranks, folder = Ranks(device), RunFolder(output)
-    opened = functools.cache(
-        functools.partial(open, cache_dir=resources.cache_dir, disk=resources.disk)
-    )
+    opened = _opener(job, resources)
     has_rows = is_table(job.data_train) or opened(job.data_train)._store.table
     task = (TableTask if has_rows else ImageTask)(job, budget, opened)
     shuffle = (
-        task.shuffle
-        if job.shuffle is None
-        else choice("--shuffle", job.shuffle, ["random", "blocks"]) == "random" or "blocks"
+        _SHUFFLES[choice("--shuffle", job.shuffle, _SHUFFLES)] if job.shuffle else task.shuffle
     )
-    say = Progress("", None, "", shown=ranks.writes and not settings.quiet).say
+    say = functools.partial(tell, shown=ranks.writes and not settings.quiet)
     described = job.described() | ranks.first(task.described)
     with fitting.claimed(folder, described, settings, ranks), contextlib.ExitStack() as stack:
         ranks.first(lambda: task.prepare(folder, say))

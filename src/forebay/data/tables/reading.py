@@ -146,9 +146,8 @@ class Table:
         if heading.width > MOST_COLUMNS:
             raise DataError(f"{path} has more than the limit of {MOST_COLUMNS:,} columns.")
         for line, row in heading.titles:
-            self.notes[f"{path}, line {line} is not a row, and is passed over: {row[0]!r:.60}"] = (
-                None
-            )
+            note = f"{path}, line {line} is not a row, and is passed over: {row[0]!r:.60}"
+            self.notes[note] = None
         return heading
 
     def _text_chunks(
