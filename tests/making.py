@@ -188,3 +188,9 @@ def people(count, seed=0):
 def write_table(path, rows, separator=","):
     path.write_text("".join(separator.join(map(str, row)) + "\n" for row in rows))
     return path
+
+
+def tiny_model(classes):
+    from torch import nn
+
+    return nn.Sequential(nn.Flatten(), nn.Linear(3 * 4 * 4, classes))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from making import ROOT, epoch_indices, flip_byte, picture, read_files
+from making import epoch_indices, flip_byte, picture, read_files
 from PIL import Image
 
 import forebay as fb
@@ -153,13 +153,3 @@ def test_an_array_with_many_channels_is_mirrored_and_not_reordered():
 def test_a_sample_unlike_the_others_is_named(tmp_path):
     with pytest.raises(DataError, match=r"Sample 1 holds \(text, array\), where the first"):
         fb.pack([(b"a", 0), ("b", 1)], tmp_path / "pack")
-
-
-def test_the_stored_packs_of_version_1_open_whole():
-    rows, values = (ROOT / f"tests/fixtures/{name}-v1.fb" for name in ("rows", "sequence"))
-    assert (verify(rows), verify(values)) == ((3, []), (2, []))
-    assert [(x.tolist(), y) for x, y in fb.open(rows)] == [([0, 1], 1), ([2, 3], 0), ([4, 5], 1)]
-    assert [(a.tolist(), b, c) for a, b, c in fb.open(values)] == [
-        ([1], b"a", "x"),
-        ([2, 3], b"", "yz"),
-    ]

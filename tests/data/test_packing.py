@@ -8,7 +8,7 @@ import time
 
 import numpy as np
 import pytest
-from making import ROOT, encoded, image_folder, index_table, picture, read_files, write_files
+from making import encoded, image_folder, index_table, picture, read_files, write_files
 
 import forebay as fb
 from forebay.data.opening import open_pack
@@ -218,17 +218,3 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     os.truncate(source / "vast.jpg", 50 << 30)
     with pytest.raises(DataError, match=r"vast.jpg is too large: 53.7 GB"):
         fb.pack(source, tmp_path / "pack")
-
-
-def test_the_stored_pack_of_version_1_opens_whole():
-    pack = ROOT / "tests/fixtures/images-v1.fb"
-    data = fb.open(pack)
-    assert verify(pack) == (3, [])
-    assert [(data.key(i), data.classes[y], x.shape) for i, (x, y) in enumerate(data)] == [
-        ("cat/1.jpg", "cat", (64, 80, 3)),
-        ("cat/2.png", "cat", (4, 5, 3)),
-        ("dog/3.jpg", "dog", (8, 8, 3)),
-    ]
-    assert index_table(pack)["x.crop_size"][0].as_py() > 0
-    x, _ = next(iter(fb.Loader(data, transform=fb.transforms.CenterCrop(20), output="numpy")))
-    assert np.array_equal(x[0].transpose(1, 2, 0), data[0][0][22:42, 30:50])

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 from making import (
-    ROOT,
     encoded,
     flo,
     flow_field,
@@ -17,7 +16,6 @@ import forebay as fb
 from forebay import transforms as T
 from forebay.data.opening import open_pack
 from forebay.data.unpacking import unpack
-from forebay.data.verifying import verify
 from forebay.errors import DataError, ForebayWarning, UsageError
 
 
@@ -199,13 +197,3 @@ def test_a_playlist_named_as_a_video_is_not_followed(tmp_path):
 def test_an_option_that_the_source_has_no_use_for_is_refused(folder, tmp_path):
     with pytest.raises(UsageError, match="cannot take max_error"):
         fb.pack(folder, tmp_path / "pack", max_error=0.1)
-
-
-def test_the_stored_flow_pack_of_version_1_opens_whole():
-    pack = ROOT / "tests/fixtures/flow-v1.fb"
-    assert verify(pack) == (1, [])
-    video, label = fb.open(pack)[0]
-    expected = np.arange(2 * 3 * 20 * 2).reshape(2, 3, 20, 2) / 7
-    assert (label, video[1, 1, 1, 1]) == (0, np.inf)
-    video[1, 1, 1, 1] = expected[1, 1, 1, 1]
-    assert np.abs(video - expected).max() <= 1 / 16

@@ -1,12 +1,11 @@
 import copy
 import math
 import os
-import shutil
 import time
 
 import pytest
 import torch
-from making import ROOT, events, weights
+from making import events, weights
 from sklearn.metrics import roc_auc_score, top_k_accuracy_score
 from torch import nn
 from torch.utils.data import TensorDataset
@@ -173,12 +172,3 @@ def test_a_folder_with_other_things_in_it_is_refused(tmp_path):
     with pytest.raises(UsageError, match=r"notes\.txt"):
         fb.fit(nn.Linear(1, 2), [(torch.ones(1, 1), torch.tensor([0]))], output=tmp_path)
     assert os.listdir(tmp_path) == ["notes.txt"]
-
-
-def test_a_stored_run_of_version_1_predicts_and_goes_on(command, tmp_path):
-    run = shutil.copytree(ROOT / "tests/fixtures/table-run-v1", tmp_path / "run")
-    table = ROOT / "tests/fixtures/table.csv"
-    assert fb.evaluate(run, table)["loss"] == pytest.approx(events(run, "eval")[-1]["loss"], 1e-4)
-    flags = ["--data-train", table, "--data-eval", table, "--target", "rich", "--hidden-layers", 2]
-    assert "after step 3" in command("train", *flags, "--output", run, "--max-steps", 5).err
-    assert events(run, "train")[-1]["step"] == 5

@@ -1,0 +1,93 @@
+"""What earlier releases stored opens whole. The fixtures are never written anew."""
+
+import shutil
+
+import numpy as np
+import pytest
+from making import ROOT, events, index_table
+
+import forebay as fb
+from forebay.data.verifying import verify
+
+STORED = ROOT / "tests/fixtures"
+
+
+def plain(sample):
+    if isinstance(sample, dict):
+        return {name: plain(value) for name, value in sample.items()}
+    if isinstance(sample, tuple):
+        return tuple(map(plain, sample))
+    return sample.tolist() if isinstance(sample, np.ndarray) else sample
+
+
+def filled(shape, *values):
+    return [np.full(shape, value).tolist() for value in values]
+
+
+PACKS = {
+    "rows": [([0, 1], 1), ([2, 3], 0), ([4, 5], 1)],
+    "sequence": [([1], b"a", "x"), ([2, 3], b"", "yz")],
+    "dicts": [{"image": filled((2, 3, 3), 7)[0], "mask": [[300, 0, 0], [0, 300, 0]], "label": 1}],
+    "frames": [(filled((2, 3, 1), 301, 302), 0)],
+    "pictures": [(filled((2, 3, 3), 1, 2), 0)],
+    "webdataset": [(filled((2, 3, 3), 9)[0], 1)],
+}
+
+
+@pytest.mark.parametrize("pack", sorted(STORED.rglob("*.fb")), ids=lambda pack: pack.name)
+def test_every_pack_is_whole_and_loads(pack):
+    data = fb.open(pack)
+    assert verify(pack) == (len(data), [])
+    assert len(list(fb.Loader(data, output="numpy", shuffle="blocks"))) == len(data)
+
+
+@pytest.mark.parametrize("kind", PACKS)
+def test_packs_of_version_1_hold_their_samples(kind):
+    assert list(map(plain, fb.open(STORED / f"{kind}-v1.fb"))) == PACKS[kind]
+
+
+def test_images_of_version_1_load_by_their_crop_index():
+    data = fb.open(pack := STORED / "images-v1.fb")
+    assert [(data.key(i), data.classes[y], x.shape) for i, (x, y) in enumerate(data)] == [
+        ("cat/1.jpg", "cat", (64, 80, 3)),
+        ("cat/2.png", "cat", (4, 5, 3)),
+        ("dog/3.jpg", "dog", (8, 8, 3)),
+    ]
+    assert index_table(pack)["x.crop_size"][0].as_py() > 0
+    x, _ = next(iter(fb.Loader(data, transform=fb.transforms.CenterCrop(20), output="numpy")))
+    assert np.array_equal(x[0].transpose(1, 2, 0), data[0][0][22:42, 30:50])
+
+
+def test_flow_of_version_1_keeps_its_bound():
+    video, label = fb.open(STORED / "flow-v1.fb")[0]
+    expected = np.arange(2 * 3 * 20 * 2).reshape(2, 3, 20, 2) / 7
+    assert (label, video[1, 1, 1, 1]) == (0, np.inf)
+    video[1, 1, 1, 1] = expected[1, 1, 1, 1]
+    assert np.abs(video - expected).max() <= 1 / 16
+
+
+def test_a_tables_run_of_version_1_predicts_and_goes_on(command, tmp_path):
+    run, table = shutil.copytree(STORED / "table-run-v1", tmp_path / "run"), STORED / "table.csv"
+    assert fb.evaluate(run, table)["loss"] == pytest.approx(events(run, "eval")[-1]["loss"], 1e-4)
+    flags = ["--data-train", table, "--data-eval", table, "--target", "rich", "--hidden-layers", 2]
+    assert "after step 3" in command("train", *flags, "--output", run, "--max-steps", 5).err
+    assert events(run, "train")[-1]["step"] == 5
+
+
+def test_an_image_run_of_version_1_predicts_and_goes_on(command, tmp_path):
+    run = shutil.copytree(STORED / "image-run-v1", tmp_path / "run")
+    pack = STORED / "image-run-v1.fb"
+    assert fb.evaluate(run, pack)["loss"] == pytest.approx(events(run, "eval")[-1]["loss"], 1e-4)
+    flags = ["--data-train", pack, "--data-eval", pack, "--model", "making:tiny_model"]
+    flags += ["--image-size", 4, "--batch-size", 3, "--output", run]
+    assert "after step 3" in command("train", *flags, "--max-steps", 5).err
+    assert events(run, "train")[-1]["samples"] == 11
+
+
+def test_a_run_of_fit_of_version_1_goes_on(tmp_path):
+    import torch
+
+    run, model = shutil.copytree(STORED / "fit-run-v1", tmp_path / "run"), torch.nn.Linear(2, 2)
+    loader = fb.Loader([(np.float32([n, 1]), n % 2) for n in range(5)], 2, shuffle=True)
+    assert fb.fit(model, loader, output=run, max_steps=3).samples == 5
+    assert [line["step"] for line in events(run, "train")] == [2, 3]
