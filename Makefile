@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BENCHMARKS ?= images budget flow watching training pool svm pipelines remote
 
-.PHONY: demo test test-peers lint peers bench gpu-check
+.PHONY: demo test test-peers lint reference peers bench gpu-check
 
 demo: .venv/installed
 	.venv/bin/forebay demo
@@ -19,6 +19,9 @@ lint: .venv/developing
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+
+reference: .venv/developing
+	.venv/bin/python tests/surface.py
 
 peers: .venv-peers/benchmarking
 

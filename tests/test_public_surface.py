@@ -1,24 +1,9 @@
-import pytest
-from making import python
-
-import forebay as fb
-
-NAMES = {
-    fb: "Budget Dataset ForebayError Image Loader Mask Pool Report errors evaluate fit open pack "
-    "offload predict svm transforms watch",
-    fb.transforms: "CenterClip RandomClip StackFrames TenCrop UniformClips Views "
-    "CenterCrop ColorJitter Normalize OnPIL RandomCrop RandomHorizontalFlip "
-    "RandomResizedCrop Resize ToTensor",
-    fb.svm: "NuSVC NuSVR OneClassSVM SVC SVR load_model save_model",
-    fb.errors: "BudgetError DataError ForebayError ForebayWarning StallError StorageError "
-    "UsageError",
-}
+import surface
+from making import ROOT, python
 
 
-@pytest.mark.parametrize("module", NAMES, ids=lambda module: module.__name__)
-def test_the_exported_names_are_pinned(module):
-    assert sorted(module.__all__) == sorted(NAMES[module].split())
-    assert all(getattr(module, name) for name in module.__all__)
+def test_names_signatures_and_flags_are_pinned():
+    assert list(surface.pinned()) == (ROOT / "tests/fixtures/surface.txt").read_text().splitlines()
 
 
 def test_importing_the_package_or_the_command_loads_nothing_heavy():

@@ -1,0 +1,82 @@
+"""The manual's examples run, its commands have the flags that it shows, and its links lead on."""
+
+import re
+import shlex
+
+import numpy as np
+import pytest
+import surface
+import torch
+from making import ROOT, flow_tree, image_folder, people, read_files, write_table, write_tar
+
+import forebay as fb
+
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def pages_with(language):
+    found = [page for page in PAGES if blocks(page, language)]
+    return pytest.mark.parametrize("page", found, ids=lambda page: page.name)
+
+
+@pytest.fixture
+def given(tmp_path, monkeypatch):
+    """The files and the names that the examples take for granted."""
+    monkeypatch.chdir(tmp_path)
+    folder = image_folder(tmp_path / "imagenet/train", 20)
+    image_folder(tmp_path / "forebay-demo/images/train", 4)
+    flow_tree(tmp_path / "ucf/flow", {"walk/1": 10}, 224, 230)
+    write_table(tmp_path / "people.csv", people(50))
+    (tmp_path / "trainlist01.txt").write_text("class0/0000.avi 1\n")
+    (tmp_path / "shards").mkdir()
+    for number in range(147):
+        members = {f"{number}.jpg": next(iter(read_files(folder / "class0").values()))}
+        write_tar(tmp_path / f"shards/train-{number:04d}.tar", members | {f"{number}.cls": b"0"})
+    data = fb.pack(folder, "given.fb")
+    return {
+        "fb": fb,
+        "T": fb.transforms,
+        "torch": torch,
+        "data": data,
+        "loader": fb.Loader(data, 4),
+        "pairs": [(folder / data.key(0), np.zeros(data[0][0].shape[:2], int))],
+    }
+
+
+@pytest.mark.filterwarnings("ignore::forebay.errors.ForebayWarning")
+@pages_with("python")
+def test_the_examples_run(page, given):
+    for block in blocks(page, "python"):
+        exec(compile(block.replace("s3://", "memory://"), page.name, "exec"), given)
+
+
+@pages_with("sh")
+def test_the_commands_take_the_arguments_that_are_shown(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "")
+    for line in re.findall(r"(?:^|-m )forebay (.*)", lines, re.MULTILINE):
+        name, *arguments = shlex.split(line, comments=True)
+        if name == "svm":
+            flags = [word for word in arguments if word.startswith("-")]
+            assert all(f"  {flag} " in surface.LIBSVM[arguments[0]] for flag in flags)
+        else:
+            assert not surface.commands()[name].make_context(name, arguments).args
+
+
+def test_links_lead_to_files_and_headings_that_exist():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), page
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                known = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+                assert anchor in known, page
+
+
+@pytest.mark.parametrize("page", surface.PAGES)
+def test_the_reference_is_current(page):
+    assert (surface.DOCS / page).read_text() == surface.PAGES[page](), "Run make reference."
