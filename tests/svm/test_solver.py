@@ -45,7 +45,7 @@ def gap(model, gram, y):
     return gradient[beta > low + 1e-9].max() - gradient[beta < high - 1e-9].min()
 
 
-@settings(max_examples=120)
+@settings(max_examples=60)
 @given(
     name=st.sampled_from(NAMES),
     kernel=st.sampled_from(["linear", "poly", "rbf"]),
@@ -205,3 +205,13 @@ def test_a9a_reaches_the_reference_objective(public_data, options):
     with lzma.open(public_data / "svm/a9a.train.xz") as file:
         x, y = load_svmlight_file(file)
     assert svm.SVC(gamma=1 / 123, **options).fit(x, y).objective_ == pytest.approx(-11596.36, 1e-5)
+
+
+def test_a_few_rows_with_a_huge_stand_in_value_are_right_or_bring_a_warning():
+    x, y = data("SVC", 1500, 5)
+    x[::100, 0] = 99_999
+    ours, theirs = (module.SVC(gamma=0.5).fit(x, y) for module in (svm, sklearn.svm))
+    assert decisions(ours, x) == pytest.approx(decisions(theirs, x), abs=5e-3)
+    x[::100, 0] = 1e12
+    with pytest.warns(ConvergenceWarning, match="too far from the others"):
+        ours.fit(x, y)

@@ -77,9 +77,7 @@ def _block(path: Path, lines: list[tuple[int, str]], leading: int, first: int) -
         raise bad_line(path, *next(fault for fault in faults if fault[1])) from None
     counts, indices = np.array([tail.count(":") for tail in tails], np.int64), pairs[:, 0]
     owners = np.repeat(np.arange(len(lines)), counts)
-    repeats = np.append(False, (indices[1:] <= indices[:-1]) & (owners[1:] == owners[:-1]))[
-        : len(owners)
-    ]
+    repeats = (np.diff(indices, prepend=-1) <= 0) & (np.diff(owners, prepend=-1) == 0)
     for bad, problem in (
         (indices < first, "indices start at 1. Write the file with zero_based=False"),
         (indices > MOST_INDEX, f"an index is above the limit of {MOST_INDEX:,}"),

@@ -35,6 +35,7 @@ class Model:
     tie_ranks: Array
     """Of classes with equally many votes, the one with the lowest rank wins."""
     tolerance: float = 0.0
+    """The error that decisions may have. At 0, they are worked out in float64."""
 
     @property
     def classifies(self) -> bool:

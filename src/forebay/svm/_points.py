@@ -72,6 +72,7 @@ class Space:
         self.shifted, self.shifts = np.empty(0, np.int64), np.empty(0)
         self.used: Array | None = None
         """If most columns are empty, the others."""
+        self._largest_norm = 0.0
         self.method, self.cycles, self.filled, self.norm = "precomputed", 4.0, 1.0, 1.0
         if kernel.kind == PRECOMPUTED:
             return
@@ -138,7 +139,16 @@ class Space:
             batch = Batch(None, None, values, self.kernel.offsets(norms))
         if not np.isfinite(norms).all():
             raise UsageError("X holds NaN, infinity, or a value too large to square.")
+        self._largest_norm = max(self._largest_norm, float(norms.max(initial=0)))
         return batch
+
+    def cancellation(self, dtype: type) -> float:
+        """The relative error of an RBF kernel between the farthest of the rows converted so far.
+
+        Their distance is a small difference of large numbers, as where 999999 means "missing".
+        """
+        size = self.kernel.scale * self._largest_norm * (self.kernel.kind == RBF)
+        return size * float(np.finfo(dtype).eps)
 
     def layout_bytes(self, itemsize: int) -> float:
         """What a point takes once it is laid out."""

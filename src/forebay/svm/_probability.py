@@ -23,13 +23,10 @@ def fit_sigmoid(decisions: Array, y: Array) -> tuple[float, float]:
         p = _sigmoid(parameters @ inputs)
         if np.abs(gradient := inputs @ (targets - p)).max() < 1e-5:
             break
-        step = -np.linalg.lstsq((inputs * (p * (1 - p))) @ inputs.T + 1e-12 * np.eye(2), gradient)[
-            0
-        ]
-        before, size = loss(parameters), 1.0
-        while size > 1e-10 and loss(parameters + size * step) >= before + 1e-4 * size * (
-            gradient @ step
-        ):
+        hessian = (inputs * (p * (1 - p))) @ inputs.T + 1e-12 * np.eye(2)
+        step = -np.linalg.lstsq(hessian, gradient)[0]
+        before, slope, size = loss(parameters), gradient @ step, 1.0
+        while size > 1e-10 and loss(parameters + size * step) >= before + 1e-4 * size * slope:
             size /= 2
         parameters = parameters + size * step
     return float(parameters[0]), float(parameters[1])

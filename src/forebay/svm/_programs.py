@@ -27,9 +27,8 @@ from forebay.svm._threads import spread
 
 
 def _gram(path: Path, rows: Csr, lines: Array, width: int) -> Array:
-    if (short := np.diff(rows.indptr) < width + 1).any() or rows.width > 2 * np.diff(
-        rows.indptr
-    ).max():
+    lengths = np.diff(rows.indptr)
+    if (short := lengths < width + 1).any() or rows.width > 2 * lengths.max():
         raise bad_line(path, lines[short.argmax()], f"a precomputed row needs all {width} values")
     return rows.dense()[:, 1:]
 

@@ -26,6 +26,7 @@ ALWAYS_EXACT = 512
 """Up to this many points or support vectors, float32 gains nothing worth having."""
 
 _CHECKED = 64
+_MOST_CANCELLATION = 1e-3
 _STALLED_SWEEPS, _MOST_STALLED_ROUNDS = 30, 3000
 # A round ends in a fraction of a second, so that Ctrl-C is heard.
 _STEPS_A_MEMBER, _VALUES_A_ROUND, _MOST_STEPS = 20, 1 << 28, 200_000_000
@@ -52,9 +53,14 @@ class Outcome:
     history: list[dict[str, Any]] = field(default_factory=list)
 
 
+def has_outliers(space: Space) -> bool:
+    """Whether some rows lie too far off for float32, however near the typical one is."""
+    return space.cancellation(np.float32) > _MOST_CANCELLATION
+
+
 def precision_for(space: Space, count: int, weight: float, tolerance: float) -> type:
     """The type of the rows, where sums of them have weights of about this size."""
-    if count <= ALWAYS_EXACT or space.kernel.kind in (LINEAR, PRECOMPUTED):
+    if count <= ALWAYS_EXACT or space.kernel.kind in (LINEAR, PRECOMPUTED) or has_outliers(space):
         return np.float64
     size = _magnitude(space)
     return np.float32 if 2.0**-22 * weight * size < tolerance and size < 1e3 else np.float64
@@ -123,6 +129,8 @@ class _Solver:
         noise = 2.0**-53 * _magnitude(self._points.space) * np.abs(self._problem.beta).max()
         if noise > max(tolerance, 1e-4) and self._points.space.kernel.kind in (LINEAR, POLY):
             outcome.trouble = "the kernel's values are too large for the precision of float64"
+        if self._points.space.cancellation(np.float64) > _MOST_CANCELLATION:
+            outcome.trouble = "some rows lie too far from the others for the precision of float64"
         return outcome
 
     def _workspace(self, plan: Plan) -> Any:

@@ -21,7 +21,7 @@ from forebay.svm._planning import TooSmallError, plan_for
 from forebay.svm._points import LINEAR, PRECOMPUTED, RBF, Kernel, Points, Space
 from forebay.svm._predicting import along_shifts
 from forebay.svm._problems import C_SVC, EPSILON_SVR, NU_SVC, NU_SVR, ONE_CLASS, pose, thresholds
-from forebay.svm._solver import Limits, solve
+from forebay.svm._solver import Limits, has_outliers, solve
 from forebay.svm._threads import Threads, one_blas_thread, spread
 from forebay.svm._workspace import kernel_sums
 
@@ -219,7 +219,8 @@ def train(
             solved, sigmoids = _run(request, data, jobs, workers, verbose)
         except TooSmallError as error:
             raise error.explained(memory, _SOLVER_SHARE) from None
-    return _assemble(request, matrix, y, labels, pairs, solved, sigmoids), solved
+    model = _assemble(request, matrix, y, labels, pairs, solved, sigmoids)
+    return dataclasses.replace(model, tolerance=0) if has_outliers(space) else model, solved
 
 
 def _shared_out(request: Request, data: _Data, memory: float, jobs: int) -> tuple[Request, int]:

@@ -36,12 +36,10 @@ def solve(
         falling = tl.where(beta > low, g, -float("inf"))
         if GROUPS == 2:
             first = group == 0
-            gap_0 = tl.max(tl.where(first, falling, -float("inf"))) - tl.min(
-                tl.where(first, rising, float("inf"))
-            )
-            gap_1 = tl.max(tl.where(first, -float("inf"), falling)) - tl.min(
-                tl.where(first, float("inf"), rising)
-            )
+            gap_0 = tl.max(tl.where(first, falling, -float("inf")))
+            gap_0 -= tl.min(tl.where(first, rising, float("inf")))
+            gap_1 = tl.max(tl.where(first, -float("inf"), falling))
+            gap_1 -= tl.min(tl.where(first, float("inf"), rising))
             chosen = first == (gap_0 >= gap_1)
             rising = tl.where(chosen, rising, float("inf"))
             falling = tl.where(chosen, falling, -float("inf"))
