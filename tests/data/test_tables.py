@@ -229,16 +229,16 @@ def test_the_budget_changes_no_byte_of_the_pack(tmp_path, monkeypatch):
 
 def test_a_csv_ten_times_the_budget_trains_within_it(tmp_path):
     body = "".join(",".join(map(str, [*row[1:], "x" * 380])) + "\n" for row in people(20_000)[1:])
-    for name, copies in (("small", 1), ("large", 40)):
+    for name, copies in (("small", 1), ("large", 26)):
         (tmp_path / f"{name}.csv").write_text("age,height,job,rich,note\n" + body * copies)
-    assert (tmp_path / "large.csv").stat().st_size > 300e6
+    assert (tmp_path / "large.csv").stat().st_size > 200e6
     code = """
         import sys, pathlib
         from outside import growth
         from forebay.train.running import Job, Resources, Settings, train
         def run(name):
             job = Job(f"{name}.csv", target="rich", hidden_layers=[8], batch_size=1024)
-            return train(job, Settings(epochs=1), Resources("30MB"), pathlib.Path(name))
+            return train(job, Settings(epochs=1), Resources("20MB"), pathlib.Path(name))
         run("small")
         with growth() as grown:
             print(run("large").samples)
@@ -246,5 +246,5 @@ def test_a_csv_ten_times_the_budget_trains_within_it(tmp_path):
     """
     environment = os.environ | {"PYTHONPATH": str(ROOT / "benchmarks")}
     samples, grown = map(int, python(code, cwd=tmp_path, env=environment).split())
-    assert samples == 800_000
-    assert grown < 30e6
+    assert samples == 520_000
+    assert grown < 20e6

@@ -11,14 +11,14 @@ import numpy as np
 from forebay._keyed import derive, permute
 from forebay._system.arrays import Array
 from forebay._system.options import real, whole
-from forebay._system.sizes import GIB
 from forebay._system.terminal import count, some
+from forebay._system.text import read_whole
+from forebay.data.sources.label_file import KEY_HEADINGS, MOST_LIST_BYTES
 from forebay.data.sources.labels import key_finder
 from forebay.errors import DataError, UsageError
 
 # What may follow a key on its line: a label, after any of the usual separators.
 _AFTER_KEY = re.compile(r'"?\s*[\s,;|]')
-_HEADINGS = ("key", "id", "video", "image", "file", "filename", "name", "path")
 
 
 def choose(which: Any, size: int, keys: Iterable[str]) -> Array:
@@ -46,21 +46,14 @@ def choose(which: Any, size: int, keys: Iterable[str]) -> Array:
 
 
 def _from_file(path: Path, find: Callable[[str], int | None]) -> Array:
-    try:
-        if path.stat().st_size > 4 * GIB:
-            raise DataError(f"{path} is larger than the limit of 4 GiB for a list.")
-        lines = path.read_text("utf-8-sig").split("\n")
-    except OSError as error:
-        raise DataError(f"Could not read the list {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    lines = read_whole(path, MOST_LIST_BYTES).split("\n")
     found: list[int] = []
     missing = []
     for number, line in enumerate(lines, start=1):
         line = line.strip().lstrip('"')
         ends = [len(line.rstrip('"')), *reversed([m.start() for m in _AFTER_KEY.finditer(line)])]
         sample = next((at for end in ends if end and (at := find(line[:end])) is not None), None)
-        is_heading = not found and line[: ends[-1]].lower() in _HEADINGS
+        is_heading = not found and line[: ends[-1]].lower() in KEY_HEADINGS
         if sample is not None:
             found.append(sample)
         elif line.strip(",;|\t ") and not (line.startswith("#") or is_heading):

@@ -15,7 +15,7 @@ from forebay.data.fields import Field
 from forebay.data.record import Record
 from forebay.data.sources import labels
 from forebay.data.sources.kinds import SUFFIXES
-from forebay.data.sources.listing import Listing, read_part, suffix_of
+from forebay.data.sources.listing import Listing, read_source, suffix_of
 from forebay.data.sources.options import Options
 from forebay.data.sources.walking import size_and_stamp, walk
 from forebay.data.strings import StringsBuilder
@@ -52,7 +52,7 @@ class ImageFolder:
 
     def build(self, index: int, record: Record) -> None:
         key = self.listing.keys[index]
-        data = read_part(self._root / key)
+        data = read_source(self._root / key)
         image = images.prepare(data, self._options.resize, self._options.exif_rotate)
         record.add_image(self.fields[0], suffix_of(key), image)
         record.add_label(self.listing.labels[index])

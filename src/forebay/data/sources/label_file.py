@@ -14,12 +14,13 @@ from collections.abc import Callable
 from pathlib import Path
 
 from forebay._system.terminal import some
+from forebay._system.text import read_whole
 from forebay.errors import DataError
 
 _SEPARATORS = ",;\t| "
 _LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "y")
-_KEY_HEADINGS = ("key", "id", "video", "image", "file", "filename", "name", "path")
-_MOST_BYTES = 1 << 32
+KEY_HEADINGS = ("key", "id", "video", "image", "file", "filename", "name", "path")
+MOST_LIST_BYTES = 4_000_000_000
 
 
 def parse_label(text: str) -> int | str:
@@ -32,14 +33,7 @@ def parse_label(text: str) -> int | str:
 
 def read_label_file(path: Path, find: Callable[[str], int | None]) -> dict[int, int | str]:
     """Labels by sample. `find` gives the sample that a cell names, if any."""
-    try:
-        if path.stat().st_size > _MOST_BYTES:
-            raise DataError(f"{path} is larger than the limit of 4 GiB for a list of labels.")
-        text = path.read_text("utf-8-sig")
-    except OSError as error:
-        raise DataError(f"Could not read the labels in {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise DataError(f'{path} is not UTF-8 text.\nSave it as "CSV UTF-8".') from None
+    text = read_whole(path, MOST_LIST_BYTES)
     rows, key_column = _best_reading(path, text, find)
     named = {
         line: cells
@@ -103,7 +97,7 @@ def _best_reading(
     named = [cells for _, cells in rows if any(find(cell) is not None for cell in cells)]
     above = itertools.takewhile(lambda cells: cells is not named[0], (cells for _, cells in rows))
     headings = {at: cell.lower() for cells in above for at, cell in enumerate(cells)}
-    headed = [at for at in counts if headings.get(at) in _KEY_HEADINGS]
+    headed = [at for at in counts if headings.get(at) in KEY_HEADINGS]
     columns = (
         headed or [at for at in counts if headings.get(at) not in _LABEL_HEADINGS] or list(counts)
     )

@@ -67,7 +67,7 @@ class Source(Protocol):
         """A source of just these samples, small enough to be sent to another machine."""
 
 
-def read_part(path: Location, offset: int = 0, size: int | None = None) -> bytes:
+def read_source(path: Location, offset: int = 0, size: int | None = None) -> bytes:
     """A file, or `size` bytes of it, with any failure put as a fault of that sample."""
     try:
         file = open_file(path)

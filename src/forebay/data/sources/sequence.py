@@ -63,9 +63,8 @@ def _stamp(value: Value) -> tuple[bytes, int]:
     if isinstance(value, Marked) and value._path:
         with contextlib.suppress(OSError):
             status = value._path.stat()
-            return b"%d %d " % (status.st_size, status.st_mtime_ns) + bytes(
-                value._path
-            ), status.st_size
+            stamp = b"%d %d %b" % (status.st_size, status.st_mtime_ns, bytes(value._path))
+            return stamp, status.st_size
     data = value.tobytes() if isinstance(value, np.ndarray) else _content(value)
     return data, len(data)
 
@@ -73,13 +72,9 @@ def _stamp(value: Value) -> tuple[bytes, int]:
 def _content(value: Value) -> bytes:
     if isinstance(value, Marked):
         return value._file()
-    return (
-        value
-        if isinstance(value, bytes)
-        else encode(value)
-        if isinstance(value, str)
-        else write_npy(value)
-    )
+    if isinstance(value, np.ndarray):
+        return write_npy(value)
+    return encode(value) if isinstance(value, str) else value
 
 
 def _add_picture(record: Record, field: Field, value: Any) -> None:
@@ -156,12 +151,8 @@ class Sequence:
         y: Any = values[self._label_at] if has_label else None
         whole = isinstance(y, np.ndarray) and not y.ndim and y.dtype.kind in "iu"
         label = max(min(int(y), 2**62), -(2**62)) if whole else 0
-        return form if len(arrays) == len(values) else None, (
-            size,
-            state.intdigest() >> 1,
-            whole,
-            label,
-        )
+        facts = size, state.intdigest() >> 1, whole, label
+        return form if len(arrays) == len(values) else None, facts
 
     def _values(self, index: int) -> list[Value]:
         try:

@@ -8,7 +8,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Self
 
 import numpy as np
@@ -22,7 +22,7 @@ from forebay.data.sources import labels
 from forebay.data.sources.frames import NAMES_SUFFIX, add_frames
 from forebay.data.sources.image_folder import check_not_splits
 from forebay.data.sources.kinds import SUFFIXES
-from forebay.data.sources.listing import Listing, read_part, suffix_of
+from forebay.data.sources.listing import Listing, read_source, suffix_of
 from forebay.data.sources.options import Options
 from forebay.data.sources.walking import Entry, entries, size_and_stamp, walk
 from forebay.data.strings import StringsBuilder, encode
@@ -141,14 +141,8 @@ class VideoFolder:
             )
         for name in names:
             try:
-                data = read_part(self._root / key / name)
-                frame = (
-                    data
-                    if self.kind == "images"
-                    else read_flo(data)
-                    if self.kind == "flo"
-                    else _npy_frame(data)
-                )
+                data = read_source(self._root / key / name)
+                frame = _FRAME_READERS[self.kind](data)
             except BadMediaError as problem:
                 raise BadMediaError(str(problem), name) from None
             yield name, frame
@@ -187,6 +181,13 @@ def _npy_frame(data: bytes) -> Array:
             f"has the shape {frame.shape}, which looks like C×H×W; save it as H×W×C"
         )
     return frame.astype(frame.dtype.name, copy=False)
+
+
+_FRAME_READERS: dict[str, Callable[[bytes], Array | bytes]] = {
+    "images": bytes,
+    "flo": read_flo,
+    "npy": _npy_frame,
+}
 
 
 def _check_numbering(names: list[str]) -> None:

@@ -23,7 +23,7 @@ from forebay.data.record import CROP_SUFFIX, Record, check_size
 from forebay.data.sources import labels
 from forebay.data.sources.image_folder import IMAGE_SUFFIXES, image_fields
 from forebay.data.sources.label_file import parse_label
-from forebay.data.sources.listing import Listing, is_clutter, read_part, suffix_of
+from forebay.data.sources.listing import Listing, is_clutter, read_source, suffix_of
 from forebay.data.sources.options import Options
 from forebay.data.strings import Strings, StringsBuilder
 from forebay.errors import DataError
@@ -109,7 +109,10 @@ class WebDataset:
         check_size(self.listing.sizes[index])
         path = self._paths[self._tars[index]]
         for member in range(self._firsts[index], self._firsts[index + 1]):
-            suffix, data = self._suffixes[member], read_part(path, *self._members[member].tolist())
+            suffix, data = (
+                self._suffixes[member],
+                read_source(path, *self._members[member].tolist()),
+            )
             if record.length:
                 record.add(suffix, data)
             elif suffix_of(self._names[index]) not in IMAGE_SUFFIXES:

@@ -32,6 +32,8 @@ MOST_COLUMNS = 100_000
 _HEAD_BYTES, _HEAD_LINES = 128 * KIB, 8
 # A chunk is held as bytes, as Arrow columns and as numbers, and allocators keep some of each.
 _CHUNKS_IN_BUDGET = 64
+# Arrow's own allocator keeps several megabytes for each size of block.
+_POOL = pa.system_memory_pool()
 _UNREADABLE = (OSError, EOFError, pa.ArrowException, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
 
 
@@ -158,6 +160,7 @@ class Table:
         marks = {name: heading.marks[at] for name, at in places.items()}
         numbered = [str(at) for at in range(heading.width)]
         options = {
+            "memory_pool": _POOL,
             "read_options": pa.csv.ReadOptions(
                 column_names=numbered, use_threads=False, block_size=1 << 30
             ),
@@ -178,7 +181,9 @@ class Table:
                 lines = _data_lines(path, block, heading)
                 if len(lines):
                     read = pa.csv.read_csv(pa.py_buffer(block.data), **options)
-                    columns = (c.combine_chunks()[len(read) - len(lines) :] for c in read.columns)
+                    columns = (
+                        c.combine_chunks(_POOL)[len(read) - len(lines) :] for c in read.columns
+                    )
                     named = dict(zip(places, columns, strict=True))
                     yield Chunk(named, marks, f"{path}, line", lines)
 

@@ -10,14 +10,14 @@ from typing import Any
 
 import yaml
 
-from forebay._system.sizes import MIB
 from forebay._system.terminal import some
+from forebay._system.text import read_whole
 from forebay.errors import DataError
 
 FILES = ("schema.yaml", "metadata.json", "features.yaml")
 MOST_WIDTH = 1 << 20
 
-_MOST_BYTES = 32 * MIB
+_MOST_BYTES = 32_000_000
 _MOST_FEATURES = 200_000
 _COLUMN_TYPES = dict.fromkeys(("numeric", "integer", "real"), "numeric") | {"discrete": "discrete"}
 _SETTINGS = {
@@ -97,16 +97,7 @@ def _written(feature: Feature) -> dict[str, Any]:
 
 def read_given(*paths: str | Path | None) -> Given:
     """From a path, or `None`, for each of `FILES`."""
-    texts = []
-    for path in (None if path is None else Path(path).expanduser() for path in paths):
-        try:
-            if path and path.stat().st_size > _MOST_BYTES:
-                raise DataError(f"{path} is larger than the limit of 32 MiB.")
-            texts.append(None if path is None else path.read_text("utf-8-sig"))
-        except OSError as error:
-            raise DataError(f"Could not read {path}: {error.strerror}.") from None
-        except UnicodeDecodeError:
-            raise DataError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    texts = [None if p is None else read_whole(Path(p).expanduser(), _MOST_BYTES) for p in paths]
     return parse_given(texts, list(map(str, paths)))
 
 

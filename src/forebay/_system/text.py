@@ -1,0 +1,17 @@
+"""A small text file that a person wrote or saved, read whole."""
+
+from pathlib import Path
+
+from forebay._system.sizes import format_size
+from forebay.errors import DataError
+
+
+def read_whole(path: Path, most_bytes: int) -> str:
+    try:
+        if path.stat().st_size > most_bytes:
+            raise DataError(f"{path} is larger than the limit of {format_size(most_bytes)}.")
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        raise DataError(f"Could not read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise DataError(f"{path} is not UTF-8 text.\nSave it as UTF-8.") from None
