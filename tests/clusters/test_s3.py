@@ -97,6 +97,18 @@ def test_batches_equal_local_ones_and_blocks_take_few_requests(s3, packed):
     assert np.array_equal(data[7][0], packed[7][0])
 
 
+def test_more_than_botocores_ten_requests_are_in_flight_at_once(s3, packed):
+    together = threading.Barrier(12, timeout=60)
+
+    class Meeting:
+        def __next__(self):
+            together.wait()
+
+    data, s3.faults = s3.open(), Meeting()
+    with ThreadPoolExecutor(12) as pool:
+        assert [y for _, y in pool.map(data.__getitem__, range(12))] == packed.labels[:12].tolist()
+
+
 def test_dropped_connections_503s_and_short_replies_lose_nothing(s3, packed):
     s3.faults = itertools.cycle(["dropped", "503", "short", None])
     assert np.array_equal(epoch(s3.open(), workers=0), epoch(packed))

@@ -22,6 +22,9 @@ from forebay.errors import DataError, UsageError
 Value = TypeVar("Value")
 
 ATTEMPTS, FIRST_PAUSE_SECONDS = 6, 0.1
+REQUESTS_AT_ONCE = 32
+# s3fs holds ten parts of an upload at once, by default of 50 MiB each.
+_PART_BYTES = 8 << 20
 
 _URL = re.compile(r"[A-Za-z][\w+.-]+(::|://)")
 _SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=\S)\?[^\s'\"]*=[^\s'\"]*")
@@ -137,7 +140,8 @@ class Url:
 
     def upload(self, local: Path) -> None:
         """An object appears whole or not at all."""
-        self._call(self._system.put_file, str(local), self._path)
+        parts = {"chunksize": _PART_BYTES} if "s3" in self._system.protocol else {}
+        self._call(self._system.put_file, str(local), self._path, **parts)
 
 
 Location: TypeAlias = Path | Url
@@ -151,8 +155,12 @@ def locate(place: Any, options: Mapping[str, Any] | None = None) -> Location:
         return Path(place).expanduser()
     import fsspec
 
+    options = {"use_listings_cache": False, **(options or {})}
+    if place.startswith(("s3://", "s3a://")):  # botocore would keep to ten connections.
+        given = (fsspec.config.conf.get("s3", {}) | options).get("config_kwargs") or {}
+        options["config_kwargs"] = {"max_pool_connections": REQUESTS_AT_ONCE, **given}
     try:
-        system, path = fsspec.url_to_fs(place, **{"use_listings_cache": False, **(options or {})})
+        system, path = fsspec.url_to_fs(place, **options)
     except ImportError as error:
         raise UsageError(
             f"{redacted(place)} needs a package that is not installed: {error}."

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from forebay._system.limits import cpu_share
 from forebay._system.options import whole
-from forebay._system.remote import Location, Url, locate
+from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url, locate
 from forebay._system.terminal import count, tell, warn
 from forebay.data import destination, manifest
 from forebay.data.dataset import Dataset, open
@@ -32,7 +32,6 @@ from forebay.memory.budget import as_budget
 if TYPE_CHECKING:
     from forebay.data.tables.reading import Table
 
-_REMOTE_WORKERS = 32
 _TABLE = re.compile(r"\.(csv|tsv|parquet)(\.\w+)?$", re.IGNORECASE)
 
 
@@ -94,7 +93,7 @@ def pack(
     origin = locate(source, storage_options) if isinstance(source, str | os.PathLike) else None
     if workers is None:
         # Threads that wait for a network can be many, and an executor brings its own parallelism.
-        workers = _REMOTE_WORKERS if isinstance(origin, Url) else 1 if executor else cpu_share()
+        workers = REQUESTS_AT_ONCE if isinstance(origin, Url) else 1 if executor else cpu_share()
     workers = max(whole("workers", workers, 0, 1024), 1)
     if origin and f"{_resolved(folder)}/".startswith(f"{_resolved(origin)}/"):
         raise UsageError(f"{folder} is inside the source {origin}. Put the pack beside it.")

@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from forebay._system.reading import PAGE
+from forebay._system.remote import REQUESTS_AT_ONCE
 from forebay._system.sizes import KIB, MIB, format_size, round_up
 from forebay.data.storage import Storage
 from forebay.loader.assembly import Assembler
@@ -19,7 +20,7 @@ from forebay.loader.steps import Cut
 from forebay.loader.store_recipe import StoreRecipe
 from forebay.memory.budget import Budget, Reservation, unreserved
 
-_FEWEST_READERS, _MOST_READERS, _REMOTE_READERS = 8, 16, 32
+_FEWEST_READERS, _MOST_READERS = 8, 16
 _REMOTE_GAP = 512 * KIB
 # Stacks, the kernels' rows and the decoder's tables. Any thread may also plan a sheet of samples,
 # and malloc keeps what that took.
@@ -157,7 +158,7 @@ class Engine:
             self._ring_bytes += more(wanted - self._ring_bytes, 1 / 48)
         if self._workers:
             self._readers = min(max(self._workers, _FEWEST_READERS), _MOST_READERS)
-            self._readers = _REMOTE_READERS if store.is_remote else self._readers
+            self._readers = REQUESTS_AT_ONCE if store.is_remote else self._readers
         self._storage = Storage(store, budget, order.rows)
 
     def _held_bytes(self) -> int:
