@@ -85,6 +85,63 @@ def test_a_step_that_ours_would_do_differently_runs_as_it_is(steps, packed, fold
     assert torch.equal(ours, theirs)
 
 
+class TwoViews:
+    def __call__(self, image):
+        return torch.stack([v1.functional.to_tensor(view) for view in (image, image.rotate(90))])
+
+
+PICTURES = torchvision.tv_tensors.Image
+AS_THEY_ARE = {
+    "functional": v1.Compose([v1.CenterCrop(40), v1.functional.to_tensor, v1.Normalize(MEAN, STD)]),
+    "own tensor": v1.Compose(
+        [v1.CenterCrop(40), lambda image: torch.from_numpy(np.array(image)).permute(2, 0, 1)]
+    ),
+    "numpy": v1.Compose(
+        [v1.CenterCrop(40), np.array, lambda a: a[..., ::-1].copy(), v1.ToTensor()]
+    ),
+    "five crops": v1.Compose(
+        [v1.FiveCrop(9), lambda crops: torch.stack(list(map(v1.PILToTensor(), crops)))]
+    ),
+    "wrapper": v1.Compose([v1.CenterCrop(40), TwoViews()]),
+    "hsv": v1.Compose([lambda image: image.convert("HSV"), v1.CenterCrop(40), v1.ToTensor()]),
+    "hsv and back": v1.Compose(
+        [lambda x: x.convert("HSV"), v1.CenterCrop(40), lambda x: x.convert("RGB"), v1.ToTensor()]
+    ),
+    "one bit": v1.Compose([v1.CenterCrop(40), lambda image: image.convert("1"), v1.ToTensor()]),
+    "dtype by type": v2.Compose(
+        [v2.ToImage(), v2.CenterCrop(40), v2.ToDtype({PICTURES: torch.float32}, scale=True)]
+    ),
+    "fill by type": v2.Compose([v2.ToImage(), v2.CenterCrop(40), v2.Pad(2, {PICTURES: 200})]),
+    "bfloat16": v2.Compose(
+        [v2.CenterCrop(40), v2.ToImage(), v2.ToDtype(torch.bfloat16, True), v2.Normalize(MEAN, STD)]
+    ),
+}
+
+
+@pytest.mark.parametrize("name", AS_THEY_ARE)
+def test_each_step_gets_what_it_would_in_torchvision(name, packed, folder):
+    ours, theirs, _ = both(packed, folder, AS_THEY_ARE[name])
+    torch.testing.assert_close(ours, theirs.as_subclass(torch.Tensor))
+
+
+def test_a_pipeline_for_tensors_gets_tensors():
+    data = [(torch.ones(3, 9, 9, dtype=torch.uint8), 0)]
+    for module in (v1, v2):
+        transform = module.Compose([module.CenterCrop(5), lambda x: x.add(1)])
+        assert next(iter(fb.Loader(data, transform=transform)))[0].unique().tolist() == [2]
+
+
+def test_masks_and_boxes_are_never_left_behind():
+    pixels, wrappers = picture(20, 30), torchvision.tv_tensors
+    marked = [(fb.Image(pixels), fb.Mask(np.ascontiguousarray(pixels[..., 0])))]
+    x, mask = next(iter(fb.Loader(marked, transform=v2.RandomVerticalFlip(1))))
+    assert torch.equal(x[:, 0], mask)
+    assert np.array_equal(mask[0], pixels[::-1, :, 0])
+    theirs = [(wrappers.Image(x[0]), {"masks": wrappers.Mask(mask)})]
+    with pytest.raises(UsageError, match="behind"):
+        next(iter(fb.Loader(theirs, transform=v2.RandomHorizontalFlip(1))))
+
+
 def test_other_steps_run_after_the_fused_crop(packed):
     timm = pytest.importorskip("timm.data")
     steps = [

@@ -1,11 +1,13 @@
 """Run a transform list on a sample that has been decoded whole."""
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from forebay._system.arrays import Array
+from forebay.errors import UsageError
 from forebay.loader.collate import tuple_like
 from forebay.media.marked import Marked
 from forebay.media.resample import planar
@@ -24,6 +26,11 @@ def transform_sample(plans: Plans, sample: Any, key: Array, kinds: Kinds | None 
     if not (kinds or plans.has_views or plans.each[0].rest):
         return sample
     if not kinds:
+        if several and _has_tv_tensors(sample[1:]):
+            raise UsageError(
+                "The transform gets only a sample's first item, and would leave its boxes or masks "
+                "behind.\nApply it inside the data set, or mark pictures as fb.Image and fb.Mask."
+            )
         value = sample if named else fields[0]
         result = plans.arrange([plan.finish(_own(value), key) for plan in plans.each])
         return tuple_like(sample, [result, *sample[1:]]) if several else result
@@ -39,6 +46,14 @@ def transform_sample(plans: Plans, sample: Any, key: Array, kinds: Kinds | None 
         for name in (kinds if plans.has_views else fields)
     }
     return moved if named else tuple_like(sample, list(moved.values())) if several else moved[0]
+
+
+def _has_tv_tensors(value: Any) -> bool:
+    if "torchvision.tv_tensors" not in sys.modules:
+        return False
+    if isinstance(value, Mapping | tuple | list):
+        return any(map(_has_tv_tensors, value.values() if isinstance(value, Mapping) else value))
+    return isinstance(value, sys.modules["torchvision.tv_tensors"].TVTensor)
 
 
 def _planes(pixels: Array) -> Array:

@@ -9,12 +9,13 @@ from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
+from PIL import Image
 
 from forebay._keyed import derive
 from forebay._system.arrays import Array
 from forebay.errors import UsageError
 from forebay.media.images import BadMediaError
-from forebay.transforms._custom import Custom, OnPIL, as_planes, channels_first
+from forebay.transforms._custom import Custom, OnPIL, Pasted, as_planes, channels_first
 from forebay.transforms._geometric import Geometric
 from forebay.transforms._segment import Segment, Video
 from forebay.transforms._temporal import Clip, StackFrames
@@ -34,6 +35,7 @@ class Plan:
         self.rest: list[Segment | Custom] = []
         self.clip: Clip | None = None
         self.clip_place = 0
+        self._mode = "RGB" if decodes and video is None else None
         segment = self.lead if decodes else None
         for place, step in steps:
             if isinstance(step, Clip | StackFrames) and video is None:
@@ -54,8 +56,11 @@ class Plan:
                 segment.add(step, place)
             elif isinstance(step, type):
                 raise UsageError(f"transform holds the class {step.__name__}. Call it to make one.")
-            elif callable(step) or isinstance(step, OnPIL):
-                self.rest.append(Custom(step, place, keeps_layout=video is not None))
+            elif callable(step) or isinstance(step, OnPIL | Pasted):
+                custom = Custom(step, place, keeps_layout=video is not None)
+                if self.rest and isinstance(before := self.rest[-1], Custom):
+                    before.hands_on = custom.gets == "result"
+                self.rest.append(custom)
                 segment = None
             else:
                 raise UsageError(f"transform holds {step!r}, which is no transform or function.")
@@ -85,9 +90,10 @@ class Plan:
 
     def finish(self, value: Any, key: Array) -> Any:
         """Run what follows the lead on one sample. `key` is an array of its one key."""
+        mode = value.mode if isinstance(value, Image.Image) else self._mode
         for part in self.rest:
             if isinstance(part, Custom):
-                value = part(value, derive(key, part.place))
+                value, mode = part(value, derive(key, part.place), mode)
                 continue
             if isinstance(value, Mapping):
                 raise UsageError(f"{part} finds no fb.Image or fb.Mask among {list(value)}.")
@@ -99,14 +105,15 @@ class Plan:
         return value
 
     def finish_fields(self, fields: dict[Any, Any], kinds: Kinds, key: Array, named: bool) -> Any:
-        """`finish` for a sample with pictures. Unless `named`, callables get its first field."""
+        """`finish` for a sample with pictures. Unless `named`, functions get its first field."""
+        mode: str | None = "RGB"
         for part in self.rest:
             if isinstance(part, Segment):
                 _move_together(part, fields, kinds, key)
-            elif named:
+            elif named or (part.library and len(kinds) > 1):
                 fields = part.on_fields(fields, kinds, derive(key, part.place))
             else:
-                fields[0] = part(fields[0], derive(key, part.place))
+                fields[0], mode = part(fields[0], derive(key, part.place), mode)
         return fields
 
 

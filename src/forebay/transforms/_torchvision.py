@@ -2,7 +2,7 @@
 
 A step is translated only if ours does just what it would, with all of its arguments. Any other runs
 as it is, and gets what it would have got there: a Pillow image if it stands before the step that
-makes a tensor.
+makes a tensor. With no such step, a v2 pipeline is taken to be one for tensors.
 """
 
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from typing import Any
 
 from forebay.errors import UsageError
 from forebay.transforms import _geometric, _values
-from forebay.transforms._custom import OnPIL
-from forebay.transforms._views import TenCrop, Views
+from forebay.transforms._custom import Pasted, library_of
+from forebay.transforms._views import TenCrop
 
 _ARGUMENTS: dict[str, tuple[Any, str]] = {
     "Resize": (_geometric.Resize, "size interpolation max_size antialias"),
@@ -30,57 +30,71 @@ _ARGUMENTS: dict[str, tuple[Any, str]] = {
 }
 _KEEP_PIXELS = ("PILToTensor", "MaybePILToTensor", "ToImage", "ToPureTensor")
 _MAKE_TENSORS = (*_KEEP_PIXELS, "ToTensor", "MaybeToTensor")
+_FORMS = dict.fromkeys(_MAKE_TENSORS, "tensor") | {"ToImage": "image", "ToPILImage": "pillow"}
+_CONVERT = ("ToDtype", "ConvertImageDtype")
+_NEED_TENSORS = (*_CONVERT, "LinearTransformation", "Normalize", "RandomErasing", "ToPILImage")
 
 
 def _name(step: Any) -> str:
     """The name of one of torchvision's or timm's own classes. A subclass may do anything."""
-    is_theirs = type(step).__module__.startswith(("torchvision.transforms", "timm.data"))
-    return type(step).__name__ if is_theirs else ""
+    return type(step).__name__ if library_of(step) else ""
 
 
-def _unnested(transform: Any, composed: bool) -> Iterator[tuple[Any, bool]]:
+def _unnested(transform: Any, holder: str) -> Iterator[tuple[Any, str]]:
+    """Each step, and the library whose `Compose` holds it, if any does."""
     if _name(transform) == "Compose":
         for step in transform.transforms:
-            yield from _unnested(step, True)
+            yield from _unnested(step, library_of(transform))
     elif isinstance(transform, list | tuple):
         for step in transform:
-            yield from _unnested(step, composed)
+            yield from _unnested(step, holder)
     elif transform is not None:
-        yield transform, composed
+        yield transform, holder
 
 
 def flatten(transform: Any) -> list[Any]:
     """The steps of nested lists and `Compose`s, with ours in place of torchvision's."""
-    found = list(_unnested(transform, False))
+    found = list(_unnested(transform, ""))
     names = [_name(step) for step, _ in found]
-    makers = [at for at, name in enumerate(names) if name in _MAKE_TENSORS]
+    last_maker = max((at for at, name in enumerate(names) if name in _MAKE_TENSORS), default=0)
     steps: list[Any] = []
-    on_pillow = True
-    for at, ((step, composed), name) in enumerate(zip(found, names, strict=True)):
-        if name in _MAKE_TENSORS or name == "ToPILImage":
-            on_pillow = name == "ToPILImage"
-        is_timm = type(step).__module__.startswith("timm.") and "Erasing" not in name
-        wants_pillow = on_pillow and (
-            is_timm or ((composed or bool(name)) and at < max(makers, default=0))
-        )
-        if name == "TenCrop" and at + 1 < len(names) and names[at + 1] == "Lambda":
-            raise UsageError("forebay stacks the ten crops itself. Drop the Lambda after TenCrop.")
+    form, translates, pasted_at = "pillow", True, None
+    for at, ((step, holder), name) in enumerate(zip(found, names, strict=True)):
+        if name in _NEED_TENSORS and form == "pillow":
+            form = "tensor"
         if name == "TenCrop":
+            if at + 1 < len(names) and (
+                names[at + 1] == "Lambda" or (holder and not names[at + 1])
+            ):
+                raise UsageError(
+                    "forebay stacks the ten crops itself. Drop the Lambda after TenCrop."
+                )
             steps.append(TenCrop(step.size, step.vertical_flip))
-        elif name in _KEEP_PIXELS:
-            continue
-        elif ours := _translated(step, name, on_pillow):
+        elif translates and name in _KEEP_PIXELS:
+            pass
+        elif translates and (ours := _translated(step, name, form == "pillow")):
             steps.append(ours)
+        elif callable(step) and not isinstance(step, type) and (holder or name):
+            gets = form
+            if pasted_at == at - 1:
+                gets = "result"
+            elif form == "pillow" and at >= last_maker and library_of(step) != "timm":
+                gets = "either" if holder == "v1" else "tensor"
+            steps.append(Pasted(step, gets))
+            # Ours know only uint8 and float32.
+            translates, pasted_at = translates and not _has_other_dtype(step, name), at
         else:
-            is_foreign = callable(step) and not isinstance(step, Views | type)
-            steps.append(
-                OnPIL(step) if is_foreign and wants_pillow and name != "ToPILImage" else step
-            )
+            steps.append(step)
+        form = _FORMS.get(name, form)
     return steps
 
 
+def _has_other_dtype(step: Any, name: str) -> bool:
+    return name in _CONVERT and str(step.dtype) not in ("torch.uint8", "torch.float32")
+
+
 def _translated(step: Any, name: str, on_pillow: bool) -> Any:
-    if name in ("ToDtype", "ConvertImageDtype"):
+    if name in _CONVERT:
         scales = str(step.dtype) == "torch.float32" and getattr(step, "scale", True)
         return _values.ToTensor() if scales else None
     if name not in _ARGUMENTS:
@@ -90,9 +104,7 @@ def _translated(step: Any, name: str, on_pillow: bool) -> Any:
     if "interpolation" in arguments:
         kind = getattr(arguments["interpolation"], "value", arguments["interpolation"])
         # On tensors, torch's "nearest" takes other pixels, and None means no antialiasing.
-        if on_pillow or kind == "nearest-exact":
-            arguments["antialias"] = True
-        elif kind == "nearest" or not arguments.get("antialias", True):
+        if not on_pillow and ("nearest" in str(kind) or not arguments.get("antialias", True)):
             return None
     if "padding" in arguments and ".v2." in type(step).__module__ and step.padding:
         left, right, top, bottom = step.padding
