@@ -152,6 +152,39 @@ def test_the_cache_keeps_its_limit_and_a_fixed_hot_set_for_several_processes(s3,
     assert (tmp_path / "mine.txt").exists()
 
 
+@pytest.mark.parametrize("kind", ["images", "flow", "rows"])
+def test_a_damaged_cache_mends_itself(kind, s3, tmp_path):
+    flow_tree(tmp_path / "flow", {"a/1": 3, "b/2": 3}, 8, 8)
+    sources = {"flow": tmp_path / "flow", "rows": (np.arange(900.0).reshape(-1, 3), np.arange(300))}
+    if kind in sources:
+        fb.pack(sources[kind], f"s3://bucket/cached-{kind}.fb", storage_options=s3.options)
+    name, cache = f"cached-{kind}.fb" if kind in sources else "images.fb", tmp_path / "cache"
+
+    def samples():
+        data = s3.open(name, cache_dir=cache, disk="50MB")
+        with fb.Loader(data, output="numpy", workers=0) as loader:
+            return [x.tobytes() for x, _ in loader]
+
+    expected = samples()
+    for pattern in ("*.tar", "*.arrow"):
+        for path in cache.rglob(pattern):
+            path.write_bytes(b"x" * path.stat().st_size)
+    assert samples() == expected
+    for path in cache.rglob("*.tar"):
+        path.unlink()
+    assert samples() == expected
+
+
+def test_a_remote_dataset_works_in_forked_workers(s3, packed):
+    code = """
+        import torch, forebay as fb
+        data = fb.open("s3://bucket/images.fb").subset([3, 50])
+        loader = torch.utils.data.DataLoader(data, num_workers=1, multiprocessing_context="fork")
+        print([int(y) for _, y in loader])
+    """
+    assert python(code) == f"{packed.labels[[3, 50]].tolist()}\n"
+
+
 def shards(files):
     return {
         name.rpartition("/")[2]: data

@@ -23,9 +23,10 @@ def writing(path: Location) -> Iterator[None]:
     except ForebayError:
         raise
     except OSError as error:
+        holder = "bucket" if isinstance(path, Url) else "folder"
         failure = StorageError(
             f"Could not write {path}: {error.strerror or error}.\n"
-            "Check that the folder exists, is writable and has room, then try again."
+            f"Check that the {holder} exists, is writable and has room, then try again."
         )
         failure.errno = error.errno
         raise failure from error

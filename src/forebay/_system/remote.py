@@ -3,6 +3,7 @@
 Credentials may stand in a URL or in its options. Neither its text nor any message here shows them.
 """
 
+import copy
 import errno
 import glob
 import os
@@ -43,7 +44,15 @@ class Url:
     def __init__(
         self, system: Any, path: str, text: str, facts: dict[str, Any] | None = None
     ) -> None:
-        self._system, self._path, self._text, self._facts = system, path, text.rstrip("/"), facts
+        self._path, self._text, self._facts = path, text.rstrip("/"), facts
+        self._made = os.getpid(), system
+
+    @property
+    def _system(self) -> Any:
+        """A forked child, such as a `DataLoader`'s worker, needs connections of its own."""
+        if self._made[0] != os.getpid():
+            self._made = os.getpid(), copy.copy(self._made[1])
+        return self._made[1]
 
     def __str__(self) -> str:
         return self._text
@@ -70,6 +79,10 @@ class Url:
                 raise type(error)(code, os.strerror(code)) from None
             except MemoryError:
                 raise
+            except TypeError as error:
+                raise UsageError(
+                    redacted(f"Could not use {self}: {error}.\nCheck storage_options.")
+                ) from None
             except Exception as error:  # Each back end has errors of its own.
                 reason = redacted(f"{type(error).__name__}: {error}").partition("\n")[0]
             if attempt + 1 < ATTEMPTS:

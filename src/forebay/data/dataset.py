@@ -34,6 +34,11 @@ class Dataset:
             raise UsageError("Use fb.open(path) to get a Dataset.")
         self._store, self._rows = store, rows
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("transform", "target_transform") and type(self) is Dataset:
+            raise UsageError("A Dataset has no transform. Give it to fb.Loader as transform=.")
+        super().__setattr__(name, value)
+
     def __len__(self) -> int:
         return len(self._store if self._rows is None else self._rows)
 
@@ -94,6 +99,8 @@ class Dataset:
         return map(self.__getitem__, range(len(self)))
 
     def _row(self, index: SupportsIndex) -> int:
+        if isinstance(index, slice | list):
+            raise TypeError("A Dataset takes one index. For several, use data.subset(indices).")
         row = operator.index(index)
         if not -len(self) <= row < len(self):
             raise IndexError(f"There is no sample {row} among {len(self):,}.")

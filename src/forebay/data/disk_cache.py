@@ -6,6 +6,7 @@ only after the chunk is synced. Two processes that fetch one chunk write the sam
 """
 
 import contextlib
+import hashlib
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ import weakref
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
 from forebay._system.atomic import TEMPORARY_SUFFIX, locked, write_aside, write_bytes, writing
 from forebay._system.reading import PAGE, File
@@ -30,6 +32,11 @@ def download(url: Url, nbytes: int, path: Path) -> None:
     with write_aside(path) as file:
         for start in range(0, nbytes, max(len(buffer), 1)):
             file.write(buffer[: remote.read(start, buffer.data)].data)
+
+
+def _is_whole(index: Path, described: Manifest) -> bool:
+    with index.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest() == described.index_checksum
 
 
 def _remove_if_unused(folder: Path) -> bool:
@@ -73,8 +80,11 @@ class DiskCache:
     def _prepare(self, url: Url, described: Manifest) -> None:
         for leftover in self._folder.glob(f".*{TEMPORARY_SUFFIX}"):
             leftover.unlink()
-        if not (index := self._folder / manifest.INDEX_NAME).exists():
-            write_bytes(self._folder / "present", bytes(int(self._firsts[-1])))
+        if not (flags := self._folder / "present").exists():
+            write_bytes(flags, bytes(int(self._firsts[-1])))
+        if not (index := self._folder / manifest.INDEX_NAME).exists() or not _is_whole(
+            index, described
+        ):
             download(url / manifest.INDEX_NAME, described.index_bytes, index)
 
     def open(self, number: int, remote: RemoteFile) -> "RemoteFile | CachedFile":
@@ -116,7 +126,11 @@ class CachedFile:
             self._path.touch()
         self._local, self._present = File(self._path), File(self._flags)
 
-    def _fill(self, offset: int, length: int) -> int:
+    def renew(self, offset: int, length: int) -> None:
+        """Fetch these bytes again, since what is on the disk is not right."""
+        self._fill(offset, length, again=True)
+
+    def _fill(self, offset: int, length: int, *, again: bool = False) -> int:
         """Fetch what is missing of these bytes. Returns how many of them are on the disk."""
         if (length := min(length, self._kept - offset)) <= 0:
             return 0
@@ -124,7 +138,9 @@ class CachedFile:
         self._present.read(
             self._first + first, (flags := np.zeros(last + 1 - first, np.uint8)).data
         )
-        if len(missing := np.flatnonzero(flags == 0) + first):
+        # Whatever cleans temporary folders may have taken the file, and left its flags.
+        again = again or os.fstat(self._local.descriptor).st_size < offset + length
+        if len(missing := np.flatnonzero((flags == 0) | again) + first):
             start, stop = missing[0] * _CHUNK, min((missing[-1] + 1) * _CHUNK, self._kept)
             self._remote.read(int(start), (data := np.empty(stop - start, np.uint8)).data)
             with (

@@ -87,7 +87,7 @@ def pack(
         label_map: For a table, other spellings of labels, each with the class that it stands for.
     """
     options = check_options(resize, max_error, labels, classes, frames, allow_gaps, exif_rotate)
-    if not (executor is None or hasattr(executor, "submit")):
+    if isinstance(executor, type) or not (executor is None or hasattr(executor, "submit")):
         raise UsageError(f"executor must be a concurrent.futures.Executor, not {executor!r}.")
     folder = locate(dest, storage_options)
     origin = locate(source, storage_options) if isinstance(source, str | os.PathLike) else None

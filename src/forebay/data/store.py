@@ -1,5 +1,6 @@
 """A pack or an unpacked folder, as one thing: it says where each sample's bytes are."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Iterator
@@ -163,8 +164,6 @@ class Store:
     def bad(self, index: int, problem: BadMediaError) -> DataError:
         if problem.of_transform:
             remedy = "Change the transform"
-        elif self.cache:
-            remedy = f"Run `forebay verify` on the pack, empty the cache {self.cache.settings[0]}"
         else:
             remedy = "Run `forebay verify` on the pack" if self.manifest else "Replace the file"
         return bad_sample(self.place(index), problem, remedy)
@@ -188,18 +187,17 @@ class Store:
             first, count = shard * layout.shard_rows, layout.rows_in(shard)
             for start in range(0, count, at_once):
                 indices = layout.stored(first + np.arange(start, min(start + at_once, count)))
-                rows, whole = (
-                    np.zeros(len(indices) * layout.stride, np.uint8),
+                rows = np.zeros(len(indices) * layout.stride, np.uint8)
+                whole, starts = (
                     np.zeros(len(indices), bool),
+                    np.arange(len(indices)) * layout.stride,
                 )
-                try:
+                with contextlib.suppress(OSError):  # Then none of these rows is whole.
                     self.open_file(shard).read(layout.locate(indices[:1])[1].item(), rows.data)
-                except OSError:
-                    pass  # None of these rows is whole.
-                else:
-                    check_rows(
-                        rows, np.arange(len(indices)) * layout.stride, layout.stride, indices, whole
-                    )
+                    check_rows(rows, starts, layout.stride, indices, whole)
+                    if self.cache and not whole.all():
+                        self.refetch(int(indices[0]), 0, rows)
+                        check_rows(rows, starts, layout.stride, indices, whole)
                 yield indices, rows.reshape(len(indices), -1), whole
 
     def read(self, index: int) -> Bytes:
@@ -209,13 +207,24 @@ class Store:
         return data
 
     def check(self, index: int, data: Bytes) -> None:
+        if not self._is_whole(index, data):
+            self.refetch(index, 0, data)
+            if not self._is_whole(index, data):
+                raise mismatch()
+
+    def refetch(self, index: int, start: int, data: Bytes) -> None:
+        """The fault may be the disk cache's, so fill part of a record from the pack itself."""
+        number, offset, _ = (column.item() for column in self.extents(np.array([index])))
+        if self.cache and isinstance(file := self.open_file(number), CachedFile):
+            file.renew(offset + start, len(data))
+            file.read(offset + start, data.data)
+
+    def _is_whole(self, index: int, data: Bytes) -> bool:
         if self.rows:
             whole = np.empty(1, bool)
             check_rows(data, np.zeros(1, np.int64), self.rows.stride, np.array([index]), whole)
-            if not whole[0]:
-                raise mismatch()
-        elif self.manifest and record.checksum(data.data) != self.columns["checksum"][index]:
-            raise mismatch()
+            return bool(whole[0])
+        return not self.manifest or record.checksum(data.data) == self.columns["checksum"][index]
 
 
 def unreadable(error: OSError) -> BadMediaError:

@@ -40,6 +40,8 @@ def choose(which: Any, size: int, keys: Iterable[str]) -> Array:
         return np.flatnonzero(items)
     if items.dtype.kind not in "iu":
         raise UsageError(f"A subset needs whole numbers, keys, or a mask of {size:,} booleans.")
+    if len(items) == size > 2 and items.min() == 0 and items.max() == 1:
+        raise UsageError("These are all 0 or 1. If they are a mask, make them booleans.")
     if (outside := (items >= size) | (items.astype(np.int64) < -size)).any():
         raise UsageError(f"There is no sample {items[outside][0]} among {size:,}.")
     return items.astype(np.int64) % size

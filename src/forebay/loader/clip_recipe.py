@@ -150,7 +150,9 @@ class ClipRecipe(StoreRecipe):
         for start, stop, size, crop, expected in zip(*table, strict=True):
             data = record[start - table[0][0] : stop - table[0][0]]
             if checksum(data.data) != expected:
-                raise mismatch()
+                self.store.refetch(index, start, data)
+                if checksum(data.data) != expected:
+                    raise mismatch()
             frames.append((data[:size], data[len(data) - crop :]))
         return frames
 
