@@ -1,4 +1,4 @@
-"""The GPU paths, on data that this makes itself. It needs a GPU with 40 GB, and torchvision."""
+"""The GPU paths, on data that this makes itself. It needs a GPU with 80 GB, and torchvision."""
 
 import contextlib
 import statistics

@@ -38,6 +38,20 @@ def fit(name, samples, epochs, killed_at=0, **options):
 
 for job in json.loads(sys.argv[2]):
     fit(**job)
+
+if ranks == 2:
+    data, tools = [(torch.tensor([n / 9]), n % 2) for n in range(21)], torch.utils.data
+    def count(name, evaluated, seed=0):
+        train, model = fb.Loader(data, 8, shuffle=True, seed=seed), torch.nn.Linear(1, 2)
+        result = fb.fit(model, train, evaluated, output=f"{root}/{name}", max_steps=1)
+        sys.stderr.write(f"{name} counts {result.metrics['samples']}. ")
+    count("padded", tools.DataLoader(data, 4, sampler=tools.DistributedSampler(data)))
+    count("whole", list(tools.DataLoader(data, 4)))
+    count("halved", list(tools.DataLoader(data[rank::2], 4)))
+    try:
+        count("seeded", None, seed=rank)
+    except fb.ForebayError as error:
+        print(error, file=sys.stderr)
 """
 
 
@@ -100,6 +114,11 @@ def test_a_killed_rank_resumes_and_a_run_moves_from_two_ranks_to_three(runs):
     for name in ("killed", "moved"):
         assert_close(root / name, root / "plain1")
         assert events(root / name, "train")[-1]["samples"] == 3 * 41
+
+
+def test_other_loaders_count_each_sample_once_and_ranks_must_agree(runs):
+    assert all(f"{name} counts 21." in runs[1] for name in ("padded", "whole", "halved"))
+    assert "loaders differ in seed" in runs[1]
 
 
 def test_the_report_names_the_slowest_rank(runs):

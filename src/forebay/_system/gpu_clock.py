@@ -9,7 +9,7 @@ def mark() -> Any:
     cuda = sys.modules.get("torch.cuda")
     if (
         cuda is None
-        or not getattr(cuda, "_initialized", False)
+        or not getattr(cuda, "is_initialized", bool)()
         or cuda.is_current_stream_capturing()
     ):
         return None

@@ -53,6 +53,11 @@ def _show_warning(message: Warning | str, *details: Any, **more: Any) -> None:
     print(f"Warning: {as_flags(plain(str(message)))}", file=sys.stderr)
 
 
+def _skip_last_collection() -> None:
+    if "torch" not in sys.modules:  # Its extensions would report their objects as leaks.
+        gc.freeze()
+
+
 @contextlib.contextmanager
 def reporting() -> Iterator[None]:
     """End with one message, and the status 2 for a wrong call or 1 for bad data."""
@@ -60,7 +65,7 @@ def reporting() -> Iterator[None]:
     # Looking for cycles among the objects of numba and torch, as they load and again at the exit,
     # would take a quarter of a short command's time.
     gc.set_threshold(_OBJECTS_A_COLLECTION)
-    atexit.register(gc.freeze)
+    atexit.register(_skip_last_collection)
     try:
         yield
     except ForebayError as error:

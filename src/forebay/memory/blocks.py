@@ -44,8 +44,13 @@ class Blocks:
             self.lent += (size := len(block.pages) if fitting else nbytes)
             self.trim()
         if not fitting:
-            pages = map_pages(nbytes)
-            block = _Block(pages, self._pin(pages) if self._pin else None)
+            try:
+                pages = map_pages(nbytes)
+                block = _Block(pages, self._pin(pages) if self._pin else None)
+            except BaseException:
+                with self._lock:
+                    self.lent -= size
+                raise
         # Every view and tensor that is made of this array keeps it alive.
         root = np.frombuffer(block.pages, np.uint8, nbytes)
         weakref.finalize(root, self._give_back, block, size).atexit = False

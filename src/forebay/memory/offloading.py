@@ -138,6 +138,11 @@ class offload:
                 Pool(self._memory, device=tensor.device, **self._options),
                 True,
             )
+        if tensor.is_cuda and not self._pool._core.tiers.streams:
+            raise UsageError(
+                f"The activations are on {tensor.device}, and this budget or pool is for the CPU.\n"
+                'Give offload a size, or make them with device="cuda".'
+            )
         is_worth_it = (
             tensor.device == self._pool._core.tiers.device
             and tensor.untyped_storage().nbytes() >= PAGE

@@ -1,11 +1,14 @@
 """All that forebay asks of a GPU's streams and events. Tests put a stand-in in its place."""
 
+import contextlib
 import ctypes
 import functools
 import mmap
 import os
+import sys
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,8 +24,11 @@ def find_device(device: Any) -> torch.device:
     """`device` as torch's object, after proving that this machine has it. `None` is the best."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device == "cuda" and os.environ.get("LOCAL_RANK", "").isdigit():
-        device = f"cuda:{os.environ['LOCAL_RANK']}"
+    if str(device) == "cuda" and (rank := os.environ.get("LOCAL_RANK", "")).isdigit():
+        is_chosen = torch.cuda.is_initialized() and torch.cuda.current_device()
+        # A launcher may show each rank just its own GPU.
+        if not is_chosen and int(rank) < torch.cuda.device_count():
+            device = f"cuda:{rank}"
     try:
         return torch.empty(0, device=torch.device(device)).device
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
@@ -47,22 +53,26 @@ class Streams:
 
     def copy(self, target: Tensor, source: Tensor, after: Any) -> Any:
         """Queue a copy behind the event `after`, and return the event for its end."""
-        (side := self._side()).wait_event(after)
-        with torch.cuda.stream(side):
+        with self._aside() as side:
+            side.wait_event(after)
             target.copy_(source, non_blocking=True)
-        (target if target.is_cuda else source).record_stream(side)
-        return side.record_event(torch.cuda.Event(blocking=True))
+            (target if target.is_cuda else source).record_stream(side)
+            return side.record_event(torch.cuda.Event(blocking=True))
 
     def upload(self, source: Tensor) -> tuple[Tensor, Any]:
         """A copy in new memory of the side stream's own, so that it waits for nothing."""
-        with torch.cuda.stream(side := self._side()):
+        with self._aside() as side:
             tensor = source.to(self.device, non_blocking=True)
-        return tensor, side.record_event(torch.cuda.Event(blocking=True))
+            return tensor, side.record_event(torch.cuda.Event(blocking=True))
 
-    def _side(self) -> Any:
-        if not hasattr(self._local, "stream"):
-            self._local.stream = torch.cuda.Stream(self.device)
-        return self._local.stream
+    @contextlib.contextmanager
+    def _aside(self) -> Iterator[Any]:
+        """This thread's side stream. A new thread starts on GPU 0, which must not be touched."""
+        with torch.cuda.device(self.device):
+            if not hasattr(self._local, "stream"):
+                self._local.stream = torch.cuda.Stream()
+            with torch.cuda.stream(self._local.stream):
+                yield self._local.stream
 
     def use(self, tensor: Tensor, after: Any) -> None:
         """Let the caller's stream use a tensor from `after` on, and keep its memory till then."""
@@ -77,7 +87,12 @@ class Streams:
         with torch.cuda.device(self.device):
             if status := int(runtime.cudaHostRegister(address, len(pages), _PORTABLE)):
                 raise BudgetError(f"CUDA could not pin {len(pages):,} bytes (error {status}).")
-        return functools.partial(runtime.cudaHostUnregister, address)
+        return functools.partial(self._unpin, address)
+
+    def _unpin(self, address: int) -> None:
+        if not sys.is_finalizing():
+            with torch.cuda.device(self.device):
+                torch.cuda.cudart().cudaHostUnregister(address)
 
     def managed(self, nbytes: int) -> Tensor:
         """Bytes of CUDA's managed memory, which the driver may page to the host."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from forebay.errors import DataError, UsageError
 from forebay.loader.loader import Loader
@@ -27,9 +29,11 @@ def autocast(device: torch.device, precision: str) -> contextlib.AbstractContext
 def evaluating(model: nn.Module, precision: str) -> Iterator[None]:
     """Leaves the modules' modes as they were, and the generator that training draws from."""
     modes = [(module, module.training) for module in model.modules()]
+    device = device_of(model)
+    gpus = [device] if device.type == "cuda" else []
     model.eval()
     try:
-        with torch.no_grad(), torch.random.fork_rng([]), autocast(device_of(model), precision):
+        with torch.no_grad(), torch.random.fork_rng(gpus), autocast(device, precision):
             yield
     finally:
         for module, training in modes:
@@ -69,12 +73,13 @@ class Evaluation:
         """The metrics, or none if `stop` asked for an end."""
         device, views = device_of(model), has_views(self.batches)
         started, tally, batches = time.perf_counter(), Tally(), 0
+        left = _own_samples(self.batches)
         with evaluating(model, self.precision):
             for batch in self.batches:
                 if stop():
                     return {}
-                x, y = split_batch(batch, device)
-                batches += 1
+                x, y = (part[:left] for part in split_batch(batch, device))
+                batches, left = batches + 1, left - len(y)
                 if not len(y):
                     continue
                 if self.renumber is not None:
@@ -83,7 +88,9 @@ class Evaluation:
                 tally.add(kind_of(self.loss, scores, y), scores, y, self.loss(scores, y).item())
         if ranks and ranks.size > 1:
             tally, *others = ranks.gather(tally)
-            for other in others if _is_divided(self.batches) else ():
+            if (divided := is_divided(self.batches)) is None:
+                divided = not all(map(tally.agrees_with, others))
+            for other in others if divided else ():
                 tally.join(other)
         if not (samples := int(tally.sums["samples"])):
             raise DataError("The evaluation loader gave no sample. It must start again each time.")
@@ -92,11 +99,18 @@ class Evaluation:
         return {**counts, "samples_per_s": samples / seconds, **tally.metrics()}
 
 
-def _is_divided(loader: Any) -> bool:
-    """Whether each rank gets its own part of the data, and not all of it."""
+def is_divided(loader: Any) -> bool | None:
+    """Whether each rank gets its own part of the data, and not all of it, if that can be told."""
     if isinstance(loader, Loader):
         return loader._cut.world_size > 1
     sampler = getattr(loader, "sampler", None)
-    return not isinstance(
-        sampler, torch.utils.data.SequentialSampler | torch.utils.data.RandomSampler
-    )
+    if isinstance(sampler, DistributedSampler):
+        return True
+    return False if isinstance(sampler, SequentialSampler | RandomSampler) else None
+
+
+def _own_samples(loader: Any) -> int:
+    """How many of a rank's samples count. `DistributedSampler` pads with repeats at the end."""
+    if isinstance(sampler := getattr(loader, "sampler", None), DistributedSampler):
+        return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
+    return sys.maxsize

@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from forebay._system.sizes import Size, parse_size
-from forebay._system.terminal import count, tell
+from forebay._system.terminal import count, tell, warn
 from forebay.data.dataset import as_own
 from forebay.data.manifest import digest
 from forebay.data.tables.expanding import Expander
@@ -21,7 +21,7 @@ from forebay.loader.loader import Loader
 from forebay.memory import offloading
 from forebay.memory.budget import Reservation, as_budget
 from forebay.memory.pool import Pool
-from forebay.train.evaluation import Evaluation
+from forebay.train.evaluation import Evaluation, is_divided
 from forebay.train.feed import Feed
 from forebay.train.loop import Loop, Result
 from forebay.train.ranks import Ranks
@@ -113,10 +113,30 @@ def fit(
         "classes": classes_of(train_loader),
         "loss": job["loss"],
     }
+    if ranks.size > 1:
+        _check_ranks(train_loader, eval_loader, ranks)
     with claimed(folder, job, settings, ranks):
         ranks.first(lambda: folder.save_card(card, table))
         parts = loss, optimizer, scheduler or cosine
         return run(model, train_loader, eval_loader, *parts, settings, folder, ranks, {})
+
+
+def _check_ranks(train_loader: Any, eval_loader: Any, ranks: Ranks) -> None:
+    """Ranks cut one sequence of samples among them, so they must agree on it."""
+    for loader in (train_loader, eval_loader):
+        is_cut = isinstance(loader, Loader) and is_divided(loader)
+        sequence: dict[str, Any] = loader._sequence if is_cut else {}
+        first, *others = ranks.gather(sequence)
+        if names := [name for name in first if any(o.get(name) != first[name] for o in others)]:
+            raise UsageError(
+                f"The ranks' loaders differ in {' and '.join(names)}, so samples would be repeated "
+                "or missed.\nGive every rank the same seed=, and split the data with a fixed seed."
+            )
+    if ranks.writes and is_divided(train_loader) is False:
+        warn(
+            "The training loader does not divide its data among the ranks. Unless each has data of "
+            "its own, use fb.Loader or a DistributedSampler."
+        )
 
 
 @contextlib.contextmanager
@@ -161,7 +181,11 @@ def run(
                 f"each epoch is one batch of {size:,}, and nothing is repeated to fill it.",
                 shown=ranks.writes and not settings.quiet,
             )
-    with _offloading(settings.offload, train_loader, device_of(model)) as hooks:
+    device = device_of(model)
+    with (
+        torch.cuda.device(device if device.type == "cuda" else -1),  # Waits are timed there.
+        _offloading(settings.offload, train_loader, device) as hooks,
+    ):
         stepper = Stepper(model, loss, optimizer, schedule, settings.precision, ranks, hooks)
         return Loop(stepper, feed, evaluation, settings, folder, ranks).run()
 

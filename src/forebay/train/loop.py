@@ -320,7 +320,7 @@ class Loop:
             f"{problem}, so the run has stopped. "
             + (f"The last good checkpoint is {kept[0]}." if kept else "It has no checkpoint yet.")
             + "\nTry a lower learning rate in a new output folder, or look for values in the data "
-            "that are not finite."
+            "that are not finite, or labels that the model has no output for."
         )
 
     def _report(self) -> Report:

@@ -64,6 +64,11 @@ class Tally:
         self._ranked, self._pending = [merged], 0
         return merged
 
+    def agrees_with(self, other: "Tally") -> bool:
+        """Whether both seem to be of the same samples."""
+        counts = (self.sums["samples"], self._labels) == (other.sums["samples"], other._labels)
+        return counts and math.isclose(self.sums["loss"], other.sums["loss"], rel_tol=1e-5)
+
     def join(self, other: "Tally") -> None:
         for name, value in other.sums.items():
             self.sums[name] += value

@@ -48,7 +48,7 @@ class Ranks:
         self._device = torch.device("cpu")
         if _is_up():
             self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
-            if distributed.get_backend() == "nccl":
+            if "cpu:" not in distributed.get_backend_config():
                 self._device = device
 
     @property

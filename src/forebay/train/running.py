@@ -90,7 +90,7 @@ def train(job: Job, settings: Settings, resources: Resources, output: Path) -> R
         if ranks.rank:  # Each rank drops out other units.
             torch.manual_seed(job.seed + ranks.rank)
 
-        loaders = _Loaders(job, resources, card, budget, shuffle, stack)
+        loaders = _Loaders(job, resources, card, budget, device, shuffle, stack)
         train_loader = loaders.for_training(data, model)
         size = resources.eval_batch_size or max(
             job.batch_size, loaders.most_rows(task.eval_batch_size)
@@ -117,6 +117,7 @@ class _Loaders:
     resources: Resources
     card: dict[str, Any]
     budget: Budget
+    device: torch.device
     shuffle: bool | str
     stack: contextlib.ExitStack
 
@@ -129,8 +130,8 @@ class _Loaders:
             options["transform"] = Preset(**self.card["preprocessing"]).for_network(
                 data, train=train
             )
-        workers = self.resources.workers
-        made = Loader(data, batch_size, memory=self.budget, workers=workers, **options)
+        options |= {"memory": self.budget, "workers": self.resources.workers, "device": self.device}
+        made = Loader(data, batch_size, **options)
         return self.stack.enter_context(made)
 
     def for_evaluation(self, data: Dataset, batch_size: int) -> Loader:

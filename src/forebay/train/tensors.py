@@ -12,6 +12,7 @@ from forebay.errors import DataError, UsageError
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
+_IGNORED = -100
 _REGRESSION = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
 _REGRESSION_FUNCTIONS = (functional.mse_loss, functional.l1_loss, functional.huber_loss)
 
@@ -41,6 +42,11 @@ def default_loss(scores: Tensor, y: Tensor) -> Tensor:
     """Cross-entropy or, for one float a sample, the squared error."""
     if _is_one_number(scores, y):
         return functional.mse_loss(scores.reshape(-1).float(), y.reshape(-1).float())
+    if y.is_cuda and not y.is_floating_point():
+        # A bad label would end the process with an assertion, and looking for one would stall it.
+        bad = ((y < 0) & (y != _IGNORED)) | (y >= scores.shape[1])
+        loss = functional.cross_entropy(scores, y.long().masked_fill(bad, 0))
+        return loss.masked_fill(bad.any(), torch.nan)
     try:
         return functional.cross_entropy(scores, y if y.is_floating_point() else y.long())
     except IndexError:

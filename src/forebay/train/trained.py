@@ -106,7 +106,8 @@ class _Trained:
         ):
             raise UsageError(f"{data._store.path} has other features. Give the table itself.")
         size = size or (_IMAGES_A_BATCH if transform else _ROWS_A_BATCH)
-        return Loader(data, size, transform=transform, memory=self._budget, rank=0, world_size=1)
+        place: dict[str, Any] = {"device": device_of(self.model), "rank": 0, "world_size": 1}
+        return Loader(data, size, transform=transform, memory=self._budget, **place)
 
 
 def evaluate(
