@@ -8,6 +8,7 @@ that fails changes nothing, and is tried again when it is really needed.
 import contextlib
 import functools
 import itertools
+import math
 import threading
 import time
 from collections import deque
@@ -45,8 +46,10 @@ class Residency:
         self._entries: dict[int, Entry] = {}
         self._abandoned: deque[Entry] = deque()
         self._numbers = itertools.count()
-        self._used = self._unchecked = self._resident = self._moving = 0
+        self._used = self._unchecked = self._moving = 0
         self._process = psutil.Process()
+        self._others: float = math.inf
+        """The least that the process has held besides the pool, since the heap was last trimmed."""
         self._stuck: set[int] = set()
         """The threads that wait for room."""
         self.addresses: set[int] = set()
@@ -135,14 +138,15 @@ class Residency:
     def _tend_heap(self, moved: int) -> None:
         """glibc keeps the blocks of evicted tensors and gradients, and seldom uses them again."""
         self._unchecked += moved
-        if self._unchecked >= MIB and not self.tiers.streams:
-            self._unchecked, resident = 0, self._process.memory_info().rss
-            if resident > self._resident + max(
-                self._reservation.nbytes // _HEAP_SHARE, _HEAP_SLACK
-            ):
-                return_freed_memory()
-                self._resident = resident = self._process.memory_info().rss
-            self._resident = min(self._resident, resident)
+        if self._unchecked < MIB or self.tiers.streams:
+            return
+        self._unchecked, held = 0, self._used + self.tiers.top.cached
+        room = self._reservation.nbytes + unreserved(self.budget) - held
+        others = self._process.memory_info().rss - held
+        if others > self._others + room + max(self._reservation.nbytes // _HEAP_SHARE, _HEAP_SLACK):
+            return_freed_memory()
+            self._others = others = self._process.memory_info().rss - held
+        self._others = min(self._others, others)
 
     def _lacking(self, nbytes: int) -> int:
         lacking = self._used + nbytes - self._reservation.nbytes
@@ -268,6 +272,7 @@ class Residency:
             self.policy.arrived(entry)
             entry.next_use = -saved_at or entry.next_use
             self.policy.offer(entry)
+            self._tend_heap(nbytes)
             if was_full:
                 self._write_ahead(nbytes)
         self._entries[entry.number] = entry
@@ -371,6 +376,7 @@ class Residency:
                 self._begin_fetch(entry)
                 with self._waiting(entry.nbytes):
                     self._fetch(entry)
+        self._tend_heap(entry.nbytes)
         self.policy.withdraw(entry)
         entry.holders.append(thread)
         entry.is_written, entry.is_awaited = writes, False
