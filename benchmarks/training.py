@@ -49,7 +49,7 @@ def fit_seconds(pack):
     loader = fb.Loader(data := fb.open(pack), BATCH, shuffle=True)
     model, optimizer = parts(len(data[0][0]))
     with tempfile.TemporaryDirectory() as run:
-        fb.fit(model, loader, output=run, epochs=EPOCHS, optimizer=optimizer, log_steps=85)
+        fb.fit(model, loader, output=run, epochs=EPOCHS, optimizer=optimizer, log_interval_steps=85)
         lines = map(json.loads, Path(run, "metrics.jsonl").read_text().splitlines())
     times = {line["step"]: line["elapsed"] for line in lines if line["event"] == "train"}
     return times[EPOCHS * len(loader)] - times[len(loader)]

@@ -74,6 +74,15 @@ def test_a_tables_run_of_version_1_predicts_and_goes_on(command, tmp_path):
     assert events(run, "train")[-1]["step"] == 5
 
 
+def test_a_model_folder_stands_alone_and_comes_back_from_the_checkpoint(command, tmp_path):
+    run, table = shutil.copytree(STORED / "table-run-v1", tmp_path / "run"), STORED / "table.csv"
+    moved = (run / "model").rename(tmp_path / "moved")
+    (moved / "features.yaml").write_text("edited")
+    flags = ["--data-train", table, "--data-eval", table, "--target", "rich", "--hidden-layers", 2]
+    assert "is complete" in command("train", *flags, "--output", run, "--max-steps", 3).err
+    assert list(fb.predict(run, table)) == list(fb.predict(moved, table))
+
+
 def test_an_image_run_of_version_1_predicts_and_goes_on(command, tmp_path):
     run = shutil.copytree(STORED / "image-run-v1", tmp_path / "run")
     pack = STORED / "image-run-v1.fb"

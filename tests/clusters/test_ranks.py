@@ -82,7 +82,7 @@ def runs(tmp_path_factory):
 
     moved, killed = {"name": "moved", "samples": 41}, {"name": "killed", "samples": 41, "epochs": 3}
     subprocess.run([sys.executable, script, root, jobs(1)], check=True, capture_output=True)
-    killed |= {"killed_at": 6, "checkpoint_steps": 2}
+    killed |= {"killed_at": 6, "checkpoint_interval_steps": 2}
     printed = torchrun(2, script, root, jobs(2, killed, moved | {"epochs": 1}), restarts=1)
     torchrun(3, script, root, jobs(3, moved | {"epochs": 3}))
     return root, printed

@@ -248,3 +248,12 @@ def test_a_csv_ten_times_the_budget_trains_within_it(tmp_path):
     samples, grown = map(int, python(code, cwd=tmp_path, env=environment).split())
     assert samples == 520_000
     assert grown < 20e6
+
+
+def test_a_target_that_float32_would_flatten_is_refused_and_a_lone_class_is_named(tmp_path):
+    write_table(tmp_path / "t.csv", [["a", "y"], *([n % 7, 1.7e9 + n / 9] for n in range(99))])
+    with pytest.raises(DataError, match="Subtract a constant"):
+        fb.pack(tmp_path / "t.csv", tmp_path / "pack", target="y")
+    write_table(tmp_path / "t.csv", [*people(2000), ["p", 50, 1.7, "cook", "ye"]])
+    with pytest.warns(ForebayWarning, match="Just one row has the rich 'ye'"):
+        fb.pack(tmp_path / "t.csv", tmp_path / "pack", target="rich")

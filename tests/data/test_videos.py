@@ -197,3 +197,12 @@ def test_a_playlist_named_as_a_video_is_not_followed(tmp_path):
 def test_an_option_that_the_source_has_no_use_for_is_refused(folder, tmp_path):
     with pytest.raises(UsageError, match="cannot take max_error"):
         fb.pack(folder, tmp_path / "pack", max_error=0.1)
+
+
+def test_a_folder_with_no_frames_is_named_and_unknown_flow_outlasts_normalize(tmp_path):
+    flow = np.float32([[[4, 2e9], [-2e9, 8]]])
+    write_files(tmp_path / "flow", {"a/1/1.flo": flo(flow), "a/2/notes.txt": b""})
+    with pytest.warns(ForebayWarning, match="no frames: a/2"):
+        data = fb.pack(tmp_path / "flow", tmp_path / "pack")
+    ((x, _),) = fb.Loader(data, transform=fb.transforms.Normalize(0, 4), output="numpy")
+    assert x.ravel().tolist() == [1, -2e9, 2e9, 2]

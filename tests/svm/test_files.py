@@ -171,3 +171,9 @@ def test_a_model_that_is_cut_short_is_refused(tmp_path):
         (tmp_path / "model").write_text("".join(lines[:kept]))
         with pytest.raises(DataError, match="cut short"):
             svm.load_model(tmp_path / "model")
+
+
+def test_a_model_that_is_cut_inside_its_last_line_is_refused(tmp_path):
+    (tmp_path / "cut").write_text((ROOT / "tests/fixtures/svm.model").read_text().rstrip()[:-1])
+    with pytest.raises(DataError, match="cut short"):
+        svm.load_model(tmp_path / "cut")

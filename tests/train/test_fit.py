@@ -78,7 +78,12 @@ def test_intervals_count_steps_across_epochs_and_never_repeat(tmp_path):
     data = points(14)
     for max_steps in (10, 10, 17):
         loaders = fb.Loader(data, 2), fb.Loader(data, 14)
-        options = {"accumulate": 3, "eval_steps": 5, "checkpoint_steps": 4, "keep_checkpoints": 2}
+        options = {
+            "accumulate": 3,
+            "eval_interval_steps": 5,
+            "checkpoint_interval_steps": 4,
+            "keep_checkpoints": 2,
+        }
         result = fb.fit(nn.Linear(4, 2), *loaders, output=tmp_path, max_steps=max_steps, **options)
     assert [line["step"] for line in events(tmp_path, "eval")] == [5, 10, 15, 17]
     assert [line["step"] for line in events(tmp_path, "checkpoint")] == [4, 8, 10, 12, 16, 17]
@@ -144,7 +149,7 @@ def test_a_model_that_only_names_the_majority_class_is_called_out(tmp_path):
 def test_a_loss_that_is_not_finite_stops_the_run_and_keeps_the_last_checkpoint(tmp_path):
     batches = [points(4).tensors] * 5 + [(torch.full((1, 4), math.nan), torch.tensor([0]))]
     with pytest.raises(DataError, match=r"nan at step 6.*step-000000004"):
-        fb.fit(nn.Linear(4, 2), batches, output=tmp_path, checkpoint_steps=2)
+        fb.fit(nn.Linear(4, 2), batches, output=tmp_path, checkpoint_interval_steps=2)
     assert math.isfinite(weights(tmp_path)["weight"].sum())
 
 

@@ -29,7 +29,12 @@ def fit(output, make=fb.Loader, on_batch=None, batch_size=4, rate=0.1, **options
         model.register_forward_pre_hook(lambda *_: on_batch(next(batches)))
     optimizer = torch.optim.AdamW(model.parameters(), rate)
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [2, 7])
-    options = {"epochs": 3, "accumulate": 2, "checkpoint_steps": 2, "eval_steps": 3} | options
+    options = {
+        "epochs": 3,
+        "accumulate": 2,
+        "checkpoint_interval_steps": 2,
+        "eval_interval_steps": 3,
+    } | options
     loaders = make(DATA, batch_size, shuffle=True), make(DATA, 23)
     return fb.fit(model, *loaders, output=output, scheduler=scheduler, **options)
 
@@ -127,3 +132,17 @@ def test_a_command_killed_at_random_ends_with_the_same_weights(packed, command, 
         os.kill(process.pid, signal.SIGKILL)
     assert "Resuming" in command(*flags, tmp_path / "run", "--workers", 1).err
     assert_same_run(tmp_path / "run", tmp_path / "whole")
+
+
+@pytest.mark.parametrize("change", ["dropout", "loss", "transform"])
+def test_a_job_whose_arguments_alone_have_changed_is_refused(change, packed, tmp_path):
+    def fit(dropout=0.0, loss=0.0, transform=0.5):
+        model = nn.Sequential(nn.Flatten(), nn.Dropout(dropout), nn.Linear(48, 5))
+        loader = fb.Loader(packed, 8, transform=fb.transforms.RandomResizedCrop(4, (transform, 1)))
+        loss = nn.CrossEntropyLoss(label_smoothing=loss)
+        fb.fit(model, loader, loss=loss, output=tmp_path, max_steps=1)
+
+    fit()
+    assert "RandomResizedCrop(size=(4, 4), scale=(0.5, 1.0))" in (tmp_path / "job.yaml").read_text()
+    with pytest.raises(UsageError, match="another job"):
+        fit(**{change: 0.1})

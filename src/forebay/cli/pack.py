@@ -13,7 +13,7 @@ import typer
 
 import forebay as fb
 from forebay._system.sizes import format_size
-from forebay._system.terminal import count
+from forebay._system.terminal import count, tell
 from forebay.cli.options import LabelMap, Workers
 from forebay.cli.printing import say
 
@@ -112,7 +112,10 @@ def pack(
     ] = False,
     on_error: Annotated[
         str,
-        typer.Option(metavar="raise|skip", help="Stop at a bad file, or leave it out and list it."),
+        typer.Option(
+            metavar="raise|skip",
+            help="Stop at a bad file, or leave it out and list it. Not for tables.",
+        ),
     ] = "raise",
     max_errors: Annotated[
         int | None,
@@ -124,7 +127,9 @@ def pack(
     ] = None,
     dry_run: Annotated[
         bool,
-        typer.Option("--dry-run", help="Write nothing; estimate the size and time from a sample."),
+        typer.Option(
+            "--dry-run", help="Only estimate the size and time, from a sample. Not for tables."
+        ),
     ] = False,
 ) -> None:
     """Pack data for fast loading. Run it again to go on after a stop."""
@@ -152,7 +157,11 @@ def pack(
 
     options |= {"on_error": on_error, "max_errors": max_errors, "workers": workers}
     with RayExecutor(ray) if ray else contextlib.nullcontext() as executor:
-        data = fb.pack(source, dest, executor=executor, **options, **table)
+        try:
+            data = fb.pack(source, dest, executor=executor, **options, **table)
+        except KeyboardInterrupt:
+            tell("Stopped. Run again to go on.")
+            raise
     say(
         f"{redacted(dest)} holds {count(len(data), 'sample')} "
         f"in {count(len(data.classes), 'class', 'classes')}: "

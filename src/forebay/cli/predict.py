@@ -66,7 +66,7 @@ def predict(
     device: Device = None,
 ) -> None:
     """Predict with a run's model: a key, a label and scores for each sample."""
-    from forebay.train.run_folder import CARD_NAME, read_versioned
+    from forebay.train.run_folder import read_card
 
     form = form or ("csv" if output and output.suffix.lower() == ".csv" else "jsonl")
     choice("--format", form, ["jsonl", "csv"])
@@ -75,8 +75,6 @@ def predict(
     predictions = fb.predict(run, data, best=best, ten_crop=ten_crop, memory=memory, device=device)
     with _text_file(output) as file:
         if form == "csv":
-            _write_csv(
-                predictions, read_versioned(run / CARD_NAME, "forebay-model")["classes"], file
-            )
+            _write_csv(predictions, read_card(run)["classes"], file)
         else:
             file.writelines(json.dumps(prediction) + "\n" for prediction in predictions)

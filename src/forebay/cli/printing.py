@@ -32,6 +32,8 @@ _KEYWORDS = {
 
 def as_flags(message: str) -> str:
     """A message of the library's, with its keyword arguments spelled as flags."""
+    if sys.argv[1:2] not in (["pack"], ["train"]):
+        message = message.replace(', or pass on_error="skip" to leave it out', "")
     return re.sub("|".join(map(re.escape, _KEYWORDS)), lambda match: _KEYWORDS[match[0]], message)
 
 

@@ -82,6 +82,9 @@ def train(
         str, _option("float32, or bfloat16 or float16 for mixed precision.", "TYPE")
     ] = "float32",
     seed: Seed = 0,
+    on_error: Annotated[
+        str, _option("Stop at a damaged sample, or leave it out.", "raise|skip")
+    ] = "raise",
     target: Annotated[
         str | None, _option("Tables: the column to predict, by name or number from 1.", "COLUMN")
     ] = None,
@@ -159,10 +162,10 @@ def train(
         max_steps=max_steps,
         accumulate=accumulate,
         precision=precision,
-        eval_steps=eval_interval_steps,
-        log_steps=log_interval_steps,
-        checkpoint_steps=checkpoint_interval_steps,
-        checkpoint_seconds=checkpoint_interval_secs,
+        eval_interval_steps=eval_interval_steps,
+        log_interval_steps=log_interval_steps,
+        checkpoint_interval_steps=checkpoint_interval_steps,
+        checkpoint_interval_secs=checkpoint_interval_secs,
         keep_checkpoints=keep_checkpoints,
         tensorboard=tensorboard,
         offload=offload,

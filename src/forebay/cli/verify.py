@@ -32,6 +32,6 @@ def verify(path: Pack, as_json: AsJson = False) -> None:
     if samples:
         lines.append(
             f"Damaged: {damaged:,} of {count(samples, 'sample')}. Copy the files named above "
-            "again, or pack the source anew."
+            "again, or delete the pack and pack its source anew."
         )
     raise DataError("\n".join(lines))

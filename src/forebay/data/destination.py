@@ -37,8 +37,18 @@ def check_destination(folder: Location) -> None:
         foreign = contents(folder)
     if is_finished(folder):
         return
+    others = [name for name in foreign if name not in _OTHER_FILES and not _SHARD.fullmatch(name)]
     if WORK in foreign and not (folder / WORK).is_symlink():
-        foreign = [n for n in foreign if n not in (WORK, *_OTHER_FILES) and not _SHARD.fullmatch(n)]
+        foreign = [name for name in others if name != WORK]
+    elif (
+        {manifest.NAME, manifest.INDEX_NAME} & set(foreign)
+        and set(others) <= {manifest.NAME}
+        and len(foreign) > 1
+    ):
+        raise UsageError(
+            f"{folder} looks like a pack that has lost its manifest or its index.\n"
+            "Delete it to pack anew, or choose another folder."
+        )
     if foreign:
         raise UsageError(
             f"{folder} holds {some(foreign)}, which packing did not put there.\n"

@@ -84,7 +84,8 @@ def _checksum(content: dict[str, Any]) -> str:
 
 def damaged(path: Location, problem: str) -> DataError:
     return DataError(
-        f"{path} is damaged: {problem}.\nCopy the pack again, or pack its source anew."
+        f"{path} is damaged: {problem}.\nCopy the pack again, or delete it and pack its source "
+        "anew."
     )
 
 

@@ -43,7 +43,10 @@ def open_store(path: Location, caching: CacheSettings = None) -> Store:
     if caching:
         raise UsageError(f"cache_dir is for packs, and {path} is none. Pack it first.")
     if (kind := folder_kind(path)) != "images":
-        raise DataError(f"{path} is a folder of {kind} files, which must be packed to be loaded.")
+        raise DataError(
+            f"{path} is a folder of {kind} files, which must be packed to be loaded.\nUse fb.pack, "
+            "or forebay pack SOURCE DEST."
+        )
     return _open_folder(path)
 
 

@@ -146,11 +146,14 @@ def _preparation(trace: Trace) -> Finding:
         f"Workers spent {duration(loader['decode_seconds'])} decoding "
         f"and {duration(loader['transform_seconds'])} transforming, in {duration(trace.wall)}."
     )
-    advice = {
-        "decode": "Load from a pack, with the crop first in the transform, or pack with resize=.",
-        "transform": "Make the transforms cheaper, or run the costly ones on the device.",
-    }
-    return Finding("cpu", [evidence, *_cpu_use(trace)], [_more_cpus(trace), advice[stage]])
+    advice = [_more_cpus(trace)]
+    if stage == "transform":
+        advice.append("Make the transforms cheaper, or run the costly ones on the device.")
+    elif loader.get("unpacked_images"):
+        advice.append("Pack the images, so that only their crops are decoded.")
+    elif loader.get("packed_images"):
+        advice.append("Keep the crop first in the transform, or pack with resize=.")
+    return Finding("cpu", [evidence, *_cpu_use(trace)], advice)
 
 
 def _storage(trace: Trace, evidence: list[str] | None = None) -> Finding | None:

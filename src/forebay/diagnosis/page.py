@@ -58,12 +58,9 @@ def _memory_chart(trace: Trace) -> str:
         axes.plot(seconds, resident / 1e6, color=_COLOURS["checkpoint"], label="all processes")
         if trace.loader:
             axes.plot(seconds, held / 1e6, color=_COLOURS["step"], label="loader")
-        axes.axhline(
-            limit / 1e6,
-            ls="--",
-            color=_COLOURS["wait"],
-            label="budget" if trace.loader else "limit",
-        )
+        if limit < 4 * resident.max():  # One that is far off would flatten the curves.
+            name = "budget" if trace.loader else "limit"
+            axes.axhline(limit / 1e6, ls="--", color=_COLOURS["wait"], label=name)
 
     return _chart(draw, "seconds", "MB")
 

@@ -97,8 +97,8 @@ class Report:
         )
         waits = (f"{name} {duration(seconds)}" for name, seconds in trace.wait_percentiles.items())
         figures = {
-            "Time": f"{count(trace.batches, 'batch', 'batches')} in {duration(trace.wall)}: "
-            f"{', '.join(parts)}",
+            "Time": f"{count(trace.batches, 'batch', 'batches')} after the first, "
+            f"in {duration(trace.wall)}: {', '.join(parts)}",
             "Waits": ", ".join(waits),
             "Stalls": f"every {self.stall_period} batches" if self.stall_period else "",
             "Missing signals": ", ".join(self._missing()),
@@ -132,7 +132,7 @@ def _flat_curves(trace: Trace) -> list[str]:
         "that is just the share of the commonest class."
         for name, points in trace.curves.items()
         if name.startswith("evaluation")
-        and "loss" not in name
+        and not ("loss" in name or "rmse" in name)
         and len(points) >= 3
         and len({value for _, value in points}) == 1
         if points[0][1] not in (1, 100)

@@ -175,6 +175,10 @@ class Engine:
             "held_bytes": self._held_bytes(),
             "budget_bytes": self._reservation.budget.nbytes,
         }
+        if isinstance(recipe := self.assembler.recipe, StoreRecipe) and recipe.store.has_images:
+            found["packed_images" if recipe.store.manifest else "unpacked_images"] = len(
+                recipe.store
+            )
         if storage := self._storage:
             found |= {
                 "cached_bytes": storage.cached_bytes,

@@ -26,13 +26,14 @@ _LINE = re.compile(rf"((?:{_TOKEN}(?:[ \t]++|$))*+)((?:[0-9]++:{_TOKEN}(?:[ \t]+
 
 
 @contextlib.contextmanager
-def numbered_lines(path: Path) -> Iterator[Iterator[tuple[int, str]]]:
-    """The lines that hold anything, without comments."""
+def numbered_lines(path: Path, *, is_saved: bool = False) -> Iterator[Iterator[tuple[int, str]]]:
+    """The lines that hold anything, without comments. Programs end every line that they save."""
     try:
         opener = _OPENERS.get(path.suffix.lower(), open)
         with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
             lines = enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), start=1)
-            yield ((at, text) for at, line in lines if (text := line.partition("#")[0].strip()))
+            checked = (_ended(path, *entry) for entry in lines) if is_saved else lines
+            yield ((at, text) for at, line in checked if (text := line.partition("#")[0].strip()))
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         raise DataError(
             f"Could not read {path}: {getattr(error, 'strerror', '') or error}."
@@ -41,6 +42,12 @@ def numbered_lines(path: Path) -> Iterator[Iterator[tuple[int, str]]]:
 
 def bad_line(path: Path, number: int, problem: str) -> DataError:
     return DataError(f"{path}, line {number:,}: {problem}.")
+
+
+def _ended(path: Path, number: int, line: str) -> tuple[int, str]:
+    if not line[-1].isspace():
+        raise bad_line(path, number, "the file is cut short. If it is whole, add a line break")
+    return number, line
 
 
 def _is_number(text: str) -> bool:
@@ -79,7 +86,10 @@ def _block(path: Path, lines: list[tuple[int, str]], leading: int, first: int) -
     owners = np.repeat(np.arange(len(lines)), counts)
     repeats = (np.diff(indices, prepend=-1) <= 0) & (np.diff(owners, prepend=-1) == 0)
     for bad, problem in (
-        (indices < first, "indices start at 1. Write the file with zero_based=False"),
+        (
+            indices < first,
+            "indices start at 1. Add 1 to each, as scikit-learn's zero_based=False does",
+        ),
         (indices > MOST_INDEX, f"an index is above the limit of {MOST_INDEX:,}"),
         (repeats, "the indices must rise from each to the next"),
     ):

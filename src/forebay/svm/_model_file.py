@@ -108,7 +108,7 @@ class _Header:
 
 
 def read_model(path: Path) -> Model:
-    with numbered_lines(path) as lines:
+    with numbered_lines(path, is_saved=True) as lines:
         header = _Header(path, lines)
         kind, form = header.name("svm_type", TYPES), header.name("kernel_type", _KERNELS)
         classifies = kind in (C_SVC, NU_SVC)

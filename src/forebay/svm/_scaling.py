@@ -46,7 +46,7 @@ def _measure(
 
 def _read(path: Path) -> Ranges:
     sections: dict[str, list[list[float]]] = {}
-    with numbered_lines(path) as lines:
+    with numbered_lines(path, is_saved=True) as lines:
         name = ""
         for number, line in lines:
             if line.lower() in {"x", "y"} - sections.keys():

@@ -47,10 +47,10 @@ def fit(
     scheduler: LRScheduler | None = None,
     accumulate: int = 1,
     precision: str = "float32",
-    eval_steps: int | None = None,
-    log_steps: int = 100,
-    checkpoint_steps: int | None = None,
-    checkpoint_seconds: float = 300.0,
+    eval_interval_steps: int | None = None,
+    log_interval_steps: int = 100,
+    checkpoint_interval_steps: int | None = None,
+    checkpoint_interval_secs: float = 300.0,
     keep_checkpoints: int = 3,
     tensorboard: bool = False,
     offload: Size | None = None,
@@ -70,10 +70,10 @@ def fit(
         scheduler: Takes a step after each of the optimiser's. By default, a cosine down to zero.
         accumulate: Batches in a step.
         precision: "float32", or "bfloat16" or "float16" for mixed precision.
-        eval_steps: Evaluate this often. By default at the ends of epochs, as long as that takes at
-            most a tenth of the run. There is always an evaluation at the end.
-        log_steps: Steps to a line of `metrics.jsonl`.
-        checkpoint_steps, checkpoint_seconds: Save this often, and at the end.
+        eval_interval_steps: Evaluate this often. By default at the ends of epochs, as long as that
+            takes at most a tenth of the run. There is always an evaluation at the end.
+        log_interval_steps: Steps to a line of `metrics.jsonl`.
+        checkpoint_interval_steps, checkpoint_interval_secs: Save this often, and at the end.
         keep_checkpoints: How many to keep, besides the best weights.
         tensorboard: Log to `output/tensorboard` too.
         offload: Keep saved activations within this size, as `fb.offload` does. It counts
@@ -86,10 +86,10 @@ def fit(
         max_steps,
         accumulate,
         precision,
-        eval_steps,
-        log_steps,
-        checkpoint_steps,
-        checkpoint_seconds,
+        eval_interval_steps,
+        log_interval_steps,
+        checkpoint_interval_steps,
+        checkpoint_interval_secs,
         keep_checkpoints,
         tensorboard,
         offload,
@@ -101,6 +101,7 @@ def fit(
     job = {
         "model": _describe_model(model),
         "loss": getattr(loss, "__name__", type(loss).__name__),
+        **_describe_loss(loss),
         "optimizer": type(optimizer).__name__,
         **_describe_optimizer(optimizer),
         "schedule": _describe_scheduler(scheduler) if scheduler else "cosine",
@@ -171,7 +172,7 @@ def run(
             raise UsageError("The evaluation table has other features. Pack it with like=.")
         renumber = class_numbers(classes_of(train_loader), classes_of(eval_loader), label_map)
         evaluation = Evaluation(eval_loader, loss, renumber, settings.precision)
-    elif settings.eval_steps:
+    elif settings.eval_interval_steps:
         raise UsageError("An interval for evaluation needs data to evaluate on.")
     if isinstance(train_loader, Loader):
         size, asked = train_loader._order.size, train_loader.batch_size * ranks.size
@@ -214,10 +215,25 @@ def _table_of(loader: Any) -> Expander | None:
     return data._store.table if data else None
 
 
+def _rates(module: Any) -> dict[str, float]:
+    """The settings of one of torch's layers or losses that no weight's shape shows."""
+    is_torchs = type(module).__module__.startswith("torch.nn")
+    return {k: v for k, v in vars(module).items() if isinstance(v, float)} if is_torchs else {}
+
+
+def _describe_loss(loss: Loss) -> dict[str, Any]:
+    if not isinstance(loss, nn.Module):
+        return {}
+    weights = {name: digest(str(values.tolist()).encode()) for name, values in loss.named_buffers()}
+    return {
+        f"the loss's {name}": value for name, value in (_rates(loss) | weights).items() if value
+    }
+
+
 def _describe_model(model: nn.Module) -> str:
     model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
     shapes = [(name, list(weight.shape)) for name, weight in model.named_parameters()]
-    layers = [type(module).__name__ for module in model.modules()]
+    layers = [[type(module).__name__, _rates(module)] for module in model.modules()]
     weights = count(sum(weight.numel() for weight in model.parameters()), "weight")
     return (
         f"{type(model).__name__}, {weights}, layers {digest(json.dumps([shapes, layers]).encode())}"
@@ -238,7 +254,7 @@ def _describe_scheduler(scheduler: LRScheduler) -> str:
 
 def _describe_loader(loader: Any) -> dict[str, Any]:
     if isinstance(loader, Loader):
-        facts = {"transform": loader._recipe.plans.text, "drop_last": loader._cut.drop_last}
+        facts = {"transform": loader._recipe.plans.settings, "drop_last": loader._cut.drop_last}
         return {"batch_size": loader.batch_size, **loader._sequence, **facts}
     data = getattr(loader, "dataset", loader)
     samples = len(data) if hasattr(data, "__len__") else None

@@ -12,7 +12,7 @@ from forebay.loader.loader import Loader
 from forebay.loader.presets import Preset, is_rgb
 from forebay.memory.budget import Budget
 from forebay.train.job import TABLE_OPTIONS, Job
-from forebay.train.run_folder import CARD_NAME, RunFolder, read_versioned
+from forebay.train.run_folder import CARD_NAME, RunFolder, read_card
 
 _ESTIMATED_FROM, _ESTIMATED_SIZE, _ESTIMATED_BATCH = 10_000, 64, 32
 
@@ -61,7 +61,7 @@ class ImageTask:
 
     def card(self, data: Dataset, folder: RunFolder) -> dict[str, Any]:
         if (folder.path / CARD_NAME).exists():
-            return read_versioned(folder.path / CARD_NAME, "forebay-model")
+            return read_card(folder.path)
         job, field = self._job, data._store.fields[0]
         names = ("image_size", "min_area", "crop", "flip", "clip_length", "ten_crop")
         preset = {name: getattr(job, name) for name in names if getattr(job, name) is not None}
@@ -88,6 +88,7 @@ class ImageTask:
             output="numpy",
             rank=0,
             world_size=1,
+            on_error=self._job.on_error,
         ) as loader:
             for x, _ in loader:
                 counts += [

@@ -29,6 +29,7 @@ class Job:
     epoch_size: int | None = None
     shuffle: str | None = None
     seed: int = 0
+    on_error: str = "raise"
 
     target: str | None = None
     data_schema: str | None = None
@@ -55,7 +56,8 @@ class Job:
             "data_eval": self.data_eval and redacted(self.data_eval),
         }
         values = (dataclasses.asdict(self) | paths).items()
-        return {name: v for name, v in values if v is not None and name not in TABLE_OPTIONS[1:4]}
+        left_out = (*TABLE_OPTIONS[1:4], "on_error")
+        return {name: value for name, value in values if value is not None and name not in left_out}
 
 
 @dataclass(frozen=True)

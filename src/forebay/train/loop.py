@@ -104,9 +104,11 @@ class Loop:
         self._progress = Progress("Training", round(total), "steps", counts.step, shown=shown)
         with self._progress, self._interruption.listening():
             if counts.step:
-                done = f"{self._folder.path} is complete" if self._is_done() else ""
+                path, step = self._folder.path, f"step {counts.step:,}"
                 self._progress.say(
-                    f"{done or f'Resuming {self._folder.path}'} after step {counts.step:,}."
+                    f"{path} is complete after {step}. To train afresh, give a new output folder."
+                    if self._is_done()
+                    else f"Resuming {path} after {step}."
                 )
                 self._meet_schedules(ends_epoch=False)
             while not self._is_done():
@@ -134,6 +136,8 @@ class Loop:
                     "Ask for at least as much, or give a new output folder."
                 )
             self._best = ranks.first(folder.best_score)
+            # A kill may have come between the checkpoint and the weights.
+            ranks.first(lambda: folder.save_weights(counts.step, state))
         ranks.first(lambda: folder.start_log(self._counts.step, self._settings.tensorboard))
 
     def _elapsed(self) -> float:
@@ -184,7 +188,7 @@ class Loop:
 
     def _step(self, *, ends_epoch: bool) -> None:
         stepper, counts, settings = self._stepper, self._counts, self._settings
-        is_time = time.perf_counter() - self._saved_at >= settings.checkpoint_seconds
+        is_time = time.perf_counter() - self._saved_at >= settings.checkpoint_interval_secs
         samples, loss, stop, save = self._ranks.sum(
             stepper.samples, stepper.summed_loss, self._interruption.signal, is_time
         )
@@ -204,16 +208,23 @@ class Loop:
 
     def _meet_schedules(self, *, ends_epoch: bool, save: bool = False) -> None:
         settings, step, is_done = self._settings, self._counts.step, self._is_done()
-        if step % settings.log_steps == 0 or is_done:
+        if step % settings.log_interval_steps == 0 or is_done:
             self._log_training()
         if self._evaluation and self._counts.evaluated_step != step:
-            if settings.eval_steps:
-                is_due = step % settings.eval_steps == 0
+            if settings.eval_interval_steps:
+                is_due = step % settings.eval_interval_steps == 0
             else:
                 is_due = ends_epoch and self._ranks.first(self._can_afford_evaluation)
             if is_due or is_done:
                 self._evaluate(self._evaluation, is_done)
-        if save or is_done or (settings.checkpoint_steps and step % settings.checkpoint_steps == 0):
+        if (
+            save
+            or is_done
+            or (
+                settings.checkpoint_interval_steps
+                and step % settings.checkpoint_interval_steps == 0
+            )
+        ):
             self._save()
 
     def _can_afford_evaluation(self) -> bool:

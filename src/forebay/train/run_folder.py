@@ -58,6 +58,15 @@ def read_versioned(path: Path, kind: str) -> dict[str, Any]:
     return content
 
 
+def of_model(run: Path, name: str) -> Path:
+    """A file of the model, in a run's folder or in just its `model` folder."""
+    return run / name if (run / name).parent.is_dir() else run / Path(name).name
+
+
+def read_card(run: Path) -> dict[str, Any]:
+    return read_versioned(of_model(run, CARD_NAME), "forebay-model")
+
+
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -138,17 +147,20 @@ class RunFolder:
 
     def save_checkpoint(self, step: int, state: Mapping[str, Any], keep: int) -> None:
         write_state(path := self.path / f"checkpoints/step-{step:09d}.safetensors", state)
-        write_state(self.path / WEIGHTS_NAME, state["model"], step=str(step))
+        self.save_weights(step, state)
         paths = self.checkpoints()
         with writing(path.parent):
             for old in paths[: max(paths.index(path) + 1 - keep, 0)]:
                 old.unlink()
 
+    def save_weights(self, step: int, state: Mapping[str, Any]) -> None:
+        write_state(self.path / WEIGHTS_NAME, state["model"], step=str(step))
+
     def save_card(self, card: dict[str, Any], table: list[str]) -> None:
-        """All that using the model takes, besides its weights."""
+        """All that using the model takes, besides its weights. `FILES` are copies, to edit."""
         for name, text in zip(FILES, table, strict=False):
             write_bytes(self.path / "model" / name, text.encode())
-        described = {"format": "forebay-model", "version": VERSION, **card}
+        described = {"format": "forebay-model", "version": VERSION, **card, "table": table}
         write_bytes(self.path / CARD_NAME, json.dumps(described, indent=1).encode())
 
     def _lines(self) -> list[str]:

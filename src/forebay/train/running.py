@@ -131,7 +131,7 @@ class _Loaders:
                 data, train=train
             )
         options |= {"memory": self.budget, "workers": self.resources.workers, "device": self.device}
-        made = Loader(data, batch_size, **options)
+        made = Loader(data, batch_size, on_error=self.job.on_error, **options)
         return self.stack.enter_context(made)
 
     def for_evaluation(self, data: Dataset, batch_size: int) -> Loader:

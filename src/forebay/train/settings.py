@@ -17,19 +17,25 @@ class Settings:
     max_steps: int | None = None
     accumulate: int = 1
     precision: str = "float32"
-    eval_steps: int | None = None
-    log_steps: int = 100
-    checkpoint_steps: int | None = None
-    checkpoint_seconds: float = 300.0
+    eval_interval_steps: int | None = None
+    log_interval_steps: int = 100
+    checkpoint_interval_steps: int | None = None
+    checkpoint_interval_secs: float = 300.0
     keep_checkpoints: int = 3
     tensorboard: bool = False
     offload: Size | None = None
     quiet: bool = False
 
     def __post_init__(self) -> None:
-        counts = ["accumulate", "log_steps", "keep_checkpoints"]
-        for name in ("epochs", "max_steps", "eval_steps", "checkpoint_steps", *counts):
+        counts = ["accumulate", "log_interval_steps", "keep_checkpoints"]
+        for name in (
+            "epochs",
+            "max_steps",
+            "eval_interval_steps",
+            "checkpoint_interval_steps",
+            *counts,
+        ):
             if name in counts or getattr(self, name) is not None:
                 object.__setattr__(self, name, whole(name, getattr(self, name), 1))
-        real("checkpoint_seconds", self.checkpoint_seconds, 0)
+        real("checkpoint_interval_secs", self.checkpoint_interval_secs, 0)
         choice("precision", self.precision, PRECISIONS)

@@ -17,7 +17,7 @@ from forebay.data.packing import is_table
 from forebay.data.tables.encoding import Encoder
 from forebay.data.tables.expanding import Expander
 from forebay.data.tables.reading import Table
-from forebay.data.tables.spec import read_spec
+from forebay.data.tables.spec import FILES, spec_from
 from forebay.errors import DataError, UsageError
 from forebay.loader.loader import Loader
 from forebay.loader.presets import Preset
@@ -26,7 +26,7 @@ from forebay.memory.streams import find_device
 from forebay.train.evaluation import Evaluation, evaluating, has_views, scores_of
 from forebay.train.image_task import pictures
 from forebay.train.models import build_model
-from forebay.train.run_folder import BEST_NAME, CARD_NAME, WEIGHTS_NAME, read_versioned
+from forebay.train.run_folder import BEST_NAME, WEIGHTS_NAME, of_model, read_card
 from forebay.train.state_file import read_state
 from forebay.train.tensors import Loss, as_input, class_numbers, classes_of, default_loss, device_of
 
@@ -44,7 +44,7 @@ class _Trained:
         memory: Budget | Size | None,
     ) -> None:
         self._folder, self._budget = Path(run).expanduser(), as_budget(memory)
-        self.card = card = read_versioned(self._folder / CARD_NAME, "forebay-model")
+        self.card = card = read_card(self._folder)
         self.classes: list[str] = card.get("classes", [])
         if model is None and not card.get("model"):
             raise UsageError(
@@ -53,7 +53,9 @@ class _Trained:
             )
         if best and not (self._folder / BEST_NAME).exists():
             raise UsageError(f"{run} has no best weights, as it was never evaluated.")
-        weights, _ = read_state(self._folder / (BEST_NAME if best else WEIGHTS_NAME))
+        weights, _ = read_state(
+            self._folder / BEST_NAME if best else of_model(self._folder, WEIGHTS_NAME)
+        )
         self.model = build_model(card).to(find_device(device)) if model is None else model
         if model is not None and device is not None:
             model.to(find_device(device))
@@ -65,7 +67,9 @@ class _Trained:
     def _expander(self) -> Expander:
         if self.card.get("task") != "table":
             raise UsageError(f"{self._folder} was not trained on a table.")
-        return Expander.of(read_spec(self._folder / "model"))
+        return Expander.of(
+            spec_from(self.card["table"], [f"{name} in {self._folder}" for name in FILES])
+        )
 
     def rows(
         self, data: Any, size: int | None, label_map: Mapping[str, str], *, labelled: bool

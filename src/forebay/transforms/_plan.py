@@ -5,6 +5,7 @@ frames to read, and the first stage of the first segment tells the decoder which
 A list with views compiles to a plan for each.
 """
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
@@ -21,7 +22,7 @@ from forebay.transforms._segment import Segment, Video
 from forebay.transforms._temporal import Clip, StackFrames
 from forebay.transforms._torchvision import flatten
 from forebay.transforms._values import Valued
-from forebay.transforms._views import Placed, TenCrop, UniformClips, split, stacked
+from forebay.transforms._views import Placed, TenCrop, UniformClips, Views, split, stacked
 
 Kinds: TypeAlias = Mapping[Any, str]
 """The fields of a sample that are an "image" or a "mask"."""
@@ -149,8 +150,8 @@ class Plans:
             self.each += (Plan(own, decodes=decodes, video=video) for own in stacked(placed))
             has_axis = any(isinstance(step, TenCrop | UniformClips) for _, step in placed)
             self.groups.append(slice(first, len(self.each)) if has_axis else first)
-        self.text = str(self)
-        """The list as it was given, whatever is later left to a device."""
+        self.settings = _settings(steps)
+        """The steps with their arguments, by which a run knows its transform again."""
 
     @property
     def has_views(self) -> bool:
@@ -171,6 +172,21 @@ class Plans:
             values[at] if isinstance(at, int) else _stack(values[at]) for at in self.groups
         )
         return parts if self.is_tuple else parts[0]
+
+
+def _settings(step: Any) -> str:
+    """Defaults are left out, so that a step which gains an argument reads as before."""
+    if isinstance(step, list):
+        return ", ".join(map(_settings, step))
+    if isinstance(step, Views):
+        return f"Views({' | '.join(_settings(flatten(view)) for view in step._views)})"
+    if isinstance(step, OnPIL | Pasted):
+        return _settings(step.function)
+    if callable(step) or not dataclasses.is_dataclass(step):
+        return getattr(step, "__name__", type(step).__name__)
+    values = ((field, getattr(step, field.name)) for field in dataclasses.fields(step))
+    given = (f"{field.name}={value}" for field, value in values if value != field.default)
+    return f"{type(step).__name__}({', '.join(given)})"
 
 
 def _stack(views: list[Any]) -> Any:

@@ -10,6 +10,7 @@ import numpy as np
 
 from forebay._keyed import derive
 from forebay._system.arrays import Array, Bytes
+from forebay.media.flow.flo import UNKNOWN_ABOVE
 from forebay.media.images import MOST_PIXELS, BadMediaError
 from forebay.media.taps import WINDOW_SIZE, region
 from forebay.transforms._geometric import Geometric
@@ -38,6 +39,11 @@ class Draw:
     def check(self, at: int) -> None:
         if at in self.problems:
             raise BadMediaError(self.problems[at], of_transform=True)
+
+
+def _keep_unknown(flow: Array, scaled: Array) -> None:
+    if not -UNKNOWN_ABOVE <= flow.min() <= flow.max() <= UNKNOWN_ABOVE:
+        np.copyto(scaled, flow, where=np.abs(flow) > UNKNOWN_ABOVE)
 
 
 class Segment:
@@ -155,6 +161,8 @@ class Segment:
                     [slice(None)] if step._channels == len(planes) else self._frames(len(planes))
                 ):
                     step._apply(planes[frame], row, result[frame])
+                if isinstance(step, Normalize) and self.video and self.video.is_flow:
+                    _keep_unknown(planes, result)
             planes = result
         return planes
 

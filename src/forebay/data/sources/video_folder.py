@@ -16,6 +16,7 @@ import xxhash
 
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
+from forebay._system.terminal import count, some, warn
 from forebay.data.fields import MOST_CHANNELS, Field, storable
 from forebay.data.record import Record
 from forebay.data.sources import labels
@@ -73,12 +74,21 @@ class VideoFolder:
         self.fields = [self._field(), Field("y", "label")]
 
     def _videos(self) -> Iterator[tuple[str, list[Entry]]]:
+        empty, holders = [], set()
         for folder, files in walk(self._root):
+            holders.add(folder.rstrip("/").rpartition("/")[0])
             files = [file for file in files if suffix_of(file.name) in SUFFIXES[self.kind]]
             if self.kind == "video":
                 yield from ((folder + file.name, [file]) for file in files)
             elif files:
                 yield folder.rstrip("/") or ".", files
+            else:
+                empty.append(folder.rstrip("/"))
+        if empty := [folder for folder in empty if folder not in holders]:
+            warn(
+                f"Left out {count(len(empty), 'folder')} in {self._root} with no frames: "
+                f"{some(empty)}."
+            )
 
     def _labels(self, keys: list[str]) -> list[labels.Label]:
         classed = [key for key in keys if "/" in key]

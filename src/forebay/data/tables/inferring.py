@@ -13,7 +13,7 @@ import numpy as np
 
 from forebay._keyed import derive
 from forebay._system.arrays import Array
-from forebay._system.terminal import Progress, count, some
+from forebay._system.terminal import Progress, count, some, warn
 from forebay.data.tables import cells
 from forebay.data.tables.encoding import checked_numbers, not_a_number, read_labels
 from forebay.data.tables.heading import column_key
@@ -24,6 +24,8 @@ from forebay.errors import DataError, UsageError
 _MOST_DISTINCT = 20_000
 _MOST_ENTRIES = 500
 _MOST_WHOLE_CLASSES = 30
+# A hundred times the precision of float32.
+_LEAST_SPREAD = 1e-5
 _SAMPLED_VALUES, _SAMPLED_ROWS = 1 << 18, 1 << 15
 _ROWS_A_PIECE, _QUANTILE_PIECES, _MOST_PIECES, _WIDTH = 200, 16, 128, 2048
 _KEY = re.compile(r"id|key|index|row( ?(id|number))?|unnamed: 0|.* id|.*[a-z]Id")
@@ -164,6 +166,9 @@ class _Names:
                     f"The target {name} has both {usual!r} and {other!r}.\n"
                     "Spell each class one way, or join them with a label map."
                 )
+            lone = [repr(group[0]) for group in groups if self.counts[group[0]] == 1]
+            if lone and self.counts.total() > 500 * len(groups):
+                warn(f"Just one row has the {name} {some(lone)}. Is it mistyped, or cut short?")
         entries = [group[0] for group in groups[: None if is_target else _MOST_ENTRIES]]
         return {"entries": sorted(entries, key=_natural)}
 
@@ -218,6 +223,11 @@ class _Numbers:
         if not len(self._values):
             return {"min": 0.0, "max": 0.0}
         facts = self._least, self._most, self._values.mean(), self._values.std()
+        if is_target and 0 < facts[3] < abs(facts[2]) * _LEAST_SPREAD:
+            raise DataError(
+                f"The target {name} varies by about {facts[3]:.3g} around {facts[2]:.10g}, which "
+                "float32 is too coarse for.\nSubtract a constant from it."
+            )
         return dict(zip(("min", "max", "mean", "std"), map(float, facts), strict=True))
 
     def is_unique(self) -> bool:
