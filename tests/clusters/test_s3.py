@@ -1,6 +1,7 @@
 import itertools
 import logging
 import pickle
+import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -173,6 +174,13 @@ def test_a_damaged_cache_mends_itself(kind, s3, tmp_path):
     for path in cache.rglob("*.tar"):
         path.unlink()
     assert samples() == expected
+
+
+def test_a_cache_that_is_deleted_while_in_use_is_passed_by(s3, packed, tmp_path):
+    data = s3.open(cache_dir=tmp_path / "cache", disk="50MB")
+    shutil.rmtree(tmp_path / "cache")
+    with pytest.warns(fb.errors.ForebayWarning, match="pass it by"):
+        assert np.array_equal(epoch(data, workers=0), epoch(packed))
 
 
 def test_a_remote_dataset_works_in_forked_workers(s3, packed):

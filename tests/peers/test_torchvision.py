@@ -129,12 +129,17 @@ def test_a_pipeline_for_tensors_gets_tensors():
     for module in (v1, v2):
         transform = module.Compose([module.CenterCrop(5), lambda x: x.add(1)])
         assert next(iter(fb.Loader(data, transform=transform)))[0].unique().tolist() == [2]
+    x = torch.from_numpy(picture(30, 41)).permute(2, 0, 1)
+    nearest = v2.Compose([v2.Resize((16, 16), Mode.NEAREST)])
+    assert torch.equal(next(iter(fb.Loader([(x, 0)], transform=nearest)))[0][0], nearest(x))
 
 
 def test_masks_and_boxes_are_never_left_behind():
     pixels, wrappers = picture(20, 30), torchvision.tv_tensors
     marked = [(fb.Image(pixels), fb.Mask(np.ascontiguousarray(pixels[..., 0])))]
-    x, mask = next(iter(fb.Loader(marked, transform=v2.RandomVerticalFlip(1))))
+    with pytest.raises(UsageError, match="together"):
+        next(iter(fb.Loader([marked[0][:1] * 2], transform=v1.RandomRotation(9))))
+    x, mask = next(iter(fb.Loader(marked, transform=torch.nn.Sequential(v2.RandomVerticalFlip(1)))))
     assert torch.equal(x[:, 0], mask)
     assert np.array_equal(mask[0], pixels[::-1, :, 0])
     theirs = [(wrappers.Image(x[0]), {"masks": wrappers.Mask(mask)})]

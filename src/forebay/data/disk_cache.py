@@ -11,6 +11,7 @@ import os
 import re
 import shutil
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from forebay._system.atomic import TEMPORARY_SUFFIX, locked, write_aside, write_
 from forebay._system.reading import PAGE, File
 from forebay._system.remote import RemoteFile, Url
 from forebay._system.sizes import KIB, MIB, round_up
+from forebay._system.terminal import warn
 from forebay.data import manifest
 from forebay.data.manifest import Manifest
 
@@ -32,6 +34,15 @@ def download(url: Url, nbytes: int, path: Path) -> None:
     with write_aside(path) as file:
         for start in range(0, nbytes, max(len(buffer), 1)):
             file.write(buffer[: remote.read(start, buffer.data)].data)
+
+
+@contextlib.contextmanager
+def _tolerating(folder: Path) -> Iterator[None]:
+    """A cache that has been deleted, or whose disk is full, costs only time."""
+    try:
+        yield
+    except OSError as error:
+        warn(f"The cache {folder} cannot be written, so reads pass it by: {error.strerror}.")
 
 
 def _is_whole(index: Path, described: Manifest) -> bool:
@@ -88,11 +99,10 @@ class DiskCache:
             download(url / manifest.INDEX_NAME, described.index_bytes, index)
 
     def open(self, number: int, remote: RemoteFile) -> "RemoteFile | CachedFile":
-        if not self._kept[number]:
-            return remote
-        return CachedFile(
-            remote, self._folder, number, int(self._firsts[number]), int(self._kept[number])
-        )
+        if kept := int(self._kept[number]):
+            with _tolerating(self._folder):
+                return CachedFile(remote, self._folder, number, int(self._firsts[number]), kept)
+        return remote
 
 
 def _allot(root: Path, name: str, wanted: int, limit: int) -> tuple[Path, int]:
@@ -122,13 +132,13 @@ class CachedFile:
     ) -> None:
         self._remote, self._first, self._kept, self.size = remote, first, kept, remote.size
         self._path, self._flags = folder / manifest.shard_name(number), folder / "present"
-        with writing(self._path):
-            self._path.touch()
+        self._path.touch()
         self._local, self._present = File(self._path), File(self._flags)
 
-    def renew(self, offset: int, length: int) -> None:
-        """Fetch these bytes again, since what is on the disk is not right."""
-        self._fill(offset, length, again=True)
+    def renew(self, offset: int, out: memoryview) -> None:
+        """Read from the pack itself, since what is on the disk is not right, and mend that."""
+        self._fill(offset, len(out), again=True)
+        self._remote.read(offset, out)
 
     def _fill(self, offset: int, length: int, *, again: bool = False) -> int:
         """Fetch what is missing of these bytes. Returns how many of them are on the disk."""
@@ -140,22 +150,26 @@ class CachedFile:
         )
         # Whatever cleans temporary folders may have taken the file, and left its flags.
         again = again or os.fstat(self._local.descriptor).st_size < offset + length
-        if len(missing := np.flatnonzero((flags == 0) | again) + first):
-            start, stop = missing[0] * _CHUNK, min((missing[-1] + 1) * _CHUNK, self._kept)
-            self._remote.read(int(start), (data := np.empty(stop - start, np.uint8)).data)
-            with (
-                writing(self._path),
-                self._path.open("r+b") as file,
-                self._flags.open("r+b", 0) as marks,
-            ):
-                file.seek(start)
-                file.write(data.data)
-                file.flush()
-                os.fsync(file.fileno())
-                marks.seek(self._first + missing[0])
-                marks.write(b"\1" * (missing[-1] + 1 - missing[0]))
-            self._local.drop(int(start), int(stop))
-        return length
+        if not len(missing := np.flatnonzero((flags == 0) | again) + first):
+            return length
+        start, stop = int(missing[0]) * _CHUNK, min(int(missing[-1] + 1) * _CHUNK, self._kept)
+        with (
+            _tolerating(self._path.parent),
+            self._path.open("r+b") as file,
+            self._flags.open("r+b", 0) as marks,
+        ):
+            if not os.path.sameopenfile(file.fileno(), self._local.descriptor):
+                return 0  # It was deleted, and someone has made it again.
+            self._remote.read(start, (data := np.empty(stop - start, np.uint8)).data)
+            file.seek(start)
+            file.write(data.data)
+            file.flush()
+            os.fsync(file.fileno())
+            marks.seek(self._first + missing[0])
+            marks.write(b"\1" * (missing[-1] + 1 - missing[0]))
+            self._local.drop(start, stop)
+            return length
+        return 0
 
     def read(self, offset: int, out: memoryview) -> int:
         local = self._fill(offset, len(out))

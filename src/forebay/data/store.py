@@ -216,8 +216,7 @@ class Store:
         """The fault may be the disk cache's, so fill part of a record from the pack itself."""
         number, offset, _ = (column.item() for column in self.extents(np.array([index])))
         if self.cache and isinstance(file := self.open_file(number), CachedFile):
-            file.renew(offset + start, len(data))
-            file.read(offset + start, data.data)
+            file.renew(offset + start, data.data)
 
     def _is_whole(self, index: int, data: Bytes) -> bool:
         if self.rows:

@@ -99,18 +99,23 @@ class Evaluation:
         return {**counts, "samples_per_s": samples / seconds, **tally.metrics()}
 
 
+def _sampler(loader: Any) -> Any:
+    """Beside a `batch_sampler`, a `DataLoader`'s own `sampler` means nothing."""
+    batches = getattr(loader, "batch_sampler", None)
+    return getattr(loader if batches is None else batches, "sampler", None)
+
+
 def is_divided(loader: Any) -> bool | None:
     """Whether each rank gets its own part of the data, and not all of it, if that can be told."""
     if isinstance(loader, Loader):
         return loader._cut.world_size > 1
-    sampler = getattr(loader, "sampler", None)
-    if isinstance(sampler, DistributedSampler):
+    if isinstance(sampler := _sampler(loader), DistributedSampler):
         return True
     return False if isinstance(sampler, SequentialSampler | RandomSampler) else None
 
 
 def _own_samples(loader: Any) -> int:
     """How many of a rank's samples count. `DistributedSampler` pads with repeats at the end."""
-    if isinstance(sampler := getattr(loader, "sampler", None), DistributedSampler):
+    if isinstance(sampler := _sampler(loader), DistributedSampler):
         return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]
     return sys.maxsize

@@ -127,7 +127,8 @@ def _check_ranks(train_loader: Any, eval_loader: Any, ranks: Ranks) -> None:
     for loader in (train_loader, eval_loader):
         is_cut = isinstance(loader, Loader) and is_divided(loader)
         sequence: dict[str, Any] = loader._sequence if is_cut else {}
-        first, *others = ranks.gather(sequence)
+        is_drawn = sequence.get("shuffle") or sequence.get("weights")
+        first, *others = ranks.gather(sequence if is_drawn else sequence | {"seed": None})
         if names := [name for name in first if any(o.get(name) != first[name] for o in others)]:
             raise UsageError(
                 f"The ranks' loaders differ in {' and '.join(names)}, so samples would be repeated "
@@ -215,19 +216,24 @@ def _table_of(loader: Any) -> Expander | None:
     return data._store.table if data else None
 
 
+def _is_torchs(module: Any) -> bool:
+    """Another class may keep counters and random values where torch's keep settings."""
+    return type(module).__module__.startswith("torch.nn.modules")
+
+
 def _rates(module: Any) -> dict[str, float]:
     """The settings of one of torch's layers or losses that no weight's shape shows."""
-    is_torchs = type(module).__module__.startswith("torch.nn")
-    return {k: v for k, v in vars(module).items() if isinstance(v, float)} if is_torchs else {}
+    return {k: v for k, v in vars(module).items() if isinstance(v, float) and _is_torchs(module)}
 
 
 def _describe_loss(loss: Loss) -> dict[str, Any]:
-    if not isinstance(loss, nn.Module):
+    if not (isinstance(loss, nn.Module) and _is_torchs(loss)):
         return {}
-    weights = {name: digest(str(values.tolist()).encode()) for name, values in loss.named_buffers()}
-    return {
-        f"the loss's {name}": value for name, value in (_rates(loss) | weights).items() if value
+    settings = _rates(loss) | {name: vars(loss).get(name) for name in ("reduction", "ignore_index")}
+    settings |= {
+        name: digest(str(values.tolist()).encode()) for name, values in loss.named_buffers()
     }
+    return {f"the loss's {name}": value for name, value in settings.items() if value is not None}
 
 
 def _describe_model(model: nn.Module) -> str:

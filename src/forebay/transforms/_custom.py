@@ -76,6 +76,8 @@ class Pasted:
 
 def library_of(step: Any) -> str:
     """Whose class this is: "v1", "v2" or "timm", or else nobody's."""
+    if type(step).__name__ == "Sequential" and hasattr(step, "children"):
+        return next(map(library_of, step.children()), "")
     modules = {
         "torchvision.transforms.v2": "v2",
         "torchvision.transforms": "v1",
@@ -128,9 +130,11 @@ class Custom:
 
     def on_fields(self, fields: dict[Any, Any], kinds: Mapping[Any, str], key: Array) -> Any:
         """Call it with a dict sample or, if it knows only images, with each of those."""
-        if self.library in ("v1", "timm") and "mask" in kinds.values() and not self._on_pil:
+        several = len(kinds) > 1 or "mask" in kinds.values()
+        if self.library in ("v1", "timm") and several and not self._on_pil:
             raise UsageError(
-                f"{self} cannot move masks with their images. Use v2 of torchvision's transforms "
+                f"{self} cannot move a sample's pictures together. Use v2 of torchvision's "
+                "transforms "
                 f"or, if it moves no pixel, T.OnPIL({self})."
             )
         if self.library != "v2" and (self.library or self._on_pil):

@@ -62,6 +62,7 @@ def flatten(transform: Any) -> list[Any]:
     for at, ((step, holder), name) in enumerate(zip(found, names, strict=True)):
         if name in _NEED_TENSORS and form == "pillow":
             form = "tensor"
+        is_for_tensors = holder == "v2" and not last_maker and "ToPILImage" not in names[:at]
         if name == "TenCrop":
             if at + 1 < len(names) and (
                 names[at + 1] == "Lambda" or (holder and not names[at + 1])
@@ -72,14 +73,16 @@ def flatten(transform: Any) -> list[Any]:
             steps.append(TenCrop(step.size, step.vertical_flip))
         elif translates and name in _KEEP_PIXELS:
             pass
-        elif translates and (ours := _translated(step, name, form == "pillow")):
+        elif translates and (
+            ours := _translated(step, name, form == "pillow" and not is_for_tensors)
+        ):
             steps.append(ours)
         elif callable(step) and not isinstance(step, type) and (holder or name):
             gets = form
             if pasted_at == at - 1:
                 gets = "result"
             elif form == "pillow" and at >= last_maker and library_of(step) != "timm":
-                gets = "either" if holder == "v1" else "tensor"
+                gets = "either" if holder == "v1" or "ToPILImage" in names[:at] else "tensor"
             steps.append(Pasted(step, gets))
             # Ours know only uint8 and float32.
             translates, pasted_at = translates and not _has_other_dtype(step, name), at
