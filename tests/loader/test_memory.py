@@ -92,7 +92,7 @@ def test_the_next_epoch_is_begun_before_it_is_asked_for():
     with fb.Loader(range(6), 2, transform=lambda x: seen.append(x) or x) as loader:
         list(loader)
         deadline = time.monotonic() + 30
-        while len(seen) < 8 and time.monotonic() < deadline:
+        while not {0, 1} <= set(seen[6:]) and time.monotonic() < deadline:
             time.sleep(0.01)
         assert {0, 1} <= set(seen[6:])
 

@@ -127,7 +127,11 @@ def test_a_command_killed_at_random_ends_with_the_same_weights(packed, command, 
     with subprocess.Popen(arguments, stderr=subprocess.DEVNULL) as process:
         while not list(tmp_path.glob("run/checkpoints/step-*")) and process.poll() is None:
             time.sleep(0.01)
-        assert "Another run is using" in command(*flags, tmp_path / "run", status=2).err
+        process.send_signal(signal.SIGSTOP)  # Or it might finish meanwhile.
+        try:
+            assert "Another run is using" in command(*flags, tmp_path / "run", status=2).err
+        finally:
+            process.send_signal(signal.SIGCONT)
         time.sleep(random.uniform(0, 0.05))
         os.kill(process.pid, signal.SIGKILL)
     assert "Resuming" in command(*flags, tmp_path / "run", "--workers", 1).err
