@@ -112,7 +112,7 @@ def step(model, x, way, offload):
 
 
 def measure(way):
-    """The growth of resident memory at its peak, the seconds of a step, and the bytes written."""
+    """The growth of resident memory at its peak, and the seconds of a step."""
     import torch.utils.checkpoint
 
     x, offload = torch.randn(16, 64, 56, 56), None
@@ -125,20 +125,34 @@ def measure(way):
             started = time.perf_counter()
             step(model, x, way, offload)
             seconds.append(time.perf_counter() - started)
-    written = offload.stats.to_dict()["device_to_disk"]["bytes"] if offload else 0
-    return grown[0] / 1e6, statistics.mean(seconds[1:]), written
+    return grown[0] / 1e6, statistics.mean(seconds[1:])
 
 
 def deep():
-    runs = {way: partial(isolated, measure, way) for way in ("100MB", "plain", "8GB", "checkpoint")}
-    found = {way: list(zip(*rows, strict=True)) for way, rows in alternate(runs, 3).items()}
+    runs = {way: partial(isolated, measure, way) for way in ("100MB", "plain", "checkpoint")}
+    found = {way: list(zip(*rows, strict=True)) for way, rows in alternate(runs).items()}
     plain = found["plain"]
     report_ratio("plain memory over that with 100MB", plain[0], found["100MB"][0], least=8)
     report_ratio("step time with 100MB over plain", found["100MB"][1], plain[1], most=1.5)
     report_ratio("plain memory over checkpoint_sequential's", plain[0], found["checkpoint"][0])
     report_ratio("checkpoint_sequential's step time over plain", found["checkpoint"][1], plain[1])
-    report_ratio("step time when all fits, over plain", found["8GB"][1], plain[1], most=1.03)
-    report("bytes written when all fits", max(found["8GB"][2]), most=0)
+
+
+def fits():
+    """Single steps in turn, in one process: a cost of 3% is far below the noise between runs."""
+    model, x, offload = network(48), torch.randn(16, 64, 56, 56), fb.offload("8GB", spill_dir=WORK)
+
+    def seconds(context):
+        started = time.perf_counter()
+        step(model, x, "plain", context)
+        return time.perf_counter() - started
+
+    seconds(offload)
+    times = alternate({"offload": partial(seconds, offload), "plain": partial(seconds, None)}, 11)
+    report_ratio("step time when all fits, over plain", *times.values(), most=1.03)
+    report(
+        "bytes written when all fits", offload.stats.to_dict()["device_to_disk"]["bytes"], most=0
+    )
 
 
 def train_under_cap(blocks, way):
@@ -176,4 +190,4 @@ def capped():
 
 
 if __name__ == "__main__":
-    harness.main(traces, deep, capped)
+    harness.main(traces, deep, fits, capped)

@@ -33,7 +33,7 @@ PATIENCE_SECONDS = 10.0
 """How long to wait for a lock of another thread's."""
 
 _WRITTEN_AHEAD = 2
-_HEAP_SLACK, _HEAP_SHARE = 8 * MIB, 16
+_HEAP_SLACK, _HEAP_SHARE = 16 * MIB, 2
 
 
 class Residency:
@@ -142,6 +142,8 @@ class Residency:
             return
         self._unchecked, held = 0, self._used + self.tiers.top.cached
         room = self._reservation.nbytes + unreserved(self.budget) - held
+        if room > held and self._others < math.inf:  # Looking costs more than it could save.
+            return
         others = self._process.memory_info().rss - held
         if others > self._others + room + max(self._reservation.nbytes // _HEAP_SHARE, _HEAP_SLACK):
             return_freed_memory()
