@@ -15,7 +15,7 @@ NUMERIC = "biufc"
 _LONGEST_HEADER = 1 << 14
 
 
-def read_npy(data: bytes | Bytes) -> Array:
+def read_npy(data: bytes | memoryview | Bytes) -> Array:
     """The array, as a view of `data`."""
     file = io.BytesIO(bytes(data[:_LONGEST_HEADER]))
     try:
@@ -27,9 +27,8 @@ def read_npy(data: bytes | Bytes) -> Array:
         shape, by_columns, dtype = read_header(file)
         if dtype.kind not in NUMERIC:
             raise BadMediaError(f"holds {dtype}, not numbers")
-        if min(shape, default=0) < 0 or file.tell() + math.prod(shape) * dtype.itemsize != len(
-            data
-        ):
+        expected = file.tell() + math.prod(shape) * dtype.itemsize
+        if min(shape, default=0) < 0 or expected != len(data):
             raise BadMediaError(f"is cut short or too long for its shape {shape}")
         return np.ndarray(shape, dtype, data, file.tell(), order="F" if by_columns else "C")
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError):

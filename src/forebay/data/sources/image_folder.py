@@ -52,7 +52,7 @@ class ImageFolder:
 
     def build(self, index: int, record: Record) -> None:
         key = self.listing.keys[index]
-        data = read_source(self._root / key)
+        data = bytes(read_source(self._root / key))
         image = images.prepare(data, self._options.resize, self._options.exif_rotate)
         record.add_image(self.fields[0], suffix_of(key), image)
         record.add_label(self.listing.labels[index])

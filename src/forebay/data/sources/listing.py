@@ -67,7 +67,7 @@ class Source(Protocol):
         """A source of just these samples, small enough to be sent to another machine."""
 
 
-def read_source(path: Location, offset: int = 0, size: int | None = None) -> bytes:
+def read_source(path: Location, offset: int = 0, size: int | None = None) -> memoryview:
     """A file, or `size` bytes of it, with any failure put as a fault of that sample."""
     try:
         file = open_file(path)
@@ -78,7 +78,7 @@ def read_source(path: Location, offset: int = 0, size: int | None = None) -> byt
             raise BadMediaError("has shrunk since it was listed")
     except OSError as error:
         raise BadMediaError(f"cannot be read: {error.strerror}") from None
-    return data.tobytes()
+    return data.data
 
 
 def is_clutter(name: str) -> bool:

@@ -181,7 +181,7 @@ _OWN_OPTIONS = {
 }
 
 
-def _npy_frame(data: bytes) -> Array:
+def _npy_frame(data: memoryview) -> Array:
     frame = read_npy(data)
     if frame.ndim not in (2, 3) or not frame.size or not storable(frame.dtype):
         raise BadMediaError(f"is {frame.dtype} of shape {frame.shape}, not a frame of H×W or H×W×C")
@@ -193,7 +193,7 @@ def _npy_frame(data: bytes) -> Array:
     return frame.astype(frame.dtype.name, copy=False)
 
 
-_FRAME_READERS: dict[str, Callable[[bytes], Array | bytes]] = {
+_FRAME_READERS: dict[str, Callable[[memoryview], Array | bytes]] = {
     "images": bytes,
     "flo": read_flo,
     "npy": _npy_frame,

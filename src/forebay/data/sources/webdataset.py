@@ -109,10 +109,8 @@ class WebDataset:
         check_size(self.listing.sizes[index])
         path = self._paths[self._tars[index]]
         for member in range(self._firsts[index], self._firsts[index + 1]):
-            suffix, data = (
-                self._suffixes[member],
-                read_source(path, *self._members[member].tolist()),
-            )
+            suffix = self._suffixes[member]
+            data = bytes(read_source(path, *self._members[member].tolist()))
             if record.length:
                 record.add(suffix, data)
             elif suffix_of(self._names[index]) not in IMAGE_SUFFIXES:

@@ -14,7 +14,7 @@ _HEADER = struct.Struct("<4sii")
 _TAG = struct.pack("<f", 202021.25)
 
 
-def read_flo(data: bytes) -> Array:
+def read_flo(data: bytes | memoryview) -> Array:
     """H×W×2 float32, as a view of `data`."""
     if len(data) < _HEADER.size:
         raise BadMediaError("is cut short: it has no whole header" if data else "is empty")
