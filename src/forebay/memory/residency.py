@@ -33,7 +33,8 @@ PATIENCE_SECONDS = 10.0
 """How long to wait for a lock of another thread's."""
 
 _WRITTEN_AHEAD = 2
-_HEAP_SLACK, _HEAP_SHARE = 16 * MIB, 2
+# Freed blocks that the heap may keep. Taking pages back and touching them again is slow.
+_LEAST_SLACK, _MOST_SLACK = 8 * MIB, 48 * MIB
 
 
 class Residency:
@@ -145,7 +146,8 @@ class Residency:
         if room > held and self._others < math.inf:  # Looking costs more than it could save.
             return
         others = self._process.memory_info().rss - held
-        if others > self._others + room + max(self._reservation.nbytes // _HEAP_SHARE, _HEAP_SLACK):
+        slack = min(max(self._reservation.nbytes // 2, _LEAST_SLACK), _MOST_SLACK)
+        if others > self._others + room + slack:
             return_freed_memory()
             self._others = others = self._process.memory_info().rss - held
         self._others = min(self._others, others)
