@@ -181,10 +181,11 @@ def test_video_files_give_the_frames_that_decode(tmp_path):
     assert np.array_equal(fb.pack(path.parents[1], tmp_path / "pack")[0][0], video)
     assert np.array_equal(pillow(unpacked(tmp_path)["a/v.AVI/000011.png"]), video[11])
     assert fb.pack(path.parents[1], tmp_path / "small", resize=24)[0][0].shape == (12, 24, 32, 3)
-    # The header still says 12.
-    content = path.read_bytes()
-    path.write_bytes(content[: content.rindex(b"00dc", 0, content.rindex(b"idx1"))])
-    assert np.array_equal(fb.pack(path.parents[1], tmp_path / "cut")[0][0], video[:11])
+    # A header may count more frames than a sound file has.
+    content = bytearray(path.read_bytes())
+    content[content.index(b"avih") + 24] = content[content.index(b"strh") + 40] = 13
+    path.write_bytes(content)
+    assert np.array_equal(fb.pack(path.parents[1], tmp_path / "miscounted")[0][0], video)
 
 
 def test_a_playlist_named_as_a_video_is_not_followed(tmp_path):

@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 import forebay as fb
 from forebay import transforms as T
-from forebay.errors import DataError
+from forebay.errors import DataError, ForebayWarning
 
 RGB = Image.fromarray(picture(90, 120))
 SIXTEEN = np.random.default_rng(0).integers(0, 1 << 16, (20, 30), np.uint16)
@@ -49,7 +49,9 @@ def test_pixels_are_pillows(name, tmp_path):
 
 @pytest.mark.parametrize(("suffix", "kind"), [("png", "PNG"), ("tiff", "TIFF"), ("pgm", "PPM")])
 def test_sixteen_bit_grey_keeps_its_high_byte(suffix, kind, tmp_path):
-    for found in every_way(tmp_path, {f"deep.{suffix}": encoded(SIXTEEN, kind)}):
+    with pytest.warns(ForebayWarning, match="cut to 8 bits"):
+        ways = list(every_way(tmp_path, {f"deep.{suffix}": encoded(SIXTEEN, kind)}))
+    for found in ways:
         assert np.array_equal(found, np.dstack([SIXTEEN >> 8] * 3))
 
 

@@ -35,6 +35,13 @@ def _parse_bound(text: str | None) -> float | None:
         ) from None
 
 
+def _compared(packed: int, source: int) -> str:
+    ratio = max(packed, source) / max(min(packed, source), 1)
+    if round(ratio, 1) == 1:
+        return "the same"
+    return f"{ratio:,.1f}× {'smaller' if packed < source else 'larger'}"
+
+
 def _estimate(source: object, options: dict[str, Any], workers: int | None) -> None:
     from forebay._system.limits import available_memory, cpu_share
     from forebay.data.estimating import estimate
@@ -47,7 +54,7 @@ def _estimate(source: object, options: dict[str, Any], workers: int | None) -> N
         f"{count(samples, 'sample')}, {format_size(nbytes)}. "
         f"This machine has {format_size(memory)} of memory free."
     )
-    say(f"{'max error':<11}{'size':>9}{'smaller by':>12}{'time':>10}  fits in memory")
+    say(f"{'max error':<11}{'size':>9}{'against source':>18}{'time':>10}  fits in memory")
     for row in estimates:
         bound = Fraction(row.max_error)
         name = str(bound) if bound.denominator <= 1024 else f"{row.max_error:g}"
@@ -59,7 +66,7 @@ def _estimate(source: object, options: dict[str, Any], workers: int | None) -> N
         fits = "yes" if row.nbytes <= memory else "no"
         say(
             f"{name:<11}{format_size(row.nbytes):>9}"
-            f"{nbytes / row.nbytes:>11.1f}×{duration:>10}  {fits}"
+            f"{_compared(row.nbytes, nbytes):>18}{duration:>10}  {fits}"
         )
     say("These are estimates from a sample of the source. Nothing was written.")
 
@@ -100,6 +107,10 @@ def pack(
     frames: Annotated[
         bool, typer.Option("--frames", help="Take each folder of images as one video.")
     ] = False,
+    flow: Annotated[
+        bool | None,
+        typer.Option("--flow/--no-flow", help="Whether .npy frames of two channels are flow."),
+    ] = None,
     allow_gaps: Annotated[
         bool, typer.Option("--allow-gaps", help="Accept frames that are not numbered evenly.")
     ] = False,
@@ -142,6 +153,7 @@ def pack(
         if classes is None
         else [name.strip() for name in classes.split(",") if name.strip()],
         "frames": frames,
+        "flow": flow,
         "allow_gaps": allow_gaps,
         "exif_rotate": exif_rotate,
     }

@@ -20,6 +20,8 @@ _KEYWORDS = {
     "shuffle=True": "--shuffle random",
     "allow_gaps=True": "--allow-gaps",
     "frames=True": "--frames",
+    "flow=True": "--flow",
+    "flow=False": "--no-flow",
     "with target= or": "with --target or",
     " (label_map= in Python)": "",
     ", or use a smaller working_set_size": " with -m",

@@ -76,5 +76,5 @@ def _frames(store: Store, index: int, record: Bytes) -> Iterator[tuple[str, byte
             yield _image_file(store, path, data.tobytes())
         else:
             is_rgb = kind == "video" and (field.dtype, field.shape) == ("uint8", [3])
-            write = write_flo if field.type == "flow" else images.as_png if is_rgb else write_npy
+            write = write_flo if kind == "flo" else images.as_png if is_rgb else write_npy
             yield path, write(decode_frame(store, field, index, data))

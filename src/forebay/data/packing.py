@@ -44,6 +44,7 @@ def pack(
     labels: Mapping[Any, int | str] | str | os.PathLike[str] | None = None,
     classes: Sequence[str] | None = None,
     frames: bool = False,
+    flow: bool | None = None,
     allow_gaps: bool = False,
     exif_rotate: bool = False,
     on_error: str = "raise",
@@ -74,8 +75,10 @@ def pack(
             or the path of a CSV file.
         classes: The class names, in the order of their numbers. By default they are sorted.
         frames: Take each folder of images as one video.
+        flow: Whether `.npy` frames of two channels are optical flow, which flips and resizes then
+            treat as they treat `.flo` files. Unless this is given, such frames bring a warning.
         allow_gaps: Accept a video whose frames are not numbered evenly.
-        exif_rotate: Turn images as their EXIF orientation says.
+        exif_rotate: Turn images and masks as their EXIF orientation says.
         on_error: "raise" at the first bad file, or "skip" and list it in `skipped.jsonl`.
         max_errors: How many files may be skipped. By default 1% of them, and at least 20.
         workers: Threads. By default, this process's share of the CPUs.
@@ -86,7 +89,9 @@ def pack(
             `schema.yaml`, a `metadata.json` and a `features.yaml`.
         label_map: For a table, other spellings of labels, each with the class that it stands for.
     """
-    options = check_options(resize, max_error, labels, classes, frames, allow_gaps, exif_rotate)
+    options = check_options(
+        resize, max_error, labels, classes, frames, allow_gaps, exif_rotate, flow
+    )
     if isinstance(executor, type) or not (executor is None or hasattr(executor, "submit")):
         raise UsageError(f"executor must be a concurrent.futures.Executor, not {executor!r}.")
     folder = locate(dest, storage_options)

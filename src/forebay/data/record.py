@@ -41,6 +41,8 @@ class Record:
         self.columns: dict[str, int] = {}
         self.lists: dict[str, Sequence[int]] = {}
         """The columns that have a row for each frame."""
+        self.losses: dict[str, str] = {}
+        """What the sample loses, as `media.losses` words it, and the first part that does."""
 
     def add(self, suffix: str, *data: bytes) -> int:
         """Append a member. Returns where its data starts in the record."""
@@ -55,6 +57,8 @@ class Record:
     def add_image(self, field: Field, suffix: str, image: StoredImage, prefix: str = "") -> None:
         start = self.add(prefix + ("jpg" if image.reencoded else suffix.lower()), image.data)
         crop_start = self.add(prefix + CROP_SUFFIX, image.crop_index) if image.crop_index else 0
+        if image.loss:
+            self.losses.setdefault(image.loss, prefix.rstrip("."))
         size = image.height, image.width
         values = start, len(image.data), *size, crop_start, len(image.crop_index)
         self.columns.update(zip(field.columns, values, strict=True))

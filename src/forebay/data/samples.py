@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
+from forebay._system.terminal import warn
 from forebay.data.fields import FRAME_COLUMNS, PICTURE_TYPES, Field
 from forebay.data.store import Store
 from forebay.media import images, marked
@@ -52,12 +53,20 @@ def _value(store: Store, field: Field, index: int, record: Bytes) -> Any:
         return video
     data = member(store, field, index, record)
     if field.type in PICTURE_TYPES:
+        if store.manifest is None:
+            warn_of_loss(store, data)
         return marked.decode(field.type, data, field.exif_rotate)
     if field.type == "array":
         return read_npy(data).copy()
     return (
         data.tobytes() if field.type == "bytes" else data.tobytes().decode(errors="surrogateescape")
     )
+
+
+def warn_of_loss(store: Store, data: Bytes) -> None:
+    """For a folder that is not packed. The text names no file, so that Python shows it once."""
+    if lost := images.loss(data):
+        warn(f"A file in {store.path} {lost} Packing the folder names the file.")
 
 
 def frame_members(store: Store, field: Field, index: int, record: Bytes) -> list[Bytes]:

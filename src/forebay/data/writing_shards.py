@@ -16,6 +16,7 @@ from forebay.data.shards import Shard, read_part, write_shard
 from forebay.data.skipping import SkipPolicy, reason
 from forebay.data.sources.listing import Source
 from forebay.errors import ForebayError
+from forebay.media import losses
 
 _TASKS_AT_ONCE, _TASKS_WITH_DATA = 4096, 16
 
@@ -51,9 +52,16 @@ def write_shards(
         warn(f"The source or the options have changed, so {count(stale, 'shard')} will be redone.")
     total = len(source.listing.keys)
     done = total - sum(len(shard.samples) for shard in pending)
+    told: set[str] = set()
+
+    def lose(loss: str, place: str) -> None:
+        if loss not in told:
+            told.add(loss)
+            warn(losses.message(place, loss))
+
     with Progress("Packing", total, "samples", done) as progress:
         if executor is None:
-            _write(source, pending, folder, work, skips, workers, progress.advance)
+            _write(source, pending, folder, work, skips, workers, progress.advance, lose)
             return
         places = folder.absolute(), work.absolute()
         tasks = (
@@ -68,9 +76,11 @@ def write_shards(
             for shard in pending
         )
         most = _TASKS_WITH_DATA if source.kind in ("sequence", "dicts") else _TASKS_AT_ONCE
-        for samples, skipped in results(executor, tasks, most):
+        for samples, skipped, lost in results(executor, tasks, most):
             progress.advance(samples)
             skips.add(skipped)
+            for loss, place in lost.items():
+                lose(loss, place)
 
 
 def _write(
@@ -81,6 +91,7 @@ def _write(
     skips: _Skips,
     workers: int,
     advance: Callable[[], None],
+    lose: Callable[[str, str], object],
 ) -> list[tuple[str, str]]:
     """Returns the key of each sample that was left out, and why."""
     skipped: list[tuple[str, str]] = []
@@ -89,6 +100,8 @@ def _write(
         for sample, built in zip(shard.samples, records, strict=False):
             advance()
             if isinstance(built, Record):
+                for loss, part in built.losses.items():
+                    lose(loss, source.place(sample) + (f" ({part})" if part else ""))
                 yield built
                 continue
             if not skips.policy.skips:
@@ -105,10 +118,12 @@ def _write(
 
 def _task(
     source: Source, shard: Shard, folder: Location, work: Location, policy: SkipPolicy, workers: int
-) -> tuple[int, list[tuple[str, str]]]:
-    return len(shard.samples), _write(
-        source, [shard], folder, work, _Skips(policy), workers, lambda: None
+) -> tuple[int, list[tuple[str, str]], dict[str, str]]:
+    lost: dict[str, str] = {}
+    skipped = _write(
+        source, [shard], folder, work, _Skips(policy), workers, lambda: None, lost.setdefault
     )
+    return len(shard.samples), skipped, lost
 
 
 def _caught(task: Callable[[], Any]) -> Any:

@@ -8,6 +8,7 @@ import numpy as np
 
 from forebay._system.arrays import Array, Bytes
 from forebay.data.fields import IMAGE_COLUMNS
+from forebay.data.samples import warn_of_loss
 from forebay.data.store import Store
 from forebay.loader.recipe import Records, Slot, Worker
 from forebay.loader.store_recipe import StoreRecipe
@@ -112,6 +113,7 @@ class ImageRecipe(StoreRecipe):
             self.store.check(index, record)
             return int(need)
         height, width = images.measure(record)
+        warn_of_loss(self.store, record)
         return int(
             self._needs({"height": height, "width": width, "size": len(record), "crop_size": 0})
         )

@@ -14,9 +14,10 @@ from typing import TypeAlias
 
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from forebay._system.arrays import Array, Bytes
+from forebay.media import losses
 from forebay.media.jpeg import crop, header
 from forebay.media.jpeg.index import build_index
 
@@ -53,20 +54,41 @@ class StoredImage:
     width: int
     crop_index: bytes
     reencoded: bool
+    loss: str = ""
 
 
 def prepare(data: bytes, resize: Resize, rotate: bool) -> StoredImage:
     """Prove that an image decodes, measure it, and index it if it is a plain JPEG."""
-    reencoded = False
+    reencoded, lost = False, loss(as_array(data))
     if resize is not None and (smaller := _resized(data, resize, rotate)):
         data, reencoded = smaller, True
     jpeg = header.parse(data)
     if jpeg and not (rotate and _is_rotated(data)):
         _check_pixels(jpeg.height, jpeg.width)
         if index := build_index(data, jpeg):
-            return StoredImage(data, jpeg.height, jpeg.width, index, reencoded)
+            return StoredImage(data, jpeg.height, jpeg.width, index, reencoded, lost)
     height, width, _ = decode(as_array(data), rotate).shape
-    return StoredImage(data, height, width, b"", reencoded)
+    return StoredImage(data, height, width, b"", reencoded, lost)
+
+
+def loss(data: Bytes) -> str:
+    """What `decode` leaves out of this file, as `losses` words it, or ""."""
+    if bytes(data[:2]) == b"\xff\xd8":
+        return ""
+    with _opened(data) as image:
+        return losses.of_image(image, bytes(data[:32]))
+
+
+def orientation(source: bytes | Image.Image) -> int:
+    """The EXIF orientation that is yet to be applied, from 1 (upright) to 8."""
+    if isinstance(source, bytes):
+        with _opened(source) as image:
+            return orientation(image)
+    # Pillow turns a TIFF by itself, and would decode all of a PNG to look for EXIF data.
+    if source.format == "TIFF" or (source.format == "PNG" and "exif" not in source.info):
+        return 1
+    found = source.getexif().get(ExifTags.Base.Orientation, 1)
+    return int(found) if found in range(1, 9) else 1
 
 
 def pillow_array(image: Image.Image) -> Array:
@@ -104,11 +126,27 @@ def decode(data: Bytes, rotate: bool = False, scratch: Bytes | None = None) -> B
         return np.array(_rgb(image, rotate))
 
 
-def decode_mask(data: Bytes) -> Array:
+def decode_mask(data: Bytes, rotate: bool = False) -> Array:
     """The stored numbers, with no palette applied: H×W, or H×W×C if the file has colours."""
     with _opened(data) as image:
+        if rotate:
+            ImageOps.exif_transpose(image, in_place=True)
         values = np.array(image)
     return values.astype(np.uint8 if values.dtype in (bool, np.uint8) else np.int32, copy=False)
+
+
+def check_mask(data: Bytes) -> None:
+    """Refuse a file whose numbers `decode_mask` would change."""
+    with _opened(data) as image:
+        lost = losses.of_image(image, bytes(data[:32]))
+        if image.mode == "F":
+            values = np.asarray(image)
+            if not ((np.abs(values) < 1 << 31) & (values == np.rint(values))).all():
+                raise BadMediaError("holds floats that are not class numbers; give it as an array")
+        elif lost == losses.DEEP_IMAGE and not image.mode.startswith("I"):
+            raise BadMediaError(
+                "has several channels of 16 bits, which would be cut to 8; save it with one channel"
+            )
 
 
 def decode_box(data: Bytes, index: Bytes, box: list[int], scratch: Bytes) -> Bytes:
@@ -145,7 +183,7 @@ def _formats() -> list[str]:
 
 
 @contextlib.contextmanager
-def _opened(data: Bytes | bytes) -> Iterator[Image.Image]:
+def _opened(data: Bytes | bytes) -> Iterator[ImageFile.ImageFile]:
     """The image in Pillow, with whatever fails inside the block put into plain words."""
     content = bytes(data)
     try:

@@ -8,7 +8,7 @@ from forebay._system.arrays import Array
 from forebay.data.fields import FRAME_COLUMNS, VIDEO_COLUMNS, Field
 from forebay.data.record import CROP_SUFFIX, Record, check_size
 from forebay.data.sources.listing import suffix_of
-from forebay.media import images, taps
+from forebay.media import images, losses, taps
 from forebay.media.flow import codec
 from forebay.media.flow.geometry import resample_flow
 from forebay.media.images import BadMediaError, Resize
@@ -30,6 +30,8 @@ def add_frames(
                 found = _add_picture(record, field, f"{len(rows):06d}", name, frame, resize, rows)
             else:
                 assert not isinstance(frame, bytes)
+                if field.type == "flow":
+                    frame = _as_flow(record, name, frame)
                 frame = _resized(_checked(field, frame), field, resize)
                 coded.append(codec.encode(frame, field.max_error))
                 check_size(nbytes := nbytes + len(coded[-1]))
@@ -66,6 +68,8 @@ def _add_picture(
     else:
         data = images.as_jpeg(frame, images.resized_size(frame.shape[:2], resize))
         image, suffix = images.prepare(data, None, False), "jpg"
+    if image.loss:
+        record.losses.setdefault(image.loss, name)
     first_piece = len(record.pieces) + 1
     start = record.add(f"{number}.{suffix}", image.data)
     stop = start + len(image.data)
@@ -74,6 +78,18 @@ def _add_picture(
     checksum = record.checksum_of(*record.pieces[first_piece:-1])
     rows.append((start, stop, len(image.data), len(image.crop_index), checksum))
     return image.height, image.width
+
+
+def _as_flow(record: Record, name: str, frame: Array) -> Array:
+    if frame.shape[2] != 2 or frame.dtype.kind not in "fi":
+        raise BadMediaError(
+            f"is {frame.dtype} of shape {frame.shape}, and flow is H×W×2 signed numbers, u and v"
+        )
+    with np.errstate(over="ignore"):
+        flow = frame.astype(np.float32, copy=False)
+    if flow is not frame and not np.array_equal(flow, frame, equal_nan=True):
+        record.losses.setdefault(losses.DOUBLE_FLOW, name)
+    return flow
 
 
 def _checked(field: Field, frame: Array) -> Array:
@@ -93,7 +109,9 @@ def _resized(frame: Array, field: Field, resize: Resize) -> Array:
         return frame
     if frame.dtype.kind not in "fiu":
         raise BadMediaError(f"holds {frame.dtype}, which cannot be resized")
-    geometry = np.array([(0, old, new, 0, new, 0) for old, new in zip(before, after, strict=True)])
+    geometry = np.zeros((2, taps.COLUMNS), np.int64)
+    geometry[:, taps.BOX_SIZE], geometry[:, taps.FILTER] = before, taps.BILINEAR
+    geometry[:, taps.RESIZED] = geometry[:, taps.WINDOW_SIZE] = after
     planes = np.array(frame.transpose(2, 0, 1), np.float32, order="C")
     planes = (resample_flow if field.type == "flow" else resample_planes)(
         planes, geometry, taps.CONSTANT

@@ -20,11 +20,14 @@ class Options:
     frames: bool = False
     allow_gaps: bool = False
     exif_rotate: bool = False
+    flow: bool | None = None
+    """`None` where the user has not said."""
 
     def allow(self, source: str, *names: str) -> None:
         """Refuse any option that was given and that this kind of source has no use for."""
         for field in dataclasses.fields(self):
-            if field.name not in names and getattr(self, field.name) is not field.default:
+            value = getattr(self, field.name)
+            if field.name not in names and value is not None and value is not False:
                 raise UsageError(f"{source} cannot take {field.name}.")
 
     @property
@@ -40,9 +43,10 @@ def check_options(
     frames: Any,
     allow_gaps: Any,
     exif_rotate: Any,
+    flow: Any,
 ) -> Options:
     bound = None if max_error is None else real("max_error", max_error, 0) or None
-    flags = bool(frames), bool(allow_gaps), bool(exif_rotate)
+    flags = bool(frames), bool(allow_gaps), bool(exif_rotate), None if flow is None else bool(flow)
     return Options(_check_resize(resize), bound, labels, check_classes(classes), *flags)
 
 

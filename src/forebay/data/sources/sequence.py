@@ -27,12 +27,13 @@ from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import Options
 from forebay.data.strings import StringsBuilder, encode
 from forebay.errors import DataError, UsageError
-from forebay.media import images
+from forebay.media import images, losses
 from forebay.media.images import BadMediaError, pillow_array
-from forebay.media.marked import Marked
+from forebay.media.marked import Marked, turned_apart
 from forebay.media.npy import write_npy
 
 _LARGEST_ROW = 64 * KIB
+_FIRST_ON_ITS_SIDE = 5  # Of the EXIF orientations.
 _SUFFIXES = {"array": "npy", "bytes": "bin", "text": "txt"}
 _TYPES = {np.ndarray: "array", bytes: "bytes", str: "text"}
 _SIGNATURES = {b"\xff\xd8": "jpg", b"\x89P": "png", b"RI": "webp", b"BM": "bmp"}
@@ -77,19 +78,38 @@ def _content(value: Value) -> bytes:
     return encode(value) if isinstance(value, str) else value
 
 
-def _add_picture(record: Record, field: Field, value: Any) -> None:
-    data = value._file()
+def _add_picture(record: Record, field: Field, value: Any) -> tuple[int, tuple[int, int]]:
+    """Returns the picture's EXIF orientation, and its size as it will be loaded."""
+    data = value._file(field.exif_rotate)
     try:
         if field.type == "image":
-            stored = images.prepare(data, None, False)
+            stored = images.prepare(data, None, field.exif_rotate)
         else:
-            height, width = images.decode_mask(images.as_array(data)).shape[:2]
+            images.check_mask(images.as_array(data))
+            height, width = images.decode_mask(images.as_array(data), field.exif_rotate).shape[:2]
             stored = images.StoredImage(data, height, width, b"", False)
+        orientation = value._orientation(data)
     except BadMediaError as problem:
         raise BadMediaError(
             f"has the {field.type} {value._path or field.name}, which {problem}"
         ) from None
     record.add_image(field, _SIGNATURES.get(data[:2], "img"), stored, f"{field.name}.")
+    return orientation, (stored.height, stored.width)
+
+
+def _check_masks(record: Record, pictures: list[tuple[Field, int, tuple[int, int]]]) -> None:
+    """Nothing says whether a mask was drawn on the upright view or on the pixels as stored."""
+    if not turned_apart([(field.type, orientation) for field, orientation, _ in pictures]):
+        return
+    masks = {size for field, _, size in pictures if field.type == "mask"}
+    for field, orientation, size in pictures:
+        if orientation != 1 and not field.exif_rotate:
+            record.losses.setdefault(losses.MASK_APART, field.name)
+        elif orientation >= _FIRST_ON_ITS_SIDE and size not in masks and size[::-1] in masks:
+            raise BadMediaError(
+                f"has a mask that fits {field.name} as it is stored, and not as its EXIF "
+                "orientation turns it; pack without exif_rotate"
+            )
 
 
 class Sequence:
@@ -97,7 +117,7 @@ class Sequence:
     slice_bytes = 16 * MIB
 
     def __init__(self, samples: Any, options: Options) -> None:
-        options.allow("A sequence of samples", "classes")
+        options.allow("A sequence of samples", "classes", "exif_rotate")
         self._samples, self.samples = samples, len(samples)
         self._lock: contextlib.AbstractContextManager[Any] = threading.Lock()
         self._numbers: Array | None = None
@@ -105,7 +125,7 @@ class Sequence:
             raise UsageError("The sequence is empty.")
         self._types: list[str] = []
         self._names: list[str] | None = None
-        self._label_at = 1
+        self._label_at, self._any_sound = 1, False
         keys, facts = StringsBuilder(), array.array("q")
         forms: set[tuple[tuple[str, tuple[int, ...]], ...] | None] = set()
         with Progress("Reading", self.samples, "samples") as progress:
@@ -115,15 +135,20 @@ class Sequence:
                 facts.extend(found)
                 forms.add(form if len(forms) < 2 else None)
                 progress.advance()
-        if not self._types:
+        if not self._any_sound:
             self._fail(0)
+        if options.exif_rotate and not set(self._types) & set(PICTURE_TYPES):
+            raise UsageError("exif_rotate turns fb.Image and fb.Mask, and these samples have none.")
         sizes, stamps, is_integer, integers = np.frombuffer(facts, np.int64).reshape(-1, 4).T
         self.labels, self.classes = as_classes(
             integers if is_integer.all() else None, options.classes
         )
         names = self._names or field_names(len(self._types))
         self.kind = "dicts" if self._names else "sequence"
-        self.fields = [Field(name, kind) for name, kind in zip(names, self._types, strict=True)]
+        self.fields = [
+            Field(name, kind, exif_rotate=options.exif_rotate and kind in PICTURE_TYPES)
+            for name, kind in zip(names, self._types, strict=True)
+        ]
         form = forms.pop()
         if form and not forms and sizes[0] <= _LARGEST_ROW:
             self.fields = [
@@ -142,6 +167,7 @@ class Sequence:
             stamps = list(map(_stamp, values))
         except BadMediaError:  # Building it says so, at a point where it can be skipped.
             return None, (0, 0, True, UNLABELLED)
+        self._any_sound = True
         arrays = [value for value in values if isinstance(value, np.ndarray)]
         form = tuple((value.dtype.name, value.shape) for value in arrays)
         state, size = xxhash.xxh3_64(str(form).encode()), sum(size for _, size in stamps)
@@ -197,7 +223,7 @@ class Sequence:
 
     def _fail(self, index: int) -> None:
         try:
-            self._values(index)
+            list(map(_stamp, self._values(index)))
         except BadMediaError as problem:
             raise DataError(f"No sample can be packed. {self.place(index)} {problem}.") from problem
 
@@ -218,15 +244,17 @@ class Sequence:
         return f"Sample {index if self._numbers is None else self._numbers[index]}"
 
     def build(self, index: int, record: Record) -> None:
+        pictures = []
         for field, value in zip(self.fields, self._values(index), strict=True):
             if field.type == "label":
                 record.add_label(self.listing.labels[index])
                 continue
             if field.type in PICTURE_TYPES:
-                _add_picture(record, field, value)
+                pictures.append((field, *_add_picture(record, field, value)))
                 continue
             start = record.add(f"{field.name}.{_SUFFIXES[field.type]}", data := _content(value))
             record.columns.update(zip(field.columns, (start, len(data)), strict=True))
+        _check_masks(record, pictures)
 
     def fingerprint(self) -> str:
         return xxhash.xxh3_128_hexdigest(self.listing.stamps.tobytes())

@@ -106,7 +106,7 @@ class VideoFolder:
 
     def _field(self) -> Field:
         max_error = self._options.max_error or 0.0
-        if self.kind == "flo":
+        if self.kind == "flo" or self._options.flow:
             return Field("x", "flow", "float32", [2], max_error)
         if self.kind != "npy":
             stays_exact = self.kind == "video" and self._options.resize is None
@@ -115,10 +115,16 @@ class VideoFolder:
         # The first frame that can be read decides what all must be.
         for key in self.listing.keys:
             with contextlib.suppress(BadMediaError):
-                _, frame = next(self._frames(key, self._names(key)))
+                _, frame = next(self._frames(key, self._names(key), {}))
                 assert not isinstance(frame, bytes)
                 if max_error and frame.dtype != np.float32:
                     raise UsageError(f"max_error is for float32, and {key} holds {frame.dtype}.")
+                if frame.shape[2] == 2 and self._options.flow is None:
+                    warn(
+                        f"The frames in {self._root} have two channels and are not taken as flow: "
+                        "a flip does not negate u, and a resize does not scale u and v.\n"
+                        "If they are flow, pass flow=True. If not, flow=False says so."
+                    )
                 return Field("x", "frames", frame.dtype.name, [frame.shape[2]], max_error)
         return Field("x", "frames", "float32", [1], max_error)
 
@@ -143,12 +149,13 @@ class VideoFolder:
             ],
         )
 
-    def _frames(self, key: str, names: list[str]) -> Iterator[tuple[str, Array | bytes]]:
+    def _frames(
+        self, key: str, names: list[str], losses: dict[str, str]
+    ) -> Iterator[tuple[str, Array | bytes]]:
         if self.kind == "video":
-            yield from (
-                (f"frame {n}", frame)
-                for n, frame in enumerate(read_video(self._root / key, self._options.exif_rotate))
-            )
+            path, rotate = self._root / key, self._options.exif_rotate
+            frames = read_video(path, rotate, lambda loss: losses.update({loss: ""}))
+            yield from ((f"frame {n}", frame) for n, frame in enumerate(frames))
         for name in names:
             try:
                 data = read_source(self._root / key / name)
@@ -166,7 +173,8 @@ class VideoFolder:
         names = [] if self.kind == "video" else self._names(key)
         if not self._options.allow_gaps:
             _check_numbering(names)
-        add_frames(record, field, self._frames(key, names[:most]), self._options.resize)
+        frames = self._frames(key, names[:most], record.losses)
+        add_frames(record, field, frames, self._options.resize)
         if names:
             record.add(NAMES_SUFFIX, json.dumps(names[:most]).encode())
         record.add_label(self.listing.labels[index])
@@ -174,8 +182,8 @@ class VideoFolder:
 
 
 _OWN_OPTIONS = {
-    "flo": ("max_error", "allow_gaps", "frames"),
-    "npy": ("max_error", "allow_gaps", "frames"),
+    "flo": ("max_error", "allow_gaps", "frames", "flow"),
+    "npy": ("max_error", "allow_gaps", "frames", "flow"),
     "images": ("exif_rotate", "allow_gaps", "frames"),
     "video": ("exif_rotate",),
 }
