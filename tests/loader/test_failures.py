@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import textwrap
 import threading
 import time
 
@@ -35,6 +36,37 @@ def test_a_stuck_transform_is_named_and_the_process_still_exits():
             print(error)
     """
     assert "Sample 7 (range[7]) has been stuck in the transform stage" in python(code)
+
+
+def test_a_script_that_ends_in_mid_epoch_exits_silently(packed):
+    code = """
+        import os, sys, threading, weakref, torch, forebay as fb
+        from forebay import transforms as T
+        crop, inside = T.RandomResizedCrop(224), threading.Event()
+        def endless(x):
+            inside.set()
+            while True:
+                torch.ones(300, 300) @ torch.ones(300, 300)
+        # With so many finalizers, the walk through them at exit gives the workers a turn.
+        kept = [weakref.finalize(crop, int) for _ in range(100_000)]
+        for finalizer in kept:
+            finalizer.atexit = False
+        for transform in [crop], [crop, lambda x: x.float()], [crop, endless]:
+            if os.fork():
+                print(os.wait()[1], flush=True)
+                continue
+            loader = fb.Loader(sys.argv[1], 4, transform=transform, workers=2, timeout=0)
+            if endless in transform:
+                loader._engine.pipeline_at(0, 0).get(0, 0, None)
+                inside.wait()
+            else:
+                next(batches := iter(loader))
+                sys.setswitchinterval(1e-5)
+            break
+    """
+    command = [sys.executable, "-c", textwrap.dedent(code), packed._store.path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert (done.stdout, done.stderr, done.returncode) == ("0\n0\n0\n", "", 0)
 
 
 def test_a_stuck_read_is_named(packed, monkeypatch):

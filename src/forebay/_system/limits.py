@@ -10,6 +10,8 @@ import sys
 import psutil
 
 from forebay._system.cgroups import Group, groups
+from forebay._system.ranks import allotted_cpus
+from forebay._system.ranks import local_ranks as local_ranks
 
 
 def _group_limit(group: Group) -> float:
@@ -53,15 +55,11 @@ def cpu_limit() -> float:
     return cpus
 
 
-def local_ranks() -> int:
-    """How many processes torchrun started on this machine."""
-    count = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return max(int(count), 1) if count.isdigit() else 1
-
-
 def cpu_share() -> int:
     """How many threads this process should keep busy."""
-    return max(math.ceil(cpu_limit()) // local_ranks(), 1)
+    cpus = math.ceil(cpu_limit())
+    # srun may have bound each task to its own CPUs, which must not be divided again.
+    return max(min(allotted_cpus() or cpus // local_ranks(), cpus), 1)
 
 
 def open_file_limit() -> int:

@@ -1,8 +1,10 @@
 """All that a loader owns: its share of the budget, its files, and the pipeline that is running."""
 
+import contextlib
 import os
 from typing import Any
 
+from forebay._system.ranks import local_ranks
 from forebay._system.reading import PAGE
 from forebay._system.remote import REQUESTS_AT_ONCE
 from forebay._system.sizes import KIB, MIB, format_size, round_up
@@ -41,29 +43,34 @@ class Engine:
     """The least that can work is reserved first, in one piece, so that an error can name it. Then
     each buffer grows by a share of what is left, and the hot set gets the rest."""
 
-    def __init__(
-        self,
-        recipe: Recipe,
-        order: Order,
-        cut: Cut,
-        workers: int,
-        budget: Budget,
-        collate: Any,
-        output: Output,
-    ) -> None:
-        self._workers, self._readers = workers, 0
-        self._reservation = Reservation(
-            budget, "this loader", "use a smaller batch or fewer workers"
-        )
+    def __init__(self, order: Order, budget: Budget, collate: Any) -> None:
+        self._order, self._budget, self._collate = order, budget, collate
         self._pipeline: Pipeline | None = None
         self._process = os.getpid()
-        self._storage: Storage | None = None
-        self._ring_bytes, self._windows, self._is_remote = 0, 1, False
+        self._owned = contextlib.ExitStack()
+        self._sharers = 0
         self.seconds = dict.fromkeys(
             ("read", "decode", "transform", "transfer", "starved", "worker_cpu"), 0.0
         )
         self.waiting_at: tuple[int, int] | None = None
         """The epoch and position of the running pipeline's next batch, between epochs."""
+
+    @property
+    def is_set_up(self) -> bool:
+        """Whether it holds its memory, sized for as many ranks as share the machine now."""
+        return self._sharers == local_ranks()
+
+    def set_up(self, recipe: Recipe, cut: Cut, workers: int, output: Output) -> None:
+        """Give back all that is held, and take what these need. The recipe must be unused."""
+        self.close()
+        order, budget = self._order, self._budget
+        self.workers, self._readers = workers, 0
+        self._reservation = Reservation(
+            budget, "this loader", "use a smaller batch or fewer workers", self._give_way
+        )
+        self._owned.callback(self._reservation.release)
+        self._storage: Storage | None = None
+        self._ring_bytes, self._windows, self._is_remote = 0, 1, False
 
         threads, rows = max(workers, 1), min(cut.batch_size, order.size)
         sample_bytes = sum(slot.nbytes for slot in recipe.slots)
@@ -80,12 +87,13 @@ class Engine:
         self._memory = BatchMemory(
             self._reservation, needs["batches"], depth, output.streams and output.streams.pin
         )
+        self._owned.callback(self._memory.close)
         if isinstance(recipe, StoreRecipe):
             self._provide_for_store(recipe, order, needs, batch_bytes)
         else:
             self._reservation.grow(needs)
         bundle = 1
-        if recipe.bundles and not collate:
+        if recipe.bundles and not self._collate:
             room = min(unreserved(budget) // 32, _BUNDLE_BYTES) // max(sample_bytes, 1)
             bundle = max(min(room, recipe.chunk_samples) // rows, 1)
             self._memory.fit(bundle * rows * sample_bytes)
@@ -112,12 +120,18 @@ class Engine:
             self._windows,
             self._is_remote,
         )
-        self.assembler = Assembler(recipe, self._memory, order.samples, collate, output)
+        self.assembler = Assembler(recipe, self._memory, order.samples, self._collate, output)
+        self._sharers = local_ranks()
+
+    def _give_way(self, nbytes: int) -> None:
+        """An idle engine that was sized before ranks joined is set up anew before its next loop."""
+        if self._sharers and not self.is_set_up and (not self._pipeline or self.waiting_at):
+            self.close()
 
     def _provide_for_store(
         self, recipe: StoreRecipe, order: Order, needs: dict[str, int], batch_bytes: int
     ) -> None:
-        store, threads, budget = recipe.store, max(self._workers, 1), self._reservation.budget
+        store, threads, budget = recipe.store, max(self.workers, 1), self._reservation.budget
         most = recipe.most_scratch()
         kept = _LEAST_SCRATCH if most is None else min(most, _LEAST_SCRATCH)
         shared = most if most and most > kept else 0
@@ -156,10 +170,11 @@ class Engine:
             )
             self._ring_bytes = longest + more(min(3 * threads, 2 * order.size) * longest, 1 / 4)
             self._ring_bytes += more(wanted - self._ring_bytes, 1 / 48)
-        if self._workers:
-            self._readers = min(max(self._workers, _FEWEST_READERS), _MOST_READERS)
+        if self.workers:
+            self._readers = min(max(self.workers, _FEWEST_READERS), _MOST_READERS)
             self._readers = REQUESTS_AT_ONCE if store.is_remote else self._readers
         self._storage = Storage(store, budget, order.rows)
+        self._owned.callback(self._storage.close)
 
     def _held_bytes(self) -> int:
         storage = self._storage
@@ -171,7 +186,7 @@ class Engine:
         """What a report wants to know."""
         found = {f"{stage}_seconds": seconds for stage, seconds in self.seconds.items()}
         found |= {
-            "workers": self._workers,
+            "workers": self.workers,
             "held_bytes": self._held_bytes(),
             "budget_bytes": self._reservation.budget.nbytes,
         }
@@ -201,11 +216,11 @@ class Engine:
         # A forked child has the pipeline, and none of its threads.
         if self._process != os.getpid():
             self.stop()
-        if self._pipeline is None or self.waiting_at != (epoch, position):
+        if not self._pipeline or self._pipeline.is_stopped or self.waiting_at != (epoch, position):
             self.stop()
             flow = Flow(self.schedule, self.assembler, self._ring_bytes, epoch, position)
             self._pipeline = Pipeline(
-                flow, self.assembler, self._storage, self._workers, self._readers, self.seconds
+                flow, self.assembler, self._storage, self.workers, self._readers, self.seconds
             )
             self._pipeline.start()
         self.waiting_at = None
@@ -219,7 +234,5 @@ class Engine:
 
     def close(self) -> None:
         self.stop()
-        if self._storage:
-            self._storage.close()
-        self._memory.close()
-        self._reservation.release()
+        self._sharers = 0
+        self._owned.close()

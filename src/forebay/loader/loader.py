@@ -1,7 +1,7 @@
 """`fb.Loader`: the handle that the caller holds, which counts epochs and hands batches over."""
 
+import dataclasses
 import itertools
-import os
 import time
 import weakref
 from collections import deque
@@ -13,9 +13,10 @@ import numpy as np
 
 from forebay._system.limits import cpu_share
 from forebay._system.options import choice, real, whole
+from forebay._system.ranks import group_rank
 from forebay._system.sizes import Size
 from forebay._system.terminal import count, warn
-from forebay.data.dataset import as_own, open
+from forebay.data.dataset import as_own
 from forebay.data.skipping import SkipPolicy, reason
 from forebay.diagnosis.recorder import Recorder
 from forebay.diagnosis.report import Report
@@ -28,8 +29,10 @@ from forebay.loader.order import Order
 from forebay.loader.output import Output
 from forebay.loader.pipeline import Pipeline
 from forebay.loader.recipe import BadSampleError
+from forebay.loader.schedule import Schedule
+from forebay.loader.sources import map_style
 from forebay.loader.state import make_state, read_state
-from forebay.loader.steps import Bundles, Cut, find_rank
+from forebay.loader.steps import Bundles, Cut, Steps, find_rank
 from forebay.loader.user_code import global_generators
 from forebay.memory.budget import Budget, as_budget
 
@@ -67,7 +70,8 @@ class Loader:
         max_errors: How many samples may be skipped. By default 1% of them, and at least 20.
         timeout: Seconds that a sample may spend in one stage: 600 by default, and 0 for no limit.
         uneven: What ranks do with a short last step: "split" it, or "pad" it with repeats.
-        rank, world_size: By default from torch.distributed, or else from torchrun's variables.
+        rank, world_size: By default from torch.distributed as each loop starts, or else from
+            torchrun's or srun's variables.
     """
 
     batch_sampler = None
@@ -97,48 +101,71 @@ class Loader:
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        self._cut = Cut(
+        self._arguments = {name: value for name, value in locals().items() if name != "self"}
+        self._last_cut = Cut(
             whole("batch_size", batch_size, 1, 2**40),
             *find_rank(rank, world_size),
             bool(drop_last),
             choice("uneven", uneven, ["split", "pad"]) == "pad",
         )
-        self._workers = cpu_share() if workers is None else whole("workers", workers, 0, 1024)
+        self._workers = None if workers is None else whole("workers", workers, 0, 1024)
         self._timeout = _DEFAULT_TIMEOUT if timeout is None else real("timeout", timeout, 0)
-        if timeout and not self._workers:
+        if timeout and self._workers == 0:
             raise UsageError("timeout needs a worker: with workers=0 nothing can watch the caller.")
-        self._output, self._with_index = Output(output, device), bool(with_index)
+        self._with_index = bool(with_index)
         if not (collate is None or callable(collate)):
             raise UsageError(f"collate must be a function, not {collate!r}.")
-        self._dataset = _map_style(data)
+        self._dataset = self._arguments["data"] = map_style(data)
         self._own = own = as_own(self._dataset)
         samples = len(self._dataset)
         self._policy = SkipPolicy(on_error, max_errors, samples)
-        self._recipe = choose_recipe(
-            self._dataset, own._store if own else None, transform, None if collate else self._output
-        )
         self._order = Order(
             samples, own, shuffle=shuffle, seed=seed, weights=weights, epoch_size=epoch_size
         )
         identity = own._identity if own else None
         self._sequence = {"data": identity, "samples": samples, **self._order.settings()}
         self._budget = as_budget(memory)
-        self._engine = Engine(
-            self._recipe,
-            self._order,
-            self._cut,
-            self._workers,
-            self._budget,
-            collate,
-            self._output,
-        )
+        self._engine = Engine(self._order, self._budget, collate)
         self._finalizer = weakref.finalize(self, self._engine.close)
+        self._set_up(self._last_cut)
         self._checks_generators = self._recipe.runs_user_code
         self._measures = self._engine.measures
         self._recorder = Recorder(self._measures)
         self._skipped: dict[int, str] = {}
         self._iterator: object = None
         self._upcoming = self._received = (0, 0)
+        self._told_length: int | None = None
+
+    def _set_up(self, cut: Cut) -> None:
+        """Make all that depends on the ranks, which includes the GPU that "cuda" stands for."""
+        given, store = self._arguments, self._own._store if self._own else None
+        self._output = Output(given["output"], given["device"])
+        self._recipe = choose_recipe(
+            self._dataset, store, given["transform"], None if given["collate"] else self._output
+        )
+        workers = cpu_share() if self._workers is None else self._workers
+        self._engine.set_up(self._recipe, cut, workers, self._output)
+        self._last_cut = cut
+
+    @property
+    def _cut(self) -> Cut:
+        """How steps are cut among the ranks that there are now. The engine is made to agree."""
+        last, now = self._last_cut, find_rank(*map(self._arguments.get, ("rank", "world_size")))
+        if now != (last.rank, last.world_size) and self._finalizer.alive:
+            self._set_up(dataclasses.replace(last, rank=now[0], world_size=now[1]))
+        return self._last_cut
+
+    def _steps(self, position: int = 0) -> Steps:
+        return Steps(self._cut, position, self._order.size)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process gets a loader at the same place, with threads and a rank of its own."""
+        kept = ("_arguments", "_upcoming", "_received", "_skipped", "_told_length")
+        return {k: v for k, v in vars(self).items() if k in kept or not k.startswith("_")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Loader.__init__(self, **state["_arguments"])
+        vars(self).update(state)
 
     @property
     def dataset(self) -> Any:
@@ -148,7 +175,7 @@ class Loader:
     @property
     def batch_size(self) -> int:
         """Samples in a full batch, for this rank."""
-        return self._cut.batch_size
+        return self._last_cut.batch_size
 
     @property
     def sampler(self) -> "_Sampler":
@@ -169,7 +196,8 @@ class Loader:
 
     def __len__(self) -> int:
         """The steps in a whole epoch, which are the same on every rank."""
-        return len(self._engine.schedule.steps())
+        self._told_length = len(self._steps())
+        return self._told_length
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop run this epoch, from a position that was loaded for it, if any."""
@@ -197,15 +225,21 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         asked = self._recorder.asking()
         self._check_ready()
+        if not self._engine.is_set_up:
+            self._set_up(self._cut)
+        self._warn_of_length()
+        schedule, group = self._engine.schedule, group_rank()
         epoch, position = self._received = self._upcoming
         self._upcoming = (epoch + 1, 0)
         self._iterator = this = object()
-        steps = self._engine.schedule.steps(position)
-        bundles = Bundles(steps, self._engine.schedule.bundle)
+        steps = schedule.steps(position)
+        bundles = Bundles(steps, schedule.bundle)
         coming: deque[tuple[Any, Any]] = deque()
         try:
             pipeline = self._engine.pipeline_at(epoch, position)
             for step in range(len(steps)):
+                if group != (group := group_rank()) or self._engine.schedule is not schedule:
+                    self._check_same_ranks(schedule, epoch)
                 if not coming:
                     coming += self._next_bundle(pipeline, epoch, bundles, step // bundles.size)
                 held = self._finish(*coming.popleft())
@@ -228,12 +262,31 @@ class Loader:
     def _check_ready(self) -> None:
         if not self._finalizer.alive:
             raise UsageError("This loader is closed.")
-        if not len(self):
+        if not len(self._steps()):
             raise UsageError(
                 "An epoch would have no step: drop_last=True, and "
                 f"{count(self._order.size, 'sample')} "
                 f"do not fill a step of {self._cut.batch_size * self._cut.world_size:,}.\n"
                 "Use a smaller batch, or drop_last=False."
+            )
+
+    def _warn_of_length(self) -> None:
+        told, self._told_length = self._told_length, None
+        if told and told != (steps := len(self._steps())):
+            warn(
+                f"len(loader) was {told:,} and is {steps:,} now, with "
+                f"{count(self._cut.world_size, 'rank')}. If a schedule was made from it, "
+                "make that after the process group."
+            )
+
+    def _check_same_ranks(self, schedule: Schedule, epoch: int) -> None:
+        was, now = schedule.cut, self._cut
+        if self._engine.schedule is not schedule:
+            raise UsageError(
+                f"This process was rank {was.rank} of {was.world_size} when epoch {epoch} began, "
+                f"and has since become rank {now.rank} of {now.world_size}, so samples would be "
+                "repeated or missed.\nMake or end the process group between loops, or give the "
+                "loader rank= and world_size=."
             )
 
     def _next_bundle(
@@ -262,7 +315,7 @@ class Loader:
     def _finish(self, value: Any, indices: Any) -> list[Any]:
         """A step's batch in a list, which is empty if there is no need to take the step."""
         if value is None:
-            if self._cut.world_size == 1:
+            if self._last_cut.world_size == 1:
                 return []
             value = self._engine.assembler.empty()
         if self._with_index:
@@ -319,8 +372,8 @@ class Loader:
         return (
             f"Loader(\n  data: {data}\n"
             f"  epoch: {count(order.size, 'sample')}, {sequence}, seed {order.seed}\n"
-            f"  steps: {len(self):,} with {count(cut.batch_size, 'sample')}{shape}, "
-            f"rank {cut.rank} of {cut.world_size}, {count(self._workers, 'worker')}\n"
+            f"  steps: {len(self._steps()):,} with {count(cut.batch_size, 'sample')}{shape}, "
+            f"rank {cut.rank} of {cut.world_size}, {count(self._engine.workers, 'worker')}\n"
             f"  plan: {str(self._recipe.plans) or 'samples as they are'}\n"
             f"  memory: {self._engine.describe()}\n)"
         )
@@ -334,22 +387,4 @@ class _Sampler:
         self._loader.set_epoch(epoch)
 
     def __len__(self) -> int:
-        return self._loader._engine.schedule.steps().slots
-
-
-def _map_style(data: Any) -> Any:
-    if isinstance(data, str | os.PathLike):
-        return open(data)
-    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-        raise UsageError(
-            f"Loader needs a path, or a data set with len() and indexing, "
-            f"not a {type(data).__name__}."
-        )
-    if isinstance(data, tuple) and data and all(hasattr(item, "shape") for item in data):
-        raise UsageError(
-            "A tuple of arrays is not a data set. Pack it with fb.pack((x, y), dest), or wrap it "
-            "in torch's TensorDataset."
-        )
-    if not len(data):
-        raise UsageError("The data set is empty.")
-    return data
+        return self._loader._steps().slots

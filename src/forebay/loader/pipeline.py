@@ -14,6 +14,7 @@ from forebay.data.storage import Storage
 from forebay.data.store import cut_short, unreadable
 from forebay.errors import UsageError
 from forebay.loader.assembly import Assembler, Batch, Chunk
+from forebay.loader.exiting import stop_at_exit
 from forebay.loader.flow import Flow
 from forebay.loader.recipe import Worker
 from forebay.loader.schedule import Load, Span
@@ -48,7 +49,16 @@ class Pipeline:
         self._workers: list[Worker] = []
         self._loops = [self._work] * workers + [self._read] * readers
 
+    @property
+    def is_stopped(self) -> bool:
+        return self._stopped[0]
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self._assembler.recipe.runs_user_code
+
     def start(self) -> None:
+        stop_at_exit(self)
         for loop in self._loops:
             worker = Worker()
             # A thread that is stuck in someone's transform must not keep the process alive.
@@ -149,7 +159,7 @@ class Pipeline:
                 self._workable.notify()
 
     def _work(self, worker: Worker) -> None:
-        if self._assembler.recipe.runs_user_code:
+        if self.runs_user_code:
             use_one_torch_thread()
         while True:
             with self._lock:
@@ -184,8 +194,8 @@ class Pipeline:
                 self._ready[chunk.batch.number] = chunk.batch
                 self._finished.notify_all()
 
-    def stop(self) -> None:
-        """End the threads. One that is stuck in a read or a transform is left to end later."""
+    def stop(self) -> list[threading.Thread]:
+        """End the threads. Returns those that are still in a read or a transform, to end later."""
         with self._lock:
             self._stopped[0] = True
             self._ready.clear()
@@ -196,3 +206,4 @@ class Pipeline:
             deadline = time.monotonic() + _JOIN_SECONDS
             for thread in threads:
                 thread.join(max(deadline - time.monotonic(), 0))
+        return [thread for thread in threads if thread.is_alive()]

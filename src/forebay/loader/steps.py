@@ -1,13 +1,12 @@
 """Cut an epoch's positions into steps, and each step among the ranks."""
 
-import os
-import sys
 from dataclasses import dataclass
 
 import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.options import whole
+from forebay._system.ranks import present_rank
 from forebay.errors import UsageError
 
 
@@ -21,16 +20,11 @@ class Cut:
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """The arguments, or else what torch.distributed says, or else torchrun's variables."""
+    """The arguments, or else what the process group or the launcher says now."""
     if (rank is None) != (world_size is None):
         raise UsageError("Give rank and world_size together, or neither.")
     if rank is None:
-        distributed = sys.modules.get("torch.distributed")
-        variables = [os.environ.get(name, "") for name in ("RANK", "WORLD_SIZE")]
-        if distributed and distributed.is_available() and distributed.is_initialized():
-            rank, world_size = distributed.get_rank(), distributed.get_world_size()
-        else:
-            rank, world_size = map(int, variables) if all(map(str.isdigit, variables)) else (0, 1)
+        rank, world_size = present_rank()
     world_size = whole("world_size", world_size, 1)
     return whole("rank", rank, 0, world_size - 1), world_size
 

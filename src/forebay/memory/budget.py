@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from forebay._system import limits
+from forebay._system.ranks import local_ranks
 from forebay._system.sizes import Size, format_size, parse_size
 from forebay._system.terminal import warn
 from forebay.errors import BudgetError, UsageError
@@ -29,19 +30,20 @@ class Budget:
 
     Args:
         size: Bytes, as an int or as text such as "512MB" or "8GiB". `None` is three quarters of
-            the memory available now, to this control group, divided among the local ranks.
+            the memory available now, to this control group, divided among the local ranks,
+            also those of a process group that is made later.
         device: Whose memory it is: "cpu", or a GPU such as "cuda:0".
     """
 
     def __init__(self, size: Size | None = None, *, device: str = "cpu") -> None:
-        self._device = "cpu"
+        self._device, self._is_divided = "cpu", size is None and str(device) == "cpu"
         if str(device) == "cpu":
-            free = int(_DEFAULT_SHARE * limits.available_memory()) // limits.local_ranks()
+            free = int(_DEFAULT_SHARE * limits.available_memory())
             limit = limits.memory_limit()
         else:
             self._device, free, limit = _gpu_memory(device)
         size = free if size is None else size
-        self._nbytes = parse_size("memory", size)
+        self._nbytes = self._whole = parse_size("memory", size)
         if self._nbytes > limit:
             warn(
                 f"The budget of {format_size(self._nbytes)} is more than the {format_size(limit)} "
@@ -56,6 +58,10 @@ class Budget:
     @property
     def nbytes(self) -> int:
         """The limit, in bytes."""
+        if self._is_divided and (share := self._whole // local_ranks()) != self._nbytes:
+            with self._lock:
+                self._nbytes = share
+                self._divide()
         return self._nbytes
 
     @property
@@ -64,11 +70,11 @@ class Budget:
         return self._device
 
     def __repr__(self) -> str:
-        return f"Budget({format_size(self._nbytes)!r}, device={self._device!r})"
+        return f"Budget({format_size(self.nbytes)!r}, device={self._device!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets a budget of its own, of the same size."""
-        return as_budget, (self._nbytes, self._device)
+        return as_budget, (self._whole, self._device), {"_is_divided": self._is_divided}
 
     def __deepcopy__(self, memo: Any) -> "Budget":
         """scikit-learn's `clone` copies arguments, and its clones must still share."""
@@ -76,7 +82,7 @@ class Budget:
 
     def _change(self, nbytes: int) -> bool:
         with self._lock:
-            if self._reserved + nbytes > self._nbytes:
+            if nbytes > unreserved(self):
                 return False
             self._reserved += nbytes
             self._divide()
@@ -87,7 +93,7 @@ class Budget:
         with self._lock:
             caches = list(self._caches)
             wanted = {cache.content: cache.wanted for cache in caches}
-            left = self._nbytes - self._reserved
+            left = max(self._nbytes - self._reserved, 0)
             shares = {}
             for place, content in enumerate(sorted(wanted, key=wanted.__getitem__)):
                 shares[content] = min(wanted[content], left // (len(wanted) - place))
@@ -110,7 +116,12 @@ def _gpu_memory(device: Any) -> tuple[str, int, int]:
 
 def unreserved(budget: Budget) -> int:
     """The bytes that could still be reserved."""
-    return budget._nbytes - budget._reserved
+    return max(_balance(budget), 0)
+
+
+def _balance(budget: Budget) -> int:
+    """Below zero if more was reserved than is left to this process now that ranks have joined."""
+    return budget.nbytes - budget._reserved
 
 
 @functools.cache
@@ -157,8 +168,8 @@ class Reservation:
         """Have the parts that can evict leave `nbytes` more unreserved."""
         wanted = unreserved(self.budget) + nbytes
         for other, method in list(self.budget._yielding.items()):
-            if other is not self and (give_way := method()) and unreserved(self.budget) < wanted:
-                give_way(wanted - unreserved(self.budget))
+            if other is not self and (give_way := method()) and _balance(self.budget) < wanted:
+                give_way(wanted - _balance(self.budget))
 
     def grow(self, needs: dict[str, int]) -> None:
         """Reserve bytes for each named need, or raise with the least budget that would do."""

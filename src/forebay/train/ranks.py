@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch import distributed
 
-from forebay.errors import ForebayError
+from forebay._system.ranks import present_rank
+from forebay.errors import ForebayError, UsageError
 
 Value = TypeVar("Value")
 
@@ -27,13 +28,21 @@ def _leave() -> None:
 
 
 class Ranks:
-    """Joins the group that torchrun's variables describe, unless the program has done so."""
+    """Joins the group that torchrun or srun describes, unless the program has done so."""
 
     def __init__(self, device: torch.device) -> None:
-        if not _is_up() and os.environ.get("WORLD_SIZE", "1") != "1" and "RANK" in os.environ:
+        rank, size = present_rank()
+        if not _is_up() and size > 1:
+            if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
+                raise UsageError(
+                    f"This process was started as rank {rank} of {size}, and does not know where "
+                    "to meet the others.\nSet MASTER_ADDR and MASTER_PORT to the first rank's "
+                    "host and a free port. For runs that are each on their own, set RANK=0 and "
+                    "WORLD_SIZE=1."
+                )
             if device.type == "cuda":
                 torch.cuda.set_device(device)
-            store, rank, size = next(distributed.rendezvous("env://", timeout=_PATIENCE))  # type: ignore[attr-defined]
+            store, _, _ = next(distributed.rendezvous("env://", rank, size, timeout=_PATIENCE))  # type: ignore[attr-defined]
             # torchrun's store outlives a restart, with the addresses of the ranks that died.
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
             distributed.init_process_group(
