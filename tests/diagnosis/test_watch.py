@@ -140,3 +140,37 @@ def test_a_burst_of_running_threads_does_not_explain_a_long_wait(busy_share, cau
     signals = {"seconds": 10, "running_while_waiting": 1.0, "busy_share_of_waiting": busy_share}
     trace = Trace("", batches=50, seconds={"step": 1, "wait": 9}, signals=signals)
     assert find_cause(trace).cause == cause
+
+
+@pytest.mark.parametrize("own_cpu", [0.3, 0.9])
+@pytest.mark.parametrize("idle", [0.0, 0.9])
+def test_more_workers_are_advised_only_if_cpus_are_idle(idle, own_cpu):
+    signals = {"seconds": 10, "cpu_limit": 2, "cpu_seconds": 10 * own_cpu}
+    signals |= {"idle_cpu_seconds": 10 * idle, "own_cpu_while_waiting": own_cpu}
+    signals |= {"running_while_waiting": 0}
+    trace = Trace("", batches=50, seconds={"step": 1, "wait": 9}, signals=signals)
+    advice = " ".join(find_cause(trace).advice).lower()
+    assert ("more workers" in advice, "other processes" in advice) == (idle > 0, idle == 0)
+
+
+def test_idle_time_is_that_of_the_cpus_that_the_process_may_use(clock, tmp_path, monkeypatch):
+    def batches():
+        for second in range(1, 6):
+            lines = f"cpu0 7 0 7 {100 * second} 0\ncpu1 7 0 7 {20 * second} {5 * second}\n"
+            write_files(tmp_path, {"proc/stat": lines.encode()})
+            yield clock(1)
+
+    monkeypatch.setattr(cgroups, "ROOT", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: {1}, raising=False)
+    list(watched := fb.watch(batches(), warn_above=None))
+    assert watched.report().to_dict()["signals"]["idle_cpu_seconds"] == pytest.approx(4 * 0.25)
+
+
+@pytest.mark.parametrize("phase", [0, 0.1])
+def test_a_very_short_run_gets_no_verdict(phase, clock):
+    list(watched := fb.watch(clock(0.002) for _ in range(11)))
+    with watched.phase("checkpoint"):
+        clock(phase)
+    report = watched.report()
+    assert (report.cause, report.advice, report.stall_period) == ("none", [], None)
+    assert "too short to judge" in str(report)

@@ -71,7 +71,18 @@ def counters() -> dict[str, float]:
                 found[name] += raw[key] * unit
     if "cpu_seconds" not in found:
         found["cpu_seconds"] = sum(os.times()[:4])
+    if idle := _idle_seconds():
+        found["idle_cpu_seconds"] = idle
     return {**found, **_group_counters()}
+
+
+def _idle_seconds() -> float:
+    """How long the CPUs that this process may run on have had no work from any process."""
+    if not (lines := read_text(cgroups.ROOT / "proc/stat").splitlines()):
+        return 0.0
+    own = {f"cpu{number}" for number in os.sched_getaffinity(0)}
+    rows = (line.split() for line in lines if line.partition(" ")[0] in own)
+    return sum(int(ticks) for row in rows for ticks in row[4:6]) / _TICKS
 
 
 def _group_counters() -> dict[str, float]:

@@ -13,6 +13,10 @@ _LEAST_WAIT, _LEAST_PHASE = 0.1, 0.2
 _LEAST_BYTES = 4 * MIB
 # Threads, on average, while the loop waits.
 _BUSY, _BLOCKED = 0.6, 0.25
+# The CPUs that one more worker needs.
+_ROOM = 0.75
+# In a shorter run, one hiccup of the scheduler would decide the verdict.
+LEAST_SECONDS = 0.25
 
 MEANINGS = {
     "none": "nothing holds training up",
@@ -41,7 +45,7 @@ def duration(seconds: float) -> str:
 
 
 def find_cause(trace: Trace) -> Finding:
-    if not trace.batches:
+    if not trace.batches or trace.wall < LEAST_SECONDS:
         return Finding("none", [], [])
     phase = max(PHASES, key=trace.share)
     if trace.share(phase) >= max(_LEAST_PHASE, trace.share("wait")):
@@ -204,21 +208,36 @@ def _cpu_use(trace: Trace) -> list[str]:
         return []
     used, allowed = _rate(trace, "cpu_seconds"), _signal(trace, "cpu_limit")
     text = f"The process and its workers used {used:.1f} of {allowed:g} CPUs."
+    if trace.signals.get("idle_cpu_seconds") is not None:
+        text += f" On average {_rate(trace, 'idle_cpu_seconds'):.1f} were idle."
     if throttled := _signal(trace, "throttled_seconds"):
         text += f" A CPU quota stopped them for {duration(throttled)}."
     return [text]
 
 
-def _more_cpus(trace: Trace) -> str:
-    if not _signal(trace, "seconds"):
-        return "Use more workers, or more CPUs."
+def _is_crowded(trace: Trace) -> bool:
+    """Whether the CPUs that this job leaves unused are taken by others."""
     spare = _signal(trace, "cpu_limit") - _rate(trace, "cpu_seconds")
-    if (
-        _signal(trace, "running_while_waiting") > 1.5 * _rate(trace, "cpu_seconds")
-        and spare >= 0.75
-    ):
-        return "Threads are queued for CPUs that this job does not get. Look for other jobs."
-    return "Use more workers: CPUs are idle." if spare >= 0.75 else "Give the job more CPUs."
+    if trace.signals.get("idle_cpu_seconds") is None:
+        is_queued = _signal(trace, "running_while_waiting") > 1.5 * _rate(trace, "cpu_seconds")
+        return is_queued and spare >= _ROOM
+    idle = _rate(trace, "idle_cpu_seconds")
+    return bool(_signal(trace, "seconds")) and idle < _ROOM and spare - idle >= _ROOM / 2
+
+
+_OTHER_JOBS = "Other processes fill the CPUs. Stop them, or give this job CPUs of its own."
+
+
+def _more_cpus(trace: Trace) -> str:
+    if _signal(trace, "seconds"):
+        if _is_crowded(trace):
+            return _OTHER_JOBS
+        if _signal(trace, "cpu_limit") - _rate(trace, "cpu_seconds") < _ROOM:
+            return "Give the job more CPUs."
+        if trace.signals.get("idle_cpu_seconds") is not None:
+            has_room = _rate(trace, "idle_cpu_seconds") >= _ROOM
+            return "Use more workers: CPUs are idle." if has_room else "Give the job more CPUs."
+    return "See whether CPUs are idle. If so, use more workers, and if not, more CPUs."
 
 
 def _unexplained(trace: Trace) -> Finding:
@@ -232,6 +251,10 @@ def _unexplained(trace: Trace) -> Finding:
                 "Or wrap the loader in fb.watch, which measures all of these.",
             ],
         )
+    if _is_crowded(trace):
+        evidence = "With no CPU to spare, a wait for one looks like any other wait."
+        advice = "If it still waits then, look for waits on a network, a lock or a sleep."
+        return Finding("input", [evidence, *_cpu_use(trace)], [_OTHER_JOBS, advice])
     if trace.signals.get("running_while_waiting") is None:
         return Finding(
             "input",

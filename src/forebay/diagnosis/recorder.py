@@ -17,6 +17,7 @@ _PROBE_SHARE = 0.005
 _MOST_MEMORY_POINTS = 256
 _TOTALS = (
     "cpu_seconds",
+    "idle_cpu_seconds",
     "throttled_seconds",
     "disk_bytes",
     "requested_bytes",

@@ -9,7 +9,7 @@ from typing import Any
 from forebay._system.atomic import write_output
 from forebay._system.sizes import format_size
 from forebay._system.terminal import count, plain
-from forebay.diagnosis.causes import MEANINGS, duration, find_cause
+from forebay.diagnosis.causes import LEAST_SECONDS, MEANINGS, duration, find_cause
 from forebay.diagnosis.trace import Trace
 from forebay.errors import UsageError
 
@@ -78,6 +78,8 @@ class Report:
     def _headline(self) -> str:
         if not self._trace.batches:
             return "There is nothing to say yet: it takes two batches."
+        if self._trace.wall < LEAST_SECONDS:
+            return f"The run is too short to judge: it takes {duration(LEAST_SECONDS)} or more."
         text = f"{MEANINGS[self.cause][0].upper()}{MEANINGS[self.cause][1:]}."
         if self.wait_fraction is not None:
             text += f" Training waits for data {self.wait_fraction:.0%} of the time."
