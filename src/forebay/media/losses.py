@@ -42,6 +42,8 @@ def of_image(image: ImageFile.ImageFile, start: bytes) -> str:
 
 
 def _is_deep(image: ImageFile.ImageFile, start: bytes) -> bool:
+    if image.mode in ("I", "F"):  # 32 bits are refused, and not cut. A 16-bit PGM opens as these.
+        return image.format == "PPM" and image.mode == "I"
     # Pillow gives deep colour the mode of 8-bit colour, so only the header tells them apart.
     if image.format == "PNG":
         return start[_PNG_DEPTH_AT] > 8
