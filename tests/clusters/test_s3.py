@@ -229,6 +229,24 @@ def test_each_kind_of_source_is_packed_from_and_to_a_bucket(s3, folder, tmp_path
         fb.pack(folder, "s3://bucket/sources", storage_options=s3.options)
 
 
+def test_like_takes_the_storage_options(s3, tmp_path, monkeypatch):
+    write_table(table := tmp_path / "t.csv", people(30))
+    train = fb.pack(table, "s3://bucket/like.fb", target="rich", storage_options=s3.options)
+    asked, make = [], fsspec.url_to_fs
+    monkeypatch.setattr(
+        fsspec, "url_to_fs", lambda url, **options: asked.append(options) or make(url, **options)
+    )
+    test = fb.pack(table, tmp_path / "test", like="s3://bucket/like.fb", storage_options=s3.options)
+    assert np.array_equal(test[3][0], train[3][0])
+    assert {options.get("secret") for options in asked} == {SECRET}
+
+
+def test_a_cache_in_front_of_a_bucket_takes_the_buckets_options(s3, packed, tmp_path):
+    options = {"s3": s3.options, "cache_storage": str(tmp_path)}
+    data = fb.open("filecache::s3://bucket/images.fb", storage_options=options)
+    assert np.array_equal(epoch(data, True), epoch(packed, True))
+
+
 def test_the_commands_take_urls_and_keep_credentials_out(s3, command, tmp_path):
     url = "s3://bucket/images.fb"
     assert "103" in command("info", url).out

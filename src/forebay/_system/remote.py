@@ -3,14 +3,20 @@
 Credentials may stand in a URL or in its options. Neither its text nor any message here shows them.
 """
 
+import contextlib
 import copy
 import errno
+import functools
 import glob
+import io
 import os
 import random
 import re
+import string
+import threading
 import time
 import types
+import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, TypeAlias, TypeVar
@@ -27,8 +33,13 @@ REQUESTS_AT_ONCE = 32
 # s3fs holds ten parts of an upload at once, by default of 50 MiB each.
 _PART_BYTES = 8 << 20
 
-_URL = re.compile(r"[A-Za-z][\w+.-]+(::|://)")
+_URL = re.compile(r"[A-Za-z][\w+.-]+://|[A-Za-z]\w+::")
+_WEB = re.compile(r"https?://")
+_S3 = re.compile(r"(^|::)s3a?://")
+# In fsspec's chains, these stand before the :: and the URL that they wrap.
+_WRAPPER = re.compile(r"[a-z]+|(zip|tar|libarchive|dir|reference|\w*cache|cached)://.*")
 _SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=\S)\?[^\s'\"]*=[^\s'\"]*")
+_WEB_QUERY = re.compile(r"(https?://[^\s'\"?]*)\?[^\s'\"]*")
 _FINAL = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 
 
@@ -37,15 +48,44 @@ class UnreachableError(DataError):
 
 
 def redacted(text: str) -> str:
-    return _SECRETS.sub("", text) if "://" in text else text
+    return _SECRETS.sub("", _WEB_QUERY.sub(r"\1", text)) if "://" in text else text
+
+
+def _cause(error: Exception, *, is_web: bool) -> BaseException:
+    """fsspec calls a web address missing whatever went wrong in asking for its size."""
+    if not is_web:
+        return error
+    cause = (isinstance(error, FileNotFoundError) and error.__cause__) or error
+    status = getattr(cause, "status", None)
+    if status in (401, 403):
+        return PermissionError()
+    return FileNotFoundError() if status in (404, 410) else cause
+
+
+@functools.cache
+def _chain_lock(process: int) -> threading.Lock:
+    """fsspec's caches and archives are not safe for threads. A forked child has its own lock."""
+    return threading.Lock()
 
 
 class Url:
-    def __init__(
-        self, system: Any, path: str, text: str, facts: dict[str, Any] | None = None
-    ) -> None:
-        self._path, self._text, self._facts = path, text.rstrip("/"), facts
+    """`query` is a web address's signature, which is sent with each request and never shown."""
+
+    def __init__(self, system: Any, path: str, text: str, query: str = "") -> None:
+        self._path, self._text, self._query = path, text.rstrip("/"), query
+        self._facts: dict[str, Any] | None = None
         self._made = os.getpid(), system
+
+    @property
+    def is_web(self) -> bool:
+        """Whether this is plain HTTP, which gives files by name and has no folders."""
+        return bool(_WEB.match(self._path))
+
+    @property
+    def _address(self) -> str:
+        if not self._query:
+            return self._path
+        return f"{urllib.parse.quote(self._path, safe=string.punctuation)}?{self._query}"
 
     @property
     def _system(self) -> Any:
@@ -60,7 +100,8 @@ class Url:
     __repr__ = __str__
 
     def __truediv__(self, name: str) -> "Url":
-        return Url(self._system, f"{self._path.rstrip('/')}/{name}", f"{self._text}/{name}")
+        path = f"{self._path.rstrip('/')}/{name}"
+        return Url(self._system, path, f"{self._text}/{name}", self._query)
 
     def __lt__(self, other: "Url") -> bool:
         return self._text < other._text
@@ -73,10 +114,8 @@ class Url:
         """With pauses that double, as servers that shed load ask for."""
         for attempt in range(ATTEMPTS):
             try:
-                return function(*arguments, **options)
-            except _FINAL as error:
-                code = errno.EACCES if isinstance(error, PermissionError) else errno.ENOENT
-                raise type(error)(code, os.strerror(code)) from None
+                with _chain_lock(os.getpid()) if "::" in self._text else contextlib.nullcontext():
+                    return function(*arguments, **options)
             except MemoryError:
                 raise
             except TypeError as error:
@@ -84,7 +123,10 @@ class Url:
                     redacted(f"Could not use {self}: {error}.\nCheck storage_options.")
                 ) from None
             except Exception as error:  # Each back end has errors of its own.
-                reason = redacted(f"{type(error).__name__}: {error}").partition("\n")[0]
+                if isinstance(cause := _cause(error, is_web=self.is_web), _FINAL):
+                    code = errno.EACCES if isinstance(cause, PermissionError) else errno.ENOENT
+                    raise type(cause)(code, os.strerror(code)) from None
+                reason = redacted(f"{type(cause).__name__}: {cause}").partition("\n")[0]
             if attempt + 1 < ATTEMPTS:
                 time.sleep(FIRST_PAUSE_SECONDS * 2**attempt * (0.5 + random.Random().random()))
         raise UnreachableError(
@@ -93,21 +135,27 @@ class Url:
         )
 
     def _info(self) -> dict[str, Any] | None:
+        # A cache would look for the file in a listing of its folder, so ask what is behind it.
+        system = getattr(self._system, "fs", self._system) if self.is_web else self._system
         try:
-            return self._facts or self._call(self._system.info, self._path)
+            return self._facts or self._call(system.info, self._address)
         except FileNotFoundError:
             return None
         except PermissionError:
-            raise DataError(f"Access to {self} is denied. Check the credentials.") from None
+            advice = "that its signature has not expired" if self._query else "the credentials"
+            raise DataError(f"Access to {self} is denied. Check {advice}.") from None
 
     def exists(self) -> bool:
         return self._info() is not None
 
     def is_dir(self) -> bool:
-        return (self._info() or {}).get("type") == "directory"
+        return not self.is_web and (self._info() or {}).get("type") == "directory"
 
     def is_file(self) -> bool:
-        return (self._info() or {}).get("type") == "file"
+        facts = self._info() or {}
+        # A web server answers for a folder with a page, at an address that ends in a slash.
+        is_page = facts.get("mimetype") == "text/html" and facts.get("url", "").endswith("/")
+        return facts.get("type") == "file" and not is_page
 
     def is_symlink(self) -> bool:
         return False
@@ -118,6 +166,10 @@ class Url:
     def stat(self) -> Any:
         if (facts := self._info()) is None:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT))
+        if facts["size"] is None:
+            raise DataError(
+                f"The server does not tell the size of {self}.\nDownload it, and give its path."
+            )
         version = next((facts[key] for key in ("ETag", "etag", "mtime") if key in facts), "")
         stamp = xxhash.xxh3_64_intdigest(str(version).encode()) >> 1
         return types.SimpleNamespace(st_size=facts["size"], st_mtime_ns=stamp)
@@ -134,7 +186,7 @@ class Url:
                 yield child
 
     def mkdir(self, *, parents: bool = True, exist_ok: bool = True) -> None:
-        if "s3" not in self._system.protocol:  # There it would make the bucket.
+        if not _S3.search(self._text):  # There it would make the bucket.
             self._call(self._system.makedirs, self._path, exist_ok=True)
 
     def unlink(self, *, missing_ok: bool = True) -> None:
@@ -146,14 +198,18 @@ class Url:
             self._call(self._system.rmdir, self._path)
 
     def open(self, mode: str = "rb") -> IO[bytes]:
-        return self._call(self._system.open, self._path, mode)  # type: ignore[no-any-return]
+        if self.is_web and (facts := self._info()) and facts["size"] is None:
+            return self._call(self._system.open, self._address, mode)  # type: ignore[no-any-return]
+        # fsspec's own files would not try a read again.
+        file = RemoteFile(self)
+        return io.BufferedReader(_Stream(file), min(file.size + 1, _PART_BYTES))
 
     def read_bytes(self) -> bytes:
-        return self._call(self._system.cat_file, self._path)  # type: ignore[no-any-return]
+        return self._call(self._system.cat_file, self._address)  # type: ignore[no-any-return]
 
     def upload(self, local: Path) -> None:
         """An object appears whole or not at all."""
-        parts = {"chunksize": _PART_BYTES} if "s3" in self._system.protocol else {}
+        parts = {"chunksize": _PART_BYTES} if _S3.search(self._text) else {}
         self._call(self._system.put_file, str(local), self._path, **parts)
 
 
@@ -167,20 +223,55 @@ def locate(place: Any, options: Mapping[str, Any] | None = None) -> Location:
     if not (isinstance(place, str) and _URL.match(place)):
         return Path(place).expanduser()
     import fsspec
+    from fsspec.implementations.local import LocalFileSystem
 
-    options = {"use_listings_cache": False, **(options or {})}
-    if place.startswith(("s3://", "s3a://")):  # botocore would keep to ten connections.
-        given = (fsspec.config.conf.get("s3", {}) | options).get("config_kwargs") or {}
-        options["config_kwargs"] = {"max_pool_connections": REQUESTS_AT_ONCE, **given}
+    given, innermost = dict(options or {}), place.rpartition("::")[2]
+    query = innermost.partition("?")[2] if _WEB.match(innermost) else ""
+    # In a chain, the options of the storage itself stand under the name of its protocol.
+    if innermost != place and "://" in innermost:
+        protocol = innermost.partition("://")[0]
+        given[protocol] = _with_defaults(innermost, given.get(protocol, {}))
+    else:
+        given = _with_defaults(place, given)
     try:
-        system, path = fsspec.url_to_fs(place, **options)
+        system, path = fsspec.url_to_fs(place, **given)
     except ImportError as error:
         raise UsageError(
             f"{redacted(place)} needs a package that is not installed: {error}."
         ) from None
     except (OSError, TypeError, ValueError) as error:
         raise UsageError(redacted(f"Could not use {place}: {error}.")) from None
-    return Path(path) if "file" in system.protocol else Url(system, path, redacted(place))
+    if isinstance(system, LocalFileSystem):
+        return Path(path)
+    text = redacted(place.removesuffix(f"?{query}"))
+    if _WEB.match(path):
+        return Url(system, path.partition("?")[0], text, query)
+    return Url(system, path, text)
+
+
+def _with_defaults(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    import fsspec
+
+    options = {"use_listings_cache": False, **given}
+    if _S3.match(url):  # botocore would keep to ten connections.
+        config = (fsspec.config.conf.get("s3", {}) | options).get("config_kwargs") or {}
+        options["config_kwargs"] = {"max_pool_connections": REQUESTS_AT_ONCE, **config}
+    elif _WEB.match(url):
+        # A signature must be sent as it is spelled, and a range must be of the stored bytes.
+        options.setdefault("encoded", "?" in url)
+        options["headers"] = {"Accept-Encoding": "identity", **(options.get("headers") or {})}
+    return options
+
+
+def split_list(text: str) -> list[str]:
+    """The entries of WebDataset's `a.tar::b.tar`. Each may be one of fsspec's chains."""
+    entries, chain = [], []
+    for part in text.split("::"):
+        chain.append(part)
+        if not _WRAPPER.fullmatch(part):
+            entries.append("::".join(chain))
+            chain = []
+    return [*entries, "::".join(chain)] if chain else entries
 
 
 def matches(pattern: Location) -> list[Location]:
@@ -188,7 +279,11 @@ def matches(pattern: Location) -> list[Location]:
         return list(map(Path, sorted(glob.glob(str(pattern), recursive=True))))
     system = pattern._system
     paths = sorted(pattern._call(system.glob, pattern._path))
-    return [Url(system, path, redacted(system.unstrip_protocol(path))) for path in paths]
+    chain = "".join(str(pattern).rpartition("::")[:2])
+    return [
+        Url(system, path, chain + redacted(system.unstrip_protocol(path)), pattern._query)
+        for path in paths
+    ]
 
 
 class RemoteFile:
@@ -201,14 +296,20 @@ class RemoteFile:
         wanted, done = max(min(len(out), self.size - offset), 0), 0
 
         def some(start: int) -> bytes:
-            system, path = self._url._system, self._url._path
+            system, path = self._url._system, self._url._address
             data: bytes = system.cat_file(path, start=start, end=offset + wanted)
+            if len(data) == self.size > offset + wanted - start:  # The range was ignored.
+                return data[start : offset + wanted] if self.size <= _PART_BYTES else b""
             if not 0 < len(data) <= offset + wanted - start:
                 raise OSError(f"{len(data):,} bytes in place of {offset + wanted - start:,}")
             return data
 
         while done < wanted:
-            data = self._url._call(some, offset + done)
+            if not (data := self._url._call(some, offset + done)):
+                raise UnreachableError(
+                    f"The server of {self._url} sends the whole file when asked for a part.\n"
+                    "Put simplecache:: before the URL, so that each file is fetched once."
+                )
             out[done : done + len(data)] = data
             done += len(data)
         return done
@@ -221,6 +322,29 @@ class RemoteFile:
 
     def drop(self, start: int, stop: int) -> None:
         """No page cache is involved."""
+
+
+class _Stream(io.RawIOBase):
+    """A `RemoteFile` with a position, for libraries that take a file object."""
+
+    def __init__(self, file: RemoteFile) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def readinto(self, out: Any) -> int:
+        self._position += (done := self._file.read(self._position, memoryview(out)))
+        return done
+
+    def readall(self) -> bytes:
+        return self.read(max(self._file.size - self._position, 0)) or b""
 
 
 def open_file(place: Location, *, follow_links: bool = True) -> File | RemoteFile:

@@ -29,6 +29,8 @@ def is_finished(folder: Location) -> bool:
 
 def check_destination(folder: Location) -> None:
     """Refuse a place that holds anything but a pack, whole or begun."""
+    if isinstance(folder, Url) and folder.is_web:
+        raise UsageError(f"{folder} is on a web server. Pack into a folder, and upload that.")
     if not folder.exists():
         return
     if not folder.is_dir():

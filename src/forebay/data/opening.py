@@ -2,13 +2,14 @@
 
 import json
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeAlias
 
 import numpy as np
 import xxhash
 
-from forebay._system.remote import Location, Url
+from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url
 from forebay.data import destination, manifest
 from forebay.data.disk_cache import DiskCache, download
 from forebay.data.fields import has_rows
@@ -32,6 +33,13 @@ def _is_there(path: Location) -> bool:
 
 
 def open_store(path: Location, caching: CacheSettings = None) -> Store:
+    if isinstance(path, Url) and path.is_web:
+        if not (path / manifest.NAME).exists():
+            raise DataError(
+                f"{path / manifest.NAME} does not exist.\nOn a web server only a pack can be "
+                "opened. Give the address of its folder, or pack the source first."
+            )
+        return open_pack(path, caching=caching)
     if not path.exists():
         raise DataError(f"{path} does not exist.")
     if not path.is_dir():
@@ -65,9 +73,7 @@ def open_pack(path: Location, *, check_shards: bool = True, caching: CacheSettin
         rows = _row_layout(path, described)
         content.append(("rows", described.source.fingerprint))
     if check_shards:
-        listed = {entry.name: entry for entry in path.iterdir()}  # One request has every size.
-        for number, nbytes in enumerate(described.shard_bytes):
-            check_shard(listed.get(name := manifest.shard_name(number), path / name), nbytes)
+        _check_shards(path, described.shard_bytes)
     return Store(
         path.absolute(),
         described.samples,
@@ -116,6 +122,17 @@ def _row_layout(path: Location, described: manifest.Manifest) -> RowLayout:
     ):
         raise manifest.damaged(path / manifest.NAME, "its rows do not fill its shards")
     return rows
+
+
+def _check_shards(folder: Location, sizes: list[int]) -> None:
+    names = list(map(manifest.shard_name, range(len(sizes))))
+    if isinstance(folder, Url) and folder.is_web:
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+            list(pool.map(check_shard, (folder / name for name in names), sizes))
+    else:
+        listed = {entry.name: entry for entry in folder.iterdir()}  # One request has every size.
+        for name, nbytes in zip(names, sizes, strict=True):
+            check_shard(listed.get(name, folder / name), nbytes)
 
 
 def check_shard(path: Location, nbytes: int) -> None:

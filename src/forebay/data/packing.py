@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from forebay._system.limits import cpu_share
 from forebay._system.options import whole
-from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url, locate
+from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url, locate, split_list
 from forebay._system.terminal import count, tell, warn
 from forebay.data import destination, manifest
 from forebay.data.dataset import Dataset, open
@@ -83,7 +83,7 @@ def pack(
         max_errors: How many files may be skipped. By default 1% of them, and at least 20.
         workers: Threads. By default, this process's share of the CPUs.
         executor: Write each shard as a task of this. Its workers must see the source and `dest`.
-        storage_options: For fsspec, where the source or `dest` is a URL.
+        storage_options: For fsspec, where the source, `dest` or `like` is a URL.
         target: For a table, the column to predict, by name or by number from 1.
         like: For a table, what has the features to use: the training pack, or a folder with a
             `schema.yaml`, a `metadata.json` and a `features.yaml`.
@@ -95,7 +95,7 @@ def pack(
     if isinstance(executor, type) or not (executor is None or hasattr(executor, "submit")):
         raise UsageError(f"executor must be a concurrent.futures.Executor, not {executor!r}.")
     folder = locate(dest, storage_options)
-    origin = locate(source, storage_options) if isinstance(source, str | os.PathLike) else None
+    origin = _first_place(source, storage_options)
     if workers is None:
         # Threads that wait for a network can be many, and an executor brings its own parallelism.
         workers = REQUESTS_AT_ONCE if isinstance(origin, Url) else 1 if executor else cpu_share()
@@ -108,6 +108,8 @@ def pack(
         if on_error != "raise" or max_errors is not None:
             raise UsageError("A table's rows cannot be skipped. Mend the cell that an error names.")
         table = _table(source, storage_options)
+        if isinstance(like, str | os.PathLike):
+            like = _like(locate(like, storage_options))
         _pack_any_table(table, target, like, read_label_map(label_map), folder, executor)
         return open(folder)
     if target is not None or like is not None or label_map:
@@ -121,6 +123,18 @@ def pack(
         policy = SkipPolicy(on_error, max_errors, len(chosen.listing.keys))
         _pack_records(chosen, folder, options, policy, workers, executor)
     return open(folder)
+
+
+def _first_place(source: Any, storage: Any) -> Location | None:
+    if not isinstance(source, str | os.PathLike):
+        return None
+    is_list = isinstance(source, str) and not os.path.exists(source)
+    return locate(split_list(os.fspath(source))[0] if is_list else source, storage)
+
+
+def _like(place: Location) -> Dataset | Path:
+    """A pack, or a local folder that describes features."""
+    return open(place) if isinstance(place, Url) or destination.is_finished(place) else place
 
 
 def _resolved(place: Location) -> str:
@@ -160,9 +174,9 @@ def _pack_any_table(
         tell("\n".join(describe(spec)))
     elif target is not None:
         raise UsageError("Give target or like, not both: like has its own target.")
-    elif not isinstance(like, Dataset) and not destination.is_finished(locate(like)):
+    elif not isinstance(like, Dataset):
         spec = read_spec(Path(like).expanduser())
-    elif expander := (like if isinstance(like, Dataset) else open(like))._store.table:
+    elif expander := like._store.table:
         spec = expander.spec
     else:
         raise UsageError("like must be a pack of a table.")

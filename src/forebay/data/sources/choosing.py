@@ -1,10 +1,11 @@
 """Tell which kind of source the first argument of `fb.pack` is."""
 
 import os
-import re
 from typing import Any
 
-from forebay._system.remote import Location, locate, matches
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from forebay._system.remote import Location, Url, locate, matches, redacted, split_list
 from forebay._system.terminal import some, warn
 from forebay.data.manifest import INDEX_NAME
 from forebay.data.sources.arrays import Arrays, is_array
@@ -18,8 +19,6 @@ from forebay.data.sources.walking import walk
 from forebay.data.sources.webdataset import WebDataset
 from forebay.errors import DataError, UsageError
 
-_RANGE = re.compile(r"\{(\d{1,9})\.\.(\d{1,9})\}")
-
 
 def choose_source(source: Any, options: Options, storage: Any = None) -> Source | RowSource:
     if is_array(source) and not hasattr(source, "columns"):
@@ -27,7 +26,8 @@ def choose_source(source: Any, options: Options, storage: Any = None) -> Source 
     if hasattr(source, "columns"):
         raise UsageError("Name the DataFrame's column to predict, with target=.")
     if isinstance(source, str | os.PathLike):
-        if (path := locate(source, storage)).is_dir():
+        first, *others = _entries(os.fspath(source))
+        if not others and (path := locate(first, storage)).is_dir():
             return _folder(path, options)
         return WebDataset(_tars(os.fspath(source), storage), options)
     if (
@@ -37,7 +37,7 @@ def choose_source(source: Any, options: Options, storage: Any = None) -> Source 
     ):
         if all(map(is_array, source)):
             return Arrays(tuple(source), options)
-        if any(TAR.fullmatch(str(name)) or os.path.exists(name) for name in source[:2]):
+        if any(TAR.fullmatch(redacted(str(name))) or os.path.exists(name) for name in source[:2]):
             return WebDataset(
                 [tar for name in source for tar in _tars(os.fspath(name), storage)], options
             )
@@ -88,18 +88,46 @@ def _folder(path: Location, options: Options) -> Source:
     return VideoFolder(path, kind, options)
 
 
+def _entries(text: str) -> list[str]:
+    return [text] if os.path.exists(text) else split_list(text)
+
+
 def _tars(text: str, storage: Any) -> list[Location]:
-    """The tar at `path`, or those that a wildcard or a range such as {000..146} stands for."""
-    if (path := locate(text, storage)).exists():
+    """The tars that `::` lists, braces such as {000..146} or {a,b}, and wildcards stand for."""
+    return [
+        tar
+        for entry in _entries(text)
+        for name in _expanded(entry, storage)
+        for tar in _matching(locate(name, storage))
+    ]
+
+
+def _expanded(text: str, storage: Any) -> list[str]:
+    try:
+        names = list(braceexpand(text, escape=False))
+    except UnbalancedBracesError:
+        return [text]
+    if names == [text] or _is_web(path := locate(text, storage)):
+        return names
+    return [text] if path.exists() else names
+
+
+def _is_web(path: Location) -> bool:
+    return isinstance(path, Url) and path.is_web
+
+
+def _matching(path: Location) -> list[Location]:
+    if _is_web(path) and "." not in path.name and "*" not in path.name:
+        raise DataError(
+            f"{path} names no .tar file, and a web server's folders are not searched.\n"
+            "Name the tars, as in train-{000..146}.tar, or download the folder."
+        )
+    if path.exists():
         if not TAR.fullmatch(path.name):
             raise DataError(
                 f"{path} is neither a folder nor a .tar file. A table needs its target."
             )
         return [path]
-    if span := _RANGE.search(text):
-        numbers = (f"{n:0{len(span[1])}d}" for n in range(int(span[1]), int(span[2]) + 1))
-        names = (text[: span.start()] + number + text[span.end() :] for number in numbers)
-        return [tar for name in names for tar in _tars(name, storage)]
     if tars := [match for match in matches(path) if TAR.fullmatch(match.name)]:
         return tars
     raise DataError(f"{path} does not exist.")
