@@ -1,5 +1,7 @@
+import contextlib
 import errno
 import os
+import stat
 
 import pytest
 
@@ -19,6 +21,20 @@ def test_a_failed_write_raises_and_keeps_the_old_file(call, tmp_path, monkeypatc
     with pytest.raises(StorageError, match="file: No space left"):
         write_bytes(tmp_path / "file", b"new")
     assert [path.read_bytes() for path in tmp_path.iterdir()] == [b"old"]
+
+
+@pytest.mark.parametrize("code", [errno.EINVAL, errno.ENOTSUP, errno.EIO])
+def test_a_folder_that_cannot_be_synced_is_no_fault_but_a_failing_disk_is(
+    code, tmp_path, monkeypatch
+):
+    def sync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(os, "fsync", sync)
+    with pytest.raises(StorageError) if code == errno.EIO else contextlib.nullcontext():
+        write_bytes(tmp_path / "file", b"new")
+    assert (tmp_path / "file").read_bytes() == b"new"
 
 
 def test_control_characters_are_spelled_out():

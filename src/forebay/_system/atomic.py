@@ -1,6 +1,7 @@
 """Writing that survives a kill: write aside, sync, rename."""
 
 import contextlib
+import errno
 import os
 import secrets
 import sys
@@ -13,6 +14,7 @@ from forebay._system.remote import Location, Url
 from forebay.errors import ForebayError, StorageError
 
 TEMPORARY_SUFFIX = ".forebay-tmp"
+_CANNOT_SYNC = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS, errno.EBADF)
 
 
 @contextlib.contextmanager
@@ -86,10 +88,15 @@ def _descriptor(folder: Path) -> Iterator[int]:
 
 
 def sync_folder(folder: Location) -> None:
-    """Make the names in a folder durable."""
+    """Make the names in a folder durable, unless its file system has no way to."""
     if sys.platform != "win32" and isinstance(folder, Path):
-        with _descriptor(folder) as descriptor:
-            os.fsync(descriptor)
+        try:
+            with _descriptor(folder) as descriptor:
+                os.fsync(descriptor)
+        except OSError as error:
+            # A folder that may be written but not listed cannot even be opened.
+            if error.errno not in (*_CANNOT_SYNC, errno.EACCES):
+                raise
 
 
 @contextlib.contextmanager
