@@ -14,9 +14,10 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 
 from forebay.errors import DataError, UsageError
 from forebay.loader.loader import Loader
+from forebay.train.criterion import Criterion
 from forebay.train.metrics import Tally
 from forebay.train.ranks import Ranks
-from forebay.train.tensors import Loss, device_of, kind_of, split_batch
+from forebay.train.tensors import device_of, kind_of, split_batch
 
 
 def autocast(device: torch.device, precision: str) -> contextlib.AbstractContextManager[Any]:
@@ -44,12 +45,12 @@ def has_views(loader: Any) -> bool:
     return isinstance(loader, Loader) and isinstance(loader._recipe.plans.groups[0], slice)
 
 
-def scores_of(model: nn.Module, x: Tensor, views: bool) -> Any:
-    """With a views axis, the logarithms of the views' mean probabilities."""
+def scores_of(model: nn.Module, x: Tensor, views: bool, outputs: str) -> Any:
+    """With a views axis, their mean or, for rival classes, the logarithms of mean probabilities."""
     if not views:
         return model(x)
     each = torch.stack([model(x[:, view]).float() for view in range(x.shape[1])])
-    if each.ndim == 2 or each.shape[2] == 1:
+    if outputs or each.ndim == 2 or each.shape[2] == 1:
         return each.mean(0)
     return each.log_softmax(2).logsumexp(0) - math.log(len(each))
 
@@ -57,7 +58,7 @@ def scores_of(model: nn.Module, x: Tensor, views: bool) -> Any:
 @dataclass(frozen=True, eq=False)
 class Evaluation:
     batches: Iterable[Any]
-    loss: Loss
+    criterion: Criterion
     renumber: Tensor | None = None
     precision: str = "float32"
 
@@ -83,9 +84,11 @@ class Evaluation:
                 if not len(y):
                     continue
                 if self.renumber is not None:
-                    y = self.renumber.to(device)[y].where(y >= 0, y)
-                scores = scores_of(model, x, views)
-                tally.add(kind_of(self.loss, scores, y), scores, y, self.loss(scores, y).item())
+                    is_class = (y >= 0) & (y < len(self.renumber))
+                    y = self.renumber.to(device)[(y * is_class).long()].where(is_class, y)
+                scores = scores_of(model, x, views, self.criterion.outputs)
+                loss = self.criterion(scores, y)
+                tally.add(kind_of(self.criterion.outputs, scores, y), scores, y, loss)
         if ranks and ranks.size > 1:
             tally, *others = ranks.gather(tally)
             if (divided := is_divided(self.batches)) is None:
@@ -94,6 +97,11 @@ class Evaluation:
                 tally.join(other)
         if not (samples := int(tally.sums["samples"])):
             raise DataError("The evaluation loader gave no sample. It must start again each time.")
+        if not tally.sums["weight"]:
+            raise DataError(
+                "The loss ignores every target of the evaluation data, or gives it no weight.\n"
+                "Check the loss's ignore_index and weight, or evaluate on other data."
+            )
         seconds = time.perf_counter() - started
         counts = {"samples": samples, "batches": batches, "seconds": seconds}
         return {**counts, "samples_per_s": samples / seconds, **tally.metrics()}

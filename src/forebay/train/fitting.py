@@ -21,6 +21,7 @@ from forebay.loader.loader import Loader
 from forebay.memory import offloading
 from forebay.memory.budget import Reservation, as_budget
 from forebay.memory.pool import Pool
+from forebay.train.criterion import Criterion
 from forebay.train.evaluation import Evaluation, is_divided
 from forebay.train.feed import Feed
 from forebay.train.loop import Loop, Result
@@ -64,8 +65,8 @@ def fit(
 
     Args:
         epochs, max_steps: The run ends at the earlier. With neither, it takes ten epochs.
-        loss: The mean over a batch. By default cross-entropy or, for one float a sample, the
-            squared error.
+        loss: The mean over a batch, or one of torch's losses that sums. By default cross-entropy
+            or, for one float a sample, the squared error.
         optimizer: By default AdamW.
         scheduler: Takes a step after each of the optimiser's. By default, a cosine down to zero.
         accumulate: Batches in a step.
@@ -166,13 +167,13 @@ def run(
     label_map: Mapping[str, str],
 ) -> Result:
     """Train in a folder that is claimed."""
-    feed, evaluation = Feed(train_loader, device_of(model)), None
+    feed, criterion, evaluation = Feed(train_loader, device_of(model)), Criterion(loss), None
     if eval_loader is not None:
         specs = [getattr(_table_of(loader), "spec", None) for loader in (train_loader, eval_loader)]
         if None not in specs and specs[0] != specs[1]:
             raise UsageError("The evaluation table has other features. Pack it with like=.")
         renumber = class_numbers(classes_of(train_loader), classes_of(eval_loader), label_map)
-        evaluation = Evaluation(eval_loader, loss, renumber, settings.precision)
+        evaluation = Evaluation(eval_loader, criterion, renumber, settings.precision)
     elif settings.eval_interval_steps:
         raise UsageError("An interval for evaluation needs data to evaluate on.")
     if isinstance(train_loader, Loader):
@@ -188,7 +189,7 @@ def run(
         torch.cuda.device(device if device.type == "cuda" else -1),  # Waits are timed there.
         _offloading(settings.offload, train_loader, device) as hooks,
     ):
-        stepper = Stepper(model, loss, optimizer, schedule, settings.precision, ranks, hooks)
+        stepper = Stepper(model, criterion, optimizer, schedule, settings.precision, ranks, hooks)
         return Loop(stepper, feed, evaluation, settings, folder, ranks).run()
 
 

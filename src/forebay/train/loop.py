@@ -18,6 +18,7 @@ from forebay.train import metrics as measures
 from forebay.train.evaluation import Evaluation
 from forebay.train.feed import Feed
 from forebay.train.interruption import Interruption
+from forebay.train.modes import training
 from forebay.train.ranks import Ranks
 from forebay.train.run_folder import BEST_NAME, RunFolder
 from forebay.train.settings import Settings
@@ -70,6 +71,7 @@ class _Interval:
     waited_before: float
     samples: int = 0
     loss: float = 0.0
+    divisor: float = 0.0
 
 
 class Loop:
@@ -111,8 +113,10 @@ class Loop:
                     else f"Resuming {path} after {step}."
                 )
                 self._meet_schedules(ends_epoch=False)
-            while not self._is_done():
-                self._train_epoch()
+            with training(self._stepper.model) as start_training:
+                while not self._is_done():
+                    start_training()
+                    self._train_epoch()
             report = self._report()
             if report._trace.batches:
                 self._progress.say(str(report))
@@ -152,7 +156,6 @@ class Loop:
 
     def _train_epoch(self) -> None:
         feed, stepper, before = self._feed, self._stepper, self._counts.step
-        stepper.model.train()
         batches = feed.batches()
         expected = feed.left
         try:
@@ -189,16 +192,18 @@ class Loop:
     def _step(self, *, ends_epoch: bool) -> None:
         stepper, counts, settings = self._stepper, self._counts, self._settings
         is_time = time.perf_counter() - self._saved_at >= settings.checkpoint_interval_secs
-        samples, loss, stop, save = self._ranks.sum(
-            stepper.samples, stepper.summed_loss, self._interruption.signal, is_time
+        own = stepper.samples, stepper.summed_loss, stepper.weight, stepper.sums
+        samples, loss, weight, sums, stop, save = self._ranks.sum(
+            *own, self._interruption.signal, is_time
         )
         if not math.isfinite(loss):
             raise self._diverged(f"The loss is {loss} at step {counts.step + 1:,}")
-        stepper.step(int(samples), self._share(), self._feed.epochs)
+        stepper.step(divisor := 1 if sums else weight, self._share(), self._feed.epochs)
         self._feed.took_step()
         counts.step, counts.samples = counts.step + 1, counts.samples + int(samples)
         interval = self._interval
         interval.samples, interval.loss = interval.samples + int(samples), interval.loss + loss
+        interval.divisor += divisor
         if counts.step % _NOTE_STEPS == 1 and interval.samples:
             self._progress.note = self._note(self._line())
         self._progress.advance()
@@ -231,11 +236,11 @@ class Loop:
         """Whether this one, and the one at the end, leave evaluation within its share."""
         assert self._evaluation is not None
         counts, elapsed = self._counts, self._elapsed()
-        spent, training = counts.evaluation_seconds, elapsed - counts.evaluation_seconds
+        spent, trained = counts.evaluation_seconds, elapsed - counts.evaluation_seconds
         cost = counts.metrics.get("seconds")
         if cost is None:
-            cost = training / self._feed.epochs * self._feed.relative_size(self._evaluation.batches)
-        allowed = training * _EVALUATION_SHARE / (1 - _EVALUATION_SHARE)
+            cost = trained / self._feed.epochs * self._feed.relative_size(self._evaluation.batches)
+        allowed = trained * _EVALUATION_SHARE / (1 - _EVALUATION_SHARE)
         return spent + cost <= allowed and spent + 3 * cost <= allowed / self._share()
 
     def _restart_interval(self) -> None:
@@ -246,7 +251,7 @@ class Loop:
         seconds = time.perf_counter() - interval.started
         return {
             "samples": self._counts.samples,
-            "loss": interval.loss / interval.samples,
+            "loss": interval.loss / interval.divisor if interval.divisor else math.nan,
             "samples_per_s": interval.samples / seconds,
             "wait_fraction": min((self._recorder.waited - interval.waited_before) / seconds, 1),
         }
@@ -313,6 +318,7 @@ class Loop:
                 "random": self._ranks.gather(self._feed.own_state()),
             }
             keep = self._settings.keep_checkpoints
+            self._ranks.first(lambda: self._folder.note_outputs(self._stepper.criterion.outputs))
             self._ranks.first(lambda: self._folder.save_checkpoint(counts.step, state, keep))
         self._saved, self._saved_at = (counts.step, counts.evaluated_step), time.perf_counter()
         self._log("checkpoint", {"seconds": self._saved_at - started})

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from forebay._system.arrays import Array
+from forebay.train.criterion import BatchLoss
 
 _EXACT_SCORES = 1 << 16
 _TOP = 5
@@ -23,9 +24,11 @@ class Tally:
         self._ranked: list[Array] = []
         self._pending = 0
 
-    def add(self, kind: str, scores: Tensor, y: Tensor, loss: float) -> None:
+    def add(self, kind: str, scores: Tensor, y: Tensor, loss: BatchLoss) -> None:
         self.sums["samples"] += len(y)
-        self.sums["loss"] += loss * len(y)
+        self.sums["loss"] += loss.value.item() * loss.weight
+        self.sums["weight"] += loss.weight
+        self.sums["summed_batches"] += loss.is_sum
         if kind == "numbers":
             truth = y.cpu().double().reshape(-1)
             self.sums["values"] += len(truth)
@@ -36,7 +39,8 @@ class Tally:
             if kind == "logit":
                 scores = torch.stack([torch.zeros_like(flat := scores.reshape(-1)), flat], 1)
             y = y.reshape(-1).long()
-            self._add_classes(scores[y >= 0].float(), y[y >= 0])
+            counted = y >= 0 if loss.ignored is None else (y >= 0) & (y != loss.ignored)
+            self._add_classes(scores[counted].float(), y[counted])
 
     def _add_classes(self, scores: Tensor, y: Tensor) -> None:
         self.sums["accuracy"] += int((scores.argmax(1) == y).sum())
@@ -77,7 +81,7 @@ class Tally:
 
     def metrics(self) -> dict[str, float]:
         sums = self.sums
-        found = {"loss": sums["loss"] / sums["samples"]}
+        found = {"loss": sums["loss"] / (1 if sums["summed_batches"] else sums["weight"])}
         if values := sums.get("values"):
             variance = sums["y_squared"] / values - (sums["y"] / values) ** 2
             found["rmse"] = math.sqrt(sums["errors"] / values)

@@ -160,7 +160,17 @@ class RunFolder:
         """All that using the model takes, besides its weights. `FILES` are copies, to edit."""
         for name, text in zip(FILES, table, strict=False):
             write_bytes(self.path / "model" / name, text.encode())
-        described = {"format": "forebay-model", "version": VERSION, **card, "table": table}
+        with contextlib.suppress(DataError, KeyError):  # A complete run does not find this again.
+            card = card | {"outputs": read_card(self.path)["outputs"]}
+        self._write_card(card | {"table": table})
+
+    def note_outputs(self, outputs: str) -> None:
+        """Add to the card what the loss took the model's outputs for, as training has shown."""
+        if outputs and (card := read_card(self.path)).get("outputs") != outputs:
+            self._write_card(card | {"outputs": outputs})
+
+    def _write_card(self, card: dict[str, Any]) -> None:
+        described = {"format": "forebay-model", "version": VERSION, **card}
         write_bytes(self.path / CARD_NAME, json.dumps(described, indent=1).encode())
 
     def _lines(self) -> list[str]:

@@ -11,9 +11,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from forebay.train.criterion import BatchLoss, Criterion
 from forebay.train.evaluation import autocast
 from forebay.train.ranks import Ranks
-from forebay.train.tensors import Loss, device_of
+from forebay.train.tensors import device_of
 
 Schedule: TypeAlias = Callable[[dict[str, Any], float, float], None]
 """Sets a group of parameters' rates from the share of the run that is done, and the epochs."""
@@ -27,7 +28,7 @@ class Stepper:
     def __init__(
         self,
         model: nn.Module,
-        loss: Loss,
+        criterion: Criterion,
         optimizer: Optimizer,
         schedule: Schedule | LRScheduler,
         precision: str,
@@ -35,7 +36,7 @@ class Stepper:
         offload: contextlib.AbstractContextManager[Any] | None = None,
     ) -> None:
         self.model = model.module if isinstance(model, DistributedDataParallel) else model
-        self.device, self.optimizer, self._loss = device_of(model), optimizer, loss
+        self.device, self.optimizer, self.criterion = device_of(model), optimizer, criterion
         self._scheduler = schedule if isinstance(schedule, LRScheduler) else None
         self._schedule = None if isinstance(schedule, LRScheduler) else schedule
         self._precision, self._ranks = precision, ranks
@@ -46,14 +47,16 @@ class Stepper:
             self._parallel = DistributedDataParallel(model)
         for group in optimizer.param_groups:
             group.setdefault("initial_lr", group["lr"])
-        self._unit = 0
+        self._unit = 0.0
         self.discard()
 
     def discard(self) -> None:
         """Forget the batches since the last step."""
         self.optimizer.zero_grad()
         self.samples = self.batches = 0
-        self.summed_loss = 0.0
+        self.summed_loss = self.weight = 0.0
+        self.sums = 0
+        """How many of the batches' losses are sums, and not means."""
 
     def backward(self, x: Tensor, y: Tensor, *, is_last: bool) -> None:
         """Add a batch's gradient. Ranks exchange theirs with the last batch of a step."""
@@ -62,20 +65,30 @@ class Stepper:
             with self._offload, autocast(self.device, self._precision):
                 scores = (parallel or self.model)(x)
                 # A rank with no sample must still take part in the exchange.
-                loss = self._loss(scores, y) if len(y) else scores.sum() * 0
-            # Gradients are summed in units of one batch, so that the usual step needs no scaling.
-            if not self.batches:
-                self._unit = len(y) if self._ranks.size == 1 else 1
-            weighted = loss if len(y) == self._unit else loss * (len(y) / (self._unit or 1))
+                loss = self.criterion(scores, y) if len(y) else BatchLoss(scores.sum() * 0, 0)
+            value, weight = loss.value, loss.weight
+            # Reading it here, beside the weight, leaves a GPU's backward pass free to run ahead.
+            self.summed_loss += value.item() * weight
+            self._choose_unit(weight)
+            weighted = value if weight == self._unit else value * (weight / (self._unit or 1))
             (self._scaler.scale(weighted) if self._scaler else weighted).backward()
         self.samples, self.batches = self.samples + len(y), self.batches + 1
-        self.summed_loss += loss.item() * len(y)
+        self.weight, self.sums = self.weight + weight, self.sums + loss.is_sum
 
-    def step(self, samples: int, share: float, epochs: float) -> None:
-        """Apply the mean gradient over the `samples` of all ranks."""
-        if samples:
+    def _choose_unit(self, weight: float) -> None:
+        """Gradients are summed in units of one batch, which keeps them in float16's range."""
+        if self._ranks.size == 1:
+            if not self.weight:  # The usual step then needs no scaling.
+                self._unit = weight
+        elif not self._unit and (mean := self._ranks.sum(weight)[0] / self._ranks.size):
+            # A power of two scales exactly, so a resumed run may choose another.
+            self._unit = 2.0 ** math.frexp(mean)[1]
+
+    def step(self, divisor: float, share: float, epochs: float) -> None:
+        """Apply the gradient of all ranks' summed losses over `divisor`, unless that is 0."""
+        if divisor:
             # DistributedDataParallel has divided by the number of ranks.
-            if (factor := (self._unit or 1) * self._ranks.size / samples) != 1:
+            if (factor := self._unit * self._ranks.size / divisor) != 1:
                 for group in self.optimizer.param_groups:
                     for weight in group["params"]:
                         if weight.grad is not None:

@@ -13,8 +13,6 @@ from forebay.errors import DataError, UsageError
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 _IGNORED = -100
-_REGRESSION = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
-_REGRESSION_FUNCTIONS = (functional.mse_loss, functional.l1_loss, functional.huber_loss)
 
 
 def device_of(model: nn.Module) -> torch.device:
@@ -59,19 +57,14 @@ def default_loss(scores: Tensor, y: Tensor) -> Tensor:
         ) from None
 
 
-def kind_of(loss: Loss, scores: Any, y: Tensor) -> str:
-    """Which metrics mean something, as `Tally` names them."""
+def kind_of(outputs: str, scores: Any, y: Tensor) -> str:
+    """Which metrics mean something, as `Tally` names them, for a `Criterion`'s `outputs`."""
     if not isinstance(scores, Tensor):
         return ""
-    if (
-        isinstance(loss, nn.BCEWithLogitsLoss)
-        or loss is functional.binary_cross_entropy_with_logits
-    ):
+    if outputs == "logits":
         return "logit" if _is_one_number(scores, y) else ""
-    if isinstance(loss, _REGRESSION) or loss in _REGRESSION_FUNCTIONS:
+    if outputs == "numbers":
         return "numbers" if scores.numel() == y.numel() else ""
-    if loss is default_loss and _is_one_number(scores, y):
-        return "numbers"
     has_classes = scores.ndim == 2 and scores.shape[1] > 1
     return "classes" if has_classes and y.ndim == 1 and not y.is_floating_point() else ""
 

@@ -23,6 +23,7 @@ from forebay.loader.loader import Loader
 from forebay.loader.presets import Preset
 from forebay.memory.budget import Budget, as_budget
 from forebay.memory.streams import find_device
+from forebay.train.criterion import Criterion, outputs_for
 from forebay.train.evaluation import Evaluation, evaluating, has_views, scores_of
 from forebay.train.image_task import pictures
 from forebay.train.models import build_model
@@ -46,6 +47,7 @@ class _Trained:
         self._folder, self._budget = Path(run).expanduser(), as_budget(memory)
         self.card = card = read_card(self._folder)
         self.classes: list[str] = card.get("classes", [])
+        self.outputs: str = card.get("outputs") or outputs_for(card.get("loss", ""))
         if model is None and not card.get("model"):
             raise UsageError(
                 f"{run} was trained by fb.fit on a model of your own.\n"
@@ -144,13 +146,13 @@ def evaluate(
     renamed = trained.card.get("label_map", {}) | renamed
     if loss is None and (name := trained.card.get("loss", _USUAL_LOSSES[0])) not in _USUAL_LOSSES:
         raise UsageError(f"{run} was trained with the loss {name}. Pass it as loss=.")
-    loss = loss or default_loss
+    criterion = Criterion(loss or default_loss, trained.outputs)
     if is_table(data):
         batches = _rows(trained, data, size, ten_crop, renamed, labelled=True)
-        return Evaluation(batches, loss).run(trained.model)
+        return Evaluation(batches, criterion).run(trained.model)
     with trained.loader(data, size, ten_crop, labelled=True) as loader:
         renumber = class_numbers(trained.classes, classes_of(loader), renamed)
-        return Evaluation(loader, loss, renumber).run(trained.model)
+        return Evaluation(loader, criterion, renumber).run(trained.model)
 
 
 def _rows(
@@ -184,6 +186,7 @@ def predict(
 
     It has `key` (an image's path, a table's key column, or else the row's number from 0), and
     either `label` with `scores`, the probability of each class, or for regression `value`.
+    After a loss for several labels at once, each score is that label's own probability.
     """
     trained = _Trained(run, model, best, device, memory)
     size = None if batch_size is None else whole("batch_size", batch_size, 1)
@@ -205,19 +208,25 @@ def _predictions(
         for batch in batches:
             x = as_input(batch[0] if isinstance(batch, tuple | list) else batch, device_of(model))
             with evaluating(model, "float32"):
-                scores = scores_of(model, x, has_views(batches))
-            if "logits" in trained.card.get("loss", "").lower() and scores.numel() == len(x):
-                scores = nn.functional.pad(scores.reshape(-1, 1), (1, 0))
+                scores = scores_of(model, x, has_views(batches), trained.outputs)
             keys = (has_keys and batch[2]) or map(name, range(done, done + len(x)))
             done += len(x)
-            for key, answer in zip(keys, _answers(scores, trained.classes), strict=True):
+            for key, answer in zip(keys, _answers(scores, trained), strict=True):
                 yield {"key": key, **answer}
 
 
-def _answers(scores: Tensor, classes: list[str]) -> Iterator[dict[str, Any]]:
+def _answers(scores: Tensor, trained: _Trained) -> Iterator[dict[str, Any]]:
+    classes, outputs = trained.classes, trained.outputs
     if scores.numel() == len(scores):
-        return ({"value": value} for value in scores.reshape(-1).tolist())
-    pairs = zip(scores.argmax(1).tolist(), scores.float().softmax(1).tolist(), strict=True)
+        if outputs != "logits" and "logits" not in trained.card.get("loss", "").lower():
+            return ({"value": value} for value in scores.reshape(-1).tolist())
+        scores, outputs = nn.functional.pad(scores.reshape(-1, 1), (1, 0)), ""
+    if outputs == "numbers":
+        return ({"value": values} for values in scores.tolist())
+    chances = scores.float()
+    if outputs != "probabilities":
+        chances = chances.sigmoid() if outputs == "logits" else chances.softmax(1)
+    pairs = zip(scores.argmax(1).tolist(), chances.tolist(), strict=True)
     return (
         {"label": classes[top] if top < len(classes) else top, "scores": each}
         for top, each in pairs
