@@ -6,6 +6,7 @@ import scipy.sparse
 import sklearn.svm
 from sklearn.base import clone
 from sklearn.datasets import load_iris, make_blobs
+from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -118,3 +119,44 @@ def test_a_pipeline_is_searched_on_two_processes():
 def test_a_wrong_argument_is_refused(options):
     with pytest.raises(UsageError):
         svm.SVC(**options).fit(X, LABELS)
+
+
+@pytest.mark.parametrize("absent", [[0], [2], [0, 3]])
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_matrix])
+@pytest.mark.parametrize("name", ["SVC", "NuSVC"])
+def test_a_class_with_no_weight_is_as_if_its_rows_were_gone(name, form, absent):
+    x, y = make_blobs(80, centers=4 * np.eye(4), random_state=0)
+    kept = ~np.isin(y, absent)
+    options = {"kernel": "linear", "probability": True, "random_state": 0, "tol": 1e-7}
+    options["break_ties"] = True
+    model = getattr(svm, name)(**options).fit(form(x), y, kept.astype(float))
+    rest = getattr(svm, name)(**options).fit(x[kept], y[kept])
+
+    assert np.array_equal(model.predict(x), rest.predict(x))
+    assert np.array_equal(model.decision_function(x).argmax(1), rest.predict(x))
+    assert model.predict_proba(x)[:, rest.classes_] == pytest.approx(
+        rest.predict_proba(x), abs=1e-4
+    )
+    assert (model.predict_log_proba(x)[:, absent] == -np.inf).all()
+    assert np.array_equal(model.n_support_, np.bincount(y[model.support_], minlength=4))
+    pairs = model.set_params(decision_function_shape="ovo").decision_function(x)
+    assert pairs.shape == (80, 6)
+    assert pairs == pytest.approx(x @ model.coef_.T + model.intercept_, abs=1e-5)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, UsageError])
+@pytest.mark.parametrize("kernel", ["rbf", lambda a, b: a @ b.T / 99], ids=["named", "callable"])
+@pytest.mark.parametrize("name", NAMES)
+def test_a_fit_that_fails_leaves_the_estimator_as_it_was(name, kernel, error, monkeypatch):
+    def fail(*_):
+        raise error
+
+    fresh, fitted = getattr(svm, name)(kernel=kernel), getattr(svm, name)(kernel=kernel).fit(X, Y)
+    expected = fitted.predict(X)
+    monkeypatch.setattr("forebay.svm._training.solve", fail)
+    for model in (fresh, fitted):
+        with pytest.raises(error):
+            model.fit(X[:50, :2], LABELS[:50])
+    with pytest.raises(NotFittedError):
+        fresh.predict(X)
+    assert np.array_equal(fitted.predict(X), expected)

@@ -32,30 +32,42 @@ class _Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """X is dense, CSR or memory-mapped, or for a precomputed kernel its square matrix."""
         choice("decision_function_shape", self.decision_function_shape, ["ovr", "ovo"])
-        X, y = self._checked_with(X, y)
-        check_classification_targets(y)
-        labels, places = np.unique(y, return_inverse=True)
-        weights = self._weights(sample_weight, len(y))
-        class_weights = compute_class_weight(self.class_weight, classes=labels, y=y)
-        weights *= class_weights[places]
-        if len(weighted := np.unique(places[weights > 0])) < 2:
-            raise UsageError(f"It takes two classes with weight; got {len(weighted)} class.")
-        self._fit(X, np.searchsorted(weighted, places), weights, labels[weighted])
-        self.classes_, self.class_weight_ = labels, class_weights
+        with self._afresh():
+            X, y = self._checked_with(X, y)
+            check_classification_targets(y)
+            labels, places = np.unique(y, return_inverse=True)
+            weights = self._weights(sample_weight, len(y))
+            class_weights = compute_class_weight(self.class_weight, classes=labels, y=y)
+            weights *= class_weights[places]
+            if len(weighted := np.unique(places[weights > 0])) < 2:
+                raise UsageError(f"It takes two classes with weight; got {len(weighted)} class.")
+            self.classes_, self.class_weight_ = labels, class_weights
+            self._fit(X, np.searchsorted(weighted, places), weights, labels[weighted])
         return self
 
     def _adopt(self, model: Model) -> None:
-        super()._adopt(model)
-        self.probA_, self.probB_ = model.prob_a, model.prob_b
         if self._is_loaded:
             self.classes_, self.class_weight_ = model.labels, np.ones(len(model.labels))
+        super()._adopt(model)
+        shown = self._shown()
+        self.probA_, self.probB_ = shown.prob_a, shown.prob_b
+
+    def _shown(self) -> Model:
+        return self._model.among(self.classes_)
 
     def _for_all_classes(self, values: Array, absent: float) -> Array:
         """A class with no weight is in `classes_`, and not in the model."""
         if len(self._model.labels) == len(self.classes_):
             return values
-        wide = np.full((len(values), len(self.classes_)), absent)
+        wide = np.full((len(values), len(self.classes_)), absent, values.dtype)
         wide[:, np.searchsorted(self.classes_, self._model.labels)] = values
+        return wide
+
+    def _for_all_pairs(self, decisions: Array) -> Array:
+        if len(self._model.labels) == len(self.classes_):
+            return decisions
+        wide = np.tile(self.intercept_, (len(decisions), 1))
+        wide[:, self._model.pairs_among(self.classes_)] = decisions
         return wide
 
     def decision_function(self, X: Any) -> Array:
@@ -64,7 +76,7 @@ class _Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         if len(self.classes_) == 2:
             return self._decide(X, lambda _, decisions: -decisions[:, 0])
         if self.decision_function_shape == "ovo":
-            return self._decide(X, lambda _, decisions: decisions)
+            return self._for_all_pairs(self._decide(X, lambda _, decisions: decisions))
         return self._for_all_classes(self._decide(X, _one_against_rest), -1)
 
     def predict(self, X: Any) -> Array:
@@ -96,7 +108,8 @@ class _Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     @available_if(_has_probabilities)  # type: ignore[untyped-decorator]
     def predict_log_proba(self, X: Any) -> Array:
         """The logarithms of `predict_proba`."""
-        return np.log(self.predict_proba(X))  # type: ignore[no-any-return]
+        with np.errstate(divide="ignore"):  # A class with no weight has a probability of 0.
+            return np.log(self.predict_proba(X))  # type: ignore[no-any-return]
 
 
 class SVC(_Classifier):

@@ -1,8 +1,9 @@
 """What the five estimators share: checking their arguments, fitting, and deciding."""
 
+import contextlib
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -88,6 +89,21 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         tags.input_tags.pairwise = self.kernel == "precomputed"
         tags.input_tags.sparse = self.kernel != "precomputed"
         return tags
+
+    @contextlib.contextmanager
+    def _afresh(self) -> Iterator[None]:
+        """Around a fit: nothing of an earlier one is left, unless this one fails or is stopped."""
+        before = vars(self).copy()
+        try:
+            self.__dict__ = {
+                name: value
+                for name, value in before.items()
+                if not name.endswith("_") and name != "_is_loaded"
+            }
+            yield
+        except BaseException:
+            self.__dict__ = before
+            raise
 
     def _budget(self) -> tuple[Budget, float]:
         """The budget, and the most to take of it."""
@@ -179,7 +195,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             request, matrix, y, weights, labels, budget, bool(self.verbose)
         )
         self._adopt(model)
-        self._is_loaded, self.shape_fit_ = False, matrix.shape
+        self.shape_fit_ = matrix.shape
         steps, objectives = np.array([[one.steps, one.objective] for one in solved]).T
         self.n_iter_ = steps.astype(np.int64) if model.classifies else int(steps[0])
         self.objective_ = objectives if len(solved) > 1 else float(objectives[0])
@@ -192,10 +208,15 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         if text:
             warnings.warn(text, _ConvergenceWarning, stacklevel=3)
 
+    def _shown(self) -> Model:
+        """The model as the attributes describe it."""
+        return self._model
+
     def _adopt(self, model: Model) -> None:
         """Set scikit-learn's attributes, whose signs differ from LIBSVM's for two classes."""
-        sign = -1 if model.classifies and len(model.labels) == 2 else 1
         self._model, self._gamma = model, model.kernel.gamma
+        model = self._shown()
+        sign = -1 if model.classifies and len(model.labels) == 2 else 1
         self.support_, self.n_support_ = (
             model.support.astype(np.int32),
             model.counts.astype(np.int32),
@@ -212,7 +233,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         if self.kernel != "linear":
             raise AttributeError("coef_ is only available when using a linear kernel")
         check_is_fitted(self)
-        model, rows = self._model, self.dual_coef_
+        model, rows = self._shown(), self.dual_coef_
         if len(model.rho) > 1:
             pairs = np.repeat(_predicting.pairs_of(len(model.labels)), model.counts, axis=0).T
             places = pairs.ravel(), np.tile(np.arange(pairs.shape[1]), len(pairs))

@@ -49,6 +49,40 @@ class Model:
     def starts(self) -> Array:
         return np.append(0, np.cumsum(self.counts))
 
+    def pairs_among(self, labels: Array) -> Array:
+        """Where its pairs are among those of `labels`, which are sorted and include its own."""
+        is_own = np.isin(np.arange(len(labels)), np.searchsorted(labels, self.labels))
+        first, second = np.triu_indices(len(labels), 1)
+        return np.flatnonzero(is_own[first] & is_own[second])
+
+    def among(self, labels: Array) -> "Model":
+        """With further classes, which have no support vector and lose to each of its own by 1."""
+        if len(labels) == len(self.labels):
+            return self
+        places, pairs = np.searchsorted(labels, self.labels), self.pairs_among(labels)
+        counts, is_own = np.zeros(len(labels), np.int64), np.zeros(len(labels))
+        counts[places], is_own[places] = self.counts, 1
+        coefficients, starts = np.zeros((len(labels) - 1, len(self.support))), self.starts
+        for own, place in enumerate(places):
+            others, part = np.delete(places, own), slice(starts[own], starts[own + 1])
+            coefficients[others - (others > place), part] = self.coefficients[:, part]
+        first, second = np.triu_indices(len(labels), 1)
+        rho = is_own[second] - is_own[first]
+        rho[pairs] = self.rho
+        sigmoids = np.zeros((2, len(rho) if len(self.prob_a) else 0))
+        if len(self.prob_a):
+            sigmoids[:, pairs] = self.prob_a, self.prob_b
+        return dataclasses.replace(
+            self,
+            coefficients=coefficients,
+            rho=rho,
+            labels=labels,
+            counts=counts,
+            prob_a=sigmoids[0],
+            prob_b=sigmoids[1],
+            tie_ranks=np.arange(len(labels)),
+        )
+
     def in_order(self, classes: Array) -> "Model":
         """The same model, with its classes in another order."""
         if classes.tolist() == list(range(len(classes))):

@@ -14,8 +14,9 @@ from forebay.svm._problems import EPSILON_SVR, NU_SVR, ONE_CLASS
 class _Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """X is dense, CSR or memory-mapped, or for a precomputed kernel its square matrix."""
-        X, y = self._checked_with(X, y, y_numeric=True)
-        self._fit(X, np.asarray(y, float), self._weights(sample_weight, len(y)), np.empty(0))
+        with self._afresh():
+            X, y = self._checked_with(X, y, y_numeric=True)
+            self._fit(X, np.asarray(y, float), self._weights(sample_weight, len(y)), np.empty(0))
         return self
 
 
@@ -99,9 +100,10 @@ class OneClassSVM(OutlierMixin, Estimator):  # type: ignore[misc]
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
         """`y` is not used."""
-        X = X if callable(self.kernel) else self._checked(X)
-        count = X.shape[0] if hasattr(X, "shape") else len(X)
-        self._fit(X, np.ones(count), self._weights(sample_weight, count), np.empty(0))
+        with self._afresh():
+            X = X if callable(self.kernel) else self._checked(X)
+            count = X.shape[0] if hasattr(X, "shape") else len(X)
+            self._fit(X, np.ones(count), self._weights(sample_weight, count), np.empty(0))
         return self
 
     def _adopt(self, model: Model) -> None:
