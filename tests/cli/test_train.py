@@ -15,6 +15,12 @@ from forebay.train.models import build_model
 from forebay.train.optimizers import SCHEDULES
 
 
+@pytest.fixture(autouse=True)
+def blank_charts(monkeypatch):
+    """Laying out the report's charts takes longer than these runs. The diagnosis tests do it."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+
+
 def tensorfx(folder):
     names = "train.csv", "eval.csv", "schema.yaml", "metadata.json", "features.yaml"
     return [part for name in names for part in (f"--data-{name.split('.')[0]}", folder / name)]

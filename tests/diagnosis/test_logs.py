@@ -2,16 +2,14 @@ import json
 
 import pytest
 import safetensors.torch
-from making import ROOT, forebay
+from making import ROOT
 
 from forebay.diagnosis.stored import read_report
 from forebay.errors import DataError
 
 
-def test_the_public_imagenet_log_has_a_period_and_no_known_cause(public_data):
-    found = json.loads(
-        forebay("diagnose", public_data / "logs/imagenet-torch.log", "--json").stdout
-    )
+def test_the_public_imagenet_log_has_a_period_and_no_known_cause(public_data, command):
+    found = json.loads(command("diagnose", public_data / "logs/imagenet-torch.log", "--json").out)
     assert (found["stall_period"], found["cause"]) == (10, "input")
     assert (found["wait_fraction"], found["speedup"]) == pytest.approx((0.55, 2.2), abs=0.02)
     assert "supply is below demand" in " ".join(found["evidence"])
@@ -67,7 +65,7 @@ def test_the_lines_of_several_ranks_are_not_subtracted_from_each_other(tmp_path)
     assert read_report(tmp_path / "log").wait_fraction == pytest.approx(0.06)
 
 
-def test_our_own_metrics_are_read_even_if_cut_short(tmp_path):
+def test_our_own_metrics_are_read_even_if_cut_short(tmp_path, command):
     events = [
         {
             "event": "train",
@@ -79,16 +77,16 @@ def test_our_own_metrics_are_read_even_if_cut_short(tmp_path):
         {"event": "eval", "step": 100, "seconds": 30, "<script>$": 0.5},
     ]
     (tmp_path / "metrics.jsonl").write_text("\n".join(map(json.dumps, events)) + '\n{"event": "tr')
-    assert "The page is" in forebay("report", tmp_path).stdout
+    assert "The page is" in command("report", tmp_path).out
     report, page = read_report(tmp_path), (tmp_path / "report.html").read_text()
     assert (report.cause, report.wait_fraction) == ("evaluation", pytest.approx(0.05))
     assert "&lt;script&gt;$" in page
     assert "<script>" not in page
 
 
-def test_a_name_with_markup_stays_text(tmp_path):
+def test_a_name_with_markup_stays_text(tmp_path, command):
     (path := tmp_path / "<b onload=x>[red]\x1b[2J.log").write_text("\n".join(lines("mm")))
-    printed = forebay("report", path, "-o", page := tmp_path / "[red]\x1b[2J.html").stdout
+    printed = command("report", path, "-o", page := tmp_path / "[red]\x1b[2J.html").out
     assert "[red]\\x1b[2J.html" in printed
     assert "&lt;b onload=x&gt;" in page.read_text()
     assert "<b " not in page.read_text()
