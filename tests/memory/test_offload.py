@@ -167,9 +167,11 @@ def test_waiting_for_the_disk_shows_as_transfer(monkeypatch):
     real = os.pwritev
     monkeypatch.setattr(os, "pwritev", lambda *arguments: time.sleep(0.02) or real(*arguments))
     model, x = convolutions()
-    for batch in (watched := fb.watch([x] * 4)):
+    for batch in (watched := fb.watch([x] * 99)):
         with fb.offload(0):
             model(batch).sum().backward()
+        if watched.report().to_dict()["seconds"].get("transfer", 0) > 0.3:  # Enough to judge.
+            break
     assert watched.report().cause == "transfer"
 
 
