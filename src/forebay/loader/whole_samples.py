@@ -9,10 +9,11 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay.errors import UsageError
 from forebay.loader.collate import tuple_like
-from forebay.media.marked import Marked
+from forebay.media.marked import Marked, pixels_of
 from forebay.media.resample import planar
 from forebay.transforms._custom import channels_first
 from forebay.transforms._plan import Kinds, Plans
+from forebay.transforms._torchvision import as_given, suits
 
 
 def transform_sample(plans: Plans, sample: Any, key: Array, kinds: Kinds | None = None) -> Any:
@@ -22,16 +23,22 @@ def transform_sample(plans: Plans, sample: Any, key: Array, kinds: Kinds | None 
     fields = dict(sample) if named else dict(enumerate(sample if several else [sample]))
     if kinds is None:
         kinds = {name: value._kind for name, value in fields.items() if isinstance(value, Marked)}
-        fields |= {name: fields[name]._pixels() for name in kinds}
+        fields |= pixels_of({name: fields[name] for name in kinds})
     if not (kinds or plans.has_views or plans.each[0].rest):
         return sample
+    if any(plan.rest for plan in plans.each) and _has_tv_tensors(
+        fields if kinds else sample[1:] if several else None
+    ):
+        raise UsageError(
+            "The transform would leave the sample's boxes or masks behind.\n"
+            "Apply it inside the data set, or mark pictures as fb.Image and fb.Mask."
+        )
     if not kinds:
-        if several and _has_tv_tensors(sample[1:]):
-            raise UsageError(
-                "The transform gets only a sample's first item, and would leave its boxes or masks "
-                "behind.\nApply it inside the data set, or mark pictures as fb.Image and fb.Mask."
-            )
         value = sample if named else fields[0]
+        if not (plans.has_views or suits(value, plans.transform)):
+            plan = Plans(as_given(plans.transform), decodes=False).each[0]
+            result = plan.finish(_copy(value), key)
+            return tuple_like(sample, [result, *sample[1:]]) if several else result
         result = plans.arrange([plan.finish(_own(value), key) for plan in plans.each])
         return tuple_like(sample, [result, *sample[1:]]) if several else result
     fields |= {name: _planes(fields[name]) for name in kinds}

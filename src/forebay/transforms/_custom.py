@@ -113,6 +113,11 @@ class Custom:
     def __str__(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
+    @property
+    def may_move(self) -> bool:
+        """Whether one of a library's steps may move pixels, as far as its name shows."""
+        return not any(word in str(self) for word in ("Dtype", "Normalize", "Lambda", "Erasing"))
+
     def __call__(self, value: Any, key: Array, mode: str | None) -> tuple[Any, str | None]:
         """`mode` is Pillow's for the value, if in torchvision it would still be a Pillow image."""
         if self.gets != "result":
@@ -146,7 +151,8 @@ class Custom:
             given |= {n: getattr(wrappers, kinds[n].title())(given[n]) for n in kinds if n in given}
         if not isinstance(result := self._call(given, key), Mapping):
             raise UsageError(f"The transform {self} must return the dict that it is given.")
-        return dict(result)
+        images = (name for name in result if kinds.get(name) == "image")
+        return dict(result) | {name: self._laid_out(result[name]) for name in images}
 
     def _call(self, value: Any, key: Array) -> Any:
         if self._takes_rng:

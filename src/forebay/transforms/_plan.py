@@ -59,6 +59,11 @@ class Plan:
                 raise UsageError(f"transform holds the class {step.__name__}. Call it to make one.")
             elif callable(step) or isinstance(step, OnPIL | Pasted):
                 custom = Custom(step, place, keeps_layout=video is not None)
+                if video and video.is_flow and custom.library and custom.may_move:
+                    raise UsageError(
+                        f"{custom} would move the flow's pixels, and leave its vectors as they are."
+                        "\nUse forebay's own steps on flow."
+                    )
                 if self.rest and isinstance(before := self.rest[-1], Custom):
                     before.hands_on = custom.gets == "result"
                 self.rest.append(custom)
@@ -141,6 +146,7 @@ class Plans:
     def __init__(self, transform: Any, *, decodes: bool, video: Video | None = None) -> None:
         steps = flatten(transform)
         lists = split(steps, flatten)
+        self.transform = transform
         self.is_tuple = lists is not None
         self.each: list[Plan] = []
         self.groups: list[slice | int] = []

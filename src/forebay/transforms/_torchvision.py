@@ -52,6 +52,26 @@ def _unnested(transform: Any, holder: str) -> Iterator[tuple[Any, str]]:
         yield transform, holder
 
 
+def suits(value: Any, transform: Any) -> bool:
+    """Whether the translated steps do to this value what the originals would."""
+    steps = [(step, _name(step)) for step, _ in _unnested(transform, "")]
+    if not any(name for _, name in steps):
+        return True
+    if hasattr(value, "getbands"):
+        return value.mode in ("RGB", "L")
+    if hasattr(value, "detach"):
+        alike = (bool(_translated(s, n, True)) == bool(_translated(s, n, False)) for s, n in steps)
+        return str(value.dtype) in ("torch.uint8", "torch.float32") and all(alike)
+    shape = getattr(value, "shape", None)
+    return shape is None or (value.dtype == "u1" and shape[2:] in ((), (1,), (3,), (4,)))
+
+
+def as_given(transform: Any) -> list[Any]:
+    """The steps with none translated. Each of torchvision's gets what the last returned."""
+    steps = _unnested(transform, "")
+    return [Pasted(s, "result") if callable(s) and (held or _name(s)) else s for s, held in steps]
+
+
 def flatten(transform: Any) -> list[Any]:
     """The steps of nested lists and `Compose`s, with ours in place of torchvision's."""
     found = list(_unnested(transform, ""))
@@ -100,14 +120,14 @@ def _translated(step: Any, name: str, on_pillow: bool) -> Any:
     if name in _CONVERT:
         scales = str(step.dtype) == "torch.float32" and getattr(step, "scale", True)
         return _values.ToTensor() if scales else None
-    if name not in _ARGUMENTS:
+    if name not in _ARGUMENTS or (name, library_of(step)) == ("ToTensor", "timm"):
         return None
     ours, names = _ARGUMENTS[name]
     arguments = {key: getattr(step, key) for key in names.split()}
     if "interpolation" in arguments:
         kind = getattr(arguments["interpolation"], "value", arguments["interpolation"])
         # On tensors, torch's "nearest" takes other pixels, and None means no antialiasing.
-        if not on_pillow and ("nearest" in str(kind) or not arguments.get("antialias", True)):
+        if not on_pillow and (kind in ("nearest", 0) or not arguments.get("antialias", True)):
             return None
     if "padding" in arguments and ".v2." in type(step).__module__ and step.padding:
         left, right, top, bottom = step.padding
