@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import shutil
 
 import numpy as np
 import pytest
@@ -23,19 +24,28 @@ def pages_with(language):
     return pytest.mark.parametrize("page", found, ids=lambda page: page.name)
 
 
-@pytest.fixture
-def given(tmp_path, monkeypatch):
-    """The files and the names that the examples take for granted."""
-    monkeypatch.chdir(tmp_path)
-    folder = image_folder(tmp_path / "imagenet/train", 20)
-    image_folder(tmp_path / "forebay-demo/images/train", 4)
-    flow_tree(tmp_path / "ucf/flow", {"walk/1": 10}, 224, 230)
-    write_table(tmp_path / "people.csv", people(50))
-    (tmp_path / "trainlist01.txt").write_text("class0/0000.avi 1\n")
-    (tmp_path / "shards").mkdir()
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """The files that the examples take for granted. Each page gets a copy."""
+    root = tmp_path_factory.mktemp("given")
+    folder = image_folder(root / "imagenet/train", 20)
+    image_folder(root / "forebay-demo/images/train", 4)
+    flow_tree(root / "ucf/flow", {"walk/1": 10}, 224, 230)
+    write_table(root / "people.csv", people(50))
+    (root / "trainlist01.txt").write_text("class0/0000.avi 1\n")
+    (root / "shards").mkdir()
+    image = next(iter(read_files(folder / "class0").values()))
     for number in range(147):
-        members = {f"{number}.jpg": next(iter(read_files(folder / "class0").values()))}
-        write_tar(tmp_path / f"shards/train-{number:04d}.tar", members | {f"{number}.cls": b"0"})
+        members = {f"{number}.jpg": image, f"{number}.cls": b"0"}
+        write_tar(root / f"shards/train-{number:04d}.tar", members)
+    return root
+
+
+@pytest.fixture
+def given(files, tmp_path, monkeypatch):
+    """The names that the examples take for granted."""
+    monkeypatch.chdir(shutil.copytree(files, tmp_path, dirs_exist_ok=True))
+    folder = tmp_path / "imagenet/train"
     data = fb.pack(folder, "given.fb")
     return {
         "fb": fb,

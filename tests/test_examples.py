@@ -55,11 +55,13 @@ def test_accelerate_resumes_exactly_and_ends_its_schedule(run, packed):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("stop", [8, 12])
-def test_under_lightning_each_epoch_has_a_plain_loops_order(stop, packed, tmp_path, monkeypatch):
+def test_under_lightning_each_epoch_has_a_plain_loops_order(packed, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     example, path = runpy.run_path(str(ROOT / "examples/with_lightning.py")), packed._store.path
     loader, train = example["loaders"](path)[0], example["train"]
     plain = [(epoch, batch[2].tolist()) for epoch in range(3) for batch in loader]
     assert train(path) == plain
-    assert train(path, max_steps=stop) + train(path, resume="last.ckpt") == plain
+    for stop in (8, 12):
+        (tmp_path / str(stop)).mkdir()
+        monkeypatch.chdir(tmp_path / str(stop))
+        assert train(path, max_steps=stop) + train(path, resume="last.ckpt") == plain

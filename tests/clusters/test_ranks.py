@@ -1,10 +1,12 @@
 import json
+import os
+import socket
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from making import events, people, weights, write_table
+from making import events, people, python, weights, write_table
 
 import forebay as fb
 
@@ -36,8 +38,19 @@ def fit(name, samples, epochs, killed_at=0, **options):
     with open(f"{root}/{name}-seen{rank}.json", "w") as file:
         json.dump(seen, file)
 
-for job in json.loads(sys.argv[2]):
-    fit(**job)
+def fit_all(own, size, jobs):
+    global rank, ranks
+    rank, ranks = own, size
+    os.environ.update(RANK=str(rank), WORLD_SIZE=str(ranks))
+    for job in json.loads(jobs):
+        fit(**job)
+
+if "RANK" in os.environ:
+    fit_all(rank, ranks, sys.argv[2])
+else:  # Forked ranks share the imports, which take longer than the training.
+    import torch._dynamo, forebay.train.fitting
+    for size, jobs in (1, sys.argv[2]), (3, sys.argv[3]):
+        torch.multiprocessing.start_processes(fit_all, (size, jobs), size, start_method="fork")
 
 if ranks == 2:
     data, tools = [(torch.tensor([n / 9]), n % 2) for n in range(21)], torch.utils.data
@@ -81,10 +94,11 @@ def runs(tmp_path_factory):
         )
 
     moved, killed = {"name": "moved", "samples": 41}, {"name": "killed", "samples": 41, "epochs": 3}
-    subprocess.run([sys.executable, script, root, jobs(1)], check=True, capture_output=True)
     killed |= {"killed_at": 6, "checkpoint_interval_steps": 2}
     printed = torchrun(2, script, root, jobs(2, killed, moved | {"epochs": 1}), restarts=1)
-    torchrun(3, script, root, jobs(3, moved | {"epochs": 3}))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    python(SCRIPT, root, jobs(1), jobs(3, moved | {"epochs": 3}), env=os.environ | meeting)
     return root, printed
 
 
