@@ -150,7 +150,12 @@ def is_table(source: Any) -> bool:
         return path.is_file() or glob.has_magic(str(path))
     names = (entry.name for entry in path.iterdir() if not is_clutter(entry.name))
     names = (name for name in names if not name.startswith("_"))
-    return bool(_TABLE.search(next(names, ""))) and all(map(_TABLE.search, names))
+    tables = (_TABLE.search(name) or ("=" in name and _is_partition(path / name)) for name in names)
+    return bool(next(tables, False)) and all(tables)
+
+
+def _is_partition(path: Location) -> bool:
+    return path.is_dir() and is_table(path)
 
 
 def _table(source: Any, storage: Any) -> "Table":

@@ -59,6 +59,8 @@ class TableTask:
                 pack_table(source, spec, self._job.label_map, folder.path / name)
                 for note in source.notes:
                     say(note)
+            if isinstance(source, Table):
+                source.close()
             data = source if isinstance(source, Dataset) else open(folder.path / name)
             if data._store.table is None or spec not in (None, data._store.table.spec):
                 raise UsageError(

@@ -2,6 +2,8 @@
 
 import re
 import unicodedata
+from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -16,6 +18,7 @@ _NO_NUMBER = sorted({*map(str.lower, NO_LABEL), "-", "--", ".", "none", "\\n"})
 _PLAIN = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _SIGNS = "[$€£¥₹%]"
 _SPACES = "[ \u00a0\u202f'\u2019]"
+_AMBIGUOUS = r"[^\w.,]*\d{1,3}[.,]\d{3}[^\w.,]*"
 _WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")
 
 
@@ -35,6 +38,23 @@ def decimal_mark(cells: list[str]) -> str | None:
     """The decimal mark that these cells show, if they show just one."""
     shown = [mark for mark, pattern in _MARKS.items() if any(map(pattern.fullmatch, cells))]
     return shown[0] if len(shown) == 1 else None
+
+
+def _any_is(column: Any, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(column, f"^({pattern})$")).as_py())
+
+
+def shown_marks(column: Any) -> set[str]:
+    return {mark for mark, pattern in _MARKS.items() if _any_is(column, pattern.pattern)}
+
+
+def may_need_other_mark(column: Any, mark: str | None) -> bool:
+    """Whether a cell of this text shows that `mark` is wrong, or would be misread if it were."""
+    data = column.buffers()[2]
+    # Most columns have neither byte, and this is far quicker than a pattern.
+    if data is None or not any((np.frombuffer(data, np.uint8) == byte).any() for byte in b".,"):
+        return False
+    return _any_is(column, f"{_AMBIGUOUS}|{_MARKS['.' if mark == ',' else ','].pattern}")
 
 
 def is_typed(column: Any) -> bool:
@@ -89,7 +109,7 @@ def _parse(text: Any, mark: str | None) -> Array:
 
 
 def is_ambiguous(cell: str) -> bool:
-    return bool(re.fullmatch(r"[^\w.,]*\d{1,3}[.,]\d{3}[^\w.,]*", cell))
+    return bool(re.fullmatch(_AMBIGUOUS, cell))
 
 
 def has_codes(column: Any) -> bool:
@@ -105,10 +125,36 @@ def as_names(column: Any) -> tuple[list[str], Array]:
     return list(map(name_of, encoded.dictionary.to_pylist())), encoded.indices.to_numpy()
 
 
+def is_none_of(column: Any, names: frozenset[str], renamed: Mapping[str, str]) -> Array:
+    """Which cells are not among `names`, once they are `renamed`."""
+    spelled = sorted(name for name in {*names, *renamed} if renamed.get(name, name) in names)
+    if set(spelled) - names:  # Only then can the spelling of a number or an accent matter.
+        distinct, places = as_names(column)
+        return np.isin(distinct, spelled, invert=True)[places]
+    found = pc.is_in(as_text(column), pa.array(spelled, pa.string()))
+    return ~np.asarray(found.to_numpy(zero_copy_only=False))
+
+
 def name_of(cell: object) -> str:
     """One spelling for what is plainly the same: 1.0 is 1, and accents are composed."""
     text = unicodedata.normalize("NFC", str(cell).strip())
     return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
+
+
+def plain_number(name: str) -> str:
+    """+1, 1e0 and 1.0000 as 1. A code such as 01, and any other name, stays as it is."""
+    text = name.replace("\u2212", "-")
+    if re.fullmatch(r"[-+]?(0|[1-9]\d{0,17})(\.0{0,2}|\.0{4,}|(\.\d+)?[eE][-+]?\d\d?)?", text):
+        number = Decimal(text)
+        return str(int(number)) if number == int(number) else name
+    return name
+
+
+def likeness(name: str) -> str:
+    """What two classes share if they differ only as slips of typing do. C and C++ share nothing."""
+    text = "".join(c for c in unicodedata.normalize("NFC", name) if unicodedata.category(c) != "Cf")
+    text = re.sub(r"(?<=[^\W\d])[-_](?=[^\W\d])", " ", text).rstrip(".,;:! ").strip("\"'` ")
+    return loosely(text if any(map(str.isalnum, text)) else name)
 
 
 def loosely(name: str) -> str:

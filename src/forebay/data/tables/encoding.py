@@ -10,11 +10,14 @@ from forebay._system.arrays import Array
 from forebay._system.terminal import count, some, warn
 from forebay.data.label_map import unseen_labels
 from forebay.data.tables import cells
-from forebay.data.tables.reading import Chunk, Table
+from forebay.data.tables.chunk import Chunk
+from forebay.data.tables.reading import Table
 from forebay.data.tables.spec import Feature, Spec
+from forebay.data.tables.totals import Totals
 from forebay.errors import DataError
 
 _LARGEST = float(np.finfo(np.float32).max)
+_SUMMED_COLUMNS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +56,7 @@ class Encoder:
     def __init__(self, spec: Spec, label_map: Mapping[str, str]) -> None:
         self._spec, self._label_map = spec, label_map
         self._classes = {cells.name_of(name): at for at, name in enumerate(spec.classes)}
+        self._numbered = {cells.plain_number(name): at for name, at in self._classes.items()}
         self._slots: dict[str, dict[str, int]] = {}
         for column in {f.column for f in spec.features.inputs if f.type == "one-hot"}:
             entries = list(enumerate(map(cells.name_of, spec.metadata[column]["entries"])))
@@ -66,20 +70,26 @@ class Encoder:
         used = [feature.column for feature in features.inputs]
         used += [features.target] if labelled else [features.key] if features.key else []
         optional = [] if labelled else [features.target, features.key or ""]
+        numeric = dict.fromkeys(f.column for f in features.inputs if f.type != "one-hot")
+        summed = list(numeric)[-_SUMMED_COLUMNS:] + [features.target] * (not self._classes)
+        totals, spellings = Totals(), set[str]()
         for chunk in table.chunks(list(self._spec.schema), list(dict.fromkeys(used)), optional):
-            x, rows = self._inputs(chunk), rows + len(chunk)
+            rows += len(chunk)
             if not labelled:
                 keys = chunk.columns.get(features.key or "")
+                x = self._inputs(chunk)
                 yield Encoded(x, None, None if keys is None else cells.as_text(keys).to_pylist())
                 continue
             y, kept = self._targets(chunk)
             if not kept.all():
-                left_out, first = (
-                    left_out + int((~kept).sum()),
-                    first or chunk.cell(features.target, int(kept.argmin())),
-                )
-            if kept.any():
-                yield Encoded(x[kept], y[kept], None)
+                left_out += int((~kept).sum())
+                first = first or chunk.cell(features.target, int(kept.argmin()))
+                spellings.update(cells.as_names(chunk.only(~kept).columns[features.target])[0])
+            x = self._inputs(chunk.only(kept)) if kept.any() else None
+            totals.add(chunk, [chunk.numbers(name) for name in summed], kept)
+            if x is not None:
+                yield Encoded(x, y[kept], None)
+        totals.finish()
         if left_out == rows:
             raise DataError(
                 f"{table.name} has no row" + f" with a {features.target}" * labelled + "."
@@ -87,7 +97,8 @@ class Encoder:
         if left_out:
             warn(
                 f"Left out {count(left_out, 'row')} with no label, of {rows:,}. The first: "
-                f"{first}. If that is a class, rename it with a label map."
+                f"{first}. They have {some(sorted(map(repr, spellings)), shown=12)}. If that is a "
+                "class, rename it with a label map."
             )
         if foreign := [name for name, unknown in self._unknown.items() if unknown > 0.9 * rows]:
             warn(
@@ -143,7 +154,8 @@ class Encoder:
             values = checked_numbers(chunk, target)
             return values.astype(np.float32), ~np.isnan(values)
         names, places = read_labels(chunk, target, self._label_map)
-        numbers = np.array([self._classes.get(name, -1) for name in names], np.int64)
+        found = (self._classes.get(n, self._numbered.get(cells.plain_number(n), -1)) for n in names)
+        numbers = np.fromiter(found, np.int64)
         unseen = [
             at for at, name in enumerate(names) if numbers[at] < 0 and name not in cells.NO_LABEL
         ]

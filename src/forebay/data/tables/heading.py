@@ -1,17 +1,17 @@
 """What a text table's first lines show: its separator, a title, a header, its decimal marks."""
 
-import contextlib
 import csv
 import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
+from forebay._system.terminal import count, some
 from forebay.data.tables.cells import as_numbers, decimal_mark, name_of
 from forebay.errors import DataError
 
@@ -34,52 +34,101 @@ class Heading:
     """The columns up to the last that holds anything."""
     marks: list[str | None]
     """Each column's decimal mark. `None` is probably a point, and "?" may be either."""
+    guessed: frozenset[int]
+    """The columns whose first rows show no decimal mark."""
+    named: int
+    """The columns that the header reaches. Any after them must be empty."""
 
 
 def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", " ", name_of(name).casefold())
 
 
+def column_names(header: list[str]) -> list[str]:
+    return [name_of(name) or f"column{at + 1}" for at, name in enumerate(header)]
+
+
+def by_name(
+    source: str, header: list[str], wanted: list[str], optional: Sequence[str]
+) -> dict[str, int]:
+    names = column_names(header)
+    places: dict[str, list[int]] = {}
+    for at, name in enumerate(names):
+        places.setdefault(name, []).append(at)
+        places.setdefault(f"\0{column_key(name)}", []).append(at)
+    found = {name: places.get(name) or places.get(f"\0{column_key(name)}") for name in wanted}
+    if lacking := [name for name, at in found.items() if not at and name not in optional]:
+        raise DataError(
+            f"{source} lacks the column {some(lacking)}. Its header has {some(names, shown=20)}.\n"
+            "Name the columns as in training."
+        )
+    if twice := [name for name, at in found.items() if at and len(at) > 1]:
+        raise DataError(f"{source} has two columns named {twice[0]!r}. Rename one.")
+    return {name: at[0] for name, at in found.items() if at}
+
+
 def read_heading(text: str, name: str, known: Sequence[str]) -> Heading:
     """`known` are names that a header would have."""
     separator, width, rows = _split(text, name)
-    start = _named_row(rows, width, known)
-    has_header = start is not None
-    if start is None:
-        start = _first_full_row(rows, width)
-        has_header = _is_header(
-            rows[start][1], [r for _, r in rows[start + 1 :] if len(r) == width]
-        )
+    start, has_header = _start(rows, width, known)
     body = rows[start + has_header :]
     if not body:
         raise DataError(f"{name} has a header and no rows.")
     columns = list(zip(*(cells for _, cells in body if len(cells) == width), strict=True))
+    filled = max((at + 1 for at, column in enumerate(columns) if any(column)), default=0)
+    header, named = rows[start][1] if has_header else None, width
+    if header and filled <= len(header) < width:  # Only the rows end in a separator.
+        named = len(header)
+    elif header and len(header) < width:
+        _check_row_names(text, name, rows[start], body, width)
+        header = ["", *header]
     overall = decimal_mark([cell for column in columns for cell in column])
     default = {",": ".", ";": "?"}.get(separator)
+    shown = [decimal_mark(list(column)) for column in columns] or [None] * width
+    below = rows[start][0] + "".join(header).count("\n") + 1 if header else 1
     return Heading(
         separator,
         width,
-        rows[start][1] if has_header else None,
-        body[0][0],
+        header and (header + [""] * width)[:width],
+        below if width == 1 and (header or not start) else body[0][0],
         rows[:start],
-        max((at + 1 for at, column in enumerate(columns) if any(column)), default=0),
-        [decimal_mark(list(column)) or overall or default for column in columns] or [None] * width,
+        filled,
+        [mark or overall or default for mark in shown],
+        frozenset(at for at, mark in enumerate(shown) if not mark),
+        named,
     )
+
+
+def _check_row_names(text: str, name: str, header: Row, body: list[Row], width: int) -> None:
+    """R starts each row with its name in quotation marks, and gives that column no header."""
+    lines = re.split(r"\r\n|\r|\n", text)
+    quoted = all(lines[line - 1].startswith('"') for line, _ in body)
+    distinct = len({cells[0] for _, cells in body}) == len(body)
+    if not (quoted and distinct and len(header[1]) == width - 1):
+        raise DataError(
+            f"{name}, line {header[0]}: the header has {count(len(header[1]), 'cell')}, which is "
+            f"fewer than the rows' {width}.\nAdd what it lacks. If the rows start with their "
+            "names, start the header with a separator."
+        )
+
+
+def split_rows(text: str, separator: str) -> Iterator[Row]:
+    """The rows that are not empty, each with its line."""
+    # The limit is one for the whole process, so it is only ever raised.
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    line = 1
+    for cells in reader:
+        if any(cells := [cell.strip() for cell in cells]):
+            yield line, cells
+        line = reader.line_num + 1
 
 
 def _split(text: str, name: str) -> tuple[str, int, list[Row]]:
     """The separator under which most rows have the same number of cells."""
     readings = []
     for separator in _SEPARATORS:
-        reader = csv.reader(
-            io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True
-        )
-        rows, line = [], 1
-        with contextlib.suppress(csv.Error):  # A very long cell ends the sample.
-            for cells in itertools.islice(reader, _ROWS):
-                if any(cells := [cell.strip() for cell in cells]):
-                    rows.append((line, cells))
-                line = reader.line_num + 1
+        rows = list(itertools.islice(split_rows(text, separator), _ROWS))
         widths = Counter(len(cells) for _, cells in reversed(rows))
         for width, agreeing in widths.most_common(1):
             readings.append(((width > 1) * agreeing, separator, width, rows))
@@ -88,13 +137,45 @@ def _split(text: str, name: str) -> tuple[str, int, list[Row]]:
     return max(readings, key=lambda reading: reading[0])[1:]
 
 
-def _named_row(rows: list[Row], width: int, known: Sequence[str]) -> int | None:
+def _start(rows: list[Row], width: int, known: Sequence[str]) -> tuple[int, bool]:
+    """The first row that is not a title, and whether it is a header."""
+    named = _named_rows(rows, known)
+    for at in named:
+        if _fits(rows[at][1], width):
+            return at, True
+    start = _first_full_row(rows, width)
+    others = [cells for _, cells in rows[start + 1 :] if len(cells) == width]
+    first = rows[start][1]
+    if _fits(first, width) and _is_header(first[:width], others):
+        return start, True
+    # A header with too few cells looks like a title, or like a row that is cut short.
+    for at in (start, start - 1):
+        if at < 0 or len(cells := rows[at][1]) >= width:
+            continue
+        below = [cells for _, cells in rows[at + 1 :] if len(cells) == width]
+        if not below or (at == start and _is_header(below[0], below[1:]) and at not in named):
+            continue
+        ends = (slice(len(cells)), slice(-len(cells), None))
+        worded = np.isinf(as_numbers(pa.array([cell or "unnamed" for cell in cells]), None)).all()
+        fitting = (_is_header(cells, [row[end] for row in below]) for end in ends)
+        if at in named or (len(cells) > 1 and worded and any(fitting)):
+            return at, True
+    return start, False
+
+
+def _fits(cells: list[str], width: int) -> bool:
+    """A header may end in a separator where the rows do not."""
+    return len(cells) >= width and not any(cells[width:])
+
+
+def _named_rows(rows: list[Row], known: Sequence[str]) -> list[int]:
     wanted = {column_key(name) for name in known if not name.isdecimal()}
-    for at, (_, cells) in enumerate(rows[:_MOST_TITLE_ROWS]):
-        found = len(wanted & set(map(column_key, cells)))
-        if len(cells) == width and not _is_sparse(cells) and 2 * found >= max(len(wanted), 1):
-            return at
-    return None
+    return [
+        at
+        for at, (_, cells) in enumerate(rows[:_MOST_TITLE_ROWS])
+        if not _is_sparse(cells)
+        and 2 * len(wanted & set(map(column_key, cells))) >= max(len(wanted), 1)
+    ]
 
 
 def _is_sparse(cells: list[str]) -> bool:
@@ -118,8 +199,11 @@ def _is_header(first: list[str], others: list[list[str]]) -> bool:
         [str(n + start) for n in range(len(first))] for start in (0, 1)
     ):
         return True
+    if len(first) > 3 and first == ["", *map(str, range(len(first) - 1))]:
+        return True
     words = numbers = repeated = 0
-    for cell, column in zip(first, zip(*others, strict=True), strict=True):
+    unlike = [row for row in others if row != first] or others
+    for cell, column in zip(first, zip(*unlike, strict=True), strict=True):
         values = as_numbers(pa.array([cell, *column]), decimal_mark(list(column)))
         if np.isfinite(values[1:]).any() and not np.isinf(values[1:]).any():
             words += bool(np.isinf(values[0]))
@@ -129,4 +213,4 @@ def _is_header(first: list[str], others: list[list[str]]) -> bool:
     if words or numbers:
         return bool(words) and not repeated
     few_values = any(4 * len(set(column)) < len(column) for column in zip(*others, strict=True))
-    return few_values and not repeated
+    return few_values and not repeated and first not in others

@@ -3,9 +3,10 @@
 All rows are read, in memory that does not grow with them, and nothing depends on the chunks' size.
 """
 
+import itertools
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,15 +16,18 @@ from forebay._keyed import derive
 from forebay._system.arrays import Array
 from forebay._system.terminal import Progress, count, some, warn
 from forebay.data.tables import cells
+from forebay.data.tables.chunk import Chunk
 from forebay.data.tables.encoding import checked_numbers, not_a_number, read_labels
 from forebay.data.tables.heading import column_key
-from forebay.data.tables.reading import Chunk, Table
+from forebay.data.tables.reading import Table
 from forebay.data.tables.spec import Feature, Features, Given, Spec, check_columns, check_spec
 from forebay.errors import DataError, UsageError
 
 _MOST_DISTINCT = 20_000
 _MOST_ENTRIES = 500
 _MOST_WHOLE_CLASSES = 30
+# From here on, float64 cannot tell one whole number from the next.
+_LONG, _SAMPLED_LONG = 2**53, 2000
 # A hundred times the precision of float32.
 _LEAST_SPREAD = 1e-5
 _SAMPLED_VALUES, _SAMPLED_ROWS = 1 << 18, 1 << 15
@@ -38,24 +42,25 @@ def infer(table: Table, given: Given, target: str | None, label_map: Mapping[str
         known = [*(feature.column for feature in given.features.inputs), given.features.target]
     else:
         known = [str(target)]
-    names = list(given.schema or table.names(known))
+    names, index = (list(given.schema), []) if given.schema else table.names(known)
     column = _find_target(table, names, target) if target else known[-1]
     if given.features and given.features.target != column:
         raise UsageError(f"The target is {given.features.target} in the features, not {target}.")
-    schema = given.schema or _types(table, names, column, given.features)
+    rows = _Labelled(table, names, column, label_map, given.metadata.get(column, {}))
+    schema = given.schema or _types(rows, names, column, given.features)
     wanted = names
     if given.features:
         check_columns(schema, given.features)
         needy = (f.column for f in given.features.inputs if f.type in ("one-hot", "scale"))
         wanted = list(dict.fromkeys([*needy, column]))
     wanted = [n for n in wanted if not (given.features and _is_told(given, schema, n, column))]
-    survey = _survey(table, schema, wanted, column, label_map)
+    survey = _survey(rows, schema, wanted, column, label_map)
     metadata = {
         name: facts.metadata(name, name == column) | given.metadata.get(name, {})
         for name, facts in survey.items()
     }
     metadata = given.metadata | metadata
-    features = given.features or _features(survey, column)
+    features = given.features or _features(survey, column, index, rows.left_out)
     if not features.inputs:
         raise DataError(f"{table.name} has no column to learn from, besides {column}.")
     used = {column, *(feature.column for feature in features.inputs)}
@@ -89,12 +94,39 @@ def _find_target(table: Table, names: list[str], target: str) -> str:
 
 
 @dataclass
+class _Labelled:
+    """The rows that have a label. The others are left out, and so shape nothing."""
+
+    table: Table
+    names: list[str]
+    target: str
+    label_map: Mapping[str, str]
+    told: dict[str, Any]
+    left_out: int = 0
+
+    def chunks(self, wanted: list[str], *, numeric: bool = False) -> Iterator[Chunk]:
+        no_label = cells.NO_LABEL.difference(self.told.get("entries", ()))
+        rows = self.left_out = 0
+        for chunk in self.table.chunks(self.names, list(dict.fromkeys([*wanted, self.target]))):
+            if numeric:
+                kept = ~np.isnan(chunk.numbers(self.target))
+            else:
+                kept = cells.is_none_of(chunk.columns[self.target], no_label, self.label_map)
+            rows, self.left_out = rows + len(chunk), self.left_out + int((~kept).sum())
+            if kept.any():
+                yield chunk.only(kept)
+        if rows == self.left_out:
+            raise DataError(f"{self.table.name} has no row with a {self.target}.")
+
+
+@dataclass
 class _Tally:
     numbers: int = 0
     words: int = 0
     codes: bool = False
     first_word: DataError | None = None
     values: set[float] = field(default_factory=set)
+    long: list[str] = field(default_factory=list)
 
     def add(self, chunk: Chunk, name: str) -> None:
         values = chunk.numbers(name)
@@ -106,11 +138,18 @@ class _Tally:
             self.values.update(np.unique(finite)[: _MOST_WHOLE_CLASSES + 1].tolist())
         if len(finite) and not self.codes:
             self.codes = cells.has_codes(chunk.columns[name])
+        long = np.flatnonzero(np.isfinite(values) & (np.abs(values) >= _LONG))
+        if len(long := long[: _SAMPLED_LONG - len(self.long)]):
+            self.long += cells.as_text(chunk.columns[name].take(long)).to_pylist()
+
+    def _has_long_codes(self) -> bool:
+        digits = {cell for cell in self.long if cell.removeprefix("-").isdecimal()}
+        return len(set(map(float, digits))) < len(digits)
 
     def type(self, is_target: bool) -> str:
         few = len(self.values) <= _MOST_WHOLE_CLASSES
         whole = all(value.is_integer() for value in self.values)
-        if (self.codes and whole) or (is_target and few and whole):
+        if ((self.codes or self._has_long_codes()) and whole) or (is_target and few and whole):
             return "discrete"
         if self.first_word is None:
             return "numeric"
@@ -121,14 +160,14 @@ class _Tally:
         return "discrete"
 
 
-def _types(table: Table, names: list[str], target: str, used: Features | None) -> dict[str, str]:
+def _types(rows: _Labelled, names: list[str], target: str, used: Features | None) -> dict[str, str]:
     told: dict[str, str] = {}
     if used:
         told = {name: "discrete" for name in names if name != target}
         told |= {f.column: "numeric" for f in used.inputs if f.type != "one-hot"}
     tallies = {name: _Tally() for name in names if name not in told}
     with Progress("Reading types", None, "rows") as progress:
-        for chunk in table.chunks(names, list(tallies)):
+        for chunk in rows.chunks(list(tallies)):
             for name, tally in tallies.items():
                 tally.add(chunk, name)
             progress.advance(len(chunk))
@@ -155,18 +194,30 @@ class _Names:
             groups.setdefault(cells.loosely(entry), []).append(entry)
         return list(groups.values())
 
+    def _classes(self, name: str) -> list[list[str]]:
+        """The spellings of each class. Only a number has several, and the plainest is first."""
+        classes: dict[str, list[str]] = {}
+        for entry in itertools.chain(*self._spellings()):
+            if entry not in cells.NO_LABEL:
+                classes.setdefault(cells.plain_number(entry), []).append(entry)
+        seen: dict[str, str] = {}
+        for plain, (other, *_) in classes.items():
+            if (usual := seen.setdefault(cells.likeness(plain), other)) != other:
+                raise DataError(
+                    f"The target {name} has both {usual!r} and {other!r}.\n"
+                    "Spell each class one way, or join them with a label map."
+                )
+        return [sorted(group, key=lambda entry: (len(entry), entry)) for group in classes.values()]
+
     def metadata(self, name: str, is_target: bool) -> dict[str, Any]:
         groups = self._spellings()
         if is_target:
             if self.counts is None:
                 raise DataError(f"The target {name} has over {_MOST_DISTINCT:,} different values.")
-            groups = [group for group in groups if not cells.NO_LABEL.issuperset(group)]
-            for usual, other, *_ in (group for group in groups if len(group) > 1):
-                raise DataError(
-                    f"The target {name} has both {usual!r} and {other!r}.\n"
-                    "Spell each class one way, or join them with a label map."
-                )
-            lone = [repr(group[0]) for group in groups if self.counts[group[0]] == 1]
+            groups = self._classes(name)
+            lone = [
+                repr(group[0]) for group in groups if sum(map(self.counts.__getitem__, group)) == 1
+            ]
             if lone and self.counts.total() > 500 * len(groups):
                 warn(f"Just one row has the {name} {some(lone)}. Is it mistyped, or cut short?")
         entries = [group[0] for group in groups[: None if is_target else _MOST_ENTRIES]]
@@ -233,12 +284,13 @@ class _Numbers:
     def is_unique(self) -> bool:
         return self._rising or len(np.unique(self._values)) == len(self._values)
 
-    def counts_rows(self) -> bool:
+    def counts_rows(self, left_out: int) -> bool:
         return (
             self._rising
-            and self._least in (0, 1)
-            and self._rows > 20
-            and self._most - self._least == self._rows - 1
+            and 0 <= self._least <= 1 + left_out
+            and self._rows + left_out > 20
+            and 0 <= self._most - self._least - (self._rows - 1) <= left_out
+            and bool((self._values % 1 == 0).all())
         )
 
     def features(self, name: str, pieces: int) -> list[Feature]:
@@ -254,7 +306,7 @@ class _Numbers:
 
 
 def _survey(
-    table: Table,
+    rows: _Labelled,
     schema: dict[str, str],
     wanted: list[str],
     target: str,
@@ -269,7 +321,7 @@ def _survey(
         for name in wanted
     }
     with Progress("Reading values", None, "rows") as progress:
-        for chunk in table.chunks(list(schema), wanted) if wanted else ():
+        for chunk in rows.chunks(wanted, numeric=schema[target] == "numeric") if wanted else ():
             for name, facts in survey.items():
                 facts.add(chunk, name)
             progress.advance(len(chunk))
@@ -279,22 +331,26 @@ def _survey(
     return survey
 
 
-def _features(survey: dict[str, _Names | _Numbers], target: str) -> Features:
+def _features(
+    survey: dict[str, _Names | _Numbers], target: str, index: list[str], left_out: int
+) -> Features:
     numeric = [facts for facts in survey.values() if isinstance(facts, _Numbers)]
     rows = max((facts._rows for facts in numeric), default=0)
     pieces = max(min(rows // _ROWS_A_PIECE, _WIDTH // max(len(numeric), 1), _MOST_PIECES), 1)
-    inputs, keys = [], []
+    inputs, keys, indices = [], [], []
     for name, facts in survey.items():
         if name == target:
             continue
         named_so = _KEY.fullmatch(column_key(name)) or _KEY.fullmatch(name)
         if (named_so and facts.is_unique()) or (
-            isinstance(facts, _Numbers) and facts.counts_rows()
+            isinstance(facts, _Numbers) and facts.counts_rows(left_out)
         ):
             keys.append(name)
+        elif name in index and facts.features(name, pieces):
+            indices.append(name)
         else:
             inputs += facts.features(name, pieces)
-    return Features(inputs, target, next(iter(keys), None))
+    return Features(inputs, target, next(iter(keys + indices), None))
 
 
 def describe(spec: Spec) -> list[str]:
@@ -313,6 +369,6 @@ def describe(spec: Spec) -> list[str]:
     room = min(max(map(len, uses)), 32)
     return [
         f"{name:<{room}}  {spec.schema[name]:<8}  "
-        + ("; ".join(use) or "left out: it is empty, constant or different in most rows")
+        + ("; ".join(use) or "left out: it is empty, constant, an index or different in most rows")
         for name, use in uses.items()
     ]

@@ -1,0 +1,255 @@
+"""One file of delimited text as chunks: which of its lines are rows, and which cells are wanted."""
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from forebay._system.arrays import Array
+from forebay._system.sizes import KIB
+from forebay._system.terminal import count, some
+from forebay.data.tables import cells
+from forebay.data.tables.chunk import Chunk
+from forebay.data.tables.files import Part
+from forebay.data.tables.heading import Heading, by_name, column_key, read_heading, split_rows
+from forebay.data.tables.records import MOST_RECORD_BYTES, Block, blocks
+from forebay.errors import DataError
+
+MOST_COLUMNS = 100_000
+
+_HEAD_BYTES, _HEAD_LINES = 128 * KIB, 8
+# Arrow's own allocator keeps several megabytes for each size of block.
+_POOL = pa.system_memory_pool()
+# Files that are joined end to end bring their byte order marks along.
+_AROUND_A_NAME = '\ufeff" \t'
+_QUOTED = re.compile(rb'(?<![^,;|\t\r\n"])"[^"]*"?')
+
+
+class Delimited:
+    """`known` are names that a header would have. What is passed over is added to `notes`."""
+
+    def __init__(
+        self, part: Part, known: Sequence[str], chunk_bytes: int, notes: dict[str, None]
+    ) -> None:
+        self._part, self._name, self._chunk_bytes, self._notes = part, part.name, chunk_bytes, notes
+        self.heading = _heading(part, known)
+        self._marks, self._guessed = self.heading.marks, self.heading.guessed
+        self._noted: set[str] = set()
+        for line, row in self.heading.titles:
+            note = f"{part.name}, line {line} is not a row, and is passed over: {row[0]!r:.60}"
+            notes[note] = None
+
+    def places(
+        self, schema: list[str], wanted: list[str], optional: Sequence[str]
+    ) -> dict[str, int]:
+        """Where the `wanted` columns are: by name under a header, and else as in `schema`."""
+        heading, outside = self.heading, list(self._part.partition)
+        schema = [name for name in schema if name not in outside]
+        unnamed = schema == [f"column{at + 1}" for at in range(len(schema))]
+        if heading.header and not unnamed:
+            return by_name(self._name, heading.header, wanted, [*optional, *outside])
+        for order in (schema, [name for name in schema if name not in optional[:1]]):
+            if heading.filled <= len(order) <= heading.width:
+                return {name: order.index(name) for name in wanted if name in order}
+        raise DataError(
+            f"{self._name} has {count(heading.width, 'column')} and no header, where "
+            f"{len(schema)} are expected: {some(schema, shown=8)}.\n"
+            "Check its separator, or add a header."
+        )
+
+    def chunks(self, places: dict[str, int], *, every_row: bool) -> Iterator[Chunk]:
+        """With `every_row`, the caller lines results up with rows, and is told of empty ones."""
+        next_line = self.heading.first_line
+        for block, lines, columns in self._read(sorted({*places.values()} or {0})):
+            if any(at in self._guessed and self._doubts(at, c) for at, c in columns.items()):
+                self._settle_marks()
+            chunk = Chunk(
+                {name: columns[at] for name, at in places.items()},
+                {name: self._marks[at] for name, at in places.items()},
+                f"{self._name}, line",
+                lines,
+                functools.partial(self._cells, block),
+            )
+            if self.heading.width == 1:
+                chunk, next_line = _with_empty_rows(chunk, block, next_line)
+            else:
+                chunk = self._without_headers(chunk)
+                if every_row and len(empty := block.empty[block.empty >= next_line]):
+                    self._note(empty[0], "has only empty cells. Such rows get no prediction.")
+            if len(chunk):
+                yield chunk
+
+    def _note(self, line: int, text: str) -> None:
+        if text not in self._noted:
+            self._noted.add(text)
+            self._notes[f"{self._name}, line {line:,} {text}"] = None
+
+    def _cells(self, block: Block, line: int) -> list[str]:
+        text = block.text(int(np.searchsorted(block.lines, line))).lstrip("\ufeff")
+        return next((row for _, row in split_rows(text, self.heading.separator)), [])
+
+    def _read(self, places: list[int]) -> Iterator[tuple[Block, Array, dict[int, Any]]]:
+        heading = self.heading
+        places = sorted({*places, *range(heading.named, heading.width)})
+        numbered = [str(at) for at in range(heading.width)]
+        options = {
+            "memory_pool": _POOL,
+            "read_options": pa.csv.ReadOptions(
+                column_names=numbered, use_threads=False, block_size=1 << 30
+            ),
+            # Only titles and headers get here with another number of cells.
+            "parse_options": pa.csv.ParseOptions(
+                delimiter=heading.separator,
+                newlines_in_values=True,
+                invalid_row_handler=lambda row: "skip",
+            ),
+            "convert_options": pa.csv.ConvertOptions(
+                column_types=dict.fromkeys(numbered, pa.string()),
+                include_columns=[numbered[at] for at in places],
+            ),
+        }
+        with self._part.open() as file:
+            for block in blocks(file, self._name, heading.separator, self._chunk_bytes):
+                lines, columns = self._data_lines(block), [pa.array([], pa.string())] * len(places)
+                if len(lines):
+                    read = pa.csv.read_csv(pa.py_buffer(block.data), **options)
+                    columns = [c.combine_chunks(_POOL)[-len(lines) :] for c in read.columns]
+                for at, column in zip(places, columns, strict=True):
+                    if at >= heading.named:
+                        self._check_empty(column, lines)
+                yield block, lines, dict(zip(places, columns, strict=True))
+
+    def _check_empty(self, column: Any, lines: Array) -> None:
+        if (row := pc.index(pc.not_equal(cells.as_text(column), ""), True).as_py()) >= 0:
+            raise DataError(
+                f"{self._name}, line {lines[row]:,} has more cells than the header's "
+                f"{self.heading.named}.\nMend the line, or add the name that the header lacks."
+            )
+
+    def _data_lines(self, block: Block) -> Array:
+        if len(block.lines):
+            _decoded(block.data.data, self._name, int(block.lines[0]))
+        for row in np.flatnonzero(block.joined).tolist():
+            self._check_joined(block.text(row), int(block.lines[row]))
+        heading, is_data = self.heading, block.lines >= self.heading.first_line
+        if (ragged := is_data & (block.widths != heading.width)).any():
+            row = int(ragged.argmax())
+            raise DataError(
+                f"{self._name}, line {block.lines[row]:,} has "
+                f"{count(int(block.widths[row]), 'cell')}, and other rows have {heading.width}.\n"
+                f"Mend or delete the line. A cell that holds {heading.separator!r} needs quotation "
+                "marks."
+            )
+        return block.lines[is_data]
+
+    def _check_joined(self, text: str, line: int) -> None:
+        """Each line of this record would be a whole row without the quotation marks.
+
+        An address can be so by chance, but its lines do not have numbers in the same places.
+        """
+        separator = self.heading.separator
+        rows = [row.split(separator) for row in text.replace("\r", "\n").split("\n") if row.strip()]
+        alike = False
+        for column in zip(*rows, strict=False):
+            values = cells.as_numbers(pa.array(column), cells.decimal_mark(list(column)))
+            if np.isfinite(values).any() and not any('"' in cell for cell in column):
+                if np.isinf(values).any() and separator != "\t":
+                    return
+                alike = True
+        if len(rows[0]) > 1 and (alike or len(rows) > 3 or separator == "\t"):
+            raise DataError(
+                f"{self._name}, line {line:,}: a quotation mark joins {len(rows):,} lines into one "
+                'row, though each is a whole row.\nPut the cell in quotation marks, with " as "". '
+                "If the lines are one cell, save the table as Parquet."
+            )
+        self._note(line, "has a quotation mark that joins lines which could each be a row.")
+
+    def _without_headers(self, chunk: Chunk) -> Chunk:
+        """Files that are joined end to end repeat their header."""
+        header = self.heading.header or []
+        if not any(name and not name.isdecimal() for name in header) or not chunk.columns:
+            return chunk
+        names, rows = pc.utf8_lower(pa.array(header)), np.arange(len(chunk))
+        for column in chunk.columns.values():
+            column = column if len(rows) == len(chunk) else column.take(rows)
+            found = pc.is_in(pc.utf8_lower(pc.utf8_trim(column, _AROUND_A_NAME)), names)
+            if not len(rows := rows[found.to_numpy(zero_copy_only=False)]):
+                return chunk
+        keys, kept = list(map(column_key, header)), np.ones(len(chunk), bool)
+        for row in rows.tolist():
+            if (found := list(map(column_key, chunk.row(row)))) == keys:
+                kept[row] = False
+                self._note(chunk.places[row], "repeats the header. Such lines are passed over.")
+            elif sorted(found) == sorted(keys):
+                raise DataError(
+                    f"{chunk.place(row)} is the header again, in another order.\n"
+                    "Save the rows from there on as a file of their own, and give both by pattern."
+                )
+        return chunk.only(kept)
+
+    def _doubts(self, at: int, column: Any) -> bool:
+        return cells.may_need_other_mark(column, self._marks[at])
+
+    def _settle_marks(self) -> None:
+        """Look through all rows for the decimal marks that the first rows did not show."""
+        shown: dict[int, set[str]] = {at: set() for at in sorted(self._guessed)}
+        for _, _, columns in self._read(list(shown)):
+            for at, marks in shown.items():
+                marks |= cells.shown_marks(columns[at])
+        overall = set(itertools.chain(*shown.values())) if len(shown) == len(self._marks) else set()
+        self._marks, self._guessed = list(self._marks), frozenset()
+        for at, marks in shown.items():
+            if len(marks := marks or overall) == 1:
+                (self._marks[at],) = marks
+
+
+def _with_empty_rows(chunk: Chunk, block: Block, next_line: int) -> tuple[Chunk, int]:
+    """With one column, an empty line before a row is a row whose cell is empty."""
+    last = max(block.last_lines.max(initial=0), block.empty.max(initial=0), next_line - 1)
+    is_row = np.ones(last + 1 - next_line, bool)
+    long = (block.last_lines > block.lines) & (block.lines >= next_line)
+    for start, end in zip(block.lines[long], block.last_lines[long], strict=True):
+        is_row[start + 1 - next_line : end + 1 - next_line] = False
+    lines = next_line + np.flatnonzero(is_row)
+    rows = pa.array(np.searchsorted(chunk.places, lines), mask=~np.isin(lines, chunk.places))
+    columns = {name: column.take(rows) for name, column in chunk.columns.items()}
+    return replace(chunk, columns=columns, places=lines, line=None), int(last) + 1
+
+
+def _heading(part: Part, known: Sequence[str]) -> Heading:
+    with part.open() as file:
+        head = more = file.read(_HEAD_BYTES)
+        while more and _whole_lines(head) < _HEAD_LINES and len(head) < 2 * MOST_RECORD_BYTES:
+            head += (more := file.read(len(head)))
+        more = file.read(1)
+    if more:
+        head = head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1] or head
+    heading = read_heading(_decoded(head, part.name, 1), part.name, known)
+    if heading.width > MOST_COLUMNS:
+        raise DataError(f"{part.name} has more than the limit of {MOST_COLUMNS:,} columns.")
+    return heading
+
+
+def _whole_lines(head: bytes) -> int:
+    """The line breaks that are not in a quoted cell."""
+    outside = b"".join(_QUOTED.split(head))
+    return max(outside.count(b"\n"), outside.count(b"\r"))
+
+
+def _decoded(data: Any, name: str, line: int) -> str:
+    try:
+        text = str(data, "utf-8-sig")
+        bad = text.find("\0")
+    except UnicodeDecodeError as error:
+        text, bad = str(data, "latin-1"), error.start
+    if bad >= 0:
+        line += text.lstrip("\n").count("\n", 0, bad)
+        raise DataError(f'{name}, line {line:,} is not UTF-8 text.\nSave it as "CSV UTF-8".')
+    return text
