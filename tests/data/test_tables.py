@@ -234,14 +234,20 @@ def test_a_csv_ten_times_the_budget_trains_within_it(tmp_path):
     assert (tmp_path / "large.csv").stat().st_size > 200e6
     code = """
         import sys, pathlib
+        import numpy as np
+        from numba.core.event import install_recorder
         from outside import growth
+        from forebay.loader.schedule import _spans
         from forebay.train.running import Job, Resources, Settings, train
         def run(name):
             job = Job(f"{name}.csv", target="rich", hidden_layers=[8], batch_size=1024)
             return train(job, Settings(epochs=1), Resources("20MB"), pathlib.Path(name))
         run("small")
-        with growth() as grown:
+        # The compiler's memory is not the data's, and a pack as small as that is not read by spans.
+        _spans(*[np.zeros(1, np.int64)] * 5, 4096, 0)
+        with install_recorder("numba:compiler_lock") as compiler, growth() as grown:
             print(run("large").samples)
+        assert not compiler.buffer, "A kernel is missing from the warm-up."
         print(grown[0])
     """
     environment = os.environ | {"PYTHONPATH": str(ROOT / "benchmarks")}
