@@ -122,6 +122,12 @@ def test_a_row_with_no_label_shapes_nothing_and_each_spelling_is_told(table):
     assert spec_of(table(counted)).features.key == "n"
 
 
+@pytest.mark.parametrize("slip", ["u.", "\uff55"])
+def test_a_slip_in_a_category_is_told(slip, table):
+    with pytest.warns(ForebayWarning, match=f"kind has both 'u' and '{slip}'"):
+        spec_of(table(CLEAN + f"1,{slip},a\n"))
+
+
 def test_a_number_is_one_class_however_it_is_written(table):
     mixed = table("x,y\n1,+1\n5,-1\n3,1\n4,1.000000\n")
     assert spec_of(mixed).classes == ["-1", "1"]

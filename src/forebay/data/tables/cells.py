@@ -19,6 +19,7 @@ _PLAIN = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _SIGNS = "[$€£¥₹%]"
 _SPACES = "[ \u00a0\u202f'\u2019]"
 _AMBIGUOUS = r"[^\w.,]*\d{1,3}[.,]\d{3}[^\w.,]*"
+_NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # Full-width ASCII.
 _WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")
 
 
@@ -152,7 +153,7 @@ def plain_number(name: str) -> str:
 
 def likeness(name: str) -> str:
     """What two classes share if they differ only as slips of typing do. C and C++ share nothing."""
-    text = "".join(c for c in unicodedata.normalize("NFC", name) if unicodedata.category(c) != "Cf")
+    text = "".join(c for c in name.translate(_NARROW) if unicodedata.category(c) != "Cf")
     text = re.sub(r"(?<=[^\W\d])[-_](?=[^\W\d])", " ", text).rstrip(".,;:! ").strip("\"'` ")
     return loosely(text if any(map(str.isalnum, text)) else name)
 

@@ -85,10 +85,9 @@ class Encoder:
                 left_out += int((~kept).sum())
                 first = first or chunk.cell(features.target, int(kept.argmin()))
                 spellings.update(cells.as_names(chunk.only(~kept).columns[features.target])[0])
-            x = self._inputs(chunk.only(kept)) if kept.any() else None
             totals.add(chunk, [chunk.numbers(name) for name in summed], kept)
-            if x is not None:
-                yield Encoded(x, y[kept], None)
+            if kept.any():
+                yield Encoded(self._inputs(chunk.only(kept)), y[kept], None)
         totals.finish()
         if left_out == rows:
             raise DataError(

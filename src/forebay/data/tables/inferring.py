@@ -232,7 +232,14 @@ class _Names:
 
     def features(self, name: str, pieces: int) -> list[Feature]:
         varies = len(self._spellings()) + bool(self.counts and self.counts[""]) > 1
-        return [Feature("one-hot", name)] if varies and not self.is_unique() else []
+        if not varies or self.is_unique():
+            return []
+        seen: dict[str, str] = {}
+        for other, *_ in self._spellings()[:_MOST_ENTRIES]:
+            if (usual := seen.setdefault(cells.likeness(other), other)) != other:
+                warn(f"{name} has both {usual!r} and {other!r}. If they are one, spell it one way.")
+                break
+        return [Feature("one-hot", name)]
 
 
 def _natural(entry: str) -> tuple[bool, int, str]:

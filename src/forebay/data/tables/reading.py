@@ -44,7 +44,7 @@ class Table:
         self.chunk_bytes = min(max(memory // _CHUNKS_IN_BUDGET, 64 * KIB), 8 * MIB)
         self.notes: dict[str, None] = {}
         """What was passed over, for the caller to tell."""
-        self._frame = _from_frame(source) if is_frame(source) else None
+        self._frame: Any = _from_frame(source) if is_frame(source) else None
         self._files: Files | None = None
         if self._frame is None:
             self._files = Files(locate(source, storage), 4 * self.chunk_bytes, self.notes)
