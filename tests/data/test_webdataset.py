@@ -1,4 +1,5 @@
 import gzip
+import tarfile
 
 import numpy as np
 import pytest
@@ -19,7 +20,9 @@ def members(numbers):
     return files
 
 
-@pytest.mark.parametrize("pattern", ["", "part-*.tar", "part-{00..01}.tar", None])
+@pytest.mark.parametrize(
+    "pattern", ["", "part-*.tar", "part-{00..01}.tar", "part-0{0,1}.tar", "{part-00,*1}.tar", None]
+)
 def test_tars_are_named_by_folder_pattern_range_or_list(pattern, tmp_path):
     (folder := tmp_path / "tars").mkdir()
     tars = [write_tar(folder / f"part-0{n}.tar", members([2 * n, 2 * n + 1])) for n in range(2)]
@@ -27,6 +30,14 @@ def test_tars_are_named_by_folder_pattern_range_or_list(pattern, tmp_path):
     assert data.labels.tolist() == [0, 1, 2, 0]
     assert data.key(3) == "s/3.JPG"
     assert all(np.array_equal(x, pillow(file)) for (x, _), file in zip(data, IMAGES, strict=True))
+
+
+def test_tars_are_listed_with_double_colons_unless_a_file_has_that_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for number, name in enumerate(["a.tar", "b.tar", "{a,b}.tar", "c::d.tar"]):
+        write_tar(tmp_path / name, members([number]))
+    assert fb.pack("b.tar::a.tar::{a,b}.tar", "listed").labels.tolist() == [1, 0, 2]
+    assert fb.pack("c::d.tar", "named").key(0) == "s/3.JPG"
 
 
 def test_every_member_of_any_length_comes_back(tmp_path):
@@ -55,9 +66,9 @@ def test_names_that_repeat_across_tars_are_told_apart(tmp_path):
 def test_samples_with_no_label_are_counted(tmp_path):
     with pytest.warns(ForebayWarning, match="1 sample got the label -1"):
         data = fb.pack(
-            write_tar(tmp_path / "a.tar", members([1]) | {"x.jpg": IMAGES[0]}), tmp_path / "pack"
+            write_tar(tmp_path / "a.tar", members([2]) | {"x.jpg": IMAGES[0]}), tmp_path / "pack"
         )
-    assert data.labels.tolist() == [1, -1]
+    assert data.labels.tolist() == [2, -1]
 
 
 @pytest.mark.parametrize(
@@ -66,12 +77,33 @@ def test_samples_with_no_label_are_counted(tmp_path):
         (lambda data: data[:1024], "not a whole tar"),
         (lambda data: data[:3000], "not a whole tar"),
         (gzip.compress, "compressed"),
+        (lambda data: data[:1024] + b"x" + data[1025:], "header at byte 1,024 is damaged"),
+        (lambda data: data[:1024] + bytes(4096) + data[5120:], "after the zeros at byte 1,024"),
+        (lambda data: data + data, "joined by cat"),
     ],
 )
-def test_a_tar_that_is_cut_short_or_compressed_is_refused(change, message, tmp_path):
+def test_a_tar_that_is_damaged_or_compressed_is_refused(change, message, tmp_path):
     path = write_tar(tmp_path / "a.tar", members([0, 1]))
     path.write_bytes(change(path.read_bytes()))
     with pytest.raises(DataError, match=message):
+        fb.pack(path, tmp_path / "pack")
+
+
+@pytest.mark.parametrize("size", [-512, -1024, 1 << 40, 1 << 80])
+@pytest.mark.parametrize("kind", [b"0", b"L", b"x", b"S", b"Z"])
+def test_a_header_with_an_impossible_size_is_refused(kind, size, tmp_path):
+    data = (path := write_tar(tmp_path / "a.tar", members([0]))).read_bytes()
+    member = tarfile.TarInfo("s/0.txt")
+    member.type, member.size = kind, size
+    path.write_bytes(data[:1024] + member.tobuf(tarfile.GNU_FORMAT) + data[1024:])
+    with pytest.raises(DataError, match=r"a\.tar is not a whole tar"):
+        fb.pack(path, tmp_path / "pack")
+
+
+def test_a_download_that_ends_in_zeros_brings_a_warning(tmp_path):
+    path = write_tar(tmp_path / "a.tar", members([0]))
+    path.write_bytes(path.read_bytes() + bytes(50_000))
+    with pytest.warns(ForebayWarning, match="ends in .* of zeros"):
         fb.pack(path, tmp_path / "pack")
 
 

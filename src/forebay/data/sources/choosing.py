@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from forebay._system.remote import Location, Url, locate, matches, redacted, split_list
 from forebay._system.terminal import some, warn
@@ -105,7 +105,7 @@ def _tars(text: str, storage: Any) -> list[Location]:
 def _expanded(text: str, storage: Any) -> list[str]:
     try:
         names = list(braceexpand(text, escape=False))
-    except UnbalancedBracesError:
+    except ValueError:  # A brace with no partner is part of a name.
         return [text]
     if names == [text] or _is_web(path := locate(text, storage)):
         return names

@@ -8,12 +8,13 @@ import contextlib
 import csv
 import io
 import itertools
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 
-from forebay._system.terminal import some
+from forebay._system.terminal import some, warn
 from forebay._system.text import read_whole
 from forebay.errors import DataError
 
@@ -21,6 +22,20 @@ _SEPARATORS = ",;\t| "
 _LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "y")
 KEY_HEADINGS = ("key", "id", "video", "image", "file", "filename", "name", "path")
 MOST_LIST_BYTES = 4_000_000_000
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
+_MARKUP = re.compile(r"</?[a-z]+>|&nbsp;|\*\*")
+_BLANKS = frozenset({"na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "-"})
+
+
+def is_one_line(text: str) -> bool:
+    return not _CONTROL.search(text)
+
+
+def _likeness(name: str) -> str:
+    """What is left of a name without the ways in which one class comes to be spelled twice."""
+    seen = "".join(letter for letter in name.casefold() if unicodedata.category(letter) != "Cf")
+    seen = _MARKUP.sub("", seen)
+    return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", " ", seen).strip(" '\"").rstrip(" .,;") or name
 
 
 def parse_label(text: str) -> int | str:
@@ -45,24 +60,28 @@ def read_label_file(path: Path, find: Callable[[str], int | None]) -> dict[int, 
     )
 
     labels: dict[int, int | str] = {}
+    names: set[str] = set()
     spellings: dict[str, str] = {}
     for line, cells in named.items():
         key, cell = cells[key_column], cells[column] if column < len(cells) else ""
         if not cell:
             raise DataError(f"{path}, line {line}: {key} has no label.\nGive one, or -1 for none.")
-        if not cell.isprintable():
+        if not is_one_line(cell):
             raise DataError(
                 f"{path}, line {line}: the label {cell!r:.60} has a line break or a control "
                 "character in it.\nRemove that, or close the quotation mark."
             )
-        cell = unicodedata.normalize("NFC", cell)
-        if spellings.setdefault(cell.casefold(), cell) != cell:
-            raise DataError(
-                f"{path}, line {line}: the label {cell!r} was "
-                f"{spellings[cell.casefold()]!r} before.\n"
-                "Spell each class one way."
-            )
-        if labels.setdefault(find(key) or 0, label := parse_label(cell)) != label:
+        label = parse_label(unicodedata.normalize("NFC", cell))
+        if isinstance(label, str) and label not in names:
+            names.add(label)
+            if (earlier := spellings.setdefault(_likeness(label), label)) != label:
+                raise DataError(
+                    f"{path}, line {line}: the label {label!r} was {earlier!r} before.\n"
+                    "Spell each class one way. If they are two classes, give labels as a mapping."
+                )
+            if label.lower() in _BLANKS:
+                warn(f"{path}, line {line}: {label!r} is taken as a class. For no label, write -1.")
+        if labels.setdefault(find(key) or 0, label) != label:
             raise DataError(
                 f"{path}, line {line}: {key} had another label before.\nKeep one of them."
             )

@@ -11,27 +11,30 @@ import os
 import tarfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
 import numpy as np
 import xxhash
 
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
+from forebay._system.sizes import MIB, format_size
 from forebay._system.terminal import count, some, warn
 from forebay.data.record import CROP_SUFFIX, Record, check_size
 from forebay.data.sources import labels
 from forebay.data.sources.image_folder import IMAGE_SUFFIXES, image_fields
-from forebay.data.sources.label_file import parse_label
+from forebay.data.sources.label_file import is_one_line, parse_label
 from forebay.data.sources.listing import Listing, is_clutter, read_source, suffix_of
 from forebay.data.sources.options import Options
 from forebay.data.strings import Strings, StringsBuilder
-from forebay.errors import DataError
+from forebay.errors import DataError, ForebayError
 from forebay.media import images
 from forebay.media.images import BadMediaError
 
 _LONGEST_LABEL = 1024
 _COMPRESSED = (b"\x1f\x8b", b"\xfd7zXZ", b"BZh", b"\x28\xb5\x2f\xfd")
+# What tarfile raises for a header whose checksum is right and whose numbers are not.
+_BAD_HEADER = (tarfile.TarError, ValueError, OverflowError, IndexError, MemoryError, RecursionError)
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -52,13 +55,15 @@ class WebDataset:
         # For each sample its tar, first member, size and stamp; for each member, its place.
         samples, members = array.array("q"), array.array("q")
         found: list[labels.Label] = []
+        lacking = 0
         for number, path in enumerate(paths):
             stamp = None
             for group, label in _samples(path):
                 size, stamp = sum(member.size for member in group), stamp or path.stat().st_mtime_ns
                 samples.extend((number, len(members) // 2, size, stamp))
                 names.append(group[0].name)
-                found.append(label)
+                found.append(labels.UNLABELLED if label is None else label)
+                lacking += label is None
                 for member in group:
                     members.extend((member.offset_data, member.size))
                     suffixes.append(split_name(member.name)[1])
@@ -71,7 +76,7 @@ class WebDataset:
         keys = self._unique_keys()
         if options.labels is not None:
             found = labels.look_up(keys, options.labels)
-        elif lacking := found.count(labels.UNLABELLED):
+        elif lacking:
             warn(f"With no .cls member, {count(lacking, 'sample')} got the label -1.")
         self.listing = Listing(keys, sizes, stamps, *labels.number(found, options.classes))
 
@@ -120,7 +125,7 @@ class WebDataset:
                 record.add_image(self.fields[0], suffix_of(self._names[index]), image)
 
 
-def _samples(path: Location) -> Iterator[tuple[list[tarfile.TarInfo], labels.Label]]:
+def _samples(path: Location) -> Iterator[tuple[list[tarfile.TarInfo], labels.Label | None]]:
     """The members of each sample, its image first, and its label."""
     try:
         with path.open("rb") as file:
@@ -129,23 +134,53 @@ def _samples(path: Location) -> Iterator[tuple[list[tarfile.TarInfo], labels.Lab
                     f"{path} is compressed, and samples are mixed by reading them out of order.\n"
                     "Decompress it to a plain .tar first."
                 )
+            size = file.seek(0, os.SEEK_END)
             file.seek(0)
             with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
-                for group in _groups(path, tar):
+                for group in _groups(path, _members(tar, size)):
                     yield _image_first(path, group), _label(path, tar, group)
-                # tarfile stops quietly at a header that is missing or damaged.
-                file.seek(tar.offset)
-                if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
-                    raise tarfile.ReadError(f"it breaks off at byte {tar.offset:,}")
-    except (tarfile.TarError, ValueError) as error:
-        raise DataError(f"{path} is not a whole tar file: {error}.\nFetch it again.") from None
+                _check_end(path, file, tar.offset, size)
+    except ForebayError:
+        raise
+    except _BAD_HEADER as error:
+        fault = error if isinstance(error, tarfile.TarError) else "a header is damaged"
+        raise DataError(f"{path} is not a whole tar file: {fault}.\nFetch it again.") from None
     except OSError as error:
         raise DataError(f"Could not read {path}: {error.strerror}.") from None
 
 
-def _groups(path: Location, tar: tarfile.TarFile) -> list[list[tarfile.TarInfo]]:
-    groups: dict[str, dict[str, tarfile.TarInfo]] = {}
+def _members(tar: tarfile.TarFile, size: int) -> Iterator[tarfile.TarInfo]:
     for member in tar:
+        # With a negative size, tarfile would go back to an earlier header for ever.
+        if member.size < 0 or tar.offset < member.offset_data:
+            raise tarfile.ReadError(f"the header at byte {member.offset:,} is damaged")
+        if tar.offset > size:
+            raise tarfile.ReadError(f"it breaks off in {member.name}, at byte {size:,}")
+        yield member
+
+
+def _check_end(path: Location, file: IO[bytes], end: int, size: int) -> None:
+    """tarfile stops quietly at a header that is missing, damaged or wiped to zeros."""
+    file.seek(end)
+    if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise tarfile.ReadError(f"the header at byte {end:,} is damaged or missing")
+    while rest := file.read(MIB):
+        if rest.strip(b"\0"):
+            raise DataError(
+                f"{path} goes on after the zeros at byte {end:,}, which would end a tar file.\n"
+                "If it is damaged, fetch it again. If it is several tars joined by cat, give them "
+                "one by one."
+            )
+    if size - end > tarfile.RECORDSIZE + 2 * tarfile.BLOCKSIZE:
+        warn(
+            f"{path} ends in {format_size(size - end)} of zeros. If its download did not finish, "
+            "samples are missing: fetch it again."
+        )
+
+
+def _groups(path: Location, members: Iterator[tarfile.TarInfo]) -> list[list[tarfile.TarInfo]]:
+    groups: dict[str, dict[str, tarfile.TarInfo]] = {}
+    for member in members:
         member.name = member.name.removeprefix("./")
         stem, suffix = split_name(member.name)
         clutter = any(is_clutter(part) for part in member.name.split("/") if part != "..")
@@ -175,11 +210,13 @@ def _image_first(path: Location, group: list[tarfile.TarInfo]) -> list[tarfile.T
     return pictures + [member for member in group if member not in pictures]
 
 
-def _label(path: Location, tar: tarfile.TarFile, group: list[tarfile.TarInfo]) -> labels.Label:
+def _label(
+    path: Location, tar: tarfile.TarFile, group: list[tarfile.TarInfo]
+) -> labels.Label | None:
     member = next((member for member in group if suffix_of(member.name) == "cls"), None)
     if member is None or (file := tar.extractfile(member)) is None:
-        return labels.UNLABELLED
+        return None
     text = file.read(_LONGEST_LABEL).decode("utf-8-sig", "replace").strip()
-    if not text or not text.isprintable() or "\ufffd" in text or member.size > _LONGEST_LABEL:
+    if not text or not is_one_line(text) or "\ufffd" in text or member.size > _LONGEST_LABEL:
         raise DataError(f"{member.name} in {path} is not one class number or name, in UTF-8.")
     return parse_label(text)
