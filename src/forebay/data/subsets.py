@@ -19,6 +19,11 @@ from forebay.errors import DataError, UsageError
 
 # What may follow a key on its line: a label, after any of the usual separators.
 _AFTER_KEY = re.compile(r'"?\s*[\s,;|]')
+_CELL = re.compile(r'[^\s,;|"]+')
+_EXTENSION = re.compile(r"\.[A-Za-z]\w{1,4}$")
+# How the name of a file, and of a copy of one, may go on after a space or a comma.
+_REST_OF_NAME = re.compile(r"[ ,;|][^\t,;|]*(/|\\|\.[A-Za-z]\w{1,4}\b)")
+_COPY = re.compile(r" (\(\d+\)|(- )?[Cc]opy)(\.|$| )")
 
 
 def choose(which: Any, size: int, keys: Iterable[str]) -> Array:
@@ -47,25 +52,52 @@ def choose(which: Any, size: int, keys: Iterable[str]) -> Array:
     return items.astype(np.int64) % size
 
 
+def _split(line: str, find: Callable[[str], int | None]) -> tuple[int | None, str, str]:
+    """The sample that the longest start of a line names, that start, and what follows it."""
+    for end in [len(line.rstrip('"')), *reversed([m.start() for m in _AFTER_KEY.finditer(line)])]:
+        key, rest = line[:end], line[end:]
+        goes_on = _COPY.match(rest) or (_REST_OF_NAME.match(rest) and not _EXTENSION.search(key))
+        if key and not goes_on and (sample := find(key)) is not None:
+            return sample, key, rest.strip('"')
+    return None, key, rest
+
+
 def _from_file(path: Path, find: Callable[[str], int | None]) -> Array:
-    lines = read_whole(path, MOST_LIST_BYTES).split("\n")
     found: list[int] = []
     missing = []
-    for number, line in enumerate(lines, start=1):
-        line = line.strip().lstrip('"')
-        ends = [len(line.rstrip('"')), *reversed([m.start() for m in _AFTER_KEY.finditer(line)])]
-        sample = next((at for end in ends if end and (at := find(line[:end])) is not None), None)
-        is_heading = not found and line[: ends[-1]].lower() in KEY_HEADINGS
-        if sample is not None:
-            found.append(sample)
-        elif line.strip(",;|\t ") and not (line.startswith("#") or is_heading):
-            missing.append(f"line {number} ({line!r:.80})")
+    has_bare_key, doubt = False, None
+    for number, text in enumerate(read_whole(path, MOST_LIST_BYTES).split("\n"), start=1):
+        line = text.strip().lstrip('"')
+        sample, key, rest = _split(line, find)
+        is_heading = not found and key.lower() in KEY_HEADINGS
+        if sample is None:
+            if line.strip(',;|\t "') and not (line.startswith("#") or is_heading):
+                missing.append(f"line {number} ({line!r:.80})")
+            continue
+        for cell in _CELL.findall(rest):
+            if (_EXTENSION.search(cell) or "/" in cell) and find(cell) not in (None, sample):
+                raise DataError(
+                    f"{path}, line {number} names both {key} and {cell}.\n"
+                    "Give each sample a line of its own."
+                )
+        if is_heading:
+            raise DataError(
+                f"{path}, line {number}: {key!r} could be a heading or a sample.\n"
+                "Put # before a heading, or ./ before a sample."
+            )
+        has_bare_key |= not rest
+        if rest.startswith(" ") and not _EXTENSION.search(key) and rest.lstrip()[0] not in "#,;|":
+            doubt = doubt or f"line {number}: no sample is called {line!r:.80}, but one is {key!r}"
+        found.append(sample)
     if missing or not found:
         raise DataError(
             f"{path} has {count(len(missing), 'line')} that name no sample of the data, and "
             f"{len(found):,} that do: {some(missing)}.\n"
             "Start each line with a path relative to the source, or with # to pass it over."
         )
+    # Where other lines have no label, what follows a space may as well be part of a name.
+    if doubt and has_bare_key:
+        raise DataError(f"{path}, {doubt}.\nRemove the line, or put a comma before its label.")
     return np.array(found, np.int64)
 
 

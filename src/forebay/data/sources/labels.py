@@ -5,6 +5,7 @@ import numbers
 import os
 import posixpath
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -13,8 +14,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from forebay._system.arrays import Array
-from forebay._system.terminal import count, some
-from forebay.data.sources.label_file import read_label_file
+from forebay._system.terminal import count, some, warn
+from forebay.data.sources.label_file import parse_label, read_label_file
 from forebay.data.strings import Strings
 from forebay.errors import DataError, UsageError
 
@@ -43,20 +44,25 @@ def _normal(key: object) -> str:
     return posixpath.normpath(str(key).replace("\\", "/"))
 
 
+def _folded(name: str) -> str:
+    """macOS stores an accent apart from its letter, and most editors store them as one."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
 def key_finder(keys: Iterable[str]) -> Callable[[str], int | None]:
     """From a name to its sample. A name may leave out the extension or differ in letter case."""
     exact: dict[str, int] = {}
     loose: dict[str, list[int]] = {}
     for sample, key in enumerate(keys):
         if exact.setdefault(key, sample) == sample:
-            for name in {key.casefold(), posixpath.splitext(key)[0].casefold()}:
+            for name in {(folded := _folded(key)), posixpath.splitext(folded)[0]}:
                 loose.setdefault(name, []).append(sample)
 
     def find(name: str) -> int | None:
         if (name := _normal(name)) in exact:
             return exact[name]
         # A list of video files also names the folders of their frames.
-        found = loose.get(name.casefold()) or loose.get(_VIDEO_SUFFIX.sub("", name.casefold()), [])
+        found = loose.get(name := _folded(name)) or loose.get(_VIDEO_SUFFIX.sub("", name), [])
         return found[0] if len(found) == 1 else None
 
     return find
@@ -68,10 +74,17 @@ def look_up(keys: Strings, labels: Labels) -> list[Label]:
     if isinstance(labels, str | os.PathLike):
         title, found = str(labels), read_label_file(Path(labels).expanduser(), find)
     elif isinstance(labels, Mapping):
-        title, found = (
-            "labels",
-            {at: y for key, y in labels.items() if (at := find(key)) is not None},
-        )
+        title, found = "labels", {}
+        for key, label in labels.items():
+            # A key as the source spells it outweighs those that only resemble it.
+            if (at := find(key)) is None or (key != keys[at] and keys[at] in labels):
+                continue
+            if at in found and found[at] != label:
+                raise DataError(
+                    f"labels gives {keys[at]} both {found[at]!r} and, as {key!r}, {label!r}.\n"
+                    "Keep one of them."
+                )
+            found[at] = label
     else:
         raise UsageError(
             f"labels must be a mapping or a CSV file, and is a {type(labels).__name__}."
@@ -94,6 +107,8 @@ def as_classes(y: Array | None, classes: list[str] | None) -> tuple[Array | None
         and y.min() >= UNLABELLED
         and y.max() < most
     ):
+        if (y.min(), y.max()) == (UNLABELLED, 1) and y.all():
+            warn("y is -1 and 1, and -1 means no label. If they are two classes, give 0 and 1.")
         return y.astype(np.int64), classes or [str(number) for number in range(int(y.max()) + 1)]
     if classes is not None:
         raise UsageError(f"classes needs samples (x, y), where y is from -1 to {most - 1}.")
@@ -112,8 +127,15 @@ def number(
     codes = array.array("q", (seen.setdefault(label, len(seen)) for label in labels))
     distinct = list(seen)
     # A file cannot say whether 10 is a class's number or its name, but `classes` can.
-    if classes and set(map(str, distinct)) <= {*classes, str(UNLABELLED)}:
-        distinct = [label if label == UNLABELLED else str(label) for label in distinct]
+    spelled = {str(parse_label(name)): name for name in classes or ()}
+    spelled |= {name: name for name in classes or ()}
+    if classes and set(map(str, distinct)) <= {*spelled, str(UNLABELLED)}:
+        distinct = [spelled.get(str(label), UNLABELLED) for label in distinct]
+    elif set(distinct) == {UNLABELLED, 1}:
+        warn(
+            f"The labels are -1 and 1, and -1 leaves {count(codes.count(seen[-1]), 'sample')} with "
+            'no label. If they are two classes, pass classes=["-1", "1"].'
+        )
     names = {label for label in distinct if isinstance(label, str)}
     given = [label for label in distinct if not isinstance(label, str) and label != UNLABELLED]
     for label in given:

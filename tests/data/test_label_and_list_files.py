@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+from making import encoded, picture, write_files
+
+import forebay as fb
+from forebay.errors import DataError, ForebayWarning
+
+IMAGE = encoded(picture(4, 4))
+
+
+@pytest.fixture
+def pack(tmp_path):
+    def pack(names, labels=None, **options):
+        write_files(tmp_path / "source", dict.fromkeys(names, IMAGE))
+        if isinstance(labels, str):
+            (tmp_path / "labels.csv").write_bytes(labels.encode())
+            labels = tmp_path / "labels.csv"
+        return fb.pack(tmp_path / "source", tmp_path / "pack", labels=labels, **options)
+
+    return pack
+
+
+@pytest.fixture
+def listed(pack, tmp_path):
+    def listed(names, text):
+        (tmp_path / "list.txt").write_bytes(text.encode())
+        subset = pack(names).subset(tmp_path / "list.txt")
+        return [subset.key(at) for at in range(len(subset))]
+
+    return listed
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        "sea lion.",
+        "sea  lion",
+        "sea_lion",
+        "<b>sea lion</b>",
+        "Sea-lion",
+        "sea\xa0lion",
+        "sea lion\u200b",
+    ],
+)
+def test_a_class_that_is_spelled_two_ways_is_refused(other, pack):
+    with pytest.raises(DataError, match=r"line 2: the label .* was 'sea lion' before"):
+        pack(["a.jpg", "b.jpg"], f"a.jpg,sea lion\nb.jpg,{other}\n")
+
+
+def test_classes_keep_their_signs_and_spaces(pack):
+    classes = ["A", "A+", "A-", "sea\xa0lion"]
+    text = "".join(f"{n}.jpg,{name}\n" for n, name in enumerate(classes))
+    assert pack([f"{n}.jpg" for n in range(4)], text).classes == classes
+
+
+def test_a_mark_for_an_empty_cell_brings_a_warning(pack):
+    with pytest.warns(ForebayWarning, match="line 2: 'N/A' is taken as a class"):
+        pack(["a.jpg", "b.jpg"], "a.jpg,cat\nb.jpg,N/A\n")
+
+
+def test_plus_and_minus_one_bring_a_warning(pack):
+    with pytest.warns(ForebayWarning, match="-1 leaves 1 sample with no label"):
+        assert pack(["a.jpg", "b.jpg"], "a.jpg,-1\nb.jpg,+1\n").labels.tolist() == [-1, 1]
+
+
+def test_an_array_of_plus_and_minus_one_brings_a_warning(tmp_path):
+    with pytest.warns(ForebayWarning, match="-1 means no label"):
+        fb.pack((np.zeros((2, 3)), np.array([-1, 1])), tmp_path / "pack")
+
+
+@pytest.mark.parametrize("classes", [["-1", "1"], ["-1", "+1"], ["01", "00"]])
+def test_classes_may_be_named_as_numbers_are_written(classes, pack):
+    text = f"a.jpg,{classes[0]}\nb.jpg,{classes[1]}\n"
+    assert pack(["a.jpg", "b.jpg"], text, classes=classes).labels.tolist() == [0, 1]
+
+
+def test_a_mapping_gives_a_sample_one_label(pack):
+    with pytest.raises(DataError, match=r"a\.jpg both 'x' and, as 'A', 'y'"):
+        pack(["a.jpg"], {"a": "x", "A": "y"})
+    assert pack(["a.jpg"], {"a.jpg": "x", "A.jpg": "y"}).classes == ["x"]
+
+
+@pytest.mark.parametrize(("stored", "typed"), [("e\u0301", "\xe9"), ("\xe9", "e\u0301")])
+def test_an_accent_matches_however_it_is_stored(stored, typed, pack, tmp_path):
+    data = pack([f"{stored}.jpg"], f"{typed}.jpg,x\n")
+    assert data.classes == ["x"]
+    assert len(data.subset(tmp_path / "labels.csv")) == len(data.subset([typed])) == 1
+
+
+@pytest.mark.parametrize(
+    "text", ["img 1\nb 2", "img.jpg cat\nb.jpg", "img,sea lion\nb", "img.jpg masks/img.png\nb"]
+)
+def test_what_follows_a_key_is_passed_over(text, listed):
+    assert listed(["b.jpg", "img.jpg"], text) == ["img.jpg", "b.jpg"]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "img (2).jpg",
+        "img (2)",
+        "img - Copy",
+        "img 2.jpg 7",
+        "img, the second.jpg",
+        "img old/1",
+        "img 2\nb",
+        "img.jpg,b.jpg",
+        "image,label\nb.jpg,1",
+    ],
+)
+def test_a_line_is_not_taken_for_the_sample_that_it_starts_like(line, listed):
+    with pytest.raises(DataError, match="line 1"):
+        listed(["b.jpg", "image.jpg", "img.jpg"], line)
