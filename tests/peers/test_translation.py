@@ -28,6 +28,7 @@ CASES = {
     "one bit": (RGB.convert("1"), [v1.ToTensor()]),
     "16 bits": (Image.fromarray(PIXELS[..., 0] * np.uint16(99)), [v1.PILToTensor()]),
     "palette": (RGB.quantize(8), [v1.Resize(20), v1.PILToTensor()]),
+    "palette alone": (RGB.quantize(8), [v1.PILToTensor()]),
     "nearest on a tensor": (TENSOR, [v1.Resize((16, 20), NEAREST)]),
     "no antialiasing on a tensor": (TENSOR, [v1.Resize((16, 20), antialias=None)]),
     "Pillow's constant": (RGB, [v2.ToImage(), v2.Resize((16, 20), interpolation=0)]),

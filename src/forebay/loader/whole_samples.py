@@ -24,7 +24,7 @@ def transform_sample(plans: Plans, sample: Any, key: Array, kinds: Kinds | None 
     if kinds is None:
         kinds = {name: value._kind for name, value in fields.items() if isinstance(value, Marked)}
         fields |= pixels_of({name: fields[name] for name in kinds})
-    if not (kinds or plans.has_views or plans.each[0].rest):
+    if not (kinds or plans.has_views or plans.transform):
         return sample
     if any(plan.rest for plan in plans.each) and _has_tv_tensors(
         fields if kinds else sample[1:] if several else None
