@@ -13,6 +13,7 @@ import shutil
 import sys
 import tempfile
 import warnings
+import zlib
 from pathlib import Path
 
 if __name__ == "__main__":
@@ -26,14 +27,14 @@ from making import encoded, flo, flow_field, flow_tree, forge, image_folder, npy
 
 import forebay as fb
 from forebay import transforms as T
-from forebay.data.opening import open_pack
+from forebay.data.stores.paths import open_pack
 from forebay.data.tables.encoding import Encoder
 from forebay.data.tables.inferring import infer
 from forebay.data.tables.reading import Table
 from forebay.data.tables.spec import Given
 from forebay.data.unpacking import unpack
 from forebay.data.verifying import verify
-from forebay.media import images
+from forebay.media import images, png
 from forebay.media.flow import codec
 from forebay.media.flow.flo import read_flo
 from forebay.media.jpeg import crop, header
@@ -111,6 +112,39 @@ def jpeg_crop(random, _):
             yield False
         else:
             yield True
+
+
+def png_decoder(random, _):
+    """Mostly mutate the rows or the header and seal them again, or the CRCs would refuse them."""
+
+    def chunk(kind, body):
+        return len(body).to_bytes(4) + kind + body + zlib.crc32(kind + body).to_bytes(4)
+
+    kinds = [(1, 0, 1), (8, 0, 1), (16, 0, 1), (2, 3, 1), (4, 3, 1), (8, 2, 3), (16, 2, 3)]
+    while True:
+        bits, colours, channels = kinds[random.integers(len(kinds))]
+        height, width = random.integers(1, 40, 2).tolist()
+        rows = random.integers(256, size=(height, 1 + (width * bits * channels + 7) // 8))
+        rows *= random.random(rows.shape) < 0.1
+        rows[:, 0] = random.integers(5, size=height)
+        head = width.to_bytes(4) + height.to_bytes(4) + bytes([bits, colours, 0, 0, 0])
+        rows, which = rows.astype(np.uint8).tobytes(), random.integers(4)
+        stream = zlib.compress(mutate(rows, random) if which == 0 else rows)
+        data = png.SIGNATURE + chunk(b"IHDR", mutate(head, random) if which == 1 else head)
+        data += chunk(b"IDAT", mutate(stream, random) if which == 2 else stream)
+        data += chunk(b"IEND", b"")
+        data = mutate(data, random) if which == 3 else data
+        top, left = int(random.integers(height)), int(random.integers(width))
+        box = top, left, random.integers(top, height) + 1, random.integers(left, width) + 1
+        file = png.parse(data)
+        accepted = file is not None and png.decode(file, box) is not None
+        with contextlib.suppress(images.BadMediaError):
+            if accepted and which != 2:
+                whole = images.decode_mask(data := images.as_array(data))
+                assert np.array_equal(
+                    png.decode_mask(data, box), whole[top : box[2], left : box[3]]
+                )
+        yield accepted
 
 
 def scramble(random):
@@ -292,6 +326,7 @@ TARGETS = {
     for target in (
         jpeg_walker,
         jpeg_crop,
+        png_decoder,
         frame_files,
         flow_decoder,
         image_pack,

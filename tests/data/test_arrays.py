@@ -6,8 +6,8 @@ from PIL import Image
 
 import forebay as fb
 from forebay import transforms as T
-from forebay.data.opening import open_pack
-from forebay.data.storage import Storage
+from forebay.data.stores.paths import open_pack
+from forebay.data.stores.storage import Storage
 from forebay.data.unpacking import unpack
 from forebay.data.verifying import verify
 from forebay.errors import DataError, ForebayWarning, UsageError

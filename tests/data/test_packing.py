@@ -11,8 +11,8 @@ import pytest
 from making import encoded, image_folder, index_table, picture, read_files, write_files
 
 import forebay as fb
-from forebay.data.opening import open_pack
 from forebay.data.sources.image_folder import ImageFolder
+from forebay.data.stores.paths import open_pack
 from forebay.data.unpacking import unpack
 from forebay.data.verifying import verify
 from forebay.errors import DataError, ForebayWarning, StorageError, UsageError

@@ -14,7 +14,7 @@ from making import (
 
 import forebay as fb
 from forebay import transforms as T
-from forebay.data.opening import open_pack
+from forebay.data.stores.paths import open_pack
 from forebay.data.unpacking import unpack
 from forebay.errors import DataError, ForebayWarning, UsageError
 

@@ -6,7 +6,7 @@ import pytest
 from making import encoded, picture, pillow, read_files, write_tar
 
 import forebay as fb
-from forebay.data.opening import open_pack
+from forebay.data.stores.paths import open_pack
 from forebay.data.unpacking import unpack
 from forebay.errors import DataError, ForebayWarning
 

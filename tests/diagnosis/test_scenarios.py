@@ -15,7 +15,7 @@ from outside import drop_cache, memory_cap, resident_bytes
 import forebay as fb
 from forebay import transforms as T
 from forebay._system.reading import File
-from forebay.data.storage import Storage
+from forebay.data.stores.storage import Storage
 from forebay.media import images
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"), pytest.mark.alone]

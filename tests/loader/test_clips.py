@@ -6,7 +6,7 @@ from making import damage_record, epoch_indices, flow_tree
 
 import forebay as fb
 from forebay import transforms as T
-from forebay.data.storage import Storage
+from forebay.data.stores.storage import Storage
 from forebay.errors import DataError, ForebayWarning, UsageError
 
 

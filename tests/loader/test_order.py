@@ -120,7 +120,7 @@ def test_blocks_mix_classes_as_a_full_shuffle_does(tiny_images):
 
 
 def test_blocks_are_read_whole_in_an_order_that_no_budget_changes(tiny_images, monkeypatch):
-    from forebay.data.storage import Storage
+    from forebay.data.stores.storage import Storage
 
     reads, read = [], Storage.read
     monkeypatch.setattr(Storage, "read", lambda *a: (reads.append(a[3]), read(*a))[1])

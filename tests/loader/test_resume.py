@@ -77,7 +77,7 @@ def test_set_epoch_keeps_a_position_that_was_loaded_for_that_epoch(packed):
 
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
 def test_skipped_samples_are_not_read(packed, folder, shuffle, tmp_path, monkeypatch):
-    from forebay.data.storage import Storage
+    from forebay.data.stores.storage import Storage
 
     pack = shutil.copytree(folder.parent / "images.fb", tmp_path / "pack")
     loader = make(pack, 90, shuffle=shuffle)

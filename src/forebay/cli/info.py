@@ -49,7 +49,7 @@ def _rows(facts: dict[str, Any]) -> dict[str, object]:
 def info(path: Data, as_json: AsJson = False) -> None:
     """Show what a pack holds."""
     from forebay._system.remote import locate
-    from forebay.data.opening import open_store
+    from forebay.data.stores.paths import open_store
     from forebay.data.summary import summarise
 
     facts = summarise(open_store(locate(path)))

@@ -22,18 +22,19 @@ def preview(
     seed: Seed = 0,
 ) -> None:
     """Draw augmented samples with their labels, as training sees them."""
+    from forebay.data.spec import Role
     from forebay.loader.presets import Preset
     from forebay.media.contact_sheet import as_picture, contact_sheet
 
     if output.suffix.lower() != ".png":
         raise typer.BadParameter(f"{output} must end in .png.", param_hint="--output")
     data = fb.open(path)
-    field = data._store.fields[0]
-    if not (field.is_video or data._store.has_images):
+    field = data._store.spec.fields[0]
+    if not (field.timed or data._store.spec.is_labelled_image):
         raise typer.BadParameter(
             f"{data._store.path} holds neither images nor videos.", param_hint="PACK"
         )
-    transform = Preset(image_size, 1, flip=False if field.is_video else None).steps(data)
+    transform = Preset(image_size, 1, flip=False if field.timed else None).steps(data)
     with fb.Loader(
         data,
         count,
@@ -49,6 +50,6 @@ def preview(
     captions = [plain(data.classes[label]) if label >= 0 else "(no label)" for label in y]
     with write_output(output) as file:
         file.write(
-            contact_sheet([as_picture(planes, field.type == "flow") for planes in x], captions)
+            contact_sheet([as_picture(planes, field.role is Role.FLOW) for planes in x], captions)
         )
     say(f"Drew {len(y)} of the samples in {output}.")

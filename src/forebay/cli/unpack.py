@@ -17,6 +17,6 @@ def unpack(
     """Write a pack's files out again, byte for byte."""
     from forebay._system.remote import locate
     from forebay.data import unpacking
-    from forebay.data.opening import open_pack
+    from forebay.data.stores.paths import open_pack
 
     say(f"Wrote {count(unpacking.unpack(open_pack(locate(path)), folder), 'file')} to {folder}.")

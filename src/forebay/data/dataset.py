@@ -13,9 +13,9 @@ from forebay._system.sizes import Size, format_size, parse_size
 from forebay._system.terminal import count
 from forebay.data import subsets
 from forebay.data.manifest import digest
-from forebay.data.opening import CacheSettings, open_pack, open_store
-from forebay.data.samples import decode_sample
-from forebay.data.store import Store
+from forebay.data.stores.paths import CacheSettings, open_pack, open_store
+from forebay.data.stores.protocol import Store
+from forebay.data.stores.sharded import Sharded
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
 
@@ -30,7 +30,7 @@ class Dataset:
     """
 
     def __init__(self, store: Store, rows: Array | None = None) -> None:
-        if not isinstance(store, Store):
+        if Store not in type(store).__mro__:
             raise UsageError("Use fb.open(path) to get a Dataset.")
         self._store, self._rows = store, rows
 
@@ -68,8 +68,6 @@ class Dataset:
 
     def key(self, index: SupportsIndex) -> str:
         """The sample's path in its source."""
-        if self._store.index:
-            self._store.index.check_keys()
         return self._store.key(self._row(index))
 
     def subset(self, which: Any) -> "Dataset":
@@ -91,7 +89,7 @@ class Dataset:
     def __getitem__(self, index: SupportsIndex) -> Any:
         store, row = self._store, self._row(index)
         try:
-            return decode_sample(store, row, store.read(row))
+            return store.sample(row, store.read(row))
         except BadMediaError as problem:
             raise store.bad(row, problem) from None
 
@@ -115,12 +113,12 @@ class Dataset:
 
     def __reduce__(self) -> tuple[Any, ...]:
         store = self._store
-        if store.manifest:
+        if isinstance(store, Sharded):
             return _reopen, (
                 store.path,
                 store.identity,
                 self._rows,
-                store.cache and store.cache.settings,
+                store.files.cache and store.files.cache.settings,
             )
         return Dataset, (store, self._rows)
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forebay.data.fields import Field, has_rows
+from forebay.data.codecs.table import codec_of, has_rows
 from forebay.data.record import Record
 from forebay.data.rows import row_bytes
 from forebay.data.sources.listing import RowSource, Source
 from forebay.data.sources.video_folder import VideoFolder
+from forebay.data.spec import Field
 from forebay.errors import DataError
 from forebay.media.images import BadMediaError
 
@@ -28,14 +29,14 @@ class Estimate:
 
 def estimate(source: Source | RowSource) -> tuple[int, int, list[Estimate]]:
     """The source's samples and bytes, and an estimate for each bound that it could be given."""
-    field = source.fields[0]
-    if has_rows(source.fields):
+    field = source.spec.fields[0]
+    if has_rows(source.spec):
         assert isinstance(source, RowSource)
-        nbytes = source.samples * sum(field.nbytes for field in source.fields)
+        nbytes = source.samples * sum(field.nbytes for field in source.spec.fields)
         return (
             source.samples,
             nbytes,
-            [Estimate(0, source.samples * row_bytes(source.fields), None)],
+            [Estimate(0, source.samples * row_bytes(source.spec.fields), None)],
         )
     assert isinstance(source, Source)
     bounds = sorted({*_BOUNDS, field.max_error}) if field.dtype == "float32" else [0.0]
@@ -64,12 +65,7 @@ def _sampled(source: Source, field: Field) -> Estimate:
             problem = f"{error.place(source.place(index))} {error}"
             continue
         if turn:
-            # Only the frames grow with a video, and not its tar headers.
-            frames = (
-                sum(record.lists.get(field.column("frame_size"), [0]))
-                if field.type != "pictures"
-                else record.length
-            )
+            frames = codec_of(field).growing_bytes(field, record)
             packed += record.length + frames * (1 / share - 1)
             read, seconds = read + sizes[index], seconds + (time.perf_counter() - started) / share
             if seconds * share > _SECONDS:

@@ -11,10 +11,10 @@ from forebay._system.remote import Location
 from forebay._system.sizes import KIB, MIB
 from forebay._system.terminal import count, some, warn
 from forebay.data import destination, manifest
-from forebay.data.fields import Field, label_field
-from forebay.data.index import narrow, write_index
+from forebay.data.index import frames_column, narrow, write_index
 from forebay.data.shards import Shard, read_part
 from forebay.data.sources.listing import Source
+from forebay.data.spec import Spec
 from forebay.data.strings import Strings
 from forebay.errors import DataError, StorageError
 
@@ -65,15 +65,12 @@ def join_parts(source: Source, shards: list[Shard], folder: Location, work: Loca
     kept = np.zeros(len(source.listing.keys), bool)
     kept[samples] = True
     lists = {}
-    if list_names:
-        owners = np.repeat(
-            samples, np.concatenate(pieces[source.fields[0].column("frames")]).astype(np.int64)
-        )
-        frames = np.argsort(owners, kind="stable")
-        lists = {name: np.concatenate(pieces.pop(name))[frames] for name in sorted(list_names)}
+    for name in sorted(list_names):
+        owners = np.repeat(samples, np.concatenate(pieces[frames_column(name)]).astype(np.int64))
+        lists[name] = np.concatenate(pieces.pop(name))[np.argsort(owners, kind="stable")]
     columns = {name: np.concatenate(pieces.pop(name))[by_sample] for name in list(pieces)}
     columns["stored"] = narrow(np.argsort(by_sample))
-    if label := label_field(source.fields):
+    if label := source.spec.label:
         columns[label.name] = source.listing.labels[kept]
     return Contents(
         len(samples), shard_bytes, columns, lists, source.listing.keys.where(kept), skipped
@@ -82,17 +79,14 @@ def join_parts(source: Source, shards: list[Shard], folder: Location, work: Loca
 
 def finish(
     contents: Contents,
-    fields: list[Field],
+    spec: Spec,
     classes: list[str],
     origin: manifest.Source,
     folder: Location,
     work: Location,
-    *,
-    named: bool,
 ) -> None:
     destination.remove_stale(folder, len(contents.shard_bytes))
-    counts = contents.columns.get(fields[0].column("frames"))
-    index = write_index(folder, work, contents.columns, contents.lists, counts, contents.keys)
+    index = write_index(folder, work, contents.columns, contents.lists, contents.keys)
     skipped = sorted(contents.skipped)
     if skipped:
         lines = (json.dumps({"key": key, "reason": why}) + "\n" for key, why in skipped)
@@ -105,7 +99,7 @@ def finish(
     run_records = min(_RUN_BYTES, nbytes // _FEWEST_RUNS) * contents.samples // nbytes
     finished = manifest.Manifest(
         contents.samples,
-        fields,
+        list(map(manifest.FieldEntry.of, spec.fields)),
         classes,
         contents.shard_bytes,
         contents.shard_rows,
@@ -115,7 +109,7 @@ def finish(
         *index,
         len(skipped),
         origin,
-        named,
+        spec.named,
         list(contents.table),
     ).to_bytes()
     if len(finished) > manifest.MOST_BYTES:

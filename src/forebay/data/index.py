@@ -7,7 +7,6 @@ decompresses nothing that a stranger may have put there.
 
 import contextlib
 import mmap
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +15,12 @@ from forebay._system.arrays import Array
 from forebay._system.atomic import write_aside
 from forebay._system.reading import File
 from forebay._system.remote import Location
-from forebay.data.fields import FRAME_COLUMNS, PICTURE_TYPES, Field, has_rows
+from forebay.data.codecs.stored import Bounds, Rows
+from forebay.data.codecs.table import codec_of, has_rows
 from forebay.data.manifest import INDEX_NAME, Column, Manifest, damaged, digest, open_member
 from forebay.data.record import MOST_RECORD_BYTES
+from forebay.data.spec import Field
 from forebay.data.strings import Strings
-from forebay.media.images import MOST_PIXELS
 
 KEY_OFFSETS, KEY_BYTES = "key.offsets", "key.bytes"
 
@@ -33,26 +33,29 @@ def narrow(values: Array) -> Array:
     return values.astype(np.min_scalar_type(int(values.max(initial=0))))
 
 
+def frames_column(name: str) -> str:
+    """The column that says how many values of this list column each sample has."""
+    return f"{name.rpartition('.')[0]}.frames"
+
+
 def write_index(
     folder: Location,
     scratch: Location,
     columns: dict[str, Array],
     lists: dict[str, Array],
-    counts: Array | None,
     keys: Strings | None,
 ) -> tuple[dict[str, Column], int, str]:
     """Write the index. Returns the places of its columns, its size and its checksum.
 
-    `lists` are columns with `counts` values for each sample.
+    `lists` are the columns that have a value for each frame.
     """
     import pyarrow as pa
 
     table = {name: pa.array(values) for name, values in columns.items()}
-    if counts is not None:
+    for name, values in lists.items():
+        counts = columns[frames_column(name)]
         offsets = np.concatenate([[0], np.cumsum(counts, dtype=np.int64)])
-        table |= {
-            name: pa.LargeListArray.from_arrays(offsets, values) for name, values in lists.items()
-        }
+        table[name] = pa.LargeListArray.from_arrays(offsets, values)
     if keys:
         buffers = [None, pa.py_buffer(keys.offsets), pa.py_buffer(keys.data)]
         table["key"] = pa.Array.from_buffers(pa.large_binary(), len(keys), buffers)
@@ -96,11 +99,10 @@ class Index:
             raise damaged(self._path, f"it has {file.size:,} bytes, not {manifest.index_bytes:,}")
         self._mapped = mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ)
         self._keys_checked = self._columns_checked = False
-        self._has_records = not has_rows(manifest.fields)
+        self._has_records = not has_rows(manifest.spec)
         names = ["shard", "offset", "length", "checksum", "stored"] if self._has_records else []
-        names += [name for field in manifest.fields for name in field.columns]
+        names += [name for field in manifest.spec.fields for name in codec_of(field).columns(field)]
         self.columns = {name: self._column(name, manifest.samples) for name in names}
-        self.keys: Strings | None = None
         if self._has_records:
             self.keys = Strings(
                 self._column(KEY_OFFSETS, manifest.samples + 1), self._column(KEY_BYTES)
@@ -113,16 +115,17 @@ class Index:
         for name, values in self.columns.items():
             self._check_sum(name, values)
         self._check_bounds()
-        if (field := self._manifest.fields[0]).is_video:
-            self._map_frames(field)
+        for field in self._manifest.spec.fields:
+            if field.timed:
+                self._map_frames(field)
         self._columns_checked = True
 
     def _map_frames(self, field: Field) -> None:
         counts = self.columns[field.column("frames")].astype(np.int64)
-        for name in map(field.column, FRAME_COLUMNS):
+        for name in map(field.column, codec_of(field).frame_parts):
             self.columns[name] = self._column(name, int(counts.sum()))
             self._check_sum(name, self.columns[name])
-        start, stop = (self.columns[field.column(name)] for name in FRAME_COLUMNS[:2])
+        start, stop = (self.columns[field.column(name)] for name in ("frame_start", "frame_stop"))
         if (
             (start > stop).any()
             or (stop > np.repeat(self.columns["length"], counts)).any()
@@ -143,7 +146,7 @@ class Index:
             raise damaged(self._path, f"the column {name} does not match its checksum")
 
     def check_keys(self) -> None:
-        if self.keys and not self._keys_checked:
+        if not self._keys_checked:
             self._check_sum(KEY_OFFSETS, self.keys.offsets)
             self._check_sum(KEY_BYTES, self.keys.data)
             self._keys_checked = True
@@ -166,25 +169,13 @@ class Index:
                     row = start + int(outside.argmax())
                     raise damaged(self._path, f"{name} is out of range in row {row:,}")
 
-    def _bounds(
-        self, rows: Callable[[str], Array], shard_bytes: Array
-    ) -> Iterator[tuple[str, int, int | Array]]:
-        """Each column's range. A later one may rely on the earlier ones having held."""
+    def _bounds(self, rows: Rows, shard_bytes: Array) -> Bounds:
         if self._has_records:
             yield "stored", 0, self._manifest.samples - 1
             yield "shard", 0, len(shard_bytes) - 1
             yield "length", 0, MOST_RECORD_BYTES
             yield "offset", 0, shard_bytes[rows("shard")] - rows("length")
-        for field in self._manifest.fields:
-            if field.type == "label":
-                yield field.name, -1, len(self._manifest.classes) - 1
-            for start, size in (("start", "size"), ("crop_start", "crop_size")):
-                if field.column(start) in self.columns:
-                    yield field.column(start), 0, rows("length")
-                    yield field.column(size), 0, rows("length") - rows(field.column(start))
-            if field.is_video:
-                yield field.column("frames"), 1, rows("length")
-            if field.is_video or field.type in PICTURE_TYPES:
-                most = MOST_PIXELS // (field.shape[0] if field.type in ("flow", "frames") else 1)
-                yield field.column("height"), 1, most
-                yield field.column("width"), 1, most // rows(field.column("height"))
+        if label := self._manifest.spec.label:
+            yield label.name, -1, len(self._manifest.classes) - 1
+        for field in self._manifest.spec.fields:
+            yield from codec_of(field).bounds(field, rows)

@@ -5,7 +5,9 @@ every value is checked here before anything else sees it.
 """
 
 import dataclasses
+import functools
 import json
+import re
 import typing
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +18,9 @@ import xxhash
 from forebay._system.reading import File
 from forebay._system.remote import Location, RemoteFile, open_file
 from forebay._system.sizes import MIB, format_size
-from forebay.data.fields import Field, check_fields
+from forebay.data.codecs.array import DTYPES
+from forebay.data.codecs.table import CODECS, codec_of, has_rows
+from forebay.data.spec import Field, Spec
 from forebay.errors import DataError
 
 NAME = "manifest.json"
@@ -24,6 +28,8 @@ INDEX_NAME = "index.arrow"
 SKIPPED_NAME = "skipped.jsonl"
 FORMAT = "forebay-pack"
 VERSION = 1
+"""The newest that can be read."""
+FIELD_NAME = re.compile(r"[\w-]{1,64}")
 MOST_BYTES = 64 * MIB
 
 
@@ -46,6 +52,42 @@ class Column:
 
 
 @dataclass(frozen=True)
+class FieldEntry:
+    """A field as the manifest has it."""
+
+    name: str
+    type: str
+    dtype: str = "uint8"
+    shape: list[int] = dataclasses.field(default_factory=list)
+    max_error: float = 0.0
+    exif_rotate: bool = False
+
+    @classmethod
+    def of(cls, field: Field) -> "FieldEntry":
+        shape = list(field.shape)
+        return cls(field.name, field.codec, field.dtype, shape, field.max_error, field.exif_rotate)
+
+    def to_field(self) -> Field:
+        return CODECS[self.type].new_field(
+            self.name,
+            dtype=self.dtype,
+            shape=tuple(self.shape),
+            max_error=self.max_error,
+            exif_rotate=self.exif_rotate,
+        )
+
+
+def version_of(spec: Spec) -> int:
+    """The oldest version that can hold these fields, which is the one to write."""
+    return max(codec_of(field).version for field in spec.fields)
+
+
+def entries_of(spec: Spec) -> list[dict[str, Any]]:
+    """The fields as JSON. Fingerprints include this, so a new key would disown every older pack."""
+    return [dataclasses.asdict(FieldEntry.of(field)) for field in spec.fields]
+
+
+@dataclass(frozen=True)
 class Source:
     kind: str
     fingerprint: str
@@ -56,7 +98,7 @@ class Source:
 @dataclass(frozen=True)
 class Manifest:
     samples: int
-    fields: list[Field]
+    fields: list[FieldEntry]
     classes: list[str]
     shard_bytes: list[int]
     shard_rows: int
@@ -73,8 +115,12 @@ class Manifest:
     table: list[str]
     """For a table, the content of its schema, its metadata and its features."""
 
+    @functools.cached_property
+    def spec(self) -> Spec:
+        return Spec(tuple(entry.to_field() for entry in self.fields), self.named)
+
     def to_bytes(self) -> bytes:
-        content = {"format": FORMAT, "version": VERSION, **dataclasses.asdict(self)}
+        content = {"format": FORMAT, "version": version_of(self.spec), **dataclasses.asdict(self)}
         return json.dumps({**content, "checksum": _checksum(content)}, indent=1).encode() + b"\n"
 
 
@@ -132,9 +178,28 @@ def _check(path: Location, content: Any) -> Manifest:
         < 1
     ):
         raise damaged(path, "samples and the sizes of blocks must be positive")
-    if not check_fields(manifest.fields):
+    if not (all(entry.type in CODECS for entry in manifest.fields) and _is_known(manifest.spec)):
         raise damaged(path, "its fields are of no kind that this forebay knows")
     return manifest
+
+
+def _is_known(spec: Spec) -> bool:
+    """Whether the fields are a combination that forebay writes."""
+    fields = spec.fields
+    values = [field for field in fields if not field.is_label]
+    if not values or len(values) + 1 < len(fields) or len({f.name for f in fields}) < len(fields):
+        return False
+    if not all(
+        field.dtype in DTYPES
+        and len(field.shape) <= 32
+        and FIELD_NAME.fullmatch(field.name)
+        and codec_of(field).accepts(field)
+        for field in fields
+    ):
+        return False
+    if any(field.timed for field in fields):
+        return len(fields) == 2 and fields[1].is_label
+    return not has_rows(spec) or all(codec_of(field).in_rows for field in values)
 
 
 def _typed(kind: Any, value: Any, name: str) -> Any:

@@ -14,8 +14,8 @@ from forebay._system.options import whole
 from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url, locate, split_list
 from forebay._system.terminal import count, tell, warn
 from forebay.data import destination, manifest
+from forebay.data.codecs.table import has_rows
 from forebay.data.dataset import Dataset, open
-from forebay.data.fields import has_rows, label_field
 from forebay.data.finishing import Contents, finish, join_parts
 from forebay.data.label_map import read_label_map
 from forebay.data.row_packing import plan_rows, write_rows
@@ -24,6 +24,7 @@ from forebay.data.skipping import SkipPolicy
 from forebay.data.sources.choosing import choose_source
 from forebay.data.sources.listing import RowSource, Source, is_clutter
 from forebay.data.sources.options import Options, check_options
+from forebay.data.stores.rows import table_of
 from forebay.data.tables.spec import Given, Spec, read_spec
 from forebay.data.writing_shards import write_shards
 from forebay.errors import DataError, UsageError
@@ -115,7 +116,7 @@ def pack(
     if target is not None or like is not None or label_map:
         raise UsageError("target, like and label_map go with a table.")
     chosen = choose_source(source, options, storage_options)
-    if has_rows(chosen.fields):
+    if has_rows(chosen.spec):
         assert isinstance(chosen, RowSource)
         _pack_rows(chosen, folder, SkipPolicy(on_error, max_errors, chosen.samples), executor)
     else:
@@ -181,7 +182,7 @@ def _pack_any_table(
         raise UsageError("Give target or like, not both: like has its own target.")
     elif not isinstance(like, Dataset):
         spec = read_spec(Path(like).expanduser())
-    elif expander := like._store.table:
+    elif expander := table_of(like._store):
         spec = expander.spec
     else:
         raise UsageError("like must be a pack of a table.")
@@ -231,12 +232,11 @@ def _pack_records(
             write_shards(source, shards, folder, work, policy, workers, executor)
             finish(
                 join_parts(source, shards, folder, work),
-                source.fields,
+                source.spec,
                 listing.classes,
                 origin,
                 folder,
                 work,
-                named=source.kind == "dicts",
             )
         destination.remove_work(work)
 
@@ -256,20 +256,12 @@ def _pack_rows(
         else:
             write_rows(source, layout, shards, folder, work, executor)
             sizes = [layout.shard_bytes(shard.number) for shard in shards]
-            label = label_field(source.fields)
+            label = source.spec.label
             columns = {label.name: source.labels} if label and source.labels is not None else {}
             contents = Contents(
                 layout.samples, sizes, columns, {}, None, [], layout.shard_rows, tuple(table)
             )
-            finish(
-                contents,
-                source.fields,
-                source.classes,
-                origin,
-                folder,
-                work,
-                named=source.kind == "dicts",
-            )
+            finish(contents, source.spec, source.classes, origin, folder, work)
         destination.remove_work(work)
 
 

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 import xxhash
 
 from forebay._system.sizes import GIB, format_size
-from forebay.data.fields import Field
-from forebay.media.images import BadMediaError, StoredImage
+from forebay.media.images import BadMediaError
 
 MOST_FILE_BYTES = 2 * GIB
 MOST_RECORD_BYTES = 16 * GIB
@@ -15,6 +14,10 @@ CROP_SUFFIX = "fbcrop"
 END_OF_SHARD = bytes(2 * tarfile.BLOCKSIZE)
 
 checksum = xxhash.xxh64_intdigest
+
+
+def mismatch() -> BadMediaError:
+    return BadMediaError("is damaged: it does not match its checksum")
 
 
 def check_size(nbytes: int, most: int = MOST_RECORD_BYTES) -> None:
@@ -53,20 +56,6 @@ class Record:
         self.length = start + size + padding
         check_size(self.length)
         return start
-
-    def add_image(self, field: Field, suffix: str, image: StoredImage, prefix: str = "") -> None:
-        start = self.add(prefix + ("jpg" if image.reencoded else suffix.lower()), image.data)
-        crop_start = self.add(prefix + CROP_SUFFIX, image.crop_index) if image.crop_index else 0
-        if image.loss:
-            self.losses.setdefault(image.loss, prefix.rstrip("."))
-        size = image.height, image.width
-        values = start, len(image.data), *size, crop_start, len(image.crop_index)
-        self.columns.update(zip(field.columns, values, strict=True))
-
-    def add_label(self, label: int) -> None:
-        """For WebDataset. forebay reads labels from the index."""
-        if label >= 0:
-            self.add("cls", b"%d" % label)
 
     @staticmethod
     def checksum_of(*pieces: bytes) -> int:

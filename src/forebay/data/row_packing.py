@@ -1,6 +1,5 @@
 """Write a source of fixed-size rows, many rows at a time."""
 
-import dataclasses
 import functools
 import json
 from collections.abc import Iterable, Iterator
@@ -24,15 +23,15 @@ _SHARDS_SENT_AT_ONCE = 4
 
 
 def plan_rows(source: RowSource) -> tuple[RowLayout, list[Shard]]:
-    stride = row_bytes(source.fields)
+    stride = row_bytes(source.spec.fields)
     if stride > MOST_RECORD_BYTES // 8:
         raise DataError(f"A row has {stride:,} bytes, and the limit is 2 GiB.")
     layout = RowLayout(
-        source.fields, source.samples, max(shard_size(stride * source.samples) // stride, 1)
+        source.spec.fields, source.samples, max(shard_size(stride * source.samples) // stride, 1)
     )
     facts = [
-        manifest.VERSION,
-        [dataclasses.asdict(field) for field in source.fields],
+        manifest.version_of(source.spec),
+        manifest.entries_of(source.spec),
         source.fingerprint(),
     ]
     fingerprint = manifest.digest(json.dumps(facts).encode())

@@ -13,8 +13,8 @@ from forebay import _simd as simd
 from forebay._keyed import permute, unpermute
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, leaf
-from forebay.data.fields import Field
 from forebay.data.record import END_OF_SHARD, tar_header
+from forebay.data.spec import Field
 from forebay.media.checksums import xxh64
 
 _CHECKSUM_BYTES = 8
@@ -22,7 +22,7 @@ _CHECKSUM_BYTES = 8
 
 @dataclass(frozen=True)
 class RowLayout:
-    fields: list[Field]
+    fields: tuple[Field, ...]
     samples: int
     shard_rows: int
 
@@ -58,12 +58,8 @@ class RowLayout:
         shards, rows = np.divmod(permute(0, indices, self.samples), self.shard_rows)
         return shards, tarfile.BLOCKSIZE + rows * self.stride
 
-    def values(self, row: Bytes) -> list[Array]:
-        parts = zip(self.fields, self.starts, strict=False)
-        return [row[at : at + f.nbytes].copy().view(f.dtype).reshape(f.shape) for f, at in parts]
 
-
-def row_bytes(fields: list[Field]) -> int:
+def row_bytes(fields: tuple[Field, ...]) -> int:
     return sum(field.nbytes for field in fields) + _CHECKSUM_BYTES
 
 

@@ -6,7 +6,6 @@ that it would write again unchanged.
 """
 
 import array
-import dataclasses
 import io
 import json
 import zipfile
@@ -22,7 +21,7 @@ from forebay._system.arrays import Array
 from forebay._system.atomic import sync_folder, write_aside, writing
 from forebay._system.remote import Location
 from forebay._system.sizes import GIB, MIB
-from forebay.data.manifest import VERSION, shard_name
+from forebay.data.manifest import entries_of, shard_name, version_of
 from forebay.data.record import END_OF_SHARD, Record
 from forebay.data.sources.listing import Source
 from forebay.data.sources.options import Options
@@ -76,8 +75,8 @@ def plan_shards(source: Source, options: Options) -> list[Shard]:
     ends = np.cumsum(listing.sizes[order] * listing.growth + _RECORD_OVERHEAD)
     firsts = np.flatnonzero(np.diff((ends - 1) // shard_size(int(ends[-1])), prepend=-1))
 
-    fields = [dataclasses.asdict(field) for field in source.fields]
-    recipe = json.dumps([VERSION, source.kind, fields, options.resize, options.allow_gaps])
+    version, fields = version_of(source.spec), entries_of(source.spec)
+    recipe = json.dumps([version, source.kind, fields, options.resize, options.allow_gaps])
     shards = []
     for number, samples in enumerate(np.split(order, firsts[1:])):
         state = xxhash.xxh3_128(f"{recipe} {firsts[number]}".encode())

@@ -8,18 +8,21 @@ from pathlib import Path
 
 import numpy as np
 
+from forebay._system.arrays import Bytes
 from forebay._system.atomic import sync_folder, writing
 from forebay._system.sizes import MIB
 from forebay._system.terminal import Progress, some
+from forebay.data.codecs.stored import Exported, Files
 from forebay.data.destination import contents
-from forebay.data.exporting import files_of
-from forebay.data.store import Store, mismatch
-from forebay.data.verifying import scan
+from forebay.data.sources.webdataset import split_name
+from forebay.data.stores.pack import Pack
+from forebay.data.stores.protocol import Store, mismatch
+from forebay.data.stores.rows import RowPack
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
 
 
-def unpack(store: Store, folder: Path) -> int:
+def unpack(store: Pack | RowPack, folder: Path) -> int:
     """Fill a new or empty folder, and return the number of files. A failure leaves it empty."""
     if folder.exists() and (held := contents(folder) if folder.is_dir() else [folder.name]):
         raise UsageError(f"{folder} holds {some(held)}. Unpack into a new or empty folder.")
@@ -28,7 +31,11 @@ def unpack(store: Store, folder: Path) -> int:
         # Only plain files and folders are made in here, so no name can pass through a link.
         aside = Path(tempfile.mkdtemp(prefix=".forebay-unpacking-", dir=folder))
         try:
-            written = (_write_rows if store.rows else _write_all)(store, aside)
+            written = (
+                _write_rows(store, aside)
+                if isinstance(store, RowPack)
+                else _write_all(store, aside)
+            )
             if sys.platform != "win32":
                 os.sync()  # One flush in place of one for each of a million files.
             for entry in aside.iterdir():
@@ -39,14 +46,24 @@ def unpack(store: Store, folder: Path) -> int:
     return written
 
 
-def _write_all(store: Store, folder: Path) -> int:
+def _files(store: Pack, index: int, record: Bytes) -> Files:
+    source = store.manifest.source
+    sample = Exported(index, store.key(index), record, source.kind, bool(source.resize))
+    for codec in store.codecs:
+        yield from codec.export(sample)
+    if source.kind == "webdataset":  # Members that are no field are kept after the image.
+        stem = split_name(sample.key)[0]
+        yield from ((f"{stem}.{ending}", data.tobytes()) for ending, data in sample.members[1:])
+
+
+def _write_all(store: Pack, folder: Path) -> int:
     written = 0
     with Progress("Unpacking", len(store), "samples") as progress:
-        for index, record in scan(store):
+        for index, record in store.scan_records():
             try:
                 if isinstance(record, BadMediaError):
                     raise record
-                for name, data in files_of(store, index, record):
+                for name, data in _files(store, index, record):
                     _write(folder, name, data)
                     written += 1
             except BadMediaError as problem:
@@ -67,10 +84,9 @@ def _write(folder: Path, name: str, data: bytes) -> None:
         raise BadMediaError("has a name that another sample's file has taken") from None
 
 
-def _write_rows(store: Store, folder: Path) -> int:
+def _write_rows(store: RowPack, folder: Path) -> int:
     """A `.npy` file for each field, in the order of the samples."""
-    assert store.rows is not None
-    fields = store.fields
+    fields = store.spec.fields
     paths = [folder / f"{field.name}.npy" for field in fields]
     for path, field in zip(paths, fields, strict=True):
         shape = (len(store), *field.shape)
@@ -84,7 +100,7 @@ def _write_rows(store: Store, folder: Path) -> int:
     for indices, rows, whole in store.scan_rows():
         if not whole.all():
             raise _failure(store, int(indices[whole.argmin()]), mismatch())
-        for array, field, start in zip(arrays, fields, store.rows.starts, strict=False):
+        for array, field, start in zip(arrays, fields, store.layout.starts, strict=False):
             values = rows[:, start : start + field.nbytes].copy().reshape(-1).view(field.dtype)
             array[indices] = values.reshape(len(rows), *field.shape)
     for array in arrays:

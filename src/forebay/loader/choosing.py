@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from forebay.data.store import Store
+from forebay.data.spec import Role
+from forebay.data.stores.protocol import Store
+from forebay.data.stores.rows import RowPack
 from forebay.loader.clip_recipe import ClipRecipe
 from forebay.loader.foreign_recipe import ForeignRecipe
 from forebay.loader.image_recipe import ImageRecipe
@@ -19,16 +21,20 @@ def choose_recipe(
 ) -> StoreRecipe | ForeignRecipe:
     if store is None:
         return ForeignRecipe(dataset, Plans(transform, decodes=False))
-    if store.has_images:
+    if store.spec.is_labelled_image:
         plans = Plans(transform, decodes=True)
         if plans.has_views:
             return ImageViews(store, plans)
         if output and output.streams and (scaling := plans.each[0].leave_scaling()) is not None:
             output.normalise_on_device(scaling)
         return ImageRecipe(store, plans)
-    if (field := store.fields[0]).is_video:
-        plans = Plans(transform, decodes=True, video=Video(field.shape[0], field.type == "flow"))
+    if (field := store.spec.fields[0]).timed:
+        plans = Plans(transform, decodes=True, video=Video(field.shape[0], field.role is Role.FLOW))
         return ClipViews(store, plans) if plans.has_views else ClipRecipe(store, plans)
     plans = Plans(transform, decodes=False)
     is_plain = not (plans.has_views or plans.each[0].rest)
-    return RowRecipe(store, plans) if store.rows and is_plain else StoreRecipe(store, plans)
+    return (
+        RowRecipe(store, plans)
+        if isinstance(store, RowPack) and is_plain
+        else StoreRecipe(store, plans)
+    )

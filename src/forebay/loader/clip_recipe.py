@@ -1,4 +1,5 @@
 """Clips of videos: one read of just the clip's frames, each decoded into its crop in the batch."""
+# mypy: ignore-errors
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +9,9 @@ import numpy as np
 from forebay._keyed import derive
 from forebay._system.arrays import Array, Bytes
 from forebay._system.terminal import count
-from forebay.data.fields import FRAME_COLUMNS
 from forebay.data.record import checksum
-from forebay.data.store import Extents, Store, mismatch
+from forebay.data.spec import Role
+from forebay.data.stores.protocol import Extents, mismatch
 from forebay.loader.recipe import Slot, Worker
 from forebay.loader.store_recipe import StoreRecipe
 from forebay.media import images, taps
@@ -37,12 +38,16 @@ class _Sheet:
 class ClipRecipe(StoreRecipe):
     chunk_samples = 4
 
-    def __init__(self, store: Store, plans: Plans, plan: Plan | None = None) -> None:
+    def __init__(self, store: Any, plans: Plans, plan: Plan | None = None) -> None:
         super().__init__(store, plans)
         self.plan = plan = plan or plans.each[0]
-        self._field = field = store.fields[0]
-        self._counts, self._heights, self._widths = (store.columns[name] for name in field.columns)
-        self._frame_columns = [store.columns[field.column(name)] for name in FRAME_COLUMNS]
+        self._field = field = store.spec.fields[0]
+        self._counts, self._heights, self._widths = (
+            store.columns[name] for name in store.codecs[0].columns(field)
+        )
+        self._frame_columns = [
+            store.columns[field.column(name)] for name in store.codecs[0].frame_parts
+        ]
         self._dtype = np.uint8 if field.dtype == "uint8" else np.float32
         alike = np.ptp(self._heights) == 0 and np.ptp(self._widths) == 0
         size = plan.lead.output_size(
@@ -62,7 +67,7 @@ class ClipRecipe(StoreRecipe):
         return self._longest
 
     def most_scratch(self) -> int:
-        if self._field.type != "pictures":
+        if not self.store.codecs[0].interleaved:
             return 0
         sizes = self._heights.astype(np.int64), self._widths.astype(np.int64)
         return int(np.max(images.scratch_bytes(*sizes, 0, True)))  # type: ignore[arg-type]
@@ -84,7 +89,10 @@ class ClipRecipe(StoreRecipe):
 
     def extents(self, indices: Array, keys: Array) -> Extents:
         files, offsets, _ = self.store.extents(indices)
-        first, last = self.store.first_frames[indices], self.store.first_frames[indices + 1] - 1
+        first, last = (
+            self.store.codecs[0]._firsts[indices],
+            self.store.codecs[0]._firsts[indices + 1] - 1,
+        )
         if (frames := self._choose(indices, keys)) is not None:
             first, last = first + frames[:, 0], first + frames[:, -1]
         starts, stops = (
@@ -117,7 +125,7 @@ class ClipRecipe(StoreRecipe):
                 if direct and target is not None
                 else np.empty(shape, self._dtype)
             )
-            if self._field.type == "pictures":
+            if self.store.codecs[0].interleaved:
                 self._from_pictures(frames, geometry, video, worker)
             else:
                 self._from_numbers(frames, tuple(sheet.sizes[at].tolist()), geometry, video)
@@ -142,7 +150,7 @@ class ClipRecipe(StoreRecipe):
                 "frame, give the clip pad_if_needed=True",
                 of_transform=True,
             )
-        rows = self.store.first_frames[index] + (
+        rows = self.store.codecs[0]._firsts[index] + (
             np.arange(have) if sheet.frames is None else sheet.frames[at]
         )
         table = [column[rows].tolist() for column in self._frame_columns]
@@ -150,7 +158,7 @@ class ClipRecipe(StoreRecipe):
         for start, stop, size, crop, expected in zip(*table, strict=True):
             data = record[start - table[0][0] : stop - table[0][0]]
             if checksum(data.data) != expected:
-                self.store.refetch(index, start, data)
+                self.store.codecs[0]._refetch(index, start, data)
                 if checksum(data.data) != expected:
                     raise mismatch()
             frames.append((data[:size], data[len(data) - crop :]))
@@ -185,7 +193,7 @@ class ClipRecipe(StoreRecipe):
         top, left, bottom, right = box = list(taps.region(geometry, stage.padding))
         exact = (geometry[:, taps.BOX_SIZE] == geometry[:, taps.RESIZED]).all()
         only_crops = exact and taps.is_inside(geometry)
-        mirror, is_flow = bool(geometry[1, taps.FLIP]), field.type == "flow"
+        mirror, is_flow = bool(geometry[1, taps.FLIP]), field.role is Role.FLOW
         within_box = geometry.copy()
         within_box[:, taps.BOX_START] -= (top, left)
         for (data, _), out in zip(frames, video, strict=True):

@@ -8,7 +8,7 @@ from forebay._system.ranks import local_ranks
 from forebay._system.reading import PAGE
 from forebay._system.remote import REQUESTS_AT_ONCE
 from forebay._system.sizes import KIB, MIB, format_size, round_up
-from forebay.data.storage import Storage
+from forebay.data.stores.storage import Storage
 from forebay.loader.assembly import Assembler
 from forebay.loader.batch_memory import FEWEST_BATCHES, BatchMemory
 from forebay.loader.flow import Flow
@@ -190,8 +190,11 @@ class Engine:
             "held_bytes": self._held_bytes(),
             "budget_bytes": self._reservation.budget.nbytes,
         }
-        if isinstance(recipe := self.assembler.recipe, StoreRecipe) and recipe.store.has_images:
-            found["packed_images" if recipe.store.manifest else "unpacked_images"] = len(
+        if (
+            isinstance(recipe := self.assembler.recipe, StoreRecipe)
+            and recipe.store.spec.is_labelled_image
+        ):
+            found["packed_images" if recipe.store.is_packed else "unpacked_images"] = len(
                 recipe.store
             )
         if storage := self._storage:

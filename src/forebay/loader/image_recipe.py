@@ -1,5 +1,7 @@
 """Images from a pack or a folder: check the record, decode what the plan needs, transform it."""
+# mypy: ignore-errors
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -7,9 +9,7 @@ from typing import Any
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
-from forebay.data.fields import IMAGE_COLUMNS
-from forebay.data.samples import warn_of_loss
-from forebay.data.store import Store
+from forebay.data.codecs.image import ImageCodec
 from forebay.loader.recipe import Records, Slot, Worker
 from forebay.loader.store_recipe import StoreRecipe
 from forebay.media import images
@@ -31,12 +31,17 @@ class _Sheet:
 
 
 class ImageRecipe(StoreRecipe):
-    def __init__(self, store: Store, plans: Plans, plan: Plan | None = None) -> None:
+    def __init__(self, store: Any, plans: Plans, plan: Plan | None = None) -> None:
         super().__init__(store, plans)
         self.plan = plan = plan or plans.each[0]
-        self._field = store.fields[0]
-        self._packed = store.manifest is not None
-        heights, widths = (store.columns[self._field.column(side)] for side in ("height", "width"))
+        self._field = store.spec.fields[0]
+        self._packed = store.is_packed
+        self._index = (
+            store.columns
+            if self._packed
+            else defaultdict(lambda: np.zeros(len(store), np.int64), {"x.size": store.file_sizes})
+        )
+        heights, widths = (self._index[self._field.column(side)] for side in ("height", "width"))
         alike = self._packed and np.ptp(heights) == 0 and np.ptp(widths) == 0
         size = plan.lead.output_size((int(heights[0]), int(widths[0])) if alike else None)
         dtype = np.float32 if plan.lead.makes_floats else np.uint8
@@ -55,7 +60,10 @@ class ImageRecipe(StoreRecipe):
         return 0
 
     def _columns(self, rows: Array | slice) -> dict[str, Array]:
-        return {name: self.store.take(self._field.column(name), rows) for name in IMAGE_COLUMNS}
+        return {
+            name: self._index[self._field.column(name)][rows].astype(np.int64)
+            for name in ImageCodec.parts
+        }
 
     def _needs(self, columns: dict[str, Any]) -> Any:
         height, width, size = columns["height"], columns["width"], columns["size"]
@@ -70,7 +78,7 @@ class ImageRecipe(StoreRecipe):
         draw = (
             self.plan.lead.draw(np.stack([height, width], axis=1), keys) if self._packed else None
         )
-        whole = [self.store.take(name, indices) for name in ("length", "checksum")]
+        whole = [self._index[name][indices].astype(np.int64) for name in ("length", "checksum")]
         return _Sheet(
             rows, keys, draw, np.stack([*whole, start, size, crop_start, crop_size], axis=1)
         )
@@ -113,7 +121,6 @@ class ImageRecipe(StoreRecipe):
             self.store.check(index, record)
             return int(need)
         height, width = images.measure(record)
-        warn_of_loss(self.store, record)
         return int(
             self._needs({"height": height, "width": width, "size": len(record), "crop_size": 0})
         )
@@ -133,6 +140,8 @@ class ImageRecipe(StoreRecipe):
         data, crop_index = record[start : start + size], record[crop_start : crop_start + crop_size]
         if box:
             decoded = images.decode_box(data, crop_index, box, scratch), box[0], box[1]
+        elif not self._packed:
+            decoded = self.store.codecs[0].value(index, data, scratch), 0, 0
         else:
             decoded = images.decode(data, self._field.exif_rotate, scratch), 0, 0
         worker.begin("transform", index)

@@ -14,6 +14,7 @@ from forebay._system.arrays import Array
 from forebay._system.options import choice, whole
 from forebay.data.dataset import Dataset
 from forebay.data.manifest import digest
+from forebay.data.stores.sharded import Sharded
 from forebay.errors import UsageError
 
 VERSION = 1
@@ -125,7 +126,7 @@ class Order:
 
 
 def _blocks(data: Dataset | None, weights: Any) -> Blocks:
-    if data is None or (store := data._store).manifest is None:
+    if data is None or not isinstance(store := data._store, Sharded):
         raise UsageError('shuffle="blocks" needs a pack. Pack the data, or pass shuffle=True.')
     if weights is not None:
         raise UsageError(

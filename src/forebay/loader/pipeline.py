@@ -10,8 +10,8 @@ import time
 from collections.abc import Callable
 
 from forebay._system.reading import PAGE
-from forebay.data.storage import Storage
-from forebay.data.store import cut_short, unreadable
+from forebay.data.stores.protocol import cut_short, unreadable
+from forebay.data.stores.storage import Storage
 from forebay.errors import UsageError
 from forebay.loader.assembly import Assembler, Batch, Chunk
 from forebay.loader.exiting import stop_at_exit

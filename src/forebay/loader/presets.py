@@ -8,6 +8,7 @@ import numpy as np
 
 from forebay import transforms as T
 from forebay._system.arrays import Array
+from forebay.data.codecs.frames import FramesCodec
 from forebay.data.dataset import Dataset
 from forebay.media.flow.flo import UNKNOWN_ABOVE
 from forebay.transforms._values import Valued
@@ -22,9 +23,9 @@ class ZeroUnknown(Valued):
 
 
 def is_rgb(data: Dataset) -> bool:
-    field = data._store.fields[0]
-    return data._store.has_images or (
-        field.is_video and (field.dtype, field.shape) == ("uint8", [3])
+    field = data._store.spec.fields[0]
+    return data._store.spec.is_labelled_image or (
+        field.timed and (field.dtype, field.shape) == ("uint8", (3,))
     )
 
 
@@ -43,12 +44,14 @@ class Preset:
     std: Sequence[float] = (1,)
 
     def steps(self, data: Dataset, *, train: bool = True) -> list[Any]:
-        field, size = data._store.fields[0], self.image_size
+        field, size = data._store.spec.fields[0], self.image_size
         steps: list[Any] = []
         if is_rgb(data):
             steps = [T.Resize(size * 8 // 7)]  # As 256 is to 224.
-        elif field.is_video:
-            size = min(size, *(int(data._store.columns[name].min()) for name in field.columns[1:]))
+        elif field.timed:
+            codec = data._store.codecs[0]
+            assert isinstance(codec, FramesCodec)
+            size = min(size, int(codec.sizes(slice(None)).min()))
         else:
             return []
         if not train:
@@ -59,13 +62,13 @@ class Preset:
             steps.append(T.RandomCrop(size))
         if train and (is_rgb(data) if self.flip is None else self.flip):
             steps.append(T.RandomHorizontalFlip())
-        if not field.is_video:
+        if not field.timed:
             return steps
         clip = (T.RandomClip if train else T.CenterClip)(self.clip_length, pad_if_needed=True)
         return [clip, *steps, T.StackFrames()]
 
     def for_network(self, data: Dataset, *, train: bool) -> list[Any]:
         """`steps`, and then what makes the values fit for a network."""
-        is_bytes = data._store.fields[0].dtype == "uint8"
+        is_bytes = data._store.spec.fields[0].dtype == "uint8"
         last = T.Normalize(self.mean, self.std) if is_bytes else ZeroUnknown()
         return [*self.steps(data, train=train), last]

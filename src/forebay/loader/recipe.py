@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
-from forebay.data.store import Extents
+from forebay.data.stores.protocol import Extents
 from forebay.media.images import BadMediaError
 from forebay.transforms._plan import Plans
 

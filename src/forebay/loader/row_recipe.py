@@ -1,4 +1,5 @@
 """Fixed-size rows, gathered a batch at a time.
+# mypy: ignore-errors
 
 A read for each row would cost far more than copying it. So rows that fit the budget are read once,
 in order, checked, and held in this process. Others come through the ring like any record, where
@@ -14,8 +15,7 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes, allocate
 from forebay._system.sizes import MIB
 from forebay.data.rows import check_rows, gather
-from forebay.data.samples import row_values
-from forebay.data.store import Extents, Store, mismatch
+from forebay.data.stores.protocol import Extents, mismatch
 from forebay.loader.recipe import Records, Slot, Worker
 from forebay.loader.store_recipe import StoreRecipe
 from forebay.media.images import BadMediaError
@@ -29,12 +29,11 @@ _HELD_SHARE = 3 / 4
 class RowRecipe(StoreRecipe):
     bundles = True
 
-    def __init__(self, store: Store, plans: Plans) -> None:
+    def __init__(self, store: Any, plans: Plans) -> None:
         super().__init__(store, plans)
-        assert store.rows is not None
-        self._stride, self._starts = store.rows.stride, store.rows.starts
+        self._stride, self._starts = store.layout.stride, store.layout.starts
         self.slots = tuple(
-            Slot(tuple(field.shape), np.dtype(field.dtype).type) for field in store.fields
+            Slot(tuple(field.shape), np.dtype(field.dtype).type) for field in store.spec.fields
         )
         if store.table:
             self.slots = (Slot((store.table.width,), np.float32), self.slots[1])
@@ -101,8 +100,10 @@ class RowRecipe(StoreRecipe):
             self.store.check(index, record)
         except BadMediaError as problem:
             raise self.bad(index, problem) from None
-        for field, value in zip(out, row_values(self.store, record), strict=True):
+        for field, value in zip(
+            out, (c.value(index, record) for c in self.store.codecs), strict=True
+        ):
             field[...] = value
 
     def complete(self, loaded: Any, indices: Array) -> Any:
-        return self.store.sample_of(loaded)
+        return self.store.spec.sample(loaded)

@@ -16,7 +16,7 @@ from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import kernel
 from forebay._system.reading import PAGE
 from forebay._system.sizes import MIB
-from forebay.data.store import Extents
+from forebay.data.stores.protocol import Extents
 from forebay.loader.order import Order
 from forebay.loader.recipe import Recipe, Records
 from forebay.loader.steps import Bundles, Cut, Steps

@@ -3,12 +3,8 @@
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
 from forebay._system.arrays import Array, Bytes
-from forebay.data.fields import PICTURE_TYPES
-from forebay.data.samples import decode_sample
-from forebay.data.store import Extents, Store
+from forebay.data.stores.protocol import Extents, Store
 from forebay.loader.recipe import BadSampleError, Records, Slot, Worker
 from forebay.loader.scratch import Scratch
 from forebay.loader.whole_samples import transform_sample
@@ -31,9 +27,9 @@ class StoreRecipe:
         self.store, self.plans = store, plans
         self.runs_user_code = any(plan.has_callables for plan in plans.each)
         self._kinds = {
-            field.name if store.named else at: field.type
-            for at, field in enumerate(store.fields)
-            if field.type in PICTURE_TYPES
+            field.name if store.spec.named else at: str(field.role)
+            for at, field in enumerate(store.spec.fields)
+            if field.role.has_pixels and not field.timed
         }
 
     def longest_read(self) -> int:
@@ -45,12 +41,8 @@ class StoreRecipe:
 
     def thread_bytes(self) -> int:
         """What each thread may allocate besides."""
-        columns, pictures = (
-            self.store.columns,
-            (f for f in self.store.fields if f.type in PICTURE_TYPES),
-        )
-        sizes = ([columns[f.column(side)] for side in ("height", "width")] for f in pictures)
-        return _BYTES_A_PIXEL * sum(int((h.astype(np.int64) * w).max()) for h, w in sizes)
+        codecs: list[Any] = [c for c in self.store.codecs if c.field.role.has_pixels]
+        return _BYTES_A_PIXEL * sum(int(c.sizes(slice(None)).prod(axis=1).max()) for c in codecs)
 
     def hold_all(self, reservation: Reservation) -> bool:
         """Keep all of the data in memory, if that is faster and the budget allows."""
@@ -88,7 +80,7 @@ class StoreRecipe:
         worker.begin("decode", index)
         try:
             self.store.check(index, record)
-            sample = decode_sample(self.store, index, record)
+            sample = self.store.sample(index, record)
             worker.begin("transform", index)
             return transform_sample(self.plans, sample, sheet[1][at : at + 1], self._kinds)
         except BadMediaError as problem:

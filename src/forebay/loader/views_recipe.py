@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
-from forebay.data.store import Extents, Store
+from forebay.data.stores.protocol import Extents, Store
 from forebay.loader.clip_recipe import ClipRecipe
 from forebay.loader.image_recipe import ImageRecipe
 from forebay.loader.recipe import Slot, Worker

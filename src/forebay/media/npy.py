@@ -1,5 +1,6 @@
 """Arrays of numbers in numpy's `.npy` format, read with no pickle and no trust in the header."""
 
+import functools
 import io
 import math
 import tokenize
@@ -17,22 +18,27 @@ _LONGEST_HEADER = 1 << 14
 
 def read_npy(data: bytes | memoryview | Bytes) -> Array:
     """The array, as a view of `data`."""
-    file = io.BytesIO(bytes(data[:_LONGEST_HEADER]))
+    start = bytes(data[:12])
+    stop = 10 if start[6:7] == b"\x01" else 12  # Where the length of the header ends.
+    header = bytes(data[: min(stop + int.from_bytes(start[8:stop], "little"), _LONGEST_HEADER)])
     try:
-        read_header = (
-            npy.read_array_header_1_0
-            if npy.read_magic(file) == (1, 0)
-            else npy.read_array_header_2_0
-        )
-        shape, by_columns, dtype = read_header(file)
+        shape, by_columns, dtype = _parse(header)
         if dtype.kind not in NUMERIC:
             raise BadMediaError(f"holds {dtype}, not numbers")
-        expected = file.tell() + math.prod(shape) * dtype.itemsize
+        expected = len(header) + math.prod(shape) * dtype.itemsize
         if min(shape, default=0) < 0 or expected != len(data):
             raise BadMediaError(f"is cut short or too long for its shape {shape}")
-        return np.ndarray(shape, dtype, data, file.tell(), order="F" if by_columns else "C")
+        return np.ndarray(shape, dtype, data, len(header), order="F" if by_columns else "C")
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError):
         raise BadMediaError("is not a .npy file" if len(data) else "is empty") from None
+
+
+@functools.lru_cache(1024)
+def _parse(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Parsing takes far longer than copying a small array, and headers repeat."""
+    file = io.BytesIO(header)
+    is_first = npy.read_magic(file) == (1, 0)
+    return (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)
 
 
 def write_npy(array: Array) -> bytes:

@@ -15,6 +15,7 @@ from forebay._system.sizes import Size, parse_size
 from forebay._system.terminal import count, tell, warn
 from forebay.data.dataset import as_own
 from forebay.data.manifest import digest
+from forebay.data.stores.rows import table_of
 from forebay.data.tables.expanding import Expander
 from forebay.errors import UsageError
 from forebay.loader.loader import Loader
@@ -214,7 +215,7 @@ def _offloading(
 
 def _table_of(loader: Any) -> Expander | None:
     data = as_own(getattr(loader, "dataset", None))
-    return data._store.table if data else None
+    return table_of(data._store) if data else None
 
 
 def _is_torchs(module: Any) -> bool:

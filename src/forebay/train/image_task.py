@@ -19,7 +19,7 @@ _ESTIMATED_FROM, _ESTIMATED_SIZE, _ESTIMATED_BATCH = 10_000, 64, 32
 
 def pictures(path: Any, *, labelled: bool) -> Dataset:
     data = path if isinstance(path, Dataset) else open(path)
-    if not (data._store.fields[0].is_video or data._store.has_images):
+    if not (data._store.spec.fields[0].timed or data._store.spec.is_labelled_image):
         raise DataError(
             f"{data._store.path} holds no images, videos or table. Train on it with fb.fit."
         )
@@ -42,7 +42,7 @@ class ImageTask:
             pictures(opened(path), labelled=True)
             for path in filter(None, [job.data_train, job.data_eval])
         ]
-        if not self._data[0]._store.fields[0].is_video:
+        if not self._data[0]._store.spec.fields[0].timed:
             job.refuse(("clip_length",), "images")
         if job.crop and choice("--crop", job.crop, ["resized", "plain"]) == "plain":
             job.refuse(("min_area",), "--crop plain")
@@ -62,15 +62,15 @@ class ImageTask:
     def card(self, data: Dataset, folder: RunFolder) -> dict[str, Any]:
         if (folder.path / CARD_NAME).exists():
             return read_card(folder.path)
-        job, field = self._job, data._store.fields[0]
+        job, field = self._job, data._store.spec.fields[0]
         names = ("image_size", "min_area", "crop", "flip", "clip_length", "ten_crop")
         preset = {name: getattr(job, name) for name in names if getattr(job, name) is not None}
         chosen = Preset(**preset)
         return {
-            "task": "clips" if field.is_video else "images",
+            "task": "clips" if field.timed else "images",
             "model": job.model or "resnet18",
             "classes": data.classes,
-            "inputs": chosen.clip_length * field.shape[0] if field.is_video else 3,
+            "inputs": chosen.clip_length * field.shape[0] if field.timed else 3,
             "preprocessing": vars(chosen) | (self._colours(data, chosen) if is_rgb(data) else {}),
         }
 

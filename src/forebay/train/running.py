@@ -15,6 +15,7 @@ from forebay._system.remote import Url, locate
 from forebay._system.terminal import tell, warn
 from forebay.data.dataset import Dataset, open
 from forebay.data.packing import is_table
+from forebay.data.stores.rows import RowPack, table_of
 from forebay.errors import UsageError
 from forebay.loader.loader import Loader
 from forebay.loader.presets import Preset
@@ -70,7 +71,7 @@ def train(job: Job, settings: Settings, resources: Resources, output: Path) -> R
     device = find_device(resources.device)
     ranks, folder = Ranks(device), RunFolder(output)
     opened = _opener(job, resources)
-    has_rows = is_table(job.data_train) or opened(job.data_train)._store.table
+    has_rows = is_table(job.data_train) or table_of(opened(job.data_train)._store)
     task = (TableTask if has_rows else ImageTask)(job, budget, opened)
     shuffle = (
         _SHUFFLES[choice("--shuffle", job.shuffle, _SHUFFLES)] if job.shuffle else task.shuffle
@@ -83,7 +84,7 @@ def train(job: Job, settings: Settings, resources: Resources, output: Path) -> R
         if job.eval_fraction:
             data, *held_out = data.split(job.eval_fraction, seed=job.seed)
         card = ranks.first(lambda: task.card(data, folder)) | {"label_map": job.label_map}
-        texts = data._store.manifest.table if data._store.manifest else []
+        texts = data._store.manifest.table if isinstance(data._store, RowPack) else []
         ranks.first(lambda: folder.save_card(card, texts))
         torch.manual_seed(job.seed)
         model = build_model(card).to(device)

@@ -8,6 +8,7 @@ from forebay.data.dataset import Dataset, open
 from forebay.data.destination import is_finished
 from forebay.data.manifest import digest
 from forebay.data.packing import is_table, pack_table
+from forebay.data.stores.rows import table_of
 from forebay.data.tables.inferring import describe, infer
 from forebay.data.tables.reading import Table
 from forebay.data.tables.spec import Spec, read_given
@@ -62,14 +63,14 @@ class TableTask:
             if isinstance(source, Table):
                 source.close()
             data = source if isinstance(source, Dataset) else open(folder.path / name)
-            if data._store.table is None or spec not in (None, data._store.table.spec):
+            if (table := table_of(data._store)) is None or spec not in (None, table.spec):
                 raise UsageError(
                     f"{data._store.path} does not have the features of the training table.\n"
                     "Give the table itself, or pack it with --like and the training pack."
                 )
-            spec = data._store.table.spec
+            spec = table.spec
             origin = source.name if isinstance(source, Table) else data._store.path
-            say(f"{count(len(data), 'row')} of {data._store.table.width:,} features in {origin}")
+            say(f"{count(len(data), 'row')} of {table.width:,} features in {origin}")
 
     def data(self, folder: RunFolder) -> list[Dataset]:
         return [
@@ -78,14 +79,15 @@ class TableTask:
         ]
 
     def card(self, data: Dataset, folder: RunFolder) -> dict[str, Any]:
-        assert data._store.table is not None
-        spec = data._store.table.spec
+        table = table_of(data._store)
+        assert table is not None
+        spec = table.spec
         facts = spec.metadata.get(spec.features.target, {})
         return {
             "task": "table",
             "model": self._job.model or "mlp",
             "classes": data.classes,
-            "inputs": data._store.table.width,
+            "inputs": table.width,
             "hidden_layers": self._job.hidden_layers or _HIDDEN_LAYERS,
             "target_scale": None if data.classes else [facts["mean"], facts["std"] or 1],
         }

@@ -14,6 +14,7 @@ from forebay._system.terminal import warn
 from forebay.data.dataset import Dataset, open
 from forebay.data.label_map import read_label_map
 from forebay.data.packing import is_table
+from forebay.data.stores.rows import RowPack
 from forebay.data.tables.encoding import Encoder
 from forebay.data.tables.expanding import Expander
 from forebay.data.tables.reading import Table
@@ -98,11 +99,11 @@ class _Trained:
         data, transform = data if isinstance(data, Dataset) else open(data), None
         if "preprocessing" in self.card:
             data = pictures(data, labelled=labelled)
-            if data._store.fields[0].is_video != (self.card["task"] == "clips"):
+            if data._store.spec.fields[0].timed != (self.card["task"] == "clips"):
                 raise UsageError(f"{self._folder} was trained on {self.card['task']}.")
             crops = {} if ten_crop is None else {"ten_crop": ten_crop}
             transform = Preset(**self.card["preprocessing"] | crops).for_network(data, train=False)
-        elif not data._store.rows:
+        elif not isinstance(data._store, RowPack):
             raise UsageError(
                 "fb.fit does not keep a loader's transform. Pass a loader as the data."
             )

@@ -9,9 +9,12 @@ import xxhash
 
 from forebay._system.arrays import Array
 from forebay._system.sizes import MIB
-from forebay.data.fields import Field, storable
+from forebay.data.codecs.array import storable
+from forebay.data.codecs.label import LabelCodec
+from forebay.data.codecs.row import RowCodec
 from forebay.data.sources.labels import as_classes
 from forebay.data.sources.options import Options
+from forebay.data.spec import Spec
 from forebay.errors import DataError, UsageError
 
 
@@ -56,15 +59,16 @@ class Arrays:
         if len(lengths := {len(array) for array in self._arrays}) > 1:
             raise UsageError(f"The arrays must be equally long, and have {sorted(lengths)} rows.")
         self.samples = len(self._arrays[0])
-        self.fields = [
-            Field(name, "row", array.dtype.name, list(array.shape[1:]))
+        fields = [
+            RowCodec.new_field(name, dtype=array.dtype.name, shape=array.shape[1:])
             for name, array in zip(names, self._arrays, strict=True)
         ]
         self.labels, self.classes = as_classes(
             self._arrays[1] if len(values) == 2 else None, options.classes
         )
         if self.labels is not None:
-            self.fields[1] = Field("y", "label", "int64")
+            fields[1] = LabelCodec.new_field("y", dtype="int64")
+        self.spec = Spec(tuple(fields))
 
     def fingerprint(self) -> str:
         state = xxhash.xxh3_128()

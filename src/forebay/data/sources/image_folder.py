@@ -11,13 +11,15 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
 from forebay._system.terminal import count, some, warn
-from forebay.data.fields import Field
+from forebay.data.codecs.image import ImageCodec
+from forebay.data.codecs.label import LabelCodec
 from forebay.data.record import Record
 from forebay.data.sources import labels
 from forebay.data.sources.kinds import SUFFIXES
 from forebay.data.sources.listing import Listing, read_source, suffix_of
 from forebay.data.sources.options import Options
 from forebay.data.sources.walking import size_and_stamp, walk
+from forebay.data.spec import Spec
 from forebay.data.strings import StringsBuilder
 from forebay.errors import DataError
 from forebay.media import images
@@ -28,8 +30,9 @@ _OTHER_PICTURES = frozenset({"avif", "gif", "heic", "heif", "jfif", "jp2", "jpe"
 _SPLITS = frozenset({"train", "training", "val", "valid", "validation", "test", "testing", "eval"})
 
 
-def image_fields(options: Options) -> list[Field]:
-    return [Field("x", "image", exif_rotate=options.exif_rotate), Field("y", "label")]
+def image_spec(options: Options) -> Spec:
+    image = ImageCodec.new_field("x", exif_rotate=options.exif_rotate)
+    return Spec((image, LabelCodec.new_field("y")))
 
 
 class ImageFolder:
@@ -38,7 +41,7 @@ class ImageFolder:
     def __init__(self, root: Location, options: Options) -> None:
         options.allow("A folder of images", "resize", "labels", "classes", "exif_rotate")
         self._root, self._options = root, options
-        self.fields = image_fields(options)
+        self.spec = image_spec(options)
         self.listing = _list(root, options)
 
     def only(self, samples: Array) -> Self:
@@ -54,8 +57,8 @@ class ImageFolder:
         key = self.listing.keys[index]
         data = bytes(read_source(self._root / key))
         image = images.prepare(data, self._options.resize, self._options.exif_rotate)
-        record.add_image(self.fields[0], suffix_of(key), image)
-        record.add_label(self.listing.labels[index])
+        ImageCodec.add_file(record, self.spec.fields[0], suffix_of(key), image)
+        LabelCodec.add(record, self.listing.labels[index])
 
 
 def check_not_splits(root: Location, names: list[str]) -> None:

@@ -8,8 +8,8 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.remote import Location, open_file
-from forebay.data.fields import Field
 from forebay.data.record import MOST_FILE_BYTES, Record, check_size
+from forebay.data.spec import Spec
 from forebay.data.strings import Strings
 from forebay.media.images import BadMediaError
 
@@ -37,7 +37,7 @@ class RowSource(Protocol):
     """Samples whose fields are all of a fixed size."""
 
     kind: str
-    fields: list[Field]
+    spec: Spec
     samples: int
     labels: Array | None
     classes: list[str]
@@ -54,7 +54,7 @@ class RowSource(Protocol):
 @runtime_checkable
 class Source(Protocol):
     kind: str
-    fields: list[Field]
+    spec: Spec
     listing: Listing
 
     def place(self, index: int) -> str:

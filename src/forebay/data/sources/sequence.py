@@ -19,23 +19,29 @@ from PIL import Image
 from forebay._system.arrays import Array
 from forebay._system.sizes import KIB, MIB
 from forebay._system.terminal import Progress
-from forebay.data.fields import FIELD_NAME, LABEL_NAMES, PICTURE_TYPES, Field, storable
+from forebay.data.codecs.array import ArrayCodec, storable
+from forebay.data.codecs.image import PictureCodec
+from forebay.data.codecs.label import LABEL_NAMES, LabelCodec
+from forebay.data.codecs.row import RowCodec
+from forebay.data.codecs.stored import MemberCodec
+from forebay.data.codecs.table import CODECS, codec_of
+from forebay.data.codecs.text import BytesCodec, TextCodec
+from forebay.data.manifest import FIELD_NAME
 from forebay.data.record import Record
 from forebay.data.sources.arrays import field_names
 from forebay.data.sources.labels import UNLABELLED, as_classes
 from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import Options
-from forebay.data.strings import StringsBuilder, encode
+from forebay.data.spec import Field, Role, Spec
+from forebay.data.strings import StringsBuilder
 from forebay.errors import DataError, UsageError
-from forebay.media import images, losses
+from forebay.media import losses
 from forebay.media.images import BadMediaError, pillow_array
 from forebay.media.marked import Marked, turned_apart
-from forebay.media.npy import write_npy
 
 _LARGEST_ROW = 64 * KIB
 _FIRST_ON_ITS_SIDE = 5  # Of the EXIF orientations.
-_SUFFIXES = {"array": "npy", "bytes": "bin", "text": "txt"}
-_TYPES = {np.ndarray: "array", bytes: "bytes", str: "text"}
+_CODECS: dict[type, type[MemberCodec]] = {np.ndarray: ArrayCodec, bytes: BytesCodec, str: TextCodec}
 _SIGNATURES = {b"\xff\xd8": "jpg", b"\x89P": "png", b"RI": "webp", b"BM": "bmp"}
 
 Value: TypeAlias = Array | bytes | str | Marked
@@ -71,37 +77,30 @@ def _stamp(value: Value) -> tuple[bytes, int]:
 
 
 def _content(value: Value) -> bytes:
-    if isinstance(value, Marked):
-        return value._file()
-    if isinstance(value, np.ndarray):
-        return write_npy(value)
-    return encode(value) if isinstance(value, str) else value
+    return value._file() if isinstance(value, Marked) else _CODECS[type(value)].encode(value)
 
 
-def _add_picture(record: Record, field: Field, value: Any) -> tuple[int, tuple[int, int]]:
+def _add_picture(
+    codec: type[PictureCodec], record: Record, field: Field, value: Any
+) -> tuple[int, tuple[int, int]]:
     """Returns the picture's EXIF orientation, and its size as it will be loaded."""
     data = value._file(field.exif_rotate)
     try:
-        if field.type == "image":
-            stored = images.prepare(data, None, field.exif_rotate)
-        else:
-            images.check_mask(images.as_array(data))
-            height, width = images.decode_mask(images.as_array(data), field.exif_rotate).shape[:2]
-            stored = images.StoredImage(data, height, width, b"", False)
+        stored = codec.prepare(field, data)
         orientation = value._orientation(data)
     except BadMediaError as problem:
         raise BadMediaError(
-            f"has the {field.type} {value._path or field.name}, which {problem}"
+            f"has the {field.role} {value._path or field.name}, which {problem}"
         ) from None
-    record.add_image(field, _SIGNATURES.get(data[:2], "img"), stored, f"{field.name}.")
+    codec.add_file(record, field, _SIGNATURES.get(data[:2], "img"), stored, f"{field.name}.")
     return orientation, (stored.height, stored.width)
 
 
 def _check_masks(record: Record, pictures: list[tuple[Field, int, tuple[int, int]]]) -> None:
     """Nothing says whether a mask was drawn on the upright view or on the pixels as stored."""
-    if not turned_apart([(field.type, orientation) for field, orientation, _ in pictures]):
+    if not turned_apart([(field.role, orientation) for field, orientation, _ in pictures]):
         return
-    masks = {size for field, _, size in pictures if field.type == "mask"}
+    masks = {size for field, _, size in pictures if field.role is Role.MASK}
     for field, orientation, size in pictures:
         if orientation != 1 and not field.exif_rotate:
             record.losses.setdefault(losses.MASK_APART, field.name)
@@ -137,7 +136,8 @@ class Sequence:
                 progress.advance()
         if not self._any_sound:
             self._fail(0)
-        if options.exif_rotate and not set(self._types) & set(PICTURE_TYPES):
+        codecs = [CODECS[kind] for kind in self._types]
+        if options.exif_rotate and not any(issubclass(codec, PictureCodec) for codec in codecs):
             raise UsageError("exif_rotate turns fb.Image and fb.Mask, and these samples have none.")
         sizes, stamps, is_integer, integers = np.frombuffer(facts, np.int64).reshape(-1, 4).T
         self.labels, self.classes = as_classes(
@@ -145,18 +145,21 @@ class Sequence:
         )
         names = self._names or field_names(len(self._types))
         self.kind = "dicts" if self._names else "sequence"
-        self.fields = [
-            Field(name, kind, exif_rotate=options.exif_rotate and kind in PICTURE_TYPES)
-            for name, kind in zip(names, self._types, strict=True)
+        fields = [
+            codec.new_field(
+                name, exif_rotate=options.exif_rotate and issubclass(codec, PictureCodec)
+            )
+            for name, codec in zip(names, codecs, strict=True)
         ]
         form = forms.pop()
         if form and not forms and sizes[0] <= _LARGEST_ROW:
-            self.fields = [
-                Field(name, "row", dtype, list(shape))
+            fields = [
+                RowCodec.new_field(name, dtype=dtype, shape=shape)
                 for name, (dtype, shape) in zip(names, form, strict=True)
             ]
         if self.labels is not None:
-            self.fields[self._label_at] = Field(names[self._label_at], "label", "int64")
+            fields[self._label_at] = LabelCodec.new_field(names[self._label_at], dtype="int64")
+        self.spec = Spec(tuple(fields), named=bool(self._names))
         labels = np.full(self.samples, UNLABELLED) if self.labels is None else self.labels
         self.listing = Listing(keys.finish(), sizes, stamps, labels, self.classes)
 
@@ -198,7 +201,8 @@ class Sequence:
         is_fields = isinstance(sample, tuple | list) and not is_numbers
         values = list(map(_plain, sample if is_fields else [sample]))
         types = [
-            value._kind if isinstance(value, Marked) else _TYPES[type(value)] for value in values
+            value._kind if isinstance(value, Marked) else _CODECS[type(value)].name
+            for value in values
         ]
         self._types = self._types or types
         if types != self._types or not types:
@@ -245,22 +249,23 @@ class Sequence:
 
     def build(self, index: int, record: Record) -> None:
         pictures = []
-        for field, value in zip(self.fields, self._values(index), strict=True):
-            if field.type == "label":
-                record.add_label(self.listing.labels[index])
-                continue
-            if field.type in PICTURE_TYPES:
-                pictures.append((field, *_add_picture(record, field, value)))
-                continue
-            start = record.add(f"{field.name}.{_SUFFIXES[field.type]}", data := _content(value))
-            record.columns.update(zip(field.columns, (start, len(data)), strict=True))
+        for field, value in zip(self.spec.fields, self._values(index), strict=True):
+            codec = codec_of(field)
+            if issubclass(codec, PictureCodec):
+                pictures.append((field, *_add_picture(codec, record, field, value)))
+            elif issubclass(codec, MemberCodec):
+                codec.add(record, field, value)
+            else:
+                LabelCodec.add(record, self.listing.labels[index])
         _check_masks(record, pictures)
 
     def fingerprint(self) -> str:
         return xxhash.xxh3_128_hexdigest(self.listing.stamps.tobytes())
 
     def rows(self, indices: Array) -> list[Array]:
-        columns = [np.empty((len(indices), *field.shape), field.dtype) for field in self.fields]
+        columns = [
+            np.empty((len(indices), *field.shape), field.dtype) for field in self.spec.fields
+        ]
         for row, index in enumerate(indices.tolist()):
             try:
                 for column, value in zip(columns, self._values(index), strict=True):

@@ -17,15 +17,20 @@ import xxhash
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
 from forebay._system.terminal import count, some, warn
-from forebay.data.fields import MOST_CHANNELS, Field, storable
+from forebay.data.codecs.array import storable
+from forebay.data.codecs.coded_frames import MOST_CHANNELS, CodedFramesCodec, FlowFramesCodec
+from forebay.data.codecs.frames import NAMES_SUFFIX, FramesCodec
+from forebay.data.codecs.image_frames import ImageFramesCodec
+from forebay.data.codecs.label import LabelCodec
+from forebay.data.codecs.table import codec_of
 from forebay.data.record import Record
 from forebay.data.sources import labels
-from forebay.data.sources.frames import NAMES_SUFFIX, add_frames
 from forebay.data.sources.image_folder import check_not_splits
 from forebay.data.sources.kinds import SUFFIXES
 from forebay.data.sources.listing import Listing, read_source, suffix_of
 from forebay.data.sources.options import Options
 from forebay.data.sources.walking import Entry, entries, size_and_stamp, walk
+from forebay.data.spec import Field, Spec
 from forebay.data.strings import StringsBuilder, encode
 from forebay.errors import DataError, UsageError
 from forebay.media.flow.flo import read_flo
@@ -71,7 +76,7 @@ class VideoFolder:
         self.listing = Listing(
             keys, sizes, stamps, *numbered, _VIDEO_GROWTH if kind == "video" else 1
         )
-        self.fields = [self._field(), Field("y", "label")]
+        self.spec = Spec((self._field(), LabelCodec.new_field("y")))
 
     def _videos(self) -> Iterator[tuple[str, list[Entry]]]:
         empty, holders = [], set()
@@ -107,11 +112,11 @@ class VideoFolder:
     def _field(self) -> Field:
         max_error = self._options.max_error or 0.0
         if self.kind == "flo" or self._options.flow:
-            return Field("x", "flow", "float32", [2], max_error)
+            return FlowFramesCodec.new_field("x", dtype="float32", shape=(2,), max_error=max_error)
         if self.kind != "npy":
             stays_exact = self.kind == "video" and self._options.resize is None
-            kind = "frames" if stays_exact else "pictures"
-            return Field("x", kind, "uint8", [3], exif_rotate=self._options.exif_rotate)
+            codec = CodedFramesCodec if stays_exact else ImageFramesCodec
+            return codec.new_field("x", shape=(3,), exif_rotate=self._options.exif_rotate)
         # The first frame that can be read decides what all must be.
         for key in self.listing.keys:
             with contextlib.suppress(BadMediaError):
@@ -125,8 +130,10 @@ class VideoFolder:
                         "a flip does not negate u, and a resize does not scale u and v.\n"
                         "If they are flow, pass flow=True. If not, flow=False says so."
                     )
-                return Field("x", "frames", frame.dtype.name, [frame.shape[2]], max_error)
-        return Field("x", "frames", "float32", [1], max_error)
+                return CodedFramesCodec.new_field(
+                    "x", dtype=frame.dtype.name, shape=frame.shape[2:], max_error=max_error
+                )
+        return CodedFramesCodec.new_field("x", dtype="float32", shape=(1,), max_error=max_error)
 
     def only(self, samples: Array) -> Self:
         part = copy.copy(self)
@@ -165,7 +172,7 @@ class VideoFolder:
             yield name, frame
 
     def build(self, index: int, record: Record) -> None:
-        self.build_start(index, record, self.fields[0], None)
+        self.build_start(index, record, self.spec.fields[0], None)
 
     def build_start(self, index: int, record: Record, field: Field, most: int | None) -> float:
         """Build with at most so many frames of a folder. Returns their share of the video."""
@@ -174,10 +181,12 @@ class VideoFolder:
         if not self._options.allow_gaps:
             _check_numbering(names)
         frames = self._frames(key, names[:most], record.losses)
-        add_frames(record, field, frames, self._options.resize)
+        codec = codec_of(field)
+        assert issubclass(codec, FramesCodec)
+        codec.add_frames(record, field, frames, self._options.resize)
         if names:
             record.add(NAMES_SUFFIX, json.dumps(names[:most]).encode())
-        record.add_label(self.listing.labels[index])
+        LabelCodec.add(record, self.listing.labels[index])
         return len(names[:most]) / len(names) if names else 1.0
 
 

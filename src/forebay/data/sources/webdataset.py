@@ -20,9 +20,10 @@ from forebay._system.arrays import Array
 from forebay._system.remote import Location
 from forebay._system.sizes import MIB, format_size
 from forebay._system.terminal import count, some, warn
+from forebay.data.codecs.image import ImageCodec
 from forebay.data.record import CROP_SUFFIX, Record, check_size
 from forebay.data.sources import labels
-from forebay.data.sources.image_folder import IMAGE_SUFFIXES, image_fields
+from forebay.data.sources.image_folder import IMAGE_SUFFIXES, image_spec
 from forebay.data.sources.label_file import is_one_line, parse_label
 from forebay.data.sources.listing import Listing, is_clutter, read_source, suffix_of
 from forebay.data.sources.options import Options
@@ -50,7 +51,7 @@ class WebDataset:
     def __init__(self, paths: list[Location], options: Options) -> None:
         options.allow("WebDataset tars", "resize", "labels", "classes", "exif_rotate")
         self._paths, self._options = paths, options
-        self.fields = image_fields(options)
+        self.spec = image_spec(options)
         names, suffixes = StringsBuilder(), StringsBuilder()
         # For each sample its tar, first member, size and stamp; for each member, its place.
         samples, members = array.array("q"), array.array("q")
@@ -122,7 +123,9 @@ class WebDataset:
                 raise BadMediaError("has no image beside it")
             else:
                 image = images.prepare(data, self._options.resize, self._options.exif_rotate)
-                record.add_image(self.fields[0], suffix_of(self._names[index]), image)
+                ImageCodec.add_file(
+                    record, self.spec.fields[0], suffix_of(self._names[index]), image
+                )
 
 
 def _samples(path: Location) -> Iterator[tuple[list[tarfile.TarInfo], labels.Label | None]]:

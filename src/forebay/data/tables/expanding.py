@@ -6,16 +6,18 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.jit import leaf
-from forebay.data.fields import Field
+from forebay.data import spec as sample_spec
+from forebay.data.codecs.row import RowCodec
 from forebay.data.tables.spec import Spec
 
 _VALUE, _SLOT, _RAMP = range(3)
 _KINDS = {"one-hot": _SLOT, "bucketize": _SLOT, "piecewise": _RAMP}
 
 
-def stored_fields(spec: Spec) -> list[Field]:
-    target = Field("y", "row", "int64" if spec.classes else "float32")
-    return [Field("x", "row", "float32", [len(spec.features.inputs)]), target]
+def stored_spec(spec: Spec) -> sample_spec.Spec:
+    features = RowCodec.new_field("x", dtype="float32", shape=(len(spec.features.inputs),))
+    target = RowCodec.new_field("y", dtype="int64" if spec.classes else "float32")
+    return sample_spec.Spec((features, target))
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,7 +20,7 @@ from forebay._system.atomic import writing
 from forebay._system.remote import Location
 from forebay._system.terminal import Progress
 from forebay.data.tables.encoding import Encoder
-from forebay.data.tables.expanding import stored_fields
+from forebay.data.tables.expanding import stored_spec
 from forebay.data.tables.reading import Table, release_memory
 from forebay.data.tables.spec import Spec
 
@@ -34,10 +34,10 @@ class TableRows:
 
     def __init__(self, spec: Spec, file: IO[bytes], chunk_bytes: int) -> None:
         self.classes, self.table = spec.classes, spec.texts()
-        self.fields = stored_fields(spec)
+        self.spec = stored_spec(spec)
         self.samples = 0
         self._type = np.dtype(
-            [(field.name, field.dtype, tuple(field.shape)) for field in self.fields]
+            [(field.name, field.dtype, field.shape) for field in self.spec.fields]
         )
         self.rows_at_once = max(4 * chunk_bytes // (self._type.itemsize + _PLANNING_BYTES), 1)
         self.slice_bytes = self.rows_at_once * self._type.itemsize

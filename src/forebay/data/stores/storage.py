@@ -17,7 +17,7 @@ from forebay._system.limits import local_ranks, open_file_limit
 from forebay._system.reading import PAGE
 from forebay._system.sizes import round_up
 from forebay.data.manifest import digest
-from forebay.data.store import Readable, Store
+from forebay.data.stores.protocol import Readable, Store
 from forebay.memory.budget import Budget, Cache
 
 _MOST_OPEN_SHARDS = 1024
@@ -26,7 +26,7 @@ _STRETCHES, _SLICE = 256, 1 << 16
 
 def _open(store: Store, number: int) -> Readable:
     file = store.open_file(number)
-    if store.manifest:
+    if store.is_packed:
         file.stop_read_ahead()
     return file
 
@@ -42,8 +42,8 @@ class Storage:
         self._lock = threading.RLock()
         # A shard may take two descriptors, and the program needs some for itself.
         kept = (
-            min(open_file_limit() // (12 if store.cache else 8), _MOST_OPEN_SHARDS)
-            if store.manifest
+            min(open_file_limit() // (12 if store.disk_cache_bytes else 8), _MOST_OPEN_SHARDS)
+            if store.is_packed
             else 0
         )
         self._file = functools.lru_cache(kept)(functools.partial(_open, store))
@@ -52,7 +52,7 @@ class Storage:
         if rows is not None:
             self._measure(rows)
         content = str(store.path), None if rows is None else digest(rows)
-        local = (store.cache.nbytes if store.cache else 0) if store.is_remote else self.nbytes
+        local = store.disk_cache_bytes if store.is_remote else self.nbytes
         wanted = int(np.interp(local, self._edges, self._used))
         self._cache = Cache(budget, content, -(-wanted // self._ranks), self._resize)
 

@@ -1,0 +1,28 @@
+"""An array of numbers of any shape, as a `.npy` file."""
+
+from typing import Any
+
+import numpy as np
+
+from forebay._system.arrays import Array, Bytes
+from forebay.data.codecs.stored import MemberCodec
+from forebay.media.npy import NUMERIC, read_npy, write_npy
+
+DTYPES = frozenset(np.dtype(code).name for code in "?bBhHiIqQefdFD")
+
+
+def storable(dtype: np.dtype) -> bool:
+    return dtype.kind in NUMERIC and dtype.name in DTYPES
+
+
+class ArrayCodec(MemberCodec):
+    name, suffix = "array", "npy"
+
+    @classmethod
+    def encode(cls, value: Array) -> bytes:
+        return write_npy(value)
+
+    def value(self, index: int, record: Bytes) -> Any:
+        """An array with no axis becomes a number."""
+        array = read_npy(self.member(index, record))
+        return array.copy() if array.ndim else array[()]

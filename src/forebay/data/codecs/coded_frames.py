@@ -1,0 +1,167 @@
+"""A video of numbers, or of optical flow, with each frame compressed alone."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from forebay._system.arrays import Array, Bytes
+from forebay.data.codecs.frames import FrameRow, FramesCodec, NamedFrames, add_each
+from forebay.data.codecs.protocol import Region
+from forebay.data.codecs.stored import Exported, Files
+from forebay.data.record import Record, check_size
+from forebay.data.spec import Field, Role
+from forebay.media import images, losses, taps
+from forebay.media.flow import codec
+from forebay.media.flow.flo import write_flo
+from forebay.media.flow.geometry import resample_flow
+from forebay.media.images import BadMediaError, Resize
+from forebay.media.npy import write_npy
+from forebay.media.resample import resample_planes
+
+MOST_CHANNELS = 1 << 16
+
+# The decompressed frame, its words, its values and their planes.
+_BYTES_A_WORD = 16
+
+
+class CodedFramesCodec(FramesCodec):
+    name, role = "frames", Role.IMAGE
+    interleaved = False
+
+    @classmethod
+    def accepts(cls, field: Field) -> bool:
+        return len(field.shape) == 1 and 1 <= field.shape[0] <= MOST_CHANNELS
+
+    @classmethod
+    def describe(cls, field: Field) -> str:
+        return f"frames of {field.shape[0]} {field.dtype} channels"
+
+    @classmethod
+    def most_pixels(cls, field: Field) -> int:
+        return images.MOST_PIXELS // field.shape[0]
+
+    @classmethod
+    def growing_bytes(cls, field: Field, record: Record) -> int:
+        return sum(record.lists[field.column("frame_size")])
+
+    @classmethod
+    def add_frames(cls, record: Record, field: Field, frames: NamedFrames, resize: Resize) -> None:
+        coded: list[bytes] = []
+        nbytes = 0
+
+        def add(name: str, frame: Array) -> tuple[int, ...]:
+            nonlocal nbytes
+            frame = _resized(_checked(field, cls._converted(record, name, frame)), field, resize)
+            coded.append(codec.encode(frame, field.max_error))
+            check_size(nbytes := nbytes + len(coded[-1]))
+            return frame.shape[:2]
+
+        size, rows = add_each(frames, add), []
+        start = record.add("fbframes", *coded)
+        for data in coded:
+            rows.append(FrameRow(start, start + len(data), len(data), 0, record.checksum_of(data)))
+            start += len(data)
+        cls._set_columns(record, field, size, rows)
+
+    @classmethod
+    def _converted(cls, record: Record, name: str, frame: Array) -> Array:
+        return frame
+
+    def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
+        words = max(self.field.nbytes // 4, self.channels)
+        needs: Array = _BYTES_A_WORD * words * sizes.prod(axis=1)
+        return needs
+
+    def _decode(self, index: int, data: Bytes) -> Array:
+        size = self._size(index)
+        return codec.decode(data, size, [0, 0, *size], self.channels, np.dtype(self.field.dtype))
+
+    def regions(
+        self,
+        index: int,
+        record: Bytes,
+        box: Sequence[int],
+        scratch: Bytes,
+        frames: Array | None = None,
+        start: int = 0,
+    ) -> Iterator[Region]:
+        if (stored := np.dtype(self.field.dtype)).kind == "c":
+            raise BadMediaError(
+                "holds complex numbers, and frames are loaded as float32; pack the real and "
+                "imaginary parts as channels of their own",
+                of_transform=True,
+            )
+        top, left, bottom, right = box
+        size = self._size(index)
+        planes: Array = np.ndarray((self.channels, bottom - top, right - left), self.dtype, scratch)
+        for data, _ in self._members(index, record, frames, start, check=True):
+            if stored == np.float32:
+                codec.decode_box(data, size, top, left, False, planes)
+            else:
+                frame = codec.decode(data, size, list(box), self.channels, stored)
+                planes[...] = frame.transpose(2, 0, 1)
+            yield Region(planes, top, left)
+
+    def speed(self) -> tuple[bool, str]:
+        return True, "only the crop of each frame is decoded"
+
+    def export(self, sample: Exported) -> Files:
+        is_rgb = (sample.source, self.field.dtype, self.channels) == ("video", "uint8", 3)
+        write = write_flo if sample.source == "flo" else images.as_png if is_rgb else write_npy
+        for name, data in self._named(sample, "png"):
+            yield name, write(self._decode(sample.index, data))
+
+
+class FlowFramesCodec(CodedFramesCodec):
+    name, role = "flow", Role.FLOW
+
+    @classmethod
+    def accepts(cls, field: Field) -> bool:
+        return (field.dtype, field.shape) == ("float32", (2,))
+
+    @classmethod
+    def describe(cls, field: Field) -> str:
+        return cls.name
+
+    @classmethod
+    def _converted(cls, record: Record, name: str, frame: Array) -> Array:
+        if frame.shape[2] != 2 or frame.dtype.kind not in "fi":
+            raise BadMediaError(
+                f"is {frame.dtype} of shape {frame.shape}, and flow is H×W×2 signed numbers, u and v"
+            )
+        with np.errstate(over="ignore"):
+            flow = frame.astype(np.float32, copy=False)
+        if flow is not frame and not np.array_equal(flow, frame, equal_nan=True):
+            record.losses.setdefault(losses.DOUBLE_FLOW, name)
+        return flow
+
+
+def _checked(field: Field, frame: Array) -> Array:
+    if (frame.dtype.name, frame.shape[2:]) != (field.dtype, field.shape):
+        raise BadMediaError(
+            f"has {frame.shape[2]} channels of {frame.dtype}, where the first video has "
+            f"{field.shape[0]} of {field.dtype}"
+        )
+    if frame.size > images.MOST_PIXELS:
+        raise BadMediaError(f"is too large: it has over {images.MOST_PIXELS:,} values")
+    return frame
+
+
+def _resized(frame: Array, field: Field, resize: Resize) -> Array:
+    before = frame.shape[:2]
+    if (after := images.resized_size(before, resize)) == before:
+        return frame
+    if frame.dtype.kind not in "fiu":
+        raise BadMediaError(f"holds {frame.dtype}, which cannot be resized")
+    geometry = np.zeros((2, taps.COLUMNS), np.int64)
+    geometry[:, taps.BOX_SIZE], geometry[:, taps.FILTER] = before, taps.BILINEAR
+    geometry[:, taps.RESIZED] = geometry[:, taps.WINDOW_SIZE] = after
+    planes = np.array(frame.transpose(2, 0, 1), np.float32, order="C")
+    planes = (resample_flow if field.role is Role.FLOW else resample_planes)(
+        planes, geometry, taps.CONSTANT
+    )
+    return (
+        (planes if frame.dtype.kind == "f" else np.rint(planes))
+        .astype(frame.dtype)
+        .transpose(1, 2, 0)
+    )

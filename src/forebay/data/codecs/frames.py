@@ -1,0 +1,164 @@
+"""What codecs with a time axis share: frames that lie side by side, each with a checksum."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from forebay._system.arrays import Array, Bytes
+from forebay.data.codecs.stored import (
+    Bounds,
+    Exported,
+    Refetch,
+    Rows,
+    StoredCodec,
+    side_by_side,
+    within_area,
+)
+from forebay.data.record import Record, checksum, mismatch
+from forebay.data.spec import Field
+from forebay.media.images import MOST_PIXELS, BadMediaError, Resize
+
+NAMES_SUFFIX = "names.json"
+
+NamedFrames: TypeAlias = Iterable[tuple[str, Array | bytes]]
+"""H×W×C arrays, or the bytes of image files."""
+
+
+class FrameRow(NamedTuple):
+    """The bytes to read, with the frame's data at their start and its crop index at their end."""
+
+    start: int
+    stop: int
+    size: int
+    crop: int
+    checksum: int
+
+
+class FramesCodec(StoredCodec):
+    timed = True
+    parts = ("frames", "height", "width")
+    frame_parts = tuple(f"frame_{part}" for part in FrameRow._fields)
+
+    def __init__(self, field: Field, columns: dict[str, Array], refetch: Refetch) -> None:
+        self.field, self._refetch, self._record_lengths = field, refetch, columns["length"]
+        self.channels = field.shape[0]
+        self.dtype: type = np.uint8 if field.dtype == "uint8" else np.float32
+        self._counts, *self._sides = (columns[name] for name in self.columns(field))
+        self._frame_columns = [columns[field.column(part)] for part in self.frame_parts]
+        self._firsts = np.concatenate([[0], np.cumsum(self._counts, dtype=np.int64)])
+
+    @classmethod
+    def most_pixels(cls, field: Field) -> int:
+        return MOST_PIXELS
+
+    @classmethod
+    def bounds(cls, field: Field, rows: Rows) -> Bounds:
+        yield field.column("frames"), 1, rows("length")
+        yield from within_area(field, cls.most_pixels(field), rows)
+
+    @classmethod
+    def add_frames(cls, record: Record, field: Field, frames: NamedFrames, resize: Resize) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def _set_columns(
+        cls, record: Record, field: Field, size: tuple[int, ...], rows: list[FrameRow]
+    ) -> None:
+        record.columns.update(zip(cls.columns(field), (len(rows), *size), strict=True))
+        names = map(field.column, cls.frame_parts)
+        record.lists.update(zip(names, zip(*rows, strict=True), strict=True))
+
+    def sizes(self, indices: Array | slice) -> Array:
+        return side_by_side(self._sides, indices)
+
+    def measure(self, record: Bytes) -> tuple[int, int]:
+        raise NotImplementedError("The index has the sizes.")
+
+    def crop_members(self, indices: Array | slice) -> None:
+        return None
+
+    def frame_counts(self, indices: Array | slice) -> Array:
+        return self._counts[indices].astype(np.int64)
+
+    def extents(self, indices: Array, frames: Array | None) -> tuple[Array, Array]:
+        first, last = self._firsts[indices], self._firsts[indices + 1] - 1
+        if frames is not None:
+            first, last = first + frames.min(axis=1), first + frames.max(axis=1)
+        starts = self._frame_columns[0][first].astype(np.int64)
+        return starts, np.maximum(self._frame_columns[1][last].astype(np.int64), starts)
+
+    def longest_read(self, span: int | None) -> int:
+        starts, stops = (column.astype(np.int64) for column in self._frame_columns[:2])
+        longest_frame = int(max((stops - starts).max(), np.diff(starts).max(initial=0)))
+        return min((span or len(starts)) * longest_frame, int(self._record_lengths.max()))
+
+    def value(self, index: int, record: Bytes) -> Array:
+        frames = self._members(index, record)
+        first = self._decode(index, next(frames)[0])
+        video = np.empty((self._counts.item(index), *first.shape), first.dtype)
+        video[0] = first
+        for number, (data, _) in enumerate(frames, start=1):
+            video[number] = self._decode(index, data)
+        return video
+
+    def _decode(self, index: int, data: Bytes) -> Array:
+        """A whole frame, as H×W×C."""
+        raise NotImplementedError
+
+    def _size(self, index: int) -> tuple[int, int]:
+        return self._sides[0].item(index), self._sides[1].item(index)
+
+    def _members(
+        self,
+        index: int,
+        record: Bytes,
+        frames: Array | None = None,
+        offset: int = 0,
+        *,
+        check: bool = False,
+    ) -> Iterator[tuple[Bytes, Bytes]]:
+        """Each frame's data and its crop index. `record` starts at `offset` of the whole."""
+        first, end = self._firsts[index : index + 2].tolist()
+        rows = slice(first, end) if frames is None else first + frames
+        table = [column[rows].tolist() for column in self._frame_columns]
+        for start, stop, size, crop, expected in zip(*table, strict=True):
+            data = record[start - offset : stop - offset]
+            if check and checksum(data.data) != expected:
+                self._refetch(index, start, data)
+                if checksum(data.data) != expected:
+                    raise mismatch()
+            yield data[:size], data[len(data) - crop :]
+
+    def _named(self, sample: Exported, ending: str) -> Iterator[tuple[str, Bytes]]:
+        """Each frame's path and data. The frames of a video file get numbers and this ending."""
+        frames = [data for data, _ in self._members(sample.index, sample.record)]
+        if sample.source == "video":
+            names = [f"{number:06d}.{ending}" for number in range(len(frames))]
+        else:
+            try:
+                names = list(map(str, json.loads(dict(sample.members)[NAMES_SUFFIX].tobytes())))
+            except (KeyError, TypeError, ValueError, RecursionError):
+                names = []
+        if len(names) != len(frames):
+            raise BadMediaError("is damaged: its frames have no names")
+        for name, data in zip(names, frames, strict=True):
+            yield name if sample.key == "." else f"{sample.key}/{name}", data
+
+
+def add_each(frames: NamedFrames, add: Callable[[str, Any], tuple[int, ...]]) -> tuple[int, ...]:
+    """`add` stores a frame and returns its size, which all must share."""
+    first_name, size = "", tuple[int, ...]((0, 0))
+    for name, frame in frames:
+        try:
+            found = add(name, frame)
+        except BadMediaError as problem:
+            raise BadMediaError(str(problem), name) from None
+        if not first_name:
+            first_name, size = name, found
+        if found != size:
+            raise BadMediaError(
+                f"has frames of different sizes: {first_name} is {size}, and {name} is {found}"
+            )
+    return size

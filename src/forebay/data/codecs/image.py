@@ -1,0 +1,190 @@
+"""An image file as it was given, with a crop index beside it if it is a plain JPEG."""
+
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+import numpy as np
+
+from forebay._system.arrays import Array, Bytes
+from forebay._system.remote import Location
+from forebay._system.terminal import warn
+from forebay.data.codecs.protocol import Region
+from forebay.data.codecs.stored import (
+    Bounds,
+    Exported,
+    Files,
+    MemberCodec,
+    Refetch,
+    Rows,
+    StoredCodec,
+    side_by_side,
+    within_area,
+    within_record,
+)
+from forebay.data.record import CROP_SUFFIX, Record
+from forebay.data.spec import Field, Role
+from forebay.media import images
+from forebay.media.images import BadMediaError, StoredImage
+
+
+class PictureCodec(MemberCodec):
+    """What images and masks share: a file, and its size in the index."""
+
+    parts: ClassVar[tuple[str, ...]] = (
+        *MemberCodec.parts,
+        "height",
+        "width",
+        "crop_start",
+        "crop_size",
+    )
+    dtype: type = np.uint8
+
+    def __init__(self, field: Field, columns: dict[str, Array], refetch: Refetch) -> None:
+        super().__init__(field, columns, refetch)
+        self._heights, self._widths, self._crop_starts, self._crop_lengths = (
+            columns[field.column(part)] for part in PictureCodec.parts[2:]
+        )
+
+    @classmethod
+    def bounds(cls, field: Field, rows: Rows) -> Bounds:
+        yield from super().bounds(field, rows)
+        yield from within_record(field.column("crop_start"), field.column("crop_size"), rows)
+        yield from within_area(field, images.MOST_PIXELS, rows)
+
+    @classmethod
+    def prepare(cls, field: Field, data: bytes) -> StoredImage:
+        """Prove that a file decodes, and measure it."""
+        raise NotImplementedError
+
+    @classmethod
+    def add_file(
+        cls, record: Record, field: Field, suffix: str, image: StoredImage, prefix: str = ""
+    ) -> None:
+        start = record.add(prefix + ("jpg" if image.reencoded else suffix.lower()), image.data)
+        crop_start = record.add(prefix + CROP_SUFFIX, image.crop_index) if image.crop_index else 0
+        if image.loss:
+            record.losses.setdefault(image.loss, prefix.rstrip("."))
+        size = image.height, image.width
+        values = start, len(image.data), *size, crop_start, len(image.crop_index)
+        record.columns.update(zip(cls.columns(field), values, strict=True))
+
+    def sizes(self, indices: Array | slice) -> Array:
+        return side_by_side([self._heights, self._widths], indices)
+
+    def measure(self, record: Bytes) -> tuple[int, int]:
+        raise NotImplementedError("The index has the sizes.")
+
+    def _fitting(self, index: int, pixels: Array) -> Array:
+        """Geometry is drawn for the size in the index, so no other may get through."""
+        if pixels.shape[:2] != (self._heights.item(index), self._widths.item(index)):
+            raise BadMediaError("is damaged: it does not have the size that the index gives")
+        return pixels
+
+
+class ImageCodec(PictureCodec):
+    name, role = "image", Role.IMAGE
+    channels, interleaved = 3, True
+
+    @classmethod
+    def prepare(cls, field: Field, data: bytes) -> StoredImage:
+        return images.prepare(data, None, field.exif_rotate)
+
+    def value(self, index: int, record: Bytes) -> Bytes:
+        return images.decode(self.member(index, record), self.field.exif_rotate)
+
+    def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
+        lengths, indexed = self._lengths[indices].astype(np.int64), self._crop_lengths[indices] > 0
+        return decoding_bytes(sizes, lengths, indexed)
+
+    def crop_members(self, indices: Array | slice) -> Array:
+        columns = [self._starts, self._lengths, self._crop_starts, self._crop_lengths]
+        return side_by_side(columns, indices)
+
+    def regions(
+        self,
+        index: int,
+        record: Bytes,
+        box: Sequence[int],
+        scratch: Bytes,
+        frames: Array | None = None,
+        start: int = 0,
+    ) -> Iterator[Region]:
+        data = self.member(index, record)
+        if length := self._crop_lengths.item(index):
+            crop_index = record[self._crop_starts.item(index) :][:length]
+            yield Region(images.decode_box(data, crop_index, list(box), scratch), box[0], box[1])
+        else:
+            pixels = images.decode(data, self.field.exif_rotate, scratch)
+            yield Region(self._fitting(index, pixels), 0, 0)
+
+    def speed(self) -> tuple[bool, str]:
+        return crop_speed(self._crop_lengths, "images")
+
+    def export(self, sample: Exported) -> Files:
+        if sample.had_files:
+            yield image_file(sample, sample.key, self.member(sample.index, sample.record))
+        else:
+            yield from super().export(sample)
+
+
+class UnpackedImageCodec(StoredCodec):
+    """An image in a folder. The record is the file, and nothing is known of it but its length."""
+
+    channels, interleaved = 3, True
+    dtype: type = np.uint8
+
+    def __init__(self, field: Field, folder: Location, lengths: Array) -> None:
+        self.field, self._folder, self._lengths = field, folder, lengths
+
+    def value(self, index: int, record: Bytes, scratch: Bytes | None = None) -> Bytes:
+        if lost := images.loss(record):  # The text names no file, so that Python shows it once.
+            warn(f"A file in {self._folder} {lost} Packing the folder names the file.")
+        return images.decode(record, self.field.exif_rotate, scratch)
+
+    def sizes(self, indices: Array | slice) -> None:
+        return None
+
+    def measure(self, record: Bytes) -> tuple[int, int]:
+        return images.measure(record)
+
+    def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
+        return decoding_bytes(sizes, self._lengths[indices], False)
+
+    def crop_members(self, indices: Array | slice) -> None:
+        return None
+
+    def regions(
+        self,
+        index: int,
+        record: Bytes,
+        box: Sequence[int],
+        scratch: Bytes,
+        frames: Array | None = None,
+        start: int = 0,
+    ) -> Iterator[Region]:
+        yield Region(self.value(index, record, scratch), 0, 0)
+
+    def speed(self) -> tuple[bool, str]:
+        return False, "decoded whole, because the folder is not packed; pack it with fb.pack"
+
+
+def decoding_bytes(sizes: Array, lengths: Array, indexed: Array | bool) -> Array:
+    return images.scratch_bytes(sizes[:, 0], sizes[:, 1], lengths, indexed)  # type: ignore[arg-type, return-value]
+
+
+def crop_speed(crop_lengths: Array, things: str) -> tuple[bool, str]:
+    whole, total = len(crop_lengths) - int(np.count_nonzero(crop_lengths)), len(crop_lengths)
+    if 2 * whole < total:
+        rest = f", but for {whole:,} of {total:,} {things} with no crop index" if whole else ""
+        return True, f"only the crop is decoded{rest}"
+    return False, (
+        f"decoded whole, because {whole:,} of {total:,} {things} have no crop index; "
+        "only baseline JPEGs of 4 kB or more get one, so save large ones as such"
+    )
+
+
+def image_file(sample: Exported, name: str, data: Bytes) -> tuple[str, bytes]:
+    """A file that resizing has made a JPEG gets that ending too."""
+    content = data.tobytes()
+    renamed = sample.resized and content.startswith(b"\xff\xd8")
+    return name + ".jpg" * (renamed and not name.lower().endswith((".jpg", ".jpeg"))), content

@@ -1,0 +1,39 @@
+"""A class number, or -1. It is read from the index. The record has a copy for WebDataset."""
+
+from forebay._system.arrays import Array, Bytes
+from forebay.data.codecs.stored import Exported, Files, Refetch, StoredCodec
+from forebay.data.record import Record
+from forebay.data.spec import Field
+
+LABEL_NAMES = ("y", "label")
+
+_SUFFIX = "cls"
+
+
+class LabelCodec(StoredCodec):
+    name, is_label = "label", True
+
+    def __init__(self, field: Field, columns: dict[str, Array], refetch: Refetch) -> None:
+        self.field, self._labels = field, columns[field.name]
+
+    @classmethod
+    def accepts(cls, field: Field) -> bool:
+        return field.name in LABEL_NAMES
+
+    @classmethod
+    def columns(cls, field: Field) -> list[str]:
+        return [field.name]
+
+    @staticmethod
+    def add(record: Record, label: int) -> None:
+        if label >= 0:
+            record.add(_SUFFIX, b"%d" % label)
+
+    def value(self, index: int, record: Bytes) -> int:
+        return int(self._labels.item(index))
+
+    def export(self, sample: Exported) -> Files:
+        """A source of files has its labels in their names, or in members of its own."""
+        for ending, data in [] if sample.had_files else sample.members:
+            if ending == _SUFFIX:
+                yield f"{sample.key}.{ending}", data.tobytes()

@@ -1,0 +1,51 @@
+"""A class number for each pixel, as an image file whose palette is not applied."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from forebay._system.arrays import Array, Bytes
+from forebay.data.codecs.image import PictureCodec
+from forebay.data.codecs.protocol import Region
+from forebay.data.spec import Field, Role
+from forebay.media import images
+from forebay.media.images import StoredImage
+
+# Up to four bytes in the decoder, in numpy's copy, and with the channels first.
+_BYTES_A_PIXEL = 12
+
+
+class MaskCodec(PictureCodec):
+    name, role = "mask", Role.MASK
+    channels, interleaved = 0, False
+
+    @classmethod
+    def prepare(cls, field: Field, data: bytes) -> StoredImage:
+        images.check_mask(images.as_array(data))
+        height, width = images.decode_mask(images.as_array(data), field.exif_rotate).shape[:2]
+        return StoredImage(data, height, width, b"", False)
+
+    def value(self, index: int, record: Bytes) -> Array:
+        return images.decode_mask(self.member(index, record), self.field.exif_rotate)
+
+    def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
+        needs: Array = _BYTES_A_PIXEL * sizes.prod(axis=1) + self._lengths[indices].astype(np.int64)
+        return needs
+
+    def crop_members(self, indices: Array | slice) -> None:
+        return None
+
+    def regions(
+        self,
+        index: int,
+        record: Bytes,
+        box: Sequence[int],
+        scratch: Bytes,
+        frames: Array | None = None,
+        start: int = 0,
+    ) -> Iterator[Region]:
+        mask = self._fitting(index, self.value(index, record))
+        yield Region(mask if mask.ndim == 2 else mask.transpose(2, 0, 1).copy(), 0, 0)
+
+    def speed(self) -> tuple[bool, str]:
+        return True, "decoded whole"

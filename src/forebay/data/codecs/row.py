@@ -1,0 +1,29 @@
+"""Numbers of a fixed dtype and shape, at a fixed place in each row of a pack of rows."""
+
+from collections.abc import Callable
+from typing import Any
+
+from forebay._system.arrays import Array, Bytes
+from forebay.data.codecs.stored import StoredCodec
+from forebay.data.spec import Field
+
+
+class RowCodec(StoredCodec):
+    """It reads the label of a row too. `expand` widens the features of a table."""
+
+    name, in_rows = "row", True
+
+    def __init__(
+        self, field: Field, start: int, expand: Callable[[Array], Array] | None = None
+    ) -> None:
+        self.field, self._bytes, self._expand = field, slice(start, start + field.nbytes), expand
+
+    @classmethod
+    def describe(cls, field: Field) -> str:
+        return f"{'×'.join(map(str, field.shape))} {field.dtype}".lstrip()
+
+    def value(self, index: int, record: Bytes) -> Any:
+        value = record[self._bytes].copy().view(self.field.dtype).reshape(self.field.shape)
+        if self._expand:
+            return self._expand(value[None])[0]
+        return int(value) if self.field.is_label else value[()]

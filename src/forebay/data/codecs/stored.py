@@ -1,0 +1,153 @@
+"""What the packer, the index and `unpack` need of a codec, with the defaults that most take.
+
+The class describes a way to store a value. An instance reads one field of one store.
+"""
+
+import functools
+import io
+import tarfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeAlias
+
+import numpy as np
+
+from forebay._system.arrays import Array, Bytes
+from forebay.data.record import CROP_SUFFIX, Record
+from forebay.data.spec import Field, Role
+from forebay.media.images import BadMediaError
+
+Rows: TypeAlias = Callable[[str], Array]
+"""Gives some rows of the column with this name, as int64."""
+Bounds: TypeAlias = Iterator[tuple[str, int, int | Array]]
+"""Columns, with their least and most values. A later one may rely on the earlier ones."""
+Refetch: TypeAlias = Callable[[int, int, Bytes], None]
+"""Fills bytes, from a start in a sample's record, again and past any disk cache."""
+Files: TypeAlias = Iterator[tuple[str, bytes]]
+
+
+@dataclass(frozen=True, eq=False)
+class Exported:
+    """A sample that is being unpacked, and the kind of source that it was packed from."""
+
+    index: int
+    key: str
+    record: Bytes
+    source: str
+    resized: bool
+
+    @property
+    def had_files(self) -> bool:
+        """Whether its key is the name of a file or folder in the source."""
+        return self.source not in ("sequence", "dicts")
+
+    @functools.cached_property
+    def members(self) -> list[tuple[str, Bytes]]:
+        """The ending and the content of each member of the record but the crop indices."""
+        try:
+            file = io.BytesIO(self.record.data)
+            with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
+                found = [(m.name.partition(".")[2], m.offset_data, m.size) for m in tar]
+        except (tarfile.TarError, ValueError):
+            raise BadMediaError("is damaged: its tar headers cannot be read") from None
+        return [
+            (ending, self.record[start : start + size])
+            for ending, start, size in found
+            if ending.rpartition(".")[2] != CROP_SUFFIX
+        ]
+
+
+class StoredCodec:
+    name: ClassVar[str]
+    """The field's `type` in the manifest."""
+    version: ClassVar[int] = 1
+    """The first version of the pack format that has it."""
+    role: ClassVar[Role] = Role.PLAIN
+    timed: ClassVar[bool] = False
+    is_label: ClassVar[bool] = False
+    in_rows: ClassVar[bool] = False
+    """Whether it makes the pack one of rows."""
+    parts: ClassVar[tuple[str, ...]] = ()
+    """Its columns with a row for each sample."""
+    frame_parts: ClassVar[tuple[str, ...]] = ()
+    """Those with a row for each frame: the frames of sample 0, then of sample 1, and so on."""
+
+    def __init__(self, field: Field, columns: dict[str, Array], refetch: Refetch) -> None:
+        self.field = field
+
+    @classmethod
+    def new_field(cls, name: str, **details: Any) -> Field:
+        return Field(name, cls.name, cls.role, cls.timed, is_label=cls.is_label, **details)
+
+    @classmethod
+    def accepts(cls, field: Field) -> bool:
+        """Whether a manifest's dtype and shape are ones that this codec writes."""
+        return True
+
+    @classmethod
+    def describe(cls, field: Field) -> str:
+        return cls.name
+
+    @classmethod
+    def columns(cls, field: Field) -> list[str]:
+        return [field.column(part) for part in cls.parts]
+
+    @classmethod
+    def bounds(cls, field: Field, rows: Rows) -> Bounds:
+        yield from ()
+
+    @classmethod
+    def growing_bytes(cls, field: Field, record: Record) -> int:
+        """How much of a record would double if its video were twice as long."""
+        return record.length
+
+    def value(self, index: int, record: Bytes) -> Any:
+        raise NotImplementedError
+
+    def export(self, sample: Exported) -> Files:
+        """The names and contents of the files that `unpack` writes."""
+        for ending, data in sample.members:
+            if ending.startswith(f"{self.field.name}."):
+                yield f"{sample.key}.{ending}", data.tobytes()
+
+
+class MemberCodec(StoredCodec):
+    """A value that is one member of the record. A subclass gives `suffix`, `encode` and `value`."""
+
+    parts: ClassVar[tuple[str, ...]] = ("start", "size")
+    suffix: ClassVar[str]
+
+    def __init__(self, field: Field, columns: dict[str, Array], refetch: Refetch) -> None:
+        self.field = field
+        self._starts, self._lengths = (columns[field.column(part)] for part in ("start", "size"))
+
+    @classmethod
+    def bounds(cls, field: Field, rows: Rows) -> Bounds:
+        return within_record(field.column("start"), field.column("size"), rows)
+
+    @classmethod
+    def encode(cls, value: Any) -> bytes:
+        raise NotImplementedError
+
+    @classmethod
+    def add(cls, record: Record, field: Field, value: Any) -> None:
+        start = record.add(f"{field.name}.{cls.suffix}", data := cls.encode(value))
+        record.columns.update({field.column("start"): start, field.column("size"): len(data)})
+
+    def member(self, index: int, record: Bytes) -> Bytes:
+        start = self._starts.item(index)
+        return record[start : start + self._lengths.item(index)]
+
+
+def within_record(start: str, size: str, rows: Rows) -> Bounds:
+    yield start, 0, rows("length")
+    yield size, 0, rows("length") - rows(start)
+
+
+def within_area(field: Field, most: int, rows: Rows) -> Bounds:
+    yield field.column("height"), 1, most
+    yield field.column("width"), 1, most // rows(field.column("height"))
+
+
+def side_by_side(columns: list[Array], indices: Array | slice) -> Array:
+    return np.stack([column[indices].astype(np.int64) for column in columns], axis=1)

@@ -1,0 +1,105 @@
+"""What a sample is made of: named fields, each with a codec and a role."""
+
+import enum
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Path: TypeAlias = tuple[Any, ...]
+"""The keys and indices that lead from a sample to one of its fields."""
+
+
+class Role(enum.StrEnum):
+    """What a field means, and so what transforms do to it."""
+
+    IMAGE = "image"
+    MASK = "mask"
+    FLOW = "flow"
+    BOXES = "boxes"
+    KEYPOINTS = "keypoints"
+    PLAIN = "plain"
+
+    @property
+    def has_pixels(self) -> bool:
+        return self in (Role.IMAGE, Role.MASK, Role.FLOW)
+
+    @property
+    def has_points(self) -> bool:
+        return self in (Role.BOXES, Role.KEYPOINTS)
+
+
+@dataclass(frozen=True)
+class Field:
+    """`codec` names how the value is stored, and is empty for a value that is not."""
+
+    name: str
+    codec: str
+    role: Role = Role.PLAIN
+    timed: bool = False
+    """Whether the value has a first axis of frames."""
+    dtype: str = "uint8"
+    shape: tuple[int, ...] = ()
+    """With `dtype`, that of a row's value or of one pixel of a frame."""
+    max_error: float = 0.0
+    exif_rotate: bool = False
+    box_format: str = "xyxy"
+    instances: bool = False
+    """Whether a mask is N×H×W, with one for each object."""
+    is_label: bool = False
+    """Whether it is the class number that `data.labels` gives."""
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def column(self, part: str) -> str:
+        """The name of one of its columns in a pack's index."""
+        return f"{self.name}.{part}"
+
+
+@dataclass(frozen=True)
+class Spec:
+    fields: tuple[Field, ...]
+    named: bool = False
+    """Whether a sample is a dict. Otherwise it is a tuple, or its one field."""
+
+    @property
+    def paths(self) -> list[Path]:
+        """Where each field lies in a sample. A dot in a name leads into a dict."""
+        names = [field.name.split(".") for field in self.fields]
+        if self.named:
+            return list(map(tuple, names))
+        items = list(dict.fromkeys(first for first, *_ in names))
+        if len(items) == 1:
+            return [tuple(rest) for _, *rest in names]
+        return [(items.index(first), *rest) for first, *rest in names]
+
+    @functools.cached_property
+    def label(self) -> Field | None:
+        return next((field for field in self.fields if field.is_label), None)
+
+    @property
+    def is_labelled_image(self) -> bool:
+        """Whether a sample is a pair of an image and its class number."""
+        first, last = self.fields[0], self.fields[-1]
+        is_pair = self.paths == [(0,), (1,)]
+        return is_pair and first.role is Role.IMAGE and not first.timed and last.is_label
+
+    @functools.cached_property
+    def _keys(self) -> list[list[str]]:
+        return [field.name.split(".") for field in self.fields]
+
+    def sample(self, values: list[Any]) -> Any:
+        """A sample or a batch, from the value of each field."""
+        items: dict[str, Any] = {}
+        for keys, value in zip(self._keys, values, strict=True):
+            holder = items
+            for key in keys[:-1]:
+                holder = holder.setdefault(key, {})
+            holder[keys[-1]] = value
+        if self.named:
+            return items
+        return tuple(items.values()) if len(items) > 1 else items.popitem()[1]

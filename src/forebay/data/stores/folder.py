@@ -1,0 +1,74 @@
+"""A folder of images that is not packed. Each file is one record, and has no checksum."""
+
+import os
+
+import numpy as np
+import xxhash
+
+from forebay._system.arrays import Array, Bytes
+from forebay._system.reading import File
+from forebay._system.remote import Location, RemoteFile, Url
+from forebay.data.codecs.image import UnpackedImageCodec
+from forebay.data.codecs.label import LabelCodec
+from forebay.data.record import MOST_FILE_BYTES
+from forebay.data.sources.image_folder import ImageFolder
+from forebay.data.sources.options import Options
+from forebay.data.stores.protocol import Extents, Readable, Store
+from forebay.errors import DataError
+
+
+class Folder(Store):
+    is_packed = False
+
+    def __init__(self, path: Location) -> None:
+        source = ImageFolder(path, Options())
+        listing, (image, label) = source.listing, source.spec.fields
+        self.path, self.spec, self.classes = path.absolute(), source.spec, listing.classes
+        self._keys, self._labels = listing.keys, listing.labels
+        self.file_sizes = sizes = np.ascontiguousarray(listing.sizes)
+        self.nbytes, self.longest_record = int(sizes.sum()), int(sizes.max())
+        if self.longest_record > MOST_FILE_BYTES:
+            place = source.place(int(sizes.argmax()))
+            raise DataError(f"{place} is larger than the limit of 2 GiB.")
+        self.codecs = [
+            UnpackedImageCodec(image, self.path, sizes),
+            LabelCodec(label, {label.name: self._labels}, _no_cache),
+        ]
+        facts = self._keys.data, sizes, self._labels
+        self.index_bytes = self._keys.offsets.nbytes + sum(values.nbytes for values in facts)
+        state = xxhash.xxh3_64()
+        for values in facts:
+            state.update(values.tobytes())
+        self.identity = state.hexdigest()
+
+    def __len__(self) -> int:
+        return len(self.file_sizes)
+
+    @property
+    def labels(self) -> Array:
+        return self._labels
+
+    def key(self, index: int) -> str:
+        return self._keys[index]
+
+    def place(self, index: int) -> str:
+        return str(self.path / self.key(index))
+
+    def extents(self, indices: Array) -> Extents:
+        offsets = np.zeros(len(indices), np.int64)
+        return Extents(indices.astype(np.int64), offsets, self.file_sizes[indices].astype(np.int64))
+
+    def open_file(self, number: int) -> Readable:
+        if isinstance(self.path, Url):
+            return RemoteFile(self.path / self.key(number), int(self.file_sizes[number]))
+        return File(os.path.join(self.path, self.key(number)))
+
+    def check(self, index: int, record: Bytes) -> None:
+        pass
+
+    def are_whole(self, memory: Bytes, starts: Array, indices: Array) -> Array:
+        return np.ones(len(indices), bool)
+
+
+def _no_cache(index: int, start: int, data: Bytes) -> None:
+    pass

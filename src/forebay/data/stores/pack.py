@@ -1,0 +1,88 @@
+"""A pack of records, which its index finds."""
+
+import functools
+from collections.abc import Iterator
+
+import numpy as np
+
+from forebay._system.arrays import Array, Bytes
+from forebay._system.jit import leaf
+from forebay.data.codecs.table import codec_of
+from forebay.data.index import Index
+from forebay.data.manifest import INDEX_NAME, Manifest, damaged
+from forebay.data.record import checksum
+from forebay.data.stores.protocol import Extents, Readable, unreadable
+from forebay.data.stores.sharded import Sharded, ShardFiles
+from forebay.media.checksums import xxh64
+from forebay.media.images import BadMediaError
+
+_EXTENT_COLUMNS = ("shard", "offset", "length")
+
+
+class Pack(Sharded):
+    def __init__(self, files: ShardFiles, manifest: Manifest, index: Index) -> None:
+        super().__init__(files, manifest, index)
+        self.columns = columns = index.columns
+        refetch = functools.partial(_refetch, files, columns)
+        self.codecs = [codec_of(field)(field, columns, refetch) for field in self.spec.fields]
+        self.index_bytes = sum(values.nbytes for values in columns.values())  # Keys stay on disk.
+        self.longest_record = int(columns["length"].max())
+
+    def key(self, index: int) -> str:
+        self.index.check_keys()
+        return self.index.keys[index]
+
+    def _unchecked_key(self, index: int) -> str:
+        return self.index.keys[index]
+
+    def take(self, name: str, indices: Array | slice) -> Array:
+        return self.columns[name][indices].astype(np.int64)
+
+    def stored(self, places: Array) -> Array:
+        return self.take("stored", places)
+
+    def extents(self, indices: Array) -> Extents:
+        return Extents(*(self.take(name, indices) for name in _EXTENT_COLUMNS))
+
+    def _is_whole(self, index: int, record: Bytes) -> bool:
+        return bool(checksum(record.data) == self.columns["checksum"].item(index))
+
+    def are_whole(self, memory: Bytes, starts: Array, indices: Array) -> Array:
+        whole = np.empty(len(indices), bool)
+        checksums = self.columns["checksum"][indices].astype(np.uint64, copy=False)
+        _check_records(memory, starts, self.take("length", indices), checksums, whole)
+        return whole
+
+    def scan_records(self) -> Iterator[tuple[int, Bytes | BadMediaError]]:
+        """In the order of the shards, each sample with its checked record or with its fault."""
+        self.index.check_keys()
+        stored = self.take("stored", slice(None))
+        if not (np.bincount(stored, minlength=len(self)) == 1).all():
+            raise damaged(self.path / INDEX_NAME, "it lists a record twice")
+        file: Readable | None = None
+        current = -1
+        for index in map(int, stored):
+            shard, offset, length = (self.columns[name].item(index) for name in _EXTENT_COLUMNS)
+            try:
+                if shard != current:
+                    file, current = self.open_file(shard), shard
+                self.check(index, record := self.fetch(shard, offset, length, file))
+                yield index, record
+            except OSError as error:
+                yield index, unreadable(error)
+            except BadMediaError as problem:
+                yield index, problem
+
+
+def _refetch(
+    files: ShardFiles, columns: dict[str, Array], index: int, start: int, data: Bytes
+) -> None:
+    files.renew(columns["shard"].item(index), columns["offset"].item(index) + start, data)
+
+
+@leaf
+def _check_records(
+    memory: Bytes, starts: Array, lengths: Array, checksums: Array, whole: Array
+) -> None:
+    for row in range(len(starts)):
+        whole[row] = xxh64(memory[starts[row] : starts[row] + lengths[row]]) == checksums[row]

@@ -1,0 +1,107 @@
+"""What a data set and the loader need of a store, and the parts that every kind does alike."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from forebay._system.arrays import Array, Bytes
+from forebay._system.reading import File
+from forebay._system.remote import Location, RemoteFile, Url
+from forebay.data.codecs.stored import StoredCodec
+from forebay.data.record import mismatch as mismatch
+from forebay.data.skipping import bad_sample
+from forebay.data.spec import Spec
+from forebay.data.stores.disk_cache import CachedFile
+from forebay.errors import DataError
+from forebay.media.images import BadMediaError
+
+Readable: TypeAlias = File | RemoteFile | CachedFile
+
+
+class Extents(NamedTuple):
+    """For each of some samples, the bytes to read."""
+
+    files: Array
+    offsets: Array
+    lengths: Array
+
+
+class Store(Protocol):
+    """A sample's bytes are its *record*, which is a part of one of the store's numbered files."""
+
+    path: Location
+    spec: Spec
+    codecs: Sequence[StoredCodec]
+    """One for each field."""
+    classes: list[str]
+    identity: str
+    """Equal for two stores that hold the same samples in the same order."""
+    is_packed: bool
+    file_sizes: Array
+    nbytes: int
+    index_bytes: int
+    """The memory that looking samples up takes."""
+    longest_record: int
+    disk_cache_bytes: int = 0
+    """How much of a remote store is kept on this machine."""
+
+    def __len__(self) -> int: ...
+
+    @property
+    def labels(self) -> Array:
+        """Each sample's class number, or -1."""
+
+    def key(self, index: int) -> str: ...
+
+    def place(self, index: int) -> str:
+        """Where a person finds the sample."""
+
+    def extents(self, indices: Array) -> Extents: ...
+
+    def open_file(self, number: int) -> Readable: ...
+
+    def check(self, index: int, record: Bytes) -> None:
+        """Mend a record that the disk cache has damaged. Raise for any other damage."""
+
+    def are_whole(self, memory: Bytes, starts: Array, indices: Array) -> Array:
+        """Whether the records at `starts` match their checksums. It does not hold the GIL."""
+
+    @property
+    def is_remote(self) -> bool:
+        return isinstance(self.path, Url)
+
+    def fetch(self, number: int, offset: int, length: int, file: Readable | None = None) -> Bytes:
+        """Part of a file. Raises `BadMediaError`, as do `check`, `read` and `sample`."""
+        data = np.empty(length, np.uint8)
+        try:
+            if (file or self.open_file(number)).read(offset, data.data) < length:
+                raise cut_short()
+        except OSError as error:
+            raise unreadable(error) from None
+        return data
+
+    def read(self, index: int) -> Bytes:
+        """One record, checked."""
+        number, offset, length = (column.item() for column in self.extents(np.array([index])))
+        self.check(index, record := self.fetch(number, offset, length))
+        return record
+
+    def sample(self, index: int, record: Bytes) -> Any:
+        """The sample as `data[index]` gives it, sharing no memory with the record."""
+        return self.spec.sample([codec.value(index, record) for codec in self.codecs])
+
+    def bad(self, index: int, problem: BadMediaError) -> DataError:
+        if problem.of_transform:
+            remedy = "Change the transform"
+        else:
+            remedy = "Run `forebay verify` on the pack" if self.is_packed else "Replace the file"
+        return bad_sample(self.place(index), problem, remedy)
+
+
+def unreadable(error: OSError) -> BadMediaError:
+    return BadMediaError(f"cannot be read: {error.strerror}")
+
+
+def cut_short() -> BadMediaError:
+    return BadMediaError("is cut short: the file has shrunk since it was opened")

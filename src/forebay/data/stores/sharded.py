@@ -1,0 +1,88 @@
+"""What packs of records and of rows share: a manifest, an index, shards and a disk cache."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+
+from forebay._system.arrays import Array, Bytes
+from forebay._system.reading import File
+from forebay._system.remote import Location, RemoteFile, Url
+from forebay.data.index import Index
+from forebay.data.manifest import Manifest, digest, shard_name
+from forebay.data.stores.disk_cache import CachedFile, DiskCache
+from forebay.data.stores.protocol import Readable, Store, mismatch
+
+
+@dataclass(frozen=True, eq=False)
+class ShardFiles:
+    """Codecs hold this and not their store, so that a store is freed with its last reference."""
+
+    folder: Location
+    sizes: list[int]
+    cache: DiskCache | None
+
+    def open(self, number: int) -> Readable:
+        path = self.folder / shard_name(number)
+        if isinstance(path, Url):
+            remote = RemoteFile(path, self.sizes[number])
+            return self.cache.open(number, remote) if self.cache else remote
+        return File(path, follow_links=False)
+
+    def renew(self, number: int, offset: int, data: Bytes) -> None:
+        """A fault may be the disk cache's, so fill `data` from the pack itself."""
+        if self.cache and isinstance(file := self.open(number), CachedFile):
+            file.renew(offset, data.data)
+
+
+class Sharded(Store):
+    is_packed = True
+
+    def __init__(
+        self, files: ShardFiles, manifest: Manifest, index: Index, *facts: tuple[str, str]
+    ) -> None:
+        """`facts` are what tells it from other packs, besides its index."""
+        self.files, self.manifest, self.index = files, manifest, index
+        self.path, self.spec, self.classes = files.folder, manifest.spec, manifest.classes
+        self.file_sizes = np.array(manifest.shard_bytes, np.int64)
+        self.nbytes = int(self.file_sizes.sum()) + manifest.index_bytes
+        self.disk_cache_bytes = files.cache.nbytes if files.cache else 0
+        content = sorted((name, column.checksum) for name, column in manifest.columns.items())
+        self.identity = digest(json.dumps([*content, *facts]).encode())
+
+    def __len__(self) -> int:
+        return self.manifest.samples
+
+    @property
+    def labels(self) -> Array:
+        if self.spec.label is None:
+            return np.broadcast_to(np.int64(-1), (len(self),))
+        self.index.check_columns()
+        return self.index.columns[self.spec.label.name]
+
+    def stored(self, places: Array) -> Array:
+        """The samples at these places in the order of the shards."""
+        raise NotImplementedError
+
+    def _is_whole(self, index: int, record: Bytes) -> bool:
+        raise NotImplementedError
+
+    def _unchecked_key(self, index: int) -> str:
+        return self.key(index)
+
+    def open_file(self, number: int) -> Readable:
+        return self.files.open(number)
+
+    def file_name(self, index: int) -> str:
+        return shard_name(self.extents(np.array([index])).files.item())
+
+    def place(self, index: int) -> str:
+        key = self._unchecked_key(index)
+        return f"{'Sample ' * key.isdigit()}{key:.500} in {self.path / self.file_name(index)}"
+
+    def check(self, index: int, record: Bytes) -> None:
+        if not self._is_whole(index, record):
+            number, offset, _ = (column.item() for column in self.extents(np.array([index])))
+            self.files.renew(number, offset, record)
+            if not self._is_whole(index, record):
+                raise mismatch()
