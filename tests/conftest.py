@@ -45,7 +45,7 @@ def packed(folder):
 
 @pytest.fixture
 def small_shards(monkeypatch):
-    monkeypatch.setattr("forebay.data.shards._SMALLEST", 1 << 14)
+    monkeypatch.setattr("forebay.data.packing.shards._SMALLEST", 1 << 14)
 
 
 @pytest.fixture

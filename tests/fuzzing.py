@@ -27,13 +27,13 @@ from making import encoded, flo, flow_field, flow_tree, forge, image_folder, npy
 
 import forebay as fb
 from forebay import transforms as T
+from forebay.data.packing.unpacker import unpack
+from forebay.data.packing.verifier import verify
 from forebay.data.stores.paths import open_pack
-from forebay.data.tables.encoding import Encoder
-from forebay.data.tables.inferring import infer
-from forebay.data.tables.reading import Table
-from forebay.data.tables.spec import Given
-from forebay.data.unpacking import unpack
-from forebay.data.verifying import verify
+from forebay.data.tables.encoder import Encoder
+from forebay.data.tables.inference import infer
+from forebay.data.tables.schema import Given
+from forebay.data.tables.table import Table
 from forebay.media import images, png
 from forebay.media.flow import codec
 from forebay.media.flow.flo import read_flo

@@ -7,7 +7,7 @@ import pytest
 from making import ROOT, events, index_table
 
 import forebay as fb
-from forebay.data.verifying import verify
+from forebay.data.packing.verifier import verify
 
 STORED = ROOT / "tests/fixtures"
 

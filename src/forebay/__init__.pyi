@@ -3,7 +3,7 @@ from . import svm as svm
 from . import transforms as transforms
 from .data.dataset import Dataset as Dataset
 from .data.dataset import open as open
-from .data.packing import pack as pack
+from .data.packing.packer import pack as pack
 from .diagnosis.report import Report as Report
 from .diagnosis.watching import watch as watch
 from .errors import ForebayError as ForebayError

@@ -150,8 +150,8 @@ def test_leaving_a_loop_a_thousand_times_leaks_nothing(packed):
 
 
 def test_many_shards_and_many_kept_batches_need_few_descriptors(tmp_path, monkeypatch):
-    monkeypatch.setattr("forebay.data.shards._SMALLEST", 1)
-    monkeypatch.setattr("forebay.data.shards._FEWEST", 10**6)
+    monkeypatch.setattr("forebay.data.packing.shards._SMALLEST", 1)
+    monkeypatch.setattr("forebay.data.packing.shards._FEWEST", 10**6)
     fb.pack(image_folder(tmp_path / "source", 500, side=8), tmp_path / "pack")
     assert len(list((tmp_path / "pack").glob("*.tar"))) == 500
     code = """

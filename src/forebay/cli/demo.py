@@ -36,7 +36,7 @@ def demo(
 def _run(folder: Path) -> None:
     started = time.perf_counter()
     say("1. Drawing handwritten digits over photographs")
-    from forebay.data.demo_images import write_demo_images
+    from forebay.data.sources.demo_images import write_demo_images
     from forebay.train.job import Job, Resources
     from forebay.train.run_folder import check_unused
     from forebay.train.running import train

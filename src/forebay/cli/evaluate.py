@@ -17,7 +17,7 @@ def evaluate(
 ) -> None:
     """Measure a run's model on labelled data."""
     from forebay._system.terminal import warn
-    from forebay.data.label_map import read_label_map
+    from forebay.data.tables.label_map import read_label_map
     from forebay.train.metrics import no_better_than_guessing, summary
 
     renamed = read_label_map(label_map)

@@ -44,8 +44,8 @@ def _compared(packed: int, source: int) -> str:
 
 def _estimate(source: object, options: dict[str, Any], workers: int | None) -> None:
     from forebay._system.limits import available_memory, cpu_share
-    from forebay.data.estimating import estimate
-    from forebay.data.sources.choosing import choose_source
+    from forebay.data.packing.estimate import estimate
+    from forebay.data.sources.catalogue import choose_source
     from forebay.data.sources.options import check_options
 
     samples, nbytes, estimates = estimate(choose_source(source, check_options(**options)))
@@ -165,7 +165,7 @@ def pack(
         return
     started = time.perf_counter()
     from forebay._system.remote import redacted
-    from forebay.data.ray_executor import RayExecutor
+    from forebay.data.packing.ray_executor import RayExecutor
 
     options |= {"on_error": on_error, "max_errors": max_errors, "workers": workers}
     with RayExecutor(ray) if ray else contextlib.nullcontext() as executor:

@@ -150,7 +150,7 @@ def train(
 
     import torch
 
-    from forebay.data.label_map import read_label_map
+    from forebay.data.tables.label_map import read_label_map
     from forebay.train import running
     from forebay.train.job import Job, Resources
     from forebay.train.settings import Settings

@@ -16,7 +16,7 @@ def unpack(
 ) -> None:
     """Write a pack's files out again, byte for byte."""
     from forebay._system.remote import locate
-    from forebay.data import unpacking
+    from forebay.data.packing import unpacker
     from forebay.data.stores.paths import open_pack
 
-    say(f"Wrote {count(unpacking.unpack(open_pack(locate(path)), folder), 'file')} to {folder}.")
+    say(f"Wrote {count(unpacker.unpack(open_pack(locate(path)), folder), 'file')} to {folder}.")

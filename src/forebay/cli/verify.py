@@ -15,9 +15,9 @@ _SHOWN = 20
 def verify(path: Pack, as_json: AsJson = False) -> None:
     """Check every byte of a pack against its checksums."""
     from forebay._system.remote import locate
-    from forebay.data import verifying
+    from forebay.data.packing import verifier
 
-    samples, faults = verifying.verify(place := locate(path))
+    samples, faults = verifier.verify(place := locate(path))
     damaged = sum(fault.key is not None for fault in faults)
     if as_json:
         listed = [dataclasses.asdict(fault) for fault in faults]

@@ -12,7 +12,7 @@ from forebay._system.remote import Location, Url, locate
 from forebay._system.sizes import Size, format_size, parse_size
 from forebay._system.terminal import count
 from forebay.data import subsets
-from forebay.data.manifest import digest
+from forebay.data.format.manifest import digest
 from forebay.data.stores.paths import CacheSettings, open_pack, open_store
 from forebay.data.stores.protocol import Store
 from forebay.data.stores.sharded import Sharded

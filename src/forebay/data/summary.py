@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from forebay.data.codecs.table import codec_of
-from forebay.data.manifest import version_of
+from forebay.data.format.manifest import version_of
 from forebay.data.stores.protocol import Store
 from forebay.data.stores.sharded import Sharded
 

@@ -9,7 +9,7 @@ import numpy as np
 from forebay._keyed import derive
 from forebay._system.arrays import Array, Bytes
 from forebay._system.terminal import count
-from forebay.data.record import checksum
+from forebay.data.format.record import checksum
 from forebay.data.spec import Role
 from forebay.data.stores.protocol import Extents, mismatch
 from forebay.loader.recipe import Slot, Worker

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from forebay._system.arrays import Array, Bytes
-from forebay.data.skipping import bad_sample
+from forebay.data.skip_policy import bad_sample
 from forebay.loader.recipe import BadSampleError, Records, Slot, Worker
 from forebay.loader.whole_samples import transform_sample
 from forebay.media.images import BadMediaError

@@ -17,7 +17,7 @@ from forebay._system.ranks import group_rank
 from forebay._system.sizes import Size
 from forebay._system.terminal import count, warn
 from forebay.data.dataset import as_own
-from forebay.data.skipping import SkipPolicy, reason
+from forebay.data.skip_policy import SkipPolicy, reason
 from forebay.diagnosis.recorder import Recorder
 from forebay.diagnosis.report import Report
 from forebay.errors import UsageError

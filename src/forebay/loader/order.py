@@ -13,7 +13,7 @@ from forebay._keyed import derive, permute, uniform
 from forebay._system.arrays import Array
 from forebay._system.options import choice, whole
 from forebay.data.dataset import Dataset
-from forebay.data.manifest import digest
+from forebay.data.format.manifest import digest
 from forebay.data.stores.sharded import Sharded
 from forebay.errors import UsageError
 

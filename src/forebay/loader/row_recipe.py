@@ -14,7 +14,7 @@ import numpy as np
 
 from forebay._system.arrays import Array, Bytes, allocate
 from forebay._system.sizes import MIB
-from forebay.data.rows import check_rows, gather
+from forebay.data.format.rows import check_rows, gather
 from forebay.data.stores.protocol import Extents, mismatch
 from forebay.loader.recipe import Records, Slot, Worker
 from forebay.loader.store_recipe import StoreRecipe

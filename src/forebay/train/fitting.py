@@ -14,9 +14,9 @@ from torch.optim.lr_scheduler import LRScheduler
 from forebay._system.sizes import Size, parse_size
 from forebay._system.terminal import count, tell, warn
 from forebay.data.dataset import as_own
-from forebay.data.manifest import digest
+from forebay.data.format.manifest import digest
 from forebay.data.stores.rows import table_of
-from forebay.data.tables.expanding import Expander
+from forebay.data.tables.expander import Expander
 from forebay.errors import UsageError
 from forebay.loader.loader import Loader
 from forebay.memory import offloading

@@ -14,7 +14,7 @@ from forebay._system.options import choice
 from forebay._system.remote import Url, locate
 from forebay._system.terminal import tell, warn
 from forebay.data.dataset import Dataset, open
-from forebay.data.packing import is_table
+from forebay.data.packing.packer import is_table
 from forebay.data.stores.rows import RowPack, table_of
 from forebay.errors import UsageError
 from forebay.loader.loader import Loader

@@ -5,13 +5,13 @@ from typing import Any
 
 from forebay._system.terminal import count
 from forebay.data.dataset import Dataset, open
-from forebay.data.destination import is_finished
-from forebay.data.manifest import digest
-from forebay.data.packing import is_table, pack_table
+from forebay.data.format.manifest import digest
+from forebay.data.packing.destination import is_finished
+from forebay.data.packing.packer import is_table, pack_table
 from forebay.data.stores.rows import table_of
-from forebay.data.tables.inferring import describe, infer
-from forebay.data.tables.reading import Table
-from forebay.data.tables.spec import Spec, read_given
+from forebay.data.tables.inference import describe, infer
+from forebay.data.tables.schema import TableSpec, read_given
+from forebay.data.tables.table import Table
 from forebay.errors import UsageError
 from forebay.memory.budget import Budget
 from forebay.train.job import IMAGE_OPTIONS, TABLE_OPTIONS, Job
@@ -48,7 +48,7 @@ class TableTask:
 
     def prepare(self, folder: RunFolder, say: Callable[[str], None]) -> None:
         """Pack what is not packed yet."""
-        spec: Spec | None = None
+        spec: TableSpec | None = None
         for source, name in zip(self._sources, PACK_NAMES, strict=False):
             if isinstance(source, Table) and not is_finished(folder.path / name):
                 if spec is None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from forebay.data.label_map import unseen_labels
+from forebay.data.tables.label_map import unseen_labels
 from forebay.errors import DataError, UsageError
 
 Loss = Callable[[Tensor, Tensor], Tensor]

@@ -12,13 +12,13 @@ from forebay._system.options import whole
 from forebay._system.sizes import Size
 from forebay._system.terminal import warn
 from forebay.data.dataset import Dataset, open
-from forebay.data.label_map import read_label_map
-from forebay.data.packing import is_table
+from forebay.data.packing.packer import is_table
 from forebay.data.stores.rows import RowPack
-from forebay.data.tables.encoding import Encoder
-from forebay.data.tables.expanding import Expander
-from forebay.data.tables.reading import Table
-from forebay.data.tables.spec import FILES, spec_from
+from forebay.data.tables.encoder import Encoder
+from forebay.data.tables.expander import Expander
+from forebay.data.tables.label_map import read_label_map
+from forebay.data.tables.schema import FILES, spec_from
+from forebay.data.tables.table import Table
 from forebay.errors import DataError, UsageError
 from forebay.loader.loader import Loader
 from forebay.loader.presets import Preset

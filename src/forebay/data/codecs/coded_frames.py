@@ -8,7 +8,7 @@ from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.frames import FrameRow, FramesCodec, NamedFrames, add_each
 from forebay.data.codecs.protocol import Region
 from forebay.data.codecs.stored import Exported, Files
-from forebay.data.record import Record, check_size
+from forebay.data.format.record import Record, check_size
 from forebay.data.spec import Field, Role
 from forebay.media import images, losses, taps
 from forebay.media.flow import codec
@@ -127,7 +127,8 @@ class FlowFramesCodec(CodedFramesCodec):
     def _converted(cls, record: Record, name: str, frame: Array) -> Array:
         if frame.shape[2] != 2 or frame.dtype.kind not in "fi":
             raise BadMediaError(
-                f"is {frame.dtype} of shape {frame.shape}, and flow is H×W×2 signed numbers, u and v"
+                f"is {frame.dtype} of shape {frame.shape}, "
+                "and flow is H×W×2 signed numbers, u and v"
             )
         with np.errstate(over="ignore"):
             flow = frame.astype(np.float32, copy=False)

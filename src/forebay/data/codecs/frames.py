@@ -16,7 +16,7 @@ from forebay.data.codecs.stored import (
     side_by_side,
     within_area,
 )
-from forebay.data.record import Record, checksum, mismatch
+from forebay.data.format.record import Record, checksum, mismatch
 from forebay.data.spec import Field
 from forebay.media.images import MOST_PIXELS, BadMediaError, Resize
 

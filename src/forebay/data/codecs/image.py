@@ -21,7 +21,7 @@ from forebay.data.codecs.stored import (
     within_area,
     within_record,
 )
-from forebay.data.record import CROP_SUFFIX, Record
+from forebay.data.format.record import CROP_SUFFIX, Record
 from forebay.data.spec import Field, Role
 from forebay.media import images
 from forebay.media.images import BadMediaError, StoredImage

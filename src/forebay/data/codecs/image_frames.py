@@ -11,7 +11,7 @@ from forebay.data.codecs.frames import FrameRow, FramesCodec, NamedFrames, add_e
 from forebay.data.codecs.image import crop_speed, decoding_bytes, image_file
 from forebay.data.codecs.protocol import Region
 from forebay.data.codecs.stored import Exported, Files
-from forebay.data.record import CROP_SUFFIX, Record
+from forebay.data.format.record import CROP_SUFFIX, Record
 from forebay.data.spec import Field, Role
 from forebay.media import images
 from forebay.media.images import BadMediaError, Resize

@@ -2,7 +2,7 @@
 
 from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.stored import Exported, Files, Refetch, StoredCodec
-from forebay.data.record import Record
+from forebay.data.format.record import Record
 from forebay.data.spec import Field
 
 LABEL_NAMES = ("y", "label")

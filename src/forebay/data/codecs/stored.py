@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeAlias
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
-from forebay.data.record import CROP_SUFFIX, Record
+from forebay.data.format.record import CROP_SUFFIX, Record
 from forebay.data.spec import Field, Role
 from forebay.media.images import BadMediaError
 

@@ -13,14 +13,14 @@ from forebay._system.remote import Location
 from forebay._system.terminal import count, some, warn
 from forebay.data.codecs.image import ImageCodec
 from forebay.data.codecs.label import LabelCodec
-from forebay.data.record import Record
+from forebay.data.format.record import Record
+from forebay.data.format.strings import StringsBuilder
 from forebay.data.sources import labels
 from forebay.data.sources.kinds import SUFFIXES
 from forebay.data.sources.listing import Listing, read_source, suffix_of
 from forebay.data.sources.options import Options
-from forebay.data.sources.walking import size_and_stamp, walk
+from forebay.data.sources.tree import size_and_stamp, walk
 from forebay.data.spec import Spec
-from forebay.data.strings import StringsBuilder
 from forebay.errors import DataError
 from forebay.media import images
 

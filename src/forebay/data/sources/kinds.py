@@ -6,7 +6,7 @@ from collections import Counter
 
 from forebay._system.remote import Location
 from forebay.data.sources.listing import suffix_of
-from forebay.data.sources.walking import walk
+from forebay.data.sources.tree import walk
 
 # In order of precedence, for where flow lies beside pictures of it or videos beside thumbnails.
 SUFFIXES = {

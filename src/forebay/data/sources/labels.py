@@ -15,8 +15,8 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.terminal import count, some, warn
+from forebay.data.format.strings import Strings
 from forebay.data.sources.label_file import parse_label, read_label_file
-from forebay.data.strings import Strings
 from forebay.errors import DataError, UsageError
 
 Label: TypeAlias = int | str

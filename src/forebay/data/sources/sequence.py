@@ -26,14 +26,14 @@ from forebay.data.codecs.row import RowCodec
 from forebay.data.codecs.stored import MemberCodec
 from forebay.data.codecs.table import CODECS, codec_of
 from forebay.data.codecs.text import BytesCodec, TextCodec
-from forebay.data.manifest import FIELD_NAME
-from forebay.data.record import Record
+from forebay.data.format.manifest import FIELD_NAME
+from forebay.data.format.record import Record
+from forebay.data.format.strings import StringsBuilder
 from forebay.data.sources.arrays import field_names
 from forebay.data.sources.labels import UNLABELLED, as_classes
 from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import Options
 from forebay.data.spec import Field, Role, Spec
-from forebay.data.strings import StringsBuilder
 from forebay.errors import DataError, UsageError
 from forebay.media import losses
 from forebay.media.images import BadMediaError, pillow_array

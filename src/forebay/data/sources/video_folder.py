@@ -23,15 +23,15 @@ from forebay.data.codecs.frames import NAMES_SUFFIX, FramesCodec
 from forebay.data.codecs.image_frames import ImageFramesCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.table import codec_of
-from forebay.data.record import Record
+from forebay.data.format.record import Record
+from forebay.data.format.strings import StringsBuilder, encode
 from forebay.data.sources import labels
 from forebay.data.sources.image_folder import check_not_splits
 from forebay.data.sources.kinds import SUFFIXES
 from forebay.data.sources.listing import Listing, read_source, suffix_of
 from forebay.data.sources.options import Options
-from forebay.data.sources.walking import Entry, entries, size_and_stamp, walk
+from forebay.data.sources.tree import Entry, entries, size_and_stamp, walk
 from forebay.data.spec import Field, Spec
-from forebay.data.strings import StringsBuilder, encode
 from forebay.errors import DataError, UsageError
 from forebay.media.flow.flo import read_flo
 from forebay.media.images import BadMediaError

@@ -21,13 +21,13 @@ from forebay._system.remote import Location
 from forebay._system.sizes import MIB, format_size
 from forebay._system.terminal import count, some, warn
 from forebay.data.codecs.image import ImageCodec
-from forebay.data.record import CROP_SUFFIX, Record, check_size
+from forebay.data.format.record import CROP_SUFFIX, Record, check_size
+from forebay.data.format.strings import Strings, StringsBuilder
 from forebay.data.sources import labels
 from forebay.data.sources.image_folder import IMAGE_SUFFIXES, image_spec
 from forebay.data.sources.label_file import is_one_line, parse_label
 from forebay.data.sources.listing import Listing, is_clutter, read_source, suffix_of
 from forebay.data.sources.options import Options
-from forebay.data.strings import Strings, StringsBuilder
 from forebay.errors import DataError, ForebayError
 from forebay.media import images
 from forebay.media.images import BadMediaError

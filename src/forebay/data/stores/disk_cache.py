@@ -22,8 +22,8 @@ from forebay._system.reading import PAGE, File
 from forebay._system.remote import RemoteFile, Url
 from forebay._system.sizes import KIB, MIB, round_up
 from forebay._system.terminal import warn
-from forebay.data import manifest
-from forebay.data.manifest import Manifest
+from forebay.data.format import manifest
+from forebay.data.format.manifest import Manifest
 
 _CHUNK = 256 * KIB
 _OWN = re.compile(r"forebay-[0-9a-f]{16}-(\d+)")

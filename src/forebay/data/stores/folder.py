@@ -10,7 +10,7 @@ from forebay._system.reading import File
 from forebay._system.remote import Location, RemoteFile, Url
 from forebay.data.codecs.image import UnpackedImageCodec
 from forebay.data.codecs.label import LabelCodec
-from forebay.data.record import MOST_FILE_BYTES
+from forebay.data.format.record import MOST_FILE_BYTES
 from forebay.data.sources.image_folder import ImageFolder
 from forebay.data.sources.options import Options
 from forebay.data.stores.protocol import Extents, Readable, Store

@@ -8,9 +8,9 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import leaf
 from forebay.data.codecs.table import codec_of
-from forebay.data.index import Index
-from forebay.data.manifest import INDEX_NAME, Manifest, damaged
-from forebay.data.record import checksum
+from forebay.data.format.index import Index
+from forebay.data.format.manifest import INDEX_NAME, Manifest, damaged
+from forebay.data.format.record import checksum
 from forebay.data.stores.protocol import Extents, Readable, unreadable
 from forebay.data.stores.sharded import Sharded, ShardFiles
 from forebay.media.checksums import xxh64

@@ -9,8 +9,8 @@ from forebay._system.arrays import Array, Bytes
 from forebay._system.reading import File
 from forebay._system.remote import Location, RemoteFile, Url
 from forebay.data.codecs.stored import StoredCodec
-from forebay.data.record import mismatch as mismatch
-from forebay.data.skipping import bad_sample
+from forebay.data.format.record import mismatch as mismatch
+from forebay.data.skip_policy import bad_sample
 from forebay.data.spec import Spec
 from forebay.data.stores.disk_cache import CachedFile
 from forebay.errors import DataError

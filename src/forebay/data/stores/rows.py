@@ -10,14 +10,14 @@ from forebay._system.arrays import Array, Bytes
 from forebay._system.remote import Location
 from forebay._system.sizes import MIB
 from forebay.data.codecs.row import RowCodec
-from forebay.data.index import Index
-from forebay.data.manifest import NAME, Manifest, damaged
-from forebay.data.record import MOST_FILE_BYTES
-from forebay.data.rows import RowLayout, check_rows
+from forebay.data.format.index import Index
+from forebay.data.format.manifest import NAME, Manifest, damaged
+from forebay.data.format.record import MOST_FILE_BYTES
+from forebay.data.format.rows import RowLayout, check_rows
 from forebay.data.stores.protocol import Extents, Store, mismatch
 from forebay.data.stores.sharded import Sharded, ShardFiles
-from forebay.data.tables.expanding import Expander, stored_spec
-from forebay.data.tables.spec import FILES, spec_from
+from forebay.data.tables.expander import Expander, stored_spec
+from forebay.data.tables.schema import FILES, spec_from
 
 _SCANNED_BYTES = MIB
 

@@ -8,8 +8,8 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes
 from forebay._system.reading import File
 from forebay._system.remote import Location, RemoteFile, Url
-from forebay.data.index import Index
-from forebay.data.manifest import Manifest, digest, shard_name
+from forebay.data.format.index import Index
+from forebay.data.format.manifest import Manifest, digest, shard_name
 from forebay.data.stores.disk_cache import CachedFile, DiskCache
 from forebay.data.stores.protocol import Readable, Store, mismatch
 

@@ -16,7 +16,7 @@ from forebay._system.arrays import Array
 from forebay._system.limits import local_ranks, open_file_limit
 from forebay._system.reading import PAGE
 from forebay._system.sizes import round_up
-from forebay.data.manifest import digest
+from forebay.data.format.manifest import digest
 from forebay.data.stores.protocol import Readable, Store
 from forebay.memory.budget import Budget, Cache
 

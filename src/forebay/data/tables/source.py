@@ -19,10 +19,10 @@ from forebay._system.arrays import Array
 from forebay._system.atomic import writing
 from forebay._system.remote import Location
 from forebay._system.terminal import Progress
-from forebay.data.tables.encoding import Encoder
-from forebay.data.tables.expanding import stored_spec
-from forebay.data.tables.reading import Table, release_memory
-from forebay.data.tables.spec import Spec
+from forebay.data.tables.encoder import Encoder
+from forebay.data.tables.expander import stored_spec
+from forebay.data.tables.schema import TableSpec
+from forebay.data.tables.table import Table, release_memory
 
 # What working out a row's place takes, besides the row.
 _PLANNING_BYTES = 64
@@ -32,7 +32,7 @@ class TableRows:
     kind = "table"
     labels: Array | None = None
 
-    def __init__(self, spec: Spec, file: IO[bytes], chunk_bytes: int) -> None:
+    def __init__(self, spec: TableSpec, file: IO[bytes], chunk_bytes: int) -> None:
         self.classes, self.table = spec.classes, spec.texts()
         self.spec = stored_spec(spec)
         self.samples = 0
@@ -96,7 +96,7 @@ class TableRows:
 
 @contextlib.contextmanager
 def staged(
-    table: Table, spec: Spec, label_map: Mapping[str, str], beside: Location
+    table: Table, spec: TableSpec, label_map: Mapping[str, str], beside: Location
 ) -> Iterator[TableRows]:
     """The table's labelled rows, in a file with no name on the disk that will hold `beside`."""
     with writing(beside):

@@ -6,28 +6,28 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.jit import leaf
-from forebay.data import spec as sample_spec
 from forebay.data.codecs.row import RowCodec
-from forebay.data.tables.spec import Spec
+from forebay.data.spec import Spec
+from forebay.data.tables.schema import TableSpec
 
 _VALUE, _SLOT, _RAMP = range(3)
 _KINDS = {"one-hot": _SLOT, "bucketize": _SLOT, "piecewise": _RAMP}
 
 
-def stored_spec(spec: Spec) -> sample_spec.Spec:
+def stored_spec(spec: TableSpec) -> Spec:
     features = RowCodec.new_field("x", dtype="float32", shape=(len(spec.features.inputs),))
     target = RowCodec.new_field("y", dtype="int64" if spec.classes else "float32")
-    return sample_spec.Spec((features, target))
+    return Spec((features, target))
 
 
 @dataclass(frozen=True, eq=False)
 class Expander:
-    spec: Spec
+    spec: TableSpec
     layout: Array
     """For each feature, its kind and its width."""
 
     @classmethod
-    def of(cls, spec: Spec) -> "Expander":
+    def of(cls, spec: TableSpec) -> "Expander":
         rows = [(_KINDS.get(f.type, _VALUE), spec.width(f)) for f in spec.features.inputs]
         return cls(spec, np.array(rows, np.int64))
 

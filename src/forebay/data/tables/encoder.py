@@ -8,11 +8,11 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.terminal import count, some, warn
-from forebay.data.label_map import unseen_labels
 from forebay.data.tables import cells
 from forebay.data.tables.chunk import Chunk
-from forebay.data.tables.reading import Table
-from forebay.data.tables.spec import Feature, Spec
+from forebay.data.tables.label_map import unseen_labels
+from forebay.data.tables.schema import Feature, TableSpec
+from forebay.data.tables.table import Table
 from forebay.data.tables.totals import Totals
 from forebay.errors import DataError
 
@@ -53,7 +53,7 @@ def read_labels(chunk: Chunk, name: str, label_map: Mapping[str, str]) -> tuple[
 
 
 class Encoder:
-    def __init__(self, spec: Spec, label_map: Mapping[str, str]) -> None:
+    def __init__(self, spec: TableSpec, label_map: Mapping[str, str]) -> None:
         self._spec, self._label_map = spec, label_map
         self._classes = {cells.name_of(name): at for at, name in enumerate(spec.classes)}
         self._numbered = {cells.plain_number(name): at for name, at in self._classes.items()}

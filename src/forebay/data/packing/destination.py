@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from forebay._system.atomic import TEMPORARY_SUFFIX, locked, sync_folder, write_bytes, writing
 from forebay._system.remote import Location, Url
 from forebay._system.terminal import some
-from forebay.data import manifest
+from forebay.data.format import manifest
 from forebay.errors import UsageError
 
 WORK = ".forebay-packing"

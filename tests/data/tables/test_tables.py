@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from making import ROOT, people, python, read_files, write_files, write_table
 
 import forebay as fb
-from forebay.data.tables.reading import Table
+from forebay.data.tables.table import Table
 from forebay.errors import DataError, ForebayWarning, UsageError
 
 ROWS = people(60)
@@ -222,7 +222,7 @@ def test_chunks_of_any_size_hold_what_the_csv_module_wrote(rows, nbytes, ending,
 def test_the_budget_changes_no_byte_of_the_pack(tmp_path, monkeypatch):
     path = write_table(tmp_path / "t.csv", people(30_000))
     fb.pack(path, tmp_path / "roomy", target="rich")
-    monkeypatch.setattr("forebay.data.tables.reading._CHUNKS_IN_BUDGET", 1 << 60)
+    monkeypatch.setattr("forebay.data.tables.table._CHUNKS_IN_BUDGET", 1 << 60)
     fb.pack(path, tmp_path / "tight", target="rich")
     assert read_files(tmp_path / "roomy") == read_files(tmp_path / "tight")
 

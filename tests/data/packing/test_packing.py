@@ -11,10 +11,10 @@ import pytest
 from making import encoded, image_folder, index_table, picture, read_files, write_files
 
 import forebay as fb
+from forebay.data.packing.unpacker import unpack
+from forebay.data.packing.verifier import verify
 from forebay.data.sources.image_folder import ImageFolder
 from forebay.data.stores.paths import open_pack
-from forebay.data.unpacking import unpack
-from forebay.data.verifying import verify
 from forebay.errors import DataError, ForebayWarning, StorageError, UsageError
 
 pytestmark = pytest.mark.usefixtures("small_shards")
@@ -107,7 +107,7 @@ def test_a_failure_at_any_sync_leaves_a_pack_that_a_rerun_completes(tmp_path, mo
 
 
 PACKER = """
-import sys, forebay as fb, forebay.data.shards as shards
+import sys, forebay as fb, forebay.data.packing.shards as shards
 shards._SMALLEST = 1 << 14
 fb.pack(sys.argv[1], sys.argv[2])
 """
@@ -174,7 +174,7 @@ def test_a_finished_pack_is_kept_and_a_changed_source_is_noticed(tmp_path, built
 def test_a_partial_pack_of_a_changed_source_is_redone_with_a_warning(tmp_path, monkeypatch):
     source = image_folder(tmp_path / "source", 30)
     with monkeypatch.context() as patch:
-        patch.setattr("forebay.data.packing.finish", lambda *_, **__: 1 / 0)
+        patch.setattr("forebay.data.packing.packer.finish", lambda *_, **__: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             fb.pack(source, tmp_path / "pack")
     shutil.rmtree(source / "class1")

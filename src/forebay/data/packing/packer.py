@@ -13,25 +13,26 @@ from forebay._system.limits import cpu_share
 from forebay._system.options import whole
 from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url, locate, split_list
 from forebay._system.terminal import count, tell, warn
-from forebay.data import destination, manifest
 from forebay.data.codecs.table import has_rows
 from forebay.data.dataset import Dataset, open
-from forebay.data.finishing import Contents, finish, join_parts
-from forebay.data.label_map import read_label_map
-from forebay.data.row_packing import plan_rows, write_rows
-from forebay.data.shards import Shard, plan_shards
-from forebay.data.skipping import SkipPolicy
-from forebay.data.sources.choosing import choose_source
+from forebay.data.format import manifest
+from forebay.data.packing import destination
+from forebay.data.packing.contents import Contents, finish, join_parts
+from forebay.data.packing.row_shards import plan_rows, write_rows
+from forebay.data.packing.shard_writer import write_shards
+from forebay.data.packing.shards import Shard, plan_shards
+from forebay.data.skip_policy import SkipPolicy
+from forebay.data.sources.catalogue import choose_source
 from forebay.data.sources.listing import RowSource, Source, is_clutter
 from forebay.data.sources.options import Options, check_options
 from forebay.data.stores.rows import table_of
-from forebay.data.tables.spec import Given, Spec, read_spec
-from forebay.data.writing_shards import write_shards
+from forebay.data.tables.label_map import read_label_map
+from forebay.data.tables.schema import Given, TableSpec, read_spec
 from forebay.errors import DataError, UsageError
 from forebay.memory.budget import as_budget
 
 if TYPE_CHECKING:
-    from forebay.data.tables.reading import Table
+    from forebay.data.tables.table import Table
 
 _TABLE = re.compile(r"\.(csv|tsv|parquet)(\.\w+)?$", re.IGNORECASE)
 
@@ -160,7 +161,7 @@ def _is_partition(path: Location) -> bool:
 
 
 def _table(source: Any, storage: Any) -> "Table":
-    from forebay.data.tables.reading import Table
+    from forebay.data.tables.table import Table
 
     return Table(source, as_budget(None).nbytes, storage)
 
@@ -173,7 +174,7 @@ def _pack_any_table(
     folder: Location,
     executor: Executor | None,
 ) -> None:
-    from forebay.data.tables.inferring import describe, infer
+    from forebay.data.tables.inference import describe, infer
 
     if like is None:
         spec = infer(table, Given(), str(target), label_map)
@@ -193,7 +194,7 @@ def _pack_any_table(
 
 def pack_table(
     table: "Table",
-    spec: Spec,
+    spec: TableSpec,
     label_map: dict[str, str],
     folder: Location,
     executor: Executor | None = None,

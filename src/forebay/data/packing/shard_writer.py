@@ -10,10 +10,10 @@ import numpy as np
 
 from forebay._system.remote import Location
 from forebay._system.terminal import Progress, count, warn
-from forebay.data.building import build_records
-from forebay.data.record import Record
-from forebay.data.shards import Shard, read_part, write_shard
-from forebay.data.skipping import SkipPolicy, reason
+from forebay.data.format.record import Record
+from forebay.data.packing.records import build_records
+from forebay.data.packing.shards import Shard, read_part, write_shard
+from forebay.data.skip_policy import SkipPolicy, reason
 from forebay.data.sources.listing import Source
 from forebay.errors import ForebayError
 from forebay.media import losses

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from forebay.data.codecs.table import codec_of, has_rows
-from forebay.data.record import Record
-from forebay.data.rows import row_bytes
+from forebay.data.format.record import Record
+from forebay.data.format.rows import row_bytes
 from forebay.data.sources.listing import RowSource, Source
 from forebay.data.sources.video_folder import VideoFolder
 from forebay.data.spec import Field

@@ -11,12 +11,12 @@ from forebay._system.arrays import Array
 from forebay._system.atomic import write_aside
 from forebay._system.remote import Location
 from forebay._system.terminal import Progress
-from forebay.data import manifest
-from forebay.data.record import MOST_RECORD_BYTES
-from forebay.data.rows import RowLayout, row_bytes, seal_rows
-from forebay.data.shards import Part, Shard, commit_part, read_part, shard_size, uncommit
+from forebay.data.format import manifest
+from forebay.data.format.record import MOST_RECORD_BYTES
+from forebay.data.format.rows import RowLayout, row_bytes, seal_rows
+from forebay.data.packing.shard_writer import results
+from forebay.data.packing.shards import Part, Shard, commit_part, read_part, shard_size, uncommit
 from forebay.data.sources.listing import RowSource
-from forebay.data.writing_shards import results
 from forebay.errors import DataError
 
 _SHARDS_SENT_AT_ONCE = 4

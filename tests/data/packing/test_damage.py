@@ -8,9 +8,9 @@ from making import damage_record, flip_byte, forge, image_folder, read_files
 
 import forebay as fb
 from forebay import transforms as T
+from forebay.data.packing.unpacker import unpack
+from forebay.data.packing.verifier import verify
 from forebay.data.stores.paths import open_pack
-from forebay.data.unpacking import unpack
-from forebay.data.verifying import verify
 from forebay.errors import DataError, ForebayWarning, UsageError
 
 

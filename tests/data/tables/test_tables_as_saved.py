@@ -11,10 +11,10 @@ from fsspec.implementations.memory import MemoryFileSystem
 from making import write_files
 
 import forebay as fb
-from forebay.data.tables.encoding import Encoder
-from forebay.data.tables.inferring import infer
-from forebay.data.tables.reading import Table
-from forebay.data.tables.spec import Given
+from forebay.data.tables.encoder import Encoder
+from forebay.data.tables.inference import infer
+from forebay.data.tables.schema import Given
+from forebay.data.tables.table import Table
 from forebay.errors import DataError, ForebayWarning
 
 BODY = "".join(f"{n * 7 % 11}.5,{'uvw'[n % 3]},{'ab'[n % 2]}\n" for n in range(12))

@@ -7,15 +7,15 @@ from braceexpand import braceexpand
 
 from forebay._system.remote import Location, Url, locate, matches, redacted, split_list
 from forebay._system.terminal import some, warn
-from forebay.data.manifest import INDEX_NAME
+from forebay.data.format.manifest import INDEX_NAME
 from forebay.data.sources.arrays import Arrays, is_array
 from forebay.data.sources.image_folder import ImageFolder
 from forebay.data.sources.kinds import TAR, commonest, kinds_in
 from forebay.data.sources.listing import RowSource, Source
 from forebay.data.sources.options import Options
 from forebay.data.sources.sequence import Sequence
+from forebay.data.sources.tree import walk
 from forebay.data.sources.video_folder import VideoFolder
-from forebay.data.sources.walking import walk
 from forebay.data.sources.webdataset import WebDataset
 from forebay.errors import DataError, UsageError
 

@@ -6,9 +6,9 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from forebay._system.sizes import MIB
-from forebay.data.record import Record
-from forebay.data.shards import Shard
-from forebay.data.skipping import bad_sample
+from forebay.data.format.record import Record
+from forebay.data.packing.shards import Shard
+from forebay.data.skip_policy import bad_sample
 from forebay.data.sources.listing import Source
 from forebay.errors import DataError
 from forebay.media.images import BadMediaError

@@ -17,10 +17,17 @@ from forebay._system.arrays import Array
 from forebay._system.terminal import Progress, count, some, warn
 from forebay.data.tables import cells
 from forebay.data.tables.chunk import Chunk
-from forebay.data.tables.encoding import checked_numbers, not_a_number, read_labels
+from forebay.data.tables.encoder import checked_numbers, not_a_number, read_labels
 from forebay.data.tables.heading import column_key
-from forebay.data.tables.reading import Table
-from forebay.data.tables.spec import Feature, Features, Given, Spec, check_columns, check_spec
+from forebay.data.tables.schema import (
+    Feature,
+    Features,
+    Given,
+    TableSpec,
+    check_columns,
+    check_spec,
+)
+from forebay.data.tables.table import Table
 from forebay.errors import DataError, UsageError
 
 _MOST_DISTINCT = 20_000
@@ -35,7 +42,9 @@ _ROWS_A_PIECE, _QUANTILE_PIECES, _MOST_PIECES, _WIDTH = 200, 16, 128, 2048
 _KEY = re.compile(r"id|key|index|row( ?(id|number))?|unnamed: 0|.* id|.*[a-z]Id")
 
 
-def infer(table: Table, given: Given, target: str | None, label_map: Mapping[str, str]) -> Spec:
+def infer(
+    table: Table, given: Given, target: str | None, label_map: Mapping[str, str]
+) -> TableSpec:
     if given.features is None and target is None:
         raise UsageError("Name the column to predict, with target= or in a features file.")
     if given.features:
@@ -64,7 +73,7 @@ def infer(table: Table, given: Given, target: str | None, label_map: Mapping[str
     if not features.inputs:
         raise DataError(f"{table.name} has no column to learn from, besides {column}.")
     used = {column, *(feature.column for feature in features.inputs)}
-    spec = Spec(schema, {name: metadata[name] for name in metadata if name in used}, features)
+    spec = TableSpec(schema, {name: metadata[name] for name in metadata if name in used}, features)
     if len(spec.classes) < 2 and "entries" in spec.metadata[column]:
         raise DataError(f"The target {column} needs two classes, and has {spec.classes}.")
     return check_spec(spec)
@@ -360,7 +369,7 @@ def _features(
     return Features(inputs, target, next(iter(keys + indices), None))
 
 
-def describe(spec: Spec) -> list[str]:
+def describe(spec: TableSpec) -> list[str]:
     """A line for each column, on what is made of it."""
     uses: dict[str, list[str]] = {name: [] for name in spec.schema}
     for feature in spec.features.inputs:

@@ -14,8 +14,8 @@ from making import (
 
 import forebay as fb
 from forebay import transforms as T
+from forebay.data.packing.unpacker import unpack
 from forebay.data.stores.paths import open_pack
-from forebay.data.unpacking import unpack
 from forebay.errors import DataError, ForebayWarning, UsageError
 
 

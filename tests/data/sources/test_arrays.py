@@ -6,10 +6,10 @@ from PIL import Image
 
 import forebay as fb
 from forebay import transforms as T
+from forebay.data.packing.unpacker import unpack
+from forebay.data.packing.verifier import verify
 from forebay.data.stores.paths import open_pack
 from forebay.data.stores.storage import Storage
-from forebay.data.unpacking import unpack
-from forebay.data.verifying import verify
 from forebay.errors import DataError, ForebayWarning, UsageError
 
 X = np.random.default_rng(0).random((50_000, 125), np.float32)

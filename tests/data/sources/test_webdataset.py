@@ -6,8 +6,8 @@ import pytest
 from making import encoded, picture, pillow, read_files, write_tar
 
 import forebay as fb
+from forebay.data.packing.unpacker import unpack
 from forebay.data.stores.paths import open_pack
-from forebay.data.unpacking import unpack
 from forebay.errors import DataError, ForebayWarning
 
 IMAGES = [encoded(picture(90, 90, seed), quality=95) for seed in range(4)]

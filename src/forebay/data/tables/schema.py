@@ -53,7 +53,7 @@ class Given:
 
 
 @dataclass(frozen=True)
-class Spec:
+class TableSpec:
     schema: dict[str, str]
     metadata: dict[str, dict[str, Any]]
     features: Features
@@ -246,7 +246,7 @@ def _items(value: Any, what: str) -> list[Any]:
     return value.split(",") if isinstance(value, str) else _list(value, what)
 
 
-def check_spec(spec: Spec) -> Spec:
+def check_spec(spec: TableSpec) -> TableSpec:
     """`spec`, if its three parts agree."""
     check_columns(spec.schema, spec.features)
     for feature in spec.features.inputs:
@@ -276,17 +276,17 @@ def check_columns(schema: dict[str, str], features: Features) -> None:
             )
 
 
-def read_spec(folder: Path) -> Spec:
+def read_spec(folder: Path) -> TableSpec:
     """From a folder that has all of `FILES`."""
     return _whole(read_given(*(folder / name for name in FILES)))
 
 
-def spec_from(texts: list[Any], names: list[str]) -> Spec:
+def spec_from(texts: list[Any], names: list[str]) -> TableSpec:
     """A whole spec, from the content of each of `FILES`."""
     return _whole(parse_given(texts, names))
 
 
-def _whole(given: Given) -> Spec:
+def _whole(given: Given) -> TableSpec:
     assert given.schema is not None
     assert given.features is not None
-    return check_spec(Spec(given.schema, given.metadata, given.features))
+    return check_spec(TableSpec(given.schema, given.metadata, given.features))

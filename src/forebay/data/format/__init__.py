@@ -1,0 +1,1 @@
+"""The bytes of a pack on disk. docs/formats.md describes them."""
