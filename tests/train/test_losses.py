@@ -50,6 +50,8 @@ def check_one_step(output, loss, y, width=3, reference=None):
         (functools.partial(F.cross_entropy, ignore_index=2), LABELS),
         (lambda s, y: 2 * F.nll_loss(s.log_softmax(1), y, WEIGHT) + 1, LABELS),
         (lambda s, y: F.cross_entropy(s, y, WEIGHT, reduction="sum") / len(y), LABELS),
+        (lambda s, y: F.cross_entropy(s, y, reduction="sum").div_(len(y)), LABELS),
+        (lambda s, y: F.cross_entropy(s, y, reduction="sum").__itruediv__(len(y)), LABELS),
         (lambda s, y: F.cross_entropy(s, y, reduction="none").mean(), LABELS),
         (lambda s, y: F.mse_loss(s[y > 0], y[y > 0]), X.flip(0)),
         (lambda s, y: F.l1_loss(s, y, weight=y.abs()), X),

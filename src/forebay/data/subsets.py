@@ -20,6 +20,7 @@ from forebay.errors import DataError, UsageError
 # What may follow a key on its line: a label, after any of the usual separators.
 _AFTER_KEY = re.compile(r'"?\s*[\s,;|]')
 _CELL = re.compile(r'[^\s,;|"]+')
+_COMMENT = re.compile(r"\s#.*")
 _EXTENSION = re.compile(r"\.[A-Za-z]\w{1,4}$")
 # How the name of a file, and of a copy of one, may go on after a space or a comma.
 _REST_OF_NAME = re.compile(r"[ ,;|][^\t,;|]*(/|\\|\.[A-Za-z]\w{1,4}\b)")
@@ -74,7 +75,7 @@ def _from_file(path: Path, find: Callable[[str], int | None]) -> Array:
             if line.strip(',;|\t "') and not (line.startswith("#") or is_heading):
                 missing.append(f"line {number} ({line!r:.80})")
             continue
-        for cell in _CELL.findall(rest):
+        for cell in _CELL.findall(_COMMENT.sub("", rest)):
             if (_EXTENSION.search(cell) or "/" in cell) and find(cell) not in (None, sample):
                 raise DataError(
                     f"{path}, line {number} names both {key} and {cell}.\n"
@@ -93,7 +94,8 @@ def _from_file(path: Path, find: Callable[[str], int | None]) -> Array:
         raise DataError(
             f"{path} has {count(len(missing), 'line')} that name no sample of the data, and "
             f"{len(found):,} that do: {some(missing)}.\n"
-            "Start each line with a path relative to the source, or with # to pass it over."
+            "Start each line with a path relative to the source, or with # to pass it over. "
+            "If a label looks like a path, put a tab before it."
         )
     # Where other lines have no label, what follows a space may as well be part of a name.
     if doubt and has_bare_key:

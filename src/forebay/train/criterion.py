@@ -41,6 +41,7 @@ _OVER_ROWS = {
 }
 _LOSSES = _OVER_CLASSES | _ELEMENTWISE | _OVER_ROWS
 _DIFFERENCES = ("sub", "subtract", "__sub__")
+_SCALINGS = ("div_", "divide_", "true_divide_", "mul_", "__idiv__", "__itruediv__", "__imul__")
 _CASTS = ("float", "double", "long", "to", "type", "type_as", "contiguous")
 _RESHAPES = ("view", "view_as", "reshape", "reshape_as", "flatten", "squeeze", "unsqueeze")
 _OUTPUTS = {
@@ -84,7 +85,7 @@ class Criterion:
         if len(watch.outputs) == 1:
             (self.outputs,) = watch.outputs
         for call in watch.calls:
-            if call.value is value:
+            if call.value is value and not (call.is_sum and _is_among(value, watch.changed)):
                 return BatchLoss(value, call.weight, call.is_sum, watch.ignored)
         # What is done with a sum cannot be seen, but a mean that is scaled or shifted stays one.
         weights = watch.divisors
@@ -110,6 +111,8 @@ class _Watch(TorchFunctionMode):
         self.outputs: set[str] = set()
         self.ignored: int | None = None
         self.is_uneven = False
+        self.changed: list[Tensor] = []
+        """What was divided or multiplied in place, and so is no longer a plain sum."""
         # Each with the tensors that are just it in another type or shape.
         self._scores, self._y = [scores], [y]
 
@@ -125,6 +128,8 @@ class _Watch(TorchFunctionMode):
             elif self._is_pair(*args[::-1]):
                 args = _aligned(args[1], args[0]), args[1]
         result = func(*args, **options)
+        if name in _SCALINGS:
+            self.changed.append(result)
         if args and (name in _CASTS or name in _RESHAPES):
             for forms in (self._scores, self._y):
                 if _is_among(args[0], forms) and isinstance(result, Tensor):

@@ -48,9 +48,9 @@ def test_a_class_that_is_spelled_two_ways_is_refused(other, pack):
 
 
 def test_classes_keep_their_signs_and_spaces(pack):
-    classes = ["A", "A+", "A-", "sea\xa0lion"]
+    classes = ["A", "A+", "A'", "A-", "sea\xa0lion"]
     text = "".join(f"{n}.jpg,{name}\n" for n, name in enumerate(classes))
-    assert pack([f"{n}.jpg" for n in range(4)], text).classes == classes
+    assert pack([f"{n}.jpg" for n in range(5)], text).classes == sorted(classes)
 
 
 def test_a_mark_for_an_empty_cell_brings_a_warning(pack):
@@ -88,7 +88,14 @@ def test_an_accent_matches_however_it_is_stored(stored, typed, pack, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text", ["img 1\nb 2", "img.jpg cat\nb.jpg", "img,sea lion\nb", "img.jpg masks/img.png\nb"]
+    "text",
+    [
+        "img 1\nb 2",
+        "img.jpg cat\nb.jpg",
+        "img,sea lion\nb",
+        "img.jpg masks/img.png\nb",
+        "img.jpg # like b.jpg\nb",
+    ],
 )
 def test_what_follows_a_key_is_passed_over(text, listed):
     assert listed(["b.jpg", "img.jpg"], text) == ["img.jpg", "b.jpg"]

@@ -158,10 +158,38 @@ def test_an_empty_line_of_a_lone_column_is_a_row(chunk_bytes, table):
     np.testing.assert_equal(numbers(saved), [np.nan, 1, np.nan, np.nan, 2, 3, np.nan])
 
 
-def test_a_row_of_empty_cells_that_gets_no_prediction_is_told(table):
-    saved = table("x,kind\n1,u\n,\n2,v\n")
-    assert len(predicted(saved, spec_of(table(CLEAN, "clean.csv")))[0].x) == 2
-    assert "line 3 has only empty cells" in next(iter(saved.notes))
+@pytest.mark.parametrize("chunk_bytes", [1, 9, 1000])
+def test_a_row_of_empty_cells_gets_a_prediction_except_at_the_end(chunk_bytes, table):
+    saved = table("x,kind\n,\n1,u\n,\n\n,\n2,v\n,\n,\n")
+    saved.chunk_bytes, spec = chunk_bytes, spec_of(table(CLEAN, "clean.csv"))
+    spelled = table("x,kind\nNA,\n1,u\nNA,\nNA,\n2,v\n", "spelled.csv")
+    found = np.concatenate([part.x for part in predicted(saved, spec)])
+    np.testing.assert_equal(found, predicted(spelled, spec)[0].x)
+
+
+@pytest.mark.parametrize("other", ["R'", "R!", "R:"])
+def test_classes_that_differ_by_a_mark_with_a_meaning_are_kept(other, table):
+    with pytest.warns(ForebayWarning, match="taken as two classes"):
+        assert spec_of(table(f"x,y\n1,R\n2,{other}\n")).classes == ["R", other]
+
+
+def test_a_class_that_is_mapped_to_itself_is_no_slip(table, tmp_path):
+    table("x,y\n1,AA\n2,Aa\n3,aa\n")
+    options = {"target": "y", "label_map": {"Aa": "Aa", "aa": "aa"}}
+    data = fb.pack(tmp_path / "t.csv", tmp_path / "pack", **options)
+    assert [data.classes[data[at][1]] for at in range(3)] == ["AA", "Aa", "aa"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "firm,x,y\nShell,1,a\nBP,2,b\nTotal,3,a\nBP,2,b\n",
+        "x,z,y\n" + "1,2.5,a\n1,3.5,b\n" * 3 + "6,1.5,a\n",
+    ],
+)
+def test_a_sum_that_may_be_chance_is_kept(content, table):
+    with pytest.warns(ForebayWarning, match="is taken as a sample"):
+        assert len(rows(table(content))) == content.count("\n") - 1
 
 
 @pytest.mark.parametrize("cell", ["z" * 140_000, '"' + "z, z\n" * 40_000 + '"'], ids=len)

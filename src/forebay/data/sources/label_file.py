@@ -35,7 +35,9 @@ def _likeness(name: str) -> str:
     """What is left of a name without the ways in which one class comes to be spelled twice."""
     seen = "".join(letter for letter in name.casefold() if unicodedata.category(letter) != "Cf")
     seen = _MARKUP.sub("", seen)
-    return re.sub(r"[\s_]+|(?<=\w)-(?=\w)", " ", seen).strip(" '\"").rstrip(" .,;") or name
+    seen = re.sub(r"[\s_]+|(?<=\w)-(?=\w)", " ", seen).strip()
+    # A lone mark at the end may be a prime or an inch, as in R' and 5".
+    return (seen.strip(" '\"") if seen.startswith(("'", '"')) else seen).rstrip(" .,;") or name
 
 
 def parse_label(text: str) -> int | str:

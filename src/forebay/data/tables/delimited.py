@@ -65,8 +65,11 @@ class Delimited:
         )
 
     def chunks(self, places: dict[str, int], *, every_row: bool) -> Iterator[Chunk]:
-        """With `every_row`, the caller lines results up with rows, and is told of empty ones."""
-        next_line = self.heading.first_line
+        """With `every_row`, the caller lines results up with rows, so rows of empty cells count.
+
+        Those at the end of the file are a spreadsheet's padding, and never do.
+        """
+        next_line, waiting = self.heading.first_line, list[Array]()
         for block, lines, columns in self._read(sorted({*places.values()} or {0})):
             if any(at in self._guessed and self._doubts(at, c) for at, c in columns.items()):
                 self._settle_marks()
@@ -81,8 +84,14 @@ class Delimited:
                 chunk, next_line = _with_empty_rows(chunk, block, next_line)
             else:
                 chunk = self._without_headers(chunk)
-                if every_row and len(empty := block.empty[block.empty >= next_line]):
-                    self._note(empty[0], "has only empty cells. Such rows get no prediction.")
+                if every_row:
+                    empty = block.empty[block.empty >= self.heading.below]
+                    if len(chunk):
+                        yield from (_at_lines(chunk, lines) for lines in waiting if len(lines))
+                        inside, waiting = empty < chunk.places[-1], []
+                        chunk = _at_lines(chunk, np.union1d(chunk.places, empty[inside]))
+                        empty = empty[~inside]
+                    waiting.append(empty)
             if len(chunk):
                 yield chunk
 
@@ -217,10 +226,14 @@ def _with_empty_rows(chunk: Chunk, block: Block, next_line: int) -> tuple[Chunk,
     long = (block.last_lines > block.lines) & (block.lines >= next_line)
     for start, end in zip(block.lines[long], block.last_lines[long], strict=True):
         is_row[start + 1 - next_line : end + 1 - next_line] = False
-    lines = next_line + np.flatnonzero(is_row)
+    return _at_lines(chunk, next_line + np.flatnonzero(is_row)), int(last) + 1
+
+
+def _at_lines(chunk: Chunk, lines: Array) -> Chunk:
+    """A row for each of `lines`, which is empty where the chunk has none."""
     rows = pa.array(np.searchsorted(chunk.places, lines), mask=~np.isin(lines, chunk.places))
     columns = {name: column.take(rows) for name, column in chunk.columns.items()}
-    return replace(chunk, columns=columns, places=lines, line=None), int(last) + 1
+    return replace(chunk, columns=columns, places=lines, line=None)
 
 
 def _heading(part: Part, known: Sequence[str]) -> Heading:

@@ -38,6 +38,8 @@ class Heading:
     """The columns whose first rows show no decimal mark."""
     named: int
     """The columns that the header reaches. Any after them must be empty."""
+    below: int
+    """Where the data starts, if rows of empty cells count."""
 
 
 def column_key(name: str) -> str:
@@ -86,16 +88,18 @@ def read_heading(text: str, name: str, known: Sequence[str]) -> Heading:
     default = {",": ".", ";": "?"}.get(separator)
     shown = [decimal_mark(list(column)) for column in columns] or [None] * width
     below = rows[start][0] + "".join(header).count("\n") + 1 if header else 1
+    below = below if header or not start else body[0][0]
     return Heading(
         separator,
         width,
         header and (header + [""] * width)[:width],
-        below if width == 1 and (header or not start) else body[0][0],
+        below if width == 1 else body[0][0],
         rows[:start],
         filled,
         [mark or overall or default for mark in shown],
         frozenset(at for at, mark in enumerate(shown) if not mark),
         named,
+        below,
     )
 
 

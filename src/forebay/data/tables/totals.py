@@ -2,6 +2,7 @@
 
 A word such as "Total" may be a value, and a number may be a sum by chance, so it takes both.
 Without the word, the last row must be the exact sum of many, and larger than them all.
+Where chance would do as much, as with 1, 2 and 3 in one column, the row is kept, with a warning.
 """
 
 import re
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from forebay._system.arrays import Array
+from forebay._system.terminal import warn
 from forebay.data.tables.chunk import Chunk
 from forebay.errors import DataError
 
@@ -18,6 +20,7 @@ _MEAN = re.compile(r"^\W*(average|mean|avg)\W*$")
 # A spreadsheet adds up the numbers that it holds, and saves them rounded.
 _ROUNDING = 0.005
 _LONGEST_CAPTION, _FEWEST_ROWS_UNNAMED = 40, 5
+_LARGEST_BY_CHANCE = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,8 +40,18 @@ class _Row:
 
     def refuse(self, what: str) -> DataError:
         return DataError(
-            f"{self.place} holds the {what} of other rows, and is not a sample.\nDelete the row."
+            f"{self.place} holds the {what} of other rows, and is not a sample.\nDelete the row. "
+            "If it is a sample, make it the second row."
         )
+
+    def is_chance(self, agrees: Array, terms: Array) -> bool:
+        """Whether all that agrees is one small whole number, as the sum of a few others."""
+        value, *more = np.abs(self.values[agrees]).tolist()
+        is_small = value.is_integer() and value < _LARGEST_BY_CHANCE
+        return is_small and not more and bool(terms[agrees][0] < _FEWEST_ROWS_UNNAMED)
+
+    def doubt(self) -> None:
+        warn(f"{self.place} is taken as a sample. If it holds the totals of other rows, delete it.")
 
 
 class Totals:
@@ -66,7 +79,10 @@ class Totals:
             stands_out = (np.abs(values[:, row]) > largest) & _near(values[:, row], above[:, row])
             found = _Row.of(chunk, values, row, kept) if kept[row] and stands_out.any() else None
             if found and found.says(_SUM, self._ends[0]):
-                raise found.refuse("totals")
+                agrees = _near(values[:, row], above[:, row])
+                if not found.is_chance(agrees, terms[:, row]):
+                    raise found.refuse("totals")
+                found.doubt()
         self._rows, self._sums = self._rows + len(chunk), self._sums + values.sum(1)
         self._terms = terms[:, -1] + 1
         before_last = np.abs(values[:, :-1]).max(1, initial=0)
@@ -81,13 +97,17 @@ class Totals:
             values, others = row.values, self._sums - row.values
             is_sum = _near(values, others) & (self._terms > 2)
             if row.says(_SUM, other) and _mostly(is_sum, values):
-                raise row.refuse("totals")
+                if not row.is_chance(is_sum, self._terms - 1):
+                    raise row.refuse("totals")
+                row.doubt()
             is_mean = _near(values, others / (self._rows - 1)) & (np.abs(values) < self._largest)
             if len(values) > 1 and is_mean.all() and row.says(_MEAN, other):
                 raise row.refuse("averages")
             exact = _near(values, others, 1e-9) & (np.abs(values) > self._before_last)
-            if _mostly(exact & (self._terms > _FEWEST_ROWS_UNNAMED), values):
-                raise row.refuse("totals")
+            if _mostly(exact := exact & (self._terms > _FEWEST_ROWS_UNNAMED), values):
+                if 2 * exact.sum() > np.count_nonzero(values):
+                    raise row.refuse("totals")
+                row.doubt()
 
 
 def _near(values: Array, others: Array, share: float = _ROUNDING) -> Array:
