@@ -34,7 +34,7 @@ from forebay.data.tables.encoder import Encoder
 from forebay.data.tables.inference import infer
 from forebay.data.tables.schema import Given
 from forebay.data.tables.table import Table
-from forebay.media import images, png
+from forebay.media import images, instances, png
 from forebay.media.flow import codec
 from forebay.media.flow.flo import read_flo
 from forebay.media.jpeg import crop, header
@@ -141,10 +141,27 @@ def png_decoder(random, _):
         with contextlib.suppress(images.BadMediaError):
             if accepted and which != 2:
                 whole = images.decode_mask(data := images.as_array(data))
-                assert np.array_equal(
-                    png.decode_mask(data, box), whole[top : box[2], left : box[3]]
-                )
+                assert np.array_equal(png.mask_box(file, box), whole[top : box[2], left : box[3]])
         yield accepted
+
+
+def instance_masks(random, _):
+    masks = random.integers(3, size=(3, 9, 20), dtype=np.uint8)
+    head, frame = (data := instances.encode(masks))[:14], data[14:]
+    while True:
+        data = (
+            mutate(head + frame, random, front=20)
+            if random.random() < 0.2
+            else head + zstandard.compress(mutate(zstandard.decompress(frame), random))
+        )
+        top, left = int(random.integers(9)), int(random.integers(20))
+        box = top, left, random.integers(top, 9) + 1, random.integers(left, 20) + 1
+        try:
+            instances.decode(images.as_array(data), (9, 20), masks.nbytes, box)
+        except images.BadMediaError:
+            yield False
+        else:
+            yield True
 
 
 def scramble(random):
@@ -327,6 +344,7 @@ TARGETS = {
         jpeg_walker,
         jpeg_crop,
         png_decoder,
+        instance_masks,
         frame_files,
         flow_decoder,
         image_pack,

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from forebay._system.arrays import Array
+from forebay.data.marks import Picture, values_of
 from forebay.errors import UsageError
 from forebay.loader.collate import tuple_like
-from forebay.media.marked import Marked, pixels_of
 from forebay.media.resample import planar
 from forebay.transforms._custom import channels_first
 from forebay.transforms._plan import Kinds, Plans
@@ -22,8 +22,10 @@ def transform_sample(plans: Plans, sample: Any, key: Array, kinds: Kinds | None 
     named, several = isinstance(sample, Mapping), isinstance(sample, tuple | list)
     fields = dict(sample) if named else dict(enumerate(sample if several else [sample]))
     if kinds is None:
-        kinds = {name: value._kind for name, value in fields.items() if isinstance(value, Marked)}
-        fields |= pixels_of({name: fields[name] for name in kinds})
+        kinds = {name: v._field.role for name, v in fields.items() if isinstance(v, Picture)}
+        fields |= values_of({name: fields[name] for name in kinds})
+    else:
+        fields |= {name: _planes(fields[name]) for name in kinds}
     if not (kinds or plans.has_views or plans.transform):
         return sample
     if any(plan.rest for plan in plans.each) and _has_tv_tensors(
@@ -41,7 +43,6 @@ def transform_sample(plans: Plans, sample: Any, key: Array, kinds: Kinds | None 
             return tuple_like(sample, [result, *sample[1:]]) if several else result
         result = plans.arrange([plan.finish(_own(value), key) for plan in plans.each])
         return tuple_like(sample, [result, *sample[1:]]) if several else result
-    fields |= {name: _planes(fields[name]) for name in kinds}
     views = [
         plan.finish_fields({name: _copy(v) for name, v in fields.items()}, kinds, key, named)
         for plan in plans.each

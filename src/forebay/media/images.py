@@ -10,7 +10,7 @@ import functools
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import simplejpeg
@@ -96,6 +96,17 @@ def pillow_array(image: Image.Image) -> Array:
     return np.array(
         image if image.mode.startswith(("I", "F")) or image.mode == "L" else image.convert("RGB")
     )
+
+
+def channels_first(value: Any) -> Any:
+    """A Pillow image, or a numpy array that is H×W×C, as C×H×W. Anything else stays as it is."""
+    if isinstance(value, Image.Image):
+        value = np.atleast_3d(pillow_array(value))
+    if not isinstance(value, np.ndarray) or value.ndim != 3:
+        return value
+    first, _, last = value.shape
+    interleaved = last in (1, 3, 4) or (first not in (1, 3, 4) and last < first)
+    return value.transpose(2, 0, 1) if interleaved else value
 
 
 def as_array(data: bytes) -> Bytes:

@@ -9,16 +9,15 @@ from forebay._system.arrays import Array, Bytes
 from forebay._system.remote import Location
 from forebay._system.terminal import warn
 from forebay.data.codecs.protocol import Region
+from forebay.data.codecs.sized import SizedCodec
 from forebay.data.codecs.stored import (
     Bounds,
     Exported,
     Files,
-    MemberCodec,
     Refetch,
     Rows,
     StoredCodec,
     side_by_side,
-    within_area,
     within_record,
 )
 from forebay.data.format.record import CROP_SUFFIX, Record
@@ -27,29 +26,22 @@ from forebay.media import images
 from forebay.media.images import BadMediaError, StoredImage
 
 
-class PictureCodec(MemberCodec):
+class PictureCodec(SizedCodec):
     """What images and masks share: a file, and its size in the index."""
 
-    parts: ClassVar[tuple[str, ...]] = (
-        *MemberCodec.parts,
-        "height",
-        "width",
-        "crop_start",
-        "crop_size",
-    )
+    parts: ClassVar[tuple[str, ...]] = (*SizedCodec.parts, "crop_start", "crop_size")
     dtype: type = np.uint8
 
     def __init__(self, field: Field, columns: dict[str, Array], refetch: Refetch) -> None:
         super().__init__(field, columns, refetch)
-        self._heights, self._widths, self._crop_starts, self._crop_lengths = (
-            columns[field.column(part)] for part in PictureCodec.parts[2:]
+        self._crop_starts, self._crop_lengths = (
+            columns[field.column(part)] for part in PictureCodec.parts[-2:]
         )
 
     @classmethod
     def bounds(cls, field: Field, rows: Rows) -> Bounds:
         yield from super().bounds(field, rows)
         yield from within_record(field.column("crop_start"), field.column("crop_size"), rows)
-        yield from within_area(field, images.MOST_PIXELS, rows)
 
     @classmethod
     def prepare(cls, field: Field, data: bytes) -> StoredImage:
@@ -68,17 +60,10 @@ class PictureCodec(MemberCodec):
         values = start, len(image.data), *size, crop_start, len(image.crop_index)
         record.columns.update(zip(cls.columns(field), values, strict=True))
 
-    def sizes(self, indices: Array | slice) -> Array:
-        return side_by_side([self._heights, self._widths], indices)
-
-    def measure(self, record: Bytes) -> tuple[int, int]:
-        raise NotImplementedError("The index has the sizes.")
-
-    def _fitting(self, index: int, pixels: Array) -> Array:
+    def _check_size(self, index: int, size: tuple[int, ...]) -> None:
         """Geometry is drawn for the size in the index, so no other may get through."""
-        if pixels.shape[:2] != (self._heights.item(index), self._widths.item(index)):
+        if size != self._size(index):
             raise BadMediaError("is damaged: it does not have the size that the index gives")
-        return pixels
 
 
 class ImageCodec(PictureCodec):
@@ -115,7 +100,8 @@ class ImageCodec(PictureCodec):
             yield Region(images.decode_box(data, crop_index, list(box), scratch), box[0], box[1])
         else:
             pixels = images.decode(data, self.field.exif_rotate, scratch)
-            yield Region(self._fitting(index, pixels), 0, 0)
+            self._check_size(index, pixels.shape[:2])
+            yield Region(pixels, 0, 0)
 
     def speed(self) -> tuple[bool, str]:
         return crop_speed(self._crop_lengths, "images")

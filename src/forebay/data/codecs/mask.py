@@ -8,7 +8,7 @@ from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.image import PictureCodec
 from forebay.data.codecs.protocol import Region
 from forebay.data.spec import Field, Role
-from forebay.media import images
+from forebay.media import images, png
 from forebay.media.images import StoredImage
 
 # Up to four bytes in the decoder, in numpy's copy, and with the channels first.
@@ -26,14 +26,11 @@ class MaskCodec(PictureCodec):
         return StoredImage(data, height, width, b"", False)
 
     def value(self, index: int, record: Bytes) -> Array:
-        return images.decode_mask(self.member(index, record), self.field.exif_rotate)
+        return png.decode_mask(self.member(index, record), self.field.exif_rotate)
 
     def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
         needs: Array = _BYTES_A_PIXEL * sizes.prod(axis=1) + self._lengths[indices].astype(np.int64)
         return needs
-
-    def crop_members(self, indices: Array | slice) -> None:
-        return None
 
     def regions(
         self,
@@ -44,8 +41,15 @@ class MaskCodec(PictureCodec):
         frames: Array | None = None,
         start: int = 0,
     ) -> Iterator[Region]:
-        mask = self._fitting(index, self.value(index, record))
-        yield Region(mask if mask.ndim == 2 else mask.transpose(2, 0, 1).copy(), 0, 0)
+        data, rotate = self.member(index, record), self.field.exif_rotate
+        mask, top, left = None, box[0], box[1]
+        if file := png.parse(data, rotate):
+            self._check_size(index, (file.height, file.width))
+            mask = png.mask_box(file, box)
+        if mask is None:
+            mask, top, left = images.decode_mask(data, rotate), 0, 0
+            self._check_size(index, mask.shape[:2])
+        yield Region(mask if mask.ndim == 2 else mask.transpose(2, 0, 1).copy(), top, left)
 
     def speed(self) -> tuple[bool, str]:
-        return True, "decoded whole"
+        return True, "PNGs are decoded only as far as the crop, and other files whole"

@@ -1,6 +1,18 @@
 """Every codec. A new one is a module beside this, and a line here."""
 
-from forebay.data.codecs import array, coded_frames, image, image_frames, label, mask, row, text
+from forebay.data.codecs import (
+    array,
+    coded_frames,
+    flow,
+    image,
+    image_frames,
+    instances,
+    label,
+    mask,
+    points,
+    row,
+    text,
+)
 from forebay.data.codecs.stored import StoredCodec
 from forebay.data.spec import Field, Spec
 
@@ -10,10 +22,14 @@ CODECS: dict[str, type[StoredCodec]] = {
         array.ArrayCodec,
         coded_frames.CodedFramesCodec,
         coded_frames.FlowFramesCodec,
+        flow.FlowCodec,
         image.ImageCodec,
         image_frames.ImageFramesCodec,
+        instances.InstancesCodec,
         label.LabelCodec,
         mask.MaskCodec,
+        points.BoxesCodec,
+        points.KeypointsCodec,
         row.RowCodec,
         text.BytesCodec,
         text.TextCodec,

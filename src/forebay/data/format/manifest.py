@@ -20,16 +20,18 @@ from forebay._system.remote import Location, RemoteFile, open_file
 from forebay._system.sizes import MIB, format_size
 from forebay.data.codecs.array import DTYPES
 from forebay.data.codecs.table import CODECS, codec_of, has_rows
-from forebay.data.spec import Field, Spec
+from forebay.data.spec import Field, Role, Spec
 from forebay.errors import DataError
 
 NAME = "manifest.json"
 INDEX_NAME = "index.arrow"
 SKIPPED_NAME = "skipped.jsonl"
 FORMAT = "forebay-pack"
-VERSION = 1
+VERSION = 2
 """The newest that can be read."""
 FIELD_NAME = re.compile(r"[\w-]{1,64}")
+DEEPEST = 8
+"""The most names that dots may join into the name of a field in nested dicts."""
 MOST_BYTES = 64 * MIB
 
 
@@ -61,11 +63,12 @@ class FieldEntry:
     shape: list[int] = dataclasses.field(default_factory=list)
     max_error: float = 0.0
     exif_rotate: bool = False
+    box_format: str = "xyxy"
 
     @classmethod
     def of(cls, field: Field) -> "FieldEntry":
-        shape = list(field.shape)
-        return cls(field.name, field.codec, field.dtype, shape, field.max_error, field.exif_rotate)
+        details = field.max_error, field.exif_rotate, field.box_format
+        return cls(field.name, field.codec, field.dtype, list(field.shape), *details)
 
     def to_field(self) -> Field:
         return CODECS[self.type].new_field(
@@ -74,17 +77,22 @@ class FieldEntry:
             shape=tuple(self.shape),
             max_error=self.max_error,
             exif_rotate=self.exif_rotate,
+            box_format=self.box_format,
         )
 
 
 def version_of(spec: Spec) -> int:
     """The oldest version that can hold these fields, which is the one to write."""
-    return max(codec_of(field).version for field in spec.fields)
+    return max(2 if "." in field.name else codec_of(field).version for field in spec.fields)
 
 
 def entries_of(spec: Spec) -> list[dict[str, Any]]:
     """The fields as JSON. Fingerprints include this, so a new key would disown every older pack."""
-    return [dataclasses.asdict(FieldEntry.of(field)) for field in spec.fields]
+    entries = [dataclasses.asdict(FieldEntry.of(field)) for field in spec.fields]
+    for entry, field in zip(entries, spec.fields, strict=True):
+        if field.role is not Role.BOXES:
+            del entry["box_format"]
+    return entries
 
 
 @dataclass(frozen=True)
@@ -121,6 +129,7 @@ class Manifest:
 
     def to_bytes(self) -> bytes:
         content = {"format": FORMAT, "version": version_of(self.spec), **dataclasses.asdict(self)}
+        content["fields"] = entries_of(self.spec)
         return json.dumps({**content, "checksum": _checksum(content)}, indent=1).encode() + b"\n"
 
 
@@ -162,10 +171,10 @@ def read_manifest(folder: Location) -> Manifest:
 def _check(path: Location, content: Any) -> Manifest:
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise DataError(f"{path} is not the manifest of a forebay pack.")
-    if content.get("version") != VERSION:
+    if content.get("version") not in range(1, VERSION + 1):
         raise DataError(
             f"{path} has format version {content.get('version')!r:.20}, and this forebay reads "
-            f"version {VERSION}.\nUpgrade forebay to open this pack."
+            f"versions 1 to {VERSION}.\nUpgrade forebay to open this pack."
         )
     try:
         if content.pop("checksum", None) != _checksum(content):
@@ -187,19 +196,27 @@ def _is_known(spec: Spec) -> bool:
     """Whether the fields are a combination that forebay writes."""
     fields = spec.fields
     values = [field for field in fields if not field.is_label]
-    if not values or len(values) + 1 < len(fields) or len({f.name for f in fields}) < len(fields):
+    if not values or len(values) + 1 < len(fields) or not _form_a_tree(fields):
         return False
     if not all(
-        field.dtype in DTYPES
-        and len(field.shape) <= 32
-        and FIELD_NAME.fullmatch(field.name)
-        and codec_of(field).accepts(field)
+        field.dtype in DTYPES and len(field.shape) <= 32 and codec_of(field).accepts(field)
         for field in fields
     ):
         return False
     if any(field.timed for field in fields):
         return len(fields) == 2 and fields[1].is_label
     return not has_rows(spec) or all(codec_of(field).in_rows for field in values)
+
+
+def _form_a_tree(fields: tuple[Field, ...]) -> bool:
+    """Whether each name is sound, and none is that of another field or of a dict that holds one."""
+    paths = {tuple(field.name.split(".")) for field in fields}
+    return len(paths) == len(fields) and all(
+        len(path) <= DEEPEST
+        and all(map(FIELD_NAME.fullmatch, path))
+        and not any(path[:length] in paths for length in range(len(path)))
+        for path in paths
+    )
 
 
 def _typed(kind: Any, value: Any, name: str) -> Any:

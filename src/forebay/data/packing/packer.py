@@ -67,8 +67,9 @@ def pack(
     Args:
         source: A folder of images, of video files, or of folders of `.flo` or `.npy` frames.
             WebDataset tars: a file, a folder, a pattern or a list. A tuple of arrays or `.npy`
-            files. Any sequence of tuples or dicts of arrays, numbers, bytes, text, `fb.Image`
-            and `fb.Mask`. A table: CSV, TSV or Parquet files by pattern, or a DataFrame.
+            files. Any sequence of tuples or dicts of arrays, numbers, bytes, text, marks such as
+            `fb.Image` and `fb.Boxes`, and nested dicts. A table: CSV, TSV or Parquet files by
+            pattern, or a DataFrame.
         dest: A new or empty folder, or a URL.
         resize: Shrink larger images and frames to this short side, or resize all to (height,
             width). Images and video files are then stored as JPEG.

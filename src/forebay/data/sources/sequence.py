@@ -1,4 +1,4 @@
-"""Any sequence of samples, made of arrays, numbers, bytes, text and marked pictures.
+"""Any sequence of samples, made of arrays, numbers, bytes, text and marks.
 
 The sequence is read twice: once to learn the sizes and labels of its samples and to fingerprint
 them, and once to store them in mixed order. Only one thread reads it at a time.
@@ -7,108 +7,79 @@ them, and once to store them in mixed order. Only one thread reads it at a time.
 import array
 import contextlib
 import copy
-import numbers
+import dataclasses
 import threading
-from collections.abc import Mapping
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 import xxhash
-from PIL import Image
 
 from forebay._system.arrays import Array
 from forebay._system.sizes import KIB, MIB
-from forebay._system.terminal import Progress
-from forebay.data.codecs.array import ArrayCodec, storable
+from forebay._system.terminal import Progress, warn
+from forebay.data import tv_tensors
+from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.image import PictureCodec
 from forebay.data.codecs.label import LABEL_NAMES, LabelCodec
 from forebay.data.codecs.row import RowCodec
-from forebay.data.codecs.stored import MemberCodec
-from forebay.data.codecs.table import CODECS, codec_of
-from forebay.data.codecs.text import BytesCodec, TextCodec
-from forebay.data.format.manifest import FIELD_NAME
+from forebay.data.codecs.table import codec_of
 from forebay.data.format.record import Record
 from forebay.data.format.strings import StringsBuilder
-from forebay.data.sources.arrays import field_names
 from forebay.data.sources.labels import UNLABELLED, as_classes
 from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import Options
+from forebay.data.sources.sample_values import (
+    BadNameError,
+    Flat,
+    RecordBuilder,
+    Value,
+    flatten,
+    stamp,
+    value_of,
+)
 from forebay.data.spec import Field, Role, Spec
 from forebay.errors import DataError, UsageError
-from forebay.media import losses
-from forebay.media.images import BadMediaError, pillow_array
-from forebay.media.marked import Marked, turned_apart
+from forebay.media.images import BadMediaError
 
 _LARGEST_ROW = 64 * KIB
-_FIRST_ON_ITS_SIDE = 5  # Of the EXIF orientations.
-_CODECS: dict[type, type[MemberCodec]] = {np.ndarray: ArrayCodec, bytes: BytesCodec, str: TextCodec}
-_SIGNATURES = {b"\xff\xd8": "jpg", b"\x89P": "png", b"RI": "webp", b"BM": "bmp"}
-
-Value: TypeAlias = Array | bytes | str | Marked
+_SOURCE = "A sequence of samples"
 
 
-def _plain(value: Any) -> Value:
-    if isinstance(value, Marked):
-        return value
-    if isinstance(value, str):
-        return str(value)
-    if isinstance(value, bytes | bytearray | memoryview):
-        return bytes(value)
-    if isinstance(value, Image.Image):
-        value = pillow_array(value)
-    try:
-        converted = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
-    except (TypeError, ValueError):
-        converted = np.asarray(None)
-    if not storable(converted.dtype):
-        raise BadMediaError(f"holds a {type(value).__name__} that is not numbers, bytes or text")
-    return converted.astype(converted.dtype.name, copy=False)
+def _label_at(sample: Flat) -> int | None:
+    """The field that is a class number if it is whole: a pair's second, or one that is named so."""
+    names = list(sample.fields)
+    is_pair = len({name.partition(".")[0] for name in names}) == 2
+    if len(names) < 2 or not (sample.named or is_pair):
+        return None
+    return next((at for at, name in enumerate(names) if name in LABEL_NAMES), None)
 
 
-def _stamp(value: Value) -> tuple[bytes, int]:
-    """Bytes that change when the value does, and its size. A file is not read for this."""
-    if isinstance(value, Marked) and value._path:
-        with contextlib.suppress(OSError):
-            status = value._path.stat()
-            stamp = b"%d %d %b" % (status.st_size, status.st_mtime_ns, bytes(value._path))
-            return stamp, status.st_size
-    data = value.tobytes() if isinstance(value, np.ndarray) else _content(value)
-    return data, len(data)
+def _kinds(fields: list[Field]) -> str:
+    return ", ".join(codec_of(field).describe(field) for field in fields)
 
 
-def _content(value: Value) -> bytes:
-    return value._file() if isinstance(value, Marked) else _CODECS[type(value)].encode(value)
+def _with_options(fields: list[Field], options: Options) -> list[Field]:
+    """Each option goes to the fields that can take it, and there must be some."""
+    turned = [options.exif_rotate and issubclass(codec_of(f), PictureCodec) for f in fields]
+    bounds = [options.max_error if field.role is Role.FLOW else None for field in fields]
+    if options.exif_rotate and not any(turned):
+        raise UsageError("exif_rotate turns fb.Image and fb.Mask, and these samples have none.")
+    if options.max_error and not any(bounds):
+        raise UsageError(f"{_SOURCE} cannot take max_error, unless they have an fb.Flow.")
+    return [
+        dataclasses.replace(field, exif_rotate=rotate, max_error=bound or 0.0)
+        for field, rotate, bound in zip(fields, turned, bounds, strict=True)
+    ]
 
 
-def _add_picture(
-    codec: type[PictureCodec], record: Record, field: Field, value: Any
-) -> tuple[int, tuple[int, int]]:
-    """Returns the picture's EXIF orientation, and its size as it will be loaded."""
-    data = value._file(field.exif_rotate)
-    try:
-        stored = codec.prepare(field, data)
-        orientation = value._orientation(data)
-    except BadMediaError as problem:
-        raise BadMediaError(
-            f"has the {field.role} {value._path or field.name}, which {problem}"
-        ) from None
-    codec.add_file(record, field, _SIGNATURES.get(data[:2], "img"), stored, f"{field.name}.")
-    return orientation, (stored.height, stored.width)
-
-
-def _check_masks(record: Record, pictures: list[tuple[Field, int, tuple[int, int]]]) -> None:
-    """Nothing says whether a mask was drawn on the upright view or on the pixels as stored."""
-    if not turned_apart([(field.role, orientation) for field, orientation, _ in pictures]):
-        return
-    masks = {size for field, _, size in pictures if field.role is Role.MASK}
-    for field, orientation, size in pictures:
-        if orientation != 1 and not field.exif_rotate:
-            record.losses.setdefault(losses.MASK_APART, field.name)
-        elif orientation >= _FIRST_ON_ITS_SIDE and size not in masks and size[::-1] in masks:
-            raise BadMediaError(
-                f"has a mask that fits {field.name} as it is stored, and not as its EXIF "
-                "orientation turns it; pack without exif_rotate"
-            )
+def _warn_of_plain_tensors(sample: Flat) -> None:
+    names = [name for name, value in sample.fields.items() if tv_tensors.is_annotation(value)]
+    if names and not sample.has_marks:
+        warn(
+            f"The tv_tensors in {', '.join(names)} are packed as plain arrays, which transforms do "
+            "not move.\nPut them in a nested dict, as in (image, target), or mark the fields as "
+            "fb.Image, fb.Mask, fb.Boxes and fb.Keypoints."
+        )
 
 
 class Sequence:
@@ -116,15 +87,15 @@ class Sequence:
     slice_bytes = 16 * MIB
 
     def __init__(self, samples: Any, options: Options) -> None:
-        options.allow("A sequence of samples", "classes", "exif_rotate")
+        options.allow(_SOURCE, "classes", "exif_rotate", "max_error")
         self._samples, self.samples = samples, len(samples)
         self._lock: contextlib.AbstractContextManager[Any] = threading.Lock()
         self._numbers: Array | None = None
         if not self.samples:
             raise UsageError("The sequence is empty.")
-        self._types: list[str] = []
-        self._names: list[str] | None = None
-        self._label_at, self._any_sound = 1, False
+        self._fields: list[Field] = []
+        self._named = self._any_sound = False
+        self._label_at: int | None = None
         keys, facts = StringsBuilder(), array.array("q")
         forms: set[tuple[tuple[str, tuple[int, ...]], ...] | None] = set()
         with Progress("Reading", self.samples, "samples") as progress:
@@ -136,30 +107,21 @@ class Sequence:
                 progress.advance()
         if not self._any_sound:
             self._fail(0)
-        codecs = [CODECS[kind] for kind in self._types]
-        if options.exif_rotate and not any(issubclass(codec, PictureCodec) for codec in codecs):
-            raise UsageError("exif_rotate turns fb.Image and fb.Mask, and these samples have none.")
+        fields = _with_options(self._fields, options)
         sizes, stamps, is_integer, integers = np.frombuffer(facts, np.int64).reshape(-1, 4).T
         self.labels, self.classes = as_classes(
             integers if is_integer.all() else None, options.classes
         )
-        names = self._names or field_names(len(self._types))
-        self.kind = "dicts" if self._names else "sequence"
-        fields = [
-            codec.new_field(
-                name, exif_rotate=options.exif_rotate and issubclass(codec, PictureCodec)
-            )
-            for name, codec in zip(names, codecs, strict=True)
-        ]
-        form = forms.pop()
-        if form and not forms and sizes[0] <= _LARGEST_ROW:
+        self.kind = "dicts" if self._named else "sequence"
+        form, is_nested = forms.pop(), any("." in field.name for field in fields)
+        if form and not forms and sizes[0] <= _LARGEST_ROW and not is_nested:
             fields = [
-                RowCodec.new_field(name, dtype=dtype, shape=shape)
-                for name, (dtype, shape) in zip(names, form, strict=True)
+                RowCodec.new_field(field.name, dtype=dtype, shape=shape)
+                for field, (dtype, shape) in zip(fields, form, strict=True)
             ]
-        if self.labels is not None:
-            fields[self._label_at] = LabelCodec.new_field(names[self._label_at], dtype="int64")
-        self.spec = Spec(tuple(fields), named=bool(self._names))
+        if self.labels is not None and (at := self._label_at) is not None:
+            fields[at] = LabelCodec.new_field(fields[at].name, dtype="int64")
+        self.spec = Spec(tuple(fields), self._named)
         labels = np.full(self.samples, UNLABELLED) if self.labels is None else self.labels
         self.listing = Listing(keys.finish(), sizes, stamps, labels, self.classes)
 
@@ -167,67 +129,68 @@ class Sequence:
         """The sample's dtypes and shapes; and its size, its hash, and its y if that is whole."""
         try:
             values = self._values(index)
-            stamps = list(map(_stamp, values))
+            stamps = list(map(stamp, values))
         except BadMediaError:  # Building it says so, at a point where it can be skipped.
             return None, (0, 0, True, UNLABELLED)
         self._any_sound = True
-        arrays = [value for value in values if isinstance(value, np.ndarray)]
+        arrays = [value.content for value in values if value.codec is ArrayCodec]
         form = tuple((value.dtype.name, value.shape) for value in arrays)
         state, size = xxhash.xxh3_64(str(form).encode()), sum(size for _, size in stamps)
         for data, _ in stamps:
             state.update(data)
-        has_label = self._label_at < len(values) > 1 and bool(self._names or len(values) == 2)
-        y: Any = values[self._label_at] if has_label else None
+        y: Any = None if self._label_at is None else values[self._label_at].content
         whole = isinstance(y, np.ndarray) and not y.ndim and y.dtype.kind in "iu"
         label = max(min(int(y), 2**62), -(2**62)) if whole else 0
         facts = size, state.intdigest() >> 1, whole, label
         return form if len(arrays) == len(values) else None, facts
 
-    def _values(self, index: int) -> list[Value]:
-        try:
-            with self._lock:
+    def _read(self, index: int) -> Flat:
+        with self._lock:
+            try:
                 sample = self._samples[index]
-            if isinstance(sample, Exception):
+                if isinstance(sample, Exception) and not isinstance(sample, BadMediaError):
+                    raise sample
+            except MemoryError:
+                raise
+            except Exception as error:
+                raise BadMediaError(f"raised {type(error).__name__}: {error}") from error
+            if isinstance(sample, BadMediaError):
                 raise sample
-        except MemoryError:
-            raise
-        except Exception as error:
-            raise BadMediaError(f"raised {type(error).__name__}: {error}") from error
-        if isinstance(sample, Mapping) or self._names:
-            sample = self._in_order(sample)
-        is_numbers = isinstance(sample, list) and all(
-            isinstance(item, numbers.Number) for item in sample
-        )
-        is_fields = isinstance(sample, tuple | list) and not is_numbers
-        values = list(map(_plain, sample if is_fields else [sample]))
-        types = [
-            value._kind if isinstance(value, Marked) else _CODECS[type(value)].name
-            for value in values
-        ]
-        self._types = self._types or types
-        if types != self._types or not types:
+            return sample if isinstance(sample, Flat) else flatten(sample)
+
+    def _values(self, index: int) -> list[Value]:
+        """In the order of the first sample's fields."""
+        try:
+            flat = self._read(index)
+        except BadNameError as problem:
+            if self._fields:
+                raise self._other_fields() from None
+            raise UsageError(
+                f"Name the field {problem.args[0]} with letters, digits, _ and - only."
+            ) from None
+        names = [field.name for field in self._fields]
+        if not names or flat.fields.keys() != set(names) or flat.named != self._named:
+            if names and (flat.named or self._named or "." in "".join([*names, *flat.fields])):
+                raise self._other_fields()
+            names = list(flat.fields)
+        values = [value_of(flat.fields[name], flat.has_marks) for name in names]
+        fields = [value.field(name) for name, value in zip(names, values, strict=True)]
+        if not self._fields:
+            self._fields, self._named, self._label_at = fields, flat.named, _label_at(flat)
+            _warn_of_plain_tensors(flat)
+        if fields != self._fields or not fields:
             raise BadMediaError(
-                f"holds ({', '.join(types)}), "
-                f"where the first sample holds ({', '.join(self._types)})"
+                f"holds ({_kinds(fields)}), where the first sample holds ({_kinds(self._fields)})"
             )
         return values
 
-    def _in_order(self, sample: Any) -> tuple[Any, ...]:
-        """A dict's values, in the order of the first sample's fields."""
-        if not self._types:
-            for name in sample:
-                if not (isinstance(name, str) and FIELD_NAME.fullmatch(name)):
-                    raise UsageError(f"Name the field {name!r} with letters, digits, _ and - only.")
-            self._names = list(sample)
-            places = (at for at, name in enumerate(sample) if name in LABEL_NAMES)
-            self._label_at = next(places, len(sample))
-        if not isinstance(sample, Mapping) or sample.keys() != set(self._names or ()):
-            raise BadMediaError(f"does not have the fields of the first sample: {self._names}")
-        return tuple(sample[name] for name in self._names or ())
+    def _other_fields(self) -> BadMediaError:
+        names = [field.name for field in self._fields]
+        return BadMediaError(f"does not have the fields of the first sample: {names}")
 
     def _fail(self, index: int) -> None:
         try:
-            list(map(_stamp, self._values(index)))
+            list(map(stamp, self._values(index)))
         except BadMediaError as problem:
             raise DataError(f"No sample can be packed. {self.place(index)} {problem}.") from problem
 
@@ -238,26 +201,23 @@ class Sequence:
         part._numbers = samples
         return part
 
-    def _sendable(self, index: int) -> Any:
+    def _sendable(self, index: int) -> Flat | BadMediaError:
         try:
-            return self._samples[index]
-        except Exception as error:
-            return error
+            return self._read(index)
+        except BadMediaError as problem:
+            return problem
 
     def place(self, index: int) -> str:
         return f"Sample {index if self._numbers is None else self._numbers[index]}"
 
     def build(self, index: int, record: Record) -> None:
-        pictures = []
+        builder = RecordBuilder(record)
         for field, value in zip(self.spec.fields, self._values(index), strict=True):
-            codec = codec_of(field)
-            if issubclass(codec, PictureCodec):
-                pictures.append((field, *_add_picture(codec, record, field, value)))
-            elif issubclass(codec, MemberCodec):
-                codec.add(record, field, value)
-            else:
+            if field.is_label:
                 LabelCodec.add(record, self.listing.labels[index])
-        _check_masks(record, pictures)
+            else:
+                builder.add(field, value)
+        builder.check()
 
     def fingerprint(self) -> str:
         return xxhash.xxh3_128_hexdigest(self.listing.stamps.tobytes())
@@ -269,9 +229,9 @@ class Sequence:
         for row, index in enumerate(indices.tolist()):
             try:
                 for column, value in zip(columns, self._values(index), strict=True):
-                    if getattr(value, "shape", None) != column.shape[1:]:
+                    if getattr(value.content, "shape", None) != column.shape[1:]:
                         raise BadMediaError("has another shape each time that it is read")
-                    column[row] = value
+                    column[row] = value.content
             except BadMediaError as problem:
                 raise DataError(f"{self.place(index)} {problem}.") from problem
         return columns

@@ -1,0 +1,82 @@
+"""Boxes and keypoints, as little-endian float32 with no header."""
+
+from typing import ClassVar
+
+import numpy as np
+
+from forebay._system.arrays import Array, Bytes
+from forebay.data.codecs.stored import Bounds, Exported, Files, MemberCodec, Refetch, Rows
+from forebay.data.format.record import Record
+from forebay.data.spec import Field, Role
+from forebay.media.annotations import BOX_FORMATS
+from forebay.media.images import BadMediaError
+from forebay.media.npy import write_npy
+
+_FLOAT = np.dtype("<f4")
+_BOX_BYTES, _POINT_BYTES = 16, 8
+_MOST = (1 << 30) - 1
+
+
+class _PointsCodec(MemberCodec):
+    version, suffix = 2, "f32"
+
+    @classmethod
+    def encode(cls, value: Array) -> bytes:
+        return value.astype(_FLOAT, copy=False).tobytes()
+
+    def export(self, sample: Exported) -> Files:
+        points = self.value(sample.index, sample.record)
+        yield f"{sample.key}.{self.field.name}.npy", write_npy(points)
+
+
+class BoxesCodec(_PointsCodec):
+    name, role = "boxes", Role.BOXES
+
+    @classmethod
+    def accepts(cls, field: Field) -> bool:
+        return field.box_format in BOX_FORMATS
+
+    @classmethod
+    def describe(cls, field: Field) -> str:
+        return f"{field.box_format} boxes"
+
+    @classmethod
+    def bounds(cls, field: Field, rows: Rows) -> Bounds:
+        yield from super().bounds(field, rows)
+        yield field.column("size"), 0, rows(field.column("size")) // _BOX_BYTES * _BOX_BYTES
+
+    def value(self, index: int, record: Bytes) -> Array:
+        shape = self._lengths.item(index) // _BOX_BYTES, 4
+        return np.ndarray(shape, _FLOAT, record, self._starts.item(index)).copy()
+
+
+class KeypointsCodec(_PointsCodec):
+    name, role = "keypoints", Role.KEYPOINTS
+    parts: ClassVar[tuple[str, ...]] = (*MemberCodec.parts, "axes", "count", "points")
+
+    def __init__(self, field: Field, columns: dict[str, Array], refetch: Refetch) -> None:
+        super().__init__(field, columns, refetch)
+        self._axes, self._counts, self._points = (
+            columns[field.column(part)] for part in self.parts[2:]
+        )
+
+    @classmethod
+    def bounds(cls, field: Field, rows: Rows) -> Bounds:
+        yield from super().bounds(field, rows)
+        axes, count, points = map(field.column, cls.parts[2:])
+        yield axes, 2, 3
+        yield count, 0, _MOST
+        yield points, 0, _MOST
+
+    @classmethod
+    def add(cls, record: Record, field: Field, value: Array) -> None:
+        super().add(record, field, value)
+        row = value.ndim, len(value), value.shape[1] if value.ndim == 3 else 1
+        record.columns.update(zip(map(field.column, cls.parts[2:]), row, strict=True))
+
+    def value(self, index: int, record: Bytes) -> Array:
+        count, points = self._counts.item(index), self._points.item(index)
+        shape = (count, points, 2) if self._axes.item(index) == 3 else (count * points, 2)
+        if count * points * _POINT_BYTES != self._lengths.item(index):
+            raise BadMediaError("is damaged: it does not have the keypoints that the index gives")
+        return np.ndarray(shape, _FLOAT, record, self._starts.item(index)).copy()

@@ -1,0 +1,292 @@
+"""The marks that say what a field of a sample is, so that all its fields move together.
+
+A mark only holds what it was given. Its content is read and checked when its sample is, so that an
+error names the sample and `on_error` applies.
+"""
+
+import io
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import PIL.Image
+import PIL.ImageOps
+
+from forebay._system.arrays import Array
+from forebay._system.terminal import warn
+from forebay.data import tv_tensors
+from forebay.data.spec import Field, Role
+from forebay.errors import UsageError
+from forebay.media import annotations, images, losses, png
+from forebay.media.annotations import as_numbers
+from forebay.media.flow.files import read_flow
+from forebay.media.images import BadMediaError, channels_first
+
+_MOST_CHANNELS = 4
+
+
+class Mark:
+    _own_field: ClassVar[Field]
+
+    @property
+    def _field(self) -> Field:
+        return self._own_field
+
+    @property
+    def _path(self) -> Path | None:
+        return None
+
+    @property
+    def _name(self) -> str:
+        return f"fb.{self._field.role.title()}"
+
+
+@dataclass(frozen=True, eq=False)
+class _OfPixels(Mark):
+    source: Any
+    _sources: ClassVar[Any] = str, os.PathLike, bytes, np.ndarray, PIL.Image.Image
+    _takes: ClassVar[str] = "a path, a file's bytes, a Pillow image or an array"
+
+    def __post_init__(self) -> None:
+        source = self.source
+        if isinstance(source, self._sources):
+            return
+        is_list = isinstance(source, list | tuple)
+        if hasattr(source, "detach") or (
+            is_list and not any(isinstance(item, str | os.PathLike | bytes) for item in source)
+        ):
+            object.__setattr__(self, "source", as_numbers(source))
+            return
+        raise UsageError(f"{self._name} takes {self._takes}, not a {type(source).__name__}.")
+
+    @property
+    def _path(self) -> Path | None:
+        is_path = isinstance(self.source, str | os.PathLike)
+        return Path(self.source).expanduser() if is_path else None
+
+
+class Picture(_OfPixels):
+    """What an image file can hold."""
+
+    def _file(self, rotate: bool = False) -> bytes:
+        """The bytes of an image file. Pixels become a PNG, which has no orientation to apply later,
+        so `rotate` applies it now."""
+        if isinstance(source := self.source, bytes):
+            return source
+        try:
+            if self._path:
+                return self._path.read_bytes()
+            if isinstance(source, PIL.Image.Image):
+                source = PIL.ImageOps.exif_transpose(source) if rotate else source
+                source = np.asarray(source) if source.mode in ("I", "F") else source
+            if isinstance(source, np.ndarray):
+                if source.ndim == 3 and source.shape[2] > _MOST_CHANNELS >= len(source):
+                    source = source.transpose(1, 2, 0)
+                values = source[..., 0] if source.shape[2:] == (1,) else source
+                source = PIL.Image.fromarray(self._narrowed(values))
+            source.save(buffer := io.BytesIO(), "PNG")
+        except (OSError, TypeError, ValueError) as error:
+            reason = getattr(error, "strerror", None) or error
+            what = f"the picture {self._path}, which" if self._path else f"an {self._name} that"
+            raise BadMediaError(f"has {what} cannot be read: {reason}") from None
+        return buffer.getvalue()
+
+    def _narrowed(self, values: Array) -> Array:
+        is_grey = values.ndim == 2 and values.dtype.name in ("bool", "uint8", "uint16")
+        is_colour = values.ndim == 3 and values.shape[2] <= _MOST_CHANNELS
+        if is_grey or (is_colour and values.dtype == np.uint8):
+            return values
+        raise ValueError(
+            f"it is {values.dtype} of shape {values.shape}, and an image file holds H×W×3 uint8; "
+            "convert it, or give the array without fb.Image to keep its values"
+        )
+
+    def _orientation(self, file: bytes) -> int:
+        """`file` is the result of `_file`."""
+        return images.orientation(self.source if isinstance(self.source, PIL.Image.Image) else file)
+
+
+class Image(Picture):
+    """An RGB picture in a sample: a path, a file's bytes, a Pillow image or H×W×3 uint8.
+
+        fb.pack([{"image": fb.Image(a), "mask": fb.Mask(b)} for a, b in pairs], "train.fb")
+
+    Geometric steps move all marked fields of a sample together.
+    """
+
+    _own_field = Field("", "", Role.IMAGE)
+
+
+class Mask(Picture):
+    """A class number for each pixel, as H×W. It is never blended, and a palette is not applied.
+
+    An array of N×H×W, with W over 4, is one mask for each of N objects. N may be 0.
+    """
+
+    _own_field = Field("", "", Role.MASK)
+
+    @property
+    def _field(self) -> Field:
+        is_stack = getattr(self.source, "ndim", 0) == 3 and self.source.shape[2] > _MOST_CHANNELS
+        return tv_tensors.INSTANCES if is_stack else self._own_field
+
+    def _narrowed(self, values: Array) -> Array:
+        if values.dtype.kind not in "biu" or values.min() < 0 or values.max() >= 1 << 16:
+            raise ValueError(
+                f"it is {values.dtype}, and a mask holds whole numbers from 0 to 65,535"
+            )
+        return values.astype(np.uint8 if values.max() < 256 else np.uint16)
+
+
+class Flow(_OfPixels):
+    """Optical flow in pixels: H×W×2, or the path or bytes of `.flo`, `.npy` or KITTI's 16-bit PNG.
+
+    A flip negates u or v, and a resize scales them. KITTI's invalid pixels become 1e10, which is
+    how `.flo` marks unknown values.
+    """
+
+    _own_field = Field("", "", Role.FLOW, dtype="float32", shape=(2,))
+    _sources = str, os.PathLike, bytes, np.ndarray
+    _takes = "one frame as a path, a file's bytes or an array"
+
+    def _frame(self) -> tuple[Array, bool]:
+        """H×W×2 float32, and whether that rounded any value."""
+        source = self.source
+        try:
+            if not isinstance(source, np.ndarray):
+                source = read_flow(self._path.read_bytes() if self._path else source)
+            return annotations.checked_flow(source)
+        except (OSError, BadMediaError) as error:
+            reason = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else error
+            what = f"the flow {self._path}, which" if self._path else "an fb.Flow that"
+            raise BadMediaError(f"has {what} {reason}") from None
+
+
+@dataclass(frozen=True, eq=False)
+class Boxes(Mark):
+    """N×4 bounding boxes in pixels, as an array, a tensor or a list. N may be 0.
+
+        {"image": fb.Image(path), "boxes": fb.Boxes([[10, 20, 30, 40]], format="xywh")}
+
+    `format` is "xyxy" (two corners), "xywh" (the top left corner and the size) or "cxcywh" (the
+    centre and the size). A batch has a list of float32 boxes in that format.
+    """
+
+    array: Any
+    format: str = "xyxy"
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.format, str) and self.format in tv_tensors.BOX_FIELDS):
+            raise UsageError(
+                f'fb.Boxes takes format="xyxy", "xywh" or "cxcywh", not {self.format!r}.'
+            )
+
+    @property
+    def _field(self) -> Field:
+        return tv_tensors.BOX_FIELDS[self.format]
+
+
+@dataclass(frozen=True, eq=False)
+class Keypoints(Mark):
+    """Points as x and y in pixels: N×2, or N×K×2 for N objects. A missing point is NaN.
+
+    A batch has a list of them, as float32.
+    """
+
+    array: Any
+    _own_field = Field("", "", Role.KEYPOINTS)
+
+
+def field_of(value: Any) -> Field | None:
+    """What one of our marks or of torchvision's tensors is. The field has no name and no codec."""
+    return value._field if isinstance(value, Mark) else tv_tensors.field_of(value)
+
+
+def values_of(marks: dict[Any, Any]) -> dict[Any, Array]:
+    """The content of one sample's marks, with channels first. Raises `BadMediaError`.
+
+    The arrays may share memory with the marks, and may be read-only. Warnings name folders, so
+    that Python shows each once, and not once for every file.
+    """
+    fields: dict[Any, Any] = {key: field_of(mark) for key, mark in marks.items()}
+    has_mask = any(field.role is Role.MASK for field in fields.values())
+    values, orientations, turned = {}, [], ""
+    for key, mark in marks.items():
+        role, orientation = fields[key].role, 1
+        if isinstance(mark, Flow):
+            frame, is_rounded = mark._frame()
+            if is_rounded:
+                warn(losses.message(_place(key, mark), losses.DOUBLE_FLOW))
+            values[key] = frame.transpose(2, 0, 1)
+        elif isinstance(mark, Picture) and not isinstance(mark.source, np.ndarray):
+            values[key] = _decode(key, mark, file := mark._file())
+            if has_mask and (orientation := mark._orientation(file)) != 1:
+                turned = _place(key, mark)
+        else:
+            values[key] = array_of(mark, fields[key])
+        orientations.append((role, orientation))
+    if turned and turned_apart(orientations):
+        warn(losses.message(turned, losses.MASK_APART))
+    sizes = [values[key].shape[-2:] for key, field in fields.items() if field.role is Role.IMAGE]
+    check_canvases(marks.values(), sizes)
+    return values
+
+
+def array_of(mark: Any, field: Field) -> Array:
+    """The checked content of a mark that holds an array, with channels first."""
+    if field.role.has_points:
+        points = as_numbers(mark.array if isinstance(mark, Boxes | Keypoints) else mark)
+        if field.role is Role.BOXES:
+            return annotations.checked_boxes(points, field.box_format)
+        return annotations.checked_keypoints(points)
+    pixels = mark.source if isinstance(mark, Picture) else as_numbers(mark)
+    if pixels.dtype.kind not in "biuf" or pixels.ndim not in ((4,) if field.timed else (2, 3)):
+        wanted = "F×C×H×W" if field.timed else "H×W or have three axes"
+        raise BadMediaError(
+            f"has {'an image' if field.role is Role.IMAGE else 'a mask'} of {pixels.dtype} with "
+            f"shape {pixels.shape}; it must hold numbers and be {wanted}"
+        )
+    if field.role is Role.IMAGE and pixels.ndim == 2:
+        return pixels[None]
+    if not isinstance(mark, Picture) or field.instances or pixels.ndim == 2:
+        return pixels
+    return pixels.transpose(2, 0, 1) if field.role is Role.MASK else channels_first(pixels)
+
+
+def check_canvases(marks: Iterable[Any], sizes: list[tuple[int, ...]]) -> None:
+    """torchvision's boxes and points must be drawn on one of the sample's images, if it has any."""
+    for mark in marks if sizes else ():
+        canvas = getattr(mark, "canvas_size", None)
+        if canvas is not None and tuple(map(int, canvas)) not in sizes:
+            raise BadMediaError(
+                f"has {type(mark).__name__} with canvas_size={tuple(map(int, canvas))}, and an "
+                f"image whose height and width are {sizes[0]}; give the image's, height first"
+            )
+
+
+def turned_apart(orientations: list[tuple[str, int]]) -> bool:
+    """Whether a viewer shows an image and a mask turned differently. Each comes with its role."""
+    of_images, of_masks = ({n for k, n in orientations if k == role} for role in ("image", "mask"))
+    return any(one != other for one in of_images for other in of_masks)
+
+
+def _decode(key: Any, picture: Picture, file: bytes) -> Array:
+    data = images.as_array(file)
+    if isinstance(picture, Mask):
+        images.check_mask(data)
+        pixels = png.decode_mask(data)
+    else:
+        if lost := images.loss(data):
+            warn(losses.message(_place(key, picture), lost))
+        pixels = images.decode(data)
+    return pixels.transpose(2, 0, 1) if pixels.ndim == 3 else pixels
+
+
+def _place(key: Any, mark: Mark) -> str:
+    if mark._path:
+        return f"A file in {mark._path.parent}"
+    name = ".".join(map(str, key)) if isinstance(key, tuple) else key
+    return f"The field {name!r}"

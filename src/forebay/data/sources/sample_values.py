@@ -1,0 +1,210 @@
+"""One sample of a sequence, as the values of its fields and then as a record."""
+
+import contextlib
+import numbers
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image, JpegImagePlugin
+
+from forebay.data import marks
+from forebay.data.codecs.array import ArrayCodec, storable
+from forebay.data.codecs.flow import FlowCodec
+from forebay.data.codecs.image import ImageCodec, PictureCodec
+from forebay.data.codecs.instances import InstancesCodec
+from forebay.data.codecs.mask import MaskCodec
+from forebay.data.codecs.points import BoxesCodec, KeypointsCodec
+from forebay.data.codecs.stored import MemberCodec
+from forebay.data.codecs.text import BytesCodec, TextCodec
+from forebay.data.format.manifest import DEEPEST, FIELD_NAME
+from forebay.data.format.record import Record
+from forebay.data.sources.arrays import field_names
+from forebay.data.spec import Field, Role
+from forebay.media import losses
+from forebay.media.images import BadMediaError, pillow_array
+
+_FIRST_ON_ITS_SIDE = 5  # Of the EXIF orientations.
+_SIGNATURES = {b"\xff\xd8": "jpg", b"\x89P": "png", b"RI": "webp", b"BM": "bmp"}
+
+
+class Value(NamedTuple):
+    codec: type[MemberCodec]
+    content: Any
+    """What the codec adds, or for a picture or flow its mark, which is not yet read."""
+    given: Any
+    box_format: str = "xyxy"
+
+    def field(self, name: str) -> Field:
+        if self.codec is FlowCodec:
+            return self.codec.new_field(name, dtype="float32", shape=(2,))
+        return self.codec.new_field(name, box_format=self.box_format)
+
+
+class Flat(NamedTuple):
+    """A sample's fields by name. Those in a nested dict have dotted names."""
+
+    fields: dict[str, Any]
+    named: bool
+    has_marks: bool
+    """Whether torchvision's tensors and Pillow's images count as marks. In a sample that version 1
+    of the format can hold they are plain arrays, and such a sample always packs alike."""
+
+
+class BadNameError(BadMediaError):
+    """A dict has a key that no field can be named after. The message is the key."""
+
+
+def flatten(sample: Any) -> Flat:
+    if not (named := isinstance(sample, Mapping)):
+        is_numbers = isinstance(sample, list) and all(isinstance(v, numbers.Number) for v in sample)
+        items = sample if isinstance(sample, tuple | list) and not is_numbers else [sample]
+        sample = dict(zip(field_names(len(items)), items, strict=True))
+    fields = dict(_leaves(sample, ""))
+    has_marks = any(
+        "." in name or (isinstance(value, marks.Mark) and _codec_of(value._field).version > 1)
+        for name, value in fields.items()
+    )
+    roles = {
+        field.role for field in map(marks.field_of, fields.values() if has_marks else ()) if field
+    }
+    if roles and Role.IMAGE not in roles:
+        fields |= {name: _as_image(v) for name, v in fields.items() if isinstance(v, Image.Image)}
+    return Flat(fields, named, has_marks)
+
+
+def _leaves(holder: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in holder.items():
+        if not (isinstance(key, str) and FIELD_NAME.fullmatch(key)):
+            raise BadNameError(repr(key))
+        if not (isinstance(value, Mapping) and value):
+            yield prefix + key, value
+        elif prefix.count(".") + 1 < DEEPEST:
+            yield from _leaves(value, f"{prefix}{key}.")
+        else:
+            raise BadMediaError(f"has dicts nested over {DEEPEST} deep in {prefix}{key}")
+
+
+def _as_image(image: Image.Image) -> marks.Image:
+    """A JPEG that Pillow has only opened cannot have been changed, and keeps its file's bytes."""
+    is_jpeg = type(image) is JpegImagePlugin.JpegImageFile
+    source: Any = image
+    if is_jpeg and source.tile and source.fp and not source.decoderconfig:
+        with contextlib.suppress(OSError, ValueError):
+            source.fp.seek(0)
+            source = source.fp.read()
+    return marks.Image(source)
+
+
+def _codec_of(field: Field) -> type[MemberCodec]:
+    codecs = ImageCodec, InstancesCodec if field.instances else MaskCodec, FlowCodec
+    return next(c for c in (*codecs, BoxesCodec, KeypointsCodec) if c.role is field.role)
+
+
+def value_of(given: Any, has_marks: bool) -> Value:
+    field = marks.field_of(given) if has_marks or isinstance(given, marks.Mark) else None
+    if field is None:
+        return _plain(given)
+    if field.timed:
+        raise BadMediaError("has a Video, which cannot be packed as one; give it as a plain array")
+    codec, content = _codec_of(field), given
+    if field.role.has_points or field.instances:
+        content = marks.array_of(given, field)
+    elif not isinstance(given, marks.Mark):
+        pixels = marks.array_of(given, field)
+        is_mask = field.role is Role.MASK
+        content = marks.Mask(pixels) if is_mask else marks.Image(pixels.transpose(1, 2, 0))
+    return Value(codec, content, given, field.box_format)
+
+
+def _plain(given: Any) -> Value:
+    if isinstance(given, str):
+        return Value(TextCodec, str(given), None)
+    if isinstance(given, bytes | bytearray | memoryview):
+        return Value(BytesCodec, bytes(given), None)
+    value: Any = pillow_array(given) if isinstance(given, Image.Image) else given
+    try:
+        converted = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    except (TypeError, ValueError):
+        converted = np.asarray(None)
+    if not storable(converted.dtype):
+        raise BadMediaError(f"holds a {type(value).__name__} that is not numbers, bytes or text")
+    return Value(ArrayCodec, converted.astype(converted.dtype.name, copy=False), None)
+
+
+def stamp(value: Value) -> tuple[bytes, int]:
+    """Bytes that change when the value does, and its size. A file is not read for this."""
+    content = value.content
+    if isinstance(content, marks.Mark) and content._path:
+        with contextlib.suppress(OSError):
+            status = content._path.stat()
+            data = b"%d %d %b" % (status.st_size, status.st_mtime_ns, bytes(content._path))
+            return data, status.st_size
+    if isinstance(content, marks.Picture):
+        data = content._file()
+    elif isinstance(content, marks.Flow):
+        data = ArrayCodec.encode(np.ascontiguousarray(content._frame()[0]))
+    elif value.codec is KeypointsCodec:
+        data = ArrayCodec.encode(np.ascontiguousarray(content))
+    else:
+        data = content.tobytes() if value.codec is ArrayCodec else value.codec.encode(content)
+    return data, len(data)
+
+
+class _Picture(NamedTuple):
+    field: Field
+    orientation: int
+    size: tuple[int, int]
+    """As it will be loaded."""
+
+
+class RecordBuilder:
+    """Adds a sample's values to its record, and then checks that they fit each other."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+        self._pictures: list[_Picture] = []
+        self._given: list[Any] = []
+
+    def add(self, field: Field, value: Value) -> None:
+        codec, content = value.codec, value.content
+        self._given.append(value.given)
+        if issubclass(codec, PictureCodec):
+            self._add_picture(codec, field, content)
+            return
+        if isinstance(content, marks.Flow):
+            content, is_rounded = content._frame()
+            if is_rounded:
+                self._record.losses.setdefault(losses.DOUBLE_FLOW, field.name)
+        elif field.instances:
+            self._pictures.append(_Picture(field, 1, content.shape[1:]))
+        codec.add(self._record, field, content)
+
+    def _add_picture(self, codec: type[PictureCodec], field: Field, mark: marks.Picture) -> None:
+        data = mark._file(field.exif_rotate)
+        try:
+            stored = codec.prepare(field, data)
+            orientation = mark._orientation(data)
+        except BadMediaError as problem:
+            raise BadMediaError(
+                f"has the {field.role} {mark._path or field.name}, which {problem}"
+            ) from None
+        suffix = _SIGNATURES.get(data[:2], "img")
+        codec.add_file(self._record, field, suffix, stored, f"{field.name}.")
+        self._pictures.append(_Picture(field, orientation, (stored.height, stored.width)))
+
+    def check(self) -> None:
+        pictures = self._pictures
+        marks.check_canvases(self._given, [p.size for p in pictures if p.field.role is Role.IMAGE])
+        # Nothing says whether a mask was drawn on the upright view or on the pixels as stored.
+        if not marks.turned_apart([(p.field.role, p.orientation) for p in pictures]):
+            return
+        masks = {size for field, _, size in pictures if field.role is Role.MASK}
+        for field, orientation, size in pictures:
+            if orientation != 1 and not field.exif_rotate:
+                self._record.losses.setdefault(losses.MASK_APART, field.name)
+            elif orientation >= _FIRST_ON_ITS_SIDE and size not in masks and size[::-1] in masks:
+                raise BadMediaError(
+                    f"has a mask that fits {field.name} as it is stored, and not as its EXIF "
+                    "orientation turns it; pack without exif_rotate"
+                )

@@ -1,0 +1,79 @@
+"""What boxes, keypoints and flow must be like. Each check gives float32, with no needless copy."""
+
+from typing import Any
+
+import numpy as np
+
+from forebay._system.arrays import Array
+from forebay.media.images import MOST_PIXELS, BadMediaError
+
+BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
+
+_REAL = "iuf"
+
+
+def as_numbers(value: Any) -> Array:
+    """An array, a tensor or lists as an array. What is none has the dtype object."""
+    try:
+        if not hasattr(value, "detach"):
+            return np.asarray(value)
+        # torchvision's subclasses run Python code in every method.
+        plain = next(kind for kind in type(value).__mro__ if kind.__name__ == "Tensor")
+        value = plain.as_subclass(value, plain)  # type: ignore[attr-defined]
+        is_bfloat = str(value.dtype) == "torch.bfloat16"
+        return (value.float() if is_bfloat else value).numpy(force=True)  # type: ignore[no-any-return]
+    except (TypeError, ValueError, RuntimeError, StopIteration):
+        return np.asarray(None)
+
+
+def checked_boxes(values: Array, box_format: str) -> Array:
+    boxes = _floats(values.reshape(0, 4) if values.shape == (0,) else values, "boxes")
+    if boxes.ndim != 2 or boxes.shape[1] != 4:
+        raise BadMediaError(f"has boxes of shape {boxes.shape}; give N×4, even for one box")
+    finite = np.isfinite(boxes)
+    if not finite.all():
+        raise BadMediaError(f"{_first(boxes, ~finite)} is not finite; correct it or leave it out")
+    negative = boxes[:, 2:] < (boxes[:, :2] if box_format == "xyxy" else 0)
+    if negative.any():
+        raise BadMediaError(
+            f"{_first(boxes, negative)} has a negative size as {box_format}; correct it, or give "
+            "the format that the boxes are in"
+        )
+    return boxes
+
+
+def checked_keypoints(values: Array) -> Array:
+    points = _floats(values.reshape(0, 2) if values.shape == (0,) else values, "keypoints")
+    if points.ndim not in (2, 3) or points.shape[-1] != 2:
+        raise BadMediaError(
+            f"has keypoints of shape {points.shape}; give N×2 or N×K×2, and keep their visibility "
+            "in a field of its own"
+        )
+    if np.isinf(points).any():
+        raise BadMediaError("has a keypoint that is infinite; give NaN for a missing point")
+    return points
+
+
+def checked_flow(values: Array) -> tuple[Array, bool]:
+    """H×W×2, and whether any value was rounded."""
+    is_frame = values.ndim == 3 and values.shape[2] == 2 and 0 < values.size <= 2 * MOST_PIXELS
+    if not is_frame or values.dtype.kind not in _REAL:
+        raise BadMediaError(
+            f"is {values.dtype} of shape {values.shape}; give H×W×2 numbers, with u and v last"
+        )
+    flow = _floats(values, "flow")
+    return flow, flow is not values and not np.array_equal(flow, values, equal_nan=True)
+
+
+def _floats(values: Array, what: str) -> Array:
+    if values.dtype == np.float32:
+        return values
+    if values.dtype.kind not in _REAL:
+        raise BadMediaError(f"has {what} that are not an array of numbers; give rows of one length")
+    with np.errstate(over="ignore"):
+        return values.astype(np.float32)
+
+
+def _first(boxes: Array, faults: Array) -> str:
+    at = int(faults.any(axis=1).argmax())
+    return f"has the box [{', '.join(f'{value:g}' for value in boxes[at])}] in row {at}, which"
