@@ -21,8 +21,6 @@ def map_pages(nbytes: int) -> mmap.mmap:
 
     malloc keeps freed blocks for later, which a budget could not account for.
     """
-    if sys.platform == "win32":
-        return mmap.mmap(-1, max(nbytes, 1))
     pages = mmap.mmap(-1, max(nbytes, 1), flags=mmap.MAP_PRIVATE)
     if sys.platform == "linux":
         with contextlib.suppress(OSError):  # A kernel may be built without huge pages.

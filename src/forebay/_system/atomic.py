@@ -2,9 +2,9 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import secrets
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -89,7 +89,7 @@ def _descriptor(folder: Path) -> Iterator[int]:
 
 def sync_folder(folder: Location) -> None:
     """Make the names in a folder durable, unless its file system has no way to."""
-    if sys.platform != "win32" and isinstance(folder, Path):
+    if isinstance(folder, Path):
         try:
             with _descriptor(folder) as descriptor:
                 os.fsync(descriptor)
@@ -106,11 +106,9 @@ def locked(folder: Location, *, wait: bool = True, shared: bool = False) -> Iter
     Without `wait`, a folder that is taken raises `BlockingIOError`. Any number may hold it
     `shared`. Object storage has no locks.
     """
-    if sys.platform == "win32" or isinstance(folder, Url):
+    if isinstance(folder, Url):
         yield
         return
-    import fcntl
-
     with _descriptor(folder) as descriptor:
         try:
             fcntl.flock(

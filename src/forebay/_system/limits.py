@@ -5,6 +5,7 @@ Inside a container the system-wide figures describe the host, so each is cut to 
 
 import math
 import os
+import resource
 import sys
 
 import psutil
@@ -63,9 +64,5 @@ def cpu_share() -> int:
 
 
 def open_file_limit() -> int:
-    if sys.platform == "win32":
-        return 512
-    import resource
-
     soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return sys.maxsize if soft == resource.RLIM_INFINITY else soft

@@ -33,9 +33,9 @@ class File:
         self._path = path
         self._lock = threading.Lock()
         # Opening a named pipe would wait for a writer.
-        self._flags = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+        self._flags = os.O_RDONLY | os.O_NONBLOCK
         if not follow_links:
-            self._flags |= getattr(os, "O_NOFOLLOW", 0)
+            self._flags |= os.O_NOFOLLOW
         try:
             self.descriptor = self._open(self._flags)
         except OSError as error:
@@ -70,9 +70,9 @@ class File:
 
     def read(self, offset: int, out: memoryview) -> int:
         """Fill `out` through the page cache. Returns the bytes read: fewer at the file's end."""
-        done = count = self._read(self.descriptor, offset, out)
+        done = count = os.preadv(self.descriptor, [out], offset)
         while count and done < len(out):
-            done += (count := self._read(self.descriptor, offset + done, out[done:]))
+            done += (count := os.preadv(self.descriptor, [out[done:]], offset + done))
         return done
 
     def read_uncached(self, offset: int, length: int, pages: memoryview) -> int:
@@ -86,7 +86,7 @@ class File:
             target = pages[lead - before : round_up(lead + length, alignments[0])]
             try:
                 done = max(
-                    self._read(self._direct_descriptor(), offset - before, target) - before, 0
+                    os.preadv(self._direct_descriptor(), [target], offset - before) - before, 0
                 )
             except OSError as error:
                 if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
@@ -106,12 +106,3 @@ class File:
                 if self._direct is None:
                     self._direct = self._open(self._flags | _DIRECT)
         return self._direct
-
-    def _read(self, descriptor: int, offset: int, out: memoryview) -> int:
-        if sys.platform != "win32":
-            return os.preadv(descriptor, [out], offset)
-        with self._lock:
-            os.lseek(descriptor, offset, os.SEEK_SET)
-            data = os.read(descriptor, min(len(out), 1 << 30))
-        out[: len(data)] = data
-        return len(data)

@@ -5,7 +5,6 @@ import errno
 import os
 import sys
 import tempfile
-import threading
 from pathlib import Path
 
 import psutil
@@ -32,7 +31,6 @@ class ScratchFile:
     def __init__(self, folder: Path) -> None:
         with tempfile.TemporaryFile(dir=folder, prefix="forebay-") as file:
             self._descriptor = os.dup(file.fileno())
-        self._lock = threading.Lock()
         self._is_direct = self._set_direct(True)
 
     def _set_direct(self, wanted: bool) -> bool:
@@ -50,7 +48,8 @@ class ScratchFile:
         while done < len(data):
             was_direct = self._is_direct
             try:
-                count = self._once(offset + done, data[done:].data, writes)
+                move = os.pwritev if writes else os.preadv
+                count = move(self._descriptor, [data[done:].data], offset + done)
             except OSError as error:
                 if error.errno != errno.EINVAL or not was_direct:
                     raise
@@ -63,13 +62,6 @@ class ScratchFile:
             if writes:
                 os.fdatasync(self._descriptor)
             os.posix_fadvise(self._descriptor, offset, len(data), os.POSIX_FADV_DONTNEED)
-
-    def _once(self, offset: int, data: memoryview, writes: bool) -> int:
-        if sys.platform != "win32":
-            return (os.pwritev if writes else os.preadv)(self._descriptor, [data], offset)
-        with self._lock, open(self._descriptor, "r+b", 0, closefd=False) as file:
-            file.seek(offset)
-            return (file.write if writes else file.readinto)(data[: 1 << 30]) or 0
 
     def __del__(self) -> None:
         if hasattr(self, "_descriptor"):

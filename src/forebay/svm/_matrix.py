@@ -1,7 +1,6 @@
 """The caller's rows as they come: dense, memory-mapped or CSR. Nothing here copies all of them."""
 
 import mmap
-import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeAlias
@@ -54,7 +53,7 @@ def take(matrix: Matrix, rows: Array) -> Matrix:
     if isinstance(matrix, Csr):
         indptr, places = places_of(matrix.indptr, rows)
         return Csr(indptr, matrix.indices[places], matrix.values[places], matrix.width)
-    if (mapping := _mapping(matrix)) is None or sys.platform == "win32" or matrix.strides[0] <= 0:
+    if (mapping := _mapping(matrix)) is None or matrix.strides[0] <= 0:
         return matrix[rows]
     # The kernel maps many pages around each that is touched, so they are let go as it goes.
     taken = np.empty((len(rows), matrix.shape[1]), matrix.dtype)

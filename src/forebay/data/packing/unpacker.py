@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import sys
 import tempfile
 from pathlib import Path
 
@@ -36,8 +35,7 @@ def unpack(store: Pack | RowPack, folder: Path) -> int:
                 if isinstance(store, RowPack)
                 else _write_all(store, aside)
             )
-            if sys.platform != "win32":
-                os.sync()  # One flush in place of one for each of a million files.
+            os.sync()  # One flush in place of one for each of a million files.
             for entry in aside.iterdir():
                 entry.rename(folder / entry.name)
         finally:
@@ -73,8 +71,7 @@ def _write_all(store: Pack, folder: Path) -> int:
 
 
 def _write(folder: Path, name: str, data: bytes) -> None:
-    forbidden = "\0\\:" if sys.platform == "win32" else "\0"
-    if {"", ".", ".."} & set(name.split("/")) or set(forbidden) & set(name):
+    if {"", ".", ".."} & set(name.split("/")) or "\0" in name:
         raise BadMediaError("has a name that could lead outside the folder")
     try:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
