@@ -28,6 +28,12 @@ def is_array(value: Any) -> bool:
     return hasattr(value, "__array__") and hasattr(value, "__len__")
 
 
+def is_columns(value: Any) -> bool:
+    """Whether this is a tuple with the values of one field in each item."""
+    parts = value if isinstance(value, tuple) else ()
+    return bool(parts) and all(is_array(part) or isinstance(part, list | range) for part in parts)
+
+
 def _as_array(value: Any, name: str) -> Array:
     if isinstance(value, str | os.PathLike):
         try:
@@ -83,3 +89,15 @@ class Arrays:
         ascending = np.argsort(indices)
         back = np.argsort(ascending)
         return [array[indices[ascending]][back] for array in self._arrays]
+
+
+def from_arrays(source: Any, options: Options, storage: Any) -> Arrays | None:
+    """One array or `.npy` file, a tuple of them, or a list of files."""
+    if is_array(source):
+        return Arrays((source,), options)
+    is_files = isinstance(source, list) and all(
+        isinstance(name, str | os.PathLike) and is_array(name) for name in source
+    )
+    if (is_files and source) or (is_columns(source) and is_array(source[0])):
+        return Arrays(tuple(source), options)
+    return None
