@@ -177,8 +177,14 @@ def _pack_any_table(
 ) -> None:
     from forebay.data.tables.inference import describe, infer
 
+    notes = []
     if like is None:
-        spec = infer(table, Given(), str(target), label_map)
+        inferred = infer(table, Given(), str(target), label_map)
+        if (spec := _as_packed(inferred, folder)) != inferred:
+            notes.append(
+                f"{folder} keeps the features that it was packed with. To infer them anew, "
+                "delete it."
+            )
         tell("\n".join(describe(spec)))
     elif target is not None:
         raise UsageError("Give target or like, not both: like has its own target.")
@@ -189,8 +195,20 @@ def _pack_any_table(
     else:
         raise UsageError("like must be a pack of a table.")
     pack_table(table, spec, label_map, folder, executor)
-    for note in table.notes:
+    for note in [*table.notes, *notes]:
         warn(note)
+
+
+def _as_packed(spec: TableSpec, folder: Location) -> TableSpec:
+    """A finished pack keeps its features, as an earlier release may have inferred others.
+
+    The rows are still encoded and compared, so a table that has changed is refused.
+    """
+    if not (destination.is_finished(folder) and (expander := table_of(open(folder)._store))):
+        return spec
+    packed = expander.spec
+    same_columns = list(packed.schema) == list(spec.schema)
+    return packed if same_columns and packed.features.target == spec.features.target else spec
 
 
 def pack_table(
