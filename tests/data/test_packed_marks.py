@@ -202,3 +202,17 @@ def test_the_stored_pack_of_version_2_holds_its_samples():
     shapes = {name: value.shape for name, value in second.items()}
     assert shapes == {"boxes": (0, 4), "points": (0, 2), "masks": (0, 2, 5), "flow": (2, 5, 2)}
     assert fb.open(ROOT / "tests/fixtures/marks-v2.fb")._store.spec.fields[1].box_format == "xywh"
+
+
+def test_a_mask_file_packs_beside_boxes_a_caption_and_two_labels(tmp_path):
+    pixels, classes = picture(*SIZE), target(1)["classes"]
+    Image.fromarray(classes).save(tmp_path / "mask.png")
+    given = {"mask": fb.Mask(tmp_path / "mask.png"), "image": pixels, "caption": "a cat"}
+    given |= {"boxes": fb.Boxes([[1, 2, 3, 4]]), "label": 0, "y": 7}
+    data = fb.pack([given], tmp_path / "pack")
+    roles = [field.role for field in data._store.spec.fields]
+    assert roles == ["mask", "image", "plain", "boxes", "plain", "plain"]
+    for name, expected in (given | {"mask": classes, "boxes": [[1, 2, 3, 4]]}).items():
+        assert_array_equal(data[0][name], expected)
+    with pytest.raises(UsageError, match="cannot take resize"):
+        fb.pack([given], tmp_path / "small", resize=32)

@@ -66,8 +66,35 @@ def test_a_detection_sample_is_packed_with_its_roles(tmp_path):
         fb.pack([(Image.new("RGB", (6, 3)), target)], tmp_path / "turned")
 
 
-def test_a_sample_that_version_1_can_hold_stays_plain(tmp_path):
+def test_a_labelled_image_stays_plain(tmp_path):
     image = tv.Image(torch.rand(3, 6, 3))
     assert np.array_equal(fb.pack([(image, 1)], tmp_path / "labelled")[0][0], image)
-    with pytest.warns(match="in y are packed as plain arrays"):
-        assert fb.pack([(image, boxes())], tmp_path / "boxes")[0][1].dtype == np.int64
+
+
+PIXELS = torch.arange(54, dtype=torch.uint8).reshape(3, 6, 3)
+LAST = PIXELS.permute(1, 2, 0).numpy()
+
+
+@pytest.mark.parametrize("image", [tv.Image(PIXELS), PIXELS, LAST, Image.fromarray(LAST)])
+def test_flat_samples_are_packed_with_their_roles(image, tmp_path):
+    named = fb.pack([{"labels": torch.ones(1), "img": image, "boxes": boxes()}], tmp_path / "named")
+    pair = fb.pack([(image, tv.Mask(PIXELS[0]))], tmp_path / "pair")
+    assert [field.role for field in named._store.spec.fields] == ["plain", "image", "boxes"]
+    assert [field.role for field in pair._store.spec.fields] == ["image", "mask"]
+    assert np.array_equal(named[0]["img"], LAST)
+    assert np.array_equal(pair[0][0], LAST)
+    assert np.array_equal(pair[0][1], PIXELS[0])
+
+
+@pytest.mark.parametrize("image", [PIXELS, PIXELS / 255])
+def test_a_pack_that_holds_them_as_plain_arrays_is_kept(image, tmp_path):
+    fb.pack([(image.numpy(), boxes().numpy())], tmp_path / "pack")  # As the first release did.
+    with pytest.warns(match="Delete it to pack anew"):
+        assert np.array_equal(fb.pack([(tv.Image(image), boxes())], tmp_path / "pack")[0][0], image)
+    with pytest.raises(fb.errors.UsageError, match="another source"):
+        fb.pack([(tv.Image(PIXELS + 1), boxes())], tmp_path / "pack")
+
+
+def test_their_image_is_marked_beside_our_mask(tmp_path):
+    data = fb.pack([(tv.Image(PIXELS), fb.Mask(LAST[..., 0]))], tmp_path / "pack")
+    assert [field.role for field in data._store.spec.fields] == ["image", "mask"]

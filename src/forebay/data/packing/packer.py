@@ -1,5 +1,6 @@
 """`fb.pack`: write the shards that are not yet committed, then the index, and the manifest last."""
 
+import dataclasses
 import glob
 import json
 import os
@@ -117,14 +118,30 @@ def pack(
         return open(folder)
     if target is not None or like is not None or label_map:
         raise UsageError("target, like and label_map go with a table.")
-    chosen = choose_source(source, options, storage_options)
-    if has_rows(chosen.spec):
-        assert isinstance(chosen, RowSource)
-        _pack_rows(chosen, folder, SkipPolicy(on_error, max_errors, chosen.samples), executor)
-    else:
-        assert isinstance(chosen, Source)
-        policy = SkipPolicy(on_error, max_errors, len(chosen.listing.keys))
-        _pack_records(chosen, folder, options, policy, workers, executor)
+
+    def write(options: Options) -> None:
+        chosen = choose_source(source, options, storage_options)
+        if has_rows(chosen.spec):
+            assert isinstance(chosen, RowSource)
+            _pack_rows(chosen, folder, SkipPolicy(on_error, max_errors, chosen.samples), executor)
+        else:
+            assert isinstance(chosen, Source)
+            policy = SkipPolicy(on_error, max_errors, len(chosen.listing.keys))
+            _pack_records(chosen, folder, options, policy, workers, executor)
+
+    try:
+        write(options)
+    except (DataError, UsageError) as error:
+        if not (destination.is_finished(folder) and origin is None):
+            raise
+        try:  # The pack is finished, so this only compares.
+            write(dataclasses.replace(options, only_own_marks=True))
+        except (DataError, UsageError):
+            raise error from error.__cause__
+        warn(
+            f"{folder} was packed by an earlier release, and holds images, masks or boxes as "
+            "plain arrays, which transforms do not move.\nDelete it to pack anew."
+        )
     return open(folder)
 
 

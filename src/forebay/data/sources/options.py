@@ -22,6 +22,8 @@ class Options:
     exif_rotate: bool = False
     flow: bool | None = None
     """`None` where the user has not said."""
+    only_own_marks: bool = False
+    """Read samples as the first release did, to recognise a pack that it finished."""
 
     def allow(self, source: str, *names: str) -> None:
         """Refuse any option that was given and that this kind of source has no use for."""

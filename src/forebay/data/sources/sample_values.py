@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, JpegImagePlugin
 
-from forebay.data import marks
+from forebay.data import marks, tv_tensors
 from forebay.data.codecs.array import ArrayCodec, storable
 from forebay.data.codecs.flow import FlowCodec
 from forebay.data.codecs.image import ImageCodec, PictureCodec
@@ -47,30 +47,50 @@ class Flat(NamedTuple):
     fields: dict[str, Any]
     named: bool
     has_marks: bool
-    """Whether torchvision's tensors and Pillow's images count as marks. In a sample that version 1
-    of the format can hold they are plain arrays, and such a sample always packs alike."""
+    """Whether torchvision's tensors and unmarked images count as marks. A sample with only
+    fb.Image and fb.Mask, or only torchvision's images, packs as in the first release."""
 
 
 class BadNameError(BadMediaError):
     """A dict has a key that no field can be named after. The message is the key."""
 
 
-def flatten(sample: Any) -> Flat:
+def flatten(sample: Any, only_own_marks: bool) -> Flat:
     if not (named := isinstance(sample, Mapping)):
         is_numbers = isinstance(sample, list) and all(isinstance(v, numbers.Number) for v in sample)
         items = sample if isinstance(sample, tuple | list) and not is_numbers else [sample]
         sample = dict(zip(field_names(len(items)), items, strict=True))
     fields = dict(_leaves(sample, ""))
-    has_marks = any(
-        "." in name or (isinstance(value, marks.Mark) and _codec_of(value._field).version > 1)
-        for name, value in fields.items()
-    )
+    has_marks = not only_own_marks and _has_marks(fields)
     roles = {
         field.role for field in map(marks.field_of, fields.values() if has_marks else ()) if field
     }
     if roles and Role.IMAGE not in roles:
-        fields |= {name: _as_image(v) for name, v in fields.items() if isinstance(v, Image.Image)}
+        fields |= _unmarked_images(fields)
     return Flat(fields, named, has_marks)
+
+
+def _has_marks(fields: dict[str, Any]) -> bool:
+    values = fields.values()
+    own = [_codec_of(value._field) for value in values if isinstance(value, marks.Mark)]
+    return (
+        any("." in name for name in fields)
+        or any(codec.version > 1 for codec in own)
+        or any(map(tv_tensors.field_of if own else tv_tensors.is_annotation, values))
+    )
+
+
+def _unmarked_images(fields: dict[str, Any]) -> dict[str, marks.Image]:
+    """Pillow's images, and uint8 pixels that are named as an image or else are the first item."""
+    found = {name: _as_image(v) for name, v in fields.items() if isinstance(v, Image.Image)}
+    names = [name for name in fields if name.rpartition(".")[2] in ("image", "img")]
+    for name in names or [name for name in list(fields)[:1] if "." not in name]:
+        value = fields[name]
+        is_bytes = str(getattr(value, "dtype", "")) in ("uint8", "torch.uint8")
+        if is_bytes and value.ndim in (2, 3) and not marks.field_of(value):
+            channels_first = value.ndim == 3 and hasattr(value, "permute")
+            found[name] = marks.Image(value.permute(1, 2, 0) if channels_first else value)
+    return found
 
 
 def _leaves(holder: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -16,8 +16,7 @@ import xxhash
 
 from forebay._system.arrays import Array
 from forebay._system.sizes import KIB, MIB
-from forebay._system.terminal import Progress, warn
-from forebay.data import tv_tensors
+from forebay._system.terminal import Progress
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.image import PictureCodec
 from forebay.data.codecs.label import LABEL_NAMES, LabelCodec
@@ -72,22 +71,13 @@ def _with_options(fields: list[Field], options: Options) -> list[Field]:
     ]
 
 
-def _warn_of_plain_tensors(sample: Flat) -> None:
-    names = [name for name, value in sample.fields.items() if tv_tensors.is_annotation(value)]
-    if names and not sample.has_marks:
-        warn(
-            f"The tv_tensors in {', '.join(names)} are packed as plain arrays, which transforms do "
-            "not move.\nPut them in a nested dict, as in (image, target), or mark the fields as "
-            "fb.Image, fb.Mask, fb.Boxes and fb.Keypoints."
-        )
-
-
 class Sequence:
     kind = "sequence"
     slice_bytes = 16 * MIB
 
     def __init__(self, samples: Any, options: Options) -> None:
-        options.allow(_SOURCE, "classes", "exif_rotate", "max_error")
+        options.allow(_SOURCE, "classes", "exif_rotate", "max_error", "only_own_marks")
+        self._only_own_marks = options.only_own_marks
         self._samples, self.samples = samples, len(samples)
         self._lock: contextlib.AbstractContextManager[Any] = threading.Lock()
         self._numbers: Array | None = None
@@ -156,7 +146,7 @@ class Sequence:
                 raise BadMediaError(f"raised {type(error).__name__}: {error}") from error
             if isinstance(sample, BadMediaError):
                 raise sample
-            return sample if isinstance(sample, Flat) else flatten(sample)
+            return sample if isinstance(sample, Flat) else flatten(sample, self._only_own_marks)
 
     def _values(self, index: int) -> list[Value]:
         """In the order of the first sample's fields."""
@@ -177,7 +167,6 @@ class Sequence:
         fields = [value.field(name) for name, value in zip(names, values, strict=True)]
         if not self._fields:
             self._fields, self._named, self._label_at = fields, flat.named, _label_at(flat)
-            _warn_of_plain_tensors(flat)
         if fields != self._fields or not fields:
             raise BadMediaError(
                 f"holds ({_kinds(fields)}), where the first sample holds ({_kinds(self._fields)})"
