@@ -69,13 +69,12 @@ class Spec:
     @property
     def paths(self) -> list[Path]:
         """Where each field lies in a sample. A dot in a name leads into a dict."""
-        names = [field.name.split(".") for field in self.fields]
         if self.named:
-            return list(map(tuple, names))
-        items = list(dict.fromkeys(first for first, *_ in names))
+            return list(map(tuple, self._keys))
+        items = list(dict.fromkeys(first for first, *_ in self._keys))
         if len(items) == 1:
-            return [tuple(rest) for _, *rest in names]
-        return [(items.index(first), *rest) for first, *rest in names]
+            return [tuple(rest) for _, *rest in self._keys]
+        return [(items.index(first), *rest) for first, *rest in self._keys]
 
     @functools.cached_property
     def label(self) -> Field | None:

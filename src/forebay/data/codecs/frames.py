@@ -7,18 +7,11 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
-from forebay.data.codecs.stored import (
-    Bounds,
-    Exported,
-    Refetch,
-    Rows,
-    StoredCodec,
-    side_by_side,
-    within_area,
-)
+from forebay.data.codecs.protocol import TimedCodec
+from forebay.data.codecs.stored import Bounds, Exported, Refetch, Rows
 from forebay.data.format.record import Record, checksum, mismatch
 from forebay.data.spec import Field
-from forebay.media.images import MOST_PIXELS, BadMediaError, Resize
+from forebay.media.images import BadMediaError, Resize
 
 NAMES_SUFFIX = "names.json"
 
@@ -36,27 +29,19 @@ class FrameRow(NamedTuple):
     checksum: int
 
 
-class FramesCodec(StoredCodec):
-    timed = True
+class FramesCodec(TimedCodec):
     parts = ("frames", "height", "width")
     frame_parts = tuple(f"frame_{part}" for part in FrameRow._fields)
 
     def __init__(self, field: Field, columns: dict[str, Array], refetch: Refetch) -> None:
-        self.field, self._refetch, self._record_lengths = field, refetch, columns["length"]
-        self.channels = field.shape[0]
-        self.dtype: type = np.uint8 if field.dtype == "uint8" else np.float32
-        self._counts, *self._sides = (columns[name] for name in self.columns(field))
-        self._frame_columns = [columns[field.column(part)] for part in self.frame_parts]
-        self._firsts = np.concatenate([[0], np.cumsum(self._counts, dtype=np.int64)])
-
-    @classmethod
-    def most_pixels(cls, field: Field) -> int:
-        return MOST_PIXELS
+        super().__init__(field, columns, refetch)
+        self._refetch, self.channels = refetch, field.shape[0]
+        self.dtype = np.uint8 if field.dtype == "uint8" else np.float32
 
     @classmethod
     def bounds(cls, field: Field, rows: Rows) -> Bounds:
         yield field.column("frames"), 1, rows("length")
-        yield from within_area(field, cls.most_pixels(field), rows)
+        yield from super().bounds(field, rows)
 
     @classmethod
     def add_frames(cls, record: Record, field: Field, frames: NamedFrames, resize: Resize) -> None:
@@ -70,34 +55,10 @@ class FramesCodec(StoredCodec):
         names = map(field.column, cls.frame_parts)
         record.lists.update(zip(names, zip(*rows, strict=True), strict=True))
 
-    def sizes(self, indices: Array | slice) -> Array:
-        return side_by_side(self._sides, indices)
-
-    def measure(self, record: Bytes) -> tuple[int, int]:
-        raise NotImplementedError("The index has the sizes.")
-
-    def crop_members(self, indices: Array | slice) -> None:
-        return None
-
-    def frame_counts(self, indices: Array | slice) -> Array:
-        return self._counts[indices].astype(np.int64)
-
-    def extents(self, indices: Array, frames: Array | None) -> tuple[Array, Array]:
-        first, last = self._firsts[indices], self._firsts[indices + 1] - 1
-        if frames is not None:
-            first, last = first + frames.min(axis=1), first + frames.max(axis=1)
-        starts = self._frame_columns[0][first].astype(np.int64)
-        return starts, np.maximum(self._frame_columns[1][last].astype(np.int64), starts)
-
-    def longest_read(self, span: int | None) -> int:
-        starts, stops = (column.astype(np.int64) for column in self._frame_columns[:2])
-        longest_frame = int(max((stops - starts).max(), np.diff(starts).max(initial=0)))
-        return min((span or len(starts)) * longest_frame, int(self._record_lengths.max()))
-
     def value(self, index: int, record: Bytes) -> Array:
         frames = self._members(index, record)
         first = self._decode(index, next(frames)[0])
-        video = np.empty((self._counts.item(index), *first.shape), first.dtype)
+        video = np.empty((self._column["frames"].item(index), *first.shape), first.dtype)
         video[0] = first
         for number, (data, _) in enumerate(frames, start=1):
             video[number] = self._decode(index, data)
@@ -106,9 +67,6 @@ class FramesCodec(StoredCodec):
     def _decode(self, index: int, data: Bytes) -> Array:
         """A whole frame, as H×W×C."""
         raise NotImplementedError
-
-    def _size(self, index: int) -> tuple[int, int]:
-        return self._sides[0].item(index), self._sides[1].item(index)
 
     def _members(
         self,
@@ -122,7 +80,7 @@ class FramesCodec(StoredCodec):
         """Each frame's data and its crop index. `record` starts at `offset` of the whole."""
         first, end = self._firsts[index : index + 2].tolist()
         rows = slice(first, end) if frames is None else first + frames
-        table = [column[rows].tolist() for column in self._frame_columns]
+        table = [self._column[part][rows].tolist() for part in self.frame_parts]
         for start, stop, size, crop, expected in zip(*table, strict=True):
             data = record[start - offset : stop - offset]
             if check and checksum(data.data) != expected:

@@ -1,42 +1,24 @@
 """An image file as it was given, with a crop index beside it if it is a plain JPEG."""
 
-from collections.abc import Iterator, Sequence
-from typing import ClassVar
+from collections.abc import Sequence
 
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
 from forebay._system.remote import Location
 from forebay._system.terminal import warn
-from forebay.data.codecs.protocol import Region
-from forebay.data.codecs.sized import SizedCodec
-from forebay.data.codecs.stored import (
-    Bounds,
-    Exported,
-    Files,
-    Refetch,
-    Rows,
-    StoredCodec,
-    side_by_side,
-    within_record,
-)
+from forebay.data.codecs.protocol import PixelCodec, Region
+from forebay.data.codecs.stored import Bounds, Exported, Files, MemberCodec, Rows, within_record
 from forebay.data.format.record import CROP_SUFFIX, Record
 from forebay.data.spec import Field, Role
 from forebay.media import images
 from forebay.media.images import BadMediaError, StoredImage
 
 
-class PictureCodec(SizedCodec):
+class PictureCodec(MemberCodec, PixelCodec):
     """What images and masks share: a file, and its size in the index."""
 
-    parts: ClassVar[tuple[str, ...]] = (*SizedCodec.parts, "crop_start", "crop_size")
-    dtype: type = np.uint8
-
-    def __init__(self, field: Field, columns: dict[str, Array], refetch: Refetch) -> None:
-        super().__init__(field, columns, refetch)
-        self._crop_starts, self._crop_lengths = (
-            columns[field.column(part)] for part in PictureCodec.parts[-2:]
-        )
+    parts = ("start", "size", "height", "width", "crop_start", "crop_size")
 
     @classmethod
     def bounds(cls, field: Field, rows: Rows) -> Bounds:
@@ -78,33 +60,23 @@ class ImageCodec(PictureCodec):
         return images.decode(self.member(index, record), self.field.exif_rotate)
 
     def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
-        lengths, indexed = self._lengths[indices].astype(np.int64), self._crop_lengths[indices] > 0
-        return decoding_bytes(sizes, lengths, indexed)
+        lengths, crop_lengths = self._take(indices, "size", "crop_size").T
+        return decoding_bytes(sizes, lengths, crop_lengths > 0)
 
     def crop_members(self, indices: Array | slice) -> Array:
-        columns = [self._starts, self._lengths, self._crop_starts, self._crop_lengths]
-        return side_by_side(columns, indices)
+        return self._take(indices, "start", "size", "crop_start", "crop_size")
 
-    def regions(
-        self,
-        index: int,
-        record: Bytes,
-        box: Sequence[int],
-        scratch: Bytes,
-        frames: Array | None = None,
-        start: int = 0,
-    ) -> Iterator[Region]:
+    def _region(self, index: int, record: Bytes, box: Sequence[int], scratch: Bytes) -> Region:
         data = self.member(index, record)
-        if length := self._crop_lengths.item(index):
-            crop_index = record[self._crop_starts.item(index) :][:length]
-            yield Region(images.decode_box(data, crop_index, list(box), scratch), box[0], box[1])
-        else:
-            pixels = images.decode(data, self.field.exif_rotate, scratch)
-            self._check_size(index, pixels.shape[:2])
-            yield Region(pixels, 0, 0)
+        if length := self._column["crop_size"].item(index):
+            crop_index = record[self._column["crop_start"].item(index) :][:length]
+            return Region(images.decode_box(data, crop_index, list(box), scratch), box[0], box[1])
+        pixels = images.decode(data, self.field.exif_rotate, scratch)
+        self._check_size(index, pixels.shape[:2])
+        return Region(pixels, 0, 0)
 
     def speed(self) -> tuple[bool, str]:
-        return crop_speed(self._crop_lengths, "images")
+        return crop_speed(self._column["crop_size"], "images")
 
     def export(self, sample: Exported) -> Files:
         if sample.had_files:
@@ -113,11 +85,10 @@ class ImageCodec(PictureCodec):
             yield from super().export(sample)
 
 
-class UnpackedImageCodec(StoredCodec):
+class UnpackedImageCodec(PixelCodec):
     """An image in a folder. The record is the file, and nothing is known of it but its length."""
 
     channels, interleaved = 3, True
-    dtype: type = np.uint8
 
     def __init__(self, field: Field, folder: Location, lengths: Array) -> None:
         self.field, self._folder, self._lengths = field, folder, lengths
@@ -136,19 +107,8 @@ class UnpackedImageCodec(StoredCodec):
     def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
         return decoding_bytes(sizes, self._lengths[indices], False)
 
-    def crop_members(self, indices: Array | slice) -> None:
-        return None
-
-    def regions(
-        self,
-        index: int,
-        record: Bytes,
-        box: Sequence[int],
-        scratch: Bytes,
-        frames: Array | None = None,
-        start: int = 0,
-    ) -> Iterator[Region]:
-        yield Region(self.value(index, record, scratch), 0, 0)
+    def _region(self, index: int, record: Bytes, box: Sequence[int], scratch: Bytes) -> Region:
+        return Region(self.value(index, record, scratch), 0, 0)
 
     def speed(self) -> tuple[bool, str]:
         return False, "decoded whole, because the folder is not packed; pack it with fb.pack"

@@ -52,7 +52,7 @@ class ImageFramesCodec(FramesCodec):
     @functools.cached_property
     def _longest_unindexed(self) -> Array:
         """For each video, the longest file that has no crop index, or 0."""
-        _, _, lengths, crops, _ = self._frame_columns
+        lengths, crops = self._column["frame_size"], self._column["frame_crop"]
         return np.maximum.reduceat(lengths * (crops == 0), self._firsts[:-1])
 
     def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
@@ -83,7 +83,7 @@ class ImageFramesCodec(FramesCodec):
                 yield Region(self._decode(index, data, scratch), 0, 0)
 
     def speed(self) -> tuple[bool, str]:
-        return crop_speed(self._frame_columns[3], "frames")
+        return crop_speed(self._column["frame_crop"], "frames")
 
     def export(self, sample: Exported) -> Files:
         return (image_file(sample, name, data) for name, data in self._named(sample, "jpg"))

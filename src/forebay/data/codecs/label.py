@@ -1,7 +1,7 @@
 """A class number, or -1. It is read from the index. The record has a copy for WebDataset."""
 
-from forebay._system.arrays import Array, Bytes
-from forebay.data.codecs.stored import Exported, Files, Refetch, StoredCodec
+from forebay._system.arrays import Bytes
+from forebay.data.codecs.stored import Exported, Files, StoredCodec
 from forebay.data.format.record import Record
 from forebay.data.spec import Field
 
@@ -12,9 +12,6 @@ _SUFFIX = "cls"
 
 class LabelCodec(StoredCodec):
     name, is_label = "label", True
-
-    def __init__(self, field: Field, columns: dict[str, Array], refetch: Refetch) -> None:
-        self.field, self._labels = field, columns[field.name]
 
     @classmethod
     def accepts(cls, field: Field) -> bool:
@@ -30,7 +27,7 @@ class LabelCodec(StoredCodec):
             record.add(_SUFFIX, b"%d" % label)
 
     def value(self, index: int, record: Bytes) -> int:
-        return int(self._labels.item(index))
+        return int(self._store_columns[self.field.name].item(index))
 
     def export(self, sample: Exported) -> Files:
         """A source of files has its labels in their names, or in members of its own."""

@@ -1,8 +1,6 @@
 """A class number for each pixel, as an image file whose palette is not applied."""
 
-from collections.abc import Iterator, Sequence
-
-import numpy as np
+from collections.abc import Sequence
 
 from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.image import PictureCodec
@@ -17,7 +15,6 @@ _BYTES_A_PIXEL = 12
 
 class MaskCodec(PictureCodec):
     name, role = "mask", Role.MASK
-    channels, interleaved = 0, False
 
     @classmethod
     def prepare(cls, field: Field, data: bytes) -> StoredImage:
@@ -29,18 +26,10 @@ class MaskCodec(PictureCodec):
         return png.decode_mask(self.member(index, record), self.field.exif_rotate)
 
     def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
-        needs: Array = _BYTES_A_PIXEL * sizes.prod(axis=1) + self._lengths[indices].astype(np.int64)
+        needs: Array = _BYTES_A_PIXEL * sizes.prod(axis=1) + self._take(indices, "size")[:, 0]
         return needs
 
-    def regions(
-        self,
-        index: int,
-        record: Bytes,
-        box: Sequence[int],
-        scratch: Bytes,
-        frames: Array | None = None,
-        start: int = 0,
-    ) -> Iterator[Region]:
+    def _region(self, index: int, record: Bytes, box: Sequence[int], scratch: Bytes) -> Region:
         data, rotate = self.member(index, record), self.field.exif_rotate
         mask, top, left = None, box[0], box[1]
         if file := png.parse(data, rotate):
@@ -49,7 +38,7 @@ class MaskCodec(PictureCodec):
         if mask is None:
             mask, top, left = images.decode_mask(data, rotate), 0, 0
             self._check_size(index, mask.shape[:2])
-        yield Region(mask if mask.ndim == 2 else mask.transpose(2, 0, 1).copy(), top, left)
+        return Region(mask if mask.ndim == 2 else mask.transpose(2, 0, 1).copy(), top, left)
 
     def speed(self) -> tuple[bool, str]:
         return True, "PNGs are decoded only as far as the crop, and other files whole"

@@ -1,11 +1,9 @@
 """Boxes and keypoints, as little-endian float32 with no header."""
 
-from typing import ClassVar
-
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
-from forebay.data.codecs.stored import Bounds, Exported, Files, MemberCodec, Refetch, Rows
+from forebay.data.codecs.stored import Bounds, Exported, Files, MemberCodec, Rows
 from forebay.data.format.record import Record
 from forebay.data.spec import Field, Role
 from forebay.media.annotations import BOX_FORMATS
@@ -46,19 +44,13 @@ class BoxesCodec(_PointsCodec):
         yield field.column("size"), 0, rows(field.column("size")) // _BOX_BYTES * _BOX_BYTES
 
     def value(self, index: int, record: Bytes) -> Array:
-        shape = self._lengths.item(index) // _BOX_BYTES, 4
-        return np.ndarray(shape, _FLOAT, record, self._starts.item(index)).copy()
+        shape = self._column["size"].item(index) // _BOX_BYTES, 4
+        return np.ndarray(shape, _FLOAT, record, self._column["start"].item(index)).copy()
 
 
 class KeypointsCodec(_PointsCodec):
     name, role = "keypoints", Role.KEYPOINTS
-    parts: ClassVar[tuple[str, ...]] = (*MemberCodec.parts, "axes", "count", "points")
-
-    def __init__(self, field: Field, columns: dict[str, Array], refetch: Refetch) -> None:
-        super().__init__(field, columns, refetch)
-        self._axes, self._counts, self._points = (
-            columns[field.column(part)] for part in self.parts[2:]
-        )
+    parts = ("start", "size", "axes", "count", "points")
 
     @classmethod
     def bounds(cls, field: Field, rows: Rows) -> Bounds:
@@ -70,13 +62,12 @@ class KeypointsCodec(_PointsCodec):
 
     @classmethod
     def add(cls, record: Record, field: Field, value: Array) -> None:
-        super().add(record, field, value)
-        row = value.ndim, len(value), value.shape[1] if value.ndim == 3 else 1
-        record.columns.update(zip(map(field.column, cls.parts[2:]), row, strict=True))
+        points = value.shape[1] if value.ndim == 3 else 1
+        cls._add_member(record, field, cls.encode(value), value.ndim, len(value), points)
 
     def value(self, index: int, record: Bytes) -> Array:
-        count, points = self._counts.item(index), self._points.item(index)
-        shape = (count, points, 2) if self._axes.item(index) == 3 else (count * points, 2)
-        if count * points * _POINT_BYTES != self._lengths.item(index):
+        start, size, axes, count, points = (column.item(index) for column in self._column.values())
+        shape = (count, points, 2) if axes == 3 else (count * points, 2)
+        if count * points * _POINT_BYTES != size:
             raise BadMediaError("is damaged: it does not have the keypoints that the index gives")
-        return np.ndarray(shape, _FLOAT, record, self._starts.item(index)).copy()
+        return np.ndarray(shape, _FLOAT, record, start).copy()

@@ -1,13 +1,15 @@
-"""What the loader needs of a codec: one way to store a field, bound to a store's index.
+"""The codecs of pixels, as the loader uses them. `indices` are samples' numbers in the store."""
 
-`indices` are samples' numbers in the store. A `record` is one sample's bytes. All methods that take
-one raise `BadMediaError`, and run on many threads.
-"""
-
+import functools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple
+
+import numpy as np
 
 from forebay._system.arrays import Array, Bytes
+from forebay.data.codecs.stored import Bounds, Rows, StoredCodec
+from forebay.data.spec import Field
+from forebay.media.images import MOST_PIXELS
 
 
 class Region(NamedTuple):
@@ -18,37 +20,45 @@ class Region(NamedTuple):
     left: int
 
 
-class Codec(Protocol):
-    def value(self, index: int, record: Bytes) -> Any:
-        """The field as `data[index]` gives it, sharing no memory with the record.
+class PixelCodec(StoredCodec):
+    """For the roles image, mask and flow. Among its parts are the height and the width.
 
-        Boxes and keypoints are float32, and boxes are in the field's format.
-        """
+    A subclass gives `scratch_bytes`, and `_region` or, with a time axis, `regions`.
+    """
 
-
-class PixelCodec(Codec, Protocol):
-    """For the roles image, mask and flow."""
-
-    channels: int
+    channels = 0
     """0 for a mask, whose channels and dtype are known only once it is decoded."""
-    dtype: type
+    dtype: type = np.uint8
     """That of regions: uint8 or float32."""
-    interleaved: bool
+    interleaved = False
     """Whether regions are h×w×3 uint8. Otherwise they are C×h×w, or h×w for a mask with no
     channels. Either way they are contiguous and writable."""
 
+    @classmethod
+    def most_pixels(cls, field: Field) -> int:
+        return MOST_PIXELS
+
+    @classmethod
+    def bounds(cls, field: Field, rows: Rows) -> Bounds:
+        yield field.column("height"), 1, (most := cls.most_pixels(field))
+        yield field.column("width"), 1, most // rows(field.column("height"))
+
     def sizes(self, indices: Array | slice) -> Array | None:
         """Heights and widths as N×2 int64, if the index has them."""
+        return self._take(indices, "height", "width")
 
     def measure(self, record: Bytes) -> tuple[int, int]:
         """Where `sizes` is `None`: the height and width in the file's header."""
+        raise NotImplementedError
 
     def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
         """For each sample, the most memory that `regions` takes, in `scratch` or beside it."""
+        raise NotImplementedError
 
     def crop_members(self, indices: Array | slice) -> Array | None:
         """N×4 int64: the start and size of each JPEG in its record, and those of its crop index,
         whose size is 0 if it has none. `None` for any codec but that of packed images."""
+        return None
 
     def regions(
         self,
@@ -65,18 +75,45 @@ class PixelCodec(Codec, Protocol):
         axis, `record` starts `start` bytes into the whole record, and each frame is checked
         against its own checksum here.
         """
+        yield self._region(index, record, box, scratch)
 
     def speed(self) -> tuple[bool, str]:
         """For `print(loader)`: whether this is the fast path, and a phrase that says how the
         field is decoded. If it is slow, that also says why, and what to change."""
+        return True, "only the crop is decoded"
+
+    def _region(self, index: int, record: Bytes, box: Sequence[int], scratch: Bytes) -> Region:
+        raise NotImplementedError
+
+    def _size(self, index: int) -> tuple[int, int]:
+        return self._column["height"].item(index), self._column["width"].item(index)
+
+    def _take(self, indices: Array | slice, *parts: str) -> Array:
+        return np.stack([self._column[part][indices].astype(np.int64) for part in parts], axis=1)
 
 
-class TimedCodec(PixelCodec, Protocol):
+class TimedCodec(PixelCodec):
+    """Finds frames by the parts `frames`, `frame_start` and `frame_stop`."""
+
+    timed = True
+
+    @functools.cached_property
+    def _firsts(self) -> Array:
+        return np.concatenate([[0], np.cumsum(self._column["frames"], dtype=np.int64)])
+
     def frame_counts(self, indices: Array | slice) -> Array:
-        """As int64."""
+        return self._column["frames"][indices].astype(np.int64)
 
     def extents(self, indices: Array, frames: Array | None) -> tuple[Array, Array]:
         """The start and stop within each record of what N×length `frames` need, or all frames."""
+        first, last = self._firsts[indices], self._firsts[indices + 1] - 1
+        if frames is not None:
+            first, last = first + frames.min(axis=1), first + frames.max(axis=1)
+        starts = self._column["frame_start"][first].astype(np.int64)
+        return starts, np.maximum(self._column["frame_stop"][last].astype(np.int64), starts)
 
     def longest_read(self, span: int | None) -> int:
         """The most bytes that so many consecutive frames take, or a whole video."""
+        starts, stops = self._take(slice(None), "frame_start", "frame_stop").T
+        longest_frame = int(max((stops - starts).max(), np.diff(starts).max(initial=0)))
+        return min((span or len(starts)) * longest_frame, int(self._store_columns["length"].max()))

@@ -1,6 +1,8 @@
 """What the packer, the index and `unpack` need of a codec, with the defaults that most take.
 
 The class describes a way to store a value. An instance reads one field of one store.
+`index` is a sample's number in the store, and `record` is its bytes. All methods that take a record
+raise `BadMediaError`, and run on many threads.
 """
 
 import functools
@@ -9,8 +11,6 @@ import tarfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
-
-import numpy as np
 
 from forebay._system.arrays import Array, Bytes
 from forebay.data.format.record import CROP_SUFFIX, Record
@@ -72,8 +72,11 @@ class StoredCodec:
     frame_parts: ClassVar[tuple[str, ...]] = ()
     """Those with a row for each frame: the frames of sample 0, then of sample 1, and so on."""
 
-    def __init__(self, field: Field, columns: dict[str, Array], refetch: Refetch) -> None:
-        self.field = field
+    def __init__(
+        self, field: Field, columns: dict[str, Array], refetch: Refetch | None = None
+    ) -> None:
+        self.field, self._store_columns = field, columns
+        self._column = {part: columns[field.column(part)] for part in self.parts + self.frame_parts}
 
     @classmethod
     def new_field(cls, name: str, **details: Any) -> Field:
@@ -102,6 +105,7 @@ class StoredCodec:
         return record.length
 
     def value(self, index: int, record: Bytes) -> Any:
+        """The field as `data[index]` gives it, sharing no memory with the record."""
         raise NotImplementedError
 
     def export(self, sample: Exported) -> Files:
@@ -117,13 +121,10 @@ class MemberCodec(StoredCodec):
     parts: ClassVar[tuple[str, ...]] = ("start", "size")
     suffix: ClassVar[str]
 
-    def __init__(self, field: Field, columns: dict[str, Array], refetch: Refetch) -> None:
-        self.field = field
-        self._starts, self._lengths = (columns[field.column(part)] for part in ("start", "size"))
-
     @classmethod
     def bounds(cls, field: Field, rows: Rows) -> Bounds:
-        return within_record(field.column("start"), field.column("size"), rows)
+        yield from within_record(field.column("start"), field.column("size"), rows)
+        yield from super().bounds(field, rows)
 
     @classmethod
     def encode(cls, value: Any) -> bytes:
@@ -131,23 +132,19 @@ class MemberCodec(StoredCodec):
 
     @classmethod
     def add(cls, record: Record, field: Field, value: Any) -> None:
-        start = record.add(f"{field.name}.{cls.suffix}", data := cls.encode(value))
-        record.columns.update({field.column("start"): start, field.column("size"): len(data)})
+        cls._add_member(record, field, cls.encode(value))
+
+    @classmethod
+    def _add_member(cls, record: Record, field: Field, data: bytes, *rest: int) -> None:
+        """`rest` are the values of the parts after the start and the size."""
+        row = record.add(f"{field.name}.{cls.suffix}", data), len(data), *rest
+        record.columns.update(zip(cls.columns(field), row, strict=True))
 
     def member(self, index: int, record: Bytes) -> Bytes:
-        start = self._starts.item(index)
-        return record[start : start + self._lengths.item(index)]
+        start = self._column["start"].item(index)
+        return record[start : start + self._column["size"].item(index)]
 
 
 def within_record(start: str, size: str, rows: Rows) -> Bounds:
     yield start, 0, rows("length")
     yield size, 0, rows("length") - rows(start)
-
-
-def within_area(field: Field, most: int, rows: Rows) -> Bounds:
-    yield field.column("height"), 1, most
-    yield field.column("width"), 1, most // rows(field.column("height"))
-
-
-def side_by_side(columns: list[Array], indices: Array | slice) -> Array:
-    return np.stack([column[indices].astype(np.int64) for column in columns], axis=1)

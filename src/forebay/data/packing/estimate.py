@@ -33,11 +33,8 @@ def estimate(source: Source | RowSource) -> tuple[int, int, list[Estimate]]:
     if has_rows(source.spec):
         assert isinstance(source, RowSource)
         nbytes = source.samples * sum(field.nbytes for field in source.spec.fields)
-        return (
-            source.samples,
-            nbytes,
-            [Estimate(0, source.samples * row_bytes(source.spec.fields), None)],
-        )
+        packed = source.samples * row_bytes(source.spec.fields)
+        return source.samples, nbytes, [Estimate(0, packed, None)]
     assert isinstance(source, Source)
     bounds = sorted({*_BOUNDS, field.max_error}) if field.dtype == "float32" else [0.0]
     estimates = [_sampled(source, dataclasses.replace(field, max_error=bound)) for bound in bounds]
@@ -46,11 +43,7 @@ def estimate(source: Source | RowSource) -> tuple[int, int, list[Estimate]]:
 
 def _sampled(source: Source, field: Field) -> Estimate:
     sizes = source.listing.sizes
-    chosen = (
-        np.random.default_rng(0)
-        .choice(len(sizes), min(len(sizes), _SAMPLES), replace=False)
-        .tolist()
-    )
+    chosen = np.random.default_rng(0).choice(len(sizes), min(len(sizes), _SAMPLES), False).tolist()
     read = packed = seconds = 0.0
     problem = ""
     # The first sample is built twice, as the first time also loads the kernels.

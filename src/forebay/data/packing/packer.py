@@ -267,14 +267,8 @@ def _pack_records(
             _check_same(folder, origin, policy)
         else:
             write_shards(source, shards, folder, work, policy, workers, executor)
-            finish(
-                join_parts(source, shards, folder, work),
-                source.spec,
-                listing.classes,
-                origin,
-                folder,
-                work,
-            )
+            contents = join_parts(source, shards, folder, work)
+            finish(contents, source.spec, listing.classes, origin, folder, work)
         destination.remove_work(work)
 
 

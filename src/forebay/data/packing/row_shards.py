@@ -29,11 +29,8 @@ def plan_rows(source: RowSource) -> tuple[RowLayout, list[Shard]]:
     layout = RowLayout(
         source.spec.fields, source.samples, max(shard_size(stride * source.samples) // stride, 1)
     )
-    facts = [
-        manifest.version_of(source.spec),
-        manifest.entries_of(source.spec),
-        source.fingerprint(),
-    ]
+    spec = source.spec
+    facts = [manifest.version_of(spec), manifest.entries_of(spec), source.fingerprint()]
     fingerprint = manifest.digest(json.dumps(facts).encode())
     nothing = np.empty(0, np.int64)
     return layout, [

@@ -30,11 +30,7 @@ def unpack(store: Pack | RowPack, folder: Path) -> int:
         # Only plain files and folders are made in here, so no name can pass through a link.
         aside = Path(tempfile.mkdtemp(prefix=".forebay-unpacking-", dir=folder))
         try:
-            written = (
-                _write_rows(store, aside)
-                if isinstance(store, RowPack)
-                else _write_all(store, aside)
-            )
+            written = _write_all(store, aside)
             os.sync()  # One flush in place of one for each of a million files.
             for entry in aside.iterdir():
                 entry.rename(folder / entry.name)
@@ -54,7 +50,9 @@ def _files(store: Pack, index: int, record: Bytes) -> Files:
         yield from ((f"{stem}.{ending}", data.tobytes()) for ending, data in sample.members[1:])
 
 
-def _write_all(store: Pack, folder: Path) -> int:
+def _write_all(store: Pack | RowPack, folder: Path) -> int:
+    if isinstance(store, RowPack):
+        return _write_rows(store, folder)
     written = 0
     with Progress("Unpacking", len(store), "samples") as progress:
         for index, record in store.scan_records():

@@ -68,11 +68,8 @@ def verify(path: Location) -> tuple[int, list[Fault]]:
             return len(store), faults  # The count of rows is not to be trusted.
         with Progress("Verifying", len(store), "samples") as progress:
             for index, problem in _problems(store, progress):
-                faults.append(
-                    Fault(
-                        store.file_name(index), store.key(index), f"{store.place(index)} {problem}."
-                    )
-                )
+                text = f"{store.place(index)} {problem}."
+                faults.append(Fault(store.file_name(index), store.key(index), text))
     except DataError as error:
         return 0, [Fault(None, None, str(error))]
     return len(store), faults

@@ -32,7 +32,7 @@ class Folder(Store):
             raise DataError(f"{place} is larger than the limit of 2 GiB.")
         self.codecs = [
             UnpackedImageCodec(image, self.path, sizes),
-            LabelCodec(label, {label.name: self._labels}, _no_cache),
+            LabelCodec(label, {label.name: self._labels}),
         ]
         facts = self._keys.data, sizes, self._labels
         self.index_bytes = self._keys.offsets.nbytes + sum(values.nbytes for values in facts)
@@ -68,7 +68,3 @@ class Folder(Store):
 
     def are_whole(self, memory: Bytes, starts: Array, indices: Array) -> Array:
         return np.ones(len(indices), bool)
-
-
-def _no_cache(index: int, start: int, data: Bytes) -> None:
-    pass

@@ -11,7 +11,7 @@ from forebay.data.codecs.table import codec_of
 from forebay.data.format.index import Index
 from forebay.data.format.manifest import INDEX_NAME, Manifest, damaged
 from forebay.data.format.record import checksum
-from forebay.data.stores.protocol import Extents, Readable, unreadable
+from forebay.data.stores.protocol import Extents, unreadable
 from forebay.data.stores.sharded import Sharded, ShardFiles
 from forebay.media.checksums import xxh64
 from forebay.media.images import BadMediaError
@@ -59,14 +59,11 @@ class Pack(Sharded):
         stored = self.take("stored", slice(None))
         if not (np.bincount(stored, minlength=len(self)) == 1).all():
             raise damaged(self.path / INDEX_NAME, "it lists a record twice")
-        file: Readable | None = None
-        current = -1
+        open_file = functools.lru_cache(1)(self.open_file)
         for index in map(int, stored):
             shard, offset, length = (self.columns[name].item(index) for name in _EXTENT_COLUMNS)
             try:
-                if shard != current:
-                    file, current = self.open_file(shard), shard
-                self.check(index, record := self.fetch(shard, offset, length, file))
+                self.check(index, record := self.fetch(shard, offset, length, open_file(shard)))
                 yield index, record
             except OSError as error:
                 yield index, unreadable(error)
