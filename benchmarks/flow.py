@@ -169,13 +169,17 @@ def row_rate(kind):
     return rate(epoch, 1)
 
 
+def row_pack(count):
+    random = np.random.default_rng(0)
+    np.save(WORK / "x.npy", random.integers(256, size=(count, 500), dtype=np.uint8))
+    np.save(WORK / "y.npy", random.integers(10, size=count))
+    shutil.rmtree(WORK / "rows.fb", ignore_errors=True)
+    fb.pack((WORK / "x.npy", WORK / "y.npy"), WORK / "rows.fb")
+
+
 def rows():
     for count in (50_000, 1_000_000):
-        random = np.random.default_rng(0)
-        np.save(WORK / "x.npy", random.integers(256, size=(count, 500), dtype=np.uint8))
-        np.save(WORK / "y.npy", random.integers(10, size=count))
-        shutil.rmtree(WORK / "rows.fb", ignore_errors=True)
-        fb.pack((WORK / "x.npy", WORK / "y.npy"), WORK / "rows.fb")
+        row_pack(count)
         rates = alternate(
             {kind: partial(isolated, row_rate, kind) for kind in ("forebay", "numpy")}
         )

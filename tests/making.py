@@ -11,9 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import xxhash
+from hypothesis import strategies as st
 from PIL import Image
 
 import forebay as fb
+from forebay import transforms as T
 
 ROOT = Path(__file__).parents[1]
 
@@ -194,3 +196,14 @@ def tiny_model(classes):
     from torch import nn
 
     return nn.Sequential(nn.Flatten(), nn.Linear(3 * 4 * 4, classes))
+
+
+_sides = st.tuples(st.integers(16, 70), st.integers(16, 70))
+geometric_steps = st.one_of(
+    st.builds(T.Resize, _sides | st.integers(16, 70), st.just("nearest")),
+    st.builds(T.RandomResizedCrop, _sides, st.just((0.3, 1)), interpolation=st.just("nearest")),
+    st.builds(T.CenterCrop, _sides),
+    st.builds(T.RandomCrop, _sides, st.integers(0, 5), st.just(True)),
+    st.just(T.RandomHorizontalFlip()),
+    st.just(T.RandomVerticalFlip()),
+)

@@ -1,4 +1,4 @@
-"""Portable vectors for numba kernels. This is the only file that writes LLVM IR.
+"""Portable vectors for numba kernels.
 
 A vector is any number of float32, float64 or int32 lanes. LLVM splits it into the registers that
 the CPU has, so the same kernel becomes AVX2, AVX-512 or NEON code. `+`, `-` and `*` work on two

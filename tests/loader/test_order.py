@@ -10,7 +10,7 @@ from making import encoded, epoch_indices, forge, index_table, picture, write_fi
 import forebay as fb
 from forebay import transforms as T
 from forebay.errors import UsageError
-from forebay.loader.steps import Cut, Steps
+from forebay.loader.batching import Batching, Steps
 
 AUGMENT = [T.RandomResizedCrop(16), T.RandomHorizontalFlip(), T.ColorJitter(0.4)]
 
@@ -136,9 +136,11 @@ def test_blocks_are_read_whole_in_an_order_that_no_budget_changes(tiny_images, m
 
 @given(st.integers(1, 60), st.integers(1, 9), st.integers(1, 6), st.booleans(), st.booleans())
 def test_ranks_take_equal_steps_and_share_the_positions(size, batch_size, ranks, drop_last, pad):
-    cuts = [Steps(Cut(batch_size, rank, ranks, drop_last, pad), 0, size) for rank in range(ranks)]
+    cuts = [
+        Steps(Batching(batch_size, rank, ranks, drop_last, pad), 0, size) for rank in range(ranks)
+    ]
     assert len({len(steps) for steps in cuts}) == 1
-    own, positions = [steps.positions(0, steps.slots).tolist() for steps in cuts], []
+    own, positions = [steps.positions(0, steps.samples).tolist() for steps in cuts], []
     for step in range(len(cuts[0])):
         counts = [steps.count(step) for steps in cuts]
         assert max(counts) <= batch_size

@@ -3,7 +3,7 @@ from collections import deque
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forebay.loader.ring import Ring
+from forebay.loader.memory import Ring
 
 
 @given(st.lists(st.integers(1, 50), max_size=60))

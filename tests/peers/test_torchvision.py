@@ -143,8 +143,9 @@ def test_masks_and_boxes_are_never_left_behind():
     assert torch.equal(x[:, 0], mask)
     assert np.array_equal(mask[0], pixels[::-1, :, 0])
     theirs = [(wrappers.Image(x[0]), {"masks": wrappers.Mask(mask)})]
-    with pytest.raises(UsageError, match="behind"):
-        next(iter(fb.Loader(theirs, transform=v2.RandomHorizontalFlip(1))))
+    flipped, target = next(iter(fb.Loader(theirs, transform=v2.RandomHorizontalFlip(1))))
+    assert torch.equal(target["masks"][0], mask.flip(-1))
+    assert torch.equal(flipped, x.flip(-1))
 
 
 def test_other_steps_run_after_the_fused_crop(packed):

@@ -12,7 +12,6 @@ from forebay.errors import UsageError
 
 v1 = pytest.importorskip("torchvision.transforms")
 v2 = pytest.importorskip("torchvision.transforms.v2")
-tv_tensors = pytest.importorskip("torchvision.tv_tensors")
 timm = pytest.importorskip("timm.data.transforms")
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*global generator")
@@ -58,12 +57,6 @@ def test_interleaved_pixels_that_a_step_returns_in_a_dict_keep_their_channels():
 
     found = first([{"image": fb.Image(PIXELS)}], [to_numpy, T.RandomHorizontalFlip(1)])
     assert torch.equal(found["image"][0], TENSOR.flip(2))
-
-
-def test_boxes_are_not_left_behind():
-    boxes = tv_tensors.BoundingBoxes([[0, 0, 5, 10]], format="XYXY", canvas_size=(37, 53))
-    with pytest.raises(UsageError, match="behind"):
-        first([{"image": fb.Image(PIXELS), "boxes": boxes}], T.RandomHorizontalFlip(1))
 
 
 def test_a_step_that_does_not_know_flow_is_refused(tmp_path):

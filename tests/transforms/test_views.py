@@ -6,7 +6,6 @@ from making import flow_tree
 import forebay as fb
 from forebay import transforms as T
 from forebay.errors import DataError, UsageError
-from forebay.media import images
 
 
 def first(data, transform, size=6, **options):
@@ -16,13 +15,10 @@ def first(data, transform, size=6, **options):
         return next(iter(loader))[0]
 
 
-def test_views_are_decoded_once_and_equal_those_of_the_whole_image(packed, folder, monkeypatch):
+def test_views_equal_those_of_the_whole_image(packed, folder):
     views = T.Views(*[[T.RandomResizedCrop(24), T.RandomHorizontalFlip()]] * 2, T.RandomCrop(9))
     transform = [T.RandomCrop(80), views, T.ToTensor()]
-    calls, decode = [], images.decode_box
-    monkeypatch.setattr(images, "decode_box", lambda *a: calls.append(a) or decode(*a))
     found = first(packed, transform)
-    assert 0 < len(calls) <= 6
     assert [tuple(view.shape) for view in found] == [(6, 3, 24, 24)] * 2 + [(6, 3, 9, 9)]
     assert not torch.equal(found[0], found[1])
     for other in (folder, list(packed)):

@@ -23,8 +23,8 @@ def preview(
 ) -> None:
     """Draw augmented samples with their labels, as training sees them."""
     from forebay.data.spec import Role
-    from forebay.loader.presets import Preset
     from forebay.media.contact_sheet import as_picture, contact_sheet
+    from forebay.train.presets import Preset
 
     if output.suffix.lower() != ".png":
         raise typer.BadParameter(f"{output} must end in .png.", param_hint="--output")

@@ -1,6 +1,6 @@
 """Fill a batch, a chunk at a time, and finish it. Several threads fill one batch together."""
 
-from collections.abc import Iterable
+import threading
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,13 +8,12 @@ import numpy as np
 
 from forebay._keyed import derive
 from forebay._system.arrays import Array
-from forebay.errors import ForebayError
-from forebay.loader.batch_memory import BatchMemory
-from forebay.loader.collate import batch_bytes, collate, emptied, rows_of
-from forebay.loader.foreign_recipe import ForeignRecipe
+from forebay.loader.collate import batch_bytes, emptied, rows_of
+from forebay.loader.memory import BatchMemory, Scratch
 from forebay.loader.output import Output
-from forebay.loader.recipe import BadSampleError, Recipe, Worker
-from forebay.loader.schedule import Load
+from forebay.loader.producer import BadSampleError, Chunk, Producer, Records, Worker
+from forebay.loader.schedule import ReadGroup
+from forebay.media.images import BadMediaError
 
 _EXAMPLE_TRIES = 100
 
@@ -27,8 +26,8 @@ class Batch:
     repeated: Array
     """Which rows are there only to pad the step."""
     arrays: list[Array]
-    samples: list[Any]
     samples_left: int
+    samples: dict[int, Any] = field(default_factory=dict)
     failures: dict[int, Exception] = field(default_factory=dict)
     """By row: a `BadSampleError`, or an error that no setting passes over."""
     value: Any = None
@@ -39,112 +38,105 @@ class Batch:
 
 
 @dataclass(frozen=True, eq=False)
-class Chunk:
-    """`count` consecutive samples, which lie in one load, one sheet and one batch."""
+class Task:
+    """Consecutive samples that were read together and prepared together, and lie in one batch."""
 
-    count: int
-    load: Load
-    in_load: int
-    sheet: Any
-    in_sheet: int
+    keys: Array
+    group: ReadGroup
+    in_group: int
+    prepared: Any
+    in_prepared: int
     batch: Batch
     row: int
 
 
 class Assembler:
     def __init__(
-        self, recipe: Recipe, memory: BatchMemory, samples: int, own_collate: Any, output: Output
+        self,
+        producer: Producer,
+        memory: BatchMemory,
+        scratch: Scratch,
+        samples: int,
+        own_collate: Any,
+        output: Output,
     ) -> None:
-        self.recipe, self.memory, self._samples = recipe, memory, samples
+        self.producer, self.memory, self._scratch = producer, memory, scratch
+        self._samples, self._own_collate, self._output = samples, own_collate, output
         self._empty: Any = None
-        self._own_collate, self._output = own_collate, output
 
     def begin(self, number: int, count: int) -> Batch:
-        arrays = [self.memory.take((count, *slot.shape), slot.dtype) for slot in self.recipe.slots]
+        arrays = [
+            self.memory.take((count, *each.shape), each.dtype) for each in self.producer.shapes
+        ]
         (indices, reported), repeated = np.empty((2, count), np.int64), np.zeros(count, bool)
-        return Batch(
-            number, indices, reported, repeated, arrays, [] if arrays else [None] * count, count
-        )
+        return Batch(number, indices, reported, repeated, arrays, count)
 
-    def fill(self, chunk: Chunk, worker: Worker, stopped: list[bool]) -> None:
-        load, batch, recipe = chunk.load, chunk.batch, self.recipe
-        records = load.records(chunk.in_load, chunk.count)
-        out = [array[chunk.row : chunk.row + chunk.count] for array in batch.arrays]
-        left: Iterable[int] = range(chunk.count)
-        if out and not load.failures:
-            part = slice(chunk.in_sheet, chunk.in_sheet + chunk.count)
-            left = recipe.load_many(chunk.sheet, part, records, out, worker)
-        for step in left:
-            if stopped[0]:
-                return
-            row, at = chunk.row + step, chunk.in_sheet + step
-            try:
-                if problem := load.failure(chunk.in_load + step):
-                    raise recipe.bad(int(batch.indices[row]), problem)
-                record = None if records is None else records[step]
-                if not out:
-                    batch.samples[row] = recipe.load(chunk.sheet, at, record, None, worker)
-                else:
-                    recipe.load(
-                        chunk.sheet, at, record, [array[step, ...] for array in out], worker
-                    )
-            except BadSampleError as failure:
-                batch.failures[row] = failure.with_traceback(None)
-            except Exception as error:
-                index = int(batch.indices[row])
-                if not isinstance(error, ForebayError):
-                    error.add_note(
-                        f"Raised while transforming sample {index}, {recipe.place(index)}."
-                    )
-                batch.failures[row] = error
+    def fill(self, task: Task, worker: Worker, stopped: threading.Event) -> None:
+        group, batch, count = task.group, task.batch, len(task.keys)
+        rows = slice(task.row, task.row + count)
+        samples = batch.indices[rows], task.keys, task.prepared, task.in_prepared
+        places = group.records(task.in_group, count), [array[rows] for array in batch.arrays]
+        chunk = Chunk(
+            self.producer, *samples, *places, worker, self._scratch, self.memory.take, stopped
+        )
+        for row in range(count if group.failures else 0):
+            if problem := group.failure(task.in_group + row):
+                chunk.fail(row, problem)
+        self.producer.fill(chunk)
+        batch.samples.update({task.row + row: each for row, each in chunk.samples.items()})
+        batch.failures.update({task.row + row: error for row, error in chunk.failures.items()})
 
     def finish(self, batch: Batch) -> None:
         """Set the batch's value, without the samples that failed. If all did, it has none."""
-        samples, arrays, batch.samples, batch.arrays = batch.samples, batch.arrays, [], []
-        indices = batch.indices
+        by_row, arrays, batch.samples, batch.arrays = batch.samples, batch.arrays, {}, []
+        count = len(batch.indices) - len(batch.failures)
+        if not count:
+            return
         if batch.failures:
             kept = batch.kept()
-            if not len(kept):
-                return
             for array in arrays:
-                for row in range(min(batch.failures), len(kept)):
+                for row in range(min(batch.failures), count):
                     array[row] = array[kept[row]]
-            indices, arrays = indices[kept], [array[: len(kept)] for array in arrays]
-            samples = samples and [samples[row] for row in kept]
-        batch.value = self._value(arrays, samples, indices)
-        if samples:
+            arrays = [array[:count] for array in arrays]
+        batch.value = self._value(arrays, [by_row[row] for row in sorted(by_row)], count)
+        if by_row:
             # Half as much again, for the samples that wait to be stacked.
-            self.memory.fit(batch_bytes(batch.value) * 3 // 2)
+            stacked = batch_bytes(batch.value) - sum(array.nbytes for array in arrays)
+            self.memory.fit(batch_bytes(batch.value) + max(stacked, 0) // 2)
         batch.value = self._output.send(batch.value)
 
-    def _value(self, arrays: list[Array], samples: list[Any], indices: Array) -> Any:
-        recipe, own = self.recipe, self._own_collate
-        if own and isinstance(recipe, ForeignRecipe):
-            return own(self._output.on_host(samples) if str(recipe.plans) else samples)
-        value = recipe.complete(arrays or collate(samples, self.memory.take), indices)
+    def _value(self, arrays: list[Array], samples: list[Any], count: int) -> Any:
+        producer, own = self.producer, self._own_collate
+        if own and producer.store is None:
+            return own(self._output.on_host(samples) if producer.plan.entries else samples)
+        value = producer.batch(arrays, samples, self.memory.take)
         if own:
-            return own(self._output.on_host([rows_of(value, row) for row in range(len(indices))]))
+            return own(self._output.on_host([rows_of(value, row) for row in range(count)]))
         return value
 
     def empty(self) -> Any:
         """A batch with no samples, for a rank that must still take the step."""
         if self._empty is None:
-            arrays: list[Array] = [
-                np.empty((0, *slot.shape), slot.dtype) for slot in self.recipe.slots
-            ]
-            none = np.empty(0, np.int64)
-            is_known = arrays and not self._own_collate
-            self._empty = self.recipe.complete(arrays, none) if is_known else self._example()
+            self._empty = emptied(self._example())
         return self._empty
 
     def _example(self) -> Any:
+        producer, key = self.producer, derive(0)
         for index in range(min(self._samples, _EXAMPLE_TRIES)):
+            indices, arrays, records = np.array([index]), self.begin(0, 1).arrays, None
             try:
-                sheet = self.recipe.prepare(indices := np.array([index]), key := derive(0))
-                arrays = self.begin(0, 1).arrays
-                out = [array[0, ...] for array in arrays] or None
-                sample = self.recipe.load(sheet, 0, self.recipe.read(indices, key), out, Worker())
-                return emptied(self._value(arrays, [] if arrays else [sample], indices))
-            except BadSampleError as failure:
-                error = failure.error
+                if producer.store and (extents := producer.extents(indices, key)):
+                    data = producer.store.fetch(*(column.item() for column in extents))
+                    records = Records(data, np.zeros(1, np.int64), extents.lengths)
+            except BadMediaError as problem:
+                error = producer.bad(index, problem)
+                continue
+            samples = indices, key, producer.prepare(indices, key), 0
+            tools = Worker(), self._scratch, self.memory.take, threading.Event()
+            producer.fill(chunk := Chunk(producer, *samples, records, arrays, *tools))
+            if (failure := chunk.failures.get(0)) is None:
+                return self._value(arrays, list(chunk.samples.values()), 1)
+            if not isinstance(failure, BadSampleError):
+                raise failure
+            error = failure.error
         raise error

@@ -2,7 +2,8 @@
 
 import numbers
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,54 +11,65 @@ from PIL import Image
 
 from forebay._system.arrays import Array
 from forebay.errors import DataError
-from forebay.transforms._custom import channels_first
-
-Allocate = Callable[[tuple[int, ...], Any], Array]
+from forebay.loader.memory import Allocate
+from forebay.media.images import channels_first
+from forebay.transforms._forms import is_tensor, tuple_like
+from forebay.transforms._sample import InBatch, Unstacked
 
 _NUMERIC = "biufc"
 
 
-class Unequal(list[Any]):
-    """A field that cannot be stacked: an item for each sample."""
+def collate(
+    samples: list[Any], allocate: Allocate, arrays: Sequence[Array] = (), *, are_ours: bool = False
+) -> Any:
+    """`arrays` are those that `InBatch` stands for. A field that cannot be stacked is a list.
+
+    Unless the samples `are_ours`, their arrays may be a data set's own storage, and are copied,
+    since the caller owns the batch.
+    """
+    return _Collator(allocate, arrays, are_ours).join(samples, outermost=True)
 
 
-def _is_tensor(value: Any) -> bool:
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+@dataclass(frozen=True)
+class _Collator:
+    allocate: Allocate
+    arrays: Sequence[Array]
+    are_ours: bool
 
-
-def tuple_like(model: Any, items: list[Any]) -> Any:
-    """A tuple, and a named one if `model` is."""
-    return model._make(items) if hasattr(model, "_make") else tuple(items)
-
-
-def collate(samples: list[Any], allocate: Allocate, *, outermost: bool = True) -> Any:
-    first = samples[0]
-    if isinstance(first, Mapping):
-        if any(
-            not isinstance(sample, Mapping) or sample.keys() != first.keys() for sample in samples
+    def join(self, values: list[Any], *, outermost: bool = False) -> Any:
+        first = values[0]
+        if isinstance(first, InBatch):
+            return self.arrays[first.number]
+        if isinstance(first, Mapping):
+            if any(not isinstance(each, Mapping) or each.keys() != first.keys() for each in values):
+                raise DataError(
+                    f"Samples of one batch have different fields: one has {list(first)}."
+                )
+            return {name: self.join([each[name] for each in values]) for name in first}
+        # Inside a sample, a list of numbers is one field. Any other list is a structure.
+        is_numbers = isinstance(first, list) and all(isinstance(n, numbers.Number) for n in first)
+        if isinstance(first, tuple | list) and (outermost or not is_numbers):
+            if all(isinstance(each, tuple | list) and len(each) == len(first) for each in values):
+                return tuple_like(
+                    first, [self.join(list(each)) for each in zip(*values, strict=True)]
+                )
+            return values
+        values = list(map(_leaf, values))
+        if (
+            not isinstance(first, Unstacked)
+            and (stacked := _stack(values, self.allocate)) is not None
         ):
-            raise DataError(f"Samples of one batch have different fields: one has {list(first)}.")
-        return {
-            name: collate([s[name] for s in samples], allocate, outermost=False) for name in first
-        }
-    # Inside a sample, a list of numbers is one field. Any other list is a structure.
-    is_numbers = isinstance(first, list) and all(isinstance(item, numbers.Number) for item in first)
-    if isinstance(first, tuple | list) and (outermost or not is_numbers):
-        if all(
-            isinstance(sample, tuple | list) and len(sample) == len(first) for sample in samples
-        ):
-            fields = zip(*samples, strict=True)
-            return tuple_like(
-                first, [collate(list(field), allocate, outermost=False) for field in fields]
-            )
-        return Unequal(samples)
-    return _stack([_leaf(sample) for sample in samples], allocate)
+            return stacked
+        copy = None if self.are_ours else True
+        return [
+            np.array(v, order="C", copy=copy) if isinstance(v, np.ndarray) else v for v in values
+        ]
 
 
 def _leaf(value: Any) -> Any:
     if isinstance(value, Image.Image):
         return channels_first(value)
-    if _is_tensor(value):
+    if is_tensor(value):
         try:
             return value.detach().as_subclass(sys.modules["torch"].Tensor).numpy()
         except TypeError:  # A type that numpy lacks, such as bfloat16, or another device.
@@ -70,13 +82,12 @@ def _leaf(value: Any) -> Any:
 def _stack(values: list[Any], allocate: Allocate) -> Any:
     shape = getattr(values[0], "shape", None)
     if shape is not None and all(getattr(value, "shape", None) == shape for value in values):
-        if all(map(_is_tensor, values)):
+        if all(map(is_tensor, values)):
             return sys.modules["torch"].stack(values)
         if all(isinstance(value, np.ndarray) and value.dtype.kind in _NUMERIC for value in values):
             dtype = np.result_type(*{value.dtype for value in values})
             return np.stack(values, out=allocate((len(values), *shape), dtype))
-    # Copies, since an item may be the data set's own storage, and the caller owns the batch.
-    return Unequal(np.array(v, order="C") if isinstance(v, np.ndarray) else v for v in values)
+    return None
 
 
 def each_array(batch: Any, change: Callable[[Any], Any]) -> Any:
@@ -88,7 +99,7 @@ def each_array(batch: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(batch, tuple | list):
         items = [each_array(item, change) for item in batch]
         return items if isinstance(batch, list) else tuple_like(batch, items)
-    return change(batch) if _is_tensor(batch) else batch
+    return change(batch) if is_tensor(batch) else batch
 
 
 def rows_of(batch: Any, part: slice | int) -> Any:

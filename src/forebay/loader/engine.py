@@ -8,41 +8,30 @@ from forebay._system.ranks import local_ranks
 from forebay._system.reading import PAGE
 from forebay._system.remote import REQUESTS_AT_ONCE
 from forebay._system.sizes import KIB, MIB, format_size, round_up
+from forebay.data.spec import Role
 from forebay.data.stores.storage import Storage
+from forebay.loader import sizing
 from forebay.loader.assembly import Assembler
-from forebay.loader.batch_memory import FEWEST_BATCHES, BatchMemory
-from forebay.loader.flow import Flow
+from forebay.loader.batching import Batching
+from forebay.loader.from_rows import RowProducer
+from forebay.loader.memory import FEWEST_BATCHES, BatchMemory, Scratch
 from forebay.loader.order import Order
 from forebay.loader.output import Output
 from forebay.loader.pipeline import Pipeline
-from forebay.loader.recipe import Recipe
+from forebay.loader.producer import Producer
 from forebay.loader.schedule import Schedule
-from forebay.loader.scratch import Scratch
-from forebay.loader.steps import Cut
-from forebay.loader.store_recipe import StoreRecipe
+from forebay.loader.scheduler import Scheduler
 from forebay.memory.budget import Budget, Reservation, unreserved
 
 _FEWEST_READERS, _MOST_READERS = 8, 16
 _REMOTE_GAP = 512 * KIB
-# Stacks, the kernels' rows and the decoder's tables. Any thread may also plan a sheet of samples,
-# and malloc keeps what that took.
-_THREAD_BYTES = 256 * KIB
-_PLAN_BYTES_A_SAMPLE = 1024
-_FEWEST_PLANNED, _MOST_PLANNED = 128, 1024
-_WINDOW_BYTES_A_RECORD = 256
-_LEAST_SCRATCH, _UNKNOWN_SCRATCH = 2 * MIB, 64 * MIB
-_RING_BYTES, _RING_BYTES_A_WORKER = 64 * MIB, 4 * MIB
-_WINDOWS_IN_RING = 3
-_LOADS_AHEAD = 4
+_READS_AHEAD = 4
 # Samples that a thread can take so many of are too cheap for threads to share a batch.
 _CHEAP_CHUNK = 512
-_BUNDLE_BYTES = 4 * MIB
+_STEP_GROUP_BYTES = 4 * MIB
 
 
 class Engine:
-    """The least that can work is reserved first, in one piece, so that an error can name it. Then
-    each buffer grows by a share of what is left, and the hot set gets the rest."""
-
     def __init__(self, order: Order, budget: Budget, collate: Any) -> None:
         self._order, self._budget, self._collate = order, budget, collate
         self._pipeline: Pipeline | None = None
@@ -60,121 +49,69 @@ class Engine:
         """Whether it holds its memory, sized for as many ranks as share the machine now."""
         return self._sharers == local_ranks()
 
-    def set_up(self, recipe: Recipe, cut: Cut, workers: int, output: Output) -> None:
-        """Give back all that is held, and take what these need. The recipe must be unused."""
+    def set_up(self, producer: Producer, batching: Batching, workers: int, output: Output) -> None:
+        """Give back all that is held, and take what these need. The producer must be unused."""
         self.close()
-        order, budget = self._order, self._budget
-        self.workers, self._readers = workers, 0
-        self._reservation = Reservation(
+        order, budget, store = self._order, self._budget, producer.store
+        self.workers, threads = workers, max(workers, 1)
+        self._reservation = reservation = Reservation(
             budget, "this loader", "use a smaller batch or fewer workers", self._give_way
         )
-        self._owned.callback(self._reservation.release)
-        self._storage: Storage | None = None
-        self._ring_bytes, self._windows, self._is_remote = 0, 1, False
-
-        threads, rows = max(workers, 1), min(cut.batch_size, order.size)
-        sample_bytes = sum(slot.nbytes for slot in recipe.slots)
-        batch_bytes = sum(round_up(rows * slot.nbytes, PAGE) for slot in recipe.slots)
-        planning = min(order.size, _FEWEST_PLANNED) * _PLAN_BYTES_A_SAMPLE
-        needs = {
-            "batches": FEWEST_BATCHES * batch_bytes,
-            "the index": order.nbytes,
-            "threads": threads * (_THREAD_BYTES + planning),
-        }
-        sharing = 1 if recipe.chunk_samples >= _CHEAP_CHUNK else threads
-        chunk = min(-(-rows // sharing), recipe.chunk_samples)
+        self._owned.callback(reservation.release)
+        rows = min(batching.batch_size, order.size)
+        job = _job(producer, order, threads, rows)
+        sharing = 1 if producer.chunk_samples >= _CHEAP_CHUNK else threads
+        chunk = min(-(-rows // sharing), producer.chunk_samples)
         depth = max(3, 1 + -(-2 * sharing * chunk // rows))
-        self._memory = BatchMemory(
-            self._reservation, needs["batches"], depth, output.streams and output.streams.pin
+        pin = output.streams and output.streams.pin
+        memory = BatchMemory(reservation, FEWEST_BATCHES * job.batch_bytes, depth, pin)
+        self._owned.callback(memory.close)
+        reservation.grow(sizing.least(job))
+        memory.fit(job.batch_bytes)
+
+        has_rows = isinstance(producer, RowProducer)
+        is_held = isinstance(producer, RowProducer) and producer.hold_all(reservation)
+        reads = store is not None and not is_held
+        sizes = sizing.divide(job, unreserved(budget), budget.nbytes, reads=reads)
+        if not reservation.try_grow(sizes.extra):
+            sizes = sizing.divide(job, 0, budget.nbytes, reads=reads)
+        scratch = Scratch(reservation, sizes.scratch, job.shared_scratch)
+        self._owned.callback(scratch.close)
+        self._ring_bytes, is_remote = sizes.ring, bool(reads and store and store.is_remote)
+        self._storage = Storage(store, budget, order.rows) if store and reads else None
+        if self._storage:
+            self._owned.callback(self._storage.close)
+        readers = (
+            REQUESTS_AT_ONCE if is_remote else min(max(workers, _FEWEST_READERS), _MOST_READERS)
         )
-        self._owned.callback(self._memory.close)
-        if isinstance(recipe, StoreRecipe):
-            self._provide_for_store(recipe, order, needs, batch_bytes)
-        else:
-            self._reservation.grow(needs)
-        bundle = 1
-        if recipe.bundles and not self._collate:
-            room = min(unreserved(budget) // 32, _BUNDLE_BYTES) // max(sample_bytes, 1)
-            bundle = max(min(room, recipe.chunk_samples) // rows, 1)
-            self._memory.fit(bundle * rows * sample_bytes)
-            chunk = chunk if bundle == 1 else bundle * rows
-        load_bytes = self._ring_bytes // (2 if order.blocks else 2 * threads + _LOADS_AHEAD)
-        each = threads * _PLAN_BYTES_A_SAMPLE * len(recipe.plans.each)
-        planned = max(min(budget.nbytes // 64 // each, _MOST_PLANNED), _FEWEST_PLANNED)
-        if not self._reservation.try_grow(
-            max(min(planned, order.size) - _FEWEST_PLANNED, 0) * each
-        ):
-            planned = _FEWEST_PLANNED
-        if recipe.bundles:  # Planning a row takes next to nothing.
-            planned *= 8
-        gap = 0 if not order.blocks else _REMOTE_GAP if self._is_remote else PAGE
+        self._readers = readers if reads and workers else 0
+
+        together = 1
+        if has_rows and not self._collate:
+            row_bytes = max(sum(shape.nbytes for shape in producer.shapes), 1)
+            room = min(unreserved(budget) // 32, _STEP_GROUP_BYTES) // row_bytes
+            together = max(min(room, producer.chunk_samples) // rows, 1)
+            memory.fit(together * rows * row_bytes)
         self.schedule = Schedule(
             order,
-            cut,
-            recipe,
-            chunk,
-            load_bytes,
-            bundle,
-            planned,
-            gap,
-            self._windows,
-            self._is_remote,
+            batching,
+            producer,
+            chunk_samples=chunk if together == 1 else together * rows,
+            group_bytes=sizes.ring // (2 if order.blocks else 2 * threads + _READS_AHEAD),
+            steps_together=together,
+            # Preparing a row takes next to nothing.
+            most_prepared=sizes.prepared * (8 if has_rows else 1),
+            gap=0 if not order.blocks else _REMOTE_GAP if is_remote else PAGE,
+            windows=sizes.windows,
+            is_remote=is_remote,
         )
-        self.assembler = Assembler(recipe, self._memory, order.samples, self._collate, output)
+        self.assembler = Assembler(producer, memory, scratch, order.samples, self._collate, output)
         self._sharers = local_ranks()
 
     def _give_way(self, nbytes: int) -> None:
         """An idle engine that was sized before ranks joined is set up anew before its next loop."""
         if self._sharers and not self.is_set_up and (not self._pipeline or self.waiting_at):
             self.close()
-
-    def _provide_for_store(
-        self, recipe: StoreRecipe, order: Order, needs: dict[str, int], batch_bytes: int
-    ) -> None:
-        store, threads, budget = recipe.store, max(self.workers, 1), self._reservation.budget
-        most = recipe.most_scratch()
-        kept = _LEAST_SCRATCH if most is None else min(most, _LEAST_SCRATCH)
-        shared = most if most and most > kept else 0
-        needs["the index"] += store.index_bytes + 2 * store.file_sizes.nbytes
-        needs["decoding"] = threads * (kept + recipe.thread_bytes()) + shared
-        needs["reading"] = longest = round_up(recipe.longest_read(), PAGE) + PAGE
-        if order.blocks:
-            needs["reading"] += order.blocks.window * _WINDOW_BYTES_A_RECORD
-        self._reservation.grow(needs)
-        self._memory.fit(batch_bytes)
-        if recipe.hold_all(self._reservation):
-            return
-
-        def more(wanted: int, share: float) -> int:
-            extra = max(min(wanted, int(share * unreserved(budget))), 0) // PAGE * PAGE
-            return extra if self._reservation.try_grow(extra) else 0
-
-        wanted = _UNKNOWN_SCRATCH if most is None else round_up(most, PAGE) + PAGE
-        recipe.scratch = Scratch(
-            self._reservation, kept + more(threads * (wanted - kept), 1 / 32) // threads, shared
-        )
-        self._is_remote = store.is_remote
-        if order.blocks:
-            window = order.blocks.window * (store.nbytes // len(store))
-            if store.is_remote:  # Requests are dear, so each brings as much of a run as fits.
-                planning = order.blocks.window * _WINDOW_BYTES_A_RECORD
-                fitting = unreserved(budget) // 3 // (_WINDOWS_IN_RING * (window + planning))
-                self._windows = max(min(order.blocks.run, fitting), 1)
-                more((self._windows - 1) * planning, 1)
-                more(window := window * self._windows, 1 / 4)  # For replies on their way in.
-            self._ring_bytes = longest + more(_WINDOWS_IN_RING * window, 1 / 3)
-        else:
-            # More than the next epoch is never read ahead.
-            wanted = min(
-                max(_RING_BYTES, threads * _RING_BYTES_A_WORKER), 2 * (order.size * longest)
-            )
-            self._ring_bytes = longest + more(min(3 * threads, 2 * order.size) * longest, 1 / 4)
-            self._ring_bytes += more(wanted - self._ring_bytes, 1 / 48)
-        if self.workers:
-            self._readers = min(max(self.workers, _FEWEST_READERS), _MOST_READERS)
-            self._readers = REQUESTS_AT_ONCE if store.is_remote else self._readers
-        self._storage = Storage(store, budget, order.rows)
-        self._owned.callback(self._storage.close)
 
     def _held_bytes(self) -> int:
         storage = self._storage
@@ -190,13 +127,11 @@ class Engine:
             "held_bytes": self._held_bytes(),
             "budget_bytes": self._reservation.budget.nbytes,
         }
-        if (
-            isinstance(recipe := self.assembler.recipe, StoreRecipe)
-            and recipe.store.spec.is_labelled_image
+        store = self.assembler.producer.store
+        if store and any(
+            field.role is Role.IMAGE and not field.timed for field in store.spec.fields
         ):
-            found["packed_images" if recipe.store.is_packed else "unpacked_images"] = len(
-                recipe.store
-            )
+            found["packed_images" if store.is_packed else "unpacked_images"] = len(store)
         if storage := self._storage:
             found |= {
                 "cached_bytes": storage.cached_bytes,
@@ -221,9 +156,9 @@ class Engine:
             self.stop()
         if not self._pipeline or self._pipeline.is_stopped or self.waiting_at != (epoch, position):
             self.stop()
-            flow = Flow(self.schedule, self.assembler, self._ring_bytes, epoch, position)
+            scheduler = Scheduler(self.schedule, self.assembler, self._ring_bytes, epoch, position)
             self._pipeline = Pipeline(
-                flow, self.assembler, self._storage, self.workers, self._readers, self.seconds
+                scheduler, self.assembler, self._storage, self.workers, self._readers, self.seconds
             )
             self._pipeline.start()
         self.waiting_at = None
@@ -239,3 +174,18 @@ class Engine:
         self.stop()
         self._sharers = 0
         self._owned.close()
+
+
+def _job(producer: Producer, order: Order, threads: int, rows: int) -> sizing.Job:
+    store, blocks = producer.store, order.blocks
+    return sizing.Job(
+        producer.needs,
+        threads,
+        order.size,
+        batch_bytes=sum(round_up(rows * shape.nbytes, PAGE) for shape in producer.shapes),
+        index_bytes=order.nbytes
+        + (store.index_bytes + 2 * store.file_sizes.nbytes if store else 0),
+        window=blocks.window if blocks else 0,
+        record_bytes=store.nbytes // len(store) if store else 0,
+        most_windows=blocks.run if blocks and store and store.is_remote else 0,
+    )

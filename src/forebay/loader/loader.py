@@ -18,23 +18,27 @@ from forebay._system.sizes import Size
 from forebay._system.terminal import count, warn
 from forebay.data.dataset import as_own
 from forebay.data.skip_policy import SkipPolicy, reason
+from forebay.data.stores.rows import RowPack
 from forebay.diagnosis.recorder import Recorder
 from forebay.diagnosis.report import Report
 from forebay.errors import UsageError
 from forebay.loader.assembly import Batch
-from forebay.loader.choosing import choose_recipe
+from forebay.loader.batching import Batching, StepGroups, Steps, find_rank
 from forebay.loader.collate import rows_of
 from forebay.loader.engine import Engine
+from forebay.loader.from_dataset import DatasetProducer, map_style
+from forebay.loader.from_records import RecordProducer
+from forebay.loader.from_rows import RowProducer
 from forebay.loader.order import Order
 from forebay.loader.output import Output
 from forebay.loader.pipeline import Pipeline
-from forebay.loader.recipe import BadSampleError
+from forebay.loader.producer import BadSampleError, Producer
 from forebay.loader.schedule import Schedule
-from forebay.loader.sources import map_style
+from forebay.loader.speeds import speed_lines
 from forebay.loader.state import make_state, read_state
-from forebay.loader.steps import Bundles, Cut, Steps, find_rank
-from forebay.loader.user_code import global_generators
+from forebay.loader.threads import global_generators
 from forebay.memory.budget import Budget, as_budget
+from forebay.transforms._plan import Plan
 
 _DEFAULT_TIMEOUT = 600.0
 
@@ -102,7 +106,7 @@ class Loader:
         world_size: int | None = None,
     ) -> None:
         self._arguments = {name: value for name, value in locals().items() if name != "self"}
-        self._last_cut = Cut(
+        self._last_batching = Batching(
             whole("batch_size", batch_size, 1, 2**40),
             *find_rank(rank, world_size),
             bool(drop_last),
@@ -124,11 +128,12 @@ class Loader:
         )
         identity = own._identity if own else None
         self._sequence = {"data": identity, "samples": samples, **self._order.settings()}
+        self._plan = Plan.of(transform, own._store.spec if own else None)
         self._budget = as_budget(memory)
         self._engine = Engine(self._order, self._budget, collate)
         self._finalizer = weakref.finalize(self, self._engine.close)
-        self._set_up(self._last_cut)
-        self._checks_generators = self._recipe.runs_user_code
+        self._set_up(self._last_batching)
+        self._checks_generators = self._producer.runs_user_code
         self._measures = self._engine.measures
         self._recorder = Recorder(self._measures)
         self._skipped: dict[int, str] = {}
@@ -136,27 +141,40 @@ class Loader:
         self._upcoming = self._received = (0, 0)
         self._told_length: int | None = None
 
-    def _set_up(self, cut: Cut) -> None:
+    def _set_up(self, batching: Batching) -> None:
         """Make all that depends on the ranks, which includes the GPU that "cuda" stands for."""
-        given, store = self._arguments, self._own._store if self._own else None
-        self._output = Output(given["output"], given["device"])
-        self._recipe = choose_recipe(
-            self._dataset, store, given["transform"], None if given["collate"] else self._output
-        )
+        self._output = Output(self._arguments["output"], self._arguments["device"])
+        self._producer = self._make_producer()
         workers = cpu_share() if self._workers is None else self._workers
-        self._engine.set_up(self._recipe, cut, workers, self._output)
-        self._last_cut = cut
+        self._engine.set_up(self._producer, batching, workers, self._output)
+        self._last_batching = batching
+
+    def _make_producer(self) -> Producer:
+        plan, collates = self._plan, not self._arguments["collate"]
+        if self._own is None:
+            return DatasetProducer(self._dataset, plan, collates=collates)
+        store = self._own._store
+        if isinstance(store, RowPack) and not plan.entries:
+            return RowProducer(store, plan)
+        is_for_gpu = self._output.streams and collates and store.spec.is_labelled_image
+        if is_for_gpu and (split := plan.without_scaling()):
+            plan, scaling = split
+            self._output.normalise_on_device(scaling)
+        return RecordProducer(store, plan)
 
     @property
-    def _cut(self) -> Cut:
+    def _batching(self) -> Batching:
         """How steps are cut among the ranks that there are now. The engine is made to agree."""
-        last, now = self._last_cut, find_rank(*map(self._arguments.get, ("rank", "world_size")))
+        last, now = (
+            self._last_batching,
+            find_rank(*map(self._arguments.get, ("rank", "world_size"))),
+        )
         if now != (last.rank, last.world_size) and self._finalizer.alive:
             self._set_up(dataclasses.replace(last, rank=now[0], world_size=now[1]))
-        return self._last_cut
+        return self._last_batching
 
     def _steps(self, position: int = 0) -> Steps:
-        return Steps(self._cut, position, self._order.size)
+        return Steps(self._batching, position, self._order.size)
 
     def __getstate__(self) -> dict[str, Any]:
         """Another process gets a loader at the same place, with threads and a rank of its own."""
@@ -175,7 +193,7 @@ class Loader:
     @property
     def batch_size(self) -> int:
         """Samples in a full batch, for this rank."""
-        return self._last_cut.batch_size
+        return self._last_batching.batch_size
 
     @property
     def sampler(self) -> "_Sampler":
@@ -192,7 +210,7 @@ class Loader:
         """Whether an epoch is each sample once, from the first to the last."""
         order = self._order
         is_plain = not (order.shuffle or order.is_weighted or self._policy.skips)
-        return is_plain and order.size == order.samples and self._cut.world_size == 1
+        return is_plain and order.size == order.samples and self._batching.world_size == 1
 
     def __len__(self) -> int:
         """The steps in a whole epoch, which are the same on every rank."""
@@ -226,14 +244,14 @@ class Loader:
         asked = self._recorder.asking()
         self._check_ready()
         if not self._engine.is_set_up:
-            self._set_up(self._cut)
+            self._set_up(self._batching)
         self._warn_of_length()
         schedule, group = self._engine.schedule, group_rank()
         epoch, position = self._received = self._upcoming
         self._upcoming = (epoch + 1, 0)
         self._iterator = this = object()
         steps = schedule.steps(position)
-        bundles = Bundles(steps, schedule.bundle)
+        step_groups = StepGroups(steps, schedule.steps_together)
         coming: deque[tuple[Any, Any]] = deque()
         try:
             pipeline = self._engine.pipeline_at(epoch, position)
@@ -241,7 +259,9 @@ class Loader:
                 if group != (group := group_rank()) or self._engine.schedule is not schedule:
                     self._check_same_ranks(schedule, epoch)
                 if not coming:
-                    coming += self._next_bundle(pipeline, epoch, bundles, step // bundles.size)
+                    coming += self._next_steps(
+                        pipeline, epoch, step_groups, step // step_groups.size
+                    )
                 held = self._finish(*coming.popleft())
                 self._received = (epoch, steps.end(step))
                 if step + 1 == len(steps):
@@ -266,7 +286,7 @@ class Loader:
             raise UsageError(
                 "An epoch would have no step: drop_last=True, and "
                 f"{count(self._order.size, 'sample')} "
-                f"do not fill a step of {self._cut.batch_size * self._cut.world_size:,}.\n"
+                f"do not fill a step of {self.batch_size * self._batching.world_size:,}.\n"
                 "Use a smaller batch, or drop_last=False."
             )
 
@@ -275,12 +295,12 @@ class Loader:
         if told and told != (steps := len(self._steps())):
             warn(
                 f"len(loader) was {told:,} and is {steps:,} now, with "
-                f"{count(self._cut.world_size, 'rank')}. If a schedule was made from it, "
+                f"{count(self._batching.world_size, 'rank')}. If a schedule was made from it, "
                 "make that after the process group."
             )
 
     def _check_same_ranks(self, schedule: Schedule, epoch: int) -> None:
-        was, now = schedule.cut, self._cut
+        was, now = schedule.batching, self._batching
         if self._engine.schedule is not schedule:
             raise UsageError(
                 f"This process was rank {was.rank} of {was.world_size} when epoch {epoch} began, "
@@ -289,23 +309,25 @@ class Loader:
                 "loader rank= and world_size=."
             )
 
-    def _next_bundle(
-        self, pipeline: Pipeline, epoch: int, bundles: Bundles, number: int
+    def _next_steps(
+        self, pipeline: Pipeline, epoch: int, step_groups: StepGroups, number: int
     ) -> list[tuple[Any, Any]]:
-        """For each of a bundle's steps: its batch, if it has any sample, and their indices."""
+        """For each of a group's steps: its batch, if it has any sample, and their indices."""
         # The caller is not running now, so a draw from a global generator is the loader's.
         before = global_generators() if self._checks_generators else {}
-        batch = pipeline.get(epoch, bundles.count(number), self._timeout)
+        batch = pipeline.get(epoch, step_groups.count(number), self._timeout)
         if before:
             self._warn_of_generators(before)
         if batch is None:
-            return [(None, np.empty(0, np.int64))] * len(bundles[number])
+            return [(None, np.empty(0, np.int64))] * len(step_groups[number])
         self._deal_with_failures(batch)
         kept = batch.kept()
         value, indices = batch.value, np.where(batch.repeated, -1, batch.reported)[kept]
-        if bundles.size == 1:
+        if step_groups.size == 1:
             return [(value, indices)]
-        ends = np.searchsorted(kept, np.cumsum(list(map(bundles.steps.count, bundles[number]))))
+        ends = np.searchsorted(
+            kept, np.cumsum(list(map(step_groups.steps.count, step_groups[number])))
+        )
         parts = itertools.starmap(slice, itertools.pairwise([0, *ends.tolist()]))
         return [
             (rows_of(value, part) if part.stop > part.start else None, indices[part])
@@ -315,7 +337,7 @@ class Loader:
     def _finish(self, value: Any, indices: Any) -> list[Any]:
         """A step's batch in a list, which is empty if there is no need to take the step."""
         if value is None:
-            if self._last_cut.world_size == 1:
+            if self._last_batching.world_size == 1:
                 return []
             value = self._engine.assembler.empty()
         if self._with_index:
@@ -361,20 +383,27 @@ class Loader:
         self.close()
 
     def __repr__(self) -> str:
-        order, cut, slot = self._order, self._cut, next(iter(self._recipe.slots), None)
+        order, batching, first = (
+            self._order,
+            self._batching,
+            next(iter(self._producer.shapes), None),
+        )
         sequence = "weighted" if order.is_weighted else "shuffled" if order.shuffle else "in order"
         if order.blocks:
             sequence += (
                 f" in blocks of {order.blocks.records:,}, windows of {order.blocks.window:,}"
             )
-        shape = f" of {'×'.join(map(str, slot.shape))} {np.dtype(slot.dtype)}" if slot else ""
+        sides = "×".join(map(str, first.shape)) if first else ""
+        shape = f" of {sides} {np.dtype(first.dtype)}" if first and sides else ""
         data = self._own or type(self._dataset).__name__
         return (
             f"Loader(\n  data: {data}\n"
             f"  epoch: {count(order.size, 'sample')}, {sequence}, seed {order.seed}\n"
-            f"  steps: {len(self._steps()):,} with {count(cut.batch_size, 'sample')}{shape}, "
-            f"rank {cut.rank} of {cut.world_size}, {count(self._engine.workers, 'worker')}\n"
-            f"  plan: {str(self._recipe.plans) or 'samples as they are'}\n"
+            f"  steps: {len(self._steps()):,} with {count(batching.batch_size, 'sample')}{shape}, "
+            f"rank {batching.rank} of {batching.world_size}, "
+            f"{count(self._engine.workers, 'worker')}\n"
+            f"  plan: {str(self._plan) or 'samples as they are'}\n"
+            f"{speed_lines(self._producer, self._plan)}"
             f"  memory: {self._engine.describe()}\n)"
         )
 
@@ -387,4 +416,4 @@ class _Sampler:
         self._loader.set_epoch(epoch)
 
     def __len__(self) -> int:
-        return self._loader._steps().slots
+        return self._loader._steps().samples

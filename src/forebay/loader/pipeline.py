@@ -1,8 +1,8 @@
 """The threads of a loader: readers fill the ring, workers fill batches, and the caller takes them.
 
-One lock guards the `Flow`, and no reading or decoding happens under it. With no workers, the caller
-runs the same steps itself. A pipeline never refers to its `Loader`, so that a loader which is
-dropped can be finalized, and stop it.
+One lock guards the `Scheduler`, and no reading or decoding happens under it. With no workers, the
+caller runs the same steps itself. A pipeline never refers to its `Loader`, so that a loader which
+is dropped can be finalized, and stop it.
 """
 
 import threading
@@ -13,13 +13,11 @@ from forebay._system.reading import PAGE
 from forebay.data.stores.protocol import cut_short, unreadable
 from forebay.data.stores.storage import Storage
 from forebay.errors import UsageError
-from forebay.loader.assembly import Assembler, Batch, Chunk
-from forebay.loader.exiting import stop_at_exit
-from forebay.loader.flow import Flow
-from forebay.loader.recipe import Worker
-from forebay.loader.schedule import Load, Span
-from forebay.loader.stalls import check_for_stall
-from forebay.loader.user_code import use_one_torch_thread
+from forebay.loader.assembly import Assembler, Batch, Task
+from forebay.loader.producer import Worker
+from forebay.loader.schedule import ReadGroup, Span
+from forebay.loader.scheduler import Scheduler
+from forebay.loader.threads import check_for_stall, stop_at_exit, use_one_torch_thread
 
 _POLL_SECONDS = 0.2
 _JOIN_SECONDS = 1.0
@@ -28,14 +26,14 @@ _JOIN_SECONDS = 1.0
 class Pipeline:
     def __init__(
         self,
-        flow: Flow,
+        scheduler: Scheduler,
         assembler: Assembler,
         storage: Storage | None,
         workers: int,
         readers: int,
         seconds: dict[str, float],
     ) -> None:
-        self._flow, self._assembler, self._storage = flow, assembler, storage
+        self._scheduler, self._assembler, self._storage = scheduler, assembler, storage
         # A finalizer may call `stop` on a thread that holds the lock.
         self._lock = threading.RLock()
         self._readable, self._workable, self._finished = (
@@ -44,18 +42,18 @@ class Pipeline:
         self._seconds = seconds
         self._ready: dict[int, Batch] = {}
         self._failure: BaseException | None = None
-        self._stopped = [False]
+        self._stopped = threading.Event()
         self._own = Worker()
         self._workers: list[Worker] = []
         self._loops = [self._work] * workers + [self._read] * readers
 
     @property
     def is_stopped(self) -> bool:
-        return self._stopped[0]
+        return self._stopped.is_set()
 
     @property
     def runs_user_code(self) -> bool:
-        return self._assembler.recipe.runs_user_code
+        return self._assembler.producer.runs_user_code
 
     def start(self) -> None:
         stop_at_exit(self)
@@ -71,39 +69,39 @@ class Pipeline:
 
     def get(self, epoch: int, count: int, timeout: float | None) -> Batch | None:
         """The next batch, which has `count` samples. There is none to wait for if that is 0."""
-        flow = self._flow
+        scheduler = self._scheduler
         with self._lock:
-            flow.epoch = epoch
+            scheduler.epoch = epoch
             self._advance()
-        while count and flow.delivered not in self._ready:
+        while count and scheduler.delivered not in self._ready:
             if self._workers:
                 self._wait(timeout)
             else:
                 self._step()
         with self._lock:
-            batch = self._ready.pop(flow.delivered, None)
-            flow.delivered += 1
+            batch = self._ready.pop(scheduler.delivered, None)
+            scheduler.delivered += 1
             self._advance()
         return batch
 
     def _wait(self, timeout: float | None) -> None:
         with self._lock:
-            if self._flow.delivered in self._ready:
+            if self._scheduler.delivered in self._ready:
                 return
             if self._failure:
                 raise self._failure
-            if self._stopped[0]:
+            if self._stopped.is_set():
                 raise UsageError("The loader was closed while a batch was awaited.")
             woken = self._finished.wait(min(_POLL_SECONDS, (timeout or 1) / 4))
         if timeout and not woken:
-            check_for_stall(self._workers, self._assembler.recipe, timeout)
+            check_for_stall(self._workers, self._assembler.producer, timeout)
 
     def _step(self) -> None:
-        if self._flow.has_chunk():
-            self._fill(self._flow.take_chunk(), self._own)
+        if self._scheduler.has_task():
+            self._fill(self._scheduler.take_task(), self._own)
         else:
             started = time.monotonic()
-            self._fetch(*self._flow.reads.popleft(), self._own)
+            self._fetch(*self._scheduler.reads.popleft(), self._own)
             self._seconds["starved"] += time.monotonic() - started
 
     def _collect(self, worker: Worker) -> None:
@@ -112,10 +110,10 @@ class Pipeline:
             self._seconds[stage] += seconds
 
     def _advance(self) -> None:
-        self._flow.top_up()
-        if self._flow.reads:
+        self._scheduler.top_up()
+        if self._scheduler.reads:
             self._readable.notify()
-        if self._flow.has_chunk():
+        if self._scheduler.has_task():
             self._workable.notify()
 
     def _guard(self, loop: Callable[[Worker], None], worker: Worker) -> None:
@@ -125,37 +123,36 @@ class Pipeline:
             with self._lock:
                 self._failure = error
                 self._finished.notify_all()
-        worker.scratch = None
 
     def _read(self, worker: Worker) -> None:
         while True:
             with self._lock:
-                while not (self._flow.reads or self._stopped[0]):
+                while not (self._scheduler.reads or self._stopped.is_set()):
                     self._readable.wait()
-                if self._stopped[0]:
+                if self._stopped.is_set():
                     return
-                read = self._flow.reads.popleft()
-                if self._flow.reads:
+                read = self._scheduler.reads.popleft()
+                if self._scheduler.reads:
                     self._readable.notify()
             self._fetch(*read, worker)
 
-    def _fetch(self, load: Load, spans: list[Span], worker: Worker) -> None:
+    def _fetch(self, group: ReadGroup, spans: list[Span], worker: Worker) -> None:
         assert self._storage is not None
-        assert load.memory is not None
-        memory = load.memory.data
+        assert group.memory is not None
+        memory = group.memory.data
         for file, offset, length, start, stop, index in spans:
             worker.begin("read", index)
             try:
                 done = self._storage.read(file, offset, length, memory[start:stop])
                 if done < length:
-                    load.failures.append((start + offset % PAGE + done + 1, stop, cut_short()))
+                    group.failures.append((start + offset % PAGE + done + 1, stop, cut_short()))
             except OSError as error:
-                load.failures.append((start, stop, unreadable(error)))
+                group.failures.append((start, stop, unreadable(error)))
         worker.begin(None)
         with self._lock:
             self._collect(worker)
-            load.reads_left -= 1
-            if self._flow.has_chunk():
+            group.reads_left -= 1
+            if self._scheduler.has_task():
                 self._workable.notify()
 
     def _work(self, worker: Worker) -> None:
@@ -163,41 +160,41 @@ class Pipeline:
             use_one_torch_thread()
         while True:
             with self._lock:
-                while not (self._stopped[0] or self._flow.has_chunk()):
-                    starved, started = self._flow.is_starved(), time.monotonic()
+                while not (self._stopped.is_set() or self._scheduler.has_task()):
+                    starved, started = self._scheduler.is_starved(), time.monotonic()
                     self._workable.wait()
                     self._seconds["starved"] += starved * (time.monotonic() - started)
-                if self._stopped[0]:
+                if self._stopped.is_set():
                     return
-                chunk = self._flow.take_chunk()
+                task = self._scheduler.take_task()
                 self._advance()
-            self._fill(chunk, worker)
-            del chunk  # An idle thread must not keep a batch from being reused.
+            self._fill(task, worker)
+            del task  # An idle thread must not keep a batch from being reused.
 
-    def _fill(self, chunk: Chunk, worker: Worker) -> None:
+    def _fill(self, task: Task, worker: Worker) -> None:
         started = time.thread_time()
-        self._assembler.fill(chunk, worker, self._stopped)
+        self._assembler.fill(task, worker, self._stopped)
         worker.begin(None)
         with self._lock:
             self._seconds["worker_cpu"] += time.thread_time() - started
             self._collect(worker)
-            if self._stopped[0]:
+            if self._stopped.is_set():
                 return
-            complete = self._flow.chunk_done(chunk)
+            complete = self._scheduler.task_done(task)
             self._advance()
         if complete:
             try:
-                self._assembler.finish(chunk.batch)
+                self._assembler.finish(task.batch)
             except Exception as error:
-                chunk.batch.failures[len(chunk.batch.indices)] = error
+                task.batch.failures[len(task.batch.indices)] = error
             with self._lock:
-                self._ready[chunk.batch.number] = chunk.batch
+                self._ready[task.batch.number] = task.batch
                 self._finished.notify_all()
 
     def stop(self) -> list[threading.Thread]:
         """End the threads. Returns those that are still in a read or a transform, to end later."""
         with self._lock:
-            self._stopped[0] = True
+            self._stopped.set()
             self._ready.clear()
             for condition in (self._readable, self._workable, self._finished):
                 condition.notify_all()

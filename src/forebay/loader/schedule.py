@@ -1,9 +1,9 @@
 """Turn the coming positions into reads, as far ahead as the pipeline asks.
 
-A *stretch* is a run of one rank's slots whose samples are looked up together. It is cut into
-*loads*, whose records share a piece of the read-ahead ring. Within a load, records are read in the
-order of the disk, and neighbours in one read. Under `shuffle="blocks"` a load is a whole window if
-the ring allows, which is what makes those reads large; a smaller ring changes only their size.
+The samples of one rank are looked up a *run* at a time. A run is cut into *read groups*, whose
+records share a piece of the read-ahead ring. Within a group, records are read in the order of the
+disk, and neighbours in one read. Under `shuffle="blocks"` a group is a whole window if the ring
+allows, which is what makes those reads large; a smaller ring changes only their size.
 """
 
 from collections.abc import Iterator
@@ -17,24 +17,24 @@ from forebay._system.jit import kernel
 from forebay._system.reading import PAGE
 from forebay._system.sizes import MIB
 from forebay.data.stores.protocol import Extents
+from forebay.loader.batching import Batching, StepGroups, Steps
 from forebay.loader.order import Order
-from forebay.loader.recipe import Recipe, Records
-from forebay.loader.steps import Bundles, Cut, Steps
+from forebay.loader.producer import Producer, Records
 from forebay.media.images import BadMediaError
 
 # Waking a reader costs more, with the GIL held, than several reads.
-_CHUNKS_A_LOAD = 2
+_CHUNKS_A_GROUP = 2
 _SPANS_A_READ = 64
 _BYTES_A_READ = 8 * MIB
 
 
 @dataclass(frozen=True, eq=False)
-class Stretch:
+class SampleRun:
     epoch: int
-    bundles: Bundles
+    step_groups: StepGroups
     first_batch: int
-    """The pipeline's number for the first of `bundles`. It counts on through the epochs."""
-    first_slot: int
+    """The pipeline's number for the first of `step_groups`. It counts on through the epochs."""
+    first_sample: int
     positions: Array
     indices: Array
     """In the store. `reported` are those in the data set, which may be a subset."""
@@ -42,15 +42,15 @@ class Stretch:
 
 
 Span: TypeAlias = list[int]
-"""One read of adjacent records into whole pages of a load's memory: the file, the offset and the
+"""One read of adjacent records into whole pages of a group's memory: the file, the offset and the
 length, the start and stop of those pages, and the first of its samples, by which to name it."""
 
 
 @dataclass(eq=False)
-class Load:
-    """Samples `start` to `stop` of a stretch, and their bytes."""
+class ReadGroup:
+    """Samples `start` to `stop` of a run, and their bytes."""
 
-    stretch: Stretch
+    run: SampleRun
     start: int
     stop: int
     nbytes: int = 0
@@ -84,14 +84,14 @@ class Load:
 @dataclass(frozen=True)
 class Schedule:
     order: Order
-    cut: Cut
-    recipe: Recipe
+    batching: Batching
+    producer: Producer
     chunk_samples: int
-    load_bytes: int
-    """What a load may hold, unless it is one record."""
-    bundle: int
-    planned: int
-    """How many samples there is memory to plan at once."""
+    group_bytes: int
+    """What a group may hold, unless it is one record."""
+    steps_together: int
+    most_prepared: int
+    """How many samples there is memory to prepare at once."""
     gap: int
     """Records with no more than this between them are read as one."""
     windows: int
@@ -99,84 +99,90 @@ class Schedule:
     is_remote: bool
 
     @property
-    def sheet_samples(self) -> int:
-        """How many samples are planned together: whole chunks, and enough to repay the calls."""
-        return self.chunk_samples * max(self.planned // self.chunk_samples, 1)
+    def prepared_samples(self) -> int:
+        """How many samples are prepared together: whole chunks, and enough to repay the calls."""
+        return self.chunk_samples * max(self.most_prepared // self.chunk_samples, 1)
 
     def steps(self, position: int = 0) -> Steps:
-        return Steps(self.cut, position, self.order.size)
+        return Steps(self.batching, position, self.order.size)
 
-    def loads(self, epoch: int, position: int) -> Iterator[Load]:
-        """Every load from this point on, through all later epochs."""
+    def groups(self, epoch: int, position: int) -> Iterator[ReadGroup]:
+        """Every group from this point on, through all later epochs."""
         first_batch = 0
         while True:
             steps = self.steps(position)
-            for stretch in self._stretches(epoch, steps, first_batch):
-                count = len(stretch.indices)
-                extents = self.recipe.extents(stretch.indices, self.keys(stretch))
-                size = count if self.order.blocks else _CHUNKS_A_LOAD * self.chunk_samples
+            for run in self._runs(epoch, steps, first_batch):
+                count = len(run.indices)
+                extents = self.producer.extents(run.indices, self.keys(run))
+                size = count if self.order.blocks else _CHUNKS_A_GROUP * self.chunk_samples
                 for start in range(0, count, size):
-                    yield from self._fitted(stretch, extents, start, min(start + size, count))
-            if not (position or steps.slots):
+                    yield from self._fitted(run, extents, start, min(start + size, count))
+            if not (position or steps.samples):
                 return  # This rank never gets a sample.
             epoch, position, first_batch = (
                 epoch + 1,
                 0,
-                first_batch + len(Bundles(steps, self.bundle)),
+                first_batch + len(StepGroups(steps, self.steps_together)),
             )
 
-    def keys(self, stretch: Stretch, part: slice = slice(None)) -> Array:
-        return self.order.keys(stretch.epoch, stretch.positions[part] % self.order.size)
+    def keys(self, run: SampleRun, part: slice = slice(None)) -> Array:
+        return self.order.keys(run.epoch, run.positions[part] % self.order.size)
 
-    def _stretches(self, epoch: int, steps: Steps, first_batch: int) -> Iterator[Stretch]:
-        order, slot = self.order, 0
-        while slot < steps.slots:
+    def _runs(self, epoch: int, steps: Steps, first_batch: int) -> Iterator[SampleRun]:
+        order, sample = self.order, 0
+        while sample < steps.samples:
             if order.blocks:
-                positions = steps.positions(slot, slot + self.windows * order.blocks.window)
+                positions = steps.positions(sample, sample + self.windows * order.blocks.window)
                 positions = positions[
                     positions < order.window_end(epoch, int(positions[0]), self.windows)
                 ]
             else:
-                positions = steps.positions(slot, slot + self.sheet_samples)
+                positions = steps.positions(sample, sample + self.prepared_samples)
             indices = order.indices(epoch, positions % order.size)
             rows = indices if order.rows is None else order.rows[indices]
-            yield Stretch(
-                epoch, Bundles(steps, self.bundle), first_batch, slot, positions, rows, indices
+            yield SampleRun(
+                epoch,
+                StepGroups(steps, self.steps_together),
+                first_batch,
+                sample,
+                positions,
+                rows,
+                indices,
             )
-            slot += len(positions)
+            sample += len(positions)
 
     def _fitted(
-        self, stretch: Stretch, extents: Extents | None, start: int, stop: int
-    ) -> Iterator[Load]:
-        load = Load(stretch, start, stop, samples_left=stop - start)
+        self, run: SampleRun, extents: Extents | None, start: int, stop: int
+    ) -> Iterator[ReadGroup]:
+        group = ReadGroup(run, start, stop, samples_left=stop - start)
         if extents is not None:
             _lay_out(
-                load,
+                group,
                 self.gap,
                 1 if self.is_remote else _SPANS_A_READ,
                 *(column[start:stop] for column in extents),
             )
-        if load.nbytes <= self.load_bytes or stop - start == 1:
-            yield load
+        if group.nbytes <= self.group_bytes or stop - start == 1:
+            yield group
             return
-        del load
+        del group
         middle = (start + stop) // 2
-        yield from self._fitted(stretch, extents, start, middle)
-        yield from self._fitted(stretch, extents, middle, stop)
+        yield from self._fitted(run, extents, start, middle)
+        yield from self._fitted(run, extents, middle, stop)
 
 
 def _lay_out(
-    load: Load, gap: int, most_spans: int, files: Array, offsets: Array, lengths: Array
+    group: ReadGroup, gap: int, most_spans: int, files: Array, offsets: Array, lengths: Array
 ) -> None:
-    indices = load.stretch.indices[load.start : load.stop]
-    load.starts, load.stops, spans = _spans(
+    indices = group.run.indices[group.start : group.stop]
+    group.starts, group.stops, spans = _spans(
         np.lexsort((offsets, files)), files, offsets, lengths, indices, PAGE, gap
     )
     rows = spans.tolist()
-    load.nbytes = rows[-1][4]
-    each = max(min(most_spans, len(rows) * _BYTES_A_READ // load.nbytes), 1)
-    load.reads = [rows[at : at + each] for at in range(0, len(rows), each)]
-    load.reads_left = len(load.reads)
+    group.nbytes = rows[-1][4]
+    each = max(min(most_spans, len(rows) * _BYTES_A_READ // group.nbytes), 1)
+    group.reads = [rows[at : at + each] for at in range(0, len(rows), each)]
+    group.reads_left = len(group.reads)
 
 
 @kernel

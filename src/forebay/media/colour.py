@@ -1,88 +1,134 @@
-"""Kernels that change the values of C×H×W pixels and leave them in place.
+"""Kernels that change the colours of C×H×W pixels, in the form that a program calls.
 
-The formulas are torchvision's. `peak` is the value of white: 255 for uint8, whose results are cut
-to whole numbers after each step as Pillow cuts them, and 1 for floats.
+The formulas are torchvision's. White is 255 for uint8, whose results are cut to whole numbers as
+Pillow cuts them, and 1 for floats. Each loop runs over whole planes, so that it is vectorised.
 """
 
 import numpy as np
 
+from forebay._system.addresses import flat
 from forebay._system.arrays import Array
-from forebay._system.jit import inline, kernel
+from forebay._system.jit import inline, leaf
+from forebay.media.flow.flo import UNKNOWN_ABOVE
 
-BRIGHTNESS, CONTRAST, SATURATION, HUE = range(4)
+_HALF = np.float32(0.5)
 
 
-@kernel
-def normalise(planes: Array, peak: float, mean: Array, deviation: Array, out: Array) -> None:
-    """`out = (planes / peak - mean) / deviation` in float32, with one mean for each channel."""
-    size = planes.shape[1] * planes.shape[2]
-    white = np.float32(peak)
+@inline
+def white(planes: Array) -> np.float32:
+    return np.float32(255 if planes.itemsize == 1 else 1)
+
+
+@inline
+def put(line: Array, at: int, value: np.float32) -> None:
+    """Store a value, clipped to the range from black to white."""
+    clipped = min(max(value, np.float32(0)), white(line))
+    if line.itemsize == 1:
+        line[at] = np.int32(clipped)
+    else:
+        line[at] = clipped
+
+
+@inline
+def grey(planes: Array, red: np.float32, green: np.float32, blue: np.float32) -> np.float32:
+    value = np.float32(0.299) * red + np.float32(0.587) * green + np.float32(0.114) * blue
+    return np.floor(value + _HALF) if planes.itemsize == 1 else value
+
+
+@inline
+def colours(planes: Array) -> tuple[Array, Array, Array]:
+    """Red, green and blue. One channel stands for all three."""
+    return flat(planes[0]), flat(planes[len(planes) // 2]), flat(planes[len(planes) - 1])
+
+
+@leaf
+def normalise(planes: Array, parameters: Array, out: Array) -> None:
+    """`(planes / white - mean) / deviation`. The parameters are one such pair, or one a channel."""
+    peak = white(planes)
     for channel in range(len(planes)):
-        source, target = planes[channel].reshape(size), out[channel].reshape(size)
-        centre, spread = mean[channel], deviation[channel]
-        for at in range(size):
-            target[at] = (np.float32(source[at]) / white - centre) / spread
+        source, target = flat(planes[channel]), flat(out[channel])
+        first = 2 * channel % len(parameters)
+        mean, deviation = np.float32(parameters[first]), np.float32(parameters[first + 1])
+        for at in range(len(source)):
+            target[at] = (np.float32(source[at]) / peak - mean) / deviation
+
+
+@leaf
+def normalise_flow(planes: Array, parameters: Array, out: Array) -> None:
+    """`normalise`, with unknown values left as they are."""
+    normalise(planes, parameters, out)
+    source, target = flat(planes), flat(out)
+    for at in range(len(source)):
+        target[at] = source[at] if abs(source[at]) > np.float32(UNKNOWN_ABOVE) else target[at]
 
 
 @inline
-def _cut(value: np.float32, peak: np.float32) -> np.float32:
-    clipped = min(max(value, np.float32(0)), peak)
-    return np.floor(clipped) if peak > 1 else clipped
+def _move_from(base: np.float32, factor: np.float32, planes: Array, out: Array) -> None:
+    source, target = flat(planes), flat(out)
+    for at in range(len(source)):
+        put(target, at, base + factor * (np.float32(source[at]) - base))
 
 
-@inline
-def _grey(rgb: Array, at: int, peak: np.float32) -> np.float32:
-    red, green, blue = rgb[0, at], rgb[len(rgb) // 2, at], rgb[len(rgb) - 1, at]
-    grey = np.float32(0.299) * red + np.float32(0.587) * green + np.float32(0.114) * blue
-    return np.floor(grey + np.float32(0.5)) if peak > 1 else grey  # type: ignore[no-any-return]
+@leaf
+def brightness(planes: Array, parameters: Array, out: Array) -> None:
+    """Move each value away from black by a factor."""
+    _move_from(np.float32(0), np.float32(parameters[0]), planes, out)
 
 
-@inline
-def _turn_hue(rgb: Array, turn: np.float32, peak: np.float32) -> None:
-    zero, one, two, four = np.float32(0), np.float32(1), np.float32(2), np.float32(4)
-    five, six = np.float32(5), np.float32(6)
-    rounding = np.float32(0.5 if peak > 1 else 0)
-    reds, greens, blues = rgb[0], rgb[1], rgb[2]
+@leaf
+def contrast(planes: Array, parameters: Array, out: Array) -> None:
+    """Move each value away from the mean grey by a factor."""
+    reds, greens, blues = colours(planes)
+    total, levels = np.float64(0), np.int64(0)
     for at in range(len(reds)):
-        red, green, blue = reds[at], greens[at], blues[at]
+        value = grey(planes, np.float32(reds[at]), np.float32(greens[at]), np.float32(blues[at]))
+        if planes.itemsize == 1:
+            levels += np.int32(value)  # Unlike a sum of floats, this one can be vectorised.
+        else:
+            total += value
+    mean = np.floor(levels / len(reds) + 0.5) if planes.itemsize == 1 else total / len(reds)
+    _move_from(np.float32(mean), np.float32(parameters[0]), planes, out)
+
+
+@leaf
+def saturation(planes: Array, parameters: Array, out: Array) -> None:
+    """Move each pixel away from its own grey by a factor."""
+    factor = np.float32(parameters[0])
+    (reds, greens, blues), (new_reds, new_greens, new_blues) = colours(planes), colours(out)
+    for at in range(len(reds)):
+        red, green, blue = np.float32(reds[at]), np.float32(greens[at]), np.float32(blues[at])
+        base = grey(planes, red, green, blue)
+        put(new_reds, at, base + factor * (red - base))
+        put(new_greens, at, base + factor * (green - base))
+        put(new_blues, at, base + factor * (blue - base))
+
+
+@inline
+def _fade(angle: np.float32) -> np.float32:
+    """How far below the brightest channel one lies, at this many sixths of the colour wheel."""
+    six = np.float32(6)
+    angle -= six * np.floor(angle / six)
+    return max(min(angle, np.float32(4) - angle, np.float32(1)), np.float32(0))
+
+
+@leaf
+def hue(planes: Array, parameters: Array, out: Array) -> None:
+    """Turn each pixel by a fraction of the colour wheel, with no trip through 8-bit HSV."""
+    if len(planes) == 1:
+        _move_from(np.float32(0), np.float32(1), planes, out)
+        return
+    turn = np.float32(6) * np.float32(parameters[0])
+    rounding = _HALF if planes.itemsize == 1 else np.float32(0)
+    (reds, greens, blues), (new_reds, new_greens, new_blues) = colours(planes), colours(out)
+    for at in range(len(reds)):
+        red, green, blue = np.float32(reds[at]), np.float32(greens[at]), np.float32(blues[at])
         value = max(red, green, blue)
         chroma = value - min(red, green, blue)
         lean = green - blue if value == red else blue - red if value == green else red - green
-        sixth = zero if value == red else two if value == green else four
-        hue = sixth + lean / max(chroma, np.float32(1e-12)) + six * turn
-        for channel, phase in ((reds, five), (greens, four - one), (blues, one)):
-            angle = hue + phase
-            angle -= six * np.floor(angle / six)
-            fade = max(min(angle, four - angle, one), zero)
-            channel[at] = _cut(value - chroma * fade + rounding, peak)
-
-
-@kernel
-def jitter(rgb: Array, peak: float, order: Array, factors: Array) -> None:
-    """Adjust float32 pixels (1 or 3 × count) in place, by `factors[kind]` for each kind."""
-    white = np.float32(peak)
-    size = rgb.shape[1]
-    base = np.empty(size, np.float32)
-    for kind in order:
-        factor = np.float32(factors[kind])
-        if kind == HUE:
-            if len(rgb) == 3 and factor != 0:
-                _turn_hue(rgb, factor, white)
-            continue
-        if factor == 1:
-            continue
-        # The other three move each pixel away from black, the mean grey or its own grey.
-        if kind == BRIGHTNESS:
-            base[:] = 0
-        else:
-            for at in range(size):
-                base[at] = _grey(rgb, at, white)
-        if kind == CONTRAST:
-            total = 0.0
-            for at in range(size):
-                total += base[at]
-            base[:] = np.floor(total / size + 0.5) if peak > 1 else total / size
-        for channel in range(len(rgb)):
-            line = rgb[channel]
-            for at in range(size):
-                line[at] = _cut(base[at] + factor * (line[at] - base[at]), white)
+        sixth = (
+            np.float32(0) if value == red else np.float32(2) if value == green else np.float32(4)
+        )
+        angle = sixth + lean / max(chroma, np.float32(1e-12)) + turn
+        put(new_reds, at, value - chroma * _fade(angle + np.float32(5)) + rounding)
+        put(new_greens, at, value - chroma * _fade(angle + np.float32(3)) + rounding)
+        put(new_blues, at, value - chroma * _fade(angle + np.float32(1)) + rounding)

@@ -210,19 +210,8 @@ def interleave(planes: Bytes) -> Bytes:
 
 
 @kernel
-def planar(image: Bytes) -> Bytes:
-    """The reverse of `interleave`."""
-    size = image.shape[0] * image.shape[1]
-    source, planes = image.reshape(3 * size), np.empty((3, size), np.uint8)
-    for pixel in range(size):
-        for channel in range(3):
-            planes[channel, pixel] = source[np.uintp(3 * pixel + channel)]
-    return planes.reshape(3, image.shape[0], image.shape[1])
-
-
-@kernel
 def resample_planes(planes: Array, geometry: Array, padding: int) -> Array:
-    """The plain form of `resample_rgb`, for float32 C×H×W with any number of channels."""
+    """The plain form of `resample_rgb`, which gives float32 for any number of channels."""
     row_starts, row_counts, row_weights = taps(geometry[0], padding)
     starts, counts, weights = taps(geometry[1], padding)
     out = np.zeros((len(planes), len(row_starts), len(starts)), np.float32)
@@ -233,7 +222,7 @@ def resample_planes(planes: Array, geometry: Array, padding: int) -> Array:
             for tap in range(row_counts[y]):
                 line, weight = planes[channel, row_starts[y] + tap], row_weights[y, tap]
                 for x in range(len(row)):
-                    row[x] += weight * line[x]
+                    row[x] += weight * np.float32(line[x])
             for x in range(len(starts)):
                 for tap in range(counts[x]):
                     out[channel, y, x] += weights[x, tap] * row[starts[x] + tap]

@@ -86,12 +86,6 @@ def region(geometry: Array, padding: int) -> tuple[int, int, int, int]:
     return top, left, bottom, right
 
 
-def is_inside(geometry: Array) -> bool:
-    """Whether the window needs no padding."""
-    start, size = geometry[:, WINDOW_START], geometry[:, WINDOW_SIZE]
-    return bool(((start >= 0) & (start + size <= geometry[:, RESIZED])).all())
-
-
 @kernel
 def taps(axis: Array, padding: int) -> tuple[Array, Array, Array]:
     """For each output pixel: its first source pixel, how many it has, and their weights."""

@@ -42,7 +42,7 @@ def evaluating(model: nn.Module, precision: str) -> Iterator[None]:
 
 
 def has_views(loader: Any) -> bool:
-    return isinstance(loader, Loader) and isinstance(loader._recipe.plans.groups[0], slice)
+    return isinstance(loader, Loader) and isinstance(loader._plan.outputs[0], slice)
 
 
 def scores_of(model: nn.Module, x: Tensor, views: bool, outputs: str) -> Any:
@@ -63,7 +63,7 @@ class Evaluation:
     precision: str = "float32"
 
     def __post_init__(self) -> None:
-        if isinstance(self.batches, Loader) and self.batches._cut.pad:
+        if isinstance(self.batches, Loader) and self.batches._batching.pad:
             raise UsageError(
                 'An evaluation loader must not have uneven="pad", which repeats samples.'
             )
@@ -116,7 +116,7 @@ def _sampler(loader: Any) -> Any:
 def is_divided(loader: Any) -> bool | None:
     """Whether each rank gets its own part of the data, and not all of it, if that can be told."""
     if isinstance(loader, Loader):
-        return loader._cut.world_size > 1
+        return loader._batching.world_size > 1
     if isinstance(sampler := _sampler(loader), DistributedSampler):
         return True
     return False if isinstance(sampler, SequentialSampler | RandomSampler) else None

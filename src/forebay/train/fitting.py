@@ -110,6 +110,10 @@ def fit(
         **_describe_loader(train_loader),
         "evaluation": {k: v for k, v in _describe_loader(eval_loader).items() if k in _EVALUATED},
     }
+    if isinstance(train_loader, Loader) and train_loader._plan.had_settings(
+        stored := str(folder.stored_job().get("transform"))
+    ):
+        job["transform"] = stored
     table = expander.spec.texts() if (expander := _table_of(train_loader)) else []
     card = {
         "task": "table" if table else None,
@@ -262,7 +266,7 @@ def _describe_scheduler(scheduler: LRScheduler) -> str:
 
 def _describe_loader(loader: Any) -> dict[str, Any]:
     if isinstance(loader, Loader):
-        facts = {"transform": loader._recipe.plans.settings, "drop_last": loader._cut.drop_last}
+        facts = {"transform": loader._plan.settings, "drop_last": loader._batching.drop_last}
         return {"batch_size": loader.batch_size, **loader._sequence, **facts}
     data = getattr(loader, "dataset", loader)
     samples = len(data) if hasattr(data, "__len__") else None

@@ -9,9 +9,9 @@ from forebay._system.options import choice
 from forebay.data.dataset import Dataset, open
 from forebay.errors import DataError, UsageError
 from forebay.loader.loader import Loader
-from forebay.loader.presets import Preset, is_rgb
 from forebay.memory.budget import Budget
 from forebay.train.job import TABLE_OPTIONS, Job
+from forebay.train.presets import Preset, is_rgb
 from forebay.train.run_folder import CARD_NAME, RunFolder, read_card
 
 _ESTIMATED_FROM, _ESTIMATED_SIZE, _ESTIMATED_BATCH = 10_000, 64, 32

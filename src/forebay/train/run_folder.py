@@ -86,7 +86,7 @@ class RunFolder:
                 except BlockingIOError:
                     raise UsageError(f"Another run is using {self.path}. Stop it first.") from None
                 if (self.path / JOB_NAME).exists():
-                    self._take_over(read_versioned(self.path / JOB_NAME, _FORMAT), job)
+                    self._take_over(self.stored_job(), job)
                 described = {"format": _FORMAT, "version": VERSION, **job}
                 write_bytes(
                     self.path / JOB_NAME, yaml.safe_dump(described, sort_keys=False).encode()
@@ -97,6 +97,11 @@ class RunFolder:
                         leftover.unlink()
             stack.callback(lambda: self._board and self._board.close())
             yield
+
+    def stored_job(self) -> dict[str, Any]:
+        """What an earlier sitting said of the job, if there was one."""
+        path = self.path / JOB_NAME
+        return read_versioned(path, _FORMAT) if path.exists() else {}
 
     def _take_over(self, old: dict[str, Any], new: dict[str, Any]) -> None:
         differing = [name for name in old | new if old.get(name) != new.get(name)]

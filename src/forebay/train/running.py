@@ -17,9 +17,8 @@ from forebay.data.dataset import Dataset, open
 from forebay.data.packing.packer import is_table
 from forebay.data.stores.rows import RowPack, table_of
 from forebay.errors import UsageError
+from forebay.loader.batching import find_rank
 from forebay.loader.loader import Loader
-from forebay.loader.presets import Preset
-from forebay.loader.steps import find_rank
 from forebay.memory.budget import Budget, as_budget
 from forebay.memory.streams import find_device
 from forebay.train import fitting, optimizers
@@ -27,6 +26,7 @@ from forebay.train.image_task import ImageTask
 from forebay.train.job import Job, Resources
 from forebay.train.loop import Result
 from forebay.train.models import build_model
+from forebay.train.presets import Preset
 from forebay.train.ranks import Ranks
 from forebay.train.run_folder import RunFolder
 from forebay.train.settings import DEFAULT_EPOCHS, Settings
@@ -148,14 +148,18 @@ class _Loaders:
             "epoch_size": job.epoch_size,
         }
         loader = self._loader(data, job.batch_size, True, **options)
-        shape, steps = loader._recipe.slots[0].shape, loader._engine.schedule.steps()
+        shape, steps = loader._producer.shapes[0].shape, loader._engine.schedule.steps()
         if objection := _objection(model, shape, min(job.batch_size, loader._order.size, 2)):
             raise UsageError(
                 f"The model {self.card['model']} cannot take these batches: {objection}.\n"
                 "Use a larger --image-size or --batch-size, or another model."
             )
-        last = (loader._order.size - 1) % (job.batch_size * loader._cut.world_size) + 1
-        if len(steps) > 1 and last < 2 * loader._cut.world_size and _objection(model, shape, 1):
+        last = (loader._order.size - 1) % (job.batch_size * loader._batching.world_size) + 1
+        if (
+            len(steps) > 1
+            and last < 2 * loader._batching.world_size
+            and _objection(model, shape, 1)
+        ):
             warn("The model cannot train on a batch of one sample, so each epoch leaves one out.")
             loader.close()
             return self._loader(data, job.batch_size, True, drop_last=True, **options)

@@ -21,13 +21,13 @@ from forebay.data.tables.schema import FILES, spec_from
 from forebay.data.tables.table import Table
 from forebay.errors import DataError, UsageError
 from forebay.loader.loader import Loader
-from forebay.loader.presets import Preset
 from forebay.memory.budget import Budget, as_budget
 from forebay.memory.streams import find_device
 from forebay.train.criterion import Criterion, outputs_for
 from forebay.train.evaluation import Evaluation, evaluating, has_views, scores_of
 from forebay.train.image_task import pictures
 from forebay.train.models import build_model
+from forebay.train.presets import Preset
 from forebay.train.run_folder import BEST_NAME, WEIGHTS_NAME, of_model, read_card
 from forebay.train.state_file import read_state
 from forebay.train.tensors import Loss, as_input, class_numbers, classes_of, default_loss, device_of

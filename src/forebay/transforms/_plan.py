@@ -1,201 +1,227 @@
-"""Compile a list of transforms into the least work that gives its result.
+"""Compile a transform list, once, into the least work that gives its result.
 
-The user's callables cut the list into segments of forebay's own steps. The clip tells storage which
-frames to read, and the first stage of the first segment tells the decoder which pixels are needed.
-A list with views compiles to a plan for each.
+A plan has a chain of steps for each view. The user's functions cut a chain into runs of forebay's
+own steps. The clip tells storage which frames to read, and the first run tells the decoder which
+pixels are needed.
 """
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any, TypeAlias
+import importlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from forebay._keyed import derive
 from forebay._system.arrays import Array
+from forebay.data.spec import Spec
 from forebay.errors import UsageError
-from forebay.media.images import BadMediaError
-from forebay.transforms._custom import Custom, OnPIL, Pasted, as_planes, channels_first
-from forebay.transforms._geometric import Geometric
-from forebay.transforms._segment import Segment, Video
-from forebay.transforms._temporal import Clip, StackFrames
-from forebay.transforms._torchvision import flatten
-from forebay.transforms._values import Valued
-from forebay.transforms._views import Placed, TenCrop, UniformClips, Views, split, stacked
-
-Kinds: TypeAlias = Mapping[Any, str]
-"""The fields of a sample that are an "image" or a "mask"."""
+from forebay.transforms._clips import Clip, StackFrames
+from forebay.transforms._entries import Entry, flatten, settings, settings_pattern
+from forebay.transforms._floats import Scaling, ToDtype
+from forebay.transforms._forms import as_numpy, tuple_like
+from forebay.transforms._functions import Function
+from forebay.transforms._fused import Fused
+from forebay.transforms._sample import InBatch, Sample, at_path, replaced
+from forebay.transforms._step import Shape
+from forebay.transforms._views import TenCrop, UniformClips, Views
 
 
-class Plan:
-    """A transform list, compiled. With `decodes`, `lead` is the segment that the decoder feeds."""
+class Chain:
+    """The steps of one view. `head` is those before the first function, and may be none."""
 
-    def __init__(self, steps: Placed, *, decodes: bool, video: Video | None = None) -> None:
-        self.lead = Segment(video, decodes=decodes)
-        self.rest: list[Segment | Custom] = []
-        self.clip: Clip | None = None
-        self.clip_place = 0
-        self._mode = "RGB" if decodes and video is None else None
-        segment = self.lead if decodes else None
-        for place, step in steps:
-            if isinstance(step, Clip | StackFrames) and video is None:
-                raise UsageError(
-                    f"{'StackFrames' if isinstance(step, StackFrames) else 'A clip'} needs a pack "
-                    "of videos. Folders of images become videos when they are packed with "
-                    "frames=True."
-                )
-            if isinstance(step, Clip):
-                if self.clip or self.rest or self.lead.stacks:
+    def __init__(self, entries: Sequence[Entry]) -> None:
+        self.entries = entries
+        self.clip: Entry | None = None
+        first: list[Entry] = []
+        runs: list[Entry | list[Entry]] = [first]
+        for entry in entries:
+            run = runs[-1]
+            if isinstance(entry.step, Clip):
+                if self.clip or run is not first or Fused(first).stacks:
                     raise UsageError(
                         "Give one clip, and put it before StackFrames and any callable."
                     )
-                self.clip, self.clip_place = step, place
-            elif isinstance(step, Geometric | Valued | StackFrames):
-                if segment is None:
-                    self.rest.append(segment := Segment(video))
-                segment.add(step, place)
-            elif isinstance(step, type):
-                raise UsageError(f"transform holds the class {step.__name__}. Call it to make one.")
-            elif callable(step) or isinstance(step, OnPIL | Pasted):
-                custom = Custom(step, place, keeps_layout=video is not None)
-                if video and video.is_flow and custom.library and custom.may_move:
-                    raise UsageError(
-                        f"{custom} would move the flow's pixels, and leave its vectors as they are."
-                        "\nUse forebay's own steps on flow."
-                    )
-                if self.rest and isinstance(before := self.rest[-1], Custom):
-                    before.hands_on = custom.gets == "result"
-                self.rest.append(custom)
-                segment = None
+                self.clip = entry
+            elif isinstance(entry.step, Function):
+                runs.append(entry)
+            # A run changes the dtype of masks last, so no padding may follow that within it.
+            elif isinstance(run, list) and not (
+                getattr(entry.step, "_moves", False)
+                and any(isinstance(e.step, ToDtype) for e in run)
+            ):
+                run.append(entry)
             else:
-                raise UsageError(f"transform holds {step!r}, which is no transform or function.")
+                runs.append([entry])
+        self.head = Fused(first)
+        self.tail = [Fused(run) if isinstance(run, list) else run for run in runs[1:]]
 
     def __str__(self) -> str:
-        clip = type(self.clip).__name__ if self.clip else ""
-        return ", ".join(filter(None, map(str, [clip, self.lead, *self.rest])))
+        parts = (self.clip, self.head, *self.tail)
+        names = (part.name if isinstance(part, Entry) else str(part) for part in parts if part)
+        return ", ".join(filter(None, names))
 
-    @property
-    def has_callables(self) -> bool:
-        return any(isinstance(part, Custom) for part in self.rest)
-
-    def leave_scaling(self) -> Array | None:
-        """If the plan ends by making floats of uint8 RGB, drop that step and return its scaling."""
-        *before, last = self.lead.operations
-        has_floats = any(op[1]._makes_floats for op in before if isinstance(op, tuple))
-        if (
-            self.rest
-            or has_floats
-            or not isinstance(last, tuple)
-            or self.lead.output_size(None) is None
-        ):
+    def frames(self, counts: Array, keys: Array) -> Array | None:
+        """N×length: the frames to take of videos that have so many, unless all are."""
+        if self.clip is None:
             return None
-        if (scaling := last[1]._scaling(3)) is not None:
-            self.lead.operations.pop()
-        return scaling
+        return self.clip.step._choose(counts, derive(keys, self.clip.number))  # type: ignore[no-any-return]
 
-    def finish(self, value: Any, key: Array) -> Any:
-        """Run what follows the lead on one sample. `key` is an array of its one key."""
-        mode = value.mode if isinstance(value, Image.Image) else self._mode
-        for part in self.rest:
-            if isinstance(part, Custom):
-                value, mode = part(value, derive(key, part.place), mode)
-                continue
-            if isinstance(value, Mapping):
-                raise UsageError(f"{part} finds no fb.Image or fb.Mask among {list(value)}.")
-            frames = value.shape[:2] if part.video and getattr(value, "ndim", 0) == 4 else None
-            planes = as_planes(value.reshape(-1, *value.shape[2:]) if frames else value, part)
-            value = part.from_planes(planes, part.draw(np.array([planes.shape[1:]]), key), 0)
-            if frames:
-                value = value.reshape(part.video_shape(frames[0], frames[1], value.shape[1:]))
-        return value
-
-    def finish_fields(self, fields: dict[Any, Any], kinds: Kinds, key: Array, named: bool) -> Any:
-        """`finish` for a sample with pictures. Unless `named`, functions get its first field."""
-        mode: str | None = "RGB"
-        for part in self.rest:
-            if isinstance(part, Segment):
-                _move_together(part, fields, kinds, key)
-            elif named or (part.library and len(kinds) > 1):
-                fields = part.on_fields(fields, kinds, derive(key, part.place))
+    def finish(self, sample: Sample, key: Array) -> Sample:
+        """Run what follows the head. `key` is an array of the sample's one key."""
+        for part in self.tail:
+            if isinstance(part, Fused):
+                part.apply(sample, key)
             else:
-                fields[0], mode = part(fields[0], derive(key, part.place), mode)
-        return fields
+                part.step.apply(sample, derive(key, part.number))
+        return sample
 
 
-def _move_together(segment: Segment, fields: dict[Any, Any], kinds: Kinds, key: Array) -> None:
-    draws = {}
-    for name in (name for name in kinds if name in fields):
-        is_mask = kinds[name] == "mask"
-        value = np.asarray(fields[name]) if is_mask else as_planes(fields[name], segment)
-        if (size := value.shape[-2:]) not in draws:
-            draws[size] = segment.draw(np.array([size]), key)
-        move = segment.from_mask if is_mask else segment.from_planes
-        fields[name] = move(value, draws[size], 0)
-    if len(draws) > 1 and segment.needs_one_size:
-        raise BadMediaError(
-            f"has pictures of the sizes {list(draws)}, which one crop cannot fit; start with a "
-            "Resize to (height, width)",
-            of_transform=True,
-        )
+class Plan:
+    """`spec` is that of every sample, if they come from a store."""
 
+    def __init__(self, entries: list[Entry], spec: Spec | None) -> None:
+        self.entries, self.spec = entries, spec
+        views = [entry for entry in entries if isinstance(entry.step, Views)]
+        self.is_tuple = bool(views)
+        self.chains: list[Chain] = []
+        self.outputs: list[slice | int] = []
+        """For each item of the result, the chains along its axis of views, or its one chain."""
+        for steps in _lists_of(entries, views[0]) if views else [entries]:
+            first = len(self.chains)
+            self.chains += map(Chain, _stacked(steps))
+            has_axis = any(isinstance(entry.step, TenCrop | UniformClips) for entry in steps)
+            self.outputs.append(slice(first, len(self.chains)) if has_axis else first)
+        self._check_against(spec)
+        self.has_functions = any(isinstance(entry.step, Function) for entry in self.all_entries())
+        if self.has_functions:
+            importlib.import_module("torch")  # Now, and not on a worker that a timeout is watching.
 
-class Plans:
-    """The plans of a transform list: one, or one for each view."""
+    @classmethod
+    def of(cls, transform: Any, spec: Spec | None) -> "Plan":
+        return cls(flatten(transform), spec)
 
-    def __init__(self, transform: Any, *, decodes: bool, video: Video | None = None) -> None:
-        steps = flatten(transform)
-        lists = split(steps, flatten)
-        self.transform = transform
-        self.is_tuple = lists is not None
-        self.each: list[Plan] = []
-        self.groups: list[slice | int] = []
-        """For each batch of the result, the plans along its views axis, or else its one plan."""
-        for placed in lists or [list(enumerate(steps))]:
-            first = len(self.each)
-            self.each += (Plan(own, decodes=decodes, video=video) for own in stacked(placed))
-            has_axis = any(isinstance(step, TenCrop | UniformClips) for _, step in placed)
-            self.groups.append(slice(first, len(self.each)) if has_axis else first)
-        self.settings = _settings(steps)
-        """The steps with their arguments, by which a run knows its transform again."""
+    def _check_against(self, spec: Spec | None) -> None:
+        if spec and any(field.timed for field in spec.fields):
+            return
+        for chain in self.chains:
+            for entry in chain.entries:
+                if isinstance(entry.step, Clip | StackFrames):
+                    raise UsageError(
+                        f"{entry.name} needs a pack of videos. Folders of images become videos "
+                        "when they are packed with frames=True."
+                    )
 
-    @property
-    def has_views(self) -> bool:
-        return self.is_tuple or self.groups != [0]
+    def all_entries(self) -> Iterator[Entry]:
+        """Each step once, with those of the views in place of `Views`."""
+        coming = self.entries[::-1]
+        while coming:
+            if (entry := coming.pop()).lists:
+                coming += [inner for each in entry.lists for inner in each][::-1]
+            else:
+                yield entry
 
     def __str__(self) -> str:
         texts = [
-            str(self.each[at])
+            str(self.chains[at])
             if isinstance(at, int)
-            else f"{at.stop - at.start} views of {self.each[at.start]}"
-            for at in self.groups
+            else f"{at.stop - at.start} views of {self.chains[at.start]}"
+            for at in self.outputs
         ]
         return " | ".join(texts)
 
-    def arrange(self, values: list[Any]) -> Any:
-        """One sample, from each plan's result."""
-        parts = tuple(
-            values[at] if isinstance(at, int) else _stack(values[at]) for at in self.groups
+    @property
+    def settings(self) -> str:
+        return settings(self.entries)
+
+    def had_settings(self, text: str) -> bool:
+        """Whether this forebay or an earlier one would have written these for the same list."""
+        return re.fullmatch(settings_pattern(self.entries), text) is not None
+
+    def without_scaling(self) -> tuple["Plan", Array] | None:
+        """If the plan ends by making floats of uint8 RGB: the rest of it, and the means and
+        deviations as 2×3."""
+        head = self.chains[0].head
+        if self.outputs != [0] or self.is_tuple or self.chains[0].tail or not head.active:
+            return None
+        *before, last = head.active
+        shape = Fused(before).result(Shape(3, None, False))
+        if not isinstance(last.step, Scaling) or shape.floats or shape.size is None:
+            return None
+        if shape.channels != 3 or len(pairs := last.step._pairs) not in (1, 3):
+            return None
+        return Plan(before, self.spec), np.broadcast_to(pairs, (3, 2)).T.astype(np.float32)
+
+    def apply(self, tree: Any, key: Array, *, keeps_wrappers: bool = False) -> Any:
+        """Run all steps on a sample that is decoded whole. Raises `BadMediaError`.
+
+        With `keeps_wrappers` and no step, a sample with torchvision's marks stays as it is.
+        """
+        sample = Sample.of(tree)
+        if not self.entries and (not sample.is_marked or (keeps_wrappers and sample.is_wrapped)):
+            return tree
+        views = [sample.copy() for _ in self.chains]
+        for chain, view in zip(self.chains, views, strict=True):
+            if chain.head.entries:
+                chain.head.apply(view, key)
+        return self.finish(views, key)
+
+    def finish(self, views: list[Sample], key: Array) -> Any:
+        """One sample, from what each chain's head has made of it."""
+        views = [chain.finish(view, key) for chain, view in zip(self.chains, views, strict=True)]
+        items = [
+            views[at].result() if isinstance(at, int) else _stack(views[at]) for at in self.outputs
+        ]
+        return self.arrange(items, views[0])
+
+    def arrange(self, items: list[Any], model: Sample) -> Any:
+        """A tuple of dicts, or for other samples a tuple in place of each item that is moved."""
+        if not self.is_tuple:
+            return items[0]
+        if isinstance(model.tree, Mapping) or () in model.fields:
+            return tuple(items)
+        moved = {path[0] for path in model.fields}
+        parts = enumerate(zip(*items, strict=True))
+        return tuple_like(items[0], [each if at in moved else each[0] for at, each in parts])
+
+
+def _lists_of(entries: list[Entry], views: Entry) -> list[list[Entry]]:
+    at = entries.index(views)
+    lists = [[*entries[:at], *own, *entries[at + 1 :]] for own in views.lists]
+    if any(isinstance(entry.step, Views) for each in lists for entry in each):
+        raise UsageError("A transform list can hold only one Views.")
+    return lists
+
+
+def _stacked(entries: list[Entry]) -> Iterator[list[Entry]]:
+    """A list for each place on the views axis: every crop of the first clip, and so on."""
+    for at, entry in enumerate(entries):
+        if isinstance(entry.step, TenCrop | UniformClips):
+            for steps in entry.step._lists():
+                own = (dataclasses.replace(entry, step=step) for step in steps)
+                yield from _stacked([*entries[:at], *own, *entries[at + 1 :]])
+            return
+    yield entries
+
+
+def _stack(views: list[Sample]) -> Any:
+    results = [view.result() for view in views]
+
+    def stacked(values: list[Any]) -> Any:
+        if isinstance(values[0], InBatch):
+            return values[0]
+        if isinstance(values[0], Mapping):
+            return {name: stacked([value[name] for value in values]) for name in values[0]}
+        if len({np.shape(value) for value in values}) > 1:
+            raise UsageError(
+                "The ten crops have kept different boxes. Leave out the step that drops them."
+            )
+        return (
+            np.stack(values)
+            if isinstance(values[0], np.ndarray)
+            else np.stack(list(map(as_numpy, values)))
         )
-        return parts if self.is_tuple else parts[0]
 
-
-def _settings(step: Any) -> str:
-    """Defaults are left out, so that a step which gains an argument reads as before."""
-    if isinstance(step, list):
-        return ", ".join(map(_settings, step))
-    if isinstance(step, Views):
-        return f"Views({' | '.join(_settings(flatten(view)) for view in step._views)})"
-    if isinstance(step, OnPIL | Pasted):
-        return _settings(step.function)
-    if callable(step) or not dataclasses.is_dataclass(step):
-        return getattr(step, "__name__", type(step).__name__)
-    values = ((field, getattr(step, field.name)) for field in dataclasses.fields(step))
-    given = (f"{field.name}={value}" for field, value in values if value != field.default)
-    return f"{type(step).__name__}({', '.join(given)})"
-
-
-def _stack(views: list[Any]) -> Any:
-    if isinstance(views[0], Mapping):
-        return {name: _stack([view[name] for view in views]) for name in views[0]}
-    return np.stack([v if isinstance(v, np.ndarray) else channels_first(v) for v in views])
+    paths = views[0].fields
+    return replaced(results[0], {p: stacked([at_path(each, p) for each in results]) for p in paths})

@@ -1,23 +1,15 @@
-"""Transforms that make several views of one sample, and the plain lists that they stand for."""
+"""Steps that make several views of one sample, and the plain lists that they stand for."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, TypeAlias
-
-import numpy as np
+from typing import Any
 
 from forebay._system.arrays import Array
 from forebay._system.options import whole
 from forebay.errors import UsageError
-from forebay.transforms._arguments import settle
-from forebay.transforms._geometric import CenterCrop, Geometric, RandomHorizontalFlip, SizeArgument
-from forebay.transforms._temporal import Clip
-from forebay.transforms._view import View
-
-Placed: TypeAlias = list[tuple[int, Any]]
-"""Steps, each with the number from which its draws are derived."""
-
-_VIEW_BITS = 32
+from forebay.transforms._clips import Clip
+from forebay.transforms._crops import RandomHorizontalFlip, ToSize, central
+from forebay.transforms._draw import Draw
+from forebay.transforms._step import SizeArgument, pair, settle
 
 
 class Views:
@@ -45,33 +37,24 @@ class TenCrop:
     vertical_flip: bool = False
 
     def __post_init__(self) -> None:
-        settle(self, size=CenterCrop(self.size).size)
+        settle(self, size=pair(self, self.size))
         if self.vertical_flip:
             raise UsageError("TenCrop mirrors only left to right. Leave vertical_flip out.")
 
     def _lists(self) -> list[list[Any]]:
-        size = CenterCrop(self.size)._output_size
-        crops = [_Corner(size, place) for place in ((0, 0), (0, 1), (1, 0), (1, 1), None)]
+        crops = [_Corner(self.size, place) for place in ((0, 0), (0, 1), (1, 0), (1, 1), None)]
         return [[*flip, crop] for flip in ([], [RandomHorizontalFlip(1)]) for crop in crops]
 
 
 @dataclass(frozen=True)
-class _Corner(Geometric):
-    size: tuple[int, int]
+class _Corner(ToSize):
     corner: tuple[int, int] | None
 
-    _crops = True
-
-    @property
-    def _output_size(self) -> tuple[int, int]:
-        return self.size
-
-    def _move(self, view: View, keys: Array) -> None:
-        spare = view.sizes - self.size
-        for at in np.flatnonzero((spare < 0).any(axis=1)).tolist():
-            view.problems[at] = f"is too small for a TenCrop of {self.size}; put a Resize before it"
-        middle = np.rint(spare / 2).astype(np.int64)
-        view.crop(middle if self.corner is None else spare * self.corner, self.size)
+    def _draw(self, draw: Draw) -> None:
+        spare = draw.sizes - self.size
+        problem = f"is too small for a TenCrop of {self.size}; put a Resize before it"
+        draw.refuse((spare < 0).any(axis=1), lambda _: problem)
+        draw.crop(central(spare) if self.corner is None else spare * self.corner, self.size)
 
 
 @dataclass(frozen=True)
@@ -99,28 +82,3 @@ class _NthClip(Clip):
 
     def _starts(self, spare: Array, keys: Array) -> Array:
         return spare * self.number // self.of  # type: ignore[no-any-return]
-
-
-def split(steps: list[Any], flatten: Any) -> list[Placed] | None:
-    """A list for each view of the `Views` among the steps, if there is one."""
-    placed = list(enumerate(steps))
-    found = [at for at, step in placed if isinstance(step, Views)]
-    if not found:
-        return None
-    lists = []
-    for number, view in enumerate(steps[found[0]]._views, start=1):
-        own = list(enumerate(flatten(view), start=number << _VIEW_BITS))
-        lists.append([*placed[: found[0]], *own, *placed[found[0] + 1 :]])
-    if any(isinstance(step, Views) for each in lists for _, step in each):
-        raise UsageError("A transform list can hold only one Views.")
-    return lists
-
-
-def stacked(steps: Placed) -> Iterator[Placed]:
-    """A list for each place on the views axis: every crop of the first clip, and so on."""
-    for at, (place, step) in enumerate(steps):
-        if isinstance(step, TenCrop | UniformClips):
-            for own in step._lists():
-                yield from stacked([*steps[:at], *((place, s) for s in own), *steps[at + 1 :]])
-            return
-    yield steps

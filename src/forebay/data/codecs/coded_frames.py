@@ -10,13 +10,11 @@ from forebay.data.codecs.protocol import Region
 from forebay.data.codecs.stored import Exported, Files
 from forebay.data.format.record import Record, check_size
 from forebay.data.spec import Field, Role
-from forebay.media import images, losses, taps
+from forebay.media import geometry, images, losses
 from forebay.media.flow import codec
 from forebay.media.flow.flo import write_flo
-from forebay.media.flow.geometry import resample_flow
 from forebay.media.images import BadMediaError, Resize
 from forebay.media.npy import write_npy
-from forebay.media.resample import resample_planes
 
 MOST_CHANNELS = 1 << 16
 
@@ -154,13 +152,8 @@ def _resized(frame: Array, field: Field, resize: Resize) -> Array:
         return frame
     if frame.dtype.kind not in "fiu":
         raise BadMediaError(f"holds {frame.dtype}, which cannot be resized")
-    geometry = np.zeros((2, taps.COLUMNS), np.int64)
-    geometry[:, taps.BOX_SIZE], geometry[:, taps.FILTER] = before, taps.BILINEAR
-    geometry[:, taps.RESIZED] = geometry[:, taps.WINDOW_SIZE] = after
     planes = np.array(frame.transpose(2, 0, 1), np.float32, order="C")
-    planes = (resample_flow if field.role is Role.FLOW else resample_planes)(
-        planes, geometry, taps.CONSTANT
-    )
+    planes = geometry.resized(planes, after, field.role is Role.FLOW)
     return (
         (planes if frame.dtype.kind == "f" else np.rint(planes))
         .astype(frame.dtype)

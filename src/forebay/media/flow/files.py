@@ -4,11 +4,10 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay.media import png
-from forebay.media.flow.flo import read_flo
+from forebay.media.flow.flo import UNKNOWN, read_flo
 from forebay.media.images import BadMediaError
 from forebay.media.npy import read_npy
 
-UNKNOWN = 1e10
 """What Middlebury's tools write where the flow is not known."""
 
 _KITTI_ZERO = 1 << 15

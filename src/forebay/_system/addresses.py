@@ -1,0 +1,72 @@
+"""Call a kernel, or reach an array, by its address.
+
+numba links a copy of each function into every kernel that calls it, and compiles it there again.
+A kernel that could run any step would take minutes to compile, and its cache would go stale with
+every one of them. Called by address, a step is compiled once, and only if someone uses it.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, cast
+
+import numpy as np
+from numba import extending, from_dtype, types
+from numba.core import cgutils
+
+
+@functools.cache
+def address_of(kernel: Any, *arrays: tuple[type, int]) -> int:
+    """Compile a kernel that returns nothing for contiguous arrays, each of a dtype and axes."""
+    kinds = tuple(types.Array(from_dtype(np.dtype(dtype)), axes, "C") for dtype, axes in arrays)
+    kernel.compile(kinds)
+    compiled = kernel.overloads[kinds]
+    assert compiled.signature.return_type == types.none
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))
+
+
+def _intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+    return cast(Callable[..., Any], extending.intrinsic(definition))
+
+
+@_intrinsic
+def call(typing: Any, address: Any, first: Any, second: Any, third: Any) -> Any:
+    """Call what `address_of` compiled for just the types of these three arrays."""
+    kinds = first, second, third
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        convention = context.call_conv
+        kind = convention.get_function_type(types.none, kinds)
+        function = builder.inttoptr(arguments[0], kind.as_pointer())
+        status, _ = convention.call_function(builder, function, types.none, kinds, arguments[1:])
+        with cgutils.if_unlikely(builder, status.is_error):
+            convention.return_status_propagate(builder, status)
+
+    return types.none(types.int64, *kinds), build
+
+
+@_intrinsic
+def pointer(typing: Any, address: Any) -> Any:
+    """An address as `numba.carray` takes it."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], cgutils.voidptr_t)
+
+    return types.voidptr(types.int64), build
+
+
+@_intrinsic
+def flat(typing: Any, values: Any) -> Any:
+    """A contiguous array as one line. Unlike `ravel`, this needs no counting of references."""
+    assert values.layout == "C"
+    line = values.copy(ndim=1)
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        given = context.make_array(values)(context, builder, arguments[0])
+        made = context.make_array(line)(context, builder)
+        size = given.itemsize
+        context.populate_array(
+            made, data=given.data, shape=[given.nitems], strides=[size], itemsize=size, meminfo=None
+        )
+        return made._getvalue()
+
+    return line(values), build

@@ -1,0 +1,79 @@
+"""Any map-style data set: call it on threads, and transform each sample whole."""
+
+import functools
+import os
+from typing import Any
+
+from forebay._system.arrays import Array
+from forebay.data.dataset import open
+from forebay.data.skip_policy import bad_sample
+from forebay.errors import UsageError
+from forebay.loader.collate import collate
+from forebay.loader.memory import Allocate
+from forebay.loader.producer import BadSampleError, Chunk, FixedShape, Needs
+from forebay.media.images import BadMediaError
+from forebay.transforms._plan import Plan
+
+
+class DatasetProducer:
+    store = None
+    shapes: tuple[FixedShape, ...] = ()
+    needs = Needs()
+    chunk_samples = 32
+    runs_user_code = True
+
+    def __init__(self, dataset: Any, plan: Plan, *, collates: bool) -> None:
+        self._dataset, self.plan, self._collates = dataset, plan, collates
+
+    def place(self, index: int) -> str:
+        return f"{type(self._dataset).__name__}[{index}]"
+
+    def bad(self, index: int, problem: BadMediaError) -> Exception:
+        return bad_sample(self.place(index), problem, "Mend the sample")
+
+    def extents(self, indices: Array, keys: Array) -> None:
+        return None
+
+    def prepare(self, indices: Array, keys: Array) -> None:
+        return None
+
+    def fill(self, chunk: Chunk) -> None:
+        chunk.each(range(len(chunk)), "read", functools.partial(self._load, chunk))
+
+    def _load(self, chunk: Chunk, row: int) -> None:
+        index = int(chunk.indices[row])
+        try:
+            sample = self._dataset[index]
+        except MemoryError:
+            raise
+        except Exception as error:
+            error.add_note(f"Raised by {self.place(index)}, while loading sample {index}.")
+            raise BadSampleError(error) from None
+        chunk.worker.begin("transform", index)
+        key = chunk.keys[row : row + 1]
+        chunk.samples[row] = self.plan.apply(sample, key, keeps_wrappers=not self._collates)
+
+    def batch(self, arrays: list[Array], samples: list[Any], allocate: Allocate) -> Any:
+        return collate(samples, allocate)
+
+    def speeds(self) -> list[tuple[str, bool, str]]:
+        why = "is read by Python code, and decoded whole; pack it with fb.pack"
+        return [(type(self._dataset).__name__, False, why)]
+
+
+def map_style(data: Any) -> Any:
+    if isinstance(data, str | os.PathLike):
+        return open(data)
+    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+        raise UsageError(
+            f"Loader needs a path, or a data set with len() and indexing, "
+            f"not a {type(data).__name__}."
+        )
+    if isinstance(data, tuple) and data and all(hasattr(item, "shape") for item in data):
+        raise UsageError(
+            "A tuple of arrays is not a data set. Pack it with fb.pack((x, y), dest), or wrap it "
+            "in torch's TensorDataset."
+        )
+    if not len(data):
+        raise UsageError("The data set is empty.")
+    return data

@@ -1,0 +1,273 @@
+"""Samples of a pack or a folder: draw, decode just what the draw needs, and run its program.
+
+Every field with pixels goes the same way, whatever else the sample holds. JPEGs with a crop index
+take one call for a whole chunk. Anything else is decoded by its codec, a sample at a time.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from forebay._keyed import derive
+from forebay._system.arrays import Array
+from forebay._system.sizes import round_up
+from forebay._system.terminal import count
+from forebay.data.spec import Path, Role
+from forebay.data.stores.protocol import Extents, Store
+from forebay.loader.collate import collate
+from forebay.loader.layout import Layout, Picture
+from forebay.loader.memory import Allocate
+from forebay.loader.producer import Chunk, Needs
+from forebay.media.crops import fill_crops
+from forebay.media.images import BadMediaError
+from forebay.media.program import ALIGNMENT, DTYPES, Program
+from forebay.transforms._fused import Draws
+from forebay.transforms._plan import Plan
+
+_TRIAL_DRAWS = 32
+_USUAL_SIZE = 512, 512
+_ALL_VIEWS = slice(None)
+
+
+@dataclass(frozen=True, eq=False)
+class _Prepared:
+    draws: Draws | None
+    """Unless they must wait for the records, which have the boxes or the sizes."""
+    frames: list[Array | None]
+    """For each view, N×length: the frames of its clips, unless videos are taken whole."""
+    starts: Array | None
+    """Where in each record the bytes start that are read."""
+
+
+class RecordProducer:
+    def __init__(self, store: Store, plan: Plan) -> None:
+        self.store, self.plan, self.place, self.bad = store, plan, store.place, store.bad
+        self.runs_user_code = plan.has_functions
+        self._layout = layout = Layout(store, plan)
+        self.shapes = tuple(layout.shapes)
+        self.chunk_samples = (4 if layout.video else 32) // min(len(plan.chains), 4)
+        self.needs = Needs(self._longest_read(), *self._measure_work())
+
+    def _longest_read(self) -> int:
+        if self._layout.video is None:
+            return self.store.longest_record
+        clip, *others = (chain.clip for chain in self.plan.chains)
+        is_one = clip and all(other is clip for other in others)
+        return self._layout.video.longest_read(clip.step._span if clip and is_one else None)
+
+    def _measure_work(self) -> tuple[int | None, int]:
+        """The scratch of the most demanding sample, and the bytes of a sample's draws.
+
+        What passes between steps is random, so it is measured on some draws for the largest image.
+        """
+        layout, decoding, largest = self._layout, 0, np.array(_USUAL_SIZE)
+        if not layout.pictures:
+            return 0, Needs.draws
+        for picture in layout.pictures:
+            for part, sizes in layout.all_sizes(picture):
+                if (needs := picture.codec.scratch_bytes(part, sizes)).max() > decoding:
+                    decoding, largest = int(needs.max()), sizes[needs.argmax()]
+        box = np.array([[0, 0, *largest[::-1]]], np.float32)
+        draws = layout.draw(
+            derive(0, np.arange(_TRIAL_DRAWS)),
+            {picture.path: np.tile(largest, (_TRIAL_DRAWS, 1)) for picture in layout.pictures},
+            {path: [box] * _TRIAL_DRAWS for path, _ in layout.points},
+        )
+        programs = [picture.program(draws) for picture in layout.pictures]
+        good = np.delete(np.arange(_TRIAL_DRAWS), list(draws.problems))
+        work = max(int(program.work_bytes[good].max(initial=0)) for program in programs)
+        drawn = sum(program.calls.nbytes + program.parameters.nbytes for program in programs)
+        scratch = decoding + work if layout.knows_sizes else None
+        return scratch, max(4 * drawn // _TRIAL_DRAWS, Needs.draws)
+
+    def _clips(self, indices: Array, keys: Array) -> tuple[list[Array | None], Array, Array]:
+        """Each view's frames, and the start and stop of all that they need of each record."""
+        video = self._layout.video
+        assert video is not None
+        frames = [chain.frames(video.frame_counts(indices), keys) for chain in self.plan.chains]
+        starts, stops = zip(*(video.extents(indices, each) for each in frames), strict=True)
+        return frames, np.min(starts, axis=0), np.max(stops, axis=0)
+
+    def extents(self, indices: Array, keys: Array) -> Extents:
+        files, offsets, _ = whole = self.store.extents(indices)
+        if self._layout.video is None:
+            return whole
+        _, starts, stops = self._clips(indices, keys)
+        return Extents(files, offsets + starts, np.clip(stops - starts, 0, self.needs.read))
+
+    def prepare(self, indices: Array, keys: Array) -> _Prepared:
+        layout = self._layout
+        frames, starts, _ = self._clips(indices, keys) if layout.video else ([], None, None)
+        if layout.points or not (layout.pictures and layout.knows_sizes):
+            return _Prepared(None, frames, starts)
+        draws = layout.draw(keys, layout.sizes(indices), {})
+        for picture in layout.pictures:
+            picture.program(draws)
+        return _Prepared(draws, frames, starts)
+
+    def fill(self, chunk: Chunk) -> None:
+        layout, rows = self._layout, range(len(chunk))
+        if layout.video is None:  # Frames have checksums of their own.
+            chunk.check_records(self.store)
+        if not layout.pictures:
+            chunk.each(rows, "decode", functools.partial(self._load_whole, chunk))
+            return
+        decoder = _ChunkDecoder(layout, chunk)
+        # What a function gets may be a whole image, so only one sample's is held at a time.
+        for part in [range(row, row + 1) for row in rows] if layout.has_tail else [rows]:
+            decoder.fill(part)
+        if layout.label:
+            chunk.arrays[-1][:] = self.store.labels[chunk.indices]
+
+    def _load_whole(self, chunk: Chunk, row: int) -> None:
+        assert chunk.records is not None
+        sample = self.store.sample(index := int(chunk.indices[row]), chunk.records[row])
+        chunk.worker.begin("transform", index)
+        chunk.samples[row] = self.plan.apply(sample, chunk.keys[row : row + 1])
+
+    def batch(self, arrays: list[Array], samples: list[Any], allocate: Allocate) -> Any:
+        samples = samples or [self._layout.template]
+        return collate(samples, allocate, arrays, are_ours=not self.runs_user_code)
+
+    def speeds(self) -> list[tuple[str, bool, str]]:
+        found = {picture.path: picture.codec.speed() for picture in self._layout.pictures}
+        fields = self._layout.fields
+        return [(field.name, *found.get(path, (True, ""))) for path, field, _ in fields]
+
+
+class _ChunkDecoder:
+    """One thread's work on one chunk. Its sample `row` is `first + row` of the draws."""
+
+    def __init__(self, layout: Layout, chunk: Chunk) -> None:
+        assert chunk.records is not None
+        self._layout, self._chunk, self._records = layout, chunk, chunk.records
+        self._indices = chunk.indices.tolist()
+        self._values: list[dict[Path, Any]] = [{} for _ in self._indices]
+        self._pixels: dict[int, dict[Path, list[Any]]] = {}
+        self._counts = layout.video.frame_counts(chunk.indices).tolist() if layout.video else []
+        self._draws: Draws = chunk.prepared.draws or self._draw()
+        self._first = chunk.first if chunk.prepared.draws else 0
+        if self._draws.problems or layout.video:
+            chunk.each(range(len(chunk)), "transform", self._check)
+
+    @functools.cached_property
+    def _sizes(self) -> dict[Path, Array]:
+        return self._layout.sizes(self._chunk.indices)
+
+    def _draw(self) -> Draws:
+        layout, chunk = self._layout, self._chunk
+
+        def read(row: int) -> None:
+            for path, codec in layout.points:
+                self._values[row][path] = codec.value(self._indices[row], self._records[row])
+            for picture in () if layout.knows_sizes else layout.pictures:
+                self._sizes[picture.path][row] = picture.codec.measure(self._records[row])
+
+        chunk.each(range(len(chunk)), "decode", read)
+        none = np.empty(0, np.float32)
+        points = {path: [own.get(path, none) for own in self._values] for path, _ in layout.points}
+        return layout.draw(chunk.keys, self._sizes, points)
+
+    def _check(self, row: int) -> None:
+        for clip in (chain.clip.step for chain in self._layout.plan.chains if chain.clip):
+            if self._counts[row] < clip._span and not clip.pad_if_needed:
+                raise BadMediaError(
+                    f"has {count(self._counts[row], 'frame')}, and a clip spans {clip._span}; to "
+                    "repeat its last frame, give the clip pad_if_needed=True",
+                    of_transform=True,
+                )
+        self._draws.check(self._first + row)
+
+    def fill(self, rows: range) -> None:
+        layout, chunk = self._layout, self._chunk
+        if layout.template is None:
+            self._pixels = {row: layout.stand_ins() for row in rows}
+        for picture in layout.pictures:
+            program = picture.program(self._draws)
+            if picture.field.role is Role.MASK:
+                chunk.each(rows, "decode", functools.partial(self._decode_mask, picture, program))
+            else:
+                self._decode(picture, program, rows)
+        chunk.each(self._pixels, "transform", self._finish)
+
+    def _targets(self, picture: Picture, program: Program, rows: range) -> Array:
+        """For each row of the chunk and each view, the address of its result."""
+        chunk, targets = self._chunk, np.zeros((len(self._chunk), len(picture.places)), np.int64)
+        good = np.array([row for row in rows if row not in chunk.failures], np.intp)
+        results = program.results[self._first + good]
+        for view, place in enumerate(picture.places):
+            if place is None:
+                targets[good, view] = self._allocate(picture, view, good.tolist(), results[:, view])
+                continue
+            # A step whose `_result` were wrong would write outside the batch.
+            assert (results[:, view].prod(axis=1) * picture.lengths[view] == place.nbytes).all()
+            array = chunk.arrays[place.array]
+            targets[good, view] = array.ctypes.data + place.offset + array.strides[0] * good
+        return targets
+
+    def _allocate(self, picture: Picture, view: int, rows: list[int], results: Array) -> list[int]:
+        """Make results of no fixed shape, all in one block. Returns their addresses."""
+        lengths = [picture.lengths[view] or self._counts[row] for row in rows]
+        sizes = (results.prod(axis=1) * np.array(lengths, np.int64)).tolist()
+        *starts, total = np.cumsum([0, *(round_up(size, ALIGNMENT) for size in sizes)]).tolist()
+        block = (np.empty if self._layout.has_tail else self._chunk.allocate)((total,), np.uint8)
+        for at, (value_bytes, *shape) in enumerate(results.tolist()):
+            values = block[starts[at] : starts[at] + sizes[at]].view(DTYPES[value_bytes])
+            shaped = self._layout.heads[view].layout(picture.field, lengths[at], shape)
+            self._pixels[rows[at]][picture.path][view] = values.reshape(shaped)
+        address = block.ctypes.data
+        return [address + start for start in starts]
+
+    def _decode(self, picture: Picture, program: Program, rows: range) -> None:
+        chunk, part = self._chunk, slice(rows.start, rows.stop)
+        targets = self._targets(picture, program, rows)
+        pending = np.array([row not in chunk.failures for row in rows])
+        if (members := picture.codec.crop_members(chunk.indices[part])) is not None:
+            chunk.worker.begin("decode", self._indices[rows.start])
+            drawn = slice(self._first + rows.start, self._first + rows.stop)
+            records = self._records.memory, self._records.starts[part], members
+            fill_crops(*records, program, drawn, targets[part], chunk.scratch.own(), pending)
+        left = (rows.start + np.flatnonzero(pending)).tolist()
+        chunk.each(left, "decode", functools.partial(self._decode_one, picture, program, targets))
+
+    def _need(self, picture: Picture, row: int) -> int:
+        part = slice(row, row + 1)
+        sizes = self._sizes[picture.path][part]
+        return int(picture.codec.scratch_bytes(self._chunk.indices[part], sizes)[0])
+
+    def _decode_one(self, picture: Picture, program: Program, targets: Array, row: int) -> None:
+        chunk, at, start = self._chunk, self._first + row, 0
+        clips: list[tuple[slice, Any]] = [(_ALL_VIEWS, None)]
+        if picture.field.timed:
+            start = int(chunk.prepared.starts[chunk.first + row])
+            clips = [
+                (slice(view, view + 1), None if frames is None else frames[chunk.first + row])
+                for view, frames in enumerate(chunk.prepared.frames)
+            ]
+        work_bytes, sample = int(program.work_bytes[at]), (self._indices[row], self._records[row])
+        with chunk.scratch.lend(work_bytes + self._need(picture, row)) as scratch:
+            work, rest = scratch[:work_bytes], scratch[work_bytes:]
+            for views, frames in clips:
+                regions = picture.codec.regions(
+                    *sample, program.box(at, views), rest, frames, start
+                )
+                program.run(at, views, regions, targets[row, views], work)
+
+    def _decode_mask(self, picture: Picture, program: Program, row: int) -> None:
+        """Its dtype and channels are known only once it is decoded."""
+        at, sample = self._first + row, (self._indices[row], self._records[row])
+        with self._chunk.scratch.lend(self._need(picture, row)) as scratch:
+            (region,) = picture.codec.regions(*sample, program.box(at, _ALL_VIEWS), scratch)
+            self._pixels[row][picture.path] = self._draws.transform(picture.path, at, *region)
+
+    def _finish(self, row: int) -> None:
+        layout, values = self._layout, self._values[row]
+        for path, field, codec in layout.fields:
+            if field.role is Role.PLAIN and field is not layout.label:
+                values[path] = codec.value(self._indices[row], self._records[row])
+        views = layout.views(values, self._pixels[row])
+        for number, view in enumerate(views):
+            self._draws.move_points(view, number, self._first + row)
+        self._chunk.samples[row] = layout.plan.finish(views, self._chunk.keys[row : row + 1])

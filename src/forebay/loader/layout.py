@@ -1,0 +1,149 @@
+"""Where each field of a store's samples goes, under a plan.
+
+A result whose shape is the same for all samples has an array of the batch, and kernels write
+straight into that. Any other result is a value of its sample, and is collated later.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+
+from forebay._keyed import derive
+from forebay._system.arrays import Array
+from forebay.data.codecs.protocol import PixelCodec, TimedCodec
+from forebay.data.spec import Field, Path, Role
+from forebay.data.stores.protocol import Store
+from forebay.loader.producer import FixedShape
+from forebay.media.program import Program
+from forebay.transforms._fused import Draws
+from forebay.transforms._plan import Plan
+from forebay.transforms._sample import InBatch, Sample
+from forebay.transforms._step import Shape
+
+_SLICE = 1 << 16
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a view of a field lies in each row of one of the batch's arrays."""
+
+    array: int
+    offset: int
+    nbytes: int
+
+
+@dataclass(eq=False)
+class Picture:
+    """A field with pixels."""
+
+    path: Path
+    field: Field
+    codec: PixelCodec
+    lengths: tuple[int, ...] = ()
+    """The frames of each view, or 0 where that differs from sample to sample."""
+    places: tuple[Place | None, ...] = ()
+    """For each view."""
+
+    def program(self, draws: Draws) -> Program:
+        codec = self.codec
+        return draws.program(
+            self.path, codec.channels, codec.dtype, codec.interleaved, self.lengths
+        )
+
+
+class Layout:
+    def __init__(self, store: Store, plan: Plan) -> None:
+        self._store, self.plan = store, plan
+        self.heads = [chain.head for chain in plan.chains]
+        self.has_tail = any(chain.tail for chain in plan.chains)
+        spec = store.spec
+        self.fields = list(zip(spec.paths, spec.fields, store.codecs, strict=True))
+        ordered = sorted(self.fields, key=lambda each: each[1].role is not Role.IMAGE)
+        self._marked = {path: field for path, field, _ in ordered if field.role is not Role.PLAIN}
+        self.pictures = [
+            Picture(p, f, cast(PixelCodec, c)) for p, f, c in ordered if f.role.has_pixels
+        ]
+        self.points = [(path, codec) for path, field, codec in ordered if field.role.has_points]
+        self.video = next((cast(TimedCodec, p.codec) for p in self.pictures if p.field.timed), None)
+        self.knows_sizes = all(p.codec.sizes(slice(0, 1)) is not None for p in self.pictures)
+        self.label = spec.label if self.pictures and not self.has_tail else None
+        """The class numbers, if they go from the index to the batch's last array."""
+        self.shapes: list[FixedShape] = []
+        for picture in self.pictures:
+            self._place(picture)
+        self.shapes += [FixedShape((), np.int64)] * bool(self.label)
+        self.template: Any = None
+        """The structure of a batch, if all of it lies in the arrays."""
+        is_fixed = self.pictures and all(all(picture.places) for picture in self.pictures)
+        if is_fixed and len(self.pictures) + bool(self.label) == len(self.fields):
+            self.template = plan.finish(self.views({}, self.stand_ins()), derive(0))
+
+    def _place(self, picture: Picture) -> None:
+        picture.lengths = (1,) * len(self.heads)
+        if picture.field.timed and self.video:
+            counts = self.video.frame_counts(slice(None))
+            whole = 0 if np.ptp(counts) else int(counts[0])
+            picture.lengths = tuple(
+                c.clip.step.length if c.clip else whole for c in self.plan.chains
+            )
+        extremes = [(*each.min(0), *each.max(0)) for _, each in self.all_sizes(picture)]
+        sizes = {(int(row[at]), int(row[at + 1])) for row in extremes for at in (0, 2)}
+        floats = picture.codec.dtype == np.float32
+        source = Shape(picture.codec.channels, sizes.pop() if len(sizes) == 1 else None, floats)
+        for output in self.plan.outputs:
+            views = [output] if isinstance(output, int) else range(output.start, output.stop)
+            fixed, *others = {self._fixed_shape(picture, source, view) for view in views}
+            if fixed is None or others:
+                picture.places += (None,) * len(views)
+                continue
+            array, nbytes = len(self.shapes), fixed.nbytes
+            picture.places += tuple(Place(array, n * nbytes, nbytes) for n in range(len(views)))
+            axis = () if isinstance(output, int) else (len(views),)
+            self.shapes.append(FixedShape((*axis, *fixed.shape), fixed.dtype))
+
+    def _fixed_shape(self, picture: Picture, source: Shape, view: int) -> FixedShape | None:
+        head, role = self.heads[view], picture.field.role
+        result = head.result(source)
+        if role is Role.FLOW and self.pictures[0].field.role is Role.IMAGE:
+            result = source._replace(size=result.size)  # Pixel steps are for the image.
+        if self.has_tail or role is Role.MASK or not (result.size and picture.lengths[view]):
+            return None
+        shape = head.layout(picture.field, picture.lengths[view], (result.channels, *result.size))
+        return FixedShape(shape, np.float32 if result.floats else np.uint8)
+
+    def all_sizes(self, picture: Picture) -> Iterator[tuple[slice, Array]]:
+        """Those of every sample, a slice at a time, if the index has them."""
+        for start in range(0, len(self._store), _SLICE):
+            if (sizes := picture.codec.sizes(part := slice(start, start + _SLICE))) is not None:
+                yield part, sizes
+
+    def sizes(self, indices: Array) -> dict[Path, Array]:
+        """Where the index has none, they are 1×1 until the files have been measured."""
+        found = {picture.path: picture.codec.sizes(indices) for picture in self.pictures}
+        return {
+            p: np.ones((len(indices), 2), np.int64) if s is None else s for p, s in found.items()
+        }
+
+    def draw(self, keys: Array, sizes: dict[Path, Array], points: dict[Path, list[Array]]) -> Draws:
+        return Draws(self.heads, self._marked, keys, sizes, points)
+
+    def stand_ins(self) -> dict[Path, list[Any]]:
+        """For each view of each picture: what stands for it in a sample, if it has a place."""
+        return {p.path: [at and InBatch(at.array) for at in p.places] for p in self.pictures}
+
+    def views(self, values: dict[Path, Any], pixels: dict[Path, list[Any]]) -> list[Sample]:
+        """A sample for each view, from its pictures and the values of its other fields."""
+        label = InBatch(len(self.shapes) - 1)
+        given = [
+            label if field is self.label else values.get(path) for path, field, _ in self.fields
+        ]
+        tree, mode = self._store.spec.sample(given), None if self.video else "RGB"
+        points = {path: values[path] for path, _ in self.points}
+        return [
+            Sample(
+                tree, dict(self._marked), points | {p: pixels[p][view] for p in pixels}, mode=mode
+            )
+            for view in range(len(self.heads))
+        ]

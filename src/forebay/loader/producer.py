@@ -1,0 +1,173 @@
+"""What the pipeline needs of a kind of data, and what it gives a thread to work with."""
+
+import math
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from forebay._system.arrays import Array, Bytes
+from forebay.data.stores.protocol import Extents, Store
+from forebay.errors import ForebayError
+from forebay.loader.memory import Allocate, Scratch
+from forebay.media.images import BadMediaError
+from forebay.transforms._plan import Plan
+
+
+@dataclass(frozen=True, eq=False)
+class Records:
+    """The bytes that were read for some samples."""
+
+    memory: Bytes
+    starts: Array
+    stops: Array
+
+    def __getitem__(self, at: int) -> Bytes:
+        return self.memory[self.starts[at] : self.stops[at]]
+
+
+@dataclass(frozen=True)
+class FixedShape:
+    """The shape of one field of a sample, where that is known before any is read."""
+
+    shape: tuple[int, ...]
+    dtype: type
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+@dataclass(frozen=True)
+class Needs:
+    """The memory that a producer takes, in bytes, besides its batches."""
+
+    read: int = 0
+    """For the longest read of one sample."""
+    scratch: int | None = 0
+    """To decode and transform the most demanding sample, if that is known."""
+    draws: int = 1024
+    """For each sample whose parameters are drawn ahead."""
+
+
+class Worker:
+    """What one thread is doing, for a timeout to name."""
+
+    def __init__(self) -> None:
+        self.thread: threading.Thread | None = None
+        self.stage: str | None = None
+        self.index = 0
+        self.since = 0.0
+        self.seconds: dict[str, float] = defaultdict(float)
+        """By stage, since the pipeline last collected them."""
+
+    def begin(self, stage: str | None, index: int = 0) -> None:
+        now = time.monotonic()
+        if self.stage:
+            self.seconds[self.stage] += now - self.since
+        self.since, self.stage, self.index = now, stage, index
+
+
+class BadSampleError(Exception):
+    """A fault of one sample, which `on_error="skip"` may pass over. `error` is what to raise."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+@dataclass(eq=False)
+class Chunk:
+    """Consecutive samples of a batch, which one thread fills."""
+
+    producer: "Producer"
+    indices: Array
+    keys: Array
+    prepared: Any
+    first: int
+    """Where its samples start among those that were prepared together."""
+    records: Records | None
+    arrays: list[Array]
+    """Its rows of the batch's arrays of fixed shape."""
+    worker: Worker
+    scratch: Scratch
+    allocate: Allocate
+    stopped: threading.Event
+    samples: dict[int, Any] = field(default_factory=dict)
+    """By row, unless all of a sample goes to `arrays`."""
+    failures: dict[int, Exception] = field(default_factory=dict)
+    """By row: a `BadSampleError`, or an error that no setting passes over."""
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def fail(self, row: int, problem: BadMediaError) -> None:
+        self.failures[row] = BadSampleError(self.producer.bad(int(self.indices[row]), problem))
+
+    def each(self, rows: Iterable[int], stage: str, work: Callable[[int], Any]) -> None:
+        """Do the work for each row that has not failed. An error makes just that row fail."""
+        for row in rows:
+            if self.stopped.is_set():
+                return
+            if row in self.failures:
+                continue
+            self.worker.begin(stage, index := int(self.indices[row]))
+            try:
+                work(row)
+            except BadMediaError as problem:
+                self.fail(row, problem)
+            except BadSampleError as failure:
+                self.failures[row] = failure.with_traceback(None)
+            except Exception as error:
+                if not isinstance(error, ForebayError):
+                    place = self.producer.place(index)
+                    error.add_note(f"Raised while transforming sample {index}, {place}.")
+                self.failures[row] = error
+
+    def check_records(self, store: Store) -> None:
+        """Hold all records against their checksums at once. The store may mend one that fails."""
+        records = self.records
+        assert records is not None
+        self.worker.begin("decode", self.indices[0])
+        damaged = np.flatnonzero(~store.are_whole(records.memory, records.starts, self.indices))
+        self.each(
+            damaged.tolist(), "read", lambda at: store.check(int(self.indices[at]), records[at])
+        )
+
+
+class Producer(Protocol):
+    plan: Plan
+    shapes: tuple[FixedShape, ...]
+    """The fields that are written straight into the batch, to an array for each."""
+    needs: Needs
+    chunk_samples: int
+    """The most that a thread should take at once."""
+    runs_user_code: bool
+
+    @property
+    def store(self) -> Store | None:
+        """What to read ahead from, if the data is ours to read."""
+
+    def place(self, index: int) -> str:
+        """The sample, as a message names it."""
+
+    def bad(self, index: int, problem: BadMediaError) -> Exception:
+        """The error for a sample that cannot be read or used."""
+
+    def extents(self, indices: Array, keys: Array) -> Extents | None:
+        """What to read ahead for these samples."""
+
+    def prepare(self, indices: Array, keys: Array) -> Any:
+        """All that can be worked out for many samples at once, before any is read."""
+
+    def fill(self, chunk: Chunk) -> None:
+        """Runs on many threads."""
+
+    def batch(self, arrays: list[Array], samples: list[Any], allocate: Allocate) -> Any:
+        """From the arrays of `shapes`, and whatever else the chunks gave."""
+
+    def speeds(self) -> list[tuple[str, bool, str]]:
+        """For `print(loader)`: each field, whether it is on the fast path, and how or why not."""

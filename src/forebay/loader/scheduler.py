@@ -1,0 +1,107 @@
+"""The bookkeeping of a pipeline: what may be read or decoded next. It does no work and never waits.
+
+Reads run ahead as far as the ring allows, and at most into the next epoch. Decoding runs ahead by
+the number of batches that the budget allows. The pipeline holds its lock around every call.
+"""
+
+from collections import deque
+from typing import Any
+
+from forebay._system.arrays import Array
+from forebay.loader.assembly import Assembler, Batch, Task
+from forebay.loader.memory import Ring
+from forebay.loader.schedule import ReadGroup, SampleRun, Schedule, Span
+
+_MOST_GROUPS = 1024
+
+
+class Scheduler:
+    def __init__(
+        self, schedule: Schedule, assembler: Assembler, ring_bytes: int, epoch: int, position: int
+    ) -> None:
+        self._schedule, self._assembler = schedule, assembler
+        self._ring = Ring(ring_bytes)
+        self._most_groups = _MOST_GROUPS if ring_bytes else 4
+        self._coming = schedule.groups(epoch, position)
+        self._next: ReadGroup | None = None
+        self._in_ring: deque[ReadGroup] = deque()
+        self._uncut: deque[ReadGroup] = deque()
+        self._cut = 0
+        self._batch: Batch | None = None
+        self._prepared: tuple[SampleRun, int, Array, Any] | None = None
+        self.reads: deque[tuple[ReadGroup, list[Span]]] = deque()
+        self.epoch = epoch
+        """The epoch that the caller is in."""
+        self.delivered = 0
+
+    def top_up(self) -> None:
+        """Queue the reads of as many more groups as there is room for."""
+        while len(self._uncut) < self._most_groups:
+            group = self._next = self._next or next(self._coming, None)
+            if group is None or group.run.epoch > self.epoch + 1:
+                return
+            if group.nbytes:
+                group.memory = self._ring.take(group.nbytes)
+                if group.memory is None:
+                    return
+                self._in_ring.append(group)
+            self._uncut.append(group)
+            self.reads.extend((group, spans) for spans in group.reads)
+            self._next = None
+
+    def is_starved(self) -> bool:
+        """Whether the next samples are still being read."""
+        return bool(self._uncut and self._uncut[0].reads_left)
+
+    def has_task(self) -> bool:
+        if not self._uncut or (group := self._uncut[0]).reads_left:
+            return False
+        run = group.run
+        step, _ = run.step_groups.locate(run.first_sample + group.start + self._cut)
+        return run.first_batch + step < self.delivered + self._assembler.memory.depth
+
+    def take_task(self) -> Task:
+        group, in_group = self._uncut[0], self._cut
+        run, at = group.run, group.start + in_group
+        step, row = run.step_groups.locate(run.first_sample + at)
+        if row == 0:
+            self._batch = self._assembler.begin(run.first_batch + step, run.step_groups.count(step))
+        batch, in_prepared = self._batch, at % self._schedule.prepared_samples
+        assert batch is not None
+        count = min(
+            self._schedule.chunk_samples,
+            group.stop - at,
+            self._schedule.prepared_samples - in_prepared,
+            len(batch.indices) - row,
+        )
+        batch.indices[row : row + count] = run.indices[at : at + count]
+        batch.reported[row : row + count] = run.reported[at : at + count]
+        if self._schedule.batching.pad:
+            positions = run.positions[at : at + count]
+            batch.repeated[row : row + count] = positions >= self._schedule.order.size
+        if row + count == len(batch.indices):
+            self._batch = None
+        self._cut += count
+        if at + count == group.stop:
+            self._uncut.popleft()
+            self._cut = 0
+        keys, prepared = self._prepared_at(run, at - in_prepared)
+        keys = keys[in_prepared : in_prepared + count]
+        return Task(keys, group, in_group, prepared, in_prepared, batch, row)
+
+    def _prepared_at(self, run: SampleRun, start: int) -> tuple[Array, Any]:
+        if self._prepared is None or self._prepared[:2] != (run, start):
+            part = slice(start, start + self._schedule.prepared_samples)
+            keys = self._schedule.keys(run, part)
+            prepared = self._assembler.producer.prepare(run.indices[part], keys)
+            self._prepared = run, start, keys, prepared
+        return self._prepared[2:]
+
+    def task_done(self, task: Task) -> bool:
+        """Take back what the task held. Returns whether it was the last of its batch."""
+        task.group.samples_left -= len(task.keys)
+        while self._in_ring and not self._in_ring[0].samples_left:
+            self._in_ring.popleft()
+            self._ring.give_back_oldest()
+        task.batch.samples_left -= len(task.keys)
+        return not task.batch.samples_left

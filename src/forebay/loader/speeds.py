@@ -1,0 +1,49 @@
+"""The part of `print(loader)` that says what is on the fast path, and what to change if not."""
+
+from forebay._system.terminal import plain
+from forebay.loader.producer import Producer
+from forebay.transforms._entries import Entry
+from forebay.transforms._floats import Unchanged
+from forebay.transforms._functions import Function
+from forebay.transforms._plan import Plan
+
+
+def speed_lines(producer: Producer, plan: Plan) -> str:
+    steps = [
+        _of_step(entry) for entry in plan.all_entries() if not isinstance(entry.step, Unchanged)
+    ]
+    text = ""
+    for heading, rows in (("fields", producer.speeds()), ("steps", [*steps, *_of_order(plan)])):
+        lines = (
+            f"    {plain(name)}: {'fast' if fast else 'slow'}" + f", {how}" * bool(how)
+            for name, fast, how in rows
+        )
+        text += "\n".join([f"  {heading}:", *dict.fromkeys(lines), ""]) if rows else ""
+    return text
+
+
+def _of_step(entry: Entry) -> tuple[str, bool, str]:
+    if not isinstance(step := entry.step, Function):
+        return entry.name, True, ""
+    why = f"is not translated ({step.why_untranslated}), and " if step.why_untranslated else ""
+    return (
+        entry.name,
+        False,
+        f"{why}runs in Python, under the GIL; use a step of forebay's if one fits",
+    )
+
+
+def _of_order(plan: Plan) -> list[tuple[str, bool, str]]:
+    """A crop spares decoding only if nothing before it needs the whole image."""
+    found = []
+    for chain in plan.chains if plan.spec else ():
+        steps = [
+            e for e in chain.entries if e is not chain.clip and not isinstance(e.step, Unchanged)
+        ]
+        moves = [getattr(entry.step, "_moves", False) for entry in steps]
+        crops = (entry for entry in steps if getattr(entry.step, "_counts_pixels", False))
+        if (crop := next(crops, None)) and not all(moves[: steps.index(crop)]):
+            before = steps[moves.index(False)].name
+            how = f"follows {before}, so whole images are decoded; crop first if you can"
+            found.append((crop.name, False, how))
+    return found

@@ -1,0 +1,119 @@
+"""What running other people's code on threads calls for: noticing a stall, and ending in time.
+
+Threads are daemons, so that a stuck one cannot keep the process alive. But one that still works
+makes finalizers while `weakref` walks through them at exit, which raises, and one that comes back
+from torch's C++ into an interpreter that is ending aborts the process. So they are ended first.
+"""
+
+import atexit
+import ctypes
+import functools
+import os
+import random
+import sys
+import threading
+import time
+import traceback
+import weakref
+from typing import Any, Protocol
+
+import numpy as np
+
+from forebay.errors import StallError
+from forebay.loader.producer import Producer, Worker
+
+_POLL_SECONDS, _MOST_SECONDS = 0.2, 30.0
+# Below this share of one CPU, the threads that are left are blocked, and harmless.
+_IDLE_SHARE = 0.02
+
+
+class Running(Protocol):
+    def stop(self) -> list[threading.Thread]: ...
+
+    @property
+    def runs_user_code(self) -> bool: ...
+
+
+# A pipeline's threads keep it here for as long as any of them lives. The value is its process.
+_started: weakref.WeakKeyDictionary[Running, int] = weakref.WeakKeyDictionary()
+
+
+def stop_at_exit(pipeline: Running) -> None:
+    _started[pipeline] = os.getpid()
+    _register()
+
+
+@functools.cache
+def _register() -> None:
+    """Handlers run last to first, and the loader's finalizer has registered `weakref`'s by now."""
+    atexit.register(_stop_all)
+
+
+def _stop_all() -> None:
+    left = []
+    for pipeline in [reference() for reference in _started.keyrefs()]:
+        if pipeline is None or _started[pipeline] != os.getpid():
+            continue
+        for thread in pipeline.stop():
+            left.append(thread)
+            if pipeline.runs_user_code:  # Raised in the thread at its next line of Python.
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(
+                    ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
+                )
+    deadline = time.monotonic() + _MOST_SECONDS
+    for thread in left:
+        while thread.is_alive() and time.monotonic() < deadline:
+            before = time.process_time()
+            thread.join(_POLL_SECONDS)
+            if time.process_time() - before < _IDLE_SHARE * _POLL_SECONDS:
+                break
+
+
+def check_for_stall(workers: list[Worker], producer: Producer, timeout: float) -> None:
+    for worker in sorted(workers, key=lambda worker: worker.since):
+        stage, index, seconds = worker.stage, worker.index, time.monotonic() - worker.since
+        if stage is None or seconds < timeout or worker.thread is None:
+            continue
+        frame = sys._current_frames().get(worker.thread.ident or 0)
+        stack = list(traceback.walk_stack(frame)) if frame else []
+        if any(frame.f_globals.get("__name__", "").startswith("numba.") for frame, _ in stack):
+            worker.since = time.monotonic()  # Compiling a kernel for its first use is no stall.
+            continue
+        calls = (
+            f"{frame.f_code.co_name} at {frame.f_code.co_filename}:{line}" for frame, line in stack
+        )
+        own = next((call for call in calls if "threading.py:" not in call), "a thread")
+        raise StallError(
+            f"Sample {index} ({producer.place(index)}) has been stuck in the {stage} stage for "
+            f"{seconds:.1f} s, in {own}.\nIf it is only slow, pass a larger timeout=."
+        )
+
+
+@functools.cache
+def _openmp() -> Any:
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController().select(user_api="openmp")
+
+
+def use_one_torch_thread() -> None:
+    """Keep torch's operations on this thread from starting a pool of their own.
+
+    OpenMP's setting belongs to the calling thread. `torch.set_num_threads` would change the
+    training thread's too.
+    """
+    if torch := sys.modules.get("torch"):
+        torch.get_num_threads()  # torch sets a thread up at its first call, over any setting.
+        _openmp().limit(limits=1)
+
+
+def global_generators() -> dict[str, object]:
+    """The state of each global generator, to tell later whether something drew from it."""
+    state: Any = np.random.get_state(legacy=False)["state"]
+    states = {
+        "random": random.getstate(),
+        "numpy.random": [np.asarray(v).tobytes() for v in state.values()],
+    }
+    if torch := sys.modules.get("torch"):
+        states["torch"] = torch.get_rng_state().numpy().tobytes()
+    return dict(states)

@@ -1,0 +1,218 @@
+"""The kernels that crop, resize, pad and flip, in the form that a program calls.
+
+Their parameters are a geometry (see `taps`), the padding mode, and the colour of constant padding:
+one number, or one for each channel.
+"""
+
+import numpy as np
+
+from forebay._system.arrays import Array, Bytes
+from forebay._system.jit import inline, kernel, leaf
+from forebay.media import taps
+from forebay.media.flow.flo import UNKNOWN, UNKNOWN_ABOVE
+from forebay.media.resample import interleave, resample_planes, resample_rgb
+from forebay.media.taps import BOX_SIZE, FLIP, RESIZED, WINDOW_SIZE, WINDOW_START
+
+PADDING = 2 * taps.COLUMNS
+FILL = PADDING + 1
+
+
+@kernel
+def _unpack(parameters: Array) -> tuple[Array, int]:
+    geometry = np.empty((2, taps.COLUMNS), np.int64)
+    for at in range(PADDING):
+        geometry[at // taps.COLUMNS, at % taps.COLUMNS] = parameters[at]
+    return geometry, int(parameters[PADDING])
+
+
+@inline
+def _inside(axis: Array) -> tuple[int, int]:
+    """The range of output pixels that are no padding."""
+    size = axis[WINDOW_SIZE]
+    start = min(max(-axis[WINDOW_START], 0), size)
+    stop = max(min(axis[RESIZED] - axis[WINDOW_START], size), start)
+    return (size - stop, size - start) if axis[FLIP] else (start, stop)
+
+
+@inline
+def _only_crops(geometry: Array) -> bool:
+    for axis in geometry:
+        start, stop = _inside(axis)
+        if axis[BOX_SIZE] != axis[RESIZED] or stop - start < axis[WINDOW_SIZE]:
+            return False
+    return True
+
+
+@leaf
+def _paint(geometry: Array, parameters: Array, out: Array) -> None:
+    """Give constant padding its colour, where that is not the black which it already has."""
+    colour = parameters[FILL:]
+    has_colour = False
+    for value in colour:
+        has_colour |= value != 0
+    if parameters[PADDING] != taps.CONSTANT or not has_colour:
+        return
+    (top, bottom), (left, right) = _inside(geometry[0]), _inside(geometry[1])
+    for channel in range(len(out)):
+        value = colour[channel % len(colour)]
+        for y in range(out.shape[1]):
+            row = out[channel, y]
+            row[: left if top <= y < bottom else len(row)] = value
+            row[right:] = value
+
+
+@kernel
+def _gather(planes: Array, geometry: Array, padding: int, out: Array) -> None:
+    """For a geometry in which each output pixel is one source pixel."""
+    rows, has_row, _ = taps.taps(geometry[0], padding)
+    columns = taps.taps(geometry[1], padding)[0].view(np.uintp)
+    width = len(columns)
+    left, right = _inside(geometry[1]) if padding == taps.CONSTANT else (0, width)
+    count = right - left
+    is_run = geometry[1, BOX_SIZE] == geometry[1, RESIZED] and padding == taps.CONSTANT
+    first = int(np.intp(min(columns[left], columns[right - 1]))) if count else 0
+    _copy_rows(planes, rows, has_row, columns[left:right], is_run, first, left, out)
+
+
+@leaf
+def _copy_rows(
+    planes: Array,
+    rows: Array,
+    has_row: Array,
+    columns: Array,
+    is_run: bool,
+    first: int,
+    left: int,
+    out: Array,
+) -> None:
+    count = len(columns)
+    for channel in range(len(out)):
+        for y in range(len(rows)):
+            row = out[channel, y]
+            row[: left if has_row[y] else len(row)] = 0
+            row[left + count :] = 0
+            if not (has_row[y] and count):
+                continue
+            line, part = planes[channel, rows[y]], row[left : left + count]
+            run = line[first : first + count]
+            if not is_run:
+                for x in range(count):
+                    part[x] = line[columns[x]]
+            elif columns[0] <= columns[-1]:
+                for x in range(count):
+                    part[x] = run[x]
+            else:
+                for x in range(count):
+                    part[x] = run[np.uintp(count - 1 - x)]
+
+
+@kernel
+def take_nearest(planes: Array, parameters: Array, out: Array) -> None:
+    """For values that are never blended: the filter is the nearest, or nothing is resized."""
+    geometry, padding = _unpack(parameters)
+    _gather(planes, geometry, padding, out)
+    _paint(geometry, parameters, out)
+
+
+@kernel
+def resample_interleaved(image: Bytes, parameters: Array, out: Bytes) -> None:
+    """From H×W×3, as decoders give it."""
+    geometry, padding = _unpack(parameters)
+    resample_rgb(image, 0, 0, geometry, padding, out)
+    _paint(geometry, parameters, out)
+
+
+@kernel
+def resample_colours(planes: Bytes, parameters: Array, out: Bytes) -> None:
+    """From three planes of bytes."""
+    resample_interleaved(interleave(planes), parameters, out)
+
+
+@kernel
+def resample_values(planes: Array, parameters: Array, out: Array) -> None:
+    """From any number of planes of bytes or floats."""
+    geometry, padding = _unpack(parameters)
+    if _only_crops(geometry):
+        _gather(planes, geometry, padding, out)
+        return
+    values, target = resample_planes(planes, geometry, padding).ravel(), out.ravel()
+    for at in range(len(values)):
+        rounded = min(max(values[at] + np.float32(0.5), np.float32(0)), np.float32(255))
+        target[at] = rounded if out.itemsize == 1 else values[at]
+    _paint(geometry, parameters, out)
+
+
+@inline
+def _is_known(value: np.float32) -> bool:
+    return bool(abs(value) <= np.float32(UNKNOWN_ABOVE))
+
+
+@kernel
+def resample_flow(planes: Array, parameters: Array, out: Array) -> None:
+    """From planes that alternate between u and v, which come out in the pixels of the result.
+
+    Unknown values are not blended into known ones. A result is the mean of its known sources, and
+    is unknown if those have less than half of the weight.
+    """
+    geometry, padding = _unpack(parameters)
+    if (
+        geometry[0, BOX_SIZE] == geometry[0, RESIZED]
+        and geometry[1, BOX_SIZE] == geometry[1, RESIZED]
+    ):
+        _gather(planes, geometry, padding, out)
+    else:
+        _resize_flow(planes, geometry, padding, out)
+    for channel in range(len(out)):
+        if geometry[1 - channel % 2, FLIP]:
+            values = out[channel].ravel()
+            for at in range(len(values)):
+                values[at] = -values[at] if _is_known(values[at]) else values[at]
+    _paint(geometry, parameters, out)
+
+
+@kernel
+def _resize_flow(planes: Array, geometry: Array, padding: int, out: Array) -> None:
+    source, unknown = planes.ravel(), 0
+    for at in range(len(source)):
+        unknown += not _is_known(source[at])
+    known, holes = planes, planes
+    if unknown:
+        known, holes = np.empty_like(planes), np.empty_like(planes)
+        kept, missing = known.ravel(), holes.ravel()
+        for at in range(len(source)):
+            kept[at], missing[at] = (source[at], 0) if _is_known(source[at]) else (np.float32(0), 1)
+        holes = resample_planes(holes, geometry, padding)
+    known = resample_planes(known, geometry, padding)
+    for channel in range(len(out)):
+        axis = geometry[1 - channel % 2]
+        scale = np.float32(axis[RESIZED] / axis[BOX_SIZE])
+        values, missing, target = (
+            known[channel].ravel(),
+            holes[channel].ravel(),
+            out[channel].ravel(),
+        )
+        for at in range(len(target)):
+            weight = np.float32(1) - missing[at] if unknown else np.float32(1)
+            target[at] = values[at] * scale / weight if weight >= 0.5 else np.float32(UNKNOWN)
+
+
+@kernel
+def regions(parameters: Array) -> Array:
+    """For N rows of these kernels' parameters, the top, left, bottom and right that they read."""
+    boxes = np.empty((len(parameters), 4), np.int64)
+    for row in range(len(parameters)):
+        geometry, padding = _unpack(parameters[row])
+        boxes[row, 0], boxes[row, 2] = taps.support(geometry[0], padding)
+        boxes[row, 1], boxes[row, 3] = taps.support(geometry[1], padding)
+    return boxes
+
+
+def resized(planes: Array, size: tuple[int, int], is_flow: bool) -> Array:
+    """Contiguous C×H×W float32 at another size."""
+    geometry = np.zeros((2, taps.COLUMNS))
+    geometry[:, BOX_SIZE] = planes.shape[1:]
+    geometry[:, RESIZED] = geometry[:, WINDOW_SIZE] = size
+    out = np.empty((len(planes), *size), np.float32)
+    parameters = np.append(geometry, [taps.CONSTANT, 0])
+    (resample_flow if is_flow else resample_values)(planes, parameters, out)
+    return out

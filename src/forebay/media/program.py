@@ -1,0 +1,133 @@
+"""Run a list of kernel calls on a picture, without the GIL between them.
+
+Every kernel that moves or changes pixels has the form `kernel(planes, parameters, out)`: it reads
+C×H×W pixels and float64 parameters, and fills `out`, which never overlaps them. A program holds
+the calls for each view of each of N samples. Results pass back and forth between two buffers, which
+stay in the CPU's cache, and the last call writes to the view's target, such as a row of a batch.
+
+A view's first call always resamples, and so tells the decoder which pixels are needed.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numba import carray
+
+from forebay._system.addresses import address_of, call, pointer
+from forebay._system.arrays import Array, Bytes
+from forebay._system.jit import kernel
+from forebay.media import taps
+from forebay.media.images import BadMediaError
+
+Kernel: TypeAlias = Callable[[Array, Array, Array], None]
+
+# The columns of a call. Dtypes are given by their sizes, and 0 channels stand for the source's.
+ADDRESS, SOURCE_BYTES, VALUE_BYTES, CHANNELS, HEIGHT, WIDTH, START, STOP, STRIDE = range(9)
+COLUMNS = 9
+DTYPES = {1: np.uint8, 4: np.float32, 8: np.float64}
+ALIGNMENT = 64
+
+
+def compiled(function: Kernel, source_bytes: int, value_bytes: int) -> int:
+    """The address of a kernel for pixels of these sizes."""
+    assert source_bytes == value_bytes or (source_bytes, value_bytes) == (1, 4)
+    arrays = (DTYPES[source_bytes], 3), (np.float64, 1), (DTYPES[value_bytes], 3)
+    return address_of(function, *arrays)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    calls: Array
+    """A row for each. A call's parameters lie `STRIDE` further on for each frame."""
+    bounds: Array
+    """N×views×2: the first call of each view, and the one after its last."""
+    parameters: Array
+    boxes: Array
+    """N×views×4: the top, left, bottom and right of the pixels that each view needs."""
+    results: Array
+    """N×views×4: the bytes of a value, the channels, the height and the width of each result."""
+    work_bytes: Array
+    """For each sample, the size of the two buffers together. For a mask, for each channel."""
+    interleaved: bool
+
+    def box(self, sample: int, views: slice) -> list[int]:
+        """The pixels that some views of a sample need."""
+        sides = list(zip(*self.boxes[sample, views].tolist(), strict=True))
+        return [*map(min, sides[:2]), *map(max, sides[2:])]
+
+    def run(
+        self,
+        sample: int,
+        views: slice,
+        frames: Iterable[tuple[Array, int, int]],
+        targets: Array,
+        work: Bytes,
+    ) -> None:
+        """Fill the arrays at the addresses `targets`, which are one for each view.
+
+        Each frame is contiguous pixels of the dtype that the program was made for, with the row
+        and column at which they start.
+        """
+        box, bounds = self.box(sample, views), self.bounds[sample, views]
+        value_bytes = self.calls[bounds[0, 0], SOURCE_BYTES]
+        for frame, (pixels, top, left) in enumerate(frames):
+            height, width = pixels.shape[:2] if self.interleaved else pixels.shape[1:]
+            if box[0] < top or box[1] < left or box[2] > top + height or box[3] > left + width:
+                raise BadMediaError("is damaged: it does not have the size that the index gives")
+            assert (pixels.flags.c_contiguous, pixels.itemsize) == (True, value_bytes)
+            source: Any = pixels.ctypes.data, *pixels.shape, top, left
+            fits = run_views(source, self.calls, bounds, self.parameters, frame, targets, work)
+            assert fits
+
+
+@kernel
+def run_views(
+    source: tuple[Any, int, int, int, int, int],
+    calls: Array,
+    bounds: Array,
+    parameters: Array,
+    frame: int,
+    targets: Array,
+    work: Bytes,
+) -> bool:
+    """`source` is the pixels' address, their three sides, and their top and left in the picture.
+
+    Returns false if `work` is too small.
+    """
+    half = len(work) // (2 * ALIGNMENT) * ALIGNMENT
+    for view in range(len(bounds)):
+        first, stop = bounds[view]
+        address, shape = source[0], (source[1], source[2], source[3])
+        for number in range(first, stop):
+            row = calls[number]
+            shift = frame * row[STRIDE]
+            own = parameters[row[START] + shift : row[STOP] + shift]
+            if number == first:
+                own = own.copy()
+                own[taps.BOX_START] -= source[4]
+                own[taps.COLUMNS + taps.BOX_START] -= source[5]
+            result = row[CHANNELS] if row[CHANNELS] else source[1], row[HEIGHT], row[WIDTH]
+            nbytes = result[0] * result[1] * result[2] * row[VALUE_BYTES]
+            if number == stop - 1:
+                target = targets[view] + frame * nbytes
+            elif nbytes <= half:
+                target = np.int64(work.ctypes.data) + (number & 1) * half
+            else:
+                return False
+            reads, writes = pointer(address), pointer(target)
+            if row[VALUE_BYTES] == 1:
+                out = carray(writes, result, np.uint8)
+                call(row[ADDRESS], carray(reads, shape, np.uint8), own, out)
+            elif row[VALUE_BYTES] == 8:
+                wide = carray(writes, result, np.float64)
+                call(row[ADDRESS], carray(reads, shape, np.float64), own, wide)
+            elif row[SOURCE_BYTES] == 1:
+                floats = carray(writes, result, np.float32)
+                call(row[ADDRESS], carray(reads, shape, np.uint8), own, floats)
+            else:
+                floats = carray(writes, result, np.float32)
+                call(row[ADDRESS], carray(reads, shape, np.float32), own, floats)
+            address, shape = target, result
+    return True

@@ -1,0 +1,83 @@
+"""The transform lists that the commands use: the usual ones for ImageNet and for flow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+
+from forebay import transforms as T
+from forebay._system.addresses import flat
+from forebay._system.arrays import Array
+from forebay._system.jit import leaf
+from forebay.data.codecs.frames import FramesCodec
+from forebay.data.dataset import Dataset
+from forebay.media.flow.flo import UNKNOWN_ABOVE
+from forebay.transforms._draw import Draw
+from forebay.transforms._step import Step
+
+
+@dataclass(frozen=True)
+class ZeroUnknown(Step):
+    """Unknown flow is marked by huge values, which a network must not see."""
+
+    def _draw(self, draw: Draw) -> None:
+        draw.pixels(self, _zero_unknown)
+
+
+@leaf
+def _zero_unknown(planes: Array, parameters: Array, out: Array) -> None:
+    source, target = flat(planes), flat(out)
+    for at in range(len(source)):
+        target[at] = source[at] if abs(source[at]) <= np.float32(UNKNOWN_ABOVE) else np.float32(0)
+
+
+def is_rgb(data: Dataset) -> bool:
+    field = data._store.spec.fields[0]
+    return data._store.spec.is_labelled_image or (
+        field.timed and (field.dtype, field.shape) == ("uint8", (3,))
+    )
+
+
+@dataclass(frozen=True)
+class Preset:
+    """Pictures are resized. Flow is only cropped, and by default not mirrored, because the scale
+    and the direction of motion are often what tells classes apart. A run's model keeps these."""
+
+    image_size: int = 224
+    clip_length: int = 10
+    crop: str = "resized"
+    min_area: float = 0.08
+    flip: bool | None = None
+    ten_crop: bool = False
+    mean: Sequence[float] = (0,)
+    std: Sequence[float] = (1,)
+
+    def steps(self, data: Dataset, *, train: bool = True) -> list[Any]:
+        field, size = data._store.spec.fields[0], self.image_size
+        steps: list[Any] = []
+        if is_rgb(data):
+            steps = [T.Resize(size * 8 // 7)]  # As 256 is to 224.
+        elif field.timed:
+            sizes = cast(FramesCodec, data._store.codecs[0]).sizes(slice(None))
+            size = min(size, int(cast(Array, sizes).min()))
+        else:
+            return []
+        if not train:
+            steps.append(T.TenCrop(size) if self.ten_crop else T.CenterCrop(size))
+        elif steps and self.crop == "resized":
+            steps = [T.RandomResizedCrop(size, (self.min_area, 1))]
+        else:
+            steps.append(T.RandomCrop(size))
+        if train and (is_rgb(data) if self.flip is None else self.flip):
+            steps.append(T.RandomHorizontalFlip())
+        if not field.timed:
+            return steps
+        clip = (T.RandomClip if train else T.CenterClip)(self.clip_length, pad_if_needed=True)
+        return [clip, *steps, T.StackFrames()]
+
+    def for_network(self, data: Dataset, *, train: bool) -> list[Any]:
+        """`steps`, and then what makes the values fit for a network."""
+        is_bytes = data._store.spec.fields[0].dtype == "uint8"
+        last = T.Normalize(self.mean, self.std) if is_bytes else ZeroUnknown()
+        return [*self.steps(data, train=train), last]

@@ -1,0 +1,237 @@
+"""Steps that crop, resize, flip or pad. At the start of a list they choose what is decoded."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from forebay._system.arrays import Array
+from forebay._system.options import choice, whole
+from forebay.errors import UsageError
+from forebay.media.taps import PADDING_MODES
+from forebay.transforms._draw import Draw, Padding
+from forebay.transforms._step import (
+    LONGEST_SIDE,
+    Fill,
+    Shape,
+    SizeArgument,
+    Step,
+    bounds,
+    checked_fill,
+    filter_name,
+    pair,
+    probability,
+    settle,
+    sides,
+    title,
+)
+
+_ATTEMPTS = 10
+
+
+class Moving(Step):
+    @property
+    def _moves(self) -> bool:
+        return True
+
+
+class Cropping(Moving):
+    @property
+    def _counts_pixels(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class ToSize(Cropping):
+    """A crop whose result always has one size."""
+
+    size: Any
+
+    def __post_init__(self) -> None:
+        settle(self, size=pair(self, self.size))
+
+    def _result(self, shape: Shape) -> Shape:
+        return shape._replace(size=self.size)
+
+
+def below(draws: Array, limits: Array | int) -> Array:
+    """Whole numbers from 0 to just below each limit."""
+    return (draws * limits).astype(np.int64)
+
+
+def margins(step: object, padding: SizeArgument | None) -> tuple[int, ...]:
+    """Left, top, right and bottom."""
+    given = padding if isinstance(padding, Sequence) else [padding or 0]
+    if len(given) not in (1, 2, 4):
+        raise UsageError(f"{title(step, 'padding')} must be 1, 2 or 4 numbers, not {padding!r}.")
+    checked = tuple(whole(title(step, "padding"), side, 0, LONGEST_SIDE) for side in given)
+    return checked * (4 // len(checked))
+
+
+def short_side_to(length: Array | int, sizes: Array) -> Array:
+    return length * sizes // sizes.min(axis=1, keepdims=True)  # type: ignore[no-any-return]
+
+
+def central(spare: Array) -> Array:
+    """torchvision rounds a half to the even pixel when it crops, and down when it pads."""
+    return np.where(spare >= 0, np.rint(spare / 2).astype(np.int64), -(-spare // 2))
+
+
+@dataclass(frozen=True)
+class Resize(Moving):
+    """Resize to (height, width), or the short side to one number, keeping the shape.
+
+    `max_size` caps the long side in the second case. `interpolation` is "bilinear", "bicubic" or
+    "nearest".
+    """
+
+    size: SizeArgument
+    interpolation: Any = "bilinear"
+    max_size: int | None = None
+    antialias: bool | None = True
+
+    def __post_init__(self) -> None:
+        given = sides(self, self.size)
+        settle(self, size=given if len(given) == 2 else given[0])
+        settle(self, interpolation=filter_name(self, self.interpolation, self.antialias))
+        if self.max_size is not None:
+            if len(given) == 2:
+                raise UsageError("Resize's max_size goes with one number, not (height, width).")
+            whole("Resize's max_size", self.max_size, given[0] + 1, LONGEST_SIDE)
+
+    def _sizes(self, sizes: Array) -> Array:
+        if not isinstance(self.size, int):
+            return np.broadcast_to(self.size, sizes.shape)
+        sizes = short_side_to(self.size, sizes)
+        if self.max_size is not None:
+            longest = sizes.max(axis=1, keepdims=True)
+            sizes = np.where(longest > self.max_size, self.max_size * sizes // longest, sizes)
+        return np.maximum(sizes, 1)
+
+    def _result(self, shape: Shape) -> Shape:
+        if shape.size is None and isinstance(self.size, int):
+            return shape
+        height, width = self._sizes(np.array([shape.size or (1, 1)]))[0].tolist()
+        return shape._replace(size=(height, width))
+
+    def _draw(self, draw: Draw) -> None:
+        draw.resize(self._sizes(draw.sizes), self.interpolation)
+
+
+@dataclass(frozen=True)
+class CenterCrop(ToSize):
+    """Keep the middle of the image. A smaller image is padded with black."""
+
+    def _draw(self, draw: Draw) -> None:
+        draw.crop(central(draw.sizes - self.size), self.size, Padding())
+
+
+@dataclass(frozen=True)
+class RandomCrop(ToSize):
+    """Keep a part of the given size, from anywhere in the image.
+
+    `padding` is added first: one number, (left and right, top and bottom), or (left, top, right,
+    bottom). An image that is still too small is an error, unless `pad_if_needed`. `padding_mode` is
+    "constant", "edge", "reflect" or "symmetric". The constant is `fill`: a number, one for each
+    channel, or a dict such as `{fb.Image: 128, fb.Mask: 255}`.
+    """
+
+    padding: Any = None
+    pad_if_needed: bool = False
+    fill: Any = 0
+    padding_mode: str = "constant"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        choice("RandomCrop's padding_mode", self.padding_mode, PADDING_MODES)
+        settle(self, padding=margins(self, self.padding), fill=checked_fill(self, self.fill))
+
+    def _draw(self, draw: Draw) -> None:
+        left, top, right, bottom = self.padding
+        before = np.array([top, left])
+        spare = draw.sizes + before + (bottom, right) - self.size
+        lacking = np.maximum(-spare, 0)
+        if not self.pad_if_needed:
+            draw.refuse(lacking.any(axis=1), self._too_small)
+        # What is lacking is added on both sides, which leaves as much again to spare.
+        starts = below(draw.uniform(2), np.abs(spare) + 1) - before - lacking
+        pads = self.pad_if_needed or any(self.padding)
+        draw.crop(
+            starts, self.size, Padding(self.padding_mode, Fill.of(self.fill)) if pads else None
+        )
+
+    def _too_small(self, size: tuple[int, int]) -> str:
+        return (
+            f"has height and width {size}, too small for a RandomCrop of {self.size}; put a Resize "
+            "before it, or give it pad_if_needed=True"
+        )
+
+
+@dataclass(frozen=True)
+class RandomResizedCrop(ToSize):
+    """Keep a random part, with `scale` of the area and a width-to-height `ratio`, and resize it."""
+
+    scale: Sequence[float] = (0.08, 1.0)
+    ratio: Sequence[float] = (3 / 4, 4 / 3)
+    interpolation: Any = "bilinear"
+    antialias: bool | None = True
+
+    def __post_init__(self) -> None:
+        settle(
+            self,
+            size=pair(self, self.size),
+            scale=bounds("RandomResizedCrop's scale", self.scale, 0, 1e6),
+            ratio=bounds("RandomResizedCrop's ratio", self.ratio, 1e-6, 1e6),
+            interpolation=filter_name(self, self.interpolation, self.antialias),
+        )
+
+    def _draw(self, draw: Draw) -> None:
+        self._crop(draw)
+        draw.resize(self.size, self.interpolation)
+
+    def _crop(self, draw: Draw) -> None:
+        sizes = draw.sizes
+        heights, widths = sizes[:, :1], sizes[:, 1:]
+        draws = draw.uniform(2 * _ATTEMPTS + 2)
+        (least, most), (narrowest, widest) = self.scale, self.ratio
+        areas = heights * widths * (least + draws[:, :_ATTEMPTS] * (most - least))
+        ratios = narrowest * np.exp(draws[:, _ATTEMPTS:-2] * math.log(widest / narrowest))
+        tried = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=2)))
+        fits = ((tried > 0) & (tried <= sizes[:, None])).all(axis=2)
+        found = fits.any(axis=1, keepdims=True)
+
+        # Where no attempt fits, take the largest central part with an allowed ratio.
+        largest = np.minimum(sizes, np.rint(np.hstack([widths / narrowest, heights * widest])))
+        first_fit = tried[np.arange(len(sizes)), fits.argmax(axis=1)]
+        parts = np.where(found, first_fit, np.maximum(largest, 1)).astype(np.int64)
+        spare = sizes - parts
+        draw.crop(np.where(found, below(draws[:, -2:], spare + 1), spare // 2), parts)
+
+
+@dataclass(frozen=True)
+class _Flip(Moving):
+    p: float = 0.5
+
+    _axis: ClassVar[int]
+
+    def __post_init__(self) -> None:
+        settle(self, p=probability(self))
+
+    def _draw(self, draw: Draw) -> None:
+        draw.sometimes(self.p).flip(self._axis)
+
+
+@dataclass(frozen=True)
+class RandomHorizontalFlip(_Flip):
+    """Mirror the image, left to right, with probability `p`."""
+
+    _axis = 1
+
+
+@dataclass(frozen=True)
+class RandomVerticalFlip(_Flip):
+    """Mirror the image, top to bottom, with probability `p`."""
+
+    _axis = 0

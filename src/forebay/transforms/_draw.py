@@ -1,0 +1,245 @@
+"""What steps ask for, for many samples at once, as a list of operations that knows no field.
+
+Crops, flips and padding around one resize are composed into one resampling of each sample. Only
+those that compose exactly come together, and whether they do depends on the steps and never on the
+picture. Boxes and keypoints are moved at once, step by step, as torchvision's v2 moves them.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from forebay._keyed import derive, uniform
+from forebay._system.arrays import Array
+from forebay.errors import UsageError
+from forebay.media import points, taps
+from forebay.media.images import MOST_PIXELS
+from forebay.media.points import Points
+from forebay.media.program import Kernel
+from forebay.media.taps import BOX_SIZE, BOX_START, FILTER, FLIP, RESIZED, WINDOW_SIZE, WINDOW_START
+from forebay.transforms._step import Fill
+
+Sizes: TypeAlias = Array | tuple[int, int]
+"""A height and a width for each sample, or for all. Every pair here is (vertical, horizontal)."""
+
+# What a sample's resampling holds so far, as bits.
+_FIRST, _MOVED, _RESIZED, _CROPPED_SINCE, _PADDED, _PADDED_BY_CROP = 1, 2, 4, 8, 16, 32
+_NO_LIMITS = np.empty((0, 2), np.int64)
+
+
+@dataclass(frozen=True)
+class Padding:
+    mode: str = "constant"
+    fill: Fill = Fill()  # noqa: RUF009
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    samples: Array
+    sizes: Array
+    """Those of the results."""
+
+
+@dataclass(frozen=True, eq=False)
+class Resample(Operation):
+    geometry: Array
+    padding: Padding
+
+
+@dataclass(frozen=True, eq=False)
+class Pixels(Operation):
+    kernel: Kernel
+    parameters: Array
+    step: object
+    takes: Collection[int] | None
+    """The numbers of channels that the kernel can work on, if not all."""
+    per_channel: int
+    """If over 1, the parameters are so many equal parts, one for each channel."""
+    channels: int | None
+    floats: bool
+    flow_kernel: Kernel | None
+
+
+class Drawn:
+    """All that has been asked for N samples, of which a `Draw` shows some."""
+
+    def __init__(self, sizes: Array, located: Sequence[Points]) -> None:
+        self.operations: list[Operation] = []
+        self.points = [each.copy() for each in located]
+        self.problems: dict[int, str] = {}
+        """Why a sample cannot be transformed."""
+        self.geometry = _whole(sizes)
+        # Decoded pixels are interleaved and may be a region, so all start with a resampling.
+        self.flags = np.full(len(sizes), _FIRST, np.uint8)
+        self.paddings, self.padded_with = [Padding()], np.zeros(len(sizes), np.intp)
+
+    def resample(self, samples: Array) -> None:
+        """End the resampling of those of the samples that have one under way."""
+        if not len(samples := samples[self.flags[samples] != 0]):
+            return
+        kinds = 2 * self.padded_with[samples] + (self.flags[samples] & _FIRST)
+        for kind in set(kinds.tolist()):
+            own = samples[kinds == kind]
+            geometry = self.geometry[own]
+            sizes = geometry[..., WINDOW_SIZE]
+            self.operations.append(Resample(own, sizes, geometry, self.paddings[kind // 2]))
+            self.geometry[own] = _whole(sizes)
+        self.flags[samples] = self.padded_with[samples] = 0
+
+    def finish(self) -> None:
+        self.resample(np.arange(len(self.flags)))
+        for operation in self.operations:
+            if not isinstance(operation, Pixels):
+                is_huge = operation.sizes.prod(axis=1, dtype=float) > MOST_PIXELS
+                for sample in operation.samples[is_huge].tolist():
+                    self.problems.setdefault(sample, f"would have over {MOST_PIXELS:,} pixels")
+
+
+def _whole(sizes: Array) -> Array:
+    geometry = np.zeros((len(sizes), 2, taps.COLUMNS), np.int64)
+    geometry[..., BOX_SIZE] = geometry[..., RESIZED] = geometry[..., WINDOW_SIZE] = sizes
+    return geometry
+
+
+def _take_window(geometry: Array, chosen: Array | slice) -> None:
+    """Make the window the box, so that what was cropped away is out of reach."""
+    geometry[chosen, :, BOX_START] += geometry[chosen, :, WINDOW_START]
+    geometry[chosen, :, WINDOW_START] = 0
+    geometry[chosen, :, BOX_SIZE] = geometry[chosen, :, RESIZED] = geometry[chosen, :, WINDOW_SIZE]
+
+
+class Draw:
+    """Some samples, each with the key from which one step draws its parameters."""
+
+    def __init__(self, drawn: Drawn, samples: Array, keys: Array) -> None:
+        self._drawn, self._samples, self.keys = drawn, samples, keys
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    @property
+    def sizes(self) -> Array:
+        """Each sample's height and width after the steps so far."""
+        return self._drawn.geometry[self._samples, :, WINDOW_SIZE]
+
+    def uniform(self, count: int) -> Array:
+        """So many numbers from 0 to 1 for each sample. A second call gives the same."""
+        return uniform(self.keys, count)
+
+    def derived(self, number: int) -> "Draw":
+        """The same samples with other keys, for a step or a part of one."""
+        return Draw(self._drawn, self._samples, derive(self.keys, number))
+
+    def where(self, chosen: Array) -> "Draw":
+        """The samples at which a boolean mask is true."""
+        return Draw(self._drawn, self._samples[chosen], self.keys[chosen])
+
+    def sometimes(self, p: float) -> "Draw":
+        """Each sample with probability `p`, by the first of its `uniform` numbers."""
+        return self.where(self.uniform(1)[:, 0] < p)
+
+    def refuse(self, chosen: Array, problem: Callable[[tuple[int, int]], str]) -> None:
+        """`problem` gets a sample's size, and completes a sentence that starts with its name."""
+        for at in np.flatnonzero(chosen).tolist():
+            height, width = self._drawn.geometry[self._samples[at], :, WINDOW_SIZE].tolist()
+            self._drawn.problems.setdefault(int(self._samples[at]), problem((height, width)))
+
+    def crop(self, starts: Array, sizes: Sizes, padding: Padding | None = None) -> None:
+        """Keep a part of each picture. It may reach outside only with `padding`."""
+        self._window(starts, sizes, padding, _PADDED_BY_CROP if padding else 0)
+
+    def pad(self, before: Array, sizes: Sizes, padding: Padding) -> None:
+        """Put each picture on a canvas of these sizes, so far from its top and left."""
+        self._window(-before, sizes, padding, 0)
+
+    def _window(self, starts: Array, sizes: Sizes, padding: Padding | None, flag: int) -> None:
+        drawn, samples = self._drawn, self._samples
+        # New padding would show the pixels that were cropped away, or replace other padding.
+        ends = _PADDED | _CROPPED_SINCE if padding else _PADDED_BY_CROP
+        drawn.resample(samples[drawn.flags[samples] & ends != 0])
+        flags, geometry = drawn.flags[samples], drawn.geometry[samples]
+        _take_window(geometry, flags & (_RESIZED | _PADDED) == 0)
+        mirrored = geometry[..., WINDOW_SIZE] - starts - sizes
+        geometry[..., WINDOW_START] += np.where(geometry[..., FLIP], mirrored, starts)
+        geometry[..., WINDOW_SIZE] = sizes
+        flags[flags & _RESIZED != 0] |= _CROPPED_SINCE
+        if padding:
+            drawn.padded_with[samples], flag = len(drawn.paddings), flag | _PADDED
+            drawn.paddings.append(padding)
+        drawn.flags[samples], drawn.geometry[samples] = flags | _MOVED | flag, geometry
+        self._move_points(1, -starts, cuts=True)
+
+    def resize(self, sizes: Sizes, filters: Array | str) -> None:
+        """`filters` is a name, or for each sample an index into `taps.FILTERS`."""
+        drawn, samples = self._drawn, self._samples
+        drawn.resample(samples[drawn.flags[samples] & (_RESIZED | _PADDED) != 0])
+        geometry = drawn.geometry[samples]
+        _take_window(geometry, slice(None))
+        geometry[..., RESIZED] = geometry[..., WINDOW_SIZE] = sizes
+        geometry[..., FILTER] = (
+            taps.FILTERS.index(filters) if isinstance(filters, str) else filters[:, None]
+        )
+        drawn.flags[samples] |= _MOVED | _RESIZED
+        drawn.geometry[samples] = geometry
+        if drawn.points:
+            self._move_points(geometry[..., RESIZED] / geometry[..., BOX_SIZE], 0)
+
+    def flip(self, axis: int) -> None:
+        """Reverse the rows (0) or the columns (1)."""
+        self._drawn.geometry[self._samples, axis, FLIP] ^= 1
+        self._drawn.flags[self._samples] |= _MOVED
+        if self._drawn.points:
+            along = np.arange(2) == axis
+            # A box's sides lie between pixels, and a keypoint is a pixel's number.
+            self._move_points(1 - 2 * along, self.sizes * along, keypoint_shift=-1 * along)
+
+    def _move_points(
+        self, scales: Any, shifts: Any, *, cuts: bool = False, keypoint_shift: Any = 0
+    ) -> None:
+        for each in self._drawn.points:
+            matrices = np.zeros((len(self), 3, 3))
+            matrices[:, (1, 0), (1, 0)], matrices[:, 2, 2] = scales, 1
+            matrices[:, (1, 0), 2] = shifts + (0 if each.box_format else keypoint_shift)
+            limits = self.sizes if cuts else _NO_LIMITS
+            points.move(each.values, each.bounds, self._samples, matrices, limits)
+
+    def boxes(self, step: object) -> tuple[Array, Array]:
+        """All boxes, which may be changed in place, and the start and stop of each sample's."""
+        found = [each for each in self._drawn.points if each.box_format]
+        if len(found) != 1:
+            raise UsageError(
+                f"{type(step).__name__.lstrip('_')} needs a sample with one fb.Boxes, and it has "
+                f"{len(found)}."
+            )
+        return found[0].values, found[0].bounds[self._samples[:, None] + np.arange(2)]
+
+    def pixels(
+        self,
+        step: object,
+        kernel: Kernel,
+        *parameters: Any,
+        takes: Collection[int] | None = None,
+        per_channel: int = 1,
+        channels: int | None = None,
+        floats: bool = False,
+        flow_kernel: Kernel | None = None,
+    ) -> None:
+        """Run a kernel on each sample's images.
+
+        Each of `parameters` is a number, one for each sample, or a matrix with one row or with a
+        row for each sample. The kernel gets them one after another. `channels` is the number that
+        it gives, if that changes, and `floats` says that it makes float32 of uint8.
+        """
+        if not len(self):
+            return
+        columns = [np.asarray(value, np.float64) for value in parameters]
+        widths = [column.shape[1] if column.ndim == 2 else 1 for column in columns]
+        table, start = np.empty((len(self), sum(widths))), 0
+        for column, width in zip(columns, widths, strict=True):
+            table[:, start : start + width] = column.reshape(-1, width)
+            start += width
+        self._drawn.resample(self._samples)
+        kind = takes, per_channel, channels, floats, flow_kernel
+        self._drawn.operations.append(Pixels(self._samples, self.sizes, kernel, table, step, *kind))

@@ -1,0 +1,170 @@
+"""A transform list, flattened: one entry for each step, with ours in place of pasted ones.
+
+A pasted step is translated only if ours does just what it would, with all of its arguments. Any
+other runs as it is, and gets what it would have got in torchvision: a Pillow image if it stands
+before the step that makes a tensor. With no such step, a v2 pipeline is taken as one for tensors.
+"""
+
+import dataclasses
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from forebay.errors import UsageError
+from forebay.transforms._clips import Clip, StackFrames
+from forebay.transforms._floats import Unchanged
+from forebay.transforms._functions import Function, OnPIL, library_of
+from forebay.transforms._step import Step
+from forebay.transforms._torchvision import CONVERT, KEEP_PIXELS, needs_pillow, translate
+from forebay.transforms._views import TenCrop, UniformClips, Views
+
+_OWN = Step | Clip | StackFrames | TenCrop | UniformClips | Views
+_MAKE_TENSORS = (*KEEP_PIXELS, "ToTensor", "MaybeToTensor")
+_FORMS = dict.fromkeys(_MAKE_TENSORS, "tensor") | {"ToImage": "image", "ToPILImage": "pillow"}
+_NEED_TENSORS = (*CONVERT, "LinearTransformation", "Normalize", "RandomErasing", "ToPILImage")
+_VIEW_BITS = 32
+
+
+@dataclass(frozen=True)
+class Entry:
+    step: Any
+    """One of forebay's steps, or a `Function`."""
+    number: int
+    """From this and a sample's key, the step derives its draws. Saved states rely on it."""
+    original: Function | None = None
+    """The pasted step that this stands for, which takes over for a sample of an unusual form."""
+    needs_pillow: bool = False
+    """Whether the original does something else to a tensor."""
+    lists: tuple[list["Entry"], ...] = ()
+    """What `Views` holds."""
+
+    @property
+    def name(self) -> str:
+        step = self.step
+        return str(step) if isinstance(step, Function) else type(step).__name__.lstrip("_")
+
+
+def _name(step: Any) -> str:
+    """The name of one of torchvision's or timm's own classes. A subclass may do anything."""
+    return type(step).__name__ if library_of(step) else ""
+
+
+def _unnested(transform: Any, holder: str) -> Iterator[tuple[Any, str]]:
+    """Each step, and the library whose `Compose` holds it, if any does."""
+    if _name(transform) == "Compose":
+        for step in transform.transforms:
+            yield from _unnested(step, library_of(transform))
+    elif isinstance(transform, list | tuple):
+        for step in transform:
+            yield from _unnested(step, holder)
+    elif transform is not None:
+        yield transform, holder
+
+
+def flatten(transform: Any, number: int = 0) -> list[Entry]:
+    """The steps of nested lists and `Compose`s, numbered from `number` on."""
+    found = list(_unnested(transform, ""))
+    names = [_name(step) for step, _ in found]
+    last_maker = max((at for at, name in enumerate(names) if name in _MAKE_TENSORS), default=0)
+    entries: list[Entry] = []
+    form, obstacle, pasted_at = "pillow", "", None
+    for at, ((step, holder), name) in enumerate(zip(found, names, strict=True)):
+        if name in _NEED_TENSORS and form == "pillow":
+            form = "tensor"
+        gets, was_pillow = form, "ToPILImage" in names[:at]
+        if pasted_at == at - 1:
+            gets = "result"
+        elif form == "pillow" and at >= last_maker and library_of(step) != "timm":
+            gets = "either" if holder == "v1" or was_pillow else "tensor"
+        if name == "TenCrop":
+            if at + 1 < len(names) and (
+                names[at + 1] == "Lambda" or (holder and not names[at + 1])
+            ):
+                raise UsageError(
+                    "forebay stacks the ten crops itself. Drop the Lambda after TenCrop."
+                )
+            entry = Entry(TenCrop(step.size, step.vertical_flip), number)
+        elif callable(step) and not isinstance(step, type) and (holder or name):
+            on_pillow = form == "pillow" and not (
+                holder == "v2" and not last_maker and not was_pillow
+            )
+            entry = _pasted(step, number, gets, on_pillow, obstacle)
+            if isinstance(entry.step, Function):
+                pasted_at = at
+                if name in CONVERT and str(step.dtype) not in ("torch.uint8", "torch.float32"):
+                    obstacle = "it follows a step that makes another dtype than uint8 or float32"
+        else:
+            entry = _own(step, number)
+        entries.append(entry)
+        number += not isinstance(entry.step, Unchanged)
+        form = _FORMS.get(name, form)
+    return entries
+
+
+def _pasted(step: Any, number: int, gets: str, on_pillow: bool, obstacle: str) -> Entry:
+    if not library_of(step):
+        return Entry(Function(step, gets), number)
+    try:
+        if obstacle:
+            raise UsageError(obstacle)
+        ours = translate(step)
+        if (why := needs_pillow(step)) and not on_pillow:
+            raise UsageError(why)
+    except UsageError as error:
+        return Entry(Function(step, gets, str(error).rstrip(".")), number)
+    return Entry(ours, number, Function(step, gets), bool(why))
+
+
+def _own(step: Any, number: int) -> Entry:
+    if isinstance(step, Views):
+        lists = (flatten(view, n << _VIEW_BITS) for n, view in enumerate(step._views, start=1))
+        return Entry(step, number, lists=tuple(lists))
+    if isinstance(step, _OWN):
+        return Entry(step, number)
+    if isinstance(step, type):
+        raise UsageError(f"transform holds the class {step.__name__}. Call it to make one.")
+    if not (callable(step) or isinstance(step, OnPIL)):
+        raise UsageError(f"transform holds {step!r}, which is no transform or function.")
+    return Entry(Function(step), number)
+
+
+def settings(entries: Sequence[Entry]) -> str:
+    """The steps with their arguments, by which a run knows its transform again."""
+    return ", ".join(_settings(entry) for entry in entries if not isinstance(entry.step, Unchanged))
+
+
+def _settings(entry: Entry) -> str:
+    if entry.lists:
+        return f"{entry.name}({' | '.join(map(settings, entry.lists))})"
+    return entry.name if isinstance(entry.step, Function) else _arguments(entry.step)
+
+
+def _arguments(value: Any) -> str:
+    """Defaults are left out, so that a step which gains an argument reads as before."""
+    if callable(value):
+        return getattr(value, "__name__", type(value).__name__)
+    if not dataclasses.is_dataclass(value):
+        return str(value)
+    values = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
+    given = (f"{field.name}={_arguments(own)}" for field, own in values if own != field.default)
+    return f"{type(value).__name__.lstrip('_')}({', '.join(given)})"
+
+
+def settings_pattern(entries: Sequence[Entry]) -> str:
+    """What any version's `settings` of the same list matches.
+
+    A pasted step that was not translated then is known by its name alone, and one that is not
+    translated now may have been.
+    """
+    pattern = ""
+    for entry in entries:
+        forms = [re.escape(_settings(entry))]
+        if isinstance(entry.step, Views):
+            forms = [r"Views\(" + r" \| ".join(map(settings_pattern, entry.lists)) + r"\)"]
+        elif entry.original:
+            forms.append(re.escape(str(entry.original)))
+        elif isinstance(entry.step, Function) and entry.step.library:
+            forms.append(re.escape(entry.name) + r"\((?:[^()]|\([^()]*\))*\)")
+        pattern += f"(?:(?:{'|'.join(forms)})(?:, )?)" + "?" * isinstance(entry.step, Unchanged)
+    return pattern

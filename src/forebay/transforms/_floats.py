@@ -1,0 +1,79 @@
+"""Steps that turn pixels into the floats that a network takes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from forebay._system.arrays import Array
+from forebay._system.options import real
+from forebay.errors import UsageError
+from forebay.media import colour
+from forebay.transforms._draw import Draw
+from forebay.transforms._step import Shape, Step, settle
+
+
+class Scaling(Step):
+    @property
+    def _pairs(self) -> Array:
+        """A mean and a deviation for all channels, or for each."""
+        return np.array([[0.0, 1.0]])
+
+    def _result(self, shape: Shape) -> Shape:
+        return shape._replace(floats=True)
+
+    def _draw(self, draw: Draw) -> None:
+        draw.pixels(
+            self,
+            colour.normalise,
+            self._pairs.reshape(1, -1),
+            per_channel=len(self._pairs),
+            floats=True,
+            flow_kernel=colour.normalise_flow,
+        )
+
+
+@dataclass(frozen=True)
+class ToTensor(Scaling):
+    """Turn uint8 pixels into float32 from 0 to 1. Floats stay as they are."""
+
+
+@dataclass(frozen=True)
+class Normalize(Scaling):
+    """`(x - mean) / std` for each channel, in float32. uint8 pixels are first scaled to 0..1.
+
+    `inplace` makes no difference, as the result always goes straight into the batch.
+    """
+
+    mean: float | Sequence[float]
+    std: float | Sequence[float]
+    inplace: bool = False
+
+    def __post_init__(self) -> None:
+        for name in ("mean", "std"):
+            given = np.ravel(np.asarray(getattr(self, name), object)).tolist()
+            values = tuple(real(f"Normalize's {name}", value) for value in given)
+            if not values or (name == "std" and 0 in values):
+                raise UsageError(f"Normalize's {name} cannot be {getattr(self, name)!r}.")
+            settle(self, **{name: values})
+        if len({np.size(self.mean), np.size(self.std)} - {1}) > 1:
+            raise UsageError(f"{self} has means and deviations for different numbers of channels.")
+
+    @property
+    def _pairs(self) -> Array:
+        return np.stack(np.broadcast_arrays(self.mean, self.std), axis=1)
+
+
+@dataclass(frozen=True)
+class Unchanged(Step):
+    """What a step that only changes the container, such as `PILToTensor`, is here."""
+
+    def _draw(self, draw: Draw) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class ToDtype(ToTensor):
+    """v2's step with a dtype for each kind of field: float32 for images, and this for masks."""
+
+    mask: str | None = None

@@ -1,0 +1,106 @@
+"""The forms that an image takes between steps: Pillow's, numpy's, torch's and our own C×H×W."""
+
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from forebay._system.arrays import Array
+from forebay.errors import UsageError
+from forebay.media.images import channels_first
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """A value just as a data set or a function gave it. The next function may want it so."""
+
+    value: Any
+    lay_out: Callable[[Any], Any]
+    """Puts its channels first."""
+    is_ours: bool = True
+    """If not, it may be the data set's own storage, which no step may change in place."""
+
+
+def is_tensor(value: Any) -> bool:
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].Tensor)
+
+
+def laid_out(value: Any) -> Any:
+    return value.lay_out(value.value) if isinstance(value, Foreign) else value
+
+
+def as_it_is(value: Any) -> Any:
+    return value
+
+
+def returned_image(result: Any) -> Any:
+    """Channels first. A Pillow image keeps its bands, as it does in torchvision."""
+    if isinstance(result, Image.Image):
+        bands = np.array(result.convert("L") if result.mode == "1" else result)
+        return np.atleast_3d(bands).transpose(2, 0, 1)
+    interleaved = isinstance(result, np.ndarray) and result.ndim == 3 and len(result) > 4
+    return channels_first(result) if interleaved else result
+
+
+def as_numpy(value: Any) -> Array:
+    return np.asarray(value.detach() if is_tensor(value) else value)
+
+
+def as_planes(value: Any, step: object, axes: int = 3) -> Array:
+    """What one of forebay's steps works on: C×H×W, or frames of that, in uint8 or float32."""
+    planes = as_numpy(value)
+    if planes.ndim == 2:
+        planes = planes[None]
+    if (
+        not 3 <= planes.ndim <= axes
+        or not planes.size
+        or not (planes.dtype.kind == "f" or planes.dtype == "u1")
+    ):
+        raise UsageError(
+            f"{step} needs an image of uint8 or floats, and got {type(value).__name__} "
+            f"with shape {planes.shape} and dtype {planes.dtype}."
+        )
+    if is_tensor(value) and planes.ndim == 3 and len(planes) > 4 and planes.shape[2] == 3:
+        raise UsageError(
+            f"{step} needs a C×H×W tensor, and got the shape {planes.shape}.\n"
+            "Have the step before it end with permute(2, 0, 1)."
+        )
+    return planes if planes.dtype == np.uint8 else planes.astype(np.float32, copy=False)
+
+
+def as_pillow(value: Any, mode: str | None, step: object) -> Image.Image:
+    """`mode` is that of the image which these planes were, if they were one."""
+    planes = as_planes(value, step)
+    if planes.dtype != np.uint8:
+        raise UsageError(f"{step} needs uint8. Put it before ToTensor and Normalize.")
+    if len(planes) == 3:
+        colours = mode if mode in ("HSV", "LAB", "YCbCr") else "RGB"
+        return Image.merge(colours, list(map(Image.fromarray, planes)))
+    return Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0))
+
+
+def tuple_like(model: Any, items: list[Any]) -> Any:
+    """A tuple, and a named one if `model` is."""
+    return model._make(items) if hasattr(model, "_make") else tuple(items)
+
+
+def copied(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {name: copied(item) for name, item in value.items()}
+    if isinstance(value, np.ndarray):
+        return np.array(value, order="C")
+    return value.clone() if is_tensor(value) else value
+
+
+def as_tensors(value: Any) -> Any:
+    """Arrays of numbers and Pillow images as tensors, in a dict too."""
+    if isinstance(value, Mapping):
+        return {name: as_tensors(item) for name, item in value.items()}
+    if isinstance(value, Image.Image):
+        value = channels_first(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
+        return sys.modules["torch"].from_numpy(np.require(value, None, ["C", "W", "E"]))
+    return value

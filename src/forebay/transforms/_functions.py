@@ -1,0 +1,253 @@
+"""Steps that are Python code: the user's own callables, and pasted steps with no translation."""
+
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from forebay._system.arrays import Array
+from forebay.data.spec import Field, Path, Role
+from forebay.errors import UsageError
+from forebay.transforms._forms import (
+    Foreign,
+    as_it_is,
+    as_numpy,
+    as_pillow,
+    as_tensors,
+    copied,
+    is_tensor,
+    laid_out,
+    returned_image,
+)
+from forebay.transforms._sample import Sample, at_path, leaves, replaced
+
+_LIBRARIES = {
+    "torchvision.transforms.v2": "v2",
+    "torchvision.transforms": "v1",
+    "timm.data": "timm",
+}
+# Parts of the names of the libraries' steps that move no pixel.
+_IN_PLACE = (
+    "Tensor Image Dtype Numpy Normalize Jitter Photometric Gray RGB Channel Blur Noise JPEG "
+    "Solarize Posterize Invert Equalize Autocontrast Sharpness Erasing Identity BoundingBox "
+    "KeyPoints"
+)
+
+
+@dataclass(frozen=True)
+class OnPIL:
+    """Give `function` a Pillow image in place of a tensor.
+
+        T.OnPIL(lambda image: image.rotate(5))
+
+    It may return an image, an array or a tensor, and gets a generator if it takes `rng=`.
+    """
+
+    function: Callable[..., Any]
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise UsageError(f"OnPIL needs a function, not {self.function!r}.")
+
+
+def library_of(step: Any) -> str:
+    """Whose class this is: "v1", "v2" or "timm", or else nobody's."""
+    if type(step).__name__ == "Sequential" and hasattr(step, "children"):
+        return next(map(library_of, step.children()), "")
+    module = type(step).__module__
+    return next((name for start, name in _LIBRARIES.items() if module.startswith(start)), "")
+
+
+def _may_move(step: Any) -> bool:
+    """Of one of a library's steps, as far as its name shows."""
+    if type(step).__name__ == "Sequential":
+        return any(map(_may_move, step.children()))
+    if hasattr(step, "transforms"):
+        return any(not library_of(inner) or _may_move(inner) for inner in step.transforms)
+    name = type(step).__name__
+    return name == "ScaleJitter" or not any(part in name for part in _IN_PLACE.split())
+
+
+class Function:
+    """A callable, and how to call it.
+
+    `gets` is what an image is to it: a "tensor"; a "pillow" image, if it can be one; "either", for
+    a Pillow image if the sample started as one; v2's "image"; or the "result" of the step before.
+    """
+
+    def __init__(
+        self, step: Callable[..., Any] | OnPIL, gets: str = "tensor", why: str = ""
+    ) -> None:
+        self._on_pil = isinstance(step, OnPIL)
+        self.function = step.function if isinstance(step, OnPIL) else step
+        self.gets, self.why_untranslated = gets, why
+        self.library = library_of(self.function)
+        bases = (kind.__module__ for kind in type(self.function).__mro__)
+        self._is_v2 = self.library == "v2" or any(".transforms.v2." in name for name in bases)
+        try:
+            signature = inspect.signature(getattr(self.function, "forward", self.function))
+            parameters = dict(signature.parameters)
+        except ValueError:  # Built-in functions may have no signature.
+            parameters = {}
+        self._takes_rng = parameters.pop("rng", None) is not None
+        self._arguments = sum(
+            each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD
+            for each in parameters.values()
+        )
+
+    def __str__(self) -> str:
+        return getattr(self.function, "__name__", type(self.function).__name__)
+
+    def apply(self, sample: Sample, key: Array, *, as_given: bool = False) -> None:
+        """With `as_given`, it gets an image just as the data set or the last function left it."""
+        is_dict, several = isinstance(sample.tree, Mapping), len(sample.fields) > 1
+        first: Path = (0,) if isinstance(sample.tree, tuple | list) else ()
+        self._refuse_to_leave_behind(sample)
+        if not sample.is_marked:
+            self._on_image(sample, first := next(iter(sample.fields)), key, as_given)
+            self._take_up_marks(sample, first)
+        elif self._is_v2 and not self._on_pil and (is_dict or several):
+            self._on_fields(sample, (), key)
+        elif (self.library or self._on_pil) and (is_dict or (self.library and several)):
+            for path in sample.paths(Role.IMAGE):
+                self._on_image(sample, path, key, as_given)
+        elif is_dict or (first and self._arguments == len(sample.tree) > 1):
+            self._on_fields(sample, (), key)
+        elif first in sample.fields and sample.fields[first].role.has_pixels:
+            self._on_image(sample, first, key, as_given)
+        else:
+            self._on_fields(sample, first, key)
+
+    def _refuse_to_leave_behind(self, sample: Sample) -> None:
+        if not self.library or self._on_pil or not sample.is_marked:
+            return
+        several = len(sample.fields) > 1 or bool(sample.paths(Role.MASK))
+        if sample.paths(Role.FLOW) and (several or str(self) != "Lambda"):
+            if _may_move(self.function):
+                raise UsageError(
+                    f"{self} would not turn and scale the vectors of flow with its pixels.\n"
+                    "Use forebay's own steps on flow."
+                )
+        elif several and self.library != "v2" and _may_move(self.function):
+            raise UsageError(
+                f"{self} cannot move a sample's fields together. Use v2 of torchvision's "
+                f"transforms or, if it moves no pixel, T.OnPIL({self})."
+            )
+
+    def _on_image(self, sample: Sample, path: Path, key: Array, as_given: bool) -> None:
+        value = sample.values[path]
+        given = self._image(value, sample, as_given)
+        size = _size(value) if len(sample.fields) > 1 else None
+        try:
+            result = self._call(key, given)
+        except (AttributeError, TypeError) as error:
+            if is_tensor(given):
+                error.add_note(
+                    f"{self} got a C×H×W tensor. For a Pillow image, use T.OnPIL({self})."
+                )
+            raise
+        sample.mode = result.mode if isinstance(result, Image.Image) else None
+        sample.values[path] = _returned(sample.fields[path], result)
+        if size and _size(sample.values[path]) != size and sample.paths(Role.BOXES, Role.KEYPOINTS):
+            raise UsageError(
+                f"{self} changed the size of an image, and left its boxes or keypoints behind.\n"
+                "Use forebay's or v2's steps, or a function that takes the whole sample."
+            )
+
+    def _image(self, value: Any, sample: Sample, as_given: bool) -> Any:
+        is_foreign = isinstance(value, Foreign)
+        own = copied if is_foreign and not value.is_ours else as_it_is
+        if is_foreign and value.lay_out is not np.asarray and (as_given or self.gets == "result"):
+            return own(value.value)
+        wants_pillow = self.gets == "pillow" or (self.gets == "either" and sample.mode)
+        if (self._on_pil or wants_pillow) and is_foreign and isinstance(value.value, Image.Image):
+            return value.value
+        planes = laid_out(value)
+        may_be_pillow = getattr(planes, "ndim", 0) == 3 and str(planes.dtype).endswith("uint8")
+        if self._on_pil or (wants_pillow and may_be_pillow):
+            return as_pillow(planes, sample.mode, f"OnPIL({self})")
+        tensor = as_tensors(own(planes))
+        if is_tensor(tensor) and (self.gets == "image" or sample.is_wrapped):
+            return _wrapped(Field("", "", Role.IMAGE, tensor.ndim == 4), tensor, None)
+        return tensor
+
+    def _take_up_marks(self, sample: Sample, path: Path) -> None:
+        """A function may turn a plain sample into one with marked fields."""
+        result = sample.values[path].value
+        if isinstance(result, Mapping | tuple):
+            found = Sample(replaced(sample.tree, {path: result}), {}, {})
+            if found.find_marks():
+                vars(sample).update(vars(found))
+
+    def _on_fields(self, sample: Sample, root: Path, key: Array) -> None:
+        inside = {path: field for path, field in sample.fields.items() if path[: len(root)] == root}
+        plain = (leaf for leaf in leaves(at_path(sample.tree, root), root) if leaf[0] not in inside)
+        given = {path: as_tensors(copied(value)) for path, value in plain}
+        size = next(filter(None, (_size(sample.values[p]) for p in sample.paths(*_PICTURES))), None)
+        for path, field in inside.items():
+            value = sample.values[path]
+            is_ours = not isinstance(value, Foreign) or value.is_ours
+            tensor = as_tensors((as_it_is if is_ours else copied)(laid_out(value)))
+            given[path] = (
+                _wrapped(field, tensor, size) if self._is_v2 or sample.is_wrapped else tensor
+            )
+        tree = at_path(replaced(sample.tree, given), root)
+        is_dict = isinstance(tree, Mapping)
+        unpacks = not (is_dict or root) and self._arguments == len(tree) > 1
+        result = self._call(key, *tree) if unpacks else self._call(key, tree)
+        if (is_dict and not isinstance(result, Mapping)) or (
+            unpacks and not isinstance(result, tuple | list)
+        ):
+            kind = "dict" if is_dict else "items"
+            raise UsageError(f"The transform {self} must return the {kind} that it is given.")
+        sample.tree = replaced(sample.tree, {root: result})
+        found = dict(leaves(sample.tree))
+        for path, field in inside.items():
+            if path in found:
+                sample.values[path] = _returned(field, found[path])
+            else:
+                del sample.fields[path], sample.values[path]
+        sample.tree = replaced(sample.tree, {p: None for p in sample.fields if p not in inside})
+        sample.find_marks()
+        sample.mode = "RGB"
+
+    def _call(self, key: Array, *given: Any) -> Any:
+        options = {"rng": np.random.default_rng(int(key[0]))} if self._takes_rng else {}
+        if (result := self.function(*given, **options)) is None:
+            raise UsageError(f"The transform {self} returned None. It must return the sample.")
+        return result
+
+
+_PICTURES = Role.IMAGE, Role.MASK, Role.FLOW
+
+
+def _size(value: Any) -> tuple[int, ...]:
+    if isinstance(value, Foreign) and isinstance(value.value, Image.Image):
+        return value.value.size[::-1]
+    return tuple(getattr(laid_out(value), "shape", ())[-2:])
+
+
+def _returned(field: Field, result: Any) -> Foreign:
+    if field.role.has_points:
+        return Foreign(result, lambda rows: as_numpy(rows).astype(np.float32))
+    if field.role is Role.MASK:
+        return Foreign(
+            result, lambda mask: np.array(mask) if isinstance(mask, Image.Image) else mask
+        )
+    return Foreign(result, as_it_is if field.timed else returned_image)
+
+
+def _wrapped(field: Field, tensor: Any, size: tuple[int, ...] | None) -> Any:
+    """v2 moves only those tensors that say what they are."""
+    wrappers = sys.modules["torchvision.tv_tensors"]
+    if field.role is Role.BOXES:
+        return wrappers.BoundingBoxes(tensor, format=field.box_format.upper(), canvas_size=size)
+    if field.role is Role.KEYPOINTS:
+        return wrappers.KeyPoints(tensor, canvas_size=size)
+    if field.role is Role.IMAGE:
+        return (wrappers.Video if field.timed and tensor.ndim == 4 else wrappers.Image)(tensor)
+    return wrappers.Mask(tensor) if field.role is Role.MASK else tensor

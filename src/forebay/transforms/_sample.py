@@ -1,0 +1,213 @@
+"""One sample on its way through the steps, with the fields that they may change picked out."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+
+from forebay._system.arrays import Array
+from forebay.data import marks
+from forebay.data.spec import Field, Path, Role
+from forebay.errors import UsageError
+from forebay.media.images import BadMediaError, channels_first
+from forebay.transforms._forms import Foreign, as_numpy, is_tensor, laid_out, tuple_like
+
+_IMAGE = Field("", "", Role.IMAGE)
+_IMAGE_NAMES = ("image", "img")
+_OF_EACH_BOX = ("iscrowd", "area")
+
+
+class Unstacked(np.ndarray[Any, Any]):
+    """A value whose length follows a sample's boxes. A batch has a list of them, however long."""
+
+
+@dataclass(frozen=True)
+class InBatch:
+    """Stands for a value that was written straight into the batch's array of this number."""
+
+    number: int
+
+
+def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Lists of numbers or of text count as one leaf."""
+    if isinstance(tree, Mapping):
+        items: Any = tree.items()
+    elif isinstance(tree, tuple | list) and not (
+        path and all(isinstance(item, int | float | str) for item in tree[:1])
+    ):
+        items = enumerate(tree)
+    else:
+        yield path, tree
+        return
+    for key, item in items:
+        yield from leaves(item, (*path, key))
+
+
+def at_path(tree: Any, path: Path) -> Any:
+    for key in path:
+        tree = tree[key]
+    return tree
+
+
+def replaced(tree: Any, values: Mapping[Path, Any]) -> Any:
+    """A copy of the containers that lead to the paths, with other values there."""
+    if () in values:
+        return values[()]
+    below: dict[Any, dict[Path, Any]] = {}
+    for (key, *rest), value in values.items():
+        below.setdefault(key, {})[tuple(rest)] = value
+    items: Any = dict(tree) if isinstance(tree, Mapping) else list(tree)
+    for key, own in below.items():
+        items[key] = replaced(items[key], own)
+    return tuple_like(tree, items) if isinstance(tree, tuple) else items
+
+
+@dataclass
+class Sample:
+    """`values` stand in for what `tree` has at their paths. Their channels come first."""
+
+    tree: Any
+    fields: dict[Path, Field]
+    values: dict[Path, Any]
+    is_marked: bool = True
+    """If not, the one field is the first item of a tuple or else all of it, whatever that is."""
+    mode: str | None = "RGB"
+    """Pillow's for the image, if in torchvision it would still be a Pillow image."""
+    is_wrapped: bool = False
+    """Whether its marks are torchvision's, so that functions expect those."""
+
+    @classmethod
+    def of(cls, tree: Any) -> Self:
+        """A data set's sample. Raises `BadMediaError`."""
+        sample = cls(tree, {}, {})
+        if sample.find_marks():
+            return sample
+        path = (0,) if isinstance(tree, tuple | list) else ()
+        value = at_path(tree, path)
+        sample.is_marked, sample.mode = (
+            False,
+            value.mode if isinstance(value, Image.Image) else None,
+        )
+        sample.fields[path], sample.values[path] = _IMAGE, Foreign(value, channels_first, False)
+        return sample
+
+    def find_marks(self) -> bool:
+        """Take up the tree's marked values, and the image that they belong to."""
+        found = dict(leaves(self.tree))
+        fields = {path: field for path, value in found.items() if (field := marks.field_of(value))}
+        if not fields:
+            return False
+        values = marks.values_of({path: found[path] for path in fields})
+        self.is_wrapped |= any(is_tensor(found[path]) for path in fields)
+        self.fields |= fields
+        self.values |= {path: Foreign(value, np.asarray, False) for path, value in values.items()}
+        if not any(field.role is Role.IMAGE for field in self.fields.values()):
+            for path in _images({p: value for p, value in found.items() if p not in self.fields}):
+                self.fields[path] = _IMAGE
+                self.values[path] = Foreign(found[path], channels_first, False)
+        # The first picture gives its size to boxes and keypoints.
+        self.fields = dict(sorted(self.fields.items(), key=lambda item: item[1].role != Role.IMAGE))
+        return True
+
+    def copy(self) -> "Sample":
+        """For one of several views, which share the values until a step replaces them."""
+        values = {
+            path: Foreign(value.value, value.lay_out, False)
+            if isinstance(value, Foreign)
+            else value
+            for path, value in self.values.items()
+        }
+        return Sample(
+            self.tree, dict(self.fields), values, self.is_marked, self.mode, self.is_wrapped
+        )
+
+    def paths(self, *roles: Role) -> list[Path]:
+        return [path for path, field in self.fields.items() if field.role in roles]
+
+    def result(self) -> Any:
+        values = {path: laid_out(value) for path, value in self.values.items()}
+        ragged = self.paths(Role.BOXES, Role.KEYPOINTS)
+        for boxes in self.paths(Role.BOXES):
+            ragged += [*self._instances(), *self._labels(boxes)]
+        for path in ragged:
+            value = values[path] if path in values else at_path(self.tree, path)
+            if not isinstance(value, list) or np.asarray(value).dtype.kind in "biuf":
+                values[path] = as_numpy(value).view(Unstacked)
+        return replaced(self.tree, values)
+
+    def _instances(self) -> list[Path]:
+        return [path for path, field in self.fields.items() if field.instances]
+
+    def _labels(self, boxes: Path) -> list[Path]:
+        """The plain fields beside the boxes which, by their names, have an entry for each."""
+        if not boxes:
+            return []
+        parent = at_path(self.tree, boxes[:-1])
+        beside = {
+            key: value
+            for key, value in (parent.items() if isinstance(parent, Mapping) else enumerate(parent))
+            if (*boxes[:-1], key) not in self.fields
+            and (isinstance(value, list) or getattr(value, "ndim", 0) > 0)
+        }
+        if isinstance(parent, Mapping):
+            names = sorted((str(key).lower() != "labels", at) for at, key in enumerate(beside))
+            ordered = (list(beside)[at] for _, at in names)
+            keys = [key for key in ordered if "label" in str(key).lower()][:1]
+            keys += [key for key in beside if key in _OF_EACH_BOX]
+        else:
+            keys = list(beside) if len(beside) == 1 else []
+        return [(*boxes[:-1], key) for key in keys]
+
+    def set_points(self, path: Path, rows: Array) -> None:
+        self.values[path] = rows.reshape(np.shape(laid_out(self.values[path])))
+
+    def drop_boxes(self, labels_getters: Sequence[Any]) -> None:
+        """Leave out the boxes that are NaN, and what belongs to them."""
+        (boxes,) = self.paths(Role.BOXES)
+        kept = ~np.isnan(self.values[boxes][:, 0])
+        if kept.all():
+            return
+        labels = {path for getter in labels_getters for path in self._gotten(getter, boxes)}
+        poses = [path for path in self.paths(Role.KEYPOINTS) if self.values[path].ndim == 3]
+        for path in (boxes, *self._instances(), *poses):
+            if len(value := self.values[path]) == len(kept):
+                self.values[path] = value[kept]
+        shorter = {}
+        for path in labels - self.fields.keys():
+            if len(value := at_path(self.tree, path)) != len(kept):
+                raise BadMediaError(
+                    f"has {len(kept)} boxes, and {len(value)} entries in {path[-1]!r}; if that is "
+                    "not their labels, give SanitizeBoundingBoxes a labels_getter",
+                    of_transform=True,
+                )
+            is_list = isinstance(value, list)
+            shorter[path] = (
+                [v for v, k in zip(value, kept, strict=True) if k] if is_list else value[kept]
+            )
+        self.tree = replaced(self.tree, shorter)
+
+    def _gotten(self, getter: Any, boxes: Path) -> list[Path]:
+        if not callable(getter):
+            return self._labels(boxes) if getter else []
+        labels = getter(self.tree)
+        wanted = labels if isinstance(labels, tuple | list) else [] if labels is None else [labels]
+        paths = [
+            path
+            for path, value in leaves(self.tree)
+            if value is labels or any(value is w for w in wanted)
+        ]
+        if wanted and not paths:
+            raise UsageError(
+                "labels_getter must return fields of the sample, and no copies of them."
+            )
+        return paths
+
+
+def _images(unmarked: dict[Path, Any]) -> list[Path]:
+    """As in torchvision: Pillow images, or else the first tensor. It must stand where images do."""
+    if found := [path for path, value in unmarked.items() if isinstance(value, Image.Image)]:
+        return found
+    usual = [(0,), *((name,) for name in _IMAGE_NAMES)]
+    return [path for path in usual if getattr(unmarked.get(path), "ndim", 0) in (2, 3)][:1]

@@ -1,0 +1,128 @@
+"""What every one of forebay's own steps provides, and what they share in checking arguments."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from forebay._system.options import choice, real, whole
+from forebay.errors import UsageError
+from forebay.media.taps import FILTERS
+
+if TYPE_CHECKING:
+    from forebay.transforms._draw import Draw
+
+SizeArgument: TypeAlias = int | Sequence[int]
+
+LONGEST_SIDE = 1 << 16
+
+_FILTER_NAMES = {0: "nearest", 2: "bilinear", 3: "bicubic", "nearest-exact": "nearest"}
+
+
+class Shape(NamedTuple):
+    """What is known of pixels before any sample is read."""
+
+    channels: int
+    size: tuple[int, int] | None
+    floats: bool
+
+
+class Step:
+    """A frozen dataclass of arguments, which says what to do to many samples at once."""
+
+    def _draw(self, draw: "Draw") -> None:
+        """Draw each sample's parameters, and ask `draw` for crops, warps or pixel kernels."""
+        raise TypeError(f"{type(self).__name__} is not one of forebay's transforms.")
+
+    def _result(self, shape: Shape) -> Shape:
+        """What holds for every sample after the step, if `shape` held before it."""
+        return shape
+
+    @property
+    def _moves(self) -> bool:
+        """Whether the step may move pixels."""
+        return False
+
+    @property
+    def _counts_pixels(self) -> bool:
+        """Whether it would move two sizes of one picture differently, as any crop does."""
+        return False
+
+
+@dataclass(frozen=True)
+class Fill:
+    """The colour of what lies outside a picture."""
+
+    image: tuple[float, ...] = (0,)
+    mask: float = 0
+
+    @classmethod
+    def of(cls, fill: Any) -> "Fill":
+        """From a checked argument. Masks get one number too, and 0 in place of several."""
+        return fill if isinstance(fill, Fill) else cls(fill, fill[0] if len(fill) == 1 else 0)
+
+
+def settle(step: object, **values: Any) -> None:
+    """Replace fields of a frozen step with their checked, canonical forms."""
+    for name, value in values.items():
+        object.__setattr__(step, name, value)
+
+
+def title(step: object, argument: str) -> str:
+    return f"{type(step).__name__.lstrip('_')}'s {argument}"
+
+
+def bounds(name: str, pair: Any, least: float, most: float) -> tuple[float, float]:
+    """A (low, high) pair, in order and within limits."""
+    if not isinstance(pair, Sequence) or len(pair) != 2:
+        raise UsageError(f"{name} must be a pair (low, high), not {pair!r}.")
+    low = real(name, pair[0], least, most)
+    return low, real(f"The upper end of {name}", pair[1], low, most)
+
+
+def probability(step: Any) -> float:
+    return real(title(step, "p"), step.p, 0, 1)
+
+
+def sides(step: object, size: SizeArgument) -> tuple[int, ...]:
+    given = list(size) if isinstance(size, Sequence) and not isinstance(size, str) else [size]
+    if len(given) not in (1, 2):
+        raise UsageError(
+            f"{title(step, 'size')} must be a number or (height, width), not {size!r}."
+        )
+    return tuple(whole(title(step, "size"), side, 1, LONGEST_SIDE) for side in given)
+
+
+def pair(step: object, size: SizeArgument) -> tuple[int, int]:
+    given = sides(step, size)
+    return given[0], given[-1]
+
+
+def filter_name(step: object, interpolation: Any, antialias: bool | None = True) -> str:
+    """From a name, or from torchvision's or Pillow's constant."""
+    if antialias is not None and not antialias:
+        raise UsageError(
+            f"{type(step).__name__} always antialiases, as Pillow does. Leave antialias out."
+        )
+    value = getattr(interpolation, "value", interpolation)
+    value = _FILTER_NAMES.get(value, value) if isinstance(value, int | str) else value
+    return str(choice(title(step, "interpolation"), value, FILTERS))
+
+
+def checked_fill(step: object, fill: Any) -> tuple[float, ...] | Fill:
+    """A number, one for each channel, or a dict of those by `Image`, `Mask` and "others"."""
+    if isinstance(fill, Fill):
+        return fill
+    if not isinstance(fill, Mapping):
+        colour = np.ravel(np.asarray(0 if fill is None else fill, object)).tolist()
+        return tuple(real(title(step, "fill"), value) for value in colour or [None])
+    given = {getattr(kind, "__name__", kind): value for kind, value in fill.items()}
+    for kind in given:
+        choice(f"A key of {title(step, 'fill')}", kind, ["Image", "Video", "Mask", "others"])
+    others = given.get("others", 0)
+    image, mask = (
+        Fill.of(checked_fill(step, value))
+        for value in (given.get("Image", given.get("Video", others)), given.get("Mask", others))
+    )
+    return Fill(image.image, mask.mask)
