@@ -30,6 +30,8 @@ class Batch:
     samples: dict[int, Any] = field(default_factory=dict)
     failures: dict[int, Exception] = field(default_factory=dict)
     """By row: a `BadSampleError`, or an error that no setting passes over."""
+    key: Any = None
+    """That of its first sample, from which the steps for batches draw."""
     value: Any = None
 
     def kept(self) -> Array:
@@ -82,6 +84,8 @@ class Assembler:
         for row in range(count if group.failures else 0):
             if problem := group.failure(task.in_group + row):
                 chunk.fail(row, problem)
+        if not task.row:
+            batch.key = task.keys[:1]
         self.producer.fill(chunk)
         batch.samples.update({task.row + row: each for row, each in chunk.samples.items()})
         batch.failures.update({task.row + row: error for row, error in chunk.failures.items()})
@@ -98,21 +102,21 @@ class Assembler:
                 for row in range(min(batch.failures), count):
                     array[row] = array[kept[row]]
             arrays = [array[:count] for array in arrays]
-        batch.value = self._value(arrays, [by_row[row] for row in sorted(by_row)], count)
+        batch.value = self._value(arrays, [by_row[row] for row in sorted(by_row)], count, batch.key)
         if by_row:
             # Half as much again, for the samples that wait to be stacked.
             stacked = batch_bytes(batch.value) - sum(array.nbytes for array in arrays)
             self.memory.fit(batch_bytes(batch.value) + max(stacked, 0) // 2)
         batch.value = self._output.send(batch.value)
 
-    def _value(self, arrays: list[Array], samples: list[Any], count: int) -> Any:
+    def _value(self, arrays: list[Array], samples: list[Any], count: int, key: Array) -> Any:
         producer, own = self.producer, self._own_collate
         if own and producer.store is None:
             return own(self._output.on_host(samples) if producer.plan.entries else samples)
         value = producer.batch(arrays, samples, self.memory.take)
         if own:
             return own(self._output.on_host([rows_of(value, row) for row in range(count)]))
-        return value
+        return producer.plan.mix(value, key, len(producer.store.classes) if producer.store else 0)
 
     def empty(self) -> Any:
         """A batch with no samples, for a rank that must still take the step."""
@@ -135,7 +139,7 @@ class Assembler:
             tools = Worker(), self._scratch, self.memory.take, threading.Event()
             producer.fill(chunk := Chunk(producer, *samples, records, arrays, *tools))
             if (failure := chunk.failures.get(0)) is None:
-                return self._value(arrays, list(chunk.samples.values()), 1)
+                return self._value(arrays, list(chunk.samples.values()), 1, key)
             if not isinstance(failure, BadSampleError):
                 raise failure
             error = failure.error

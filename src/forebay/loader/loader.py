@@ -129,6 +129,11 @@ class Loader:
         identity = own._identity if own else None
         self._sequence = {"data": identity, "samples": samples, **self._order.settings()}
         self._plan = Plan.of(transform, own._store.spec if own else None)
+        if collate and self._plan.mixing:
+            raise UsageError(
+                f"{self._plan.mixing[0].name} mixes the batch that the loader stacks, so it cannot "
+                "go with collate=. Leave one of them out."
+            )
         self._budget = as_budget(memory)
         self._engine = Engine(self._order, self._budget, collate)
         self._finalizer = weakref.finalize(self, self._engine.close)

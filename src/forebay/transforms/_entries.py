@@ -12,18 +12,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from forebay.errors import UsageError
+from forebay.transforms._boxes import SanitizeBoundingBoxes
+from forebay.transforms._choices import Branches, RandomApply, RandomChoice
 from forebay.transforms._clips import Clip, StackFrames
-from forebay.transforms._floats import Unchanged
+from forebay.transforms._floats import ToDtype, Unchanged
 from forebay.transforms._functions import Function, OnPIL, library_of
-from forebay.transforms._step import Step
+from forebay.transforms._mixing import BatchStep
+from forebay.transforms._step import Shape, Step
 from forebay.transforms._torchvision import CONVERT, KEEP_PIXELS, needs_pillow, translate
 from forebay.transforms._views import TenCrop, UniformClips, Views
 
-_OWN = Step | Clip | StackFrames | TenCrop | UniformClips | Views
+_WHOLE_LIST = Clip | StackFrames | TenCrop | UniformClips | Views
+_CHOICES = RandomApply | RandomChoice
 _MAKE_TENSORS = (*KEEP_PIXELS, "ToTensor", "MaybeToTensor")
 _FORMS = dict.fromkeys(_MAKE_TENSORS, "tensor") | {"ToImage": "image", "ToPILImage": "pillow"}
 _NEED_TENSORS = (*CONVERT, "LinearTransformation", "Normalize", "RandomErasing", "ToPILImage")
-_VIEW_BITS = 32
+_LIST_BITS = 32
 
 
 @dataclass(frozen=True)
@@ -37,12 +41,29 @@ class Entry:
     needs_pillow: bool = False
     """Whether the original does something else to a tensor."""
     lists: tuple[list["Entry"], ...] = ()
-    """What `Views` holds."""
+    """What `Views` or a choice holds."""
 
     @property
     def name(self) -> str:
-        step = self.step
+        if isinstance(step := self.step, Branches):
+            return step.name
         return str(step) if isinstance(step, Function) else type(step).__name__.lstrip("_")
+
+    def holds(self, kind: Any) -> bool:
+        """Whether this is a step of the kind, or a choice with one."""
+        steps = self.step.steps if isinstance(self.step, Branches) else [self.step]
+        return any(isinstance(step, kind) for step in steps)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """What a pasted step would get at some place in a list."""
+
+    gets: str
+    """As `Function` takes it."""
+    on_pillow: bool
+    obstacle: str
+    """Why nothing can be translated here."""
 
 
 def _name(step: Any) -> str:
@@ -55,7 +76,7 @@ def _unnested(transform: Any, holder: str) -> Iterator[tuple[Any, str]]:
     if _name(transform) == "Compose":
         for step in transform.transforms:
             yield from _unnested(step, library_of(transform))
-    elif isinstance(transform, list | tuple):
+    elif isinstance(transform, list | tuple) or type(transform).__name__ == "ModuleList":
         for step in transform:
             yield from _unnested(step, holder)
     elif transform is not None:
@@ -73,10 +94,10 @@ def flatten(transform: Any, number: int = 0) -> list[Entry]:
         if name in _NEED_TENSORS and form == "pillow":
             form = "tensor"
         gets, was_pillow = form, "ToPILImage" in names[:at]
-        if pasted_at == at - 1:
-            gets = "result"
-        elif form == "pillow" and at >= last_maker and library_of(step) != "timm":
+        if form == "pillow" and at >= last_maker and library_of(step) != "timm":
             gets = "either" if holder == "v1" or was_pillow else "tensor"
+        is_for_tensors = holder == "v2" and not last_maker and not was_pillow
+        place = _Place(gets, form == "pillow" and not is_for_tensors, obstacle)
         if name == "TenCrop":
             if at + 1 < len(names) and (
                 names[at + 1] == "Lambda" or (holder and not names[at + 1])
@@ -84,49 +105,81 @@ def flatten(transform: Any, number: int = 0) -> list[Entry]:
                 raise UsageError(
                     "forebay stacks the ten crops itself. Drop the Lambda after TenCrop."
                 )
-            entry = Entry(TenCrop(step.size, step.vertical_flip), number)
-        elif callable(step) and not isinstance(step, type) and (holder or name):
-            on_pillow = form == "pillow" and not (
-                holder == "v2" and not last_maker and not was_pillow
-            )
-            entry = _pasted(step, number, gets, on_pillow, obstacle)
-            if isinstance(entry.step, Function):
-                pasted_at = at
-                if name in CONVERT and str(step.dtype) not in ("torch.uint8", "torch.float32"):
-                    obstacle = "it follows a step that makes another dtype than uint8 or float32"
-        else:
-            entry = _own(step, number)
-        entries.append(entry)
+            step, holder = TenCrop(step.size, step.vertical_flip), ""
+        entries.append(entry := _entry(step, holder, number, place, pasted_at == at - 1))
+        if isinstance(entry.step, Function) and (holder or name) and not isinstance(step, OnPIL):
+            pasted_at = at
+            if name in CONVERT and str(step.dtype) not in ("torch.uint8", "torch.float32"):
+                obstacle = "it follows a step that makes another dtype than uint8 or float32"
         number += not isinstance(entry.step, Unchanged)
         form = _FORMS.get(name, form)
     return entries
 
 
-def _pasted(step: Any, number: int, gets: str, on_pillow: bool, obstacle: str) -> Entry:
-    if not library_of(step):
-        return Entry(Function(step, gets), number)
-    try:
-        if obstacle:
-            raise UsageError(obstacle)
-        ours = translate(step)
-        if (why := needs_pillow(step)) and not on_pillow:
-            raise UsageError(why)
-    except UsageError as error:
-        return Entry(Function(step, gets, str(error).rstrip(".")), number)
-    return Entry(ours, number, Function(step, gets), bool(why))
-
-
-def _own(step: Any, number: int) -> Entry:
+def _entry(step: Any, holder: str, number: int, place: _Place, follows_pasted: bool) -> Entry:
     if isinstance(step, Views):
-        lists = (flatten(view, n << _VIEW_BITS) for n, view in enumerate(step._views, start=1))
+        lists = (flatten(view, n << _LIST_BITS) for n, view in enumerate(step._views, start=1))
         return Entry(step, number, lists=tuple(lists))
-    if isinstance(step, _OWN):
+    if isinstance(step, _CHOICES):
+        return _choice(step, holder, number, place)
+    if isinstance(step, Step | BatchStep | _WHOLE_LIST):
         return Entry(step, number)
     if isinstance(step, type):
         raise UsageError(f"transform holds the class {step.__name__}. Call it to make one.")
     if not (callable(step) or isinstance(step, OnPIL)):
         raise UsageError(f"transform holds {step!r}, which is no transform or function.")
-    return Entry(Function(step), number)
+    if isinstance(step, OnPIL) or not (holder or library_of(step)):
+        return Entry(Function(step), number)
+    original = Function(step, "result" if follows_pasted else place.gets)
+    try:
+        return (
+            _translated(step, number, place, original)
+            if original.library
+            else Entry(original, number)
+        )
+    except UsageError as error:
+        original.why_untranslated = str(error).partition("\n")[0].rstrip(".")
+        return Entry(original, number)
+
+
+def _translated(step: Any, number: int, place: _Place, original: Function) -> Entry:
+    ours = translate(step)
+    if isinstance(ours, BatchStep):
+        return Entry(ours, number, original)
+    if isinstance(ours, _CHOICES):
+        entry = _choice(ours, original.library, number, place)
+        return dataclasses.replace(entry, original=original)
+    why = needs_pillow(step)
+    if place.obstacle or (why and not place.on_pillow):
+        raise UsageError(place.obstacle or why)
+    return Entry(ours, number, original, bool(why))
+
+
+def _choice(step: RandomApply | RandomChoice, holder: str, number: int, place: _Place) -> Entry:
+    name, lists = type(step).__name__, []
+    for branch, (steps, _) in enumerate(step._branches, start=1):
+        entries: list[Entry] = []
+        for at, (inner, own_holder) in enumerate(_unnested(steps, holder)):
+            if _name(inner) in _FORMS:
+                raise UsageError(
+                    f"{name} cannot hold {_name(inner)}. Put that before it or after it."
+                )
+            follows = bool(own_holder and entries and isinstance(entries[-1].step, Function))
+            entries.append(_entry(inner, own_holder, (branch << _LIST_BITS) + at, place, follows))
+        lists.append(entries)
+    branches = Branches(name, tuple(weight for _, weight in step._branches), tuple(lists))
+    for inner in branches.steps:
+        if isinstance(inner, _WHOLE_LIST | SanitizeBoundingBoxes | ToDtype):
+            raise UsageError(
+                f"{name} cannot hold {type(inner).__name__}, which is for all samples."
+            )
+    mixing = [isinstance(inner, BatchStep) for inner in branches.steps]
+    if any(mixing) and not all(mixing):
+        raise UsageError(f"{name} cannot choose between steps for batches and steps for samples.")
+    if all(isinstance(inner, Step) for inner in branches.steps):
+        branches._result(Shape(3, None, not place.on_pillow))
+    needs = any(entry.needs_pillow for entries in lists for entry in entries)
+    return Entry(branches, number, None, needs, branches.lists)
 
 
 def settings(entries: Sequence[Entry]) -> str:
@@ -136,7 +189,8 @@ def settings(entries: Sequence[Entry]) -> str:
 
 def _settings(entry: Entry) -> str:
     if entry.lists:
-        return f"{entry.name}({' | '.join(map(settings, entry.lists))})"
+        weights = f"; {entry.step.weights}" if isinstance(entry.step, Branches) else ""
+        return f"{entry.name}({' | '.join(map(settings, entry.lists))}{weights})"
     return entry.name if isinstance(entry.step, Function) else _arguments(entry.step)
 
 

@@ -13,16 +13,18 @@ from typing import Any
 
 import numpy as np
 
-from forebay._keyed import derive
+from forebay._keyed import derive, uniform
 from forebay._system.arrays import Array
-from forebay.data.spec import Spec
+from forebay.data.spec import Role, Spec
 from forebay.errors import UsageError
+from forebay.transforms._choices import choose
 from forebay.transforms._clips import Clip, StackFrames
 from forebay.transforms._entries import Entry, flatten, settings, settings_pattern
 from forebay.transforms._floats import Scaling, ToDtype
 from forebay.transforms._forms import as_numpy, tuple_like
 from forebay.transforms._functions import Function
 from forebay.transforms._fused import Fused
+from forebay.transforms._mixing import BatchStep
 from forebay.transforms._sample import InBatch, Sample, at_path, replaced
 from forebay.transforms._step import Shape
 from forebay.transforms._views import TenCrop, UniformClips, Views
@@ -44,7 +46,7 @@ class Chain:
                         "Give one clip, and put it before StackFrames and any callable."
                     )
                 self.clip = entry
-            elif isinstance(entry.step, Function):
+            elif entry.holds(Function):
                 runs.append(entry)
             # A run changes the dtype of masks last, so no padding may follow that within it.
             elif isinstance(run, list) and not (
@@ -56,6 +58,8 @@ class Chain:
                 runs.append([entry])
         self.head = Fused(first)
         self.tail = [Fused(run) if isinstance(run, list) else run for run in runs[1:]]
+        forks = (run for run in runs if isinstance(run, Entry))
+        self._branches = {fork.number: list(map(Chain, fork.lists)) for fork in forks}
 
     def __str__(self) -> str:
         parts = (self.clip, self.head, *self.tail)
@@ -73,9 +77,23 @@ class Chain:
         for part in self.tail:
             if isinstance(part, Fused):
                 part.apply(sample, key)
-            else:
+            elif isinstance(part.step, Function):
                 part.step.apply(sample, derive(key, part.number))
+            else:
+                own = derive(key, part.number)
+                chain = self._branches[part.number][_branch(part, own)]
+                chain.finish(chain.start(sample, own), own)
         return sample
+
+    def start(self, sample: Sample, key: Array) -> Sample:
+        """Run the head on a sample that is decoded whole."""
+        if self.head.entries:
+            self.head.apply(sample, key)
+        return sample
+
+
+def _branch(choice: Entry, key: Array) -> int:
+    return int(choose(uniform(key, 1)[:, 0], choice.step.weights)[0])
 
 
 class Plan:
@@ -83,6 +101,9 @@ class Plan:
 
     def __init__(self, entries: list[Entry], spec: Spec | None) -> None:
         self.entries, self.spec = entries, spec
+        self.mixing = [entry for entry in entries if entry.holds(BatchStep)]
+        """The steps for whole batches."""
+        entries = entries[: len(entries) - len(self.mixing)]
         views = [entry for entry in entries if isinstance(entry.step, Views)]
         self.is_tuple = bool(views)
         self.chains: list[Chain] = []
@@ -103,18 +124,19 @@ class Plan:
         return cls(flatten(transform), spec)
 
     def _check_against(self, spec: Spec | None) -> None:
-        if spec and any(field.timed for field in spec.fields):
-            return
+        has_video = spec and any(field.timed for field in spec.fields)
         for chain in self.chains:
             for entry in chain.entries:
-                if isinstance(entry.step, Clip | StackFrames):
+                if entry.holds(BatchStep):
+                    raise UsageError(f"{entry.name} mixes whole batches, so it must stand last.")
+                if isinstance(entry.step, Clip | StackFrames) and not has_video:
                     raise UsageError(
                         f"{entry.name} needs a pack of videos. Folders of images become videos "
                         "when they are packed with frames=True."
                     )
 
     def all_entries(self) -> Iterator[Entry]:
-        """Each step once, with those of the views in place of `Views`."""
+        """Each step once, with what `Views` and choices hold in their places."""
         coming = self.entries[::-1]
         while coming:
             if (entry := coming.pop()).lists:
@@ -129,7 +151,7 @@ class Plan:
             else f"{at.stop - at.start} views of {self.chains[at.start]}"
             for at in self.outputs
         ]
-        return " | ".join(texts)
+        return ", ".join(filter(None, [" | ".join(texts), *(e.name for e in self.mixing)]))
 
     @property
     def settings(self) -> str:
@@ -143,7 +165,13 @@ class Plan:
         """If the plan ends by making floats of uint8 RGB: the rest of it, and the means and
         deviations as 2×3."""
         head = self.chains[0].head
-        if self.outputs != [0] or self.is_tuple or self.chains[0].tail or not head.active:
+        if (
+            self.outputs != [0]
+            or self.is_tuple
+            or self.mixing
+            or self.chains[0].tail
+            or not head.active
+        ):
             return None
         *before, last = head.active
         shape = Fused(before).result(Shape(3, None, False))
@@ -161,19 +189,29 @@ class Plan:
         sample = Sample.of(tree)
         if not self.entries and (not sample.is_marked or (keeps_wrappers and sample.is_wrapped)):
             return tree
-        views = [sample.copy() for _ in self.chains]
-        for chain, view in zip(self.chains, views, strict=True):
-            if chain.head.entries:
-                chain.head.apply(view, key)
-        return self.finish(views, key)
+        return self.finish([chain.start(sample.copy(), key) for chain in self.chains], key)
 
     def finish(self, views: list[Sample], key: Array) -> Any:
         """One sample, from what each chain's head has made of it."""
         views = [chain.finish(view, key) for chain, view in zip(self.chains, views, strict=True)]
+        if self.mixing and views[0].paths(Role.MASK, Role.BOXES, Role.KEYPOINTS):
+            raise UsageError(f"{self.mixing[0].name} cannot mix masks, boxes or keypoints.")
         items = [
             views[at].result() if isinstance(at, int) else _stack(views[at]) for at in self.outputs
         ]
         return self.arrange(items, views[0])
+
+    def mix(self, batch: Any, key: Array, classes: int) -> Any:
+        """Run the steps for batches, with the key of the batch's first sample."""
+        coming = [(entry, key) for entry in self.mixing]
+        while coming:
+            entry, key = coming.pop(0)
+            own = derive(key, entry.number)
+            if entry.lists:
+                coming[:0] = [(inner, own) for inner in entry.lists[_branch(entry, own)]]
+            else:
+                batch = entry.step._apply(batch, classes, np.random.default_rng(int(own[0])))
+        return batch
 
     def arrange(self, items: list[Any], model: Sample) -> Any:
         """A tuple of dicts, or for other samples a tuple in place of each item that is moved."""

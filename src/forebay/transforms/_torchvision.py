@@ -1,10 +1,11 @@
-"""Our step for each of torchvision's, v1 or v2, and timm's. Neither library is ever imported."""
+"""Our step for each of torchvision's, v1 or v2. torchvision is never imported."""
 
 import inspect
 from typing import Any
 
 from forebay import transforms as T
 from forebay.errors import UsageError
+from forebay.transforms import _timm
 from forebay.transforms._floats import ToDtype, Unchanged
 from forebay.transforms._functions import library_of
 
@@ -12,11 +13,16 @@ KEEP_PIXELS = ("PILToTensor", "MaybePILToTensor", "ToImage", "ToPureTensor")
 CONVERT = ("ToDtype", "ConvertImageDtype")
 
 # These have a step of ours by the same name, whose arguments they keep as attributes.
-_ALIKE = (
-    "CenterCrop ColorJitter Normalize RandomCrop RandomHorizontalFlip RandomResizedCrop "
-    "RandomVerticalFlip Resize SanitizeBoundingBoxes ToTensor"
-)
-_TIMMS = {"MaybeToTensor": "ToTensor", "RandomResizedCropAndInterpolation": "RandomResizedCrop"}
+_ALIKE = """
+    AutoAugment CenterCrop ColorJitter CutMix GaussianBlur Grayscale MixUp Normalize Pad RandAugment
+    RandomAdjustSharpness RandomAffine RandomApply RandomAutocontrast RandomChoice RandomCrop
+    RandomEqualize RandomErasing RandomGrayscale RandomHorizontalFlip RandomInvert RandomIoUCrop
+    RandomPerspective RandomPhotometricDistort RandomPosterize RandomResize RandomResizedCrop
+    RandomRotation RandomShortestSize RandomSolarize RandomVerticalFlip RandomZoomOut Resize
+    SanitizeBoundingBoxes ScaleJitter ToTensor TrivialAugmentWide
+"""
+# The attributes that are not named as their arguments are.
+_ATTRIBUTES = {"sampler_options": "options"}
 
 
 def translate(step: Any) -> Any:
@@ -26,15 +32,21 @@ def translate(step: Any) -> Any:
         return Unchanged()
     if name in CONVERT:
         return _converted(step)
-    name = _TIMMS.get(name, "") if library == "timm" else name
+    if library == "timm":
+        return _timm.translate(step)
     if name not in _ALIKE.split():
         raise UsageError("forebay has no such step")
     ours = getattr(T, name)
-    names = (key for key in inspect.signature(ours).parameters if key != "inplace")
-    arguments = {key: getattr(step, key) for key in names if hasattr(step, key)}
+    names = {key: _ATTRIBUTES.get(key, key) for key in inspect.signature(ours).parameters}
+    arguments = {key: getattr(step, own) for key, own in names.items() if hasattr(step, own)}
+    arguments.pop("inplace", None)
     if (name, library) == ("RandomCrop", "v2") and step.padding:
         left, right, top, bottom = step.padding
         arguments["padding"] = left, top, right, bottom
+    if name == "RandomErasing" and step.value is None:
+        arguments["value"] = "random"
+    if name in ("MixUp", "CutMix") and "default" not in step._labels_getter.__name__:
+        arguments["labels_getter"] = step._labels_getter
     return ours(**{k: v.tolist() if hasattr(v, "tolist") else v for k, v in arguments.items()})
 
 

@@ -1,0 +1,108 @@
+"""Steps that choose among lists of other steps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from forebay._system.arrays import Array
+from forebay._system.options import real
+from forebay.errors import UsageError
+from forebay.transforms._draw import Draw
+from forebay.transforms._step import Shape, Step, probability, settle, title
+
+if TYPE_CHECKING:
+    from forebay.transforms._entries import Entry
+
+
+@dataclass(frozen=True)
+class RandomApply:
+    """Run a list of steps with probability `p`. They may be pasted ones, or callables.
+
+    T.RandomApply([T.ColorJitter(0.4, 0.4, 0.2, 0.1)], p=0.8)
+    """
+
+    transforms: Any
+    p: float = 0.5
+
+    def __post_init__(self) -> None:
+        settle(self, p=probability(self))
+
+    @property
+    def _branches(self) -> list[tuple[Any, float]]:
+        return [(self.transforms, self.p), ([], 1 - self.p)]
+
+
+@dataclass(frozen=True)
+class RandomChoice:
+    """Run one of the steps, each of which may be a list. `p` has their weights, equal by default.
+
+    T.RandomChoice([T.MixUp(num_classes=10), T.CutMix(num_classes=10)])
+    """
+
+    transforms: Sequence[Any]
+    p: Sequence[float] | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.transforms, Sequence) and self.transforms):
+            raise UsageError(f"RandomChoice needs a list of steps, not {self.transforms!r}.")
+        given = [1] * len(self.transforms) if self.p is None else np.ravel(self.p).tolist()
+        weights = [real(title(self, "p"), weight, 0) for weight in given]
+        if len(weights) != len(self.transforms) or not sum(weights):
+            raise UsageError(f"RandomChoice's p needs a weight for each step, not {self.p!r}.")
+        settle(self, p=tuple(weight / sum(weights) for weight in weights))
+
+    @property
+    def _branches(self) -> list[tuple[Any, float]]:
+        return list(zip(self.transforms, self.p or (), strict=True))
+
+
+def choose(draws: Array, weights: Sequence[float] | Array) -> Array:
+    """For each number from 0 to 1, one of the weights' indices."""
+    cumulative = np.cumsum(weights)
+    return np.searchsorted(cumulative / cumulative[-1], draws, "right")
+
+
+@dataclass(frozen=True, eq=False)
+class Branches(Step):
+    """A choice with its lists flattened. It is drawn like any step if they hold only ours."""
+
+    name: str
+    weights: tuple[float, ...]
+    lists: tuple[list["Entry"], ...]
+
+    @property
+    def steps(self) -> list[Any]:
+        """Those of every list, and of the choices within them."""
+        found = (entry.step for entries in self.lists for entry in entries)
+        return [s for step in found for s in (step.steps if isinstance(step, Branches) else [step])]
+
+    def _draw(self, draw: Draw) -> None:
+        chosen = choose(draw.uniform(1)[:, 0], self.weights)
+        for number in set(chosen.tolist()):
+            own = draw.where(chosen == number)
+            for entry in self.lists[number]:
+                entry.step._draw(own.derived(entry.number))
+
+    def _result(self, shape: Shape) -> Shape:
+        results = set()
+        for entries in self.lists:
+            own = shape
+            for entry in entries:
+                own = entry.step._result(own)
+            results.add(own)
+        if len({result._replace(size=None) for result in results}) > 1:
+            raise UsageError(
+                f"{self.name} would give some samples other channels or another dtype than the "
+                "rest.\nPut ToTensor and Normalize after it, and keep three channels within it."
+            )
+        return results.pop() if len(results) == 1 else results.pop()._replace(size=None)
+
+    @property
+    def _moves(self) -> bool:
+        return any(getattr(step, "_moves", False) for step in self.steps)
+
+    @property
+    def _counts_pixels(self) -> bool:
+        return any(getattr(step, "_counts_pixels", False) for step in self.steps)

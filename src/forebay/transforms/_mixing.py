@@ -1,0 +1,209 @@
+"""Steps that mix the samples of a batch, and make its labels soft. They stand last in a list."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from forebay._system.arrays import Array
+from forebay._system.options import real, whole
+from forebay.errors import DataError, UsageError
+from forebay.media.mixing import blend
+from forebay.transforms._forms import as_tensors
+from forebay.transforms._sample import leaves, replaced
+from forebay.transforms._step import settle, title
+
+
+class Mix(NamedTuple):
+    """For each row of a batch."""
+
+    partners: Array
+    shares: Array
+    """How much of its own label it keeps."""
+    boxes: Array
+    """The top, left, bottom and right that it takes from its partner. Those with -1 are blended."""
+
+
+class BatchStep:
+    num_classes: int | None
+    labels_getter: Any = "default"
+
+    def _mix(self, count: int, size: Sequence[int], rng: np.random.Generator) -> Mix:
+        raise TypeError(f"{type(self).__name__} is not one of forebay's transforms.")
+
+    def _smoothed(self, labels: Array) -> Array:
+        return labels
+
+    def _apply(self, batch: Any, classes: int, rng: np.random.Generator) -> Any:
+        """The batch is ours, and its images are changed in place."""
+        found = dict(leaves(batch))
+        path = self._labels_path(batch, found)
+        images = [value for value in found.values() if getattr(value, "ndim", 0) >= 4]
+        if not images or any(not isinstance(image, np.ndarray) for image in images):
+            raise UsageError(
+                f"{self._name} needs images of one size, in a dtype that numpy has.\n"
+                "Put a crop or a resize to (height, width) before it."
+            )
+        if len({image.shape[-2:] for image in images}) > 1:
+            raise UsageError(f"{self._name} needs all views and images to be of one size.")
+        labels = self._smoothed(self._one_hot(found[path], self.num_classes or classes))
+        mix = self._mix(len(labels), images[0].shape[-2:], rng)
+        for image in images:
+            self._mix_images(image, mix)
+        shares = mix.shares.astype(np.float32)[:, None]
+        return replaced(batch, {path: labels * shares + labels[mix.partners] * (1 - shares)})
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__.lstrip("_")
+
+    def _labels_path(self, batch: Any, found: dict[Any, Any]) -> Any:
+        paths = [path for path, value in found.items() if getattr(value, "ndim", 0) in (1, 2)]
+        if callable(self.labels_getter):
+            tensors = {path: as_tensors(found[path]) for path in paths}
+            labels = self.labels_getter(replaced(batch, tensors))
+            paths = [path for path in paths if tensors[path] is labels]
+        elif isinstance(batch, Mapping) or (1,) not in paths:
+            names = {path: str(path[-1]).lower() for path in paths}
+            paths = [path for path in paths if names[path] in ("labels", "label", "y")]
+            paths += [path for path, name in names.items() if "label" in name]
+        else:
+            paths = [(1,)]
+        if not paths:
+            raise UsageError(f"{self._name} finds no labels in the batch. Give it a labels_getter.")
+        return paths[0]
+
+    def _one_hot(self, labels: Array, classes: int) -> Array:
+        if labels.ndim == 2:
+            if self.num_classes not in (None, labels.shape[1]):
+                raise UsageError(
+                    f"{self._name} has num_classes={classes}, and labels of {labels.shape[1]}."
+                )
+            return labels.astype(np.float32)
+        if not classes:
+            raise UsageError(f"{self._name} needs num_classes=, since the data names no classes.")
+        if labels.dtype.kind not in "iu" or labels.min() < 0 or int(labels.max()) >= classes:
+            raise DataError(
+                f"{self._name} needs class numbers from 0 to {classes - 1}, and a batch has labels "
+                f"from {labels.min()} to {labels.max()}."
+            )
+        return (labels[:, None] == np.arange(classes)).astype(np.float32)  # type: ignore[no-any-return]
+
+    def _mix_images(self, images: Array, mix: Mix) -> None:
+        blends = (mix.boxes[:, 0] < 0) & (mix.shares != 1)
+        patches = [
+            (
+                row,
+                where := (..., slice(top, bottom), slice(left, right)),
+                images[partner][where].copy(),
+            )
+            for row, (partner, (top, left, bottom, right)) in enumerate(
+                zip(mix.partners, mix.boxes.tolist(), strict=True)
+            )
+            if top >= 0
+        ]
+        if blends.any():
+            if images.dtype not in (np.float32, np.float64):
+                raise UsageError(
+                    f"{self._name} blends floats. Put ToTensor or Normalize before it."
+                )
+            blend(images.reshape(len(images), -1), mix.partners, np.where(blends, mix.shares, 1))
+        for row, where, patch in patches:
+            images[row][where] = patch
+
+
+@dataclass(frozen=True, kw_only=True)
+class _WithPrevious(BatchStep):
+    alpha: float = 1.0
+    num_classes: int | None = None
+    labels_getter: Any = "default"
+
+    def __post_init__(self) -> None:
+        settle(self, alpha=real(title(self, "alpha"), self.alpha, 1e-6))
+        if self.num_classes is not None:
+            whole(title(self, "num_classes"), self.num_classes, 1, 1 << 24)
+        if not (self.labels_getter == "default" or callable(self.labels_getter)):
+            raise UsageError(f'{title(self, "labels_getter")} must be "default" or a function.')
+
+    @staticmethod
+    def _for_all(count: int, share: float, box: Sequence[int]) -> Mix:
+        return Mix(np.roll(np.arange(count), 1), np.full(count, share), np.tile(box, (count, 1)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class MixUp(_WithPrevious):
+    """Blend each image of a batch with the one before it, by one share from Beta(alpha, alpha).
+
+    It stands last, after `ToTensor` or `Normalize`, and `y` becomes N×classes float32.
+    `num_classes` is by default that of the data.
+    """
+
+    def _mix(self, count: int, size: Sequence[int], rng: np.random.Generator) -> Mix:
+        return self._for_all(count, rng.beta(self.alpha, self.alpha), [-1] * 4)
+
+
+@dataclass(frozen=True, kw_only=True)
+class CutMix(_WithPrevious):
+    """As `MixUp`, but each image gets a rectangle of the one before it. It takes uint8 too."""
+
+    def _mix(self, count: int, size: Sequence[int], rng: np.random.Generator) -> Mix:
+        halves = (np.sqrt(1 - rng.beta(self.alpha, self.alpha)) / 2 * np.array(size)).astype(int)
+        centre = rng.integers(size)
+        start, stop = np.maximum(centre - halves, 0), np.minimum(centre + halves, size)
+        return self._for_all(count, 1 - np.prod(stop - start) / np.prod(size), [*start, *stop])
+
+
+@dataclass(frozen=True)
+class Mixup(BatchStep):
+    """timm's: MixUp or CutMix with the batch in reverse, for all of it, each pair or each sample."""
+
+    mixup_alpha: float
+    cutmix_alpha: float
+    cutmix_minmax: Sequence[float] | None
+    mix_prob: float
+    switch_prob: float
+    mode: str
+    correct_lam: bool
+    label_smoothing: float
+    num_classes: int
+    multi_label: bool
+    is_enabled: Any
+    """A function, since timm's training script turns its object off for the last epochs."""
+
+    @classmethod
+    def of(cls, theirs: Any) -> "Mixup":
+        if max(theirs.mixup_alpha, theirs.cutmix_alpha) <= 0:
+            raise UsageError("Mixup needs a mixup_alpha or a cutmix_alpha above 0.")
+        *names, _ = cls.__dataclass_fields__
+        return cls(*(getattr(theirs, name, False) for name in names), lambda: theirs.mixup_enabled)  # type: ignore[arg-type, call-arg]
+
+    def _smoothed(self, labels: Array) -> Array:
+        spread = self.label_smoothing / (2 if self.multi_label else labels.shape[1])
+        return labels * (1 - self.label_smoothing) + spread
+
+    def _mix(self, count: int, size: Sequence[int], rng: np.random.Generator) -> Mix:
+        rows, sides = np.arange(count), np.array(size)
+        draws = {"elem": rows, "pair": np.minimum(rows, rows[::-1])}.get(self.mode, 0 * rows)
+        number = int(draws.max()) + 1
+        has_both = min(self.mixup_alpha, self.cutmix_alpha) > 0
+        cuts = rng.random(number) < (self.switch_prob if has_both else self.cutmix_alpha > 0)
+        alphas = np.where(cuts, self.cutmix_alpha, self.mixup_alpha)
+        mixes = rng.random(number) < self.mix_prob * self.is_enabled()
+        shares, cuts = np.where(mixes, rng.beta(alphas, alphas), 1), cuts & mixes
+        if self.cutmix_minmax is None:
+            patch = (sides * np.sqrt(1 - shares)[:, None]).astype(int)
+            centres = rng.integers(sides, size=(number, 2))
+            starts, stops = (
+                np.maximum(centres - patch // 2, 0),
+                np.minimum(centres + (patch + 1) // 2, sides),
+            )
+        else:
+            low, high = (np.outer(self.cutmix_minmax, sides)).astype(int)
+            patch = rng.integers(low, np.maximum(high, low + 1), (number, 2))
+            starts = rng.integers(sides - patch + 1)
+            stops = starts + patch
+        if self.correct_lam or self.cutmix_minmax is not None:
+            shares = np.where(cuts, 1 - (stops - starts).prod(axis=1) / sides.prod(), shares)
+        boxes = np.where(cuts[:, None], np.hstack([starts, stops]), -1)
+        return Mix(rows[::-1].copy(), shares[draws], boxes[draws])
