@@ -250,6 +250,11 @@ class _ChunkDecoder:
         with chunk.scratch.lend(work_bytes + self._need(picture, row)) as scratch:
             work, rest = scratch[:work_bytes], scratch[work_bytes:]
             for views, frames in clips:
+                if picture.field.timed and (crop := program.plain_crop(at, view := views.start)):
+                    length = picture.lengths[view] or self._counts[row]
+                    out = program.target(at, view, int(targets[row, view]), length)
+                    if picture.codec.crop_into(*sample, *crop, out, frames, start):
+                        continue
                 regions = picture.codec.regions(
                     *sample, program.box(at, views), rest, frames, start
                 )

@@ -6,6 +6,7 @@ one number, or one for each channel.
 
 import numpy as np
 
+from forebay._system.addresses import flat
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, kernel, leaf
 from forebay.media import taps
@@ -147,6 +148,14 @@ def _is_known(value: np.float32) -> bool:
     return bool(abs(value) <= np.float32(UNKNOWN_ABOVE))
 
 
+@leaf
+def negate(plane: Array) -> None:
+    """Point mirrored flow the other way. Unknown and non-finite values stay as they are."""
+    values = flat(plane)
+    for at in range(len(values)):
+        values[at] = -values[at] if _is_known(values[at]) else values[at]
+
+
 @kernel
 def resample_flow(planes: Array, parameters: Array, out: Array) -> None:
     """From planes that alternate between u and v, which come out in the pixels of the result.
@@ -164,9 +173,7 @@ def resample_flow(planes: Array, parameters: Array, out: Array) -> None:
         _resize_flow(planes, geometry, padding, out)
     for channel in range(len(out)):
         if geometry[1 - channel % 2, FLIP]:
-            values = out[channel].ravel()
-            for at in range(len(values)):
-                values[at] = -values[at] if _is_known(values[at]) else values[at]
+            negate(out[channel])
     _paint(geometry, parameters, out)
 
 

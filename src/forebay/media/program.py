@@ -8,6 +8,7 @@ stay in the CPU's cache, and the last call writes to the view's target, such as 
 A view's first call always resamples, and so tells the decoder which pixels are needed.
 """
 
+import ctypes
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -56,6 +57,28 @@ class Program:
         """The pixels that some views of a sample need."""
         sides = list(zip(*self.boxes[sample, views].tolist(), strict=True))
         return [*map(min, sides[:2]), *map(max, sides[2:])]
+
+    def plain_crop(self, sample: int, view: int) -> tuple[tuple[int, int], bool] | None:
+        """If a view only copies a box: its top and left, and whether it mirrors it sideways."""
+        first, stop = self.bounds[sample, view].tolist()
+        start = self.calls[first, START]
+        down, across = self.parameters[start : start + 2 * taps.COLUMNS].reshape(2, -1).tolist()
+        for axis in (down, across):
+            spare = axis[taps.RESIZED] - axis[taps.WINDOW_SIZE]
+            if (
+                axis[taps.BOX_SIZE] != axis[taps.RESIZED]
+                or not 0 <= axis[taps.WINDOW_START] <= spare
+            ):
+                return None
+        top, left = self.boxes[sample, view, :2].tolist()
+        return (
+            None if stop > first + 1 or down[taps.FLIP] else ((top, left), bool(across[taps.FLIP]))
+        )
+
+    def target(self, sample: int, view: int, address: int, frames: int) -> Array:
+        """A view's result at an address, as frames×C×H×W."""
+        value_bytes, *shape = self.results[sample, view].tolist()
+        return carray(ctypes.c_void_p(address), (frames, *shape), DTYPES[value_bytes])  # type: ignore[no-any-return]
 
     def run(
         self,

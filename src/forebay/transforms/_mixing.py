@@ -156,7 +156,7 @@ class CutMix(_WithPrevious):
 
 @dataclass(frozen=True)
 class Mixup(BatchStep):
-    """timm's: MixUp or CutMix with the batch in reverse, for all of it, each pair or each sample."""
+    """timm's: MixUp or CutMix with the reversed batch, for all of it, each pair or each sample."""
 
     mixup_alpha: float
     cutmix_alpha: float

@@ -100,6 +100,25 @@ class CodedFramesCodec(FramesCodec):
                 planes[...] = frame.transpose(2, 0, 1)
             yield Region(planes, top, left)
 
+    def crop_into(
+        self,
+        index: int,
+        record: Bytes,
+        corner: tuple[int, int],
+        mirror: bool,
+        out: Array,
+        frames: Array | None,
+        start: int,
+    ) -> bool:
+        if self.field.dtype != "float32":
+            return False
+        size, members = self._size(index), self._members(index, record, frames, start, check=True)
+        for (data, _), planes in zip(members, out, strict=True):
+            codec.decode_box(data, size, *corner, mirror, planes)
+            if mirror and self.role is Role.FLOW:
+                geometry.negate(planes[0])
+        return True
+
     def speed(self) -> tuple[bool, str]:
         return True, "only the crop of each frame is decoded"
 

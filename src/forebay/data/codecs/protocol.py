@@ -77,6 +77,19 @@ class PixelCodec(StoredCodec):
         """
         yield self._region(index, record, box, scratch)
 
+    def crop_into(
+        self,
+        index: int,
+        record: Bytes,
+        corner: tuple[int, int],
+        mirror: bool,
+        out: Array,
+        frames: Array | None,
+        start: int,
+    ) -> bool:
+        """Fill frames×C×h×w from this top and left on, if that spares a copy of each region."""
+        return False
+
     def speed(self) -> tuple[bool, str]:
         """For `print(loader)`: whether this is the fast path, and a phrase that says how the
         field is decoded. If it is slow, that also says why, and what to change."""
