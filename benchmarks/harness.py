@@ -1,6 +1,7 @@
 """What the benchmarks share: data, fresh processes, alternating pairs and the table of results."""
 
 import io
+import itertools
 import json
 import os
 import platform
@@ -60,6 +61,16 @@ def rate(epoch: Callable[[], Iterable[int]], seconds: float = 3.0) -> float:
     samples, started = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - started) < seconds:
         samples += sum(epoch())
+    return samples / elapsed
+
+
+def steady_rate(loader: Iterable, samples_in: Callable, seconds: float = 4.0) -> float:
+    """`rate` for epochs that are too long to wait for. Two workers' batches come in pairs."""
+    batches = map(samples_in, itertools.chain.from_iterable(itertools.repeat(loader)))
+    sum(itertools.islice(batches, 6))
+    samples, started = 0, time.perf_counter()
+    while (elapsed := time.perf_counter() - started) < seconds:
+        samples += sum(itertools.islice(batches, 2))
     return samples / elapsed
 
 

@@ -96,7 +96,7 @@ def peers():
                 "torch": partial(isolated, dataloader_rate, folder, "train"),
             }
         )
-        report_ratio(f"{name}, training: over DALI", rates["ours"], rates["dali"], least=2.0)
+        report_ratio(f"{name}, training: over DALI", rates["ours"], rates["dali"], least=4.5)
         report_ratio(f"{name}, training: over DataLoader", rates["ours"], rates["torch"], least=3.5)
         rates = alternate(
             {
@@ -107,20 +107,23 @@ def peers():
         report_ratio(f"{name}, evaluation: over DataLoader", *rates.values(), least=1.5)
 
 
-def gil_microseconds(pack):
-    """The share of py-spy's samples in which any thread holds the GIL, as time for each image."""
-    loader = make_loader(pack)
-    sum(1 for _ in loader)
+def gil_share(run):
+    """The share of py-spy's samples in which any thread holds the GIL, and `run(seconds)`."""
+    run(1)
     seconds, hertz, profile = 10, 197, WORK / "gil.txt"
     spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking"]
     spy += ["-p", os.getpid(), "-d", seconds, "-r", hertz, "-f", "raw", "-o", profile]
     with subprocess.Popen(list(map(str, spy)), stdout=subprocess.PIPE, text=True) as process:
-        per_second = rate(lambda: (len(y) for _, y in loader), seconds)
+        result = run(seconds)
         # A sample that py-spy could not read was taken while Python ran, so it counts too.
-        held = sum(
-            map(int, re.search(r"Samples: (\d+) Errors: (\d+)", process.stdout.read()).groups())
-        )
-    return 1e6 * held / (seconds * hertz) / per_second
+        held = re.search(r"Samples: (\d+) Errors: (\d+)", process.stdout.read()).groups()
+    return sum(map(int, held)) / (seconds * hertz), result
+
+
+def gil_microseconds(pack):
+    loader = make_loader(pack)
+    share, per_second = gil_share(partial(rate, lambda: (len(y) for _, y in loader)))
+    return 1e6 * share / per_second
 
 
 def scaling():
