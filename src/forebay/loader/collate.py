@@ -54,6 +54,8 @@ class _Collator:
                     first, [self.join(list(each)) for each in zip(*values, strict=True)]
                 )
             return values
+        if isinstance(first, Unstacked) and self.are_ours:
+            return list(map(np.asarray, values))
         values = list(map(_leaf, values))
         if (
             not isinstance(first, Unstacked)

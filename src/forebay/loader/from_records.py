@@ -272,7 +272,10 @@ class _ChunkDecoder:
         for path, field, codec in layout.fields:
             if field.role is Role.PLAIN and field is not layout.label:
                 values[path] = codec.value(self._indices[row], self._records[row])
-        views = layout.views(values, self._pixels[row])
-        for number, view in enumerate(views):
-            self._draws.move_points(view, number, self._first + row)
-        self._chunk.samples[row] = layout.plan.finish(views, self._chunk.keys[row : row + 1])
+        pixels, at = self._pixels[row], self._first + row
+        if (sample := layout.quick_sample(values, pixels, self._draws, at)) is None:
+            views = layout.views(values, pixels)
+            for number, view in enumerate(views):
+                self._draws.move_points(view, number, at)
+            sample = layout.plan.finish(views, self._chunk.keys[row : row + 1])
+        self._chunk.samples[row] = sample

@@ -19,7 +19,7 @@ from forebay.loader.producer import FixedShape
 from forebay.media.program import Program
 from forebay.transforms._fused import Draws
 from forebay.transforms._plan import Plan
-from forebay.transforms._sample import InBatch, Sample
+from forebay.transforms._sample import InBatch, Sample, Unstacked
 from forebay.transforms._step import Shape
 
 _SLICE = 1 << 16
@@ -74,6 +74,7 @@ class Layout:
         for picture in self.pictures:
             self._place(picture)
         self.shapes += [FixedShape((), np.int64)] * bool(self.label)
+        self._unstacked: list[Path] | None = None
         self.template: Any = None
         """The structure of a batch, if all of it lies in the arrays."""
         is_fixed = self.pictures and all(all(picture.places) for picture in self.pictures)
@@ -135,11 +136,7 @@ class Layout:
 
     def views(self, values: dict[Path, Any], pixels: dict[Path, list[Any]]) -> list[Sample]:
         """A sample for each view, from its pictures and the values of its other fields."""
-        label = InBatch(len(self.shapes) - 1)
-        given = [
-            label if field is self.label else values.get(path) for path, field, _ in self.fields
-        ]
-        tree, mode = self._store.spec.sample(given), None if self.video else "RGB"
+        tree, mode = self._tree(values), None if self.video else "RGB"
         points = {path: values[path] for path, _ in self.points}
         return [
             Sample(
@@ -147,3 +144,30 @@ class Layout:
             )
             for view in range(len(self.heads))
         ]
+
+    def quick_sample(
+        self, values: dict[Path, Any], pixels: dict[Path, list[Any]], draws: Draws, at: int
+    ) -> Any:
+        """What the plan would finish `views` to, if it has one view and nothing is left to do.
+
+        This takes a third of the time, all of which is spent with the GIL held.
+        """
+        plan, points = self.plan, draws.moved_points(0, at)
+        if self.has_tail or plan.is_tuple or plan.mixing or plan.outputs != [0]:
+            return None
+        if self.heads[0].labels_getters and any(np.isnan(rows.sum()) for rows in points.values()):
+            return None
+        if self._unstacked is None:
+            self._unstacked = self.views(values, pixels)[0].unstacked()
+        moved = {path: rows.reshape(values[path].shape) for path, rows in points.items()}
+        values = values | moved | {path: views[0] for path, views in pixels.items()}
+        return self._tree(
+            values | {p: np.asarray(values[p]).view(Unstacked) for p in self._unstacked}
+        )
+
+    def _tree(self, values: dict[Path, Any]) -> Any:
+        label = InBatch(len(self.shapes) - 1)
+        given = [
+            label if field is self.label else values.get(path) for path, field, _ in self.fields
+        ]
+        return self._store.spec.sample(given)

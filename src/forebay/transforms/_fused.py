@@ -251,9 +251,13 @@ class Draws:
                 results.append(out.reshape(-1, *out.shape[2:]) if is_flat else out)
         return results
 
+    def moved_points(self, view: int, at: int) -> dict[Path, Array]:
+        """As rows, among which dropped boxes are NaN."""
+        return {path: rows[at] for path, rows in self._points[view].items()}
+
     def move_points(self, sample: Sample, view: int, at: int) -> None:
         """Give the sample its moved boxes and keypoints, once its masks have been moved."""
-        for path, rows in self._points[view].items():
-            sample.set_points(path, rows[at])
+        for path, rows in self.moved_points(view, at).items():
+            sample.set_points(path, rows)
         if getters := self._views[view].labels_getters:
             sample.drop_boxes(getters)

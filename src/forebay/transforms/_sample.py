@@ -128,14 +128,18 @@ class Sample:
 
     def result(self) -> Any:
         values = {path: laid_out(value) for path, value in self.values.items()}
-        ragged = self.paths(Role.BOXES, Role.KEYPOINTS)
-        for boxes in self.paths(Role.BOXES):
-            ragged += [*self._instances(), *self._labels(boxes)]
-        for path in ragged:
+        for path in self.unstacked():
             value = values[path] if path in values else at_path(self.tree, path)
             if not isinstance(value, list) or np.asarray(value).dtype.kind in "biuf":
                 values[path] = as_numpy(value).view(Unstacked)
         return replaced(self.tree, values)
+
+    def unstacked(self) -> list[Path]:
+        """The fields whose length follows the sample's boxes or keypoints."""
+        paths = self.paths(Role.BOXES, Role.KEYPOINTS)
+        for boxes in self.paths(Role.BOXES):
+            paths += [*self._instances(), *self._labels(boxes)]
+        return paths
 
     def _instances(self) -> list[Path]:
         return [path for path, field in self.fields.items() if field.instances]
