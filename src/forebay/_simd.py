@@ -313,6 +313,20 @@ def join(typing: Any, first: Any, second: Any) -> Any:
 
 
 @_intrinsic
+def halves(typing: Any, vector: Any) -> Any:
+    """The reverse of `join`."""
+    count = vector.lanes // 2
+    pair = types.UniTuple(_Vector(vector.dtype, count), 2)
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        lanes = (list(range(start, start + count)) for start in (0, count))
+        parts = [_shuffle(builder, arguments[0], arguments[0], own) for own in lanes]
+        return context.make_tuple(builder, pair, parts)
+
+    return pair(vector), build
+
+
+@_intrinsic
 def transpose(typing: Any, square: Any) -> Any:
     """The transpose of a tuple of n vectors with n lanes, where n is a power of two."""
     side = square.count
