@@ -430,3 +430,10 @@ def store_word(typing: Any, array: Any, start: Any, word: Any) -> Any:
         builder.store(_in_order(builder, arguments[2], "big"), pointer, align=1)
 
     return types.none(array, types.intp, types.uint64), build
+
+
+@_intrinsic
+def holds_bytes(typing: Any, array: Any) -> Any:
+    """Whether an array is of uint8. Unlike its `itemsize`, this is a constant to the compiler."""
+    answer = array.dtype == types.uint8
+    return types.boolean(array), lambda context, *_: context.get_constant(types.boolean, answer)
