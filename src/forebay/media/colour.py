@@ -6,24 +6,29 @@ Pillow cuts them, and 1 for floats. Each loop runs over whole planes, so that it
 
 import numpy as np
 
+from forebay._simd import holds_bytes
 from forebay._system.addresses import flat
 from forebay._system.arrays import Array
 from forebay._system.jit import inline, leaf
 from forebay.media.flow.flo import UNKNOWN_ABOVE
 
 _HALF = np.float32(0.5)
+_PILLOW_GREY = tuple(np.float32(weight / 2**16) for weight in (19595, 38470, 7471))
+_TORCH_GREY = tuple(map(np.float32, (0.2989, 0.587, 0.114)))
+# One over 255, as a part whose product with a grey level is exact in float32, and the rest.
+_LEVEL, _LEVEL_REST = np.float32(0x010101 / 2**24), np.float32(1 / 255 - 0x010101 / 2**24)
 
 
 @inline
 def white(planes: Array) -> np.float32:
-    return np.float32(255 if planes.itemsize == 1 else 1)
+    return np.float32(255 if holds_bytes(planes) else 1)
 
 
 @inline
 def put(line: Array, at: int, value: np.float32) -> None:
     """Store a value, clipped to the range from black to white."""
     clipped = min(max(value, np.float32(0)), white(line))
-    if line.itemsize == 1:
+    if holds_bytes(line):
         line[at] = np.int32(clipped)
     else:
         line[at] = clipped
@@ -32,7 +37,7 @@ def put(line: Array, at: int, value: np.float32) -> None:
 @inline
 def grey(planes: Array, red: np.float32, green: np.float32, blue: np.float32) -> np.float32:
     value = np.float32(0.299) * red + np.float32(0.587) * green + np.float32(0.114) * blue
-    return np.floor(value + _HALF) if planes.itemsize == 1 else value
+    return np.floor(value + _HALF) if holds_bytes(planes) else value
 
 
 @inline
@@ -41,16 +46,27 @@ def colours(planes: Array) -> tuple[Array, Array, Array]:
     return flat(planes[0]), flat(planes[len(planes) // 2]), flat(planes[len(planes) - 1])
 
 
+@inline
+def _copy(source: Array, target: Array) -> None:
+    for at in range(len(source)):
+        target[at] = source[at]
+
+
+@inline
+def _of_white(planes: Array, value: np.float32) -> np.float32:
+    """`value / white` to the last bit, without the time that a division takes."""
+    return value * _LEVEL + value * _LEVEL_REST if holds_bytes(planes) else value
+
+
 @leaf
 def normalise(planes: Array, parameters: Array, out: Array) -> None:
     """`(planes / white - mean) / deviation`. The parameters are one such pair, or one a channel."""
-    peak = white(planes)
     for channel in range(len(planes)):
         source, target = flat(planes[channel]), flat(out[channel])
         first = 2 * channel % len(parameters)
         mean, deviation = np.float32(parameters[first]), np.float32(parameters[first + 1])
         for at in range(len(source)):
-            target[at] = (np.float32(source[at]) / peak - mean) / deviation
+            target[at] = (_of_white(planes, np.float32(source[at])) - mean) / deviation
 
 
 @leaf
@@ -82,11 +98,11 @@ def contrast(planes: Array, parameters: Array, out: Array) -> None:
     total, levels = np.float64(0), np.int64(0)
     for at in range(len(reds)):
         value = grey(planes, np.float32(reds[at]), np.float32(greens[at]), np.float32(blues[at]))
-        if planes.itemsize == 1:
+        if holds_bytes(planes):
             levels += np.int32(value)  # Unlike a sum of floats, this one can be vectorised.
         else:
             total += value
-    mean = np.floor(levels / len(reds) + 0.5) if planes.itemsize == 1 else total / len(reds)
+    mean = np.floor(levels / len(reds) + 0.5) if holds_bytes(planes) else total / len(reds)
     _move_from(np.float32(mean), np.float32(parameters[0]), planes, out)
 
 
@@ -106,8 +122,8 @@ def saturation(planes: Array, parameters: Array, out: Array) -> None:
 @inline
 def _fade(angle: np.float32) -> np.float32:
     """How far below the brightest channel one lies, at this many sixths of the colour wheel."""
-    six = np.float32(6)
-    angle -= six * np.floor(angle / six)
+    # From -6 to 13, which holds every angle here, this product has the floor of the quotient.
+    angle -= np.float32(6) * np.floor(angle * np.float32(1 / 6))
     return max(min(angle, np.float32(4) - angle, np.float32(1)), np.float32(0))
 
 
@@ -118,7 +134,7 @@ def hue(planes: Array, parameters: Array, out: Array) -> None:
         _move_from(np.float32(0), np.float32(1), planes, out)
         return
     turn = np.float32(6) * np.float32(parameters[0])
-    rounding = _HALF if planes.itemsize == 1 else np.float32(0)
+    rounding = _HALF if holds_bytes(planes) else np.float32(0)
     (reds, greens, blues), (new_reds, new_greens, new_blues) = colours(planes), colours(out)
     for at in range(len(reds)):
         red, green, blue = np.float32(reds[at]), np.float32(greens[at]), np.float32(blues[at])
@@ -132,3 +148,30 @@ def hue(planes: Array, parameters: Array, out: Array) -> None:
         put(new_reds, at, value - chroma * _fade(angle + np.float32(5)) + rounding)
         put(new_greens, at, value - chroma * _fade(angle + np.float32(3)) + rounding)
         put(new_blues, at, value - chroma * _fade(angle + np.float32(1)) + rounding)
+
+
+@leaf
+def to_grey(planes: Array, parameters: Array, out: Array) -> None:
+    """Each pixel's grey, in every channel of `out`. One channel is grey already."""
+    (reds, greens, blues), greys = colours(planes), flat(out[0])
+    if len(planes) == 1:
+        _copy(reds, greys)
+    else:
+        # Pillow's weights are whole numbers over 2**16, and float32 holds their sums exactly.
+        weights = _PILLOW_GREY if holds_bytes(planes) else _TORCH_GREY
+        for at in range(len(reds)):
+            red, green, blue = np.float32(reds[at]), np.float32(greens[at]), np.float32(blues[at])
+            value = weights[0] * red + weights[1] * green + weights[2] * blue
+            if holds_bytes(planes):
+                greys[at] = np.int32(value + _HALF)
+            else:
+                greys[at] = value
+    for channel in range(1, len(out)):
+        _copy(greys, flat(out[channel]))
+
+
+@leaf
+def permute(planes: Array, parameters: Array, out: Array) -> None:
+    """Give each of three channels the one that its parameter names. One channel stays."""
+    for channel in range(len(out)):
+        _copy(flat(planes[int(parameters[channel]) % len(planes)]), flat(out[channel]))

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from forebay._system.arrays import Array
-from forebay._system.options import real
+from forebay._system.options import real, whole
+from forebay.errors import UsageError
 from forebay.media import colour
 from forebay.transforms._draw import Draw
-from forebay.transforms._step import Step, bounds, settle, title
+from forebay.transforms._step import Shape, Step, bounds, probability, settle, title
 
 GREY_OR_RGB = (1, 3)
 
@@ -21,6 +22,24 @@ _ADJUSTMENTS = {
     "saturation": colour.saturation,
     "hue": colour.hue,
 }
+
+
+def _limits(name: str) -> tuple[float, float, float]:
+    """The amount of an adjustment that changes nothing, the least, and the most."""
+    return (0, -0.5, 0.5) if name == "hue" else (1, 0, math.inf)
+
+
+def _amounts(step: Step, draws: Array) -> Array:
+    low, high = np.transpose([getattr(step, name) for name in _ADJUSTMENTS])
+    return low + draws * (high - low)  # type: ignore[no-any-return]
+
+
+def _adjust(step: Step, draw: Draw, kinds: Array, amounts: Array) -> None:
+    """Make one adjustment to each sample. `kinds` are columns of `amounts`."""
+    for kind in set(kinds.tolist()):
+        name, kernel = list(_ADJUSTMENTS.items())[kind]
+        chosen = (kinds == kind) & (amounts[:, kind].astype(np.float32) != _limits(name)[0])
+        draw.where(chosen).pixels(step, kernel, amounts[chosen, kind], takes=GREY_OR_RGB)
 
 
 @dataclass(frozen=True)
@@ -38,26 +57,78 @@ class ColorJitter(Step):
 
     def __post_init__(self) -> None:
         for name in _ADJUSTMENTS:
-            neutral, least, most = (0, -0.5, 0.5) if name == "hue" else (1, 0, math.inf)
+            neutral, least, most = _limits(name)
             given = getattr(self, name) or 0
             if not isinstance(given, Sequence):
                 distance = real(title(self, name), given, 0, most)
                 given = (max(neutral - distance, least), neutral + distance)
             settle(self, **{name: bounds(title(self, name), given, least, most)})
 
-    def _amounts(self, draws: Array) -> Array:
-        low, high = np.transpose([getattr(self, name) for name in _ADJUSTMENTS])
-        return low + draws * (high - low)  # type: ignore[no-any-return]
-
-    def _adjust(self, draw: Draw, kinds: Array, amounts: Array) -> None:
-        """Make one adjustment to each sample. `kinds` are columns of `amounts`."""
-        for kind in set(kinds.tolist()):
-            name, kernel = list(_ADJUSTMENTS.items())[kind]
-            chosen = (kinds == kind) & (amounts[:, kind].astype(np.float32) != (name != "hue"))
-            draw.where(chosen).pixels(self, kernel, amounts[chosen, kind], takes=GREY_OR_RGB)
-
     def _draw(self, draw: Draw) -> None:
         draws = draw.uniform(8)
-        amounts = self._amounts(draws[:, 4:])
+        amounts = _amounts(self, draws[:, 4:])
         for kinds in draws[:, :4].argsort(axis=1).T:
-            self._adjust(draw, kinds, amounts)
+            _adjust(self, draw, kinds, amounts)
+
+
+@dataclass(frozen=True)
+class RandomPhotometricDistort(Step):
+    """SSD's changes of colour: four adjustments and a shuffle of the channels, each with chance `p`.
+
+    Each range is a pair (low, high), in `ColorJitter`'s units. Brightness comes first, then
+    saturation and hue, with contrast as often before those two as after them.
+    """
+
+    brightness: Sequence[float] = (0.875, 1.125)
+    contrast: Sequence[float] = (0.5, 1.5)
+    saturation: Sequence[float] = (0.5, 1.5)
+    hue: Sequence[float] = (-0.05, 0.05)
+    p: float = 0.5
+
+    def __post_init__(self) -> None:
+        settle(self, p=probability(self))
+        for name in _ADJUSTMENTS:
+            _, least, most = _limits(name)
+            settle(self, **{name: bounds(title(self, name), getattr(self, name), least, most)})
+
+    def _draw(self, draw: Draw) -> None:
+        chances, draws, order, shuffles, ranks = np.hsplit(draw.uniform(13), [4, 8, 9, 10])
+        neutral = [_limits(name)[0] for name in _ADJUSTMENTS]
+        amounts = np.where(chances < self.p, _amounts(self, draws), neutral)
+        for kinds in np.where(order < 0.5, (0, 1, 2, 3), (0, 2, 3, 1)).T:
+            _adjust(self, draw, kinds, amounts)
+        channels = ranks.argsort(axis=1)
+        chosen = (shuffles[:, 0] < self.p) & (channels != (0, 1, 2)).any(axis=1)
+        draw.where(chosen).pixels(self, colour.permute, channels[chosen], takes=GREY_OR_RGB)
+
+
+@dataclass(frozen=True)
+class Grayscale(Step):
+    """Turn RGB or grey pixels into one channel of grey, or into three equal ones."""
+
+    num_output_channels: int = 1
+
+    def __post_init__(self) -> None:
+        name = title(self, "num_output_channels")
+        if self.num_output_channels not in GREY_OR_RGB:
+            raise UsageError(f"{name} must be 1 or 3, not {self.num_output_channels!r}.")
+        settle(self, num_output_channels=whole(name, self.num_output_channels, 1))
+
+    def _result(self, shape: Shape) -> Shape:
+        return shape._replace(channels=self.num_output_channels)
+
+    def _draw(self, draw: Draw) -> None:
+        draw.pixels(self, colour.to_grey, takes=GREY_OR_RGB, channels=self.num_output_channels)
+
+
+@dataclass(frozen=True)
+class RandomGrayscale(Step):
+    """With probability `p`, turn an image grey. It keeps its number of channels."""
+
+    p: float = 0.1
+
+    def __post_init__(self) -> None:
+        settle(self, p=probability(self))
+
+    def _draw(self, draw: Draw) -> None:
+        draw.sometimes(self.p).pixels(self, colour.to_grey, takes=GREY_OR_RGB)

@@ -1,0 +1,237 @@
+"""Kernels that blend each pixel with its neighbours, in the form that a program calls.
+
+Both blurs are separable, and work on `_LANES` neighbours at a time. Scratch has that many spare
+values at its end. A vector may run past the end of a row, as the next row then overwrites it.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from forebay._simd import holds_bytes, load_floats, store
+from forebay._system.addresses import flat
+from forebay._system.arrays import Array
+from forebay._system.jit import inline, kernel, leaf
+from forebay.media.colour import put
+
+_LANES = 32
+# The share of a Gaussian's weight that may be dropped along each axis. For uint8, both axes
+# together then move a result by less than half a grey level.
+_SPARE_FOR_BYTES, _SPARE_FOR_FLOATS = 2.0**-10, 2.0**-22
+_BOX_PASSES = 3
+_BOX_UNIT = 1 << 24
+"""Pillow's weights are whole multiples of one over this."""
+
+
+@inline
+def _copy(source: Array, target: Array, count: int) -> None:
+    for at in range(count):
+        target[at] = source[at]
+
+
+@leaf
+def sharpness(planes: Array, parameters: Array, out: Array) -> None:
+    """Move each value away from a smoothed picture by a factor. The border is not smoothed."""
+    factor = np.float32(parameters[0])
+    channels, height, width = planes.shape
+    if min(height, width) < 3:
+        _copy(flat(planes), flat(out), planes.size)
+        return
+    for channel in range(channels):
+        source, target = flat(planes[channel]), flat(out[channel])
+        # One loop runs through all inner rows. What it makes of their ends is replaced below.
+        above, middle, below, inner = source, source[width:], source[2 * width :], target[width:]
+        for at in range(len(below) - 2):
+            left, centre, right = np.uintp(at), np.uintp(at + 1), np.uintp(at + 2)
+            total = above[left] + above[centre] + above[right] + middle[left] + middle[right]
+            total += below[left] + below[centre] + below[right]
+            value = np.float32(middle[centre])
+            around = np.float32(np.int32(total)) if holds_bytes(planes) else np.float32(total)
+            smooth = (around + np.float32(5) * value) * np.float32(1 / 13)
+            if holds_bytes(planes):
+                smooth = np.rint(smooth)
+            put(inner, centre, smooth + factor * (value - smooth))  # type: ignore[arg-type]
+        for row in range(height):
+            stride = width - 1 if 0 < row < height - 1 else 1
+            for at in range(row * width, (row + 1) * width, stride):
+                put(target, at, np.float32(source[at]))
+
+
+@inline
+def _reflected(at: int, size: int) -> int:
+    """The pixel that a place shows, with mirrors on the first pixel and the last."""
+    if 0 <= at < size:
+        return at
+    period = max(2 * size - 2, 1)
+    at = abs(at) % period
+    return min(at, period - at)
+
+
+@kernel
+def _gaussian_weights(size: int, sigma: float, spare: float) -> Array:
+    """From the centre outwards, without the outermost that together weigh less than `spare`."""
+    weights = np.empty(size // 2 + 1, np.float32)
+    total = -1.0
+    for tap in range(len(weights)):
+        weights[tap] = math.exp(-0.5 * (tap / sigma) ** 2)
+        total += 2.0 * weights[tap]
+    reach, dropped = len(weights) - 1, 0.0
+    while reach and dropped + 2.0 * weights[reach] < spare * total:
+        dropped += 2.0 * weights[reach]
+        reach -= 1
+    for tap in range(reach + 1):
+        weights[tap] /= total - dropped
+    return weights[: reach + 1]
+
+
+@inline
+def _blend_across(line: Array, centre: int, weights: Array) -> Any:
+    total = load_floats(line, centre, _LANES) * weights[0]
+    for tap in range(1, len(weights)):
+        pair = load_floats(line, centre - tap, _LANES) + load_floats(line, centre + tap, _LANES)
+        total = total + pair * weights[np.uintp(tap)]
+    return total
+
+
+@inline
+def _blend_down(ring: Array, starts: Array, centre: int, column: int, weights: Array) -> Any:
+    total = load_floats(ring, starts[np.uintp(centre)] + column, _LANES) * weights[0]
+    for tap in range(1, len(weights)):
+        above = load_floats(ring, starts[np.uintp(centre - tap)] + column, _LANES)
+        below = load_floats(ring, starts[np.uintp(centre + tap)] + column, _LANES)
+        total = total + (above + below) * weights[np.uintp(tap)]
+    return total
+
+
+@inline
+def _blur_row(
+    source: Array, first: int, width: int, line: Array, weights: Array, target: Array
+) -> None:
+    """Blur the row at `source[first:]` sideways, by way of `line`, which adds its margins."""
+    reach = len(weights) - 1
+    if first + width + _LANES <= len(source):
+        for column in range(0, width, _LANES):
+            store(line, reach + column, load_floats(source, first + column, _LANES))
+    else:
+        _copy(source[first:], line[reach:], width)
+    for tap in range(1, reach + 1):
+        inwards = tap if tap < width else _reflected(tap, width)
+        line[np.uintp(reach - tap)] = source[np.uintp(first + inwards)]
+        line[np.uintp(reach + width - 1 + tap)] = source[np.uintp(first + width - 1 - inwards)]
+    for column in range(0, width, _LANES):
+        store(target, column, _blend_across(line, reach + column, weights))
+
+
+@kernel
+def gaussian_blur(planes: Array, parameters: Array, out: Array) -> None:
+    """torchvision's blur, with reflected edges. It takes an odd width and height, and a sigma.
+
+    Rows are blurred sideways into a ring, which holds just those that a row of results needs.
+    """
+    _, height, width = planes.shape
+    spare = _SPARE_FOR_BYTES if holds_bytes(planes) else _SPARE_FOR_FLOATS
+    across = _gaussian_weights(int(parameters[0]), parameters[2], spare)
+    down = _gaussian_weights(int(parameters[1]), parameters[2], spare)
+    source, target = flat(planes), flat(out)
+    if len(across) == len(down) == 1:
+        _copy(source, target, len(source))
+        return
+    reach, pitch = len(down) - 1, -(-width // _LANES) * _LANES
+    rows = min(2 * reach + 1, height)
+    ring, line = np.empty(rows * pitch, np.float32), np.zeros(pitch + 2 * len(across), np.float32)
+    starts, last = np.empty(height + 2 * reach, np.intp), np.empty(_LANES, planes.dtype)
+    for at in range(len(starts)):
+        starts[at] = _reflected(at - reach, height) % rows * pitch
+    _blur_planes(planes, across, down, ring, starts, line, last, target)
+
+
+@inline
+def _blur_planes(
+    planes: Array,
+    across: Array,
+    down: Array,
+    ring: Array,
+    starts: Array,
+    line: Array,
+    last: Array,
+    target: Array,
+) -> None:
+    """`starts` has each row's place in the ring, from the first reflected row on."""
+    channels, height, width = planes.shape
+    source, reach = flat(planes), len(down) - 1
+    for channel in range(channels):
+        for row in range(-reach, height):
+            first = (channel * height + row) * width
+            if row + reach < height:
+                place = ring[starts[row + 2 * reach] :]
+                _blur_row(source, first + reach * width, width, line, across, place)
+            for column in range(0, width if row >= 0 else 0, _LANES):
+                values, at = _blend_down(ring, starts, row + reach, column, down), first + column
+                if at + _LANES <= len(target):
+                    store(target, at, values)
+                else:
+                    store(last, 0, values)
+                    _copy(last, target[at:], len(target) - at)
+
+
+@inline
+def _box(sigma: float) -> tuple[int, np.float32, np.float32]:
+    """The box whose three passes have this deviation (Gwosdek et al., 2011).
+
+    Gives how far its whole pixels reach, their weight, and that of the next on either side.
+    """
+    variance = np.float32(sigma) * np.float32(sigma) / np.float32(_BOX_PASSES)
+    reach = int((math.sqrt(12 * variance + 1) - 1) / 2)
+    part = np.float32(2 * reach + 1) * (np.float32(reach * (reach + 1)) - np.float32(3) * variance)
+    part /= np.float32(6) * (variance - np.float32((reach + 1) ** 2))
+    side = np.float32(2) * (np.float32(reach) + part) + np.float32(1)
+    inner = int(np.float32(_BOX_UNIT) / side)
+    outer = (_BOX_UNIT - (2 * reach + 1) * inner) // 2
+    return reach, np.float32(inner / _BOX_UNIT), np.float32(outer / _BOX_UNIT)
+
+
+@inline
+def _repeat_edges(padded: Array, height: int, width: int, margin: int, sideways: bool) -> None:
+    pitch = width + 2 * margin
+    if sideways:
+        for row in range(margin, margin + height):
+            line = padded[row * pitch :]
+            for at in range(margin):
+                line[at], line[margin + width + at] = line[margin], line[margin + width - 1]
+    else:
+        bottom = margin + height - 1
+        for row in range(margin):
+            _copy(padded[margin * pitch :], padded[row * pitch :], pitch)
+            _copy(padded[bottom * pitch :], padded[(bottom + 1 + row) * pitch :], pitch)
+
+
+@kernel
+def pillow_blur(planes: Array, parameters: Array, out: Array) -> None:
+    """Pillow's `GaussianBlur` of a radius: three box blurs along each axis, with repeated edges.
+
+    A plane is given margins, so that each pass is one loop. As in Pillow, each rounds uint8.
+    """
+    channels, height, width = planes.shape
+    reach, inner, outer = _box(parameters[0])
+    margin = reach + 1
+    pitch = width + 2 * margin
+    size = (height + 2 * margin) * pitch + _LANES
+    source, target = np.zeros(size, planes.dtype), np.zeros(size, planes.dtype)
+    first = margin * pitch + margin
+    for channel in range(channels):
+        for row in range(height):
+            _copy(planes[channel, row], source[first + row * pitch :], width)
+        for turn in range(2 * _BOX_PASSES):
+            _repeat_edges(source, height, width, margin, turn < _BOX_PASSES)
+            stride = 1 if turn < _BOX_PASSES else pitch
+            for at in range(first, first + (height - 1) * pitch + width, _LANES):
+                total = load_floats(source, at - reach * stride, _LANES)
+                for tap in range(1 - reach, margin):
+                    total = total + load_floats(source, at + tap * stride, _LANES)
+                ends = load_floats(source, at - margin * stride, _LANES)
+                ends = ends + load_floats(source, at + margin * stride, _LANES)
+                store(target, at, total * inner + ends * outer)
+            source, target = target, source
+        for row in range(height):
+            _copy(source[first + row * pitch :], out[channel, row], width)

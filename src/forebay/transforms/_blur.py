@@ -1,0 +1,65 @@
+"""Steps that blur or sharpen images."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from forebay._system.options import real, whole
+from forebay.errors import UsageError
+from forebay.media import filters
+from forebay.transforms._draw import Draw
+from forebay.transforms._step import LONGEST_SIDE, Step, bounds, probability, settle, title
+
+
+def _both(value: Any) -> list[Any]:
+    """A pair, where one number stands for two."""
+    given = list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
+    return given * 2 if len(given) == 1 else given
+
+
+@dataclass(frozen=True)
+class GaussianBlur(Step):
+    """Blur with a Gaussian whose deviation, in pixels, is `sigma` or is drawn from that range.
+
+    `kernel_size` is an odd number, or two as (width, height). Edges are reflected, as often as a
+    small image needs. uint8 results are within one grey level of torchvision's.
+
+    T.RandomApply([T.GaussianBlur(23, sigma=(0.1, 2.0))], p=0.5)
+    """
+
+    kernel_size: int | Sequence[int]
+    sigma: float | Sequence[float] = (0.1, 2.0)
+
+    def __post_init__(self) -> None:
+        name = title(self, "kernel_size")
+        sides = tuple(whole(name, side, 1, LONGEST_SIDE) for side in _both(self.kernel_size))
+        if len(sides) != 2 or not all(side % 2 for side in sides):
+            raise UsageError(f"{name} must be one odd number or two, not {self.kernel_size!r}.")
+        sigma = bounds(title(self, "sigma"), _both(self.sigma), 0, math.inf)
+        if not sigma[0]:
+            raise UsageError(f"{title(self, 'sigma')} must be over 0, not {self.sigma!r}.")
+        settle(self, kernel_size=sides, sigma=sigma)
+
+    def _draw(self, draw: Draw) -> None:
+        low, high = _both(self.sigma)
+        sigmas = low + draw.uniform(1)[:, 0] * (high - low)
+        draw.pixels(self, filters.gaussian_blur, *_both(self.kernel_size), sigmas)
+
+
+@dataclass(frozen=True)
+class RandomAdjustSharpness(Step):
+    """With probability `p`, change the sharpness: a factor of 0 smooths, and one over 1 sharpens.
+
+    The outermost pixels are not smoothed. uint8 results are within one grey level of torchvision's.
+    """
+
+    sharpness_factor: float
+    p: float = 0.5
+
+    def __post_init__(self) -> None:
+        factor = real(title(self, "sharpness_factor"), self.sharpness_factor, 0)
+        settle(self, sharpness_factor=factor, p=probability(self))
+
+    def _draw(self, draw: Draw) -> None:
+        draw.sometimes(self.p).pixels(self, filters.sharpness, self.sharpness_factor)

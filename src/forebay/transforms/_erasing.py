@@ -1,0 +1,80 @@
+"""Erase a random rectangle of each image."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from forebay._system.options import choice, real
+from forebay.errors import UsageError
+from forebay.media import erasing
+from forebay.transforms._draw import Draw
+from forebay.transforms._step import Step, bounds, probability, settle, title
+
+_ATTEMPTS = 10
+_RANDOM_FILLS = {"random": erasing.with_noise, "colour": erasing.with_colour}
+
+
+def erase(
+    draw: Draw,
+    step: object,
+    scale: Sequence[float],
+    ratio: Sequence[float],
+    value: Sequence[float] | str,
+) -> None:
+    """Erase one rectangle of each sample, unless none of ten attempts fits inside it.
+
+    `value` is one number or one for each channel, "random" for a normal value in each pixel, or
+    "colour" for one in each channel. The draws are independent of `draw.sometimes`.
+    """
+    draws, sizes = draw.derived(1).uniform(2 * _ATTEMPTS + 2), draw.sizes
+    shares = scale[0] + draws[:, :_ATTEMPTS] * (scale[1] - scale[0])
+    areas = shares * sizes.prod(axis=1, keepdims=True)
+    ratios = ratio[0] * np.exp(draws[:, _ATTEMPTS:-2] * math.log(ratio[1] / ratio[0]))
+    attempts = np.rint(np.sqrt(np.stack([areas * ratios, areas / ratios], axis=2)))
+    fits = (attempts < sizes[:, None]).all(axis=2)
+    sides, found = attempts[np.arange(len(draw)), fits.argmax(axis=1)], fits.any(axis=1)
+    starts = np.floor(draws[:, -2:] * (sizes - sides + 1))
+    rectangles, draw = np.hstack([starts, sides])[found], draw.where(found)
+    if isinstance(value, str):
+        # A float64 holds half of a key exactly.
+        halves = np.divmod(draw.derived(2).keys, np.uint64(1 << 32))
+        draw.pixels(step, _RANDOM_FILLS[value], rectangles, *halves)
+    else:
+        parts = (part for each in value for part in (rectangles, each))
+        draw.pixels(step, erasing.with_values, *parts, per_channel=len(value))
+
+
+@dataclass(frozen=True)
+class RandomErasing(Step):
+    """With probability `p`, fill a random rectangle of the image. Other fields stay as they are.
+
+    `scale` bounds its share of the area, and `ratio` its height over its width. If none of ten
+    attempts fits, nothing is erased. `value` is a number or one for each channel, in the pixels'
+    own units, or "random" for standard normal noise, which belongs after `Normalize`. All frames
+    of a clip get the same rectangle and the same noise. `inplace` makes no difference.
+    """
+
+    p: float = 0.5
+    scale: Sequence[float] = (0.02, 0.33)
+    ratio: Sequence[float] = (0.3, 3.3)
+    value: float | Sequence[float] | str = 0.0
+    inplace: bool = False
+
+    def __post_init__(self) -> None:
+        ratio = bounds(title(self, "ratio"), self.ratio, 0, math.inf)
+        if not ratio[0]:
+            raise UsageError(f"{title(self, 'ratio')} must be over 0, not {self.ratio!r}.")
+        scale = bounds(title(self, "scale"), self.scale, 0, 1)
+        settle(self, p=probability(self), scale=scale, ratio=ratio)
+        if isinstance(self.value, str):
+            choice(title(self, "value"), self.value, ["random"])
+            return
+        given = np.ravel(np.asarray(self.value, object)).tolist() or [self.value]
+        values = tuple(real(title(self, "value"), each) for each in given)
+        settle(self, value=values if len(values) > 1 else values[0])
+
+    def _draw(self, draw: Draw) -> None:
+        value = self.value if isinstance(self.value, Sequence) else (self.value,)
+        erase(draw.sometimes(self.p), self, self.scale, self.ratio, value)

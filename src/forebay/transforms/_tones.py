@@ -1,0 +1,75 @@
+"""Steps that map each value of a channel to another."""
+
+from dataclasses import dataclass
+
+from forebay._system.options import real, whole
+from forebay.media import tones
+from forebay.transforms._draw import Draw
+from forebay.transforms._step import Step, probability, settle, title
+
+
+@dataclass(frozen=True)
+class RandomSolarize(Step):
+    """With probability `p`, invert the values at or above `threshold`.
+
+    The threshold is in the pixels' own units: the middle is 128 for uint8, and 0.5 for floats.
+    """
+
+    threshold: float
+    p: float = 0.5
+
+    def __post_init__(self) -> None:
+        threshold = real(title(self, "threshold"), self.threshold, 0, 256)
+        settle(self, threshold=threshold, p=probability(self))
+
+    def _draw(self, draw: Draw) -> None:
+        draw.sometimes(self.p).pixels(self, tones.solarize_from_value, self.threshold)
+
+
+@dataclass(frozen=True)
+class RandomPosterize(Step):
+    """With probability `p`, keep only the highest `bits` of each value, from 0 to 8."""
+
+    bits: int
+    p: float = 0.5
+
+    def __post_init__(self) -> None:
+        settle(self, bits=whole(title(self, "bits"), self.bits, 0, 8), p=probability(self))
+
+    def _draw(self, draw: Draw) -> None:
+        draw.sometimes(self.p).pixels(self, tones.posterize, self.bits)
+
+
+@dataclass(frozen=True)
+class _Sometimes(Step):
+    p: float = 0.5
+
+    def __post_init__(self) -> None:
+        settle(self, p=probability(self))
+
+
+@dataclass(frozen=True)
+class RandomInvert(_Sometimes):
+    """With probability `p`, take each value from white, which is 255 for uint8 and 1 for floats."""
+
+    def _draw(self, draw: Draw) -> None:
+        draw.sometimes(self.p).pixels(self, tones.invert)
+
+
+@dataclass(frozen=True)
+class RandomEqualize(_Sometimes):
+    """With probability `p`, flatten the histogram of each channel of each frame.
+
+    Floats are taken to lie from 0 to 1, and are first cut to 256 levels.
+    """
+
+    def _draw(self, draw: Draw) -> None:
+        draw.sometimes(self.p).pixels(self, tones.equalize)
+
+
+@dataclass(frozen=True)
+class RandomAutocontrast(_Sometimes):
+    """With probability `p`, stretch each channel of each frame to reach from black to white."""
+
+    def _draw(self, draw: Draw) -> None:
+        draw.sometimes(self.p).pixels(self, tones.autocontrast)
