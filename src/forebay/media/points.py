@@ -52,6 +52,15 @@ class Points:
         return np.repeat(np.arange(len(self.bounds) - 1), np.diff(self.bounds))
 
 
+def inverted(matrices: Array) -> Array:
+    """N×3×3 projections the other way round, each up to a factor. A singular one is no error."""
+    columns = matrices.transpose(0, 2, 1)
+    first, second = columns[:, (1, 2, 0)], columns[:, (2, 0, 1)]
+    with np.errstate(all="ignore"):
+        ahead = first[..., (1, 2, 0)] * second[..., (2, 0, 1)]
+        return np.ascontiguousarray(ahead - first[..., (2, 0, 1)] * second[..., (1, 2, 0)])
+
+
 @inline
 def _project(matrix: Array, x: float, y: float) -> tuple[float, float]:
     depth = matrix[2, 0] * x + matrix[2, 1] * y + matrix[2, 2]

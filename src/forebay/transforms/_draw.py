@@ -49,6 +49,14 @@ class Resample(Operation):
 
 
 @dataclass(frozen=True, eq=False)
+class Warp(Operation):
+    matrices: Array
+    """From the result to the source."""
+    filter: int
+    fill: Fill
+
+
+@dataclass(frozen=True, eq=False)
 class Pixels(Operation):
     kernel: Kernel
     parameters: Array
@@ -194,6 +202,29 @@ class Draw:
             along = np.arange(2) == axis
             # A box's sides lie between pixels, and a keypoint is a pixel's number.
             self._move_points(1 - 2 * along, self.sizes * along, keypoint_shift=-1 * along)
+
+    def warp(
+        self, matrices: Array, filters: Array | str, fill: Fill, sizes: Sizes | None = None
+    ) -> None:
+        """Show at each (x, y, 1) of the result what a sample's 3×3 matrix maps it to.
+
+        Pixel centres are at +0.5, as in Pillow's `Image.transform`. `filters` is as for `resize`.
+        The results have `sizes`, or else the sizes so far.
+        """
+        if not len(self):
+            return
+        drawn, samples, matrices = self._drawn, self._samples, np.asarray(matrices, np.float64)
+        drawn.resample(samples)
+        if sizes is not None:
+            drawn.geometry[samples] = _whole(np.broadcast_to(sizes, (len(self), 2)))
+        sizes = self.sizes
+        if isinstance(filters, str):
+            filters = np.full(len(self), taps.FILTERS.index(filters))
+        for kind in set(filters.tolist()):
+            own = filters == kind
+            drawn.operations.append(Warp(samples[own], sizes[own], matrices[own], kind, fill))
+        for each in drawn.points:
+            points.move(each.values, each.bounds, samples, points.inverted(matrices), sizes)
 
     def _move_points(
         self, scales: Any, shifts: Any, *, cuts: bool = False, keypoint_shift: Any = 0

@@ -9,9 +9,9 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay.data.spec import Role
 from forebay.errors import UsageError
-from forebay.media import geometry, program, taps
+from forebay.media import geometry, points, program, taps, warp
 from forebay.media.program import Kernel, Program
-from forebay.transforms._draw import Drawn, Operation, Pixels, Resample
+from forebay.transforms._draw import Drawn, Operation, Pixels, Resample, Warp
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,12 @@ def _move_image(operation: Resample, source: Source) -> tuple[Kernel, Array]:
     return geometry.resample_colours if is_rgb else geometry.resample_values, table
 
 
+def _label(fill: float, source: Source) -> Sequence[float]:
+    return [int(fill) % 256 if source.value_bytes == 1 else fill]
+
+
 def _move_mask(operation: Resample, source: Source) -> tuple[Kernel, Array]:
-    fill = operation.padding.fill.mask
-    table = _resampling(operation, [int(fill) % 256 if source.value_bytes == 1 else fill])
+    table = _resampling(operation, _label(operation.padding.fill.mask, source))
     table[:, taps.FILTER : geometry.PADDING : taps.COLUMNS] = taps.NEAREST
     return geometry.take_nearest, table
 
@@ -72,7 +75,36 @@ def _move_flow(operation: Resample, source: Source) -> tuple[Kernel, Array]:
     return geometry.resample_flow, _resampling(operation, fill)
 
 
+def _warping(operation: Warp, kind: int, fill: Sequence[float]) -> Array:
+    matrices = warp.for_nearest(operation.matrices) if kind == taps.NEAREST else operation.matrices
+    table = np.zeros((len(matrices), warp.FILL + len(fill)))
+    table[:, : warp.INVERSE] = matrices.reshape(len(table), -1)
+    table[:, warp.FILTER] = kind
+    table[:, warp.FILL :] = fill
+    return table
+
+
+def _warp_image(operation: Warp, source: Source) -> tuple[Kernel, Array]:
+    table = _warping(operation, operation.filter, _colour(operation.fill.image, source))
+    if operation.filter == taps.NEAREST:
+        return warp.warp_nearest, table
+    is_rgb = (source.channels, source.value_bytes) == (3, 1)
+    return warp.warp_colours if is_rgb else warp.warp_values, table
+
+
+def _warp_mask(operation: Warp, source: Source) -> tuple[Kernel, Array]:
+    return warp.warp_nearest, _warping(operation, taps.NEAREST, _label(operation.fill.mask, source))
+
+
+def _warp_flow(operation: Warp, source: Source) -> tuple[Kernel, Array]:
+    fill = _colour(operation.fill.image, source) if source.is_main else [0]
+    table = _warping(operation, operation.filter, fill)
+    table[:, warp.INVERSE : warp.FILTER] = points.inverted(operation.matrices).reshape(-1, 9)
+    return warp.warp_flow, table
+
+
 _MOVES = {Role.IMAGE: _move_image, Role.MASK: _move_mask, Role.FLOW: _move_flow}
+_WARPS = {Role.IMAGE: _warp_image, Role.MASK: _warp_mask, Role.FLOW: _warp_flow}
 
 
 def _change_pixels(operation: Pixels, source: Source, frames: int) -> _Call:
@@ -94,6 +126,8 @@ def _change_pixels(operation: Pixels, source: Source, frames: int) -> _Call:
 def _call(operation: Operation, source: Source, frames: int) -> _Call | None:
     if isinstance(operation, Pixels):
         return _change_pixels(operation, source, frames) if source.is_main else None
+    if isinstance(operation, Warp):
+        return _Call(*_WARPS[source.role](operation, source), source.channels, source.value_bytes)
     assert isinstance(operation, Resample)
     return _Call(*_MOVES[source.role](operation, source), source.channels, source.value_bytes)
 
