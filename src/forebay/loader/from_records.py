@@ -123,7 +123,10 @@ class RecordProducer:
 
     def _load_whole(self, chunk: Chunk, row: int) -> None:
         assert chunk.records is not None
-        sample = self.store.sample(index := int(chunk.indices[row]), chunk.records[row])
+        sample = self._layout.whole_sample(index := int(chunk.indices[row]), chunk.records[row])
+        if chunk.send:
+            chunk.send(row, sample, False)
+            return
         chunk.worker.begin("transform", index)
         chunk.samples[row] = self.plan.apply(sample, chunk.keys[row : row + 1])
 
@@ -134,6 +137,8 @@ class RecordProducer:
     def speeds(self) -> list[tuple[str, bool, str]]:
         found = {picture.path: picture.codec.speed() for picture in self._layout.pictures}
         fields = self._layout.fields
+        if path := self._layout.plain_image:
+            found[path] = False, "is a plain array, so samples are decoded whole; pack an fb.Image"
         return [(field.name, *found.get(path, (True, ""))) for path, field, _ in fields]
 
 
@@ -182,6 +187,8 @@ class _ChunkDecoder:
 
     def fill(self, rows: range) -> None:
         layout, chunk = self._layout, self._chunk
+        if chunk.stopped.is_set():  # Not all rows may have been checked.
+            return
         if layout.template is None:
             self._pixels = {row: layout.stand_ins() for row in rows}
         for picture in layout.pictures:
@@ -201,8 +208,12 @@ class _ChunkDecoder:
             if place is None:
                 targets[good, view] = self._allocate(picture, view, good.tolist(), results[:, view])
                 continue
-            # A step whose `_result` were wrong would write outside the batch.
-            assert (results[:, view].prod(axis=1) * picture.lengths[view] == place.nbytes).all()
+            # No assert, which `python -O` drops: the kernels would write outside the batch.
+            if (results[:, view].prod(axis=1) * picture.lengths[view] != place.nbytes).any():
+                raise RuntimeError(
+                    f"One of {self._layout.heads[view]} changes the size, the channels or the "
+                    "dtype, and its `_result` does not say so."
+                )
             array = chunk.arrays[place.array]
             targets[good, view] = array.ctypes.data + place.offset + array.strides[0] * good
         return targets
@@ -277,5 +288,8 @@ class _ChunkDecoder:
             views = layout.views(values, pixels)
             for number, view in enumerate(views):
                 self._draws.move_points(view, number, at)
+            if self._chunk.send:
+                self._chunk.send(row, views, True)
+                return
             sample = layout.plan.finish(views, self._chunk.keys[row : row + 1])
         self._chunk.samples[row] = sample

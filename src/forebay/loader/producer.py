@@ -100,6 +100,9 @@ class Chunk:
     """By row, unless all of a sample goes to `arrays`."""
     failures: dict[int, Exception] = field(default_factory=dict)
     """By row: a `BadSampleError`, or an error that no setting passes over."""
+    send: Callable[[int, Any, bool], None] | None = None
+    """With processes: hands them a row to finish. It takes what there is of the sample so far, and
+    whether that is the views which the plan's heads have made."""
 
     def __len__(self) -> int:
         return len(self.indices)
