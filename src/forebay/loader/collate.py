@@ -14,7 +14,7 @@ from forebay.errors import DataError
 from forebay.loader.memory import Allocate
 from forebay.media.images import channels_first
 from forebay.transforms._forms import is_tensor, tuple_like
-from forebay.transforms._sample import InBatch, Unstacked
+from forebay.transforms._sample import InBatch, Unstacked, UnstackedList
 
 _NUMERIC = "biufc"
 
@@ -46,6 +46,10 @@ class _Collator:
                     f"Samples of one batch have different fields: one has {list(first)}."
                 )
             return {name: self.join([each[name] for each in values]) for name in first}
+        if any(isinstance(each, UnstackedList) for each in values):
+            return list(map(list, values))
+        if isinstance(first, Unstacked):
+            return self._unstacked(values)
         # Inside a sample, a list of numbers is one field. Any other list is a structure.
         is_numbers = isinstance(first, list) and all(isinstance(n, numbers.Number) for n in first)
         if isinstance(first, tuple | list) and (outermost or not is_numbers):
@@ -54,18 +58,19 @@ class _Collator:
                     first, [self.join(list(each)) for each in zip(*values, strict=True)]
                 )
             return values
-        if isinstance(first, Unstacked) and self.are_ours:
-            return list(map(np.asarray, values))
         values = list(map(_leaf, values))
-        if (
-            not isinstance(first, Unstacked)
-            and (stacked := _stack(values, self.allocate)) is not None
-        ):
+        if (stacked := _stack(values, self.allocate)) is not None:
             return stacked
         copy = None if self.are_ours else True
         return [
             np.array(v, order="C", copy=copy) if isinstance(v, np.ndarray) else v for v in values
         ]
+
+    def _unstacked(self, values: list[Any]) -> list[Array]:
+        """An empty list has no dtype of its own, so it takes that of the others."""
+        arrays = list(map(np.asarray if self.are_ours else np.array, values))
+        dtype = next((array.dtype for array in arrays if array.size), None)
+        return [np.asarray(array, None if array.size else dtype, order="C") for array in arrays]
 
 
 def _leaf(value: Any) -> Any:

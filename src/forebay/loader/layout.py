@@ -11,7 +11,9 @@ from typing import Any, cast
 import numpy as np
 
 from forebay._keyed import derive
-from forebay._system.arrays import Array
+from forebay._system.arrays import Array, Bytes
+from forebay.data import marks
+from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.protocol import PixelCodec, TimedCodec
 from forebay.data.spec import Field, Path, Role
 from forebay.data.stores.protocol import Store
@@ -19,7 +21,7 @@ from forebay.loader.producer import FixedShape
 from forebay.media.program import Program
 from forebay.transforms._fused import Draws
 from forebay.transforms._plan import Plan
-from forebay.transforms._sample import InBatch, Sample, Unstacked
+from forebay.transforms._sample import IMAGE_PLACES, InBatch, Sample, Unstacked
 from forebay.transforms._step import Shape
 
 _SLICE = 1 << 16
@@ -53,6 +55,13 @@ class Picture:
         )
 
 
+def _as_marked(field: Field, value: Any) -> Any:
+    if field.role is Role.BOXES:
+        return marks.Boxes(value, field.box_format)
+    kinds = {Role.MASK: marks.Mask, Role.FLOW: marks.Flow, Role.KEYPOINTS: marks.Keypoints}
+    return kinds[field.role](value) if field.role in kinds else value
+
+
 class Layout:
     def __init__(self, store: Store, plan: Plan) -> None:
         self._store, self.plan = store, plan
@@ -62,8 +71,12 @@ class Layout:
         self.fields = list(zip(spec.paths, spec.fields, store.codecs, strict=True))
         ordered = sorted(self.fields, key=lambda each: each[1].role is not Role.IMAGE)
         self._marked = {path: field for path, field, _ in ordered if field.role is not Role.PLAIN}
+        self.plain_image = self._find_plain_image()
+        """The array that the marks may belong to. Only its value says whether it is an image."""
         self.pictures = [
-            Picture(p, f, cast(PixelCodec, c)) for p, f, c in ordered if f.role.has_pixels
+            Picture(path, field, cast(PixelCodec, codec))
+            for path, field, codec in ordered
+            if field.role.has_pixels and not self.plain_image
         ]
         self.points = [(path, codec) for path, field, codec in ordered if field.role.has_points]
         self.video = next((cast(TimedCodec, p.codec) for p in self.pictures if p.field.timed), None)
@@ -80,6 +93,21 @@ class Layout:
         is_fixed = self.pictures and all(all(picture.places) for picture in self.pictures)
         if is_fixed and len(self.pictures) + bool(self.label) == len(self.fields):
             self.template = plan.finish(self.views({}, self.stand_ins()), derive(0))
+
+    def _find_plain_image(self) -> Path | None:
+        """With no step but the user's own functions, an array stays just as it was stored."""
+        marked = self._marked.values()
+        if not (marked and self.plan.needs_image):
+            return None
+        if any(field.role is Role.IMAGE or field.timed for field in marked):
+            return None
+        arrays = (path for path, _, codec in self.fields if isinstance(codec, ArrayCodec))
+        return next((path for path in arrays if path in IMAGE_PLACES), None)
+
+    def whole_sample(self, index: int, record: Bytes) -> Any:
+        """Decoded, and marked as a data set that is not packed would give it."""
+        values = [_as_marked(field, codec.value(index, record)) for _, field, codec in self.fields]
+        return self._store.spec.sample(values)
 
     def _place(self, picture: Picture) -> None:
         picture.lengths = (1,) * len(self.heads)
@@ -140,7 +168,11 @@ class Layout:
         points = {path: values[path] for path, _ in self.points}
         return [
             Sample(
-                tree, dict(self._marked), points | {p: pixels[p][view] for p in pixels}, mode=mode
+                tree,
+                dict(self._marked),
+                points | {p: pixels[p][view] for p in pixels},
+                mode=mode,
+                needs_image=self.plan.needs_image,
             )
             for view in range(len(self.heads))
         ]
@@ -155,7 +187,9 @@ class Layout:
         plan, points = self.plan, draws.moved_points(0, at)
         if self.has_tail or plan.is_tuple or plan.mixing or plan.outputs != [0]:
             return None
-        if self.heads[0].labels_getters and any(np.isnan(rows.sum()) for rows in points.values()):
+        if (getters := self.heads[0].labels_getters) and (
+            any(map(callable, getters)) or any(np.isnan(rows.sum()) for rows in points.values())
+        ):
             return None
         if self._unstacked is None:
             self._unstacked = self.views(values, pixels)[0].unstacked()

@@ -88,11 +88,24 @@ def tuple_like(model: Any, items: list[Any]) -> Any:
 
 
 def copied(value: Any) -> Any:
+    """What a function may change in place, and leave the data set and other views as they were."""
     if isinstance(value, Mapping):
         return {name: copied(item) for name, item in value.items()}
+    if type(value) is list:
+        return list(map(copied, value))
+    if isinstance(value, Image.Image):
+        return _copied_image(value)
     if isinstance(value, np.ndarray):
         return np.array(value, order="C")
     return value.clone() if is_tensor(value) else value
+
+
+def _copied_image(image: Image.Image) -> Image.Image:
+    """`Image.copy` would lose the class, and with it the format and the file's name."""
+    pixels = image.copy()
+    twin = object.__new__(type(image))
+    vars(twin).update(vars(image) | vars(pixels) | {"fp": None})
+    return twin
 
 
 def as_tensors(value: Any) -> Any:

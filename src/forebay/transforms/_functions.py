@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from forebay._system.arrays import Array
+from forebay._system.terminal import warn
 from forebay.data.spec import Field, Path, Role
 from forebay.errors import UsageError
 from forebay.transforms._forms import (
@@ -94,6 +95,9 @@ class Function:
         except ValueError:  # Built-in functions may have no signature.
             parameters = {}
         self._takes_rng = parameters.pop("rng", None) is not None
+        self.needs_image = self._on_pil or bool(self.library)
+        """Whereas a user's own function takes whatever the sample holds."""
+        self._has_warned = False
         self._arguments = sum(
             each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD
             for each in parameters.values()
@@ -101,6 +105,16 @@ class Function:
 
     def __str__(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
+
+    @property
+    def _may_be_users(self) -> bool:
+        holds_others = hasattr(self.function, "transforms") or str(self) in ("Lambda", "Sequential")
+        return holds_others or not self.library
+
+    @property
+    def _moves(self) -> bool:
+        """As far as is known, which for a user's own function is not at all."""
+        return bool(self.library) and _may_move(self.function)
 
     def apply(self, sample: Sample, key: Array, *, as_given: bool = False) -> None:
         """With `as_given`, it gets an image just as the data set or the last function left it."""
@@ -119,6 +133,8 @@ class Function:
             self._on_fields(sample, (), key)
         elif first in sample.fields and sample.fields[first].role.has_pixels:
             self._on_image(sample, first, key, as_given)
+        elif self._on_pil:
+            raise UsageError(f"OnPIL({self}) needs an image as the first item of the sample.")
         else:
             self._on_fields(sample, first, key)
 
@@ -151,21 +167,42 @@ class Function:
                 )
             raise
         sample.mode = result.mode if isinstance(result, Image.Image) else None
-        sample.values[path] = _returned(sample.fields[path], result)
-        if size and _size(sample.values[path]) != size and sample.paths(Role.BOXES, Role.KEYPOINTS):
+        # A Pillow image comes back with an axis of channels, even if it was a mask.
+        sample.values[path] = (
+            Foreign(result, returned_image)
+            if isinstance(result, Image.Image) and not sample.fields[path].timed
+            else _returned(sample.fields[path], result)
+        )
+        if size and _size(sample.values[path]) != size:
+            self._note_left_behind(sample, path, size)
+
+    def _note_left_behind(self, sample: Sample, path: Path, old_size: tuple[int, ...]) -> None:
+        remedy = "Use forebay's or v2's steps, or a function that takes the whole sample."
+        fitted = {
+            field.role
+            for other, field in sample.fields.items()
+            if other != path and (field.role.has_points or _size(sample.values[other]) == old_size)
+        }
+        if fitted - {Role.IMAGE, Role.MASK}:
+            left = "boxes or keypoints" if fitted & {Role.BOXES, Role.KEYPOINTS} else "flow"
             raise UsageError(
-                f"{self} changed the size of an image, and left its boxes or keypoints behind.\n"
-                "Use forebay's or v2's steps, or a function that takes the whole sample."
+                f"{self} changed the size of an image, and left its {left} behind.\n{remedy}"
             )
+        # This may be meant, as for a network whose output is smaller than its input.
+        if Role.MASK in fitted and not self._has_warned:
+            self._has_warned = True
+            warn(f"{self} changed the size of an image, and left its mask as it was. {remedy}")
 
     def _image(self, value: Any, sample: Sample, as_given: bool) -> Any:
         is_foreign = isinstance(value, Foreign)
         own = copied if is_foreign and not value.is_ours else as_it_is
+        if is_foreign and isinstance(value.value, Image.Image) and not self._may_be_users:
+            own = as_it_is  # No library's step changes a Pillow image in place.
         if is_foreign and value.lay_out is not np.asarray and (as_given or self.gets == "result"):
             return own(value.value)
         wants_pillow = self.gets == "pillow" or (self.gets == "either" and sample.mode)
         if (self._on_pil or wants_pillow) and is_foreign and isinstance(value.value, Image.Image):
-            return value.value
+            return own(value.value)
         planes = laid_out(value)
         may_be_pillow = getattr(planes, "ndim", 0) == 3 and str(planes.dtype).endswith("uint8")
         if self._on_pil or (wants_pillow and may_be_pillow):

@@ -152,6 +152,13 @@ def _planes_only(value: Any) -> Any:
     )
 
 
+def _scaled(points: Points, factors: Array) -> Points:
+    """`factors` has a vertical and a horizontal one for each sample."""
+    each = np.repeat(factors[:, ::-1], np.diff(points.bounds), axis=0)
+    values = points.values * np.tile(each, points.values.shape[1] // 2)
+    return dataclasses.replace(points, values=values)
+
+
 class Draws:
     """What each view's steps do to each field of N samples.
 
@@ -182,7 +189,9 @@ class Draws:
         self.problems: dict[int, str] = {}
         for path, own in sizes.items():
             if len(differing := np.flatnonzero((own != first).any(axis=1))):
-                self._drawn[path] = [view.draw(own, keys, given) for view in views]
+                # A step may draw from the boxes, which lie on the first picture.
+                scaled = [_scaled(each, own / first) for each in given]
+                self._drawn[path] = [view.draw(own, keys, scaled) for view in views]
             for at in differing.tolist() if any(view.needs_one_size for view in views) else ():
                 self.problems[at] = (
                     f"has pictures of the sizes {[tuple(s[at].tolist()) for s in (first, own)]}, "

@@ -12,9 +12,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from forebay._keyed import derive, uniform
 from forebay._system.arrays import Array
+from forebay._system.terminal import warn
 from forebay.data.spec import Role, Spec
 from forebay.errors import UsageError
 from forebay.transforms._choices import choose
@@ -25,7 +27,7 @@ from forebay.transforms._forms import as_numpy, tuple_like
 from forebay.transforms._functions import Function
 from forebay.transforms._fused import Fused
 from forebay.transforms._mixing import BatchStep
-from forebay.transforms._sample import InBatch, Sample, at_path, replaced
+from forebay.transforms._sample import InBatch, Sample, Unstacked, at_path, replaced
 from forebay.transforms._step import Shape
 from forebay.transforms._views import TenCrop, UniformClips, Views
 
@@ -116,6 +118,11 @@ class Plan:
             self.outputs.append(slice(first, len(self.chains)) if has_axis else first)
         self._check_against(spec)
         self.has_functions = any(isinstance(entry.step, Function) for entry in self.all_entries())
+        steps = [entry.step for entry in self.all_entries()]
+        self.needs_image = any(not isinstance(step, Function) or step.needs_image for step in steps)
+        self._watches_pairs = any(
+            isinstance(step, TenCrop) or getattr(step, "_moves", False) for step in steps
+        )
         if self.has_functions:
             importlib.import_module("torch")  # Now, and not on a worker that a timeout is watching.
 
@@ -186,10 +193,19 @@ class Plan:
 
         With `keeps_wrappers` and no step, a sample with torchvision's marks stays as it is.
         """
-        sample = Sample.of(tree)
+        sample = Sample.of(tree, needs_image=self.needs_image)
         if not self.entries and (not sample.is_marked or (keeps_wrappers and sample.is_wrapped)):
             return tree
-        return self.finish([chain.start(sample.copy(), key) for chain in self.chains], key)
+        views = [chain.start(sample.copy(), key) for chain in self.chains]
+        result = self.finish(views, key)
+        if self._watches_pairs and not views[0].is_marked and (item := _unmoved_picture(tree)):
+            self._watches_pairs = False
+            warn(
+                f"The transform moves only the first item of each sample, and item {item} is a "
+                "Pillow image of the same size. To move it too, give it as fb.Mask(...), or give "
+                "both as fb.Image(...)."
+            )
+        return result
 
     def finish(self, views: list[Sample], key: Array) -> Any:
         """One sample, from what each chain's head has made of it."""
@@ -199,7 +215,7 @@ class Plan:
         items = [
             views[at].result() if isinstance(at, int) else _stack(views[at]) for at in self.outputs
         ]
-        return self.arrange(items, views[0])
+        return self.arrange(items, max(views, key=lambda view: len(view.sanitized)))
 
     def mix(self, batch: Any, key: Array, classes: int) -> Any:
         """Run the steps for batches, with the key of the batch's first sample."""
@@ -219,9 +235,22 @@ class Plan:
             return items[0]
         if isinstance(model.tree, Mapping) or () in model.fields:
             return tuple(items)
-        moved = {path[0] for path in model.fields}
+        moved = {path[0] for path in (*model.fields, *model.sanitized)}
         parts = enumerate(zip(*items, strict=True))
         return tuple_like(items[0], [each if at in moved else each[0] for at, each in parts])
+
+
+def _unmoved_picture(tree: Any) -> int:
+    """The place of a later item that is a Pillow image of the first one's size, or else 0."""
+    if not isinstance(tree, tuple | list):
+        return 0
+    for at, item in enumerate(tree[1:], start=1):
+        if isinstance(item, Image.Image):
+            first = tree[0]
+            shape = first.size[::-1] if isinstance(first, Image.Image) else np.shape(first)
+            if item.size[::-1] in (shape[:2], shape[-2:]):
+                return at
+    return 0
 
 
 def _lists_of(entries: list[Entry], views: Entry) -> list[list[Entry]]:
@@ -246,15 +275,20 @@ def _stacked(entries: list[Entry]) -> Iterator[list[Entry]]:
 def _stack(views: list[Sample]) -> Any:
     results = [view.result() for view in views]
 
+    problem = "The ten crops have kept different boxes. Leave out the step that drops them."
+    for path in views[0].sanitized:
+        if not all(np.array_equal(*(at_path(r, path) for r in (results[0], e))) for e in results):
+            raise UsageError(problem)
+
     def stacked(values: list[Any]) -> Any:
         if isinstance(values[0], InBatch):
             return values[0]
         if isinstance(values[0], Mapping):
             return {name: stacked([value[name] for value in values]) for name in values[0]}
         if len({np.shape(value) for value in values}) > 1:
-            raise UsageError(
-                "The ten crops have kept different boxes. Leave out the step that drops them."
-            )
+            raise UsageError(problem)
+        if isinstance(values[0], Unstacked):
+            return np.stack(values).view(Unstacked)
         return (
             np.stack(values)
             if isinstance(values[0], np.ndarray)

@@ -1,7 +1,7 @@
 """One sample on its way through the steps, with the fields that they may change picked out."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -15,12 +15,17 @@ from forebay.media.images import BadMediaError, channels_first
 from forebay.transforms._forms import Foreign, as_numpy, is_tensor, laid_out, tuple_like
 
 _IMAGE = Field("", "", Role.IMAGE)
-_IMAGE_NAMES = ("image", "img")
+IMAGE_PLACES: tuple[Path, ...] = (0,), ("image",), ("img",)
+"""Where an unmarked array beside marks is taken as their image."""
 _OF_EACH_BOX = ("iscrowd", "area")
 
 
 class Unstacked(np.ndarray[Any, Any]):
     """A value whose length follows a sample's boxes. A batch has a list of them, however long."""
+
+
+class UnstackedList(list[Any]):
+    """As `Unstacked`, for entries that are no numbers, such as names of classes."""
 
 
 @dataclass(frozen=True)
@@ -77,11 +82,15 @@ class Sample:
     """Pillow's for the image, if in torchvision it would still be a Pillow image."""
     is_wrapped: bool = False
     """Whether its marks are torchvision's, so that functions expect those."""
+    sanitized: tuple[Path, ...] = ()
+    """The plain fields that lose an entry with each box that is dropped."""
+    needs_image: bool = True
+    """Whether a step will look for an image. If none will, an array beside `fb.Mask`s is plain."""
 
     @classmethod
-    def of(cls, tree: Any) -> Self:
+    def of(cls, tree: Any, *, needs_image: bool = True) -> Self:
         """A data set's sample. Raises `BadMediaError`."""
-        sample = cls(tree, {}, {})
+        sample = cls(tree, {}, {}, needs_image=needs_image)
         if sample.find_marks():
             return sample
         path = (0,) if isinstance(tree, tuple | list) else ()
@@ -104,12 +113,26 @@ class Sample:
         self.fields |= fields
         self.values |= {path: Foreign(value, np.asarray, False) for path, value in values.items()}
         if not any(field.role is Role.IMAGE for field in self.fields.values()):
-            for path in _images({p: value for p, value in found.items() if p not in self.fields}):
+            for path in self._images({p: v for p, v in found.items() if p not in self.fields}):
                 self.fields[path] = _IMAGE
                 self.values[path] = Foreign(found[path], channels_first, False)
         # The first picture gives its size to boxes and keypoints.
         self.fields = dict(sorted(self.fields.items(), key=lambda item: item[1].role != Role.IMAGE))
         return True
+
+    def _images(self, unmarked: dict[Path, Any]) -> list[Path]:
+        """As in torchvision: Pillow images, or else an array that stands where images do."""
+        if found := [path for path, value in unmarked.items() if isinstance(value, Image.Image)]:
+            return found
+        only_masks = all(f.role is Role.MASK and not f.instances for f in self.fields.values())
+        if only_masks and not (self.needs_image or self.is_wrapped):
+            return []
+        sizes = [np.shape(laid_out(self.values[p]))[-2:] for p in self.paths(Role.MASK, Role.FLOW)]
+        for path in IMAGE_PLACES:
+            shape = getattr(unmarked.get(path), "shape", ())
+            if len(shape) == 3 or (len(shape) == 2 and (not sizes or shape in sizes)):
+                return [path]
+        return []
 
     def copy(self) -> "Sample":
         """For one of several views, which share the values until a step replaces them."""
@@ -119,9 +142,7 @@ class Sample:
             else value
             for path, value in self.values.items()
         }
-        return Sample(
-            self.tree, dict(self.fields), values, self.is_marked, self.mode, self.is_wrapped
-        )
+        return replace(self, fields=dict(self.fields), values=values)
 
     def paths(self, *roles: Role) -> list[Path]:
         return [path for path, field in self.fields.items() if field.role in roles]
@@ -130,8 +151,7 @@ class Sample:
         values = {path: laid_out(value) for path, value in self.values.items()}
         for path in self.unstacked():
             value = values[path] if path in values else at_path(self.tree, path)
-            if not isinstance(value, list) or np.asarray(value).dtype.kind in "biuf":
-                values[path] = as_numpy(value).view(Unstacked)
+            values[path] = as_unstacked(value)
         return replaced(self.tree, values)
 
     def unstacked(self) -> list[Path]:
@@ -139,6 +159,8 @@ class Sample:
         paths = self.paths(Role.BOXES, Role.KEYPOINTS)
         for boxes in self.paths(Role.BOXES):
             paths += [*self._instances(), *self._labels(boxes)]
+        if self.sanitized:  # A function may have taken some away since.
+            paths += [path for path, _ in leaves(self.tree) if path in self.sanitized]
         return paths
 
     def _instances(self) -> list[Path]:
@@ -171,9 +193,10 @@ class Sample:
         """Leave out the boxes that are NaN, and what belongs to them."""
         (boxes,) = self.paths(Role.BOXES)
         kept = ~np.isnan(self.values[boxes][:, 0])
+        labels = {path for getter in labels_getters for path in self._gotten(getter, boxes)}
+        self.sanitized = tuple(labels.union(self.sanitized) - self.fields.keys())
         if kept.all():
             return
-        labels = {path for getter in labels_getters for path in self._gotten(getter, boxes)}
         poses = [path for path in self.paths(Role.KEYPOINTS) if self.values[path].ndim == 3]
         for path in (boxes, *self._instances(), *poses):
             if len(value := self.values[path]) == len(kept):
@@ -186,7 +209,7 @@ class Sample:
                     "not their labels, give SanitizeBoundingBoxes a labels_getter",
                     of_transform=True,
                 )
-            is_list = isinstance(value, list)
+            is_list = isinstance(value, list | tuple)
             shorter[path] = (
                 [v for v, k in zip(value, kept, strict=True) if k] if is_list else value[kept]
             )
@@ -209,9 +232,10 @@ class Sample:
         return paths
 
 
-def _images(unmarked: dict[Path, Any]) -> list[Path]:
-    """As in torchvision: Pillow images, or else the first tensor. It must stand where images do."""
-    if found := [path for path, value in unmarked.items() if isinstance(value, Image.Image)]:
-        return found
-    usual = [(0,), *((name,) for name in _IMAGE_NAMES)]
-    return [path for path in usual if getattr(unmarked.get(path), "ndim", 0) in (2, 3)][:1]
+def as_unstacked(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return as_numpy(value).view(Unstacked)
+    if not value:  # numpy would make floats of it, which no loss takes as class numbers.
+        return np.empty(0, np.int64).view(Unstacked)
+    array = np.asarray(value)
+    return array.view(Unstacked) if array.dtype.kind in "biuf" else UnstackedList(value)
