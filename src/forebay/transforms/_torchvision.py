@@ -23,6 +23,8 @@ _ALIKE = """
 """
 # The attributes that are not named as their arguments are.
 _ATTRIBUTES = {"sampler_options": "options"}
+# Each of the automatic augmentations chooses among so many.
+_OPERATIONS = 14
 
 
 def translate(step: Any) -> Any:
@@ -36,6 +38,8 @@ def translate(step: Any) -> Any:
         return _timm.translate(step)
     if name not in _ALIKE.split():
         raise UsageError("forebay has no such step")
+    if "Augment" in name and _has_other_operations(step):
+        raise UsageError("its operations were changed after it was made")
     ours = getattr(T, name)
     names = {key: _ATTRIBUTES.get(key, key) for key in inspect.signature(ours).parameters}
     arguments = {key: getattr(step, own) for key, own in names.items() if hasattr(step, own)}
@@ -48,6 +52,15 @@ def translate(step: Any) -> Any:
     if name in ("MixUp", "CutMix") and "default" not in step._labels_getter.__name__:
         arguments["labels_getter"] = step._labels_getter
     return ours(**{k: v.tolist() if hasattr(v, "tolist") else v for k, v in arguments.items()})
+
+
+def _has_other_operations(step: Any) -> bool:
+    """No argument chooses an automatic augmentation's operations, so users edit its tables."""
+    own = {name.strip("_").lower(): value for name, value in vars(step).items()}
+    if "policies" in own and own["policies"] != step._get_policies(step.policy):
+        return True
+    shared = getattr(step, "_AUGMENTATION_SPACE", None)
+    return "augmentation_space" in own or (shared is not None and len(shared) != _OPERATIONS)
 
 
 def needs_pillow(step: Any) -> str:
