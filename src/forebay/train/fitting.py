@@ -110,10 +110,9 @@ def fit(
         **_describe_loader(train_loader),
         "evaluation": {k: v for k, v in _describe_loader(eval_loader).items() if k in _EVALUATED},
     }
-    if isinstance(train_loader, Loader) and train_loader._plan.had_settings(
-        stored := str(folder.stored_job().get("transform"))
-    ):
-        job["transform"] = stored
+    stored = folder.stored_job()
+    _keep_wording(train_loader, job, stored)
+    _keep_wording(eval_loader, job["evaluation"], stored.get("evaluation"))
     table = expander.spec.texts() if (expander := _table_of(train_loader)) else []
     card = {
         "task": "table" if table else None,
@@ -262,6 +261,13 @@ def _describe_scheduler(scheduler: LRScheduler) -> str:
     """A saved scheduler brings its own horizon back, so another one cannot take effect."""
     settings = {name: getattr(scheduler, name) for name in _HORIZONS if hasattr(scheduler, name)}
     return f"{type(scheduler).__name__} {settings}"
+
+
+def _keep_wording(loader: Any, described: Any, stored: Any) -> None:
+    """An earlier forebay may have described the same transform in other words."""
+    text = str(stored.get("transform")) if isinstance(stored, Mapping) else None
+    if isinstance(loader, Loader) and text is not None and loader._plan.had_settings(text):
+        described["transform"] = text
 
 
 def _describe_loader(loader: Any) -> dict[str, Any]:
