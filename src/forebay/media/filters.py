@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from forebay._simd import holds_bytes, load_floats, store
+from forebay._simd import holds_bytes, load_floats, store, widen
 from forebay._system.addresses import flat
 from forebay._system.arrays import Array
 from forebay._system.jit import inline, kernel, leaf
@@ -206,6 +206,25 @@ def _repeat_edges(padded: Array, height: int, width: int, margin: int, sideways:
             _copy(padded[bottom * pitch :], padded[(bottom + 1 + row) * pitch :], pitch)
 
 
+@inline
+def _box_pass(
+    source: Array, first: int, stop: int, stride: int, box: Any, target: Array, as_bytes: Array
+) -> None:
+    """`as_bytes` is `target` viewed as uint8, so that both branches compile for either dtype."""
+    reach, inner, outer = box
+    for at in range(first, stop, _LANES):
+        total = load_floats(source, at - reach * stride, _LANES)
+        for tap in range(1 - reach, reach + 1):
+            total = total + load_floats(source, at + tap * stride, _LANES)
+        ends = load_floats(source, at - (reach + 1) * stride, _LANES)
+        ends = ends + load_floats(source, at + (reach + 1) * stride, _LANES)
+        if holds_bytes(source):
+            # Many results lie next to a half, and only an exact sum rounds them as Pillow does.
+            store(as_bytes, at, widen(total) * inner + widen(ends) * outer)
+        else:
+            store(target, at, total * inner + ends * outer)
+
+
 @kernel
 def pillow_blur(planes: Array, parameters: Array, out: Array) -> None:
     """Pillow's `GaussianBlur` of a radius: three box blurs along each axis, with repeated edges.
@@ -213,25 +232,20 @@ def pillow_blur(planes: Array, parameters: Array, out: Array) -> None:
     A plane is given margins, so that each pass is one loop. As in Pillow, each rounds uint8.
     """
     channels, height, width = planes.shape
-    reach, inner, outer = _box(parameters[0])
-    margin = reach + 1
+    box = _box(parameters[0])
+    margin = box[0] + 1
     pitch = width + 2 * margin
     size = (height + 2 * margin) * pitch + _LANES
     source, target = np.zeros(size, planes.dtype), np.zeros(size, planes.dtype)
     first = margin * pitch + margin
+    stop = first + (height - 1) * pitch + width
     for channel in range(channels):
         for row in range(height):
             _copy(planes[channel, row], source[first + row * pitch :], width)
         for turn in range(2 * _BOX_PASSES):
             _repeat_edges(source, height, width, margin, turn < _BOX_PASSES)
             stride = 1 if turn < _BOX_PASSES else pitch
-            for at in range(first, first + (height - 1) * pitch + width, _LANES):
-                total = load_floats(source, at - reach * stride, _LANES)
-                for tap in range(1 - reach, margin):
-                    total = total + load_floats(source, at + tap * stride, _LANES)
-                ends = load_floats(source, at - margin * stride, _LANES)
-                ends = ends + load_floats(source, at + margin * stride, _LANES)
-                store(target, at, total * inner + ends * outer)
+            _box_pass(source, first, stop, stride, box, target, target.view(np.uint8))
             source, target = target, source
         for row in range(height):
             _copy(source[first + row * pitch :], out[channel, row], width)

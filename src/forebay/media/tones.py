@@ -22,7 +22,7 @@ _HISTOGRAMS = 4
 @inline
 def _from_fraction(planes: Array, fraction: float) -> float:
     """A fraction of white in the pixels' own units, where k/255 is exactly the grey level k."""
-    return np.rint(fraction * 255e6) / 1e6 if holds_bytes(planes) else fraction  # type: ignore[no-any-return]
+    return np.rint(fraction * 255e6) / 1e6 if holds_bytes(planes) else fraction
 
 
 @leaf
@@ -99,7 +99,9 @@ def _extremes(line: Array, lanes: Array) -> tuple[float, float]:
     """The least value and the greatest. `lanes` is scratch for two vectors."""
     low = high = line[0]
     done = 0
-    if not holds_bytes(line):  # LLVM finds the extremes of integers with vectors, and not of floats.
+    if not holds_bytes(
+        line
+    ):  # LLVM finds the extremes of integers with vectors, and not of floats.
         done = len(line) - len(line) % _LANES
         lows = highs = splat(zeros(_LANES), low)
         for at in range(0, done, _LANES):
@@ -148,7 +150,7 @@ def _count_levels(line: Array, counts: Array) -> None:
     rounds = len(line) // _HISTOGRAMS
     for turn in range(rounds):
         for own in range(_HISTOGRAMS):
-            counts[own, _level(line, np.uintp(_HISTOGRAMS * turn + own))] += 1  # type: ignore[arg-type]
+            counts[own, _level(line, np.uintp(_HISTOGRAMS * turn + own))] += 1  # type: ignore[arg-type, index]
     for at in range(_HISTOGRAMS * rounds, len(line)):
         counts[0, _level(line, at)] += 1
     for own in range(1, _HISTOGRAMS):
