@@ -138,7 +138,7 @@ def test_masks_and_boxes_are_never_left_behind():
     pixels, wrappers = picture(20, 30), torchvision.tv_tensors
     marked = [(fb.Image(pixels), fb.Mask(np.ascontiguousarray(pixels[..., 0])))]
     with pytest.raises(UsageError, match="together"):
-        next(iter(fb.Loader([marked[0][:1] * 2], transform=v1.RandomRotation(9))))
+        next(iter(fb.Loader([marked[0][:1] * 2], transform=v1.ElasticTransform(sigma=1.0))))
     x, mask = next(iter(fb.Loader(marked, transform=torch.nn.Sequential(v2.RandomVerticalFlip(1)))))
     assert torch.equal(x[:, 0], mask)
     assert np.array_equal(mask[0], pixels[::-1, :, 0])
@@ -153,16 +153,16 @@ def test_other_steps_run_after_the_fused_crop(packed):
     steps = [
         v1.RandomResizedCrop(32),
         v1.RandomHorizontalFlip(),
-        v1.RandAugment(),
+        v1.AugMix(),
         v1.ToTensor(),
         v1.RandomErasing(1),
     ]
     theirs = timm.create_transform(
-        32, is_training=True, auto_augment="rand-m9", interpolation="bicubic", re_prob=1
+        32, is_training=True, auto_augment="augmix-m3", interpolation="bicubic", re_prob=1
     )
     for transform in (v1.Compose(steps), theirs):
         with fb.Loader(packed, 8, transform=transform) as loader:
-            assert "RandomResizedCrop + RandomHorizontalFlip, RandAugment" in repr(loader)
+            assert "RandomResizedCrop + RandomHorizontalFlip, AugMix" in repr(loader)
             assert next(iter(loader))[0].shape == (8, 3, 32, 32)
 
 
@@ -179,12 +179,17 @@ def test_ten_crops_equal_torchvisions(packed, folder):
 def test_v2s_own_geometry_moves_masks_too_and_v1s_is_refused():
     pixels = picture(20, 30)
     data = [{"image": fb.Image(pixels), "mask": fb.Mask(np.ascontiguousarray(pixels[..., 0]))}] * 4
-    batch = next(
-        iter(fb.Loader(data, 4, transform=v2.Compose([v2.RandomRotation(40), v2.RandomCrop(9)])))
-    )
+    steps = [v2.ElasticTransform(sigma=1, interpolation=Mode.NEAREST), v2.RandomCrop(9)]
+    batch = next(iter(fb.Loader(data, 4, transform=v2.Compose(steps))))
     assert torch.equal(batch["image"][:, 0], batch["mask"])
     with pytest.raises(UsageError, match="Use v2"):
-        next(iter(fb.Loader(data, transform=v1.Compose([v1.RandomRotation(40), v1.ToTensor()]))))
+        next(
+            iter(
+                fb.Loader(
+                    data, transform=v1.Compose([v1.ElasticTransform(sigma=1.0), v1.ToTensor()])
+                )
+            )
+        )
 
 
 def test_the_plain_loop_runs(folder, tmp_path, monkeypatch, capsys):

@@ -48,13 +48,13 @@ class _Level(NamedTuple):
     hparams: Hparams
 
     def signed(self, most: float) -> Array:
-        return self.level * most * signs(self.chance)  # type: ignore[no-any-return]
+        return self.level * most * signs(self.chance)
 
     def whole(self, most: int) -> Array:
         return np.floor(self.level * most)  # type: ignore[no-any-return]
 
     def between(self, least: float, most: float) -> Array:
-        return least + (most - least) * np.minimum(self.level, 1)  # type: ignore[no-any-return]
+        return least + (most - least) * np.minimum(self.level, 1)
 
 
 _FACTORS = ("Brightness", "Color", "Contrast", "Sharpness")

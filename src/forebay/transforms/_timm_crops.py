@@ -129,7 +129,7 @@ class TrimBorder(Cropping):
 
     def _draw(self, draw: Draw) -> None:
         left = draw.sizes - 2 * self.border_size
-        draw.refuse((left < 1).any(axis=1), self._too_small)
+        draw.refuse(left.min(axis=1) < 1, self._too_small)
         draw.crop(np.where(left < 1, 0, self.border_size), np.maximum(left, 1))
 
     def _too_small(self, size: tuple[int, int]) -> str:
