@@ -61,7 +61,7 @@ def test_a_level_that_equals_the_threshold_is_solarized_as_in_v1():
     """v2's float32 threshold falls on either side of that one level."""
     ramp = Image.fromarray(np.arange(256, dtype=np.uint8)[None])
     thresholds, _ = v1.RandAugment()._augmentation_space(31, SIZE)["Solarize"]
-    with mock.patch.object(_auto_augment, "below", lambda *_: np.array([NAMES.index("Solarize")])):
+    with mock.patch.object(_auto_augment, "below", return_value=np.r_[NAMES.index("Solarize")]):
         for at, threshold in enumerate(thresholds.tolist()):
             ours = Plan.of(T.RandAugment(1, at), None).apply(ramp, np.zeros(1, np.uint64))
             assert np.array_equal(ours[0], v1.functional.solarize(ramp, threshold))
