@@ -1,5 +1,5 @@
 PYTHON ?= python3
-BENCHMARKS ?= images fields budget flow watching training pool svm pipelines remote regressions
+BENCHMARKS ?= images fields processes budget flow watching training pool svm pipelines remote regressions
 
 .PHONY: demo test test-peers lint reference peers bench gpu-check
 

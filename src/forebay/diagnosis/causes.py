@@ -13,6 +13,7 @@ _LEAST_WAIT, _LEAST_PHASE = 0.1, 0.2
 _LEAST_BYTES = 4 * MIB
 # Threads, on average, while the loop waits.
 _BUSY, _BLOCKED = 0.6, 0.25
+_TAKING_TURNS = 1.5
 # The CPUs that one more worker needs.
 _ROOM = 0.75
 # In a shorter run, one hiccup of the scheduler would decide the verdict.
@@ -153,6 +154,7 @@ def _preparation(trace: Trace) -> Finding:
     advice = [_more_cpus(trace)]
     if stage == "transform":
         advice.append("Make the transforms cheaper, or run the costly ones on the device.")
+        advice += _past_the_gil(trace)
     elif loader.get("unpacked_images"):
         advice.append("Pack the images, so that only their crops are decoded.")
     elif loader.get("packed_images"):
@@ -200,7 +202,16 @@ def _cpu(trace: Trace) -> Finding | None:
         return None
     evidence = f"While the loop waited, {_running(trace):.1f} threads on average were running."
     advice = "Make each sample cheaper to prepare. For JPEGs, pack them and use fb.Loader."
-    return Finding("cpu", [evidence, *_cpu_use(trace)], [_more_cpus(trace), advice])
+    return Finding(
+        "cpu", [evidence, *_cpu_use(trace)], [_more_cpus(trace), advice, *_past_the_gil(trace)]
+    )
+
+
+def _past_the_gil(trace: Trace) -> list[str]:
+    """Several threads of Python code that keep just one CPU busy are taking turns."""
+    if trace.loader.get("python_workers", 0) < 2 or not _BUSY <= _running(trace) < _TAKING_TURNS:
+        return []
+    return ["If your transform or data set holds the GIL, give the loader processes=."]
 
 
 def _cpu_use(trace: Trace) -> list[str]:
@@ -236,7 +247,8 @@ def _more_cpus(trace: Trace) -> str:
             return "Give the job more CPUs."
         if trace.signals.get("idle_cpu_seconds") is not None:
             has_room = _rate(trace, "idle_cpu_seconds") >= _ROOM
-            return "Use more workers: CPUs are idle." if has_room else "Give the job more CPUs."
+            more = "processes" if trace.loader.get("processes") else "workers"
+            return f"Use more {more}: CPUs are idle." if has_room else "Give the job more CPUs."
     return "See whether CPUs are idle. If so, use more workers, and if not, more CPUs."
 
 

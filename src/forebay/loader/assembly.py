@@ -1,6 +1,7 @@
 """Fill a batch, a chunk at a time, and finish it. Several threads fill one batch together."""
 
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -61,9 +62,11 @@ class Assembler:
         samples: int,
         own_collate: Any,
         output: Output,
+        fill: Callable[[Chunk], None],
     ) -> None:
         self.producer, self.memory, self._scratch = producer, memory, scratch
         self._samples, self._own_collate, self._output = samples, own_collate, output
+        self._fill = fill
         self._empty: Any = None
 
     def begin(self, number: int, count: int) -> Batch:
@@ -86,7 +89,7 @@ class Assembler:
                 chunk.fail(row, problem)
         if not task.row:
             batch.key = task.keys[:1]
-        self.producer.fill(chunk)
+        self._fill(chunk)
         batch.samples.update({task.row + row: each for row, each in chunk.samples.items()})
         batch.failures.update({task.row + row: error for row, error in chunk.failures.items()})
 
@@ -137,7 +140,7 @@ class Assembler:
                 continue
             samples = indices, key, producer.prepare(indices, key), 0
             tools = Worker(), self._scratch, self.memory.take, threading.Event()
-            producer.fill(chunk := Chunk(producer, *samples, records, arrays, *tools))
+            self._fill(chunk := Chunk(producer, *samples, records, arrays, *tools))
             if (failure := chunk.failures.get(0)) is None:
                 return self._value(arrays, list(chunk.samples.values()), 1, key)
             if not isinstance(failure, BadSampleError):

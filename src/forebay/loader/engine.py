@@ -1,8 +1,8 @@
-"""All that a loader owns: its share of the budget, its files, and the pipeline that is running."""
+"""All that a loader owns: its share of the budget, its files, its processes and its pipeline."""
 
 import contextlib
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from forebay._system.ranks import local_ranks
 from forebay._system.reading import PAGE
@@ -23,6 +23,9 @@ from forebay.loader.schedule import Schedule
 from forebay.loader.scheduler import Scheduler
 from forebay.memory.budget import Budget, Reservation, unreserved
 
+if TYPE_CHECKING:
+    from forebay.loader.processes import Processes
+
 _FEWEST_READERS, _MOST_READERS = 8, 16
 _REMOTE_GAP = 512 * KIB
 _READS_AHEAD = 4
@@ -32,7 +35,10 @@ _STEP_GROUP_BYTES = 4 * MIB
 
 
 class Engine:
-    def __init__(self, order: Order, budget: Budget, collate: Any) -> None:
+    def __init__(
+        self, order: Order, budget: Budget, collate: Any, processes: "Processes | None"
+    ) -> None:
+        self._processes = processes
         self._order, self._budget, self._collate = order, budget, collate
         self._pipeline: Pipeline | None = None
         self._process = os.getpid()
@@ -51,7 +57,7 @@ class Engine:
 
     def set_up(self, producer: Producer, batching: Batching, workers: int, output: Output) -> None:
         """Give back all that is held, and take what these need. The producer must be unused."""
-        self.close()
+        self._release()
         order, budget, store = self._order, self._budget, producer.store
         self.workers, threads = workers, max(workers, 1)
         self._reservation = reservation = Reservation(
@@ -105,13 +111,18 @@ class Engine:
             windows=sizes.windows,
             is_remote=is_remote,
         )
-        self.assembler = Assembler(producer, memory, scratch, order.samples, self._collate, output)
+        if self._processes:
+            self._processes.count_against(reservation, threads)
+        fill = (self._processes or producer).fill
+        self.assembler = Assembler(
+            producer, memory, scratch, order.samples, self._collate, output, fill
+        )
         self._sharers = local_ranks()
 
     def _give_way(self, nbytes: int) -> None:
         """An idle engine that was sized before ranks joined is set up anew before its next loop."""
         if self._sharers and not self.is_set_up and (not self._pipeline or self.waiting_at):
-            self.close()
+            self._release()
 
     def _held_bytes(self) -> int:
         storage = self._storage
@@ -127,6 +138,10 @@ class Engine:
             "held_bytes": self._held_bytes(),
             "budget_bytes": self._reservation.budget.nbytes,
         }
+        if self._processes:
+            found["processes"] = self._processes.count
+        elif self.assembler.producer.runs_user_code:
+            found["python_workers"] = self.workers
         store = self.assembler.producer.store
         if store and any(
             field.role is Role.IMAGE and not field.timed for field in store.spec.fields
@@ -156,6 +171,8 @@ class Engine:
             self.stop()
         if not self._pipeline or self._pipeline.is_stopped or self.waiting_at != (epoch, position):
             self.stop()
+            if self._processes:
+                self._processes.start()
             scheduler = Scheduler(self.schedule, self.assembler, self._ring_bytes, epoch, position)
             self._pipeline = Pipeline(
                 scheduler, self.assembler, self._storage, self.workers, self._readers, self.seconds
@@ -170,10 +187,17 @@ class Engine:
             pipeline.stop()
         self._process = os.getpid()
 
-    def close(self) -> None:
+    def _release(self) -> None:
         self.stop()
         self._sharers = 0
         self._owned.close()
+
+    def close(self) -> None:
+        try:
+            self._release()
+        finally:
+            if self._processes:
+                self._processes.close()
 
 
 def _job(producer: Producer, order: Order, threads: int, rows: int) -> sizing.Job:
@@ -185,7 +209,8 @@ def _job(producer: Producer, order: Order, threads: int, rows: int) -> sizing.Jo
         batch_bytes=sum(round_up(rows * shape.nbytes, PAGE) for shape in producer.shapes),
         index_bytes=order.nbytes
         + (store.index_bytes + 2 * store.file_sizes.nbytes if store else 0),
-        window=blocks.window if blocks else 0,
-        record_bytes=store.nbytes // len(store) if store else 0,
+        # Each repeat is planned, and its record is read once.
+        window=blocks.window * order.repeats if blocks else 0,
+        record_bytes=-(-(store.nbytes // len(store)) // order.repeats) if store else 0,
         most_windows=blocks.run if blocks and store and store.is_remote else 0,
     )

@@ -1,10 +1,11 @@
-"""Any map-style data set: call it on threads, and transform each sample whole."""
+"""Any map-style data set: call it on threads or in processes, and transform each sample whole."""
 
 import functools
 import os
 from typing import Any
 
 from forebay._system.arrays import Array
+from forebay._system.terminal import count
 from forebay.data.dataset import open
 from forebay.data.skip_policy import bad_sample
 from forebay.errors import UsageError
@@ -22,11 +23,12 @@ class DatasetProducer:
     chunk_samples = 32
     runs_user_code = True
 
-    def __init__(self, dataset: Any, plan: Plan, *, collates: bool) -> None:
+    def __init__(self, dataset: Any, plan: Plan, *, collates: bool, processes: int) -> None:
         self._dataset, self.plan, self._collates = dataset, plan, collates
+        self._processes = processes
 
     def place(self, index: int) -> str:
-        return f"{type(self._dataset).__name__}[{index}]"
+        return place_in(self._dataset, index)
 
     def bad(self, index: int, problem: BadMediaError) -> Exception:
         return bad_sample(self.place(index), problem, "Mend the sample")
@@ -41,14 +43,10 @@ class DatasetProducer:
         chunk.each(range(len(chunk)), "read", functools.partial(self._load, chunk))
 
     def _load(self, chunk: Chunk, row: int) -> None:
-        index = int(chunk.indices[row])
-        try:
-            sample = self._dataset[index]
-        except MemoryError:
-            raise
-        except Exception as error:
-            error.add_note(f"Raised by {self.place(index)}, while loading sample {index}.")
-            raise BadSampleError(error) from None
+        if chunk.send:
+            chunk.send(row, None, False)
+            return
+        sample = read_sample(self._dataset, index := int(chunk.indices[row]))
         chunk.worker.begin("transform", index)
         key = chunk.keys[row : row + 1]
         chunk.samples[row] = self.plan.apply(sample, key, keeps_wrappers=not self._collates)
@@ -57,8 +55,25 @@ class DatasetProducer:
         return collate(samples, allocate)
 
     def speeds(self) -> list[tuple[str, bool, str]]:
-        why = "is read by Python code, and decoded whole; pack it with fb.pack"
+        why = "is read by Python code, and decoded whole; pack it with fb.pack, or pass processes="
+        if self._processes:
+            where = count(self._processes, "process", "processes")
+            why = f"is read by Python code in {where}, and decoded whole; pack it with fb.pack"
         return [(type(self._dataset).__name__, False, why)]
+
+
+def place_in(dataset: Any, index: int) -> str:
+    return f"{type(dataset).__name__}[{index}]"
+
+
+def read_sample(dataset: Any, index: int) -> Any:
+    try:
+        return dataset[index]
+    except MemoryError:
+        raise
+    except Exception as error:
+        error.add_note(f"Raised by {place_in(dataset, index)}, while loading sample {index}.")
+        raise BadSampleError(error) from None
 
 
 def map_style(data: Any) -> Any:

@@ -1,13 +1,14 @@
 """`fb.Loader`: the handle that the caller holds, which counts epochs and hands batches over."""
 
 import dataclasses
+import functools
 import itertools
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -26,7 +27,7 @@ from forebay.loader.assembly import Batch
 from forebay.loader.batching import Batching, StepGroups, Steps, find_rank
 from forebay.loader.collate import rows_of
 from forebay.loader.engine import Engine
-from forebay.loader.from_dataset import DatasetProducer, map_style
+from forebay.loader.from_dataset import DatasetProducer, map_style, place_in
 from forebay.loader.from_records import RecordProducer
 from forebay.loader.from_rows import RowProducer
 from forebay.loader.order import Order
@@ -39,6 +40,9 @@ from forebay.loader.state import make_state, read_state
 from forebay.loader.threads import global_generators
 from forebay.memory.budget import Budget, as_budget
 from forebay.transforms._plan import Plan
+
+if TYPE_CHECKING:
+    from forebay.loader.processes import Processes
 
 _DEFAULT_TIMEOUT = 600.0
 
@@ -76,6 +80,10 @@ class Loader:
         uneven: What ranks do with a short last step: "split" it, or "pad" it with repeats.
         rank, world_size: By default from torch.distributed as each loop starts, or else from
             torchrun's or srun's variables.
+        repeats: Each chosen sample comes this many times in a row, with draws of its own. An epoch
+            keeps its length, and the next takes up the samples that it left out.
+        processes: Run a data set that is not forebay's, or your own steps of a pack, in this many
+            spawned processes, for code that holds the GIL. With 0, they run on the threads.
     """
 
     batch_sampler = None
@@ -104,6 +112,8 @@ class Loader:
         uneven: str = "split",
         rank: int | None = None,
         world_size: int | None = None,
+        repeats: int = 1,
+        processes: int = 0,
     ) -> None:
         self._arguments = {name: value for name, value in locals().items() if name != "self"}
         self._last_batching = Batching(
@@ -116,6 +126,12 @@ class Loader:
         self._timeout = _DEFAULT_TIMEOUT if timeout is None else real("timeout", timeout, 0)
         if timeout and self._workers == 0:
             raise UsageError("timeout needs a worker: with workers=0 nothing can watch the caller.")
+        self._processes = whole("processes", processes, 0, 512)
+        if self._workers is not None and self._workers < self._processes:
+            raise UsageError(
+                f"processes={processes} needs a worker to feed each, and workers={workers}. "
+                "Leave workers= out."
+            )
         self._with_index = bool(with_index)
         if not (collate is None or callable(collate)):
             raise UsageError(f"collate must be a function, not {collate!r}.")
@@ -124,7 +140,13 @@ class Loader:
         samples = len(self._dataset)
         self._policy = SkipPolicy(on_error, max_errors, samples)
         self._order = Order(
-            samples, own, shuffle=shuffle, seed=seed, weights=weights, epoch_size=epoch_size
+            samples,
+            own,
+            shuffle=shuffle,
+            seed=seed,
+            weights=weights,
+            epoch_size=epoch_size,
+            repeats=repeats,
         )
         identity = own._identity if own else None
         self._sequence = {"data": identity, "samples": samples, **self._order.settings()}
@@ -135,7 +157,7 @@ class Loader:
                 "go with collate=. Leave one of them out."
             )
         self._budget = as_budget(memory)
-        self._engine = Engine(self._order, self._budget, collate)
+        self._engine = Engine(self._order, self._budget, collate, self._make_processes())
         self._finalizer = weakref.finalize(self, self._engine.close)
         self._set_up(self._last_batching)
         self._checks_generators = self._producer.runs_user_code
@@ -150,14 +172,39 @@ class Loader:
         """Make all that depends on the ranks, which includes the GPU that "cuda" stands for."""
         self._output = Output(self._arguments["output"], self._arguments["device"])
         self._producer = self._make_producer()
-        workers = cpu_share() if self._workers is None else self._workers
+        workers = self._usual_workers() if self._workers is None else self._workers
         self._engine.set_up(self._producer, batching, workers, self._output)
         self._last_batching = batching
+
+    def _usual_workers(self) -> int:
+        """Two for each process, so that one's samples wait while the other's are worked on."""
+        feeders = 2 * self._processes
+        return feeders if feeders and self._own is None else max(cpu_share(), feeders)
+
+    def _make_processes(self) -> "Processes | None":
+        if not self._processes:
+            return None
+        from forebay.loader.child import Job
+        from forebay.loader.processes import Processes
+
+        own, plan = self._own, self._plan
+        if own is not None and not plan.has_functions:
+            raise UsageError(
+                "processes= has nothing to run: this data and these steps are forebay's own, and "
+                "run on threads without the GIL. Leave it out."
+            )
+        dataset = self._dataset if own is None else None
+        keeps_wrappers = own is None and bool(self._arguments["collate"])
+        job = Job(dataset, plan.entries, plan.spec, keeps_wrappers)
+        place = functools.partial(place_in, dataset) if own is None else own._store.place
+        return Processes(self._processes, job, place, self._timeout)
 
     def _make_producer(self) -> Producer:
         plan, collates = self._plan, not self._arguments["collate"]
         if self._own is None:
-            return DatasetProducer(self._dataset, plan, collates=collates)
+            return DatasetProducer(
+                self._dataset, plan, collates=collates, processes=self._processes
+            )
         store = self._own._store
         if isinstance(store, RowPack) and not plan.entries:
             return RowProducer(store, plan)
@@ -215,7 +262,8 @@ class Loader:
         """Whether an epoch is each sample once, from the first to the last."""
         order = self._order
         is_plain = not (order.shuffle or order.is_weighted or self._policy.skips)
-        return is_plain and order.size == order.samples and self._batching.world_size == 1
+        is_once = order.size == order.samples and order.repeats == 1
+        return is_plain and is_once and self._batching.world_size == 1
 
     def __len__(self) -> int:
         """The steps in a whole epoch, which are the same on every rank."""
@@ -375,7 +423,7 @@ class Loader:
                 warn(f"Skipping a bad sample: {why} Loader.skipped lists it, and any more.")
 
     def close(self) -> None:
-        """Stop the threads and give the memory back. Batches that the caller holds stay valid."""
+        """Stop the threads and processes, and give the memory back. Batches stay valid."""
         self._iterator = None
         self._finalizer()
 
@@ -398,6 +446,9 @@ class Loader:
             sequence += (
                 f" in blocks of {order.blocks.records:,}, windows of {order.blocks.window:,}"
             )
+        if order.repeats > 1:
+            sequence += f", each {order.repeats} times"
+        processes = f", {count(self._processes, 'process', 'processes')}" * bool(self._processes)
         sides = "×".join(map(str, first.shape)) if first else ""
         shape = f" of {sides} {np.dtype(first.dtype)}" if first and sides else ""
         data = self._own or type(self._dataset).__name__
@@ -406,9 +457,9 @@ class Loader:
             f"  epoch: {count(order.size, 'sample')}, {sequence}, seed {order.seed}\n"
             f"  steps: {len(self._steps()):,} with {count(batching.batch_size, 'sample')}{shape}, "
             f"rank {batching.rank} of {batching.world_size}, "
-            f"{count(self._engine.workers, 'worker')}\n"
+            f"{count(self._engine.workers, 'worker')}{processes}\n"
             f"  plan: {str(self._plan) or 'samples as they are'}\n"
-            f"{speed_lines(self._producer, self._plan)}"
+            f"{speed_lines(self._producer, self._plan, self._processes)}"
             f"  memory: {self._engine.describe()}\n)"
         )
 

@@ -36,7 +36,8 @@ class Blocks:
 class Order:
     """Epochs are consecutive parts of one stream: one pass over the data after another.
 
-    So with an `epoch_size`, every sample is still seen once before any is seen twice.
+    So with an `epoch_size`, every sample is still seen once before any is seen twice. With
+    `repeats`, each sample of the stream takes that many positions in a row.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Order:
         seed: int,
         weights: Any,
         epoch_size: int | None,
+        repeats: int = 1,
     ) -> None:
         self.samples, self.rows = samples, data._rows if data else None
         """For a subset, each sample's number in the store."""
@@ -57,6 +59,7 @@ class Order:
         self.shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
         self.seed = whole("seed", seed, 0, 2**64 - 1)
         self.size = samples if epoch_size is None else whole("epoch_size", epoch_size, 1, 2**48)
+        self.repeats = whole("repeats", repeats, 1, 2**16)
         self._root = derive(0, self.seed)
         self.blocks = _blocks(data, weights) if shuffle == "blocks" else None
         self._cumulative = None if weights is None else _cumulative(weights, samples, data)
@@ -78,6 +81,7 @@ class Order:
             "shuffle": self.shuffle,
             "weights": None if self._cumulative is None else digest(self._cumulative),
             "epoch_size": self.size,
+            "repeats": self.repeats,
         }
 
     def keys(self, epoch: int, positions: Array) -> Array:
@@ -85,11 +89,15 @@ class Order:
         return derive(self._root, _AUGMENT, epoch, positions, 0)
 
     def indices(self, epoch: int, positions: Array) -> Array:
+        chosen_before, begun = divmod(epoch * self.size, self.repeats)
+        chosen, repeat = np.divmod(begun + positions, self.repeats)
         if self._cumulative is not None:
-            draws = uniform(derive(self._root, _WEIGHTED, epoch, positions), 1)[:, 0]
+            # A repeat takes the draw of its first position, which may be in an earlier epoch.
+            back, firsts = np.divmod(positions - repeat, self.size)
+            draws = uniform(derive(self._root, _WEIGHTED, epoch + back, firsts), 1)[:, 0]
             return np.searchsorted(self._cumulative, draws, "right")
-        first_pass, start = divmod(epoch * self.size, self.samples)
-        passes, places = np.divmod(start + positions, self.samples)
+        first_pass, start = divmod(chosen_before, self.samples)
+        passes, places = np.divmod(start + chosen, self.samples)
         if not self.shuffle:
             return places
         passes += first_pass
@@ -120,9 +128,9 @@ class Order:
     def window_end(self, epoch: int, position: int, windows: int) -> int:
         """The position at which the group of so many windows that holds `position` ends."""
         assert self.blocks is not None
-        place = (epoch * self.size + position) % self.samples
-        size = windows * self.blocks.window
-        return position + min(size - place % size, self.samples - place)
+        chosen, repeat = divmod(epoch * self.size + position, self.repeats)
+        place, size = chosen % self.samples, windows * self.blocks.window
+        return position - repeat + self.repeats * min(size - place % size, self.samples - place)
 
 
 def _blocks(data: Dataset | None, weights: Any) -> Blocks:

@@ -132,7 +132,8 @@ class Schedule:
         order, sample = self.order, 0
         while sample < steps.samples:
             if order.blocks:
-                positions = steps.positions(sample, sample + self.windows * order.blocks.window)
+                most = self.windows * order.blocks.window * order.repeats
+                positions = steps.positions(sample, sample + most)
                 positions = positions[
                     positions < order.window_end(epoch, int(positions[0]), self.windows)
                 ]

@@ -1,6 +1,6 @@
 """The part of `print(loader)` that says what is on the fast path, and what to change if not."""
 
-from forebay._system.terminal import plain
+from forebay._system.terminal import count, plain
 from forebay.loader.producer import Producer
 from forebay.transforms._entries import Entry
 from forebay.transforms._floats import Unchanged
@@ -8,9 +8,11 @@ from forebay.transforms._functions import Function
 from forebay.transforms._plan import Plan
 
 
-def speed_lines(producer: Producer, plan: Plan) -> str:
+def speed_lines(producer: Producer, plan: Plan, processes: int) -> str:
     steps = [
-        _of_step(entry) for entry in plan.all_entries() if not isinstance(entry.step, Unchanged)
+        _of_step(entry, processes)
+        for entry in plan.all_entries()
+        if not isinstance(entry.step, Unchanged)
     ]
     text = ""
     for heading, rows in (("fields", producer.speeds()), ("steps", [*steps, *_of_order(plan)])):
@@ -22,15 +24,14 @@ def speed_lines(producer: Producer, plan: Plan) -> str:
     return text
 
 
-def _of_step(entry: Entry) -> tuple[str, bool, str]:
+def _of_step(entry: Entry, processes: int) -> tuple[str, bool, str]:
     if not isinstance(step := entry.step, Function):
         return entry.name, True, ""
     why = f"is not translated ({step.why_untranslated}), and " if step.why_untranslated else ""
-    return (
-        entry.name,
-        False,
-        f"{why}runs in Python, under the GIL; use a step of forebay's if one fits",
-    )
+    how = "under the GIL; use a step of forebay's if one fits, or pass processes="
+    if processes:
+        how = f"in {count(processes, 'process', 'processes')}; use a step of forebay's if one fits"
+    return entry.name, False, f"{why}runs in Python, {how}"
 
 
 def _of_order(plan: Plan) -> list[tuple[str, bool, str]]:

@@ -6,22 +6,28 @@ from typing import Any
 from forebay.errors import DataError
 
 FORMAT = "forebay-loader-state"
-VERSION = 1
+VERSION = 2
+"""It adds `repeats`. A state without them is written as version 1, which any forebay reads."""
 
 _LAST_EPOCH = 2**40
 
 
 def make_state(sequence: dict[str, Any], epoch: int, position: int) -> dict[str, Any]:
-    return {"format": FORMAT, "version": VERSION, **sequence, "epoch": epoch, "position": position}
+    state = {"format": FORMAT, "version": VERSION, **sequence, "epoch": epoch, "position": position}
+    if state["repeats"] == 1:
+        state["version"] = 1
+        del state["repeats"]
+    return state
 
 
 def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int]:
     """The epoch and position in a state, which must be one of the same sequence of samples."""
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise DataError("This is not a loader's state. Pass what Loader.state_dict() returned.")
-    if (state.get("version"), state.get("order_version")) != (VERSION, sequence["order_version"]):
+    version = state.get("version")
+    if version not in (1, VERSION) or state.get("order_version") != sequence["order_version"]:
         raise DataError(
-            f"This loader state has format version {state.get('version')!r} and order version "
+            f"This loader state has format version {version!r} and order version "
             f"{state.get('order_version')!r}, which this forebay does not know.\nUpgrade forebay."
         )
     if any(state.get(name) != sequence[name] for name in ("data", "samples")):
@@ -31,6 +37,8 @@ def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int]:
             f"{sequence['data']!r}).\nOpen the data that it was saved with, or call set_epoch "
             "to start an epoch afresh."
         )
+    if version == 1:
+        state = {"repeats": 1, **state}
     differences = [
         f"{name} was {state.get(name)!r} and is {value!r}"
         for name, value in sequence.items()
