@@ -206,4 +206,12 @@ geometric_steps = st.one_of(
     st.builds(T.RandomCrop, _sides, st.integers(0, 5), st.just(True)),
     st.just(T.RandomHorizontalFlip()),
     st.just(T.RandomVerticalFlip()),
+    st.builds(T.Pad, st.tuples(*[st.integers(0, 9)] * 4)),
+    st.just(T.RandomZoomOut(side_range=(1, 2))),
+    st.just(T.ScaleJitter((50, 60), (0.6, 1.5), "nearest")),
+    st.just(T.RandomShortestSize((24, 40), 70, "nearest")),
+    st.just(T.RandomResize(20, 60, "nearest")),
+    st.just(T.RandomAffine(40, (0.2, 0.1), (0.7, 1.3), (-10, 10, -10, 10))),
+    st.builds(T.RandomRotation, st.just(180), expand=st.booleans()),
+    st.just(T.RandomPerspective(0.2, 0.8, "nearest")),
 )

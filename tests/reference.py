@@ -45,7 +45,9 @@ def _crop(value, starts, sizes, padding=None):
     if any(margins):
         fill = padding.fill.mask if isinstance(value, tv_tensors.Mask) else padding.fill.image
         fill = [int(each) for each in np.ravel(fill)]
-        value = F.pad(value, margins, fill[0] if len(fill) == 1 else fill, padding.mode)
+        is_points = isinstance(value, tv_tensors.BoundingBoxes | tv_tensors.KeyPoints)
+        mode = "constant" if is_points else padding.mode
+        value = F.pad(value, margins, fill[0] if len(fill) == 1 else fill, mode)
     return F.crop(value, max(top, 0), max(left, 0), height, width)
 
 
@@ -55,10 +57,30 @@ def _resize(value, sizes, filters):
     return F.resize(value, _one(sizes), Mode.NEAREST_EXACT if exact else Mode(name))
 
 
+def _warp(value, matrices, filters, fill, sizes=None):
+    matrix = matrices[0] / matrices[0, 2, 2]
+    name = filters if isinstance(filters, str) else FILTERS[filters[0]]
+    height, width = F.get_size(value) if sizes is None else _one(sizes)
+    data = matrix.ravel()[:8].tolist()
+    if isinstance(value, Image.Image):
+        method = Image.Transform.PERSPECTIVE if any(data[6:]) else Image.Transform.AFFINE
+        colour = tuple(int(each) for each in np.broadcast_to(fill.image, 3))
+        kind = Image.Resampling[name.upper()]
+        return value.transform((width, height), method, data, kind, fillcolor=colour)
+    if not isinstance(value, tv_tensors.Mask):
+        value = tv_tensors.wrap(value, like=value, canvas_size=(height, width))
+        return F.perspective(value, None, None, coefficients=data)
+    have, wide = F.get_size(value)
+    value = F.pad(value, [0, 0, max(width - wide, 0), max(height - have, 0)], fill.mask)
+    value = F.perspective(value, None, None, fill=fill.mask, coefficients=data)
+    return F.crop(value, 0, 0, height, width)
+
+
 REPLAYS = {
     "crop": _crop,
     "pad": lambda value, before, sizes, padding: _crop(value, -before, sizes, padding),
     "resize": _resize,
+    "warp": _warp,
     "flip": lambda value, axis: (F.horizontal_flip if axis else F.vertical_flip)(value),
 }
 """What torchvision does for each thing that a step can ask of a `Draw`."""

@@ -50,10 +50,14 @@ def batch_of(data, transform, size=3, workers=0, **options):
 
 
 @settings(max_examples=150)
-@given(st.lists(geometric_steps, min_size=1, max_size=4), st.integers(0, 99))
+@given(
+    st.lists(geometric_steps | st.just(T.RandomIoUCrop()), min_size=1, max_size=4),
+    st.integers(0, 99),
+)
 def test_all_fields_stay_aligned_under_any_geometric_steps(scenes, transform, seed):
     batch, other = (batch_of(data, transform, 2, seed=seed) for data in (scenes, [scene()]))
     np.testing.assert_equal(batch, other)
+    kinds = set(map(type, transform))
     for at in range(2):
         mask, masks, points = batch["mask"][at], batch["masks"][at], batch["points"][at]
         assert np.array_equal(batch["image"][at][0], 100 * mask)
@@ -61,13 +65,17 @@ def test_all_fields_stay_aligned_under_any_geometric_steps(scenes, transform, se
         motion = points[0, 1] - points[0, 0]
         # A source pixel may have grown to this many, and each resize may shift by half of one.
         slack = len(transform) * (1 + np.abs(motion).max())
+        # Under a perspective, motion differs from place to place.
+        error = np.hypot(*motion) if T.RandomPerspective in kinds else 1e-3
         for instance, box, (centre, _) in zip(masks, batch["boxes"][at], points, strict=True):
+            if T.RandomIoUCrop in kinds and not (box[2:] > box[:2]).all():
+                continue
             rows, columns = instance.nonzero()
             if len(rows):
                 extent = [columns.min(), rows.min(), columns.max() + 1, rows.max() + 1]
                 assert (box[:2] <= np.add(extent[:2], slack)).all()
                 assert (box[2:] >= np.subtract(extent[2:], slack)).all()
-                assert np.abs(batch["flow"][at][:, rows, columns].T - motion).max() < 1e-3
+                assert np.abs(batch["flow"][at][:, rows, columns].T - motion).max() < error
             if len(transform) == 1 and (centre >= 0).all() and (centre < mask.shape[::-1]).all():
                 assert (box[:2] - slack <= centre).all()
                 assert (centre <= box[2:] + slack).all()

@@ -7,7 +7,8 @@ the fill, unblended, and the taps of the others stop at the edge. Nothing is ant
 is sharper than a resize's, and bytes are rounded down.
 
 Each row of the result is first located in the source. An index is made only from a coordinate that
-has been found to be inside, so no matrix can cause a stray read.
+has been found to be inside, or lies between two such, so
+no matrix can cause a stray read.
 """
 
 import numpy as np
@@ -72,6 +73,36 @@ def _level(value: np.float32) -> np.int32:
     return np.int32(min(max(value + _NUDGE, _ZERO), _WHITE))
 
 
+@inline
+def _line(matrix: Array, axis: int, y: int) -> tuple[float, float, float]:
+    """The terms of a coordinate along a row. They stay apart, to round as Pillow's do."""
+    first = 0 if axis else 3
+    return matrix[first], matrix[first + 1] * (y + 0.5), matrix[first + 2]
+
+
+@inline
+def _along(line: tuple[float, float, float], centre: float) -> float:
+    return line[0] * centre + line[1] + line[2]
+
+
+@inline
+def _span(matrix: Array, y: int, height: int, width: int, count: int) -> tuple[int, int]:
+    """The pixels of a row that an affine matrix takes from inside the source.
+
+    Rounding keeps coordinates in order, so all that lies between two such pixels is inside too.
+    """
+    down, across, start, stop = _line(matrix, 0, y), _line(matrix, 1, y), 0, count
+    while start < stop:
+        first, last = start + 0.5, stop - 0.5
+        if not (0 <= _along(down, first) < height and 0 <= _along(across, first) < width):
+            start += 1
+        elif not (0 <= _along(down, last) < height and 0 <= _along(across, last) < width):
+            stop -= 1
+        else:
+            break
+    return start, stop
+
+
 @leaf
 def _locate(
     parameters: Array, y: int, height: int, width: int, places: Array, parts: Array
@@ -81,21 +112,28 @@ def _locate(
     A place is the nearest pixel, or for a blend the first whose centre is beyond the point. Then
     its part says how far the point has come from the centre before.
     """
-    a, b, c = parameters[0], parameters[1], parameters[2]
-    d, e, f = parameters[3], parameters[4], parameters[5]
-    g, h, i = parameters[6], parameters[7], parameters[8]
-    is_affine, shift = _is_affine(parameters), 0.0 if parameters[FILTER] == NEAREST else 0.5
+    shift = 0.0 if parameters[FILTER] == NEAREST else 0.5
+    if _is_affine(parameters):
+        start, stop = _span(parameters, y, height, width, places.shape[1])
+        places[0, :start] = places[0, stop:] = _OUTSIDE
+        for axis in range(2):
+            line = _line(parameters, axis, y)
+            wholes, rests = places[axis][start:stop], parts[axis][start:stop]
+            for x in range(len(wholes)):
+                point = _along(line, start + 0.5 + np.int32(x)) + shift
+                wholes[x], rests[x] = np.int32(point), point - np.trunc(point)
+        return
     rows, columns, downs, acrosses = places[0], places[1], parts[0], parts[1]
+    vertical, sideways = _line(parameters, 0, y), _line(parameters, 1, y)
+    depths = parameters[6], parameters[7] * (y + 0.5), parameters[8]
     for x in range(len(rows)):
         centre = np.int32(x) + 0.5
-        across, down = a * centre + b * (y + 0.5) + c, d * centre + e * (y + 0.5) + f
-        if not is_affine:
-            depth = g * centre + h * (y + 0.5) + i
-            across, down = across / depth, down / depth
+        depth = _along(depths, centre)
+        across, down = _along(sideways, centre) / depth, _along(vertical, centre) / depth
         inside = (across >= 0) & (across < width) & (down >= 0) & (down < height)
         across, down = across + shift if inside else 0.0, down + shift if inside else _OUTSIDE
         rows[x], columns[x] = np.int32(down), np.int32(across)
-        downs[x], acrosses[x] = down - np.int32(down), across - np.int32(across)
+        downs[x], acrosses[x] = down - np.trunc(down), across - np.trunc(across)
 
 
 @kernel
@@ -106,7 +144,7 @@ def warp_nearest(planes: Array, parameters: Array, out: Array) -> None:
 
 @kernel
 def _row_buffers(width: int) -> tuple[Array, Array]:
-    return np.empty((2, width), np.int32), np.empty((2, width), np.float32)
+    return np.zeros((2, width), np.int32), np.zeros((2, width), np.float32)
 
 
 @leaf
@@ -235,13 +273,9 @@ def _slide_rows(planes: Bytes, parameters: Array, blended: Array, out: Bytes) ->
     channels, height, width = planes.shape
     cubic, middle = parameters[FILTER] == BICUBIC, blended[_BORDER : _BORDER + width]
     for y in range(out.shape[1]):
-        lean, down = parameters[1] * (y + 0.5), parameters[4] * (y + 0.5) + parameters[5]
-        start, stop = 0, out.shape[2] if 0 <= down < height else 0
-        while start < stop and not 0 <= start + 0.5 + lean + parameters[2] < width:
-            start += 1
-        while start < stop and not 0 <= stop - 0.5 + lean + parameters[2] < width:
-            stop -= 1
-        across = start + 0.5 + lean + parameters[2]
+        start, stop = _span(parameters, y, height, width, out.shape[2])
+        down = _along(_line(parameters, 0, y), start + 0.5)
+        across = _along(_line(parameters, 1, y), start + 0.5)
         down, across = (down + 0.5, across + 0.5) if start < stop else (0.0, 0.0)
         row, column = int(down), int(across)
         stop = min(stop, start + width + 1 - column)
@@ -320,7 +354,9 @@ def _blend_colours(
             elif keeps_columns:
                 pixel = bias
                 for tap in range(_TAPS):
-                    pixel = pixel + simd.load_floats(source, at + tap * stride + 4, 4) * weights[tap, x]
+                    pixel = (
+                        pixel + simd.load_floats(source, at + tap * stride + 4, 4) * weights[tap, x]
+                    )
                 simd.store(target, 4 * x, pixel)
             else:
                 taps = simd.load_floats(source, at, 16) * weights[0, x]
@@ -331,10 +367,10 @@ def _blend_colours(
                 c, d = simd.splat(bias, weights[6, x]), simd.splat(bias, weights[7, x])
                 even, odd = simd.halves(near * simd.join(a, b) + far * simd.join(c, d))
                 simd.store(target, 4 * x, even + odd + bias)
-        red, green, blue = out[0, y], out[1, y], out[2, y]
-        for x in range(len(line)):
-            word = line[x]
-            red[x], green[x], blue[x] = word, word >> 8, word >> 16
+        for channel in range(3):
+            plane = out[channel, y]
+            for x in range(len(line)):
+                plane[x] = line[x] >> 8 * channel
 
 
 @inline

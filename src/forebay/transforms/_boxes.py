@@ -1,16 +1,19 @@
 """Steps that look at a sample's boxes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from forebay import _keyed
 from forebay._system.arrays import Array
-from forebay._system.jit import leaf
-from forebay._system.options import real
+from forebay._system.jit import inline, leaf
+from forebay._system.options import real, whole
 from forebay.errors import UsageError
+from forebay.transforms._crops import Cropping
 from forebay.transforms._draw import Draw
-from forebay.transforms._step import Step, settle, title
+from forebay.transforms._step import Shape, Step, settle, title
 
 
 @dataclass(frozen=True)
@@ -52,3 +55,123 @@ def _drop(boxes: Array, bounds: Array, sizes: Array, min_size: float, min_area: 
             beyond = max(-box[0], -box[1], box[2] - sizes[sample, 1], box[3] - sizes[sample, 0])
             if min(width, height) < min_size or width * height < min_area or beyond > _SLACK:
                 box[:] = np.nan
+
+
+@dataclass(frozen=True)
+class RandomIoUCrop(Cropping):
+    """SSD's crop, which holds the centre of a box and overlaps that box enough.
+
+    The least overlap, as intersection over union, is drawn from `sampler_options`, which are by
+    default 0, 0.1, 0.3, 0.5, 0.7, 0.9 and 1. At 1 the image stays whole. Otherwise up to `trials`
+    crops are tried, with each side from `min_scale` to `max_scale` of the image's and a
+    width-to-height ratio within the limits, and then another overlap is drawn. An image also stays
+    whole if it has no box, or if a thousand overlaps have failed.
+
+    Boxes whose centres are outside the crop become zeros: let `SanitizeBoundingBoxes` follow.
+    """
+
+    min_scale: float = 0.3
+    max_scale: float = 1.0
+    min_aspect_ratio: float = 0.5
+    max_aspect_ratio: float = 2.0
+    sampler_options: Sequence[float] | None = None
+    trials: int = 40
+
+    def __post_init__(self) -> None:
+        for kind, most in (("scale", 1), ("aspect_ratio", np.inf)):
+            least = 0.0
+            for name in (f"min_{kind}", f"max_{kind}"):
+                least = real(title(self, name), getattr(self, name), least, most)
+                settle(self, **{name: least})
+        name = title(self, "sampler_options")
+        given = _OVERLAPS if self.sampler_options is None else self.sampler_options
+        if not isinstance(given, Sequence) or not given:
+            raise UsageError(f"{name} must be a list of one or more numbers, not {given!r}.")
+        settle(self, sampler_options=tuple(real(name, overlap) for overlap in given))
+        settle(self, trials=whole(title(self, "trials"), self.trials, 1, 10_000))
+
+    def _result(self, shape: Shape) -> Shape:
+        return shape._replace(size=None)
+
+    def _draw(self, draw: Draw) -> None:
+        limits = self.min_scale, self.max_scale, self.min_aspect_ratio, self.max_aspect_ratio
+        overlaps, crops = np.array(self.sampler_options), np.zeros((len(draw), 4), np.int64)
+        _choose(*draw.boxes(self), draw.sizes, draw.keys, limits, overlaps, self.trials, crops)
+        found = crops[:, 2] > 0
+        draw.where(found).crop(crops[found, :2], crops[found, 2:])
+
+
+_OVERLAPS = 0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0
+_ROUNDS = 1000
+
+
+@inline
+def _uniform(key: np.uint64, number: int) -> float:
+    return float(_keyed.step(key, np.uint64(number)) >> np.uint64(11)) * 2.0**-53
+
+
+@inline
+def _holds(box: Array, top: int, left: int, height: int, width: int) -> bool:
+    """Whether a crop holds the box's centre. It never holds that of a dropped box."""
+    across, down = (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
+    return bool(left < across < left + width and top < down < top + height)
+
+
+@inline
+def _overlap(box: Array, top: int, left: int, height: int, width: int) -> float:
+    across = max(min(box[2], left + width) - max(box[0], left), 0)
+    shared = across * max(min(box[3], top + height) - max(box[1], top), 0)
+    return float(shared / ((box[2] - box[0]) * (box[3] - box[1]) + height * width - shared))
+
+
+@inline
+def _search(
+    boxes: Array,
+    size: Array,
+    key: np.uint64,
+    limits: tuple[float, float, float, float],
+    overlaps: Array,
+    trials: int,
+) -> tuple[int, int, int, int]:
+    """The top, left, height and width of a crop, or zeros for none."""
+    smallest, largest, narrowest, widest = limits
+    can_succeed = False
+    for box in boxes:
+        can_succeed |= _holds(box, 0, 0, size[0], size[1])
+    for turn in range(_ROUNDS if can_succeed else 0):
+        own = _keyed.step(key, np.uint64(turn))
+        least = overlaps[int(_uniform(own, 0) * len(overlaps))]
+        if least >= 1:
+            break
+        for at in range(1, 4 * trials, 4):
+            height = int(size[0] * (smallest + (largest - smallest) * _uniform(own, at)))
+            width = int(size[1] * (smallest + (largest - smallest) * _uniform(own, at + 1)))
+            if not (height and narrowest <= width / height <= widest):
+                continue
+            top = int((size[0] - height) * _uniform(own, at + 2))
+            crop = top, int((size[1] - width) * _uniform(own, at + 3)), height, width
+            for box in boxes:
+                if _holds(box, *crop) and _overlap(box, *crop) >= least:
+                    return crop
+    return 0, 0, 0, 0
+
+
+@leaf
+def _choose(
+    boxes: Array,
+    bounds: Array,
+    sizes: Array,
+    keys: Array,
+    limits: tuple[float, float, float, float],
+    overlaps: Array,
+    trials: int,
+    crops: Array,
+) -> None:
+    """Find each sample's crop, and empty the boxes that it leaves out."""
+    for at in range(len(bounds)):
+        own = boxes[bounds[at, 0] : bounds[at, 1]]
+        crop = _search(own, sizes[at], keys[at], limits, overlaps, trials)
+        crops[at, 0], crops[at, 1], crops[at, 2], crops[at, 3] = crop
+        for box in own:
+            if crop[2] and not (_holds(box, *crop) or np.isnan(box[0])):
+                box[:] = 0

@@ -104,7 +104,8 @@ class RandomAffine(Cropping):
     `fill` is as for `RandomCrop`.
 
     Pixels are Pillow's, within one grey level. On tensors torchvision also blends the picture's
-    outermost half pixel, and the half beyond it, with `fill`. Here that edge stays sharp.
+    outermost half pixel, and the half beyond it, with `fill`. Here that edge stays sharp. With
+    "nearest", a few pixels in ten thousand are the neighbours of those that it takes from a tensor.
     """
 
     degrees: Any
