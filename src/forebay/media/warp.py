@@ -245,7 +245,8 @@ def _vector(
     for row in range(first, stop):
         top = _tap(places[0, x], row, pair.shape[1])
         for tap in range(first, stop):
-            left, weight = _tap(places[1, x], tap, pair.shape[2]), downs[row] * acrosses[tap]
+            left = _tap(places[1, x], tap, pair.shape[2])
+            weight = float(downs[row] * acrosses[tap])
             u, v = pair[0, top, left], pair[1, top, left]
             if _is_known(u, v):
                 across, down, known = across + weight * u, down + weight * v, known + weight
