@@ -102,3 +102,9 @@ def test_an_array_beside_a_mask_is_plain_if_no_step_needs_an_image_or_it_is_none
     for transform in (None, lambda x: x):
         assert np.array_equal(batch_of(data, transform)[0][0], PIXELS)
     assert batch_of(data, T.CenterCrop(8))[0][1].shape == (3, 7)
+
+
+def test_an_empty_batch_holds_no_sample_under_the_usual_collate_for_detection(stored):
+    data = stored([(fb.Image(PIXELS), {"boxes": fb.Boxes(BOXES)})])
+    options = {"collate": lambda samples: tuple(zip(*samples, strict=True)), "world_size": 2}
+    assert batch_of(data, MIRROR, rank=1, **options) == ((), ())

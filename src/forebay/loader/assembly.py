@@ -124,10 +124,16 @@ class Assembler:
     def empty(self) -> Any:
         """A batch with no samples, for a rank that must still take the step."""
         if self._empty is None:
-            self._empty = emptied(self._example())
+            arrays, samples, key = self._example()
+            doubled = [np.concatenate([array, array]) for array in arrays]
+            # A collate function may take its samples apart, so each is made anew.
+            twice = [*self._example()[1], *self._example()[1]]
+            self._empty = emptied(
+                self._value(arrays, samples, 1, key), self._value(doubled, twice, 2, key)
+            )
         return self._empty
 
-    def _example(self) -> Any:
+    def _example(self) -> tuple[list[Array], list[Any], Array]:
         producer, key = self.producer, derive(0)
         for index in range(min(self._samples, _EXAMPLE_TRIES)):
             indices, arrays, records = np.array([index]), self.begin(0, 1).arrays, None
@@ -142,7 +148,7 @@ class Assembler:
             tools = Worker(), self._scratch, self.memory.take, threading.Event()
             self._fill(chunk := Chunk(producer, *samples, records, arrays, *tools))
             if (failure := chunk.failures.get(0)) is None:
-                return self._value(arrays, list(chunk.samples.values()), 1, key)
+                return arrays, list(chunk.samples.values()), key
             if not isinstance(failure, BadSampleError):
                 raise failure
             error = failure.error

@@ -124,8 +124,15 @@ def batch_bytes(batch: Any) -> int:
     return sum(sizes)
 
 
-def emptied(batch: Any) -> Any:
-    """A batch of the same structure, with no samples."""
-    if isinstance(batch, dict):
-        return {name: emptied(field) for name, field in batch.items()}
-    return tuple_like(batch, list(map(emptied, batch))) if isinstance(batch, tuple) else batch[:0]
+def emptied(one: Any, two: Any) -> Any:
+    """A batch with no samples, from batches of one and of two.
+
+    It takes both to tell whether a tuple or a list holds fields or samples: the usual
+    `tuple(zip(*samples))` makes a tuple of each kind.
+    """
+    if isinstance(one, dict):
+        return {name: emptied(field, two[name]) for name, field in one.items()}
+    if isinstance(one, tuple | list) and len(one) == len(two):
+        items = list(map(emptied, one, two))
+        return items if isinstance(one, list) else tuple_like(one, items)
+    return one[:0]
