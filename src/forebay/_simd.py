@@ -24,31 +24,36 @@ _FLOAT = ir.FloatType()
 _BYTE = ir.IntType(8)
 _INT = ir.IntType(32)
 _WORD = ir.IntType(64)
-_LANE_TYPES = {types.float32: _FLOAT, types.float64: ir.DoubleType(), types.int32: _INT}
+_LANE_TYPES = {
+    types.float32: _FLOAT,
+    types.float64: ir.DoubleType(),
+    types.int32: _INT,
+    types.int16: ir.IntType(16),
+}
 
 TILE = 16
 """The side of the square of bytes that `transpose_tile` moves."""
 
 
-class _Vector(types.Type):  # type: ignore[misc]
+class Vector(types.Type):  # type: ignore[misc]
     def __init__(self, dtype: Any, lanes: int) -> None:
         self.dtype, self.lanes = dtype, lanes
-        self.is_float = dtype != types.int32
+        self.is_float = isinstance(dtype, types.Float)
         self.llvm = ir.VectorType(_LANE_TYPES[dtype], lanes)
         super().__init__(name=f"{dtype}x{lanes}")
 
 
-@extending.register_model(_Vector)
+@extending.register_model(Vector)
 class _VectorModel(extending.models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, vector: _Vector) -> None:
+    def __init__(self, manager: Any, vector: Vector) -> None:
         super().__init__(manager, vector, vector.llvm)
 
 
-def _intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
     return cast(Callable[..., Any], extending.intrinsic(prefer_literal=True)(definition))
 
 
-def _address(
+def address(
     context: Any, builder: Any, array_type: Any, array: Any, start: Any, count: Any, pointee: Any
 ) -> Any:
     """A pointer, typed as `pointee`, to `count` elements of an array."""
@@ -62,16 +67,16 @@ def _address(
     return builder.bitcast(builder.gep(fields.data, [start]), pointee.as_pointer())
 
 
-def _shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
+def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(_INT, len(lanes))(lanes))
 
 
-def _splat(builder: Any, vector: _Vector, scalar: Any) -> Any:
+def _splat(builder: Any, vector: Vector, scalar: Any) -> Any:
     first_lane = builder.insert_element(vector.llvm(None), scalar, _INT(0))
-    return _shuffle(builder, first_lane, first_lane, [0] * vector.lanes)
+    return shuffle(builder, first_lane, first_lane, [0] * vector.lanes)
 
 
-def _as_bytes(builder: Any, vector: _Vector, values: Any) -> Any:
+def _as_bytes(builder: Any, vector: Vector, values: Any) -> Any:
     """Round floats, and clip to 0..255."""
     integers = ir.VectorType(_INT, vector.lanes)
     if vector.is_float:
@@ -87,7 +92,7 @@ def _in_order(builder: Any, word: Any, order: str) -> Any:
 
 
 def _define(operation: Any, for_integers: str, for_floats: str | None) -> None:
-    @_intrinsic
+    @intrinsic
     def apply(typing: Any, left: Any, right: Any) -> Any:
         def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             first, second = arguments
@@ -102,7 +107,7 @@ def _define(operation: Any, for_integers: str, for_floats: str | None) -> None:
 
     @extending.overload(operation, jit_options={"forceinline": True})
     def for_vectors(left, right):  # type: ignore[no-untyped-def]
-        return (lambda left, right: apply(left, right)) if isinstance(left, _Vector) else None
+        return (lambda left, right: apply(left, right)) if isinstance(left, Vector) else None
 
 
 _define(operator.add, "add", "fadd")
@@ -114,25 +119,23 @@ _define(operator.rshift, "ashr", None)
 _define(operator.xor, "xor", None)
 
 
-@_intrinsic
+@intrinsic
 def zeros(typing: Any, lanes: Any) -> Any:
     """A vector of float zeros. Here and below, `lanes` is a constant."""
     if not isinstance(lanes, types.IntegerLiteral):
         return None
-    vector = _Vector(types.float32, lanes.literal_value)
+    vector = Vector(types.float32, lanes.literal_value)
     return vector(lanes), lambda *_: vector.llvm(None)
 
 
 def _load(array: Any, lanes: Any, dtype: Any) -> Any:
     if not isinstance(lanes, types.IntegerLiteral):
         return None
-    vector = _Vector(dtype, lanes.literal_value)
+    vector = Vector(dtype, lanes.literal_value)
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         stored = ir.VectorType(context.get_data_type(array.dtype), vector.lanes)
-        pointer = _address(
-            context, builder, array, arguments[0], arguments[1], vector.lanes, stored
-        )
+        pointer = address(context, builder, array, arguments[0], arguments[1], vector.lanes, stored)
         values = builder.load(pointer, typ=stored, align=1)
         if array.dtype == dtype:
             return values
@@ -143,28 +146,28 @@ def _load(array: Any, lanes: Any, dtype: Any) -> Any:
     return vector(array, types.intp, lanes), build
 
 
-@_intrinsic
+@intrinsic
 def load_floats(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
     """`array[start : start + lanes]`, of float32 or of narrow integers, as floats."""
     return _load(array, lanes, types.float32)
 
 
-@_intrinsic
+@intrinsic
 def load(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
     """`array[start : start + lanes]`, of float32 or float64, in that type."""
     return _load(array, lanes, array.dtype)
 
 
-@_intrinsic
+@intrinsic
 def splat(typing: Any, like: Any, number: Any) -> Any:
     """A vector of the type of `like`, with `number` in every lane."""
     return like(like, like.dtype), lambda _, builder, __, values: _splat(builder, like, values[1])
 
 
-@_intrinsic
+@intrinsic
 def widen(typing: Any, vector: Any) -> Any:
     """Floats as float64."""
-    wide = _Vector(types.float64, vector.lanes)
+    wide = Vector(types.float64, vector.lanes)
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return arguments[0] if vector == wide else builder.fpext(arguments[0], wide.llvm)
@@ -172,7 +175,7 @@ def widen(typing: Any, vector: Any) -> Any:
     return wide(vector), build
 
 
-@_intrinsic
+@intrinsic
 def if_greater(typing: Any, left: Any, right: Any, chosen: Any, other: Any) -> Any:
     """Lane by lane, `chosen if left > right else other`, for four vectors of one float type."""
 
@@ -189,7 +192,7 @@ _EXP2 = {
 }
 
 
-@_intrinsic
+@intrinsic
 def exp2(typing: Any, vector: Any) -> Any:
     """2**x for lanes up to 100. It stops falling far above the denormal numbers, which are slow."""
     bits = vector.dtype.bitwidth
@@ -217,13 +220,13 @@ def exp2(typing: Any, vector: Any) -> Any:
     return vector(vector), build
 
 
-@_intrinsic
+@intrinsic
 def load_integers(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
     """`array[start : start + lanes]`, of integers up to 32 bits."""
     return _load(array, lanes, types.int32)
 
 
-@_intrinsic
+@intrinsic
 def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
     """Write a vector at `array[start:]`. For a uint8 array, round it and clip it to 0..255."""
     assert array.dtype in (types.uint8, vector.dtype)
@@ -232,7 +235,7 @@ def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
         values = arguments[2]
         if array.dtype == types.uint8:
             values = _as_bytes(builder, vector, values)
-        pointer = _address(
+        pointer = address(
             context, builder, array, arguments[0], arguments[1], vector.lanes, values.type
         )
         builder.store(values, pointer, align=1)
@@ -240,26 +243,7 @@ def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
     return types.none(array, types.intp, vector), build
 
 
-@_intrinsic
-def store_rgb(typing: Any, array: Any, start: Any, red: Any, green: Any, blue: Any) -> Any:
-    """Write three vectors to a uint8 array as `store` would, one lane of each in turn."""
-    lanes = red.lanes
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        reds, greens, blues = (_as_bytes(builder, red, values) for values in arguments[2:])
-        both = list(range(2 * lanes))
-        halves = _shuffle(builder, reds, greens, both), _shuffle(builder, blues, blues, both)
-        order = [lane + channel * lanes for lane in range(lanes) for channel in range(3)]
-        values = _shuffle(builder, *halves, order)
-        pointer = _address(
-            context, builder, array, arguments[0], arguments[1], 3 * lanes, values.type
-        )
-        builder.store(values, pointer, align=1)
-
-    return types.none(array, types.intp, red, red, red), build
-
-
-@_intrinsic
+@intrinsic
 def low_bits(typing: Any, vector: Any) -> Any:
     """The lowest bit of each integer lane, as a number whose bit 0 is the first lane's."""
 
@@ -270,12 +254,12 @@ def low_bits(typing: Any, vector: Any) -> Any:
     return types.int64(vector), build
 
 
-@_intrinsic
+@intrinsic
 def spread_bits(typing: Any, number: Any, lanes: Any) -> Any:
     """The reverse of `low_bits`: integer lanes of 0 and 1."""
     if not isinstance(lanes, types.IntegerLiteral):
         return None
-    vector = _Vector(types.int32, lanes.literal_value)
+    vector = Vector(types.int32, lanes.literal_value)
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         shifted = builder.lshr(
@@ -286,7 +270,7 @@ def spread_bits(typing: Any, number: Any, lanes: Any) -> Any:
     return vector(types.int32, lanes), build
 
 
-@_intrinsic
+@intrinsic
 def bit_length(typing: Any, vector: Any) -> Any:
     """The bits that the largest integer lane needs, taken as unsigned."""
 
@@ -301,32 +285,33 @@ def bit_length(typing: Any, vector: Any) -> Any:
     return types.int64(vector), build
 
 
-@_intrinsic
+@intrinsic
 def join(typing: Any, first: Any, second: Any) -> Any:
     """The lanes of two equally long vectors, one after the other."""
     count = 2 * first.lanes
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _shuffle(builder, arguments[0], arguments[1], list(range(count)))
+        return shuffle(builder, arguments[0], arguments[1], list(range(count)))
 
-    return _Vector(first.dtype, count)(first, first), build
+    return Vector(first.dtype, count)(first, first), build
 
 
-@_intrinsic
+@intrinsic
 def halves(typing: Any, vector: Any) -> Any:
     """The reverse of `join`."""
     count = vector.lanes // 2
-    pair = types.UniTuple(_Vector(vector.dtype, count), 2)
+    pair = types.UniTuple(Vector(vector.dtype, count), 2)
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         lanes = (list(range(start, start + count)) for start in (0, count))
-        parts = [_shuffle(builder, arguments[0], arguments[0], own) for own in lanes]
+        parts = [shuffle(builder, arguments[0], arguments[0], own) for own in lanes]
         return context.make_tuple(builder, pair, parts)
 
     return pair(vector), build
 
 
-@_intrinsic
+@intrinsic
+@intrinsic
 def transpose(typing: Any, square: Any) -> Any:
     """The transpose of a tuple of n vectors with n lanes, where n is a power of two."""
     side = square.count
@@ -338,7 +323,7 @@ def transpose(typing: Any, square: Any) -> Any:
             upper = [side + lane - bit if lane & bit else lane for lane in range(side)]
             lower = [lane + bit for lane in upper]
             rows = [
-                _shuffle(builder, rows[row & ~bit], rows[row | bit], lower if row & bit else upper)
+                shuffle(builder, rows[row & ~bit], rows[row | bit], lower if row & bit else upper)
                 for row in range(side)
             ]
         return context.make_tuple(builder, square, rows)
@@ -346,7 +331,7 @@ def transpose(typing: Any, square: Any) -> Any:
     return square(square), build
 
 
-@_intrinsic
+@intrinsic
 def transpose_tile(
     typing: Any, source: Any, start: Any, target: Any, first: Any, stride: Any
 ) -> Any:
@@ -358,36 +343,36 @@ def transpose_tile(
         rows = []
         for row in range(TILE):
             at = builder.add(arguments[1], arguments[1].type(row * TILE))
-            pointer = _address(context, builder, source, arguments[0], at, TILE, row_type)
+            pointer = address(context, builder, source, arguments[0], at, TILE, row_type)
             rows.append(builder.load(pointer, typ=row_type, align=1))
         # Interleaving the two halves rotates the bits of (row, column) by one; four times swaps.
         low = [lane + side for lane in range(half) for side in (0, TILE)]
         high = [lane + half for lane in low]
         for _ in range(4):
             pairs = zip(rows[:half], rows[half:], strict=True)
-            rows = [_shuffle(builder, a, b, lanes) for a, b in pairs for lanes in (low, high)]
+            rows = [shuffle(builder, a, b, lanes) for a, b in pairs for lanes in (low, high)]
         for row, values in enumerate(rows):
             at = builder.add(arguments[3], builder.mul(arguments[4], arguments[4].type(row)))
-            pointer = _address(context, builder, target, arguments[2], at, TILE, row_type)
+            pointer = address(context, builder, target, arguments[2], at, TILE, row_type)
             builder.store(values, pointer, align=1)
 
     return types.none(source, types.intp, target, types.intp, types.intp), build
 
 
-@_intrinsic
+@intrinsic
 def copy(typing: Any, source: Any, start: Any, target: Any, first: Any, count: Any) -> Any:
     """`target[first : first + count] = source[start : start + count]` for bytes, as a memcpy."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         size = arguments[4]
-        origin = _address(context, builder, source, arguments[0], arguments[1], size, _BYTE)
-        goal = _address(context, builder, target, arguments[2], arguments[3], size, _BYTE)
+        origin = address(context, builder, source, arguments[0], arguments[1], size, _BYTE)
+        goal = address(context, builder, target, arguments[2], arguments[3], size, _BYTE)
         cgutils.raw_memcpy(builder, goal, origin, size, 1)
 
     return types.none(source, types.intp, target, types.intp, types.intp), build
 
 
-@_intrinsic
+@intrinsic
 def unlikely(typing: Any, condition: Any) -> Any:
     """The condition, with a hint to lay the code out for its being false."""
 
@@ -403,36 +388,36 @@ def unlikely(typing: Any, condition: Any) -> Any:
 
 def _load_word(array: Any, order: str) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = _address(context, builder, array, arguments[0], arguments[1], 8, _WORD)
+        pointer = address(context, builder, array, arguments[0], arguments[1], 8, _WORD)
         return _in_order(builder, builder.load(pointer, typ=_WORD, align=1), order)
 
     return types.uint64(array, types.intp), build
 
 
-@_intrinsic
+@intrinsic
 def load_word(typing: Any, array: Any, start: Any) -> Any:
     """Eight bytes of a uint8 array, as a big-endian uint64."""
     return _load_word(array, "big")
 
 
-@_intrinsic
+@intrinsic
 def load_little(typing: Any, array: Any, start: Any) -> Any:
     """Eight bytes of a uint8 array, as a little-endian uint64."""
     return _load_word(array, "little")
 
 
-@_intrinsic
+@intrinsic
 def store_word(typing: Any, array: Any, start: Any, word: Any) -> Any:
     """Write a uint64 as eight big-endian bytes."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer = _address(context, builder, array, arguments[0], arguments[1], 8, _WORD)
+        pointer = address(context, builder, array, arguments[0], arguments[1], 8, _WORD)
         builder.store(_in_order(builder, arguments[2], "big"), pointer, align=1)
 
     return types.none(array, types.intp, types.uint64), build
 
 
-@_intrinsic
+@intrinsic
 def holds_bytes(typing: Any, array: Any) -> Any:
     """Whether an array is of uint8. Unlike its `itemsize`, this is a constant to the compiler."""
     answer = array.dtype == types.uint8

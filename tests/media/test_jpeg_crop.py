@@ -39,18 +39,28 @@ def interval(size):
     st.integers(1, 100),
     st.sampled_from([0, 20, 1000]),
     st.booleans(),
+    st.sampled_from([{}, {}, {"restart_marker_rows": 1}])
+    | st.fixed_dictionaries({"restart_marker_blocks": st.integers(1, 30)}),
     st.data(),
 )
-def test_a_box_equals_pillows_pixels(height, width, sampling, quality, noise, optimize, data):
+def test_a_box_equals_pillows_pixels(
+    height, width, sampling, quality, noise, optimize, restarts, data
+):
     pixels = picture(height, width, quality, noise)
     if sampling == "440":
         file = simplejpeg.encode_jpeg(pixels, quality, colorsubsampling="440")
     elif sampling == "grey":
-        file = encoded(pixels[..., 0], quality=quality, optimize=optimize and noise < 1000)
+        file = encoded(
+            pixels[..., 0], quality=quality, optimize=optimize and noise < 1000, **restarts
+        )
     else:
         subsampling = ":".join(sampling)
         file = encoded(
-            pixels, quality=quality, subsampling=subsampling, optimize=optimize and noise < 1000
+            pixels,
+            quality=quality,
+            subsampling=subsampling,
+            optimize=optimize and noise < 1000,
+            **restarts,
         )
     file += bytes(2000)  # Cameras leave bytes after the end too. These make room for an index.
     (top, bottom), (left, right) = data.draw(interval(height)), data.draw(interval(width))
@@ -69,11 +79,17 @@ def test_boxes_of_real_photographs_equal_pillows_pixels(public_data):
         assert np.array_equal(found, pillow(path)[top:bottom, left:right]), path
 
 
-@pytest.mark.parametrize(
-    "options", [{"progressive": True}, {"restart_marker_rows": 1}, {"keep_rgb": True}]
-)
+@pytest.mark.parametrize("options", [{"progressive": True}, {"keep_rgb": True}])
 def test_unusual_files_get_no_index(options):
     assert header.parse(encoded(picture(64, 64), **options)) is None
+
+
+@pytest.mark.parametrize("other", [b"", b"\xff\xd3", b"\xff\xff\xd1", b"\0\xff\xd1", b"\xff\0"])
+def test_a_restart_marker_out_of_place_leaves_the_file_with_no_index(other):
+    data = encoded(picture(64, 64), quality=95, restart_marker_blocks=3)
+    assert index.build_index(data, header.parse(data))
+    before, _, after = data.rpartition(b"\xff\xd1")
+    assert index.build_index(before + other + after, header.parse(data)) is None
 
 
 def test_a_scan_that_is_cut_short_gets_no_index():

@@ -18,7 +18,7 @@ from forebay.media.jpeg.dct import inverse_dct
 from forebay.media.jpeg.entropy import LANES
 from forebay.media.jpeg.huffman import LONGEST_BLOCK, TABLE_BYTES
 from forebay.media.jpeg.pixels import RUN, convert_row, upsample_row
-from forebay.media.jpeg.walk import FIELDS, POSITION, PREDICTORS
+from forebay.media.jpeg.walk import FIELDS, POSITION, PREDICTORS, past_marker
 
 _WIDEST_FIELD = 40
 _LONGEST_SIDE = 1 << 16
@@ -33,10 +33,16 @@ def scratch_bytes(height: int, width: int) -> int:
 
 
 @inline
+def _interval(numbers: Array) -> int:
+    return numbers[layout.VERSION_AT] >> layout.INTERVAL_SHIFT  # type: ignore[no-any-return]
+
+
+@inline
 def _fits(numbers: Array, data: Bytes, index: Bytes) -> bool:
     parts, across, down = numbers[layout.PARTS], numbers[layout.ACROSS], numbers[layout.DOWN]
+    version = numbers[layout.VERSION_AT] % (1 << layout.INTERVAL_SHIFT)
     if not (
-        numbers[layout.VERSION_AT] == layout.VERSION
+        version == (layout.VERSION_WITH_RESTARTS if _interval(numbers) else layout.VERSION)
         and 0 < numbers[layout.HEIGHT] < _LONGEST_SIDE
         and 0 < numbers[layout.WIDTH] < _LONGEST_SIDE
         and 0 < numbers[layout.STEP] < _LONGEST_SIDE
@@ -115,9 +121,9 @@ def _decode_planes(
     luma_blocks = numbers[layout.ACROSS] * numbers[layout.DOWN]
     tables = numbers[layout.TABLES : layout.TABLES + 3 * parts].reshape(parts, 3)
     machine = entropy.prepare(data, tables, luma_blocks)
-    quantisers = np.empty(64 * parts, np.int32)
+    quantisers = np.empty(64 * parts, np.int16)
     for number in range(64 * parts):
-        place = (number & ~63) + entropy.ZIGZAG[number & 63]
+        place = (number & ~63) + entropy.PLACES[number & 63]
         quantisers[place] = data[tables[number >> 6, 0] + (number & 63)]
 
     first_span, skipped = divmod(window[_FIRST_COLUMN], step)
@@ -131,38 +137,48 @@ def _decode_planes(
         np.zeros(LANES * blocks * 64, np.int16),
     )
     lanes, rows = np.zeros((LANES, 4), np.int64), np.full(LANES, _IDLE)
-    starts, stop, ends = (
-        np.zeros((LANES, FIELDS), np.int64),
-        np.zeros(FIELDS, np.int64),
-        rows.copy(),
-    )
+    starts, stop = np.zeros((LANES, FIELDS), np.int64), np.zeros(FIELDS, np.int64)
+    # For each lane: the bit at which its row ends, and the file's number for its row's first MCU.
+    ends, firsts = rows.copy(), rows.copy()
+    interval, mcu_size = _interval(numbers), 64 * (luma_blocks + parts - 1)
+    all_mcus = all_columns * -(-numbers[layout.HEIGHT] // (8 * numbers[layout.DOWN]))
 
     next_row = 0
     while True:
         busy = _IDLE
         for lane in range(LANES):
-            own = coefficients[lane * blocks * 64 : (lane + 1) * blocks * 64]
-            if rows[lane] != _IDLE and lanes[lane, entropy.MCU] == lanes[lane, entropy.END]:
-                if lanes[lane, entropy.POSITION] != ends[lane]:
+            state, base = lanes[lane], lane * blocks * 64
+            row_end = base + blocks * 64
+            if rows[lane] != _IDLE and state[entropy.MCU] == state[entropy.END]:
+                reached = firsts[lane] + (state[entropy.MCU] - base) // mcu_size
+                if interval and reached % interval == 0 and reached < all_mcus:
+                    state[entropy.POSITION] = past_marker(state[entropy.POSITION])
+                state[entropy.END] = min(state[entropy.END] + interval * mcu_size, row_end)
+            if rows[lane] != _IDLE and state[entropy.MCU] == row_end:
+                if state[entropy.POSITION] != ends[lane]:
                     return False
+                own = coefficients[base:row_end]
+                _add_up(own, starts[lane], firsts[lane], skipped + window[_COLUMNS], numbers)
                 _transform_row(
-                    own, starts[lane], quantisers, numbers, window, rows[lane], skipped, planes
+                    own[skipped * mcu_size :], quantisers, numbers, window, rows[lane], planes
                 )
+                own[:] = 0
                 rows[lane] = _IDLE
             if rows[lane] == _IDLE and next_row < window[_ROWS]:
-                _read_checkpoint(
-                    index, numbers, window[_FIRST_ROW] + next_row, first_span, starts[lane]
-                )
-                _read_checkpoint(index, numbers, window[_FIRST_ROW] + next_row, last_span, stop)
+                row = window[_FIRST_ROW] + next_row
+                _read_checkpoint(index, numbers, row, first_span, starts[lane])
+                _read_checkpoint(index, numbers, row, last_span, stop)
                 first, last = starts[lane, POSITION] >> 3, stop[POSITION] >> 3
                 if not first <= last < min(len(data), first + lane_bytes - SLACK):
                     return False
                 size = unstuff(data, first, last + 1, scan, lane * lane_bytes)
                 ends[lane] = 8 * (size - 1) + (stop[POSITION] & 7)
-                lanes[lane, entropy.POSITION] = 8 * lane * lane_bytes + (starts[lane, POSITION] & 7)
-                lanes[lane, entropy.STATE] = 0
-                lanes[lane, entropy.MCU] = lane * blocks * 64
-                lanes[lane, entropy.END] = (lane + 1) * blocks * 64
+                firsts[lane] = row * all_columns + first_span * step
+                state[entropy.POSITION] = 8 * lane * lane_bytes + (starts[lane, POSITION] & 7)
+                state[entropy.STATE], state[entropy.MCU], state[entropy.END] = 0, base, row_end
+                if interval:
+                    to_marker = interval - firsts[lane] % interval
+                    state[entropy.END] = min(base + to_marker * mcu_size, row_end)
                 rows[lane], next_row = next_row, next_row + 1
             if rows[lane] != _IDLE:
                 busy = lane
@@ -176,26 +192,32 @@ def _decode_planes(
 
 
 @leaf
-def _transform_row(
-    coefficients: Array,
-    checkpoint: Array,
-    quantisers: Array,
-    numbers: Array,
-    window: tuple[int, int, int, int],
-    row: int,
-    skipped: int,
-    planes: Bytes,
-) -> None:
-    """Turn a row's coefficients into samples, from MCU `skipped` on, and leave zeros behind."""
-    across, down = numbers[layout.ACROSS], numbers[layout.DOWN]
-    luma_blocks, columns = across * down, window[_COLUMNS]
+def _add_up(coefficients: Array, checkpoint: Array, first: int, mcus: int, numbers: Array) -> None:
+    """The file holds each DC value as the difference from its component's last, or from 0."""
+    luma_blocks, interval = numbers[layout.ACROSS] * numbers[layout.DOWN], _interval(numbers)
     blocks = luma_blocks + numbers[layout.PARTS] - 1
-    # The file holds each DC value as the difference from its component's last.
-    for mcu in range(skipped + columns):
+    for mcu in range(mcus):
+        if interval and (first + mcu) % interval == 0:
+            checkpoint[PREDICTORS:] = 0
         for block in range(blocks):
             part = PREDICTORS + max(block - luma_blocks + 1, 0)
             checkpoint[part] += coefficients[64 * (mcu * blocks + block)]
             coefficients[64 * (mcu * blocks + block)] = checkpoint[part]
+
+
+@leaf
+def _transform_row(
+    coefficients: Array,
+    quantisers: Array,
+    numbers: Array,
+    window: tuple[int, int, int, int],
+    row: int,
+    planes: Bytes,
+) -> None:
+    """Turn the coefficients of the window's MCUs in one row into samples."""
+    across, down = numbers[layout.ACROSS], numbers[layout.DOWN]
+    luma_blocks, columns = across * down, window[_COLUMNS]
+    blocks = luma_blocks + numbers[layout.PARTS] - 1
     for block in range(blocks):
         part = max(block - luma_blocks + 1, 0)
         pitch = 8 if part else 8 * across
@@ -205,11 +227,10 @@ def _transform_row(
         else:
             corner = 8 * (row * down + block // across) * stride + 8 * (block % across)
         for mcu in range(columns):
-            at = 64 * ((skipped + mcu) * blocks + block)
+            at = 64 * (mcu * blocks + block)
             inverse_dct(
                 coefficients, at, quantisers, 64 * part, planes, corner + mcu * pitch, stride
             )
-    coefficients[:] = 0
 
 
 @kernel

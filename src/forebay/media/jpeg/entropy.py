@@ -15,6 +15,7 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, kernel, leaf
 from forebay.media.bits import peek
+from forebay.media.jpeg import dct
 from forebay.media.jpeg.huffman import MOST_ENTRIES, add_lookup, coefficient, find
 
 LANES = 3
@@ -29,13 +30,13 @@ _DC, _AC = 1, 2
 
 
 def _zigzag() -> Array:
-    """For each coefficient in the order of the file, its place in the 8×8 block."""
+    """For each coefficient in the order of the file, its place among those of its block."""
     rows, columns = np.divmod(np.arange(64), 8)
     diagonals = rows + columns
-    return np.lexsort((np.where(diagonals % 2, rows, columns), diagonals))
+    return dct.PLACES[np.lexsort((np.where(diagonals % 2, rows, columns), diagonals))]
 
 
-ZIGZAG = _zigzag()
+PLACES = _zigzag()
 
 
 @kernel
@@ -57,7 +58,7 @@ def prepare(data: Bytes, tables: Array, luma_blocks: int) -> Array:
         for number in range(_STATES):
             at, ends = _COLUMNS * (_STATES * block + number), number >= 63
             # The end of a block writes a zero to its last coefficient, which it has not reached.
-            machine[at + _PLACE] = 64 * block + ZIGZAG[min(number, 63)]
+            machine[at + _PLACE] = 64 * block + PLACES[min(number, 63)]
             machine[at + _NEXT] = _COLUMNS * _STATES * following if ends else at + _COLUMNS
             machine[at + _ADVANCE] = 64 * blocks if ends and following == 0 else 0
             machine[at + _LOOKUP] = ac if number else dc

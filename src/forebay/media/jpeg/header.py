@@ -1,8 +1,8 @@
 """The header of a baseline JPEG: its size, and where in the file each component's tables are.
 
 Only what the crop decoder can handle is accepted: one interleaved Huffman scan of 8-bit grey or
-YCbCr, with no restart markers and chroma at full or half resolution. For anything else, damaged
-files included, `parse` returns `None` and leaves the verdict to the whole-image decoder.
+YCbCr, with chroma at full or half resolution. For anything else, damaged files included, `parse`
+returns `None` and leaves the verdict to the whole-image decoder.
 """
 
 import struct
@@ -33,6 +33,8 @@ class Baseline:
     tables: list[tuple[int, int, int]]
     """For each component, the offsets in the file of its quantisers and its DC and AC tables."""
     scan_start: int
+    interval: int
+    """The MCUs from one restart marker to the next, or 0 if there are none."""
 
     @property
     def mcu_rows(self) -> int:
@@ -54,11 +56,11 @@ def parse(data: bytes) -> Baseline | None:
 def _parse(data: bytes) -> Baseline:
     quantisers: dict[int, int] = {}
     huffman: dict[int, int] = {}
-    frame = b""
+    frame, interval = b"", 0
     for marker, start, end in _segments(data):
         body = data[start:end]
         if marker == _SOS:
-            return _baseline(frame, body, quantisers, huffman, end)
+            return _baseline(frame, body, quantisers, huffman, end, interval)
         if marker in (_SOF0, _SOF1):
             _require(not frame)
             frame = body
@@ -67,7 +69,7 @@ def _parse(data: bytes) -> Baseline:
         elif marker == _DHT:
             huffman.update(_huffman_tables(data, start, end))
         elif marker == _DRI:
-            _require(body == b"\0\0")
+            (interval,) = struct.unpack(">H", body)
         elif marker == _ADOBE and body.startswith(b"Adobe"):
             _require(body[11] == 1)  # The other transforms mean RGB or CMYK.
         else:
@@ -108,7 +110,12 @@ def _huffman_tables(data: bytes, at: int, end: int) -> Iterator[tuple[int, int]]
 
 
 def _baseline(
-    frame: bytes, scan: bytes, quantisers: dict[int, int], huffman: dict[int, int], scan_start: int
+    frame: bytes,
+    scan: bytes,
+    quantisers: dict[int, int],
+    huffman: dict[int, int],
+    scan_start: int,
+    interval: int,
 ) -> Baseline:
     precision, height, width, count = struct.unpack_from(">BHHB", frame)
     names, samplings = frame[6::3], frame[7::3]
@@ -126,7 +133,7 @@ def _baseline(
         for slot, pair in zip(frame[8::3], scan[2:-3:2], strict=True)
     ]
     _require(all(pair & 0xCC == 0 for pair in scan[2:-3:2]))
-    return Baseline(height, width, across, down, tables, scan_start)
+    return Baseline(height, width, across, down, tables, scan_start, interval)
 
 
 def _require(condition: bool) -> None:

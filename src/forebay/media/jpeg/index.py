@@ -14,7 +14,9 @@ from forebay.media.bits import SLACK, write_bits
 from forebay.media.jpeg.header import Baseline
 from forebay.media.jpeg.walk import FIELDS, PREDICTORS, walk
 
-VERSION = 1
+VERSION, VERSION_WITH_RESTARTS = 1, 2
+INTERVAL_SHIFT = 16
+"""The first number holds the version, and above it the MCUs between two restart markers."""
 
 # An index starts with these big-endian 32-bit numbers. The checkpoints follow, packed as bits.
 VERSION_AT, HEIGHT, WIDTH, PARTS, ACROSS, DOWN, STEP, WIDTHS = range(8)
@@ -36,7 +38,10 @@ def build_index(data: bytes, jpeg: Baseline) -> bytes | None:
     if per_row < 1:
         return None
     step = max(-(-jpeg.mcu_columns // per_row), -(-_CLOSEST_PIXELS // (8 * jpeg.across)))
-    numbers = [VERSION, jpeg.height, jpeg.width, len(jpeg.tables), jpeg.across, jpeg.down, step]
+    version = (
+        VERSION_WITH_RESTARTS + (jpeg.interval << INTERVAL_SHIFT) if jpeg.interval else VERSION
+    )
+    numbers = [version, jpeg.height, jpeg.width, len(jpeg.tables), jpeg.across, jpeg.down, step]
     numbers += [*widths.tolist(), *(offset for offsets in jpeg.tables for offset in offsets)]
     front = struct.pack(f">{len(numbers)}I", *numbers).ljust(4 * NUMBERS, b"\0")
     return front + _pack(checkpoints, jpeg.mcu_columns, step, widths).tobytes()

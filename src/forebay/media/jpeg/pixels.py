@@ -4,33 +4,52 @@ A chroma sample at half resolution gives three quarters of each pixel beside it,
 the last quarter. The roundings alternate, as libjpeg's do, so that they add no bias.
 """
 
+from typing import Any
+
 import numpy as np
 
-from forebay import _simd as simd
+from forebay import _simd16 as simd
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, leaf
 
 RUN = 32
-"""Pixels that are converted at once. Planes and the image need this many to spare at their ends."""
+"""Planes and the image need this many pixels to spare at their ends, for the last vector."""
 
 _BITS = 16
 _HALF = 1 << (_BITS - 1)
 _RED_CR, _GREEN_CB, _GREEN_CR, _BLUE_CB = (
     round(factor * (1 << _BITS)) for factor in (1.402, 0.34414, 0.71414, 1.772)
 )
+_ONE = 1 << _BITS
+_LANES = 16
+
+_interleave = simd.interleaver(1)
+
+
+@inline
+def _times(values: Any, factor: int) -> Any:
+    """`values * factor + _HALF >> _BITS`, for a factor of 16 bits."""
+    return (simd.high_product(values + values, factor) + 1) >> 1
+
+
+@inline
+def _green(pairs: Any) -> Any:
+    return (simd.dot_pairs(pairs, -_GREEN_CB, _ONE - _GREEN_CR) + _HALF) >> _BITS
 
 
 @leaf
 def convert_row(luma: Bytes, blue: Bytes, red: Bytes, width: int, image: Bytes, start: int) -> None:
-    for x in range(0, width, RUN):
-        y = simd.load_integers(luma, x, RUN)
-        cb, cr = simd.load_integers(blue, x, RUN) - 128, simd.load_integers(red, x, RUN) - 128
+    """Whole multiples of Cb and Cr are added apart, so that the other factors fit 16 bits."""
+    for x in range(0, width, _LANES):
+        y = simd.load(luma, x, _LANES)
+        cb, cr = simd.load(blue, x, _LANES) - 128, simd.load(red, x, _LANES) - 128
+        pairs = _interleave(cb, cr)
         simd.store_rgb(
             image,
             start + 3 * x,
-            y + ((cr * _RED_CR + _HALF) >> _BITS),
-            y + ((cb * -_GREEN_CB + cr * -_GREEN_CR + _HALF) >> _BITS),
-            y + ((cb * _BLUE_CB + _HALF) >> _BITS),
+            y + cr + _times(cr, _RED_CR - _ONE),
+            y - cr + simd.narrow(_green(pairs[0]), _green(pairs[1])),
+            y + cb + cb + _times(cb, _BLUE_CB - 2 * _ONE),
         )
 
 

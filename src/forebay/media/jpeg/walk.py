@@ -3,6 +3,9 @@
 A decoder can start at any MCU if it knows the bit position and the DC value that each component
 had last. The walker finds both. As it reads every code, it also proves the scan whole, and its
 coefficients small enough that every correct decoder gives the same pixels.
+
+A restart marker follows a whole byte, and sets the DC values back to 0. Unstuffing leaves one byte
+of it, which the walker and the decoder step over.
 """
 
 import numpy as np
@@ -17,7 +20,7 @@ from forebay.media.jpeg.header import Baseline
 POSITION, PREDICTORS = 0, 1
 FIELDS = 4
 
-_END_OF_IMAGE = 0xD9
+_FIRST_RESTART, _END_OF_IMAGE = 0xD0, 0xD9
 # The DCT keeps lengths, so 64 samples of ±128 give coefficients of length 1024, and quantising can
 # at most double that. Past it, libjpeg's 16-bit arithmetic overflows in ways of its own.
 _MOST_ENERGY = 2048**2
@@ -31,23 +34,37 @@ def walk(data: bytes, jpeg: Baseline) -> Array | None:
         return None
     checkpoints = np.zeros((mcus + 1, FIELDS), np.int64)
     content, tables = np.frombuffer(bytearray(data), np.uint8), np.array(jpeg.tables)
-    sound = _walk(content, jpeg.scan_start, tables, jpeg.across * jpeg.down, checkpoints)
+    sound = _walk(
+        content, jpeg.scan_start, tables, jpeg.across * jpeg.down, jpeg.interval, checkpoints
+    )
     return checkpoints if sound else None
 
 
 @inline
-def _scan_end(data: Bytes, at: int) -> int:
-    """Where the first marker stands, or -1 if that is not the end of the image."""
+def past_marker(position: int) -> int:
+    """The first bit after the restart marker that follows an MCU which ends here."""
+    return (position + 15) & ~7
+
+
+@inline
+def _scan_end(data: Bytes, at: int, restarts: int) -> int:
+    """Where the end of the image is marked, or -1 if just so many restarts do not lead to that."""
+    seen = 0
     while at + 1 < len(data):
         if data[at] == 0xFF and data[at + 1] != 0:
-            return at if data[at + 1] == _END_OF_IMAGE else -1
+            if seen == restarts or data[at + 1] != _FIRST_RESTART + seen % 8:
+                return at if seen == restarts and data[at + 1] == _END_OF_IMAGE else -1
+            seen += 1
         at += 1
     return -1
 
 
 @kernel
-def _walk(data: Bytes, start: int, tables: Array, luma_blocks: int, checkpoints: Array) -> bool:
-    stop = _scan_end(data, start)
+def _walk(
+    data: Bytes, start: int, tables: Array, luma_blocks: int, interval: int, checkpoints: Array
+) -> bool:
+    mcus = len(checkpoints) - 1
+    stop = _scan_end(data, start, (mcus - 1) // interval if interval else 0)
     if stop < 0:
         return False
     scan = np.zeros(stop - start + huffman.LONGEST_BLOCK + SLACK, np.uint8)
@@ -59,7 +76,7 @@ def _walk(data: Bytes, start: int, tables: Array, luma_blocks: int, checkpoints:
         lookups[number + 1] = huffman.add_lookup(data, table, is_dc, entries, lookups[number])
 
     position = 0
-    for mcu in range(len(checkpoints) - 1):
+    for mcu in range(mcus):
         for part in range(len(tables)):
             dc, quantisers = checkpoints[mcu, PREDICTORS + part], tables[part, 0]
             for _ in range(1 if part else luma_blocks):
@@ -81,6 +98,11 @@ def _walk(data: Bytes, start: int, tables: Array, luma_blocks: int, checkpoints:
                 if number > 64 or position > end or energy > _MOST_ENERGY or abs(dc) > 2048:
                     return False
             checkpoints[mcu + 1, PREDICTORS + part] = dc
+        if interval and (mcu + 1) % interval == 0 and mcu + 1 < mcus:
+            position = past_marker(position)
+            checkpoints[mcu + 1] = 0
+            if position > end:
+                return False
         checkpoints[mcu + 1, POSITION] = position
 
     # Positions so far count unstuffed bits. The decoder reads the file as it is.
@@ -91,4 +113,8 @@ def _walk(data: Bytes, start: int, tables: Array, luma_blocks: int, checkpoints:
             in_file += 2 if scan[byte] == 0xFF else 1
             byte += 1
         checkpoints[mcu, POSITION] = 8 * in_file + (position & 7)
+        # With as many markers as restarts, this also shows that none lies within an MCU.
+        restarts = interval and mcu % interval == 0 and 0 < mcu < mcus
+        if restarts and (data[in_file - 2] != 0xFF or data[in_file - 1] == 0):
+            return False
     return True

@@ -1,0 +1,153 @@
+"""Vectors of 16-bit integers, beside those of `_simd`, for the JPEG decoder.
+
+Twice as many fit in a register as of 32 bits, and they multiply at least twice as fast. The IR here
+is portable, and is written in the forms from which LLVM makes single instructions.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from forebay._simd import Vector, address, intrinsic, shuffle
+
+_BYTE, _SHORT, _INT = ir.IntType(8), ir.IntType(16), ir.IntType(32)
+
+
+def _narrowed(builder: Any, values: Any, lane: Any, least: int, most: int) -> Any:
+    for beyond, limit in (("<", least), (">", most)):
+        bound = values.type([limit] * values.type.count)
+        values = builder.select(builder.icmp_signed(beyond, values, bound), bound, values)
+    return builder.trunc(values, ir.VectorType(lane, values.type.count))
+
+
+def _joined(builder: Any, parts: Sequence[Any]) -> Any:
+    while len(parts) > 1:
+        lanes = list(range(2 * parts[0].type.count))
+        parts = [
+            shuffle(builder, a, b, lanes) for a, b in zip(parts[::2], parts[1::2], strict=True)
+        ]
+    return parts[0]
+
+
+def _interleaved(builder: Any, first: Any, second: Any, size: int) -> list[Any]:
+    """Runs of `size` lanes from each in turn: those of their lower halves, and of the upper."""
+    count = first.type.count
+    lanes = [
+        s + run + at for run in range(0, count, size) for s in (0, count) for at in range(size)
+    ]
+    return [shuffle(builder, first, second, half) for half in (lanes[:count], lanes[count:])]
+
+
+@intrinsic
+def load(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
+    """`array[start : start + lanes]`, of int16 or uint8."""
+    if not isinstance(lanes, types.IntegerLiteral):
+        return None
+    vector = Vector(types.int16, lanes.literal_value)
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        stored = ir.VectorType(context.get_data_type(array.dtype), vector.lanes)
+        pointer = address(context, builder, array, *arguments[:2], vector.lanes, stored)
+        values = builder.load(pointer, typ=stored, align=1)
+        return values if array.dtype == types.int16 else builder.zext(values, vector.llvm)
+
+    return vector(array, types.intp, lanes), build
+
+
+@intrinsic
+def dot_pairs(typing: Any, pairs: Any, first: Any, second: Any) -> Any:
+    """Each even lane times one number, plus the next lane times another, in 32 bits."""
+    result = Vector(types.int32, pairs.lanes // 2)
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        wide, two = ir.VectorType(_INT, pairs.lanes), ir.VectorType(_SHORT, 2)(None)
+        for at in range(2):
+            two = builder.insert_element(two, arguments[1 + at], _INT(at))
+        factors = shuffle(builder, two, two, [0, 1] * result.lanes)
+        products = builder.mul(builder.sext(arguments[0], wide), builder.sext(factors, wide))
+        even, odd = (list(range(at, pairs.lanes, 2)) for at in range(2))
+        return builder.add(*(shuffle(builder, products, products, each) for each in (even, odd)))
+
+    return result(pairs, types.int16, types.int16), build
+
+
+@intrinsic
+def high_product(typing: Any, vector: Any, factor: Any) -> Any:
+    """`vector * factor >> 16`."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        wide = ir.VectorType(_INT, vector.lanes)
+        one = builder.insert_element(vector.llvm(None), arguments[1], _INT(0))
+        factors = shuffle(builder, one, one, [0] * vector.lanes)
+        products = builder.mul(builder.sext(arguments[0], wide), builder.sext(factors, wide))
+        return builder.trunc(builder.lshr(products, wide([16] * vector.lanes)), vector.llvm)
+
+    return vector(vector, types.int16), build
+
+
+@intrinsic
+def narrow(typing: Any, first: Any, second: Any) -> Any:
+    """The lanes of two vectors of 32-bit integers, one after the other, clipped to 16 bits."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return _narrowed(builder, _joined(builder, arguments), _SHORT, -32768, 32767)
+
+    return Vector(types.int16, 2 * first.lanes)(first, first), build
+
+
+def interleaver(size: int) -> Callable[..., Any]:
+    """Makes `interleave(a, b)`: two vectors, with runs of `size` lanes of a and of b in turn."""
+
+    @intrinsic
+    def interleave(typing: Any, first: Any, second: Any) -> Any:
+        both = types.UniTuple(first, 2)
+
+        def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            return context.make_tuple(builder, both, _interleaved(builder, *arguments, size))  # type: ignore[call-arg]
+
+        return both(first, first), build
+
+    return interleave
+
+
+@intrinsic
+def store_columns(typing: Any, plane: Any, corner: Any, stride: Any, columns: Any) -> Any:
+    """Write 8×8 bytes, clipped to 0..255, from a tuple of their eight columns."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        given = [builder.extract_value(arguments[3], at) for at in range(8)]
+        pairs = (_joined(builder, [given[at], given[at + 4]]) for at in range(4))
+        a, b, c, d = (_narrowed(builder, pair, _BYTE, 0, 255) for pair in pairs)
+        twos = zip(_interleaved(builder, a, b, 1), _interleaved(builder, c, d, 1), strict=True)
+        left, right = (_interleaved(builder, ab, cd, 2) for ab, cd in twos)
+        rows = [
+            r for pair in zip(left, right, strict=True) for r in _interleaved(builder, *pair, 4)
+        ]
+        for row in range(8):
+            values = shuffle(
+                builder, rows[row // 2], rows[row // 2], [8 * (row % 2) + n for n in range(8)]
+            )
+            at = builder.add(arguments[1], builder.mul(arguments[2], arguments[2].type(row)))
+            builder.store(
+                values, address(context, builder, plane, arguments[0], at, 8, values.type), align=1
+            )
+
+    return types.none(plane, types.intp, types.intp, columns), build
+
+
+@intrinsic
+def store_rgb(typing: Any, array: Any, start: Any, red: Any, green: Any, blue: Any) -> Any:
+    """Write three vectors as bytes, clipped to 0..255, one lane of each in turn."""
+    lanes = red.lanes
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        reds, greens, blues = (_narrowed(builder, each, _BYTE, 0, 255) for each in arguments[2:])
+        halves = _joined(builder, [reds, greens]), _joined(builder, [blues, blues])
+        order = [lane + channel * lanes for lane in range(lanes) for channel in range(3)]
+        values = shuffle(builder, *halves, order)
+        pointer = address(context, builder, array, *arguments[:2], 3 * lanes, values.type)
+        builder.store(values, pointer, align=1)
+
+    return types.none(array, types.intp, red, red, red), build
