@@ -311,7 +311,6 @@ def halves(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
-@intrinsic
 def transpose(typing: Any, square: Any) -> Any:
     """The transpose of a tuple of n vectors with n lanes, where n is a power of two."""
     side = square.count

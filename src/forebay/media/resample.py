@@ -131,23 +131,43 @@ def resample_rgb(
         and out.shape == (3, height, width)
     ):
         return False
-    shrinks = geometry[:, BOX_SIZE] - geometry[:, RESIZED]
-    if geometry[0, FILTER] != BICUBIC or shrinks[0] == 0 or shrinks[1] == 0:
-        _both_passes(image, top, left, geometry, padding, out)
+    shrinks = (
+        geometry[0, BOX_SIZE] - geometry[0, RESIZED],
+        geometry[1, BOX_SIZE] - geometry[1, RESIZED],
+    )
+    clips = geometry[0, FILTER] == BICUBIC and shrinks[0] != 0 and shrinks[1] != 0
+    if not clips or shrinks[0] > max(2 * shrinks[1], 0):
+        _both_passes(image, top, left, geometry, padding, clips, out)
         return True
-    first, second = geometry.copy(), geometry.copy()
-    if shrinks[0] > max(2 * shrinks[1], 0):
-        _keep(first[1], first_column, last_column)
-        _keep(second[0], 0, height)
-        corner = 0, first_column
-    else:
-        _keep(first[0], first_row, last_row)
-        _keep(second[1], 0, width)
-        corner = first_row, 0
-    between = np.empty((3, first[0, WINDOW_SIZE], first[1, WINDOW_SIZE]), np.uint8)
-    _both_passes(image, top, left, first, padding, between)
-    _both_passes(interleave(between), corner[0], corner[1], second, padding, out)
+    across = geometry.copy()
+    _keep(across[0], first_row, last_row)
+    between = np.empty((3, last_row - first_row, width), np.uint8)
+    _both_passes(image, top, left, across, padding, np.bool_(False), between)
+    starts, counts, weights = taps(geometry[0], padding)
+    source, target, row = (
+        between.reshape(between.size),
+        out.reshape(out.size),
+        np.empty(width, np.float32),
+    )
+    for channel in range(3):
+        for y in range(height):
+            at = (channel * (last_row - first_row) + starts[y] - first_row) * width
+            _vertical(source, at, width, weights[y], counts[y], row)
+            _to_bytes(row, target[(channel * height + y) * width :])
     return True
+
+
+@inline
+def _to_bytes(row: Array, out: Bytes) -> None:
+    """Round and clip."""
+    size = len(row)
+    if size < _RUN:
+        for value in range(size):
+            out[value] = min(max(np.int32(row[value] + np.float32(0.5)), 0), 255)
+        return
+    for run in range((size + _RUN - 1) // _RUN):
+        value = min(run * _RUN, size - _RUN)
+        simd.store(out, value, simd.load_floats(row, value, _RUN))
 
 
 @inline
@@ -159,8 +179,15 @@ def _keep(axis: Array, start: int, stop: int) -> None:
 
 @kernel
 def _both_passes(
-    image: Bytes, top: int, left: int, geometry: Array, padding: int, out: Bytes
+    image: Bytes,
+    top: int,
+    left: int,
+    geometry: Array,
+    padding: int,
+    clips: bool | np.bool_,
+    out: Bytes,
 ) -> None:
+    """With `clips`, values are rounded to bytes between the passes."""
     height, width = geometry[0, WINDOW_SIZE], geometry[1, WINDOW_SIZE]
     _, first_column, _, last_column = region(geometry, padding)
     row_starts, row_counts, row_weights = taps(geometry[0], padding)
@@ -179,7 +206,7 @@ def _both_passes(
     tiles = (width + simd.TILE - 1) // simd.TILE
     line_pitch = tiles * simd.TILE
     pixels = np.zeros(line_pitch * simd.TILE, np.uint8)
-    lines = np.empty(simd.TILE * line_pitch, np.uint8)
+    lines, clipped = np.empty(simd.TILE * line_pitch, np.uint8), np.empty(size, np.uint8)
 
     for first in range(0, height, _ROWS):
         filled = min(_ROWS, height - first)
@@ -188,6 +215,10 @@ def _both_passes(
             at = (row_starts[y] - top) * stride + 3 * (first_column - left)
             blended = rows[row * pitch : row * pitch + size]
             _vertical(source, at, stride, row_weights[y], row_counts[y], blended)
+            if clips:
+                _to_bytes(blended, clipped)
+                for value in range(size):
+                    blended[value] = clipped[value]
         _horizontal(rows, pitch, starts, weights, count, pixels)
         for tile in range(tiles):
             simd.transpose_tile(pixels, tile * simd.TILE**2, lines, tile * simd.TILE, line_pitch)

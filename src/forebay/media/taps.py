@@ -99,6 +99,7 @@ def taps(axis: Array, padding: int) -> tuple[Array, Array, Array]:
         nearest[at], centre = min(int(centre), axis[BOX_SIZE] - 1), centre + scale
     starts, counts = np.empty(size, np.int64), np.zeros(size, np.int64)
     weights = np.zeros((size, int(2 * radius) + 2), np.float32)
+    exact = np.empty(weights.shape[1])
     for pixel in range(size):
         at = _place(axis, pixel, padding)
         if at < 0:
@@ -112,8 +113,9 @@ def taps(axis: Array, padding: int) -> tuple[Array, Array, Array]:
         offset = start + 0.5 - (at + 0.5) * scale
         total = 0.0
         for tap in range(stop - start):
-            total += _weight(axis, abs(offset + tap) * slope)
+            exact[tap] = _weight(axis, abs(offset + tap) * slope)
+            total += exact[tap]
         share = 1 / total
         for tap in range(stop - start):
-            weights[pixel, tap] = _weight(axis, abs(offset + tap) * slope) * share
+            weights[pixel, tap] = exact[tap] * share
     return starts, counts, weights
