@@ -34,7 +34,7 @@ _ALL_VIEWS = slice(None)
 @dataclass(frozen=True, eq=False)
 class _Prepared:
     draws: Draws | None
-    """Unless they must wait for the records, which have the boxes or the sizes."""
+    """Unless they must wait for the records, which have the sizes, or boxes to draw from."""
     frames: list[Array | None]
     """For each view, N×length: the frames of its clips, unless videos are taken whole."""
     starts: Array | None
@@ -100,9 +100,10 @@ class RecordProducer:
     def prepare(self, indices: Array, keys: Array) -> _Prepared:
         layout = self._layout
         frames, starts, _ = self._clips(indices, keys) if layout.video else ([], None, None)
-        if layout.points or not (layout.pictures and layout.knows_sizes):
+        reads_boxes = any(head.reads_boxes for head in layout.heads)
+        if reads_boxes or not (layout.pictures and layout.knows_sizes):
             return _Prepared(None, frames, starts)
-        draws = layout.draw(keys, layout.sizes(indices), {})
+        draws = layout.draw(keys, layout.sizes(indices))
         for picture in layout.pictures:
             picture.program(draws)
         return _Prepared(draws, frames, starts)
@@ -152,8 +153,10 @@ class _ChunkDecoder:
         self._values: list[dict[Path, Any]] = [{} for _ in self._indices]
         self._pixels: dict[int, dict[Path, list[Any]]] = {}
         self._counts = layout.video.frame_counts(chunk.indices).tolist() if layout.video else []
-        self._draws: Draws = chunk.prepared.draws or self._draw()
-        self._first = chunk.first if chunk.prepared.draws else 0
+        points, ahead = self._read_points_and_sizes(), chunk.prepared.draws
+        self._draws: Draws = ahead or layout.draw(chunk.keys, self._sizes, points)
+        self._first = chunk.first if ahead else 0
+        self._moved = self._draws.moved_points(points, self._first)
         if self._draws.problems or layout.video:
             chunk.each(range(len(chunk)), "transform", self._check)
 
@@ -161,8 +164,10 @@ class _ChunkDecoder:
     def _sizes(self) -> dict[Path, Array]:
         return self._layout.sizes(self._chunk.indices)
 
-    def _draw(self) -> Draws:
+    def _read_points_and_sizes(self) -> dict[Path, list[Array]]:
         layout, chunk = self._layout, self._chunk
+        if layout.knows_sizes and not layout.points:
+            return {}
 
         def read(row: int) -> None:
             for path, codec in layout.points:
@@ -172,8 +177,7 @@ class _ChunkDecoder:
 
         chunk.each(range(len(chunk)), "decode", read)
         none = np.empty(0, np.float32)
-        points = {path: [own.get(path, none) for own in self._values] for path, _ in layout.points}
-        return layout.draw(chunk.keys, self._sizes, points)
+        return {path: [own.get(path, none) for own in self._values] for path, _ in layout.points}
 
     def _check(self, row: int) -> None:
         for clip in (chain.clip.step for chain in self._layout.plan.chains if chain.clip):
@@ -283,11 +287,14 @@ class _ChunkDecoder:
         for path, field, codec in layout.fields:
             if field.role is Role.PLAIN and field is not layout.label:
                 values[path] = codec.value(self._indices[row], self._records[row])
-        pixels, at = self._pixels[row], self._first + row
-        if (sample := layout.quick_sample(values, pixels, self._draws, at)) is None:
+        pixels, points = (
+            self._pixels[row],
+            {path: rows[row] for path, rows in self._moved[0].items()},
+        )
+        if (sample := layout.quick_sample(values, pixels, points)) is None:
             views = layout.views(values, pixels)
-            for number, view in enumerate(views):
-                self._draws.move_points(view, number, at)
+            for head, view, moved in zip(layout.heads, views, self._moved, strict=True):
+                head.set_points(view, moved, row)
             if self._chunk.send:
                 self._chunk.send(row, views, True)
                 return

@@ -155,8 +155,10 @@ class Layout:
             p: np.ones((len(indices), 2), np.int64) if s is None else s for p, s in found.items()
         }
 
-    def draw(self, keys: Array, sizes: dict[Path, Array], points: dict[Path, list[Array]]) -> Draws:
-        return Draws(self.heads, self._marked, keys, sizes, points)
+    def draw(
+        self, keys: Array, sizes: dict[Path, Array], points: dict[Path, list[Array]] | None = None
+    ) -> Draws:
+        return Draws(self.heads, self._marked, keys, sizes, points if self.points else {})
 
     def stand_ins(self) -> dict[Path, list[Any]]:
         """For each view of each picture: what stands for it in a sample, if it has a place."""
@@ -178,13 +180,13 @@ class Layout:
         ]
 
     def quick_sample(
-        self, values: dict[Path, Any], pixels: dict[Path, list[Any]], draws: Draws, at: int
+        self, values: dict[Path, Any], pixels: dict[Path, list[Any]], points: dict[Path, Array]
     ) -> Any:
         """What the plan would finish `views` to, if it has one view and nothing is left to do.
 
         This takes a third of the time, all of which is spent with the GIL held.
         """
-        plan, points = self.plan, draws.moved_points(0, at)
+        plan = self.plan
         if self.has_tail or plan.is_tuple or plan.mixing or plan.outputs != [0]:
             return None
         if (getters := self.heads[0].labels_getters) and (

@@ -40,7 +40,7 @@ class SanitizeBoundingBoxes(Step):
             )
 
     def _draw(self, draw: Draw) -> None:
-        _drop(*draw.boxes(self), draw.sizes, self.min_size, self.min_area)
+        draw.change_boxes(self, lambda *boxes: _drop(*boxes, self.min_size, self.min_area))
 
 
 # Far below float32's steps, so that a box which touches an edge is not lost to rounding.
@@ -92,6 +92,10 @@ class RandomIoUCrop(Cropping):
 
     def _result(self, shape: Shape) -> Shape:
         return shape._replace(size=None)
+
+    @property
+    def _reads_boxes(self) -> bool:
+        return True
 
     def _draw(self, draw: Draw) -> None:
         limits = self.min_scale, self.max_scale, self.min_aspect_ratio, self.max_aspect_ratio

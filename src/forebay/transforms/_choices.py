@@ -106,3 +106,7 @@ class Branches(Step):
     @property
     def _counts_pixels(self) -> bool:
         return any(getattr(step, "_counts_pixels", False) for step in self.steps)
+
+    @property
+    def _reads_boxes(self) -> bool:
+        return any(step._reads_boxes for step in self.steps)

@@ -2,7 +2,8 @@
 
 Crops, flips and padding around one resize are composed into one resampling of each sample. Only
 those that compose exactly come together, and whether they do depends on the steps and never on the
-picture. Boxes and keypoints are moved at once, step by step, as torchvision's v2 moves them.
+picture. Boxes and keypoints are moved step by step, as torchvision's v2 moves them. They lie in the
+records, so their moves are noted, and made once some samples have been read.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -23,6 +24,9 @@ from forebay.transforms._step import Fill
 
 Sizes: TypeAlias = Array | tuple[int, int]
 """A height and a width for each sample, or for all. Every pair here is (vertical, horizontal)."""
+
+Move: TypeAlias = Callable[[Sequence[Points], Array, slice], None]
+"""Changes the points of some samples, which are that slice of those that it was drawn for."""
 
 # What a sample's resampling holds so far, as bits.
 _FIRST, _MOVED, _RESIZED, _CROPPED_SINCE, _PADDED, _PADDED_BY_CROP = 1, 2, 4, 8, 16, 32
@@ -73,9 +77,13 @@ class Pixels(Operation):
 class Drawn:
     """All that has been asked for N samples, of which a `Draw` shows some."""
 
-    def __init__(self, sizes: Array, located: Sequence[Points]) -> None:
+    def __init__(self, sizes: Array, located: Sequence[Points] | None) -> None:
+        """`located` is `None` if the samples have boxes or keypoints that are yet to be read."""
         self.operations: list[Operation] = []
-        self.points = [each.copy() for each in located]
+        self.has_points = located is None or bool(located)
+        self.points = [each.copy() for each in located or ()]
+        self.moves: list[tuple[Array, Move]] = []
+        """What is yet to be done to the points, each time for some samples."""
         self.problems: dict[int, str] = {}
         """Why a sample cannot be transformed."""
         self.geometry = _whole(sizes)
@@ -95,6 +103,13 @@ class Drawn:
             self.operations.append(Resample(own, sizes, geometry, self.paddings[kind // 2]))
             self.geometry[own] = _whole(sizes)
         self.flags[samples] = self.padded_with[samples] = 0
+
+    def move(self, located: Sequence[Points], first: int = 0) -> None:
+        """Make the moves on the points of the samples from `first` on."""
+        for samples, move in self.moves if located else ():
+            start, stop = samples.searchsorted((first, first + len(located[0].bounds) - 1)).tolist()
+            if start < stop:
+                move(located, samples[start:stop] - first, slice(start, stop))
 
     def finish(self) -> None:
         self.resample(np.arange(len(self.flags)))
@@ -116,6 +131,16 @@ def _take_window(geometry: Array, chosen: Array | slice) -> None:
     geometry[chosen, :, BOX_START] += geometry[chosen, :, WINDOW_START]
     geometry[chosen, :, WINDOW_START] = 0
     geometry[chosen, :, BOX_SIZE] = geometry[chosen, :, RESIZED] = geometry[chosen, :, WINDOW_SIZE]
+
+
+def _boxes(step: object, located: Sequence[Points], samples: Array) -> tuple[Array, Array]:
+    found = [each for each in located if each.box_format]
+    if len(found) != 1:
+        raise UsageError(
+            f"{type(step).__name__.lstrip('_')} needs a sample with one fb.Boxes, and it has "
+            f"{len(found)}."
+        )
+    return found[0].values, found[0].bounds[samples[:, None] + np.arange(2)]
 
 
 class Draw:
@@ -191,14 +216,14 @@ class Draw:
         )
         drawn.flags[samples] |= _MOVED | _RESIZED
         drawn.geometry[samples] = geometry
-        if drawn.points:
+        if drawn.has_points:
             self._move_points(geometry[..., RESIZED] / geometry[..., BOX_SIZE], 0)
 
     def flip(self, axis: int) -> None:
         """Reverse the rows (0) or the columns (1)."""
         self._drawn.geometry[self._samples, axis, FLIP] ^= 1
         self._drawn.flags[self._samples] |= _MOVED
-        if self._drawn.points:
+        if self._drawn.has_points:
             along = np.arange(2) == axis
             # A box's sides lie between pixels, and a keypoint is a pixel's number.
             self._move_points(1 - 2 * along, self.sizes * along, keypoint_shift=-1 * along)
@@ -223,28 +248,46 @@ class Draw:
         for kind in set(filters.tolist()):
             own = filters == kind
             drawn.operations.append(Warp(samples[own], sizes[own], matrices[own], kind, fill))
-        for each in drawn.points:
-            points.move(each.values, each.bounds, samples, points.inverted(matrices), sizes)
+        if drawn.has_points:
+            forward = points.inverted(matrices)
+            self._note_move(forward, forward, sizes)
 
     def _move_points(
         self, scales: Any, shifts: Any, *, cuts: bool = False, keypoint_shift: Any = 0
     ) -> None:
-        for each in self._drawn.points:
-            matrices = np.zeros((len(self), 3, 3))
-            matrices[:, (1, 0), (1, 0)], matrices[:, 2, 2] = scales, 1
-            matrices[:, (1, 0), 2] = shifts + (0 if each.box_format else keypoint_shift)
-            limits = self.sizes if cuts else _NO_LIMITS
-            points.move(each.values, each.bounds, self._samples, matrices, limits)
+        if self._drawn.has_points:
+            both = np.zeros((2, len(self), 3, 3))
+            both[..., (1, 0), (1, 0)], both[..., (1, 0), 2], both[..., 2, 2] = scales, shifts, 1
+            both[1, :, 1::-1, 2] += keypoint_shift
+            self._note_move(both[0], both[1], self.sizes if cuts else _NO_LIMITS)
+
+    def _note_move(self, for_boxes: Array, for_keypoints: Array, limits: Array) -> None:
+        def move(located: Sequence[Points], samples: Array, part: slice) -> None:
+            for each in located:
+                matrices = for_boxes if each.box_format else for_keypoints
+                points.move(each.values, each.bounds, samples, matrices[part], limits[part])
+
+        self._drawn.moves.append((self._samples, move))
 
     def boxes(self, step: object) -> tuple[Array, Array]:
-        """All boxes, which may be changed in place, and the start and stop of each sample's."""
-        found = [each for each in self._drawn.points if each.box_format]
-        if len(found) != 1:
-            raise UsageError(
-                f"{type(step).__name__.lstrip('_')} needs a sample with one fb.Boxes, and it has "
-                f"{len(found)}."
-            )
-        return found[0].values, found[0].bounds[self._samples[:, None] + np.arange(2)]
+        """All boxes, which may be changed in place, and the start and stop of each sample's.
+
+        A step that draws from them says so in `_reads_boxes`.
+        """
+        self._drawn.move(self._drawn.points)
+        self._drawn.moves.clear()
+        return _boxes(step, self._drawn.points, self._samples)
+
+    def change_boxes(self, step: object, change: Callable[[Array, Array, Array], None]) -> None:
+        """Later, give `change` what `boxes` would return now, and the samples' sizes."""
+        if not self._drawn.has_points:
+            self.boxes(step)
+        sizes = self.sizes
+
+        def move(located: Sequence[Points], samples: Array, part: slice) -> None:
+            change(*_boxes(step, located, samples), sizes[part])
+
+        self._drawn.moves.append((self._samples, move))
 
     def pixels(
         self,

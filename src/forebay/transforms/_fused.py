@@ -63,12 +63,16 @@ class Fused:
     def result(self, shape: Shape) -> Shape:
         return functools.reduce(lambda shape, entry: entry.step._result(shape), self.active, shape)
 
-    def draw(self, sizes: Array, keys: Array, points: Sequence[Points] = ()) -> Drawn:
+    def draw(self, sizes: Array, keys: Array, points: Sequence[Points] | None) -> Drawn:
         drawn, everyone = Drawn(sizes, points), np.arange(len(sizes))
         for entry in self.active:
             entry.step._draw(Draw(drawn, everyone, derive(keys, entry.number)))
         drawn.finish()
         return drawn
+
+    @property
+    def reads_boxes(self) -> bool:
+        return any(entry.step._reads_boxes for entry in self.active)
 
     @property
     def needs_one_size(self) -> bool:
@@ -107,7 +111,14 @@ class Fused:
         draws.check(0)
         for path, value in pixels.items():
             (sample.values[path],) = draws.transform(path, 0, value)
-        draws.move_points(sample, 0, 0)
+        self.set_points(sample, draws.moved_points(rows)[0], 0)
+
+    def set_points(self, sample: Sample, moved: Mapping[Path, list[Array]], at: int) -> None:
+        """Give the sample its moved boxes and keypoints, once its masks have been moved."""
+        for path, rows in moved.items():
+            sample.set_points(path, rows[at])
+        if self.labels_getters:
+            sample.drop_boxes(self.labels_getters)
 
     def _suit(self, sample: Sample) -> bool:
         """Whether the translated steps do to this sample what the originals would."""
@@ -163,7 +174,7 @@ class Draws:
     """What each view's steps do to each field of N samples.
 
     `sizes` has the N×2 sizes of each field with pixels, and `points` each sample's value of the
-    others.
+    others. Unless a step reads boxes, that may be `None`, and be given to `moved_points` later.
     """
 
     def __init__(
@@ -172,25 +183,20 @@ class Draws:
         fields: Mapping[Path, Field],
         keys: Array,
         sizes: Mapping[Path, Array],
-        points: Mapping[Path, Sequence[Array]],
+        points: Mapping[Path, Sequence[Array]] | None,
     ) -> None:
         self._views, self._fields = views, fields
         self._has_image = any(field.role is Role.IMAGE for field in fields.values())
         self._programs: dict[tuple[Path, Source], Program] = {}
-        formats = {p: fields[p].box_format * (fields[p].role is Role.BOXES) for p in points}
-        given = [Points.of(rows, formats[path]) for path, rows in points.items()]
+        given = None if points is None else self._located(points)
         first = next(iter(sizes.values()))
-        shared = [view.draw(first, keys, given) for view in views]
-        self._points = [
-            {path: moved.as_given() for path, moved in zip(points, drawn.points, strict=True)}
-            for drawn in shared
-        ]
+        self._shared = shared = [view.draw(first, keys, given) for view in views]
         self._drawn = dict.fromkeys(sizes, shared)
         self.problems: dict[int, str] = {}
         for path, own in sizes.items():
             if len(differing := np.flatnonzero((own != first).any(axis=1))):
                 # A step may draw from the boxes, which lie on the first picture.
-                scaled = [_scaled(each, own / first) for each in given]
+                scaled = given and [_scaled(each, own / first) for each in given]
                 self._drawn[path] = [view.draw(own, keys, scaled) for view in views]
             for at in differing.tolist() if any(view.needs_one_size for view in views) else ():
                 self.problems[at] = (
@@ -199,6 +205,11 @@ class Draws:
                 )
             for drawn in self._drawn[path]:
                 self.problems = drawn.problems | self.problems
+
+    def _located(self, points: Mapping[Path, Sequence[Array]]) -> list[Points]:
+        fields = (self._fields[path] for path in points)
+        formats = (field.box_format if field.role is Role.BOXES else "" for field in fields)
+        return list(map(Points.of, points.values(), formats))
 
     def check(self, at: int) -> None:
         if at in self.problems:
@@ -260,13 +271,17 @@ class Draws:
                 results.append(out.reshape(-1, *out.shape[2:]) if is_flat else out)
         return results
 
-    def moved_points(self, view: int, at: int) -> dict[Path, Array]:
-        """As rows, among which dropped boxes are NaN."""
-        return {path: rows[at] for path, rows in self._points[view].items()}
+    def moved_points(
+        self, points: Mapping[Path, Sequence[Array]], first: int = 0
+    ) -> list[dict[Path, list[Array]]]:
+        """For each view, the points of the samples from `first` on, as rows. Dropped boxes are NaN.
 
-    def move_points(self, sample: Sample, view: int, at: int) -> None:
-        """Give the sample its moved boxes and keypoints, once its masks have been moved."""
-        for path, rows in self.moved_points(view, at).items():
-            sample.set_points(path, rows)
-        if getters := self._views[view].labels_getters:
-            sample.drop_boxes(getters)
+        Where the points were given at the start, ask for them once.
+        """
+        found = []
+        for drawn in self._shared:
+            drawn.move(located := drawn.points or self._located(points), first)
+            found.append(
+                {path: each.as_given() for path, each in zip(points, located, strict=True)}
+            )
+        return found

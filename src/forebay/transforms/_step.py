@@ -49,6 +49,11 @@ class Step:
         """Whether it would move two sizes of one picture differently, as any crop does."""
         return False
 
+    @property
+    def _reads_boxes(self) -> bool:
+        """Whether it cannot draw before a sample's boxes have been read."""
+        return False
+
 
 @dataclass(frozen=True)
 class Fill:
