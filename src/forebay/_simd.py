@@ -421,3 +421,28 @@ def holds_bytes(typing: Any, array: Any) -> Any:
     """Whether an array is of uint8. Unlike its `itemsize`, this is a constant to the compiler."""
     answer = array.dtype == types.uint8
     return types.boolean(array), lambda context, *_: context.get_constant(types.boolean, answer)
+
+
+@intrinsic
+def load_as(typing: Any, array: Any, start: Any, dtype: Any) -> Any:
+    """The unsigned number of this dtype that lies at a byte of a uint8 array, as an int."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.IntType(dtype.dtype.bitwidth)
+        pointer = address(context, builder, array, *arguments[:2], kind.width // 8, kind)
+        return builder.zext(builder.load(pointer, typ=kind, align=1), _WORD)
+
+    return types.int64(array, types.intp, dtype), build
+
+
+@intrinsic
+def store_number(typing: Any, array: Any, start: Any, number: Any) -> Any:
+    """Write a number, in its own dtype, at a byte of a uint8 array."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        size, kind = number.bitwidth // 8, arguments[2].type
+        builder.store(
+            arguments[2], address(context, builder, array, *arguments[:2], size, kind), align=1
+        )
+
+    return types.none(array, types.intp, number), build

@@ -40,6 +40,17 @@ def _interleaved(builder: Any, first: Any, second: Any, size: int) -> list[Any]:
     return [shuffle(builder, first, second, half) for half in (lanes[:count], lanes[count:])]
 
 
+def _dot_pairs(builder: Any, pairs: Any, *numbers: Any) -> Any:
+    count = pairs.type.count
+    wide, two = ir.VectorType(_INT, count), ir.VectorType(_SHORT, 2)(None)
+    for at, number in enumerate(numbers):
+        two = builder.insert_element(two, number, _INT(at))
+    factors = shuffle(builder, two, two, [0, 1] * (count // 2))
+    products = builder.mul(builder.sext(pairs, wide), builder.sext(factors, wide))
+    even, odd = (list(range(at, count, 2)) for at in range(2))
+    return builder.add(*(shuffle(builder, products, products, each) for each in (even, odd)))
+
+
 @intrinsic
 def load(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
     """`array[start : start + lanes]`, of int16 or uint8."""
@@ -57,20 +68,46 @@ def load(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
 
 
 @intrinsic
+def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
+    """Write a vector at `array[start:]`, of int16."""
+    assert array.dtype == types.int16
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer = address(context, builder, array, *arguments[:2], vector.lanes, vector.llvm)
+        builder.store(arguments[2], pointer, align=1)
+
+    return types.none(array, types.intp, vector), build
+
+
+@intrinsic
 def dot_pairs(typing: Any, pairs: Any, first: Any, second: Any) -> Any:
     """Each even lane times one number, plus the next lane times another, in 32 bits."""
     result = Vector(types.int32, pairs.lanes // 2)
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        wide, two = ir.VectorType(_INT, pairs.lanes), ir.VectorType(_SHORT, 2)(None)
-        for at in range(2):
-            two = builder.insert_element(two, arguments[1 + at], _INT(at))
-        factors = shuffle(builder, two, two, [0, 1] * result.lanes)
-        products = builder.mul(builder.sext(arguments[0], wide), builder.sext(factors, wide))
-        even, odd = (list(range(at, pairs.lanes, 2)) for at in range(2))
-        return builder.add(*(shuffle(builder, products, products, each) for each in (even, odd)))
+        return _dot_pairs(builder, *arguments)
 
     return result(pairs, types.int16, types.int16), build
+
+
+@intrinsic
+def high_dot(typing: Any, first: Any, factor: Any, second: Any, other: Any) -> Any:
+    """`first * factor + second * other + 2**15 >> 16`, lane by lane."""
+    lanes = first.lanes
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        # In this order no value leaves its 128 bits, which x86 finds slow.
+        order = sorted(range(lanes), key=lambda lane: lane & 4)
+        pairs = [lane + side for lane in order for side in (0, lanes)]
+        halves = []
+        for half in (pairs[:lanes], pairs[lanes:]):
+            sums = _dot_pairs(builder, shuffle(builder, *arguments[::2], half), *arguments[1::2])
+            sums = builder.add(sums, sums.type([1 << 15] * (lanes // 2)))
+            halves.append(builder.ashr(sums, sums.type([16] * (lanes // 2))))
+        in_order = shuffle(builder, *halves, [order.index(lane) for lane in range(lanes)])  # type: ignore[call-arg]
+        return builder.trunc(in_order, first.llvm)
+
+    return first(first, types.int16, first, types.int16), build
 
 
 @intrinsic

@@ -15,9 +15,9 @@ from forebay.media.bits import SLACK, read_bits, unstuff
 from forebay.media.jpeg import entropy
 from forebay.media.jpeg import index as layout
 from forebay.media.jpeg.dct import inverse_dct
-from forebay.media.jpeg.entropy import LANES
+from forebay.media.jpeg.entropy import BLOCK_BYTES, LANES, MACHINE_BYTES
 from forebay.media.jpeg.huffman import LONGEST_BLOCK, TABLE_BYTES
-from forebay.media.jpeg.pixels import RUN, convert_row, upsample_row
+from forebay.media.jpeg.pixels import RUN, convert_row, upsample_across, upsample_down
 from forebay.media.jpeg.walk import FIELDS, POSITION, PREDICTORS, past_marker
 
 _WIDEST_FIELD = 40
@@ -120,7 +120,6 @@ def _decode_planes(
     parts, step = numbers[layout.PARTS], numbers[layout.STEP]
     luma_blocks = numbers[layout.ACROSS] * numbers[layout.DOWN]
     tables = numbers[layout.TABLES : layout.TABLES + 3 * parts].reshape(parts, 3)
-    machine = entropy.prepare(data, tables, luma_blocks)
     quantisers = np.empty(64 * parts, np.int16)
     for number in range(64 * parts):
         place = (number & ~63) + entropy.PLACES[number & 63]
@@ -132,35 +131,37 @@ def _decode_planes(
     blocks = (min(last_span * step, all_columns) - first_span * step) * (luma_blocks + parts - 1)
     # Stuffing can double a row's bytes.
     lane_bytes = 2 * blocks * LONGEST_BLOCK + SLACK
-    scan, coefficients = (
-        np.empty(LANES * lane_bytes, np.uint8),
-        np.zeros(LANES * blocks * 64, np.int16),
-    )
+    row_bytes, mcu_bytes = BLOCK_BYTES * blocks, BLOCK_BYTES * (luma_blocks + parts - 1)
+    codes_start = MACHINE_BYTES + LANES * row_bytes
+    memory = np.empty(codes_start + LANES * lane_bytes, np.uint8)
+    entropy.prepare(data, tables, luma_blocks, memory[:MACHINE_BYTES].view(np.uint32))
+    coefficients = memory[MACHINE_BYTES:codes_start].view(np.int16)
+    coefficients[:] = 0
     lanes, rows = np.zeros((LANES, 4), np.int64), np.full(LANES, _IDLE)
     starts, stop = np.zeros((LANES, FIELDS), np.int64), np.zeros(FIELDS, np.int64)
     # For each lane: the bit at which its row ends, and the file's number for its row's first MCU.
     ends, firsts = rows.copy(), rows.copy()
-    interval, mcu_size = _interval(numbers), 64 * (luma_blocks + parts - 1)
+    interval = _interval(numbers)
     all_mcus = all_columns * -(-numbers[layout.HEIGHT] // (8 * numbers[layout.DOWN]))
 
     next_row = 0
     while True:
         busy = _IDLE
         for lane in range(LANES):
-            state, base = lanes[lane], lane * blocks * 64
-            row_end = base + blocks * 64
+            state, base = lanes[lane], MACHINE_BYTES + lane * row_bytes
+            row_end = base + row_bytes
             if rows[lane] != _IDLE and state[entropy.MCU] == state[entropy.END]:
-                reached = firsts[lane] + (state[entropy.MCU] - base) // mcu_size
+                reached = firsts[lane] + (state[entropy.MCU] - base) // mcu_bytes
                 if interval and reached % interval == 0 and reached < all_mcus:
                     state[entropy.POSITION] = past_marker(state[entropy.POSITION])
-                state[entropy.END] = min(state[entropy.END] + interval * mcu_size, row_end)
+                state[entropy.END] = min(state[entropy.END] + interval * mcu_bytes, row_end)
             if rows[lane] != _IDLE and state[entropy.MCU] == row_end:
                 if state[entropy.POSITION] != ends[lane]:
                     return False
-                own = coefficients[base:row_end]
+                own = coefficients[lane * 64 * blocks : (lane + 1) * 64 * blocks]
                 _add_up(own, starts[lane], firsts[lane], skipped + window[_COLUMNS], numbers)
                 _transform_row(
-                    own[skipped * mcu_size :], quantisers, numbers, window, rows[lane], planes
+                    own[skipped * mcu_bytes // 2 :], quantisers, numbers, window, rows[lane], planes
                 )
                 own[:] = 0
                 rows[lane] = _IDLE
@@ -171,14 +172,15 @@ def _decode_planes(
                 first, last = starts[lane, POSITION] >> 3, stop[POSITION] >> 3
                 if not first <= last < min(len(data), first + lane_bytes - SLACK):
                     return False
-                size = unstuff(data, first, last + 1, scan, lane * lane_bytes)
+                codes = codes_start + lane * lane_bytes
+                size = unstuff(data, first, last + 1, memory, codes)
                 ends[lane] = 8 * (size - 1) + (stop[POSITION] & 7)
                 firsts[lane] = row * all_columns + first_span * step
-                state[entropy.POSITION] = 8 * lane * lane_bytes + (starts[lane, POSITION] & 7)
+                state[entropy.POSITION] = 8 * codes + (starts[lane, POSITION] & 7)
                 state[entropy.STATE], state[entropy.MCU], state[entropy.END] = 0, base, row_end
                 if interval:
                     to_marker = interval - firsts[lane] % interval
-                    state[entropy.END] = min(base + to_marker * mcu_size, row_end)
+                    state[entropy.END] = min(base + to_marker * mcu_bytes, row_end)
                 rows[lane], next_row = next_row, next_row + 1
             if rows[lane] != _IDLE:
                 busy = lane
@@ -188,7 +190,7 @@ def _decode_planes(
         for lane in range(LANES):
             for column in range(4 * (rows[lane] == _IDLE)):
                 lanes[lane, column] = lanes[busy, column]
-        entropy.run_lanes(lanes, scan, machine, coefficients)
+        entropy.run_lanes(lanes, memory)
 
 
 @leaf
@@ -241,6 +243,24 @@ def _convert(
     box: tuple[int, int, int, int],
     image: Bytes,
 ) -> None:
+    length = 8 * window[_COLUMNS] + RUN
+    upsampled = np.full((2, 2 * length), 128, np.uint8)
+    pairs, sums = upsampled.view(np.int16), np.zeros(length, np.int16)
+    _convert_rows(planes, numbers, window, box, image, upsampled, pairs, sums)
+
+
+@leaf
+def _convert_rows(
+    planes: Bytes,
+    numbers: Array,
+    window: tuple[int, int, int, int],
+    box: tuple[int, int, int, int],
+    image: Bytes,
+    upsampled: Bytes,
+    pairs: Array,
+    sums: Array,
+) -> None:
+    """`upsampled` is a row of Cb and one of Cr, and `pairs` the same bytes, two at a time."""
     top, left, bottom, right = box
     across, down = numbers[layout.ACROSS], numbers[layout.DOWN]
     stride, plane_bytes = 8 * window[_COLUMNS], 64 * window[_ROWS] * window[_COLUMNS]
@@ -248,8 +268,6 @@ def _convert(
     # Past the image's edge, the blocks hold padding. There the last true sample is repeated.
     chroma_rows = min(-(-(numbers[layout.HEIGHT] - origin_y) // down), 8 * window[_ROWS])
     chroma_columns = min(-(-(numbers[layout.WIDTH] - origin_x) // across), stride)
-    upsampled = np.full((2, across * stride + RUN), 128, np.uint8)
-    sums = np.empty(stride + 2, np.uint16)
     x, width = left - origin_x, right - left
     for y in range(top - origin_y, bottom - origin_y):
         blue, red = upsampled[0, x:], upsampled[1, x:]
@@ -258,10 +276,11 @@ def _convert(
             far = min(max(near + (2 * lower - 1) * (down - 1), 0), chroma_rows - 1)
             for part in range(2):
                 plane = planes[(across * down + part) * plane_bytes :]
-                rows = plane[near * stride :], plane[far * stride :]
-                upsample_row(
-                    rows[0], rows[1], chroma_columns, across, down, lower, sums, upsampled[part]
-                )
+                own, other = plane[near * stride :], plane[far * stride :]
+                if across == 1:
+                    upsample_down(own, other, chroma_columns, lower, upsampled[part])
+                else:
+                    upsample_across(own, other, chroma_columns, down, sums, pairs[part])
         elif numbers[layout.PARTS] == 3:
             blue, red = (
                 planes[plane_bytes + y * stride + x :],

@@ -91,6 +91,7 @@ def _segments(data: bytes) -> Iterator[tuple[int, int, int]]:
 def _quantisers(data: bytes, at: int, end: int) -> Iterator[tuple[int, int]]:
     while at < end:
         _require(data[at] < 4 and at + 65 <= end)  # Above that are tables of 16 bits.
+        _require(0 not in data[at + 1 : at + 65])  # It would leave its coefficient unbounded.
         yield data[at], at + 1
         at += 65
 

@@ -1,7 +1,7 @@
 """Huffman tables as lookups that give a whole coefficient in one step.
 
 JPEG writes a coefficient as a code for (zeros before it, bits in its value) and then those bits. An
-*entry* is found by the next `_QUICK_BITS` bits, and has three fields:
+*entry* is found by the next `QUICK_BITS` bits, and has three fields:
 
     bits 0 to 7     how many bits the code and the value take together
     bits 8 to 15    how many zeros to pass over; `END_OF_BLOCK` for all that remain
@@ -19,13 +19,13 @@ from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, leaf
 from forebay.media.jpeg.header import LONGEST_CODE
 
-_QUICK_BITS = 10
-_LATER_BITS = LONGEST_CODE + 1 - _QUICK_BITS
+QUICK_BITS = 10
+LATER_BITS = LONGEST_CODE + 1 - QUICK_BITS
 
 END_OF_BLOCK = 64
 TABLE_BYTES = LONGEST_CODE + 256
 """The most that a table takes in a file: how many codes have each length, then their symbols."""
-MOST_ENTRIES = (1 << _QUICK_BITS) + (256 << _LATER_BITS)
+MOST_ENTRIES = (1 << QUICK_BITS) + (256 << LATER_BITS)
 LONGEST_BLOCK = 64 * 31 // 8
 """In bytes: 64 codes of 16 bits, each with 15 bits of value."""
 NO_CODE = 1 | END_OF_BLOCK << 8 | 0x8001 << 16
@@ -55,22 +55,22 @@ def add_lookup(data: Bytes, table: int, is_dc: bool, entries: Array, lookup: int
 
     It takes at most `MOST_ENTRIES`, and any bytes give entries that are safe to follow.
     """
-    _fill(entries, lookup, 1 << _QUICK_BITS, NO_CODE)
-    end = lookup + (1 << _QUICK_BITS)
+    _fill(entries, lookup, 1 << QUICK_BITS, NO_CODE)
+    end = lookup + (1 << QUICK_BITS)
     code = seen = 0
     for length in range(1, LONGEST_CODE + 1):
         for _ in range(min(data[table + length - 1], (1 << length) - code, 256 - seen)):
-            spare = _QUICK_BITS - length - 1
+            spare = QUICK_BITS - length - 1
             if spare >= 0:
                 start = lookup + (2 * code << spare)
             else:
                 prefix = lookup + (2 * code >> -spare)
                 if entries[prefix] & 0xFF:
                     entries[prefix] = end << 8
-                    _fill(entries, end, 1 << _LATER_BITS, NO_CODE)
-                    end += 1 << _LATER_BITS
-                spare += _LATER_BITS
-                start = end - (1 << _LATER_BITS) + (2 * code << spare) % (1 << _LATER_BITS)
+                    _fill(entries, end, 1 << LATER_BITS, NO_CODE)
+                    end += 1 << LATER_BITS
+                spare += LATER_BITS
+                start = end - (1 << LATER_BITS) + (2 * code << spare) % (1 << LATER_BITS)
             for positive in range(2):
                 entry = _entry(code, length, data[table + LONGEST_CODE + seen], positive, is_dc)
                 _fill(entries, start + (positive << spare), 1 << spare, entry)
@@ -83,9 +83,9 @@ def add_lookup(data: Bytes, table: int, is_dc: bool, entries: Array, lookup: int
 @inline
 def find(entries: Array, lookup: int, word: np.uint64) -> int:
     """The entry for the code that `word` starts with."""
-    entry = np.int64(entries[np.uintp(lookup) + (word >> np.uint64(64 - _QUICK_BITS))])
+    entry = np.int64(entries[np.uintp(lookup) + (word >> np.uint64(64 - QUICK_BITS))])
     if unlikely(entry & 0xFF == 0):
-        later = word << np.uint64(_QUICK_BITS) >> np.uint64(64 - _LATER_BITS)
+        later = word << np.uint64(QUICK_BITS) >> np.uint64(64 - LATER_BITS)
         entry = np.int64(entries[np.uintp(entry >> 8) + later])
     return entry  # type: ignore[return-value]
 
