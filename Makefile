@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BENCHMARKS ?= images fields processes budget flow watching training pool svm pipelines remote regressions
+KERNEL_TESTS = tests/transforms tests/loader/test_fields.py tests/loader/test_clips.py \
+	$(addprefix tests/media/test_,flow.py jpeg_crop.py png.py resample.py)
 
-.PHONY: demo test test-peers lint reference peers bench gpu-check
+.PHONY: demo test test-bounds test-peers lint reference peers bench gpu-check
 
 demo: .venv/installed
 	.venv/bin/forebay demo
@@ -9,6 +11,10 @@ demo: .venv/installed
 test: .venv/developing
 	OMP_NUM_THREADS=1 .venv/bin/pytest -n auto --maxprocesses 4 --dist loadfile -m "not alone"
 	.venv/bin/pytest -m alone
+
+# The kernels' tests again, with every index checked. The fuzzer shares this cache.
+test-bounds: .venv/developing
+	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=tests/__pycache__/checked OMP_NUM_THREADS=1 .venv/bin/pytest $(KERNEL_TESTS)
 
 # torchvision needs another torch, and so another environment.
 test-peers: .venv-peers/installed

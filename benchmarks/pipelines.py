@@ -77,9 +77,9 @@ def samples_in(batch):
 
 
 def ours(name, pack):
-    loader = make_loader(name, pack)
-    assert " slow, is not" not in repr(loader)
-    return harness.steady_rate(loader, samples_in)
+    with make_loader(name, pack) as loader:
+        assert " slow, is not" not in repr(loader)
+        return harness.steady_rate(loader, samples_in)
 
 
 def theirs(name, folder):
@@ -102,20 +102,19 @@ def theirs(name, folder):
     )
 
 
-def gil(name, pack):
+def measure(name, folder, pack):
+    """The rounds share a process, since importing timm takes longer than one of them."""
+    rates = alternate({"ours": partial(ours, name, pack), "theirs": partial(theirs, name, folder)})
     loader = make_loader(name, pack)
-    return gil_share(lambda seconds: harness.steady_rate(loader, samples_in, seconds))[0]
+    return rates, gil_share(partial(harness.steady_rate, loader, samples_in))[0]
 
 
 def compare(name):
     folder, pack = prepared("photos")
     pack = annotated.packed(FIELDS[name]) if name in FIELDS else pack
-    runs = {
-        "ours": partial(isolated, ours, name, pack),
-        "theirs": partial(isolated, theirs, name, folder),
-    }
-    report_ratio(f"{name}: over DataLoader", *alternate(runs).values(), least=TARGETS[name])
-    report(f"{name}: share of the time with the GIL held", isolated(gil, name, pack), most=0.1)
+    rates, held = isolated(measure, name, folder, pack)
+    report_ratio(f"{name}: over DataLoader", *rates.values(), least=TARGETS[name])
+    report(f"{name}: share of the time with the GIL held", held, most=0.1)
 
 
 def part(name):

@@ -100,3 +100,11 @@ def test_a_run_of_fit_of_version_1_goes_on(tmp_path):
     loader = fb.Loader([(np.float32([n, 1]), n % 2) for n in range(5)], 2, shuffle=True)
     assert fb.fit(model, loader, output=run, max_steps=3).samples == 5
     assert [line["step"] for line in events(run, "train")] == [2, 3]
+
+
+def test_a_jpeg_with_restart_markers_loads_by_its_crop_index_of_version_2():
+    data = fb.open(pack := STORED / "restarts-v2.fb")
+    start = index_table(pack)["x.crop_start"][0].as_py()
+    assert (pack / "shard-00000.tar").read_bytes()[start : start + 4] == bytes([0, 3, 0, 2])
+    x, _ = next(iter(fb.Loader(data, transform=fb.transforms.CenterCrop(20), output="numpy")))
+    assert np.array_equal(x[0].transpose(1, 2, 0), data[0][0][22:42, 30:50])

@@ -332,16 +332,19 @@ def transpose(typing: Any, square: Any) -> Any:
 
 @intrinsic
 def transpose_tile(
-    typing: Any, source: Any, start: Any, target: Any, first: Any, stride: Any
+    typing: Any, source: Any, start: Any, pitch: Any, target: Any, first: Any, stride: Any
 ) -> Any:
-    """Transpose 16×16 bytes at `source[start:]`. Row r goes to `target[first + r * stride:]`."""
+    """Transpose 16×16 bytes at `source[start:]`, whose rows are `pitch` apart.
+
+    Row r of the result goes to `target[first + r * stride:]`.
+    """
     row_type = ir.VectorType(_BYTE, TILE)
     half = TILE // 2
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         rows = []
         for row in range(TILE):
-            at = builder.add(arguments[1], arguments[1].type(row * TILE))
+            at = builder.add(arguments[1], builder.mul(arguments[2], arguments[2].type(row)))
             pointer = address(context, builder, source, arguments[0], at, TILE, row_type)
             rows.append(builder.load(pointer, typ=row_type, align=1))
         # Interleaving the two halves rotates the bits of (row, column) by one; four times swaps.
@@ -351,11 +354,11 @@ def transpose_tile(
             pairs = zip(rows[:half], rows[half:], strict=True)
             rows = [shuffle(builder, a, b, lanes) for a, b in pairs for lanes in (low, high)]
         for row, values in enumerate(rows):
-            at = builder.add(arguments[3], builder.mul(arguments[4], arguments[4].type(row)))
-            pointer = address(context, builder, target, arguments[2], at, TILE, row_type)
+            at = builder.add(arguments[4], builder.mul(arguments[5], arguments[5].type(row)))
+            pointer = address(context, builder, target, arguments[3], at, TILE, row_type)
             builder.store(values, pointer, align=1)
 
-    return types.none(source, types.intp, target, types.intp, types.intp), build
+    return types.none(source, types.intp, types.intp, target, types.intp, types.intp), build
 
 
 @intrinsic
@@ -429,7 +432,9 @@ def load_as(typing: Any, array: Any, start: Any, dtype: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         kind = ir.IntType(dtype.dtype.bitwidth)
-        pointer = address(context, builder, array, *arguments[:2], kind.width // 8, kind)
+        pointer = address(
+            context, builder, array, arguments[0], arguments[1], kind.width // 8, kind
+        )
         return builder.zext(builder.load(pointer, typ=kind, align=1), _WORD)
 
     return types.int64(array, types.intp, dtype), build
@@ -442,7 +447,9 @@ def store_number(typing: Any, array: Any, start: Any, number: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         size, kind = number.bitwidth // 8, arguments[2].type
         builder.store(
-            arguments[2], address(context, builder, array, *arguments[:2], size, kind), align=1
+            arguments[2],
+            address(context, builder, array, arguments[0], arguments[1], size, kind),
+            align=1,
         )
 
     return types.none(array, types.intp, number), build

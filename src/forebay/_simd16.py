@@ -60,7 +60,7 @@ def load(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         stored = ir.VectorType(context.get_data_type(array.dtype), vector.lanes)
-        pointer = address(context, builder, array, *arguments[:2], vector.lanes, stored)
+        pointer = address(context, builder, array, arguments[0], arguments[1], vector.lanes, stored)
         values = builder.load(pointer, typ=stored, align=1)
         return values if array.dtype == types.int16 else builder.zext(values, vector.llvm)
 
@@ -73,7 +73,9 @@ def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
     assert array.dtype == types.int16
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer = address(context, builder, array, *arguments[:2], vector.lanes, vector.llvm)
+        pointer = address(
+            context, builder, array, arguments[0], arguments[1], vector.lanes, vector.llvm
+        )
         builder.store(arguments[2], pointer, align=1)
 
     return types.none(array, types.intp, vector), build
@@ -101,10 +103,12 @@ def high_dot(typing: Any, first: Any, factor: Any, second: Any, other: Any) -> A
         pairs = [lane + side for lane in order for side in (0, lanes)]
         halves = []
         for half in (pairs[:lanes], pairs[lanes:]):
-            sums = _dot_pairs(builder, shuffle(builder, *arguments[::2], half), *arguments[1::2])
+            sums = _dot_pairs(
+                builder, shuffle(builder, arguments[0], arguments[2], half), *arguments[1::2]
+            )
             sums = builder.add(sums, sums.type([1 << 15] * (lanes // 2)))
             halves.append(builder.ashr(sums, sums.type([16] * (lanes // 2))))
-        in_order = shuffle(builder, *halves, [order.index(lane) for lane in range(lanes)])  # type: ignore[call-arg]
+        in_order = shuffle(builder, halves[0], halves[1], list(map(order.index, range(lanes))))
         return builder.trunc(in_order, first.llvm)
 
     return first(first, types.int16, first, types.int16), build
@@ -184,7 +188,9 @@ def store_rgb(typing: Any, array: Any, start: Any, red: Any, green: Any, blue: A
         halves = _joined(builder, [reds, greens]), _joined(builder, [blues, blues])
         order = [lane + channel * lanes for lane in range(lanes) for channel in range(3)]
         values = shuffle(builder, *halves, order)
-        pointer = address(context, builder, array, *arguments[:2], 3 * lanes, values.type)
+        pointer = address(
+            context, builder, array, arguments[0], arguments[1], 3 * lanes, values.type
+        )
         builder.store(values, pointer, align=1)
 
     return types.none(array, types.intp, red, red, red), build

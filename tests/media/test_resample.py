@@ -1,4 +1,5 @@
 import numpy as np
+import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from making import picture
@@ -46,3 +47,18 @@ def test_an_image_that_lacks_needed_pixels_is_refused():
     geometry, out = np.array([[0, 20, 8, 0, 8, 0, 0]] * 2), np.zeros((3, 8, 8), np.uint8)
     assert not resample_rgb(picture(19, 20), 0, 0, geometry, 0, out)
     assert not out.any()
+
+
+def test_bicubic_gives_the_first_releases_bytes_in_either_order_of_its_passes():
+    random, state = np.random.default_rng(0), xxhash.xxh64()
+    for _ in range(3000):
+        size, geometry = random.integers(1, 90, 2), np.zeros((2, 7), np.int64)
+        image = random.integers(0, 256, (*size, 3), dtype=np.uint8)
+        for axis, side in zip(geometry, size, strict=True):
+            start = random.integers(side)
+            ranges = (1, side - start + 1), (1, 70), (-5, 9), (1, 70), (0, 2)
+            axis[:] = start, *(random.integers(*each) for each in ranges), 1
+        out = np.zeros((3, *geometry[:, 4]), np.uint8)
+        assert resample_rgb(image, 0, 0, geometry, int(random.integers(4)), out)
+        state.update(out)
+    assert state.hexdigest() == "2393581459abf7da"

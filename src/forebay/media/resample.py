@@ -13,8 +13,11 @@ most one grey level. Without a resize, every weight is one and the pixels are ex
 
 A bicubic filter overshoots, and Pillow clips that between its passes. At sharp edges that is worth
 many grey levels, so bicubic takes one axis at a time, in the order of Pillow 13: across first,
-unless the height shrinks by over twice as many pixels as the width.
+unless the height shrinks by over twice as many pixels as the width. Bytes are cheap to transpose,
+so there one vector holds the same value of sixteen rows.
 """
+
+from typing import TypeAlias
 
 import numpy as np
 
@@ -24,16 +27,16 @@ from forebay._system.jit import inline, kernel
 from forebay.media.taps import (
     BICUBIC,
     BOX_SIZE,
-    BOX_START,
     FILTER,
-    FLIP,
     RESIZED,
     WINDOW_SIZE,
-    WINDOW_START,
     region,
     taps,
 )
 
+Taps: TypeAlias = tuple[Array, Array, Array]
+
+_TILE = simd.TILE
 _ROWS = 4
 _PIXEL_LANES = 4
 _LANES = _ROWS * _PIXEL_LANES
@@ -135,26 +138,89 @@ def resample_rgb(
         geometry[0, BOX_SIZE] - geometry[0, RESIZED],
         geometry[1, BOX_SIZE] - geometry[1, RESIZED],
     )
-    clips = geometry[0, FILTER] == BICUBIC and shrinks[0] != 0 and shrinks[1] != 0
-    if not clips or shrinks[0] > max(2 * shrinks[1], 0):
-        _both_passes(image, top, left, geometry, padding, clips, out)
+    if geometry[0, FILTER] != BICUBIC or shrinks[0] == 0 or shrinks[1] == 0:
+        _both_passes(image, top, left, geometry, padding, out)
         return True
-    across = geometry.copy()
-    _keep(across[0], first_row, last_row)
-    between = np.empty((3, last_row - first_row, width), np.uint8)
-    _both_passes(image, top, left, across, padding, np.bool_(False), between)
-    starts, counts, weights = taps(geometry[0], padding)
-    source, target, row = (
-        between.reshape(between.size),
-        out.reshape(out.size),
-        np.empty(width, np.float32),
+    source, stride = image.reshape(image.size), 3 * image.shape[1]
+    corner = (first_row - top) * stride + 3 * (first_column - left)
+    rows, columns = last_row - first_row, last_column - first_column
+    down, across = taps(geometry[0], padding), taps(geometry[1], padding)
+    if shrinks[0] > max(2 * shrinks[1], 0):
+        shorter = np.empty((1, height, 3 * columns), np.uint8)
+        _down(source[corner:], stride, first_row, down, shorter)
+        layout, target = (3 * columns, height, first_column, columns), out.reshape(out.size)
+        _across(shorter.reshape(shorter.size), layout, across, target, height * width, width)
+        return True
+    between = np.empty(rows * 3 * width, np.uint8)
+    _across(
+        source[corner:], (stride, rows, first_column, columns), across, between, width, 3 * width
     )
-    for channel in range(3):
-        for y in range(height):
-            at = (channel * (last_row - first_row) + starts[y] - first_row) * width
-            _vertical(source, at, width, weights[y], counts[y], row)
-            _to_bytes(row, target[(channel * height + y) * width :])
+    _down(between, 3 * width, first_row, down, out)
     return True
+
+
+@kernel
+def _down(source: Bytes, stride: int, first: int, down: Taps, out: Bytes) -> None:
+    """Blend rows of bytes, which start at row `first`. Each holds a row of every plane of `out`."""
+    starts, counts, weights = down
+    planes, height, width = out.shape
+    row = np.empty(planes * width, np.float32)
+    for y in range(height):
+        _vertical(source, (starts[y] - first) * stride, stride, weights[y], counts[y], row)
+        for plane in range(planes):
+            _to_bytes(row[plane * width : (plane + 1) * width], out[plane, y])
+
+
+@kernel
+def _across(
+    source: Bytes,
+    layout: tuple[int, int, int, int],
+    across: Taps,
+    target: Bytes,
+    channel_step: int,
+    row_step: int,
+) -> None:
+    """Blend RGB pixels along their rows, into rows of single channels.
+
+    `layout` is the source's stride, its rows, the number of its first column, and its columns.
+    """
+    stride, height, first, columns = layout
+    starts, counts, weights = across
+    width = len(starts)
+    size, pitch = -(-3 * columns // _TILE) * _TILE, -(-width // _TILE) * _TILE
+    rows, tile = np.zeros(_TILE * max(size, pitch), np.uint8), np.empty(_TILE * _TILE, np.uint8)
+    values, pixels = np.empty(_TILE * size, np.float32), np.zeros(3 * _TILE * pitch, np.uint8)
+    for top in range(0, height, _TILE):
+        filled = min(_TILE, height - top)
+        for row in range(filled):
+            simd.copy(source, (top + row) * stride, rows, row * size, 3 * columns)
+        for start in range(0, size, _TILE):
+            simd.transpose_tile(rows, start, size, tile, 0, _TILE)
+            for at in range(0, _TILE * _TILE, _RUN):
+                simd.store(values, start * _TILE + at, simd.load_floats(tile, at, _RUN))
+        for x in range(width):
+            at = 3 * _TILE * (starts[x] - first)
+            red = green = blue = simd.zeros(_TILE)
+            for tap in range(counts[x]):
+                weight = weights[x, tap]
+                red = simd.load_floats(values, at, _TILE) * weight + red
+                green = simd.load_floats(values, at + _TILE, _TILE) * weight + green
+                blue = simd.load_floats(values, at + 2 * _TILE, _TILE) * weight + blue
+                at += 3 * _TILE
+            simd.store(pixels, _TILE * x, red)
+            simd.store(pixels, _TILE * (pitch + x), green)
+            simd.store(pixels, _TILE * (2 * pitch + x), blue)
+        for channel in range(3):
+            for x in range(0, pitch, _TILE):
+                simd.transpose_tile(pixels, _TILE * (channel * pitch + x), _TILE, rows, x, pitch)
+            for row in range(filled):
+                simd.copy(
+                    rows,
+                    row * pitch,
+                    target,
+                    channel * channel_step + (top + row) * row_step,
+                    width,
+                )
 
 
 @inline
@@ -163,31 +229,17 @@ def _to_bytes(row: Array, out: Bytes) -> None:
     size = len(row)
     if size < _RUN:
         for value in range(size):
-            out[value] = min(max(np.int32(row[value] + np.float32(0.5)), 0), 255)
+            out[value] = min(max(int(row[value] + np.float32(0.5)), 0), 255)
         return
     for run in range((size + _RUN - 1) // _RUN):
         value = min(run * _RUN, size - _RUN)
         simd.store(out, value, simd.load_floats(row, value, _RUN))
 
 
-@inline
-def _keep(axis: Array, start: int, stop: int) -> None:
-    """Make an axis take these pixels as they are."""
-    axis[BOX_START], axis[WINDOW_START], axis[FLIP] = start, 0, 0
-    axis[BOX_SIZE] = axis[RESIZED] = axis[WINDOW_SIZE] = stop - start
-
-
 @kernel
 def _both_passes(
-    image: Bytes,
-    top: int,
-    left: int,
-    geometry: Array,
-    padding: int,
-    clips: bool | np.bool_,
-    out: Bytes,
+    image: Bytes, top: int, left: int, geometry: Array, padding: int, out: Bytes
 ) -> None:
-    """With `clips`, values are rounded to bytes between the passes."""
     height, width = geometry[0, WINDOW_SIZE], geometry[1, WINDOW_SIZE]
     _, first_column, _, last_column = region(geometry, padding)
     row_starts, row_counts, row_weights = taps(geometry[0], padding)
@@ -203,10 +255,10 @@ def _both_passes(
     # Every pixel takes `count` taps, the spare ones with a weight of zero, so rows end in zeros.
     pitch = (size + 3 * count + _PIXEL_LANES + _RUN) // _RUN * _RUN
     rows = np.zeros(_ROWS * pitch, np.float32)
-    tiles = (width + simd.TILE - 1) // simd.TILE
-    line_pitch = tiles * simd.TILE
-    pixels = np.zeros(line_pitch * simd.TILE, np.uint8)
-    lines, clipped = np.empty(simd.TILE * line_pitch, np.uint8), np.empty(size, np.uint8)
+    tiles = (width + _TILE - 1) // _TILE
+    line_pitch = tiles * _TILE
+    pixels = np.zeros(line_pitch * _TILE, np.uint8)
+    lines = np.empty(_TILE * line_pitch, np.uint8)
 
     for first in range(0, height, _ROWS):
         filled = min(_ROWS, height - first)
@@ -215,13 +267,9 @@ def _both_passes(
             at = (row_starts[y] - top) * stride + 3 * (first_column - left)
             blended = rows[row * pitch : row * pitch + size]
             _vertical(source, at, stride, row_weights[y], row_counts[y], blended)
-            if clips:
-                _to_bytes(blended, clipped)
-                for value in range(size):
-                    blended[value] = clipped[value]
         _horizontal(rows, pitch, starts, weights, count, pixels)
         for tile in range(tiles):
-            simd.transpose_tile(pixels, tile * simd.TILE**2, lines, tile * simd.TILE, line_pitch)
+            simd.transpose_tile(pixels, tile * _TILE**2, _TILE, lines, tile * _TILE, line_pitch)
         for row in range(filled):
             for channel in range(3):
                 line = (row * _PIXEL_LANES + channel) * line_pitch

@@ -1,5 +1,6 @@
 """Steps that look at a sample's boxes."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -40,7 +41,7 @@ class SanitizeBoundingBoxes(Step):
             )
 
     def _draw(self, draw: Draw) -> None:
-        draw.change_boxes(self, lambda *boxes: _drop(*boxes, self.min_size, self.min_area))
+        draw.change_boxes(self, functools.partial(_drop, self.min_size, self.min_area))
 
 
 # Far below float32's steps, so that a box which touches an edge is not lost to rounding.
@@ -48,7 +49,7 @@ _SLACK = 1e-7
 
 
 @leaf
-def _drop(boxes: Array, bounds: Array, sizes: Array, min_size: float, min_area: float) -> None:
+def _drop(min_size: float, min_area: float, boxes: Array, bounds: Array, sizes: Array) -> None:
     for sample in range(len(bounds)):
         for box in boxes[bounds[sample, 0] : bounds[sample, 1]]:
             width, height = box[2] - box[0] + _SLACK, box[3] - box[1] + _SLACK
