@@ -66,6 +66,7 @@ def mutate(data, random, front=700):
 
 def jpegs():
     kinds = [{"subsampling": n, "optimize": n == 1} for n in range(3)]
+    kinds += [{"restart_marker_blocks": 2}, {"restart_marker_rows": 1}]
     files = [encoded(picture(70, 90, n, 60), quality=97, **kind) for n, kind in enumerate(kinds)]
     return [*files, encoded(picture(90, 100, 3, 60)[..., 0], quality=97)]
 

@@ -194,8 +194,7 @@ def test_a_printed_loader_says_what_is_slow_and_what_to_change(tmp_path, folder)
         "ColorJitter: fast",
         "RandomResizedCrop: fast",
         "noise: slow",
-        "RandomResizedCrop: slow",
     ]
     assert "JPEG" in said[1]
-    assert "crop first" in said[-1]
+    assert "crop first" in said[-2]
     assert "pack" in repr(fb.Loader(folder)).partition("x: slow")[2]

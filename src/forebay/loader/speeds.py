@@ -9,13 +9,14 @@ from forebay.transforms._plan import Plan
 
 
 def speed_lines(producer: Producer, plan: Plan, processes: int) -> str:
+    late = _late_crops(plan)
     steps = [
-        _of_step(entry, processes)
+        (entry.name, True, late[id(entry)]) if id(entry) in late else _of_step(entry, processes)
         for entry in plan.all_entries()
         if not isinstance(entry.step, Unchanged)
     ]
     text = ""
-    for heading, rows in (("fields", producer.speeds()), ("steps", [*steps, *_of_order(plan)])):
+    for heading, rows in (("fields", producer.speeds()), ("steps", steps)):
         lines = (
             f"    {plain(name)}: {'fast' if fast else 'slow'}" + f", {how}" * bool(how)
             for name, fast, how in rows
@@ -34,9 +35,9 @@ def _of_step(entry: Entry, processes: int) -> tuple[str, bool, str]:
     return entry.name, False, f"{why}runs in Python, {how}"
 
 
-def _of_order(plan: Plan) -> list[tuple[str, bool, str]]:
+def _late_crops(plan: Plan) -> dict[int, str]:
     """A crop spares decoding only if nothing before it needs the whole image."""
-    found = []
+    found = {}
     for chain in plan.chains if plan.spec else ():
         steps = [
             e for e in chain.entries if e is not chain.clip and not isinstance(e.step, Unchanged)
@@ -45,6 +46,5 @@ def _of_order(plan: Plan) -> list[tuple[str, bool, str]]:
         crops = (entry for entry in steps if getattr(entry.step, "_counts_pixels", False))
         if (crop := next(crops, None)) and not all(moves[: steps.index(crop)]):
             before = steps[moves.index(False)].name
-            how = f"follows {before}, so whole images are decoded; crop first if you can"
-            found.append((crop.name, False, how))
+            found[id(crop)] = f"but after {before}, whole images are decoded; crop first if you can"
     return found
