@@ -137,6 +137,7 @@ def png_decoder(random, _):
         data = mutate(data, random) if which == 3 else data
         top, left = int(random.integers(height)), int(random.integers(width))
         box = top, left, random.integers(top, height) + 1, random.integers(left, width) + 1
+        png.class_box(np.array(bytearray(data)), *map(int, box), np.empty(1 << 14, np.uint8))
         file = png.parse(data)
         accepted = file is not None and png.decode(file, box) is not None
         with contextlib.suppress(images.BadMediaError):

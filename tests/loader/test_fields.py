@@ -11,6 +11,7 @@ from PIL import Image
 import forebay as fb
 from forebay import transforms as T
 from forebay.data.codecs.image import ImageCodec
+from forebay.data.codecs.mask import MaskCodec
 from forebay.errors import DataError, UsageError
 from forebay.loader import from_records
 
@@ -172,6 +173,7 @@ def test_every_image_field_takes_the_fused_kernel(kind, tmp_path, monkeypatch):
     calls, fill = [], from_records.fill_crops
     monkeypatch.setattr(from_records, "fill_crops", lambda *a: calls.append(1) or fill(*a))
     monkeypatch.setattr(ImageCodec, "regions", None)
+    monkeypatch.setattr(MaskCodec, "regions", None)
     for name, transform in PIPELINES.items():
         calls.clear()
         np.testing.assert_equal(batch_of(data, transform, 4), expected[name])

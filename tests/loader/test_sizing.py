@@ -24,7 +24,7 @@ def test_the_least_is_two_batches_one_read_and_one_large_image():
     [
         (0, 2 * MIB, 128 * KIB, 128),
         (32 * MIB, 2560 * KIB, 1540 * KIB, 512),
-        (16384 * MIB, 3 * MIB + 4 * KIB, 64 * MIB, 1024),
+        (16384 * MIB, 6 * MIB, 64 * MIB, 1024),
     ],
 )
 def test_buffers_grow_with_what_is_spare(spare, scratch, ring, prepared):

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from forebay.media import images, png
+from forebay.media import images, inflate, png
 from forebay.media.flow.files import read_flow
 
 # Colour type, bits and channels.
@@ -68,6 +68,28 @@ def test_a_box_has_pillows_values(kind, side, seed):
     np.testing.assert_array_equal(png.decode_mask(data), expected, strict=True)
     found = png.mask_box(png.parse(data), box)
     np.testing.assert_array_equal(found, expected[top:bottom, left:right], strict=True)
+    scratch = np.empty(1 << 16, np.uint8)
+    is_read = png.class_box(data.copy(), *map(int, box), scratch)
+    assert is_read == (channels == 1 and bits <= 8)
+    assert not is_read or scratch[: found.size].tolist() == found.ravel().tolist()
+
+
+@settings(max_examples=300)
+@given(
+    st.lists(st.tuples(st.binary(max_size=40), st.integers(1, 900)), max_size=12),
+    st.integers(0, 9),
+    st.sampled_from([zlib.Z_DEFAULT_STRATEGY, zlib.Z_FIXED, zlib.Z_RLE, zlib.Z_HUFFMAN_ONLY]),
+    st.floats(0, 1),
+)
+def test_inflating_in_a_kernel_gives_what_zlib_was_given(runs, level, strategy, share):
+    parts = [text * times for text, times in runs] * 2
+    coder = zlib.compressobj(level, wbits=-15, memLevel=1 + level % 9, strategy=strategy)
+    stream = b"".join(map(coder.compress, parts)) + coder.flush()
+    stream, whole = np.array(bytearray(stream + bytes(inflate.SLACK))), b"".join(parts)
+    for size in (len(whole), int(share * len(whole))):
+        assert inflate.inflate(stream, out := np.empty(size, np.uint8))
+        assert out.tobytes() == whole[:size]
+    assert not inflate.inflate(stream, np.empty(len(whole) + 1, np.uint8))
 
 
 @pytest.mark.parametrize("kind", ["grey of 4 bits", "BMP", "animated"])

@@ -144,7 +144,7 @@ class Assembler:
             except BadMediaError as problem:
                 error = producer.bad(index, problem)
                 continue
-            samples = indices, key, producer.prepare(indices, key), 0
+            samples = indices, key, producer.prepare(indices, key, records), 0
             tools = Worker(), self._scratch, self.memory.take, threading.Event()
             self._fill(chunk := Chunk(producer, *samples, records, arrays, *tools))
             if (failure := chunk.failures.get(0)) is None:

@@ -31,6 +31,7 @@ _REMOTE_GAP = 512 * KIB
 _READS_AHEAD = 4
 # Samples that a thread can take so many of are too cheap for threads to share a batch.
 _CHEAP_CHUNK = 512
+_AMPLE_CHUNK = 16
 _STEP_GROUP_BYTES = 4 * MIB
 
 
@@ -74,6 +75,11 @@ class Engine:
         self._owned.callback(memory.close)
         reservation.grow(sizing.least(job))
         memory.fit(job.batch_bytes)
+
+        if memory.depth > 2 and not producer.runs_user_code:
+            # Each chunk costs time under the GIL, so threads work on several small batches at once.
+            widest = min(rows, producer.chunk_samples, _AMPLE_CHUNK)
+            chunk = max(chunk, min(rows * (memory.depth - 1) // threads, widest))
 
         has_rows = isinstance(producer, RowProducer)
         is_held = isinstance(producer, RowProducer) and producer.hold_all(reservation)

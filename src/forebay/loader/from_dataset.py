@@ -11,7 +11,7 @@ from forebay.data.skip_policy import bad_sample
 from forebay.errors import UsageError
 from forebay.loader.collate import collate
 from forebay.loader.memory import Allocate
-from forebay.loader.producer import BadSampleError, Chunk, FixedShape, Needs
+from forebay.loader.producer import BadSampleError, Chunk, FixedShape, Needs, Records
 from forebay.media.images import BadMediaError
 from forebay.transforms._plan import Plan
 
@@ -21,6 +21,7 @@ class DatasetProducer:
     shapes: tuple[FixedShape, ...] = ()
     needs = Needs()
     chunk_samples = 32
+    draws_from_records = False
     runs_user_code = True
 
     def __init__(self, dataset: Any, plan: Plan, *, collates: bool, processes: int) -> None:
@@ -36,7 +37,7 @@ class DatasetProducer:
     def extents(self, indices: Array, keys: Array) -> None:
         return None
 
-    def prepare(self, indices: Array, keys: Array) -> None:
+    def prepare(self, indices: Array, keys: Array, records: Records | None) -> None:
         return None
 
     def fill(self, chunk: Chunk) -> None:

@@ -1,10 +1,12 @@
 """Samples of a pack or a folder: draw, decode just what the draw needs, and run its program.
 
 Every field with pixels goes the same way, whatever else the sample holds. JPEGs with a crop index
-take one call for a whole chunk. Anything else is decoded by its codec, a sample at a time.
+and PNG masks take one call for a whole chunk. Anything else is decoded by its codec, one at a time.
 """
 
+import dataclasses
 import functools
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +21,7 @@ from forebay.data.stores.protocol import Extents, Store
 from forebay.loader.collate import collate
 from forebay.loader.layout import Layout, Picture
 from forebay.loader.memory import Allocate
-from forebay.loader.producer import Chunk, Needs
+from forebay.loader.producer import Chunk, Needs, Records
 from forebay.media.crops import fill_crops
 from forebay.media.images import BadMediaError
 from forebay.media.program import ALIGNMENT, DTYPES, Program
@@ -34,7 +36,7 @@ _ALL_VIEWS = slice(None)
 @dataclass(frozen=True, eq=False)
 class _Prepared:
     draws: Draws | None
-    """Unless they must wait for the records, which have the sizes, or boxes to draw from."""
+    """Unless they must wait for files to be measured."""
     frames: list[Array | None]
     """For each view, N×length: the frames of its clips, unless videos are taken whole."""
     starts: Array | None
@@ -48,6 +50,7 @@ class RecordProducer:
         self._layout = layout = Layout(store, plan)
         self.shapes = tuple(layout.shapes)
         self.chunk_samples = (4 if layout.video else 32) // min(len(plan.chains), 4)
+        self.draws_from_records = any(head.reads_boxes for head in layout.heads)
         self.needs = Needs(self._longest_read(), *self._measure_work())
 
     def _longest_read(self) -> int:
@@ -97,21 +100,30 @@ class RecordProducer:
         _, starts, stops = self._clips(indices, keys)
         return Extents(files, offsets + starts, np.clip(stops - starts, 0, self.needs.read))
 
-    def prepare(self, indices: Array, keys: Array) -> _Prepared:
+    def prepare(self, indices: Array, keys: Array, records: Records | None) -> _Prepared:
         layout = self._layout
         frames, starts, _ = self._clips(indices, keys) if layout.video else ([], None, None)
-        reads_boxes = any(head.reads_boxes for head in layout.heads)
-        if reads_boxes or not (layout.pictures and layout.knows_sizes):
+        if not (layout.pictures and layout.knows_sizes):
             return _Prepared(None, frames, starts)
-        draws = layout.draw(keys, layout.sizes(indices))
+        points = None
+        if self.draws_from_records and records is not None:
+            samples = [(index, records[at]) for at, index in enumerate(indices.tolist())]
+            try:
+                points = {
+                    path: list(itertools.starmap(c.value, samples)) for path, c in layout.points
+                }
+            except BadMediaError:  # Each chunk then draws for itself, and names the sample.
+                return _Prepared(None, frames, starts)
+        draws = layout.draw(keys, layout.sizes(indices), points)
         for picture in layout.pictures:
             picture.program(draws)
         return _Prepared(draws, frames, starts)
 
     def fill(self, chunk: Chunk) -> None:
         layout, rows = self._layout, range(len(chunk))
-        if layout.video is None:  # Frames have checksums of their own.
-            chunk.check_records(self.store)
+        # Frames have checksums of their own. What was drawn from a damaged record is void.
+        if layout.video is None and not chunk.check_records(self.store) and self.draws_from_records:
+            chunk.prepared = dataclasses.replace(chunk.prepared, draws=None)
         if not layout.pictures:
             chunk.each(rows, "decode", functools.partial(self._load_whole, chunk))
             return
@@ -196,18 +208,14 @@ class _ChunkDecoder:
         if layout.template is None:
             self._pixels = {row: layout.stand_ins() for row in rows}
         for picture in layout.pictures:
-            program = picture.program(self._draws)
-            if picture.field.role is Role.MASK:
-                chunk.each(rows, "decode", functools.partial(self._decode_mask, picture, program))
-            else:
-                self._decode(picture, program, rows)
+            self._decode(picture, picture.program(self._draws), rows)
         chunk.each(self._pixels, "transform", self._finish)
 
     def _targets(self, picture: Picture, program: Program, rows: range) -> Array:
         """For each row of the chunk and each view, the address of its result."""
         chunk, targets = self._chunk, np.zeros((len(self._chunk), len(picture.places)), np.int64)
         good = np.array([row for row in rows if row not in chunk.failures], np.intp)
-        results = program.results[self._first + good]
+        results = np.maximum(program.results[self._first + good], 1)  # A mask has one channel.
         for view, place in enumerate(picture.places):
             if place is None:
                 targets[good, view] = self._allocate(picture, view, good.tolist(), results[:, view])
@@ -237,22 +245,28 @@ class _ChunkDecoder:
 
     def _decode(self, picture: Picture, program: Program, rows: range) -> None:
         chunk, part = self._chunk, slice(rows.start, rows.stop)
-        targets = self._targets(picture, program, rows)
+        files, is_mask = picture.codec.members(chunk.indices[part]), picture.field.role is Role.MASK
         pending = np.array([row not in chunk.failures for row in rows])
-        if (members := picture.codec.crop_members(chunk.indices[part])) is not None:
+        targets = self._targets(picture, program, rows) if files or not is_mask else pending
+        if files:
             chunk.worker.begin("decode", self._indices[rows.start])
             drawn = slice(self._first + rows.start, self._first + rows.stop)
-            records = self._records.memory, self._records.starts[part], members
+            records = self._records.memory, self._records.starts[part], files
             fill_crops(*records, program, drawn, targets[part], chunk.scratch.own(), pending)
+        for view, head in enumerate(self._layout.heads if files and is_mask else ()):
+            for row in (row for row in rows if head.mask_dtype and row not in chunk.failures):
+                masks = self._pixels[row][picture.path]
+                masks[view] = masks[view].astype(head.mask_dtype)
+        one = self._decode_mask if is_mask else functools.partial(self._decode_one, targets)
         left = (rows.start + np.flatnonzero(pending)).tolist()
-        chunk.each(left, "decode", functools.partial(self._decode_one, picture, program, targets))
+        chunk.each(left, "decode", functools.partial(one, picture, program))
 
     def _need(self, picture: Picture, row: int) -> int:
         part = slice(row, row + 1)
         sizes = self._sizes[picture.path][part]
         return int(picture.codec.scratch_bytes(self._chunk.indices[part], sizes)[0])
 
-    def _decode_one(self, picture: Picture, program: Program, targets: Array, row: int) -> None:
+    def _decode_one(self, targets: Array, picture: Picture, program: Program, row: int) -> None:
         chunk, at, start = self._chunk, self._first + row, 0
         clips: list[tuple[slice, Any]] = [(_ALL_VIEWS, None)]
         if picture.field.timed:
@@ -276,7 +290,7 @@ class _ChunkDecoder:
                 program.run(at, views, regions, targets[row, views], work)
 
     def _decode_mask(self, picture: Picture, program: Program, row: int) -> None:
-        """Its dtype and channels are known only once it is decoded."""
+        """For a mask of any dtype and channels, which are known only once it is decoded."""
         at, sample = self._first + row, (self._indices[row], self._records[row])
         with self._chunk.scratch.lend(self._need(picture, row)) as scratch:
             (region,) = picture.codec.regions(*sample, program.box(at, _ALL_VIEWS), scratch)

@@ -16,7 +16,7 @@ from forebay.data.format.rows import gather
 from forebay.data.stores.protocol import Extents, mismatch
 from forebay.data.stores.rows import RowPack
 from forebay.loader.memory import Allocate
-from forebay.loader.producer import Chunk, FixedShape, Needs, Worker
+from forebay.loader.producer import Chunk, FixedShape, Needs, Records, Worker
 from forebay.memory.budget import Reservation, unreserved
 from forebay.transforms._plan import Plan
 
@@ -25,6 +25,7 @@ _HELD_SHARE = 3 / 4
 
 
 class RowProducer:
+    draws_from_records = False
     runs_user_code = False
 
     def __init__(self, store: RowPack, plan: Plan) -> None:
@@ -51,7 +52,7 @@ class RowProducer:
     def extents(self, indices: Array, keys: Array) -> Extents | None:
         return self.store.extents(indices) if self._held is None else None
 
-    def prepare(self, indices: Array, keys: Array) -> None:
+    def prepare(self, indices: Array, keys: Array, records: Records | None) -> None:
         return None
 
     def _read_all(self, held: Bytes, worker: Worker) -> Array:

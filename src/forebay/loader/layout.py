@@ -182,24 +182,27 @@ class Layout:
     def quick_sample(
         self, values: dict[Path, Any], pixels: dict[Path, list[Any]], points: dict[Path, Array]
     ) -> Any:
-        """What the plan would finish `views` to, if it has one view and nothing is left to do.
+        """What the plan would finish `views` to, if it has one view and little is left to do.
 
         This takes a third of the time, all of which is spent with the GIL held.
         """
         plan = self.plan
         if self.has_tail or plan.is_tuple or plan.mixing or plan.outputs != [0]:
             return None
-        if (getters := self.heads[0].labels_getters) and (
-            any(map(callable, getters)) or any(np.isnan(rows.sum()) for rows in points.values())
-        ):
+        if any(getter != "default" for getter in self.heads[0].labels_getters):
             return None
         if self._unstacked is None:
             self._unstacked = self.views(values, pixels)[0].unstacked()
         moved = {path: rows.reshape(values[path].shape) for path, rows in points.items()}
         values = values | moved | {path: views[0] for path, views in pixels.items()}
-        return self._tree(
-            values | {p: np.asarray(values[p]).view(Unstacked) for p in self._unstacked}
-        )
+        ragged = {path: np.asarray(values[path]).view(Unstacked) for path in self._unstacked}
+        if self.heads[0].labels_getters:
+            boxes, *others = points.values()
+            kept = boxes[:, 0] == boxes[:, 0]  # Dropped boxes are NaN.
+            if others or any(len(each) != len(kept) for each in ragged.values()):
+                return None
+            ragged = {path: each[kept] for path, each in ragged.items()}
+        return self._tree(values | ragged)
 
     def _tree(self, values: dict[Path, Any]) -> Any:
         label = InBatch(len(self.shapes) - 1)

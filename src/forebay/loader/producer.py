@@ -130,8 +130,8 @@ class Chunk:
                     error.add_note(f"Raised while transforming sample {index}, {place}.")
                 self.failures[row] = error
 
-    def check_records(self, store: Store) -> None:
-        """Hold all records against their checksums at once. The store may mend one that fails."""
+    def check_records(self, store: Store) -> bool:
+        """Whether all records matched their checksums. The store may mend one that did not."""
         records = self.records
         assert records is not None
         self.worker.begin("decode", self.indices[0])
@@ -139,6 +139,7 @@ class Chunk:
         self.each(
             damaged.tolist(), "read", lambda at: store.check(int(self.indices[at]), records[at])
         )
+        return not len(damaged)
 
 
 class Producer(Protocol):
@@ -149,6 +150,8 @@ class Producer(Protocol):
     chunk_samples: int
     """The most that a thread should take at once."""
     runs_user_code: bool
+    draws_from_records: bool
+    """Whether `prepare` needs the records, and so takes samples that were read together."""
 
     @property
     def store(self) -> Store | None:
@@ -163,8 +166,8 @@ class Producer(Protocol):
     def extents(self, indices: Array, keys: Array) -> Extents | None:
         """What to read ahead for these samples."""
 
-    def prepare(self, indices: Array, keys: Array) -> Any:
-        """All that can be worked out for many samples at once, before any is read."""
+    def prepare(self, indices: Array, keys: Array, records: Records | None) -> Any:
+        """All that can be worked out for many samples at once. `records` may be unchecked."""
 
     def fill(self, chunk: Chunk) -> None:
         """Runs on many threads."""

@@ -24,6 +24,8 @@ from forebay.media.images import BadMediaError
 
 # Waking a reader costs more, with the GIL held, than several reads.
 _CHUNKS_A_GROUP = 2
+# A draw costs about as much for one sample as for so many.
+_DRAWN_TOGETHER = 128
 _SPANS_A_READ = 64
 _BYTES_A_READ = 8 * MIB
 
@@ -115,6 +117,8 @@ class Schedule:
                 count = len(run.indices)
                 extents = self.producer.extents(run.indices, self.keys(run))
                 size = count if self.order.blocks else _CHUNKS_A_GROUP * self.chunk_samples
+                if self.producer.draws_from_records:
+                    size = max(size, _DRAWN_TOGETHER)
                 for start in range(0, count, size):
                     yield from self._fitted(run, extents, start, min(start + size, count))
             if not (position or steps.samples):

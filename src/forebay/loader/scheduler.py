@@ -66,7 +66,11 @@ class Scheduler:
         step, row = run.step_groups.locate(run.first_sample + at)
         if row == 0:
             self._batch = self._assembler.begin(run.first_batch + step, run.step_groups.count(step))
-        batch, in_prepared = self._batch, at % self._schedule.prepared_samples
+        by_group = self._assembler.producer.draws_from_records
+        batch, in_prepared = (
+            self._batch,
+            (in_group if by_group else at) % self._schedule.prepared_samples,
+        )
         assert batch is not None
         count = min(
             self._schedule.chunk_samples,
@@ -85,15 +89,19 @@ class Scheduler:
         if at + count == group.stop:
             self._uncut.popleft()
             self._cut = 0
-        keys, prepared = self._prepared_at(run, at - in_prepared)
+        keys, prepared = self._prepared_at(group, at - in_prepared)
         keys = keys[in_prepared : in_prepared + count]
         return Task(keys, group, in_group, prepared, in_prepared, batch, row)
 
-    def _prepared_at(self, run: SampleRun, start: int) -> tuple[Array, Any]:
+    def _prepared_at(self, group: ReadGroup, start: int) -> tuple[Array, Any]:
+        run, producer = group.run, self._assembler.producer
         if self._prepared is None or self._prepared[:2] != (run, start):
-            part = slice(start, start + self._schedule.prepared_samples)
+            part, records = slice(start, start + self._schedule.prepared_samples), None
+            if producer.draws_from_records:
+                part = slice(start, min(part.stop, group.stop))
+                records = group.records(start - group.start, part.stop - start)
             keys = self._schedule.keys(run, part)
-            prepared = self._assembler.producer.prepare(run.indices[part], keys)
+            prepared = producer.prepare(run.indices[part], keys, records)
             self._prepared = run, start, keys, prepared
         return self._prepared[2:]
 

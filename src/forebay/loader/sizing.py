@@ -91,7 +91,7 @@ def divide(job: Job, spare: int, budget: int, *, reads: bool) -> Sizes:
     scratch, ring, windows = job.least_scratch, 0, 1
     if reads:
         most = job.needs.scratch
-        wanted = _UNKNOWN_SCRATCH if most is None else round_up(most, PAGE) + PAGE
+        wanted = _UNKNOWN_SCRATCH if most is None else round_up(2 * most, PAGE)  # Draws vary.
         scratch += take(threads * (wanted - scratch), 1 / 32) // threads
     if reads and job.window:
         window = job.window * job.record_bytes

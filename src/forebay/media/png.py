@@ -4,6 +4,8 @@ zlib inflates the rows down to the box's bottom. A kernel undoes their filters, 
 above the box that does not refer to the one before, and only as far right as the box reaches.
 Every chunk is checked against its CRC, which costs far less than zlib's checksum of the inflated
 rows. A file that is interlaced, animated, unusual or damaged is left to Pillow.
+
+`class_box` does all of that in one kernel, for the masks of a pack, which have a checksum already.
 """
 
 import struct
@@ -13,9 +15,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from forebay._simd import load_word
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, kernel
-from forebay.media import images
+from forebay.media import images, inflate
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 
@@ -37,6 +40,8 @@ _OF_ANIMATIONS = (b"acTL", b"fcTL", b"fdAT")
 _MAY_HOLD_ORIENTATION = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
 _NONE, _SUB, _UP, _AVERAGE, _PAETH = range(5)
 _WORD = 8
+_FIRST_CHUNK = len(_START) + _HEADER.size + _CRC.size
+_SIGNATURE_WORD, _IDAT = np.uint64(int.from_bytes(SIGNATURE)), int.from_bytes(b"IDAT")
 _EVERY_BYTE = np.uint64(0x0101010101010101)
 
 
@@ -104,6 +109,46 @@ def mask_box(png: Png, box: Sequence[int]) -> Array | None:
     if png.channels == 1:
         return values[..., 0].astype(np.int32) if png.depth == 16 else values[..., 0]
     return (values >> 8).astype(np.uint8) if png.depth == 16 else values
+
+
+@inline
+def _two_numbers(data: Bytes, at: int) -> tuple[int, int]:
+    word = load_word(data, at)
+    return int(np.int64(word >> np.uint64(32))), int(np.int64(word & np.uint64(0xFFFFFFFF)))
+
+
+@kernel
+def class_box(data: Bytes, top: int, left: int, bottom: int, right: int, scratch: Bytes) -> bool:
+    """`mask_box` at the start of `scratch`, if the file has one channel of at most eight bits."""
+    if len(data) < _FIRST_CHUNK or load_word(data, 0) != _SIGNATURE_WORD:
+        return False
+    width, height = _two_numbers(data, len(_START))
+    depth, colours, compression, filtering, interlace = data[_FIRST_CHUNK - 9 : _FIRST_CHUNK - 4]
+    bits = int(np.int64(depth))
+    is_plain = (colours == _GREY and bits in (1, 8)) or (
+        colours == _PALETTE and bits in (1, 2, 4, 8)
+    )
+    if not is_plain or compression or filtering or interlace or width > _MOST_PIXELS:
+        return False
+    stride, pixels = 1 + (width * bits + 7) // 8, (bottom - top) * (right - left)
+    if not (0 <= top < bottom <= height and 0 <= left < right <= width):
+        return False
+    if pixels + bottom * stride + len(data) + inflate.SLACK > len(scratch):
+        return False
+    rows, stream = scratch[pixels : pixels + bottom * stride], scratch[pixels + bottom * stride :]
+    at, size = _FIRST_CHUNK, 0
+    while at + _WORD <= len(data):
+        length, kind = _two_numbers(data, at)
+        if kind == _IDAT:
+            for byte in data[at + _WORD : at + _WORD + length]:
+                stream[size] = byte
+                size += 1
+        at += _WORD + length + 4
+    # The first two bytes are zlib's header.
+    if size < 2 or not inflate.inflate(stream[2 : size + inflate.SLACK], rows):
+        return False
+    out = scratch[:pixels].reshape(bottom - top, right - left)
+    return _unfilter(rows, stride, bits, top, left, right, out)
 
 
 def decode_mask(data: Bytes, rotate: bool = False) -> Array:

@@ -37,6 +37,11 @@ class Points:
     def copy(self) -> "Points":
         return Points(self.values.copy(), self.bounds, self.box_format)
 
+    def part(self, first: int, count: int) -> "Points":
+        """Some consecutive samples."""
+        bounds = self.bounds[first : first + count + 1]
+        return Points(self.values[bounds[0] : bounds[-1]], bounds - bounds[0], self.box_format)
+
     def as_given(self) -> list[Array]:
         """Each sample's rows, in float32 and in their own format."""
         values = self.values.copy()

@@ -111,8 +111,15 @@ class Drawn:
             if start < stop:
                 move(located, samples[start:stop] - first, slice(start, stop))
 
+    def catch_up(self) -> None:
+        """Make the moves, if the points were given."""
+        if self.points:
+            self.move(self.points)
+            self.moves.clear()
+
     def finish(self) -> None:
         self.resample(np.arange(len(self.flags)))
+        self.catch_up()
         for operation in self.operations:
             if not isinstance(operation, Pixels):
                 is_huge = operation.sizes.prod(axis=1, dtype=float) > MOST_PIXELS
@@ -274,8 +281,7 @@ class Draw:
 
         A step that draws from them says so in `_reads_boxes`.
         """
-        self._drawn.move(self._drawn.points)
-        self._drawn.moves.clear()
+        self._drawn.catch_up()
         return _boxes(step, self._drawn.points, self._samples)
 
     def change_boxes(self, step: object, change: Callable[[Array, Array, Array], None]) -> None:

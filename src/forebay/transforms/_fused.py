@@ -85,7 +85,7 @@ class Fused:
     def layout(self, field: Field, frames: int, shape: Sequence[int]) -> tuple[int, ...]:
         """The shape of a field's result, from the channels, height and width of a frame."""
         if not field.timed:
-            return tuple(shape)
+            return tuple(shape[1:] if field.role is Role.MASK else shape)
         return (frames * shape[0], *shape[1:]) if self.stacks else (frames, *shape)
 
     def apply(self, sample: Sample, key: Array) -> None:
@@ -274,13 +274,13 @@ class Draws:
     def moved_points(
         self, points: Mapping[Path, Sequence[Array]], first: int = 0
     ) -> list[dict[Path, list[Array]]]:
-        """For each view, the points of the samples from `first` on, as rows. Dropped boxes are NaN.
-
-        Where the points were given at the start, ask for them once.
-        """
-        found = []
+        """For each view, the points of the samples from `first` on, as rows. Dropped boxes are NaN."""
+        found, count = [], len(next(iter(points.values()), ()))
         for drawn in self._shared:
-            drawn.move(located := drawn.points or self._located(points), first)
+            if drawn.points:
+                located = [each.part(first, count) for each in drawn.points]
+            else:
+                drawn.move(located := self._located(points), first)
             found.append(
                 {path: each.as_given() for path, each in zip(points, located, strict=True)}
             )

@@ -51,8 +51,8 @@ def test_images_are_pillows(packed, tmp_path):
     data = fb.pack(source, tmp_path / "pack") if packed else fb.open(source)
     for index, file in enumerate(FILES.values()):
         assert np.array_equal(boxes(data, index), cut([pillow(file)]))
-    members = data._store.codecs[0].crop_members(slice(None))
-    assert (members[:, 3] > 0).tolist() == [True, False] if packed else members is None
+    members = data._store.codecs[0].members(slice(None))
+    assert (members.places[:, 3] > 0).tolist() == [True, False] if packed else members is None
     is_fast, words = data._store.codecs[0].speed()
     assert not is_fast
     assert ("1 of 2 images have no crop index" if packed else "fb.pack") in words

@@ -12,6 +12,7 @@ from forebay.data.codecs.stored import Bounds, Exported, Files, MemberCodec, Row
 from forebay.data.format.record import CROP_SUFFIX, Record
 from forebay.data.spec import Field, Role
 from forebay.media import images
+from forebay.media.crops import Members, decode_jpeg
 from forebay.media.images import BadMediaError, StoredImage
 
 
@@ -63,8 +64,9 @@ class ImageCodec(PictureCodec):
         lengths, crop_lengths = self._take(indices, "size", "crop_size").T
         return decoding_bytes(sizes, lengths, crop_lengths > 0)
 
-    def crop_members(self, indices: Array | slice) -> Array:
-        return self._take(indices, "start", "size", "crop_start", "crop_size")
+    def members(self, indices: Array | slice) -> Members:
+        places = self._take(indices, "start", "size", "crop_start", "crop_size")
+        return Members(decode_jpeg, places)
 
     def _region(self, index: int, record: Bytes, box: Sequence[int], scratch: Bytes) -> Region:
         data = self.member(index, record)

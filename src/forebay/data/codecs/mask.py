@@ -7,6 +7,7 @@ from forebay.data.codecs.image import PictureCodec
 from forebay.data.codecs.protocol import Region
 from forebay.data.spec import Field, Role
 from forebay.media import images, png
+from forebay.media.crops import Members, decode_png
 from forebay.media.images import StoredImage
 
 # Up to four bytes in the decoder, in numpy's copy, and with the channels first.
@@ -28,6 +29,10 @@ class MaskCodec(PictureCodec):
     def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
         needs: Array = _BYTES_A_PIXEL * sizes.prod(axis=1) + self._take(indices, "size")[:, 0]
         return needs
+
+    def members(self, indices: Array | slice) -> Members | None:
+        places = self._take(indices, "start", "size", "crop_start", "crop_size")
+        return None if self.field.exif_rotate else Members(decode_png, places)
 
     def _region(self, index: int, record: Bytes, box: Sequence[int], scratch: Bytes) -> Region:
         data, rotate = self.member(index, record), self.field.exif_rotate

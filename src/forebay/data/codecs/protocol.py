@@ -9,6 +9,7 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.stored import Bounds, Rows, StoredCodec
 from forebay.data.spec import Field
+from forebay.media.crops import Members
 from forebay.media.images import MOST_PIXELS
 
 
@@ -55,9 +56,8 @@ class PixelCodec(StoredCodec):
         """For each sample, the most memory that `regions` takes, in `scratch` or beside it."""
         raise NotImplementedError
 
-    def crop_members(self, indices: Array | slice) -> Array | None:
-        """N×4 int64: the start and size of each JPEG in its record, and those of its crop index,
-        whose size is 0 if it has none. `None` for any codec but that of packed images."""
+    def members(self, indices: Array | slice) -> Members | None:
+        """These samples' files, if one kernel can decode many of them."""
         return None
 
     def regions(
