@@ -1,7 +1,7 @@
 """Inflate a DEFLATE stream (RFC 1951) inside a kernel, where zlib cannot be called.
 
-It is made for masks, which are mostly long runs. Any bytes are safe: every code, distance and length
-is checked before it is used.
+It is made for masks, which are mostly long runs. Any bytes are safe: every code, distance and
+length is checked before it is used.
 """
 
 import numpy as np
@@ -25,10 +25,17 @@ def _peek(stream: Bytes, position: int) -> int:
     return int(np.int64(word & np.uint64((1 << 56) - 1)))
 
 
+@inline
+def _find(lookup: Array, bits: int) -> int:
+    return int(np.int64(lookup[bits]))
+
+
 @leaf
 def _make_lookup(lengths: Bytes, lookup: Array) -> int:
     """Fill it with 16 × symbol + length, or 0 for no code. Returns the mask of its indices."""
-    size, code = 1 << int(lengths.max()), 0
+    size, code = 1, 0
+    for length in lengths:
+        size = max(size, 1 << length)
     lookup[:size] = 0
     for length in range(1, _LONGEST_CODE + 1):
         for symbol in range(len(lengths) if 1 << length <= size else 0):
@@ -57,9 +64,14 @@ def _read_lengths(stream: Bytes, position: int, end: int, lengths: Bytes, lookup
     lengths[:] = 0
     at = last = 0
     while at < letters + distances:
-        if position > end or not (entry := int(lookup[(word := _peek(stream, position)) & mask])):
+        if position > end:
             return -1
-        symbol, word, times, bits = entry >> 4, word >> (entry & 15), 1, 0
+        word = _peek(stream, position)
+        entry = _find(lookup, word & mask)
+        if not entry:
+            return -1
+        symbol, word = entry >> 4, word >> (entry & 15)
+        times, bits = 1, 0
         if symbol >= 16:
             bits = 7 if symbol == 18 else symbol - 14
             times = (11 if symbol == 18 else 3) + (word & (1 << bits) - 1)
@@ -88,9 +100,11 @@ def _read_block(
     letter_mask = _make_lookup(lengths[:_LETTERS], letters)
     distance_mask = _make_lookup(lengths[_LETTERS:], distances)
     while size < len(out):
-        if position > end or not (
-            entry := int(letters[(word := _peek(stream, position)) & letter_mask])
-        ):
+        if position > end:
+            return -1, size
+        word = _peek(stream, position)
+        entry = _find(letters, word & letter_mask)
+        if not entry:
             return -1, size
         symbol, word, position = entry >> 4, word >> (entry & 15), position + (entry & 15)
         if symbol == _END_OF_BLOCK:
@@ -100,7 +114,7 @@ def _read_block(
             size += 1
             continue
         length, bits = (255, 0) if symbol == 285 else _extended(symbol - 257, 2, word)
-        entry = int(distances[word >> bits & distance_mask])
+        entry = _find(distances, word >> bits & distance_mask)
         distance, more = _extended(entry >> 4, 1, word >> (bits + (entry & 15)))
         if not entry or distance >= size:
             return -1, size
@@ -109,7 +123,8 @@ def _read_block(
         if distance == 0:
             out[size:stop] = out[source]
         while distance and size < stop:  # A run that overlaps itself is copied in growing parts.
-            simd.copy(out, source, out, size, part := min(size - source, stop - size))
+            part = min(size - source, stop - size)
+            simd.copy(out, source, out, size, part)
             size += part
         size = stop
     return position, size
@@ -127,18 +142,18 @@ def inflate(stream: Bytes, out: Bytes) -> bool:
         if kind == _STORED:
             start = (position + 7) // 8 + 4
             count = _peek(stream, 8 * (start - 4)) & 0xFFFF
-            if (position := 8 * (start + count)) > end:
+            position, count = 8 * (start + count), min(count, len(out) - size)
+            if position > end:
                 return False
-            if count := min(count, len(out) - size):
+            if count:
                 simd.copy(stream, start, out, size, count)
             size += count
             continue
         if kind == _FIXED:
             lengths[:], lengths[144:256], lengths[256:280], lengths[_LETTERS:] = 8, 9, 7, 5
-        elif (
-            kind != _DYNAMIC
-            or (position := _read_lengths(stream, position, end, lengths, lookups[0])) < 0
-        ):
+        elif kind == _DYNAMIC:
+            position = _read_lengths(stream, position, end, lengths, lookups[0])
+        if kind > _DYNAMIC or position < 0:
             return False
         position, size = _read_block(stream, position, end, lengths, lookups, out, size)
     return size == len(out) and position <= end

@@ -274,7 +274,7 @@ class Draws:
     def moved_points(
         self, points: Mapping[Path, Sequence[Array]], first: int = 0
     ) -> list[dict[Path, list[Array]]]:
-        """For each view, the points of the samples from `first` on, as rows. Dropped boxes are NaN."""
+        """For each view, the rows of the samples from `first` on. Dropped boxes are NaN."""
         found, count = [], len(next(iter(points.values()), ()))
         for drawn in self._shared:
             if drawn.points:
