@@ -275,15 +275,20 @@ class _ChunkDecoder:
                 (slice(view, view + 1), None if frames is None else frames[chunk.first + row])
                 for view, frames in enumerate(chunk.prepared.frames)
             ]
-        work_bytes, sample = int(program.work_bytes[at]), (self._indices[row], self._records[row])
+        sample, left = (self._indices[row], self._records[row]), []
+        for views, frames in clips:
+            if picture.field.timed and (crop := program.plain_crop(at, view := views.start)):
+                length = picture.lengths[view] or self._counts[row]
+                out = program.target(at, view, int(targets[row, view]), length)
+                if picture.codec.crop_into(*sample, *crop, out, frames, start):
+                    continue
+            left.append((views, frames))
+        if not left:
+            return
+        work_bytes = int(program.work_bytes[at])
         with chunk.scratch.lend(work_bytes + self._need(picture, row)) as scratch:
             work, rest = scratch[:work_bytes], scratch[work_bytes:]
-            for views, frames in clips:
-                if picture.field.timed and (crop := program.plain_crop(at, view := views.start)):
-                    length = picture.lengths[view] or self._counts[row]
-                    out = program.target(at, view, int(targets[row, view]), length)
-                    if picture.codec.crop_into(*sample, *crop, out, frames, start):
-                        continue
+            for views, frames in left:
                 regions = picture.codec.regions(
                     *sample, program.box(at, views), rest, frames, start
                 )

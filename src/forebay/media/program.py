@@ -8,9 +8,9 @@ stay in the CPU's cache, and the last call writes to the view's target, such as 
 A view's first call always resamples, and so tells the decoder which pixels are needed.
 """
 
-import ctypes
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -78,7 +78,9 @@ class Program:
     def target(self, sample: int, view: int, address: int, frames: int) -> Array:
         """A view's result at an address, as frames×C×H×W."""
         value_bytes, *shape = self.results[sample, view].tolist()
-        return carray(ctypes.c_void_p(address), (frames, *shape), DTYPES[value_bytes])  # type: ignore[no-any-return]
+        kind = np.dtype(DTYPES[value_bytes]).str
+        array = {"data": (address, False), "shape": (frames, *shape), "typestr": kind, "version": 3}
+        return np.asarray(SimpleNamespace(__array_interface__=array))
 
     def run(
         self,
