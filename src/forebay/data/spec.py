@@ -76,6 +76,14 @@ class Spec:
             return [tuple(rest) for _, *rest in self._keys]
         return [(items.index(first), *rest) for first, *rest in self._keys]
 
+    @property
+    def has_only_rgb_bytes(self) -> bool:
+        """Whether there are images, all of them uint8 RGB, and no flow."""
+        pictures = [field for field in self.fields if field.role in (Role.IMAGE, Role.FLOW)]
+        return bool(pictures) and all(
+            field.dtype == "uint8" and field.shape in ((), (3,)) for field in pictures
+        )
+
     @functools.cached_property
     def label(self) -> Field | None:
         return next((field for field in self.fields if field.is_label), None)

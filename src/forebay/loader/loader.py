@@ -165,6 +165,7 @@ class Loader:
         self._recorder = Recorder(self._measures)
         self._skipped: dict[int, str] = {}
         self._iterator: object = None
+        self._switches = self._plan.switches
         self._upcoming = self._received = (0, 0)
         self._told_length: int | None = None
 
@@ -299,6 +300,9 @@ class Loader:
         if not self._engine.is_set_up:
             self._set_up(self._batching)
         self._warn_of_length()
+        if self._switches != (switches := self._plan.switches):
+            self._switches = switches
+            self._engine.stop()
         schedule, group = self._engine.schedule, group_rank()
         epoch, position = self._received = self._upcoming
         self._upcoming = (epoch + 1, 0)

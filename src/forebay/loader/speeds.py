@@ -16,7 +16,7 @@ def speed_lines(producer: Producer, plan: Plan, processes: int) -> str:
         if not isinstance(entry.step, Unchanged)
     ]
     text = ""
-    for heading, rows in (("fields", producer.speeds()), ("steps", steps)):
+    for heading, rows in (("fields", producer.speeds()), ("transform steps", steps)):
         lines = (
             f"    {plain(name)}: {'fast' if fast else 'slow'}" + f", {how}" * bool(how)
             for name, fast, how in rows

@@ -111,7 +111,7 @@ def flatten(transform: Any, number: int = 0) -> list[Entry]:
             pasted_at = at
             if name in CONVERT and str(step.dtype) not in ("torch.uint8", "torch.float32"):
                 obstacle = "it follows a step that makes another dtype than uint8 or float32"
-        number += not isinstance(entry.step, Unchanged)
+        number += name == "Identity" or not isinstance(entry.step, Unchanged)
         form = _FORMS.get(name, form)
     return entries
 
@@ -130,7 +130,7 @@ def _entry(step: Any, holder: str, number: int, place: _Place, follows_pasted: b
         raise UsageError(f"transform holds {step!r}, which is no transform or function.")
     if isinstance(step, OnPIL) or not (holder or library_of(step)):
         return Entry(Function(step), number)
-    original = Function(step, "result" if follows_pasted else place.gets)
+    original = Function(step, "result" if follows_pasted else place.gets, in_v2=holder == "v2")
     try:
         return (
             _translated(step, number, place, original)
@@ -138,8 +138,20 @@ def _entry(step: Any, holder: str, number: int, place: _Place, follows_pasted: b
             else Entry(original, number)
         )
     except UsageError as error:
-        original.why_untranslated = str(error).partition("\n")[0].rstrip(".")
+        original.why_untranslated = why = str(error).partition("\n")[0].rstrip(".")
+        if _mixes(step):
+            raise UsageError(
+                f"{original} mixes whole batches, and cannot stand in transform=: {why}.\n"
+                "Call it from collate= or your loop, or use T.MixUp, T.CutMix or timm's Mixup."
+            ) from None
         return Entry(original, number)
+
+
+def _mixes(step: Any) -> bool:
+    """Whether a pasted step is for batches, or holds one that is."""
+    if _name(step).lower().endswith(("mixup", "cutmix")):
+        return True
+    return bool(_name(step)) and any(map(_mixes, getattr(step, "transforms", ())))
 
 
 def _translated(step: Any, number: int, place: _Place, original: Function) -> Entry:
@@ -166,7 +178,7 @@ def _choice(step: RandomApply | RandomChoice, holder: str, number: int, place: _
                 )
             follows = bool(own_holder and entries and isinstance(entries[-1].step, Function))
             entries.append(_entry(inner, own_holder, (branch << _LIST_BITS) + at, place, follows))
-        lists.append(entries)
+        lists.append([entry for entry in entries if not isinstance(entry.step, Unchanged)])
     branches = Branches(name, tuple(weight for _, weight in step._branches), tuple(lists))
     for inner in branches.steps:
         if isinstance(inner, _WHOLE_LIST | SanitizeBoundingBoxes | ToDtype):
@@ -180,6 +192,24 @@ def _choice(step: RandomApply | RandomChoice, holder: str, number: int, place: _
         branches._result(Shape(3, None, not place.on_pillow))
     needs = any(entry.needs_pillow for entries in lists for entry in entries)
     return Entry(branches, number, None, needs, branches.lists)
+
+
+def for_rgb_bytes(entries: Sequence[Entry]) -> list[Entry]:
+    """Make no work of the first steps, if they only convert to the uint8 RGB that they get."""
+    found = list(entries)
+    for at, entry in enumerate(found):
+        step = entry.step.function if isinstance(entry.step, Function) else None
+        if isinstance(entry.step, Views):
+            found[at] = dataclasses.replace(entry, lists=tuple(map(for_rgb_bytes, entry.lists)))
+        if _name(step) == "RGB" or (_name(step) in CONVERT and _makes_bytes(step)):
+            found[at] = Entry(Unchanged(), entry.number, entry.step)
+        elif not isinstance(entry.step, Unchanged | Clip):
+            break
+    return found
+
+
+def _makes_bytes(step: Any) -> bool:
+    return str(step.dtype) == "torch.uint8"
 
 
 def settings(entries: Sequence[Entry]) -> str:

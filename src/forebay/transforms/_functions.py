@@ -1,7 +1,8 @@
 """Steps that are Python code: the user's own callables, and pasted steps with no translation."""
 
+import importlib
 import inspect
-import sys
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -69,7 +70,10 @@ def _may_move(step: Any) -> bool:
         return any(map(_may_move, step.children()))
     if hasattr(step, "transforms"):
         return any(not library_of(inner) or _may_move(inner) for inner in step.transforms)
-    name = type(step).__name__
+    return _sounds_moving(type(step).__name__)
+
+
+def _sounds_moving(name: str) -> bool:
     return name == "ScaleJitter" or not any(part in name for part in _IN_PLACE.split())
 
 
@@ -78,17 +82,22 @@ class Function:
 
     `gets` is what an image is to it: a "tensor"; a "pillow" image, if it can be one; "either", for
     a Pillow image if the sample started as one; v2's "image"; or the "result" of the step before.
+    `in_v2` says that v2's `Compose` holds it, which gives every step the whole sample.
     """
 
     def __init__(
-        self, step: Callable[..., Any] | OnPIL, gets: str = "tensor", why: str = ""
+        self, step: Callable[..., Any] | OnPIL, gets: str = "tensor", *, in_v2: bool = False
     ) -> None:
         self._on_pil = isinstance(step, OnPIL)
         self.function = step.function if isinstance(step, OnPIL) else step
-        self.gets, self.why_untranslated = gets, why
+        self.gets, self._in_v2, self.why_untranslated = gets, in_v2, ""
         self.library = library_of(self.function)
-        bases = (kind.__module__ for kind in type(self.function).__mro__)
-        self._is_v2 = self.library == "v2" or any(".transforms.v2." in name for name in bases)
+        bases = type(self.function).__mro__
+        self._is_v2 = self.library == "v2" or any(".transforms.v2." in k.__module__ for k in bases)
+        self._extends_a_move = not self._is_v2 and any(
+            kind.__module__.startswith(tuple(_LIBRARIES)) and _sounds_moving(kind.__name__)
+            for kind in bases[1:]
+        )
         try:
             signature = inspect.signature(getattr(self.function, "forward", self.function))
             parameters = dict(signature.parameters)
@@ -98,10 +107,11 @@ class Function:
         self.needs_image = self._on_pil or bool(self.library)
         """Whereas a user's own function takes whatever the sample holds."""
         self._has_warned = False
-        self._arguments = sum(
-            each.default is each.empty and each.kind <= each.POSITIONAL_OR_KEYWORD
-            for each in parameters.values()
-        )
+        positional = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        self._arguments = sum(each.default is each.empty for each in positional)
+        self._most_arguments: float = self._arguments + sum(p.default is None for p in positional)
+        if any(each.kind == each.VAR_POSITIONAL for each in parameters.values()):
+            self._most_arguments = math.inf
 
     def __str__(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
@@ -129,8 +139,10 @@ class Function:
         elif (self.library or self._on_pil) and (is_dict or (self.library and several)):
             for path in sample.paths(Role.IMAGE):
                 self._on_image(sample, path, key, as_given)
-        elif is_dict or (first and self._arguments == len(sample.tree) > 1):
+        elif is_dict or self._unpacks(sample) or (self._in_v2 and _is_annotated(sample)):
             self._on_fields(sample, (), key)
+        elif several and self._extends_a_move:
+            raise self._cannot_move_fields()
         elif first in sample.fields and sample.fields[first].role.has_pixels:
             self._on_image(sample, first, key, as_given)
         elif self._on_pil:
@@ -149,10 +161,23 @@ class Function:
                     "Use forebay's own steps on flow."
                 )
         elif several and self.library != "v2" and _may_move(self.function):
-            raise UsageError(
-                f"{self} cannot move a sample's fields together. Use v2 of torchvision's "
-                f"transforms or, if it moves no pixel, T.OnPIL({self})."
-            )
+            raise self._cannot_move_fields()
+
+    def _cannot_move_fields(self) -> UsageError:
+        return UsageError(
+            f"{self} cannot move a sample's fields together. Use v2 of torchvision's "
+            f"transforms or, if it moves no pixel, T.OnPIL({self})."
+        )
+
+    def _unpacks(self, sample: Sample) -> bool:
+        """Whether it takes each item of the sample, as `step(image, target)` does."""
+        if not isinstance(sample.tree, tuple | list) or (items := len(sample.tree)) < 2:
+            return False
+        if self._arguments == items:
+            return True
+        has_reason = _is_annotated(sample) or (self._in_v2 and len(sample.fields) > 1)
+        is_own = not (self._is_v2 or self._on_pil)
+        return has_reason and is_own and self._arguments <= items <= self._most_arguments
 
     def _on_image(self, sample: Sample, path: Path, key: Array, as_given: bool) -> None:
         value = sample.values[path]
@@ -225,16 +250,15 @@ class Function:
         plain = (leaf for leaf in leaves(at_path(sample.tree, root), root) if leaf[0] not in inside)
         given = {path: as_tensors(copied(value)) for path, value in plain}
         size = next(filter(None, (_size(sample.values[p]) for p in sample.paths(*_PICTURES))), None)
+        wraps = self._is_v2 or sample.is_wrapped or (self._in_v2 and len(inside) > 1)
         for path, field in inside.items():
             value = sample.values[path]
             is_ours = not isinstance(value, Foreign) or value.is_ours
             tensor = as_tensors((as_it_is if is_ours else copied)(laid_out(value)))
-            given[path] = (
-                _wrapped(field, tensor, size) if self._is_v2 or sample.is_wrapped else tensor
-            )
+            given[path] = _wrapped(field, tensor, size) if wraps else tensor
         tree = at_path(replaced(sample.tree, given), root)
         is_dict = isinstance(tree, Mapping)
-        unpacks = not (is_dict or root) and self._arguments == len(tree) > 1
+        unpacks = not root and self._unpacks(sample)
         result = self._call(key, *tree) if unpacks else self._call(key, tree)
         if (is_dict and not isinstance(result, Mapping)) or (
             unpacks and not isinstance(result, tuple | list)
@@ -262,6 +286,12 @@ class Function:
 _PICTURES = Role.IMAGE, Role.MASK, Role.FLOW
 
 
+def _is_annotated(sample: Sample) -> bool:
+    """Whether it has several fields, as code that is written for v2 expects them."""
+    has_points = bool(sample.paths(Role.BOXES, Role.KEYPOINTS))
+    return len(sample.fields) > 1 and (has_points or sample.is_wrapped)
+
+
 def _size(value: Any) -> tuple[int, ...]:
     if isinstance(value, Foreign) and isinstance(value.value, Image.Image):
         return value.value.size[::-1]
@@ -280,7 +310,7 @@ def _returned(field: Field, result: Any) -> Foreign:
 
 def _wrapped(field: Field, tensor: Any, size: tuple[int, ...] | None) -> Any:
     """v2 moves only those tensors that say what they are."""
-    wrappers = sys.modules["torchvision.tv_tensors"]
+    wrappers = importlib.import_module("torchvision.tv_tensors")
     if field.role is Role.BOXES:
         return wrappers.BoundingBoxes(tensor, format=field.box_format.upper(), canvas_size=size)
     if field.role is Role.KEYPOINTS:

@@ -35,8 +35,9 @@ class BatchStep:
     def _smoothed(self, labels: Array) -> Array:
         return labels
 
-    def _apply(self, batch: Any, classes: int, rng: np.random.Generator) -> Any:
-        """The batch is ours, and its images are changed in place."""
+    def _apply(self, batch: Any, classes: int, rng: np.random.Generator | None) -> Any:
+        """The batch is ours, and its images are changed in place. With no `rng`, it is not mixed,
+        and its labels only take the form that they have in mixed batches."""
         found = dict(leaves(batch))
         path = self._labels_path(batch, found)
         images = [value for value in found.values() if getattr(value, "ndim", 0) >= 4]
@@ -48,6 +49,8 @@ class BatchStep:
         if len({image.shape[-2:] for image in images}) > 1:
             raise UsageError(f"{self._name} needs all views and images to be of one size.")
         labels = self._smoothed(self._one_hot(found[path], self.num_classes or classes))
+        if rng is None:
+            return replaced(batch, {path: labels})
         mix = self._mix(len(labels), images[0].shape[-2:], rng)
         for image in images:
             self._mix_images(image, mix)

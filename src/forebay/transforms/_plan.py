@@ -21,12 +21,12 @@ from forebay.data.spec import Role, Spec
 from forebay.errors import UsageError
 from forebay.transforms._choices import choose
 from forebay.transforms._clips import Clip, StackFrames
-from forebay.transforms._entries import Entry, flatten, settings, settings_pattern
-from forebay.transforms._floats import Scaling, ToDtype
+from forebay.transforms._entries import Entry, flatten, for_rgb_bytes, settings, settings_pattern
+from forebay.transforms._floats import Normalize, Scaling, ToDtype
 from forebay.transforms._forms import as_numpy, tuple_like
 from forebay.transforms._functions import Function
 from forebay.transforms._fused import Fused
-from forebay.transforms._mixing import BatchStep
+from forebay.transforms._mixing import BatchStep, Mixup
 from forebay.transforms._sample import InBatch, Sample, Unstacked, at_path, replaced
 from forebay.transforms._step import Shape
 from forebay.transforms._views import TenCrop, UniformClips, Views
@@ -128,7 +128,18 @@ class Plan:
 
     @classmethod
     def of(cls, transform: Any, spec: Spec | None) -> "Plan":
-        return cls(flatten(transform), spec)
+        if not (spec and spec.has_only_rgb_bytes):
+            return cls(flatten(transform), spec)
+        plan = cls(for_rgb_bytes(flatten(transform)), spec)
+        for step in () if plan.has_functions else (entry.step for entry in plan.all_entries()):
+            if isinstance(step, Normalize) and np.max(step.mean) > 1:
+                warn("Normalize gets pixels from 0 to 1. Divide its mean and std by 255.")
+        return plan
+
+    @property
+    def switches(self) -> list[bool]:
+        """What the user may change between loops, and so make void the work that is done ahead."""
+        return [e.step.is_enabled() for e in self.all_entries() if isinstance(e.step, Mixup)]
 
     def _check_against(self, spec: Spec | None) -> None:
         has_video = spec and any(field.timed for field in spec.fields)
@@ -219,7 +230,7 @@ class Plan:
 
     def mix(self, batch: Any, key: Array, classes: int) -> Any:
         """Run the steps for batches, with the key of the batch's first sample."""
-        coming = [(entry, key) for entry in self.mixing]
+        coming, given = [(entry, key) for entry in self.mixing], batch
         while coming:
             entry, key = coming.pop(0)
             own = derive(key, entry.number)
@@ -227,6 +238,9 @@ class Plan:
                 coming[:0] = [(inner, own) for inner in entry.lists[_branch(entry, own)]]
             else:
                 batch = entry.step._apply(batch, classes, np.random.default_rng(int(own[0])))
+        if self.mixing and batch is given:
+            first = next(e.step for e in self.all_entries() if isinstance(e.step, BatchStep))
+            return first._apply(batch, classes, None)
         return batch
 
     def arrange(self, items: list[Any], model: Sample) -> Any:

@@ -123,6 +123,8 @@ def checked_fill(step: object, fill: Any) -> tuple[float, ...] | Fill:
         colour = np.ravel(np.asarray(0 if fill is None else fill, object)).tolist()
         return tuple(real(title(step, "fill"), value) for value in colour or [None])
     given = {getattr(kind, "__name__", kind): value for kind, value in fill.items()}
+    if any(repr(given[getattr(kind, "__name__", kind)]) != repr(fill[kind]) for kind in fill):
+        raise UsageError(f"{title(step, 'fill')} differs for two kinds of image.")
     for kind in given:
         choice(f"A key of {title(step, 'fill')}", kind, ["Image", "Video", "Mask", "others"])
     others = given.get("others", 0)

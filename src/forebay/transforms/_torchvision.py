@@ -30,7 +30,7 @@ _OPERATIONS = 14
 def translate(step: Any) -> Any:
     """Raises a `UsageError` that says why there is no translation."""
     name, library = type(step).__name__, library_of(step)
-    if name in KEEP_PIXELS:
+    if name in (*KEEP_PIXELS, "Identity"):
         return Unchanged()
     if name in CONVERT:
         return _converted(step)
@@ -49,9 +49,13 @@ def translate(step: Any) -> Any:
         arguments["padding"] = left, top, right, bottom
     if name == "RandomErasing" and step.value is None:
         arguments["value"] = "random"
-    if name in ("MixUp", "CutMix") and "default" not in step._labels_getter.__name__:
+    if name in ("MixUp", "CutMix") and not _is_torchvisions(step._labels_getter):
         arguments["labels_getter"] = step._labels_getter
     return ours(**{k: v.tolist() if hasattr(v, "tolist") else v for k, v in arguments.items()})
+
+
+def _is_torchvisions(function: Any) -> bool:
+    return str(getattr(function, "__module__", "")).startswith("torchvision.")
 
 
 def _has_other_operations(step: Any) -> bool:
