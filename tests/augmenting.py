@@ -18,7 +18,7 @@ UNLIKELY = 1e-4
 def drawn(transform, size, count):
     entries = flatten(transform)
     assert not any(isinstance(entry.step, Function) for entry in entries)
-    return Fused(entries).draw(np.tile(size, (count, 1)), derive(7, np.arange(count)))
+    return Fused(entries).draw(np.tile(size, (count, 1)), derive(7, np.arange(count)), ())
 
 
 def operations(module, transform, size, count):
