@@ -99,6 +99,7 @@ def outcomes(step, boxes, count):
     drawn = Drawn(np.tile(SIZE, (count, 1)), [Points.of([boxes.numpy()] * count, "xyxy")])
     draw = Draw(drawn, np.arange(count), derive(1, np.arange(count)))
     step._draw(draw)
+    drawn.catch_up()
     return np.hstack([draw.sizes, drawn.points[0].values.reshape(count, -1)])
 
 
