@@ -200,3 +200,8 @@ def test_a_printed_loader_says_what_is_slow_and_what_to_change(tmp_path, folder)
     assert "JPEG" in said[1]
     assert "crop first" in said[-2]
     assert "pack" in repr(fb.Loader(folder)).partition("x: slow")[2]
+
+
+def test_a_pack_whose_records_are_all_empty_loads(tmp_path):
+    data = fb.pack([{"note": b""}] * 3, tmp_path / "pack")
+    assert [batch["note"] for batch in fb.Loader(data, 3)] == [[b""] * 3]

@@ -51,7 +51,8 @@ class RecordProducer:
         self.shapes = tuple(layout.shapes)
         self.chunk_samples = (4 if layout.video else 32) // min(len(plan.chains), 4)
         self.draws_from_records = any(head.reads_boxes for head in layout.heads)
-        self.needs = Needs(self._longest_read(), *self._measure_work())
+        # Even an empty record takes a page of the ring.
+        self.needs = Needs(max(self._longest_read(), 1), *self._measure_work())
 
     def _longest_read(self) -> int:
         if self._layout.video is None:

@@ -43,6 +43,7 @@ class Scheduler:
             if group.nbytes:
                 group.memory = self._ring.take(group.nbytes)
                 if group.memory is None:
+                    assert self._in_ring, "The ring is too small, and nothing will make room."
                     return
                 self._in_ring.append(group)
             self._uncut.append(group)
