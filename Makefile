@@ -8,8 +8,9 @@ KERNEL_TESTS = tests/transforms tests/loader/test_fields.py tests/loader/test_cl
 demo: .venv/installed
 	.venv/bin/forebay demo
 
+# xdist would leave the files with the fewest tests to the end, and those take the longest.
 test: .venv/developing
-	OMP_NUM_THREADS=1 .venv/bin/pytest -n auto --maxprocesses 4 --dist loadfile -m "not alone"
+	OMP_NUM_THREADS=1 .venv/bin/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder -m "not alone"
 	.venv/bin/pytest -m alone
 
 # The kernels' tests again, with every index checked. The fuzzer shares this cache.

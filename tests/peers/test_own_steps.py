@@ -3,11 +3,12 @@
 import pytest
 import torch
 from PIL import Image
-from torchvision import transforms as v1
-from torchvision import tv_tensors as tv
-from torchvision.transforms import v2
 
 import forebay as fb
+
+v1 = pytest.importorskip("torchvision.transforms")
+v2 = pytest.importorskip("torchvision.transforms.v2")
+tv = pytest.importorskip("torchvision.tv_tensors")
 
 FLIP = v2.RandomHorizontalFlip(1)
 BOXES = tv.BoundingBoxes([[5.0, 6, 20, 9]], format="XYXY", canvas_size=(10, 100))

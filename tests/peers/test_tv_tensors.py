@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torchvision import tv_tensors as tv
 
 import forebay as fb
 from forebay.data.marks import field_of, values_of
 from forebay.data.spec import Role
 from forebay.media.images import BadMediaError
+
+tv = pytest.importorskip("torchvision.tv_tensors")
 
 
 class Photo(tv.Image):
