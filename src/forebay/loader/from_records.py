@@ -49,7 +49,7 @@ class RecordProducer:
         self.runs_user_code = plan.has_functions
         self._layout = layout = Layout(store, plan)
         self.shapes = tuple(layout.shapes)
-        self.chunk_samples = (4 if layout.video else 32) // min(len(plan.chains), 4)
+        self.chunk_samples = (16 if layout.video else 32) // min(len(plan.chains), 4)
         self.draws_from_records = any(head.reads_boxes for head in layout.heads)
         # Even an empty record takes a page of the ring.
         self.needs = Needs(max(self._longest_read(), 1), *self._measure_work())
