@@ -71,7 +71,7 @@ def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(_INT, len(lanes))(lanes))
 
 
-def _splat(builder: Any, vector: Vector, scalar: Any) -> Any:
+def broadcast(builder: Any, vector: Vector, scalar: Any) -> Any:
     first_lane = builder.insert_element(vector.llvm(None), scalar, _INT(0))
     return shuffle(builder, first_lane, first_lane, [0] * vector.lanes)
 
@@ -97,7 +97,7 @@ def _define(operation: Any, for_integers: str, for_floats: str | None) -> None:
         def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
             first, second = arguments
             if right != left:
-                second = _splat(builder, left, second)
+                second = broadcast(builder, left, second)
             if left.is_float and for_floats:
                 # Lets a product and the sum that follows it become one instruction.
                 return getattr(builder, for_floats)(first, second, flags=("contract",))
@@ -161,7 +161,9 @@ def load(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
 @intrinsic
 def splat(typing: Any, like: Any, number: Any) -> Any:
     """A vector of the type of `like`, with `number` in every lane."""
-    return like(like, like.dtype), lambda _, builder, __, values: _splat(builder, like, values[1])
+    return like(like, like.dtype), lambda _, builder, __, values: broadcast(
+        builder, like, values[1]
+    )
 
 
 @intrinsic
@@ -263,7 +265,7 @@ def spread_bits(typing: Any, number: Any, lanes: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         shifted = builder.lshr(
-            _splat(builder, vector, arguments[0]), vector.llvm(list(range(vector.lanes)))
+            broadcast(builder, vector, arguments[0]), vector.llvm(list(range(vector.lanes)))
         )
         return builder.and_(shifted, vector.llvm([1] * vector.lanes))
 

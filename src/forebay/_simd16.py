@@ -10,7 +10,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from forebay._simd import Vector, address, intrinsic, shuffle
+from forebay._simd import Vector, address, broadcast, intrinsic, shuffle
 
 _BYTE, _SHORT, _INT = ir.IntType(8), ir.IntType(16), ir.IntType(32)
 
@@ -120,8 +120,7 @@ def high_product(typing: Any, vector: Any, factor: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         wide = ir.VectorType(_INT, vector.lanes)
-        one = builder.insert_element(vector.llvm(None), arguments[1], _INT(0))
-        factors = shuffle(builder, one, one, [0] * vector.lanes)
+        factors = broadcast(builder, vector, arguments[1])
         products = builder.mul(builder.sext(arguments[0], wide), builder.sext(factors, wide))
         return builder.trunc(builder.lshr(products, wide([16] * vector.lanes)), vector.llvm)
 

@@ -21,7 +21,7 @@ Mode = v1.InterpolationMode
 SIZE = 40, 52
 IMAGE = Image.fromarray(picture(*SIZE) // 4 * 3 + 11)
 NAMES = _auto_augment._POLICY_NAMES
-LEVELS = dict.fromkeys(("ShearX", "ShearY", "Rotate", *_auto_augment._FACTORS), 1)
+LEVELS = dict.fromkeys(("ShearX", "ShearY", "Rotate", *_auto_augment.FACTORS), 1)
 """All others are exact."""
 
 
@@ -69,7 +69,7 @@ def test_a_level_that_equals_the_threshold_is_solarized_as_in_v1():
 
 def amount(name, magnitude):
     """torchvision's magnitude, in the units of our operations."""
-    if name in _auto_augment._FACTORS:
+    if name in _auto_augment.FACTORS:
         return 1 + magnitude
     if name.startswith("Translate"):
         return -int(magnitude)

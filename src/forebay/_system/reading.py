@@ -2,12 +2,15 @@
 
 import contextlib
 import errno
+import io
 import mmap
 import os
 import stat
 import sys
 import threading
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from forebay._system.sizes import round_up
 
@@ -106,3 +109,27 @@ class File:
                 if self._direct is None:
                     self._direct = self._open(self._flags | _DIRECT)
         return self._direct
+
+
+class Stream(io.RawIOBase):
+    """A file object, for the libraries that need one, from `read(offset, out)` and a size."""
+
+    def __init__(self, read: Callable[[int, memoryview], int], size: int) -> None:
+        self._read, self._size, self._position = read, size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = max(offset + (0, self._position, self._size)[whence], 0)
+        return self._position
+
+    def readinto(self, out: Any) -> int:
+        left = max(self._size - self._position, 0)
+        self._position += (done := self._read(self._position, memoryview(out)[:left]))
+        return done
+
+    def readall(self) -> bytes:
+        return self.read(max(self._size - self._position, 0)) or b""

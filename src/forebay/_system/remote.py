@@ -23,7 +23,7 @@ from typing import IO, Any, TypeAlias, TypeVar
 
 import xxhash
 
-from forebay._system.reading import PAGE, File
+from forebay._system.reading import PAGE, File, Stream
 from forebay.errors import DataError, UsageError
 
 Value = TypeVar("Value")
@@ -202,7 +202,7 @@ class Url:
             return self._call(self._system.open, self._address, mode)  # type: ignore[no-any-return]
         # fsspec's own files would not try a read again.
         file = RemoteFile(self)
-        return io.BufferedReader(_Stream(file), min(file.size + 1, _PART_BYTES))
+        return io.BufferedReader(Stream(file.read, file.size), min(file.size + 1, _PART_BYTES))
 
     def read_bytes(self) -> bytes:
         return self._call(self._system.cat_file, self._address)  # type: ignore[no-any-return]
@@ -322,29 +322,6 @@ class RemoteFile:
 
     def drop(self, start: int, stop: int) -> None:
         """No page cache is involved."""
-
-
-class _Stream(io.RawIOBase):
-    """A `RemoteFile` with a position, for libraries that take a file object."""
-
-    def __init__(self, file: RemoteFile) -> None:
-        self._file, self._position = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
-        return self._position
-
-    def readinto(self, out: Any) -> int:
-        self._position += (done := self._file.read(self._position, memoryview(out)))
-        return done
-
-    def readall(self) -> bytes:
-        return self.read(max(self._file.size - self._position, 0)) or b""
 
 
 def open_file(place: Location, *, follow_links: bool = True) -> File | RemoteFile:

@@ -61,6 +61,11 @@ def checked_flow(values: Array) -> tuple[Array, bool]:
         raise BadMediaError(
             f"is {values.dtype} of shape {values.shape}; give H×W×2 numbers, with u and v last"
         )
+    return narrowed_flow(values)
+
+
+def narrowed_flow(values: Array) -> tuple[Array, bool]:
+    """As float32, and whether that rounded any value."""
     flow = _floats(values, "flow")
     return flow, flow is not values and not np.array_equal(flow, values, equal_nan=True)
 

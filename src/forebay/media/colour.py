@@ -47,8 +47,8 @@ def colours(planes: Array) -> tuple[Array, Array, Array]:
 
 
 @inline
-def _copy(source: Array, target: Array) -> None:
-    for at in range(len(source)):
+def copy(source: Array, target: Array, count: int) -> None:
+    for at in range(count):
         target[at] = source[at]
 
 
@@ -155,7 +155,7 @@ def to_grey(planes: Array, parameters: Array, out: Array) -> None:
     """Each pixel's grey, in every channel of `out`. One channel is grey already."""
     (reds, greens, blues), greys = colours(planes), flat(out[0])
     if len(planes) == 1:
-        _copy(reds, greys)
+        copy(reds, greys, len(greys))
     else:
         # Pillow's weights are whole numbers over 2**16, and float32 holds their sums exactly.
         weights = _PILLOW_GREY if holds_bytes(planes) else _TORCH_GREY
@@ -167,11 +167,12 @@ def to_grey(planes: Array, parameters: Array, out: Array) -> None:
             else:
                 greys[at] = value
     for channel in range(1, len(out)):
-        _copy(greys, flat(out[channel]))
+        copy(greys, flat(out[channel]), len(greys))
 
 
 @leaf
 def permute(planes: Array, parameters: Array, out: Array) -> None:
     """Give each of three channels the one that its parameter names. One channel stays."""
     for channel in range(len(out)):
-        _copy(flat(planes[int(parameters[channel]) % len(planes)]), flat(out[channel]))
+        source = flat(planes[int(parameters[channel]) % len(planes)])
+        copy(source, flat(out[channel]), len(source))

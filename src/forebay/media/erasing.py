@@ -15,6 +15,7 @@ from forebay._simd import holds_bytes
 from forebay._system.addresses import flat
 from forebay._system.arrays import Array
 from forebay._system.jit import inline, leaf
+from forebay.media.colour import copy
 
 _SIDES = 4
 _LOG_2 = np.float32(math.log(2))
@@ -65,9 +66,7 @@ def _set(line: Array, at: int, value: np.float32) -> None:
 @inline
 def _start(planes: Array, parameters: Array, out: Array) -> tuple[int, int, int, int]:
     """Copy the pixels, and give the rectangle."""
-    source, target = flat(planes), flat(out)
-    for at in range(len(source)):
-        target[at] = source[at]
+    copy(flat(planes), flat(out), planes.size)
     return int(parameters[0]), int(parameters[1]), int(parameters[2]), int(parameters[3])
 
 

@@ -13,7 +13,7 @@ from forebay._simd import holds_bytes, load_floats, store, widen
 from forebay._system.addresses import flat
 from forebay._system.arrays import Array
 from forebay._system.jit import inline, kernel, leaf
-from forebay.media.colour import put
+from forebay.media.colour import copy, put
 
 _LANES = 32
 # The share of a Gaussian's weight that may be dropped along each axis. For uint8, both axes
@@ -24,19 +24,13 @@ _BOX_UNIT = 1 << 24
 """Pillow's weights are whole multiples of one over this."""
 
 
-@inline
-def _copy(source: Array, target: Array, count: int) -> None:
-    for at in range(count):
-        target[at] = source[at]
-
-
 @leaf
 def sharpness(planes: Array, parameters: Array, out: Array) -> None:
     """Move each value away from a smoothed picture by a factor. The border is not smoothed."""
     factor = np.float32(parameters[0])
     channels, height, width = planes.shape
     if min(height, width) < 3:
-        _copy(flat(planes), flat(out), planes.size)
+        copy(flat(planes), flat(out), planes.size)
         return
     for channel in range(channels):
         source, target = flat(planes[channel]), flat(out[channel])
@@ -114,7 +108,7 @@ def _blur_row(
         for column in range(0, width, _LANES):
             store(line, reach + column, load_floats(source, first + column, _LANES))
     else:
-        _copy(source[first:], line[reach:], width)
+        copy(source[first:], line[reach:], width)
     for tap in range(1, reach + 1):
         inwards = tap if tap < width else _reflected(tap, width)
         line[np.uintp(reach - tap)] = source[np.uintp(first + inwards)]
@@ -135,7 +129,7 @@ def gaussian_blur(planes: Array, parameters: Array, out: Array) -> None:
     down = _gaussian_weights(int(parameters[1]), parameters[2], spare)
     source, target = flat(planes), flat(out)
     if len(across) == len(down) == 1:
-        _copy(source, target, len(source))
+        copy(source, target, len(source))
         return
     reach, pitch = len(down) - 1, -(-width // _LANES) * _LANES
     rows = min(2 * reach + 1, height)
@@ -172,7 +166,7 @@ def _blur_planes(
                     store(target, at, values)
                 else:
                     store(last, 0, values)
-                    _copy(last, target[at:], len(target) - at)
+                    copy(last, target[at:], len(target) - at)
 
 
 @inline
@@ -202,8 +196,8 @@ def _repeat_edges(padded: Array, height: int, width: int, margin: int, sideways:
     else:
         bottom = margin + height - 1
         for row in range(margin):
-            _copy(padded[margin * pitch :], padded[row * pitch :], pitch)
-            _copy(padded[bottom * pitch :], padded[(bottom + 1 + row) * pitch :], pitch)
+            copy(padded[margin * pitch :], padded[row * pitch :], pitch)
+            copy(padded[bottom * pitch :], padded[(bottom + 1 + row) * pitch :], pitch)
 
 
 @inline
@@ -241,11 +235,11 @@ def pillow_blur(planes: Array, parameters: Array, out: Array) -> None:
     stop = first + (height - 1) * pitch + width
     for channel in range(channels):
         for row in range(height):
-            _copy(planes[channel, row], source[first + row * pitch :], width)
+            copy(planes[channel, row], source[first + row * pitch :], width)
         for turn in range(2 * _BOX_PASSES):
             _repeat_edges(source, height, width, margin, turn < _BOX_PASSES)
             stride = 1 if turn < _BOX_PASSES else pitch
             _box_pass(source, first, stop, stride, box, target, target.view(np.uint8))
             source, target = target, source
         for row in range(height):
-            _copy(source[first + row * pitch :], out[channel, row], width)
+            copy(source[first + row * pitch :], out[channel, row], width)

@@ -11,11 +11,10 @@ from forebay.media.taps import FILTERS
 from forebay.transforms import _policies
 from forebay.transforms._crops import Cropping, below
 from forebay.transforms._draw import Draw
-from forebay.transforms._operations import MOVES, groups, operate, signs
+from forebay.transforms._operations import FACTORS, MOVES, groups, operate, signs
 from forebay.transforms._step import Fill, checked_fill, filter_name, settle, title
 
-_FACTORS = ("Brightness", "Color", "Contrast", "Sharpness")
-_NAMES = ("Identity", *MOVES, *_FACTORS, "Posterize", "Solarize", "AutoContrast", "Equalize")
+_NAMES = ("Identity", *MOVES, *FACTORS, "Posterize", "Solarize", "AutoContrast", "Equalize")
 _POLICY_NAMES = (*_NAMES, "Invert")
 _POLICY_BINS = 10
 
@@ -61,7 +60,7 @@ class _Automatic(Cropping):
             amounts = -np.trunc(signed * most.shift * sides)
         elif name == "Rotate":
             amounts = signed * most.degrees
-        elif name in _FACTORS:
+        elif name in FACTORS:
             amounts = 1 + signed * most.factor
         elif name == "Posterize":
             amounts = np.rint(8 - strengths * most.bits_dropped)

@@ -9,7 +9,7 @@ from forebay._system.options import real, whole
 from forebay.errors import UsageError
 from forebay.media import filters
 from forebay.transforms._draw import Draw
-from forebay.transforms._step import LONGEST_SIDE, Step, bounds, probability, settle, title
+from forebay.transforms._step import LONGEST_SIDE, Step, between, bounds, probability, settle, title
 
 
 def _both(value: Any) -> list[Any]:
@@ -42,8 +42,7 @@ class GaussianBlur(Step):
         settle(self, kernel_size=sides, sigma=sigma)
 
     def _draw(self, draw: Draw) -> None:
-        low, high = _both(self.sigma)
-        sigmas = low + draw.uniform(1)[:, 0] * (high - low)
+        sigmas = between(self.sigma, draw.uniform(1)[:, 0])
         draw.pixels(self, filters.gaussian_blur, *_both(self.kernel_size), sigmas)
 
 

@@ -12,7 +12,7 @@ from forebay._system.options import real, whole
 from forebay.errors import UsageError
 from forebay.media import colour
 from forebay.transforms._draw import Draw
-from forebay.transforms._step import Shape, Step, bounds, probability, settle, title
+from forebay.transforms._step import Shape, Step, between, bounds, probability, settle, title
 
 GREY_OR_RGB = (1, 3)
 
@@ -30,8 +30,7 @@ def _limits(name: str) -> tuple[float, float, float]:
 
 
 def _amounts(step: Step, draws: Array) -> Array:
-    low, high = np.transpose([getattr(step, name) for name in _ADJUSTMENTS])
-    return low + draws * (high - low)  # type: ignore[no-any-return]
+    return between(np.transpose([getattr(step, name) for name in _ADJUSTMENTS]), draws)
 
 
 def _adjust(step: Step, draw: Draw, kinds: Array, amounts: Array) -> None:

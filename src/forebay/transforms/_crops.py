@@ -18,6 +18,7 @@ from forebay.transforms._step import (
     Shape,
     SizeArgument,
     Step,
+    between,
     bounds,
     checked_fill,
     filter_name,
@@ -195,8 +196,8 @@ class RandomResizedCrop(ToSize):
         sizes = draw.sizes
         heights, widths = sizes[:, :1], sizes[:, 1:]
         draws = draw.uniform(2 * _ATTEMPTS + 2)
-        (least, most), (narrowest, widest) = self.scale, self.ratio
-        areas = heights * widths * (least + draws[:, :_ATTEMPTS] * (most - least))
+        narrowest, widest = self.ratio
+        areas = heights * widths * between(self.scale, draws[:, :_ATTEMPTS])
         ratios = narrowest * np.exp(draws[:, _ATTEMPTS:-2] * math.log(widest / narrowest))
         tried = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=2)))
         fits = ((tried > 0) & (tried <= sizes[:, None])).all(axis=2)

@@ -20,7 +20,7 @@ from forebay.media.images import MOST_PIXELS
 from forebay.media.points import Points
 from forebay.media.program import Kernel
 from forebay.media.taps import BOX_SIZE, BOX_START, FILTER, FLIP, RESIZED, WINDOW_SIZE, WINDOW_START
-from forebay.transforms._step import Fill
+from forebay.transforms._step import Fill, name_of
 
 Sizes: TypeAlias = Array | tuple[int, int]
 """A height and a width for each sample, or for all. Every pair here is (vertical, horizontal)."""
@@ -144,8 +144,7 @@ def _boxes(step: object, located: Sequence[Points], samples: Array) -> tuple[Arr
     found = [each for each in located if each.box_format]
     if len(found) != 1:
         raise UsageError(
-            f"{type(step).__name__.lstrip('_')} needs a sample with one fb.Boxes, and it has "
-            f"{len(found)}."
+            f"{name_of(step)} needs a sample with one fb.Boxes, and it has {len(found)}."
         )
     return found[0].values, found[0].bounds[samples[:, None] + np.arange(2)]
 

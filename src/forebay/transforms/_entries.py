@@ -18,7 +18,7 @@ from forebay.transforms._clips import Clip, StackFrames
 from forebay.transforms._floats import ToDtype, Unchanged
 from forebay.transforms._functions import Function, OnPIL, library_of
 from forebay.transforms._mixing import BatchStep
-from forebay.transforms._step import Shape, Step
+from forebay.transforms._step import Shape, Step, name_of
 from forebay.transforms._torchvision import CONVERT, KEEP_PIXELS, needs_pillow, translate
 from forebay.transforms._views import TenCrop, UniformClips, Views
 
@@ -47,7 +47,7 @@ class Entry:
     def name(self) -> str:
         if isinstance(step := self.step, Branches):
             return step.name
-        return str(step) if isinstance(step, Function) else type(step).__name__.lstrip("_")
+        return str(step) if isinstance(step, Function) else name_of(step)
 
     def holds(self, kind: Any) -> bool:
         """Whether this is a step of the kind, or a choice with one."""
@@ -232,7 +232,7 @@ def _arguments(value: Any) -> str:
         return str(value)
     values = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
     given = (f"{field.name}={_arguments(own)}" for field, own in values if own != field.default)
-    return f"{type(value).__name__.lstrip('_')}({', '.join(given)})"
+    return f"{name_of(value)}({', '.join(given)})"
 
 
 def settings_pattern(entries: Sequence[Entry]) -> str:

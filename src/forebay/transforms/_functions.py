@@ -1,5 +1,6 @@
 """Steps that are Python code: the user's own callables, and pasted steps with no translation."""
 
+import functools
 import importlib
 import inspect
 import math
@@ -121,7 +122,7 @@ class Function:
         holds_others = hasattr(self.function, "transforms") or str(self) in ("Lambda", "Sequential")
         return holds_others or not self.library
 
-    @property
+    @functools.cached_property
     def _moves(self) -> bool:
         """As far as is known, which for a user's own function is not at all."""
         return bool(self.library) and _may_move(self.function)
@@ -151,16 +152,15 @@ class Function:
             self._on_fields(sample, first, key)
 
     def _refuse_to_leave_behind(self, sample: Sample) -> None:
-        if not self.library or self._on_pil or not sample.is_marked:
+        if not self._moves or self._on_pil or not sample.is_marked:
             return
         several = len(sample.fields) > 1 or bool(sample.paths(Role.MASK))
         if sample.paths(Role.FLOW) and (several or str(self) != "Lambda"):
-            if _may_move(self.function):
-                raise UsageError(
-                    f"{self} would not turn and scale the vectors of flow with its pixels.\n"
-                    "Use forebay's own steps on flow."
-                )
-        elif several and self.library != "v2" and _may_move(self.function):
+            raise UsageError(
+                f"{self} would not turn and scale the vectors of flow with its pixels.\n"
+                "Use forebay's own steps on flow."
+            )
+        if several and self.library != "v2":
             raise self._cannot_move_fields()
 
     def _cannot_move_fields(self) -> UsageError:

@@ -12,7 +12,7 @@ from forebay.errors import DataError, UsageError
 from forebay.media.mixing import blend
 from forebay.transforms._forms import as_tensors
 from forebay.transforms._sample import leaves, replaced
-from forebay.transforms._step import settle, title
+from forebay.transforms._step import name_of, settle, title
 
 
 class Mix(NamedTuple):
@@ -59,7 +59,7 @@ class BatchStep:
 
     @property
     def _name(self) -> str:
-        return type(self).__name__.lstrip("_")
+        return name_of(self)
 
     def _labels_path(self, batch: Any, found: dict[Any, Any]) -> Any:
         paths = [path for path, value in found.items() if getattr(value, "ndim", 0) in (1, 2)]

@@ -17,6 +17,7 @@ from forebay.transforms._draw import Draw, Padding
 from forebay.transforms._step import Fill
 
 MOVES = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
+FACTORS = ("Brightness", "Color", "Contrast", "Sharpness")
 
 _WHITE = 255
 _SOLARIZE_ADD_BELOW = 128

@@ -117,8 +117,8 @@ class Plan:
             has_axis = any(isinstance(entry.step, TenCrop | UniformClips) for entry in steps)
             self.outputs.append(slice(first, len(self.chains)) if has_axis else first)
         self._check_against(spec)
-        self.has_functions = any(isinstance(entry.step, Function) for entry in self.all_entries())
         steps = [entry.step for entry in self.all_entries()]
+        self.has_functions = any(isinstance(step, Function) for step in steps)
         self.needs_image = any(not isinstance(step, Function) or step.needs_image for step in steps)
         self._watches_pairs = any(
             isinstance(step, TenCrop) or getattr(step, "_moves", False) for step in steps
@@ -303,11 +303,7 @@ def _stack(views: list[Sample]) -> Any:
             raise UsageError(problem)
         if isinstance(values[0], Unstacked):
             return np.stack(values).view(Unstacked)
-        return (
-            np.stack(values)
-            if isinstance(values[0], np.ndarray)
-            else np.stack(list(map(as_numpy, values)))
-        )
+        return np.stack(list(map(as_numpy, values)))
 
     paths = views[0].fields
     return replaced(results[0], {p: stacked([at_path(each, p) for each in results]) for p in paths})

@@ -12,6 +12,7 @@ from forebay.errors import UsageError
 from forebay.media import geometry, points, program, taps, warp
 from forebay.media.program import Kernel, Program
 from forebay.transforms._draw import Drawn, Operation, Pixels, Resample, Warp
+from forebay.transforms._step import name_of
 
 
 @dataclass(frozen=True)
@@ -108,7 +109,7 @@ _WARPS = {Role.IMAGE: _warp_image, Role.MASK: _warp_mask, Role.FLOW: _warp_flow}
 
 
 def _change_pixels(operation: Pixels, source: Source, frames: int) -> _Call:
-    name, channels, stride = type(operation.step).__name__.lstrip("_"), source.channels, 0
+    name, channels, stride = name_of(operation.step), source.channels, 0
     if operation.takes and channels not in operation.takes:
         raise UsageError(f"{name} needs grey or RGB pixels, not {channels} channels.")
     if operation.per_channel not in (1, channels):

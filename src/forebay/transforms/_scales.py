@@ -17,6 +17,7 @@ from forebay.transforms._step import (
     Fill,
     Shape,
     SizeArgument,
+    between,
     bounds,
     checked_fill,
     filter_name,
@@ -34,7 +35,7 @@ def _scaled(sizes: Array, factors: Array) -> Array:
 
 
 def _factors(limits: Sequence[float], draws: Array) -> Array:
-    return (limits[0] + draws * (limits[1] - limits[0])).astype(np.float32)
+    return between(limits, draws).astype(np.float32)
 
 
 @dataclass(frozen=True)

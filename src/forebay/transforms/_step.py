@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from forebay._system.arrays import Array
 from forebay._system.options import choice, real, whole
 from forebay.errors import UsageError
 from forebay.media.taps import FILTERS
@@ -74,8 +75,18 @@ def settle(step: object, **values: Any) -> None:
         object.__setattr__(step, name, value)
 
 
+def name_of(step: object) -> str:
+    return type(step).__name__.lstrip("_")
+
+
 def title(step: object, argument: str) -> str:
-    return f"{type(step).__name__.lstrip('_')}'s {argument}"
+    return f"{name_of(step)}'s {argument}"
+
+
+def between(limits: Any, draws: Array) -> Array:
+    """Numbers from 0 to 1, spread from the first limit to the second."""
+    spread: Array = limits[0] + draws * (limits[1] - limits[0])
+    return spread
 
 
 def bounds(name: str, pair: Any, least: float, most: float) -> tuple[float, float]:

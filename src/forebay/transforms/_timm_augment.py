@@ -14,7 +14,7 @@ from forebay._system.arrays import Array
 from forebay.transforms._crops import below
 from forebay.transforms._draw import Draw
 from forebay.transforms._erasing import erase
-from forebay.transforms._operations import MOVES, groups, operate, signs
+from forebay.transforms._operations import FACTORS, MOVES, groups, operate, signs
 from forebay.transforms._step import Fill, Step
 from forebay.transforms._timm_crops import any_filter
 
@@ -57,12 +57,10 @@ class _Level(NamedTuple):
         return least + (most - least) * np.minimum(self.level, 1)
 
 
-_FACTORS = ("Brightness", "Color", "Contrast", "Sharpness")
-
 LEVELS: dict[str, tuple[str, Callable[[_Level], Any]]] = {
     **{name: (name, lambda x: x.level) for name in ("AutoContrast", "Equalize", "Invert")},
-    **{name: (name, lambda x: x.level * 1.8 + 0.1) for name in _FACTORS},
-    **{f"{n}Increasing": (n, lambda x: np.maximum(1 + x.signed(0.9), 0.1)) for n in _FACTORS},
+    **{name: (name, lambda x: x.level * 1.8 + 0.1) for name in FACTORS},
+    **{f"{n}Increasing": (n, lambda x: np.maximum(1 + x.signed(0.9), 0.1)) for n in FACTORS},
     "Desaturate": ("Color", lambda x: 1 - x.between(0.5, 1)),
     "GaussianBlur": ("GaussianBlur", lambda x: x.between(0.1, 2)),
     "GaussianBlurRand": ("GaussianBlur", lambda x: 0.1 + (x.between(0, 2) - 0.1) * x.chance),

@@ -15,6 +15,7 @@ from forebay.transforms._draw import Draw
 from forebay.transforms._step import (
     Fill,
     Shape,
+    between,
     checked_fill,
     filter_name,
     probability,
@@ -80,10 +81,6 @@ def _angles(step: object, name: str, counts: Sequence[int] = (2,)) -> Any:
     return -most, most
 
 
-def _between(limits: Sequence[float], draws: Array) -> Array:
-    return limits[0] + draws * (limits[1] - limits[0])
-
-
 def _centres(center: Sequence[float] | None, sizes: Array) -> Array:
     return sizes[:, ::-1] / 2 if center is None else np.broadcast_to(center, sizes.shape)
 
@@ -132,10 +129,10 @@ class RandomAffine(Cropping):
         shear = (*(self.shear or ()), 0, 0, 0, 0)
         matrices = affine_matrices(
             _centres(self.center, sizes),
-            _between(self.degrees, draws[:, 0]),
+            between(self.degrees, draws[:, 0]),
             np.rint((2 * draws[:, 1:3] - 1) * sizes[:, ::-1] * (self.translate or 0)),
-            _between(self.scale or (1, 1), draws[:, 3]),
-            np.stack([_between(shear, draws[:, 4]), _between(shear[2:], draws[:, 5])], axis=1),
+            between(self.scale or (1, 1), draws[:, 3]),
+            np.stack([between(shear, draws[:, 4]), between(shear[2:], draws[:, 5])], axis=1),
         )
         draw.warp(matrices, self.interpolation, Fill.of(self.fill))
 
@@ -163,7 +160,7 @@ class RandomRotation(Cropping):
         return shape._replace(size=None) if self.expand else shape
 
     def _draw(self, draw: Draw) -> None:
-        sizes, angles = draw.sizes, _between(self.degrees, draw.uniform(1)[:, 0])
+        sizes, angles = draw.sizes, between(self.degrees, draw.uniform(1)[:, 0])
         matrices = affine_matrices(_centres(self.center, sizes), -angles)
         if self.expand:
             sides = sizes[:, ::-1]

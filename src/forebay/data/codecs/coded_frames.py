@@ -11,6 +11,7 @@ from forebay.data.codecs.stored import Exported, Files
 from forebay.data.format.record import Record, check_size
 from forebay.data.spec import Field, Role
 from forebay.media import geometry, images, losses
+from forebay.media.annotations import narrowed_flow
 from forebay.media.flow import codec
 from forebay.media.flow.flo import write_flo
 from forebay.media.images import BadMediaError, Resize
@@ -147,9 +148,8 @@ class FlowFramesCodec(CodedFramesCodec):
                 f"is {frame.dtype} of shape {frame.shape}, "
                 "and flow is H×W×2 signed numbers, u and v"
             )
-        with np.errstate(over="ignore"):
-            flow = frame.astype(np.float32, copy=False)
-        if flow is not frame and not np.array_equal(flow, frame, equal_nan=True):
+        flow, is_rounded = narrowed_flow(frame)
+        if is_rounded:
             record.losses.setdefault(losses.DOUBLE_FLOW, name)
         return flow
 

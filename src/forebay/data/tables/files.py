@@ -20,6 +20,7 @@ import fsspec.compression
 import fsspec.utils
 import pyarrow as pa
 
+from forebay._system.reading import Stream
 from forebay._system.remote import Location, RemoteFile, Url, matches
 from forebay.data.sources.listing import is_clutter
 from forebay.errors import DataError, ForebayError
@@ -143,31 +144,13 @@ class Files:
                 for offset in range(0, size, len(piece)):
                     file.write(piece[: remote.read(offset, piece)])
             self._copies[str(url)] = file, start, file.tell() - start
-        return io.BufferedReader(_Window(*self._copies[str(url)]))
+        file, start, size = self._copies[str(url)]
+        return io.BufferedReader(Stream(functools.partial(_read_at, file, start), size))
 
 
-class _Window(io.RawIOBase):
-    """A range of a file, as a file."""
-
-    def __init__(self, file: IO[bytes], start: int, size: int) -> None:
-        self._file, self._start, self._size, self._at = file, start, size, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = max(offset + (0, self._at, self._size)[whence], 0)
-        return self._at
-
-    def readinto(self, out: Any) -> int:
-        self._file.seek(self._start + self._at)
-        data = self._file.read(max(min(len(out), self._size - self._at), 0))
-        out[: len(data)] = data
-        self._at += len(data)
-        return len(data)
+def _read_at(file: Any, start: int, offset: int, out: memoryview) -> int:
+    file.seek(start + offset)
+    return int(file.readinto(out))
 
 
 def _member(path: Location, archive: zipfile.ZipFile, name: str) -> IO[bytes]:

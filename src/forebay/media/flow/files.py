@@ -8,8 +8,6 @@ from forebay.media.flow.flo import UNKNOWN, read_flo
 from forebay.media.images import BadMediaError
 from forebay.media.npy import read_npy
 
-"""What Middlebury's tools write where the flow is not known."""
-
 _KITTI_ZERO = 1 << 15
 _KITTI_STEPS_PER_PIXEL = 64
 

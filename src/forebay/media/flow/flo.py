@@ -10,6 +10,7 @@ from forebay.media.images import MOST_PIXELS, BadMediaError
 UNKNOWN_ABOVE = 1e9
 """A value of greater magnitude means that the flow is not known there."""
 UNKNOWN = 1e10
+"""What Middlebury's tools write where the flow is not known."""
 
 _HEADER = struct.Struct("<4sii")
 _TAG = struct.pack("<f", 202021.25)
