@@ -156,8 +156,12 @@ def pack(
         "flow": flow,
         "allow_gaps": allow_gaps,
         "exif_rotate": exif_rotate,
+        "fields": None,
+        "target": target,
+        "root": None,
+        "annotations": None,
     }
-    table: dict[str, Any] = {"target": target, "like": like, "label_map": label_map}
+    table: dict[str, Any] = {"like": like, "label_map": label_map}
     if dry_run:
         if any(table.values()):
             raise typer.BadParameter("There is no estimate for a table.", param_hint="--dry-run")

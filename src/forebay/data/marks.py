@@ -267,7 +267,7 @@ def check_canvases(marks: Iterable[Any], sizes: list[tuple[int, ...]]) -> None:
             )
 
 
-def turned_apart(orientations: list[tuple[str, int]]) -> bool:
+def turned_apart(orientations: list[tuple[Role, int]]) -> bool:
     """Whether a viewer shows an image and a mask turned differently. Each comes with its role."""
     of_images, of_masks = ({n for k, n in orientations if k == role} for role in ("image", "mask"))
     return any(one != other for one in of_images for other in of_masks)

@@ -13,7 +13,7 @@ from forebay.data.format.record import CROP_SUFFIX, Record
 from forebay.data.spec import Field, Role
 from forebay.media import images
 from forebay.media.crops import Members, decode_jpeg
-from forebay.media.images import BadMediaError, StoredImage
+from forebay.media.images import BadMediaError, Resize, StoredImage
 
 
 class PictureCodec(MemberCodec, PixelCodec):
@@ -27,7 +27,7 @@ class PictureCodec(MemberCodec, PixelCodec):
         yield from within_record(field.column("crop_start"), field.column("crop_size"), rows)
 
     @classmethod
-    def prepare(cls, field: Field, data: bytes) -> StoredImage:
+    def prepare(cls, field: Field, data: bytes, resize: Resize) -> StoredImage:
         """Prove that a file decodes, and measure it."""
         raise NotImplementedError
 
@@ -54,8 +54,8 @@ class ImageCodec(PictureCodec):
     channels, interleaved = 3, True
 
     @classmethod
-    def prepare(cls, field: Field, data: bytes) -> StoredImage:
-        return images.prepare(data, None, field.exif_rotate)
+    def prepare(cls, field: Field, data: bytes, resize: Resize) -> StoredImage:
+        return images.prepare(data, resize, field.exif_rotate)
 
     def value(self, index: int, record: Bytes) -> Bytes:
         return images.decode(self.member(index, record), self.field.exif_rotate)

@@ -8,7 +8,7 @@ from forebay.data.codecs.protocol import Region
 from forebay.data.spec import Field, Role
 from forebay.media import images, png
 from forebay.media.crops import Members, decode_png
-from forebay.media.images import StoredImage
+from forebay.media.images import Resize, StoredImage
 
 # Up to four bytes in the decoder, in numpy's copy, and with the channels first.
 _BYTES_A_PIXEL = 12
@@ -18,7 +18,7 @@ class MaskCodec(PictureCodec):
     name, role = "mask", Role.MASK
 
     @classmethod
-    def prepare(cls, field: Field, data: bytes) -> StoredImage:
+    def prepare(cls, field: Field, data: bytes, resize: Resize) -> StoredImage:
         images.check_mask(images.as_array(data))
         height, width = images.decode_mask(images.as_array(data), field.exif_rotate).shape[:2]
         return StoredImage(data, height, width, b"", False)

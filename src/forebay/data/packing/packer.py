@@ -55,9 +55,12 @@ def pack(
     workers: int | None = None,
     executor: Executor | None = None,
     storage_options: Mapping[str, Any] | None = None,
-    target: str | int | None = None,
+    target: str | int | Sequence[str] | None = None,
     like: Dataset | str | os.PathLike[str] | None = None,
     label_map: Mapping[Any, Any] | None = None,
+    fields: Mapping[str, str] | Sequence[str] | None = None,
+    root: str | os.PathLike[str] | None = None,
+    annotations: str | os.PathLike[str] | None = None,
 ) -> Dataset:
     """Pack a source into the folder `dest`, and open the pack.
 
@@ -94,7 +97,8 @@ def pack(
         label_map: For a table, other spellings of labels, each with the class that it stands for.
     """
     options = check_options(
-        resize, max_error, labels, classes, frames, allow_gaps, exif_rotate, flow
+        *(resize, max_error, labels, classes, frames, allow_gaps, exif_rotate, flow),
+        *(fields, target, root, annotations),
     )
     if isinstance(executor, type) or not (executor is None or hasattr(executor, "submit")):
         raise UsageError(f"executor must be a concurrent.futures.Executor, not {executor!r}.")
@@ -107,8 +111,10 @@ def pack(
     if origin and f"{_resolved(folder)}/".startswith(f"{_resolved(origin)}/"):
         raise UsageError(f"{folder} is inside the source {origin}. Put the pack beside it.")
     destination.check_destination(folder)
-    if (target is not None or like is not None) and is_table(origin or source):
-        options.allow("A table")
+    options = dataclasses.replace(options, scratch=folder)
+    is_of_files = root is not None or annotations is not None or fields is not None
+    if (target is not None or like is not None) and not is_of_files and is_table(origin or source):
+        options.allow("A table", "target")
         if on_error != "raise" or max_errors is not None:
             raise UsageError("A table's rows cannot be skipped. Mend the cell that an error names.")
         table = _table(source, storage_options)
@@ -116,8 +122,8 @@ def pack(
             like = _like(locate(like, storage_options))
         _pack_any_table(table, target, like, read_label_map(label_map), folder, executor)
         return open(folder)
-    if target is not None or like is not None or label_map:
-        raise UsageError("target, like and label_map go with a table.")
+    if like is not None or label_map:
+        raise UsageError("like and label_map go with a table.")
 
     def write(options: Options) -> None:
         chosen = choose_source(source, options, storage_options)

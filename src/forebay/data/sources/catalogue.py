@@ -31,7 +31,7 @@ _FINDERS: tuple[Callable[[Any, Options, Any], Source | RowSource | None], ...] =
 
 
 def choose_source(source: Any, options: Options, storage: Any = None) -> Source | RowSource:
-    if hasattr(source, "columns"):
+    if hasattr(source, "columns") and options.root is None:
         raise UsageError("Name the DataFrame's column to predict, with target=.")
     for find in _FINDERS:
         if (found := find(source, options, storage)) is not None:

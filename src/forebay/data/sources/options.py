@@ -1,11 +1,13 @@
 """The arguments of `fb.pack` that decide what a pack holds."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from forebay._system.options import real, whole
+from forebay._system.remote import Location
+from forebay.data.format.manifest import FIELD_NAME
 from forebay.data.sources.labels import Labels, check_classes
 from forebay.errors import UsageError
 from forebay.media.images import Resize
@@ -24,12 +26,22 @@ class Options:
     """`None` where the user has not said."""
     only_own_marks: bool = False
     """Read samples as the first release did, to recognise a pack that it finished."""
+    fields: dict[str, str] | None = None
+    """For each field's name, a member's ending or a column."""
+    target: tuple[str | int, ...] | None = None
+    """Columns, by name or by number from 1."""
+    root: Any = None
+    annotations: Any = None
+    """These two are paths or URLs, as the user gave them."""
+    scratch: Location | None = dataclasses.field(default=None, metadata={"always": True})
+    """The pack's folder, on whose disk a source may spool. `None` where no pack is to be made."""
 
     def allow(self, source: str, *names: str) -> None:
         """Refuse any option that was given and that this kind of source has no use for."""
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if field.name not in names and value is not None and value is not False:
+            is_allowed = field.name in names or field.metadata.get("always")
+            if not is_allowed and value is not None and value is not False:
                 raise UsageError(f"{source} cannot take {field.name}.")
 
     @property
@@ -46,10 +58,54 @@ def check_options(
     allow_gaps: Any,
     exif_rotate: Any,
     flow: Any,
+    fields: Any,
+    target: Any,
+    root: Any,
+    annotations: Any,
 ) -> Options:
     bound = None if max_error is None else real("max_error", max_error, 0) or None
     flags = bool(frames), bool(allow_gaps), bool(exif_rotate), None if flow is None else bool(flow)
-    return Options(_check_resize(resize), bound, labels, check_classes(classes), *flags)
+    return Options(
+        _check_resize(resize),
+        bound,
+        labels,
+        check_classes(classes),
+        *flags,
+        fields=_check_fields(fields),
+        target=_check_target(target),
+        root=root,
+        annotations=annotations,
+    )
+
+
+def _check_fields(fields: Any) -> dict[str, str] | None:
+    if fields is None:
+        return None
+    if isinstance(fields, list | tuple) and all(isinstance(name, str) for name in fields):
+        fields = {name: name for name in fields}
+    if not (fields and isinstance(fields, Mapping) and all(map(_is_name, fields.values()))):
+        raise UsageError(
+            "fields must give a column or an ending for each field's name, as in "
+            f'{{"image": "jpg", "caption": "txt"}}, and is {fields!r}.'
+        )
+    for name in fields:
+        if not (isinstance(name, str) and FIELD_NAME.fullmatch(name)):
+            raise UsageError(f"Name the field {name!r} with letters, digits, _ and - only.")
+    return dict(fields)
+
+
+def _is_name(value: Any) -> bool:
+    return isinstance(value, str) and bool(value)
+
+
+def _check_target(target: Any) -> tuple[str | int, ...] | None:
+    if target is None:
+        return None
+    is_many = isinstance(target, Iterable) and not isinstance(target, str)
+    columns = tuple(target) if is_many else (target,)
+    if not columns or len(set(map(str, columns))) < len(columns):
+        raise UsageError(f"target must be a column, or a list of different ones, not {target!r}.")
+    return columns
 
 
 def _check_resize(resize: int | Sequence[int] | None) -> Resize:

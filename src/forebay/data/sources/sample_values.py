@@ -1,8 +1,9 @@
 """One sample of a sequence, as the values of its fields and then as a record."""
 
 import contextlib
+import functools
 import numbers
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,7 +23,7 @@ from forebay.data.format.record import Record
 from forebay.data.sources.arrays import field_names
 from forebay.data.spec import Field, Role
 from forebay.media import losses
-from forebay.media.images import BadMediaError, pillow_array
+from forebay.media.images import BadMediaError, Resize, pillow_array
 
 _FIRST_ON_ITS_SIDE = 5  # Of the EXIF orientations.
 _SIGNATURES = {b"\xff\xd8": "jpg", b"\x89P": "png", b"RI": "webp", b"BM": "bmp"}
@@ -173,7 +174,8 @@ def stamp(value: Value) -> tuple[bytes, int]:
 
 class _Picture(NamedTuple):
     field: Field
-    orientation: int
+    orientation: Callable[[], int]
+    """Found only where there is a mask, as it takes as long as indexing a small JPEG."""
     size: tuple[int, int]
     """As it will be loaded."""
 
@@ -181,8 +183,8 @@ class _Picture(NamedTuple):
 class RecordBuilder:
     """Adds a sample's values to its record, and then checks that they fit each other."""
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
+    def __init__(self, record: Record, resize: Resize = None) -> None:
+        self._record, self._resize = record, resize
         self._pictures: list[_Picture] = []
         self._given: list[Any] = []
 
@@ -197,30 +199,32 @@ class RecordBuilder:
             if is_rounded:
                 self._record.losses.setdefault(losses.DOUBLE_FLOW, field.name)
         elif field.instances:
-            self._pictures.append(_Picture(field, 1, content.shape[1:]))
+            self._pictures.append(_Picture(field, lambda: 1, content.shape[1:]))
         codec.add(self._record, field, content)
 
     def _add_picture(self, codec: type[PictureCodec], field: Field, mark: marks.Picture) -> None:
         data = mark._file(field.exif_rotate)
         try:
-            stored = codec.prepare(field, data)
-            orientation = mark._orientation(data)
+            stored = codec.prepare(field, data, self._resize)
         except BadMediaError as problem:
             raise BadMediaError(
                 f"has the {field.role} {mark._path or field.name}, which {problem}"
             ) from None
         suffix = _SIGNATURES.get(data[:2], "img")
         codec.add_file(self._record, field, suffix, stored, f"{field.name}.")
-        self._pictures.append(_Picture(field, orientation, (stored.height, stored.width)))
+        find_orientation = functools.partial(mark._orientation, data)
+        size = stored.height, stored.width
+        self._pictures.append(_Picture(field, find_orientation, size))
 
     def check(self) -> None:
         pictures = self._pictures
         marks.check_canvases(self._given, [p.size for p in pictures if p.field.role is Role.IMAGE])
         # Nothing says whether a mask was drawn on the upright view or on the pixels as stored.
-        if not marks.turned_apart([(p.field.role, p.orientation) for p in pictures]):
-            return
         masks = {size for field, _, size in pictures if field.role is Role.MASK}
-        for field, orientation, size in pictures:
+        turns = [(p.field.role, p.orientation()) for p in pictures] if masks else []
+        if not marks.turned_apart(turns):
+            return
+        for (field, _, size), (_, orientation) in zip(pictures, turns, strict=True):
             if orientation != 1 and not field.exif_rotate:
                 self._record.losses.setdefault(losses.MASK_APART, field.name)
             elif orientation >= _FIRST_ON_ITS_SIDE and size not in masks and size[::-1] in masks:

@@ -7,7 +7,6 @@ them, and once to store them in mixed order. Only one thread reads it at a time.
 import array
 import contextlib
 import copy
-import dataclasses
 import threading
 from typing import Any, Self
 
@@ -18,12 +17,12 @@ from forebay._system.arrays import Array
 from forebay._system.sizes import KIB, MIB
 from forebay._system.terminal import Progress
 from forebay.data.codecs.array import ArrayCodec
-from forebay.data.codecs.image import PictureCodec
 from forebay.data.codecs.label import LABEL_NAMES, LabelCodec
 from forebay.data.codecs.row import RowCodec
 from forebay.data.codecs.table import codec_of
 from forebay.data.format.record import Record
 from forebay.data.format.strings import StringsBuilder
+from forebay.data.sources.fields import with_options
 from forebay.data.sources.labels import UNLABELLED, as_classes
 from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import Options
@@ -36,7 +35,7 @@ from forebay.data.sources.sample_values import (
     stamp,
     value_of,
 )
-from forebay.data.spec import Field, Role, Spec
+from forebay.data.spec import Field, Spec
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
 
@@ -55,20 +54,6 @@ def _label_at(sample: Flat) -> int | None:
 
 def _kinds(fields: list[Field]) -> str:
     return ", ".join(codec_of(field).describe(field) for field in fields)
-
-
-def _with_options(fields: list[Field], options: Options) -> list[Field]:
-    """Each option goes to the fields that can take it, and there must be some."""
-    turned = [options.exif_rotate and issubclass(codec_of(f), PictureCodec) for f in fields]
-    bounds = [options.max_error if field.role is Role.FLOW else None for field in fields]
-    if options.exif_rotate and not any(turned):
-        raise UsageError("exif_rotate turns fb.Image and fb.Mask, and these samples have none.")
-    if options.max_error and not any(bounds):
-        raise UsageError(f"{_SOURCE} cannot take max_error, unless they have an fb.Flow.")
-    return [
-        dataclasses.replace(field, exif_rotate=rotate, max_error=bound or 0.0)
-        for field, rotate, bound in zip(fields, turned, bounds, strict=True)
-    ]
 
 
 class Sequence:
@@ -97,7 +82,7 @@ class Sequence:
                 progress.advance()
         if not self._any_sound:
             self._fail(0)
-        fields = _with_options(self._fields, options)
+        fields = list(with_options(self._fields, options))
         sizes, stamps, is_integer, integers = np.frombuffer(facts, np.int64).reshape(-1, 4).T
         self.labels, self.classes = as_classes(
             integers if is_integer.all() else None, options.classes

@@ -1,0 +1,132 @@
+"""What the sources share whose fields are known from a schema, a heading or `fields=`."""
+
+import dataclasses
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from forebay._system.arrays import Array
+from forebay._system.remote import Location
+from forebay.data import marks
+from forebay.data.codecs.image import ImageCodec, PictureCodec
+from forebay.data.codecs.label import LabelCodec
+from forebay.data.codecs.mask import MaskCodec
+from forebay.data.codecs.table import codec_of
+from forebay.data.format.record import Record
+from forebay.data.sources.listing import Listing, read_source
+from forebay.data.sources.options import Options
+from forebay.data.sources.sample_values import RecordBuilder, value_of
+from forebay.data.spec import Field, Role, Spec
+from forebay.errors import UsageError
+from forebay.media.images import BadMediaError
+
+
+def picture_field(name: str) -> Field:
+    """A picture is an image, unless the user has named it as a mask."""
+    is_mask = name in ("mask", "masks") or name.endswith("_mask")
+    return (MaskCodec if is_mask else ImageCodec).new_field(name)
+
+
+def picture_mark(field: Field) -> type[marks.Picture]:
+    return marks.Mask if field.role is Role.MASK else marks.Image
+
+
+def with_options(fields: Iterable[Field], options: Options) -> tuple[Field, ...]:
+    """Each option goes to the fields that can take it, and there must be some."""
+    fields = list(fields)
+    turned = [options.exif_rotate and issubclass(codec_of(f), PictureCodec) for f in fields]
+    bounds = [options.max_error if field.role is Role.FLOW else None for field in fields]
+    if options.exif_rotate and not any(turned):
+        raise UsageError("exif_rotate turns fb.Image and fb.Mask, and these samples have none.")
+    if options.max_error and not any(bounds):
+        raise UsageError("These samples cannot take max_error, unless they have an fb.Flow.")
+    if options.resize and {field.role for field in fields} - {Role.PLAIN} != {Role.IMAGE}:
+        raise UsageError(
+            "resize is for samples with images and no masks, boxes, keypoints or flow.\n"
+            "Leave it out, and resize in the loader's transform, which moves every field."
+        )
+    return tuple(
+        dataclasses.replace(field, exif_rotate=rotate, max_error=bound or 0.0)
+        for field, rotate, bound in zip(fields, turned, bounds, strict=True)
+    )
+
+
+@dataclass(frozen=True)
+class InFile:
+    """A value that is read only as its record is built, perhaps on another machine."""
+
+    convert: Any
+    """Makes the value from the bytes, as `fb.Image` does. It must pickle."""
+    path: Location
+    offset: int = 0
+    size: int | None = None
+
+    def read(self) -> Any:
+        return self.convert(bytes(read_source(self.path, self.offset, self.size)))
+
+
+class FieldSource:
+    """A subclass gives `place` and `values`. Its samples are stored as a sequence's are."""
+
+    def __init__(self, spec: Spec, listing: Listing, options: Options) -> None:
+        self.spec = dataclasses.replace(spec, fields=with_options(spec.fields, options))
+        self.kind = "dicts" if spec.named else "sequence"
+        self.listing, self._resize = listing, options.resize
+
+    def place(self, index: int) -> str:
+        raise NotImplementedError
+
+    def values(self, index: int) -> list[Any]:
+        """For each field but the label: a mark, an array, a number, text, bytes or an `InFile`.
+
+        Raises `BadMediaError`, and runs on many threads.
+        """
+        raise NotImplementedError
+
+    def build(self, index: int, record: Record) -> None:
+        builder, values = RecordBuilder(record, self._resize), iter(self.values(index))
+        for field in self.spec.fields:
+            if field.is_label:
+                LabelCodec.add(record, self.listing.labels[index])
+                continue
+            given = next(values)
+            value = value_of(given.read() if isinstance(given, InFile) else given, False)
+            if value.codec.name != field.codec:
+                raise BadMediaError(
+                    f"has {value.codec.name} as its {field.name}, where other samples have "
+                    f"{field.codec}"
+                )
+            builder.add(field, value)
+        builder.check()
+
+    def only(self, samples: Array) -> "FieldSource":
+        return _Sent(self, samples)
+
+
+class _Sent(FieldSource):
+    def __init__(self, source: FieldSource, samples: Array) -> None:
+        self.spec, self.kind, self._resize = source.spec, source.kind, source._resize
+        self.listing = source.listing.only(samples)
+        self._places = list(map(source.place, samples.tolist()))
+        self._values = [_sendable(source, index) for index in samples.tolist()]
+
+    def place(self, index: int) -> str:
+        return self._places[index]
+
+    def values(self, index: int) -> list[Any]:
+        if isinstance(values := self._values[index], BadMediaError):
+            raise values
+        return values
+
+
+def _sendable(source: FieldSource, index: int) -> list[Any] | BadMediaError:
+    try:
+        values = source.values(index)
+    except BadMediaError as problem:
+        return problem
+    return [
+        dataclasses.replace(value, path=value.path.absolute())
+        if isinstance(value, InFile)
+        else value
+        for value in values
+    ]
