@@ -7,7 +7,7 @@ A new one is a module beside this, and a line in `_FINDERS`. Its finder returns 
 from collections.abc import Callable
 from typing import Any
 
-from forebay.data.sources import arrays, paths
+from forebay.data.sources import arrays, coco, path_table, paths
 from forebay.data.sources.listing import RowSource, Source
 from forebay.data.sources.options import Options
 from forebay.data.sources.sequence import Sequence
@@ -24,6 +24,8 @@ def _from_sequence(source: Any, options: Options, storage: Any) -> Source | None
 
 
 _FINDERS: tuple[Callable[[Any, Options, Any], Source | RowSource | None], ...] = (
+    coco.from_coco,
+    path_table.from_path_table,
     arrays.from_arrays,
     paths.from_paths,
     _from_sequence,
