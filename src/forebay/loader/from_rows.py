@@ -12,9 +12,8 @@ import numpy as np
 
 from forebay._system.arrays import Array, Bytes, allocate
 from forebay._system.sizes import MIB
-from forebay.data.format.rows import gather
-from forebay.data.stores.protocol import Extents, mismatch
-from forebay.data.stores.rows import RowPack
+from forebay.data.stores.protocol import Extents
+from forebay.data.stores.rows import Rows
 from forebay.loader.memory import Allocate
 from forebay.loader.producer import Chunk, FixedShape, Needs, Records, Worker
 from forebay.memory.budget import Reservation, unreserved
@@ -28,22 +27,20 @@ class RowProducer:
     draws_from_records = False
     runs_user_code = False
 
-    def __init__(self, store: RowPack, plan: Plan) -> None:
+    def __init__(self, store: Rows, plan: Plan) -> None:
         self.store, self.plan, self.place, self.bad = store, plan, store.place, store.bad
-        self._stride, self._starts = store.layout.stride, store.layout.starts
-        self.shapes = tuple(FixedShape(f.shape, np.dtype(f.dtype).type) for f in store.spec.fields)
-        if store.table:
-            self.shapes = (FixedShape((store.table.width,), np.float32), self.shapes[1])
-        widest = max(self._stride, self.shapes[0].nbytes)
+        self.shapes = tuple(FixedShape(f.shape, np.dtype(f.dtype).type) for f in store.batch_fields)
+        widest = max(store.longest_record, self.shapes[0].nbytes)
         self.chunk_samples = min(max(_CHUNK_BYTES // widest, 1), _MOST_CHUNK_SAMPLES)
-        self.needs = Needs(read=self._stride)
+        self.needs = Needs(read=store.longest_record)
         self._held: Bytes | None = None
         self._damaged: Array | None = None
         self._lock = threading.Lock()
 
     def hold_all(self, reservation: Reservation) -> bool:
         """Keep all of the rows in memory, if the budget allows."""
-        nbytes = len(self.store) * self._stride
+        if not (nbytes := self.store.held_bytes):
+            return False
         wanted = nbytes + min(nbytes, _CHUNK_BYTES)
         if wanted <= _HELD_SHARE * unreserved(reservation.budget) and reservation.try_grow(wanted):
             self._held = allocate(nbytes)
@@ -60,33 +57,39 @@ class RowProducer:
         with self._lock:
             if self._damaged is None:
                 damaged = []
-                for indices, rows, whole in self.store.scan_rows():
-                    worker.begin("read", int(indices[-1]))
-                    held.reshape(len(self.store), -1)[indices] = rows
-                    damaged.append(indices[~whole])
+                for index, bad in self.store.read_all(held):
+                    worker.begin("read", index)
+                    damaged.append(bad)
                 self._damaged = np.concatenate(damaged)
             return self._damaged
 
+    def _held_records(self, chunk: Chunk) -> tuple[Bytes, Array]:
+        held, indices = self._held, chunk.indices
+        assert held is not None
+        damaged, starts = self._read_all(held, chunk.worker), self.store.held_starts(indices)
+
+        def read_again(row: int) -> None:
+            """This raises what is wrong with the record, unless that has passed."""
+            record = self.store.read(int(indices[row]))
+            held[starts[row] : starts[row] + len(record)] = record
+
+        if len(damaged):
+            chunk.each(np.flatnonzero(np.isin(indices, damaged)).tolist(), "read", read_again)
+        return held, starts
+
     def fill(self, chunk: Chunk) -> None:
-        indices, out = chunk.indices, chunk.arrays
         if chunk.records is None:
-            assert self._held is not None
-            damaged = self._read_all(self._held, chunk.worker)
-            memory, starts = self._held, indices * self._stride
-            for row in np.flatnonzero(np.isin(indices, damaged)).tolist() if len(damaged) else ():
-                chunk.fail(row, mismatch())
+            memory, starts = self._held_records(chunk)
         else:
             memory, starts = chunk.records.memory, chunk.records.starts
             chunk.check_records(self.store)
-        chunk.worker.begin("decode", indices[0])
-        stored, expand = list(out), self.store.table
-        if expand:
-            stored[0] = np.empty((len(indices), len(expand.layout)), np.float32)
-        for offset, field in zip(self._starts, stored, strict=False):
-            gather(memory, starts, offset, field.reshape(-1).view(np.uint8))
-        if expand:
-            stored[0][list(chunk.failures)] = 0
-            expand(stored[0], out[0])
+        if chunk.stopped.is_set():  # Then damaged records may have gone unnoticed.
+            return
+        chunk.worker.begin("decode", chunk.indices[0])
+        whole = np.ones(len(chunk), bool)
+        if chunk.failures:
+            whole[list(chunk.failures)] = False
+        self.store.fill(memory, starts, chunk.indices, chunk.arrays, whole)
 
     def batch(self, arrays: list[Array], samples: list[Any], allocate: Allocate) -> Any:
         return self.store.spec.sample(arrays)

@@ -1,8 +1,10 @@
-"""A pack of fixed-size rows: arrays, or a table."""
+"""Stores of fixed-size records, and the pack that is one: of arrays, or of a table."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
+from typing import Protocol, cast
 
 import numpy as np
 
@@ -13,7 +15,8 @@ from forebay.data.codecs.row import RowCodec
 from forebay.data.format.index import Index
 from forebay.data.format.manifest import NAME, Manifest, damaged
 from forebay.data.format.record import MOST_FILE_BYTES
-from forebay.data.format.rows import RowLayout, check_rows
+from forebay.data.format.rows import RowLayout, check_rows, gather
+from forebay.data.spec import Field
 from forebay.data.stores.protocol import Extents, Store, mismatch
 from forebay.data.stores.sharded import Sharded, ShardFiles
 from forebay.data.tables.expander import Expander, stored_spec
@@ -22,13 +25,43 @@ from forebay.data.tables.schema import FILES, spec_from
 _SCANNED_BYTES = MIB
 
 
-class RowPack(Sharded):
+class Rows(Store, Protocol):
+    """A store of fixed-size records, which turns many of them into a batch's fields in one call."""
+
+    @property
+    def batch_fields(self) -> tuple[Field, ...]:
+        """The fields, with the shape and dtype that each has in a sample."""
+
+    @property
+    def held_bytes(self) -> int:
+        """The memory that all records take together, or 0 if they are better not read at once."""
+
+    def read_all(self, held: Bytes) -> Iterator[tuple[int, Array]]:
+        """Fill `held`, which starts on a page. Yields a sample of each slice, and its bad ones."""
+
+    def held_starts(self, indices: Array) -> Array:
+        """Where `read_all` has put these records."""
+
+    def fill(
+        self, memory: Bytes, starts: Array, indices: Array, out: list[Array], whole: Array
+    ) -> None:
+        """Write a row of each contiguous array in `out` for each record at `starts`.
+
+        A record that is not `whole` holds any bytes, and its rows are not used.
+        """
+
+
+def as_rows(store: Store) -> Rows | None:
+    return cast(Rows, store) if Rows in type(store).__mro__ else None
+
+
+class RowPack(Sharded, Rows):
     index_bytes = 0
 
     def __init__(self, files: ShardFiles, manifest: Manifest, index: Index) -> None:
         super().__init__(files, manifest, index, ("rows", manifest.source.fingerprint))
         self.layout = _layout(self.path / NAME, manifest)
-        self.longest_record = self.layout.stride
+        self.longest_record, self._starts = self.layout.stride, self.layout.starts
         self.table = _expander(self.path / NAME, manifest) if manifest.table else None
         """For a table, what widens the first field."""
         self.codecs = [
@@ -70,6 +103,37 @@ class RowPack(Sharded):
             memory, starts, self.longest_record, indices, whole := np.empty(len(starts), bool)
         )
         return whole
+
+    @property
+    def batch_fields(self) -> tuple[Field, ...]:
+        first, *others = self.spec.fields
+        if self.table:
+            first = dataclasses.replace(first, shape=(self.table.width,), dtype="float32")
+        return (first, *others)
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self) * self.longest_record
+
+    def read_all(self, held: Bytes) -> Iterator[tuple[int, Array]]:
+        for indices, rows, whole in self.scan_rows():
+            held.reshape(len(self), -1)[indices] = rows
+            yield int(indices[-1]), indices[~whole]
+
+    def held_starts(self, indices: Array) -> Array:
+        return indices * self.longest_record
+
+    def fill(
+        self, memory: Bytes, starts: Array, indices: Array, out: list[Array], whole: Array
+    ) -> None:
+        stored = list(out)
+        if self.table:
+            stored[0] = np.empty((len(indices), len(self.table.layout)), np.float32)
+        for offset, field in zip(self._starts, stored, strict=False):
+            gather(memory, starts, offset, field.reshape(-1).view(np.uint8))
+        if self.table:
+            stored[0][~whole] = 0
+            self.table(stored[0], out[0])
 
     def scan_rows(self) -> Iterator[tuple[Array, Bytes, Array]]:
         """All rows, in slices: their samples, the rows, and which of them are whole."""
