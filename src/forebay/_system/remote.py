@@ -27,6 +27,8 @@ from forebay._system.reading import PAGE, File, Stream
 from forebay.errors import DataError, UsageError
 
 Value = TypeVar("Value")
+Reader: TypeAlias = Callable[[int, memoryview], int]
+"""Fills a buffer from an offset in a file, and returns the bytes read: fewer at the file's end."""
 
 ATTEMPTS, FIRST_PAUSE_SECONDS = 6, 0.1
 REQUESTS_AT_ONCE = 32
@@ -109,6 +111,11 @@ class Url:
     @property
     def name(self) -> str:
         return self._path.rstrip("/").rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Url":
+        path = self._path.rstrip("/").rpartition("/")[0]
+        return Url(self._system, path, self._text.removesuffix(self.name), self._query)
 
     def _call(self, function: Callable[..., Value], *arguments: Any, **options: Any) -> Value:
         """With pauses that double, as servers that shed load ask for."""
@@ -204,6 +211,37 @@ class Url:
         file = RemoteFile(self)
         return io.BufferedReader(Stream(file.read, file.size), min(file.size + 1, _PART_BYTES))
 
+    def reader(self, size: int) -> Reader:
+        return functools.partial(self._read_range, size)
+
+    def _read_range(self, size: int, offset: int, out: memoryview) -> int:
+        wanted, done = max(min(len(out), size - offset), 0), 0
+
+        def some(start: int) -> bytes:
+            data: bytes = self._system.cat_file(self._address, start=start, end=offset + wanted)
+            if len(data) == size > offset + wanted - start:  # The range was ignored.
+                return data[start : offset + wanted] if size <= _PART_BYTES else b""
+            if not 0 < len(data) <= offset + wanted - start:
+                raise OSError(f"{len(data):,} bytes in place of {offset + wanted - start:,}")
+            return data
+
+        while done < wanted:
+            if not (data := self._call(some, offset + done)):
+                raise UnreachableError(
+                    f"The server of {self} sends the whole file when asked for a part.\n"
+                    "Put simplecache:: before the URL, so that each file is fetched once."
+                )
+            out[done : done + len(data)] = data
+            done += len(data)
+        return done
+
+    def matches(self) -> list["Url"]:
+        system, chain = self._system, "".join(self._text.rpartition("::")[:2])
+        return [
+            Url(system, path, chain + redacted(system.unstrip_protocol(path)), self._query)
+            for path in sorted(self._call(system.glob, self._path))
+        ]
+
     def read_bytes(self) -> bytes:
         return self._call(self._system.cat_file, self._address)  # type: ignore[no-any-return]
 
@@ -277,42 +315,18 @@ def split_list(text: str) -> list[str]:
 def matches(pattern: Location) -> list[Location]:
     if isinstance(pattern, Path):
         return list(map(Path, sorted(glob.glob(str(pattern), recursive=True))))
-    system = pattern._system
-    paths = sorted(pattern._call(system.glob, pattern._path))
-    chain = "".join(str(pattern).rpartition("::")[:2])
-    return [
-        Url(system, path, chain + redacted(system.unstrip_protocol(path)), pattern._query)
-        for path in paths
-    ]
+    return list(pattern.matches())
 
 
 class RemoteFile:
     """An object, read by ranges, with the methods of a `File`."""
 
     def __init__(self, url: Url, size: int | None = None) -> None:
-        self._url, self.size = url, url.stat().st_size if size is None else size
+        self.size = url.stat().st_size if size is None else size
+        self._read = url.reader(self.size)
 
     def read(self, offset: int, out: memoryview) -> int:
-        wanted, done = max(min(len(out), self.size - offset), 0), 0
-
-        def some(start: int) -> bytes:
-            system, path = self._url._system, self._url._address
-            data: bytes = system.cat_file(path, start=start, end=offset + wanted)
-            if len(data) == self.size > offset + wanted - start:  # The range was ignored.
-                return data[start : offset + wanted] if self.size <= _PART_BYTES else b""
-            if not 0 < len(data) <= offset + wanted - start:
-                raise OSError(f"{len(data):,} bytes in place of {offset + wanted - start:,}")
-            return data
-
-        while done < wanted:
-            if not (data := self._url._call(some, offset + done)):
-                raise UnreachableError(
-                    f"The server of {self._url} sends the whole file when asked for a part.\n"
-                    "Put simplecache:: before the URL, so that each file is fetched once."
-                )
-            out[done : done + len(data)] = data
-            done += len(data)
-        return done
+        return self._read(offset, out)
 
     def read_uncached(self, offset: int, length: int, pages: memoryview) -> int:
         return self.read(offset, pages[offset % PAGE : offset % PAGE + length])

@@ -86,6 +86,11 @@ def is_clutter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _CLUTTER
 
 
+def has_clutter(path: str) -> bool:
+    """Whether a member of an archive is clutter, or lies in a folder that is."""
+    return any(is_clutter(part) for part in path.split("/") if part != "..")
+
+
 def suffix_of(name: str) -> str:
     return os.path.splitext(name)[1][1:].lower()
 

@@ -1,0 +1,199 @@
+"""The files in an archive as paths, so that what reads a folder reads an archive too."""
+
+import bisect
+import errno
+import os
+import posixpath
+import re
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from forebay._system.arrays import Array
+from forebay._system.remote import Location, Reader, Url
+from forebay._system.sizes import GIB, MIB, format_size
+from forebay.data.format.strings import StringsBuilder, encode
+from forebay.errors import DataError
+
+MOST_RATIO, ANY_RATIO_BYTES, MOST_MEMBER_BYTES = 250, 256 * MIB, 64 * GIB
+_DEEPEST = 100
+
+_ABSOLUTE = re.compile(r"[/\\]|[A-Za-z]:[/\\]")
+_SLASH = re.compile(r"[/\\]")
+
+
+def checked_name(archive: Location, name: str) -> str:
+    """A member's path from the top of its archive, which is "" for the top itself."""
+    if _ABSOLUTE.match(name) or "\0" in name or (".." in name and ".." in _SLASH.split(name)):
+        raise DataError(
+            f"{archive} holds the name {name!r}, which leads out of it.\n"
+            "Make the archive again from inside the folder, with relative names."
+        )
+    if (name := posixpath.normpath(name)).count("/") > _DEEPEST:
+        raise DataError(f"{archive} has folders nested over {_DEEPEST} deep. Flatten them.")
+    return "" if name == "." else name
+
+
+def check_expansion(place: object, packed: int, expanded: int) -> None:
+    if expanded > max(ANY_RATIO_BYTES, MOST_RATIO * packed):
+        raise DataError(
+            f"{place} expands from {format_size(packed)} to {format_size(expanded)} or more, and "
+            f"the limit is {MOST_RATIO} times its size.\n"
+            "If you trust it, unpack it and give the folder."
+        )
+
+
+def check_member_size(archive: Location, name: str, size: int) -> None:
+    if size > MOST_MEMBER_BYTES:
+        raise DataError(
+            f"{name} in {archive} expands to {format_size(size)}, and the limit for a member is "
+            f"{MOST_MEMBER_BYTES // GIB} GiB.\nIf you trust it, unpack it and give the folder."
+        )
+
+
+class Members:
+    """An archive's names in sorted order, where a folder's ends in a slash.
+
+    Each has a row of numbers: its size, its stamp, and what its kind of archive needs to read it.
+    """
+
+    def __init__(self, archive: Location, names: list[str], rows: Array) -> None:
+        order, builder, last = (
+            sorted(range(len(names)), key=names.__getitem__),
+            StringsBuilder(),
+            "",
+        )
+        folders = set()
+        for name in map(names.__getitem__, order):
+            if name == last and not name.endswith("/"):
+                raise DataError(f"{archive} holds {name} twice.\nGive each file its own name.")
+            builder.append(last := name)
+            while (name := name.rpartition("/")[0]) and name not in folders:
+                folders.add(name)
+        self.names, self.rows = builder.finish(), rows[order]
+        raw = map(self.names.raw, range(len(names)))
+        hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, raw), np.uint64).view(np.int64)
+        self._by_hash = np.argsort(hashes)
+        self._hashes = hashes[self._by_hash]
+        if both := [name for name in folders if self.find(name) is not None]:
+            raise DataError(f"{archive} holds {min(both)} as a file and as a folder. Rename one.")
+
+    def find(self, name: str) -> int | None:
+        """The number of a file."""
+        wanted = int.from_bytes(xxhash.xxh3_64_digest(raw := encode(name)), signed=True)
+        at = int(self._hashes.searchsorted(wanted))
+        while at < len(self._hashes) and self._hashes[at] == wanted:
+            if self.names.raw(number := int(self._by_hash[at])) == raw:
+                return number
+            at += 1
+        return None
+
+    def under(self, folder: str) -> range:
+        """The numbers of all that a folder holds, at any depth."""
+        if not folder:
+            return range(len(self.names))
+        # "0" is the character after the slash.
+        return range(*(bisect.bisect_left(self.names, folder + end) for end in "/0"))
+
+
+class Archive:
+    """A subclass reads nothing until it is asked for its members."""
+
+    def __init__(self, path: Location, scratch: Location | None) -> None:
+        self.path, self.scratch = path, scratch
+
+    @property
+    def members(self) -> Members:
+        raise NotImplementedError
+
+    def reader(self, number: int) -> Reader:
+        """It may be called from many threads, and raises `OSError` for a damaged member."""
+        raise NotImplementedError
+
+    def is_in_place(self, number: int) -> bool:
+        """Whether any part of a member can be read without all that comes before it."""
+        return True
+
+
+class InArchive(Url):
+    """A file or folder in an archive, or its top. It is read as a remote one is, by ranges."""
+
+    def __init__(self, archive: Archive, inner: str = "", number: int | None = None) -> None:
+        super().__init__(None, inner, f"{archive.path}/{inner}")
+        self.archive, self.inner, self._number = archive, inner, number
+
+    def __truediv__(self, name: str) -> "InArchive":
+        inner = posixpath.normpath(f"./{self.inner}/{name}")
+        return InArchive(self.archive, "" if inner == "." else inner)
+
+    @property
+    def name(self) -> str:
+        return self.inner.rpartition("/")[2] or self.archive.path.name
+
+    @property
+    def parent(self) -> Any:
+        return self / ".." if self.inner else self.archive.path.parent
+
+    @property
+    def is_in_place(self) -> bool:
+        return self.archive.is_in_place(self._file())
+
+    def _found(self) -> int | None:
+        if self._number is None:
+            self._number = self.archive.members.find(self.inner)
+        return self._number
+
+    def _file(self) -> int:
+        if (number := self._found()) is None:
+            code = errno.EISDIR if self.is_dir() else errno.ENOENT
+            raise OSError(code, os.strerror(code))
+        return number
+
+    def is_file(self) -> bool:
+        return self._found() is not None
+
+    def is_dir(self) -> bool:
+        return not self.inner or (
+            not self.is_file() and bool(self.archive.members.under(self.inner))
+        )
+
+    def exists(self) -> bool:
+        return self.is_file() or self.is_dir()
+
+    def stat(self) -> Any:
+        size, stamp = self.archive.members.rows[self._file(), :2].tolist()
+        return types.SimpleNamespace(st_size=size, st_mtime_ns=stamp)
+
+    def iterdir(self) -> Iterator["InArchive"]:
+        members, start = self.archive.members, len(self.inner) + bool(self.inner)
+        at, stop = (held := members.under(self.inner)).start, held.stop
+        while at < stop:
+            name = members.names[at]
+            if (slash := name.find("/", start)) >= 0:
+                yield InArchive(self.archive, name[:slash])
+                at = members.under(name[:slash]).stop
+                continue
+            if len(name) > start:
+                yield InArchive(self.archive, name, at)
+            at += 1
+
+    def matches(self) -> list[Url]:
+        from fsspec.utils import glob_translate
+
+        pattern = re.compile(glob_translate(self.inner))
+        names = (name for name in self.archive.members.names if not name.endswith("/"))
+        return [InArchive(self.archive, name) for name in names if pattern.match(name)]
+
+    def reader(self, size: int) -> Reader:
+        return self.archive.reader(self._file())
+
+    def read_bytes(self) -> bytes:
+        with self.open() as file:
+            return file.read()
+
+
+def unreadable(path: Location, error: OSError) -> DataError:
+    return DataError(f"Could not read {path}: {error.strerror or error}.")

@@ -1,0 +1,66 @@
+"""Resolve a path or URL that may lead into a zip or a tar, such as data.zip/train."""
+
+from collections.abc import Collection
+from typing import Any
+
+from forebay._system.remote import Location, locate
+from forebay.data.sources.archive_paths import InArchive
+from forebay.data.sources.kinds import SUFFIXES, TAR
+from forebay.data.sources.listing import suffix_of
+from forebay.data.sources.tars import Tar
+from forebay.data.sources.tree import entries
+from forebay.data.sources.zips import Zip
+
+
+def locate_in(place: Any, storage: Any = None, scratch: Location | None = None) -> Location:
+    """As `locate`, but an archive is a folder. What must be spooled goes to `scratch`'s disk.
+
+    The result is read with `/`, `exists`, `is_dir`, `is_file`, `iterdir`, `stat`, `open`,
+    `read_bytes`, `open_file` and `read_source`. It pickles, unless it is in a compressed tar.
+    """
+    return as_folder(locate_file(place, storage, scratch), scratch)
+
+
+def locate_file(place: Any, storage: Any = None, scratch: Location | None = None) -> Location:
+    """As `locate_in`, but an archive at the path's end stays a file."""
+    path = above = locate(place, storage)
+    if isinstance(path, InArchive):
+        return path
+    steps = []
+    while above.name:
+        steps.append(above)
+        above = above.parent
+    inside: Location | None = None
+    for step in reversed(steps[1:]):
+        here = as_folder(step if inside is None else inside / step.name, scratch)
+        inside = here if isinstance(here, InArchive) else None
+    return path if inside is None else inside / path.name
+
+
+def as_folder(path: Location, scratch: Location | None) -> Location:
+    """The top of an archive, or else the path as it is."""
+    kind = Zip if suffix_of(path.name) == "zip" else Tar if TAR.fullmatch(path.name) else None
+    return InArchive(kind(path, scratch)) if kind and path.is_file() else path
+
+
+def unwrapped(path: Location, classes: Collection[str] = ()) -> Location:
+    """From an archive's top, the folder that was archived: one that has no samples beside it.
+
+    Below that one, a lone folder of files is a class, unless it repeats its parent's name.
+    """
+    if not isinstance(path, InArchive) or path.inner:
+        return path
+    folder = path
+    while True:
+        held = [entry for entry in entries(folder) if entry.is_dir() or _is_sample(entry.name)]
+        if len(held) != 1 or not held[0].is_dir() or held[0].name in classes:
+            return folder
+        inner = folder / held[0].name
+        is_wrapper = folder is path or inner.name == folder.name
+        if not (is_wrapper or any(entry.is_dir() for entry in entries(inner))):
+            return folder
+        folder = inner
+
+
+def _is_sample(name: str) -> bool:
+    return bool(TAR.fullmatch(name)) or any(suffix_of(name) in kind for kind in SUFFIXES.values())

@@ -1,0 +1,246 @@
+"""A tar file's members. A compressed tar is read once, and spooled as a plain one."""
+
+import array
+import bz2
+import contextlib
+import functools
+import gzip
+import io
+import lzma
+import os
+import tarfile
+import types
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any, NoReturn
+
+import numpy as np
+import xxhash
+import zstandard
+
+from forebay._system.reading import File, Stream
+from forebay._system.remote import Location, Reader, RemoteFile, Url, open_file
+from forebay._system.sizes import MIB, format_size
+from forebay._system.terminal import Progress, warn
+from forebay.data.sources import archive_paths
+from forebay.data.sources.archive_paths import Archive, InArchive, Members
+from forebay.data.sources.listing import has_clutter
+from forebay.data.sources.spool import Spool
+from forebay.errors import DataError, ForebayError, UsageError
+
+_PIECE_BYTES = MIB
+_LONGEST_HEADER = 16 * MIB
+# What tarfile raises for a header whose checksum is right and whose numbers are not.
+_BAD_HEADER = (tarfile.TarError, ValueError, OverflowError, IndexError, MemoryError, RecursionError)
+_BAD_STREAM = (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError)
+
+
+def _zstd(file: IO[bytes]) -> Any:
+    return zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
+
+
+_DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"\xfd7zXZ": lzma.open,
+    b"BZh": bz2.open,
+    b"\x28\xb5\x2f\xfd": _zstd,
+    b"\x50\x2a\x4d\x18": _zstd,  # pzstd begins with a frame that is to be skipped.
+}
+
+
+@contextlib.contextmanager
+def reading(path: Location) -> Iterator[None]:
+    try:
+        yield
+    except ForebayError:
+        raise
+    except _BAD_HEADER as error:
+        fault = error if isinstance(error, tarfile.TarError) else "a header is damaged"
+        raise DataError(f"{path} is not a whole tar file: {fault}.\nFetch it again.") from None
+    except OSError as error:
+        raise archive_paths.unreadable(path, error) from None
+
+
+def _headers(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
+    while member := tar.next():
+        tar.members.clear()  # type: ignore[attr-defined]  # It would keep them all.
+        # With a negative size, tarfile would go back to an earlier header for ever.
+        if member.size < 0 or tar.offset < member.offset_data:
+            raise tarfile.ReadError(f"the header at byte {member.offset:,} is damaged")
+        yield member
+
+
+def members_of(path: Location, file: IO[bytes]) -> Iterator[tarfile.TarInfo]:
+    """Those of a plain tar, which must be whole. Call it within `reading`."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
+        for member in _headers(tar):
+            if tar.offset > size:
+                raise tarfile.ReadError(f"it breaks off in {member.name}, at byte {size:,}")
+            yield member
+        _check_end(path, file, tar.offset, size)
+
+
+def _check_end(path: Location, file: IO[bytes], end: int, size: int) -> None:
+    """tarfile stops quietly at a header that is missing, damaged or wiped to zeros."""
+    file.seek(end)
+    if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+        raise tarfile.ReadError(f"the header at byte {end:,} is damaged or missing")
+    while rest := file.read(MIB):
+        if rest.strip(b"\0"):
+            raise DataError(
+                f"{path} goes on after the zeros at byte {end:,}, which would end a tar file.\n"
+                "If it is damaged, fetch it again. If it is several tars joined by cat, give them "
+                "one by one."
+            )
+    # A compressed tar that was cut short would not have been decompressed.
+    if size - end > tarfile.RECORDSIZE + 2 * tarfile.BLOCKSIZE and not isinstance(path, _Spooled):
+        warn(
+            f"{path} ends in {format_size(size - end)} of zeros. If its download did not finish, "
+            "samples are missing: fetch it again."
+        )
+
+
+def check_plain_file(path: Location, member: tarfile.TarInfo) -> None:
+    if not member.isreg() or member.issparse():
+        raise DataError(
+            f"{member.name} in {path} is a link or a sparse file.\n"
+            "Make the tar again with --dereference --hard-dereference, and without --sparse."
+        )
+
+
+def _decompressor(path: Location) -> Callable[[IO[bytes]], Any] | None:
+    with reading(path):
+        open_file(path).read(0, memoryview(head := bytearray(tarfile.BLOCKSIZE)))
+    found = (opener for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic))
+    if head[257:262] != b"ustar" and (opener := next(found, None)):
+        return opener
+    is_inflated = isinstance(path, InArchive) and not path.is_in_place
+    return contextlib.nullcontext if is_inflated else None
+
+
+class Tar(Archive):
+    """A member's row is its size, its stamp and its offset. Tars may share a spool."""
+
+    def __init__(self, path: Location, scratch: Location | None, spool: Spool | None = None):
+        super().__init__(path, scratch)
+        self._spool = spool
+        self._members: Members | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"path": self.path, "plain": self.plain.absolute(), "_members": self.members}
+
+    @functools.cached_property
+    def plain(self) -> Location:
+        """The tar as a file that can be read in any order."""
+        if (decompress := _decompressor(self.path)) is None:
+            return self.path
+        spooled = _Spooled(self.path, self._spool or Spool(self.scratch))
+        self._members = spooled.fill(decompress)
+        return spooled
+
+    @property
+    def is_compressed(self) -> bool:
+        return isinstance(self.plain, _Spooled)
+
+    @property
+    def members(self) -> Members:
+        if not self.is_compressed and self._members is None:
+            with reading(self.path), self.path.open("rb") as file:
+                self._members = _listed(self.path, members_of(self.path, file))
+        assert self._members is not None
+        return self._members
+
+    @functools.cached_property
+    def _file(self) -> File | RemoteFile:
+        return open_file(self.plain)
+
+    def reader(self, number: int) -> Reader:
+        size, _, start = self.members.rows[number].tolist()
+        file = self._file
+        return lambda offset, out: file.read(start + offset, out[: max(size - offset, 0)])
+
+
+def _listed(path: Location, members: Iterator[tarfile.TarInfo]) -> Members:
+    names, rows, stamp = [], array.array("q"), path.stat().st_mtime_ns
+    for member in members:
+        name = archive_paths.checked_name(path, member.name)
+        if name and not has_clutter(name):
+            if not member.isdir():
+                check_plain_file(path, member)
+            names.append(name + "/" * member.isdir())
+            # Members' own times are often all set to one value.
+            own = xxhash.xxh3_64_intdigest(f"{stamp} {member.mtime}".encode()) >> 1
+            rows.extend((member.size, own, member.offset_data))
+    return Members(path, names, np.frombuffer(rows, np.int64).reshape(-1, 3))
+
+
+class _Spooled(Url):
+    """What a compressed tar expands to, under its name, in pieces of one size."""
+
+    def __init__(self, path: Location, spool: Spool) -> None:
+        super().__init__(None, path.name, str(path))
+        self._origin, self._spool, self._status = path, spool, path.stat()
+        self._entries, self._size = array.array("q"), 0
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(
+            f"{self} is compressed, and what was read from it cannot be sent to an executor.\n"
+            "Leave executor out, or unpack it first."
+        )
+
+    def stat(self) -> Any:
+        return types.SimpleNamespace(st_size=self._size, st_mtime_ns=self._status.st_mtime_ns)
+
+    def reader(self, size: int) -> Reader:
+        return self._read
+
+    def _read(self, offset: int, out: memoryview) -> int:
+        out, done = out[: max(self._size - offset, 0)], 0
+        while done < len(out):
+            piece, within = divmod(offset + done, _PIECE_BYTES)
+            done += self._spool.read(self._entries[piece], within, out[done:])
+        return done
+
+    def fill(self, decompress: Callable[[IO[bytes]], Any]) -> Members:
+        """Headers are checked as they come, so that what is refused is not expanded first."""
+        with (
+            reading(self),
+            self._origin.open("rb") as file,
+            decompress(file) as stream,
+            Progress(f"Reading {self.name}", None, "MiB") as progress,
+        ):
+
+            def read(offset: int, out: memoryview) -> int:
+                if len(out) > _LONGEST_HEADER:
+                    raise tarfile.ReadError("a header is damaged")
+                while self._size < offset + len(out) and self._add(stream):
+                    progress.advance()
+                return self._read(offset, out)
+
+            return _listed(self._origin, self._checked(read, stream))
+
+    def _checked(self, read: Reader, stream: IO[bytes]) -> Iterator[tarfile.TarInfo]:
+        file = io.BufferedReader(Stream(read, 1 << 62))
+        with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
+            for member in _headers(tar):
+                archive_paths.check_member_size(self, member.name, member.size)
+                archive_paths.check_expansion(self, self._status.st_size, tar.offset)
+                yield member
+            while self._add(stream):  # The checksum of the whole is at the end.
+                pass
+            _check_end(self, file, tar.offset, self._size)
+
+    def _add(self, stream: IO[bytes]) -> bool:
+        piece = b""
+        try:
+            while len(piece) < _PIECE_BYTES and (more := stream.read(_PIECE_BYTES - len(piece))):
+                piece += more
+        except _BAD_STREAM as error:
+            raise tarfile.ReadError(str(error).rstrip(".")) from None
+        if piece:
+            archive_paths.check_expansion(self, self._status.st_size, self._size + len(piece))
+            self._entries.append(self._spool.add(f"{self} {self._size}", [piece]))
+            self._size += len(piece)
+        return bool(piece)
