@@ -1,14 +1,18 @@
 import gzip
+import json
+import pickle
 import tarfile
 
 import numpy as np
 import pytest
-from making import encoded, picture, pillow, read_files, write_tar
+from making import encoded, flo, flow_field, npy, picture, pillow, read_files, write_tar
 
 import forebay as fb
 from forebay.data.packing.unpacker import unpack
+from forebay.data.sources.catalogue import choose_source
+from forebay.data.sources.options import Options
 from forebay.data.stores.paths import open_pack
-from forebay.errors import DataError, ForebayWarning
+from forebay.errors import DataError, ForebayWarning, UsageError
 
 IMAGES = [encoded(picture(90, 90, seed), quality=95) for seed in range(4)]
 
@@ -76,13 +80,16 @@ def test_samples_with_no_label_are_counted(tmp_path):
     [
         (lambda data: data[:1024], "not a whole tar"),
         (lambda data: data[:3000], "not a whole tar"),
-        (gzip.compress, "compressed"),
+        (lambda data: gzip.compress(data)[:-4], "not a whole tar"),
+        (lambda data: gzip.compress(data)[:-8] + bytes(8), "CRC check failed"),
+        (lambda data: gzip.compress(data[:3000]), "not a whole tar"),
+        (lambda data: gzip.compress(data + data), "joined by cat"),
         (lambda data: data[:1024] + b"x" + data[1025:], "header at byte 1,024 is damaged"),
         (lambda data: data[:1024] + bytes(4096) + data[5120:], "after the zeros at byte 1,024"),
         (lambda data: data + data, "joined by cat"),
     ],
 )
-def test_a_tar_that_is_damaged_or_compressed_is_refused(change, message, tmp_path):
+def test_a_tar_that_is_damaged_is_refused(change, message, tmp_path):
     path = write_tar(tmp_path / "a.tar", members([0, 1]))
     path.write_bytes(change(path.read_bytes()))
     with pytest.raises(DataError, match=message):
@@ -129,3 +136,86 @@ def test_webdataset_reads_a_packs_shards(packed, folder):
     samples = list(webdataset.WebDataset(shards, shardshuffle=False))
     expected = {data: int(name[len("class")]) for name, data in read_files(folder).items()}
     assert {sample["jpg"]: int(sample["cls"]) for sample in samples} == expected
+
+
+@pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
+@pytest.mark.parametrize("ending", ["tar", "tar.gz"])
+def test_fields_have_the_values_that_webdataset_reads(ending, tmp_path):
+    webdataset = pytest.importorskip("webdataset")
+    shards = [str(tmp_path / f"{n}.{ending}") for n in range(2)]
+    for number, shard in enumerate(shards):
+        with webdataset.TarWriter(shard) as writer:
+            for n in (2 * number, 2 * number + 1):
+                image = {"png": picture(90, 90, n)} if n == 1 else {"JPG": IMAGES[n]}
+                others = {"txt": f"chat n° {n}\n", "cls": n % 3, "index": -n, "json": {"n": n}}
+                others |= {"seg.png": encoded(picture(90, 90, n)[..., 0] // 32, "PNG")}
+                others |= {
+                    "npy": np.arange(n + 1.0),
+                    "bin": bytes(n),
+                    "flo": flo(flow_field(90, 90)),
+                }
+                writer.write({"__key__": f"s/{n}", **image, **others})
+    fields = {"image": "jpg;png", "caption": "txt", "label": "cls", "number": "index"}
+    fields |= {"about": ".JSON", "mask": "seg.png", "array": "npy", "raw": "bin", "flow": "flo"}
+    data = fb.pack(tmp_path / f"{{0..1}}.{ending}", tmp_path / "pack", fields=fields)
+    theirs = list(webdataset.WebDataset(shards, shardshuffle=False).decode("pil"))
+    assert data.labels.tolist() == [0, 1, 2, 0]
+    for n, (ours, sample) in enumerate(zip(data, theirs, strict=True)):
+        assert (list(ours), data.key(n)) == (list(fields), sample["__key__"])
+        assert np.array_equal(ours["image"], sample.get("jpg") or sample["png"])
+        assert np.array_equal(ours["mask"], sample["seg.png"].getchannel(0))
+        assert np.array_equal(ours["array"], sample["npy"])
+        assert np.array_equal(ours["flow"], flow_field(90, 90))
+        found = (
+            ours["caption"],
+            ours["label"],
+            ours["number"],
+            json.loads(ours["about"]),
+            ours["raw"],
+        )
+        assert found == tuple(sample[key] for key in ("txt", "cls", "index", "json", "bin"))
+    stored = b"".join(shard.read_bytes() for shard in (tmp_path / "pack").glob("*.tar"))
+    assert IMAGES[3] in stored
+
+
+@pytest.mark.parametrize(
+    ("broken", "message"),
+    [
+        ({"b.npy": npy(np.ones(2))}, "b in .*a.tar has no .txt member for its text"),
+        ({"b.txt": b"\xe9", "b.npy": npy(np.ones(2))}, "text that is not UTF-8"),
+        ({"b.txt": b"", "b.npy": b"nothing"}, "has the array x, which"),
+    ],
+)
+def test_a_sample_whose_member_is_missing_or_wrong_is_bad(broken, message, tmp_path):
+    path = write_tar(tmp_path / "a.tar", {"a.txt": b"one", "a.npy": npy(np.ones(3))} | broken)
+    fields = {"text": "txt", "x": "npy"}
+    with pytest.raises(DataError, match=message):
+        fb.pack(path, tmp_path / "pack", fields=fields)
+    with pytest.warns(ForebayWarning):
+        data = fb.pack(path, tmp_path / "pack", fields=fields, on_error="skip")
+    assert [(sample["text"], sample["x"].tolist()) for sample in data] == [("one", [1, 1, 1])]
+
+
+def test_messages_give_the_endings_and_the_fields_to_pass(tmp_path, capsys):
+    path = write_tar(tmp_path / "a.tar", members([0]) | {"s/0.txt": b"a", "s/0.b.txt": b"b"})
+    advice = 'fields={"label": "cls", "image": "jpg", "text": "txt", "b_txt": "b.txt"}'
+    fb.pack(path, tmp_path / "pairs")
+    assert advice in capsys.readouterr().err
+    with pytest.raises(DataError, match=r"has a \.png member.* 1 \.jpg") as caught:
+        fb.pack(path, tmp_path / "pack", fields={"image": "png"})
+    assert advice in str(caught.value)
+    with pytest.raises(UsageError, match="of one kind"):
+        fb.pack(path, tmp_path / "pack", fields={"image": "jpg;txt"})
+    with pytest.raises(UsageError, match="cannot take classes"):
+        fb.pack(path, tmp_path / "pack", fields={"image": "jpg"}, classes=["a"])
+    assert fb.pack(path, tmp_path / "pack", fields={"text": "txt"})[0] == {"text": "a"}
+    with pytest.raises(UsageError, match="another source or with other options"):
+        fb.pack(path, tmp_path / "pack", fields={"text": "b.txt"})
+
+
+def test_samples_with_fields_can_be_sent_to_an_executor(tmp_path):
+    path = write_tar(tmp_path / "a.tar", {"a.txt": b"one", "b.txt": b"two"})
+    source = choose_source(path, Options(fields={"text": "txt"}))
+    assert pickle.loads(pickle.dumps(source.only(np.array([1])))).values(0)[0].read() == "two"

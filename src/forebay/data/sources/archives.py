@@ -1,15 +1,18 @@
 """Resolve a path or URL that may lead into a zip or a tar, such as data.zip/train."""
 
+import re
 from collections.abc import Collection
 from typing import Any
 
-from forebay._system.remote import Location, locate
+from forebay._system.remote import Location, Url, locate
 from forebay.data.sources.archive_paths import InArchive
 from forebay.data.sources.kinds import SUFFIXES, TAR
 from forebay.data.sources.listing import suffix_of
 from forebay.data.sources.tars import Tar
 from forebay.data.sources.tree import entries
 from forebay.data.sources.zips import Zip
+
+_TAR = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
 
 
 def locate_in(place: Any, storage: Any = None, scratch: Location | None = None) -> Location:
@@ -27,7 +30,7 @@ def locate_file(place: Any, storage: Any = None, scratch: Location | None = None
     if isinstance(path, InArchive):
         return path
     steps = []
-    while above.name:
+    while above.name and not _is_host(above):
         steps.append(above)
         above = above.parent
     inside: Location | None = None
@@ -37,9 +40,13 @@ def locate_file(place: Any, storage: Any = None, scratch: Location | None = None
     return path if inside is None else inside / path.name
 
 
+def _is_host(path: Location) -> bool:
+    return isinstance(path, Url) and path.is_web and not path.parent.is_web
+
+
 def as_folder(path: Location, scratch: Location | None) -> Location:
     """The top of an archive, or else the path as it is."""
-    kind = Zip if suffix_of(path.name) == "zip" else Tar if TAR.fullmatch(path.name) else None
+    kind = Zip if suffix_of(path.name) == "zip" else Tar if _TAR.search(path.name) else None
     return InArchive(kind(path, scratch)) if kind and path.is_file() else path
 
 

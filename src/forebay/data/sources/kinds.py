@@ -17,7 +17,7 @@ SUFFIXES = {
     ),
     "images": frozenset({"bmp", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"}),
 }
-TAR = re.compile(r".*\.(tar|tgz|tar\.\w+)", re.IGNORECASE)
+TAR = re.compile(r".*\.(tar|tgz|tbz2?|txz|tzst|tar\.\w+)", re.IGNORECASE)
 
 _FILES_LOOKED_AT = 20_000
 

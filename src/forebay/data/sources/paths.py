@@ -1,34 +1,79 @@
-"""The source that a path, a pattern or a list of them names: a folder, or WebDataset tars."""
+"""The source that a path, a pattern or a list of them names: a folder, an archive, or tars."""
 
+import glob
 import os
 from typing import Any
 
-from braceexpand import braceexpand
-
-from forebay._system.remote import Location, Url, locate, matches, redacted, split_list
+from forebay._system.remote import Location, redacted
 from forebay._system.terminal import some, warn
 from forebay.data.format.manifest import INDEX_NAME
+from forebay.data.sources.archive_paths import InArchive
+from forebay.data.sources.archives import as_folder, locate_file, unwrapped
 from forebay.data.sources.image_folder import ImageFolder
 from forebay.data.sources.kinds import TAR, commonest, kinds_in
-from forebay.data.sources.listing import Source
+from forebay.data.sources.listing import Source, suffix_of
 from forebay.data.sources.options import Options
-from forebay.data.sources.tree import walk
+from forebay.data.sources.patterns import files_named, listed
+from forebay.data.sources.spool import Spool
+from forebay.data.sources.tars import Tar
+from forebay.data.sources.tree import entries, walk
 from forebay.data.sources.video_folder import VideoFolder
 from forebay.data.sources.webdataset import WebDataset
+from forebay.data.sources.webdataset_fields import WebDatasetFields
 from forebay.errors import DataError, UsageError
 
 
 def from_paths(source: Any, options: Options, storage: Any) -> Source | None:
     if isinstance(source, str | os.PathLike):
-        first, *others = _entries(os.fspath(source))
-        if not others and (path := locate(first, storage)).is_dir():
-            return _folder(path, options)
-        return WebDataset(_tars(os.fspath(source), storage), options)
+        return _from_text(os.fspath(source), options, storage)
     if not isinstance(source, list) or not all(isinstance(s, str | os.PathLike) for s in source):
         return None
     if not any(TAR.fullmatch(redacted(str(name))) or os.path.exists(name) for name in source[:2]):
         return None
-    return WebDataset([tar for name in source for tar in _tars(os.fspath(name), storage)], options)
+    named = [file for name in source for file in _named(os.fspath(name), options, storage)]
+    return _webdataset(_tars(named, options), options)
+
+
+def _from_text(text: str, options: Options, storage: Any) -> Source:
+    if len(listed(text)) > 1:
+        return _webdataset(_tars(_named(text, options, storage), options), options)
+    path = locate_file(text, storage, options.scratch)
+    if isinstance(path, InArchive) and not glob.has_magic(path.inner) and "{" not in path.inner:
+        path = _inside(path)
+    if path.is_dir():
+        return _folder(path, options)
+    is_found = isinstance(path, InArchive) and path.is_file()
+    files = [path] if is_found else _named(text, options, storage)
+    is_alone = [file.name for file in files] == [path.name]
+    if is_alone and suffix_of(path.name) == "zip":
+        return _archived(as_folder(files[0], options.scratch), options)
+    tars = _tars(files, options)
+    if is_alone and options.fields is None and _holds_folder(tars[0]):
+        return _archived(InArchive(tars[0]), options)
+    return _webdataset(tars, options)
+
+
+def _holds_folder(tar: Tar) -> bool:
+    return tar.is_compressed and not any(suffix_of(name) == "cls" for name in tar.members.names)
+
+
+def _named(text: str, options: Options, storage: Any) -> list[Location]:
+    return files_named(text, storage, TAR.fullmatch, options.scratch)
+
+
+def _inside(path: InArchive) -> Location:
+    """A path into an archive may leave out the folder that wraps everything."""
+    top = InArchive(path.archive)
+    if path.exists():
+        return path
+    if (below := unwrapped(top) / path.inner).exists():
+        return below
+    held = some([entry.name for entry in entries(unwrapped(top))]) or "nothing"
+    raise DataError(f"{path} does not exist. {unwrapped(top)} holds {held}.")
+
+
+def _archived(top: Location, options: Options) -> Source:
+    return _folder(unwrapped(top, options.classes or ()), options)
 
 
 def _folder(path: Location, options: Options) -> Source:
@@ -37,15 +82,13 @@ def _folder(path: Location, options: Options) -> Source:
     kinds = kinds_in(path)
     kind = commonest(kinds)
     if kind == "tar":
-        return WebDataset(
-            [
-                path / (folder + file.name)
-                for folder, files in walk(path)
-                for file in files
-                if TAR.fullmatch(file.name)
-            ],
-            options,
-        )
+        named = [
+            path / (folder + file.name)
+            for folder, files in walk(path)
+            for file in files
+            if TAR.fullmatch(file.name)
+        ]
+        return _webdataset(_tars(named, options), options)
     if others := [other for other in kinds if other not in (kind, "tar")]:
         warn(
             f"{path} is packed as a folder of {kind.removesuffix('s')} files. "
@@ -56,46 +99,22 @@ def _folder(path: Location, options: Options) -> Source:
     return VideoFolder(path, kind, options)
 
 
-def _entries(text: str) -> list[str]:
-    return [text] if os.path.exists(text) else split_list(text)
-
-
-def _tars(text: str, storage: Any) -> list[Location]:
-    """The tars that `::` lists, braces such as {000..146} or {a,b}, and wildcards stand for."""
-    return [
-        tar
-        for entry in _entries(text)
-        for name in _expanded(entry, storage)
-        for tar in _matching(locate(name, storage))
-    ]
-
-
-def _expanded(text: str, storage: Any) -> list[str]:
-    try:
-        names = list(braceexpand(text, escape=False))
-    except ValueError:  # A brace with no partner is part of a name.
-        return [text]
-    if names == [text] or _is_web(path := locate(text, storage)):
-        return names
-    return [text] if path.exists() else names
-
-
-def _is_web(path: Location) -> bool:
-    return isinstance(path, Url) and path.is_web
-
-
-def _matching(path: Location) -> list[Location]:
-    if _is_web(path) and "." not in path.name and "*" not in path.name:
-        raise DataError(
-            f"{path} names no .tar file, and a web server's folders are not searched.\n"
-            "Name the tars, as in train-{000..146}.tar, or download the folder."
-        )
-    if path.exists():
-        if not TAR.fullmatch(path.name):
+def _tars(files: list[Location], options: Options) -> list[Tar]:
+    for file in files:
+        if suffix_of(file.name) == "zip":
             raise DataError(
-                f"{path} is neither a folder nor a .tar file. A table needs its target."
+                f"{file} is a zip, and only tars can be packed from a list.\n"
+                "Pack each zip, and join the packs with fb.concat."
             )
-        return [path]
-    if tars := [match for match in matches(path) if TAR.fullmatch(match.name)]:
-        return tars
-    raise DataError(f"{path} does not exist.")
+        if not TAR.fullmatch(file.name):
+            raise DataError(
+                f"{file} is neither a folder nor a .tar or .zip file. A table needs its target."
+            )
+    spool = Spool(options.scratch)
+    return [Tar(file, options.scratch, spool) for file in files]
+
+
+def _webdataset(tars: list[Tar], options: Options) -> Source:
+    """The options are checked before any tar is read."""
+    kind = WebDataset if options.fields is None else WebDatasetFields
+    return kind((tar.plain for tar in tars), options)

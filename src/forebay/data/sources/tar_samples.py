@@ -1,0 +1,176 @@
+"""The samples in WebDataset tars: the members whose names agree up to the first dot make one."""
+
+import array
+import copy
+import json
+import os
+import re
+import tarfile
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, NamedTuple, Self
+
+import numpy as np
+import xxhash
+
+from forebay._system.arrays import Array
+from forebay._system.remote import Location
+from forebay._system.terminal import some
+from forebay.data.format.record import CROP_SUFFIX
+from forebay.data.format.strings import Strings, StringsBuilder
+from forebay.data.sources import labels, tars
+from forebay.data.sources.image_folder import IMAGE_SUFFIXES
+from forebay.data.sources.label_file import is_one_line, parse_label
+from forebay.data.sources.listing import has_clutter
+from forebay.errors import DataError
+
+_LONGEST_LABEL = 1024
+_ENDINGS_SHOWN = 8
+
+
+class Member(NamedTuple):
+    name: str
+    offset: int
+    size: int
+
+    @property
+    def suffix(self) -> str:
+        return split_name(self.name)[1]
+
+
+class Chosen(NamedTuple):
+    """A sample's name, the members to keep, and the one that holds its label."""
+
+    name: str
+    members: list[Member]
+    label: Member | None
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """A member's name as its sample's stem, and its own suffix."""
+    folder, slash, file = name.rpartition("/")
+    stem, _, suffix = file.partition(".")
+    return folder + slash + stem, suffix
+
+
+class TarSamples:
+    """`paths` are plain tars. `choose` gets each sample's tar and members."""
+
+    def __init__(
+        self, paths: list[Location], choose: Callable[[Location, list[Member]], Chosen]
+    ) -> None:
+        self._paths = paths
+        names, suffixes = StringsBuilder(), StringsBuilder()
+        # For each sample its tar, first member, size and stamp; for each member, its place.
+        samples, members = array.array("q"), array.array("q")
+        self.labels: list[labels.Label | None] = []
+        self.endings = Counter[str]()
+        """How many members have each suffix, in lower case, whether they were chosen or not."""
+        for number, path in enumerate(paths):
+            with tars.reading(path), path.open("rb") as file:
+                stamp = path.stat().st_mtime_ns
+                for group in _groups(path, file):
+                    self.endings.update(member.suffix.lower() for member in group)
+                    name, kept, label = choose(path, group)
+                    size = sum(member.size for member in kept)
+                    samples.extend((number, len(members) // 2, size, stamp))
+                    names.append(name)
+                    self.labels.append(label and _label(path, file, label))
+                    for member in kept:
+                        members.extend((member.offset, member.size))
+                        suffixes.append(member.suffix)
+        if not samples:
+            raise DataError(f"No samples are in {some(paths)}.")
+        self._tars, firsts, self.sizes, self.stamps = (
+            np.frombuffer(samples, np.int64).reshape(-1, 4).T
+        )
+        self._members = np.frombuffer(members, np.int64).reshape(-1, 2)
+        self._firsts = np.append(firsts, len(self._members))
+        self.names, self._suffixes = names.finish(), suffixes.finish()
+
+    def keys(self) -> Strings:
+        """The samples' names or, if those repeat from tar to tar, their tars' names and theirs."""
+        stems = (split_name(name)[0].encode(errors="replace") for name in self.names)
+        hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, stems), np.uint64)
+        if len(np.unique(hashes)) == len(hashes):
+            return self.names
+        paths = [os.path.abspath(str(path)) for path in self._paths]
+        root = os.path.commonpath(list(map(os.path.dirname, paths)))
+        inner = [Path(os.path.relpath(path, root)).as_posix() for path in paths]
+        keys = StringsBuilder()
+        for tar, name in zip(self._tars, self.names, strict=True):
+            keys.append(f"{inner[tar]}/{name}")
+        return keys.finish()
+
+    def take_labels(self) -> list[labels.Label]:
+        found, self.labels = self.labels, []
+        return [labels.UNLABELLED if label is None else label for label in found]
+
+    def only(self, samples: Array) -> Self:
+        """Enough for `place` and `members`."""
+        part, counts = copy.copy(self), np.diff(self._firsts)[samples]
+        part._firsts = np.append(0, np.cumsum(counts))
+        members = np.repeat(self._firsts[samples] - part._firsts[:-1], counts) + np.arange(
+            counts.sum()
+        )
+        part._members, part._suffixes = self._members[members], self._suffixes.only(members)
+        used, part._tars = np.unique(self._tars[samples], return_inverse=True)
+        part._paths = [self._paths[tar].absolute() for tar in used]
+        part.names, part.endings = self.names.only(samples), Counter()
+        part.sizes, part.stamps = self.sizes[samples], self.stamps[samples]
+        return part
+
+    def place(self, index: int) -> str:
+        return f"{self.names[index]} in {self._paths[self._tars[index]]}"
+
+    def members(self, index: int) -> Iterator[tuple[str, Location, int, int]]:
+        """For each that was chosen: its suffix, its tar, its offset and its size."""
+        path = self._paths[self._tars[index]]
+        for member in range(self._firsts[index], self._firsts[index + 1]):
+            offset, size = self._members[member].tolist()
+            yield self._suffixes[member], path, offset, size
+
+    def endings_found(self) -> str:
+        found = [f"{times:,} .{ending}" for ending, times in self.endings.most_common()]
+        return some(found, shown=_ENDINGS_SHOWN)
+
+    def fields_for_all(self) -> str:
+        return fields_for([ending for ending, _ in self.endings.most_common(_ENDINGS_SHOWN)])
+
+
+def fields_for(endings: Sequence[str]) -> str:
+    """The argument that would make fields of members with these endings."""
+    fields: dict[str, str] = {}
+    for ending in endings:
+        name = "image" if ending in IMAGE_SUFFIXES else {"cls": "label", "txt": "text"}.get(ending)
+        if name is None or name in fields:
+            name = re.sub(r"\W", "_", ending, flags=re.ASCII)
+        fields[name] = ending
+    return f"fields={json.dumps(fields, ensure_ascii=False)}"
+
+
+def _groups(path: Location, file: IO[bytes]) -> Iterator[list[Member]]:
+    groups: dict[str, dict[str, Member]] = {}
+    for header in tars.members_of(path, file):
+        header.name = header.name.removeprefix("./")
+        stem, suffix = split_name(header.name)
+        if not _is_of_sample(header, suffix):
+            continue
+        tars.check_plain_file(path, header)
+        member = Member(header.name, header.offset_data, header.size)
+        if groups.setdefault(stem, {}).setdefault(suffix, member) is not member:
+            raise DataError(f"{path} holds {member.name} twice.\nGive each sample its own name.")
+    return (list(group.values()) for group in groups.values())
+
+
+def _is_of_sample(header: tarfile.TarInfo, suffix: str) -> bool:
+    return not (header.isdir() or has_clutter(header.name) or suffix in ("", CROP_SUFFIX))
+
+
+def _label(path: Location, file: IO[bytes], member: Member) -> labels.Label:
+    file.seek(member.offset)
+    text = file.read(min(member.size, _LONGEST_LABEL)).decode("utf-8-sig", "replace").strip()
+    if not text or not is_one_line(text) or "\ufffd" in text or member.size > _LONGEST_LABEL:
+        raise DataError(f"{member.name} in {path} is not one class number or name, in UTF-8.")
+    return parse_label(text)
