@@ -1,6 +1,8 @@
 """`forebay pack`."""
 
 import contextlib
+import dataclasses
+import json
 import math
 import re
 import time
@@ -35,6 +37,19 @@ def _parse_bound(text: str | None) -> float | None:
         ) from None
 
 
+def _parse_fields(text: str | None) -> Any:
+    """As Python's messages spell them too, so that one can be pasted."""
+    if text is None:
+        return None
+    with contextlib.suppress(ValueError):
+        return json.loads(text)
+    entries = [entry.partition("=") for entry in text.split(",") if entry.strip()]
+    fields = {name.strip(): (source if sign else name).strip() for name, sign, source in entries}
+    if len(fields) < len(entries):
+        raise typer.BadParameter(f"{text!r} has one name twice.", param_hint="--fields")
+    return fields
+
+
 def _compared(packed: int, source: int) -> str:
     ratio = max(packed, source) / max(min(packed, source), 1)
     if round(ratio, 1) == 1:
@@ -42,13 +57,17 @@ def _compared(packed: int, source: int) -> str:
     return f"{ratio:,.1f}× {'smaller' if packed < source else 'larger'}"
 
 
-def _estimate(source: object, options: dict[str, Any], workers: int | None) -> None:
+def _estimate(source: object, options: dict[str, Any], workers: int | None, is_table: bool) -> None:
     from forebay._system.limits import available_memory, cpu_share
     from forebay.data.packing.estimate import estimate
+    from forebay.data.packing.packer import is_plain_table
     from forebay.data.sources.catalogue import choose_source
     from forebay.data.sources.options import check_options
 
-    samples, nbytes, estimates = estimate(choose_source(source, check_options(**options)))
+    checked = dataclasses.replace(check_options(**options), only_listing=True, skips=True)
+    if is_table or (checked.target and is_plain_table(source, checked, None)):
+        raise typer.BadParameter("There is no estimate for a table.", param_hint="--dry-run")
+    samples, nbytes, estimates = estimate(choose_source(source, checked))
     memory, threads = available_memory(), min(workers or cpu_share(), cpu_share(), samples)
     say(
         f"{count(samples, 'sample')}, {format_size(nbytes)}. "
@@ -76,8 +95,8 @@ def pack(
         list[str],
         typer.Argument(
             metavar="SOURCE",
-            help="A folder of images, flow, frames or videos; WebDataset tars; .npy files; or a "
-            "table.",
+            help="A folder or archive of images, flow, frames or videos; WebDataset tars; Parquet "
+            "files; .npy files; or a table.",
         ),
     ],
     dest: Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder, or a URL.")],
@@ -97,7 +116,24 @@ def pack(
         Path | None, typer.Option(metavar="CSV", help="A key and a class on each row.")
     ] = None,
     target: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="For a table, the column to predict.")
+        list[str] | None,
+        typer.Option(
+            metavar="COLUMN", help="The column to predict. Beside pictures, repeat it for several."
+        ),
+    ] = None,
+    fields: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME=FROM,...",
+            help="Make dict samples from these columns or endings, such as image=jpg,caption=txt.",
+        ),
+    ] = None,
+    root: Annotated[
+        str | None,
+        typer.Option(metavar="DIR", help="The folder of the files that a table's column names."),
+    ] = None,
+    annotations: Annotated[
+        str | None, typer.Option(metavar="JSON", help="COCO's annotations for the images.")
     ] = None,
     like: Annotated[
         Path | None,
@@ -156,16 +192,14 @@ def pack(
         "flow": flow,
         "allow_gaps": allow_gaps,
         "exif_rotate": exif_rotate,
-        "fields": None,
-        "target": target,
-        "root": None,
-        "annotations": None,
+        "fields": _parse_fields(fields),
+        "target": target or None,
+        "root": root,
+        "annotations": annotations,
     }
     table: dict[str, Any] = {"like": like, "label_map": label_map}
     if dry_run:
-        if any(table.values()):
-            raise typer.BadParameter("There is no estimate for a table.", param_hint="--dry-run")
-        _estimate(source, options, workers)
+        _estimate(source, options, workers, any(table.values()))
         return
     started = time.perf_counter()
     from forebay._system.remote import redacted
@@ -178,8 +212,8 @@ def pack(
         except KeyboardInterrupt:
             tell("Stopped. Run again to go on.")
             raise
+    classes = f" in {count(len(data.classes), 'class', 'classes')}" if data.classes else ""
     say(
-        f"{redacted(dest)} holds {count(len(data), 'sample')} "
-        f"in {count(len(data.classes), 'class', 'classes')}: "
+        f"{redacted(dest)} holds {count(len(data), 'sample')}{classes}: "
         f"{format_size(data.nbytes)}, in {time.perf_counter() - started:.1f} s."
     )

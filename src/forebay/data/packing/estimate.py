@@ -43,7 +43,9 @@ def estimate(source: Source | RowSource) -> tuple[int, int, list[Estimate]]:
 
 def _sampled(source: Source, field: Field) -> Estimate:
     sizes = source.listing.sizes
-    chosen = np.random.default_rng(0).choice(len(sizes), min(len(sizes), _SAMPLES), False).tolist()
+    # A source that is read in order has kept only its first samples.
+    at_hand = getattr(source, "at_hand", None) or len(sizes)
+    chosen = np.random.default_rng(0).choice(at_hand, min(at_hand, _SAMPLES), False).tolist()
     read = packed = seconds = 0.0
     problem = ""
     # The first sample is built twice, as the first time also loads the kernels.

@@ -23,6 +23,7 @@ from forebay.data.packing.row_shards import plan_rows, write_rows
 from forebay.data.packing.shard_writer import write_shards
 from forebay.data.packing.shards import Shard, plan_shards
 from forebay.data.skip_policy import SkipPolicy
+from forebay.data.sources.arrow_finder import has_pictures
 from forebay.data.sources.catalogue import choose_source
 from forebay.data.sources.listing import RowSource, Source, is_clutter
 from forebay.data.sources.options import Options, check_options
@@ -69,9 +70,10 @@ def pack(
     A run that was stopped goes on where it was, and a finished pack of the same source is kept.
 
     Args:
-        source: A folder of images, of video files, or of folders of `.flo` or `.npy` frames.
-            WebDataset tars: a file, a folder, a pattern or a list. A tuple of arrays or `.npy`
-            files. Any sequence of tuples or dicts of arrays, numbers, bytes, text, marks such as
+        source: A folder of images, of video files, or of folders of `.flo` or `.npy` frames, or
+            a zip or compressed tar of one. WebDataset tars or Parquet files: a file, a folder, a
+            pattern or a list. A Hugging Face data set. A tuple of arrays or `.npy` files. Any
+            sequence or iterable of tuples or dicts of arrays, numbers, bytes, text, marks such as
             `fb.Image` and `fb.Boxes`, and nested dicts. A table: CSV, TSV or Parquet files by
             pattern, or a DataFrame.
         dest: A new or empty folder, or a URL.
@@ -91,10 +93,15 @@ def pack(
         workers: Threads. By default, this process's share of the CPUs.
         executor: Write each shard as a task of this. Its workers must see the source and `dest`.
         storage_options: For fsspec, where the source, `dest` or `like` is a URL.
-        target: For a table, the column to predict, by name or by number from 1.
+        target: For a table, the column to predict, by name or by number from 1. Beside
+            pictures or their paths, several columns make a float32 vector.
         like: For a table, what has the features to use: the training pack, or a folder with a
             `schema.yaml`, a `metadata.json` and a `features.yaml`.
         label_map: For a table, other spellings of labels, each with the class that it stands for.
+        fields: For each field of a dict sample, its column or its member's ending in a tar. For
+            COCO, what to keep, such as `["image", "boxes", "labels", "masks"]`.
+        root: The folder or archive that holds the files which a table's column names.
+        annotations: COCO's JSON file for the images in `source`.
     """
     options = check_options(
         *(resize, max_error, labels, classes, frames, allow_gaps, exif_rotate, flow),
@@ -111,10 +118,20 @@ def pack(
     if origin and f"{_resolved(folder)}/".startswith(f"{_resolved(origin)}/"):
         raise UsageError(f"{folder} is inside the source {origin}. Put the pack beside it.")
     destination.check_destination(folder)
-    options = dataclasses.replace(options, scratch=folder)
-    is_of_files = root is not None or annotations is not None or fields is not None
-    if (target is not None or like is not None) and not is_of_files and is_table(origin or source):
+    SkipPolicy(on_error, max_errors, 1)  # To refuse a wrong one before the source is read.
+    options = dataclasses.replace(
+        options,
+        scratch=folder,
+        only_listing=destination.is_finished(folder),
+        skips=on_error == "skip",
+        workers=workers,
+    )
+    is_for_table = target is not None or like is not None
+    if is_for_table and is_plain_table(source, options, storage_options):
         options.allow("A table", "target")
+        if options.target and len(options.target) > 1:
+            raise UsageError("A table has one target. Several go with pictures, or with root=.")
+        target = options.target[0] if options.target else None
         if on_error != "raise" or max_errors is not None:
             raise UsageError("A table's rows cannot be skipped. Mend the cell that an error names.")
         table = _table(source, storage_options)
@@ -165,6 +182,13 @@ def _like(place: Location) -> Dataset | Path:
 
 def _resolved(place: Location) -> str:
     return place.resolve().as_posix() if isinstance(place, Path) else str(place)
+
+
+def is_plain_table(source: Any, options: Options, storage: Any) -> bool:
+    """Whether this is a table whose cells are features, and neither pictures nor their paths."""
+    if any(given is not None for given in (options.root, options.annotations, options.fields)):
+        return False
+    return is_table(_first_place(source, storage) or source) and not has_pictures(source, storage)
 
 
 def is_table(source: Any) -> bool:

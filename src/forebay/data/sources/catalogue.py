@@ -7,7 +7,8 @@ A new one is a module beside this, and a line in `_FINDERS`. Its finder returns 
 from collections.abc import Callable
 from typing import Any
 
-from forebay.data.sources import arrays, coco, path_table, paths
+from forebay.data.sources import arrays, arrow_finder, coco, path_table, paths
+from forebay.data.sources.iterable import ReadOnce, is_read_once
 from forebay.data.sources.listing import RowSource, Source
 from forebay.data.sources.options import Options
 from forebay.data.sources.sequence import Sequence
@@ -19,12 +20,15 @@ def _from_sequence(source: Any, options: Options, storage: Any) -> Source | None
         if len(lengths := {len(part) for part in source}) > 1:
             raise UsageError(f"The fields must be equally long, and have {sorted(lengths)} items.")
         return Sequence(list(zip(*source, strict=True)), options)
+    if is_read_once(source):
+        return Sequence(ReadOnce(source, options), options)
     is_sequence = hasattr(source, "__len__") and hasattr(source, "__getitem__")
     return Sequence(source, options) if is_sequence and not hasattr(source, "keys") else None
 
 
 _FINDERS: tuple[Callable[[Any, Options, Any], Source | RowSource | None], ...] = (
     coco.from_coco,
+    arrow_finder.from_arrow,
     path_table.from_path_table,
     arrays.from_arrays,
     paths.from_paths,
@@ -33,12 +37,12 @@ _FINDERS: tuple[Callable[[Any, Options, Any], Source | RowSource | None], ...] =
 
 
 def choose_source(source: Any, options: Options, storage: Any = None) -> Source | RowSource:
-    if hasattr(source, "columns") and options.root is None:
+    if hasattr(source, "columns") and options.root is None and options.fields is None:
         raise UsageError("Name the DataFrame's column to predict, with target=.")
     for find in _FINDERS:
         if (found := find(source, options, storage)) is not None:
             return found
     raise UsageError(
-        f"Cannot pack a {type(source).__name__}. Give a folder, WebDataset tars, a tuple of "
-        "arrays, or a sequence of samples."
+        f"Cannot pack a {type(source).__name__}. Give the path of a folder, an archive or a table, "
+        "a tuple of arrays, or a sequence or an iterable of samples."
     )

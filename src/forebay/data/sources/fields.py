@@ -46,7 +46,7 @@ def with_options(fields: Iterable[Field], options: Options) -> tuple[Field, ...]
             "Leave it out, and resize in the loader's transform, which moves every field."
         )
     return tuple(
-        dataclasses.replace(field, exif_rotate=rotate, max_error=bound or 0.0)
+        dataclasses.replace(field, exif_rotate=rotate or field.exif_rotate, max_error=bound or 0.0)
         for field, rotate, bound in zip(fields, turned, bounds, strict=True)
     )
 

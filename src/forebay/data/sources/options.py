@@ -12,6 +12,9 @@ from forebay.data.sources.labels import Labels, check_classes
 from forebay.errors import UsageError
 from forebay.media.images import Resize
 
+# Any source may use these, and none changes what the pack holds.
+_OF_THE_RUN = {"always": True}
+
 
 @dataclass(frozen=True)
 class Options:
@@ -33,8 +36,12 @@ class Options:
     root: Any = None
     annotations: Any = None
     """These two are paths or URLs, as the user gave them."""
-    scratch: Location | None = dataclasses.field(default=None, metadata={"always": True})
-    """The pack's folder, on whose disk a source may spool. `None` where no pack is to be made."""
+    scratch: Location | None = dataclasses.field(default=None, metadata=_OF_THE_RUN)
+    """The pack's folder, on whose disk a source may spool."""
+    only_listing: bool = dataclasses.field(default=False, metadata=_OF_THE_RUN)
+    """Whether no shard will be written: for an estimate, or to recognise a finished pack."""
+    skips: bool = dataclasses.field(default=False, metadata=_OF_THE_RUN)
+    workers: int = dataclasses.field(default=1, metadata=_OF_THE_RUN)
 
     def allow(self, source: str, *names: str) -> None:
         """Refuse any option that was given and that this kind of source has no use for."""

@@ -23,7 +23,7 @@ from forebay.data.format.record import Record
 from forebay.data.sources.arrays import field_names
 from forebay.data.spec import Field, Role
 from forebay.media import losses
-from forebay.media.images import BadMediaError, Resize, pillow_array
+from forebay.media.images import BadMediaError, Resize, StoredImage, pillow_array
 
 _FIRST_ON_ITS_SIDE = 5  # Of the EXIF orientations.
 _SIGNATURES = {b"\xff\xd8": "jpg", b"\x89P": "png", b"RI": "webp", b"BM": "bmp"}
@@ -35,6 +35,8 @@ class Value(NamedTuple):
     """What the codec adds, or for a picture or flow its mark, which is not yet read."""
     given: Any
     box_format: str = "xyxy"
+    stored: StoredImage | None = None
+    """A picture that has been checked and indexed already."""
 
     def field(self, name: str) -> Field:
         if self.codec is FlowCodec:
@@ -83,7 +85,7 @@ def _has_marks(fields: dict[str, Any]) -> bool:
 
 def _unmarked_images(fields: dict[str, Any]) -> dict[str, marks.Image]:
     """Pillow's images, and uint8 pixels that are named as an image or else are the first item."""
-    found = {name: _as_image(v) for name, v in fields.items() if isinstance(v, Image.Image)}
+    found = {name: as_image(v) for name, v in fields.items() if isinstance(v, Image.Image)}
     names = [name for name in fields if name.rpartition(".")[2] in ("image", "img")]
     for name in names or [name for name in list(fields)[:1] if "." not in name]:
         value = fields[name]
@@ -106,7 +108,7 @@ def _leaves(holder: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]
             raise BadMediaError(f"has dicts nested over {DEEPEST} deep in {prefix}{key}")
 
 
-def _as_image(image: Image.Image) -> marks.Image:
+def as_image(image: Image.Image) -> marks.Image:
     """A JPEG that Pillow has only opened cannot have been changed, and keeps its file's bytes."""
     is_jpeg = type(image) is JpegImagePlugin.JpegImageFile
     source: Any = image
@@ -123,6 +125,8 @@ def _codec_of(field: Field) -> type[MemberCodec]:
 
 
 def value_of(given: Any, has_marks: bool) -> Value:
+    if isinstance(given, Value):
+        return given
     field = marks.field_of(given) if has_marks or isinstance(given, marks.Mark) else None
     if field is None:
         return _plain(given)
@@ -172,6 +176,15 @@ def stamp(value: Value) -> tuple[bytes, int]:
     return data, len(data)
 
 
+def prepare(field: Field, value: Value, file: bytes, resize: Resize) -> StoredImage:
+    assert issubclass(value.codec, PictureCodec)
+    try:
+        return value.codec.prepare(field, file, resize)
+    except BadMediaError as problem:
+        name = value.content._path or field.name
+        raise BadMediaError(f"has the {field.role} {name}, which {problem}") from None
+
+
 class _Picture(NamedTuple):
     field: Field
     orientation: Callable[[], int]
@@ -192,7 +205,7 @@ class RecordBuilder:
         codec, content = value.codec, value.content
         self._given.append(value.given)
         if issubclass(codec, PictureCodec):
-            self._add_picture(codec, field, content)
+            self._add_picture(codec, field, value)
             return
         if isinstance(content, marks.Flow):
             content, is_rounded = content._frame()
@@ -202,14 +215,10 @@ class RecordBuilder:
             self._pictures.append(_Picture(field, lambda: 1, content.shape[1:]))
         codec.add(self._record, field, content)
 
-    def _add_picture(self, codec: type[PictureCodec], field: Field, mark: marks.Picture) -> None:
+    def _add_picture(self, codec: type[PictureCodec], field: Field, value: Value) -> None:
+        mark = value.content
         data = mark._file(field.exif_rotate)
-        try:
-            stored = codec.prepare(field, data, self._resize)
-        except BadMediaError as problem:
-            raise BadMediaError(
-                f"has the {field.role} {mark._path or field.name}, which {problem}"
-            ) from None
+        stored = value.stored or prepare(field, value, data, self._resize)
         suffix = _SIGNATURES.get(data[:2], "img")
         codec.add_file(self._record, field, suffix, stored, f"{field.name}.")
         find_orientation = functools.partial(mark._orientation, data)

@@ -1,7 +1,8 @@
 """Any sequence of samples, made of arrays, numbers, bytes, text and marks.
 
 The sequence is read twice: once to learn the sizes and labels of its samples and to fingerprint
-them, and once to store them in mixed order. Only one thread reads it at a time.
+them, and once to store them in mixed order. Only one thread reads it at a time. What
+can be read only once comes as a `ReadOnce`.
 """
 
 import array
@@ -22,7 +23,9 @@ from forebay.data.codecs.row import RowCodec
 from forebay.data.codecs.table import codec_of
 from forebay.data.format.record import Record
 from forebay.data.format.strings import StringsBuilder
+from forebay.data.skip_policy import bad_sample
 from forebay.data.sources.fields import with_options
+from forebay.data.sources.iterable import ReadOnce
 from forebay.data.sources.labels import UNLABELLED, as_classes
 from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import Options
@@ -61,25 +64,31 @@ class Sequence:
     slice_bytes = 16 * MIB
 
     def __init__(self, samples: Any, options: Options) -> None:
-        options.allow(_SOURCE, "classes", "exif_rotate", "max_error", "only_own_marks")
-        self._only_own_marks = options.only_own_marks
-        self._samples, self.samples = samples, len(samples)
+        options.allow(_SOURCE, "classes", "exif_rotate", "max_error", "only_own_marks", "resize")
+        self._only_own_marks, self._resize = options.only_own_marks, options.resize
+        self._samples = samples
+        once = samples if isinstance(samples, ReadOnce) else None
+        self._stops_early = bool(once) and not options.skips
         self._lock: contextlib.AbstractContextManager[Any] = threading.Lock()
         self._numbers: Array | None = None
-        if not self.samples:
-            raise UsageError("The sequence is empty.")
         self._fields: list[Field] = []
         self._named = self._any_sound = False
         self._label_at: int | None = None
         keys, facts = StringsBuilder(), array.array("q")
         forms: set[tuple[tuple[str, tuple[int, ...]], ...] | None] = set()
-        with Progress("Reading", self.samples, "samples") as progress:
-            for index in range(self.samples):
+        with Progress("Reading", None if once else len(samples), "samples") as progress:
+            for index in once or range(len(samples)):
                 keys.append(str(index))
                 form, found = self._look_at(index)
                 facts.extend(found)
                 forms.add(form if len(forms) < 2 else None)
                 progress.advance()
+                if not index and self._any_sound:
+                    with_options(self._fields, options)  # To refuse a wrong one at once.
+        self.samples = len(facts) // 4
+        if not self.samples:
+            hint = " A generator can be read only once, so make a new one." * bool(once)
+            raise UsageError(f"The sequence is empty.{hint}")
         if not self._any_sound:
             self._fail(0)
         fields = list(with_options(self._fields, options))
@@ -98,6 +107,7 @@ class Sequence:
             fields[at] = LabelCodec.new_field(fields[at].name, dtype="int64")
         self.spec = Spec(tuple(fields), self._named)
         labels = np.full(self.samples, UNLABELLED) if self.labels is None else self.labels
+        self.at_hand = once.kept.at_hand if once else None
         self.listing = Listing(keys.finish(), sizes, stamps, labels, self.classes)
 
     def _look_at(self, index: int) -> tuple[Any, tuple[int, int, bool, int]]:
@@ -105,7 +115,9 @@ class Sequence:
         try:
             values = self._values(index)
             stamps = list(map(stamp, values))
-        except BadMediaError:  # Building it says so, at a point where it can be skipped.
+        except BadMediaError as problem:  # Building it says so, where it can be skipped.
+            if self._stops_early:
+                raise bad_sample(self.place(index), problem, "Mend the source") from None
             return None, (0, 0, True, UNLABELLED)
         self._any_sound = True
         arrays = [value.content for value in values if value.codec is ArrayCodec]
@@ -185,7 +197,7 @@ class Sequence:
         return f"Sample {index if self._numbers is None else self._numbers[index]}"
 
     def build(self, index: int, record: Record) -> None:
-        builder = RecordBuilder(record)
+        builder = RecordBuilder(record, self._resize)
         for field, value in zip(self.spec.fields, self._values(index), strict=True):
             if field.is_label:
                 LabelCodec.add(record, self.listing.labels[index])

@@ -1,0 +1,101 @@
+"""Recognise Parquet files and Hugging Face's data sets. Arrow is imported only for those."""
+
+import contextlib
+import dataclasses
+import os
+import re
+import sys
+from typing import TYPE_CHECKING, Any
+
+from forebay._system.remote import Location, locate, redacted
+from forebay.data.sources.iterable import ReadOnce, is_read_once
+from forebay.data.sources.kinds import SUFFIXES, TAR
+from forebay.data.sources.listing import Source, suffix_of
+from forebay.data.sources.options import Options
+from forebay.data.sources.patterns import files_named
+from forebay.data.sources.sequence import Sequence
+from forebay.data.sources.tree import walk
+from forebay.errors import DataError, UsageError
+
+if TYPE_CHECKING:
+    from forebay.data.sources.arrow_batches import Batches
+
+_PARQUET = re.compile(r".*\.(parquet|pq)", re.IGNORECASE)
+_MEDIA = frozenset().union(*SUFFIXES.values())
+
+
+def from_arrow(source: Any, options: Options, storage: Any) -> Source | None:
+    if options.only_own_marks or options.root is not None:
+        return None
+    datasets = sys.modules.get("datasets")
+    kinds = [getattr(datasets, name, ()) for name in ("DatasetDict", "IterableDatasetDict")]
+    if isinstance(source, tuple(kinds)):
+        raise UsageError(
+            f"This holds the splits {', '.join(source)}. Give one, such as "
+            f"data[{next(iter(source), 'train')!r}]."
+        )
+    kinds = [getattr(datasets, name, ()) for name in ("Dataset", "IterableDataset")]
+    if isinstance(source, tuple(kinds)):
+        return _hugging_face(source, options, storage)
+    if not (paths := _parquet_files(source, storage)):
+        return None
+    from forebay.data.sources.arrow_batches import ParquetFiles, check_one_split
+    from forebay.data.sources.arrow_rows import ArrowRows
+
+    check_one_split(paths, source)
+    return ArrowRows(ParquetFiles(paths), options, storage)
+
+
+def has_pictures(source: Any, storage: Any) -> bool:
+    """Whether these are Parquet files with a column of pictures, and so no table."""
+    from forebay.data.sources.arrow_batches import ParquetFiles
+
+    with contextlib.suppress(DataError):  # The reader of tables says what is wrong.
+        if paths := _parquet_files(source, storage):
+            return _has_pictures(ParquetFiles(paths))
+    return False
+
+
+def _has_pictures(batches: "Batches") -> bool:
+    return any(column.kind == "picture" for column in batches.columns)
+
+
+def _hugging_face(data: Any, options: Options, storage: Any) -> Source:
+    """It is packed by its samples if its features are unknown or hold no picture, or if it has a
+    transform, which only its samples show."""
+    from forebay.data.sources.arrow_batches import HuggingFace
+    from forebay.data.sources.arrow_rows import ArrowRows
+
+    if data.features and getattr(data, "format", {}).get("type") != "custom":
+        batches = HuggingFace(data)
+        if options.fields or options.target or _has_pictures(batches):
+            return ArrowRows(batches, options, storage)
+        label = next((c for c in batches.columns if c.name == "label" and c.kind == "class"), None)
+        if label and len(batches.columns) > 1 and not options.classes:
+            options = dataclasses.replace(options, classes=list(label.classes))
+    return Sequence(ReadOnce(data, options) if is_read_once(data) else data, options)
+
+
+def _parquet_files(source: Any, storage: Any) -> list[Location]:
+    names = source if isinstance(source, list) else [source]
+    if not (names and all(isinstance(name, str | os.PathLike) for name in names)):
+        return []
+    first = os.fspath(names[0])
+    if source is names[0] and "::" not in first and (folder := locate(first, storage)).is_dir():
+        return _in_folder(folder)
+    if not _PARQUET.fullmatch(redacted(first)) and not (source is names[0] and first[-1:] == "*"):
+        return []
+    paths = [path for name in names for path in files_named(os.fspath(name), storage)]
+    return paths if all(_PARQUET.fullmatch(path.name) for path in paths) else []
+
+
+def _in_folder(root: Location) -> list[Location]:
+    """Its Parquet files, unless they only lie beside pictures, videos or tars."""
+    found = []
+    for folder, files in walk(root):
+        for file in files:
+            if suffix_of(file.name) in _MEDIA or TAR.fullmatch(file.name):
+                return []
+            if _PARQUET.fullmatch(file.name):
+                found.append(root / (folder + file.name))
+    return found

@@ -1,0 +1,234 @@
+"""Rows of Arrow batches as samples. They are read once, in order, into a spool."""
+
+import array
+import bisect
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from forebay._system.arrays import Array
+from forebay._system.remote import locate
+from forebay._system.terminal import Progress, some, warn
+from forebay.data.codecs.array import ArrayCodec
+from forebay.data.codecs.label import LABEL_NAMES, LabelCodec
+from forebay.data.codecs.text import BytesCodec, TextCodec
+from forebay.data.format.strings import StringsBuilder
+from forebay.data.sources import labels
+from forebay.data.sources.arrow_batches import Batches
+from forebay.data.sources.columns import Choice, Column, Kind, choose, suggestion
+from forebay.data.sources.fields import (
+    FieldSource,
+    InFile,
+    picture_field,
+    picture_mark,
+    with_options,
+)
+from forebay.data.sources.kinds import SUFFIXES
+from forebay.data.sources.listing import Listing, suffix_of
+from forebay.data.sources.options import Options
+from forebay.data.sources.sample_values import stamp, value_of
+from forebay.data.sources.spool import Samples
+from forebay.data.sources.tree import size_and_stamp
+from forebay.data.spec import Field, Spec
+from forebay.errors import DataError, UsageError
+from forebay.media.images import BadMediaError
+
+
+class ArrowRows(FieldSource):
+    def __init__(self, batches: Batches, options: Options, storage: Any) -> None:
+        options.allow(batches.title, "fields", "target", "classes", "resize", "exif_rotate")
+        self._batches, self._storage = batches, storage
+        choice = choose(batches.title, batches.columns, options.fields, options.target)
+        self._label = _label_column(choice)
+        self._targets = [] if self._label else choice.targets
+        spec = Spec(tuple(_fields(choice, self._label)), named=bool(options.fields))
+        with_options(spec.fields, options)  # To refuse a wrong one before all is read.
+        if options.classes and not self._label:
+            raise UsageError(f"classes needs a column of labels, and {batches.title} has none.")
+        self._stored = [
+            (field, choice.fields[field.name])
+            for field in spec.fields
+            if field.name in choice.fields and not field.is_label
+        ]
+        if not options.fields:
+            _say_what_is_left(batches, choice)
+        self._kept = Samples(options)
+        self._firsts: list[int] = []
+        self._files: list[str] = []
+        super().__init__(spec, self._list(options), options)
+        self.at_hand = self._kept.at_hand
+
+    def _list(self, options: Options) -> Listing:
+        keys, facts = StringsBuilder(), array.array("q")
+
+        def read() -> Iterator[labels.Label]:
+            for index, (values, label) in enumerate(self._rows()):
+                keys.append(str(index))
+                facts.extend(_size_and_stamp(values))
+                self._kept.append(values)
+                progress.advance()
+                yield label
+
+        with Progress("Reading", self._batches.rows, "samples") as progress:
+            if self._label and self._label.classes:
+                numbers = np.fromiter(read(), np.int64)
+                numbers, classes = _renumbered(numbers, list(self._label.classes), options.classes)
+            else:
+                numbers, classes = labels.number(read(), options.classes)
+        if not facts:
+            raise DataError(f"{self._batches.title} has no rows.")
+        sizes, stamps = np.frombuffer(facts, np.int64).reshape(-1, 2).T
+        if self._targets:
+            several = [column.name for column in self._targets] if len(self._targets) > 1 else []
+            classes = several or list(self._targets[0].classes)
+        return Listing(keys.finish(), sizes, stamps, numbers, classes)
+
+    def _rows(self) -> Iterator[tuple[list[Any] | BadMediaError, labels.Label]]:
+        columns = [column for _, column in self._stored] + self._targets
+        columns += [self._label] if self._label else []
+        index = 0
+        for file, batch in self._batches.read(columns):
+            if self._files[-1:] != [file]:
+                self._files.append(file)
+                self._firsts.append(index)
+            for cells in zip(*(column.cells(batch) for column in columns), strict=True):
+                if not index:
+                    _check_not_paths(columns, cells)
+                try:
+                    yield self._values(cells), self._class_of(cells[-1])
+                except BadMediaError as problem:
+                    yield problem, labels.UNLABELLED
+                index += 1
+
+    def _class_of(self, cell: Any) -> labels.Label:
+        if self._label is None or cell is None or cell == "":
+            return labels.UNLABELLED
+        if isinstance(cell, str):
+            return cell
+        if self._label.kind is Kind.CLASS and cell != labels.UNLABELLED:
+            _checked(self._label, cell)
+        return int(cell)
+
+    def _values(self, cells: tuple[Any, ...]) -> list[Any]:
+        values = [self._value(*pair, cell) for pair, cell in zip(self._stored, cells, strict=False)]
+        if self._targets:
+            values.append(_target(self._targets, cells[len(values) :]))
+        return values
+
+    def _value(self, field: Field, column: Column, cell: Any) -> Any:
+        if cell is None:
+            raise BadMediaError(f"has no {column.name}")
+        if column.kind not in (Kind.PICTURE, Kind.BYTES):
+            return _numbers(column, cell, column.dtype) if column.dtype else cell
+        convert = picture_mark(field) if column.kind is Kind.PICTURE else bytes
+        if isinstance(cell, bytes):
+            return convert(cell)
+        path = locate(cell, self._storage)
+        if not self._batches.may_read(path):
+            raise BadMediaError(f"has no bytes in {column.name}, but only the path {path}")
+        return InFile(convert, path)
+
+    def place(self, index: int) -> str:
+        file = bisect.bisect_right(self._firsts, index) - 1
+        return f"Row {index - self._firsts[file]} (from 0) of {self._files[file]}"
+
+    def values(self, index: int) -> list[Any]:
+        values: list[Any] | BadMediaError = self._kept.take(index)
+        if isinstance(values, BadMediaError):
+            raise values
+        return values
+
+
+def _label_column(choice: Choice) -> Column | None:
+    """The column that gives class numbers. Fractions and lists are values like any other."""
+    named = [choice.fields[name] for name in LABEL_NAMES if name in choice.fields]
+    if len(candidates := choice.targets or named[:1]) != 1:
+        return None
+    column = candidates[0]
+    is_whole = column.kind is Kind.NUMBER and np.dtype(column.dtype).kind in "biu"
+    return column if is_whole or column.kind in (Kind.CLASS, Kind.TEXT) else None
+
+
+def _fields(choice: Choice, label: Column | None) -> Iterator[Field]:
+    for name, column in choice.fields.items():
+        if column is label and name in LABEL_NAMES:
+            label = None
+            yield LabelCodec.new_field(name)
+        elif column.kind is Kind.PICTURE:
+            field = picture_field(name)
+            is_turned = column.is_turned and field.codec == "image"
+            yield dataclasses.replace(field, exif_rotate=is_turned)
+        else:
+            codec = BytesCodec if column.kind is Kind.BYTES else TextCodec
+            yield (ArrayCodec if column.dtype else codec).new_field(name)
+    if choice.is_pair:
+        yield (ArrayCodec if choice.targets and not label else LabelCodec).new_field("y")
+
+
+def _renumbered(numbers: Array, own: list[str], given: list[str] | None) -> tuple[Array, list[str]]:
+    """Without `classes=`, the source's numbers stay, even where two classes have one name."""
+    if given is None:
+        return numbers, own
+    return labels.number((own[n] if n >= 0 else labels.UNLABELLED for n in numbers), given)
+
+
+def _checked(column: Column, number: int) -> int:
+    if not 0 <= number < len(column.classes):
+        raise BadMediaError(f"has the {column.name} {number}, and no class has that number")
+    return number
+
+
+def _numbers(column: Column, cell: Any, dtype: str) -> Any:
+    try:
+        if cell is None:
+            raise BadMediaError(f"has no {column.name}")
+        return np.asarray(cell, dtype)
+    except (TypeError, ValueError):
+        raise BadMediaError(f"has lists of unequal lengths, or gaps, in {column.name}") from None
+
+
+def _target(columns: list[Column], cells: tuple[Any, ...]) -> Any:
+    first = columns[0]
+    if first.kind is Kind.CLASSES:
+        y = np.zeros(len(first.classes), np.float32)
+        for number in _numbers(first, cells[0], "int64").tolist():
+            y[_checked(first, number)] = 1
+        return y
+    values = [_numbers(*pair, "float32") for pair in zip(columns, cells, strict=True)]
+    if unknown := [c.name for c, v in zip(columns, values, strict=True) if np.isnan(v).any()]:
+        raise BadMediaError(f"has no {unknown[0]}")
+    return np.stack(values) if len(values) > 1 else values[0]
+
+
+def _size_and_stamp(values: list[Any] | BadMediaError) -> tuple[int, int]:
+    state, total = xxhash.xxh3_64(), 0
+    for value in values if isinstance(values, list) else ():
+        if isinstance(value, InFile):
+            size, changed = size_and_stamp(value.path)
+            data = f"{value.path} {changed}".encode(errors="replace")
+        else:
+            data, size = stamp(value_of(value, False))
+        state.update(data)
+        state.update(b"%d" % size)
+        total += size
+    return total, state.intdigest() >> 1
+
+
+def _say_what_is_left(batches: Batches, choice: Choice) -> None:
+    """Only where there is no label: beside one, other columns are mostly names and numbers."""
+    others = [column for column in batches.columns if column not in choice.fields.values()]
+    if others and not choice.targets:
+        warn(
+            f"{batches.title} has no label, and {some([column.name for column in others])} will be "
+            f"left out. To keep any, pass target= or fields={suggestion(batches.columns)}."
+        )
+
+
+def _check_not_paths(columns: list[Column], cells: tuple[Any, ...]) -> None:
+    if all(column.kind is not Kind.PICTURE for column in columns):
+        for column, cell in zip(columns, cells, strict=True):
+            if column.kind is Kind.TEXT and suffix_of(cell or "") in SUFFIXES["images"]:
+                warn(f"{column.name} is packed as text. To pack the files it names, pass root=.")

@@ -1,0 +1,140 @@
+"""Samples that can be read only once, such as a generator's, kept until they are packed.
+
+Nothing can be read again after a failure, so pictures are checked and indexed as they come, and a
+bad one is known at once.
+"""
+
+import copy
+import os
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from forebay._system.terminal import count
+from forebay.data import marks
+from forebay.data.codecs.image import PictureCodec
+from forebay.data.sources.options import Options
+from forebay.data.sources.sample_values import Flat, Value, as_image, flatten, prepare, value_of
+from forebay.data.sources.spool import Samples
+from forebay.data.spec import Role
+from forebay.errors import UsageError
+from forebay.media.images import BadMediaError
+
+_AHEAD_A_WORKER = 4
+
+
+def is_read_once(source: Any) -> bool:
+    """torch's `IterableDataset` inherits a `__getitem__` that only raises."""
+    if isinstance(source, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())):
+        return True
+    is_sequence = hasattr(source, "__len__") and hasattr(source, "__getitem__")
+    return isinstance(source, Iterable) and not (is_sequence or isinstance(source, Mapping))
+
+
+class ReadOnce:
+    """Iterating yields each sample's number. The sample is at hand then, and once more later."""
+
+    def __init__(self, source: Iterable[Any], options: Options) -> None:
+        if isinstance(source, set | frozenset):
+            raise UsageError("A set has no order that lasts. Give sorted(...) of it.")
+        if type(source).__name__.endswith("Loader") and hasattr(source, "__len__"):
+            raise UsageError("A loader gives batches. Pack the data set that it was made from.")
+        self._source, self._options = source, options
+        self.kept = Samples(options)
+        self._current: Flat | BadMediaError | None = None
+
+    def __iter__(self) -> Iterator[int]:
+        with ThreadPoolExecutor(self._options.workers, "forebay-pack") as pool:
+            for index, sample in enumerate(self._checked(pool)):
+                self.kept.append(sample)
+                self._current = sample
+                yield index
+        self._current = None
+
+    def __getitem__(self, index: int) -> Any:
+        return self.kept.take(index) if self._current is None else self._current
+
+    def _checked(self, pool: ThreadPoolExecutor) -> Iterator[Flat | BadMediaError]:
+        pending: deque[Future[Flat | BadMediaError] | Flat | BadMediaError] = deque()
+        for sample in self._copies():
+            values = sample.fields.values() if isinstance(sample, Flat) else ()
+            is_slow = any(issubclass(value.codec, PictureCodec) for value in values)
+            wanted = is_slow and not self._options.only_listing
+            pending.append(pool.submit(self._prepared, sample) if wanted else sample)
+            if len(pending) > _AHEAD_A_WORKER * self._options.workers:
+                yield _result(pending.popleft())
+        yield from map(_result, pending)
+
+    def _copies(self) -> Iterator[Flat | BadMediaError]:
+        read = 0
+        try:
+            for sample in self._source:
+                if not read and isinstance(sample, str | os.PathLike) and os.path.isfile(sample):
+                    raise UsageError(
+                        "This yields the names of files. Give them as a sorted list, or yield "
+                        "samples such as (fb.Image(path), label)."
+                    )
+                yield _copy(sample, self._options.exif_rotate)
+                read += 1
+        except UsageError:
+            raise
+        except Exception as error:
+            error.add_note(f"fb.pack had read {count(read, 'sample')}. None of them is kept.")
+            raise
+
+    def _prepared(self, sample: Any) -> Flat | BadMediaError:
+        rotate, resize = self._options.exif_rotate, self._options.resize
+        try:
+            for name, value in sample.fields.items():
+                if issubclass(value.codec, PictureCodec):
+                    field = value.codec.new_field(name, exif_rotate=rotate)
+                    stored = prepare(field, value, value.content.source, resize)
+                    sample.fields[name] = value._replace(stored=stored)
+        except BadMediaError as problem:
+            return problem
+        return Flat(*sample)
+
+
+def _result(entry: Future[Flat | BadMediaError] | Flat | BadMediaError) -> Flat | BadMediaError:
+    return entry.result() if isinstance(entry, Future) else entry
+
+
+def _copy(sample: Any, rotate: bool) -> Flat | BadMediaError:
+    """A generator may fill the same array, or write the same file, for its next sample."""
+    try:
+        flat = flatten(sample, False)
+        given = flat.fields | _lone_photo(flat.fields)
+        values = {name: _own(value_of(v, flat.has_marks), rotate) for name, v in given.items()}
+    except BadMediaError as problem:
+        return problem
+    return flat._replace(fields=values)
+
+
+def _lone_photo(fields: dict[str, Any]) -> dict[str, marks.Image]:
+    """Of two Pillow images, either could be a mask."""
+    found = {name: value for name, value in fields.items() if isinstance(value, Image.Image)}
+    roles = {field.role for field in map(marks.field_of, fields.values()) if field}
+    if len(found) > 1 or Role.IMAGE in roles:
+        return {}
+    return {name: as_image(v) for name, v in found.items() if not v.mode.startswith(("I", "F"))}
+
+
+def _own(value: Value, rotate: bool) -> Value:
+    content = value.content
+    if isinstance(content, marks.Picture):
+        content = type(content)(content._file(rotate))
+    elif isinstance(content, marks.Flow):
+        content._frame()
+        source = content._path.read_bytes() if content._path else content.source
+        content = marks.Flow(copy.copy(source))
+    elif isinstance(content, np.ndarray):
+        content = content.copy()
+    canvas = getattr(value.given, "canvas_size", None)
+    given = canvas and types.SimpleNamespace(canvas_size=canvas)
+    return value._replace(content=content, given=given)
