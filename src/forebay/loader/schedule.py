@@ -43,9 +43,10 @@ class SampleRun:
     reported: Array
 
 
-Span: TypeAlias = list[int]
-"""One read of adjacent records into whole pages of a group's memory: the file, the offset and the
-length, the start and stop of those pages, and the first of its samples, by which to name it."""
+Spans: TypeAlias = Array
+"""A row for each read of adjacent records into whole pages of a group's memory: the file, offset
+and length, the start and stop of those pages, and the first of its samples, by which to name it."""
+Span = Spans
 
 
 @dataclass(eq=False)
@@ -56,7 +57,7 @@ class ReadGroup:
     start: int
     stop: int
     nbytes: int = 0
-    reads: list[list[Span]] = field(default_factory=list)
+    reads: list[Spans] = field(default_factory=list)
     starts: Array | None = None
     stops: Array | None = None
     """Where in `memory` each sample's record lies."""
@@ -183,10 +184,9 @@ def _lay_out(
     group.starts, group.stops, spans = _spans(
         np.lexsort((offsets, files)), files, offsets, lengths, indices, PAGE, gap
     )
-    rows = spans.tolist()
-    group.nbytes = rows[-1][4]
-    each = max(min(most_spans, len(rows) * _BYTES_A_READ // group.nbytes), 1)
-    group.reads = [rows[at : at + each] for at in range(0, len(rows), each)]
+    group.nbytes = spans.item(-1, 4)
+    each = max(min(most_spans, len(spans) * _BYTES_A_READ // group.nbytes), 1)
+    group.reads = [spans[at : at + each] for at in range(0, len(spans), each)]
     group.reads_left = len(group.reads)
 
 

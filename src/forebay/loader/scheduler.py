@@ -10,7 +10,7 @@ from typing import Any
 from forebay._system.arrays import Array
 from forebay.loader.assembly import Assembler, Batch, Task
 from forebay.loader.memory import Ring
-from forebay.loader.schedule import ReadGroup, SampleRun, Schedule, Span
+from forebay.loader.schedule import ReadGroup, SampleRun, Schedule, Spans
 
 _MOST_GROUPS = 1024
 
@@ -29,7 +29,7 @@ class Scheduler:
         self._cut = 0
         self._batch: Batch | None = None
         self._prepared: tuple[SampleRun, int, Array, Any] | None = None
-        self.reads: deque[tuple[ReadGroup, list[Span]]] = deque()
+        self.reads: deque[tuple[ReadGroup, Spans]] = deque()
         self.epoch = epoch
         """The epoch that the caller is in."""
         self.delivered = 0

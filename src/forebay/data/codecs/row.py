@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.stored import StoredCodec
 from forebay.data.spec import Field
@@ -27,3 +29,14 @@ class RowCodec(StoredCodec):
         if self._expand:
             return self._expand(value[None])[0]
         return int(value) if self.field.is_label else value[()]
+
+
+class TokenCodec(RowCodec):
+    """A run of tokens that starts `first` tokens into a record, widened from the stored dtype."""
+
+    def __init__(self, field: Field, stored: np.dtype[Any], first: int) -> None:
+        super().__init__(field, 0)
+        self._stored, self._tokens = stored, slice(first, first + field.shape[0])
+
+    def value(self, index: int, record: Bytes) -> Any:
+        return record.view(self._stored)[self._tokens].astype(self.field.dtype)

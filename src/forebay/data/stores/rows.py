@@ -155,7 +155,7 @@ class RowPack(Sharded, Rows):
 
 
 def table_of(store: Store) -> Expander | None:
-    return store.table if isinstance(store, RowPack) else None
+    return getattr(store, "table", None)
 
 
 def _expander(place: Location, manifest: Manifest) -> Expander:

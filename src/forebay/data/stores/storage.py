@@ -3,7 +3,8 @@
 Under a shuffle, the kernel's least-recently-used rule evicts just what is needed next, and data
 that is a little too large is read again in full. So a fixed *hot set*, a prefix of the store, is
 read through the page cache, and the rest past it. A pack is mixed, so that every batch has the same
-share of hot samples. The hot set is shared with every process on the machine and outlives this one.
+share of hot samples; in other stores a shuffle sees to that. The hot set is shared with every
+process on the machine and outlives this one.
 """
 
 import contextlib
@@ -12,21 +13,28 @@ import threading
 
 import numpy as np
 
-from forebay._system.arrays import Array
+from forebay._system.arrays import Array, Bytes
 from forebay._system.limits import local_ranks, open_file_limit
-from forebay._system.reading import PAGE
+from forebay._system.many_reads import read_many
+from forebay._system.reading import PAGE, File
 from forebay._system.sizes import round_up
 from forebay.data.format.manifest import digest
 from forebay.data.stores.protocol import Readable, Store
+from forebay.data.stores.rows import as_rows
 from forebay.memory.budget import Budget, Cache
 
 _MOST_OPEN_SHARDS = 1024
 _STRETCHES, _SLICE = 256, 1 << 16
 
 
+def _shares_files(store: Store) -> bool:
+    """Whether a file holds many records, and so is read in parts, again and again."""
+    return store.is_packed or len(store.file_sizes) < len(store)
+
+
 def _open(store: Store, number: int) -> Readable:
     file = store.open_file(number)
-    if store.is_packed:
+    if _shares_files(store):
         file.stop_read_ahead()
     return file
 
@@ -43,15 +51,18 @@ class Storage:
         # A shard may take two descriptors, and the program needs some for itself.
         kept = (
             min(open_file_limit() // (12 if store.disk_cache_bytes else 8), _MOST_OPEN_SHARDS)
-            if store.is_packed
+            if _shares_files(store)
             else 0
         )
         self._file = functools.lru_cache(kept)(functools.partial(_open, store))
         self._ranks = local_ranks()
+        # Other records take far longer to decode than to read, so one call for each will do.
+        self._reads_many = as_rows(store) is not None and len(store.file_sizes) <= kept
+        self._forget_descriptors()
         self._edges = self._used = np.array([0, self.nbytes])
         if rows is not None:
             self._measure(rows)
-        content = str(store.path), None if rows is None else digest(rows)
+        content = str(store.path), store.identity, None if rows is None else digest(rows)
         local = store.disk_cache_bytes if store.is_remote else self.nbytes
         wanted = int(np.interp(local, self._edges, self._used))
         self._cache = Cache(budget, content, -(-wanted // self._ranks), self._resize)
@@ -69,6 +80,22 @@ class Storage:
             used = np.minimum(used, step)  # Small records share pages.
         self._used = np.concatenate([[0], np.cumsum(used)]).astype(np.int64)
 
+    def _forget_descriptors(self) -> None:
+        """The files go with their descriptors, which stay open while a read refers to both."""
+        descriptors = np.full(len(self._store.file_sizes) * self._reads_many, -1, np.intc)
+        self._opened: tuple[dict[int, File], Array] = {}, descriptors
+
+    def read_hot(self, spans: Array, memory: Bytes) -> list[list[int]]:
+        """Read many rows of the hot set in one call. Returns the spans that are left for `read`."""
+        if self._reads_many and (hot_bytes := self.hot_bytes):
+            opened, done = self._opened, np.empty(len(spans), bool)
+            nbytes = read_many(opened[1], hot_bytes - self._starts, spans, PAGE, memory, done)
+            self.cached_bytes += nbytes
+            if self.hot_bytes < hot_bytes:  # The hot set shrank meanwhile.
+                self._drop(self.hot_bytes, hot_bytes)
+            spans = spans[~done]
+        return spans.tolist()  # type: ignore[no-any-return]
+
     def read(self, number: int, offset: int, length: int, pages: memoryview) -> int:
         """Read part of a file to `pages[offset % PAGE :]`. Returns the bytes that it held."""
         file = self._file(number)
@@ -77,6 +104,9 @@ class Storage:
             self.uncached_bytes += length
             return file.read_uncached(offset, length, pages)
         self.cached_bytes += length
+        if self._reads_many and isinstance(file, File):
+            files, descriptors = self._opened
+            descriptors[number] = files.setdefault(number, file).descriptor
         lead = offset % PAGE
         done = file.read(offset, pages[lead : lead + length])
         if end > self.hot_bytes:  # The hot set shrank meanwhile.
@@ -101,3 +131,4 @@ class Storage:
     def close(self) -> None:
         self._cache.release()
         self._file.cache_clear()
+        self._forget_descriptors()

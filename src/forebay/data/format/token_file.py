@@ -1,0 +1,185 @@
+"""Where the tokens of a file are: bare, or behind the header of NumPy or of llm.c.
+
+The content decides, not the name, since some tools write bare tokens to files called `.npy`.
+"""
+
+import io
+import math
+import re
+import struct
+import tokenize
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.lib import format as npy
+
+from forebay._system.arrays import Array
+from forebay._system.remote import Location, open_file
+from forebay._system.terminal import count
+from forebay.data.format.manifest import digest
+from forebay.errors import DataError, UsageError
+
+DType: TypeAlias = np.dtype[Any]
+
+_SAMPLED_BYTES = 4096
+# 256 int32, of which the first three are a magic number, a version and the number of tokens.
+_LLMC_BYTES, _LLMC_MAGIC = 1024, (struct.pack("<i", 20240520), struct.pack("<i", 20240801))
+_SAVE = "Save the tokens with numpy.save"
+_OTHER_FORMATS = {
+    b"\x1f\x8b\x08": "compressed with gzip.\nDecompress it",
+    rb"\x28\xb5\x2f\xfd": "compressed with zstd.\nDecompress it",
+    b"\xfd7zXZ": "compressed with xz.\nDecompress it",
+    b"PK\x03\x04": f"a zip archive, as torch.save and numpy.savez write.\n{_SAVE}",
+    b"\x80\x04\x95": f"a pickle.\n{_SAVE}",
+    b"\x80\x05\x95": f"a pickle.\n{_SAVE}",
+    b"PAR1": f"a Parquet file.\n{_SAVE}",
+    b"ARROW1": f"an Arrow file.\n{_SAVE}",
+    b"\x89HDF": f"an HDF5 file.\n{_SAVE}",
+    b"LITPKDS": f"one of LitGPT's packed files.\n{_SAVE}",
+    b"MMIDIDX": "Megatron's index of documents.\nName only the .bin files",
+    rb".{257}ustar": "a tar archive.\nExtract it",
+    rb'.{4}\x00{4}\{"': f"a safetensors file.\n{_SAVE}",
+    re.escape(struct.pack("<i", 20240522)): "llm.c's questions and answers.\nLeave it out",
+    b"version https://git-lfs": "a Git LFS pointer.\nFetch the file with `git lfs pull`",
+}
+# No vocabulary has 2**21 entries, and few have more than 4 × 2**16.
+_MOST_TOKEN, _MOST_HIGH_HALF = 1 << 21, 3
+_FEWEST_JUDGED, _FEWEST_LETTERS = 128, 8
+
+
+@dataclass(frozen=True)
+class TokenFile:
+    path: Location
+    dtype: DType
+    start: int
+    """The bytes before the first token."""
+    tokens: int
+    fingerprint: str
+    """Of the first and last tokens. To read all of them would take too long."""
+    doubt: str
+    """Why bare tokens seem to be of another dtype, if they do."""
+
+    @property
+    def nbytes(self) -> int:
+        return self.start + self.tokens * self.dtype.itemsize
+
+
+def examine(path: Location, given: DType | None) -> TokenFile:
+    try:
+        if path.is_dir():
+            raise DataError(f"{path} is a folder.\nName the files, as in {path / 'train-*.bin'}.")
+        file = open_file(path)
+        file.stop_read_ahead()
+
+        def read(offset: int) -> bytes:
+            data = bytearray(_SAMPLED_BYTES)
+            return bytes(data[: file.read(offset, memoryview(data))])
+
+        dtype, start = _layout(path, head := read(0), file.size, given)
+        first, last = read(start) if start else head, read(max(file.size - _SAMPLED_BYTES, start))
+    except OSError as error:
+        raise DataError(f"{path} cannot be read: {error.strerror}.") from None
+    doubt = "" if start else _doubt(np.frombuffer(first, dtype, len(first) // dtype.itemsize))
+    tokens = (file.size - start) // dtype.itemsize
+    return TokenFile(path, dtype, start, tokens, digest(first + last), doubt)
+
+
+def _layout(path: Location, head: bytes, size: int, given: DType | None) -> tuple[DType, int]:
+    if head.startswith(npy.MAGIC_PREFIX):
+        dtype, start = _numpy_header(path, head, size)
+    elif head.startswith(_LLMC_MAGIC):
+        dtype, start = _llmc_dtype(path, head, size), _LLMC_BYTES
+    else:
+        return _bare_dtype(path, head, size, given), 0
+    if given is not None and given.name != dtype.name:
+        raise UsageError(
+            f"The header of {path} says that its tokens are {dtype.name}, and dtype is "
+            f"{given.name}.\nLeave dtype out."
+        )
+    return dtype, start
+
+
+def _numpy_header(path: Location, head: bytes, size: int) -> tuple[DType, int]:
+    try:
+        is_first = npy.read_magic(stream := io.BytesIO(head)) == (1, 0)
+        read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        shape, _, dtype = read(stream)
+    except (ValueError, TypeError, SyntaxError, tokenize.TokenError):
+        raise DataError(f"The .npy header of {path} is damaged.\nReplace the file.") from None
+    if dtype.kind not in "iu":
+        raise DataError(
+            f"{path} holds {dtype.name}, and tokens are whole numbers.\n"
+            "Save them as one array of an integer dtype, such as uint16."
+        )
+    if sum(side > 1 for side in shape) > 1:
+        raise DataError(
+            f"{path} has the shape {shape}, and windows would run across its rows.\n"
+            "If they are one text, save array.reshape(-1). If each row is a sample, use "
+            "fb.pack((array[:, :-1], array[:, 1:]), dest)."
+        )
+    start, tokens = stream.tell(), math.prod(shape)
+    if start % dtype.itemsize or size != start + tokens * dtype.itemsize:
+        raise _wrong_size(path, tokens, size - start)
+    return dtype, start
+
+
+def _llmc_dtype(path: Location, head: bytes, size: int) -> DType:
+    """Scripts for large vocabularies often keep GPT-2's magic number, so the size decides."""
+    if size < _LLMC_BYTES:
+        raise DataError(f"{path} is cut short within its llm.c header.\nReplace the file.")
+    (tokens,) = struct.unpack_from("<I", head, 8)
+    for name in ("<u2", "<u4")[head.startswith(_LLMC_MAGIC[1]) :]:
+        if size == _LLMC_BYTES + tokens * np.dtype(name).itemsize:
+            return np.dtype(name)
+    raise _wrong_size(path, tokens, size - _LLMC_BYTES)
+
+
+def _wrong_size(path: Location, tokens: int, nbytes: int) -> DataError:
+    return DataError(
+        f"The header of {path} promises {count(tokens, 'token')}, and {count(nbytes, 'byte')} "
+        "follow it: the file is cut short, or has been added to.\nReplace the file."
+    )
+
+
+def _bare_dtype(path: Location, head: bytes, size: int, given: DType | None) -> DType:
+    for pattern, what in _OTHER_FORMATS.items():
+        if re.match(pattern, head, re.DOTALL):
+            raise DataError(f"{path} is no file of tokens: it is {what}.")
+    if given is None:
+        raise UsageError(
+            f"{path} has no header that tells the dtype of its tokens.\n"
+            'Pass the one that it was written with, such as dtype="uint16".'
+        )
+    if given.itemsize > 1 and _is_text(head):
+        raise DataError(
+            f"{path} holds text, and not {given.name} tokens.\nTokenize it and write the tokens "
+            'with array.tofile or, to train on its bytes, pass dtype="uint8".'
+        )
+    if size % given.itemsize:
+        raise DataError(
+            f"{path} has {count(size, 'byte')}, which is no whole number of {given.name} tokens.\n"
+            "Check dtype, and that the file is complete."
+        )
+    return given
+
+
+def _is_text(head: bytes) -> bool:
+    """Common tokens have small numbers, so the bytes of any real run have control characters."""
+    text = head.decode(errors="replace")[:-1]  # The last character may be cut in two.
+    is_varied = len(text) >= _FEWEST_JUDGED and len(set(text)) > _FEWEST_LETTERS
+    return is_varied and not re.search(r"[\x00-\x08\x0e-\x1f\ufffd]", text)
+
+
+def _doubt(tokens: Array) -> str:
+    if len(tokens) < _FEWEST_JUDGED:
+        return ""
+    if (least := tokens.min()) < 0:
+        return f"it has the token {least}"
+    if (most := int(tokens.max())) >= _MOST_TOKEN:
+        return f"it has the token {most:,}"
+    # A wider number that is read in halves leaves next to nothing in every second one.
+    lesser, greater = sorted(int(tokens[first::2].max()) for first in (0, 1))
+    if lesser <= _MOST_HIGH_HALF and greater > 16 * _MOST_HIGH_HALF:
+        return f"every second token is at most {lesser}"
+    return ""
