@@ -99,6 +99,7 @@ def test_an_archive_is_read_from_a_url_and_a_path_may_lead_into_it(name, tmp_pat
         fb.pack(f"{url}/test", tmp_path / "pack")
     check(fb.pack(f"{url}/all/train", tmp_path / "pack"))
     check(fb.pack(path / "val", tmp_path / "other"))
+    check(fb.pack(write_archive(path, under("all/train/")) / "train", tmp_path / "lone"))
 
 
 def test_one_folder_of_images_is_a_class_only_if_something_says_so(tmp_path):

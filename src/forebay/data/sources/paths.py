@@ -62,14 +62,19 @@ def _named(text: str, options: Options, storage: Any) -> list[Location]:
 
 
 def _inside(path: InArchive) -> Location:
-    """A path into an archive may leave out the folder that wraps everything."""
-    top = InArchive(path.archive)
+    """A path into an archive may leave out the folders that wrap everything."""
     if path.exists():
         return path
-    if (below := unwrapped(top) / path.inner).exists():
-        return below
-    held = some([entry.name for entry in entries(unwrapped(top))]) or "nothing"
-    raise DataError(f"{path} does not exist. {unwrapped(top)} holds {held}.")
+    folder = unwrapped(InArchive(path.archive))
+    assert isinstance(folder, InArchive)
+    wrappers = folder.inner.split("/")
+    for depth in range(len(wrappers)):
+        if (
+            below := InArchive(path.archive) / "/".join([*wrappers[: depth + 1], path.inner])
+        ).exists():
+            return below
+    held = some([entry.name for entry in entries(folder)]) or "nothing"
+    raise DataError(f"{path} does not exist. {folder} holds {held}.")
 
 
 def _archived(top: Location, options: Options) -> Source:

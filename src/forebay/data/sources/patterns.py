@@ -47,8 +47,8 @@ def _is_web(path: Location) -> bool:
 def _matching(path: Location, wanted: Callable[[str], object]) -> list[Location]:
     if _is_web(path) and "." not in path.name and "*" not in path.name:
         raise DataError(
-            f"{path} names no .tar file or other file, and a web server's folders are not "
-            "searched.\nName the files, as in train-{000..146}.tar, or download the folder."
+            f"{path} names no file, and a web server's folders are not searched.\n"
+            "Name the tars or other files, as in train-{000..146}.tar, or download the folder."
         )
     if path.exists():
         return [path]

@@ -55,6 +55,8 @@ class WebDatasetFields(FieldSource):
         spec = Spec(tuple(wanted.field for wanted in self._wanted), named=True)
         if sum(field.is_label for field in spec.fields) > 1:
             raise UsageError("fields has both label and y, and a sample has one class. Rename one.")
+        if spec.label and len(spec.fields) == 1:
+            raise UsageError("fields has only a label. Add the field that it is the label of.")
         taken = "fields", "resize", "max_error", "exif_rotate"
         options.allow("WebDataset tars with these fields", *taken, "classes" if spec.label else "")
         self._samples = samples = TarSamples(paths := list(paths), self._choose)

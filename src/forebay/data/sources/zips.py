@@ -266,8 +266,9 @@ class _Member:
 
     def _pieces(self) -> Iterator[bytes | memoryview]:
         size = crc = 0
-        is_stored = self._method == zipfile.ZIP_STORED
-        for piece in filter(len, self._packed() if is_stored else self._inflated()):
+        pieces: Iterator[bytes | memoryview]
+        pieces = self._packed() if self._method == zipfile.ZIP_STORED else self._inflated()
+        for piece in filter(None, pieces):
             if (size := size + len(piece)) > self._size:
                 raise _damaged(f"it expands past the {self._size:,} bytes that it declares")
             crc = zlib.crc32(piece, crc)
