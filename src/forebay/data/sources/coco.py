@@ -1,10 +1,252 @@
-"""A folder of images and its COCO annotations, as a source."""
+"""A folder of images with a JSON file in COCO's format."""
 
+import functools
+import os
 from typing import Any
 
-from forebay.data.sources.listing import Source
+import numpy as np
+import xxhash
+
+from forebay._system.arrays import Array
+from forebay._system.remote import Location
+from forebay._system.terminal import count, some, warn
+from forebay.data import marks
+from forebay.data.codecs.array import ArrayCodec
+from forebay.data.codecs.image import ImageCodec
+from forebay.data.codecs.instances import InstancesCodec
+from forebay.data.codecs.points import BoxesCodec, KeypointsCodec
+from forebay.data.codecs.stored import MemberCodec
+from forebay.data.codecs.text import TextCodec
+from forebay.data.format.strings import StringsBuilder
+from forebay.data.sources.archives import locate_file, locate_in, unwrapped
+from forebay.data.sources.coco_file import CocoFile, Id, as_id
+from forebay.data.sources.coco_pixels import Masks, checked_image, require_pycocotools
+from forebay.data.sources.fields import FieldSource, InFile
+from forebay.data.sources.labels import UNLABELLED, number
+from forebay.data.sources.listing import Listing, Source
+from forebay.data.sources.named_files import MISSING, NamedFiles, PathError, stamp_order
 from forebay.data.sources.options import Options
+from forebay.data.spec import Spec
+from forebay.errors import DataError, UsageError
+from forebay.media.images import BadMediaError
+
+_CODECS: dict[str, type[MemberCodec]] = {
+    "image": ImageCodec,
+    "boxes": BoxesCodec,
+    "labels": ArrayCodec,
+    "iscrowd": ArrayCodec,
+    "image_id": ArrayCodec,
+    "area": ArrayCodec,
+    "masks": InstancesCodec,
+    "keypoints": KeypointsCodec,
+    "caption": TextCodec,
+}
+_JSON_KEYS = {
+    "boxes": "bbox",
+    "masks": "segmentation",
+    "keypoints": "keypoints",
+    "caption": "caption",
+}
+_OF_OBJECTS = ("image", "boxes", "labels", "iscrowd", "image_id")
+_OF_CAPTIONS = ("image", "caption", "image_id")
+_MOST_CATEGORY_ID = 100_000
+_UNKNOWN = -1
 
 
 def from_coco(source: Any, options: Options, storage: Any) -> Source | None:
-    return None
+    if options.annotations is None:
+        return None
+    options.allow("COCO", "annotations", "fields", "classes", "exif_rotate", "resize")
+    if not all(isinstance(place, str | os.PathLike) for place in (source, options.annotations)):
+        raise UsageError(
+            "annotations is the path of a JSON file, and goes with a folder of images."
+        )
+    folder = unwrapped(locate_in(source, storage, options.scratch))
+    return Coco(folder, locate_file(options.annotations, storage, options.scratch), options)
+
+
+class Coco(FieldSource):
+    def __init__(self, folder: Location, annotations: Location, options: Options) -> None:
+        asked = options.fields or {}
+        if unknown := [thing for thing in asked.values() if thing not in _CODECS]:
+            raise UsageError(f"COCO has no {some(unknown)}.\nfields may have {', '.join(_CODECS)}.")
+        if "masks" in asked.values():
+            require_pycocotools()
+        files = NamedFiles(folder)
+        self._folder, self._rotate = folder, options.exif_rotate
+        self._file = file = CocoFile(annotations, [_JSON_KEYS.get(t, t) for t in asked.values()])
+        is_captions = file.present == {"caption"}
+        if is_captions and "image" not in asked.values() and "caption" not in asked.values():
+            self._file = file = CocoFile(annotations, ["caption"])
+        if "image" not in asked.values():
+            usual = _OF_CAPTIONS if is_captions else _OF_OBJECTS
+            asked = {thing: thing for thing in usual if thing not in asked.values()} | asked
+        self._things = list(asked.values())
+        self._check_present()
+        self._has_boxes = bool({"boxes", "iscrowd", "area"} & set(self._things))
+        if "boxes" in self._things:
+            _check_boxes(file)
+        self._labels, classes = np.empty(0, np.int64), list[str]()
+        if "labels" in self._things:
+            self._labels, classes = _number(file, options.classes)
+        elif options.classes is not None:
+            raise UsageError("classes needs the field labels.")
+        ids = (as_id(image.id) for image in file.images)
+        self._has_numbers = all(isinstance(key, int) and abs(key) < 2**63 for key in ids)
+        codecs = _CODECS if self._has_numbers else _CODECS | {"image_id": TextCodec}
+        fields = tuple(codecs[thing].new_field(name) for name, thing in asked.items())
+        super().__init__(Spec(fields, named=True), self._list(files, classes), options)
+
+    def _check_present(self) -> None:
+        file = self._file
+        for thing in self._things if len(file.rows) else ():
+            if (key := _JSON_KEYS.get(thing)) and key not in file.present:
+                held = [name for name, key in _JSON_KEYS.items() if key in file.present]
+                raise DataError(
+                    f"No annotation in {file.path} has a {key}.\nGive another file, or name what "
+                    f"this one has: fields={['image', *held]}."
+                )
+
+    def _list(self, files: NamedFiles, classes: list[str]) -> Listing:
+        file, builder = self._file, StringsBuilder()
+        for at, image in enumerate(file.images):
+            try:
+                builder.append(files.find(image.name)[0])
+            except PathError as problem:
+                raise problem.at(f"{file.path}, images[{at}]", image.name) from None
+        keys = builder.finish()
+        sizes, stamps = files.facts(keys).T
+        self._missing = sizes == MISSING
+        if self._missing.all():
+            raise DataError(
+                f"No image of {file.path} is in {self._folder}. It names {file.images[0].name}. "
+                f"{files.contents()}\nGive the folder that each file_name starts from."
+            )
+        sizes = sizes.clip(0)
+        for at, image in enumerate(file.images):
+            rows = file.rows_of(at)
+            state = xxhash.xxh3_64(ascii((int(stamps[at]), image, self._things)).encode())
+            labels = self._labels[file.category_codes[rows]] if len(self._labels) else rows[:0]
+            for values in (file.boxes[rows], file.areas[rows], file.iscrowd[rows], labels):
+                state.update(values.tobytes())
+            state.update(b"".join([b"%d" % file.most_keypoints, *map(file.raw, rows.tolist())]))
+            stamps[at] = state.intdigest() >> 1
+        stamp_order(stamps, keys)
+        return Listing(keys, sizes, stamps, np.full(len(keys), UNLABELLED), classes)
+
+    def place(self, index: int) -> str:
+        key, image = self.listing.keys[index], self._file.images[index]
+        return f"{self._folder / key} (image {image.id} of {self._file.path})"
+
+    def values(self, index: int) -> list[Any]:
+        if self._missing[index]:
+            raise BadMediaError("does not exist")
+        file, rows = self._file, self._file.rows_of(index)
+        for row in rows.tolist() if self._has_boxes and file.faults else ():
+            if row in file.faults:
+                raise BadMediaError(f"has {file.title(row)}, {file.faults[row]}")
+        path = self._folder / self.listing.keys[index]
+        return [self._value(thing, index, rows, path) for thing in self._things]
+
+    def _value(self, thing: str, index: int, rows: Array, path: Location) -> Any:
+        file, image = self._file, self._file.images[index]
+        match thing:
+            case "image":
+                # Captions hold whatever size the image has.
+                if not {"boxes", "masks", "keypoints", "area"} & set(self._things):
+                    return InFile(marks.Image, path)
+                return InFile(functools.partial(checked_image, image.size, self._rotate), path)
+            case "boxes":
+                boxes = file.boxes[rows]
+                boxes[:, 2:] += boxes[:, :2]
+                return marks.Boxes(boxes.astype(np.float32))
+            case "labels":
+                return self._labels_of(rows)
+            case "iscrowd":
+                return file.iscrowd[rows]
+            case "area":
+                return file.areas[rows].astype(np.float32)
+            case "image_id":
+                return np.int64(as_id(image.id)) if self._has_numbers else str(image.id)
+            case "masks":
+                held = [(file.title(row), file.bulky(row, "segmentation")) for row in rows.tolist()]
+                return Masks((held, image.size, self._rotate), path)
+            case "keypoints":
+                return self._keypoints(rows)
+        return "\n".join(map(self._caption, rows.tolist()))
+
+    def _labels_of(self, rows: Array) -> Array:
+        file = self._file
+        labels: Array = self._labels[file.category_codes[rows]]
+        for row in rows[labels == _UNKNOWN].tolist():
+            raise BadMediaError(
+                f"has {file.title(row)}, whose category_id "
+                f"{file.category_ids[file.category_codes[row]]} is not among the categories"
+            )
+        return labels
+
+    def _keypoints(self, rows: Array) -> marks.Keypoints:
+        """Categories may have different numbers of points, and the rest are NaN."""
+        file = self._file
+        points = np.full((len(rows), file.most_keypoints, 2), np.nan)
+        for own, row in zip(points, rows.tolist(), strict=True):
+            try:
+                given = np.array(file.bulky(row, "keypoints") or [], np.float64).reshape(-1, 3)
+                # Pairs with no visibility would otherwise pass as fewer triples.
+                if not ((given[:, 2] >= 0) & (given[:, 2] <= 3)).all():
+                    raise ValueError
+                own[: len(given)] = np.where(given[:, 2:] > 0, given[:, :2], np.nan)
+            except (TypeError, ValueError, OverflowError):
+                raise BadMediaError(
+                    f"has {file.title(row)}, whose keypoints are not a flat list of x, y and "
+                    "visibility"
+                ) from None
+        return marks.Keypoints(points)
+
+    def _caption(self, row: int) -> str:
+        if not isinstance(caption := self._file.bulky(row, "caption"), str):
+            raise BadMediaError(f"has {self._file.title(row)}, whose caption is not text")
+        return " ".join(caption.encode(errors="replace").decode().strip().splitlines())
+
+
+def _number(file: CocoFile, classes: list[str] | None) -> tuple[Array, list[str]]:
+    """The label for each of the file's category codes, and the names of the classes."""
+    names = file.categories or {key: str(key) for key in file.category_ids if key != "None"}
+    labels: dict[Id, Any]
+    if classes is not None:
+        used = [key for key in file.category_ids if key in names]
+        labels = dict(zip(used, number((names[key] for key in used), classes)[0], strict=True))
+    elif odd := [k for k in names if not (isinstance(k, int) and 0 <= k <= _MOST_CATEGORY_ID)]:
+        labels, classes = {key: at for at, key in enumerate(names)}, list(names.values())
+        warn(
+            f"{file.path} has the category id {odd[0]!r}, which is not a number from 0 to "
+            f"{_MOST_CATEGORY_ID:,}. The labels count from 0 in the order of its categories.\n"
+            "To choose their order, list their names in classes=."
+        )
+    else:
+        labels = {key: key for key in names}
+        classes = [names.get(key, str(key)) for key in range(max(map(int, names), default=-1) + 1)]
+    return np.array([labels.get(key, _UNKNOWN) for key in file.category_ids], np.int64), classes
+
+
+def _check_boxes(file: CocoFile) -> None:
+    """Converters often leave boxes as fractions or as corners, which would pass for COCO's own."""
+    sizes = np.array([image.size or (np.inf, np.inf) for image in file.images])[:, ::-1]
+    is_sound = ~np.isnan(file.boxes[file.rows, 0])
+    boxes, sizes = file.boxes[file.rows[is_sound]], sizes[file.owners[is_sound]]
+    remedy = "COCO's bbox is [x, y, width, height] in pixels, from the top left corner."
+    if boxes.any() and boxes.max() <= 1.01:
+        raise DataError(
+            f"In {file.path}, no number of any bbox is over 1, so they seem to be fractions of the "
+            f"image.\nConvert them. {remedy}"
+        )
+    starts, ends = boxes[:, :2], boxes[:, 2:]
+    outside = int((starts + ends > 1.02 * sizes + 1).any(axis=1).sum())
+    if 5 * outside > len(boxes):
+        fact = (
+            f"In {file.path}, {outside:,} of {count(len(boxes), 'box', 'boxes')} reach outside "
+            "the image"
+        )
+        if outside > 1 and ((starts <= ends) & (ends <= sizes + 1)).all():
+            raise DataError(f"{fact}, and all would fit as two corners.\nConvert them. {remedy}")
+        warn(f"{fact}.\nCheck their format. {remedy}")

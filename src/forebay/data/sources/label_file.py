@@ -48,6 +48,36 @@ def parse_label(text: str) -> int | str:
     return int(whole) if is_number else text
 
 
+class Spellings:
+    """Reads one file's labels, and refuses a class that is spelled in two ways.
+
+    `remedy` is what to do where they are two classes after all.
+    """
+
+    def __init__(self, remedy: str) -> None:
+        self._remedy = remedy
+        self._names: set[str] = set()
+        self._first: dict[str, str] = {}
+
+    def label(self, cell: str, place: str) -> int | str:
+        if not is_one_line(cell):
+            raise DataError(
+                f"{place}: the label {cell!r:.60} has a line break or a control "
+                "character in it.\nRemove that, or close the quotation mark."
+            )
+        label = parse_label(unicodedata.normalize("NFC", cell))
+        if isinstance(label, str) and label not in self._names:
+            self._names.add(label)
+            if (earlier := self._first.setdefault(_likeness(label), label)) != label:
+                raise DataError(
+                    f"{place}: the label {label!r} was {earlier!r} before.\n"
+                    f"Spell each class one way. If they are two classes, {self._remedy}."
+                )
+            if label.lower() in _BLANKS:
+                warn(f"{place}: {label!r} is taken as a class. For no label, write -1.")
+        return label
+
+
 def read_label_file(path: Path, find: Callable[[str], int | None]) -> dict[int, int | str]:
     """Labels by sample. `find` gives the sample that a cell names, if any."""
     text = read_whole(path, MOST_LIST_BYTES)
@@ -62,27 +92,12 @@ def read_label_file(path: Path, find: Callable[[str], int | None]) -> dict[int, 
     )
 
     labels: dict[int, int | str] = {}
-    names: set[str] = set()
-    spellings: dict[str, str] = {}
+    spellings = Spellings("give labels as a mapping")
     for line, cells in named.items():
         key, cell = cells[key_column], cells[column] if column < len(cells) else ""
         if not cell:
             raise DataError(f"{path}, line {line}: {key} has no label.\nGive one, or -1 for none.")
-        if not is_one_line(cell):
-            raise DataError(
-                f"{path}, line {line}: the label {cell!r:.60} has a line break or a control "
-                "character in it.\nRemove that, or close the quotation mark."
-            )
-        label = parse_label(unicodedata.normalize("NFC", cell))
-        if isinstance(label, str) and label not in names:
-            names.add(label)
-            if (earlier := spellings.setdefault(_likeness(label), label)) != label:
-                raise DataError(
-                    f"{path}, line {line}: the label {label!r} was {earlier!r} before.\n"
-                    "Spell each class one way. If they are two classes, give labels as a mapping."
-                )
-            if label.lower() in _BLANKS:
-                warn(f"{path}, line {line}: {label!r} is taken as a class. For no label, write -1.")
+        label = spellings.label(cell, f"{path}, line {line}")
         if labels.setdefault(find(key) or 0, label) != label:
             raise DataError(
                 f"{path}, line {line}: {key} had another label before.\nKeep one of them."

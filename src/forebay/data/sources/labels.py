@@ -44,7 +44,7 @@ def _normal(key: object) -> str:
     return posixpath.normpath(str(key).replace("\\", "/"))
 
 
-def _folded(name: str) -> str:
+def folded(name: str) -> str:
     """macOS stores an accent apart from its letter, and most editors store them as one."""
     return unicodedata.normalize("NFC", name).casefold()
 
@@ -55,14 +55,14 @@ def key_finder(keys: Iterable[str]) -> Callable[[str], int | None]:
     loose: dict[str, list[int]] = {}
     for sample, key in enumerate(keys):
         if exact.setdefault(key, sample) == sample:
-            for name in {(folded := _folded(key)), posixpath.splitext(folded)[0]}:
+            for name in {(whole := folded(key)), posixpath.splitext(whole)[0]}:
                 loose.setdefault(name, []).append(sample)
 
     def find(name: str) -> int | None:
         if (name := _normal(name)) in exact:
             return exact[name]
         # A list of video files also names the folders of their frames.
-        found = loose.get(name := _folded(name)) or loose.get(_VIDEO_SUFFIX.sub("", name), [])
+        found = loose.get(name := folded(name)) or loose.get(_VIDEO_SUFFIX.sub("", name), [])
         return found[0] if len(found) == 1 else None
 
     return find

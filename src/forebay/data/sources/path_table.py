@@ -1,10 +1,64 @@
-"""A table with a column of paths, as a source."""
+"""Recognise a table with a column of paths. Arrow is imported only once there is one."""
 
-from typing import Any
+import contextlib
+import os
+import re
+from typing import TYPE_CHECKING, Any
 
+from forebay._system.remote import Location, redacted
+from forebay.data.sources.archives import locate_file, locate_in, unwrapped
+from forebay.data.sources.kinds import TAR
 from forebay.data.sources.listing import Source
 from forebay.data.sources.options import Options
+from forebay.errors import DataError, UsageError
+
+if TYPE_CHECKING:
+    from forebay.data.tables.table import Table
+
+_TEXT = re.compile(r"\.(csv|tsv|txt)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
 
 
 def from_path_table(source: Any, options: Options, storage: Any) -> Source | None:
+    root = options.root
+    if root is None and not options.fields:
+        return None
+    if is_file := isinstance(source, str | os.PathLike):
+        if root is None and not _TEXT.search(redacted(os.fspath(source))):
+            return None
+        if not _is_table(source := locate_file(source, storage, options.scratch)):
+            return None
+    elif not hasattr(source, "columns"):
+        return None
+    if not (isinstance(root, str | os.PathLike) or (root is None and is_file)):
+        raise UsageError(
+            f"root must be the folder that the table's paths start from, not {root!r}."
+        )
+    options.allow(
+        "A table of paths", "root", "target", "fields", "classes", "resize", "exif_rotate"
+    )
+    from forebay.data.sources.path_rows import PathTable
+
+    if root is None:
+        return PathTable(source, source.parent, options)
+    return PathTable(source, unwrapped(locate_in(root, storage, options.scratch)), options)
+
+
+def _is_table(path: Location) -> bool:
+    if path.is_dir():
+        return any(_TEXT.search(e.name) or e.name.endswith(".parquet") for e in path.iterdir())
+    return not TAR.fullmatch(path.name)
+
+
+def hint_if_paths(table: "Table", target: object) -> str | None:
+    """A note for a table that is packed as numbers and categories, if it seems to list images."""
+    from forebay.data.sources.path_columns import first_rows, mostly_pictures
+
+    with contextlib.suppress(DataError):  # Packing it will say so.
+        names, _ = table.names([str(target)])
+        for name, cells in first_rows(table, names, names).items():
+            if mostly_pictures(cells):
+                return (
+                    f"The column {name} of {table.name} holds names of images.\n"
+                    "To pack the images, give their folder as root=."
+                )
     return None

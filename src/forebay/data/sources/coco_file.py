@@ -1,0 +1,229 @@
+"""A COCO JSON file as flat arrays.
+
+Python's objects for an annotation take many times the bytes of its text, so each is compacted as
+soon as it is parsed. Segmentations, keypoints and captions are kept only if they are wanted.
+"""
+
+import array
+import json
+import marshal
+import math
+from collections.abc import Collection
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from forebay._system.arrays import Array
+from forebay._system.remote import Location
+from forebay._system.sizes import GIB
+from forebay._system.terminal import count, some, warn
+from forebay.data.sources.label_file import parse_label
+from forebay.errors import DataError
+
+MOST_JSON_BYTES = 8 * GIB
+
+Id: TypeAlias = int | str
+
+_BULKY = ("segmentation", "keypoints", "caption")
+_NO_BOX = (math.nan,) * 4
+_FLAGS = {None: 0, 0: 0, 1: 1, "0": 0, "1": 1, "false": 0, "true": 1}
+# Later versions write shared objects as references, so equal values could give other bytes.
+_MARSHAL_VERSION = 2
+
+
+class Picture(NamedTuple):
+    id: Any
+    name: str
+    size: tuple[int, int] | None
+    """Height and width, if the file gives them."""
+
+
+class _Row(int):
+    """Stands in the document for an annotation."""
+
+    __slots__ = ()
+
+
+def as_id(value: Any) -> Id:
+    """7, 7.0 and "7" are one id."""
+    return value if type(value) is int else parse_label(str(value).strip())
+
+
+def _size(entry: dict[str, Any]) -> tuple[int, int] | None:
+    height, width = as_id(entry.get("height")), as_id(entry.get("width"))
+    is_given = isinstance(height, int) and isinstance(width, int) and min(height, width) > 0
+    return (int(height), int(width)) if is_given and max(int(height), int(width)) < 2**31 else None
+
+
+class CocoFile:
+    """Annotations are rows, in the order of the file. `rows_of` gives those of an image."""
+
+    def __init__(self, path: Location, wanted: Collection[str]) -> None:
+        """`wanted` are those of "segmentation", "keypoints" and "caption" to keep."""
+        self.path, self._wanted = path, [key for key in _BULKY if key in wanted]
+        self.present: set[str] = set()
+        """The keys under which some annotation has something."""
+        self.faults: dict[int, str] = {}
+        """What is wrong with the box, area or iscrowd of a row."""
+        self.most_keypoints = 0
+        self._image_codes: dict[Id, int] = {}
+        self._category_codes: dict[Id, int] = {}
+        self._integers, self._floats = array.array("q"), array.array("d")
+        self._bulk, self._ends = bytearray(), array.array("q", [0])
+
+        document = self._parse()
+        self.images = self._entries(document, "images", Picture, "an id and a file_name")
+        listed = self._entries(document, "annotations", _Row, "an image_id")
+        self.categories = self._categories(self._entries(document, "categories", dict, "an id"))
+        integers = np.frombuffer(self._integers, np.int64).reshape(-1, 4)
+        floats = np.frombuffer(self._floats, np.float64).reshape(-1, 5)
+        self._ids, images, self.category_codes, self.iscrowd = integers.T
+        self.boxes, self.areas = floats[:, :4], floats[:, 4]
+        self.category_ids = list(self._category_codes)
+        """The id that each of `category_codes` stands for."""
+        self._group(np.array(listed, np.int64), images)
+
+    def _parse(self) -> dict[str, Any]:
+        path = self.path
+        try:
+            if path.stat().st_size > MOST_JSON_BYTES:
+                raise DataError(
+                    f"{path} is larger than the limit of {MOST_JSON_BYTES // GIB} GiB.\n"
+                    "Split it, pack each part, and join them with fb.concat."
+                )
+            data = path.read_bytes()
+            text = data.decode(json.detect_encoding(data))
+            del data
+            document = json.loads(text, object_hook=self._compact)
+        except OSError as error:
+            raise DataError(f"Could not read {path}: {error.strerror}.") from None
+        except UnicodeDecodeError:
+            raise DataError(f"{path} is not UTF-8 text.\nGive COCO's JSON, as UTF-8.") from None
+        except (ValueError, RecursionError) as error:
+            raise DataError(f"{path} is not JSON: {error}.\nMend it, or fetch it again.") from None
+        if isinstance(document, list) and document and isinstance(document[0], _Row):
+            raise DataError(
+                f"{path} is a list of results, with no images.\nGive the data set's own file, "
+                "which has images, annotations and categories."
+            )
+        if not (isinstance(document, dict) and document.get("images")):
+            keys = list(document) if isinstance(document, dict) else []
+            raise DataError(
+                f"{path} lists no images.{f' It has {some(keys, shown=8)}.' * bool(keys)}\n"
+                "Give a file in COCO's format, with images, annotations and categories."
+            )
+        return document
+
+    def _compact(self, entry: dict[str, Any]) -> Any:
+        if "segments_info" in entry:
+            raise DataError(
+                f"{self.path} has panoptic annotations, which are not read.\nGive the file of "
+                "instances, or pack the PNG files as masks from a table of paths."
+            )
+        is_object = "category_id" in entry or "bbox" in entry
+        if "image_id" in entry and (is_object or "file_name" not in entry):
+            return self._add(entry)
+        name = entry.get("file_name")
+        if name is None and isinstance(url := entry.get("coco_url"), str):  # As in LVIS.
+            name = "/".join(url.split("/")[-2:])
+        if isinstance(name, str) and entry.get("id") is not None:
+            return Picture(entry["id"], name, _size(entry))
+        return entry
+
+    def _add(self, entry: dict[str, Any]) -> _Row:
+        row, get = _Row(len(self._ends) - 1), entry.get
+        self.present.update(key for key in ("bbox", *_BULKY) if get(key))
+        box: tuple[float, ...] = _NO_BOX
+        area, iscrowd, key = math.nan, 0, "bbox"
+        try:
+            left, top, width, height = map(float, get(key) if type(get(key)) is list else ())  # type: ignore[arg-type]
+            if not (width >= 0 and height >= 0 and abs(left) + abs(top) + width + height < 1e30):
+                raise ValueError
+            box, key = (left, top, width, height), "area"
+            area = width * height if get(key) in (None, "", []) else float(entry[key])
+            iscrowd = _FLAGS[get(key := "iscrowd")]
+        except (TypeError, ValueError, KeyError, OverflowError):
+            right = {"bbox": "[x, y, width, height]", "area": "a number", "iscrowd": "0 or 1"}[key]
+            self.faults[row] = f"whose {key} is {get(key)!r:.60}, and not {right}"
+        images, categories, own = self._image_codes, self._category_codes, as_id(get("id"))
+        self._integers.extend(
+            (
+                own if isinstance(own, int) and 0 <= own < 2**63 else -1,
+                images.setdefault(as_id(entry["image_id"]), len(images)),
+                categories.setdefault(as_id(get("category_id")), len(categories)),
+                iscrowd,
+            )
+        )
+        self._floats.extend((*box, area))
+        if self._wanted:
+            self._bulk += marshal.dumps(tuple(map(get, self._wanted)), _MARSHAL_VERSION)
+            if isinstance(points := get("keypoints"), list):
+                self.most_keypoints = max(self.most_keypoints, len(points) // 3)
+        self._ends.append(len(self._bulk))
+        return row
+
+    def _entries(self, document: dict[str, Any], key: str, kind: type, needs: str) -> list[Any]:
+        if not isinstance(entries := document.get(key) or [], list):
+            raise DataError(f"In {self.path}, {key} is not a list.\nGive a file in COCO's format.")
+        for at, entry in enumerate(entries):
+            if not isinstance(entry, kind) or (kind is dict and "id" not in entry):  # type: ignore[operator]
+                raise DataError(
+                    f"In {self.path}, {key}[{at}] is {entry!r:.100}.\nEach entry needs {needs}."
+                )
+        return entries
+
+    def _categories(self, entries: list[dict[str, Any]]) -> dict[Id, str]:
+        names: dict[Id, str] = {}
+        for entry in entries:
+            key = as_id(entry["id"])
+            if names.setdefault(key, name := str(entry.get("name", key))) != name:
+                raise DataError(
+                    f"In {self.path}, the categories {names[key]!r} and {name!r} both have the id "
+                    f"{key!r}.\nGive each an id of its own."
+                )
+        return names
+
+    def _group(self, rows: Array, image_codes: Array) -> None:
+        places: dict[Id, int] = {}
+        for at, image in enumerate(self.images):
+            if (first := places.setdefault(as_id(image.id), at)) != at:
+                raise DataError(
+                    f"In {self.path}, the images {self.images[first].name} and {image.name} both "
+                    f"have the id {image.id!r}.\nGive each an id of its own."
+                )
+        owners = np.array([places.get(key, -1) for key in self._image_codes], np.int64)
+        owners = owners[image_codes[rows]]
+        if strays := int(np.count_nonzero(owners < 0)):
+            unknown = [repr(key) for key in self._image_codes if key not in places]
+            fact = (
+                f"In {self.path}, images lacks the image_id of {count(strays, 'annotation')}: "
+                f"{some(unknown)}."
+            )
+            if strays == len(rows):
+                raise DataError(f"{fact}\nIts own ids are such as {self.images[0].id!r}.")
+            warn(f"{fact} Such annotations are left out.")
+        elif not len(rows):
+            warn(f"{self.path} has no annotations.")
+        ids = np.sort(self._ids[rows])
+        if len(twice := np.unique(ids[1:][(ids[1:] == ids[:-1]) & (ids[1:] >= 0)])):
+            warn(
+                f"In {self.path}, several annotations have the same id: {some(twice.tolist())}. "
+                "All are packed, but pycocotools would take one in place of the others."
+            )
+        order = np.argsort(owners, kind="stable")[strays:]
+        self.rows, self.owners = rows[order], owners[order]
+        """The rows that belong to an image, by image, and the place of that in `images`."""
+        self._firsts = np.searchsorted(self.owners, np.arange(len(self.images) + 1))
+
+    def rows_of(self, image: int) -> Array:
+        return self.rows[self._firsts[image] : self._firsts[image + 1]]
+
+    def title(self, row: int) -> str:
+        return f"the annotation {self._ids[row]}" if self._ids[row] >= 0 else "an annotation"
+
+    def raw(self, row: int) -> bytearray:
+        """Bytes that stand for all that `bulky` gives of a row."""
+        return self._bulk[self._ends[row] : self._ends[row + 1]]
+
+    def bulky(self, row: int, key: str) -> Any:
+        return marshal.loads(self.raw(row))[self._wanted.index(key)]

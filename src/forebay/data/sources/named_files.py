@@ -1,0 +1,202 @@
+"""The files under a folder that a table or an annotation file names, however it spells them."""
+
+import functools
+import itertools
+import os
+import posixpath
+import re
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import xxhash
+
+from forebay._system.arrays import Array
+from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url, redacted
+from forebay._system.terminal import some
+from forebay.data.format.strings import Strings
+from forebay.data.sources.kinds import SUFFIXES
+from forebay.data.sources.labels import folded
+from forebay.data.sources.listing import is_clutter, suffix_of
+from forebay.errors import DataError
+
+MISSING = -1
+"""The size of a file that is not there."""
+
+_PICTURES = SUFFIXES["images"] | {"gif", "jfif", "jp2", "jpe"}
+_ABSOLUTE = re.compile(r"/|[A-Za-z]:/|[A-Za-z][\w+.-]+://|~/")
+
+
+class PathError(Exception):
+    """A name that must not be guessed at. The message completes a sentence that starts with it."""
+
+    def at(self, place: str, name: str) -> DataError:
+        return DataError(f"{place}: {redacted(name)!r:.200} {self}")
+
+
+def is_picture(name: str) -> bool:
+    return suffix_of(name) in _PICTURES
+
+
+def stamp_order(stamps: Array, keys: Strings) -> None:
+    """Shards do not depend on the samples' order, but a finished pack does.
+
+    Only one stamp takes it in, so that deleting a bad sample still leaves most shards as they were.
+    """
+    stamps[0] ^= xxhash.xxh3_64_intdigest(keys.data.data) >> 1
+
+
+class _Folder:
+    def __init__(self, path: Location) -> None:
+        self.files: dict[str, Url | None] = {}
+        """A listed URL knows its size, which saves a request."""
+        self.folders: set[str] = set()
+        try:
+            for entry in path.iterdir() if isinstance(path, Url) else os.scandir(path):
+                if entry.is_dir():
+                    self.folders.add(entry.name)
+                else:
+                    self.files[entry.name] = entry if isinstance(entry, Url) else None
+        except OSError as error:
+            raise DataError(f"Could not list {path}: {error.strerror}.") from None
+
+    @functools.cached_property
+    def _stems(self) -> dict[str, list[str]]:
+        return _grouped((name.rpartition(".")[0], name) for name in filter(is_picture, self.files))
+
+    @functools.cached_property
+    def _loose_files(self) -> dict[str, list[str]]:
+        stems = ((stem, name) for stem, names in self._stems.items() for name in names)
+        pairs = *((name, name) for name in self.files), *stems
+        return _grouped((folded(spelling), name) for spelling, name in pairs)
+
+    @functools.cached_property
+    def _loose_folders(self) -> dict[str, list[str]]:
+        return _grouped((folded(name), name) for name in self.folders)
+
+    def files_like(self, name: str) -> list[str]:
+        if name in self.files:
+            return [name]
+        return self._stems.get(name) or self._loose_files.get(folded(name), [])
+
+    def folders_like(self, name: str) -> list[str]:
+        return [name] if name in self.folders else self._loose_folders.get(folded(name), [])
+
+
+def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for key, value in pairs:
+        groups.setdefault(key, []).append(value)
+    return groups
+
+
+class NamedFiles:
+    """Only the folders that are named get listed. A web server's are not, so names must be exact.
+
+    A name may have backslashes, lack a picture's extension, differ in letter case or in how accents
+    are composed, or start with the root's own path.
+    """
+
+    def __init__(self, root: Location) -> None:
+        self.root, self.is_web = root, isinstance(root, Url) and root.is_web
+        if not (self.is_web or root.is_dir()):
+            raise DataError(
+                f"{root} {'is not a folder' if root.exists() else 'does not exist'}.\n"
+                "Give the folder that holds the images."
+            )
+        self._listed: dict[str, _Folder] = {}
+        own = [str(root)]
+        if isinstance(root, Path):
+            own = [Path(os.path.abspath(root)).as_posix(), root.resolve().as_posix()]
+        self._own = [path.rstrip("/") + "/" for path in own]
+        parts = self._own[0].split("/")
+        self._tails = ["/".join(parts[at:]) for at in range(1, len(parts) - 1)]
+
+    def _folder(self, key: str) -> _Folder:
+        if key not in self._listed:
+            self._listed[key] = _Folder(self.root / key.rstrip("/") if key else self.root)
+        return self._listed[key]
+
+    def _relative(self, name: str) -> str:
+        name = name.replace("\\", "/")
+        if not _ABSOLUTE.match(name):
+            name = posixpath.normpath(name)
+            if name.partition("/")[0] != "..":
+                return name
+            name = self._own[0] + name
+        if "://" not in name:
+            name = posixpath.normpath(os.path.expanduser(name))
+        for own in self._own:
+            if name.startswith(own) and ".." not in name[len(own) :].split("/"):
+                return name[len(own) :].lstrip("/")
+        raise PathError(
+            f"leads out of {self.root}.\nWrite the paths relative to that folder, or give a "
+            "folder that holds them all."
+        )
+
+    def _matches(self, name: str) -> list[str]:
+        *above, last = name.split("/")
+        keys = [""]
+        for part in above:
+            keys = [f"{key}{it}/" for key in keys for it in self._folder(key).folders_like(part)]
+        return [key + file for key in keys for file in self._folder(key).files_like(last)]
+
+    @functools.cached_property
+    def _wrapper(self) -> str:
+        """The only folder in the root, as unpacking an archive often leaves."""
+        top = self._folder("")
+        folders = [name for name in top.folders if not is_clutter(name)]
+        return folders[0] if len(folders) == 1 and not any(map(is_picture, top.files)) else ""
+
+    def find(self, name: str) -> tuple[str, bool]:
+        """The path from the root, and whether a file may be there. Raises `PathError`."""
+        if not name:
+            return "", False
+        name = self._relative(name)
+        if self.is_web:
+            return name, is_picture(name)
+        found = self._matches(name)
+        for tail in () if found else self._tails:
+            if name.startswith(tail) and (found := self._matches(name[len(tail) :])):
+                break
+        if not found and self._wrapper:
+            found = self._matches(f"{self._wrapper}/{name}")
+        if len(found) > 1:
+            raise PathError(
+                f"could be any of {some(sorted(found))} in {self.root}.\n"
+                "Write the file's whole name, or move the others away."
+            )
+        return (found[0], True) if found else (name, False)
+
+    def facts(self, keys: Strings) -> Array:
+        """N×2: each file's size, or `MISSING`, and a number that changes when the file does."""
+        row = np.dtype((np.int64, 2))
+        if not self.is_web:
+            return np.fromiter(map(self._facts, keys), row, len(keys))
+        names = iter(keys)
+        batches = iter(lambda: list(itertools.islice(names, 32 * REQUESTS_AT_ONCE)), [])
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+            facts = (fact for batch in batches for fact in pool.map(self._facts, batch))
+            return np.fromiter(facts, row, len(keys))
+
+    def _facts(self, key: str) -> tuple[int, int]:
+        above, slash, name = key.rpartition("/")
+        try:
+            if self.is_web and key:
+                status = (self.root / key).stat()
+            elif url := self._listed[above + slash].files[name]:
+                status = url.stat()
+            else:
+                status = os.stat(f"{self.root}/{key}")
+        except (KeyError, OSError):
+            return MISSING, 0
+        return status.st_size, status.st_mtime_ns
+
+    def contents(self) -> str:
+        """A sentence on what the root holds, for when none of the names is found."""
+        if self.is_web:
+            return "A web server's files must be named exactly, with their extensions."
+        top = self._folder("")
+        names = [*(f"{name}/" for name in sorted(top.folders)), *sorted(top.files)]
+        return f"{self.root} holds {some(names, shown=5) or 'nothing'}."

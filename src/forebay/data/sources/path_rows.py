@@ -1,0 +1,208 @@
+"""The rows of a table of paths, as samples."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from forebay._system.arrays import Array
+from forebay._system.remote import Location
+from forebay._system.terminal import some, warn
+from forebay.data.codecs.array import ArrayCodec
+from forebay.data.codecs.label import LABEL_NAMES, LabelCodec
+from forebay.data.codecs.text import TextCodec
+from forebay.data.format.strings import Strings, StringsBuilder
+from forebay.data.sources import path_values
+from forebay.data.sources.fields import FieldSource, InFile, picture_field, picture_mark
+from forebay.data.sources.labels import UNLABELLED
+from forebay.data.sources.listing import Listing
+from forebay.data.sources.named_files import MISSING, NamedFiles, PathError, stamp_order
+from forebay.data.sources.options import Options
+from forebay.data.sources.path_columns import Column, PathColumns, as_fields, mostly_pictures
+from forebay.data.spec import Field, Spec
+from forebay.errors import DataError, UsageError
+from forebay.media.images import BadMediaError
+
+_PICTURE_FIELDS = ("image", "img", "mask", "masks")
+_MAYBE_PICTURE = re.compile(r"image|img|mask")
+
+
+@dataclass(frozen=True, eq=False)
+class _Files:
+    column: str
+    keys: Strings
+    facts: Array
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """The columns of each field, in the sample's order."""
+
+    columns: dict[str, list[str]]
+    pictures: list[str]
+    target: str | None
+
+
+def _pair(table: PathColumns, targets: list[str]) -> _Layout:
+    paths, others = table.the_paths(targets)
+    if others and not targets:
+        raise UsageError(
+            f"{table.table.name} has paths in {paths}, and also {some(others, shown=20)}.\n"
+            f"Name what to predict, as in target={others[-1]!r}, or pass {as_fields(image=paths)} "
+            "for the images alone."
+        )
+    return _Layout({"x": [paths], "y": targets}, ["x"], "y")
+
+
+def _dict(table: PathColumns, fields: dict[str, str], targets: list[str]) -> _Layout:
+    columns = {name: table.named(column) for name, column in fields.items()}
+    labels = [name for name in columns if name in LABEL_NAMES]
+    if len(labels) + bool(targets) > 1:
+        raise UsageError("Give only one of target, a field called label and a field called y.")
+    rest = {name: column for name, column in columns.items() if name not in labels}
+    naming = table.naming_files(rest.values())
+    pictures = {name: column for name, column in rest.items() if name in _PICTURE_FIELDS}
+    if len(set(pictures.values())) < len(pictures):
+        raise UsageError(f"{some(list(pictures))} each need a column of paths of their own.")
+    for name, column in rest.items():
+        has_ids = column in naming and (_MAYBE_PICTURE.search(name) or not pictures)
+        is_free = column not in pictures.values()
+        if is_free and (has_ids or mostly_pictures(table.first.get(column, []))):
+            pictures[name] = column
+    if not pictures:
+        raise table.no_files(list(rest.values()) or table.names)
+    return _Layout(
+        {name: [column] for name, column in columns.items()} | ({"y": targets} if targets else {}),
+        [name for name in columns if name in pictures],
+        "y" if targets else next(iter(labels), None),
+    )
+
+
+class PathTable(FieldSource):
+    def __init__(self, source: Any, root: Location, options: Options) -> None:
+        self._root, files = root, NamedFiles(root)
+        known = [*map(str, options.target or ()), *(options.fields or {}).values()]
+        table = PathColumns(source, files, known)
+        try:
+            targets = list(map(table.named, options.target or ()))
+            given = options.fields
+            layout = _dict(table, given, targets) if given else _pair(table, targets)
+            paths = [layout.columns[name][0] for name in layout.pictures]
+            others = [
+                c for f, own in layout.columns.items() if f not in layout.pictures for c in own
+            ]
+            read = table.read(paths, others)
+        finally:
+            table.table.close()
+        self._places = read[paths[0]].places
+        self._labels = np.full(len(self._places), UNLABELLED)
+        self._classes = options.classes or []
+        self._held: dict[str, _Files | Strings | Array] = {}
+        fields = []
+        for name, own in layout.columns.items():
+            columns = [read[column] for column in own]
+            if name in layout.pictures:
+                self._held[name] = found = _find(files, columns[0])
+                if (found.facts[:, 0] == MISSING).all():
+                    raise table.no_files(own)
+                fields.append(picture_field(name))
+            elif name == layout.target:
+                fields.append(self._add_target(name, columns, options.classes))
+            else:
+                fields.append(self._add_plain(name, columns[0]))
+        if options.classes is not None and not any(field.is_label for field in fields):
+            raise UsageError(
+                "classes needs one column of classes, as target or as the field label."
+            )
+        self._files = [held for held in self._held.values() if isinstance(held, _Files)]
+        if layout.target and len(fields) == len(self._files) + 1:
+            self._check_repeats(self._held.get(layout.target, self._labels))
+        super().__init__(Spec(tuple(fields), bool(given)), self._list(), options)
+        for note in table.table.notes:
+            warn(note)
+
+    def _add_target(self, name: str, columns: list[Column], classes: list[str] | None) -> Field:
+        if len(columns) > 1:
+            self._held[name] = np.stack(list(map(path_values.as_floats, columns)), axis=1)
+            self._classes = [column.name for column in columns]
+        elif columns:
+            values, self._classes = path_values.as_target(columns[0], classes)
+            if values.dtype.kind == "f":
+                self._held[name] = values
+            else:
+                self._labels = values
+        return (ArrayCodec if name in self._held else LabelCodec).new_field(name)
+
+    def _add_plain(self, name: str, column: Column) -> Field:
+        if (numbers := path_values.as_numbers(name, column)) is not None:
+            self._held[name] = numbers
+            return ArrayCodec.new_field(name)
+        texts = StringsBuilder()
+        for text in column.strings():
+            texts.append(text)
+        self._held[name] = texts.finish()
+        return TextCodec.new_field(name)
+
+    def _check_repeats(self, targets: Any) -> None:
+        """A row may come twice, as in oversampling, but not with another target."""
+        firsts: dict[bytes, int] = {}
+        for row in range(len(self._places)):
+            paths = [files.keys.raw(row) for files in self._files]
+            first = firsts.setdefault(b"\0".join(paths), row)
+            if first != row and all(paths) and np.any(targets[first] != targets[row]):
+                raise DataError(
+                    f"{self._places[row]}: {self._files[0].keys[row]} has another target in "
+                    f"{self._places[first]}.\nKeep one of them. For several labels of one image, "
+                    "make a column of each class, and list them in target=."
+                )
+
+    def _list(self) -> Listing:
+        rows = len(self._places)
+        sizes, stamps = np.zeros(rows, np.int64), np.zeros(rows, np.int64)
+        parts: list[Any] = []
+        for held in self._held.values():
+            if isinstance(held, _Files):
+                sizes += held.facts[:, 0].clip(0)
+                parts += held.keys, held.facts
+            else:
+                sizes += np.diff(held.offsets) if isinstance(held, Strings) else held[0].nbytes
+                parts.append(held)
+        for row in range(rows):
+            digest = 0
+            for part in parts:
+                data = part.raw(row) if isinstance(part, Strings) else part[row].tobytes()
+                digest = xxhash.xxh3_64_intdigest(data, digest)
+            stamps[row] = digest >> 1
+        stamp_order(stamps, self._files[0].keys)
+        return Listing(self._files[0].keys, sizes, stamps, self._labels, self._classes)
+
+    def place(self, index: int) -> str:
+        if key := self.listing.keys[index]:
+            return f"{self._root / key} ({self._places[index]})"
+        return self._places[index]
+
+    def values(self, index: int) -> list[Any]:
+        return [self._value(field, index) for field in self.spec.fields if not field.is_label]
+
+    def _value(self, field: Field, index: int) -> Any:
+        if not isinstance(held := self._held[field.name], _Files):
+            return held[index]
+        if not (key := held.keys[index]):
+            raise BadMediaError(f"has no path in the column {held.column}")
+        if held.facts[index, 0] == MISSING:
+            which = "" if held is self._files[0] else f"has the {field.name} {key}, which "
+            raise BadMediaError(f"{which}does not exist")
+        return InFile(picture_mark(field), self._root / key)
+
+
+def _find(files: NamedFiles, column: Column) -> _Files:
+    builder = StringsBuilder()
+    for row, cell in enumerate(column.strings()):
+        try:
+            builder.append(files.find(cell)[0])
+        except PathError as problem:
+            raise problem.at(column.places[row], cell) from None
+    keys = builder.finish()
+    return _Files(column.name, keys, files.facts(keys))

@@ -1,0 +1,130 @@
+"""What the other columns of a table of paths become: classes, vectors, numbers or text."""
+
+import contextlib
+import re
+import unicodedata
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from forebay._system.arrays import Array
+from forebay._system.terminal import count, warn
+from forebay.data.sources.label_file import Spellings, parse_label
+from forebay.data.sources.labels import MOST_CLASSES, UNLABELLED, Label, number
+from forebay.data.sources.path_columns import Column
+from forebay.data.tables.cells import has_codes
+from forebay.errors import DataError
+
+_BETWEEN_TAGS = re.compile(r"[\s|;,]+")
+_TEXT_FIELDS = ("caption", "text")
+_FEW_CLASSES = 1000
+_AS_QUANTITY = "If it is a quantity, name it in fields=, as anything but label or y."
+
+
+def _refuse(column: Column, faults: Array, problem: str) -> None:
+    if len(rows := np.flatnonzero(faults)):
+        others = f" ({count(len(rows), 'such row')})" * (len(rows) > 1)
+        raise DataError(f"{column.cell(int(rows[0]))}{others} {problem}")
+
+
+def _equals(column: Column, *words: str) -> Array:
+    return np.array(pc.is_in(pc.utf8_lower(column.text), pa.array(words, pa.large_string())))
+
+
+def as_floats(column: Column) -> Array:
+    """A target as float32. No cell may be empty."""
+    values = np.where(_equals(column, "true", "false"), _equals(column, "true"), column.numbers)
+    _refuse(column, np.isnan(values), "leaves the target empty.\nFill it in, or delete the row.")
+    _refuse(
+        column,
+        np.abs(values) > np.finfo(np.float32).max,
+        "is not a number that float32 holds.\nSeveral targets must each be numbers. For classes "
+        "by name, give one column as target.",
+    )
+    return values.astype(np.float32)
+
+
+def as_target(column: Column, classes: list[str] | None) -> tuple[Array, list[str]]:
+    """Class numbers and their names, or else float32 and no names."""
+    empty = "leaves the target empty.\nFill it in, or delete the row. -1 stands for no class."
+    _refuse(column, _equals(column, ""), empty)
+    values = column.numbers
+    is_word = np.isinf(values)
+    if classes is None and not is_word.any() and np.isfinite(values).any():
+        _refuse(column, np.isnan(values), empty)
+        if (values != np.rint(values)).any():
+            return as_floats(column), []
+        _check_class_numbers(column)
+        return number(map(int, values), None)
+
+    encoded = column.text.dictionary_encode()
+    distinct, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+    labels: list[Label]
+    if classes is None:
+        _warn_of_tags(column, distinct)
+        is_number = np.isfinite(values) & (values != UNLABELLED)
+        _refuse(
+            column,
+            min(is_number, is_word, key=np.count_nonzero),
+            "is in a column that mixes names and numbers.\nMend it. If each is the name of a "
+            "class, list them all in classes=.",
+        )
+        spellings = Spellings("list them all in classes=")
+        firsts = np.unique(codes, return_index=True)[1].tolist()
+        places = (column.places[row] for row in firsts)
+        labels = list(map(spellings.label, distinct, places))
+    else:
+        spelled = {unicodedata.normalize("NFC", name): name for name in classes}
+        names = (unicodedata.normalize("NFC", cell) for cell in distinct)
+        labels = [spelled.get(name) or parse_label(name) for name in names]
+    return number((labels[code] for code in codes), classes)
+
+
+def _check_class_numbers(column: Column) -> None:
+    values = column.numbers
+    _refuse(
+        column,
+        (values < UNLABELLED) | (values >= MOST_CLASSES),
+        f"is not a class number from -1 (no class) to {MOST_CLASSES - 1:,}.\n{_AS_QUANTITY} If it "
+        "is the name of a class, list them all in classes=.",
+    )
+    used, total = len(np.unique(values)), int(values.max()) + 1
+    if total > max(_FEW_CLASSES, 10 * used):
+        warn(
+            f"{column.cell(int(values.argmax()))} is taken as a class number, which makes "
+            f"{total:,} classes, with {used:,} in use.\nTo number them from 0, list them in "
+            f"classes=. {_AS_QUANTITY}"
+        )
+
+
+def _warn_of_tags(column: Column, distinct: list[str]) -> None:
+    """Tags show in cells that outnumber their words, or that are made of other cells."""
+    words = {cell: _BETWEEN_TAGS.split(cell) for cell in distinct}
+    several = [cell for cell in distinct if len(words[cell]) > 1]
+    joined = [cell for cell in several if all(word in words for word in words[cell])]
+    vocabulary = {word for cell in distinct for word in words[cell]}
+    if joined or (several and len(vocabulary) < len(distinct)):
+        example = (joined or several)[0]
+        between = _BETWEEN_TAGS.findall(example)[0]
+        warn(
+            f"{column.cell(pc.index(column.text, example).as_py())} looks like several tags, but "
+            f"each of the {len(distinct):,} combinations is taken as a class.\nFor a vector of "
+            f"tags, make a column of each, as pandas' str.get_dummies({between!r}) does, and "
+            "list them in target=. To keep the classes, list them in classes=."
+        )
+
+
+def as_numbers(field: str, column: Column) -> Array | None:
+    """int64, or float32 with NaN for an empty cell. `None` for text, and for codes like 007."""
+    values = column.numbers
+    is_text = np.isinf(values).any() or np.isnan(values).all() or has_codes(column.text)
+    if is_text or field in _TEXT_FIELDS:
+        return None
+    with contextlib.suppress(pa.ArrowInvalid):
+        return np.array(column.text.cast(pa.int64()))
+    is_whole = values == np.rint(values)
+    # Long ids would be rounded.
+    if np.nanmax(np.abs(values)) > (2**24 if (is_whole | np.isnan(values)).all() else 3e38):
+        return values.astype(np.int64) if is_whole.all() and abs(values).max() < 2**53 else None
+    return values.astype(np.float32)
