@@ -12,16 +12,18 @@ from forebay._system.remote import Location, Url, locate
 from forebay._system.sizes import Size, format_size, parse_size
 from forebay._system.terminal import count
 from forebay.data import subsets
-from forebay.data.format.manifest import digest
-from forebay.data.stores.paths import CacheSettings, open_pack, open_store
+from forebay.data.codecs.array import ArrayCodec
+from forebay.data.codecs.attached import attach
+from forebay.data.spec import Role, Spec
+from forebay.data.stores.concat import Part, join
+from forebay.data.stores.paths import CacheSettings, open_store, reopen
 from forebay.data.stores.protocol import Store
-from forebay.data.stores.sharded import Sharded
-from forebay.errors import DataError, UsageError
+from forebay.errors import UsageError
 from forebay.media.images import BadMediaError
 
 
 class Dataset:
-    """The samples of a pack or a folder, from `fb.open` or `fb.pack`.
+    """The samples of a pack or a folder, from `fb.open` or `fb.pack`, or of several of them.
 
         x, y = data[7]    # H×W×3 uint8 pixels or frames×H×W×C, and the class number or -1
 
@@ -43,9 +45,13 @@ class Dataset:
         return len(self._store if self._rows is None else self._rows)
 
     @property
+    def _part(self) -> Part:
+        return Part(self._store, self._rows)
+
+    @property
     def _identity(self) -> str:
         """Equal for two that have the same samples in the same order."""
-        return self._store.identity + ("" if self._rows is None else f"/{digest(self._rows)}")
+        return self._part.identity
 
     @property
     def classes(self) -> list[str]:
@@ -55,16 +61,14 @@ class Dataset:
     @property
     def labels(self) -> Array:
         """Every sample's class number, as a read-only int64 array."""
-        labels = self._store.labels[slice(None) if self._rows is None else self._rows]
+        labels = self._part.labels
         labels.flags.writeable = False
         return labels
 
     @property
     def nbytes(self) -> int:
         """The size on disk. For a subset, that of its records."""
-        if self._rows is None:
-            return self._store.nbytes
-        return int(self._store.extents(self._rows).lengths.sum())
+        return self._part.nbytes
 
     def key(self, index: SupportsIndex) -> str:
         """The sample's path in its source."""
@@ -78,13 +82,25 @@ class Dataset:
         `which` is indices, a boolean mask, keys, or the path of a file with a key on each line.
         Keys match with or without their extension. What follows a key on its line is not used.
         """
-        chosen = subsets.choose(which, len(self), map(self.key, range(len(self))))
+        keys = map(self.key, range(len(self)))
+        chosen = subsets.choose(which, len(self), keys, lambda at: self._store.place(self._row(at)))
         return Dataset(self._store, chosen if self._rows is None else self._rows[chosen])
 
     def split(self, fraction: float, *, seed: int = 0) -> tuple["Dataset", "Dataset"]:
         """The rest, and a random `fraction` of each class: `train, val = data.split(0.1)`."""
         held = subsets.held_out(self.labels, fraction, seed)
         return self.subset(~held), self.subset(held)
+
+    def with_field(self, name: str, array: Any) -> "Dataset":
+        """The same samples as dicts, with one more field. A pair's fields are called x and y.
+
+            taught = data.with_field("logits", np.load("teacher.npy", mmap_mode="r"))
+
+        `array` is a numpy array, a memory map or a tensor, with a row of numbers for each sample.
+        It is not copied, and must not change. Unless it is mapped, it counts in a loader's budget.
+        """
+        _check_new_field(name, self._store.spec)
+        return Dataset(join([self._part], attach(name, array, len(self))))
 
     def __getitem__(self, index: SupportsIndex) -> Any:
         store, row = self._store, self._row(index)
@@ -105,29 +121,35 @@ class Dataset:
         return row % len(self) if self._rows is None else int(self._rows[row])
 
     def __repr__(self) -> str:
+        classes = f" in {count(len(self.classes), 'class', 'classes')}" * bool(self.classes)
         return (
-            f"<Dataset of {count(len(self), 'sample')} "
-            f"in {count(len(self.classes), 'class', 'classes')}, "
-            f"{format_size(self.nbytes)}, at {str(self._store.path)!r}>"
+            f"<Dataset of {count(len(self), 'sample')}{classes}, "
+            f"{format_size(self.nbytes)}, {self._store.origin}>"
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
-        store = self._store
-        if isinstance(store, Sharded):
-            return _reopen, (
-                store.path,
-                store.identity,
-                self._rows,
-                store.files.cache and store.files.cache.settings,
-            )
-        return Dataset, (store, self._rows)
+        return Dataset, (self._store, self._rows)
 
 
 def _reopen(path: Location, identity: str, rows: Array | None, caching: CacheSettings) -> Dataset:
-    store = open_pack(path, caching=caching)
-    if store.identity != identity:
-        raise DataError(f"The pack {path} has been replaced since this Dataset was pickled.")
-    return Dataset(store, rows)
+    """The first release's pickles call this."""
+    return Dataset(reopen(path, identity, caching), rows)
+
+
+def _check_new_field(name: str, spec: Spec) -> None:
+    if not (isinstance(name, str) and all(name.split("."))):
+        raise UsageError(
+            f"with_field takes a name and then an array, and the name is {name!r:.80}."
+        )
+    for field in spec.fields:
+        if f"{name}.".startswith(f"{field.name}.") or field.name.startswith(f"{name}."):
+            raise UsageError(f"The samples already have a field {field.name}. Choose another name.")
+    roles = {field.role for field in spec.fields} - {Role.PLAIN}
+    if not spec.named and spec.fields[0].codec == ArrayCodec.name and roles - {Role.IMAGE}:
+        raise UsageError(
+            "The first item of these samples is a plain array, which in a dict would no longer "
+            "move with their masks or boxes. Pack it as an fb.Image."
+        )
 
 
 def as_own(data: Any) -> Dataset | None:

@@ -27,9 +27,31 @@ _REST_OF_NAME = re.compile(r"[ ,;|][^\t,;|]*(/|\\|\.[A-Za-z]\w{1,4}\b)")
 _COPY = re.compile(r" (\(\d+\)|(- )?[Cc]opy)(\.|$| )")
 
 
-def choose(which: Any, size: int, keys: Iterable[str]) -> Array:
+def _finder(keys: Iterable[str], place: Callable[[int], str]) -> Callable[[str], int | None]:
+    """The parts of a concatenation may give one key to different samples."""
+    keys = list(keys)
+    find, firsts, twins = key_finder(keys), dict[str, int](), dict[int, list[int]]()
+    for sample, key in enumerate(keys):
+        if (first := firsts.setdefault(key, sample)) != sample:
+            twins.setdefault(first, []).append(sample)
+
+    def find_one(name: str) -> int | None:
+        if (found := find(name)) is None:
+            return None
+        for twin in twins.get(found, ()):
+            if place(twin) != place(found):
+                raise DataError(
+                    f"The key {name!r} names both {place(found)} and {place(twin)}.\n"
+                    "Take a subset of each part before fb.concat, or give indices."
+                )
+        return found
+
+    return find_one
+
+
+def choose(which: Any, size: int, keys: Iterable[str], place: Callable[[int], str]) -> Array:
     if isinstance(which, str | os.PathLike):
-        return _from_file(Path(which).expanduser(), key_finder(keys))
+        return _from_file(Path(which).expanduser(), _finder(keys, place))
     try:
         items = np.asarray(which if hasattr(which, "__array__") else list(which))
     except (TypeError, ValueError):
@@ -37,7 +59,7 @@ def choose(which: Any, size: int, keys: Iterable[str]) -> Array:
     if items.ndim != 1 or not len(items) or (items.dtype == bool and not items.any()):
         raise UsageError("A subset needs a flat list with at least one sample.")
     if items.dtype.kind in "UO" and all(isinstance(item, str | os.PathLike) for item in items):
-        find = key_finder(keys)
+        find = _finder(keys, place)
         found = [find(os.fspath(item)) for item in items]
         if missing := [repr(str(key)) for key, at in zip(items, found, strict=True) if at is None]:
             raise DataError(f"No sample has the key {some(missing)}. See data.key(0) for one.")

@@ -4,11 +4,15 @@ import contextlib
 import os
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from forebay._system.arrays import Array
 from forebay._system.ranks import local_ranks
 from forebay._system.reading import PAGE
 from forebay._system.remote import REQUESTS_AT_ONCE
 from forebay._system.sizes import KIB, MIB, format_size, round_up
 from forebay.data.spec import Role
+from forebay.data.stores.protocol import Store
 from forebay.data.stores.storage import Storage
 from forebay.loader import sizing
 from forebay.loader.assembly import Assembler
@@ -90,7 +94,7 @@ class Engine:
         scratch = Scratch(reservation, sizes.scratch, job.shared_scratch)
         self._owned.callback(scratch.close)
         self._ring_bytes, is_remote = sizes.ring, bool(reads and store and store.is_remote)
-        self._storage = Storage(store, budget, order.rows) if store and reads else None
+        self._storage = Storage(store, budget, _used(store, order)) if store and reads else None
         if self._storage:
             self._owned.callback(self._storage.close)
         readers = (
@@ -204,6 +208,11 @@ class Engine:
         finally:
             if self._processes:
                 self._processes.close()
+
+
+def _used(store: Store, order: Order) -> Array | None:
+    """The samples that are read, unless they fill the store's files."""
+    return np.arange(len(store)) if order.rows is None and store.is_sparse else order.rows
 
 
 def _job(producer: Producer, order: Order, threads: int, rows: int) -> sizing.Job:

@@ -132,8 +132,8 @@ class RecordProducer:
         # What a function gets may be a whole image, so only one sample's is held at a time.
         for part in [range(row, row + 1) for row in rows] if layout.has_tail else [rows]:
             decoder.fill(part)
-        if layout.label:
-            chunk.arrays[-1][:] = self.store.labels[chunk.indices]
+        for array, take in layout.columns.values():
+            chunk.arrays[array][:] = take(chunk.indices)
 
     def _load_whole(self, chunk: Chunk, row: int) -> None:
         assert chunk.records is not None
@@ -186,7 +186,8 @@ class _ChunkDecoder:
             for path, codec in layout.points:
                 self._values[row][path] = codec.value(self._indices[row], self._records[row])
             for picture in () if layout.knows_sizes else layout.pictures:
-                self._sizes[picture.path][row] = picture.codec.measure(self._records[row])
+                size = picture.codec.size(self._indices[row], self._records[row])
+                self._sizes[picture.path][row] = size
 
         chunk.each(range(len(chunk)), "decode", read)
         none = np.empty(0, np.float32)
@@ -305,7 +306,7 @@ class _ChunkDecoder:
     def _finish(self, row: int) -> None:
         layout, values = self._layout, self._values[row]
         for path, field, codec in layout.fields:
-            if field.role is Role.PLAIN and field is not layout.label:
+            if field.role is Role.PLAIN and path not in layout.columns:
                 values[path] = codec.value(self._indices[row], self._records[row])
         pixels, points = (
             self._pixels[row],

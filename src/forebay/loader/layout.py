@@ -4,7 +4,7 @@ A result whose shape is the same for all samples has an array of the batch, and 
 straight into that. Any other result is a value of its sample, and is collated later.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -14,6 +14,7 @@ from forebay._keyed import derive
 from forebay._system.arrays import Array, Bytes
 from forebay.data import marks
 from forebay.data.codecs.array import ArrayCodec
+from forebay.data.codecs.attached import AttachedCodec
 from forebay.data.codecs.protocol import PixelCodec, TimedCodec
 from forebay.data.spec import Field, Path, Role
 from forebay.data.stores.protocol import Store
@@ -81,17 +82,19 @@ class Layout:
         self.points = [(path, codec) for path, field, codec in ordered if field.role.has_points]
         self.video = next((cast(TimedCodec, p.codec) for p in self.pictures if p.field.timed), None)
         self.knows_sizes = all(p.codec.sizes(slice(0, 1)) is not None for p in self.pictures)
-        self.label = spec.label if self.pictures and not self.has_tail else None
-        """The class numbers, if they go from the index to the batch's last array."""
         self.shapes: list[FixedShape] = []
         for picture in self.pictures:
             self._place(picture)
-        self.shapes += [FixedShape((), np.int64)] * bool(self.label)
+        self.columns: dict[Path, tuple[int, Callable[[Array], Array]]] = {}
+        """The fields that are in no record and go straight to an array of the batch: the array's
+        number, and what gives the rows of some samples."""
+        if self.pictures and not self.has_tail:
+            self._place_columns()
         self._unstacked: list[Path] | None = None
         self.template: Any = None
         """The structure of a batch, if all of it lies in the arrays."""
         is_fixed = self.pictures and all(all(picture.places) for picture in self.pictures)
-        if is_fixed and len(self.pictures) + bool(self.label) == len(self.fields):
+        if is_fixed and len(self.pictures) + len(self.columns) == len(self.fields):
             self.template = plan.finish(self.views({}, self.stand_ins()), derive(0))
 
     def _find_plain_image(self) -> Path | None:
@@ -101,7 +104,7 @@ class Layout:
             return None
         if any(field.role is Role.IMAGE or field.timed for field in marked):
             return None
-        arrays = (path for path, _, codec in self.fields if isinstance(codec, ArrayCodec))
+        arrays = (path for path, field, _ in self.fields if field.codec == ArrayCodec.name)
         return next((path for path in arrays if path in IMAGE_PLACES), None)
 
     def whole_sample(self, index: int, record: Bytes) -> Any:
@@ -131,6 +134,17 @@ class Layout:
             picture.places += tuple(Place(array, n * nbytes, nbytes) for n in range(len(views)))
             axis = () if isinstance(output, int) else (len(views),)
             self.shapes.append(FixedShape((*axis, *fixed.shape), fixed.dtype))
+
+    def _place_columns(self) -> None:
+        store = self._store
+        for path, field, codec in self.fields:
+            if field is store.spec.label:
+                self.columns[path] = len(self.shapes), lambda indices: store.labels[indices]
+                self.shapes.append(FixedShape((), np.int64))
+            # Beside boxes, a field may be their labels, which steps must see.
+            elif field.codec == AttachedCodec.name and not self.points:
+                self.columns[path] = len(self.shapes), cast(AttachedCodec, codec).take
+                self.shapes.append(FixedShape(field.shape, np.dtype(field.dtype).type))
 
     def _fixed_shape(self, picture: Picture, source: Shape, view: int) -> FixedShape | None:
         head, role = self.heads[view], picture.field.role
@@ -205,8 +219,8 @@ class Layout:
         return self._tree(values | ragged)
 
     def _tree(self, values: dict[Path, Any]) -> Any:
-        label = InBatch(len(self.shapes) - 1)
         given = [
-            label if field is self.label else values.get(path) for path, field, _ in self.fields
+            InBatch(self.columns[path][0]) if path in self.columns else values.get(path)
+            for path, _, _ in self.fields
         ]
         return self._store.spec.sample(given)

@@ -17,9 +17,10 @@ from forebay._system.options import choice, real, whole
 from forebay._system.ranks import group_rank
 from forebay._system.sizes import Size
 from forebay._system.terminal import count, warn
+from forebay.data.codecs.attached import AttachedCodec
 from forebay.data.dataset import as_own
 from forebay.data.skip_policy import SkipPolicy, reason
-from forebay.data.stores.rows import RowPack
+from forebay.data.stores.rows import as_rows
 from forebay.diagnosis.recorder import Recorder
 from forebay.diagnosis.report import Report
 from forebay.errors import UsageError
@@ -84,6 +85,8 @@ class Loader:
             keeps its length, and the next takes up the samples that it left out.
         processes: Run a data set that is not forebay's, or your own steps of a pack, in this many
             spawned processes, for code that holds the GIL. With 0, they run on the threads.
+        mix: For data from `fb.concat`, each part's share of every batch, in any unit. An epoch
+            keeps its length. Each part runs through its samples, and carries on in the next epoch.
     """
 
     batch_sampler = None
@@ -114,6 +117,7 @@ class Loader:
         world_size: int | None = None,
         repeats: int = 1,
         processes: int = 0,
+        mix: Any = None,
     ) -> None:
         self._arguments = {name: value for name, value in locals().items() if name != "self"}
         self._last_batching = Batching(
@@ -147,15 +151,12 @@ class Loader:
             weights=weights,
             epoch_size=epoch_size,
             repeats=repeats,
+            mix=mix,
         )
         identity = own._identity if own else None
         self._sequence = {"data": identity, "samples": samples, **self._order.settings()}
         self._plan = Plan.of(transform, own._store.spec if own else None)
-        if collate and self._plan.mixing:
-            raise UsageError(
-                f"{self._plan.mixing[0].name} mixes the batch that the loader stacks, so it cannot "
-                "go with collate=. Leave one of them out."
-            )
+        _check_mixing(self._plan, collate)
         self._budget = as_budget(memory)
         self._engine = Engine(self._order, self._budget, collate, self._make_processes())
         self._finalizer = weakref.finalize(self, self._engine.close)
@@ -207,8 +208,8 @@ class Loader:
                 self._dataset, plan, collates=collates, processes=self._processes
             )
         store = self._own._store
-        if isinstance(store, RowPack) and not plan.entries:
-            return RowProducer(store, plan)
+        if (rows := as_rows(store)) and not plan.entries:
+            return RowProducer(rows, plan)
         is_for_gpu = self._output.streams and collates and store.spec.is_labelled_image
         if is_for_gpu and (split := plan.without_scaling()):
             plan, scaling = split
@@ -262,7 +263,7 @@ class Loader:
     def _is_in_order(self) -> bool:
         """Whether an epoch is each sample once, from the first to the last."""
         order = self._order
-        is_plain = not (order.shuffle or order.is_weighted or self._policy.skips)
+        is_plain = not (order.shuffle or order.is_weighted or order.mix or self._policy.skips)
         is_once = order.size == order.samples and order.repeats == 1
         return is_plain and is_once and self._batching.world_size == 1
 
@@ -450,6 +451,8 @@ class Loader:
             sequence += (
                 f" in blocks of {order.blocks.records:,}, windows of {order.blocks.window:,}"
             )
+        if order.mix:
+            sequence += f", mixed {' : '.join(f'{share:.3g}' for share in order.mix)}"
         if order.repeats > 1:
             sequence += f", each {order.repeats} times"
         processes = f", {count(self._processes, 'process', 'processes')}" * bool(self._processes)
@@ -465,6 +468,22 @@ class Loader:
             f"  plan: {str(self._plan) or 'samples as they are'}\n"
             f"{speed_lines(self._producer, self._plan, self._processes)}"
             f"  memory: {self._engine.describe()}\n)"
+        )
+
+
+def _check_mixing(plan: Plan, collate: Any) -> None:
+    if not plan.mixing:
+        return
+    step, fields = plan.mixing[0].name, plan.spec.fields if plan.spec else ()
+    if collate:
+        raise UsageError(
+            f"{step} mixes the batch that the loader stacks, so it cannot go with collate=. "
+            "Leave one of them out."
+        )
+    if attached := [field.name for field in fields if field.codec == AttachedCodec.name]:
+        raise UsageError(
+            f"{step} mixes images and labels, and the field {attached[0]} would still describe the "
+            "unmixed sample.\nMix all of them in your loop, or leave one of the two out."
         )
 
 

@@ -3,8 +3,6 @@
 docs/formats.md specifies it. Saved states rely on it, so a change needs a new `VERSION`.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,30 +12,21 @@ from forebay._system.arrays import Array
 from forebay._system.options import choice, whole
 from forebay.data.dataset import Dataset
 from forebay.data.format.manifest import digest
-from forebay.data.stores.sharded import Sharded
 from forebay.errors import UsageError
+from forebay.loader.blocks import Blocks, block_sizes, disk_order
+from forebay.loader.parts import BILLION, Mixture, Piece, billionths, pieces_of
 
 VERSION = 1
 
-_SHUFFLE, _AUGMENT, _WEIGHTED, _WINDOW = range(4)
-
-
-@dataclass(frozen=True, eq=False)
-class Blocks:
-    """A pack's records in the order of its shards, and how many are read and mixed together."""
-
-    stored: Callable[[Array], Array]
-    records: int
-    window: int
-    run: int
-    """Successive windows take this many neighbouring blocks from each place on the disk."""
+_SHUFFLE, _AUGMENT, _WEIGHTED, _WINDOW, _PARTS = range(5)
 
 
 class Order:
     """Epochs are consecutive parts of one stream: one pass over the data after another.
 
     So with an `epoch_size`, every sample is still seen once before any is seen twice. With
-    `repeats`, each sample of the stream takes that many positions in a row.
+    `repeats`, each sample of the stream takes that many positions in a row. With a `mix`, the
+    stream is merged from one for each part.
     """
 
     def __init__(
@@ -50,6 +39,7 @@ class Order:
         weights: Any,
         epoch_size: int | None,
         repeats: int = 1,
+        mix: Any = None,
     ) -> None:
         self.samples, self.rows = samples, data._rows if data else None
         """For a subset, each sample's number in the store."""
@@ -61,13 +51,28 @@ class Order:
         self.size = samples if epoch_size is None else whole("epoch_size", epoch_size, 1, 2**48)
         self.repeats = whole("repeats", repeats, 1, 2**16)
         self._root = derive(0, self.seed)
-        self.blocks = _blocks(data, weights) if shuffle == "blocks" else None
+        if weights is not None and (shuffle == "blocks" or mix is not None):
+            other = 'shuffle="blocks"' if shuffle == "blocks" else "mix="
+            raise UsageError(f"weights draw samples one by one, so they cannot go with {other}.")
         self._cumulative = None if weights is None else _cumulative(weights, samples, data)
+        held = self.rows, self._cumulative
+        self.nbytes = sum(array.nbytes for array in held if array is not None)
 
-    @property
-    def nbytes(self) -> int:
-        subset = 0 if self.rows is None else self.rows.nbytes * (2 if self.blocks else 1)
-        return subset + (0 if self._cumulative is None else self._cumulative.nbytes)
+        part, has_turns = data._part if data else None, shuffle == "blocks" or mix is not None
+        pieces = pieces_of(Piece(part, 0)) if part and has_turns else []
+        shares = None if mix is None else billionths(mix, pieces)
+        self.mix = shares and [share / BILLION for share in shares]
+        self.blocks: Blocks | None = None
+        self._mixture: Mixture | None = None
+        if pieces:
+            self._mixture = Mixture(pieces, shares, derive(self._root, _PARTS), self.shuffle)
+            self.blocks = self._mixture.blocks
+            self.nbytes += self._mixture.nbytes
+        elif shuffle == "blocks":
+            records, window_blocks, run = block_sizes(part)
+            self.blocks = Blocks(records, min(records * window_blocks, samples), run)
+            self._stored, nbytes = disk_order(part)
+            self.nbytes += nbytes
 
     @property
     def is_weighted(self) -> bool:
@@ -82,6 +87,7 @@ class Order:
             "weights": None if self._cumulative is None else digest(self._cumulative),
             "epoch_size": self.size,
             "repeats": self.repeats,
+            "mix": self.mix,
         }
 
     def keys(self, epoch: int, positions: Array) -> Array:
@@ -98,6 +104,10 @@ class Order:
             return np.searchsorted(self._cumulative, draws, "right")
         first_pass, start = divmod(chosen_before, self.samples)
         passes, places = np.divmod(start + chosen, self.samples)
+        if self._mixture:
+            # The stream starts again where its counts would overflow.
+            firsts = (passes + first_pass % (2**62 // self.samples)) * self.samples
+            return self._mixture.indices(firsts + places, self._windows(firsts, places))
         if not self.shuffle:
             return places
         passes += first_pass
@@ -105,25 +115,24 @@ class Order:
             return self._in_blocks(self.blocks, passes, places)
         return permute(derive(self._root, _SHUFFLE, passes), places, self.samples)
 
+    def _windows(self, firsts: Array, places: Array) -> Array | None:
+        """Where in the stream each place's window starts and stops, as 2×N."""
+        if not self.blocks:
+            return None
+        starts = places - places % self.blocks.window
+        edges: Array = firsts + np.minimum([starts, starts + self.blocks.window], self.samples)
+        return edges
+
     def _in_blocks(self, blocks: Blocks, passes: Array, places: Array) -> Array:
-        """Mix the places within each window, then the runs of blocks. What is left stays last."""
+        """Mix the places within each window, then the runs of blocks."""
         windows, within = np.divmod(places, blocks.window)
         whole_windows, short_window = divmod(self.samples, blocks.window)
         keys = derive(self._root, _WINDOW, passes, windows)
         is_whole = windows < whole_windows
         for chosen, size in ((is_whole, blocks.window), (~is_whole, short_window)):
             within[chosen] = permute(keys[chosen], within[chosen], size)
-        numbers, within = np.divmod(windows * blocks.window + within, blocks.records)
-        runs, side_by_side = (
-            self.samples // blocks.records // blocks.run,
-            -(-blocks.window // blocks.records),
-        )
-        moved = numbers < runs * blocks.run
-        groups, rest = np.divmod(numbers[moved], side_by_side * blocks.run)
-        steps, lanes = np.divmod(rest, np.minimum(side_by_side, runs - groups * side_by_side))
-        keys = derive(self._root, _SHUFFLE, passes[moved])
-        numbers[moved] = permute(keys, groups * side_by_side + lanes, runs) * blocks.run + steps
-        return blocks.stored(numbers * blocks.records + within)
+        keys = derive(self._root, _SHUFFLE, passes)
+        return self._stored(blocks.moved(keys, windows * blocks.window + within, self.samples))
 
     def window_end(self, epoch: int, position: int, windows: int) -> int:
         """The position at which the group of so many windows that holds `position` ends."""
@@ -131,21 +140,6 @@ class Order:
         chosen, repeat = divmod(epoch * self.size + position, self.repeats)
         place, size = chosen % self.samples, windows * self.blocks.window
         return position - repeat + self.repeats * min(size - place % size, self.samples - place)
-
-
-def _blocks(data: Dataset | None, weights: Any) -> Blocks:
-    if data is None or not isinstance(store := data._store, Sharded):
-        raise UsageError('shuffle="blocks" needs a pack. Pack the data, or pass shuffle=True.')
-    if weights is not None:
-        raise UsageError(
-            'weights draw samples one by one, so they cannot go with shuffle="blocks".'
-        )
-    records = min(store.manifest.block_records, len(data))
-    window = min(records * store.manifest.window_blocks, len(data))
-    if data._rows is None:
-        return Blocks(store.stored, records, window, store.manifest.run_blocks)
-    files, offsets, _ = store.extents(data._rows)
-    return Blocks(np.lexsort((offsets, files)).take, records, window, store.manifest.run_blocks)
 
 
 def _cumulative(weights: Any, samples: int, data: Dataset | None) -> Array:

@@ -15,7 +15,7 @@ from forebay.data.stores.storage import Storage
 from forebay.errors import UsageError
 from forebay.loader.assembly import Assembler, Batch, Task
 from forebay.loader.producer import Worker
-from forebay.loader.schedule import ReadGroup, Span
+from forebay.loader.schedule import ReadGroup, Spans
 from forebay.loader.scheduler import Scheduler
 from forebay.loader.threads import check_for_stall, stop_at_exit, use_one_torch_thread
 
@@ -136,11 +136,12 @@ class Pipeline:
                     self._readable.notify()
             self._fetch(*read, worker)
 
-    def _fetch(self, group: ReadGroup, spans: list[Span], worker: Worker) -> None:
+    def _fetch(self, group: ReadGroup, spans: Spans, worker: Worker) -> None:
         assert self._storage is not None
         assert group.memory is not None
         memory = group.memory.data
-        for file, offset, length, start, stop, index in spans:
+        worker.begin("read", spans.item(0, 5))
+        for file, offset, length, start, stop, index in self._storage.read_hot(spans, group.memory):
             worker.begin("read", index)
             try:
                 done = self._storage.read(file, offset, length, memory[start:stop])

@@ -1,23 +1,27 @@
 """A loader's saved state: where it is, and what must be the same for that to mean anything."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
 from forebay.errors import DataError
 
 FORMAT = "forebay-loader-state"
-VERSION = 2
-"""It adds `repeats`. A state without them is written as version 1, which any forebay reads."""
+VERSION = 3
+_ADDED = {2: ("repeats", 1), 3: ("mix", None)}
+"""What each version adds, and its default. A state is written in the oldest that can hold it."""
 
 _LAST_EPOCH = 2**40
 
 
 def make_state(sequence: dict[str, Any], epoch: int, position: int) -> dict[str, Any]:
     state = {"format": FORMAT, "version": VERSION, **sequence, "epoch": epoch, "position": position}
-    if state["repeats"] == 1:
-        state["version"] = 1
-        del state["repeats"]
-    return state
+    for name, default in reversed(_ADDED.values()):
+        if state[name] != default:
+            break
+        del state[name]
+        state["version"] -= 1
+    return copy.deepcopy(state)
 
 
 def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int]:
@@ -25,7 +29,7 @@ def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int]:
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise DataError("This is not a loader's state. Pass what Loader.state_dict() returned.")
     version = state.get("version")
-    if version not in (1, VERSION) or state.get("order_version") != sequence["order_version"]:
+    if version not in (1, *_ADDED) or state.get("order_version") != sequence["order_version"]:
         raise DataError(
             f"This loader state has format version {version!r} and order version "
             f"{state.get('order_version')!r}, which this forebay does not know.\nUpgrade forebay."
@@ -37,8 +41,7 @@ def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int]:
             f"{sequence['data']!r}).\nOpen the data that it was saved with, or call set_epoch "
             "to start an epoch afresh."
         )
-    if version == 1:
-        state = {"repeats": 1, **state}
+    state = dict(added for since, added in _ADDED.items() if since > version) | dict(state)
     differences = [
         f"{name} was {state.get(name)!r} and is {value!r}"
         for name, value in sequence.items()

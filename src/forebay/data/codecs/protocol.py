@@ -52,6 +52,10 @@ class PixelCodec(StoredCodec):
         """Where `sizes` is `None`: the height and width in the file's header."""
         raise NotImplementedError
 
+    def size(self, index: int, record: Bytes) -> tuple[int, int]:
+        """One sample's height and width, from the index or else from its file."""
+        return self.measure(record) if self.sizes(slice(0, 1)) is None else self._size(index)
+
     def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
         """For each sample, the most memory that `regions` takes, in `scratch` or beside it."""
         raise NotImplementedError

@@ -71,6 +71,13 @@ def open_pack(
     return store
 
 
+def reopen(path: Location, identity: str, caching: CacheSettings) -> Pack | RowPack:
+    store = open_pack(path, caching=caching)
+    if store.identity != identity:
+        raise DataError(f"The pack {path} has been replaced since this Dataset was pickled.")
+    return store
+
+
 def _index(path: Location, described: manifest.Manifest, cache: DiskCache | None) -> Index:
     if isinstance(path, Path):
         return Index(path, described, path / manifest.INDEX_NAME)

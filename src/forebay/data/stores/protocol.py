@@ -45,6 +45,8 @@ class Store(Protocol):
     longest_record: int
     disk_cache_bytes: int = 0
     """How much of a remote store is kept on this machine."""
+    is_sparse: bool = False
+    """Whether its samples may use only some of the records in its files."""
 
     def __len__(self) -> int: ...
 
@@ -70,6 +72,11 @@ class Store(Protocol):
     @property
     def is_remote(self) -> bool:
         return isinstance(self.path, Url)
+
+    @property
+    def origin(self) -> str:
+        """Where it is from, as the end of a sentence."""
+        return f"at {str(self.path)!r}"
 
     def fetch(self, number: int, offset: int, length: int, file: Readable | None = None) -> Bytes:
         """Part of a file. Raises `BadMediaError`, as do `check`, `read` and `sample`."""

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -52,6 +53,11 @@ class Sharded(Store):
 
     def __len__(self) -> int:
         return self.manifest.samples
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from forebay.data.stores.paths import reopen  # That module imports this one.
+
+        return reopen, (self.path, self.identity, self.files.cache and self.files.cache.settings)
 
     @property
     def labels(self) -> Array:

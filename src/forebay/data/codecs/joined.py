@@ -1,0 +1,175 @@
+"""One field of several stores that follow each other. Each sample goes to its own part's codec."""
+
+import bisect
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
+
+import numpy as np
+
+from forebay._system.arrays import Array, Bytes
+from forebay.data.codecs.attached import AttachedCodec
+from forebay.data.codecs.protocol import PixelCodec, Region, TimedCodec
+from forebay.data.codecs.stored import StoredCodec
+from forebay.data.spec import Field
+from forebay.media.crops import Members
+
+
+class Numbering:
+    """From a sample's number in the whole to its part, and its number in that part's store.
+
+    A part has `rows` if it is a subset of its store.
+    """
+
+    def __init__(self, sizes: Sequence[int], rows: Sequence[Array | None]) -> None:
+        self.starts, self._rows = [0, *itertools.accumulate(sizes)], rows
+        self._stops = np.array(self.starts[1:], np.int64)
+
+    def one(self, index: int) -> tuple[int, int]:
+        part = bisect.bisect_right(self.starts, index) - 1
+        at, rows = int(index) - self.starts[part], self._rows[part]
+        return part, at if rows is None else rows.item(at)
+
+    def many(self, indices: Array) -> Iterator[tuple[int, Array, Array]]:
+        """Each part that has some of the samples, their places in `indices`, and their numbers."""
+        owners = self._stops.searchsorted(indices, "right")
+        for part in np.flatnonzero(np.bincount(owners)).tolist():
+            places, rows = np.flatnonzero(owners == part), self._rows[part]
+            own = indices[places] - self.starts[part]
+            yield part, places, own if rows is None else rows[own]
+
+    def collect(
+        self, indices: Array | slice, ask: Callable[[int, Array, Array], Any], *shape: int
+    ) -> Array:
+        """Whole numbers of this shape for each sample, which `ask` gives for each of `many`."""
+        if isinstance(indices, slice):
+            indices = np.arange(*indices.indices(self.starts[-1]))
+        found = np.empty((len(indices), *shape), np.int64)
+        for part, places, own in self.many(indices):
+            found[places] = ask(part, places, own)
+        return found
+
+
+class JoinedCodec(StoredCodec):
+    """`renumbered` has, for each part of a label, its classes' numbers in the whole and then -1."""
+
+    def __init__(
+        self,
+        field: Field,
+        numbering: Numbering,
+        codecs: Sequence[StoredCodec],
+        renumbered: Sequence[Array] = (),
+    ) -> None:
+        self.field, self._numbering = field, numbering
+        self._codecs, self._renumbered = codecs, renumbered
+
+    def value(self, index: int, record: Bytes) -> Any:
+        part, own = self._numbering.one(index)
+        value = self._codecs[part].value(own, record)
+        return self._renumbered[part].item(value) if self._renumbered else value
+
+
+class JoinedAttachedCodec(JoinedCodec):
+    def take(self, indices: Array) -> Array:
+        rows = np.empty((len(indices), *self.field.shape), self.field.dtype)
+        for part, places, own in self._numbering.many(indices):
+            rows[places] = cast(AttachedCodec, self._codecs[part]).take(own)
+        return rows
+
+
+class JoinedPixelCodec(JoinedCodec, PixelCodec):
+    def __init__(self, field: Field, numbering: Numbering, codecs: Sequence[StoredCodec]) -> None:
+        super().__init__(field, numbering, codecs)
+        self._pixels = parts = cast(Sequence[PixelCodec], codecs)
+        self.channels, self.dtype = parts[0].channels, parts[0].dtype
+        self.interleaved = all(codec.interleaved for codec in parts)
+        self._knows_sizes = all(codec.sizes(slice(0, 1)) is not None for codec in parts)
+        files = [self._members_of(codec, slice(0, 1)) for codec in parts]
+        self._decoder = next((each.decoder for each in files if each), None)
+
+    def _members_of(self, codec: PixelCodec, indices: Array | slice) -> Members | None:
+        return codec.members(indices) if codec.interleaved == self.interleaved else None
+
+    def sizes(self, indices: Array | slice) -> Array | None:
+        if not self._knows_sizes:
+            return None
+        return self._numbering.collect(indices, lambda n, _, own: self._pixels[n].sizes(own), 2)
+
+    def size(self, index: int, record: Bytes) -> tuple[int, int]:
+        part, own = self._numbering.one(index)
+        return self._pixels[part].size(own, record)
+
+    def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
+        def ask(part: int, places: Array, own: Array) -> Array:
+            codec = self._pixels[part]
+            turned = self.channels * (codec.interleaved != self.interleaved)
+            return cast(
+                Array, codec.scratch_bytes(own, sizes[places]) + turned * sizes[places].prod(1)
+            )
+
+        return self._numbering.collect(indices, ask)
+
+    def members(self, indices: Array | slice) -> Members | None:
+        """A part that the kernel cannot decode gives it empty files, which it leaves pending."""
+
+        def ask(part: int, _: Array, own: Array) -> Array | int:
+            files = self._members_of(self._pixels[part], own)
+            return files.places if files and files.decoder is self._decoder else 0
+
+        if self._decoder is None:
+            return None
+        return Members(self._decoder, self._numbering.collect(indices, ask, 4))
+
+    def regions(
+        self,
+        index: int,
+        record: Bytes,
+        box: Sequence[int],
+        scratch: Bytes,
+        frames: Array | None = None,
+        start: int = 0,
+    ) -> Iterator[Region]:
+        part, own = self._numbering.one(index)
+        regions = self._pixels[part].regions(own, record, box, scratch, frames, start)
+        if self._pixels[part].interleaved == self.interleaved:
+            return regions
+        return (each._replace(pixels=each.pixels.transpose(2, 0, 1).copy()) for each in regions)
+
+    def crop_into(
+        self,
+        index: int,
+        record: Bytes,
+        corner: tuple[int, int],
+        mirror: bool,
+        out: Array,
+        frames: Array | None,
+        start: int,
+    ) -> bool:
+        part, own = self._numbering.one(index)
+        return self._pixels[part].crop_into(own, record, corner, mirror, out, frames, start)
+
+    def speed(self) -> tuple[bool, str]:
+        speeds = [codec.speed() for codec in self._pixels]
+        fast, how = min(speeds, key=lambda speed: speed[0])
+        if len(set(speeds)) == 1:
+            return fast, how
+        return fast, f"in part {speeds.index((fast, how))}, {how}"
+
+
+class JoinedTimedCodec(JoinedPixelCodec, TimedCodec):
+    def _video(self, part: int) -> TimedCodec:
+        return cast(TimedCodec, self._codecs[part])
+
+    def frame_counts(self, indices: Array | slice) -> Array:
+        return self._numbering.collect(indices, lambda n, _, own: self._video(n).frame_counts(own))
+
+    def extents(self, indices: Array, frames: Array | None) -> tuple[Array, Array]:
+        def ask(part: int, places: Array, own: Array) -> Array:
+            wanted = None if frames is None else frames[places]
+            return np.stack(self._video(part).extents(own, wanted), axis=1)
+
+        starts, stops = self._numbering.collect(indices, ask, 2).T.copy()
+        return starts, stops
+
+    def longest_read(self, span: int | None) -> int:
+        return max(self._video(part).longest_read(span) for part in range(len(self._codecs)))

@@ -1,0 +1,86 @@
+"""`fb.concat`, and which data sets can be joined."""
+
+import os
+from collections.abc import Iterable, Mapping
+
+from forebay.data.codecs.array import ArrayCodec
+from forebay.data.codecs.attached import AttachedCodec
+from forebay.data.codecs.row import RowCodec
+from forebay.data.dataset import Dataset, as_own
+from forebay.data.spec import Field, Role
+from forebay.data.stores.concat import join
+from forebay.data.stores.protocol import Store
+from forebay.data.stores.rows import table_of
+from forebay.errors import UsageError
+
+
+def concat(parts: Iterable[Dataset]) -> Dataset:
+    """The samples of several data sets, one after another. Nothing is copied.
+
+        both = fb.concat([photos, drawings])
+        loader = fb.Loader(both, 256, shuffle=True, mix=[0.7, 0.3])
+
+    The parts must have like fields. Classes are merged by name: the first part's keep their
+    numbers, and new names follow in the order in which they come.
+    """
+    if isinstance(parts, Dataset | Mapping | set | str | os.PathLike) or not isinstance(
+        parts, Iterable
+    ):
+        raise UsageError("fb.concat takes a list of data sets: fb.concat([a, b]).")
+    found = []
+    for number, given in enumerate(parts):
+        if (data := as_own(given)) is None:
+            remedy = "Open it with fb.open" if isinstance(given, str | os.PathLike) else "Pack it"
+            raise UsageError(
+                f"Part {number} is a {type(given).__name__}, and fb.concat joins only forebay's "
+                f"Datasets. {remedy} first."
+            )
+        found.append(data._part)
+        _check_alike(found[0].store, data._store, number)
+    if not found:
+        raise UsageError("fb.concat needs at least one data set.")
+    return Dataset(join(found))
+
+
+def _check_alike(first: Store, other: Store, number: int) -> None:
+    ours, theirs = _kinds(first), _kinds(other)
+    is_named = first.spec.named
+    if is_named != other.spec.named or ours != theirs or not (is_named or [*ours] == [*theirs]):
+        raise UsageError(
+            "fb.concat needs parts with like fields.\n"
+            f"  Part 0, {first.origin}, has {_describe(first)}\n"
+            f"  Part {number}, {other.origin}, has {_describe(other)}\n"
+            "Pack them with the same fields, or load each with a loader of its own."
+        )
+    if getattr(table_of(first), "spec", None) != getattr(table_of(other), "spec", None):
+        raise UsageError(
+            f"Part 0, {first.origin}, and part {number}, {other.origin}, do not encode their "
+            "features alike, so one number would mean two things.\n"
+            "Pack one table with like= the other's pack."
+        )
+
+
+def _kinds(store: Store) -> dict[str, str]:
+    return {field.name: _kind(field) for field in store.spec.fields}
+
+
+def _kind(field: Field) -> str:
+    """What the user gets, however it is stored."""
+    if field.is_label:
+        return "class number"
+    if field.codec in (RowCodec.name, AttachedCodec.name):
+        return RowCodec.describe(field) + " from with_field" * (field.codec == AttachedCodec.name)
+    if field.role is Role.PLAIN:
+        return "array of any shape" if field.codec == ArrayCodec.name else field.codec
+    if field.timed:
+        return (
+            f"{'flow' if field.role is Role.FLOW else 'video'} of {RowCodec.describe(field)} frames"
+        )
+    if field.role is Role.BOXES:
+        return f"{field.box_format} boxes"
+    return "instance masks" if field.instances else str(field.role)
+
+
+def _describe(store: Store) -> str:
+    fields = ", ".join(f"{name}: {kind}" for name, kind in _kinds(store).items())
+    return f"{{{fields}}}" if store.spec.named else f"({fields})"
