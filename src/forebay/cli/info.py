@@ -7,9 +7,30 @@ from forebay._system.terminal import count, some
 from forebay.cli.options import AsJson, Data
 from forebay.cli.printing import say_json, say_rows
 
+_UNITS = {"frames": "frames", "height": "high", "width": "wide"}
+
 
 def _spread(least: int, most: int) -> str:
     return f"{least:,}" if least == most else f"{least:,} to {most:,}"
+
+
+def _sizes(facts: dict[str, Any], name: str) -> str:
+    if first := facts["first_arrays"].get(name):
+        dtype, shape = first["dtype"], tuple(first["shape"])
+        return f"{dtype}, of shape {shape} in the first sample" if shape else f"one {dtype}"
+    return ", ".join(
+        f"{_spread(sizes['min'], sizes['max'])} {_UNITS.get(part, f'{part} a sample')}"
+        for part, sizes in facts["field_sizes"][name].items()
+    )
+
+
+def _field_lines(facts: dict[str, Any]) -> str:
+    fields = facts["fields"]
+    names, kinds = (max(map(len, texts)) for texts in (fields, fields.values()))
+    return "\n".join(
+        f"{name:<{names}}  {kind:<{kinds}}  {_sizes(facts, name)}".rstrip()
+        for name, kind in fields.items()
+    )
 
 
 def _rows(facts: dict[str, Any]) -> dict[str, object]:
@@ -20,7 +41,9 @@ def _rows(facts: dict[str, Any]) -> dict[str, object]:
             f"{len(counts):,}, with {_spread(min(counts), max(counts))} samples each: "
             f"{some(facts['classes'], shown=6)}"
         )
-    if facts["unlabelled"]:
+    elif facts["classes"]:
+        rows["classes"] = f"{len(facts['classes']):,}: {some(facts['classes'], shown=6)}"
+    if facts["unlabelled"] and (counts or "label" in facts["fields"].values()):
         rows["unlabelled"] = f"{facts['unlabelled']:,}"
     rows["size"] = format_size(facts["bytes"])
     if not facts["packed"]:
@@ -29,12 +52,9 @@ def _rows(facts: dict[str, Any]) -> dict[str, object]:
         f"{rows['size']} in {count(facts['shards'], 'shard')}, "
         f"from {format_size(facts['source_bytes'])}"
     )
-    rows["fields"] = ", ".join(f"{name}: {kind}" for name, kind in facts["fields"].items())
-    for part in ("frames", "height", "width"):
-        if part in facts:
-            rows[part] = _spread(facts[part]["min"], facts[part]["max"])
-    if "max_error" in facts:
-        rows["frames"] = f"{rows['frames']} a video, {facts['total_frames']:,} in all"
+    rows["fields"] = _field_lines(facts)
+    if "total_frames" in facts:
+        rows["frames"] = f"{facts['total_frames']:,} in all"
     if facts.get("max_error"):
         rows["max error"] = f"{facts['max_error']:g}"
     if "crop_indexed" in facts:
@@ -56,4 +76,8 @@ def info(path: Data, as_json: AsJson = False) -> None:
     if as_json:
         say_json(facts)
     else:
-        say_rows(_rows(facts))
+        rows = _rows(facts)
+        if "fields" in rows:
+            indent = " " * (max(map(len, rows)) + 2)
+            rows["fields"] = str(rows["fields"]).replace("\n", f"\n{indent}")
+        say_rows(rows)

@@ -7,7 +7,6 @@ import typer
 
 import forebay as fb
 from forebay._system.atomic import write_output
-from forebay._system.terminal import plain
 from forebay.cli.options import Data, ImageSize, Seed
 from forebay.cli.printing import say
 
@@ -21,35 +20,35 @@ def preview(
     image_size: ImageSize = 224,
     seed: Seed = 0,
 ) -> None:
-    """Draw augmented samples with their labels, as training sees them."""
-    from forebay.data.spec import Role
-    from forebay.media.contact_sheet import as_picture, contact_sheet
+    """Draw augmented samples as training sees them, with labels, boxes, masks and captions."""
+    from forebay.cli.drawing import Drawing
+    from forebay.media.contact_sheet import contact_sheet
     from forebay.train.presets import Preset
 
     if output.suffix.lower() != ".png":
         raise typer.BadParameter(f"{output} must end in .png.", param_hint="--output")
     data = fb.open(path)
-    field = data._store.spec.fields[0]
-    if not (field.timed or data._store.spec.is_labelled_image):
+    spec = data._store.spec
+    if not any(field.role.has_pixels for field in spec.fields):
         raise typer.BadParameter(
-            f"{data._store.path} holds neither images nor videos.", param_hint="PACK"
+            f"{data._store.path} holds no images, videos, masks or flow.", param_hint="PACK"
         )
-    transform = Preset(image_size, 1, flip=False if field.timed else None).steps(data)
+    is_video = any(field.timed for field in spec.fields)
+    transform = Preset(image_size, 1, flip=False if is_video else None).steps(data)
     with fb.Loader(
         data,
         count,
         shuffle=True,
         seed=seed,
         transform=transform,
+        collate=list,
         output="numpy",
         workers=0,
         rank=0,
         world_size=1,
     ) as loader:
-        x, y = next(iter(loader))
-    captions = [plain(data.classes[label]) if label >= 0 else "(no label)" for label in y]
+        samples = next(iter(loader))
+    sheet = contact_sheet([Drawing(spec, data.classes, sample).tile() for sample in samples])
     with write_output(output) as file:
-        file.write(
-            contact_sheet([as_picture(planes, field.role is Role.FLOW) for planes in x], captions)
-        )
-    say(f"Drew {len(y)} of the samples in {output}.")
+        file.write(sheet)
+    say(f"Drew {len(samples)} of the samples in {output}.")

@@ -2,35 +2,53 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from forebay._system.arrays import Array, Bytes
 from forebay.media.flow.wheel import colour_flow
 from forebay.media.images import as_png
+from forebay.media.lettering import wrap
 
-_GAP, _CAPTION, _TEXT = 6, 20, 13
+_GAP, _BETWEEN, _CAPTION, _LINE, _TEXT = 6, 2, 20, 16, 13
 _NARROWEST = 96
 
 
-def contact_sheet(pictures: Sequence[Bytes], captions: Sequence[str]) -> bytes:
-    """`pictures` are H×W×3, all of one size. Small ones are enlarged, to fit a caption."""
-    zoom = math.ceil(_NARROWEST / pictures[0].shape[1])
-    height, width = (zoom * side for side in pictures[0].shape[:2])
-    columns = min(math.ceil(math.sqrt(1.5 * len(pictures))), len(pictures))
-    across, down = width + _GAP, height + _CAPTION + _GAP
-    size = (columns * across + _GAP, math.ceil(len(pictures) / columns) * down + _GAP)
+class Tile(NamedTuple):
+    pictures: Sequence[Bytes]
+    """H×W×3, to stand side by side."""
+    captions: Sequence[tuple[str, int]]
+    """Texts, each with the most lines that it may take."""
+
+
+def zoom_for(width: int) -> int:
+    """How many times to enlarge a picture, to fit a caption."""
+    return math.ceil(_NARROWEST / width)
+
+
+def contact_sheet(tiles: Sequence[Tile]) -> bytes:
+    """All pictures are of one size."""
+    height, side = tiles[0].pictures[0].shape[:2]
+    panels = max(len(tile.pictures) for tile in tiles)
+    width = panels * (side + _BETWEEN) - _BETWEEN
+    captions = [
+        [line for text, most in tile.captions for line in wrap(text, width, most, _TEXT)]
+        for tile in tiles
+    ]
+    columns = min(math.ceil(math.sqrt(1.5 * len(tiles) / panels)), len(tiles))
+    across = width + _GAP
+    down = height + _CAPTION + _LINE * (max(1, *map(len, captions)) - 1) + _GAP
+    size = (columns * across + _GAP, math.ceil(len(tiles) / columns) * down + _GAP)
     sheet = Image.new("RGB", size, "white")
-    pen, font = ImageDraw.Draw(sheet), ImageFont.load_default(_TEXT)
-    for number, (picture, caption) in enumerate(zip(pictures, captions, strict=True)):
+    pen = ImageDraw.Draw(sheet)
+    for number, (tile, lines) in enumerate(zip(tiles, captions, strict=True)):
         left, top = _GAP + number % columns * across, _GAP + number // columns * down
-        tile = Image.fromarray(picture).resize((width, height), Image.Resampling.NEAREST)
-        sheet.paste(tile, (left, top))
-        caption = " ".join(caption.split())[:width]
-        while pen.textlength(caption, font) > width:
-            caption = caption[:-2] + "…"
-        pen.text((left, top + height + 2), caption, "black", font)
+        for at, picture in enumerate(tile.pictures):
+            sheet.paste(Image.fromarray(picture), (left + at * (side + _BETWEEN), top))
+        for at, (line, font) in enumerate(lines):
+            pen.text((left, top + height + 2 + at * _LINE), line, "black", font)
     return as_png(np.asarray(sheet))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -10,8 +10,9 @@ from forebay import transforms as T
 from forebay._system.addresses import flat
 from forebay._system.arrays import Array
 from forebay._system.jit import leaf
-from forebay.data.codecs.frames import FramesCodec
+from forebay.data.codecs.protocol import PixelCodec
 from forebay.data.dataset import Dataset
+from forebay.data.spec import Role
 from forebay.media.flow.flo import UNKNOWN_ABOVE
 from forebay.transforms._draw import Draw
 from forebay.transforms._step import Step
@@ -33,10 +34,16 @@ def _zero_unknown(planes: Array, parameters: Array, out: Array) -> None:
 
 
 def is_rgb(data: Dataset) -> bool:
-    field = data._store.spec.fields[0]
-    return data._store.spec.is_labelled_image or (
-        field.timed and (field.dtype, field.shape) == ("uint8", (3,))
+    return any(
+        (field.dtype, field.shape) == ("uint8", (3,)) if field.timed else field.role is Role.IMAGE
+        for field in data._store.spec.fields
     )
+
+
+def _sizes(data: Dataset) -> list[Array]:
+    """For each field with pixels, every sample's height and width, if the index has them."""
+    codecs = (codec for codec in data._store.codecs if isinstance(codec, PixelCodec))
+    return [sizes for codec in codecs if (sizes := codec.sizes(slice(None))) is not None]
 
 
 @dataclass(frozen=True)
@@ -54,13 +61,12 @@ class Preset:
     std: Sequence[float] = (1,)
 
     def steps(self, data: Dataset, *, train: bool = True) -> list[Any]:
-        field, size = data._store.spec.fields[0], self.image_size
+        fields, size = data._store.spec.fields, self.image_size
         steps: list[Any] = []
         if is_rgb(data):
             steps = [T.Resize(size * 8 // 7)]  # As 256 is to 224.
-        elif field.timed:
-            sizes = cast(FramesCodec, data._store.codecs[0]).sizes(slice(None))
-            size = min(size, int(cast(Array, sizes).min()))
+        elif sizes := _sizes(data):
+            size = min(size, *(int(each.min()) for each in sizes))
         else:
             return []
         if not train:
@@ -71,7 +77,11 @@ class Preset:
             steps.append(T.RandomCrop(size))
         if train and (is_rgb(data) if self.flip is None else self.flip):
             steps.append(T.RandomHorizontalFlip())
-        if not field.timed:
+        if sum(field.role.has_pixels for field in fields) > 1:
+            first, *others = _sizes(data)
+            if not all(np.array_equal(first, other) for other in others):
+                steps.insert(0, T.Resize((size * 8 // 7,) * 2))  # A crop needs them at one size.
+        if not any(field.timed for field in fields):
             return steps
         clip = (T.RandomClip if train else T.CenterClip)(self.clip_length, pad_if_needed=True)
         return [clip, *steps, T.StackFrames()]
