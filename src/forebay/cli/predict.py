@@ -32,10 +32,15 @@ def _cell(value: Any) -> Any:
 def _write_csv(predictions: Iterator[dict[str, Any]], classes: list[str], file: IO[str]) -> None:
     writer = csv.writer(file, lineterminator="\n")
     for number, prediction in enumerate(predictions):
-        scores = prediction.pop("scores", [])
+        has_values = isinstance(prediction.get("value"), list)
+        numbers = prediction.pop("value" if has_values else "scores", [])
+        if "labels" in prediction:
+            prediction["labels"] = "; ".join(map(str, prediction["labels"]))
         if not number:
-            writer.writerow(map(_cell, [*prediction, *(f"score {name}" for name in classes)]))
-        writer.writerow([*map(_cell, prediction.values()), *scores])
+            names = (classes or range(len(numbers)))[: len(numbers)]
+            heads = (f"{'value' if has_values else 'score'} {name}" for name in names)
+            writer.writerow(map(_cell, [*prediction, *heads]))
+        writer.writerow([*map(_cell, prediction.values()), *numbers])
 
 
 @contextlib.contextmanager

@@ -183,7 +183,7 @@ def train(
     finally:
         torch.set_flush_denormal(False)
     if not quiet and running.is_first_rank():
-        shown = (name for name in ("accuracy", "auc", "rmse") if name in result.metrics)
+        shown = (name for name in ("accuracy", "auc", "f1", "rmse") if name in result.metrics)
         figures = "".join(f", {name} {result.metrics[name]:.4g}" for name in shown)
         say(f"{result.steps:,} steps in {result.seconds:.1f} s{figures}. The run is in {output}.")
 

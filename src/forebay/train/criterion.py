@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from forebay._system.terminal import warn
 from forebay.errors import UsageError
+from forebay.train.targets import TargetLoss
 from forebay.train.tensors import Loss
 
 _OVER_CLASSES = {functional.cross_entropy, functional.nll_loss}
@@ -72,6 +73,8 @@ class Criterion:
         self._loss, self._has_warned = loss, False
         self.outputs = outputs or outputs_for(getattr(loss, "__name__", type(loss).__name__))
         """As `outputs_for` names them. The first batch may tell more than the loss's name."""
+        self.has_columns = isinstance(loss, TargetLoss)
+        """Whether each column of `y` is known to be a target of its own."""
 
     def __call__(self, scores: Any, y: Tensor) -> BatchLoss:
         with _Watch(scores, y) as watch:

@@ -73,7 +73,8 @@ class Evaluation:
     ) -> dict[str, float]:
         """The metrics, or none if `stop` asked for an end."""
         device, views = device_of(model), has_views(self.batches)
-        started, tally, batches = time.perf_counter(), Tally(), 0
+        columns = self.criterion.has_columns
+        started, tally, batches = time.perf_counter(), Tally(columns), 0
         left = _own_samples(self.batches)
         with evaluating(model, self.precision):
             for batch in self.batches:
@@ -83,12 +84,10 @@ class Evaluation:
                 batches, left = batches + 1, left - len(y)
                 if not len(y):
                     continue
-                if self.renumber is not None:
-                    is_class = (y >= 0) & (y < len(self.renumber))
-                    y = self.renumber.to(device)[(y * is_class).long()].where(is_class, y)
+                y = self._renumbered(y)
                 scores = scores_of(model, x, views, self.criterion.outputs)
                 loss = self.criterion(scores, y)
-                tally.add(kind_of(self.criterion.outputs, scores, y), scores, y, loss)
+                tally.add(kind_of(self.criterion.outputs, scores, y, columns), scores, y, loss)
         if ranks and ranks.size > 1:
             tally, *others = ranks.gather(tally)
             if (divided := is_divided(self.batches)) is None:
@@ -105,6 +104,16 @@ class Evaluation:
         seconds = time.perf_counter() - started
         counts = {"samples": samples, "batches": batches, "seconds": seconds}
         return {**counts, "samples_per_s": samples / seconds, **tally.metrics()}
+
+    def _renumbered(self, y: Tensor) -> Tensor:
+        """With the classes' numbers, or the columns of their targets, as they were in training."""
+        if self.renumber is None:
+            return y
+        numbers = self.renumber.to(y.device)
+        if self.criterion.outputs and y.shape[1:] == numbers.shape != (1,):
+            return y[:, numbers.argsort()]
+        is_class = (y >= 0) & (y < len(numbers))
+        return numbers[(y * is_class).long()].where(is_class, y)
 
 
 def _sampler(loader: Any) -> Any:

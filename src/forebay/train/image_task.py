@@ -1,34 +1,94 @@
 """`forebay train` for images and clips: their data, and what the model must know of them."""
 
-from collections.abc import Callable
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
+from forebay._system.arrays import Array
 from forebay._system.options import choice
+from forebay._system.terminal import Progress, some
+from forebay.data.codecs.array import ArrayCodec
+from forebay.data.codecs.label import LABEL_NAMES
+from forebay.data.codecs.table import codec_of
 from forebay.data.dataset import Dataset, open
+from forebay.data.spec import Field, Role, Spec
 from forebay.errors import DataError, UsageError
 from forebay.loader.loader import Loader
 from forebay.memory.budget import Budget
 from forebay.train.job import TABLE_OPTIONS, Job
 from forebay.train.presets import Preset, is_rgb
 from forebay.train.run_folder import CARD_NAME, RunFolder, read_card
+from forebay.train.targets import Targets, check_alike, describe
 
 _ESTIMATED_FROM, _ESTIMATED_SIZE, _ESTIMATED_BATCH = 10_000, 64, 32
+_TARGETS_A_BATCH = 256
+_ALONE: dict[str, Any] = {"output": "numpy", "rank": 0, "world_size": 1}
 
 
 def pictures(path: Any, *, labelled: bool) -> Dataset:
+    """The data as `(x, y)`, or just `x` unless it must be `labelled`, with no other field."""
     data = path if isinstance(path, Dataset) else open(path)
-    if not (data._store.spec.fields[0].timed or data._store.spec.is_labelled_image):
+    store = data._store
+    fields = store.spec.fields
+    images = [field for field in fields if field.timed or field.role is Role.IMAGE]
+    target = store.spec.label or next(filter(_is_target, fields), None)
+    if len(images) != 1 or (labelled and not target):
+        found = [f"{field.name} ({codec_of(field).describe(field)})" for field in fields]
         raise DataError(
-            f"{data._store.path} holds no images, videos or table. Train on it with fb.fit."
+            f"{store.path} has the fields {some(found, shown=12)}.\nThis needs a table, or one "
+            "image or video"
+            + (" with a class or with numbers, as its pair or as `label`" if labelled else "")
+            + ". For anything else, use fb.fit with a model and a loader of your own."
         )
-    if labelled and (unlabelled := int((data.labels < 0).sum())):
+    if labelled and store.spec.label and (unlabelled := int((data.labels < 0).sum())):
         raise DataError(
-            f"{unlabelled:,} of the {len(data):,} samples in {data._store.path} have no label.\n"
+            f"{unlabelled:,} of the {len(data):,} samples in {store.path} have no label.\n"
             "Put the images in a folder for each class, or pack them with labels."
         )
-    return data
+    if target and (labelled or target.is_label):
+        return _with_only(data, *images, target)
+    return _with_only(data, *images)
+
+
+def _is_target(field: Field) -> bool:
+    return field.name in LABEL_NAMES and codec_of(field) is ArrayCodec
+
+
+def _with_only(data: Dataset, *fields: Field) -> Dataset:
+    """The same samples as tuples of these fields, so that no other is decoded."""
+    spec = Spec(tuple(dataclasses.replace(f, name=f.name.replace(".", "_")) for f in fields))
+    if spec == data._store.spec:
+        return data
+    store = copy.copy(data._store)
+    store.codecs = [store.codecs[store.spec.fields.index(field)] for field in fields]
+    store.spec = spec
+    return Dataset(store, data._rows)
+
+
+def read_targets(data: Dataset, budget: Budget, on_error: str = "raise") -> Targets | None:
+    """Of what `pictures` gave, unless it has classes. That reads each record, but decodes none."""
+    if data._store.spec.label:
+        return None
+    loader = Loader(
+        _with_only(data, data._store.spec.fields[1]),
+        _TARGETS_A_BATCH,
+        shuffle="blocks",
+        with_index=True,
+        memory=budget,
+        on_error=on_error,
+        **_ALONE,
+    )
+    with loader, Progress("Reading the targets", len(data), "samples") as progress:
+
+        def batches() -> Iterator[tuple[Any, Array]]:
+            for y, indices in loader:
+                yield y, indices
+                progress.advance(len(indices))
+
+        return describe(data, batches())
 
 
 class ImageTask:
@@ -42,6 +102,9 @@ class ImageTask:
             pictures(opened(path), labelled=True)
             for path in filter(None, [job.data_train, job.data_eval])
         ]
+        self._all_fields = opened(job.data_train)._store.spec.fields
+        if job.balanced and not self._data[0]._store.spec.label:
+            raise UsageError("--balanced needs one class for each sample, and these have numbers.")
         if not self._data[0]._store.spec.fields[0].timed:
             job.refuse(("clip_length",), "images")
         if job.crop and choice("--crop", job.crop, ["resized", "plain"]) == "plain":
@@ -55,6 +118,9 @@ class ImageTask:
 
     def prepare(self, folder: RunFolder, say: Callable[[str], None]) -> None:
         """Images are loaded from where they are."""
+        used = [codec.field.name for codec in self._data[0]._store.codecs]
+        if unused := [field.name for field in self._all_fields if field.name not in used]:
+            say(f"Training on {' and '.join(used)}, and not on {some(unused, shown=8)}.")
 
     def data(self, folder: RunFolder) -> list[Dataset]:
         return self._data
@@ -66,13 +132,18 @@ class ImageTask:
         names = ("image_size", "min_area", "crop", "flip", "clip_length", "ten_crop")
         preset = {name: getattr(job, name) for name in names if getattr(job, name) is not None}
         chosen = Preset(**preset)
-        return {
+        targets, *evaluated = (read_targets(d, self._budget, job.on_error) for d in self._data)
+        card = {
             "task": "clips" if field.timed else "images",
             "model": job.model or "resnet18",
             "classes": data.classes,
             "inputs": chosen.clip_length * field.shape[0] if field.timed else 3,
             "preprocessing": vars(chosen) | (self._colours(data, chosen) if is_rgb(data) else {}),
+            **(targets.card() if targets else {}),
         }
+        for held_out, found in zip(self._data[1:], evaluated, strict=True):
+            check_alike(card, held_out, found, job.label_map)
+        return card
 
     def _colours(self, data: Dataset, preset: Preset) -> dict[str, list[float]]:
         """Each channel's mean and standard deviation, in the middles of a sample of the images."""
@@ -85,10 +156,8 @@ class ImageTask:
             epoch_size=min(len(data), _ESTIMATED_FROM),
             transform=small.steps(data, train=False),
             memory=self._budget,
-            output="numpy",
-            rank=0,
-            world_size=1,
             on_error=self._job.on_error,
+            **_ALONE,
         ) as loader:
             for x, _ in loader:
                 counts += [

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,13 +13,17 @@ from forebay.train.criterion import BatchLoss
 
 _EXACT_SCORES = 1 << 16
 _TOP = 5
+THRESHOLD = 0.5
+"""The probability above which one of several labels counts as present."""
 
 
 class Tally:
-    """`kind` is "classes", "logit" (one score for two classes), "numbers", or "" for loss alone."""
+    """`kind` is "classes", "logit" (one score for two classes), "labels" (a logit for each of
+    several), "numbers", or "" for loss alone. With `has_columns`, each target has its own sums."""
 
-    def __init__(self) -> None:
-        self.sums: dict[str, float] = Counter()  # type: ignore[assignment]
+    def __init__(self, has_columns: bool = False) -> None:
+        self._has_columns = has_columns
+        self.sums: dict[str, Any] = Counter()
         self._labels: Counter[int] = Counter()
         # Columns of a score, and how many negatives and positives have it.
         self._ranked: list[Array] = []
@@ -29,18 +34,31 @@ class Tally:
         self.sums["loss"] += loss.value.item() * loss.weight
         self.sums["weight"] += loss.weight
         self.sums["summed_batches"] += loss.is_sum
-        if kind == "numbers":
-            truth = y.cpu().double().reshape(-1)
-            self.sums["values"] += len(truth)
-            self.sums["errors"] += float((scores.cpu().reshape(-1) - truth).square().sum())
-            self.sums["y"] += float(truth.sum())
-            self.sums["y_squared"] += float(truth.square().sum())
+        if kind in ("numbers", "labels"):
+            shape = (len(y), -1) if self._has_columns else (-1, 1)
+            found, truth = (each.cpu().double().reshape(shape) for each in (scores, y))
+            if kind == "labels":
+                found = found.sigmoid()
+                self._add_labels(found.numpy(), truth.numpy())
+            self._add_numbers(found.numpy(), truth.numpy())
         elif kind:
             if kind == "logit":
                 scores = torch.stack([torch.zeros_like(flat := scores.reshape(-1)), flat], 1)
             y = y.reshape(-1).long()
             counted = y >= 0 if loss.ignored is None else (y >= 0) & (y != loss.ignored)
             self._add_classes(scores[counted].float(), y[counted])
+
+    def _add_numbers(self, found: Array, truth: Array) -> None:
+        self.sums["values"] += len(truth)
+        self.sums["errors"] += np.square(found - truth).sum(0)
+        self.sums["y"] += truth.sum(0)
+        self.sums["y_squared"] += np.square(truth).sum(0)
+
+    def _add_labels(self, chances: Array, truth: Array) -> None:
+        predicted, present = chances > THRESHOLD, truth > THRESHOLD
+        self.sums["hits"] += (predicted & present).sum(0)
+        self.sums["predicted_and_present"] += predicted.sum(0) + present.sum(0)
+        self.sums["soft"] += int(((truth > 0) & (truth < 1)).sum())
 
     def _add_classes(self, scores: Tensor, y: Tensor) -> None:
         self.sums["accuracy"] += int((scores.argmax(1) == y).sum())
@@ -82,9 +100,16 @@ class Tally:
     def metrics(self) -> dict[str, float]:
         sums = self.sums
         found = {"loss": sums["loss"] / (1 if sums["summed_batches"] else sums["weight"])}
-        if values := sums.get("values"):
-            variance = sums["y_squared"] / values - (sums["y"] / values) ** 2
-            found["rmse"] = math.sqrt(sums["errors"] / values)
+        if np.any(either := sums.get("predicted_and_present", 0)):
+            found["f1"] = float(2 * sums["hits"].sum() / either.sum())
+            if self._has_columns:
+                found["macro_f1"] = float(
+                    np.mean(2 * sums["hits"][either > 0] / either[either > 0])
+                )
+        # Labels that are all 0 or 1 have no use for an error in their own units.
+        if (values := sums.get("values")) and sums.get("soft", 1):
+            variance = np.mean(sums["y_squared"] / values - (sums["y"] / values) ** 2)
+            found["rmse"] = math.sqrt(sums["errors"].mean() / values)
             found["baseline_rmse"] = math.sqrt(max(variance, 0))
         if labelled := self._labels.total():
             found |= {name: sums[name] / labelled for name in ("accuracy", "top5") if name in sums}
@@ -116,7 +141,17 @@ def no_better_than_guessing(metrics: dict[str, float]) -> str | None:
 
 
 def summary(metrics: dict[str, float]) -> str:
-    names = ("loss", "accuracy", "top5", "baseline", "auc", "rmse", "baseline_rmse")
+    names = (
+        "loss",
+        "accuracy",
+        "top5",
+        "baseline",
+        "auc",
+        "f1",
+        "macro_f1",
+        "rmse",
+        "baseline_rmse",
+    )
     shown = "  ".join(f"{name} {metrics[name]:.4g}" for name in names if name in metrics)
     batches = f"{metrics['batches']:,} batch{'es' * (metrics['batches'] != 1)}"
     return (

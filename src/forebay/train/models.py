@@ -21,7 +21,8 @@ _BUILT_IN = {
 
 def build_model(card: dict[str, Any]) -> nn.Module:
     """The network that a run's `model.json` describes, with new weights."""
-    name, outputs, is_table = card["model"], len(card["classes"]) or 1, card["task"] == "table"
+    name, is_table = card["model"], card["task"] == "table"
+    outputs = card.get("targets") or len(card["classes"]) or 1
     if name.lower() in ("mlp", *_BUILT_IN) and is_table != (name.lower() == "mlp"):
         raise UsageError(f"The model {name} is not one for {card['task'].rstrip('s')}s.")
     if name.lower() == "mlp":

@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 
+import torch
 from torch import Tensor, nn
 
 
@@ -20,12 +21,13 @@ def mlp(outputs: int, inputs: int, hidden: list[int]) -> nn.Module:
 class Rescale(nn.Module):
     """Puts outputs near zero into a target's own units."""
 
-    def __init__(self, mean: float, deviation: float) -> None:
+    def __init__(self, mean: float | list[float], deviation: float | list[float]) -> None:
         super().__init__()
-        self._mean, self._deviation = mean, deviation
+        self.scale: Tensor
+        self.register_buffer("scale", torch.tensor([mean, deviation]).float(), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        return x.float() * self._deviation + self._mean
+        return x.float() * self.scale[1] + self.scale[0]
 
 
 def cnn(classes: int, channels: int) -> nn.Module:

@@ -31,6 +31,7 @@ from forebay.train.ranks import Ranks
 from forebay.train.run_folder import RunFolder
 from forebay.train.settings import DEFAULT_EPOCHS, Settings
 from forebay.train.table_task import FEWEST_STEPS, TableTask
+from forebay.train.targets import loss_of
 from forebay.train.tensors import default_loss, device_of
 
 _ALEXNET_EPOCHS = 55
@@ -105,7 +106,7 @@ def train(job: Job, settings: Settings, resources: Resources, output: Path) -> R
         optimizer = optimizers.build_optimizer(
             str(job.optimizer), model, job.learning_rate or 0, job.weight_decay or 0
         )
-        parts = default_loss, optimizer, optimizers.SCHEDULES[job.schedule]
+        parts = loss_of(card) or default_loss, optimizer, optimizers.SCHEDULES[job.schedule]
         label_map = {} if has_rows else job.label_map
         return fitting.run(
             model, train_loader, eval_loader, *parts, settings, folder, ranks, label_map

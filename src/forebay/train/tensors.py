@@ -57,12 +57,14 @@ def default_loss(scores: Tensor, y: Tensor) -> Tensor:
         ) from None
 
 
-def kind_of(outputs: str, scores: Any, y: Tensor) -> str:
+def kind_of(outputs: str, scores: Any, y: Tensor, has_columns: bool = False) -> str:
     """Which metrics mean something, as `Tally` names them, for a `Criterion`'s `outputs`."""
     if not isinstance(scores, Tensor):
         return ""
     if outputs == "logits":
-        return "logit" if _is_one_number(scores, y) else ""
+        if _is_one_number(scores, y) and not has_columns:
+            return "logit"
+        return "labels" if has_columns or (scores.ndim == 2 and scores.shape == y.shape) else ""
     if outputs == "numbers":
         return "numbers" if scores.numel() == y.numel() else ""
     has_classes = scores.ndim == 2 and scores.shape[1] > 1

@@ -25,11 +25,13 @@ from forebay.memory.budget import Budget, as_budget
 from forebay.memory.streams import find_device
 from forebay.train.criterion import Criterion, outputs_for
 from forebay.train.evaluation import Evaluation, evaluating, has_views, scores_of
-from forebay.train.image_task import pictures
+from forebay.train.image_task import pictures, read_targets
+from forebay.train.metrics import THRESHOLD
 from forebay.train.models import build_model
 from forebay.train.presets import Preset
 from forebay.train.run_folder import BEST_NAME, WEIGHTS_NAME, of_model, read_card
 from forebay.train.state_file import read_state
+from forebay.train.targets import check_alike, loss_of
 from forebay.train.tensors import Loss, as_input, class_numbers, classes_of, default_loss, device_of
 
 _USUAL_LOSSES = ("default_loss", "cross_entropy", "CrossEntropyLoss")
@@ -45,7 +47,7 @@ class _Trained:
         device: Any,
         memory: Budget | Size | None,
     ) -> None:
-        self._folder, self._budget = Path(run).expanduser(), as_budget(memory)
+        self._folder, self.budget = Path(run).expanduser(), as_budget(memory)
         self.card = card = read_card(self._folder)
         self.classes: list[str] = card.get("classes", [])
         self.outputs: str = card.get("outputs") or outputs_for(card.get("loss", ""))
@@ -78,8 +80,8 @@ class _Trained:
         self, data: Any, size: int | None, label_map: Mapping[str, str], *, labelled: bool
     ) -> Iterator[tuple[Any, ...]]:
         """Batches of a table's features, targets and keys."""
-        expand, table = self._expander(), Table(data, self._budget.nbytes)
-        size = size or max(min(_ROWS_A_BATCH, self._budget.nbytes // 64 // expand.width), 1)
+        expand, table = self._expander(), Table(data, self.budget.nbytes)
+        size = size or max(min(_ROWS_A_BATCH, self.budget.nbytes // 64 // expand.width), 1)
         for encoded in Encoder(expand.spec, label_map).encode(table, labelled=labelled):
             for start in range(0, len(encoded.x), size):
                 parts = (
@@ -114,7 +116,7 @@ class _Trained:
             raise UsageError(f"{data._store.path} has other features. Give the table itself.")
         size = size or (_IMAGES_A_BATCH if transform else _ROWS_A_BATCH)
         place: dict[str, Any] = {"device": device_of(self.model), "rank": 0, "world_size": 1}
-        return Loader(data, size, transform=transform, memory=self._budget, **place)
+        return Loader(data, size, transform=transform, memory=self.budget, **place)
 
 
 def evaluate(
@@ -145,12 +147,16 @@ def evaluate(
     trained, renamed = _Trained(run, model, best, device, memory), read_label_map(label_map)
     size = None if batch_size is None else whole("batch_size", batch_size, 1)
     renamed = trained.card.get("label_map", {}) | renamed
+    loss = loss or loss_of(trained.card)
     if loss is None and (name := trained.card.get("loss", _USUAL_LOSSES[0])) not in _USUAL_LOSSES:
         raise UsageError(f"{run} was trained with the loss {name}. Pass it as loss=.")
     criterion = Criterion(loss or default_loss, trained.outputs)
     if is_table(data):
         batches = _rows(trained, data, size, ten_crop, renamed, labelled=True)
         return Evaluation(batches, criterion).run(trained.model)
+    if "preprocessing" in trained.card and isinstance(data, str | os.PathLike | Dataset):
+        data = pictures(data, labelled=True)
+        check_alike(trained.card, data, read_targets(data, trained.budget), renamed)
     with trained.loader(data, size, ten_crop, labelled=True) as loader:
         renumber = class_numbers(trained.classes, classes_of(loader), renamed)
         return Evaluation(loader, criterion, renumber).run(trained.model)
@@ -187,7 +193,8 @@ def predict(
 
     It has `key` (an image's path, a table's key column, or else the row's number from 0), and
     either `label` with `scores`, the probability of each class, or for regression `value`.
-    After a loss for several labels at once, each score is that label's own probability.
+    After a loss for several labels at once, each score is that label's own probability. A run of
+    `forebay train` on several labels adds `labels`: those whose probability is over a half.
     """
     trained = _Trained(run, model, best, device, memory)
     size = None if batch_size is None else whole("batch_size", batch_size, 1)
@@ -218,7 +225,10 @@ def _predictions(
 
 def _answers(scores: Tensor, trained: _Trained) -> Iterator[dict[str, Any]]:
     classes, outputs = trained.classes, trained.outputs
-    if scores.numel() == len(scores):
+    has_labels = "targets" in trained.card and outputs == "logits"
+    if has_labels:
+        scores = scores.reshape(len(scores), -1)
+    elif scores.numel() == len(scores):
         if outputs != "logits" and "logits" not in trained.card.get("loss", "").lower():
             return ({"value": value} for value in scores.reshape(-1).tolist())
         scores, outputs = nn.functional.pad(scores.reshape(-1, 1), (1, 0)), ""
@@ -227,8 +237,15 @@ def _answers(scores: Tensor, trained: _Trained) -> Iterator[dict[str, Any]]:
     chances = scores.float()
     if outputs != "probabilities":
         chances = chances.sigmoid() if outputs == "logits" else chances.softmax(1)
+
+    def name(number: int) -> str | int:
+        return classes[number] if number < len(classes) else number
+
+    def present(each: list[float]) -> dict[str, Any]:
+        return {"labels": [name(at) for at, chance in enumerate(each) if chance > THRESHOLD]}
+
     pairs = zip(scores.argmax(1).tolist(), chances.tolist(), strict=True)
     return (
-        {"label": classes[top] if top < len(classes) else top, "scores": each}
+        {"label": name(top), **(present(each) if has_labels else {}), "scores": each}
         for top, each in pairs
     )
