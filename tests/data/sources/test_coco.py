@@ -179,7 +179,10 @@ def _boxes(*boxes):
         ),
         (lambda coco: coco["images"][1].pop("file_name"), "needs an id and a file_name"),
         (lambda coco: [a.update(image_id=1) for a in coco["annotations"]], "lacks the image_id"),
-        (lambda coco: [a.pop("bbox") for a in coco["annotations"]], "No annotation .* has a bbox"),
+        (
+            lambda coco: [a.pop("bbox") for a in coco["annotations"]],
+            "No annotation .* has any bbox",
+        ),
         (
             lambda coco: [i.update(file_name="x.jpg") for i in coco["images"]],
             "No image .* holds s/",

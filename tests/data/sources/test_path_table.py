@@ -184,6 +184,11 @@ def test_tags_do_not_silently_become_classes():
     listing("p,y\n7,golden retriever\n0,labrador retriever\n1,pug\n", "y")
 
 
+def test_a_slip_among_numbers_is_named():
+    with pytest.warns(ForebayWarning, match="line 3, column w: '#DIV/0!' is not a number"):
+        listing("p,w\n7,1.5\n0,#DIV/0!\n1,2\n", fields={"image": "p", "w": "w"})
+
+
 def test_a_changed_row_is_noticed():
     fields = {"image": "p", "caption": "t"}
     pack("p,t\n7,a\n0,b\n", fields=fields)

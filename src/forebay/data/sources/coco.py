@@ -103,7 +103,7 @@ class Coco(FieldSource):
             if (key := _JSON_KEYS.get(thing)) and key not in file.present:
                 held = [name for name, key in _JSON_KEYS.items() if key in file.present]
                 raise DataError(
-                    f"No annotation in {file.path} has a {key}.\nGive another file, or name what "
+                    f"No annotation in {file.path} has any {key}.\nGive another file, or name what "
                     f"this one has: fields={['image', *held]}."
                 )
 

@@ -176,7 +176,8 @@ class CocoFile:
         names: dict[Id, str] = {}
         for entry in entries:
             key = as_id(entry["id"])
-            if names.setdefault(key, name := str(entry.get("name", key))) != name:
+            name = str(key if entry.get("name") in (None, "") else entry["name"]).strip()
+            if names.setdefault(key, name) != name:
                 raise DataError(
                     f"In {self.path}, the categories {names[key]!r} and {name!r} both have the id "
                     f"{key!r}.\nGive each an id of its own."

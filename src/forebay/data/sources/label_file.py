@@ -13,6 +13,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 from forebay._system.terminal import some, warn
 from forebay._system.text import read_whole
@@ -51,11 +52,12 @@ def parse_label(text: str) -> int | str:
 class Spellings:
     """Reads one file's labels, and refuses a class that is spelled in two ways.
 
-    `remedy` is what to do where they are two classes after all.
+    `remedy` is what to do where they are two classes after all. Names are compared in Unicode's
+    normal `form`, where NFKC also sees through full-width letters.
     """
 
-    def __init__(self, remedy: str) -> None:
-        self._remedy = remedy
+    def __init__(self, remedy: str, form: Literal["NFC", "NFKC"] = "NFC") -> None:
+        self._remedy, self._form = remedy, form
         self._names: set[str] = set()
         self._first: dict[str, str] = {}
 
@@ -68,7 +70,8 @@ class Spellings:
         label = parse_label(unicodedata.normalize("NFC", cell))
         if isinstance(label, str) and label not in self._names:
             self._names.add(label)
-            if (earlier := self._first.setdefault(_likeness(label), label)) != label:
+            likeness = _likeness(unicodedata.normalize(self._form, label))
+            if (earlier := self._first.setdefault(likeness, label)) != label:
                 raise DataError(
                     f"{place}: the label {label!r} was {earlier!r} before.\n"
                     f"Spell each class one way. If they are two classes, {self._remedy}."

@@ -168,7 +168,8 @@ class PathColumns:
             raise UsageError(
                 f"In {self.table.name}, the columns {some(found)} each name files in "
                 f"{self._files.root}.\nSay which to take, as in "
-                f"{as_fields(image=found[0], **label)}, or {as_fields(image=found[0], mask=found[1])}."
+                f"{as_fields(image=found[0], **label)}, or "
+                f"{as_fields(image=found[0], mask=found[1])}."
             )
         return found[0], [name for name in plain if name not in found]
 

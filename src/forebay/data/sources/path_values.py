@@ -70,7 +70,7 @@ def as_target(column: Column, classes: list[str] | None) -> tuple[Array, list[st
             "is in a column that mixes names and numbers.\nMend it. If each is the name of a "
             "class, list them all in classes=.",
         )
-        spellings = Spellings("list them all in classes=")
+        spellings = Spellings("list them all in classes=", "NFKC")
         firsts = np.unique(codes, return_index=True)[1].tolist()
         places = (column.places[row] for row in firsts)
         labels = list(map(spellings.label, distinct, places))
@@ -118,8 +118,14 @@ def _warn_of_tags(column: Column, distinct: list[str]) -> None:
 def as_numbers(field: str, column: Column) -> Array | None:
     """int64, or float32 with NaN for an empty cell. `None` for text, and for codes like 007."""
     values = column.numbers
-    is_text = np.isinf(values).any() or np.isnan(values).all() or has_codes(column.text)
-    if is_text or field in _TEXT_FIELDS:
+    if field in _TEXT_FIELDS or np.isnan(values).all() or has_codes(column.text):
+        return None
+    if len(words := np.flatnonzero(np.isinf(values))):
+        if len(words) < np.isfinite(values).sum():
+            warn(
+                f"{column.cell(int(words[0]))} is not a number, so the field {field} is text.\n"
+                "For numbers, mend the cell or leave it empty."
+            )
         return None
     with contextlib.suppress(pa.ArrowInvalid):
         return np.array(column.text.cast(pa.int64()))
