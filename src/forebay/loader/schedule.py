@@ -46,7 +46,6 @@ class SampleRun:
 Spans: TypeAlias = Array
 """A row for each read of adjacent records into whole pages of a group's memory: the file, offset
 and length, the start and stop of those pages, and the first of its samples, by which to name it."""
-Span = Spans
 
 
 @dataclass(eq=False)
