@@ -37,11 +37,11 @@ def pictures(path: Any, *, labelled: bool) -> Dataset:
     target = store.spec.label or next(filter(_is_target, fields), None)
     if len(images) != 1 or (labelled and not target):
         found = [f"{field.name} ({codec_of(field).describe(field)})" for field in fields]
+        wanted = " and a class or numbers, as a pair's second or a dict's `label`" * labelled
         raise DataError(
-            f"{store.path} has the fields {some(found, shown=12)}.\nThis needs a table, or one "
-            "image or video"
-            + (" with a class or with numbers, as its pair or as `label`" if labelled else "")
-            + ". For anything else, use fb.fit with a model and a loader of your own."
+            f"{store.path} has the fields {some(found, shown=12)}.\n"
+            f"Unless the data is a table, a sample needs one image or video{wanted}. "
+            "For any other, use fb.fit with a model and a loader of your own."
         )
     if labelled and store.spec.label and (unlabelled := int((data.labels < 0).sum())):
         raise DataError(
