@@ -8,7 +8,7 @@ from forebay.data.codecs.attached import AttachedCodec
 from forebay.data.codecs.row import RowCodec
 from forebay.data.dataset import Dataset, as_own
 from forebay.data.spec import Field, Role
-from forebay.data.stores.concat import join
+from forebay.data.stores.concat import class_numbers, join
 from forebay.data.stores.protocol import Store
 from forebay.data.stores.rows import table_of
 from forebay.errors import UsageError
@@ -57,6 +57,13 @@ def _check_alike(first: Store, other: Store, number: int) -> None:
             f"Part 0, {first.origin}, and part {number}, {other.origin}, do not encode their "
             "features alike, so one number would mean two things.\n"
             "Pack one table with like= the other's pack."
+        )
+    # With no class number to change, the names are those of a vector's entries.
+    if not (class_numbers(first) and class_numbers(other)) and first.classes != other.classes:
+        raise UsageError(
+            f"Part 0, {first.origin}, names its targets {first.classes!r:.300}, and part {number}, "
+            f"{other.origin}, {other.classes!r:.300}.\n"
+            "Pack them with the same classes, in the same order."
         )
 
 

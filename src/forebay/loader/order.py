@@ -61,7 +61,7 @@ class Order:
         part, has_turns = data._part if data else None, shuffle == "blocks" or mix is not None
         pieces = pieces_of(Piece(part, 0)) if part and has_turns else []
         shares = None if mix is None else billionths(mix, pieces)
-        self.mix = shares and [share / BILLION for share in shares]
+        self.mix = [share / BILLION for share in shares] if shares else None
         self.blocks: Blocks | None = None
         self._mixture: Mixture | None = None
         if pieces:
@@ -87,7 +87,7 @@ class Order:
             "weights": None if self._cumulative is None else digest(self._cumulative),
             "epoch_size": self.size,
             "repeats": self.repeats,
-            "mix": self.mix,
+            **({"mix": self.mix} if self.mix else {}),  # A run's job has these too.
         }
 
     def keys(self, epoch: int, positions: Array) -> Array:

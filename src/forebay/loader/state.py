@@ -17,9 +17,9 @@ _LAST_EPOCH = 2**40
 def make_state(sequence: dict[str, Any], epoch: int, position: int) -> dict[str, Any]:
     state = {"format": FORMAT, "version": VERSION, **sequence, "epoch": epoch, "position": position}
     for name, default in reversed(_ADDED.values()):
-        if state[name] != default:
+        if state.get(name, default) != default:
             break
-        del state[name]
+        state.pop(name, None)
         state["version"] -= 1
     return copy.deepcopy(state)
 
@@ -44,7 +44,7 @@ def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int]:
     state = dict(added for since, added in _ADDED.items() if since > version) | dict(state)
     differences = [
         f"{name} was {state.get(name)!r} and is {value!r}"
-        for name, value in sequence.items()
+        for name, value in (dict(_ADDED.values()) | sequence).items()
         if state.get(name) != value
     ]
     if differences:

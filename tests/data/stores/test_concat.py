@@ -1,5 +1,6 @@
 """A concatenation gives what its parts give alone, and `with_field` what the array holds."""
 
+import json
 import pickle
 
 import numpy as np
@@ -9,6 +10,7 @@ from making import (
     damage_record,
     encoded,
     flow_tree,
+    forge,
     index_table,
     npy,
     people,
@@ -190,6 +192,35 @@ def test_what_cannot_be_joined(packed, pets, tmp_path):
         concat([first, fb.pack(other, tmp_path / "1.fb", target="rich")])
     alike = fb.pack(other, tmp_path / "2.fb", like=first)
     assert_same(in_order(concat([first, alike]), shuffle=True), [*first, *alike])
+
+
+def test_the_labels_of_coco_boxes_are_merged_by_name(tmp_path):
+    write_files(tmp_path / "images", {"0.jpg": encoded(picture(40, 40))})
+    parts = []
+    for names in (["cat", "dog"], ["emu", "cat"]):
+        box = {"image_id": 1, "bbox": [8, 8, 9, 9], "iscrowd": 0}
+        described = {
+            "images": [{"id": 1, "file_name": "0.jpg", "height": 40, "width": 40}],
+            "categories": [{"id": n, "name": name} for n, name in enumerate(names, start=1)],
+            "annotations": [box | {"id": n, "category_id": n} for n in (1, 2)],
+        }
+        (path := tmp_path / f"{names[0]}.json").write_text(json.dumps(described))
+        parts.append(fb.pack(tmp_path / "images", path.with_suffix(".fb"), annotations=path))
+    (batch,) = fb.Loader(both := concat(parts), 2, transform=[*CROP, T.SanitizeBoundingBoxes()])
+    found = [[both.classes[n] for n in labels] for labels in (*batch["labels"], both[1]["labels"])]
+    assert found == [["cat", "dog"], ["emu", "cat"], ["emu", "cat"]]
+
+
+def test_vectors_of_targets_must_have_the_same_names(tmp_path):
+    parts = []
+    for names in (["sea", "sky"], ["sky", "sea"]):
+        path = tmp_path / f"{names[0]}.fb"
+        fb.pack((np.zeros((2, 1)), np.eye(2)), path)
+        forge(path, lambda manifest, _, names=names: manifest.update(classes=names))
+        parts.append(fb.open(path))
+    assert concat([parts[1]] * 2).classes == ["sky", "sea"]
+    with pytest.raises(UsageError, match="same classes, in the same order"):
+        concat(parts)
 
 
 def test_classes_of_one_part_that_share_a_name_stay_apart():

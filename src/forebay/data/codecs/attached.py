@@ -94,10 +94,9 @@ def attach(name: str, given: Any, samples: int) -> AttachedCodec:
             "Give rows of one shape, in a dtype such as float16 or float32."
         ) from None
     if not storable(array.dtype) or isinstance(array, np.ma.MaskedArray):
-        held = "a masked array" if storable(array.dtype) else f"{array.dtype}"
         raise UsageError(
             f"The field {name} must be an array of numbers, and is a {type(given).__name__} of "
-            f"{held}. Pack text and other values with the samples."
+            f"{array.dtype}. Pack text and other values with the samples."
         )
     if array.shape[:1] != (samples,):
         raise UsageError(

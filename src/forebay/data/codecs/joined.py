@@ -66,7 +66,10 @@ class JoinedCodec(StoredCodec):
     def value(self, index: int, record: Bytes) -> Any:
         part, own = self._numbering.one(index)
         value = self._codecs[part].value(own, record)
-        return self._renumbered[part].item(value) if self._renumbered else value
+        if not self._renumbered:
+            return value
+        numbers = self._renumbered[part]
+        return numbers.item(value) if self.field.is_label else numbers[value]
 
 
 class JoinedAttachedCodec(JoinedCodec):

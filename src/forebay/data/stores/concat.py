@@ -25,7 +25,7 @@ from forebay.data.codecs.joined import (
 )
 from forebay.data.codecs.stored import StoredCodec
 from forebay.data.format.manifest import digest
-from forebay.data.spec import Field, Spec
+from forebay.data.spec import Field, Role, Spec
 from forebay.data.stores.protocol import Extents, Readable, Store
 from forebay.data.stores.rows import Rows, as_rows, table_of
 from forebay.errors import DataError
@@ -137,7 +137,8 @@ class Concat(Store):
             return kind(field, self.numbering, codecs)
         if field.codec == AttachedCodec.name:
             return JoinedAttachedCodec(field, self.numbering, codecs)
-        return JoinedCodec(field, self.numbering, codecs, self._renumbered * field.is_label)
+        is_numbered = field is class_numbers(self._stores[0])
+        return JoinedCodec(field, self.numbering, codecs, self._renumbered * is_numbered)
 
     def __len__(self) -> int:
         return self.numbering.starts[-1]
@@ -287,6 +288,15 @@ class RowConcat(Concat, Rows):
             if self.spec.label:
                 labels = by_name[self.spec.label.name]
                 labels[places] = self._renumbered[part][np.where(whole[places], labels[places], -1)]
+
+
+def class_numbers(store: Store) -> Field | None:
+    """The field that indexes the store's classes: a sample's label, or those of COCO's boxes."""
+    fields = store.spec.fields
+    if store.spec.label or not store.classes:
+        return store.spec.label
+    has_objects = any(field.role not in (Role.IMAGE, Role.PLAIN) for field in fields)
+    return next((field for field in fields if field.name == "labels" and has_objects), None)
 
 
 def _names(store: Store) -> list[str]:
