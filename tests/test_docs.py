@@ -1,14 +1,19 @@
 """The manual's examples run, its commands have the flags that it shows, and its links lead on."""
 
+import json
+import os
 import re
 import shlex
 import shutil
+import zipfile
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 import surface
 import torch
 from making import ROOT, flow_tree, image_folder, people, read_files, write_table, write_tar
+from PIL import Image
 
 import forebay as fb
 
@@ -36,9 +41,36 @@ def files(tmp_path_factory):
     (root / "shards").mkdir()
     image = next(iter(read_files(folder / "class0").values()))
     for number in range(147):
-        members = {f"{number}.jpg": image, f"{number}.cls": b"0"}
+        members = {f"{number}.jpg": image, f"{number}.cls": b"0", f"{number}.txt": b"a cat"}
         write_tar(root / f"shards/train-{number:04d}.tar", members)
+    _write_sources(root, image)
     return root
+
+
+def _write_sources(root, image):
+    for name in ("images", "train2017"):
+        (root / name).mkdir()
+        (root / name / "1.jpg").write_bytes(image)
+    width, height = Image.open(root / "images/1.jpg").size
+    Image.new("L", (width, height)).save(root / "1.png")
+    shutil.copy(root / "images/1.jpg", root)
+    (root / "train.csv").write_text("path,mask_path,breed,cat,dog\n1.jpg,1.png,pug,0,1\n")
+    shutil.make_archive(root / "train", "zip", root / "imagenet", "train")
+    shutil.make_archive(root / "train2017", "zip", root, "train2017")
+    os.rename(shutil.make_archive(root / "a", "gztar", root, "imagenet"), root / "imagenette2.tgz")
+    with zipfile.ZipFile(root / "kaggle.zip", "w") as archive:
+        archive.write(root / "train.csv", "train.csv")
+        archive.writestr("train/1.jpg", image)
+    box = {"bbox": [1, 1, 8, 8], "segmentation": [[1, 1, 9, 1, 9, 9]], "category_id": 1}
+    coco = {
+        "images": [{"id": 1, "file_name": "1.jpg", "width": width, "height": height}],
+        "annotations": [{"id": 1, "image_id": 1, **box}],
+        "categories": [{"id": 1, "name": "cat"}],
+    }
+    (root / "instances_train2017.json").write_text(json.dumps(coco))
+    (root / "data").mkdir()
+    table = pyarrow.table({"image": [image], "label": [0], "text": ["a cat"]})
+    pyarrow.parquet.write_table(table, root / "data/train-0.parquet")
 
 
 @pytest.fixture
@@ -52,6 +84,7 @@ def given(files, tmp_path, monkeypatch):
         "T": fb.transforms,
         "torch": torch,
         "data": data,
+        "hugging_face_dataset": "data",
         "loader": fb.Loader(data, 4),
         "pairs": [(folder / data.key(0), np.zeros(data[0][0].shape[:2], int))],
     }

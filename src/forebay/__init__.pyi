@@ -1,6 +1,7 @@
 from . import errors as errors
 from . import svm as svm
 from . import transforms as transforms
+from .data.concat import concat as concat
 from .data.dataset import Dataset as Dataset
 from .data.dataset import open as open
 from .data.marks import Boxes as Boxes
@@ -9,6 +10,7 @@ from .data.marks import Image as Image
 from .data.marks import Keypoints as Keypoints
 from .data.marks import Mask as Mask
 from .data.packing.packer import pack as pack
+from .data.tokens import tokens as tokens
 from .diagnosis.report import Report as Report
 from .diagnosis.watching import watch as watch
 from .errors import ForebayError as ForebayError

@@ -42,5 +42,12 @@ def _parse(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
 
 
 def write_npy(array: Array) -> bytes:
-    np.save(buffer := io.BytesIO(), array, allow_pickle=False)
+    by_columns = array.flags.f_contiguous and not array.flags.c_contiguous
+    return _header(array.shape, by_columns, array.dtype.str) + array.tobytes("A")
+
+
+@functools.lru_cache(1024)
+def _header(shape: tuple[int, ...], by_columns: bool, dtype: str) -> bytes:
+    facts = {"descr": dtype, "fortran_order": by_columns, "shape": shape}
+    npy.write_array_header_1_0(buffer := io.BytesIO(), facts)
     return buffer.getvalue()

@@ -13,6 +13,10 @@ MOST_RECORD_BYTES = 16 * GIB
 CROP_SUFFIX = "fbcrop"
 END_OF_SHARD = bytes(2 * tarfile.BLOCKSIZE)
 
+_NAME_BYTES = 100
+_BLANK = tarfile.TarInfo().tobuf(tarfile.GNU_FORMAT)
+_BLANK_SUM = int(_BLANK[148:154], 8) - sum(_BLANK[124:135])
+
 checksum = xxhash.xxh64_intdigest
 
 
@@ -29,9 +33,16 @@ def check_size(nbytes: int, most: int = MOST_RECORD_BYTES) -> None:
 
 def tar_header(number: int, suffix: str, size: int) -> bytes:
     """Members are named by number, as dots in names confuse WebDataset."""
-    member = tarfile.TarInfo(f"{number:09d}.{suffix}")
-    member.size = size
-    return member.tobuf(tarfile.GNU_FORMAT, "utf-8")
+    name = f"{number:09d}.{suffix}"
+    if len(encoded := name.encode("utf-8", "surrogateescape")) > _NAME_BYTES or size >= 8**11:
+        member = tarfile.TarInfo(name)
+        member.size = size
+        return member.tobuf(tarfile.GNU_FORMAT, "utf-8")
+    # tarfile takes ten times as long for the same bytes, with the GIL held.
+    digits = b"%011o" % size
+    total = _BLANK_SUM + sum(encoded) + sum(digits)
+    middle = b"%b%b%b%06o" % (_BLANK[100:124], digits, _BLANK[135:148], total)
+    return encoded.ljust(_NAME_BYTES, b"\0") + middle + _BLANK[154:]
 
 
 class Record:

@@ -27,6 +27,7 @@ from forebay.data.sources.arrow_finder import has_pictures
 from forebay.data.sources.catalogue import choose_source
 from forebay.data.sources.listing import RowSource, Source, is_clutter
 from forebay.data.sources.options import Options, check_options
+from forebay.data.sources.path_table import hint_if_paths
 from forebay.data.stores.rows import table_of
 from forebay.data.tables.label_map import read_label_map
 from forebay.data.tables.schema import Given, TableSpec, read_spec
@@ -135,6 +136,8 @@ def pack(
         if on_error != "raise" or max_errors is not None:
             raise UsageError("A table's rows cannot be skipped. Mend the cell that an error names.")
         table = _table(source, storage_options)
+        if like is None and (hint := hint_if_paths(table, target)):
+            tell(hint)
         if isinstance(like, str | os.PathLike):
             like = _like(locate(like, storage_options))
         _pack_any_table(table, target, like, read_label_map(label_map), folder, executor)

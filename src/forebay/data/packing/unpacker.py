@@ -13,7 +13,7 @@ from forebay._system.sizes import MIB
 from forebay._system.terminal import Progress, some
 from forebay.data.codecs.stored import Exported, Files
 from forebay.data.packing.destination import contents
-from forebay.data.sources.webdataset import split_name
+from forebay.data.sources.tar_samples import split_name
 from forebay.data.stores.pack import Pack
 from forebay.data.stores.protocol import Store, mismatch
 from forebay.data.stores.rows import RowPack

@@ -13,12 +13,10 @@ import numpy as np
 import pyarrow as pa
 
 from forebay._system.arrays import Array
-from forebay._system.remote import Url
 from forebay._system.sizes import MIB
 from forebay._system.terminal import some
 from forebay.data.sources.named_files import NamedFiles, PathError, is_picture
 from forebay.data.tables import cells
-from forebay.data.tables.files import Files
 from forebay.data.tables.heading import column_key
 from forebay.data.tables.table import Table
 from forebay.errors import DataError, UsageError
@@ -86,22 +84,13 @@ def _with_plain_paths(frame: Any) -> Any:
     return frame
 
 
-class _TableAt(Table):
-    """`Table` takes a URL only as text, which a place in an archive does not have."""
-
-    def __init__(self, url: Url) -> None:
-        super().__init__(pa.table({}), _MEMORY)
-        self.name, self._frame = str(url), None
-        self._files = Files(url, 4 * self.chunk_bytes, self.notes)
-
-
 class PathColumns:
     """`known` are the columns that the user has named."""
 
     def __init__(self, source: Any, files: NamedFiles, known: Sequence[str]) -> None:
         if type(source).__module__.startswith("pandas"):
             source = _with_plain_paths(source)
-        self.table = _TableAt(source) if isinstance(source, Url) else Table(source, _MEMORY)
+        self.table = Table(source, _MEMORY)
         self._files, self._known = files, known
         self._look(known)
         # The reader tells a header by numbers and repeats, and a table of paths may have neither.

@@ -18,7 +18,6 @@ from forebay.data.sources.image_folder import IMAGE_SUFFIXES, image_spec
 from forebay.data.sources.listing import Listing, read_source, suffix_of
 from forebay.data.sources.options import Options
 from forebay.data.sources.tar_samples import Chosen, Member, TarSamples, fields_for
-from forebay.data.sources.tar_samples import split_name as split_name
 from forebay.errors import DataError
 from forebay.media import images
 from forebay.media.images import BadMediaError

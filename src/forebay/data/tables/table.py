@@ -1,6 +1,5 @@
 """A table, wherever it is, as chunks of named columns in bounded memory."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -48,7 +47,7 @@ class Table:
         self._files: Files | None = None
         if self._frame is None:
             self._files = Files(locate(source, storage), 4 * self.chunk_bytes, self.notes)
-        self.name = "The DataFrame" if is_frame(source) else redacted(os.fspath(source))
+        self.name = "The DataFrame" if is_frame(source) else redacted(str(source))
 
     def fingerprint(self) -> str:
         """A digest of the content, so that a copy is the same table."""
