@@ -51,7 +51,8 @@ def _write_sources(root, image):
     for name in ("images", "train2017"):
         (root / name).mkdir()
         (root / name / "1.jpg").write_bytes(image)
-    width, height = Image.open(root / "images/1.jpg").size
+    with Image.open(root / "images/1.jpg") as photo:
+        width, height = photo.size
     Image.new("L", (width, height)).save(root / "1.png")
     shutil.copy(root / "images/1.jpg", root)
     (root / "train.csv").write_text("path,mask_path,breed,cat,dog\n1.jpg,1.png,pug,0,1\n")

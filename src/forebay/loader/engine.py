@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -191,11 +192,12 @@ class Engine:
         self.waiting_at = None
         return self._pipeline
 
-    def stop(self) -> None:
+    def stop(self, getpid: Callable[[], int] = os.getpid) -> None:
+        """A loop that a script left unfinished calls this at exit, when `os` may be gone."""
         pipeline, self._pipeline = self._pipeline, None
-        if pipeline and self._process == os.getpid():
+        if pipeline and self._process == getpid():
             pipeline.stop()
-        self._process = os.getpid()
+        self._process = getpid()
 
     def _release(self) -> None:
         self.stop()

@@ -13,7 +13,7 @@ from forebay._system.sizes import Size
 from forebay._system.terminal import warn
 from forebay.data.dataset import Dataset, open
 from forebay.data.packing.packer import is_table
-from forebay.data.stores.rows import RowPack
+from forebay.data.stores.rows import as_rows, table_of
 from forebay.data.tables.encoder import Encoder
 from forebay.data.tables.expander import Expander
 from forebay.data.tables.label_map import read_label_map
@@ -105,13 +105,13 @@ class _Trained:
                 raise UsageError(f"{self._folder} was trained on {self.card['task']}.")
             crops = {} if ten_crop is None else {"ten_crop": ten_crop}
             transform = Preset(**self.card["preprocessing"] | crops).for_network(data, train=False)
-        elif not isinstance(data._store, RowPack):
+        elif not as_rows(data._store):
             raise UsageError(
                 "fb.fit does not keep a loader's transform. Pass a loader as the data."
             )
         elif (
             self.card.get("task")
-            and getattr(data._store.table, "spec", None) != self._expander().spec
+            and getattr(table_of(data._store), "spec", None) != self._expander().spec
         ):
             raise UsageError(f"{data._store.path} has other features. Give the table itself.")
         size = size or (_IMAGES_A_BATCH if transform else _ROWS_A_BATCH)

@@ -212,3 +212,27 @@ def test_text_keeps_its_dict_samples_and_gets_its_class_names(tmp_path):
     original = original.cast_column("label", datasets.ClassLabel(names=["neg", "pos"]))
     data = fb.pack(original, tmp_path / "d.fb")
     assert (list(data), data.classes) == (list(original), ["neg", "pos"])
+    data = fb.pack(original, tmp_path / "e.fb", classes=["pos", "neg"])
+    assert [data.classes[sample["label"]] for sample in data] == ["pos", "neg"]
+
+
+def test_a_picture_in_a_repositorys_readme_is_not_the_data(tmp_path):
+    hugging_face(3)[0].to_parquet(tmp_path / "repo/data/train-0.parquet")
+    (tmp_path / "repo/banner.png").write_bytes(picture(0, "PNG"))
+    assert len(fb.pack(tmp_path / "repo", tmp_path / "d.fb")) == 3
+
+
+@pytest.mark.parametrize(
+    ("cells", "options", "message"),
+    [
+        ({"label": ["cat", "Cat"]}, {}, "Row 1 .*'Cat' was 'cat' before"),
+        ({"label": [0, 1], "class": ["a", "b"]}, {}, "several labels"),
+        ({"tags": [[0, 1], [2]]}, {"target": "tags"}, r"target of shape \(1,\)"),
+        ({"more": [[b"a"], [b"b"]]}, {"fields": ["more"]}, "several files in each cell"),
+        ({"label": [picture(0)] * 2}, {}, '"mask": "label"'),
+    ],
+)
+def test_labels_and_lists_that_would_be_misread_are_refused(tmp_path, cells, options, message):
+    pq.write_table(pa.table({"image": [picture(0)] * 2, **cells}), tmp_path / "t.parquet")
+    with pytest.raises(fb.ForebayError, match=message):
+        fb.pack(tmp_path / "t.parquet", tmp_path / "d.fb", **options)

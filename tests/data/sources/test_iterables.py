@@ -99,3 +99,12 @@ def test_the_generators_own_error_is_never_skipped_and_says_what_is_kept(tmp_pat
 def test_what_would_be_misread_is_refused(tmp_path, source, message):
     with pytest.raises(UsageError, match=message):
         fb.pack(source, tmp_path / "d.fb")
+
+
+def test_a_pillow_mask_keeps_its_class_numbers(tmp_path):
+    photo, mask = Image.new("RGB", (8, 8)), Image.new("P", (8, 8), 3)
+    mask.putpalette(range(12))
+    data = fb.pack(iter([{"image": photo, "mask": mask}]), tmp_path / "d.fb")
+    assert data[0]["mask"].tolist() == [[3] * 8] * 8
+    with pytest.raises(UsageError, match="Say what each is"):
+        fb.pack(iter([(photo, mask)]), tmp_path / "e.fb")

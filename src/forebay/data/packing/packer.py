@@ -25,6 +25,7 @@ from forebay.data.packing.shards import Shard, plan_shards
 from forebay.data.skip_policy import SkipPolicy
 from forebay.data.sources.arrow_finder import has_pictures
 from forebay.data.sources.catalogue import choose_source
+from forebay.data.sources.iterable import is_read_once
 from forebay.data.sources.listing import RowSource, Source, is_clutter
 from forebay.data.sources.options import Options, check_options
 from forebay.data.sources.path_table import hint_if_paths
@@ -158,16 +159,17 @@ def pack(
     try:
         write(options)
     except (DataError, UsageError) as error:
-        if not (destination.is_finished(folder) and origin is None):
+        if not (destination.is_finished(folder) and origin is None) or is_read_once(source):
             raise
         try:  # The pack is finished, so this only compares.
             write(dataclasses.replace(options, only_own_marks=True))
         except (DataError, UsageError):
             raise error from error.__cause__
-        warn(
-            f"{folder} was packed by an earlier release, and holds images, masks or boxes as "
-            "plain arrays, which transforms do not move.\nDelete it to pack anew."
-        )
+        if any(field.codec in ("array", "row") for field in open(folder)._store.spec.fields):
+            warn(
+                f"{folder} was packed by an earlier release, and holds any images, masks or boxes "
+                "as plain arrays, which transforms do not move.\nDelete it to pack anew."
+            )
     return open(folder)
 
 

@@ -35,7 +35,8 @@ class Batches(Protocol):
 
 class ParquetFiles:
     def __init__(self, paths: list[Location]) -> None:
-        self._paths, self.title, self.rows = paths, str(paths[0]), None
+        self._paths, self.title = paths, str(paths[0])
+        self.rows: int | None = None
         with _opened(paths[0]) as file:
             self.columns = _columns(file)
 
@@ -98,7 +99,15 @@ def check_one_split(paths: list[Location], source: Any) -> None:
     shared = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
     start = sum(len(names[0]) + 1 for names in shared)
     splits = sorted({found[1] for p in paths if (found := _SPLIT.search(str(p)[start:].lower()))})
-    if len(splits) < 2 or isinstance(source, list):
+    folders = sorted({str(path)[start:].rpartition("/")[0] or "." for path in paths})
+    if isinstance(source, list):
+        return
+    if len(splits) < 2:
+        if len(folders) > 1:
+            warn(
+                f"The files in {some(folders)} under {redacted(str(source))} are packed as one, "
+                "and the names of those folders are not kept."
+            )
         return
     problem = f"{redacted(str(source))} has the files of the splits {some(splits)}"
     if re.search(r"[*{]|\.parquet::", str(source)):

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 _PARQUET = re.compile(r".*\.(parquet|pq)", re.IGNORECASE)
 _MEDIA = frozenset().union(*SUFFIXES.values())
+_MOST_ILLUSTRATIONS = 20  # Such as those of a README.
 
 
 def from_arrow(source: Any, options: Options, storage: Any) -> Source | None:
@@ -29,7 +30,7 @@ def from_arrow(source: Any, options: Options, storage: Any) -> Source | None:
         return None
     datasets = sys.modules.get("datasets")
     kinds = [getattr(datasets, name, ()) for name in ("DatasetDict", "IterableDatasetDict")]
-    if isinstance(source, tuple(kinds)):
+    if isinstance(source, dict) and isinstance(source, tuple(kinds)):
         raise UsageError(
             f"This holds the splits {', '.join(source)}. Give one, such as "
             f"data[{next(iter(source), 'train')!r}]."
@@ -48,11 +49,16 @@ def from_arrow(source: Any, options: Options, storage: Any) -> Source | None:
 
 def has_pictures(source: Any, storage: Any) -> bool:
     """Whether these are Parquet files with a column of pictures, and so no table."""
+    with contextlib.suppress(DataError):  # The reader of tables says what is wrong.
+        return _holds_pictures(_parquet_files(source, storage))
+    return False
+
+
+def _holds_pictures(paths: list[Location]) -> bool:
     from forebay.data.sources.arrow_batches import ParquetFiles
 
-    with contextlib.suppress(DataError):  # The reader of tables says what is wrong.
-        if paths := _parquet_files(source, storage):
-            return _has_pictures(ParquetFiles(paths))
+    with contextlib.suppress(DataError):
+        return bool(paths) and _has_pictures(ParquetFiles(paths))
     return False
 
 
@@ -71,8 +77,17 @@ def _hugging_face(data: Any, options: Options, storage: Any) -> Source:
         if options.fields or options.target or _has_pictures(batches):
             return ArrowRows(batches, options, storage)
         label = next((c for c in batches.columns if c.name == "label" and c.kind == "class"), None)
-        if label and len(batches.columns) > 1 and not options.classes:
-            options = dataclasses.replace(options, classes=list(label.classes))
+        own = list(label.classes) if label and len(batches.columns) > 1 else None
+        if own and options.classes and options.classes != own and set(options.classes) & set(own):
+            # Only the reader of columns can number the classes anew.
+            fields = {column.name: column.name for column in batches.columns}
+            return ArrowRows(batches, dataclasses.replace(options, fields=fields), storage)
+        options = dataclasses.replace(options, classes=options.classes or own)
+    elif options.fields or options.target:
+        raise UsageError(
+            "fields and target choose among the columns of a data set that has features and no "
+            "transform.\nGive map() its features=, or leave the transform to the loader."
+        )
     return Sequence(ReadOnce(data, options) if is_read_once(data) else data, options)
 
 
@@ -90,12 +105,13 @@ def _parquet_files(source: Any, storage: Any) -> list[Location]:
 
 
 def _in_folder(root: Location) -> list[Location]:
-    """Its Parquet files, unless they only lie beside pictures, videos or tars."""
-    found = []
+    """Its Parquet files, unless they only describe the pictures, videos or tars beside them."""
+    found, others = [], 0
     for folder, files in walk(root):
         for file in files:
-            if suffix_of(file.name) in _MEDIA or TAR.fullmatch(file.name):
+            others += suffix_of(file.name) in _MEDIA or bool(TAR.fullmatch(file.name))
+            if others > _MOST_ILLUSTRATIONS:
                 return []
             if _PARQUET.fullmatch(file.name):
                 found.append(root / (folder + file.name))
-    return found
+    return found if not (found and others) or _holds_pictures(found) else []

@@ -11,7 +11,7 @@ import xxhash
 
 from forebay._system.arrays import Array
 from forebay._system.remote import locate
-from forebay._system.terminal import Progress, some, warn
+from forebay._system.terminal import Progress, some, tell, warn
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.label import LABEL_NAMES, LabelCodec
 from forebay.data.codecs.text import BytesCodec, TextCodec
@@ -27,6 +27,7 @@ from forebay.data.sources.fields import (
     with_options,
 )
 from forebay.data.sources.kinds import SUFFIXES
+from forebay.data.sources.label_file import Spellings
 from forebay.data.sources.listing import Listing, suffix_of
 from forebay.data.sources.options import Options
 from forebay.data.sources.sample_values import stamp, value_of
@@ -47,7 +48,7 @@ class ArrowRows(FieldSource):
         spec = Spec(tuple(_fields(choice, self._label)), named=bool(options.fields))
         with_options(spec.fields, options)  # To refuse a wrong one before all is read.
         if options.classes and not self._label:
-            raise UsageError(f"classes needs a column of labels, and {batches.title} has none.")
+            raise UsageError("classes needs one class for each sample, and these have none.")
         self._stored = [
             (field, choice.fields[field.name])
             for field in spec.fields
@@ -56,6 +57,8 @@ class ArrowRows(FieldSource):
         if not options.fields:
             _say_what_is_left(batches, choice)
         self._kept = Samples(options)
+        self._spellings = Spellings("cast the column to a ClassLabel")
+        self._target_shape: tuple[int, ...] | None = None
         self._firsts: list[int] = []
         self._files: list[str] = []
         super().__init__(spec, self._list(options), options)
@@ -84,6 +87,9 @@ class ArrowRows(FieldSource):
         if self._targets:
             several = [column.name for column in self._targets] if len(self._targets) > 1 else []
             classes = several or list(self._targets[0].classes)
+        elif not self._label:
+            named = {column.classes for _, column in self._stored if column.classes}
+            classes = list(named.pop()) if len(named) == 1 else []
         return Listing(keys.finish(), sizes, stamps, numbers, classes)
 
     def _rows(self) -> Iterator[tuple[list[Any] | BadMediaError, labels.Label]]:
@@ -98,16 +104,16 @@ class ArrowRows(FieldSource):
                 if not index:
                     _check_not_paths(columns, cells)
                 try:
-                    yield self._values(cells), self._class_of(cells[-1])
+                    yield self._values(cells), self._class_of(cells[-1], index)
                 except BadMediaError as problem:
                     yield problem, labels.UNLABELLED
                 index += 1
 
-    def _class_of(self, cell: Any) -> labels.Label:
+    def _class_of(self, cell: Any, index: int) -> labels.Label:
         if self._label is None or cell is None or cell == "":
             return labels.UNLABELLED
         if isinstance(cell, str):
-            return cell
+            return self._spellings.label(cell.strip(), self.place(index))
         if self._label.kind is Kind.CLASS and cell != labels.UNLABELLED:
             _checked(self._label, cell)
         return int(cell)
@@ -115,12 +121,21 @@ class ArrowRows(FieldSource):
     def _values(self, cells: tuple[Any, ...]) -> list[Any]:
         values = [self._value(*pair, cell) for pair, cell in zip(self._stored, cells, strict=False)]
         if self._targets:
-            values.append(_target(self._targets, cells[len(values) :]))
+            values.append(y := _target(self._targets, cells[len(values) :]))
+            if self._target_shape is None:
+                self._target_shape = y.shape
+            if y.shape != self._target_shape:
+                raise BadMediaError(
+                    f"has a target of shape {y.shape}, and the first row one of "
+                    f"{self._target_shape}; if they list classes, cast them to ClassLabel"
+                )
         return values
 
     def _value(self, field: Field, column: Column, cell: Any) -> Any:
         if cell is None:
             raise BadMediaError(f"has no {column.name}")
+        if column.kind is Kind.CLASSES and field.name in LABEL_NAMES:
+            return _target([column], (cell,))
         if column.kind not in (Kind.PICTURE, Kind.BYTES):
             return _numbers(column, cell, column.dtype) if column.dtype else cell
         convert = picture_mark(field) if column.kind is Kind.PICTURE else bytes
@@ -185,7 +200,9 @@ def _numbers(column: Column, cell: Any, dtype: str) -> Any:
     try:
         if cell is None:
             raise BadMediaError(f"has no {column.name}")
-        return np.asarray(cell, dtype)
+        values = np.asarray(cell, dtype)
+        # An empty list of lists does not show its second axis.
+        return values.reshape(values.shape + (0,) * (column.depth - values.ndim))
     except (TypeError, ValueError):
         raise BadMediaError(f"has lists of unequal lengths, or gaps, in {column.name}") from None
 
@@ -218,13 +235,17 @@ def _size_and_stamp(values: list[Any] | BadMediaError) -> tuple[int, int]:
 
 
 def _say_what_is_left(batches: Batches, choice: Choice) -> None:
-    """Only where there is no label: beside one, other columns are mostly names and numbers."""
-    others = [column for column in batches.columns if column not in choice.fields.values()]
-    if others and not choice.targets:
-        warn(
-            f"{batches.title} has no label, and {some([column.name for column in others])} will be "
-            f"left out. To keep any, pass target= or fields={suggestion(batches.columns)}."
-        )
+    """Beside a label, other columns are mostly names and numbers that nobody trains on."""
+    used = [*choice.fields.values(), *choice.targets]
+    if others := some([column.name for column in batches.columns if column not in used]):
+        remedy = f"fields={suggestion(batches.columns)}"
+        if choice.targets:
+            tell(f"Samples are (x, y), without {others}. To keep any, pass {remedy}.")
+        else:
+            warn(
+                f"{batches.title} has no label, and {others} will be left out. To keep any, pass "
+                f"target= or {remedy}."
+            )
 
 
 def _check_not_paths(columns: list[Column], cells: tuple[Any, ...]) -> None:

@@ -38,10 +38,15 @@ _FINDERS: tuple[Callable[[Any, Options, Any], Source | RowSource | None], ...] =
 
 def choose_source(source: Any, options: Options, storage: Any = None) -> Source | RowSource:
     if hasattr(source, "columns") and options.root is None and options.fields is None:
-        raise UsageError("Name the DataFrame's column to predict, with target=.")
+        raise UsageError(
+            "Name the DataFrame's column to predict, with target=. If a column has the paths of "
+            "images, pass root= too. If it has their bytes, save it as Parquet and pack that."
+        )
     for find in _FINDERS:
         if (found := find(source, options, storage)) is not None:
             return found
+    if callable(source):
+        raise UsageError(f"Cannot pack a {type(source).__name__}. Call it, and give the result.")
     raise UsageError(
         f"Cannot pack a {type(source).__name__}. Give the path of a folder, an archive or a table, "
         "a tuple of arrays, or a sequence or an iterable of samples."

@@ -12,7 +12,8 @@ import pyarrow as pa
 from forebay._system.terminal import some
 from forebay.errors import UsageError
 
-_LABEL_NAMES = ("label", "class", "category", "target", "y", "cls")
+_LABEL_HEADINGS = ("label", "class", "category", "target", "y", "cls")
+_MASK_HEADINGS = ("label", "annotation", "seg", "mask")
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*", b"GIF8")
 
 
@@ -24,6 +25,7 @@ class Kind(enum.StrEnum):
     BYTES = "bytes"
     NUMBER = "number"
     ARRAY = "array"
+    FILES = "list of files"
     OTHER = "other"
 
 
@@ -34,6 +36,8 @@ class Column:
     kind: Kind
     dtype: str = ""
     classes: tuple[str, ...] = ()
+    depth: int = 0
+    """The number of lists around a value."""
     is_turned: bool = False
     """Whether its own reader turns pictures by their EXIF orientation."""
 
@@ -117,12 +121,12 @@ def _leaves(path: tuple[str, ...], kind: Any, feature: Any, depth: int) -> Itera
             yield from _leaves((*path, field.name), field.type, inner.get(field.name), depth)
     elif named == "ClassLabel" and depth < 2:
         names = tuple(map(str, feature.get("names") or range(feature.get("num_classes", 0))))
-        yield Column(path, Kind.CLASSES if depth else Kind.CLASS, "int64", names)
+        yield Column(path, Kind.CLASSES if depth else Kind.CLASS, "int64", names, depth)
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         dtype = np.dtype(kind.to_pandas_dtype()).name
-        yield Column(path, Kind.ARRAY if depth else Kind.NUMBER, dtype)
+        yield Column(path, Kind.ARRAY if depth else Kind.NUMBER, dtype, depth=depth)
     elif depth:
-        yield Column(path, Kind.OTHER)
+        yield Column(path, Kind.FILES if "binary" in str(kind) else Kind.OTHER)
     elif named == "Image":
         yield Column(path, Kind.PICTURE, is_turned=True)
     elif "binary" in str(kind):
@@ -152,15 +156,19 @@ def choose(
         return UsageError(f"{title} {problem}. Its columns are {listed}.\n{remedy}")
 
     def find(name: str | int) -> Column:
-        for number, column in enumerate(columns, 1):
-            if name in (column.name, number):
-                return column
+        by_name = {str(number): column for number, column in enumerate(columns, 1)}
+        if column := (by_name | {column.name: column for column in columns}).get(str(name)):
+            return column
         raise refuse(f"has no column {name!r}", "Name one of those.")
 
     if fields and target:
         raise UsageError('Give fields or target, not both. The field called "label" is the class.')
     if fields:
-        return Choice({name: find(column) for name, column in fields.items()}, [], False)
+        chosen = {name: find(column) for name, column in fields.items()}
+        if lists := [column.name for column in chosen.values() if column.kind is Kind.FILES]:
+            remedy = "Give each a row of its own, or yield samples from a generator."
+            raise refuse(f"has several files in each cell of {some(lists)}", remedy)
+        return Choice(chosen, [], False)
     pictures = [column for column in columns if column.kind is Kind.PICTURE]
     if len(pictures) != 1:
         problem = f"has {len(pictures)} columns of pictures" if pictures else "has no pictures"
@@ -185,15 +193,22 @@ _CLASS_KINDS = (Kind.CLASS, Kind.CLASSES, Kind.TEXT)
 
 def _labels(columns: list[Column]) -> list[Column]:
     """The classes of a struct's entries are those of objects, and not of the picture."""
-    own = [column for column in columns if len(column.path) == 1]
-    return [column for column in own if column.kind in (Kind.CLASS, Kind.CLASSES)] or [
+    return [
         column
-        for column in own
-        if column.kind in (Kind.TEXT, Kind.NUMBER) and column.name.lower() in _LABEL_NAMES
+        for column in columns
+        if len(column.path) == 1
+        and (
+            column.kind in (Kind.CLASS, Kind.CLASSES)
+            or (column.kind in (Kind.TEXT, Kind.NUMBER) and column.name.lower() in _LABEL_HEADINGS)
+        )
     ]
 
 
 def suggestion(columns: list[Column]) -> str:
     """A `fields=` that takes the first few columns."""
-    names = {"".join(c if c.isalnum() else "_" for c in col.name): col.name for col in columns[:8]}
+    names = {}
+    for column in columns[:8]:
+        name = "".join(letter if letter.isalnum() else "_" for letter in column.name)
+        is_mask = column.kind is Kind.PICTURE and name.lower().startswith(_MASK_HEADINGS)
+        names["mask" if is_mask and "mask" not in names else name] = column.name
     return json.dumps(names, ensure_ascii=False)

@@ -63,9 +63,10 @@ class ImageFolder:
 
 def check_not_splits(root: Location, names: list[str]) -> None:
     if {name.lower() for name in names} <= _SPLITS:
+        usual = next((name for name in names if name.lower().startswith("train")), names[0])
         raise DataError(
             f"{root} holds {some(names)}, which look like splits and not classes.\n"
-            f"Give one of them, such as {root / names[0]}."
+            f"Give one of them, such as {root / usual}."
         )
 
 
@@ -123,6 +124,7 @@ def _check_suffixes(root: Location, found: int, others: Counter[str]) -> None:
             if others
             else ""
         )
-        raise DataError(f"{root} holds no images.{rest}\nforebay looks for {taken}.")
+        saved = " If `datasets` saved it, pack datasets.load_from_disk(...)." * ("arrow" in others)
+        raise DataError(f"{root} holds no images.{rest}\nforebay looks for {taken}.{saved}")
     if pictures := sorted(_OTHER_PICTURES & set(others)):
         warn(f"Left out of {root}: {listed(pictures)}. The images that forebay takes are {taken}.")

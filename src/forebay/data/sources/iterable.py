@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from forebay._system.terminal import count
+from forebay._system.terminal import count, some
 from forebay.data import marks
 from forebay.data.codecs.image import PictureCodec
+from forebay.data.sources.fields import picture_field
 from forebay.data.sources.options import Options
 from forebay.data.sources.sample_values import Flat, Value, as_image, flatten, prepare, value_of
 from forebay.data.sources.spool import Samples
@@ -65,8 +66,7 @@ class ReadOnce:
         for sample in self._copies():
             values = sample.fields.values() if isinstance(sample, Flat) else ()
             is_slow = any(issubclass(value.codec, PictureCodec) for value in values)
-            wanted = is_slow and not self._options.only_listing
-            pending.append(pool.submit(self._prepared, sample) if wanted else sample)
+            pending.append(pool.submit(self._prepared, sample) if is_slow else sample)
             if len(pending) > _AHEAD_A_WORKER * self._options.workers:
                 yield _result(pending.popleft())
         yield from map(_result, pending)
@@ -77,8 +77,8 @@ class ReadOnce:
             for sample in self._source:
                 if not read and isinstance(sample, str | os.PathLike) and os.path.isfile(sample):
                     raise UsageError(
-                        "This yields the names of files. Give them as a sorted list, or yield "
-                        "samples such as (fb.Image(path), label)."
+                        "This yields the names of files. Yield samples such as "
+                        "(fb.Image(path), label), or give tars or Parquet files as a sorted list."
                     )
                 yield _copy(sample, self._options.exif_rotate)
                 read += 1
@@ -109,20 +109,27 @@ def _copy(sample: Any, rotate: bool) -> Flat | BadMediaError:
     """A generator may fill the same array, or write the same file, for its next sample."""
     try:
         flat = flatten(sample, False)
-        given = flat.fields | _lone_photo(flat.fields)
+        given = flat.fields | _pillow_images(flat.fields)
         values = {name: _own(value_of(v, flat.has_marks), rotate) for name, v in given.items()}
     except BadMediaError as problem:
         return problem
     return flat._replace(fields=values)
 
 
-def _lone_photo(fields: dict[str, Any]) -> dict[str, marks.Image]:
-    """Of two Pillow images, either could be a mask."""
+def _pillow_images(fields: dict[str, Any]) -> dict[str, marks.Picture]:
+    """Those named as masks, and one other. Of two others, either could be a mask."""
     found = {name: value for name, value in fields.items() if isinstance(value, Image.Image)}
+    masks = {n: marks.Mask(v) for n, v in found.items() if picture_field(n).role is Role.MASK}
+    others = {name: value for name, value in found.items() if name not in masks}
+    if len(others) > 1:
+        raise UsageError(
+            f"A sample has the Pillow images {some(list(others))}. Say what each is, with "
+            "fb.Image(...) or fb.Mask(...), or give it as an array."
+        )
     roles = {field.role for field in map(marks.field_of, fields.values()) if field}
-    if len(found) > 1 or Role.IMAGE in roles:
-        return {}
-    return {name: as_image(v) for name, v in found.items() if not v.mode.startswith(("I", "F"))}
+    others = {} if Role.IMAGE in roles else others
+    photos = {n: as_image(v) for n, v in others.items() if not v.mode.startswith(("I", "F"))}
+    return {**masks, **photos}
 
 
 def _own(value: Value, rotate: bool) -> Value:

@@ -50,7 +50,8 @@ class Spool:
                 self._files[number] = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
         file = self._files[number]
         start = file.tell()
-        for piece in map(memoryview, pieces):
+        for data in pieces:
+            piece = memoryview(data)
             with writing(self._folder):
                 while piece:
                     piece = piece[file.write(piece) :]

@@ -22,7 +22,7 @@ def entries(folder: Location) -> list[Entry]:
         raise DataError(f"Could not list {folder}: {error.strerror}.") from None
 
 
-def size_and_stamp(file: Entry) -> tuple[int, int]:
+def size_and_stamp(file: Entry | Location) -> tuple[int, int]:
     try:
         status = file.stat()
     except OSError:  # A broken link. Reading it says so, at a point where it can be skipped.

@@ -266,7 +266,7 @@ class _Member:
 
     def _pieces(self) -> Iterator[bytes | memoryview]:
         size = crc = 0
-        pieces: Iterator[bytes | memoryview]
+        pieces: Iterator[Any]
         pieces = self._packed() if self._method == zipfile.ZIP_STORED else self._inflated()
         for piece in filter(None, pieces):
             if (size := size + len(piece)) > self._size:
