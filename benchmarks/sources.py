@@ -32,6 +32,7 @@ def write_sources():
     import datasets
     import webdataset
 
+    datasets.disable_progress_bars()
     folder, paths, labels = photos()
     names = [str(path.relative_to(folder)) for path in paths]
     shutil.rmtree(PLACE, ignore_errors=True)

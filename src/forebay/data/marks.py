@@ -77,8 +77,9 @@ class Picture(_OfPixels):
         if isinstance(source := self.source, bytes):
             return source
         try:
-            if self._path:
-                return self._path.read_bytes()
+            if path := self._path:
+                with path.open("rb", buffering=0) as file:
+                    return file.readall()
             if isinstance(source, PIL.Image.Image):
                 source = PIL.ImageOps.exif_transpose(source) if rotate else source
                 source = np.asarray(source) if source.mode in ("I", "F") else source

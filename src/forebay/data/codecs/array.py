@@ -1,5 +1,6 @@
 """An array of numbers of any shape, as a `.npy` file."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,14 @@ from forebay.media.npy import NUMERIC, read_npy, write_npy
 DTYPES = frozenset(np.dtype(code).name for code in "?bBhHiIqQefdFD")
 
 
+@functools.lru_cache(64)
+def dtype_name(dtype: np.dtype) -> str:
+    """numpy works this out in Python each time."""
+    return dtype.name
+
+
 def storable(dtype: np.dtype) -> bool:
-    return dtype.kind in NUMERIC and dtype.name in DTYPES
+    return dtype.kind in NUMERIC and dtype_name(dtype) in DTYPES
 
 
 class ArrayCodec(MemberCodec):

@@ -27,7 +27,7 @@ from forebay.data.spec import Role
 from forebay.errors import UsageError
 from forebay.media.images import BadMediaError
 
-_AHEAD_A_WORKER = 4
+_AHEAD_A_WORKER = 8
 
 
 def is_read_once(source: Any) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, JpegImagePlugin
 
 from forebay.data import marks, tv_tensors
-from forebay.data.codecs.array import ArrayCodec, storable
+from forebay.data.codecs.array import ArrayCodec, dtype_name, storable
 from forebay.data.codecs.flow import FlowCodec
 from forebay.data.codecs.image import ImageCodec, PictureCodec
 from forebay.data.codecs.instances import InstancesCodec
@@ -39,9 +39,14 @@ class Value(NamedTuple):
     """A picture that has been checked and indexed already."""
 
     def field(self, name: str) -> Field:
-        if self.codec is FlowCodec:
-            return self.codec.new_field(name, dtype="float32", shape=(2,))
-        return self.codec.new_field(name, box_format=self.box_format)
+        return _field(self.codec, name, self.box_format)
+
+
+@functools.lru_cache(1024)
+def _field(codec: type[MemberCodec], name: str, box_format: str) -> Field:
+    if codec is FlowCodec:
+        return codec.new_field(name, dtype="float32", shape=(2,))
+    return codec.new_field(name, box_format=box_format)
 
 
 class Flat(NamedTuple):
@@ -119,6 +124,7 @@ def as_image(image: Image.Image) -> marks.Image:
     return marks.Image(source)
 
 
+@functools.lru_cache(64)
 def _codec_of(field: Field) -> type[MemberCodec]:
     codecs = ImageCodec, InstancesCodec if field.instances else MaskCodec, FlowCodec
     return next(c for c in (*codecs, BoxesCodec, KeypointsCodec) if c.role is field.role)
@@ -154,7 +160,7 @@ def _plain(given: Any) -> Value:
         converted = np.asarray(None)
     if not storable(converted.dtype):
         raise BadMediaError(f"holds a {type(value).__name__} that is not numbers, bytes or text")
-    return Value(ArrayCodec, converted.astype(converted.dtype.name, copy=False), None)
+    return Value(ArrayCodec, converted.astype(dtype_name(converted.dtype), copy=False), None)
 
 
 def stamp(value: Value) -> tuple[bytes, int]:

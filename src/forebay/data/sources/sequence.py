@@ -17,7 +17,7 @@ import xxhash
 from forebay._system.arrays import Array
 from forebay._system.sizes import KIB, MIB
 from forebay._system.terminal import Progress
-from forebay.data.codecs.array import ArrayCodec
+from forebay.data.codecs.array import ArrayCodec, dtype_name
 from forebay.data.codecs.label import LABEL_NAMES, LabelCodec
 from forebay.data.codecs.row import RowCodec
 from forebay.data.codecs.table import codec_of
@@ -121,7 +121,7 @@ class Sequence:
             return None, (0, 0, True, UNLABELLED)
         self._any_sound = True
         arrays = [value.content for value in values if value.codec is ArrayCodec]
-        form = tuple((value.dtype.name, value.shape) for value in arrays)
+        form = tuple((dtype_name(value.dtype), value.shape) for value in arrays)
         state, size = xxhash.xxh3_64(str(form).encode()), sum(size for _, size in stamps)
         for data, _ in stamps:
             state.update(data)

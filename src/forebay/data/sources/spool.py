@@ -41,6 +41,7 @@ class Spool:
         self._folder = scratch_folder(dest)
         self._entries = array.array("q")  # For each: its file, its offset and its size.
         self._left = [0] * (1 << _FILE_BITS)
+        self._ends = [0] * (1 << _FILE_BITS)
         self._lock = threading.Lock()
 
     def add(self, key: str, pieces: Iterable[bytes | memoryview]) -> int:
@@ -49,13 +50,14 @@ class Spool:
             with writing(self._folder):
                 self._files[number] = tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
         file = self._files[number]
-        start = file.tell()
+        start = self._ends[number]
         for data in pieces:
             piece = memoryview(data)
+            self._ends[number] += piece.nbytes
             with writing(self._folder):
                 while piece:
                     piece = piece[file.write(piece) :]
-        self._entries.extend((number, start, file.tell() - start))
+        self._entries.extend((number, start, self._ends[number] - start))
         self._left[number] += 1
         return len(self._entries) // 3 - 1
 
