@@ -7,6 +7,7 @@ import shlex
 import shutil
 import zipfile
 
+import av
 import numpy as np
 import pyarrow.parquet
 import pytest
@@ -44,7 +45,17 @@ def files(tmp_path_factory):
         members = {f"{number}.jpg": image, f"{number}.cls": b"0", f"{number}.txt": b"a cat"}
         write_tar(root / f"shards/train-{number:04d}.tar", members)
     _write_sources(root, image)
+    _write_video(root / "kinetics/train/walk/1.mp4")
     return root
+
+
+def _write_video(path):
+    path.parent.mkdir(parents=True)
+    with av.open(path, "w") as out:
+        stream = out.add_stream("mpeg4", 25, width=224, height=224)
+        for _ in range(61):
+            out.mux(stream.encode(av.VideoFrame.from_ndarray(np.zeros((224, 224), "u1"), "gray")))
+        out.mux(stream.encode())
 
 
 def _write_sources(root, image):

@@ -73,18 +73,22 @@ def _estimate(source: object, options: dict[str, Any], workers: int | None, is_t
         f"{count(samples, 'sample')}, {format_size(nbytes)}. "
         f"This machine has {format_size(memory)} of memory free."
     )
-    say(f"{'max error':<11}{'size':>9}{'against source':>18}{'time':>10}  fits in memory")
+    heading = "video" if estimates[0].video else "max error"
+    say(f"{heading:<11}{'size':>9}{'against source':>18}{'time':>10}  fits in memory")
     for row in estimates:
         bound = Fraction(row.max_error)
         name = str(bound) if bound.denominator <= 1024 else f"{row.max_error:g}"
         if not bound:
             name = "none" if options["resize"] else "lossless"
+        if row.video and not row.nbytes:
+            say(f"{row.video:<11}cannot take these files")
+            continue
         duration = (
             "" if row.seconds is None else str(timedelta(seconds=math.ceil(row.seconds / threads)))
         )
         fits = "yes" if row.nbytes <= memory else "no"
         say(
-            f"{name:<11}{format_size(row.nbytes):>9}"
+            f"{row.video or name:<11}{format_size(row.nbytes):>9}"
             f"{_compared(row.nbytes, nbytes):>18}{duration:>10}  {fits}"
         )
     say("These are estimates from a sample of the source. Nothing was written.")
@@ -103,7 +107,7 @@ def pack(
     resize: Annotated[
         str | None,
         typer.Option(
-            metavar="SIDE|HxW", help="Shrink to this short side or size, and store as JPEG."
+            metavar="SIDE|HxW", help="Shrink to this short side or size. Images become JPEG."
         ),
     ] = None,
     max_error: Annotated[
@@ -111,6 +115,20 @@ def pack(
         typer.Option(
             metavar="NUMBER", help="The most by which a value of flow may change, such as 1/16."
         ),
+    ] = None,
+    video: Annotated[
+        str,
+        typer.Option(
+            metavar="frames|copy|h264",
+            help="Store videos decoded, with their own packets, or coded again for fast clips.",
+        ),
+    ] = "frames",
+    fps: Annotated[
+        float | None, typer.Option(help="Take the frames of video files at this even rate.")
+    ] = None,
+    quality: Annotated[
+        float | None,
+        typer.Option(metavar="CRF", help="For h264, from 1 to 51. Lower is better. [default: 22]"),
     ] = None,
     labels: Annotated[
         Path | None, typer.Option(metavar="CSV", help="A key and a class on each row.")
@@ -196,6 +214,9 @@ def pack(
         "target": target or None,
         "root": root,
         "annotations": annotations,
+        "video": video,
+        "fps": fps,
+        "quality": quality,
     }
     table: dict[str, Any] = {"like": like, "label_map": label_map}
     if dry_run:

@@ -89,6 +89,12 @@ class Spec:
         return next((field for field in self.fields if field.is_label), None)
 
     @property
+    def has_head(self) -> bool:
+        """Whether a record starts with fields that have no time axis, and goes on with videos."""
+        kinds = {field.timed for field in self.fields if not field.is_label}
+        return len(kinds) == 2
+
+    @property
     def is_labelled_image(self) -> bool:
         """Whether a sample is a pair of an image and its class number."""
         first, last = self.fields[0], self.fields[-1]

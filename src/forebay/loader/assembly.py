@@ -9,6 +9,7 @@ import numpy as np
 
 from forebay._keyed import derive
 from forebay._system.arrays import Array
+from forebay.data.stores.protocol import Extents, Store
 from forebay.loader.collate import batch_bytes, emptied, rows_of
 from forebay.loader.memory import BatchMemory, Scratch
 from forebay.loader.output import Output
@@ -139,8 +140,7 @@ class Assembler:
             indices, arrays, records = np.array([index]), self.begin(0, 1).arrays, None
             try:
                 if producer.store and (extents := producer.extents(indices, key)):
-                    data = producer.store.fetch(*(column.item() for column in extents))
-                    records = Records(data, np.zeros(1, np.int64), extents.lengths)
+                    records = _fetched(producer.store, extents)
             except BadMediaError as problem:
                 error = producer.bad(index, problem)
                 continue
@@ -153,3 +153,11 @@ class Assembler:
                 raise failure
             error = failure.error
         raise error
+
+
+def _fetched(store: Store, extents: Extents) -> Records:
+    """Of one sample, in one read."""
+    files, offsets, lengths = extents
+    first = int(offsets.min())
+    data = store.fetch(files.item(0), first, int((offsets + lengths).max()) - first)
+    return Records(data, offsets - first, offsets - first + lengths)

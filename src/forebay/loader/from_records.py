@@ -4,20 +4,24 @@ Every field with pixels goes the same way, whatever else the sample holds. JPEGs
 and PNG masks take one call for a whole chunk. Anything else is decoded by its codec, one at a time.
 """
 
+import contextlib
 import dataclasses
 import functools
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from forebay._keyed import derive
-from forebay._system.arrays import Array
+from forebay._system.arrays import Array, Bytes
 from forebay._system.sizes import round_up
-from forebay._system.terminal import count
+from forebay.data.codecs.protocol import TimedCodec
+from forebay.data.format.pieces import Pieces
 from forebay.data.spec import Path, Role
 from forebay.data.stores.protocol import Extents, Store
+from forebay.loader.clips import Chosen, Clips
 from forebay.loader.collate import collate
 from forebay.loader.layout import Layout, Picture
 from forebay.loader.memory import Allocate
@@ -37,10 +41,7 @@ _ALL_VIEWS = slice(None)
 class _Prepared:
     draws: Draws | None
     """Unless they must wait for files to be measured."""
-    frames: list[Array | None]
-    """For each view, N×length: the frames of its clips, unless videos are taken whole."""
-    starts: Array | None
-    """Where in each record the bytes start that are read."""
+    clips: Chosen | None
 
 
 class RecordProducer:
@@ -49,17 +50,13 @@ class RecordProducer:
         self.runs_user_code = plan.has_functions
         self._layout = layout = Layout(store, plan)
         self.shapes = tuple(layout.shapes)
-        self.chunk_samples = (16 if layout.video else 32) // min(len(plan.chains), 4)
+        self._clips = clips = Clips(store, plan, layout.videos) if layout.videos else None
+        self.chunk_samples = (16 if clips else 32) // min(len(plan.chains), 4)
         self.draws_from_records = any(head.reads_boxes for head in layout.heads)
+        read = clips.longest_read() if clips else store.longest_record
+        scratch, draws = self._measure_work()
         # Even an empty record takes a page of the ring.
-        self.needs = Needs(max(self._longest_read(), 1), *self._measure_work())
-
-    def _longest_read(self) -> int:
-        if self._layout.video is None:
-            return self.store.longest_record
-        clip, *others = (chain.clip for chain in self.plan.chains)
-        is_one = clip and all(other is clip for other in others)
-        return self._layout.video.longest_read(clip.step._span if clip and is_one else None)
+        self.needs = Needs(max(read, 1), scratch, draws + (clips.planning_bytes if clips else 0))
 
     def _measure_work(self) -> tuple[int | None, int]:
         """The scratch of the most demanding sample, and the bytes of a sample's draws.
@@ -86,54 +83,60 @@ class RecordProducer:
         scratch = decoding + work if layout.knows_sizes else None
         return scratch, max(4 * drawn // _TRIAL_DRAWS, Needs.draws)
 
-    def _clips(self, indices: Array, keys: Array) -> tuple[list[Array | None], Array, Array]:
-        """Each view's frames, and the start and stop of all that they need of each record."""
-        video = self._layout.video
-        assert video is not None
-        frames = [chain.frames(video.frame_counts(indices), keys) for chain in self.plan.chains]
-        starts, stops = zip(*(video.extents(indices, each) for each in frames), strict=True)
-        return frames, np.min(starts, axis=0), np.max(stops, axis=0)
-
     def extents(self, indices: Array, keys: Array) -> Extents:
         files, offsets, _ = whole = self.store.extents(indices)
-        if self._layout.video is None:
+        if self._clips is None:
             return whole
-        _, starts, stops = self._clips(indices, keys)
-        return Extents(files, offsets + starts, np.clip(stops - starts, 0, self.needs.read))
+        _, starts, stops = self._clips.choose(indices, keys)
+        files = np.broadcast_to(files[:, None], starts.shape)
+        return Extents(files, offsets[:, None] + starts, stops - starts)
 
     def prepare(self, indices: Array, keys: Array, records: Records | None) -> _Prepared:
-        layout = self._layout
-        frames, starts, _ = self._clips(indices, keys) if layout.video else ([], None, None)
+        layout, clips = self._layout, self._clips.choose(indices, keys) if self._clips else None
         if not (layout.pictures and layout.knows_sizes):
-            return _Prepared(None, frames, starts)
+            return _Prepared(None, clips)
         points = None
         if self.draws_from_records and records is not None:
-            samples = [(index, records[at]) for at, index in enumerate(indices.tolist())]
+            heads = records.first_pieces()
+            samples = [(index, heads[at]) for at, index in enumerate(indices.tolist())]
             try:
                 points = {
                     path: list(itertools.starmap(c.value, samples)) for path, c in layout.points
                 }
             except BadMediaError:  # Each chunk then draws for itself, and names the sample.
-                return _Prepared(None, frames, starts)
+                return _Prepared(None, clips)
         draws = layout.draw(keys, layout.sizes(indices), points)
         for picture in layout.pictures:
             picture.program(draws)
-        return _Prepared(draws, frames, starts)
+        return _Prepared(draws, clips)
 
     def fill(self, chunk: Chunk) -> None:
         layout, rows = self._layout, range(len(chunk))
-        # Frames have checksums of their own. What was drawn from a damaged record is void.
-        if layout.video is None and not chunk.check_records(self.store) and self.draws_from_records:
+        are_whole = self._check_heads(chunk) if self._clips else chunk.check_records(self.store)
+        if self.draws_from_records and not are_whole:  # What was drawn from a damaged one is void.
             chunk.prepared = dataclasses.replace(chunk.prepared, draws=None)
         if not layout.pictures:
             chunk.each(rows, "decode", functools.partial(self._load_whole, chunk))
             return
-        decoder = _ChunkDecoder(layout, chunk)
+        decoder = _ChunkDecoder(layout, self._clips, chunk)
         # What a function gets may be a whole image, so only one sample's is held at a time.
         for part in [range(row, row + 1) for row in rows] if layout.has_tail else [rows]:
             decoder.fill(part)
         for array, take in layout.columns.values():
             chunk.arrays[array][:] = take(chunk.indices)
+
+    def _check_heads(self, chunk: Chunk) -> bool:
+        """As `check_records`, for the fields with no time axis. Frames have their own checksums."""
+        if not self.store.has_heads:
+            return True
+        assert chunk.records is not None
+        heads, whole = chunk.records.first_pieces(), []
+
+        def check(row: int) -> None:
+            whole.append(self.store.check_head(int(chunk.indices[row]), heads[row]))
+
+        chunk.each(range(len(chunk)), "read", check)
+        return sum(whole) == len(chunk)
 
     def _load_whole(self, chunk: Chunk, row: int) -> None:
         assert chunk.records is not None
@@ -159,18 +162,18 @@ class RecordProducer:
 class _ChunkDecoder:
     """One thread's work on one chunk. Its sample `row` is `first + row` of the draws."""
 
-    def __init__(self, layout: Layout, chunk: Chunk) -> None:
+    def __init__(self, layout: Layout, clips: Clips | None, chunk: Chunk) -> None:
         assert chunk.records is not None
-        self._layout, self._chunk, self._records = layout, chunk, chunk.records
+        self._layout, self._clips, self._chunk = layout, clips, chunk
+        self._pieces, self._records = chunk.records, chunk.records.first_pieces()
         self._indices = chunk.indices.tolist()
         self._values: list[dict[Path, Any]] = [{} for _ in self._indices]
         self._pixels: dict[int, dict[Path, list[Any]]] = {}
-        self._counts = layout.video.frame_counts(chunk.indices).tolist() if layout.video else []
         points, ahead = self._read_points_and_sizes(), chunk.prepared.draws
         self._draws: Draws = ahead or layout.draw(chunk.keys, self._sizes, points)
         self._first = chunk.first if ahead else 0
         self._moved = self._draws.moved_points(points, self._first)
-        if self._draws.problems or layout.video:
+        if self._draws.problems or clips:
             chunk.each(range(len(chunk)), "transform", self._check)
 
     @functools.cached_property
@@ -194,13 +197,8 @@ class _ChunkDecoder:
         return {path: [own.get(path, none) for own in self._values] for path, _ in layout.points}
 
     def _check(self, row: int) -> None:
-        for clip in (chain.clip.step for chain in self._layout.plan.chains if chain.clip):
-            if self._counts[row] < clip._span and not clip.pad_if_needed:
-                raise BadMediaError(
-                    f"has {count(self._counts[row], 'frame')}, and a clip spans {clip._span}; to "
-                    "repeat its last frame, give the clip pad_if_needed=True",
-                    of_transform=True,
-                )
+        if self._clips:
+            self._clips.check(self._indices[row])
         self._draws.check(self._first + row)
 
     def fill(self, rows: range) -> None:
@@ -232,9 +230,13 @@ class _ChunkDecoder:
             targets[good, view] = array.ctypes.data + place.offset + array.strides[0] * good
         return targets
 
+    def _length(self, picture: Picture, view: int, row: int) -> int:
+        video, indices = cast(TimedCodec, picture.codec), self._chunk.indices[row : row + 1]
+        return picture.lengths[view] or int(video.frame_counts(indices)[0])
+
     def _allocate(self, picture: Picture, view: int, rows: list[int], results: Array) -> list[int]:
         """Make results of no fixed shape, all in one block. Returns their addresses."""
-        lengths = [picture.lengths[view] or self._counts[row] for row in rows]
+        lengths = [self._length(picture, view, row) for row in rows]
         sizes = (results.prod(axis=1) * np.array(lengths, np.int64)).tolist()
         *starts, total = np.cumsum([0, *(round_up(size, ALIGNMENT) for size in sizes)]).tolist()
         block = (np.empty if self._layout.has_tail else self._chunk.allocate)((total,), np.uint8)
@@ -259,7 +261,8 @@ class _ChunkDecoder:
             for row in (row for row in rows if head.mask_dtype and row not in chunk.failures):
                 masks = self._pixels[row][picture.path]
                 masks[view] = masks[view].astype(head.mask_dtype)
-        one = self._decode_mask if is_mask else functools.partial(self._decode_one, targets)
+        own = self._decode_clips if picture.field.timed else self._decode_one
+        one = self._decode_mask if is_mask else functools.partial(own, targets)
         left = (rows.start + np.flatnonzero(pending)).tolist()
         chunk.each(left, "decode", functools.partial(one, picture, program))
 
@@ -268,32 +271,36 @@ class _ChunkDecoder:
         sizes = self._sizes[picture.path][part]
         return int(picture.codec.scratch_bytes(self._chunk.indices[part], sizes)[0])
 
+    @contextlib.contextmanager
+    def _scratch(
+        self, picture: Picture, program: Program, row: int
+    ) -> Iterator[tuple[Bytes, Bytes]]:
+        """For the program, and for the codec."""
+        work_bytes = int(program.work_bytes[self._first + row])
+        with self._chunk.scratch.lend(work_bytes + self._need(picture, row)) as scratch:
+            yield scratch[:work_bytes], scratch[work_bytes:]
+
     def _decode_one(self, targets: Array, picture: Picture, program: Program, row: int) -> None:
-        chunk, at, start = self._chunk, self._first + row, 0
-        clips: list[tuple[slice, Any]] = [(_ALL_VIEWS, None)]
-        if picture.field.timed:
-            start = int(chunk.prepared.starts[chunk.first + row])
-            clips = [
-                (slice(view, view + 1), None if frames is None else frames[chunk.first + row])
-                for view, frames in enumerate(chunk.prepared.frames)
-            ]
-        sample, left = (self._indices[row], self._records[row]), []
-        for views, frames in clips:
-            if picture.field.timed and (crop := program.plain_crop(at, view := views.start)):
-                length = picture.lengths[view] or self._counts[row]
+        at, sample = self._first + row, (self._indices[row], self._records[row])
+        with self._scratch(picture, program, row) as (work, rest):
+            regions = picture.codec.regions(*sample, program.box(at, _ALL_VIEWS), rest)
+            program.run(at, _ALL_VIEWS, regions, targets[row], work)
+
+    def _decode_clips(self, targets: Array, picture: Picture, program: Program, row: int) -> None:
+        video, at = cast(TimedCodec, picture.codec), self._first + row
+        chosen, place = self._chunk.prepared.clips, self._chunk.first + row
+        pieces = Pieces(self._pieces.memory, chosen.starts[place], self._pieces.starts[row])
+        sample = self._indices[row], pieces
+        for views in self._layout.views_by_clip:
+            view = views.start
+            frames = None if chosen.frames[view] is None else chosen.frames[view][place]
+            if views.stop == view + 1 and (crop := program.plain_crop(at, view)):
+                length = self._length(picture, view, row)
                 out = program.target(at, view, int(targets[row, view]), length)
-                if picture.codec.crop_into(*sample, *crop, out, frames, start):
+                if video.crop_into(*sample, *crop, out, frames):
                     continue
-            left.append((views, frames))
-        if not left:
-            return
-        work_bytes = int(program.work_bytes[at])
-        with chunk.scratch.lend(work_bytes + self._need(picture, row)) as scratch:
-            work, rest = scratch[:work_bytes], scratch[work_bytes:]
-            for views, frames in left:
-                regions = picture.codec.regions(
-                    *sample, program.box(at, views), rest, frames, start
-                )
+            with self._scratch(picture, program, row) as (work, rest):
+                regions = video.clip(*sample, program.box(at, views), rest, frames)
                 program.run(at, views, regions, targets[row, views], work)
 
     def _decode_mask(self, picture: Picture, program: Program, row: int) -> None:

@@ -4,6 +4,7 @@ A result whose shape is the same for all samples has an array of the batch, and 
 straight into that. Any other result is a value of its sample, and is collated later.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
@@ -80,7 +81,11 @@ class Layout:
             if field.role.has_pixels and not self.plain_image
         ]
         self.points = [(path, codec) for path, field, codec in ordered if field.role.has_points]
-        self.video = next((cast(TimedCodec, p.codec) for p in self.pictures if p.field.timed), None)
+        self.videos = [cast(TimedCodec, p.codec) for p in self.pictures if p.field.timed]
+        runs = itertools.groupby(plan.chains, lambda chain: id(chain.clip))
+        edges = itertools.accumulate((len(list(run)) for _, run in runs), initial=0)
+        self.views_by_clip = list(itertools.starmap(slice, itertools.pairwise(edges)))
+        """Adjacent views that take the same frames, which are then decoded once."""
         self.knows_sizes = all(p.codec.sizes(slice(0, 1)) is not None for p in self.pictures)
         self.shapes: list[FixedShape] = []
         for picture in self.pictures:
@@ -114,11 +119,11 @@ class Layout:
 
     def _place(self, picture: Picture) -> None:
         picture.lengths = (1,) * len(self.heads)
-        if picture.field.timed and self.video:
-            counts = self.video.frame_counts(slice(None))
+        if picture.field.timed:
+            counts = cast(TimedCodec, picture.codec).frame_counts(slice(None))
             whole = 0 if np.ptp(counts) else int(counts[0])
             picture.lengths = tuple(
-                c.clip.step.length if c.clip else whole for c in self.plan.chains
+                c.clip.step._frames if c.clip else whole for c in self.plan.chains
             )
         extremes = [(*each.min(0), *each.max(0)) for _, each in self.all_sizes(picture)]
         sizes = {(int(row[at]), int(row[at + 1])) for row in extremes for at in (0, 2)}
@@ -180,7 +185,7 @@ class Layout:
 
     def views(self, values: dict[Path, Any], pixels: dict[Path, list[Any]]) -> list[Sample]:
         """A sample for each view, from its pictures and the values of its other fields."""
-        tree, mode = self._tree(values), None if self.video else "RGB"
+        tree, mode = self._tree(values), None if self.videos else "RGB"
         points = {path: values[path] for path, _ in self.points}
         return [
             Sample(

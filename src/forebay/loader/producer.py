@@ -25,9 +25,15 @@ class Records:
     memory: Bytes
     starts: Array
     stops: Array
+    """Those of each record, or N×K for each of its pieces."""
 
     def __getitem__(self, at: int) -> Bytes:
         return self.memory[self.starts[at] : self.stops[at]]
+
+    def first_pieces(self) -> "Records":
+        if self.starts.ndim == 1:
+            return self
+        return Records(self.memory, self.starts[:, 0].copy(), self.stops[:, 0])
 
 
 @dataclass(frozen=True)
@@ -164,7 +170,7 @@ class Producer(Protocol):
         """The error for a sample that cannot be read or used."""
 
     def extents(self, indices: Array, keys: Array) -> Extents | None:
-        """What to read ahead for these samples."""
+        """What to read ahead for these samples: N extents, or N×K if each is read in pieces."""
 
     def prepare(self, indices: Array, keys: Array, records: Records | None) -> Any:
         """All that can be worked out for many samples at once. `records` may be unchecked."""

@@ -3,7 +3,8 @@
 The samples of one rank are looked up a *run* at a time. A run is cut into *read groups*, whose
 records share a piece of the read-ahead ring. Within a group, records are read in the order of the
 disk, and neighbours in one read. Under `shuffle="blocks"` a group is a whole window if the ring
-allows, which is what makes those reads large; a smaller ring changes only their size.
+allows, which is what makes those reads large; a smaller ring changes only their size. A video is
+read in pieces, one for each frame of its clip.
 """
 
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import kernel
 from forebay._system.reading import PAGE
-from forebay._system.sizes import MIB
+from forebay._system.sizes import KIB, MIB
 from forebay.data.stores.protocol import Extents
 from forebay.loader.batching import Batching, StepGroups, Steps
 from forebay.loader.order import Order
@@ -28,6 +29,10 @@ _CHUNKS_A_GROUP = 2
 _DRAWN_TOGETHER = 128
 _SPANS_A_READ = 64
 _BYTES_A_READ = 8 * MIB
+PIECE_GAP = 2 * PAGE
+"""Pieces that are no further apart are read as one. A read is padded by less than this, so a sample
+takes no more memory than its whole record would, or than its pieces with this much for each."""
+_REMOTE_PIECE_GAP = 64 * KIB
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +64,7 @@ class ReadGroup:
     reads: list[Spans] = field(default_factory=list)
     starts: Array | None = None
     stops: Array | None = None
-    """Where in `memory` each sample's record lies."""
+    """Where in `memory` each sample's record lies, or each of its pieces."""
     memory: Bytes | None = None
     reads_left: int = 0
     samples_left: int = 0
@@ -78,7 +83,7 @@ class ReadGroup:
         for start, stop, problem in self.failures:
             assert self.starts is not None
             assert self.stops is not None
-            if start <= self.stops[at] and self.starts[at] < stop:
+            if np.any((start <= self.stops[at]) & (self.starts[at] < stop)):
                 return problem
         return None
 
@@ -161,12 +166,13 @@ class Schedule:
     ) -> Iterator[ReadGroup]:
         group = ReadGroup(run, start, stop, samples_left=stop - start)
         if extents is not None:
-            _lay_out(
-                group,
-                self.gap,
-                1 if self.is_remote else _SPANS_A_READ,
-                *(column[start:stop] for column in extents),
-            )
+            own = Extents(*(column[start:stop] for column in extents))
+            most_spans, gap = 1 if self.is_remote else _SPANS_A_READ, self.gap
+            if in_pieces := own.offsets.ndim > 1:
+                gap = max(gap, _REMOTE_PIECE_GAP if self.is_remote else PIECE_GAP)
+            _lay_out(group, gap, most_spans, own)
+            if in_pieces and stop - start == 1 and group.nbytes > self.group_bytes:
+                _lay_out(group, PIECE_GAP, most_spans, own)
         if group.nbytes <= self.group_bytes or stop - start == 1:
             yield group
             return
@@ -176,13 +182,14 @@ class Schedule:
         yield from self._fitted(run, extents, middle, stop)
 
 
-def _lay_out(
-    group: ReadGroup, gap: int, most_spans: int, files: Array, offsets: Array, lengths: Array
-) -> None:
-    indices = group.run.indices[group.start : group.stop]
-    group.starts, group.stops, spans = _spans(
+def _lay_out(group: ReadGroup, gap: int, most_spans: int, extents: Extents) -> None:
+    shape = extents.offsets.shape
+    files, offsets, lengths = (column.ravel() for column in extents)
+    indices = group.run.indices[group.start : group.stop].repeat(len(files) // shape[0])
+    starts, stops, spans = _spans(
         np.lexsort((offsets, files)), files, offsets, lengths, indices, PAGE, gap
     )
+    group.starts, group.stops = starts.reshape(shape), stops.reshape(shape)
     group.nbytes = spans.item(-1, 4)
     each = max(min(most_spans, len(spans) * _BYTES_A_READ // group.nbytes), 1)
     group.reads = [spans[at : at + each] for at in range(0, len(spans), each)]

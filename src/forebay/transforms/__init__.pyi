@@ -9,6 +9,7 @@ from ._choices import RandomApply as RandomApply
 from ._choices import RandomChoice as RandomChoice
 from ._clips import CenterClip as CenterClip
 from ._clips import RandomClip as RandomClip
+from ._clips import SegmentFrames as SegmentFrames
 from ._clips import StackFrames as StackFrames
 from ._colours import ColorJitter as ColorJitter
 from ._colours import Grayscale as Grayscale

@@ -7,39 +7,76 @@ import numpy as np
 from forebay._keyed import uniform
 from forebay._system.arrays import Array
 from forebay._system.options import whole
+from forebay._system.terminal import count
+from forebay.errors import UsageError
+from forebay.media.images import BadMediaError
 from forebay.transforms._step import settle
+
+_MOST_FRAMES = 1 << 20
+
+
+class Clip:
+    """A step that chooses frames."""
+
+    @property
+    def _frames(self) -> int:
+        """How many it takes."""
+        raise NotImplementedError
+
+    @property
+    def _span(self) -> int | None:
+        """Frames from the first that it takes to the last, if that is the same for all videos."""
+        return None
+
+    def _check(self, frames: int) -> None:
+        """Refuse a video that has too few."""
+
+    def _choose(self, counts: Array, keys: Array) -> Array:
+        """N×frames: those to take from videos with these numbers of frames."""
+        raise NotImplementedError
+
+    def _settle_counts(self, *names: str) -> None:
+        for name in names:
+            value = whole(f"{type(self).__name__}'s {name}", getattr(self, name), 1, _MOST_FRAMES)
+            settle(self, **{name: value})
 
 
 @dataclass(frozen=True)
-class Clip:
+class StridedClip(Clip):
     length: int
     stride: int = 1
     pad_if_needed: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("length", "stride"):
-            settle(
-                self,
-                **{name: whole(f"{type(self).__name__}'s {name}", getattr(self, name), 1, 1 << 20)},
-            )
+        self._settle_counts("length", "stride")
+
+    @property
+    def _frames(self) -> int:
+        return self.length
 
     @property
     def _span(self) -> int:
-        """Frames from the first of a clip to its last."""
         return (self.length - 1) * self.stride + 1
+
+    def _check(self, frames: int) -> None:
+        if frames < self._span and not self.pad_if_needed:
+            raise BadMediaError(
+                f"has {count(frames, 'frame')}, and a clip spans {self._span}; to repeat its last "
+                "frame, give the clip pad_if_needed=True",
+                of_transform=True,
+            )
 
     def _starts(self, spare: Array, keys: Array) -> Array:
         raise TypeError(f"{type(self).__name__} is not one of forebay's transforms.")
 
     def _choose(self, counts: Array, keys: Array) -> Array:
-        """N×length: the frames to take from videos with these numbers of frames."""
         starts = self._starts(np.maximum(counts - self._span, 0), keys)
         frames: Array = starts[:, None] + np.arange(self.length) * self.stride
         return np.minimum(frames, counts[:, None] - 1)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)
-class RandomClip(Clip):
+class RandomClip(StridedClip):
     """Take `length` frames, `stride` apart, from anywhere in a video: frames×C×H×W.
 
     A video that is too short is a bad sample, unless `pad_if_needed` repeats its last frame.
@@ -50,11 +87,44 @@ class RandomClip(Clip):
 
 
 @dataclass(frozen=True)
-class CenterClip(Clip):
+class CenterClip(StridedClip):
     """As `RandomClip`, from the middle of the video."""
 
     def _starts(self, spare: Array, keys: Array) -> Array:
         return spare // 2
+
+
+@dataclass(frozen=True)
+class SegmentFrames(Clip):
+    """Take `length` consecutive frames from each of `count` equal segments: (count·length)×C×H×W.
+
+    This is the sampling of temporal segment networks. The frames start anywhere in their segment,
+    or with `random=False` in its middle. In a video that is too short, they overlap and repeat.
+    """
+
+    count: int
+    length: int = 1
+    random: bool = True
+
+    def __post_init__(self) -> None:
+        self._settle_counts("count", "length")
+        whole("SegmentFrames's count times its length", self._frames, 1, _MOST_FRAMES)
+        if not isinstance(self.random, bool | np.bool_):
+            raise UsageError(f"SegmentFrames's random must be True or False, not {self.random!r}.")
+        settle(self, random=bool(self.random))
+
+    @property
+    def _frames(self) -> int:
+        return self.count * self.length
+
+    def _choose(self, counts: Array, keys: Array) -> Array:
+        edges = counts[:, None] * np.arange(self.count + 1) // self.count
+        places = np.maximum(np.diff(edges) - self.length, 0) + 1
+        shares = uniform(keys, self.count) if self.random else 0.5
+        starts = edges[:, :-1] + (shares * places).astype(np.int64)
+        starts = np.minimum(starts, np.maximum(counts - self.length, 0)[:, None])
+        frames = (starts[..., None] + np.arange(self.length)).reshape(len(counts), -1)
+        return np.minimum(frames, counts[:, None] - 1)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True)

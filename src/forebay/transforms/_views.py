@@ -6,7 +6,7 @@ from typing import Any
 from forebay._system.arrays import Array
 from forebay._system.options import whole
 from forebay.errors import UsageError
-from forebay.transforms._clips import Clip
+from forebay.transforms._clips import CenterClip, StridedClip
 from forebay.transforms._crops import RandomHorizontalFlip, ToSize, central
 from forebay.transforms._draw import Draw
 from forebay.transforms._step import SizeArgument, pair, settle
@@ -67,7 +67,7 @@ class UniformClips:
     pad_if_needed: bool = False
 
     def __post_init__(self) -> None:
-        Clip(self.length, self.stride)
+        CenterClip(self.length, self.stride)
         settle(self, count=whole("UniformClips's count", self.count, 1, 1024))
 
     def _lists(self) -> list[list[Any]]:
@@ -76,7 +76,7 @@ class UniformClips:
 
 
 @dataclass(frozen=True)
-class _NthClip(Clip):
+class _NthClip(StridedClip):
     number: int = 0
     of: int = 1
 

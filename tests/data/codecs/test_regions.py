@@ -5,6 +5,7 @@ import pytest
 from making import encoded, flow_tree, npy, picture, pillow, write_files
 
 import forebay as fb
+from forebay.data.format.pieces import Pieces
 from forebay.media.images import BadMediaError
 
 BOX = TOP, LEFT, BOTTOM, RIGHT = 9, 17, 30, 44
@@ -17,17 +18,20 @@ FILES = {
 def boxes(data, index, frames=None, damage=False):
     """The box of each region, as h×w×C. Of a video, only the bytes that it needs are given."""
     codec, indices = data._store.codecs[0], np.array([index])
-    record, start = data._store.read(index), 0
+    record = data._store.read(index)
     if (sizes := codec.sizes(indices)) is None:
         sizes = np.array([codec.measure(record)])
-    if codec.field.timed:
-        wanted = None if frames is None else frames[None]
-        start, stop = (side.item() for side in codec.extents(indices, wanted))
-        record = record[start:stop]
-        assert len(record) <= codec.longest_read(None if frames is None else np.ptp(frames) + 1)
-    record[-1] ^= damage
     scratch, found = np.empty(codec.scratch_bytes(indices, sizes).item(), np.uint8), []
-    for pixels, top, left in codec.regions(index, record, BOX, scratch, frames, start):
+    if codec.field.timed:
+        (starts,), (stops,) = codec.extents(indices, None if frames is None else frames[None])
+        assert frames is None or max(stops - starts) <= codec.longest_frame()
+        memory = np.concatenate([record[a:b] for a, b in zip(starts, stops, strict=True)])
+        memory[-1] ^= damage
+        pieces = Pieces(memory, starts, np.cumsum(stops - starts) - (stops - starts))
+        regions = codec.clip(index, pieces, BOX, scratch, frames)
+    else:
+        regions = codec.regions(index, record, BOX, scratch)
+    for pixels, top, left in regions:
         assert pixels.flags.c_contiguous
         assert pixels.flags.writeable
         assert pixels.dtype == codec.dtype or not codec.channels
@@ -72,7 +76,7 @@ def test_frames_may_be_files_with_and_without_a_crop_index(tmp_path):
 
 def test_a_clip_of_flow_is_checked_by_its_own_frames(tmp_path):
     videos = flow_tree(tmp_path / "source", {"a/one": 3, "a/two": 6})
-    data, frames = fb.pack(tmp_path / "source", tmp_path / "pack"), np.array([2, 4, 4])
+    data, frames = fb.pack(tmp_path / "source", tmp_path / "pack"), np.array([2, 2, 4])
     assert data._store.codecs[0].frame_counts(slice(None)).tolist() == [3, 6]
     assert np.array_equal(boxes(data, 1, frames), cut(videos["a/two"][frames]))
     with pytest.raises(BadMediaError, match="checksum"):

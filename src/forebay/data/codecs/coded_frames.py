@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
-from forebay.data.codecs.frames import FrameRow, FramesCodec, NamedFrames, add_each
+from forebay.data.codecs.frames import FrameRow, FramesCodec, NamedFrames, add_each, prefix
 from forebay.data.codecs.protocol import Region
 from forebay.data.codecs.stored import Exported, Files
+from forebay.data.format.pieces import Pieces
 from forebay.data.format.record import Record, check_size
 from forebay.data.spec import Field, Role
 from forebay.media import geometry, images, losses
@@ -56,7 +57,7 @@ class CodedFramesCodec(FramesCodec):
             return frame.shape[:2]
 
         size, rows = add_each(frames, add), []
-        start = record.add("fbframes", *coded)
+        start = record.add(f"{prefix(field)}fbframes", *coded)
         for data in coded:
             rows.append(FrameRow(start, start + len(data), len(data), 0, record.checksum_of(data)))
             start += len(data)
@@ -75,14 +76,13 @@ class CodedFramesCodec(FramesCodec):
         size = self._size(index)
         return codec.decode(data, size, [0, 0, *size], self.channels, np.dtype(self.field.dtype))
 
-    def regions(
+    def clip(
         self,
         index: int,
-        record: Bytes,
+        record: Bytes | Pieces,
         box: Sequence[int],
         scratch: Bytes,
-        frames: Array | None = None,
-        start: int = 0,
+        frames: Array | None,
     ) -> Iterator[Region]:
         if (stored := np.dtype(self.field.dtype)).kind == "c":
             raise BadMediaError(
@@ -93,7 +93,7 @@ class CodedFramesCodec(FramesCodec):
         top, left, bottom, right = box
         size = self._size(index)
         planes: Array = np.ndarray((self.channels, bottom - top, right - left), self.dtype, scratch)
-        for data, _ in self._members(index, record, frames, start, check=True):
+        for data, _ in self._members(index, record, frames, check=True):
             if stored == np.float32:
                 codec.decode_box(data, size, top, left, False, planes)
             else:
@@ -104,16 +104,15 @@ class CodedFramesCodec(FramesCodec):
     def crop_into(
         self,
         index: int,
-        record: Bytes,
+        record: Bytes | Pieces,
         corner: tuple[int, int],
         mirror: bool,
         out: Array,
         frames: Array | None,
-        start: int,
     ) -> bool:
         if self.field.dtype != "float32":
             return False
-        size, members = self._size(index), self._members(index, record, frames, start, check=True)
+        size, members = self._size(index), self._members(index, record, frames, check=True)
         for (data, _), planes in zip(members, out, strict=True):
             codec.decode_box(data, size, *corner, mirror, planes)
             if mirror and self.role is Role.FLOW:

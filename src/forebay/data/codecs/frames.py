@@ -9,6 +9,7 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.protocol import TimedCodec
 from forebay.data.codecs.stored import Bounds, Exported, Refetch, Rows
+from forebay.data.format.pieces import Pieces
 from forebay.data.format.record import Record, checksum, mismatch
 from forebay.data.spec import Field
 from forebay.media.images import BadMediaError, Resize
@@ -71,18 +72,17 @@ class FramesCodec(TimedCodec):
     def _members(
         self,
         index: int,
-        record: Bytes,
+        record: Bytes | Pieces,
         frames: Array | None = None,
-        offset: int = 0,
         *,
         check: bool = False,
     ) -> Iterator[tuple[Bytes, Bytes]]:
-        """Each frame's data and its crop index. `record` starts at `offset` of the whole."""
+        """Each frame's data and its crop index."""
         first, end = self._firsts[index : index + 2].tolist()
         rows = slice(first, end) if frames is None else first + frames
         table = [self._column[part][rows].tolist() for part in self.frame_parts]
         for start, stop, size, crop, expected in zip(*table, strict=True):
-            data = record[start - offset : stop - offset]
+            data = record[start:stop]
             if check and checksum(data.data) != expected:
                 self._refetch(index, start, data)
                 if checksum(data.data) != expected:
@@ -103,6 +103,11 @@ class FramesCodec(TimedCodec):
             raise BadMediaError("is damaged: its frames have no names")
         for name, data in zip(names, frames, strict=True):
             yield name if sample.key == "." else f"{sample.key}/{name}", data
+
+
+def prefix(field: Field) -> str:
+    """Of the endings of a field's members. The video of a pair has none."""
+    return "" if field.name == "x" else f"{field.name}."
 
 
 def add_each(frames: NamedFrames, add: Callable[[str, Any], tuple[int, ...]]) -> tuple[int, ...]:

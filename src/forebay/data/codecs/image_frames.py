@@ -7,10 +7,11 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
-from forebay.data.codecs.frames import FrameRow, FramesCodec, NamedFrames, add_each
+from forebay.data.codecs.frames import FrameRow, FramesCodec, NamedFrames, add_each, prefix
 from forebay.data.codecs.image import crop_speed, decoding_bytes, image_file
 from forebay.data.codecs.protocol import Region
 from forebay.data.codecs.stored import Exported, Files
+from forebay.data.format.pieces import Pieces
 from forebay.data.format.record import CROP_SUFFIX, Record
 from forebay.data.spec import Field, Role
 from forebay.media import images
@@ -39,10 +40,10 @@ class ImageFramesCodec(FramesCodec):
             if image.loss:
                 record.losses.setdefault(image.loss, name)
             first_piece, number, crop = len(record.pieces) + 1, len(rows), image.crop_index
-            start = record.add(f"{number:06d}.{suffix}", image.data)
+            start = record.add(f"{prefix(field)}{number:06d}.{suffix}", image.data)
             stop = start + len(image.data)
             if crop:
-                stop = record.add(f"{number:06d}.{CROP_SUFFIX}", crop) + len(crop)
+                stop = record.add(f"{prefix(field)}{number:06d}.{CROP_SUFFIX}", crop) + len(crop)
             checksum = record.checksum_of(*record.pieces[first_piece:-1])
             rows.append(FrameRow(start, stop, len(image.data), len(crop), checksum))
             return image.height, image.width
@@ -67,16 +68,15 @@ class ImageFramesCodec(FramesCodec):
             raise BadMediaError("is damaged: a frame does not have the size that the index gives")
         return pixels
 
-    def regions(
+    def clip(
         self,
         index: int,
-        record: Bytes,
+        record: Bytes | Pieces,
         box: Sequence[int],
         scratch: Bytes,
-        frames: Array | None = None,
-        start: int = 0,
+        frames: Array | None,
     ) -> Iterator[Region]:
-        for data, crop in self._members(index, record, frames, start, check=True):
+        for data, crop in self._members(index, record, frames, check=True):
             if len(crop):
                 yield Region(images.decode_box(data, crop, list(box), scratch), box[0], box[1])
             else:

@@ -11,6 +11,7 @@ from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.attached import AttachedCodec
 from forebay.data.codecs.protocol import PixelCodec, Region, TimedCodec
 from forebay.data.codecs.stored import StoredCodec
+from forebay.data.format.pieces import Pieces
 from forebay.data.spec import Field
 from forebay.media.crops import Members
 
@@ -124,32 +125,15 @@ class JoinedPixelCodec(JoinedCodec, PixelCodec):
         return Members(self._decoder, self._numbering.collect(indices, ask, 4))
 
     def regions(
-        self,
-        index: int,
-        record: Bytes,
-        box: Sequence[int],
-        scratch: Bytes,
-        frames: Array | None = None,
-        start: int = 0,
+        self, index: int, record: Bytes, box: Sequence[int], scratch: Bytes
     ) -> Iterator[Region]:
         part, own = self._numbering.one(index)
-        regions = self._pixels[part].regions(own, record, box, scratch, frames, start)
+        return self._alike(part, self._pixels[part].regions(own, record, box, scratch))
+
+    def _alike(self, part: int, regions: Iterator[Region]) -> Iterator[Region]:
         if self._pixels[part].interleaved == self.interleaved:
             return regions
         return (each._replace(pixels=each.pixels.transpose(2, 0, 1).copy()) for each in regions)
-
-    def crop_into(
-        self,
-        index: int,
-        record: Bytes,
-        corner: tuple[int, int],
-        mirror: bool,
-        out: Array,
-        frames: Array | None,
-        start: int,
-    ) -> bool:
-        part, own = self._numbering.one(index)
-        return self._pixels[part].crop_into(own, record, corner, mirror, out, frames, start)
 
     def speed(self) -> tuple[bool, str]:
         speeds = [codec.speed() for codec in self._pixels]
@@ -171,8 +155,31 @@ class JoinedTimedCodec(JoinedPixelCodec, TimedCodec):
             wanted = None if frames is None else frames[places]
             return np.stack(self._video(part).extents(own, wanted), axis=1)
 
-        starts, stops = self._numbering.collect(indices, ask, 2).T.copy()
-        return starts, stops
+        found = self._numbering.collect(indices, ask, 2, 1 if frames is None else frames.shape[1])
+        return found[:, 0], found[:, 1]
 
-    def longest_read(self, span: int | None) -> int:
-        return max(self._video(part).longest_read(span) for part in range(len(self._codecs)))
+    def longest_frame(self) -> int:
+        return max(self._video(part).longest_frame() for part in range(len(self._codecs)))
+
+    def clip(
+        self,
+        index: int,
+        record: Bytes | Pieces,
+        box: Sequence[int],
+        scratch: Bytes,
+        frames: Array | None,
+    ) -> Iterator[Region]:
+        part, own = self._numbering.one(index)
+        return self._alike(part, self._video(part).clip(own, record, box, scratch, frames))
+
+    def crop_into(
+        self,
+        index: int,
+        record: Bytes | Pieces,
+        corner: tuple[int, int],
+        mirror: bool,
+        out: Array,
+        frames: Array | None,
+    ) -> bool:
+        part, own = self._numbering.one(index)
+        return self._video(part).crop_into(own, record, corner, mirror, out, frames)

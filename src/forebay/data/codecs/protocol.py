@@ -8,6 +8,7 @@ import numpy as np
 
 from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.stored import Bounds, Rows, StoredCodec
+from forebay.data.format.pieces import Pieces
 from forebay.data.spec import Field
 from forebay.media.crops import Members
 from forebay.media.images import MOST_PIXELS
@@ -24,7 +25,7 @@ class Region(NamedTuple):
 class PixelCodec(StoredCodec):
     """For the roles image, mask and flow. Among its parts are the height and the width.
 
-    A subclass gives `scratch_bytes`, and `_region` or, with a time axis, `regions`.
+    A subclass gives `scratch_bytes`, and `_region` or, with a time axis, `clip`.
     """
 
     channels = 0
@@ -57,7 +58,7 @@ class PixelCodec(StoredCodec):
         return self.measure(record) if self.sizes(slice(0, 1)) is None else self._size(index)
 
     def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
-        """For each sample, the most memory that `regions` takes, in `scratch` or beside it."""
+        """For each sample, the most memory that decoding takes, in `scratch` or beside it."""
         raise NotImplementedError
 
     def members(self, indices: Array | slice) -> Members | None:
@@ -65,34 +66,10 @@ class PixelCodec(StoredCodec):
         return None
 
     def regions(
-        self,
-        index: int,
-        record: Bytes,
-        box: Sequence[int],
-        scratch: Bytes,
-        frames: Array | None = None,
-        start: int = 0,
+        self, index: int, record: Bytes, box: Sequence[int], scratch: Bytes
     ) -> Iterator[Region]:
-        """At least the box (top, left, bottom, right) of the picture, or of each of `frames`.
-
-        A region may lie in `scratch`, and so lasts only until the next is asked for. With a time
-        axis, `record` starts `start` bytes into the whole record, and each frame is checked
-        against its own checksum here.
-        """
+        """At least the box (top, left, bottom, right) of the picture. It may lie in `scratch`."""
         yield self._region(index, record, box, scratch)
-
-    def crop_into(
-        self,
-        index: int,
-        record: Bytes,
-        corner: tuple[int, int],
-        mirror: bool,
-        out: Array,
-        frames: Array | None,
-        start: int,
-    ) -> bool:
-        """Fill frames×C×h×w from this top and left on, if that spares a copy of each region."""
-        return False
 
     def speed(self) -> tuple[bool, str]:
         """For `print(loader)`: whether this is the fast path, and a phrase that says how the
@@ -122,15 +99,41 @@ class TimedCodec(PixelCodec):
         return self._column["frames"][indices].astype(np.int64)
 
     def extents(self, indices: Array, frames: Array | None) -> tuple[Array, Array]:
-        """The start and stop within each record of what N×length `frames` need, or all frames."""
-        first, last = self._firsts[indices], self._firsts[indices + 1] - 1
+        """The start and stop in its record of each of N×length `frames`, or as N×1 of all."""
+        first, last = self._firsts[indices, None], self._firsts[indices + 1, None] - 1
         if frames is not None:
-            first, last = first + frames.min(axis=1), first + frames.max(axis=1)
+            first = last = first + frames
         starts = self._column["frame_start"][first].astype(np.int64)
-        return starts, np.maximum(self._column["frame_stop"][last].astype(np.int64), starts)
+        stops = self._column["frame_stop"][last].astype(np.int64)
+        return starts, np.maximum(stops, starts)
 
-    def longest_read(self, span: int | None) -> int:
-        """The most bytes that so many consecutive frames take, or a whole video."""
+    def longest_frame(self) -> int:
+        """The most bytes that one frame needs, or that lie between its start and the next one's."""
         starts, stops = self._take(slice(None), "frame_start", "frame_stop").T
-        longest_frame = int(max((stops - starts).max(), np.diff(starts).max(initial=0)))
-        return min((span or len(starts)) * longest_frame, int(self._store_columns["length"].max()))
+        return int(max((stops - starts).max(), np.diff(starts).max(initial=0)))
+
+    def clip(
+        self,
+        index: int,
+        record: Bytes | Pieces,
+        box: Sequence[int],
+        scratch: Bytes,
+        frames: Array | None,
+    ) -> Iterator[Region]:
+        """As `regions`, for each of `frames` or for all. Each lasts until the next is asked for.
+
+        What is read of the record is checked here, against checksums of its own.
+        """
+        raise NotImplementedError
+
+    def crop_into(
+        self,
+        index: int,
+        record: Bytes | Pieces,
+        corner: tuple[int, int],
+        mirror: bool,
+        out: Array,
+        frames: Array | None,
+    ) -> bool:
+        """Fill frames×C×h×w from this top and left on, if that spares a copy of each region."""
+        return False

@@ -18,7 +18,7 @@ from forebay._system.remote import Location
 from forebay.data.codecs.stored import Bounds, Rows
 from forebay.data.codecs.table import codec_of, has_rows
 from forebay.data.format.manifest import INDEX_NAME, Column, Manifest, damaged, digest, open_member
-from forebay.data.format.record import MOST_RECORD_BYTES
+from forebay.data.format.record import HEAD_CHECKSUM, HEAD_LENGTH, MOST_RECORD_BYTES
 from forebay.data.format.strings import Strings
 from forebay.data.spec import Field
 
@@ -101,6 +101,7 @@ class Index:
         self._keys_checked = self._columns_checked = False
         self._has_records = not has_rows(manifest.spec)
         names = ["shard", "offset", "length", "checksum", "stored"] if self._has_records else []
+        names += [HEAD_LENGTH, HEAD_CHECKSUM] * manifest.spec.has_head
         names += [name for field in manifest.spec.fields for name in codec_of(field).columns(field)]
         self.columns = {name: self._column(name, manifest.samples) for name in names}
         if self._has_records:
@@ -175,6 +176,8 @@ class Index:
             yield "shard", 0, len(shard_bytes) - 1
             yield "length", 0, MOST_RECORD_BYTES
             yield "offset", 0, shard_bytes[rows("shard")] - rows("length")
+        if self._manifest.spec.has_head:
+            yield HEAD_LENGTH, 0, rows("length")
         if label := self._manifest.spec.label:
             yield label.name, -1, len(self._manifest.classes) - 1
         for field in self._manifest.spec.fields:

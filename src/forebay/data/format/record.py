@@ -11,6 +11,7 @@ from forebay.media.images import BadMediaError
 MOST_FILE_BYTES = 2 * GIB
 MOST_RECORD_BYTES = 16 * GIB
 CROP_SUFFIX = "fbcrop"
+HEAD_LENGTH, HEAD_CHECKSUM = "head.length", "head.checksum"
 END_OF_SHARD = bytes(2 * tarfile.BLOCKSIZE)
 
 _NAME_BYTES = 100
@@ -67,6 +68,10 @@ class Record:
         self.length = start + size + padding
         check_size(self.length)
         return start
+
+    def end_head(self) -> None:
+        """What follows has a time axis, so what came before is read as a piece of its own."""
+        self.columns |= {HEAD_LENGTH: self.length, HEAD_CHECKSUM: self.checksum_of(*self.pieces)}
 
     @staticmethod
     def checksum_of(*pieces: bytes) -> int:

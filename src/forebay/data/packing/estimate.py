@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from forebay._system.sizes import format_size
+from forebay.data.codecs.packets import H264Codec, PacketsCodec
 from forebay.data.codecs.table import codec_of, has_rows
 from forebay.data.format.record import Record
 from forebay.data.format.rows import row_bytes
@@ -16,7 +18,10 @@ from forebay.errors import DataError
 from forebay.media.images import BadMediaError
 
 _BOUNDS = (0.0, 1 / 256, 1 / 64, 1 / 16, 1 / 4)
-_SAMPLES, _FRAMES, _SECONDS = 48, 6, 2.0
+_SAMPLES, _SECONDS = 48, 2.0
+# Decoded frames are all alike in size. Coded ones are so only over several keyframes.
+_FRAMES, _CODED_FRAMES = 6, {H264Codec.name: 96, PacketsCodec.name: 600}
+_FAR_LARGER = 3
 
 
 @dataclass(frozen=True)
@@ -25,10 +30,12 @@ class Estimate:
     nbytes: int
     seconds: float | None
     """Of one thread's work, if that was measured."""
+    video: str = ""
+    """For video files, their storage."""
 
 
 def estimate(source: Source | RowSource) -> tuple[int, int, list[Estimate]]:
-    """The source's samples and bytes, and an estimate for each bound that it could be given."""
+    """The source's samples and bytes, and an estimate for each bound or storage it can take."""
     field = source.spec.fields[0]
     if has_rows(source.spec):
         assert isinstance(source, RowSource)
@@ -36,16 +43,45 @@ def estimate(source: Source | RowSource) -> tuple[int, int, list[Estimate]]:
         packed = source.samples * row_bytes(source.spec.fields)
         return source.samples, nbytes, [Estimate(0, packed, None)]
     assert isinstance(source, Source)
-    bounds = sorted({*_BOUNDS, field.max_error}) if field.dtype == "float32" else [0.0]
-    estimates = [_sampled(source, dataclasses.replace(field, max_error=bound)) for bound in bounds]
+    if isinstance(source, VideoFolder) and source.kind == "video":
+        estimates = [_stored_as(source, video) for video in ("frames", "copy", "h264")]
+    else:
+        bounds = sorted({*_BOUNDS, field.max_error}) if field.dtype == "float32" else [0.0]
+        estimates = [_sampled(source, dataclasses.replace(field, max_error=b)) for b in bounds]
     return len(source.listing.keys), int(source.listing.sizes.sum()), estimates
 
 
-def _sampled(source: Source, field: Field) -> Estimate:
+def _stored_as(source: VideoFolder, video: str) -> Estimate:
+    other = source.with_options(video=None if video == "frames" else video)
+    try:
+        return dataclasses.replace(_sampled(other, other.spec.fields[0]), video=video)
+    except DataError:
+        if video != "copy":
+            raise
+        return Estimate(0, 0, None, video)  # These files' codec is not one that is kept.
+
+
+def smaller_storage(source: Source) -> str:
+    """Advice, where decoded frames would be far larger than the files that they come from."""
+    field = source.spec.fields[0]
+    is_files = isinstance(source, VideoFolder) and source.kind == "video"
+    if not is_files or field.codec in _CODED_FRAMES:
+        return ""
+    try:
+        packed, files = _sampled(source, field, 3).nbytes, int(source.listing.sizes.sum())
+    except DataError:  # Packing names the bad files.
+        return ""
+    return (
+        f"As decoded frames, these {format_size(files)} of videos will take about "
+        f'{format_size(packed)}. With video="h264" or "copy" (--video), they stay near their size.'
+    ) * (packed > _FAR_LARGER * files)
+
+
+def _sampled(source: Source, field: Field, samples: int = _SAMPLES) -> Estimate:
     sizes = source.listing.sizes
     # A source that is read in order has kept only its first samples.
     at_hand = getattr(source, "at_hand", None) or len(sizes)
-    chosen = np.random.default_rng(0).choice(at_hand, min(at_hand, _SAMPLES), False).tolist()
+    chosen = np.random.default_rng(0).choice(at_hand, min(at_hand, samples), False).tolist()
     read = packed = seconds = 0.0
     problem = ""
     # The first sample is built twice, as the first time also loads the kernels.
@@ -53,7 +89,9 @@ def _sampled(source: Source, field: Field) -> Estimate:
         record, share, started = Record(0), 1.0, time.perf_counter()
         try:
             if isinstance(source, VideoFolder):
-                share = source.build_start(index, record, field, _FRAMES)
+                share = source.build_start(
+                    index, record, field, _CODED_FRAMES.get(field.codec, _FRAMES)
+                )
             else:
                 source.build(index, record)
         except BadMediaError as error:

@@ -14,11 +14,13 @@ from forebay._system.limits import cpu_share
 from forebay._system.options import whole
 from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url, locate, split_list
 from forebay._system.terminal import count, tell, warn
+from forebay.data.codecs.packets import H264Codec
 from forebay.data.codecs.table import has_rows
 from forebay.data.dataset import Dataset, open
 from forebay.data.format import manifest
 from forebay.data.packing import destination
 from forebay.data.packing.contents import Contents, finish, join_parts
+from forebay.data.packing.estimate import smaller_storage
 from forebay.data.packing.row_shards import plan_rows, write_rows
 from forebay.data.packing.shard_writer import write_shards
 from forebay.data.packing.shards import Shard, plan_shards
@@ -64,6 +66,9 @@ def pack(
     fields: Mapping[str, str] | Sequence[str] | None = None,
     root: str | os.PathLike[str] | None = None,
     annotations: str | os.PathLike[str] | None = None,
+    video: str = "frames",
+    fps: float | None = None,
+    quality: float | None = None,
 ) -> Dataset:
     """Pack a source into the folder `dest`, and open the pack.
 
@@ -104,10 +109,14 @@ def pack(
             COCO, what to keep, such as `["image", "boxes", "labels", "masks"]`.
         root: The folder or archive that holds the files which a table's column names.
         annotations: COCO's JSON file for the images in `source`.
+        video: How to store videos: as decoded "frames", with a "copy" of their packets, or coded
+            again as "h264", which is as small and gives random clips much faster.
+        fps: Take the frames of video files at this even rate.
+        quality: For "h264", x264's CRF, from 1 to 51. Lower is better and larger. By default 22.
     """
     options = check_options(
         *(resize, max_error, labels, classes, frames, allow_gaps, exif_rotate, flow),
-        *(fields, target, root, annotations),
+        *(fields, target, root, annotations, video, fps, quality),
     )
     if isinstance(executor, type) or not (executor is None or hasattr(executor, "submit")):
         raise UsageError(f"executor must be a concurrent.futures.Executor, not {executor!r}.")
@@ -301,9 +310,15 @@ def _pack_records(
         if destination.is_finished(folder):
             _check_same(folder, origin, policy)
         else:
+            if advice := smaller_storage(source):
+                tell(advice)
             write_shards(source, shards, folder, work, policy, workers, executor)
             contents = join_parts(source, shards, folder, work)
             finish(contents, source.spec, listing.classes, origin, folder, work)
+            for codec in open(folder)._store.codecs if options.video == "h264" else ():
+                if isinstance(codec, H264Codec):
+                    mean, worst = codec.psnr()
+                    tell(f"The PSNR of RGB is {mean:.1f} dB, and {worst:.1f} for the worst video.")
         destination.remove_work(work)
 
 

@@ -76,7 +76,10 @@ def plan_shards(source: Source, options: Options) -> list[Shard]:
     firsts = np.flatnonzero(np.diff((ends - 1) // shard_size(int(ends[-1])), prepend=-1))
 
     version, fields = version_of(source.spec), entries_of(source.spec)
-    recipe = json.dumps([version, source.kind, fields, options.resize, options.allow_gaps])
+    settings: list[Any] = [version, source.kind, fields, options.resize, options.allow_gaps]
+    if options.fps or options.quality:  # The first release's fingerprints lack these.
+        settings += options.fps, options.quality
+    recipe = json.dumps(settings)
     shards = []
     for number, samples in enumerate(np.split(order, firsts[1:])):
         state = xxhash.xxh3_128(f"{recipe} {firsts[number]}".encode())

@@ -36,6 +36,10 @@ class Options:
     root: Any = None
     annotations: Any = None
     """These two are paths or URLs, as the user gave them."""
+    video: str | None = None
+    """Either "copy" or "h264", or `None` for decoded frames."""
+    fps: float | None = None
+    quality: float | None = None
     scratch: Location | None = dataclasses.field(default=None, metadata=_OF_THE_RUN)
     """The pack's folder, on whose disk a source may spool."""
     only_listing: bool = dataclasses.field(default=False, metadata=_OF_THE_RUN)
@@ -69,7 +73,16 @@ def check_options(
     target: Any,
     root: Any,
     annotations: Any,
+    video: Any,
+    fps: Any,
+    quality: Any,
 ) -> Options:
+    if not (isinstance(video, str) and video in ("frames", "copy", "h264")):
+        raise UsageError(f'video must be "frames", "copy" or "h264", not {video!r}.')
+    if video == "copy" and resize is not None:
+        raise UsageError('video="copy" keeps the packets, and cannot resize. Use video="h264".')
+    if quality is not None and video != "h264":
+        raise UsageError('quality goes with video="h264".')
     bound = None if max_error is None else real("max_error", max_error, 0) or None
     flags = bool(frames), bool(allow_gaps), bool(exif_rotate), None if flow is None else bool(flow)
     return Options(
@@ -82,6 +95,10 @@ def check_options(
         target=_check_target(target),
         root=root,
         annotations=annotations,
+        video=None if video == "frames" else video,
+        fps=None if fps is None else real("fps", fps, 0.001, 1000),
+        # At 0, x264 codes losslessly in another profile.
+        quality=None if quality is None else real("quality", quality, 1, 51),
     )
 
 

@@ -43,7 +43,7 @@ class Value(NamedTuple):
 
 
 @functools.lru_cache(1024)
-def _field(codec: type[MemberCodec], name: str, box_format: str) -> Field:
+def _field(codec: Any, name: str, box_format: str) -> Field:
     if codec is FlowCodec:
         return codec.new_field(name, dtype="float32", shape=(2,))
     return codec.new_field(name, box_format=box_format)

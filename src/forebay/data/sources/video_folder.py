@@ -9,7 +9,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import xxhash
@@ -19,13 +19,11 @@ from forebay._system.remote import Location
 from forebay._system.terminal import count, some, warn
 from forebay.data.codecs.array import storable
 from forebay.data.codecs.coded_frames import MOST_CHANNELS, CodedFramesCodec, FlowFramesCodec
-from forebay.data.codecs.frames import NAMES_SUFFIX, FramesCodec
-from forebay.data.codecs.image_frames import ImageFramesCodec
+from forebay.data.codecs.frames import NAMES_SUFFIX
 from forebay.data.codecs.label import LabelCodec
-from forebay.data.codecs.table import codec_of
 from forebay.data.format.record import Record
 from forebay.data.format.strings import StringsBuilder, encode
-from forebay.data.sources import labels
+from forebay.data.sources import labels, videos
 from forebay.data.sources.image_folder import check_not_splits
 from forebay.data.sources.kinds import SUFFIXES
 from forebay.data.sources.listing import Listing, read_source, suffix_of
@@ -36,7 +34,6 @@ from forebay.errors import DataError, UsageError
 from forebay.media.flow.flo import read_flo
 from forebay.media.images import BadMediaError
 from forebay.media.npy import read_npy
-from forebay.media.video import read_video, require_pyav
 
 # Roughly how much larger a video file's frames are than the file.
 _VIDEO_GROWTH = 100
@@ -55,8 +52,6 @@ class VideoFolder:
             "classes",
             *_OWN_OPTIONS[kind],
         )
-        if kind == "video":
-            require_pyav()
         builder, facts = StringsBuilder(), array.array("q")
         for key, files in self._videos():
             builder.append(key)
@@ -73,9 +68,8 @@ class VideoFolder:
             else labels.look_up(keys, options.labels),
             options.classes,
         )
-        self.listing = Listing(
-            keys, sizes, stamps, *numbered, _VIDEO_GROWTH if kind == "video" else 1
-        )
+        growth = _VIDEO_GROWTH if kind == "video" and not options.video else 1
+        self.listing = Listing(keys, sizes, stamps, *numbered, growth)
         self.spec = Spec((self._field(), LabelCodec.new_field("y")))
 
     def _videos(self) -> Iterator[tuple[str, list[Entry]]]:
@@ -114,13 +108,11 @@ class VideoFolder:
         if self.kind == "flo" or self._options.flow:
             return FlowFramesCodec.new_field("x", dtype="float32", shape=(2,), max_error=max_error)
         if self.kind != "npy":
-            stays_exact = self.kind == "video" and self._options.resize is None
-            codec = CodedFramesCodec if stays_exact else ImageFramesCodec
-            return codec.new_field("x", shape=(3,), exif_rotate=self._options.exif_rotate)
+            return videos.video_field("x", self._options, is_file=self.kind == "video")
         # The first frame that can be read decides what all must be.
         for key in self.listing.keys:
             with contextlib.suppress(BadMediaError):
-                _, frame = next(self._frames(key, self._names(key), {}))
+                _, frame = next(self._frames(key, self._names(key)))
                 assert not isinstance(frame, bytes)
                 if max_error and frame.dtype != np.float32:
                     raise UsageError(f"max_error is for float32, and {key} holds {frame.dtype}.")
@@ -156,13 +148,7 @@ class VideoFolder:
             ],
         )
 
-    def _frames(
-        self, key: str, names: list[str], losses: dict[str, str]
-    ) -> Iterator[tuple[str, Array | bytes]]:
-        if self.kind == "video":
-            path, rotate = self._root / key, self._options.exif_rotate
-            frames = read_video(path, rotate, lambda loss: losses.update({loss: ""}))
-            yield from ((f"frame {n}", frame) for n, frame in enumerate(frames))
+    def _frames(self, key: str, names: list[str]) -> Iterator[tuple[str, Array | bytes]]:
         for name in names:
             try:
                 data = read_source(self._root / key / name)
@@ -171,30 +157,37 @@ class VideoFolder:
                 raise BadMediaError(str(problem), name) from None
             yield name, frame
 
+    def with_options(self, **changes: Any) -> Self:
+        """The same videos, stored in another way."""
+        other = copy.copy(self)
+        other._options = dataclasses.replace(self._options, **changes)
+        other.spec = Spec((other._field(), self.spec.fields[1]))
+        return other
+
     def build(self, index: int, record: Record) -> None:
         self.build_start(index, record, self.spec.fields[0], None)
 
     def build_start(self, index: int, record: Record, field: Field, most: int | None) -> float:
-        """Build with at most so many frames of a folder. Returns their share of the video."""
+        """Build with at most so many frames. Returns their share of the video."""
         key = self.listing.keys[index]
-        names = [] if self.kind == "video" else self._names(key)
-        if not self._options.allow_gaps:
-            _check_numbering(names)
-        frames = self._frames(key, names[:most], record.losses)
-        codec = codec_of(field)
-        assert issubclass(codec, FramesCodec)
-        codec.add_frames(record, field, frames, self._options.resize)
-        if names:
+        if self.kind == "video":
+            share = videos.add_file(record, field, self._root / key, self._options, most)
+        else:
+            names = self._names(key)
+            if not self._options.allow_gaps:
+                _check_numbering(names)
+            videos.add_frames(record, field, self._frames(key, names[:most]), self._options)
             record.add(NAMES_SUFFIX, json.dumps(names[:most]).encode())
+            share = len(names[:most]) / len(names)
         LabelCodec.add(record, self.listing.labels[index])
-        return len(names[:most]) / len(names) if names else 1.0
+        return share
 
 
 _OWN_OPTIONS = {
     "flo": ("max_error", "allow_gaps", "frames", "flow"),
     "npy": ("max_error", "allow_gaps", "frames", "flow"),
-    "images": ("exif_rotate", "allow_gaps", "frames"),
-    "video": ("exif_rotate",),
+    "images": ("exif_rotate", "allow_gaps", "frames", "video", "fps", "quality"),
+    "video": ("exif_rotate", "video", "fps", "quality"),
 }
 
 

@@ -268,7 +268,7 @@ class _Member:
         size = crc = 0
         pieces: Iterator[Any]
         pieces = self._packed() if self._method == zipfile.ZIP_STORED else self._inflated()
-        for piece in filter(None, pieces):
+        for piece in (each for each in pieces if each):
             if (size := size + len(piece)) > self._size:
                 raise _damaged(f"it expands past the {self._size:,} bytes that it declares")
             crc = zlib.crc32(piece, crc)

@@ -84,6 +84,7 @@ class Concat(Store):
         self.identity = digest(json.dumps(facts).encode())
         self.nbytes = sum(part.nbytes for part in parts)
         self.longest_record = max(store.longest_record for store in stores)
+        self.has_heads = stores[0].has_heads
         self.is_sparse = any(part.rows is not None or part.store.is_sparse for part in parts)
         self._take_files()
 
@@ -217,6 +218,13 @@ class Concat(Store):
         for _, holder, places, own in self._in_holders(indices):
             whole[places] = holder.are_whole(memory, starts[places], own)
         return whole
+
+    def head_lengths(self, indices: Array) -> Array:
+        return self.numbering.collect(indices, lambda n, _, own: self._stores[n].head_lengths(own))
+
+    def check_head(self, index: int, head: Bytes) -> bool:
+        store, own = self._one(index)
+        return store.check_head(own, head)
 
 
 class RowConcat(Concat, Rows):

@@ -10,7 +10,7 @@ from forebay._system.jit import leaf
 from forebay.data.codecs.table import codec_of
 from forebay.data.format.index import Index
 from forebay.data.format.manifest import INDEX_NAME, Manifest, damaged
-from forebay.data.format.record import checksum
+from forebay.data.format.record import HEAD_CHECKSUM, HEAD_LENGTH, checksum, mismatch
 from forebay.data.stores.protocol import Extents, unreadable
 from forebay.data.stores.sharded import Sharded, ShardFiles
 from forebay.media.checksums import xxh64
@@ -27,6 +27,7 @@ class Pack(Sharded):
         self.codecs = [codec_of(field)(field, columns, refetch) for field in self.spec.fields]
         self.index_bytes = sum(values.nbytes for values in columns.values())  # Keys stay on disk.
         self.longest_record = int(columns["length"].max())
+        self.has_heads = self.spec.has_head
 
     def key(self, index: int) -> str:
         self.index.check_keys()
@@ -52,6 +53,17 @@ class Pack(Sharded):
         checksums = self.columns["checksum"][indices].astype(np.uint64, copy=False)
         _check_records(memory, starts, self.take("length", indices), checksums, whole)
         return whole
+
+    def head_lengths(self, indices: Array) -> Array:
+        return self.take(HEAD_LENGTH, indices)
+
+    def check_head(self, index: int, head: Bytes) -> bool:
+        if checksum(head.data) == (expected := self.columns[HEAD_CHECKSUM].item(index)):
+            return True
+        _refetch(self.files, self.columns, index, 0, head)
+        if checksum(head.data) != expected:
+            raise mismatch()
+        return False
 
     def scan_records(self) -> Iterator[tuple[int, Bytes | BadMediaError]]:
         """In the order of the shards, each sample with its checked record or with its fault."""

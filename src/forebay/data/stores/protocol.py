@@ -47,6 +47,8 @@ class Store(Protocol):
     """How much of a remote store is kept on this machine."""
     is_sparse: bool = False
     """Whether its samples may use only some of the records in its files."""
+    has_heads: bool = False
+    """Whether records have fields with no time axis, their *head*, before their videos."""
 
     def __len__(self) -> int: ...
 
@@ -68,6 +70,13 @@ class Store(Protocol):
 
     def are_whole(self, memory: Bytes, starts: Array, indices: Array) -> Array:
         """Whether the records at `starts` match their checksums. It does not hold the GIL."""
+
+    def head_lengths(self, indices: Array) -> Array:
+        return np.zeros(len(indices), np.int64)
+
+    def check_head(self, index: int, head: Bytes) -> bool:
+        """As `check`. Returns whether it was whole as it came."""
+        return not len(head)
 
     @property
     def is_remote(self) -> bool:

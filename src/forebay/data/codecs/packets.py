@@ -1,0 +1,155 @@
+"""A video that stays coded: the packets of its source, or those of H.264 made for random clips."""
+
+import itertools
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+
+import numpy as np
+
+from forebay._system.arrays import Array, Bytes
+from forebay.data.codecs.protocol import Region, TimedCodec
+from forebay.data.codecs.stored import Bounds, Exported, Files, Refetch, Rows, within_record
+from forebay.data.format.pieces import Pieces
+from forebay.data.format.record import MOST_RECORD_BYTES, Record, mismatch
+from forebay.data.spec import Field, Role
+from forebay.media.images import BadMediaError
+from forebay.media.video import packets, remux
+from forebay.media.video.files import Converter
+from forebay.media.video.packets import CodedVideo, Decoder, Setup, StoredPacket
+
+_STREAM, _TIMES = "fbvideo", "fbtimes"
+_ERROR_UNIT = 1e-3
+_own = threading.local()
+
+
+class PacketsCodec(TimedCodec):
+    name, version, role = "packets", 2, Role.IMAGE
+    parts = ("frames", "height", "width", "start", "size", "decoder_bytes", "error")
+    frame_parts = ("frame_start", "frame_stop")
+    channels, interleaved = 3, True
+
+    def __init__(self, field: Field, columns: dict[str, Array], refetch: Refetch) -> None:
+        super().__init__(field, columns, refetch)
+        self._refetch = refetch
+
+    @classmethod
+    def accepts(cls, field: Field) -> bool:
+        return (field.dtype, field.shape) == ("uint8", (3,))
+
+    @classmethod
+    def describe(cls, field: Field) -> str:
+        return "video, with its source's packets"
+
+    @classmethod
+    def bounds(cls, field: Field, rows: Rows) -> Bounds:
+        yield field.column("frames"), 1, (1 << 32) - 1
+        yield from super().bounds(field, rows)
+        yield from within_record(field.column("start"), field.column("size"), rows)
+        yield field.column("decoder_bytes"), 0, 4 * MOST_RECORD_BYTES
+
+    @classmethod
+    def add(
+        cls,
+        record: Record,
+        field: Field,
+        video: CodedVideo,
+        timing: tuple[str, Fraction],
+        error: float = 0.0,
+    ) -> None:
+        """`timing` is the format to unpack it to, and the unit of its packets' times."""
+        pieces, starts, stops = packets.lay_out(video)
+        start = record.add(f"{field.name}.{_STREAM}", *pieces)
+        record.add(f"{field.name}.{_TIMES}", remux.write_times(*timing, video.packets))
+        size = video.size[:: -1 if field.exif_rotate and video.setup.turns % 2 else 1]
+        row = len(starts), *size, start, sum(map(len, pieces)), video.decoder_bytes
+        record.columns.update(
+            zip(cls.columns(field), (*row, math.ceil(error / _ERROR_UNIT)), strict=True)
+        )
+        for part, places in zip(cls.frame_parts, (starts, stops), strict=True):
+            record.lists[field.column(part)] = [start + at for at in places]
+
+    def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
+        """Beside the decoder: the crop, and two frames of RGB with swscale's padding."""
+        needs: Array = self._take(indices, "decoder_bytes")[:, 0] + 9 * (sizes + 32).prod(axis=1)
+        return needs
+
+    def _parsed(
+        self, index: int, record: Bytes | Pieces, start: int, stop: int
+    ) -> tuple[Setup, list[StoredPacket]]:
+        data = record[start:stop]
+        if not (parsed := packets.parse(data)):
+            self._refetch(index, start, data)
+            if not (parsed := packets.parse(data)):
+                raise mismatch()
+        return parsed
+
+    def _pixels(self, index: int, record: Bytes | Pieces, frames: Array | None) -> Iterator[Bytes]:
+        """Each of the frames as H×W×3, from one decoder that goes to each entry point in turn."""
+        first, end = self._firsts[index : index + 2].tolist()
+        numbers = np.arange(end - first) if frames is None else frames
+        starts, stops = (self._column[part][first + numbers] for part in self.frame_parts)
+        begins = 1 + np.flatnonzero((starts[1:] != starts[:-1]) | (numbers[1:] < numbers[:-1]))
+        (height, width), decoder = self._size(index), None
+        convert = _own.__dict__.get("convert") or _own.__dict__.setdefault("convert", Converter())
+        for begin, stop in itertools.pairwise([0, *begins.tolist(), len(numbers)]):
+            extent = starts.item(begin), int(stops[begin:stop].max())
+            setup, stored = self._parsed(index, record, *extent)
+            decoder = decoder or Decoder(setup)
+            for frame in packets.wanted_frames(decoder, stored, numbers[begin:stop].tolist()):
+                pixels = convert(frame, setup.turns * self.field.exif_rotate)[:height, :width]
+                if pixels.shape[:2] != (height, width):
+                    raise BadMediaError(
+                        "is damaged: it does not have the size that the index gives"
+                    )
+                yield pixels
+
+    def value(self, index: int, record: Bytes) -> Array:
+        video = np.empty((self._column["frames"].item(index), *self._size(index), 3), np.uint8)
+        for frame, pixels in zip(video, self._pixels(index, record, None), strict=True):
+            frame[:] = pixels
+        return video
+
+    def clip(
+        self,
+        index: int,
+        record: Bytes | Pieces,
+        box: Sequence[int],
+        scratch: Bytes,
+        frames: Array | None,
+    ) -> Iterator[Region]:
+        top, left, bottom, right = box
+        crop: Array = np.ndarray((bottom - top, right - left, 3), np.uint8, scratch)
+        for pixels in self._pixels(index, record, frames):
+            crop[:] = pixels[top:bottom, left:right]
+            yield Region(crop, top, left)
+
+    def speed(self) -> tuple[bool, str]:
+        return True, "decoded from the keyframe before each clip"
+
+    def export(self, sample: Exported) -> Files:
+        start, size = (self._column[part].item(sample.index) for part in ("start", "size"))
+        times = dict(sample.members).get(f"{self.field.name}.{_TIMES}", sample.record[:0])
+        stream = self._parsed(sample.index, sample.record, start, start + size)
+        kind, data = remux.playable(*stream, times.tobytes())
+        name = sample.key if sample.had_files else f"{sample.key}.{self.field.name}"
+        has_ending = name.lower().rpartition(".")[2] in remux.ENDINGS[kind]
+        yield name if has_ending else f"{name}.{remux.ENDINGS[kind][0]}", data
+
+
+class H264Codec(PacketsCodec):
+    name = "h264"
+
+    @classmethod
+    def describe(cls, field: Field) -> str:
+        return "video, as H.264"
+
+    def speed(self) -> tuple[bool, str]:
+        return True, "only a clip's frames and their references are decoded"
+
+    def psnr(self) -> tuple[float, float]:
+        """In decibels: from the mean error of all frames, and from that of the worst video."""
+        errors = np.maximum(self._column["error"], 1) * _ERROR_UNIT
+        mean = np.average(errors, weights=self._column["frames"])
+        return 10 * math.log10(255**2 / mean), 10 * math.log10(255**2 / errors.max())

@@ -1,0 +1,94 @@
+"""Store one video in the way that `video=` asks for."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+from forebay._system.arrays import Array
+from forebay._system.remote import Location
+from forebay.data.codecs.coded_frames import CodedFramesCodec
+from forebay.data.codecs.frames import FramesCodec, NamedFrames
+from forebay.data.codecs.image_frames import ImageFramesCodec
+from forebay.data.codecs.packets import H264Codec, PacketsCodec
+from forebay.data.codecs.table import codec_of
+from forebay.data.format.record import Record
+from forebay.data.sources.options import Options
+from forebay.data.spec import Field
+from forebay.errors import UsageError
+from forebay.media import images
+from forebay.media.images import BadMediaError
+from forebay.media.video import h264
+from forebay.media.video.files import (
+    USUAL_RATE,
+    Shown,
+    as_pixels,
+    at_rate,
+    open_video,
+    require_pyav,
+)
+from forebay.media.video.keyframes import copy_video
+
+
+def video_field(name: str, options: Options, *, is_file: bool) -> Field:
+    """For RGB video: from a file, or else from frames that are pictures."""
+    if not is_file and (options.video == "copy" or options.fps):
+        option = "fps" if options.fps else 'video="copy"'
+        raise UsageError(f"{option} is for video files, and these videos are separate frames.")
+    if is_file or options.video:
+        require_pyav()
+    if options.video == "h264":
+        h264.require_encoder()
+    stays_exact = is_file and options.resize is None
+    own = CodedFramesCodec if stays_exact else ImageFramesCodec
+    codec = {None: own, "copy": PacketsCodec, "h264": H264Codec}[options.video]
+    return codec.new_field(name, shape=(3,), exif_rotate=options.exif_rotate)
+
+
+def add_file(
+    record: Record,
+    field: Field,
+    source: Location | bytes,
+    options: Options,
+    most: int | None = None,
+) -> float:
+    """With `most`, only so many of its first frames. Returns their share of the video."""
+    with open_video(source, lambda loss: record.losses.update({loss: ""})) as video:
+        if field.codec == PacketsCodec.name:
+            timing = video.container.format.name, video.stream.time_base
+            PacketsCodec.add(record, field, copy_video(video, options.fps, most), timing)
+        else:
+            frames = at_rate(itertools.islice(video.frames(), most), options.fps)
+            if field.codec == H264Codec.name:
+                _add_h264(record, field, frames, options.fps or video.rate, options)
+            else:
+                pixels = enumerate(as_pixels(frames, field.exif_rotate))
+                add_frames(record, field, ((f"frame {n}", each) for n, each in pixels), options)
+        return min(most / max(video.declared_frames, 1), 1.0) if most else 1.0
+
+
+def add_frames(record: Record, field: Field, frames: NamedFrames, options: Options) -> None:
+    codec = codec_of(field)
+    if issubclass(codec, FramesCodec):
+        codec.add_frames(record, field, frames, options.resize)
+    else:
+        pictures = _decoded(record, frames, field.exif_rotate)
+        _add_h264(record, field, h264.as_shown(pictures, USUAL_RATE), USUAL_RATE, options)
+
+
+def _decoded(record: Record, frames: NamedFrames, rotate: bool) -> Iterator[Array]:
+    for name, frame in frames:
+        try:
+            if isinstance(frame, bytes):
+                if lost := images.loss(data := images.as_array(frame)):
+                    record.losses.setdefault(lost, name)
+                frame = images.decode(data, rotate)
+        except BadMediaError as problem:
+            raise BadMediaError(str(problem), name) from None
+        yield frame
+
+
+def _add_h264(
+    record: Record, field: Field, frames: Iterable[Shown], rate: float, options: Options
+) -> None:
+    quality = h264.USUAL_QUALITY if options.quality is None else options.quality
+    video, error = h264.encode_video(frames, rate, options.resize, field.exif_rotate, quality)
+    H264Codec.add(record, field, video, ("mp4", h264.TIME_BASE), error)

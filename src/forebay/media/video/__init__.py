@@ -1,0 +1,1 @@
+"""Video files, and coded video as packs hold it. All of it needs PyAV."""

@@ -1,0 +1,157 @@
+"""Code a video again, so that a random clip takes little decoding.
+
+A keyframe comes every 16 frames, and no frame refers to the 13 B-frames between two of them. So any
+frame needs at most three others. `fastdecode` leaves out CABAC and the loop filter.
+"""
+
+import itertools
+from collections.abc import Iterable
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from forebay._system.arrays import Bytes
+from forebay.errors import UsageError
+from forebay.media.images import BadMediaError, Resize, resized_size
+from forebay.media.video.files import Converter, Packet, Shown, require_pyav, turns_of
+from forebay.media.video.keyframes import decoder_bytes
+from forebay.media.video.packets import CodedVideo, Decoder, Setup
+
+USUAL_QUALITY = 22
+TIME_BASE = Fraction(1, 90_000)
+
+_PARAMETERS = "keyint=16:scenecut=0:bframes=7:b-adapt=0:b-pyramid=none:ref=1:force-cfr=1"
+# It shares no factor with the length of a GOP, so all kinds of frame are measured alike.
+_MEASURED_EVERY = 5
+_LONGEST_SIDE = 16_384
+
+
+def require_encoder() -> None:
+    if "libx264" not in require_pyav().codecs_available:
+        raise UsageError('video="h264" needs a build of PyAV that has x264, as its wheels do.')
+
+
+def as_shown(pictures: Iterable[Bytes], rate: float) -> Iterable[Shown]:
+    """From H×W×3 pixels."""
+    new = require_pyav().VideoFrame.from_ndarray
+    return (Shown(new(each, format="rgb24"), n / rate, 1 / rate) for n, each in enumerate(pictures))
+
+
+def encode_video(
+    frames: Iterable[Shown], rate: float, resize: Resize, rotate: bool, quality: float
+) -> tuple[CodedVideo, float]:
+    """The video, and the mean squared error of its RGB values against the resized frames."""
+    frames = iter(frames)
+    coder = _Coder(first := next(frames), rate, resize, rotate, quality)
+    for shown in itertools.chain([first], frames):
+        coder.add(shown)
+    return coder.finish()
+
+
+class _Coder:
+    def __init__(self, first: Shown, rate: float, resize: Resize, rotate: bool, crf: float) -> None:
+        self._av, frame = require_pyav(), first.frame
+        self._start, self._source_size = first.seconds, (frame.height, frame.width)
+        self._turns = turns_of(frame) * rotate
+        flip = -1 if self._turns % 2 else 1
+        self._size = resized_size(self._source_size[::flip], resize)
+        self._unturned = self._size[::flip]
+        if max(self._size) > _LONGEST_SIDE:
+            raise BadMediaError(f"has a side of over {_LONGEST_SIDE:,}, which H.264 cannot hold")
+        self._resizer, self._to_yuv = (self._av.video.reformatter.VideoReformatter() for _ in "ab")
+        self._convert_source, self._convert = Converter(), Converter()
+        self._matrix = "ITU601" if frame.format.is_rgb or not frame.colorspace else None
+
+        self._encoder = encoder = self._av.CodecContext.create("libx264", "w")
+        encoder.height, encoder.width = (side + side % 2 for side in self._size)
+        encoder.pix_fmt, encoder.time_base, encoder.thread_count = "yuv420p", TIME_BASE, 1
+        encoder.framerate = Fraction(rate).limit_denominator(1001)
+        sample = self._yuv(self._resized(frame))
+        encoder.colorspace, encoder.color_range = sample.colorspace, sample.color_range
+        encoder.flags |= self._av.codec.context.Flags.global_header
+        settings = {"preset": "veryfast", "tune": "fastdecode", "crf": str(crf)}
+        encoder.options = {**settings, "x264-params": _PARAMETERS}
+        encoder.open()
+        self._setup = Setup(
+            *("h264", "", encoder.width, encoder.height, 1),
+            *(int(encoder.colorspace), int(encoder.color_range)),
+            *(0 if rotate else turns_of(frame), encoder.extradata),
+        )
+        self._decoder = Decoder(self._setup).context
+        self._packets: list[Packet] = []
+        self._times: list[int] = []
+        self._originals: dict[int, Bytes] = {}
+        """By pts, the frames that are to be measured and have not yet come out of the encoder."""
+        self._errors: list[float] = []
+        self._disposable_times: set[int] = set()
+        self._buffers: set[int] = set()
+        self._last: Any = None
+
+    def _resized(self, frame: Any) -> Any:
+        if (size := (frame.height, frame.width)) != self._source_size:
+            raise BadMediaError(f"has frames of different sizes: {self._source_size} and {size}")
+        height, width = self._unturned
+        return self._resizer.reformat(frame, width, height, interpolation="BICUBIC", threads=1)
+
+    def _yuv(self, frame: Any) -> Any:
+        colours = {"dst_colorspace": self._matrix, "dst_color_range": "MPEG"}
+        return self._to_yuv.reformat(frame, format="yuv420p", threads=1, **colours)
+
+    def _upright_and_even(self, frame: Any) -> Any:
+        """4:2:0 needs even sides, so an odd one repeats its last pixels."""
+        made = self._av.VideoFrame(self._encoder.width, self._encoder.height, "yuv420p")
+        for source, target in zip(
+            map(_values, frame.planes), map(_values, made.planes), strict=True
+        ):
+            height, width = (source := np.rot90(source, self._turns)).shape
+            target[:height, :width] = source
+            target[:height, width:] = source[:, -1:]
+            target[height:] = target[height - 1]
+        return made
+
+    def add(self, shown: Shown) -> None:
+        resized = self._resized(shown.frame)
+        frame = self._upright_and_even(self._yuv(resized))
+        time = round((shown.seconds - self._start) / TIME_BASE)
+        frame.pts = max(time, self._times[-1] + 1) if self._times else 0
+        frame.time_base = TIME_BASE
+        if not len(self._times) % _MEASURED_EVERY:
+            self._originals[frame.pts] = self._convert_source(resized, self._turns)
+        self._times.append(frame.pts)
+        self._keep(self._encoder.encode(frame))
+
+    def _keep(self, packets: list[Any]) -> None:
+        for packet in packets:
+            self._packets.append(Packet(bytes(packet), packet.pts, packet.dts, packet.is_keyframe))
+            self._measure(self._decoder.decode(packet))
+
+    def _measure(self, frames: list[Any]) -> None:
+        for frame in frames:
+            self._last = frame
+            self._buffers.add(frame.planes[0].buffer_ptr)
+            if frame.pict_type == self._av.video.frame.PictureType.B:
+                self._disposable_times.add(frame.pts)
+            if (original := self._originals.pop(frame.pts, None)) is not None:
+                pixels = self._convert(frame)[: self._size[0], : self._size[1]]
+                errors = np.subtract(pixels, original, dtype=np.float32).ravel()
+                self._errors.append(float(np.einsum("i,i", errors, errors)) / len(errors))
+
+    def finish(self) -> tuple[CodedVideo, float]:
+        self._keep(self._encoder.encode(None))
+        self._measure(self._decoder.decode(None))
+        packets = self._packets
+        numbers = {packet.pts: number for number, packet in enumerate(packets)}
+        shown = [numbers[time] for time in self._times]
+        keys = (number * packet.is_key for number, packet in enumerate(packets))
+        entry_of = list(itertools.accumulate(keys, max))
+        video = CodedVideo(
+            *(self._setup, packets, shown, [entry_of[number] for number in shown]),
+            {numbers[time] for time in self._disposable_times},
+            *(self._size, decoder_bytes(self._last, len(self._buffers))),
+        )
+        return video, float(np.mean(self._errors))
+
+
+def _values(plane: Any) -> Bytes:
+    return np.ndarray((plane.height, plane.width), np.uint8, plane, 0, (plane.line_size, 1))

@@ -1,0 +1,189 @@
+"""A coded video as forebay stores it: packets, with all that is needed to start among them.
+
+An *entry point* is a packet from which decoding gives the right frames. Each has the decoder's
+setup before it. A frame needs the bytes from its entry point to its own packet, and of those only
+the packets that other frames refer to. docs/formats.md has the layout.
+"""
+
+import dataclasses
+import itertools
+import struct
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import xxhash
+
+from forebay._system.arrays import Bytes
+from forebay.errors import UsageError
+from forebay.media.images import MOST_PIXELS, BadMediaError
+from forebay.media.video.files import Packet, require_pyav
+
+# A stored stream names its codec by its place here, so a new one goes at the end.
+CODECS = ("h264", "hevc", "vp9", "av1", "mpeg4", "vp8", "mpeg2video", "mpeg1video", "mjpeg")
+_DECODERS = {"av1": "libdav1d"}
+
+_CHECKSUM = struct.Struct("<I")
+_HEADER = struct.Struct("<IIHB")
+_SETUP = struct.Struct("<B4sIIBBBB")
+_IS_SETUP, _IS_KEY, _IS_DISPOSABLE = 1, 2, 4
+_MOST_REPEATS = 0xFFFF
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a container tells a decoder."""
+
+    codec: str
+    tag: str
+    """The FourCC, by which the decoder of MPEG-4 knows the quirks of an encoder."""
+    width: int
+    height: int
+    reorder_depth: int
+    colorspace: int
+    color_range: int
+    turns: int
+    extradata: bytes
+
+    def to_bytes(self) -> bytes:
+        _, _, *numbers, extradata = dataclasses.astuple(self)
+        tag = self.tag.encode("latin-1")
+        return _SETUP.pack(CODECS.index(self.codec), tag, *numbers) + bytes(extradata)
+
+    @classmethod
+    def of(cls, data: memoryview) -> "Setup":
+        try:
+            codec, tag, *numbers = _SETUP.unpack_from(data)
+            rest: Any = *numbers, bytes(data[_SETUP.size :])
+            return cls(CODECS[codec], tag.rstrip(b"\0").decode("ascii"), *rest)
+        except (struct.error, IndexError, UnicodeError):
+            raise BadMediaError("is damaged: its decoder's setup cannot be read") from None
+
+
+@dataclass(frozen=True, eq=False)
+class CodedVideo:
+    setup: Setup
+    packets: list[Packet]
+    shown: list[int]
+    """For each frame, the number of its packet. Repeats of a frame are adjacent."""
+    entries: list[int]
+    """For each frame, its entry point."""
+    disposable: Container[int]
+    """The packets that no other frame needs."""
+    size: tuple[int, int]
+    """The height and width of the picture, before any turn. Coded frames may be larger."""
+    decoder_bytes: int
+
+
+class Decoder:
+    def __init__(self, setup: Setup) -> None:
+        self._av, self.setup = require_pyav(), setup
+        try:
+            context = self._av.CodecContext.create(_DECODERS.get(setup.codec, setup.codec), "r")
+        except ValueError:
+            raise UsageError(f"This build of PyAV cannot decode {setup.codec}.") from None
+        if not 0 < setup.width * setup.height <= MOST_PIXELS:
+            raise BadMediaError("is damaged: its frames have an impossible size")
+        context.thread_count = 1
+        # Decoders round each side up before they hold it against this.
+        context.options = {"max_pixels": str((setup.width + 256) * (setup.height + 256))}
+        context.width, context.height = setup.width, setup.height
+        context.extradata, context.reorder_depth = setup.extradata or None, setup.reorder_depth
+        context.colorspace, context.color_range = setup.colorspace, setup.color_range
+        if len(setup.tag) == 4:
+            context.codec_tag = setup.tag
+        self.context = context
+
+    def run(self, packets: Iterable[tuple[int, bytes | memoryview]]) -> Iterator[Any]:
+        """Decode from an entry point. Each frame's `pts` is its packet's number."""
+        context = self.context
+        try:
+            context.flush_buffers()
+            for number, data in packets:
+                packet = self._av.Packet(len(data))  # With the zeros that decoders read after it.
+                packet.update(data)
+                packet.pts = number
+                yield from context.decode(packet)
+            yield from context.decode(None)
+        except self._av.FFmpegError as error:
+            raise BadMediaError(f"is damaged: it does not decode: {error.strerror}") from None
+
+
+def last_needed(video_packets: Sequence[Packet], has_frame: Container[int], number: int) -> int:
+    """The second field of an interlaced frame may be a packet of its own."""
+    following = number + 1
+    is_field = following < len(video_packets) and following not in has_frame
+    return following if is_field and not video_packets[following].is_key else number
+
+
+def _framed(data: bytes, first: int, count: int, flags: int) -> bytes:
+    if count > _MOST_REPEATS:
+        raise BadMediaError(f"shows one frame {count:,} times over; pack it with a lower fps")
+    body = _HEADER.pack(len(data), first, count, flags) + data
+    return _CHECKSUM.pack(xxhash.xxh3_64_intdigest(body) & 0xFFFFFFFF) + body
+
+
+def lay_out(video: CodedVideo) -> tuple[list[bytes], list[int], list[int]]:
+    """The stream in pieces, and for each frame the start and stop of the bytes that it needs."""
+    frames, first = {}, 0
+    for number, repeats in itertools.groupby(video.shown):
+        frames[number] = first, len(list(repeats))
+        first += frames[number][1]
+    setup, entries = _framed(video.setup.to_bytes(), 0, 0, _IS_SETUP), {0, *video.entries}
+    pieces, starts, stops, at = [], [], [], 0
+    for number, packet in enumerate(video.packets):
+        flags = _IS_KEY * packet.is_key | _IS_DISPOSABLE * (number in video.disposable)
+        own = _framed(packet.data, *frames.get(number, (0, 0)), flags)
+        pieces.append(setup + own if number in entries else own)
+        starts.append(at)
+        stops.append(at := at + len(pieces[-1]))
+    lasts = (last_needed(video.packets, frames, number) for number in video.shown)
+    return pieces, [starts[entry] for entry in video.entries], [stops[last] for last in lasts]
+
+
+class StoredPacket(NamedTuple):
+    data: memoryview
+    frames: range
+    is_key: bool
+    is_disposable: bool
+
+
+def parse(stream: Bytes) -> tuple[Setup, list[StoredPacket]] | None:
+    """Bytes from an entry point to the end of a packet, or `None` if a checksum does not match."""
+    view, at, setup, packets = stream.data, 0, None, []
+    while at < len(view):
+        body = at + _CHECKSUM.size
+        if (start := body + _HEADER.size) > len(view):
+            return None
+        (expected,), (size, first, count, flags) = (
+            _CHECKSUM.unpack_from(view, at),
+            _HEADER.unpack_from(view, body),
+        )
+        at = start + size
+        if at > len(view) or xxhash.xxh3_64_intdigest(view[body:at]) & 0xFFFFFFFF != expected:
+            return None
+        if flags & _IS_SETUP:
+            setup = setup or Setup.of(view[start:at])
+        elif size:
+            kinds = bool(flags & _IS_KEY), bool(flags & _IS_DISPOSABLE)
+            packets.append(StoredPacket(view[start:at], range(first, first + count), *kinds))
+    return (setup, packets) if setup else None
+
+
+def wanted_frames(
+    decoder: Decoder, packets: list[StoredPacket], wanted: list[int]
+) -> Iterator[Any]:
+    """A frame for each of `wanted`, which do not descend and share an entry point."""
+    own, done = set(wanted), 0
+    needed = (
+        (number, packet.data)
+        for number, packet in enumerate(packets)
+        if not (packet.is_disposable and own.isdisjoint(packet.frames))
+    )
+    for frame in decoder.run(needed):
+        frames = packets[frame.pts].frames if frame.pts in range(len(packets)) else ()
+        while wanted[done] in frames:
+            yield frame
+            if (done := done + 1) == len(wanted):
+                return
+    raise BadMediaError(f"is damaged: its frame {wanted[done]:,} does not decode")

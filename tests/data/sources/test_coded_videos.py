@@ -1,0 +1,255 @@
+import functools
+import io
+import re
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from making import write_files
+from PIL import Image
+
+import forebay as fb
+from forebay import transforms as T
+from forebay.errors import DataError, ForebayWarning, UsageError
+from forebay.media.video import packets
+
+av = pytest.importorskip("av")
+
+FRAMES = 26
+X264 = "keyint=8:scenecut=0:bframes=3:b-adapt=0"
+X265 = f"{X264}:log-level=none:pools=none:frame-threads=1"
+FILES = {
+    "closed.mp4": {"codec": "libx264", "options": {"x264-params": X264}},
+    "open.mp4": {"codec": "libx264", "options": {"x264-params": f"{X264}:open-gop=1"}},
+    "refresh.mkv": {"codec": "libx264", "options": {"x264-params": "keyint=8:intra-refresh=1"}},
+    "all-flagged.mkv": {"codec": "libx264", "options": {"x264-params": X264}, "all_keys": True},
+    "edit-list.mp4": {"codec": "libx264", "options": {"x264-params": X264}, "first": -11},
+    "late.mpg": {"codec": "libx264", "options": {"x264-params": X264}, "first": 250},
+    "odd.mkv": {"codec": "libx264", "format": "yuv444p", "size": (49, 65)},
+    "deep.mp4": {"codec": "libx264", "format": "yuv420p10le"},
+    "709.mp4": {"codec": "libx264", "colours": (1, 1)},
+    "full.mp4": {"codec": "libx264", "colours": (5, 2)},
+    "hevc.mp4": {"codec": "libx265", "options": {"x265-params": X265}, "size": (64, 64)},
+    "layers.mp4": {
+        "codec": "libx265",
+        "options": {"x265-params": f"{X265}:temporal-layers=3"},
+        "size": (64, 64),
+    },
+    "vp9.webm": {"codec": "libvpx-vp9", "options": {"g": "8"}, "size": (47, 63), "colours": (1, 2)},
+    "av1.mp4": {"codec": "libsvtav1", "options": {"g": "8", "preset": "12"}, "size": (64, 64)},
+    "ucf.avi": {"codec": "mpeg4", "options": {"g": "9", "bf": "2", "b": "2M"}, "tag": "XVID"},
+    "709.mkv": {"codec": "mpeg4", "options": {"g": "9", "b": "2M"}, "colours": (1, 1)},
+    "dvd.mpg": {"codec": "mpeg2video", "options": {"g": "9", "bf": "2", "b": "2M"}},
+}
+CONTAINERS = {"mp4": "mp4", "mkv": "matroska", "webm": "webm", "avi": "avi", "mpg": "mpegts"}
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*more than 8 bits")
+
+
+def scene(number, size):
+    rows, columns = np.indices(size)
+    waves = [np.sin((columns + 2 * number) / 9), np.cos((rows - number) / 7), (rows > number) - 0.5]
+    return (128 + 90 * np.stack(waves, axis=2)).astype(np.uint8)
+
+
+def encode(ending, codec, options=(), format="yuv420p", size=(48, 64), times=None, **more):
+    with av.open(file := io.BytesIO(), "w", CONTAINERS[ending]) as out:
+        stream = out.add_stream(codec, 25, dict(options), height=size[0], width=size[1])
+        context, stream.pix_fmt = stream.codec_context, format
+        context.thread_count = 1
+        context.colorspace, context.color_range = colours = more.get("colours", (2, 0))
+        if "tag" in more:
+            context.codec_tag = more["tag"]
+        if "rotation" in more:
+            stream.set_display_rotation(more["rotation"])
+        coded = []
+        for number, time in enumerate(times or range(FRAMES)):
+            frame = av.VideoFrame.from_ndarray(scene(number, size), "rgb24")
+            frame = frame.reformat(format=format, dst_color_range=colours[1] or None)
+            frame.pts, frame.time_base = time + more.get("first", 0), Fraction(1, 25)
+            coded += stream.encode(frame)
+        for packet in [*coded, *stream.encode()]:
+            packet.is_keyframe |= more.get("all_keys", False)
+            out.mux(packet)
+    return file.getvalue()
+
+
+@functools.cache
+def made(name):
+    return encode(name.rpartition(".")[2], **FILES[name])
+
+
+def decoded(file):
+    with av.open(io.BytesIO(file)) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def pack(root, name, file, **options):
+    return fb.pack(write_files(root / "source", {name: file}), root / "pack", **options)
+
+
+def psnr(ours, theirs):
+    return 10 * np.log10(255**2 / np.mean(np.square(ours.astype(float) - theirs)))
+
+
+def every_clip(data, length, stride):
+    """Start frames × length × H×W×3."""
+    starts = len(data[0][0]) - (length - 1) * stride
+    clips = [T.UniformClips(length, starts, stride)]
+    with fb.Loader(data, transform=clips, output="numpy", workers=0) as loader:
+        return next(iter(loader))[0][0].transpose(0, 1, 3, 4, 2)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_copy_gives_a_plain_decodes_frames_from_every_start(tmp_path, name, command):
+    plain = decoded(made(name))
+    assert len(plain) == FRAMES + min(FILES[name].get("first", 0), 0)
+    data = pack(tmp_path, name, made(name), video="copy")
+    assert np.array_equal(data[0][0], plain)
+    for length, stride in (1, 1), (4, 3):
+        for start, clip in enumerate(every_clip(data, length, stride)):
+            assert np.array_equal(clip, plain[start::stride][:length])
+    command("unpack", tmp_path / "pack", tmp_path / "out")
+    (file,) = (tmp_path / "out").iterdir()
+    assert file.name.startswith(name)
+    assert np.array_equal(decoded(file.read_bytes()), plain)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["closed.mp4", "edit-list.mp4", "odd.mkv", "deep.mp4", "709.mp4", "full.mp4", "vp9.webm"],
+)
+def test_h264_keeps_the_colours_and_says_its_psnr(tmp_path, name, capsys, command):
+    plain = decoded(made(name))
+    data = pack(tmp_path, name, made(name), video="h264", quality=8)
+    said = float(re.search(r"PSNR of RGB is ([\d.]+) dB", capsys.readouterr().err)[1])
+    frames = data[0][0]
+    assert frames.shape == plain.shape
+    assert psnr(frames, plain) > 30
+    assert abs(said - psnr(frames, plain)) < 1
+    assert np.abs((frames.astype(int) - plain).mean(axis=(0, 1, 2))).max() < 1.5
+    for start, clip in enumerate(every_clip(data, 4, 3)):
+        assert np.array_equal(clip, frames[start::3][:4])
+    command("unpack", tmp_path / "pack", tmp_path / "out")
+    (file,) = (tmp_path / "out").iterdir()
+    assert np.array_equal(decoded(file.read_bytes())[:, : plain.shape[1], : plain.shape[2]], frames)
+
+
+@pytest.mark.parametrize(
+    ("name", "video", "most"),
+    [
+        ("closed.mp4", "copy", 6),
+        ("open.mp4", "copy", 8),
+        ("hevc.mp4", "copy", 8),
+        ("ucf.avi", "copy", 6),
+        ("vp9.webm", "copy", 8),
+        ("av1.mp4", "copy", 8),
+        ("closed.mp4", "h264", 4),
+    ],
+)
+def test_a_frame_takes_only_the_packets_that_it_needs(tmp_path, monkeypatch, name, video, most):
+    data, run, counts = pack(tmp_path, name, made(name), video=video), packets.Decoder.run, []
+
+    def counted(decoder, given):
+        counts.append(len(given := list(given)))
+        return run(decoder, given)
+
+    monkeypatch.setattr(packets.Decoder, "run", counted)
+    every_clip(data, 1, 1)
+    assert max(counts) <= most
+
+
+@pytest.mark.parametrize("video", ["frames", "copy", "h264"])
+@pytest.mark.parametrize("ending", ["mp4", "mkv"])
+def test_fps_takes_what_is_on_the_screen_at_even_times(tmp_path, video, ending):
+    times = [50, 51, 52, 53, 60, 61, 65, 66, 67, 68]
+    file = encode(ending, "libx264", times=times)
+    assert len(pack(tmp_path / "all", f"a.{ending}", file, video=video)[0][0]) == len(times)
+    frames = pack(tmp_path, f"a.{ending}", file, video=video, fps=12.5)[0][0]
+    errors = np.abs(frames[:, None].astype(int) - decoded(file)).mean(axis=(2, 3, 4))
+    assert errors.argmin(axis=1).tolist() == [0, 2, 3, 3, 3, 4, 5, 5, 7, 9]
+
+
+@pytest.mark.parametrize("video", ["copy", "h264"])
+@pytest.mark.parametrize("degrees", [90, 180, -90])
+def test_a_phones_rotation_is_applied_if_asked_and_else_kept(tmp_path, video, degrees, command):
+    file = encode("mp4", "libx264", rotation=degrees)
+    turned = pack(tmp_path / "turned", "a.mp4", file, video=video, exif_rotate=True)
+    assert psnr(turned[0][0], np.rot90(decoded(file), degrees // 90, (1, 2))) > 28
+    assert psnr(pack(tmp_path, "a.mp4", file, video=video)[0][0], decoded(file)) > 28
+    command("unpack", tmp_path / "pack", tmp_path / "out")
+    with av.open(tmp_path / "out/a.mp4") as container:
+        assert next(container.decode(video=0)).rotation % 360 == degrees % 360
+
+
+def test_h264_resizes_and_takes_folders_of_frames(tmp_path):
+    small = pack(tmp_path, "a.mp4", made("closed.mp4"), video="h264", resize=25)[0][0]
+    expected = [Image.fromarray(frame).resize((33, 25)) for frame in decoded(made("closed.mp4"))]
+    assert psnr(small, np.stack(expected)) > 24
+    (folder := tmp_path / "frames/walk").mkdir(parents=True)
+    scenes = np.stack([scene(number, (48, 64)) for number in range(5)])
+    for number, pixels in enumerate(scenes):
+        Image.fromarray(pixels).save(folder / f"{number}.png")
+    data = fb.pack(folder.parent, tmp_path / "frames.fb", frames=True, video="h264")
+    assert psnr(data[0][0], scenes) > 28
+
+
+@pytest.mark.parametrize("video", ["copy", "h264"])
+def test_damage_is_named_when_packing_and_when_loading(tmp_path, video):
+    whole = made("open.mp4")
+    files = {"a.mp4": whole, "b.mp4": whole[: len(whole) // 2], "c.mp4": made("closed.mp4")}
+    source = write_files(tmp_path / "source", files)
+    with pytest.raises(DataError, match=r"b\.mp4 is cut short"):
+        fb.pack(source, tmp_path / "pack", video=video)
+    with pytest.warns(ForebayWarning, match="1 bad sample"):
+        data = fb.pack(source, tmp_path / "pack", video=video, on_error="skip")
+    columns = data._store.columns
+    with (tmp_path / "pack/shard-00000.tar").open("r+b") as file:
+        file.seek(int(columns["offset"][0]) + int(columns["x.start"][0]) + 200)
+        file.write(b"damage")
+    with pytest.raises(DataError, match=r"a\.mp4 in .* does not match its checksum"):
+        list(fb.Loader(data, transform=[T.RandomClip(FRAMES)]))
+    with pytest.warns(ForebayWarning):
+        assert len(list(fb.Loader(data, 2, transform=[T.RandomClip(FRAMES)], on_error="skip"))) == 1
+
+
+def test_steps_work_on_coded_clips_and_a_resume_is_exact(tmp_path):
+    source = write_files(
+        tmp_path / "source", {f"{n % 2}/{n}.mp4": made("open.mp4") for n in range(6)}
+    )
+    steps = [
+        T.RandomClip(4, 2),
+        T.RandomResizedCrop(24),
+        T.RandomHorizontalFlip(),
+        T.ColorJitter(0.3),
+    ]
+    frames, copy = (fb.pack(source, tmp_path / name, video=name) for name in ("frames", "copy"))
+    make = functools.partial(fb.Loader, batch_size=2, shuffle=True, transform=steps, output="numpy")
+    expected = [x for x, _ in make(frames)]
+    first = next(iter(loader := make(copy)))[0]
+    (resumed := make(copy, workers=1)).load_state_dict(loader.state_dict())
+    assert np.array_equal([first, *(x for x, _ in resumed)], expected)
+
+
+def test_the_packer_says_what_would_be_smaller_and_a_dry_run_compares(tmp_path, command):
+    source = write_files(tmp_path / "source", {"a.mp4": made("closed.mp4")})
+    assert 'video="h264" or "copy"' in command("pack", source, tmp_path / "frames").err
+    assert not command("pack", source, tmp_path / "copy", "--video", "copy").err
+    table = command("pack", source, tmp_path / "none", "--dry-run").out
+    assert re.findall(r"^(\w+) .*(?:yes|no)$", table, re.MULTILINE) == ["frames", "copy", "h264"]
+    with pytest.raises(UsageError, match="other options"):
+        fb.pack(source, tmp_path / "copy", video="copy", fps=5)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"video": "mp4"}, "video must be"),
+        ({"video": "copy", "resize": 32}, "cannot resize"),
+        ({"quality": 20}, "goes with"),
+        ({"fps": 0}, "fps"),
+    ],
+)
+def test_options_that_cannot_take_effect_are_refused(tmp_path, options, message):
+    with pytest.raises(UsageError, match=message):
+        pack(tmp_path, "a.mp4", b"", **options)
