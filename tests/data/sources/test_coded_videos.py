@@ -36,6 +36,11 @@ FILES = {
         "size": (64, 64),
     },
     "vp9.webm": {"codec": "libvpx-vp9", "options": {"g": "8"}, "size": (47, 63), "colours": (1, 2)},
+    "sited.webm": {
+        "codec": "libvpx-vp9",
+        "options": {"g": "8", "chroma_sample_location": "left"},
+        "size": (47, 63),
+    },
     "av1.mp4": {"codec": "libsvtav1", "options": {"g": "8", "preset": "12"}, "size": (64, 64)},
     "ucf.avi": {"codec": "mpeg4", "options": {"g": "9", "bf": "2", "b": "2M"}, "tag": "XVID"},
     "709.mkv": {"codec": "mpeg4", "options": {"g": "9", "b": "2M"}, "colours": (1, 1)},
@@ -89,7 +94,7 @@ def pack(root, name, file, **options):
 
 
 def psnr(ours, theirs):
-    return 10 * np.log10(255**2 / np.mean(np.square(ours.astype(float) - theirs)))
+    return 10 * np.log10(255**2 / max(np.mean(np.square(ours.astype(float) - theirs)), 1e-9))
 
 
 def every_clip(data, length, stride):
@@ -112,7 +117,10 @@ def test_a_copy_gives_a_plain_decodes_frames_from_every_start(tmp_path, name, co
     command("unpack", tmp_path / "pack", tmp_path / "out")
     (file,) = (tmp_path / "out").iterdir()
     assert file.name.startswith(name)
-    assert np.array_equal(decoded(file.read_bytes()), plain)
+    if name != "sited.webm":  # PyAV cannot write where the colour samples lie.
+        assert np.array_equal(decoded(file.read_bytes()), plain)
+    with av.open(file) as container:
+        assert container.streams.video[0].guessed_rate == 25
 
 
 @pytest.mark.parametrize(
@@ -127,7 +135,8 @@ def test_h264_keeps_the_colours_and_says_its_psnr(tmp_path, name, capsys, comman
     assert frames.shape == plain.shape
     assert psnr(frames, plain) > 30
     assert abs(said - psnr(frames, plain)) < 1
-    assert np.abs((frames.astype(int) - plain).mean(axis=(0, 1, 2))).max() < 1.5
+    # swscale rounds down for even sizes of 4:2:0, and to the nearest for others.
+    assert np.abs((frames.astype(int) - plain).mean(axis=(0, 1, 2))).max() < 2
     for start, clip in enumerate(every_clip(data, 4, 3)):
         assert np.array_equal(clip, frames[start::3][:4])
     command("unpack", tmp_path / "pack", tmp_path / "out")
@@ -149,13 +158,15 @@ def test_h264_keeps_the_colours_and_says_its_psnr(tmp_path, name, capsys, comman
 )
 def test_a_frame_takes_only_the_packets_that_it_needs(tmp_path, monkeypatch, name, video, most):
     data, run, counts = pack(tmp_path, name, made(name), video=video), packets.Decoder.run, []
+    starts = [T.UniformClips(1, FRAMES)]
 
     def counted(decoder, given):
         counts.append(len(given := list(given)))
         return run(decoder, given)
 
     monkeypatch.setattr(packets.Decoder, "run", counted)
-    every_clip(data, 1, 1)
+    list(fb.Loader(data, transform=starts, output="numpy", workers=0))
+    assert len(counts) == FRAMES
     assert max(counts) <= most
 
 

@@ -100,7 +100,11 @@ class VideoFile:
                 seconds = float(time * base)
             else:
                 seconds = 0.0 if seconds is None else seconds + 1 / self.rate
-            yield Shown(frame, seconds, float(frame.duration * base) or 1 / self.rate, number)
+            # Where frames are reordered, MP4 gives the time to the next packet, not the next frame.
+            is_own = not self.stream.codec_context.reorder_depth
+            yield Shown(
+                frame, seconds, is_own * float(frame.duration * base) or 1 / self.rate, number
+            )
             self.decoded += 1
         if not self.decoded:
             raise BadMediaError("has no frame that decodes")

@@ -7,6 +7,7 @@ frames are decoded from further back.
 """
 
 import bisect
+import dataclasses
 import itertools
 from collections.abc import Container, Iterator
 from typing import Any
@@ -21,6 +22,7 @@ from forebay.media.video.packets import CODECS, CodedVideo, Decoder, Setup, last
 
 _REMEDY = 'pack it with video="h264"'
 _HVCC_LAYERS_AT = 21
+_CHROMA_LOCATIONS = 7
 _DECODER_BYTES = 2 * MIB
 
 
@@ -38,7 +40,14 @@ def copy_video(video: VideoFile, fps: float | None, most: int | None = None) -> 
         *(codec, tag if tag.isalnum() else "", first.width, first.height, context.reorder_depth),
         *(int(first.colorspace), int(first.color_range), turns_of(first), context.extradata or b""),
     )
-    groups = plain.groups(setup)
+    # A container may say where the colour samples lie. That changes the RGB of odd sizes and of
+    # deep frames, and PyAV does not tell it.
+    for location in range(_CHROMA_LOCATIONS):
+        setup = dataclasses.replace(setup, chroma_location=location)
+        if groups := plain.groups(setup):
+            break
+    else:
+        raise BadMediaError(f"has packets that decode otherwise outside their file; {_REMEDY}")
     disposable = plain.disposable(setup)
     if disposable and not all(plain.matches(setup, *group, disposable) for group in groups):
         disposable = set()
@@ -78,7 +87,8 @@ class _PlainDecode:
             yield shown
 
     def groups(self, setup: Setup) -> list[tuple[int, list[int]]]:
-        """Each entry point, with the packets of the frames that are decoded from it."""
+        """Each entry point, with the packets of the frames that are decoded from it, or none
+        if even a decode from the start gives other frames."""
         order = list(self._digests)
         places = {number: place for place, number in enumerate(order)}
         earliest_after = list(itertools.accumulate(reversed(order), min))[::-1]
@@ -89,7 +99,7 @@ class _PlainDecode:
                 groups.append((key, order[start:stop]))
                 stop = start
         if stop and not self.matches(setup, 0, order[:stop], ()):
-            raise BadMediaError(f"has packets that decode otherwise outside their file; {_REMEDY}")
+            return []
         return [*groups, (0, order[:stop])] if stop else groups
 
     def matches(self, setup: Setup, entry: int, numbers: list[int], left: Container[int]) -> bool:

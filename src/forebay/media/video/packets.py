@@ -44,17 +44,20 @@ class Setup:
     color_range: int
     turns: int
     extradata: bytes
+    chroma_location: int = 0
+    """FFmpeg's number, or 0 if it is left to the decoder. It is stored above `turns`."""
 
     def to_bytes(self) -> bytes:
-        _, _, *numbers, extradata = dataclasses.astuple(self)
+        _, _, *numbers, extradata, chroma_location = dataclasses.astuple(self)
+        numbers[-1] |= chroma_location << 2
         tag = self.tag.encode("latin-1")
         return _SETUP.pack(CODECS.index(self.codec), tag, *numbers) + bytes(extradata)
 
     @classmethod
     def of(cls, data: memoryview) -> "Setup":
         try:
-            codec, tag, *numbers = _SETUP.unpack_from(data)
-            rest: Any = *numbers, bytes(data[_SETUP.size :])
+            codec, tag, *numbers, last = _SETUP.unpack_from(data)
+            rest: Any = *numbers, last & 3, bytes(data[_SETUP.size :]), last >> 2
             return cls(CODECS[codec], tag.rstrip(b"\0").decode("ascii"), *rest)
         except (struct.error, IndexError, UnicodeError):
             raise BadMediaError("is damaged: its decoder's setup cannot be read") from None
@@ -87,6 +90,8 @@ class Decoder:
         context.thread_count = 1
         # Decoders round each side up before they hold it against this.
         context.options = {"max_pixels": str((setup.width + 256) * (setup.height + 256))}
+        if setup.chroma_location:
+            context.options["chroma_sample_location"] = str(setup.chroma_location)
         context.width, context.height = setup.width, setup.height
         context.extradata, context.reorder_depth = setup.extradata or None, setup.reorder_depth
         context.colorspace, context.color_range = setup.colorspace, setup.color_range

@@ -3,6 +3,7 @@
 import io
 import itertools
 import json
+import statistics
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import zstandard
 
 from forebay.media.images import BadMediaError
-from forebay.media.video.files import Packet, require_pyav
+from forebay.media.video.files import USUAL_RATE, Packet, require_pyav
 from forebay.media.video.packets import Setup, StoredPacket
 
 ENDINGS = {"mp4": ("mp4", "mov", "m4v"), "avi": ("avi",), "matroska": ("mkv", "webm")}
@@ -45,22 +46,31 @@ def playable(setup: Setup, packets: list[StoredPacket], times: bytes) -> tuple[s
         with zstandard.ZstdDecompressor().stream_reader(times) as reader:
             text = reader.read(_BYTES_A_PACKET * (len(packets) + 2))
         kind, numerator, denominator, *columns = json.loads(text)
-        rows = list(zip(packets, *map(_times, columns), strict=True))
+        shown, decoded = map(_times, columns)
+        pts, dts = _in_order(shown, decoded, kind == "avi")
+        step = _usual_step(pts, time_base := Fraction(numerator, denominator))
         if kind not in ENDINGS:
             raise ValueError(kind)
         with av.open(file := io.BytesIO(), "w", format=kind) as container:
-            stream = _stream(av, container, setup, Fraction(numerator, denominator))
-            _mux(av, container, stream, rows, Fraction(numerator, denominator), kind == "avi")
+            stream = _stream(av, container, setup, time_base, 1 / (step * time_base))
+            for stored, *when in zip(packets, pts, dts, strict=True):
+                packet = av.Packet(bytes(stored.data))
+                (packet.pts, packet.dts), packet.duration = when, step
+                packet.time_base = time_base
+                packet.stream, packet.is_keyframe = stream, stored.is_key
+                container.mux(packet)
     except (av.FFmpegError, zstandard.ZstdError, ArithmeticError, TypeError, ValueError) as error:
         raise BadMediaError(f"cannot be written as a video file: {error}") from None
     return kind, file.getvalue()
 
 
-def _stream(av: Any, container: Any, setup: Setup, time_base: Fraction) -> Any:
+def _stream(av: Any, container: Any, setup: Setup, time_base: Fraction, rate: Fraction) -> Any:
     """PyAV opens an encoder for any stream that is not made from another, so one is made up."""
     with av.open(io.BytesIO(), "w", format="matroska") as other:
-        stream = container.add_stream_from_template(other.add_stream(setup.codec), opaque=True)
+        template = other.add_stream(setup.codec, rate)
+        stream = container.add_stream_from_template(template, opaque=True)
     context = stream.codec_context
+    context.framerate = rate
     context.width, context.height, context.extradata = (
         setup.width,
         setup.height,
@@ -75,15 +85,20 @@ def _stream(av: Any, container: Any, setup: Setup, time_base: Fraction) -> Any:
     return stream
 
 
-def _mux(
-    av: Any, container: Any, stream: Any, rows: list[Any], time_base: Fraction, is_avi: bool
-) -> None:
-    last = 0
-    for stored, pts, dts in rows:
-        packet = av.Packet(bytes(stored.data))
-        last = next(
-            (time for time in (dts if is_avi else pts, dts, pts) if time is not None), last + 1
-        )
-        packet.pts, packet.dts, packet.time_base = last, dts, time_base
-        packet.stream, packet.is_keyframe = stream, stored.is_key
-        container.mux(packet)
+def _in_order(
+    shown: list[int | None], decoded: list[int | None], is_avi: bool
+) -> tuple[list[int], list[int]]:
+    """Every packet's pts and dts. A muxer needs each dts to rise and not to come after its pts,
+    though Matroska gives none for the first packets, and AVI has no pts."""
+    pts: list[int] = []
+    for own, other in zip(shown, decoded, strict=True):
+        known = (time for time in (other if is_avi else own, other, own) if time is not None)
+        pts.append(next(known, pts[-1] + 1 if pts else 0))
+    latest = [a if b is None else min(a, b) for a, b in zip(pts, decoded, strict=True)]
+    dts = itertools.accumulate(reversed(latest), lambda after, time: min(time, after - 1))
+    return pts, list(dts)[::-1]
+
+
+def _usual_step(pts: list[int], time_base: Fraction) -> int:
+    steps = [b - a for a, b in itertools.pairwise(sorted(set(pts)))]
+    return statistics.median_low(steps) if steps else max(round(1 / time_base / USUAL_RATE), 1)
