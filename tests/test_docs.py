@@ -45,7 +45,9 @@ def files(tmp_path_factory):
         members = {f"{number}.jpg": image, f"{number}.cls": b"0", f"{number}.txt": b"a cat"}
         write_tar(root / f"shards/train-{number:04d}.tar", members)
     _write_sources(root, image)
-    _write_video(root / "kinetics/train/walk/1.mp4")
+    _write_video(video := root / "kinetics/train/walk/1.mp4")
+    write_tar(root / "webvid.tar", {"1.mp4": video.read_bytes(), "1.txt": b"a walk"})
+    (root / "videos.csv").write_text("path,class\nwalk/1.mp4,walk\n")
     return root
 
 
@@ -98,6 +100,7 @@ def given(files, tmp_path, monkeypatch):
         "data": data,
         "hugging_face_dataset": "data",
         "loader": fb.Loader(data, 4),
+        "rows": [("kinetics/train/walk/1.mp4", np.zeros((60, 224, 224, 2), "f4"), 0, "a walk")],
         "pairs": [(folder / data.key(0), np.zeros(data[0][0].shape[:2], int))],
     }
 

@@ -27,6 +27,12 @@ def test_motion_is_learned_as_well_from_bounded_flow_as_from_exact(run):
     assert abs(exact - bounded) <= 1
 
 
+def test_two_streams_tell_apart_what_neither_can_alone(run):
+    clip, flow, fused = numbers("accuracy:", run("two_stream.py"))
+    assert max(clip, flow) < 75
+    assert fused > 95
+
+
 def test_the_deep_network_learns_while_it_spills(run):
     printed = run("deep_network.py")
     assert numbers("loss", printed)[-1] < numbers("loss", printed)[0]

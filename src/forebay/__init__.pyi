@@ -9,6 +9,7 @@ from .data.marks import Flow as Flow
 from .data.marks import Image as Image
 from .data.marks import Keypoints as Keypoints
 from .data.marks import Mask as Mask
+from .data.marks import Video as Video
 from .data.packing.packer import pack as pack
 from .data.tokens import tokens as tokens
 from .diagnosis.report import Report as Report

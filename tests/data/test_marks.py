@@ -84,5 +84,5 @@ def test_bad_content_raises_when_it_is_read(mark, words):
 def test_a_wrong_call_raises_at_once():
     with pytest.raises(UsageError, match="not 'yxyx'"):
         Boxes([], format="yxyx")
-    with pytest.raises(UsageError, match="one frame"):
-        Flow(["a.flo", "b.flo"])
+    with pytest.raises(UsageError, match="a list of frames or an array, not a dict"):
+        Flow({"u": "a.flo"})

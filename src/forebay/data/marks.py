@@ -4,10 +4,12 @@ A mark only holds what it was given. Its content is read and checked when its sa
 error names the sample and `on_error` applies.
 """
 
+import contextlib
+import functools
 import io
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,14 +18,18 @@ import PIL.Image
 import PIL.ImageOps
 
 from forebay._system.arrays import Array
-from forebay._system.terminal import warn
+from forebay._system.terminal import count, warn
 from forebay.data import tv_tensors
+from forebay.data.codecs.frames import add_each
+from forebay.data.frame_files import frames_in
+from forebay.data.sources.kinds import SUFFIXES
 from forebay.data.spec import Field, Role
 from forebay.errors import UsageError
 from forebay.media import annotations, images, losses, png
 from forebay.media.annotations import as_numbers
 from forebay.media.flow.files import read_flow
 from forebay.media.images import BadMediaError, channels_first
+from forebay.media.video.files import read_video
 
 _MOST_CHANNELS = 4
 
@@ -142,28 +148,180 @@ class Mask(Picture):
         return values.astype(np.uint8 if values.max() < 256 else np.uint16)
 
 
-class Flow(_OfPixels):
+class Moving(_OfPixels):
+    """What may have a time axis: as a folder, a list of frames, or an array with four axes."""
+
+    _sources = str, os.PathLike, bytes, np.ndarray
+    _takes = "a path, a file's bytes, a list of frames or an array"
+    _kinds: ClassVar[tuple[frozenset[str], ...]]
+    """The endings of its frames' files, in order of precedence."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(items := self.source, list | tuple):
+            super().__post_init__()
+        elif all(isinstance(item, str | os.PathLike | bytes | PIL.Image.Image) for item in items):
+            object.__setattr__(self, "source", tuple(items))
+        else:
+            object.__setattr__(self, "source", as_numbers(list(map(as_numbers, items))))
+
+    @functools.cached_property
+    def _has_files(self) -> bool:
+        """Whether each frame is a file of its own."""
+        return isinstance(self.source, tuple) or bool(self._path and os.path.isdir(self._path))
+
+    @contextlib.contextmanager
+    def _reading(self, name: str = "") -> Iterator[None]:
+        """Word a fault within the block as one of the sample that has this mark."""
+        try:
+            yield
+        except (OSError, BadMediaError) as error:
+            if isinstance(error, OSError):
+                error = BadMediaError(f"cannot be read: {error.strerror}")
+            whole = str(self._path or name)
+            if place := error.place(whole) if whole else error.part:
+                what = f"the {type(self).__name__.lower()} {place}, which"
+            else:
+                what = f"an {self._name} that"
+            raise BadMediaError(f"has {what} {error}") from None
+
+    @property
+    def _name(self) -> str:
+        return f"fb.{type(self).__name__}"
+
+    def _items(self) -> Sequence[Any]:
+        """If it `_has_files`: each frame as a `Path`, a file's bytes or a Pillow image."""
+        if self._path:
+            return frames_in(self._path, self._kinds)
+        if not self.source:
+            raise BadMediaError("has no frames")
+        return [
+            Path(item).expanduser() if isinstance(item, str | os.PathLike) else item
+            for item in self.source
+        ]
+
+    def _array(self) -> Array:
+        """If it is an array: its frames as T×H×W×C."""
+        frames: Array = self.source
+        if frames.dtype == object:
+            raise BadMediaError("has frames that are not arrays of one size")
+        if frames.ndim != 4 or not frames.size or frames.dtype.kind not in "biuf":
+            raise BadMediaError(f"is {frames.dtype} of shape {frames.shape}; give T×H×W×C numbers")
+        is_planar = frames.shape[3] > _MOST_CHANNELS >= frames.shape[1]
+        return frames.transpose(0, 2, 3, 1) if is_planar else frames
+
+    def _frames(self) -> Iterator[tuple[str, Any]]:
+        """Unless it is a video file: each frame's name, and its array or its image file."""
+        for number, item in enumerate(self._items() if self._has_files else self._array()):
+            name = item.name if isinstance(item, Path) else f"frame {number}"
+            try:
+                frame = self._read(item.read_bytes() if isinstance(item, Path) else item)
+            except OSError as error:
+                raise BadMediaError(f"cannot be read: {error.strerror}", name) from None
+            except BadMediaError as problem:
+                raise BadMediaError(str(problem), name) from None
+            yield name, frame
+
+    def _read(self, item: Any) -> Array | bytes:
+        raise NotImplementedError
+
+    def _decoded(self, lose: Callable[[str], None]) -> Iterator[tuple[str, Array]]:
+        raise NotImplementedError
+
+    def _whole(self, lose: Callable[[str], None]) -> Array:
+        """T×C×H×W, in uint8 or float32. `lose` is told of what the frames lack."""
+        frames: list[Array] = []
+
+        def add(_: str, frame: Array) -> tuple[int, ...]:
+            frames.append(frame)
+            return frame.shape[:2]
+
+        add_each(self._decoded(lose), add)
+        dtype = np.uint8 if frames[0].dtype == np.uint8 else np.float32
+        return np.array(frames, dtype).transpose(0, 3, 1, 2)
+
+
+class Flow(Moving):
     """Optical flow in pixels: H×W×2, or the path or bytes of `.flo`, `.npy` or KITTI's 16-bit PNG.
 
-    A flip negates u or v, and a resize scales them. KITTI's invalid pixels become 1e10, which is
-    how `.flo` marks unknown values.
+    A folder or a list of those, or T×H×W×2, has a time axis, and may be one frame shorter than its
+    video. A flip negates u or v, and a resize scales them. KITTI's invalid pixels become 1e10,
+    which is how `.flo` marks unknown values.
     """
 
     _own_field = Field("", "", Role.FLOW, dtype="float32", shape=(2,))
-    _sources = str, os.PathLike, bytes, np.ndarray
-    _takes = "one frame as a path, a file's bytes or an array"
+    _timed_field = replace(_own_field, timed=True)
+    _kinds = SUFFIXES["flo"], SUFFIXES["npy"], frozenset({"png"})
+
+    @property
+    def _field(self) -> Field:
+        is_timed = self._has_files or getattr(self.source, "ndim", 0) == 4
+        return self._timed_field if is_timed else self._own_field
 
     def _frame(self) -> tuple[Array, bool]:
-        """H×W×2 float32, and whether that rounded any value."""
+        """With no time axis: H×W×2 float32, and whether that rounded any value."""
         source = self.source
-        try:
+        with self._reading():
             if not isinstance(source, np.ndarray):
                 source = read_flow(self._path.read_bytes() if self._path else source)
             return annotations.checked_flow(source)
-        except (OSError, BadMediaError) as error:
-            reason = f"cannot be read: {error.strerror}" if isinstance(error, OSError) else error
-            what = f"the flow {self._path}, which" if self._path else "an fb.Flow that"
-            raise BadMediaError(f"has {what} {reason}") from None
+
+    def _read(self, item: Any) -> Array:
+        if isinstance(item, PIL.Image.Image):
+            raise BadMediaError("is a Pillow image; give the flow itself, or the path of its file")
+        values = read_flow(item) if isinstance(item, bytes) else item
+        flow, is_rounded = annotations.checked_flow(values)
+        return values if is_rounded else flow  # Whoever rounds it says so.
+
+    def _decoded(self, lose: Callable[[str], None]) -> Iterator[tuple[str, Array]]:
+        for name, values in self._frames():
+            flow, is_rounded = annotations.narrowed_flow(values)
+            if is_rounded:
+                lose(losses.DOUBLE_FLOW)
+            yield name, flow
+
+
+class Video(Moving):
+    """A video in a sample: a file or its bytes, a folder or list of frames, or T×H×W×C.
+
+        {"clip": fb.Video(path), "flow": fb.Flow(folder), "label": 3}
+
+    Clip steps take the same frames of every field with a time axis. A batch has N×frames×C×H×W.
+    """
+
+    _own_field = Field("", "", Role.IMAGE, timed=True, shape=(3,))
+    _kinds = (SUFFIXES["images"],)
+
+    @property
+    def _is_file(self) -> bool:
+        return not (self._has_files or isinstance(self.source, np.ndarray))
+
+    @property
+    def _field(self) -> Field:
+        if not isinstance(self.source, np.ndarray):
+            return self._own_field
+        with self._reading():
+            frames = self._array()
+        return replace(self._own_field, dtype=frames.dtype.name, shape=frames.shape[3:])
+
+    def _read(self, item: Any) -> Array | bytes:
+        return Image(item)._file() if isinstance(item, PIL.Image.Image) else item
+
+    def _decoded(self, lose: Callable[[str], None]) -> Iterator[tuple[str, Array]]:
+        if self._is_file:
+            if self._path:
+                self._path.stat()  # A file that is missing is not one that FFmpeg cannot read.
+            frames = read_video(self._path or self.source, False, lose)
+            yield from ((f"frame {number}", frame) for number, frame in enumerate(frames))
+            return
+        for name, frame in self._frames():
+            try:
+                if isinstance(frame, bytes):
+                    if lost := images.loss(data := images.as_array(frame)):
+                        lose(lost)
+                    frame = images.decode(data)
+            except BadMediaError as problem:
+                raise BadMediaError(str(problem), name) from None
+            yield name, frame
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,7 +375,13 @@ def values_of(marks: dict[Any, Any]) -> dict[Any, Array]:
     values, orientations, turned = {}, [], ""
     for key, mark in marks.items():
         role, orientation = fields[key].role, 1
-        if isinstance(mark, Flow):
+        if isinstance(mark, Moving) and fields[key].timed:
+            lost: set[str] = set()
+            with mark._reading(_dotted(key)):
+                values[key] = mark._whole(lost.add)
+            for loss in lost:
+                warn(losses.message(_place(key, mark), loss))
+        elif isinstance(mark, Flow):
             frame, is_rounded = mark._frame()
             if is_rounded:
                 warn(losses.message(_place(key, mark), losses.DOUBLE_FLOW))
@@ -233,7 +397,23 @@ def values_of(marks: dict[Any, Any]) -> dict[Any, Array]:
         warn(losses.message(turned, losses.MASK_APART))
     sizes = [values[key].shape[-2:] for key, field in fields.items() if field.role is Role.IMAGE]
     check_canvases(marks.values(), sizes)
+    if any(isinstance(mark, Moving) for mark in marks.values()):
+        common_frames([(key, f.role, len(values[key])) for key, f in fields.items() if f.timed])
     return values
+
+
+def common_frames(timed: list[tuple[Any, Role, int]]) -> int:
+    """How many frames all of these fields have. Each comes as its key, its role and its length."""
+    timed = sorted(timed, key=lambda each: each[1] is Role.FLOW)
+    for key, role, length in timed[1:]:
+        first, first_role, most = timed[0]
+        if length not in (most, most - (role is not first_role)):
+            rule = "as many, or for flow one fewer than its video"
+            raise BadMediaError(
+                f"has {count(most, 'frame')} in {_dotted(first)} and {length:,} in {_dotted(key)}; "
+                f"fields with a time axis must have {rule}"
+            )
+    return min((length for _, _, length in timed), default=0)
 
 
 def array_of(mark: Any, field: Field) -> Array:
@@ -289,5 +469,8 @@ def _decode(key: Any, picture: Picture, file: bytes) -> Array:
 def _place(key: Any, mark: Mark) -> str:
     if mark._path:
         return f"A file in {mark._path.parent}"
-    name = ".".join(map(str, key)) if isinstance(key, tuple) else key
-    return f"The field {name!r}"
+    return f"The field {_dotted(key)!r}"
+
+
+def _dotted(key: Any) -> str:
+    return ".".join(map(str, key)) if isinstance(key, tuple) else str(key)

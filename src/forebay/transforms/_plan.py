@@ -8,8 +8,8 @@ pixels are needed.
 import dataclasses
 import importlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 from PIL import Image
@@ -17,7 +17,7 @@ from PIL import Image
 from forebay._keyed import derive, uniform
 from forebay._system.arrays import Array
 from forebay._system.terminal import warn
-from forebay.data.spec import Role, Spec
+from forebay.data.spec import Field, Role, Spec
 from forebay.errors import UsageError
 from forebay.transforms._choices import choose
 from forebay.transforms._clips import Clip, StackFrames
@@ -88,7 +88,11 @@ class Chain:
         return sample
 
     def start(self, sample: Sample, key: Array) -> Sample:
-        """Run the head on a sample that is decoded whole."""
+        """Take the clip of, and run the head on, a sample that is decoded whole."""
+        if self.clip:
+            frames = sample.common_frames()
+            self.clip.step._check(frames)
+            sample.take_frames(cast(Array, self.frames(np.array([frames]), key))[0])
         if self.head.entries:
             self.head.apply(sample, key)
         return sample
@@ -116,6 +120,8 @@ class Plan:
             self.chains += map(Chain, _stacked(steps))
             has_axis = any(isinstance(entry.step, TenCrop | UniformClips) for entry in steps)
             self.outputs.append(slice(first, len(self.chains)) if has_axis else first)
+        chained = (entry for chain in self.chains for entry in chain.entries)
+        self._for_time = [each for each in chained if isinstance(each.step, Clip | StackFrames)]
         self._check_against(spec)
         steps = [entry.step for entry in self.all_entries()]
         self.has_functions = any(isinstance(step, Function) for step in steps)
@@ -142,16 +148,19 @@ class Plan:
         return [e.step.is_enabled() for e in self.all_entries() if isinstance(e.step, Mixup)]
 
     def _check_against(self, spec: Spec | None) -> None:
-        has_video = spec and any(field.timed for field in spec.fields)
         for chain in self.chains:
             for entry in chain.entries:
                 if entry.holds(BatchStep):
                     raise UsageError(f"{entry.name} mixes whole batches, so it must stand last.")
-                if isinstance(entry.step, Clip | StackFrames) and not has_video:
-                    raise UsageError(
-                        f"{entry.name} needs a pack of videos. Folders of images become videos "
-                        "when they are packed with frames=True."
-                    )
+        if spec:
+            self._check_has_time(spec.fields)
+
+    def _check_has_time(self, fields: Iterable[Field]) -> None:
+        if self._for_time and not any(field.timed for field in fields):
+            raise UsageError(
+                f"{self._for_time[0].name} needs a pack of videos, or samples with an fb.Video. "
+                "Folders of images become videos when they are packed with frames=True."
+            )
 
     def all_entries(self) -> Iterator[Entry]:
         """Each step once, with what `Views` and choices hold in their places."""
@@ -205,6 +214,7 @@ class Plan:
         With `keeps_wrappers` and no step, a sample with torchvision's marks stays as it is.
         """
         sample = Sample.of(tree, needs_image=self.needs_image)
+        self._check_has_time(sample.fields.values())
         if not self.entries and (not sample.is_marked or (keeps_wrappers and sample.is_wrapped)):
             return tree
         views = [chain.start(sample.copy(), key) for chain in self.chains]

@@ -111,6 +111,8 @@ class Sample:
         values = marks.values_of({path: found[path] for path in fields})
         self.is_wrapped |= any(is_tensor(found[path]) for path in fields)
         self.fields |= fields
+        if not self.is_wrapped and any(field.timed for field in fields.values()):
+            self.mode = None
         self.values |= {path: Foreign(value, np.asarray, False) for path, value in values.items()}
         if not any(field.role is Role.IMAGE for field in self.fields.values()):
             for path in self._images({p: v for p, v in found.items() if p not in self.fields}):
@@ -146,6 +148,16 @@ class Sample:
 
     def paths(self, *roles: Role) -> list[Path]:
         return [path for path, field in self.fields.items() if field.role in roles]
+
+    def common_frames(self) -> int:
+        """Within how many frames a clip must lie."""
+        timed = ((path, field.role) for path, field in self.fields.items() if field.timed)
+        return marks.common_frames([(p, role, len(laid_out(self.values[p]))) for p, role in timed])
+
+    def take_frames(self, frames: Array) -> None:
+        for path, field in self.fields.items():
+            if field.timed:
+                self.values[path] = Foreign(laid_out(self.values[path])[frames], np.asarray)
 
     def result(self) -> Any:
         values = {path: laid_out(value) for path, value in self.values.items()}

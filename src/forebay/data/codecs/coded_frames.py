@@ -1,6 +1,6 @@
 """A video of numbers, or of optical flow, with each frame compressed alone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -22,6 +22,11 @@ MOST_CHANNELS = 1 << 16
 
 # The decompressed frame, its words, its values and their planes.
 _BYTES_A_WORD = 16
+_WRITERS: dict[str, Callable[[Array], bytes]] = {
+    "flo": write_flo,
+    "npy": write_npy,
+    "png": images.as_png,
+}
 
 
 class CodedFramesCodec(FramesCodec):
@@ -123,10 +128,12 @@ class CodedFramesCodec(FramesCodec):
         return True, "only the crop of each frame is decoded"
 
     def export(self, sample: Exported) -> Files:
-        is_rgb = (sample.source, self.field.dtype, self.channels) == ("video", "uint8", 3)
-        write = write_flo if sample.source == "flo" else images.as_png if is_rgb else write_npy
-        for name, data in self._named(sample, "png"):
-            yield name, write(self._decode(sample.index, data))
+        ending = sample.source
+        if ending not in _WRITERS:
+            is_rgb = (self.field.dtype, self.channels) == ("uint8", 3)
+            ending = "flo" if self.role is Role.FLOW else "png" if is_rgb else "npy"
+        for name, data in self._named(sample, ending):
+            yield name, _WRITERS[ending](self._decode(sample.index, data))
 
 
 class FlowFramesCodec(CodedFramesCodec):

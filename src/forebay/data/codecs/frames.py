@@ -90,9 +90,10 @@ class FramesCodec(TimedCodec):
             yield data[:size], data[len(data) - crop :]
 
     def _named(self, sample: Exported, ending: str) -> Iterator[tuple[str, Bytes]]:
-        """Each frame's path and data. The frames of a video file get numbers and this ending."""
+        """Each frame's path and data. Frames that had no names get numbers and this ending."""
         frames = [data for data, _ in self._members(sample.index, sample.record)]
-        if sample.source == "video":
+        folder = sample.key if sample.had_files else f"{sample.key}.{self.field.name}"
+        if sample.source == "video" or not sample.had_files:
             names = [f"{number:06d}.{ending}" for number in range(len(frames))]
         else:
             try:
@@ -102,7 +103,7 @@ class FramesCodec(TimedCodec):
         if len(names) != len(frames):
             raise BadMediaError("is damaged: its frames have no names")
         for name, data in zip(names, frames, strict=True):
-            yield name if sample.key == "." else f"{sample.key}/{name}", data
+            yield name if folder == "." else f"{folder}/{name}", data
 
 
 def prefix(field: Field) -> str:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -86,4 +87,11 @@ class ImageFramesCodec(FramesCodec):
         return crop_speed(self._column["frame_crop"], "frames")
 
     def export(self, sample: Exported) -> Files:
-        return (image_file(sample, name, data) for name, data in self._named(sample, "jpg"))
+        if sample.had_files:
+            named = self._named(sample, "jpg")
+            yield from (image_file(sample, name, data) for name, data in named)
+            return
+        own = re.compile(re.escape(prefix(self.field)) + r"([0-9]{6,}\.[^.]*)")
+        for ending, data in sample.members:
+            if found := own.fullmatch(ending):
+                yield f"{sample.key}.{self.field.name}/{found[1]}", data.tobytes()

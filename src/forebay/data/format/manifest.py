@@ -83,6 +83,9 @@ class FieldEntry:
 
 def version_of(spec: Spec) -> int:
     """The oldest version that can hold these fields, which is the one to write."""
+    is_pair = len(spec.fields) == 2 and spec.fields[1].is_label and not spec.named
+    if not is_pair and any(field.timed for field in spec.fields):
+        return 2
     return max(2 if "." in field.name else codec_of(field).version for field in spec.fields)
 
 
@@ -204,7 +207,7 @@ def _is_known(spec: Spec) -> bool:
     ):
         return False
     if any(field.timed for field in fields):
-        return len(fields) == 2 and fields[1].is_label
+        return not has_rows(spec)
     return not has_rows(spec) or all(codec_of(field).in_rows for field in values)
 
 

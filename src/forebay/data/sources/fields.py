@@ -13,8 +13,9 @@ from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.mask import MaskCodec
 from forebay.data.codecs.table import codec_of
 from forebay.data.format.record import Record
+from forebay.data.sources import timed_values
 from forebay.data.sources.listing import Listing, read_source
-from forebay.data.sources.options import Options
+from forebay.data.sources.options import VIDEO_OPTIONS, Options
 from forebay.data.sources.sample_values import RecordBuilder, value_of
 from forebay.data.spec import Field, Role, Spec
 from forebay.errors import UsageError
@@ -34,15 +35,25 @@ def picture_mark(field: Field) -> type[marks.Picture]:
 def with_options(fields: Iterable[Field], options: Options) -> tuple[Field, ...]:
     """Each option goes to the fields that can take it, and there must be some."""
     fields = list(fields)
-    turned = [options.exif_rotate and issubclass(codec_of(f), PictureCodec) for f in fields]
+    videos = [field for field in fields if field.timed and field.role is Role.IMAGE]
+    for name in () if videos else VIDEO_OPTIONS:
+        if getattr(options, name):
+            raise UsageError(f"These samples cannot take {name}, unless they have an fb.Video.")
+    fields = [timed_values.as_stored(f, options) if f in videos else f for f in fields]
+    turned = [
+        options.exif_rotate and (field.exif_rotate or issubclass(codec_of(field), PictureCodec))
+        for field in fields
+    ]
     bounds = [options.max_error if field.role is Role.FLOW else None for field in fields]
     if options.exif_rotate and not any(turned):
         raise UsageError("exif_rotate turns fb.Image and fb.Mask, and these samples have none.")
     if options.max_error and not any(bounds):
         raise UsageError("These samples cannot take max_error, unless they have an fb.Flow.")
-    if options.resize and {field.role for field in fields} - {Role.PLAIN} != {Role.IMAGE}:
+    roles = {Role.IMAGE if field.timed else field.role for field in fields} - {Role.PLAIN}
+    if options.resize and roles != {Role.IMAGE}:
         raise UsageError(
-            "resize is for samples with images and no masks, boxes, keypoints or flow.\n"
+            "resize is for samples with images or videos, and no masks, boxes, keypoints or single "
+            "frames of flow.\n"
             "Leave it out, and resize in the loader's transform, which moves every field."
         )
     return tuple(
@@ -71,7 +82,12 @@ class FieldSource:
     def __init__(self, spec: Spec, listing: Listing, options: Options) -> None:
         self.spec = dataclasses.replace(spec, fields=with_options(spec.fields, options))
         self.kind = "dicts" if spec.named else "sequence"
-        self.listing, self._resize = listing, options.resize
+        self._options = options.of_pixels
+        # A table or a tar does not say how much of a sample is its video.
+        has_files = any(field.timed for field in spec.fields)
+        self.listing = dataclasses.replace(
+            listing, growth=max(listing.growth, timed_values.growth(has_files, 1, options))
+        )
 
     def place(self, index: int) -> str:
         raise NotImplementedError
@@ -84,20 +100,20 @@ class FieldSource:
         raise NotImplementedError
 
     def build(self, index: int, record: Record) -> None:
-        builder, values = RecordBuilder(record, self._resize), iter(self.values(index))
+        builder, values = RecordBuilder(record, self._options), iter(self.values(index))
         for field in self.spec.fields:
             if field.is_label:
                 LabelCodec.add(record, self.listing.labels[index])
                 continue
             given = next(values)
             value = value_of(given.read() if isinstance(given, InFile) else given, False)
-            if value.codec.name != field.codec:
+            if value.codec.name != field.codec and not (field.timed and value.codec.timed):
                 raise BadMediaError(
                     f"has {value.codec.name} as its {field.name}, where other samples have "
                     f"{field.codec}"
                 )
             builder.add(field, value)
-        builder.check()
+        builder.finish()
 
     def only(self, samples: Array) -> "FieldSource":
         return _Sent(self, samples)
@@ -105,7 +121,7 @@ class FieldSource:
 
 class _Sent(FieldSource):
     def __init__(self, source: FieldSource, samples: Array) -> None:
-        self.spec, self.kind, self._resize = source.spec, source.kind, source._resize
+        self.spec, self.kind, self._options = source.spec, source.kind, source._options
         self.listing = source.listing.only(samples)
         self._places = list(map(source.place, samples.tolist()))
         self._values = [_sendable(source, index) for index in samples.tolist()]

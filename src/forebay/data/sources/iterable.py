@@ -19,6 +19,7 @@ from PIL import Image
 from forebay._system.terminal import count, some
 from forebay.data import marks
 from forebay.data.codecs.image import PictureCodec
+from forebay.data.sources import timed_values
 from forebay.data.sources.fields import picture_field
 from forebay.data.sources.options import Options
 from forebay.data.sources.sample_values import Flat, Value, as_image, flatten, prepare, value_of
@@ -134,7 +135,9 @@ def _pillow_images(fields: dict[str, Any]) -> dict[str, marks.Picture]:
 
 def _own(value: Value, rotate: bool) -> Value:
     content = value.content
-    if isinstance(content, marks.Picture):
+    if value.codec.timed:
+        content = timed_values.own(content)
+    elif isinstance(content, marks.Picture):
         content = type(content)(content._file(rotate))
     elif isinstance(content, marks.Flow):
         content._frame()

@@ -12,6 +12,8 @@ from forebay.data.sources.labels import Labels, check_classes
 from forebay.errors import UsageError
 from forebay.media.images import Resize
 
+VIDEO_OPTIONS = "video", "fps", "quality"
+
 # Any source may use these, and none changes what the pack holds.
 _OF_THE_RUN = {"always": True}
 
@@ -54,6 +56,11 @@ class Options:
             is_allowed = field.name in names or field.metadata.get("always")
             if not is_allowed and value is not None and value is not False:
                 raise UsageError(f"{source} cannot take {field.name}.")
+
+    @property
+    def of_pixels(self) -> "Options":
+        """Just those that building a record needs, which any machine can be sent."""
+        return Options(self.resize, video=self.video, fps=self.fps, quality=self.quality)
 
     @property
     def resize_sides(self) -> list[int]:

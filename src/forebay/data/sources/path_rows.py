@@ -1,6 +1,7 @@
 """The rows of a table of paths, as samples."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,14 +11,16 @@ import xxhash
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
 from forebay._system.terminal import some, warn
+from forebay.data import marks
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.label import LABEL_NAMES, LabelCodec
 from forebay.data.codecs.text import TextCodec
 from forebay.data.format.strings import Strings, StringsBuilder
-from forebay.data.sources import path_values
+from forebay.data.sources import path_values, timed_values
 from forebay.data.sources.fields import FieldSource, InFile, picture_field, picture_mark
+from forebay.data.sources.kinds import SUFFIXES
 from forebay.data.sources.labels import UNLABELLED
-from forebay.data.sources.listing import Listing
+from forebay.data.sources.listing import Listing, suffix_of
 from forebay.data.sources.named_files import MISSING, NamedFiles, PathError, stamp_order
 from forebay.data.sources.options import Options
 from forebay.data.sources.path_columns import Column, PathColumns, as_fields, mostly_pictures
@@ -45,6 +48,11 @@ class _Layout:
     target: str | None
 
 
+def _mostly_videos(paths: Iterable[str]) -> bool:
+    endings = [suffix_of(path) for path in paths if path]
+    return 2 * sum(ending in SUFFIXES["video"] for ending in endings) > len(endings)
+
+
 def _pair(table: PathColumns, targets: list[str]) -> _Layout:
     paths, others = table.the_paths(targets)
     if others and not targets:
@@ -69,7 +77,9 @@ def _dict(table: PathColumns, fields: dict[str, str], targets: list[str]) -> _La
     for name, column in rest.items():
         has_ids = column in naming and (_MAYBE_PICTURE.search(name) or not pictures)
         is_free = column not in pictures.values()
-        if is_free and (has_ids or mostly_pictures(table.first.get(column, []))):
+        cells = table.first.get(column, [])
+        are_videos = column in naming and _mostly_videos(cells)
+        if is_free and (has_ids or are_videos or mostly_pictures(cells)):
             pictures[name] = column
     if not pictures:
         raise table.no_files(list(rest.values()) or table.names)
@@ -107,7 +117,8 @@ class PathTable(FieldSource):
                 self._held[name] = found = _find(files, columns[0])
                 if (found.facts[:, 0] == MISSING).all():
                     raise table.no_files(own)
-                fields.append(picture_field(name))
+                are_videos = _mostly_videos(found.keys)
+                fields.append((timed_values.file_field if are_videos else picture_field)(name))
             elif name == layout.target:
                 fields.append(self._add_target(name, columns, options.classes))
             else:
@@ -194,7 +205,7 @@ class PathTable(FieldSource):
         if held.facts[index, 0] == MISSING:
             which = "" if held is self._files[0] else f"has the {field.name} {key}, which "
             raise BadMediaError(f"{which}does not exist")
-        return InFile(picture_mark(field), self._root / key)
+        return InFile(marks.Video if field.timed else picture_mark(field), self._root / key)
 
 
 def _find(files: NamedFiles, column: Column) -> _Files:

@@ -9,7 +9,7 @@ from forebay._system.remote import Location, redacted
 from forebay.data.sources.archives import locate_file, locate_in, unwrapped
 from forebay.data.sources.kinds import TAR
 from forebay.data.sources.listing import Source
-from forebay.data.sources.options import Options
+from forebay.data.sources.options import VIDEO_OPTIONS, Options
 from forebay.errors import DataError, UsageError
 
 if TYPE_CHECKING:
@@ -33,9 +33,8 @@ def from_path_table(source: Any, options: Options, storage: Any) -> Source | Non
         raise UsageError(
             f"root must be the folder that the table's paths start from, not {root!r}."
         )
-    options.allow(
-        "A table of paths", "root", "target", "fields", "classes", "resize", "exif_rotate"
-    )
+    taken = "root", "target", "fields", "classes", "resize", "exif_rotate"
+    options.allow("A table of paths", *taken, *VIDEO_OPTIONS)
     from forebay.data.sources.path_rows import PathTable
 
     if root is None:

@@ -3,8 +3,8 @@
 import contextlib
 import functools
 import numbers
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from PIL import Image, JpegImagePlugin
@@ -16,34 +16,38 @@ from forebay.data.codecs.image import ImageCodec, PictureCodec
 from forebay.data.codecs.instances import InstancesCodec
 from forebay.data.codecs.mask import MaskCodec
 from forebay.data.codecs.points import BoxesCodec, KeypointsCodec
-from forebay.data.codecs.stored import MemberCodec
+from forebay.data.codecs.stored import MemberCodec, StoredCodec
 from forebay.data.codecs.text import BytesCodec, TextCodec
 from forebay.data.format.manifest import DEEPEST, FIELD_NAME
 from forebay.data.format.record import Record
+from forebay.data.sources import timed_values
 from forebay.data.sources.arrays import field_names
+from forebay.data.sources.options import Options
 from forebay.data.spec import Field, Role
 from forebay.media import losses
 from forebay.media.images import BadMediaError, Resize, StoredImage, pillow_array
 
 _FIRST_ON_ITS_SIDE = 5  # Of the EXIF orientations.
-_SIGNATURES = {b"\xff\xd8": "jpg", b"\x89P": "png", b"RI": "webp", b"BM": "bmp"}
 
 
 class Value(NamedTuple):
-    codec: type[MemberCodec]
+    codec: type[StoredCodec]
     content: Any
-    """What the codec adds, or for a picture or flow its mark, which is not yet read."""
+    """What the codec adds, or for a picture, flow or video its mark, which is not yet read."""
     given: Any
     box_format: str = "xyxy"
     stored: StoredImage | None = None
     """A picture that has been checked and indexed already."""
 
     def field(self, name: str) -> Field:
-        return _field(self.codec, name, self.box_format)
+        if self.codec.timed:
+            kind = self.content._field
+            return self.codec.new_field(name, dtype=kind.dtype, shape=kind.shape)
+        return _field(cast(Hashable, self.codec), name, self.box_format)
 
 
 @functools.lru_cache(1024)
-def _field(codec: Any, name: str, box_format: str) -> Field:
+def _field(codec: type[StoredCodec], name: str, box_format: str) -> Field:
     if codec is FlowCodec:
         return codec.new_field(name, dtype="float32", shape=(2,))
     return codec.new_field(name, box_format=box_format)
@@ -80,6 +84,8 @@ def flatten(sample: Any, only_own_marks: bool) -> Flat:
 
 def _has_marks(fields: dict[str, Any]) -> bool:
     values = fields.values()
+    if any(field and field.timed for field in map(marks.field_of, values)):
+        return True
     own = [_codec_of(value._field) for value in values if isinstance(value, marks.Mark)]
     return (
         any("." in name for name in fields)
@@ -136,8 +142,13 @@ def value_of(given: Any, has_marks: bool) -> Value:
     field = marks.field_of(given) if has_marks or isinstance(given, marks.Mark) else None
     if field is None:
         return _plain(given)
+    if isinstance(given, marks.Moving) and given._path:
+        with given._reading():  # A path that leads nowhere says nothing of the field's kind.
+            given._path.stat()
     if field.timed:
-        raise BadMediaError("has a Video, which cannot be packed as one; give it as a plain array")
+        if not isinstance(mark := given, marks.Moving):
+            mark = marks.Video(marks.array_of(given, field).transpose(0, 2, 3, 1))
+        return Value(timed_values.codec_for(mark), mark, None)
     codec, content = _codec_of(field), given
     if field.role.has_points or field.instances:
         content = marks.array_of(given, field)
@@ -166,6 +177,9 @@ def _plain(given: Any) -> Value:
 def stamp(value: Value) -> tuple[bytes, int]:
     """Bytes that change when the value does, and its size. A file is not read for this."""
     content = value.content
+    if value.codec.timed:
+        return timed_values.stamp(content)
+    assert issubclass(value.codec, MemberCodec)
     if isinstance(content, marks.Mark) and content._path:
         with contextlib.suppress(OSError):
             status = content._path.stat()
@@ -200,16 +214,24 @@ class _Picture(NamedTuple):
 
 
 class RecordBuilder:
-    """Adds a sample's values to its record, and then checks that they fit each other."""
+    """Adds a sample's values to its record, and then checks that they fit each other.
 
-    def __init__(self, record: Record, resize: Resize = None) -> None:
-        self._record, self._resize = record, resize
+    Those with a time axis come last, so that the others can be read as one piece beside a clip.
+    """
+
+    def __init__(self, record: Record, options: Options) -> None:
+        self._record, self._options = record, options
+        self._timed: list[tuple[Field, marks.Moving]] = []
         self._pictures: list[_Picture] = []
         self._given: list[Any] = []
 
     def add(self, field: Field, value: Value) -> None:
         codec, content = value.codec, value.content
         self._given.append(value.given)
+        if field.timed:
+            self._timed.append((field, content))
+            return
+        assert issubclass(codec, MemberCodec)
         if issubclass(codec, PictureCodec):
             self._add_picture(codec, field, value)
             return
@@ -224,16 +246,30 @@ class RecordBuilder:
     def _add_picture(self, codec: type[PictureCodec], field: Field, value: Value) -> None:
         mark = value.content
         data = mark._file(field.exif_rotate)
-        stored = value.stored or prepare(field, value, data, self._resize)
-        suffix = _SIGNATURES.get(data[:2], "img")
+        stored = value.stored or prepare(field, value, data, self._options.resize)
+        suffix = timed_values.SIGNATURES.get(data[:2], "img")
         codec.add_file(self._record, field, suffix, stored, f"{field.name}.")
         find_orientation = functools.partial(mark._orientation, data)
         size = stored.height, stored.width
         self._pictures.append(_Picture(field, find_orientation, size))
 
-    def check(self) -> None:
+    def finish(self) -> None:
+        record, lengths = self._record, []
+        if 0 < len(self._timed) < len(self._given):
+            record.end_head()
+        sizes = [p.size for p in self._pictures if p.field.role is Role.IMAGE]
+        for field, mark in self._timed:
+            frames = timed_values.add(record, field, mark, self._options)
+            lengths.append((field.name, field.role, frames))
+            if field.role is Role.IMAGE:
+                height, width = (record.columns[field.column(s)] for s in ("height", "width"))
+                sizes.append((height, width))
+        marks.common_frames(lengths)
+        marks.check_canvases(self._given, list(sizes))
+        self._check_turns()
+
+    def _check_turns(self) -> None:
         pictures = self._pictures
-        marks.check_canvases(self._given, [p.size for p in pictures if p.field.role is Role.IMAGE])
         # Nothing says whether a mask was drawn on the upright view or on the pixels as stored.
         masks = {size for field, _, size in pictures if field.role is Role.MASK}
         turns = [(p.field.role, p.orientation()) for p in pictures] if masks else []

@@ -19,16 +19,18 @@ from forebay._system.sizes import KIB, MIB
 from forebay._system.terminal import Progress
 from forebay.data.codecs.array import ArrayCodec, dtype_name
 from forebay.data.codecs.label import LABEL_NAMES, LabelCodec
+from forebay.data.codecs.packets import PacketsCodec
 from forebay.data.codecs.row import RowCodec
 from forebay.data.codecs.table import codec_of
 from forebay.data.format.record import Record
 from forebay.data.format.strings import StringsBuilder
 from forebay.data.skip_policy import bad_sample
+from forebay.data.sources import timed_values
 from forebay.data.sources.fields import with_options
 from forebay.data.sources.iterable import ReadOnce
 from forebay.data.sources.labels import UNLABELLED, as_classes
 from forebay.data.sources.listing import Listing
-from forebay.data.sources.options import Options
+from forebay.data.sources.options import VIDEO_OPTIONS, Options
 from forebay.data.sources.sample_values import (
     BadNameError,
     Flat,
@@ -56,7 +58,7 @@ def _label_at(sample: Flat) -> int | None:
 
 
 def _kinds(fields: list[Field]) -> str:
-    return ", ".join(codec_of(field).describe(field) for field in fields)
+    return ", ".join(timed_values.describe(f) or codec_of(f).describe(f) for f in fields)
 
 
 class Sequence:
@@ -64,8 +66,10 @@ class Sequence:
     slice_bytes = 16 * MIB
 
     def __init__(self, samples: Any, options: Options) -> None:
-        options.allow(_SOURCE, "classes", "exif_rotate", "max_error", "only_own_marks", "resize")
-        self._only_own_marks, self._resize = options.only_own_marks, options.resize
+        taken = "classes", "exif_rotate", "max_error", "only_own_marks", "resize"
+        options.allow(_SOURCE, *taken, *VIDEO_OPTIONS)
+        self._only_own_marks, self._options = options.only_own_marks, options.of_pixels
+        self._video_file_bytes = 0
         self._samples = samples
         once = samples if isinstance(samples, ReadOnce) else None
         self._stops_early = bool(once) and not options.skips
@@ -108,7 +112,8 @@ class Sequence:
         self.spec = Spec(tuple(fields), self._named)
         labels = np.full(self.samples, UNLABELLED) if self.labels is None else self.labels
         self.at_hand = once.kept.at_hand if once else None
-        self.listing = Listing(keys.finish(), sizes, stamps, labels, self.classes)
+        growth = timed_values.growth(self._video_file_bytes, int(sizes.sum()), options)
+        self.listing = Listing(keys.finish(), sizes, stamps, labels, self.classes, growth)
 
     def _look_at(self, index: int) -> tuple[Any, tuple[int, int, bool, int]]:
         """The sample's dtypes and shapes; and its size, its hash, and its y if that is whole."""
@@ -123,8 +128,9 @@ class Sequence:
         arrays = [value.content for value in values if value.codec is ArrayCodec]
         form = tuple((dtype_name(value.dtype), value.shape) for value in arrays)
         state, size = xxhash.xxh3_64(str(form).encode()), sum(size for _, size in stamps)
-        for data, _ in stamps:
+        for value, (data, nbytes) in zip(values, stamps, strict=True):
             state.update(data)
+            self._video_file_bytes += nbytes * (value.codec is PacketsCodec)
         y: Any = None if self._label_at is None else values[self._label_at].content
         whole = isinstance(y, np.ndarray) and not y.ndim and y.dtype.kind in "iu"
         label = max(min(int(y), 2**62), -(2**62)) if whole else 0
@@ -197,13 +203,13 @@ class Sequence:
         return f"Sample {index if self._numbers is None else self._numbers[index]}"
 
     def build(self, index: int, record: Record) -> None:
-        builder = RecordBuilder(record, self._resize)
+        builder = RecordBuilder(record, self._options)
         for field, value in zip(self.spec.fields, self._values(index), strict=True):
             if field.is_label:
                 LabelCodec.add(record, self.listing.labels[index])
             else:
                 builder.add(field, value)
-        builder.check()
+        builder.finish()
 
     def fingerprint(self) -> str:
         return xxhash.xxh3_128_hexdigest(self.listing.stamps.tobytes())

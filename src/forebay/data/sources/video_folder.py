@@ -4,10 +4,7 @@ import array
 import contextlib
 import copy
 import dataclasses
-import itertools
 import json
-import os
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
@@ -23,6 +20,7 @@ from forebay.data.codecs.frames import NAMES_SUFFIX
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.format.record import Record
 from forebay.data.format.strings import StringsBuilder, encode
+from forebay.data.frame_files import check_numbering, in_natural_order
 from forebay.data.sources import labels, videos
 from forebay.data.sources.image_folder import check_not_splits
 from forebay.data.sources.kinds import SUFFIXES
@@ -37,7 +35,6 @@ from forebay.media.npy import read_npy
 
 # Roughly how much larger a video file's frames are than the file.
 _VIDEO_GROWTH = 100
-_DIGITS = re.compile(r"([0-9]+)")
 
 
 class VideoFolder:
@@ -141,12 +138,7 @@ class VideoFolder:
         names = [
             e.name for e in entries(self._root / key) if suffix_of(e.name) in SUFFIXES[self.kind]
         ]
-        return sorted(
-            names,
-            key=lambda name: [
-                int(part) if at % 2 else part.lower() for at, part in enumerate(_DIGITS.split(name))
-            ],
-        )
+        return in_natural_order(names)
 
     def _frames(self, key: str, names: list[str]) -> Iterator[tuple[str, Array | bytes]]:
         for name in names:
@@ -156,6 +148,10 @@ class VideoFolder:
             except BadMediaError as problem:
                 raise BadMediaError(str(problem), name) from None
             yield name, frame
+
+    @property
+    def resizes(self) -> bool:
+        return self._options.resize is not None
 
     def with_options(self, **changes: Any) -> Self:
         """The same videos, stored in another way."""
@@ -175,7 +171,7 @@ class VideoFolder:
         else:
             names = self._names(key)
             if not self._options.allow_gaps:
-                _check_numbering(names)
+                check_numbering(names, "pass allow_gaps=True")
             videos.add_frames(record, field, self._frames(key, names[:most]), self._options)
             record.add(NAMES_SUFFIX, json.dumps(names[:most]).encode())
             share = len(names[:most]) / len(names)
@@ -208,27 +204,3 @@ _FRAME_READERS: dict[str, Callable[[memoryview], Array | bytes]] = {
     "flo": read_flo,
     "npy": _npy_frame,
 }
-
-
-def _check_numbering(names: list[str]) -> None:
-    """The last number that changes from name to name must go up in equal steps."""
-    if len(names) < 2:
-        return
-    remedy = "; if the frames belong together, pass allow_gaps=True"
-    parts = [_DIGITS.split(os.path.splitext(name)[0].lower()) for name in names]
-    for name, pieces in zip(names, parts, strict=True):
-        if pieces[::2] != parts[0][::2] or len(pieces) == 1:
-            raise BadMediaError(
-                f"has frames that are not one numbered series: {names[0]} and "
-                f"{name if name != names[0] else names[1]}{remedy}"
-            )
-    table = [[int(piece) for piece in pieces[1::2]] for pieces in parts]
-    changing = [column for column in zip(*table, strict=True) if len(set(column)) > 1]
-    numbers = changing[-1] if changing else [0] * len(names)
-    steps = [after - before for before, after in itertools.pairwise(numbers)]
-    usual = max(min(steps), 1) if len(steps) > 1 else 1
-    for at, step in enumerate(steps):
-        if step != usual:
-            raise BadMediaError(
-                f"has a gap in its numbering: {names[at + 1]} follows {names[at]}{remedy}"
-            )

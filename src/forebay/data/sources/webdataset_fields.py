@@ -16,11 +16,12 @@ from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.flow import FlowCodec
 from forebay.data.codecs.label import LABEL_NAMES, LabelCodec
 from forebay.data.codecs.text import BytesCodec, TextCodec
-from forebay.data.sources import labels
+from forebay.data.sources import labels, timed_values
 from forebay.data.sources.fields import FieldSource, InFile, picture_field, picture_mark
 from forebay.data.sources.image_folder import IMAGE_SUFFIXES
+from forebay.data.sources.kinds import SUFFIXES
 from forebay.data.sources.listing import Listing
-from forebay.data.sources.options import Options
+from forebay.data.sources.options import VIDEO_OPTIONS, Options
 from forebay.data.sources.tar_samples import Chosen, Member, TarSamples, split_name
 from forebay.data.spec import Field, Spec
 from forebay.errors import DataError, UsageError
@@ -33,6 +34,7 @@ _KINDS = {
     **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), "an integer"),
     "npy": "an array",
     "flo": "flow",
+    **dict.fromkeys(SUFFIXES["video"], "a video"),
 }
 _INTEGER = re.compile(r"[-+]?[0-9]{1,19}")
 
@@ -57,7 +59,7 @@ class WebDatasetFields(FieldSource):
             raise UsageError("fields has both label and y, and a sample has one class. Rename one.")
         if spec.label and len(spec.fields) == 1:
             raise UsageError("fields has only a label. Add the field that it is the label of.")
-        taken = "fields", "resize", "max_error", "exif_rotate"
+        taken = "fields", "resize", "max_error", "exif_rotate", *VIDEO_OPTIONS
         options.allow("WebDataset tars with these fields", *taken, "classes" if spec.label else "")
         self._samples = samples = TarSamples(paths := list(paths), self._choose)
         for wanted in self._wanted:
@@ -124,6 +126,8 @@ def _wanted(name: str, given: str) -> _Wanted:
             field, convert = ArrayCodec.new_field(name), functools.partial(_array, name)
         case "flow":
             field, convert = FlowCodec.new_field(name, dtype="float32", shape=(2,)), marks.Flow
+        case "a video":
+            field, convert = timed_values.file_field(name), marks.Video
         case _:
             field, convert = BytesCodec.new_field(name), bytes
     return _Wanted(field, convert, endings)

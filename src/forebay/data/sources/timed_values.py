@@ -1,0 +1,124 @@
+"""A sample's `fb.Video`, or its `fb.Flow` with a time axis, on the way into a record.
+
+Until options are applied, a field's codec says only what kind of source it has: a video file, image
+files, an array or flow. All samples must have the same kind.
+"""
+
+import contextlib
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from forebay.data import marks
+from forebay.data.codecs.coded_frames import CodedFramesCodec, FlowFramesCodec
+from forebay.data.codecs.image_frames import ImageFramesCodec
+from forebay.data.codecs.packets import PacketsCodec
+from forebay.data.codecs.protocol import TimedCodec
+from forebay.data.format.record import Record
+from forebay.data.sources import videos
+from forebay.data.sources.listing import read_source, suffix_of
+from forebay.data.sources.options import Options
+from forebay.data.spec import Field
+from forebay.errors import UsageError
+from forebay.media.video.files import open_video
+
+SIGNATURES = {b"\xff\xd8": "jpg", b"\x89P": "png", b"RI": "webp", b"BM": "bmp"}
+
+# Roughly how much larger a video file's frames are than the file.
+_GROWTH = 100
+_DESCRIBED = {PacketsCodec.name: "a video file", ImageFramesCodec.name: "a video of image files"}
+
+
+def codec_for(mark: marks.Moving) -> type[TimedCodec]:
+    if not isinstance(mark, marks.Video):
+        return FlowFramesCodec
+    if mark._is_file:
+        return PacketsCodec
+    return ImageFramesCodec if mark._has_files else CodedFramesCodec
+
+
+def file_field(name: str) -> Field:
+    """For a video file, before options are applied."""
+    return PacketsCodec.new_field(name, shape=(3,))
+
+
+def describe(field: Field) -> str | None:
+    return _DESCRIBED.get(field.codec)
+
+
+def as_stored(field: Field, options: Options) -> Field:
+    """A video's field, with the codec that the options choose."""
+    is_array = field.codec == CodedFramesCodec.name
+    chosen = videos.video_field(field.name, options, is_file=field.codec == PacketsCodec.name)
+    if is_array and not options.video:
+        return field
+    if (field.dtype, field.shape) != ("uint8", (3,)):
+        raise UsageError(
+            f'video="{options.video}" is for uint8 RGB, and {field.name} has '
+            f"{CodedFramesCodec.describe(field)}. Leave it out."
+        )
+    return chosen
+
+
+def growth(file_bytes: int, all_bytes: int, options: Options) -> int:
+    """As `Listing.growth`, for samples of which so many bytes are video files."""
+    return 1 if options.video else 1 + _GROWTH * file_bytes // max(all_bytes, 1)
+
+
+def stamp(mark: marks.Moving) -> tuple[bytes, int]:
+    """Bytes that change when the mark's content does, and its size. No file is read for this."""
+    state, size = xxhash.xxh3_128(), 0
+    with mark._reading():
+        items = mark._items() if mark._has_files else [mark._path or mark.source]
+    for item in items:
+        data: Any = item
+        if isinstance(item, Path):
+            data = bytes(item)
+            with contextlib.suppress(OSError):  # Building names the file.
+                status = item.stat()
+                data += b" %d %d" % (status.st_size, status.st_mtime_ns)
+                size += status.st_size
+        else:
+            if not isinstance(item, bytes):
+                values = np.ascontiguousarray(item)
+                state.update(f"{values.dtype} {values.shape}".encode())
+                data = values.reshape(-1).view(np.uint8).data
+            size += len(data)
+        state.update(data)
+    return state.digest(), size
+
+
+def own(mark: marks.Moving) -> marks.Moving:
+    """The same content, in memory that nothing else has. A file that is cut short is known now."""
+    source: Any
+    with mark._reading():
+        if isinstance(mark.source, np.ndarray):
+            source = mark.source.copy()
+        elif mark._has_files:
+            source = [frame for _, frame in mark._frames()]
+        else:
+            source = bytes(read_source(mark._path)) if mark._path else mark.source
+            with open_video(source, lambda loss: None):
+                pass
+    return dataclasses.replace(mark, source=source)
+
+
+def add(record: Record, field: Field, mark: marks.Moving, options: Options) -> int:
+    """Returns the number of frames that were stored."""
+    with mark._reading(field.name):
+        if isinstance(mark, marks.Video) and mark._is_file:
+            videos.add_file(record, field, mark._path or mark.source, options)
+        else:
+            frames = ((_with_ending(name, frame), frame) for name, frame in mark._frames())
+            videos.add_frames(record, field, frames, options)
+    return record.columns[field.column("frames")]
+
+
+def _with_ending(name: str, frame: Any) -> str:
+    """An image file's member takes its ending from its name."""
+    if suffix_of(name) or not isinstance(frame, bytes):
+        return name
+    return f"{name}.{SIGNATURES.get(frame[:2], 'img')}"
