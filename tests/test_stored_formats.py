@@ -36,6 +36,8 @@ PACKS = {
 
 @pytest.mark.parametrize("pack", sorted(STORED.rglob("*.fb")), ids=lambda pack: pack.name)
 def test_every_pack_is_whole_and_loads(pack):
+    if pack.name.startswith(("packets-", "h264-")):
+        pytest.importorskip("av")
     data = fb.open(pack)
     assert verify(pack) == (len(data), [])
     assert len(list(fb.Loader(data, output="numpy", shuffle="blocks"))) == len(data)
@@ -64,6 +66,20 @@ def test_flow_of_version_1_keeps_its_bound():
     assert (label, video[1, 1, 1, 1]) == (0, np.inf)
     video[1, 1, 1, 1] = expected[1, 1, 1, 1]
     assert np.abs(video - expected).max() <= 1 / 16
+
+
+@pytest.mark.parametrize("codec", ["packets", "h264"])
+def test_coded_video_of_version_2_gives_its_frames_and_a_file(codec, command, tmp_path):
+    av = pytest.importorskip("av")
+    data = fb.open(pack := STORED / f"{codec}-v2.fb")
+    greys = np.arange(20)[:, None, None, None] * 12 + np.zeros((16, 32, 3))
+    assert np.abs(data[0][0] - greys).max() <= 4
+    x, _ = next(iter(fb.Loader(data, transform=fb.transforms.CenterClip(3, 8), output="numpy")))
+    assert np.array_equal(x[0].transpose(0, 2, 3, 1), data[0][0][1::8])
+    command("unpack", pack, tmp_path / "out")
+    with av.open(tmp_path / "out/grey/rising.mp4") as container:
+        times = [frame.time for frame in container.decode(video=0)]
+    assert times == pytest.approx(np.arange(20) / 25)
 
 
 def test_a_tables_run_of_version_1_predicts_and_goes_on(command, tmp_path):

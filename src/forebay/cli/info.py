@@ -57,6 +57,12 @@ def _rows(facts: dict[str, Any]) -> dict[str, object]:
         rows["frames"] = f"{facts['total_frames']:,} in all"
     if facts.get("max_error"):
         rows["max error"] = f"{facts['max_error']:g}"
+    if psnr := facts.get("psnr"):
+        rows["PSNR"] = "; ".join(
+            f"{f'{name}: ' * (len(psnr) > 1)}{each['mean']:.1f} dB, "
+            f"and {each['worst']:.1f} for the worst video"
+            for name, each in psnr.items()
+        )
     if "crop_indexed" in facts:
         whole = facts["samples"] - facts["crop_indexed"]
         rows["decoding"] = f"{facts['crop_indexed']:,} by their crop, {whole:,} whole"

@@ -80,8 +80,8 @@ def _estimate(source: object, options: dict[str, Any], workers: int | None, is_t
         name = str(bound) if bound.denominator <= 1024 else f"{row.max_error:g}"
         if not bound:
             name = "none" if options["resize"] else "lossless"
-        if row.video and not row.nbytes:
-            say(f"{row.video:<11}cannot take these files")
+        if row.obstacle:
+            say(f"{row.video:<11}{row.obstacle}")
             continue
         duration = (
             "" if row.seconds is None else str(timedelta(seconds=math.ceil(row.seconds / threads)))

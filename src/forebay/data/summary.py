@@ -8,6 +8,7 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.image import ImageCodec
+from forebay.data.codecs.packets import H264Codec
 from forebay.data.codecs.table import codec_of
 from forebay.data.codecs.text import BytesCodec, TextCodec
 from forebay.data.format.manifest import version_of
@@ -54,6 +55,11 @@ def summarise(store: Store) -> dict[str, Any]:
             summary |= {
                 "max_error": field.max_error,
                 "total_frames": int(columns[field.column("frames")].sum()),
+            }
+        if coded := [codec for codec in store.codecs if isinstance(codec, H264Codec)]:
+            summary["psnr"] = {
+                codec.field.name: dict(zip(("mean", "worst"), codec.psnr(), strict=True))
+                for codec in coded
             }
         sizes = {each.name: _sizes(each, columns) for each in store.spec.fields}
         summary |= {part: sizes[field.name][part] for part in _SIDES if part in sizes[field.name]}

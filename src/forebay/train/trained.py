@@ -71,7 +71,12 @@ class _Trained:
 
     def _expander(self) -> Expander:
         if self.card.get("task") != "table":
-            raise UsageError(f"{self._folder} was not trained on a table.")
+            hints = {
+                "clips": " Give it a pack of videos.",
+                "images": " Give it a folder or a pack.",
+            }
+            hint = hints.get(self.card.get("task", ""), "")
+            raise UsageError(f"{self._folder} was not trained on a table.{hint}")
         return Expander.of(
             spec_from(self.card["table"], [f"{name} in {self._folder}" for name in FILES])
         )

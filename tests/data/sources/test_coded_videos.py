@@ -1,16 +1,17 @@
 import functools
 import io
+import itertools
 import re
 from fractions import Fraction
 
 import numpy as np
 import pytest
-from making import write_files
+from making import npy, write_files
 from PIL import Image
 
 import forebay as fb
 from forebay import transforms as T
-from forebay.errors import DataError, ForebayWarning, UsageError
+from forebay.errors import BudgetError, DataError, ForebayWarning, UsageError
 from forebay.media.video import packets
 
 av = pytest.importorskip("av")
@@ -111,6 +112,8 @@ def test_a_copy_gives_a_plain_decodes_frames_from_every_start(tmp_path, name, co
     assert len(plain) == FRAMES + min(FILES[name].get("first", 0), 0)
     data = pack(tmp_path, name, made(name), video="copy")
     assert np.array_equal(data[0][0], plain)
+    with fb.Loader(data, output="numpy", workers=0) as loader:
+        assert np.array_equal(next(iter(loader))[0][0].transpose(0, 2, 3, 1), plain)
     for length, stride in (1, 1), (4, 3):
         for start, clip in enumerate(every_clip(data, length, stride)):
             assert np.array_equal(clip, plain[start::stride][:length])
@@ -131,6 +134,7 @@ def test_h264_keeps_the_colours_and_says_its_psnr(tmp_path, name, capsys, comman
     plain = decoded(made(name))
     data = pack(tmp_path, name, made(name), video="h264", quality=8)
     said = float(re.search(r"PSNR of RGB is ([\d.]+) dB", capsys.readouterr().err)[1])
+    assert re.search(f"PSNR +{said} dB", command("info", tmp_path / "pack").out)
     frames = data[0][0]
     assert frames.shape == plain.shape
     assert psnr(frames, plain) > 30
@@ -158,14 +162,14 @@ def test_h264_keeps_the_colours_and_says_its_psnr(tmp_path, name, capsys, comman
 )
 def test_a_frame_takes_only_the_packets_that_it_needs(tmp_path, monkeypatch, name, video, most):
     data, run, counts = pack(tmp_path, name, made(name), video=video), packets.Decoder.run, []
-    starts = [T.UniformClips(1, FRAMES)]
+    every_frame = [T.UniformClips(1, FRAMES)]
 
     def counted(decoder, given):
         counts.append(len(given := list(given)))
         return run(decoder, given)
 
     monkeypatch.setattr(packets.Decoder, "run", counted)
-    list(fb.Loader(data, transform=starts, output="numpy", workers=0))
+    list(fb.Loader(data, transform=every_frame, output="numpy", workers=0))
     assert len(counts) == FRAMES
     assert max(counts) <= most
 
@@ -224,22 +228,108 @@ def test_damage_is_named_when_packing_and_when_loading(tmp_path, video):
         assert len(list(fb.Loader(data, 2, transform=[T.RandomClip(FRAMES)], on_error="skip"))) == 1
 
 
-def test_steps_work_on_coded_clips_and_a_resume_is_exact(tmp_path):
-    source = write_files(
-        tmp_path / "source", {f"{n % 2}/{n}.mp4": made("open.mp4") for n in range(6)}
+def test_matroska_that_ffmpeg_would_skip_frames_of_is_damaged(tmp_path):
+    file = bytearray(made("vp9.webm"))
+    with av.open(io.BytesIO(file)) as container:
+        at = list(container.demux())[3].pos
+    file[at - 3 : at] = bytes(3)
+    assert len(decoded(file)) < FRAMES
+    with pytest.raises(DataError, match=r"a\.webm is damaged at byte"):
+        pack(tmp_path, "a.webm", file, video="copy")
+
+
+@pytest.fixture(scope="module")
+def packs(tmp_path_factory):
+    """By storage. "decoded" has the frames of "h264", as "frames" has those of "copy"."""
+    root = tmp_path_factory.mktemp("coded")
+    names = ["open.mp4", "ucf.avi", "hevc.mp4", "vp9.webm", "edit-list.mp4", "dvd.mpg"]
+    source = write_files(root / "source", {f"{n % 2}/{a}": made(a) for n, a in enumerate(names)})
+    found = {name: fb.pack(source, root / name, video=name) for name in ("frames", "copy", "h264")}
+    files = {
+        f"{label}/{index}/{number}.npy": npy(frame)
+        for index, (video, label) in enumerate(found["h264"])
+        for number, frame in enumerate(video)
+    }
+    return found | {"decoded": fb.pack(write_files(root / "npy", files), root / "decoded")}
+
+
+def arrays(batches):
+    if isinstance(batches, np.ndarray):
+        return [(batches.shape, batches.tobytes())]
+    return [each for part in batches for each in arrays(part)]
+
+
+def shuffled(data, steps, **options):
+    return fb.Loader(data, 2, shuffle=True, transform=steps, output="numpy", **options)
+
+
+CLIP, CROP = T.RandomClip(4, 2), T.RandomResizedCrop(24)
+STEPS = {
+    "whole": [],
+    "crop": [CLIP, T.RandomCrop(40), T.RandomHorizontalFlip()],
+    "padded": [T.RandomClip(9, 4, pad_if_needed=True), T.RandomCrop(70, pad_if_needed=True)],
+    "warp": [CLIP, T.RandomRotation(20), CROP],
+    "pixels": [CLIP, CROP, T.ColorJitter(0.3), T.RandAugment(), T.StackFrames()],
+    "views": [T.Views([CLIP, CROP], [T.SegmentFrames(3, 2), CROP])],
+    "clip and whole": [T.Views([CLIP, CROP], [T.CenterCrop(8)])],
+    "evaluation": [T.UniformClips(3, 4, 3), T.TenCrop(30)],
+    "mixing": [CLIP, CROP, T.ToTensor(), T.MixUp()],
+    "callable": [CLIP, lambda clip: clip[..., ::2, :], CROP],
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize(("coded", "plain"), [("copy", "frames"), ("h264", "decoded")])
+def test_steps_give_of_coded_clips_what_they_give_of_their_frames(packs, coded, plain, name):
+    ours, expected = (arrays(shuffled(packs[each], STEPS[name])) for each in (coded, plain))
+    assert ours == expected
+
+
+@pytest.mark.parametrize("video", ["copy", "h264"])
+@pytest.mark.parametrize("done", [1, 2])
+def test_a_resume_is_exact(packs, video, done):
+    expected = arrays(shuffled(packs[video], [CLIP, CROP]))
+    with shuffled(packs[video], [CLIP, CROP]) as loader:
+        before = arrays(itertools.islice(loader, done))
+        state = loader.state_dict()
+    (resumed := shuffled(packs[video], [CLIP, CROP], workers=1)).load_state_dict(state)
+    assert before + arrays(resumed) == expected
+
+
+@pytest.mark.parametrize("video", ["frames", "copy", "h264"])
+@pytest.mark.parametrize("name", ["crop", "views", "evaluation"])
+def test_clips_load_within_the_least_budget_that_is_named(packs, video, name):
+    with pytest.raises(BudgetError) as caught:
+        list(shuffled(packs[video], STEPS[name], memory=0))
+    least = re.search(r"at least ([^:]+):", str(caught.value))[1]
+    batches = shuffled(packs[video], STEPS[name], memory=least)
+    assert [arrays(batch) for batch in batches] == list(
+        map(arrays, shuffled(packs[video], STEPS[name]))
     )
-    steps = [
-        T.RandomClip(4, 2),
-        T.RandomResizedCrop(24),
-        T.RandomHorizontalFlip(),
-        T.ColorJitter(0.3),
-    ]
-    frames, copy = (fb.pack(source, tmp_path / name, video=name) for name in ("frames", "copy"))
-    make = functools.partial(fb.Loader, batch_size=2, shuffle=True, transform=steps, output="numpy")
-    expected = [x for x, _ in make(frames)]
-    first = next(iter(loader := make(copy)))[0]
-    (resumed := make(copy, workers=1)).load_state_dict(loader.state_dict())
-    assert np.array_equal([first, *(x for x, _ in resumed)], expected)
+
+
+@pytest.mark.parametrize("video", ["frames", "copy", "h264"])
+def test_clips_load_from_a_url(packs, video, tmp_path):
+    memory, url = pytest.importorskip("fsspec").filesystem("memory"), f"memory://coded/{video}"
+    memory.put(str(packs[video]._store.path), url, recursive=True)
+    try:
+        far = fb.open(url, cache_dir=tmp_path, disk="64MB")
+        for steps in STEPS["crop"], STEPS["views"]:
+            assert arrays(shuffled(far, steps)) == arrays(shuffled(packs[video], steps))
+    finally:
+        memory.rm(url, recursive=True)
+
+
+def test_train_predict_and_preview_take_coded_packs(packs, tmp_path, command):
+    h264, copy, run = packs["h264"]._store.path, packs["copy"]._store.path, tmp_path / "run"
+    flags = ["--model", "making:tiny_model", "--image-size", 4, "--clip-length", 1]
+    command("train", "--data-train", h264, "--output", run, "--max-steps", 2, *flags)
+    lines = command("predict", run, copy).out
+    assert len(lines.splitlines()) == len(packs["copy"])
+    assert lines == command("predict", run, packs["frames"]._store.path).out
+    for name in "copy", "frames":
+        command("preview", packs[name]._store.path, "-o", tmp_path / f"{name}.png")
+    assert (tmp_path / "copy.png").read_bytes() == (tmp_path / "frames.png").read_bytes()
 
 
 def test_the_packer_says_what_would_be_smaller_and_a_dry_run_compares(tmp_path, command):
@@ -248,6 +338,8 @@ def test_the_packer_says_what_would_be_smaller_and_a_dry_run_compares(tmp_path, 
     assert not command("pack", source, tmp_path / "copy", "--video", "copy").err
     table = command("pack", source, tmp_path / "none", "--dry-run").out
     assert re.findall(r"^(\w+) .*(?:yes|no)$", table, re.MULTILINE) == ["frames", "copy", "h264"]
+    resized = command("pack", source, tmp_path / "none", "--dry-run", "--resize", 32).out
+    assert re.search("^copy +cannot resize$", resized, re.MULTILINE)
     with pytest.raises(UsageError, match="other options"):
         fb.pack(source, tmp_path / "copy", video="copy", fps=5)
 

@@ -70,6 +70,13 @@ class PacketsCodec(TimedCodec):
         for part, places in zip(cls.frame_parts, (starts, stops), strict=True):
             record.lists[field.column(part)] = [start + at for at in places]
 
+    def extents(self, indices: Array, frames: Array | None) -> tuple[Array, Array]:
+        if frames is not None:
+            return super().extents(indices, frames)
+        # The frame that is shown last need not be in the last packet.
+        starts, sizes = self._take(indices, "start", "size").T
+        return starts[:, None], (starts + sizes)[:, None]
+
     def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
         """Beside the decoder: the crop, and two frames of RGB with swscale's padding."""
         needs: Array = self._take(indices, "decoder_bytes")[:, 0] + 9 * (sizes + 32).prod(axis=1)

@@ -31,7 +31,9 @@ class Estimate:
     seconds: float | None
     """Of one thread's work, if that was measured."""
     video: str = ""
-    """For video files, their storage."""
+    """For videos of pictures, their storage."""
+    obstacle: str = ""
+    """Why that storage is no choice, if it is none."""
 
 
 def estimate(source: Source | RowSource) -> tuple[int, int, list[Estimate]]:
@@ -45,6 +47,11 @@ def estimate(source: Source | RowSource) -> tuple[int, int, list[Estimate]]:
     assert isinstance(source, Source)
     if isinstance(source, VideoFolder) and source.kind == "video":
         estimates = [_stored_as(source, video) for video in ("frames", "copy", "h264")]
+    elif isinstance(source, VideoFolder) and field.codec == H264Codec.name:
+        estimates = [_stored_as(source, video) for video in ("frames", "h264")]
+    elif field.codec in _CODED_FRAMES:
+        video = "h264" if field.codec == H264Codec.name else "copy"
+        estimates = [dataclasses.replace(_sampled(source, field), video=video)]
     else:
         bounds = sorted({*_BOUNDS, field.max_error}) if field.dtype == "float32" else [0.0]
         estimates = [_sampled(source, dataclasses.replace(field, max_error=b)) for b in bounds]
@@ -52,28 +59,38 @@ def estimate(source: Source | RowSource) -> tuple[int, int, list[Estimate]]:
 
 
 def _stored_as(source: VideoFolder, video: str) -> Estimate:
+    if video == "copy" and source.resizes:
+        return Estimate(0, 0, None, video, "cannot resize")
     other = source.with_options(video=None if video == "frames" else video)
     try:
         return dataclasses.replace(_sampled(other, other.spec.fields[0]), video=video)
     except DataError:
         if video != "copy":
             raise
-        return Estimate(0, 0, None, video)  # These files' codec is not one that is kept.
+        return Estimate(0, 0, None, video, "cannot take these files")
 
 
 def smaller_storage(source: Source) -> str:
     """Advice, where decoded frames would be far larger than the files that they come from."""
     field = source.spec.fields[0]
-    is_files = isinstance(source, VideoFolder) and source.kind == "video"
-    if not is_files or field.codec in _CODED_FRAMES:
+    if (
+        not isinstance(source, VideoFolder)
+        or source.kind != "video"
+        or field.codec in _CODED_FRAMES
+    ):
         return ""
     try:
         packed, files = _sampled(source, field, 3).nbytes, int(source.listing.sizes.sum())
     except DataError:  # Packing names the bad files.
         return ""
+    remedy = (
+        '"h264" (--video), they take far less'
+        if source.resizes
+        else '"h264" or "copy" (--video), they stay near their size'
+    )
     return (
         f"As decoded frames, these {format_size(files)} of videos will take about "
-        f'{format_size(packed)}. With video="h264" or "copy" (--video), they stay near their size.'
+        f"{format_size(packed)}. With video={remedy}."
     ) * (packed > _FAR_LARGER * files)
 
 

@@ -1,4 +1,4 @@
-"""Whether a video file stops before its own structure says that it does.
+"""Whether a video file stops before its own structure says that it does, or has a hole in it.
 
 FFmpeg plays what there is of such a file and reports nothing. A header's count of frames is no
 guide: edit lists and dropped frames make it differ in sound files. So each check here follows the
@@ -14,6 +14,7 @@ _BLANK = 256
 
 _FIRST_BOXES = (b"ftyp", b"moov", b"mdat", b"free", b"wide", b"skip", b"styp")
 _SEGMENT, _CLUSTER = 0x18538067, 0x1F43B675
+_MATROSKA = b"\x1aE\xdf\xa3"
 _ASF_HEADER = bytes.fromhex("3026b2758e66cf11")
 _ASF_DATA = bytes.fromhex("3626b2758e66cf11")
 _PACK_START = b"\0\0\1\xba"
@@ -34,7 +35,7 @@ class Layout:
                 return self._size % packet != 0 or last != b"G"
         checks = {
             b"RIFF": self._avi,
-            b"\x1aE\xdf\xa3": self._matroska,
+            _MATROSKA: self._matroska,
             b"FLV\1": self._flv,
             b"OggS": self._ogg,
             _ASF_HEADER[:4]: self._asf,
@@ -45,6 +46,44 @@ class Layout:
     def ends_blank(self) -> bool:
         """As a download does that was given its full size at the start. So may a padded file."""
         return not any(self._read(max(self._size - _BLANK, 0), _BLANK))
+
+    def hole(self) -> int | None:
+        """Where the blocks of a Matroska file stop filling their cluster, as damage makes them.
+
+        FFmpeg goes on from the next cluster, and the frames in between are missing.
+        """
+        if self._read(0, 4) != _MATROSKA:
+            return None
+        at, ends = 0, [self._size]
+        while at < self._size:
+            if at == ends[-1]:
+                ends.pop()
+                continue
+            found = self._element(at)
+            if not found or found[1] + (found[2] or 0) > ends[-1]:
+                return at if len(ends) > 1 else None
+            element, at, size = found
+            if size is None and element != _SEGMENT:
+                break
+            if element in (_SEGMENT, _CLUSTER):
+                ends += [at + size] if size else []
+            else:
+                at += size or 0
+        return None
+
+    def _element(self, at: int) -> tuple[int, int, int | None] | None:
+        """Of Matroska: its ID, where its content starts, and its size unless that is left open."""
+        head = self._read(at, 12).ljust(12, b"\x80")
+        id_bytes = 9 - head[0].bit_length()
+        if id_bytes > 4 or not head[id_bytes]:
+            return None
+        size_bytes = 9 - head[id_bytes].bit_length()
+        unknown = (1 << 7 * size_bytes) - 1
+        size = int.from_bytes(head[id_bytes : id_bytes + size_bytes]) & unknown
+        element = int.from_bytes(head[:id_bytes])
+        # A recorder leaves these two open, and then their children tell.
+        is_open = size == unknown and element in (_SEGMENT, _CLUSTER)
+        return element, at + id_bytes + size_bytes, None if is_open else size
 
     def _read(self, at: int, size: int) -> bytes:
         self._file.seek(min(at, self._size))
@@ -89,18 +128,11 @@ class Layout:
     def _matroska(self) -> bool:
         at = 0
         while at < self._size:
-            head = self._read(at, 12).ljust(12, b"\x80")
-            id_bytes = 9 - head[0].bit_length()
-            if id_bytes > 4 or not head[id_bytes]:
+            if not (found := self._element(at)):
                 # Zeros that begin inside the element before are not padding.
                 return not any(self._read(max(at - 16, 0), 32))
-            size_bytes = 9 - head[id_bytes].bit_length()
-            unknown = (1 << 7 * size_bytes) - 1
-            size = int.from_bytes(head[id_bytes : id_bytes + size_bytes]) & unknown
-            element = int.from_bytes(head[:id_bytes])
-            at += id_bytes + size_bytes
-            # A recorder leaves these two open, and then their children tell.
-            if size != unknown or element not in (_SEGMENT, _CLUSTER):
+            element, at, size = found
+            if size is not None:
                 at += size
                 if element == _SEGMENT:
                     break

@@ -101,10 +101,8 @@ class VideoFile:
             else:
                 seconds = 0.0 if seconds is None else seconds + 1 / self.rate
             # Where frames are reordered, MP4 gives the time to the next packet, not the next frame.
-            is_own = not self.stream.codec_context.reorder_depth
-            yield Shown(
-                frame, seconds, is_own * float(frame.duration * base) or 1 / self.rate, number
-            )
+            duration = 0 if self.stream.codec_context.reorder_depth else frame.duration
+            yield Shown(frame, seconds, float(duration * base) or 1 / self.rate, number)
             self.decoded += 1
         if not self.decoded:
             raise BadMediaError("has no frame that decodes")
@@ -161,6 +159,8 @@ def open_video(source: Location | bytes, lose: Callable[[str], None]) -> Iterato
             if layout.is_cut():
                 raise BadMediaError("is cut short: it ends before its container does")
             ends_blank = layout.ends_blank()
+            if not ends_blank and (hole := layout.hole()):
+                raise BadMediaError(f"is damaged at byte {hole:,}: frames there would be missing")
             file.seek(0)
             options = {"format_whitelist": _CONTAINERS}
             with av.open(file, options=options, metadata_errors="ignore") as container:
