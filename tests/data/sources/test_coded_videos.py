@@ -26,6 +26,7 @@ FILES = {
     "all-flagged.mkv": {"codec": "libx264", "options": {"x264-params": X264}, "all_keys": True},
     "edit-list.mp4": {"codec": "libx264", "options": {"x264-params": X264}, "first": -11},
     "late.mpg": {"codec": "libx264", "options": {"x264-params": X264}, "first": 250},
+    "untimed.mpeg": {"codec": "libx264", "options": {"x264-params": X264}},
     "odd.mkv": {"codec": "libx264", "format": "yuv444p", "size": (49, 65)},
     "deep.mp4": {"codec": "libx264", "format": "yuv420p10le"},
     "709.mp4": {"codec": "libx264", "colours": (1, 1)},
@@ -44,10 +45,11 @@ FILES = {
     },
     "av1.mp4": {"codec": "libsvtav1", "options": {"g": "8", "preset": "12"}, "size": (64, 64)},
     "ucf.avi": {"codec": "mpeg4", "options": {"g": "9", "bf": "2", "b": "2M"}, "tag": "XVID"},
+    "packed.avi": {"codec": "mpeg4", "options": {"g": "9", "bf": "2"}, "packed": True},
     "709.mkv": {"codec": "mpeg4", "options": {"g": "9", "b": "2M"}, "colours": (1, 1)},
     "dvd.mpg": {"codec": "mpeg2video", "options": {"g": "9", "bf": "2", "b": "2M"}},
 }
-CONTAINERS = {"mp4": "mp4", "mkv": "matroska", "webm": "webm", "avi": "avi", "mpg": "mpegts"}
+CONTAINERS = {"mkv": "matroska", "mpg": "mpegts"}
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*more than 8 bits")
 
@@ -59,7 +61,7 @@ def scene(number, size):
 
 
 def encode(ending, codec, options=(), format="yuv420p", size=(48, 64), times=None, **more):
-    with av.open(file := io.BytesIO(), "w", CONTAINERS[ending]) as out:
+    with av.open(file := io.BytesIO(), "w", CONTAINERS.get(ending, ending)) as out:
         stream = out.add_stream(codec, 25, dict(options), height=size[0], width=size[1])
         context, stream.pix_fmt = stream.codec_context, format
         context.thread_count = 1
@@ -74,10 +76,33 @@ def encode(ending, codec, options=(), format="yuv420p", size=(48, 64), times=Non
             frame = frame.reformat(format=format, dst_color_range=colours[1] or None)
             frame.pts, frame.time_base = time + more.get("first", 0), Fraction(1, 25)
             coded += stream.encode(frame)
-        for packet in [*coded, *stream.encode()]:
+        coded += stream.encode()
+        for packet in with_packed_b_frames(coded) if "packed" in more else coded:
             packet.is_keyframe |= more.get("all_keys", False)
             out.mux(packet)
     return file.getvalue()
+
+
+def with_packed_b_frames(coded):
+    """As DivX and XviD write AVI: a frame shares its packet with the first B-frame that needs it,
+    the others move up, and a frame that is not coded takes the last one's place."""
+    start, groups, latest = b"\0\0\1\xb6", [], -1
+    for packet in coded:
+        if packet.pts > latest:
+            groups.append([])
+        groups[-1].append(packet)
+        latest = max(latest, packet.pts)
+    for group in groups:
+        contents = [bytes(packet) for packet in group]
+        if group[0].is_keyframe:
+            contents[0] = contents[0].replace(start, b"\0\0\1\xb2DivX503b1393p" + start, 1)
+        if len(group) > 1:
+            contents = [contents[0] + contents[1], *contents[2:], start + b"\x50\x4f"]
+        for old, content in zip(group, contents, strict=True):
+            new = av.Packet(content)
+            new.stream, new.time_base, new.is_keyframe = old.stream, old.time_base, old.is_keyframe
+            new.pts = new.dts = old.dts + 1
+            yield new
 
 
 @functools.cache
@@ -124,6 +149,9 @@ def test_a_copy_gives_a_plain_decodes_frames_from_every_start(tmp_path, name, co
         assert np.array_equal(decoded(file.read_bytes()), plain)
     with av.open(file) as container:
         assert container.streams.video[0].guessed_rate == 25
+        times = [frame.time for frame in container.decode(video=0)]
+    if not name.endswith(".avi"):  # It has only the times of decoding.
+        assert np.diff(times).min() == pytest.approx(1 / 25)
 
 
 @pytest.mark.parametrize(
@@ -183,6 +211,16 @@ def test_fps_takes_what_is_on_the_screen_at_even_times(tmp_path, video, ending):
     frames = pack(tmp_path, f"a.{ending}", file, video=video, fps=12.5)[0][0]
     errors = np.abs(frames[:, None].astype(int) - decoded(file)).mean(axis=(2, 3, 4))
     assert errors.argmin(axis=1).tolist() == [0, 2, 3, 3, 3, 4, 5, 5, 7, 9]
+
+
+@pytest.mark.parametrize("name", ["open.mp4", "packed.avi"])
+@pytest.mark.parametrize(("fps", "shown"), [(5, np.s_[::10]), (50, np.s_[:])])
+def test_a_copy_at_another_rate_drops_or_repeats_frames(tmp_path, name, fps, shown):
+    expected = np.repeat(decoded(made(name)), 2, axis=0)[shown]
+    data = pack(tmp_path, name, made(name), video="copy", fps=fps)
+    assert np.array_equal(data[0][0], expected)
+    for start, clip in enumerate(every_clip(data, 2, 3)):
+        assert np.array_equal(clip, expected[start::3][:2])
 
 
 @pytest.mark.parametrize("video", ["copy", "h264"])

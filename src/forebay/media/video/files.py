@@ -22,6 +22,7 @@ _SPARE_FRAMES = 4
 USUAL_RATE = 25
 # Matroska rounds times to milliseconds.
 _ROUNDING_SECONDS = 0.0011
+_SAME_TIME_SECONDS = 1e-6
 _LONGEST_PAUSE_SECONDS = 600
 
 
@@ -96,7 +97,7 @@ class VideoFile:
                     f"{self.decoded} is {frame.height, frame.width}"
                 )
             base = self.stream.time_base
-            if time is not None and (seconds is None or time * base > seconds):
+            if time is not None and (seconds is None or time * base > seconds + _SAME_TIME_SECONDS):
                 seconds = float(time * base)
             else:
                 seconds = 0.0 if seconds is None else seconds + 1 / self.rate

@@ -35,6 +35,11 @@ def copy_video(video: VideoFile, fps: float | None, most: int | None = None) -> 
     frames = plain.watch(itertools.islice(video.frames(plain.packets), most))
     shown = [each.packet for each in at_rate(frames, fps)]
     first = plain.first
+    # An MPEG program stream may give times to only some packets, and an unpacked file needs all.
+    if any(plain.packets[number].pts is None for number in plain.seconds):
+        for number, seconds in plain.seconds.items():
+            pts = round(seconds / video.stream.time_base)
+            plain.packets[number] = dataclasses.replace(plain.packets[number], pts=pts)
     tag = context.codec_tag if codec == "mpeg4" else ""
     setup = Setup(
         *(codec, tag if tag.isalnum() else "", first.width, first.height, context.reorder_depth),
@@ -68,6 +73,7 @@ class _PlainDecode:
         self.packets: list[Packet] = []
         self.first: Any = None
         self.buffers: set[int] = set()
+        self.seconds: dict[int, float] = {}
         self._digests: dict[int, int] = {}
         """By packet, in the order in which the frames are shown."""
         self._convert = Converter()
@@ -84,6 +90,7 @@ class _PlainDecode:
             if shown.packet is None or (is_repeat and before != (shown.packet, digest)):
                 raise BadMediaError(f"has frames that are not one to a packet; {_REMEDY}")
             self._digests[shown.packet], before = digest, (shown.packet, digest)
+            self.seconds.setdefault(shown.packet, shown.seconds)
             yield shown
 
     def groups(self, setup: Setup) -> list[tuple[int, list[int]]]:
