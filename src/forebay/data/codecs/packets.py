@@ -24,6 +24,15 @@ _ERROR_UNIT = 1e-3
 _own = threading.local()
 
 
+def _decoder(setup: Setup) -> Decoder:
+    """A thread keeps its last one, since a new one must allocate and touch all its frames."""
+    decoder: Decoder | None = getattr(_own, "decoder", None)
+    if decoder is None or decoder.setup != setup:
+        _own.decoder = decoder = None  # The budget has room for only one.
+        _own.decoder = decoder = Decoder(setup)
+    return decoder
+
+
 class PacketsCodec(TimedCodec):
     name, version, role = "packets", 2, Role.IMAGE
     parts = ("frames", "height", "width", "start", "size", "decoder_bytes", "error")
@@ -98,13 +107,13 @@ class PacketsCodec(TimedCodec):
         numbers = np.arange(end - first) if frames is None else frames
         starts, stops = (self._column[part][first + numbers] for part in self.frame_parts)
         begins = 1 + np.flatnonzero((starts[1:] != starts[:-1]) | (numbers[1:] < numbers[:-1]))
-        (height, width), decoder = self._size(index), None
+        height, width = self._size(index)
         convert = _own.__dict__.get("convert") or _own.__dict__.setdefault("convert", Converter())
         for begin, stop in itertools.pairwise([0, *begins.tolist(), len(numbers)]):
             extent = starts.item(begin), int(stops[begin:stop].max())
             setup, stored = self._parsed(index, record, *extent)
-            decoder = decoder or Decoder(setup)
-            for frame in packets.wanted_frames(decoder, stored, numbers[begin:stop].tolist()):
+            wanted = numbers[begin:stop].tolist()
+            for frame in packets.wanted_frames(_decoder(setup), stored, wanted):
                 pixels = convert(frame, setup.turns * self.field.exif_rotate)[:height, :width]
                 if pixels.shape[:2] != (height, width):
                     raise BadMediaError(

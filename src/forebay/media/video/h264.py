@@ -1,6 +1,6 @@
 """Code a video again, so that a random clip takes little decoding.
 
-A keyframe comes every 16 frames, and no frame refers to the 13 B-frames between two of them. So any
+A keyframe comes every 32 frames, and no frame refers to the 29 B-frames between two of them. So any
 frame needs at most three others. `fastdecode` leaves out CABAC and the loop filter.
 """
 
@@ -18,10 +18,10 @@ from forebay.media.video.files import Converter, Packet, Shown, require_pyav, tu
 from forebay.media.video.keyframes import decoder_bytes
 from forebay.media.video.packets import CodedVideo, Decoder, Setup
 
-USUAL_QUALITY = 22
+USUAL_QUALITY = 23
 TIME_BASE = Fraction(1, 90_000)
 
-_PARAMETERS = "keyint=16:scenecut=0:bframes=7:b-adapt=0:b-pyramid=none:ref=1:force-cfr=1"
+_PARAMETERS = "keyint=32:scenecut=0:bframes=15:b-adapt=0:b-pyramid=none:ref=1:force-cfr=1"
 # It shares no factor with the length of a GOP, so all kinds of frame are measured alike.
 _MEASURED_EVERY = 5
 _LONGEST_SIDE = 16_384
