@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from making import picture
 from PIL import Image
 
-from forebay.media.resample import resample_planes, resample_rgb
+from forebay.media.resample import deinterleave, resample_planes, resample_rgb
 
 
 @st.composite
@@ -62,3 +62,11 @@ def test_bicubic_gives_the_first_releases_bytes_in_either_order_of_its_passes():
         assert resample_rgb(image, 0, 0, geometry, int(random.integers(4)), out)
         state.update(out)
     assert state.hexdigest() == "2393581459abf7da"
+
+
+@given(st.integers(1, 5), st.integers(1, 100), st.integers(0, 3), st.booleans())
+def test_deinterleaving_any_view_gives_its_channels(height, width, turns, mirror):
+    whole = np.random.default_rng(width).integers(0, 256, (height + 2, width + 5, 3), np.uint8)
+    image = np.rot90(whole[1:-1, 2:-3], turns)
+    deinterleave(image, mirror, out := np.zeros((3, *image.shape[:2]), np.uint8))
+    assert np.array_equal(out, image[:, :: -1 if mirror else 1].transpose(2, 0, 1))

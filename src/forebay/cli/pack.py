@@ -128,7 +128,7 @@ def pack(
     ] = None,
     quality: Annotated[
         float | None,
-        typer.Option(metavar="CRF", help="For h264, from 1 to 51. Lower is better. [default: 22]"),
+        typer.Option(metavar="CRF", help="For h264, from 1 to 51. Lower is better. [default: 23]"),
     ] = None,
     labels: Annotated[
         Path | None, typer.Option(metavar="CSV", help="A key and a class on each row.")

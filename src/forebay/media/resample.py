@@ -20,8 +20,10 @@ so there one vector holds the same value of sixteen rows.
 from typing import TypeAlias
 
 import numpy as np
+from numba import carray
 
 from forebay import _simd as simd
+from forebay._system.addresses import pointer
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, kernel
 from forebay.media.taps import (
@@ -40,6 +42,7 @@ _TILE = simd.TILE
 _ROWS = 4
 _PIXEL_LANES = 4
 _LANES = _ROWS * _PIXEL_LANES
+_ONE, _TWO = np.uintp(1), np.uintp(2)  # numba tests a signed index for being negative.
 _RUN = 32  # Values that the vertical pass blends at once.
 
 
@@ -286,6 +289,29 @@ def interleave(planes: Bytes) -> Bytes:
         for channel in range(3):
             image[np.uintp(3 * pixel + channel)] = source[channel, pixel]
     return image.reshape(planes.shape[1], planes.shape[2], 3)
+
+
+@kernel
+def deinterleave(image: Bytes, mirror: bool, out: Bytes) -> None:
+    """Fill 3×H×W from H×W×3 with any strides. Rows that are contiguous go at the memory's speed."""
+    height, width, _ = image.shape
+    for y in range(height):
+        red, green, blue = out[0, y], out[1, y], out[2, y]
+        if image.strides[1] == 3 and image.strides[2] == 1:
+            start = np.int64(image.ctypes.data) + y * image.strides[0]
+            row = carray(pointer(start), (3 * width,), np.uint8)
+            if mirror:
+                for x in range(width):
+                    at, to = np.uintp(3 * x), np.uintp(width - 1 - x)
+                    red[to], green[to], blue[to] = row[at], row[at + _ONE], row[at + _TWO]
+            else:
+                for x in range(width):
+                    at = np.uintp(3 * x)
+                    red[x], green[x], blue[x] = row[at], row[at + _ONE], row[at + _TWO]
+        else:
+            for x in range(width):
+                pixel = image[y, width - 1 - x if mirror else x]
+                red[x], green[x], blue[x] = pixel[0], pixel[1], pixel[2]
 
 
 @kernel

@@ -15,6 +15,7 @@ from forebay.data.format.pieces import Pieces
 from forebay.data.format.record import MOST_RECORD_BYTES, Record, mismatch
 from forebay.data.spec import Field, Role
 from forebay.media.images import BadMediaError
+from forebay.media.resample import deinterleave
 from forebay.media.video import packets, remux
 from forebay.media.video.files import Converter
 from forebay.media.video.packets import CodedVideo, Decoder, Setup, StoredPacket
@@ -140,6 +141,22 @@ class PacketsCodec(TimedCodec):
         for pixels in self._pixels(index, record, frames):
             crop[:] = pixels[top:bottom, left:right]
             yield Region(crop, top, left)
+
+    def crop_into(
+        self,
+        index: int,
+        record: Bytes | Pieces,
+        corner: tuple[int, int],
+        mirror: bool,
+        out: Array,
+        frames: Array | None,
+    ) -> bool:
+        if out.dtype != np.uint8:
+            return False
+        (top, left), (height, width) = corner, out.shape[2:]
+        for pixels, planes in zip(self._pixels(index, record, frames), out, strict=True):
+            deinterleave(pixels[top : top + height, left : left + width], mirror, planes)
+        return True
 
     def speed(self) -> tuple[bool, str]:
         return True, "decoded from the keyframe before each clip"

@@ -112,7 +112,7 @@ def pack(
         video: How to store videos: as decoded "frames", with a "copy" of their packets, or coded
             again as "h264", which is as small and gives random clips much faster.
         fps: Take the frames of video files at this even rate.
-        quality: For "h264", x264's CRF, from 1 to 51. Lower is better and larger. By default 22.
+        quality: For "h264", x264's CRF, from 1 to 51. Lower is better and larger. By default 23.
     """
     options = check_options(
         *(resize, max_error, labels, classes, frames, allow_gaps, exif_rotate, flow),

@@ -1,7 +1,8 @@
 """Code a video again, so that a random clip takes little decoding.
 
-A keyframe comes every 32 frames, and no frame refers to the 29 B-frames between two of them. So any
-frame needs at most three others. `fastdecode` leaves out CABAC and the loop filter.
+A keyframe comes every 35 frames, and no frame refers to the 32 B-frames between two of them. So any
+frame needs at most three others. `fastdecode` leaves out CABAC and the loop filter, and
+whole macroblocks are quicker to predict than their partitions.
 """
 
 import itertools
@@ -21,9 +22,11 @@ from forebay.media.video.packets import CodedVideo, Decoder, Setup
 USUAL_QUALITY = 23
 TIME_BASE = Fraction(1, 90_000)
 
-_PARAMETERS = "keyint=32:scenecut=0:bframes=15:b-adapt=0:b-pyramid=none:ref=1:force-cfr=1"
+_PARAMETERS = (
+    "keyint=35:scenecut=0:bframes=16:b-adapt=0:b-pyramid=none:ref=1:partitions=none:force-cfr=1"
+)
 # It shares no factor with the length of a GOP, so all kinds of frame are measured alike.
-_MEASURED_EVERY = 5
+_MEASURED_EVERY = 6
 _LONGEST_SIDE = 16_384
 
 
