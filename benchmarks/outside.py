@@ -44,6 +44,10 @@ def private_bytes(process="self"):
     return 1024 * sum(_counter(f"/proc/{process}/status", name) for name in ("RssAnon", "RssShmem"))
 
 
+def resident():
+    return 1024 * _counter("/proc/self/status", "VmRSS")
+
+
 def peak_bytes():
     return 1024 * _counter("/proc/self/status", "VmHWM")
 

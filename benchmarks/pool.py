@@ -133,7 +133,7 @@ def deep():
     found = {way: list(zip(*rows, strict=True)) for way, rows in alternate(runs).items()}
     plain = found["plain"]
     report_ratio("plain memory over that with 100MB", plain[0], found["100MB"][0], least=8)
-    report_ratio("step time with 100MB over plain", found["100MB"][1], plain[1], most=1.5)
+    report_ratio("step time with 100MB over plain", found["100MB"][1], plain[1], most=1.15)
     report_ratio("plain memory over checkpoint_sequential's", plain[0], found["checkpoint"][0])
     report_ratio("checkpoint_sequential's step time over plain", found["checkpoint"][1], plain[1])
 

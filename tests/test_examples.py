@@ -71,3 +71,16 @@ def test_under_lightning_each_epoch_has_a_plain_loops_order(packed, tmp_path, mo
         (tmp_path / str(stop)).mkdir()
         monkeypatch.chdir(tmp_path / str(stop))
         assert train(path, max_steps=stop) + train(path, resume="last.ckpt") == plain
+
+
+def test_fine_tuning_learns_and_leaves_a_model_that_transformers_loads(run, tmp_path):
+    import transformers as hf
+
+    vocabulary = {"a": 0, "b": 1, "Ġ": 2, "<|endoftext|>": 3}
+    hf.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(tmp_path / "model")
+    config = hf.GPT2Config(vocab_size=4, n_positions=128, n_embd=64, n_layer=1, n_head=1)
+    hf.GPT2LMHeadModel(config).save_pretrained(tmp_path / "model")
+    (tmp_path / "text").write_text("aab " * 200)
+    losses = numbers("loss", run("fine_tune.py", "text", "model", "500kB"))
+    assert losses[-1] < 0.9 * losses[0]
+    assert hf.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned").config.n_embd == 64

@@ -19,7 +19,9 @@ from .loader.loader import Loader as Loader
 from .memory.budget import Budget as Budget
 from .memory.offloading import offload as offload
 from .memory.pool import Pool as Pool
+from .memory.weights.offloading import offload_weights as offload_weights
 from .train.fitting import fit as fit
+from .train.state_file import save_weights as save_weights
 from .train.trained import evaluate as evaluate
 from .train.trained import predict as predict
 

@@ -8,6 +8,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from pooling import TIGHT, Net, assert_same, train
 from torch import nn
 
 import forebay as fb
@@ -114,6 +115,20 @@ def test_offload_through_the_shadow_and_the_disk_keeps_the_order(host, streams):
             map(torch.equal, gradients(fb.offload(pool)), gradients(contextlib.nullcontext()))
         )
         assert 0 < sum(streams.pinned) <= budget.nbytes
+        assert (pool.stats.to_dict()["disk"]["peak_bytes"] > 0) == (host != "50MB")
+    assert (streams.faults, streams.pinned) == ([], [])
+
+
+@pytest.mark.parametrize("host", ["100kB", "50MB"])
+def test_weights_cross_from_a_checkpoint_the_shadow_and_the_disk_in_order(host, streams, tmp_path):
+    fb.save_weights(plain := Net(), path := tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        model = Net()
+    with fb.Pool(TIGHT, host_memory=host) as pool:
+        fb.offload_weights(model, pool, checkpoint=path)
+        losses = train(model, torch.optim.AdamW(model.parameters()), 3, around=fb.offload(pool))
+        assert losses == train(plain, torch.optim.AdamW(plain.parameters()), 3)
+        assert_same(model, plain)
         assert (pool.stats.to_dict()["disk"]["peak_bytes"] > 0) == (host != "50MB")
     assert (streams.faults, streams.pinned) == ([], [])
 

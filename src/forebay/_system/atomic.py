@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from forebay._system.reading import advise
 from forebay._system.remote import Location, Url
 from forebay.errors import ForebayError, StorageError
 
@@ -71,6 +72,14 @@ def write_output(path: Path) -> Iterator[BinaryIO]:
     else:
         with write_aside(path.resolve() if path.is_symlink() else path) as file:
             yield file
+
+
+def write_through(file: BinaryIO) -> int:
+    """Take a file out of the page cache, where it counts as memory. Returns its size so far."""
+    file.flush()
+    os.fsync(file.fileno())
+    advise(file.fileno(), 0, 0, "DONTNEED")
+    return file.tell()
 
 
 def write_bytes(path: Location, data: bytes, scratch: Location | None = None) -> None:

@@ -19,7 +19,7 @@ _SECTOR = 512
 _DIRECT = getattr(os, "O_DIRECT", 0)
 
 
-def _advise(descriptor: int, offset: int, length: int, advice: str) -> None:
+def advise(descriptor: int, offset: int, length: int, advice: str) -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             os.posix_fadvise(descriptor, offset, length, getattr(os, f"POSIX_FADV_{advice}"))
@@ -64,12 +64,12 @@ class File:
 
     def stop_read_ahead(self) -> None:
         """Have the kernel cache just what is asked for."""
-        _advise(self.descriptor, 0, 0, "RANDOM")
+        advise(self.descriptor, 0, 0, "RANDOM")
 
     def drop(self, start: int, stop: int) -> None:
         """Take the pages that hold these bytes out of the page cache."""
         start -= start % PAGE
-        _advise(self.descriptor, start, round_up(stop, PAGE) - start, "DONTNEED")
+        advise(self.descriptor, start, round_up(stop, PAGE) - start, "DONTNEED")
 
     def read(self, offset: int, out: memoryview) -> int:
         """Fill `out` through the page cache. Returns the bytes read: fewer at the file's end."""

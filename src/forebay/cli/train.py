@@ -135,6 +135,9 @@ def train(
     offload: Annotated[
         str | None, _option("Keep saved activations within this size.", "SIZE")
     ] = None,
+    offload_weights: Annotated[
+        bool, typer.Option("--offload-weights", help="And weights, gradients and optimiser state.")
+    ] = False,
     cache_dir: Annotated[str | None, _option("For packs at URLs, a local cache.", "DIR")] = None,
     disk: Annotated[str | None, _option("The most that the cache may take.", "SIZE")] = None,
     workers: Workers = None,
@@ -169,6 +172,7 @@ def train(
         keep_checkpoints=keep_checkpoints,
         tensorboard=tensorboard,
         offload=offload,
+        offload_weights=offload_weights,
         quiet=quiet,
     )
     # Values that decay towards zero would otherwise slow a CPU several times over.

@@ -2,11 +2,12 @@
 
 import contextlib
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from forebay._system import gpu_clock, limits, processes, waiting
+from forebay._system import gpu_clock, limits, pools, processes
 from forebay._system.options import choice
 from forebay.diagnosis.trace import OFFLOAD, PHASES, Trace
 from forebay.diagnosis.waits import Waits
@@ -40,6 +41,7 @@ class Recorder:
         self._waits = Waits()
         self._phases = dict.fromkeys(PHASES, 0.0)
         self._offloaded = 0.0
+        self._steps_before = weakref.WeakKeyDictionary({own: own._steps for own in pools.training})
         self._given = self._ended = self._next_probe = self._aside = 0.0
         self._first: dict[str, float] = {}
         self._latest: dict[str, float] = {}
@@ -73,9 +75,9 @@ class Recorder:
         """Note a batch, by `time.perf_counter`. Returns whether the probes were read too."""
         if self.started is None:
             self.started, self._at_start = given, self._measures()
-            self._offloaded = waiting.seconds
+            self._offloaded = pools.waited_seconds
         else:
-            if (offloaded := waiting.seconds - self._offloaded) > 0:
+            if (offloaded := pools.waited_seconds - self._offloaded) > 0:
                 self._offloaded += offloaded
                 step = max(asked - self._given - self._aside, 0)
                 self._phases[OFFLOAD] = self._phases.get(OFFLOAD, 0) + min(offloaded, step)
@@ -162,4 +164,7 @@ class Recorder:
         trace.signals |= {name: latest.get(name) for name in _LEVELS}
         trace.signals["epoch_batches"] = self._epoch_batches
         trace.signals |= {"cpu_limit": limits.cpu_limit(), "memory_limit": limits.memory_limit()}
+        trace.notes += [
+            own._summary() for own in pools.training if own._steps > self._steps_before.get(own, 0)
+        ]
         return trace

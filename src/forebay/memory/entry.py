@@ -1,22 +1,33 @@
 """What a pool knows of one tensor, which to the pool is just bytes."""
 
 from collections import deque
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from torch import Tensor
 
+from forebay._system.arrays import Bytes
 from forebay.memory.spill import Spilled
+
+Origin: TypeAlias = Callable[[int, Bytes], None]
+"""Fills an array with a tensor's bytes from this one on."""
 
 
 @dataclass(eq=False, slots=True)
 class Entry:
     number: int
     nbytes: int
+    name: Hashable
+    """Its own among the living. What takes its place in the next step of training has the same."""
+    kind: str = "other"
+    """One of `stats.KINDS`."""
     buffer: Tensor | None = None
     """Its bytes on the top tier. While it is `busy` being fetched, they are not valid yet."""
     shadow: Tensor | None = None
     spilled: list[Spilled] | None = None
+    origin: Origin | None = None
+    """Reads its bytes from a file that has them, until they are changed."""
     event: Any = None
     """On a GPU, the end of the caller's last use of the buffer."""
     holders: list[int] = field(default_factory=list)
@@ -33,12 +44,11 @@ class Entry:
     uses: int = 0
     used_at: int = 0
     next_use: float = 0
-    context: tuple[int, ...] = ()
     announced: deque[int] | None = None
 
     @property
     def is_clean(self) -> bool:
-        return self.shadow is not None or self.spilled is not None
+        return self.shadow is not None or self.spilled is not None or self.origin is not None
 
     @property
     def is_resident(self) -> bool:

@@ -6,7 +6,6 @@ own, as an LSTM's gates are. So weights, inputs and buffers are left alone witho
 Backward visits saves in reverse, so the oldest is spilled first, and the next are fetched ahead.
 """
 
-import contextlib
 import itertools
 import threading
 import weakref
@@ -76,7 +75,7 @@ class offload:
         loss.backward()    # inside the block or after it
 
     It takes `Pool`'s arguments, or a `Pool`, and may be entered again at every step. Gradients are
-    the same to the bit. Weights and the optimiser's state are not moved.
+    the same to the bit. `offload_weights` moves the weights and the optimiser's state.
     """
 
     def __init__(self, memory: Pool | Budget | Size | None = None, **options: Any) -> None:
@@ -194,7 +193,9 @@ class offload:
             with core.tiers.stats._timing("convert", len(buffer) // 2):
                 buffer = storage_bytes(buffer.view(torch.float64).float())
         with core.guard():
-            stored.entry = core.add(len(buffer), lambda: buffer, saved_at=stored.saves[-1][0])
+            stored.entry = core.add(
+                len(buffer), lambda: buffer, kind="activations", saved_at=stored.saves[-1][0]
+            )
         stored.buffer, stored.is_narrowed = None, narrows
 
     def _unpack(self, saved: _Saved) -> Tensor:
@@ -238,21 +239,25 @@ class offload:
                 if (stored := reference()) and stored.entry:
                     earlier = [-other for other, _ in stored.saves if other < used]
                     core.policy.expect(stored.entry, min(earlier, default=NEVER))
+            # Weights that share the pool are fetched ahead too, and need their part of it.
+            room = core.foreseen_bytes if core.policy.foreseen else core.budget.nbytes
+            seen = {current.entry}
             for coming in range(number - 1, max(number - _MOST_AHEAD, 0), -1):
-                with contextlib.suppress(KeyError):
-                    stored = self._saves[coming].stored
-                    if (
-                        stored
-                        and stored.core is core
-                        and stored.entry
-                        and stored.entry.buffer is None
-                    ):
-                        stored.entry.next_use = -coming
-                        if core.can_hold(stored.entry.nbytes) and not core.fetch_ahead(
-                            stored.entry, _is_spent
-                        ):
-                            return
+                stored = saved.stored if (saved := self._saves.get(coming)) else None
+                if (
+                    not (stored and stored.core is core and (entry := stored.entry))
+                    or entry in seen
+                ):
+                    continue
+                seen.add(entry)
+                if entry.buffer is None:
+                    entry.next_use = -coming
+                if core.can_hold(entry.nbytes):
+                    if room < 0 or not core.fetch_ahead(entry, _is_spare):
+                        return
+                    room -= entry.nbytes
 
 
-def _is_spent(entry: Entry) -> bool:
-    return entry.next_use >= NEVER
+def _is_spare(entry: Entry) -> bool:
+    """Whether backward is done with it, or it is a weight that is not needed soon."""
+    return entry.next_use >= (0 if entry.kind != "other" else NEVER)

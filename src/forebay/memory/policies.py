@@ -1,22 +1,23 @@
 """Which tensor leaves the top tier. The possible victims are kept sorted, so none is searched for.
 
 `planned` is Belady's rule: the one that is needed last. Time is counted in uses. A tensor's next
-use is what the caller announced; or else as long from now as it was the last time that the same
-three tensors were used in a row; and if neither is known, the longest unused goes first.
+use is what the caller announced, or else what `forecast` expects. If neither is known, the longest
+unused goes first. Activations, which are needed in reverse, have times below zero.
 """
 
 import bisect
 from collections import OrderedDict, deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from forebay.memory.entry import Entry
+from forebay.memory.forecast import Forecast
 
 POLICIES = ("planned", "lru", "mru", "lfu", "min_evict", "align_memory")
 
 UNKNOWN, NEVER = 1 << 50, 1 << 51
 
-_MOST_CONTEXTS = 1 << 16
-_LOOK_AHEAD = 16
+_SOON = -(1 << 49)
+_LOOK_AHEAD, _MOST_FORESEEN = 16, 64
 
 
 class Policy:
@@ -25,8 +26,10 @@ class Policy:
         self._sorted: list[tuple[float, int, Entry]] = []
         self._oldest_first: OrderedDict[int, Entry] = OrderedDict()
         self._now = self._releases = 0
-        self._context: tuple[int, ...] = ()
-        self._gaps: dict[tuple[int, ...], int] = {}
+        self._forecast = Forecast()
+        self.named: dict[Hashable, Entry] = {}
+        self.foreseen: dict[Entry, float] = {}
+        """What is expected next, in order and with its time. It is the last to go."""
         self._plan: list[Entry] = []
         self._plan_start = self._cursor = 0
 
@@ -84,18 +87,30 @@ class Policy:
 
     def used(self, entry: Entry) -> None:
         self._now += 1
-        if len(self._gaps) > _MOST_CONTEXTS:
-            self._gaps.clear()
-        gap = self._gaps[entry.context] = self._now - entry.used_at
-        was_used, self._context = bool(entry.context), (*self._context[-2:], entry.number)
-        entry.uses, entry.used_at, entry.context = entry.uses + 1, self._now, self._context
+        gap = self._forecast.see(entry.name)
+        entry.uses, entry.used_at = entry.uses + 1, self._now
+        self.foreseen.pop(entry, None)
         if entry.announced:
             self._cursor = entry.announced.popleft() + 1
             entry.next_use = self._announced_use(entry)
-        elif was_used:
-            entry.next_use = self._now + self._gaps.get(self._context, gap)
+        elif gap:
+            entry.next_use = self._now + gap
         else:
             entry.next_use = UNKNOWN - self._releases
+
+    def foresee(self, nbytes: int) -> None:
+        """Set `foreseen` to about so many bytes."""
+        before, self.foreseen = self.foreseen, {}
+        for time, name in enumerate(self._forecast.coming(_MOST_FORESEEN), start=self._now + 1):
+            if (entry := self.named.get(name)) and entry not in self.foreseen:
+                if (nbytes := nbytes - entry.nbytes) < 0 and self.foreseen:
+                    break
+                self.foreseen[entry] = time
+                if before.pop(entry, None) != time:
+                    self.expect(entry, _SOON + time)
+        for entry, expected in before.items():
+            entry.is_awaited = False
+            self.expect(entry, expected + _MOST_FORESEEN)
 
     def _announced_use(self, entry: Entry) -> float:
         return self._plan_start + entry.announced[0] if entry.announced else NEVER + self._now

@@ -12,20 +12,20 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 from torch import Tensor
 
-from forebay._system import waiting
+from forebay._system import pools
 from forebay._system.arrays import prefer_huge_pages, return_freed_memory
 from forebay._system.reading import PAGE
 from forebay._system.sizes import MIB, format_size
 from forebay.errors import BudgetError, UsageError
 from forebay.memory.budget import Budget, Reservation, unreserved
-from forebay.memory.entry import Entry
-from forebay.memory.policies import Policy
+from forebay.memory.entry import Entry, Origin
+from forebay.memory.policies import NEVER, Policy
 from forebay.memory.spill import DiskLimitError
 from forebay.memory.tiers import Tiers
 
@@ -33,6 +33,7 @@ PATIENCE_SECONDS = 10.0
 """How long to wait for a lock of another thread's."""
 
 _WRITTEN_AHEAD = 2
+_FORESEEN_SHARE, _MOST_FORESEEN_BYTES = 3, 256 * MIB
 # Freed blocks that the heap may keep. Taking pages back and touching them again is slow.
 _LEAST_SLACK, _MOST_SLACK = 8 * MIB, 48 * MIB
 
@@ -43,11 +44,12 @@ class Residency:
         self._reservation = Reservation(budget, "this pool", "lock less at once", self._give_way)
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
-        self._background = ThreadPoolExecutor(2, "forebay-pool")
+        # Apart, so that a read which is soon waited for does not queue behind writes.
+        self._readers, self._writers = (ThreadPoolExecutor(2, "forebay-pool") for _ in "rw")
         self._entries: dict[int, Entry] = {}
         self._abandoned: deque[Entry] = deque()
         self._numbers = itertools.count()
-        self._used = self._unchecked = self._moving = 0
+        self._used = self._unchecked = self._moving = self._making_room = 0
         self._process = psutil.Process()
         self._others: float = math.inf
         """The least that the process has held besides the pool, since the heap was last trimmed."""
@@ -56,6 +58,8 @@ class Residency:
         self.addresses: set[int] = set()
         """Of the buffers, so that no storage is taken over twice."""
         self.is_closed = False
+        self._is_short = False
+        """Whether anything has ever been below the top tier."""
 
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
@@ -82,10 +86,13 @@ class Residency:
 
     @contextlib.contextmanager
     def _waiting(self, nbytes: int) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
+        started, self._making_room = time.perf_counter(), self._making_room + 1
+        try:
+            yield
+        finally:
+            self._making_room -= 1
         self.tiers.stats._add("wait", nbytes, seconds := time.perf_counter() - started)
-        waiting.add(seconds)
+        pools.add_wait(seconds)
 
     def abandon(self, entry: Entry) -> None:
         """Free an entry from a finalizer, which may run on a thread that holds the lock."""
@@ -108,6 +115,10 @@ class Residency:
         entry.is_freed = True
         if not (entry.busy or entry.holders) and entry.number in self._entries:
             del self._entries[entry.number]
+            self.policy.foreseen.pop(entry, None)
+            if self.policy.named.get(entry.name) is entry:
+                del self.policy.named[entry.name]
+            self.tiers.stats._count(entry.kind, "bytes", -entry.nbytes)
             if entry.buffer is not None:
                 self._drop(entry)
             self.tiers.forget(entry)
@@ -133,6 +144,7 @@ class Residency:
         if entry.buffer is not None and not self.tiers.streams:
             prefer_huge_pages(entry.buffer.data_ptr(), entry.nbytes)
         self._drop(entry)
+        self._is_short = True
         self.tiers.stats._add("evict", entry.nbytes)
         self._tend_heap(entry.nbytes)
 
@@ -252,13 +264,37 @@ class Residency:
         if self.is_closed or (entry and entry.is_freed):
             raise UsageError("This pool is closed." if self.is_closed else "This tensor was freed.")
 
-    def add(self, nbytes: int, make: Callable[[], Tensor], *, saved_at: int = 0) -> Entry:
+    def _new_entry(self, nbytes: int, name: Hashable, kind: str) -> Entry:
+        self.check()
+        number = next(self._numbers)
+        return Entry(number, nbytes, number if name is None else name, kind)
+
+    def _keep(self, entry: Entry) -> Entry:
+        self._entries[entry.number] = self.policy.named[entry.name] = entry
+        self.tiers.stats._count(entry.kind, "bytes", entry.nbytes)
+        return entry
+
+    def add_stored(self, nbytes: int, origin: Origin, name: Hashable, kind: str) -> Entry:
+        """For bytes that lie in a file. They are read from there, and written only once changed."""
+        entry = self._new_entry(nbytes, name, kind)
+        entry.origin, self._is_short = origin, True
+        return self._keep(entry)
+
+    def add(
+        self,
+        nbytes: int,
+        make: Callable[[], Tensor],
+        name: Hashable = None,
+        kind: str = "other",
+        *,
+        saved_at: int = 0,
+        is_locked: bool = False,
+    ) -> Entry:
         """`make` gives the bytes, once there is room.
 
         `saved_at` counts autograd's saves. Those are needed in reverse, and may be of any size.
         """
-        self.check()
-        entry = Entry(next(self._numbers), nbytes)
+        entry = self._new_entry(nbytes, name, kind)
         if saved_at and not self.can_hold(nbytes):
             buffer = make()
             self.tiers.mark(entry)
@@ -275,11 +311,14 @@ class Residency:
             self.tiers.mark(entry)
             self.policy.arrived(entry)
             entry.next_use = -saved_at or entry.next_use
-            self.policy.offer(entry)
+            if is_locked:
+                entry.holders.append(threading.get_ident())
+            else:
+                self.policy.offer(entry)
             self._tend_heap(nbytes)
             if was_full:
                 self._write_ahead(nbytes)
-        self._entries[entry.number] = entry
+        self._keep(entry)
         self.tiers.warn_if_full()
         return entry
 
@@ -294,11 +333,12 @@ class Residency:
     def _clean_later(self, entry: Entry) -> None:
         if not (entry.busy or entry.is_clean):
             self._make_busy(entry)
-            self._background.submit(self._in_background, self._clean, entry)
+            self._writers.submit(self._in_background, self._clean, entry)
 
     def _in_background(self, work: Callable[[Entry], None], entry: Entry) -> None:
         with contextlib.suppress(Exception), self.guard():
             work(entry)
+            self._fetch_foreseen()
 
     def _begin_fetch(self, entry: Entry) -> None:
         entry.buffer, entry.is_fetching = self.tiers.buffer_for(entry), True
@@ -344,7 +384,7 @@ class Residency:
         self._begin_fetch(entry)
         entry.is_awaited = True
         self.policy.offer(entry)
-        self._background.submit(self._in_background, self._fetch, entry)
+        self._readers.submit(self._in_background, self._fetch, entry)
         return True
 
     def prefetch(self, entry: Entry) -> None:
@@ -417,6 +457,28 @@ class Residency:
             if not self.fetch_ahead(entry, functools.partial(is_later, after)):
                 return
 
+    @property
+    def foreseen_bytes(self) -> int:
+        return min(self.budget.nbytes // _FORESEEN_SHARE, _MOST_FORESEEN_BYTES)
+
+    def follow_forecast(self) -> None:
+        """Fetch what followed the latest uses before, and clean what must go for it."""
+        if self._is_short:
+            self.policy.foresee(self.foreseen_bytes)
+            self._fetch_foreseen()
+            if self._lacking(self.foreseen_bytes // 2):
+                self._write_ahead(self.foreseen_bytes)
+
+    def _fetch_foreseen(self) -> None:
+        def is_spare(victim: Entry) -> bool:
+            return not (victim.is_awaited or victim in foreseen or victim.next_use <= -NEVER)
+
+        # What a thread is making room for comes first.
+        foreseen = {} if self._making_room or self.is_closed else self.policy.foreseen
+        for entry in list(foreseen):
+            if not self.fetch_ahead(entry, is_spare):
+                return
+
     def close(self) -> None:
         with self.guard():
             self.is_closed = True
@@ -426,7 +488,8 @@ class Residency:
             self.policy.announce([])
             self.tiers.close()
             self._reservation.release()
-        self._background.shutdown(wait=False)
+        self._readers.shutdown(wait=False)
+        self._writers.shutdown(wait=False)
 
     def __del__(self) -> None:
         self.tiers.close()

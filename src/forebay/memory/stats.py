@@ -6,9 +6,11 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
+from forebay._system import pools
 from forebay._system.sizes import format_size
 
 TIERS = ("device", "host", "disk")
+KINDS = ("weights", "gradients", "state", "activations", "other")
 EVENTS = (
     "allocate",
     "reuse",
@@ -20,6 +22,7 @@ EVENTS = (
     "disk_to_device",
     "wait",
 )
+_KIND_COLUMNS = ("bytes", "peak_bytes", "read_bytes", "written_bytes", "step_written_bytes")
 
 
 class Stats:
@@ -28,6 +31,10 @@ class Stats:
     def __init__(self) -> None:
         self._events = {name: {"count": 0, "bytes": 0, "seconds": 0.0} for name in EVENTS}
         self._tiers = {name: {"bytes": 0, "peak_bytes": 0} for name in TIERS}
+        self._kinds = {name: dict.fromkeys(_KIND_COLUMNS, 0) for name in KINDS}
+        self._written_by_step = dict.fromkeys(KINDS, 0)
+        """What had been written when the last step ended."""
+        self._steps = 0
         self._lock = threading.RLock()
 
     def _add(self, event: str, nbytes: int, seconds: float = 0.0) -> None:
@@ -47,10 +54,40 @@ class Stats:
         row = self._tiers[tier]
         row["bytes"], row["peak_bytes"] = nbytes, max(row["peak_bytes"], nbytes)
 
-    def to_dict(self) -> dict[str, Any]:
-        """For each event its count, bytes and seconds; for each tier its bytes and peak_bytes."""
+    def _count(self, kind: str, column: str, nbytes: int) -> None:
         with self._lock:
-            return {name: dict(row) for name, row in (self._events | self._tiers).items()}
+            row = self._kinds[kind]
+            row[column] += nbytes
+            row["peak_bytes"] = max(row["peak_bytes"], row["bytes"])
+
+    def _end_step(self) -> None:
+        pools.training.add(self)
+        with self._lock:
+            self._steps += 1
+            for kind, row in self._kinds.items():
+                row["step_written_bytes"] = row["written_bytes"] - self._written_by_step[kind]
+                self._written_by_step[kind] = row["written_bytes"]
+
+    def _summary(self) -> str:
+        kinds = {name: row for name, row in self._kinds.items() if row["peak_bytes"]}
+        kinds.pop("other", None)
+        held, written = (
+            ", ".join(f"{name} {format_size(row[column])}" for name, row in kinds.items())
+            for column in ("peak_bytes", "step_written_bytes")
+        )
+        total = format_size(sum(row["step_written_bytes"] for row in self._kinds.values()))
+        return f"The pool holds, at the most: {held}. A step writes {total} to disk: {written}."
+
+    def to_dict(self) -> dict[str, Any]:
+        """For each event its count, bytes and seconds; for each tier its bytes and peak_bytes.
+
+        "weights", "gradients", "state", "activations" and "other" each have their bytes and
+        peak_bytes on all tiers together, the disk's read_bytes and written_bytes, and
+        step_written_bytes, between the ends of an optimiser's last two steps.
+        """
+        with self._lock:
+            rows = self._events | self._tiers | self._kinds
+            return {name: dict(row) for name, row in rows.items()}
 
     def __repr__(self) -> str:
         lines = [f"{'':<16}{'count':>9}{'bytes':>10}{'seconds':>10}"]
@@ -64,4 +101,13 @@ class Stats:
             f"{name:<16}{format_size(row['bytes']):>9}{format_size(row['peak_bytes']):>10}"
             for name, row in self._tiers.items()
         )
+        if kinds := {name: row for name, row in self._kinds.items() if row["peak_bytes"]}:
+            heads = "".join(
+                f"{head:>10}" for head in ("holds", "peak", "read", "written", "a step")
+            )
+            lines.append(f"\n{'':<15}{heads}")
+            lines += (
+                f"{name:<15}" + "".join(f"{format_size(size):>10}" for size in row.values())
+                for name, row in kinds.items()
+            )
         return "\n".join(lines)

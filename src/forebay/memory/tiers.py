@@ -118,6 +118,7 @@ class Tiers:
             self._release_disk(spilled)
             raise
         self.stats._hold("disk", self.spill.used)
+        self.stats._count(entry.kind, "written_bytes", entry.nbytes)
         return None, spilled
 
     def _staged(self, nbytes: int) -> Tensor:
@@ -136,22 +137,31 @@ class Tiers:
             with self.stats._timing("host_to_device", entry.nbytes):
                 self._copy(buffer, entry.shadow, entry)
             return
-        assert entry.spilled is not None
+
+        def read(number: int, out: Tensor) -> None:
+            if entry.origin:
+                entry.origin(number * self._staging_bytes, out.numpy())
+            else:
+                assert entry.spilled is not None
+                self.spill.read(entry.spilled[number], out.numpy())
+
         with self.stats._timing("disk_to_device", entry.nbytes):
-            if not self.streams:
-                self.spill.read(entry.spilled[0], buffer.numpy())
-                return
-            for part, spilled in zip(buffer.split(self._staging_bytes), entry.spilled, strict=True):
+            for number, part in enumerate(
+                buffer.split(self._staging_bytes) if self.streams else ()
+            ):
                 with self._staging_lock:
-                    self.spill.read(spilled, (staged := self._staged(len(part))).numpy())
+                    read(number, staged := self._staged(len(part)))
                     self._copy(part, staged, entry)
+            if not self.streams:
+                read(0, buffer)
+        self.stats._count(entry.kind, "read_bytes", entry.nbytes)
 
     def forget(self, entry: Entry) -> None:
         """Drop an entry's copies below the top tier."""
         if entry.shadow is not None:
             self._release_shadow(round_up(max(entry.nbytes, 1), PAGE))
         self._release_disk(entry.spilled or [])
-        entry.shadow = entry.spilled = None
+        entry.shadow = entry.spilled = entry.origin = None
 
     def _release_shadow(self, nbytes: int) -> None:
         with self._lock:

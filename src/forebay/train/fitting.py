@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from forebay._system.sizes import Size, parse_size
+from forebay._system.sizes import Size
 from forebay._system.terminal import count, tell, warn
 from forebay.data.dataset import as_own
 from forebay.data.format.manifest import digest
@@ -19,13 +19,11 @@ from forebay.data.stores.rows import table_of
 from forebay.data.tables.expander import Expander
 from forebay.errors import UsageError
 from forebay.loader.loader import Loader
-from forebay.memory import offloading
-from forebay.memory.budget import Reservation, as_budget
-from forebay.memory.pool import Pool
 from forebay.train.criterion import Criterion
 from forebay.train.evaluation import Evaluation, is_divided
 from forebay.train.feed import Feed
 from forebay.train.loop import Loop, Result
+from forebay.train.offloading import offloading
 from forebay.train.ranks import Ranks
 from forebay.train.run_folder import RunFolder
 from forebay.train.settings import DEFAULT_EPOCHS, Settings
@@ -56,6 +54,7 @@ def fit(
     keep_checkpoints: int = 3,
     tensorboard: bool = False,
     offload: Size | None = None,
+    offload_weights: bool = False,
 ) -> Result:
     """Train `model` in place on batches of `(x, y)`, and write the run to the folder `output`.
 
@@ -80,6 +79,8 @@ def fit(
         tensorboard: Log to `output/tensorboard` too.
         offload: Keep saved activations within this size, as `fb.offload` does. It counts
             towards the loader's budget.
+        offload_weights: Keep weights, gradients and the optimiser's state within it too, as
+            `fb.offload_weights` does. A model that is in a pool already needs neither.
     """
     if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
         raise UsageError(f"fit needs a torch.nn.Module with weights, not {model!r:.60}.")
@@ -95,6 +96,7 @@ def fit(
         keep_checkpoints,
         tensorboard,
         offload,
+        offload_weights,
     )
     if optimizer is None:
         optimizer = scheduler.optimizer if scheduler else torch.optim.AdamW(model.parameters())
@@ -191,29 +193,10 @@ def run(
     device = device_of(model)
     with (
         torch.cuda.device(device if device.type == "cuda" else -1),  # Waits are timed there.
-        _offloading(settings.offload, train_loader, device) as hooks,
+        offloading(model, optimizer, train_loader, settings, ranks) as hooks,
     ):
         stepper = Stepper(model, criterion, optimizer, schedule, settings.precision, ranks, hooks)
         return Loop(stepper, feed, evaluation, settings, folder, ranks).run()
-
-
-@contextlib.contextmanager
-def _offloading(
-    size: Size | None, loader: Any, device: torch.device
-) -> Iterator[offloading.offload | None]:
-    """What the pool takes of RAM comes out of the loader's budget."""
-    if size is None:
-        yield None
-        return
-    nbytes = parse_size("offload", size)
-    budget = loader._budget if isinstance(loader, Loader) else as_budget(None)
-    with contextlib.ExitStack() as stack:
-        if device.type == "cpu":
-            share = Reservation(budget, "offloading", "offload to a smaller size")
-            stack.callback(share.release)
-            share.grow({"activations": nbytes})
-        host = None if device.type == "cpu" else budget
-        yield offloading.offload(stack.enter_context(Pool(nbytes, device=device, host_memory=host)))
 
 
 def _table_of(loader: Any) -> Expander | None:

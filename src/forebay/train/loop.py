@@ -14,6 +14,7 @@ from typing import Any
 from forebay._system.terminal import Progress, count, warn
 from forebay.diagnosis.report import Report
 from forebay.errors import DataError, UsageError
+from forebay.memory.weights.offloading import weights_of
 from forebay.train import metrics as measures
 from forebay.train.evaluation import Evaluation
 from forebay.train.feed import Feed
@@ -126,7 +127,8 @@ class Loop:
 
     def _resume(self) -> None:
         folder, ranks = self._folder, self._ranks
-        if state := ranks.first(folder.latest):
+        weights = weights_of(self._stepper.model)
+        if state := ranks.first(lambda: folder.latest(weights)):
             self._counts = counts = _Counts(**state["counts"])
             self._stepper.load_state_dict(state)
             own = state["random"][ranks.rank] if ranks.rank < len(state["random"]) else None
@@ -139,7 +141,7 @@ class Loop:
                     "now.\n"
                     "Ask for at least as much, or give a new output folder."
                 )
-            self._best = ranks.first(folder.best_score)
+            self._best = ranks.first(lambda: folder.best_score(weights))
             # A kill may have come between the checkpoint and the weights.
             ranks.first(lambda: folder.save_weights(counts.step, state))
         ranks.first(lambda: folder.start_log(self._counts.step, self._settings.tensorboard))

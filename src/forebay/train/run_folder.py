@@ -19,7 +19,8 @@ from forebay.diagnosis.report import Report
 from forebay.diagnosis.stored import METRICS_NAME, PAGE_NAME, TRACE_NAME, metrics_trace, store_trace
 from forebay.diagnosis.trace import Trace
 from forebay.errors import DataError, UsageError
-from forebay.train.state_file import NewerFormatError, read_state, write_state
+from forebay.memory.weights.storage import Weights
+from forebay.train.state_file import NewerFormatError, read_notes, read_state, write_state
 
 VERSION = 1
 JOB_NAME, WEIGHTS_NAME, BEST_NAME = (
@@ -129,12 +130,12 @@ class RunFolder:
         found = ((_CHECKPOINT.fullmatch(path.name), path) for path in paths)
         return [path for _, path in sorted((int(match[1]), path) for match, path in found if match)]
 
-    def latest(self) -> dict[str, Any] | None:
+    def latest(self, weights: Weights | None = None) -> dict[str, Any] | None:
         """The state in the newest checkpoint that is whole."""
         paths = self.checkpoints()
         for path in reversed(paths):
             try:
-                return read_state(path)[0]
+                return read_state(path, weights)
             except NewerFormatError:
                 raise
             except DataError as error:
@@ -145,9 +146,10 @@ class RunFolder:
                 warn(f"{error} The checkpoint before it is used.")
         return None
 
-    def best_score(self) -> float:
+    def best_score(self, weights: Weights | None = None) -> float:
         with contextlib.suppress(DataError):
-            return float(read_state(self.path / BEST_NAME)[1]["score"])
+            read_state(self.path / BEST_NAME, weights)  # A damaged file has no score to beat.
+            return float(read_notes(self.path / BEST_NAME)["score"])
         return -math.inf
 
     def save_checkpoint(self, step: int, state: Mapping[str, Any], keep: int) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from forebay._system.options import choice, real, whole
 from forebay._system.sizes import Size
+from forebay.errors import UsageError
 
 PRECISIONS = ("float32", "bfloat16", "float16")
 DEFAULT_EPOCHS = 10
@@ -24,6 +25,7 @@ class Settings:
     keep_checkpoints: int = 3
     tensorboard: bool = False
     offload: Size | None = None
+    offload_weights: bool = False
     quiet: bool = False
 
     def __post_init__(self) -> None:
@@ -39,3 +41,5 @@ class Settings:
                 object.__setattr__(self, name, whole(name, getattr(self, name), 1))
         real("checkpoint_interval_secs", self.checkpoint_interval_secs, 0)
         choice("precision", self.precision, PRECISIONS)
+        if self.offload_weights and self.offload is None:
+            raise UsageError('Offloaded weights need a budget, such as offload="2GB".')

@@ -1,10 +1,11 @@
 """Nested state with tensors in it, as one safetensors file with a checksum. Nothing is pickled.
 
-The safetensors library reads these files. It writes only from memory and refuses tied weights, so
-they are written here, one tensor at a time.
+The safetensors library writes only from memory and refuses tied weights, so these files are written
+here, one tensor at a time.
 """
 
 import json
+import os
 import struct
 import sys
 from collections import Counter
@@ -13,29 +14,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 
-from forebay._system.atomic import write_aside
+from forebay._system.atomic import write_aside, write_through
+from forebay._system.sizes import MIB
 from forebay.errors import DataError, UsageError
+from forebay.memory.weights.files import DTYPES, StoredTensor, TensorFile
+from forebay.memory.weights.storage import Weights
+from forebay.memory.weights.tensor import in_order
 
 VERSION = 1
 
-_DTYPES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.complex64: "C64",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
+_DTYPES = {dtype: name for name, dtype in DTYPES.items()}
+_SYNCED_BYTES = 64 * MIB
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "counter": Counter, "dict": dict}
 
 
@@ -79,18 +72,25 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
         return value
     ((kind, content),) = value.items()
     if kind in ("tensor", "array"):
-        return tensors[content] if kind == "tensor" else tensors[content].numpy()
+        return tensors[content] if kind == "tensor" else tensors[content].cpu().numpy()
     items = _decode(content, tensors)
     return _CONTAINERS[kind](items if kind == "tuple" else dict(items))
 
 
-def _bytes(tensor: Tensor) -> Any:
-    return tensor.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data
-
-
-def _in_order(tensors: dict[str, Tensor]) -> list[str]:
+def _in_order(tensors: Mapping[str, Tensor | StoredTensor]) -> list[str]:
     """The widest first, so that each is aligned."""
-    return sorted(tensors, key=lambda name: (-tensors[name].element_size(), name))
+    return sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))
+
+
+def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write a model's `state_dict` as safetensors, a tensor at a time, also from a pool.
+
+    Tied weights are written under each of their names. `path` is replaced only once all is
+    written, and may be the checkpoint that the model is reading.
+    """
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"save_weights takes a torch module, not a {type(model).__name__}.")
+    write_state(Path(path).expanduser(), model.state_dict())
 
 
 def write_state(path: Path, state: Mapping[str, Any], **notes: str) -> None:
@@ -116,28 +116,43 @@ def write_state(path: Path, state: Mapping[str, Any], **notes: str) -> None:
     assert sys.byteorder == "little"
     with write_aside(path) as file:
         file.write(header())
-        for name in entries:
-            checksum.update(data := _bytes(tensors[name]))
+        synced = 0
+        for piece in (piece for name in entries for piece in in_order(tensors[name])):
+            checksum.update(data := piece.cpu().contiguous().view(torch.uint8).numpy().data)
             file.write(data)
+            if file.tell() > synced + _SYNCED_BYTES:
+                synced = write_through(file)
         file.seek(0)
         file.write(header())
 
 
-def read_state(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
-    """The state, with its tensors on the CPU, and the notes."""
+def read_notes(path: Path) -> dict[str, str]:
+    return TensorFile(path).metadata
+
+
+def read_state(path: Path, weights: Weights | None = None) -> dict[str, Any]:
+    """With its tensors on the CPU. Given `weights`, large ones stay in the file until needed."""
+    file = TensorFile(path)
+    stored, notes = file.tensors(), file.metadata
+    tensors: dict[str, Tensor] = {}
     try:
-        with safetensors.safe_open(path, "pt") as file:
-            notes = file.metadata() or {}
-            if notes["forebay_version"] != str(VERSION):
-                raise NewerFormatError(f"{path} is from a newer forebay. Upgrade to read it.")
-            tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+        if notes["forebay_version"] != str(VERSION):
+            raise NewerFormatError(f"{path} is from a newer forebay. Upgrade to read it.")
         checksum = xxhash.xxh3_64(notes["state"].encode())
-        for name in _in_order(tensors):
-            checksum.update(_bytes(tensors[name]))
+        for name in _in_order(stored):
+            own = stored[name]
+            if weights and own.dtype.is_floating_point and own.nbytes >= weights.least_bytes:
+                tensors[name], pieces = own.pooled(weights), own.pieces()
+            else:
+                tensors[name] = own.load()
+                pieces = iter([tensors[name].view(-1).view(torch.uint8).numpy()])
+            for piece in pieces:
+                checksum.update(piece.data)
         if checksum.hexdigest() != notes["checksum"]:
             raise ValueError("it does not match its checksum")
-        return _decode(json.loads(notes["state"]), tensors), notes
-    except FileNotFoundError:
-        raise DataError(f"{path} does not exist.") from None
-    except (OSError, ValueError, LookupError, TypeError, safetensors.SafetensorError) as error:
+        state: dict[str, Any] = _decode(json.loads(notes["state"]), tensors)
+        return state
+    except DataError:
+        raise
+    except (ValueError, LookupError, TypeError) as error:
         raise DataError(f"{path} is damaged, or forebay did not write it: {error}.") from None

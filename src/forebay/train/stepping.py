@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from forebay.memory.weights.tensor import in_order
 from forebay.train.criterion import BatchLoss, Criterion
 from forebay.train.evaluation import autocast
 from forebay.train.ranks import Ranks
@@ -115,7 +116,8 @@ class Stepper:
             torch.distributed.broadcast(buffer, 0)
 
     def is_finite(self) -> bool:
-        return all(bool(weight.isfinite().all()) for weight in self.model.parameters())
+        pieces = (piece for weight in self.model.parameters() for piece in in_order(weight))
+        return all(bool(piece.isfinite().all()) for piece in pieces)
 
     def _parts(self) -> dict[str, Any]:
         parts = {"model": self.model, "optimizer": self.optimizer}

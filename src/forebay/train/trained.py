@@ -58,7 +58,7 @@ class _Trained:
             )
         if best and not (self._folder / BEST_NAME).exists():
             raise UsageError(f"{run} has no best weights, as it was never evaluated.")
-        weights, _ = read_state(
+        weights = read_state(
             self._folder / BEST_NAME if best else of_model(self._folder, WEIGHTS_NAME)
         )
         self.model = build_model(card).to(find_device(device)) if model is None else model

@@ -1,0 +1,46 @@
+"""What will be used next, if the past repeats itself as the steps of training do.
+
+Each use is matched with an earlier one: that after the last match while the two agree, and
+otherwise the latest that followed the same two uses. What came after the match is expected again.
+"""
+
+from collections.abc import Hashable, Iterator
+
+_MOST_USES = 1 << 16
+
+
+class Forecast:
+    def __init__(self) -> None:
+        self._forget()
+
+    def _forget(self) -> None:
+        self._names: list[Hashable] = []
+        self._gaps: list[int] = []
+        """From each use to the next of the same name."""
+        self._last: dict[Hashable, int] = {}
+        self._contexts: dict[tuple[Hashable, ...], int] = {}
+        self._match: int | None = None
+
+    def see(self, name: Hashable) -> int | None:
+        """Note a use. Returns how many uses from now the next of this name is expected."""
+        if len(self._names) == _MOST_USES:
+            recent = self._names[_MOST_USES // 2 :]
+            self._forget()
+            for each in recent:
+                self.see(each)
+        names, now = self._names, len(self._names)
+        names.append(name)
+        self._gaps.append(0)
+        if (last := self._last.get(name)) is not None:
+            self._gaps[last] = now - last
+        context = tuple(names[-3:])
+        if self._match is not None and names[self._match + 1] == name:
+            self._match += 1
+        else:
+            self._match = self._contexts.get(context, last)
+        self._contexts[context] = self._last[name] = now
+        return None if self._match is None else self._gaps[self._match]
+
+    def coming(self, most: int) -> Iterator[Hashable]:
+        if self._match is not None:
+            yield from self._names[self._match + 1 : self._match + 1 + most]

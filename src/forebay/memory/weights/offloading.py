@@ -1,0 +1,144 @@
+"""`fb.offload_weights`: put a model's parameters into a pool."""
+
+import os
+import weakref
+from collections import defaultdict
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from forebay._system.arrays import return_freed_memory
+from forebay.errors import UsageError
+from forebay.memory.layouts import Strided
+from forebay.memory.pool import Pool
+from forebay.memory.weights import checkpoints
+from forebay.memory.weights.files import StoredTensor
+from forebay.memory.weights.optimizers import REPLACEMENT, watch_optimizers
+from forebay.memory.weights.storage import Weights
+from forebay.memory.weights.tensor import Pooled, empty_like, pool_gradient, pool_gradients, pooled
+from forebay.memory.weights.wrappers import refuse_wrapper, watch_wrappers
+
+Model = TypeVar("Model", bound=nn.Module)
+_Places: TypeAlias = list[tuple[str, nn.Module]]
+"""A tensor's full names, with the modules that hold it."""
+
+_of_pools: weakref.WeakValueDictionary[int, Weights] = weakref.WeakValueDictionary()
+
+
+def weights_of(model: nn.Module) -> Weights | None:
+    """If it is in a pool."""
+    return next((p.stored.weights for p in model.parameters() if isinstance(p, Pooled)), None)
+
+
+def offload_weights(
+    model: Model, pool: Pool, *, checkpoint: str | os.PathLike[str] | None = None
+) -> Model:
+    """Keep a model's weights, their gradients and their optimiser's state in a pool.
+
+        model = fb.offload_weights(model, fb.Pool(memory="2GB"))
+        optimizer = torch.optim.AdamW(model.parameters())   # any loop, unchanged
+
+    The model is changed in place, moved to the pool's device, and returned.
+
+    Args:
+        checkpoint: A safetensors file, or a folder of shards, to take the weights from as they are
+            needed. The model may then be on the "meta" device, and so is never whole in RAM.
+    """
+    if not isinstance(model, nn.Module):
+        raise UsageError(f"offload_weights takes a torch module, not a {type(model).__name__}.")
+    if not isinstance(pool, Pool):
+        raise UsageError(f"offload_weights takes a Pool, such as fb.Pool(memory={pool!r:.40}).")
+    if pool._narrows:
+        raise UsageError("Weights keep their dtype, so their pool cannot have precision=.")
+    pool._core.check()
+    for module in model.modules():
+        refuse_wrapper(module)
+    weights = _of_pools.get(id(pool)) or _of_pools.setdefault(id(pool), Weights(pool))
+    if weights_of(model) not in (None, weights):
+        raise UsageError("This model's weights are in another pool already.")
+    places = _places(model)
+    large = [tensor for tensor in places if _is_worth_it(tensor, weights)]
+    for largest in sorted(large, key=lambda tensor: tensor.nbytes)[-1:]:
+        weights.require([(largest.numel(), largest.element_size())], places[largest][0][0])
+    stored = {} if checkpoint is None else checkpoints.match(model, Path(checkpoint).expanduser())
+    if empty := [n for n, p in model.named_parameters() if p.is_meta and p not in stored]:
+        raise UsageError(
+            f'{empty[0]} is on the "meta" device, so it has no values. Give checkpoint=.'
+        )
+    checkpoints.make_buffers(model, stored)
+    watch_optimizers()
+    watch_wrappers()
+    for tensor, source in stored.items():
+        if not _is_worth_it(tensor, weights):
+            _load(tensor, source, places[tensor])
+    # Parameters may be tied by sharing their memory.
+    ties: dict[Any, list[Tensor]] = defaultdict(list)
+    for parameter in large:
+        ties[parameter.untyped_storage()._cdata, Strided.of(parameter)].append(parameter)
+    for first, *others in ties.values():
+        source_of = next((stored[each] for each in (first, *others) if each in stored), None)
+        values = _values(first, source_of, weights)
+        for parameter in (first, *others):
+            _replace(parameter, values.detach(), places[parameter])
+    return_freed_memory()
+    return model.to(weights.device)
+
+
+def _places(model: nn.Module) -> dict[Tensor, _Places]:
+    places = defaultdict(list)
+    for named in model.named_parameters, model.named_buffers:
+        for name, tensor in named(remove_duplicate=False):
+            if nn.parameter.is_lazy(tensor):
+                raise UsageError(f"{name} has no shape yet. Run a batch through the model first.")
+            places[tensor].append((name, model.get_submodule(name.rpartition(".")[0])))
+    return places
+
+
+def _is_worth_it(tensor: Tensor, weights: Weights) -> bool:
+    is_plain = type(tensor) is nn.Parameter and tensor.layout == torch.strided
+    return is_plain and not tensor.is_complex() and tensor.nbytes >= weights.least_bytes
+
+
+def _values(parameter: Tensor, source: StoredTensor | None, weights: Weights) -> Tensor:
+    if source is None:
+        return pooled(parameter, weights, "weights")
+    values = source.pooled(weights, parameter.dtype)
+    if parameter.is_contiguous():
+        return values
+    return empty_like(parameter, weights, "weights").copy_(values)
+
+
+def _load(tensor: Tensor, source: StoredTensor, places: _Places) -> None:
+    """Into a tensor that stays as it is: a small one, a buffer, or one that is pooled already."""
+    if not tensor.is_meta:
+        weights = tensor.stored.weights if isinstance(tensor, Pooled) else None
+        tensor.detach().copy_(source.pooled(weights) if weights else source.load())
+    elif isinstance(tensor, nn.Parameter):
+        _replace(tensor, source.load(tensor.dtype), places)
+    else:
+        values = source.load(tensor.dtype)
+        for name, module in places:
+            setattr(module, name.rpartition(".")[2], values)
+
+
+def _replace(old: Tensor, values: Tensor, places: _Places) -> None:
+    """The object stays the same if torch allows that, so that whoever holds it has the new one."""
+    new: Tensor
+    new, gradient, old.grad = nn.Parameter(values, old.requires_grad), old.grad, None
+    hooks = old._backward_hooks, old._post_accumulate_grad_hooks
+    vars(new).update(vars(old))
+    try:
+        torch.utils.swap_tensors(old, new)
+        new = old
+    except RuntimeError:  # A graph or a weak reference holds it.
+        for name, module in places:
+            setattr(module, name.rpartition(".")[2], new)
+        setattr(old, REPLACEMENT, weakref.ref(new))
+    if any(hooks):
+        new._backward_hooks, new._post_accumulate_grad_hooks = hooks
+    if isinstance(new, Pooled):
+        pool_gradients(new)
+        new.grad = None if gradient is None else gradient.to(new.device)
+        pool_gradient(new, is_own=False)

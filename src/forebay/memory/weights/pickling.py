@@ -1,0 +1,55 @@
+"""Let `torch.save` write pooled tensors as ordinary ones, with only one of them in RAM at a time.
+
+It pickles every tensor first, and then writes their storages in turn, calling `cpu()` on each that
+is elsewhere. So it gets a storage with no bytes, whose `cpu()` reads them from the pool.
+"""
+
+import functools
+import weakref
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from forebay.memory.layouts import Strided
+from forebay.memory.weights.deferred import in_blocks
+from forebay.memory.weights.storage import Claim
+
+_BEFORE_TORCHS_OWN = 1
+_of_claims: weakref.WeakValueDictionary[Claim, "_Unread"] = weakref.WeakValueDictionary()
+
+
+class _Unread(torch.UntypedStorage):
+    claim: Claim
+
+    def cpu(self) -> torch.UntypedStorage:
+        storage = self.claim.storage
+        values = torch.empty(storage.count, dtype=storage.dtype, device="cpu")
+        for block, own in enumerate(in_blocks(storage)):
+            values[storage.part(block)] = own
+        return values.untyped_storage()
+
+    def _write_file(self, *args: Any) -> None:
+        """For `pickle`, which takes torch's older format."""
+        self.cpu()._write_file(*args)
+
+
+@functools.cache
+def _register() -> None:
+    torch.serialization.register_package(
+        _BEFORE_TORCHS_OWN, lambda own: "cpu" if isinstance(own, _Unread) else None, lambda *_: None
+    )
+
+
+def reduced(tensor: Tensor, claim: Claim) -> tuple[Any, ...]:
+    """As `__reduce_ex__` gives it. Tensors that share a storage share it in the file too."""
+    _register()
+    if (unread := _of_claims.get(claim)) is None:
+        nbytes = claim.storage.count * claim.storage.dtype.itemsize
+        unread = _of_claims[claim] = _Unread(nbytes, device="meta")  # type: ignore[no-untyped-call]
+        unread.claim = claim
+    place = Strided.of(tensor)
+    typed = torch.TypedStorage(wrap_storage=unread, dtype=place.dtype, _internal=True)
+    layout = place.offset, tuple(place.shape), place.strides
+    return torch._utils._rebuild_tensor_v2, (typed, *layout, tensor.requires_grad, OrderedDict())

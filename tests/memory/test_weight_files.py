@@ -1,0 +1,169 @@
+"""Weights go between a pool and files without the model ever being whole in RAM."""
+
+import copy
+import functools
+import json
+import os
+import pickle
+import resource
+import signal
+
+import pytest
+import torch
+from pooling import TIGHT, Net, assert_same, train
+from safetensors.torch import load_file, save_file
+from torch import nn
+from torch.optim import AdamW
+
+import forebay as fb
+from forebay.errors import DataError, ForebayWarning, StorageError, UsageError
+
+
+def empty(make=Net):
+    with torch.device("meta"):
+        return make()
+
+
+def untied(model):
+    return {name: value for name, value in model.state_dict().items() if name != "embed.weight"}
+
+
+@pytest.fixture
+def saved(tmp_path):
+    save_file(untied(Net()), path := tmp_path / "model.safetensors")
+    return path
+
+
+def test_a_meta_model_trains_from_its_file_and_saves_over_it(saved):
+    model, plain = fb.offload_weights(empty(), fb.Pool(TIGHT), checkpoint=saved), Net()
+    model.embed.requires_grad_(False), plain.embed.requires_grad_(False)
+    ours, theirs = AdamW(model.parameters()), AdamW(plain.parameters())
+    for _ in range(2):
+        assert train(model, ours) == train(plain, theirs)
+        fb.save_weights(model, saved)
+    (loaded := Net()).load_state_dict(load_file(saved))
+    assert_same(loaded, plain)
+
+
+def test_frozen_weights_are_never_written(saved):
+    model = fb.offload_weights(empty(), pool := fb.Pool(250_000), checkpoint=saved).eval()
+    with torch.no_grad():
+        for tokens in torch.randint(701, (3, 5)):
+            assert torch.equal(model(tokens), Net().eval()(tokens))
+    stats = pool.stats.to_dict()["weights"]
+    assert stats["read_bytes"] > 2 * stats["bytes"]
+    assert stats["written_bytes"] == 0
+
+
+@pytest.mark.parametrize("has_index", [True, False])
+def test_shards_of_another_dtype_and_layout(tmp_path, has_index):
+    def make():
+        torch.manual_seed(0)
+        layers = nn.Conv2d(3, 64, 5), nn.BatchNorm2d(64), nn.Conv2d(64, 64, 3), nn.Linear(99, 99)
+        return nn.Sequential(*layers).to(memory_format=torch.channels_last)
+
+    plain, places = make().bfloat16(), {}
+    for number, (name, value) in enumerate(plain.state_dict().items()):
+        places[name] = f"part-{number}.safetensors"
+        save_file({name: value.contiguous()}, tmp_path / places[name])
+    (tmp_path / "._part-0.safetensors").write_text("Finder")
+    if has_index:
+        (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+        save_file({"0.bias": torch.ones(64)}, tmp_path / "other.safetensors")
+    model = fb.offload_weights(empty(make), fb.Pool(TIGHT), checkpoint=tmp_path)
+    assert_same(model, plain.float())
+    assert model[2].weight.is_contiguous(memory_format=torch.channels_last)
+
+
+def test_a_checkpoint_that_does_not_match_is_named(saved):
+    load = functools.partial(fb.offload_weights, pool=fb.Pool(TIGHT), checkpoint=saved)
+    with pytest.raises(UsageError, match=r"embed.weight is on the .meta. device.*checkpoint="):
+        load(empty(), checkpoint=None)
+    with pytest.raises(UsageError, match=r"lacks weight.* It has .*head\.weight"):
+        load(nn.Linear(3, 3))
+    (model := empty()).layers[0] = nn.Linear(67, 130)
+    with pytest.raises(UsageError, match=r"layers.0.weight .*\[130, 67\].*\[131, 67\]"):
+        load(model)
+    (model := empty()).extra = empty(lambda: nn.Linear(3, 3))
+    with pytest.raises(UsageError, match=r"lacks extra\.weight"):
+        load(model)
+    model.extra = nn.Linear(3, 3)
+    with pytest.warns(ForebayWarning, match=r"lacks extra\.weight.*keep the values"):
+        load(model)
+    del (model := empty()).layers[4]
+    with pytest.warns(ForebayWarning, match=r"not used whole.*layers\.4"):
+        load(model)
+    (model := empty()).register_buffer("angles", torch.ones(3, device="meta"), persistent=False)
+    with pytest.raises(UsageError, match="angles is on the"):
+        load(model)
+    (saved.parent / "copy.safetensors").write_bytes(saved.read_bytes())
+    with pytest.raises(UsageError, match=r"Both .*copy\.safetensors and model\.safetensors"):
+        load(empty(), checkpoint=saved.parent)
+    os.truncate(saved, saved.stat().st_size - 1)
+    with pytest.raises(DataError, match=r"model\.safetensors is damaged"):
+        load(empty())
+
+
+def test_a_checkpoint_that_is_overwritten_in_place_is_noticed(saved):
+    model = fb.offload_weights(empty(), fb.Pool(TIGHT), checkpoint=saved)
+    with saved.open("r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(b"1234")
+    os.utime(saved, (0, 0))
+    with pytest.raises(DataError, match="was changed"):
+        model(torch.tensor([1]))
+
+
+def test_torch_save_writes_ordinary_tensors_and_keeps_ties(tmp_path):
+    model, plain = fb.offload_weights(Net(), fb.Pool(TIGHT)), Net()
+    ours, theirs = AdamW(model.parameters()), AdamW(plain.parameters())
+    train(model, ours)
+    torch.save([model.state_dict(), ours.state_dict()], path := tmp_path / "state.pt")
+    assert_same(pickle.loads(pickle.dumps(model)), model)
+    assert torch.equal(copy.copy(model.embed.weight), model.embed.weight)
+    expected = train(model, ours)
+    for each, optimizer in (plain, theirs), (model, ours):
+        weights, state = torch.load(path, weights_only=True, mmap=each is model)
+        assert weights["embed.weight"].data_ptr() == weights["head.weight"].data_ptr() != 0
+        each.load_state_dict(weights)
+        optimizer.load_state_dict(state)
+        assert train(each, optimizer) == expected
+    with pytest.raises(UsageError, match=r"fb\.save_weights"):
+        save_file(untied(model), tmp_path / "no.safetensors")
+
+
+def fit(output, steps, **options):
+    model = nn.Sequential(Net(), nn.Flatten())
+    tokens = torch.randint(701, (6, 4, 1), generator=torch.Generator().manual_seed(0))
+    batches = [(x, x[:, 0]) for x in tokens]
+    optimizer = AdamW(model.parameters())
+    rates = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    settings = {"output": output, "max_steps": steps, "scheduler": rates, "accumulate": 2}
+    return model, fb.fit(model, batches, batches, **settings, **options)
+
+
+def test_fit_resumes_to_the_bit_in_a_pool_and_out_of_it(tmp_path):
+    pooled = {"offload": TIGHT, "offload_weights": True}
+    plain, expected = fit(tmp_path / "plain", 7)
+    for steps, options in (2, {}), (4, pooled), (5, {}), (7, pooled):
+        model, result = fit(tmp_path / "run", steps, **options)
+    assert_same(model, plain)
+    assert result.metrics["loss"] == expected.metrics["loss"]
+    assert "A step writes" in (tmp_path / "run/report.html").read_text()
+    with pytest.raises(UsageError, match="need a budget"):
+        fit(tmp_path / "other", 1, offload_weights=True)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
+    pooled = {"offload": "2MB", "offload_weights": True}
+    fit(tmp_path / "run", 2, **pooled)
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.getsignal(signal.SIGXFSZ)
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (700_000, limits[1]))
+    try:
+        with pytest.raises(StorageError, match="room"):
+            fit(tmp_path / "run", 4, **pooled)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert_same(fit(tmp_path / "run", 4, **pooled)[0], fit(tmp_path / "plain", 4)[0])
