@@ -16,7 +16,7 @@ import forebay as fb
 
 # The vocabulary, the rows that 1,024 tokens are cut into, and the budget. The logits and their two
 # gradients are one operator's operands, so a large vocabulary sets a floor that no pool can lower.
-JOBS = {"GPT-2": (50257, 1, "180MB"), "GPT-2 with 4,096 words": (4096, 4, "150MB")}
+JOBS = {"GPT-2": (50257, 1, "170MB"), "GPT-2 with 4,096 words": (4096, 4, "150MB")}
 
 
 class Training:

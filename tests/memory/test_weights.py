@@ -243,3 +243,19 @@ def test_the_report_has_each_kind_and_what_a_step_writes():
     )
     assert re.search(r"a step\nweights +258 kB", str(pool.stats))
     assert "pool" not in str(fb.watch(range(3)).report())
+
+
+def test_a_step_leaves_no_tensor_for_the_collector_to_free():
+    with fb.Pool("1MB") as pool:
+        model = fb.offload_weights(nn.Sequential(*(nn.Linear(128, 128) for _ in range(8))), pool)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for is_watched in (False, True):
+            gc.collect()
+            gc.set_debug(gc.DEBUG_SAVEALL * is_watched)
+            with fb.offload(pool):
+                model(torch.ones(4, 128)).sum().backward()
+            optimizer.step()
+        gc.collect()
+        gc.set_debug(0)
+    held, gc.garbage[:] = [type(each) for each in gc.garbage], []
+    assert torch.Tensor not in held

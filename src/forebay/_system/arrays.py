@@ -46,7 +46,7 @@ def return_freed_memory() -> None:
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:
     """Make it cheaper to touch a large block of the heap again, once it has been given back."""
-    if sys.platform == "linux" and nbytes >= 1 << 22:
+    if sys.platform == "linux" and nbytes >= 1 << 21:
         start = address - address % mmap.PAGESIZE
         size = ctypes.c_size_t(round_up(address + nbytes, mmap.PAGESIZE) - start)
         _libc("madvise")(ctypes.c_void_p(start), size, mmap.MADV_HUGEPAGE)

@@ -41,6 +41,8 @@ class Blocks:
             if fitting:
                 self._free.remove(block := min(fitting, key=lambda block: len(block.pages)))
                 self.cached -= len(block.pages)
+            elif resized := self._resized(nbytes):
+                fitting = [block := resized]
             self.lent += (size := len(block.pages) if fitting else nbytes)
             self.trim()
         if not fitting:
@@ -55,6 +57,19 @@ class Blocks:
         root = np.frombuffer(block.pages, np.uint8, nbytes)
         weakref.finalize(root, self._give_back, block, size).atexit = False
         return root, bool(fitting)
+
+    def _resized(self, nbytes: int) -> _Block | None:
+        """A free block that would have to go anyway. It keeps its pages, as far as they reach."""
+        if not self._free or self.lent + self.cached + nbytes <= self.limit or self._pin:
+            return None
+        block = min(self._free, key=lambda block: abs(len(block.pages) - nbytes))
+        self._free.remove(block)
+        self.cached -= len(block.pages)
+        try:
+            block.pages.resize(nbytes)
+        except (BufferError, OSError, SystemError):  # Only Linux can, and only once it is let go.
+            return None
+        return block
 
     def _give_back(self, block: _Block, size: int) -> None:
         with self._lock:

@@ -1,7 +1,8 @@
 """What will be used next, if the past repeats itself as the steps of training do.
 
 Each use is matched with an earlier one: that after the last match while the two agree, and
-otherwise the latest that followed the same two uses. What came after the match is expected again.
+otherwise the latest that followed the same two uses. What came after the match is expected again,
+as far ahead as the two have agreed, so that a wrong guess fetches little.
 """
 
 from collections.abc import Hashable, Iterator
@@ -20,6 +21,7 @@ class Forecast:
         self._last: dict[Hashable, int] = {}
         self._contexts: dict[tuple[Hashable, ...], int] = {}
         self._match: int | None = None
+        self._agreed = 0
 
     def see(self, name: Hashable) -> int | None:
         """Note a use. Returns how many uses from now the next of this name is expected."""
@@ -35,12 +37,13 @@ class Forecast:
             self._gaps[last] = now - last
         context = tuple(names[-3:])
         if self._match is not None and names[self._match + 1] == name:
-            self._match += 1
+            self._match, self._agreed = self._match + 1, self._agreed + 1
         else:
             self._match = self._contexts.get(context, last)
+            self._agreed = len(context) if context in self._contexts else 0
         self._contexts[context] = self._last[name] = now
         return None if self._match is None else self._gaps[self._match]
 
     def coming(self, most: int) -> Iterator[Hashable]:
         if self._match is not None:
-            yield from self._names[self._match + 1 : self._match + 1 + most]
+            yield from self._names[self._match + 1 : self._match + 1 + min(most, self._agreed)]

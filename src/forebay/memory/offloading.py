@@ -212,7 +212,8 @@ class offload:
             buffer = saved.stored.buffer
             if buffer is None:
                 buffer = self._read(saved.stored)
-            self._look_ahead(saved.number, saved.stored)
+            if saved.stored.core.can_hold(len(buffer)):
+                self._look_ahead(saved.number, saved.stored)
         restored = saved.alias.detach()  # With the version counter that the save has.
         restored.data = saved.place.view(buffer)
         return restored

@@ -441,8 +441,16 @@ class Residency:
         self._changed.notify_all()
 
     def read_outside(self, entry: Entry) -> Tensor:
-        """The bytes of an entry that is larger than the budget, as the caller's own."""
-        self._tend_heap(entry.nbytes)
+        """The bytes of an entry that is larger than the budget, as the caller's own.
+
+        Its operator is likely to set the peak, so all else goes first.
+        """
+        with self._waiting(entry.nbytes):
+            while victim := next(self.policy.victims(entry.nbytes), None):
+                self._push_out(victim)
+        self.tiers.top.trim(0)
+        if not self.tiers.streams:
+            return_freed_memory()
         buffer = self.tiers.buffer_for(entry)
         self._make_busy(entry)
         with self._waiting(entry.nbytes), self._transferring(entry):

@@ -92,14 +92,8 @@ class Call:
 
     def mapped(self, change: Callable[[Any], Any], kind: Any = Tensor) -> "Call":
         """With each argument of this kind changed, also within lists."""
-
-        def one(value: Any) -> Any:
-            if isinstance(value, kind):
-                return change(value)
-            return list(map(one, value)) if isinstance(value, list) else value
-
-        kwargs = {name: one(value) for name, value in self.kwargs.items()}
-        return Call(self.func, tuple(map(one, self.args)), kwargs)
+        kwargs = {name: mapped(value, change, kind) for name, value in self.kwargs.items()}
+        return Call(self.func, mapped(self.args, change, kind), kwargs)
 
     def at(self, place: int) -> "Call":
         """Of an operator that takes lists: the call for just one place in them."""
@@ -113,6 +107,15 @@ class Call:
 
     def __call__(self) -> Any:
         return self.func(*self.args, **self.kwargs)
+
+
+def mapped(value: Any, change: Callable[[Any], Any], kind: Any = Tensor) -> Any:
+    """torch's `tree_map` leaves a cycle, which would hold every tensor until Python collects it."""
+    if isinstance(value, kind):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)(mapped(each, change, kind) for each in value)
+    return value
 
 
 def _tensors(values: list[Any]) -> Iterator[Tensor]:

@@ -12,13 +12,12 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from forebay.errors import UsageError
 from forebay.memory.layouts import Strided
 from forebay.memory.weights.deferred import Operator, catch_up, in_blocks, put_off
 from forebay.memory.weights.pickling import reduced
-from forebay.memory.weights.schemas import Call, Schema, schema_of
+from forebay.memory.weights.schemas import Call, Schema, mapped, schema_of
 from forebay.memory.weights.storage import Claim, Storage, Weights
 
 UNCOMPILED = "Leave the model uncompiled, or use fb.offload, which moves only activations."
@@ -259,7 +258,7 @@ def _view(call: Call, first: Pooled) -> Any:
     shapes = call.func(_on_meta(first, count), *call.args[1:], **call.kwargs)
     is_other = first.is_inference() != torch.is_inference_mode_enabled()
     with torch.inference_mode(first.is_inference()) if is_other else contextlib.nullcontext():
-        return tree_map_only(Tensor, lambda like: Pooled(storage, Strided.of(like)), shapes)
+        return mapped(shapes, lambda like: Pooled(storage, Strided.of(like)))
 
 
 def _is_scalar(tensor: Tensor) -> bool:
@@ -359,4 +358,4 @@ def _whole(call: Call, schema: Schema, operands: list[Pooled]) -> Any:
         real = {id(each): Strided.of(each).view(values[each.stored]) for each in operands}
         result = call.mapped(lambda each: real[id(each)], Pooled)()
     given = {id(real[id(each)]): each for each in operands}
-    return tree_map_only(Tensor, lambda each: given.get(id(each), each), result)
+    return mapped(result, lambda each: given.get(id(each), each))
