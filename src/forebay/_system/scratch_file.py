@@ -5,6 +5,7 @@ import errno
 import os
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 
 import psutil
@@ -31,6 +32,7 @@ class ScratchFile:
     def __init__(self, folder: Path) -> None:
         with tempfile.TemporaryFile(dir=folder, prefix="forebay-") as file:
             self._descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor).atexit = False
         self._is_direct = self._set_direct(True)
 
     def _set_direct(self, wanted: bool) -> bool:
@@ -62,7 +64,3 @@ class ScratchFile:
             if writes:
                 os.fdatasync(self._descriptor)
             os.posix_fadvise(self._descriptor, offset, len(data), os.POSIX_FADV_DONTNEED)
-
-    def __del__(self) -> None:
-        if hasattr(self, "_descriptor"):
-            os.close(self._descriptor)

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import itertools
 import math
+import sys
 import threading
 import time
 from collections import deque
@@ -32,7 +33,6 @@ from forebay.memory.tiers import Tiers
 PATIENCE_SECONDS = 10.0
 """How long to wait for a lock of another thread's."""
 
-_WRITTEN_AHEAD = 2
 _FORESEEN_SHARE, _MOST_FORESEEN_BYTES = 3, 256 * MIB
 # Freed blocks that the heap may keep. Taking pages back and touching them again is slow.
 _LEAST_SLACK, _MOST_SLACK = 8 * MIB, 48 * MIB
@@ -316,15 +316,16 @@ class Residency:
             else:
                 self.policy.offer(entry)
             self._tend_heap(nbytes)
-            if was_full:
-                self._write_ahead(nbytes)
+            if was_full and saved_at:  # All but the last few of a forward pass will have to go.
+                self._write_ahead(nbytes, min(4 * nbytes, self._reservation.nbytes * 2 // 3))
+            elif was_full:
+                self._write_ahead(nbytes, min(2 * nbytes, self._reservation.nbytes // 4))
         self._keep(entry)
         self.tiers.warn_if_full()
         return entry
 
-    def _write_ahead(self, nbytes: int) -> None:
-        """More is likely to come, so clean what would go for it."""
-        wanted = min(_WRITTEN_AHEAD * nbytes, self._reservation.nbytes // 4)
+    def _write_ahead(self, nbytes: int, wanted: int) -> None:
+        """More of this size is likely to come, so clean `wanted` bytes of what would go for it."""
         for victim in self.policy.victims(nbytes):
             if (wanted := wanted - victim.nbytes) < 0:
                 return
@@ -475,7 +476,7 @@ class Residency:
             self.policy.foresee(self.foreseen_bytes)
             self._fetch_foreseen()
             if self._lacking(self.foreseen_bytes // 2):
-                self._write_ahead(self.foreseen_bytes)
+                self._write_ahead(self.foreseen_bytes, self.foreseen_bytes * 3 // 4)
 
     def _fetch_foreseen(self) -> None:
         def is_spare(victim: Entry) -> bool:
@@ -499,6 +500,7 @@ class Residency:
         self._readers.shutdown(wait=False)
         self._writers.shutdown(wait=False)
 
-    def __del__(self) -> None:
-        self.tiers.close()
-        self._reservation.release()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self.tiers.close()
+            self._reservation.release()
