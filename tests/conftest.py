@@ -66,3 +66,9 @@ def command(capsys, monkeypatch):
     threshold = gc.get_threshold()
     yield run
     gc.set_threshold(*threshold)
+
+
+@pytest.fixture
+def blank_charts(monkeypatch):
+    """Laying out a report's charts takes longer than a small run. The diagnosis tests do it."""
+    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)

@@ -1,5 +1,6 @@
 """What earlier releases stored opens whole. The fixtures are never written anew."""
 
+import json
 import shutil
 
 import numpy as np
@@ -124,3 +125,11 @@ def test_a_jpeg_with_restart_markers_loads_by_its_crop_index_of_version_2():
     assert (pack / "shard-00000.tar").read_bytes()[start : start + 4] == bytes([0, 3, 0, 2])
     x, _ = next(iter(fb.Loader(data, transform=fb.transforms.CenterCrop(20), output="numpy")))
     assert np.array_equal(x[0].transpose(1, 2, 0), data[0][0][22:42, 30:50])
+
+
+def test_a_table_of_version_2_and_its_tabular_model_give_what_they_gave():
+    run = STORED / "tabular-run-v1"
+    assert json.loads((run / "data/train.fb/manifest.json").read_text())["version"] == 2
+    expected = pytest.approx(events(run, "eval")[-1]["loss"], 1e-4)
+    for data in (run / "data/train.fb", STORED / "dated.csv"):
+        assert fb.evaluate(run, data)["loss"] == expected

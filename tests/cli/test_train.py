@@ -14,11 +14,7 @@ from forebay import transforms as T
 from forebay.train.models import build_model
 from forebay.train.optimizers import SCHEDULES
 
-
-@pytest.fixture(autouse=True)
-def blank_charts(monkeypatch):
-    """Laying out the report's charts takes longer than these runs. The diagnosis tests do it."""
-    monkeypatch.setattr("matplotlib.figure.Figure.savefig", lambda *_, **__: None)
+pytestmark = pytest.mark.usefixtures("blank_charts")
 
 
 def tensorfx(folder):
@@ -85,7 +81,9 @@ def test_a_table_is_evaluated_and_predicted_from_the_model_folder_alone(command,
         for name in ("schema.yaml", "features.yaml")
     ]
     command(*flags, *files, "--output", tmp_path / "edited")
-    assert np.array_equal(weights(run)["0.weight"], weights(tmp_path / "edited")["0.weight"])
+    assert np.array_equal(
+        *(weights(each)["layers.0.weight"] for each in (run, tmp_path / "edited"))
+    )
     write_table(table, rows[:-1])
     assert "training data was" in command(*flags, "--target", "rich", "--output", run, status=2).err
 
@@ -150,4 +148,46 @@ def test_a_flag_that_would_have_no_effect_is_refused(flag, message, folder, comm
     assert (
         message
         in command("train", "--data-train", folder, "--output", tmp_path, flag, status=2).err
+    )
+
+
+def test_a_table_with_no_length_stops_early_on_its_best_weights(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("forebay.train.table_task._PATIENCE", 2)
+    random = np.random.default_rng(0)
+    days, shops = random.integers(0, 700, 2400), random.integers(0, 150, 2400)
+    words = random.choice(["cheap", "dear"], 2400)
+    frame = pd.DataFrame(
+        {
+            "day": np.datetime64("2021-01-01") + days,
+            "shop": [f"s{shop}" for shop in shops],
+            "note": [f"a {word} thing n{row}" for row, word in enumerate(words)],
+            "sold": (days % 7 < 2) + shops % 2 + (words == "dear") + random.normal(0, 0.2, 2400),
+        }
+    )
+    frame[:2000].to_csv(table := tmp_path / "t.csv", index=False)
+    flags = ["train", "--data-train", table, "--target", "sold", "--output", run := tmp_path / "r"]
+    assert "200 rows are held out" in command(*flags).err
+    *earlier, last = events(run, "eval")
+    assert last["loss"] == pytest.approx(min(line["loss"] for line in earlier), 1e-6)
+    assert last["step"] < 3000
+    assert fb.evaluate(run, frame[2000:])["rmse"] < 0.4  # Without any one column, 0.49 at best.
+    assert fb.evaluate(run, run / "data/train.fb")["loss"] == pytest.approx(
+        fb.evaluate(run, table)["loss"], 1e-4
+    )
+    assert "is complete" in command(*flags).err
+    assert "without --epochs" in command(*flags, "--epochs", 999, status=2).err
+
+
+def test_a_run_starts_from_anothers_weights_with_todays_augmentations(packed, command, tmp_path):
+    flags = ["train", "--data-train", packed._store.path, "--model", "cnn", "--max-steps", 1]
+    command(*flags, "--image-size", 16, "--output", first := tmp_path / "first")
+    flags += ["--weights", first / "model/model.safetensors", "--output", run := tmp_path / "run"]
+    recipe = "--augment trivial --mixup 0.2 --cutmix 1 --label-smoothing 0.1 --ema 0.9 "
+    recipe += "--clip-grad-norm 1 --warmup-steps 100 --eval-fraction 0.2"
+    command(*flags, *recipe.split())
+    assert np.abs(weights(run)["0.weight"] - weights(first)["0.weight"]).max() < 2e-6
+    assert json.loads((run / "model/model.json").read_text())["preprocessing"]["image_size"] == 16
+    flags[-1] = tmp_path / "other"
+    assert (
+        "the network that the file is from" in command(*flags, "--model", "resnet18", status=1).err
     )

@@ -12,6 +12,7 @@ from torch.utils.data import TensorDataset
 
 import forebay as fb
 from forebay.errors import DataError, ForebayWarning, UsageError
+from forebay.train.batches import Batch
 from forebay.train.criterion import BatchLoss
 from forebay.train.metrics import Tally
 
@@ -138,7 +139,12 @@ def test_top_five_and_the_auc_of_many_scores_agree_with_scikit_learn():
         scores, tally = torch.randn(200_000, classes), Tally()
         y = (scores + torch.randn_like(scores)).argmax(1)
         for part in zip(scores.split(7000), y.split(7000), strict=True):
-            tally.add("classes", *part, BatchLoss(torch.tensor(0), 1))
+            tally.add(
+                "classes",
+                part[0],
+                Batch(None, part[1], len(part[1])),
+                BatchLoss(torch.tensor(0), 1),
+            )
         expected = (
             roc_auc_score(y, scores.diff())
             if classes == 2

@@ -42,21 +42,28 @@ def train(
     model: Annotated[
         str | None,
         _option(
-            "cnn, alexnet, resnet18, resnet50, mlp or package.module:factory. "
-            "[default: resnet18, and mlp for a table]",
+            "timm:NAME, torchvision:NAME, cnn, alexnet, resnet18, resnet50, tabular, mlp or "
+            "package.module:factory. [default: resnet18, and tabular for a table]",
             "NAME",
         ),
     ] = None,
+    pretrained: Annotated[
+        bool | None,
+        typer.Option("--pretrained", help="Start from timm's or torchvision's published weights."),
+    ] = None,
+    weights: Annotated[
+        str | None, _option("Or from a state_dict, as safetensors or from torch.save.", "FILE")
+    ] = None,
     batch_size: Annotated[
-        int,
+        int | None,
         _count(
             "Samples in a batch, for each rank. A batch larger than the data is one short batch: "
-            "nothing is repeated to fill it."
+            "nothing is repeated to fill it. [default: 128, and 256 for tabular]"
         ),
-    ] = 128,
+    ] = None,
     accumulate: Annotated[int, _count("Batches in a step of the optimiser.")] = 1,
     epochs: Annotated[
-        int | None, _count("[default: 10, and for a table at least 1,000 steps]", 0)
+        int | None, _count("[default: 10. tabular stops when held-out rows no longer gain]", 0)
     ] = None,
     max_steps: Annotated[int | None, _count("Stop after this many steps.")] = None,
     epoch_size: Annotated[int | None, _count("Samples in an epoch. [default: all]")] = None,
@@ -70,20 +77,35 @@ def train(
         str | None, _option("[default: adamw, and sgd for --schedule alexnet]", "adamw|sgd")
     ] = None,
     schedule: Annotated[
-        str, _option("cosine, constant, step (a tenth after each third) or alexnet.", "NAME")
-    ] = "cosine",
+        str | None,
+        _option(
+            "cosine, constant, step (a tenth after each third) or alexnet. "
+            "[default: cosine, and constant where tabular stops early]",
+            "NAME",
+        ),
+    ] = None,
+    warmup_steps: Annotated[int, _count("Raise the rate from zero over so many steps.", 0)] = 0,
     learning_rate: Annotated[
-        float | None, _option("[default: 0.001, and 0.01 for sgd]", "RATE", min=0)
+        float | None, _option("[default: 0.001; 0.01 for sgd; 0.003 for tabular]", "RATE", min=0)
     ] = None,
     weight_decay: Annotated[
-        float | None, _option("[default: 0.01, and 0.0005 for sgd]", "RATE", min=0)
+        float | None, _option("[default: 0.01; 0.0005 for sgd; 0.15 for tabular]", "RATE", min=0)
+    ] = None,
+    clip_grad_norm: Annotated[
+        float | None, _option("Scale each step's gradient down to this norm.", "NORM", min=0)
+    ] = None,
+    ema: Annotated[
+        float | None, _option("Evaluate and save a moving average, as with 0.999.", "DECAY", min=0)
+    ] = None,
+    label_smoothing: Annotated[
+        float | None, _option("Spread this much over all classes.", "SHARE", min=0, max=1)
     ] = None,
     precision: Annotated[
         str, _option("float32, or bfloat16 or float16 for mixed precision.", "TYPE")
     ] = "float32",
     seed: Seed = 0,
     on_error: Annotated[
-        str, _option("Stop at a damaged sample, or leave it out.", "raise|skip")
+        str, _option("Stop at a damaged sample or a bad row, or leave it out.", "raise|skip")
     ] = "raise",
     target: Annotated[
         str | None, _option("Tables: the column to predict, by name or number from 1.", "COLUMN")
@@ -93,7 +115,11 @@ def train(
     data_features: Annotated[str | None, _option("Tables: features.yaml.", "FILE")] = None,
     hidden_layers: Annotated[
         str | None,
-        _option("Tables: units, also as --hidden-layers:1 200. [default: 200,100,20]", "A,B,..."),
+        _option(
+            "Tables: units, also as --hidden-layers:1 200. Alone, it chooses mlp. "
+            "[default: 200,100,20, and 256,128 for tabular]",
+            "A,B,...",
+        ),
     ] = None,
     image_size: Annotated[
         int | None, _count("Images: the side of the crop. [default: 224]")
@@ -113,6 +139,18 @@ def train(
     ] = None,
     flip: Annotated[
         bool | None, typer.Option(help="Images: mirror half of them. [default: not for flow]")
+    ] = None,
+    augment: Annotated[
+        str | None, _option("Images: RandAugment or TrivialAugmentWide.", "randaugment|trivial")
+    ] = None,
+    mixup: Annotated[
+        float | None, _option("Images: blend pairs of them, as with 0.2.", "ALPHA", min=0)
+    ] = None,
+    cutmix: Annotated[
+        float | None,
+        _option(
+            "Images: swap patches, as with 1. With --mixup, in half the batches.", "ALPHA", min=0
+        ),
     ] = None,
     ten_crop: Annotated[
         bool | None, typer.Option("--ten-crop", help="Images: evaluate on ten crops of each.")
@@ -159,6 +197,7 @@ def train(
     from forebay.train.settings import Settings
 
     flags["label_map"] = read_label_map(label_map)
+    flags |= {"batch_size": batch_size or 0, "schedule": schedule or ""}
     job = Job(**{field.name: flags[field.name] for field in dataclasses.fields(Job)})
     settings = Settings(
         epochs=epochs or None,
@@ -173,6 +212,9 @@ def train(
         tensorboard=tensorboard,
         offload=offload,
         offload_weights=offload_weights,
+        clip_grad_norm=clip_grad_norm,
+        warmup_steps=warmup_steps,
+        ema=ema,
         quiet=quiet,
     )
     # Values that decay towards zero would otherwise slow a CPU several times over.
@@ -187,7 +229,9 @@ def train(
     finally:
         torch.set_flush_denormal(False)
     if not quiet and running.is_first_rank():
-        shown = (name for name in ("accuracy", "auc", "f1", "rmse") if name in result.metrics)
+        shown = (
+            name for name in ("accuracy", "auc", "map", "f1", "rmse") if name in result.metrics
+        )
         figures = "".join(f", {name} {result.metrics[name]:.4g}" for name in shown)
         say(f"{result.steps:,} steps in {result.seconds:.1f} s{figures}. The run is in {output}.")
 

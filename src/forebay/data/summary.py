@@ -11,7 +11,6 @@ from forebay.data.codecs.image import ImageCodec
 from forebay.data.codecs.packets import H264Codec
 from forebay.data.codecs.table import codec_of
 from forebay.data.codecs.text import BytesCodec, TextCodec
-from forebay.data.format.manifest import version_of
 from forebay.data.spec import Field, Role
 from forebay.data.stores.protocol import Store
 from forebay.data.stores.sharded import Sharded
@@ -39,7 +38,7 @@ def summarise(store: Store) -> dict[str, Any]:
     if isinstance(store, Sharded):
         manifest, columns, field = store.manifest, store.index.columns, store.spec.fields[0]
         summary |= {
-            "format_version": version_of(store.spec),
+            "format_version": manifest.version,
             "shards": len(manifest.shard_bytes),
             "source": manifest.source.kind,
             "source_bytes": manifest.source.bytes,

@@ -86,7 +86,9 @@ def render(
     if len(trace.memory) > 1:
         charts["Memory"] = _memory_chart(trace)
     charts |= {
-        name.capitalize(): _curve_chart(points) for name, points in trace.curves.items() if points
+        name.replace("_", " ").capitalize(): _curve_chart(points)
+        for name, points in trace.curves.items()
+        if points
     }
     parts = [
         {

@@ -18,8 +18,9 @@ from torch.overrides import TorchFunctionMode
 
 from forebay._system.terminal import warn
 from forebay.errors import UsageError
+from forebay.train.batches import Batch, Caller, EachView, logits_of, own_loss
 from forebay.train.targets import TargetLoss
-from forebay.train.tensors import Loss
+from forebay.train.tensors import Loss, default_loss
 
 _OVER_CLASSES = {functional.cross_entropy, functional.nll_loss}
 _ELEMENTWISE = {
@@ -71,13 +72,42 @@ class BatchLoss:
 class Criterion:
     def __init__(self, loss: Loss, outputs: str = "") -> None:
         self._loss, self._has_warned = loss, False
+        self._takes_output: bool | None = False if loss is default_loss else None
         self.outputs = outputs or outputs_for(getattr(loss, "__name__", type(loss).__name__))
         """As `outputs_for` names them. The first batch may tell more than the loss's name."""
         self.has_columns = isinstance(loss, TargetLoss)
         """Whether each column of `y` is known to be a target of its own."""
 
-    def __call__(self, scores: Any, y: Tensor) -> BatchLoss:
-        with _Watch(scores, y) as watch:
+    def __call__(self, output: Any, batch: Batch, caller: Caller) -> BatchLoss:
+        """A model's own loss comes before the default. Any other is first tried on the output as
+        it is, and if it cannot take that, on its logits."""
+        y = batch.y
+        if isinstance(output, Tensor) and y is not None:
+            return self._measure(output, y)
+        if self._loss is default_loss and (value := own_loss(output)) is not None:
+            weight = caller.counted(batch)
+            return BatchLoss(value.mean() if weight else logits_of(output)[:0].sum(), weight)
+        if y is None and (self._loss is default_loss or isinstance(output, Tensor)):
+            raise UsageError(
+                "The batch has no target, and the model returns no `loss`.\n"
+                'Call the target\'s field "label", "labels", "y" or "target".'
+            )
+        if self._takes_output is not False:
+            try:
+                found = self._measure(output, y, batch.size)
+            except (TypeError, AttributeError):
+                if self._takes_output or logits_of(output) is output:
+                    raise
+            else:
+                self._takes_output = True
+                return found
+        self._takes_output, scores = False, logits_of(output)
+        if isinstance(scores, EachView):
+            scores, y = torch.cat(scores), torch.cat([y] * len(scores))
+        return self._measure(scores, y)
+
+    def _measure(self, scores: Any, y: Any, size: int | None = None) -> BatchLoss:
+        with _Watch(logits_of(scores), y) as watch:
             value = self._loss(scores, y)
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
@@ -99,7 +129,7 @@ class Criterion:
                 "targets. Batches are weighted by their lengths, so its value depends on how "
                 'they are cut. To avoid that, use reduction="sum" and divide by len(y).'
             )
-        weight = weights.pop() if len(weights) == 1 else len(y)
+        weight = weights.pop() if len(weights) == 1 else size or len(y)
         return BatchLoss(value, weight, ignored=watch.ignored)
 
 

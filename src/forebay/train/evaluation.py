@@ -14,10 +14,11 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 
 from forebay.errors import DataError, UsageError
 from forebay.loader.loader import Loader
+from forebay.train.batches import Batch, Caller, EachView, first_rows, logits_of
 from forebay.train.criterion import Criterion
 from forebay.train.metrics import Tally
 from forebay.train.ranks import Ranks
-from forebay.train.tensors import device_of, kind_of, split_batch
+from forebay.train.tensors import device_of, kind_of
 
 
 def autocast(device: torch.device, precision: str) -> contextlib.AbstractContextManager[Any]:
@@ -45,11 +46,13 @@ def has_views(loader: Any) -> bool:
     return isinstance(loader, Loader) and isinstance(loader._plan.outputs[0], slice)
 
 
-def scores_of(model: nn.Module, x: Tensor, views: bool, outputs: str) -> Any:
-    """With a views axis, their mean or, for rival classes, the logarithms of mean probabilities."""
-    if not views:
-        return model(x)
-    each = torch.stack([model(x[:, view]).float() for view in range(x.shape[1])])
+def output_of(model: nn.Module, caller: Caller, batch: Batch, views: bool, outputs: str) -> Any:
+    """Of a model that takes one view at a time, the mean over views or, for rival classes, the
+    logarithms of the mean probabilities. `views` says that `x` has an axis of them."""
+    output = EachView(map(model, batch.x.unbind(1))) if views else caller(model, batch)
+    if not isinstance(output, EachView):
+        return output
+    each = torch.stack(logits_of(output)).float()
     if outputs or each.ndim == 2 or each.shape[2] == 1:
         return each.mean(0)
     return each.log_softmax(2).logsumexp(0) - math.log(len(each))
@@ -72,7 +75,7 @@ class Evaluation:
         self, model: nn.Module, ranks: Ranks | None = None, stop: Callable[[], bool] = bool
     ) -> dict[str, float]:
         """The metrics, or none if `stop` asked for an end."""
-        device, views = device_of(model), has_views(self.batches)
+        caller, views = Caller(model), has_views(self.batches)
         columns = self.criterion.has_columns
         started, tally, batches = time.perf_counter(), Tally(columns), 0
         left = _own_samples(self.batches)
@@ -80,14 +83,16 @@ class Evaluation:
             for batch in self.batches:
                 if stop():
                     return {}
-                x, y = (part[:left] for part in split_batch(batch, device))
-                batches, left = batches + 1, left - len(y)
-                if not len(y):
+                x, y, size = caller.split(batch)
+                if size > left:
+                    x, y, size = first_rows(x, left), first_rows(y, left), left
+                batches, left = batches + 1, left - size
+                if not size:
                     continue
-                y = self._renumbered(y)
-                scores = scores_of(model, x, views, self.criterion.outputs)
-                loss = self.criterion(scores, y)
-                tally.add(kind_of(self.criterion.outputs, scores, y, columns), scores, y, loss)
+                own = Batch(x, y := self._renumbered(y), size)
+                output = output_of(model, caller, own, views, self.criterion.outputs)
+                loss, scores = self.criterion(output, own, caller), logits_of(output)
+                tally.add(kind_of(self.criterion.outputs, scores, y, columns), scores, own, loss)
         if ranks and ranks.size > 1:
             tally, *others = ranks.gather(tally)
             if (divided := is_divided(self.batches)) is None:
@@ -105,7 +110,7 @@ class Evaluation:
         counts = {"samples": samples, "batches": batches, "seconds": seconds}
         return {**counts, "samples_per_s": samples / seconds, **tally.metrics()}
 
-    def _renumbered(self, y: Tensor) -> Tensor:
+    def _renumbered(self, y: Any) -> Any:
         """With the classes' numbers, or the columns of their targets, as they were in training."""
         if self.renumber is None:
             return y

@@ -1,8 +1,10 @@
 """`forebay train` for images and clips: their data, and what the model must know of them."""
 
+import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -18,13 +20,15 @@ from forebay.data.spec import Field, Role, Spec
 from forebay.errors import DataError, UsageError
 from forebay.loader.loader import Loader
 from forebay.memory.budget import Budget
-from forebay.train.job import TABLE_OPTIONS, Job
-from forebay.train.presets import Preset, is_rgb
+from forebay.train import pretrained
+from forebay.train.job import IMAGE_OPTIONS, TABLE_OPTIONS, Job
+from forebay.train.presets import AUGMENTS, Preset, is_rgb
 from forebay.train.run_folder import CARD_NAME, RunFolder, read_card
 from forebay.train.targets import Targets, check_alike, describe
 
 _ESTIMATED_FROM, _ESTIMATED_SIZE, _ESTIMATED_BATCH = 10_000, 64, 32
 _TARGETS_A_BATCH = 256
+_BROUGHT = ("image_size", "mean", "std", "crop_share", "interpolation")
 _ALONE: dict[str, Any] = {"output": "numpy", "rank": 0, "world_size": 1}
 
 
@@ -109,6 +113,15 @@ class ImageTask:
             job.refuse(("clip_length",), "images")
         if job.crop and choice("--crop", job.crop, ["resized", "plain"]) == "plain":
             job.refuse(("min_area",), "--crop plain")
+        if job.augment and choice("--augment", job.augment, AUGMENTS) and not is_rgb(self._data[0]):
+            job.refuse(("augment",), "frames that are not RGB")
+        if not self._data[0]._store.spec.label:
+            job.refuse(("label_smoothing",), "targets that are numbers")
+        if job.pretrained and (job.weights or not pretrained.library_of(job.model or "")):
+            raise UsageError(
+                "--pretrained goes with --model timm:NAME or torchvision:NAME, such as "
+                "timm:resnet18, and in place of --weights."
+            )
         if job.ten_crop and not (job.data_eval or job.eval_fraction):
             raise UsageError("--ten-crop needs data to evaluate on.")
 
@@ -129,21 +142,36 @@ class ImageTask:
         if (folder.path / CARD_NAME).exists():
             return read_card(folder.path)
         job, field = self._job, data._store.spec.fields[0]
-        names = ("image_size", "min_area", "crop", "flip", "clip_length", "ten_crop")
-        preset = {name: getattr(job, name) for name in names if getattr(job, name) is not None}
-        chosen = Preset(**preset)
+        given = {name: value for name in IMAGE_OPTIONS if (value := getattr(job, name)) is not None}
+        brought = self._brought() if is_rgb(data) else {}
+        chosen = Preset(**brought | given)
         targets, *evaluated = (read_targets(d, self._budget, job.on_error) for d in self._data)
         card = {
             "task": "clips" if field.timed else "images",
             "model": job.model or "resnet18",
             "classes": data.classes,
             "inputs": chosen.clip_length * field.shape[0] if field.timed else 3,
-            "preprocessing": vars(chosen) | (self._colours(data, chosen) if is_rgb(data) else {}),
+            "preprocessing": vars(chosen)
+            | (self._colours(data, chosen) if is_rgb(data) and not brought else {}),
+            **({"pretrained": True} if job.pretrained or job.weights else {}),
             **(targets.card() if targets else {}),
         }
+        if "target_scale" in card and card["targets"] == 1:
+            job.refuse(("mixup", "cutmix"), "a target that is one number")
         for held_out, found in zip(self._data[1:], evaluated, strict=True):
             check_alike(card, held_out, found, job.label_map)
         return card
+
+    def _brought(self) -> dict[str, Any]:
+        """The preprocessing of pretrained weights: that of their own run, or of their library."""
+        job = self._job
+        if job.weights:
+            with contextlib.suppress(DataError, KeyError):
+                found = read_card(Path(job.weights).expanduser().parent)["preprocessing"]
+                return {name: found[name] for name in _BROUGHT if name in found}
+        if (job.pretrained or job.weights) and pretrained.library_of(job.model or ""):
+            return pretrained.preprocessing(str(job.model))
+        return {}
 
     def _colours(self, data: Dataset, preset: Preset) -> dict[str, list[float]]:
         """Each channel's mean and standard deviation, in the middles of a sample of the images."""

@@ -8,21 +8,36 @@ from forebay._system.remote import redacted
 from forebay.errors import UsageError
 
 TABLE_OPTIONS = ("target", "data_schema", "data_metadata", "data_features", "hidden_layers")
-IMAGE_OPTIONS = ("image_size", "min_area", "flip", "clip_length", "ten_crop", "crop")
+IMAGE_OPTIONS = (
+    "image_size",
+    "min_area",
+    "flip",
+    "clip_length",
+    "ten_crop",
+    "crop",
+    "augment",
+    "mixup",
+    "cutmix",
+)
 
 
 @dataclass(frozen=True)
 class Job:
-    """`None` stands for the default, which may depend on the kind of data."""
+    """`None`, or a batch size of 0 or no schedule, stands for the default, which may depend on the
+    kind of data.
+    """
 
     data_train: str
     data_eval: str | None = None
     eval_fraction: float | None = None
     label_map: dict[str, str] = field(default_factory=dict)
     model: str | None = None
-    batch_size: int = 128
+    pretrained: bool | None = None
+    weights: str | None = None
+    label_smoothing: float | None = None
+    batch_size: int = 0
     optimizer: str | None = None
-    schedule: str = "cosine"
+    schedule: str = ""
     learning_rate: float | None = None
     weight_decay: float | None = None
     balanced: bool = False
@@ -43,6 +58,9 @@ class Job:
     flip: bool | None = None
     clip_length: int | None = None
     ten_crop: bool | None = None
+    augment: str | None = None
+    mixup: float | None = None
+    cutmix: float | None = None
 
     def refuse(self, names: tuple[str, ...], kind: str) -> None:
         for name in names:

@@ -4,6 +4,7 @@ Evaluation and saving may follow the clock, so neither may change what training 
 several ranks, every decision is taken from sums that all of them share.
 """
 
+import contextlib
 import dataclasses
 import math
 import time
@@ -23,12 +24,12 @@ from forebay.train.modes import training
 from forebay.train.ranks import Ranks
 from forebay.train.run_folder import BEST_NAME, RunFolder
 from forebay.train.settings import Settings
-from forebay.train.state_file import encode, write_state
+from forebay.train.state_file import encode, read_notes, read_state, write_state
 from forebay.train.stepping import Stepper
-from forebay.train.tensors import split_batch
 
 _EVALUATION_SHARE = 0.1
 _NOTE_STEPS = 16
+_LEAST_GAIN = 1e-3
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,11 @@ class _Counts:
     evaluated_step: int = 0
     evaluation_seconds: float = 0.0
     metrics: dict[str, float] = field(default_factory=dict)
+    least_loss: float = math.inf
+    evaluations_since: int = 0
+    """Since the loss last fell."""
+    ended_early: list[float] = field(default_factory=list)
+    """If it did, the epochs and steps that it was meant to take. With others, it goes on."""
 
 
 @dataclass
@@ -90,7 +96,7 @@ class Loop:
         self._epochs, self._max_steps = settings.epochs or math.inf, settings.max_steps or math.inf
         self._counts, self._interruption = _Counts(), Interruption()
         self._recorder = feed.watched._recorder
-        self._best = -math.inf
+        self._best, self._said_at = -math.inf, 0
         self._saved: tuple[int, int] = (0, 0)
         self._warned = self._has_begun = False
 
@@ -154,7 +160,8 @@ class Loop:
         return max(self._counts.step / self._max_steps, self._feed.epochs / self._epochs)
 
     def _is_done(self) -> bool:
-        return self._counts.step >= self._max_steps or self._feed.epochs >= self._epochs
+        is_over = self._counts.step >= self._max_steps or self._feed.epochs >= self._epochs
+        return is_over or self._counts.ended_early == [self._epochs, self._max_steps]
 
     def _train_epoch(self) -> None:
         feed, stepper, before = self._feed, self._stepper, self._counts.step
@@ -167,11 +174,11 @@ class Loop:
                     self._restart_interval()
                 feed.took_batch()
                 is_last = stepper.batches + 1 == self._settings.accumulate or not feed.left
-                stepper.backward(*split_batch(batch, stepper.device), is_last=is_last)
+                stepper.backward(stepper.caller.split(batch), is_last=is_last)
                 del batch
                 if is_last:
                     self._step(ends_epoch=not feed.left)
-                    if self._counts.step >= self._max_steps:
+                    if self._counts.step >= self._max_steps or (feed.left and self._is_done()):
                         return
         except RuntimeError:
             # Ctrl-C reaches a DataLoader's worker processes too, and ends them.
@@ -200,7 +207,9 @@ class Loop:
         )
         if not math.isfinite(loss):
             raise self._diverged(f"The loss is {loss} at step {counts.step + 1:,}")
-        stepper.step(divisor := 1 if sums else weight, self._share(), self._feed.epochs)
+        stepper.step(
+            divisor := 1 if sums else weight, counts.step, self._share(), self._feed.epochs
+        )
         self._feed.took_step()
         counts.step, counts.samples = counts.step + 1, counts.samples + int(samples)
         interval = self._interval
@@ -221,9 +230,13 @@ class Loop:
             if settings.eval_interval_steps:
                 is_due = step % settings.eval_interval_steps == 0
             else:
-                is_due = ends_epoch and self._ranks.first(self._can_afford_evaluation)
+                # What steers the run must not follow the clock.
+                steers = bool(settings.on_eval) or self._stepper.rates.follows_metrics
+                is_due = ends_epoch and (steers or self._ranks.first(self._can_afford_evaluation))
             if is_due or is_done:
-                self._evaluate(self._evaluation, is_done)
+                self._evaluate(self._evaluation, is_done and not settings.patience)
+                self._steer(self._evaluation)
+                is_done = self._is_done()
         if (
             save
             or is_done
@@ -254,6 +267,7 @@ class Loop:
         return {
             "samples": self._counts.samples,
             "loss": interval.loss / interval.divisor if interval.divisor else math.nan,
+            "learning_rate": float(self._stepper.rates.latest),
             "samples_per_s": interval.samples / seconds,
             "wait_fraction": min((self._recorder.waited - interval.waited_before) / seconds, 1),
         }
@@ -277,32 +291,57 @@ class Loop:
     def _evaluate(self, evaluation: Evaluation, is_last: bool) -> None:
         self._log_training()
         counts, model, started = self._counts, self._stepper.model, time.perf_counter()
-        with self._recorder.phase("evaluation"):
-            self._stepper.share_buffers()
-            alone = self._ranks.size == 1
-            found = evaluation.run(
-                model, self._ranks, lambda: alone and self._interruption.signal > 0
-            )
+        self._stepper.share_buffers()
+        average, alone = self._stepper.average, self._ranks.size == 1
+        with average.applied() if average else contextlib.nullcontext():
+            with self._recorder.phase("evaluation"):
+                found = evaluation.run(
+                    model, self._ranks, lambda: alone and self._interruption.signal > 0
+                )
+            if found:
+                self._keep_if_best(found)
         if not found:
             self._stop()
         counts.evaluated_step, counts.metrics = counts.step, found
-        self._stepper.evaluated(found)
         self._log("eval", found)
-        self._progress.say(
-            f"step {counts.step:,}  {self._progress.note}\n"
-            f"  eval: {measures.summary(found)}, {self._elapsed():.1f} s into the run"
-        )
-        if (text := measures.no_better_than_guessing(found)) and (is_last or not self._warned):
+        line = f"{measures.summary(found)}, {self._elapsed():.1f} s into the run"
+        if is_last or not self._settings.patience or counts.step >= 2 * self._said_at:
+            self._said_at = counts.step
+            self._progress.say(f"step {counts.step:,}  {self._progress.note}\n  eval: {line}")
+        text = measures.no_better_than_guessing(found)
+        if text and (is_last or not (self._warned or self._settings.patience)):
             self._warned = True
             if self._ranks.writes:
                 warn(f"At step {counts.step:,}: {text[0].lower()}{text[1:]}")
-        if (score := measures.score(found)) > self._best:
-            self._best, path = score, self._folder.path / BEST_NAME
-            notes = {"score": repr(score), "step": str(counts.step)}
-            with self._recorder.phase("checkpoint"):
-                self._ranks.first(lambda: write_state(path, model.state_dict(), **notes))
         counts.evaluation_seconds += time.perf_counter() - started
         self._restart_interval()
+
+    def _keep_if_best(self, found: dict[str, float]) -> None:
+        score = -found["loss"] if self._settings.patience else measures.score(found)
+        if score > self._best:
+            self._best, path, model = score, self._folder.path / BEST_NAME, self._stepper.model
+            notes = {"score": repr(score), "step": str(self._counts.step)}
+            with self._recorder.phase("checkpoint"):
+                self._ranks.first(lambda: write_state(path, model.state_dict(), **notes))
+
+    def _steer(self, evaluation: Evaluation) -> None:
+        """What follows from an evaluation: a lower rate, or an early end."""
+        counts, settings, stepper = self._counts, self._settings, self._stepper
+        stepper.rates.evaluated(counts.metrics, self._feed.epochs)
+        counts.evaluations_since += 1
+        if (loss := counts.metrics["loss"]) + abs(loss) * _LEAST_GAIN < counts.least_loss:
+            counts.least_loss, counts.evaluations_since = loss, 0
+        on_eval, metrics = settings.on_eval, dict(counts.metrics)
+        if counts.evaluations_since >= (settings.patience or math.inf) or (
+            on_eval and self._ranks.first(lambda: _is_true(on_eval(counts.step, metrics)))
+        ):
+            counts.ended_early = [self._epochs, self._max_steps]
+        if settings.patience and stepper.average and self._is_done():
+            path = self._folder.path / BEST_NAME
+            best, notes = self._ranks.first(lambda: (read_state(path), read_notes(path)))
+            self._progress.say(f"The loss was least at step {int(notes['step']):,}. Keeping that.")
+            stepper.average.load_state_dict(best)
+            self._evaluate(evaluation, True)
 
     def _save(self) -> None:
         counts, started = self._counts, time.perf_counter()
@@ -355,3 +394,8 @@ class Loop:
                 f"{min(shares):.0%}."
             )
         return self._ranks.first(lambda: self._folder.save_report(trace))
+
+
+def _is_true(answer: Any) -> bool:
+    """Not whatever a function that logs happens to return. numpy's and torch's truth counts."""
+    return answer is True or (str(getattr(answer, "dtype", "")).endswith("bool") and bool(answer))

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from forebay._system.arrays import Array
+from forebay.train.batches import Batch
 from forebay.train.criterion import BatchLoss
+from forebay.train.precision import AveragePrecision
 
 _EXACT_SCORES = 1 << 16
 _TOP = 5
@@ -18,8 +20,10 @@ THRESHOLD = 0.5
 
 
 class Tally:
-    """`kind` is "classes", "logit" (one score for two classes), "labels" (a logit for each of
-    several), "numbers", or "" for loss alone. With `has_columns`, each target has its own sums."""
+    """`kind` is "classes", "soft classes", "logit" (one score for two classes), "labels" or
+    "chances" (a logit or a probability for each of several), "numbers", or "" for loss alone.
+
+    With `has_columns`, each target has its own sums."""
 
     def __init__(self, has_columns: bool = False) -> None:
         self._has_columns = has_columns
@@ -28,16 +32,24 @@ class Tally:
         # Columns of a score, and how many negatives and positives have it.
         self._ranked: list[Array] = []
         self._pending = 0
+        self._precision = AveragePrecision()
 
-    def add(self, kind: str, scores: Tensor, y: Tensor, loss: BatchLoss) -> None:
-        self.sums["samples"] += len(y)
+    def add(self, kind: str, scores: Tensor, batch: Batch, loss: BatchLoss) -> None:
+        y = batch.y
+        self.sums["samples"] += batch.size
         self.sums["loss"] += loss.value.item() * loss.weight
         self.sums["weight"] += loss.weight
         self.sums["summed_batches"] += loss.is_sum
+        if kind == "chances":
+            kind, scores = "labels", scores.double().logit()
+        if kind == "soft classes":
+            y = y.argmax(1)
         if kind in ("numbers", "labels"):
             shape = (len(y), -1) if self._has_columns else (-1, 1)
             found, truth = (each.cpu().double().reshape(shape) for each in (scores, y))
             if kind == "labels":
+                logits, present = (each.reshape(len(y), -1).numpy() for each in (found, truth))
+                self._precision.add(logits, present > THRESHOLD)
                 found = found.sigmoid()
                 self._add_labels(found.numpy(), truth.numpy())
             self._add_numbers(found.numpy(), truth.numpy())
@@ -96,6 +108,7 @@ class Tally:
             self.sums[name] += value
         self._labels += other._labels
         self._ranked += other._ranked
+        self._precision.join(other._precision)
 
     def metrics(self) -> dict[str, float]:
         sums = self.sums
@@ -106,6 +119,8 @@ class Tally:
                 found["macro_f1"] = float(
                     np.mean(2 * sums["hits"][either > 0] / either[either > 0])
                 )
+        if (precision := self._precision.mean()) is not None:
+            found["map"] = precision
         # Labels that are all 0 or 1 have no use for an error in their own units.
         if (values := sums.get("values")) and sums.get("soft", 1):
             variance = np.mean(sums["y_squared"] / values - (sums["y"] / values) ** 2)
@@ -147,6 +162,7 @@ def summary(metrics: dict[str, float]) -> str:
         "top5",
         "baseline",
         "auc",
+        "map",
         "f1",
         "macro_f1",
         "rmse",

@@ -8,8 +8,12 @@ from typing import Any
 
 from torch import nn
 
+from forebay.data.tables.schema import FILES, TableSpec, spec_from
 from forebay.errors import UsageError
-from forebay.train import networks
+from forebay.train import networks, pretrained
+from forebay.train.table_network import TableNetwork
+
+TABULAR = "tabular"
 
 _BUILT_IN = {
     "cnn": networks.cnn,
@@ -19,14 +23,23 @@ _BUILT_IN = {
 }
 
 
-def build_model(card: dict[str, Any]) -> nn.Module:
-    """The network that a run's `model.json` describes, with new weights."""
+def table_spec(card: dict[str, Any]) -> TableSpec:
+    return spec_from(card["table"], [f"{name} in the run's model.json" for name in FILES])
+
+
+def build_model(card: dict[str, Any], *, download: bool = False) -> nn.Module:
+    """The network that a run's `model.json` describes, with new weights or pretrained ones."""
     name, is_table = card["model"], card["task"] == "table"
     outputs = card.get("targets") or len(card["classes"]) or 1
-    if name.lower() in ("mlp", *_BUILT_IN) and is_table != (name.lower() == "mlp"):
+    for_images = name.lower() in _BUILT_IN or pretrained.library_of(name)
+    if for_images if is_table else name.lower() in ("mlp", TABULAR):
         raise UsageError(f"The model {name} is not one for {card['task'].rstrip('s')}s.")
-    if name.lower() == "mlp":
+    if name == TABULAR:
+        network: nn.Module = TableNetwork(table_spec(card), outputs, card["hidden_layers"])
+    elif name.lower() == "mlp":
         network = networks.mlp(outputs, card["inputs"], card["hidden_layers"])
+    elif pretrained.library_of(name):
+        network = pretrained.build(card, outputs, download=download)
     elif name.lower() in _BUILT_IN:
         network = _BUILT_IN[name.lower()](outputs, card["inputs"])
     else:
@@ -46,8 +59,8 @@ def _from_factory(name: str, classes: int, inputs_name: str, inputs: int) -> nn.
     module, _, attribute = name.partition(":")
     if not (module and attribute) or module.startswith("."):
         raise UsageError(
-            f"There is no model {name!r}. Use {', '.join(_BUILT_IN)}, mlp, or "
-            "package.module:factory."
+            f"There is no model {name!r}. Use {', '.join(_BUILT_IN)}, mlp, {TABULAR}, "
+            "timm:NAME, torchvision:NAME or package.module:factory."
         )
     if os.getcwd() not in sys.path:  # As under `python -m`, so that a module beside the data works.
         sys.path.append(os.getcwd())

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from forebay._system.options import choice
-from forebay.train.stepping import Schedule, cosine
+from forebay.train.rates import Schedule, cosine
 
 RATES = {"adamw": 1e-3, "sgd": 1e-2}
 WEIGHT_DECAYS = {"adamw": 1e-2, "sgd": 5e-4}

@@ -17,6 +17,8 @@ from forebay.media.flow.flo import UNKNOWN_ABOVE
 from forebay.transforms._draw import Draw
 from forebay.transforms._step import Step
 
+AUGMENTS = {"randaugment": T.RandAugment, "trivial": T.TrivialAugmentWide}
+
 
 @dataclass(frozen=True)
 class ZeroUnknown(Step):
@@ -59,12 +61,18 @@ class Preset:
     ten_crop: bool = False
     mean: Sequence[float] = (0,)
     std: Sequence[float] = (1,)
+    crop_share: float = 7 / 8
+    """Of the short side, in evaluation. That is as 224 is to 256."""
+    interpolation: str = "bilinear"
+    augment: str | None = None
+    mixup: float | None = None
+    cutmix: float | None = None
 
     def steps(self, data: Dataset, *, train: bool = True) -> list[Any]:
         fields, size = data._store.spec.fields, self.image_size
         steps: list[Any] = []
         if is_rgb(data):
-            steps = [T.Resize(size * 8 // 7)]  # As 256 is to 224.
+            steps = [T.Resize(int(size / self.crop_share + 1e-6), self.interpolation)]
         elif sizes := _sizes(data):
             size = min(size, *(int(each.min()) for each in sizes))
         else:
@@ -72,11 +80,15 @@ class Preset:
         if not train:
             steps.append(T.TenCrop(size) if self.ten_crop else T.CenterCrop(size))
         elif steps and self.crop == "resized":
-            steps = [T.RandomResizedCrop(size, (self.min_area, 1))]
+            steps = [
+                T.RandomResizedCrop(size, (self.min_area, 1), interpolation=self.interpolation)
+            ]
         else:
             steps.append(T.RandomCrop(size))
         if train and (is_rgb(data) if self.flip is None else self.flip):
             steps.append(T.RandomHorizontalFlip())
+        if train and self.augment:
+            steps.append(AUGMENTS[self.augment](interpolation="bilinear"))
         if sum(field.role.has_pixels for field in fields) > 1:
             first, *others = _sizes(data)
             if not all(np.array_equal(first, other) for other in others):
@@ -90,4 +102,7 @@ class Preset:
         """`steps`, and then what makes the values fit for a network."""
         is_bytes = data._store.spec.fields[0].dtype == "uint8"
         last = T.Normalize(self.mean, self.std) if is_bytes else ZeroUnknown()
-        return [*self.steps(data, train=train), last]
+        kinds = (T.MixUp, self.mixup), (T.CutMix, self.cutmix)
+        mixes: list[Any] = [kind(alpha=alpha) for kind, alpha in kinds if alpha and train]
+        mixes = [T.RandomChoice(mixes)] if len(mixes) > 1 else mixes
+        return [*self.steps(data, train=train), last, *mixes]

@@ -32,6 +32,8 @@ class Ranks:
 
     def __init__(self, device: torch.device) -> None:
         rank, size = present_rank()
+        if device.type == "cuda" and device.index is not None and (size > 1 or _is_up()):
+            torch.cuda.set_device(device)  # NCCL sends objects through the current one.
         if not _is_up() and size > 1:
             if not (os.environ.get("MASTER_ADDR") and os.environ.get("MASTER_PORT")):
                 raise UsageError(
@@ -40,8 +42,6 @@ class Ranks:
                     "host and a free port. For runs that are each on their own, set RANK=0 and "
                     "WORLD_SIZE=1."
                 )
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
             store, _, _ = next(distributed.rendezvous("env://", rank, size, timeout=_PATIENCE))  # type: ignore[attr-defined]
             # torchrun's store outlives a restart, with the addresses of the ranks that died.
             attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

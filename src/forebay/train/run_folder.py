@@ -33,7 +33,7 @@ PACK_NAMES = ("data/train.fb", "data/eval.fb")
 
 _FORMAT = "forebay-job"
 _CHECKPOINT = re.compile(r"step-(\d+)\.safetensors")
-_MAY_CHANGE = ("epochs", "max_steps", "ranks", "data_train", "data_eval")
+_MAY_CHANGE = ("epochs", "max_steps", "ranks", "data_train", "data_eval", "weights")
 
 
 def check_unused(path: Path) -> None:
@@ -161,7 +161,10 @@ class RunFolder:
                 old.unlink()
 
     def save_weights(self, step: int, state: Mapping[str, Any]) -> None:
-        write_state(self.path / WEIGHTS_NAME, state["model"], step=str(step))
+        weights = dict(state["model"])
+        for name, mean in state.get("average", {}).items():
+            weights[name] = mean.to(weights[name].dtype)
+        write_state(self.path / WEIGHTS_NAME, weights, step=str(step))
 
     def save_card(self, card: dict[str, Any], table: list[str]) -> None:
         """All that using the model takes, besides its weights. `FILES` are copies, to edit."""

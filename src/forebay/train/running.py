@@ -12,7 +12,7 @@ import torch
 
 from forebay._system.options import choice
 from forebay._system.remote import Url, locate
-from forebay._system.terminal import tell, warn
+from forebay._system.terminal import count, some, tell, warn
 from forebay.data.dataset import Dataset, open
 from forebay.data.packing.packer import is_table
 from forebay.data.stores.rows import RowPack, table_of
@@ -25,16 +25,17 @@ from forebay.train import fitting, optimizers
 from forebay.train.image_task import ImageTask
 from forebay.train.job import Job, Resources
 from forebay.train.loop import Result
-from forebay.train.models import build_model
+from forebay.train.models import TABULAR, build_model
 from forebay.train.presets import Preset
+from forebay.train.pretrained import read_weights, take_weights
 from forebay.train.ranks import Ranks
 from forebay.train.run_folder import RunFolder
 from forebay.train.settings import DEFAULT_EPOCHS, Settings
-from forebay.train.table_task import FEWEST_STEPS, TableTask
+from forebay.train.table_task import FEWEST_STEPS, TableTask, for_embeddings, with_early_stopping
 from forebay.train.targets import loss_of
-from forebay.train.tensors import default_loss, device_of
+from forebay.train.tensors import Loss, default_loss, device_of
 
-_ALEXNET_EPOCHS = 55
+_ALEXNET_EPOCHS, _BATCH_SIZE = 55, 128
 _SHUFFLES: dict[str, bool | str] = {"random": True, "blocks": "blocks"}
 
 
@@ -43,6 +44,9 @@ def is_first_rank() -> bool:
 
 
 def _with_defaults(job: Job) -> Job:
+    job = dataclasses.replace(
+        job, schedule=job.schedule or "cosine", batch_size=job.batch_size or _BATCH_SIZE
+    )
     choice("--schedule", job.schedule, optimizers.SCHEDULES)
     if job.data_eval and job.eval_fraction:
         raise UsageError("Give --data-eval or --eval-fraction, not both.")
@@ -68,17 +72,29 @@ def _opener(job: Job, resources: Resources) -> Callable[[str], Dataset]:
 
 
 def train(job: Job, settings: Settings, resources: Resources, output: Path) -> Result:
-    job, budget = _with_defaults(job), as_budget(resources.memory)
-    device = find_device(resources.device)
+    budget, device = as_budget(resources.memory), find_device(resources.device)
     ranks, folder = Ranks(device), RunFolder(output)
     opened = _opener(job, resources)
     has_rows = is_table(job.data_train) or table_of(opened(job.data_train)._store)
     task = (TableTask if has_rows else ImageTask)(job, budget, opened)
+    is_new = ranks.first(lambda: not folder.checkpoints())
+    has_length = settings.epochs is not None or settings.max_steps is not None
+    stored = {} if is_new else ranks.first(folder.stored_job)
+    job = _with_defaults(
+        task.with_defaults(stored, has_length) if isinstance(task, TableTask) else job
+    )
+    stops_early = job.model == TABULAR and not has_length
+    if stored and job.model == TABULAR and stops_early != stored.get("stops_early", False):
+        raise UsageError(
+            f"{output} was begun {'with' if stops_early else 'without'} --epochs or --max-steps, "
+            "and must go on so.\nGive the same flags, or a new output folder."
+        )
     shuffle = (
         _SHUFFLES[choice("--shuffle", job.shuffle, _SHUFFLES)] if job.shuffle else task.shuffle
     )
     say = functools.partial(tell, shown=ranks.writes and not settings.quiet)
     described = job.described() | ranks.first(task.described)
+    described |= {"stops_early": True} if stops_early else {}
     with fitting.claimed(folder, described, settings, ranks), contextlib.ExitStack() as stack:
         ranks.first(lambda: task.prepare(folder, say))
         data, *held_out = task.data(folder)
@@ -87,8 +103,15 @@ def train(job: Job, settings: Settings, resources: Resources, output: Path) -> R
         card = ranks.first(lambda: task.card(data, folder)) | {"label_map": job.label_map}
         texts = data._store.manifest.table if isinstance(data._store, RowPack) else []
         ranks.first(lambda: folder.save_card(card, texts))
+        if stops_early:
+            settings, parts = with_early_stopping(job, settings, [data, *held_out], ranks.size)
+            if len(parts) > 1 + len(held_out):
+                say(f"{count(len(parts[1]), 'row')} are held out, to see when to stop.")
+            data, *held_out = parts
+        if job.model == TABULAR:
+            data, *held_out = map(for_embeddings, [data, *held_out])
         torch.manual_seed(job.seed)
-        model = build_model(card).to(device)
+        model = _first_model(job, card | {"table": texts}, is_new, say).to(device)
         if ranks.rank:  # Each rank drops out other units.
             torch.manual_seed(job.seed + ranks.rank)
 
@@ -106,11 +129,29 @@ def train(job: Job, settings: Settings, resources: Resources, output: Path) -> R
         optimizer = optimizers.build_optimizer(
             str(job.optimizer), model, job.learning_rate or 0, job.weight_decay or 0
         )
-        parts = loss_of(card) or default_loss, optimizer, optimizers.SCHEDULES[job.schedule]
+        losses: tuple[Loss, Loss | None] = loss_of(card) or default_loss, None
+        if job.label_smoothing:
+            losses = torch.nn.CrossEntropyLoss(label_smoothing=job.label_smoothing), default_loss
+        method = losses, optimizer, optimizers.SCHEDULES[job.schedule]
         label_map = {} if has_rows else job.label_map
         return fitting.run(
-            model, train_loader, eval_loader, *parts, settings, folder, ranks, label_map
+            model, train_loader, eval_loader, *method, settings, folder, ranks, label_map
         )
+
+
+def _first_model(
+    job: Job, card: dict[str, Any], is_new: bool, say: Callable[[str], None]
+) -> torch.nn.Module:
+    """A run that goes on has its weights in its checkpoint, and needs no others."""
+    model = build_model(card, download=is_new and bool(job.pretrained))
+    if is_new and job.weights:
+        weights = read_weights(Path(job.weights).expanduser())
+        # A network for regression stands first in a sequence, and a file of it alone will do.
+        is_bare = card.get("target_scale") and not weights.keys() & model.state_dict().keys()
+        inner = next(model.children()) if is_bare else model
+        if left := take_weights(inner, weights, job.weights):
+            say(f"{some(left)} start afresh, since {job.weights} has none of their shapes.")
+    return model
 
 
 @dataclasses.dataclass(frozen=True)

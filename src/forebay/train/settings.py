@@ -1,5 +1,6 @@
 """How a run goes, whatever it trains."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from forebay._system.options import choice, real, whole
@@ -26,6 +27,12 @@ class Settings:
     tensorboard: bool = False
     offload: Size | None = None
     offload_weights: bool = False
+    clip_grad_norm: float | None = None
+    warmup_steps: int = 0
+    ema: float | None = None
+    on_eval: Callable[[int, dict[str, float]], object] | None = None
+    patience: int | None = None
+    """End after so many evaluations with no lower loss, and keep the average that had the least."""
     quiet: bool = False
 
     def __post_init__(self) -> None:
@@ -43,3 +50,17 @@ class Settings:
         choice("precision", self.precision, PRECISIONS)
         if self.offload_weights and self.offload is None:
             raise UsageError('Offloaded weights need a budget, such as offload="2GB".')
+        whole("warmup_steps", self.warmup_steps, 0)
+        if self.clip_grad_norm is not None and not real("clip_grad_norm", self.clip_grad_norm, 0):
+            raise UsageError("clip_grad_norm must be above 0. Leave it out for no clipping.")
+        if self.ema is not None and real("ema", self.ema, 0, 1) == 1:
+            raise UsageError("ema is a decay, which must be below 1, such as 0.999.")
+        if self.on_eval is not None and not callable(self.on_eval):
+            raise UsageError(f"on_eval must be a function, not {self.on_eval!r:.60}.")
+
+    def described(self) -> dict[str, object]:
+        """What decides the weights. Runs that were stored without the later ones lack them."""
+        values = vars(self)
+        later = {name: values[name] for name in ("clip_grad_norm", "warmup_steps", "ema")}
+        first = {name: values[name] for name in ("epochs", "max_steps", "accumulate", "precision")}
+        return first | {name: float(value) for name, value in later.items() if value}

@@ -2,27 +2,22 @@
 
 import contextlib
 import math
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from forebay.memory.weights.tensor import in_order
+from forebay.train.average import Average
+from forebay.train.batches import Batch, Caller, logits_of
 from forebay.train.criterion import BatchLoss, Criterion
 from forebay.train.evaluation import autocast
 from forebay.train.ranks import Ranks
+from forebay.train.rates import Rates
+from forebay.train.settings import Settings
 from forebay.train.tensors import device_of
-
-Schedule: TypeAlias = Callable[[dict[str, Any], float, float], None]
-"""Sets a group of parameters' rates from the share of the run that is done, and the epochs."""
-
-
-def cosine(group: dict[str, Any], share: float, epochs: float) -> None:
-    group["lr"] = group["initial_lr"] * (1 + math.cos(math.pi * share)) / 2
 
 
 class Stepper:
@@ -31,23 +26,22 @@ class Stepper:
         model: nn.Module,
         criterion: Criterion,
         optimizer: Optimizer,
-        schedule: Schedule | LRScheduler,
-        precision: str,
+        schedule: Any,
+        settings: Settings,
         ranks: Ranks,
         offload: contextlib.AbstractContextManager[Any] | None = None,
     ) -> None:
         self.model = model.module if isinstance(model, DistributedDataParallel) else model
         self.device, self.optimizer, self.criterion = device_of(model), optimizer, criterion
-        self._scheduler = schedule if isinstance(schedule, LRScheduler) else None
-        self._schedule = None if isinstance(schedule, LRScheduler) else schedule
-        self._precision, self._ranks = precision, ranks
+        self.rates = Rates(optimizer, schedule, settings.warmup_steps)
+        self.average = None if settings.ema is None else Average(self.model, settings.ema)
+        self.caller, self._most_norm = Caller(self.model), settings.clip_grad_norm
+        self._precision, self._ranks = (precision := settings.precision), ranks
         self._offload = offload or contextlib.nullcontext()
         self._scaler = torch.GradScaler(self.device.type) if precision == "float16" else None
         self._parallel = model if isinstance(model, DistributedDataParallel) else None
         if ranks.size > 1 and self._parallel is None:
             self._parallel = DistributedDataParallel(model)
-        for group in optimizer.param_groups:
-            group.setdefault("initial_lr", group["lr"])
         self._unit = 0.0
         self.discard()
 
@@ -59,21 +53,26 @@ class Stepper:
         self.sums = 0
         """How many of the batches' losses are sums, and not means."""
 
-    def backward(self, x: Tensor, y: Tensor, *, is_last: bool) -> None:
+    def backward(self, batch: Batch, *, is_last: bool) -> None:
         """Add a batch's gradient. Ranks exchange theirs with the last batch of a step."""
         parallel = self._parallel
         with parallel.no_sync() if parallel and not is_last else contextlib.nullcontext():
             with self._offload, autocast(self.device, self._precision):
-                scores = (parallel or self.model)(x)
-                # A rank with no sample must still take part in the exchange.
-                loss = self.criterion(scores, y) if len(y) else BatchLoss(scores.sum() * 0, 0)
+                output = self.caller(parallel or self.model, batch)
+                if batch.size:
+                    loss = self.criterion(output, batch, self.caller)
+                else:  # A rank with no sample must still take part in the exchange.
+                    scores = logits_of(output)
+                    views = scores if isinstance(scores, list) else [scores]
+                    loss = BatchLoss(sum(view.sum() for view in views) * torch.zeros(()), 0)
+                del output
             value, weight = loss.value, loss.weight
             # Reading it here, beside the weight, leaves a GPU's backward pass free to run ahead.
             self.summed_loss += value.item() * weight
             self._choose_unit(weight)
             weighted = value if weight == self._unit else value * (weight / (self._unit or 1))
             (self._scaler.scale(weighted) if self._scaler else weighted).backward()
-        self.samples, self.batches = self.samples + len(y), self.batches + 1
+        self.samples, self.batches = self.samples + batch.size, self.batches + 1
         self.weight, self.sums = self.weight + weight, self.sums + loss.is_sum
 
     def _choose_unit(self, weight: float) -> None:
@@ -85,7 +84,7 @@ class Stepper:
             # A power of two scales exactly, so a resumed run may choose another.
             self._unit = 2.0 ** math.frexp(mean)[1]
 
-    def step(self, divisor: float, share: float, epochs: float) -> None:
+    def step(self, divisor: float, steps: int, share: float, epochs: float) -> None:
         """Apply the gradient of all ranks' summed losses over `divisor`, unless that is 0."""
         if divisor:
             # DistributedDataParallel has divided by the number of ranks.
@@ -94,26 +93,28 @@ class Stepper:
                     for weight in group["params"]:
                         if weight.grad is not None:
                             weight.grad.mul_(factor)
-            for group in self.optimizer.param_groups if self._schedule else ():
-                self._schedule(group, share, epochs)  # type: ignore[misc]
-            if self._scaler:
-                self._scaler.step(self.optimizer)
-                self._scaler.update()
-            else:
-                self.optimizer.step()
-            if self._scheduler and not isinstance(self._scheduler, ReduceLROnPlateau):
-                self._scheduler.step()
+            if self._most_norm is not None:
+                if self._scaler:
+                    self._scaler.unscale_(self.optimizer)
+                weights = [each for own in self.optimizer.param_groups for each in own["params"]]
+                nn.utils.clip_grad_norm_(weights, self._most_norm)
+            with self.rates.for_step(steps, share, epochs):
+                if self._scaler:
+                    self._scaler.step(self.optimizer)
+                    self._scaler.update()
+                else:
+                    self.optimizer.step()
+            if self.average:
+                self.average.update()
         self.discard()
-
-    def evaluated(self, metrics: dict[str, float]) -> None:
-        if isinstance(plateau := self._scheduler, ReduceLROnPlateau):
-            rising = plateau.mode == "max"
-            plateau.step(metrics.get("accuracy", -metrics["loss"]) if rising else metrics["loss"])
 
     def share_buffers(self) -> None:
         """Give every rank the first one's batch statistics, which are those that are saved."""
-        for buffer in self.model.buffers() if self._ranks.size > 1 else ():
-            torch.distributed.broadcast(buffer, 0)
+        if self._ranks.size > 1:
+            means = self.average.state_dict() if self.average else {}
+            for name, buffer in self.model.named_buffers():
+                for tensor in (buffer, *([means[name]] if name in means else [])):
+                    torch.distributed.broadcast(tensor, 0)
 
     def is_finite(self) -> bool:
         pieces = (piece for weight in self.model.parameters() for piece in in_order(weight))
@@ -121,7 +122,8 @@ class Stepper:
 
     def _parts(self) -> dict[str, Any]:
         parts = {"model": self.model, "optimizer": self.optimizer}
-        return parts | {"scheduler": self._scheduler, "scaler": self._scaler}
+        more = {"scheduler": self.rates.scheduler, "scaler": self._scaler, "average": self.average}
+        return parts | more
 
     def state_dict(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self._parts().items() if part is not None}

@@ -1,5 +1,7 @@
 """`forebay train` for tables: from files to packs, and what the model must know of them."""
 
+import contextlib
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,18 +10,48 @@ from forebay.data.dataset import Dataset, open
 from forebay.data.format.manifest import digest
 from forebay.data.packing.destination import is_finished
 from forebay.data.packing.packer import is_table, pack_table
-from forebay.data.stores.rows import table_of
+from forebay.data.stores.rows import RowPack, table_of
+from forebay.data.tables.bad_rows import Skipped
 from forebay.data.tables.inference import describe, infer
 from forebay.data.tables.schema import TableSpec, read_given
 from forebay.data.tables.table import Table
-from forebay.errors import UsageError
+from forebay.errors import DataError, UsageError
 from forebay.memory.budget import Budget
 from forebay.train.job import IMAGE_OPTIONS, TABLE_OPTIONS, Job
-from forebay.train.run_folder import PACK_NAMES, RunFolder
+from forebay.train.models import TABULAR, table_spec
+from forebay.train.run_folder import PACK_NAMES, RunFolder, read_card
+from forebay.train.settings import Settings
 
-_HIDDEN_LAYERS = [200, 100, 20]
+_PLAIN_LAYERS, _LAYERS = [200, 100, 20], [256, 128]
 # As many as TensorFX takes by default. Ten epochs of a small table would be a handful of steps.
 FEWEST_STEPS = 1000
+_OWN_TYPES = {"piecewise", "missing", "cycle", "embedding", "tokens"}
+_BATCH_SIZE, _RATE, _WEIGHT_DECAY, _EMA = 256, 3e-3, 0.15, 0.99
+_HELD_OUT, _MOST_HELD_OUT, _FEWEST_TO_HOLD_OUT = 0.1, 50_000, 500
+_PATIENCE, _LEAST_INTERVAL, _MOST_INTERVAL = 8, 50, 2000
+_MOST_EPOCHS, _MOST_STEPS = 30, 6000
+
+
+def for_embeddings(data: Dataset) -> Dataset:
+    if not isinstance(data._store, RowPack):
+        raise UsageError(f"The model {TABULAR} takes one table or its pack, and not joined ones.")
+    return Dataset(data._store.for_embeddings(), data._rows)
+
+
+def with_early_stopping(
+    job: Job, settings: Settings, parts: list[Dataset], ranks: int
+) -> tuple[Settings, list[Dataset]]:
+    """For a run with no length. `parts` are the training data and any to evaluate on."""
+    rows = len(parts[0])
+    if len(parts) == 1 and rows >= _FEWEST_TO_HOLD_OUT:
+        parts = list(parts[0].split(min(_HELD_OUT, _MOST_HELD_OUT / rows), seed=job.seed))
+    each = -(-(job.epoch_size or rows) // (job.batch_size * settings.accumulate * ranks))
+    changes: dict[str, Any] = {"ema": settings.ema or _EMA, "max_steps": FEWEST_STEPS}
+    if len(parts) > 1:
+        interval = min(max(each // 2, _LEAST_INTERVAL), _MOST_INTERVAL)
+        changes["eval_interval_steps"] = settings.eval_interval_steps or interval
+        changes |= {"patience": _PATIENCE, "max_steps": max(_MOST_EPOCHS * each, _MOST_STEPS)}
+    return dataclasses.replace(settings, **changes), parts
 
 
 class TableTask:
@@ -27,15 +59,44 @@ class TableTask:
     eval_batch_size = 8192
 
     def __init__(self, job: Job, budget: Budget, opened: Callable[[str], Dataset]) -> None:
-        job.refuse(IMAGE_OPTIONS, "a table")
+        job.refuse((*IMAGE_OPTIONS, "pretrained"), "a table")
         self._job = job
         self._given = read_given(job.data_schema, job.data_metadata, job.data_features)
         self._sources: list[Table | Dataset] = [
-            Table(path, budget.nbytes) if is_table(path) else opened(path)
+            Table(path, budget.nbytes, None, Skipped(job.on_error))
+            if is_table(path)
+            else opened(path)
             for path in filter(None, [job.data_train, job.data_eval])
         ]
         if isinstance(self._sources[0], Dataset):
             job.refuse(TABLE_OPTIONS[:4], "a table that is packed already")
+
+    def with_defaults(self, stored: dict[str, Any], has_length: bool) -> Job:
+        """The plain perceptron is for TensorFX's features and flags, and for runs that have it.
+
+        `stored` is the job of a run that goes on.
+        """
+        job, source = self._job, self._sources[0]
+        packed = table_of(source._store) if isinstance(source, Dataset) else None
+        features = packed.spec.features if packed else self._given.features
+        types = {feature.type for feature in features.inputs} if features else _OWN_TYPES
+        is_plain = job.hidden_layers or not types & _OWN_TYPES or (stored and "model" not in stored)
+        if job.model != TABULAR and (job.model or is_plain):
+            return job
+        is_adam = job.optimizer in (None, "adamw") and job.schedule != "alexnet"
+        self._job = dataclasses.replace(
+            job,
+            model=TABULAR,
+            batch_size=job.batch_size or _BATCH_SIZE,
+            schedule=job.schedule or ("cosine" if has_length else "constant"),
+            learning_rate=_RATE if is_adam and job.learning_rate is None else job.learning_rate,
+            weight_decay=_WEIGHT_DECAY
+            if is_adam and job.weight_decay is None
+            else job.weight_decay,
+        )
+        if stored and not job.schedule:  # A longer run keeps the schedule that it began with.
+            self._job = dataclasses.replace(self._job, schedule=stored["schedule"])
+        return self._job
 
     def described(self) -> dict[str, Any]:
         contents = [
@@ -49,6 +110,9 @@ class TableTask:
     def prepare(self, folder: RunFolder, say: Callable[[str], None]) -> None:
         """Pack what is not packed yet."""
         spec: TableSpec | None = None
+        if folder.checkpoints():  # Its release may have inferred other features.
+            with contextlib.suppress(DataError):
+                spec = table_spec(read_card(folder.path))
         for source, name in zip(self._sources, PACK_NAMES, strict=False):
             if isinstance(source, Table) and not is_finished(folder.path / name):
                 if spec is None:
@@ -83,11 +147,14 @@ class TableTask:
         assert table is not None
         spec = table.spec
         facts = spec.metadata.get(spec.features.target, {})
+        if not data.classes:
+            self._job.refuse(("label_smoothing",), "a target that is a number")
         return {
             "task": "table",
             "model": self._job.model or "mlp",
             "classes": data.classes,
             "inputs": table.width,
-            "hidden_layers": self._job.hidden_layers or _HIDDEN_LAYERS,
+            "hidden_layers": self._job.hidden_layers
+            or (_LAYERS if self._job.model == TABULAR else _PLAIN_LAYERS),
             "target_scale": None if data.classes else [facts["mean"], facts["std"] or 1],
         }

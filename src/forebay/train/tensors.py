@@ -1,4 +1,4 @@
-"""From a loader's batch to what a model and a loss take."""
+"""The default loss, and what a model's scores and a loader's labels stand for."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,24 +12,11 @@ from forebay.errors import DataError, UsageError
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 
-_IGNORED = -100
+IGNORED = -100
 
 
 def device_of(model: nn.Module) -> torch.device:
     return next((weight.device for weight in model.parameters()), torch.device("cpu"))
-
-
-def as_input(x: Any, device: torch.device) -> Tensor:
-    if isinstance(x, list):
-        raise UsageError("The samples differ in size. End the transform with a crop or a resize.")
-    tensor = torch.as_tensor(x).to(device, non_blocking=True)
-    return tensor / 255 if tensor.dtype == torch.uint8 else tensor
-
-
-def split_batch(batch: Any, device: torch.device) -> tuple[Tensor, Tensor]:
-    if not isinstance(batch, tuple | list) or len(batch) < 2:
-        raise UsageError(f"fit needs batches of (x, y), and got a {type(batch).__name__}.")
-    return as_input(batch[0], device), torch.as_tensor(batch[1]).to(device, non_blocking=True)
 
 
 def _is_one_number(scores: Tensor, y: Tensor) -> bool:
@@ -38,12 +25,15 @@ def _is_one_number(scores: Tensor, y: Tensor) -> bool:
 
 def default_loss(scores: Tensor, y: Tensor) -> Tensor:
     """Cross-entropy or, for one float a sample, the squared error."""
+    if scores.ndim == 3 and y.shape == scores.shape[:2] and y.shape[1] != scores.shape[2]:
+        scores, y = scores.flatten(0, 1), y.flatten()  # A language model's N×length×vocabulary.
     if _is_one_number(scores, y):
         return functional.mse_loss(scores.reshape(-1).float(), y.reshape(-1).float())
     if y.is_cuda and not y.is_floating_point():
         # A bad label would end the process with an assertion, and looking for one would stall it.
-        bad = ((y < 0) & (y != _IGNORED)) | (y >= scores.shape[1])
-        loss = functional.cross_entropy(scores, y.long().masked_fill(bad, 0))
+        y = y.long()  # uint8 would wrap the number that it is compared with.
+        bad = ((y < 0) & (y != IGNORED)) | (y >= scores.shape[1])
+        loss = functional.cross_entropy(scores, y.masked_fill(bad, 0))
         return loss.masked_fill(bad.any(), torch.nan)
     try:
         return functional.cross_entropy(scores, y if y.is_floating_point() else y.long())
@@ -57,10 +47,12 @@ def default_loss(scores: Tensor, y: Tensor) -> Tensor:
         ) from None
 
 
-def kind_of(outputs: str, scores: Any, y: Tensor, has_columns: bool = False) -> str:
+def kind_of(outputs: str, scores: Any, y: Any, has_columns: bool = False) -> str:
     """Which metrics mean something, as `Tally` names them, for a `Criterion`'s `outputs`."""
-    if not isinstance(scores, Tensor):
+    if not (isinstance(scores, Tensor) and isinstance(y, Tensor)):
         return ""
+    if outputs == "probabilities" and scores.ndim == 2 and scores.shape == y.shape:
+        return "chances"
     if outputs == "logits":
         if _is_one_number(scores, y) and not has_columns:
             return "logit"
@@ -68,6 +60,8 @@ def kind_of(outputs: str, scores: Any, y: Tensor, has_columns: bool = False) -> 
     if outputs == "numbers":
         return "numbers" if scores.numel() == y.numel() else ""
     has_classes = scores.ndim == 2 and scores.shape[1] > 1
+    if has_classes and not outputs and y.shape == scores.shape and y.is_floating_point():
+        return "soft classes" if torch.allclose(y.sum(1), y.new_ones(()), atol=1e-2) else ""
     return "classes" if has_classes and y.ndim == 1 and not y.is_floating_point() else ""
 
 

@@ -17,22 +17,23 @@ from forebay.data.stores.rows import as_rows, table_of
 from forebay.data.tables.encoder import Encoder
 from forebay.data.tables.expander import Expander
 from forebay.data.tables.label_map import read_label_map
-from forebay.data.tables.schema import FILES, spec_from
 from forebay.data.tables.table import Table
 from forebay.errors import DataError, UsageError
 from forebay.loader.loader import Loader
 from forebay.memory.budget import Budget, as_budget
 from forebay.memory.streams import find_device
+from forebay.train.batches import Caller, logits_of
 from forebay.train.criterion import Criterion, outputs_for
-from forebay.train.evaluation import Evaluation, evaluating, has_views, scores_of
+from forebay.train.evaluation import Evaluation, evaluating, has_views, output_of
 from forebay.train.image_task import pictures, read_targets
 from forebay.train.metrics import THRESHOLD
-from forebay.train.models import build_model
+from forebay.train.models import TABULAR, build_model, table_spec
 from forebay.train.presets import Preset
 from forebay.train.run_folder import BEST_NAME, WEIGHTS_NAME, of_model, read_card
 from forebay.train.state_file import read_state
+from forebay.train.table_task import for_embeddings
 from forebay.train.targets import check_alike, loss_of
-from forebay.train.tensors import Loss, as_input, class_numbers, classes_of, default_loss, device_of
+from forebay.train.tensors import Loss, class_numbers, classes_of, default_loss, device_of
 
 _USUAL_LOSSES = ("default_loss", "cross_entropy", "CrossEntropyLoss")
 _IMAGES_A_BATCH, _ROWS_A_BATCH = 64, 4096
@@ -77,9 +78,7 @@ class _Trained:
             }
             hint = hints.get(self.card.get("task", ""), "")
             raise UsageError(f"{self._folder} was not trained on a table.{hint}")
-        return Expander.of(
-            spec_from(self.card["table"], [f"{name} in {self._folder}" for name in FILES])
-        )
+        return Expander.of(table_spec(self.card), embeds=self.card.get("model") == TABULAR)
 
     def rows(
         self, data: Any, size: int | None, label_map: Mapping[str, str], *, labelled: bool
@@ -119,6 +118,8 @@ class _Trained:
             and getattr(table_of(data._store), "spec", None) != self._expander().spec
         ):
             raise UsageError(f"{data._store.path} has other features. Give the table itself.")
+        elif self.card.get("model") == TABULAR:
+            data = for_embeddings(data)
         size = size or (_IMAGES_A_BATCH if transform else _ROWS_A_BATCH)
         place: dict[str, Any] = {"device": device_of(self.model), "rank": 0, "world_size": 1}
         return Loader(data, size, transform=transform, memory=self.budget, **place)
@@ -142,7 +143,7 @@ def evaluate(
         fb.evaluate("run", "test.csv")["accuracy"]
 
     Args:
-        data: A table, a DataFrame, a folder, a pack, a `Dataset`, or a loader of `(x, y)`.
+        data: A table, a DataFrame, a folder, a pack, a `Dataset`, or a loader.
         model: For a run of `fb.fit`, a model to load the weights into.
         loss: For a run of `fb.fit` that was given a loss, that loss.
         best: Take the weights that evaluated best, in place of the last.
@@ -214,16 +215,16 @@ def predict(
 def _predictions(
     trained: _Trained, source: contextlib.AbstractContextManager[Any], *, has_keys: bool
 ) -> Iterator[dict[str, Any]]:
-    model, done = trained.model, 0
+    model, caller, done = trained.model, Caller(trained.model), 0
     with source as batches:
         in_order = isinstance(batches, Loader) and batches._is_in_order
         name = getattr(batches.dataset, "key", int) if in_order else int
         for batch in batches:
-            x = as_input(batch[0] if isinstance(batch, tuple | list) else batch, device_of(model))
+            own = caller.split(batch, labelled=False)
             with evaluating(model, "float32"):
-                scores = scores_of(model, x, has_views(batches), trained.outputs)
-            keys = (has_keys and batch[2]) or map(name, range(done, done + len(x)))
-            done += len(x)
+                output = output_of(model, caller, own, has_views(batches), trained.outputs)
+            keys = (has_keys and batch[2]) or map(name, range(done, done + own.size))
+            scores, done = logits_of(output), done + own.size
             for key, answer in zip(keys, _answers(scores, trained), strict=True):
                 yield {"key": key, **answer}
 

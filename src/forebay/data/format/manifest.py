@@ -28,6 +28,8 @@ INDEX_NAME = "index.arrow"
 SKIPPED_NAME = "skipped.jsonl"
 FORMAT = "forebay-pack"
 VERSION = 2
+
+_LATER_FEATURES = re.compile(r"^ *type: (date|embedding|tokens)$", re.MULTILINE)
 """The newest that can be read."""
 FIELD_NAME = re.compile(r"[\w-]{1,64}")
 DEEPEST = 8
@@ -130,8 +132,12 @@ class Manifest:
     def spec(self) -> Spec:
         return Spec(tuple(entry.to_field() for entry in self.fields), self.named)
 
+    @property
+    def version(self) -> int:
+        return 2 if any(map(_LATER_FEATURES.search, self.table)) else version_of(self.spec)
+
     def to_bytes(self) -> bytes:
-        content = {"format": FORMAT, "version": version_of(self.spec), **dataclasses.asdict(self)}
+        content = {"format": FORMAT, "version": self.version, **dataclasses.asdict(self)}
         content["fields"] = entries_of(self.spec)
         return json.dumps({**content, "checksum": _checksum(content)}, indent=1).encode() + b"\n"
 

@@ -143,9 +143,7 @@ def pack(
         if options.target and len(options.target) > 1:
             raise UsageError("A table has one target. Several go with pictures, or with root=.")
         target = options.target[0] if options.target else None
-        if on_error != "raise" or max_errors is not None:
-            raise UsageError("A table's rows cannot be skipped. Mend the cell that an error names.")
-        table = _table(source, storage_options)
+        table = _table(source, storage_options, on_error, max_errors)
         if like is None and (hint := hint_if_paths(table, target)):
             tell(hint)
         if isinstance(like, str | os.PathLike):
@@ -222,10 +220,11 @@ def _is_partition(path: Location) -> bool:
     return path.is_dir() and is_table(path)
 
 
-def _table(source: Any, storage: Any) -> "Table":
+def _table(source: Any, storage: Any, on_error: str, max_errors: int | None) -> "Table":
+    from forebay.data.tables.bad_rows import Skipped
     from forebay.data.tables.table import Table
 
-    return Table(source, as_budget(None).nbytes, storage)
+    return Table(source, as_budget(None).nbytes, storage, Skipped(on_error, max_errors))
 
 
 def _pack_any_table(
@@ -282,9 +281,8 @@ def pack_table(
     from forebay.data.tables.source import staged
 
     with staged(table, spec, label_map, folder) as source:
-        _pack_rows(
-            source, folder, SkipPolicy("raise", None, source.samples), executor, source.table
-        )
+        policy = table.skipped.policy(source.samples)
+        _pack_rows(source, folder, policy, executor, source.table, table.skipped.found)
 
 
 def _origin(
@@ -328,6 +326,7 @@ def _pack_rows(
     policy: SkipPolicy,
     executor: Executor | None,
     table: Sequence[str] = (),
+    skipped: Sequence[tuple[str, str]] = (),
 ) -> None:
     layout, shards = plan_rows(source)
     origin = _origin(source.kind, source.classes, shards, layout.samples * layout.starts[-1], [])
@@ -340,7 +339,14 @@ def _pack_rows(
             label = source.spec.label
             columns = {label.name: source.labels} if label and source.labels is not None else {}
             contents = Contents(
-                layout.samples, sizes, columns, {}, None, [], layout.shard_rows, tuple(table)
+                layout.samples,
+                sizes,
+                columns,
+                {},
+                None,
+                list(skipped),
+                layout.shard_rows,
+                tuple(table),
             )
             finish(contents, source.spec, source.classes, origin, folder, work)
         destination.remove_work(work)

@@ -1,6 +1,7 @@
 """Stores of fixed-size records, and the pack that is one: of arrays, or of a table."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -62,7 +63,10 @@ class RowPack(Sharded, Rows):
         super().__init__(files, manifest, index, ("rows", manifest.source.fingerprint))
         self.layout = _layout(self.path / NAME, manifest)
         self.longest_record, self._starts = self.layout.stride, self.layout.starts
-        self.table = _expander(self.path / NAME, manifest) if manifest.table else None
+        self._widen_by(_expander(self.path / NAME, manifest) if manifest.table else None)
+
+    def _widen_by(self, table: Expander | None) -> None:
+        self.table = table
         """For a table, what widens the first field."""
         self.codecs = [
             RowCodec(field, start, None if at else self.table)
@@ -70,6 +74,12 @@ class RowPack(Sharded, Rows):
                 zip(self.spec.fields, self.layout.starts, strict=False)
             )
         ]
+
+    def for_embeddings(self) -> "RowPack":
+        """The same table, for a network that looks its categories and words up."""
+        assert self.table is not None
+        (other := copy.copy(self))._widen_by(Expander.of(self.table.spec, embeds=True))
+        return other
 
     @property
     def labels(self) -> Array:
@@ -128,7 +138,7 @@ class RowPack(Sharded, Rows):
     ) -> None:
         stored = list(out)
         if self.table:
-            stored[0] = np.empty((len(indices), len(self.table.layout)), np.float32)
+            stored[0] = np.empty((len(indices), *self.spec.fields[0].shape), np.float32)
         for offset, field in zip(self._starts, stored, strict=False):
             gather(memory, starts, offset, field.reshape(-1).view(np.uint8))
         if self.table:

@@ -14,7 +14,7 @@ from forebay._system.arrays import Array
 
 NO_LABEL = frozenset({"", "?", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL"})
 
-_NO_NUMBER = sorted({*map(str.lower, NO_LABEL), "-", "--", ".", "none", "\\n"})
+NO_NUMBER = sorted({*map(str.lower, NO_LABEL), "-", "--", ".", "none", "nat", "\\n"})
 _PLAIN = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _SIGNS = "[$€£¥₹%]"
 _SPACES = "[ \u00a0\u202f'\u2019]"
@@ -75,7 +75,7 @@ def as_numbers(column: Any, mark: str | None) -> Array:
     if is_typed(column):
         return _floats(column.cast(pa.float64(), safe=False))
     text = as_text(column)
-    missing = pc.is_in(pc.ascii_lower(text), pa.array(_NO_NUMBER))
+    missing = pc.is_in(pc.ascii_lower(text), pa.array(NO_NUMBER))
     text = pc.if_else(missing, None, text)
     if mark == "?":
         unclear = pc.match_substring_regex(text, r"^[^\w.,]*[1-9]\d?\d?\.\d{3}[^\w.,]*$")

@@ -16,6 +16,7 @@ from forebay._system.arrays import Array
 from forebay._system.sizes import KIB
 from forebay._system.terminal import count, some
 from forebay.data.tables import cells
+from forebay.data.tables.bad_rows import OR_SKIP, Skipped
 from forebay.data.tables.chunk import Chunk
 from forebay.data.tables.files import Part
 from forebay.data.tables.heading import Heading, by_name, column_key, read_heading, split_rows
@@ -36,8 +37,14 @@ class Delimited:
     """`known` are names that a header would have. What is passed over is added to `notes`."""
 
     def __init__(
-        self, part: Part, known: Sequence[str], chunk_bytes: int, notes: dict[str, None]
+        self,
+        part: Part,
+        known: Sequence[str],
+        chunk_bytes: int,
+        notes: dict[str, None],
+        skipped: Skipped,
     ) -> None:
+        self._skipped, self._skipped_lines = skipped, set[int]()
         self._part, self._name, self._chunk_bytes, self._notes = part, part.name, chunk_bytes, notes
         self.heading = _heading(part, known)
         self._marks, self._guessed = self.heading.marks, self.heading.guessed
@@ -113,7 +120,7 @@ class Delimited:
             "read_options": pa.csv.ReadOptions(
                 column_names=numbered, use_threads=False, block_size=1 << 30
             ),
-            # Only titles and headers get here with another number of cells.
+            # Only titles, headers and skipped rows get here with another number of cells.
             "parse_options": pa.csv.ParseOptions(
                 delimiter=heading.separator,
                 newlines_in_values=True,
@@ -130,17 +137,20 @@ class Delimited:
                 if len(lines):
                     read = pa.csv.read_csv(pa.py_buffer(block.data), **options)
                     columns = [c.combine_chunks(_POOL)[-len(lines) :] for c in read.columns]
-                for at, column in zip(places, columns, strict=True):
-                    if at >= heading.named:
-                        self._check_empty(column, lines)
+                for at in range(len(places) - (heading.width - heading.named), len(places)):
+                    if not (kept := self._are_empty(columns[at], lines)).all():
+                        lines, columns = lines[kept], [column.filter(kept) for column in columns]
                 yield block, lines, dict(zip(places, columns, strict=True))
 
-    def _check_empty(self, column: Any, lines: Array) -> None:
-        if (row := pc.index(pc.not_equal(cells.as_text(column), ""), True).as_py()) >= 0:
-            raise DataError(
-                f"{self._name}, line {lines[row]:,} has more cells than the header's "
-                f"{self.heading.named}.\nMend the line, or add the name that the header lacks."
+    def _are_empty(self, column: Any, lines: Array) -> Array:
+        empty: Array = pc.equal(cells.as_text(column), "").to_numpy(zero_copy_only=False)
+        for line in lines[~empty].tolist():
+            self._skip(
+                line,
+                f"has more cells than the header's {self.heading.named}.\n"
+                "Mend the line, or add the name that the header lacks.",
             )
+        return empty
 
     def _data_lines(self, block: Block) -> Array:
         if len(block.lines):
@@ -148,15 +158,24 @@ class Delimited:
         for row in np.flatnonzero(block.joined).tolist():
             self._check_joined(block.text(row), int(block.lines[row]))
         heading, is_data = self.heading, block.lines >= self.heading.first_line
-        if (ragged := is_data & (block.widths != heading.width)).any():
-            row = int(ragged.argmax())
-            raise DataError(
-                f"{self._name}, line {block.lines[row]:,} has "
-                f"{count(int(block.widths[row]), 'cell')}, and other rows have {heading.width}.\n"
+        ragged = is_data & (block.widths != heading.width)
+        for line, width in zip(block.lines[ragged], block.widths[ragged], strict=True):
+            self._skip(
+                int(line),
+                f"has {count(int(width), 'cell')}, and other rows have {heading.width}.\n"
                 f"Mend or delete the line. A cell that holds {heading.separator!r} needs quotation "
-                "marks."
+                "marks.",
             )
-        return block.lines[is_data]
+        lines: Array = block.lines[is_data & ~ragged]
+        return lines
+
+    def _skip(self, line: int, problem: str) -> None:
+        place = f"{self._name}, line {line:,}"
+        if not self._skipped.is_allowed:
+            raise DataError(f"{place} {problem} {OR_SKIP}")
+        if line not in self._skipped_lines:  # A search for decimal marks reads the lines again.
+            self._skipped_lines.add(line)
+            self._skipped.add(place, DataError(f"{place} {problem}"))
 
     def _check_joined(self, text: str, line: int) -> None:
         """Each line of this record would be a whole row without the quotation marks.

@@ -1,5 +1,6 @@
 """From chunks of a table to one number for each feature, and the targets."""
 
+import functools
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -8,16 +9,18 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.terminal import count, some, warn
-from forebay.data.tables import cells
+from forebay.data.tables import cells, dates, words
+from forebay.data.tables.bad_rows import BadRowsError, refuse
 from forebay.data.tables.chunk import Chunk
 from forebay.data.tables.label_map import unseen_labels
-from forebay.data.tables.schema import Feature, TableSpec
+from forebay.data.tables.schema import OF_NAMES, Feature, TableSpec
 from forebay.data.tables.table import Table
 from forebay.data.tables.totals import Totals
 from forebay.errors import DataError
 
 _LARGEST = float(np.finfo(np.float32).max)
 _SUMMED_COLUMNS = 8
+_MOST_SLIPS = 0.05
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,9 +45,36 @@ def not_a_number(chunk: Chunk, name: str, row: int) -> DataError:
 
 def checked_numbers(chunk: Chunk, name: str) -> Array:
     values = chunk.numbers(name)
-    if (bad := np.abs(values) > _LARGEST).any():
-        raise not_a_number(chunk, name, int(bad.argmax()))
+    refuse(np.abs(values) > _LARGEST, functools.partial(not_a_number, chunk, name))
     return values
+
+
+def read_days(chunk: Chunk, name: str, order: str | None) -> tuple[Array, str | None]:
+    """As a row of `dates.as_days`, with the order that was known or that these cells show."""
+    days = dates.as_days(chunk.columns[name])
+    differ = (days[0] != days[1]) & ~np.isnan(days[0])
+    fitting = [each for at, each in enumerate(dates.ORDERS) if np.isfinite(days[at, differ]).all()]
+    if len(fitting) == 1 and order not in fitting:
+        if order and np.isinf(days[dates.ORDERS.index(order), differ]).mean() > _MOST_SLIPS:
+            row = int((differ & np.isinf(days[dates.ORDERS.index(order)])).argmax())
+            raise DataError(
+                f"{chunk.cell(name, row)} is {fitting[0]}, and the other dates were {order}.\n"
+                "Save the dates with the year first, as 2021-04-03."
+            )
+        order = order or fitting[0]
+    if order is None and differ.any():
+        raise DataError(
+            f"{chunk.cell(name, int(differ.argmax()))} may have the day or the month first.\n"
+            "Save the dates with the year first, as 2021-04-03."
+        )
+    return days[dates.ORDERS.index(order) if order else 0], order
+
+
+def _outside(chunk: Chunk, feature: Feature, row: int) -> DataError:
+    return DataError(
+        f"{chunk.cell(feature.column, row)} is outside what the feature type {feature.type} can "
+        "take.\nMend the cell, or use another type."
+    )
 
 
 def read_labels(chunk: Chunk, name: str, label_map: Mapping[str, str]) -> tuple[list[str], Array]:
@@ -58,37 +88,46 @@ class Encoder:
         self._classes = {cells.name_of(name): at for at, name in enumerate(spec.classes)}
         self._numbered = {cells.plain_number(name): at for name, at in self._classes.items()}
         self._slots: dict[str, dict[str, int]] = {}
-        for column in {f.column for f in spec.features.inputs if f.type == "one-hot"}:
+        for column in {
+            f.column for f in spec.features.inputs if f.type in ("one-hot", "embedding")
+        }:
             entries = list(enumerate(map(cells.name_of, spec.metadata[column]["entries"])))
             self._slots[column] = {cells.loosely(name): at for at, name in entries}
             self._slots[column] |= {name: at for at, name in entries}
         self._unknown: Counter[str] = Counter()
+        self._orders = {name: facts.get("order") for name, facts in spec.metadata.items()}
+        self._no_dates: dict[str, tuple[int, str]] = {}
+        """For a column of dates, how many of its cells are none, and the first."""
 
     def encode(self, table: Table, *, labelled: bool) -> Iterator[Encoded]:
         """With `labelled`, rows come with their targets, and those that have none are left out."""
         features, rows, left_out, first = self._spec.features, 0, 0, ""
+        self._skips = table.skipped.is_allowed
         used = [feature.column for feature in features.inputs]
         used += [features.target] if labelled else [features.key] if features.key else []
         optional = [] if labelled else [features.target, features.key or ""]
-        numeric = dict.fromkeys(f.column for f in features.inputs if f.type != "one-hot")
+        types = self._spec.schema
+        numeric = dict.fromkeys(f.column for f in features.inputs if types[f.column] == "numeric")
         summed = list(numeric)[-_SUMMED_COLUMNS:] + [features.target] * (not self._classes)
         totals, spellings = Totals(), set[str]()
         for chunk in table.chunks(list(self._spec.schema), list(dict.fromkeys(used)), optional):
-            rows += len(chunk)
-            if not labelled:
-                keys = chunk.columns.get(features.key or "")
-                x = self._inputs(chunk)
-                yield Encoded(x, None, None if keys is None else cells.as_text(keys).to_pylist())
+            work = functools.partial(self._encoded, labelled=labelled)
+            if not (sifted := table.skipped.sift(chunk, work)):
                 continue
-            y, kept = self._targets(chunk)
+            chunk, (encoded, kept) = sifted
+            rows += len(chunk)
             if not kept.all():
                 left_out += int((~kept).sum())
                 first = first or chunk.cell(features.target, int(kept.argmin()))
                 spellings.update(cells.as_names(chunk.only(~kept).columns[features.target])[0])
-            totals.add(chunk, [chunk.numbers(name) for name in summed], kept)
+            if labelled:
+                totals.add(chunk, [chunk.numbers(name) for name in summed], kept)
             if kept.any():
-                yield Encoded(self._inputs(chunk.only(kept)), y[kept], None)
+                yield encoded
         totals.finish()
+        table.skipped.finish()
+        for number, cell in self._no_dates.values():
+            warn(f"{cell} is no date. The {count(number, 'such cell')} there count as empty.")
         if left_out == rows:
             raise DataError(
                 f"{table.name} has no row" + f" with a {features.target}" * labelled + "."
@@ -105,31 +144,57 @@ class Encoder:
                 "Check their spelling, and the order of the columns."
             )
 
+    def _encoded(self, chunk: Chunk, *, labelled: bool) -> tuple[Encoded, Array]:
+        """With the rows that it has kept."""
+        if not labelled:
+            keys = chunk.columns.get(self._spec.features.key or "")
+            names = None if keys is None else cells.as_text(keys).to_pylist()
+            return Encoded(self._inputs(chunk), None, names), np.ones(len(chunk), bool)
+        y, kept = self._targets(chunk)
+        try:
+            return Encoded(self._inputs(chunk.only(kept)), y[kept], None), kept
+        except BadRowsError as error:  # It counts only the rows that were kept.
+            places, is_bad, explain = np.cumsum(kept) - 1, kept.copy(), error.explain
+            is_bad[kept] = error.rows
+            error.rows, error.explain = is_bad, lambda row: explain(int(places[row]))
+            raise
+
     def _inputs(self, chunk: Chunk) -> Array:
         inputs = self._spec.features.inputs
-        x = np.empty((len(chunk), len(inputs)), np.float32)
-        column, values = None, np.empty(0)
-        for at, feature in enumerate(inputs):
-            if feature.type == "one-hot":
-                x[:, at] = self._slot(chunk, feature)
-                continue
-            if feature.column != column:
-                column, values = feature.column, checked_numbers(chunk, feature.column)
-            with np.errstate(all="ignore"):
-                x[:, at] = self._transformed(feature, values)
-            if (bad := ~np.isfinite(x[:, at])).any():
-                raise DataError(
-                    f"{chunk.cell(feature.column, int(bad.argmax()))} is outside what the feature "
-                    f"type {feature.type} can take.\nMend the cell, or use another type."
-                )
+        x = np.empty((len(chunk), sum(feature.stored_width for feature in inputs)), np.float32)
+        column, values, at = None, np.empty(0), 0
+        for feature in inputs if len(chunk) else ():
+            own = x[:, at : (at := at + feature.stored_width)]
+            if feature.type == "tokens":
+                names, places = cells.as_names(chunk.columns[feature.column])
+                own[:] = words.hashed(names, *map(int, feature.numbers))[places]
+            elif feature.type in OF_NAMES:
+                own[:, 0] = self._slot(chunk, feature)
+            else:
+                if feature.column != column:
+                    column, values = feature.column, self._numbers(chunk, feature.column)
+                with np.errstate(all="ignore"):
+                    own[:, 0] = self._transformed(feature, values)
+                refuse(~np.isfinite(own[:, 0]), functools.partial(_outside, chunk, feature))
         return x
 
+    def _numbers(self, chunk: Chunk, name: str) -> Array:
+        if self._spec.schema[name] != "date":
+            return checked_numbers(chunk, name)
+        days, self._orders[name] = read_days(chunk, name, self._orders.get(name))
+        if (bad := np.isinf(days)).any():
+            number, cell = self._no_dates.get(name, (0, chunk.cell(name, int(bad.argmax()))))
+            self._no_dates[name] = number + int(bad.sum()), cell
+        return np.where(bad, np.nan, days)
+
     def _slot(self, chunk: Chunk, feature: Feature) -> Array:
-        slots, last = self._slots[feature.column], self._spec.width(feature) - 1
+        slots = self._slots[feature.column]
+        last = len(self._spec.metadata[feature.column]["entries"])
         names, places = cells.as_names(chunk.columns[feature.column])
         found = np.array([slots.get(name, slots.get(cells.loosely(name), last)) for name in names])
         unknown = (found == last) & np.array(list(map(bool, names)))
-        self._unknown[feature.column] += int(unknown[places].sum())
+        if feature.type == "one-hot":  # Of many categories, new rows may well have only new ones.
+            self._unknown[feature.column] += int(unknown[places].sum())
         return found[places]
 
     def _transformed(self, feature: Feature, values: Array) -> Array:
@@ -139,6 +204,8 @@ class Encoder:
         if feature.type == "piecewise":
             return np.where(missing, 0, np.interp(values, numbers, np.arange(len(numbers))))
         values = np.where(missing, 0, values)
+        if feature.type == "cycle":
+            return np.where(missing, -1, dates.phase(values, feature.period))
         if feature.type == "bucketize":
             return np.searchsorted(numbers, values, "right")
         if feature.type == "scale":
@@ -158,7 +225,11 @@ class Encoder:
         unseen = [
             at for at, name in enumerate(names) if numbers[at] < 0 and name not in cells.NO_LABEL
         ]
-        if unseen:
+        if unseen and not self._skips:
             place = chunk.place(int(np.isin(places, unseen).argmax()))
             raise unseen_labels(place, [names[at] for at in unseen], self._spec.classes)
+        refuse(
+            np.isin(places, unseen),
+            lambda row: unseen_labels(chunk.place(row), [names[places[row]]], self._spec.classes),
+        )
         return numbers[places], numbers[places] >= 0

@@ -3,6 +3,7 @@
 All rows are read, in memory that does not grow with them, and nothing depends on the chunks' size.
 """
 
+import functools
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -13,15 +14,19 @@ import numpy as np
 from forebay._system.terminal import Progress, count, some
 from forebay.data.tables import cells
 from forebay.data.tables.chunk import Chunk
+from forebay.data.tables.column_types import TypeTally
+from forebay.data.tables.encoder import checked_numbers
 from forebay.data.tables.heading import column_key
 from forebay.data.tables.schema import (
+    NEEDS,
+    OF_NAMES,
     Features,
     Given,
     TableSpec,
     check_columns,
     check_spec,
 )
-from forebay.data.tables.statistics import NameStatistics, NumberStatistics, TypeTally
+from forebay.data.tables.statistics import DateStatistics, NameStatistics, NumberStatistics
 from forebay.data.tables.table import Table
 from forebay.errors import DataError, UsageError
 
@@ -44,20 +49,28 @@ def infer(
     if given.features and given.features.target != column:
         raise UsageError(f"The target is {given.features.target} in the features, not {target}.")
     rows = _Labelled(table, names, column, label_map, given.metadata.get(column, {}))
-    schema = given.schema or _types(rows, names, column, given.features)
+    schema, orders = _types(rows, names, column, given)
     wanted = names
     if given.features:
         check_columns(schema, given.features)
-        needy = (f.column for f in given.features.inputs if f.type in ("one-hot", "scale"))
+        needy = (f.column for f in given.features.inputs if f.type in NEEDS)
         wanted = list(dict.fromkeys([*needy, column]))
     wanted = [n for n in wanted if not (given.features and _is_told(given, schema, n, column))]
-    survey = _survey(rows, schema, wanted, column, label_map)
+    survey = _survey(rows, schema, wanted, orders, label_map)
+    features = given.features or _features(
+        survey, column, index, rows.left_out + len(table.skipped.found)
+    )
+    embedded = {feature.column for feature in features.inputs if feature.type == "embedding"}
+    worded = {feature.column for feature in features.inputs if feature.type == "tokens"}
+    worded -= {feature.column for feature in features.inputs if feature.type in NEEDS}
     metadata = {
-        name: facts.metadata(name, name == column) | given.metadata.get(name, {})
+        name: facts.metadata(name, name == column, name in embedded) | given.metadata.get(name, {})
         for name, facts in survey.items()
+        if name not in worded
     }
     metadata = given.metadata | metadata
-    features = given.features or _features(survey, column, index, rows.left_out)
+    for name, order in orders.items():
+        metadata[name] = metadata.get(name, {}) | {"order": order}
     if not features.inputs:
         raise DataError(f"{table.name} has no column to learn from, besides {column}.")
     used = {column, *(feature.column for feature in features.inputs)}
@@ -116,37 +129,61 @@ class _Labelled:
             raise DataError(f"{self.table.name} has no row with a {self.target}.")
 
 
-def _types(rows: _Labelled, names: list[str], target: str, used: Features | None) -> dict[str, str]:
-    told: dict[str, str] = {}
-    if used:
+def _types(
+    rows: _Labelled, names: list[str], target: str, given: Given
+) -> tuple[dict[str, str], dict[str, str]]:
+    """Each column's type, and the order of day and month where that matters."""
+    told = dict(given.schema or {})
+    if given.features and not told:
+        inputs = given.features.inputs
         told = {name: "discrete" for name in names if name != target}
-        told |= {f.column: "numeric" for f in used.inputs if f.type != "one-hot"}
-    tallies = {name: TypeTally() for name in names if name not in told}
-    with Progress("Reading types", None, "rows") as progress:
-        for chunk in rows.chunks(list(tallies)):
+        told |= {f.column: "numeric" for f in inputs if f.type not in OF_NAMES}
+        told |= {f.column: "date" for f in inputs if f.type == "cycle"}
+    orders = {name: facts["order"] for name, facts in given.metadata.items() if "order" in facts}
+    unsure = [n for n in names if n not in told or (told[n] == "date" and n not in orders)]
+    tallies = {name: TypeTally() for name in unsure}
+    with Progress("Reading types", None, "rows", shown=bool(tallies)) as progress:
+        for chunk in rows.chunks(unsure) if tallies else ():
             for name, tally in tallies.items():
                 tally.add(chunk, name)
             progress.advance(len(chunk))
-    return {name: told.get(name) or tallies[name].type(name == target) for name in names}
+    skips = rows.table.skipped.is_allowed
+    schema = {
+        name: told.get(name) or tallies[name].type(name == target, skips, orders.get(name))
+        for name in names
+    }
+    found = {n: order for n in unsure if schema[n] == "date" and (order := tallies[n].dates.order)}
+    return schema, found | orders
+
+
+def _check_numbers(names: list[str], chunk: Chunk) -> None:
+    for name in names:
+        checked_numbers(chunk, name)
 
 
 def _survey(
     rows: _Labelled,
     schema: dict[str, str],
     wanted: list[str],
-    target: str,
+    orders: dict[str, str],
     label_map: Mapping[str, str],
 ) -> dict[str, NameStatistics | NumberStatistics]:
-    numeric = sum(schema[name] == "numeric" for name in wanted)
-    size = min(max(_SAMPLED_VALUES // max(numeric, 1), 256), _SAMPLED_ROWS)
-    survey: dict[str, NameStatistics | NumberStatistics] = {
-        name: NumberStatistics(size)
-        if schema[name] == "numeric"
-        else NameStatistics(label_map if name == target else {})
-        for name in wanted
-    }
+    numeric, target = [name for name in wanted if schema[name] == "numeric"], rows.target
+    size = min(max(_SAMPLED_VALUES // max(len(numeric), 1), 256), _SAMPLED_ROWS)
+
+    def statistics(name: str) -> NameStatistics | NumberStatistics:
+        if schema[name] == "discrete":
+            return NameStatistics(label_map if name == target else {})
+        is_date = schema[name] == "date"
+        return DateStatistics(size, orders.get(name)) if is_date else NumberStatistics(size)
+
+    survey, skipped = {name: statistics(name) for name in wanted}, rows.table.skipped
     with Progress("Reading values", None, "rows") as progress:
         for chunk in rows.chunks(wanted, numeric=schema[target] == "numeric") if wanted else ():
+            if skipped.is_allowed:  # A row that is left out shapes nothing.
+                if not (sifted := skipped.sift(chunk, functools.partial(_check_numbers, numeric))):
+                    continue
+                chunk, _ = sifted
             for name, facts in survey.items():
                 facts.add(chunk, name)
             progress.advance(len(chunk))
@@ -185,7 +222,13 @@ def describe(spec: TableSpec) -> list[str]:
     """A line for each column, on what is made of it."""
     uses: dict[str, list[str]] = {name: [] for name in spec.schema}
     for feature in spec.features.inputs:
-        uses[feature.column].append(f"{feature.type}, {spec.width(feature)} wide")
+        if feature.type == "cycle":
+            use = f"cycle of a {feature.period}"
+        elif rows := spec.embedded(feature):
+            use = f"{feature.type}, {rows - 1:,} {'buckets' if feature.numbers else 'entries'}"
+        else:
+            use = f"{feature.type}, {spec.width(feature)} wide"
+        uses[feature.column].append(use)
     classes = spec.classes
     uses[spec.features.target] = [
         f"the target, with {count(len(classes), 'class', 'classes')}: {some(classes, shown=6)}"
@@ -197,6 +240,9 @@ def describe(spec: TableSpec) -> list[str]:
     room = min(max(map(len, uses)), 32)
     return [
         f"{name:<{room}}  {spec.schema[name]:<8}  "
-        + ("; ".join(use) or "left out: it is empty, constant, an index or different in most rows")
+        + (
+            "; ".join(use)
+            or "left out: it is empty, constant, an index or a code that differs in most rows"
+        )
         for name, use in uses.items()
     ]

@@ -12,16 +12,26 @@ import yaml
 
 from forebay._system.terminal import some
 from forebay._system.text import read_whole
+from forebay.data.tables.dates import KNOTS, ORDERS
 from forebay.errors import DataError
 
 FILES = ("schema.yaml", "metadata.json", "features.yaml")
 MOST_WIDTH = 1 << 20
+MOST_ONE_HOT, DENSE_BUCKETS = 500, 256
+"""What a model with no embeddings gets of many categories, and of hashed words."""
+NEEDS = {"one-hot": ["entries"], "embedding": ["entries"], "scale": ["min", "max"]}
+"""What a type of feature takes from the metadata."""
+OF_NAMES = ("one-hot", "embedding", "tokens")
 
 _MOST_BYTES = 32_000_000
 _MOST_FEATURES = 200_000
-_COLUMN_TYPES = dict.fromkeys(("numeric", "integer", "real"), "numeric") | {"discrete": "discrete"}
+_MOST_TOKENS, _MOST_BUCKETS = 256, 1 << 22
+_COLUMN_TYPES = dict.fromkeys(("numeric", "integer", "real"), "numeric")
+_COLUMN_TYPES |= {"discrete": "discrete", "date": "date"}
 _SETTINGS = {
-    **dict.fromkeys(("identity", "log", "one-hot", "missing", "target", "concat"), ()),
+    **dict.fromkeys(("identity", "log", "one-hot", "embedding", "missing", "target", "concat"), ()),
+    "cycle": ("period",),
+    "tokens": ("count", "buckets"),
     "scale": ("min", "max"),
     "bucketize": ("boundaries",),
     "piecewise": ("boundaries",),
@@ -33,7 +43,12 @@ class Feature:
     type: str
     column: str
     numbers: list[float] = field(default_factory=list)
-    """The boundaries, or the range to scale to."""
+    """The boundaries, the range to scale to, or the count of tokens and their buckets."""
+    period: str = ""
+
+    @property
+    def stored_width(self) -> int:
+        return int(self.numbers[0]) if self.type == "tokens" else 1
 
 
 @dataclass(frozen=True)
@@ -66,8 +81,20 @@ class TableSpec:
     def width(self, feature: Feature) -> int:
         if feature.type == "one-hot":
             return len(self.metadata[feature.column]["entries"]) + 1
+        if feature.type == "embedding":
+            return min(len(self.metadata[feature.column]["entries"]), MOST_ONE_HOT) + 1
+        if feature.type == "tokens":
+            return min(int(feature.numbers[1]), DENSE_BUCKETS)
+        if feature.type == "cycle":
+            return KNOTS[feature.period] + 2
         change = {"bucketize": 1, "piecewise": -1}.get(feature.type)
         return 1 if change is None else len(feature.numbers) + change
+
+    def embedded(self, feature: Feature) -> int:
+        """The rows of its embedding, or 0 if it has none."""
+        if feature.type == "embedding":
+            return len(self.metadata[feature.column]["entries"]) + 1
+        return int(feature.numbers[1]) + 1 if feature.type == "tokens" else 0
 
     def texts(self) -> list[str]:
         """The content of each of `FILES`."""
@@ -89,6 +116,10 @@ def _written(feature: Feature) -> dict[str, Any]:
     entry: dict[str, Any] = {"name": feature.column, "type": feature.type}
     if feature.type == "scale":
         entry["transform"] = dict(zip(("min", "max"), feature.numbers, strict=True))
+    elif feature.type == "tokens":
+        entry["transform"] = dict(zip(_SETTINGS["tokens"], map(int, feature.numbers), strict=True))
+    elif feature.period:
+        entry["transform"] = {"period": feature.period}
     elif feature.numbers:
         numbers = (repr(number).removesuffix(".0") for number in feature.numbers)
         entry["transform"] = {"boundaries": ",".join(numbers)}
@@ -157,6 +188,12 @@ def _kind(entry: dict[str, Any], name: str, kinds: Any, default: str | None = No
     return kind
 
 
+def _one_of(value: Any, what: str, choices: Any) -> str:
+    if (text := _text(value, what).lower()) not in choices:
+        raise ValueError(f"{what} is {text!r}. Use one of {', '.join(choices)}.")
+    return text
+
+
 def _schema(text: str) -> dict[str, str]:
     schema: dict[str, str] = {}
     for number, item in enumerate(_yaml_list(text, "fields"), start=1):
@@ -186,6 +223,8 @@ def _metadata(text: str) -> dict[str, dict[str, Any]]:
             for key in ("min", "max", "mean", "std")
             if key in entry
         }
+        if "order" in entry:
+            facts["order"] = _one_of(entry["order"], f"the order of {name}", ORDERS)
         nested = _mapping(entry.get("vocab", {}), f"vocab of {name}")
         entries = entry.get("entries", entry.get("vocab.entries", nested.get("entries")))
         if entries is not None:
@@ -227,8 +266,15 @@ def _flatten(item: Any) -> Iterator[Feature]:
         for part in _list(entry.get("features"), f"features in {name}"):
             yield from _flatten(part)
         return
-    numbers = []
-    if kind == "scale":
+    numbers, period = [], ""
+    if kind == "cycle":
+        period = _one_of(transform.get("period"), f"the period of {name}", KNOTS)
+    elif kind == "tokens":
+        for key, most in (("count", _MOST_TOKENS), ("buckets", _MOST_BUCKETS)):
+            numbers.append(number := _number(transform.get(key), f"{key} of {name}"))
+            if not (1 <= number <= most and number.is_integer()):
+                raise ValueError(f"{key} of {name} must be a whole number from 1 to {most:,}.")
+    elif kind == "scale":
         ends = {"min": 0, "max": 1} | transform
         numbers = [_number(value, f"{end} of {name}") for end, value in ends.items()]
     elif _SETTINGS[kind]:
@@ -239,7 +285,7 @@ def _flatten(item: Any) -> Iterator[Feature]:
         if sorted(set(numbers)) != numbers or len(numbers) < 1 + (kind == "piecewise"):
             raise ValueError(f"the boundaries of {name} must rise from each to the next.")
     for column in _items(entry.get("fields", [name]), f"fields in {name}"):
-        yield Feature(kind, _text(column, f"a field of {name}"), numbers)
+        yield Feature(kind, _text(column, f"a field of {name}"), numbers, period)
 
 
 def _items(value: Any, what: str) -> list[Any]:
@@ -250,7 +296,7 @@ def check_spec(spec: TableSpec) -> TableSpec:
     """`spec`, if its three parts agree."""
     check_columns(spec.schema, spec.features)
     for feature in spec.features.inputs:
-        needs = {"one-hot": ["entries"], "scale": ["min", "max"]}.get(feature.type, [])
+        needs = NEEDS.get(feature.type, [])
         if lacking := [key for key in needs if key not in spec.metadata.get(feature.column, {})]:
             raise DataError(f"The metadata lacks {' and '.join(lacking)} for {feature.column}.")
     if (width := sum(map(spec.width, spec.features.inputs))) > MOST_WIDTH:
@@ -265,8 +311,12 @@ def check_columns(schema: dict[str, str], features: Features) -> None:
             f"The features use {some(unknown)}, which the schema lacks: it has "
             f"{some(list(schema), shown=20)}."
         )
+    if schema[features.target] == "date":
+        raise DataError(f"The target {features.target} must be numeric or discrete, and no date.")
     for feature in features.inputs:
-        needed = "discrete" if feature.type == "one-hot" else "numeric"
+        needed = "discrete" if feature.type in OF_NAMES else "numeric"
+        if feature.type == "cycle" or (schema[feature.column], needed) == ("date", "numeric"):
+            needed = "date"
         if feature.column == features.target:
             raise DataError(f"{feature.column} is the target, and so cannot be a feature too.")
         if schema[feature.column] != needed:

@@ -1,10 +1,9 @@
-"""What is learned of one column as its chunks go by: its type, and its values or its range."""
+"""What is learned of one column as its chunks go by, and the features that follow from it."""
 
 import itertools
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,81 +11,39 @@ import numpy as np
 from forebay._keyed import derive
 from forebay._system.arrays import Array
 from forebay._system.terminal import some, warn
-from forebay.data.tables import cells
+from forebay.data.tables import cells, dates
 from forebay.data.tables.chunk import Chunk
-from forebay.data.tables.encoder import checked_numbers, not_a_number, read_labels
-from forebay.data.tables.schema import (
-    Feature,
-)
+from forebay.data.tables.encoder import checked_numbers, read_days, read_labels
+from forebay.data.tables.schema import MOST_ONE_HOT, Feature
+from forebay.data.tables.words import words_of
 from forebay.errors import DataError
 
 _MOST_DISTINCT = 20_000
-_MOST_ENTRIES = 500
-_MOST_WHOLE_CLASSES = 30
-# From here on, float64 cannot tell one whole number from the next.
-_LONG, _SAMPLED_LONG = 2**53, 2000
+_MOST_ONE_HOT, _LEAST_EMBEDDED_ROWS = 100, 3
+_MOST_TOKENS, _LEAST_WORD_ROWS = 32, 5
+_FEWEST_BUCKETS, _MOST_BUCKETS = 1 << 8, 1 << 16
 # A hundred times the precision of float32.
 _LEAST_SPREAD = 1e-5
-_QUANTILE_PIECES = 16
-
-
-@dataclass
-class TypeTally:
-    numbers: int = 0
-    words: int = 0
-    codes: bool = False
-    first_word: DataError | None = None
-    values: set[float] = field(default_factory=set)
-    long: list[str] = field(default_factory=list)
-
-    def add(self, chunk: Chunk, name: str) -> None:
-        values = chunk.numbers(name)
-        finite, words = values[np.isfinite(values)], np.isinf(values)
-        self.numbers, self.words = self.numbers + len(finite), self.words + int(words.sum())
-        if words.any() and not self.first_word:
-            self.first_word = not_a_number(chunk, name, int(words.argmax()))
-        if len(self.values) <= _MOST_WHOLE_CLASSES:
-            self.values.update(np.unique(finite)[: _MOST_WHOLE_CLASSES + 1].tolist())
-        if len(finite) and not self.codes:
-            self.codes = cells.has_codes(chunk.columns[name])
-        long = np.flatnonzero(np.isfinite(values) & (np.abs(values) >= _LONG))
-        if len(long := long[: _SAMPLED_LONG - len(self.long)]):
-            self.long += cells.as_text(chunk.columns[name].take(long)).to_pylist()
-
-    def _has_long_codes(self) -> bool:
-        digits = {cell for cell in self.long if cell.removeprefix("-").isdecimal()}
-        return len(set(map(float, digits))) < len(digits)
-
-    def type(self, is_target: bool) -> str:
-        few = len(self.values) <= _MOST_WHOLE_CLASSES
-        whole = all(value.is_integer() for value in self.values)
-        if ((self.codes or self._has_long_codes()) and whole) or (is_target and few and whole):
-            return "discrete"
-        if self.first_word is None:
-            return "numeric"
-        # A few words among numbers are more likely a fault than a sign of categories.
-        mostly = self.numbers >= self.words * (20 if few and whole else 4)
-        if mostly or "decimal mark" in str(self.first_word):
-            raise self.first_word
-        return "discrete"
 
 
 class NameStatistics:
+    """Counts the rows of the first so many different values."""
+
     def __init__(self, label_map: Mapping[str, str]) -> None:
-        self.counts: Counter[str] | None = Counter()
-        self._label_map = label_map
+        self.counts: Counter[str] = Counter()
+        self._label_map, self._has_more = label_map, False
 
     def add(self, chunk: Chunk, name: str) -> None:
-        if self.counts is not None:
-            names, places = read_labels(chunk, name, self._label_map)
-            for entry, rows in zip(names, np.bincount(places).tolist(), strict=True):
+        names, places = read_labels(chunk, name, self._label_map)
+        for entry, rows in zip(names, np.bincount(places).tolist(), strict=True):
+            if entry in self.counts or len(self.counts) < _MOST_DISTINCT:
                 self.counts[entry] += rows
-            if len(self.counts) > _MOST_DISTINCT:
-                self.counts = None
+            else:
+                self._has_more = True
 
     def _spellings(self) -> list[list[str]]:
         """The ways in which each value is spelled. The commonest come first, in both."""
-        counts, groups = self.counts or Counter(), dict[str, list[str]]()
+        counts, groups = self.counts, dict[str, list[str]]()
         for entry in sorted(filter(None, counts), key=lambda entry: (-counts[entry], entry)):
             groups.setdefault(cells.loosely(entry), []).append(entry)
         return list(groups.values())
@@ -119,10 +76,12 @@ class NameStatistics:
         if doubt:
             warn(f"{doubt}, which are taken as two classes. If they are one, use a label map.")
 
-    def metadata(self, name: str, is_target: bool) -> dict[str, Any]:
+    def metadata(self, name: str, is_target: bool, is_embedded: bool) -> dict[str, Any]:
         groups = self._spellings()
+        if is_embedded:  # The rare ones teach the network what to make of one that it never saw.
+            return {"entries": [group[0] for group in self._repeated()]}
         if is_target:
-            if self.counts is None:
+            if self._has_more:
                 raise DataError(f"The target {name} has over {_MOST_DISTINCT:,} different values.")
             groups = self._classes(name)
             lone = [
@@ -130,22 +89,46 @@ class NameStatistics:
             ]
             if lone and self.counts.total() > 500 * len(groups):
                 warn(f"Just one row has the {name} {some(lone)}. Is it mistyped, or cut short?")
-        entries = [group[0] for group in groups[: None if is_target else _MOST_ENTRIES]]
+        entries = [group[0] for group in groups[: None if is_target else MOST_ONE_HOT]]
         return {"entries": sorted(entries, key=_natural)}
+
+    def _rows(self, spellings: list[str]) -> int:
+        return sum(self.counts[each] for each in spellings)
+
+    def _repeated(self) -> list[list[str]]:
+        return [group for group in self._spellings() if self._rows(group) >= _LEAST_EMBEDDED_ROWS]
 
     def is_unique(self) -> bool:
         """Whether most values stand just once, as names and free text do."""
-        if self.counts is None:
-            return True
-        distinct = len(self._spellings())
-        return distinct > max(20, (self.counts.total() - self.counts[""]) / 2)
+        return len(self._spellings()) > max(20, (self.counts.total() - self.counts[""]) / 2)
+
+    def _tokens(self, name: str) -> list[Feature]:
+        """If words come back in other values, as they do in text and not in codes."""
+        texts = [words_of(entry) for entry in self.counts if entry]
+        found = Counter(itertools.chain(*texts))
+        shared = [
+            values
+            for word, values in found.items()
+            if _LEAST_WORD_ROWS <= values < len(texts) and word.isalpha()
+        ]
+        count = min(int(np.quantile([1, *map(len, texts)], 0.95, method="higher")), _MOST_TOKENS)
+        if count < 2 or sum(shared) < found.total() / 10:
+            return []
+        buckets = min(max(1 << (2 * len(found)).bit_length(), _FEWEST_BUCKETS), _MOST_BUCKETS)
+        return [Feature("tokens", name, [count, buckets])]
 
     def features(self, name: str, pieces: int) -> list[Feature]:
-        varies = len(self._spellings()) + bool(self.counts and self.counts[""]) > 1
-        if not varies or self.is_unique():
+        distinct = len(self._spellings())
+        if distinct + bool(self.counts[""]) <= 1:
             return []
+        if self._has_more and not self.is_unique():
+            return [Feature("tokens", name, [1, _MOST_BUCKETS]), *self._tokens(name)]
+        if self.is_unique() or distinct > _MOST_ONE_HOT:
+            rows = self.counts.total() - self.counts[""]
+            repeats = sum(map(self._rows, self._repeated())) > rows / 10
+            return [Feature("embedding", name)] * repeats + self._tokens(name)
         seen: dict[str, str] = {}
-        for other, *_ in self._spellings()[:_MOST_ENTRIES]:
+        for other, *_ in self._spellings()[:MOST_ONE_HOT]:
             if (usual := seen.setdefault(cells.likeness(other), other)) != other:
                 warn(f"{name} has both {usual!r} and {other!r}. If they are one, spell it one way.")
                 break
@@ -160,6 +143,8 @@ def _natural(entry: str) -> tuple[bool, int, str]:
 class NumberStatistics:
     """The range of all values, and a sample of them: those of the rows with the lowest draws."""
 
+    _most_quantiles = 48
+
     def __init__(self, size: int) -> None:
         self._size, self._least, self._most = size, np.inf, -np.inf
         self._values, self._draws = np.empty(0), np.empty(0, np.uint32)
@@ -167,7 +152,9 @@ class NumberStatistics:
         self.rows, self._missing, self._rising = 0, False, True
 
     def add(self, chunk: Chunk, name: str) -> None:
-        values = checked_numbers(chunk, name)
+        self._add(checked_numbers(chunk, name))
+
+    def _add(self, values: Array) -> None:
         draws = (derive(0, self.rows + np.arange(len(values))) >> np.uint64(32)).astype(np.uint32)
         there = ~np.isnan(values)
         self.rows, self._missing = self.rows + len(values), self._missing or not there.all()
@@ -187,7 +174,7 @@ class NumberStatistics:
         lowest = np.argsort(draws, kind="stable")[: self._size]
         self._values, self._draws, self._pending = values[lowest], draws[lowest], []
 
-    def metadata(self, name: str, is_target: bool) -> dict[str, Any]:
+    def metadata(self, name: str, is_target: bool, is_embedded: bool) -> dict[str, Any]:
         if not len(self._values):
             return {"min": 0.0, "max": 0.0}
         facts = self._least, self._most, self._values.mean(), self._values.std()
@@ -216,7 +203,36 @@ class NumberStatistics:
             return made
         inner: Array = np.unique(self._values)
         if len(inner) > pieces + 1:
-            shares = np.linspace(0, 1, min(pieces, _QUANTILE_PIECES) + 1)[1:-1]
+            shares = np.linspace(0, 1, min(pieces, self._most_quantiles) + 1)[1:-1]
             inner = np.quantile(self._values, shares, method="lower")
         boundaries = np.unique([self._least, *inner, self._most])
         return [Feature("piecewise", name, boundaries.tolist()), *made]
+
+
+class DateStatistics(NumberStatistics):
+    """A date's trend is that of its number of days."""
+
+    _most_quantiles = 64
+
+    def __init__(self, size: int, order: str | None) -> None:
+        super().__init__(size)
+        self._order = order
+
+    def add(self, chunk: Chunk, name: str) -> None:
+        days, self._order = read_days(chunk, name, self._order)
+        self._add(np.where(np.isinf(days), np.nan, days))
+
+    def is_unique(self) -> bool:
+        return False
+
+    def counts_rows(self, left_out: int) -> bool:
+        return False
+
+    def features(self, name: str, pieces: int) -> list[Feature]:
+        """A cycle counts if the dates go round it, and are at several places in it."""
+        span, lengths = self._most - self._least, {"year": 300, "month": 60, "week": 7, "day": 1}
+        return super().features(name, pieces) + [
+            Feature("cycle", name, period=period)
+            for period, length in lengths.items()
+            if span >= length and len(np.unique(dates.phase(self._values, period).round(2))) > 1
+        ]

@@ -14,6 +14,7 @@ from forebay._system.arrays import return_freed_memory
 from forebay._system.remote import locate, redacted
 from forebay._system.sizes import KIB, MIB
 from forebay.data.tables import cells
+from forebay.data.tables.bad_rows import Skipped
 from forebay.data.tables.chunk import Chunk
 from forebay.data.tables.delimited import Delimited
 from forebay.data.tables.files import Files, Part
@@ -39,7 +40,10 @@ def is_frame(source: Any) -> bool:
 class Table:
     """Files that a path or a pattern names, or a DataFrame. `memory` sizes the chunks."""
 
-    def __init__(self, source: Any, memory: int, storage: Any = None) -> None:
+    def __init__(
+        self, source: Any, memory: int, storage: Any = None, skipped: Skipped | None = None
+    ) -> None:
+        self.skipped = skipped or Skipped()
         self.chunk_bytes = min(max(memory // _CHUNKS_IN_BUDGET, 64 * KIB), 8 * MIB)
         self.notes: dict[str, None] = {}
         """What was passed over, for the caller to tell."""
@@ -77,7 +81,7 @@ class Table:
                 header, index = _typed_header(pa.parquet.read_schema(file))
         else:
             known = [name for name in known if name not in part.partition]
-            heading = Delimited(part, known, self.chunk_bytes, self.notes).heading
+            heading = Delimited(part, known, self.chunk_bytes, self.notes, self.skipped).heading
             header = heading.header or [""] * heading.width
             index = list(range(next((at for at, name in enumerate(header) if name), 0)))
         names = column_names(header)
@@ -95,6 +99,7 @@ class Table:
         For predictions, a file may lack the `optional` ones. Without a header, it may lack only
         the first of those.
         """
+        self.skipped.restart()
         if self._frame is not None:
             places = by_name(self.name, self._frame.column_names, wanted, optional)
             batches = self._frame.select(list(places.values())).to_batches(self._rows(places))
@@ -105,7 +110,7 @@ class Table:
                 chunks = self._parquet_chunks(part, wanted, optional)
             else:
                 known = [name for name in schema if name not in part.partition]
-                text = Delimited(part, known, self.chunk_bytes, self.notes)
+                text = Delimited(part, known, self.chunk_bytes, self.notes, self.skipped)
                 chunks = text.chunks(
                     text.places(schema, wanted, optional), every_row=bool(optional)
                 )

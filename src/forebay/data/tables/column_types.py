@@ -1,0 +1,111 @@
+"""Whether a column holds numbers, dates or names, as its chunks go by."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from forebay._system.arrays import Array
+from forebay._system.terminal import warn
+from forebay.data.tables import cells, dates
+from forebay.data.tables.bad_rows import OR_SKIP
+from forebay.data.tables.chunk import Chunk
+from forebay.data.tables.encoder import not_a_number
+from forebay.errors import DataError
+
+_MOST_WHOLE_CLASSES = 30
+# From here on, float64 cannot tell one whole number from the next.
+_LONG, _SAMPLED_LONG = 2**53, 2000
+_FIRST_DIGITS, _LAST_DIGITS = 19_000_101, 20_991_231
+_TRIED_CELLS, _LEAST_DATES = 200, 0.9
+
+
+@dataclass
+class DateTally:
+    filled: int = 0
+    found: Array = field(default_factory=lambda: np.zeros(len(dates.ORDERS), np.int64))
+    """How many cells are dates, in each order."""
+    doubt: str = ""
+    """The first cell whose meaning depends on the order."""
+    is_hopeless: bool = False
+
+    def add(self, chunk: Chunk, name: str) -> None:
+        if self.is_hopeless:
+            return
+        days = dates.as_days(chunk.columns[name])
+        filled = np.flatnonzero(~np.isnan(days[0]))
+        if self.filled < _TRIED_CELLS <= self.filled + len(filled):
+            tried = days[:, filled[: _TRIED_CELLS - self.filled]]
+            self.is_hopeless = not (self.found.any() or np.isfinite(tried).any())
+        self.filled += len(filled)
+        self.found += np.isfinite(days).sum(axis=1)
+        if not self.doubt and len(differ := filled[days[0, filled] != days[1, filled]]):
+            self.doubt = chunk.cell(name, int(differ[0]))
+
+    @property
+    def most(self) -> int:
+        return 0 if self.is_hopeless else int(self.found.max())
+
+    @property
+    def order(self) -> str | None:
+        return None if self.found[0] == self.found[1] else dates.ORDERS[self.found.argmax()]
+
+
+@dataclass
+class TypeTally:
+    numbers: int = 0
+    words: int = 0
+    codes: bool = False
+    first_word: DataError | None = None
+    values: set[float] = field(default_factory=set)
+    long: list[str] = field(default_factory=list)
+    dates: DateTally = field(default_factory=DateTally)
+
+    def add(self, chunk: Chunk, name: str) -> None:
+        values = chunk.numbers(name)
+        finite, words = values[np.isfinite(values)], np.isinf(values)
+        self.numbers, self.words = self.numbers + len(finite), self.words + int(words.sum())
+        if (tried := words | ((values >= _FIRST_DIGITS) & (values <= _LAST_DIGITS))).any():
+            self.dates.add(chunk.only(tried), name)
+        if words.any() and not self.first_word:
+            self.first_word = not_a_number(chunk, name, int(words.argmax()))
+        if len(self.values) <= _MOST_WHOLE_CLASSES:
+            self.values.update(np.unique(finite)[: _MOST_WHOLE_CLASSES + 1].tolist())
+        if len(finite) and not self.codes:
+            self.codes = cells.has_codes(chunk.columns[name])
+        long = np.flatnonzero(np.isfinite(values) & (np.abs(values) >= _LONG))
+        if len(long := long[: _SAMPLED_LONG - len(self.long)]):
+            self.long += cells.as_text(chunk.columns[name].take(long)).to_pylist()
+
+    def _has_long_codes(self) -> bool:
+        digits = {cell for cell in self.long if cell.removeprefix("-").isdecimal()}
+        return len(set(map(float, digits))) < len(digits)
+
+    def _has_dates(self, order: str | None) -> bool:
+        """Digits alone, as in 20210403, must all be dates."""
+        least = (_LEAST_DATES if self.words > self.numbers else 1) * (self.numbers + self.words)
+        if self.dates.most < max(least, 1):
+            return False
+        if self.dates.doubt and not (order or self.dates.order):
+            warn(
+                f"{self.dates.doubt} may have the day or the month first, so the column is not "
+                "taken for dates. Save them with the year first, as 2021-04-03."
+            )
+            return False
+        return True
+
+    def type(self, is_target: bool, skips: bool, order: str | None) -> str:
+        if not is_target and self._has_dates(order):
+            return "date"
+        few = len(self.values) <= _MOST_WHOLE_CLASSES
+        whole = all(value.is_integer() for value in self.values)
+        if ((self.codes or self._has_long_codes()) and whole) or (is_target and few and whole):
+            return "discrete"
+        if self.first_word is None:
+            return "numeric"
+        # A few words among numbers are more likely a fault than a sign of categories.
+        mostly = self.numbers >= self.words * (20 if few and whole else 4)
+        if "decimal mark" in str(self.first_word):
+            raise self.first_word
+        if mostly and not skips:
+            raise DataError(f"{self.first_word} {OR_SKIP}")
+        return "numeric" if mostly else "discrete"

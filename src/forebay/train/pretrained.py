@@ -1,0 +1,130 @@
+"""Models of timm and torchvision, the preprocessing that they bring, and weights from a file."""
+
+import difflib
+import importlib
+import pickle
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from forebay._system.terminal import count, some
+from forebay.errors import DataError, UsageError
+from forebay.memory.weights.files import TensorFile
+
+_WRAPPERS = ("state_dict", "model", "model_state_dict")
+_PREFIXES = ("module.", "_orig_mod.")
+# A classifier, those of GoogLeNet's side branches, and a first layer for other channels.
+_MOST_NEW_LAYERS, _MOST_NEW_SHARE = 4, 0.5
+_SCALE_THEIR_INPUT = ("googlenet", "inception_v3")
+
+
+def library_of(name: str) -> str | None:
+    library, colon, _ = name.partition(":")
+    return library if colon and library in ("timm", "torchvision") else None
+
+
+def _library(name: str) -> tuple[Any, str]:
+    """The module that has the model, and its name there."""
+    library, _, own = name.partition(":")
+    try:
+        module = importlib.import_module(library)
+    except ImportError:
+        raise UsageError(f"The model {name} needs {library}: pip install {library}") from None
+    module = module if library == "timm" else module.models
+    known = module.list_models() if library == "timm" else module.list_models(module)
+    if own.partition(".")[0] not in known:
+        near = difflib.get_close_matches(own, known)
+        hint = f" Did you mean {some(near)}?" if near else ""
+        raise UsageError(f"{library} has no model {own!r}.{hint}")
+    return module, own
+
+
+def _timm_settings(timm: Any, own: str) -> Any:
+    try:
+        return timm.models.get_pretrained_cfg(own)
+    except RuntimeError as error:
+        raise UsageError(f"timm:{own}: {error}") from None
+
+
+def preprocessing(name: str) -> dict[str, Any]:
+    """As fields of a `Preset`: what the model's published weights were trained with."""
+    module, own = _library(name)
+    if library_of(name) == "timm":
+        found = _timm_settings(module, own)
+        size, share = found.input_size[-1], found.crop_pct
+    else:
+        found = module.get_model_weights(own).DEFAULT.transforms()
+        size, share = found.crop_size[0], found.crop_size[0] / found.resize_size[0]
+    kind = "bicubic" if "bicubic" in str(found.interpolation).lower() else "bilinear"
+    colours = {"mean": list(found.mean), "std": list(found.std)}
+    return {"image_size": size, "crop_share": share, "interpolation": kind, **colours}
+
+
+def build(card: Mapping[str, Any], outputs: int, *, download: bool) -> nn.Module:
+    module, own = _library(name := card["model"])
+    size, options = card["preprocessing"]["image_size"], {"num_classes": outputs}
+    try:
+        if library_of(name) == "timm":
+            options |= {"img_size": size} if _timm_settings(module, own).fixed_input_size else {}
+            options |= {"pretrained": download, "in_chans": card["inputs"]}
+            return module.create_model(own, **options)  # type: ignore[no-any-return]
+        if card["inputs"] != 3:
+            raise UsageError(f"{name} takes only RGB images. timm's models take any channels.")
+        options |= {"image_size": size} if own.startswith("vit_") else {}
+        if own in _SCALE_THEIR_INPUT:
+            options |= {"transform_input": bool(card.get("pretrained")), "init_weights": True}
+        model: nn.Module = module.get_model(own, **options)
+        if download:
+            weights = module.get_model_weights(own).DEFAULT.get_state_dict(weights_only=True)
+            take_weights(model, weights, f"The weights of {name}")
+        return model
+    except (OSError, RuntimeError) as error:
+        if not download:
+            raise
+        raise DataError(
+            f"Could not fetch the weights of {name}: {str(error).partition(chr(10))[0]}\n"
+            "Download them elsewhere, and give the file as --weights in place of --pretrained."
+        ) from None
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """safetensors, or what `torch.save` wrote, of which no code is run."""
+    if not path.is_file():
+        raise DataError(f"There is no file {path}. Give --weights a file of a state_dict.")
+    if path.suffix.lower() == ".safetensors":
+        return {name: stored.load() for name, stored in TensorFile(path).tensors().items()}
+    try:
+        state = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except (pickle.UnpicklingError, RuntimeError, EOFError, ValueError, LookupError):
+        state = None
+    for key in _WRAPPERS:
+        state = state[key] if isinstance(state, Mapping) and key in state else state
+    if not isinstance(state, Mapping):
+        raise DataError(
+            f"{path} is not a state_dict of plain tensors.\n"
+            "Save model.state_dict() with torch.save, or as a .safetensors file."
+        )
+    return {str(name): value for name, value in state.items() if isinstance(value, Tensor)}
+
+
+def take_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> list[str]:
+    """Load all that fit. Returns those that stay as they are, as a new classifier does."""
+    own = model.state_dict()
+    for prefix in _PREFIXES:
+        weights = {n if n in own else n.removeprefix(prefix): w for n, w in weights.items()}
+    fitting = {n: w for n, w in weights.items() if n in own and w.shape == own[n].shape}
+    names = [name for name, _ in model.named_parameters()]
+    left = [name for name in names if name not in fitting]
+    layers = {name.rpartition(".")[0] for name in left}
+    if len(left) > _MOST_NEW_SHARE * len(names) or len(layers) > _MOST_NEW_LAYERS:
+        raise DataError(
+            f"{source} lacks {count(len(left), 'weight')} of the model's {len(names):,}, or has "
+            f"them in other shapes: {some(left)}. It has {some(list(weights))}.\n"
+            "Give --model the network that the file is from."
+        )
+    model.load_state_dict(fitting, strict=False)
+    return left
