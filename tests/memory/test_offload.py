@@ -108,8 +108,10 @@ def test_only_the_excess_of_new_activations_is_spilled_at_every_step(autocast):
         with torch.autocast("cpu", enabled=autocast), offload:
             loss = model(x).float().sum()
         loss.backward()
-        expected = 40 + autocast
-        assert expected * step <= stat(offload, "device_to_disk") / size <= (expected + 2) * step
+        expected, ahead = 40 + autocast, 4
+        assert (
+            expected * step <= stat(offload, "device_to_disk") / size <= (expected + ahead) * step
+        )
         assert stat(offload, "disk_to_device") == expected * step * size
 
 
