@@ -8,7 +8,6 @@ that fails changes nothing, and is tried again when it is really needed.
 import contextlib
 import functools
 import itertools
-import math
 import sys
 import threading
 import time
@@ -16,17 +15,18 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 from torch import Tensor
 
 from forebay._system import pools
 from forebay._system.arrays import prefer_huge_pages, return_freed_memory
 from forebay._system.reading import PAGE
-from forebay._system.sizes import MIB, format_size
+from forebay._system.sizes import MIB
 from forebay.errors import BudgetError, UsageError
 from forebay.memory.budget import Budget, Reservation, unreserved
 from forebay.memory.entry import Entry, Origin
+from forebay.memory.heap import Heap
 from forebay.memory.policies import NEVER, Policy
+from forebay.memory.shortage import out_of_memory
 from forebay.memory.spill import DiskLimitError
 from forebay.memory.tiers import Tiers
 
@@ -34,8 +34,6 @@ PATIENCE_SECONDS = 10.0
 """How long to wait for a lock of another thread's."""
 
 _FORESEEN_SHARE, _MOST_FORESEEN_BYTES = 3, 256 * MIB
-# Freed blocks that the heap may keep. Taking pages back and touching them again is slow.
-_LEAST_SLACK, _MOST_SLACK = 8 * MIB, 48 * MIB
 
 
 class Residency:
@@ -49,10 +47,8 @@ class Residency:
         self._entries: dict[int, Entry] = {}
         self._abandoned: deque[Entry] = deque()
         self._numbers = itertools.count()
-        self._used = self._unchecked = self._moving = self._making_room = 0
-        self._process = psutil.Process()
-        self._others: float = math.inf
-        """The least that the process has held besides the pool, since the heap was last trimmed."""
+        self._used = self._moving = self._making_room = 0
+        self._heap = Heap()
         self._stuck: set[int] = set()
         """The threads that wait for room."""
         self.addresses: set[int] = set()
@@ -149,20 +145,9 @@ class Residency:
         self._tend_heap(entry.nbytes)
 
     def _tend_heap(self, moved: int) -> None:
-        """glibc keeps the blocks of evicted tensors and gradients, and seldom uses them again."""
-        self._unchecked += moved
-        if self._unchecked < MIB or self.tiers.streams:
-            return
-        self._unchecked, held = 0, self._used + self.tiers.top.cached
-        room = self._reservation.nbytes + unreserved(self.budget) - held
-        if room > held and self._others < math.inf:  # Looking costs more than it could save.
-            return
-        others = self._process.memory_info().rss - held
-        slack = min(max(self._reservation.nbytes // 2, _LEAST_SLACK), _MOST_SLACK)
-        if others > self._others + room + slack:
-            return_freed_memory()
-            self._others = others = self._process.memory_info().rss - held
-        self._others = min(self._others, others)
+        if not self.tiers.streams and self._heap.is_due(moved):
+            held, reserved = self._used + self.tiers.top.cached, self._reservation.nbytes
+            self._heap.tend(held=held, reserved=reserved, unreserved=unreserved(self.budget))
 
     def _lacking(self, nbytes: int) -> int:
         lacking = self._used + nbytes - self._reservation.nbytes
@@ -229,23 +214,8 @@ class Residency:
                 self.free(entry)
 
     def _out_of_memory(self, nbytes: int, remedy: str) -> BudgetError:
-        rows = {name: [0, 0] for name in ("locked", "clean", "dirty")}
-        for entry in self._entries.values():
-            if entry.buffer is not None:
-                row = rows["locked" if entry.holders else "clean" if entry.is_clean else "dirty"]
-                row[:] = row[0] + 1, row[1] + entry.nbytes
-        others = self.budget.nbytes - unreserved(self.budget) - self._reservation.nbytes
-        lines = [
-            f"  {name:<14}{format_size(size):>9}  in {n:,}" for name, (n, size) in rows.items()
-        ]
-        lines += [
-            f"  {name:<14}{format_size(size):>9}"
-            for name, size in (("cached", self.tiers.top.cached), ("other users", others))
-        ]
-        return BudgetError(
-            f"The pool has no room for {format_size(nbytes)} in its budget of "
-            f"{format_size(self.budget.nbytes)}. That holds:\n" + "\n".join([*lines, remedy])
-        )
+        entries, cached = self._entries.values(), self.tiers.top.cached
+        return out_of_memory(nbytes, remedy, entries, self._reservation, cached)
 
     def _give_way(self, nbytes: int) -> None:
         """Hand memory back for another part of the budget that cannot do without it."""

@@ -1,0 +1,38 @@
+"""Keep glibc's heap in check beside a pool for the CPU.
+
+It holds on to the blocks of evicted tensors and gradients, and seldom uses them again.
+"""
+
+import math
+
+import psutil
+
+from forebay._system.arrays import return_freed_memory
+from forebay._system.sizes import MIB
+
+# Freed blocks that the heap may keep. Taking pages back and touching them again is slow.
+_LEAST_SLACK, _MOST_SLACK = 8 * MIB, 48 * MIB
+
+
+class Heap:
+    def __init__(self) -> None:
+        self._process, self._unchecked = psutil.Process(), 0
+        self._others: float = math.inf
+        """The least that the process has held besides the pool, since the heap was last trimmed."""
+
+    def is_due(self, moved: int) -> bool:
+        """Count these bytes, and say whether enough have moved since the last look."""
+        self._unchecked += moved
+        return self._unchecked >= MIB
+
+    def tend(self, *, held: int, reserved: int, unreserved: int) -> None:
+        """Trim it if it has outgrown what the pool leaves of its budget."""
+        self._unchecked, room = 0, reserved + unreserved - held
+        if room > held and self._others < math.inf:  # Looking costs more than it could save.
+            return
+        others = self._process.memory_info().rss - held
+        slack = min(max(reserved // 2, _LEAST_SLACK), _MOST_SLACK)
+        if others > self._others + room + slack:
+            return_freed_memory()
+            self._others = others = self._process.memory_info().rss - held
+        self._others = min(self._others, others)
