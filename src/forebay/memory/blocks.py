@@ -4,10 +4,11 @@ Fresh memory costs a page fault for every 4 kB, and pinning it for a GPU costs f
 """
 
 import mmap
+import os
 import threading
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,9 +20,11 @@ from forebay._system.arrays import Bytes, map_pages
 class _Block:
     pages: mmap.mmap
     unpin: Callable[[], Any] | None
+    process: int = field(default_factory=os.getpid)
+    """A forked child must touch neither the GPU nor a lock that a thread may have held."""
 
-    def __del__(self) -> None:
-        if self.unpin:
+    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
+        if self.unpin and self.process == getpid():
             self.unpin()
 
 
@@ -72,6 +75,8 @@ class Blocks:
         return block
 
     def _give_back(self, block: _Block, size: int) -> None:
+        if block.process != os.getpid():
+            return
         with self._lock:
             self._free.append(block)
             self.lent, self.cached = self.lent - size, self.cached + size

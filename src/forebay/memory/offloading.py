@@ -100,6 +100,7 @@ class offload:
         return self._pool.stats
 
     def __enter__(self) -> Self:
+        self._pool._core.refuse_child()
         self._hooks.append(
             hooks := torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
         )
@@ -110,7 +111,7 @@ class offload:
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         self._hooks.pop().__exit__(kind, error, trace)
-        if error is None:
+        if error is None and not self._pool._core.is_inherited:
             with self._lock:
                 self._adopt(list(self._held))
 
@@ -149,6 +150,7 @@ class offload:
         return self._pool._core if is_worth_it else None
 
     def _pack(self, tensor: Tensor) -> _Saved:
+        self._pool._core.refuse_child()
         saved = _Saved(tensor)
         with self._lock:
             if core := self._core_for(tensor):
@@ -208,6 +210,7 @@ class offload:
             )
         if saved.stored is None or saved.place is None:
             return saved.alias
+        saved.stored.core.refuse_child()
         with self._lock:
             buffer = saved.stored.buffer
             if buffer is None:

@@ -32,7 +32,7 @@ class Pool:
             handle = pool.put(tensor)
             with handle.read() as t: ...
 
-    It may be used from many threads.
+    It may be used from many threads, but not from a forked child.
 
     Args:
         memory: The budget of the top tier, which is `device`'s memory.
@@ -84,6 +84,7 @@ class Pool:
     @property
     def stats(self) -> Stats:
         """Counts, bytes and times, and what each tier holds."""
+        self._core.refuse_child()
         return self._core.tiers.stats
 
     def put(self, tensor: Tensor) -> "Handle":
@@ -129,6 +130,8 @@ class Pool:
         self.close()
 
     def __repr__(self) -> str:
+        if self._core.is_inherited:
+            return "<Pool of the parent process>"
         held = self.stats.to_dict()
         tiers = ", ".join(
             f"{format_size(held[t]['bytes'])} on {t}" for t in ("device", "host", "disk")
@@ -185,8 +188,9 @@ class Handle:
             if writes:
                 layout.take_back(tensor, buffer)
         finally:
-            with core.guard():
-                core.unlock(entry)
+            if not core.is_inherited:  # A child may exit from within the block.
+                with core.guard():
+                    core.unlock(entry)
 
     def prefetch(self) -> None:
         """Start bringing the tensor to the top tier, if that can be done without waiting."""

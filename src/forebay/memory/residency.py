@@ -8,6 +8,7 @@ that fails changes nothing, and is tried again when it is really needed.
 import contextlib
 import functools
 import itertools
+import os
 import sys
 import threading
 import time
@@ -48,7 +49,7 @@ class Residency:
         self._abandoned: deque[Entry] = deque()
         self._numbers = itertools.count()
         self._used = self._moving = self._making_room = 0
-        self._heap = Heap()
+        self._heap, self._process = Heap(), os.getpid()
         self._stuck: set[int] = set()
         """The threads that wait for room."""
         self.addresses: set[int] = set()
@@ -57,8 +58,22 @@ class Residency:
         self._is_short = False
         """Whether anything has ever been below the top tier."""
 
+    @property
+    def is_inherited(self) -> bool:
+        """A forked child shares the spill file, has no workers, and may find any lock taken."""
+        return self._process != os.getpid()
+
+    def refuse_child(self) -> None:
+        """To be called before any lock is taken."""
+        if self.is_inherited:
+            raise UsageError(
+                "This pool was made before a fork, and only the parent process can use it.\n"
+                "Make the Pool or fb.offload in the child, or give the child ordinary tensors."
+            )
+
     @contextlib.contextmanager
     def guard(self) -> Iterator[None]:
+        self.refuse_child()
         try:
             with self._lock:
                 self._collect()
@@ -92,8 +107,9 @@ class Residency:
 
     def abandon(self, entry: Entry) -> None:
         """Free an entry from a finalizer, which may run on a thread that holds the lock."""
-        self._abandoned.append(entry)
-        self._collect_soon()
+        if not self.is_inherited:
+            self._abandoned.append(entry)
+            self._collect_soon()
 
     def _collect_soon(self) -> None:
         while self._abandoned and self._lock.acquire(blocking=False):
@@ -231,6 +247,7 @@ class Residency:
                 self._lock.release()
 
     def check(self, entry: Entry | None = None) -> None:
+        self.refuse_child()
         if self.is_closed or (entry and entry.is_freed):
             raise UsageError("This pool is closed." if self.is_closed else "This tensor was freed.")
 
@@ -459,6 +476,8 @@ class Residency:
                 return
 
     def close(self) -> None:
+        if self.is_inherited:
+            return
         with self.guard():
             self.is_closed = True
             self._changed.wait_for(lambda: not self._moving)
@@ -471,6 +490,6 @@ class Residency:
         self._writers.shutdown(wait=False)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():
+        if not (is_finalizing() or self.is_inherited):
             self.tiers.close()
             self._reservation.release()

@@ -30,13 +30,18 @@ class Weights:
     """What the pooled tensors of one pool share. `lock` is held for each operator."""
 
     def __init__(self, pool: Pool) -> None:
-        self.pool, self.core, self.lock = pool, pool._core, threading.RLock()
+        self.pool, self.core, self._lock = pool, pool._core, threading.RLock()
         self.device, budget = self.core.tiers.device, self.core.budget.nbytes
         self.block_elements = max(budget // _LEAST_BUDGET, 1) * _ALIGNED_ELEMENTS
         self.least_bytes = min(max(budget // _SMALL_SHARE, PAGE), _MOST_SMALL_BYTES)
         """A smaller tensor, such as a bias, would cost more to look after than it takes."""
         self._roots = itertools.count()
         self._living: weakref.WeakValueDictionary[Any, Storage] = weakref.WeakValueDictionary()
+
+    @property
+    def lock(self) -> contextlib.AbstractContextManager[bool]:
+        self.core.refuse_child()
+        return self._lock
 
     def name(self, storage: "Storage", parent: "Storage | None") -> tuple[int, int]:
         """What is made from a weight in each step gets the same name, so its uses are foreseen."""
