@@ -39,7 +39,7 @@ class StandIn:
     def __init__(self):
         self._clock, self._local = itertools.count(1), threading.local()
         self.faults, self.pinned, self.uploaded = [], [], []
-        self._copies, self._uses = {}, {}
+        self._copies, self._uses, self.pins = {}, {}, 0
 
     def mark(self):
         return next(self._clock)
@@ -66,6 +66,7 @@ class StandIn:
         self._uses[address] = self.mark()
 
     def pin(self, pages):
+        self.pins += 1
         self.pinned.append(size := len(pages))
         return lambda: self.pinned.remove(size)
 
@@ -130,6 +131,23 @@ def test_weights_cross_from_a_checkpoint_the_shadow_and_the_disk_in_order(host, 
         assert losses == train(plain, torch.optim.AdamW(plain.parameters()), 3)
         assert_same(model, plain)
         assert (pool.stats.to_dict()["disk"]["peak_bytes"] > 0) == (host != "50MB")
+    assert (streams.faults, streams.pinned) == ([], [])
+
+
+@pytest.mark.parametrize("host", [1_500_000, 8_000_000])
+def test_shadows_of_unequal_sizes_are_carved_from_a_few_pinned_slabs(host, streams):
+    random, held = np.random.default_rng(0), {}
+    with fb.Pool("300kB", host_memory=host) as pool:
+        for place in random.integers(30, size=200):
+            values = torch.randn(random.integers(1, 40_000))
+            held[place] = pool.put(values.clone()), values
+            assert sum(streams.pinned) <= host
+        for handle, values in held.values():
+            with handle.read() as tensor:
+                assert torch.equal(tensor, values)
+        stats = pool.stats.to_dict()
+    assert streams.pins <= 9 < 50 < stats["device_to_host"]["count"]
+    assert (stats["disk"]["peak_bytes"] > 0) == (host == 1_500_000)
     assert (streams.faults, streams.pinned) == ([], [])
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from forebay._system.arrays import Bytes
+from forebay.memory.shadows import Shadow
 from forebay.memory.spill import Spilled
 
 Origin: TypeAlias = Callable[[int, Bytes], None]
@@ -24,7 +25,7 @@ class Entry:
     """One of `stats.KINDS`."""
     buffer: Tensor | None = None
     """Its bytes on the top tier. While it is `busy` being fetched, they are not valid yet."""
-    shadow: Tensor | None = None
+    shadow: Shadow | None = None
     spilled: list[Spilled] | None = None
     origin: Origin | None = None
     """Reads its bytes from a file that has them, until they are changed."""

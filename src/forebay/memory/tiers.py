@@ -6,6 +6,7 @@ the thread that queued it waits for its end. So a finished call means valid byte
 
 import threading
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from forebay.memory import streams
 from forebay.memory.blocks import Blocks
 from forebay.memory.budget import Budget, Reservation
 from forebay.memory.entry import Entry
+from forebay.memory.shadows import Shadow, Shadows
 from forebay.memory.spill import COPIED_BYTES, Spill, Spilled
 from forebay.memory.stats import Stats
 
@@ -41,9 +43,12 @@ class Tiers:
         self._reservation = (
             Reservation(host, "this pool's host tier", "spill less") if host else None
         )
-        self._lock, self._staging_lock = threading.Lock(), threading.Lock()
+        self._shadows = self._reservation and Shadows(
+            self._reservation, self._host, is_pinned=bool(self.streams)
+        )
+        self._staging_lock = threading.Lock()
         self._staging: Tensor | None = None
-        self._shadow_bytes = self._staging_bytes = 0
+        self._staging_bytes = 0
         self._has_warned = False
         if self.streams and self._reservation:  # The way from a GPU to the disk is through RAM.
             eighth = self._reservation.budget.nbytes // 8 // PAGE * PAGE
@@ -71,38 +76,25 @@ class Tiers:
         else:
             target.numpy()[:] = source.numpy()
 
-    def _claim_shadow(self, nbytes: int) -> bool:
-        if self._reservation is None:
-            return False
-        with self._lock:
-            room = self._reservation.nbytes - self._staging_bytes
-            lacking = self._shadow_bytes + nbytes - room
-            if lacking <= 0 or self._reservation.try_grow(lacking):
-                self._shadow_bytes += nbytes
-                self._host.trim(self._reservation.nbytes)
-                self.stats._hold("host", self._shadow_bytes)
-                return True
-        return False
-
     def warn_if_full(self) -> None:
         """For the caller's thread, where a warning shows their line and obeys their filters."""
-        if self._reservation and self.spill.used and not self._has_warned:
+        if self._shadows and self.spill.used and not self._has_warned:
             self._has_warned = True
             warn(
-                f"The host's shadow buffer is full at {format_size(self._shadow_bytes)}, so "
+                f"The host's shadow buffer is full at {format_size(self._shadows.used)}, so "
                 "tensors now go to disk. A larger host_memory= would be faster."
             )
 
-    def save(self, entry: Entry, buffer: Tensor) -> tuple[Tensor | None, list[Spilled] | None]:
+    def save(self, entry: Entry, buffer: Tensor) -> tuple[Shadow | None, list[Spilled] | None]:
         """Copy a buffer to the next tier that has room."""
-        size = round_up(max(entry.nbytes, 1), PAGE)
-        if self._claim_shadow(size):
+        if self._shadows and (shadow := self._shadows.take(entry.nbytes)):
+            self.stats._hold("host", self._shadows.used)
             try:
                 with self.stats._timing("device_to_host", entry.nbytes):
-                    shadow = torch.from_numpy(self._host.take(size)[0][: entry.nbytes])
-                    self._copy(shadow, buffer, entry)
+                    for copy, part in _paired(shadow, buffer):
+                        self._copy(copy, part, entry)
             except BaseException:
-                self._release_shadow(size)
+                self._release_shadow(shadow)
                 raise
             return shadow, None
         spilled: list[Spilled] = []
@@ -135,7 +127,8 @@ class Tiers:
     def load(self, entry: Entry, buffer: Tensor) -> None:
         if entry.shadow is not None:
             with self.stats._timing("host_to_device", entry.nbytes):
-                self._copy(buffer, entry.shadow, entry)
+                for copy, part in _paired(entry.shadow, buffer):
+                    self._copy(part, copy, entry)
             return
 
         def read(number: int, out: Tensor) -> None:
@@ -159,14 +152,14 @@ class Tiers:
     def forget(self, entry: Entry) -> None:
         """Drop an entry's copies below the top tier."""
         if entry.shadow is not None:
-            self._release_shadow(round_up(max(entry.nbytes, 1), PAGE))
+            self._release_shadow(entry.shadow)
         self._release_disk(entry.spilled or [])
         entry.shadow = entry.spilled = entry.origin = None
 
-    def _release_shadow(self, nbytes: int) -> None:
-        with self._lock:
-            self._shadow_bytes -= nbytes
-            self.stats._hold("host", self._shadow_bytes)
+    def _release_shadow(self, shadow: Shadow) -> None:
+        assert self._shadows is not None
+        self._shadows.release(shadow)
+        self.stats._hold("host", self._shadows.used)
 
     def _release_disk(self, spilled: list[Spilled]) -> None:
         for part in spilled:
@@ -177,6 +170,11 @@ class Tiers:
         self._staging = None
         self.spill.close()
         self.top.trim(0)
-        self._host.trim(0)
+        if self._shadows:
+            self._shadows.close()
         if self._reservation:
             self._reservation.release()
+
+
+def _paired(shadow: Shadow, buffer: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(shadow.parts, buffer.split([len(part) for part in shadow.parts]), strict=True)
