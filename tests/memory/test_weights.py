@@ -259,3 +259,22 @@ def test_a_step_leaves_no_tensor_for_the_collector_to_free():
         gc.set_debug(0)
     held, gc.garbage[:] = [type(each) for each in gc.garbage], []
     assert torch.Tensor not in held
+
+
+@pytest.mark.parametrize("view", [torch.t, lambda weight: weight[:2], torch.flatten])
+def test_a_tie_through_another_view_is_refused_and_not_cut(view):
+    model = nn.Linear(100, 100)
+    model.other = nn.Parameter(view(model.weight.detach()))
+    with pytest.raises(UsageError, match="weight and other share their memory"):
+        fb.offload_weights(model, fb.Pool(TIGHT))
+    del model.other
+    model.register_buffer("other", model.weight.detach())
+    with pytest.raises(UsageError, match="weight and other share their memory"):
+        fb.offload_weights(model, fb.Pool(TIGHT))
+
+
+def test_parameters_side_by_side_in_one_storage_are_pooled():
+    values = torch.randn(2, 100, 100)
+    model = fb.offload_weights(nn.ParameterList(values.clone().unbind()), pool := fb.Pool(TIGHT))
+    assert all(map(torch.equal, model, values))
+    assert pool.stats.to_dict()["weights"]["bytes"] == values.nbytes

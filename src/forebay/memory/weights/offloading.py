@@ -1,5 +1,6 @@
 """`fb.offload_weights`: put a model's parameters into a pool."""
 
+import itertools
 import os
 import weakref
 from collections import defaultdict
@@ -62,6 +63,7 @@ def offload_weights(
     large = [tensor for tensor in places if _is_worth_it(tensor, weights)]
     for largest in sorted(large, key=lambda tensor: tensor.nbytes)[-1:]:
         weights.require([(largest.numel(), largest.element_size())], places[largest][0][0])
+    _refuse_overlaps(places, large)
     stored = {} if checkpoint is None else checkpoints.match(model, Path(checkpoint).expanduser())
     if empty := [n for n, p in model.named_parameters() if p.is_meta and p not in stored]:
         raise UsageError(
@@ -94,6 +96,33 @@ def _places(model: nn.Module) -> dict[Tensor, _Places]:
                 raise UsageError(f"{name} has no shape yet. Run a batch through the model first.")
             places[tensor].append((name, model.get_submodule(name.rpartition(".")[0])))
     return places
+
+
+def _refuse_overlaps(places: dict[Tensor, _Places], large: list[Tensor]) -> None:
+    """Only parameters that are the same view of their memory stay tied in a pool."""
+    moving, spans = set(large), defaultdict(list)
+    for tensor in places:
+        if (
+            type(tensor) in (Tensor, nn.Parameter)
+            and tensor.layout == torch.strided
+            and tensor.numel()
+        ):
+            last = sum(
+                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+            )
+            start, width = int(tensor.storage_offset()), tensor.element_size()
+            span = start * width, (start + last + 1) * width, tensor
+            spans[tensor.untyped_storage()._cdata].append(span)
+    for sharing in spans.values():
+        for (start, stop, one), (begin, end, other) in itertools.combinations(sharing, 2):
+            if start >= end or begin >= stop or not (one in moving or other in moving):
+                continue
+            if not (one in moving and other in moving and Strided.of(one) == Strided.of(other)):
+                raise UsageError(
+                    f"{places[one][0][0]} and {places[other][0][0]} share their memory in a way "
+                    "that a pool cannot keep.\nHold one parameter and take the view in forward, "
+                    "or clone() one of them if they are not meant to be tied."
+                )
 
 
 def _is_worth_it(tensor: Tensor, weights: Weights) -> bool:
