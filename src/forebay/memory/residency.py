@@ -50,6 +50,7 @@ class Residency:
         self._numbers = itertools.count()
         self._used = self._moving = self._making_room = 0
         self._heap, self._process = Heap(), os.getpid()
+        self._getpid = os.getpid  # Finalizers may run after modules are emptied.
         self._stuck: set[int] = set()
         """The threads that wait for room."""
         self.addresses: set[int] = set()
@@ -61,7 +62,7 @@ class Residency:
     @property
     def is_inherited(self) -> bool:
         """A forked child shares the spill file, has no workers, and may find any lock taken."""
-        return self._process != os.getpid()
+        return self._process != self._getpid()
 
     def refuse_child(self) -> None:
         """To be called before any lock is taken."""
