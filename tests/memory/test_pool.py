@@ -281,3 +281,23 @@ def test_a_pool_gives_way_to_a_loader_on_the_same_budget(packed):
             assert len(list(loader)) == 13
             assert handles[0].tier == "disk"
             assert list(map(value, handles)) == list(range(40))
+
+
+def test_a_handle_may_be_dropped_while_its_thread_claims_disk(monkeypatch):
+    """The collector may run a finalizer anywhere."""
+    pool = fb.Pool(UNIT)
+    handles, spill = filled(pool, 2), pool._core.tiers.spill
+
+    class Limit(int):
+        def __lt__(self, other):
+            del handles[:1]
+            return False
+
+    monkeypatch.setattr(spill, "limit", Limit())
+    thread = threading.Thread(target=pool.put, args=(torch.ones(UNIT // 4),), daemon=True)
+    thread.start()
+    thread.join(10)
+    assert (thread.is_alive(), len(handles)) == (False, 1)
+    monkeypatch.undo()
+    with handles[0].read() as tensor:
+        assert (tensor == 1).all()

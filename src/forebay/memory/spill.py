@@ -7,6 +7,7 @@ a page, its *lead*.
 
 import math
 import threading
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,7 +41,9 @@ class Spill:
     def __init__(self, folder: Path | None, limit: int | None) -> None:
         self.limit, self.used, self._folder = limit, 0, folder
         self._file: ScratchFile | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        # A finalizer may release pieces in the middle of a claim, so they wait here.
+        self._released: deque[tuple[int, int]] = deque()
         self._end = 0
         self._stops: dict[int, int] = {}
         self._starts: dict[int, int] = {}
@@ -56,6 +59,7 @@ class Spill:
                     warn(f"{folder} is in RAM, so spilling there saves none. Pass spill_dir=.")
                 self._file = ScratchFile(folder)
             self.used += nbytes
+            self._join_released()
             pieces = []
             while nbytes and self._stops:
                 start, stop = self._stops.popitem()
@@ -71,14 +75,18 @@ class Spill:
 
     def release(self, pieces: list[tuple[int, int]]) -> None:
         with self._lock:
-            for start, length in pieces:
-                self.used -= length
-                stop = start + length
-                if start in self._starts:
-                    del self._stops[start := self._starts.pop(start)]
-                if stop in self._stops:
-                    del self._starts[stop := self._stops.pop(stop)]
-                self._stops[start], self._starts[stop] = stop, start
+            self._released.extend(pieces)
+            self.used -= sum(length for _, length in pieces)
+
+    def _join_released(self) -> None:
+        while self._released:
+            start, length = self._released.popleft()
+            stop = start + length
+            if start in self._starts:
+                del self._stops[start := self._starts.pop(start)]
+            if stop in self._stops:
+                del self._starts[stop := self._stops.pop(stop)]
+            self._stops[start], self._starts[stop] = stop, start
 
     def write(self, data: Bytes) -> Spilled:
         lead, pieces = data.ctypes.data % PAGE * (len(data) >= COPIED_BYTES), []
