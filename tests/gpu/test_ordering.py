@@ -14,6 +14,7 @@ from torch import nn
 import forebay as fb
 from forebay import transforms as T
 from forebay.errors import UsageError
+from forebay.memory.residency import Residency
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*shadow buffer is full")
 
@@ -39,7 +40,7 @@ class StandIn:
     def __init__(self):
         self._clock, self._local = itertools.count(1), threading.local()
         self.faults, self.pinned, self.uploaded = [], [], []
-        self._copies, self._uses, self.pins = {}, {}, 0
+        self._copies, self._uses, self._writes, self.pins = {}, {}, {}, 0
 
     def mark(self):
         return next(self._clock)
@@ -50,8 +51,8 @@ class StandIn:
         return copy
 
     def copy(self, target, source, after):
-        for tensor in (target, source):
-            if after is None or after < self._uses.get(tensor.untyped_storage().data_ptr(), 0):
+        for tensor, uses in (target, self._uses), (source, self._writes):
+            if after is None or after < uses.get(tensor.untyped_storage().data_ptr(), 0):
                 self.faults.append("a copy does not wait for a use of its memory")
         return self._queue(target, source)
 
@@ -64,6 +65,8 @@ class StandIn:
         if address in self._copies and self._copies[address]._tensors:
             self.faults.append("a tensor is used before its copy's event")
         self._uses[address] = self.mark()
+        if getattr(self._local, "writes", True):  # A copy may read beside another reader.
+            self._writes[address] = self._uses[address]
 
     def pin(self, pages):
         self.pins += 1
@@ -73,7 +76,16 @@ class StandIn:
 
 @pytest.fixture
 def streams(monkeypatch):
-    stand_in = StandIn()
+    stand_in, lock = StandIn(), Residency.lock
+
+    def told(core, entry, *, writes):
+        stand_in._local.writes = writes
+        try:
+            return lock(core, entry, writes=writes)
+        finally:
+            stand_in._local.writes = True
+
+    monkeypatch.setattr(Residency, "lock", told)
     monkeypatch.setattr("forebay.memory.streams.streams_of", lambda device: stand_in)
     return stand_in
 
