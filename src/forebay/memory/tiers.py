@@ -43,9 +43,9 @@ class Tiers:
         self._reservation = (
             Reservation(host, "this pool's host tier", "spill less") if host else None
         )
-        self._shadows = self._reservation and Shadows(
-            self._reservation, self._host, is_pinned=bool(self.streams)
-        )
+        self._shadows: Shadows | None = None
+        if self._reservation:
+            self._shadows = Shadows(self._reservation, self._host, is_pinned=bool(self.streams))
         self._staging_lock = threading.Lock()
         self._staging: Tensor | None = None
         self._staging_bytes = 0
