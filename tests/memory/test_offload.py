@@ -180,7 +180,8 @@ def test_waiting_for_the_disk_shows_as_transfer(monkeypatch):
 def test_the_command_offloads_within_its_budget_to_the_same_weights(packed, command, tmp_path):
     flags = ["train", "--data-train", packed._store.path, "--model", "cnn", "--image-size", 16]
     flags += ["--max-steps", 2, "--memory", "30MB", "--output"]
-    assert "for activations" in command(*flags, tmp_path / "a", "--offload", "30MB", status=2).err
+    refused = command(*flags, tmp_path / "a", "--offload", "30MB", status=2)
+    assert "30 MB for offloaded tensors" in refused.err
     command(*flags, tmp_path / "a", "--offload", "500kB")
     command(*flags, tmp_path / "b")
     assert (weights(tmp_path / "a")["0.weight"] == weights(tmp_path / "b")["0.weight"]).all()
