@@ -238,6 +238,7 @@ def test_a_csv_ten_times_the_budget_trains_within_it(tmp_path):
         import numpy as np
         from numba.core.event import install_recorder
         from outside import growth
+        from forebay._system.many_reads import read_many
         from forebay.loader.schedule import _spans
         from forebay.train.running import Job, Resources, Settings, train
         def run(name):
@@ -246,6 +247,8 @@ def test_a_csv_ten_times_the_budget_trains_within_it(tmp_path):
         run("small")
         # The compiler's memory is not the data's, and a pack as small as that is not read by spans.
         _spans(*[np.zeros(1, np.int64)] * 5, 4096, 0)
+        files, spans = (np.zeros(0, "i4"), np.zeros(0, "i8")), np.zeros((0, 4), "i8")
+        read_many(*files, spans, 4096, np.zeros(0, "u1"), np.zeros(0, bool))
         with install_recorder("numba:compiler_lock") as compiler, growth() as grown:
             print(run("large").samples)
         assert not compiler.buffer, "A kernel is missing from the warm-up."
