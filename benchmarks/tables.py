@@ -88,7 +88,7 @@ def errors():
         metrics, seconds = ours(rows, target, trained)
         error = metrics["rmse"] if "rmse" in metrics else 1 - metrics["accuracy"]
         theirs = boosting(rows, target, trained, "rmse" in metrics)
-        ratios.append(error / theirs)
+        ratios.append(float(error / theirs))
         detail = f"{error:.4g} against {theirs:.4g}; {len(rows):,} rows in {seconds:.0f} s"
         report(f"{name}: error over boosting's", ratios[-1], most=1.1, detail=detail)
     report("geometric mean", statistics.geometric_mean(ratios), most=1.02)

@@ -103,3 +103,11 @@ def test_bad_rows_are_left_out_and_listed_and_shape_nothing(tmp_path):
     write_table(table, [*rows, ["q4", 30, 1.7, "cook", "maybe"]])
     with pytest.raises(DataError, match="4 bad samples"):
         fb.pack(table, tmp_path / "b", like=clean, on_error="skip", max_errors=3)
+
+
+def test_booleans_in_a_data_frame_are_the_labels_of_its_csv(tmp_path):
+    frame = pd.DataFrame({"x": np.arange(20) / 7, "y": np.arange(20) % 3 == 0})
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    first = fb.pack(tmp_path / "t.csv", tmp_path / "csv.fb", target="y")
+    again = fb.pack(frame, tmp_path / "frame.fb", like=first)
+    assert [int(y) for _, y in again] == [int(y) for _, y in first] == frame.y.astype(int).tolist()

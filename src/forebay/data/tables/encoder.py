@@ -82,11 +82,16 @@ def read_labels(chunk: Chunk, name: str, label_map: Mapping[str, str]) -> tuple[
     return [label_map.get(label, label) for label in names], places
 
 
+def _value_of(label: str) -> str:
+    """Each program spells numbers and booleans in its own way."""
+    return label.lower() if label.lower() in ("true", "false") else cells.plain_number(label)
+
+
 class Encoder:
     def __init__(self, spec: TableSpec, label_map: Mapping[str, str]) -> None:
         self._spec, self._label_map = spec, label_map
         self._classes = {cells.name_of(name): at for at, name in enumerate(spec.classes)}
-        self._numbered = {cells.plain_number(name): at for name, at in self._classes.items()}
+        self._values = {_value_of(name): at for name, at in self._classes.items()}
         self._slots: dict[str, dict[str, int]] = {}
         for column in {
             f.column for f in spec.features.inputs if f.type in ("one-hot", "embedding")
@@ -220,7 +225,7 @@ class Encoder:
             values = checked_numbers(chunk, target)
             return values.astype(np.float32), ~np.isnan(values)
         names, places = read_labels(chunk, target, self._label_map)
-        found = (self._classes.get(n, self._numbered.get(cells.plain_number(n), -1)) for n in names)
+        found = (self._classes.get(n, self._values.get(_value_of(n), -1)) for n in names)
         numbers = np.fromiter(found, np.int64)
         unseen = [
             at for at, name in enumerate(names) if numbers[at] < 0 and name not in cells.NO_LABEL
