@@ -95,7 +95,8 @@ def peers():
             "ours": partial(isolated, measure, "forebay", case, False),
         }
         theirs, ours = alternate(runs, 3).values()
-        for part, least in (("fit", 1.2 if case in CASES else None), ("predict", 1)):
+        for part, least in (("fit", 1.2), ("predict", 1)):
+            least = 1.3 if case in DENSE else least
             times = ([run[part] for run in runs] for runs in (theirs, ours))
             ratio = report_ratio(f"{case}: intelex's {part} over ours", *times, least=least)
             ratios += [ratio] * (part == "fit" and case in CASES)
@@ -117,7 +118,101 @@ def peers():
                 most=400,
                 detail=f"intelex {theirs[0]['peak']:.0f}",
             )
-    report("fit, geometric mean", math.exp(statistics.mean(map(math.log, ratios))), least=3)
+    report("fit, geometric mean", math.exp(statistics.mean(map(math.log, ratios))), least=6)
+
+
+def seconds(call, repeats=1):
+    started = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    return (time.perf_counter() - started) / repeats
+
+
+def small():
+    import sklearn.svm
+    from sklearn import datasets
+
+    import forebay.svm
+
+    jobs = {
+        "iris": ("SVC", datasets.load_iris(return_X_y=True)),
+        "two classes": ("SVC", datasets.load_breast_cancer(return_X_y=True)),
+        "regression": ("SVR", datasets.load_diabetes(return_X_y=True)),
+        "ten classes": ("SVC", datasets.load_digits(return_X_y=True)),
+    }
+    for name, (kind, (x, y)) in jobs.items():
+        ours, theirs = (getattr(library, kind)() for library in (forebay.svm, sklearn.svm))
+        for part, arguments in (("fit", (x[:150], y[:150])), ("predict", (x[:30],))):
+            calls = [partial(getattr(model, part), *arguments) for model in (ours, theirs)]
+            calls[0]()
+            times = alternate({at: partial(seconds, calls[at], 100) for at in range(2)})
+            target = {"most": 1.5} if part == "fit" else {}
+            report_ratio(f"150 rows, {name}: {part} over scikit-learn's", *times.values(), **target)
+
+
+def linear():
+    """`LinearSVC` gets the loosest tolerance at which its objective is within 1e-4 of ours."""
+    from sklearn.datasets import make_classification
+    from sklearn.svm import LinearSVC
+
+    from forebay.svm import SVC
+
+    def objective(model, x, y, cost):
+        w = model.coef_.toarray()[0] if hasattr(model.coef_, "toarray") else model.coef_[0]
+        margins = np.where(y == y.max(), 1, -1) * (x @ w + model.intercept_[0])
+        return w @ w / 2 + cost * np.maximum(1 - margins, 0).sum()
+
+    narrow, wide = (
+        make_classification(rows, width, n_informative=20, flip_y=0.05, random_state=0)
+        for rows, width in ((50_000, 50), (30_000, 300))
+    )
+    jobs = {
+        "a9a": (*load("a9a, C=1")[:2], 1),
+        "MNIST": (*load("mnist10k, odd")[:2], 0.1),
+        "50,000 made-up rows of 50": (narrow[0] / narrow[0].std(axis=0), narrow[1], 1),
+        "30,000 made-up rows of 300": (wide[0] / wide[0].std(axis=0) / 17, wide[1], 1),
+    }
+    for name, (x, y, cost) in jobs.items():
+        if hasattr(x, "indices"):
+            x.indices, x.indptr = x.indices.astype(np.int32), x.indptr.astype(np.int32)
+        least = objective(ours := SVC(kernel="linear", C=cost).fit(x, y), x, y, cost)
+        for tolerance in (0.3, 0.1, 0.03, 0.01, 0.001):
+            theirs = LinearSVC(loss="hinge", C=cost, tol=tolerance, max_iter=10**6, random_state=0)
+            if objective(theirs.fit(x, y), x, y, cost) < least * (1 + 1e-4):
+                break
+        runs = {model: partial(seconds, partial(model.fit, x, y)) for model in (theirs, ours)}
+        report_ratio(
+            f"linear, {name}: LinearSVC's fit over ours", *alternate(runs).values(), least=1
+        )
+
+
+def grid():
+    """The whole command, beside `GridSearchCV` on two processes, with the same folds and grid."""
+    from sklearn.datasets import dump_svmlight_file, load_digits
+    from sklearn.model_selection import GridSearchCV, PredefinedSplit
+
+    from forebay.svm import SVC
+    from forebay.svm._training import folds_of
+
+    jobs = {"digits": ((digits := load_digits()).data / 16, digits.target)}
+    for case in ("a9a, C=1", "mnist10k, odd"):
+        x, y, *_ = load(case)
+        jobs[f"3,000 rows of {CASES[case][0]}"] = x[:3000].toarray(), y[:3000]
+    points = {"C": 2.0 ** np.arange(-5, 16, 2), "gamma": 2.0 ** np.arange(-15, 4, 2)}
+    for name, (x, y) in jobs.items():
+        dump_svmlight_file(x, y, str(data := WORK / "grid"), zero_based=False)
+        line = sys.executable, "-m", "forebay", "svm", "grid", "-q", "--plot", f"{data}.png", data
+        ours = partial(subprocess.run, line, check=True, capture_output=True, text=True)
+        folds = PredefinedSplit(folds_of(y, 5, 0, stratified=True))
+        theirs = GridSearchCV(SVC(), points, cv=folds, refit=False, n_jobs=2)
+        score = float(ours().stdout.split()[-1].rstrip("%"))
+        runs = {
+            "theirs": partial(seconds, partial(theirs.fit, x, y)),
+            "ours": partial(seconds, ours),
+        }
+        times = alternate(runs, min(harness.PAIRS, 3))
+        report_ratio(f"grid, {name}: GridSearchCV over ours", *times.values(), least=3)
+        report(f"grid, {name}: points lost", float(100 * theirs.best_score_ - score), most=0.1)
 
 
 def scikit_learn():
@@ -144,16 +239,10 @@ def command():
     (data := WORK / "heart_scale").write_bytes(
         lzma.decompress((DATA / "svm/heart_scale.xz").read_bytes())
     )
-    seconds = []
-    for _ in range(8):
-        started = time.perf_counter()
-        subprocess.run(
-            [sys.executable, "-m", "forebay", "svm", "train", "-q", data, WORK / "model"],
-            check=True,
-        )
-        seconds.append(time.perf_counter() - started)
-    report("forebay svm train heart_scale, seconds", statistics.median(seconds[1:]), most=1.5)
+    line = [sys.executable, "-m", "forebay", "svm", "train", "-q", data, WORK / "model"]
+    times = [seconds(partial(subprocess.run, line, check=True)) for _ in range(8)]
+    report("forebay svm train heart_scale, seconds", statistics.median(times[1:]), most=1.5)
 
 
 if __name__ == "__main__":
-    harness.main(peers, working_sets, command, scikit_learn)
+    harness.main(peers, small, linear, grid, working_sets, command, scikit_learn)

@@ -178,6 +178,21 @@ def widen(typing: Any, vector: Any) -> Any:
 
 
 @intrinsic
+def as_floats(typing: Any, vector: Any) -> Any:
+    """Integers as float32."""
+    floats = Vector(types.float32, vector.lanes)
+    return floats(vector), lambda _, builder, __, values: builder.sitofp(values[0], floats.llvm)
+
+
+@intrinsic
+def lane(typing: Any, vector: Any, number: Any) -> Any:
+    """`vector[number]`."""
+    return vector.dtype(vector, types.intp), lambda _, builder, __, values: builder.extract_element(
+        *values
+    )
+
+
+@intrinsic
 def if_greater(typing: Any, left: Any, right: Any, chosen: Any, other: Any) -> Any:
     """Lane by lane, `chosen if left > right else other`, for four vectors of one float type."""
 
@@ -374,6 +389,20 @@ def copy(typing: Any, source: Any, start: Any, target: Any, first: Any, count: A
         cgutils.raw_memcpy(builder, goal, origin, size, 1)
 
     return types.none(source, types.intp, target, types.intp, types.intp), build
+
+
+@intrinsic
+def prefetch(typing: Any, array: Any, start: Any) -> Any:
+    """Ask for the cache line of an element of a contiguous array. No place is out of bounds."""
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        pointer = builder.bitcast(builder.gep(data, [arguments[1]]), _BYTE.as_pointer())
+        kind = ir.FunctionType(ir.VoidType(), [pointer.type, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [pointer, _INT(0), _INT(3), _INT(1)])  # To read data, and keep it.
+
+    return types.none(array, types.intp), build
 
 
 @intrinsic

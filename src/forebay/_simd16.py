@@ -1,4 +1,4 @@
-"""Vectors of 16-bit integers, beside those of `_simd`, for the JPEG decoder.
+"""Vectors of 16-bit integers, beside those of `_simd`.
 
 Twice as many fit in a register as of 32 bits, and they multiply at least twice as fast. The IR here
 is portable, and is written in the forms from which LLVM makes single instructions.
@@ -41,11 +41,15 @@ def _interleaved(builder: Any, first: Any, second: Any, size: int) -> list[Any]:
 
 
 def _dot_pairs(builder: Any, pairs: Any, *numbers: Any) -> Any:
-    count = pairs.type.count
-    wide, two = ir.VectorType(_INT, count), ir.VectorType(_SHORT, 2)(None)
+    two = ir.VectorType(_SHORT, 2)(None)
     for at, number in enumerate(numbers):
         two = builder.insert_element(two, number, _INT(at))
-    factors = shuffle(builder, two, two, [0, 1] * (count // 2))
+    return _pair_sums(builder, pairs, shuffle(builder, two, two, [0, 1] * (pairs.type.count // 2)))
+
+
+def _pair_sums(builder: Any, pairs: Any, factors: Any) -> Any:
+    count = pairs.type.count
+    wide = ir.VectorType(_INT, count)
     products = builder.mul(builder.sext(pairs, wide), builder.sext(factors, wide))
     even, odd = (list(range(at, count, 2)) for at in range(2))
     return builder.add(*(shuffle(builder, products, products, each) for each in (even, odd)))
@@ -90,6 +94,18 @@ def dot_pairs(typing: Any, pairs: Any, first: Any, second: Any) -> Any:
         return _dot_pairs(builder, *arguments)
 
     return result(pairs, types.int16, types.int16), build
+
+
+@intrinsic
+def dot_packed(typing: Any, pairs: Any, both: Any) -> Any:
+    """`dot_pairs` for two numbers that lie side by side in an int32."""
+    result = Vector(types.int32, pairs.lanes // 2)
+
+    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        factors = builder.bitcast(broadcast(builder, result, arguments[1]), pairs.llvm)
+        return _pair_sums(builder, arguments[0], factors)
+
+    return result(pairs, types.int32), build
 
 
 @intrinsic

@@ -215,3 +215,45 @@ def test_a_few_rows_with_a_huge_stand_in_value_are_right_or_bring_a_warning():
     x[::100, 0] = 1e12
     with pytest.warns(ConvergenceWarning, match="too far from the others"):
         ours.fit(x, y)
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(("width", "density"), [(10, 1), (150, 1), (200, 0.05)])
+def test_a_linear_kernel_starts_near_the_optimum_and_ends_on_it(name, width, density):
+    x, y = data(name, 1700, width, density=density)
+    x = (x + (name == "OneClassSVM") * np.abs(x)) / np.sqrt(width * density)
+    x = scipy.sparse.csr_matrix(x) if density < 1 else x
+    # A limit on the steps rules the descent out.
+    ours, plain = (getattr(svm, name)(kernel="linear", max_iter=n).fit(x, y) for n in (-1, 10**9))
+    assert ours.objective_ == pytest.approx(plain.objective_, 3e-4)
+    assert beta_of(ours, 1700).sum() == pytest.approx(beta_of(plain, 1700).sum(), abs=1e-8)
+    assert np.sum(ours.n_iter_) < np.sum(plain.n_iter_)
+
+
+@given(st.integers(1, 20), st.integers(1, 70), st.integers(-20, 18), st.integers(0, 99))
+@settings(max_examples=30)
+def test_rounded_products_are_near_the_true_ones(count, width, power, seed):
+    from forebay.svm import _rounded
+
+    random = np.random.default_rng(seed)
+    points = (random.standard_cauchy((64, width)).clip(-9, 9) * 2.0**power).astype(np.float32)
+    points[1], rows = 0, points[:count]
+    found = _rounded.products(_rounded.rounded(rows), _rounded.lay_out(points))[:count]
+    norms = np.linalg.norm(points.astype(float), axis=1)
+    assert (np.abs(found - rows @ points.T) <= 1e-4 * np.outer(norms[:count], norms)).all()
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_labels_from_rounded_products_are_those_of_the_decisions(classes):
+    x, y = data("SVC", 900, 200, classes=classes)
+    model = svm.SVC(decision_function_shape="ovo").fit(x, y)
+    near, far = x[y == 0][:150], x[y == 1][:150]
+    for _ in range(14):  # Halving brings pairs of rows to within rounding of a boundary.
+        middle = (near + far) / 2
+        is_near = (model.decision_function(middle).reshape(150, -1)[:, :1] > 0) == (classes == 3)
+        near, far = np.where(is_near, middle, near), np.where(is_near, far, middle)
+    asked = np.concatenate([near, far, x[:100]])
+    few_at_a_time = np.concatenate([model.predict(part) for part in np.split(asked, 4)])
+    clear = np.abs(model.decision_function(asked).reshape(400, -1)).min(axis=1) > 5e-6
+    assert clear[:300].sum() > 100
+    assert np.array_equal(model.predict(asked)[clear], few_at_a_time[clear])

@@ -1,4 +1,4 @@
-"""`forebay svm train`, `predict` and `scale`, which take the arguments of LIBSVM's programs."""
+"""`forebay svm train`, `predict`, `scale` and `grid`, with the arguments of LIBSVM's programs."""
 
 import contextlib
 import math
@@ -32,7 +32,20 @@ _TRAIN_HELP = """Usage: forebay svm train [options] DATA [MODEL]
   -v FOLDS   cross-validate, and write no model
   -o CORES   threads (all)
   -u GPU     fit on this GPU
-  -q         print only results"""
+  -q         print only results, and show no progress bar
+
+  --working-set-size N  variables in a round (chosen from the data and the budget)
+  --log FILE            each round's gap, objectives and hinge loss: CSV for a .csv, or text
+  --plot FILE           the same as a picture: .png, .svg or .pdf"""
+_GRID_HELP = """Usage: forebay svm grid [options] DATA
+
+  -log2c FIRST,LAST,STEP  the powers of two to try as C (-5,15,2)
+  -log2g FIRST,LAST,STEP  the same for gamma (3,-15,-2)
+  -v FOLDS                (5)
+  --log FILE              each point's score: CSV for a .csv, or text
+  --plot FILE             the heat map: .png, .svg or .pdf (DATA's name, with .png added)
+
+It takes the other options of `forebay svm train` too, except -c, -g and -b."""
 _PREDICT_HELP = """Usage: forebay svm predict [options] DATA MODEL OUTPUT
 
   -b 0|1  write probabilities too (0)
@@ -62,10 +75,15 @@ _TRAIN: dict[str, tuple[Any, Any, Any]] = {
     "v": (None, 2, None),
     "o": (-1, -1, 1024),
     "u": (None, 0, 1024),
+    "-working-set-size": (None, 2, None),
 }
+_POWERS = {"log2c": "-5,15,2", "log2g": "3,-15,-2"}
+_MOST_POWERS, _LARGEST_POWER = 1000, 200.0
 
 app = typer.Typer(
-    help="LIBSVM's programs: train, predict and scale.", no_args_is_help=True, rich_markup_mode=None
+    help="LIBSVM's programs: train, predict, scale and grid.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
 )
 _RAW = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 
@@ -82,6 +100,9 @@ def _parse(
         if not (word := rest.pop(0)).startswith("-"):
             paths.append(Path(word).expanduser())
             continue
+        if word.startswith("--") and "=" in word:
+            word, value = word.split("=", 1)
+            rest.insert(0, value)
         count = counts.get(
             "w" if re.fullmatch(r"-w[-+]?\d+", word) else word[1:] if word != "-w" else ""
         )
@@ -90,9 +111,13 @@ def _parse(
         flags.append((word[1:], [rest.pop(0) for _ in range(count)]))
     if len(paths) not in files:
         raise UsageError(f"Those are not the files that it takes.\n{usage}")
+    _check_distinct(paths)
+    return flags, paths
+
+
+def _check_distinct(paths: list[Path]) -> None:
     if len({path.resolve() for path in paths}) < len(paths):
         raise UsageError("One file is named twice, so an input would be written over.")
-    return flags, paths
 
 
 def _number(flag: str, text: str, least: Any = -math.inf, most: Any = math.inf) -> Any:
@@ -108,21 +133,76 @@ def _say(lines: Iterable[str], quiet: bool = False) -> None:
             print(line)
 
 
-def _train(arguments: list[str]) -> None:
-    given, (data, *model) = _parse(
-        arguments, dict.fromkeys([*_TRAIN, "w"], 1) | {"q": 0}, range(1, 3), _TRAIN_HELP
+def _powers(flag: str, text: str) -> list[float]:
+    numbers = [_number(flag, part, -_LARGEST_POWER, _LARGEST_POWER) for part in text.split(",")]
+    if len(numbers) == 1:
+        return numbers
+    if len(numbers) == 3 and numbers[2]:
+        first, last, step = numbers
+        if 0 <= (steps := (last - first) / step + 1e-9) < _MOST_POWERS:
+            return [first + at * step for at in range(int(steps) + 1)]
+    raise UsageError(
+        f"-{flag} takes one power, or FIRST,LAST,STEP such as {_POWERS[flag]}, where up to "
+        f"{_MOST_POWERS:,} steps lead from the first to the last. It got {text!r}."
     )
-    flags: dict[str, Any] = {name: row[0] for name, row in _TRAIN.items()} | {"w": {}, "q": False}
+
+
+def _solver_flags(
+    arguments: list[str], names: Iterable[str], files: range, usage: str
+) -> tuple[dict[str, Any], list[Path]]:
+    counts = dict.fromkeys([*names, "w", "-log", "-plot"], 1) | {"q": 0}
+    given, paths = _parse(arguments, counts, files, usage)
+    flags: dict[str, Any] = {name: row[0] for name, row in _TRAIN.items()}
+    flags |= {"w": {}, "q": False, "-log": None, "-plot": None}
     for name, values in given:
         if name[0] == "w":
             flags["w"][int(name[1:])] = _number(name, values[0], 1e-300)
+        elif name in _POWERS:
+            flags[name] = _powers(name, values[0])
+        elif name in ("-log", "-plot"):
+            flags[name] = Path("/dev/stdout" if values[0] == "-" else values[0]).expanduser()
         else:
             flags[name] = name == "q" or _number(name, values[0], *_TRAIN[name][1:])
+    return flags, paths
+
+
+def _check_outputs(flags: dict[str, Any], others: list[Path]) -> None:
+    """Before the work, which may take hours."""
+    if flags["-plot"] and flags["-plot"].suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise UsageError(f"--plot takes a .png, .svg or .pdf file, not {flags['-plot']}.")
+    outputs = [path for name in ("-log", "-plot") if (path := flags[name])]
+    _check_distinct(outputs + others)
+    for path in outputs:
+        if path.is_dir() or not path.parent.is_dir():
+            raise UsageError(f"Cannot write {path}. Name a file in a folder that exists.")
+
+
+def _train(arguments: list[str]) -> None:
+    flags, (data, *model) = _solver_flags(arguments, _TRAIN, range(1, 3), _TRAIN_HELP)
     if flags["s"] == 2 and flags["b"]:
         raise UsageError("A one-class SVM has no probabilities. Leave -b 1 out.")
+    if flags["v"] and (flags["-log"] or flags["-plot"]):
+        raise UsageError("--log and --plot show the rounds of one fit. Leave them out, or -v.")
+    output = model[0] if model else Path(f"{data.name}.model")
+    _check_outputs(flags, [data, output])
     from forebay.svm import _programs
 
-    _say(_programs.train(flags, data, model[0] if model else Path(f"{data.name}.model")))
+    _say(_programs.train(flags, data, output))
+
+
+def _grid(arguments: list[str]) -> None:
+    names = {*_TRAIN, *_POWERS} - set("cgb")
+    flags, (data,) = _solver_flags(arguments, names, range(1, 2), _GRID_HELP)
+    if flags["s"] in (1, 2):
+        raise UsageError(f"-s {flags['s']} has no C to search for. The grid takes -s 0, 3 or 4.")
+    if "log2g" in flags and flags["t"] in (0, 4):
+        raise UsageError(f"The kernel of -t {flags['t']} has no gamma. Leave -log2g out.")
+    flags = {name: _powers(name, text) for name, text in _POWERS.items()} | flags
+    flags |= {"v": flags["v"] or 5, "-plot": flags["-plot"] or Path(f"{data.name}.png")}
+    _check_outputs(flags, [data])
+    from forebay.svm import _programs
+
+    _say(_programs.grid(flags, data))
 
 
 def _predict(arguments: list[str]) -> None:
@@ -167,3 +247,4 @@ def _add(name: str, program: Callable[[list[str]], None], text: str) -> Callable
 train_main = _add("train", _train, "Train a model, or cross-validate.")
 predict_main = _add("predict", _predict, "Predict with a model.")
 scale_main = _add("scale", _scale, "Scale features to a range.")
+_add("grid", _grid, "Search for C and gamma by cross-validation, and draw a heat map.")

@@ -3,9 +3,8 @@
 import numpy as np
 
 from forebay._system.arrays import Array, allocate
-from forebay.svm._columns import Columns, add_stored
+from forebay.svm._columns import Columns
 from forebay.svm._points import Points
-from forebay.svm._threads import Threads
 
 
 class RowCache:
@@ -14,13 +13,13 @@ class RowCache:
     ) -> None:
         self._points, self._chosen, self._columns, self._dtype = points, chosen, columns, dtype
         nbytes = capacity * columns.size * np.dtype(dtype).itemsize
-        self._lines: Array = allocate(nbytes).view(dtype).reshape(capacity, -1)
+        self.lines: Array = allocate(nbytes).view(dtype).reshape(capacity, -1)
         self._slots, self._owners = np.full(len(chosen), -1), np.full(capacity, -1)
         self._used_at = np.zeros(capacity, np.int64)
         self._filled = self._now = 0
 
-    def add(self, rows: Array, weights: Array, f: Array, threads: Threads) -> int:
-        """`f += weights @ K[rows]`, for no more rows than it holds. Returns how many were new."""
+    def fetch(self, rows: Array) -> tuple[Array, int]:
+        """Where in `lines` these rows are, no more of them than it holds, and how many were new."""
         self._now += 1
         slots = self._slots[rows]
         self._used_at[slots[slots >= 0]] = self._now
@@ -33,8 +32,5 @@ class RowCache:
                 self._slots[evicted[evicted >= 0]] = -1
             self._filled += len(new)
             self._slots[new], self._owners[free], self._used_at[free] = free, new, self._now
-            self._columns.write(
-                self._points.take(self._chosen[new], self._dtype), self._lines, free
-            )
-        add_stored(self._lines, self._slots[rows], weights, f, threads)
-        return len(new)
+            self._columns.write(self._points.take(self._chosen[new], self._dtype), self.lines, free)
+        return self._slots[rows], len(new)

@@ -34,10 +34,13 @@ class _Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         choice("decision_function_shape", self.decision_function_shape, ["ovr", "ovo"])
         with self._afresh():
             X, y = self._checked_with(X, y)
-            check_classification_targets(y)
+            if y.dtype.kind not in "iu":
+                check_classification_targets(y)
             labels, places = np.unique(y, return_inverse=True)
             weights = self._weights(sample_weight, len(y))
-            class_weights = compute_class_weight(self.class_weight, classes=labels, y=y)
+            class_weights = np.ones(len(labels))
+            if self.class_weight is not None:
+                class_weights = compute_class_weight(self.class_weight, classes=labels, y=y)
             weights *= class_weights[places]
             if len(weighted := np.unique(places[weights > 0])) < 2:
                 raise UsageError(f"It takes two classes with weight; got {len(weighted)} class.")

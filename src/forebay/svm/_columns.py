@@ -4,17 +4,21 @@ Each way can `write` the rows of a batch against its points, or `add` a weighted
 Both fill whole panels, so lines and `f` have `padded(count)` places.
 """
 
+import math
+from collections.abc import Iterator
+
 import numpy as np
 
 from forebay._system.arrays import Array, allocate
 from forebay._system.sizes import MIB, round_up
-from forebay.svm import _matrix, _rows
+from forebay.svm import _matrix, _rounded, _rows
 from forebay.svm._matrix import Csr
 from forebay.svm._points import LINEAR, Batch, Points
 from forebay.svm._rows import PANEL
 from forebay.svm._threads import Threads
 
 _PRODUCT_TILE, _PRODUCT_ROWS = 512, 512
+_SLAB_BYTES = 24 << 10
 
 
 def padded(count: int) -> int:
@@ -23,7 +27,7 @@ def padded(count: int) -> int:
 
 def aligned(shape: tuple[int, ...], dtype: type) -> Array:
     """Zeros that start on a cache line, so that no vector straddles two."""
-    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    nbytes = math.prod(shape) * np.dtype(dtype).itemsize
     raw = (
         allocate(round_up(nbytes, 2 * MIB)) if nbytes > 4 * MIB else np.zeros(nbytes + 64, np.uint8)
     )
@@ -38,19 +42,27 @@ def part_of(batch: Batch, start: int, stop: int) -> Batch:
 
 
 class Columns:
-    def __init__(self, points: Points, chosen: Array, dtype: type, threads: Threads) -> None:
+    """`rough` lets float32 products be those of `_rounded`."""
+
+    def __init__(
+        self, points: Points, chosen: Array, dtype: type, threads: Threads, *, rough: bool = False
+    ) -> None:
         self._space = space = points.space
         self._dtype, self._threads, self.size = dtype, threads, padded(len(chosen))
         self._form = space.kernel.kind, space.kernel.degree
         self._own = aligned((self.size,), dtype)
         if space.method == "precomputed":
-            self._gram, self._chosen = points.matrix, chosen
+            self._gram, self._chosen, self._stored = points.matrix, chosen, points.stored
         elif space.method == "index":
             batch = points.take(chosen, dtype)
             self._own[: len(chosen)] = batch.offsets
             self._index = _rows.invert(tuple(batch), space.width, space.kernel.scale, self.size)
         else:
             self._lay_out(points, chosen)
+        self._rounded = [
+            _rounded.lay_out(self._laid[start : start + _PRODUCT_TILE])
+            for start in range(0, self.size * rough, _PRODUCT_TILE)
+        ]
 
     def _lay_out(self, points: Points, chosen: Array) -> None:
         space, step = self._space, padded(points.tile)
@@ -73,12 +85,19 @@ class Columns:
         """Row r goes to `out[slots[r]]`."""
         run, cycles, method = self._threads.run, self._cycles(len(slots)), self._space.method
         common = self._own, tuple(batch), self._form, out, slots
-        if method == "panels":
+        if method == "panels" and self._laid[0].nbytes > 2 * _SLAB_BYTES:
+            slab = _SLAB_BYTES // (PANEL * self._laid.itemsize)
+            starts = _rows.slab_starts(tuple(batch), self._space.width, slab)
+            run(_rows.wide_panel_rows, len(self._laid), cycles, starts, self._laid, *common)
+        elif method == "panels":
             run(_rows.panel_rows, len(self._laid), cycles, self._laid, *common)
         elif method == "index":
             run(_rows.index_rows, len(slots), cycles, self._index, *common)
         elif method == "product":
             run(self._products, -(-self.size // _PRODUCT_TILE), cycles, batch, out, slots)
+        elif self._stored is not None:
+            arguments = self._stored, self._space.decay, batch.values, self._chosen, out, slots
+            run(_rows.gram_rows, len(slots), cycles, *arguments)
         else:
             # The batch names columns of the matrix, and the points are its rows.
             step = max(MIB // (8 * self._gram.shape[1]), 1)
@@ -87,27 +106,29 @@ class Columns:
                 assert not isinstance(rows, Csr)
                 out[slots, start : start + len(rows)] = rows[:, batch.values].T
 
+    def _tiles(self, first: int, last: int, batch: Batch) -> Iterator[tuple[slice, int, Array]]:
+        """Some of the batch's rows, the first of some points, and the products between them."""
+        for row in range(0, len(batch.values), _PRODUCT_ROWS):
+            values = batch.values[rows := slice(row, row + _PRODUCT_ROWS)]
+            integers = _rounded.rounded(values) if self._rounded else None
+            for number in range(first, last):
+                start = number * _PRODUCT_TILE
+                if integers:
+                    products = _rounded.products(integers, self._rounded[number])[: len(values)]
+                else:
+                    products = values @ self._laid[start : start + _PRODUCT_TILE].T
+                yield rows, start, products
+
     def _products(self, first: int, last: int, batch: Batch, out: Array, slots: Array) -> None:
-        scale = self._space.kernel.scale
-        for start in range(first * _PRODUCT_TILE, last * _PRODUCT_TILE, _PRODUCT_TILE):
-            for row in range(0, len(slots), _PRODUCT_ROWS):
-                rows = slice(row, row + _PRODUCT_ROWS)
-                products = batch.values[rows] @ self._laid[start : start + _PRODUCT_TILE].T
-                own = self._own, batch.offsets[rows], self._form
-                _rows.from_products(products, scale, *own, out, slots[rows], start)
+        for rows, start, tile in self._tiles(first, last, batch):
+            own = self._own, batch.offsets[rows], self._form
+            _rows.from_products(tile, self._space.kernel.scale, *own, out, slots[rows], start)
 
     def _product_sums(self, first: int, last: int, batch: Batch, weights: Array, f: Array) -> None:
-        scale, slots = self._space.kernel.scale, np.arange(_PRODUCT_ROWS)
-        for start in range(first * _PRODUCT_TILE, last * _PRODUCT_TILE, _PRODUCT_TILE):
-            for row in range(0, len(weights), _PRODUCT_ROWS):
-                rows = slice(row, row + _PRODUCT_ROWS)
-                tile = batch.values[rows] @ self._laid[start : start + _PRODUCT_TILE].T
-                own, lines = (
-                    (self._own[start:], batch.offsets[rows], self._form),
-                    slots[: len(tile)],
-                )
-                _rows.from_products(tile, scale, *own, tile, lines, 0)
-                _rows.add_rows(0, tile.shape[1] // PANEL, tile, lines, weights[rows], f[start:])
+        for rows, start, tile in self._tiles(first, last, batch):
+            own, lines = (self._own[start:], batch.offsets[rows], self._form), np.arange(len(tile))
+            _rows.from_products(tile, self._space.kernel.scale, *own, tile, lines, 0)
+            _rows.add_rows(0, tile.shape[1] // PANEL, tile, lines, weights[rows], f[start:])
 
     def add(self, batch: Batch, weights: Array, f: Array) -> None:
         if self._form[0] == LINEAR:

@@ -28,6 +28,7 @@ from forebay.svm import _matrix, _predicting, _training
 from forebay.svm._matrix import Csr, Matrix
 from forebay.svm._model import Model
 from forebay.svm._points import KERNELS, LINEAR, PRECOMPUTED, Kernel
+from forebay.svm._problems import EPSILON_SVR, NU_SVR
 from forebay.svm._solver import Limits
 
 ADDED = """
@@ -49,6 +50,10 @@ ADDED = """
     """
 
 
+# Less than this is done sooner than the CPUs are counted and threads are started.
+_LEAST_SHARED_WORK = 20_000_000
+
+
 class _ConvergenceWarning(ConvergenceWarning, ForebayWarning):  # type: ignore[misc]
     """Caught by a filter for either."""
 
@@ -57,6 +62,19 @@ def _positive(name: str, value: Any, most: float = math.inf) -> float:
     if real(name, value, 0, most) == 0:
         raise UsageError(f"{name} must be above 0.")
     return float(value)
+
+
+def _is_clean(X: Any, *y: Any) -> bool:
+    """Whether these are small arrays that scikit-learn's checks, which take longer than a small
+    fit, would pass unchanged."""
+    return (
+        all(type(each) is np.ndarray for each in (X, *y))
+        and X.ndim == 2
+        and 0 < X.size < 1 << 16
+        and X.dtype in (np.float64, np.float32)
+        and all(each.shape == X.shape[:1] and each.dtype.kind in "iuf" for each in y)
+        and all(np.isfinite(each).all() for each in (X, *y))
+    )
 
 
 def as_matrix(X: Any) -> Matrix:
@@ -81,8 +99,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
     _is_loaded = False
 
     def _keep(self, arguments: dict[str, Any]) -> None:
-        for name in self._get_param_names():
-            setattr(self, name, arguments[name])
+        self.__dict__.update({name: value for name, value in arguments.items() if name != "self"})
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -116,11 +133,14 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         # Fits that run at once, as in a grid search on threads, share the default budget.
         return budget, unreserved(budget) / 2 if self.memory is None or is_gpus else math.inf
 
-    def _threads(self) -> int:
+    def _threads(self, matrix: Matrix, others: int) -> int:
+        """For the kernel between these rows and so many others."""
+        if self.n_jobs is not None and whole("n_jobs", self.n_jobs, -1024, 1024) == 0:
+            raise UsageError("n_jobs cannot be 0.")
+        if len(matrix) * others * (_matrix.values_a_row(matrix) + 32) < _LEAST_SHARED_WORK:
+            return 1
         if self.n_jobs is None:
             return cpu_share()
-        if whole("n_jobs", self.n_jobs, -1024, 1024) == 0:
-            raise UsageError("n_jobs cannot be 0.")
         return int(self.n_jobs if self.n_jobs > 0 else max(cpu_share() + 1 + self.n_jobs, 1))
 
     def _checked(self, X: Any, *y: Any, **options: Any) -> Any:
@@ -134,6 +154,11 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         if self._is_loaded and options.get("reset") is False:
             del options["reset"]  # A model file does not say how wide its data was.
             return check_array(X, **options)
+        if _is_clean(X, *y) and not is_mapped and not hasattr(self, "feature_names_in_"):
+            if options.get("reset", True):
+                self.n_features_in_ = X.shape[1]
+            if self.n_features_in_ == X.shape[1]:
+                return (X, *y) if y else X
         return validate_data(self, X, *y, **options)
 
     def _checked_with(self, X: Any, y: Any, **options: Any) -> Any:
@@ -177,7 +202,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             bool(self.shrinking),
             None if size is None else whole("working_set_size", size, 2),
             most,
-            self._threads(),
+            self._threads(matrix, len(matrix)),
             _training.device_for(self.device, self.memory),
         )
         probability = bool(getattr(self, "probability", False))
@@ -246,18 +271,20 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         gram = self.kernel(X, self._training_rows)
         return check_array(gram.toarray() if scipy.sparse.issparse(gram) else gram)  # type: ignore[no-any-return]
 
-    def _decide(self, X: Any, reduce: Callable[[Model, Array], Array]) -> Array:
+    def _decide(
+        self, X: Any, reduce: Callable[[Model, Array], Array], *, signs: bool = False
+    ) -> Array:
         check_is_fitted(self)
         X, model = X if callable(self.kernel) else self._checked(X, reset=False), self._model
         matrix = self._gram(X) if callable(self.kernel) else as_matrix(X)
         if model.kernel.kind == PRECOMPUTED and matrix.shape[1] <= model.support.max(initial=0):
             raise UsageError("X must have a column for each sample that the model was trained on.")
-        budget, most = self._budget()
+        (budget, most), threads = self._budget(), self._threads(matrix, len(model.support))
         with _training.reserved(budget, min(most, _predicting.WANTED_BYTES)) as memory:
             return _predicting.decide(
-                model, matrix, lambda d: reduce(model, d), memory, self._threads()
+                model, matrix, lambda d: reduce(model, d), memory, threads, signs=signs
             )
 
     def predict(self, X: Any) -> Array:
         """The class or the value of each row. For `OneClassSVM`, 1 or -1."""
-        return self._decide(X, _predicting.answers)
+        return self._decide(X, _predicting.answers, signs=self._kind not in (EPSILON_SVR, NU_SVR))

@@ -48,6 +48,13 @@ def is_mapped(matrix: Matrix) -> bool:
     return _mapping(matrix) is not None
 
 
+def is_plain(matrix: Matrix) -> bool:
+    """Whether it is an ordinary array of floats in RAM, which a kernel can read in place."""
+    if not isinstance(matrix, np.ndarray) or is_mapped(matrix):
+        return False
+    return matrix.flags.c_contiguous and matrix.dtype in (np.float64, np.float32)
+
+
 def take(matrix: Matrix, rows: Array) -> Matrix:
     """A copy of some rows."""
     if isinstance(matrix, Csr):

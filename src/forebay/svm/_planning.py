@@ -1,7 +1,7 @@
 """How one problem spends its memory: the working set first, then the points, then a cache."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,8 +19,7 @@ _CHEAP_SIZE, _COSTLY_SIZE, _WHOLE_SIZE, _LEAST_SIZE = 1024, 512, 1600, 64
 _MOST_CACHE_BYTES = 4096 * MIB
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     dtype: type
     size: int
     layout_bytes: float
@@ -47,13 +46,17 @@ def plan_for(
         return math.ceil(variables * _BYTES_A_VARIABLE + block + 4 * PANEL * each + _SCRATCH_BYTES)
 
     if size is None:
-        size = _COSTLY_SIZE if is_costly else _CHEAP_SIZE if variables > _WHOLE_SIZE else variables
-        while size > _LEAST_SIZE and least(size) - least(0) > (memory - least(0)) / 2:
+        size = _CHEAP_SIZE if variables > _WHOLE_SIZE else variables
+        if is_costly and variables > _COSTLY_SIZE:  # Members that never move waste their rows.
+            size = _COSTLY_SIZE // (1 if variables > 8 * _COSTLY_SIZE else 2)
+        elif space.kernel.kind == LINEAR and variables > _WHOLE_SIZE:  # About `width` are free.
+            size = min(max(4 * space.width, _COSTLY_SIZE // 2), size)
+        while size > _LEAST_SIZE and 2 * least(size) > memory + least(0):
             size //= 2
     size = min(size, max(variables, 2))
-    if least(size) > memory:
-        raise TooSmallError(least(size), size)
-    left = memory - least(size) + 4 * PANEL * each
+    if (needed := least(size)) > memory:
+        raise TooSmallError(needed, size)
+    left = memory - needed + 4 * PANEL * each
     layout = min(left, each * (padded(points) + 1))
     cached, row = 0, padded(points) * itemsize
     if is_costly and space.kernel.kind != LINEAR and size < variables:
@@ -62,7 +65,7 @@ def plan_for(
     # A cache that holds few of the rows gains less than shrinking does.
     if shrinking and cached < points // 20:
         cached = 0
-    nbytes = least(size) + int(layout) + cached * row
+    nbytes = needed + int(layout) + cached * row
     return Plan(dtype, size, layout, cached, shrinking and not cached, nbytes)
 
 

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from forebay import _simd as simd
 from forebay._keyed import step
 from forebay._system.arrays import Array
-from forebay._system.jit import kernel
+from forebay._system.jit import kernel, leaf
 from forebay._system.sizes import MIB
 from forebay.errors import UsageError
 from forebay.svm import _matrix
@@ -21,6 +22,8 @@ from forebay.svm._matrix import Csr, Matrix
 
 KERNELS = ("linear", "poly", "rbf", "sigmoid", "precomputed")
 LINEAR, POLY, RBF, SIGMOID, PRECOMPUTED = range(5)
+DISTANCES = 5
+"""The RBF kernel, from a matrix of squared distances."""
 
 _SAMPLED_ROWS, _SAMPLED_VALUES = 256, 1 << 16
 _NARROW, _WIDEST_PANEL, _WIDEST_INDEX = 128, 4096, 1 << 16
@@ -74,12 +77,15 @@ class Space:
         """If most columns are empty, the others."""
         self._largest_norm = 0.0
         self.method, self.cycles, self.filled, self.norm = "precomputed", 4.0, 1.0, 1.0
-        if kernel.kind == PRECOMPUTED:
+        self.decay = kernel.gamma / math.log(2) if kernel.kind == DISTANCES else 0.0
+        if kernel.kind in (PRECOMPUTED, DISTANCES):
+            self.norm = 0.0
             return
         count = int(
             min(max(_SAMPLED_VALUES // max(_matrix.values_a_row(matrix), 1), 8), _SAMPLED_ROWS)
         )
-        sample = _matrix.take(matrix, np.unique(np.linspace(0, len(matrix) - 1, count).astype(int)))
+        count = min(count, len(matrix))
+        sample = _matrix.take(matrix, np.arange(count) * (len(matrix) - 1) // max(count - 1, 1))
         if centres:
             self.shifted, self.shifts = _medians(sample)
         if isinstance(matrix, Csr) and self.width > _WIDEST_INDEX:
@@ -87,7 +93,7 @@ class Space:
             self.width = len(self.used)
         self.method = "panels"
         _, indices, _, norms = self._sparse(sample)
-        self.filled, self.norm = len(indices) / len(sample), float(np.median(norms))
+        self.filled, self.norm = len(indices) / len(sample), float(np.sort(norms)[count // 2])
         shares = np.bincount(indices) / len(sample)
         # Cycles for each value of the kernel, as measured with AVX2.
         costs = {
@@ -124,23 +130,22 @@ class Space:
             return found
         return np.append(0, np.cumsum(kept))[indptr], indices[kept], values[kept], norms
 
-    def convert(self, rows: Matrix) -> Batch:
+    def convert(self, rows: Matrix, dtype: type) -> Batch:
+        indptr = indices = None
         if self.method != "product":
             indptr, indices, values, norms = self._sparse(rows)
-            batch = Batch(indptr, indices, values, self.kernel.offsets(norms))
+        elif isinstance(rows, Csr) or rows.shape[1] != self.width:
+            starts, columns, values, norms = self._sparse(rows)
+            values = Csr(starts, columns, values, self.width).dense()
         else:
-            if isinstance(rows, Csr) or rows.shape[1] != self.width:
-                indptr, indices, values, norms = self._sparse(rows)
-                values = Csr(indptr, indices, values, self.width).dense()
-            else:
-                shifts = np.zeros(self.width)
-                shifts[self.shifted] = self.shifts
-                norms = np.einsum("ij,ij->i", values := rows - shifts, values)
-            batch = Batch(None, None, values, self.kernel.offsets(norms))
-        if not np.isfinite(norms).all():
+            shifts, values = np.zeros(self.width), np.empty(rows.shape, dtype)
+            shifts[self.shifted] = self.shifts
+            norms = _shift_whole(np.ascontiguousarray(rows, float), shifts, values)
+        if not math.isfinite(largest := norms.max(initial=0)):
             raise UsageError("X holds NaN, infinity, or a value too large to square.")
-        self._largest_norm = max(self._largest_norm, float(norms.max(initial=0)))
-        return batch
+        self._largest_norm = max(self._largest_norm, float(largest))
+        offsets: Array = self.kernel.offsets(norms).astype(dtype, copy=False)
+        return Batch(indptr, indices, values.astype(dtype, copy=False), offsets)
 
     def cancellation(self, dtype: type) -> float:
         """The relative error of an RBF kernel between the farthest of the rows converted so far.
@@ -148,7 +153,7 @@ class Space:
         Their distance is a small difference of large numbers, as where 999999 means "missing".
         """
         size = self.kernel.scale * self._largest_norm * (self.kernel.kind == RBF)
-        return size * float(np.finfo(dtype).eps)
+        return size * 2.0 ** (-23 if dtype is np.float32 else -52)
 
     def layout_bytes(self, itemsize: int) -> float:
         """What a point takes once it is laid out."""
@@ -159,11 +164,23 @@ class Space:
 class Points:
     """A matrix in a space. It is converted once if that fits in `memory`, and else when read."""
 
-    def __init__(self, matrix: Matrix, space: Space, memory: int, *, holds: bool = True) -> None:
+    def __init__(
+        self,
+        matrix: Matrix,
+        space: Space,
+        memory: int,
+        *,
+        holds: bool = True,
+        is_symmetric: bool = False,
+    ) -> None:
         self.matrix, self.space, self.nbytes = matrix, space, 0
         values = max(_matrix.values_a_row(matrix), space.width * (space.method == "product"), 1)
         self.tile = max(int(min(memory // 4, 8 * MIB) / (_BYTES_A_VALUE * values)), 1)
         """Rows to convert at once."""
+        self.stored: Array | None = None
+        """A precomputed matrix in RAM, whose rows are the kernel's."""
+        if space.method == "precomputed" and is_symmetric and _matrix.is_plain(matrix):
+            self.stored = np.asarray(matrix)
         self._held: Batch | None = None
         if (
             holds
@@ -182,14 +199,10 @@ class Points:
         if self._held is not None:
             indptr, indices, values = _gather(*self._held[:3], rows, np.empty(0, dtype))
             return Batch(indptr, indices, values, self._held.offsets[rows].astype(dtype))
-        parts = []
-        for start in range(0, max(len(rows), 1), self.tile):
-            part = self.space.convert(_matrix.take(self.matrix, rows[start : start + self.tile]))
-            parts.append(
-                part._replace(
-                    values=part.values.astype(dtype, copy=False), offsets=part.offsets.astype(dtype)
-                )
-            )
+        parts = [
+            self.space.convert(_matrix.take(self.matrix, rows[start : start + self.tile]), dtype)
+            for start in range(0, max(len(rows), 1), self.tile)
+        ]
         return parts[0] if len(parts) == 1 else _joined(parts)
 
     def hashes(self) -> Array:
@@ -203,7 +216,7 @@ class Points:
     def _hashes(self, rows: Array) -> Array:
         indptr, indices, values, _ = self.take(rows, np.float64)
         if indptr is None:
-            return np.array([xxhash.xxh3_64_intdigest(row.tobytes()) for row in values], np.uint64)
+            return np.array([xxhash.xxh3_64_intdigest(row) for row in values], np.uint64)
         return _hash(indptr, indices, values.view(np.uint64))
 
 
@@ -229,6 +242,30 @@ def _medians(sample: Matrix) -> tuple[Array, Array]:
     medians = np.sort(sample, axis=0)[(len(sample) - 1) // 2].astype(float)
     helps = (sample == medians).sum(axis=0) > (sample == 0).sum(axis=0)
     return columns[helps], medians[helps]
+
+
+@leaf
+def _square(row: Array) -> float:
+    sums = simd.widen(simd.zeros(16))
+    for at in range(0, len(row) - 15, 16):
+        sums = simd.load(row, at, 16) * simd.load(row, at, 16) + sums
+    total = 0.0
+    for lane in range(16):
+        total += simd.lane(sums, lane)
+    for at in range(len(row) // 16 * 16, len(row)):
+        total += row[at] * row[at]
+    return total
+
+
+@kernel
+def _shift_whole(rows: Array, shifts: Array, out: Array) -> Array:
+    norms, line = np.empty(len(rows)), np.empty(len(shifts))
+    for row in range(len(rows)):
+        source, target = rows[row], out[row]
+        for column in range(len(shifts)):
+            target[column] = line[column] = source[column] - shifts[column]
+        norms[row] = _square(line)
+    return norms
 
 
 @kernel

@@ -1,5 +1,6 @@
 """A model's decisions for new rows, a tile of them at a time."""
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay._system.sizes import MIB
 from forebay.svm import _matrix
-from forebay.svm._columns import Columns, aligned, padded
+from forebay.svm._columns import Columns, aligned, padded, part_of
 from forebay.svm._matrix import Matrix
 from forebay.svm._model import Model
 from forebay.svm._points import LINEAR, RBF, Batch, Points, Space
@@ -20,12 +21,22 @@ from forebay.svm._threads import Threads, one_blas_thread
 WANTED_BYTES = 256 * MIB
 
 _TILE, _STORED_ROWS = 1024, 256
+_SAFETY = 8
 
 
 def decide(
-    model: Model, matrix: Matrix, reduce: Callable[[Array], Array], memory: int, threads: int
+    model: Model,
+    matrix: Matrix,
+    reduce: Callable[[Array], Array],
+    memory: int,
+    threads: int,
+    *,
+    signs: bool = False,
 ) -> Array:
-    """`reduce` of the rows × pairs decisions, which for many classes would not fit whole."""
+    """`reduce` of the rows × pairs decisions, which for many classes would not fit whole.
+
+    With `signs`, it looks at nothing else of them.
+    """
     if not len(model.support) or not len(model.rho) or not len(matrix):
         return reduce(np.tile(-model.rho, (len(matrix), 1)))
     decider = _Decider(model, matrix, memory, threads)
@@ -34,7 +45,7 @@ def decide(
 
     def run(first: int, last: int) -> None:
         for at in range(first, last):
-            results[at] = reduce(decider.decisions(tiles[at]))
+            results[at] = reduce((decider.signs if signs else decider.decisions)(tiles[at]))
 
     with one_blas_thread():
         pool = Threads(decider.threads)
@@ -52,9 +63,8 @@ class _Decider:
         space = Space(model.kernel, model.vectors, centres=centres, memory=memory)
         weight = float(np.sqrt(np.square(model.coefficients).mean())) * 4
         self._dtype = precision_for(space, len(model.support), weight, model.tolerance)
-        self._vectors, self._points = (
-            Points(rows, space, memory // 4, holds=False) for rows in (model.vectors, matrix)
-        )
+        self._vectors = Points(model.vectors, space, memory // 4, holds=False)
+        self._points = Points(matrix, space, memory // 4, holds=False)
         itemsize = np.dtype(self._dtype).itemsize
         each = space.layout_bytes(itemsize) + _STORED_ROWS * itemsize + 48 * len(model.rho)
         self.tile = int(min(max(memory // 4 // each // PANEL, 1) * PANEL, _TILE))
@@ -68,7 +78,10 @@ class _Decider:
         ]
         self._held: list[Batch] = []
         held = 0
-        for _, rows in self._parts:
+        if len(model.support) <= _STORED_ROWS:  # One conversion serves all the classes.
+            whole = self._batch(np.arange(len(model.support)))
+            self._held = [part_of(whole, rows[0], rows[-1] + 1) for _, rows in self._parts]
+        for _, rows in self._parts[len(self._held) :]:
             if held > memory // 4:
                 break
             self._held.append(batch := self._batch(rows))
@@ -79,9 +92,27 @@ class _Decider:
         is_gram = self._vectors.space.method == "precomputed"
         return self._vectors.take(self._model.support[rows] if is_gram else rows, self._dtype)
 
-    def decisions(self, rows: Array) -> Array:
+    def signs(self, rows: Array) -> Array:
+        """Decisions from rounded products, and from floats wherever the sign could be wrong.
+
+        The rows that are nearest to a boundary show how large the error is.
+        """
+        space = self._points.space
+        gains = space.method == "product" and space.kernel.kind == RBF and len(rows) >= 4 * PANEL
+        if not gains or self._dtype is not np.float32:
+            return self.decisions(rows)
+        found = self.decisions(rows, rough=True)
+        order = np.argsort(margins := np.abs(found).min(axis=1))
+        nearest, others = order[:PANEL], order[PANEL:]
+        exact = self.decisions(rows[nearest])
+        error, found[nearest] = np.abs(exact - found[nearest]).max(), exact
+        if len(unsure := others[~(margins[others] > _SAFETY * error)]):
+            found[unsure] = self.decisions(rows[unsure])
+        return found
+
+    def decisions(self, rows: Array, *, rough: bool = False) -> Array:
         model, size = self._model, padded(len(rows))
-        columns = Columns(self._points, rows, self._dtype, Threads(1))
+        columns = Columns(self._points, rows, self._dtype, Threads(1), rough=rough)
         batches = (
             self._held[at] if at < len(self._held) else self._batch(part)
             for at, (_, part) in enumerate(self._parts)
@@ -100,6 +131,7 @@ class _Decider:
         return sums[:, : len(rows)].T - self._offsets
 
 
+@functools.lru_cache(maxsize=1)
 def pairs_of(classes: int) -> Array:
     """For each class, the pair that each row of its coefficients belongs to."""
     numbers = np.zeros((classes, classes), np.int64)

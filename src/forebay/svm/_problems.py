@@ -8,19 +8,19 @@ With f = Kβ, the gradient is g = f - t. β is optimal when, within each group, 
 rise has a lower gradient than one that can fall. The *gap* is the largest such difference.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from forebay._system.arrays import Array
+from forebay._system.jit import kernel
 from forebay.errors import UsageError
 
 TYPES = ("c_svc", "nu_svc", "one_class", "epsilon_svr", "nu_svr")
 C_SVC, NU_SVC, ONE_CLASS, EPSILON_SVR, NU_SVR = range(5)
 
 
-@dataclass(eq=False)
-class Problem:
+class Problem(NamedTuple):
     points: Array
     """Each variable's point."""
     targets: Array
@@ -31,57 +31,64 @@ class Problem:
     group_count: int
 
 
-def _filled(limits: Array, total: float) -> Array:
-    """The first variables at their limits, and one between, so that they add up to `total`."""
-    return np.clip(total - (np.cumsum(limits) - limits), 0, limits)  # type: ignore[no-any-return]
-
-
 def pose(kind: int, y: Array, weights: Array, cost: float, nu: float, epsilon: float) -> Problem:
     """For a classifier, `y` is 1 or -1."""
-    points, is_nu = np.arange(len(y)), kind in (NU_SVC, NU_SVR)
-    limits = weights if kind in (NU_SVC, ONE_CLASS) else cost * weights
-    total = nu * float(limits.sum())
-    if kind in (EPSILON_SVR, NU_SVR):
-        signs, points, limits = (
-            np.repeat([1.0, -1.0], len(y)),
-            np.tile(points, 2),
-            np.tile(limits, 2),
-        )
-        targets = np.tile(y, 2) - signs * (0 if is_nu else epsilon)
-    else:
-        signs = np.ones(len(y)) if kind == ONE_CLASS else y
-        targets = signs * (kind == C_SVC)
-    beta = _filled(limits, total) if kind == ONE_CLASS else np.zeros(len(points))
-    for sign in (1, -1) if is_nu else ():
-        own = signs == sign
-        if total / 2 > limits[own].sum() * (1 + 1e-12):
-            most = 2 * limits[own].sum() / limits.sum()
+    if kind == NU_SVC:
+        most = 2 * min(weights[y > 0].sum(), weights[y < 0].sum()) / weights.sum()
+        if nu > most * (1 + 1e-12):
             raise UsageError(
                 f"The specified nu is infeasible: these classes allow at most {most:.4g}."
             )
-        beta[own] = sign * _filled(limits[own], total / 2)
-    low, high = np.where(signs < 0, -limits, 0), np.where(signs > 0, limits, 0)
-    groups = ((signs < 0) & is_nu).astype(np.uint8)
-    return Problem(points, targets.astype(float), low, high, groups, beta, 1 + is_nu)
+    limits = weights if kind in (NU_SVC, ONE_CLASS) else cost * weights
+    return Problem(*_variables(kind, y, limits, nu, epsilon), 1 + (kind in (NU_SVC, NU_SVR)))
 
 
-def thresholds(problem: Problem, f: Array) -> list[float]:
-    """For each group, the gradient of its free variables, or else the middle of what is allowed."""
-    found, gradient = [], f[problem.points] - problem.targets
-    rounding = 1e-12 * min((problem.high - problem.low).max(), np.abs(problem.beta).max())
-    can_rise, can_fall = (
-        problem.beta < problem.high - rounding,
-        problem.beta > problem.low + rounding,
-    )
-    for group in range(problem.group_count):
-        own = problem.groups == group
-        ends = gradient[own & can_rise & can_fall]
-        if not len(ends):
-            ends = np.array(
-                [
-                    gradient[own & can_rise].min(initial=np.inf),
-                    gradient[own & can_fall].max(initial=-np.inf),
-                ]
-            )
-        found.append(float(ends[np.isfinite(ends)].mean()))
-    return found
+@kernel
+def _variables(
+    kind: int, y: Array, limits: Array, nu: float, epsilon: float
+) -> tuple[Array, Array, Array, Array, Array, Array]:
+    regresses, is_nu = kind in (EPSILON_SVR, NU_SVR), kind in (NU_SVC, NU_SVR)
+    count = len(y) * (1 + regresses)
+    points, groups = np.empty(count, np.int64), np.empty(count, np.uint8)
+    targets, low, high, beta = np.empty(count), np.empty(count), np.empty(count), np.empty(count)
+    # With a ν, the first variables of each group start at their limits, until they add up to it.
+    total = 0.0
+    for limit in limits:
+        total += limit
+    left = np.full(2, nu * total * (1.0 if kind == ONE_CLASS else 0.5 * is_nu))
+    for at in range(count):
+        point = at % len(y)
+        is_negative = at >= len(y) if regresses else kind != ONE_CLASS and y[point] < 0
+        sign, limit = 1.0 - 2 * is_negative, limits[point]
+        points[at], groups[at] = point, is_negative and is_nu
+        targets[at] = (
+            y[point] - sign * epsilon * (not is_nu) if regresses else sign * (kind == C_SVC)
+        )
+        low[at], high[at] = min(sign * limit, 0.0), max(sign * limit, 0.0)
+        taken = min(left[groups[at]], limit)
+        left[groups[at]] -= taken
+        beta[at] = sign * taken
+    return points, targets, low, high, groups, beta
+
+
+@kernel
+def thresholds(problem: Problem, f: Array) -> tuple[float, float]:
+    """For the first group and the last, the gradient of its free variables, or else the middle of
+    what is allowed."""
+    points, targets, low, high, groups, beta, group_count = problem
+    widest = largest = 0.0
+    for at in range(len(beta)):
+        widest, largest = max(widest, high[at] - low[at]), max(largest, abs(beta[at]))
+    rounding, found = 1e-12 * min(widest, largest), np.empty(group_count)
+    for group in range(group_count):
+        total, free, upper, lower = 0.0, 0, np.inf, -np.inf
+        for at in range(len(beta)):
+            gradient = f[points[at]] - targets[at]
+            rises = groups[at] == group and beta[at] < high[at] - rounding
+            falls = groups[at] == group and beta[at] > low[at] + rounding
+            total, free = total + gradient * (rises and falls), free + (rises and falls)
+            upper = min(upper, gradient) if rises else upper
+            lower = max(lower, gradient) if falls else lower
+        middle = lower if upper == np.inf else upper if lower == -np.inf else (upper + lower) / 2
+        found[group] = total / free if free else middle
+    return found[0], found[-1]

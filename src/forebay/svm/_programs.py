@@ -1,7 +1,8 @@
-"""What LIBSVM's svm-train and svm-predict do, and the lines that they print."""
+"""What LIBSVM's svm-train, svm-predict and grid.py do, and the lines that they print."""
 
 import dataclasses
 import math
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,15 +13,15 @@ from forebay._system.arrays import Array
 from forebay._system.atomic import write_output
 from forebay._system.limits import cpu_share
 from forebay._system.sizes import MIB
-from forebay._system.terminal import warn
+from forebay._system.terminal import Progress, count, plain, warn
 from forebay.errors import DataError, UsageError
 from forebay.memory.budget import as_budget, unreserved
-from forebay.svm import _matrix, _predicting, _training
+from forebay.svm import _history, _matrix, _predicting, _training
 from forebay.svm._data_file import bad_line, read_data
 from forebay.svm._matrix import Csr, Matrix
 from forebay.svm._model import Model
 from forebay.svm._model_file import read_model, serial_numbers, write_model
-from forebay.svm._points import PRECOMPUTED, Kernel
+from forebay.svm._points import LINEAR, PRECOMPUTED, Kernel
 from forebay.svm._problems import C_SVC, EPSILON_SVR, NU_SVC, NU_SVR, ONE_CLASS
 from forebay.svm._solver import Limits
 from forebay.svm._threads import spread
@@ -33,9 +34,8 @@ def _gram(path: Path, rows: Csr, lines: Array, width: int) -> Array:
     return rows.dense()[:, 1:]
 
 
-def _fit(
-    flags: dict[str, Any], matrix: Matrix, y: Array, memory: int, threads: int
-) -> tuple[Model, list[_training.Solved]]:
+def _targets(flags: dict[str, Any], y: Array) -> tuple[Array, Array, Array]:
+    """`y` as the solver takes it, each row's weight, and the classes in LIBSVM's order."""
     kind, labels, weights = flags["s"], np.empty(0), np.ones(len(y))
     if kind in (C_SVC, NU_SVC):
         for label, weight in flags["w"].items() if kind == C_SVC else ():
@@ -43,15 +43,26 @@ def _fit(
         labels, firsts, places = np.unique(y, return_index=True, return_inverse=True)
         order = np.array([1, 0]) if labels.tolist() == [-1, 1] else np.argsort(firsts)
         labels, y = labels[order].astype(np.int64), np.argsort(order)[places]
-    elif kind == ONE_CLASS:
-        y = weights
+    return weights if kind == ONE_CLASS else y, weights, labels
+
+
+def _request(flags: dict[str, Any], threads: int) -> _training.Request:
     device = _training.device_for("cpu" if flags["u"] is None else f"cuda:{flags['u']}", None)
-    limits = Limits(flags["e"], -1, bool(flags["h"]), None, math.inf, threads, device)
+    size = flags["-working-set-size"]
+    limits = Limits(flags["e"], -1, bool(flags["h"]), size, math.inf, threads, device)
     kernel = Kernel(flags["t"], flags["g"], flags["r"], flags["d"])
-    request = _training.Request(
-        kind, kernel, flags["c"], flags["n"], flags["p"], bool(flags["b"]), 0, limits
+    return _training.Request(
+        flags["s"], kernel, flags["c"], flags["n"], flags["p"], bool(flags["b"]), 0, limits
     )
-    model, solved = _training.train(request, matrix, y, weights, labels, as_budget(memory), False)
+
+
+def _fit(
+    flags: dict[str, Any], matrix: Matrix, y: Array, memory: int, threads: int
+) -> tuple[Model, list[_training.Solved]]:
+    shows = not flags["q"] and not flags["v"] and sys.stderr.isatty()
+    model, solved = _training.train(
+        _request(flags, threads), matrix, *_targets(flags, y), as_budget(memory), shows
+    )
     if text := _training.trouble(solved, flags["e"]):
         warn(text)
     return model, solved
@@ -90,8 +101,8 @@ def _regression_figures(found: Array, y: Array) -> tuple[float, float]:
         return float(np.mean((found - y) ** 2)), float(covariance**2 / (found.var() * y.var()))
 
 
-def train(flags: dict[str, Any], data: Path, output: Path) -> Iterator[str]:
-    """`flags` are svm-train's, by letter. Yields the lines to print."""
+def _read(flags: dict[str, Any], data: Path) -> tuple[Matrix, Array, Array | None]:
+    """The rows, their targets, and for a precomputed kernel their serial numbers."""
     y, rows, lines = read_data(data, precomputed=flags["t"] == PRECOMPUTED)
     kind, matrix, serials = flags["s"], rows, None
     if kind in (C_SVC, NU_SVC) and (bad := (y % 1 != 0) | (np.abs(y) >= 2**31)).any():
@@ -104,9 +115,20 @@ def train(flags: dict[str, Any], data: Path, output: Path) -> Iterator[str]:
     for label in flags["w"]:
         if kind != C_SVC or label not in y:
             warn(f"-w{label} has no effect: it is for -s 0, and a label that the data has.")
-    flags = flags | {"g": flags["g"] or 1 / rows.width}
+    flags["g"] = flags["g"] or 1 / rows.width
+    return matrix, y, serials
+
+
+def _resources(flags: dict[str, Any]) -> tuple[int, int]:
+    """Bytes and threads."""
     memory = int(flags["m"] * MIB) if flags["m"] else unreserved(as_budget(None))
-    threads = flags["o"] if flags["o"] > 0 else cpu_share()
+    return memory, flags["o"] if flags["o"] > 0 else cpu_share()
+
+
+def train(flags: dict[str, Any], data: Path, output: Path) -> Iterator[str]:
+    """`flags` are svm-train's, without their first dash. Yields the lines to print."""
+    (matrix, y, serials), kind = _read(flags, data), flags["s"]
+    memory, threads = _resources(flags)
     if flags["v"]:
         yield from _cross_validate(flags, matrix, y, memory, threads)
         return
@@ -115,6 +137,12 @@ def train(flags: dict[str, Any], data: Path, output: Path) -> Iterator[str]:
         model if serials is None else dataclasses.replace(model, support=serials[model.support]),
         output,
     )
+    names = [f"{model.labels[i]} against {model.labels[j]}" for i, j in model.pairs] or [""]
+    histories = {name: one.history for name, one in zip(names, solved, strict=False)}
+    if flags["-log"]:
+        _history.write_log(histories, flags["-log"])
+    if flags["-plot"]:
+        _history.plot(histories, flags["e"], flags["-plot"])
     for one in solved if not flags["q"] else ():
         yield f"optimization finished, #iter = {one.steps}"
         if kind in (NU_SVC, NU_SVR):
@@ -127,14 +155,19 @@ def train(flags: dict[str, Any], data: Path, output: Path) -> Iterator[str]:
         yield f"Total nSV = {len(model.support)}"
 
 
+def _folds(flags: dict[str, Any], y: Array) -> Array:
+    if len(y) < 2:
+        raise DataError("Cross-validation needs at least two rows.")
+    return _training.folds_of(
+        y, min(flags["v"], len(y)), 0, stratified=flags["s"] in (C_SVC, NU_SVC)
+    )
+
+
 def _cross_validate(
     flags: dict[str, Any], matrix: Matrix, y: Array, memory: int, threads: int
 ) -> Iterator[str]:
-    if len(y) < 2:
-        raise DataError("Cross-validation needs at least two rows.")
-    count = min(flags["v"], len(y))
-    folds = _training.folds_of(y, count, 0, stratified=flags["s"] in (C_SVC, NU_SVC))
-    jobs = [(flags, matrix, y, folds == fold, memory, threads) for fold in range(count)]
+    folds = _folds(flags, y)
+    jobs = [(flags, matrix, y, folds == fold, memory, threads) for fold in range(folds.max() + 1)]
     found = np.empty(len(y))
     for fold, answers in enumerate(spread(_fold, jobs, 1)):
         found[folds == fold] = answers
@@ -144,6 +177,45 @@ def _cross_validate(
         yield f"Cross Validation Squared correlation coefficient = {correlation:g}"
     else:
         yield f"Cross Validation Accuracy = {100 * np.mean(found == y):g}%"
+
+
+def grid(flags: dict[str, Any], data: Path) -> Iterator[str]:
+    """`log2c` and `log2g` are the powers of two to try."""
+    from forebay.svm import _grid, _heat_map
+
+    (matrix, y, _), (memory, threads) = _read(flags, data), _resources(flags)
+    folds, (y, weights, _) = _folds(flags, y), _targets(flags, y)
+    has_gamma = flags["t"] not in (LINEAR, PRECOMPUTED)
+    powers = np.unique(flags["log2g"] if has_gamma else []), np.unique(flags["log2c"])
+    gammas, costs = (2.0 ** powers[0]).tolist() or [0.0], (2.0 ** powers[1]).tolist()
+    fits = len(gammas) * len(costs) * (int(folds.max()) + 1)
+    with Progress("Searching", fits, "fits", shown=not flags["q"]) as progress:
+        arguments = matrix, y, weights, folds, (gammas, costs), as_budget(memory), progress
+        scores = _grid.search(_request(flags, threads), *arguments)
+    if scores.troubles:
+        warn(f"{count(scores.troubles, 'problem')} did not converge. Scale the features.")
+    name, unit = ("accuracy", "%") if scores.classifies else ("mean squared error", "")
+    values, best = scores.values * (100 if unit else 1), scores.ranked()[0]
+
+    def point(row: int, column: int) -> str:
+        return f"-c {costs[column]:.10g}" + f" -g {gammas[row]:.10g}" * has_gamma
+
+    if flags["-log"]:
+        records = [
+            {"C": costs[c], "gamma": gammas[g] if has_gamma else "", name.replace(" ", "_"): value}
+            | {"exact": int(scores.is_exact[g, c])}
+            for (g, c), value in np.ndenumerate(values)
+        ]
+        lines = (f"{point(*at)}  {name} {value:g}{unit}" for at, value in np.ndenumerate(values))
+        _history.write_records(records, lines, flags["-log"])
+    title = f"Cross-validated {name}, {unit}".rstrip(", ")
+    _heat_map.plot(values, powers, best, title, flags["-plot"])
+    if not flags["q"]:
+        yield f"The heat map is in {plain(str(flags['-plot']))}."
+        for flag, own, at in zip(("-log2g", "-log2c"), powers, best, strict=True):
+            if len(own) > 2 and at in (0, len(own) - 1):
+                yield f"The best point is at the edge of the grid. A wider {flag} may do better."
+    yield f"Best: {point(*best)}, with a cross-validated {name} of {values[best]:g}{unit}"
 
 
 def predict(data: Path, model_path: Path, output: Path, probable: bool) -> Iterator[str]:

@@ -21,6 +21,7 @@ _SATURATED = 100.0
 # Rows that are summed in the kernel's own type, before the sum goes into float64.
 _SHORT_SUM = 16
 _CACHED_VALUES = 1 << 16
+_SLAB_ROWS = 256
 
 
 @inline
@@ -82,6 +83,53 @@ def panel_rows(
             for row in range(first_row, min(first_row + together, len(slots))):
                 line = out[slots[row]]
                 _against(panels[number], own[start:], batch, row, line, start)
+                for at in range(start, start + PANEL, _LANES):
+                    simd.store(line, at, _function(simd.load(line, at, _LANES), form[0], form[1]))
+
+
+@kernel
+def slab_starts(batch: Any, width: int, slab: int) -> Array:
+    """Where each row's values reach each further `slab` columns, and last where they end."""
+    indptr, indices, _, offsets = batch
+    starts = np.empty((-(-width // slab) + 1, len(offsets)), np.uint64)
+    for row in range(len(offsets)):
+        at = indptr[row]
+        for number in range(len(starts)):
+            while at < indptr[row + 1] and indices[at] < number * slab:
+                at += 1
+            starts[number, row] = at
+    return starts
+
+
+@leaf
+def wide_panel_rows(
+    first: int,
+    last: int,
+    starts: Array,
+    panels: Array,
+    own: Array,
+    batch: Any,
+    form: Any,
+    out: Array,
+    slots: Array,
+) -> None:
+    """`panel_rows` for panels that outgrow the first cache: many rows share each slab of one."""
+    _, indices, values, offsets = batch
+    for number in range(first, last):
+        panel, start = panels[number], number * PANEL
+        for first_row in range(0, len(slots), _SLAB_ROWS):
+            rows = range(first_row, min(first_row + _SLAB_ROWS, len(slots)))
+            for row in rows:
+                simd.store(out[slots[row]], start, simd.load(own, start, PANEL) + offsets[row])
+            for slab in range(len(starts) - 1):
+                for row in rows:
+                    line = out[slots[row]]
+                    total = simd.load(line, start, PANEL)
+                    for at in range(starts[slab, row], starts[slab + 1, row]):
+                        total = simd.load(panel, indices[at] * PANEL, PANEL) * values[at] + total
+                    simd.store(line, start, total)
+            for row in rows:
+                line = out[slots[row]]
                 for at in range(start, start + PANEL, _LANES):
                     simd.store(line, at, _function(simd.load(line, at, _LANES), form[0], form[1]))
 
@@ -232,3 +280,26 @@ def add_rows(first: int, last: int, rows: Array, slots: Array, weights: Array, f
         for at in range(first * PANEL, last * PANEL, _LANES):
             values = simd.widen(simd.load(line, at, _LANES))
             simd.store(f, at, values * weight + simd.load(f, at, _LANES))
+
+
+@leaf
+def gram_rows(
+    first: int,
+    last: int,
+    gram: Array,
+    decay: float,
+    rows: Array,
+    columns: Array,
+    out: Array,
+    slots: Array,
+) -> None:
+    """`out[slots[r]] = gram[rows[r], columns]`. With a `decay`, it is `2 ** (-decay × that)`."""
+    size, factor = -(-len(columns) // PANEL) * PANEL, -decay if decay else 1.0
+    for row in range(first, last):
+        source, line = gram[rows[row]], out[slots[row]]
+        for at in range(len(columns)):
+            line[at] = source[np.uint64(columns[at])] * factor
+        for at in range(len(columns), size):
+            line[at] = 0
+        for at in range(0, size if decay else 0, _LANES):
+            simd.store(line, at, simd.exp2(simd.load(line, at, _LANES)))

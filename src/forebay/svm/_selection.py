@@ -9,28 +9,29 @@ from forebay._system.jit import inline, kernel
 
 
 @kernel
-def survey(problem: Any, f: Array, group_count: int) -> tuple[Array, Array, float]:
+def survey(problem: Any, f: Array) -> tuple[Array, Array, float, float, Array]:
     """How much each variable wants to rise and to fall, as 2×N scores; the highest of each, by
-    group; and the duality gap."""
-    points, targets, low, high, groups, beta = problem
+    group; the gap; the duality gap; and the middle of each group's gradients."""
+    points, targets, low, high, groups, beta, group_count = problem
     scores, ends = np.empty((2, len(beta))), np.empty((group_count, 2))
     for at in range(len(beta)):
         gradient = f[np.uint64(points[at])] - targets[at]
         scores[0, at] = -gradient if beta[at] < high[at] else -np.inf
         scores[1, at] = gradient if beta[at] > low[at] else -np.inf
-    slack = 0.0
+    gap, slack, middles = 0.0, 0.0, np.zeros(group_count)
     for group in range(group_count):
         rise = fall = -np.inf
         for at in range(len(beta)):
             if groups[at] == group:
                 rise, fall = max(rise, scores[0, at]), max(fall, scores[1, at])
         ends[group, 0], ends[group, 1] = rise, fall
-        middle = (fall - rise) / 2
+        gap, middle = max(gap, rise + fall), (fall - rise) / 2
+        middles[group] = middle if rise + fall > -np.inf else 0.0
         for at in range(len(beta) if rise + fall > 0 else 0):
             rising = (high[at] - beta[at]) * max(scores[0, at] + middle, 0.0)
             falling = (beta[at] - low[at]) * max(scores[1, at] - middle, 0.0)
             slack += rising + falling if groups[at] == group else 0.0
-    return scores, ends, slack
+    return scores, ends, gap, slack, middles
 
 
 @inline

@@ -12,10 +12,11 @@ import numpy as np
 from forebay import _simd as simd
 from forebay._system.arrays import Array
 from forebay._system.jit import inline, kernel, leaf
+from forebay.svm._rows import gram_rows, panel_rows
 
 LEAST_CURVATURE = 1e-12
 
-_LANES = 16
+_LANES, _SIDE = 16, 8
 
 
 @inline
@@ -74,14 +75,29 @@ def _partner(g: Array, i: int, row: Array, diagonal: Array, falling: Array, scra
     return _best(best, places, scratch)
 
 
+@inline
+def fill_row(block: Array, row: int, missing: Any) -> None:
+    """`missing`, if given, says which rows are yet to be computed, and from what."""
+    if missing is not None:
+        is_missing, places, panels, own, batch, form, gram, decay = missing
+        if is_missing[row]:
+            is_missing[row], slot = False, places[row : row + 1]
+            if len(gram):
+                gram_rows(row, row + 1, gram, decay, batch[1], batch[1], block, places)
+            else:
+                one = batch[0][row:], batch[1], batch[2], batch[3][row:]
+                panel_rows(0, len(panels), panels, own, one, form, block, slot)
+
+
 @leaf
-def _steps(block: Array, work: Array, state: Any, tolerance: float, most_steps: int) -> int:
+def _steps(
+    block: Array, work: Array, state: Any, tolerance: float, most_steps: int, missing: Any
+) -> int:
     beta, low, high = state
     g, diagonal, scratch = work[0], work[1], work[2]
-    i = j = 0
+    first = second = diagonal
     step = 0.0
     for taken in range(most_steps):
-        first, second = block[i], block[j]
         i, gap = _move(g, first, second, step, work[3], work[4], scratch)
         group = 0
         if len(work) > 5:
@@ -91,11 +107,15 @@ def _steps(block: Array, work: Array, state: Any, tolerance: float, most_steps: 
         if not gap >= tolerance:
             return taken
         rising, falling = work[3 + 2 * group], work[4 + 2 * group]
-        j = _partner(g, i, block[i], diagonal, falling, scratch)
+        fill_row(block, i, missing)
+        first = block[i]
+        j = _partner(g, i, first, diagonal, falling, scratch)
         if falling[j] != 0 or not g[j] > g[i]:
             return taken
+        fill_row(block, j, missing)
+        second = block[j]
         bend = max(
-            np.float64(diagonal[i]) + diagonal[j] - 2 * np.float64(block[i, j]), LEAST_CURVATURE
+            np.float64(diagonal[i]) + diagonal[j] - 2 * np.float64(first[j]), LEAST_CURVATURE
         )
         room_i, room_j = high[i] - beta[i], beta[j] - low[j]
         step = min((np.float64(g[j]) - g[i]) / bend, room_i, room_j)
@@ -116,9 +136,13 @@ def solve(
     middles: Array,
     tolerance: float,
     most_steps: int,
+    missing: Any,
 ) -> tuple[int, Array, Array]:
-    """Optimise the members' β in place. Returns the steps, the places that moved, and how far."""
-    points, targets, low, high, groups, beta = problem
+    """Optimise the members' β in place. Returns the steps, the places that moved, and how far.
+
+    Rows that are `missing` must still have their place on the diagonal.
+    """
+    points, targets, low, high, groups, beta, _ = problem
     count = len(members)
     work, own = np.zeros((3 + 2 * len(middles), block.shape[1]), block.dtype), np.empty((3, count))
     work[3:] = -np.inf
@@ -132,7 +156,7 @@ def solve(
         )
         work[3 + 2 * group, at] = 0 if beta[member] < high[member] else -np.inf
         work[4 + 2 * group, at] = 0 if beta[member] > low[member] else -np.inf
-    steps = _steps(block, work, (own[0], own[1], own[2]), tolerance, most_steps)
+    steps = _steps(block, work, (own[0], own[1], own[2]), tolerance, most_steps, missing)
     moved, changes, found = np.empty(count, np.int64), np.empty(count), 0
     for at in range(count):
         moved[found], changes[found] = at, own[0, at] - beta[members[at]]
@@ -144,8 +168,32 @@ def solve(
 @leaf
 def mirror(block: Array, new: Array, kept: Array) -> None:
     """Copy the new members' rows into the kept members' columns."""
-    for start in range(0, len(new), _LANES):
-        for row in kept:
-            line = block[row]
-            for at in range(start, min(start + _LANES, len(new))):
-                line[np.uint64(new[at])] = block[np.uint64(new[at]), np.uint64(row)]
+    for start in range(0, len(new), _SIDE):
+        columns = new[start : start + _SIDE]
+        is_run = _is_run(columns)
+        for first in range(0, len(kept), _SIDE):
+            rows = kept[first : first + _SIDE]
+            if is_run and _is_run(rows):
+                _transpose(block[columns[0] :], rows[0], block[rows[0] :], columns[0])
+                continue
+            for row in rows:
+                for column in columns:
+                    block[row, column] = block[column, row]
+
+
+@inline
+def _is_run(places: Array) -> bool:
+    count = 0
+    for at in range(len(places)):
+        count += places[at] == places[0] + at
+    return count == _SIDE
+
+
+@inline
+def _transpose(source: Array, start: int, target: Array, first: int) -> None:
+    a, b = simd.load(source[0], start, _SIDE), simd.load(source[1], start, _SIDE)
+    c, d = simd.load(source[2], start, _SIDE), simd.load(source[3], start, _SIDE)
+    e, f = simd.load(source[4], start, _SIDE), simd.load(source[5], start, _SIDE)
+    g, h = simd.load(source[6], start, _SIDE), simd.load(source[7], start, _SIDE)
+    for at, line in enumerate(simd.transpose((a, b, c, d, e, f, g, h))):
+        simd.store(target[at], first, line)

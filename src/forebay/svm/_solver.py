@@ -16,6 +16,7 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay.errors import UsageError
+from forebay.svm import _linear, _whole
 from forebay.svm._planning import Plan, plan_for
 from forebay.svm._points import LINEAR, POLY, PRECOMPUTED, RBF, Points, Space
 from forebay.svm._problems import Problem
@@ -79,11 +80,16 @@ def solve(
     rows: Array,
     limits: Limits,
     show: Callable[[dict[str, Any]], None],
+    f: Array | None = None,
+    blocks: _whole.Blocks | None = None,
 ) -> Outcome:
-    """Optimise `problem.beta` in place."""
-    solver = _Solver(problem, points, rows, limits, show)
+    """Optimise `problem.beta` in place.
+
+    After another problem on the same rows, `f` is Kβ, and `blocks` has what that one computed.
+    """
+    solver = _Solver(problem, points, rows, limits, show, {} if blocks is None else blocks)
     with contextlib.closing(solver._threads):
-        return solver.run()
+        return solver.run(f)
 
 
 class _Solver:
@@ -94,13 +100,14 @@ class _Solver:
         rows: Array,
         limits: Limits,
         show: Callable[[dict[str, Any]], None],
+        blocks: _whole.Blocks,
     ) -> None:
-        self._problem, self._points, self._rows = problem, points, rows
+        self._problem, self._points, self._rows, self._blocks = problem, points, rows, blocks
         self._limits, self._show, self._threads = limits, show, Threads(limits.threads)
         self._outcome, self._started = Outcome(np.zeros(len(rows))), time.perf_counter()
         self._sums = np.bincount(problem.groups, problem.beta, problem.group_count)
-        widths = problem.high - problem.low
-        self._weight, self._typical = widths.sum() * len(rows) / len(widths), float(widths.mean())
+        self._typical = float((problem.high - problem.low).sum()) / len(problem.beta)
+        self._weight = self._typical * len(rows)
         self._linear = 0.0
 
     def _plan(self, dtype: type) -> Plan:
@@ -117,23 +124,37 @@ class _Solver:
     def _coefficients(self) -> Array:
         return np.bincount(self._problem.points, self._problem.beta, len(self._rows))
 
-    def run(self) -> Outcome:
+    def run(self, f: Array | None) -> Outcome:
         outcome, tolerance = self._outcome, self._limits.tolerance
         dtype = precision_for(self._points.space, len(self._rows), self._typical, tolerance)
-        self._converge(self._plan(dtype))
+        plan = self._plan(dtype)
+        if self._descends(plan):
+            _linear.descend(self._problem, self._points, self._rows, tolerance)
+            f = None
+        self._converge(plan, f)
         may_refine = dtype is np.float32 and not self._is_out_of_steps()
         if may_refine and (outcome.trouble or self._has_drifted()):
-            self._converge(self._plan(np.float64))
-        if not (np.isfinite(outcome.f).all() and np.isfinite(outcome.dual)):
+            self._converge(self._plan(np.float64), None)
+        if not (np.isfinite(outcome.f).all() and math.isfinite(outcome.dual)):
             raise UsageError("The kernel's values are not finite. Scale the data, or lower gamma.")
-        noise = 2.0**-53 * _magnitude(self._points.space) * np.abs(self._problem.beta).max()
-        if noise > max(tolerance, 1e-4) and self._points.space.kernel.kind in (LINEAR, POLY):
-            outcome.trouble = "the kernel's values are too large for the precision of float64"
+        if self._points.space.kernel.kind in (LINEAR, POLY):
+            noise = 2.0**-53 * _magnitude(self._points.space) * np.abs(self._problem.beta).max()
+            if noise > max(tolerance, 1e-4):
+                outcome.trouble = "the kernel's values are too large for the precision of float64"
         if self._points.space.cancellation(np.float64) > _MOST_CANCELLATION:
             outcome.trouble = "some rows lie too far from the others for the precision of float64"
         return outcome
 
-    def _workspace(self, plan: Plan) -> Any:
+    def _descends(self, plan: Plan) -> bool:
+        """Its steps are not the solver's, so they could not be counted against `max_steps`."""
+        return (
+            self._points.space.kernel.kind == LINEAR
+            and plan.size < len(self._problem.beta)
+            and self._limits.max_steps < 0
+            and _linear.nbytes(self._points, len(self._rows)) < self._limits.memory / 2
+        )
+
+    def _workspace(self, plan: Plan, f: Array | None) -> Any:
         problem, outcome, rows = self._problem, self._outcome, self._rows
         if self._limits.device is not None:
             from forebay.svm._device import DeviceWorkspace
@@ -141,16 +162,18 @@ class _Solver:
             return DeviceWorkspace(
                 problem, outcome.f, self._points, rows, plan, self._limits.device
             )
-        outcome.f[:] = kernel_sums(
-            self._points, rows, self._coefficients(), rows, plan, self._threads
-        )
+        if _whole.takes(self._points, len(problem.beta), plan):
+            return _whole.WholeWorkspace(problem, outcome.f, self._points, rows, plan, self._blocks)
+        if f is None:
+            f = kernel_sums(self._points, rows, self._coefficients(), rows, plan, self._threads)
+        outcome.f[:] = f
         return Workspace(problem, outcome.f, self._points, rows, plan, self._threads)
 
     def _is_out_of_steps(self) -> bool:
         return 0 <= self._limits.max_steps <= self._outcome.steps
 
-    def _converge(self, plan: Plan) -> None:
-        with contextlib.closing(self._workspace(plan)) as workspace:
+    def _converge(self, plan: Plan, f: Array | None) -> None:
+        with contextlib.closing(self._workspace(plan, f)) as workspace:
             self._rounds(workspace, plan)
 
     def _rounds(self, workspace: Any, plan: Plan) -> None:
@@ -186,7 +209,7 @@ class _Solver:
             stalled, best_gap = 0 if improves else stalled + 1, min(best_gap, status.gap)
             if outcome.steps >= most:
                 outcome.trouble = f"it has taken {most:,} steps, which is the limit"
-            elif stalled >= patience or not np.isfinite(outcome.dual):
+            elif stalled >= patience or not math.isfinite(outcome.dual):
                 outcome.trouble = "it makes no more progress within the precision of float64"
             if (status.gap < limits.tolerance or outcome.trouble) and workspace.restore():
                 status, best_gap = workspace.measure(), np.inf

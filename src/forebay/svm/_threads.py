@@ -64,7 +64,9 @@ def spread(
     backend, wanted = joblib.parallel.get_active_backend(prefer="threads")
     is_local = getattr(backend, "supports_sharedmem", False)
     calls = (joblib.delayed(function)(*job) for job in jobs)
-    if is_local:
+    if is_local and workers == 1:
+        yield from (function(*job) for job in jobs)
+    elif is_local:
         yield from joblib.Parallel(workers, prefer="threads", return_as="generator")(calls)
     else:
         yield from joblib.Parallel(wanted or -1)(calls)

@@ -14,7 +14,8 @@ from forebay._system.arrays import Array
 from forebay._system.terminal import Progress
 from forebay.errors import UsageError
 from forebay.memory.budget import Budget, Reservation, as_budget, unreserved
-from forebay.svm import _matrix, _probability
+from forebay.svm import _duplicates, _matrix, _probability
+from forebay.svm._history import Watcher
 from forebay.svm._matrix import Matrix
 from forebay.svm._model import Model
 from forebay.svm._planning import TooSmallError, plan_for
@@ -99,28 +100,19 @@ def trouble(solved: list[Solved], tolerance: float) -> str:
 
 
 def _fit_one(
-    request: Request, points: Points, data: tuple[Array, ...], asked: Array, show: "_Watcher"
+    request: Request, points: Points, data: tuple[Array, ...], asked: Array, show: Watcher
 ) -> Solved:
     """`data` is rows, and their targets, weights and hashes."""
     rows, y, weights, hashes = data
-    # Equal rows with equal targets act as one with their weights added.
-    keys = derive(hashes, (y + 0.0).view(np.uint64))
-    _, firsts, owners = np.unique(keys, return_index=True, return_inverse=True)
-    firsts, owners = np.sort(firsts), np.argsort(np.argsort(firsts))[owners]
-    merged = np.bincount(owners, weights)
+    firsts, merged, owners = _duplicates.merge(hashes, y, weights)
     problem = pose(request.kind, y[firsts], merged, request.cost, request.nu, request.epsilon)
     outcome = solve(problem, points, rows[firsts], request.limits, show)
-    levels, beta = thresholds(problem, outcome.f), np.bincount(problem.points, problem.beta)
-    rho, margin = sum(levels) / len(levels), (levels[0] - levels[-1]) / 2
-
-    limits = weights * (1 if request.kind in (NU_SVC, ONE_CLASS) else request.cost)
-    sizes = np.abs(beta)[owners]
-    if len(firsts) < len(rows):  # Each copy takes all that it may, and the next the rest.
-        order = np.argsort(owners, kind="stable")
-        before = np.cumsum(limits[order]) - limits[order]
-        sizes[order] -= before - before[np.searchsorted(owners[order], owners[order])]
-        sizes = np.where(sizes > 1e-9 * limits * (firsts[owners] != np.arange(len(rows))), sizes, 0)
-    coefficients = np.sign(beta)[owners] * np.minimum(sizes, limits)
+    first, last = thresholds(problem, outcome.f)
+    rho, margin = (first + last) / 2, (first - last) / 2
+    limits = weights if request.kind in (NU_SVC, ONE_CLASS) else weights * request.cost
+    used, coefficients, bounded = _duplicates.share_out(
+        problem.points, problem.beta, owners, limits
+    )
     if request.kind == NU_SVC:
         if not margin > 0:
             raise UsageError("With this nu the classes have no margin between them. Raise nu.")
@@ -128,15 +120,14 @@ def _fit_one(
         for record in outcome.history:
             record |= {name: record[name] / margin**2 for name in ("dual", "primal")}
             record["hinge_loss"] /= margin
-    used = coefficients != 0
     solved = Solved(
         rows[used],
-        coefficients[used],
+        coefficients,
         rho,
         outcome.history[-1]["dual"],
         len(rows),
         outcome.steps,
-        int((sizes >= limits * (1 - 1e-9)).sum()),
+        bounded,
         1 / margin if request.kind == NU_SVC else -margin,
         outcome.trouble,
         outcome.history,
@@ -144,9 +135,8 @@ def _fit_one(
     if len(asked):
         own = request.limits
         plan = plan_for(points.space, len(asked), len(asked), np.float64, own.memory, 2, False)
-        sums = kernel_sums(
-            points, solved.rows, solved.coefficients, asked, plan, Threads(own.threads)
-        )
+        with contextlib.closing(Threads(own.threads)) as threads:
+            sums = kernel_sums(points, solved.rows, solved.coefficients, asked, plan, threads)
         solved.held_out, solved.history = sums - rho, []
     if request.kernel.kind == LINEAR:
         solved.rho += float(solved.coefficients @ along_shifts(points, solved.rows))
@@ -177,7 +167,7 @@ class _Data:
 
 
 def _job(
-    request: Request, data: _Data, pair: tuple[int, ...], fold: int | None, show: "_Watcher"
+    request: Request, data: _Data, pair: tuple[int, ...], fold: int | None, show: Watcher
 ) -> Any:
     """The problem's `Solved`, or for a fold the decisions for its held-out rows."""
     parts = data.of(pair)
@@ -193,6 +183,13 @@ def _job(
     return _fit_one(request, data.points, rest, parts[0][held], show).held_out
 
 
+def points_of(request: Request, matrix: Matrix, memory: int) -> Points:
+    kernel = request.kernel
+    centres = kernel.kind == RBF or (kernel.kind == LINEAR and request.kind != ONE_CLASS)
+    space = Space(kernel, matrix, centres=centres, memory=memory)
+    return Points(matrix, space, int(memory * _POINTS_SHARE), is_symmetric=True)
+
+
 def train(
     request: Request,
     matrix: Matrix,
@@ -205,30 +202,33 @@ def train(
     """A classifier's `y` is each row's place in `labels`. It takes up to `limits.memory`."""
     classifies, limits = request.kind in (C_SVC, NU_SVC), request.limits
     with reserved(budget, limits.memory) as memory, one_blas_thread():
-        kernel = request.kernel
-        centres = kernel.kind == RBF or (kernel.kind == LINEAR and request.kind != ONE_CLASS)
-        space = Space(kernel, matrix, centres=centres, memory=memory)
-        points = Points(matrix, space, int(memory * _POINTS_SHARE))
+        points = points_of(request, matrix, memory)
         kept = np.flatnonzero(weights > 0)
         members = [kept[y[kept] == own] for own in range(len(labels))] if classifies else [kept]
         data = _Data(points, points.hashes(), y, weights, members)
         pairs = list(itertools.combinations(range(len(labels)), 2)) if classifies else [(0,)]
         jobs = list(itertools.product(pairs, [None, *range(_FOLDS * request.probability)]))
         try:
-            request, workers = _shared_out(request, data, memory * _SOLVER_SHARE, len(jobs))
+            sizes = list(map(len, members))
+            request, workers = shared_out(request, points, sizes, memory * _SOLVER_SHARE, len(jobs))
             solved, sigmoids = _run(request, data, jobs, workers, verbose)
         except TooSmallError as error:
             raise error.explained(memory, _SOLVER_SHARE) from None
     model = _assemble(request, matrix, y, labels, pairs, solved, sigmoids)
-    return dataclasses.replace(model, tolerance=0) if has_outliers(space) else model, solved
+    return dataclasses.replace(model, tolerance=0) if has_outliers(points.space) else model, solved
 
 
-def _shared_out(request: Request, data: _Data, memory: float, jobs: int) -> tuple[Request, int]:
-    """As many problems at once as have all the memory that they can use, and each one's limits."""
-    limits, largest = request.limits, sum(sorted(map(len, data.members))[-2:])
+def shared_out(
+    request: Request, points: Points, classes: list[int], memory: float, jobs: int
+) -> tuple[Request, int]:
+    """As many problems at once as have all the memory that they can use, and each one's limits.
+
+    `classes` has the number of rows in each.
+    """
+    limits, largest = request.limits, sum(sorted(classes)[-2:])
     variables = largest * (2 if request.kind in (EPSILON_SVR, NU_SVR) else 1)
     sizes = largest, variables, np.float64, memory, limits.working_set_size, limits.shrinking
-    fitting = int(memory // plan_for(data.points.space, *sizes).nbytes)
+    fitting = int(memory // plan_for(points.space, *sizes).nbytes)
     workers = max(min(limits.threads, jobs, fitting), 1) if limits.device is None else 1
     own = dataclasses.replace(limits, memory=memory / workers, threads=limits.threads // workers)
     return dataclasses.replace(request, limits=own), workers
@@ -240,9 +240,9 @@ def _run(
     """Each pair's answer, and its sigmoid."""
     solved, sigmoids, held_out = list[Solved](), [], list[Array]()
     with contextlib.ExitStack() as stack:
-        counted = (None, "rounds") if len(jobs) == 1 else (len(jobs), "problems")
+        counted = (100, "%") if len(jobs) == 1 else (len(jobs), "problems")
         progress = stack.enter_context(Progress("Solving", *counted)) if verbose else None
-        show = _Watcher(progress if len(jobs) == 1 else None)
+        show = Watcher(progress if len(jobs) == 1 else None, request.limits.tolerance)
         stack.callback(setattr, show, "has_left", True)
         results = spread(_job, [(request, data, *job, show) for job in jobs], workers)
         for (pair, fold), result in zip(jobs, results, strict=True):
@@ -255,26 +255,6 @@ def _run(
         if progress:
             progress.say(_summary(solved))
     return solved, np.array(sigmoids).reshape(-1, 2)
-
-
-@dataclass
-class _Watcher:
-    """Hears of each round. It ends a solver on another thread once the caller has left."""
-
-    progress: Progress | None
-    has_left: bool = False
-
-    def __call__(self, record: dict[str, Any]) -> None:
-        if self.has_left:
-            raise InterruptedError
-        if progress := self.progress:
-            names = ("gap", "dual", "primal", "hinge_loss")
-            progress.note = "  ".join(
-                f"{name.replace('_', ' ')} {record[name]:.6g}" for name in names
-            )
-            progress.advance()
-            if record["round"].bit_count() == 1:
-                progress.say(f"round {record['round']:,}  {progress.note}")
 
 
 def _summary(solved: list[Solved]) -> str:

@@ -1,19 +1,19 @@
 """One problem's state on the CPU, and a round of work on it.
 
 A round keeps the newer half of the working set, with its block of the kernel, and adds the worst
-violators. Whole rows are then computed only for the variables that moved. Costly rows are cached.
-Where rows are cheap, variables that are far from moving are set aside instead, and come back with
-their gradients brought up to date before the end.
+violators. Costly rows are cached, and the block is taken from them. Cheap ones are computed anew,
+and only for the variables that moved. Then variables that are far from moving are set aside, and
+come back with their gradients brought up to date before the end.
 """
 
 import time
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from forebay._system.arrays import Array
-from forebay.svm import _selection, _smo
+from forebay.svm import _rows, _selection, _smo
 from forebay.svm._cache import RowCache
 from forebay.svm._columns import Columns, Tiled, add_stored, aligned, padded
 from forebay.svm._planning import Plan
@@ -99,25 +99,21 @@ class Workspace:
         self._f[: len(self._active)] = self._all_f[self._active]
         parts = whole.targets, whole.low, whole.high, whole.groups, whole.beta
         points = (np.cumsum(is_active) - 1)[whole.points[variables]]
-        self._problem: Any = (points, *(part[variables] for part in parts))
+        self._problem = Problem(points, *(part[variables] for part in parts), whole.group_count)  # type: ignore[call-arg, arg-type]
         self._columns: Tiled | None = None
         self._cache: RowCache | None = None
 
     def store(self) -> None:
         """Write β and `f` back."""
-        self._whole.beta[self._variables] = self._problem[-1]
+        self._whole.beta[self._variables] = self._problem.beta
         self._all_f[self._active] = self._f[: len(self._active)]
 
     def close(self) -> None:
         self._columns = self._cache = None
 
     def measure(self) -> Status:
-        self._scores, self._ends, slack = _selection.survey(
-            self._problem, self._f, self._whole.group_count
-        )
-        ends = self._ends.tolist()
-        middles = [(fall - rise) / 2 if rise + fall > -np.inf else 0.0 for rise, fall in ends]
-        self._status = Status(max(0.0, *map(sum, ends)), slack, np.array(middles))
+        self._scores, self._ends, gap, slack, middles = _selection.survey(self._problem, self._f)
+        self._status = Status(gap, slack, middles)
         return self._status
 
     def restore(self) -> bool:
@@ -138,7 +134,7 @@ class Workspace:
 
     def _shrink(self) -> None:
         # A variable at a bound stays if its gradient is within the range of those that violate.
-        ends = self._ends[self._problem[4]]
+        ends = self._ends[self._problem.groups]
         stays = (self._scores[0] >= -ends[:, 1]) | (self._scores[1] >= -ends[:, 0])
         stays[self._members] = True
         if stays.mean() > _SHRINK_TO:
@@ -148,7 +144,7 @@ class Workspace:
         self._members = (np.cumsum(stays) - 1)[self._members]
         self._activate(variables)
         gone = np.setdiff1d(active, self._active, assume_unique=True)
-        self._aside.append(_SetAside(gone, variables, self._problem[-1].copy()))
+        self._aside.append(_SetAside(gone, variables, self._problem.beta.copy()))
         self.measure()
 
     def _renew_members(self) -> Array:
@@ -162,7 +158,7 @@ class Workspace:
         keep = min(size // 2, size - 2, len(self._members))
         kept, old = np.split(self._slots_by_age, [len(self._members) - keep])[::-1]
         new = _selection.choose(
-            self._scores, self._ends, self._problem[4], self._members[kept], size - keep
+            self._scores, self._ends, self._problem.groups, self._members[kept], size - keep
         )
         slots = np.concatenate([old, np.arange(len(self._members), size)])[: len(new)]
         self._members = np.resize(self._members, max(len(self._members), keep + len(new)))
@@ -176,41 +172,51 @@ class Workspace:
         if plan.shrinks and self._rounds % _SHRINK_ROUNDS == 0 and len(self._variables) > plan.size:
             self._shrink()
         slots, started = self._renew_members(), time.perf_counter()
-        members, own = self._members, self._problem[0][self._members]
-        if len(slots):
+        members, own = self._members, self._problem.points[self._members]
+        is_all, computed = len(members) == len(self._variables), len(slots)
+        if cache := self._cached():
+            lines, computed = cache.fetch(own)
+            arguments = cache.lines, 0.0, lines[slots], own, self._block, slots
+            self._threads.run(_rows.gram_rows, len(slots), 8 * len(slots) * len(own), *arguments)
+        elif len(slots):
             block = Columns(points, self._rows[own], plan.dtype, self._threads)
             block.write(points.take(self._rows[own[slots]], plan.dtype), self._block, slots)
+        if len(slots):
             _smo.mirror(self._block, slots, self._slots_by_age[: -len(slots)])
-        seconds = time.perf_counter() - started
+        seconds, reused = time.perf_counter() - started, len(members) - computed
 
-        is_all = len(members) == len(self._variables)
         target = tolerance if is_all else max(tolerance, self._status.gap / 10)
-        before = self._f[own]
+        before, middles = self._f[own], self._status.middles
         steps, moved, changes = _smo.solve(
-            self._block, members, self._problem, self._f, self._status.middles, target, most_steps
+            self._block, members, self._problem, self._f, middles, target, most_steps, None
         )
-        started, computed = time.perf_counter(), 0
+        started = time.perf_counter()
         if is_all:  # The block has the whole rows.
             sums = np.zeros(self._block.shape[1])
             add_stored(self._block, moved, changes, sums, self._threads)
             self._f[own] = before + sums[: len(own)]
+        elif cache:
+            add_stored(cache.lines, lines[moved], changes, self._f, self._threads)
         elif len(moved):
-            computed = self._update(own[moved], changes)
+            add_rows(points, self._laid_out(), self._rows[own[moved]], changes, self._f, plan)
+            computed += len(moved)
         seconds += time.perf_counter() - started
-        linear = float(changes @ self._problem[1][members[moved]])
+        linear = float(changes @ self._problem.targets[members[moved]])
         quadratic = float(changes @ (before[moved] + self._f[own[moved]])) / 2
-        computed, reused = computed + len(slots), len(members) - len(slots) + len(moved) - computed
         return Work(steps, quadratic - linear, linear, len(members), computed, reused, seconds)
 
-    def _update(self, moved: Array, changes: Array) -> int:
-        plan, points = self._plan, self._points
+    def _laid_out(self) -> Tiled:
         if self._columns is None:
-            self._columns = Tiled(points, self._rows, plan.dtype, self._threads, plan.layout_bytes)
-            if plan.cached_rows and self._columns.whole:
-                self._cache = RowCache(
-                    points, self._rows, self._columns.first, plan.cached_rows, plan.dtype
-                )
-        if self._cache:
-            return self._cache.add(moved, changes, self._f, self._threads)
-        add_rows(points, self._columns, self._rows[moved], changes, self._f, plan)
-        return len(moved)
+            plan = self._plan
+            self._columns = Tiled(
+                self._points, self._rows, plan.dtype, self._threads, plan.layout_bytes
+            )
+        return self._columns
+
+    def _cached(self) -> RowCache | None:
+        plan = self._plan
+        if not self._cache and plan.cached_rows and (columns := self._laid_out()).whole:
+            self._cache = RowCache(
+                self._points, self._rows, columns.first, plan.cached_rows, plan.dtype
+            )
+        return self._cache

@@ -1,0 +1,252 @@
+"""Cross-validation over a grid of C and gamma.
+
+One job takes a gamma and a fold through every C, from the least. Each solution, scaled, is the
+start of the next, and one that no bound holds back is the answer for every larger C. Where rows of
+an RBF kernel are costly and the budget allows, the squared distances are computed once for all.
+
+Most of a solver's steps narrow a gap that no longer changes a prediction. So every point is first
+scored at a rough tolerance, and the leaders again at the true one, until one of those leads.
+"""
+
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from forebay._system.arrays import Array
+from forebay._system.terminal import Progress
+from forebay.memory.budget import Budget
+from forebay.svm import _duplicates, _history, _matrix, _training
+from forebay.svm._columns import Columns, aligned, padded
+from forebay.svm._matrix import Matrix
+from forebay.svm._planning import TooSmallError
+from forebay.svm._points import DISTANCES, LINEAR, RBF, Kernel, Points, Space
+from forebay.svm._problems import C_SVC, NU_SVR, pose, thresholds
+from forebay.svm._selection import survey
+from forebay.svm._solver import Limits, has_outliers, solve
+from forebay.svm._threads import Threads, one_blas_thread, spread
+from forebay.svm._training import Request
+from forebay.svm._whole import Blocks
+
+# A value of the kernel that takes fewer cycles is computed as soon as it is fetched from memory.
+_COSTLY = 8
+_ROWS, _FINALISTS = 256, 4
+_ROUGH_GAP = 0.03
+_SOLVER_SHARE = 1 / 2
+
+
+@dataclass(frozen=True, eq=False)
+class _Data:
+    matrix: Matrix
+    hashes: Array
+    y: Array
+    weights: Array
+    folds: Array
+    classes: int
+    memory: int
+    """For one job."""
+
+
+@dataclass(eq=False)
+class Scores:
+    values: Array
+    """The share that is right, or the mean squared error, for each gamma and C."""
+    is_exact: Array
+    classifies: bool
+    troubles: int = 0
+    """Problems that stopped short of their tolerance."""
+
+    def ranked(self) -> list[tuple[int, int]]:
+        """Of equals, the least C and then the least gamma come first: their model is smoothest."""
+        order = np.argsort((-self.values if self.classifies else self.values).T, None, "stable")
+        return [divmod(at, len(self.values))[::-1] for at in order.tolist()]
+
+
+def search(
+    request: Request,
+    matrix: Matrix,
+    y: Array,
+    weights: Array,
+    folds: Array,
+    grid: tuple[Sequence[float], Sequence[float]],
+    budget: Budget,
+    progress: Progress,
+) -> Scores:
+    """`grid` is the gammas and the Cs, which rise. A classifier's `y` counts from 0."""
+    (gammas, costs), classifies = grid, request.kind == C_SVC
+    with _training.reserved(budget, request.limits.memory) as memory, one_blas_thread():
+        try:
+            request, workers, data = _prepared(
+                request, matrix, y, weights, folds, len(gammas), memory
+            )
+        except TooSmallError as error:
+            raise error.explained(memory, _SOLVER_SHARE) from None
+        shape, show = (len(gammas), len(costs)), _history.Watcher(None)
+        scores = Scores(np.zeros(shape), np.zeros(shape, bool), classifies)
+
+        def score(parts: list[tuple[int, slice]], tolerance: float) -> None:
+            limits = dataclasses.replace(request.limits, tolerance=tolerance)
+            jobs, calls = list(itertools.product(parts, range(folds.max() + 1))), []
+            for (row, columns), fold in jobs:
+                kernel = dataclasses.replace(request.kernel, gamma=gammas[row])
+                own = dataclasses.replace(request, kernel=kernel, limits=limits)
+                calls.append((own, data, fold, costs[columns], show))
+            for (part, fold), (sums, short) in zip(
+                jobs, spread(_fold, calls, workers), strict=True
+            ):
+                scores.values[part] = sums + (scores.values[part] if fold else 0)
+                scores.troubles += short
+                progress.advance(0 if scores.is_exact.any() else len(sums))
+            for part in parts:
+                scores.values[part] /= len(y)
+                scores.is_exact[part] = tolerance == request.limits.tolerance
+
+        try:
+            rough = max(_ROUGH_GAP * (1 if classifies else y.std() / 3), request.limits.tolerance)
+            score([(row, slice(None)) for row in range(len(gammas))], rough)
+            while not scores.is_exact[(ranked := scores.ranked())[0]]:
+                best = [at for at in ranked if not scores.is_exact[at]][:_FINALISTS]
+                score([(row, slice(c, c + 1)) for row, c in best], request.limits.tolerance)
+        finally:
+            show.has_left = True
+    return scores
+
+
+def _prepared(
+    request: Request,
+    matrix: Matrix,
+    y: Array,
+    weights: Array,
+    folds: Array,
+    gammas: int,
+    memory: int,
+) -> tuple[Request, int, _Data]:
+    """The request for one job, how many run at once, and what they share."""
+    points = _training.points_of(request, matrix, memory)
+    sizes = np.bincount(y).tolist() if request.kind == C_SVC else [len(y)]
+    hashes, order, nbytes = points.hashes(), np.arange(len(y)), 8 * len(y) * padded(len(y))
+    gains = request.kernel.kind == RBF and points.space.cycles > _COSTLY and gammas > 1
+    if gains and nbytes < memory // 2 and not has_outliers(points.space):
+        # A pair of classes then reads two runs of each row.
+        order = np.argsort(y, kind="stable") if request.kind == C_SVC else order
+        memory -= nbytes
+        matrix = _distances(matrix, order, memory - points.nbytes, request.limits.threads)
+        request = dataclasses.replace(request, kernel=Kernel(DISTANCES))
+        points = _training.points_of(request, matrix, memory)
+    jobs = gammas * (folds.max() + 1)
+    request, workers = _training.shared_out(request, points, sizes, memory * _SOLVER_SHARE, jobs)
+    parts = hashes[order], y[order], weights[order], folds[order]
+    return request, workers, _Data(matrix, *parts, len(sizes), memory // workers)
+
+
+def _distances(matrix: Matrix, order: Array, memory: int, threads: int) -> Array:
+    """Squared, between the rows in this order."""
+    space = Space(Kernel(LINEAR), matrix, centres=True, memory=memory)
+    points, out = (
+        Points(matrix, space, memory // 3),
+        aligned((len(order), padded(len(order))), float),
+    )
+    step = padded(int(memory // 3 // space.layout_bytes(8)))
+    with contextlib.closing(Threads(threads)) as pool:
+        for start in range(0, len(order), step):
+            columns = Columns(points, order[start : start + step], np.float64, pool)
+            for rows in _matrix.tiles(len(order), max(points.tile, 256)):
+                part = np.empty((len(rows), columns.size))
+                columns.write(points.take(order[rows], np.float64), part, np.arange(len(rows)))
+                out[rows[0] : rows[-1] + 1, start : start + columns.size] = part
+    norms = np.zeros(out.shape[1])
+    norms[: len(order)] = out.diagonal()
+    for row, line in enumerate(out):
+        np.maximum(norms + norms[row] - 2 * line, 0, out=line)
+    return out
+
+
+def _fold(
+    request: Request, data: _Data, fold: int, costs: Sequence[float], show: _history.Watcher
+) -> tuple[Array, int]:
+    """For each C, the held-out rows that are right or their squared errors, summed."""
+    points = _training.points_of(request, data.matrix, data.memory)
+    asked, rest = np.flatnonzero(data.folds == fold), np.flatnonzero(data.folds != fold)
+    if request.kind != C_SVC:
+        found, short = _path(request, points, data, rest, data.y[rest], asked, costs, show)
+        return np.square(found - data.y[asked]).sum(axis=1), short
+    votes, short = np.zeros((data.classes, len(costs), len(asked)), np.int32), 0
+    votes[present := np.unique(data.y[rest])] = 1
+    for first, second in itertools.combinations(present, 2):
+        rows = rest[(data.y[rest] == first) | (data.y[rest] == second)]
+        signs = np.where(data.y[rows] == first, 1.0, -1.0)
+        found, more = _path(request, points, data, rows, signs, asked, costs, show)
+        votes[first] += found > 0
+        votes[second] += found <= 0
+        short += more
+    return (votes.argmax(axis=0) == data.y[asked]).sum(axis=1), short
+
+
+def _path(
+    request: Request,
+    points: Points,
+    data: _Data,
+    rows: Array,
+    y: Array,
+    asked: Array,
+    costs: Sequence[float],
+    show: _history.Watcher,
+) -> tuple[Array, int]:
+    """One problem's decisions for the asked rows at each C, and at how many it stopped short."""
+    firsts, weights, _ = _duplicates.merge(data.hashes[rows], y, data.weights[rows])
+    solutions = _solutions(request, points, rows[firsts], y[firsts], weights, costs, show)
+    coefficients, rhos, short = map(np.array, zip(*solutions, strict=True))
+    used = coefficients.any(axis=0)
+    found = _decisions(points, rows[firsts][used], coefficients[:, used], asked, request.limits)
+    # Beyond the last solution, C makes no difference.
+    lasts = np.minimum(np.arange(len(costs)), len(found) - 1)
+    return (found - rhos[:, None])[lasts], int(short.sum())
+
+
+def _decisions(
+    points: Points, rows: Array, coefficients: Array, asked: Array, limits: Limits
+) -> Array:
+    """`coefficients @ K[rows, asked]`. Each value of the kernel serves every C."""
+    found, slots = np.zeros((len(coefficients), len(asked))), np.arange(_ROWS)
+    step = padded(int(min(limits.memory // 2 // (points.space.layout_bytes(8) + 8 * _ROWS), 1024)))
+    for start in range(0, len(asked), step):
+        columns = Columns(points, chosen := asked[start : start + step], np.float64, Threads(1))
+        lines = np.empty((_ROWS, columns.size))
+        for part in _matrix.tiles(len(rows), _ROWS):
+            columns.write(points.take(rows[part], np.float64), lines, slots[: len(part)])
+            found[:, start : start + step] += (
+                coefficients[:, part] @ lines[: len(part), : len(chosen)]
+            )
+    return found
+
+
+def _solutions(
+    request: Request,
+    points: Points,
+    rows: Array,
+    y: Array,
+    weights: Array,
+    costs: Sequence[float],
+    show: _history.Watcher,
+) -> Iterator[tuple[Array, float, bool]]:
+    """The coefficients, the threshold and whether it stopped short, until C makes no difference."""
+    blocks, beta, f, is_held = Blocks(), None, np.zeros(len(rows)), True
+    for at, cost in enumerate(costs):
+        problem, trouble = pose(request.kind, y, weights, cost, request.nu, request.epsilon), ""
+        if beta is not None:
+            # Scaling keeps bounded variables at their bounds, and only ν needs it of the others.
+            factor = cost / costs[at - 1] if is_held or request.kind == NU_SVR else 1
+            problem.beta[:], f = np.clip(factor * beta, problem.low, problem.high), factor * f
+        if beta is None or survey(problem, f)[2] >= request.limits.tolerance:
+            known = None if beta is None else f
+            outcome = solve(problem, points, rows, request.limits, show, known, blocks)
+            f, trouble = outcome.f, outcome.trouble
+        beta = problem.beta
+        yield np.bincount(problem.points, beta), sum(thresholds(problem, f)) / 2, bool(trouble)
+        bounded = np.count_nonzero(np.abs(beta) >= problem.high - problem.low)
+        if not bounded and request.kind != NU_SVR:
+            return
+        is_held = bool(2 * bounded > np.count_nonzero(beta))

@@ -1,0 +1,38 @@
+"""The picture of a grid search."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.patches import Rectangle
+
+from forebay._system.arrays import Array
+from forebay.svm import _history
+
+
+def plot(
+    scores: Array, powers: tuple[Array, Array], best: tuple[int, int], title: str, path: Path
+) -> None:
+    """`powers` are the base-2 logarithms of the gammas, or none, and of the Cs."""
+    rows, columns = scores.shape
+    figure = Figure(
+        figsize=(min(2 + 0.55 * columns, 16), min(1.3 + 0.4 * rows, 12)), layout="constrained"
+    )
+    chart, is_error = figure.subplots(), title.endswith("error")
+    # The colours are spent on the better scores, where the choice is made.
+    ranked = np.sort(-scores if is_error else scores, axis=None)
+    shades = np.maximum(-scores if is_error else scores, worst := ranked[len(ranked) // 4])
+    shades = (shades - worst) / ((ranked[-1] - worst) or 1)
+    chart.imshow(shades, cmap="viridis", vmin=0, vmax=1, origin="lower", aspect="auto")
+    for (row, column), score in np.ndenumerate(scores) if max(rows, columns) <= 24 else ():
+        colour = "black" if shades[row, column] > 0.6 else "white"
+        text = f"{score:.3g}" if is_error else f"{score:.1f}"
+        chart.text(column, row, text, ha="center", va="center", color=colour, fontsize=8)
+    corner = best[1] - 0.5, best[0] - 0.5
+    chart.add_patch(Rectangle(corner, 1, 1, fill=False, edgecolor="red", linewidth=2))
+    for axis, own, name in zip((chart.yaxis, chart.xaxis), powers, ("gamma", "C"), strict=True):
+        places = np.arange(len(own))[:: len(own) // 24 + 1]
+        axis.set_ticks(places, [f"{power:g}" for power in own[places]])
+        axis.set_label_text(f"log₂ {name}" if len(own) else "")
+    chart.set_title(title)
+    _history.save(figure, path)

@@ -1,0 +1,208 @@
+"""A starting point for a linear kernel, by dual coordinate descent (Hsieh and others, 2008).
+
+It keeps w = Σ βᵢxᵢ, so a step on one variable costs one row of X and none of the kernel. Single
+steps cannot keep a group's sum, so that is held by an augmented Lagrangian, whose multiplier is
+the intercept. What is left of the sum's error is mended at the end. The solver goes on from there.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from forebay import _simd as simd
+from forebay._keyed import step
+from forebay._system.arrays import Array
+from forebay._system.jit import inline, leaf
+from forebay._system.sizes import round_up
+from forebay.svm._columns import aligned
+from forebay.svm._points import Points
+from forebay.svm._problems import Problem
+
+_PENALTY = 0.1
+"""Over the mean square of a row."""
+_MOST_SWEEPS, _LEAST_GAP, _KEPT_SHARE = 500, 0.002, 0.1
+# A call ends in a fraction of a second, so that Ctrl-C is heard.
+_VALUES_A_CALL = 1 << 27
+_FALL = 4
+"""All variables are looked at again whenever the gap has fallen by this factor."""
+_LANES, _AHEAD = 8, 8
+# Variables are visited at random, so all that a visit needs of one is in one cache line.
+_START, _STOP, _TARGET, _LOW, _HIGH, _BETA, _REACH, _GROUP = range(8)
+
+
+def _is_dense(points: Points) -> bool:
+    return points.space.method == "product" or 3 * points.space.filled > points.space.width
+
+
+def nbytes(points: Points, count: int) -> float:
+    space = points.space
+    return float(count * (4 * space.width * _is_dense(points) + 16 * space.filled + 200))
+
+
+def _rows_of(points: Points, rows: Array) -> tuple[Array, Any, Array, int]:
+    """As CSR, and its width. Dense rows are whole vectors long, and have no indices."""
+    if not _is_dense(points):
+        return *points.take(rows, np.float32)[:3], points.space.width
+    width = round_up(points.space.width, _LANES)
+    dense = aligned((len(rows), width), np.float32)
+    for start in range(0, len(rows), points.tile):
+        indptr, indices, values, _ = points.take(rows[start : start + points.tile], np.float32)
+        if indptr is None:
+            dense[start : start + len(values), : values.shape[1]] = values
+        else:
+            _spread(indptr, indices, values, dense[start:])
+    return np.arange(len(rows) + 1) * width, None, dense.reshape(-1), width
+
+
+@leaf
+def _spread(indptr: Array, indices: Array, values: Array, out: Array) -> None:
+    for row in range(len(indptr) - 1):
+        for at in range(indptr[row], indptr[row + 1]):
+            out[row, indices[at]] = values[at]
+
+
+def descend(problem: Problem, points: Points, rows: Array, tolerance: float) -> None:
+    """Bring `problem.beta` near to the optimum, in place."""
+    indptr, indices, values, width = _rows_of(points, rows)
+    count = len(problem.beta)
+    w, table = aligned((width,), np.float64), aligned((count, 8), np.float64)
+    if not (penalty := _begin(problem, indptr, indices, values, w, table)) > 0:
+        return
+    sums = np.zeros((2, problem.group_count))  # Each group's error, and its multiplier.
+    state = indices, values, w, table, sums, np.arange(count), penalty
+    visits, most = 0, max(_VALUES_A_CALL * len(rows) // max(len(values), 1), 1)
+    wanted, goal, active = max(tolerance, _LEAST_GAP), np.inf, count
+    while visits < _MOST_SWEEPS * count:
+        gap, active, taken = _sweeps(*state, active, goal, visits, most)
+        visits += taken
+        if gap <= goal == wanted:
+            break
+        if gap <= goal:  # What was left out may have changed its mind.
+            active, goal = count, max(gap / _FALL, wanted)
+    problem.beta[:] = table[:, _BETA]
+    _mend(problem, sums[0])
+
+
+@inline
+def _dot(w: Array, indices: Any, values: Array, start: int, stop: int) -> float:
+    total = 0.0
+    if indices is None:
+        sums = simd.widen(simd.zeros(_LANES))
+        for at in range(0, len(w), _LANES):
+            sums = (
+                simd.widen(simd.load(values, start + at, _LANES)) * simd.load(w, at, _LANES) + sums
+            )
+        for lane in range(_LANES):
+            total += simd.lane(sums, lane)
+    else:
+        # Two sums, since each addition has to wait for the last.
+        other, one = 0.0, np.uint64(1)
+        for place in range(np.uint64(start + 1), np.uint64(stop), np.uint64(2)):
+            total += w[np.uint32(indices[place - one])] * values[place - one]
+            other += w[np.uint32(indices[place])] * values[place]
+        total += other + (w[indices[stop - 1]] * values[stop - 1] if (stop - start) % 2 else 0.0)
+    return total
+
+
+@inline
+def _add(w: Array, indices: Any, values: Array, start: int, stop: int, factor: float) -> None:
+    if indices is None:
+        for at in range(0, len(w), _LANES):
+            row = simd.widen(simd.load(values, start + at, _LANES))
+            simd.store(w, at, row * factor + simd.load(w, at, _LANES))
+    else:
+        for place in range(np.uint64(start), np.uint64(stop)):
+            w[np.uint32(indices[place])] += factor * values[place]
+
+
+@leaf
+def _begin(
+    problem: Problem, indptr: Array, indices: Any, values: Array, w: Array, table: Array
+) -> float:
+    """Fill `w` and the table. Returns the penalty."""
+    penalty = 0.0
+    for at, point in enumerate(problem.points):
+        own, start, stop, square = table[at], indptr[point], indptr[point + 1], 0.0
+        for place in range(start, stop):
+            square += np.float64(values[place]) * values[place]
+        own[_START], own[_STOP], own[_TARGET] = start, stop, problem.targets[at]
+        own[_LOW], own[_HIGH], own[_BETA] = problem.low[at], problem.high[at], problem.beta[at]
+        own[_REACH], own[_GROUP] = square, problem.groups[at]
+        penalty += _PENALTY * square / len(table)
+        if own[_BETA]:
+            _add(w, indices, values, start, stop, own[_BETA])
+    for at in range(len(table)):
+        table[at, _REACH] = 1 / (table[at, _REACH] + penalty)
+    return penalty
+
+
+@inline
+def _fetch(indices: Any, values: Array, own: Array) -> None:
+    start = int(own[_START])
+    for place in range(start, min(int(own[_STOP]) + 15, start + 256), 16):
+        simd.prefetch(values, place)
+        if indices is not None:
+            simd.prefetch(indices, place)
+
+
+@leaf
+def _sweeps(
+    indices: Any,
+    values: Array,
+    w: Array,
+    table: Array,
+    sums: Array,
+    order: Array,
+    penalty: float,
+    active: int,
+    goal: float,
+    seed: int,
+    most: int,
+) -> tuple[float, int, int]:
+    """Visit the first `active` of `order` at random until the gap is down to `goal`. Variables
+    that press against a bound move behind the others. Returns the gap, `active` and the visits."""
+    visits, gap = 0, 4 * goal
+    while visits < most:
+        for at in range(active - 1):
+            bits = step(np.uint64(seed + visits), np.uint64(at)) >> np.uint64(32)
+            other = at + np.int64(bits * np.uint64(active - at) >> np.uint64(32))
+            order[at], order[other] = order[other], order[at]
+        limit, lowest, highest, kept = gap * _KEPT_SHARE, 0.0, 0.0, 0
+        for at in range(active):
+            simd.prefetch(table, 8 * order[min(at + 2 * _AHEAD, active - 1)])
+            _fetch(indices, values, table[order[min(at + _AHEAD, active - 1)]])
+            variable = order[at]
+            own = table[variable]
+            start, stop, group = int(own[_START]), int(own[_STOP]), int(own[_GROUP])
+            gradient = _dot(w, indices, values, start, stop) - own[_TARGET]
+            gradient += sums[1, group] + penalty * sums[0, group]
+            value = min(max(own[_BETA] - gradient * own[_REACH], own[_LOW]), own[_HIGH])
+            change = value - own[_BETA]
+            if change:
+                lowest, highest = min(lowest, gradient), max(highest, gradient)
+                own[_BETA] = value
+                sums[0, group] += change
+                _add(w, indices, values, start, stop, change)
+            order[at], order[kept] = order[kept], variable
+            kept += (change != 0) | (abs(gradient) <= limit)
+        for group in range(sums.shape[1]):
+            sums[1, group] += penalty * sums[0, group]
+        visits, active, gap = visits + active, kept, highest - lowest
+        if gap <= goal:
+            break
+    return gap, active, visits
+
+
+def _mend(problem: Problem, errors: Array) -> None:
+    """Take each group's error from its free variables, and if need be from the others."""
+    for group, error in enumerate(errors):
+        bounds = problem.low if error > 0 else problem.high
+        own = np.flatnonzero((problem.groups == group) & (problem.beta != bounds))
+        beta = problem.beta[own]
+        own = own[
+            np.argsort((beta == problem.low[own]) | (beta == problem.high[own]), kind="stable")
+        ]
+        rooms = np.abs(problem.beta[own] - bounds[own])
+        taken = np.clip(abs(error) - (np.cumsum(rooms) - rooms), 0, rooms)
+        moved = problem.beta[own] - np.sign(error) * taken
+        problem.beta[own] = np.where(taken == rooms, bounds[own], moved)

@@ -1,0 +1,95 @@
+"""Products of dense rows that are rounded to 16-bit integers, at twice the speed of float32.
+
+Each row is scaled so that its norm is just below the root of 2³¹, so no product of two overflows.
+A product is then off by about 1e-5 of the two norms, whatever the width.
+"""
+
+from typing import Any
+
+import numpy as np
+from llvmlite.binding import get_host_cpu_features
+
+from forebay import _simd as simd
+from forebay import _simd16
+from forebay._system.arrays import Array
+from forebay._system.jit import inline, kernel, leaf
+
+# Six rows against this many points fill twelve registers.
+_POINTS = 32 if get_host_cpu_features().get("avx512bw") else 16
+_LANES, _ROWS, _CACHED_POINTS = 2 * _POINTS, 6, 128
+_NORM, _LARGEST = 46_000.0, 32_767.0
+
+
+@kernel
+def rounded(values: Array) -> tuple[Array, Array]:
+    """Pairs of 16-bit integers for whole groups of rows, and what 1 stands for in each row."""
+    count, width = -(-len(values) // _ROWS) * _ROWS, values.shape[1]
+    pairs, units = np.zeros((count, (width + 1) // 2), np.int32), np.zeros(count, np.float32)
+    for row in range(len(values)):
+        source, target = values[row], pairs[row].view(np.int16)
+        norm, largest = _sizes(source)
+        # Rounding may add half a unit to each value.
+        units[row] = max(norm / (_NORM - np.sqrt(width) / 2), largest / _LARGEST, 1e-30)
+        factor = np.float32(1) / units[row]
+        for at in range(width):
+            target[at] = np.int32(np.rint(source[at] * factor))
+    return pairs, units
+
+
+@inline
+def _sizes(row: Array) -> tuple[float, float]:
+    """Its norm, and a bound on its largest value: the largest norm of a lane."""
+    lanes, whole = simd.zeros(16), len(row) // 16 * 16
+    for at in range(0, whole, 16):
+        lanes = simd.load(row, at, 16) * simd.load(row, at, 16) + lanes
+    total = most = 0.0
+    for lane in range(16):
+        square = simd.lane(lanes, lane)
+        square += row[whole + lane] ** 2 if whole + lane < len(row) else 0.0
+        total, most = total + square, max(most, square)
+    return np.sqrt(total), np.sqrt(most)
+
+
+def lay_out(values: Array) -> tuple[Array, Array]:
+    """`rounded` points, whose number is a multiple of a panel's, with their pairs side by side."""
+    pairs, units = rounded(values)
+    groups = pairs[: len(values)].reshape(-1, _POINTS, pairs.shape[1]).transpose(0, 2, 1)
+    return np.ascontiguousarray(groups).reshape(len(groups), -1).view(np.int16), units
+
+
+def products(rows: tuple[Array, Array], points: tuple[Array, Array]) -> Array:
+    out = np.empty((len(rows[0]), len(points[0]) * _POINTS), np.float32)
+    _products(*rows, *points, out)
+    return out
+
+
+@leaf
+def _products(rows: Array, units: Array, points: Array, own_units: Array, out: Array) -> None:
+    step = _CACHED_POINTS // _POINTS
+    for first in range(0, len(points), step):
+        for row in range(0, len(rows), _ROWS):
+            for number in range(first, min(first + step, len(points))):
+                start = number * _POINTS
+                own = simd.load(own_units, start, _POINTS)
+                for at, sums in enumerate(_group(rows[row:], points[number])):
+                    simd.store(out[row + at], start, simd.as_floats(sums) * own * units[row + at])
+
+
+@inline
+def _group(rows: Array, points: Array) -> Any:
+    a = b = c = d = e = f = _simd16.dot_packed(_simd16.load(points, 0, _LANES), 0)
+    for at in range(rows.shape[1]):
+        pairs = _simd16.load(points, at * _LANES, _LANES)
+        a, b = (
+            a + _simd16.dot_packed(pairs, rows[0, at]),
+            b + _simd16.dot_packed(pairs, rows[1, at]),
+        )
+        c, d = (
+            c + _simd16.dot_packed(pairs, rows[2, at]),
+            d + _simd16.dot_packed(pairs, rows[3, at]),
+        )
+        e, f = (
+            e + _simd16.dot_packed(pairs, rows[4, at]),
+            f + _simd16.dot_packed(pairs, rows[5, at]),
+        )
+    return a, b, c, d, e, f
