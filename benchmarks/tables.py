@@ -36,7 +36,7 @@ def housing():
 
 
 def tables():
-    """Each one's name, rows and target. The first six were looked at in choosing the defaults."""
+    """Each one's name, rows and target. The first six and the last shaped the defaults."""
     yield "California housing", housing(), "value"
     adult = pd.read_csv(DATA / "tables/adult/adult.data", header=None).add_prefix("x")
     yield "Adult", adult, "x14"

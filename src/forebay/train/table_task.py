@@ -25,7 +25,7 @@ from forebay.train.settings import Settings
 _PLAIN_LAYERS, _LAYERS = [200, 100, 20], [256, 128]
 # As many as TensorFX takes by default. Ten epochs of a small table would be a handful of steps.
 FEWEST_STEPS = 1000
-_OWN_TYPES = {"piecewise", "missing", "cycle", "embedding", "tokens"}
+_OWN_TYPES = {"piecewise", "missing", "cycle", "calendar", "embedding", "tokens"}
 _BATCH_SIZE, _RATE, _WEIGHT_DECAY, _EMA = 256, 3e-3, 0.15, 0.99
 _HELD_OUT, _MOST_HELD_OUT, _FEWEST_TO_HOLD_OUT = 0.1, 50_000, 500
 _PATIENCE, _LEAST_INTERVAL, _MOST_INTERVAL = 8, 50, 2000

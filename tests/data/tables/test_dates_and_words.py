@@ -111,3 +111,16 @@ def test_booleans_in_a_data_frame_are_the_labels_of_its_csv(tmp_path):
     first = fb.pack(tmp_path / "t.csv", tmp_path / "csv.fb", target="y")
     again = fb.pack(frame, tmp_path / "frame.fb", like=first)
     assert [int(y) for _, y in again] == [int(y) for _, y in first] == frame.y.astype(int).tolist()
+
+
+def test_holidays_have_the_same_entry_of_the_calendar_in_every_year(tmp_path):
+    cells = ["2019-12-25", "2023-12-25 18:00", "2019-11-28", "2023-11-23", "2023-11-28", ""]
+    entries = dates.calendar(dates.as_days(pa.array(cells))[0])
+    assert entries[:2, 0].tolist() == [366, 366]
+    assert entries[2:, 1].tolist() == [747, 747, 745, 0]
+    short, long = (
+        packed(tmp_path, f"{step}", pd.date_range("2020-01-03", periods=60, freq=f"{step}D"))
+        for step in (17, 19)
+    )
+    assert (features(long)[:, -dates.CALENDAR_ENTRIES :].sum(axis=1) == 2).all()
+    assert features(short).shape[1] < dates.CALENDAR_ENTRIES

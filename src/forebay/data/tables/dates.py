@@ -13,6 +13,7 @@ from forebay.data.tables import cells
 ORDERS = ("day-first", "month-first")
 """Of a date such as 03/04/2021."""
 KNOTS = {"year": 24, "month": 31, "week": 7, "day": 24}
+CALENDAR_ENTRIES = 12 * 31 + 12 * 5 * 7
 """For each cycle, the evenly spaced points in it that have a feature of their own."""
 
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
@@ -100,3 +101,15 @@ def phase(days: Array, period: str) -> Array:
     first, after = _span(whole.astype("M8[D]").astype("M8[Y]" if period == "year" else "M8[M]"))
     scale = KNOTS[period] / (after - first) if period == "year" else 1
     return (whole - first) * scale
+
+
+def calendar(days: Array) -> Array:
+    """N×2 entries from 1, or 0 for NaN: as "25 December", and as "fourth Thursday of November".
+
+    Holidays keep to one or the other, and are too narrow for the cycle of a year.
+    """
+    known = np.where(np.isnan(days), 0, days)
+    month = np.floor(known).astype(np.int64).astype("M8[D]").astype("M8[M]").astype(np.int64) % 12
+    day = phase(known, "month")
+    entries = 31 * month + day, 12 * 31 + 35 * month + day // 7 * 7 + phase(known, "week")
+    return np.where(np.isnan(days), 0, np.add(entries, 1)).T

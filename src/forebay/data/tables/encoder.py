@@ -178,6 +178,9 @@ class Encoder:
             else:
                 if feature.column != column:
                     column, values = feature.column, self._numbers(chunk, feature.column)
+                if feature.type == "calendar":
+                    own[:] = dates.calendar(values)
+                    continue
                 with np.errstate(all="ignore"):
                     own[:, 0] = self._transformed(feature, values)
                 refuse(~np.isfinite(own[:, 0]), functools.partial(_outside, chunk, feature))

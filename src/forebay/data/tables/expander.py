@@ -13,7 +13,7 @@ from forebay.data.tables.schema import TableSpec
 
 _VALUE, _SLOT, _RAMP, _CYCLE, _BAG = range(5)
 _KINDS = dict.fromkeys(("one-hot", "bucketize", "embedding"), _SLOT)
-_KINDS |= {"piecewise": _RAMP, "cycle": _CYCLE, "tokens": _BAG}
+_KINDS |= {"piecewise": _RAMP, "cycle": _CYCLE, "tokens": _BAG, "calendar": _BAG}
 
 
 def stored_spec(spec: TableSpec) -> Spec:

@@ -19,6 +19,7 @@ from forebay.data.tables.encoder import checked_numbers
 from forebay.data.tables.heading import column_key
 from forebay.data.tables.schema import (
     NEEDS,
+    OF_DATES,
     OF_NAMES,
     Features,
     Given,
@@ -138,7 +139,7 @@ def _types(
         inputs = given.features.inputs
         told = {name: "discrete" for name in names if name != target}
         told |= {f.column: "numeric" for f in inputs if f.type not in OF_NAMES}
-        told |= {f.column: "date" for f in inputs if f.type == "cycle"}
+        told |= {f.column: "date" for f in inputs if f.type in OF_DATES}
     orders = {name: facts["order"] for name, facts in given.metadata.items() if "order" in facts}
     unsure = [n for n in names if n not in told or (told[n] == "date" and n not in orders)]
     tallies = {name: TypeTally() for name in unsure}
@@ -224,6 +225,8 @@ def describe(spec: TableSpec) -> list[str]:
     for feature in spec.features.inputs:
         if feature.type == "cycle":
             use = f"cycle of a {feature.period}"
+        elif feature.type == "calendar":
+            use = "calendar"
         elif rows := spec.embedded(feature):
             use = f"{feature.type}, {rows - 1:,} {'buckets' if feature.numbers else 'entries'}"
         else:

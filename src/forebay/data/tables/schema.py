@@ -12,7 +12,7 @@ import yaml
 
 from forebay._system.terminal import some
 from forebay._system.text import read_whole
-from forebay.data.tables.dates import KNOTS, ORDERS
+from forebay.data.tables.dates import CALENDAR_ENTRIES, KNOTS, ORDERS
 from forebay.errors import DataError
 
 FILES = ("schema.yaml", "metadata.json", "features.yaml")
@@ -22,6 +22,7 @@ MOST_ONE_HOT, DENSE_BUCKETS = 500, 256
 NEEDS = {"one-hot": ["entries"], "embedding": ["entries"], "scale": ["min", "max"]}
 """What a type of feature takes from the metadata."""
 OF_NAMES = ("one-hot", "embedding", "tokens")
+OF_DATES = ("cycle", "calendar")
 
 _MOST_BYTES = 32_000_000
 _MOST_FEATURES = 200_000
@@ -30,6 +31,7 @@ _COLUMN_TYPES = dict.fromkeys(("numeric", "integer", "real"), "numeric")
 _COLUMN_TYPES |= {"discrete": "discrete", "date": "date"}
 _SETTINGS = {
     **dict.fromkeys(("identity", "log", "one-hot", "embedding", "missing", "target", "concat"), ()),
+    "calendar": (),
     "cycle": ("period",),
     "tokens": ("count", "buckets"),
     "scale": ("min", "max"),
@@ -48,7 +50,7 @@ class Feature:
 
     @property
     def stored_width(self) -> int:
-        return int(self.numbers[0]) if self.type == "tokens" else 1
+        return int(self.numbers[0]) if self.type == "tokens" else 1 + (self.type == "calendar")
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ class TableSpec:
             return min(len(self.metadata[feature.column]["entries"]), MOST_ONE_HOT) + 1
         if feature.type == "tokens":
             return min(int(feature.numbers[1]), DENSE_BUCKETS)
+        if feature.type == "calendar":
+            return CALENDAR_ENTRIES
         if feature.type == "cycle":
             return KNOTS[feature.period] + 2
         change = {"bucketize": 1, "piecewise": -1}.get(feature.type)
@@ -94,6 +98,8 @@ class TableSpec:
         """The rows of its embedding, or 0 if it has none."""
         if feature.type == "embedding":
             return len(self.metadata[feature.column]["entries"]) + 1
+        if feature.type == "calendar":
+            return CALENDAR_ENTRIES + 1
         return int(feature.numbers[1]) + 1 if feature.type == "tokens" else 0
 
     def texts(self) -> list[str]:
@@ -315,7 +321,7 @@ def check_columns(schema: dict[str, str], features: Features) -> None:
         raise DataError(f"The target {features.target} must be numeric or discrete, and no date.")
     for feature in features.inputs:
         needed = "discrete" if feature.type in OF_NAMES else "numeric"
-        if feature.type == "cycle" or (schema[feature.column], needed) == ("date", "numeric"):
+        if feature.type in OF_DATES or (schema[feature.column], needed) == ("date", "numeric"):
             needed = "date"
         if feature.column == features.target:
             raise DataError(f"{feature.column} is the target, and so cannot be a feature too.")

@@ -24,6 +24,7 @@ _MOST_TOKENS, _LEAST_WORD_ROWS = 32, 5
 _FEWEST_BUCKETS, _MOST_BUCKETS = 1 << 8, 1 << 16
 # A hundred times the precision of float32.
 _LEAST_SPREAD = 1e-5
+_CALENDAR_DAYS = 3 * 365
 
 
 class NameStatistics:
@@ -231,8 +232,14 @@ class DateStatistics(NumberStatistics):
     def features(self, name: str, pieces: int) -> list[Feature]:
         """A cycle counts if the dates go round it, and are at several places in it."""
         span, lengths = self._most - self._least, {"year": 300, "month": 60, "week": 7, "day": 1}
-        return super().features(name, pieces) + [
+        cycles = [
             Feature("cycle", name, period=period)
             for period, length in lengths.items()
             if span >= length and len(np.unique(dates.phase(self._values, period).round(2))) > 1
         ]
+        has_calendar = span >= _CALENDAR_DAYS and any(each.period == "month" for each in cycles)
+        return (
+            super().features(name, pieces)
+            + cycles
+            + [Feature("calendar", name)] * bool(has_calendar)
+        )
