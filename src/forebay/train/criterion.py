@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -20,7 +21,7 @@ from forebay._system.terminal import warn
 from forebay.errors import UsageError
 from forebay.train.batches import Batch, Caller, EachView, logits_of, own_loss
 from forebay.train.targets import TargetLoss
-from forebay.train.tensors import Loss, default_loss
+from forebay.train.tensors import IGNORED, Loss, default_loss
 
 _OVER_CLASSES = {functional.cross_entropy, functional.nll_loss}
 _ELEMENTWISE = {
@@ -107,6 +108,10 @@ class Criterion:
         return self._measure(scores, y)
 
     def _measure(self, scores: Any, y: Any, size: int | None = None) -> BatchLoss:
+        # Watching would show nothing new here, and costs a small model a twentieth of its step.
+        if self._loss is default_loss and (weight := _labelled(scores, y)):
+            self.outputs = ""
+            return BatchLoss(default_loss(scores, y), weight, ignored=IGNORED)
         with _Watch(logits_of(scores), y) as watch:
             value = self._loss(scores, y)
         if not isinstance(value, Tensor) or value.numel() != 1:
@@ -129,8 +134,15 @@ class Criterion:
                 "targets. Batches are weighted by their lengths, so its value depends on how "
                 'they are cut. To avoid that, use reduction="sum" and divide by len(y).'
             )
-        weight = weights.pop() if len(weights) == 1 else size or len(y)
-        return BatchLoss(value, weight, ignored=watch.ignored)
+        divisor = weights.pop() if len(weights) == 1 else size or len(y)
+        return BatchLoss(value, divisor, ignored=watch.ignored)
+
+
+def _labelled(scores: Any, y: Any) -> int:
+    """How many samples count, if these are plain scores and class numbers in RAM, and else 0."""
+    if type(scores) is type(y) is Tensor and (scores.ndim, y.ndim, y.dtype) == (2, 1, torch.int64):
+        return int(np.count_nonzero(y.numpy() != IGNORED)) if y.is_cpu else 0
+    return 0
 
 
 class _Watch(TorchFunctionMode):

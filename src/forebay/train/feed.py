@@ -40,6 +40,7 @@ class Feed:
             raise UsageError("The training loader must have a length, and at least one batch.")
         self._loader, self._device = loader, device
         self._own = loader if isinstance(loader, Loader) else None
+        """Its truth would be its length, which asks for the ranks each time."""
         self.watched = watch(loader)
         self.length = len(loader)
         self.epoch = self.used = 0
@@ -51,7 +52,9 @@ class Feed:
     @property
     def epochs(self) -> float:
         """How many epochs the steps so far have taken."""
-        return self.epoch + self._position / (self._own._order.size if self._own else self.length)
+        return self.epoch + self._position / (
+            self._own._order.size if self._own is not None else self.length
+        )
 
     def batches(self) -> Iterator[Any]:
         """The rest of this epoch."""
@@ -59,7 +62,7 @@ class Feed:
         if sampler is not None and hasattr(sampler, "set_epoch"):
             sampler.set_epoch(self.epoch)
         batches = iter(self.watched)
-        if self._own:
+        if self._own is not None:
             self.left = len(self._own._engine.schedule.steps(self._position))
             return batches
         now = random_state(self._device)
@@ -79,13 +82,13 @@ class Feed:
             theirs, ours = (len(getattr(one, "dataset", one)) for one in (other, self._loader))
         except TypeError:
             return 1.0
-        return theirs / (self._own._order.size if self._own else ours)
+        return theirs / (self._own._order.size if self._own is not None else ours)
 
     def took_batch(self) -> None:
         self.used, self.left = self.used + 1, self.left - 1
 
     def took_step(self) -> None:
-        self._position = self._own._received[1] if self._own else self.used
+        self._position = self._own._received[1] if self._own is not None else self.used
 
     def end_epoch(self) -> None:
         self.epoch, self.used, self._position = self.epoch + 1, 0, 0
@@ -96,11 +99,11 @@ class Feed:
 
     def state_dict(self) -> dict[str, Any]:
         place = {"epoch": self.epoch, "position": self._position}
-        return {**self._own.state_dict(), **place} if self._own else place
+        return {**self._own.state_dict(), **place} if self._own is not None else place
 
     def load_state_dict(self, state: dict[str, Any], own: dict[str, Any] | None) -> None:
         self.epoch, self._position = state["epoch"], state["position"]
-        if self._own:
+        if self._own is not None:
             self._own.load_state_dict(state)
         if own:
             self._at_start = own["epoch_start"]
