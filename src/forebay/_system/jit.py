@@ -4,20 +4,37 @@ numba counts references to arrays with atomic instructions, which in a tight loo
 work. `_nrt=False` leaves them out, for functions that neither make nor return an array.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core.caching import FunctionCache
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+class _Cache(FunctionCache):  # type: ignore[misc]
+    """The cache only saves time, so a full disk or a damaged file there costs no more than that."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # A pickle that is cut short may raise anything.
+            with contextlib.suppress(OSError):
+                self.flush()
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with contextlib.suppress(Exception):
+            super().save_overload(signature, compiled)
+
+
 def _cached(function: Function, **options: bool) -> Function:
-    try:
-        compiled = numba.njit(function, nogil=True, error_model="numpy", cache=True, **options)
-    except RuntimeError:
-        # Neither the install folder nor the home folder is writable, as in many containers.
-        compiled = numba.njit(function, nogil=True, error_model="numpy", **options)
+    compiled = numba.njit(function, nogil=True, error_model="numpy", **options)
+    # In many containers, neither the install folder nor the home folder is writable.
+    with contextlib.suppress(RuntimeError):
+        compiled._cache = _Cache(function)
     return cast(Function, compiled)
 
 

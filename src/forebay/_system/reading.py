@@ -58,9 +58,10 @@ class File:
         self._descriptors.append(descriptor)
         return descriptor
 
-    def __del__(self) -> None:
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        """At exit, `os` may be gone."""
         while self._descriptors:
-            os.close(self._descriptors.pop())
+            close(self._descriptors.pop())
 
     def stop_read_ahead(self) -> None:
         """Have the kernel cache just what is asked for."""

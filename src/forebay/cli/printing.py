@@ -17,6 +17,7 @@ _OBJECTS_A_COLLECTION = 50_000
 _KEYWORDS = {
     'on_error="skip"': "--on-error skip",
     'shuffle="blocks"': "--shuffle blocks",
+    'shuffle="rank_blocks"': "--shuffle rank_blocks",
     "shuffle=True": "--shuffle random",
     "allow_gaps=True": "--allow-gaps",
     "frames=True": "--frames",

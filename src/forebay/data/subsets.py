@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from forebay._system.options import real, whole
 from forebay._system.terminal import count, some
 from forebay._system.text import read_whole
 from forebay.data.sources.label_file import KEY_HEADINGS, MOST_LIST_BYTES
-from forebay.data.sources.labels import key_finder
+from forebay.data.sources.labels import key_finder, keys_like
 from forebay.errors import DataError, UsageError
 
 # What may follow a key on its line: a label, after any of the usual separators.
@@ -27,18 +27,23 @@ _REST_OF_NAME = re.compile(r"[ ,;|][^\t,;|]*(/|\\|\.[A-Za-z]\w{1,4}\b)")
 _COPY = re.compile(r" (\(\d+\)|(- )?[Cc]opy)(\.|$| )")
 
 
-def _finder(keys: Iterable[str], place: Callable[[int], str]) -> Callable[[str], int | None]:
-    """The parts of a concatenation may give one key to different samples."""
-    keys = list(keys)
-    find, firsts, twins = key_finder(keys), dict[str, int](), dict[int, list[int]]()
-    for sample, key in enumerate(keys):
-        if (first := firsts.setdefault(key, sample)) != sample:
-            twins.setdefault(first, []).append(sample)
+Find = Callable[[str], int | None]
+
+
+def _finder(names: Iterable[str], keys: Iterable[str], place: Callable[[int], str]) -> Find:
+    """For these names alone, so that it holds none of the other keys.
+
+    The parts of a concatenation may give one key to different samples.
+    """
+    likely = keys_like(names, keys)
+    samples, find, twins = list(likely), key_finder(likely.values()), dict[str, list[int]]()
+    for sample, key in likely.items():
+        twins.setdefault(key, []).append(sample)
 
     def find_one(name: str) -> int | None:
-        if (found := find(name)) is None:
+        if (at := find(name)) is None:
             return None
-        for twin in twins.get(found, ()):
+        for twin in twins[likely[found := samples[at]]][1:]:
             if place(twin) != place(found):
                 raise DataError(
                     f"The key {name!r} names both {place(found)} and {place(twin)}.\n"
@@ -51,7 +56,9 @@ def _finder(keys: Iterable[str], place: Callable[[int], str]) -> Callable[[str],
 
 def choose(which: Any, size: int, keys: Iterable[str], place: Callable[[int], str]) -> Array:
     if isinstance(which, str | os.PathLike):
-        return _from_file(Path(which).expanduser(), _finder(keys, place))
+        text = read_whole(path := Path(which).expanduser(), MOST_LIST_BYTES)
+        lines = [line.strip().lstrip('"') for line in text.split("\n")]
+        return _from_lines(path, lines, _finder(_names_in(lines), keys, place))
     try:
         items = np.asarray(which if hasattr(which, "__array__") else list(which))
     except (TypeError, ValueError):
@@ -59,7 +66,7 @@ def choose(which: Any, size: int, keys: Iterable[str], place: Callable[[int], st
     if items.ndim != 1 or not len(items) or (items.dtype == bool and not items.any()):
         raise UsageError("A subset needs a flat list with at least one sample.")
     if items.dtype.kind in "UO" and all(isinstance(item, str | os.PathLike) for item in items):
-        find = _finder(keys, place)
+        find = _finder(map(os.fspath, items), keys, place)
         found = [find(os.fspath(item)) for item in items]
         if missing := [repr(str(key)) for key, at in zip(items, found, strict=True) if at is None]:
             raise DataError(f"No sample has the key {some(missing)}. See data.key(0) for one.")
@@ -75,9 +82,23 @@ def choose(which: Any, size: int, keys: Iterable[str], place: Callable[[int], st
     return items.astype(np.int64) % size
 
 
-def _split(line: str, find: Callable[[str], int | None]) -> tuple[int | None, str, str]:
+def _ends(line: str) -> list[int]:
+    """Where the key on a line may end, from the last place to the first."""
+    return [
+        len(line.rstrip('"')),
+        *reversed([match.start() for match in _AFTER_KEY.finditer(line)]),
+    ]
+
+
+def _names_in(lines: list[str]) -> Iterator[str]:
+    for line in lines:
+        yield from (line[:end] for end in _ends(line))
+        yield from _CELL.findall(line)
+
+
+def _split(line: str, find: Find) -> tuple[int | None, str, str]:
     """The sample that the longest start of a line names, that start, and what follows it."""
-    for end in [len(line.rstrip('"')), *reversed([m.start() for m in _AFTER_KEY.finditer(line)])]:
+    for end in _ends(line):
         key, rest = line[:end], line[end:]
         goes_on = _COPY.match(rest) or (_REST_OF_NAME.match(rest) and not _EXTENSION.search(key))
         if key and not goes_on and (sample := find(key)) is not None:
@@ -85,12 +106,11 @@ def _split(line: str, find: Callable[[str], int | None]) -> tuple[int | None, st
     return None, key, rest
 
 
-def _from_file(path: Path, find: Callable[[str], int | None]) -> Array:
+def _from_lines(path: Path, lines: list[str], find: Find) -> Array:
     found: list[int] = []
     missing = []
     has_bare_key, doubt = False, None
-    for number, text in enumerate(read_whole(path, MOST_LIST_BYTES).split("\n"), start=1):
-        line = text.strip().lstrip('"')
+    for number, line in enumerate(lines, start=1):
         sample, key, rest = _split(line, find)
         is_heading = not found and key.lower() in KEY_HEADINGS
         if sample is None:

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,9 @@ class Batch:
     key: Any = None
     """That of its first sample, from which the steps for batches draw."""
     value: Any = None
+    loose_bytes: int = 0
+    loose_samples: int = 0
+    """What lies outside `arrays` so far, and for how many samples."""
 
     def kept(self) -> Array:
         rows = np.arange(len(self.indices))
@@ -54,6 +58,11 @@ class Task:
     row: int
 
 
+def _with_waiting(fixed: int, stacked: int) -> int:
+    """A batch's bytes, with half as much again for the samples that wait to be stacked."""
+    return fixed + stacked + stacked // 2
+
+
 class Assembler:
     def __init__(
         self,
@@ -67,7 +76,7 @@ class Assembler:
     ) -> None:
         self.producer, self.memory, self._scratch = producer, memory, scratch
         self._samples, self._own_collate, self._output = samples, own_collate, output
-        self._fill = fill
+        self._fill, self._lock = fill, threading.Lock()
         self._empty: Any = None
 
     def begin(self, number: int, count: int) -> Batch:
@@ -83,7 +92,14 @@ class Assembler:
         samples = batch.indices[rows], task.keys, task.prepared, task.in_prepared
         places = group.records(task.in_group, count), [array[rows] for array in batch.arrays]
         chunk = Chunk(
-            self.producer, *samples, *places, worker, self._scratch, self.memory.take, stopped
+            self.producer,
+            *samples,
+            *places,
+            worker,
+            self._scratch,
+            self.memory.take,
+            stopped,
+            partial(self._charge, batch),
         )
         for row in range(count if group.failures else 0):
             if problem := group.failure(task.in_group + row):
@@ -93,6 +109,14 @@ class Assembler:
         self._fill(chunk)
         batch.samples.update({task.row + row: each for row, each in chunk.samples.items()})
         batch.failures.update({task.row + row: error for row, error in chunk.failures.items()})
+
+    def _charge(self, batch: Batch, nbytes: int, samples: int) -> None:
+        with self._lock:
+            batch.loose_bytes += nbytes
+            batch.loose_samples += samples
+        fixed = sum(array.nbytes for array in batch.arrays)
+        expected = batch.loose_bytes * len(batch.indices) // max(batch.loose_samples, 1)
+        self.memory.fit(_with_waiting(fixed, batch.loose_bytes), _with_waiting(fixed, expected))
 
     def finish(self, batch: Batch) -> None:
         """Set the batch's value, without the samples that failed. If all did, it has none."""
@@ -108,9 +132,8 @@ class Assembler:
             arrays = [array[:count] for array in arrays]
         batch.value = self._value(arrays, [by_row[row] for row in sorted(by_row)], count, batch.key)
         if by_row:
-            # Half as much again, for the samples that wait to be stacked.
-            stacked = batch_bytes(batch.value) - sum(array.nbytes for array in arrays)
-            self.memory.fit(batch_bytes(batch.value) + max(stacked, 0) // 2)
+            fixed = sum(array.nbytes for array in arrays)
+            self.memory.fit(_with_waiting(fixed, max(batch_bytes(batch.value) - fixed, 0)))
         batch.value = self._output.send(batch.value)
 
     def _value(self, arrays: list[Array], samples: list[Any], count: int, key: Array) -> Any:
@@ -145,8 +168,18 @@ class Assembler:
                 error = producer.bad(index, problem)
                 continue
             samples = indices, key, producer.prepare(indices, key, records), 0
-            tools = Worker(), self._scratch, self.memory.take, threading.Event()
-            self._fill(chunk := Chunk(producer, *samples, records, arrays, *tools))
+            chunk = Chunk(
+                producer,
+                *samples,
+                records,
+                arrays,
+                Worker(),
+                self._scratch,
+                self.memory.take,
+                threading.Event(),
+                lambda *_: None,
+            )
+            self._fill(chunk)
             if (failure := chunk.failures.get(0)) is None:
                 return arrays, list(chunk.samples.values()), key
             if not isinstance(failure, BadSampleError):

@@ -35,6 +35,15 @@ class Blocks:
         return found
 
 
+def mixed(keys: Array, places: Array, starts: Array, stops: Array) -> Array:
+    """Each place, permuted among those of its window."""
+    found, lengths = np.empty_like(places), stops - starts
+    for length in np.unique(lengths).tolist():
+        at = np.flatnonzero(lengths == length)
+        found[at] = starts[at] + permute(keys[at], places[at] - starts[at], length)
+    return found
+
+
 def under_fields(part: Part) -> Part:
     """The same samples, without what `with_field` has added."""
     store, rows = part

@@ -118,10 +118,17 @@ def rows_of(batch: Any, part: slice | int) -> Any:
     return rows.item() if isinstance(rows := batch[part], np.generic) else rows
 
 
-def batch_bytes(batch: Any) -> int:
-    sizes: list[int] = []
-    each_array(batch, lambda array: sizes.append(array.nbytes))
-    return sum(sizes)
+def batch_bytes(value: Any) -> int:
+    """Of a batch or a sample: its arrays, tensors, images, bytes and text."""
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    if isinstance(value, dict | tuple | list):
+        return sum(map(batch_bytes, value.values() if isinstance(value, dict) else value))
+    if isinstance(value, bytes | str):
+        return len(value)
+    if isinstance(value, Image.Image):  # Pillow pads a pixel to four bytes.
+        return value.width * value.height * (1 if value.mode in ("1", "L", "P") else 4)
+    return int(value.numel() * value.element_size()) if is_tensor(value) else 0
 
 
 def emptied(one: Any, two: Any) -> Any:

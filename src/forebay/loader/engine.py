@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -38,6 +39,7 @@ _READS_AHEAD = 4
 _CHEAP_CHUNK = 512
 _AMPLE_CHUNK = 16
 _STEP_GROUP_BYTES = 4 * MIB
+_AMPLE_BYTES = 1 << 50
 
 
 class Engine:
@@ -64,6 +66,7 @@ class Engine:
     def set_up(self, producer: Producer, batching: Batching, workers: int, output: Output) -> None:
         """Give back all that is held, and take what these need. The producer must be unused."""
         self._release()
+        self._thread, self._extra = threading.get_ident(), 0
         order, budget, store = self._order, self._budget, producer.store
         self.workers, threads = workers, max(workers, 1)
         self._reservation = reservation = Reservation(
@@ -79,6 +82,7 @@ class Engine:
         memory = BatchMemory(reservation, FEWEST_BATCHES * job.batch_bytes, depth, pin)
         self._owned.callback(memory.close)
         reservation.grow(sizing.least(job))
+        order.weigh()
         memory.fit(job.batch_bytes)
 
         if memory.depth > 2 and not producer.runs_user_code:
@@ -86,12 +90,15 @@ class Engine:
             widest = min(rows, producer.chunk_samples, _AMPLE_CHUNK)
             chunk = max(chunk, min(rows * (memory.depth - 1) // threads, widest))
 
-        has_rows = isinstance(producer, RowProducer)
+        least, has_rows = reservation.nbytes, isinstance(producer, RowProducer)
         is_held = isinstance(producer, RowProducer) and producer.hold_all(reservation)
         reads = store is not None and not is_held
         sizes = sizing.divide(job, unreserved(budget), budget.nbytes, reads=reads)
         if not reservation.try_grow(sizes.extra):
             sizes = sizing.divide(job, 0, budget.nbytes, reads=reads)
+        self._memory, self._extra = memory, reservation.nbytes - least
+        most = sizing.divide(job, _AMPLE_BYTES, _AMPLE_BYTES, reads=reads).extra
+        reservation.gradual_growth = max(most - sizes.extra, 0) + depth * job.batch_bytes
         scratch = Scratch(reservation, sizes.scratch, job.shared_scratch)
         self._owned.callback(scratch.close)
         self._ring_bytes, is_remote = sizes.ring, bool(reads and store and store.is_remote)
@@ -118,7 +125,7 @@ class Engine:
             steps_together=together,
             # Preparing a row takes next to nothing.
             most_prepared=sizes.prepared * (8 if has_rows else 1),
-            gap=0 if not order.blocks else _REMOTE_GAP if is_remote else PAGE,
+            gap=0 if not order.blocks else _REMOTE_GAP if is_remote and not order.splits else PAGE,
             windows=sizes.windows,
             is_remote=is_remote,
         )
@@ -131,9 +138,18 @@ class Engine:
         self._sharers = local_ranks()
 
     def _give_way(self, nbytes: int) -> None:
-        """An idle engine that was sized before ranks joined is set up anew before its next loop."""
-        if self._sharers and not self.is_set_up and (not self._pipeline or self.waiting_at):
+        """An idle engine is set up anew before its next loop. Until then it keeps the least that it
+        needs, unless it was sized before ranks joined."""
+        if not self._sharers or (self._pipeline and not self.waiting_at):
+            return
+        if not self.is_set_up:
             self._release()
+        elif self._thread == threading.get_ident():  # Another might begin a loop meanwhile.
+            least = self._reservation.nbytes - self._extra - self._memory.extra
+            self._release()
+            self._reservation = Reservation(self._budget, "this loader", "")
+            self._reservation.try_grow(least)
+            self._owned.callback(self._reservation.release)
 
     def _held_bytes(self) -> int:
         storage = self._storage
@@ -177,6 +193,7 @@ class Engine:
 
     def pipeline_at(self, epoch: int, position: int) -> Pipeline:
         """The running pipeline if it has worked ahead to just this point, or else a new one."""
+        self._thread = threading.get_ident()
         # A forked child has the pipeline, and none of its threads.
         if self._process != os.getpid():
             self.stop()

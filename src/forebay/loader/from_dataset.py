@@ -50,7 +50,8 @@ class DatasetProducer:
         sample = read_sample(self._dataset, index := int(chunk.indices[row]))
         chunk.worker.begin("transform", index)
         key = chunk.keys[row : row + 1]
-        chunk.samples[row] = self.plan.apply(sample, key, keeps_wrappers=not self._collates)
+        options = {"keeps_wrappers": not self._collates}
+        chunk.keep(row, self.plan.apply(sample, key, chunk.scratch.reserve, **options))
 
     def batch(self, arrays: list[Array], samples: list[Any], allocate: Allocate) -> Any:
         return collate(samples, allocate)

@@ -22,7 +22,7 @@ from forebay.data.format.pieces import Pieces
 from forebay.data.spec import Path, Role
 from forebay.data.stores.protocol import Extents, Store
 from forebay.loader.clips import Chosen, Clips
-from forebay.loader.collate import collate
+from forebay.loader.collate import batch_bytes, collate
 from forebay.loader.layout import Layout, Picture
 from forebay.loader.memory import Allocate
 from forebay.loader.producer import Chunk, Needs, Records
@@ -32,7 +32,7 @@ from forebay.media.program import ALIGNMENT, DTYPES, Program
 from forebay.transforms._fused import Draws
 from forebay.transforms._plan import Plan
 
-_TRIAL_DRAWS = 32
+_TRIAL_DRAWS, _COPIES = 32, 4
 _USUAL_SIZE = 512, 512
 _ALL_VIEWS = slice(None)
 
@@ -42,6 +42,11 @@ class _Prepared:
     draws: Draws | None
     """Unless they must wait for files to be measured."""
     clips: Chosen | None
+
+
+def _passing_bytes(decoding: int, passed: int) -> int:
+    """Pixels that a function gets are held by us, in its form, and twice on their way back."""
+    return passed + max(decoding, _COPIES * passed)
 
 
 class RecordProducer:
@@ -80,8 +85,13 @@ class RecordProducer:
         good = np.delete(np.arange(_TRIAL_DRAWS), list(draws.problems))
         work = max(int(program.work_bytes[good].max(initial=0)) for program in programs)
         drawn = sum(program.calls.nbytes + program.parameters.nbytes for program in programs)
-        scratch = decoding + work if layout.knows_sizes else None
-        return scratch, max(4 * drawn // _TRIAL_DRAWS, Needs.draws)
+        scratch = decoding + work
+        if layout.has_tail:
+            results = (np.maximum(program.results[good], 1).prod(axis=2) for program in programs)
+            lengths = (np.maximum(picture.lengths, 1) for picture in layout.pictures)
+            passed = sum(int((r @ n).max(initial=0)) for r, n in zip(results, lengths, strict=True))
+            scratch = _passing_bytes(scratch, passed)
+        return scratch if layout.knows_sizes else None, max(4 * drawn // _TRIAL_DRAWS, Needs.draws)
 
     def extents(self, indices: Array, keys: Array) -> Extents:
         files, offsets, _ = whole = self.store.extents(indices)
@@ -120,8 +130,11 @@ class RecordProducer:
             return
         decoder = _ChunkDecoder(layout, self._clips, chunk)
         # What a function gets may be a whole image, so only one sample's is held at a time.
-        for part in [range(row, row + 1) for row in rows] if layout.has_tail else [rows]:
-            decoder.fill(part)
+        for row in rows if layout.has_tail else ():
+            with decoder.passing(row):
+                decoder.fill(range(row, row + 1))
+        if not layout.has_tail:
+            decoder.fill(rows)
         for array, take in layout.columns.values():
             chunk.arrays[array][:] = take(chunk.indices)
 
@@ -145,7 +158,7 @@ class RecordProducer:
             chunk.send(row, sample, False)
             return
         chunk.worker.begin("transform", index)
-        chunk.samples[row] = self.plan.apply(sample, chunk.keys[row : row + 1])
+        chunk.keep(row, self.plan.apply(sample, chunk.keys[row : row + 1], chunk.scratch.reserve))
 
     def batch(self, arrays: list[Array], samples: list[Any], allocate: Allocate) -> Any:
         samples = samples or [self._layout.template]
@@ -201,6 +214,23 @@ class _ChunkDecoder:
             self._clips.check(self._indices[row])
         self._draws.check(self._first + row)
 
+    @contextlib.contextmanager
+    def passing(self, row: int) -> Iterator[None]:
+        """Reserve for one sample from its decoding to the end of its functions."""
+        chunk, at, decoding, passed = self._chunk, self._first + row, 0, 0
+        for picture in self._layout.pictures if row not in chunk.failures else ():
+            program = picture.program(self._draws)
+            decoding = max(decoding, int(program.work_bytes[at]) + self._need(picture, row))
+            lengths = [self._length(picture, view, row) for view in range(len(picture.places))]
+            passed += int(np.maximum(program.results[at], 1).prod(axis=1) @ lengths)
+        chunk.scratch.reserve(_passing_bytes(decoding, passed))
+        chunk.is_within_sample = True
+        try:
+            yield
+        finally:
+            chunk.is_within_sample, self._pixels = False, {}
+            chunk.scratch.release()
+
     def fill(self, rows: range) -> None:
         layout, chunk = self._layout, self._chunk
         if chunk.stopped.is_set():  # Not all rows may have been checked.
@@ -239,6 +269,8 @@ class _ChunkDecoder:
         lengths = [self._length(picture, view, row) for row in rows]
         sizes = (results.prod(axis=1) * np.array(lengths, np.int64)).tolist()
         *starts, total = np.cumsum([0, *(round_up(size, ALIGNMENT) for size in sizes)]).tolist()
+        if not self._layout.has_tail:
+            self._chunk.expect(rows, sizes)
         block = (np.empty if self._layout.has_tail else self._chunk.allocate)((total,), np.uint8)
         for at, (value_bytes, *shape) in enumerate(results.tolist()):
             values = block[starts[at] : starts[at] + sizes[at]].view(DTYPES[value_bytes])
@@ -271,20 +303,17 @@ class _ChunkDecoder:
         sizes = self._sizes[picture.path][part]
         return int(picture.codec.scratch_bytes(self._chunk.indices[part], sizes)[0])
 
-    @contextlib.contextmanager
-    def _scratch(
-        self, picture: Picture, program: Program, row: int
-    ) -> Iterator[tuple[Bytes, Bytes]]:
+    def _scratch(self, picture: Picture, program: Program, row: int) -> tuple[Bytes, Bytes]:
         """For the program, and for the codec."""
         work_bytes = int(program.work_bytes[self._first + row])
-        with self._chunk.scratch.lend(work_bytes + self._need(picture, row)) as scratch:
-            yield scratch[:work_bytes], scratch[work_bytes:]
+        scratch = self._chunk.scratch.take(work_bytes + self._need(picture, row))
+        return scratch[:work_bytes], scratch[work_bytes:]
 
     def _decode_one(self, targets: Array, picture: Picture, program: Program, row: int) -> None:
         at, sample = self._first + row, (self._indices[row], self._records[row])
-        with self._scratch(picture, program, row) as (work, rest):
-            regions = picture.codec.regions(*sample, program.box(at, _ALL_VIEWS), rest)
-            program.run(at, _ALL_VIEWS, regions, targets[row], work)
+        work, rest = self._scratch(picture, program, row)
+        regions = picture.codec.regions(*sample, program.box(at, _ALL_VIEWS), rest)
+        program.run(at, _ALL_VIEWS, regions, targets[row], work)
 
     def _decode_clips(self, targets: Array, picture: Picture, program: Program, row: int) -> None:
         video, at = cast(TimedCodec, picture.codec), self._first + row
@@ -299,16 +328,21 @@ class _ChunkDecoder:
                 out = program.target(at, view, int(targets[row, view]), length)
                 if video.crop_into(*sample, *crop, out, frames):
                     continue
-            with self._scratch(picture, program, row) as (work, rest):
-                regions = video.clip(*sample, program.box(at, views), rest, frames)
-                program.run(at, views, regions, targets[row, views], work)
+            work, rest = self._scratch(picture, program, row)
+            regions = video.clip(*sample, program.box(at, views), rest, frames)
+            program.run(at, views, regions, targets[row, views], work)
+            del work, rest, regions
 
     def _decode_mask(self, picture: Picture, program: Program, row: int) -> None:
         """For a mask of any dtype and channels, which are known only once it is decoded."""
         at, sample = self._first + row, (self._indices[row], self._records[row])
-        with self._chunk.scratch.lend(self._need(picture, row)) as scratch:
-            (region,) = picture.codec.regions(*sample, program.box(at, _ALL_VIEWS), scratch)
-            self._pixels[row][picture.path] = self._draws.transform(picture.path, at, *region)
+        scratch, need = self._chunk.scratch, self._need(picture, row)
+        (region,) = picture.codec.regions(*sample, program.box(at, _ALL_VIEWS), scratch.take(need))
+        self._pixels[row][picture.path] = masks = self._draws.transform(
+            picture.path, at, *region, reserve=lambda nbytes: scratch.reserve(need + nbytes)
+        )
+        if not self._layout.has_tail:
+            self._chunk.expect([row], [batch_bytes(masks)])
 
     def _finish(self, row: int) -> None:
         layout, values = self._layout, self._values[row]
@@ -326,5 +360,6 @@ class _ChunkDecoder:
             if self._chunk.send:
                 self._chunk.send(row, views, True)
                 return
-            sample = layout.plan.finish(views, self._chunk.keys[row : row + 1])
-        self._chunk.samples[row] = sample
+            key = self._chunk.keys[row : row + 1]
+            sample = layout.plan.finish(views, key, self._chunk.scratch.reserve)
+        self._chunk.keep(row, sample)

@@ -62,6 +62,7 @@ class Loader:
         data: A `Dataset`, a path for `fb.open`, or anything with `len` and integer indexing.
         batch_size: Samples in a batch, for each rank.
         shuffle: `False`, `True`, or "blocks" for large reads from disks that seek slowly.
+            "rank_blocks" gives each rank blocks of its own, for many ranks on object storage.
         transform: A list of forebay's transforms and of any callables, or one of them.
         memory: A size or a shared `Budget`, for this process. By default, most of what is free.
         seed: The same on all ranks.
@@ -153,14 +154,14 @@ class Loader:
             repeats=repeats,
             mix=mix,
         )
-        identity = own._identity if own else None
-        self._sequence = {"data": identity, "samples": samples, **self._order.settings()}
         self._plan = Plan.of(transform, own._store.spec if own else None)
         _check_mixing(self._plan, collate)
         self._budget = as_budget(memory)
         self._engine = Engine(self._order, self._budget, collate, self._make_processes())
         self._finalizer = weakref.finalize(self, self._engine.close)
         self._set_up(self._last_batching)
+        identity = own._identity if own else None
+        self._sequence = {"data": identity, "samples": samples, **self._order.settings()}
         self._checks_generators = self._producer.runs_user_code
         self._measures = self._engine.measures
         self._recorder = Recorder(self._measures)
@@ -174,6 +175,7 @@ class Loader:
         """Make all that depends on the ranks, which includes the GPU that "cuda" stands for."""
         self._output = Output(self._arguments["output"], self._arguments["device"])
         self._producer = self._make_producer()
+        self._order.set_split((batching.world_size, batching.batch_size))
         workers = self._usual_workers() if self._workers is None else self._workers
         self._engine.set_up(self._producer, batching, workers, self._output)
         self._last_batching = batching
@@ -233,10 +235,13 @@ class Loader:
     def __getstate__(self) -> dict[str, Any]:
         """Another process gets a loader at the same place, with threads and a rank of its own."""
         kept = ("_arguments", "_upcoming", "_received", "_skipped", "_told_length")
-        return {k: v for k, v in vars(self).items() if k in kept or not k.startswith("_")}
+        own = {k: v for k, v in vars(self).items() if k in kept or not k.startswith("_")}
+        return own | {"_split": self._order.split(self._upcoming[0])}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Loader.__init__(self, **state["_arguments"])
+        if (split := state.pop("_split", None)) and state["_upcoming"][1]:
+            self._order.set_split(split, state["_upcoming"][0])
         vars(self).update(state)
 
     @property
@@ -280,16 +285,20 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, and how many of its positions the ranks have received, as plain JSON."""
-        return make_state(self._sequence, *self._received)
+        split = list(self._order.split(self._received[0])) if self._order.splits else None
+        return make_state(self._sequence, *self._received, split)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop give just what the saved loader's loop had left.
 
         Workers, budget, batch size and the number of ranks may differ from the saved loader's.
         """
-        self._upcoming = self._received = read_state(state, self._sequence)
+        epoch, position, split = read_state(state, self._sequence)
+        self._upcoming = self._received = epoch, position
         self._iterator = None
         self._engine.stop()
+        if split and position:
+            self._order.set_split(split, epoch)
 
     def report(self) -> Report:
         """How long the caller has waited for batches and why, with the time of each stage."""

@@ -1,10 +1,9 @@
 """The memory that a loader holds: its batches, scratch for decoding, and what it reads ahead."""
 
-import contextlib
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -14,6 +13,7 @@ from forebay._system.arrays import Array, Bytes, allocate
 from forebay._system.sizes import KIB
 from forebay.memory.blocks import Blocks
 from forebay.memory.budget import Reservation, unreserved
+from forebay.memory.turns import Turns
 
 Allocate: TypeAlias = Callable[[tuple[int, ...], Any], Array]
 
@@ -41,21 +41,37 @@ class BatchMemory:
         self._lock = threading.RLock()
         self._blocks = Blocks(pin)
 
-    def fit(self, nbytes: int) -> None:
-        """Reserve for batches of this size, with as many under way as the budget can spare."""
+    @property
+    def extra(self) -> int:
+        """The part of its reservation that it could do without."""
+        return self._reserved - FEWEST_BATCHES * self._batch_bytes
+
+    def fit(self, nbytes: int, expected: int = 0) -> None:
+        """Reserve for batches of this size, with as many under way as the budget can spare.
+
+        A batch that is not yet whole may be `expected` to grow. That is reserved if it can be, and
+        is what an error names.
+        """
+        if nbytes <= self._batch_bytes:
+            return
         with self._lock:
-            if nbytes <= self._batch_bytes:
-                return
-            if (lacking := FEWEST_BATCHES * nbytes - self._reserved) > 0:
-                self._reservation.grow({"batches": lacking})
-                self._reserved += lacking
-            self._batch_bytes, self.depth = nbytes, 1
-            room = unreserved(self._reservation.budget)
-            for depth, share in ((self._wanted_depth, 1 / 32), (2, 3 / 4), (1, 1)):
-                extra = max((depth + _WITH_THE_CALLER) * nbytes - self._reserved, 0)
-                if extra <= share * room and self._reservation.try_grow(extra):
-                    self._reserved, self.depth = self._reserved + extra, depth
-                    return
+            reservation = self._reservation
+            for size in (max(nbytes, expected, self._batch_bytes), max(nbytes, self._batch_bytes)):
+                lacking = max(FEWEST_BATCHES * size - self._reserved, 0)
+                if reservation.try_grow(lacking):
+                    break
+            else:
+                size, reservation.growth = max(nbytes, expected), 0
+                reservation.grow({"batches": (lacking := FEWEST_BATCHES * size - self._reserved)})
+            self._reserved, self._batch_bytes, depth = self._reserved + lacking, size, 1
+            room = unreserved(reservation.budget)
+            for tried, share in ((self._wanted_depth, 1 / 32), (2, 3 / 4), (1, 1)):
+                extra = max((tried + _WITH_THE_CALLER) * size - self._reserved, 0)
+                if extra <= share * room and reservation.try_grow(extra):
+                    self._reserved, depth = self._reserved + extra, tried
+                    break
+            self.depth = depth
+            reservation.growth = max((2 + _WITH_THE_CALLER) * size - self._reserved, 0)
 
     def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """An array with arbitrary contents."""
@@ -78,9 +94,17 @@ class Scratch:
 
     def __init__(self, reservation: Reservation, kept: int, shared: int) -> None:
         self.kept = kept
-        self._reservation, self._shared = reservation, shared
-        self._lent, self._threads = 0, threading.local()
-        self._changed = threading.Condition()
+        self._reservation, self._threads = reservation, threading.local()
+        self._turns = Turns(shared, self._grow)
+        self.release = self._turns.let_go
+
+    def _grow(self, nbytes: int, must: bool) -> bool:
+        """Where the budget is tight, large images take turns."""
+        if must:
+            self._reservation.grow({"working on a large sample": nbytes})
+            return True
+        is_roomy = self._turns.nbytes + nbytes <= unreserved(self._reservation.budget) // 8
+        return is_roomy and self._reservation.try_grow(nbytes)
 
     def own(self) -> Bytes:
         """The calling thread's, which goes when that ends."""
@@ -88,31 +112,18 @@ class Scratch:
             own = self._threads.own = allocate(self.kept)
         return own
 
-    def lend(self, nbytes: int) -> contextlib.AbstractContextManager[Bytes]:
-        return contextlib.nullcontext(self.own()) if nbytes <= self.kept else self._borrow(nbytes)
+    def reserve(self, nbytes: int) -> None:
+        """Before this thread takes so much for one sample, and until `release`."""
+        if nbytes > self.kept:
+            self._turns.hold(nbytes)
+
+    def take(self, nbytes: int) -> Bytes:
+        """`reserve`, and the bytes."""
+        self.reserve(nbytes)
+        return self.own() if nbytes <= self.kept else allocate(nbytes)
 
     def close(self) -> None:
         self._threads = threading.local()
-
-    @contextlib.contextmanager
-    def _borrow(self, nbytes: int) -> Iterator[Bytes]:
-        """Where the budget is tight, large images take turns."""
-        with self._changed:
-            while (lacking := self._lent + nbytes - self._shared) > 0:
-                roomy = self._shared + lacking <= unreserved(self._reservation.budget) // 8
-                if not self._lent:
-                    self._reservation.grow({"decoding a large image": lacking})
-                elif not (roomy and self._reservation.try_grow(lacking)):
-                    self._changed.wait()
-                    continue
-                self._shared += lacking
-            self._lent += nbytes
-        try:
-            yield allocate(nbytes)
-        finally:
-            with self._changed:
-                self._lent -= nbytes
-                self._changed.notify_all()
 
 
 class Ring:

@@ -11,14 +11,15 @@ from forebay._keyed import derive, permute, uniform
 from forebay._system.arrays import Array
 from forebay._system.options import choice, whole
 from forebay.data.dataset import Dataset
-from forebay.data.format.manifest import digest
 from forebay.errors import UsageError
-from forebay.loader.blocks import Blocks, block_sizes, disk_order
+from forebay.loader.blocks import Blocks, block_sizes, disk_order, mixed
 from forebay.loader.parts import BILLION, Mixture, Piece, billionths, pieces_of
+from forebay.loader.weights import Weights, weight_bytes
 
 VERSION = 1
 
-_SHUFFLE, _AUGMENT, _WEIGHTED, _WINDOW, _PARTS = range(5)
+_SHUFFLE, _AUGMENT, _WEIGHTED, _WINDOW, _PARTS, _TURN = range(6)
+_IN_BLOCKS = "blocks", "rank_blocks"
 
 
 class Order:
@@ -44,39 +45,58 @@ class Order:
         self.samples, self.rows = samples, data._rows if data else None
         """For a subset, each sample's number in the store."""
         shuffle = choice(
-            "shuffle", bool(shuffle) if shuffle is None else shuffle, [False, True, "blocks"]
+            "shuffle", bool(shuffle) if shuffle is None else shuffle, [False, True, *_IN_BLOCKS]
         )
         self.shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
         self.seed = whole("seed", seed, 0, 2**64 - 1)
         self.size = samples if epoch_size is None else whole("epoch_size", epoch_size, 1, 2**48)
         self.repeats = whole("repeats", repeats, 1, 2**16)
         self._root = derive(0, self.seed)
-        if weights is not None and (shuffle == "blocks" or mix is not None):
-            other = 'shuffle="blocks"' if shuffle == "blocks" else "mix="
+        in_blocks, self.splits = shuffle in _IN_BLOCKS, shuffle == "rank_blocks"
+        if weights is not None and (in_blocks or mix is not None):
+            other = f'shuffle="{shuffle}"' if in_blocks else "mix="
             raise UsageError(f"weights draw samples one by one, so they cannot go with {other}.")
-        self._cumulative = None if weights is None else _cumulative(weights, samples, data)
-        held = self.rows, self._cumulative
-        self.nbytes = sum(array.nbytes for array in held if array is not None)
+        if self.splits and repeats > 1:
+            raise UsageError('repeats go to different ranks, so use shuffle="blocks" with them.')
+        self._split, self._kept_split = (1, 1), dict[int, tuple[int, int]]()
+        self.is_weighted, self._to_weigh = weights is not None, (weights, samples, data)
+        self._weights: Weights | None = None
+        self.nbytes = 0 if self.rows is None else self.rows.nbytes
+        self.nbytes += weight_bytes(*self._to_weigh) * self.is_weighted
 
-        part, has_turns = data._part if data else None, shuffle == "blocks" or mix is not None
+        part, has_turns = data._part if data else None, in_blocks or mix is not None
         pieces = pieces_of(Piece(part, 0)) if part and has_turns else []
         shares = None if mix is None else billionths(mix, pieces)
         self.mix = [share / BILLION for share in shares] if shares else None
         self.blocks: Blocks | None = None
         self._mixture: Mixture | None = None
         if pieces:
-            self._mixture = Mixture(pieces, shares, derive(self._root, _PARTS), self.shuffle)
+            self._mixture = Mixture(
+                pieces, shares, derive(self._root, _PARTS), "blocks" if in_blocks else self.shuffle
+            )
             self.blocks = self._mixture.blocks
             self.nbytes += self._mixture.nbytes
-        elif shuffle == "blocks":
+        elif in_blocks:
             records, window_blocks, run = block_sizes(part)
             self.blocks = Blocks(records, min(records * window_blocks, samples), run)
             self._stored, nbytes = disk_order(part)
             self.nbytes += nbytes
 
-    @property
-    def is_weighted(self) -> bool:
-        return self._cumulative is not None
+    def weigh(self) -> None:
+        """Take the memory for any weights, once `nbytes` is reserved."""
+        if self.is_weighted and not self._weights:
+            self._weights = Weights(*self._to_weigh)
+
+    def split(self, epoch: int) -> tuple[int, int]:
+        """The ranks, and the batch size, for which "rank_blocks" lays an epoch out."""
+        return self._kept_split.get(epoch, self._split)
+
+    def set_split(self, split: tuple[int, int], epoch: int | None = None) -> None:
+        """For one epoch that was begun so, or else for the others."""
+        if epoch is None:
+            self._split = split
+        else:
+            self._kept_split = {epoch: split}
 
     def settings(self) -> dict[str, Any]:
         """All that the sequence depends on, besides the data."""
@@ -84,7 +104,7 @@ class Order:
             "order_version": VERSION,
             "seed": self.seed,
             "shuffle": self.shuffle,
-            "weights": None if self._cumulative is None else digest(self._cumulative),
+            "weights": self._weights and self._weights.digest,
             "epoch_size": self.size,
             "repeats": self.repeats,
             **({"mix": self.mix} if self.mix else {}),  # A run's job has these too.
@@ -95,71 +115,68 @@ class Order:
         return derive(self._root, _AUGMENT, epoch, positions, 0)
 
     def indices(self, epoch: int, positions: Array) -> Array:
-        chosen_before, begun = divmod(epoch * self.size, self.repeats)
-        chosen, repeat = np.divmod(begun + positions, self.repeats)
-        if self._cumulative is not None:
+        if self._weights:
             # A repeat takes the draw of its first position, which may be in an earlier epoch.
+            repeat = (epoch * self.size % self.repeats + positions) % self.repeats
             back, firsts = np.divmod(positions - repeat, self.size)
             draws = uniform(derive(self._root, _WEIGHTED, epoch + back, firsts), 1)[:, 0]
-            return np.searchsorted(self._cumulative, draws, "right")
-        first_pass, start = divmod(chosen_before, self.samples)
-        passes, places = np.divmod(start + chosen, self.samples)
+            return self._weights.samples(draws)
+        first_pass, passes, places, windows = self._places(epoch, positions)
         if self._mixture:
             # The stream starts again where its counts would overflow.
             firsts = (passes + first_pass % (2**62 // self.samples)) * self.samples
-            return self._mixture.indices(firsts + places, self._windows(firsts, places))
+            return self._mixture.indices(
+                firsts + places, None if windows is None else firsts + windows
+            )
         if not self.shuffle:
             return places
         passes += first_pass
-        if self.blocks:
-            return self._in_blocks(self.blocks, passes, places)
-        return permute(derive(self._root, _SHUFFLE, passes), places, self.samples)
-
-    def _windows(self, firsts: Array, places: Array) -> Array | None:
-        """Where in the stream each place's window starts and stops, as 2×N."""
-        if not self.blocks:
-            return None
-        starts = places - places % self.blocks.window
-        edges: Array = firsts + np.minimum([starts, starts + self.blocks.window], self.samples)
-        return edges
-
-    def _in_blocks(self, blocks: Blocks, passes: Array, places: Array) -> Array:
-        """Mix the places within each window, then the runs of blocks."""
-        windows, within = np.divmod(places, blocks.window)
-        whole_windows, short_window = divmod(self.samples, blocks.window)
-        keys = derive(self._root, _WINDOW, passes, windows)
-        is_whole = windows < whole_windows
-        for chosen, size in ((is_whole, blocks.window), (~is_whole, short_window)):
-            within[chosen] = permute(keys[chosen], within[chosen], size)
+        if self.blocks is None or windows is None:
+            return permute(derive(self._root, _SHUFFLE, passes), places, self.samples)
+        # Mix the places within each window, then the runs of blocks.
+        keys = derive(self._root, _WINDOW, passes, places // self.blocks.window)
+        places = mixed(keys, places, *windows)
         keys = derive(self._root, _SHUFFLE, passes)
-        return self._stored(blocks.moved(keys, windows * blocks.window + within, self.samples))
+        return self._stored(self.blocks.moved(keys, places, self.samples))
 
-    def window_end(self, epoch: int, position: int, windows: int) -> int:
-        """The position at which the group of so many windows that holds `position` ends."""
+    def _places(self, epoch: int, positions: Array) -> tuple[int, Array, Array, Array | None]:
+        """The epoch's first pass, and for each position: its pass after that one, its place in the
+        pass, and in blocks where its window starts and stops there, as 2×N."""
+        chosen_before, begun = divmod(epoch * self.size, self.repeats)
+        first_pass, start = divmod(chosen_before, self.samples)
+        positions, reach = self._dealt(epoch, positions) if self.splits else (positions, None)
+        passes, places = np.divmod(start + (begun + positions) // self.repeats, self.samples)
+        if not self.blocks:
+            return first_pass, passes, places, None
+        starts = places - places % self.blocks.window
+        windows = np.minimum([starts, starts + self.blocks.window], self.samples)
+        if reach is not None:
+            windows = np.clip(windows, *(places + reach))
+        return first_pass, passes, places, windows
+
+    def _dealt(self, epoch: int, positions: Array) -> tuple[Array, Array]:
+        """Give each rank one stretch of the epoch, from a random start and round its end.
+
+        Returns where the positions lie then, and as 2×N how far their stretch goes to each side.
+        Each position of a short last step is a stretch, so that no rank's lie among another's.
+        """
+        ranks, batch = self.split(epoch)
+        each = self.size // (ranks * batch) * batch
+        step, (rank, row) = (
+            positions // (ranks * batch),
+            np.divmod(positions % (ranks * batch), batch),
+        )
+        is_whole, taken = positions < ranks * each, step * batch + row
+        turn = int(derive(self._root, _TURN, epoch)[0]) % self.size
+        moved = (np.where(is_whole, rank * each + taken, positions) + turn) % self.size
+        before = np.minimum(np.where(is_whole, taken, 0), moved)
+        after = np.minimum(np.where(is_whole, each - taken, 1), self.size - moved)
+        return moved, np.array([-before, after])
+
+    def in_same_windows(self, epoch: int, positions: Array, windows: int) -> Array:
+        """The positions, as far as they stay in the first one's group of so many windows."""
         assert self.blocks is not None
-        chosen, repeat = divmod(epoch * self.size + position, self.repeats)
-        place, size = chosen % self.samples, windows * self.blocks.window
-        return position - repeat + self.repeats * min(size - place % size, self.samples - place)
-
-
-def _cumulative(weights: Any, samples: int, data: Dataset | None) -> Array:
-    if isinstance(weights, str):
-        choice("weights, if it is text,", weights, ["balanced"])
-        labels = None if data is None else data.labels
-        if labels is None or labels.min() < 0:
-            raise UsageError(
-                'weights="balanced" needs a forebay Dataset with a label for every sample. '
-                "Pass an array with a weight for each sample."
-            )
-        weights = (1 / np.maximum(np.bincount(labels), 1))[labels]
-    try:
-        values = np.asarray(weights, np.float64)
-    except (TypeError, ValueError) as error:
-        raise UsageError(f'weights must be numbers or "balanced": {error}.') from None
-    if values.shape != (samples,):
-        raise UsageError(f"weights must have the shape ({samples},), and has {values.shape}.")
-    if not (np.isfinite(values).all() and values.min() >= 0 and values.max() > 0):
-        raise UsageError("weights must be finite, not negative and not all zero.")
-    cumulative = np.cumsum(values / values.max())
-    cumulative /= cumulative[-1]
-    return cumulative
+        _, passes, places, _ = self._places(epoch, positions % self.size)
+        groups = places // (windows * self.blocks.window)
+        leaves = (passes != passes[0]) | (groups != groups[0])
+        return positions[: leaves.argmax()] if leaves.any() else positions

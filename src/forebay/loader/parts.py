@@ -18,7 +18,7 @@ from forebay._system.arrays import Array
 from forebay._system.terminal import count
 from forebay.data.stores.concat import Concat, Part
 from forebay.errors import UsageError
-from forebay.loader.blocks import Blocks, block_sizes, disk_order, under_fields
+from forebay.loader.blocks import Blocks, block_sizes, disk_order, mixed, under_fields
 
 BILLION = 10**9
 """Shares are kept in billionths, so that 7 to 3 and 0.7 to 0.3 are one mix."""
@@ -99,10 +99,7 @@ class _Passes:
             return self.piece.take(permute(keys, places, size))
         # Mix what the part gives to each window, but never the end of a pass with the next.
         starts, stops = np.clip(windows - passes * size, 0, size)
-        mixing = derive(self.key, _WINDOW, passes, starts)
-        for length in np.unique(lengths := stops - starts).tolist():
-            at = np.flatnonzero(lengths == length)
-            places[at] = starts[at] + permute(mixing[at], places[at] - starts[at], length)
+        places = mixed(derive(self.key, _WINDOW, passes, starts), places, starts, stops)
         return self.piece.take(self.stored(self.blocks.moved(keys, places, size)))
 
 

@@ -184,10 +184,13 @@ class Pipeline:
             complete = self._scheduler.task_done(task)
             self._advance()
         if complete:
+            worker.begin("collate", int(task.batch.indices[0]))
             try:
                 self._assembler.finish(task.batch)
             except Exception as error:
                 task.batch.failures[len(task.batch.indices)] = error
+            worker.begin(None)
+            del worker.seconds["collate"]  # It is a stage only for the timeout.
             with self._lock:
                 self._ready[task.batch.number] = task.batch
                 self._finished.notify_all()

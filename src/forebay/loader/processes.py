@@ -201,7 +201,7 @@ class _Errand:
         for text, category, file, line in outcome.warned:
             registry = self._processes.registries.setdefault(file, {})
             warnings.warn_explicit(text, category, file, line, _module_of(file), registry)
-        self._chunk.samples[row] = outcome.result()
+        self._chunk.keep(row, outcome.result())
 
 
 @functools.cache

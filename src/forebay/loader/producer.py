@@ -12,7 +12,8 @@ import numpy as np
 
 from forebay._system.arrays import Array, Bytes
 from forebay.data.stores.protocol import Extents, Store
-from forebay.errors import ForebayError
+from forebay.errors import BudgetError, ForebayError
+from forebay.loader.collate import batch_bytes
 from forebay.loader.memory import Allocate, Scratch
 from forebay.media.images import BadMediaError
 from forebay.transforms._plan import Plan
@@ -102,10 +103,15 @@ class Chunk:
     scratch: Scratch
     allocate: Allocate
     stopped: threading.Event
+    charge: Callable[[int, int], None]
+    """Reserves so many more bytes of the batch, for so many more of its samples."""
     samples: dict[int, Any] = field(default_factory=dict)
     """By row, unless all of a sample goes to `arrays`."""
+    _charged: dict[int, int] = field(default_factory=dict, init=False)
     failures: dict[int, Exception] = field(default_factory=dict)
     """By row: a `BadSampleError`, or an error that no setting passes over."""
+    is_within_sample: bool = False
+    """Whether one sample's work goes on through several calls of `each`."""
     send: Callable[[int, Any, bool], None] | None = None
     """With processes: hands them a row to finish. It takes what there is of the sample so far, and
     whether that is the views which the plan's heads have made."""
@@ -113,11 +119,26 @@ class Chunk:
     def __len__(self) -> int:
         return len(self.indices)
 
+    def expect(self, rows: list[int], sizes: list[int]) -> None:
+        """Before these samples take so many more bytes each."""
+        known = len(self._charged)
+        for row, nbytes in zip(rows, sizes, strict=True):
+            self._charged[row] = self._charged.get(row, 0) + nbytes
+        self.charge(sum(sizes), len(self._charged) - known)
+
+    def keep(self, row: int, sample: Any) -> None:
+        if (more := batch_bytes(sample) - self._charged.get(row, 0)) > 0:
+            self.expect([row], [more])
+        self.samples[row] = sample
+
     def fail(self, row: int, problem: BadMediaError) -> None:
         self.failures[row] = BadSampleError(self.producer.bad(int(self.indices[row]), problem))
 
     def each(self, rows: Iterable[int], stage: str, work: Callable[[int], Any]) -> None:
-        """Do the work for each row that has not failed. An error makes just that row fail."""
+        """Do the work for each row that has not failed. An error makes just that row fail.
+
+        What the work has reserved of the scratch is released after each.
+        """
         for row in rows:
             if self.stopped.is_set():
                 return
@@ -130,11 +151,16 @@ class Chunk:
                 self.fail(row, problem)
             except BadSampleError as failure:
                 self.failures[row] = failure.with_traceback(None)
+            except BudgetError:
+                raise
             except Exception as error:
                 if not isinstance(error, ForebayError):
                     place = self.producer.place(index)
                     error.add_note(f"Raised while transforming sample {index}, {place}.")
                 self.failures[row] = error
+            finally:
+                if not self.is_within_sample:
+                    self.scratch.release()
 
     def check_records(self, store: Store) -> bool:
         """Whether all records matched their checksums. The store may mend one that did not."""

@@ -143,9 +143,7 @@ class Schedule:
             if order.blocks:
                 most = self.windows * order.blocks.window * order.repeats
                 positions = steps.positions(sample, sample + most)
-                positions = positions[
-                    positions < order.window_end(epoch, int(positions[0]), self.windows)
-                ]
+                positions = order.in_same_windows(epoch, positions, self.windows)
             else:
                 positions = steps.positions(sample, sample + self.prepared_samples)
             indices = order.indices(epoch, positions % order.size)

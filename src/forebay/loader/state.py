@@ -7,15 +7,19 @@ from typing import Any
 from forebay.errors import DataError
 
 FORMAT = "forebay-loader-state"
-VERSION = 3
-_ADDED = {2: ("repeats", 1), 3: ("mix", None)}
+VERSION = 4
+_ADDED = {2: ("repeats", 1), 3: ("mix", None), 4: ("split", None)}
 """What each version adds, and its default. A state is written in the oldest that can hold it."""
 
 _LAST_EPOCH = 2**40
 
 
-def make_state(sequence: dict[str, Any], epoch: int, position: int) -> dict[str, Any]:
+def make_state(
+    sequence: dict[str, Any], epoch: int, position: int, split: list[int] | None
+) -> dict[str, Any]:
+    """`split` is the ranks and the batch size that the epoch is laid out for, if that matters."""
     state = {"format": FORMAT, "version": VERSION, **sequence, "epoch": epoch, "position": position}
+    state["split"] = split
     for name, default in reversed(_ADDED.values()):
         if state.get(name, default) != default:
             break
@@ -24,8 +28,8 @@ def make_state(sequence: dict[str, Any], epoch: int, position: int) -> dict[str,
     return copy.deepcopy(state)
 
 
-def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int]:
-    """The epoch and position in a state, which must be one of the same sequence of samples."""
+def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int, tuple[int, int] | None]:
+    """The epoch, position and split in a state, which must be of the same sequence of samples."""
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise DataError("This is not a loader's state. Pass what Loader.state_dict() returned.")
     version = state.get("version")
@@ -41,11 +45,15 @@ def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int]:
             f"{sequence['data']!r}).\nOpen the data that it was saved with, or call set_epoch "
             "to start an epoch afresh."
         )
-    state = dict(added for since, added in _ADDED.items() if since > version) | dict(state)
+    state = (
+        {"mix": None}
+        | dict(added for since, added in _ADDED.items() if since > version)
+        | dict(state)
+    )
     differences = [
         f"{name} was {state.get(name)!r} and is {value!r}"
         for name, value in (dict(_ADDED.values()) | sequence).items()
-        if state.get(name) != value
+        if state.get(name) != value and name != "split"
     ]
     if differences:
         raise DataError(
@@ -60,4 +68,14 @@ def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int]:
         and 0 <= position <= sequence["epoch_size"]
     ):
         raise DataError(f"This loader state is damaged: epoch {epoch!r}, position {position!r}.")
-    return epoch, position
+    if sequence["shuffle"] != "rank_blocks":
+        return epoch, position, None
+    split = state.get("split")
+    if not (
+        isinstance(split, list | tuple)
+        and len(split) == 2
+        and all(type(each) is int and each > 0 for each in split)
+        and split[0] * split[1] < 2**62
+    ):
+        raise DataError(f"This loader state is damaged: split {split!r}.")
+    return epoch, position, (split[0], split[1])

@@ -8,7 +8,7 @@ memory. Whatever it complains of goes to Pillow, so that Pillow alone decides wh
 import contextlib
 import functools
 import io
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -22,6 +22,7 @@ from forebay.media.jpeg import crop, header
 from forebay.media.jpeg.index import build_index
 
 Resize: TypeAlias = int | tuple[int, int] | None
+Turn: TypeAlias = Callable[[bytes], contextlib.AbstractContextManager[Any]]
 
 MOST_PIXELS = 1 << 28
 
@@ -57,17 +58,25 @@ class StoredImage:
     loss: str = ""
 
 
-def prepare(data: bytes, resize: Resize, rotate: bool) -> StoredImage:
-    """Prove that an image decodes, measure it, and index it if it is a plain JPEG."""
+def prepare(
+    data: bytes, resize: Resize, rotate: bool, turn: Turn = contextlib.nullcontext
+) -> StoredImage:
+    """Prove that an image decodes, measure it, and index it if it is a plain JPEG.
+
+    Its pixels are held only within `turn(data)`.
+    """
     reencoded, lost = False, loss(as_array(data))
-    if resize is not None and (smaller := _resized(data, resize, rotate)):
-        data, reencoded = smaller, True
+    if resize is not None:
+        with turn(data):
+            smaller = _resized(data, resize, rotate)
+        data, reencoded = smaller or data, bool(smaller)
     jpeg = header.parse(data)
     if jpeg and not (rotate and _is_rotated(data)):
         _check_pixels(jpeg.height, jpeg.width)
         if index := build_index(data, jpeg):
             return StoredImage(data, jpeg.height, jpeg.width, index, reencoded, lost)
-    height, width, _ = decode(as_array(data), rotate).shape
+    with turn(data):
+        height, width, _ = decode(as_array(data), rotate).shape
     return StoredImage(data, height, width, b"", reencoded, lost)
 
 

@@ -53,6 +53,7 @@ class Budget:
         self._lock = threading.RLock()
         self._reserved = 0
         self._caches: list[Cache] = []
+        self._parts: weakref.WeakSet[Reservation] = weakref.WeakSet()
         self._yielding: weakref.WeakKeyDictionary[Reservation, Any] = weakref.WeakKeyDictionary()
 
     @property
@@ -152,7 +153,11 @@ class Reservation:
         if give_way:
             budget._yielding[self] = weakref.WeakMethod(give_way)
         self.budget = budget
+        budget._parts.add(self)
         self.nbytes = 0
+        self.growth = self.gradual_growth = 0
+        """How much more it would have taken of a larger budget: as soon as that fits, and by a
+        share of what is spare. A size that an error names must allow for both."""
         self._owner, self._remedy = owner, remedy
         self._released = False
 
@@ -180,10 +185,16 @@ class Reservation:
         self.ask_others(total - unreserved(self.budget))
         if self.try_grow(total):
             return
-        others = self.budget._reserved - self.nbytes
-        needs = {**needs, "what it holds already": self.nbytes, "other users of the budget": others}
+        parts, needed = list(self.budget._parts), self.budget._reserved + total
+        growth = sum(part.growth for part in parts)
+        growth += min(sum(part.gradual_growth for part in parts), needed + growth)
+        needs = needs | {
+            "what it holds already": self.nbytes,
+            "other users of the budget": self.budget._reserved - self.nbytes,
+            "buffers that grow with the budget": growth,
+        }
         items = ", ".join(f"{format_size(size)} for {need}" for need, size in needs.items() if size)
-        least = format_size(self.budget._reserved + total, upwards=True)
+        least = format_size(needed + growth, upwards=True)
         raise BudgetError(
             f"A memory budget of {format_size(self.budget.nbytes)} is too small for {self._owner}. "
             f"It needs at least {least}: {items}.\n"
@@ -193,7 +204,7 @@ class Reservation:
     def release(self) -> None:
         with self.budget._lock:
             self.try_grow(-self.nbytes)
-            self._released = True
+            self._released, self.growth, self.gradual_growth = True, 0, 0
 
 
 class Cache:

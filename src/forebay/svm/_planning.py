@@ -74,11 +74,13 @@ class TooSmallError(BudgetError):
         super().__init__(least, size)
         self.least, self.size = least, size
 
-    def explained(self, memory: int, share: float) -> BudgetError:
-        """`share` is how much of a budget is left for the solver."""
-        least = format_size(self.least / share + 1, upwards=True)
+    def explained(self, memory: int, share: float, held: int = 0, classes: int = 0) -> BudgetError:
+        """`share` is the solver's part of what a budget has beyond the `held` for its `classes`."""
+        least = format_size(self.least / share + held + 1, upwards=True)
+        cause, remedy = f"a working set of {self.size:,}", "use a smaller working_set_size"
+        if held > self.least:
+            cause, remedy = f"{classes:,} classes", "use fewer: each two have a model of their own"
         return BudgetError(
-            f"A memory budget of {format_size(memory)} is too small for this SVM. With a working "
-            f"set of {self.size:,} it needs at least {least}.\n"
-            f"Raise the budget to {least} or more, or use a smaller working_set_size."
+            f"A memory budget of {format_size(memory)} is too small for this SVM. With {cause} it "
+            f"needs at least {least}.\nRaise the budget to {least} or more, or {remedy}."
         )

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -27,6 +28,7 @@ from forebay.svm._threads import Threads, one_blas_thread, spread
 from forebay.svm._workspace import kernel_sums
 
 _FOLDS = 5
+_BYTES_A_PAIR, _BYTES_A_JOB = 2500, 200
 # The points take a third while they are converted, and half of that afterwards.
 _POINTS_SHARE, _SOLVER_SHARE = 1 / 3, 3 / 4
 
@@ -202,18 +204,24 @@ def train(
     """A classifier's `y` is each row's place in `labels`. It takes up to `limits.memory`."""
     classifies, limits = request.kind in (C_SVC, NU_SVC), request.limits
     with reserved(budget, limits.memory) as memory, one_blas_thread():
-        points = points_of(request, matrix, memory)
+        # Each pair of classes has an answer and a history, and a job for each fold.
+        held = math.comb(len(labels), 2) * (
+            _BYTES_A_PAIR + _BYTES_A_JOB * _FOLDS * request.probability
+        )
+        points = points_of(request, matrix, left := max(memory - held, 0))
         kept = np.flatnonzero(weights > 0)
         members = [kept[y[kept] == own] for own in range(len(labels))] if classifies else [kept]
         data = _Data(points, points.hashes(), y, weights, members)
-        pairs = list(itertools.combinations(range(len(labels)), 2)) if classifies else [(0,)]
-        jobs = list(itertools.product(pairs, [None, *range(_FOLDS * request.probability)]))
+        folds = [None, *range(_FOLDS * request.probability)]
+        count = max(math.comb(len(labels), 2), 1) * len(folds)
         try:
             sizes = list(map(len, members))
-            request, workers = shared_out(request, points, sizes, memory * _SOLVER_SHARE, len(jobs))
+            request, workers = shared_out(request, points, sizes, left * _SOLVER_SHARE, count)
+            pairs = list(itertools.combinations(range(len(labels)), 2)) if classifies else [(0,)]
+            jobs = list(itertools.product(pairs, folds))
             solved, sigmoids = _run(request, data, jobs, workers, verbose)
         except TooSmallError as error:
-            raise error.explained(memory, _SOLVER_SHARE) from None
+            raise error.explained(memory, _SOLVER_SHARE, held, len(labels)) from None
     model = _assemble(request, matrix, y, labels, pairs, solved, sigmoids)
     return dataclasses.replace(model, tolerance=0) if has_outliers(points.space) else model, solved
 

@@ -36,7 +36,11 @@ from forebay.train.targets import loss_of
 from forebay.train.tensors import Loss, default_loss, device_of
 
 _ALEXNET_EPOCHS, _BATCH_SIZE = 55, 128
-_SHUFFLES: dict[str, bool | str] = {"random": True, "blocks": "blocks"}
+_SHUFFLES: dict[str, bool | str] = {
+    "random": True,
+    "blocks": "blocks",
+    "rank_blocks": "rank_blocks",
+}
 
 
 def is_first_rank() -> bool:
@@ -179,7 +183,9 @@ class _Loaders:
 
     def for_evaluation(self, data: Dataset, batch_size: int) -> Loader:
         # Samples lie mixed in their pack, so their own order would mean a read for each.
-        return self._loader(data, batch_size, False, shuffle=self.shuffle == "blocks" and "blocks")
+        return self._loader(
+            data, batch_size, False, shuffle=self.shuffle is not True and self.shuffle
+        )
 
     def for_training(self, data: Dataset, model: torch.nn.Module) -> Loader:
         job = self.job

@@ -241,7 +241,7 @@ class Function:
         """A function may turn a plain sample into one with marked fields."""
         result = sample.values[path].value
         if isinstance(result, Mapping | tuple):
-            found = Sample(replaced(sample.tree, {path: result}), {}, {})
+            found = Sample(replaced(sample.tree, {path: result}), {}, {}, reserve=sample.reserve)
             if found.find_marks():
                 vars(sample).update(vars(found))
 

@@ -26,7 +26,7 @@ from forebay.transforms._entries import Entry
 from forebay.transforms._floats import Normalize, ToDtype, ToTensor, Unchanged
 from forebay.transforms._forms import Foreign, as_numpy, as_planes, is_tensor, laid_out
 from forebay.transforms._roles import Source, assemble
-from forebay.transforms._sample import Sample
+from forebay.transforms._sample import Reserve, Sample
 from forebay.transforms._step import Shape
 
 
@@ -110,7 +110,7 @@ class Fused:
         draws = Draws([self], fields, key, sizes, rows)
         draws.check(0)
         for path, value in pixels.items():
-            (sample.values[path],) = draws.transform(path, 0, value)
+            (sample.values[path],) = draws.transform(path, 0, value, reserve=sample.reserve)
         self.set_points(sample, draws.moved_points(rows)[0], 0)
 
     def set_points(self, sample: Sample, moved: Mapping[Path, list[Array]], at: int) -> None:
@@ -231,7 +231,14 @@ class Draws:
         return self._programs[path, source]
 
     def transform(
-        self, path: Path, at: int, pixels: Array, top: int = 0, left: int = 0
+        self,
+        path: Path,
+        at: int,
+        pixels: Array,
+        top: int = 0,
+        left: int = 0,
+        *,
+        reserve: Reserve | None = None,
     ) -> list[Array]:
         """Each view of a field's decoded pixels, whose last two axes are the height and width."""
         field = self._fields[path]
@@ -255,8 +262,10 @@ class Draws:
             np.empty((len(frames), own or channels, height, width), DTYPES[nbytes])
             for nbytes, own, height, width in program.results[at].tolist()
         ]
-        targets = np.array([out.ctypes.data for out in outs])
         work = np.empty(program.work_bytes[at] * (channels if is_mask else 1), np.uint8)
+        if reserve:  # Pages are not resident until they are written.
+            reserve(2 * frames.nbytes + work.nbytes + sum(out.nbytes for out in outs))
+        targets = np.array([out.ctypes.data for out in outs])
         regions = (
             (frame, top, left) for frame in np.ascontiguousarray(turned if interleaved else frames)
         )

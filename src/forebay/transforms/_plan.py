@@ -27,7 +27,7 @@ from forebay.transforms._forms import as_numpy, tuple_like
 from forebay.transforms._functions import Function
 from forebay.transforms._fused import Fused
 from forebay.transforms._mixing import BatchStep, Mixup
-from forebay.transforms._sample import InBatch, Sample, Unstacked, at_path, replaced
+from forebay.transforms._sample import InBatch, Reserve, Sample, Unstacked, at_path, replaced
 from forebay.transforms._step import Shape
 from forebay.transforms._views import TenCrop, UniformClips, Views
 
@@ -208,17 +208,20 @@ class Plan:
             return None
         return Plan(before, self.spec), np.broadcast_to(pairs, (3, 2)).T.astype(np.float32)
 
-    def apply(self, tree: Any, key: Array, *, keeps_wrappers: bool = False) -> Any:
+    def apply(
+        self, tree: Any, key: Array, reserve: Reserve | None = None, *, keeps_wrappers: bool = False
+    ) -> Any:
         """Run all steps on a sample that is decoded whole. Raises `BadMediaError`.
 
         With `keeps_wrappers` and no step, a sample with torchvision's marks stays as it is.
         """
         sample = Sample.of(tree, needs_image=self.needs_image)
+        sample.reserve = reserve
         self._check_has_time(sample.fields.values())
         if not self.entries and (not sample.is_marked or (keeps_wrappers and sample.is_wrapped)):
             return tree
         views = [chain.start(sample.copy(), key) for chain in self.chains]
-        result = self.finish(views, key)
+        result = self.finish(views, key, reserve)
         if self._watches_pairs and not views[0].is_marked and (item := _unmoved_picture(tree)):
             self._watches_pairs = False
             warn(
@@ -228,8 +231,10 @@ class Plan:
             )
         return result
 
-    def finish(self, views: list[Sample], key: Array) -> Any:
+    def finish(self, views: list[Sample], key: Array, reserve: Reserve | None = None) -> Any:
         """One sample, from what each chain's head has made of it."""
+        for view in views:
+            view.reserve = reserve
         views = [chain.finish(view, key) for chain, view in zip(self.chains, views, strict=True)]
         if self.mixing and views[0].paths(Role.MASK, Role.BOXES, Role.KEYPOINTS):
             raise UsageError(f"{self.mixing[0].name} cannot mix masks, boxes or keypoints.")

@@ -1,6 +1,6 @@
 """One sample on its way through the steps, with the fields that they may change picked out."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -69,6 +69,10 @@ def replaced(tree: Any, values: Mapping[Path, Any]) -> Any:
     return tuple_like(tree, items) if isinstance(tree, tuple) else items
 
 
+Reserve = Callable[[int], None]
+"""Is told how many bytes a run of steps will hold at once, before it takes them."""
+
+
 @dataclass
 class Sample:
     """`values` stand in for what `tree` has at their paths. Their channels come first."""
@@ -86,6 +90,7 @@ class Sample:
     """The plain fields that lose an entry with each box that is dropped."""
     needs_image: bool = True
     """Whether a step will look for an image. If none will, an array beside `fb.Mask`s is plain."""
+    reserve: Reserve | None = None
 
     @classmethod
     def of(cls, tree: Any, *, needs_image: bool = True) -> Self:

@@ -7,6 +7,7 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes
 from forebay._system.remote import Location
 from forebay._system.terminal import warn
+from forebay.data.codecs.preparing import prepare_image
 from forebay.data.codecs.protocol import PixelCodec, Region
 from forebay.data.codecs.stored import Bounds, Exported, Files, MemberCodec, Rows, within_record
 from forebay.data.format.record import CROP_SUFFIX, Record
@@ -55,7 +56,7 @@ class ImageCodec(PictureCodec):
 
     @classmethod
     def prepare(cls, field: Field, data: bytes, resize: Resize) -> StoredImage:
-        return images.prepare(data, resize, field.exif_rotate)
+        return prepare_image(data, resize, field.exif_rotate)
 
     def value(self, index: int, record: Bytes) -> Bytes:
         return images.decode(self.member(index, record), self.field.exif_rotate)

@@ -10,6 +10,7 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.frames import FrameRow, FramesCodec, NamedFrames, add_each, prefix
 from forebay.data.codecs.image import crop_speed, decoding_bytes, image_file
+from forebay.data.codecs.preparing import prepare_image
 from forebay.data.codecs.protocol import Region
 from forebay.data.codecs.stored import Exported, Files
 from forebay.data.format.pieces import Pieces
@@ -33,11 +34,11 @@ class ImageFramesCodec(FramesCodec):
 
         def add(name: str, frame: Array | bytes) -> tuple[int, int]:
             if isinstance(frame, bytes):
-                image = images.prepare(frame, resize, field.exif_rotate)
+                image = prepare_image(frame, resize, field.exif_rotate)
                 suffix = "jpg" if image.reencoded else os.path.splitext(name)[1][1:].lower()
             else:
                 data = images.as_jpeg(frame, images.resized_size(frame.shape[:2], resize))
-                image, suffix = images.prepare(data, None, False), "jpg"
+                image, suffix = prepare_image(data, None, False), "jpg"
             if image.loss:
                 record.losses.setdefault(image.loss, name)
             first_piece, number, crop = len(record.pieces) + 1, len(rows), image.crop_index

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.image import PictureCodec
+from forebay.data.codecs.preparing import turn_to_decode
 from forebay.data.codecs.protocol import Region
 from forebay.data.spec import Field, Role
 from forebay.media import images, png
@@ -19,8 +20,9 @@ class MaskCodec(PictureCodec):
 
     @classmethod
     def prepare(cls, field: Field, data: bytes, resize: Resize) -> StoredImage:
-        images.check_mask(images.as_array(data))
-        height, width = images.decode_mask(images.as_array(data), field.exif_rotate).shape[:2]
+        with turn_to_decode(data):
+            images.check_mask(images.as_array(data))
+            height, width = images.decode_mask(images.as_array(data), field.exif_rotate).shape[:2]
         return StoredImage(data, height, width, b"", False)
 
     def value(self, index: int, record: Bytes) -> Array:

@@ -1,17 +1,17 @@
 """`index.arrow`: a row for each sample, in flat columns.
 
-The file is ordinary Arrow IPC, for any tool to read. forebay itself maps each column straight from
+The file is ordinary Arrow IPC, for any tool to read. forebay itself reads each column straight from
 the offset that the manifest gives, so opening a pack parses nothing, imports no Arrow library and
 decompresses nothing that a stranger may have put there.
 """
 
 import contextlib
-import mmap
 from pathlib import Path
 
 import numpy as np
+import xxhash
 
-from forebay._system.arrays import Array
+from forebay._system.arrays import Array, allocate
 from forebay._system.atomic import write_aside
 from forebay._system.reading import File
 from forebay._system.remote import Location
@@ -25,7 +25,8 @@ from forebay.data.spec import Field
 KEY_OFFSETS, KEY_BYTES = "key.offsets", "key.bytes"
 
 _TYPES = {np.dtype(code).name: np.dtype(code) for code in ("u1", "<u2", "<u4", "<u8", "<i8")}
-_SLICE = 1 << 16
+_SLICE, _READ_BYTES = 1 << 16, 1 << 22
+_LONGEST_NAMED = 4096
 
 
 def narrow(values: Array) -> Array:
@@ -85,10 +86,10 @@ def write_index(
 
 
 class Index:
-    """A pack's index, mapped and checked.
+    """A pack's index, read and checked. A mapping would change, or fault, with the file.
 
-    What a loader does not need is checked only when asked for: keys, and the labels of rows.
-    `local` is the file, or a copy of it on this machine.
+    What a loader does not need is read only when asked for: keys, and the labels of rows, which are
+    zeros until they are checked. `local` is the file, or a copy of it on this machine.
     """
 
     def __init__(self, folder: Location, manifest: Manifest, local: Path) -> None:
@@ -97,7 +98,8 @@ class Index:
         assert isinstance(file, File)
         if file.size != manifest.index_bytes or not file.size:
             raise damaged(self._path, f"it has {file.size:,} bytes, not {manifest.index_bytes:,}")
-        self._mapped = mmap.mmap(file.descriptor, 0, access=mmap.ACCESS_READ)
+        file.stop_read_ahead()
+        self._file, self._bytes, self._read = file, allocate(file.size), set[str]()
         self._keys_checked = self._columns_checked = False
         self._has_records = not has_rows(manifest.spec)
         names = ["shard", "offset", "length", "checksum", "stored"] if self._has_records else []
@@ -118,10 +120,10 @@ class Index:
         self._check_bounds()
         for field in self._manifest.spec.fields:
             if field.timed:
-                self._map_frames(field)
+                self._add_frames(field)
         self._columns_checked = True
 
-    def _map_frames(self, field: Field) -> None:
+    def _add_frames(self, field: Field) -> None:
         counts = self.columns[field.column("frames")].astype(np.int64)
         for name in map(field.column, codec_of(field).frame_parts):
             self.columns[name] = self._column(name, int(counts.sum()))
@@ -138,11 +140,39 @@ class Index:
         column = self._manifest.columns.get(name)
         if column is None or column.type not in _TYPES or count not in (None, column.count):
             raise damaged(self._path, f"the column {name} is missing or has the wrong shape")
-        if column.offset + column.count * _TYPES[column.type].itemsize > len(self._mapped):
+        if column.offset + column.count * _TYPES[column.type].itemsize > len(self._bytes):
             raise damaged(self._path, f"the column {name} lies past its end")
-        return np.frombuffer(self._mapped, _TYPES[column.type], column.count, column.offset)
+        read_only = self._bytes.data.toreadonly()
+        return np.frombuffer(read_only, _TYPES[column.type], column.count, column.offset)
+
+    def _fill(self, name: str, values: Array) -> None:
+        if name not in self._read:
+            start = self._manifest.columns[name].offset
+            for at in range(start, stop := start + values.nbytes, _READ_BYTES):
+                self._read_into(at, self._bytes[at : min(at + _READ_BYTES, stop)])
+            self._read.add(name)
+
+    def _read_into(self, offset: int, out: Array) -> None:
+        try:
+            if self._file.read(offset, out.data) < len(out):
+                raise damaged(self._path, "it has been cut short since it was opened")
+        except OSError as error:
+            raise damaged(self._path, f"it cannot be read: {error.strerror}") from error
+        self._file.drop(offset, offset + len(out))  # Or it would take its memory twice.
+
+    def unchecked_key(self, index: int) -> str:
+        """For an error to name a sample by. It is read alone, and cut if it is absurdly long."""
+        offsets, data = (self._manifest.columns[name] for name in (KEY_OFFSETS, KEY_BYTES))
+        ends, text = np.zeros(2, self.keys.offsets.dtype), bytearray(_LONGEST_NAMED)
+        with contextlib.suppress(OSError):
+            self._file.read(offsets.offset + index * ends.itemsize, ends.view(np.uint8).data)
+            start, stop = (min(max(end, 0), data.count) for end in ends.tolist())
+            del text[max(stop - start, 0) :]
+            self._file.read(data.offset + start, memoryview(text))
+        return text.decode("utf-8", "surrogateescape")
 
     def _check_sum(self, name: str, values: Array) -> None:
+        self._fill(name, values)
         if digest(values.view(np.uint8)) != self._manifest.columns[name].checksum:
             raise damaged(self._path, f"the column {name} does not match its checksum")
 
@@ -153,7 +183,11 @@ class Index:
             self._keys_checked = True
 
     def check_file(self) -> None:
-        if digest(self._mapped) != self._manifest.index_checksum:
+        state, part = xxhash.xxh3_64(), np.empty(_READ_BYTES, np.uint8)
+        for at in range(0, len(self._bytes), _READ_BYTES):
+            self._read_into(at, own := part[: len(self._bytes) - at])
+            state.update(own.data)
+        if state.hexdigest() != self._manifest.index_checksum:
             raise damaged(self._path, "it does not match its checksum")
 
     def _check_bounds(self) -> None:

@@ -13,6 +13,7 @@ from forebay._system.remote import Location
 from forebay._system.terminal import count, some, warn
 from forebay.data.codecs.image import ImageCodec
 from forebay.data.codecs.label import LabelCodec
+from forebay.data.codecs.preparing import prepare_image
 from forebay.data.format.record import Record
 from forebay.data.format.strings import StringsBuilder
 from forebay.data.sources import labels
@@ -22,7 +23,6 @@ from forebay.data.sources.options import Options
 from forebay.data.sources.tree import size_and_stamp, walk
 from forebay.data.spec import Spec
 from forebay.errors import DataError
-from forebay.media import images
 
 IMAGE_SUFFIXES = SUFFIXES["images"]
 
@@ -56,7 +56,7 @@ class ImageFolder:
     def build(self, index: int, record: Record) -> None:
         key = self.listing.keys[index]
         data = bytes(read_source(self._root / key))
-        image = images.prepare(data, self._options.resize, self._options.exif_rotate)
+        image = prepare_image(data, self._options.resize, self._options.exif_rotate)
         ImageCodec.add_file(record, self.spec.fields[0], suffix_of(key), image)
         LabelCodec.add(record, self.listing.labels[index])
 

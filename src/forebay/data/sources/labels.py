@@ -68,6 +68,17 @@ def key_finder(keys: Iterable[str]) -> Callable[[str], int | None]:
     return find
 
 
+def keys_like(names: Iterable[str], keys: Iterable[str]) -> dict[int, str]:
+    """The keys that `key_finder` could find for these names, by their samples."""
+    wanted = {folded(_normal(name)) for name in names}
+    wanted |= {_VIDEO_SUFFIX.sub("", name) for name in wanted}
+    return {
+        sample: key
+        for sample, key in enumerate(keys)
+        if (whole := folded(key)) in wanted or posixpath.splitext(whole)[0] in wanted
+    }
+
+
 def look_up(keys: Strings, labels: Labels) -> list[Label]:
     """Each key's entry in `labels`."""
     find = key_finder(keys)

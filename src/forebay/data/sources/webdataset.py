@@ -12,6 +12,7 @@ from forebay._system.arrays import Array
 from forebay._system.remote import Location
 from forebay._system.terminal import count, some, tell, warn
 from forebay.data.codecs.image import ImageCodec
+from forebay.data.codecs.preparing import prepare_image
 from forebay.data.format.record import Record, check_size
 from forebay.data.sources import labels
 from forebay.data.sources.image_folder import IMAGE_SUFFIXES, image_spec
@@ -19,7 +20,6 @@ from forebay.data.sources.listing import Listing, read_source, suffix_of
 from forebay.data.sources.options import Options
 from forebay.data.sources.tar_samples import Chosen, Member, TarSamples, fields_for
 from forebay.errors import DataError
-from forebay.media import images
 from forebay.media.images import BadMediaError
 
 
@@ -59,7 +59,7 @@ class WebDataset:
             elif first_suffix not in IMAGE_SUFFIXES:
                 raise BadMediaError("has no image beside it")
             else:
-                image = images.prepare(data, self._options.resize, self._options.exif_rotate)
+                image = prepare_image(data, self._options.resize, self._options.exif_rotate)
                 ImageCodec.add_file(record, self.spec.fields[0], first_suffix, image)
 
 

@@ -34,7 +34,7 @@ class Pack(Sharded):
         return self.index.keys[index]
 
     def _unchecked_key(self, index: int) -> str:
-        return self.index.keys[index]
+        return self.index.unchecked_key(index)
 
     def take(self, name: str, indices: Array | slice) -> Array:
         return self.columns[name][indices].astype(np.int64)

@@ -18,7 +18,7 @@ from forebay.data.tables.schema import MOST_ONE_HOT, Feature
 from forebay.data.tables.words import words_of
 from forebay.errors import DataError
 
-_MOST_DISTINCT = 20_000
+_MOST_DISTINCT, _MOST_LETTERS = 20_000, 4_000_000
 _MOST_ONE_HOT, _LEAST_EMBEDDED_ROWS = 100, 3
 _MOST_TOKENS, _LEAST_WORD_ROWS = 32, 5
 _FEWEST_BUCKETS, _MOST_BUCKETS = 1 << 8, 1 << 16
@@ -32,12 +32,14 @@ class NameStatistics:
 
     def __init__(self, label_map: Mapping[str, str]) -> None:
         self.counts: Counter[str] = Counter()
-        self._label_map, self._has_more = label_map, False
+        self._label_map, self._has_more, self._letters = label_map, False, 0
 
     def add(self, chunk: Chunk, name: str) -> None:
         names, places = read_labels(chunk, name, self._label_map)
         for entry, rows in zip(names, np.bincount(places).tolist(), strict=True):
-            if entry in self.counts or len(self.counts) < _MOST_DISTINCT:
+            has_room = len(self.counts) < _MOST_DISTINCT and self._letters < _MOST_LETTERS
+            if entry in self.counts or has_room:
+                self._letters += len(entry) * (entry not in self.counts)
                 self.counts[entry] += rows
             else:
                 self._has_more = True

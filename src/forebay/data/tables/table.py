@@ -1,7 +1,8 @@
 """A table, wherever it is, as chunks of named columns in bounded memory."""
 
+import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import replace
 from typing import Any
 
@@ -23,6 +24,7 @@ from forebay.errors import DataError
 
 # A chunk is held as bytes, as Arrow columns and as numbers, and allocators keep some of each.
 _CHUNKS_IN_BUDGET = 64
+_MEASURED_ROWS = 64
 # What pandas and R call an index that they saved without a name, and then read as a column.
 _ONCE_AN_INDEX = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__|\.\.\.1")
 
@@ -102,7 +104,8 @@ class Table:
         self.skipped.restart()
         if self._frame is not None:
             places = by_name(self.name, self._frame.column_names, wanted, optional)
-            batches = self._frame.select(list(places.values())).to_batches(self._rows(places))
+            chosen = self._frame.select(list(places.values()))
+            batches = chosen.to_batches(self._rows(places, _row_bytes(chosen)))
             yield from _typed_chunks(self.name, list(places), batches)
         for part in self._files.parts() if self._files else ():
             release_memory()
@@ -130,11 +133,29 @@ class Table:
             header = parquet.schema_arrow.names
             places = by_name(part.name, header, wanted, [*optional, *part.partition])
             columns = [header[at] for at in places.values()]
-            batches = parquet.iter_batches(self._rows(places), None, columns, use_threads=False)
-            yield from _typed_chunks(part.name, list(places), batches)
+            yield from _typed_chunks(part.name, list(places), self._batches(parquet, columns))
 
-    def _rows(self, columns: dict[str, int]) -> int:
-        return max(self.chunk_bytes // (8 * max(len(columns), 1)), 1)
+    def _batches(self, parquet: Any, columns: list[str]) -> Iterator[Any]:
+        """A group's own size counts a repeated value once, so its first rows are measured too."""
+        for number in range(parquet.num_row_groups):
+            if not (group := parquet.metadata.row_group(number)).num_rows:
+                continue
+            read = functools.partial(
+                parquet.iter_batches, row_groups=[number], columns=columns, use_threads=False
+            )
+            row_bytes = max(
+                group.total_byte_size / group.num_rows, _row_bytes(next(read(_MEASURED_ROWS)))
+            )
+            yield from read(self._rows(columns, row_bytes))
+
+    def _rows(self, columns: Sized, row_bytes: float) -> int:
+        return max(int(self.chunk_bytes // max(8 * len(columns), row_bytes, 8)), 1)
+
+
+def _row_bytes(batch: Any) -> float:
+    """Once categories are spelled out."""
+    values = (each.dictionary if hasattr(each, "dictionary") else each for each in batch.columns)
+    return float(sum(each.nbytes / max(len(each), 1) for each in values))
 
 
 def _typed_header(schema: Any) -> tuple[list[str], list[int]]:

@@ -1,0 +1,251 @@
+"""Every path that a budget bounds, measured from outside: `python tests/budget_jobs.py [name ...]`.
+
+A row of `JOBS` makes its data and returns a function of the budget, which runs the job. A new path
+joins with one row. For each, this prints the budgets that it tried and what each run took: the rise
+in resident memory at its peak, and the pages of its data that it left in the cache.
+"""
+
+import functools
+import gc
+import json
+import os
+import re
+import sys
+import tempfile
+import warnings
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
+
+import av
+import numpy as np
+import pandas as pd
+import scipy.sparse
+import torch
+from making import encoded, flow_tree, picture, write_files
+from outside import drop_cache, growth, resident_bytes
+
+import forebay as fb
+from forebay import transforms as T
+from forebay._system.sizes import parse_size
+from forebay.errors import BudgetError
+
+BUDGET, AMPLE = 16_000_000, 2_000_000_000
+RANDOM = np.random.default_rng(0)
+CROP, CLIP = T.RandomResizedCrop(128), T.RandomClip(8, 2)
+
+
+@functools.cache
+def folder(side=256, kind="JPEG", count=240):
+    data = encoded(picture(side, side, noise=20 * (side < 1000)), kind).ljust(100_000, b"\0")
+    files = {f"{n % 3}/{n}.{kind.lower()}": data for n in range(count)}
+    return write_files(Path(f"{side}{kind}"), files)
+
+
+@functools.cache
+def images(*arguments):
+    return fb.pack(source := folder(*arguments), f"{source}.fb")
+
+
+def huge(kind="JPEG"):
+    return images(2000, kind, 6)
+
+
+@functools.cache
+def annotated():
+    image, mask = (
+        encoded(picture(400, 400)),
+        encoded(picture(400, 400, noise=0)[..., 0] // 64, "PNG"),
+    )
+    sample = {
+        "image": fb.Image(image),
+        "mask": fb.Mask(mask),
+        "instances": fb.Mask(np.tri(400, dtype=bool)[None].repeat(6, 0)),
+        "boxes": fb.Boxes(np.array([[10, 10, 300, 300]] * 6)),
+        "points": fb.Keypoints(np.ones((6, 17, 2))),
+        "caption": "words " * 2000,
+    }
+    return fb.pack([sample] * 64, "annotated.fb")
+
+
+@functools.cache
+def videos(video):
+    if not (file := Path("videos/a/0.mp4")).exists():
+        file.parent.mkdir(parents=True)
+        with av.open(file, "w") as container:
+            stream = container.add_stream("libx264", 25, {"preset": "ultrafast"})
+            stream.width, stream.height, pixels = 480, 360, picture(360, 480, noise=4)
+            for number in range(24):
+                frame = av.VideoFrame.from_ndarray(np.roll(pixels, number, 1))
+                container.mux(stream.encode(frame))
+            container.mux(stream.encode())
+        write_files(file.parent, {f"{n}.mp4": file.read_bytes() for n in range(1, 4)})
+    return fb.pack("videos", f"{video}.fb", video=video)
+
+
+def flow(**options):
+    flow_tree(Path("flow"), {"a/1": 20, "b/2": 20}, 240, 320)
+    return fb.pack("flow", f"flow{len(options)}.fb", **options)
+
+
+@functools.cache
+def rows(count=40_000, width=250):
+    return fb.pack((np.ones((count, width), "f4"), np.arange(count) % 7), f"rows{width}.fb")
+
+
+def table():
+    numbers = RANDOM.integers(90, size=(30_000, 12))
+    return fb.pack(pd.DataFrame(numbers).add_prefix("x"), "table.fb", target="x0")
+
+
+def tokens():
+    np.ones(20_000_000, "u2").tofile("tokens.bin")
+    return fb.tokens("tokens.bin", dtype="uint16", length=1024)
+
+
+def remote():
+    return fb.open(f"simplecache::file://{Path(images()._store.path).absolute()}")
+
+
+def same(sample):
+    return sample
+
+
+def load(data, steps=None, batch=16, **options):
+    options = {"shuffle": True, "workers": 3, "epoch_size": 8 * batch} | options
+
+    def run(memory):
+        with fb.Loader(data, batch, transform=steps, memory=memory, **options) as loader:
+            for _ in loader:
+                pass
+
+    return run
+
+
+def two_loaders(memory):
+    budget = fb.Budget(memory)
+    both = [fb.Loader(images(), 64, transform=[CROP, T.ToTensor()], memory=budget) for _ in "ab"]
+    for _ in zip(*both, strict=True):
+        pass
+    for loader in both:
+        loader.close()
+
+
+def pooled_tensors(memory):
+    with fb.Pool(memory) as pool:
+        for handle in [pool.put(torch.ones(1 << 18)) for _ in range(60)]:
+            with handle.read() as tensor:
+                tensor.sum()
+
+
+def train(memory, weights):
+    with fb.Pool(memory) as pool:
+        width, batch = (400, 8) if weights else (64, 2048)
+        layers = [
+            torch.nn.Linear(width, width, device="meta" * weights or "cpu") for _ in range(40)
+        ]
+        model = torch.nn.Sequential(*layers)
+        if weights:
+            model = fb.offload_weights(model, pool, checkpoint="weights.safetensors")
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(2):
+            with fb.offload(pool):
+                loss = model(torch.ones(batch, width)).square().mean()
+            loss.backward()
+            optimizer.step()
+
+
+def pooled_weights():
+    model = torch.nn.Sequential(*(torch.nn.Linear(400, 400) for _ in range(40)))
+    fb.save_weights(model, "weights.safetensors")
+    return functools.partial(train, weights=True)
+
+
+def svm(count, width, classes=2, density=1, mapped=False, **options):
+    y = np.arange(count) % classes
+    if density < 1:
+        x = scipy.sparse.random(count, width, density, "csr", random_state=RANDOM)
+    else:
+        x = (RANDOM.normal(size=(count, width)) / 3 + y[:, None]).astype("f4")
+    if mapped:
+        np.save("x.npy", x)
+        x = np.load("x.npy", "r")
+    return lambda memory: fb.svm.SVC(memory=memory, **options).fit(x, y).predict(x[:2000])
+
+
+HEAVY = [T.RandAugment(), T.GaussianBlur(9), T.RandomRotation(30), T.ToTensor(), T.RandomErasing()]
+JOBS = {
+    "a pack": lambda: load(images(), CROP, epoch_size=480),
+    "a pack in blocks": lambda: load(images(), CROP, shuffle="blocks", epoch_size=480),
+    "a rank's blocks": lambda: load(images(), CROP, shuffle="rank_blocks", rank=1, world_size=2),
+    "a folder": lambda: load(folder(), CROP, epoch_size=480),
+    "a folder of huge images": lambda: load(folder(2000, "JPEG", 6), CROP, 2),
+    "a URL": lambda: load(remote(), CROP, shuffle="blocks"),
+    "a subset": lambda: load(images().split(0.5)[0], CROP, weights="balanced"),
+    "a mix": lambda: load(fb.concat([images(), huge()]), CROP, mix=[9, 1]),
+    "an attached field": lambda: load(images().with_field("z", np.ones((240, 9000))), CROP),
+    "huge PNGs": lambda: load(huge("PNG"), CROP, 2),
+    "masks, boxes and text": lambda: load(annotated(), [CROP, T.SanitizeBoundingBoxes()]),
+    "samples of their own size": lambda: load(annotated(), T.RandomHorizontalFlip()),
+    "frames": lambda: load(videos("frames"), [CLIP, CROP], 2),
+    "copied packets": lambda: load(videos("copy"), [CLIP, CROP], 2),
+    "H.264": lambda: load(videos("h264"), [T.SegmentFrames(4), CROP], 2),
+    "whole videos": lambda: load(videos("h264"), None, 1),
+    "flow": lambda: load(flow(), [CLIP, CROP, T.StackFrames()], 2),
+    "lossy flow": lambda: load(flow(max_error=0.1), [CLIP, T.RandomCrop(200)], 2),
+    "rows": lambda: load(rows(), None, 512, epoch_size=40_000),
+    "rows with a function": lambda: load(rows(), same, 512),
+    "balancing many rows": lambda: load(rows(3_000_000, 1), None, 512, weights="balanced"),
+    "a table": lambda: load(table(), None, 512, epoch_size=30_000),
+    "tokens": lambda: load(tokens(), None, 64, epoch_size=19_000),
+    "pixel steps and warps": lambda: load(images(), [CROP, *HEAVY]),
+    "views": lambda: load(images(), T.Views(*[[CROP, T.ColorJitter(0.4)]] * 6)),
+    "steps for batches": lambda: load(images(), [CROP, T.ToTensor(), T.MixUp(num_classes=3)], 64),
+    "large between steps": lambda: load(images(), [T.Resize(2000), T.ColorJitter(0.4), CROP], 2),
+    "a function last": lambda: load(images(), [CROP, T.ToTensor(), same], 256, epoch_size=768),
+    "Pillow before the crop": lambda: load(huge(), [T.OnPIL(same), CROP], 2),
+    "large after a function": lambda: load(
+        images(), [same, T.Resize(2000), T.Pad(1), same, CROP], 2
+    ),
+    "a collate function": lambda: load(images(), [CROP, T.ToTensor()], 64, collate=list),
+    "another data set": lambda: load([(picture(8, 8), 0)] * 64, T.Resize(400), 64),
+    "processes": lambda: load(images(), [CROP, T.ToTensor(), same], 64, processes=1),
+    "two loaders": lambda: two_loaders,
+    "a pool": lambda: pooled_tensors,
+    "activations": lambda: functools.partial(train, weights=False),
+    "weights": pooled_weights,
+    "SVM": lambda: svm(20_000, 5, probability=True),
+    "SVM, dense and wide": lambda: svm(4000, 600),
+    "SVM, sparse": lambda: svm(3000, 100_000, density=0.0005),
+    "SVM, linear": lambda: svm(30_000, 40, kernel="linear"),
+    "SVM, mapped": lambda: svm(30_000, 200, mapped=True),
+    "SVM, many classes": lambda: svm(1200, 3, classes=120),
+}
+
+
+def measure(run):
+    """Within the usual budget, and if that is refused, within the one that the error names."""
+    run(AMPLE)  # Libraries and kernels are not the budget's.
+    tried, memory = [], BUDGET
+    while memory and len(tried) < 4:
+        drop_cache(".")
+        gc.collect()
+        with growth() as grown:
+            try:
+                run(memory)
+                named = None
+            except BudgetError as error:
+                named = parse_size("it", re.search(r"at least ([\d.]+ \w+)", str(error))[1])
+        is_mapped = Path("x.npy").exists()  # Those pages are the caller's.
+        tried.append((memory, grown[0] + (0 if is_mapped else resident_bytes(".")), bool(named)))
+        memory = named
+    Path("x.npy").unlink(missing_ok=True)
+    return tried
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    with tempfile.TemporaryDirectory(dir=".") as work:
+        os.chdir(work)
+        for name in sys.argv[1:] or JOBS:
+            print(json.dumps([name, measure(JOBS[name]())]), flush=True)
