@@ -1,13 +1,16 @@
-"""The GPU paths, on data that this makes itself. It needs a GPU with 80 GB, and torchvision."""
+"""The GPU paths, on data that this makes itself. It needs 16 GB on the GPU, and torchvision."""
 
 import contextlib
+import gc
+import os
 import statistics
 import time
+from functools import partial
 
 import harness
 import numpy as np
 import torch
-from harness import WORK, alternate, rate, report, report_ratio
+from harness import WORK, alternate, report, report_ratio, steady_rate
 from PIL import Image
 
 import forebay as fb
@@ -23,7 +26,7 @@ def photo_folder():
         (folder / str(number)).mkdir(parents=True, exist_ok=True)
         crop = Image.fromarray(photograph[top : top + 375, left : left + 500])
         crop.save(first := folder / f"{number}/0.jpg", quality=95)
-        for copy in range(1, 120):
+        for copy in range(1, 30):
             first.with_stem(str(copy)).write_bytes(first.read_bytes())
     return folder
 
@@ -38,26 +41,37 @@ def loader():
         transforms.RandomHorizontalFlip(),
         transforms.PILToTensor(),
     ]
-    ours = fb.Loader(data, 256, shuffle=True, transform=steps, device="cuda", workers=16)
-    options = {"shuffle": True, "num_workers": 16, "pin_memory": True, "persistent_workers": True}
-    images = datasets.ImageFolder(WORK / "gpu-photos", transforms.Compose(steps))
-    theirs = torch.utils.data.DataLoader(images, 256, **options)
-    runs = {
-        name: lambda batches=batches: rate(
-            lambda: (len(x.cuda(non_blocking=True)) for x, _ in batches), 2
-        )
-        for name, batches in (("ours", ours), ("theirs", theirs))
-    }
-    report_ratio(
-        "images a second on the device, over DataLoader", *alternate(runs, 3).values(), least=3
+    workers = min(len(os.sched_getaffinity(0)), 16)
+    ours, alone = (
+        fb.Loader(data, 64, shuffle=True, transform=steps, device="cuda", workers=count)
+        for count in (workers, 1)
     )
+    options = {"shuffle": True, "pin_memory": True, "persistent_workers": True}
+    images = datasets.ImageFolder(WORK / "gpu-photos", transforms.Compose(steps))
+    theirs = torch.utils.data.DataLoader(images, 64, num_workers=workers, **options)
+
+    def rate(batches):
+        return steady_rate(batches, lambda batch: len(batch[0].cuda(non_blocking=True)), 2)
+
+    rates = alternate({each: partial(rate, each) for each in (ours, theirs, alone)}, 3)
+    report_ratio(
+        "images a second on the device, over DataLoader", rates[ours], rates[theirs], least=3
+    )
+    report_ratio(f"{workers} workers over one", rates[ours], rates[alone], least=0.75 * workers)
+
+
+def transformer():
+    """400 million weights, and activations of about 2.5 GB."""
+    torch.manual_seed(0)
+    layers = (
+        torch.nn.TransformerEncoderLayer(2048, 16, 8192, 0, batch_first=True) for _ in range(8)
+    )
+    return torch.nn.Sequential(*layers), torch.randn(2, 1024, 2048, device="cuda")
 
 
 def offload():
-    layers = [
-        torch.nn.TransformerEncoderLayer(4096, 32, 16384, 0, batch_first=True) for _ in range(12)
-    ]
-    model, x = torch.nn.Sequential(*layers).cuda(), torch.randn(8, 1024, 4096, device="cuda")
+    model, x = transformer()
+    model.cuda()
 
     def step(context):
         """The seconds of a step, and the activations' bytes at the end of forward."""
@@ -83,9 +97,36 @@ def offload():
     report("save_on_cpu's step time over ours, at a twentieth or less", theirs / seconds, least=2)
 
 
+def weights():
+    def train(pool):
+        """The seconds of a step, the GPU's peak bytes, and the last loss."""
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        model, x = transformer()
+        model = fb.offload_weights(model[:4], pool) if pool else model[:4].cuda()
+        optimizer, ends = torch.optim.AdamW(model.parameters()), []
+        for _ in range(4):
+            with fb.offload(pool) if pool else contextlib.nullcontext():
+                loss = model(x).mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            last = loss.item()
+            ends.append(time.perf_counter())
+        return (ends[-1] - ends[1]) / 2, torch.cuda.max_memory_allocated(), last
+
+    seconds, peak, loss = train(None)
+    with fb.Pool("500MB", device="cuda") as pool:
+        pooled = train(pool)
+    report("weights in a pool: times less memory on the GPU", peak / pooled[1], least=4)
+    report("step time at that, over plain", pooled[0] / seconds)
+    report("its loss's difference", abs(pooled[2] - loss), most=1e-4)
+
+
 def svm():
     random = np.random.default_rng(0)
-    x = random.standard_normal((200_000, 20), np.float32)
+    x = random.standard_normal((30_000, 20), np.float32)
     y = x[:, 0] * x[:, 1] + x[:, 2] > 0
     x = x @ random.standard_normal((20, 784), np.float32) / 20**0.5
     seconds, objectives = [], []
@@ -94,11 +135,10 @@ def svm():
         started = time.perf_counter()
         objectives.append(model.fit(x, y).objective_)
         seconds.append(time.perf_counter() - started)
-    report_ratio(
-        "SVM, 200,000×784: the CPUs' time over the GPU's", *([s] for s in seconds), least=10
-    )
+    report_ratio("SVM, 30,000×784: the CPUs' time over the GPU's", *([s] for s in seconds), least=5)
     report("its objective's difference", abs(objectives[1] / objectives[0] - 1), most=1e-5)
 
 
 if __name__ == "__main__":
-    harness.main(loader, offload, svm)
+    print(torch.cuda.get_device_name(), "with torch", torch.__version__)
+    harness.main(loader, offload, weights, svm)

@@ -124,8 +124,8 @@ def load(data, steps=None, batch=16, **options):
 
 def two_loaders(memory):
     budget = fb.Budget(memory)
-    both = [fb.Loader(images(), 64, transform=[CROP, T.ToTensor()], memory=budget) for _ in "ab"]
-    for _ in zip(*both, strict=True):
+    both = [fb.Loader(images(), 24, transform=[CROP, T.ToTensor()], memory=budget) for _ in "ab"]
+    for _first, _second in zip(*both, strict=True):
         pass
     for loader in both:
         loader.close()
@@ -133,16 +133,17 @@ def two_loaders(memory):
 
 def pooled_tensors(memory):
     with fb.Pool(memory) as pool:
-        for handle in [pool.put(torch.ones(1 << 18)) for _ in range(60)]:
+        for handle in [pool.put(torch.ones(1 << 18)) for _ in range(120)]:
             with handle.read() as tensor:
                 tensor.sum()
 
 
 def train(memory, weights):
     with fb.Pool(memory) as pool:
-        width, batch = (400, 8) if weights else (64, 2048)
+        width, batch = (320, 8) if weights else (24, 8192)
         layers = [
-            torch.nn.Linear(width, width, device="meta" * weights or "cpu") for _ in range(40)
+            torch.nn.Linear(width, width, device="meta" * weights or "cpu")
+            for _ in range(100 if weights else 200)
         ]
         model = torch.nn.Sequential(*layers)
         if weights:
@@ -156,7 +157,7 @@ def train(memory, weights):
 
 
 def pooled_weights():
-    model = torch.nn.Sequential(*(torch.nn.Linear(400, 400) for _ in range(40)))
+    model = torch.nn.Sequential(*(torch.nn.Linear(320, 320) for _ in range(100)))
     fb.save_weights(model, "weights.safetensors")
     return functools.partial(train, weights=True)
 
@@ -221,12 +222,14 @@ JOBS = {
     "SVM, mapped": lambda: svm(30_000, 200, mapped=True),
     "SVM, many classes": lambda: svm(1200, 3, classes=120),
 }
+LARGER = {"a pool": 4, "activations": 7, "weights": 7}
+"""The model and the running operator are not the budget's, and must be small beside it."""
 
 
-def measure(run):
-    """Within the usual budget, and if that is refused, within the one that the error names."""
+def measure(run, memory):
+    """Within this budget, and if that is refused, within the one that the error names."""
     run(AMPLE)  # Libraries and kernels are not the budget's.
-    tried, memory = [], BUDGET
+    tried = []
     while memory and len(tried) < 4:
         drop_cache(".")
         gc.collect()
@@ -248,4 +251,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory(dir=".") as work:
         os.chdir(work)
         for name in sys.argv[1:] or JOBS:
-            print(json.dumps([name, measure(JOBS[name]())]), flush=True)
+            print(
+                json.dumps([name, measure(JOBS[name](), BUDGET * LARGER.get(name, 1))]), flush=True
+            )

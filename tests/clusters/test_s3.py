@@ -98,6 +98,13 @@ def test_batches_equal_local_ones_and_blocks_take_few_requests(s3, packed):
     assert np.array_equal(data[7][0], packed[7][0])
 
 
+def test_four_ranks_together_fetch_the_pack_once(s3, packed):
+    for rank in range(4):  # With no workers, nothing of the next epoch is fetched ahead.
+        epoch(s3.open(), "rank_blocks", rank=rank, world_size=4, workers=0)
+    assert 0.8 * packed.nbytes < sum(s3.ranges) < 1.1 * packed.nbytes
+    assert len(s3.ranges) < 30
+
+
 def test_more_than_botocores_ten_requests_are_in_flight_at_once(s3, packed):
     together = threading.Barrier(12, timeout=60)
 

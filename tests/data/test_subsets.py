@@ -95,3 +95,15 @@ def test_ucf101s_lists_select_by_key_and_never_give_the_labels(tmp_path):
 def test_a_subset_that_makes_no_sense_is_refused(packed, which):
     with pytest.raises(UsageError):
         packed.subset(which)
+
+
+def test_finding_a_key_holds_none_of_the_others(tmp_path):
+    import tracemalloc
+
+    data = fb.pack((np.zeros((50_000, 1), "f4"), np.arange(50_000) % 2), tmp_path / "rows.fb")
+    tracemalloc.start()
+    try:
+        assert data.subset(["49999"]).key(0) == "49999"
+        assert tracemalloc.get_traced_memory()[1] < 500_000
+    finally:
+        tracemalloc.stop()

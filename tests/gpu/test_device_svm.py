@@ -64,6 +64,14 @@ def test_each_kernel_and_sparse_data_match(fit, kernel):
     )
 
 
+def test_a_callers_autocast_changes_nothing(fit, monkeypatch):
+    monkeypatch.setattr("forebay.svm._solver.precision_for", lambda *_: np.float32)
+    monkeypatch.setattr("forebay.svm._solver._Solver._has_drifted", lambda _: False)
+    plain = fit("SVC", *data(16))
+    with torch.autocast("cuda" if torch.cuda.is_available() else "cpu"):
+        assert fit("SVC", *data(16)).objective_ == plain.objective_
+
+
 def test_a_working_set_above_1024_and_data_above_the_budget(fit):
     x, y = data(1500, 200)
     x[:, 0] += 1000 * y * (1 + np.arange(1500))  # So that few steps are needed.

@@ -1,4 +1,4 @@
-"""What only a GPU can show. `make gpu-check` runs these."""
+"""Tests for a GPU, which `make gpu-check` runs. Without one, most run on the stand-in."""
 
 import contextlib
 import time
@@ -11,41 +11,25 @@ from torch.utils.checkpoint import checkpoint
 
 import forebay as fb
 from forebay import transforms as T
-from forebay.memory.streams import Streams
 
-pytestmark = [
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
-    pytest.mark.filterwarnings("ignore:.*shadow buffer is full"),
-]
-
-MILLISECOND = 2_000_000  # Of a GPU's cycles, roughly.
+pytestmark = pytest.mark.filterwarnings("ignore:.*shadow buffer is full")
 
 
-def delay_side_streams(monkeypatch):
-    real = Streams._side
-
-    def slow(self):
-        with torch.cuda.stream(side := real(self)):
-            torch.cuda._sleep(3 * MILLISECOND)
-        return side
-
-    monkeypatch.setattr(Streams, "_side", slow)
+def only_real(gpu, why):
+    if not gpu.is_real:
+        pytest.skip(f"the stand-in has no {why}")
 
 
 @pytest.mark.parametrize("delayed", ["compute", "copies"])
-@pytest.mark.parametrize("options", [{}, {"host_memory": "8MB"}, {"allocator": "unified"}], ids=str)
-def test_gradients_with_offload_are_the_same_whichever_stream_is_late(
-    delayed, options, monkeypatch
-):
+@pytest.mark.parametrize("options", [{}, {"host_memory": "2MB"}, {"allocator": "unified"}], ids=str)
+def test_gradients_with_offload_are_the_same_whichever_stream_is_late(delayed, options, gpu):
     def gradients(context):
         torch.manual_seed(0)
-        layers = nn.ModuleList(
-            nn.Sequential(nn.Linear(512, 512), nn.GELU()) for _ in range(24)
-        ).cuda()
-        x = torch.randn(1024, 512, device="cuda")
+        layers = nn.ModuleList(nn.Sequential(nn.Linear(128, 128), nn.GELU()) for _ in range(24))
+        layers, x = layers.to(gpu.device), torch.randn(1024, 128, device=gpu.device)
         with context:
             for number, layer in enumerate(layers):
-                torch.cuda._sleep(3 * MILLISECOND * (delayed == "compute"))
+                gpu.keep_busy(3 * (delayed == "compute"))
                 x = x + (layer(x) if number % 3 else checkpoint(layer, x, use_reentrant=False))
                 torch.full_like(x, torch.nan)  # Would land in memory that was freed too early.
             loss = x.square().mean()
@@ -53,51 +37,89 @@ def test_gradients_with_offload_are_the_same_whichever_stream_is_late(
         loss.backward()
         return [weight.grad for weight in layers.parameters()]
 
+    if "allocator" in options:
+        only_real(gpu, "managed memory")
     expected = gradients(contextlib.nullcontext())
     if delayed == "copies":
-        delay_side_streams(monkeypatch)
-    offload = fb.offload("12MB", **options)
+        gpu.delay_copies()
+    offload = fb.offload("3MB", **{"host_memory": "100MB"} | options)
     assert all(map(torch.equal, gradients(offload), expected))
     assert offload.stats.to_dict()["evict"]["count"] > 20
 
 
-def test_batches_on_the_device_equal_the_hosts_when_copies_are_late(packed, monkeypatch):
-    delay_side_streams(monkeypatch)
-    options = {"shuffle": True, "transform": [T.RandomResizedCrop(128), T.Normalize(0.4, 0.2)]}
-    found = list(fb.Loader(packed, 8, device="cuda", **options))
+@pytest.mark.parametrize("host", ["100kB", "50MB"])
+def test_weights_in_a_pool_train_as_plain_ones_do_when_copies_are_late(host, gpu, tmp_path):
+    def losses(model, around):
+        torch.manual_seed(1)
+        optimizer, found = torch.optim.AdamW(model.parameters()), []
+        for x in torch.randn(3, 32, 256, device=gpu.device):
+            with around:
+                loss = model(x).square().mean()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            found.append(loss.item())
+        return found
+
+    def network():
+        return nn.Sequential(*(each for _ in range(8) for each in (nn.Linear(256, 256), nn.GELU())))
+
+    gpu.delay_copies()
+    fb.save_weights(plain := network(), path := tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        model = network()
+    with fb.Pool("2MB", device=gpu.device, host_memory=host) as pool:
+        found = losses(fb.offload_weights(model, pool, checkpoint=path), fb.offload(pool))
+        assert pool.stats.to_dict()["evict"]["count"] > 20
+    assert found == pytest.approx(losses(plain.to(gpu.device), contextlib.nullcontext()), 1e-5)
+
+
+def test_batches_on_the_device_equal_the_hosts_when_copies_are_late(packed, gpu):
+    gpu.delay_copies()
+    steps = [T.RandomResizedCrop(128), T.Normalize(0.4, 0.2)]
+    options = {"shuffle": True, "transform": steps, "with_index": True}
+    found = list(fb.Loader(packed, 8, device=gpu.device, **options))
     for ours, expected in zip(found, fb.Loader(packed, 8, **options), strict=True):
-        assert ours[0].is_cuda
+        assert {part.device.type for part in ours} == {gpu.device}
         torch.testing.assert_close([part.cpu() for part in ours], list(expected))
 
 
-def test_pinned_memory_is_charged_at_its_true_size():
+def test_a_graph_is_captured_while_the_loader_works(packed, gpu):
+    only_real(gpu, "graphs")
+    steps, graph = T.RandomResizedCrop(256), torch.cuda.CUDAGraph()
+    with fb.Loader(
+        packed, 8, transform=[steps, lambda x: time.sleep(0.02) or x], device="cuda"
+    ) as loader:
+        x = next(batches := iter(loader))[0].float()
+        with torch.cuda.graph(graph):
+            time.sleep(0.5)  # Meanwhile the workers pin, allocate, copy and wait.
+            total = x.sum()
+        graph.replay()
+        assert total.item() == x.sum().item()
+        assert len(list(batches)) == len(loader) - 1
+
+
+def test_pinned_memory_is_charged_at_its_true_size(gpu):
     size = 65 << 20
-    with fb.Pool(size, device="cuda", host_memory="1GB") as pool:
-        handles = [pool.put(torch.ones(size // 4, device="cuda"))]
+    with fb.Pool(size, device=gpu.device, host_memory="1GB") as pool:
+        handles = [pool.put(torch.ones(size // 4, device=gpu.device))]
         before = private_bytes()
-        handles += [pool.put(torch.ones(size // 4, device="cuda")) for _ in range(6)]
+        handles += [pool.put(torch.ones(size // 4, device=gpu.device)) for _ in range(6)]
         assert pool.stats.to_dict()["host"]["bytes"] == 6 * size
         assert private_bytes() - before == pytest.approx(6 * size, rel=0.05)
 
 
-def test_queued_work_is_not_blamed_on_data():
+def test_queued_work_is_not_blamed_on_data(gpu):
+    only_real(gpu, "clock")
     torch.zeros(1, device="cuda")
     for _ in (watched := fb.watch(time.sleep(0.005) for _ in range(50))):
-        torch.cuda._sleep(20 * MILLISECOND)
+        gpu.keep_busy(20)
     assert watched.report().wait_fraction < 0.1
 
 
-def test_a_run_on_the_gpu_resumes(packed, command, tmp_path):
+def test_a_run_on_the_gpu_resumes(packed, command, tmp_path, gpu, blank_charts):
     flags = ["train", "--data-train", packed._store.path, "--model", "cnn", "--image-size", 32]
-    flags += [
-        "--eval-fraction",
-        0.2,
-        "--precision",
-        "float16",
-        "--offload",
-        "1MB",
-        "--output",
-        tmp_path,
-    ]
+    flags += ["--eval-fraction", 0.2, "--offload", "1MB", "--device", gpu.device]
+    flags += ["--precision", "float16" if gpu.is_real else "float32", "--output", tmp_path]
     command(*flags, "--max-steps", 3)
     assert "Resuming" in command(*flags, "--max-steps", 6).err

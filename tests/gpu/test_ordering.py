@@ -1,8 +1,6 @@
 """The GPU paths' order of copies and uses, on CPU tensors, through a stand-in for the streams."""
 
 import contextlib
-import itertools
-import threading
 import time
 
 import numpy as np
@@ -14,80 +12,8 @@ from torch import nn
 import forebay as fb
 from forebay import transforms as T
 from forebay.errors import UsageError
-from forebay.memory.residency import Residency
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*shadow buffer is full")
-
-
-class Copy:
-    """It happens only when someone waits for its event. Till then, the target is junk."""
-
-    def __init__(self, target, source):
-        self._tensors = target, source
-        target.view(-1).view(torch.uint8).fill_(0xFF)
-        self.earlier = None
-
-    def synchronize(self):
-        if self.earlier:
-            self.earlier.synchronize()
-        if self._tensors:
-            time.sleep(0.0005)
-            self._tensors[0].copy_(self._tensors[1])
-        self._tensors = self.earlier = None
-
-
-class StandIn:
-    def __init__(self):
-        self._clock, self._local = itertools.count(1), threading.local()
-        self.faults, self.pinned, self.uploaded = [], [], []
-        self._copies, self._uses, self._writes, self.pins = {}, {}, {}, 0
-
-    def mark(self):
-        return next(self._clock)
-
-    def _queue(self, target, source):
-        copy = self._copies[target.untyped_storage().data_ptr()] = Copy(target, source)
-        copy.earlier, self._local.last = getattr(self._local, "last", None), copy
-        return copy
-
-    def copy(self, target, source, after):
-        for tensor, uses in (target, self._uses), (source, self._writes):
-            if after is None or after < uses.get(tensor.untyped_storage().data_ptr(), 0):
-                self.faults.append("a copy does not wait for a use of its memory")
-        return self._queue(target, source)
-
-    def upload(self, source):
-        self.uploaded.append(source.dtype)
-        return (target := torch.empty_like(source)), self._queue(target, source)
-
-    def use(self, tensor, after):
-        address = tensor.untyped_storage().data_ptr()
-        if address in self._copies and self._copies[address]._tensors:
-            self.faults.append("a tensor is used before its copy's event")
-        self._uses[address] = self.mark()
-        if getattr(self._local, "writes", True):  # A copy may read beside another reader.
-            self._writes[address] = self._uses[address]
-
-    def pin(self, pages):
-        self.pins += 1
-        self.pinned.append(size := len(pages))
-        return lambda: self.pinned.remove(size)
-
-
-@pytest.fixture
-def streams(monkeypatch):
-    stand_in, lock = StandIn(), Residency.lock
-
-    def told(core, entry, *, writes):
-        stand_in._local.writes = writes
-        try:
-            return lock(core, entry, writes=writes)
-        finally:
-            stand_in._local.writes = True
-
-    monkeypatch.setattr(Residency, "lock", told)
-    monkeypatch.setattr("forebay.memory.streams.streams_of", lambda device: stand_in)
-    return stand_in
 
 
 def test_the_stand_in_notices_both_kinds_of_fault(streams):
@@ -109,6 +35,13 @@ def test_batches_cross_as_uint8_from_pinned_memory_and_equal_the_hosts(packed, s
         assert all(map(np.array_equal, ours, theirs))
     assert set(streams.uploaded) == {torch.uint8, torch.int64}
     assert not streams.faults
+
+
+def test_indices_cross_with_their_batch(packed, streams):
+    options = {"transform": T.CenterCrop(8), "device": "cpu", "with_index": True, "workers": 0}
+    with fb.Loader(packed, 200, **options) as loader:
+        assert [indices.tolist() for _, _, indices in loader] == [list(range(len(packed)))]
+    assert streams.uploaded == [torch.uint8, torch.int64, torch.int64]
 
 
 @pytest.mark.parametrize("host", ["100kB", "2MB", "50MB"])

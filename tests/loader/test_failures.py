@@ -231,3 +231,15 @@ def test_a_data_sets_own_error_keeps_its_type_and_can_be_skipped():
         list(fb.Loader(data, 4))
     with pytest.warns(ForebayWarning, match="KeyError"):
         assert next(iter(fb.Loader(data, 4, on_error="skip"))).tolist() == [0, 1, 3]
+
+
+def test_a_stuck_collate_function_is_named_by_the_timeout():
+    released = threading.Event()
+
+    def never_ends(samples):
+        released.wait(60)
+
+    with fb.Loader(range(4), 2, collate=never_ends, timeout=0.3) as loader:
+        with pytest.raises(fb.errors.StallError, match=r"collate stage .* never_ends"):
+            list(loader)
+        released.set()

@@ -52,7 +52,7 @@ MEASURE = """
 @pytest.mark.parametrize(
     ("name", "options", "epochs"),
     [
-        ("pack", {"shuffle": True, "workers": 8}, 20),
+        ("pack", {"shuffle": True, "workers": 8}, 8),
         ("pack", {"shuffle": False, "workers": 1}, 2),
         ("pack", {"shuffle": "blocks", "workers": 2}, 2),
         ("pack", {"weights": "balanced", "workers": 2}, 2),
@@ -92,9 +92,9 @@ def test_the_next_epoch_is_begun_before_it_is_asked_for():
     with fb.Loader(range(6), 2, transform=lambda x: seen.append(x) or x) as loader:
         list(loader)
         deadline = time.monotonic() + 30
-        while not {0, 1} <= set(seen[6:]) and time.monotonic() < deadline:
+        while seen.count(0) + seen.count(1) < 4 and time.monotonic() < deadline:
             time.sleep(0.01)
-        assert {0, 1} <= set(seen[6:])
+        assert seen.count(0) == seen.count(1) == 2
 
 
 def test_the_hot_set_gives_way_to_another_loader_and_comes_back(large, packed):

@@ -1,11 +1,15 @@
+import itertools
+import json
+import pickle
 from collections import Counter
 from itertools import chain
 
 import numpy as np
 import pytest
-from hypothesis import given
+import xxhash
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from making import encoded, epoch_indices, forge, index_table, picture, write_files
+from making import ROOT, encoded, epoch_indices, forge, index_table, picture, write_files
 
 import forebay as fb
 from forebay import transforms as T
@@ -175,3 +179,61 @@ def test_the_rank_comes_from_torchruns_variables(monkeypatch):
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     assert epoch_indices(range(8), 2) == [[2, 3], [6, 7]]
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 5), st.integers(1, 40), st.integers(1, 3000), st.booleans())
+def test_ranks_with_blocks_of_their_own_see_each_sample_once_a_pass(
+    tiny_images, ranks, batch, epoch_size, is_joined
+):
+    from forebay.loader.order import Order
+
+    data = fb.open(tiny_images)
+    data = fb.concat([data, data.subset(range(99))]) if is_joined else data
+    order = Order(len(data), data, shuffle="rank_blocks", seed=1, weights=None, epoch_size=None)
+    order.set_split((ranks, batch))
+    passes = [order.indices(epoch, np.arange(len(data))) for epoch in range(2)]
+    assert np.array_equal(np.sort(passes), [np.arange(len(data))] * 2)
+    assert not set(passes[0][-9:]) & set(passes[1][-9:])  # What drop_last leaves out.
+    order.size = epoch_size = max(epoch_size, len(data) // 5)
+    epochs = -(-len(data) // epoch_size)
+    seen = np.concatenate([order.indices(e, np.arange(epoch_size)) for e in range(epochs)])
+    assert len(set(seen.tolist())) == len(data)
+
+
+def test_an_epoch_in_rank_blocks_is_finished_exactly_by_other_ranks(tiny_images):
+    def loaders(ranks, batch):
+        options = {"shuffle": "rank_blocks", "with_index": True, "workers": 0, "output": "numpy"}
+        return [
+            fb.Loader(tiny_images, batch, rank=rank, world_size=ranks, **options)
+            for rank in range(ranks)
+        ]
+
+    first = loaders(3, 20)
+    seen = [batch[-1] for each in first for batch in itertools.islice(each, 7)]
+    for each in loaders(2, 50):
+        each.load_state_dict(json.loads(json.dumps(first[0].state_dict())))
+        seen += [batch[-1] for batch in pickle.loads(pickle.dumps(each))]
+    assert sorted(np.concatenate(seen)) == list(range(len(first[0].dataset)))
+
+
+def test_a_stored_state_of_rank_blocks_goes_on_as_it_did():
+    stored = json.loads((ROOT / "tests/fixtures/loader-state-v4.json").read_text())
+    options = {"shuffle": "rank_blocks", "seed": 5, "with_index": True}
+    loader = fb.Loader(ROOT / "tests/fixtures/rows-v1.fb", 3, **options)
+    loader.load_state_dict(stored["state"])
+    assert [at for _ in range(2) for each in loader for at in each[-1].tolist()] == stored["rest"]
+
+
+@given(st.lists(st.sampled_from([0, 0, 1e-9, 0.3, 7]), min_size=1, max_size=300).filter(any))
+def test_weighted_draws_are_those_of_a_whole_cumulative_sum(values):
+    from forebay.loader.weights import Weights
+
+    sums = np.cumsum(np.array(values) / max(values))
+    sums /= sums[-1]
+    draws, weights = (
+        np.append(sums[sums < 1], [0, 0.4, 1 - 2**-53]),
+        Weights(values, len(values), None),
+    )
+    assert weights.samples(draws).tolist() == np.searchsorted(sums, draws, "right").tolist()
+    assert weights.digest == xxhash.xxh3_64_hexdigest(sums)

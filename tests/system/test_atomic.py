@@ -2,6 +2,7 @@ import contextlib
 import errno
 import os
 import stat
+from pathlib import Path
 
 import pytest
 
@@ -39,3 +40,12 @@ def test_a_folder_that_cannot_be_synced_is_no_fault_but_a_failing_disk_is(
 
 def test_control_characters_are_spelled_out():
     assert plain("a\x1b[31m\udcff é\n") == "a\\x1b[31m\\udcff é\n"
+
+
+def test_standard_output_is_written_to_and_not_replaced(capfd):
+    from forebay._system.atomic import write_output
+
+    os.write(1, b"before ")
+    with write_output(Path("/dev/stdout")) as file:
+        file.write(b"ours")
+    assert capfd.readouterr().out == "before ours"

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import secrets
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -66,7 +67,11 @@ def write_aside(path: Location, scratch: Location | None = None) -> Iterator[Bin
 @contextlib.contextmanager
 def write_output(path: Path) -> Iterator[BinaryIO]:
     """`write_aside` for a file that the user has named, which may be a link, a pipe or a device."""
-    if path.exists() and not path.is_file():
+    if path == Path("/dev/stdout"):  # It may lead to a file that others write to as well.
+        sys.stdout.flush()
+        with writing(path), open(os.dup(1), "wb") as file:
+            yield file
+    elif path.exists() and not path.is_file():
         with writing(path), path.open("wb") as file:
             yield file
     else:

@@ -68,7 +68,8 @@ def train(
     max_steps: Annotated[int | None, _count("Stop after this many steps.")] = None,
     epoch_size: Annotated[int | None, _count("Samples in an epoch. [default: all]")] = None,
     shuffle: Annotated[
-        str | None, _option("[default: random, and blocks for a table]", "random|blocks")
+        str | None,
+        _option("[default: random, and blocks for a table]", "random|blocks|rank_blocks"),
     ] = None,
     balanced: Annotated[
         bool, typer.Option("--balanced", help="Draw a class at random, then one of its samples.")

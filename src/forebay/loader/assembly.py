@@ -12,7 +12,7 @@ from forebay._keyed import derive
 from forebay._system.arrays import Array
 from forebay.data.stores.protocol import Extents, Store
 from forebay.loader.collate import batch_bytes, emptied, rows_of
-from forebay.loader.memory import BatchMemory, Scratch
+from forebay.loader.memory import BatchMemory, Scratch, with_waiting
 from forebay.loader.output import Output
 from forebay.loader.producer import BadSampleError, Chunk, Producer, Records, Worker
 from forebay.loader.schedule import ReadGroup
@@ -36,6 +36,8 @@ class Batch:
     key: Any = None
     """That of its first sample, from which the steps for batches draw."""
     value: Any = None
+    shown: Any = None
+    """The indices that `with_index` gives with it."""
     loose_bytes: int = 0
     loose_samples: int = 0
     """What lies outside `arrays` so far, and for how many samples."""
@@ -56,11 +58,6 @@ class Task:
     in_prepared: int
     batch: Batch
     row: int
-
-
-def _with_waiting(fixed: int, stacked: int) -> int:
-    """A batch's bytes, with half as much again for the samples that wait to be stacked."""
-    return fixed + stacked + stacked // 2
 
 
 class Assembler:
@@ -116,12 +113,13 @@ class Assembler:
             batch.loose_samples += samples
         fixed = sum(array.nbytes for array in batch.arrays)
         expected = batch.loose_bytes * len(batch.indices) // max(batch.loose_samples, 1)
-        self.memory.fit(_with_waiting(fixed, batch.loose_bytes), _with_waiting(fixed, expected))
+        self.memory.fit(with_waiting(fixed, batch.loose_bytes), with_waiting(fixed, expected))
 
     def finish(self, batch: Batch) -> None:
         """Set the batch's value, without the samples that failed. If all did, it has none."""
         by_row, arrays, batch.samples, batch.arrays = batch.samples, batch.arrays, {}, []
         count = len(batch.indices) - len(batch.failures)
+        batch.shown = np.where(batch.repeated, -1, batch.reported)[batch.kept()]
         if not count:
             return
         if batch.failures:
@@ -133,8 +131,8 @@ class Assembler:
         batch.value = self._value(arrays, [by_row[row] for row in sorted(by_row)], count, batch.key)
         if by_row:
             fixed = sum(array.nbytes for array in arrays)
-            self.memory.fit(_with_waiting(fixed, max(batch_bytes(batch.value) - fixed, 0)))
-        batch.value = self._output.send(batch.value)
+            self.memory.settle(with_waiting(fixed, max(batch_bytes(batch.value) - fixed, 0)))
+        batch.value, batch.shown = self._output.send(batch.value, batch.shown)
 
     def _value(self, arrays: list[Array], samples: list[Any], count: int, key: Array) -> Any:
         producer, own = self.producer, self._own_collate

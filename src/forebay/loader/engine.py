@@ -81,6 +81,7 @@ class Engine:
         pin = output.streams and output.streams.pin
         memory = BatchMemory(reservation, FEWEST_BATCHES * job.batch_bytes, depth, pin)
         self._owned.callback(memory.close)
+        reservation.unmeasured = sizing.unmeasured(job, rows)
         reservation.grow(sizing.least(job))
         order.weigh()
         memory.fit(job.batch_bytes)

@@ -14,12 +14,12 @@ from forebay.loader.memory import Allocate
 from forebay.loader.producer import BadSampleError, Chunk, FixedShape, Needs, Records
 from forebay.media.images import BadMediaError
 from forebay.transforms._plan import Plan
+from forebay.transforms._step import Shape
 
 
 class DatasetProducer:
     store = None
     shapes: tuple[FixedShape, ...] = ()
-    needs = Needs()
     chunk_samples = 32
     draws_from_records = False
     runs_user_code = True
@@ -27,6 +27,8 @@ class DatasetProducer:
     def __init__(self, dataset: Any, plan: Plan, *, collates: bool, processes: int) -> None:
         self._dataset, self.plan, self._collates = dataset, plan, collates
         self._processes = processes
+        loose, between = plan.guess(Shape(3, None, False))
+        self.needs = Needs(loose=loose, between=between)
 
     def place(self, index: int) -> str:
         return place_in(self._dataset, index)

@@ -23,7 +23,7 @@ from forebay.data.spec import Path, Role
 from forebay.data.stores.protocol import Extents, Store
 from forebay.loader.clips import Chosen, Clips
 from forebay.loader.collate import batch_bytes, collate
-from forebay.loader.layout import Layout, Picture
+from forebay.loader.layout import USUAL_SIZE, Layout, Picture
 from forebay.loader.memory import Allocate
 from forebay.loader.producer import Chunk, Needs, Records
 from forebay.media.crops import fill_crops
@@ -33,7 +33,6 @@ from forebay.transforms._fused import Draws
 from forebay.transforms._plan import Plan
 
 _TRIAL_DRAWS, _COPIES = 32, 4
-_USUAL_SIZE = 512, 512
 _ALL_VIEWS = slice(None)
 
 
@@ -61,14 +60,15 @@ class RecordProducer:
         read = clips.longest_read() if clips else store.longest_record
         scratch, draws = self._measure_work()
         # Even an empty record takes a page of the ring.
-        self.needs = Needs(max(read, 1), scratch, draws + (clips.planning_bytes if clips else 0))
+        draws += clips.planning_bytes if clips else 0
+        self.needs = Needs(max(read, 1), scratch, draws, *layout.guess())
 
     def _measure_work(self) -> tuple[int | None, int]:
         """The scratch of the most demanding sample, and the bytes of a sample's draws.
 
         What passes between steps is random, so it is measured on some draws for the largest image.
         """
-        layout, decoding, largest = self._layout, 0, np.array(_USUAL_SIZE)
+        layout, decoding, largest = self._layout, 0, np.array(USUAL_SIZE)
         if not layout.pictures:
             return 0, Needs.draws
         for picture in layout.pictures:

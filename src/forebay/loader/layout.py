@@ -26,7 +26,9 @@ from forebay.transforms._plan import Plan
 from forebay.transforms._sample import IMAGE_PLACES, InBatch, Sample, Unstacked
 from forebay.transforms._step import Shape
 
-_SLICE = 1 << 16
+USUAL_SIZE = 512, 512
+
+_SLICE, _LARGER_THAN = 1 << 16, 0.99
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,28 @@ class Layout:
             return None
         shape = head.layout(picture.field, picture.lengths[view], (result.channels, *result.size))
         return FixedShape(shape, np.float32 if result.floats else np.uint8)
+
+    def guess(self) -> tuple[int, int]:
+        """As `Needs.loose` and `Needs.between`, for a sample that is larger than most."""
+        if self.template is not None:
+            return 0, 0
+        has_others = len(self.pictures) + len(self.columns) < len(self.fields)
+        loose, between = self._store.longest_record * has_others, 0
+        for picture in (picture for picture in self.pictures if not all(picture.places)):
+            codec, channels, size = picture.codec, picture.codec.channels, USUAL_SIZE
+            for part, sizes in itertools.islice(self.all_sizes(picture), 1):
+                at = np.argsort(sizes.prod(axis=1))[int(_LARGER_THAN * len(sizes))]
+                size = int(sizes[at, 0]), int(sizes[at, 1])
+                if picture.field.role is Role.MASK:  # Only decoding shows its channels and dtype.
+                    channels = (
+                        int(codec.scratch_bytes(part, sizes).max()) // max(size[0] * size[1], 1) + 1
+                    )
+            frames = max(picture.lengths)
+            if not all(picture.lengths):
+                frames = int(cast(TimedCodec, codec).frame_counts(slice(None)).max())
+            ends, most = self.plan.guess(Shape(channels, size, codec.dtype == np.float32))
+            loose, between = loose + frames * ends, max(between, frames * most * self.has_tail)
+        return loose, between
 
     def all_sizes(self, picture: Picture) -> Iterator[tuple[slice, Array]]:
         """Those of every sample, a slice at a time, if the index has them."""

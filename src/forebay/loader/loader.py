@@ -173,7 +173,9 @@ class Loader:
 
     def _set_up(self, batching: Batching) -> None:
         """Make all that depends on the ranks, which includes the GPU that "cuda" stands for."""
-        self._output = Output(self._arguments["output"], self._arguments["device"])
+        self._output = Output(
+            self._arguments["output"], self._arguments["device"], self._with_index
+        )
         self._producer = self._make_producer()
         self._order.set_split((batching.world_size, batching.batch_size))
         workers = self._usual_workers() if self._workers is None else self._workers
@@ -388,12 +390,11 @@ class Loader:
         if batch is None:
             return [(None, np.empty(0, np.int64))] * len(step_groups[number])
         self._deal_with_failures(batch)
-        kept = batch.kept()
-        value, indices = batch.value, np.where(batch.repeated, -1, batch.reported)[kept]
+        value, indices = batch.value, batch.shown
         if step_groups.size == 1:
             return [(value, indices)]
         ends = np.searchsorted(
-            kept, np.cumsum(list(map(step_groups.steps.count, step_groups[number])))
+            batch.kept(), np.cumsum(list(map(step_groups.steps.count, step_groups[number])))
         )
         parts = itertools.starmap(slice, itertools.pairwise([0, *ends.tolist()]))
         return [

@@ -25,6 +25,11 @@ _SMALLEST_BLOCK = 128 * KIB
 _WITH_THE_CALLER = 2
 
 
+def with_waiting(fixed: int, stacked: int) -> int:
+    """A batch's bytes, with half as much again for the samples that wait to be stacked."""
+    return fixed + stacked + stacked // 2
+
+
 class BatchMemory:
     """The caller owns each batch, and a block is reused once nothing refers to it.
 
@@ -46,6 +51,17 @@ class BatchMemory:
         """The part of its reservation that it could do without."""
         return self._reserved - FEWEST_BATCHES * self._batch_bytes
 
+    @property
+    def is_with_the_caller(self) -> bool:
+        """Whether it has room for only two batches, and the caller has not yet let the older go."""
+        is_least = self._reserved < (1 + _WITH_THE_CALLER) * self._batch_bytes
+        return is_least and self._blocks.lent + self._batch_bytes > self._reserved
+
+    def settle(self, nbytes: int) -> None:
+        """A whole batch has been measured."""
+        self._reservation.unmeasured = 0
+        self.fit(nbytes)
+
     def fit(self, nbytes: int, expected: int = 0) -> None:
         """Reserve for batches of this size, with as many under way as the budget can spare.
 
@@ -62,6 +78,7 @@ class BatchMemory:
                     break
             else:
                 size, reservation.growth = max(nbytes, expected), 0
+                reservation.unmeasured = max(reservation.unmeasured - FEWEST_BATCHES * size, 0)
                 reservation.grow({"batches": (lacking := FEWEST_BATCHES * size - self._reserved)})
             self._reserved, self._batch_bytes, depth = self._reserved + lacking, size, 1
             room = unreserved(reservation.budget)

@@ -15,7 +15,8 @@ from forebay.loader.collate import each_array
 
 
 class Output:
-    def __init__(self, output: str, device: Any) -> None:
+    def __init__(self, output: str, device: Any, with_index: bool) -> None:
+        self._with_index = with_index
         self.is_torch = choice("output", output, ["torch", "numpy"]) == "torch"
         self.transfers = device is not None and str(device) != "cpu"
         self.streams: Any = None
@@ -43,10 +44,10 @@ class Output:
         mean, deviation = self._torch.as_tensor(scaling[:, :, None, None], device=self._device)
         self._scaling = self._torch.full_like(mean, 255), mean, deviation
 
-    def send(self, batch: Any) -> Any:
+    def send(self, batch: Any, indices: Array) -> tuple[Any, Any]:
         """On the thread that has finished the batch."""
         if not self.streams:
-            return batch
+            return batch, indices
         events = []
 
         def upload(array: Any) -> Any:
@@ -54,7 +55,7 @@ class Output:
             events.append(event)
             return tensor
 
-        sent = each_array(batch, upload)
+        sent = each_array(batch, upload), upload(indices) if self._with_index else indices
         for event in events[-1:]:
             event.synchronize()
         return sent

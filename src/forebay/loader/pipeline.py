@@ -19,7 +19,7 @@ from forebay.loader.schedule import ReadGroup, Spans
 from forebay.loader.scheduler import Scheduler
 from forebay.loader.threads import check_for_stall, stop_at_exit, use_one_torch_thread
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS, _HELD_SECONDS = 0.2, 0.005
 _JOIN_SECONDS = 1.0
 
 
@@ -71,7 +71,7 @@ class Pipeline:
         """The next batch, which has `count` samples. There is none to wait for if that is 0."""
         scheduler = self._scheduler
         with self._lock:
-            scheduler.epoch = epoch
+            scheduler.epoch, scheduler.is_awaited = epoch, True
             self._advance()
         while count and scheduler.delivered not in self._ready:
             if self._workers:
@@ -80,7 +80,7 @@ class Pipeline:
                 self._step()
         with self._lock:
             batch = self._ready.pop(scheduler.delivered, None)
-            scheduler.delivered += 1
+            scheduler.delivered, scheduler.is_awaited = scheduler.delivered + 1, False
             self._advance()
         return batch
 
@@ -113,7 +113,7 @@ class Pipeline:
         self._scheduler.top_up()
         if self._scheduler.reads:
             self._readable.notify()
-        if self._scheduler.has_task():
+        if self._scheduler.has_task() or self._scheduler.is_held_back():
             self._workable.notify()
 
     def _guard(self, loop: Callable[[Worker], None], worker: Worker) -> None:
@@ -163,7 +163,8 @@ class Pipeline:
             with self._lock:
                 while not (self._stopped.is_set() or self._scheduler.has_task()):
                     starved, started = self._scheduler.is_starved(), time.monotonic()
-                    self._workable.wait()
+                    # Nothing tells of a batch that the caller lets go.
+                    self._workable.wait(_HELD_SECONDS if self._scheduler.is_held_back() else None)
                     self._seconds["starved"] += starved * (time.monotonic() - started)
                 if self._stopped.is_set():
                     return

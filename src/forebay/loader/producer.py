@@ -59,6 +59,10 @@ class Needs:
     """To decode and transform the most demanding sample, if that is known."""
     draws: int = 1024
     """For each sample whose parameters are drawn ahead."""
+    loose: int = 0
+    between: int = 0
+    """Guesses, for an error to go by: at a sample's bytes outside the arrays of fixed shape, and at
+    the most that passes between its steps."""
 
 
 class Worker:

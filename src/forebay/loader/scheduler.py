@@ -33,6 +33,7 @@ class Scheduler:
         self.epoch = epoch
         """The epoch that the caller is in."""
         self.delivered = 0
+        self.is_awaited = False
 
     def top_up(self) -> None:
         """Queue the reads of as many more groups as there is room for."""
@@ -54,11 +55,17 @@ class Scheduler:
         """Whether the next samples are still being read."""
         return bool(self._uncut and self._uncut[0].reads_left)
 
+    def is_held_back(self) -> bool:
+        """Whether the next batch must wait until the caller lets one go, or asks for it."""
+        return not self.is_awaited and self._assembler.memory.is_with_the_caller
+
     def has_task(self) -> bool:
         if not self._uncut or (group := self._uncut[0]).reads_left:
             return False
         run = group.run
-        step, _ = run.step_groups.locate(run.first_sample + group.start + self._cut)
+        step, row = run.step_groups.locate(run.first_sample + group.start + self._cut)
+        if not row and self.is_held_back():
+            return False
         return run.first_batch + step < self.delivered + self._assembler.memory.depth
 
     def take_task(self) -> Task:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from forebay._system.reading import PAGE
 from forebay._system.sizes import KIB, MIB, round_up
-from forebay.loader.memory import FEWEST_BATCHES
+from forebay.loader.memory import FEWEST_BATCHES, with_waiting
 from forebay.loader.producer import Needs
 
 # Stacks, the kernels' rows and the decoder's tables. Any thread may also prepare samples, and
@@ -19,6 +19,8 @@ _WINDOW_BYTES_A_RECORD = 256
 _LEAST_SCRATCH, _UNKNOWN_SCRATCH = 2 * MIB, 64 * MIB
 _RING_BYTES, _RING_BYTES_A_WORKER = 64 * MIB, 4 * MIB
 _WINDOWS_IN_RING = 3
+# A run of steps holds its source twice, two buffers and its result.
+_COPIES_BETWEEN = 5
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,12 @@ def least(job: Job) -> dict[str, int]:
         needs["decoding"] = job.threads * job.least_scratch + job.shared_scratch
         needs["reading"] = job.longest_read + job.window * _WINDOW_BYTES_A_RECORD
     return needs
+
+
+def unmeasured(job: Job, rows: int) -> int:
+    """A guess at what will be needed beyond `least`, once samples show their sizes."""
+    between = max(_COPIES_BETWEEN * job.needs.between - job.shared_scratch, 0)
+    return FEWEST_BATCHES * with_waiting(0, rows * job.needs.loose) + between
 
 
 def divide(job: Job, spare: int, budget: int, *, reads: bool) -> Sizes:

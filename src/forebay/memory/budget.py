@@ -112,6 +112,7 @@ def _gpu_memory(device: Any) -> tuple[str, int, int]:
     if (found := find_device(device)).type != "cuda":
         raise UsageError(f'A budget is for "cpu" or "cuda", not {device!r}.')
     free, total = torch.cuda.mem_get_info(found)
+    free += torch.cuda.memory_reserved(found) - torch.cuda.memory_allocated(found)  # torch's cache
     return str(found), int(_DEFAULT_SHARE * free), total
 
 
@@ -158,6 +159,8 @@ class Reservation:
         self.growth = self.gradual_growth = 0
         """How much more it would have taken of a larger budget: as soon as that fits, and by a
         share of what is spare. A size that an error names must allow for both."""
+        self.unmeasured = 0
+        """A guess at what it will need once it has seen its data, for the same purpose."""
         self._owner, self._remedy = owner, remedy
         self._released = False
 
@@ -186,11 +189,13 @@ class Reservation:
         if self.try_grow(total):
             return
         parts, needed = list(self.budget._parts), self.budget._reserved + total
+        needed += (unmeasured := sum(part.unmeasured for part in parts))
         growth = sum(part.growth for part in parts)
         growth += min(sum(part.gradual_growth for part in parts), needed + growth)
         needs = needs | {
             "what it holds already": self.nbytes,
             "other users of the budget": self.budget._reserved - self.nbytes,
+            "samples that are not yet measured, at a guess": unmeasured,
             "buffers that grow with the budget": growth,
         }
         items = ", ".join(f"{format_size(size)} for {need}" for need, size in needs.items() if size)
@@ -204,7 +209,7 @@ class Reservation:
     def release(self) -> None:
         with self.budget._lock:
             self.try_grow(-self.nbytes)
-            self._released, self.growth, self.gradual_growth = True, 0, 0
+            self._released, self.growth, self.gradual_growth, self.unmeasured = True, 0, 0, 0
 
 
 class Cache:

@@ -11,7 +11,8 @@ from forebay._system.arrays import return_freed_memory
 from forebay._system.sizes import MIB
 
 # Freed blocks that the heap may keep. Taking pages back and touching them again is slow.
-_LEAST_SLACK, _MOST_SLACK = 8 * MIB, 48 * MIB
+_LEAST_SLACK, _MOST_SLACK = MIB // 2, 48 * MIB
+_SLACK_SHARE = 24
 
 
 class Heap:
@@ -25,13 +26,14 @@ class Heap:
         self._unchecked += moved
         return self._unchecked >= MIB
 
-    def tend(self, *, held: int, reserved: int, unreserved: int) -> None:
+    def tend(self, *, held: int, reserved: int, unreserved: int, has_evicted: bool) -> None:
         """Trim it if it has outgrown what the pool leaves of its budget."""
         self._unchecked, room = 0, reserved + unreserved - held
-        if room > held and self._others < math.inf:  # Looking costs more than it could save.
+        # Until tensors come back in the pool's own pages, the heap's free blocks are used again.
+        if room > held and self._others < math.inf and not has_evicted:
             return
         others = self._process.memory_info().rss - held
-        slack = min(max(reserved // 2, _LEAST_SLACK), _MOST_SLACK)
+        slack = min(max(reserved // _SLACK_SHARE, _LEAST_SLACK), _MOST_SLACK)
         if others > self._others + room + slack:
             return_freed_memory()
             self._others = others = self._process.memory_info().rss - held

@@ -75,7 +75,8 @@ class Pool:
         if folder and not folder.is_dir():
             raise UsageError(f"spill_dir must be a folder that exists, and {folder} is not.")
         rule, budget = Policy(choice("policy", policy, POLICIES)), as_budget(memory, str(found))
-        host = None if host_memory is None and found.type == "cpu" else as_budget(host_memory)
+        has_host = host_memory is not None or streams.streams_of(found)
+        host = as_budget(host_memory) if has_host else None
         tiers = Tiers(
             found, host, folder, None if disk is None else parse_size("disk", disk), unified
         )

@@ -164,7 +164,10 @@ class Residency:
     def _tend_heap(self, moved: int) -> None:
         if not self.tiers.streams and self._heap.is_due(moved):
             held, reserved = self._used + self.tiers.top.cached, self._reservation.nbytes
-            self._heap.tend(held=held, reserved=reserved, unreserved=unreserved(self.budget))
+            left = unreserved(self.budget)
+            self._heap.tend(
+                held=held, reserved=reserved, unreserved=left, has_evicted=self._is_short
+            )
 
     def _lacking(self, nbytes: int) -> int:
         lacking = self._used + nbytes - self._reservation.nbytes

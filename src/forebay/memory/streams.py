@@ -6,7 +6,6 @@ import functools
 import mmap
 import os
 import sys
-import threading
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from forebay.errors import BudgetError, UsageError
 
-_PORTABLE = _ATTACH_GLOBAL = 1
+_PORTABLE = _ATTACH_GLOBAL = _CAPTURE_MODE_THREAD_LOCAL = 1
 
 
 def find_device(device: Any) -> torch.device:
@@ -40,39 +39,77 @@ def streams_of(device: torch.device) -> "Streams | None":
     return Streams(device) if device.type == "cuda" else None
 
 
+@functools.cache
+def _driver() -> Any:
+    """Unlike the runtime's calls, one that fails leaves no error for the next kernel to report."""
+    return ctypes.CDLL("libcuda.so.1")
+
+
+@functools.cache
+def _side(device: torch.device, purpose: str) -> Any:
+    """One for the whole process, since torch keeps each stream's freed memory apart."""
+    return torch.cuda.Stream(device)
+
+
+@contextlib.contextmanager
+def _beside_captures() -> Iterator[None]:
+    """By default, this thread's waits and allocations would spoil a graph that another captures."""
+    mode = ctypes.c_int(_CAPTURE_MODE_THREAD_LOCAL)
+    _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
+
+
+class _End:
+    """Of all that a stream has queued so far."""
+
+    def __init__(self, stream: Any) -> None:
+        self._event = stream.record_event(torch.cuda.Event(blocking=True))
+
+    def synchronize(self) -> None:
+        with _beside_captures():
+            self._event.synchronize()
+
+
 class Streams:
-    """The caller's current stream computes. Each thread has a side stream for its copies."""
+    """The caller's current stream computes. Uploads, copies in and copies out each have a side
+    stream, so that none waits for what another waits for."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._local = threading.local()
 
     def mark(self) -> Any:
         """An event for all that the caller has queued so far."""
         return torch.cuda.current_stream(self.device).record_event()
 
     def copy(self, target: Tensor, source: Tensor, after: Any) -> Any:
-        """Queue a copy behind the event `after`, and return the event for its end."""
-        with self._aside() as side:
+        """Queue a copy behind the event `after`, and return what waits for its end."""
+        with self._aside("in" if target.is_cuda else "out") as side:
             side.wait_event(after)
             target.copy_(source, non_blocking=True)
             (target if target.is_cuda else source).record_stream(side)
-            return side.record_event(torch.cuda.Event(blocking=True))
+            return _End(side)
 
     def upload(self, source: Tensor) -> tuple[Tensor, Any]:
         """A copy in new memory of the side stream's own, so that it waits for nothing."""
-        with self._aside() as side:
-            tensor = source.to(self.device, non_blocking=True)
-            return tensor, side.record_event(torch.cuda.Event(blocking=True))
+        with self._aside("upload") as side:
+            return source.to(self.device, non_blocking=True), _End(side)
 
     @contextlib.contextmanager
-    def _aside(self) -> Iterator[Any]:
-        """This thread's side stream. A new thread starts on GPU 0, which must not be touched."""
-        with torch.cuda.device(self.device):
-            if not hasattr(self._local, "stream"):
-                self._local.stream = torch.cuda.Stream()
-            with torch.cuda.stream(self._local.stream):
-                yield self._local.stream
+    def _aside(self, purpose: str) -> Iterator[Any]:
+        """A new thread starts on GPU 0, which must not be touched."""
+        with torch.cuda.device(self.device), _beside_captures():
+            side = _side(self.device, purpose)
+            with torch.cuda.stream(side):
+                yield side
+
+    def _call(self, name: str, *arguments: Any) -> int:
+        """One of the driver's functions. Returns its error, or 0."""
+        with self._aside("upload") as side:
+            side.query()  # Gives this thread its context.
+            return int(getattr(_driver(), name)(*arguments))
 
     def use(self, tensor: Tensor, after: Any) -> None:
         """Let the caller's stream use a tensor from `after` on, and keep its memory till then."""
@@ -83,38 +120,31 @@ class Streams:
 
     def pin(self, pages: mmap.mmap) -> Any:
         """Page-lock just these pages. Returns what undoes that, to be called before they go."""
-        address, runtime = np.frombuffer(pages, np.uint8).ctypes.data, torch.cuda.cudart()
-        with torch.cuda.device(self.device):
-            if status := int(runtime.cudaHostRegister(address, len(pages), _PORTABLE)):
-                raise BudgetError(f"CUDA could not pin {len(pages):,} bytes (error {status}).")
+        address = ctypes.c_void_p(np.frombuffer(pages, np.uint8).ctypes.data)
+        size = ctypes.c_size_t(len(pages))
+        if status := self._call("cuMemHostRegister_v2", address, size, _PORTABLE):
+            raise BudgetError(f"CUDA could not pin {len(pages):,} bytes (error {status}).")
         return functools.partial(self._unpin, address)
 
-    def _unpin(self, address: int) -> None:
+    def _unpin(self, address: ctypes.c_void_p) -> None:
         if not sys.is_finalizing():
-            with torch.cuda.device(self.device):
-                torch.cuda.cudart().cudaHostUnregister(address)
+            self._call("cuMemHostUnregister", address)
 
     def managed(self, nbytes: int) -> Tensor:
         """Bytes of CUDA's managed memory, which the driver may page to the host."""
-        driver, address = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint64()
-        with torch.cuda.device(self.device):
-            torch.cuda.current_stream().query()  # Gives this thread its context.
-            size = ctypes.c_size_t(max(nbytes, 1))
-            if status := driver.cuMemAllocManaged(ctypes.byref(address), size, _ATTACH_GLOBAL):
-                raise BudgetError(
-                    f"CUDA has no {nbytes:,} bytes of managed memory (error {status})."
-                )
+        address, size = ctypes.c_uint64(), ctypes.c_size_t(max(nbytes, 1))
+        if status := self._call("cuMemAllocManaged", ctypes.byref(address), size, _ATTACH_GLOBAL):
+            raise BudgetError(f"CUDA has no {nbytes:,} bytes of managed memory (error {status}).")
         block = _Managed(address.value, nbytes)
-        weakref.finalize(block, _free_managed, self.device, driver, address).atexit = False
+        weakref.finalize(block, self._free_managed, address).atexit = False
         return torch.as_tensor(block, device=self.device)
+
+    def _free_managed(self, address: ctypes.c_uint64) -> None:
+        torch.cuda.synchronize(self.device)
+        self._call("cuMemFree_v2", address)
 
 
 class _Managed:
     def __init__(self, address: int, nbytes: int) -> None:
         layout = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
         self.__cuda_array_interface__ = layout
-
-
-def _free_managed(device: torch.device, driver: Any, address: Any) -> None:
-    torch.cuda.synchronize(device)
-    driver.cuMemFree_v2(address)

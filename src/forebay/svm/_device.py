@@ -39,6 +39,8 @@ class DeviceWorkspace:
             raise UsageError(
                 "Fitting on a GPU needs Triton, which comes with torch's CUDA builds."
             ) from None
+        # A caller's autocast would work the kernel out in 16 bits.
+        self._in_full = torch.autocast(torch.device(budget.device).type, enabled=False)
         self._solve, self._whole, self._all_f = _triton.solve, problem, f
         self._points, self._rows, self._plan = points, rows, plan
         self._device, self._sent, self._received = torch.device(budget.device), 0, 0
@@ -114,7 +116,8 @@ class DeviceWorkspace:
         if self._is_gram:
             return matrix[:, chosen]
         kernel = self._points.space.kernel
-        u = (matrix @ others.T).mul_(kernel.scale).add_(own[:, None]).add_(offsets)
+        with self._in_full:
+            u = (matrix @ others.T).mul_(kernel.scale).add_(own[:, None]).add_(offsets)
         if kernel.kind == RBF:
             return u.clamp_(max=0).exp2_()  # type: ignore[no-any-return]
         if kernel.kind == SIGMOID:
@@ -138,9 +141,10 @@ class DeviceWorkspace:
             self._pool.plan(handle for _, handle, _ in self._tiles)
             for places, handle, offsets in self._tiles:
                 with handle.read() as matrix:
-                    self._f[places] += self._kernel(matrix, offsets, columns) @ changes[part].to(
-                        offsets.dtype
-                    )
+                    rows = self._kernel(matrix, offsets, columns)
+                with self._in_full:
+                    self._f[places] += rows @ changes[part].to(offsets.dtype)
+                del rows
 
     def measure(self) -> Status:
         gradient, beta = self._f[self._owners] - self._targets, self._beta

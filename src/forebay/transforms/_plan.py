@@ -7,6 +7,7 @@ pixels are needed.
 
 import dataclasses
 import importlib
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
@@ -187,6 +188,25 @@ class Plan:
     def had_settings(self, text: str) -> bool:
         """Whether this forebay or an earlier one would have written these for the same list."""
         return re.fullmatch(settings_pattern(self.entries), text) is not None
+
+    def guess(self, source: Shape) -> tuple[int, int]:
+        """A picture's bytes at the end of all views, and the most between two steps, if functions
+        did no more than make floats and steps of a random size changed none."""
+
+        def nbytes(shape: Shape) -> int:
+            return shape.channels * math.prod(shape.size or (0,)) * (4 if shape.floats else 1)
+
+        total = most = 0
+        for chain in self.chains:
+            shape = source
+            for part in (chain.head, *chain.tail):
+                for entry in part.active if isinstance(part, Fused) else ():
+                    result = entry.step._result(shape)
+                    most = max(
+                        most, nbytes(shape := result._replace(size=result.size or shape.size))
+                    )
+            total += nbytes(shape._replace(floats=shape.floats or bool(chain.tail)))
+        return total, most
 
     def without_scaling(self) -> tuple["Plan", Array] | None:
         """If the plan ends by making floats of uint8 RGB: the rest of it, and the means and

@@ -128,3 +128,13 @@ def test_a_newer_format_asks_for_an_upgrade(pack):
     (pack / "manifest.json").write_text(json.dumps(manifest | {"version": 99}))
     with pytest.raises(DataError, match=r"version 99.*\nUpgrade"):
         fb.open(pack)
+
+
+def test_an_index_that_is_overwritten_while_open_does_no_harm(folder, tmp_path):
+    data = fb.pack(folder, tmp_path / "pack")
+    expected = data.labels.tolist()
+    (tmp_path / "pack/index.arrow").write_bytes(b"")
+    batches = fb.Loader(data, 200, transform=fb.transforms.CenterCrop(8), output="numpy")
+    assert [y.tolist() for _, y in batches] == [expected]
+    with pytest.raises(fb.ForebayError, match="cut short since it was opened"):
+        data.key(0)

@@ -218,3 +218,26 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
     os.truncate(source / "vast.jpg", 50 << 30)
     with pytest.raises(DataError, match=r"vast.jpg is too large: 53.7 GB"):
         fb.pack(source, tmp_path / "pack")
+
+
+def test_threads_take_turns_at_huge_images(tmp_path, monkeypatch):
+    from forebay.media import images
+    from forebay.memory.turns import Turns
+
+    turns, decode, busy, most = Turns(50_000, lambda *_: False), images.decode, [], []
+
+    def slowly(*arguments):
+        busy.append(0)
+        time.sleep(0.01)
+        most.append(len(busy))
+        busy.pop()
+        return decode(*arguments)
+
+    monkeypatch.setattr("forebay.data.codecs.preparing._turns", lambda: turns)
+    monkeypatch.setattr("forebay.data.packing.records._TASK_SAMPLES", 1)
+    monkeypatch.setattr(images, "decode", slowly)
+    for side, expected in ((100, 1), (40, 2)):
+        files = {f"{n}.png": encoded(picture(side, side), "PNG") for n in range(24)}
+        most.clear()
+        fb.pack(write_files(tmp_path / f"{side}", files), tmp_path / f"{side}.fb", workers=6)
+        assert max(most) == expected

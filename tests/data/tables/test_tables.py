@@ -284,3 +284,20 @@ def test_a_finished_pack_keeps_the_features_that_an_earlier_release_inferred(tmp
     with pytest.raises(UsageError, match="has changed"):
         fb.pack(table, tmp_path / "pack", target="kind")
     assert read_files(tmp_path / "pack") == before
+
+
+@pytest.mark.parametrize("is_repeated", [False, True])
+def test_long_text_is_read_in_small_chunks_and_few_values_are_kept(is_repeated, tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet
+
+    from forebay.data.tables.statistics import NameStatistics
+    from forebay.data.tables.table import Table
+
+    texts = [f"{0 if is_repeated else number} {'x' * 5000}" for number in range(2000)]
+    pyarrow.parquet.write_table(pa.table({"text": texts}), tmp_path / "t.parquet")
+    table, facts = Table(tmp_path / "t.parquet", 64_000_000), NameStatistics({})
+    for chunk in table.chunks(["text"], ["text"]):
+        assert chunk.columns["text"].nbytes < 1_100_000
+        facts.add(chunk, "text")
+    assert sum(map(len, facts.counts)) < 4_100_000
