@@ -117,3 +117,11 @@ def test_the_rounds_as_csv_text_and_a_plot(command):
         lines = file.read().splitlines()
     assert len(lines) == len(rows)
     assert lines[0].startswith(f"{rows[0]['pair']}  round 1  gap {float(rows[0]['gap']):.6g}  dual")
+
+
+@pytest.mark.parametrize("program", ["train", "grid -log2c 0 -log2g 0"])
+def test_a_log_on_standard_output_joins_the_other_lines(program, command, blank_charts):
+    write(classes=2)
+    plain = command("svm", *program.split(), "--log", "log", "data").out
+    with open("log") as file:
+        assert command("svm", *program.split(), "--log", "-", "data").out == file.read() + plain

@@ -160,7 +160,7 @@ def _solver_flags(
         elif name in _POWERS:
             flags[name] = _powers(name, values[0])
         elif name in ("-log", "-plot"):
-            flags[name] = Path("/dev/stdout" if values[0] == "-" else values[0]).expanduser()
+            flags[name] = Path(values[0]).expanduser()
         else:
             flags[name] = name == "q" or _number(name, values[0], *_TRAIN[name][1:])
     return flags, paths

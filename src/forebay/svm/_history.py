@@ -57,6 +57,9 @@ def write_records(records: list[Record], lines: Iterable[str], path: Path) -> No
         writer.writerows(records)
     else:
         text.writelines(f"{line}\n" for line in lines)
+    if str(path) in ("-", "/dev/stdout"):  # It may lead to a file, which must not be replaced.
+        print(text.getvalue(), end="")
+        return
     with write_output(path) as file:
         file.write(text.getvalue().encode())
 
