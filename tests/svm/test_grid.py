@@ -125,3 +125,15 @@ def test_a_log_on_standard_output_joins_the_other_lines(program, command, blank_
     plain = command("svm", *program.split(), "--log", "log", "data").out
     with open("log") as file:
         assert command("svm", *program.split(), "--log", "-", "data").out == file.read() + plain
+
+
+def test_one_class_has_no_best_point(command):
+    dump_svmlight_file(np.eye(6), np.ones(6), "data", zero_based=False)
+    assert "has the class 1" in command("svm", "grid", "data", status=1).err
+
+
+def test_a_wider_grid_is_not_advised_after_a_perfect_score(command, blank_charts):
+    dump_svmlight_file(np.eye(2).repeat(10, 0), np.arange(20) // 10, "data", zero_based=False)
+    printed = command("svm", "grid", "-log2c", "0,2,1", "-log2g", "0,2,1", "data").out
+    assert "100%" in printed
+    assert "wider" not in printed

@@ -184,7 +184,12 @@ def grid(flags: dict[str, Any], data: Path) -> Iterator[str]:
     from forebay.svm import _grid, _heat_map
 
     (matrix, y, _), (memory, threads) = _read(flags, data), _resources(flags)
-    folds, (y, weights, _) = _folds(flags, y), _targets(flags, y)
+    folds, (y, weights, labels) = _folds(flags, y), _targets(flags, y)
+    if len(labels) == 1:
+        raise DataError(
+            f"Every row of {plain(str(data))} has the class {labels[0]}, so no C or gamma is "
+            "better than another. Give it rows of two classes or more."
+        )
     has_gamma = flags["t"] not in (LINEAR, PRECOMPUTED)
     powers = np.unique(flags["log2g"] if has_gamma else []), np.unique(flags["log2c"])
     gammas, costs = (2.0 ** powers[0]).tolist() or [0.0], (2.0 ** powers[1]).tolist()
@@ -212,8 +217,9 @@ def grid(flags: dict[str, Any], data: Path) -> Iterator[str]:
     _heat_map.plot(values, powers, best, title, flags["-plot"])
     if not flags["q"]:
         yield f"The heat map is in {plain(str(flags['-plot']))}."
+        is_perfect = values[best] == (100 if scores.classifies else 0)
         for flag, own, at in zip(("-log2g", "-log2c"), powers, best, strict=True):
-            if len(own) > 2 and at in (0, len(own) - 1):
+            if len(own) > 2 and at in (0, len(own) - 1) and not is_perfect:
                 yield f"The best point is at the edge of the grid. A wider {flag} may do better."
     yield f"Best: {point(*best)}, with a cross-validated {name} of {values[best]:g}{unit}"
 
