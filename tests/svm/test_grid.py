@@ -137,3 +137,10 @@ def test_a_wider_grid_is_not_advised_after_a_perfect_score(command, blank_charts
     printed = command("svm", "grid", "-log2c", "0,2,1", "-log2g", "0,2,1", "data").out
     assert "100%" in printed
     assert "wider" not in printed
+
+
+def test_a_narrow_heat_map_has_room_for_its_title(command):
+    write(regresses=True)
+    command("svm", "grid", "-s", "3", "-log2c", "0", "-log2g", "-12.5", "data")
+    with Image.open("data.png") as picture:
+        assert np.asarray(picture.convert("L"))[:, -3:].min() == 255

@@ -9,15 +9,16 @@ from matplotlib.patches import Rectangle
 from forebay._system.arrays import Array
 from forebay.svm import _history
 
+_TITLE_INCHES = 4.5
+
 
 def plot(
     scores: Array, powers: tuple[Array, Array], best: tuple[int, int], title: str, path: Path
 ) -> None:
     """`powers` are the base-2 logarithms of the gammas, or none, and of the Cs."""
     rows, columns = scores.shape
-    figure = Figure(
-        figsize=(min(2 + 0.55 * columns, 16), min(1.3 + 0.4 * rows, 12)), layout="constrained"
-    )
+    width = min(max(2 + 0.55 * columns, _TITLE_INCHES), 16)
+    figure = Figure(figsize=(width, min(1.3 + 0.4 * rows, 12)), layout="constrained")
     chart, is_error = figure.subplots(), title.endswith("error")
     # The colours are spent on the better scores, where the choice is made.
     ranked = np.sort(-scores if is_error else scores, axis=None)
