@@ -1,5 +1,6 @@
 import csv
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -144,3 +145,17 @@ def test_a_narrow_heat_map_has_room_for_its_title(command):
     command("svm", "grid", "-s", "3", "-log2c", "0", "-log2g", "-12.5", "data")
     with Image.open("data.png") as picture:
         assert np.asarray(picture.convert("L"))[:, -3:].min() == 255
+
+
+def test_distances_between_wide_rows_are_computed_within_the_memory():
+    x, memory = np.random.default_rng(0).normal(size=(400, 2000)), 8 << 20
+    expected = np.square(x - x[-1]).sum(axis=1)
+    _grid._distances(x[:2], np.arange(2), memory, 1)  # What numba loads does not count.
+    tracemalloc.start()
+    try:
+        found = _grid._distances(x, np.arange(400), memory, 1)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert found[-1, :400] == pytest.approx(expected, abs=1e-9)
+    assert peak - found.nbytes < memory

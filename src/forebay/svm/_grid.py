@@ -25,6 +25,7 @@ from forebay.svm._matrix import Matrix
 from forebay.svm._planning import TooSmallError
 from forebay.svm._points import DISTANCES, LINEAR, RBF, Kernel, Points, Space
 from forebay.svm._problems import C_SVC, NU_SVR, pose, thresholds
+from forebay.svm._rows import PANEL
 from forebay.svm._selection import survey
 from forebay.svm._solver import Limits, has_outliers, solve
 from forebay.svm._threads import Threads, one_blas_thread, spread
@@ -34,6 +35,8 @@ from forebay.svm._whole import Blocks
 # A value of the kernel that takes fewer cycles is computed as soon as it is fetched from memory.
 _COSTLY = 8
 _ROWS, _FINALISTS = 256, 4
+_LEAST_ROWS = 6 * PANEL
+"""To compute distances, a panel of rows is held on each side, and again while it is converted."""
 _ROUGH_GAP = 0.03
 _SOLVER_SHARE = 1 / 2
 
@@ -129,7 +132,8 @@ def _prepared(
     sizes = np.bincount(y).tolist() if request.kind == C_SVC else [len(y)]
     hashes, order, nbytes = points.hashes(), np.arange(len(y)), 8 * len(y) * padded(len(y))
     gains = request.kernel.kind == RBF and points.space.cycles > _COSTLY and gammas > 1
-    if gains and nbytes < memory // 2 and not has_outliers(points.space):
+    fits = max(nbytes, _LEAST_ROWS * points.space.layout_bytes(8)) < memory // 2
+    if gains and fits and not has_outliers(points.space):
         # A pair of classes then reads two runs of each row.
         order = np.argsort(y, kind="stable") if request.kind == C_SVC else order
         memory -= nbytes
@@ -149,14 +153,18 @@ def _distances(matrix: Matrix, order: Array, memory: int, threads: int) -> Array
         Points(matrix, space, memory // 3),
         aligned((len(order), padded(len(order))), float),
     )
-    step = padded(int(memory // 3 // space.layout_bytes(8)))
+    each = space.layout_bytes(8)
+    step = padded(int(memory // 3 // each))
+    # A tile of rows is held twice while it is converted, and has its products with the columns.
+    tile = int(min(max(memory // 3 // (2 * each + 8 * min(step, len(order))), 1), _ROWS))
     with contextlib.closing(Threads(threads)) as pool:
         for start in range(0, len(order), step):
             columns = Columns(points, order[start : start + step], np.float64, pool)
-            for rows in _matrix.tiles(len(order), max(points.tile, 256)):
+            for rows in _matrix.tiles(len(order), tile):
                 part = np.empty((len(rows), columns.size))
                 columns.write(points.take(order[rows], np.float64), part, np.arange(len(rows)))
                 out[rows[0] : rows[-1] + 1, start : start + columns.size] = part
+            del columns
     norms = np.zeros(out.shape[1])
     norms[: len(order)] = out.diagonal()
     for row, line in enumerate(out):
@@ -211,15 +219,18 @@ def _decisions(
 ) -> Array:
     """`coefficients @ K[rows, asked]`. Each value of the kernel serves every C."""
     found, slots = np.zeros((len(coefficients), len(asked))), np.arange(_ROWS)
-    step = padded(int(min(limits.memory // 2 // (points.space.layout_bytes(8) + 8 * _ROWS), 1024)))
+    each = points.space.layout_bytes(8)
+    step = padded(int(min(limits.memory // 2 // (each + 8 * _ROWS), 1024)))
+    tile = int(min(max(limits.memory // 4 // each, 1), _ROWS))
     for start in range(0, len(asked), step):
         columns = Columns(points, chosen := asked[start : start + step], np.float64, Threads(1))
         lines = np.empty((_ROWS, columns.size))
-        for part in _matrix.tiles(len(rows), _ROWS):
+        for part in _matrix.tiles(len(rows), tile):
             columns.write(points.take(rows[part], np.float64), lines, slots[: len(part)])
             found[:, start : start + step] += (
                 coefficients[:, part] @ lines[: len(part), : len(chosen)]
             )
+        del columns
     return found
 
 
