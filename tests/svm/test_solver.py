@@ -257,3 +257,18 @@ def test_labels_from_rounded_products_are_those_of_the_decisions(classes):
     clear = np.abs(model.decision_function(asked).reshape(400, -1)).min(axis=1) > 5e-6
     assert clear[:300].sum() > 100
     assert np.array_equal(model.predict(asked)[clear], few_at_a_time[clear])
+
+
+@pytest.mark.parametrize("unit", [1e-24, 1e19])
+def test_the_unit_of_dense_rows_changes_no_decision(unit):
+    x = np.random.default_rng(0).normal(size=(600, 200))
+    plain, scaled = (
+        svm.SVC().fit(own, x[:, 0] > 0).decision_function(own) for own in (x, x * unit)
+    )
+    assert scaled == pytest.approx(plain, abs=5e-3)
+
+
+def test_linear_rows_beyond_float32_are_solved_without_the_descent():
+    x = np.random.default_rng(0).normal(size=(200, 3)) * 1e40
+    model, y = svm.SVC(kernel="linear", working_set_size=64), x[:, 0] > 0
+    assert model.fit(x, y).score(x, y) == 1

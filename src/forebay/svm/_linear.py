@@ -63,10 +63,11 @@ def _spread(indptr: Array, indices: Array, values: Array, out: Array) -> None:
 
 def descend(problem: Problem, points: Points, rows: Array, tolerance: float) -> None:
     """Bring `problem.beta` near to the optimum, in place."""
-    indptr, indices, values, width = _rows_of(points, rows)
+    with np.errstate(over="ignore"):  # Rows beyond float32 are left to the solver.
+        indptr, indices, values, width = _rows_of(points, rows)
     count = len(problem.beta)
     w, table = aligned((width,), np.float64), aligned((count, 8), np.float64)
-    if not (penalty := _begin(problem, indptr, indices, values, w, table)) > 0:
+    if not 0 < (penalty := _begin(problem, indptr, indices, values, w, table)) < np.inf:
         return
     sums = np.zeros((2, problem.group_count))  # Each group's error, and its multiplier.
     state = indices, values, w, table, sums, np.arange(count), penalty

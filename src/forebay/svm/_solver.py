@@ -27,7 +27,7 @@ ALWAYS_EXACT = 512
 """Up to this many points or support vectors, float32 gains nothing worth having."""
 
 _CHECKED = 64
-_MOST_CANCELLATION = 1e-3
+_MOST_CANCELLATION, _MOST_SCALE = 1e-3, 1e20
 _STALLED_SWEEPS, _MOST_STALLED_ROUNDS = 30, 3000
 # A round ends in a fraction of a second, so that Ctrl-C is heard.
 _STEPS_A_MEMBER, _VALUES_A_ROUND, _MOST_STEPS = 20, 1 << 28, 200_000_000
@@ -63,6 +63,8 @@ def precision_for(space: Space, count: int, weight: float, tolerance: float) -> 
     """The type of the rows, where sums of them have weights of about this size."""
     if count <= ALWAYS_EXACT or space.kernel.kind in (LINEAR, PRECOMPUTED) or has_outliers(space):
         return np.float64
+    if not 1 / _MOST_SCALE < abs(space.kernel.scale) < _MOST_SCALE:
+        return np.float64  # Products of such rows would leave float32's range before it is applied.
     size = _magnitude(space)
     return np.float32 if 2.0**-22 * weight * size < tolerance and size < 1e3 else np.float64
 
