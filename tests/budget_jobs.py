@@ -140,10 +140,10 @@ def pooled_tensors(memory):
 
 def train(memory, weights):
     with fb.Pool(memory) as pool:
-        width, batch = (320, 8) if weights else (24, 8192)
+        width, batch = (320, 8) if weights else (16, 8192)
         layers = [
             torch.nn.Linear(width, width, device="meta" * weights or "cpu")
-            for _ in range(100 if weights else 200)
+            for _ in range(100 if weights else 300)
         ]
         model = torch.nn.Sequential(*layers)
         if weights:
@@ -222,7 +222,7 @@ JOBS = {
     "SVM, mapped": lambda: svm(30_000, 200, mapped=True),
     "SVM, many classes": lambda: svm(1200, 3, classes=120),
 }
-LARGER = {"a pool": 4, "activations": 7, "weights": 7}
+LARGER = {"a pool": 4, "activations": 8, "weights": 7}
 """The model and the running operator are not the budget's, and must be small beside it."""
 
 
