@@ -109,6 +109,8 @@ def given(files, tmp_path, monkeypatch):
 @pages_with("python")
 def test_the_examples_run(page, given):
     for block in blocks(page, "python"):
+        if "timm" in block and "import" in block:  # tests/peers runs it.
+            continue
         exec(compile(block.replace("s3://", "memory://"), page.name, "exec"), given)
 
 
@@ -122,6 +124,14 @@ def test_the_commands_take_the_arguments_that_are_shown(page):
             assert all(f"  {flag} " in surface.LIBSVM[arguments[0]] for flag in flags)
         else:
             assert not surface.commands()[name].make_context(name, arguments).args
+
+
+def test_every_step_has_a_picture_and_a_row():
+    import gallery
+
+    drawn = {type(step).__name__ for steps in gallery.SHEETS.values() for step in steps}
+    assert drawn == set(fb.transforms.__all__)
+    assert all(name in (ROOT / "docs/transforms.md").read_text() for name in drawn)
 
 
 def test_links_lead_to_files_and_headings_that_exist():

@@ -9,6 +9,8 @@ import zipfile
 import pytest
 from making import ROOT, python
 
+import forebay as fb
+
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
@@ -24,8 +26,7 @@ def installed(tmp_path_factory):
     return {"cwd": place, "env": environment}
 
 
-def test_the_demo_learns_and_the_readmes_example_runs_on_its_images(installed):
+def test_the_demo_learns_and_leaves_the_images_that_the_manual_uses(installed):
     printed = python("import forebay.__main__", "demo", "--output", "forebay-demo", **installed)
     assert float(re.search(r"held-out images: ([\d.]+)%", printed)[1]) >= 90
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    assert python(example, **installed).startswith("torch.Size([256, 3, 224, 224])")
+    assert len(fb.open(installed["cwd"] / "forebay-demo/images/train")) > 256

@@ -6,6 +6,21 @@ def test_names_signatures_and_flags_are_pinned():
     assert list(surface.pinned()) == (ROOT / "tests/fixtures/surface.txt").read_text().splitlines()
 
 
+def test_every_name_parameter_and_flag_of_the_first_release_is_still_there():
+    def parts(lines):
+        for line in lines:
+            name, _, parameters = line.partition(" = ")[0].partition("(")
+            yield name
+            # What comes before `*` may be given by its place, and so may only gain at its end.
+            by_place, _, by_name = parameters.rstrip(")").partition("*, ")
+            places = by_place.rstrip(", ").split(", ")
+            yield from ((name, *place) for place in enumerate(places) if place[1])
+            yield from ((name, each) for each in by_name.split(", ") if each)
+
+    first = (ROOT / "tests/fixtures/surface-v1.txt").read_text().splitlines()
+    assert not set(parts(first)) - set(parts(surface.pinned()))
+
+
 def test_importing_the_package_or_the_command_loads_nothing_heavy():
     code = """
         import sys, forebay, forebay.cli.app
