@@ -195,6 +195,16 @@ def test_a_file_that_would_be_misread_is_refused(coco, change, message):
         source_of(coco)
 
 
+@pytest.mark.parametrize(
+    ("part", "key"), [("images", "file_name"), ("images", "id"), ("categories", "name")]
+)
+def test_text_with_half_of_a_character_is_refused(coco, part, key):
+    coco[part][-1][key] = "a\ud83d"
+    Path("a.json").write_text(json.dumps(coco))
+    with pytest.raises(DataError, match="half of a character"):
+        fb.pack("train", "d.fb", annotations="a.json")
+
+
 def test_results_are_refused(coco):
     with pytest.raises(DataError, match="list of results"):
         source_of(coco["annotations"])

@@ -17,6 +17,7 @@ from forebay._system.arrays import Array
 from forebay._system.remote import Location
 from forebay._system.sizes import GIB
 from forebay._system.terminal import count, some, warn
+from forebay.data.format.strings import encode
 from forebay.data.sources.label_file import parse_label
 from forebay.errors import DataError
 
@@ -127,8 +128,19 @@ class CocoFile:
         if name is None and isinstance(url := entry.get("coco_url"), str):  # As in LVIS.
             name = "/".join(url.split("/")[-2:])
         if isinstance(name, str) and entry.get("id") is not None:
+            self._check_text(name, str(entry["id"]))
             return Picture(entry["id"], name, _size(entry))
         return entry
+
+    def _check_text(self, *texts: str) -> None:
+        """JSON's escapes can spell half of a surrogate pair, which cannot be stored."""
+        try:
+            for text in texts:
+                encode(text)
+        except UnicodeEncodeError as error:
+            raise DataError(
+                f"In {self.path}, {error.object!r:.100} has half of a character.\nMend that text."
+            ) from None
 
     def _add(self, entry: dict[str, Any]) -> _Row:
         row, get = _Row(len(self._ends) - 1), entry.get
@@ -177,6 +189,7 @@ class CocoFile:
         for entry in entries:
             key = as_id(entry["id"])
             name = str(key if entry.get("name") in (None, "") else entry["name"]).strip()
+            self._check_text(name)
             if names.setdefault(key, name) != name:
                 raise DataError(
                     f"In {self.path}, the categories {names[key]!r} and {name!r} both have the id "
