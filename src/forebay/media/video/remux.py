@@ -1,5 +1,6 @@
 """From stored packets back to a file that plays."""
 
+import contextlib
 import io
 import itertools
 import json
@@ -39,18 +40,23 @@ def _times(steps: list[int | None]) -> list[int | None]:
     return [None if step is None else total for step, total in zip(steps, sums, strict=True)]
 
 
+def _read_times(text: bytes) -> tuple[str, Fraction, list[int | None], list[int | None]]:
+    with contextlib.suppress(RecursionError):
+        kind, numerator, denominator, shown, decoded = json.loads(text)
+        if kind in ENDINGS and all(isinstance(step, int | None) for step in (*shown, *decoded)):
+            return kind, Fraction(numerator, denominator), _times(shown), _times(decoded)
+    raise ValueError("its times are damaged")
+
+
 def playable(setup: Setup, packets: list[StoredPacket], times: bytes) -> tuple[str, bytes]:
     """The format, as a key of `ENDINGS`, and the file."""
     av = require_pyav()
     try:
         with zstandard.ZstdDecompressor().stream_reader(times) as reader:
             text = reader.read(_BYTES_A_PACKET * (len(packets) + 2))
-        kind, numerator, denominator, *columns = json.loads(text)
-        shown, decoded = map(_times, columns)
+        kind, time_base, shown, decoded = _read_times(text)
         pts, dts = _in_order(shown, decoded, kind == "avi")
-        step = _usual_step(pts, time_base := Fraction(numerator, denominator))
-        if kind not in ENDINGS:
-            raise ValueError(kind)
+        step = _usual_step(pts, time_base)
         with av.open(file := io.BytesIO(), "w", format=kind) as container:
             stream = _stream(av, container, setup, time_base, 1 / (step * time_base))
             for stored, *when in zip(packets, pts, dts, strict=True):

@@ -32,7 +32,7 @@ def _files(path: Path) -> list[Path]:
     try:
         names = set(json.loads(path.read_bytes())["weight_map"].values())
         return [path.parent / Path(name).name for name in sorted(names)]
-    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise DataError(f"{path} is no index of shards: {error!r}.") from None
 
 

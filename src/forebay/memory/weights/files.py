@@ -40,6 +40,7 @@ DTYPES = {
 }
 _LENGTH = struct.Struct("<Q")
 _PIECE_BYTES = 2 * MIB
+_MOST_ELEMENTS = 1 << 59
 
 
 class TensorFile:
@@ -53,6 +54,8 @@ class TensorFile:
                 self.metadata: dict[str, str] = checked.metadata() or {}
         except FileNotFoundError:
             raise DataError(f"{path} does not exist.") from None
+        except ValueError:
+            raise DataError(f"{str(path)!r} cannot be the name of a file.") from None
         except (OSError, safetensors.SafetensorError) as error:
             raise DataError(f"{path} is damaged, or is no safetensors file: {error}.") from None
         self._stamp = self._current_stamp()
@@ -66,6 +69,9 @@ class TensorFile:
         for name, entry in self._header.items():
             if entry["dtype"] not in DTYPES:
                 raise DataError(f"{self.path} has {name} as {entry['dtype']}, which is not read.")
+            # The library holds a shape against its bytes, which says nothing if one side is 0.
+            if math.prod(side or 1 for side in entry["shape"]) > _MOST_ELEMENTS:
+                raise DataError(f"{self.path} is damaged: {name} has the shape {entry['shape']}.")
             start = self._start + entry["data_offsets"][0]
             found[name] = StoredTensor(self, start, DTYPES[entry["dtype"]], tuple(entry["shape"]))
         return found
