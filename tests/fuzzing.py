@@ -3,11 +3,12 @@
     python tests/fuzzing.py 100000 [target ...]
 
 A target may refuse its input with forebay's own errors. Any other exception, a hang or a crash ends
-the run. The inputs are seeded, so a failure repeats.
+the run. The inputs are seeded, so a failure repeats. The targets in `SLOW` get a fifth as many.
 """
 
 import contextlib
 import faulthandler
+import itertools
 import os
 import shutil
 import sys
@@ -21,9 +22,23 @@ if __name__ == "__main__":
     # Code with checks must not share a cache with code that has none.
     os.environ["NUMBA_CACHE_DIR"] = str(Path(__file__).parent / "__pycache__" / "checked")
 
+import fuzzing_sources
+import fuzzing_stored
 import numpy as np
 import zstandard
-from making import encoded, flo, flow_field, flow_tree, forge, image_folder, npy, picture, pillow
+from fuzzing_changes import chunk, mistype, mutate, outcomes, pick, scramble
+from making import (
+    ROOT,
+    encoded,
+    flo,
+    flow_field,
+    flow_tree,
+    forge,
+    image_folder,
+    npy,
+    picture,
+    pillow,
+)
 
 import forebay as fb
 from forebay import transforms as T
@@ -41,27 +56,6 @@ from forebay.media.jpeg import crop, header
 from forebay.media.jpeg.index import build_index
 from forebay.media.npy import read_npy
 from forebay.svm._data_file import read_data
-
-
-def mutate(data, random, front=700):
-    """A few changes, half of them in the first bytes, where the structure is."""
-    data = bytearray(data)
-    for _ in range(random.integers(1, 4)):
-        at = int(
-            random.integers(min(len(data), front if random.random() < 0.5 else len(data)) or 1)
-        )
-        match random.integers(8):
-            case 0:
-                del data[at : at + random.integers(1, 9)]
-            case 1:
-                data[at:at] = random.bytes(random.integers(1, 9))
-            case 2 if random.random() < 0.3:
-                del data[at:]
-            case 3:
-                data[at : at + 2] = bytes(random.choice([0, 1, 127, 255], 2).tolist())
-            case _ if data:
-                data[at] ^= 1 << random.integers(8)
-    return bytes(data)
 
 
 def jpegs():
@@ -117,10 +111,6 @@ def jpeg_crop(random, _):
 
 def png_decoder(random, _):
     """Mostly mutate the rows or the header and seal them again, or the CRCs would refuse them."""
-
-    def chunk(kind, body):
-        return len(body).to_bytes(4) + kind + body + zlib.crc32(kind + body).to_bytes(4)
-
     kinds = [(1, 0, 1), (8, 0, 1), (16, 0, 1), (2, 3, 1), (4, 3, 1), (8, 2, 3), (16, 2, 3)]
     while True:
         bits, colours, channels = kinds[random.integers(len(kinds))]
@@ -164,35 +154,6 @@ def instance_masks(random, _):
             yield False
         else:
             yield True
-
-
-def scramble(random):
-    """A change to one value of a manifest, or to one cell of an index."""
-    extremes = [0, 1, 2, 255, 511, 65535, 2**31, 2**32, 2**55, 2**63, -1, -2]
-
-    def change(manifest, columns):
-        if random.random() < 0.5:
-            values = list(columns.values())[random.integers(len(columns))]
-            number = (
-                extremes[random.integers(len(extremes))]
-                if random.random() < 0.5
-                else int(random.integers(9000))
-            )
-            values[random.integers(len(values))] = np.uint64(number % 2**64).astype(values.dtype)
-            return
-        holder = manifest
-        while True:
-            key = list(holder if isinstance(holder, dict) else range(len(holder)))
-            key = key[random.integers(len(key))]
-            if not (
-                isinstance(holder[key], dict | list) and holder[key] and random.random() < 0.85
-            ):
-                break
-            holder = holder[key]
-        odd = [*extremes, None, True, 1.5, "", "../x", "int64", "uint8", "image", [], {}, [[]]]
-        holder[key] = odd[random.integers(len(odd))]
-
-    return change
 
 
 def fuzz_pack(random, work, transform):
@@ -246,6 +207,21 @@ def row_pack(random, work):
     return fuzz_pack(random, work, None)
 
 
+def fixture_pack(name, random, work, transform):
+    shutil.copytree(ROOT / "tests/fixtures" / name, work / "pack")
+    return fuzz_pack(random, work, transform)
+
+
+def marks_pack(random, work):
+    return fixture_pack("marks-v2.fb", random, work, T.RandomResizedCrop(8))
+
+
+def video_packs(random, work):
+    steps = [T.RandomClip(2), T.RandomCrop(4)]
+    packs = [fixture_pack(n, random, work / n, steps) for n in ("packets-v2.fb", "h264-v2.fb")]
+    return map(next, itertools.cycle(packs))
+
+
 def frame_files(random, _):
     flow = flow_field(5, 7)
     while True:
@@ -285,31 +261,11 @@ def flow_decoder(random, _):
 
 
 def fuzz_text(random, path, seeds, use):
-    words = [
-        b'"',
-        b",",
-        b":",
-        b" ",
-        b"\n",
-        b"-",
-        b"1e999",
-        b"0",
-        b"99999999999",
-        b"nan",
-        b"[",
-        b"*a",
-    ]
-    while True:
-        data = seeds[random.integers(len(seeds))]
-        at = int(random.integers(len(data)))
-        typed = data[:at] + words[random.integers(len(words))] + data[at + random.integers(3) :]
-        path.write_bytes(typed if random.random() < 0.6 else mutate(data, random))
-        try:
-            use(path)
-        except fb.ForebayError:
-            yield False
-        else:
-            yield True
+    def attempt():
+        path.write_bytes(mistype(pick(seeds, random), random))
+        use(path)
+
+    return outcomes(attempt)
 
 
 def svm_data(random, work):
@@ -352,22 +308,28 @@ TARGETS = {
         image_pack,
         flow_pack,
         row_pack,
+        marks_pack,
+        video_packs,
         svm_data,
         svm_model,
         table,
+        *fuzzing_sources.TARGETS,
+        *fuzzing_stored.TARGETS,
     )
 }
+SLOW = ("marks_pack", "video_packs", "path_table")
 
 
 def main(count, names):
     warnings.simplefilter("ignore")
     for name in names or TARGETS:
+        inputs = count // 5 if name in SLOW else count
         with tempfile.TemporaryDirectory() as work:
             cases, accepted = TARGETS[name](np.random.default_rng(0), Path(work)), 0
-            for _ in range(count):
+            for _ in range(inputs):
                 faulthandler.dump_traceback_later(120, exit=True)
                 accepted += next(cases)
-        print(f"{name}: {count} inputs, {accepted} accepted", flush=True)
+        print(f"{name}: {inputs} inputs, {accepted} accepted", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ def test_mutated_files_cause_no_crash_hang_or_access_out_of_bounds():
     command = [sys.executable, ROOT / "tests/fuzzing.py", "600"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    accepted = [int(count) for count in re.findall(r"(\d+) accepted", done.stdout)]
+    counts = re.findall(r"(\d+) inputs, (\d+) accepted", done.stdout)
     # Both outcomes must occur, or the mutations would be missing the code.
-    assert accepted
-    assert all(0 < count < 600 for count in accepted)
+    assert counts
+    assert all(0 < int(accepted) < int(inputs) for inputs, accepted in counts), done.stdout
