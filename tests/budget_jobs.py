@@ -23,7 +23,7 @@ import pandas as pd
 import scipy.sparse
 import torch
 from making import encoded, flow_tree, picture, write_files
-from outside import drop_cache, growth, resident_bytes
+from outside import drop_cache, growth, private_bytes, resident, resident_bytes
 
 import forebay as fb
 from forebay import transforms as T
@@ -233,14 +233,18 @@ def measure(run, memory):
     while memory and len(tried) < 4:
         drop_cache(".")
         gc.collect()
+        libraries = resident() - private_bytes()
         with growth() as grown:
             try:
                 run(memory)
                 named = None
             except BudgetError as error:
                 named = parse_size("it", re.search(r"at least ([\d.]+ \w+)", str(error))[1])
-        is_mapped = Path("x.npy").exists()  # Those pages are the caller's.
-        tried.append((memory, grown[0] + (0 if is_mapped else resident_bytes(".")), bool(named)))
+        taken = grown[0]
+        if not Path("x.npy").exists():  # A mapped X's pages are the caller's.
+            # The system may have dropped pages of the libraries, which then come back.
+            taken += resident_bytes(".") - max(resident() - private_bytes() - libraries, 0)
+        tried.append((memory, taken, bool(named)))
         memory = named
     Path("x.npy").unlink(missing_ok=True)
     return tried

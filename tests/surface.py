@@ -21,7 +21,12 @@ MODULES = {"fb": fb, "T": fb.transforms, "fb.svm": fb.svm, "fb.errors": fb.error
 # What public calls return. Programs use these objects, but never name their classes.
 RETURNED = {"pool.put(...)": Handle, "pool.stats": Stats, "fb.watch(...)": Watched}
 RETURNED |= {"fb.fit(...)": Result}
-LIBSVM = {"train": svm._TRAIN_HELP, "predict": svm._PREDICT_HELP, "scale": svm._SCALE_HELP}
+LIBSVM = {
+    "train": svm._TRAIN_HELP,
+    "predict": svm._PREDICT_HELP,
+    "scale": svm._SCALE_HELP,
+    "grid": svm._GRID_HELP,
+}
 NOTICE = "<!-- Written by `make reference`. Change the code, and not this page. -->\n"
 
 
@@ -81,7 +86,9 @@ def pinned():
             yield f"forebay {name} {' '.join(option.opts + option.secondary_opts)}{default}"
     yield from tomllib.loads((DOCS.parent / "pyproject.toml").read_text())["project"]["scripts"]
     for name, text in LIBSVM.items():
-        yield f"forebay svm {name} {' '.join(re.findall(r'^  (-[a-z])', text, re.MULTILINE))}"
+        yield f"forebay svm {name} {' '.join(re.findall(r'^  (-[a-z])(?!og2)', text, re.MULTILINE))}"
+        for flag in re.findall(r"^  (--[a-z-]+|-log2.)", text, re.MULTILINE):
+            yield f"forebay svm {name} {flag}"
 
 
 def prose(docstring):

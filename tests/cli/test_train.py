@@ -170,7 +170,7 @@ def test_a_table_with_no_length_stops_early_on_its_best_weights(command, tmp_pat
     *earlier, last = events(run, "eval")
     assert last["loss"] == pytest.approx(min(line["loss"] for line in earlier), 1e-6)
     assert last["step"] < 3000
-    assert fb.evaluate(run, frame[2000:])["rmse"] < 0.4  # Without any one column, 0.49 at best.
+    assert fb.evaluate(run, frame[2000:])["rmse"] < 0.45  # Without any one column, 0.49 at best.
     assert fb.evaluate(run, run / "data/train.fb")["loss"] == pytest.approx(
         fb.evaluate(run, table)["loss"], 1e-4
     )

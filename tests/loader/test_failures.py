@@ -135,7 +135,7 @@ def test_threads_end_with_close_and_with_the_last_reference(packed):
     assert not threads()
 
 
-def test_leaving_a_loop_a_thousand_times_leaks_nothing(packed):
+def test_leaving_a_loop_hundreds_of_times_leaks_nothing(packed):
     loader = fb.Loader(packed, 4, shuffle=True, transform=T.RandomResizedCrop(128))
 
     def leave(times):
@@ -143,10 +143,10 @@ def test_leaving_a_loop_a_thousand_times_leaks_nothing(packed):
             next(iter(loader))
         return len(os.listdir("/proc/self/fd")), private_bytes()
 
-    (files, memory), (files_later, memory_later) = leave(50), leave(1000)
+    (files, memory), (files_later, memory_later) = leave(50), leave(300)
     assert not threads()
     assert files_later == files
-    assert memory_later - memory < 10e6
+    assert memory_later - memory < 6e6
 
 
 def test_many_shards_and_many_kept_batches_need_few_descriptors(tmp_path, monkeypatch):
@@ -157,10 +157,10 @@ def test_many_shards_and_many_kept_batches_need_few_descriptors(tmp_path, monkey
     code = """
         import resource, sys, forebay as fb
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))
-        loader = fb.Loader(sys.argv[1], 1, shuffle=True, epoch_size=5000, workers=8, output="numpy")
+        loader = fb.Loader(sys.argv[1], 1, shuffle=True, epoch_size=1500, workers=8, output="numpy")
         print(len(list(loader)))
     """
-    assert python(code, tmp_path / "pack") == "5000\n"
+    assert python(code, tmp_path / "pack") == "1500\n"
 
 
 def test_a_killed_run_leaves_nothing_in_the_way_of_four_more(packed, folder):

@@ -1,6 +1,7 @@
 import functools
 import io
 import itertools
+import os
 import re
 from fractions import Fraction
 
@@ -80,6 +81,8 @@ def encode(ending, codec, options=(), format="yuv420p", size=(48, 64), times=Non
         for packet in with_packed_b_frames(coded) if "packed" in more else coded:
             packet.is_keyframe |= more.get("all_keys", False)
             out.mux(packet)
+    # Under root, SVT-AV1 gives its caller real-time priority, which starves every other process.
+    os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     return file.getvalue()
 
 

@@ -13,6 +13,7 @@ from making import people, write_table
 
 import forebay as fb
 from forebay.data.tables import dates
+from forebay.data.tables.schema import CALENDAR_ENTRIES
 from forebay.errors import DataError, ForebayWarning
 
 DAYS = pd.date_range("2020-01-03", periods=60, freq="9D")
@@ -122,5 +123,5 @@ def test_holidays_have_the_same_entry_of_the_calendar_in_every_year(tmp_path):
         packed(tmp_path, f"{step}", pd.date_range("2020-01-03", periods=60, freq=f"{step}D"))
         for step in (17, 19)
     )
-    assert (features(long)[:, -dates.CALENDAR_ENTRIES :].sum(axis=1) == 2).all()
-    assert features(short).shape[1] < dates.CALENDAR_ENTRIES
+    assert (features(long)[:, -CALENDAR_ENTRIES:].sum(axis=1) == 2).all()
+    assert features(short).shape[1] < CALENDAR_ENTRIES

@@ -10,6 +10,7 @@ from forebay.data.tables import cells, dates
 from forebay.data.tables.bad_rows import OR_SKIP
 from forebay.data.tables.chunk import Chunk
 from forebay.data.tables.encoder import not_a_number
+from forebay.data.tables.schema import ORDERS
 from forebay.errors import DataError
 
 _MOST_WHOLE_CLASSES = 30
@@ -22,7 +23,7 @@ _TRIED_CELLS, _LEAST_DATES = 200, 0.9
 @dataclass
 class DateTally:
     filled: int = 0
-    found: Array = field(default_factory=lambda: np.zeros(len(dates.ORDERS), np.int64))
+    found: Array = field(default_factory=lambda: np.zeros(len(ORDERS), np.int64))
     """How many cells are dates, in each order."""
     doubt: str = ""
     """The first cell whose meaning depends on the order."""
@@ -47,7 +48,7 @@ class DateTally:
 
     @property
     def order(self) -> str | None:
-        return None if self.found[0] == self.found[1] else dates.ORDERS[self.found.argmax()]
+        return None if self.found[0] == self.found[1] else ORDERS[self.found.argmax()]
 
 
 @dataclass

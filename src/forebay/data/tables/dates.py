@@ -9,12 +9,7 @@ import pyarrow.compute as pc
 
 from forebay._system.arrays import Array
 from forebay.data.tables import cells
-
-ORDERS = ("day-first", "month-first")
-"""Of a date such as 03/04/2021."""
-KNOTS = {"year": 24, "month": 31, "week": 7, "day": 24}
-CALENDAR_ENTRIES = 12 * 31 + 12 * 5 * 7
-"""For each cycle, the evenly spaced points in it that have a feature of their own."""
+from forebay.data.tables.schema import KNOTS, ORDERS
 
 _MONTHS = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"]
 _WEEKDAY = r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"

@@ -13,7 +13,7 @@ from forebay.data.tables import cells, dates, words
 from forebay.data.tables.bad_rows import BadRowsError, refuse
 from forebay.data.tables.chunk import Chunk
 from forebay.data.tables.label_map import unseen_labels
-from forebay.data.tables.schema import OF_NAMES, Feature, TableSpec
+from forebay.data.tables.schema import OF_NAMES, ORDERS, Feature, TableSpec
 from forebay.data.tables.table import Table
 from forebay.data.tables.totals import Totals
 from forebay.errors import DataError
@@ -53,10 +53,10 @@ def read_days(chunk: Chunk, name: str, order: str | None) -> tuple[Array, str | 
     """As a row of `dates.as_days`, with the order that was known or that these cells show."""
     days = dates.as_days(chunk.columns[name])
     differ = (days[0] != days[1]) & ~np.isnan(days[0])
-    fitting = [each for at, each in enumerate(dates.ORDERS) if np.isfinite(days[at, differ]).all()]
+    fitting = [each for at, each in enumerate(ORDERS) if np.isfinite(days[at, differ]).all()]
     if len(fitting) == 1 and order not in fitting:
-        if order and np.isinf(days[dates.ORDERS.index(order), differ]).mean() > _MOST_SLIPS:
-            row = int((differ & np.isinf(days[dates.ORDERS.index(order)])).argmax())
+        if order and np.isinf(days[ORDERS.index(order), differ]).mean() > _MOST_SLIPS:
+            row = int((differ & np.isinf(days[ORDERS.index(order)])).argmax())
             raise DataError(
                 f"{chunk.cell(name, row)} is {fitting[0]}, and the other dates were {order}.\n"
                 "Save the dates with the year first, as 2021-04-03."
@@ -67,7 +67,7 @@ def read_days(chunk: Chunk, name: str, order: str | None) -> tuple[Array, str | 
             f"{chunk.cell(name, int(differ.argmax()))} may have the day or the month first.\n"
             "Save the dates with the year first, as 2021-04-03."
         )
-    return days[dates.ORDERS.index(order) if order else 0], order
+    return days[ORDERS.index(order) if order else 0], order
 
 
 def _outside(chunk: Chunk, feature: Feature, row: int) -> DataError:

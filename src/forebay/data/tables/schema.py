@@ -12,7 +12,6 @@ import yaml
 
 from forebay._system.terminal import some
 from forebay._system.text import read_whole
-from forebay.data.tables.dates import CALENDAR_ENTRIES, KNOTS, ORDERS
 from forebay.errors import DataError
 
 FILES = ("schema.yaml", "metadata.json", "features.yaml")
@@ -23,6 +22,11 @@ NEEDS = {"one-hot": ["entries"], "embedding": ["entries"], "scale": ["min", "max
 """What a type of feature takes from the metadata."""
 OF_NAMES = ("one-hot", "embedding", "tokens")
 OF_DATES = ("cycle", "calendar")
+ORDERS = ("day-first", "month-first")
+"""Of a date such as 03/04/2021."""
+KNOTS = {"year": 24, "month": 31, "week": 7, "day": 24}
+"""For each cycle, the evenly spaced points in it that have a feature of their own."""
+CALENDAR_ENTRIES = 12 * 31 + 12 * 5 * 7
 
 _MOST_BYTES = 32_000_000
 _MOST_FEATURES = 200_000
