@@ -41,7 +41,7 @@ class DeviceWorkspace:
             ) from None
         # A caller's autocast would work the kernel out in 16 bits.
         self._in_full = torch.autocast(torch.device(budget.device).type, enabled=False)
-        self._solve, self._whole, self._all_f = _triton.solve, problem, f
+        self._solve, self._full, self._all_f = _triton.solve, problem, f
         self._points, self._rows, self._plan = points, rows, plan
         self._device, self._sent, self._received = torch.device(budget.device), 0, 0
         itemsize, space = np.dtype(plan.dtype).itemsize, points.space
@@ -151,7 +151,7 @@ class DeviceWorkspace:
         rising = (-gradient).masked_fill(beta >= self._high, -math.inf)
         falling = gradient.masked_fill(beta <= self._low, -math.inf)
         self._scores, totals = [], []
-        for group in range(self._whole.group_count):
+        for group in range(self._full.group_count):
             up, down = (
                 side.masked_fill(self._groups != group, -math.inf) for side in (rising, falling)
             )
@@ -223,7 +223,7 @@ class DeviceWorkspace:
                 count,
                 most_steps,
                 SIZE=size,
-                GROUPS=self._whole.group_count,
+                GROUPS=self._full.group_count,
                 num_warps=min(max(size // 128, 1), 32),
             )
         changes = beta - self._beta[members]
@@ -257,7 +257,7 @@ class DeviceWorkspace:
         return False
 
     def store(self) -> None:
-        self._whole.beta[:], self._all_f[:] = self._down(self._beta), self._down(self._f)
+        self._full.beta[:], self._all_f[:] = self._down(self._beta), self._down(self._f)
 
     def close(self) -> None:
         self._pool.close()

@@ -206,7 +206,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             _training.device_for(self.device, self.memory),
         )
         probability = bool(getattr(self, "probability", False))
-        request = _training.Request(
+        settings = _training.Settings(
             self._kind,
             self._kernel(matrix),
             _positive("C", getattr(self, "C", 1)),
@@ -216,20 +216,20 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             int(check_random_state(self.random_state).randint(2**31 - 1)) if probability else 0,
             limits,
         )
-        model, solved = _training.train(
-            request, matrix, y, weights, labels, budget, bool(self.verbose)
+        model, solutions = _training.train(
+            settings, matrix, y, weights, labels, budget, bool(self.verbose)
         )
         self._adopt(model)
         self.shape_fit_ = matrix.shape
-        steps, objectives = np.array([[one.steps, one.objective] for one in solved]).T
+        steps, objectives = np.array([[one.steps, one.objective] for one in solutions]).T
         self.n_iter_ = steps.astype(np.int64) if model.classifies else int(steps[0])
-        self.objective_ = objectives if len(solved) > 1 else float(objectives[0])
+        self.objective_ = objectives if len(solutions) > 1 else float(objectives[0])
         self.history_ = [
-            record | {"pair": pair} if len(solved) > 1 else record
-            for pair, one in zip(model.pairs or [(0, 0)], solved, strict=True)
+            record | {"pair": pair} if len(solutions) > 1 else record
+            for pair, one in zip(model.pairs or [(0, 0)], solutions, strict=True)
             for record in one.history
         ]
-        self.fit_status_ = int(bool(text := _training.trouble(solved, limits.tolerance)))
+        self.fit_status_ = int(bool(text := _training.trouble(solutions, limits.tolerance)))
         if text:
             warnings.warn(text, _ConvergenceWarning, stacklevel=3)
 

@@ -23,14 +23,14 @@ from forebay.svm import _duplicates, _history, _matrix, _training
 from forebay.svm._columns import Columns, aligned, padded
 from forebay.svm._matrix import Matrix
 from forebay.svm._planning import TooSmallError
-from forebay.svm._points import DISTANCES, LINEAR, RBF, Kernel, Points, Space
+from forebay.svm._points import DISTANCES, LINEAR, RBF, InputSpace, Kernel, Points
 from forebay.svm._problems import C_SVC, NU_SVR, pose, thresholds
 from forebay.svm._rows import PANEL
 from forebay.svm._selection import survey
+from forebay.svm._small import Blocks
 from forebay.svm._solver import Limits, has_outliers, solve
 from forebay.svm._threads import Threads, one_blas_thread, spread
-from forebay.svm._training import Request
-from forebay.svm._whole import Blocks
+from forebay.svm._training import Settings
 
 # A value of the kernel that takes fewer cycles is computed as soon as it is fetched from memory.
 _COSTLY = 8
@@ -69,7 +69,7 @@ class Scores:
 
 
 def search(
-    request: Request,
+    settings: Settings,
     matrix: Matrix,
     y: Array,
     weights: Array,
@@ -79,24 +79,24 @@ def search(
     progress: Progress,
 ) -> Scores:
     """`grid` is the gammas and the Cs, which rise. A classifier's `y` counts from 0."""
-    (gammas, costs), classifies = grid, request.kind == C_SVC
-    with _training.reserved(budget, request.limits.memory) as memory, one_blas_thread():
+    (gammas, costs), classifies = grid, settings.kind == C_SVC
+    with _training.reserved(budget, settings.limits.memory) as memory, one_blas_thread():
         try:
-            request, workers, data = _prepared(
-                request, matrix, y, weights, folds, len(gammas), memory
+            settings, workers, data = _prepared(
+                settings, matrix, y, weights, folds, len(gammas), memory
             )
         except TooSmallError as error:
             raise error.explained(memory, _SOLVER_SHARE) from None
-        shape, show = (len(gammas), len(costs)), _history.Watcher(None)
+        shape, monitor = (len(gammas), len(costs)), _history.Monitor(None)
         scores = Scores(np.zeros(shape), np.zeros(shape, bool), classifies)
 
         def score(parts: list[tuple[int, slice]], tolerance: float) -> None:
-            limits = dataclasses.replace(request.limits, tolerance=tolerance)
+            limits = dataclasses.replace(settings.limits, tolerance=tolerance)
             jobs, calls = list(itertools.product(parts, range(folds.max() + 1))), []
             for (row, columns), fold in jobs:
-                kernel = dataclasses.replace(request.kernel, gamma=gammas[row])
-                own = dataclasses.replace(request, kernel=kernel, limits=limits)
-                calls.append((own, data, fold, costs[columns], show))
+                kernel = dataclasses.replace(settings.kernel, gamma=gammas[row])
+                own = dataclasses.replace(settings, kernel=kernel, limits=limits)
+                calls.append((own, data, fold, costs[columns], monitor))
             for (part, fold), (sums, short) in zip(
                 jobs, spread(_fold, calls, workers), strict=True
             ):
@@ -105,50 +105,50 @@ def search(
                 progress.advance(0 if scores.is_exact.any() else len(sums))
             for part in parts:
                 scores.values[part] /= len(y)
-                scores.is_exact[part] = tolerance == request.limits.tolerance
+                scores.is_exact[part] = tolerance == settings.limits.tolerance
 
         try:
-            rough = max(_ROUGH_GAP * (1 if classifies else y.std() / 3), request.limits.tolerance)
+            rough = max(_ROUGH_GAP * (1 if classifies else y.std() / 3), settings.limits.tolerance)
             score([(row, slice(None)) for row in range(len(gammas))], rough)
             while not scores.is_exact[(ranked := scores.ranked())[0]]:
                 best = [at for at in ranked if not scores.is_exact[at]][:_FINALISTS]
-                score([(row, slice(c, c + 1)) for row, c in best], request.limits.tolerance)
+                score([(row, slice(c, c + 1)) for row, c in best], settings.limits.tolerance)
         finally:
-            show.has_left = True
+            monitor.is_cancelled = True
     return scores
 
 
 def _prepared(
-    request: Request,
+    settings: Settings,
     matrix: Matrix,
     y: Array,
     weights: Array,
     folds: Array,
     gammas: int,
     memory: int,
-) -> tuple[Request, int, _Data]:
-    """The request for one job, how many run at once, and what they share."""
-    points = _training.points_of(request, matrix, memory)
-    sizes = np.bincount(y).tolist() if request.kind == C_SVC else [len(y)]
+) -> tuple[Settings, int, _Data]:
+    """The settings for one job, how many run at once, and what they share."""
+    points = _training.points_of(settings, matrix, memory)
+    sizes = np.bincount(y).tolist() if settings.kind == C_SVC else [len(y)]
     hashes, order, nbytes = points.hashes(), np.arange(len(y)), 8 * len(y) * padded(len(y))
-    gains = request.kernel.kind == RBF and points.space.cycles > _COSTLY and gammas > 1
+    gains = settings.kernel.kind == RBF and points.space.cycles > _COSTLY and gammas > 1
     fits = max(nbytes, _LEAST_ROWS * points.space.layout_bytes(8)) < memory // 2
     if gains and fits and not has_outliers(points.space):
         # A pair of classes then reads two runs of each row.
-        order = np.argsort(y, kind="stable") if request.kind == C_SVC else order
+        order = np.argsort(y, kind="stable") if settings.kind == C_SVC else order
         memory -= nbytes
-        matrix = _distances(matrix, order, memory - points.nbytes, request.limits.threads)
-        request = dataclasses.replace(request, kernel=Kernel(DISTANCES))
-        points = _training.points_of(request, matrix, memory)
+        matrix = _distances(matrix, order, memory - points.nbytes, settings.limits.threads)
+        settings = dataclasses.replace(settings, kernel=Kernel(DISTANCES))
+        points = _training.points_of(settings, matrix, memory)
     jobs = gammas * (folds.max() + 1)
-    request, workers = _training.shared_out(request, points, sizes, memory * _SOLVER_SHARE, jobs)
+    settings, workers = _training.shared_out(settings, points, sizes, memory * _SOLVER_SHARE, jobs)
     parts = hashes[order], y[order], weights[order], folds[order]
-    return request, workers, _Data(matrix, *parts, len(sizes), memory // workers)
+    return settings, workers, _Data(matrix, *parts, len(sizes), memory // workers)
 
 
 def _distances(matrix: Matrix, order: Array, memory: int, threads: int) -> Array:
     """Squared, between the rows in this order."""
-    space = Space(Kernel(LINEAR), matrix, centres=True, memory=memory)
+    space = InputSpace(Kernel(LINEAR), matrix, centres=True, memory=memory)
     points, out = (
         Points(matrix, space, memory // 3),
         aligned((len(order), padded(len(order))), float),
@@ -173,20 +173,20 @@ def _distances(matrix: Matrix, order: Array, memory: int, threads: int) -> Array
 
 
 def _fold(
-    request: Request, data: _Data, fold: int, costs: Sequence[float], show: _history.Watcher
+    settings: Settings, data: _Data, fold: int, costs: Sequence[float], monitor: _history.Monitor
 ) -> tuple[Array, int]:
     """For each C, the held-out rows that are right or their squared errors, summed."""
-    points = _training.points_of(request, data.matrix, data.memory)
+    points = _training.points_of(settings, data.matrix, data.memory)
     asked, rest = np.flatnonzero(data.folds == fold), np.flatnonzero(data.folds != fold)
-    if request.kind != C_SVC:
-        found, short = _path(request, points, data, rest, data.y[rest], asked, costs, show)
+    if settings.kind != C_SVC:
+        found, short = _path(settings, points, data, rest, data.y[rest], asked, costs, monitor)
         return np.square(found - data.y[asked]).sum(axis=1), short
     votes, short = np.zeros((data.classes, len(costs), len(asked)), np.int32), 0
     votes[present := np.unique(data.y[rest])] = 1
     for first, second in itertools.combinations(present, 2):
         rows = rest[(data.y[rest] == first) | (data.y[rest] == second)]
         signs = np.where(data.y[rows] == first, 1.0, -1.0)
-        found, more = _path(request, points, data, rows, signs, asked, costs, show)
+        found, more = _path(settings, points, data, rows, signs, asked, costs, monitor)
         votes[first] += found > 0
         votes[second] += found <= 0
         short += more
@@ -194,21 +194,21 @@ def _fold(
 
 
 def _path(
-    request: Request,
+    settings: Settings,
     points: Points,
     data: _Data,
     rows: Array,
     y: Array,
     asked: Array,
     costs: Sequence[float],
-    show: _history.Watcher,
+    monitor: _history.Monitor,
 ) -> tuple[Array, int]:
     """One problem's decisions for the asked rows at each C, and at how many it stopped short."""
     firsts, weights, _ = _duplicates.merge(data.hashes[rows], y, data.weights[rows])
-    solutions = _solutions(request, points, rows[firsts], y[firsts], weights, costs, show)
+    solutions = _solutions(settings, points, rows[firsts], y[firsts], weights, costs, monitor)
     coefficients, rhos, short = map(np.array, zip(*solutions, strict=True))
     used = coefficients.any(axis=0)
-    found = _decisions(points, rows[firsts][used], coefficients[:, used], asked, request.limits)
+    found = _decisions(points, rows[firsts][used], coefficients[:, used], asked, settings.limits)
     # Beyond the last solution, C makes no difference.
     lasts = np.minimum(np.arange(len(costs)), len(found) - 1)
     return (found - rhos[:, None])[lasts], int(short.sum())
@@ -235,29 +235,29 @@ def _decisions(
 
 
 def _solutions(
-    request: Request,
+    settings: Settings,
     points: Points,
     rows: Array,
     y: Array,
     weights: Array,
     costs: Sequence[float],
-    show: _history.Watcher,
+    monitor: _history.Monitor,
 ) -> Iterator[tuple[Array, float, bool]]:
     """The coefficients, the threshold and whether it stopped short, until C makes no difference."""
     blocks, beta, f, is_held = Blocks(), None, np.zeros(len(rows)), True
     for at, cost in enumerate(costs):
-        problem, trouble = pose(request.kind, y, weights, cost, request.nu, request.epsilon), ""
+        problem, trouble = pose(settings.kind, y, weights, cost, settings.nu, settings.epsilon), ""
         if beta is not None:
             # Scaling keeps bounded variables at their bounds, and only ν needs it of the others.
-            factor = cost / costs[at - 1] if is_held or request.kind == NU_SVR else 1
+            factor = cost / costs[at - 1] if is_held or settings.kind == NU_SVR else 1
             problem.beta[:], f = np.clip(factor * beta, problem.low, problem.high), factor * f
-        if beta is None or survey(problem, f)[2] >= request.limits.tolerance:
+        if beta is None or survey(problem, f)[2] >= settings.limits.tolerance:
             known = None if beta is None else f
-            outcome = solve(problem, points, rows, request.limits, show, known, blocks)
+            outcome = solve(problem, points, rows, settings.limits, monitor, known, blocks)
             f, trouble = outcome.f, outcome.trouble
         beta = problem.beta
         yield np.bincount(problem.points, beta), sum(thresholds(problem, f)) / 2, bool(trouble)
         bounded = np.count_nonzero(np.abs(beta) >= problem.high - problem.low)
-        if not bounded and request.kind != NU_SVR:
+        if not bounded and settings.kind != NU_SVR:
             return
         is_held = bool(2 * bounded > np.count_nonzero(beta))

@@ -22,20 +22,20 @@ def _figures(record: Record) -> str:
 
 
 @dataclass
-class Watcher:
-    """Hears of each round. It ends a solver on another thread once the caller has left.
+class Monitor:
+    """Called after each round. Once it is cancelled, that ends a solver on another thread.
 
     The bar shows how far the gap has fallen towards the tolerance, on a logarithmic scale.
     """
 
     progress: Progress | None
     tolerance: float = 0.0
-    has_left: bool = False
+    is_cancelled: bool = False
     _widest: float = 0.0
     _percent: int = 0
 
     def __call__(self, record: Record) -> None:
-        if self.has_left:
+        if self.is_cancelled:
             raise InterruptedError
         if progress := self.progress:
             left = math.log(record["gap"] / self.tolerance) if record["gap"] > self.tolerance else 0

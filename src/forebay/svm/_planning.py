@@ -8,7 +8,7 @@ import numpy as np
 from forebay._system.sizes import MIB, format_size
 from forebay.errors import BudgetError
 from forebay.svm._columns import padded
-from forebay.svm._points import LINEAR, Space
+from forebay.svm._points import LINEAR, InputSpace
 from forebay.svm._rows import PANEL
 
 _BYTES_A_VARIABLE = 260
@@ -29,7 +29,7 @@ class Plan(NamedTuple):
 
 
 def plan_for(
-    space: Space,
+    space: InputSpace,
     points: int,
     variables: int,
     dtype: type,

@@ -67,7 +67,7 @@ class Batch(NamedTuple):
         return sum(part.nbytes for part in self if part is not None)
 
 
-class Space:
+class InputSpace:
     """What is decided from the training rows, or from the support vectors, for all rows."""
 
     def __init__(self, kernel: Kernel, matrix: Matrix, *, centres: bool, memory: int) -> None:
@@ -167,7 +167,7 @@ class Points:
     def __init__(
         self,
         matrix: Matrix,
-        space: Space,
+        space: InputSpace,
         memory: int,
         *,
         holds: bool = True,

@@ -11,7 +11,7 @@ from forebay.svm import _matrix
 from forebay.svm._columns import Columns, aligned, padded, part_of
 from forebay.svm._matrix import Matrix
 from forebay.svm._model import Model
-from forebay.svm._points import LINEAR, RBF, Batch, Points, Space
+from forebay.svm._points import LINEAR, RBF, Batch, InputSpace, Points
 from forebay.svm._probability import probabilities
 from forebay.svm._problems import ONE_CLASS
 from forebay.svm._rows import PANEL
@@ -39,7 +39,7 @@ def decide(
     """
     if not len(model.support) or not len(model.rho) or not len(matrix):
         return reduce(np.tile(-model.rho, (len(matrix), 1)))
-    decider = _Decider(model, matrix, memory, threads)
+    decider = _Predictor(model, matrix, memory, threads)
     tiles = list(_matrix.tiles(len(matrix), decider.tile))
     results: list[Array] = [np.empty(0)] * len(tiles)
 
@@ -56,11 +56,11 @@ def decide(
     return np.concatenate(results)
 
 
-class _Decider:
+class _Predictor:
     def __init__(self, model: Model, matrix: Matrix, memory: int, threads: int) -> None:
         self._model, kind = model, model.kernel.kind
         centres = kind == RBF or (kind == LINEAR and model.kind != ONE_CLASS)
-        space = Space(model.kernel, model.vectors, centres=centres, memory=memory)
+        space = InputSpace(model.kernel, model.vectors, centres=centres, memory=memory)
         weight = float(np.sqrt(np.square(model.coefficients).mean())) * 4
         self._dtype = precision_for(space, len(model.support), weight, model.tolerance)
         self._vectors = Points(model.vectors, space, memory // 4, holds=False)
@@ -156,7 +156,7 @@ def along_shifts(points: Points, rows: Array) -> Array:
     return np.concatenate(found)
 
 
-def linear_shifts(model: Model, space: Space) -> Array:
+def linear_shifts(model: Model, space: InputSpace) -> Array:
     """What centring takes from each decision of a linear kernel, whose coefficients add up to 0."""
     along = along_shifts(Points(model.vectors, space, 8 * MIB), np.arange(len(model.support)))
     weighted = model.coefficients * along

@@ -46,26 +46,26 @@ def _targets(flags: dict[str, Any], y: Array) -> tuple[Array, Array, Array]:
     return weights if kind == ONE_CLASS else y, weights, labels
 
 
-def _request(flags: dict[str, Any], threads: int) -> _training.Request:
+def _settings(flags: dict[str, Any], threads: int) -> _training.Settings:
     device = _training.device_for("cpu" if flags["u"] is None else f"cuda:{flags['u']}", None)
     size = flags["-working-set-size"]
     limits = Limits(flags["e"], -1, bool(flags["h"]), size, math.inf, threads, device)
     kernel = Kernel(flags["t"], flags["g"], flags["r"], flags["d"])
-    return _training.Request(
+    return _training.Settings(
         flags["s"], kernel, flags["c"], flags["n"], flags["p"], bool(flags["b"]), 0, limits
     )
 
 
 def _fit(
     flags: dict[str, Any], matrix: Matrix, y: Array, memory: int, threads: int
-) -> tuple[Model, list[_training.Solved]]:
+) -> tuple[Model, list[_training.Solution]]:
     shows = not flags["q"] and not flags["v"] and sys.stderr.isatty()
-    model, solved = _training.train(
-        _request(flags, threads), matrix, *_targets(flags, y), as_budget(memory), shows
+    model, solutions = _training.train(
+        _settings(flags, threads), matrix, *_targets(flags, y), as_budget(memory), shows
     )
-    if text := _training.trouble(solved, flags["e"]):
+    if text := _training.trouble(solutions, flags["e"]):
         warn(text)
-    return model, solved
+    return model, solutions
 
 
 def _answers(model: Model, matrix: Matrix, probable: bool, memory: int, threads: int) -> Array:
@@ -132,18 +132,18 @@ def train(flags: dict[str, Any], data: Path, output: Path) -> Iterator[str]:
     if flags["v"]:
         yield from _cross_validate(flags, matrix, y, memory, threads)
         return
-    model, solved = _fit(flags, matrix, y, memory, threads)
+    model, solutions = _fit(flags, matrix, y, memory, threads)
     write_model(
         model if serials is None else dataclasses.replace(model, support=serials[model.support]),
         output,
     )
     names = [f"{model.labels[i]} against {model.labels[j]}" for i, j in model.pairs] or [""]
-    histories = {name: one.history for name, one in zip(names, solved, strict=False)}
+    histories = {name: one.history for name, one in zip(names, solutions, strict=False)}
     if flags["-log"]:
         _history.write_log(histories, flags["-log"])
     if flags["-plot"]:
         _history.plot(histories, flags["e"], flags["-plot"])
-    for one in solved if not flags["q"] else ():
+    for one in solutions if not flags["q"] else ():
         yield f"optimization finished, #iter = {one.steps}"
         if kind in (NU_SVC, NU_SVR):
             yield f"{'C' if kind == NU_SVC else 'epsilon'} = {one.margin:f}"
@@ -196,7 +196,7 @@ def grid(flags: dict[str, Any], data: Path) -> Iterator[str]:
     fits = len(gammas) * len(costs) * (int(folds.max()) + 1)
     with Progress("Searching", fits, "fits", shown=not flags["q"]) as progress:
         arguments = matrix, y, weights, folds, (gammas, costs), as_budget(memory), progress
-        scores = _grid.search(_request(flags, threads), *arguments)
+        scores = _grid.search(_settings(flags, threads), *arguments)
     if scores.troubles:
         warn(f"{count(scores.troubles, 'problem')} did not converge. Scale the features.")
     name, unit = ("accuracy", "%") if scores.classifies else ("mean squared error", "")

@@ -16,9 +16,9 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay.errors import UsageError
-from forebay.svm import _linear, _whole
+from forebay.svm import _linear, _small
 from forebay.svm._planning import Plan, plan_for
-from forebay.svm._points import LINEAR, POLY, PRECOMPUTED, RBF, Points, Space
+from forebay.svm._points import LINEAR, POLY, PRECOMPUTED, RBF, InputSpace, Points
 from forebay.svm._problems import Problem
 from forebay.svm._threads import Threads
 from forebay.svm._workspace import Status, Work, Workspace, kernel_sums
@@ -54,12 +54,12 @@ class Outcome:
     history: list[dict[str, Any]] = field(default_factory=list)
 
 
-def has_outliers(space: Space) -> bool:
+def has_outliers(space: InputSpace) -> bool:
     """Whether some rows lie too far off for float32, however near the typical one is."""
     return space.cancellation(np.float32) > _MOST_CANCELLATION
 
 
-def precision_for(space: Space, count: int, weight: float, tolerance: float) -> type:
+def precision_for(space: InputSpace, count: int, weight: float, tolerance: float) -> type:
     """The type of the rows, where sums of them have weights of about this size."""
     if count <= ALWAYS_EXACT or space.kernel.kind in (LINEAR, PRECOMPUTED) or has_outliers(space):
         return np.float64
@@ -69,7 +69,7 @@ def precision_for(space: Space, count: int, weight: float, tolerance: float) -> 
     return np.float32 if 2.0**-22 * weight * size < tolerance and size < 1e3 else np.float64
 
 
-def _magnitude(space: Space) -> float:
+def _magnitude(space: InputSpace) -> float:
     """How large the numbers are that a typical value of the kernel is made of."""
     kernel = space.kernel
     size = max(abs(kernel.scale) * space.norm + abs(kernel.coef0) * (kernel.kind != RBF), 1)
@@ -81,15 +81,15 @@ def solve(
     points: Points,
     rows: Array,
     limits: Limits,
-    show: Callable[[dict[str, Any]], None],
+    on_round: Callable[[dict[str, Any]], None],
     f: Array | None = None,
-    blocks: _whole.Blocks | None = None,
+    blocks: _small.Blocks | None = None,
 ) -> Outcome:
     """Optimise `problem.beta` in place.
 
     After another problem on the same rows, `f` is Kβ, and `blocks` has what that one computed.
     """
-    solver = _Solver(problem, points, rows, limits, show, {} if blocks is None else blocks)
+    solver = _Solver(problem, points, rows, limits, on_round, {} if blocks is None else blocks)
     with contextlib.closing(solver._threads):
         return solver.run(f)
 
@@ -101,11 +101,11 @@ class _Solver:
         points: Points,
         rows: Array,
         limits: Limits,
-        show: Callable[[dict[str, Any]], None],
-        blocks: _whole.Blocks,
+        on_round: Callable[[dict[str, Any]], None],
+        blocks: _small.Blocks,
     ) -> None:
         self._problem, self._points, self._rows, self._blocks = problem, points, rows, blocks
-        self._limits, self._show, self._threads = limits, show, Threads(limits.threads)
+        self._limits, self._on_round, self._threads = limits, on_round, Threads(limits.threads)
         self._outcome, self._started = Outcome(np.zeros(len(rows))), time.perf_counter()
         self._sums = np.bincount(problem.groups, problem.beta, problem.group_count)
         self._typical = float((problem.high - problem.low).sum()) / len(problem.beta)
@@ -164,8 +164,8 @@ class _Solver:
             return DeviceWorkspace(
                 problem, outcome.f, self._points, rows, plan, self._limits.device
             )
-        if _whole.takes(self._points, len(problem.beta), plan):
-            return _whole.WholeWorkspace(problem, outcome.f, self._points, rows, plan, self._blocks)
+        if _small.takes(self._points, len(problem.beta), plan):
+            return _small.SmallWorkspace(problem, outcome.f, self._points, rows, plan, self._blocks)
         if f is None:
             f = kernel_sums(self._points, rows, self._coefficients(), rows, plan, self._threads)
         outcome.f[:] = f
@@ -240,7 +240,7 @@ class _Solver:
             }
         )
         self._started = now
-        self._show(outcome.history[-1])
+        self._on_round(outcome.history[-1])
 
     def _has_drifted(self) -> bool:
         problem, f = self._problem, self._outcome.f

@@ -16,11 +16,11 @@ from forebay._system.terminal import Progress
 from forebay.errors import UsageError
 from forebay.memory.budget import Budget, Reservation, as_budget, unreserved
 from forebay.svm import _duplicates, _matrix, _probability
-from forebay.svm._history import Watcher
+from forebay.svm._history import Monitor
 from forebay.svm._matrix import Matrix
 from forebay.svm._model import Model
 from forebay.svm._planning import TooSmallError, plan_for
-from forebay.svm._points import LINEAR, PRECOMPUTED, RBF, Kernel, Points, Space
+from forebay.svm._points import LINEAR, PRECOMPUTED, RBF, InputSpace, Kernel, Points
 from forebay.svm._predicting import along_shifts
 from forebay.svm._problems import C_SVC, EPSILON_SVR, NU_SVC, NU_SVR, ONE_CLASS, pose, thresholds
 from forebay.svm._solver import Limits, has_outliers, solve
@@ -34,7 +34,7 @@ _POINTS_SHARE, _SOLVER_SHARE = 1 / 3, 3 / 4
 
 
 @dataclass(frozen=True)
-class Request:
+class Settings:
     kind: int
     kernel: Kernel
     cost: float
@@ -46,7 +46,7 @@ class Request:
 
 
 @dataclass(eq=False)
-class Solved:
+class Solution:
     """One problem's answer. `rows` are its support vectors among all of the data."""
 
     rows: Array
@@ -91,9 +91,9 @@ def device_for(device: Any, memory: Any) -> Budget | None:
     return as_budget(memory if is_gpus else None, str(find_device(device)))
 
 
-def trouble(solved: list[Solved], tolerance: float) -> str:
+def trouble(solutions: list[Solution], tolerance: float) -> str:
     """What to tell the user, if a problem was not solved."""
-    for one in (one for one in solved if one.trouble):
+    for one in (one for one in solutions if one.trouble):
         return (
             f"The solver did not reach the tolerance of {tolerance:g}, because {one.trouble}. Its "
             f"last gap was {one.history[-1]['gap']:.3g}. Scale the features, or lower C."
@@ -102,27 +102,27 @@ def trouble(solved: list[Solved], tolerance: float) -> str:
 
 
 def _fit_one(
-    request: Request, points: Points, data: tuple[Array, ...], asked: Array, show: Watcher
-) -> Solved:
+    settings: Settings, points: Points, data: tuple[Array, ...], asked: Array, monitor: Monitor
+) -> Solution:
     """`data` is rows, and their targets, weights and hashes."""
     rows, y, weights, hashes = data
     firsts, merged, owners = _duplicates.merge(hashes, y, weights)
-    problem = pose(request.kind, y[firsts], merged, request.cost, request.nu, request.epsilon)
-    outcome = solve(problem, points, rows[firsts], request.limits, show)
+    problem = pose(settings.kind, y[firsts], merged, settings.cost, settings.nu, settings.epsilon)
+    outcome = solve(problem, points, rows[firsts], settings.limits, monitor)
     first, last = thresholds(problem, outcome.f)
     rho, margin = (first + last) / 2, (first - last) / 2
-    limits = weights if request.kind in (NU_SVC, ONE_CLASS) else weights * request.cost
+    limits = weights if settings.kind in (NU_SVC, ONE_CLASS) else weights * settings.cost
     used, coefficients, bounded = _duplicates.share_out(
         problem.points, problem.beta, owners, limits
     )
-    if request.kind == NU_SVC:
+    if settings.kind == NU_SVC:
         if not margin > 0:
             raise UsageError("With this nu the classes have no margin between them. Raise nu.")
         coefficients, rho = coefficients / margin, rho / margin
         for record in outcome.history:
             record |= {name: record[name] / margin**2 for name in ("dual", "primal")}
             record["hinge_loss"] /= margin
-    solved = Solved(
+    solution = Solution(
         rows[used],
         coefficients,
         rho,
@@ -130,19 +130,19 @@ def _fit_one(
         len(rows),
         outcome.steps,
         bounded,
-        1 / margin if request.kind == NU_SVC else -margin,
+        1 / margin if settings.kind == NU_SVC else -margin,
         outcome.trouble,
         outcome.history,
     )
     if len(asked):
-        own = request.limits
+        own = settings.limits
         plan = plan_for(points.space, len(asked), len(asked), np.float64, own.memory, 2, False)
         with contextlib.closing(Threads(own.threads)) as threads:
-            sums = kernel_sums(points, solved.rows, solved.coefficients, asked, plan, threads)
-        solved.held_out, solved.history = sums - rho, []
-    if request.kernel.kind == LINEAR:
-        solved.rho += float(solved.coefficients @ along_shifts(points, solved.rows))
-    return solved
+            sums = kernel_sums(points, solution.rows, solution.coefficients, asked, plan, threads)
+        solution.held_out, solution.history = sums - rho, []
+    if settings.kernel.kind == LINEAR:
+        solution.rho += float(solution.coefficients @ along_shifts(points, solution.rows))
+    return solution
 
 
 def folds_of(y: Array, count: int, seed: int, *, stratified: bool) -> Array:
@@ -169,116 +169,118 @@ class _Data:
 
 
 def _job(
-    request: Request, data: _Data, pair: tuple[int, ...], fold: int | None, show: Watcher
+    settings: Settings, data: _Data, pair: tuple[int, ...], fold: int | None, monitor: Monitor
 ) -> Any:
-    """The problem's `Solved`, or for a fold the decisions for its held-out rows."""
+    """The problem's `Solution`, or for a fold the decisions for its held-out rows."""
     parts = data.of(pair)
     if fold is None:
-        return _fit_one(request, data.points, parts, np.empty(0, np.int64), show)
-    held = folds_of(parts[1], _FOLDS, request.seed, stratified=len(pair) == 2) == fold
+        return _fit_one(settings, data.points, parts, np.empty(0, np.int64), monitor)
+    held = folds_of(parts[1], _FOLDS, settings.seed, stratified=len(pair) == 2) == fold
     rest = tuple(part[~held] for part in parts)
     if not held.any() or held.all() or (len(pair) == 2 and np.ptp(rest[1]) == 0):
         return np.full(held.sum(), np.sign(rest[1].sum()))
-    if request.kind == NU_SVC:
+    if settings.kind == NU_SVC:
         smaller = min(rest[2][rest[1] == sign].sum() for sign in (1, -1))
-        request = dataclasses.replace(request, nu=min(request.nu, 2 * smaller / rest[2].sum()))
-    return _fit_one(request, data.points, rest, parts[0][held], show).held_out
+        settings = dataclasses.replace(settings, nu=min(settings.nu, 2 * smaller / rest[2].sum()))
+    return _fit_one(settings, data.points, rest, parts[0][held], monitor).held_out
 
 
-def points_of(request: Request, matrix: Matrix, memory: int) -> Points:
-    kernel = request.kernel
-    centres = kernel.kind == RBF or (kernel.kind == LINEAR and request.kind != ONE_CLASS)
-    space = Space(kernel, matrix, centres=centres, memory=memory)
+def points_of(settings: Settings, matrix: Matrix, memory: int) -> Points:
+    kernel = settings.kernel
+    centres = kernel.kind == RBF or (kernel.kind == LINEAR and settings.kind != ONE_CLASS)
+    space = InputSpace(kernel, matrix, centres=centres, memory=memory)
     return Points(matrix, space, int(memory * _POINTS_SHARE), is_symmetric=True)
 
 
 def train(
-    request: Request,
+    settings: Settings,
     matrix: Matrix,
     y: Array,
     weights: Array,
     labels: Array,
     budget: Budget,
     verbose: bool,
-) -> tuple[Model, list[Solved]]:
+) -> tuple[Model, list[Solution]]:
     """A classifier's `y` is each row's place in `labels`. It takes up to `limits.memory`."""
-    classifies, limits = request.kind in (C_SVC, NU_SVC), request.limits
+    classifies, limits = settings.kind in (C_SVC, NU_SVC), settings.limits
     with reserved(budget, limits.memory) as memory, one_blas_thread():
         # Each pair of classes has an answer and a history, and a job for each fold.
         held = math.comb(len(labels), 2) * (
-            _BYTES_A_PAIR + _BYTES_A_JOB * _FOLDS * request.probability
+            _BYTES_A_PAIR + _BYTES_A_JOB * _FOLDS * settings.probability
         )
-        points = points_of(request, matrix, left := max(memory - held, 0))
+        points = points_of(settings, matrix, left := max(memory - held, 0))
         kept = np.flatnonzero(weights > 0)
         members = [kept[y[kept] == own] for own in range(len(labels))] if classifies else [kept]
         data = _Data(points, points.hashes(), y, weights, members)
-        folds = [None, *range(_FOLDS * request.probability)]
+        folds = [None, *range(_FOLDS * settings.probability)]
         count = max(math.comb(len(labels), 2), 1) * len(folds)
         try:
             sizes = list(map(len, members))
-            request, workers = shared_out(request, points, sizes, left * _SOLVER_SHARE, count)
+            settings, workers = shared_out(settings, points, sizes, left * _SOLVER_SHARE, count)
             pairs = list(itertools.combinations(range(len(labels)), 2)) if classifies else [(0,)]
             jobs = list(itertools.product(pairs, folds))
-            solved, sigmoids = _run(request, data, jobs, workers, verbose)
+            solutions, sigmoids = _run(settings, data, jobs, workers, verbose)
         except TooSmallError as error:
             raise error.explained(memory, _SOLVER_SHARE, held, len(labels)) from None
-    model = _assemble(request, matrix, y, labels, pairs, solved, sigmoids)
-    return dataclasses.replace(model, tolerance=0) if has_outliers(points.space) else model, solved
+    model = _assemble(settings, matrix, y, labels, pairs, solutions, sigmoids)
+    return dataclasses.replace(model, tolerance=0) if has_outliers(
+        points.space
+    ) else model, solutions
 
 
 def shared_out(
-    request: Request, points: Points, classes: list[int], memory: float, jobs: int
-) -> tuple[Request, int]:
+    settings: Settings, points: Points, classes: list[int], memory: float, jobs: int
+) -> tuple[Settings, int]:
     """As many problems at once as have all the memory that they can use, and each one's limits.
 
     `classes` has the number of rows in each.
     """
-    limits, largest = request.limits, sum(sorted(classes)[-2:])
-    variables = largest * (2 if request.kind in (EPSILON_SVR, NU_SVR) else 1)
+    limits, largest = settings.limits, sum(sorted(classes)[-2:])
+    variables = largest * (2 if settings.kind in (EPSILON_SVR, NU_SVR) else 1)
     sizes = largest, variables, np.float64, memory, limits.working_set_size, limits.shrinking
     fitting = int(memory // plan_for(points.space, *sizes).nbytes)
     workers = max(min(limits.threads, jobs, fitting), 1) if limits.device is None else 1
     own = dataclasses.replace(limits, memory=memory / workers, threads=limits.threads // workers)
-    return dataclasses.replace(request, limits=own), workers
+    return dataclasses.replace(settings, limits=own), workers
 
 
 def _run(
-    request: Request, data: _Data, jobs: list[Any], workers: int, verbose: bool
-) -> tuple[list[Solved], Array]:
+    settings: Settings, data: _Data, jobs: list[Any], workers: int, verbose: bool
+) -> tuple[list[Solution], Array]:
     """Each pair's answer, and its sigmoid."""
-    solved, sigmoids, held_out = list[Solved](), [], list[Array]()
+    solutions, sigmoids, held_out = list[Solution](), [], list[Array]()
     with contextlib.ExitStack() as stack:
         counted = (100, "%") if len(jobs) == 1 else (len(jobs), "problems")
         progress = stack.enter_context(Progress("Solving", *counted)) if verbose else None
-        show = Watcher(progress if len(jobs) == 1 else None, request.limits.tolerance)
-        stack.callback(setattr, show, "has_left", True)
-        results = spread(_job, [(request, data, *job, show) for job in jobs], workers)
+        monitor = Monitor(progress if len(jobs) == 1 else None, settings.limits.tolerance)
+        stack.callback(setattr, monitor, "is_cancelled", True)
+        results = spread(_job, [(settings, data, *job, monitor) for job in jobs], workers)
         for (pair, fold), result in zip(jobs, results, strict=True):
-            (solved if fold is None else held_out).append(result)
+            (solutions if fold is None else held_out).append(result)
             if len(held_out) == _FOLDS:
-                sigmoids.append(_calibrate(request, data.of(pair)[1], held_out, len(pair) == 2))
+                sigmoids.append(_calibrate(settings, data.of(pair)[1], held_out, len(pair) == 2))
                 held_out = []
             if progress and len(jobs) > 1:
                 progress.advance()
         if progress:
-            progress.say(_summary(solved))
-    return solved, np.array(sigmoids).reshape(-1, 2)
+            progress.say(_summary(solutions))
+    return solutions, np.array(sigmoids).reshape(-1, 2)
 
 
-def _summary(solved: list[Solved]) -> str:
-    last = [one.history[-1] for one in solved]
+def _summary(solutions: list[Solution]) -> str:
+    last = [one.history[-1] for one in solutions]
     return (
         f"Solved in {sum(record['round'] for record in last):,} rounds and "
-        f"{sum(one.steps for one in solved):,} inner steps: gap {max(r['gap'] for r in last):.3g}, "
+        f"{sum(one.steps for one in solutions):,} inner steps: gap {max(r['gap'] for r in last):.3g}, "
         f"dual {sum(r['dual'] for r in last):.8g}, hinge loss "
         f"{np.mean([r['hinge_loss'] for r in last]):.4g}."
     )
 
 
 def _calibrate(
-    request: Request, y: Array, held_out: list[Array], classifies: bool
+    settings: Settings, y: Array, held_out: list[Array], classifies: bool
 ) -> tuple[float, float]:
-    decisions, folds = np.empty(len(y)), folds_of(y, _FOLDS, request.seed, stratified=classifies)
+    decisions, folds = np.empty(len(y)), folds_of(y, _FOLDS, settings.seed, stratified=classifies)
     for fold, values in enumerate(held_out):
         decisions[folds == fold] = values
     return (
@@ -289,17 +291,17 @@ def _calibrate(
 
 
 def _assemble(
-    request: Request,
+    settings: Settings,
     matrix: Matrix,
     y: Array,
     labels: Array,
     pairs: list[Any],
-    solved: list[Solved],
+    solutions: list[Solution],
     sigmoids: Array,
 ) -> Model:
-    classifies = request.kind in (C_SVC, NU_SVC)
+    classifies = settings.kind in (C_SVC, NU_SVC)
     is_used = np.zeros(len(y), bool)
-    for one in solved:
+    for one in solutions:
         is_used[one.rows] = True
     support = np.flatnonzero(is_used)
     if classifies:
@@ -307,21 +309,21 @@ def _assemble(
     places = np.zeros(len(y), np.int64)
     places[support] = np.arange(len(support))
     coefficients = np.zeros((len(labels) - 1 if classifies else 1, len(support)))
-    for pair, one in zip(pairs, solved, strict=True):
+    for pair, one in zip(pairs, solutions, strict=True):
         row = np.where(y[one.rows] == pair[0], pair[1] - 1, pair[0]) if classifies else 0
         coefficients[row, places[one.rows]] = one.coefficients
-    is_gram = request.kernel.kind == PRECOMPUTED
+    is_gram = settings.kernel.kind == PRECOMPUTED
     return Model(
-        request.kind,
-        request.kernel,
+        settings.kind,
+        settings.kernel,
         np.empty((len(support), 0)) if is_gram else _matrix.take(matrix, support),
         support,
         coefficients,
-        np.array([one.rho for one in solved]),
+        np.array([one.rho for one in solutions]),
         labels,
         np.bincount(y[support], minlength=len(labels)) if classifies else np.array([len(support)]),
         sigmoids[:, 0],
         sigmoids[:, 1] if classifies else np.empty(0),
         np.arange(len(labels)),
-        request.limits.tolerance,
+        settings.limits.tolerance,
     )

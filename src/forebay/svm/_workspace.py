@@ -81,7 +81,7 @@ class Workspace:
     def __init__(
         self, problem: Problem, f: Array, points: Points, rows: Array, plan: Plan, threads: Threads
     ) -> None:
-        self._whole, self._all_f, self._points, self._all_rows = problem, f, points, rows
+        self._full, self._all_f, self._points, self._all_rows = problem, f, points, rows
         self._plan, self._threads = plan, threads
         self._aside: list[_SetAside] = []
         self._rounds = 0
@@ -90,22 +90,22 @@ class Workspace:
         self._activate(np.arange(len(problem.beta)))
 
     def _activate(self, variables: Array) -> None:
-        whole, self._variables = self._whole, variables
+        full, self._variables = self._full, variables
         is_active = np.zeros(len(self._all_rows), bool)
-        is_active[whole.points[variables]] = True
+        is_active[full.points[variables]] = True
         self._active = np.flatnonzero(is_active)
         self._rows = self._all_rows[self._active]
         self._f = aligned((padded(len(self._active)),), np.float64)
         self._f[: len(self._active)] = self._all_f[self._active]
-        parts = whole.targets, whole.low, whole.high, whole.groups, whole.beta
-        points = (np.cumsum(is_active) - 1)[whole.points[variables]]
-        self._problem = Problem(points, *(part[variables] for part in parts), whole.group_count)  # type: ignore[call-arg, arg-type]
+        parts = full.targets, full.low, full.high, full.groups, full.beta
+        points = (np.cumsum(is_active) - 1)[full.points[variables]]
+        self._problem = Problem(points, *(part[variables] for part in parts), full.group_count)  # type: ignore[call-arg, arg-type]
         self._columns: Tiled | None = None
         self._cache: RowCache | None = None
 
     def store(self) -> None:
         """Write β and `f` back."""
-        self._whole.beta[self._variables] = self._problem.beta
+        self._full.beta[self._variables] = self._problem.beta
         self._all_f[self._active] = self._f[: len(self._active)]
 
     def close(self) -> None:
@@ -121,15 +121,15 @@ class Workspace:
         if not self._aside:
             return False
         self.store()
-        self._columns, whole = None, self._whole
+        self._columns, full = None, self._full
         for aside in self._aside:
-            rows = self._all_rows[whole.points[aside.variables]]
-            changes, chosen = whole.beta[aside.variables] - aside.beta, self._all_rows[aside.points]
+            rows = self._all_rows[full.points[aside.variables]]
+            changes, chosen = full.beta[aside.variables] - aside.beta, self._all_rows[aside.points]
             self._all_f[aside.points] += kernel_sums(
                 self._points, rows, changes, chosen, self._plan, self._threads
             )
         self._aside, self._members, self._rounds = [], self._variables[self._members], 0
-        self._activate(np.arange(len(whole.beta)))
+        self._activate(np.arange(len(full.beta)))
         return True
 
     def _shrink(self) -> None:
@@ -215,7 +215,7 @@ class Workspace:
 
     def _cached(self) -> RowCache | None:
         plan = self._plan
-        if not self._cache and plan.cached_rows and (columns := self._laid_out()).whole:
+        if not self._cache and plan.cached_rows and (columns := self._laid_out()).full:
             self._cache = RowCache(
                 self._points, self._rows, columns.first, plan.cached_rows, plan.dtype
             )

@@ -27,7 +27,7 @@ def takes(points: Points, variables: int, plan: Plan) -> bool:
     return plan.size >= variables and (points.space.method == "panels" or points.stored is not None)
 
 
-class WholeWorkspace:
+class SmallWorkspace:
     """As `Workspace`. It works out `f` itself, and keeps it and β up to date in place."""
 
     def __init__(
