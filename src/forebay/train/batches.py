@@ -59,7 +59,7 @@ def first_rows(value: Any, count: int) -> Any:
     return value if value is None or getattr(value, "ndim", 1) == 0 else value[:count]
 
 
-class Caller:
+class ModelAdapter:
     """Knows how one model takes its batches."""
 
     def __init__(self, model: nn.Module) -> None:

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from forebay._system.terminal import warn
 from forebay.errors import UsageError
-from forebay.train.batches import Batch, Caller, EachView, logits_of, own_loss
+from forebay.train.batches import Batch, EachView, ModelAdapter, logits_of, own_loss
 from forebay.train.targets import TargetLoss
 from forebay.train.tensors import IGNORED, Loss, default_loss
 
@@ -79,14 +79,14 @@ class Criterion:
         self.has_columns = isinstance(loss, TargetLoss)
         """Whether each column of `y` is known to be a target of its own."""
 
-    def __call__(self, output: Any, batch: Batch, caller: Caller) -> BatchLoss:
+    def __call__(self, output: Any, batch: Batch, adapter: ModelAdapter) -> BatchLoss:
         """A model's own loss comes before the default. Any other is first tried on the output as
         it is, and if it cannot take that, on its logits."""
         y = batch.y
         if isinstance(output, Tensor) and y is not None:
             return self._measure(output, y)
         if self._loss is default_loss and (value := own_loss(output)) is not None:
-            weight = caller.counted(batch)
+            weight = adapter.counted(batch)
             return BatchLoss(value.mean() if weight else logits_of(output)[:0].sum(), weight)
         if y is None and (self._loss is default_loss or isinstance(output, Tensor)):
             raise UsageError(
@@ -112,7 +112,7 @@ class Criterion:
         if self._loss is default_loss and (weight := _labelled(scores, y)):
             self.outputs = ""
             return BatchLoss(default_loss(scores, y), weight, ignored=IGNORED)
-        with _Watch(logits_of(scores), y) as watch:
+        with _LossRecorder(logits_of(scores), y) as recorder:
             value = self._loss(scores, y)
         if not isinstance(value, Tensor) or value.numel() != 1:
             found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
@@ -120,14 +120,14 @@ class Criterion:
                 f"The loss must give a tensor of one number for a batch, and gave {found:.60}.\n"
                 'Use reduction="mean".'
             )
-        if len(watch.outputs) == 1:
-            (self.outputs,) = watch.outputs
-        for call in watch.calls:
-            if call.value is value and not (call.is_sum and _is_among(value, watch.changed)):
-                return BatchLoss(value, call.weight, call.is_sum, watch.ignored)
+        if len(recorder.outputs) == 1:
+            (self.outputs,) = recorder.outputs
+        for call in recorder.calls:
+            if call.value is value and not (call.is_sum and _is_among(value, recorder.changed)):
+                return BatchLoss(value, call.weight, call.is_sum, recorder.ignored)
         # What is done with a sum cannot be seen, but a mean that is scaled or shifted stays one.
-        weights = watch.divisors
-        if len(weights) > 1 and watch.is_uneven and not self._has_warned:
+        weights = recorder.divisors
+        if len(weights) > 1 and recorder.is_uneven and not self._has_warned:
             self._has_warned = True
             warn(
                 "The loss adds up means with different divisors, from class weights or ignored "
@@ -135,7 +135,7 @@ class Criterion:
                 'they are cut. To avoid that, use reduction="sum" and divide by len(y).'
             )
         divisor = weights.pop() if len(weights) == 1 else size or len(y)
-        return BatchLoss(value, divisor, ignored=watch.ignored)
+        return BatchLoss(value, divisor, ignored=recorder.ignored)
 
 
 def _labelled(scores: Any, y: Any) -> int:
@@ -145,7 +145,7 @@ def _labelled(scores: Any, y: Any) -> int:
     return 0
 
 
-class _Watch(TorchFunctionMode):
+class _LossRecorder(TorchFunctionMode):
     """Notes each of torch's losses that reduces, and keeps each sample with its own target."""
 
     def __init__(self, scores: Any, y: Tensor) -> None:

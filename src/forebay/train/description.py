@@ -29,7 +29,7 @@ def describe(
     scheduler: Any,
     stored: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """`stored` is what an earlier sitting said."""
+    """`stored` is the description in the folder, if the run is being resumed."""
     job = {
         "model": _describe_model(model),
         "loss": name_of(loss),

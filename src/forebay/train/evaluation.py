@@ -14,7 +14,7 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 
 from forebay.errors import DataError, UsageError
 from forebay.loader.loader import Loader
-from forebay.train.batches import Batch, Caller, EachView, first_rows, logits_of
+from forebay.train.batches import Batch, EachView, ModelAdapter, first_rows, logits_of
 from forebay.train.criterion import Criterion
 from forebay.train.metrics import Tally
 from forebay.train.ranks import Ranks
@@ -46,10 +46,12 @@ def has_views(loader: Any) -> bool:
     return isinstance(loader, Loader) and isinstance(loader._plan.outputs[0], slice)
 
 
-def output_of(model: nn.Module, caller: Caller, batch: Batch, views: bool, outputs: str) -> Any:
+def output_of(
+    model: nn.Module, adapter: ModelAdapter, batch: Batch, views: bool, outputs: str
+) -> Any:
     """Of a model that takes one view at a time, the mean over views or, for rival classes, the
     logarithms of the mean probabilities. `views` says that `x` has an axis of them."""
-    output = EachView(map(model, batch.x.unbind(1))) if views else caller(model, batch)
+    output = EachView(map(model, batch.x.unbind(1))) if views else adapter(model, batch)
     if not isinstance(output, EachView):
         return output
     each = torch.stack(logits_of(output)).float()
@@ -75,7 +77,7 @@ class Evaluation:
         self, model: nn.Module, ranks: Ranks | None = None, stop: Callable[[], bool] = bool
     ) -> dict[str, float]:
         """The metrics, or none if `stop` asked for an end."""
-        caller, views = Caller(model), has_views(self.batches)
+        adapter, views = ModelAdapter(model), has_views(self.batches)
         columns = self.criterion.has_columns
         started, tally, batches = time.perf_counter(), Tally(columns), 0
         left = _own_samples(self.batches)
@@ -83,15 +85,15 @@ class Evaluation:
             for batch in self.batches:
                 if stop():
                     return {}
-                x, y, size = caller.split(batch)
+                x, y, size = adapter.split(batch)
                 if size > left:
                     x, y, size = first_rows(x, left), first_rows(y, left), left
                 batches, left = batches + 1, left - size
                 if not size:
                     continue
                 own = Batch(x, y := self._renumbered(y), size)
-                output = output_of(model, caller, own, views, self.criterion.outputs)
-                loss, scores = self.criterion(output, own, caller), logits_of(output)
+                output = output_of(model, adapter, own, views, self.criterion.outputs)
+                loss, scores = self.criterion(output, own, adapter), logits_of(output)
                 tally.add(kind_of(self.criterion.outputs, scores, y, columns), scores, own, loss)
         if ranks and ranks.size > 1:
             tally, *others = ranks.gather(tally)

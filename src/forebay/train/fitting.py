@@ -19,11 +19,11 @@ from forebay.loader.loader import Loader
 from forebay.train.criterion import Criterion
 from forebay.train.description import describe, name_of
 from forebay.train.evaluation import Evaluation, is_divided
-from forebay.train.feed import Feed
 from forebay.train.loop import Loop, Result
 from forebay.train.offloading import offloading
 from forebay.train.ranks import Ranks
 from forebay.train.rates import check_scheduler, cosine
+from forebay.train.resumable_loader import ResumableLoader
 from forebay.train.run_folder import RunFolder
 from forebay.train.settings import DEFAULT_EPOCHS, Settings
 from forebay.train.stepping import Stepper
@@ -180,7 +180,11 @@ def run(
 ) -> Result:
     """Train in a folder that is claimed. The second loss, if any, is for evaluation."""
     loss, eval_loss = losses
-    feed, criterion, evaluation = Feed(train_loader, device_of(model)), Criterion(loss), None
+    resumable, criterion, evaluation = (
+        ResumableLoader(train_loader, device_of(model)),
+        Criterion(loss),
+        None,
+    )
     if eval_loader is not None:
         specs = [getattr(_table_of(loader), "spec", None) for loader in (train_loader, eval_loader)]
         if None not in specs and specs[0] != specs[1]:
@@ -204,7 +208,7 @@ def run(
         offloading(model, optimizer, train_loader, settings, ranks) as hooks,
     ):
         stepper = Stepper(model, criterion, optimizer, schedule, settings, ranks, hooks)
-        return Loop(stepper, feed, evaluation, settings, folder, ranks).run()
+        return Loop(stepper, resumable, evaluation, settings, folder, ranks).run()
 
 
 def _table_of(loader: Any) -> Expander | None:

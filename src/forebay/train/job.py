@@ -80,7 +80,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Resources:
-    """What may differ from one sitting of a run to the next."""
+    """What may be changed when a run is resumed."""
 
     memory: str | None = None
     workers: int | None = None

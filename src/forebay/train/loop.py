@@ -18,10 +18,10 @@ from forebay.errors import DataError, UsageError
 from forebay.memory.weights.offloading import weights_of
 from forebay.train import metrics as measures
 from forebay.train.evaluation import Evaluation
-from forebay.train.feed import Feed
 from forebay.train.interruption import Interruption
 from forebay.train.modes import training
 from forebay.train.ranks import Ranks
+from forebay.train.resumable_loader import ResumableLoader
 from forebay.train.run_folder import BEST_NAME, RunFolder
 from forebay.train.settings import Settings
 from forebay.train.state_file import encode, read_notes, read_state, write_state
@@ -85,17 +85,17 @@ class Loop:
     def __init__(
         self,
         stepper: Stepper,
-        feed: Feed,
+        loader: ResumableLoader,
         evaluation: Evaluation | None,
         settings: Settings,
         folder: RunFolder,
         ranks: Ranks,
     ) -> None:
-        self._stepper, self._feed, self._evaluation = stepper, feed, evaluation
+        self._stepper, self._loader, self._evaluation = stepper, loader, evaluation
         self._settings, self._folder, self._ranks = settings, folder, ranks
         self._epochs, self._max_steps = settings.epochs or math.inf, settings.max_steps or math.inf
         self._counts, self._interruption = _Counts(), Interruption()
-        self._recorder = feed.watched._recorder
+        self._recorder = loader.watched._recorder
         self._best, self._said_at = -math.inf, 0
         self._saved: tuple[int, int] = (0, 0)
         self._warned = self._has_begun = False
@@ -103,9 +103,9 @@ class Loop:
     def run(self) -> Result:
         encode(self._stepper.state_dict(), "", {})  # Better refused now than at the first save.
         self._resume()
-        counts, feed = self._counts, self._feed
-        each = -(-feed.length // self._settings.accumulate)
-        total = min(counts.step + (self._epochs - feed.epochs) * each, self._max_steps)
+        counts, loader = self._counts, self._loader
+        each = -(-loader.length // self._settings.accumulate)
+        total = min(counts.step + (self._epochs - loader.epochs) * each, self._max_steps)
         self._started = time.perf_counter() - counts.seconds
         self._saved_at = time.perf_counter()
         self._restart_interval()
@@ -138,12 +138,12 @@ class Loop:
             self._counts = counts = _Counts(**state["counts"])
             self._stepper.load_state_dict(state)
             own = state["random"][ranks.rank] if ranks.rank < len(state["random"]) else None
-            self._feed.load_state_dict(state["loader"], own)
+            self._loader.load_state_dict(state["loader"], own)
             self._saved = counts.step, counts.evaluated_step
-            if counts.step > self._max_steps or self._feed.epochs > self._epochs:
+            if counts.step > self._max_steps or self._loader.epochs > self._epochs:
                 raise UsageError(
                     f"{folder.path} has run for {count(counts.step, 'step')} and "
-                    f"{self._feed.epochs:.3g} epochs already, which is more than is asked for "
+                    f"{self._loader.epochs:.3g} epochs already, which is more than is asked for "
                     "now.\n"
                     "Ask for at least as much, or give a new output folder."
                 )
@@ -157,28 +157,28 @@ class Loop:
 
     def _share(self) -> float:
         """How much of the run is done."""
-        return max(self._counts.step / self._max_steps, self._feed.epochs / self._epochs)
+        return max(self._counts.step / self._max_steps, self._loader.epochs / self._epochs)
 
     def _is_done(self) -> bool:
-        is_over = self._counts.step >= self._max_steps or self._feed.epochs >= self._epochs
+        is_over = self._counts.step >= self._max_steps or self._loader.epochs >= self._epochs
         return is_over or self._counts.ended_early == [self._epochs, self._max_steps]
 
     def _train_epoch(self) -> None:
-        feed, stepper, before = self._feed, self._stepper, self._counts.step
-        batches = feed.batches()
-        expected = feed.left
+        loader, stepper, before = self._loader, self._stepper, self._counts.step
+        batches = loader.batches()
+        expected = loader.left
         try:
             for batch in batches:
                 if not self._has_begun:  # The wait for the very first batch is start-up.
                     self._has_begun = True
                     self._restart_interval()
-                feed.took_batch()
-                is_last = stepper.batches + 1 == self._settings.accumulate or not feed.left
-                stepper.backward(stepper.caller.split(batch), is_last=is_last)
+                loader.took_batch()
+                is_last = stepper.batches + 1 == self._settings.accumulate or not loader.left
+                stepper.backward(stepper.adapter.split(batch), is_last=is_last)
                 del batch
                 if is_last:
-                    self._step(ends_epoch=not feed.left)
-                    if self._counts.step >= self._max_steps or (feed.left and self._is_done()):
+                    self._step(ends_epoch=not loader.left)
+                    if self._counts.step >= self._max_steps or (loader.left and self._is_done()):
                         return
         except RuntimeError:
             # Ctrl-C reaches a DataLoader's worker processes too, and ends them.
@@ -194,8 +194,8 @@ class Loop:
             )
         if stepper.batches:  # The loader was shorter than it said, as skipped samples make it.
             self._step(ends_epoch=False)
-        feed.end_epoch()
-        if feed.left:
+        loader.end_epoch()
+        if loader.left:
             self._meet_schedules(ends_epoch=True)
 
     def _step(self, *, ends_epoch: bool) -> None:
@@ -208,9 +208,9 @@ class Loop:
         if not math.isfinite(loss):
             raise self._diverged(f"The loss is {loss} at step {counts.step + 1:,}")
         stepper.step(
-            divisor := 1 if sums else weight, counts.step, self._share(), self._feed.epochs
+            divisor := 1 if sums else weight, counts.step, self._share(), self._loader.epochs
         )
-        self._feed.took_step()
+        self._loader.took_step()
         counts.step, counts.samples = counts.step + 1, counts.samples + int(samples)
         interval = self._interval
         interval.samples, interval.loss = interval.samples + int(samples), interval.loss + loss
@@ -254,7 +254,9 @@ class Loop:
         spent, trained = counts.evaluation_seconds, elapsed - counts.evaluation_seconds
         cost = counts.metrics.get("seconds")
         if cost is None:
-            cost = trained / self._feed.epochs * self._feed.relative_size(self._evaluation.batches)
+            cost = (
+                trained / self._loader.epochs * self._loader.relative_size(self._evaluation.batches)
+            )
         allowed = trained * _EVALUATION_SHARE / (1 - _EVALUATION_SHARE)
         return spent + cost <= allowed and spent + 3 * cost <= allowed / self._share()
 
@@ -274,7 +276,7 @@ class Loop:
 
     def _note(self, line: dict[str, float]) -> str:
         return (
-            f"epoch {self._feed.epochs:.2f}  loss {line['loss']:.4g}  "
+            f"epoch {self._loader.epochs:.2f}  loss {line['loss']:.4g}  "
             f"{line['samples_per_s']:,.0f} samples/s"
         )
 
@@ -327,7 +329,7 @@ class Loop:
     def _steer(self, evaluation: Evaluation) -> None:
         """What follows from an evaluation: a lower rate, or an early end."""
         counts, settings, stepper = self._counts, self._settings, self._stepper
-        stepper.rates.evaluated(counts.metrics, self._feed.epochs)
+        stepper.rates.evaluated(counts.metrics, self._loader.epochs)
         counts.evaluations_since += 1
         if (loss := counts.metrics["loss"]) + abs(loss) * _LEAST_GAIN < counts.least_loss:
             counts.least_loss, counts.evaluations_since = loss, 0
@@ -355,8 +357,8 @@ class Loop:
             state = {
                 **self._stepper.state_dict(),
                 "counts": dataclasses.asdict(counts),
-                "loader": self._feed.state_dict(),
-                "random": self._ranks.gather(self._feed.own_state()),
+                "loader": self._loader.state_dict(),
+                "random": self._ranks.gather(self._loader.own_state()),
             }
             keep = self._settings.keep_checkpoints
             self._ranks.first(lambda: self._folder.note_outputs(self._stepper.criterion.outputs))
@@ -382,7 +384,7 @@ class Loop:
         )
 
     def _report(self) -> Report:
-        traces: list[Any] = self._ranks.gather(self._feed.watched._trace())
+        traces: list[Any] = self._ranks.gather(self._loader.watched._trace())
         # The others wait for the slowest rank inside their steps, where it does not show.
         slowest = max(range(len(traces)), key=lambda rank: traces[rank].seconds["wait"])
         trace = traces[slowest]

@@ -27,7 +27,7 @@ def check_scheduler(scheduler: Any) -> None:
         raise UsageError(f"scheduler must be one of torch's or timm's, not {scheduler!r:.60}.")
 
 
-class Rates:
+class LearningRates:
     def __init__(self, optimizer: Optimizer, schedule: Any, warmup_steps: int) -> None:
         self._optimizer, self._schedule, self._warmup_steps = optimizer, schedule, warmup_steps
         is_own = not (isinstance(schedule, LRScheduler) or _is_timms(schedule))

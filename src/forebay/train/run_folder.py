@@ -100,7 +100,7 @@ class RunFolder:
             yield
 
     def stored_job(self) -> dict[str, Any]:
-        """What an earlier sitting said of the job, if there was one."""
+        """The description of the job, if the run has been started before."""
         path = self.path / JOB_NAME
         return read_versioned(path, _FORMAT) if path.exists() else {}
 

@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 
 from forebay.memory.weights.tensor import in_order
 from forebay.train.average import Average
-from forebay.train.batches import Batch, Caller, logits_of
+from forebay.train.batches import Batch, ModelAdapter, logits_of
 from forebay.train.criterion import BatchLoss, Criterion
 from forebay.train.evaluation import autocast
 from forebay.train.ranks import Ranks
-from forebay.train.rates import Rates
+from forebay.train.rates import LearningRates
 from forebay.train.settings import Settings
 from forebay.train.tensors import device_of
 
@@ -33,9 +33,9 @@ class Stepper:
     ) -> None:
         self.model = model.module if isinstance(model, DistributedDataParallel) else model
         self.device, self.optimizer, self.criterion = device_of(model), optimizer, criterion
-        self.rates = Rates(optimizer, schedule, settings.warmup_steps)
+        self.rates = LearningRates(optimizer, schedule, settings.warmup_steps)
         self.average = None if settings.ema is None else Average(self.model, settings.ema)
-        self.caller, self._most_norm = Caller(self.model), settings.clip_grad_norm
+        self.adapter, self._most_norm = ModelAdapter(self.model), settings.clip_grad_norm
         self._precision, self._ranks = (precision := settings.precision), ranks
         self._offload = offload or contextlib.nullcontext()
         self._scaler = torch.GradScaler(self.device.type) if precision == "float16" else None
@@ -58,9 +58,9 @@ class Stepper:
         parallel = self._parallel
         with parallel.no_sync() if parallel and not is_last else contextlib.nullcontext():
             with self._offload, autocast(self.device, self._precision):
-                output = self.caller(parallel or self.model, batch)
+                output = self.adapter(parallel or self.model, batch)
                 if batch.size:
-                    loss = self.criterion(output, batch, self.caller)
+                    loss = self.criterion(output, batch, self.adapter)
                 else:  # A rank with no sample must still take part in the exchange.
                     scores = logits_of(output)
                     views = scores if isinstance(scores, list) else [scores]

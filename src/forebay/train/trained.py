@@ -22,7 +22,7 @@ from forebay.errors import DataError, UsageError
 from forebay.loader.loader import Loader
 from forebay.memory.budget import Budget, as_budget
 from forebay.memory.streams import find_device
-from forebay.train.batches import Caller, logits_of
+from forebay.train.batches import ModelAdapter, logits_of
 from forebay.train.criterion import Criterion, outputs_for
 from forebay.train.evaluation import Evaluation, evaluating, has_views, output_of
 from forebay.train.image_task import pictures, read_targets
@@ -215,14 +215,14 @@ def predict(
 def _predictions(
     trained: _Trained, source: contextlib.AbstractContextManager[Any], *, has_keys: bool
 ) -> Iterator[dict[str, Any]]:
-    model, caller, done = trained.model, Caller(trained.model), 0
+    model, adapter, done = trained.model, ModelAdapter(trained.model), 0
     with source as batches:
         in_order = isinstance(batches, Loader) and batches._is_in_order
         name = getattr(batches.dataset, "key", int) if in_order else int
         for batch in batches:
-            own = caller.split(batch, labelled=False)
+            own = adapter.split(batch, labelled=False)
             with evaluating(model, "float32"):
-                output = output_of(model, caller, own, has_views(batches), trained.outputs)
+                output = output_of(model, adapter, own, has_views(batches), trained.outputs)
             keys = (has_keys and batch[2]) or map(name, range(done, done + own.size))
             scores, done = logits_of(output), done + own.size
             for key, answer in zip(keys, _answers(scores, trained), strict=True):

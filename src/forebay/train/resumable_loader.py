@@ -31,7 +31,7 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
         torch.cuda.set_rng_state(state["cuda"], device)
 
 
-class Feed:
+class ResumableLoader:
     """forebay's loader is put where it was. Any other is run again from the start of the epoch,
     with the generators as they were then, and the batches already used are passed over."""
 
