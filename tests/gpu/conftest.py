@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from forebay.memory import streams as real
-from forebay.memory.residency import Residency
+from forebay.memory.core import PoolCore
 
 MILLISECOND = 2_000_000  # Of a GPU's cycles, roughly.
 
@@ -71,7 +71,7 @@ class StandIn:
 
 @pytest.fixture
 def streams(monkeypatch):
-    stand_in, lock = StandIn(), Residency.lock
+    stand_in, lock = StandIn(), PoolCore.lock
 
     def told(core, entry, *, writes):
         stand_in._local.writes = writes
@@ -80,7 +80,7 @@ def streams(monkeypatch):
         finally:
             stand_in._local.writes = True
 
-    monkeypatch.setattr(Residency, "lock", told)
+    monkeypatch.setattr(PoolCore, "lock", told)
     monkeypatch.setattr("forebay.memory.streams.streams_of", lambda device: stand_in)
     return stand_in
 

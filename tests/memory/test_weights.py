@@ -176,23 +176,23 @@ def test_an_update_that_met_a_full_disk_goes_on_once_there_is_room():
     assert train(model, ours) == train(plain, theirs)
 
 
-def test_a_steps_reads_are_foreseen(monkeypatch):
+def test_a_steps_reads_are_predicted(monkeypatch):
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(40)))
     core = (pool := fb.Pool(TIGHT))._core
     optimizer = AdamW(fb.offload_weights(model, pool).parameters())
     steps = functools.partial(train, model, optimizer, loss=lambda m: m(torch.ones(64)).sum())
     steps(3)
-    foreseen, lock = [], core.lock
+    predicted, lock = [], core.lock
 
     def watched(entry, writes):
-        foreseen.append(entry in core.policy.foreseen or entry.buffer is not None)
+        predicted.append(entry in core.policy.predicted or entry.buffer is not None)
         return lock(entry, writes=writes)
 
     monkeypatch.setattr(core, "lock", watched)
     steps(2)
-    assert len(foreseen) > 300
-    assert sum(foreseen) > 0.97 * len(foreseen)
+    assert len(predicted) > 300
+    assert sum(predicted) > 0.97 * len(predicted)
 
 
 def test_a_dropped_model_leaves_the_pool():

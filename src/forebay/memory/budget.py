@@ -43,7 +43,7 @@ class Budget:
         else:
             self._device, free, limit = _gpu_memory(device)
         size = free if size is None else size
-        self._nbytes = self._whole = parse_size("memory", size)
+        self._nbytes = self._undivided = parse_size("memory", size)
         if self._nbytes > limit:
             warn(
                 f"The budget of {format_size(self._nbytes)} is more than the {format_size(limit)} "
@@ -59,7 +59,7 @@ class Budget:
     @property
     def nbytes(self) -> int:
         """The limit, in bytes."""
-        if self._is_divided and (share := self._whole // local_ranks()) != self._nbytes:
+        if self._is_divided and (share := self._undivided // local_ranks()) != self._nbytes:
             with self._lock:
                 self._nbytes = share
                 self._divide()
@@ -75,7 +75,7 @@ class Budget:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process gets a budget of its own, of the same size."""
-        return as_budget, (self._whole, self._device), {"_is_divided": self._is_divided}
+        return as_budget, (self._undivided, self._device), {"_is_divided": self._is_divided}
 
     def __deepcopy__(self, memo: Any) -> "Budget":
         """scikit-learn's `clone` copies arguments, and its clones must still share."""

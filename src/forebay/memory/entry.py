@@ -36,7 +36,7 @@ class Entry:
     is_written: bool = False
     busy: bool = False
     is_fetching: bool = False
-    is_awaited: bool = False
+    is_prefetched: bool = False
     """It has been prefetched, and not used since."""
     is_freed: bool = False
 

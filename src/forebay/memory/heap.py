@@ -15,7 +15,7 @@ _LEAST_SLACK, _MOST_SLACK = MIB // 2, 48 * MIB
 _SLACK_SHARE = 24
 
 
-class Heap:
+class HeapTrimmer:
     def __init__(self) -> None:
         self._process, self._unchecked = psutil.Process(), 0
         self._others: float = math.inf
@@ -26,7 +26,9 @@ class Heap:
         self._unchecked += moved
         return self._unchecked >= MIB
 
-    def tend(self, *, held: int, reserved: int, unreserved: int, has_evicted: bool) -> None:
+    def trim_if_grown(
+        self, *, held: int, reserved: int, unreserved: int, has_evicted: bool
+    ) -> None:
         """Trim it if it has outgrown what the pool leaves of its budget."""
         self._unchecked, room = 0, reserved + unreserved - held
         # Until tensors come back in the pool's own pages, the heap's free blocks are used again.

@@ -20,11 +20,11 @@ from forebay._system.reading import PAGE
 from forebay._system.sizes import Size
 from forebay.errors import UsageError
 from forebay.memory.budget import Budget
+from forebay.memory.core import PoolCore
 from forebay.memory.entry import Entry
 from forebay.memory.layouts import Strided, storage_bytes
 from forebay.memory.policies import NEVER
 from forebay.memory.pool import Pool
-from forebay.memory.residency import Residency
 from forebay.memory.stats import Stats
 
 # Looked at with each save: this many of the newest storages that others held, and of the rest.
@@ -43,7 +43,7 @@ class _Stored:
 
     __slots__ = ("__weakref__", "buffer", "core", "entry", "is_narrowed", "saves")
 
-    def __init__(self, buffer: Tensor, core: Residency) -> None:
+    def __init__(self, buffer: Tensor, core: PoolCore) -> None:
         self.buffer: Tensor | None = buffer
         self.core, self.is_narrowed = core, False
         self.entry: Entry | None = None
@@ -120,7 +120,7 @@ class offload:
         if self._pool is not self._memory:
             self._pool.close()
 
-    def _core_for(self, tensor: Tensor) -> Residency | None:
+    def _core_for(self, tensor: Tensor) -> PoolCore | None:
         is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
         if (
             not is_plain
@@ -244,7 +244,7 @@ class offload:
                     earlier = [-other for other, _ in stored.saves if other < used]
                     core.policy.expect(stored.entry, min(earlier, default=NEVER))
             # Weights that share the pool are fetched ahead too, and need their part of it.
-            room = core.foreseen_bytes if core.policy.foreseen else core.budget.nbytes
+            room = core.prefetch_bytes if core.policy.predicted else core.budget.nbytes
             seen = {current.entry}
             for coming in range(number - 1, max(number - _MOST_AHEAD, 0), -1):
                 stored = saved.stored if (saved := self._saves.get(coming)) else None

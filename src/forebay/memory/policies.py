@@ -17,7 +17,7 @@ POLICIES = ("planned", "lru", "mru", "lfu", "min_evict", "align_memory")
 UNKNOWN, NEVER = 1 << 50, 1 << 51
 
 _SOON = -(1 << 49)
-_LOOK_AHEAD, _MOST_FORESEEN = 16, 64
+_LOOK_AHEAD, _MOST_PREDICTED = 16, 64
 
 
 class Policy:
@@ -28,7 +28,7 @@ class Policy:
         self._now = self._releases = 0
         self._forecast = Forecast()
         self.named: dict[Hashable, Entry] = {}
-        self.foreseen: dict[Entry, float] = {}
+        self.predicted: dict[Entry, float] = {}
         """What is expected next, in order and with its time. It is the last to go."""
         self._plan: list[Entry] = []
         self._plan_start = self._cursor = 0
@@ -89,7 +89,7 @@ class Policy:
         self._now += 1
         gap = self._forecast.see(entry.name)
         entry.uses, entry.used_at = entry.uses + 1, self._now
-        self.foreseen.pop(entry, None)
+        self.predicted.pop(entry, None)
         if entry.announced:
             self._cursor = entry.announced.popleft() + 1
             entry.next_use = self._announced_use(entry)
@@ -98,19 +98,19 @@ class Policy:
         else:
             entry.next_use = UNKNOWN - self._releases
 
-    def foresee(self, nbytes: int) -> None:
-        """Set `foreseen` to about so many bytes."""
-        before, self.foreseen = self.foreseen, {}
-        for time, name in enumerate(self._forecast.coming(_MOST_FORESEEN), start=self._now + 1):
-            if (entry := self.named.get(name)) and entry not in self.foreseen:
-                if (nbytes := nbytes - entry.nbytes) < 0 and self.foreseen:
+    def predict(self, nbytes: int) -> None:
+        """Set `predicted` to about so many bytes."""
+        before, self.predicted = self.predicted, {}
+        for time, name in enumerate(self._forecast.coming(_MOST_PREDICTED), start=self._now + 1):
+            if (entry := self.named.get(name)) and entry not in self.predicted:
+                if (nbytes := nbytes - entry.nbytes) < 0 and self.predicted:
                     break
-                self.foreseen[entry] = time
+                self.predicted[entry] = time
                 if before.pop(entry, None) != time:
                     self.expect(entry, _SOON + time)
         for entry, expected in before.items():
-            entry.is_awaited = False
-            self.expect(entry, expected + _MOST_FORESEEN)
+            entry.is_prefetched = False
+            self.expect(entry, expected + _MOST_PREDICTED)
 
     def _announced_use(self, entry: Entry) -> float:
         return self._plan_start + entry.announced[0] if entry.announced else NEVER + self._now

@@ -15,10 +15,10 @@ from forebay._system.sizes import Size, format_size, parse_size
 from forebay.errors import UsageError
 from forebay.memory import streams
 from forebay.memory.budget import Budget, as_budget
+from forebay.memory.core import PoolCore
 from forebay.memory.entry import Entry
 from forebay.memory.layouts import Layout, storage_bytes
 from forebay.memory.policies import POLICIES, Policy
-from forebay.memory.residency import Residency
 from forebay.memory.stats import Stats
 from forebay.memory.tiers import Tiers
 
@@ -80,7 +80,7 @@ class Pool:
         tiers = Tiers(
             found, host, folder, None if disk is None else parse_size("disk", disk), unified
         )
-        self._core = Residency(budget, tiers, rule)
+        self._core = PoolCore(budget, tiers, rule)
 
     @property
     def stats(self) -> Stats:
@@ -143,7 +143,7 @@ class Pool:
 class Handle:
     """One tensor in a pool. Dropping the handle frees it."""
 
-    def __init__(self, core: Residency, entry: Entry, layout: Layout) -> None:
+    def __init__(self, core: PoolCore, entry: Entry, layout: Layout) -> None:
         self._core, self._entry, self._layout = core, entry, layout
 
     @property

@@ -44,7 +44,7 @@ class Weights:
         return self._lock
 
     def name(self, storage: "Storage", parent: "Storage | None") -> tuple[int, int]:
-        """What is made from a weight in each step gets the same name, so its uses are foreseen."""
+        """What is made from a weight in each step gets the same name, so uses are predicted."""
         root = next(self._roots) if parent is None else parent.name[0]
         name = next((root, n) for n in itertools.count() if (root, n) not in self._living)
         self._living[name] = storage

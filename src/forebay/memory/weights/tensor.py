@@ -232,7 +232,7 @@ def _dispatch(call: Call, schema: Schema) -> Any:
         return first
     if (schema.is_elementwise or schema.is_filled_like) and _is_aligned(call, operands):
         return (_filled if schema.is_filled_like else _elementwise)(call, schema, operands)
-    return _whole(call, schema, operands)
+    return _run_whole(call, schema, operands)
 
 
 def _copy_out(target: Tensor, source: Tensor) -> bool:
@@ -346,7 +346,7 @@ def _elementwise(call: Call, schema: Schema, operands: list[Pooled]) -> Any:
     return written[0] if written else [result] if schema.takes_lists else result
 
 
-def _whole(call: Call, schema: Schema, operands: list[Pooled]) -> Any:
+def _run_whole(call: Call, schema: Schema, operands: list[Pooled]) -> Any:
     writes = dict.fromkeys((each.stored for each in operands), False)
     writes |= {each.stored: True for each in call.written() if isinstance(each, Pooled)}
     sizes = [(storage.count, storage.dtype.itemsize) for storage in writes]

@@ -25,19 +25,19 @@ from forebay._system.sizes import MIB
 from forebay.errors import BudgetError, UsageError
 from forebay.memory.budget import Budget, Reservation, unreserved
 from forebay.memory.entry import Entry, Origin
-from forebay.memory.heap import Heap
+from forebay.memory.heap import HeapTrimmer
 from forebay.memory.policies import NEVER, Policy
 from forebay.memory.shortage import out_of_memory
 from forebay.memory.spill import DiskLimitError
 from forebay.memory.tiers import Tiers
 
-PATIENCE_SECONDS = 10.0
+LOCK_TIMEOUT_SECONDS = 10.0
 """How long to wait for a lock of another thread's."""
 
-_FORESEEN_SHARE, _MOST_FORESEEN_BYTES = 3, 256 * MIB
+_PREFETCH_SHARE, _MOST_PREFETCH_BYTES = 3, 256 * MIB
 
 
-class Residency:
+class PoolCore:
     def __init__(self, budget: Budget, tiers: Tiers, policy: Policy) -> None:
         self.tiers, self.policy, self.budget = tiers, policy, budget
         self._reservation = Reservation(budget, "this pool", "lock less at once", self._give_way)
@@ -48,15 +48,15 @@ class Residency:
         self._entries: dict[int, Entry] = {}
         self._abandoned: deque[Entry] = deque()
         self._numbers = itertools.count()
-        self._used = self._moving = self._making_room = 0
-        self._heap, self._process = Heap(), os.getpid()
+        self._used = self._transfers = self._making_room = 0
+        self._heap, self._process = HeapTrimmer(), os.getpid()
         self._getpid = os.getpid  # Finalizers may run after modules are emptied.
-        self._stuck: set[int] = set()
+        self._waiting_threads: set[int] = set()
         """The threads that wait for room."""
         self.addresses: set[int] = set()
         """Of the buffers, so that no storage is taken over twice."""
         self.is_closed = False
-        self._is_short = False
+        self._has_spilled = False
         """Whether anything has ever been below the top tier."""
 
     @property
@@ -90,11 +90,11 @@ class Residency:
             yield
         finally:
             self._lock.acquire()
-            entry.busy, self._moving = False, self._moving - 1
+            entry.busy, self._transfers = False, self._transfers - 1
             self._changed.notify_all()
 
     def _make_busy(self, entry: Entry) -> None:
-        entry.busy, self._moving = True, self._moving + 1
+        entry.busy, self._transfers = True, self._transfers + 1
 
     @contextlib.contextmanager
     def _waiting(self, nbytes: int) -> Iterator[None]:
@@ -128,7 +128,7 @@ class Residency:
         entry.is_freed = True
         if not (entry.busy or entry.holders) and entry.number in self._entries:
             del self._entries[entry.number]
-            self.policy.foreseen.pop(entry, None)
+            self.policy.predicted.pop(entry, None)
             if self.policy.named.get(entry.name) is entry:
                 del self.policy.named[entry.name]
             self.tiers.stats._count(entry.kind, "bytes", -entry.nbytes)
@@ -150,23 +150,23 @@ class Residency:
         self._charge(-entry.nbytes)
         assert entry.buffer is not None
         self.addresses.discard(entry.buffer.data_ptr())
-        entry.buffer, entry.is_awaited = None, False
+        entry.buffer, entry.is_prefetched = None, False
         self._changed.notify_all()
 
     def _evict(self, entry: Entry) -> None:
         if entry.buffer is not None and not self.tiers.streams:
             prefer_huge_pages(entry.buffer.data_ptr(), entry.nbytes)
         self._drop(entry)
-        self._is_short = True
+        self._has_spilled = True
         self.tiers.stats._add("evict", entry.nbytes)
-        self._tend_heap(entry.nbytes)
+        self._trim_heap(entry.nbytes)
 
-    def _tend_heap(self, moved: int) -> None:
+    def _trim_heap(self, moved: int) -> None:
         if not self.tiers.streams and self._heap.is_due(moved):
             held, reserved = self._used + self.tiers.top.cached, self._reservation.nbytes
             left = unreserved(self.budget)
-            self._heap.tend(
-                held=held, reserved=reserved, unreserved=left, has_evicted=self._is_short
+            self._heap.trim_if_grown(
+                held=held, reserved=reserved, unreserved=left, has_evicted=self._has_spilled
             )
 
     def _lacking(self, nbytes: int) -> int:
@@ -182,7 +182,7 @@ class Residency:
         """Evict until `nbytes` more fit. Returns whether anything had to go."""
         if not self._lacking(nbytes):
             return False
-        deadline, asked = time.monotonic() + PATIENCE_SECONDS, False
+        deadline, asked = time.monotonic() + LOCK_TIMEOUT_SECONDS, False
         with self._waiting(nbytes):
             while lacking := self._lacking(nbytes):
                 victim = next(self.policy.victims(lacking), None) if self.can_hold(nbytes) else None
@@ -191,10 +191,10 @@ class Residency:
                 elif not asked:
                     asked = True
                     self._reservation.ask_others(lacking)
-                elif self._moving or (self._is_held_by_others() and time.monotonic() < deadline):
-                    self._stuck.add(threading.get_ident())
+                elif self._transfers or (self._is_held_by_others() and time.monotonic() < deadline):
+                    self._waiting_threads.add(threading.get_ident())
                     self._changed.wait(0.1)
-                    self._stuck.discard(threading.get_ident())
+                    self._waiting_threads.discard(threading.get_ident())
                 else:
                     locks = " Or release some locks." * self.can_hold(nbytes)
                     raise self._out_of_memory(nbytes, f"Raise memory=.{locks}")
@@ -212,7 +212,7 @@ class Residency:
 
     def _is_held_by_others(self) -> bool:
         holders = {thread for entry in self._entries.values() for thread in entry.holders}
-        return bool(holders - self._stuck - {threading.get_ident()})
+        return bool(holders - self._waiting_threads - {threading.get_ident()})
 
     def _clean(self, entry: Entry, *, needed: bool = False, buffer: Tensor | None = None) -> None:
         source = entry.buffer if buffer is None else buffer
@@ -224,7 +224,7 @@ class Residency:
         except DiskLimitError as error:
             spare = [e for e in self._entries.values() if e.spilled and e.holders and not e.busy]
             spare += [e for e in self.policy.victims(0) if e.spilled and not e.busy]
-            if needed and not spare and not self._moving:
+            if needed and not spare and not self._transfers:
                 remedy = f"The spill file is full too: {error}. Raise disk= or memory=."
                 raise self._out_of_memory(entry.nbytes, remedy) from None
             for resident in spare if needed else ():
@@ -268,7 +268,7 @@ class Residency:
     def add_stored(self, nbytes: int, origin: Origin, name: Hashable, kind: str) -> Entry:
         """For bytes that lie in a file. They are read from there, and written only once changed."""
         entry = self._new_entry(nbytes, name, kind)
-        entry.origin, self._is_short = origin, True
+        entry.origin, self._has_spilled = origin, True
         return self._keep(entry)
 
     def add(
@@ -293,7 +293,7 @@ class Residency:
                 while not entry.is_clean:
                     self._make_busy(entry)
                     self._clean(entry, needed=True, buffer=buffer)
-            self._tend_heap(nbytes)
+            self._trim_heap(nbytes)
         else:
             was_full = self._make_room(nbytes)
             entry.buffer = make()
@@ -306,7 +306,7 @@ class Residency:
                 entry.holders.append(threading.get_ident())
             else:
                 self.policy.offer(entry)
-            self._tend_heap(nbytes)
+            self._trim_heap(nbytes)
             if was_full and saved_at:  # All but the last few of a forward pass will have to go.
                 self._write_ahead(nbytes, min(4 * nbytes, self._reservation.nbytes * 2 // 3))
             elif was_full:
@@ -330,14 +330,14 @@ class Residency:
     def _in_background(self, work: Callable[[Entry], None], entry: Entry) -> None:
         with contextlib.suppress(Exception), self.guard():
             work(entry)
-            self._fetch_foreseen()
+            self._fetch_predicted()
 
     def _begin_fetch(self, entry: Entry) -> None:
         entry.buffer, entry.is_fetching = self.tiers.buffer_for(entry), True
         self.addresses.add(entry.buffer.data_ptr())
         self._charge(entry.nbytes)
         self._make_busy(entry)
-        self._tend_heap(entry.nbytes)
+        self._trim_heap(entry.nbytes)
 
     def _fetch(self, entry: Entry) -> None:
         assert entry.buffer is not None
@@ -374,7 +374,7 @@ class Residency:
         if self._lacking(entry.nbytes):
             return False
         self._begin_fetch(entry)
-        entry.is_awaited = True
+        entry.is_prefetched = True
         self.policy.offer(entry)
         self._readers.submit(self._in_background, self._fetch, entry)
         return True
@@ -384,18 +384,18 @@ class Residency:
 
         def insist(entry: Entry) -> None:
             while not self.is_closed and not self.fetch_ahead(entry, is_spare):
-                if not self._moving or not self._changed.wait(PATIENCE_SECONDS):
+                if not self._transfers or not self._changed.wait(LOCK_TIMEOUT_SECONDS):
                     return
 
         def is_spare(victim: Entry) -> bool:
-            return not victim.is_awaited
+            return not victim.is_prefetched
 
         self.check(entry)
-        if not self.fetch_ahead(entry, is_spare) and self._moving:
+        if not self.fetch_ahead(entry, is_spare) and self._transfers:
             threading.Thread(target=self._in_background, args=(insist, entry), daemon=True).start()
 
     def lock(self, entry: Entry, *, writes: bool) -> Tensor:
-        deadline, thread = time.monotonic() + PATIENCE_SECONDS, threading.get_ident()
+        deadline, thread = time.monotonic() + LOCK_TIMEOUT_SECONDS, threading.get_ident()
         while True:
             self.check(entry)
             if entry.holders and (writes or entry.is_written):
@@ -412,10 +412,10 @@ class Residency:
                 self._begin_fetch(entry)
                 with self._waiting(entry.nbytes):
                     self._fetch(entry)
-        self._tend_heap(entry.nbytes)
+        self._trim_heap(entry.nbytes)
         self.policy.withdraw(entry)
         entry.holders.append(thread)
-        entry.is_written, entry.is_awaited = writes, False
+        entry.is_written, entry.is_prefetched = writes, False
         if writes:
             self.tiers.forget(entry)
         if self.tiers.streams:
@@ -458,24 +458,24 @@ class Residency:
                 return
 
     @property
-    def foreseen_bytes(self) -> int:
-        return min(self.budget.nbytes // _FORESEEN_SHARE, _MOST_FORESEEN_BYTES)
+    def prefetch_bytes(self) -> int:
+        return min(self.budget.nbytes // _PREFETCH_SHARE, _MOST_PREFETCH_BYTES)
 
     def follow_forecast(self) -> None:
         """Fetch what followed the latest uses before, and clean what must go for it."""
-        if self._is_short:
-            self.policy.foresee(self.foreseen_bytes)
-            self._fetch_foreseen()
-            if self._lacking(self.foreseen_bytes // 2):
-                self._write_ahead(self.foreseen_bytes, self.foreseen_bytes * 3 // 4)
+        if self._has_spilled:
+            self.policy.predict(self.prefetch_bytes)
+            self._fetch_predicted()
+            if self._lacking(self.prefetch_bytes // 2):
+                self._write_ahead(self.prefetch_bytes, self.prefetch_bytes * 3 // 4)
 
-    def _fetch_foreseen(self) -> None:
+    def _fetch_predicted(self) -> None:
         def is_spare(victim: Entry) -> bool:
-            return not (victim.is_awaited or victim in foreseen or victim.next_use <= -NEVER)
+            return not (victim.is_prefetched or victim in predicted or victim.next_use <= -NEVER)
 
         # What a thread is making room for comes first.
-        foreseen = {} if self._making_room or self.is_closed else self.policy.foreseen
-        for entry in list(foreseen):
+        predicted = {} if self._making_room or self.is_closed else self.policy.predicted
+        for entry in list(predicted):
             if not self.fetch_ahead(entry, is_spare):
                 return
 
@@ -484,7 +484,7 @@ class Residency:
             return
         with self.guard():
             self.is_closed = True
-            self._changed.wait_for(lambda: not self._moving)
+            self._changed.wait_for(lambda: not self._transfers)
             for entry in list(self._entries.values()):
                 self.free(entry)
             self.policy.announce([])
