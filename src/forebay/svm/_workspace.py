@@ -215,7 +215,7 @@ class Workspace:
 
     def _cached(self) -> RowCache | None:
         plan = self._plan
-        if not self._cache and plan.cached_rows and (columns := self._laid_out()).full:
+        if not self._cache and plan.cached_rows and (columns := self._laid_out()).whole:
             self._cache = RowCache(
                 self._points, self._rows, columns.first, plan.cached_rows, plan.dtype
             )
