@@ -105,10 +105,8 @@ def _intervals(known: _Format, rows: list[Row]) -> list[tuple[int, float, float,
     for row in rows:
         if (row["epoch"], row["step"]) <= (before["epoch"], before["step"]):
             continue  # Another rank's line, or a restart.
-        done, had = (
-            row["step"] + counted,
-            (before["step"] + counted) * (row["epoch"] == before["epoch"]),
-        )
+        done = row["step"] + counted
+        had = (before["step"] + counted) * (row["epoch"] == before["epoch"])
         batches = done - had if known.shows_means or "mean_time" in row else 1
         time, wait = row["time"] * batches, row["wait"] * batches
         if "mean_time" in row and batches > 1:

@@ -349,10 +349,8 @@ class _ChunkDecoder:
         for path, field, codec in layout.fields:
             if field.role is Role.PLAIN and path not in layout.columns:
                 values[path] = codec.value(self._indices[row], self._records[row])
-        pixels, points = (
-            self._pixels[row],
-            {path: rows[row] for path, rows in self._moved[0].items()},
-        )
+        pixels = self._pixels[row]
+        points = {path: rows[row] for path, rows in self._moved[0].items()}
         if (sample := layout.quick_sample(values, pixels, points)) is None:
             views = layout.views(values, pixels)
             for head, view, moved in zip(layout.heads, views, self._moved, strict=True):

@@ -223,10 +223,8 @@ class Loader:
     @property
     def _batching(self) -> Batching:
         """How steps are cut among the ranks that there are now. The engine is made to agree."""
-        last, now = (
-            self._last_batching,
-            find_rank(*map(self._arguments.get, ("rank", "world_size"))),
-        )
+        last = self._last_batching
+        now = find_rank(*map(self._arguments.get, ("rank", "world_size")))
         if now != (last.rank, last.world_size) and self._finalizer.alive:
             self._set_up(dataclasses.replace(last, rank=now[0], world_size=now[1]))
         return self._last_batching
@@ -451,11 +449,9 @@ class Loader:
         self.close()
 
     def __repr__(self) -> str:
-        order, batching, first = (
-            self._order,
-            self._batching,
-            next(iter(self._producer.shapes), None),
-        )
+        order = self._order
+        batching = self._batching
+        first = next(iter(self._producer.shapes), None)
         sequence = "weighted" if order.is_weighted else "shuffled" if order.shuffle else "in order"
         if order.blocks:
             sequence += (

@@ -162,10 +162,8 @@ class Order:
         """
         ranks, batch = self.split(epoch)
         each = self.size // (ranks * batch) * batch
-        step, (rank, row) = (
-            positions // (ranks * batch),
-            np.divmod(positions % (ranks * batch), batch),
-        )
+        step, in_step = np.divmod(positions, ranks * batch)
+        rank, row = np.divmod(in_step, batch)
         is_whole, taken = positions < ranks * each, step * batch + row
         turn = int(derive(self._root, _TURN, epoch)[0]) % self.size
         moved = (np.where(is_whole, rank * each + taken, positions) + turn) % self.size

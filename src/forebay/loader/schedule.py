@@ -128,11 +128,8 @@ class Schedule:
                     yield from self._fitted(run, extents, start, min(start + size, count))
             if not (position or steps.samples):
                 return  # This rank never gets a sample.
-            epoch, position, first_batch = (
-                epoch + 1,
-                0,
-                first_batch + len(StepGroups(steps, self.steps_together)),
-            )
+            epoch, position = epoch + 1, 0
+            first_batch += len(StepGroups(steps, self.steps_together))
 
     def keys(self, run: SampleRun, part: slice = slice(None)) -> Array:
         return self.order.keys(run.epoch, run.positions[part] % self.order.size)
@@ -212,13 +209,11 @@ def _spans(
     for at in on_disk:
         if files[at] != file or offsets[at] > end + gap:
             span = spans[count]
-            span[0], span[1], span[2], span[3], span[5] = (
-                files[at],
-                offsets[at],
-                0,
-                used,
-                indices[at],
-            )
+            span[0] = files[at]
+            span[1] = offsets[at]
+            span[2] = 0
+            span[3] = used
+            span[5] = indices[at]
             end = 0
             count, shift = count + 1, used - offsets[at] // page * page
         file, end = files[at], max(end, offsets[at] + lengths[at])

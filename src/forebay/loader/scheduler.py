@@ -75,10 +75,8 @@ class Scheduler:
         if row == 0:
             self._batch = self._assembler.begin(run.first_batch + step, run.step_groups.count(step))
         by_group = self._assembler.producer.draws_from_records
-        batch, in_prepared = (
-            self._batch,
-            (in_group if by_group else at) % self._schedule.prepared_samples,
-        )
+        batch = self._batch
+        in_prepared = (in_group if by_group else at) % self._schedule.prepared_samples
         assert batch is not None
         count = min(
             self._schedule.chunk_samples,

@@ -134,10 +134,8 @@ class offload:
             return None
         if tensor.is_cuda and not self._is_fixed:
             assert not isinstance(self._memory, Pool)
-            self._pool, self._is_fixed = (
-                Pool(self._memory, device=tensor.device, **self._options),
-                True,
-            )
+            self._pool = Pool(self._memory, device=tensor.device, **self._options)
+            self._is_fixed = True
         if tensor.is_cuda and not self._pool._core.tiers.streams:
             raise UsageError(
                 f"The activations are on {tensor.device}, and this budget or pool is for the CPU.\n"
@@ -161,11 +159,9 @@ class offload:
                 self._held[address] = weakref.ref(stored)
                 self._count = saved.number = self._count + 1
                 stored.saves.append((saved.number, tensor.dtype))
-                saved.stored, saved.place, self._saves[saved.number] = (
-                    stored,
-                    Strided.of(tensor),
-                    saved,
-                )
+                saved.stored = stored
+                saved.place = Strided.of(tensor)
+                self._saves[saved.number] = saved
                 saved.alias.data = tensor.new_empty(0)
             self._adopt_some()
         return saved

@@ -100,11 +100,12 @@ class Tiers:
         spilled: list[Spilled] = []
         try:
             with self.stats._timing("device_to_disk", entry.nbytes):
-                for part in buffer.split(self._staging_bytes) if self.streams else ():
-                    with self._staging_lock:
-                        self._copy(staged := self._staged(len(part)), part, entry)
-                        spilled.append(self.spill.write(staged.numpy()))
-                if not self.streams:
+                if self.streams:
+                    for part in buffer.split(self._staging_bytes):
+                        with self._staging_lock:
+                            self._copy(staged := self._staged(len(part)), part, entry)
+                            spilled.append(self.spill.write(staged.numpy()))
+                else:
                     spilled.append(self.spill.write(buffer.numpy()))
         except BaseException:
             self._release_disk(spilled)
@@ -139,13 +140,12 @@ class Tiers:
                 self.spill.read(entry.spilled[number], out.numpy())
 
         with self.stats._timing("disk_to_device", entry.nbytes):
-            for number, part in enumerate(
-                buffer.split(self._staging_bytes) if self.streams else ()
-            ):
-                with self._staging_lock:
-                    read(number, staged := self._staged(len(part)))
-                    self._copy(part, staged, entry)
-            if not self.streams:
+            if self.streams:
+                for number, part in enumerate(buffer.split(self._staging_bytes)):
+                    with self._staging_lock:
+                        read(number, staged := self._staged(len(part)))
+                        self._copy(part, staged, entry)
+            else:
                 read(0, buffer)
         self.stats._count(entry.kind, "read_bytes", entry.nbytes)
 

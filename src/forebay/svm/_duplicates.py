@@ -14,11 +14,9 @@ def merge(hashes: Array, y: Array, weights: Array) -> tuple[Array, Array, Array]
     while size < 2 * len(y):
         size *= 2
     table, count = np.full(size, -1), 0
-    firsts, owners, merged = (
-        np.empty(len(y), np.int64),
-        np.empty(len(y), np.int64),
-        np.zeros(len(y)),
-    )
+    firsts = np.empty(len(y), np.int64)
+    owners = np.empty(len(y), np.int64)
+    merged = np.zeros(len(y))
     for row in range(len(y)):
         key = step(hashes[row], np.float64(y[row] + 0.0).view(np.uint64))
         place = np.int64(key & np.uint64(size - 1))

@@ -242,10 +242,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         self._model, self._gamma = model, model.kernel.gamma
         model = self._shown()
         sign = -1 if model.classifies and len(model.labels) == 2 else 1
-        self.support_, self.n_support_ = (
-            model.support.astype(np.int32),
-            model.counts.astype(np.int32),
-        )
+        self.support_ = model.support.astype(np.int32)
+        self.n_support_ = model.counts.astype(np.int32)
         is_gram = model.kernel.kind == PRECOMPUTED
         self.support_vectors_ = np.empty((0, 0)) if is_gram else _as_scipy(model.vectors)
         self.dual_coef_, self.intercept_ = sign * model.coefficients, -sign * model.rho

@@ -149,10 +149,8 @@ def _prepared(
 def _distances(matrix: Matrix, order: Array, memory: int, threads: int) -> Array:
     """Squared, between the rows in this order."""
     space = InputSpace(Kernel(LINEAR), matrix, centres=True, memory=memory)
-    points, out = (
-        Points(matrix, space, memory // 3),
-        aligned((len(order), padded(len(order))), float),
-    )
+    points = Points(matrix, space, memory // 3)
+    out = aligned((len(order), padded(len(order))), float)
     each = space.layout_bytes(8)
     step = padded(int(memory // 3 // each))
     # A tile of rows is held twice while it is converted, and has its products with the columns.

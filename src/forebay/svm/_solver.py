@@ -181,10 +181,8 @@ class _Solver:
     def _rounds(self, workspace: Any, plan: Plan) -> None:
         outcome, limits = self._outcome, self._limits
         self._linear = float(self._problem.targets @ self._problem.beta)
-        outcome.dual, outcome.trouble = (
-            float(self._coefficients() @ outcome.f) / 2 - self._linear,
-            "",
-        )
+        outcome.dual = float(self._coefficients() @ outcome.f) / 2 - self._linear
+        outcome.trouble = ""
         is_all = plan.size >= len(self._problem.beta)
         each = min(
             _VALUES_A_ROUND // max(plan.size, 64),
@@ -200,14 +198,11 @@ class _Solver:
         while not outcome.history or (status.gap >= limits.tolerance and not outcome.trouble):
             work = workspace.round(limits.tolerance, min(each, most - outcome.steps))
             outcome.steps += work.steps
-            outcome.dual, self._linear = (
-                outcome.dual + work.dual_change,
-                self._linear + work.linear_change,
-            )
+            outcome.dual += work.dual_change
+            self._linear += work.linear_change
             status = workspace.measure()
-            improves = status.gap < 0.999 * best_gap or -work.dual_change > 1e-14 * abs(
-                outcome.dual
-            )
+            descends = -work.dual_change > 1e-14 * abs(outcome.dual)
+            improves = status.gap < 0.999 * best_gap or descends
             stalled, best_gap = 0 if improves else stalled + 1, min(best_gap, status.gap)
             if outcome.steps >= most:
                 outcome.trouble = f"it has taken {most:,} steps, which is the limit"

@@ -269,9 +269,10 @@ def _run(
 
 def _summary(solutions: list[Solution]) -> str:
     last = [one.history[-1] for one in solutions]
+    steps = sum(one.steps for one in solutions)
     return (
         f"Solved in {sum(record['round'] for record in last):,} rounds and "
-        f"{sum(one.steps for one in solutions):,} inner steps: gap {max(r['gap'] for r in last):.3g}, "
+        f"{steps:,} inner steps: gap {max(r['gap'] for r in last):.3g}, "
         f"dual {sum(r['dual'] for r in last):.8g}, hinge loss "
         f"{np.mean([r['hinge_loss'] for r in last]):.4g}."
     )

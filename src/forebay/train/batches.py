@@ -129,9 +129,8 @@ class ModelAdapter:
             try:
                 output = module(x)
             except (TypeError, AttributeError):
-                if any(len(view) != batch.size for view in x) or x[0].ndim == 3 == len(x[0]) == len(
-                    x
-                ):
+                are_views = all(len(view) == batch.size for view in x)
+                if not are_views or x[0].ndim == 3 == len(x[0]) == len(x):
                     raise UsageError(
                         "The samples differ in size. End the transform with a crop or a resize."
                     ) from None

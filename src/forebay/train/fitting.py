@@ -180,11 +180,9 @@ def run(
 ) -> Result:
     """Train in a folder that is claimed. The second loss, if any, is for evaluation."""
     loss, eval_loss = losses
-    resumable, criterion, evaluation = (
-        ResumableLoader(train_loader, device_of(model)),
-        Criterion(loss),
-        None,
-    )
+    resumable = ResumableLoader(train_loader, device_of(model))
+    criterion = Criterion(loss)
+    evaluation = None
     if eval_loader is not None:
         specs = [getattr(_table_of(loader), "spec", None) for loader in (train_loader, eval_loader)]
         if None not in specs and specs[0] != specs[1]:

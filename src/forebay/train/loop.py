@@ -207,9 +207,8 @@ class Loop:
         )
         if not math.isfinite(loss):
             raise self._diverged(f"The loss is {loss} at step {counts.step + 1:,}")
-        stepper.step(
-            divisor := 1 if sums else weight, counts.step, self._share(), self._loader.epochs
-        )
+        divisor = 1 if sums else weight
+        stepper.step(divisor, counts.step, self._share(), self._loader.epochs)
         self._loader.took_step()
         counts.step, counts.samples = counts.step + 1, counts.samples + int(samples)
         interval = self._interval
@@ -237,14 +236,8 @@ class Loop:
                 self._evaluate(self._evaluation, is_done and not settings.patience)
                 self._steer(self._evaluation)
                 is_done = self._is_done()
-        if (
-            save
-            or is_done
-            or (
-                settings.checkpoint_interval_steps
-                and step % settings.checkpoint_interval_steps == 0
-            )
-        ):
+        interval = settings.checkpoint_interval_steps
+        if save or is_done or (interval and step % interval == 0):
             self._save()
 
     def _can_afford_evaluation(self) -> bool:

@@ -23,11 +23,9 @@ from forebay.memory.weights.storage import Weights
 from forebay.train.state_file import NewerFormatError, read_notes, read_state, write_state
 
 VERSION = 1
-JOB_NAME, WEIGHTS_NAME, BEST_NAME = (
-    "job.yaml",
-    "model/model.safetensors",
-    "checkpoints/best.safetensors",
-)
+JOB_NAME = "job.yaml"
+WEIGHTS_NAME = "model/model.safetensors"
+BEST_NAME = "checkpoints/best.safetensors"
 CARD_NAME = "model/model.json"
 PACK_NAMES = ("data/train.fb", "data/eval.fb")
 

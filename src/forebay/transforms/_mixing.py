@@ -197,10 +197,8 @@ class Mixup(BatchStep):
         if self.cutmix_minmax is None:
             patch = (sides * np.sqrt(1 - shares)[:, None]).astype(int)
             centres = rng.integers(sides, size=(number, 2))
-            starts, stops = (
-                np.maximum(centres - patch // 2, 0),
-                np.minimum(centres + (patch + 1) // 2, sides),
-            )
+            starts = np.maximum(centres - patch // 2, 0)
+            stops = np.minimum(centres + (patch + 1) // 2, sides)
         else:
             low, high = (np.outer(self.cutmix_minmax, sides)).astype(int)
             patch = rng.integers(low, np.maximum(high, low + 1), (number, 2))

@@ -148,10 +148,8 @@ def assemble(views: Sequence[Drawn], source: Source) -> Program:
                 continue
             if state is source:
                 boxes[samples, view] = geometry.regions(call.parameters)
-            rows, width = (
-                np.empty((len(samples), program.COLUMNS), np.int64),
-                call.parameters.shape[1],
-            )
+            rows = np.empty((len(samples), program.COLUMNS), np.int64)
+            width = call.parameters.shape[1]
             address = program.compiled(call.kernel, state.value_bytes, call.value_bytes)
             rows[:] = (
                 address,

@@ -100,10 +100,8 @@ class Sample:
             return sample
         path = (0,) if isinstance(tree, tuple | list) else ()
         value = at_path(tree, path)
-        sample.is_marked, sample.mode = (
-            False,
-            value.mode if isinstance(value, Image.Image) else None,
-        )
+        sample.is_marked = False
+        sample.mode = value.mode if isinstance(value, Image.Image) else None
         sample.fields[path], sample.values[path] = _IMAGE, Foreign(value, channels_first, False)
         return sample
 
