@@ -6,7 +6,8 @@ import torch
 from making import encoded, flo, flow_field, npy, picture
 from PIL import Image
 
-from forebay.data.marks import Boxes, Flow, Keypoints, Mask, field_of, values_of
+from forebay.data.mark_values import values_of
+from forebay.data.marks import Boxes, Flow, Keypoints, Mask, field_of
 from forebay.data.marks import Image as Picture
 from forebay.data.spec import Role
 from forebay.errors import UsageError

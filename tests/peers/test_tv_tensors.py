@@ -6,7 +6,8 @@ import torch
 from PIL import Image
 
 import forebay as fb
-from forebay.data.marks import field_of, values_of
+from forebay.data.mark_values import values_of
+from forebay.data.marks import field_of
 from forebay.data.spec import Role
 from forebay.media.images import BadMediaError
 

@@ -18,14 +18,14 @@ import PIL.Image
 import PIL.ImageOps
 
 from forebay._system.arrays import Array
-from forebay._system.terminal import count, warn
+from forebay._system.terminal import count
 from forebay.data import tv_tensors
 from forebay.data.codecs.frames import add_each
 from forebay.data.frame_files import frames_in
 from forebay.data.sources.kinds import SUFFIXES
 from forebay.data.spec import Field, Role
 from forebay.errors import UsageError
-from forebay.media import annotations, images, losses, png
+from forebay.media import annotations, images, losses
 from forebay.media.annotations import as_numbers
 from forebay.media.flow.files import read_flow
 from forebay.media.images import BadMediaError, channels_first
@@ -227,7 +227,7 @@ class Moving(_OfPixels):
     def _decoded(self, lose: Callable[[str], None]) -> Iterator[tuple[str, Array]]:
         raise NotImplementedError
 
-    def _whole(self, lose: Callable[[str], None]) -> Array:
+    def _stacked(self, lose: Callable[[str], None]) -> Array:
         """T×C×H×W, in uint8 or float32. `lose` is told of what the frames lack."""
         frames: list[Array] = []
 
@@ -364,44 +364,6 @@ def field_of(value: Any) -> Field | None:
     return value._field if isinstance(value, Mark) else tv_tensors.field_of(value)
 
 
-def values_of(marks: dict[Any, Any]) -> dict[Any, Array]:
-    """The content of one sample's marks, with channels first. Raises `BadMediaError`.
-
-    The arrays may share memory with the marks, and may be read-only. Warnings name folders, so
-    that Python shows each once, and not once for every file.
-    """
-    fields: dict[Any, Any] = {key: field_of(mark) for key, mark in marks.items()}
-    has_mask = any(field.role is Role.MASK for field in fields.values())
-    values, orientations, turned = {}, [], ""
-    for key, mark in marks.items():
-        role, orientation = fields[key].role, 1
-        if isinstance(mark, Moving) and fields[key].timed:
-            lost: set[str] = set()
-            with mark._reading(_dotted(key)):
-                values[key] = mark._whole(lost.add)
-            for loss in lost:
-                warn(losses.message(_place(key, mark), loss))
-        elif isinstance(mark, Flow):
-            frame, is_rounded = mark._frame()
-            if is_rounded:
-                warn(losses.message(_place(key, mark), losses.DOUBLE_FLOW))
-            values[key] = frame.transpose(2, 0, 1)
-        elif isinstance(mark, Picture) and not isinstance(mark.source, np.ndarray):
-            values[key] = _decode(key, mark, file := mark._file())
-            if has_mask and (orientation := mark._orientation(file)) != 1:
-                turned = _place(key, mark)
-        else:
-            values[key] = array_of(mark, fields[key])
-        orientations.append((role, orientation))
-    if turned and turned_apart(orientations):
-        warn(losses.message(turned, losses.MASK_APART))
-    sizes = [values[key].shape[-2:] for key, field in fields.items() if field.role is Role.IMAGE]
-    check_canvases(marks.values(), sizes)
-    if any(isinstance(mark, Moving) for mark in marks.values()):
-        common_frames([(key, f.role, len(values[key])) for key, f in fields.items() if f.timed])
-    return values
-
-
 def common_frames(timed: list[tuple[Any, Role, int]]) -> int:
     """How many frames all of these fields have. Each comes as its key, its role and its length."""
     timed = sorted(timed, key=lambda each: each[1] is Role.FLOW)
@@ -410,7 +372,7 @@ def common_frames(timed: list[tuple[Any, Role, int]]) -> int:
         if length not in (most, most - (role is not first_role)):
             rule = "as many, or for flow one fewer than its video"
             raise BadMediaError(
-                f"has {count(most, 'frame')} in {_dotted(first)} and {length:,} in {_dotted(key)}; "
+                f"has {count(most, 'frame')} in {dotted(first)} and {length:,} in {dotted(key)}; "
                 f"fields with a time axis must have {rule}"
             )
     return min((length for _, _, length in timed), default=0)
@@ -454,23 +416,6 @@ def turned_apart(orientations: list[tuple[Role, int]]) -> bool:
     return any(one != other for one in of_images for other in of_masks)
 
 
-def _decode(key: Any, picture: Picture, file: bytes) -> Array:
-    data = images.as_array(file)
-    if isinstance(picture, Mask):
-        images.check_mask(data)
-        pixels = png.decode_mask(data)
-    else:
-        if lost := images.loss(data):
-            warn(losses.message(_place(key, picture), lost))
-        pixels = images.decode(data)
-    return pixels.transpose(2, 0, 1) if pixels.ndim == 3 else pixels
-
-
-def _place(key: Any, mark: Mark) -> str:
-    if mark._path:
-        return f"A file in {mark._path.parent}"
-    return f"The field {_dotted(key)!r}"
-
-
-def _dotted(key: Any) -> str:
+def dotted(key: Any) -> str:
+    """A field's key as errors name it."""
     return ".".join(map(str, key)) if isinstance(key, tuple) else str(key)

@@ -9,6 +9,7 @@ from PIL import Image
 
 from forebay._system.arrays import Array
 from forebay.data import marks
+from forebay.data.mark_values import values_of
 from forebay.data.spec import Field, Path, Role
 from forebay.errors import UsageError
 from forebay.media.images import BadMediaError, channels_first
@@ -111,7 +112,7 @@ class Sample:
         fields = {path: field for path, value in found.items() if (field := marks.field_of(value))}
         if not fields:
             return False
-        values = marks.values_of({path: found[path] for path in fields})
+        values = values_of({path: found[path] for path in fields})
         self.is_wrapped |= any(is_tensor(found[path]) for path in fields)
         self.fields |= fields
         if not self.is_wrapped and any(field.timed for field in fields.values()):
