@@ -1,14 +1,13 @@
 """`fb.Loader`: the handle that the caller holds, which counts epochs and hands batches over."""
 
 import dataclasses
-import functools
 import itertools
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -17,33 +16,27 @@ from forebay._system.options import choice, real, whole
 from forebay._system.ranks import group_rank
 from forebay._system.sizes import Size
 from forebay._system.terminal import count, warn
-from forebay.data.codecs.attached import AttachedCodec
 from forebay.data.dataset import as_own
 from forebay.data.skip_policy import SkipPolicy, reason
-from forebay.data.stores.rows import as_rows
 from forebay.diagnosis.recorder import Recorder
 from forebay.diagnosis.report import Report
 from forebay.errors import UsageError
 from forebay.loader.assembly import Batch
 from forebay.loader.batching import Batching, StepGroups, Steps, find_rank
 from forebay.loader.collate import rows_of
+from forebay.loader.description import describe_batch, describe_order, speed_lines
 from forebay.loader.engine import Engine
-from forebay.loader.from_dataset import DatasetProducer, map_style, place_in
-from forebay.loader.from_records import RecordProducer
-from forebay.loader.from_rows import RowProducer
+from forebay.loader.factory import check_mixing, make_processes, make_producer
+from forebay.loader.from_dataset import map_style
 from forebay.loader.order import Order
 from forebay.loader.output import Output
 from forebay.loader.pipeline import Pipeline
-from forebay.loader.producer import BadSampleError, Producer
+from forebay.loader.producer import BadSampleError
 from forebay.loader.schedule import Schedule
-from forebay.loader.speeds import speed_lines
 from forebay.loader.state import make_state, read_state
 from forebay.loader.threads import global_generators
 from forebay.memory.budget import Budget, as_budget
 from forebay.transforms._plan import Plan
-
-if TYPE_CHECKING:
-    from forebay.loader.processes import Processes
 
 _DEFAULT_TIMEOUT = 600.0
 
@@ -155,9 +148,17 @@ class Loader:
             mix=mix,
         )
         self._plan = Plan.of(transform, own._store.spec if own else None)
-        _check_mixing(self._plan, collate)
+        check_mixing(self._plan, collate)
         self._budget = as_budget(memory)
-        self._engine = Engine(self._order, self._budget, collate, self._make_processes())
+        children = make_processes(
+            self._dataset,
+            own,
+            self._plan,
+            collate=collate,
+            processes=self._processes,
+            timeout=self._timeout,
+        )
+        self._engine = Engine(self._order, self._budget, collate, children)
         self._finalizer = weakref.finalize(self, self._engine.close)
         self._set_up(self._last_batching)
         identity = own._identity if own else None
@@ -176,7 +177,14 @@ class Loader:
         self._output = Output(
             self._arguments["output"], self._arguments["device"], self._with_index
         )
-        self._producer = self._make_producer()
+        self._producer = make_producer(
+            self._dataset,
+            self._own,
+            self._plan,
+            self._output,
+            collate=self._arguments["collate"],
+            processes=self._processes,
+        )
         self._order.set_split((batching.world_size, batching.batch_size))
         workers = self._usual_workers() if self._workers is None else self._workers
         self._engine.set_up(self._producer, batching, workers, self._output)
@@ -186,39 +194,6 @@ class Loader:
         """Two for each process, so that one's samples wait while the other's are worked on."""
         feeders = 2 * self._processes
         return feeders if feeders and self._own is None else max(cpu_share(), feeders)
-
-    def _make_processes(self) -> "Processes | None":
-        if not self._processes:
-            return None
-        from forebay.loader.child import Job
-        from forebay.loader.processes import Processes
-
-        own, plan = self._own, self._plan
-        if own is not None and not plan.has_functions:
-            raise UsageError(
-                "processes= has nothing to run: this data and these steps are forebay's own, and "
-                "run on threads without the GIL. Leave it out."
-            )
-        dataset = self._dataset if own is None else None
-        keeps_wrappers = own is None and bool(self._arguments["collate"])
-        job = Job(dataset, plan.entries, plan.spec, keeps_wrappers)
-        place = functools.partial(place_in, dataset) if own is None else own._store.place
-        return Processes(self._processes, job, place, self._timeout)
-
-    def _make_producer(self) -> Producer:
-        plan, collates = self._plan, not self._arguments["collate"]
-        if self._own is None:
-            return DatasetProducer(
-                self._dataset, plan, collates=collates, processes=self._processes
-            )
-        store = self._own._store
-        if (rows := as_rows(store)) and not plan.entries:
-            return RowProducer(rows, plan)
-        is_for_gpu = self._output.streams and collates and store.spec.is_labelled_image
-        if is_for_gpu and (split := plan.without_scaling()):
-            plan, scaling = split
-            self._output.normalise_on_device(scaling)
-        return RecordProducer(store, plan)
 
     @property
     def _batching(self) -> Batching:
@@ -449,47 +424,18 @@ class Loader:
         self.close()
 
     def __repr__(self) -> str:
-        order = self._order
-        batching = self._batching
-        first = next(iter(self._producer.shapes), None)
-        sequence = "weighted" if order.is_weighted else "shuffled" if order.shuffle else "in order"
-        if order.blocks:
-            sequence += (
-                f" in blocks of {order.blocks.records:,}, windows of {order.blocks.window:,}"
-            )
-        if order.mix:
-            sequence += f", mixed {' : '.join(f'{share:.3g}' for share in order.mix)}"
-        if order.repeats > 1:
-            sequence += f", each {order.repeats} times"
+        order, batching = self._order, self._batching
         processes = f", {count(self._processes, 'process', 'processes')}" * bool(self._processes)
-        sides = "×".join(map(str, first.shape)) if first else ""
-        shape = f" of {sides} {np.dtype(first.dtype)}" if first and sides else ""
         data = self._own or type(self._dataset).__name__
         return (
             f"Loader(\n  data: {data}\n"
-            f"  epoch: {count(order.size, 'sample')}, {sequence}, seed {order.seed}\n"
-            f"  steps: {len(self._steps()):,} with {count(batching.batch_size, 'sample')}{shape}, "
+            f"  epoch: {describe_order(order)}\n"
+            f"  steps: {len(self._steps()):,} with {describe_batch(batching, self._producer)}, "
             f"rank {batching.rank} of {batching.world_size}, "
             f"{count(self._engine.workers, 'worker')}{processes}\n"
             f"  plan: {str(self._plan) or 'samples as they are'}\n"
             f"{speed_lines(self._producer, self._plan, self._processes)}"
             f"  memory: {self._engine.describe()}\n)"
-        )
-
-
-def _check_mixing(plan: Plan, collate: Any) -> None:
-    if not plan.mixing:
-        return
-    step, fields = plan.mixing[0].name, plan.spec.fields if plan.spec else ()
-    if collate:
-        raise UsageError(
-            f"{step} mixes the batch that the loader stacks, so it cannot go with collate=. "
-            "Leave one of them out."
-        )
-    if attached := [field.name for field in fields if field.codec == AttachedCodec.name]:
-        raise UsageError(
-            f"{step} mixes images and labels, and the field {attached[0]} would still describe the "
-            "unmixed sample.\nMix all of them in your loop, or leave one of the two out."
         )
 
 

@@ -1,11 +1,33 @@
-"""The part of `print(loader)` that says what is on the fast path, and what to change if not."""
+"""Lines of `print(loader)`: the order, the batches, what is fast, and what to change if not."""
+
+import numpy as np
 
 from forebay._system.terminal import count, plain
+from forebay.loader.batching import Batching
+from forebay.loader.order import Order
 from forebay.loader.producer import Producer
 from forebay.transforms._entries import Entry
 from forebay.transforms._floats import Unchanged
 from forebay.transforms._functions import Function
 from forebay.transforms._plan import Plan
+
+
+def describe_order(order: Order) -> str:
+    sequence = "weighted" if order.is_weighted else "shuffled" if order.shuffle else "in order"
+    if order.blocks:
+        sequence += f" in blocks of {order.blocks.records:,}, windows of {order.blocks.window:,}"
+    if order.mix:
+        sequence += f", mixed {' : '.join(f'{share:.3g}' for share in order.mix)}"
+    if order.repeats > 1:
+        sequence += f", each {order.repeats} times"
+    return f"{count(order.size, 'sample')}, {sequence}, seed {order.seed}"
+
+
+def describe_batch(batching: Batching, producer: Producer) -> str:
+    first = next(iter(producer.shapes), None)
+    sides = "×".join(map(str, first.shape)) if first else ""
+    shape = f" of {sides} {np.dtype(first.dtype)}" if first and sides else ""
+    return f"{count(batching.batch_size, 'sample')}{shape}"
 
 
 def speed_lines(producer: Producer, plan: Plan, processes: int) -> str:
