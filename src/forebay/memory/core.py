@@ -20,14 +20,12 @@ from torch import Tensor
 
 from forebay._system import pools
 from forebay._system.arrays import prefer_huge_pages, return_freed_memory
-from forebay._system.reading import PAGE
 from forebay._system.sizes import MIB
 from forebay.errors import BudgetError, UsageError
-from forebay.memory.budget import Budget, Reservation, unreserved
+from forebay.memory.budget import Budget
 from forebay.memory.entry import Entry, Origin
-from forebay.memory.heap import HeapTrimmer
 from forebay.memory.policies import NEVER, Policy
-from forebay.memory.shortage import out_of_memory
+from forebay.memory.quota import Quota
 from forebay.memory.spill import DiskLimitError
 from forebay.memory.tiers import Tiers
 
@@ -38,9 +36,11 @@ _PREFETCH_SHARE, _MOST_PREFETCH_BYTES = 3, 256 * MIB
 
 
 class PoolCore:
+    """What a `Pool`, its handles and its tensors share. Most methods need `guard` held."""
+
     def __init__(self, budget: Budget, tiers: Tiers, policy: Policy) -> None:
         self.tiers, self.policy, self.budget = tiers, policy, budget
-        self._reservation = Reservation(budget, "this pool", "lock less at once", self._give_way)
+        self._quota = Quota(budget, tiers, self._give_way)
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
         # Apart, so that a read which is soon waited for does not queue behind writes.
@@ -48,16 +48,14 @@ class PoolCore:
         self._entries: dict[int, Entry] = {}
         self._abandoned: deque[Entry] = deque()
         self._numbers = itertools.count()
-        self._used = self._transfers = self._making_room = 0
-        self._heap, self._process = HeapTrimmer(), os.getpid()
+        self._transfers = self._making_room = 0
+        self._process = os.getpid()
         self._getpid = os.getpid  # Finalizers may run after modules are emptied.
         self._waiting_threads: set[int] = set()
         """The threads that wait for room."""
         self.addresses: set[int] = set()
         """Of the buffers, so that no storage is taken over twice."""
         self.is_closed = False
-        self._has_spilled = False
-        """Whether anything has ever been below the top tier."""
 
     @property
     def is_inherited(self) -> bool:
@@ -136,18 +134,9 @@ class PoolCore:
                 self._drop(entry)
             self.tiers.forget(entry)
 
-    def _charge(self, nbytes: int) -> None:
-        self._used += nbytes
-        self.tiers.stats._hold("device", self._used)
-        self._limit_free_blocks()
-
-    def _limit_free_blocks(self) -> None:
-        top = self.tiers.top
-        top.trim(top.lent + self._reservation.nbytes - self._used + 2 * PAGE)
-
     def _drop(self, entry: Entry) -> None:
         self.policy.withdraw(entry)
-        self._charge(-entry.nbytes)
+        self._quota.charge(-entry.nbytes)
         assert entry.buffer is not None
         self.addresses.discard(entry.buffer.data_ptr())
         entry.buffer, entry.is_prefetched = None, False
@@ -157,40 +146,26 @@ class PoolCore:
         if entry.buffer is not None and not self.tiers.streams:
             prefer_huge_pages(entry.buffer.data_ptr(), entry.nbytes)
         self._drop(entry)
-        self._has_spilled = True
+        self._quota.has_spilled = True
         self.tiers.stats._add("evict", entry.nbytes)
-        self._trim_heap(entry.nbytes)
-
-    def _trim_heap(self, moved: int) -> None:
-        if not self.tiers.streams and self._heap.is_due(moved):
-            held, reserved = self._used + self.tiers.top.cached, self._reservation.nbytes
-            left = unreserved(self.budget)
-            self._heap.trim_if_grown(
-                held=held, reserved=reserved, unreserved=left, has_evicted=self._has_spilled
-            )
-
-    def _lacking(self, nbytes: int) -> int:
-        lacking = self._used + nbytes - self._reservation.nbytes
-        if lacking > 0 and self._reservation.try_grow(lacking):
-            return 0
-        return max(lacking - unreserved(self.budget), 1) if lacking > 0 else 0
+        self._quota.trim_heap(entry.nbytes)
 
     def can_hold(self, nbytes: int) -> bool:
-        return nbytes <= self._reservation.nbytes + unreserved(self.budget)
+        return self._quota.can_hold(nbytes)
 
     def _make_room(self, nbytes: int) -> bool:
         """Evict until `nbytes` more fit. Returns whether anything had to go."""
-        if not self._lacking(nbytes):
+        if not self._quota.lacking(nbytes):
             return False
         deadline, asked = time.monotonic() + LOCK_TIMEOUT_SECONDS, False
         with self._waiting(nbytes):
-            while lacking := self._lacking(nbytes):
+            while lacking := self._quota.lacking(nbytes):
                 victim = next(self.policy.victims(lacking), None) if self.can_hold(nbytes) else None
                 if victim is not None:
                     self._push_out(victim)
                 elif not asked:
                     asked = True
-                    self._reservation.ask_others(lacking)
+                    self._quota.reservation.ask_others(lacking)
                 elif self._transfers or (self._is_held_by_others() and time.monotonic() < deadline):
                     self._waiting_threads.add(threading.get_ident())
                     self._changed.wait(0.1)
@@ -201,7 +176,7 @@ class PoolCore:
         return True
 
     def _push_out(self, victim: Entry) -> None:
-        """Take one step towards that. Anything may have changed by the time that it returns."""
+        """One step towards evicting it. Anything may have changed by the time that it returns."""
         if victim.busy:
             self._changed.wait()
         elif victim.is_clean:
@@ -234,19 +209,17 @@ class PoolCore:
                 self.free(entry)
 
     def _out_of_memory(self, nbytes: int, remedy: str) -> BudgetError:
-        entries, cached = self._entries.values(), self.tiers.top.cached
-        return out_of_memory(nbytes, remedy, entries, self._reservation, cached)
+        return self._quota.out_of_memory(nbytes, remedy, self._entries.values())
 
     def _give_way(self, nbytes: int) -> None:
         """Hand memory back for another part of the budget that cannot do without it."""
         if self._lock.acquire(timeout=1):
             try:
-                while self._reservation.nbytes - self._used < nbytes and (
+                while self._quota.spare < nbytes and (
                     victim := next(self.policy.victims(nbytes), None)
                 ):
                     self._push_out(victim)
-                self._reservation.try_grow(-min(self._reservation.nbytes - self._used, nbytes))
-                self._limit_free_blocks()
+                self._quota.shrink(nbytes)
             finally:
                 self._lock.release()
 
@@ -268,7 +241,7 @@ class PoolCore:
     def add_stored(self, nbytes: int, origin: Origin, name: Hashable, kind: str) -> Entry:
         """For bytes that lie in a file. They are read from there, and written only once changed."""
         entry = self._new_entry(nbytes, name, kind)
-        entry.origin, self._has_spilled = origin, True
+        entry.origin, self._quota.has_spilled = origin, True
         return self._keep(entry)
 
     def add(
@@ -293,12 +266,12 @@ class PoolCore:
                 while not entry.is_clean:
                     self._make_busy(entry)
                     self._clean(entry, needed=True, buffer=buffer)
-            self._trim_heap(nbytes)
+            self._quota.trim_heap(nbytes)
         else:
             was_full = self._make_room(nbytes)
             entry.buffer = make()
             self.addresses.add(entry.buffer.data_ptr())
-            self._charge(nbytes)
+            self._quota.charge(nbytes)
             self.tiers.mark(entry)
             self.policy.arrived(entry)
             entry.next_use = -saved_at or entry.next_use
@@ -306,11 +279,11 @@ class PoolCore:
                 entry.holders.append(threading.get_ident())
             else:
                 self.policy.offer(entry)
-            self._trim_heap(nbytes)
+            self._quota.trim_heap(nbytes)
             if was_full and saved_at:  # All but the last few of a forward pass will have to go.
-                self._write_ahead(nbytes, min(4 * nbytes, self._reservation.nbytes * 2 // 3))
+                self._write_ahead(nbytes, min(4 * nbytes, self._quota.reservation.nbytes * 2 // 3))
             elif was_full:
-                self._write_ahead(nbytes, min(2 * nbytes, self._reservation.nbytes // 4))
+                self._write_ahead(nbytes, min(2 * nbytes, self._quota.reservation.nbytes // 4))
         self._keep(entry)
         self.tiers.warn_if_full()
         return entry
@@ -335,9 +308,9 @@ class PoolCore:
     def _begin_fetch(self, entry: Entry) -> None:
         entry.buffer, entry.is_fetching = self.tiers.buffer_for(entry), True
         self.addresses.add(entry.buffer.data_ptr())
-        self._charge(entry.nbytes)
+        self._quota.charge(entry.nbytes)
         self._make_busy(entry)
-        self._trim_heap(entry.nbytes)
+        self._quota.trim_heap(entry.nbytes)
 
     def _fetch(self, entry: Entry) -> None:
         assert entry.buffer is not None
@@ -356,7 +329,7 @@ class PoolCore:
         """Start a fetch if there is room, or if clean victims that `may_go` can make it."""
         if entry.buffer is not None or entry.is_freed:
             return True
-        lacking, going = self._lacking(entry.nbytes), []
+        lacking, going = self._quota.lacking(entry.nbytes), []
         for victim in self.policy.victims(lacking):
             if lacking <= 0 or not may_go(victim):
                 break
@@ -371,7 +344,7 @@ class PoolCore:
             return False
         for victim in going:
             self._evict(victim)
-        if self._lacking(entry.nbytes):
+        if self._quota.lacking(entry.nbytes):
             return False
         self._begin_fetch(entry)
         entry.is_prefetched = True
@@ -412,7 +385,7 @@ class PoolCore:
                 self._begin_fetch(entry)
                 with self._waiting(entry.nbytes):
                     self._fetch(entry)
-        self._trim_heap(entry.nbytes)
+        self._quota.trim_heap(entry.nbytes)
         self.policy.withdraw(entry)
         entry.holders.append(thread)
         entry.is_written, entry.is_prefetched = writes, False
@@ -463,10 +436,10 @@ class PoolCore:
 
     def follow_forecast(self) -> None:
         """Fetch what followed the latest uses before, and clean what must go for it."""
-        if self._has_spilled:
+        if self._quota.has_spilled:
             self.policy.predict(self.prefetch_bytes)
             self._fetch_predicted()
-            if self._lacking(self.prefetch_bytes // 2):
+            if self._quota.lacking(self.prefetch_bytes // 2):
                 self._write_ahead(self.prefetch_bytes, self.prefetch_bytes * 3 // 4)
 
     def _fetch_predicted(self) -> None:
@@ -489,11 +462,11 @@ class PoolCore:
                 self.free(entry)
             self.policy.announce([])
             self.tiers.close()
-            self._reservation.release()
+            self._quota.reservation.release()
         self._readers.shutdown(wait=False)
         self._writers.shutdown(wait=False)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not (is_finalizing() or self.is_inherited):
             self.tiers.close()
-            self._reservation.release()
+            self._quota.reservation.release()

@@ -1,0 +1,83 @@
+"""A pool's share of its budget: the bytes on the top tier, and the reservation that covers them.
+
+The lock of the pool's core guards it.
+"""
+
+from collections.abc import Callable, Iterable
+
+from forebay._system.reading import PAGE
+from forebay._system.sizes import format_size
+from forebay.errors import BudgetError
+from forebay.memory.budget import Budget, Reservation, unreserved
+from forebay.memory.entry import Entry
+from forebay.memory.heap import HeapTrimmer
+from forebay.memory.tiers import Tiers
+
+
+class Quota:
+    def __init__(self, budget: Budget, tiers: Tiers, give_way: Callable[[int], None]) -> None:
+        self.reservation = Reservation(budget, "this pool", "lock less at once", give_way)
+        self.has_spilled = False
+        """Whether anything has ever been below the top tier."""
+        self._budget, self._tiers, self._heap = budget, tiers, HeapTrimmer()
+        self._used = 0
+
+    @property
+    def spare(self) -> int:
+        """The bytes that are reserved and not used."""
+        return self.reservation.nbytes - self._used
+
+    def can_hold(self, nbytes: int) -> bool:
+        """Whether so many would fit once all else was evicted."""
+        return nbytes <= self.reservation.nbytes + unreserved(self._budget)
+
+    def lacking(self, nbytes: int) -> int:
+        """Reserve for `nbytes` more and return 0, or else return how many must be evicted first."""
+        lacking = nbytes - self.spare
+        if lacking <= 0 or self.reservation.try_grow(lacking):
+            return 0
+        return max(lacking - unreserved(self._budget), 1)
+
+    def charge(self, nbytes: int) -> None:
+        self._used += nbytes
+        self._tiers.stats._hold("device", self._used)
+        self._limit_free_blocks()
+
+    def shrink(self, nbytes: int) -> None:
+        """Give up to `nbytes` of what is spare back to the budget."""
+        self.reservation.try_grow(-min(self.spare, nbytes))
+        self._limit_free_blocks()
+
+    def _limit_free_blocks(self) -> None:
+        top = self._tiers.top
+        top.trim(top.lent + self.spare + 2 * PAGE)
+
+    def trim_heap(self, moved: int) -> None:
+        if not self._tiers.streams and self._heap.is_due(moved):
+            self._heap.trim_if_grown(
+                held=self._used + self._tiers.top.cached,
+                reserved=self.reservation.nbytes,
+                unreserved=unreserved(self._budget),
+                has_evicted=self.has_spilled,
+            )
+
+    def out_of_memory(self, nbytes: int, remedy: str, entries: Iterable[Entry]) -> BudgetError:
+        """The error of a pool that has run out, with a table of what holds its memory."""
+        own, cached = self.reservation, self._tiers.top.cached
+        rows = {name: [0, 0] for name in ("locked", "clean", "dirty")}
+        for entry in entries:
+            if entry.buffer is not None:
+                row = rows["locked" if entry.holders else "clean" if entry.is_clean else "dirty"]
+                row[:] = row[0] + 1, row[1] + entry.nbytes
+        others = own.budget.nbytes - unreserved(own.budget) - own.nbytes
+        lines = [
+            f"  {name:<14}{format_size(size):>9}  in {n:,}" for name, (n, size) in rows.items()
+        ]
+        lines += [
+            f"  {name:<14}{format_size(size):>9}"
+            for name, size in (("cached", cached), ("other users", others))
+        ]
+        return BudgetError(
+            f"The pool has no room for {format_size(nbytes)} in its budget of "
+            f"{format_size(own.budget.nbytes)}. That holds:\n" + "\n".join([*lines, remedy])
+        )
