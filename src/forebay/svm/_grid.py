@@ -80,42 +80,60 @@ def search(
 ) -> Scores:
     """`grid` is the gammas and the Cs, which rise. A classifier's `y` counts from 0."""
     (gammas, costs), classifies = grid, settings.kind == C_SVC
+    tolerance = settings.limits.tolerance
     with _training.reserved(budget, settings.limits.memory) as memory, one_blas_thread():
         try:
-            settings, workers, data = _prepared(
-                settings, matrix, y, weights, folds, len(gammas), memory
-            )
+            prepared = _prepared(settings, matrix, y, weights, folds, len(gammas), memory)
         except TooSmallError as error:
             raise error.explained(memory, _SOLVER_SHARE) from None
-        shape, monitor = (len(gammas), len(costs)), _history.Monitor(None)
-        scores = Scores(np.zeros(shape), np.zeros(shape, bool), classifies)
-
-        def score(parts: list[tuple[int, slice]], tolerance: float) -> None:
-            limits = dataclasses.replace(settings.limits, tolerance=tolerance)
-            jobs, calls = list(itertools.product(parts, range(folds.max() + 1))), []
-            for (row, columns), fold in jobs:
-                kernel = dataclasses.replace(settings.kernel, gamma=gammas[row])
-                own = dataclasses.replace(settings, kernel=kernel, limits=limits)
-                calls.append((own, data, fold, costs[columns], monitor))
-            for (part, fold), (sums, short) in zip(
-                jobs, spread(_fold, calls, workers), strict=True
-            ):
-                scores.values[part] = sums + (scores.values[part] if fold else 0)
-                scores.troubles += short
-                progress.advance(0 if scores.is_exact.any() else len(sums))
-            for part in parts:
-                scores.values[part] /= len(y)
-                scores.is_exact[part] = tolerance == settings.limits.tolerance
-
+        scorer = _Scorer(*prepared, gammas, costs, progress)
+        scores = scorer.scores
         try:
-            rough = max(_ROUGH_GAP * (1 if classifies else y.std() / 3), settings.limits.tolerance)
-            score([(row, slice(None)) for row in range(len(gammas))], rough)
+            rough = max(_ROUGH_GAP * (1 if classifies else y.std() / 3), tolerance)
+            scorer.score([(row, slice(None)) for row in range(len(gammas))], rough)
             while not scores.is_exact[(ranked := scores.ranked())[0]]:
                 best = [at for at in ranked if not scores.is_exact[at]][:_FINALISTS]
-                score([(row, slice(c, c + 1)) for row, c in best], settings.limits.tolerance)
+                scorer.score([(row, slice(c, c + 1)) for row, c in best], tolerance)
         finally:
-            monitor.is_cancelled = True
+            scorer.monitor.is_cancelled = True
     return scores
+
+
+class _Scorer:
+    """Fills in `scores`, with a job for each gamma and fold."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        workers: int,
+        data: _Data,
+        gammas: Sequence[float],
+        costs: Sequence[float],
+        progress: Progress,
+    ) -> None:
+        self._settings, self._workers, self._data = settings, workers, data
+        self._gammas, self._costs, self._progress = gammas, costs, progress
+        shape = len(gammas), len(costs)
+        self.scores = Scores(np.zeros(shape), np.zeros(shape, bool), settings.kind == C_SVC)
+        self.monitor = _history.Monitor(None)
+
+    def score(self, parts: list[tuple[int, slice]], tolerance: float) -> None:
+        """Each part is a gamma's row of the grid, and some of its columns."""
+        settings, data, scores = self._settings, self._data, self.scores
+        limits = dataclasses.replace(settings.limits, tolerance=tolerance)
+        jobs, calls = list(itertools.product(parts, range(data.folds.max() + 1))), []
+        for (row, columns), fold in jobs:
+            kernel = dataclasses.replace(settings.kernel, gamma=self._gammas[row])
+            own = dataclasses.replace(settings, kernel=kernel, limits=limits)
+            calls.append((own, data, fold, self._costs[columns], self.monitor))
+        results = spread(_fold, calls, self._workers)
+        for (part, fold), (sums, short) in zip(jobs, results, strict=True):
+            scores.values[part] = sums + (scores.values[part] if fold else 0)
+            scores.troubles += short
+            self._progress.advance(0 if scores.is_exact.any() else len(sums))
+        for part in parts:
+            scores.values[part] /= len(data.y)
+            scores.is_exact[part] = tolerance == settings.limits.tolerance
 
 
 def _prepared(
