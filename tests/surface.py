@@ -86,7 +86,8 @@ def pinned():
             yield f"forebay {name} {' '.join(option.opts + option.secondary_opts)}{default}"
     yield from tomllib.loads((DOCS.parent / "pyproject.toml").read_text())["project"]["scripts"]
     for name, text in LIBSVM.items():
-        yield f"forebay svm {name} {' '.join(re.findall(r'^  (-[a-z])(?!og2)', text, re.MULTILINE))}"
+        letters = re.findall(r"^  (-[a-z])(?!og2)", text, re.MULTILINE)
+        yield f"forebay svm {name} {' '.join(letters)}"
         for flag in re.findall(r"^  (--[a-z-]+|-log2.)", text, re.MULTILINE):
             yield f"forebay svm {name} {flag}"
 

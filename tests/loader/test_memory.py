@@ -139,3 +139,13 @@ def test_a_loader_that_is_dropped_gives_its_share_back(packed):
         with pytest.raises(BudgetError, match="other users of the budget"):
             fb.Loader(packed, 100, transform=T.RandomResizedCrop(224), memory=budget)
         del loader
+
+
+def test_one_large_sample_makes_a_pool_give_way_and_is_no_reason_to_refuse():
+    import torch
+
+    budget, data = fb.Budget("16MB"), [bytes(1_000_000)] + [b"small"] * 63
+    with fb.Pool(budget) as pool, fb.Loader(data, 64, memory=budget, workers=0) as loader:
+        handles = [pool.put(torch.zeros(250_000)) for _ in range(20)]
+        assert list(loader) == [data]
+        assert "disk" in {handle.tier for handle in handles}

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+from making import python
+
 PROGRAM = """
 import io, os, signal, sys, threading, torch, forebay as fb
 from forebay.errors import UsageError
@@ -65,3 +67,19 @@ def test_every_use_in_a_child_raises_even_if_the_locks_were_held():
     command = [sys.executable, "-W", "ignore", "-c", PROGRAM]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_a_child_that_needs_the_budget_does_not_evict_its_parents_tensors():
+    code = """
+        import os, torch, forebay as fb
+        pool = fb.Pool(budget := fb.Budget("8MB"))
+        handles = [pool.put(torch.zeros(250_000)) for _ in range(8)]
+        if not os.fork():
+            try:
+                fb.Loader(range(4), memory=budget, workers=0)
+            except fb.errors.BudgetError:
+                print("refused", flush=True)
+            os._exit(0)
+        os.wait()
+    """
+    assert python(code) == "refused\n"

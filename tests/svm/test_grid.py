@@ -150,7 +150,7 @@ def test_a_narrow_heat_map_has_room_for_its_title(command):
 def test_distances_between_wide_rows_are_computed_within_the_memory():
     x, memory = np.random.default_rng(0).normal(size=(400, 2000)), 8 << 20
     expected = np.square(x - x[-1]).sum(axis=1)
-    _grid._distances(x[:2], np.arange(2), memory, 1)  # What numba loads does not count.
+    _grid._distances(x, np.arange(400), memory, 1)  # What numba loads does not count.
     tracemalloc.start()
     try:
         found = _grid._distances(x, np.arange(400), memory, 1)

@@ -72,15 +72,12 @@ class BatchMemory:
             return
         with self._lock:
             reservation = self._reservation
-            for size in (max(nbytes, expected, self._batch_bytes), max(nbytes, self._batch_bytes)):
-                lacking = max(FEWEST_BATCHES * size - self._reserved, 0)
-                if reservation.try_grow(lacking):
-                    break
-            else:
-                size, reservation.growth = max(nbytes, expected), 0
-                reservation.unmeasured = max(reservation.unmeasured - FEWEST_BATCHES * size, 0)
-                reservation.grow({"batches": (lacking := FEWEST_BATCHES * size - self._reserved)})
-            self._reserved, self._batch_bytes, depth = self._reserved + lacking, size, 1
+            size = max(nbytes, expected, self._batch_bytes)
+            if not self._try_for(size):
+                least = max(nbytes, self._batch_bytes)
+                reservation.ask_others(self._lacking(least) - unreserved(reservation.budget))
+                size = least if self._try_for(least) else self._insist_on(size)
+            self._batch_bytes, depth = size, 1
             room = unreserved(reservation.budget)
             for tried, share in ((self._wanted_depth, 1 / 32), (2, 3 / 4), (1, 1)):
                 extra = max((tried + _WITH_THE_CALLER) * size - self._reserved, 0)
@@ -89,6 +86,22 @@ class BatchMemory:
                     break
             self.depth = depth
             reservation.growth = max((2 + _WITH_THE_CALLER) * size - self._reserved, 0)
+
+    def _lacking(self, nbytes: int) -> int:
+        return max(FEWEST_BATCHES * nbytes - self._reserved, 0)
+
+    def _try_for(self, nbytes: int) -> bool:
+        granted = self._reservation.try_grow(lacking := self._lacking(nbytes))
+        self._reserved += lacking * granted
+        return granted
+
+    def _insist_on(self, nbytes: int) -> int:
+        reservation = self._reservation
+        reservation.growth = 0
+        reservation.unmeasured = max(reservation.unmeasured - FEWEST_BATCHES * nbytes, 0)
+        reservation.grow({"batches": (lacking := self._lacking(nbytes))})
+        self._reserved += lacking
+        return nbytes
 
     def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """An array with arbitrary contents."""

@@ -213,7 +213,7 @@ class PoolCore:
 
     def _give_way(self, nbytes: int) -> None:
         """Hand memory back for another part of the budget that cannot do without it."""
-        if self._lock.acquire(timeout=1):
+        if not self.is_inherited and self._lock.acquire(timeout=1):
             try:
                 while self._quota.spare < nbytes and (
                     victim := next(self.policy.victims(nbytes), None)

@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
@@ -209,8 +210,9 @@ class Handle:
     def __reduce__(self) -> Any:
         raise TypeError("A handle cannot be copied or pickled. Put a copy of its tensor.")
 
-    def __del__(self) -> None:
-        self._core.abandon(self._entry)
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():
+            self._core.abandon(self._entry)
 
     def __repr__(self) -> str:
         shape = "×".join(map(str, self._layout.shape))

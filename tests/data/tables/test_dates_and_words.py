@@ -120,8 +120,8 @@ def test_holidays_have_the_same_entry_of_the_calendar_in_every_year(tmp_path):
     assert entries[:2, 0].tolist() == [366, 366]
     assert entries[2:, 1].tolist() == [747, 747, 745, 0]
     short, long = (
-        packed(tmp_path, f"{step}", pd.date_range("2020-01-03", periods=60, freq=f"{step}D"))
-        for step in (17, 19)
+        packed(tmp_path, f"{step}", pd.date_range("2020-01-03", periods=3700, freq=f"{step}h"))
+        for step in (7, 8)
     )
     assert (features(long)[:, -CALENDAR_ENTRIES:].sum(axis=1) == 2).all()
     assert features(short).shape[1] < CALENDAR_ENTRIES

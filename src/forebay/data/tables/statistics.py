@@ -24,7 +24,8 @@ _MOST_TOKENS, _LEAST_WORD_ROWS = 32, 5
 _FEWEST_BUCKETS, _MOST_BUCKETS = 1 << 8, 1 << 16
 # A hundred times the precision of float32.
 _LEAST_SPREAD = 1e-5
-_CALENDAR_DAYS = 3 * 365
+# With fewer rows, a network would learn each day's noise.
+_CALENDAR_DAYS, _CALENDAR_ROWS = 3 * 365, 10 * 365
 
 
 class NameStatistics:
@@ -239,7 +240,8 @@ class DateStatistics(NumberStatistics):
             for period, length in lengths.items()
             if span >= length and len(np.unique(dates.phase(self._values, period).round(2))) > 1
         ]
-        has_calendar = span >= _CALENDAR_DAYS and any(each.period == "month" for each in cycles)
+        is_long = span >= _CALENDAR_DAYS and self.rows >= _CALENDAR_ROWS
+        has_calendar = is_long and any(each.period == "month" for each in cycles)
         return (
             super().features(name, pieces)
             + cycles
