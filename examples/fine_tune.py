@@ -1,9 +1,10 @@
 """Fine-tune a pretrained language model on a text, in less memory than its weights and state.
 
-    python fine_tune.py text.txt [MODEL] [MEMORY]
+    python fine_tune.py text.txt [MODEL] [MEMORY] [STEPS]
 
 It needs transformers. MODEL is a name on Hugging Face's hub, or a folder. distilgpt2's weights,
-gradients and Adam's state take 1.3 GB, and here they and the activations get 300 MB.
+gradients and Adam's state take 1.3 GB, and here they and the activations get 300 MB. It takes
+12 steps, and writes tokens.npy and the model's folder, tuned, into the current folder.
 """
 
 import itertools
@@ -17,10 +18,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import forebay as fb
 
-STEPS, LENGTH = 12, 128
+LENGTH = 128
 
 
-def main(text, name="distilbert/distilgpt2", memory="300MB"):
+def main(text, name="distilbert/distilgpt2", memory="300MB", steps=12):
+    steps = int(steps)
     wanted = ["*.safetensors", "*.json", "*.txt"]
     folder = name if Path(name).is_dir() else snapshot_download(name, allow_patterns=wanted)
     tokenizer = AutoTokenizer.from_pretrained(folder)
@@ -34,8 +36,8 @@ def main(text, name="distilbert/distilgpt2", memory="300MB"):
     model = fb.offload_weights(model, pool, checkpoint=folder)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
 
-    batches = itertools.chain.from_iterable(itertools.repeat(loader, STEPS))
-    for step, (x, y) in enumerate(itertools.islice(batches, STEPS)):
+    batches = itertools.chain.from_iterable(itertools.repeat(loader, steps))
+    for step, (x, y) in enumerate(itertools.islice(batches, steps)):
         with fb.offload(pool):
             loss = torch.nn.functional.cross_entropy(model(x).logits.flatten(0, 1), y.flatten())
         loss.backward()
