@@ -234,6 +234,7 @@ def measure(run, memory):
         drop_cache(".")
         gc.collect()
         libraries = resident() - private_bytes()
+        libraries = resident() - private_bytes()
         with growth() as grown:
             try:
                 run(memory)

@@ -190,7 +190,7 @@ def test_a_printed_loader_says_what_is_slow_and_what_to_change(tmp_path, folder)
     lines = repr(fb.Loader(data, transform=[T.ColorJitter(1), CROP, noise])).splitlines()
     said = [line.strip() for line in lines if line.startswith("    ")]
     assert [line.split(",")[0] for line in said] == [
-        "photo: fast",
+        "photo: slow",
         "drawing: slow",
         "text: fast",
         "ColorJitter: fast",

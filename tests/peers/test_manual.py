@@ -5,6 +5,14 @@ import re
 import pytest
 from making import ROOT, image_folder
 
+import forebay as fb
+
+
+def test_timms_mixup_stands_last_in_the_list(packed):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/migrating.md").read_text(), re.DOTALL)
+    exec("".join(blocks), given := {"fb": fb, "data": packed})
+    assert next(iter(given["loader"]))[1].shape == (16, 5)
+
 
 @pytest.mark.parametrize(
     ("page", "expected"),

@@ -195,3 +195,17 @@ def test_mean_average_precision_is_scikit_learns(exact, error, monkeypatch, tmp_
     found = fb.fit(model, data, data, output=tmp_path, epochs=1, loss=loss).metrics["map"]
     x, y = map(torch.cat, zip(*data, strict=True))
     assert found == pytest.approx(average_precision_score(y, model.eval()(x).detach()), abs=error)
+
+
+def test_a_loss_for_soft_labels_evaluates_on_one_hot_ones(packed, tmp_path, blank_charts):
+    def soft(scores, y):
+        return -(y * scores.log_softmax(1)).sum(1).mean()
+
+    steps = [fb.transforms.Resize((4, 4)), fb.transforms.ToTensor()]
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(48, 5))
+    train = fb.Loader(packed, 50, transform=[*steps, fb.transforms.MixUp()])
+    val = fb.Loader(packed.subset(range(100)), 5, transform=steps)  # As many as there are classes.
+    result = fb.fit(model, train, val, output=tmp_path, epochs=1, loss=soft)
+    losses = [torch.nn.functional.cross_entropy(model(x), y).item() for x, y in val]
+    assert result.metrics["loss"] == pytest.approx(sum(losses) / len(losses), 1e-5)
+    assert "accuracy" in result.metrics

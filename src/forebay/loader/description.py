@@ -16,6 +16,8 @@ def describe_order(order: Order) -> str:
     sequence = "weighted" if order.is_weighted else "shuffled" if order.shuffle else "in order"
     if order.blocks:
         sequence += f" in blocks of {order.blocks.records:,}, windows of {order.blocks.window:,}"
+    if order.splits:
+        sequence += ", each rank in its own"
     if order.mix:
         sequence += f", mixed {' : '.join(f'{share:.3g}' for share in order.mix)}"
     if order.repeats > 1:
@@ -37,8 +39,14 @@ def speed_lines(producer: Producer, plan: Plan, processes: int) -> str:
         for entry in plan.all_entries()
         if not isinstance(entry.step, Unchanged)
     ]
+    fields = [
+        (name, False, "decoded whole, because the crop is not first")
+        if late and how.startswith("only the crop")
+        else (name, fast, how)
+        for name, fast, how in producer.speeds()
+    ]
     text = ""
-    for heading, rows in (("fields", producer.speeds()), ("transform steps", steps)):
+    for heading, rows in (("fields", fields), ("transform steps", steps)):
         lines = (
             f"    {plain(name)}: {'fast' if fast else 'slow'}" + f", {how}" * bool(how)
             for name, fast, how in rows

@@ -28,7 +28,7 @@ class DatasetProducer:
         self._dataset, self.plan, self._collates = dataset, plan, collates
         self._processes = processes
         loose, between = plan.guess(Shape(3, None, False))
-        self.needs = Needs(loose=loose, between=between)
+        self.needs = Needs(loose=loose, most_loose=loose, between=between)
 
     def place(self, index: int) -> str:
         return place_in(self._dataset, index)

@@ -28,7 +28,7 @@ from forebay.transforms._step import Shape
 
 USUAL_SIZE = 512, 512
 
-_SLICE, _LARGER_THAN = 1 << 16, 0.99
+_SLICE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -163,27 +163,34 @@ class Layout:
         shape = head.layout(picture.field, picture.lengths[view], (result.channels, *result.size))
         return FixedShape(shape, np.float32 if result.floats else np.uint8)
 
-    def guess(self) -> tuple[int, int]:
-        """As `Needs.loose` and `Needs.between`, for a sample that is larger than most."""
+    def guess(self) -> tuple[int, int, int]:
+        """As `Needs.loose`, `Needs.most_loose` and `Needs.between`."""
         if self.template is not None:
-            return 0, 0
+            return 0, 0, 0
         has_others = len(self.pictures) + len(self.columns) < len(self.fields)
-        loose, between = self._store.longest_record * has_others, 0
+        usual = most = self._store.longest_record * has_others
+        between = 0
         for picture in (picture for picture in self.pictures if not all(picture.places)):
-            codec, channels, size = picture.codec, picture.codec.channels, USUAL_SIZE
-            for part, sizes in itertools.islice(self.all_sizes(picture), 1):
-                at = np.argsort(sizes.prod(axis=1))[int(_LARGER_THAN * len(sizes))]
-                size = int(sizes[at, 0]), int(sizes[at, 1])
-                if picture.field.role is Role.MASK:  # Only decoding shows its channels and dtype.
-                    channels = (
-                        int(codec.scratch_bytes(part, sizes).max()) // max(size[0] * size[1], 1) + 1
-                    )
             frames = max(picture.lengths)
             if not all(picture.lengths):
-                frames = int(cast(TimedCodec, codec).frame_counts(slice(None)).max())
-            ends, most = self.plan.guess(Shape(channels, size, codec.dtype == np.float32))
-            loose, between = loose + frames * ends, max(between, frames * most * self.has_tail)
-        return loose, between
+                frames = int(cast(TimedCodec, picture.codec).frame_counts(slice(None)).max())
+            (ends, _), (largest, passed) = map(self.plan.guess, self._usual_and_largest(picture))
+            usual, most = usual + frames * ends, most + frames * largest
+            between = max(between, frames * passed * self.has_tail)
+        return usual, most, between
+
+    def _usual_and_largest(self, picture: Picture) -> tuple[Shape, Shape]:
+        """The first has twice the mean of the pixels, so that few batches have more."""
+        codec, channels = picture.codec, picture.codec.channels
+        (height, width), share = USUAL_SIZE, 1.0
+        for part, sizes in itertools.islice(self.all_sizes(picture), 1):
+            pixels = np.maximum(sizes.prod(axis=1), 1)
+            height, width = sizes[pixels.argmax()].tolist()
+            share = min(2 * pixels.mean() / pixels.max(), 1) ** 0.5
+            if picture.field.role is Role.MASK:  # Only decoding shows its channels and dtype.
+                channels = int((codec.scratch_bytes(part, sizes) / pixels).max()) + 1
+        largest = Shape(channels, (height, width), codec.dtype == np.float32)
+        return largest._replace(size=(int(share * height) + 1, int(share * width) + 1)), largest
 
     def all_sizes(self, picture: Picture) -> Iterator[tuple[slice, Array]]:
         """Those of every sample, a slice at a time, if the index has them."""

@@ -60,9 +60,10 @@ class Needs:
     draws: int = 1024
     """For each sample whose parameters are drawn ahead."""
     loose: int = 0
+    most_loose: int = 0
     between: int = 0
-    """Guesses, for an error to go by: at a sample's bytes outside the arrays of fixed shape, and at
-    the most that passes between its steps."""
+    """Guesses, for an error to go by: at the bytes outside the arrays of fixed shape, of a usual
+    sample and of the largest, and at the most that passes between two steps."""
 
 
 class Worker:

@@ -84,7 +84,8 @@ def least(job: Job) -> dict[str, int]:
 def unmeasured(job: Job, rows: int) -> int:
     """A guess at what will be needed beyond `least`, once samples show their sizes."""
     between = max(_COPIES_BETWEEN * job.needs.between - job.shared_scratch, 0)
-    return FEWEST_BATCHES * with_waiting(0, rows * job.needs.loose) + between
+    loose = (rows - 1) * job.needs.loose + job.needs.most_loose
+    return FEWEST_BATCHES * with_waiting(0, loose) + between
 
 
 def divide(job: Job, spare: int, budget: int, *, reads: bool) -> Sizes:

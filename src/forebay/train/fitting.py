@@ -27,7 +27,14 @@ from forebay.train.resumable_loader import ResumableLoader
 from forebay.train.run_folder import RunFolder
 from forebay.train.settings import DEFAULT_EPOCHS, Settings
 from forebay.train.stepping import Stepper
-from forebay.train.tensors import Loss, class_numbers, classes_of, default_loss, device_of
+from forebay.train.tensors import (
+    Loss,
+    class_numbers,
+    classes_of,
+    default_loss,
+    device_of,
+    with_soft_labels,
+)
 
 
 def fit(
@@ -182,6 +189,10 @@ def run(
     loss, eval_loss = losses
     resumable = ResumableLoader(train_loader, device_of(model))
     criterion = Criterion(loss)
+    mixes = isinstance(train_loader, Loader) and bool(train_loader._plan.mixing)
+    is_over_classes = not (criterion.outputs or criterion.has_columns)
+    if mixes and is_over_classes and eval_loss is None and loss is not default_loss:
+        eval_loss = with_soft_labels(loss)
     evaluation = None
     if eval_loader is not None:
         specs = [getattr(_table_of(loader), "spec", None) for loader in (train_loader, eval_loader)]

@@ -28,7 +28,7 @@ from forebay.train.state_file import encode, read_notes, read_state, write_state
 from forebay.train.stepping import Stepper
 
 _EVALUATION_SHARE = 0.1
-_NOTE_STEPS = 16
+_NOTE_SECONDS = 0.25
 _LEAST_GAIN = 1e-3
 
 
@@ -96,7 +96,7 @@ class Loop:
         self._epochs, self._max_steps = settings.epochs or math.inf, settings.max_steps or math.inf
         self._counts, self._interruption = _Counts(), Interruption()
         self._recorder = loader.watched._recorder
-        self._best, self._said_at = -math.inf, 0
+        self._best, self._said_at, self._noted_at = -math.inf, 0, 0.0
         self._saved: tuple[int, int] = (0, 0)
         self._warned = self._has_begun = False
 
@@ -214,7 +214,8 @@ class Loop:
         interval = self._interval
         interval.samples, interval.loss = interval.samples + int(samples), interval.loss + loss
         interval.divisor += divisor
-        if counts.step % _NOTE_STEPS == 1 and interval.samples:
+        if interval.samples and (now := time.perf_counter()) - self._noted_at > _NOTE_SECONDS:
+            self._noted_at = now
             self._progress.note = self._note(self._line())
         self._progress.advance()
         if stop:

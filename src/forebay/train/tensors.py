@@ -47,6 +47,21 @@ def default_loss(scores: Tensor, y: Tensor) -> Tensor:
         ) from None
 
 
+def with_soft_labels(loss: Loss) -> Loss:
+    """A loss that trains on mixed labels may take no others, and would broadcast class numbers."""
+
+    def one_hot(scores: Tensor, y: Tensor) -> Tensor:
+        if (
+            isinstance(scores, Tensor)
+            and (scores.ndim, y.ndim) == (2, 1)
+            and not y.is_floating_point()
+        ):
+            y = (y[:, None] == torch.arange(scores.shape[1], device=y.device)).float()
+        return loss(scores, y)
+
+    return one_hot
+
+
 def kind_of(outputs: str, scores: Any, y: Any, has_columns: bool = False) -> str:
     """Which metrics mean something, as `Tally` names them, for a `Criterion`'s `outputs`."""
     if not (isinstance(scores, Tensor) and isinstance(y, Tensor)):

@@ -159,7 +159,7 @@ class PacketsCodec(TimedCodec):
         return True
 
     def speed(self) -> tuple[bool, str]:
-        return True, "decoded from the keyframe before each clip"
+        return False, 'decoded from the keyframe before each clip; video="h264" is faster'
 
     def export(self, sample: Exported) -> Files:
         start, size = (self._column[part].item(sample.index) for part in ("start", "size"))
