@@ -17,13 +17,13 @@ _SLACK_SHARE = 24
 
 class HeapTrimmer:
     def __init__(self) -> None:
-        self._process, self._unchecked = psutil.Process(), 0
+        self._process, self._unchecked, self._largest = psutil.Process(), 0, 0
         self._others: float = math.inf
         """The least that the process has held besides the pool, since the heap was last trimmed."""
 
     def is_due(self, moved: int) -> bool:
         """Count these bytes, and say whether enough have moved since the last look."""
-        self._unchecked += moved
+        self._unchecked, self._largest = self._unchecked + moved, max(self._largest, moved)
         return self._unchecked >= MIB
 
     def trim_if_grown(
@@ -35,7 +35,9 @@ class HeapTrimmer:
         if room > held and self._others < math.inf and not has_evicted:
             return
         others = self._process.memory_info().rss - held
-        slack = min(max(reserved // _SLACK_SHARE, _LEAST_SLACK), _MOST_SLACK)
+        # Two large tensors' worth lets an operator take the blocks that the last one freed.
+        slack = max(reserved // _SLACK_SHARE, min(2 * self._largest, reserved // 2), _LEAST_SLACK)
+        slack = min(slack, _MOST_SLACK)
         if others > self._others + room + slack:
             return_freed_memory()
             self._others = others = self._process.memory_info().rss - held
