@@ -23,6 +23,7 @@ import pandas as pd
 import scipy.sparse
 import torch
 from making import encoded, flow_tree, picture, write_files
+from numba.core.event import install_recorder
 from outside import drop_cache, growth, private_bytes, resident, resident_bytes
 
 import forebay as fb
@@ -235,12 +236,14 @@ def measure(run, memory):
         gc.collect()
         libraries = resident() - private_bytes()
         libraries = resident() - private_bytes()
-        with growth() as grown:
+        with install_recorder("numba:compiler_lock") as compiler, growth() as grown:
             try:
                 run(memory)
                 named = None
             except BudgetError as error:
                 named = parse_size("it", re.search(r"at least ([\d.]+ \w+)", str(error))[1])
+        if compiler.buffer:  # A tight budget can take a path whose kernels were not yet loaded.
+            continue
         taken = grown[0]
         if not Path("x.npy").exists():  # A mapped X's pages are the caller's.
             # The system may have dropped pages of the libraries, which then come back.

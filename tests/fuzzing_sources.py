@@ -27,6 +27,7 @@ from forebay.data.sources.tar_samples import Chosen, TarSamples
 from forebay.data.sources.tars import Tar
 from forebay.data.sources.zips import Zip
 from forebay.data.tables import dates
+from forebay.data.tables.schema import CALENDAR_ENTRIES, KNOTS
 from forebay.media import png
 from forebay.media.flow.files import read_flow
 from forebay.media.video import packets
@@ -277,10 +278,10 @@ def date_cells(random, _):
         cells = [mistype(pick(seeds, random), random, words) for _ in range(100)]
         days = dates.as_days(pa.array([cell.decode(errors="replace") for cell in cells]))
         known = days[np.isfinite(days)]
-        for period, knots in dates.KNOTS.items():
+        for period, knots in KNOTS.items():
             phase = dates.phase(known, period)
             assert ((phase >= 0) & (phase < knots)).all()
-        assert np.isin(dates.calendar(known), range(1, dates.CALENDAR_ENTRIES + 1)).all()
+        assert np.isin(dates.calendar(known), range(1, CALENDAR_ENTRIES + 1)).all()
         yield from np.isfinite(days).any(axis=0).tolist()
 
 

@@ -7,6 +7,8 @@ from making import ROOT, image_folder
 
 import forebay as fb
 
+pytest.importorskip("timm")
+
 
 def test_timms_mixup_stands_last_in_the_list(packed):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/migrating.md").read_text(), re.DOTALL)

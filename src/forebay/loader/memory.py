@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from forebay._system.arrays import Array, Bytes, allocate
-from forebay._system.sizes import KIB
+from forebay._system.arrays import Array, Bytes, allocate, return_freed_memory
+from forebay._system.sizes import KIB, MIB
 from forebay.memory.blocks import Blocks
 from forebay.memory.budget import Reservation, unreserved
 from forebay.memory.turns import Turns
@@ -20,7 +20,7 @@ Allocate: TypeAlias = Callable[[tuple[int, ...], Any], Array]
 FEWEST_BATCHES = 2
 """One under way, and the one that the caller has just been given."""
 
-_SMALLEST_BLOCK = 128 * KIB
+_SMALLEST_BLOCK, _TRIMMED_BYTES = 128 * KIB, 16 * MIB
 # In a `for` loop, the last batch is let go only after the next has been handed over.
 _WITH_THE_CALLER = 2
 
@@ -75,6 +75,8 @@ class BatchMemory:
             size = max(nbytes, expected, self._batch_bytes)
             if not self._try_for(size):
                 least = max(nbytes, self._batch_bytes)
+                # Whatever is refused next must name a size that holds the whole batch.
+                reservation.unmeasured = max(reservation.unmeasured, self._lacking(size))
                 reservation.ask_others(self._lacking(least) - unreserved(reservation.budget))
                 size = least if self._try_for(least) else self._insist_on(size)
             self._batch_bytes, depth = size, 1
@@ -126,7 +128,6 @@ class Scratch:
         self.kept = kept
         self._reservation, self._threads = reservation, threading.local()
         self._turns = Turns(shared, self._grow)
-        self.release = self._turns.let_go
 
     def _grow(self, nbytes: int, must: bool) -> bool:
         """Where the budget is tight, large images take turns."""
@@ -146,6 +147,12 @@ class Scratch:
         """Before this thread takes so much for one sample, and until `release`."""
         if nbytes > self.kept:
             self._turns.hold(nbytes)
+
+    def release(self) -> None:
+        # Each thread has a heap of its own, which would keep what the next one's turn needs.
+        if self._turns.held >= _TRIMMED_BYTES:
+            return_freed_memory()
+        self._turns.let_go()
 
     def take(self, nbytes: int) -> Bytes:
         """`reserve`, and the bytes."""

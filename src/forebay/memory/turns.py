@@ -16,9 +16,14 @@ class Turns:
         self._held: dict[int, int] = {}
         self._changed = threading.Condition()
 
+    @property
+    def held(self) -> int:
+        """By this thread."""
+        return self._held.get(threading.get_ident(), 0)
+
     def hold(self, nbytes: int) -> None:
         """Have this thread hold at least so much, until it lets go."""
-        if nbytes <= self._held.get(thread := threading.get_ident(), 0):
+        if nbytes <= self.held:
             return
         with self._changed:
             self.let_go()
@@ -29,7 +34,7 @@ class Turns:
                     self._changed.wait()
                 else:
                     break
-            self._held[thread] = nbytes
+            self._held[threading.get_ident()] = nbytes
 
     def let_go(self) -> None:
         if (thread := threading.get_ident()) in self._held:
