@@ -235,7 +235,6 @@ def measure(run, memory):
         drop_cache(".")
         gc.collect()
         libraries = resident() - private_bytes()
-        libraries = resident() - private_bytes()
         with install_recorder("numba:compiler_lock") as compiler, growth() as grown:
             try:
                 run(memory)

@@ -29,14 +29,6 @@ def installed(tmp_path_factory):
     for compiled in (ROOT / "src").rglob("*.nb[ic]"):
         (copy := place / "site" / compiled.relative_to(ROOT / "src")).parent.mkdir(exist_ok=True)
         copy.write_bytes(compiled.read_bytes())
-    # The other tests show that kernels compile. numba knows a source by its time and size.
-    for source in (ROOT / "src").rglob("*.py"):
-        os.utime(
-            place / "site" / source.relative_to(ROOT / "src"), ns=(0, source.stat().st_mtime_ns)
-        )
-    for compiled in (ROOT / "src").rglob("*.nb[ic]"):
-        (copy := place / "site" / compiled.relative_to(ROOT / "src")).parent.mkdir(exist_ok=True)
-        copy.write_bytes(compiled.read_bytes())
     environment = {"PATH": "", "PYTHONPATH": str(place / "site"), "HOME": os.environ["HOME"]}
     assert python("import forebay; print(forebay.__file__)", env=environment).startswith(str(place))
     return {"cwd": place, "env": environment}

@@ -27,11 +27,6 @@ ORDERS = ("day-first", "month-first")
 KNOTS = {"year": 24, "month": 31, "week": 7, "day": 24}
 """For each cycle, the evenly spaced points in it that have a feature of their own."""
 CALENDAR_ENTRIES = 12 * 31 + 12 * 5 * 7
-ORDERS = ("day-first", "month-first")
-"""Of a date such as 03/04/2021."""
-KNOTS = {"year": 24, "month": 31, "week": 7, "day": 24}
-"""For each cycle, the evenly spaced points in it that have a feature of their own."""
-CALENDAR_ENTRIES = 12 * 31 + 12 * 5 * 7
 
 _MOST_BYTES = 32_000_000
 _MOST_FEATURES = 200_000
