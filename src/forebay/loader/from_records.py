@@ -134,11 +134,12 @@ class RecordProducer:
             chunk.each(rows, "decode", functools.partial(self._load_whole, chunk))
             return
         decoder = _ChunkDecoder(layout, self._clips, chunk)
-        # What a function gets may be a whole image, so only one sample's is held at a time.
-        for row in rows if layout.has_tail else ():
-            with decoder.passing(row):
-                decoder.fill(range(row, row + 1))
-        if not layout.has_tail:
+        if layout.has_tail:
+            # What a function gets may be a whole image, so only one sample's is held at a time.
+            for row in rows:
+                with decoder.passing(row):
+                    decoder.fill(range(row, row + 1))
+        else:
             decoder.fill(rows)
         for array, take in layout.columns.values():
             chunk.arrays[array][:] = take(chunk.indices)
