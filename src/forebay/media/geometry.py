@@ -12,7 +12,7 @@ from forebay._system.jit import inline, kernel, leaf
 from forebay.media import taps
 from forebay.media.flow.flo import UNKNOWN, UNKNOWN_ABOVE
 from forebay.media.resample import interleave, resample_planes, resample_rgb
-from forebay.media.taps import BOX_SIZE, FLIP, RESIZED, WINDOW_SIZE, WINDOW_START
+from forebay.media.taps import BOX_SIZE, BOX_START, FLIP, RESIZED, WINDOW_SIZE, WINDOW_START
 
 PADDING = 2 * taps.COLUMNS
 FILL = PADDING + 1
@@ -130,16 +130,49 @@ def resample_colours(planes: Bytes, parameters: Array, out: Bytes) -> None:
 
 
 @kernel
+def _resample_with_clipping(planes: Array, geometry: Array, padding: int) -> Array:
+    """Resample one axis at a time, and round to bytes between the passes, as Pillow does."""
+    early = taps.clipped_axis(geometry)
+    late = 1 - early
+    first, second = geometry.copy(), geometry.copy()
+    start, stop = taps.support(geometry[late], padding)
+    _only_copy(first[late], start, stop - start)
+    _only_copy(second[early], 0, geometry[early, WINDOW_SIZE])
+    second[late, BOX_START] -= start
+    halfway = resample_planes(planes, first, padding)
+    rounded = np.empty(halfway.shape, planes.dtype)
+    values, target = halfway.ravel(), rounded.ravel()
+    for at in range(len(values)):
+        target[at] = _to_byte(values[at])
+    return resample_planes(rounded, second, padding)
+
+
+@inline
+def _only_copy(axis: Array, start: int, size: int) -> None:
+    axis[BOX_START], axis[WINDOW_START], axis[FLIP] = start, 0, 0
+    axis[BOX_SIZE] = axis[RESIZED] = axis[WINDOW_SIZE] = size
+
+
+@inline
+def _to_byte(value: np.float32) -> np.float32:
+    """Clipped, and raised by a half so that storing it as a byte rounds it."""
+    return min(max(value + np.float32(0.5), np.float32(0)), np.float32(255))
+
+
+@kernel
 def resample_values(planes: Array, parameters: Array, out: Array) -> None:
     """From any number of planes of bytes or floats."""
     geometry, padding = _unpack(parameters)
     if _only_crops(geometry):
         _gather(planes, geometry, padding, out)
         return
-    values, target = resample_planes(planes, geometry, padding).ravel(), out.ravel()
+    if out.itemsize == 1 and taps.clipped_axis(geometry) >= 0:
+        values = _resample_with_clipping(planes, geometry, padding).ravel()
+    else:
+        values = resample_planes(planes, geometry, padding).ravel()
+    target = out.ravel()
     for at in range(len(values)):
-        rounded = min(max(values[at] + np.float32(0.5), np.float32(0)), np.float32(255))
-        target[at] = rounded if out.itemsize == 1 else values[at]
+        target[at] = _to_byte(values[at]) if out.itemsize == 1 else values[at]
     _paint(geometry, parameters, out)
 
 

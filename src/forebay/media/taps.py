@@ -5,7 +5,8 @@ below. Along an axis, the stage takes a box of the source, resizes it, takes a w
 and may reverse that. Taps stop at the box, just as if it had been cropped first. A window that
 reaches past the resized box is padded.
 
-The filters are Pillow's. Its bilinear and bicubic widen with the reduction, and so antialias.
+The first three filters are Pillow's. Its bilinear and bicubic widen with the reduction, and so
+antialias. The others are the variants that torchvision applies to tensors.
 """
 
 import numpy as np
@@ -16,8 +17,21 @@ from forebay._system.jit import inline, kernel
 BOX_START, BOX_SIZE, RESIZED, WINDOW_START, WINDOW_SIZE, FLIP, FILTER = range(7)
 COLUMNS = 7
 
-FILTERS = ("bilinear", "bicubic", "nearest")
-BILINEAR, BICUBIC, NEAREST = range(3)
+PILLOW_FILTERS = ("bilinear", "bicubic", "nearest")
+FILTERS = (
+    *PILLOW_FILTERS,
+    "torch nearest",  # Takes the pixel under the top left corner, and not under the centre.
+    "torch nearest-exact",  # Takes the pixel under the centre, calculated in float32.
+    "unclipped bicubic",  # Does not clip bytes between the two passes.
+    "bicubic across first",  # Always resizes the width before the height.
+    "bilinear into black",  # For warps only, as is the next: see `warp_edges`.
+    "bilinear into fill",
+)
+BILINEAR, BICUBIC, NEAREST, TORCH_NEAREST, TORCH_NEAREST_EXACT = range(5)
+UNCLIPPED_BICUBIC, BICUBIC_ACROSS_FIRST, INTO_BLACK, INTO_FILL = range(5, 9)
+# Added to a nearest filter if the box was flipped before the resize, which then takes other pixels.
+MIRRORED = 16
+_NEAREST_FILTERS = NEAREST, TORCH_NEAREST, TORCH_NEAREST_EXACT
 
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
@@ -40,16 +54,49 @@ def _place(axis: Array, pixel: int, padding: int) -> int:
     return at if at < size else period - repeated - at
 
 
+def after_flips(filters: Array | int, flips: Array) -> Array:
+    """The filters for resizing axes, of which those with a 1 in `flips` were flipped before."""
+    found: Array = filters + MIRRORED * flips * np.isin(filters, _NEAREST_FILTERS)
+    return found
+
+
+@inline
+def _is_cubic(axis: Array) -> bool:
+    return axis[FILTER] in (BICUBIC, UNCLIPPED_BICUBIC, BICUBIC_ACROSS_FIRST)
+
+
+@inline
+def _is_nearest(axis: Array) -> bool:
+    return axis[FILTER] % MIRRORED in _NEAREST_FILTERS
+
+
+@inline
+def clipped_axis(geometry: Array) -> int:
+    """The axis that is resized first, if bytes are clipped between the two passes, or else -1.
+
+    A bicubic filter overshoots, so the order changes sharp edges by many grey levels. Pillow 13
+    goes across first, unless the height shrinks by over twice as many pixels as the width.
+    """
+    down = geometry[0, BOX_SIZE] - geometry[0, RESIZED]
+    across = geometry[1, BOX_SIZE] - geometry[1, RESIZED]
+    if geometry[0, FILTER] not in (BICUBIC, BICUBIC_ACROSS_FIRST) or down == 0 or across == 0:
+        return -1
+    return 0 if geometry[0, FILTER] == BICUBIC and down > max(2 * across, 0) else 1
+
+
 @inline
 def _radius(axis: Array) -> float:
-    if axis[FILTER] == NEAREST:
+    scale: float = axis[BOX_SIZE] / axis[RESIZED]
+    if axis[FILTER] % MIRRORED == TORCH_NEAREST:
+        return 1 + scale / 2
+    if _is_nearest(axis):
         return 1.0
-    return max(axis[BOX_SIZE] / axis[RESIZED], 1.0) * (2 if axis[FILTER] == BICUBIC else 1)
+    return max(scale, 1.0) * (2 if _is_cubic(axis) else 1)
 
 
 @inline
 def _weight(axis: Array, distance: float) -> float:
-    if axis[FILTER] != BICUBIC:
+    if not _is_cubic(axis):
         return max(1 - distance, 0.0)
     if distance < 1:
         return (1.5 * distance - 2.5) * distance * distance + 1
@@ -86,17 +133,33 @@ def region(geometry: Array, padding: int) -> tuple[int, int, int, int]:
     return top, left, bottom, right
 
 
+@inline
+def _find_nearest(axis: Array, nearest: Array) -> None:
+    """For each pixel of the resized box, find the pixel of the box that it shows."""
+    kind, last = axis[FILTER] % MIRRORED, axis[BOX_SIZE] - 1
+    scale = axis[BOX_SIZE] / axis[RESIZED]
+    # Pillow adds the scale up from pixel to pixel, and its rounding decides which is the nearest.
+    centre = scale / 2
+    for at in range(len(nearest)):
+        pixel = int(centre)
+        if kind != NEAREST:
+            place = np.float32(at if kind == TORCH_NEAREST else at + 0.5)
+            pixel = int(place * np.float32(scale))
+        if axis[FILTER] >= MIRRORED:
+            nearest[len(nearest) - 1 - at] = last - min(pixel, last)
+        else:
+            nearest[at] = min(pixel, last)
+        centre += scale
+
+
 @kernel
 def taps(axis: Array, padding: int) -> tuple[Array, Array, Array]:
     """For each output pixel: its first source pixel, how many it has, and their weights."""
     size = axis[WINDOW_SIZE]
     scale = axis[BOX_SIZE] / axis[RESIZED]
     radius, slope = _radius(axis), 1 / max(scale, 1.0)
-    # Pillow adds the scale up from pixel to pixel, and its rounding decides which is the nearest.
-    nearest = np.empty(axis[RESIZED] if axis[FILTER] == NEAREST else 0, np.int64)
-    centre = scale / 2
-    for at in range(len(nearest)):
-        nearest[at], centre = min(int(centre), axis[BOX_SIZE] - 1), centre + scale
+    nearest = np.empty(axis[RESIZED] if _is_nearest(axis) else 0, np.int64)
+    _find_nearest(axis, nearest)
     starts, counts = np.empty(size, np.int64), np.zeros(size, np.int64)
     weights = np.zeros((size, int(2 * radius) + 2), np.float32)
     exact = np.empty(weights.shape[1])

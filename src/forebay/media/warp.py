@@ -18,7 +18,8 @@ from forebay._system.addresses import flat
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, kernel, leaf
 from forebay.media.flow.flo import UNKNOWN, UNKNOWN_ABOVE
-from forebay.media.taps import BICUBIC, NEAREST
+from forebay.media.taps import BICUBIC, INTO_BLACK, INTO_FILL, NEAREST
+from forebay.media.warp_edges import soften
 
 INVERSE, FILTER, FILL = 9, 18, 19
 
@@ -167,10 +168,17 @@ def _tap(place: int, tap: int, size: int) -> int:
     return min(max(place + tap - _BORDER, 0), size - 1)
 
 
+@inline
+def _finish_edges(planes: Array, parameters: Array, out: Array) -> None:
+    if parameters[FILTER] == INTO_BLACK or parameters[FILTER] == INTO_FILL:
+        soften(planes, parameters, parameters[FILL:], parameters[FILTER] == INTO_FILL, out)
+
+
 @kernel
 def warp_values(planes: Array, parameters: Array, out: Array) -> None:
     """Blend any number of planes of bytes or floats."""
     _blend(planes, parameters, *_row_buffers(out.shape[2]), out)
+    _finish_edges(planes, parameters, out)
 
 
 @leaf
@@ -259,6 +267,7 @@ def warp_colours(planes: Bytes, parameters: Array, out: Bytes) -> None:
     _, height, width = planes.shape
     if _is_affine(parameters) and parameters[0] == 1 and parameters[3] == 0:
         _slide_rows(planes, parameters, np.empty(width + 2 * _BORDER, np.float32), out)
+        _finish_edges(planes, parameters, out)
         return
     words = np.empty((height + 2 * _BORDER, width + 2 * _BORDER), np.uint32)
     _frame(planes, words)
@@ -266,6 +275,7 @@ def warp_colours(planes: Bytes, parameters: Array, out: Bytes) -> None:
     weights = np.empty((2 * _TAPS, out.shape[2]), np.float32)
     line = np.empty(out.shape[2], np.uint32)
     _blend_colours(words, parameters, places, parts, weights, line, out)
+    _finish_edges(planes, parameters, out)
 
 
 @leaf

@@ -9,7 +9,7 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay._system.options import choice, real, whole
 from forebay.errors import UsageError
-from forebay.media.taps import FILTERS
+from forebay.media.taps import PILLOW_FILTERS
 
 if TYPE_CHECKING:
     from forebay.transforms._draw import Draw
@@ -123,7 +123,7 @@ def filter_name(step: object, interpolation: Any, antialias: bool | None = True)
         )
     value = getattr(interpolation, "value", interpolation)
     value = _FILTER_NAMES.get(value, value) if isinstance(value, int | str) else value
-    return str(choice(title(step, "interpolation"), value, FILTERS))
+    return str(choice(title(step, "interpolation"), value, PILLOW_FILTERS))
 
 
 def checked_fill(step: object, fill: Any) -> tuple[float, ...] | Fill:
