@@ -22,8 +22,10 @@ from forebay.media.video.packets import CodedVideo, Decoder, Setup
 USUAL_QUALITY = 23
 TIME_BASE = Fraction(1, 90_000)
 
+# Without cpu-independent, x264's AVX-512 code gives other bytes from one run to the next.
 _PARAMETERS = (
     "keyint=35:scenecut=0:bframes=16:b-adapt=0:b-pyramid=none:ref=1:partitions=none:force-cfr=1"
+    ":cpu-independent=1"
 )
 # It shares no factor with the length of a GOP, so all kinds of frame are measured alike.
 _MEASURED_EVERY = 6
