@@ -230,7 +230,7 @@ LARGER = {"a pool": 4, "activations": 8, "weights": 7, "SVM, dense and wide": 4}
 def measure(run, memory):
     """Within this budget, and if that is refused, within the one that the error names."""
     run(AMPLE)  # Libraries and kernels are not the budget's.
-    tried, is_repeated = [], False
+    tried = []
     while memory and len(tried) < 4:
         drop_cache(".")
         gc.collect()
@@ -247,9 +247,6 @@ def measure(run, memory):
         if not Path("x.npy").exists():  # A mapped X's pages are the caller's.
             # The system may have dropped pages of the libraries, which then come back.
             taken += resident_bytes(".") - max(resident() - private_bytes() - libraries, 0)
-        if taken > 1.1 * memory and not is_repeated:  # Single runs vary by a few megabytes.
-            is_repeated = True
-            continue
         tried.append((memory, taken, bool(named)))
         memory = named
     Path("x.npy").unlink(missing_ok=True)

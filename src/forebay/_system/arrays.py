@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from forebay._system.sizes import round_up
+from forebay._system.sizes import MIB, round_up
 
 Array: TypeAlias = NDArray[Any]
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -42,6 +42,17 @@ def return_freed_memory() -> None:
     """Have glibc give the blocks that were freed back to the system, which it seldom does."""
     if trim := _libc("malloc_trim"):
         trim(0)
+
+
+def return_freed_thread_memory(nbytes: int) -> None:
+    """`return_freed_memory`, for a thread other than the main one that has just freed `nbytes`.
+
+    glibc gives each thread a heap, and never trims the free space at the end of such a heap unless
+    it exceeds up to 64 MiB. With a block in use behind that space, it is no longer at the end.
+    """
+    blocks = [np.empty(MIB, np.uint8) for _ in range(nbytes // MIB + 1)]
+    del blocks[:-1]
+    return_freed_memory()
 
 
 def prefer_huge_pages(address: int, nbytes: int) -> None:

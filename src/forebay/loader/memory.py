@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import DTypeLike
 
-from forebay._system.arrays import Array, Bytes, allocate, return_freed_memory
+from forebay._system.arrays import Array, Bytes, allocate, return_freed_thread_memory
 from forebay._system.sizes import KIB, MIB
 from forebay.memory.blocks import Blocks
 from forebay.memory.budget import Reservation, unreserved
@@ -151,7 +151,7 @@ class Scratch:
     def release(self) -> None:
         # Each thread has a heap of its own, which would keep what the next one's turn needs.
         if self._turns.held >= _TRIMMED_BYTES:
-            return_freed_memory()
+            return_freed_thread_memory(self._turns.held)
         self._turns.let_go()
 
     def take(self, nbytes: int) -> Bytes:

@@ -27,8 +27,9 @@ Turn: TypeAlias = Callable[[bytes], contextlib.AbstractContextManager[Any]]
 MOST_PIXELS = 1 << 28
 
 _RESIZED_QUALITY = 90
-# Pillow holds four bytes a pixel, again after converting, and numpy's copy takes three more.
+# The result takes three bytes a pixel. Pillow holds four, and four more while it turns an image.
 _WHOLE_BYTES_PER_PIXEL = 12
+_STRIP_PIXELS = 1 << 18
 
 
 class BadMediaError(Exception):
@@ -143,7 +144,7 @@ def decode(data: Bytes, rotate: bool = False, scratch: Bytes | None = None) -> B
         with contextlib.suppress(ValueError):
             return simplejpeg.decode_jpeg(data, "RGB", False, False, buffer=scratch)  # type: ignore[no-any-return]
     with _opened(data) as image:
-        return np.array(_rgb(image, rotate))
+        return _rgb(image, rotate, scratch)
 
 
 def decode_mask(data: Bytes, rotate: bool = False) -> Array:
@@ -234,17 +235,29 @@ def _what_else(content: bytes) -> str:
     return "is not an image that Pillow can read"
 
 
-def _rgb(image: Image.Image, rotate: bool) -> Image.Image:
+def _rgb(image: Image.Image, rotate: bool, scratch: Bytes | None) -> Bytes:
+    """Convert a strip of rows at a time, because Pillow hands over pixels by way of two copies."""
     # Pillow opens 16-bit PGM as "I", though its values fit 16 bits.
     sixteen_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
     if image.mode in ("I", "F") and not sixteen_bits:
         raise BadMediaError("has 32 bits a pixel, so its range is unknown; save it with 8 or 16")
+    image.load()
     if rotate:
         ImageOps.exif_transpose(image, in_place=True)
-    if sixteen_bits:
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     image.info.pop("transparency", None)  # Dropped either way; this way without a warning.
-    return image if image.mode == "RGB" else image.convert("RGB")
+    width, height = image.size
+    if scratch is None or len(scratch) < 3 * height * width:
+        scratch = np.empty(3 * height * width, np.uint8)
+    pixels = scratch[: 3 * height * width].reshape(height, width, 3)
+    rows = max(_STRIP_PIXELS // width, 1)
+    for top in range(0, height, rows):
+        strip = image if rows >= height else image.crop((0, top, width, min(top + rows, height)))
+        if sixteen_bits:
+            strip = Image.fromarray((np.asarray(strip) >> 8).astype(np.uint8))
+        pixels[top : top + rows] = np.asarray(
+            strip if strip.mode == "RGB" else strip.convert("RGB")
+        )
+    return pixels
 
 
 def _is_rotated(data: bytes) -> bool:
