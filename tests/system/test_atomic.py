@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from forebay._system.atomic import write_bytes
+from forebay._system.atomic import write_aside, write_bytes
 from forebay._system.terminal import plain
 from forebay.errors import StorageError
 
@@ -49,3 +49,15 @@ def test_standard_output_is_written_to_and_not_replaced(capfd):
     with write_output(Path("/dev/stdout")) as file:
         file.write(b"ours")
     assert capfd.readouterr().out == "before ours"
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o444, 0o666])
+def test_a_file_that_is_written_again_keeps_its_permissions(tmp_path, mode):
+    (path := tmp_path / "file").write_bytes(b"old")
+    path.chmod(mode)
+    os.utime(path, (0, 0))
+    with write_aside(path) as file:
+        assert {each.stat().st_mode & 0o777 for each in tmp_path.iterdir()} == {mode}
+        file.write(b"new")
+    assert (path.read_bytes(), path.stat().st_mode & 0o777) == (b"new", mode)
+    assert path.stat().st_mtime > 0

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import secrets
+import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -40,7 +41,8 @@ def writing(path: Location) -> Iterator[None]:
 def write_aside(path: Location, scratch: Location | None = None) -> Iterator[BinaryIO]:
     """A file that replaces `path` when the block ends well, and otherwise leaves no trace.
 
-    It is written in the folder `scratch`, by default the one that holds `path`.
+    It is written in the folder `scratch`, by default the one that holds `path`. It keeps the
+    permissions of the file that it replaces.
     """
     if isinstance(path, Url):
         with writing(path), tempfile.TemporaryDirectory(prefix="forebay-") as folder:
@@ -53,7 +55,7 @@ def write_aside(path: Location, scratch: Location | None = None) -> Iterator[Bin
     ) / f".{secrets.token_hex(8)}{TEMPORARY_SUFFIX}"
     try:
         with writing(path):
-            with temporary.open("xb") as file:
+            with _create_like(path, temporary) as file:
                 yield file
                 file.flush()
                 os.fsync(file.fileno())
@@ -62,6 +64,25 @@ def write_aside(path: Location, scratch: Location | None = None) -> Iterator[Bin
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+@contextlib.contextmanager
+def _create_like(original: Path, path: Path) -> Iterator[BinaryIO]:
+    """Create `path` with the owner and permissions of `original`, if that file exists."""
+    if not original.is_file():
+        with path.open("xb") as file:
+            yield file
+        return
+    # The file is private until it has the original's permissions, so nobody else can open it early.
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        status = original.stat()
+        for owner, group in (-1, status.st_gid), (status.st_uid, -1):
+            with contextlib.suppress(OSError):  # Only root may give a file away.
+                os.fchown(file.fileno(), owner, group)
+        with contextlib.suppress(PermissionError):  # Some file systems have no permissions.
+            shutil.copystat(original, path)
+            os.utime(path)
+        yield file
 
 
 @contextlib.contextmanager
