@@ -9,7 +9,7 @@ from making import epoch_indices, flow_tree
 
 import forebay as fb
 from forebay import transforms as T
-from forebay.data.subsets import held_out
+from forebay.data.splits import by_class
 from forebay.errors import DataError, UsageError
 
 
@@ -37,7 +37,7 @@ def test_torchs_subsets_keep_the_fast_path_and_a_state_knows_its_subset(packed):
 @given(st.lists(st.integers(0, 5), min_size=10), st.floats(0.1, 0.9), st.integers(0, 9))
 def test_a_split_gives_each_class_its_share(labels, fraction, seed):
     labels = np.array(labels)
-    held = held_out(labels, fraction, seed)
+    held = by_class(labels, fraction, seed)
     assert held.sum() == round(fraction * len(labels))
     shares = np.bincount(labels, held) - np.bincount(labels) * held.mean()
     assert np.abs(shares).max() <= 1
@@ -50,6 +50,13 @@ def test_a_split_is_disjoint_and_follows_its_seed(packed):
     ]
     assert (len(keys[0][0] | keys[0][1]), len(keys[0][0]), len(keys[0][1])) == (103, 82, 21)
     assert keys[0] == keys[1] != keys[2]
+
+
+def test_a_split_keeps_the_repeats_of_a_sample_on_one_side(packed):
+    oversampled = packed.subset([*range(103), *range(40), *range(20)])
+    for data in oversampled, fb.concat([packed, oversampled]):
+        train, val = ({part.key(at) for at in range(len(part))} for part in data.split(0.2))
+        assert (len(train), len(val), train & val) == (82, 21, set())
 
 
 def test_rows_of_a_subset_that_does_not_fit_are_read_in_blocks(tmp_path):

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, SupportsIndex
 
 from forebay._system.arrays import Array
+from forebay._system.local_paths import local_path
 from forebay._system.remote import Location, Url, locate
 from forebay._system.sizes import Size, format_size, parse_size
 from forebay._system.terminal import count
-from forebay.data import subsets
+from forebay.data import splits, subsets
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.attached import attach
 from forebay.data.spec import Role, Spec
@@ -87,8 +88,11 @@ class Dataset:
         return Dataset(self._store, chosen if self._rows is None else self._rows[chosen])
 
     def split(self, fraction: float, *, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """The rest, and a random `fraction` of each class: `train, val = data.split(0.1)`."""
-        held = subsets.held_out(self.labels, fraction, seed)
+        """The rest, and a random `fraction` of each class: `train, val = data.split(0.1)`.
+
+        Of tokens, it holds out long stretches. A repeated sample is never in both parts.
+        """
+        held = splits.held_out(self._part, fraction, seed)
         return self.subset(~held), self.subset(held)
 
     def with_field(self, name: str, array: Any) -> "Dataset":
@@ -189,6 +193,5 @@ def open(
         return Dataset(open_store(place))
     if cache_dir is None or disk is None:
         raise UsageError("Give cache_dir and disk together: a folder, and the most to put there.")
-    return Dataset(
-        open_store(place, (Path(cache_dir).expanduser().absolute(), parse_size("disk", disk)))
-    )
+    cache = local_path(cache_dir, "cache_dir=").absolute(), parse_size("disk", disk)
+    return Dataset(open_store(place, cache))

@@ -1,4 +1,4 @@
-"""Which samples a subset has: by number, by mask, by key, from a list file, or by a split."""
+"""Which samples a subset has: by number, by mask, by key, or from a list file."""
 
 import os
 import re
@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from forebay._keyed import derive, permute
 from forebay._system.arrays import Array
-from forebay._system.options import real, whole
+from forebay._system.local_paths import local_path
 from forebay._system.terminal import count, some
 from forebay._system.text import read_whole
 from forebay.data.sources.label_file import KEY_HEADINGS, MOST_LIST_BYTES
@@ -56,7 +55,7 @@ def _finder(names: Iterable[str], keys: Iterable[str], place: Callable[[int], st
 
 def choose(which: Any, size: int, keys: Iterable[str], place: Callable[[int], str]) -> Array:
     if isinstance(which, str | os.PathLike):
-        text = read_whole(path := Path(which).expanduser(), MOST_LIST_BYTES)
+        text = read_whole(path := local_path(which, "subset"), MOST_LIST_BYTES)
         lines = [line.strip().lstrip('"') for line in text.split("\n")]
         return _from_lines(path, lines, _finder(_names_in(lines), keys, place))
     try:
@@ -143,16 +142,3 @@ def _from_lines(path: Path, lines: list[str], find: Find) -> Array:
     if doubt and has_bare_key:
         raise DataError(f"{path}, {doubt}.\nRemove the line, or put a comma before its label.")
     return np.array(found, np.int64)
-
-
-def held_out(labels: Array, fraction: float, seed: int) -> Array:
-    """A mask of this share of the samples, with each class as near to its own share as can be."""
-    size = len(labels)
-    wanted = round(real("fraction", fraction, 0, 1) * size)
-    if not 0 < wanted < size:
-        raise UsageError(f"A share of {fraction} of {count(size, 'sample')} leaves one part empty.")
-    mixed = permute(derive(1, whole("seed", seed, 0, 2**64 - 1)), np.arange(size), size)
-    by_class = mixed[np.argsort(labels[mixed], kind="stable")]
-    mask = np.zeros(size, bool)
-    mask[by_class[((np.arange(wanted) + 0.5) * (size / wanted)).astype(np.int64)]] = True
-    return mask

@@ -93,11 +93,6 @@ def _usable(files: list[TokenFile], length: int) -> list[TokenFile]:
             f"{', the longest file,' * (len(files) > 1)} has {longest.tokens:,}.\n"
             "Use a smaller length, or longer files."
         )
-    if doubted := next((file for file in files if file.doubt), None):
-        warn(
-            f"{doubted.path} does not look like {doubted.dtype} tokens: {doubted.doubt}. "
-            "Check that dtype is the one that it was written with."
-        )
     if short := [file.path for file in files if file.tokens <= length]:
         warn(
             f"Leaving out {count(len(short), 'file')} with fewer than the {length + 1:,} tokens "

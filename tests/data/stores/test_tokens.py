@@ -190,10 +190,43 @@ def test_a_file_that_would_be_misread_is_refused(tmp_path, content, dtype, messa
 @pytest.mark.parametrize(
     ("written", "given"), [("u4", "u2"), ("i8", "u2"), ("i8", "i4"), ("u2", "u4"), ("u2", "i2")]
 )
-def test_a_dtype_that_seems_wrong_is_warned_of(tmp_path, written, given):
+def test_a_wrong_dtype_is_refused(tmp_path, written, given):
     TEXT.astype(written).tofile(path := tmp_path / "tokens.bin")
-    with pytest.warns(ForebayWarning, match=f"does not look like {np.dtype(given)} tokens"):
+    with pytest.raises(DataError, match=f"does not hold {np.dtype(given)} tokens(.|\n)*dtype="):
         tokens(path, dtype=given, length=LENGTH)
+
+
+@pytest.mark.parametrize("vocabulary", [4, 65, 262_208, 1_000_000])
+@pytest.mark.parametrize("padding", [0, 2048])
+def test_wide_tokens_are_not_read_in_halves(tmp_path, vocabulary, padding):
+    text = np.random.default_rng(0).integers(0, vocabulary, 5000)
+    np.pad(text, (padding, 0)).astype("u4").tofile(path := tmp_path / "tokens.bin")
+    with pytest.raises(DataError, match="every second token"):
+        tokens(path, dtype="uint16", length=LENGTH)
+    assert tokens(path, dtype="uint32", length=1)[padding][0].tolist() == [text[0]]
+
+
+@pytest.mark.parametrize("text", [[0] * 999 + [7], [500, -100, -1, 900] * 250, [1, 2, 3] * 333])
+def test_padding_and_small_vocabularies_are_no_sign_of_a_wrong_dtype(tmp_path, text):
+    np.array(text, "i2").tofile(path := tmp_path / "tokens.bin")
+    assert tokens(path, dtype="int16", length=LENGTH)[0][0].tolist() == text[:LENGTH]
+
+
+@pytest.mark.parametrize(("total", "stretches"), [(100_000, 1), (32_000_000, 3)])
+def test_a_split_holds_out_long_stretches(tmp_path, total, stretches):
+    np.ones(total + 1, "u1").tofile(path := tmp_path / "tokens.bin")
+    data = tokens(path, dtype="uint8", length=1000)
+    shuffled = data.subset(np.random.default_rng(0).permutation(len(data)))
+    starts = set()
+    for seed, whole in enumerate([data, shuffled, fb.concat([shuffled, data])]):
+        train, val = (
+            {int(part.key(at)) for at in range(len(part))} for part in whole.split(0.1, seed=seed)
+        )
+        assert (len(train), len(val), train & val) == (0.9 * len(data), 0.1 * len(data), set())
+        firsts = [window for window in val if window - 1 not in val]
+        assert len(firsts) == stretches
+        starts.add(min(firsts))
+    assert len(starts) == 3
 
 
 def test_arguments_and_files_that_do_not_go_together(data, tmp_path):

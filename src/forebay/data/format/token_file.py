@@ -43,8 +43,8 @@ _OTHER_FORMATS = {
     re.escape(struct.pack("<i", 20240522)): "llm.c's questions and answers.\nLeave it out",
     b"version https://git-lfs": "a Git LFS pointer.\nFetch the file with `git lfs pull`",
 }
-# No vocabulary has 2**21 entries, and few have more than 4 × 2**16.
-_MOST_TOKEN, _MOST_HIGH_HALF = 1 << 21, 3
+# No vocabulary has 2**21 entries. Padding and ignored labels are -1 or -100.
+_LEAST_TOKEN, _MOST_TOKEN = -100, 1 << 21
 _FEWEST_JUDGED, _FEWEST_LETTERS = 128, 8
 
 
@@ -57,8 +57,6 @@ class TokenFile:
     tokens: int
     fingerprint: str
     """Of the first and last tokens. To read all of them would take too long."""
-    doubt: str
-    """Why bare tokens seem to be of another dtype, if they do."""
 
     @property
     def nbytes(self) -> int:
@@ -80,9 +78,16 @@ def examine(path: Location, given: DType | None) -> TokenFile:
         first, last = read(start) if start else head, read(max(file.size - _SAMPLED_BYTES, start))
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from None
-    doubt = "" if start else _doubt(np.frombuffer(first, dtype, len(first) // dtype.itemsize))
-    tokens = (file.size - start) // dtype.itemsize
-    return TokenFile(path, dtype, start, tokens, digest(first + last), doubt)
+    for sample in () if start else (first, last):
+        if sign := _sign_of_another_dtype(np.frombuffer(sample, dtype)):
+            raise DataError(
+                f"{path} does not hold {dtype} tokens: {sign}.\n"
+                "Pass the dtype= that it was written with. If the tokens really are so, save them "
+                "with numpy.save, whose header gives the dtype."
+            )
+    return TokenFile(
+        path, dtype, start, (file.size - start) // dtype.itemsize, digest(first + last)
+    )
 
 
 def _layout(path: Location, head: bytes, size: int, given: DType | None) -> tuple[DType, int]:
@@ -171,15 +176,15 @@ def _is_text(head: bytes) -> bool:
     return is_varied and not re.search(r"[\x00-\x08\x0e-\x1f\ufffd]", text)
 
 
-def _doubt(tokens: Array) -> str:
+def _sign_of_another_dtype(tokens: Array) -> str:
+    if (least := int(tokens.min(initial=0))) < _LEAST_TOKEN:
+        return f"it would have the token {least:,}"
+    if (most := int(tokens.max(initial=0))) >= _MOST_TOKEN:
+        return f"it would have the token {most:,}"
     if len(tokens) < _FEWEST_JUDGED:
         return ""
-    if (least := tokens.min()) < 0:
-        return f"it has the token {least}"
-    if (most := int(tokens.max())) >= _MOST_TOKEN:
-        return f"it has the token {most:,}"
     # A wider number that is read in halves leaves next to nothing in every second one.
-    lesser, greater = sorted(int(tokens[first::2].max()) for first in (0, 1))
-    if lesser <= _MOST_HIGH_HALF and greater > 16 * _MOST_HIGH_HALF:
-        return f"every second token is at most {lesser}"
+    low, high = sorted((tokens[0::2], tokens[1::2]), key=np.max)
+    if low.max() < _MOST_TOKEN >> 16 and high.max() > 16 * low.max() and np.median(high) > 0:
+        return f"every second token would be at most {low.max()}"
     return ""

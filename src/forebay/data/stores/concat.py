@@ -60,6 +60,19 @@ class Part(NamedTuple):
     def labels(self) -> Array:
         return self.store.labels[slice(None) if self.rows is None else self.rows]
 
+    def origins(self) -> Iterator[tuple[Store, Array, Array]]:
+        """Yield each holder with the positions of its samples in this part, and their rows."""
+        rows = np.arange(self.size) if self.rows is None else self.rows
+        if not isinstance(self.store, Concat):
+            yield self.store, np.arange(self.size), rows
+            return
+        found: dict[int, list[Array]] = {}
+        for number, _, positions, held in self.store._in_holders(rows):
+            found.setdefault(number, []).append(np.stack([positions, held]))
+        for number, pieces in found.items():
+            positions, held = np.concatenate(pieces, axis=1)
+            yield self.store.holders[number], positions, held
+
 
 def join(parts: Sequence[Part], attached: AttachedCodec | None = None) -> "Concat":
     """The parts must have like fields."""

@@ -49,6 +49,8 @@ class Store(Protocol):
     """Whether its samples may use only some of the records in its files."""
     has_heads: bool = False
     """Whether records have fields with no time axis, their *head*, before their videos."""
+    window_tokens: int = 0
+    """If the samples are consecutive windows of one text, the tokens in each window."""
 
     def __len__(self) -> int: ...
 

@@ -36,6 +36,7 @@ class Tokens(Rows):
         x, y = (TokenCodec.new_field(name, dtype="int64", shape=(length,)) for name in "xy")
         self.spec, self.classes = Spec((x, y)), []
         self.codecs = [TokenCodec(x, self._dtype, 0), TokenCodec(y, self._dtype, 1)]
+        self.window_tokens = length
         self._step = length * self._dtype.itemsize
         self.longest_record = self._step + self._dtype.itemsize
         self.file_sizes = np.array([file.nbytes for file in files], np.int64)
