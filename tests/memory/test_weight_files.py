@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim import AdamW
 
 import forebay as fb
-from forebay.errors import DataError, ForebayWarning, StorageError, UsageError
+from forebay.errors import DataError, StorageError, UsageError
 
 
 def empty(make=Net):
@@ -79,19 +79,16 @@ def test_a_checkpoint_that_does_not_match_is_named(saved):
     load = functools.partial(fb.offload_weights, pool=fb.Pool(TIGHT), checkpoint=saved)
     with pytest.raises(UsageError, match=r"embed.weight is on the .meta. device.*checkpoint="):
         load(empty(), checkpoint=None)
-    with pytest.raises(UsageError, match=r"lacks weight.* It has .*head\.weight"):
+    with pytest.raises(UsageError, match=r"lacks weight.* has .*layers\.0"):
         load(nn.Linear(3, 3))
     (model := empty()).layers[0] = nn.Linear(67, 130)
     with pytest.raises(UsageError, match=r"layers.0.weight .*\[130, 67\].*\[131, 67\]"):
         load(model)
-    (model := empty()).extra = empty(lambda: nn.Linear(3, 3))
-    with pytest.raises(UsageError, match=r"lacks extra\.weight"):
-        load(model)
-    model.extra = nn.Linear(3, 3)
-    with pytest.warns(ForebayWarning, match=r"lacks extra\.weight.*keep the values"):
+    (model := empty()).layers.append(nn.LayerNorm(3))
+    with pytest.raises(UsageError, match=r"lacks layers\.\d+\.weight"):
         load(model)
     del (model := empty()).layers[4]
-    with pytest.warns(ForebayWarning, match=r"not used whole.*layers\.4"):
+    with pytest.raises(UsageError, match=r"has layers\.4.*which the model lacks"):
         load(model)
     (model := empty()).register_buffer("angles", torch.ones(3, device="meta"), persistent=False)
     with pytest.raises(UsageError, match="angles is on the"):
@@ -102,6 +99,49 @@ def test_a_checkpoint_that_does_not_match_is_named(saved):
     os.truncate(saved, saved.stat().st_size - 1)
     with pytest.raises(DataError, match=r"model\.safetensors is damaged"):
         load(empty())
+
+
+def stack(layers, *last):
+    return nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers)), *last)
+
+
+def with_head(**head):
+    return nn.ModuleDict({"body": stack(2), **head})
+
+
+@pytest.mark.parametrize(
+    ("stored", "model", "problem"),
+    [
+        (stack(9), stack(10), r"lacks 9\.weight"),
+        (stack(10), stack(9), r"has 9\.bias"),
+        (stack(2), stack(2, nn.LayerNorm(8)), r"lacks 2\.weight"),
+        (stack(2), stack(3, nn.Linear(8, 2)), r"lacks 2\.weight, 2\.bias\."),
+        (stack(0, nn.Linear(8, 3)), stack(0, nn.Linear(8, 2)), "has the shape"),
+        (with_head(), with_head(fc=nn.Linear(8, 2, device="meta")), "needs values of its own"),
+    ],
+)
+def test_a_checkpoint_of_another_network_is_refused(tmp_path, stored, model, problem):
+    save_file(stored.state_dict(), path := tmp_path / "model.safetensors")
+    with pytest.raises(UsageError, match=problem):
+        fb.offload_weights(model, fb.Pool(TIGHT), checkpoint=path)
+
+
+@pytest.mark.parametrize(
+    ("stored", "model", "head"),
+    [
+        (stack(2, nn.Linear(8, 5)), stack(2, nn.Linear(8, 2)), "2."),
+        (stack(2), stack(2, nn.Linear(8, 2)), "2."),
+        (with_head(fc=nn.Linear(8, 5)), with_head(fc=stack(1, nn.Linear(8, 2))), "fc."),
+        (with_head(classifier=nn.Linear(8, 5)), with_head(), "classifier."),
+    ],
+)
+def test_only_a_classifier_head_starts_afresh(tmp_path, stored, model, head):
+    save_file(stored.state_dict(), path := tmp_path / "model.safetensors")
+    before = copy.deepcopy(model.state_dict())
+    for name, value in (
+        fb.offload_weights(model, fb.Pool(TIGHT), checkpoint=path).state_dict().items()
+    ):
+        assert torch.equal(value, (before if name.startswith(head) else stored.state_dict())[name])
 
 
 def test_a_checkpoint_that_is_overwritten_in_place_is_noticed(saved):

@@ -1,7 +1,6 @@
 """Match a model's tensors with those of its checkpoint, and make what a checkpoint leaves out."""
 
 import json
-import re
 import sys
 from collections.abc import Collection
 from pathlib import Path
@@ -10,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from forebay._system.terminal import some, warn
+from forebay._system.terminal import some, tell
 from forebay.errors import DataError, UsageError
 from forebay.memory.weights.files import StoredTensor, TensorFile
+from forebay.memory.weights.matching import check_match
 
 _INDEX = ".safetensors.index.json"
 
@@ -71,8 +71,8 @@ def _renamed(
         new = old
         for renaming in renamings:
             new = renaming.rename_source_key(new)[0]
-        choices = new, prefix + new, new.removeprefix(prefix)
-        renamed[next((name for name in choices if name in names), old)] = tensor
+        choices = old, new, prefix + new, new.removeprefix(prefix)
+        renamed[next((name for name in choices if name in names), new)] = tensor
     return renamed
 
 
@@ -81,33 +81,19 @@ def match(model: nn.Module, path: Path) -> dict[Tensor, StoredTensor]:
     state = model.state_dict(keep_vars=True)
     own = {name: tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
     stored = _renamed(read_checkpoint(path), own, model)
-    found: dict[Tensor, StoredTensor] = {}
-    for name in (name for name in own if name in stored):
-        if stored[name].shape != own[name].shape:
-            raise UsageError(
-                f"{name} has the shape {list(own[name].shape)} in the model, and "
-                f"{list(stored[name].shape)} in {path}.\nBuild the model as it was saved."
-            )
-        found.setdefault(own[name], stored[name])
-    stale = [
-        pattern
-        for module in model.modules()
-        for pattern in getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
-    ]
-    known = {*own, *(name for name, _ in model.named_buffers())}
-    unused = [n for n in stored if n not in known and not any(re.search(p, n) for p in stale)]
-    missing = [name for name, tensor in own.items() if tensor not in found]
-    others = f" It has {some(unused)}, which the model lacks." if unused else ""
-    if empty := [name for name in missing if own[name].is_meta or not found]:
+    fresh = check_match(model, {name: tensor.shape for name, tensor in stored.items()}, path)
+    if empty := [name for name in fresh if own[name].is_meta]:
         raise UsageError(
-            f"{path} lacks {some(empty)}.{others}\nBuild the model as it was saved. A new layer "
-            'needs values of its own, so make it outside the "meta" device.'
+            f"{path} has no values for {some(empty)}.\nA new classifier head needs values of its "
+            'own, so make it outside the "meta" device.'
         )
-    if missing:
-        warn(f"{path} lacks {some(missing)}, so those keep the values that they have.{others}")
-    elif unused:
-        warn(f"{path} is not used whole.{others}")
-    return found
+    if fresh:
+        tell(f"The classifier head is new: {some(fresh)} did not come from {path}.")
+    return {
+        tensor: stored[name]
+        for name, tensor in reversed(own.items())
+        if name in stored and stored[name].shape == tensor.shape
+    }
 
 
 def make_buffers(model: nn.Module, stored: Collection[Tensor]) -> None:
