@@ -1,5 +1,7 @@
 """The errors that forebay raises, and its one kind of warning."""
 
+from forebay._credentials import redacted
+
 __all__ = [
     "BudgetError",
     "DataError",
@@ -12,7 +14,13 @@ __all__ = [
 
 
 class ForebayError(Exception):
-    """The base of every error that forebay raises on purpose."""
+    """The base of every error that forebay raises on purpose.
+
+    The message never holds the password or signature of a URL.
+    """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redacted(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class UsageError(ForebayError, ValueError):

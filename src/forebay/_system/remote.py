@@ -23,6 +23,8 @@ from typing import IO, Any, TypeAlias, TypeVar
 
 import xxhash
 
+from forebay._credentials import redacted
+from forebay._system.local_paths import is_url_path
 from forebay._system.reading import PAGE, File, Stream
 from forebay.errors import DataError, UsageError
 
@@ -40,17 +42,11 @@ _WEB = re.compile(r"https?://")
 _S3 = re.compile(r"(^|::)s3a?://")
 # In fsspec's chains, these stand before the :: and the URL that they wrap.
 _WRAPPER = re.compile(r"[a-z]+|(zip|tar|libarchive|dir|reference|\w*cache|cached)://.*")
-_SECRETS = re.compile(r"(?<=://)[^/\s]*@|(?<=\S)\?[^\s'\"]*=[^\s'\"]*")
-_WEB_QUERY = re.compile(r"(https?://[^\s'\"?]*)\?[^\s'\"]*")
 _FINAL = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryError)
 
 
 class UnreachableError(DataError):
     """The storage keeps failing. That is no fault of a sample's, so none is skipped for it."""
-
-
-def redacted(text: str) -> str:
-    return _SECRETS.sub("", _WEB_QUERY.sub(r"\1", text)) if "://" in text else text
 
 
 def _cause(error: Exception, *, is_web: bool) -> BaseException:
@@ -127,13 +123,13 @@ class Url:
                 raise
             except TypeError as error:
                 raise UsageError(
-                    redacted(f"Could not use {self}: {error}.\nCheck storage_options.")
+                    f"Could not use {self}: {error}.\nCheck storage_options."
                 ) from None
             except Exception as error:  # Each back end has errors of its own.
                 if isinstance(cause := _cause(error, is_web=self.is_web), _FINAL):
                     code = errno.EACCES if isinstance(cause, PermissionError) else errno.ENOENT
                     raise type(cause)(code, os.strerror(code)) from None
-                reason = redacted(f"{type(cause).__name__}: {cause}").partition("\n")[0]
+                reason = f"{type(cause).__name__}: {cause}".partition("\n")[0]
             if attempt + 1 < ATTEMPTS:
                 time.sleep(FIRST_PAUSE_SECONDS * 2**attempt * (0.5 + random.Random().random()))
         raise UnreachableError(
@@ -259,7 +255,12 @@ def locate(place: Any, options: Mapping[str, Any] | None = None) -> Location:
     if isinstance(place, Url):
         return place
     if not (isinstance(place, str) and _URL.match(place)):
-        return Path(place).expanduser()
+        if is_url_path(path := Path(place)):
+            raise UsageError(
+                f"{path} is a URL that was turned into a path, and has lost a slash.\n"
+                "Give the URL as a string."
+            )
+        return path.expanduser()
     import fsspec
     from fsspec.implementations.local import LocalFileSystem
 
@@ -274,11 +275,9 @@ def locate(place: Any, options: Mapping[str, Any] | None = None) -> Location:
     try:
         system, path = fsspec.url_to_fs(place, **given)
     except ImportError as error:
-        raise UsageError(
-            f"{redacted(place)} needs a package that is not installed: {error}."
-        ) from None
+        raise UsageError(f"{place} needs a package that is not installed: {error}.") from None
     except (OSError, TypeError, ValueError) as error:
-        raise UsageError(redacted(f"Could not use {place}: {error}.")) from None
+        raise UsageError(f"Could not use {place}: {error}.") from None
     if isinstance(system, LocalFileSystem):
         return Path(path)
     text = redacted(place.removesuffix(f"?{query}"))

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
+from forebay._credentials import redacted
 from forebay.errors import ForebayWarning
 
 # Control characters, the marks that reorder text, and the stand-ins for undecodable file names.
@@ -18,8 +19,8 @@ _PACKAGE = str(Path(__file__).parents[1])
 
 
 def plain(text: str) -> str:
-    """`text` with everything that a terminal would act on, newlines aside, spelled out."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Return `text` fit to show: without credentials, and with control characters spelled out."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], redacted(text))
 
 
 def count(number: int, noun: str, plural: str = "") -> str:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from forebay._system.local_paths import local_path
 from forebay.cli.options import AsJson
 from forebay.cli.printing import say, say_json
 
@@ -20,7 +21,7 @@ def diagnose(
     """
     from forebay.diagnosis.stored import read_report
 
-    report = read_report(path)
+    report = read_report(local_path(path, "LOG"))
     if as_json:
         say_json(report.to_dict())
     else:

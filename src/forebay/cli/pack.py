@@ -223,7 +223,6 @@ def pack(
         _estimate(source, options, workers, any(table.values()))
         return
     started = time.perf_counter()
-    from forebay._system.remote import redacted
     from forebay.data.packing.ray_executor import RayExecutor
 
     options |= {"on_error": on_error, "max_errors": max_errors, "workers": workers}
@@ -235,6 +234,6 @@ def pack(
             raise
     classes = f" in {count(len(data.classes), 'class', 'classes')}" if data.classes else ""
     say(
-        f"{redacted(dest)} holds {count(len(data), 'sample')}{classes}: "
+        f"{dest} holds {count(len(data), 'sample')}{classes}: "
         f"{format_size(data.nbytes)}, in {time.perf_counter() - started:.1f} s."
     )

@@ -7,6 +7,7 @@ import typer
 
 import forebay as fb
 from forebay._system.atomic import write_output
+from forebay._system.local_paths import local_path
 from forebay.cli.options import Data, ImageSize, Seed
 from forebay.cli.printing import say
 
@@ -25,6 +26,7 @@ def preview(
     from forebay.media.contact_sheet import contact_sheet
     from forebay.train.presets import Preset
 
+    output = local_path(output, "--output")
     if output.suffix.lower() != ".png":
         raise typer.BadParameter(f"{output} must end in .png.", param_hint="--output")
     data = fb.open(path)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from forebay._system.local_paths import local_path
 from forebay.cli.printing import say
 
 
@@ -20,6 +21,7 @@ def report(
     """Write a run's verdict and charts as one HTML page."""
     from forebay.diagnosis.stored import PAGE_NAME, read_report
 
+    path = local_path(path, "RUN")
     output = output or (path / PAGE_NAME if path.is_dir() else Path(f"{path.name}.html"))
     if output.suffix.lower() not in (".html", ".htm"):
         raise typer.BadParameter(f"{output} must end in .html.", param_hint="--output")

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from forebay._system.local_paths import local_path
 from forebay._system.terminal import count
 from forebay.cli.options import Pack
 from forebay.cli.printing import say
@@ -19,4 +20,5 @@ def unpack(
     from forebay.data.packing import unpacker
     from forebay.data.stores.paths import open_pack
 
+    folder = local_path(folder, "DIR")
     say(f"Wrote {count(unpacker.unpack(open_pack(locate(path)), folder), 'file')} to {folder}.")

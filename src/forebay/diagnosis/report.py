@@ -3,10 +3,10 @@
 import dataclasses
 import os
 import textwrap
-from pathlib import Path
 from typing import Any
 
 from forebay._system.atomic import write_output
+from forebay._system.local_paths import local_path
 from forebay._system.sizes import format_size
 from forebay._system.terminal import count, plain
 from forebay.diagnosis.causes import LEAST_SECONDS, MEANINGS, duration, find_cause
@@ -72,7 +72,7 @@ class Report:
         page = render(
             self._trace, self._headline(), self._figures(), self.cause, self.evidence, self.advice
         )
-        with write_output(Path(path)) as file:
+        with write_output(local_path(path, "Report.save")) as file:
             file.write(page.encode(errors="backslashreplace"))
 
     def _headline(self) -> str:

@@ -4,13 +4,13 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from forebay._system.local_paths import local_path
 from forebay._system.options import choice
 from forebay._system.sizes import Size, format_size, parse_size
 from forebay.errors import UsageError
@@ -72,7 +72,7 @@ class Pool:
             raise UsageError(
                 'allocator="unified" is CUDA\'s managed memory, and needs device="cuda".'
             )
-        folder = None if spill_dir is None else Path(spill_dir).expanduser().absolute()
+        folder = None if spill_dir is None else local_path(spill_dir, "spill_dir=").absolute()
         if folder and not folder.is_dir():
             raise UsageError(f"spill_dir must be a folder that exists, and {folder} is not.")
         rule, budget = Policy(choice("policy", policy, POLICIES)), as_budget(memory, str(found))

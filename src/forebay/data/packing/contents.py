@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from forebay._credentials import redacted
 from forebay._system.arrays import Array
 from forebay._system.atomic import write_bytes
 from forebay._system.remote import Location
@@ -90,7 +91,10 @@ def finish(
     index = write_index(folder, work, contents.columns, contents.lists, contents.keys)
     skipped = sorted(contents.skipped)
     if skipped:
-        lines = (json.dumps({"key": key, "reason": why}) + "\n" for key, why in skipped)
+        lines = (
+            json.dumps({"key": redacted(key), "reason": redacted(why)}) + "\n"
+            for key, why in skipped
+        )
         write_bytes(folder / manifest.SKIPPED_NAME, "".join(lines).encode(), work)
     nbytes = sum(contents.shard_bytes)
     block_bytes = min(max(nbytes // _BLOCKS, _SMALLEST_BLOCK), _LARGEST_BLOCK)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from forebay._system.limits import cpu_share
+from forebay._system.local_paths import local_path
 from forebay._system.options import whole
 from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url, locate, split_list
 from forebay._system.terminal import count, tell, warn
@@ -249,7 +250,7 @@ def _pack_any_table(
     elif target is not None:
         raise UsageError("Give target or like, not both: like has its own target.")
     elif not isinstance(like, Dataset):
-        spec = read_spec(Path(like).expanduser())
+        spec = read_spec(local_path(like, "like="))
     elif expander := table_of(like._store):
         spec = expander.spec
     else:

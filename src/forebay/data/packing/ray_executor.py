@@ -4,7 +4,6 @@ from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any
 
-from forebay._system.remote import redacted
 from forebay.errors import UsageError
 
 
@@ -17,7 +16,7 @@ class RayExecutor(Executor):
         try:
             ray.init(address, log_to_driver=False, logging_level="ERROR")
         except (ConnectionError, ValueError) as error:
-            raise UsageError(redacted(f"Could not reach Ray at {address}: {error}")) from None
+            raise UsageError(f"Could not reach Ray at {address}: {error}") from None
         self._ray = ray
 
     def submit(

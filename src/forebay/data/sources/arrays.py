@@ -1,13 +1,13 @@
 """A tuple of arrays, each with a row for every sample."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from forebay._system.arrays import Array
+from forebay._system.local_paths import local_path
 from forebay._system.sizes import MIB
 from forebay.data.codecs.array import storable
 from forebay.data.codecs.label import LabelCodec
@@ -36,8 +36,9 @@ def is_columns(value: Any) -> bool:
 
 def _as_array(value: Any, name: str) -> Array:
     if isinstance(value, str | os.PathLike):
+        path = local_path(value, f"The field {name}")
         try:
-            return np.load(Path(value).expanduser(), "r")  # type: ignore[no-any-return]
+            return np.load(path, "r")  # type: ignore[no-any-return]
         except (OSError, ValueError, EOFError) as error:
             raise DataError(f"Could not read {value} as a .npy file of numbers: {error}") from None
     try:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from forebay._system.reading import Stream
-from forebay._system.remote import Location, Url, open_file, redacted
+from forebay._system.remote import Location, Url, open_file
 from forebay._system.sizes import MIB
 from forebay._system.terminal import some, warn
 from forebay.data.sources.columns import Column, columns_of
@@ -105,11 +105,11 @@ def check_one_split(paths: list[Location], source: Any) -> None:
     if len(splits) < 2:
         if len(folders) > 1:
             warn(
-                f"The files in {some(folders)} under {redacted(str(source))} are packed as one, "
+                f"The files in {some(folders)} under {source} are packed as one, "
                 "and the names of those folders are not kept."
             )
         return
-    problem = f"{redacted(str(source))} has the files of the splits {some(splits)}"
+    problem = f"{source} has the files of the splits {some(splits)}"
     if re.search(r"[*{]|\.parquet::", str(source)):
         warn(f"{problem}, and all of them are packed as one.")
         return

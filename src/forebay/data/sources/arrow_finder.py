@@ -7,7 +7,8 @@ import re
 import sys
 from typing import TYPE_CHECKING, Any
 
-from forebay._system.remote import Location, locate, redacted
+from forebay._credentials import redacted
+from forebay._system.remote import Location, locate
 from forebay.data.sources.iterable import ReadOnce, is_read_once
 from forebay.data.sources.kinds import SUFFIXES, TAR
 from forebay.data.sources.listing import Source, suffix_of

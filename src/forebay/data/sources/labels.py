@@ -8,12 +8,12 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from forebay._system.arrays import Array
+from forebay._system.local_paths import local_path
 from forebay._system.terminal import count, some, warn
 from forebay.data.format.strings import Strings
 from forebay.data.sources.label_file import parse_label, read_label_file
@@ -83,7 +83,7 @@ def look_up(keys: Strings, labels: Labels) -> list[Label]:
     """Each key's entry in `labels`."""
     find = key_finder(keys)
     if isinstance(labels, str | os.PathLike):
-        title, found = str(labels), read_label_file(Path(labels).expanduser(), find)
+        title, found = str(labels), read_label_file(local_path(labels, "labels="), find)
     elif isinstance(labels, Mapping):
         title, found = "labels", {}
         for key, label in labels.items():

@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from forebay._credentials import redacted
 from forebay._system.arrays import Array
-from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url, redacted
+from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url
 from forebay._system.terminal import some
 from forebay.data.format.strings import Strings
 from forebay.data.sources.kinds import SUFFIXES

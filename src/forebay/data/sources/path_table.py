@@ -5,7 +5,8 @@ import os
 import re
 from typing import TYPE_CHECKING, Any
 
-from forebay._system.remote import Location, redacted
+from forebay._credentials import redacted
+from forebay._system.remote import Location
 from forebay.data.sources.archives import locate_file, locate_in, unwrapped
 from forebay.data.sources.kinds import TAR
 from forebay.data.sources.listing import Source

@@ -4,7 +4,8 @@ import glob
 import os
 from typing import Any
 
-from forebay._system.remote import Location, redacted
+from forebay._credentials import redacted
+from forebay._system.remote import Location
 from forebay._system.terminal import some, warn
 from forebay.data.format.manifest import INDEX_NAME
 from forebay.data.sources.archive_paths import InArchive

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 
+from forebay._system.local_paths import local_path
 from forebay._system.terminal import some
 from forebay._system.text import read_whole
 from forebay.errors import DataError
@@ -138,7 +139,10 @@ def _written(feature: Feature) -> dict[str, Any]:
 
 def read_given(*paths: str | Path | None) -> Given:
     """From a path, or `None`, for each of `FILES`."""
-    texts = [None if p is None else read_whole(Path(p).expanduser(), _MOST_BYTES) for p in paths]
+    texts = [
+        None if path is None else read_whole(local_path(path, name), _MOST_BYTES)
+        for name, path in zip(FILES, paths, strict=True)
+    ]
     return parse_given(texts, list(map(str, paths)))
 
 

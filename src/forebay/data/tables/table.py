@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.parquet
 import xxhash
 
+from forebay._credentials import redacted
 from forebay._system.arrays import return_freed_memory
-from forebay._system.remote import locate, redacted
+from forebay._system.remote import locate
 from forebay._system.sizes import KIB, MIB
 from forebay.data.tables import cells
 from forebay.data.tables.bad_rows import Skipped

@@ -4,13 +4,13 @@ import itertools
 import os
 import weakref
 from collections import defaultdict
-from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from forebay._system.arrays import return_freed_memory
+from forebay._system.local_paths import local_path
 from forebay.errors import UsageError
 from forebay.memory.layouts import Strided
 from forebay.memory.pool import Pool
@@ -64,7 +64,11 @@ def offload_weights(
     for largest in sorted(large, key=lambda tensor: tensor.nbytes)[-1:]:
         weights.require([(largest.numel(), largest.element_size())], places[largest][0][0])
     _refuse_overlaps(places, large)
-    stored = {} if checkpoint is None else checkpoints.match(model, Path(checkpoint).expanduser())
+    stored = (
+        {}
+        if checkpoint is None
+        else checkpoints.match(model, local_path(checkpoint, "checkpoint="))
+    )
     if empty := [n for n, p in model.named_parameters() if p.is_meta and p not in stored]:
         raise UsageError(
             f'{empty[0]} is on the "meta" device, so it has no values. Give checkpoint=.'
