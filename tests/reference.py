@@ -51,7 +51,7 @@ def _crop(value, starts, sizes, padding=None):
     return F.crop(value, max(top, 0), max(left, 0), height, width)
 
 
-def _resize(value, sizes, filters):
+def _resize(value, sizes, filters, mask_filter=None):
     name = filters if isinstance(filters, str) else FILTERS[filters[0]]
     exact = name == "nearest" or isinstance(value, tv_tensors.Mask)
     return F.resize(value, _one(sizes), Mode.NEAREST_EXACT if exact else Mode(name))

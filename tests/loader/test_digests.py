@@ -1,6 +1,8 @@
 """Batches are, to the byte, those of the first release. Saved states rely on it.
 
-The digests in `fixtures/digests-v1.json` came from that release, and are never written anew.
+The digests in `fixtures/digests-v1.json` came from that release, and are never written anew. Where
+its pixels were wrong, `fixtures/digests-v2.json` has those of the right ones: a flip before a
+nearest resize of an image or a mask, and a bicubic resize of a grey image.
 """
 
 import json
@@ -15,6 +17,7 @@ import forebay as fb
 from forebay import transforms as T
 
 PINNED = ROOT / "tests/fixtures/digests-v1.json"
+CORRECTED = ROOT / "tests/fixtures/digests-v2.json"
 
 
 def noisy(x, rng):
@@ -141,4 +144,5 @@ def data(tmp_path_factory):
 
 @pytest.mark.parametrize("case", CASES)
 def test_batches_are_those_of_the_first_release(case, data):
-    assert digest(data, case) == json.loads(PINNED.read_text())[case]
+    pinned = json.loads(PINNED.read_text()) | json.loads(CORRECTED.read_text())
+    assert digest(data, case) == pinned[case]

@@ -69,14 +69,12 @@ def test_a_pasted_step_of_v1_gives_its_own_pixels(step):
 
 
 @pytest.mark.parametrize("step", fixed_steps(v2), ids=str)
-def test_on_tensors_only_the_pictures_edge_differs(step):
+def test_a_pasted_step_gives_its_own_pixels_on_tensors(step):
     steps = v2.Compose([v2.ToImage(), step])
     found, expected = loaded(torchvision_sample(), steps), steps(torchvision_sample())
     off = (found["image"].int() - expected["image"]).abs().amax(0)
     if getattr(step, "interpolation", None) == Mode.BILINEAR:
-        white, black = (step(torch.full((1, *SIZE), level)) for level in (1.0, 0.0))
-        share = (white - black)[0]
-        assert off[(share > 0.999) | (share == 0)].max() <= 1
+        assert off.max() <= 1
     else:
         assert (off > 0).float().mean() < 0.005
     assert (found["mask"] != expected["mask"]).float().mean() < 0.005

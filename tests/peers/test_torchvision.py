@@ -62,7 +62,7 @@ def test_a_pasted_pipeline_gets_the_fast_path_and_its_own_pixels(
     [
         [v1.Resize((20, 20), Mode.LANCZOS), v1.ToTensor()],
         [v1.CenterCrop(50), v1.PILToTensor(), v1.Resize(20, antialias=False)],
-        [v1.CenterCrop(50), v1.PILToTensor(), v1.Resize(21, Mode.NEAREST)],
+        [v1.CenterCrop((50, 41)), v1.PILToTensor(), v1.RandomRotation((90, 90))],
         [v2.CenterCrop(50), v2.ToImage(), v2.ToDtype(torch.float32)],
         [
             v1.CenterCrop(50),
@@ -78,7 +78,7 @@ def test_a_pasted_pipeline_gets_the_fast_path_and_its_own_pixels(
             v1.PILToTensor(),
         ],
     ],
-    ids=["lanczos", "no antialias", "torch's nearest", "no scaling", "on Pillow", "back to Pillow"],
+    ids=["lanczos", "no antialias", "quarter turn", "no scaling", "on Pillow", "back to Pillow"],
 )
 def test_a_step_that_ours_would_do_differently_runs_as_it_is(steps, packed, folder):
     ours, theirs, _ = both(packed, folder, v1.Compose(steps))

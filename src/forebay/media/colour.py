@@ -109,6 +109,9 @@ def contrast(planes: Array, parameters: Array, out: Array) -> None:
 @leaf
 def saturation(planes: Array, parameters: Array, out: Array) -> None:
     """Move each pixel away from its own grey by a factor."""
+    if len(planes) == 1:
+        copy(flat(planes), flat(out), planes.size)
+        return
     factor = np.float32(parameters[0])
     (reds, greens, blues), (new_reds, new_greens, new_blues) = colours(planes), colours(out)
     for at in range(len(reds)):
@@ -127,14 +130,25 @@ def _fade(angle: np.float32) -> np.float32:
     return max(min(angle, np.float32(4) - angle, np.float32(1)), np.float32(0))
 
 
+@inline
+def _put_faded(
+    line: Array, at: int, value: np.float32, chroma: np.float32, fade: np.float32
+) -> None:
+    if holds_bytes(line):
+        put(line, at, value - chroma * fade + _HALF)
+    elif fade > 0:
+        put(line, at, value - chroma * fade)
+    else:
+        line[at] = value  # torchvision does not clip the brightest channel.
+
+
 @leaf
 def hue(planes: Array, parameters: Array, out: Array) -> None:
     """Turn each pixel by a fraction of the colour wheel, with no trip through 8-bit HSV."""
     if len(planes) == 1:
-        _move_from(np.float32(0), np.float32(1), planes, out)
+        copy(flat(planes), flat(out), planes.size)
         return
     turn = np.float32(6) * np.float32(parameters[0])
-    rounding = _HALF if holds_bytes(planes) else np.float32(0)
     (reds, greens, blues), (new_reds, new_greens, new_blues) = colours(planes), colours(out)
     for at in range(len(reds)):
         red, green, blue = np.float32(reds[at]), np.float32(greens[at]), np.float32(blues[at])
@@ -145,9 +159,9 @@ def hue(planes: Array, parameters: Array, out: Array) -> None:
             np.float32(0) if value == red else np.float32(2) if value == green else np.float32(4)
         )
         angle = sixth + lean / max(chroma, np.float32(1e-12)) + turn
-        put(new_reds, at, value - chroma * _fade(angle + np.float32(5)) + rounding)
-        put(new_greens, at, value - chroma * _fade(angle + np.float32(3)) + rounding)
-        put(new_blues, at, value - chroma * _fade(angle + np.float32(1)) + rounding)
+        _put_faded(new_reds, at, value, chroma, _fade(angle + np.float32(5)))
+        _put_faded(new_greens, at, value, chroma, _fade(angle + np.float32(3)))
+        _put_faded(new_blues, at, value, chroma, _fade(angle + np.float32(1)))
 
 
 @leaf

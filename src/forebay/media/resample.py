@@ -12,9 +12,8 @@ Pillow rounds to bytes between its two passes and this kernel does not, so the t
 most one grey level. Without a resize, every weight is one and the pixels are exact.
 
 A bicubic filter overshoots, and Pillow clips that between its passes. At sharp edges that is worth
-many grey levels, so bicubic takes one axis at a time, in the order of Pillow 13: across first,
-unless the height shrinks by over twice as many pixels as the width. Bytes are cheap to transpose,
-so there one vector holds the same value of sixteen rows.
+many grey levels, so bicubic takes one axis at a time, in the order that `taps.clipped_axis` gives.
+Bytes are cheap to transpose, so there one vector holds the same value of sixteen rows.
 """
 
 from typing import TypeAlias
@@ -26,15 +25,7 @@ from forebay import _simd as simd
 from forebay._system.addresses import pointer
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, kernel
-from forebay.media.taps import (
-    BICUBIC,
-    BOX_SIZE,
-    FILTER,
-    RESIZED,
-    WINDOW_SIZE,
-    region,
-    taps,
-)
+from forebay.media.taps import WINDOW_SIZE, clipped_axis, region, taps
 
 Taps: TypeAlias = tuple[Array, Array, Array]
 
@@ -137,18 +128,15 @@ def resample_rgb(
         and out.shape == (3, height, width)
     ):
         return False
-    shrinks = (
-        geometry[0, BOX_SIZE] - geometry[0, RESIZED],
-        geometry[1, BOX_SIZE] - geometry[1, RESIZED],
-    )
-    if geometry[0, FILTER] != BICUBIC or shrinks[0] == 0 or shrinks[1] == 0:
+    first_axis = clipped_axis(geometry)
+    if first_axis < 0:
         _both_passes(image, top, left, geometry, padding, out)
         return True
     source, stride = image.reshape(image.size), 3 * image.shape[1]
     corner = (first_row - top) * stride + 3 * (first_column - left)
     rows, columns = last_row - first_row, last_column - first_column
     down, across = taps(geometry[0], padding), taps(geometry[1], padding)
-    if shrinks[0] > max(2 * shrinks[1], 0):
+    if first_axis == 0:
         shorter = np.empty((1, height, 3 * columns), np.uint8)
         _down(source[corner:], stride, first_row, down, shorter)
         layout, target = (3 * columns, height, first_column, columns), out.reshape(out.size)

@@ -33,6 +33,9 @@ _ATTEMPTS = 10
 
 
 class Moving(Step):
+    _mask_filter = "nearest"
+    """How masks are resized. A translation of v2's resize has torchvision's filter here."""
+
     @property
     def _moves(self) -> bool:
         return True
@@ -118,7 +121,7 @@ class Resize(Moving):
         return shape._replace(size=(height, width))
 
     def _draw(self, draw: Draw) -> None:
-        draw.resize(self._sizes(draw.sizes), self.interpolation)
+        draw.resize(self._sizes(draw.sizes), self.interpolation, self._mask_filter)
 
 
 @dataclass(frozen=True)
@@ -157,7 +160,10 @@ class RandomCrop(ToSize):
         if not self.pad_if_needed:
             draw.refuse(lacking.any(axis=1), self._too_small)
         # What is lacking is added on both sides, which leaves as much again to spare.
-        starts = below(draw.uniform(2), np.abs(spare) + 1) - before - lacking
+        self._crop(draw, below(draw.uniform(2), np.abs(spare) + 1) - before - lacking)
+
+    def _crop(self, draw: Draw, starts: Array) -> None:
+        """`starts` count from the corner of the image before any padding."""
         pads = self.pad_if_needed or any(self.padding)
         draw.crop(
             starts, self.size, Padding(self.padding_mode, Fill.of(self.fill)) if pads else None
@@ -190,7 +196,7 @@ class RandomResizedCrop(ToSize):
 
     def _draw(self, draw: Draw) -> None:
         self._crop(draw)
-        draw.resize(self.size, self.interpolation)
+        draw.resize(self.size, self.interpolation, self._mask_filter)
 
     def _crop(self, draw: Draw) -> None:
         sizes = draw.sizes

@@ -21,12 +21,13 @@ from forebay.media.points import Points
 from forebay.media.program import DTYPES, Program
 from forebay.transforms._boxes import SanitizeBoundingBoxes
 from forebay.transforms._clips import StackFrames
+from forebay.transforms._dialects import ImageType, adapted, matches_originals, type_of
 from forebay.transforms._draw import Draw, Drawn
 from forebay.transforms._entries import Entry
 from forebay.transforms._floats import Normalize, ToDtype, ToTensor, Unchanged
 from forebay.transforms._forms import Foreign, as_numpy, as_planes, is_tensor, laid_out
 from forebay.transforms._roles import Source, assemble
-from forebay.transforms._sample import Reserve, Sample
+from forebay.transforms._sample import Reserve, Sample, at_path
 from forebay.transforms._step import Shape
 
 
@@ -51,6 +52,7 @@ class Fused:
                 self.active.pop()
             if not isinstance(entry.step, StackFrames | Unchanged):
                 self.active.append(entry)
+        self._adapted: dict[ImageType, Fused] = {}
 
     def __str__(self) -> str:
         """Steps that move pixels together are joined with a plus."""
@@ -62,6 +64,12 @@ class Fused:
 
     def result(self, shape: Shape) -> Shape:
         return functools.reduce(lambda shape, entry: entry.step._result(shape), self.active, shape)
+
+    def for_type(self, image_type: ImageType) -> "Fused":
+        """The same run, in which translations match their originals on this type of image."""
+        if image_type not in self._adapted:
+            self._adapted[image_type] = Fused(adapted(self.entries, image_type))
+        return self._adapted[image_type]
 
     def draw(self, sizes: Array, keys: Array, points: Sequence[Points] | None) -> Drawn:
         drawn, everyone = Drawn(sizes, points), np.arange(len(sizes))
@@ -107,7 +115,7 @@ class Fused:
             raise UsageError(f"{self} needs an image in the sample, to know its size.")
         sizes = {path: np.array([value.shape[-2:]]) for path, value in pixels.items()}
         rows = {p: [laid_out(sample.values[p])] for p in fields if fields[p].role.has_points}
-        draws = Draws([self], fields, key, sizes, rows)
+        draws = Draws([self], fields, key, sizes, rows, _image_type(sample))
         draws.check(0)
         for path, value in pixels.items():
             (sample.values[path],) = draws.transform(path, 0, value, reserve=sample.reserve)
@@ -125,15 +133,15 @@ class Fused:
         if not any(entry.original for entry in self.entries):
             return True
         for path in sample.paths(Role.IMAGE):
-            held = sample.values[path]
-            value: Any = held.value if isinstance(held, Foreign) else None
+            value = _as_given(sample, path)
             if isinstance(value, Image.Image) and value.mode not in ("RGB", "L"):
                 return False
             if is_tensor(value) and (
                 str(value.dtype) not in ("torch.uint8", "torch.float32")
                 or value.ndim > 3 + sample.fields[path].timed
-                or any(entry.needs_pillow for entry in self.entries)
             ):
+                return False
+            if not matches_originals(self.entries, value):
                 return False
             if isinstance(value, np.ndarray) and not sample.is_marked and self._reads_arrays:
                 return value.dtype == np.uint8 and value.shape[2:] in ((), (1,), (3,), (4,))
@@ -152,6 +160,23 @@ class Fused:
         return (
             as_numpy(value) if field.role is Role.MASK else as_planes(value, self, 3 + field.timed)
         )
+
+
+def _as_given(sample: Sample, path: Path) -> Any:
+    """An image as the dataset or the last function gave it, or `None` once we have changed it."""
+    held = sample.values[path]
+    if not isinstance(held, Foreign):
+        return None
+    # The sample holds a marked tensor as an array, and its tree still has the tensor.
+    if sample.is_wrapped and held.lay_out is np.asarray:
+        marked = at_path(sample.tree, path)
+        return marked if is_tensor(marked) else held.value
+    return held.value
+
+
+def _image_type(sample: Sample) -> ImageType:
+    paths = sample.paths(Role.IMAGE)
+    return type_of(_as_given(sample, paths[0])) if paths else "unknown"
 
 
 def _planes_only(value: Any) -> Any:
@@ -184,7 +209,11 @@ class Draws:
         keys: Array,
         sizes: Mapping[Path, Array],
         points: Mapping[Path, Sequence[Array]] | None,
+        image_type: ImageType = "unknown",
     ) -> None:
+        if any(field.timed and field.role is Role.IMAGE for field in fields.values()):
+            image_type = "Video"
+        views = [view.for_type(image_type) for view in views]
         self._views, self._fields = views, fields
         self._has_image = any(field.role is Role.IMAGE for field in fields.values())
         self._programs: dict[tuple[Path, Source], Program] = {}

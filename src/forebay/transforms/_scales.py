@@ -108,7 +108,8 @@ class _Rescaling(Moving):
         return shape._replace(size=None)
 
     def _draw(self, draw: Draw) -> None:
-        draw.resize(self._sizes(draw.sizes, draw.uniform(1)[:, 0]), self.interpolation)
+        sizes = self._sizes(draw.sizes, draw.uniform(1)[:, 0])
+        draw.resize(sizes, self.interpolation, self._mask_filter)
 
 
 @dataclass(frozen=True)
