@@ -32,7 +32,7 @@ def scene():
         "mask": fb.Mask(classes),
         "masks": fb.Mask(instances),
         "boxes": fb.Boxes(BOXES),
-        "points": fb.Keypoints(np.stack([centres, centres + MOTION], axis=1)),
+        "points": fb.Keypoints(np.stack([centres, centres + MOTION], axis=1), flip_pairs=[]),
         "flow": fb.Flow(np.tile(MOTION, (HEIGHT, WIDTH, 1))),
         "labels": np.array([1, 2]),
     }
@@ -100,7 +100,7 @@ def test_boxes_keep_their_format_and_come_as_a_list(format, given, expected):
 
 
 def test_pixel_steps_leave_flow_and_masks_alone(scenes):
-    batch = batch_of(scenes, [T.ColorJitter(0.5), T.Normalize([1, 2, 3], 2)])
+    batch = batch_of(scenes, [T.ColorJitter(0.5), T.Normalize([0.1, 0.2, 0.3], 2)])
     assert batch["image"].dtype == np.float32
     assert (batch["flow"].transpose(0, 2, 3, 1) == MOTION).all()
     assert np.array_equal(batch["mask"][0], scene()["mask"].source)

@@ -6,7 +6,7 @@ from PIL import Image
 
 import forebay as fb
 from forebay import transforms as T
-from forebay.errors import ForebayWarning, UsageError
+from forebay.errors import UsageError
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (40, 52, 3), np.uint8)
 MASK = PIXELS[..., 0]
@@ -24,13 +24,11 @@ def stored(request, tmp_path):
     return lambda data: fb.pack(data, tmp_path / "pack") if request.param == "packed" else data
 
 
-def test_an_unmarked_pillow_mask_brings_one_warning_if_a_step_moves_the_image():
-    pairs = [(Image.fromarray(PIXELS), Image.fromarray(MASK))] * 2
-    with pytest.warns(ForebayWarning, match=r"item 1 .* fb\.Mask") as caught:
-        batch_of(pairs, [MIRROR])
-    assert len(caught) == 1
-    batch_of(pairs, [T.ToTensor()])
-    batch_of([(pairs[0][0], Image.new("L", (5, 5)))] * 2, [MIRROR])
+def test_an_unmarked_pillow_mask_moves_unless_it_has_another_size():
+    image, mask = Image.fromarray(PIXELS), Image.fromarray(MASK)
+    assert np.array_equal(batch_of([(image, mask)], MIRROR)[1][0, 0], MASK[:, ::-1])
+    small = mask.crop((0, 0, 5, 5))
+    assert np.array_equal(batch_of([(image, small)], MIRROR)[1][0, 0], MASK[:5, :5])
 
 
 @pytest.mark.parametrize("image", [PIXELS, Image.fromarray(PIXELS), np.float32(PIXELS)])
@@ -47,7 +45,7 @@ def test_boxes_move_with_an_image_of_floats(stored):
 
 
 def test_a_function_that_resizes_only_the_image_is_named():
-    with pytest.warns(ForebayWarning, match="left its mask"):
+    with pytest.raises(UsageError, match="left its mask"):
         batch_of([(fb.Image(PIXELS), fb.Mask(MASK))] * 2, lambda x: x[:, :20])
     with pytest.raises(UsageError, match="left its flow"):
         batch_of([(fb.Image(PIXELS), fb.Flow(np.float32(PIXELS[..., :2])))], lambda x: x[:, :20])

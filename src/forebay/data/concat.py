@@ -58,6 +58,14 @@ def _check_alike(first: Store, other: Store, number: int) -> None:
             "features alike, so one number would mean two things.\n"
             "Pack one table with like= the other's pack."
         )
+    pairs = [{f.name: f.flip_pairs for f in store.spec.fields} for store in (first, other)]
+    is_by_class = any(len(each) > 1 for each in pairs[0].values())
+    if pairs[0] != pairs[1] or (is_by_class and first.classes != other.classes):
+        raise UsageError(
+            f"Part 0, {first.origin}, and part {number}, {other.origin}, do not have the same left "
+            "and right keypoints, so a flip would swap the wrong ones in one of them.\n"
+            "Pack them with the same flip_pairs, or from COCO files with the same categories."
+        )
     # With no class number to change, the names are those of a vector's entries.
     if not (class_numbers(first) and class_numbers(other)) and first.classes != other.classes:
         raise UsageError(

@@ -31,6 +31,11 @@ def values_of(marks: dict[Any, Any]) -> dict[Any, Array]:
     """
     fields: dict[Any, Any] = {key: field_of(mark) for key, mark in marks.items()}
     has_mask = any(field.role is Role.MASK for field in fields.values())
+    stacks = [
+        mark.source.shape
+        for key, mark in marks.items()
+        if isinstance(mark, Mask) and fields[key].instances
+    ]
     values, orientations, turned = {}, [], ""
     for key, mark in marks.items():
         role, orientation = fields[key].role, 1
@@ -49,6 +54,8 @@ def values_of(marks: dict[Any, Any]) -> dict[Any, Array]:
             values[key] = _decode(key, mark, file := mark._file())
             if has_mask and (orientation := mark._orientation(file)) != 1:
                 turned = _place(key, mark)
+        elif role is Role.IMAGE and isinstance(mark, Picture) and mark.source.shape in stacks:
+            values[key] = mark.source  # A volume keeps the axes of its volume of labels.
         else:
             values[key] = array_of(mark, fields[key])
         orientations.append((role, orientation))

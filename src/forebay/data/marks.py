@@ -18,6 +18,7 @@ import PIL.Image
 import PIL.ImageOps
 
 from forebay._system.arrays import Array
+from forebay._system.local_paths import local_path
 from forebay._system.terminal import count
 from forebay.data import tv_tensors
 from forebay.data.codecs.frames import add_each
@@ -31,7 +32,7 @@ from forebay.media.flow.files import read_flow
 from forebay.media.images import BadMediaError, channels_first
 from forebay.media.video.files import read_video
 
-_MOST_CHANNELS = 4
+MOST_CHANNELS = 4
 
 
 class Mark:
@@ -71,7 +72,7 @@ class _OfPixels(Mark):
     @property
     def _path(self) -> Path | None:
         is_path = isinstance(self.source, str | os.PathLike)
-        return Path(self.source).expanduser() if is_path else None
+        return local_path(self.source, self._name) if is_path else None
 
 
 class Picture(_OfPixels):
@@ -82,15 +83,16 @@ class Picture(_OfPixels):
         so `rotate` applies it now."""
         if isinstance(source := self.source, bytes):
             return source
+        path = self._path
         try:
-            if path := self._path:
+            if path:
                 with path.open("rb", buffering=0) as file:
                     return file.readall()
             if isinstance(source, PIL.Image.Image):
                 source = PIL.ImageOps.exif_transpose(source) if rotate else source
                 source = np.asarray(source) if source.mode in ("I", "F") else source
             if isinstance(source, np.ndarray):
-                if source.ndim == 3 and source.shape[2] > _MOST_CHANNELS >= len(source):
+                if source.ndim == 3 and source.shape[2] > MOST_CHANNELS >= len(source):
                     source = source.transpose(1, 2, 0)
                 values = source[..., 0] if source.shape[2:] == (1,) else source
                 source = PIL.Image.fromarray(self._narrowed(values))
@@ -103,7 +105,7 @@ class Picture(_OfPixels):
 
     def _narrowed(self, values: Array) -> Array:
         is_grey = values.ndim == 2 and values.dtype.name in ("bool", "uint8", "uint16")
-        is_colour = values.ndim == 3 and values.shape[2] <= _MOST_CHANNELS
+        is_colour = values.ndim == 3 and values.shape[2] <= MOST_CHANNELS
         if is_grey or (is_colour and values.dtype == np.uint8):
             return values
         raise ValueError(
@@ -137,7 +139,7 @@ class Mask(Picture):
 
     @property
     def _field(self) -> Field:
-        is_stack = getattr(self.source, "ndim", 0) == 3 and self.source.shape[2] > _MOST_CHANNELS
+        is_stack = getattr(self.source, "ndim", 0) == 3 and self.source.shape[2] > MOST_CHANNELS
         return tv_tensors.INSTANCES if is_stack else self._own_field
 
     def _narrowed(self, values: Array) -> Array:
@@ -195,7 +197,7 @@ class Moving(_OfPixels):
         if not self.source:
             raise BadMediaError("has no frames")
         return [
-            Path(item).expanduser() if isinstance(item, str | os.PathLike) else item
+            local_path(item, self._name) if isinstance(item, str | os.PathLike) else item
             for item in self.source
         ]
 
@@ -206,7 +208,7 @@ class Moving(_OfPixels):
             raise BadMediaError("has frames that are not arrays of one size")
         if frames.ndim != 4 or not frames.size or frames.dtype.kind not in "biuf":
             raise BadMediaError(f"is {frames.dtype} of shape {frames.shape}; give T×H×W×C numbers")
-        is_planar = frames.shape[3] > _MOST_CHANNELS >= frames.shape[1]
+        is_planar = frames.shape[3] > MOST_CHANNELS >= frames.shape[1]
         return frames.transpose(0, 2, 3, 1) if is_planar else frames
 
     def _frames(self) -> Iterator[tuple[str, Any]]:
@@ -352,11 +354,44 @@ class Boxes(Mark):
 class Keypoints(Mark):
     """Points as x and y in pixels: N×2, or N×K×2 for N objects. A missing point is NaN.
 
+        fb.Keypoints(faces, flip_pairs=[(0, 1), (3, 4)])  # the eyes, and the corners of the mouth
+
+    `flip_pairs` lists the left and right points that a flip swaps, by their numbers from 0. N×K×2
+    points cannot be flipped without it; give `[]` if none swap. With it, K×2 points are one object.
     A batch has a list of them, as float32.
     """
 
     array: Any
-    _own_field = Field("", "", Role.KEYPOINTS)
+    flip_pairs: Sequence[Sequence[int]] | None = None
+
+    def __post_init__(self) -> None:
+        if self.flip_pairs is None:
+            return
+        given = as_numbers(self.flip_pairs)
+        pairs = tuple(map(tuple, given.tolist())) if given.ndim == 2 else ()
+        if (given.size and not pairs) or not annotations.are_pairs(pairs):
+            raise UsageError(
+                "fb.Keypoints takes flip_pairs such as [(1, 2), (3, 4)], with each point in at "
+                f"most one pair, not {self.flip_pairs!r:.200}."
+            )
+        object.__setattr__(self, "flip_pairs", pairs)
+
+    @property
+    def _field(self) -> Field:
+        pairs: Any = () if self.flip_pairs is None else (self.flip_pairs,)
+        return Field("", "", Role.KEYPOINTS, flip_pairs=pairs)
+
+
+@dataclass(frozen=True, eq=False)
+class Stored(Mark):
+    """Boxes or keypoints that were read from a pack, with the field that the pack has for them."""
+
+    array: Any
+    field: Field
+
+    @property
+    def _field(self) -> Field:
+        return self.field
 
 
 def field_of(value: Any) -> Field | None:
@@ -381,7 +416,7 @@ def common_frames(timed: list[tuple[Any, Role, int]]) -> int:
 def array_of(mark: Any, field: Field) -> Array:
     """The checked content of a mark that holds an array, with channels first."""
     if field.role.has_points:
-        points = as_numbers(mark.array if isinstance(mark, Boxes | Keypoints) else mark)
+        points = as_numbers(mark.array if isinstance(mark, Boxes | Keypoints | Stored) else mark)
         if field.role is Role.BOXES:
             return annotations.checked_boxes(points, field.box_format)
         return annotations.checked_keypoints(points)

@@ -11,6 +11,9 @@ import numpy as np
 Path: TypeAlias = tuple[Any, ...]
 """The keys and indices that lead from a sample to one of its fields."""
 
+FlipPairs: TypeAlias = tuple[tuple[int, int], ...]
+"""The numbers of the keypoints that swap in a mirror image, such as the left and the right eye."""
+
 
 class Role(enum.StrEnum):
     """What a field means, and so what transforms do to it."""
@@ -50,6 +53,9 @@ class Field:
     """Whether a mask is N×H×W, with one for each object."""
     is_label: bool = False
     """Whether it is the class number that `data.labels` gives."""
+    flip_pairs: tuple[FlipPairs, ...] = ()
+    """For keypoints. It has one entry for all objects, or else one for each class number in the
+    field `labels`. It is empty if the pairs are not known."""
 
     @property
     def nbytes(self) -> int:

@@ -16,7 +16,8 @@ _FIELDS = {
     "Video": Field("", "", Role.IMAGE, timed=True),
     "Mask": Field("", "", Role.MASK),
     "BoundingBoxes": BOX_FIELDS["xyxy"],
-    "KeyPoints": Field("", "", Role.KEYPOINTS),
+    # torchvision has no pairs of keypoints, and its flips swap none.
+    "KeyPoints": Field("", "", Role.KEYPOINTS, flip_pairs=((),)),
 }
 
 

@@ -189,6 +189,8 @@ class _ChunkDecoder:
         self._values: list[dict[Path, Any]] = [{} for _ in self._indices]
         self._pixels: dict[int, dict[Path, list[Any]]] = {}
         points, ahead = self._read_points_and_sizes(), chunk.prepared.draws
+        for path, rows in points.items():
+            layout.check_boxes(path, rows, chunk.indices)
         self._draws: Draws = ahead or layout.draw(chunk.keys, self._sizes, points)
         self._first = chunk.first if ahead else 0
         self._moved = self._draws.moved_points(points, self._first)
@@ -357,7 +359,7 @@ class _ChunkDecoder:
         for path, field, codec in layout.fields:
             if field.role is Role.PLAIN and path not in layout.columns:
                 values[path] = codec.value(self._indices[row], self._records[row])
-        pixels = self._pixels[row]
+        pixels = self._pixels[row] | layout.move_unmarked(values, self._draws, self._first + row)
         points = {path: rows[row] for path, rows in self._moved[0].items()}
         if (sample := layout.quick_sample(values, pixels, points)) is None:
             views = layout.views(values, pixels)

@@ -19,12 +19,16 @@ from forebay.data.codecs.attached import AttachedCodec
 from forebay.data.codecs.protocol import PixelCodec, TimedCodec
 from forebay.data.spec import Field, Path, Role
 from forebay.data.stores.protocol import Store
+from forebay.errors import DataError
 from forebay.loader.producer import FixedShape
+from forebay.media.annotations import FRACTIONS, are_fractions
 from forebay.media.program import Program
 from forebay.transforms._fused import Draws
+from forebay.transforms._mirroring import Mirrored, swap_sides
 from forebay.transforms._plan import Plan
 from forebay.transforms._sample import IMAGE_PLACES, InBatch, Sample, Unstacked
 from forebay.transforms._step import Shape
+from forebay.transforms._unmarked import has_size
 
 USUAL_SIZE = 512, 512
 
@@ -60,9 +64,9 @@ class Picture:
 
 
 def _as_marked(field: Field, value: Any) -> Any:
-    if field.role is Role.BOXES:
-        return marks.Boxes(value, field.box_format)
-    kinds = {Role.MASK: marks.Mask, Role.FLOW: marks.Flow, Role.KEYPOINTS: marks.Keypoints}
+    if field.role.has_points:
+        return marks.Stored(value, field)
+    kinds = {Role.MASK: marks.Mask, Role.FLOW: marks.Flow}
     return kinds[field.role](value) if field.role in kinds else value
 
 
@@ -92,6 +96,8 @@ class Layout:
         self.shapes: list[FixedShape] = []
         for picture in self.pictures:
             self._place(picture)
+        self._moves = any(entry.step._moves for head in self.heads for entry in head.active)
+        self._plain = [path for path, field, _ in self.fields if field.role is Role.PLAIN]
         self.columns: dict[Path, tuple[int, Callable[[Array], Array]]] = {}
         """The fields that are in no record and go straight to an array of the batch: the array's
         number, and what gives the rows of some samples."""
@@ -149,9 +155,21 @@ class Layout:
                 self.columns[path] = len(self.shapes), lambda indices: store.labels[indices]
                 self.shapes.append(FixedShape((), np.int64))
             # Beside boxes, a field may be their labels, which steps must see.
-            elif field.codec == AttachedCodec.name and not self.points:
+            elif field.codec == AttachedCodec.name and not (self.points or self._may_move(field)):
                 self.columns[path] = len(self.shapes), cast(AttachedCodec, codec).take
                 self.shapes.append(FixedShape(field.shape, np.dtype(field.dtype).type))
+
+    def _may_move(self, field: Field) -> bool:
+        """Whether a plain field of fixed shape may have the height and width of a sample."""
+        if not self._moves or len(shape := field.shape) < 2:
+            return False
+        if not self.knows_sizes or shape[-1] == 4:  # The latter may be unmarked boxes.
+            return True
+        return any(
+            has_size(shape, tuple(size))
+            for _, sizes in self.all_sizes(self.pictures[0])
+            for size in sizes[np.isin(sizes, shape).all(axis=1)].tolist()
+        )
 
     def _fixed_shape(self, picture: Picture, source: Shape, view: int) -> FixedShape | None:
         head, role = self.heads[view], picture.field.role
@@ -210,6 +228,25 @@ class Layout:
     ) -> Draws:
         return Draws(self.heads, self._marked, keys, sizes, points if self.points else {})
 
+    def check_boxes(self, path: Path, boxes: list[Array], indices: Array) -> None:
+        """Packing refuses boxes in fractions, but the pack may be from a release that did not.
+
+        All samples of such a pack have them, so the first sample with a box stands for the rest.
+        """
+        at = next((at for at, each in enumerate(boxes) if each.size), 0)
+        if self._marked[path].role is Role.BOXES and are_fractions(boxes[at]):
+            raise DataError(f"{self._store.place(int(indices[at]))} has {FRACTIONS}.")
+
+    def move_unmarked(
+        self, values: dict[Path, Any], draws: Draws, at: int
+    ) -> dict[Path, list[Any]]:
+        """Each view of the plain fields that have the size of sample `at` of the draws."""
+        if not self._moves:
+            return {}
+        arrays = {p: values[p] for p in self._plain if getattr(values.get(p), "ndim", 0) > 1}
+        codec = self.pictures[0].codec
+        return draws.move_unmarked(arrays, at, (codec.channels, codec.dtype)) if arrays else {}
+
     def stand_ins(self) -> dict[Path, list[Any]]:
         """For each view of each picture: what stands for it in a sample, if it has a place."""
         return {p.path: [at and InBatch(at.array) for at in p.places] for p in self.pictures}
@@ -218,16 +255,14 @@ class Layout:
         """A sample for each view, from its pictures and the values of its other fields."""
         tree, mode = self._tree(values), None if self.videos else "RGB"
         points = {path: values[path] for path, _ in self.points}
-        return [
-            Sample(
-                tree,
-                dict(self._marked),
-                points | {p: pixels[p][view] for p in pixels},
-                mode=mode,
-                needs_image=self.plan.needs_image,
-            )
-            for view in range(len(self.heads))
-        ]
+        samples = []
+        for view in range(len(self.heads)):
+            own = {path: each[view] for path, each in pixels.items()}
+            unmarked = {path: own.pop(path) for path in pixels if path not in self._marked}
+            fields, needs_image = dict(self._marked), self.plan.needs_image
+            samples.append(Sample(tree, fields, points | own, mode=mode, needs_image=needs_image))
+            samples[-1].follow(unmarked)
+        return samples
 
     def quick_sample(
         self, values: dict[Path, Any], pixels: dict[Path, list[Any]], points: dict[Path, Array]
@@ -245,6 +280,9 @@ class Layout:
             self._unstacked = self.views(values, pixels)[0].unstacked()
         moved = {path: rows.reshape(values[path].shape) for path, rows in points.items()}
         values = values | moved | {path: views[0] for path, views in pixels.items()}
+        for path, rows in moved.items():
+            if isinstance(rows, Mirrored):
+                values |= swap_sides(path, self._marked[path], rows, values)
         ragged = {path: np.asarray(values[path]).view(Unstacked) for path in self._unstacked}
         if self.heads[0].labels_getters:
             boxes, *others = points.values()

@@ -9,7 +9,13 @@ from forebay.media.images import MOST_PIXELS, BadMediaError
 
 BOX_FORMATS = ("xyxy", "xywh", "cxcywh")
 
+FRACTIONS = (
+    "boxes with no number over 1, which seem to be fractions of the image; fb.Boxes takes pixels, "
+    "so multiply them by the image's width and height"
+)
+
 _REAL = "iuf"
+_LARGEST_FRACTION = 1.01
 
 
 def as_numbers(value: Any) -> Array:
@@ -40,6 +46,24 @@ def checked_boxes(values: Array, box_format: str) -> Array:
             "the format that the boxes are in"
         )
     return boxes
+
+
+def are_fractions(boxes: Array) -> bool:
+    """Whether boxes are fractions of the image, as YOLO's are. As pixels, all would be empty."""
+    return bool(boxes.size and boxes.max() <= _LARGEST_FRACTION and (boxes % 1).any())
+
+
+def check_pixels(boxes: Array) -> None:
+    if are_fractions(boxes):
+        raise BadMediaError(f"has {FRACTIONS}")
+
+
+def are_pairs(pairs: Any) -> bool:
+    """Whether these are pairs of points' numbers, with no point in two of them."""
+    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+        return False
+    points = [point for pair in pairs for point in pair]
+    return all(type(n) is int and n >= 0 for n in points) and len(set(points)) == len(points)
 
 
 def checked_keypoints(values: Array) -> Array:

@@ -50,6 +50,8 @@ class Operation:
 class Resample(Operation):
     geometry: Array
     padding: Padding
+    mask_filters: Array
+    """For each sample and axis, the nearest filter that a mask has in place of the image's."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,7 +88,10 @@ class Drawn:
         """What is yet to be done to the points, each time for some samples."""
         self.problems: dict[int, str] = {}
         """Why a sample cannot be transformed."""
+        self.mirrored = np.zeros(len(sizes), bool)
+        """Whether each sample has been flipped an odd number of times."""
         self.geometry = _whole(sizes)
+        self.mask_filters = np.full((len(sizes), 2), taps.NEAREST)
         # Decoded pixels are interleaved and may be a region, so all start with a resampling.
         self.flags = np.full(len(sizes), _FIRST, np.uint8)
         self.paddings, self.padded_with = [Padding()], np.zeros(len(sizes), np.intp)
@@ -100,7 +105,8 @@ class Drawn:
             own = samples[kinds == kind]
             geometry = self.geometry[own]
             sizes = geometry[..., WINDOW_SIZE]
-            self.operations.append(Resample(own, sizes, geometry, self.paddings[kind // 2]))
+            padding = self.paddings[kind // 2]
+            self.operations.append(Resample(own, sizes, geometry, padding, self.mask_filters[own]))
             self.geometry[own] = _whole(sizes)
         self.flags[samples] = self.padded_with[samples] = 0
 
@@ -210,16 +216,17 @@ class Draw:
         drawn.flags[samples], drawn.geometry[samples] = flags | _MOVED | flag, geometry
         self._move_points(1, -starts, cuts=True)
 
-    def resize(self, sizes: Sizes, filters: Array | str) -> None:
+    def resize(self, sizes: Sizes, filters: Array | str, mask_filter: str = "nearest") -> None:
         """`filters` is a name, or for each sample an index into `taps.FILTERS`."""
         drawn, samples = self._drawn, self._samples
         drawn.resample(samples[drawn.flags[samples] & (_RESIZED | _PADDED) != 0])
         geometry = drawn.geometry[samples]
         _take_window(geometry, slice(None))
         geometry[..., RESIZED] = geometry[..., WINDOW_SIZE] = sizes
-        geometry[..., FILTER] = (
-            taps.FILTERS.index(filters) if isinstance(filters, str) else filters[:, None]
-        )
+        kinds = taps.FILTERS.index(filters) if isinstance(filters, str) else filters[:, None]
+        flips = geometry[..., FLIP]
+        geometry[..., FILTER] = taps.after_flips(kinds, flips)
+        drawn.mask_filters[samples] = taps.after_flips(taps.FILTERS.index(mask_filter), flips)
         drawn.flags[samples] |= _MOVED | _RESIZED
         drawn.geometry[samples] = geometry
         if drawn.has_points:
@@ -228,6 +235,7 @@ class Draw:
     def flip(self, axis: int) -> None:
         """Reverse the rows (0) or the columns (1)."""
         self._drawn.geometry[self._samples, axis, FLIP] ^= 1
+        self._drawn.mirrored[self._samples] ^= True
         self._drawn.flags[self._samples] |= _MOVED
         if self._drawn.has_points:
             along = np.arange(2) == axis

@@ -64,6 +64,8 @@ class _Place:
     on_pillow: bool
     obstacle: str
     """Why nothing can be translated here."""
+    is_for_images: bool
+    """Whether the list has transforms of v1 or timm, which take an image and no whole sample."""
 
 
 def _name(step: Any) -> str:
@@ -88,6 +90,7 @@ def flatten(transform: Any, number: int = 0) -> list[Entry]:
     found = list(_unnested(transform, ""))
     names = [_name(step) for step, _ in found]
     last_maker = max((at for at, name in enumerate(names) if name in _MAKE_TENSORS), default=0)
+    for_images = {holder for step, holder in found if library_of(step)} & {"v1", "timm"}
     entries: list[Entry] = []
     form, obstacle, pasted_at = "pillow", "", None
     for at, ((step, holder), name) in enumerate(zip(found, names, strict=True)):
@@ -97,7 +100,9 @@ def flatten(transform: Any, number: int = 0) -> list[Entry]:
         if form == "pillow" and at >= last_maker and library_of(step) != "timm":
             gets = "either" if holder == "v1" or was_pillow else "tensor"
         is_for_tensors = holder == "v2" and not last_maker and not was_pillow
-        place = _Place(gets, form == "pillow" and not is_for_tensors, obstacle)
+        place = _Place(
+            gets, form == "pillow" and not is_for_tensors, obstacle, holder in for_images
+        )
         if name == "TenCrop":
             if at + 1 < len(names) and (
                 names[at + 1] == "Lambda" or (holder and not names[at + 1])
@@ -130,7 +135,8 @@ def _entry(step: Any, holder: str, number: int, place: _Place, follows_pasted: b
         raise UsageError(f"transform holds {step!r}, which is no transform or function.")
     if isinstance(step, OnPIL) or not (holder or library_of(step)):
         return Entry(Function(step), number)
-    original = Function(step, "result" if follows_pasted else place.gets, in_v2=holder == "v2")
+    original = Function(step, "result" if follows_pasted else place.gets, holder=holder)
+    original.is_for_images = place.is_for_images
     try:
         return (
             _translated(step, number, place, original)

@@ -12,6 +12,9 @@ from forebay.media import colour
 from forebay.transforms._draw import Draw
 from forebay.transforms._step import Shape, Step, settle
 
+# Pixels from 0 to 1 deviate by at most 0.5. A somewhat larger divisor may be meant to shrink them.
+_LARGEST_UNIT_STD = 16
+
 
 class Scaling(Step):
     @property
@@ -62,6 +65,14 @@ class Normalize(Scaling):
     @property
     def _pairs(self) -> Array:
         return np.stack(np.broadcast_arrays(self.mean, self.std), axis=1)
+
+    def _check_unit_range(self) -> None:
+        """Call this where the pixels are known to lie from 0 to 1."""
+        if np.max(self.mean) > 1 or np.max(self.std) > _LARGEST_UNIT_STD:
+            raise UsageError(
+                f"Normalize gets pixels from 0 to 1, and its mean {self.mean} and std {self.std} "
+                "are for pixels from 0 to 255.\nDivide its mean and std by 255."
+            )
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,13 @@ def laid_out(value: Any) -> Any:
     return value.lay_out(value.value) if isinstance(value, Foreign) else value
 
 
+def size_of(value: Any) -> tuple[int, ...]:
+    """The height and width of a field's value. It is shorter for a value that has none."""
+    if isinstance(value, Foreign) and isinstance(value.value, Image.Image):
+        return value.value.size[::-1]
+    return tuple(getattr(laid_out(value), "shape", ())[-2:])
+
+
 def as_it_is(value: Any) -> Any:
     return value
 

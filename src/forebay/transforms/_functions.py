@@ -4,7 +4,7 @@ import functools
 import importlib
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,9 +12,8 @@ import numpy as np
 from PIL import Image
 
 from forebay._system.arrays import Array
-from forebay._system.terminal import warn
 from forebay.data.spec import Field, Path, Role
-from forebay.errors import UsageError
+from forebay.errors import ForebayError, UsageError
 from forebay.transforms._forms import (
     Foreign,
     as_it_is,
@@ -25,8 +24,12 @@ from forebay.transforms._forms import (
     is_tensor,
     laid_out,
     returned_image,
+    size_of,
 )
+from forebay.transforms._left_behind import Guard
+from forebay.transforms._mirroring import has_sides
 from forebay.transforms._sample import Sample, at_path, leaves, replaced
+from forebay.transforms._unmarked import of_size, refuse_unmarked_points, title
 
 _LIBRARIES = {
     "torchvision.transforms.v2": "v2",
@@ -74,6 +77,12 @@ def _may_move(step: Any) -> bool:
     return _sounds_moving(type(step).__name__)
 
 
+def _may_flip(step: Any) -> bool:
+    inner = step.children() if type(step).__name__ == "Sequential" else ()
+    is_flip = "Flip" in type(step).__name__ or type(step).__name__ == "TenCrop"
+    return is_flip or any(map(_may_flip, getattr(step, "transforms", inner)))
+
+
 def _sounds_moving(name: str) -> bool:
     return name == "ScaleJitter" or not any(part in name for part in _IN_PLACE.split())
 
@@ -83,15 +92,19 @@ class Function:
 
     `gets` is what an image is to it: a "tensor"; a "pillow" image, if it can be one; "either", for
     a Pillow image if the sample started as one; v2's "image"; or the "result" of the step before.
-    `in_v2` says that v2's `Compose` holds it, which gives every step the whole sample.
+    `holder` is the library whose `Compose` holds it. v2's gives every step the whole sample.
     """
 
     def __init__(
-        self, step: Callable[..., Any] | OnPIL, gets: str = "tensor", *, in_v2: bool = False
+        self, step: Callable[..., Any] | OnPIL, gets: str = "tensor", *, holder: str = ""
     ) -> None:
         self._on_pil = isinstance(step, OnPIL)
         self.function = step.function if isinstance(step, OnPIL) else step
-        self.gets, self._in_v2, self.why_untranslated = gets, in_v2, ""
+        self.gets, self._in_v2, self.why_untranslated = gets, holder == "v2", ""
+        self._in_compose = bool(holder)
+        self.is_for_images = False
+        """Whether its `Compose` has other transforms that take nothing but an image."""
+        self._wants_image = self._takes_samples = False
         self.library = library_of(self.function)
         bases = type(self.function).__mro__
         self._is_v2 = self.library == "v2" or any(".transforms.v2." in k.__module__ for k in bases)
@@ -107,7 +120,7 @@ class Function:
         self._takes_rng = parameters.pop("rng", None) is not None
         self.needs_image = self._on_pil or bool(self.library)
         """Whereas a user's own function takes whatever the sample holds."""
-        self._has_warned = False
+        self._guard = Guard(str(self))
         positional = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
         self._arguments = sum(each.default is each.empty for each in positional)
         self._most_arguments: float = self._arguments + sum(p.default is None for p in positional)
@@ -132,27 +145,37 @@ class Function:
         is_dict, several = isinstance(sample.tree, Mapping), len(sample.fields) > 1
         first: Path = (0,) if isinstance(sample.tree, tuple | list) else ()
         self._refuse_to_leave_behind(sample)
-        if not sample.is_marked:
+        is_own = not (self.library or self._is_v2 or self._on_pil)
+        if not (sample.is_marked or (is_own and self._unpacks(sample))):
             self._on_image(sample, first := next(iter(sample.fields)), key, as_given)
             self._take_up_marks(sample, first)
         elif self._is_v2 and not self._on_pil and (is_dict or several):
-            self._on_fields(sample, (), key)
+            self._on_fields(sample, (), key, as_given)
         elif (self.library or self._on_pil) and (is_dict or (self.library and several)):
-            for path in sample.paths(Role.IMAGE):
-                self._on_image(sample, path, key, as_given)
-        elif is_dict or self._unpacks(sample) or (self._in_v2 and _is_annotated(sample)):
-            self._on_fields(sample, (), key)
-        elif several and self._extends_a_move:
+            self._on_each_image(sample, key, as_given)
+        elif self._unpacks(sample) or (self._in_v2 and _is_annotated(sample)):
+            self._on_fields(sample, (), key, as_given)
+        elif several and self._extends_a_move and (self.is_for_images or not is_dict):
             raise self._cannot_move_fields()
         elif first in sample.fields and sample.fields[first].role.has_pixels:
             self._on_image(sample, first, key, as_given)
+        elif self._in_compose and sample.paths(Role.IMAGE):
+            is_image_elsewhere = not any(path[: len(first)] == first for path in sample.fields)
+            if self.library or self.is_for_images or is_image_elsewhere:
+                self._on_each_image(sample, key, as_given)
+            else:
+                self._on_sample_or_image(sample, first, key, as_given)
         elif self._on_pil:
             raise UsageError(f"OnPIL({self}) needs an image as the first item of the sample.")
         else:
-            self._on_fields(sample, first, key)
+            self._on_fields(sample, first, key, as_given)
 
     def _refuse_to_leave_behind(self, sample: Sample) -> None:
-        if not self._moves or self._on_pil or not sample.is_marked:
+        if not self._moves or self._on_pil:
+            return
+        if not self._may_be_users:
+            self._refuse_unmarked(sample)
+        if not sample.is_marked:
             return
         several = len(sample.fields) > 1 or bool(sample.paths(Role.MASK))
         if sample.paths(Role.FLOW) and (several or str(self) != "Lambda"):
@@ -162,6 +185,22 @@ class Function:
             )
         if several and self.library != "v2":
             raise self._cannot_move_fields()
+        for path in sample.paths(Role.KEYPOINTS) if _may_flip(self.function) else ():
+            if has_sides(sample.fields[path], laid_out(sample.values[path])):
+                raise UsageError(
+                    f"{self} runs untranslated here, and would not swap the left and right "
+                    "keypoints.\nUse T.RandomHorizontalFlip or T.RandomVerticalFlip in its place."
+                )
+
+    def _refuse_unmarked(self, sample: Sample) -> None:
+        unmarked = sample.unmarked().items()
+        refuse_unmarked_points(unmarked, self)
+        for image in sample.paths(Role.IMAGE) if unmarked else ():
+            for path in of_size(unmarked, size_of(sample.values[image])):
+                raise UsageError(
+                    f"{self} moves the image, and would leave {title(path)} of the sample behind."
+                    "\nGive it as fb.Mask(...), or give both as fb.Image(...)."
+                )
 
     def _cannot_move_fields(self) -> UsageError:
         return UsageError(
@@ -179,10 +218,41 @@ class Function:
         is_own = not (self._is_v2 or self._on_pil)
         return has_reason and is_own and self._arguments <= items <= self._most_arguments
 
-    def _on_image(self, sample: Sample, path: Path, key: Array, as_given: bool) -> None:
+    def _on_each_image(self, sample: Sample, key: Array, as_given: bool) -> None:
+        for path in (images := sample.paths(Role.IMAGE)):
+            self._on_image(sample, path, key, as_given, images)
+
+    def _on_sample_or_image(self, sample: Sample, root: Path, key: Array, as_given: bool) -> None:
+        """Call a function of a `Compose` that may be written for whole samples or for images.
+
+        torchvision's datasets give such a `Compose` either, so only the function itself can tell.
+        """
+        refusal = None
+        if not self._wants_image:
+            try:
+                self._on_fields(sample, root, key, as_given)
+                return
+            except (AttributeError, KeyError, TypeError, ValueError) as error:
+                if self._takes_samples or isinstance(error, ForebayError):
+                    raise
+                refusal = error
+        try:
+            self._on_each_image(sample, key, as_given)
+        except Exception as error:
+            if refusal is None:
+                raise
+            refusal.add_note(f"With the image in place of the sample, {self} raised {error!r}.")
+            raise refusal from None
+        self._wants_image = True
+
+    def _on_image(
+        self, sample: Sample, path: Path, key: Array, as_given: bool, each: Sequence[Path] = ()
+    ) -> None:
+        """`each` are the images that it is called on, one after another."""
         value = sample.values[path]
         given = self._image(value, sample, as_given)
-        size = _size(value) if len(sample.fields) > 1 else None
+        may_move = self._may_be_users or self._moves
+        check = self._guard.watch_image(sample, path, given, each) if may_move else None
         try:
             result = self._call(key, given)
         except (AttributeError, TypeError) as error:
@@ -191,32 +261,15 @@ class Function:
                     f"{self} got a C×H×W tensor. For a Pillow image, use T.OnPIL({self})."
                 )
             raise
+        if check:
+            check(result, self._call)
         sample.mode = result.mode if isinstance(result, Image.Image) else None
         # A Pillow image comes back with an axis of channels, even if it was a mask.
         sample.values[path] = (
             Foreign(result, returned_image)
             if isinstance(result, Image.Image) and not sample.fields[path].timed
-            else _returned(sample.fields[path], result)
+            else _returned(sample.fields[path], result, sample.is_volume)
         )
-        if size and _size(sample.values[path]) != size:
-            self._note_left_behind(sample, path, size)
-
-    def _note_left_behind(self, sample: Sample, path: Path, old_size: tuple[int, ...]) -> None:
-        remedy = "Use forebay's or v2's steps, or a function that takes the whole sample."
-        fitted = {
-            field.role
-            for other, field in sample.fields.items()
-            if other != path and (field.role.has_points or _size(sample.values[other]) == old_size)
-        }
-        if fitted - {Role.IMAGE, Role.MASK}:
-            left = "boxes or keypoints" if fitted & {Role.BOXES, Role.KEYPOINTS} else "flow"
-            raise UsageError(
-                f"{self} changed the size of an image, and left its {left} behind.\n{remedy}"
-            )
-        # This may be meant, as for a network whose output is smaller than its input.
-        if Role.MASK in fitted and not self._has_warned:
-            self._has_warned = True
-            warn(f"{self} changed the size of an image, and left its mask as it was. {remedy}")
 
     def _image(self, value: Any, sample: Sample, as_given: bool) -> Any:
         is_foreign = isinstance(value, Foreign)
@@ -245,36 +298,57 @@ class Function:
             if found.find_marks():
                 vars(sample).update(vars(found))
 
-    def _on_fields(self, sample: Sample, root: Path, key: Array) -> None:
+    def _on_fields(self, sample: Sample, root: Path, key: Array, as_given: bool) -> None:
         inside = {path: field for path, field in sample.fields.items() if path[: len(root)] == root}
         plain = (leaf for leaf in leaves(at_path(sample.tree, root), root) if leaf[0] not in inside)
         given = {path: as_tensors(copied(value)) for path, value in plain}
-        size = next(filter(None, (_size(sample.values[p]) for p in sample.paths(*_PICTURES))), None)
+        size = next(
+            filter(None, (size_of(sample.values[p]) for p in sample.paths(*_PICTURES))), None
+        )
         wraps = self._is_v2 or sample.is_wrapped or (self._in_v2 and len(inside) > 1)
         for path, field in inside.items():
             value = sample.values[path]
+            if field.role is Role.IMAGE and self._gets_pillow(value, sample, as_given):
+                given[path] = self._image(value, sample, as_given)
+                continue
             is_ours = not isinstance(value, Foreign) or value.is_ours
             tensor = as_tensors((as_it_is if is_ours else copied)(laid_out(value)))
             given[path] = _wrapped(field, tensor, size) if wraps else tensor
-        tree = at_path(replaced(sample.tree, given), root)
-        is_dict = isinstance(tree, Mapping)
         unpacks = not root and self._unpacks(sample)
-        result = self._call(key, *tree) if unpacks else self._call(key, tree)
+        is_dict = isinstance(at_path(sample.tree, root), Mapping)
+
+        def call(key: Array, values: Mapping[Path, Any]) -> Any:
+            tree = at_path(replaced(sample.tree, values), root)
+            return self._call(key, *tree) if unpacks else self._call(key, tree)
+
+        check = self._guard.watch_sample(sample, root, given) if self._may_be_users else None
+        result = call(key, given)
         if (is_dict and not isinstance(result, Mapping)) or (
             unpacks and not isinstance(result, tuple | list)
         ):
             kind = "dict" if is_dict else "items"
             raise UsageError(f"The transform {self} must return the {kind} that it is given.")
+        if check:
+            check(result, call)
+        self._takes_samples = True
         sample.tree = replaced(sample.tree, {root: result})
         found = dict(leaves(sample.tree))
         for path, field in inside.items():
             if path in found:
-                sample.values[path] = _returned(field, found[path])
+                sample.values[path] = _returned(field, found[path], sample.is_volume)
             else:
                 del sample.fields[path], sample.values[path]
         sample.tree = replaced(sample.tree, {p: None for p in sample.fields if p not in inside})
-        sample.find_marks()
+        sample.is_marked |= sample.find_marks() or not sample.fields
         sample.mode = "RGB"
+
+    def _gets_pillow(self, value: Any, sample: Sample, as_given: bool) -> bool:
+        """Whether an image inside a whole sample would be a Pillow image in torchvision."""
+        held = value.value if isinstance(value, Foreign) else value
+        if isinstance(held, Image.Image):
+            return as_given or self.gets in ("pillow", "either", "result")
+        is_bytes = isinstance(held, np.ndarray) and held.ndim == 3 and held.dtype == np.uint8
+        return is_bytes and self.gets == "pillow" and not as_given and len(laid_out(value)) <= 4
 
     def _call(self, key: Array, *given: Any) -> Any:
         options = {"rng": np.random.default_rng(int(key[0]))} if self._takes_rng else {}
@@ -292,20 +366,14 @@ def _is_annotated(sample: Sample) -> bool:
     return len(sample.fields) > 1 and (has_points or sample.is_wrapped)
 
 
-def _size(value: Any) -> tuple[int, ...]:
-    if isinstance(value, Foreign) and isinstance(value.value, Image.Image):
-        return value.value.size[::-1]
-    return tuple(getattr(laid_out(value), "shape", ())[-2:])
-
-
-def _returned(field: Field, result: Any) -> Foreign:
+def _returned(field: Field, result: Any, is_volume: bool) -> Foreign:
     if field.role.has_points:
         return Foreign(result, lambda rows: as_numpy(rows).astype(np.float32))
     if field.role is Role.MASK:
         return Foreign(
             result, lambda mask: np.array(mask) if isinstance(mask, Image.Image) else mask
         )
-    return Foreign(result, as_it_is if field.timed else returned_image)
+    return Foreign(result, as_it_is if field.timed or is_volume else returned_image)
 
 
 def _wrapped(field: Field, tensor: Any, size: tuple[int, ...] | None) -> Any:

@@ -6,6 +6,7 @@ many samples at once. One draw serves every field, and all the frames of a clip.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,9 +27,18 @@ from forebay.transforms._draw import Draw, Drawn
 from forebay.transforms._entries import Entry
 from forebay.transforms._floats import Normalize, ToDtype, ToTensor, Unchanged
 from forebay.transforms._forms import Foreign, as_numpy, as_planes, is_tensor, laid_out
+from forebay.transforms._mirroring import Mirrored
 from forebay.transforms._roles import Source, assemble
 from forebay.transforms._sample import Reserve, Sample, at_path
 from forebay.transforms._step import Shape
+from forebay.transforms._unmarked import (
+    move_as_mask,
+    of_size,
+    refuse_unmarked_flow,
+    refuse_unmarked_points,
+)
+
+_UNMARKED = Field("", "", Role.MASK)
 
 
 class Fused:
@@ -117,6 +127,12 @@ class Fused:
         rows = {p: [laid_out(sample.values[p])] for p in fields if fields[p].role.has_points}
         draws = Draws([self], fields, key, sizes, rows, _image_type(sample))
         draws.check(0)
+        if moving := next((entry for entry in self.active if entry.step._moves), None):
+            image = next(iter(pixels.values()))
+            if not sample.is_marked and not moving.original and draws.is_mirrored(0):
+                refuse_unmarked_flow(image)
+            unmarked, kind = sample.unmarked(), (math.prod(image.shape[-3:-2]), image.dtype)
+            sample.follow({p: v for p, (v,) in draws.move_unmarked(unmarked, 0, kind).items()})
         for path, value in pixels.items():
             (sample.values[path],) = draws.transform(path, 0, value, reserve=sample.reserve)
         self.set_points(sample, draws.moved_points(rows)[0], 0)
@@ -218,7 +234,7 @@ class Draws:
         self._has_image = any(field.role is Role.IMAGE for field in fields.values())
         self._programs: dict[tuple[Path, Source], Program] = {}
         given = None if points is None else self._located(points)
-        first = next(iter(sizes.values()))
+        self._sizes = first = next(iter(sizes.values()))
         self._shared = shared = [view.draw(first, keys, given) for view in views]
         self._drawn = dict.fromkeys(sizes, shared)
         self.problems: dict[int, str] = {}
@@ -248,7 +264,7 @@ class Draws:
         self, path: Path, channels: int, dtype: Any, interleaved: bool, frames: tuple[int, ...]
     ) -> Program:
         """For a field's pixels. A mask's channels do not matter."""
-        role = self._fields[path].role
+        role = self._fields.get(path, _UNMARKED).role
         source = Source(role, channels, np.dtype(dtype).itemsize, interleaved, frames)
         if role is Role.MASK or (role is Role.FLOW and self._has_image):
             channels *= role is not Role.MASK
@@ -256,7 +272,7 @@ class Draws:
         elif role is Role.FLOW and (channels % 2 or source.value_bytes != 4):
             source = dataclasses.replace(source, role=Role.IMAGE)  # A function has replaced it.
         if (path, source) not in self._programs:
-            self._programs[path, source] = assemble(self._drawn[path], source)
+            self._programs[path, source] = assemble(self._drawn.get(path, self._shared), source)
         return self._programs[path, source]
 
     def transform(
@@ -270,7 +286,7 @@ class Draws:
         reserve: Reserve | None = None,
     ) -> list[Array]:
         """Each view of a field's decoded pixels, whose last two axes are the height and width."""
-        field = self._fields[path]
+        field = self._fields.get(path, _UNMARKED)
         is_mask, dtype = field.role is Role.MASK, pixels.dtype
         channels = pixels.shape[-3] if pixels.ndim > 2 else 1
         if is_mask:
@@ -303,11 +319,30 @@ class Draws:
         for view, out in zip(self._views, outs, strict=True):
             if is_mask:
                 mask = out.reshape(*pixels.shape[:-2], *out.shape[2:]).astype(dtype, copy=False)
-                results.append(mask.astype(view.mask_dtype or dtype, copy=False))
+                results.append(
+                    mask.astype((field is not _UNMARKED and view.mask_dtype) or dtype, copy=False)
+                )
             else:
                 is_flat = pixels.ndim == 3 or view.stacks
                 results.append(out.reshape(-1, *out.shape[2:]) if is_flat else out)
         return results
+
+    def is_mirrored(self, at: int) -> bool:
+        return any(drawn.mirrored[at] for drawn in self._shared)
+
+    def move_unmarked(
+        self, values: Mapping[Path, Any], at: int, image: tuple[int, Any]
+    ) -> dict[Path, list[Array]]:
+        """Each view of the values that have the size of the sample's first picture.
+
+        `image` is the number of channels and the dtype of that picture.
+        """
+        refuse_unmarked_points(values.items(), "The transform")
+        size = tuple(self._sizes[at].tolist())
+        return {
+            p: move_as_mask(p, values[p], size, image, functools.partial(self.transform, p, at))
+            for p in of_size(values.items(), size)
+        }
 
     def moved_points(
         self, points: Mapping[Path, Sequence[Array]], first: int = 0
@@ -319,7 +354,9 @@ class Draws:
                 located = [each.part(first, count) for each in drawn.points]
             else:
                 drawn.move(located := self._located(points), first)
-            found.append(
-                {path: each.as_given() for path, each in zip(points, located, strict=True)}
-            )
+            moved = {path: each.as_given() for path, each in zip(points, located, strict=True)}
+            for path in (path for path in points if self._fields[path].role is Role.KEYPOINTS):
+                for at in np.flatnonzero(drawn.mirrored[first : first + count]).tolist():
+                    moved[path][at] = moved[path][at].view(Mirrored)
+            found.append(moved)
         return found

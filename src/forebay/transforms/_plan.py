@@ -13,23 +13,22 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
-from PIL import Image
 
 from forebay._keyed import derive, uniform
 from forebay._system.arrays import Array
-from forebay._system.terminal import warn
 from forebay.data.spec import Field, Role, Spec
 from forebay.errors import UsageError
 from forebay.transforms._choices import choose
 from forebay.transforms._clips import Clip, StackFrames
 from forebay.transforms._entries import Entry, flatten, for_rgb_bytes, settings, settings_pattern
 from forebay.transforms._floats import Normalize, Scaling, ToDtype
-from forebay.transforms._forms import as_numpy, tuple_like
+from forebay.transforms._forms import as_numpy, size_of, tuple_like
 from forebay.transforms._functions import Function
 from forebay.transforms._fused import Fused
 from forebay.transforms._mixing import BatchStep, Mixup
 from forebay.transforms._sample import InBatch, Reserve, Sample, Unstacked, at_path, replaced
 from forebay.transforms._step import Shape
+from forebay.transforms._unmarked import of_size
 from forebay.transforms._views import TenCrop, UniformClips, Views
 
 
@@ -127,9 +126,6 @@ class Plan:
         steps = [entry.step for entry in self.all_entries()]
         self.has_functions = any(isinstance(step, Function) for step in steps)
         self.needs_image = any(not isinstance(step, Function) or step.needs_image for step in steps)
-        self._watches_pairs = any(
-            isinstance(step, TenCrop) or getattr(step, "_moves", False) for step in steps
-        )
         if self.has_functions:
             importlib.import_module("torch")  # Now, and not on a worker that a timeout is watching.
 
@@ -137,11 +133,7 @@ class Plan:
     def of(cls, transform: Any, spec: Spec | None) -> "Plan":
         if not (spec and spec.has_only_rgb_bytes):
             return cls(flatten(transform), spec)
-        plan = cls(for_rgb_bytes(flatten(transform)), spec)
-        for step in () if plan.has_functions else (entry.step for entry in plan.all_entries()):
-            if isinstance(step, Normalize) and np.max(step.mean) > 1:
-                warn("Normalize gets pixels from 0 to 1. Divide its mean and std by 255.")
-        return plan
+        return cls(for_rgb_bytes(flatten(transform)), spec)
 
     @property
     def switches(self) -> list[bool]:
@@ -226,6 +218,8 @@ class Plan:
             return None
         if shape.channels != 3 or len(pairs := last.step._pairs) not in (1, 3):
             return None
+        if isinstance(last.step, Normalize):
+            last.step._check_unit_range()
         return Plan(before, self.spec), np.broadcast_to(pairs, (3, 2)).T.astype(np.float32)
 
     def apply(
@@ -241,27 +235,19 @@ class Plan:
         if not self.entries and (not sample.is_marked or (keeps_wrappers and sample.is_wrapped)):
             return tree
         views = [chain.start(sample.copy(), key) for chain in self.chains]
-        result = self.finish(views, key, reserve)
-        if self._watches_pairs and not views[0].is_marked and (item := _unmoved_picture(tree)):
-            self._watches_pairs = False
-            warn(
-                f"The transform moves only the first item of each sample, and item {item} is a "
-                "Pillow image of the same size. To move it too, give it as fb.Mask(...), or give "
-                "both as fb.Image(...)."
-            )
-        return result
+        return self.finish(views, key, reserve)
 
     def finish(self, views: list[Sample], key: Array, reserve: Reserve | None = None) -> Any:
         """One sample, from what each chain's head has made of it."""
         for view in views:
             view.reserve = reserve
         views = [chain.finish(view, key) for chain, view in zip(self.chains, views, strict=True)]
-        if self.mixing and views[0].paths(Role.MASK, Role.BOXES, Role.KEYPOINTS):
+        if self.mixing and _cannot_be_mixed(views[0]):
             raise UsageError(f"{self.mixing[0].name} cannot mix masks, boxes or keypoints.")
         items = [
             views[at].result() if isinstance(at, int) else _stack(views[at]) for at in self.outputs
         ]
-        return self.arrange(items, max(views, key=lambda view: len(view.sanitized)))
+        return self.arrange(items, views)
 
     def mix(self, batch: Any, key: Array, classes: int) -> Any:
         """Run the steps for batches, with the key of the batch's first sample."""
@@ -278,28 +264,23 @@ class Plan:
             return first._apply(batch, classes, None)
         return batch
 
-    def arrange(self, items: list[Any], model: Sample) -> Any:
+    def arrange(self, items: list[Any], views: list[Sample]) -> Any:
         """A tuple of dicts, or for other samples a tuple in place of each item that is moved."""
         if not self.is_tuple:
             return items[0]
-        if isinstance(model.tree, Mapping) or () in model.fields:
+        if isinstance(views[0].tree, Mapping) or () in views[0].fields:
             return tuple(items)
-        moved = {path[0] for path in (*model.fields, *model.sanitized)}
+        moved = {path[0] for v in views for path in (*v.fields, *v.sanitized, *v.followers)}
         parts = enumerate(zip(*items, strict=True))
         return tuple_like(items[0], [each if at in moved else each[0] for at, each in parts])
 
 
-def _unmoved_picture(tree: Any) -> int:
-    """The place of a later item that is a Pillow image of the first one's size, or else 0."""
-    if not isinstance(tree, tuple | list):
-        return 0
-    for at, item in enumerate(tree[1:], start=1):
-        if isinstance(item, Image.Image):
-            first = tree[0]
-            shape = first.size[::-1] if isinstance(first, Image.Image) else np.shape(first)
-            if item.size[::-1] in (shape[:2], shape[-2:]):
-                return at
-    return 0
+def _cannot_be_mixed(sample: Sample) -> bool:
+    if sample.paths(Role.MASK, Role.BOXES, Role.KEYPOINTS):
+        return True
+    planes = [each for each in sample.unmarked().items() if getattr(each[1], "ndim", 0) > 1]
+    images = sample.paths(Role.IMAGE) if planes else []
+    return any(any(of_size(planes, size_of(sample.values[path]))) for path in images)
 
 
 def _lists_of(entries: list[Entry], views: Entry) -> list[list[Entry]]:
@@ -340,5 +321,5 @@ def _stack(views: list[Sample]) -> Any:
             return np.stack(values).view(Unstacked)
         return np.stack(list(map(as_numpy, values)))
 
-    paths = views[0].fields
+    paths = {path for view in views for path in (*view.fields, *view.followers)}
     return replaced(results[0], {p: stacked([at_path(each, p) for each in results]) for p in paths})

@@ -12,6 +12,7 @@ from forebay.errors import UsageError
 from forebay.media import geometry, points, program, taps, warp
 from forebay.media.program import Kernel, Program
 from forebay.transforms._draw import Drawn, Operation, Pixels, Resample, Warp
+from forebay.transforms._floats import Normalize, ToTensor
 from forebay.transforms._step import name_of
 
 
@@ -27,6 +28,8 @@ class Source:
     """How many each view has."""
     is_main: bool = True
     """Whether pixel steps and the colour of padding are for this field: an image, or else flow."""
+    is_scaled: bool = False
+    """Whether they are floats from 0 to 1 that were made of uint8."""
 
 
 class _Call(NamedTuple):
@@ -67,7 +70,7 @@ def _label(fill: float, source: Source) -> Sequence[float]:
 
 def _move_mask(operation: Resample, source: Source) -> tuple[Kernel, Array]:
     table = _resampling(operation, _label(operation.padding.fill.mask, source))
-    table[:, taps.FILTER : geometry.PADDING : taps.COLUMNS] = taps.NEAREST
+    table[:, taps.FILTER : geometry.PADDING : taps.COLUMNS] = operation.mask_filters
     return geometry.take_nearest, table
 
 
@@ -112,6 +115,8 @@ def _change_pixels(operation: Pixels, source: Source, frames: int) -> _Call:
     name, channels, stride = name_of(operation.step), source.channels, 0
     if operation.takes and channels not in operation.takes:
         raise UsageError(f"{name} needs grey or RGB pixels, not {channels} channels.")
+    if isinstance(operation.step, Normalize) and (source.value_bytes == 1 or source.is_scaled):
+        operation.step._check_unit_range()
     if operation.per_channel not in (1, channels):
         if operation.per_channel != channels * frames:
             raise UsageError(
@@ -131,6 +136,14 @@ def _call(operation: Operation, source: Source, frames: int) -> _Call | None:
         return _Call(*_WARPS[source.role](operation, source), source.channels, source.value_bytes)
     assert isinstance(operation, Resample)
     return _Call(*_MOVES[source.role](operation, source), source.channels, source.value_bytes)
+
+
+def _after(source: Source, operation: Operation, call: _Call) -> Source:
+    is_scaled = source.is_scaled
+    if isinstance(operation, Pixels) and operation.floats:
+        is_scaled = isinstance(operation.step, ToTensor) and (is_scaled or source.value_bytes == 1)
+    kept = source.frames, source.is_main
+    return Source(source.role, call.channels, call.value_bytes, False, *kept, is_scaled)
 
 
 def assemble(views: Sequence[Drawn], source: Source) -> Program:
@@ -170,11 +183,7 @@ def assemble(views: Sequence[Drawn], source: Source) -> Program:
             owners.append(samples * len(views) + view)
             parameters.append(call.parameters.ravel())
             state_of[samples] = len(states)
-            states.append(
-                Source(
-                    state.role, call.channels, call.value_bytes, False, state.frames, state.is_main
-                )
-            )
+            states.append(_after(state, operation, call))
     return _in_order(np.concatenate(blocks), np.concatenate(owners), parameters, boxes, source)
 
 

@@ -12,8 +12,10 @@ from forebay.data import marks
 from forebay.data.mark_values import values_of
 from forebay.data.spec import Field, Path, Role
 from forebay.errors import UsageError
+from forebay.media.annotations import check_pixels
 from forebay.media.images import BadMediaError, channels_first
-from forebay.transforms._forms import Foreign, as_numpy, is_tensor, laid_out, tuple_like
+from forebay.transforms._forms import Foreign, as_it_is, as_numpy, is_tensor, laid_out, tuple_like
+from forebay.transforms._mirroring import Mirrored, swap_sides
 
 _IMAGE = Field("", "", Role.IMAGE)
 IMAGE_PLACES: tuple[Path, ...] = (0,), ("image",), ("img",)
@@ -92,19 +94,43 @@ class Sample:
     needs_image: bool = True
     """Whether a step will look for an image. If none will, an array beside `fb.Mask`s is plain."""
     reserve: Reserve | None = None
+    followers: tuple[Path, ...] = ()
+    """The unmarked values that have been changed to follow the image, and so differ among views."""
+    is_volume: bool = False
+    """Whether the unmarked array has three axes of space, which stay in their order."""
 
     @classmethod
     def of(cls, tree: Any, *, needs_image: bool = True) -> Self:
         """A data set's sample. Raises `BadMediaError`."""
         sample = cls(tree, {}, {}, needs_image=needs_image)
         if sample.find_marks():
+            for boxes in sample.paths(Role.BOXES):
+                check_pixels(laid_out(sample.values[boxes]))
             return sample
         path = (0,) if isinstance(tree, tuple | list) else ()
         value = at_path(tree, path)
         sample.is_marked = False
         sample.mode = value.mode if isinstance(value, Image.Image) else None
-        sample.fields[path], sample.values[path] = _IMAGE, Foreign(value, channels_first, False)
+        sample._take_image(path, value)
         return sample
+
+    def _take_image(self, path: Path, value: Any) -> None:
+        """Take up an unmarked image.
+
+        An array with a long last axis may be H×W×C or a volume. It is H×W×C only if that is how
+        another field fits it, or if no field says otherwise and a transform needs an image.
+        """
+        if (
+            isinstance(value, np.ndarray)
+            and value.ndim == 3
+            and value.shape[2] > marks.MOST_CHANNELS
+        ):
+            others = (laid_out(self.values.get(p, v)) for p, v in leaves(self.tree) if p != path)
+            shapes = [tuple(getattr(other, "shape", ())) for other in others]
+            has_bands = value.shape[:2] in shapes or self.needs_image or self.is_marked
+            self.is_volume = value.shape in [shape[-3:] for shape in shapes] or not has_bands
+        self.fields[path] = _IMAGE
+        self.values[path] = Foreign(value, as_it_is if self.is_volume else channels_first, False)
 
     def find_marks(self) -> bool:
         """Take up the tree's marked values, and the image that they belong to."""
@@ -120,8 +146,7 @@ class Sample:
         self.values |= {path: Foreign(value, np.asarray, False) for path, value in values.items()}
         if not any(field.role is Role.IMAGE for field in self.fields.values()):
             for path in self._images({p: v for p, v in found.items() if p not in self.fields}):
-                self.fields[path] = _IMAGE
-                self.values[path] = Foreign(found[path], channels_first, False)
+                self._take_image(path, found[path])
         # The first picture gives its size to boxes and keypoints.
         self.fields = dict(sorted(self.fields.items(), key=lambda item: item[1].role != Role.IMAGE))
         return True
@@ -152,6 +177,20 @@ class Sample:
 
     def paths(self, *roles: Role) -> list[Path]:
         return [path for path, field in self.fields.items() if field.role in roles]
+
+    def unmarked(self) -> dict[Path, Any]:
+        """The values that belong to no field."""
+        fields = self.fields
+        if () in fields:
+            return {}
+        found = leaves(self.tree)
+        return {path: v for path, v in found if path not in fields and path[:1] not in fields}
+
+    def follow(self, values: Mapping[Path, Any]) -> None:
+        """Replace unmarked values with those that fit the moved image."""
+        if values:
+            self.tree = replaced(self.tree, values)
+            self.followers = tuple(dict.fromkeys((*self.followers, *values)))
 
     def common_frames(self) -> int:
         """Within how many frames a clip must lie."""
@@ -203,7 +242,12 @@ class Sample:
         return [(*boxes[:-1], key) for key in keys]
 
     def set_points(self, path: Path, rows: Array) -> None:
-        self.values[path] = rows.reshape(np.shape(laid_out(self.values[path])))
+        points = rows.reshape(np.shape(laid_out(self.values[path])))
+        if isinstance(rows, Mirrored):
+            swapped = swap_sides(path, self.fields[path], points, self.unmarked())
+            points = swapped.pop(path)
+            self.follow(swapped)
+        self.values[path] = points
 
     def drop_boxes(self, labels_getters: Sequence[Any]) -> None:
         """Leave out the boxes that are NaN, and what belongs to them."""

@@ -31,7 +31,7 @@ def test_npy_frames_that_are_said_to_be_flow_behave_as_flo_files(dtype, tmp_path
 
 def test_two_channels_are_never_guessed_to_be_flow(tmp_path):
     source = frames(tmp_path, FLOW)
-    with pytest.warns(ForebayWarning, match="pass flow=True"):
+    with pytest.raises(UsageError, match="pass flow=True"):
         fb.pack(source, tmp_path / "pack")
     data = fb.pack(source, tmp_path / "pack", flow=False)
     ((x, _),) = fb.Loader(data, transform=T.RandomHorizontalFlip(1), output="numpy")
@@ -52,8 +52,7 @@ def test_what_is_not_flow_is_refused_and_rounding_is_told(folder, tmp_path):
 
 def test_the_command_packs_flow_and_gives_the_npy_files_back(command, tmp_path):
     source = frames(tmp_path, FLOW)
-    estimate = command("pack", source, tmp_path / "pack", "--dry-run")
-    assert "pass --flow" in estimate.err
+    assert "pass --flow" in command("pack", source, tmp_path / "pack", status=2).err
     assert not command("pack", source, tmp_path / "pack", "--flow").err
     command("unpack", tmp_path / "pack", tmp_path / "out")
     assert np.array_equal(np.load(io.BytesIO(read_files(tmp_path / "out")["v/1.npy"])), FLOW)

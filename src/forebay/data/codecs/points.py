@@ -6,7 +6,7 @@ from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.stored import Bounds, Exported, Files, MemberCodec, Rows
 from forebay.data.format.record import Record
 from forebay.data.spec import Field, Role
-from forebay.media.annotations import BOX_FORMATS
+from forebay.media.annotations import BOX_FORMATS, are_pairs
 from forebay.media.images import BadMediaError
 from forebay.media.npy import write_npy
 
@@ -51,6 +51,16 @@ class BoxesCodec(_PointsCodec):
 class KeypointsCodec(_PointsCodec):
     name, role = "keypoints", Role.KEYPOINTS
     parts = ("start", "size", "axes", "count", "points")
+
+    @classmethod
+    def accepts(cls, field: Field) -> bool:
+        return all(map(are_pairs, field.flip_pairs))
+
+    @classmethod
+    def describe(cls, field: Field) -> str:
+        if len(field.flip_pairs) == 1:
+            return f"keypoints with flip_pairs={list(field.flip_pairs[0])}"
+        return cls.name
 
     @classmethod
     def bounds(cls, field: Field, rows: Rows) -> Bounds:

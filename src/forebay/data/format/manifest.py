@@ -27,10 +27,10 @@ NAME = "manifest.json"
 INDEX_NAME = "index.arrow"
 SKIPPED_NAME = "skipped.jsonl"
 FORMAT = "forebay-pack"
-VERSION = 2
+VERSION = 3
+"""The newest that can be read."""
 
 _LATER_FEATURES = re.compile(r"^ *type: (date|embedding|tokens)$", re.MULTILINE)
-"""The newest that can be read."""
 FIELD_NAME = re.compile(r"[\w-]{1,64}")
 DEEPEST = 8
 """The most names that dots may join into the name of a field in nested dicts."""
@@ -66,11 +66,13 @@ class FieldEntry:
     max_error: float = 0.0
     exif_rotate: bool = False
     box_format: str = "xyxy"
+    flip_pairs: list[list[list[int]]] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of(cls, field: Field) -> "FieldEntry":
         details = field.max_error, field.exif_rotate, field.box_format
-        return cls(field.name, field.codec, field.dtype, list(field.shape), *details)
+        pairs = [list(map(list, each)) for each in field.flip_pairs]
+        return cls(field.name, field.codec, field.dtype, list(field.shape), *details, pairs)
 
     def to_field(self) -> Field:
         return CODECS[self.type].new_field(
@@ -80,11 +82,14 @@ class FieldEntry:
             max_error=self.max_error,
             exif_rotate=self.exif_rotate,
             box_format=self.box_format,
+            flip_pairs=tuple(tuple(map(tuple, each)) for each in self.flip_pairs),
         )
 
 
 def version_of(spec: Spec) -> int:
     """The oldest version that can hold these fields, which is the one to write."""
+    if any(field.flip_pairs for field in spec.fields):
+        return 3
     is_pair = len(spec.fields) == 2 and spec.fields[1].is_label and not spec.named
     if not is_pair and any(field.timed for field in spec.fields):
         return 2
@@ -97,6 +102,8 @@ def entries_of(spec: Spec) -> list[dict[str, Any]]:
     for entry, field in zip(entries, spec.fields, strict=True):
         if field.role is not Role.BOXES:
             del entry["box_format"]
+        if not field.flip_pairs:
+            del entry["flip_pairs"]
     return entries
 
 
@@ -232,6 +239,8 @@ def _typed(kind: Any, value: Any, name: str) -> Any:
     """JSON as an instance of the annotation `kind`, or a `ValueError` that says what is not."""
     container, arguments = typing.get_origin(kind), typing.get_args(kind)
     is_class = dataclasses.is_dataclass(kind)
+    if kind is FieldEntry and isinstance(value, dict):
+        value = {"flip_pairs": [], **value}
     wanted: Any = dict if is_class else container or kind
     if value.__class__ is not wanted:
         raise ValueError(f"{name} is missing or has the wrong type")

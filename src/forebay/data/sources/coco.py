@@ -21,12 +21,13 @@ from forebay.data.format.strings import StringsBuilder
 from forebay.data.sources.archives import locate_file, locate_in, unwrapped
 from forebay.data.sources.coco_file import CocoFile, Id, as_id
 from forebay.data.sources.coco_pixels import Masks, checked_image, require_pycocotools
+from forebay.data.sources.coco_sides import flip_pairs
 from forebay.data.sources.fields import FieldSource, InFile
 from forebay.data.sources.labels import UNLABELLED, number
 from forebay.data.sources.listing import Listing, Source
 from forebay.data.sources.named_files import MISSING, NamedFiles, PathError, stamp_order
 from forebay.data.sources.options import Options
-from forebay.data.spec import Spec
+from forebay.data.spec import FlipPairs, Spec
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
 
@@ -94,8 +95,29 @@ class Coco(FieldSource):
         ids = (as_id(image.id) for image in file.images)
         self._has_numbers = all(isinstance(key, int) and abs(key) < 2**63 for key in ids)
         codecs = _CODECS if self._has_numbers else _CODECS | {"image_id": TextCodec}
-        fields = tuple(codecs[thing].new_field(name) for name, thing in asked.items())
+        details = {"keypoints": {"flip_pairs": self._flip_pairs(asked.get("labels") == "labels")}}
+        fields = tuple(
+            codecs[thing].new_field(name, **details.get(thing, {})) for name, thing in asked.items()
+        )
         super().__init__(Spec(fields, named=True), self._list(files, classes), options)
+
+    def _flip_pairs(self, has_labels: bool) -> tuple[FlipPairs, ...]:
+        """As `Field.flip_pairs`, from the names that the categories give their keypoints."""
+        file, found = self._file, {}
+        for category, points in file.keypoint_counts.items():
+            names: Any = file.keypoint_names.get(category)
+            if (pairs := flip_pairs(names)) is None or len(names) != points:
+                return ()
+            found[category] = pairs
+        if len(set(found.values())) < 2:
+            return tuple(set(found.values()))
+        if not has_labels:
+            return ()
+        by_label: dict[int, FlipPairs] = {}
+        for category, label in zip(file.category_ids, self._labels.tolist(), strict=True):
+            if category in found and by_label.setdefault(label, found[category]) != found[category]:
+                return ()
+        return tuple(by_label.get(label, ()) for label in range(int(self._labels.max()) + 1))
 
     def _check_present(self) -> None:
         file = self._file

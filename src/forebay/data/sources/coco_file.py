@@ -67,6 +67,8 @@ class CocoFile:
         self.faults: dict[int, str] = {}
         """What is wrong with the box, area or iscrowd of a row."""
         self.most_keypoints = 0
+        self.keypoint_counts: dict[Id, int] = {}
+        """For each category that has keypoints, the most that one of its objects has."""
         self._image_codes: dict[Id, int] = {}
         self._category_codes: dict[Id, int] = {}
         self._integers, self._floats = array.array("q"), array.array("d")
@@ -75,7 +77,9 @@ class CocoFile:
         document = self._parse()
         self.images = self._entries(document, "images", Picture, "an id and a file_name")
         listed = self._entries(document, "annotations", _Row, "an image_id")
-        self.categories = self._categories(self._entries(document, "categories", dict, "an id"))
+        categories = self._entries(document, "categories", dict, "an id")
+        self.categories = self._categories(categories)
+        self.keypoint_names = {as_id(each["id"]): each.get("keypoints") for each in categories}
         integers = np.frombuffer(self._integers, np.int64).reshape(-1, 4)
         floats = np.frombuffer(self._floats, np.float64).reshape(-1, 5)
         self._ids, images, self.category_codes, self.iscrowd = integers.T
@@ -171,6 +175,9 @@ class CocoFile:
             self._bulk += marshal.dumps(tuple(map(get, self._wanted)), _MARSHAL_VERSION)
             if isinstance(points := get("keypoints"), list):
                 self.most_keypoints = max(self.most_keypoints, len(points) // 3)
+                if any(points):
+                    category, counts = as_id(get("category_id")), self.keypoint_counts
+                    counts[category] = max(counts.get(category, 0), len(points) // 3)
         self._ends.append(len(self._bulk))
         return row
 

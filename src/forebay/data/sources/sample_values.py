@@ -24,7 +24,7 @@ from forebay.data.sources import timed_values
 from forebay.data.sources.arrays import field_names
 from forebay.data.sources.options import Options
 from forebay.data.spec import Field, Role
-from forebay.media import losses
+from forebay.media import annotations, losses
 from forebay.media.images import BadMediaError, Resize, StoredImage, pillow_array
 
 _FIRST_ON_ITS_SIDE = 5  # Of the EXIF orientations.
@@ -43,6 +43,8 @@ class Value(NamedTuple):
         if self.codec.timed:
             kind = self.content._field
             return self.codec.new_field(name, dtype=kind.dtype, shape=kind.shape)
+        if isinstance(self.given, marks.Keypoints):
+            return self.codec.new_field(name, flip_pairs=self.given._field.flip_pairs)
         return _field(cast(Hashable, self.codec), name, self.box_format)
 
 
@@ -152,6 +154,8 @@ def value_of(given: Any, has_marks: bool) -> Value:
     codec, content = _codec_of(field), given
     if field.role.has_points or field.instances:
         content = marks.array_of(given, field)
+        if field.role is Role.BOXES:
+            annotations.check_pixels(content)
     elif not isinstance(given, marks.Mark):
         pixels = marks.array_of(given, field)
         is_mask = field.role is Role.MASK

@@ -114,10 +114,10 @@ class VideoFolder:
                 if max_error and frame.dtype != np.float32:
                     raise UsageError(f"max_error is for float32, and {key} holds {frame.dtype}.")
                 if frame.shape[2] == 2 and self._options.flow is None:
-                    warn(
-                        f"The frames in {self._root} have two channels and are not taken as flow: "
-                        "a flip does not negate u, and a resize does not scale u and v.\n"
-                        "If they are flow, pass flow=True. If not, flow=False says so."
+                    raise UsageError(
+                        f"The frames in {self._root} have two channels. If they are optical flow, "
+                        "a flip must negate u, and a resize must scale u and v.\n"
+                        "If they are flow, pass flow=True. If they are not, pass flow=False."
                     )
                 return CodedFramesCodec.new_field(
                     "x", dtype=frame.dtype.name, shape=frame.shape[2:], max_error=max_error

@@ -1,0 +1,207 @@
+"""Refuse a user's function that moves a sample's image and leaves the other fields behind."""
+
+import contextlib
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from forebay._keyed import derive
+from forebay._system.arrays import Array
+from forebay.data.spec import Path, Role
+from forebay.errors import UsageError
+from forebay.media.annotations import as_numbers
+from forebay.transforms import _movement
+from forebay.transforms._forms import as_tensors, copied, is_tensor, returned_image, size_of
+from forebay.transforms._sample import Sample, leaves
+from forebay.transforms._unmarked import of_size, title
+
+_TRIALS, _MOVED_TRIALS = 32, 2
+
+Call = Callable[[Array, Any], Any]
+"""Calls the function again, with another key for its `rng` and another input."""
+Check = Callable[[Any, Call], None]
+"""Takes what the function returned, and raises if a field was left behind."""
+
+
+def _planes_of(image: Any, size: tuple[int, ...] | None = None) -> Array | None:
+    """An image or a clip as C×H×W numbers, or `None` if the value is neither.
+
+    A `size` that the image may have tells whether its channels come first or last.
+    """
+    planes = returned_image(image) if isinstance(image, Image.Image) else as_numbers(image)
+    if planes.ndim < 2 or not planes.size or planes.dtype.kind not in "biuf":
+        return None
+    if planes.shape[-2:] != size:
+        is_last = planes.ndim > 2 and planes.shape[-3:-1] == size
+        planes = np.moveaxis(planes, -1, 0) if is_last else returned_image(planes)
+    result: Array = planes.reshape(-1, *planes.shape[-2:])
+    return result
+
+
+def _is_untouched(role: Role, kept: Any, given: Any, returned: Any, size: Any) -> bool:
+    """Whether a function that had a field returned it as it was, although any move would show."""
+    before, after = as_numbers(kept), as_numbers(returned)
+    is_numbers = before.size and before.dtype.kind in "biuf" and after.dtype.kind in "biuf"
+    if not (is_numbers and np.array_equal(before, after, equal_nan=before.dtype.kind == "f")):
+        return False
+    if not role.has_points:
+        if before.min() == before.max():
+            return False
+        flips = (np.flip(before, axis) for axis in (-1, -2))
+        return returned is given or not any(np.array_equal(before, flip) for flip in flips)
+    if returned is given and not returned._version:  # torch counts the changes made in place.
+        return bool(np.isfinite(before).any())
+    # A flip leaves points in the middle as they are, and boxes that are centred there.
+    points = before.reshape(-1, 2)
+    centres = [points.mean(axis=0), points[0], points[0] + points[-1] / 2]
+    return not (np.abs(np.array(centres) - np.array(size[::-1]) / 2) <= 1).any()
+
+
+class Guard:
+    """Watches one function."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._moves_textures: bool | None = None
+
+    def watch_image(
+        self, sample: Sample, path: Path, given: Any, each: Sequence[Path]
+    ) -> Check | None:
+        """Call this before the function gets one image alone. It is called on all of `each`."""
+        size = size_of(sample.values[path])
+        left = {other: field.role for other, field in sample.fields.items() if other != path}
+        left |= dict.fromkeys(of_size(sample.unmarked().items(), size), Role.PLAIN)
+        if not left or (planes := _planes_of(given, size)) is None:
+            return None
+        before = np.array(planes)
+        # A resize does no harm to pictures of another size, or to those that are resized as well.
+        may_resize = all(
+            other in each or (role.has_pixels and size_of(sample.values[other]) != size)
+            for other, role in left.items()
+        )
+
+        def check(result: Any, call: Call) -> None:
+            judge = self._check_but_for_size if may_resize else self._check
+            judge(before, given, result, left, call)
+
+        return check
+
+    def watch_sample(self, sample: Sample, root: Path, given: Mapping[Path, Any]) -> Check | None:
+        """Call this before the function gets all the values below `root`."""
+        image = next((path for path in sample.paths(Role.IMAGE) if path in given), None)
+        if image is None:
+            return None
+        size = size_of(sample.values[image])
+        roles = {p: field.role for p, field in sample.fields.items() if field.role != Role.IMAGE}
+        for path in of_size(sample.unmarked().items(), size):
+            if math.prod(np.shape(given.get(path))) == math.prod(size):
+                roles[path] = Role.PLAIN
+        if not roles or (planes := _planes_of(given[image], size)) is None:
+            return None
+        before = np.array(planes)
+        kept = {path: copied(value) for path, value in given.items() if path != image}
+
+        def outcome(values: Mapping[Path, Any], result: Any) -> tuple[Any, dict[Path, Role]]:
+            """The image that the function returned, and the fields that it has not touched."""
+            found = dict(leaves(result, root))
+            return found.get(image), {
+                path: role
+                for path, role in roles.items()
+                if path not in given
+                or _is_untouched(role, kept[path], values[path], found.get(path), size)
+            }
+
+        def check(result: Any, call: Call) -> None:
+            def trial(key: Array, probe: Any) -> Any:
+                values = copied(kept) | {image: probe}
+                returned, untouched = outcome(values, call(key, values))
+                return returned if untouched else None
+
+            returned, left = outcome(given, result)
+            if left:
+                self._check_but_for_size(before, given[image], returned, left, trial)
+
+        return check
+
+    def _check(
+        self, before: Array, given: Any, result: Any, left: Mapping[Path, Role], trial: Call
+    ) -> None:
+        """Raise if `result` is not aligned with the fields `left`, which stayed as they were.
+
+        `before` is a copy of the planes of `given`, which the function may have changed.
+        """
+        after = _planes_of(result, before.shape[1:])
+        if after is None:
+            return
+        if after.shape[1:] != before.shape[1:]:
+            raise self._error("changed the size of the image", left)
+        if _movement.is_in_place(before, after):
+            return
+        if _movement.exact_turn(before, after) or self._moves(before, given, trial):
+            raise self._error("moved the pixels of the image", left)
+
+    def _check_but_for_size(
+        self, before: Array, given: Any, result: Any, left: Mapping[Path, Role], trial: Call
+    ) -> None:
+        """As `_check`, but a change of size passes if it leaves the fields aligned.
+
+        A mask still covers an image that was only resized, and coordinates still hold in one that
+        was cropped or padded at its right and bottom.
+        """
+        after = _planes_of(result, before.shape[1:])
+        if after is not None and after.shape[1:] != before.shape[1:]:
+            height, width = np.minimum(before.shape[1:], after.shape[1:]).tolist()
+            keeps_corner = _movement.is_in_place(*(x[:, :height, :width] for x in (before, after)))
+            is_resized = not keeps_corner and _movement.is_resized(before, after)
+            left = {
+                path: role
+                for path, role in left.items()
+                if not (keeps_corner if role.has_points else is_resized)
+            }
+        if left:
+            self._check(before, given, result, left, trial)
+
+    def _moves(self, before: Array, given: Any, trial: Call) -> bool:
+        """Try the function on textures, once. It may move only some images, so it gets many."""
+        if self._moves_textures is None:
+            moved = 0
+            for seed in range(_TRIALS):
+                # A function that needs real content may fail on a texture, which shows nothing.
+                with contextlib.suppress(Exception):
+                    moved += _moves_texture(before, given, trial, seed)
+            self._moves_textures = moved >= _MOVED_TRIALS
+        return self._moves_textures
+
+    def _error(self, what: str, left: Mapping[Path, Role]) -> UsageError:
+        fields = " and ".join(
+            title(path) if role is Role.PLAIN else f"its {role} ({title(path)})"
+            for path, role in left.items()
+        )
+        return UsageError(
+            f"{self._name} {what}, and left {fields} behind.\nUse forebay's or torchvision's v2 "
+            "transforms, which move all marked fields together. Or write a function that takes the "
+            "whole sample, such as f(image, mask), and moves every field."
+        )
+
+
+def _moves_texture(before: Array, given: Any, trial: Call, seed: int) -> bool:
+    size = before.shape[1:]
+    values = _movement.texture(size, seed)
+    if before.dtype == np.uint8:
+        values = values * 255
+    else:
+        low, high = np.nanmin(before).item(), np.nanmax(before).item()
+        values = low + values * (high - low)
+    if isinstance(given, Image.Image):
+        probe = Image.fromarray(values).convert(given.mode)
+    else:
+        probe = copied(given)
+        values = values if tuple(probe.shape[-2:]) == size else values[..., None]
+        probe[...] = as_tensors(values) if is_tensor(probe) else values
+    old = np.array(_planes_of(probe, size))
+    if (new := _planes_of(trial(derive(0, seed), probe), size)) is None:
+        return False
+    return new.shape[1:] != size or _movement.texture_has_moved(old, new)

@@ -1,0 +1,86 @@
+"""Swap the left and right keypoints of a sample that was mirrored.
+
+In a mirror image, whether horizontal or vertical, a left eye looks like a right eye. Two flips make
+a rotation, in which nothing swaps.
+"""
+
+import functools
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from forebay._system.arrays import Array
+from forebay.data.spec import Field, FlipPairs, Path
+from forebay.errors import UsageError
+from forebay.media.images import BadMediaError
+
+_VISIBILITY = re.compile(r"visib|(^|_)vis($|_)", re.IGNORECASE)
+
+
+class Mirrored(np.ndarray[Any, Any]):
+    """Keypoints whose coordinates have been mirrored, and whose sides are yet to be swapped."""
+
+
+def has_sides(field: Field, points: Any) -> bool:
+    """Whether the points may have to swap. Without pairs, N×2 points are N objects of one point."""
+    if field.flip_pairs:
+        return any(field.flip_pairs)
+    return len(shape := np.shape(points)) == 3 and shape[1] > 1 and shape[0] > 0
+
+
+def swap_sides(
+    path: Path, field: Field, points: Array, others: Mapping[Path, Any]
+) -> dict[Path, Any]:
+    """The keypoints at `path`, and their visibility if `others` has it, with the sides swapped."""
+    points = np.asarray(points)
+    if not (points.size and has_sides(field, points)):
+        return {path: points}
+    orders = _orders(field, points, others.get((*path[:-1], "labels")))
+    objects = np.arange(len(orders))[:, None]
+    swapped = {path: points.reshape(*orders.shape, 2)[objects, orders].reshape(points.shape)}
+    for other, value in others.items():
+        is_beside = other and other != path and other[:-1] == path[:-1]
+        if is_beside and _VISIBILITY.search(str(other[-1])):
+            flags = np.asarray(value)
+            if flags.shape[: points.ndim - 1] == points.shape[:-1]:
+                by_object = flags.reshape(*orders.shape, -1)
+                swapped[other] = by_object[objects, orders].reshape(flags.shape)
+    return swapped
+
+
+def _orders(field: Field, points: Array, labels: Any) -> Array:
+    """For each object and each of its points, the point that takes its place."""
+    objects, count = points.shape[:2] if points.ndim == 3 else (1, len(points))
+    if not field.flip_pairs:
+        raise UsageError(
+            f"A flip must swap left and right keypoints, and {field.name or 'the sample'} does not "
+            "say which they are.\nGive them as fb.Keypoints(points, flip_pairs=[(1, 2), ...]), "
+            "with flip_pairs=[] if there are none. For a pack of a COCO file, name the keypoints "
+            "in its categories, such as left_eye and right_eye, keep the field labels, and pack "
+            "it again."
+        )
+    if len(field.flip_pairs) == 1:
+        return np.broadcast_to(_order(field.flip_pairs[0], count), (objects, count))
+    classes = np.asarray(labels).tolist() if np.shape(labels) == (objects,) else [None]
+    if not all(type(label) is int and 0 <= label < len(field.flip_pairs) for label in classes):
+        raise UsageError(
+            f"The classes in {field.name} have different keypoints, so a flip needs each object's "
+            "class number in the field labels.\nPut the flip before the transform that changes it."
+        )
+    return np.stack([_order(field.flip_pairs[label], count) for label in classes])
+
+
+@functools.lru_cache(256)
+def _order(pairs: FlipPairs, count: int) -> Array:
+    order = np.arange(count)
+    for left, right in pairs:
+        if max(left, right) >= count:
+            raise BadMediaError(
+                f"has {count} keypoints for each object, and flip_pairs has {(left, right)}; "
+                "number the points from 0",
+                of_transform=True,
+            )
+        order[left], order[right] = right, left
+    return order

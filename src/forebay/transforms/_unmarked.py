@@ -1,0 +1,88 @@
+"""Fields that belong to a sample's image although they have no mark.
+
+An array, tensor or Pillow image with the image's height and width must move with the image. One
+plane, such as a mask or a depth map, moves as a mask does. Any other could be a second image, flow
+or a mask in colours, which all move differently, so it is refused until it has a mark.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from PIL import Image
+
+from forebay._system.arrays import Array
+from forebay.data.marks import dotted
+from forebay.data.spec import Path
+from forebay.errors import UsageError
+from forebay.media.annotations import as_numbers
+from forebay.media.images import channels_first
+
+_BOX_NAMES, _KEYPOINT_NAMES = ("boxes", "bbox", "bboxes"), ("keypoints", "landmarks")
+
+
+def has_size(shape: tuple[int, ...], size: tuple[int, ...]) -> bool:
+    """Whether an array has this height and width, with its channels first or last."""
+    return len(size) == 2 and size in (shape[-2:], shape[-3:-1])
+
+
+def of_size(values: Iterable[tuple[Path, Any]], size: tuple[int, ...]) -> Iterator[Path]:
+    """The paths of the values that have this height and width."""
+    for path, value in values:
+        shape = value.size[::-1] if isinstance(value, Image.Image) else getattr(value, "shape", ())
+        if has_size(tuple(shape), size):
+            yield path
+
+
+def title(path: Path) -> str:
+    return f"item {path[0]}" if len(path) == 1 and type(path[0]) is int else repr(dotted(path))
+
+
+def refuse_unmarked_points(values: Iterable[tuple[Path, Any]], step: object) -> None:
+    """Coordinates in pixels that are named as boxes or keypoints would be left behind."""
+    for path, value in values:
+        name = path[-1] if path else ""
+        if name not in _BOX_NAMES and name not in _KEYPOINT_NAMES:
+            continue
+        points, is_boxes = as_numbers(value), name in _BOX_NAMES
+        fits = points.ndim > 1 and points.shape[-1] in ((4,) if is_boxes else (2, 3))
+        if fits and points.dtype.kind in "iuf" and (points > 1).any():
+            raise UsageError(
+                f"{step} moves the image, and would leave {title(path)} behind.\nGive that field "
+                f"as fb.{'Boxes' if is_boxes else 'Keypoints'}(...). If it must stay as it is, "
+                "give it another name."
+            )
+
+
+def move_as_mask(
+    path: Path,
+    value: Any,
+    size: tuple[int, ...],
+    image: tuple[int, Any],
+    move: Callable[[Array], list[Array]],
+) -> list[Array]:
+    """Each view of an unmarked value, with its axes in their order.
+
+    `image` is the number of channels and the dtype of the sample's image.
+    """
+    is_pillow = isinstance(value, Image.Image)
+    plane = channels_first(value) if is_pillow else as_numbers(value)
+    is_one_plane = plane.size == size[0] * size[1] and plane.dtype.kind in "biuf"
+    if not is_one_plane or image == (1, plane.dtype):
+        raise UsageError(
+            f"The transform moves the image, and {title(path)} of the sample has the same height "
+            "and width but no mark that says how to move it.\nGive it as fb.Mask(...) if it holds "
+            "labels or depths, or as fb.Flow(...). If it is a second image, give both as "
+            "fb.Image(...)."
+        )
+    if plane.shape[-2:] == size:
+        return move(plane)
+    return [view[..., None] for view in move(plane[..., 0])]
+
+
+def refuse_unmarked_flow(planes: Array) -> None:
+    """Call this for an unmarked image that is about to be mirrored."""
+    if len(planes) == 2 and planes.dtype.kind == "f":
+        raise UsageError(
+            "The sample's first item has two channels of floats. If it is optical flow, a flip "
+            "must negate u or v.\nGive it as fb.Flow(...) if it is, and as fb.Image(...) if not."
+        )
