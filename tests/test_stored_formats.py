@@ -103,7 +103,8 @@ def test_a_model_folder_stands_alone_and_comes_back_from_the_checkpoint(command,
 def test_an_image_run_of_version_1_predicts_and_goes_on(command, tmp_path):
     run = shutil.copytree(STORED / "image-run-v1", tmp_path / "run")
     pack = STORED / "image-run-v1.fb"
-    assert fb.evaluate(run, pack)["loss"] == pytest.approx(events(run, "eval")[-1]["loss"], 1e-4)
+    found = fb.evaluate(run, pack, model="making:tiny_model")
+    assert found["loss"] == pytest.approx(events(run, "eval")[-1]["loss"], 1e-4)
     flags = ["--data-train", pack, "--data-eval", pack, "--model", "making:tiny_model"]
     flags += ["--image-size", 4, "--batch-size", 3, "--output", run]
     assert "after step 3" in command("train", *flags, "--max-steps", 5).err

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 import forebay as fb
+from forebay._system.local_paths import local_path
 from forebay._system.sizes import format_size
 from forebay.cli.printing import say
 
@@ -22,6 +23,7 @@ def demo(
     ] = None,
 ) -> None:
     """Make images, pack them, train and evaluate. Nothing is downloaded."""
+    output = output and local_path(output, "--output")
     with contextlib.ExitStack() as stack:
         folder = output or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forebay-")))
         _run(folder)

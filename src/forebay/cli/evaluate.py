@@ -1,13 +1,25 @@
 """`forebay evaluate`."""
 
+from typing import Annotated
+
+import typer
+
 import forebay as fb
 from forebay.cli.options import AsJson, Best, Device, LabelMap, Memory, NewData, Run, TenCrop
 from forebay.cli.printing import say, say_json
+
+Model = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME", help="The run's package.module:factory, which allows it to be imported."
+    ),
+]
 
 
 def evaluate(
     run: Run,
     data: NewData,
+    model: Model = None,
     best: Best = False,
     label_map: LabelMap = None,
     ten_crop: TenCrop = None,
@@ -22,7 +34,14 @@ def evaluate(
 
     renamed = read_label_map(label_map)
     metrics = fb.evaluate(
-        run, data, best=best, label_map=renamed, ten_crop=ten_crop, memory=memory, device=device
+        run,
+        data,
+        model=model,
+        best=best,
+        label_map=renamed,
+        ten_crop=ten_crop,
+        memory=memory,
+        device=device,
     )
     if text := no_better_than_guessing(metrics):
         warn(text)

@@ -14,8 +14,10 @@ import typer
 
 import forebay as fb
 from forebay._system.atomic import write_output
+from forebay._system.local_paths import local_path
 from forebay._system.options import choice
 from forebay._system.terminal import plain
+from forebay.cli.evaluate import Model
 from forebay.cli.options import Best, Device, Memory, NewData, Run, TenCrop
 from forebay.errors import UsageError
 
@@ -65,6 +67,7 @@ def predict(
             "--format", metavar="jsonl|csv", help="[default: csv for a FILE.csv, or jsonl]"
         ),
     ] = None,
+    model: Model = None,
     best: Best = False,
     ten_crop: TenCrop = None,
     memory: Memory = None,
@@ -73,11 +76,14 @@ def predict(
     """Predict with a run's model: a key, a label and scores for each sample."""
     from forebay.train.run_folder import read_card
 
+    run, output = local_path(run, "RUN"), output and local_path(output, "--output")
     form = form or ("csv" if output and output.suffix.lower() == ".csv" else "jsonl")
     choice("--format", form, ["jsonl", "csv"])
     if output and output.resolve() == Path(data).resolve():
         raise UsageError(f"{output} is the data. Write the predictions to another file.")
-    predictions = fb.predict(run, data, best=best, ten_crop=ten_crop, memory=memory, device=device)
+    predictions = fb.predict(
+        run, data, model=model, best=best, ten_crop=ten_crop, memory=memory, device=device
+    )
     with _text_file(output) as file:
         if form == "csv":
             _write_csv(predictions, read_card(run)["classes"], file)

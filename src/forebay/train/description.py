@@ -1,20 +1,27 @@
 """What `job.yaml` says of a call of `fb.fit`, to tell a resumed job from another."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
 from forebay._system.terminal import count
 from forebay.data.format.manifest import digest
 from forebay.loader.loader import Loader
+from forebay.train.fingerprints import Fingerprints, digest_of, of_functions
 from forebay.train.tensors import Loss
 
 _EVALUATED = ("data", "samples", "transform")
 _HORIZONS = ["T_max", "T_0", "total_steps", "total_iters", "step_size", "milestones", "gamma"]
 _HORIZONS += ["t_initial", "decay_t", "warmup_t"]
+_SHAPES = ["lr_lambdas", "_milestones", "eta_min", "T_mult", "start_factor", "end_factor", "factor"]
+_SHAPES += ["power", "patience", "lr_min", "warmup_lr_init", "decay_rate"]
+_IMPLEMENTATIONS = ("foreach", "fused", "capturable")
+# Another version of torch may word the same settings differently.
+_TORCH = "torch " + ".".join(torch.__version__.split(".")[:2])
 
 
 def name_of(loss: Loss) -> str:
@@ -45,6 +52,94 @@ def describe(
     return job
 
 
+def bare(model: nn.Module) -> nn.Module:
+    """The module whose weights a checkpoint holds."""
+    return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+
+
+def trained_names(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> list[str]:
+    groups = optimizer.param_groups if optimizer else [{"params": model.parameters()}]
+    held = {id(weight) for group in groups for weight in group["params"]}
+    weights = bare(model).named_parameters()
+    return [name for name, weight in weights if weight.requires_grad and id(weight) in held]
+
+
+def model_fingerprints(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> Fingerprints:
+    layers = [module.extra_repr() for module in bare(model).modules() if _is_torchs(module)]
+    return {
+        "the set of parameters that train": [digest_of(trained_names(model, optimizer))],
+        f"the settings of the layers ({_TORCH})": [digest_of(layers)],
+    }
+
+
+def method_fingerprints(
+    model: nn.Module,
+    loaders: tuple[Any, Any],
+    losses: tuple[Loss, Loss | None],
+    optimizer: torch.optim.Optimizer,
+    scheduler: Any,
+) -> Fingerprints:
+    """What decides the result besides the data and what `describe` puts into words."""
+    found = model_fingerprints(model, optimizer)
+    found[f"the optimizer's groups ({_TORCH})"] = [digest_of(_groups(model, optimizer))]
+    found |= of_functions("the loss", losses[:1]) | of_functions("eval_loss", losses[1:])
+    found |= of_functions("the scheduler", _schedule_settings(scheduler))
+    for name, loader in zip(("training", "evaluation"), loaders, strict=True):
+        found |= of_functions(f"the {name} loader's functions", _functions(loader))
+    if isinstance(loaders[0], DataLoader):
+        found |= _sampling(loaders[0])
+    return found
+
+
+def _groups(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[Any]:
+    names = {id(weight): name for name, weight in bare(model).named_parameters()}
+    groups = []
+    for group in optimizer.param_groups:
+        scheduled = ("lr", "momentum", "betas") if "max_momentum" in group else ("lr",)
+        settings = {
+            name: value
+            for name, value in group.items()
+            if name in optimizer.defaults and name not in (*scheduled, *_IMPLEMENTATIONS)
+            if value != optimizer.defaults[name]
+        }
+        groups.append([[names.get(id(weight)) for weight in group["params"]], settings])
+    return groups
+
+
+def _schedule_settings(scheduler: Any) -> list[Any]:
+    """A `LambdaLR` has its horizon in its functions, and a `SequentialLR` in its schedulers."""
+    inner = [_schedule_settings(each) for each in getattr(scheduler, "_schedulers", ())]
+    return [*(getattr(scheduler, name, None) for name in (*_HORIZONS, *_SHAPES)), *inner]
+
+
+def _functions(loader: Any) -> list[Any]:
+    if isinstance(loader, Loader):
+        return [loader._arguments["collate"], *_users_steps(loader._plan.entries)]
+    return [getattr(loader, "collate_fn", None)]
+
+
+def _users_steps(entries: Sequence[Any]) -> Iterator[Any]:
+    """The transforms that a loader's settings give only by name."""
+    for entry in entries:
+        function = getattr(entry.step, "function", None)
+        if function is not None:
+            yield function
+        for inner in entry.lists:
+            yield from _users_steps(inner)
+
+
+def _sampling(loader: DataLoader[Any]) -> Fingerprints:
+    """The number of ranks may change, and with it the class of the sampler."""
+    sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
+    order: Any = type(sampler).__name__
+    if type(sampler) in (DistributedSampler, RandomSampler, SequentialSampler):
+        order = getattr(sampler, "shuffle", isinstance(sampler, RandomSampler))
+    elif type(sampler).__module__.startswith("torch.") or isinstance(sampler, list | range):
+        indices = getattr(sampler, "indices", sampler if isinstance(sampler, Sequence) else ())
+        order = [order, sorted(map(int, indices)), getattr(sampler, "weights", None), len(sampler)]
+    return {"the sampler or drop_last": [digest_of([order, loader.drop_last])]}
+
+
 def _is_torchs(module: Any) -> bool:
     """Another class may keep counters and random values where torch's keep settings."""
     return type(module).__module__.startswith("torch.nn.modules")
@@ -66,7 +161,7 @@ def _describe_loss(loss: Loss) -> dict[str, Any]:
 
 
 def _describe_model(model: nn.Module) -> str:
-    model = model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
+    model = bare(model)
     shapes = [(name, list(weight.shape)) for name, weight in model.named_parameters()]
     layers = [[type(module).__name__, _rates(module)] for module in model.modules()]
     weights = count(sum(weight.numel() for weight in model.parameters()), "weight")

@@ -1,30 +1,36 @@
 """`fb.fit`: the training loop, for a model and loaders of the caller's own."""
 
 import contextlib
+import functools
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
+from forebay._system.local_paths import local_path
 from forebay._system.sizes import Size
-from forebay._system.terminal import count, tell, warn
+from forebay._system.terminal import count, tell
 from forebay.data.dataset import as_own
 from forebay.data.stores.rows import table_of
 from forebay.data.tables.expander import Expander
 from forebay.errors import UsageError
 from forebay.loader.loader import Loader
 from forebay.train.criterion import Criterion
-from forebay.train.description import describe, name_of
+from forebay.train.data_fingerprints import of_data
+from forebay.train.decoding import decoding_of
+from forebay.train.description import describe, method_fingerprints, name_of
 from forebay.train.evaluation import Evaluation, is_divided
+from forebay.train.fingerprints import Fingerprints, differing
+from forebay.train.given_model import GivenModel
 from forebay.train.loop import Loop, Result
 from forebay.train.offloading import offloading
 from forebay.train.ranks import Ranks
 from forebay.train.rates import check_scheduler, cosine
 from forebay.train.resumable_loader import ResumableLoader
-from forebay.train.run_folder import RunFolder
+from forebay.train.run_folder import RunFolder, new_folder
 from forebay.train.settings import DEFAULT_EPOCHS, Settings
 from forebay.train.stepping import Stepper
 from forebay.train.tensors import (
@@ -42,13 +48,14 @@ def fit(
     train_loader: Iterable[Any],
     eval_loader: Iterable[Any] | None = None,
     *,
-    output: str | os.PathLike[str] = "run",
+    output: str | os.PathLike[str] | None = None,
     epochs: int | None = None,
     max_steps: int | None = None,
     loss: Loss | None = None,
     optimizer: torch.optim.Optimizer | None = None,
     scheduler: Any = None,
     eval_loss: Loss | None = None,
+    loss_reduction: str | None = None,
     clip_grad_norm: float | None = None,
     warmup_steps: int = 0,
     ema: float | None = None,
@@ -64,22 +71,27 @@ def fit(
     offload: Size | None = None,
     offload_weights: bool = False,
 ) -> Result:
-    """Train `model` in place on batches of `(x, y)` or dicts, and write the run to the folder
-    `output`.
+    """Train `model` in place on batches of `(x, y)` or dicts, and write the run to a folder.
 
         result = fb.fit(model, train_loader, eval_loader, output="run", epochs=10)
 
-    Batches go to the model's device, and uint8 `x` is scaled to 0..1. The same call goes on from
-    the folder's last checkpoint. A *step* is always one of the optimiser's.
+    Batches go to the model's device, and uint8 `x` is scaled to 0..1. A *step* is always one of the
+    optimizer's.
 
     Args:
+        output: The run's folder. The same call resumes a run that was stopped there, and another
+            job or model is refused. By default each call makes a new one: `run`, `run-2` and so on.
         epochs, max_steps: The run ends at the earlier. With neither, it takes ten epochs.
-        loss: The mean over a batch, or one of torch's losses that sums. By default the `loss` that
-            the model returns, or else cross-entropy or, for one float a sample, the squared error.
+        loss: A function of the model's output and the targets that gives a mean or a sum. By
+            default the `loss` that the model returns, or else cross-entropy or, for one float a
+            sample, the squared error.
         optimizer: By default AdamW.
         scheduler: torch's takes a step after each of the optimiser's, and timm's is told the
             epoch and the step. By default, a cosine down to zero.
         eval_loss: The loss for evaluation, if that is another, as it is beside soft labels.
+        loss_reduction: How a batch's loss counts among the batches and ranks of a step, for a loss
+            where forebay cannot see that and raises: "mean" weights it by its samples, "tokens" by
+            its labels that are not -100, and "sum" adds it.
         clip_grad_norm: Scale a step's gradient down to at most this norm.
         warmup_steps: Over so many steps, the rate rises in a line to the schedule's.
         ema: The decay of a moving average of the weights, such as 0.999. Evaluation and the saved
@@ -127,24 +139,40 @@ def fit(
     if optimizer is None:
         optimizer = scheduler.optimizer if scheduler else torch.optim.AdamW(model.parameters())
     loss = loss or default_loss
-    ranks, folder = Ranks(device_of(model)), RunFolder(Path(output).expanduser())
-    loaders = train_loader, eval_loader
+    path = None if output is None else local_path(output, "output=")
+    ranks, loaders = Ranks(device_of(model)), (train_loader, eval_loader)
+    given = GivenModel(model, optimizer)
+    fingerprints = of_data("the training data", train_loader)
+    if ranks.size > 1:
+        _check_ranks(train_loader, eval_loader, fingerprints, ranks)
+    fingerprints |= of_data("the evaluation data", eval_loader)
+    fingerprints |= method_fingerprints(model, loaders, (loss, eval_loss), optimizer, scheduler)
+    folder = RunFolder(path or ranks.first(new_folder), is_named=path is not None)
+    if path is None:
+        tell(f"Writing the run to {folder.path}.", shown=ranks.writes)
     job = describe(model, loaders, loss, optimizer, scheduler, folder.stored_job())
+    job |= {"start": given.start, "fingerprints": fingerprints}
     table = expander.spec.texts() if (expander := _table_of(train_loader)) else []
     card = {
         "task": "table" if table else None,
         "classes": classes_of(train_loader),
         "loss": name_of(eval_loss or loss),
+        "has_transform": _is_prepared(train_loader if eval_loader is None else eval_loader),
+        **decoding_of(as_own(getattr(train_loader, "dataset", None))),
     }
-    if ranks.size > 1:
-        _check_ranks(train_loader, eval_loader, ranks)
-    with claimed(folder, job, settings, ranks):
+    check = functools.partial(given.check, folder, loader=train_loader, settings=settings)
+    with claimed(folder, job, settings, ranks, check):
         ranks.first(lambda: folder.save_card(card, table))
         parts = (loss, eval_loss), optimizer, scheduler or cosine
-        return run(model, train_loader, eval_loader, *parts, settings, folder, ranks, {})
+        return run(model, *loaders, *parts, settings, folder, ranks, {}, loss_reduction)
 
 
-def _check_ranks(train_loader: Any, eval_loader: Any, ranks: Ranks) -> None:
+def _is_prepared(loader: Any) -> bool:
+    """Whether the loader changes its samples in a way that the run folder cannot keep."""
+    return isinstance(loader, Loader) and bool(loader._plan.entries or loader._arguments["collate"])
+
+
+def _check_ranks(train_loader: Any, eval_loader: Any, content: Fingerprints, ranks: Ranks) -> None:
     """Ranks cut one sequence of samples among them, so they must agree on it."""
     for loader in (train_loader, eval_loader):
         is_cut = isinstance(loader, Loader) and is_divided(loader)
@@ -156,20 +184,28 @@ def _check_ranks(train_loader: Any, eval_loader: Any, ranks: Ranks) -> None:
                 f"The ranks' loaders differ in {' and '.join(names)}, so samples would be repeated "
                 "or missed.\nGive every rank the same seed=, and split the data with a fixed seed."
             )
-    if ranks.writes and is_divided(train_loader) is False:
-        warn(
-            "The training loader does not divide its data among the ranks. Unless each has data of "
-            "its own, use fb.Loader or a DistributedSampler."
-        )
+    size = len(getattr(train_loader, "dataset", ())) if is_divided(train_loader) is False else None
+    held = [each for each in ranks.gather((size, content)) if each[0] is not None]
+    for (size, content), (other_size, other) in itertools.combinations(held, 2):
+        if size == other_size and not differing(content, other):
+            raise UsageError(
+                "The ranks' training loaders each give all of the same data, so every sample would "
+                "be trained on several times an epoch.\nUse fb.Loader with no rank=, or pass "
+                "sampler=DistributedSampler(dataset) to the DataLoader."
+            )
 
 
 @contextlib.contextmanager
 def claimed(
-    folder: RunFolder, job: dict[str, Any], settings: Settings, ranks: Ranks
+    folder: RunFolder,
+    job: dict[str, Any],
+    settings: Settings,
+    ranks: Ranks,
+    check: Callable[[dict[str, Any]], None] | None = None,
 ) -> Iterator[None]:
-    kept = settings.described()
+    kept = settings.described() | {"ranks": ranks.size}
     with contextlib.ExitStack() as stack:
-        ranks.first(lambda: stack.enter_context(folder.claimed(job | kept | {"ranks": ranks.size})))
+        ranks.first(lambda: stack.enter_context(folder.claimed(job | kept, check)))
         yield
 
 
@@ -184,11 +220,12 @@ def run(
     folder: RunFolder,
     ranks: Ranks,
     label_map: Mapping[str, str],
+    loss_reduction: str | None = None,
 ) -> Result:
     """Train in a folder that is claimed. The second loss, if any, is for evaluation."""
     loss, eval_loss = losses
     resumable = ResumableLoader(train_loader, device_of(model))
-    criterion = Criterion(loss)
+    criterion = Criterion(loss, reduction=loss_reduction)
     mixes = isinstance(train_loader, Loader) and bool(train_loader._plan.mixing)
     is_over_classes = not (criterion.outputs or criterion.has_columns)
     if mixes and is_over_classes and eval_loss is None and loss is not default_loss:

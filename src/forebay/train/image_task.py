@@ -4,12 +4,12 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from forebay._system.arrays import Array
+from forebay._system.local_paths import local_path
 from forebay._system.options import choice
 from forebay._system.terminal import Progress, some
 from forebay.data.codecs.array import ArrayCodec
@@ -21,6 +21,8 @@ from forebay.errors import DataError, UsageError
 from forebay.loader.loader import Loader
 from forebay.memory.budget import Budget
 from forebay.train import pretrained
+from forebay.train.data_fingerprints import of_data
+from forebay.train.decoding import decoding_of
 from forebay.train.job import IMAGE_OPTIONS, TABLE_OPTIONS, Job
 from forebay.train.presets import AUGMENTS, Preset, is_rgb
 from forebay.train.run_folder import CARD_NAME, RunFolder, read_card
@@ -127,7 +129,11 @@ class ImageTask:
 
     def described(self) -> dict[str, Any]:
         names = ("training data", "evaluation data")
-        return {name: data._identity for name, data in zip(names, self._data, strict=False)}
+        described: dict[str, Any] = {"fingerprints": {}}
+        for name, data in zip(names, self._data, strict=False):
+            described[name] = data._identity
+            described["fingerprints"] |= of_data(f"the {name}", data)
+        return described
 
     def prepare(self, folder: RunFolder, say: Callable[[str], None]) -> None:
         """Images are loaded from where they are."""
@@ -139,16 +145,18 @@ class ImageTask:
         return self._data
 
     def card(self, data: Dataset, folder: RunFolder) -> dict[str, Any]:
-        if (folder.path / CARD_NAME).exists():
-            return read_card(folder.path)
         job, field = self._job, data._store.spec.fields[0]
+        # The command line names the model, and the folder never does: a name can import code.
+        known = {"model": job.model or "resnet18", **decoding_of(data)}
+        if (folder.path / CARD_NAME).exists():
+            return read_card(folder.path) | known
         given = {name: value for name in IMAGE_OPTIONS if (value := getattr(job, name)) is not None}
         brought = self._brought() if is_rgb(data) else {}
-        chosen = Preset(**brought | given)
+        chosen = Preset(**brought | given).fitted_to(data)
         targets, *evaluated = (read_targets(d, self._budget, job.on_error) for d in self._data)
         card = {
             "task": "clips" if field.timed else "images",
-            "model": job.model or "resnet18",
+            **known,
             "classes": data.classes,
             "inputs": chosen.clip_length * field.shape[0] if field.timed else 3,
             "preprocessing": vars(chosen)
@@ -167,7 +175,7 @@ class ImageTask:
         job = self._job
         if job.weights:
             with contextlib.suppress(DataError, KeyError):
-                found = read_card(Path(job.weights).expanduser().parent)["preprocessing"]
+                found = read_card(local_path(job.weights, "--weights").parent)["preprocessing"]
                 return {name: found[name] for name in _BROUGHT if name in found}
         if (job.pretrained or job.weights) and pretrained.library_of(job.model or ""):
             return pretrained.preprocessing(str(job.model))

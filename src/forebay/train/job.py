@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
 
-from forebay._system.remote import redacted
+from forebay._credentials import redacted
 from forebay.errors import UsageError
 
 TABLE_OPTIONS = ("target", "data_schema", "data_metadata", "data_features", "hidden_layers")

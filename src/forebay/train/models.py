@@ -27,6 +27,11 @@ def table_spec(card: dict[str, Any]) -> TableSpec:
     return spec_from(card["table"], [f"{name} in the run's model.json" for name in FILES])
 
 
+def is_factory(name: str) -> bool:
+    """Whether building this model would import and call code that the name chooses."""
+    return not (name.lower() in (*_BUILT_IN, "mlp", TABULAR) or pretrained.library_of(name))
+
+
 def build_model(card: dict[str, Any], *, download: bool = False) -> nn.Module:
     """The network that a run's `model.json` describes, with new weights or pretrained ones."""
     name, is_table = card["model"], card["task"] == "table"

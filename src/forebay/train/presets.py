@@ -1,7 +1,7 @@
 """The transform lists that the commands use: the usual ones for ImageNet and for flow."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -68,13 +68,18 @@ class Preset:
     mixup: float | None = None
     cutmix: float | None = None
 
+    def fitted_to(self, data: Dataset) -> "Preset":
+        """With the side of the crop that this data allows, so that other data gets the same."""
+        sides = [] if is_rgb(data) else [int(each.min()) for each in _sizes(data)]
+        return replace(self, image_size=min([self.image_size, *sides]))
+
     def steps(self, data: Dataset, *, train: bool = True) -> list[Any]:
         fields, size = data._store.spec.fields, self.image_size
         steps: list[Any] = []
         if is_rgb(data):
             steps = [T.Resize(int(size / self.crop_share + 1e-6), self.interpolation)]
-        elif sizes := _sizes(data):
-            size = min(size, *(int(each.min()) for each in sizes))
+        elif _sizes(data):
+            size = self.fitted_to(data).image_size
         else:
             return []
         if not train:

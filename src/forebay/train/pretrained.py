@@ -3,22 +3,32 @@
 import difflib
 import importlib
 import pickle
+import re
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor, nn
 
-from forebay._system.terminal import count, some
+from forebay._system.sizes import MIB
+from forebay._system.terminal import some
 from forebay.errors import DataError, UsageError
 from forebay.memory.weights.files import TensorFile
+from forebay.memory.weights.matching import check_match
 
 _WRAPPERS = ("state_dict", "model", "model_state_dict")
 _PREFIXES = ("module.", "_orig_mod.")
-# A classifier, those of GoogLeNet's side branches, and a first layer for other channels.
-_MOST_NEW_LAYERS, _MOST_NEW_SHARE = 4, 0.5
+# torchvision's published files of DenseNet and ViT have names from its earlier versions.
+_RENAMED = (
+    (r"(denselayer\d+\.(?:norm|conv))\.([12]\.)", r"\1\2"),
+    (r"\.mlp\.linear_1\.", ".mlp.0."),
+    (r"\.mlp\.linear_2\.", ".mlp.3."),
+)
+# timm takes a longer name for an address, and fetches a configuration from it.
+_NAMES = {"timm": r"\w+(\.[\w-]+)?", "torchvision": r"\w+"}
 _SCALE_THEIR_INPUT = ("googlenet", "inception_v3")
 
 
@@ -36,7 +46,7 @@ def _library(name: str) -> tuple[Any, str]:
         raise UsageError(f"The model {name} needs {library}: pip install {library}") from None
     module = module if library == "timm" else module.models
     known = module.list_models() if library == "timm" else module.list_models(module)
-    if own.partition(".")[0] not in known:
+    if own.partition(".")[0] not in known or not re.fullmatch(_NAMES[library], own):
         near = difflib.get_close_matches(own, known)
         hint = f" Did you mean {some(near)}?" if near else ""
         raise UsageError(f"{library} has no model {own!r}.{hint}")
@@ -112,19 +122,28 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 
 def take_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> list[str]:
-    """Load all that fit. Returns those that stay as they are, as a new classifier does."""
+    """Load weights that match the model. Returns the names of a new head's weights."""
     own = model.state_dict()
     for prefix in _PREFIXES:
         weights = {n if n in own else n.removeprefix(prefix): w for n, w in weights.items()}
+    for old, new in _RENAMED:
+        weights = {n if n in own else re.sub(old, new, n): w for n, w in weights.items()}
+    fresh = check_match(model, {name: weight.shape for name, weight in weights.items()}, source)
     fitting = {n: w for n, w in weights.items() if n in own and w.shape == own[n].shape}
-    names = [name for name, _ in model.named_parameters()]
-    left = [name for name in names if name not in fitting]
-    layers = {name.rpartition(".")[0] for name in left}
-    if len(left) > _MOST_NEW_SHARE * len(names) or len(layers) > _MOST_NEW_LAYERS:
-        raise DataError(
-            f"{source} lacks {count(len(left), 'weight')} of the model's {len(names):,}, or has "
-            f"them in other shapes: {some(left)}. It has {some(list(weights))}.\n"
-            "Give --model the network that the file is from."
-        )
-    model.load_state_dict(fitting, strict=False)
-    return left
+    # A whole state_dict keeps the versions of the modules, which some of them insist on.
+    for name in own.keys() - fitting.keys():
+        del own[name]
+    own.update(fitting)
+    model.load_state_dict(own, strict=False)
+    return fresh
+
+
+def file_digest(path: Path) -> str:
+    state = xxhash.xxh3_64()
+    try:
+        with path.open("rb") as file:
+            while piece := file.read(MIB):
+                state.update(piece)
+    except OSError as error:
+        raise DataError(f"Could not read {path}: {error.strerror}.") from None
+    return state.hexdigest()

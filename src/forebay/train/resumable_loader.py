@@ -31,6 +31,16 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
         torch.cuda.set_rng_state(state["cuda"], device)
 
 
+def epochs_done(loader: Any, epoch: int, position: int) -> float:
+    """How many epochs lie before a place that a checkpoint gives."""
+    return _epochs(loader, len(loader), epoch, position)
+
+
+def _epochs(loader: Any, batches: int, epoch: int, position: int) -> float:
+    """forebay's loader counts positions in samples, and any other in batches."""
+    return epoch + position / (loader._order.size if isinstance(loader, Loader) else batches)
+
+
 class ResumableLoader:
     """forebay's loader is put where it was. Any other is run again from the start of the epoch,
     with the generators as they were then, and the batches already used are passed over."""
@@ -52,9 +62,7 @@ class ResumableLoader:
     @property
     def epochs(self) -> float:
         """How many epochs the steps so far have taken."""
-        return self.epoch + self._position / (
-            self._own._order.size if self._own is not None else self.length
-        )
+        return _epochs(self._own, self.length, self.epoch, self._position)
 
     def batches(self) -> Iterator[Any]:
         """The rest of this epoch."""

@@ -1,11 +1,12 @@
 """The folder that a run writes: its job, its metrics, its checkpoints, its model and its report."""
 
 import contextlib
+import itertools
 import json
 import math
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +21,16 @@ from forebay.diagnosis.stored import METRICS_NAME, PAGE_NAME, TRACE_NAME, metric
 from forebay.diagnosis.trace import Trace
 from forebay.errors import DataError, UsageError
 from forebay.memory.weights.storage import Weights
-from forebay.train.state_file import NewerFormatError, read_notes, read_state, write_state
+from forebay.train.fingerprints import Fingerprints, differing
+from forebay.train.state_file import (
+    NewerFormatError,
+    read_notes,
+    read_outline,
+    read_state,
+    write_state,
+)
 
-VERSION = 1
+VERSION = 2
 JOB_NAME = "job.yaml"
 WEIGHTS_NAME = "model/model.safetensors"
 BEST_NAME = "checkpoints/best.safetensors"
@@ -31,7 +39,19 @@ PACK_NAMES = ("data/train.fb", "data/eval.fb")
 
 _FORMAT = "forebay-job"
 _CHECKPOINT = re.compile(r"step-(\d+)\.safetensors")
-_MAY_CHANGE = ("epochs", "max_steps", "ranks", "data_train", "data_eval", "weights")
+_MAY_CHANGE = ("epochs", "max_steps", "ranks", "data_train", "data_eval", "fingerprints", "start")
+WEIGHTS_FILE = "the file of --weights"
+"""The name of its fingerprint."""
+
+
+def new_folder() -> Path:
+    """Make the first of `run`, `run-2` and so on that does not exist. No other process gets it."""
+    for number in itertools.count(1):
+        path = Path("run" if number == 1 else f"run-{number}")
+        with writing(path), contextlib.suppress(FileExistsError):
+            path.mkdir()
+            break
+    return path
 
 
 def check_unused(path: Path) -> None:
@@ -52,7 +72,7 @@ def read_versioned(path: Path, kind: str) -> dict[str, Any]:
         content = None
     if not isinstance(content, dict) or content.pop("format", None) != kind:
         raise DataError(f"{path} is damaged, or forebay did not write it.")
-    if content.pop("version", None) != VERSION:
+    if content.pop("version", None) not in range(1, VERSION + 1):
         raise DataError(f"{path} is from a newer forebay. Upgrade to read it.")
     return content
 
@@ -67,13 +87,22 @@ def read_card(run: Path) -> dict[str, Any]:
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, *, is_named: bool = True) -> None:
+        """`is_named` says that the user chose the path, so that the same call finds it again."""
         self.path = path
+        self.how_to_resume = (
+            "Run again to go on." if is_named else f'To go on, pass output="{path}".'
+        )
         self._board: Any = None
 
     @contextlib.contextmanager
-    def claimed(self, job: dict[str, Any]) -> Iterator[None]:
-        """Hold the folder for this job, which must be the one whose checkpoints are there."""
+    def claimed(
+        self, job: dict[str, Any], check: Callable[[dict[str, Any]], None] | None = None
+    ) -> Iterator[None]:
+        """Hold the folder for this job, which must be the one whose checkpoints are there.
+
+        `check` is given the stored job of a run that is about to resume, and may refuse it.
+        """
         job = json.loads(json.dumps(job))
         with contextlib.ExitStack() as stack:
             if not (self.path / JOB_NAME).exists():
@@ -85,11 +114,10 @@ class RunFolder:
                 except BlockingIOError:
                     raise UsageError(f"Another run is using {self.path}. Stop it first.") from None
                 if (self.path / JOB_NAME).exists():
-                    self._take_over(self.stored_job(), job)
-                described = {"format": _FORMAT, "version": VERSION, **job}
-                write_bytes(
-                    self.path / JOB_NAME, yaml.safe_dump(described, sort_keys=False).encode()
-                )
+                    job = self._take_over(stored := self.stored_job(), job)
+                    if check and self.checkpoints():
+                        check(stored)
+                self._write_job(job)
                 for name in ("model", "checkpoints", "."):
                     (self.path / name).mkdir(exist_ok=True)
                     for leftover in (self.path / name).glob(f".*{TEMPORARY_SUFFIX}"):
@@ -97,36 +125,58 @@ class RunFolder:
             stack.callback(lambda: self._board and self._board.close())
             yield
 
+    def _write_job(self, job: dict[str, Any]) -> None:
+        described = {"format": _FORMAT, "version": VERSION, **job}
+        write_bytes(self.path / JOB_NAME, yaml.safe_dump(described, sort_keys=False).encode())
+
+    def add_fingerprints(self, fingerprints: Fingerprints) -> None:
+        """Check and keep what is known only after the folder has been claimed."""
+        job = self.stored_job()
+        if self.checkpoints():
+            self._refuse(_changes(job, job | {"fingerprints": fingerprints}))
+        self._write_job(job | {"fingerprints": job.get("fingerprints", {}) | fingerprints})
+
     def stored_job(self) -> dict[str, Any]:
         """The description of the job, if the run has been started before."""
         path = self.path / JOB_NAME
         return read_versioned(path, _FORMAT) if path.exists() else {}
 
-    def _take_over(self, old: dict[str, Any], new: dict[str, Any]) -> None:
-        differing = [name for name in old | new if old.get(name) != new.get(name)]
-        if "batch_size" in differing and _global_batch(old) == _global_batch(new):
-            differing.remove("batch_size")
-        differing = [name for name in differing if name not in _MAY_CHANGE]
-        if differing and self.checkpoints():
-            changes = (
-                f"{name} was {old.get(name)!r} and is {new.get(name)!r}" for name in differing
-            )
-            raise UsageError(
-                f"{self.path} holds another job: {'; '.join(changes)}.\n"
-                "Give a new output folder, or the same settings. Only the length of a run may "
-                "change."
-            )
-        if differing:  # That job never got as far as a checkpoint.
+    def _take_over(self, old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+        """Return the job to store in place of the old one."""
+        changes = _changes(old, new)
+        if self.checkpoints():
+            self._refuse(changes)
+            fingerprints = old.get("fingerprints", {}) | new.get("fingerprints", {})
+            kept = {name: value for name, value in new.items() if name != "start"}
+            start = {"start": old["start"]} if "start" in old else {}
+            return kept | start | {"fingerprints": fingerprints}
+        if changes or old.get("start") != new.get("start"):  # That job has no checkpoint.
             for name in (WEIGHTS_NAME, BEST_NAME, CARD_NAME, TRACE_NAME, PAGE_NAME):
                 (self.path / name).unlink(missing_ok=True)
             for name in PACK_NAMES:
                 shutil.rmtree(self.path / name, ignore_errors=True)
+        return new
+
+    def _refuse(self, changes: list[str]) -> None:
+        if changes:
+            raise UsageError(
+                f"{self.path} holds another job: {'; '.join(changes)}.\n"
+                "Give a new output folder, or the same data and settings. Only the length of a "
+                "run may change."
+            )
 
     def checkpoints(self) -> list[Path]:
         """From the oldest to the newest."""
         paths = (self.path / "checkpoints").glob("step-*")
         found = ((_CHECKPOINT.fullmatch(path.name), path) for path in paths)
         return [path for _, path in sorted((int(match[1]), path) for match, path in found if match)]
+
+    def outline(self) -> dict[str, Any] | None:
+        """The state in the newest checkpoint that opens, with its tensors left in the file."""
+        for path in reversed(self.checkpoints()):
+            with contextlib.suppress(DataError):
+                return read_outline(path)
+        return None
 
     def latest(self, weights: Weights | None = None) -> dict[str, Any] | None:
         """The state in the newest checkpoint that is whole."""
@@ -216,6 +266,22 @@ class RunFolder:
             store_trace(trace, self.path)
             report.save(self.path / PAGE_NAME)
         return report
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """Say in what the new job is not the old one."""
+    names = [name for name in old | new if old.get(name) != new.get(name)]
+    before, now = old.get("fingerprints", {}), new.get("fingerprints", {})
+    allowed = {*_MAY_CHANGE}
+    if _global_batch(old) == _global_batch(new):
+        allowed.add("batch_size")
+    if WEIGHTS_FILE in before and WEIGHTS_FILE in now:  # The file may have moved.
+        allowed.add("weights")
+    return [
+        f"{name} was {old.get(name)!r} and is {new.get(name)!r}"
+        for name in names
+        if name not in allowed
+    ] + [f"there is a change in {name}" for name in differing(before, now)]
 
 
 def _global_batch(job: dict[str, Any]) -> int:

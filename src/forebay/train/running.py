@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from forebay._system.local_paths import local_path
 from forebay._system.options import choice
 from forebay._system.remote import Url, locate
 from forebay._system.terminal import count, some, tell, warn
@@ -22,14 +23,18 @@ from forebay.loader.loader import Loader
 from forebay.memory.budget import Budget, as_budget
 from forebay.memory.streams import find_device
 from forebay.train import fitting, optimizers
+from forebay.train.decoding import as_trained
+from forebay.train.description import model_fingerprints
+from forebay.train.fingerprints import Fingerprints, digest_of
+from forebay.train.given_model import GivenModel
 from forebay.train.image_task import ImageTask
 from forebay.train.job import Job, Resources
 from forebay.train.loop import Result
-from forebay.train.models import TABULAR, build_model
+from forebay.train.models import TABULAR, build_model, is_factory
 from forebay.train.presets import Preset
-from forebay.train.pretrained import read_weights, take_weights
+from forebay.train.pretrained import file_digest, read_weights, take_weights
 from forebay.train.ranks import Ranks
-from forebay.train.run_folder import RunFolder
+from forebay.train.run_folder import WEIGHTS_FILE, RunFolder
 from forebay.train.settings import DEFAULT_EPOCHS, Settings
 from forebay.train.table_task import FEWEST_STEPS, TableTask, for_embeddings, with_early_stopping
 from forebay.train.targets import loss_of
@@ -76,6 +81,8 @@ def _opener(job: Job, resources: Resources) -> Callable[[str], Dataset]:
 
 
 def train(job: Job, settings: Settings, resources: Resources, output: Path) -> Result:
+    output = local_path(output, "--output")
+    weights = local_path(job.weights, "--weights") if job.weights else None
     budget, device = as_budget(resources.memory), find_device(resources.device)
     ranks, folder = Ranks(device), RunFolder(output)
     opened = _opener(job, resources)
@@ -99,6 +106,8 @@ def train(job: Job, settings: Settings, resources: Resources, output: Path) -> R
     say = functools.partial(tell, shown=ranks.writes and not settings.quiet)
     described = job.described() | ranks.first(task.described)
     described |= {"stops_early": True} if stops_early else {}
+    if weights and (found := ranks.first(lambda: _weights_fingerprint(weights))):
+        described["fingerprints"] = described.get("fingerprints", {}) | found
     with fitting.claimed(folder, described, settings, ranks), contextlib.ExitStack() as stack:
         ranks.first(lambda: task.prepare(folder, say))
         data, *held_out = task.data(folder)
@@ -116,6 +125,8 @@ def train(job: Job, settings: Settings, resources: Resources, output: Path) -> R
             data, *held_out = map(for_embeddings, [data, *held_out])
         torch.manual_seed(job.seed)
         model = _first_model(job, card | {"table": texts}, is_new, say).to(device)
+        if is_factory(card["model"]):  # Its code may have changed since the run began.
+            ranks.first(lambda: folder.add_fingerprints(_factory_fingerprints(model, job)))
         if ranks.rank:  # Each rank drops out other units.
             torch.manual_seed(job.seed + ranks.rank)
 
@@ -143,16 +154,33 @@ def train(job: Job, settings: Settings, resources: Resources, output: Path) -> R
         )
 
 
+def _weights_fingerprint(path: Path) -> Fingerprints:
+    """A run that resumes does not need the file, which may be gone."""
+    return {WEIGHTS_FILE: [file_digest(path)]} if path.is_file() else {}
+
+
+def _factory_fingerprints(model: torch.nn.Module, job: Job) -> Fingerprints:
+    shapes = [(name, *weight.shape) for name, weight in model.named_parameters()]
+    found = model_fingerprints(model, None) | {"the model's layers": [digest_of(shapes)]}
+    if not job.weights:  # The file's fingerprint stands for the weights that it gave.
+        found["the model's frozen weights"] = [GivenModel(model).start["frozen"]]
+    return found
+
+
 def _first_model(
     job: Job, card: dict[str, Any], is_new: bool, say: Callable[[str], None]
 ) -> torch.nn.Module:
     """A run that goes on has its weights in its checkpoint, and needs no others."""
     model = build_model(card, download=is_new and bool(job.pretrained))
     if is_new and job.weights:
-        weights = read_weights(Path(job.weights).expanduser())
+        weights = read_weights(local_path(job.weights, "--weights"))
         # A network for regression stands first in a sequence, and a file of it alone will do.
         is_bare = card.get("target_scale") and not weights.keys() & model.state_dict().keys()
         inner = next(model.children()) if is_bare else model
+        # The slopes of a table's network lead straight to its outputs, as a part of its head.
+        slopes = getattr(inner, "slopes", None) if job.model == TABULAR else None
+        if slopes is not None and weights.get("slopes", slopes).shape[1:] != slopes.shape[1:]:
+            weights["slopes"] = slopes.detach()
         if left := take_weights(inner, weights, job.weights):
             say(f"{some(left)} start afresh, since {job.weights} has none of their shapes.")
     return model
@@ -178,7 +206,10 @@ class _Loaders:
                 data, train=train
             )
         options |= {"memory": self.budget, "workers": self.resources.workers, "device": self.device}
-        made = Loader(data, batch_size, on_error=self.job.on_error, **options)
+        source = {"data": data} if train else as_trained(data, self.card)
+        if source["data"] is not data:  # Only forebay's own datasets are shuffled in blocks.
+            options |= {"shuffle": False, "workers": options["workers"] or source["workers"]}
+        made = Loader(source["data"], batch_size, on_error=self.job.on_error, **options)
         return self.stack.enter_context(made)
 
     def for_evaluation(self, data: Dataset, batch_size: int) -> Loader:

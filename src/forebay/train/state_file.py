@@ -19,6 +19,7 @@ import xxhash
 from torch import Tensor, nn
 
 from forebay._system.atomic import write_aside, write_through
+from forebay._system.local_paths import local_path
 from forebay._system.sizes import MIB
 from forebay.errors import DataError, UsageError
 from forebay.memory.weights.files import DTYPES, StoredTensor, TensorFile
@@ -65,14 +66,15 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
     )
 
 
-def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
+def _decode(value: Any, tensors: Mapping[str, Any]) -> Any:
     if isinstance(value, list):
         return [_decode(item, tensors) for item in value]
     if not isinstance(value, dict):
         return value
     ((kind, content),) = value.items()
     if kind in ("tensor", "array"):
-        return tensors[content] if kind == "tensor" else tensors[content].cpu().numpy()
+        found = tensors[content]
+        return found.cpu().numpy() if kind == "array" and isinstance(found, Tensor) else found
     items = _decode(content, tensors)
     return _CONTAINERS[kind](items if kind == "tuple" else dict(items))
 
@@ -90,7 +92,7 @@ def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"save_weights takes a torch module, not a {type(model).__name__}.")
-    write_state(Path(path).expanduser(), model.state_dict())
+    write_state(local_path(path, "save_weights"), model.state_dict())
 
 
 def write_state(path: Path, state: Mapping[str, Any], **notes: str) -> None:
@@ -128,6 +130,16 @@ def write_state(path: Path, state: Mapping[str, Any], **notes: str) -> None:
 
 def read_notes(path: Path) -> dict[str, str]:
     return TensorFile(path).metadata
+
+
+def read_outline(path: Path) -> dict[str, Any]:
+    """The state with a `StoredTensor` for each tensor. Its checksum is not checked."""
+    file = TensorFile(path)
+    try:
+        state: dict[str, Any] = _decode(json.loads(file.metadata["state"]), file.tensors())
+    except (ValueError, LookupError, TypeError) as error:
+        raise DataError(f"{path} is damaged, or forebay did not write it: {error}.") from None
+    return state
 
 
 def read_state(path: Path, weights: Weights | None = None) -> dict[str, Any]:

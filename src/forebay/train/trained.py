@@ -2,16 +2,17 @@
 
 import contextlib
 import os
+import shlex
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from forebay._system.local_paths import local_path
 from forebay._system.options import whole
 from forebay._system.sizes import Size
 from forebay._system.terminal import warn
-from forebay.data.dataset import Dataset, open
+from forebay.data.dataset import Dataset, as_own, open
 from forebay.data.packing.packer import is_table
 from forebay.data.stores.rows import as_rows, table_of
 from forebay.data.tables.encoder import Encoder
@@ -23,11 +24,15 @@ from forebay.loader.loader import Loader
 from forebay.memory.budget import Budget, as_budget
 from forebay.memory.streams import find_device
 from forebay.train.batches import ModelAdapter, logits_of
-from forebay.train.criterion import Criterion, outputs_for
-from forebay.train.evaluation import Evaluation, evaluating, has_views, output_of
+from forebay.train.criterion import Criterion
+from forebay.train.decoding import as_trained
+from forebay.train.evaluation import Evaluation, has_views, output_of
 from forebay.train.image_task import pictures, read_targets
+from forebay.train.keys import with_keys
+from forebay.train.loss_calls import outputs_for
 from forebay.train.metrics import THRESHOLD
-from forebay.train.models import TABULAR, build_model, table_spec
+from forebay.train.models import TABULAR, build_model, is_factory, table_spec
+from forebay.train.modes import evaluating
 from forebay.train.presets import Preset
 from forebay.train.run_folder import BEST_NAME, WEIGHTS_NAME, of_model, read_card
 from forebay.train.state_file import read_state
@@ -36,6 +41,7 @@ from forebay.train.targets import check_alike, loss_of
 from forebay.train.tensors import Loss, class_numbers, classes_of, default_loss, device_of
 
 _USUAL_LOSSES = ("default_loss", "cross_entropy", "CrossEntropyLoss")
+_NEEDS_LOADER = "fb.fit does not keep a loader's transform. Pass a loader as the data."
 _IMAGES_A_BATCH, _ROWS_A_BATCH = 64, 4096
 
 
@@ -43,28 +49,37 @@ class _Trained:
     def __init__(
         self,
         run: str | os.PathLike[str],
-        model: nn.Module | None,
+        model: nn.Module | str | None,
         best: bool,
         device: Any,
         memory: Budget | Size | None,
     ) -> None:
-        self._folder, self.budget = Path(run).expanduser(), as_budget(memory)
+        self._folder, self.budget = local_path(run, "The run folder"), as_budget(memory)
         self.card = card = read_card(self._folder)
         self.classes: list[str] = card.get("classes", [])
         self.outputs: str = card.get("outputs") or outputs_for(card.get("loss", ""))
-        if model is None and not card.get("model"):
+        if not isinstance(model, nn.Module) and not card.get("model"):
             raise UsageError(
                 f"{run} was trained by fb.fit on a model of your own.\n"
                 "Call fb.evaluate or fb.predict with one like it as model=."
+            )
+        if model is None and is_factory(name := str(card["model"])):
+            raise UsageError(
+                f"The model of {run} is built by {name!r}, and a run folder imports no code by "
+                f"itself.\nIf you trust that code, pass --model {shlex.quote(name)} "
+                f"(model={name!r} in Python)."
             )
         if best and not (self._folder / BEST_NAME).exists():
             raise UsageError(f"{run} has no best weights, as it was never evaluated.")
         weights = read_state(
             self._folder / BEST_NAME if best else of_model(self._folder, WEIGHTS_NAME)
         )
-        self.model = build_model(card).to(find_device(device)) if model is None else model
-        if model is not None and device is not None:
-            model.to(find_device(device))
+        if isinstance(model, nn.Module):
+            self.model = model if device is None else model.to(find_device(device))
+        else:
+            self.model = build_model(card | {"model": model or card["model"]}).to(
+                find_device(device)
+            )
         try:
             self.model.load_state_dict(weights)
         except RuntimeError as error:
@@ -84,6 +99,8 @@ class _Trained:
         self, data: Any, size: int | None, label_map: Mapping[str, str], *, labelled: bool
     ) -> Iterator[tuple[Any, ...]]:
         """Batches of a table's features, targets and keys."""
+        if self.card.get("has_transform"):
+            raise UsageError(_NEEDS_LOADER)
         expand, table = self._expander(), Table(data, self.budget.nbytes)
         size = size or max(min(_ROWS_A_BATCH, self.budget.nbytes // 64 // expand.width), 1)
         for encoded in Encoder(expand.spec, label_map).encode(table, labelled=labelled):
@@ -101,7 +118,7 @@ class _Trained:
         if not isinstance(data, str | os.PathLike | Dataset):
             if size or ten_crop:
                 raise UsageError("batch_size and ten_crop go with data, and not with a loader.")
-            return contextlib.nullcontext(data)
+            return self._as_trained(data)
         data, transform = data if isinstance(data, Dataset) else open(data), None
         if "preprocessing" in self.card:
             data = pictures(data, labelled=labelled)
@@ -109,10 +126,8 @@ class _Trained:
                 raise UsageError(f"{self._folder} was trained on {self.card['task']}.")
             crops = {} if ten_crop is None else {"ten_crop": ten_crop}
             transform = Preset(**self.card["preprocessing"] | crops).for_network(data, train=False)
-        elif not as_rows(data._store):
-            raise UsageError(
-                "fb.fit does not keep a loader's transform. Pass a loader as the data."
-            )
+        elif not as_rows(data._store) or self.card.get("has_transform"):
+            raise UsageError(_NEEDS_LOADER)
         elif (
             self.card.get("task")
             and getattr(table_of(data._store), "spec", None) != self._expander().spec
@@ -122,14 +137,25 @@ class _Trained:
             data = for_embeddings(data)
         size = size or (_IMAGES_A_BATCH if transform else _ROWS_A_BATCH)
         place: dict[str, Any] = {"device": device_of(self.model), "rank": 0, "world_size": 1}
-        return Loader(data, size, transform=transform, memory=self.budget, **place)
+        place |= as_trained(data, self.card)
+        return Loader(batch_size=size, transform=transform, memory=self.budget, **place)
+
+    def _as_trained(self, loader: Any) -> contextlib.AbstractContextManager[Any]:
+        """The caller's loader, or one like it if its images are not yet as training's were."""
+        data = as_own(loader.dataset) if isinstance(loader, Loader) else None
+        if data is None or (source := as_trained(data, self.card))["data"] is data:
+            return contextlib.nullcontext(loader)
+        arguments = loader._arguments
+        # A user's transform may not be safe in threads, and only a pack is shuffled in blocks.
+        changes = {"data": source["data"], "shuffle": bool(arguments["shuffle"])}
+        return Loader(**arguments | changes)
 
 
 def evaluate(
     run: str | os.PathLike[str],
     data: Any,
     *,
-    model: nn.Module | None = None,
+    model: nn.Module | str | None = None,
     loss: Loss | None = None,
     best: bool = False,
     label_map: Mapping[Any, Any] | None = None,
@@ -144,7 +170,8 @@ def evaluate(
 
     Args:
         data: A table, a DataFrame, a folder, a pack, a `Dataset`, or a loader.
-        model: For a run of `fb.fit`, a model to load the weights into.
+        model: For a run of `fb.fit`, a model to load the weights into. For a run of a
+            `package.module:factory`, that name, which allows the module to be imported.
         loss: For a run of `fb.fit` that was given a loss, that loss.
         best: Take the weights that evaluated best, in place of the last.
         label_map: Other spellings of labels, each with the class that it stands for.
@@ -186,14 +213,14 @@ def predict(
     run: str | os.PathLike[str],
     data: Any,
     *,
-    model: nn.Module | None = None,
+    model: nn.Module | str | None = None,
     best: bool = False,
     ten_crop: bool | None = None,
     batch_size: int | None = None,
     memory: Budget | Size | None = None,
     device: Any = None,
 ) -> Iterator[dict[str, Any]]:
-    """A dict for each sample, in order. The arguments are those of `fb.evaluate`.
+    """A dict for each sample, in the loader's order. The arguments are those of `fb.evaluate`.
 
         predictions = list(fb.predict("run", frame))
 
@@ -206,30 +233,41 @@ def predict(
     size = None if batch_size is None else whole("batch_size", batch_size, 1)
     if is_table(data):
         rows = _rows(trained, data, size, ten_crop, {}, labelled=False)
-        return _predictions(trained, contextlib.nullcontext(rows), has_keys=True)
+        return _predictions(trained, contextlib.nullcontext(rows), is_table=True)
     return _predictions(
-        trained, trained.loader(data, size, ten_crop, labelled=False), has_keys=False
+        trained, trained.loader(data, size, ten_crop, labelled=False), is_table=False
     )
 
 
 def _predictions(
-    trained: _Trained, source: contextlib.AbstractContextManager[Any], *, has_keys: bool
+    trained: _Trained, source: contextlib.AbstractContextManager[Any], *, is_table: bool
 ) -> Iterator[dict[str, Any]]:
     model, adapter, done = trained.model, ModelAdapter(trained.model), 0
     with source as batches:
-        in_order = isinstance(batches, Loader) and batches._is_in_order
-        name = getattr(batches.dataset, "key", int) if in_order else int
-        for batch in batches:
+        keyed = ((batch[:1], batch[2]) for batch in batches) if is_table else with_keys(batches)
+        for batch, keys in keyed:
             own = adapter.split(batch, labelled=False)
+            if not own.size:  # A rank may get no sample of the last step.
+                continue
+            if keys and len(keys) != own.size:
+                raise UsageError(
+                    f"The loader made a batch of {own.size} from {len(keys)} samples, so the "
+                    "answers cannot be given their keys.\nPredict with a collate function that "
+                    "keeps each sample, in order."
+                )
             with evaluating(model, "float32"):
                 output = output_of(model, adapter, own, has_views(batches), trained.outputs)
-            keys = (has_keys and batch[2]) or map(name, range(done, done + own.size))
-            scores, done = logits_of(output), done + own.size
-            for key, answer in zip(keys, _answers(scores, trained), strict=True):
+            scores = logits_of(output)
+            has_classes = scores.ndim > 2 and not trained.outputs and scores.numel() != len(scores)
+            answers = _answers(
+                scores, trained, adapter.class_axis(own, scores) if has_classes else 1
+            )
+            for key, answer in zip(keys or range(done, done + own.size), answers, strict=True):
                 yield {"key": key, **answer}
+            done += own.size
 
 
-def _answers(scores: Tensor, trained: _Trained) -> Iterator[dict[str, Any]]:
+def _answers(scores: Tensor, trained: _Trained, axis: int) -> Iterator[dict[str, Any]]:
     classes, outputs = trained.classes, trained.outputs
     has_labels = "targets" in trained.card and outputs == "logits"
     if has_labels:
@@ -242,15 +280,17 @@ def _answers(scores: Tensor, trained: _Trained) -> Iterator[dict[str, Any]]:
         return ({"value": values} for values in scores.tolist())
     chances = scores.float()
     if outputs != "probabilities":
-        chances = chances.sigmoid() if outputs == "logits" else chances.softmax(1)
+        chances = chances.sigmoid() if outputs == "logits" else chances.softmax(axis)
 
-    def name(number: int) -> str | int:
+    def name(number: int | list[Any]) -> Any:
+        if isinstance(number, list):  # There is a class for each token or pixel.
+            return list(map(name, number))
         return classes[number] if number < len(classes) else number
 
     def present(each: list[float]) -> dict[str, Any]:
         return {"labels": [name(at) for at, chance in enumerate(each) if chance > THRESHOLD]}
 
-    pairs = zip(scores.argmax(1).tolist(), chances.tolist(), strict=True)
+    pairs = zip(scores.argmax(axis).tolist(), chances.tolist(), strict=True)
     return (
         {"label": name(top), **(present(each) if has_labels else {}), "scores": each}
         for top, each in pairs

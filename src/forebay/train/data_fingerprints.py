@@ -1,0 +1,217 @@
+"""Fingerprints of what a loader's data holds, taken in bounded time.
+
+A pack has checksums. Any other dataset is asked for samples from all over it, in blocks that double
+in size, until all are read or a second has passed. Its random generators are seeded for that and
+put back afterwards. Each block is read twice, and a field that differs between the two readings is
+left out, since no later run could repeat it.
+"""
+
+import contextlib
+import functools
+import itertools
+import math
+import random
+import time
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+
+from forebay.data.dataset import Dataset, as_own
+from forebay.data.format.manifest import digest
+from forebay.loader.loader import Loader
+from forebay.train.fingerprints import Fingerprints, digest_of
+
+_SECONDS, _FIRST_BLOCK = 1.0, 8
+_MOST_BYTES, _STRETCHES = 1 << 28, 256
+_GOLDEN = (math.sqrt(5) - 1) / 2
+_DEEPEST, _MOST_ITEMS = 5, 64
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+
+
+def of_data(name: str, loader: Any) -> Fingerprints:
+    """`loader` is a loader of any kind, a list of batches, or one of forebay's datasets."""
+    return {f"{name}{part}": digests for part, digests in _of_loader(loader).items()}
+
+
+def _of_loader(loader: Any) -> Fingerprints:
+    data = getattr(loader, "dataset", loader)
+    if own := as_own(data):
+        return _of_own(own)
+    if type(data) is TensorDataset:
+        return {"'s tensors": [digest_of(list(map(_stretches, data.tensors)))]}
+    is_indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
+    if not is_indexed or isinstance(data, IterableDataset):
+        return _of_attributes(data)
+    # A dataset of the user's may fail in any way. Training reports that, or skips the sample.
+    with contextlib.suppress(Exception):
+        if isinstance(loader, DataLoader) and loader.num_workers:
+            return _in_worker(loader)
+        return _of_samples(data)
+    return {}
+
+
+def _of_own(data: Dataset) -> Fingerprints:
+    found = {"": [data._identity], "'s classes": [digest_of(data.classes)]}
+    if data._store.is_packed:
+        return found
+    # The identity of a folder has only the names and sizes of its files.
+    files = _read_blocks(len(data), lambda at: digest(data._store.read(data._row(at))), twice=False)
+    return found | {"'s files": files.get("", [])}
+
+
+def _stretches(tensor: Tensor) -> list[Tensor]:
+    """All of a tensor, or evenly spaced rows of a large one."""
+    if tensor.layout != torch.strided or tensor.nbytes <= _MOST_BYTES:
+        return [tensor]
+    rows = max(len(tensor) * _MOST_BYTES // tensor.nbytes // _STRETCHES, 1)
+    starts = np.unique(np.linspace(0, len(tensor) - rows, _STRETCHES).astype(int))
+    return [tensor[start : start + rows] for start in starts.tolist()]
+
+
+def _of_attributes(iterable: Any) -> Fingerprints:
+    """A loop over an iterable may use it up or count as an epoch, so look at what it holds."""
+    found: Fingerprints = {}
+    for name, value in getattr(iterable, "__dict__", {}).items():
+        if isinstance(value, Loader | DataLoader | Dataset | torch.utils.data.Dataset):
+            found |= of_data(f"'s {name}", value)
+        elif arrays := _arrays_in(value):
+            found[f"'s {name}"] = [digest_of(list(map(_unordered, arrays)))]
+    return found
+
+
+def _arrays_in(value: Any) -> list[Any]:
+    values = value[:_MOST_ITEMS] if isinstance(value, list | tuple) else [value]
+    return [each for each in values if isinstance(each, Tensor | np.ndarray) and each.ndim]
+
+
+def _unordered(array: Any) -> list[str]:
+    """Digests of the rows, sorted, because an iterable may shuffle its arrays in place."""
+    if len(array) > _MOST_ITEMS * _STRETCHES or array.nbytes > _MOST_BYTES:
+        return [str(tuple(array.shape))]
+    return sorted(map(digest_of, array))
+
+
+def _of_samples(data: Any) -> Fingerprints:
+    generators = [vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator]
+    held = {id(each): each for each in _reachable(data, _DEEPEST, set())}
+    with _restored([*generators, *held.values()]) as seed, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Training gives the dataset's warnings.
+        return _read_blocks(len(data), data.__getitem__, twice=True, before_block=seed)
+
+
+class _OneReading(torch.utils.data.Dataset[Fingerprints]):
+    def __init__(self, data: Any) -> None:
+        self._data = data
+
+    def __getitem__(self, index: int) -> Fingerprints:
+        return _of_samples(self._data)
+
+
+def _start_worker(start: Callable[[int], None], data: Any, number: int) -> None:
+    object.__setattr__(torch.utils.data.get_worker_info(), "dataset", data)
+    start(number)
+
+
+def _in_worker(loader: DataLoader[Any]) -> Fingerprints:
+    """A file that a dataset opened lazily in this process would be shared by all its workers."""
+    start = loader.worker_init_fn
+    reading = DataLoader(
+        _OneReading(loader.dataset),
+        batch_size=None,
+        sampler=[0],
+        num_workers=1,
+        timeout=loader.timeout,
+        worker_init_fn=start and functools.partial(_start_worker, start, loader.dataset),
+        multiprocessing_context=loader.multiprocessing_context,
+        generator=torch.Generator(),
+    )
+    found: Fingerprints
+    (found,) = reading
+    return found
+
+
+def _read_blocks(
+    length: int,
+    read: Callable[[int], Any],
+    *,
+    twice: bool,
+    before_block: Callable[[], None] = lambda: None,
+) -> Fingerprints:
+    stride = next(n for n in itertools.count(int(length * _GOLDEN)) if math.gcd(n, length) == 1)
+    found: Fingerprints = defaultdict(list)
+    unrepeatable: set[str] = set()
+    deadline, start = time.monotonic() + _SECONDS, 0
+    while start < length:
+        stop, readings = min(max(2 * start, _FIRST_BLOCK), length), []
+        for _ in range(1 + twice):
+            before_block()
+            fields: Fingerprints = defaultdict(list)
+            for position in range(start, stop):
+                if start and time.monotonic() > deadline:
+                    return {name: found[name] for name in found if name not in unrepeatable}
+                for name, value in _fields(read, position * stride % length):
+                    fields[name].append(value)
+            readings.append(fields)
+        first, last = readings[0], readings[-1]
+        unrepeatable |= {name for name in first | last if first[name] != last[name]}
+        for name in first if not start else list(found):
+            found[name].append(digest("".join(first[name]).encode()))
+        start = stop
+    return {name: found[name] for name in found if name not in unrepeatable}
+
+
+def _fields(read: Callable[[int], Any], index: int) -> list[tuple[str, str]]:
+    try:
+        sample = read(index)
+    except Exception:  # Training reports a bad sample, or skips it.
+        return []
+    if isinstance(sample, Mapping | tuple | list) and len(sample) <= _MOST_ITEMS:
+        items = sample.items() if isinstance(sample, Mapping) else enumerate(sample)
+        return [(f"'s field {name}", digest_of(value)) for name, value in items]
+    return [("", digest_of(sample))]
+
+
+def _reachable(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
+    """The random generators among the attributes of a dataset and of its transforms."""
+    if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
+        yield value
+    elif depth and id(value) not in seen and not isinstance(value, type):
+        seen.add(id(value))
+        inner = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
+        for item in itertools.islice(
+            inner.values() if isinstance(inner, dict) else inner, _MOST_ITEMS
+        ):
+            yield from _reachable(item, depth - 1, seen)
+
+
+@contextlib.contextmanager
+def _restored(generators: list[Any]) -> Iterator[Callable[[], None]]:
+    """Give a function that seeds the generators, and put their states back at the end."""
+    with contextlib.ExitStack() as stack:
+        seeders = [_keep_state(generator, stack) for generator in generators]
+
+        def seed() -> None:
+            for seeder in seeders:
+                seeder()
+
+        yield seed
+
+
+def _keep_state(generator: Any, stack: contextlib.ExitStack) -> Callable[[], object]:
+    """Have `stack` put the generator's state back, and return a function that seeds it."""
+    if isinstance(generator, np.random.Generator):
+        bits = generator.bit_generator
+        stack.callback(setattr, bits, "state", bits.state)
+        return functools.partial(setattr, bits, "state", type(bits)(0).state)
+    if isinstance(generator, random.Random):
+        stack.callback(generator.setstate, generator.getstate())
+    else:
+        stack.callback(generator.set_state, generator.get_state())
+    is_torchs = isinstance(generator, torch.Generator)
+    return functools.partial(generator.manual_seed if is_torchs else generator.seed, 0)

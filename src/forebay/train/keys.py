@@ -1,0 +1,67 @@
+"""The key of each sample in a loader's batches, in whatever order the loader gives them."""
+
+import copy
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset, SequentialSampler, Subset
+
+from forebay.diagnosis.watching import Watched
+from forebay.errors import UsageError
+from forebay.loader.loader import Loader
+
+
+def with_keys(loader: Iterable[Any]) -> Iterator[tuple[Any, list[Any] | None]]:
+    """Yield each batch with its samples' keys, or with `None` if their places are their keys."""
+    if isinstance(loader, Watched):
+        loader = loader._iterable
+    data = getattr(loader, "dataset", None)
+    key = _key_in(data)
+    if isinstance(loader, Loader):
+        for batch in loader:
+            yield batch, list(map(key, loader._last_indices.tolist()))
+    elif isinstance(loader, DataLoader) and not isinstance(data, IterableDataset):
+        for batch, indices in _with_indices(loader):
+            yield batch, None if indices is None else list(map(key, indices))
+    elif isinstance(data, IterableDataset) or _is_sequential(loader):
+        yield from ((batch, None) for batch in loader)
+    else:
+        raise _unknown_order(loader)
+
+
+def _key_in(data: Any) -> Callable[[Any], Any]:
+    """A sample of a subset has the key that it has in the whole."""
+    if isinstance(data, Subset):
+        whole = _key_in(data.dataset)
+        return lambda index: whole(data.indices[index])
+    key = getattr(data, "key", None)
+    return key if callable(key) else _plain  # type: ignore[no-any-return]
+
+
+def _plain(index: Any) -> Any:
+    return operator.index(index) if hasattr(index, "__index__") else index
+
+
+def _is_sequential(loader: Any) -> bool:
+    return isinstance(getattr(loader, "sampler", None), SequentialSampler | None)
+
+
+def _with_indices(loader: DataLoader[Any]) -> Iterator[tuple[Any, Any]]:
+    """Draw the sampler's order once, and have a copy of the loader follow it."""
+    if loader.batch_sampler is None and _is_sequential(loader):  # The dataset holds batches.
+        return ((batch, None) for batch in loader)
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    order = list(getattr(loader, name))
+    if not all(isinstance(indices, Iterable) for indices in order):
+        raise _unknown_order(loader)
+    fixed = copy.copy(loader)
+    vars(fixed).update({name: order, "in_order": True, "_iterator": None})
+    return zip(fixed, order, strict=True)
+
+
+def _unknown_order(loader: Any) -> UsageError:
+    return UsageError(
+        f"fb.predict cannot tell which samples are in each batch of this {type(loader).__name__}, "
+        "so it cannot give the answers their keys.\nPass a loader that does not shuffle."
+    )
