@@ -13,8 +13,8 @@ from torch.utils.data import TensorDataset
 import forebay as fb
 from forebay.errors import DataError, ForebayWarning, UsageError
 from forebay.train.batches import Batch
-from forebay.train.criterion import BatchLoss
 from forebay.train.metrics import Tally
+from forebay.train.reduction import BatchLoss, Reduction
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no better than")
 
@@ -143,7 +143,7 @@ def test_top_five_and_the_auc_of_many_scores_agree_with_scikit_learn():
                 "classes",
                 part[0],
                 Batch(None, part[1], len(part[1])),
-                BatchLoss(torch.tensor(0), 1),
+                BatchLoss(torch.tensor(0), Reduction(1)),
             )
         expected = (
             roc_auc_score(y, scores.diff())

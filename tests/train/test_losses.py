@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import forebay as fb
-from forebay.errors import DataError, ForebayWarning, UsageError
+from forebay.errors import DataError, UsageError
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no better than")
 
@@ -114,15 +114,6 @@ def test_a_loss_that_cannot_be_right_is_refused(loss, message, tmp_path):
         fb.fit(nn.Linear(3, 3), [(X[:3], X[:3, 0])], output=tmp_path, loss=loss)
 
 
-def test_means_with_different_divisors_bring_one_warning(tmp_path):
-    def loss(scores, y):
-        return F.cross_entropy(scores, y, WEIGHT) + F.cross_entropy(scores, y)
-
-    with pytest.warns(ForebayWarning, match="different divisors") as caught:
-        fb.fit(nn.Linear(3, 3), [(X, LABELS)], output=tmp_path, loss=loss, epochs=2)
-    assert len(caught) == 1
-
-
 def test_two_ranks_take_the_step_of_one_batch(tmp_path):
     code = """
         import copy, json, os, torch, forebay as fb
@@ -134,8 +125,13 @@ def test_two_ranks_take_the_step_of_one_batch(tmp_path):
         torch.manual_seed(0)
         x, y = torch.randn(9, 3), torch.tensor([2, 2, 2, 2, 0, 1, 1, 2, 1])
         data, errors = torch.utils.data.TensorDataset(x, y), []
-        for reduction in ("mean", "sum"):
-            loss = nn.CrossEntropyLoss(torch.arange(1.0, 4), ignore_index=2, reduction=reduction)
+        options = {"weight": torch.arange(1.0, 4), "ignore_index": 2}
+        losses = {
+            "mean": nn.CrossEntropyLoss(**options),
+            "sum": nn.CrossEntropyLoss(**options, reduction="sum"),
+            "masked": lambda s, y: (s.square().sum(1) * (y < 2)).sum() / (y < 2).sum(),
+        }
+        for reduction, loss in losses.items():
             start = copy.deepcopy(model := nn.Linear(3, 3))
             loss(start(x), y).backward()
             found = fit(
@@ -144,6 +140,12 @@ def test_two_ranks_take_the_step_of_one_batch(tmp_path):
             ).metrics["loss"]
             errors.append((start.weight - start.weight.grad - model.weight).abs().max().item())
             errors.append(abs(found / loss(model(x), y).item() - 1))
+        def root(s, y):
+            return (s[:, 0] - y).square().mean().sqrt()
+        found = fit(
+            model, fb.Loader(data, 2), fb.Loader(data, 2), output="root", epochs=1, eval_loss=root
+        ).metrics["loss"]
+        errors.append(abs(found / root(model(x), y).item() - 1))
         distributed.destroy_process_group()
         if child:
             print(json.dumps(errors), flush=True)

@@ -1,7 +1,7 @@
 """From a loader's batch to a call of the model, and from what that returns to scores."""
 
-import functools
-import inspect
+import contextlib
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -10,10 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from forebay.errors import UsageError
+from forebay.train.class_axis import SECOND, axes_that_fit, axis_of_model
+from forebay.train.modes import evaluating
+from forebay.train.signatures import Signature, unwrapped
 from forebay.train.tensors import IGNORED, device_of
 
 _TARGETS = ("labels", "label", "y", "target", "targets", "mask")
 _WHOLE_SAMPLES = ("batch", "sample", "samples")
+_FOR_THE_LOSS = ("sample_weight", "sample_weights", "loss_weight", "loss_weights", "loss_mask")
+_UNEXPECTED = re.compile(r"unexpected keyword argument '(\w+)'")
 
 
 class Batch(NamedTuple):
@@ -63,45 +68,110 @@ class ModelAdapter:
     """Knows how one model takes its batches."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.device, self._model = device_of(model), getattr(model, "_orig_mod", model)
+        self.device, self._model = device_of(model), model
+        self._signature = Signature.of(model)
+        self.is_compiled = any(
+            "_orig_mod" in module._modules
+            or module._compiled_call_impl is not None
+            or hasattr(getattr(module, "forward", None), "_torchdynamo_orig_callable")
+            for module in model.modules()
+        )
         self._takes_views: bool | None = None
-
-    @functools.cached_property
-    def _parameters(self) -> list[str]:
-        try:
-            return list(inspect.signature(self._model.forward).parameters)
-        except ValueError:  # TorchScript.
-            return []
+        self._class_axis: int | None = None
+        self._refused: set[str] = set()
+        """Fields that a wrapper with `**kwargs` handed to a model that does not take them."""
+        self._harmless: set[str] = set()
+        """Fields that were found to be of no use to the model or the loss."""
 
     def split(self, batch: Any, *, labelled: bool = True) -> Batch:
         """On the model's device, with uint8 inputs scaled to 0..1."""
+        target = None
         if isinstance(batch, tuple | list) and len(batch) >= 1 + labelled:
+            if labelled and len(batch) > 2:
+                self._check_further_parts(batch)
             x, y = batch[0], self._moved(batch[1], scales=False) if labelled else None
         elif isinstance(batch, Mapping):
-            name = next((name for name in _TARGETS if name in batch), None)
-            x, y = batch, self._moved(batch[name], scales=False) if name else None
-            x = {key: value for key, value in x.items() if key != name or key in self._parameters}
-            if name in x:
-                x[name] = _Moved(y)
+            x, y = dict(batch), None
+            if target := next((name for name in _TARGETS if name in batch), None):
+                y = self._moved(batch[target], scales=False)
+                x[target] = _Moved(y)
         elif labelled:
             raise UsageError(
                 f"fit needs batches of (x, y), or dicts, and got a {type(batch).__name__}."
             )
         else:
             x, y = batch, None
-        x = self._moved(self._chosen(x) if isinstance(x, Mapping) else x, scales=True)
+        if isinstance(x, Mapping):
+            x = self._chosen(x, target, labelled=labelled)
+        x = self._moved(x, scales=True)
         return Batch(x, y, len(y) if isinstance(y, Tensor) and y.ndim else _length(x))
 
-    def _chosen(self, fields: Mapping[str, Any]) -> Any:
-        """The fields that `forward` names; else the one that has features; else all."""
-        named = Keywords({key: value for key, value in fields.items() if key in self._parameters})
-        if named.keys() - set(_TARGETS):
-            return named
-        fields = {name: value for name, value in fields.items() if not isinstance(value, _Moved)}
-        if set(self._parameters[:1]) & set(_WHOLE_SAMPLES):
-            return fields
-        inputs = [value for value in fields.values() if getattr(value, "ndim", 0) > 1]
-        return fields.get("x", inputs[0] if len(inputs) == 1 else fields)
+    def _check_further_parts(self, batch: Any) -> None:
+        """After `x` and `y` may come what identifies the samples, but no input or target."""
+        may_be_input = getattr(batch[1], "ndim", 0) > 1 and len(self._signature.names) > 1
+        for part in batch[2:]:
+            if isinstance(part, Tensor) and (
+                may_be_input or part.ndim > 1 or part.is_floating_point()
+            ):
+                raise UsageError(
+                    f"The batch has {len(batch)} parts, and only the first would reach the model "
+                    "and the second the loss.\nGive batches of (x, y), or dicts with the names of "
+                    'the arguments of forward and the target as "labels".'
+                )
+
+    def _chosen(self, fields: Mapping[str, Any], target: str | None, *, labelled: bool) -> Any:
+        """The fields that `forward` takes by name; else the one that has features; else all."""
+        signature = self._signature
+        inputs = {name: value for name, value in fields.items() if name != target}
+        names = {*signature.names, *(() if signature.required else signature.inner_names)}
+        chosen: Any
+        if (names & inputs.keys()) - set(_TARGETS) or not signature.takes_position:
+            chosen = Keywords(
+                (name, value)
+                for name, value in fields.items()
+                if name in signature.names
+                or (signature.takes_any_name and name not in self._refused)
+            )
+        elif set(signature.names[:1]) & set(_WHOLE_SAMPLES):
+            return dict(fields)
+        else:
+            features = [name for name, value in inputs.items() if getattr(value, "ndim", 0) > 1]
+            if "x" not in inputs and len(features) != 1:
+                return inputs
+            first = "x" if "x" in inputs else features[0]
+            others = {
+                name: value
+                for name, value in fields.items()
+                if name != first
+                and (name in signature.names[1:] or (signature.takes_any_name and signature.names))
+                and name not in self._refused
+            }
+            if not others:
+                self._check_left_out(inputs, {first, *signature.names[:1]}, labelled=labelled)
+                return inputs[first]
+            chosen = Keywords({signature.names[0]: inputs.pop(first), **others})
+        self._check_left_out(inputs, chosen, labelled=labelled)
+        return chosen
+
+    def _check_left_out(self, fields: Mapping[str, Any], given: Any, *, labelled: bool) -> None:
+        for name, value in fields.items():
+            if name in given or name in self._harmless or not hasattr(value, "ndim"):
+                continue
+            if labelled and name in _FOR_THE_LOSS:
+                raise UsageError(
+                    f"The batch has the field {name!r}, which neither the model's forward nor the "
+                    f"loss would get.\nLet forward take {name}= and return the `loss`, or leave "
+                    "the field out of the batch."
+                )
+            if value.ndim > 1 and (
+                meant := self._signature.meant_by(name, {*given, *_TARGETS[:-1]})
+            ):
+                raise UsageError(
+                    f"The batch has the field {name!r}, which the model's forward does not take, "
+                    f"and nothing for its argument {meant!r}.\nRename the field to {meant!r}, or "
+                    "leave it out of the batch."
+                )
+            self._harmless.add(name)
 
     def _moved(self, value: Any, *, scales: bool) -> Any:
         if isinstance(value, np.ndarray):
@@ -112,7 +182,10 @@ class ModelAdapter:
         if isinstance(value, _Moved):
             return value.target
         if isinstance(value, Mapping):
-            fields = {name: self._moved(each, scales=scales) for name, each in value.items()}
+            fields = {
+                name: self._moved(each, scales=scales and not str(name).endswith(("mask", "_ids")))
+                for name, each in value.items()
+            }
             return Keywords(fields) if isinstance(value, Keywords) else fields
         if not isinstance(value, list | tuple):
             return value
@@ -124,7 +197,7 @@ class ModelAdapter:
         """Views go to the model as a list or, if it cannot take one, in turn."""
         x = batch.x
         if not isinstance(x, list):
-            return module(**x) if isinstance(x, Keywords) else module(x)
+            return self._call_by_name(module, x) if isinstance(x, Keywords) else module(x)
         if self._takes_views is None:
             try:
                 output = module(x)
@@ -140,9 +213,44 @@ class ModelAdapter:
                 return output
         return module(x) if self._takes_views else EachView(map(module, x))
 
+    def _call_by_name(self, module: nn.Module, fields: Keywords) -> Any:
+        """A wrapper with `**kwargs` gets the fields that the model inside it would get."""
+        try:
+            return module(**fields)
+        except TypeError as error:
+            found = _UNEXPECTED.search(str(error))
+            if not found or found[1] not in fields or found[1] in self._signature.inner_names:
+                raise
+        name = found[1]
+        self._check_left_out({name: fields.pop(name)}, fields, labelled=True)
+        self._refused.add(name)
+        return self._call_by_name(module, fields)
+
+    def class_axis(self, batch: Batch, scores: Tensor) -> int:
+        """The axis of `scores` that holds the classes: 1 or -1. It is found once for a model."""
+        if scores.ndim <= 2:
+            return SECOND
+        if self._class_axis is None:
+            axes = axes_that_fit(scores, batch.y)
+            self._class_axis = axes[0] if len(axes) == 1 else self._axis_of_model(batch, scores)
+        return self._class_axis
+
+    def _axis_of_model(self, batch: Batch, scores: Tensor) -> int:
+        def call(x: Any) -> Any:
+            found = logits_of(self(self._model, batch._replace(x=x)))
+            return found[0] if isinstance(found, EachView) else found
+
+        with evaluating(self._model, "float32"), self.uncompiled():
+            return axis_of_model(self._model, call, batch.x, scores)
+
+    def uncompiled(self) -> contextlib.AbstractContextManager[Any]:
+        if not self.is_compiled:
+            return contextlib.nullcontext()
+        return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
+
     def counted(self, batch: Batch) -> int:
-        """What the model's own loss is a mean over: the tokens that have a label, or samples."""
-        y, model = batch.y, self._model
+        """The tokens that have a label and that the model predicts, or else the samples."""
+        y, model = batch.y, unwrapped(self._model)
         if not isinstance(y, Tensor) or y.ndim != 2 or y.is_floating_point():
             return batch.size
         is_causal = getattr(model, "generation_config", None) and not getattr(
@@ -158,6 +266,8 @@ class _Moved(NamedTuple):
 
 
 def _length(x: Any) -> int:
+    if isinstance(x, Mapping) and "input_ids" in x:  # There may be more pictures than samples.
+        return _length(x["input_ids"])
     if isinstance(x, Mapping | list):
         return max(map(_length, x.values() if isinstance(x, Mapping) else x), default=0)
     return len(x) if isinstance(x, Tensor) and x.ndim else 0

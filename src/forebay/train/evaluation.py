@@ -1,10 +1,10 @@
 """One pass over held-out data, in which each sample counts once."""
 
-import contextlib
+import functools
 import math
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,29 +17,9 @@ from forebay.loader.loader import Loader
 from forebay.train.batches import Batch, EachView, ModelAdapter, first_rows, logits_of
 from forebay.train.criterion import Criterion
 from forebay.train.metrics import Tally
+from forebay.train.modes import evaluating as evaluating
 from forebay.train.ranks import Ranks
-from forebay.train.tensors import device_of, kind_of
-
-
-def autocast(device: torch.device, precision: str) -> contextlib.AbstractContextManager[Any]:
-    if precision == "float32":
-        return contextlib.nullcontext()
-    return torch.autocast(device.type, getattr(torch, precision))
-
-
-@contextlib.contextmanager
-def evaluating(model: nn.Module, precision: str) -> Iterator[None]:
-    """Leaves the modules' modes as they were, and the generator that training draws from."""
-    modes = [(module, module.training) for module in model.modules()]
-    device = device_of(model)
-    gpus = [device] if device.type == "cuda" else []
-    model.eval()
-    try:
-        with torch.no_grad(), torch.random.fork_rng(gpus), autocast(device, precision):
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
+from forebay.train.tensors import kind_of
 
 
 def has_views(loader: Any) -> bool:
@@ -57,7 +37,8 @@ def output_of(
     each = torch.stack(logits_of(output)).float()
     if outputs or each.ndim == 2 or each.shape[2] == 1:
         return each.mean(0)
-    return each.log_softmax(2).logsumexp(0) - math.log(len(each))
+    axis = adapter.class_axis(batch._replace(x=batch.x[:, 0]) if views else batch, each[0])
+    return each.log_softmax(axis % each[0].ndim + 1).logsumexp(0) - math.log(len(each))
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,32 +73,40 @@ class Evaluation:
                 if not size:
                     continue
                 own = Batch(x, y := self._renumbered(y), size)
-                output = output_of(model, adapter, own, views, self.criterion.outputs)
-                loss, scores = self.criterion(output, own, adapter), logits_of(output)
+                outputs = self.criterion.outputs
+                forward = functools.partial(output_of, model, adapter, own, views, outputs)
+                output, loss = self.criterion.for_evaluation(forward, own, adapter)
+                scores = logits_of(output)
                 tally.add(kind_of(self.criterion.outputs, scores, y, columns), scores, own, loss)
         if ranks and ranks.size > 1:
+            formula = tally.loss.formula
             tally, *others = ranks.gather(tally)
-            if (divided := is_divided(self.batches)) is None:
-                divided = not all(map(tally.agrees_with, others))
+            tally.loss.formula = formula
+            # A loader that divides nothing may still have been given other data on each rank.
+            divided = is_divided(self.batches) or not all(map(tally.agrees_with, others))
             for other in others if divided else ():
                 tally.join(other)
         if not (samples := int(tally.sums["samples"])):
             raise DataError("The evaluation loader gave no sample. It must start again each time.")
-        if not tally.sums["weight"]:
+        if not tally.loss.weight:
             raise DataError(
                 "The loss ignores every target of the evaluation data, or gives it no weight.\n"
                 "Check the loss's ignore_index and weight, or evaluate on other data."
             )
+        metrics = tally.metrics()
+        if ranks and ranks.size > 1:  # Only a rank that had a batch knows the loss's formula.
+            metrics["loss"] = ranks.gather(metrics["loss"])[0]
         seconds = time.perf_counter() - started
         counts = {"samples": samples, "batches": batches, "seconds": seconds}
-        return {**counts, "samples_per_s": samples / seconds, **tally.metrics()}
+        return {**counts, "samples_per_s": samples / seconds, **metrics}
 
     def _renumbered(self, y: Any) -> Any:
         """With the classes' numbers, or the columns of their targets, as they were in training."""
         if self.renumber is None:
             return y
         numbers = self.renumber.to(y.device)
-        if self.criterion.outputs and y.shape[1:] == numbers.shape != (1,):
+        has_columns = self.criterion.outputs or y.is_floating_point()
+        if has_columns and y.shape[1:] == numbers.shape != (1,):
             return y[:, numbers.argsort()]
         is_class = (y >= 0) & (y < len(numbers))
         return numbers[(y * is_class).long()].where(is_class, y)

@@ -21,6 +21,7 @@ from forebay.train.evaluation import Evaluation
 from forebay.train.interruption import Interruption
 from forebay.train.modes import training
 from forebay.train.ranks import Ranks
+from forebay.train.reduction import Agreement, refusal
 from forebay.train.resumable_loader import ResumableLoader
 from forebay.train.run_folder import BEST_NAME, RunFolder
 from forebay.train.settings import Settings
@@ -202,9 +203,14 @@ class Loop:
         stepper, counts, settings = self._stepper, self._counts, self._settings
         is_time = time.perf_counter() - self._saved_at >= settings.checkpoint_interval_secs
         own = stepper.samples, stepper.summed_loss, stepper.weight, stepper.sums
-        samples, loss, weight, sums, stop, save = self._ranks.sum(
-            *own, self._interruption.signal, is_time
+        samples, loss, weight, sums, stop, save, *agreement = self._ranks.sum(
+            *own, self._interruption.signal, is_time, *stepper.agreement.sums()
         )
+        if not Agreement(*agreement).holds():
+            raise refusal(
+                "The loss adds up means whose divisors are not in the same ratio in every batch, "
+                "as class weights or ignored targets in only one of them make it."
+            )
         if not math.isfinite(loss):
             raise self._diverged(f"The loss is {loss} at step {counts.step + 1:,}")
         divisor = 1 if sums else weight
@@ -364,7 +370,7 @@ class Loop:
     def _stop(self) -> None:
         self._save()
         self._progress.say(
-            f"Stopped and saved after step {self._counts.step:,}. Run again to go on."
+            f"Stopped and saved after step {self._counts.step:,}. {self._folder.how_to_resume}"
         )
         raise self._interruption.error()
 

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from forebay._system.arrays import Array
 from forebay.train.batches import Batch
-from forebay.train.criterion import BatchLoss
+from forebay.train.loss_sums import LossSums
 from forebay.train.precision import AveragePrecision
+from forebay.train.reduction import BatchLoss
 
 _EXACT_SCORES = 1 << 16
 _TOP = 5
@@ -28,6 +29,7 @@ class Tally:
     def __init__(self, has_columns: bool = False) -> None:
         self._has_columns = has_columns
         self.sums: dict[str, Any] = Counter()
+        self.loss = LossSums()
         self._labels: Counter[int] = Counter()
         # Columns of a score, and how many negatives and positives have it.
         self._ranked: list[Array] = []
@@ -37,9 +39,7 @@ class Tally:
     def add(self, kind: str, scores: Tensor, batch: Batch, loss: BatchLoss) -> None:
         y = batch.y
         self.sums["samples"] += batch.size
-        self.sums["loss"] += loss.value.item() * loss.weight
-        self.sums["weight"] += loss.weight
-        self.sums["summed_batches"] += loss.is_sum
+        self.loss.add(loss, batch.size)
         if kind == "chances":
             kind, scores = "labels", scores.double().logit()
         if kind == "soft classes":
@@ -101,18 +101,19 @@ class Tally:
     def agrees_with(self, other: "Tally") -> bool:
         """Whether both seem to be of the same samples."""
         counts = (self.sums["samples"], self._labels) == (other.sums["samples"], other._labels)
-        return counts and math.isclose(self.sums["loss"], other.sums["loss"], rel_tol=1e-5)
+        return counts and math.isclose(self.loss.by_samples, other.loss.by_samples, rel_tol=1e-5)
 
     def join(self, other: "Tally") -> None:
         for name, value in other.sums.items():
             self.sums[name] += value
+        self.loss.join(other.loss)
         self._labels += other._labels
         self._ranked += other._ranked
         self._precision.join(other._precision)
 
     def metrics(self) -> dict[str, float]:
         sums = self.sums
-        found = {"loss": sums["loss"] / (1 if sums["summed_batches"] else sums["weight"])}
+        found = {"loss": self.loss.value(sums["samples"])}
         if np.any(either := sums.get("predicted_and_present", 0)):
             found["f1"] = float(2 * sums["hits"].sum() / either.sum())
             if self._has_columns:

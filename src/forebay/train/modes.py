@@ -1,25 +1,86 @@
-"""Which of a model's modules are in training mode while it is trained."""
+"""Which of a model's modules are in training mode while it is trained, and while it is evaluated.
+
+Evaluation mode has two causes. The caller may have chosen it for one part, or a library may have
+set it on everything that it loaded, as `from_pretrained` does. A part that has weights to train is
+trained in training mode in both cases, with its dropout. These stay in evaluation mode:
+
+- a normalisation layer whose weights are frozen, or whose parent is in training mode;
+- any other part with no weight to train, such as a teacher or a fixed feature extractor, unless it
+  lies inside a transformers or PEFT model that is being trained and was in evaluation mode whole.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
+import torch
 from torch import nn
+
+from forebay.train.tensors import device_of
+
+
+def autocast(device: torch.device, precision: str) -> contextlib.AbstractContextManager[Any]:
+    if precision == "float32":
+        return contextlib.nullcontext()
+    return torch.autocast(device.type, getattr(torch, precision))
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module, precision: str) -> Iterator[None]:
+    """Leaves the modules' modes as they were, and the generator that training draws from."""
+    modes = [(module, module.training) for module in model.modules()]
+    device = device_of(model)
+    gpus = [device] if device.type == "cuda" else []
+    model.eval()
+    try:
+        with torch.no_grad(), torch.random.fork_rng(gpus), autocast(device, precision):
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def _has_trainable_weights(module: nn.Module) -> bool:
+    return any(weight.requires_grad for weight in module.parameters())
 
 
 def _is_frozen(module: nn.Module) -> bool:
     return {weight.requires_grad for weight in module.parameters()} == {False}
 
 
+def _keeps_statistics(module: nn.Module) -> bool:
+    """Whether this is a normalisation layer whose mode makes a difference."""
+    return "running_mean" in module._buffers
+
+
+def _kept_in_evaluation(module: nn.Module, *, is_singled_out: bool) -> Iterator[nn.Module]:
+    """`is_singled_out` says that the module's parent is in training mode."""
+    if hasattr(type(module), "get_base_model") and not module.get_base_model().training:  # type: ignore[operator]
+        # PEFT's wrapper is new, so its own mode says nothing about the model inside it.
+        is_singled_out, is_loaded = False, True
+    else:
+        is_loaded = not module.training and hasattr(type(module), "from_pretrained")
+    if is_loaded and _has_trainable_weights(module):
+        norms = filter(_keeps_statistics, module.modules())
+        yield from (norm for norm in norms if not norm.training and _is_frozen(norm))
+    elif not module.training and (
+        _is_frozen(module)
+        or (is_singled_out and (_keeps_statistics(module) or not _has_trainable_weights(module)))
+    ):
+        yield from (inner for inner in module.modules() if not inner.training)
+    else:
+        for child in module.children():
+            yield from _kept_in_evaluation(child, is_singled_out=module.training)
+
+
 @contextlib.contextmanager
 def training(model: nn.Module) -> Iterator[Callable[[], None]]:
-    """Gives a function that calls `model.train()`, but keeps frozen modules in evaluation mode.
+    """Gives a function that calls `model.train()`, but keeps frozen parts in evaluation mode.
 
-    Those are the ones that the caller left in that mode. If all were, as after `model.eval()`, that
-    singles out none, and it is the parts with no weight to train. At the end, all are put back.
+    At the end, every module that was in evaluation mode is put back in it.
     """
-    resting = frozen = [module for module in model.modules() if not module.training]
-    if is_all := len(resting) == len(list(model.modules())):
-        frozen = [inner for part in resting if _is_frozen(part) for inner in part.modules()]
+    resting = [module for module in model.modules() if not module.training]
+    frozen = list(_kept_in_evaluation(model, is_singled_out=False))
 
     def start() -> None:
         model.train()
@@ -29,7 +90,7 @@ def training(model: nn.Module) -> Iterator[Callable[[], None]]:
     try:
         yield start
     finally:
-        if is_all:
+        if len(resting) == len(list(model.modules())):
             model.eval()
         for module in resting:
             module.training = False

@@ -1,6 +1,7 @@
 """The optimiser's side of a run: gradients weighted by real counts, over batches and ranks."""
 
 import contextlib
+import functools
 import math
 from typing import Any
 
@@ -12,10 +13,11 @@ from torch.optim import Optimizer
 from forebay.memory.weights.tensor import in_order
 from forebay.train.average import Average
 from forebay.train.batches import Batch, ModelAdapter, logits_of
-from forebay.train.criterion import BatchLoss, Criterion
-from forebay.train.evaluation import autocast
+from forebay.train.criterion import Criterion
+from forebay.train.modes import autocast
 from forebay.train.ranks import Ranks
 from forebay.train.rates import LearningRates
+from forebay.train.reduction import Agreement, BatchLoss, Reduction
 from forebay.train.settings import Settings
 from forebay.train.tensors import device_of
 
@@ -43,6 +45,7 @@ class Stepper:
         if ranks.size > 1 and self._parallel is None:
             self._parallel = DistributedDataParallel(model)
         self._unit = 0.0
+        self._is_one_batch = settings.accumulate == 1 and ranks.size == 1
         self.discard()
 
     def discard(self) -> None:
@@ -50,6 +53,7 @@ class Stepper:
         self.optimizer.zero_grad()
         self.samples = self.batches = 0
         self.summed_loss = self.weight = 0.0
+        self.agreement = Agreement()
         self.sums = 0
         """How many of the batches' losses are sums, and not means."""
 
@@ -58,22 +62,26 @@ class Stepper:
         parallel = self._parallel
         with parallel.no_sync() if parallel and not is_last else contextlib.nullcontext():
             with self._offload, autocast(self.device, self._precision):
-                output = self.adapter(parallel or self.model, batch)
+                forward = functools.partial(self.adapter, parallel or self.model, batch)
                 if batch.size:
-                    loss = self.criterion(output, batch, self.adapter)
+                    is_alone = self._is_one_batch
+                    loss = self.criterion.for_step(forward, batch, self.adapter, is_alone=is_alone)
                 else:  # A rank with no sample must still take part in the exchange.
-                    scores = logits_of(output)
+                    scores = logits_of(forward())
                     views = scores if isinstance(scores, list) else [scores]
-                    loss = BatchLoss(sum(view.sum() for view in views) * torch.zeros(()), 0)
-                del output
-            value, weight = loss.value, loss.weight
+                    nothing = sum(view.sum() for view in views) * torch.zeros(())
+                    loss = BatchLoss(nothing, Reduction(0))
+            value, reduction = loss.value, loss.reduction
+            weight = reduction.weight
             # Reading it here, beside the weight, leaves a GPU's backward pass free to run ahead.
             self.summed_loss += value.item() * weight
             self._choose_unit(weight)
             weighted = value if weight == self._unit else value * (weight / (self._unit or 1))
             (self._scaler.scale(weighted) if self._scaler else weighted).backward()
         self.samples, self.batches = self.samples + batch.size, self.batches + 1
-        self.weight, self.sums = self.weight + weight, self.sums + loss.is_sum
+        self.weight, self.sums = self.weight + weight, self.sums + reduction.is_sum
+        if weight:
+            self.agreement.add(reduction)
 
     def _choose_unit(self, weight: float) -> None:
         """Gradients are summed in units of one batch, which keeps them in float16's range."""

@@ -24,9 +24,7 @@ def _is_one_number(scores: Tensor, y: Tensor) -> bool:
 
 
 def default_loss(scores: Tensor, y: Tensor) -> Tensor:
-    """Cross-entropy or, for one float a sample, the squared error."""
-    if scores.ndim == 3 and y.shape == scores.shape[:2] and y.shape[1] != scores.shape[2]:
-        scores, y = scores.flatten(0, 1), y.flatten()  # A language model's N×length×vocabulary.
+    """Cross-entropy over the second axis or, for one float a sample, the squared error."""
     if _is_one_number(scores, y):
         return functional.mse_loss(scores.reshape(-1).float(), y.reshape(-1).float())
     if y.is_cuda and not y.is_floating_point():

@@ -1,0 +1,224 @@
+"""Watches the calls that a loss makes to torch: what its means divide by, and what it compares.
+
+A mean is seldom over just the batch's length: cross-entropy divides by the summed class weights of
+the targets that it does not ignore, and the squared error by the number of elements. Watching the
+calls sees modules, subclasses, partials and lambdas alike.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from forebay.errors import UsageError
+from forebay.train.tensors import IGNORED
+from forebay.train.totals import Term
+from forebay.train.tracing import Rows, Trace
+
+_OVER_CLASSES = {functional.cross_entropy, functional.nll_loss}
+_ELEMENTWISE = {
+    functional.binary_cross_entropy,
+    functional.binary_cross_entropy_with_logits,
+    functional.gaussian_nll_loss,
+    functional.hinge_embedding_loss,
+    functional.huber_loss,
+    functional.kl_div,
+    functional.l1_loss,
+    functional.mse_loss,
+    functional.poisson_nll_loss,
+    functional.smooth_l1_loss,
+    functional.soft_margin_loss,
+}
+_OVER_ROWS = {
+    functional.multi_margin_loss,
+    functional.multilabel_margin_loss,
+    functional.multilabel_soft_margin_loss,
+}
+_LOSSES = _OVER_CLASSES | _ELEMENTWISE | _OVER_ROWS
+_OTHER_DIVISORS: dict[Any, Callable[[Tensor], int]] = {
+    functional.cosine_embedding_loss: lambda first: first[..., 0].numel(),
+    functional.ctc_loss: lambda first: first[0, ..., 0].numel(),
+    functional.margin_ranking_loss: Tensor.numel,
+    functional.triplet_margin_loss: lambda first: first[..., 0].numel(),
+    functional.triplet_margin_with_distance_loss: len,
+}
+_DIFFERENCES = ("sub", "subtract", "__sub__")
+_CASTS = ("float", "double", "long", "to", "type", "type_as", "contiguous")
+_RESHAPES = ("view", "view_as", "reshape", "reshape_as", "flatten", "squeeze", "unsqueeze")
+_OUTPUTS = {
+    "logits": ("bcewithlogitsloss", "binarycrossentropywithlogits", "multilabelsoftmarginloss"),
+    "probabilities": ("bceloss", "binarycrossentropy"),
+    "numbers": ("mseloss", "l1loss", "huberloss", "smoothl1loss"),
+}
+
+
+def outputs_for(name: str) -> str:
+    """What a model gives under the loss of this name. Scores of rival classes are ""."""
+    name = name.lower().replace("_", "")
+    return next((outputs for outputs, names in _OUTPUTS.items() if name in names), "")
+
+
+class LossRecorder(TorchFunctionMode):
+    """Notes each of torch's losses that reduces, and keeps each sample with its own target.
+
+    With no `scores`, it watches a model's `forward`, whose shapes it leaves as they are.
+    """
+
+    def __init__(self, scores: Any, y: Any, trace: Trace | None = None) -> None:
+        super().__init__()
+        self._trace = trace
+        self.calls: list[tuple[Tensor, float | None]] = []
+        """Each loss's value and its divisor, which for a sum is `None`."""
+        self.divisors: set[float] = set()
+        """Of the means over targets, which a penalty on the weights is not."""
+        self.counts_labels = True
+        """Whether every loss was a mean over those of the batch's labels that are not -100."""
+        self.ranks_samples = False
+        """Whether a cross-entropy had the samples' places as classes, as contrastive ones do."""
+        self.outputs: set[str] = set()
+        self.ignored: int | None = None
+        # Each with the tensors that are just it in another type or shape.
+        self._scores, self._y = [scores], [y]
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        options, name = kwargs or {}, getattr(func, "__name__", "")
+        if func in _LOSSES and len(args) > 1:
+            return self._call(func, args[0], args[1], args[2:], options)
+        if name in _DIFFERENCES and len(args) == 2:
+            if self._is_pair(*args):
+                args = args[0], _aligned(args[0], args[1])
+            elif self._is_pair(*args[::-1]):
+                args = _aligned(args[1], args[0]), args[1]
+        result = func(*args, **options)
+        if self._trace and func in _OTHER_DIVISORS and (reduction := _reduction(options)) != "none":
+            self.counts_labels = False
+            divisor = None if reduction == "sum" else _OTHER_DIVISORS[func](args[0])
+            self._trace.reduced(result, Term(divisor, (self._trace.size,)))
+        elif self._trace:
+            result = self._trace.note(func, args, options, result)
+        if args and (name in _CASTS or name in _RESHAPES):
+            for forms in (self._scores, self._y):
+                if _is_among(args[0], forms) and isinstance(result, Tensor):
+                    forms.append(result)
+        return result
+
+    def _is_pair(self, scores: Any, y: Any) -> bool:
+        return _is_among(scores, self._scores) and _is_among(y, self._y)
+
+    def _call(
+        self,
+        function: Callable[..., Tensor],
+        scores: Tensor,
+        y: Tensor,
+        rest: tuple[Any, ...],
+        options: dict[str, Any],
+    ) -> Tensor:
+        if function is functional.l1_loss and "weight" not in options:
+            options = options | _dropped_weight()
+        has_targets = function in _OVER_CLASSES or _is_among(y, self._y)
+        given = scores, y
+        if self._scores[0] is None:
+            pass
+        elif function in _ELEMENTWISE and has_targets:
+            y = _aligned(scores, y)
+        elif function in _ELEMENTWISE and _is_among(scores, self._y):
+            scores = _aligned(y, scores)  # The arguments are the other way round.
+        elif function in _ELEMENTWISE and scores.squeeze().shape == y.squeeze().shape:
+            y = _aligned(scores, y)
+        if _is_among(scores, self._scores):
+            self.outputs.add(outputs_for(function.__name__))
+            if function in _OVER_CLASSES and _is_among(y, self._y):
+                self.ignored = options["ignore_index"]
+        value, reduction = function(scores, y, *rest, **options), _reduction(options)
+        if reduction == "none":
+            return self._trace.note(function, given, {}, value) if self._trace else value
+        divisor: float | None = None
+        if reduction != "sum":
+            is_by_rows = reduction == "batchmean"
+            divisor = len(scores) if is_by_rows else _divisor(function, scores, y, options)
+            if not divisor:  # The mean of nothing is NaN, and so may its gradient be.
+                value = scores[:0].sum()
+            if has_targets:
+                self.divisors.add(divisor)
+        self.calls.append((value, divisor))
+        if self._trace and any(map(self._trace.form, given)):
+            self._trace.reduced(
+                value, Term(divisor, (len(scores) if scores.ndim else 1, y.numel()))
+            )
+            self._note_targets(function, self._trace.form(given[1]), y, options)
+        return value
+
+    def _note_targets(self, function: Any, form: Any, y: Tensor, options: dict[str, Any]) -> None:
+        is_over_classes = function in _OVER_CLASSES and not y.is_floating_point()
+        self.counts_labels &= (
+            is_over_classes
+            and isinstance(form, Rows)
+            and form.is_labels
+            and options.get("weight") is None
+            and (options["ignore_index"], _reduction(options)) == (IGNORED, "mean")
+        )
+        if is_over_classes and form is None and y.ndim == 1:
+            self.ranks_samples |= len(y.unique()) == len(y) > 1
+
+
+def _is_among(tensor: Any, forms: list[Any]) -> bool:
+    return any(tensor is form for form in forms)
+
+
+def _dropped_weight() -> dict[str, Tensor]:
+    """`l1_loss` alone does not hand its `weight` on to a mode, so it is read from the call."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not functional.l1_loss.__code__:
+        frame = frame.f_back
+    weight = frame.f_locals.get("weight") if frame else None
+    return {} if weight is None else {"weight": weight}
+
+
+def _aligned(scores: Tensor, y: Tensor) -> Tensor:
+    """`y` in a shape that broadcasting cannot set against the scores of other samples."""
+    if scores.ndim == y.ndim:  # Whatever is broadcast then was lined up by the caller.
+        return y
+    if scores.squeeze().shape == y.squeeze().shape:
+        return y.reshape(scores.shape)
+    if scores.shape[:1] != y.shape[:1]:  # Such as several predictions, each for the whole batch.
+        return y
+    raise UsageError(
+        f"The loss compares element by element, but the model's output has shape "
+        f"{tuple(scores.shape)} and the targets have shape {tuple(y.shape)}.\n"
+        "Give the model one output for each target value or, for classes, use cross-entropy."
+    )
+
+
+def _reduction(options: dict[str, Any]) -> str:
+    """torch's two older arguments still overrule `reduction`."""
+    averages, reduces = options.get("size_average"), options.get("reduce")
+    if averages is None and reduces is None:
+        return str(options.get("reduction", "mean"))
+    return "none" if reduces is False else "sum" if averages is False else "mean"
+
+
+def _places(scores: Tensor) -> int:
+    """How many sets of classes' scores there are: samples, or their pixels or tokens."""
+    return scores.numel() // max(scores.shape[scores.ndim > 1], 1)
+
+
+def _divisor(function: Any, scores: Tensor, y: Tensor, options: dict[str, Any]) -> float:
+    weight = options.get("weight")
+    if function in _OVER_CLASSES:
+        if y.is_floating_point():
+            return _places(scores)
+        counted = y.long() != options["ignore_index"]
+        if weight is None:
+            return int(counted.sum())
+        return float((weight.detach()[y.long() * counted] * counted).sum())
+    if function in _OVER_ROWS:
+        return len(scores) if scores.ndim > 1 else 1
+    if weight is not None and function in (functional.mse_loss, functional.l1_loss):
+        return float(weight.detach().sum())
+    return int(torch.Size(torch.broadcast_shapes(scores.shape, y.shape)).numel())

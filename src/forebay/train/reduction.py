@@ -1,0 +1,235 @@
+"""How one batch's loss counts among those of other batches: as a sum, or as a mean with a weight.
+
+The trace of the loss gives the answer. Where it has a doubt, the loss is tried on two pieces of the
+batch, and an answer stands only if the pieces' losses combine into that of the whole.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from forebay.errors import UsageError
+from forebay.train.batches import EachView
+from forebay.train.totals import Term, Total, compute
+from forebay.train.tracing import Trace
+
+_TOLERANCE = 1e-4
+_OF_A_SUM = -0.5
+
+
+@dataclass(frozen=True)
+class Reduction:
+    weight: float
+    """What the mean has divided by. For a sum, 1."""
+    is_sum: bool = False
+    proportions: float = 1.0
+    """A number that stands for the ratios between the divisors of the loss's terms. One weight
+    serves all of the terms only among batches that agree in it."""
+
+
+SUM = Reduction(1, is_sum=True, proportions=_OF_A_SUM)
+
+
+@dataclass(frozen=True)
+class BatchLoss:
+    value: Tensor
+    reduction: Reduction
+    ignored: int | None = None
+    """The label that the loss passes over."""
+    is_exact: bool = True
+    """Whether the reduction is known to give the loss of one large batch."""
+    formula: Any = None
+    parts: list[tuple[Tensor, float | None]] | None = None
+    """In evaluation, the sums and means over the batch from which `formula` gives the value."""
+
+    def with_formula(self, trace: Trace, value: Tensor) -> "BatchLoss":
+        total = trace.form(value)
+        if not isinstance(total, Total) or total.formula is None:
+            return self
+        return dataclasses.replace(self, formula=total.formula, parts=trace.parts)
+
+
+@dataclass
+class Agreement:
+    """Tells whether batches agree in their proportions, from sums that ranks can add up."""
+
+    batches: float = 0
+    total: float = 0
+    squares: float = 0
+
+    def add(self, reduction: Reduction) -> None:
+        self.batches += 1
+        self.total += reduction.proportions
+        self.squares += reduction.proportions**2
+
+    def sums(self) -> tuple[float, float, float]:
+        return self.batches, self.total, self.squares
+
+    def holds(self) -> bool:
+        return self.batches * self.squares - self.total**2 <= 1e-11 * self.batches * self.squares
+
+
+def refusal(cause: str) -> UsageError:
+    return UsageError(
+        f"{cause} So a step of several batches, by accumulate= or on several ranks, would not "
+        "equal one large batch.\nTo combine the batches' losses all the same, pass "
+        'loss_reduction="mean" to weight them by their samples, "tokens" to weight them by their '
+        'labels that are not -100, or "sum" to add them.'
+    )
+
+
+def _count_among(term: Term, counts: set[float]) -> float | None:
+    """The one number that the sum was divided by and that is among the counts."""
+    found = [n for n in term.divided_by if any(abs(n - count) < 1e-3 for count in counts)]
+    return found[0] if len(found) == 1 else None
+
+
+def read(trace: Trace, value: Tensor, *, in_model: bool) -> tuple[Reduction | None, bool]:
+    """What the trace shows, and whether a plain number in it may depend on the batch's length.
+
+    A model's own loss cannot be tried on pieces. There, a sum that is divided by the number of its
+    values, or of their rows, is a mean.
+    """
+    total = trace.form(value)
+    if total is None and not value.grad_fn and not value.item():
+        return Reduction(0), False  # A loss may return a plain zero for a batch with no target.
+    if not isinstance(total, Total) or total.terms is None or total.is_clamped:
+        return None, False
+    divisors, is_doubtful = [], trace.may_scale_by_size and not in_model
+    for term in total.terms:
+        divisor, numbers = term.divisor, [*term.divided_by, *term.multiplied_by]
+        if divisor is None and term.divided_by == (1,) and trace.size > 1 and not value.item():
+            divisor = 0  # It has divided by max(count, 1).
+        elif divisor is None:
+            certain = {trace.size, *term.sizes, *trace.counts} if in_model else trace.counts
+            if (divisor := _count_among(term, certain)) is not None:
+                numbers.remove(divisor)
+            elif term.divided_by and (trace.counts or trace.has_read_shape):
+                is_doubtful = True
+        if not in_model:
+            is_doubtful |= any(map(trace.may_be_size, numbers))
+        divisors.append(divisor)
+    means = [max(each, 1e-9) for each in divisors if each is not None]
+    if len(means) < len(divisors):
+        return (None if means or total.has_constant else SUM), is_doubtful
+    ratios = (math.sqrt(k + 1) * math.log(each / means[0]) for k, each in enumerate(means))
+    weight = sum(each or 0 for each in divisors)
+    return Reduction(weight, proportions=len(means) + sum(ratios)), is_doubtful
+
+
+def _rows(value: Any, size: int, pick: Callable[[Tensor], Tensor]) -> Any:
+    """A copy with some of the samples, in at least float32 so that rounding hides nothing."""
+
+    def picked(tensor: Tensor) -> Tensor:
+        tensor = pick(tensor.detach()) if tensor.shape[:1] == (size,) else tensor.detach()
+        is_short = tensor.is_floating_point() and tensor.element_size() < 4
+        return tensor.float() if is_short else tensor.clone()
+
+    if isinstance(value, EachView):
+        return EachView(_rows(each, size, pick) for each in value)
+    return tree_map_only(Tensor, picked, value)
+
+
+class Trials:
+    """Tries a loss on pieces of a batch. `traced` calls the loss and gives its value and trace."""
+
+    def __init__(self, traced: Callable[[Any, Any, int], tuple[Tensor, Trace]]) -> None:
+        self._traced = traced
+        self._way: str | None = None
+        """The way of combining that held in the first trial. Every batch must keep to it, or the
+        batches' weights would be in different units."""
+        self._settled: set[Any] = set()
+
+    def _run(
+        self, scores: Any, y: Any, size: int, pick: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, Trace] | None:
+        device = y.device if isinstance(y, Tensor) else torch.device("cpu")
+        with (
+            torch.no_grad(),
+            torch.random.fork_rng([device] if device.type == "cuda" else []),
+            torch.autocast(device.type, enabled=False),
+        ):
+            try:
+                length = len(pick(torch.empty(size)))
+                return self._traced(_rows(scores, size, pick), _rows(y, size, pick), length)
+            except Exception:  # A loss may need the very batch that it was written for.
+                return None
+
+    def reduction(self, scores: Any, y: Any, value: Tensor, trace: Trace) -> Reduction | None:
+        """`None` if batches do not combine."""
+        found, is_doubtful = read(trace, value, in_model=False)
+        total = trace.form(value)
+        is_unseen = not isinstance(total, Total) and found is None
+        depends_on_values = trace.may_mix_samples or trace.picks_samples or is_unseen
+        if not (is_doubtful or depends_on_values):
+            return found
+        is_nonlinear = isinstance(total, Total) and total.terms is None
+        if is_nonlinear and not trace.picks_samples:
+            return None
+        ways, key = _ways(trace, value), (trace.size, getattr(y, "shape", None))
+        if depends_on_values or key not in self._settled:
+            holding = self._ways_that_hold(scores, y, trace.size)
+            if self._way is None and holding and not {"sum", "samples"} <= set(holding):
+                self._way = holding[0]
+            if (self._way or "samples") not in holding:
+                return None
+            if self._way:
+                self._settled.add(key)
+        return ways.get(self._way or next(iter(ways)))
+
+    def _ways_that_hold(self, scores: Any, y: Any, size: int) -> list[str]:
+        cut = max(size // 3, 1)
+        picks = [torch.clone, lambda rows: rows[:cut], lambda rows: rows[cut:]]
+        if size == 1:
+            picks = [_doubled, torch.clone, torch.clone]
+        runs = [run for pick in picks if (run := self._run(scores, y, size, pick))]
+        if len(runs) < len(picks):
+            return []
+        whole, first, second = (value.item() for value, _ in runs)
+        of_whole, of_first, of_second = (_ways(trace, value) for value, trace in runs)
+        holding = []
+        for way in (way for way in of_whole if way in of_first and way in of_second):
+            one, other = of_first[way], of_second[way]
+            combined = first * one.weight + second * other.weight
+            combined /= 1 if one.is_sum else (one.weight + other.weight) or 1
+            if abs(combined - whole) <= _TOLERANCE * max(abs(first), abs(second), abs(whole)):
+                holding.append(way)
+        return holding
+
+    def has_true_formula(self, scores: Any, y: Any, value: Tensor, trace: Trace) -> bool:
+        """Whether the formula, given each sum twice, gives the loss of the batch taken twice."""
+        total = trace.form(value)
+        if not isinstance(total, Total) or total.formula is None:
+            return False
+        if trace.may_mix_samples or trace.picks_samples:
+            return False
+        if not (trace.counts or trace.has_read_shape):
+            return True
+        run = self._run(scores, y, trace.size, _doubled)
+        parts = [part * 2 if divisor is None else part for part, divisor in trace.parts]
+        expected = float(compute(total.formula, dict(enumerate(parts))))
+        return run is not None and math.isclose(run[0].item(), expected, rel_tol=_TOLERANCE)
+
+
+def _doubled(rows: Tensor) -> Tensor:
+    return torch.cat([rows, rows])
+
+
+def _ways(trace: Trace, value: Tensor) -> dict[str, Reduction]:
+    """The ways in which a loss might combine, with the likeliest first."""
+    ways = {}
+    found, _ = read(trace, value, in_model=False)
+    if not trace.picks_samples:
+        if found and not found.is_sum:
+            ways["traced"] = found
+        total = trace.form(value)
+        terms = total.terms if isinstance(total, Total) else None
+        if found and found.is_sum and terms and terms[0].divided_by:
+            ways["number"] = Reduction(math.prod(terms[0].divided_by))
+    return ways | {"samples": Reduction(trace.size), "sum": SUM}
