@@ -107,6 +107,35 @@ def test_a_task_on_each_machine_may_start_several_ranks(join, monkeypatch):
     assert (present_rank(), local_ranks()) == ((5, 8), 4)
 
 
+@pytest.mark.parametrize(
+    ("settled_by", "expected"),
+    [
+        ("group", [2, 3]),
+        ("address", [2, 3]),
+        ("arguments", [0, 1, 2, 3]),
+        ("variables", [0, 1, 2, 3]),
+    ],
+)
+def test_sruns_tasks_are_ranks_only_if_something_else_says_so(
+    settled_by, expected, join, monkeypatch
+):
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    for name, value in {"STEP_ID": 0, "PROCID": 1, "NTASKS": 2}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    loader = fb.Loader(range(4), 2)
+    with pytest.raises(UsageError, match=r"(?s)task 1 of the 2.*rank=0 and world_size=1"):
+        epoch(loader)
+    if settled_by == "group":
+        join(1, 2)
+    elif settled_by == "address":
+        monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    elif settled_by == "arguments":
+        loader = fb.Loader(range(4), 2, rank=0, world_size=1)
+    else:
+        monkeypatch.setenv("RANK", "0"), monkeypatch.setenv("WORLD_SIZE", "1")
+    assert [index for batch in epoch(loader) for index in batch] == expected
+
+
 def test_fit_refuses_tasks_that_cannot_meet(monkeypatch, tmp_path):
     monkeypatch.delenv("MASTER_ADDR", raising=False)
     for name, value in STEP.items():

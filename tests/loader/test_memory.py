@@ -87,14 +87,13 @@ def test_an_idle_loader_stops_reading(large):
         assert disk_bytes() - before < BUDGET
 
 
-def test_the_next_epoch_is_begun_before_it_is_asked_for():
-    seen = []
-    with fb.Loader(range(6), 2, transform=lambda x: seen.append(x) or x) as loader:
+def test_a_packs_next_epoch_is_begun_before_it_is_asked_for(packed):
+    with fb.Loader(packed, 50, transform=T.CenterCrop(8)) as loader:
         list(loader)
-        deadline = time.monotonic() + 30
-        while seen.count(0) + seen.count(1) < 4 and time.monotonic() < deadline:
+        ready, deadline = loader._engine._pipeline._ready, time.monotonic() + 30
+        while 3 not in ready and time.monotonic() < deadline:
             time.sleep(0.01)
-        assert seen.count(0) == seen.count(1) == 2
+        assert ready[3].reported.tolist() == list(range(50))
 
 
 def test_the_hot_set_gives_way_to_another_loader_and_comes_back(large, packed):

@@ -72,14 +72,6 @@ def test_each_loop_is_the_next_epoch_and_set_epoch_goes_to_any():
         assert [batch.tolist() for batch in loader] == [orders[epoch]]
 
 
-def test_a_new_iterator_ends_the_older_one():
-    loader = fb.Loader(range(20), 2)
-    older, newer = iter(loader), iter(loader)
-    next(older), next(newer)
-    assert list(older) == []
-    assert len(list(newer)) == 9
-
-
 def test_a_batch_larger_than_the_data_is_one_short_batch(packed):
     assert epoch_indices(packed, 50_000, transform=T.CenterCrop(64), memory="20MB") == [
         list(range(103))

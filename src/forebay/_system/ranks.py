@@ -49,6 +49,17 @@ def present_rank() -> tuple[int, int]:
     return group_rank() or _torchrun_rank() or _srun_rank() or (0, 1)
 
 
+def unconfirmed_rank() -> tuple[int, int] | None:
+    """The rank and the number of ranks, if only srun's variables say that there are several.
+
+    Such tasks may as well be the independent runs of a sweep.
+    """
+    if group_rank() or _torchrun_rank() or os.environ.get("MASTER_ADDR"):
+        return None
+    task = _srun_rank()
+    return task if task and task[1] > 1 else None
+
+
 def _tasks_here(tasks: int) -> int:
     """How many of srun's `tasks` are on this machine. Slurm lists them as in "4(x2),3"."""
     listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE")

@@ -237,9 +237,15 @@ def _is_crowded(trace: Trace) -> bool:
 
 
 _OTHER_JOBS = "Other processes fill the CPUs. Stop them, or give this job CPUs of its own."
+_IN_TURN = (
+    "Your dataset or transform is called one sample at a time, and print(loader) says why. "
+    "Give the loader processes=, or workers= if that code is safe on threads."
+)
 
 
 def _more_cpus(trace: Trace) -> str:
+    if trace.loader.get("calls_in_turn"):
+        return _IN_TURN
     if _signal(trace, "seconds"):
         if _is_crowded(trace):
             return _OTHER_JOBS

@@ -11,7 +11,9 @@ import numpy as np
 from forebay._keyed import derive
 from forebay._system.arrays import Array
 from forebay.data.stores.protocol import Extents, Store
-from forebay.loader.collate import batch_bytes, emptied, rows_of
+from forebay.loader.calls import ScratchInTurn
+from forebay.loader.collate import rows_of
+from forebay.loader.containers import batch_bytes, emptied
 from forebay.loader.memory import BatchMemory, Scratch, with_waiting
 from forebay.loader.output import Output
 from forebay.loader.producer import BadSampleError, Chunk, Producer, Records, Worker
@@ -83,7 +85,13 @@ class Assembler:
         (indices, reported), repeated = np.empty((2, count), np.int64), np.zeros(count, bool)
         return Batch(number, indices, reported, repeated, arrays, count)
 
-    def fill(self, task: Task, worker: Worker, stopped: threading.Event) -> None:
+    def fill(
+        self,
+        task: Task,
+        worker: Worker,
+        stopped: threading.Event,
+        wait_for_turn: Callable[[], None] | None = None,
+    ) -> None:
         group, batch, count = task.group, task.batch, len(task.keys)
         rows = slice(task.row, task.row + count)
         samples = batch.indices[rows], task.keys, task.prepared, task.in_prepared
@@ -103,9 +111,32 @@ class Assembler:
                 chunk.fail(row, problem)
         if not task.row:
             batch.key = task.keys[:1]
-        self._fill(chunk)
+        if wait_for_turn:
+            self._fill_in_turn(chunk, wait_for_turn)
+        else:
+            self._fill(chunk)
         batch.samples.update({task.row + row: each for row, each in chunk.samples.items()})
         batch.failures.update({task.row + row: error for row, error in chunk.failures.items()})
+
+    def _fill_in_turn(self, chunk: Chunk, wait_for_turn: Callable[[], None]) -> None:
+        """A store's samples are decoded at once, and only the user's code waits for its turn."""
+        plan = self.producer.plan
+
+        def finish(row: int, given: Any, is_started: bool) -> None:
+            wait_for_turn()
+            if not chunk.stopped.is_set():
+                chunk.worker.begin("transform", int(chunk.indices[row]))
+                run = plan.finish if is_started else plan.apply
+                chunk.keep(row, run(given, chunk.keys[row : row + 1], chunk.scratch.reserve))
+
+        if self.producer.store is None:
+            wait_for_turn()
+        else:
+            chunk.send, chunk.scratch = finish, ScratchInTurn(chunk.scratch, wait_for_turn)
+        try:
+            self._fill(chunk)
+        finally:
+            chunk.send = None
 
     def _charge(self, batch: Batch, nbytes: int, samples: int) -> None:
         with self._lock:

@@ -6,7 +6,7 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.options import whole
-from forebay._system.ranks import present_rank
+from forebay._system.ranks import present_rank, unconfirmed_rank
 from forebay.errors import UsageError
 
 
@@ -29,6 +29,18 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
         rank, world_size = present_rank()
     world_size = whole("world_size", world_size, 1)
     return whole("rank", rank, 0, world_size - 1), world_size
+
+
+def check_rank_is_meant() -> None:
+    """Before a loop whose rank was not given. Until then, a process group may still be made."""
+    if task := unconfirmed_rank():
+        raise UsageError(
+            f"This process is task {task[0]} of the {task[1]} that srun started, and there is no "
+            "process group and no MASTER_ADDR, so the loader cannot tell whether the tasks share "
+            "the data.\nIf they do, make the process group before the loop, or pass "
+            f"rank={task[0]} and world_size={task[1]}. If each task needs all of the data, pass "
+            "rank=0 and world_size=1, or set RANK=0 and WORLD_SIZE=1."
+        )
 
 
 class Steps:

@@ -11,6 +11,7 @@ import faulthandler
 import importlib
 import mmap
 import os
+import pickle
 import queue
 import random
 import signal
@@ -21,6 +22,7 @@ import threading
 import time
 import traceback
 import warnings
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
@@ -46,6 +48,7 @@ DUMP_SIGNAL = signal.SIGUSR2
 _PR_SET_PDEATHSIG = 1
 # Beyond the number of any step. Each generator has its own, since all three are Mersenne Twisters.
 _SEEDS = 2**63, 2**63 + 1, 2**63 + 2
+_OWN_SEEDS = 2**63 + 2**32
 # The threads that receive and send wait this long for the GIL.
 _SWITCH_SECONDS = 0.001
 
@@ -150,9 +153,9 @@ def _travels(value: Any) -> bool:
 
 
 class _Runner:
-    def __init__(self, job: Job, place: mmap.mmap) -> None:
-        self._job, self._place = job, place
-        self._plan, self._worker = Plan(job.entries, job.spec), Worker()
+    def __init__(self, job: Job, generators: list[Any], place: mmap.mmap) -> None:
+        self._place, self._worker = place, Worker()
+        self._take_job(job, generators)
         self._outcome = Outcome()
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)
@@ -160,6 +163,11 @@ class _Runner:
             opencv.setNumThreads(1)
         warnings.simplefilter("always")  # The loader's own filters decide.
         warnings.showwarning = self._note_warning
+
+    def _take_job(self, job: Job, generators: list[Any]) -> None:
+        self._job, self._plan = job, Plan(job.entries, job.spec)
+        # Generators that were seeded alike, as for an image and its mask, stay alike.
+        self._generators = [(each, _state_number(each)) for each in generators]
 
     def _note_warning(
         self, message: Any, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any
@@ -173,11 +181,17 @@ class _Runner:
 
     def answer(self, parts: list[memoryview]) -> list[memoryview]:
         started = time.process_time()
-        requests, keys = messages.unpack(parts)
+        message, generators = messages.unpack_from_loader(parts)
+        if isinstance(message, Job):
+            self._take_job(message, generators)
+            return messages.pack(None)
+        requests, keys = message
         seeds = zip(*(derive(keys, number).tolist() for number in _SEEDS), strict=True)
         outcomes = []
         for at, request in enumerate(requests):
             _seed(*next(seeds))
+            for generator, number in self._generators:
+                _seed_own(generator, int(derive(keys[at : at + 1], _OWN_SEEDS + number)[0]))
             outcomes.append(outcome := Outcome())
             self._outcome = outcome
             try:
@@ -220,6 +234,26 @@ def _seed(for_random: int, for_numpy: int, for_torch: int) -> None:
         torch.default_generator.manual_seed(for_torch)  # torch.manual_seed also tends to GPUs.
 
 
+def _state_number(generator: Any) -> int:
+    """A number that is equal for generators in the same state."""
+    if isinstance(generator, random.Random | np.random.Generator | np.random.RandomState):
+        return zlib.crc32(pickle.dumps(generator))
+    return zlib.crc32(generator.get_state().numpy())
+
+
+def _seed_own(generator: Any, seed: int) -> None:
+    """Each process has a copy of a generator that the job holds, and all would draw the same."""
+    if isinstance(generator, random.Random):
+        generator.seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, np.random.RandomState):
+        bits = type(generator._bit_generator)(seed)
+        generator.set_state(np.random.RandomState(bits).get_state(legacy=False))
+    else:
+        generator.manual_seed(seed)
+
+
 def _forever(work: Callable[[], Any]) -> NoReturn:
     """The process ends with any of its threads, and waits for none that the user's code started."""
     status = 1
@@ -250,8 +284,8 @@ def main(parent: int, channel: int, notes: int) -> None:
     connection.setblocking(True)
     try:
         messages.unpack(messages.receive(connection)).apply()
-        job = messages.unpack(messages.receive(connection), is_job=True)
-        runner = _Runner(job, mmap.mmap(notes, PLACE.size))
+        job, generators = messages.unpack_from_loader(messages.receive(connection))
+        runner = _Runner(job, generators, mmap.mmap(notes, PLACE.size))
     except Exception:
         with contextlib.suppress(OSError):
             messages.send(connection, messages.pack(traceback.format_exc()))

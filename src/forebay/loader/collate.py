@@ -1,8 +1,8 @@
-"""Samples into a batch of the same structure, and a batch into what the caller asked for."""
+"""Join samples into a batch of the same structure."""
 
 import numbers
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +11,11 @@ from PIL import Image
 
 from forebay._system.arrays import Array
 from forebay.errors import DataError
+from forebay.loader.containers import NUMERIC
 from forebay.loader.memory import Allocate
 from forebay.media.images import channels_first
 from forebay.transforms._forms import is_tensor, tuple_like
 from forebay.transforms._sample import InBatch, Unstacked, UnstackedList
-
-_NUMERIC = "biufc"
 
 
 def collate(
@@ -82,7 +81,7 @@ def _leaf(value: Any) -> Any:
         except TypeError:  # A type that numpy lacks, such as bfloat16, or another device.
             return value
     if isinstance(value, list | numbers.Number | np.generic):
-        return array if (array := np.asarray(value)).dtype.kind in _NUMERIC else value
+        return array if (array := np.asarray(value)).dtype.kind in NUMERIC else value
     return value
 
 
@@ -91,22 +90,10 @@ def _stack(values: list[Any], allocate: Allocate) -> Any:
     if shape is not None and all(getattr(value, "shape", None) == shape for value in values):
         if all(map(is_tensor, values)):
             return sys.modules["torch"].stack(values)
-        if all(isinstance(value, np.ndarray) and value.dtype.kind in _NUMERIC for value in values):
+        if all(isinstance(value, np.ndarray) and value.dtype.kind in NUMERIC for value in values):
             dtype = np.result_type(*{value.dtype for value in values})
             return np.stack(values, out=allocate((len(values), *shape), dtype))
     return None
-
-
-def each_array(batch: Any, change: Callable[[Any], Any]) -> Any:
-    """The batch with `change` applied to each of its numeric arrays and tensors."""
-    if isinstance(batch, np.ndarray):
-        return change(batch) if batch.dtype.kind in _NUMERIC else batch
-    if isinstance(batch, dict):
-        return {name: each_array(field, change) for name, field in batch.items()}
-    if isinstance(batch, tuple | list):
-        items = [each_array(item, change) for item in batch]
-        return items if isinstance(batch, list) else tuple_like(batch, items)
-    return change(batch) if is_tensor(batch) else batch
 
 
 def rows_of(batch: Any, part: slice | int) -> Any:
@@ -114,32 +101,5 @@ def rows_of(batch: Any, part: slice | int) -> Any:
     if isinstance(batch, dict):
         return {name: rows_of(field, part) for name, field in batch.items()}
     if isinstance(batch, tuple):
-        return tuple([rows_of(field, part) for field in batch])
+        return tuple_like(batch, [rows_of(field, part) for field in batch])
     return rows.item() if isinstance(rows := batch[part], np.generic) else rows
-
-
-def batch_bytes(value: Any) -> int:
-    """Of a batch or a sample: its arrays, tensors, images, bytes and text."""
-    if isinstance(value, np.ndarray):
-        return value.nbytes
-    if isinstance(value, dict | tuple | list):
-        return sum(map(batch_bytes, value.values() if isinstance(value, dict) else value))
-    if isinstance(value, bytes | str):
-        return len(value)
-    if isinstance(value, Image.Image):  # Pillow pads a pixel to four bytes.
-        return value.width * value.height * (1 if value.mode in ("1", "L", "P") else 4)
-    return int(value.numel() * value.element_size()) if is_tensor(value) else 0
-
-
-def emptied(one: Any, two: Any) -> Any:
-    """A batch with no samples, from batches of one and of two.
-
-    It takes both to tell whether a tuple or a list holds fields or samples: the usual
-    `tuple(zip(*samples))` makes a tuple of each kind.
-    """
-    if isinstance(one, dict):
-        return {name: emptied(field, two[name]) for name, field in one.items()}
-    if isinstance(one, tuple | list) and len(one) == len(two):
-        items = list(map(emptied, one, two))
-        return items if isinstance(one, list) else tuple_like(one, items)
-    return one[:0]

@@ -6,13 +6,30 @@ from forebay._system.terminal import count, plain
 from forebay.loader.batching import Batching
 from forebay.loader.order import Order
 from forebay.loader.producer import Producer
+from forebay.loader.setup import Setup
 from forebay.transforms._entries import Entry
 from forebay.transforms._floats import Unchanged
 from forebay.transforms._functions import Function
 from forebay.transforms._plan import Plan
 
 
-def describe_order(order: Order) -> str:
+def describe(setup: Setup) -> str:
+    batching, engine, producer, plan = setup.batching, setup.engine, setup.producer, setup.plan
+    processes = f", {count(setup.processes, 'process', 'processes')}" if setup.processes else ""
+    calls = f"  calls: {setup.calls}\n" if setup.calls.collate_in_turn else ""
+    return (
+        f"Loader(\n  data: {setup.own or type(setup.dataset).__name__}\n"
+        f"  epoch: {_describe_order(setup.order)}\n"
+        f"  steps: {len(setup.steps()):,} with {_describe_batch(batching, producer)}, "
+        f"rank {batching.rank} of {batching.world_size}, "
+        f"{count(engine.workers, 'worker')}{processes}\n{calls}"
+        f"  plan: {str(plan) or 'samples as they are'}\n"
+        f"{speed_lines(producer, plan, setup.processes)}"
+        f"  memory: {engine.describe()}\n)"
+    )
+
+
+def _describe_order(order: Order) -> str:
     sequence = "weighted" if order.is_weighted else "shuffled" if order.shuffle else "in order"
     if order.blocks:
         sequence += f" in blocks of {order.blocks.records:,}, windows of {order.blocks.window:,}"
@@ -25,7 +42,7 @@ def describe_order(order: Order) -> str:
     return f"{count(order.size, 'sample')}, {sequence}, seed {order.seed}"
 
 
-def describe_batch(batching: Batching, producer: Producer) -> str:
+def _describe_batch(batching: Batching, producer: Producer) -> str:
     first = next(iter(producer.shapes), None)
     sides = "×".join(map(str, first.shape)) if first else ""
     shape = f" of {sides} {np.dtype(first.dtype)}" if first and sides else ""

@@ -19,6 +19,7 @@ from forebay.data.stores.storage import Storage
 from forebay.loader import sizing
 from forebay.loader.assembly import Assembler
 from forebay.loader.batching import Batching
+from forebay.loader.calls import Calls
 from forebay.loader.from_rows import RowProducer
 from forebay.loader.memory import FEWEST_BATCHES, BatchMemory, Scratch
 from forebay.loader.order import Order
@@ -43,11 +44,10 @@ _AMPLE_BYTES = 1 << 50
 
 
 class Engine:
-    def __init__(
-        self, order: Order, budget: Budget, collate: Any, processes: "Processes | None"
-    ) -> None:
-        self._processes = processes
-        self._order, self._budget, self._collate = order, budget, collate
+    def __init__(self, budget: Budget, collate: Any, processes: "Processes | None") -> None:
+        self._budget, self._collate, self._processes = budget, collate, processes
+        self.reader: object = None
+        """The loop that takes the running pipeline's batches."""
         self._pipeline: Pipeline | None = None
         self._process = os.getpid()
         self._owned = contextlib.ExitStack()
@@ -63,11 +63,21 @@ class Engine:
         """Whether it holds its memory, sized for as many ranks as share the machine now."""
         return self._sharers == local_ranks()
 
-    def set_up(self, producer: Producer, batching: Batching, workers: int, output: Output) -> None:
+    def set_up(
+        self,
+        producer: Producer,
+        order: Order,
+        batching: Batching,
+        output: Output,
+        *,
+        workers: int,
+        calls: Calls,
+        crosses_epochs: bool,
+    ) -> None:
         """Give back all that is held, and take what these need. The producer must be unused."""
-        self._release()
-        self._thread, self._extra = threading.get_ident(), 0
-        order, budget, store = self._order, self._budget, producer.store
+        self.release()
+        self._thread, self._extra, self._calls = threading.get_ident(), 0, calls
+        budget, store = self._budget, producer.store
         self.workers, threads = workers, max(workers, 1)
         self._reservation = reservation = Reservation(
             budget, "this loader", "use a smaller batch or fewer workers", self._give_way
@@ -129,6 +139,7 @@ class Engine:
             gap=0 if not order.blocks else _REMOTE_GAP if is_remote and not order.splits else PAGE,
             windows=sizes.windows,
             is_remote=is_remote,
+            crosses_epochs=crosses_epochs,
         )
         if self._processes:
             self._processes.count_against(reservation, threads)
@@ -144,10 +155,10 @@ class Engine:
         if not self._sharers or (self._pipeline and not self.waiting_at):
             return
         if not self.is_set_up:
-            self._release()
+            self.release()
         elif self._thread == threading.get_ident():  # Another might begin a loop meanwhile.
             least = self._reservation.nbytes - self._extra - self._memory.extra
-            self._release()
+            self.release()
             self._reservation = Reservation(self._budget, "this loader", "")
             self._reservation.try_grow(least)
             self._owned.callback(self._reservation.release)
@@ -168,6 +179,8 @@ class Engine:
         }
         if self._processes:
             found["processes"] = self._processes.count
+        elif self._calls.samples_in_turn:
+            found["calls_in_turn"] = 1
         elif self.assembler.producer.runs_user_code:
             found["python_workers"] = self.workers
         store = self.assembler.producer.store
@@ -192,7 +205,7 @@ class Engine:
             text += f"; hot set {format_size(storage.hot_bytes)} ({share:.0%} of the data)"
         return text
 
-    def pipeline_at(self, epoch: int, position: int) -> Pipeline:
+    def pipeline_at(self, epoch: int, position: int, reader: object = None) -> Pipeline:
         """The running pipeline if it has worked ahead to just this point, or else a new one."""
         self._thread = threading.get_ident()
         # A forked child has the pipeline, and none of its threads.
@@ -200,31 +213,38 @@ class Engine:
             self.stop()
         if not self._pipeline or self._pipeline.is_stopped or self.waiting_at != (epoch, position):
             self.stop()
-            if self._processes:
-                self._processes.start()
             scheduler = Scheduler(self.schedule, self.assembler, self._ring_bytes, epoch, position)
             self._pipeline = Pipeline(
-                scheduler, self.assembler, self._storage, self.workers, self._readers, self.seconds
+                scheduler,
+                self.assembler,
+                self._storage,
+                self.workers,
+                self._readers,
+                self.seconds,
+                self._calls,
             )
             self._pipeline.start()
-        self.waiting_at = None
+        if self._processes:
+            self._processes.start()
+        self.waiting_at, self.reader = None, reader
         return self._pipeline
 
     def stop(self, getpid: Callable[[], int] = os.getpid) -> None:
         """A loop that a script left unfinished calls this at exit, when `os` may be gone."""
-        pipeline, self._pipeline = self._pipeline, None
+        pipeline, self._pipeline, self.reader = self._pipeline, None, None
         if pipeline and self._process == getpid():
             pipeline.stop()
         self._process = getpid()
 
-    def _release(self) -> None:
+    def release(self) -> None:
+        """Give back all that is held, until the next `set_up`."""
         self.stop()
         self._sharers = 0
         self._owned.close()
 
     def close(self) -> None:
         try:
-            self._release()
+            self.release()
         finally:
             if self._processes:
                 self._processes.close()

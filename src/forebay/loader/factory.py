@@ -1,10 +1,12 @@
 """Choose the producer and the processes that a loader's data and steps call for."""
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from forebay.data.codecs.attached import AttachedCodec
 from forebay.data.dataset import Dataset
+from forebay.data.spec import Spec
 from forebay.data.stores.rows import as_rows
 from forebay.errors import UsageError
 from forebay.loader.from_dataset import DatasetProducer, place_in
@@ -15,7 +17,7 @@ from forebay.loader.producer import Producer
 from forebay.transforms._plan import Plan
 
 if TYPE_CHECKING:
-    from forebay.loader.processes import Processes
+    from forebay.loader.child import Job
 
 
 def make_producer(
@@ -34,36 +36,40 @@ def make_producer(
     return RecordProducer(store, plan)
 
 
-def make_processes(
-    dataset: Any, own: Dataset | None, plan: Plan, *, collate: Any, processes: int, timeout: float
-) -> "Processes | None":
-    if not processes:
-        return None
+def job_for_processes(
+    dataset: Any, own: Dataset | None, plan: Plan, collate: Any
+) -> "tuple[Job, Callable[[int], str]]":
+    """What the processes get a copy of, and the function that names a sample."""
     from forebay.loader.child import Job
-    from forebay.loader.processes import Processes
 
     if own is None:
         job = Job(dataset, plan.entries, plan.spec, bool(collate))
-        return Processes(processes, job, functools.partial(place_in, dataset), timeout)
+        return job, functools.partial(place_in, dataset)
     if not plan.has_functions:
         raise UsageError(
-            "processes= has nothing to run: this data and these steps are forebay's own, and "
+            "processes= has nothing to run: this data and these transforms are forebay's own, and "
             "run on threads without the GIL. Leave it out."
         )
-    job = Job(None, plan.entries, plan.spec, False)
-    return Processes(processes, job, own._store.place, timeout)
+    return Job(None, plan.entries, plan.spec, False), own._store.place
+
+
+def added_fields(spec: Spec | None) -> list[str]:
+    """The fields that come from `with_field`, whose arrays the user may change."""
+    return (
+        [field.name for field in spec.fields if field.codec == AttachedCodec.name] if spec else []
+    )
 
 
 def check_mixing(plan: Plan, collate: Any) -> None:
     if not plan.mixing:
         return
-    step, fields = plan.mixing[0].name, plan.spec.fields if plan.spec else ()
+    step = plan.mixing[0].name
     if collate:
         raise UsageError(
             f"{step} mixes the batch that the loader stacks, so it cannot go with collate=. "
             "Leave one of them out."
         )
-    if attached := [field.name for field in fields if field.codec == AttachedCodec.name]:
+    if attached := added_fields(plan.spec):
         raise UsageError(
             f"{step} mixes images and labels, and the field {attached[0]} would still describe the "
             "unmixed sample.\nMix all of them in your loop, or leave one of the two out."

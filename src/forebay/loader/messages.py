@@ -9,7 +9,6 @@ import contextlib
 import io
 import marshal
 import pickle
-import random
 import socket
 import struct
 import sys
@@ -22,6 +21,7 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.sizes import KIB, round_up
+from forebay.loader.shared_state import global_generators, is_generator
 from forebay.transforms._forms import is_tensor
 
 _HEAD = struct.Struct("<QQ")
@@ -29,6 +29,8 @@ _ALIGNMENT = 64
 _PADDING = memoryview(bytes(_ALIGNMENT))
 _SMALLEST_PART = 4 * KIB
 _PARTS_A_CALL = 512
+# The bytes of later versions depend on reference counts, so an unchanged job would seem changed.
+_STEADY_MARSHAL = 2
 
 # A class of a script or a notebook travels by value. If it came back so, cloudpickle would put
 # copies of its methods in the place of the originals. So it comes back as its number.
@@ -45,9 +47,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
         super().__init__(file, 5, is_inline)
         self.classes: dict[int, type] = {}
+        self.own_generators: dict[int, Any] = {}
         # `from random import random` names a method of the global generator, which must not
         # become a copy that nothing seeds.
-        self._generators = {id(each): name for name, each in _generators().items()}
+        self._generators = {id(each): name for name, each in global_generators().items()}
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and not value.flags.forc:
@@ -56,9 +59,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if is_tensor(value):
             return _reduced_tensor(value)
         if isinstance(value, types.CodeType):  # cloudpickle drops the file that a traceback names.
-            return marshal.loads, (marshal.dumps(value),)
+            return marshal.loads, (marshal.dumps(value, _STEADY_MARSHAL),)
         if id(value) in self._generators:
             return _generator, (self._generators[id(value)],)
+        if is_generator(value):
+            self.own_generators[id(value)] = value
         if id(value) in _received_classes:
             return _sent_class, _received_classes[id(value)][:1]
         reduced = super().reducer_override(value)
@@ -67,15 +72,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
-def _generators() -> dict[str, Any]:
-    found = {"random": vars(random)["_inst"], "numpy": vars(np.random.mtrand)["_rand"]}
-    if generator := getattr(sys.modules.get("torch"), "default_generator", None):
-        found["torch"] = generator
-    return found
-
-
 def _generator(name: str) -> Any:
-    return _generators()[name]
+    return global_generators()[name]
 
 
 def _sent_class(number: int) -> type:
@@ -126,18 +124,24 @@ def pack(value: Any) -> list[memoryview]:
     file = io.BytesIO()
     parts: list[memoryview] = []
     pickler = _Pickler(file, parts)
-    # The dict fills while the value is pickled, and is reached after it.
-    pickler.dump((value, pickler.classes))
+    # The dicts fill while the value is pickled, and are reached after it.
+    pickler.dump((value, pickler.classes, pickler.own_generators))
     _sent_classes.update(pickler.classes)
     return [file.getbuffer(), *parts]
 
 
-def unpack(parts: list[memoryview], *, is_job: bool = False) -> Any:
-    """With `is_job`, the classes that came by value will go back as their numbers."""
-    value, classes = pickle.loads(parts[0], buffers=parts[1:])
-    if is_job:
-        _received_classes.update({id(kind): (number, kind) for number, kind in classes.items()})
-    return value
+def unpack(parts: list[memoryview]) -> Any:
+    return pickle.loads(parts[0], buffers=parts[1:])[0]
+
+
+def unpack_from_loader(parts: list[memoryview]) -> tuple[Any, list[Any]]:
+    """In a process: the value, and the random generators that it holds.
+
+    The classes that came by value will go back as their numbers.
+    """
+    value, classes, generators = pickle.loads(parts[0], buffers=parts[1:])
+    _received_classes.update({id(kind): (number, kind) for number, kind in classes.items()})
+    return value, list(generators.values())
 
 
 def size(parts: list[memoryview]) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 from forebay._system.arrays import Array
 from forebay._system.options import choice
 from forebay.errors import UsageError
-from forebay.loader.collate import each_array
+from forebay.loader.containers import each_array
 
 
 class Output:
@@ -64,7 +64,7 @@ class Output:
         """On the caller's thread, and so on the caller's stream."""
         if not (self.transfers or self.streams):
             return self.on_host(batch)
-        batch = each_array(batch, self._on_device)
+        batch = each_array(batch, self._on_device, self._device)
         if self._scaling is None:
             return batch
         peak, mean, deviation = self._scaling

@@ -5,6 +5,7 @@ caller runs the same steps itself. A pipeline never refers to its `Loader`, so t
 is dropped can be finalized, and stop it.
 """
 
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from forebay.data.stores.protocol import cut_short, unreadable
 from forebay.data.stores.storage import Storage
 from forebay.errors import UsageError
 from forebay.loader.assembly import Assembler, Batch, Task
+from forebay.loader.calls import CallQueue, Calls
 from forebay.loader.producer import Worker
 from forebay.loader.schedule import ReadGroup, Spans
 from forebay.loader.scheduler import Scheduler
@@ -32,7 +34,10 @@ class Pipeline:
         workers: int,
         readers: int,
         seconds: dict[str, float],
+        calls: Calls,
     ) -> None:
+        self._calls, self._queue = calls, CallQueue()
+        self._collate_turns: dict[int, threading.Event] = {}
         self._scheduler, self._assembler, self._storage = scheduler, assembler, storage
         # A finalizer may call `stop` on a thread that holds the lock.
         self._lock = threading.RLock()
@@ -72,6 +77,7 @@ class Pipeline:
         scheduler = self._scheduler
         with self._lock:
             scheduler.epoch, scheduler.is_awaited = epoch, True
+            self._queue.await_batch(scheduler.delivered)
             self._advance()
         while count and scheduler.delivered not in self._ready:
             if self._workers:
@@ -168,15 +174,35 @@ class Pipeline:
                     self._seconds["starved"] += starved * (time.monotonic() - started)
                 if self._stopped.is_set():
                     return
-                task = self._scheduler.take_task()
+                task, turn = self._take_task()
                 self._advance()
-            self._fill(task, worker)
+            self._fill(task, worker, turn)
             del task  # An idle thread must not keep a batch from being reused.
 
-    def _fill(self, task: Task, worker: Worker) -> None:
+    def _take_task(self) -> tuple[Task, threading.Event | None]:
+        """The next task, with its turn if samples are made in turn. Such a task is one sample, so
+        that the other threads decode the samples that follow it."""
+        if self._calls.samples_in_turn:
+            task = self._scheduler.take_task(1)
+            return task, self._queue.join(task.batch.number)
+        task = self._scheduler.take_task()
+        if self._calls.collate_in_turn and task.row == 0:
+            self._collate_turns[task.batch.number] = self._queue.join(task.batch.number)
+        return task, None
+
+    def _wait_for_turn(self, turn: threading.Event, worker: Worker) -> None:
+        stage, index = worker.stage, worker.index
+        worker.begin(None)  # Waiting for a turn is no stall.
+        turn.wait()
+        worker.begin(stage, index)
+
+    def _fill(self, task: Task, worker: Worker, turn: threading.Event | None = None) -> None:
         started = time.thread_time()
-        self._assembler.fill(task, worker, self._stopped)
+        wait = functools.partial(self._wait_for_turn, turn, worker) if turn else None
+        self._assembler.fill(task, worker, self._stopped, wait)
         worker.begin(None)
+        if turn:  # A sample that failed has not waited yet.
+            turn.wait()
         with self._lock:
             self._seconds["worker_cpu"] += time.thread_time() - started
             self._collect(worker)
@@ -184,23 +210,36 @@ class Pipeline:
                 return
             complete = self._scheduler.task_done(task)
             self._advance()
+            if complete:
+                turn = self._collate_turns.pop(task.batch.number, turn)
         if complete:
-            worker.begin("collate", int(task.batch.indices[0]))
-            try:
-                self._assembler.finish(task.batch)
-            except Exception as error:
-                task.batch.failures[len(task.batch.indices)] = error
-            worker.begin(None)
-            del worker.seconds["collate"]  # It is a stage only for the timeout.
+            self._finish(task.batch, worker, turn)
+        if turn:
             with self._lock:
-                self._ready[task.batch.number] = task.batch
-                self._finished.notify_all()
+                self._queue.leave()
+
+    def _finish(self, batch: Batch, worker: Worker, turn: threading.Event | None) -> None:
+        if turn:
+            turn.wait()
+            if self._stopped.is_set():
+                return
+        worker.begin("collate", int(batch.indices[0]))
+        try:
+            self._assembler.finish(batch)
+        except Exception as error:
+            batch.failures[len(batch.indices)] = error
+        worker.begin(None)
+        del worker.seconds["collate"]  # It is a stage only for the timeout.
+        with self._lock:
+            self._ready[batch.number] = batch
+            self._finished.notify_all()
 
     def stop(self) -> list[threading.Thread]:
         """End the threads. Returns those that are still in a read or a transform, to end later."""
         with self._lock:
             self._stopped.set()
             self._ready.clear()
+            self._queue.wake_all()
             for condition in (self._readable, self._workable, self._finished):
                 condition.notify_all()
         threads = [worker.thread for worker in self._workers if worker.thread]

@@ -9,6 +9,7 @@ has gone, so that must be this thread, and not the caller's.
 import contextlib
 import copy
 import functools
+import hashlib
 import os
 import re
 import selectors
@@ -29,7 +30,7 @@ from forebay._system.sizes import MIB
 from forebay.errors import ForebayError, StallError, UsageError
 from forebay.loader import messages
 from forebay.loader.child import DUMP_SIGNAL, PLACE, STAGES, Job, Outcome, Request, Settings
-from forebay.loader.collate import batch_bytes
+from forebay.loader.containers import batch_bytes
 from forebay.loader.producer import Chunk
 from forebay.memory.budget import Reservation
 
@@ -66,6 +67,7 @@ class Processes:
         self.registries: dict[str, dict[Any, Any]] = {}
         """For each file, the warnings that have been shown."""
         self._packed_job()
+        self._digest = b""
 
     def _packed_job(self) -> list[memoryview]:
         try:
@@ -88,12 +90,31 @@ class Processes:
                 self._reservation.grow({"messages to and from processes": more})
                 self._largest = nbytes
 
-    def start(self) -> None:
-        """Start those that are not running: all at first, and later any that has died."""
+    def _running(self) -> list["_Child"]:
         if self._owner != os.getpid():  # A forked copy needs its own.
             self._children, self._owner, self._lock = [], os.getpid(), threading.Lock()
-        children = [child for child in self._children if not child.failure]
-        if len(children) < self.count:
+        return [child for child in self._children if not child.failure]
+
+    def set_job(self, job: Job, place: Callable[[int], str]) -> None:
+        """Before a loop: give the processes new copies, if the user has changed anything."""
+        self._job, self._place = job, place
+        parts, digest = self._packed_job(), hashlib.sha256()
+        for part in parts:
+            digest.update(part)
+        if self._digest == digest.digest():
+            return
+        self._digest, running = digest.digest(), self._running()
+        self._children = []
+        for child in running:
+            if child.take_job(parts, place):
+                self._children.append(child)
+            else:
+                child.end()
+                child.join()
+
+    def start(self) -> None:
+        """Start those that are not running: all at first, and later any that has died."""
+        if len(children := self._running()) < self.count:
             first = messages.pack(Settings.here()), self._packed_job()
             while len(children) < self.count:
                 children.append(_Child(list(first), self._place, self._timeout))
@@ -251,6 +272,14 @@ class _Child:
             with contextlib.suppress(OSError):  # Its thread will say why it has gone.
                 messages.send(self._connection, parts)
         return answer
+
+    def take_job(self, parts: list[memoryview], place: Callable[[int], str]) -> bool:
+        """Replace its job, unless it is still starting or has died."""
+        if not self.is_ready or self.failure:
+            return False
+        self.given, self._place = self.given + 1, place
+        self.submit(parts)
+        return True
 
     def end(self) -> None:
         self._is_ending = True

@@ -13,7 +13,7 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes
 from forebay.data.stores.protocol import Extents, Store
 from forebay.errors import BudgetError, ForebayError
-from forebay.loader.collate import batch_bytes
+from forebay.loader.containers import batch_bytes
 from forebay.loader.memory import Allocate, Scratch
 from forebay.media.images import BadMediaError
 from forebay.transforms._plan import Plan
@@ -118,8 +118,8 @@ class Chunk:
     is_within_sample: bool = False
     """Whether one sample's work goes on through several calls of `each`."""
     send: Callable[[int, Any, bool], None] | None = None
-    """With processes: hands them a row to finish. It takes what there is of the sample so far, and
-    whether that is the views which the plan's heads have made."""
+    """If set, it finishes a row from where the user's code starts, in a process or in turn. It
+    takes the sample so far, and whether that is the views which the plan's heads have made."""
 
     def __len__(self) -> int:
         return len(self.indices)

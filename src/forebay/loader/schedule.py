@@ -104,6 +104,8 @@ class Schedule:
     windows: int
     """Under `shuffle="blocks"`, how many are planned and read together."""
     is_remote: bool
+    crosses_epochs: bool
+    """Whether batches of the next epoch may be made before its loop has begun."""
 
     @property
     def prepared_samples(self) -> int:

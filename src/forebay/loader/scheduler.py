@@ -1,7 +1,8 @@
 """The bookkeeping of a pipeline: what may be read or decoded next. It does no work and never waits.
 
 Reads run ahead as far as the ring allows, and at most into the next epoch. Decoding runs ahead by
-the number of batches that the budget allows. The pipeline holds its lock around every call.
+the number of batches that the budget allows, and enters the next epoch only if nothing that it
+depends on can change unnoticed. The pipeline holds its lock around every call.
 """
 
 from collections import deque
@@ -63,12 +64,15 @@ class Scheduler:
         if not self._uncut or (group := self._uncut[0]).reads_left:
             return False
         run = group.run
+        if run.epoch > self.epoch and not self._schedule.crosses_epochs:
+            return False
         step, row = run.step_groups.locate(run.first_sample + group.start + self._cut)
         if not row and self.is_held_back():
             return False
         return run.first_batch + step < self.delivered + self._assembler.memory.depth
 
-    def take_task(self) -> Task:
+    def take_task(self, most: int | None = None) -> Task:
+        """The next chunk, cut to `most` samples."""
         group, in_group = self._uncut[0], self._cut
         run, at = group.run, group.start + in_group
         step, row = run.step_groups.locate(run.first_sample + at)
@@ -79,7 +83,7 @@ class Scheduler:
         in_prepared = (in_group if by_group else at) % self._schedule.prepared_samples
         assert batch is not None
         count = min(
-            self._schedule.chunk_samples,
+            most or self._schedule.chunk_samples,
             group.stop - at,
             self._schedule.prepared_samples - in_prepared,
             len(batch.indices) - row,

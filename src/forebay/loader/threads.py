@@ -9,15 +9,12 @@ import atexit
 import ctypes
 import functools
 import os
-import random
 import sys
 import threading
 import time
 import traceback
 import weakref
 from typing import Any, Protocol
-
-import numpy as np
 
 from forebay.errors import StallError
 from forebay.loader.producer import Producer, Worker
@@ -105,15 +102,3 @@ def use_one_torch_thread() -> None:
     if torch := sys.modules.get("torch"):
         torch.get_num_threads()  # torch sets a thread up at its first call, over any setting.
         _openmp().limit(limits=1)
-
-
-def global_generators() -> dict[str, object]:
-    """The state of each global generator, to tell later whether something drew from it."""
-    state: Any = np.random.get_state(legacy=False)["state"]
-    states = {
-        "random": random.getstate(),
-        "numpy.random": [np.asarray(v).tobytes() for v in state.values()],
-    }
-    if torch := sys.modules.get("torch"):
-        states["torch"] = torch.get_rng_state().numpy().tobytes()
-    return dict(states)

@@ -1,0 +1,183 @@
+"""What a loader derives from its arguments: the order, the plan and the engine that runs them.
+
+All of it is made again when what it came from changes: the ranks, the dataset or the transform.
+"""
+
+import dataclasses
+import weakref
+from typing import Any
+
+from forebay._system.limits import cpu_share
+from forebay._system.options import choice, real, whole
+from forebay._system.terminal import warn
+from forebay.data.dataset import as_own
+from forebay.data.skip_policy import SkipPolicy
+from forebay.errors import UsageError
+from forebay.loader.batching import Batching, Steps, find_rank
+from forebay.loader.calls import Calls, choose_calls
+from forebay.loader.engine import Engine
+from forebay.loader.factory import added_fields, check_mixing, job_for_processes, make_producer
+from forebay.loader.from_dataset import map_style
+from forebay.loader.order import Order
+from forebay.loader.output import Output
+from forebay.loader.shared_state import generators_used_since, restore_generators
+from forebay.memory.budget import as_budget
+from forebay.transforms._plan import Plan
+from forebay.transforms._snapshot import take_snapshot
+
+_DEFAULT_TIMEOUT = 600.0
+
+
+class Setup:
+    """`arguments` are those of `Loader`, by name. They are checked here."""
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self._arguments = arguments
+        workers, timeout, processes, collate = (
+            arguments[name] for name in ("workers", "timeout", "processes", "collate")
+        )
+        self.last_batching = Batching(
+            whole("batch_size", arguments["batch_size"], 1, 2**40),
+            *find_rank(arguments["rank"], arguments["world_size"]),
+            bool(arguments["drop_last"]),
+            choice("uneven", arguments["uneven"], ["split", "pad"]) == "pad",
+        )
+        self._workers = None if workers is None else whole("workers", workers, 0, 1024)
+        self.timeout = _DEFAULT_TIMEOUT if timeout is None else real("timeout", timeout, 0)
+        if timeout and self._workers == 0:
+            raise UsageError("timeout needs a worker: with workers=0 nothing can watch the caller.")
+        self.processes = whole("processes", processes, 0, 512)
+        if self._workers is not None and self._workers < self.processes:
+            raise UsageError(
+                f"processes={processes} needs a worker to feed each, and workers={workers}. "
+                "Leave workers= out."
+            )
+        if not (collate is None or callable(collate)):
+            raise UsageError(f"collate must be a function, not {collate!r}.")
+        self.dataset = self._arguments["data"] = map_style(arguments["data"])
+        self.own = as_own(self.dataset)
+        self._make_order()
+        self._make_plan()
+        self._has_drawn = False
+        """Whether the user's code was seen to draw from a global generator."""
+        self.budget = as_budget(arguments["memory"])
+        self._children = None
+        if self.processes:
+            from forebay.loader.processes import Processes
+
+            job = job_for_processes(self.dataset, self.own, self.plan, collate)
+            self._children = Processes(self.processes, *job, self.timeout)
+        self.engine = Engine(self.budget, collate, self._children)
+        self.finalizer = weakref.finalize(self, self.engine.close)
+        self.set_up(self.last_batching)
+
+    def _make_order(self) -> None:
+        given, samples = self._arguments, len(map_style(self.dataset))
+        self.policy = SkipPolicy(given["on_error"], given["max_errors"], samples)
+        names = "shuffle", "seed", "weights", "epoch_size", "repeats", "mix"
+        self.order = Order(samples, self.own, **{name: given[name] for name in names})
+
+    def _make_plan(self) -> None:
+        transform, own = self._arguments["transform"], self.own
+        plan = Plan.of(transform, own._store.spec if own else None)
+        check_mixing(plan, self._arguments["collate"])
+        self.plan, self._snapshot = plan, take_snapshot(transform)
+
+    def _choose_calls(self) -> Calls:
+        return choose_calls(
+            None if self.own else self.dataset,
+            self.plan,
+            self._arguments["collate"],
+            workers=self._workers,
+            processes=self.processes,
+            has_drawn=self._has_drawn,
+        )
+
+    def set_up(self, batching: Batching) -> None:
+        """Make all that depends on the ranks, which includes the GPU that "cuda" stands for."""
+        collate, own = self._arguments["collate"], self.own
+        self.output = Output(
+            self._arguments["output"],
+            self._arguments["device"],
+            bool(self._arguments["with_index"]),
+        )
+        self.producer = make_producer(
+            self.dataset, own, self.plan, self.output, collate=collate, processes=self.processes
+        )
+        self.order.set_split((batching.world_size, batching.batch_size))
+        self.calls = self._choose_calls()
+        may_change = collate or self._snapshot.has_user_code or self.calls.samples_in_turn
+        self.engine.set_up(
+            self.producer,
+            self.order,
+            batching,
+            self.output,
+            workers=self._count_workers(),
+            calls=self.calls,
+            crosses_epochs=not (own is None or may_change or added_fields(own._store.spec)),
+        )
+        self.last_batching = batching
+        identity = own._identity if own else None
+        self.sequence = {"data": identity, "samples": self.order.samples}
+        self.sequence |= self.order.settings()
+
+    def _count_workers(self) -> int:
+        if self.calls.samples_in_turn and self.own is None:
+            # Some objects, such as SQLite's connections, work only on the thread that made them.
+            # But only another thread can be watched for a timeout.
+            return 1 if self._arguments["timeout"] else 0
+        if self._workers is not None:
+            return self._workers
+        # Two for each process, so that one's samples wait while the other's are worked on.
+        feeders = 2 * self.processes
+        return feeders if feeders and self.own is None else max(cpu_share(), feeders)
+
+    def take_up_changes(self) -> None:
+        """Follow what the user has changed in the dataset or the transform since the last loop."""
+        batching, own, schedule = self.batching, as_own(self.dataset), self.engine.schedule
+        is_other_data = own is not self.own and (own and own._identity) != self.sequence["data"]
+        if is_other_data or len(self.dataset) != self.order.samples:
+            self.own = own
+            self._make_order()
+        if is_other_data or take_snapshot(self._arguments["transform"]) != self._snapshot:
+            self._make_plan()
+            self.engine.release()
+        is_same = self.order is schedule.order and self._choose_calls() == self.calls
+        if not (is_same and self.engine.is_set_up):
+            self.set_up(batching)
+
+    @property
+    def batching(self) -> Batching:
+        """How steps are cut among the ranks that there are now. The engine is made to agree."""
+        last = self.last_batching
+        now = find_rank(*map(self._arguments.get, ("rank", "world_size")))
+        if now != (last.rank, last.world_size) and self.finalizer.alive:
+            self.set_up(dataclasses.replace(last, rank=now[0], world_size=now[1]))
+        return self.last_batching
+
+    def steps(self, position: int = 0) -> Steps:
+        size = self._arguments["epoch_size"] or len(self.dataset)
+        return Steps(self.batching, position, int(size))
+
+    def refresh_processes(self) -> None:
+        """Before a loop: have any processes take the dataset and the transform as they are now."""
+        if self._children:
+            collate = self._arguments["collate"]
+            self._children.set_job(*job_for_processes(self.dataset, self.own, self.plan, collate))
+
+    def discards_after_draws(self, states: dict[str, Any]) -> bool:
+        """If threads have drawn from a global generator, undo that and change to calls in turn."""
+        if not (used := generators_used_since(states)):
+            return False
+        self._has_drawn = True
+        if self._workers is not None:
+            self.calls = self._choose_calls()
+            warn(
+                f"A transform or the dataset draws from the global generator of "
+                f"{' and '.join(used)} on several threads, so batches will not repeat exactly. "
+                "Leave workers= out, pass processes=, or have the transform take rng=."
+            )
+            return False
+        self.set_up(self.last_batching)
+        restore_generators(states)
+        return True
