@@ -2,7 +2,7 @@
 
 The digests in `fixtures/digests-v1.json` came from that release, and are never written anew. Where
 its pixels were wrong, `fixtures/digests-v2.json` has those of the right ones: a flip before a
-nearest resize of an image or a mask, and a bicubic resize of a grey image.
+nearest resize of an image or a mask, and a bicubic resize of a grey image. It also has newer cases.
 """
 
 import json
@@ -70,9 +70,11 @@ CASES |= {f"{data}: whole": [] for data in (*VIDEOS, "rows", "values")}
 CASES |= {
     "pictures: jitter": [T.RandomClip(2), *COLOUR["jitter"]],
     "flow: stacked means": [T.RandomClip(2), T.StackFrames(), T.Normalize([1, 2, 3, 4], 2)],
-    "rows: resized crop": GEOMETRY["resized crop"],
+    "rows: unflipped crop": [RESIZED],  # A flip of two unmarked channels is refused.
 }
 del CASES["Pillow: jitter"]  # Those images are grey.
+# That callable flips only the image of a pair, which is refused.
+del CASES["marked pairs: callable"], CASES["pair pack: callable"]
 
 
 def make_data(root):

@@ -19,7 +19,6 @@ v2 = pytest.importorskip("torchvision.transforms.v2")
 tv_tensors = pytest.importorskip("torchvision.tv_tensors")
 Mode = v2.InterpolationMode
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*global generator")
 
 FILL = {tv_tensors.Image: (1, 2, 3), tv_tensors.Mask: 255, "others": 0}
 

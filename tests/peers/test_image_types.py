@@ -13,7 +13,7 @@ v2 = pytest.importorskip("torchvision.transforms.v2")
 tv = pytest.importorskip("torchvision.tv_tensors")
 Mode = v1.InterpolationMode
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*global generator", "ignore:scale was set")
+pytestmark = pytest.mark.filterwarnings("ignore:scale was set")
 
 NOISE = np.random.default_rng(0).integers(0, 256, (48, 30, 3), np.uint8)
 EDGES = (NOISE > 128) * np.uint8(255)

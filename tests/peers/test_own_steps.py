@@ -29,7 +29,6 @@ class OnlyImages(v1.RandomHorizontalFlip):
     pass
 
 
-@pytest.mark.filterwarnings("ignore:.*global generator")
 @pytest.mark.parametrize("is_packed", [False, True])
 @pytest.mark.parametrize(
     "step",
@@ -61,8 +60,8 @@ def test_conversions_to_what_a_pack_gives_anyway_cost_nothing(packed):
     assert next(iter(fb.Loader(packed, 4, transform=late)))[0].dtype == torch.uint8
 
 
-def test_a_mean_in_grey_levels_is_warned_of(packed):
-    with pytest.warns(Warning, match="Divide its mean and std by 255"):
+def test_a_mean_in_grey_levels_is_refused(packed):
+    with pytest.raises(fb.errors.UsageError, match="Divide its mean and std by 255"):
         fb.Loader(packed, 4, transform=v2.Normalize([127] * 3, [58] * 3))
 
 

@@ -19,7 +19,6 @@ v1 = pytest.importorskip("torchvision.transforms")
 v2 = pytest.importorskip("torchvision.transforms.v2")
 F = v2.functional
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*global generator")
 
 ORIGINALS = {
     colour.brightness: F.adjust_brightness,

@@ -15,8 +15,6 @@ from forebay import transforms as T
 v2 = pytest.importorskip("torchvision.transforms.v2")
 tv_tensors = pytest.importorskip("torchvision.tv_tensors")
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*global generator")
-
 
 @pytest.mark.parametrize(
     ("step", "levels"),

@@ -23,7 +23,7 @@ crops = pytest.importorskip("timm.data.transforms")
 RandomErasing = pytest.importorskip("timm.data.random_erasing").RandomErasing
 v1 = pytest.importorskip("torchvision.transforms")
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*global generator", "ignore:.*majority class")
+pytestmark = pytest.mark.filterwarnings("ignore:.*majority class")
 
 SIZE = 40, 52
 IMAGE = Image.fromarray(picture(*SIZE) // 4 * 3 + 11)

@@ -16,8 +16,6 @@ v1, v2 = torchvision.transforms, pytest.importorskip("torchvision.transforms.v2"
 Mode = v1.InterpolationMode
 MEAN, STD = [0.4, 0.5, 0.6], [0.25, 0.5, 1]
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*global generator")
-
 
 def both(packed, folder, transform):
     """Our first batch, torchvision's, and our plan."""

@@ -14,7 +14,6 @@ v1 = pytest.importorskip("torchvision.transforms")
 v2 = pytest.importorskip("torchvision.transforms.v2")
 timm = pytest.importorskip("timm.data.transforms")
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*global generator")
 
 PIXELS = picture(37, 53)
 RGB, TENSOR = Image.fromarray(PIXELS), torch.from_numpy(PIXELS).permute(2, 0, 1)

@@ -1,5 +1,4 @@
 import colorsys
-import random
 
 import numpy as np
 import pytest
@@ -11,7 +10,7 @@ from PIL import Image, ImageEnhance, ImageOps
 
 import forebay as fb
 from forebay import transforms as T
-from forebay.errors import DataError, ForebayWarning, UsageError
+from forebay.errors import DataError, UsageError
 
 FILE = encoded(picture(101, 150), quality=95)
 PIXELS = pillow(FILE)
@@ -181,15 +180,6 @@ def test_each_callable_gets_its_own_generator_for_each_sample(one):
     found = draws(one, [stamp, stamp], 50)[..., 3:]
     assert len(np.unique(found)) == 100
     assert np.array_equal(found, draws(one, [stamp, stamp], 50)[..., 3:])
-
-
-@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(1)])
-def test_a_global_generator_brings_one_warning(one, draw):
-    loader = fb.Loader(one, transform=lambda x: x + 0 * draw())
-    with pytest.warns(ForebayWarning, match="global generator") as caught:
-        list(loader), list(loader)
-    assert len(caught) == 1
-    loader.close()
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import forebay as fb
 from forebay import transforms as T
 from forebay.errors import UsageError
 from forebay.media import warp
-from forebay.media.taps import FILTERS
+from forebay.media.taps import FILTERS, PILLOW_FILTERS
 from forebay.transforms._crops import Cropping
 from forebay.transforms._step import Fill
 
@@ -61,7 +61,7 @@ matrices = st.one_of(
 
 
 @settings(max_examples=300)
-@given(sides, st.none() | sides, matrices, st.sampled_from(FILTERS))
+@given(sides, st.none() | sides, matrices, st.sampled_from(PILLOW_FILTERS))
 def test_an_image_is_pillows_and_a_mask_is_its_nearest(size, result, data, name):
     pixels = picture(*size, noise=90)
     sample = {"x": fb.Image(pixels), "mask": fb.Mask(pixels[..., 0].copy())}
@@ -71,7 +71,7 @@ def test_an_image_is_pillows_and_a_mask_is_its_nearest(size, result, data, name)
     assert np.array_equal(batch["mask"][0], pillows(pixels[..., 0], data, "nearest", 255, result))
 
 
-@pytest.mark.parametrize("name", FILTERS)
+@pytest.mark.parametrize("name", PILLOW_FILTERS)
 def test_grey_floats_and_wide_masks_are_pillows(name):
     grey, fill = picture(30, 41)[..., 0].copy(), Fill((7,), -1)
     sample = {"x": Image.fromarray(grey), "mask": fb.Mask(grey.astype(np.int32) * 1000)}
@@ -83,7 +83,7 @@ def test_grey_floats_and_wide_masks_are_pillows(name):
 
 
 @pytest.mark.parametrize("data", [TURN, (1, 0.3, 0, 0, 1, 0.3, 0, 0), (1, 0, 0, 0.3, 1, 0, 0, 0)])
-@pytest.mark.parametrize("name", FILTERS[:2])
+@pytest.mark.parametrize("name", PILLOW_FILTERS[:2])
 def test_a_flat_colour_keeps_its_level(data, name):
     sample = {"x": fb.Image(np.full((30, 40, 3), (255, 254, 77), np.uint8))}
     found = batch_of(sample, Warped(data, name, Fill((255, 254, 77))))["x"]
@@ -116,7 +116,7 @@ def test_the_frames_of_a_clip_share_one_draw(tmp_path):
     assert (found[0] != found[1]).any()
 
 
-@pytest.mark.parametrize("name", FILTERS)
+@pytest.mark.parametrize("name", PILLOW_FILTERS)
 @pytest.mark.parametrize("data", [TURN, TILT])
 def test_flow_still_leads_from_a_pixel_to_where_it_went(data, name):
     flow = flow_field(30, 40)
@@ -132,7 +132,7 @@ def test_flow_still_leads_from_a_pixel_to_where_it_went(data, name):
     assert np.abs(source(starts + found) - source(starts) - expected).max() < 1e-3
 
 
-@pytest.mark.parametrize("name", FILTERS)
+@pytest.mark.parametrize("name", PILLOW_FILTERS)
 def test_unknown_flow_is_not_smeared(name):
     flow = np.tile(np.float32([3, -2]), (30, 40, 1))
     flow[10:20, 10:20] = 1e10

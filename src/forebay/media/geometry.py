@@ -161,7 +161,7 @@ def _to_byte(value: np.float32) -> np.float32:
 
 @kernel
 def resample_values(planes: Array, parameters: Array, out: Array) -> None:
-    """From any number of planes of bytes or floats."""
+    """From any number of planes of bytes or floats. Bytes are clipped as `resample_rgb` clips."""
     geometry, padding = _unpack(parameters)
     if _only_crops(geometry):
         _gather(planes, geometry, padding, out)

@@ -87,7 +87,8 @@ def _adapted(entry: Entry, image_type: ImageType) -> Entry:
         return dataclasses.replace(entry, step=branches, lists=lists)
     if entry.original is None:
         return entry
-    original, step = entry.original.function, copy.copy(entry.step)
+    original: Any = entry.original.function
+    step = copy.copy(entry.step)
     is_v2, is_warp = library_of(original) == "v2", hasattr(step, "fill")
     if is_v2 and hasattr(original, "_fill"):
         settle(step, fill=_fill(step, original._fill, image_type))
