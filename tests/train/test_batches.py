@@ -69,6 +69,8 @@ def test_the_classes_axis_is_found_when_all_sizes_are_equal(model, x, y, axis, t
         torch.testing.assert_close(found, before - before.grad)
     assert result.metrics["loss"] == pytest.approx(loss(model).item(), 1e-5)
     assert fb.evaluate(tmp_path, [(x, y)], model=model)["loss"] == result.metrics["loss"]
+    labels = [each["label"] for each in fb.predict(tmp_path, [(x, y)], model=model)]
+    assert labels == model(x).argmax(axis).tolist()
 
 
 def test_an_axis_that_nothing_tells_is_refused(tmp_path):

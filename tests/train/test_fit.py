@@ -92,6 +92,7 @@ def test_intervals_count_steps_across_epochs_and_never_repeat(tmp_path):
             "checkpoint_interval_steps": 4,
             "keep_checkpoints": 2,
         }
+        torch.manual_seed(0)
         result = fb.fit(nn.Linear(4, 2), *loaders, output=tmp_path, max_steps=max_steps, **options)
     assert [line["step"] for line in events(tmp_path, "eval")] == [5, 10, 15, 17]
     assert [line["step"] for line in events(tmp_path, "checkpoint")] == [4, 8, 10, 12, 16, 17]

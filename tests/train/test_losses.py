@@ -146,6 +146,9 @@ def test_two_ranks_take_the_step_of_one_batch(tmp_path):
             model, fb.Loader(data, 2), fb.Loader(data, 2), output="root", epochs=1, eval_loss=root
         ).metrics["loss"]
         errors.append(abs(found / root(model(x), y).item() - 1))
+        own = torch.utils.data.DataLoader(torch.utils.data.Subset(data, range(rank, 9, 2)), 2)
+        found = fit(model, fb.Loader(data, 2), own, output="own", epochs=1).metrics["loss"]
+        errors.append(abs(found / nn.functional.cross_entropy(model(x), y).item() - 1))
         distributed.destroy_process_group()
         if child:
             print(json.dumps(errors), flush=True)

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from forebay.errors import UsageError
 from forebay.train.batches import Batch, EachView, ModelAdapter, logits_of
 from forebay.train.class_axis import LAST, holds_probabilities
-from forebay.train.loss_calls import LossRecorder
-from forebay.train.loss_calls import outputs_for as outputs_for
+from forebay.train.loss_calls import LossRecorder, outputs_for
 from forebay.train.model_loss import ModelLoss
 from forebay.train.reduction import SUM, BatchLoss, Reduction, Trials, refusal
 from forebay.train.targets import TargetLoss

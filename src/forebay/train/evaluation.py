@@ -17,7 +17,7 @@ from forebay.loader.loader import Loader
 from forebay.train.batches import Batch, EachView, ModelAdapter, first_rows, logits_of
 from forebay.train.criterion import Criterion
 from forebay.train.metrics import Tally
-from forebay.train.modes import evaluating as evaluating
+from forebay.train.modes import evaluating
 from forebay.train.ranks import Ranks
 from forebay.train.tensors import kind_of
 
