@@ -120,6 +120,22 @@ def test_a_run_of_fit_of_version_1_goes_on(tmp_path):
     assert [line["step"] for line in events(run, "train")] == [2, 3]
 
 
+def test_a_run_of_fit_of_version_2_knows_its_data_and_its_model(tmp_path):
+    import torch
+
+    def fit(steps, first=0):
+        model = torch.nn.Linear(2, 2)
+        model.load_state_dict({"weight": torch.eye(2), "bias": torch.zeros(2)})
+        loader = fb.Loader([(np.float32([first + n, 1]), n % 2) for n in range(5)], 2, shuffle=True)
+        return fb.fit(model, loader, output=tmp_path / "run", max_steps=steps)
+
+    shutil.copytree(STORED / "fit-run-v2", tmp_path / "run")
+    with pytest.raises(fb.errors.UsageError, match="change in the training data"):
+        fit(3, first=1)
+    assert fit(2).samples == 4
+    assert fit(3).samples == 5
+
+
 def test_a_jpeg_with_restart_markers_loads_by_its_crop_index_of_version_2():
     data = fb.open(pack := STORED / "restarts-v2.fb")
     start = index_table(pack)["x.crop_start"][0].as_py()

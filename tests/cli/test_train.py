@@ -188,6 +188,4 @@ def test_a_run_starts_from_anothers_weights_with_todays_augmentations(packed, co
     assert np.abs(weights(run)["0.weight"] - weights(first)["0.weight"]).max() < 2e-6
     assert json.loads((run / "model/model.json").read_text())["preprocessing"]["image_size"] == 16
     flags[-1] = tmp_path / "other"
-    assert (
-        "the network that the file is from" in command(*flags, "--model", "resnet18", status=1).err
-    )
+    assert "lacks conv1.weight" in command(*flags, "--model", "resnet18", status=2).err

@@ -8,6 +8,8 @@ from making import events
 from PIL import Image
 
 import forebay as fb
+from forebay.errors import UsageError
+from forebay.train.pretrained import build, take_weights
 
 timm = pytest.importorskip("timm")
 schedulers = pytest.importorskip("timm.scheduler")
@@ -44,6 +46,20 @@ def test_a_librarys_model_brings_its_preprocessing_and_gets_a_new_head(
     assert found["scores"] == pytest.approx(model(x[None]).softmax(1)[0].tolist(), abs=2e-3)
     card = json.loads((run / "model/model.json").read_text())
     assert card["preprocessing"]["image_size"] == x.shape[-1]
+
+
+def test_a_deeper_networks_weights_are_refused():
+    shallow, deep = torchvision.models.resnet18(), torchvision.models.resnet34()
+    with pytest.raises(UsageError, match=r"has layer1\.2"):
+        take_weights(shallow, deep.state_dict(), "the file")
+
+
+@pytest.mark.parametrize(
+    "name", ["timm:hf-hub:someone/model", "timm:resnet18.a/b:c", "torchvision:resnet18.x"]
+)
+def test_a_name_in_a_run_folder_can_only_be_one_of_the_librarys_models(name):
+    with pytest.raises(UsageError, match="has no model"):
+        build({"model": name, "inputs": 3, "preprocessing": {"image_size": 8}}, 2, download=False)
 
 
 @pytest.mark.parametrize("in_epochs", [True, False])

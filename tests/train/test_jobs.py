@@ -4,6 +4,8 @@ import copy
 import functools
 import random
 import shutil
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -272,3 +274,34 @@ def test_a_url_is_refused_wherever_a_local_path_is_needed(command, packed):
         assert "is a URL" in said
         assert "hunter2" not in said
     assert not list(Path().iterdir())
+
+
+RANKS = """
+import torch, torch._dynamo, forebay as fb, forebay.train.fitting
+from torch.utils.data import DataLoader
+
+fb.Report.save = lambda *_: None
+data = [(torch.tensor([n / 9]), n % 2) for n in range(8)]
+
+def train(rank):
+    torch.distributed.init_process_group("gloo", f"file://{STORE}", rank=rank, world_size=2)
+    said = []
+    for own in (data[rank::2], data[rank::2], data):
+        try:
+            said.append(fb.fit(torch.nn.Linear(1, 2), DataLoader(own, 2), max_steps=1).output)
+        except fb.ForebayError as error:
+            said.append(error)
+    with open(f"said-{rank}", "w") as file:
+        print(*said, file=file)
+    torch.distributed.destroy_process_group()
+
+torch.multiprocessing.start_processes(train, (), 2, start_method="fork")
+"""
+
+
+def test_ranks_share_each_new_folder_and_may_not_repeat_each_others_data(tmp_path):
+    script = f"STORE = {str(tmp_path / 'store')!r}{RANKS}"
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=150)
+    for rank in range(2):
+        said = Path(f"said-{rank}").read_text()
+        assert said.startswith("run run-2 The ranks' training loaders each give all of the same")

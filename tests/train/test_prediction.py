@@ -120,11 +120,22 @@ def test_a_loader_over_a_folder_is_turned_as_the_pack_of_fit_was():
     def loader(data):
         return fb.Loader(data, 6, transform=fb.transforms.Resize((4, 4)))
 
-    fb.fit(model, loader(pack := fb.pack("photos", "train.fb", exif_rotate=True)), max_steps=1)
+    pack = fb.pack("photos", "train.fb", exif_rotate=True)
+    loss = fb.fit(model, loader(pack), loader("photos"), max_steps=1).metrics["loss"]
+    assert fb.evaluate("run", loader(pack), model=model)["loss"] == pytest.approx(loss, abs=1e-6)
     found, expected = (list(fb.predict("run", loader(d), model=model)) for d in ("photos", pack))
     assert found == expected
     with pytest.raises(UsageError, match="packed with exif_rotate=True"):
         fb.predict("run", loader(fb.pack("photos", "small.fb", resize=6)), model=model)
+
+
+def test_a_dataloader_over_a_folder_is_turned_too():
+    write_sideways_photos()
+    model = nn.Sequential(nn.Flatten(), nn.Linear(12 * 30 * 3, 2))
+    pack = fb.pack("photos", "train.fb", exif_rotate=True)
+    fb.fit(model, DataLoader(pack, 6), max_steps=1)
+    found = fb.predict("run", DataLoader(fb.open("photos"), 6), model=model)
+    assert list(found) == list(fb.predict("run", DataLoader(pack, 6), model=model))
 
 
 def test_a_run_folder_imports_only_the_model_that_the_caller_names(command, monkeypatch):

@@ -7,9 +7,11 @@ left out, since no later run could repeat it.
 """
 
 import contextlib
+import copy
 import functools
 import itertools
 import math
+import os
 import random
 import time
 import warnings
@@ -50,8 +52,10 @@ def _of_loader(loader: Any) -> Fingerprints:
         return _of_attributes(data)
     # A dataset of the user's may fail in any way. Training reports that, or skips the sample.
     with contextlib.suppress(Exception):
-        if isinstance(loader, DataLoader) and loader.num_workers:
+        if getattr(loader, "num_workers", 0) and hasattr(loader, "worker_init_fn"):
             return _in_worker(loader)
+        if isinstance(loader, Loader) and loader._arguments["processes"]:
+            data = copy.deepcopy(data)  # A file that it opened here could not be pickled.
         return _of_samples(data)
     return {}
 
@@ -131,9 +135,8 @@ def _in_worker(loader: DataLoader[Any]) -> Fingerprints:
         multiprocessing_context=loader.multiprocessing_context,
         generator=torch.Generator(),
     )
-    found: Fingerprints
     (found,) = reading
-    return found
+    return dict(found)
 
 
 def _read_blocks(
@@ -173,8 +176,13 @@ def _fields(read: Callable[[int], Any], index: int) -> list[tuple[str, str]]:
         return []
     if isinstance(sample, Mapping | tuple | list) and len(sample) <= _MOST_ITEMS:
         items = sample.items() if isinstance(sample, Mapping) else enumerate(sample)
-        return [(f"'s field {name}", digest_of(value)) for name, value in items]
+        return [(f"'s field {name}", digest_of(_wherever(value))) for name, value in items]
     return [("", digest_of(sample))]
+
+
+def _wherever(value: Any) -> Any:
+    """A sample may name its file, and a resumed job may have the same files in another folder."""
+    return os.path.basename(value) if isinstance(value, str) and os.path.isabs(value) else value
 
 
 def _reachable(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:

@@ -4,14 +4,19 @@
 that was made without those options, would otherwise show the model other pixels than it learnt on.
 """
 
+import contextlib
+import copy
 from collections.abc import Mapping
 from typing import Any
+
+from torch.utils.data import DataLoader
 
 from forebay._system.limits import cpu_share
 from forebay.data.codecs.image import ImageCodec, UnpackedImageCodec
 from forebay.data.codecs.preparing import prepare_image
-from forebay.data.dataset import Dataset
+from forebay.data.dataset import Dataset, as_own
 from forebay.errors import UsageError
+from forebay.loader.loader import Loader
 from forebay.media import images
 
 
@@ -26,6 +31,18 @@ def decoding_of(data: Dataset | None) -> dict[str, Any]:
         "resize": list(sizes.pop()) if len(sizes) == 1 else [],
     }
     return {name: value for name, value in found.items() if value}
+
+
+def decoding_of_loaders(train_loader: Any, eval_loader: Any) -> dict[str, Any]:
+    """A caller who evaluates on images that were not resized alike does not rely on that size."""
+    trained, evaluated = (decoding_of(_own_data(each)) for each in (train_loader, eval_loader))
+    if eval_loader is not None and evaluated.get("resize") != trained.get("resize"):
+        trained.pop("resize", None)
+    return trained
+
+
+def _own_data(loader: Any) -> Dataset | None:
+    return as_own(getattr(loader, "dataset", None))
 
 
 class AsPacked:
@@ -80,3 +97,19 @@ def as_trained(data: Dataset, card: Mapping[str, Any]) -> dict[str, Any]:
     rotate = "exif_rotate" in wanted or "exif_rotate" in own
     samples = AsPacked(data, rotate, resize if "resize" in lacking else None)
     return {"data": samples, "workers": cpu_share()}
+
+
+def loader_as_trained(
+    loader: Any, card: Mapping[str, Any]
+) -> contextlib.AbstractContextManager[Any]:
+    """The caller's loader, or one like it if its images are not yet as training's were."""
+    data = _own_data(loader) if isinstance(loader, Loader | DataLoader) else None
+    if data is None or (samples := as_trained(data, card)["data"]) is data:
+        return contextlib.nullcontext(loader)
+    if isinstance(loader, Loader):
+        # Only forebay's own datasets are shuffled in blocks.
+        changes = {"data": samples, "shuffle": bool(loader._arguments["shuffle"])}
+        return Loader(**loader._arguments | changes)
+    changed = copy.copy(loader)
+    vars(changed).update(dataset=samples, _iterator=None)
+    return contextlib.nullcontext(changed)

@@ -94,12 +94,15 @@ def method_fingerprints(
 def _groups(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[Any]:
     names = {id(weight): name for name, weight in bare(model).named_parameters()}
     groups = []
+    # Other optimizers may keep their counters among a group's settings.
+    is_torchs = type(optimizer).__module__.startswith("torch.")
+    known = optimizer.defaults.keys() if is_torchs else optimizer.defaults.keys() & {"weight_decay"}
     for group in optimizer.param_groups:
         scheduled = ("lr", "momentum", "betas") if "max_momentum" in group else ("lr",)
         settings = {
             name: value
             for name, value in group.items()
-            if name in optimizer.defaults and name not in (*scheduled, *_IMPLEMENTATIONS)
+            if name in known and name not in (*scheduled, *_IMPLEMENTATIONS)
             if value != optimizer.defaults[name]
         }
         groups.append([[names.get(id(weight)) for weight in group["params"]], settings])

@@ -96,6 +96,8 @@ def of_functions(name: str, functions: Iterable[Any]) -> Fingerprints:
 def _settings(value: Any, code: list[Any], depth: int) -> str:
     """A digest of the arguments that `value` was made with. Its bytecode is added to `code`."""
     parts: Any
+    if isinstance(value, nn.Parameter):  # It trains, or starts at random.
+        return ""
     if isinstance(value, (*_SIMPLE, Tensor, np.ndarray)):
         return digest_of(value)
     if not depth or isinstance(value, type):
@@ -154,16 +156,16 @@ def _outer_values(function: types.FunctionType) -> Iterator[Any]:
 
 
 def _arguments(instance: Any) -> Iterator[Any]:
-    """The attributes that are named as the constructor's arguments. The others may be state.
-
-    Weights are left out, since a loss may hold a network that trains or starts at random.
-    """
+    """The attributes that are named as the constructor's arguments. The others may be state."""
     try:
         parameters = inspect.signature(type(instance)).parameters
     except (TypeError, ValueError):
         return
+    held = dict(getattr(instance, "__dict__", {}))
+    if isinstance(instance, nn.Module):
+        held.update([*instance.named_children(), *instance.named_buffers(recurse=False)])
     for name, parameter in parameters.items():
-        value = getattr(instance, name, None)
+        value = held.get(name)
         is_default = isinstance(value, _SIMPLE) and value == parameter.default
-        if not (value is None or is_default or isinstance(value, nn.Parameter)):
+        if not (value is None or is_default):
             yield name, value

@@ -20,7 +20,7 @@ from forebay.errors import UsageError
 from forebay.loader.loader import Loader
 from forebay.train.criterion import Criterion
 from forebay.train.data_fingerprints import of_data
-from forebay.train.decoding import decoding_of
+from forebay.train.decoding import decoding_of_loaders, loader_as_trained
 from forebay.train.description import describe, method_fingerprints, name_of
 from forebay.train.evaluation import Evaluation, is_divided
 from forebay.train.fingerprints import Fingerprints, differing
@@ -158,13 +158,18 @@ def fit(
         "classes": classes_of(train_loader),
         "loss": name_of(eval_loss or loss),
         "has_transform": _is_prepared(train_loader if eval_loader is None else eval_loader),
-        **decoding_of(as_own(getattr(train_loader, "dataset", None))),
+        **decoding_of_loaders(*loaders),
     }
     check = functools.partial(given.check, folder, loader=train_loader, settings=settings)
-    with claimed(folder, job, settings, ranks, check):
+    with (
+        loader_as_trained(eval_loader, card) as held_out,
+        claimed(folder, job, settings, ranks, check),
+    ):
         ranks.first(lambda: folder.save_card(card, table))
         parts = (loss, eval_loss), optimizer, scheduler or cosine
-        return run(model, *loaders, *parts, settings, folder, ranks, {}, loss_reduction)
+        return run(
+            model, train_loader, held_out, *parts, settings, folder, ranks, {}, loss_reduction
+        )
 
 
 def _is_prepared(loader: Any) -> bool:

@@ -36,7 +36,7 @@ def _key_in(data: Any) -> Callable[[Any], Any]:
         whole = _key_in(data.dataset)
         return lambda index: whole(data.indices[index])
     key = getattr(data, "key", None)
-    return key if callable(key) else _plain  # type: ignore[no-any-return]
+    return key if callable(key) else _plain
 
 
 def _plain(index: Any) -> Any:

@@ -71,7 +71,7 @@ class ResumableLoader:
             sampler.set_epoch(self.epoch)
         batches = iter(self.watched)
         if self._own is not None:
-            self.left = len(self._own._engine.schedule.steps(self._position))
+            self.left = len(self._own._setup.steps(self._position))
             return batches
         now = random_state(self._device)
         if self._position and self._at_start:

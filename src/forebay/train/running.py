@@ -125,7 +125,7 @@ def train(job: Job, settings: Settings, resources: Resources, output: Path) -> R
             data, *held_out = map(for_embeddings, [data, *held_out])
         torch.manual_seed(job.seed)
         model = _first_model(job, card | {"table": texts}, is_new, say).to(device)
-        if is_factory(card["model"]):  # Its code may have changed since the run began.
+        if is_factory(str(card["model"])):  # Its code may have changed since the run began.
             ranks.first(lambda: folder.add_fingerprints(_factory_fingerprints(model, job)))
         if ranks.rank:  # Each rank drops out other units.
             torch.manual_seed(job.seed + ranks.rank)
@@ -163,7 +163,7 @@ def _factory_fingerprints(model: torch.nn.Module, job: Job) -> Fingerprints:
     shapes = [(name, *weight.shape) for name, weight in model.named_parameters()]
     found = model_fingerprints(model, None) | {"the model's layers": [digest_of(shapes)]}
     if not job.weights:  # The file's fingerprint stands for the weights that it gave.
-        found["the model's frozen weights"] = [GivenModel(model).start["frozen"]]
+        found["the model's frozen weights"] = [str(GivenModel(model).start["frozen"])]
     return found
 
 

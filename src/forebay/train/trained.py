@@ -12,7 +12,7 @@ from forebay._system.local_paths import local_path
 from forebay._system.options import whole
 from forebay._system.sizes import Size
 from forebay._system.terminal import warn
-from forebay.data.dataset import Dataset, as_own, open
+from forebay.data.dataset import Dataset, open
 from forebay.data.packing.packer import is_table
 from forebay.data.stores.rows import as_rows, table_of
 from forebay.data.tables.encoder import Encoder
@@ -25,7 +25,7 @@ from forebay.memory.budget import Budget, as_budget
 from forebay.memory.streams import find_device
 from forebay.train.batches import ModelAdapter, logits_of
 from forebay.train.criterion import Criterion
-from forebay.train.decoding import as_trained
+from forebay.train.decoding import as_trained, loader_as_trained
 from forebay.train.evaluation import Evaluation, has_views, output_of
 from forebay.train.image_task import pictures, read_targets
 from forebay.train.keys import with_keys
@@ -118,7 +118,7 @@ class _Trained:
         if not isinstance(data, str | os.PathLike | Dataset):
             if size or ten_crop:
                 raise UsageError("batch_size and ten_crop go with data, and not with a loader.")
-            return self._as_trained(data)
+            return loader_as_trained(data, self.card)
         data, transform = data if isinstance(data, Dataset) else open(data), None
         if "preprocessing" in self.card:
             data = pictures(data, labelled=labelled)
@@ -139,16 +139,6 @@ class _Trained:
         place: dict[str, Any] = {"device": device_of(self.model), "rank": 0, "world_size": 1}
         place |= as_trained(data, self.card)
         return Loader(batch_size=size, transform=transform, memory=self.budget, **place)
-
-    def _as_trained(self, loader: Any) -> contextlib.AbstractContextManager[Any]:
-        """The caller's loader, or one like it if its images are not yet as training's were."""
-        data = as_own(loader.dataset) if isinstance(loader, Loader) else None
-        if data is None or (source := as_trained(data, self.card))["data"] is data:
-            return contextlib.nullcontext(loader)
-        arguments = loader._arguments
-        # A user's transform may not be safe in threads, and only a pack is shuffled in blocks.
-        changes = {"data": source["data"], "shuffle": bool(arguments["shuffle"])}
-        return Loader(**arguments | changes)
 
 
 def evaluate(

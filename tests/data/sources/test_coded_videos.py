@@ -365,9 +365,9 @@ def test_train_predict_and_preview_take_coded_packs(packs, tmp_path, command):
     h264, copy, run = packs["h264"]._store.path, packs["copy"]._store.path, tmp_path / "run"
     flags = ["--model", "making:tiny_model", "--image-size", 4, "--clip-length", 1]
     command("train", "--data-train", h264, "--output", run, "--max-steps", 2, *flags)
-    lines = command("predict", run, copy).out
+    lines = command("predict", run, copy, *flags[:2]).out
     assert len(lines.splitlines()) == len(packs["copy"])
-    assert lines == command("predict", run, packs["frames"]._store.path).out
+    assert lines == command("predict", run, packs["frames"]._store.path, *flags[:2]).out
     for name in "copy", "frames":
         command("preview", packs[name]._store.path, "-o", tmp_path / f"{name}.png")
     assert (tmp_path / "copy.png").read_bytes() == (tmp_path / "frames.png").read_bytes()
