@@ -15,7 +15,7 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.metrics import hinge_loss, pairwise_kernels
 
 from forebay import svm
-from forebay.errors import BudgetError
+from forebay.errors import BudgetError, UsageError
 
 NAMES = ["SVC", "NuSVC", "SVR", "NuSVR", "OneClassSVM"]
 
@@ -141,10 +141,12 @@ def test_a_hopeless_fit_returns():
     assert len(model.history_) < 100
 
 
-def test_a_solver_that_stops_short_warns():
+def test_a_solver_that_stops_short_raises_unless_max_iter_allows_it():
     x, y = data("SVC", 200)
+    with pytest.raises(UsageError, match="precision of float64"):
+        svm.SVC(kernel="poly", gamma=1).fit(x + 1e9, y)
     with pytest.warns(ConvergenceWarning, match="precision of float64"):
-        assert svm.SVC(kernel="poly", gamma=1).fit(x + 1e9, y).fit_status_ == 1
+        assert svm.SVC(kernel="poly", gamma=1, max_iter=10**6).fit(x + 1e9, y).fit_status_ == 1
     with pytest.warns(ConvergenceWarning, match="7 steps"):
         assert svm.SVC(max_iter=7).fit(x, y).n_iter_ == [7]
 
@@ -207,14 +209,15 @@ def test_a9a_reaches_the_reference_objective(public_data, options):
     assert svm.SVC(gamma=1 / 123, **options).fit(x, y).objective_ == pytest.approx(-11596.36, 1e-5)
 
 
-def test_a_few_rows_with_a_huge_stand_in_value_are_right_or_bring_a_warning():
+def test_a_few_rows_with_a_huge_stand_in_value_are_right():
     x, y = data("SVC", 1500, 5)
     x[::100, 0] = 99_999
     ours, theirs = (module.SVC(gamma=0.5).fit(x, y) for module in (svm, sklearn.svm))
     assert decisions(ours, x) == pytest.approx(decisions(theirs, x), abs=5e-3)
-    x[::100, 0] = 1e12
-    with pytest.warns(ConvergenceWarning, match="too far from the others"):
-        ours.fit(x, y)
+    x[::100, 0] = 1e12  # The kernel is the same, since those rows were already out of reach.
+    far = decisions(svm.SVC(gamma=0.5).fit(x, y), x)
+    x[::100, 0] = 99_999
+    assert far == pytest.approx(decisions(theirs, x), abs=5e-3)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -10,6 +10,7 @@ from typing import Any
 
 import typer
 
+from forebay._system.local_paths import local_path
 from forebay._system.options import real, whole
 from forebay.cli.printing import reporting
 from forebay.errors import UsageError
@@ -98,7 +99,7 @@ def _parse(
     flags, paths, rest = [], [], list(arguments)
     while rest:
         if not (word := rest.pop(0)).startswith("-"):
-            paths.append(Path(word).expanduser())
+            paths.append(local_path(word, "forebay svm"))
             continue
         if word.startswith("--") and "=" in word:
             word, value = word.split("=", 1)
@@ -160,7 +161,7 @@ def _solver_flags(
         elif name in _POWERS:
             flags[name] = _powers(name, values[0])
         elif name in ("-log", "-plot"):
-            flags[name] = Path(values[0]).expanduser()
+            flags[name] = local_path(values[0], f"-{name}")
         else:
             flags[name] = name == "q" or _number(name, values[0], *_TRAIN[name][1:])
     return flags, paths
@@ -220,7 +221,9 @@ def _scale(arguments: list[str]) -> None:
     flags = {"l": ["-1"], "u": ["1"]} | dict(given)
     lower, upper = (_number(name, flags[name][0]) for name in "lu")
     y = [_number("y", text) for text in flags.get("y", [])] or None
-    save, restore = (Path(flags[name][0]) if name in flags else None for name in "sr")
+    save, restore = (
+        local_path(flags[name][0], f"-{name}") if name in flags else None for name in "sr"
+    )
     if lower >= upper or (y and y[0] >= y[1]):
         raise UsageError("Each lower limit must be below its upper limit.")
     if save and (restore or save.resolve() == data.resolve()):

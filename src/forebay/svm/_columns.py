@@ -11,9 +11,9 @@ import numpy as np
 
 from forebay._system.arrays import Array, allocate
 from forebay._system.sizes import MIB, round_up
-from forebay.svm import _matrix, _rounded, _rows
+from forebay.svm import _differences, _matrix, _rounded, _rows
 from forebay.svm._matrix import Csr
-from forebay.svm._points import LINEAR, Batch, Points
+from forebay.svm._points import LINEAR, Batch, InputSpace, Points
 from forebay.svm._rows import PANEL
 from forebay.svm._threads import Threads
 
@@ -33,6 +33,14 @@ def aligned(shape: tuple[int, ...], dtype: type) -> Array:
     )
     start = -raw.ctypes.data % 64
     return raw[start : start + nbytes].view(dtype).reshape(shape)
+
+
+def scratch_bytes(space: InputSpace, points: int, itemsize: int) -> int:
+    """What one thread takes, besides the layout, to work out rows against this many points."""
+    if space.method != "product":
+        return 0 if space.method == "panels" else MIB * itemsize // 4
+    # A tile of products is still held while the next one is computed.
+    return 2 * _PRODUCT_ROWS * min(padded(points), _PRODUCT_TILE) * itemsize
 
 
 def part_of(batch: Batch, start: int, stop: int) -> Batch:
@@ -57,6 +65,8 @@ class Columns:
             batch = points.take(chosen, dtype)
             self._own[: len(chosen)] = batch.offsets
             self._index = _rows.invert(tuple(batch), space.width, space.kernel.scale, self.size)
+        elif space.method == "differences":
+            self._sparse = tuple(points.take(chosen, dtype))
         else:
             self._lay_out(points, chosen)
         self._rounded = [
@@ -93,6 +103,9 @@ class Columns:
             run(_rows.panel_rows, len(self._laid), cycles, self._laid, *common)
         elif method == "index":
             run(_rows.index_rows, len(slots), cycles, self._index, *common)
+        elif method == "differences":
+            operands = self._sparse, float(self._space.kernel.gamma), tuple(batch), out, slots
+            run(_differences.rbf_rows, len(slots), cycles, *operands)
         elif method == "product":
             run(self._products, -(-self.size // _PRODUCT_TILE), cycles, batch, out, slots)
         elif self._stored is not None:

@@ -26,7 +26,7 @@ from forebay.errors import ForebayWarning, UsageError
 from forebay.memory.budget import Budget, as_budget, unreserved
 from forebay.svm import _matrix, _predicting, _training
 from forebay.svm._matrix import Csr, Matrix
-from forebay.svm._model import Model
+from forebay.svm._model import Model, pairs_of
 from forebay.svm._points import KERNELS, LINEAR, PRECOMPUTED, Kernel
 from forebay.svm._problems import EPSILON_SVR, NU_SVR
 from forebay.svm._solver import Limits
@@ -258,7 +258,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         model, rows = self._shown(), self.dual_coef_
         if len(model.rho) > 1:
-            pairs = np.repeat(_predicting.pairs_of(len(model.labels)), model.counts, axis=0).T
+            pairs = np.repeat(pairs_of(len(model.labels)), model.counts, axis=0).T
             places = pairs.ravel(), np.tile(np.arange(pairs.shape[1]), len(pairs))
             rows = scipy.sparse.csr_matrix(
                 (model.coefficients.ravel(), places), (len(model.rho), pairs.shape[1])

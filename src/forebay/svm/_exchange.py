@@ -2,12 +2,12 @@
 
 import dataclasses
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from sklearn.utils.validation import check_is_fitted
 
+from forebay._system.local_paths import local_path
 from forebay.errors import UsageError
 from forebay.svm._classifiers import SVC, NuSVC
 from forebay.svm._estimator import Estimator
@@ -22,7 +22,7 @@ def load_model(path: str | os.PathLike[str]) -> Any:
     Feature 1 of the file is column 0, and X may be of any width. The file does not keep `C`, `nu`
     or `epsilon`, so those have their defaults, nor which training rows the support vectors were.
     """
-    model = read_model(Path(path).expanduser())
+    model = read_model(local_path(path, "path"))
     model = model.in_order(np.argsort(model.labels))
     kernel = model.kernel
     arguments: dict[str, Any] = {
@@ -58,4 +58,4 @@ def save_model(estimator: Any, path: str | os.PathLike[str]) -> None:
             )
         model = dataclasses.replace(model, labels=labels.astype(np.int64))
         model = model.in_order(np.argsort(model.tie_ranks))
-    write_model(model, Path(path).expanduser())
+    write_model(model, local_path(path, "path"))

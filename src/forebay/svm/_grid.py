@@ -28,7 +28,7 @@ from forebay.svm._problems import C_SVC, NU_SVR, pose, thresholds
 from forebay.svm._rows import PANEL
 from forebay.svm._selection import survey
 from forebay.svm._small import Blocks
-from forebay.svm._solver import Limits, has_outliers, solve
+from forebay.svm._solver import Limits, solve
 from forebay.svm._threads import Threads, one_blas_thread, spread
 from forebay.svm._training import Settings
 
@@ -56,14 +56,18 @@ class _Data:
 @dataclass(eq=False)
 class Scores:
     values: Array
-    """The share that is right, or the mean squared error, for each gamma and C."""
+    """The share that is right, or the mean squared error, for each gamma and C.
+
+    It is NaN where the solver failed on some fold.
+    """
     is_exact: Array
     classifies: bool
-    troubles: int = 0
-    """Problems that stopped short of their tolerance."""
 
     def ranked(self) -> list[tuple[int, int]]:
-        """Of equals, the least C and then the least gamma come first: their model is smoothest."""
+        """Of equals, the least C and then the least gamma come first: their model is smoothest.
+
+        Points that have no score come last.
+        """
         order = np.argsort((-self.values if self.classifies else self.values).T, None, "stable")
         return [divmod(at, len(self.values))[::-1] for at in order.tolist()]
 
@@ -83,7 +87,7 @@ def search(
     tolerance = settings.limits.tolerance
     with _training.reserved(budget, settings.limits.memory) as memory, one_blas_thread():
         try:
-            prepared = _prepared(settings, matrix, y, weights, folds, len(gammas), memory)
+            prepared = _prepared(settings, matrix, y, weights, folds, gammas, memory)
         except TooSmallError as error:
             raise error.explained(memory, _SOLVER_SHARE) from None
         scorer = _Scorer(*prepared, gammas, costs, progress)
@@ -92,6 +96,8 @@ def search(
             rough = max(_ROUGH_GAP * (1 if classifies else y.std() / 3), tolerance)
             scorer.score([(row, slice(None)) for row in range(len(gammas))], rough)
             while not scores.is_exact[(ranked := scores.ranked())[0]]:
+                if not (ranked := [at for at in ranked if not np.isnan(scores.values[at])]):
+                    break
                 best = [at for at in ranked if not scores.is_exact[at]][:_FINALISTS]
                 scorer.score([(row, slice(c, c + 1)) for row, c in best], tolerance)
         finally:
@@ -127,9 +133,8 @@ class _Scorer:
             own = dataclasses.replace(settings, kernel=kernel, limits=limits)
             calls.append((own, data, fold, self._costs[columns], self.monitor))
         results = spread(_fold, calls, self._workers)
-        for (part, fold), (sums, short) in zip(jobs, results, strict=True):
+        for (part, fold), sums in zip(jobs, results, strict=True):
             scores.values[part] = sums + (scores.values[part] if fold else 0)
-            scores.troubles += short
             self._progress.advance(0 if scores.is_exact.any() else len(sums))
         for part in parts:
             scores.values[part] /= len(data.y)
@@ -142,23 +147,24 @@ def _prepared(
     y: Array,
     weights: Array,
     folds: Array,
-    gammas: int,
+    gammas: Sequence[float],
     memory: int,
 ) -> tuple[Settings, int, _Data]:
     """The settings for one job, how many run at once, and what they share."""
     points = _training.points_of(settings, matrix, memory)
     sizes = np.bincount(y).tolist() if settings.kind == C_SVC else [len(y)]
     hashes, order, nbytes = points.hashes(), np.arange(len(y)), 8 * len(y) * padded(len(y))
-    gains = settings.kernel.kind == RBF and points.space.cycles > _COSTLY and gammas > 1
+    gains = settings.kernel.kind == RBF and points.space.cycles > _COSTLY and len(gammas) > 1
     fits = max(nbytes, _LEAST_ROWS * points.space.layout_bytes(8)) < memory // 2
-    if gains and fits and not has_outliers(points.space):
+    cancels = Kernel(RBF, max(gammas)).cancels(float(points.space.norms.max()))
+    if gains and fits and not cancels:
         # A pair of classes then reads two runs of each row.
         order = np.argsort(y, kind="stable") if settings.kind == C_SVC else order
         memory -= nbytes
         matrix = _distances(matrix, order, memory - points.nbytes, settings.limits.threads)
         settings = dataclasses.replace(settings, kernel=Kernel(DISTANCES))
         points = _training.points_of(settings, matrix, memory)
-    jobs = gammas * (folds.max() + 1)
+    jobs = len(gammas) * (folds.max() + 1)
     settings, workers = _training.shared_out(settings, points, sizes, memory * _SOLVER_SHARE, jobs)
     parts = hashes[order], y[order], weights[order], folds[order]
     return settings, workers, _Data(matrix, *parts, len(sizes), memory // workers)
@@ -190,23 +196,24 @@ def _distances(matrix: Matrix, order: Array, memory: int, threads: int) -> Array
 
 def _fold(
     settings: Settings, data: _Data, fold: int, costs: Sequence[float], monitor: _history.Monitor
-) -> tuple[Array, int]:
-    """For each C, the held-out rows that are right or their squared errors, summed."""
+) -> Array:
+    """For each C, the held-out rows that are right or their squared errors, summed, or NaN."""
     points = _training.points_of(settings, data.matrix, data.memory)
     asked, rest = np.flatnonzero(data.folds == fold), np.flatnonzero(data.folds != fold)
     if settings.kind != C_SVC:
-        found, short = _path(settings, points, data, rest, data.y[rest], asked, costs, monitor)
-        return np.square(found - data.y[asked]).sum(axis=1), short
-    votes, short = np.zeros((data.classes, len(costs), len(asked)), np.int32), 0
+        found, failed = _path(settings, points, data, rest, data.y[rest], asked, costs, monitor)
+        return np.where(failed, np.nan, np.square(found - data.y[asked]).sum(axis=1))
+    votes = np.zeros((data.classes, len(costs), len(asked)), np.int32)
     votes[present := np.unique(data.y[rest])] = 1
+    failed = np.zeros(len(costs), bool)
     for first, second in itertools.combinations(present, 2):
         rows = rest[(data.y[rest] == first) | (data.y[rest] == second)]
         signs = np.where(data.y[rows] == first, 1.0, -1.0)
         found, more = _path(settings, points, data, rows, signs, asked, costs, monitor)
         votes[first] += found > 0
         votes[second] += found <= 0
-        short += more
-    return (votes.argmax(axis=0) == data.y[asked]).sum(axis=1), short
+        failed |= more
+    return np.where(failed, np.nan, (votes.argmax(axis=0) == data.y[asked]).sum(axis=1))
 
 
 def _path(
@@ -218,16 +225,16 @@ def _path(
     asked: Array,
     costs: Sequence[float],
     monitor: _history.Monitor,
-) -> tuple[Array, int]:
-    """One problem's decisions for the asked rows at each C, and at how many it stopped short."""
+) -> tuple[Array, Array]:
+    """One problem's decisions for the asked rows at each C, and where the solver failed."""
     firsts, weights, _ = _duplicates.merge(data.hashes[rows], y, data.weights[rows])
     solutions = _solutions(settings, points, rows[firsts], y[firsts], weights, costs, monitor)
-    coefficients, rhos, short = map(np.array, zip(*solutions, strict=True))
+    coefficients, rhos, failed = map(np.array, zip(*solutions, strict=True))
     used = coefficients.any(axis=0)
     found = _decisions(points, rows[firsts][used], coefficients[:, used], asked, settings.limits)
     # Beyond the last solution, C makes no difference.
     lasts = np.minimum(np.arange(len(costs)), len(found) - 1)
-    return (found - rhos[:, None])[lasts], int(short.sum())
+    return (found - rhos[:, None])[lasts], failed[lasts]
 
 
 def _decisions(
@@ -259,10 +266,11 @@ def _solutions(
     costs: Sequence[float],
     monitor: _history.Monitor,
 ) -> Iterator[tuple[Array, float, bool]]:
-    """The coefficients, the threshold and whether it stopped short, until C makes no difference."""
+    """The coefficients, the threshold and whether the solver failed, for each C that matters."""
     blocks, beta, f, is_held = Blocks(), None, np.zeros(len(rows)), True
+    has_failed = False
     for at, cost in enumerate(costs):
-        problem, trouble = pose(settings.kind, y, weights, cost, settings.nu, settings.epsilon), ""
+        problem = pose(settings.kind, y, weights, cost, settings.nu, settings.epsilon)
         if beta is not None:
             # Scaling keeps bounded variables at their bounds, and only ν needs it of the others.
             factor = cost / costs[at - 1] if is_held or settings.kind == NU_SVR else 1
@@ -270,9 +278,9 @@ def _solutions(
         if beta is None or survey(problem, f)[2] >= settings.limits.tolerance:
             known = None if beta is None else f
             outcome = solve(problem, points, rows, settings.limits, monitor, known, blocks)
-            f, trouble = outcome.f, outcome.trouble
+            f, has_failed = outcome.f, outcome.has_failed
         beta = problem.beta
-        yield np.bincount(problem.points, beta), sum(thresholds(problem, f)) / 2, bool(trouble)
+        yield np.bincount(problem.points, beta), sum(thresholds(problem, f)) / 2, has_failed
         bounded = np.count_nonzero(np.abs(beta) >= problem.high - problem.low)
         if not bounded and settings.kind != NU_SVR:
             return

@@ -21,12 +21,12 @@ def plot(
     figure = Figure(figsize=(width, min(1.3 + 0.4 * rows, 12)), layout="constrained")
     chart, is_error = figure.subplots(), title.endswith("error")
     # The colours are spent on the better scores, where the choice is made.
-    ranked = np.sort(-scores if is_error else scores, axis=None)
+    ranked = np.sort((-scores if is_error else scores)[~np.isnan(scores)])
     shades = np.maximum(-scores if is_error else scores, worst := ranked[len(ranked) // 4])
     shades = (shades - worst) / ((ranked[-1] - worst) or 1)
     chart.imshow(shades, cmap="viridis", vmin=0, vmax=1, origin="lower", aspect="auto")
     for (row, column), score in np.ndenumerate(scores) if max(rows, columns) <= 24 else ():
-        colour = "black" if shades[row, column] > 0.6 else "white"
+        colour = "white" if shades[row, column] <= 0.6 else "black"  # A cell of NaN is blank.
         text = f"{score:.3g}" if is_error else f"{score:.1f}"
         chart.text(column, row, text, ha="center", va="center", color=colour, fontsize=8)
     corner = best[1] - 0.5, best[0] - 0.5

@@ -1,5 +1,6 @@
 """The caller's rows as they come: dense, memory-mapped or CSR. Nothing here copies all of them."""
 
+import itertools
 import mmap
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +10,10 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.jit import kernel
+from forebay._system.sizes import MIB
+
+_WINDOW = 2 * MIB
+"""Reading one byte of a mapped file can make this much resident: the huge page that holds it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +53,11 @@ def is_mapped(matrix: Matrix) -> bool:
     return _mapping(matrix) is not None
 
 
+def window_bytes(matrix: Matrix) -> int:
+    """The most of a mapped file that is resident while one thread is in `take`."""
+    return 0 if (mapping := _mapping(matrix)) is None else min(len(mapping), _WINDOW)
+
+
 def is_plain(matrix: Matrix) -> bool:
     """Whether it is an ordinary array of floats in RAM, which a kernel can read in place."""
     if not isinstance(matrix, np.ndarray) or is_mapped(matrix):
@@ -60,18 +70,34 @@ def take(matrix: Matrix, rows: Array) -> Matrix:
     if isinstance(matrix, Csr):
         indptr, places = places_of(matrix.indptr, rows)
         return Csr(indptr, matrix.indices[places], matrix.values[places], matrix.width)
-    if (mapping := _mapping(matrix)) is None or matrix.strides[0] <= 0:
+    if (mapping := _mapping(matrix)) is None or not len(rows) * matrix.shape[1]:
         return matrix[rows]
-    # The kernel maps many pages around each that is touched, so they are let go as it goes.
-    taken = np.empty((len(rows), matrix.shape[1]), matrix.dtype)
-    groups = np.cumsum(
-        np.abs(np.diff(rows, prepend=0)).clip(max=(1 << 18) // matrix.strides[0] + 1)
-    )
-    ends = np.flatnonzero(np.diff(groups * matrix.strides[0] >> 20)) + 1
-    for start, stop in zip([0, *ends], [*ends, len(rows)], strict=True):
-        taken[start:stop] = matrix[rows[start:stop]]
+    # A mapped file is read one window at a time, and each is released before the next is touched.
+    taken, order = np.empty((len(rows), matrix.shape[1]), matrix.dtype), np.argsort(rows)
+    rows, (row_stride, column_stride) = rows[order].astype(np.int64), matrix.strides
+    offsets = matrix.ctypes.data + rows * row_stride, np.arange(matrix.shape[1]) * column_stride
+    step = 1 if abs(row_stride) >= abs(column_stride) else -1  # Fortran order goes by columns.
+    plain = np.asarray(matrix)
+    for block in _blocks(*offsets[::step]):
+        some, columns = block[::step]
+        taken[order[some], columns] = plain[rows[some], columns]
         mapping.madvise(mmap.MADV_DONTNEED)
     return taken
+
+
+def _blocks(outer: Array, inner: Array) -> Iterator[tuple[slice, slice]]:
+    """Split the addresses `outer[i] + inner[j]` into blocks that each lie within one window."""
+    firsts, lasts = (outer + inner[0]) // _WINDOW, (outer + inner[-1]) // _WINDOW
+    for run in _runs(firsts + lasts):
+        if firsts[run.start] == lasts[run.start]:
+            yield run, slice(None)
+        else:
+            yield from ((run, part) for part in _runs((outer[run.start] + inner) // _WINDOW))
+
+
+def _runs(values: Array) -> Iterator[slice]:
+    ends = [0, *(np.flatnonzero(np.diff(values)) + 1).tolist(), len(values)]
+    return itertools.starmap(slice, itertools.pairwise(ends))
 
 
 @kernel
@@ -100,7 +126,9 @@ def variance(matrix: Matrix, size: int) -> float:
     if isinstance(matrix, Csr):
         count, values = len(matrix) * matrix.width, matrix.values
         mean = values.sum(dtype=float) / count
-        spread = np.square(values - mean).sum() + (count - len(values)) * mean**2
+        spread = (count - len(values)) * mean**2
+        for start in range(0, len(values), step := MIB // 16):
+            spread += np.square(values[start : start + step].astype(float) - mean).sum()
         return float(spread / count)
     parts = (np.asarray(take(matrix, rows), float) for rows in tiles(len(matrix), size))
     sizes, means, spreads = np.array([(part.size, part.mean(), part.var()) for part in parts]).T

@@ -1,6 +1,7 @@
 """A trained SVM as plain arrays, in LIBSVM's arrangement."""
 
 import dataclasses
+import functools
 import itertools
 from dataclasses import dataclass
 
@@ -110,3 +111,11 @@ class Model:
             prob_b=self.prob_b[places] * signs if calibrated else self.prob_b,
             tie_ranks=self.tie_ranks[old],
         )
+
+
+@functools.lru_cache(maxsize=1)
+def pairs_of(classes: int) -> Array:
+    """For each class, the pair that each row of its coefficients belongs to."""
+    numbers = np.zeros((classes, classes), np.int64)
+    numbers[np.triu_indices(classes, 1)] = np.arange(classes * (classes - 1) // 2)
+    return (numbers + numbers.T)[~np.eye(classes, dtype=bool)].reshape(classes, -1)

@@ -74,9 +74,14 @@ class TooSmallError(BudgetError):
         super().__init__(least, size)
         self.least, self.size = least, size
 
-    def explained(self, memory: int, share: float, held: int = 0, classes: int = 0) -> BudgetError:
-        """`share` is the solver's part of what a budget has beyond the `held` for its `classes`."""
-        least = format_size(self.least / share + held + 1, upwards=True)
+    def explained(
+        self, memory: int, share: float, held: int = 0, classes: int = 0, window: int = 0
+    ) -> BudgetError:
+        """`share` is the solver's part of what a budget has beyond the `held` for its `classes`.
+
+        `window` is what reading a mapped file takes.
+        """
+        least = format_size((self.least + window) / share + held + 1, upwards=True)
         cause, remedy = f"a working set of {self.size:,}", "use a smaller working_set_size"
         if held > self.least:
             cause, remedy = f"{classes:,} classes", "use fewer: each two have a model of their own"

@@ -2,6 +2,10 @@
 
 Every kernel is a function of u = scale × x·z + offset(x) + offset(z). A column is centred on its
 median unless that would leave fewer zeros, so sparse data stays sparse, or gets sparser.
+
+For the RBF kernel, u is then a small difference of large numbers if a row lies far from the
+centre, as where 1e12 stands for a missing value. Where even float64 would lose that difference,
+the method is "differences": nothing is centred, and each two rows are subtracted from each other.
 """
 
 import math
@@ -11,13 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from forebay import _simd as simd
 from forebay._keyed import step
 from forebay._system.arrays import Array
-from forebay._system.jit import kernel, leaf
+from forebay._system.jit import kernel
 from forebay._system.sizes import MIB
 from forebay.errors import UsageError
-from forebay.svm import _matrix
+from forebay.svm import _centring, _matrix
 from forebay.svm._matrix import Csr, Matrix
 
 KERNELS = ("linear", "poly", "rbf", "sigmoid", "precomputed")
@@ -31,6 +34,8 @@ DENSE_SHARE = 1 / 8
 """In an inverted index, a column that more of the points have is stored whole."""
 # While a tile is converted, each value is held about four times.
 _BYTES_A_VALUE = 40
+_MOST_CANCELLATION = 1e-7
+"""The relative error that a float64 value of the kernel may have. LIBSVM's cache has as much."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,10 @@ class Kernel:
         if self.kind in (RBF, SIGMOID):
             return 2 * self.gamma / math.log(2)
         return self.gamma if self.kind == POLY else 1.0
+
+    def cancels(self, norm: float) -> bool:
+        """Whether float64 products lose the distances between rows with this squared length."""
+        return self.kind == RBF and self.scale * norm * 2.0**-52 > _MOST_CANCELLATION
 
     def offsets(self, norms: Array) -> Array:
         if self.kind == RBF:
@@ -75,11 +84,11 @@ class InputSpace:
         self.shifted, self.shifts = np.empty(0, np.int64), np.empty(0)
         self.used: Array | None = None
         """If most columns are empty, the others."""
-        self._largest_norm = 0.0
-        self.method, self.cycles, self.filled, self.norm = "precomputed", 4.0, 1.0, 1.0
+        self.method, self.cycles, self.filled = "precomputed", 4.0, 1.0
         self.decay = kernel.gamma / math.log(2) if kernel.kind == DISTANCES else 0.0
         if kernel.kind in (PRECOMPUTED, DISTANCES):
-            self.norm = 0.0
+            self.norms: Array = np.zeros(len(matrix))
+            """The squared length of each row, once it is centred."""
             return
         count = int(
             min(max(_SAMPLED_VALUES // max(_matrix.values_a_row(matrix), 1), 8), _SAMPLED_ROWS)
@@ -87,13 +96,19 @@ class InputSpace:
         count = min(count, len(matrix))
         sample = _matrix.take(matrix, np.arange(count) * (len(matrix) - 1) // max(count - 1, 1))
         if centres:
-            self.shifted, self.shifts = _medians(sample)
+            self.shifted, self.shifts = _centring.medians(sample)
+        self.norms = self.norms_of(matrix, np.arange(len(matrix)))
+        if kernel.cancels(float(self.norms.max())):
+            self.method, self.shifted, self.shifts = "differences", self.shifted[:0], np.empty(0)
+            self.filled = _matrix.values_a_row(matrix)
+            self.cycles = 4 * self.filled + 4
+            return
         if isinstance(matrix, Csr) and self.width > _WIDEST_INDEX:
             self.used = np.unique(matrix.indices)
             self.width = len(self.used)
         self.method = "panels"
-        _, indices, _, norms = self._sparse(sample)
-        self.filled, self.norm = len(indices) / len(sample), float(np.sort(norms)[count // 2])
+        indices = self._sparse(sample)[1]
+        self.filled = len(indices) / len(sample)
         shares = np.bincount(indices) / len(sample)
         # Cycles for each value of the kernel, as measured with AVX2.
         costs = {
@@ -107,24 +122,42 @@ class InputSpace:
         self.method = min(costs, key=costs.__getitem__)
         self.cycles = costs[self.method] + 1
 
-    def _sparse(self, rows: Matrix) -> tuple[Array, Array, Array, Array]:
-        if isinstance(rows, Csr):
-            parts = (
-                rows.indptr.astype(np.int64),
-                rows.indices.astype(np.int32),
-                rows.values.astype(float),
+    def norms_of(self, matrix: Matrix, rows: Array) -> Array:
+        """The squared lengths of some rows once they are centred. They must be finite."""
+        norms = np.empty(len(rows))
+        step = max(int(_SAMPLED_VALUES // 2 // (_matrix.values_a_row(matrix) + 1)), 1)
+        for start in range(0, len(rows), step):
+            tile = _matrix.take(matrix, rows[start : start + step])
+            norms[start : start + step] = (
+                self._centred(tile)[3]
+                if isinstance(tile, Csr)
+                else _centring.dense_norms(*self._with_shifts(tile))
             )
-            found = _shift_sparse(*parts, self.shifted, self.shifts)
-        else:
-            shifts = np.zeros(max(rows.shape[1], self.shifted.max(initial=-1) + 1))
-            shifts[self.shifted] = self.shifts
-            found = _shift_dense(np.ascontiguousarray(rows, float), shifts)
+        _check_finite(norms)
+        return norms
+
+    def _with_shifts(self, rows: Array) -> tuple[Array, Array]:
+        """Dense rows as float64, and a shift for each column."""
+        shifts = np.zeros(max(rows.shape[1], self.shifted.max(initial=-1) + 1))
+        shifts[self.shifted] = self.shifts
+        return np.ascontiguousarray(rows, float), shifts
+
+    def _centred(self, rows: Matrix) -> tuple[Array, Array, Array, Array]:
+        """The three arrays of CSR, and the rows' squared lengths."""
+        if not isinstance(rows, Csr):
+            return _centring.shift_dense(*self._with_shifts(rows))
+        indptr, indices = rows.indptr.astype(np.int64), rows.indices.astype(np.int32)
+        values = rows.values.astype(float)
+        return _centring.shift_sparse(indptr, indices, values, self.shifted, self.shifts)
+
+    def _sparse(self, rows: Matrix) -> tuple[Array, Array, Array, Array]:
+        found = self._centred(rows)
         indptr, indices, values, norms = found
         # Columns that the other side lacks count only in the norms.
         if self.used is not None:
             places = np.searchsorted(self.used, indices).astype(np.int32)
             kept, indices = np.append(self.used, -1)[places] == indices, places
-        elif rows.shape[1] > self.width:
+        elif rows.shape[1] > self.width and self.method != "differences":
             kept = indices < self.width
         else:
             return found
@@ -138,27 +171,22 @@ class InputSpace:
             starts, columns, values, norms = self._sparse(rows)
             values = Csr(starts, columns, values, self.width).dense()
         else:
-            shifts, values = np.zeros(self.width), np.empty(rows.shape, dtype)
-            shifts[self.shifted] = self.shifts
-            norms = _shift_whole(np.ascontiguousarray(rows, float), shifts, values)
-        if not math.isfinite(largest := norms.max(initial=0)):
-            raise UsageError("X holds NaN, infinity, or a value too large to square.")
-        self._largest_norm = max(self._largest_norm, float(largest))
+            values = np.empty(rows.shape, dtype)
+            norms = _centring.shift_whole(*self._with_shifts(rows), values)
+        _check_finite(norms)
         offsets: Array = self.kernel.offsets(norms).astype(dtype, copy=False)
         return Batch(indptr, indices, values.astype(dtype, copy=False), offsets)
 
-    def cancellation(self, dtype: type) -> float:
-        """The relative error of an RBF kernel between the farthest of the rows converted so far.
-
-        Their distance is a small difference of large numbers, as where 999999 means "missing".
-        """
-        size = self.kernel.scale * self._largest_norm * (self.kernel.kind == RBF)
-        return size * 2.0 ** (-23 if dtype is np.float32 else -52)
-
     def layout_bytes(self, itemsize: int) -> float:
         """What a point takes once it is laid out."""
-        each = {"precomputed": 8, "index": self.filled * (itemsize + 4) * 2}
+        sparse = self.filled * (itemsize + 4) * 2
+        each = {"precomputed": 8, "index": sparse, "differences": sparse + 16}
         return each.get(self.method, self.width * itemsize) + itemsize
+
+
+def _check_finite(norms: Array) -> None:
+    if not math.isfinite(norms.max(initial=0)):
+        raise UsageError("X holds NaN, infinity, or a value too large to square.")
 
 
 class Points:
@@ -177,6 +205,7 @@ class Points:
         values = max(_matrix.values_a_row(matrix), space.width * (space.method == "product"), 1)
         self.tile = max(int(min(memory // 4, 8 * MIB) / (_BYTES_A_VALUE * values)), 1)
         """Rows to convert at once."""
+        self.tile_bytes = int(self.tile * _BYTES_A_VALUE * values)
         self.stored: Array | None = None
         """A precomputed matrix in RAM, whose rows are the kernel's."""
         if space.method == "precomputed" and is_symmetric and _matrix.is_plain(matrix):
@@ -184,7 +213,7 @@ class Points:
         self._held: Batch | None = None
         if (
             holds
-            and space.method in ("panels", "index")
+            and space.method in ("panels", "index", "differences")
             and 2 * len(matrix) * (12 * space.filled + 16) <= memory
         ):
             self._held = self.take(np.arange(len(matrix)), np.float64)
@@ -227,85 +256,6 @@ def _joined(parts: list[Batch]) -> Batch:
     counts = np.concatenate([np.diff(part.indptr) for part in parts])
     indices = np.concatenate([part.indices for part in parts])
     return Batch(np.append(0, np.cumsum(counts)), indices, values, offsets)
-
-
-def _medians(sample: Matrix) -> tuple[Array, Array]:
-    """The columns that have their median more often than zero, and those medians."""
-    columns = np.arange(sample.shape[1]) if not isinstance(sample, Csr) else np.empty(0, int)
-    if isinstance(sample, Csr):
-        seen, counts = np.unique(sample.indices, return_counts=True)
-        columns = seen[2 * counts > len(sample)].astype(np.int64)
-        kept = np.isin(sample.indices, columns)
-        indptr = np.append(0, np.cumsum(kept))[sample.indptr]
-        places = np.searchsorted(columns, sample.indices[kept])
-        sample = Csr(indptr, places, sample.values[kept], len(columns)).dense()
-    medians = np.sort(sample, axis=0)[(len(sample) - 1) // 2].astype(float)
-    helps = (sample == medians).sum(axis=0) > (sample == 0).sum(axis=0)
-    return columns[helps], medians[helps]
-
-
-@leaf
-def _square(row: Array) -> float:
-    sums = simd.widen(simd.zeros(16))
-    for at in range(0, len(row) - 15, 16):
-        sums = simd.load(row, at, 16) * simd.load(row, at, 16) + sums
-    total = 0.0
-    for lane in range(16):
-        total += simd.lane(sums, lane)
-    for at in range(len(row) // 16 * 16, len(row)):
-        total += row[at] * row[at]
-    return total
-
-
-@kernel
-def _shift_whole(rows: Array, shifts: Array, out: Array) -> Array:
-    norms, line = np.empty(len(rows)), np.empty(len(shifts))
-    for row in range(len(rows)):
-        source, target = rows[row], out[row]
-        for column in range(len(shifts)):
-            target[column] = line[column] = source[column] - shifts[column]
-        norms[row] = _square(line)
-    return norms
-
-
-@kernel
-def _shift_dense(rows: Array, shifts: Array) -> tuple[Array, Array, Array, Array]:
-    indptr, norms = np.zeros(len(rows) + 1, np.int64), np.zeros(len(rows))
-    size = len(rows) * len(shifts) + 1
-    indices, values, count = np.empty(size, np.int32), np.empty(size), 0
-    for row in range(len(rows)):
-        for column in range(len(shifts)):
-            value = (rows[row, column] if column < rows.shape[1] else 0.0) - shifts[column]
-            indices[np.uint64(count)], values[np.uint64(count)] = column, value
-            count += value != 0
-        indptr[row + 1] = count
-        for at in range(indptr[row], count):
-            norms[row] += values[at] * values[at]
-    return indptr, indices[:count].copy(), values[:count].copy(), norms
-
-
-@kernel
-def _shift_sparse(
-    starts: Array, columns: Array, numbers: Array, shifted: Array, shifts: Array
-) -> tuple[Array, Array, Array, Array]:
-    rows = len(starts) - 1
-    indptr, norms = np.zeros(rows + 1, np.int64), np.zeros(rows)
-    size = len(numbers) + rows * len(shifts) + 1
-    indices, values, count = np.empty(size, np.int32), np.empty(size), 0
-    for row in range(rows):
-        at, other, stop = starts[row], 0, starts[row + 1]
-        while at < stop or other < len(shifts):
-            own = columns[at] if at < stop else 1 << 40
-            column, value = min(own, shifted[other] if other < len(shifts) else own), 0.0
-            if own == column:
-                value, at = numbers[at], at + 1
-            if other < len(shifts) and shifted[other] == column:
-                value, other = value - shifts[other], other + 1
-            indices[count], values[count] = column, value
-            count += value != 0
-            norms[row] += value * value
-        indptr[row + 1] = count
-    return indptr, indices[:count].copy(), values[:count].copy(), norms
 
 
 @kernel

@@ -1,27 +1,36 @@
 """A model's decisions for new rows, a tile of them at a time."""
 
-import functools
+import contextlib
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from forebay._system.arrays import Array
+from forebay._system.arrays import Array, return_freed_memory
 from forebay._system.sizes import MIB
-from forebay.svm import _matrix
-from forebay.svm._columns import Columns, aligned, padded, part_of
+from forebay.svm import _matrix, _precision
+from forebay.svm._columns import Columns, aligned, padded, part_of, scratch_bytes
 from forebay.svm._matrix import Matrix
-from forebay.svm._model import Model
+from forebay.svm._model import Model, pairs_of
 from forebay.svm._points import LINEAR, RBF, Batch, InputSpace, Points
 from forebay.svm._probability import probabilities
 from forebay.svm._problems import ONE_CLASS
 from forebay.svm._rows import PANEL
-from forebay.svm._solver import precision_for
 from forebay.svm._threads import Threads, one_blas_thread
 
 WANTED_BYTES = 256 * MIB
 
-_TILE, _STORED_ROWS = 1024, 256
-_SAFETY = 8
+_TILE, _STORED_ROWS, _WIDENED_ROWS = 1024, 256, 64
+_SAFETY, _LEAST_ROUNDED = 8, 4 * PANEL
+
+
+class _Types(NamedTuple):
+    values: type
+    """Of the kernel's values."""
+    sums: type
+    """Of the sums over one class's support vectors, where there are more than two classes."""
+    rounds: bool
+    """Whether 16-bit products come first."""
 
 
 def decide(
@@ -39,17 +48,61 @@ def decide(
     """
     if not len(model.support) or not len(model.rho) or not len(matrix):
         return reduce(np.tile(-model.rho, (len(matrix), 1)))
-    decider = _Predictor(model, matrix, memory, threads)
-    tiles = list(_matrix.tiles(len(matrix), decider.tile))
+    kind = model.kernel.kind
+    centres = kind == RBF or (kind == LINEAR and model.kind != ONE_CLASS)
+    space = InputSpace(model.kernel, model.vectors, centres=centres, memory=memory)
+    allowance = _precision.allowance_for(model, space, min(_STORED_ROWS, int(model.counts.max())))
+
+    def answer(rows: Array, types: _Types) -> Array:
+        predictor = _Predictor(model, space, matrix, types, memory, threads)
+
+        def of_tile(tile: Array) -> Array:
+            if not types.rounds:
+                return reduce(predictor.decisions(tile))
+            return reduce(predictor.signs(tile, sizes[tile], allowance.rounded_errors))
+
+        return _by_tiles(of_tile, rows, predictor.tile, predictor.threads)
+
+    rows, exact = np.arange(len(matrix)), _Types(np.float64, np.float64, rounds=False)
+    if allowance.size < 1:
+        return answer(rows, exact)
+    sizes = np.empty(len(rows), np.float32)
+    with np.errstate(over="ignore"):  # A size beyond float32 is infinite, and so is too large.
+        for tile in _matrix.tiles(len(rows), 16 * _TILE):
+            sizes[tile] = _precision.sizes(model.kernel, space.norms_of(matrix, tile))
+    rounds = signs and kind == RBF and space.method == "product" and len(rows) >= _LEAST_ROUNDED
+    fast = _Types(np.float32, allowance.sum_dtype, rounds)
+    if not (is_large := sizes > allowance.size).any():
+        return answer(rows, fast)
+    large = answer(rows[is_large], exact)
+    found = np.empty((len(rows), *large.shape[1:]), large.dtype)
+    found[is_large] = large
+    if not is_large.all():
+        found[~is_large] = answer(rows[~is_large], fast)
+    return found
+
+
+def _alternating(coefficients: Array) -> Array:
+    """An order that spreads each sign evenly, so that partial sums and their errors stay small."""
+    places = np.empty(len(coefficients))
+    for side in (coefficients > 0, coefficients <= 0):
+        places[side] = np.linspace(0, 1, side.sum())
+    return np.argsort(places, kind="stable")
+
+
+def _by_tiles(function: Callable[[Array], Array], rows: Array, size: int, threads: int) -> Array:
+    tiles = [rows[start : start + size] for start in range(0, len(rows), size)]
     results: list[Array] = [np.empty(0)] * len(tiles)
 
     def run(first: int, last: int) -> None:
         for at in range(first, last):
-            results[at] = reduce((decider.signs if signs else decider.decisions)(tiles[at]))
+            results[at] = function(tiles[at])
 
-    with one_blas_thread():
-        pool = Threads(decider.threads)
-        step = 16 * decider.threads  # Between two runs, Ctrl-C is heard.
+    if threads > 1 and len(tiles) > 1:
+        # Each thread has a heap of its own, so it cannot reuse what a fit has left in this one.
+        return_freed_memory()
+    with one_blas_thread(), contextlib.closing(Threads(threads)) as pool:
+        step = 16 * threads  # Between two runs, Ctrl-C is heard.
         for start in range(0, len(tiles), step):
             count = min(step, len(tiles) - start)
             pool.run(lambda a, b, start=start: run(start + a, start + b), count, 1e12)
@@ -57,18 +110,30 @@ def decide(
 
 
 class _Predictor:
-    def __init__(self, model: Model, matrix: Matrix, memory: int, threads: int) -> None:
+    """A quarter of `memory` holds converted support vectors, and the threads share half of it."""
+
+    def __init__(
+        self,
+        model: Model,
+        space: InputSpace,
+        matrix: Matrix,
+        types: _Types,
+        memory: int,
+        threads: int,
+    ) -> None:
         self._model, kind = model, model.kernel.kind
-        centres = kind == RBF or (kind == LINEAR and model.kind != ONE_CLASS)
-        space = InputSpace(model.kernel, model.vectors, centres=centres, memory=memory)
-        weight = float(np.sqrt(np.square(model.coefficients).mean())) * 4
-        self._dtype = precision_for(space, len(model.support), weight, model.tolerance)
+        self._dtype, self._sum_dtype, rounds = types
         self._vectors = Points(model.vectors, space, memory // 4, holds=False)
         self._points = Points(matrix, space, memory // 4, holds=False)
         itemsize = np.dtype(self._dtype).itemsize
-        each = space.layout_bytes(itemsize) + _STORED_ROWS * itemsize + 48 * len(model.rho)
+        # The 16-bit copy of a tile is half its size, and is held twice while it is laid out.
+        laid = space.layout_bytes(itemsize) * (2 if rounds else 1)
+        each = laid + _STORED_ROWS * itemsize + 48 * len(model.rho)
+        each += 8 * _WIDENED_ROWS * (len(model.rho) > 1)
         self.tile = int(min(max(memory // 4 // each // PANEL, 1) * PANEL, _TILE))
-        self.threads = int(max(min(threads, memory // 2 // (self.tile * each)), 1))
+        reading = self._points.tile_bytes + _matrix.window_bytes(matrix)
+        a_thread = self.tile * each + reading + scratch_bytes(space, self.tile, itemsize)
+        self.threads = int(max(min(threads, memory // 2 // a_thread), 1))
         ends = model.starts if len(model.rho) > 1 else np.array([0, len(model.support)])
         step = _STORED_ROWS if len(model.rho) > 1 else max(self._vectors.tile, 2 * _STORED_ROWS)
         self._parts = [
@@ -81,6 +146,9 @@ class _Predictor:
         if len(model.support) <= _STORED_ROWS:  # One conversion serves all the classes.
             whole = self._batch(np.arange(len(model.support)))
             self._held = [part_of(whole, rows[0], rows[-1] + 1) for _, rows in self._parts]
+        elif len(model.rho) == 1:
+            order = _alternating(model.coefficients[0])
+            self._parts = [(own, order[part]) for own, part in self._parts]
         for _, rows in self._parts[len(self._held) :]:
             if held > memory // 4:
                 break
@@ -92,21 +160,23 @@ class _Predictor:
         is_gram = self._vectors.space.method == "precomputed"
         return self._vectors.take(self._model.support[rows] if is_gram else rows, self._dtype)
 
-    def signs(self, rows: Array) -> Array:
+    def signs(self, rows: Array, sizes: Array, errors: Array) -> Array:
         """Decisions from rounded products, and from floats wherever the sign could be wrong.
 
-        The rows that are nearest to a boundary show how large the error is.
+        A decision is in doubt if it is within the error that is expected for its row's size and
+        its pair, or near the error that is seen in the rows that are nearest to a boundary.
         """
-        space = self._points.space
-        gains = space.method == "product" and space.kernel.kind == RBF and len(rows) >= 4 * PANEL
-        if not gains or self._dtype is not np.float32:
+        if len(rows) < _LEAST_ROUNDED:
             return self.decisions(rows)
         found = self.decisions(rows, rough=True)
         order = np.argsort(margins := np.abs(found).min(axis=1))
         nearest, others = order[:PANEL], order[PANEL:]
         exact = self.decisions(rows[nearest])
         error, found[nearest] = np.abs(exact - found[nearest]).max(), exact
-        if len(unsure := others[~(margins[others] > _SAFETY * error)]):
+        is_sure = (margins > _SAFETY * error) & (np.abs(found) > np.outer(sizes, errors)).all(
+            axis=1
+        )
+        if len(unsure := others[~is_sure[others]]):
             found[unsure] = self.decisions(rows[unsure])
         return found
 
@@ -125,18 +195,15 @@ class _Predictor:
             lines, pairs = aligned((_STORED_ROWS, size), self._dtype), pairs_of(len(model.labels))
             for (own, part), batch in zip(self._parts, batches, strict=True):
                 columns.write(batch, lines, np.arange(len(part)))
-                sums[pairs[own]] += (
-                    model.coefficients[:, part].astype(self._dtype) @ lines[: len(part)]
+                weights: Array = model.coefficients[:, part].astype(self._sum_dtype)
+                # Widening a few lines at a time keeps the copy small and in the cache.
+                step = len(part) if self._sum_dtype is self._dtype else _WIDENED_ROWS
+                stored = lines[: len(part)]
+                sums[pairs[own]] += sum(
+                    weights[:, at : at + step] @ stored[at : at + step]
+                    for at in range(0, len(part), step)
                 )
         return sums[:, : len(rows)].T - self._offsets
-
-
-@functools.lru_cache(maxsize=1)
-def pairs_of(classes: int) -> Array:
-    """For each class, the pair that each row of its coefficients belongs to."""
-    numbers = np.zeros((classes, classes), np.int64)
-    numbers[np.triu_indices(classes, 1)] = np.arange(classes * (classes - 1) // 2)
-    return (numbers + numbers.T)[~np.eye(classes, dtype=bool)].reshape(classes, -1)
 
 
 def along_shifts(points: Points, rows: Array) -> Array:

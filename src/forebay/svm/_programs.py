@@ -13,7 +13,7 @@ from forebay._system.arrays import Array
 from forebay._system.atomic import write_output
 from forebay._system.limits import cpu_share
 from forebay._system.sizes import MIB
-from forebay._system.terminal import Progress, count, plain, warn
+from forebay._system.terminal import Progress, count, plain, some, warn
 from forebay.errors import DataError, UsageError
 from forebay.memory.budget import as_budget, unreserved
 from forebay.svm import _history, _matrix, _predicting, _training
@@ -113,8 +113,14 @@ def _read(flags: dict[str, Any], data: Path) -> tuple[Matrix, Array, Array | Non
         serials = serial_numbers(data, rows, lines)
         matrix = _gram(data, rows, lines, serials.max() + 1)[:, serials]  # type: ignore[assignment]
     for label in flags["w"]:
-        if kind != C_SVC or label not in y:
-            warn(f"-w{label} has no effect: it is for -s 0, and a label that the data has.")
+        if kind != C_SVC:
+            raise UsageError(f"-w{label} weights a class of -s 0, not of -s {kind}. Leave it out.")
+        if label not in y:
+            labels = some([f"{own:g}" for own in np.unique(y)])
+            raise UsageError(
+                f"-w{label} names a class that {plain(str(data))} does not have. Its classes are "
+                f"{labels}. Name one of those, or leave the flag out."
+            )
     flags["g"] = flags["g"] or 1 / rows.width
     return matrix, y, serials
 
@@ -197,8 +203,12 @@ def grid(flags: dict[str, Any], data: Path) -> Iterator[str]:
     with Progress("Searching", fits, "fits", shown=not flags["q"]) as progress:
         arguments = matrix, y, weights, folds, (gammas, costs), as_budget(memory), progress
         scores = _grid.search(_settings(flags, threads), *arguments)
-    if scores.troubles:
-        warn(f"{count(scores.troubles, 'problem')} did not converge. Scale the features.")
+    failed = int(np.isnan(scores.values).sum())
+    remedy = "Scale the features with `forebay svm scale`, or lower -log2c."
+    if failed == scores.values.size:
+        raise UsageError(f"The solver did not converge at any point of the grid. {remedy}")
+    if failed:
+        warn(f"The solver did not converge at {count(failed, 'point')}, scored as nan. {remedy}")
     name, unit = ("accuracy", "%") if scores.classifies else ("mean squared error", "")
     values, best = scores.values * (100 if unit else 1), scores.ranked()[0]
 

@@ -1,8 +1,8 @@
 """Solve one problem: rounds until the gap is below the tolerance, checked in float64.
 
-Rows are float32 where that promises to be enough. Before the end, Kβ is worked out in float64 for
-a sample of the points, the worst violators among them. If its error could matter, it is worked out
-for all, and the rounds go on with float64 rows.
+Rows are float32 where `_precision` expects that to be enough. Before the end, Kβ is worked out in
+float64 for a sample of the points, which includes the worst violators and the longest rows. If its
+error could matter, it is worked out for all, and the rounds go on with float64 rows.
 """
 
 import contextlib
@@ -18,16 +18,13 @@ from forebay._system.arrays import Array
 from forebay.errors import UsageError
 from forebay.svm import _linear, _small
 from forebay.svm._planning import Plan, plan_for
-from forebay.svm._points import LINEAR, POLY, PRECOMPUTED, RBF, InputSpace, Points
+from forebay.svm._points import LINEAR, Points
+from forebay.svm._precision import DEFAULT_TOLERANCE, float64_error, precision_for
 from forebay.svm._problems import Problem
 from forebay.svm._threads import Threads
 from forebay.svm._workspace import Status, Work, Workspace, kernel_sums
 
-ALWAYS_EXACT = 512
-"""Up to this many points or support vectors, float32 gains nothing worth having."""
-
-_CHECKED = 64
-_MOST_CANCELLATION, _MOST_SCALE = 1e-3, 1e20
+_CHECKED, _LONGEST_CHECKED = 64, 8
 _STALLED_SWEEPS, _MOST_STALLED_ROUNDS = 30, 3000
 # A round ends in a fraction of a second, so that Ctrl-C is heard.
 _STEPS_A_MEMBER, _VALUES_A_ROUND, _MOST_STEPS = 20, 1 << 28, 200_000_000
@@ -51,29 +48,10 @@ class Outcome:
     steps: int = 0
     dual: float = 0.0
     trouble: str = ""
+    """Why the tolerance was not reached, if it was not."""
+    has_failed: bool = False
+    """Whether the answer is too far from the optimum to use, and no `max_steps` asked for that."""
     history: list[dict[str, Any]] = field(default_factory=list)
-
-
-def has_outliers(space: InputSpace) -> bool:
-    """Whether some rows lie too far off for float32, however near the typical one is."""
-    return space.cancellation(np.float32) > _MOST_CANCELLATION
-
-
-def precision_for(space: InputSpace, count: int, weight: float, tolerance: float) -> type:
-    """The type of the rows, where sums of them have weights of about this size."""
-    if count <= ALWAYS_EXACT or space.kernel.kind in (LINEAR, PRECOMPUTED) or has_outliers(space):
-        return np.float64
-    if not 1 / _MOST_SCALE < abs(space.kernel.scale) < _MOST_SCALE:
-        return np.float64  # Products of such rows would leave float32's range before it is applied.
-    size = _magnitude(space)
-    return np.float32 if 2.0**-22 * weight * size < tolerance and size < 1e3 else np.float64
-
-
-def _magnitude(space: InputSpace) -> float:
-    """How large the numbers are that a typical value of the kernel is made of."""
-    kernel = space.kernel
-    size = max(abs(kernel.scale) * space.norm + abs(kernel.coef0) * (kernel.kind != RBF), 1)
-    return math.exp(min(math.log(size) * (kernel.degree if kernel.kind == POLY else 1), 700))
 
 
 def solve(
@@ -108,8 +86,7 @@ class _Solver:
         self._limits, self._on_round, self._threads = limits, on_round, Threads(limits.threads)
         self._outcome, self._started = Outcome(np.zeros(len(rows))), time.perf_counter()
         self._sums = np.bincount(problem.groups, problem.beta, problem.group_count)
-        self._typical = float((problem.high - problem.low).sum()) / len(problem.beta)
-        self._weight = self._typical * len(rows)
+        self._weight = float((problem.high - problem.low).sum()) / len(problem.beta) * len(rows)
         self._linear = 0.0
 
     def _plan(self, dtype: type) -> Plan:
@@ -128,7 +105,8 @@ class _Solver:
 
     def run(self, f: Array | None) -> Outcome:
         outcome, tolerance = self._outcome, self._limits.tolerance
-        dtype = precision_for(self._points.space, len(self._rows), self._typical, tolerance)
+        widest = float((self._problem.high - self._problem.low).max())
+        dtype = precision_for(self._points.space, len(self._rows), widest, tolerance)
         plan = self._plan(dtype)
         if self._descends(plan):
             _linear.descend(self._problem, self._points, self._rows, tolerance)
@@ -139,12 +117,13 @@ class _Solver:
             self._converge(self._plan(np.float64), None)
         if not (np.isfinite(outcome.f).all() and math.isfinite(outcome.dual)):
             raise UsageError("The kernel's values are not finite. Scale the data, or lower gamma.")
-        if self._points.space.kernel.kind in (LINEAR, POLY):
-            noise = 2.0**-53 * _magnitude(self._points.space) * np.abs(self._problem.beta).max()
-            if noise > max(tolerance, 1e-4):
-                outcome.trouble = "the kernel's values are too large for the precision of float64"
-        if self._points.space.cancellation(np.float64) > _MOST_CANCELLATION:
-            outcome.trouble = "some rows lie too far from the others for the precision of float64"
+        error = float64_error(self._points.space, self._rows, self._coefficients())
+        if error > max(tolerance, 1e-4):
+            outcome.trouble = "the kernel's values are too large for the precision of float64"
+        if outcome.trouble and self._limits.max_steps < 0:
+            # A tolerance that is finer than float64 allows is missed by an answer that is right.
+            usable = DEFAULT_TOLERANCE * max(float(self._problem.targets.std()), 1)
+            outcome.has_failed = not max(error, outcome.history[-1]["gap"]) < usable
         return outcome
 
     def _descends(self, plan: Plan) -> bool:
@@ -158,7 +137,8 @@ class _Solver:
 
     def _workspace(self, plan: Plan, f: Array | None) -> Any:
         problem, outcome, rows = self._problem, self._outcome, self._rows
-        if self._limits.device is not None:
+        # The GPU has only products, so the CPUs solve a problem that needs differences.
+        if self._limits.device is not None and self._points.space.method != "differences":
             from forebay.svm._device import DeviceWorkspace
 
             return DeviceWorkspace(
@@ -246,7 +226,10 @@ class _Solver:
         )
         coefficients = self._coefficients()
         used = np.flatnonzero(coefficients)
-        chosen = np.append(used[:: len(used) // (_CHECKED - 2) + 1], problem.points[list(worst)])
+        norms = self._points.space.norms[self._rows]
+        longest = np.argpartition(norms, -_LONGEST_CHECKED)[-_LONGEST_CHECKED:]
+        sample = used[:: len(used) // (_CHECKED - _LONGEST_CHECKED - 2) + 1]
+        chosen = np.concatenate([sample, longest, problem.points[list(worst)]])
         plan = Plan(np.float64, _CHECKED, self._limits.memory, 0, False, 0)
         exact = kernel_sums(
             self._points, self._rows, coefficients, self._rows[chosen], plan, self._threads

@@ -21,9 +21,10 @@ from forebay.svm._matrix import Matrix
 from forebay.svm._model import Model
 from forebay.svm._planning import TooSmallError, plan_for
 from forebay.svm._points import LINEAR, PRECOMPUTED, RBF, InputSpace, Kernel, Points
+from forebay.svm._precision import DEFAULT_TOLERANCE, float64_error
 from forebay.svm._predicting import along_shifts
 from forebay.svm._problems import C_SVC, EPSILON_SVR, NU_SVC, NU_SVR, ONE_CLASS, pose, thresholds
-from forebay.svm._solver import Limits, has_outliers, solve
+from forebay.svm._solver import Limits, solve
 from forebay.svm._threads import Threads, one_blas_thread, spread
 from forebay.svm._workspace import kernel_sums
 
@@ -92,13 +93,17 @@ def device_for(device: Any, memory: Any) -> Budget | None:
 
 
 def trouble(solutions: list[Solution], tolerance: float) -> str:
-    """What to tell the user, if a problem was not solved."""
+    """The warning for a problem that `max_iter` stopped, or that only just missed its tolerance."""
     for one in (one for one in solutions if one.trouble):
-        return (
-            f"The solver did not reach the tolerance of {tolerance:g}, because {one.trouble}. Its "
-            f"last gap was {one.history[-1]['gap']:.3g}. Scale the features, or lower C."
-        )
+        return _stopped_short(one.trouble, one.history, tolerance)
     return ""
+
+
+def _stopped_short(cause: str, history: list[dict[str, Any]], tolerance: float) -> str:
+    return (
+        f"The solver did not reach the tolerance of {tolerance:g}, because {cause}. Its "
+        f"last gap was {history[-1]['gap']:.3g}. Scale the features, or lower C."
+    )
 
 
 def _fit_one(
@@ -109,6 +114,11 @@ def _fit_one(
     firsts, merged, owners = _duplicates.merge(hashes, y, weights)
     problem = pose(settings.kind, y[firsts], merged, settings.cost, settings.nu, settings.epsilon)
     outcome = solve(problem, points, rows[firsts], settings.limits, monitor)
+    if outcome.has_failed:
+        raise UsageError(
+            _stopped_short(outcome.trouble, outcome.history, settings.limits.tolerance)
+            + "\nIn Python, max_iter= accepts a model that has not converged."
+        )
     first, last = thresholds(problem, outcome.f)
     rho, margin = (first + last) / 2, (first - last) / 2
     limits = weights if settings.kind in (NU_SVC, ONE_CLASS) else weights * settings.cost
@@ -116,7 +126,8 @@ def _fit_one(
         problem.points, problem.beta, owners, limits
     )
     if settings.kind == NU_SVC:
-        if not margin > 0:
+        # The decisions are divided by the margin, and so are their rounding errors.
+        if not margin * DEFAULT_TOLERANCE > float64_error(points.space, rows[used], coefficients):
             raise UsageError("With this nu the classes have no margin between them. Raise nu.")
         coefficients, rho = coefficients / margin, rho / margin
         for record in outcome.history:
@@ -214,18 +225,16 @@ def train(
         data = _Data(points, points.hashes(), y, weights, members)
         folds = [None, *range(_FOLDS * settings.probability)]
         count = max(math.comb(len(labels), 2), 1) * len(folds)
+        window = _matrix.window_bytes(matrix)
+        share = min(left * _SOLVER_SHARE, left - points.nbytes - points.tile_bytes - window)
         try:
-            sizes = list(map(len, members))
-            settings, workers = shared_out(settings, points, sizes, left * _SOLVER_SHARE, count)
+            settings, workers = shared_out(settings, points, list(map(len, members)), share, count)
             pairs = list(itertools.combinations(range(len(labels)), 2)) if classifies else [(0,)]
             jobs = list(itertools.product(pairs, folds))
             solutions, sigmoids = _run(settings, data, jobs, workers, verbose)
         except TooSmallError as error:
-            raise error.explained(memory, _SOLVER_SHARE, held, len(labels)) from None
-    model = _assemble(settings, matrix, y, labels, pairs, solutions, sigmoids)
-    return dataclasses.replace(model, tolerance=0) if has_outliers(
-        points.space
-    ) else model, solutions
+            raise error.explained(memory, _SOLVER_SHARE, held, len(labels), window) from None
+    return _assemble(settings, matrix, y, labels, pairs, solutions, sigmoids), solutions
 
 
 def shared_out(
@@ -238,8 +247,11 @@ def shared_out(
     limits, largest = settings.limits, sum(sorted(classes)[-2:])
     variables = largest * (2 if settings.kind in (EPSILON_SVR, NU_SVR) else 1)
     sizes = largest, variables, np.float64, memory, limits.working_set_size, limits.shrinking
-    fitting = int(memory // plan_for(points.space, *sizes).nbytes)
+    # Each problem reads X for itself. The caller has left room for the first one to do so.
+    reading = 0 if points.nbytes else points.tile_bytes + _matrix.window_bytes(points.matrix)
+    fitting = int((memory + reading) // (plan_for(points.space, *sizes).nbytes + reading))
     workers = max(min(limits.threads, jobs, fitting), 1) if limits.device is None else 1
+    memory -= (workers - 1) * reading
     own = dataclasses.replace(limits, memory=memory / workers, threads=limits.threads // workers)
     return dataclasses.replace(settings, limits=own), workers
 
