@@ -223,8 +223,8 @@ JOBS = {
     "SVM, mapped": lambda: svm(30_000, 200, mapped=True),
     "SVM, many classes": lambda: svm(1200, 3, classes=120),
 }
-LARGER = {"a pool": 4, "activations": 8, "weights": 7, "SVM, dense and wide": 4}
-"""A model, the running operator and BLAS's buffers are not the budget's, so must be small by it."""
+LARGER = {"a pool": 4, "activations": 8, "weights": 7}
+"""A model and the running operator are not the budget's, so must be small by it."""
 
 
 def measure(run, memory):

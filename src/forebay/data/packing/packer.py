@@ -93,7 +93,7 @@ def pack(
         classes: The class names, in the order of their numbers. By default they are sorted.
         frames: Take each folder of images as one video.
         flow: Whether `.npy` frames of two channels are optical flow, which flips and resizes then
-            treat as they treat `.flo` files. Unless this is given, such frames bring a warning.
+            treat as they treat `.flo` files. Unless this is given, such frames cannot be packed.
         allow_gaps: Accept a video whose frames are not numbered evenly.
         exif_rotate: Turn images and masks as their EXIF orientation says.
         on_error: "raise" at the first bad file, or "skip" and list it in `skipped.jsonl`.
