@@ -148,6 +148,8 @@ def test_a_function_of_the_whole_sample_must_move_every_field(stored, move):
     for other in (fb.Mask(MASK), MASK, fb.Boxes([[1, 2, 8, 9]])):
         with pytest.raises(UsageError, match=r"left .*'other'.* behind"):
             batch_of(stored([{"image": fb.Image(NOISE), "other": other}]), only_image)
+    with pytest.raises(UsageError, match="left 'depth' behind"):
+        batch_of([{"image": torch.tensor(NOISE).permute(2, 0, 1), "depth": MASK}], only_image)
     for mask in (MASK, np.zeros_like(MASK)):
         x, y = batch_of(stored([(NOISE, mask)]), lambda x, y: (MOVES[move](x), MOVES[move](y)))
         assert np.array_equal(y, x[:, 0] * mask.any())

@@ -61,7 +61,8 @@ def test_a_function_of_image_and_mask_gets_a_pillow_image_before_to_image(is_pac
 
 def test_an_untranslated_transform_leaves_no_field_behind():
     flip = v2.RandomOrder([v2.RandomHorizontalFlip(1)])
-    with pytest.raises(fb.errors.UsageError, match="leave item 1 of the sample behind"):
-        first_batch([(Image.fromarray(PIXELS), PIXELS[..., 0])], flip)
+    for transform in (flip, v2.ElasticTransform()):
+        with pytest.raises(fb.errors.UsageError, match=r"item 1 .*behind"):
+            first_batch([(Image.fromarray(PIXELS), PIXELS[..., 0])], transform)
     with pytest.raises(fb.errors.UsageError, match="would not swap"):
         first_batch([(IMAGE, fb.Keypoints([[[1, 2], [3, 4]]], flip_pairs=[(0, 1)]))], flip)

@@ -22,14 +22,15 @@ from forebay.data.format.pieces import Pieces
 from forebay.data.spec import Path, Role
 from forebay.data.stores.protocol import Extents, Store
 from forebay.loader.clips import Chosen, Clips
-from forebay.loader.collate import batch_bytes, collate
+from forebay.loader.collate import collate
+from forebay.loader.containers import batch_bytes
 from forebay.loader.layout import USUAL_SIZE, Layout, Picture
 from forebay.loader.memory import Allocate
 from forebay.loader.producer import Chunk, Needs, Records
 from forebay.media.crops import fill_crops
 from forebay.media.images import BadMediaError
 from forebay.media.program import ALIGNMENT, DTYPES, Program
-from forebay.transforms._fused import Draws
+from forebay.transforms._draws import Draws
 from forebay.transforms._plan import Plan
 
 _TRIAL_DRAWS, _COPIES = 32, 4

@@ -23,7 +23,7 @@ from forebay.errors import DataError
 from forebay.loader.producer import FixedShape
 from forebay.media.annotations import FRACTIONS, are_fractions
 from forebay.media.program import Program
-from forebay.transforms._fused import Draws
+from forebay.transforms._draws import Draws
 from forebay.transforms._mirroring import Mirrored, swap_sides
 from forebay.transforms._plan import Plan
 from forebay.transforms._sample import IMAGE_PLACES, InBatch, Sample, Unstacked

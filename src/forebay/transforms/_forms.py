@@ -1,5 +1,6 @@
 """The forms that an image takes between steps: Pillow's, numpy's, torch's and our own C×H×W."""
 
+import importlib
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from forebay._system.arrays import Array
+from forebay.data.spec import Field, Role
 from forebay.errors import UsageError
 from forebay.media.images import channels_first
 
@@ -124,3 +126,26 @@ def as_tensors(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return sys.modules["torch"].from_numpy(np.require(value, None, ["C", "W", "E"]))
     return value
+
+
+def returned(field: Field, result: Any, is_volume: bool) -> Foreign:
+    """What a function returned for a field, with the way to put its channels first."""
+    if field.role.has_points:
+        return Foreign(result, lambda rows: as_numpy(rows).astype(np.float32))
+    if field.role is Role.MASK:
+        return Foreign(
+            result, lambda mask: np.array(mask) if isinstance(mask, Image.Image) else mask
+        )
+    return Foreign(result, as_it_is if field.timed or is_volume else returned_image)
+
+
+def wrapped(field: Field, tensor: Any, size: tuple[int, ...] | None) -> Any:
+    """v2 moves only those tensors that say what they are."""
+    wrappers = importlib.import_module("torchvision.tv_tensors")
+    if field.role is Role.BOXES:
+        return wrappers.BoundingBoxes(tensor, format=field.box_format.upper(), canvas_size=size)
+    if field.role is Role.KEYPOINTS:
+        return wrappers.KeyPoints(tensor, canvas_size=size)
+    if field.role is Role.IMAGE:
+        return (wrappers.Video if field.timed and tensor.ndim == 4 else wrappers.Image)(tensor)
+    return wrappers.Mask(tensor) if field.role is Role.MASK else tensor

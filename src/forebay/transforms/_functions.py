@@ -1,7 +1,6 @@
 """Steps that are Python code: the user's own callables, and pasted steps with no translation."""
 
 import functools
-import importlib
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -17,19 +16,19 @@ from forebay.errors import ForebayError, UsageError
 from forebay.transforms._forms import (
     Foreign,
     as_it_is,
-    as_numpy,
     as_pillow,
     as_tensors,
     copied,
     is_tensor,
     laid_out,
+    returned,
     returned_image,
     size_of,
+    wrapped,
 )
-from forebay.transforms._left_behind import Guard
+from forebay.transforms._left_behind import Guard, refuse_unmarked
 from forebay.transforms._mirroring import has_sides
 from forebay.transforms._sample import Sample, at_path, leaves, replaced
-from forebay.transforms._unmarked import of_size, refuse_unmarked_points, title
 
 _LIBRARIES = {
     "torchvision.transforms.v2": "v2",
@@ -174,7 +173,7 @@ class Function:
         if not self._moves or self._on_pil:
             return
         if not self._may_be_users:
-            self._refuse_unmarked(sample)
+            refuse_unmarked(sample, self)
         if not sample.is_marked:
             return
         several = len(sample.fields) > 1 or bool(sample.paths(Role.MASK))
@@ -190,16 +189,6 @@ class Function:
                 raise UsageError(
                     f"{self} runs untranslated here, and would not swap the left and right "
                     "keypoints.\nUse T.RandomHorizontalFlip or T.RandomVerticalFlip in its place."
-                )
-
-    def _refuse_unmarked(self, sample: Sample) -> None:
-        unmarked = sample.unmarked().items()
-        refuse_unmarked_points(unmarked, self)
-        for image in sample.paths(Role.IMAGE) if unmarked else ():
-            for path in of_size(unmarked, size_of(sample.values[image])):
-                raise UsageError(
-                    f"{self} moves the image, and would leave {title(path)} of the sample behind."
-                    "\nGive it as fb.Mask(...), or give both as fb.Image(...)."
                 )
 
     def _cannot_move_fields(self) -> UsageError:
@@ -268,7 +257,7 @@ class Function:
         sample.values[path] = (
             Foreign(result, returned_image)
             if isinstance(result, Image.Image) and not sample.fields[path].timed
-            else _returned(sample.fields[path], result, sample.is_volume)
+            else returned(sample.fields[path], result, sample.is_volume)
         )
 
     def _image(self, value: Any, sample: Sample, as_given: bool) -> Any:
@@ -287,7 +276,7 @@ class Function:
             return as_pillow(planes, sample.mode, f"OnPIL({self})")
         tensor = as_tensors(own(planes))
         if is_tensor(tensor) and (self.gets == "image" or sample.is_wrapped):
-            return _wrapped(Field("", "", Role.IMAGE, tensor.ndim == 4), tensor, None)
+            return wrapped(Field("", "", Role.IMAGE, tensor.ndim == 4), tensor, None)
         return tensor
 
     def _take_up_marks(self, sample: Sample, path: Path) -> None:
@@ -313,7 +302,7 @@ class Function:
                 continue
             is_ours = not isinstance(value, Foreign) or value.is_ours
             tensor = as_tensors((as_it_is if is_ours else copied)(laid_out(value)))
-            given[path] = _wrapped(field, tensor, size) if wraps else tensor
+            given[path] = wrapped(field, tensor, size) if wraps else tensor
         unpacks = not root and self._unpacks(sample)
         is_dict = isinstance(at_path(sample.tree, root), Mapping)
 
@@ -335,7 +324,7 @@ class Function:
         found = dict(leaves(sample.tree))
         for path, field in inside.items():
             if path in found:
-                sample.values[path] = _returned(field, found[path], sample.is_volume)
+                sample.values[path] = returned(field, found[path], sample.is_volume)
             else:
                 del sample.fields[path], sample.values[path]
         sample.tree = replaced(sample.tree, {p: None for p in sample.fields if p not in inside})
@@ -364,25 +353,3 @@ def _is_annotated(sample: Sample) -> bool:
     """Whether it has several fields, as code that is written for v2 expects them."""
     has_points = bool(sample.paths(Role.BOXES, Role.KEYPOINTS))
     return len(sample.fields) > 1 and (has_points or sample.is_wrapped)
-
-
-def _returned(field: Field, result: Any, is_volume: bool) -> Foreign:
-    if field.role.has_points:
-        return Foreign(result, lambda rows: as_numpy(rows).astype(np.float32))
-    if field.role is Role.MASK:
-        return Foreign(
-            result, lambda mask: np.array(mask) if isinstance(mask, Image.Image) else mask
-        )
-    return Foreign(result, as_it_is if field.timed or is_volume else returned_image)
-
-
-def _wrapped(field: Field, tensor: Any, size: tuple[int, ...] | None) -> Any:
-    """v2 moves only those tensors that say what they are."""
-    wrappers = importlib.import_module("torchvision.tv_tensors")
-    if field.role is Role.BOXES:
-        return wrappers.BoundingBoxes(tensor, format=field.box_format.upper(), canvas_size=size)
-    if field.role is Role.KEYPOINTS:
-        return wrappers.KeyPoints(tensor, canvas_size=size)
-    if field.role is Role.IMAGE:
-        return (wrappers.Video if field.timed and tensor.ndim == 4 else wrappers.Image)(tensor)
-    return wrappers.Mask(tensor) if field.role is Role.MASK else tensor

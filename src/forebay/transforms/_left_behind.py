@@ -10,15 +10,23 @@ from PIL import Image
 
 from forebay._keyed import derive
 from forebay._system.arrays import Array
-from forebay.data.spec import Path, Role
+from forebay.data.spec import Field, Path, Role
 from forebay.errors import UsageError
 from forebay.media.annotations import as_numbers
 from forebay.transforms import _movement
-from forebay.transforms._forms import as_tensors, copied, is_tensor, returned_image, size_of
-from forebay.transforms._sample import Sample, leaves
-from forebay.transforms._unmarked import of_size, title
+from forebay.transforms._forms import (
+    Foreign,
+    as_tensors,
+    copied,
+    is_tensor,
+    returned_image,
+    size_of,
+)
+from forebay.transforms._sample import IMAGE_PLACES, Sample, leaves, replaced
+from forebay.transforms._unmarked import of_size, refuse_unmarked_points, title
 
 _TRIALS, _MOVED_TRIALS = 32, 2
+_TEXTURE_SIDE = 128
 
 Call = Callable[[Array, Any], Any]
 """Calls the function again, with another key for its `rng` and another input."""
@@ -52,12 +60,24 @@ def _is_untouched(role: Role, kept: Any, given: Any, returned: Any, size: Any) -
             return False
         flips = (np.flip(before, axis) for axis in (-1, -2))
         return returned is given or not any(np.array_equal(before, flip) for flip in flips)
-    if returned is given and not returned._version:  # torch counts the changes made in place.
-        return bool(np.isfinite(before).any())
     # A flip leaves points in the middle as they are, and boxes that are centred there.
     points = before.reshape(-1, 2)
+    if not len(points := points[np.isfinite(points).all(axis=1)]):
+        return False
     centres = [points.mean(axis=0), points[0], points[0] + points[-1] / 2]
     return not (np.abs(np.array(centres) - np.array(size[::-1]) / 2) <= 1).any()
+
+
+def refuse_unmarked(sample: Sample, step: object) -> None:
+    """Call this before a library's transform that moves only the image and the marked fields."""
+    unmarked = sample.unmarked().items()
+    refuse_unmarked_points(unmarked, step)
+    for image in sample.paths(Role.IMAGE) if unmarked else ():
+        for path in of_size(unmarked, size_of(sample.values[image])):
+            raise UsageError(
+                f"{step} moves the image, and would leave {title(path)} of the sample behind.\n"
+                "Give it as fb.Mask(...), or give both as fb.Image(...)."
+            )
 
 
 class Guard:
@@ -71,6 +91,8 @@ class Guard:
         self, sample: Sample, path: Path, given: Any, each: Sequence[Path]
     ) -> Check | None:
         """Call this before the function gets one image alone. It is called on all of `each`."""
+        if not path and isinstance(given, Mapping):
+            return self._watch_unmarked_dict(given)
         size = size_of(sample.values[path])
         left = {other: field.role for other, field in sample.fields.items() if other != path}
         left |= dict.fromkeys(of_size(sample.unmarked().items(), size), Role.PLAIN)
@@ -89,6 +111,16 @@ class Guard:
 
         return check
 
+    def _watch_unmarked_dict(self, given: Mapping[Any, Any]) -> Check | None:
+        values = dict(leaves(given))
+        if (image := next((path for path in IMAGE_PLACES if path in values), None)) is None:
+            return None
+        fields = {image: Field("", "", Role.IMAGE)}
+        sample = Sample(given, fields, {image: Foreign(values[image], _planes_of)})
+        if (check := self.watch_sample(sample, (), values)) is None:
+            return None
+        return lambda result, call: check(result, lambda key, new: call(key, replaced(given, new)))
+
     def watch_sample(self, sample: Sample, root: Path, given: Mapping[Path, Any]) -> Check | None:
         """Call this before the function gets all the values below `root`."""
         image = next((path for path in sample.paths(Role.IMAGE) if path in given), None)
@@ -97,7 +129,7 @@ class Guard:
         size = size_of(sample.values[image])
         roles = {p: field.role for p, field in sample.fields.items() if field.role != Role.IMAGE}
         for path in of_size(sample.unmarked().items(), size):
-            if math.prod(np.shape(given.get(path))) == math.prod(size):
+            if as_numbers(given.get(path)).size == math.prod(size):
                 roles[path] = Role.PLAIN
         if not roles or (planes := _planes_of(given[image], size)) is None:
             return None
@@ -167,11 +199,7 @@ class Guard:
     def _moves(self, before: Array, given: Any, trial: Call) -> bool:
         """Try the function on textures, once. It may move only some images, so it gets many."""
         if self._moves_textures is None:
-            moved = 0
-            for seed in range(_TRIALS):
-                # A function that needs real content may fail on a texture, which shows nothing.
-                with contextlib.suppress(Exception):
-                    moved += _moves_texture(before, given, trial, seed)
+            moved = sum(_moves_texture(before, given, trial, seed) for seed in range(_TRIALS))
             self._moves_textures = moved >= _MOVED_TRIALS
         return self._moves_textures
 
@@ -188,20 +216,32 @@ class Guard:
 
 
 def _moves_texture(before: Array, given: Any, trial: Call, seed: int) -> bool:
-    size = before.shape[1:]
-    values = _movement.texture(size, seed)
-    if before.dtype == np.uint8:
-        values = values * 255
-    else:
-        low, high = np.nanmin(before).item(), np.nanmax(before).item()
-        values = low + values * (high - low)
+    """A large texture shows moves best, but the function may need the image's own size."""
+    own = before.shape[1:]
+    large = _TEXTURE_SIDE, _TEXTURE_SIDE
+    for size in (large, own):
+        # A function that needs real content or another size may fail, which shows nothing.
+        with contextlib.suppress(Exception):
+            probe = _texture_like(before, given, size, seed)
+            old = np.array(_planes_of(probe, size))
+            if (new := _planes_of(trial(derive(0, seed), probe), size)) is None:
+                return False
+            if new.shape[1:] == size:
+                return _movement.texture_has_moved(old, new)
+    return False
+
+
+def _texture_like(before: Array, given: Any, size: tuple[int, ...], seed: int) -> Any:
+    """A texture with the type, the channels and the range of values of the image."""
+    low, high = (0, 255) if before.dtype == np.uint8 else (np.nanmin(before), np.nanmax(before))
+    values = float(low) + _movement.texture(size, seed) * (float(high) - float(low))
     if isinstance(given, Image.Image):
-        probe = Image.fromarray(values).convert(given.mode)
+        return Image.fromarray(values).convert(given.mode)
+    shape = tuple(given.shape)
+    if shape[-2:] == before.shape[1:]:
+        pixels = np.broadcast_to(values, (*shape[:-2], *size))
     else:
-        probe = copied(given)
-        values = values if tuple(probe.shape[-2:]) == size else values[..., None]
-        probe[...] = as_tensors(values) if is_tensor(probe) else values
-    old = np.array(_planes_of(probe, size))
-    if (new := _planes_of(trial(derive(0, seed), probe), size)) is None:
-        return False
-    return new.shape[1:] != size or _movement.texture_has_moved(old, new)
+        pixels = np.broadcast_to(values[..., None], (*shape[:-3], *size, shape[-1]))
+    if not is_tensor(given):
+        return np.array(pixels, given.dtype, order="C")
+    return as_tensors(pixels).to(given.dtype).as_subclass(type(given))

@@ -63,7 +63,7 @@ def _orders(field: Field, points: Array, labels: Any) -> Array:
         )
     if len(field.flip_pairs) == 1:
         return np.broadcast_to(_order(field.flip_pairs[0], count), (objects, count))
-    classes = np.asarray(labels).tolist() if np.shape(labels) == (objects,) else [None]
+    classes: Any = np.asarray(labels).tolist() if np.shape(labels) == (objects,) else [None]
     if not all(type(label) is int and 0 <= label < len(field.flip_pairs) for label in classes):
         raise UsageError(
             f"The classes in {field.name} have different keypoints, so a flip needs each object's "

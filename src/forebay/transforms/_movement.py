@@ -29,6 +29,7 @@ _TURNS: tuple[Turn, ...] = (
 )
 _NEIGHBOURS = [(y, x) for y in (-1, 0, 1) for x in (-1, 0, 1) if y or x]
 _TEXTURE_BLUR = 1.2
+_PATCH = 11
 
 
 def _grey(planes: Array) -> Array:
@@ -96,35 +97,42 @@ def is_resized(before: Array, after: Array) -> bool:
 def texture(size: tuple[int, ...], seed: int) -> Array:
     """H×W values from 0 to 1, with spots that are a few pixels wide."""
     noise = np.random.default_rng(seed).integers(0, 256, size, np.uint8)
-    spots = np.float32(Image.fromarray(noise).filter(ImageFilter.GaussianBlur(_TEXTURE_BLUR)))
+    spots = np.asarray(Image.fromarray(noise).filter(ImageFilter.GaussianBlur(_TEXTURE_BLUR)), "f4")
     values: Array = np.clip((spots - spots.mean()) / (5 * spots.std() + 1e-6) + 0.5, 0, 1)
     return values
 
 
+def _patches(grey: Array, down: int, right: int) -> Array:
+    """A shifted grid of patches, each with a mean of 0 and a length of 1, along axes 1 and 3."""
+    rows, columns = ((side - 2) // _PATCH for side in grey.shape)
+    part = grey[1 + down :, 1 + right :][: rows * _PATCH, : columns * _PATCH]
+    patches = part.reshape(rows, _PATCH, columns, _PATCH).astype(np.float64)
+    patches -= patches.mean(axis=(1, 3), keepdims=True)
+    lengths = np.sqrt(np.square(patches).sum(axis=(1, 3), keepdims=True))
+    unit: Array = patches / np.where(lengths > 0, lengths, 1)
+    return unit
+
+
 def texture_has_moved(before: Array, after: Array) -> bool:
-    """`before` holds a `texture`."""
+    """`before` holds a `texture`. In a very small one, only flips and quarter turns show."""
     if exact_turn(before, after):
         return True
     old, new = _grey(before), _grey(after)
-    height, width = old.shape
-    if min(height, width) < 8 or abs(_correlation(old, new)) > 0.99:
+    if min(old.shape) < 2 * _PATCH + 2 or abs(_correlation(old, new)) > 0.99:
         return False
-    # After a small move, parts of the texture fit better a pixel away from where they were.
-    better = 0
-    for top, bottom in ((1, height // 2), (height // 2, height - 1)):
-        for left, right in ((1, width // 2), (width // 2, width - 1)):
-            part = new[top:bottom, left:right]
-            here, *beside = (
-                abs(_correlation(old[top + y : bottom + y, left + x : right + x], part))
-                for y, x in ((0, 0), *_NEIGHBOURS)
-            )
-            better += max(beside) > max(here + 0.05, 0.7)
-    if better > 1:
+    # After a small move, patches of the texture fit better a pixel away from where they were.
+    patches = _patches(new, 0, 0)
+    here, *beside = (
+        np.abs((_patches(old, y, x) * patches).sum(axis=(1, 3))) for y, x in ((0, 0), *_NEIGHBOURS)
+    )
+    better = np.max(beside, axis=0) > np.maximum((1 + here) / 2 + 0.01, 0.85)
+    if better.sum() >= max(better.size / 16, 2):
         return True
     # After a large move, the result is still a texture, but one that has nothing to do with it.
     old_edges, new_edges = (np.hypot(*np.gradient(each)) for each in (old, new))
     pairs = [(old, new), (old_edges, new_edges), (old_edges, new)]
-    pairs += [(_shrunk(old, side), _shrunk(new, side)) for side in (4, 16)]  # For a wide blur.
+    if _correlation(new[:, 4:], new[:, :-4]) > 0.4:  # A wide blur keeps only the large features.
+        pairs += [(_shrunk(old, side), _shrunk(new, side)) for side in (4, 16)]
     is_unrelated = all(abs(_correlation(*pair)) < 0.3 for pair in pairs)
     is_texture = _correlation(new[:, 1:], new[:, :-1]) > 0.5
     return is_unrelated and is_texture and bool(np.mean(new_edges > 0) > 0.5)

@@ -25,7 +25,7 @@ from forebay.transforms._floats import Normalize, Scaling, ToDtype
 from forebay.transforms._forms import as_numpy, size_of, tuple_like
 from forebay.transforms._functions import Function
 from forebay.transforms._fused import Fused
-from forebay.transforms._mixing import BatchStep, Mixup
+from forebay.transforms._mixing import BatchStep
 from forebay.transforms._sample import InBatch, Reserve, Sample, Unstacked, at_path, replaced
 from forebay.transforms._step import Shape
 from forebay.transforms._unmarked import of_size
@@ -134,11 +134,6 @@ class Plan:
         if not (spec and spec.has_only_rgb_bytes):
             return cls(flatten(transform), spec)
         return cls(for_rgb_bytes(flatten(transform)), spec)
-
-    @property
-    def switches(self) -> list[bool]:
-        """What the user may change between loops, and so make void the work that is done ahead."""
-        return [e.step.is_enabled() for e in self.all_entries() if isinstance(e.step, Mixup)]
 
     def _check_against(self, spec: Spec | None) -> None:
         for chain in self.chains:
