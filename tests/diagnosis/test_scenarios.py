@@ -16,6 +16,7 @@ import forebay as fb
 from forebay import transforms as T
 from forebay._system.reading import File
 from forebay.data.stores.storage import Storage
+from forebay.loader.from_records import RecordProducer
 from forebay.media import images
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"), pytest.mark.alone]
@@ -176,8 +177,10 @@ def test_fit_blames_the_slow_phase_and_prints_its_verdict(kind, slow, tmp_path, 
     assert f">{slow}</span>" in (tmp_path / "report.html").read_text()
 
 
-def test_short_epochs_open_with_no_pause():
-    loader = fb.Loader(Samples(lambda _: time.sleep(0.02), 3), 1, workers=1)
+def test_short_epochs_of_a_pack_open_with_no_pause(packed, monkeypatch):
+    fill = RecordProducer.fill
+    monkeypatch.setattr(RecordProducer, "fill", lambda *given: (time.sleep(0.02), fill(*given)))
+    loader = fb.Loader(packed.subset(range(3)), 1, workers=1)
     for _ in range(6):
         for _ in loader:
             time.sleep(0.06)

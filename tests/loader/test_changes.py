@@ -1,5 +1,6 @@
 """What the user changes between loops applies from the first sample of the next loop."""
 
+import importlib
 import os
 import time
 
@@ -92,7 +93,12 @@ def test_the_indices_of_a_subset_of_a_pack_may_change(packed):
         assert [label for _, y in loader for label in y.tolist()] == packed.labels[indices].tolist()
 
 
-def test_processes_get_changes_and_seed_the_generators_that_a_dataset_holds():
+def test_processes_get_changes_and_seed_the_generators_that_a_dataset_holds(tmp_path, monkeypatch):
+    (tmp_path / "stage_settings.py").write_text("SCALE = 0\nclass Stage:\n    offset = 0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    settings = importlib.import_module("stage_settings")
+    settings.SCALE = 100
+
     class Staged:
         stage, length = 0, 4
 
@@ -107,15 +113,15 @@ def test_processes_get_changes_and_seed_the_generators_that_a_dataset_holds():
 
         def __getitem__(self, index):
             draws = [[rng.random() for rng in pair] for pair in self.pairs]
-            return self.stage, os.getpid(), np.array(draws)
+            return self.stage + settings.SCALE * settings.Stage.offset, os.getpid(), np.array(draws)
 
     data, transform, pids, draws = Staged(), [lambda stage: stage], set(), []
     with fb.Loader(data, 8, transform=transform, processes=1) as loader:
         for stage in range(3):
             ((stages, pid, drawn),) = loader
-            assert stages.tolist() == [11 * stage] * (4 + stage)
+            assert stages.tolist() == [111 * stage] * (4 + stage)
             assert drawn[..., 0].equal(drawn[..., 1])
             pids, draws = pids | set(pid.tolist()), draws + drawn[..., 0].flatten().tolist()
-            data.stage, data.length = stage + 1, 5 + stage
+            data.stage, data.length, settings.Stage.offset = stage + 1, 5 + stage, stage + 1
             transform.append(lambda stage: stage + 10)
     assert (len(pids), len(set(draws))) == (1, 2 * 15)

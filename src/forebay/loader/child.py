@@ -36,6 +36,7 @@ from forebay.data.spec import Spec
 from forebay.errors import UsageError
 from forebay.loader import messages
 from forebay.loader.from_dataset import read_sample
+from forebay.loader.module_values import ModuleValues, module_values, set_module_values
 from forebay.loader.producer import BadSampleError, Worker
 from forebay.transforms._entries import Entry
 from forebay.transforms._plan import Plan
@@ -60,6 +61,7 @@ class Job:
     entries: list[Entry]
     spec: Spec | None
     keeps_wrappers: bool
+    variables: ModuleValues = field(default_factory=module_values)
 
 
 @dataclass(frozen=True)
@@ -165,6 +167,7 @@ class _Runner:
         warnings.showwarning = self._note_warning
 
     def _take_job(self, job: Job, generators: list[Any]) -> None:
+        set_module_values(job.variables)
         self._job, self._plan = job, Plan(job.entries, job.spec)
         # Generators that were seeded alike, as for an image and its mask, stay alike.
         self._generators = [(each, _state_number(each)) for each in generators]
