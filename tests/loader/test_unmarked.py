@@ -70,7 +70,7 @@ def test_a_field_that_is_attached_to_a_pack_follows(tmp_path):
         ((NOISE, NOISE), "item 1 .*\n.* both as fb.Image"),
         ((MASK, MASK), "item 1 .*\n.*fb.Mask"),
         ({"image": fb.Image(NOISE), "motion": np.float32(NOISE[..., :2])}, "'motion'.*\n.*fb.Flow"),
-        ((fb.Image(NOISE), {"boxes": np.float32([[1, 2, 8, 9]])}), "fb.Boxes"),
+        ((fb.Image(NOISE), {"boxes": [[1, 2, 8, 9]]}), "fb.Boxes"),
         ((np.float32(NOISE[..., :2]), 0), "fb.Flow"),
     ],
 )
@@ -161,6 +161,13 @@ def test_a_function_of_the_whole_sample_may_resize_or_pad_what_stays_aligned():
     data = [(image, fb.Boxes([[1, 2, 8, 9]]))]
     padded, _ = batch_of(data, lambda x, boxes: (torch.nn.functional.pad(x, (0, 9, 0, 4)), boxes))
     assert (halved.shape[2:], padded.shape[2:]) == ((48, 128), (100, 137))
+
+
+def test_a_function_may_reshape_a_series_beside_its_target():
+    series = np.float32(MASK)
+    x, y = batch_of([(series, series)], lambda x: x.T[:3])
+    assert np.array_equal(x[0], series.T[:3])
+    assert np.array_equal(y[0], series)
 
 
 def test_a_volume_keeps_its_axes(stored):

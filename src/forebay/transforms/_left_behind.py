@@ -22,7 +22,7 @@ from forebay.transforms._forms import (
     returned_image,
     size_of,
 )
-from forebay.transforms._sample import IMAGE_PLACES, Sample, leaves, replaced
+from forebay.transforms._sample import IMAGE_PLACES, Sample, at_path, leaves, replaced
 from forebay.transforms._unmarked import of_size, refuse_unmarked_points, title
 
 _TRIALS, _MOVED_TRIALS = 32, 2
@@ -47,6 +47,10 @@ def _planes_of(image: Any, size: tuple[int, ...] | None = None) -> Array | None:
         planes = np.moveaxis(planes, -1, 0) if is_last else returned_image(planes)
     result: Array = planes.reshape(-1, *planes.shape[-2:])
     return result
+
+
+def _is_float_matrix(value: Any) -> bool:
+    return getattr(value, "ndim", 0) == 2 and "float" in str(value.dtype)
 
 
 def _is_untouched(role: Role, kept: Any, given: Any, returned: Any, size: Any) -> bool:
@@ -105,7 +109,14 @@ class Guard:
             for other, role in left.items()
         )
 
+        # Two matrices of floats may be a series and its target, whose shapes need not stay alike.
+        are_matrices = not sample.is_marked and all(
+            _is_float_matrix(at_path(sample.tree, other)) for other in (path, *left)
+        )
+
         def check(result: Any, call: Call) -> None:
+            if are_matrices and tuple(getattr(result, "shape", size))[-2:] != size:
+                return
             judge = self._check_but_for_size if may_resize else self._check
             judge(before, given, result, left, call)
 

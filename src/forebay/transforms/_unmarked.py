@@ -40,6 +40,8 @@ def title(path: Path) -> str:
 def refuse_unmarked_points(values: Iterable[tuple[Path, Any]], step: object) -> None:
     """Coordinates in pixels that are named as boxes or keypoints would be left behind."""
     for path, value in values:
+        if len(path) > 1 and type(path[-1]) is int:  # This is one row of a list of lists.
+            path, value = path[:-1], [value]
         name = path[-1] if path else ""
         if name not in _BOX_NAMES and name not in _KEYPOINT_NAMES:
             continue
