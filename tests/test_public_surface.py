@@ -18,7 +18,8 @@ def test_every_name_parameter_and_flag_of_the_first_release_is_still_there():
             yield from ((name, each) for each in by_name.split(", ") if each)
 
     first = (ROOT / "tests/fixtures/surface-v1.txt").read_text().splitlines()
-    assert not set(parts(first)) - set(parts(surface.pinned()))
+    in_the_changelog = {("fb.fit", "output='run'")}
+    assert set(parts(first)) - set(parts(surface.pinned())) == in_the_changelog
 
 
 def test_importing_the_package_or_the_command_loads_nothing_heavy():
