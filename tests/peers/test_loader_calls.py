@@ -1,8 +1,10 @@
 """torchvision's datasets and transforms: which run on threads, and changes between epochs."""
 
+import threading
+
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
@@ -21,6 +23,27 @@ def test_an_image_folder_runs_on_threads_unless_its_transform_may_share_state(fo
             torch.manual_seed(0)
             results.append([tuple(batch) for batch in kind(data, 50)])
         torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+def test_threads_decode_an_image_folder_whose_transform_draws(folder, monkeypatch):
+    monkeypatch.setattr("forebay.loader.setup.cpu_share", lambda: 4)
+    drawn = transforms.Compose([transforms.RandomResizedCrop(8), transforms.ToTensor()])
+    data = Subset(Subset(datasets.ImageFolder(folder, drawn), range(99, 0, -1)), range(5, 25))
+
+    def run(loader):
+        torch.manual_seed(0)
+        peeked = tuple(next(iter(loader)))
+        return peeked, [(*batch, torch.rand(1)) for _ in range(2) for batch in loader]
+
+    expected, threads = run(DataLoader(data, 8)), []
+    decode = datasets.folder.pil_loader
+    monkeypatch.setattr(
+        datasets.folder,
+        "pil_loader",
+        lambda path: threads.append(threading.current_thread()) or decode(path),
+    )
+    torch.testing.assert_close(run(fb.Loader(data, 8)), expected, rtol=0, atol=0)
+    assert len(set(threads) - {threading.current_thread()}) >= 4
 
 
 @pytest.mark.parametrize("library", [transforms, v2])

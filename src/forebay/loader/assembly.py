@@ -119,7 +119,7 @@ class Assembler:
         batch.failures.update({task.row + row: error for row, error in chunk.failures.items()})
 
     def _fill_in_turn(self, chunk: Chunk, wait_for_turn: Callable[[], None]) -> None:
-        """A store's samples are decoded at once, and only the user's code waits for its turn."""
+        """Samples are decoded at once, and only the user's code waits for its turn."""
         plan = self.producer.plan
 
         def finish(row: int, given: Any, is_started: bool) -> None:
@@ -130,7 +130,7 @@ class Assembler:
                 chunk.keep(row, run(given, chunk.keys[row : row + 1], chunk.scratch.reserve))
 
         if self.producer.store is None:
-            wait_for_turn()
+            chunk.wait_for_turn = wait_for_turn
         else:
             chunk.send, chunk.scratch = finish, ScratchInTurn(chunk.scratch, wait_for_turn)
         try:

@@ -37,6 +37,8 @@ class Calls:
     remedy: str = ""
     is_watched: bool = False
     """Whether code runs on threads that might still turn out to draw from a global generator."""
+    decodes_on_threads: bool = False
+    """Whether threads decode the files of an `ImageFolder` before each sample's turn."""
 
     def __str__(self) -> str:
         unit = "sample" if self.samples_in_turn else "batch"
@@ -56,7 +58,11 @@ def choose_calls(
     for_samples = [(str(step), step.function) for step in steps if isinstance(step, Function)]
     inner = [] if dataset is None else _transforms_of_safe(dataset)
     name = type(dataset).__name__
-    for_samples += [(name, each) for each in ([dataset] if inner is None else inner)]
+    if inner is None:
+        for_samples.append((name, dataset))
+    else:
+        for_samples += [(f"the transform of {name}", each) for each in inner]
+    is_folder = inner is not None and _is_folder(within_subsets(dataset))
     if processes:
         for_samples = []
     found = [(sharing_of(code), name) for name, code in for_samples]
@@ -67,7 +73,9 @@ def choose_calls(
     if inner is None and for_samples and workers is None and sharing < Sharing.SEEDS:
         return Calls(True, True, f"{name} is not known to be safe on threads", remedy)
     if sharing >= least:
-        return Calls(True, True, f"{culprit} {_REASONS[sharing]}", remedy)
+        return Calls(
+            True, True, f"{culprit} {_REASONS[sharing]}", remedy, decodes_on_threads=is_folder
+        )
     if has_drawn and workers is None:
         reason = f"a transform or collate {_REASONS[Sharing.DRAWS]}"
     elif (sharing := sharing_of(collate)) >= least:
@@ -79,7 +87,7 @@ def choose_calls(
         if sharing is Sharing.SEEDS:
             remedy = "give it a generator of its own, and pass workers="
     # The samples' code may draw from the generator that collate uses.
-    return Calls(bool(for_samples), True, reason, remedy)
+    return Calls(bool(for_samples), True, reason, remedy, decodes_on_threads=is_folder)
 
 
 def draw_as_dataloader_does() -> None:
@@ -95,6 +103,17 @@ def _is(value: Any, module: str, *names: str) -> bool:
     return any(type(value) is defined.get(name) for name in names)
 
 
+def _is_folder(dataset: Any) -> bool:
+    return _is(dataset, "torchvision.datasets.folder", "ImageFolder", "DatasetFolder")
+
+
+def within_subsets(dataset: Any) -> Any:
+    """The dataset that torch's `Subset` wraps, however often."""
+    while _is(dataset, "torch.utils.data", "Subset"):
+        dataset = dataset.dataset
+    return dataset
+
+
 def _transforms_of_safe(dataset: Any) -> list[Any] | None:
     """The transforms that a dataset applies, if threads can index it at once, or else `None`."""
     if type(dataset) in (list, tuple, range, dict, str, bytes, np.ndarray, np.memmap, Dataset):
@@ -103,7 +122,7 @@ def _transforms_of_safe(dataset: Any) -> list[Any] | None:
         return []
     if _is(dataset, "datasets.arrow_dataset", "Dataset"):
         return None if dataset.format["type"] == "custom" else []
-    if _is(dataset, "torchvision.datasets.folder", "ImageFolder", "DatasetFolder"):
+    if _is_folder(dataset):
         transforms = [each for each in (dataset.transform, dataset.target_transform) if each]
         return None if take_snapshot([dataset.loader, transforms]).has_user_code else transforms
     if _is(dataset, "torch.utils.data", "Subset"):

@@ -1,5 +1,7 @@
 """Any map-style data set: call it on threads or in processes, and transform each sample whole."""
 
+import contextlib
+import copy
 import functools
 import os
 from typing import Any
@@ -9,6 +11,7 @@ from forebay._system.terminal import count
 from forebay.data.dataset import open
 from forebay.data.skip_policy import bad_sample
 from forebay.errors import UsageError
+from forebay.loader.calls import within_subsets
 from forebay.loader.collate import collate
 from forebay.loader.memory import Allocate
 from forebay.loader.producer import BadSampleError, Chunk, FixedShape, Needs, Records
@@ -49,7 +52,13 @@ class DatasetProducer:
         if chunk.send:
             chunk.send(row, None, False)
             return
-        sample = read_sample(self._dataset, index := int(chunk.indices[row]))
+        dataset, index = self._dataset, int(chunk.indices[row])
+        if chunk.wait_for_turn:
+            dataset = _with_image_decoded(dataset, index)
+            chunk.wait_for_turn()
+            if chunk.stopped.is_set():
+                return
+        sample = read_sample(dataset, index)
         chunk.worker.begin("transform", index)
         key = chunk.keys[row : row + 1]
         options = {"keeps_wrappers": not self._collates}
@@ -78,6 +87,18 @@ def read_sample(dataset: Any, index: int) -> Any:
     except Exception as error:
         error.add_note(f"Raised by {place_in(dataset, index)}, while loading sample {index}.")
         raise BadSampleError(error) from None
+
+
+def _with_image_decoded(dataset: Any, index: int) -> Any:
+    """A copy of an `ImageFolder`, or of a `Subset` of one, that has decoded this sample's file."""
+    twin = copy.copy(dataset)
+    if within_subsets(dataset) is not dataset:
+        twin.dataset = _with_image_decoded(dataset.dataset, dataset.indices[index])
+        return twin
+    with contextlib.suppress(Exception):  # The file fails again when the sample is read.
+        image = dataset.loader(dataset.samples[index][0])
+        twin.loader = lambda path: image
+    return twin
 
 
 def map_style(data: Any) -> Any:

@@ -182,14 +182,6 @@ class Loader:
         """The index of each sample that `on_error="skip"` has left out, and why."""
         return dict(self._skipped)
 
-    @property
-    def _is_in_order(self) -> bool:
-        """Whether an epoch is each sample once, from the first to the last."""
-        order = self._order
-        is_plain = not (order.shuffle or order.is_weighted or order.mix or self._setup.policy.skips)
-        is_once = order.size == order.samples and order.repeats == 1
-        return is_plain and is_once and self._batching.world_size == 1
-
     def __len__(self) -> int:
         """The steps in a whole epoch, which are the same on every rank."""
         steps = len(self._setup.steps())

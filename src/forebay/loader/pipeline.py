@@ -199,6 +199,9 @@ class Pipeline:
     def _fill(self, task: Task, worker: Worker, turn: threading.Event | None = None) -> None:
         started = time.thread_time()
         wait = functools.partial(self._wait_for_turn, turn, worker) if turn else None
+        if wait and self._assembler.producer.store is None and not self._calls.decodes_on_threads:
+            wait()
+            wait = None
         self._assembler.fill(task, worker, self._stopped, wait)
         worker.begin(None)
         if turn:  # A sample that failed has not waited yet.

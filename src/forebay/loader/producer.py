@@ -120,6 +120,8 @@ class Chunk:
     send: Callable[[int, Any, bool], None] | None = None
     """If set, it finishes a row from where the user's code starts, in a process or in turn. It
     takes the sample so far, and whether that is the views which the plan's heads have made."""
+    wait_for_turn: Callable[[], None] | None = None
+    """If set, the dataset is an `ImageFolder` whose transforms must wait for this to return."""
 
     def __len__(self) -> int:
         return len(self.indices)

@@ -122,7 +122,7 @@ class Setup:
         self.sequence |= self.order.settings()
 
     def _count_workers(self) -> int:
-        if self.calls.samples_in_turn and self.own is None:
+        if self.calls.samples_in_turn and self.own is None and not self.calls.decodes_on_threads:
             # Some objects, such as SQLite's connections, work only on the thread that made them.
             # But only another thread can be watched for a timeout.
             return 1 if self._arguments["timeout"] else 0

@@ -6,21 +6,20 @@ the global generators while it waits for a batch.
 """
 
 import contextlib
-import dis
 import enum
 import functools
-import io
 import itertools
 import random
 import sys
 import threading
 import types
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from PIL import ImageFile
 
+from forebay.loader.bytecode import changes_outside, enters_lock, module_attribute, named_values
 from forebay.transforms._forms import is_tensor
 
 _MOST_OBJECTS, _MOST_ITEMS = 20_000, 64
@@ -30,18 +29,19 @@ _SEEDING_METHODS = {"seed", "setstate", "set_state", "manual_seed"}
 _TORCH_SEEDING = "manual_seed seed set_rng_state random.fork_rng"
 _TORCH_DRAWING = (
     "rand randn randint randperm rand_like randn_like randint_like normal bernoulli multinomial "
-    "poisson"
+    "poisson nn.functional.dropout nn.functional.dropout2d"
 )
+_DRAWING_METHODS = {
+    "uniform_",
+    "normal_",
+    "bernoulli_",
+    "random_",
+    "exponential_",
+    "rsample",
+    "rvs",
+}
 _METHODS = types.MethodType, types.BuiltinMethodType
 _LOCKS = type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.local
-# Each use of one of these moves its position.
-_STREAMS = (
-    io.BufferedReader,
-    io.BufferedRandom,
-    types.GeneratorType,
-    itertools.count,
-    itertools.cycle,
-)
 _DATA = (str, bytes, int, float, np.ndarray, np.generic, types.ModuleType, types.NoneType)
 
 
@@ -50,7 +50,7 @@ class Sharing(enum.IntEnum):
 
     NOTHING = 0
     STATE = 1
-    """It assigns to its own attributes or to outer variables, or holds a generator or a file."""
+    """It changes its attributes or outer variables, or holds an object that each use changes."""
     DRAWS = 2
     """It draws from a global generator."""
     SEEDS = 3
@@ -101,13 +101,23 @@ def sharing_of(function: Any) -> Sharing:
     """The most harmful thing that the calls of a callable, or of a dataset, have in common."""
     search = _Search()
     search.run(function)
-    # Code that has a lock was written for threads, and guards its own state.
-    return Sharing.NOTHING if search.has_lock and search.found is Sharing.STATE else search.found
+    # Code that takes a lock was written for threads, and guards its own state.
+    if search.found is Sharing.STATE and search.has_lock and search.enters_lock:
+        return Sharing.NOTHING
+    return search.found
+
+
+def _changes_with_use(value: Any) -> bool:
+    """Whether it is an iterator, an open file, or an image that its first use will decode."""
+    if issubclass(type(value), ImageFile.ImageFile):
+        return bool(value.tile)
+    terminal = sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__
+    return hasattr(type(value), "__next__") and not any(value is each for each in terminal)
 
 
 class _Search:
     def __init__(self) -> None:
-        self.found, self.has_lock = Sharing.NOTHING, False
+        self.found, self.has_lock, self.enters_lock = Sharing.NOTHING, False, False
         self._generators = set(map(id, global_generators().values()))
         self._torch_functions = _torch_functions() if "torch" in sys.modules else {}
         self._coming: deque[Any] = deque()
@@ -132,7 +142,7 @@ class _Search:
     def _sharing_of(self, value: Any) -> Sharing:
         if is_generator(value):
             return Sharing.DRAWS if id(value) in self._generators else Sharing.STATE
-        if type(value) in _STREAMS:
+        if _changes_with_use(value):
             return Sharing.STATE
         is_global = type(value) in _METHODS and id(value.__self__) in self._generators
         if value is np.random.seed or (is_global and value.__name__ in _SEEDING_METHODS):
@@ -162,8 +172,15 @@ class _Search:
                     (coming if name in self._names else self._other_methods[name]).append(member)
         elif not is_tensor(value) and (callable(value) or _is_searched(kind)):
             coming.append(kind)
+            attributes = {}
             with contextlib.suppress(TypeError):  # It has no attributes of its own.
-                coming += list(vars(value).values())
+                attributes = dict(vars(value))
+            if kind.__module__ == "transformers.data.data_collator":
+                attributes.pop("tokenizer", None)  # These collators only pad with it.
+            elif type(attributes.get("_tokenizer")).__module__ == "tokenizers":
+                # A fast tokenizer stores each call's truncation and padding before it encodes.
+                self._note(Sharing.STATE)
+            coming += attributes.values()
 
     def _read_function(self, function: types.FunctionType) -> None:
         self._coming += (function.__defaults__, function.__kwdefaults__)
@@ -171,37 +188,42 @@ class _Search:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # The variable has no value yet.
                 outer[name] = cell.cell_contents
-        self._read_code(code, function.__globals__, outer)
+        self._read_code(code, function.__globals__, outer, set(outer))
 
     def _read_code(
-        self, code: types.CodeType, module: dict[str, Any], outer: dict[str, Any]
+        self, code: types.CodeType, module: dict[str, Any], outer: dict[str, Any], shared: set[str]
     ) -> None:
+        """`outer` has the variables of the closure. The `shared` ones outlive a call."""
         for name in set(code.co_names) - self._names - {"__init__"}:
             self._names.add(name)
             self._coming += self._other_methods.pop(name, ())
         variables, is_library = dict(outer), _is_installed(code)
         # `torch.rand(..., generator=own)` leaves the global generator alone.
         gives_generator = any(type(c) is tuple and "generator" in c for c in code.co_consts)
-        for value in _named_values(code, module, variables):
+        for value in named_values(code, module, variables):
             is_draw = self._torch_functions.get(id(value)) is Sharing.DRAWS
             # A library names most of its classes and tables of functions, and calls few of them.
             if not (is_draw and gives_generator) and not (
                 is_library and issubclass(type(value), type | dict)
             ):
                 self._coming.append(value)
-        if not is_library and _assigns_outside(code, outer):
-            self._note(Sharing.STATE)
+        if not is_library:
+            self.enters_lock |= enters_lock(code)
+            if changes_outside(code, module, shared):
+                self._note(Sharing.STATE)
+            if not (gives_generator or _DRAWING_METHODS.isdisjoint(code.co_names)):
+                self._note(Sharing.DRAWS)
         for inner in code.co_consts:
             if isinstance(inner, types.CodeType):
                 known = {name: variables[name] for name in inner.co_freevars if name in variables}
-                self._read_code(inner, module, known)
+                self._read_code(inner, module, known, shared & set(inner.co_freevars))
 
 
 def _torch_functions() -> dict[int, Sharing]:
     found = {}
     for names, sharing in ((_TORCH_DRAWING, Sharing.DRAWS), (_TORCH_SEEDING, Sharing.SEEDS)):
         for name in names.split():
-            function = functools.reduce(_attribute, name.split("."), sys.modules["torch"])
+            function = functools.reduce(module_attribute, name.split("."), sys.modules["torch"])
             found[id(function)] = sharing
     return found
 
@@ -212,52 +234,3 @@ def _is_searched(definition: Any) -> bool:
 
 def _is_installed(code: types.CodeType) -> bool:
     return "site-packages" in code.co_filename or "dist-packages" in code.co_filename
-
-
-def _named_values(
-    code: types.CodeType, module: dict[str, Any], variables: dict[str, Any]
-) -> Iterator[Any]:
-    """Resolve dotted names such as `np.random.rand`. Imports in the code join `variables`."""
-    value = imported = None
-    for operation, name in _instructions(code):
-        if operation in ("LOAD_ATTR", "LOAD_METHOD") and issubclass(type(value), types.ModuleType):
-            value = _attribute(value, name)
-            continue
-        if operation in ("STORE_FAST", "STORE_DEREF") and name not in code.co_freevars:
-            variables[name] = value
-        yield value
-        value = None
-        if operation == "LOAD_GLOBAL":
-            value = module.get(name)
-        elif operation.startswith(("LOAD_FAST", "LOAD_DEREF")):
-            value = variables.get(name)
-        elif operation == "IMPORT_NAME":
-            value = imported = sys.modules.get(name)
-        elif operation == "IMPORT_FROM":
-            value = _attribute(imported, name)
-
-
-def _assigns_outside(code: types.CodeType, outer: dict[str, Any]) -> bool:
-    """Whether it assigns to a global, to a variable of an outer function, or to an attribute."""
-    is_method = code.co_varnames[:1] == ("self",)
-    return any(
-        operation == "STORE_GLOBAL"
-        or (operation == "STORE_DEREF" and name in outer)
-        or (operation == "STORE_ATTR" and is_method)
-        for operation, name in _instructions(code)
-    )
-
-
-@functools.lru_cache(4096)
-def _instructions(code: types.CodeType) -> list[tuple[str, Any]]:
-    """Each operation with the name that it uses. Python 3.13 has some that take two names."""
-    return [
-        (each.opname, each.argval[-1] if "FAST_LOAD" in each.opname else each.argval)
-        for each in dis.get_instructions(code)
-        if each.opname != "EXTENDED_ARG"
-    ]
-
-
-def _attribute(module: Any, name: str) -> Any:
-    """`getattr` could import a lazy submodule, or warn of a deprecated name."""
-    return getattr(module, "__dict__", {}).get(name)
