@@ -196,3 +196,12 @@ def test_a_point_of_the_grid_that_is_not_solved_has_no_score(data_file, command,
 )
 def test_commands_refuse_what_would_give_a_wrong_model(line, cause, data_file, command):
     assert cause in command("svm", *line.split(), status=2).err
+
+
+def test_nu_svc_refuses_a_margin_that_rounding_hides_from_its_longest_support_vectors():
+    rng = np.random.default_rng(81)
+    x, y = rng.standard_t(1, (60, 2)), rng.integers(0, 2, 60)
+    with pytest.raises(UsageError, match="no margin"):
+        svm.NuSVC(nu=0.3, kernel="poly", degree=2, gamma=0.5).fit(x, y)
+    model = svm.NuSVC(nu=0.3, kernel="poly", degree=2, gamma=0.5).fit(x, abs(x[:, 0]) > 1)
+    np.testing.assert_allclose(model.decision_function(x), by_coefficients(model, x), 1e-6, 1e-6)

@@ -69,6 +69,18 @@ def float64_error(space: InputSpace, rows: Array, coefficients: Array) -> float:
         return 2.0**-53 * float(np.abs(coefficients[used] * own[used]).max()) * typical
 
 
+def margin_error(space: InputSpace, rows: Array, coefficients: Array, is_free: Array) -> float:
+    """The error that float64 leaves in the decision for the longest support vector on the margin.
+
+    A row beyond the margin may be far longer, but then its decision grows with its error.
+    """
+    if space.kernel.kind not in (LINEAR, POLY) or not is_free.any():
+        return float64_error(space, rows, coefficients)
+    own = sizes(space.kernel, space.norms[rows])
+    with np.errstate(over="ignore"):
+        return 2.0**-53 * float(np.linalg.norm(coefficients * own) * own[is_free].max())
+
+
 class Allowance(NamedTuple):
     """Which rows a model may decide in less than float64."""
 

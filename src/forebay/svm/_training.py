@@ -21,7 +21,7 @@ from forebay.svm._matrix import Matrix
 from forebay.svm._model import Model
 from forebay.svm._planning import TooSmallError, plan_for
 from forebay.svm._points import LINEAR, PRECOMPUTED, RBF, InputSpace, Kernel, Points
-from forebay.svm._precision import DEFAULT_TOLERANCE, float64_error
+from forebay.svm._precision import DEFAULT_TOLERANCE, margin_error
 from forebay.svm._predicting import along_shifts
 from forebay.svm._problems import C_SVC, EPSILON_SVR, NU_SVC, NU_SVR, ONE_CLASS, pose, thresholds
 from forebay.svm._solver import Limits, solve
@@ -127,8 +127,13 @@ def _fit_one(
     )
     if settings.kind == NU_SVC:
         # The decisions are divided by the margin, and so are their rounding errors.
-        if not margin * DEFAULT_TOLERANCE > float64_error(points.space, rows[used], coefficients):
-            raise UsageError("With this nu the classes have no margin between them. Raise nu.")
+        is_free = np.abs(coefficients) < limits[used] * (1 - 1e-9)
+        error = margin_error(points.space, rows[used], coefficients, is_free)
+        if not margin * DEFAULT_TOLERANCE > error:
+            raise UsageError(
+                "With this nu the classes have no margin between them. Raise nu, or scale the "
+                "features."
+            )
         coefficients, rho = coefficients / margin, rho / margin
         for record in outcome.history:
             record |= {name: record[name] / margin**2 for name in ("dual", "primal")}
