@@ -63,7 +63,7 @@ def annotated():
         "mask": fb.Mask(mask),
         "instances": fb.Mask(np.tri(400, dtype=bool)[None].repeat(6, 0)),
         "boxes": fb.Boxes(np.array([[10, 10, 300, 300]] * 6)),
-        "points": fb.Keypoints(np.ones((6, 17, 2))),
+        "points": fb.Keypoints(np.ones((6, 17, 2)), flip_pairs=[(1, 2)]),
         "caption": "words " * 2000,
     }
     return fb.pack([sample] * 64, "annotated.fb")

@@ -81,6 +81,15 @@ def test_what_could_move_in_several_ways_is_refused_only_if_the_image_moves(stor
         batch_of(data, MIRROR)
 
 
+@pytest.mark.parametrize(
+    "target",
+    [[{"bbox": [1, 2, 8, 9]}], {"bbox": np.array([1, 2, 8, 9])}, {"keypoints": [[[3, 4], [5, 6]]]}],
+)
+def test_unmarked_points_are_found_in_any_nesting(target):
+    with pytest.raises(UsageError, match=r"behind.\nGive that field as fb.(Boxes|Keypoints)"):
+        batch_of([(NOISE, target)], MIRROR)
+
+
 def test_an_unmarked_mask_is_not_left_out_of_a_mix():
     with pytest.raises(UsageError, match="cannot mix masks"):
         batch_of([(NOISE, 1, MASK)] * 2, T.CutMix(num_classes=2))
@@ -202,6 +211,16 @@ def test_boxes_in_fractions_are_refused(tmp_path, monkeypatch):
 def test_a_mean_or_std_for_pixels_up_to_255_is_refused(stored, before, normalize):
     with pytest.raises(UsageError, match="Divide its mean and std by 255"):
         batch_of(stored([(fb.Image(NOISE), 0)]), [*before, normalize])
+
+
+def test_such_a_mean_is_refused_for_levels_that_the_user_has_scaled():
+    normalize, scaled = T.Normalize(120, 60), np.float32(NOISE / 255)
+    for image, before in ((scaled, []), (NOISE, [T.ToTensor(), lambda x: x.flip(0)])):
+        with pytest.raises(UsageError, match="Divide its mean and std by 255"):
+            batch_of([(image, 0)], [*before, normalize])
+    for dark in (np.float32(NOISE > 128), np.float32(NOISE / 256)):
+        x, _ = batch_of([(dark, 0)], normalize)
+        np.testing.assert_allclose(x[0, 0], dark[..., 0] / 60 - 2, atol=1e-6)
 
 
 def test_floats_up_to_255_take_such_a_mean(stored):

@@ -66,3 +66,20 @@ def test_an_untranslated_transform_leaves_no_field_behind():
             first_batch([(Image.fromarray(PIXELS), PIXELS[..., 0])], transform)
     with pytest.raises(fb.errors.UsageError, match="would not swap"):
         first_batch([(IMAGE, fb.Keypoints([[[1, 2], [3, 4]]], flip_pairs=[(0, 1)]))], flip)
+
+
+@pytest.mark.parametrize("before", [[], [v2.CenterCrop(12)], [v2.ToImage()]])
+def test_a_plain_tensor_beside_a_mask_stays_plain_until_to_image(before):
+    sample = torch.from_numpy(PIXELS).permute(2, 0, 1), tv.Mask(PIXELS[..., 0])
+    turn = v2.RandomRotation((45, 45), fill={tv.Image: 200, "others": 7})
+    recipe = v2.Compose([*before, turn])
+    for found, expected in zip(first_batch([sample], recipe), recipe(*sample), strict=True):
+        assert torch.equal(found[0], expected)
+
+
+@pytest.mark.parametrize("turn", [-0.0391, 0.0977, 0.25])
+def test_hue_differs_from_pillows_by_its_rounding_to_hsv(turn):
+    colours = np.stack(np.meshgrid(*[np.arange(0, 256, 5)] * 3), axis=-1).reshape(52, -1, 3)
+    image = Image.fromarray(np.uint8(colours))
+    recipe = v1.Compose([v1.ColorJitter(hue=(turn, turn)), v1.PILToTensor()])
+    assert (first_batch([(image, 0)], recipe)[0][0].int() - recipe(image)).abs().max() <= 18

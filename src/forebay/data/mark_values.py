@@ -6,19 +6,8 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.terminal import warn
-from forebay.data.marks import (
-    Flow,
-    Mark,
-    Mask,
-    Moving,
-    Picture,
-    array_of,
-    check_canvases,
-    common_frames,
-    dotted,
-    field_of,
-    turned_apart,
-)
+from forebay.data.mark_checks import array_of, check_canvases, common_frames, turned_apart
+from forebay.data.marks import Flow, Mark, Mask, Moving, Picture, dotted, field_of
 from forebay.data.spec import Role
 from forebay.media import images, losses, png
 

@@ -17,7 +17,7 @@ from forebay.transforms._choices import Branches
 from forebay.transforms._entries import Entry
 from forebay.transforms._floats import Scaling
 from forebay.transforms._forms import is_tensor
-from forebay.transforms._functions import library_of
+from forebay.transforms._libraries import library_of
 from forebay.transforms._step import Fill, checked_fill, settle
 
 ImageType: TypeAlias = Literal["Pillow", "Tensor", "Image", "Video", "unknown"]

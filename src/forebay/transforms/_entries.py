@@ -16,7 +16,8 @@ from forebay.transforms._boxes import SanitizeBoundingBoxes
 from forebay.transforms._choices import Branches, RandomApply, RandomChoice
 from forebay.transforms._clips import Clip, StackFrames
 from forebay.transforms._floats import ToDtype, Unchanged
-from forebay.transforms._functions import Function, OnPIL, library_of
+from forebay.transforms._functions import Function, OnPIL
+from forebay.transforms._libraries import library_of
 from forebay.transforms._mixing import BatchStep
 from forebay.transforms._step import Shape, Step, name_of
 from forebay.transforms._torchvision import CONVERT, KEEP_PIXELS, needs_pillow, translate

@@ -14,6 +14,8 @@ from forebay.transforms._step import Shape, Step, settle
 
 # Pixels from 0 to 1 deviate by at most 0.5. A somewhat larger divisor may be meant to shrink them.
 _LARGEST_UNIT_STD = 16
+# A nearly black image from 0 to 255 may hold a few multiples of 1/255, such as 1/3, by chance.
+_FEWEST_LEVELS = 16
 
 
 class Scaling(Step):
@@ -66,9 +68,21 @@ class Normalize(Scaling):
     def _pairs(self) -> Array:
         return np.stack(np.broadcast_arrays(self.mean, self.std), axis=1)
 
+    @property
+    def _is_for_levels(self) -> bool:
+        """Whether the mean or the std is meant for pixels from 0 to 255."""
+        return bool(np.max(self.mean) > 1 or np.max(self.std) > _LARGEST_UNIT_STD)
+
+    def _check_floats(self, pixels: Array) -> None:
+        """Floats from a dataset or a function lie from 0 to 1 if they are 8-bit levels over 255."""
+        if self._is_for_levels and pixels.dtype.kind == "f" and pixels.max() <= 1:
+            levels = np.unique(pixels) * 255
+            if len(levels) >= _FEWEST_LEVELS and np.allclose(levels, levels.round(), 0, 1e-3):
+                self._check_unit_range()
+
     def _check_unit_range(self) -> None:
         """Call this where the pixels are known to lie from 0 to 1."""
-        if np.max(self.mean) > 1 or np.max(self.std) > _LARGEST_UNIT_STD:
+        if self._is_for_levels:
             raise UsageError(
                 f"Normalize gets pixels from 0 to 1, and its mean {self.mean} and std {self.std} "
                 "are for pixels from 0 to 255.\nDivide its mean and std by 255."

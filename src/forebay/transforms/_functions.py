@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 
 from forebay._system.arrays import Array
+from forebay.data import tv_tensors
 from forebay.data.spec import Field, Path, Role
 from forebay.errors import ForebayError, UsageError
 from forebay.transforms._forms import (
@@ -27,20 +28,9 @@ from forebay.transforms._forms import (
     wrapped,
 )
 from forebay.transforms._left_behind import Guard, refuse_unmarked
+from forebay.transforms._libraries import extends_a_move, is_v2, library_of, may_flip, may_move
 from forebay.transforms._mirroring import has_sides
 from forebay.transforms._sample import Sample, at_path, leaves, replaced
-
-_LIBRARIES = {
-    "torchvision.transforms.v2": "v2",
-    "torchvision.transforms": "v1",
-    "timm.data": "timm",
-}
-# Parts of the names of the libraries' steps that move no pixel.
-_IN_PLACE = (
-    "Tensor Image Dtype Numpy Normalize Jitter Photometric Gray RGB Channel Blur Noise JPEG "
-    "Solarize Posterize Invert Equalize Autocontrast Sharpness Erasing Identity BoundingBox "
-    "KeyPoints"
-)
 
 
 @dataclass(frozen=True)
@@ -57,33 +47,6 @@ class OnPIL:
     def __post_init__(self) -> None:
         if not callable(self.function):
             raise UsageError(f"OnPIL needs a function, not {self.function!r}.")
-
-
-def library_of(step: Any) -> str:
-    """Whose class this is: "v1", "v2" or "timm", or else nobody's."""
-    if type(step).__name__ == "Sequential" and hasattr(step, "children"):
-        return next(map(library_of, step.children()), "")
-    module = type(step).__module__
-    return next((name for start, name in _LIBRARIES.items() if module.startswith(start)), "")
-
-
-def _may_move(step: Any) -> bool:
-    """Of one of a library's steps, as far as its name shows."""
-    if type(step).__name__ == "Sequential":
-        return any(map(_may_move, step.children()))
-    if hasattr(step, "transforms"):
-        return any(not library_of(inner) or _may_move(inner) for inner in step.transforms)
-    return _sounds_moving(type(step).__name__)
-
-
-def _may_flip(step: Any) -> bool:
-    inner = step.children() if type(step).__name__ == "Sequential" else ()
-    is_flip = "Flip" in type(step).__name__ or type(step).__name__ == "TenCrop"
-    return is_flip or any(map(_may_flip, getattr(step, "transforms", inner)))
-
-
-def _sounds_moving(name: str) -> bool:
-    return name == "ScaleJitter" or not any(part in name for part in _IN_PLACE.split())
 
 
 class Function:
@@ -105,12 +68,7 @@ class Function:
         """Whether its `Compose` has other transforms that take nothing but an image."""
         self._wants_image = self._takes_samples = False
         self.library = library_of(self.function)
-        bases = type(self.function).__mro__
-        self._is_v2 = self.library == "v2" or any(".transforms.v2." in k.__module__ for k in bases)
-        self._extends_a_move = not self._is_v2 and any(
-            kind.__module__.startswith(tuple(_LIBRARIES)) and _sounds_moving(kind.__name__)
-            for kind in bases[1:]
-        )
+        self._is_v2, self._extends_a_move = is_v2(self.function), extends_a_move(self.function)
         try:
             signature = inspect.signature(getattr(self.function, "forward", self.function))
             parameters = dict(signature.parameters)
@@ -137,7 +95,7 @@ class Function:
     @functools.cached_property
     def _moves(self) -> bool:
         """As far as is known, which for a user's own function is not at all."""
-        return bool(self.library) and _may_move(self.function)
+        return bool(self.library) and may_move(self.function)
 
     def apply(self, sample: Sample, key: Array, *, as_given: bool = False) -> None:
         """With `as_given`, it gets an image just as the data set or the last function left it."""
@@ -184,7 +142,7 @@ class Function:
             )
         if several and self.library != "v2":
             raise self._cannot_move_fields()
-        for path in sample.paths(Role.KEYPOINTS) if _may_flip(self.function) else ():
+        for path in sample.paths(Role.KEYPOINTS) if may_flip(self.function) else ():
             if has_sides(sample.fields[path], laid_out(sample.values[path])):
                 raise UsageError(
                     f"{self} runs untranslated here, and would not swap the left and right "
@@ -240,8 +198,8 @@ class Function:
         """`each` are the images that it is called on, one after another."""
         value = sample.values[path]
         given = self._image(value, sample, as_given)
-        may_move = self._may_be_users or self._moves
-        check = self._guard.watch_image(sample, path, given, each) if may_move else None
+        is_watched = self._may_be_users or self._moves
+        check = self._guard.watch_image(sample, path, given, each) if is_watched else None
         try:
             result = self._call(key, given)
         except (AttributeError, TypeError) as error:
@@ -302,7 +260,8 @@ class Function:
                 continue
             is_ours = not isinstance(value, Foreign) or value.is_ours
             tensor = as_tensors((as_it_is if is_ours else copied)(laid_out(value)))
-            given[path] = wrapped(field, tensor, size) if wraps else tensor
+            is_plain = not wraps or self._gets_plain_tensor(sample, path)
+            given[path] = tensor if is_plain else wrapped(field, tensor, size)
         unpacks = not root and self._unpacks(sample)
         is_dict = isinstance(at_path(sample.tree, root), Mapping)
 
@@ -330,6 +289,18 @@ class Function:
         sample.tree = replaced(sample.tree, {p: None for p in sample.fields if p not in inside})
         sample.is_marked |= sample.find_marks() or not sample.fields
         sample.mode = "RGB"
+
+    def _gets_plain_tensor(self, sample: Sample, path: Path) -> bool:
+        """Whether the image is a tensor without a wrapper, which v2 would know to be the image.
+
+        v2 takes the first plain tensor of a sample for its image, if the sample has no other.
+        """
+        if self.gets == "image" or sample.paths(Role.IMAGE) != [path]:
+            return False
+        first, value = next(leaves(sample.tree))
+        if isinstance(held := sample.values[path], Foreign) and is_tensor(held.value):
+            value = held.value
+        return first == path and is_tensor(value) and tv_tensors.field_of(value) is None
 
     def _gets_pillow(self, value: Any, sample: Sample, as_given: bool) -> bool:
         """Whether an image inside a whole sample would be a Pillow image in torchvision."""

@@ -27,9 +27,7 @@ from forebay.transforms._floats import Normalize, ToDtype, ToTensor, Unchanged
 from forebay.transforms._forms import Foreign, as_numpy, as_planes, is_tensor, laid_out
 from forebay.transforms._sample import Sample, at_path
 from forebay.transforms._step import Shape
-from forebay.transforms._unmarked import (
-    refuse_unmarked_flow,
-)
+from forebay.transforms._unmarked import refuse_unmarked_flow
 
 
 class Fused:
@@ -114,6 +112,9 @@ class Fused:
         }
         if not pixels:
             raise UsageError(f"{self} needs an image in the sample, to know its size.")
+        if normalize := next((e.step for e in self.active if isinstance(e.step, Normalize)), None):
+            for path in sample.paths(Role.IMAGE):
+                normalize._check_floats(pixels[path])
         sizes = {path: np.array([value.shape[-2:]]) for path, value in pixels.items()}
         rows = {p: [laid_out(sample.values[p])] for p in fields if fields[p].role.has_points}
         draws = Draws([self], fields, key, sizes, rows, _image_type(sample))

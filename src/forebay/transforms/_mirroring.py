@@ -24,10 +24,13 @@ class Mirrored(np.ndarray[Any, Any]):
 
 
 def has_sides(field: Field, points: Any) -> bool:
-    """Whether the points may have to swap. Without pairs, N×2 points are N objects of one point."""
+    """Whether the points may have to swap. Without pairs, any two points of one object might.
+
+    N×2 points may be those of one object.
+    """
     if field.flip_pairs:
         return any(field.flip_pairs)
-    return len(shape := np.shape(points)) == 3 and shape[1] > 1 and shape[0] > 0
+    return len(shape := np.shape(points)) > 1 and shape[-2] > 1 and shape[0] > 0
 
 
 def swap_sides(
@@ -57,9 +60,9 @@ def _orders(field: Field, points: Array, labels: Any) -> Array:
         raise UsageError(
             f"A flip must swap left and right keypoints, and {field.name or 'the sample'} does not "
             "say which they are.\nGive them as fb.Keypoints(points, flip_pairs=[(1, 2), ...]), "
-            "with flip_pairs=[] if there are none. For a pack of a COCO file, name the keypoints "
-            "in its categories, such as left_eye and right_eye, keep the field labels, and pack "
-            "it again."
+            "with flip_pairs=[] if there are none. If they are in a pack, delete it and pack it "
+            "again. A COCO file must name them in its categories, such as left_eye and right_eye, "
+            "and its pack must keep the field labels."
         )
     if len(field.flip_pairs) == 1:
         return np.broadcast_to(_order(field.flip_pairs[0], count), (objects, count))

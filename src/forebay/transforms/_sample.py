@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 
 from forebay._system.arrays import Array
-from forebay.data import marks
+from forebay.data import mark_checks, marks
 from forebay.data.mark_values import values_of
 from forebay.data.spec import Field, Path, Role
 from forebay.errors import UsageError
@@ -195,7 +195,9 @@ class Sample:
     def common_frames(self) -> int:
         """Within how many frames a clip must lie."""
         timed = ((path, field.role) for path, field in self.fields.items() if field.timed)
-        return marks.common_frames([(p, role, len(laid_out(self.values[p]))) for p, role in timed])
+        return mark_checks.common_frames(
+            [(p, role, len(laid_out(self.values[p]))) for p, role in timed]
+        )
 
     def take_frames(self, frames: Array) -> None:
         for path, field in self.fields.items():

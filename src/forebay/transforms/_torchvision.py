@@ -11,7 +11,7 @@ from forebay.errors import UsageError
 from forebay.transforms import _crops, _timm
 from forebay.transforms._draw import Draw
 from forebay.transforms._floats import ToDtype, Unchanged
-from forebay.transforms._functions import library_of
+from forebay.transforms._libraries import library_of
 from forebay.transforms._scales import Pad
 
 KEEP_PIXELS = ("PILToTensor", "MaybePILToTensor", "ToImage", "ToPureTensor")

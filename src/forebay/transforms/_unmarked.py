@@ -40,13 +40,13 @@ def title(path: Path) -> str:
 def refuse_unmarked_points(values: Iterable[tuple[Path, Any]], step: object) -> None:
     """Coordinates in pixels that are named as boxes or keypoints would be left behind."""
     for path, value in values:
-        if len(path) > 1 and type(path[-1]) is int:  # This is one row of a list of lists.
+        while len(path) > 1 and type(path[-1]) is int:  # This is one row of nested lists.
             path, value = path[:-1], [value]
         name = path[-1] if path else ""
         if name not in _BOX_NAMES and name not in _KEYPOINT_NAMES:
             continue
         points, is_boxes = as_numbers(value), name in _BOX_NAMES
-        fits = points.ndim > 1 and points.shape[-1] in ((4,) if is_boxes else (2, 3))
+        fits = points.shape[-1:] == (4,) if is_boxes else points.shape[1:][-1:] in ((2,), (3,))
         if fits and points.dtype.kind in "iuf" and (points > 1).any():
             raise UsageError(
                 f"{step} moves the image, and would leave {title(path)} behind.\nGive that field "

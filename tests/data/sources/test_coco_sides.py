@@ -9,6 +9,7 @@ from PIL import Image
 
 import forebay as fb
 from forebay import transforms as T
+from forebay.data.sources.coco import Coco
 from forebay.data.sources.coco_sides import flip_pairs
 from forebay.errors import UsageError
 
@@ -110,6 +111,27 @@ def test_points_of_unknown_sides_load_but_are_not_mirrored(tmp_path):
             first_batch(data, MIRROR)
     with pytest.raises(UsageError, match="same left and right keypoints"):
         fb.concat([coco_pack(tmp_path / "named", NAMES), unknown[0]])
+
+
+def test_one_skeleton_without_pairs_is_not_mirrored():
+    with pytest.raises(UsageError, match="flip_pairs="):
+        first_batch([(PIXELS, fb.Keypoints(FACE))], MIRROR)
+    separate = first_batch([(PIXELS, fb.Keypoints(FACE, flip_pairs=[]))], MIRROR)
+    assert separate[1][0].tolist() == [[19, 15], [13, 10], [25, 11]]
+    assert first_batch([(PIXELS, fb.Keypoints(FACE[:1]))], MIRROR)[1][0].tolist() == [[19, 15]]
+
+
+def test_a_pack_that_was_made_without_pairs_is_reused_but_not_mirrored(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(Coco, "_flip_pairs", lambda *_: ())
+        coco_pack(tmp_path, NAMES)
+    arguments = tmp_path / "images", tmp_path / "pack"
+    data = fb.pack(*arguments, annotations=tmp_path / "coco.json", fields=["keypoints"])
+    assert first_batch(data, None)["keypoints"][0].tolist() == [FACE]
+    with pytest.raises(UsageError, match="delete it and pack it again"):
+        first_batch(data, MIRROR)
+    with pytest.raises(UsageError, match="other options"):
+        fb.pack(*arguments, annotations=tmp_path / "coco.json", fields=["image", "keypoints"])
 
 
 def test_a_pack_of_version_2_is_not_mirrored_and_one_of_version_3_is():

@@ -32,6 +32,7 @@ from forebay.data.sources.iterable import is_read_once
 from forebay.data.sources.listing import RowSource, Source, is_clutter
 from forebay.data.sources.options import Options, check_options
 from forebay.data.sources.path_table import hint_if_paths
+from forebay.data.spec import Spec
 from forebay.data.stores.rows import table_of
 from forebay.data.tables.label_map import read_label_map
 from forebay.data.tables.schema import Given, TableSpec, read_spec
@@ -302,11 +303,16 @@ def _pack_records(
     executor: Executor | None,
 ) -> None:
     shards, listing = plan_shards(source, options), source.listing
-    origin = _origin(
-        source.kind, listing.classes, shards, int(listing.sizes.sum()), options.resize_sides
-    )
+    nbytes = int(listing.sizes.sum())
+    origin = _origin(source.kind, listing.classes, shards, nbytes, options.resize_sides)
     with destination.claimed(folder) as work:
         if destination.is_finished(folder):
+            if _lacks_flip_pairs(folder, source.spec):
+                # It holds the same samples, and only a flip of its keypoints is refused.
+                fields = (dataclasses.replace(field, flip_pairs=()) for field in source.spec.fields)
+                spec = dataclasses.replace(source.spec, fields=tuple(fields))
+                shards = plan_shards(source, options, spec)
+                origin = _origin(source.kind, listing.classes, shards, nbytes, options.resize_sides)
             _check_same(folder, origin, policy)
         else:
             if advice := smaller_storage(source):
@@ -351,6 +357,13 @@ def _pack_rows(
             )
             finish(contents, source.spec, source.classes, origin, folder, work)
         destination.remove_work(work)
+
+
+def _lacks_flip_pairs(folder: Location, spec: Spec) -> bool:
+    """Whether `spec` has pairs of left and right keypoints, and the finished pack has none."""
+    return any(field.flip_pairs for field in spec.fields) and not any(
+        field.flip_pairs for field in manifest.read_manifest(folder).spec.fields
+    )
 
 
 def _check_same(folder: Location, origin: manifest.Source, policy: SkipPolicy) -> None:

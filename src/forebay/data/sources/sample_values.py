@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from PIL import Image, JpegImagePlugin
 
-from forebay.data import marks, tv_tensors
+from forebay.data import mark_checks, marks, tv_tensors
 from forebay.data.codecs.array import ArrayCodec, dtype_name, storable
 from forebay.data.codecs.flow import FlowCodec
 from forebay.data.codecs.image import ImageCodec, PictureCodec
@@ -149,15 +149,15 @@ def value_of(given: Any, has_marks: bool) -> Value:
             given._path.stat()
     if field.timed:
         if not isinstance(mark := given, marks.Moving):
-            mark = marks.Video(marks.array_of(given, field).transpose(0, 2, 3, 1))
+            mark = marks.Video(mark_checks.array_of(given, field).transpose(0, 2, 3, 1))
         return Value(timed_values.codec_for(mark), mark, None)
     codec, content = _codec_of(field), given
     if field.role.has_points or field.instances:
-        content = marks.array_of(given, field)
+        content = mark_checks.array_of(given, field)
         if field.role is Role.BOXES:
             annotations.check_pixels(content)
     elif not isinstance(given, marks.Mark):
-        pixels = marks.array_of(given, field)
+        pixels = mark_checks.array_of(given, field)
         is_mask = field.role is Role.MASK
         content = marks.Mask(pixels) if is_mask else marks.Image(pixels.transpose(1, 2, 0))
     return Value(codec, content, given, field.box_format)
@@ -268,8 +268,8 @@ class RecordBuilder:
             if field.role is Role.IMAGE:
                 height, width = (record.columns[field.column(s)] for s in ("height", "width"))
                 sizes.append((height, width))
-        marks.common_frames(lengths)
-        marks.check_canvases(self._given, list(sizes))
+        mark_checks.common_frames(lengths)
+        mark_checks.check_canvases(self._given, list(sizes))
         self._check_turns()
 
     def _check_turns(self) -> None:
@@ -277,7 +277,7 @@ class RecordBuilder:
         # Nothing says whether a mask was drawn on the upright view or on the pixels as stored.
         masks = {size for field, _, size in pictures if field.role is Role.MASK}
         turns = [(p.field.role, p.orientation()) for p in pictures] if masks else []
-        if not marks.turned_apart(turns):
+        if not mark_checks.turned_apart(turns):
             return
         for (field, _, size), (_, orientation) in zip(pictures, turns, strict=True):
             if orientation != 1 and not field.exif_rotate:
