@@ -125,3 +125,14 @@ def test_processes_get_changes_and_seed_the_generators_that_a_dataset_holds(tmp_
             data.stage, data.length, settings.Stage.offset = stage + 1, 5 + stage, stage + 1
             transform.append(lambda stage: stage + 10)
     assert (len(pids), len(set(draws))) == (1, 2 * 15)
+
+
+@pytest.mark.parametrize("make", [list, np.array])
+def test_weights_may_change_between_epochs(packed, make):
+    weights = make([1.0, 0.0, 0.0, 0.0])
+    loader = fb.Loader(
+        packed.subset(range(4)), 4, transform=T.CenterCrop(8), weights=weights, with_index=True
+    )
+    assert [index.tolist() for *_, index in loader] == [[0] * 4]
+    weights[0], weights[2] = 0.0, 1.0
+    assert [index.tolist() for *_, index in loader] == [[2] * 4]

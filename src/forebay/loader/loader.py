@@ -284,8 +284,8 @@ class Loader:
         if schedule.order is not self._order:
             raise UsageError(
                 f"The dataset had {count(schedule.order.samples, 'sample')} when epoch {epoch} "
-                f"began, and has {self._order.samples:,} now, or has other indices.\n"
-                "Change its length or its indices only between loops."
+                f"began, and has {self._order.samples:,} now, or has other indices or weights.\n"
+                "Change these only between loops."
             )
 
     def _steps_of(self, loop: Loop) -> Iterator[tuple[Any, Any]]:

@@ -7,6 +7,8 @@ import dataclasses
 import weakref
 from typing import Any
 
+import numpy as np
+
 from forebay._system.limits import cpu_share
 from forebay._system.options import choice, real, whole
 from forebay._system.terminal import warn
@@ -23,7 +25,7 @@ from forebay.loader.output import Output
 from forebay.loader.shared_state import generators_used_since, restore_generators
 from forebay.memory.budget import as_budget
 from forebay.transforms._plan import Plan
-from forebay.transforms._snapshot import take_snapshot
+from forebay.transforms._snapshot import Snapshot, take_snapshot
 
 _DEFAULT_TIMEOUT = 600.0
 
@@ -76,6 +78,11 @@ class Setup:
         self.policy = SkipPolicy(given["on_error"], given["max_errors"], samples)
         names = "shuffle", "seed", "weights", "epoch_size", "repeats", "mix"
         self.order = Order(samples, self.own, **{name: given[name] for name in names})
+        self._weights = self._snapshot_of_weights()
+
+    def _snapshot_of_weights(self) -> Snapshot:
+        weights = self._arguments["weights"]
+        return take_snapshot(np.array(weights) if isinstance(weights, list | tuple) else weights)
 
     def _make_plan(self) -> None:
         transform, own = self._arguments["transform"], self.own
@@ -133,10 +140,11 @@ class Setup:
         return feeders if feeders and self.own is None else max(cpu_share(), feeders)
 
     def take_up_changes(self) -> None:
-        """Follow what the user has changed in the dataset or the transform since the last loop."""
+        """Follow what the user has changed in the dataset, the weights or the transform."""
         batching, own, schedule = self.batching, as_own(self.dataset), self.engine.schedule
         is_other_data = own is not self.own and (own and own._identity) != self.sequence["data"]
-        if is_other_data or len(self.dataset) != self.order.samples:
+        is_reweighted = self._snapshot_of_weights() != self._weights
+        if is_other_data or is_reweighted or len(self.dataset) != self.order.samples:
             self.own = own
             self._make_order()
         if is_other_data or take_snapshot(self._arguments["transform"]) != self._snapshot:

@@ -275,3 +275,16 @@ def test_only_the_hot_set_is_cached_and_it_is_read_many_windows_a_call(tmp_path,
     share = found["cached_bytes"] / (found["cached_bytes"] + found["uncached_bytes"])
     assert share == pytest.approx(found["hot_bytes"] / text.nbytes, abs=0.05)
     assert sum(offset < found["hot_bytes"] - 4096 for offset in offsets) < 30
+
+
+@pytest.mark.parametrize(
+    ("written", "given", "vocabulary"),
+    [("uint32", "uint8", 50_000), ("int64", "uint8", 150_000), ("int64", "uint16", 65)],
+)
+def test_tokens_that_are_read_in_four_or_eight_parts_are_refused(
+    tmp_path, written, given, vocabulary
+):
+    np.random.default_rng(0).integers(0, vocabulary, 999).astype(written).tofile(tmp_path / "t.bin")
+    with pytest.raises(fb.errors.DataError, match="th token would be 0"):
+        fb.tokens(tmp_path / "t.bin", length=16, dtype=given)
+    assert len(fb.tokens(tmp_path / "t.bin", length=16, dtype=written)) == 998 // 16

@@ -187,4 +187,10 @@ def _sign_of_another_dtype(tokens: Array) -> str:
     low, high = sorted((tokens[0::2], tokens[1::2]), key=np.max)
     if low.max() < _MOST_TOKEN >> 16 and high.max() > 16 * low.max() and np.median(high) > 0:
         return f"every second token would be at most {low.max()}"
+    # A number that is read in four or eight parts leaves the last of them zero.
+    for parts in (4, 8):
+        columns = [tokens[first::parts] for first in range(parts)]
+        is_sparse = not all(map(np.any, columns)) and max(map(np.median, columns)) > 0
+        if is_sparse and parts * tokens.itemsize <= 8:
+            return f"every {parts}th token would be 0"
     return ""
