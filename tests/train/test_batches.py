@@ -166,3 +166,31 @@ def test_parts_with_weights_to_train_are_in_training_mode_and_frozen_ones_are_no
     fb.fit(model, [(X, LABELS)], output=tmp_path, epochs=2)
     assert modes == [[False, False, True, True, True, False]] * 2
     assert not any(each.training for each in backbone.modules())
+
+
+class Difference(nn.Linear):
+    def forward(self, first, second):
+        return super().forward(first - second)
+
+
+class MayBeMasked(nn.Linear):
+    def forward(self, values, mask=None):
+        return super().forward(values if mask is None else values * mask)
+
+
+def test_a_pair_of_inputs_fills_the_two_arguments_that_forward_requires(tmp_path):
+    model, (first, second), y = Difference(3, 2), torch.randn(2, 4, 3), torch.arange(4) % 2
+    batches = [((first, second), y)]
+    loss = fb.fit(model, batches, batches, output=tmp_path, epochs=1).metrics["loss"]
+    expected = nn.functional.cross_entropy(model(first, second), y)
+    assert loss == pytest.approx(expected.item(), 1e-5)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_tensor_that_may_be_an_optional_input_is_not_dropped_or_taken_for_a_view(
+    is_nested, tmp_path
+):
+    x, y = torch.ones(4, 3), torch.arange(4) % 2
+    batch = ((x, x), y) if is_nested else (x, y, y)
+    with pytest.raises(UsageError, match="dicts with the names"):
+        fb.fit(MayBeMasked(3, 2), [batch], output=tmp_path, epochs=1)

@@ -188,6 +188,28 @@ def test_looking_at_the_data_leaves_every_generator_as_it_was():
     assert states() == before
 
 
+class InTurn(torch.utils.data.Dataset):
+    """It gives its next sample, whatever the index."""
+
+    def __init__(self, places=None):
+        self.places, self.calls, self.given = places, 0, []
+
+    def __len__(self):
+        return len(Y)
+
+    def __getitem__(self, _):
+        self.given.append(next(self.places) if self.places else self.calls)
+        self.calls += 1
+        return X[self.given[-1]], Y[self.given[-1]]
+
+
+@pytest.mark.parametrize("has_iterator", [False, True])
+def test_looking_at_the_data_uses_none_of_it_up(has_iterator):
+    data = InTurn(iter(range(40)) if has_iterator else None)
+    fit(network(), DataLoader(torch.utils.data.Subset(data, range(40)), 10))
+    assert data.given == list(range(40))
+
+
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_dataset_for_worker_processes_is_not_called_in_the_main_one():
     reads = []
@@ -203,6 +225,10 @@ def scaled(factor):
     return lambda scores, y: factor * functional.cross_entropy(scores, y)
 
 
+def weighted(weight):
+    return lambda scores, y: functional.cross_entropy(scores, y, weight)
+
+
 def in_groups(model, decay):
     groups = [{"params": model[0].parameters(), "weight_decay": decay}]
     return torch.optim.SGD([*groups, {"params": model[2].parameters()}], 0.1)
@@ -210,6 +236,8 @@ def in_groups(model, decay):
 
 CHANGES = {
     "closure": lambda _, on: {"loss": scaled(1.0 + on)},
+    "whole number": lambda _, on: {"loss": scaled(1 + on)},
+    "class weights": lambda _, on: {"loss": weighted(torch.tensor([1.0, 1 + on]))},
     "code": lambda _, on: {
         "loss": (lambda s, y: s.exp().mean()) if on else (lambda s, y: s.abs().mean())
     },

@@ -168,3 +168,15 @@ def test_weights_must_match_but_for_the_head():
     ):
         with pytest.raises(UsageError, match="the file"):
             take_weights(model, wrong, "the file")
+
+
+@pytest.mark.parametrize("kind", [DataLoader, fb.Loader])
+@pytest.mark.parametrize("sorts", [False, True])
+def test_a_collate_function_may_sort_its_samples_and_change_them_in_place(kind, sorts):
+    def collate(samples):
+        values = [sample.pop("x").mul_(2) for sample in samples]
+        return torch.stack(sorted(values, reverse=True) if sorts else values)
+
+    data = [{"x": torch.tensor([float(n)])} for n in range(7)]
+    loader = kind(data, 3, **{"collate_fn" if kind is DataLoader else "collate": collate})
+    assert answers(loader) == [(n, 2 * n) for n in range(7)]

@@ -251,3 +251,40 @@ class CountsCalls(nn.Module):
 def test_trying_a_loss_leaves_its_buffers_as_they_were(tmp_path):
     fit(tmp_path, loss := CountsCalls())
     assert loss.calls == 2 * len(SIZES)
+
+
+def balanced(scores, y, number=lambda ratio: ratio, **options):
+    present = (y > 0).float()
+    ratio = number((2 - present).sum() / (1 + present).sum())
+    return F.binary_cross_entropy_with_logits(scores, present, pos_weight=ratio, **options).mean()
+
+
+WITH_STATISTICS = {
+    "centred": ACROSS_SAMPLES["centred"],
+    "hardest": ACROSS_SAMPLES["hardest"],
+    "balanced": balanced,
+    "balanced, unreduced": lambda s, y: balanced(s, y, reduction="none"),
+    "scaled": lambda s, y: F.mse_loss(s, y / (1 + torch.linalg.norm(y, dim=0))),
+    "pairs": lambda s, y: (s[:, None] - s[None]).square().mean(),
+    "running": lambda s, y: errors(s.cumsum(0), y).mean(),
+}
+
+
+@pytest.mark.parametrize("in_model", [False, True])
+@pytest.mark.parametrize("name", WITH_STATISTICS)
+def test_a_mean_of_values_that_depend_on_the_whole_batch_is_refused(name, in_model, tmp_path):
+    with pytest.raises(UsageError, match="loss_reduction="):
+        fit(tmp_path, WITH_STATISTICS[name], in_model=in_model)
+
+
+def test_a_statistic_that_passes_through_a_plain_number_is_refused(tmp_path):
+    with pytest.raises(UsageError, match="loss_reduction="):
+        fit(tmp_path, lambda s, y: balanced(s, y, lambda ratio: torch.tensor(ratio.item())))
+
+
+def test_a_models_loss_may_take_a_mask_from_the_longest_length(tmp_path):
+    def loss(scores, y):
+        lengths = (y != 0).sum(1).clamp(min=3)
+        return (errors(scores, y) * (torch.arange(lengths.max()) < lengths[:, None])).mean()
+
+    check_one_step(tmp_path, loss, in_model=True)

@@ -108,7 +108,9 @@ class ModelAdapter:
 
     def _check_further_parts(self, batch: Any) -> None:
         """After `x` and `y` may come what identifies the samples, but no input or target."""
-        may_be_input = getattr(batch[1], "ndim", 0) > 1 and len(self._signature.names) > 1
+        may_be_input = self._takes_second_input() or (
+            getattr(batch[1], "ndim", 0) > 1 and len(self._signature.names) > 1
+        )
         for part in batch[2:]:
             if isinstance(part, Tensor) and (
                 may_be_input or part.ndim > 1 or part.is_floating_point()
@@ -118,6 +120,11 @@ class ModelAdapter:
                     "and the second the loss.\nGive batches of (x, y), or dicts with the names of "
                     'the arguments of forward and the target as "labels".'
                 )
+
+    def _takes_second_input(self) -> bool:
+        signature = self._signature
+        inputs = {*signature.required, *signature.optional} - {"labels", "targets"}
+        return bool(inputs.intersection(signature.names[1:2]))
 
     def _chosen(self, fields: Mapping[str, Any], target: str | None, *, labelled: bool) -> Any:
         """The fields that `forward` takes by name; else the one that has features; else all."""
@@ -198,6 +205,8 @@ class ModelAdapter:
         x = batch.x
         if not isinstance(x, list):
             return self._call_by_name(module, x) if isinstance(x, Keywords) else module(x)
+        if len(x) == len(self._signature.required) > 1:
+            return module(*x)
         if self._takes_views is None:
             try:
                 output = module(x)
@@ -206,6 +215,12 @@ class ModelAdapter:
                 if not are_views or x[0].ndim == 3 == len(x[0]) == len(x):
                     raise UsageError(
                         "The samples differ in size. End the transform with a crop or a resize."
+                    ) from None
+                if self._takes_second_input() and any(view.ndim < 4 for view in x):
+                    raise UsageError(
+                        f"The batch's input is a list of {len(x)} tensors, which may be views of "
+                        "each sample or further arguments of forward.\nGive dicts with the names "
+                        "of the arguments or, for views, let forward take the list."
                     ) from None
                 self._takes_views = False
             else:

@@ -3,12 +3,14 @@
 A pack has checksums. Any other dataset is asked for samples from all over it, in blocks that double
 in size, until all are read or a second has passed. Its random generators are seeded for that and
 put back afterwards. Each block is read twice, and a field that differs between the two readings is
-left out, since no later run could repeat it.
+left out, since no later run could repeat it. A copy is read where one can be made, so that the
+dataset's counters and caches stay as they are.
 """
 
 import contextlib
 import copy
 import functools
+import io
 import itertools
 import math
 import os
@@ -17,12 +19,13 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
 from forebay.data.dataset import Dataset, as_own
 from forebay.data.format.manifest import digest
@@ -34,6 +37,7 @@ _MOST_BYTES, _STRETCHES = 1 << 28, 256
 _GOLDEN = (math.sqrt(5) - 1) / 2
 _DEEPEST, _MOST_ITEMS = 5, 64
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_SHAREABLE = (str, bytes, int, float, np.generic, np.ndarray, Tensor, PurePath, range, *_GENERATORS)
 
 
 def of_data(name: str, loader: Any) -> Fingerprints:
@@ -48,7 +52,7 @@ def _of_loader(loader: Any) -> Fingerprints:
     if type(data) is TensorDataset:
         return {"'s tensors": [digest_of(list(map(_stretches, data.tensors)))]}
     is_indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
-    if not is_indexed or isinstance(data, IterableDataset):
+    if not is_indexed or isinstance(data, IterableDataset) or _holds_a_stream(data):
         return _of_attributes(data)
     # A dataset of the user's may fail in any way. Training reports that, or skips the sample.
     with contextlib.suppress(Exception):
@@ -56,8 +60,40 @@ def _of_loader(loader: Any) -> Fingerprints:
             return _in_worker(loader)
         if isinstance(loader, Loader) and loader._arguments["processes"]:
             data = copy.deepcopy(data)  # A file that it opened here could not be pickled.
+        with contextlib.suppress(TypeError):
+            data = _separate(data, _DEEPEST)
         return _of_samples(data)
     return {}
+
+
+def _holds_a_stream(data: Any) -> bool:
+    """Whether reading a sample may take it from an iterator, which would not give it again."""
+    if isinstance(data, Subset):
+        return _holds_a_stream(data.dataset)
+    held = getattr(data, "__dict__", {}).values()
+    return any(isinstance(each, Iterator) and not isinstance(each, io.IOBase) for each in held)
+
+
+def _separate(value: Any, depth: int) -> Any:
+    """A copy with attributes and containers of its own, which shares the arrays and transforms.
+
+    It raises `TypeError` for a dataset that holds anything else, such as an open file, since the
+    attributes may have to keep in step with that.
+    """
+    if value is None or callable(value) or isinstance(value, _SHAREABLE):
+        return value
+    if depth and type(value) in (list, tuple, dict, set):
+        first = next(iter(value.values() if isinstance(value, dict) else value), None)
+        if isinstance(first, torch.utils.data.Dataset) and isinstance(value, list):
+            return [_separate(each, depth - 1) for each in value]
+        _separate(first, depth - 1)
+        return copy.copy(value)
+    is_plain = not (hasattr(type(value), "__del__") or bool(getattr(value, "__slots__", None)))
+    if not (depth and is_plain and hasattr(value, "__getitem__")):
+        raise TypeError
+    twin = object.__new__(type(value))
+    vars(twin).update({name: _separate(each, depth - 1) for name, each in vars(value).items()})
+    return twin
 
 
 def _of_own(data: Dataset) -> Fingerprints:

@@ -138,9 +138,9 @@ def _instructions(code: types.CodeType) -> list[Any]:
 
 
 def _outer_values(function: types.FunctionType) -> Iterator[Any]:
-    """The floats and torch's losses that a function reads from outer variables.
+    """The numbers, vectors and torch's losses that a function reads from outer variables.
 
-    Integers, flags, tensors and containers there are as often counters and logs as settings.
+    Containers and other tensors there are as often counters and logs as settings.
     """
     code = function.__code__
     uses = [(each.opname, each.argval) for each in dis.get_instructions(code)]
@@ -151,7 +151,9 @@ def _outer_values(function: types.FunctionType) -> Iterator[Any]:
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             outer[name] = cell.cell_contents
     for name, value in outer.items():
-        if name in read - assigned and isinstance(value, float | nn.modules.loss._Loss):
+        is_vector = isinstance(value, Tensor) and value.ndim == 1 and not value.requires_grad
+        is_setting = is_vector or isinstance(value, int | float | nn.modules.loss._Loss)
+        if is_setting and name in read - assigned:
             yield value
 
 

@@ -5,11 +5,15 @@ import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset, SequentialSampler, Subset
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, IterableDataset, SequentialSampler, Subset, default_collate
 
 from forebay.diagnosis.watching import Watched
 from forebay.errors import UsageError
 from forebay.loader.loader import Loader
+from forebay.train.tracing import tensors_in
 
 
 def with_keys(loader: Iterable[Any]) -> Iterator[tuple[Any, list[Any] | None]]:
@@ -18,7 +22,12 @@ def with_keys(loader: Iterable[Any]) -> Iterator[tuple[Any, list[Any] | None]]:
         loader = loader._iterable
     data = getattr(loader, "dataset", None)
     key = _key_in(data)
-    if isinstance(loader, Loader):
+    if isinstance(loader, Loader) and (collate := loader._arguments["collate"]):
+        arguments: dict[str, Any] = loader._arguments | {"collate": _KeepingOrder(collate)}
+        with Loader(**arguments) as ordered:
+            for batches in ordered:
+                yield from _apart(batches, list(map(key, ordered._last_indices.tolist())))
+    elif isinstance(loader, Loader):
         for batch in loader:
             yield batch, list(map(key, loader._last_indices.tolist()))
     elif isinstance(loader, DataLoader) and not isinstance(data, IterableDataset):
@@ -57,7 +66,41 @@ def _with_indices(loader: DataLoader[Any]) -> Iterator[tuple[Any, Any]]:
         raise _unknown_order(loader)
     fixed = copy.copy(loader)
     vars(fixed).update({name: order, "in_order": True, "_iterator": None})
-    return zip(fixed, order, strict=True)
+    if loader.batch_sampler is None or loader.collate_fn is default_collate:
+        return zip(fixed, order, strict=True)
+    fixed.collate_fn = _KeepingOrder(loader.collate_fn)
+    return (pair for both in zip(fixed, order, strict=True) for pair in _apart(*both))
+
+
+class _KeepingOrder:
+    """Gives a list of one batch or, if `collate` sorts the samples, of a batch for each sample."""
+
+    def __init__(self, collate: Callable[[Any], Any]) -> None:
+        self._collate = collate
+
+    def __call__(self, samples: Any) -> list[Any]:
+        if not isinstance(samples, list):  # The dataset's `__getitems__` has made the batch.
+            return [self._collate(samples)]
+        batch, backwards = (self._collate(_copied(each)) for each in (samples, samples[::-1]))
+        pairs = zip(tensors_in(batch), tensors_in(backwards), strict=False)
+        if all(_are_mirrored(*pair) for pair in pairs if pair[0].shape[:1] == (len(samples),)):
+            return [batch]
+        return [self._collate([sample]) for sample in samples]
+
+
+def _copied(samples: list[Any]) -> Any:
+    """A collate function may change its samples in place."""
+    return tree_map_only(np.ndarray, np.copy, tree_map_only(torch.Tensor, torch.clone, samples))
+
+
+def _are_mirrored(first: torch.Tensor, second: torch.Tensor) -> bool:
+    if first.layout != torch.strided or first.shape != second.shape:
+        return False
+    return torch.allclose(first, second.flip(0), rtol=0, atol=0, equal_nan=True)
+
+
+def _apart(batches: list[Any], keys: Any) -> Iterable[tuple[Any, Any]]:
+    return zip(batches, [keys] if len(batches) == 1 else [[key] for key in keys], strict=True)
 
 
 def _unknown_order(loader: Any) -> UsageError:

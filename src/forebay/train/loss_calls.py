@@ -137,7 +137,7 @@ class LossRecorder(TorchFunctionMode):
                 self.ignored = options["ignore_index"]
         value, reduction = function(scores, y, *rest, **options), _reduction(options)
         if reduction == "none":
-            return self._trace.note(function, given, {}, value) if self._trace else value
+            return self._trace.note(function, given, options, value) if self._trace else value
         divisor: float | None = None
         if reduction != "sum":
             is_by_rows = reduction == "batchmean"
@@ -148,9 +148,9 @@ class LossRecorder(TorchFunctionMode):
                 self.divisors.add(divisor)
         self.calls.append((value, divisor))
         if self._trace and any(map(self._trace.form, given)):
-            self._trace.reduced(
-                value, Term(divisor, (len(scores) if scores.ndim else 1, y.numel()))
-            )
+            is_mixed = self._trace.depends_on_others([*given, *options.values()])
+            sizes = len(scores) if scores.ndim else 1, y.numel()
+            self._trace.reduced(value, Term(divisor, sizes, is_mixed=is_mixed))
             self._note_targets(function, self._trace.form(given[1]), y, options)
         return value
 

@@ -89,10 +89,12 @@ class ModelLoss:
     ) -> BatchLoss:
         form = trace.form(value)
         if isinstance(form, Rows) or value.numel() > 1:  # A loss for each sample or token.
-            return BatchLoss(value.mean(), Reduction(value.numel()), is_exact=type(form) is Rows)
+            is_exact = isinstance(form, Rows) and not form.is_mixed
+            return BatchLoss(value.mean(), Reduction(value.numel()), is_exact=is_exact)
         found, is_doubtful = read(trace, value, in_model=True)
         terms = (form and form.terms) or ()
-        is_doubtful |= recorder.ranks_samples or any(self._may_scale(t, batch) for t in terms)
+        is_doubtful |= recorder.ranks_samples
+        is_doubtful |= any(term.is_mixed or self._may_scale(term, batch) for term in terms)
         if found is None or is_doubtful:
             loss = BatchLoss(value.mean(), Reduction(batch.size), is_exact=False)
         else:

@@ -38,6 +38,8 @@ class Term:
     divided_by: tuple[float, ...] = ()
     multiplied_by: tuple[float, ...] = ()
     """Plain numbers, each of which may be a constant or a count that was read from the batch."""
+    is_mixed: bool = False
+    """Whether the values that were summed are known to depend on other samples."""
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,14 @@ import dataclasses
 import itertools
 import operator
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from forebay.train.mixing import may_mix, surely_mixes
 from forebay.train.totals import (
     PRODUCTS,
     QUOTIENTS,
@@ -30,16 +31,7 @@ from forebay.train.totals import (
 
 _SUMS = ("sum", "nansum", "count_nonzero", "dot")
 _COUNTS = ("len", "numel", "nelement", "item", "int", "float", "tolist")
-_ACROSS_SAMPLES = frozenset((
-    "topk", "sort", "argsort", "kthvalue", "cumsum", "cumprod", "logcumsumexp", "roll", "flip",
-    "unique", "bincount", "median", "pdist", "quantile", "cov", "corrcoef", "batch_norm", "diag",
-    "diagonal", "index_add", "scatter_add",
-))  # fmt: skip
-_BETWEEN_SAMPLES = frozenset(("matmul", "mm", "cdist", "einsum", "linear", "outer", "tensordot"))
-_ALONG_AN_AXIS = frozenset((
-    "softmax", "log_softmax", "logsumexp", "max", "min", "amax", "amin", "std", "var", "norm",
-    "normalize", "prod",
-))  # fmt: skip
+_READINGS = ("item", "int", "float", "tolist", "numpy", "array")
 _TRANSPOSES = frozenset(("t", "T", "mT", "transpose", "permute", "movedim", "swapaxes"))
 _KEEP_LABELS = frozenset((
     "view", "reshape", "flatten", "contiguous", "to", "long", "pad", "getitem",
@@ -55,6 +47,8 @@ class Rows:
     """The count over the batch that the values were divided by, as `Total.count` gives it."""
     divided_by: tuple[float, ...] = ()
     """The plain number that the very last operation divided them by."""
+    is_mixed: bool = False
+    """Whether they surely depend on other samples, by a call after the model's last layer."""
 
 
 _ROWS = Rows()
@@ -87,6 +81,7 @@ class Trace:
         self.counts: set[float] = set()
         """The numbers that were read from the batch by `len`, `numel` or `item`."""
         self.has_read_shape = False
+        self._has_read_values = False
         self.may_scale_by_size = False
         self.may_mix_samples = False
         self.picks_samples = False
@@ -124,6 +119,13 @@ class Trace:
             for unit in (self.size, *self.counts)
         )
 
+    def depends_on_others(self, values: Iterable[Any]) -> bool:
+        """Follow the arguments of one of torch's losses, and tell whether they mix samples."""
+        forms = [form for form in map(self.form, values) if form]
+        is_mixed = any(isinstance(form, Total) or form.is_mixed or form.count for form in forms)
+        self.may_mix_samples |= is_mixed or self._has_read_values
+        return is_mixed
+
     def reduced(self, value: Tensor, term: Term) -> None:
         """Note that `value` is a sum or a mean over the batch."""
         self.mark(value, Total((term,), Part(len(self.parts))))
@@ -159,6 +161,7 @@ class Trace:
         return None if name == "setitem" else result
 
     def _note_reading(self, name: str, args: Any, result: Any) -> None:
+        self._has_read_values |= name in _READINGS
         if name in _COUNTS and isinstance(result, int | float):
             self.counts.add(abs(result))
         elif name == "shape" or (name == "size" and args[1:] in ((), (0,), (-args[0].ndim,))):
@@ -169,27 +172,31 @@ class Trace:
     ) -> Any:
         inputs = [(v, form) for v, form in zip(values, forms, strict=True) if type(form) is Rows]
         source, first = inputs[0]
+        # A number that was read from the batch may come back in any argument.
+        self.may_mix_samples |= self._has_read_values
         if name in _SUMS or name in ("mean", "nanmean"):
             return self._note_reduction(name, source, first, args, options, result)
         most = max(value.numel() for value, _ in inputs)
         if isinstance(result, Tensor) and not result.ndim and most > 1:
             self.mark(result, Total(None, None))
             return result
-        axis = options.get("dim", args[1] if len(args) > 1 else None)
+        tensors = [value for value, _ in inputs]
         has_samples_first = all(form.has_samples_first for _, form in inputs)
         count = next((form.count for _, form in inputs if form.count), None)
         divided_by: tuple[float, ...] = ()
-        if any(type(form) is Total for form in forms):
+        is_mixed = any(form.is_mixed for _, form in inputs) or (
+            not self.picks_samples and surely_mixes(name, tensors, args, options, result, self.size)
+        )
+        if totals := [v for v, form in zip(values, forms, strict=True) if type(form) is Total]:
             self.may_mix_samples = True
             if name in QUOTIENTS and type(forms[1]) is Total:
                 count = forms[1].count(values[1])
                 if count and not count[0]:
                     result = source * 0
-        elif (
-            name in _ACROSS_SAMPLES
-            or (name in _BETWEEN_SAMPLES and len(inputs) > 1)
-            or (name in _ALONG_AN_AXIS and type(axis) is int and axis in (0, -source.ndim))
-        ):
+            # The longest length only sizes a mask, and a mean may be added to each sample's loss.
+            is_harmless = count or (name in ("add", "radd", "iadd") and not totals[0].ndim)
+            is_mixed |= not is_harmless and any(total.is_floating_point() for total in totals)
+        elif may_mix(name, tensors, args, options):
             self.may_mix_samples = True
         elif name == "unbind" or (name == "getitem" and _takes_some_samples(args[1])):
             self.picks_samples = True
@@ -198,7 +205,7 @@ class Trace:
         elif name in _TRANSPOSES:
             has_samples_first &= result.stride()[:1] == source.stride()[:1]
         elif name == "stack":
-            has_samples_first &= bool(axis)
+            has_samples_first &= bool(options.get("dim", args[1] if len(args) > 1 else None))
         elif len(inputs) > 1 and name != "cat" and isinstance(result, Tensor):
             self.may_mix_samples |= result.numel() > most  # Broadcasting makes pairs.
         elif name in QUOTIENTS | PRODUCTS and isinstance(number := values[-1], int | float):
@@ -206,7 +213,9 @@ class Trace:
             divided_by = (abs(number),) if name in QUOTIENTS else ()
         is_labels = first.is_labels and name in _KEEP_LABELS
         is_labels = is_labels and sum(isinstance(value, Tensor) for value in values) == 1
-        self.mark(result, Rows(has_samples_first, is_labels, count, divided_by))
+        # What happens before a layer is the model's own business, as batch normalisation is.
+        is_mixed = is_mixed and not any(isinstance(v, nn.Parameter) and v.ndim for v in values)
+        self.mark(result, Rows(has_samples_first, is_labels, count, divided_by, is_mixed))
         return result
 
     def _note_reduction(
@@ -217,7 +226,7 @@ class Trace:
         if axes and len(axes) < source.ndim:
             takes_first = 0 in axes or -source.ndim in axes
             if not (takes_first and rows.has_samples_first):
-                self.mark(result, Rows(rows.has_samples_first, count=rows.count))
+                self.mark(result, dataclasses.replace(rows, is_labels=False, divided_by=()))
                 return result
         self.may_mix_samples |= not rows.has_samples_first
         divisor: float | None = None
@@ -230,7 +239,7 @@ class Trace:
         if rows.count and (divisor is None) == (rows.count[1] is None):
             divisor = rows.count[0]
         sizes = tuple(itertools.accumulate(source.shape, operator.mul))
-        self.reduced(result, Term(divisor, sizes, rows.divided_by))
+        self.reduced(result, Term(divisor, sizes, rows.divided_by, is_mixed=rows.is_mixed))
         return result
 
     def _note_totals(
