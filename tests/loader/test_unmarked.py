@@ -90,6 +90,15 @@ def test_unmarked_points_are_found_in_any_nesting(target):
         batch_of([(NOISE, target)], MIRROR)
 
 
+def test_the_input_alone_may_be_shrunk_by_a_function_of_input_and_target():
+    pair = (torch.from_numpy(NOISE).permute(2, 0, 1),) * 2
+    with pytest.raises(UsageError, match="may resize the image alone"):
+        batch_of([pair], lambda x: x[:, ::2, ::2])
+    x, y = batch_of([pair], lambda x, y: (x[:, ::2, ::2], y))
+    assert np.array_equal(x[0, 0], MASK[::2, ::2])
+    assert np.array_equal(y[0, 0], MASK)
+
+
 def test_an_unmarked_mask_is_not_left_out_of_a_mix():
     with pytest.raises(UsageError, match="cannot mix masks"):
         batch_of([(NOISE, 1, MASK)] * 2, T.CutMix(num_classes=2))

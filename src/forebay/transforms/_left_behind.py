@@ -222,7 +222,8 @@ class Guard:
         return UsageError(
             f"{self._name} {what}, and left {fields} behind.\nUse forebay's or torchvision's v2 "
             "transforms, which move all marked fields together. Or write a function that takes the "
-            "whole sample, such as f(image, mask), and moves every field."
+            "whole sample, such as f(image, mask), and moves every field. Such a function may "
+            "resize the image alone, as for super-resolution."
         )
 
 
