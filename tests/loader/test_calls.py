@@ -148,7 +148,7 @@ def with_counter():
     "make",
     [
         lambda: lambda x: x + sum(draws()),
-        lambda: lambda x: x + torch.empty(1).uniform_(),  # Only running it shows the draw.
+        lambda: lambda x: x + torch.empty(1).cauchy_(),  # Only running it shows the draw.
         lambda: imports_its_generator,
         lambda: seeds_and_restores,
         Counting,
