@@ -13,6 +13,7 @@ import forebay as fb
 
 COLOURS = ["red", "green", "blue"]
 LIT = np.float32([[n & 1, n >> 1 & 1, n >> 2 & 1] for n in range(24)])
+FACTORY = "lamps:linear"
 MODEL = """
 from torch import nn
 def linear(outputs):
@@ -40,7 +41,7 @@ def pack(path, targets, names=()):
 
 
 def train(data, *more, run="run"):
-    flags = "--model lamps:linear --image-size 8 --learning-rate 0.2 --schedule constant"
+    flags = f"--model {FACTORY} --image-size 8 --learning-rate 0.2 --schedule constant"
     return ["train", "--data-train", data, "--output", run, *flags.split(), "--workers", 0, *more]
 
 
@@ -53,17 +54,21 @@ def test_several_labels_are_learned_resumed_and_matched_by_name(command, tmp_pat
         command(*train(data, *flags, steps, run="resumed"))
     assert np.array_equal(*(weights(tmp_path / run)["2.weight"] for run in ("run", "resumed")))
 
-    predictions = list(fb.predict("run", data))
+    predictions = list(fb.predict("run", data, model=FACTORY))
     assert predictions[5]["labels"] == ["red", "blue"]
     scores, truth = np.array([each["scores"] for each in predictions]), LIT.copy()
     truth[:7, 0] = 0
     turned = pack(tmp_path / "turned", truth[:, [1, 2, 0]], ["green", "blue", "red"])
-    found = json.loads(command("evaluate", "run", turned, "--json").out)
+    found = json.loads(command("evaluate", "run", turned, "--model", FACTORY, "--json").out)
     assert found["loss"] == pytest.approx(log_loss(truth.ravel(), scores.ravel()), 1e-4)
     assert (found["f1"], found["macro_f1"]) == pytest.approx(
         [f1_score(truth, scores > 0.5, average=kind) for kind in ("micro", "macro")]
     )
-    rows = list(csv.reader(command("predict", "run", data, "--format", "csv").out.splitlines()))
+    rows = list(
+        csv.reader(
+            command("predict", "run", data, "--model", FACTORY, "--format", "csv").out.splitlines()
+        )
+    )
     assert rows[0] == ["key", "label", "labels", "score red", "score green", "score blue"]
     assert rows[6][2] == "red; blue"
 
@@ -74,7 +79,7 @@ def test_several_labels_are_learned_resumed_and_matched_by_name(command, tmp_pat
         ("class", [0, 1] * 12, (), "has a class for each sample"),
     ):
         other = pack(tmp_path / name, targets, names)
-        assert message in command("evaluate", "run", other, status=1).err
+        assert message in command("evaluate", "run", other, "--model", FACTORY, status=1).err
 
 
 @pytest.mark.parametrize("targets", [LIT[:, 0] / 2, LIT[:, :2] * 30 + np.float32([5e3, -70])])
@@ -83,7 +88,7 @@ def test_numbers_are_regressed_in_their_own_units(targets, command, tmp_path):
     flags = "--data-eval", data, "--eval-interval-steps", 99, "--max-steps", 25
     command(*train(data, *flags))
     last = events(tmp_path / "run", "eval")[-1]
-    errors = np.array([each["value"] for each in fb.predict("run", data)]) - targets
+    errors = np.array([each["value"] for each in fb.predict("run", data, model=FACTORY)]) - targets
     assert last["rmse"] ** 2 == pytest.approx(last["loss"], 1e-3)
     assert last["rmse"] == pytest.approx(np.sqrt(np.mean(errors**2)), 1e-3)
     assert last["baseline_rmse"] == pytest.approx(np.sqrt(targets.var(0).mean()))
@@ -99,9 +104,11 @@ def test_a_dict_trains_as_its_image_and_label_would(command, tmp_path):
     torch.testing.assert_close(
         weights(tmp_path / "run"), weights(tmp_path / "same"), rtol=0, atol=0
     )
-    assert fb.evaluate("run", "dicts")["accuracy"] == 1
+    assert fb.evaluate("run", "dicts", model=FACTORY)["accuracy"] == 1
     fb.pack([{"caption": "new", "image": x} for x in images()], "new")
-    assert [each["label"] for each in fb.predict("run", "new")] == list(map(str, labels))
+    assert [each["label"] for each in fb.predict("run", "new", model=FACTORY)] == list(
+        map(str, labels)
+    )
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,12 @@ import threading
 import pytest
 import torch
 from torch.utils.data import DataLoader, Subset
-from torchvision import datasets, transforms
-from torchvision.transforms import v2
 
 import forebay as fb
+
+datasets = pytest.importorskip("torchvision.datasets")
+transforms = pytest.importorskip("torchvision.transforms")
+v2 = pytest.importorskip("torchvision.transforms.v2")
 
 
 def test_an_image_folder_runs_on_threads_unless_its_transform_may_share_state(folder):
