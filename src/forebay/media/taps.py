@@ -56,7 +56,8 @@ def _place(axis: Array, pixel: int, padding: int) -> int:
 
 def after_flips(filters: Array | int, flips: Array) -> Array:
     """The filters for resizing axes, of which those with a 1 in `flips` were flipped before."""
-    found: Array = filters + MIRRORED * flips * np.isin(filters, _NEAREST_FILTERS)
+    is_nearest = (filters >= NEAREST) & (filters <= TORCH_NEAREST_EXACT)
+    found: Array = filters + MIRRORED * flips * is_nearest
     return found
 
 

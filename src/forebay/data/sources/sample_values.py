@@ -43,8 +43,8 @@ class Value(NamedTuple):
         if self.codec.timed:
             kind = self.content._field
             return self.codec.new_field(name, dtype=kind.dtype, shape=kind.shape)
-        if isinstance(self.given, marks.Keypoints):
-            return self.codec.new_field(name, flip_pairs=self.given._field.flip_pairs)
+        if self.codec is KeypointsCodec and (marked := marks.field_of(self.given)):
+            return self.codec.new_field(name, flip_pairs=marked.flip_pairs)
         return _field(cast(Hashable, self.codec), name, self.box_format)
 
 
