@@ -28,7 +28,7 @@ uses = [
 taken, forked = threading.Event(), threading.Event()
 
 def hold():
-    with model.weight.stored.weights.lock, offload._lock, pool._core._lock:
+    with model.weight.stored.weights.lock, offload._lock, pool._core.mutex:
         with pool._core.tiers.top._lock:
             taken.set()
             forked.wait()

@@ -7,6 +7,8 @@ import os
 import pickle
 import resource
 import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -207,3 +209,110 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
         signal.signal(signal.SIGXFSZ, handler)
     assert_same(fit(tmp_path / "run", 4, **pooled)[0], fit(tmp_path / "plain", 4)[0])
+
+
+def test_tied_weights_with_different_values_in_the_file_are_untied(tmp_path):
+    (plain := Net()).head.weight = nn.Parameter(torch.randn(701, 67))
+    save_file(plain.state_dict(), path := tmp_path / "model.safetensors")
+    model = fb.offload_weights(empty(), fb.Pool(TIGHT), checkpoint=path)
+    assert train(model, AdamW(model.parameters())) == train(plain, AdamW(plain.parameters()))
+    fb.save_weights(Net(), path)
+    model = fb.offload_weights(empty(), fb.Pool(TIGHT), checkpoint=path)
+    assert model.head.weight is model.embed.weight
+
+
+def test_a_shared_module_with_different_values_in_the_file_is_refused(tmp_path):
+    save_file(stack(2).state_dict(), path := tmp_path / "model.safetensors")
+    with pytest.raises(UsageError, match=r"shares 1\.weight between several places"):
+        fb.offload_weights(nn.Sequential(*[nn.Linear(8, 8)] * 2), fb.Pool(TIGHT), checkpoint=path)
+
+
+@pytest.mark.parametrize(
+    ("layer", "dtype", "scale"),
+    [
+        ("body.0", torch.int8, None),
+        ("body.0", torch.float8_e4m3fn, "weight_scale"),
+        ("lm_head", torch.float8_e4m3fn, "weight_scale"),
+        ("lm_head", torch.uint8, "SCB"),
+    ],
+)
+def test_a_quantized_checkpoint_is_refused(tmp_path, layer, dtype, scale):
+    state = (model := with_head(lm_head=nn.Linear(8, 8))).state_dict()
+    state[f"{layer}.weight"] = torch.ones(8, 8).to(dtype)
+    state |= {f"{layer}.{scale}": torch.ones(1)} if scale else {}
+    save_file(state, path := tmp_path / "model.safetensors")
+    with pytest.raises(UsageError, match=f"is quantized: it has {layer}.weight as {dtype}"):
+        fb.offload_weights(model, fb.Pool(TIGHT), checkpoint=path)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint16, torch.uint32, torch.uint64, torch.float8_e8m0fnu])
+def test_unsigned_tensors_are_read_and_written(tmp_path, dtype):
+    (model := nn.Linear(8, 8)).register_buffer("codes", torch.ones(3, dtype=dtype))
+    codes = torch.tensor([1, 2, 4]).to(dtype)
+    save_file(model.state_dict() | {"codes": codes}, path := tmp_path / "model.safetensors")
+    fb.save_weights(fb.offload_weights(model, fb.Pool(TIGHT), checkpoint=path), path)
+    assert load_file(path)["codes"].tolist() == codes.tolist()
+
+
+def frozen_steps(path, pool, autocast=False):
+    """Train a small layer in front of frozen ones, and return the pool's statistics."""
+
+    def make():
+        return nn.Sequential(*(nn.Linear(128, 128, bias=False) for _ in range(16)))
+
+    fb.save_weights(plain := make().requires_grad_(False), path)
+    model = fb.offload_weights(empty(make), pool, checkpoint=path).requires_grad_(False)
+    for _ in range(5):
+        gradients, x = [], torch.randn(4, 128, requires_grad=True)
+        for each in model, plain:
+            with torch.autocast("cpu", enabled=autocast):
+                loss = each(x).sum()
+            gradients += torch.autograd.grad(loss, x)
+        assert torch.equal(*gradients)
+    return pool.stats.to_dict()
+
+
+def test_autocast_writes_no_copy_of_a_frozen_weight(tmp_path):
+    stats = frozen_steps(tmp_path / "model.safetensors", fb.Pool(TIGHT), autocast=True)
+    assert stats["device_to_disk"]["bytes"] == 0
+
+
+def test_frozen_weights_are_read_once_if_the_host_tier_holds_them(tmp_path):
+    stats = frozen_steps(tmp_path / "model.safetensors", fb.Pool(TIGHT, host_memory="2MB"))
+    assert stats["disk_to_device"]["bytes"] == stats["weights"]["peak_bytes"] == 16 * 128 * 128 * 4
+
+
+def test_frozen_weights_leave_the_host_tier_to_what_would_be_written(saved):
+    model = fb.offload_weights(
+        empty(), pool := fb.Pool(TIGHT, host_memory="820kB"), checkpoint=saved
+    )
+    expected = Net().eval()(torch.tensor([1]))
+    assert torch.equal(model.eval()(torch.tensor([1])), expected)
+    handles = [pool.put(torch.ones(1 << 14)) for _ in range(13)]
+    assert {handle.tier for handle in handles} == {"host", "device"}
+
+
+def test_loaded_optimizer_state_is_in_the_pool_before_any_step():
+    plain, model = Net(), fb.offload_weights(Net(), pool := fb.Pool(TIGHT))
+    train(plain, theirs := AdamW(plain.parameters()))
+    (ours := AdamW(model.parameters())).load_state_dict(theirs.state_dict())
+    stats = pool.stats.to_dict()
+    assert stats["state"]["bytes"] == 2 * stats["weights"]["bytes"]
+    assert torch.equal(
+        *(o.state[m.head.weight]["exp_avg"] for o, m in [(ours, model), (theirs, plain)])
+    )
+
+
+def test_a_script_ends_quietly_and_can_save_from_an_exit_handler(tmp_path):
+    code = """if True:
+        import atexit, sys, torch, forebay as fb
+        model = torch.nn.Sequential(*(torch.nn.Linear(128, 128) for _ in range(20)))
+        optimizer = torch.optim.Adam(fb.offload_weights(model, fb.Pool("400kB")).parameters())
+        atexit.register(fb.save_weights, model, sys.argv[1])
+        for _ in range(3):
+            model(torch.ones(128)).sum().backward()
+            optimizer.step()
+    """
+    path = tmp_path / "model.safetensors"
+    done = subprocess.run([sys.executable, "-c", code, path], capture_output=True, timeout=100)
+    assert (done.returncode, done.stderr, len(load_file(path))) == (0, b"", 40)

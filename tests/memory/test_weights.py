@@ -71,7 +71,7 @@ def test_a_recurrent_network_whose_parameters_must_be_replaced():
     check(make, loss=lambda model: model(torch.randn(5, 2, 48))[0].square().mean())
     optimizer = AdamW((model := make()).parameters())
     fb.offload_weights(model, fb.Pool(TIGHT))
-    with pytest.raises(UsageError, match="Make the optimiser after"):
+    with pytest.raises(UsageError, match="Make the optimizer after"):
         optimizer.step()
 
 
@@ -230,6 +230,17 @@ def test_a_compiled_function_is_refused():
     model.compile(backend="eager")
     with pytest.raises(UsageError, match="compile cannot work on weights"):
         token_loss(model)
+
+
+def test_an_optimizer_that_compiles_its_update_runs_it_uncompiled():
+    class Compiling(SGD):
+        @torch.no_grad()
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                compiled(lambda w, g: w.sub_(0.1 * g), fullgraph=True)(weight.detach(), weight.grad)
+
+    check(Net, Compiling)
+    assert compiled(lambda x: x + torch.compiler.is_compiling())(torch.zeros(1)).item() == 1
 
 
 def test_the_report_has_each_kind_and_what_a_step_writes():

@@ -2,7 +2,8 @@
 
 One lock guards every entry, and is let go around each transfer, during which the entry is `busy`.
 A transfer that someone waits for runs on that thread, so its error is theirs. One in the background
-that fails changes nothing, and is tried again when it is really needed.
+that fails changes nothing, and is tried again when it is really needed. Signals wait while a thread
+is in the pool, so the only exceptions are those of transfers and allocations.
 """
 
 import contextlib
@@ -12,7 +13,7 @@ import os
 import sys
 import threading
 import time
-from collections import deque
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,10 +21,12 @@ from torch import Tensor
 
 from forebay._system import pools
 from forebay._system.arrays import prefer_huge_pages, return_freed_memory
+from forebay._system.held_signals import held_signals
 from forebay._system.sizes import MIB
 from forebay.errors import BudgetError, UsageError
 from forebay.memory.budget import Budget
 from forebay.memory.entry import Entry, Origin
+from forebay.memory.owners import Owners
 from forebay.memory.policies import NEVER, Policy
 from forebay.memory.quota import Quota
 from forebay.memory.spill import DiskLimitError
@@ -35,32 +38,43 @@ LOCK_TIMEOUT_SECONDS = 10.0
 _PREFETCH_SHARE, _MOST_PREFETCH_BYTES = 3, 256 * MIB
 
 
+@functools.cache
+def _living_cores() -> "weakref.WeakSet[PoolCore]":
+    cores = weakref.WeakSet[PoolCore]()
+
+    def mark_inherited() -> None:
+        for core in cores:
+            core.is_inherited = True
+
+    os.register_at_fork(after_in_child=mark_inherited)
+    return cores
+
+
 class PoolCore:
-    """What a `Pool`, its handles and its tensors share. Most methods need `guard` held."""
+    """What a `Pool`, its handles and its tensors share.
+
+    Most methods need the lock, which `with core:` takes.
+    """
 
     def __init__(self, budget: Budget, tiers: Tiers, policy: Policy) -> None:
         self.tiers, self.policy, self.budget = tiers, policy, budget
         self._quota = Quota(budget, tiers, self._give_way)
-        self._lock = threading.Lock()
-        self._changed = threading.Condition(self._lock)
+        self.mutex = threading.Lock()
+        self._changed = threading.Condition(self.mutex)
         # Apart, so that a read which is soon waited for does not queue behind writes.
         self._readers, self._writers = (ThreadPoolExecutor(2, "forebay-pool") for _ in "rw")
         self._entries: dict[int, Entry] = {}
-        self._abandoned: deque[Entry] = deque()
+        self.owners = Owners(self.sweep)
         self._numbers = itertools.count()
-        self._transfers = self._making_room = 0
-        self._process = os.getpid()
-        self._getpid = os.getpid  # Finalizers may run after modules are emptied.
+        self._transfers = self._making_room = self._cleaning_bytes = 0
+        self.is_inherited = False
+        """A forked child shares the spill file, has no workers, and may find any lock taken."""
+        _living_cores().add(self)
         self._waiting_threads: set[int] = set()
         """The threads that wait for room."""
         self.addresses: set[int] = set()
         """Of the buffers, so that no storage is taken over twice."""
-        self.is_closed = False
-
-    @property
-    def is_inherited(self) -> bool:
-        """A forked child shares the spill file, has no workers, and may find any lock taken."""
-        return self._process != self._getpid()
+        self.is_closed = self._has_evicted = False
 
     def refuse_child(self) -> None:
         """To be called before any lock is taken."""
@@ -70,24 +84,38 @@ class PoolCore:
                 "Make the Pool or fb.offload in the child, or give the child ordinary tensors."
             )
 
-    @contextlib.contextmanager
-    def guard(self) -> Iterator[None]:
+    def __enter__(self) -> None:
+        if self.is_inherited:
+            self.refuse_child()
+        held_signals.__enter__()
+        self.mutex.acquire()
+        if self.owners.dead:
+            self._free_orphans()
+
+    def __exit__(self, *error: object) -> None:
+        self.mutex.release()
+        held_signals.__exit__()
+
+    def _free_orphans(self) -> None:
+        for entry in self.owners.orphans():
+            self.free(entry)
+
+    def sweep(self) -> bool:
+        """Free the entries whose owners are gone. Returns whether the pool is still open."""
         self.refuse_child()
-        try:
-            with self._lock:
-                self._collect()
-                yield
-        finally:
-            self._collect_soon()
+        if self.owners.dead:
+            with self:
+                pass
+        return not self.is_closed
 
     @contextlib.contextmanager
     def _transferring(self, entry: Entry) -> Iterator[None]:
         """For an entry that has been made busy."""
-        self._lock.release()
+        self.mutex.release()
         try:
             yield
         finally:
-            self._lock.acquire()
+            self.mutex.acquire()
             entry.busy, self._transfers = False, self._transfers - 1
             self._changed.notify_all()
 
@@ -103,23 +131,6 @@ class PoolCore:
             self._making_room -= 1
         self.tiers.stats._add("wait", nbytes, seconds := time.perf_counter() - started)
         pools.add_wait(seconds)
-
-    def abandon(self, entry: Entry) -> None:
-        """Free an entry from a finalizer, which may run on a thread that holds the lock."""
-        if not self.is_inherited:
-            self._abandoned.append(entry)
-            self._collect_soon()
-
-    def _collect_soon(self) -> None:
-        while self._abandoned and self._lock.acquire(blocking=False):
-            try:
-                self._collect()
-            finally:
-                self._lock.release()
-
-    def _collect(self) -> None:
-        while self._abandoned:
-            self.free(self._abandoned.popleft())
 
     def free(self, entry: Entry) -> None:
         """If the entry is busy or locked, whoever ends that calls this again."""
@@ -139,16 +150,30 @@ class PoolCore:
         self._quota.charge(-entry.nbytes)
         assert entry.buffer is not None
         self.addresses.discard(entry.buffer.data_ptr())
-        entry.buffer, entry.is_prefetched = None, False
+        entry.buffer, entry.view, entry.is_prefetched = None, None, False
         self._changed.notify_all()
 
     def _evict(self, entry: Entry) -> None:
         if entry.buffer is not None and not self.tiers.streams:
             prefer_huge_pages(entry.buffer.data_ptr(), entry.nbytes)
         self._drop(entry)
-        self._quota.has_spilled = True
+        self._quota.has_spilled = self._has_evicted = True
         self.tiers.stats._add("evict", entry.nbytes)
         self._quota.trim_heap(entry.nbytes)
+
+    @property
+    def prefers_adopting(self) -> bool:
+        """Whether to take a tensor's memory over, and not copy it.
+
+        An evicted block of the heap has to be trimmed, and its pages cost more to get back than a
+        copy does. A copy's block is used again, and so is the heap's.
+        """
+        return not self.tiers.unified and bool(self.tiers.streams or not self._has_evicted)
+
+    @property
+    def has_room_to_spare(self) -> bool:
+        """Whether nothing has been evicted, and a part of the budget is still free."""
+        return not self._has_evicted and self._quota.has_room_to_spare
 
     def can_hold(self, nbytes: int) -> bool:
         return self._quota.can_hold(nbytes)
@@ -192,6 +217,8 @@ class PoolCore:
     def _clean(self, entry: Entry, *, needed: bool = False, buffer: Tensor | None = None) -> None:
         source = entry.buffer if buffer is None else buffer
         assert source is not None
+        self._cleaning_bytes += entry.nbytes
+        self.tiers.drop_spare_shadows(self._cleaning_bytes)
         try:
             with self._transferring(entry):
                 copies = self.tiers.save(entry, source)
@@ -205,6 +232,7 @@ class PoolCore:
             for resident in spare if needed else ():
                 self.tiers.forget(resident)
         finally:
+            self._cleaning_bytes -= entry.nbytes
             if entry.is_freed:
                 self.free(entry)
 
@@ -213,15 +241,18 @@ class PoolCore:
 
     def _give_way(self, nbytes: int) -> None:
         """Hand memory back for another part of the budget that cannot do without it."""
-        if not self.is_inherited and self._lock.acquire(timeout=1):
+        with held_signals:
+            if self.is_inherited or not self.mutex.acquire(timeout=1):
+                return
             try:
+                self._free_orphans()
                 while self._quota.spare < nbytes and (
                     victim := next(self.policy.victims(nbytes), None)
                 ):
                     self._push_out(victim)
                 self._quota.shrink(nbytes)
             finally:
-                self._lock.release()
+                self.mutex.release()
 
     def check(self, entry: Entry | None = None) -> None:
         self.refuse_child()
@@ -259,6 +290,7 @@ class PoolCore:
         `saved_at` counts autograd's saves. Those are needed in reverse, and may be of any size.
         """
         entry = self._new_entry(nbytes, name, kind)
+        self.tiers.warn_if_full()  # A filter may turn the warning into an exception.
         if saved_at and not self.can_hold(nbytes):
             buffer = make()
             self.tiers.mark(entry)
@@ -284,9 +316,7 @@ class PoolCore:
                 self._write_ahead(nbytes, min(4 * nbytes, self._quota.reservation.nbytes * 2 // 3))
             elif was_full:
                 self._write_ahead(nbytes, min(2 * nbytes, self._quota.reservation.nbytes // 4))
-        self._keep(entry)
-        self.tiers.warn_if_full()
-        return entry
+        return self._keep(entry)
 
     def _write_ahead(self, nbytes: int, wanted: int) -> None:
         """More of this size is likely to come, so clean `wanted` bytes of what would go for it."""
@@ -298,10 +328,20 @@ class PoolCore:
     def _clean_later(self, entry: Entry) -> None:
         if not (entry.busy or entry.is_clean):
             self._make_busy(entry)
-            self._writers.submit(self._in_background, self._clean, entry)
+            self._start(self._writers, self._clean, entry)
+
+    def _start(
+        self, threads: ThreadPoolExecutor, work: Callable[[Entry], None], entry: Entry
+    ) -> None:
+        """Run a transfer in the background or, in an exit handler, where no thread starts, here."""
+        if threading.main_thread().is_alive():
+            threads.submit(self._in_background, work, entry)
+        else:
+            with contextlib.suppress(Exception):
+                work(entry)
 
     def _in_background(self, work: Callable[[Entry], None], entry: Entry) -> None:
-        with contextlib.suppress(Exception), self.guard():
+        with contextlib.suppress(Exception), self:
             work(entry)
             self._fetch_predicted()
 
@@ -317,6 +357,8 @@ class PoolCore:
         try:
             with self._transferring(entry):
                 self.tiers.load(entry, entry.buffer)
+                shadow = self.tiers.spare_shadow(entry, entry.buffer)
+            self.tiers.keep_spare_shadow(entry, shadow)
         except BaseException:
             self._drop(entry)
             raise
@@ -349,7 +391,7 @@ class PoolCore:
         self._begin_fetch(entry)
         entry.is_prefetched = True
         self.policy.offer(entry)
-        self._readers.submit(self._in_background, self._fetch, entry)
+        self._start(self._readers, self._fetch, entry)
         return True
 
     def prefetch(self, entry: Entry) -> None:
@@ -395,6 +437,24 @@ class PoolCore:
             self.tiers.streams.use(entry.buffer, entry.event)
         return entry.buffer
 
+    def peek(self, entry: Entry) -> Tensor | None:
+        """Return an entry's bytes if they are resident and at rest, without locking them."""
+        if entry.busy or entry.buffer is None:
+            return None
+        if self.tiers.streams:
+            self.tiers.streams.use(entry.buffer, entry.event)
+        return entry.buffer
+
+    def use(self, entry: Entry, *, writes: bool) -> Tensor:
+        """Lock an entry, and fetch ahead what followed it in earlier steps."""
+        buffer = self.lock(entry, writes=writes)
+        try:
+            self.note_use(entry)
+        except BaseException:
+            self.unlock(entry)
+            raise
+        return buffer
+
     def unlock(self, entry: Entry) -> None:
         entry.holders.remove(threading.get_ident())
         entry.is_written = False
@@ -434,8 +494,13 @@ class PoolCore:
     def prefetch_bytes(self) -> int:
         return min(self.budget.nbytes // _PREFETCH_SHARE, _MOST_PREFETCH_BYTES)
 
-    def follow_forecast(self) -> None:
+    def note_use(self, entry: Entry) -> None:
         """Fetch what followed the latest uses before, and clean what must go for it."""
+        if not self._quota.has_spilled and self._quota.has_room_to_spare:
+            return
+        self.policy.used(entry)
+        if entry.key is not None:
+            self.policy.offer(entry)
         if self._quota.has_spilled:
             self.policy.predict(self.prefetch_bytes)
             self._fetch_predicted()
@@ -455,7 +520,7 @@ class PoolCore:
     def close(self) -> None:
         if self.is_inherited:
             return
-        with self.guard():
+        with self:
             self.is_closed = True
             self._changed.wait_for(lambda: not self._transfers)
             for entry in list(self._entries.values()):

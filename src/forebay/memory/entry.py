@@ -25,6 +25,8 @@ class Entry:
     """One of `stats.KINDS`."""
     buffer: Tensor | None = None
     """Its bytes on the top tier. While it is `busy` being fetched, they are not valid yet."""
+    view: tuple[Any, Tensor] | None = None
+    """A place in the buffer and the view of it, kept for the next use."""
     shadow: Shadow | None = None
     spilled: list[Spilled] | None = None
     origin: Origin | None = None

@@ -1,7 +1,7 @@
 """A dense or CSR tensor as one run of bytes, and those bytes as the tensor again."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,27 +14,50 @@ _ALIGNMENT = 64
 
 def storage_bytes(tensor: Tensor) -> Tensor:
     """All of a tensor's storage, with a version counter of its own."""
-    with torch.inference_mode(False):
-        empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-        return empty.set_(tensor.untyped_storage())
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False):
+            return storage_bytes(tensor)
+    empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return empty.set_(tensor.untyped_storage())
 
 
-@dataclass(frozen=True, slots=True)
-class Strided:
-    """Where a view lies in a storage."""
+def count_owners(tensor: Tensor) -> int:
+    """Return how many tensors share this tensor's memory, itself included."""
+    storage = tensor.untyped_storage()  # This object is an owner too.
+    return int(torch._C._storage_Use_Count(storage._cdata)) - 1
+
+
+class Strided(NamedTuple):
+    """Where a view lies in a storage, and whether torch conjugates or negates it on reading."""
 
     dtype: torch.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
+    is_conj: bool = False
+    is_neg: bool = False
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Strided":
-        return cls(tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset()))
+        place = tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset())
+        return cls(*place, tensor.is_conj(), tensor.is_neg())
+
+    @property
+    def span(self) -> int:
+        """The number of elements from the view's first to its last."""
+        steps = zip(self.shape, self.strides, strict=True)
+        return 1 + sum((side - 1) * step for side, step in steps) if all(self.shape) else 0
 
     def view(self, buffer: Tensor) -> Tensor:
-        empty = torch.empty(0, dtype=self.dtype, device=buffer.device)
-        return empty.set_(buffer.untyped_storage(), self.offset, self.shape, self.strides)
+        view = torch.empty(0, dtype=self.dtype, device=buffer.device)
+        view.set_(buffer.untyped_storage(), self.offset, self.shape, self.strides)
+        if self.is_conj or self.is_neg:
+            self.set_flags(view)
+        return view
+
+    def set_flags(self, tensor: Tensor) -> None:
+        torch._C._set_conj(tensor, self.is_conj)
+        torch._C._set_neg(tensor, self.is_neg)
 
 
 class Layout:
@@ -65,7 +88,7 @@ class Layout:
 
     def is_as_it_lies(self, tensor: Tensor) -> bool:
         """Whether the tensor's own storage is just these bytes."""
-        if self.is_sparse or tensor.is_conj() or tensor.is_neg():
+        if self.is_sparse:
             return False
         return [
             Strided.of(tensor)

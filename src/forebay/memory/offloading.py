@@ -16,13 +16,14 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from forebay._system.held_signals import held_signals
 from forebay._system.reading import PAGE
 from forebay._system.sizes import Size
 from forebay.errors import UsageError
 from forebay.memory.budget import Budget
 from forebay.memory.core import PoolCore
 from forebay.memory.entry import Entry
-from forebay.memory.layouts import Strided, storage_bytes
+from forebay.memory.layouts import Strided, count_owners, storage_bytes
 from forebay.memory.policies import NEVER
 from forebay.memory.pool import Pool
 from forebay.memory.stats import Stats
@@ -32,10 +33,6 @@ _NEWEST, _OLDER = 6, 2
 _MOST_AHEAD = 64
 # An operation unpacks its saves one by one, and uses them after the last.
 _IN_USE = 3
-
-
-def _owners(buffer: Tensor) -> int:
-    return int(torch._C._storage_Use_Count(buffer.untyped_storage()._cdata))
 
 
 class _Stored:
@@ -48,10 +45,6 @@ class _Stored:
         self.core, self.is_narrowed = core, False
         self.entry: Entry | None = None
         self.saves: list[tuple[int, torch.dtype]] = []
-
-    def __del__(self) -> None:
-        if self.entry:
-            self.core.abandon(self.entry)
 
 
 class _Saved:
@@ -89,10 +82,11 @@ class offload:
         self._lock = threading.RLock()
         self._held: dict[int, weakref.ref[_Stored]] = {}
         """The storages that others still hold, by their addresses."""
-        self._saves: weakref.WeakValueDictionary[int, _Saved] = weakref.WeakValueDictionary()
+        self._saves: dict[int, weakref.ref[_Saved]] = {}
+        """Not a WeakValueDictionary, whose callbacks would swallow Ctrl-C: see `owners`."""
         self._count = 0
+        self._prune_at = _MOST_AHEAD
         self._in_use: deque[tuple[int, weakref.ref[_Stored]]] = deque()
-        self._alone = _owners(storage_bytes(torch.empty(1)))
 
     @property
     def stats(self) -> Stats:
@@ -112,7 +106,7 @@ class offload:
     ) -> None:
         self._hooks.pop().__exit__(kind, error, trace)
         if error is None and not self._pool._core.is_inherited:
-            with self._lock:
+            with held_signals, self._lock:
                 self._adopt(list(self._held))
 
     def close(self) -> None:
@@ -150,7 +144,7 @@ class offload:
     def _pack(self, tensor: Tensor) -> _Saved:
         self._pool._core.refuse_child()
         saved = _Saved(tensor)
-        with self._lock:
+        with held_signals, self._lock:
             if core := self._core_for(tensor):
                 address = tensor.untyped_storage()._cdata
                 stored = self._held.pop(address, lambda: None)() or _Stored(
@@ -161,10 +155,16 @@ class offload:
                 stored.saves.append((saved.number, tensor.dtype))
                 saved.stored = stored
                 saved.place = Strided.of(tensor)
-                self._saves[saved.number] = saved
+                self._remember(saved)
                 saved.alias.data = tensor.new_empty(0)
             self._adopt_some()
         return saved
+
+    def _remember(self, saved: _Saved) -> None:
+        if len(self._saves) >= self._prune_at:
+            self._saves = {number: ref for number, ref in self._saves.items() if ref()}
+            self._prune_at = 2 * len(self._saves) + _MOST_AHEAD
+        self._saves[saved.number] = weakref.ref(saved)
 
     def _adopt_some(self) -> None:
         newest = list(itertools.islice(reversed(self._held), _NEWEST))
@@ -179,7 +179,7 @@ class offload:
         for address in addresses:
             stored = self._held[address]()
             if stored and stored.buffer is not None:
-                if _owners(stored.buffer) > self._alone:
+                if count_owners(stored.buffer) > 1:
                     continue
                 self._put(stored, stored.buffer)
             del self._held[address]
@@ -190,10 +190,11 @@ class offload:
         if narrows := self._pool._narrows and is_double:
             with core.tiers.stats._timing("convert", len(buffer) // 2):
                 buffer = storage_bytes(buffer.view(torch.float64).float())
-        with core.guard():
+        with core:
             stored.entry = core.add(
                 len(buffer), lambda: buffer, kind="activations", saved_at=stored.saves[-1][0]
             )
+            core.owners.add(stored, [stored.entry])
         stored.buffer, stored.is_narrowed = None, narrows
 
     def _unpack(self, saved: _Saved) -> Tensor:
@@ -207,7 +208,7 @@ class offload:
         if saved.stored is None or saved.place is None:
             return saved.alias
         saved.stored.core.refuse_child()
-        with self._lock:
+        with held_signals, self._lock:
             buffer = saved.stored.buffer
             if buffer is None:
                 buffer = self._read(saved.stored)
@@ -220,7 +221,7 @@ class offload:
     def _read(self, stored: _Stored) -> Tensor:
         core, entry = stored.core, stored.entry
         assert entry is not None
-        with core.guard():
+        with core:
             core.check(entry)
             if entry.buffer is None and not core.can_hold(entry.nbytes):
                 buffer = core.read_outside(entry)
@@ -233,7 +234,7 @@ class offload:
     def _look_ahead(self, number: int, current: _Stored) -> None:
         core = current.core
         self._in_use.append((number, weakref.ref(current)))
-        with core.guard():
+        with core:
             while len(self._in_use) > _IN_USE:
                 used, reference = self._in_use.popleft()
                 if (stored := reference()) and stored.entry:
@@ -243,7 +244,8 @@ class offload:
             room = core.prefetch_bytes if core.policy.predicted else core.budget.nbytes
             seen = {current.entry}
             for coming in range(number - 1, max(number - _MOST_AHEAD, 0), -1):
-                stored = saved.stored if (saved := self._saves.get(coming)) else None
+                saved = self._saves.get(coming, lambda: None)()
+                stored = saved.stored if saved else None
                 if (
                     not (stored and stored.core is core and (entry := stored.entry))
                     or entry in seen

@@ -2,8 +2,7 @@
 
 import contextlib
 import os
-import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from types import TracebackType
 from typing import Any, Self
 
@@ -86,7 +85,7 @@ class Pool:
     @property
     def stats(self) -> Stats:
         """Counts, bytes and times, and what each tier holds."""
-        self._core.refuse_child()
+        self._core.sweep()
         return self._core.tiers.stats
 
     def put(self, tensor: Tensor) -> "Handle":
@@ -105,7 +104,7 @@ class Pool:
             with timing if layout.converts else contextlib.nullcontext():
                 return layout.copied(tensor, tiers.allocate)
 
-        with self._core.guard():
+        with self._core:
             return Handle(self._core, self._core.add(layout.nbytes, make), layout)
 
     def plan(self, handles: Iterable["Handle"]) -> None:
@@ -113,7 +112,7 @@ class Pool:
         order = list(handles)
         if not all(isinstance(handle, Handle) and handle._core is self._core for handle in order):
             raise UsageError("A plan is a list of handles from this pool.")
-        with self._core.guard():
+        with self._core:
             self._core.check()
             self._core.policy.announce([handle._entry for handle in order])
             if order:
@@ -146,6 +145,7 @@ class Handle:
 
     def __init__(self, core: PoolCore, entry: Entry, layout: Layout) -> None:
         self._core, self._entry, self._layout = core, entry, layout
+        core.owners.add(self, [entry])
 
     @property
     def tier(self) -> str | None:
@@ -166,10 +166,10 @@ class Handle:
     @contextlib.contextmanager
     def _locked(self, *, writes: bool) -> Iterator[Tensor]:
         core, entry, layout = self._core, self._entry, self._layout
-        with core.guard():
-            buffer = core.lock(entry, writes=writes)
+        buffer = None
         try:
-            with core.guard():
+            with core:
+                buffer = core.lock(entry, writes=writes)
                 core.policy.used(entry)
                 core.follow_plan(entry)
                 core.tiers.warn_if_full()
@@ -182,7 +182,7 @@ class Handle:
                 yield tensor
             finally:
                 if is_changed := not writes and tensor._version != version:
-                    with core.guard():
+                    with core:
                         core._changed.wait_for(lambda: not entry.busy)
                         core.tiers.forget(entry)
             if is_changed:
@@ -190,18 +190,20 @@ class Handle:
             if writes:
                 layout.take_back(tensor, buffer)
         finally:
-            if not core.is_inherited:  # A child may exit from within the block.
-                with core.guard():
+            if (
+                buffer is not None and not core.is_inherited
+            ):  # A child may exit from within the block.
+                with core:
                     core.unlock(entry)
 
     def prefetch(self) -> None:
         """Start bringing the tensor to the top tier, if that can be done without waiting."""
-        with self._core.guard():
+        with self._core:
             self._core.prefetch(self._entry)
 
     def free(self) -> None:
         """Drop the tensor from every tier."""
-        with self._core.guard():
+        with self._core:
             if self._entry.holders:
                 raise UsageError("This tensor is locked. Leave that block before freeing it.")
             self._core._changed.wait_for(lambda: not self._entry.busy)
@@ -209,10 +211,6 @@ class Handle:
 
     def __reduce__(self) -> Any:
         raise TypeError("A handle cannot be copied or pickled. Put a copy of its tensor.")
-
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing():
-            self._core.abandon(self._entry)
 
     def __repr__(self) -> str:
         shape = "×".join(map(str, self._layout.shape))

@@ -20,12 +20,16 @@ class Quota:
         self.has_spilled = False
         """Whether anything has ever been below the top tier."""
         self._budget, self._tiers, self._heap = budget, tiers, HeapTrimmer()
-        self._used = 0
+        self._used, self._roomy_bytes = 0, budget.nbytes * 3 // 4
 
     @property
     def spare(self) -> int:
         """The bytes that are reserved and not used."""
         return self.reservation.nbytes - self._used
+
+    @property
+    def has_room_to_spare(self) -> bool:
+        return self._used < self._roomy_bytes
 
     def can_hold(self, nbytes: int) -> bool:
         """Whether so many would fit once all else was evicted."""
@@ -50,7 +54,9 @@ class Quota:
 
     def _limit_free_blocks(self) -> None:
         top = self._tiers.top
-        top.trim(top.lent + self.spare + 2 * PAGE)
+        top.limit = top.lent + self.spare + 2 * PAGE
+        if top.cached:
+            top.trim()
 
     def trim_heap(self, moved: int) -> None:
         if not self._tiers.streams and self._heap.is_due(moved):

@@ -42,6 +42,10 @@ class Shadows:
         self._released: deque[tuple[int, int, int]] = deque()
         self._lock = threading.RLock()
 
+    def has_room(self, nbytes: int) -> bool:
+        growth = unreserved(self._reservation.budget)
+        return self.used + round_up(nbytes, PAGE) <= self._capacity + growth
+
     def take(self, nbytes: int) -> Shadow | None:
         """`None` if the budget has no room."""
         size = round_up(max(nbytes, 1), PAGE)

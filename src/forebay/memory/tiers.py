@@ -46,6 +46,8 @@ class Tiers:
         self._shadows: Shadows | None = None
         if self._reservation:
             self._shadows = Shadows(self._reservation, self._host, is_pinned=bool(self.streams))
+        self._with_spare_shadows: dict[int, Entry] = {}
+        """Entries whose shadows only save reading a checkpoint again, and may be dropped."""
         self._staging_lock = threading.Lock()
         self._staging: Tensor | None = None
         self._staging_bytes = 0
@@ -85,17 +87,39 @@ class Tiers:
                 "tensors now go to disk. A larger host_memory= would be faster."
             )
 
+    def _shadow_of(self, entry: Entry, buffer: Tensor) -> Shadow | None:
+        """Copy a buffer to the host tier, if that has room."""
+        if not (self._shadows and (shadow := self._shadows.take(entry.nbytes))):
+            return None
+        self.stats._hold("host", self._shadows.used)
+        try:
+            with self.stats._timing("device_to_host", entry.nbytes):
+                for copy, part in _paired(shadow, buffer):
+                    self._copy(copy, part, entry)
+        except BaseException:
+            self._release_shadow(shadow)
+            raise
+        return shadow
+
+    def spare_shadow(self, entry: Entry, buffer: Tensor) -> Shadow | None:
+        """Copy bytes that have just come from a checkpoint to the host tier, if that has room."""
+        return self._shadow_of(entry, buffer) if entry.origin and not entry.shadow else None
+
+    def keep_spare_shadow(self, entry: Entry, shadow: Shadow | None) -> None:
+        if shadow:
+            entry.shadow, self._with_spare_shadows[entry.number] = shadow, entry
+
+    def drop_spare_shadows(self, nbytes: int) -> None:
+        """Make room for changed bytes, which would otherwise be written to disk and read back."""
+        while self._shadows and self._with_spare_shadows and not self._shadows.has_room(nbytes):
+            newest_first = reversed(self._with_spare_shadows.values())
+            if not (entry := next((each for each in newest_first if not each.busy), None)):
+                return
+            self._forget_shadow(entry)
+
     def save(self, entry: Entry, buffer: Tensor) -> tuple[Shadow | None, list[Spilled] | None]:
         """Copy a buffer to the next tier that has room."""
-        if self._shadows and (shadow := self._shadows.take(entry.nbytes)):
-            self.stats._hold("host", self._shadows.used)
-            try:
-                with self.stats._timing("device_to_host", entry.nbytes):
-                    for copy, part in _paired(shadow, buffer):
-                        self._copy(copy, part, entry)
-            except BaseException:
-                self._release_shadow(shadow)
-                raise
+        if shadow := self._shadow_of(entry, buffer):
             return shadow, None
         spilled: list[Spilled] = []
         try:
@@ -152,9 +176,16 @@ class Tiers:
     def forget(self, entry: Entry) -> None:
         """Drop an entry's copies below the top tier."""
         if entry.shadow is not None:
-            self._release_shadow(entry.shadow)
-        self._release_disk(entry.spilled or [])
-        entry.shadow = entry.spilled = entry.origin = None
+            self._forget_shadow(entry)
+        if entry.spilled:
+            self._release_disk(entry.spilled)
+        entry.spilled = entry.origin = None
+
+    def _forget_shadow(self, entry: Entry) -> None:
+        assert entry.shadow is not None
+        self._release_shadow(entry.shadow)
+        self._with_spare_shadows.pop(entry.number, None)
+        entry.shadow = None
 
     def _release_shadow(self, shadow: Shadow) -> None:
         assert self._shadows is not None

@@ -81,6 +81,7 @@ def match(model: nn.Module, path: Path) -> dict[Tensor, StoredTensor]:
     state = model.state_dict(keep_vars=True)
     own = {name: tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
     stored = _renamed(read_checkpoint(path), own, model)
+    _refuse_quantized(own, stored, path)
     fresh = check_match(model, {name: tensor.shape for name, tensor in stored.items()}, path)
     if empty := [name for name in fresh if own[name].is_meta]:
         raise UsageError(
@@ -89,11 +90,46 @@ def match(model: nn.Module, path: Path) -> dict[Tensor, StoredTensor]:
         )
     if fresh:
         tell(f"The classifier head is new: {some(fresh)} did not come from {path}.")
-    return {
-        tensor: stored[name]
-        for name, tensor in reversed(own.items())
-        if name in stored and stored[name].shape == tensor.shape
-    }
+    usable = {name: stored[name] for name in own if name in stored and name not in fresh}
+    found: dict[Tensor, StoredTensor] = {}
+    for name, source in usable.items():
+        first = found.setdefault(own[name], source)
+        if first is not source and not (
+            first.shape == source.shape and first.has_same_values(source)
+        ):
+            found[_untie(model, name, path)] = source
+    return found
+
+
+def _refuse_quantized(own: dict[str, Tensor], stored: dict[str, StoredTensor], path: Path) -> None:
+    """Converting quantized numbers without their scales would give weights that are far off."""
+    with_extras = {name.rpartition(".")[0] for name in stored if name not in own}
+    for name, source in stored.items():
+        tensor = own.get(name)
+        if not isinstance(tensor, nn.Parameter) or tensor.dtype == source.dtype:
+            continue
+        is_scaled = source.dtype.itemsize == 1 and name.rpartition(".")[0] in with_extras
+        if tensor.is_floating_point() and (is_scaled or not source.dtype.is_floating_point):
+            raise UsageError(
+                f"{path} is quantized: it has {name} as {source.dtype}, and the model as "
+                f"{tensor.dtype}.\nGive checkpoint= the weights from before quantization."
+            )
+
+
+def _untie(model: nn.Module, name: str, path: Path) -> Tensor:
+    """Give one name of a tied weight its own parameter, as transformers does when it loads."""
+    module_name, _, attribute = name.rpartition(".")
+    module = model.get_submodule(module_name)
+    tied = getattr(module, attribute)
+    uses = sum(each is module for _, each in model.named_modules(remove_duplicate=False))
+    if uses > 1 or not isinstance(tied, nn.Parameter):
+        raise UsageError(
+            f"The model shares {name} between several places, and {path} has different values for "
+            "them.\nBuild the model as it was saved."
+        )
+    setattr(module, attribute, untied := nn.Parameter(torch.empty_like(tied), tied.requires_grad))
+    tell(f"{name} is not tied any more, because {path} has values of its own for it.")
+    return untied
 
 
 def make_buffers(model: nn.Module, stored: Collection[Tensor]) -> None:

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import safetensors
 import torch
 from torch import Tensor
@@ -30,11 +31,17 @@ DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "C64": torch.complex64,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
     "I8": torch.int8,
+    "U64": torch.uint64,
+    "U32": torch.uint32,
+    "U16": torch.uint16,
     "U8": torch.uint8,
     "BOOL": torch.bool,
 }
@@ -111,6 +118,11 @@ class StoredTensor:
 
     def pieces(self) -> Iterator[Bytes]:
         return self.file.pieces(self.start, self.nbytes)
+
+    def has_same_values(self, other: "StoredTensor") -> bool:
+        if other.dtype != self.dtype:
+            return torch.equal(self.load(torch.float64), other.load(torch.float64))
+        return all(map(np.array_equal, self.pieces(), other.pieces()))
 
     def _read_into(self, first: int, out: Tensor) -> None:
         """Elements from this one on, converted to the dtype of `out`."""

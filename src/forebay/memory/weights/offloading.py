@@ -3,20 +3,22 @@
 import itertools
 import os
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from forebay._system.arrays import return_freed_memory
+from forebay._system.held_signals import held_signals
 from forebay._system.local_paths import local_path
 from forebay.errors import UsageError
-from forebay.memory.layouts import Strided
+from forebay.memory.layouts import Strided, count_owners
 from forebay.memory.pool import Pool
 from forebay.memory.weights import checkpoints
 from forebay.memory.weights.files import StoredTensor
 from forebay.memory.weights.optimizers import REPLACEMENT, watch_optimizers
+from forebay.memory.weights.sharing import is_part_of_flat_buffer, watch_data_assignments
 from forebay.memory.weights.storage import Weights
 from forebay.memory.weights.tensor import Pooled, empty_like, pool_gradient, pool_gradients, pooled
 from forebay.memory.weights.wrappers import refuse_wrapper, watch_wrappers
@@ -36,7 +38,7 @@ def weights_of(model: nn.Module) -> Weights | None:
 def offload_weights(
     model: Model, pool: Pool, *, checkpoint: str | os.PathLike[str] | None = None
 ) -> Model:
-    """Keep a model's weights, their gradients and their optimiser's state in a pool.
+    """Keep a model's weights, their gradients and their optimizer's state in a pool.
 
         model = fb.offload_weights(model, fb.Pool(memory="2GB"))
         optimizer = torch.optim.AdamW(model.parameters())   # any loop, unchanged
@@ -59,16 +61,11 @@ def offload_weights(
     weights = _of_pools.get(id(pool)) or _of_pools.setdefault(id(pool), Weights(pool))
     if weights_of(model) not in (None, weights):
         raise UsageError("This model's weights are in another pool already.")
-    places = _places(model)
+    _check_parameters(_places(model), weights)
+    path = None if checkpoint is None else local_path(checkpoint, "checkpoint=")
+    stored = {} if path is None else checkpoints.match(model, path)
+    places = _places(model)  # The checkpoint may have untied some weights.
     large = [tensor for tensor in places if _is_worth_it(tensor, weights)]
-    for largest in sorted(large, key=lambda tensor: tensor.nbytes)[-1:]:
-        weights.require([(largest.numel(), largest.element_size())], places[largest][0][0])
-    _refuse_overlaps(places, large)
-    stored = (
-        {}
-        if checkpoint is None
-        else checkpoints.match(model, local_path(checkpoint, "checkpoint="))
-    )
     if empty := [n for n, p in model.named_parameters() if p.is_meta and p not in stored]:
         raise UsageError(
             f'{empty[0]} is on the "meta" device, so it has no values. Give checkpoint=.'
@@ -76,6 +73,7 @@ def offload_weights(
     checkpoints.make_buffers(model, stored)
     watch_optimizers()
     watch_wrappers()
+    watch_data_assignments()
     for tensor, source in stored.items():
         if not _is_worth_it(tensor, weights):
             _load(tensor, source, places[tensor])
@@ -87,7 +85,8 @@ def offload_weights(
         source_of = next((stored[each] for each in (first, *others) if each in stored), None)
         values = _values(first, source_of, weights)
         for parameter in (first, *others):
-            _replace(parameter, values.detach(), places[parameter])
+            with held_signals:
+                _replace(parameter, values.detach(), places[parameter])
     return_freed_memory()
     return model.to(weights.device)
 
@@ -102,20 +101,37 @@ def _places(model: nn.Module) -> dict[Tensor, _Places]:
     return places
 
 
+def _check_parameters(places: dict[Tensor, _Places], weights: Weights) -> None:
+    large = [tensor for tensor in places if _is_worth_it(tensor, weights)]
+    for largest in sorted(large, key=lambda tensor: tensor.nbytes)[-1:]:
+        weights.require(largest.nbytes, largest.element_size(), places[largest][0][0])
+    _refuse_overlaps(places, large)
+    _refuse_flat_buffers(places, large)
+
+
+def _refuse_flat_buffers(places: dict[Tensor, _Places], large: list[Tensor]) -> None:
+    """A write to such a buffer would not reach the weights in the pool."""
+    in_model = Counter(tensor.untyped_storage()._cdata for tensor in places if _is_plain(tensor))
+    for tensor in filter(is_part_of_flat_buffer, large):
+        if count_owners(tensor) > in_model[tensor.untyped_storage()._cdata]:
+            raise UsageError(
+                f"{places[tensor][0][0]} is a view of a larger tensor that is held outside the "
+                "model, and a pool cannot keep them as one.\nDelete that tensor first, or give "
+                "each weight a clone() of its part."
+            )
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+
+
 def _refuse_overlaps(places: dict[Tensor, _Places], large: list[Tensor]) -> None:
     """Only parameters that are the same view of their memory stay tied in a pool."""
     moving, spans = set(large), defaultdict(list)
     for tensor in places:
-        if (
-            type(tensor) in (Tensor, nn.Parameter)
-            and tensor.layout == torch.strided
-            and tensor.numel()
-        ):
-            last = sum(
-                (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-            )
-            start, width = int(tensor.storage_offset()), tensor.element_size()
-            span = start * width, (start + last + 1) * width, tensor
+        if _is_plain(tensor) and tensor.numel():
+            place, width = Strided.of(tensor), tensor.element_size()
+            span = place.offset * width, (place.offset + place.span) * width, tensor
             spans[tensor.untyped_storage()._cdata].append(span)
     for sharing in spans.values():
         for (start, stop, one), (begin, end, other) in itertools.combinations(sharing, 2):
@@ -174,4 +190,6 @@ def _replace(old: Tensor, values: Tensor, places: _Places) -> None:
     if isinstance(new, Pooled):
         pool_gradients(new)
         new.grad = None if gradient is None else gradient.to(new.device)
-        pool_gradient(new, is_own=False)
+        if gradient is not None and _is_plain(gradient):
+            new.has_users_gradient = is_part_of_flat_buffer(gradient)
+        pool_gradient(new, adopt=False)

@@ -1,45 +1,51 @@
-"""What torch's schema of an operator says about how to run it on pooled tensors."""
+"""What forebay knows of one of torch's operators, which decides how it runs on pooled tensors."""
 
 import functools
 import re
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tag
 
-aten = torch.ops.aten
-
-_FUSED = re.compile(r"_fused_(adamw?|sgd|adagrad)_")
+_FUSED_OPTIMIZER = re.compile(r"_fused_(adamw?|sgd|adagrad)_")
 _OVERWRITING = ("copy_", "zero_", "fill_")
-_UNTAGGED = ("_to_copy", "copy", "zero", "fill", "lerp")
+_POINTWISE_WITHOUT_TAG = ("_to_copy", "copy", "zero", "fill", "lerp")
+_DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
+_VIEWS_WITHOUT_TAG = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
 _FILLS = {"empty_like": None, "zeros_like": 0, "ones_like": 1}
+# A schema may hide a write, as those of collectives do. It is believed only for these operators,
+# and for those that torch tags as pointwise, as reductions or as part of its core set.
+_TRUSTED = re.compile(
+    r"(add|badd)?b?m[mv]|_addmm_activation|dot|matmul|linear|equal|_local_scalar_dense"
+    r"|(conv[123]d|convolution|embedding|_embedding_bag|index|index_select|mkldnn_rnn_layer)"
+    r"(_backward|_forward_only)?|(native_|cudnn_|_fused_)?(layer|group|rms|batch)_norm(_backward)?"
+    r"|(linalg_vector_)?norm|sum|stack|isnan|isinf"
+)
+_TRUSTED_TAGS = {Tag.pointwise, Tag.core, getattr(Tag, "reduction", Tag.core)}
+_HIDDEN_WRITES = ("running_mean", "running_var")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Schema:
     name: str
     arguments: tuple[str, ...]
-    written: tuple[str, ...]
+    written: tuple[tuple[int, str], ...]
+    """The positions and names of the arguments that it is known to write to."""
+    is_trusted: bool
+    """Whether it is known to write to no other argument, and to return no alias of one."""
     is_view: bool
     is_composite: bool
     changes_shape: bool
     takes_lists: bool
-    """Whether it does the same to each place of several lists."""
+    """Whether it does the same to each position of several lists."""
     is_elementwise: bool
-
-    @property
-    def is_fused(self) -> bool:
-        return bool(_FUSED.fullmatch(self.name))
-
-    @property
-    def overwrites(self) -> bool:
-        return self.name.removeprefix("_foreach_") in _OVERWRITING
-
-    @property
-    def is_filled_like(self) -> bool:
-        return self.name in _FILLS or self.name == "full_like"
+    overwrites: bool
+    """Whether it does not read the old values of its first argument."""
+    divides: bool
+    is_filled_like: bool
+    needs_no_values: bool
+    returns_nothing: bool
 
     def fill_value(self, args: tuple[Any, ...]) -> Any:
         return _FILLS[self.name] if self.name in _FILLS else args[1]
@@ -48,79 +54,45 @@ class Schema:
 @functools.cache
 def schema_of(func: Any) -> Schema:
     name, arguments = func.overloadpacket.__name__, func._schema.arguments
-    is_fused = bool(_FUSED.fullmatch(name))
-    if name.startswith("_foreach_"):
-        plain = name.removeprefix("_foreach_").removesuffix("_")
-        packet = getattr(aten, plain, None) if plain != "max" else None
-        tags = (
-            [tag for each in packet.overloads() for tag in getattr(packet, each).tags]
-            if packet
-            else []
-        )
-    else:
-        plain, tags = name.removesuffix("_"), func.tags
-    is_pointwise = is_fused or plain in _UNTAGGED or torch.Tag.pointwise in tags
+    is_aten = func.namespace == "aten"
+    is_fused = is_aten and bool(_FUSED_OPTIMIZER.fullmatch(name))
+    takes_lists = is_fused or (is_aten and "_foreach_" in name)
+    plain = name.removeprefix("_foreach_").removesuffix("_")
+    tags = _tags_of_overloads(plain) if name.startswith("_foreach_") else set(func.tags)
+    is_pointwise = is_fused or plain in _POINTWISE_WITHOUT_TAG or Tag.pointwise in tags
+    returns = [str(each.type) for each in func._schema.returns]
+    is_view = is_aten and (func.is_view or name in _VIEWS_WITHOUT_TAG)
     return Schema(
         name,
         tuple(each.name for each in arguments),
-        tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write),
-        is_view=func.is_view or name == "_unsafe_view",
-        is_composite=func.has_kernel_for_dispatch_key(
-            torch._C.DispatchKey.CompositeImplicitAutograd
+        written=tuple(
+            (position, each.name)
+            for position, each in enumerate(arguments)
+            if (each.alias_info and each.alias_info.is_write) or each.name in _HIDDEN_WRITES
         ),
-        changes_shape=torch.Tag.inplace_view in func.tags and name != "detach_",
-        takes_lists=is_fused or "_foreach_" in name,
-        is_elementwise=is_pointwise
-        and torch.Tag.nondeterministic_seeded not in tags
-        and [str(each.type) for each in func._schema.returns] in ([], ["Tensor"], ["List[Tensor]"]),
+        is_trusted=is_aten
+        and not is_view
+        and bool(is_pointwise or tags & _TRUSTED_TAGS or _TRUSTED.fullmatch(plain)),
+        is_view=is_view,
+        is_composite=torch._C._dispatch_has_kernel_for_dispatch_key(
+            func.name(), "CompositeImplicitAutograd"
+        ),
+        changes_shape=Tag.inplace_view in tags and name != "detach_",
+        takes_lists=takes_lists,
+        is_elementwise=is_aten
+        and is_pointwise
+        and Tag.nondeterministic_seeded not in tags
+        and returns in ([], ["Tensor"], ["List[Tensor]"]),
+        overwrites=name.removeprefix("_foreach_") in _OVERWRITING,
+        divides=plain in _DIVISIONS,
+        is_filled_like=is_aten and (name in _FILLS or name == "full_like"),
+        needs_no_values=is_aten and (name.startswith("new_") or name.endswith("_like")),
+        returns_nothing=not returns,
     )
 
 
-@dataclass(frozen=True, eq=False)
-class Call:
-    func: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def tensors(self) -> list[Tensor]:
-        return list(_tensors([*self.args, *self.kwargs.values()]))
-
-    def written(self) -> list[Tensor]:
-        schema = schema_of(self.func)
-        given = dict(zip(schema.arguments, self.args, strict=False)) | self.kwargs
-        return list(_tensors([given.get(name) for name in schema.written]))
-
-    def mapped(self, change: Callable[[Any], Any], kind: Any = Tensor) -> "Call":
-        """With each argument of this kind changed, also within lists."""
-        kwargs = {name: mapped(value, change, kind) for name, value in self.kwargs.items()}
-        return Call(self.func, mapped(self.args, change, kind), kwargs)
-
-    def at(self, place: int) -> "Call":
-        """Of an operator that takes lists: the call for just one place in them."""
-
-        def one(name: str, value: Any) -> Any:
-            is_list = isinstance(value, list | tuple) or name == "scalars"
-            return value[place : place + 1] if is_list else value
-
-        args = map(one, schema_of(self.func).arguments, self.args)
-        return Call(self.func, tuple(args), {n: one(n, value) for n, value in self.kwargs.items()})
-
-    def __call__(self) -> Any:
-        return self.func(*self.args, **self.kwargs)
-
-
-def mapped(value: Any, change: Callable[[Any], Any], kind: Any = Tensor) -> Any:
-    """torch's `tree_map` leaves a cycle, which would hold every tensor until Python collects it."""
-    if isinstance(value, kind):
-        return change(value)
-    if type(value) in (list, tuple):
-        return type(value)(mapped(each, change, kind) for each in value)
-    return value
-
-
-def _tensors(values: list[Any]) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors(list(value))
+def _tags_of_overloads(name: str) -> set[Tag]:
+    """`_foreach_max` is a reduction, though one overload of `max` is pointwise."""
+    packet: Any = getattr(torch.ops.aten, name, None) if name != "max" else None
+    overloads = [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+    return {tag for overload in overloads for tag in overload.tags}

@@ -1,22 +1,24 @@
 """The bytes of a pooled tensor, in blocks that are entries of the pool."""
 
-import contextlib
 import functools
 import itertools
 import math
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from forebay._system.held_signals import held_signals
 from forebay._system.reading import PAGE
 from forebay._system.sizes import KIB, format_size
 from forebay.errors import BudgetError
+from forebay.memory.core import PoolCore
 from forebay.memory.entry import Entry, Origin
-from forebay.memory.layouts import Strided, storage_bytes
+from forebay.memory.layouts import storage_bytes
 from forebay.memory.pool import Pool
 
 # A block of float32 is a sixteenth of the budget, so Adam's operands fit beside those of the next.
@@ -24,39 +26,44 @@ _BUDGET_BYTES_AN_ELEMENT = 64
 _ALIGNED_ELEMENTS = KIB
 _LEAST_BUDGET = _BUDGET_BYTES_AN_ELEMENT * _ALIGNED_ELEMENTS
 _SMALL_SHARE, _MOST_SMALL_BYTES = 1024, 64 * KIB
+_MOST_FRESH = 3
+_MOST_EXCESS, _RECENTLY_SHARED = 1.5, 4
 
 
 class Weights:
-    """What the pooled tensors of one pool share. `lock` is held for each operator."""
+    """What the pooled tensors of one pool share.
+
+    `with weights:` surrounds each operator. It keeps other threads out, and makes signals wait.
+    """
 
     def __init__(self, pool: Pool) -> None:
-        self.pool, self.core, self._lock = pool, pool._core, threading.RLock()
+        self.pool, self.core, self.lock = pool, pool._core, threading.RLock()
         self.device, budget = self.core.tiers.device, self.core.budget.nbytes
         self.block_elements = max(budget // _LEAST_BUDGET, 1) * _ALIGNED_ELEMENTS
         self.least_bytes = min(max(budget // _SMALL_SHARE, PAGE), _MOST_SMALL_BYTES)
         """A smaller tensor, such as a bias, would cost more to look after than it takes."""
-        self._roots = itertools.count()
-        self._living: weakref.WeakValueDictionary[Any, Storage] = weakref.WeakValueDictionary()
+        self.family_numbers = itertools.count()
+        self.stalled: weakref.ref[Storage] | None = None
+        """A storage whose queue failed while it held copies of ordinary tensors."""
+        self.fresh: deque[weakref.ref[Storage]] = deque()
+        self.sharers: dict[int, list[weakref.ref[Storage]]] = {}
+        """For the memory of each ordinary tensor, the storages that share a part of it."""
+        self.recently_shared: deque[weakref.ref[Storage]] = deque(maxlen=_RECENTLY_SHARED)
 
-    @property
-    def lock(self) -> contextlib.AbstractContextManager[bool]:
+    def __enter__(self) -> None:
         self.core.refuse_child()
-        return self._lock
+        held_signals.__enter__()
+        self.lock.acquire()
 
-    def name(self, storage: "Storage", parent: "Storage | None") -> tuple[int, int]:
-        """What is made from a weight in each step gets the same name, so uses are predicted."""
-        root = next(self._roots) if parent is None else parent.name[0]
-        name = next((root, n) for n in itertools.count() if (root, n) not in self._living)
-        self._living[name] = storage
-        return name
+    def __exit__(self, *error: object) -> None:
+        self.lock.release()
+        held_signals.__exit__()
 
-    def require(self, sizes: Iterable[tuple[int, int]], what: str) -> None:
-        """Raise unless an operator can have tensors of these numbers of elements and widths."""
-        sizes, budget = list(sizes), self.core.budget.nbytes
+    def require(self, nbytes: int, width: int, what: str) -> None:
+        """Raise unless an operator can have `nbytes` of tensors, with elements of up to `width`."""
         # Beside them, a block is on its way into one of them.
-        rest = 1 - max(width for _, width in sizes) / _BUDGET_BYTES_AN_ELEMENT
-        least = max(math.ceil(sum(count * width for count, width in sizes) / rest), _LEAST_BUDGET)
-        if least > budget:
+        least = max(math.ceil(nbytes / (1 - width / _BUDGET_BYTES_AN_ELEMENT)), _LEAST_BUDGET)
+        if least > (budget := self.core.budget.nbytes):
             enough = format_size(least, upwards=True)
             raise BudgetError(
                 f"A memory budget of {format_size(budget)} is too small for {what}. It needs at "
@@ -65,8 +72,56 @@ class Weights:
             )
 
 
+class _Family:
+    """A weight and what is made from it, such as its gradient and its optimizer state.
+
+    A member takes the name of one that has died. So the gradient has the same name in each step,
+    and the pool can predict its uses.
+    """
+
+    __slots__ = ("_members", "_number")
+
+    def __init__(self, number: int) -> None:
+        self._number = number
+        self._members: dict[int, weakref.ref[Storage]] = {}
+
+    def name(self, storage: "Storage") -> tuple[int, int]:
+        members = self._members
+        place = next((place for place, ref in members.items() if ref() is None), len(members))
+        members[place] = weakref.ref(storage)
+        return self._number, place
+
+
 class Storage:
-    """`count` elements. A block that has never been written is `None`."""
+    """`count` elements, which are in one of four places.
+
+    - In `blocks`, where a block that has never been written is `None`.
+    - Nowhere, if they are those of its `source` in another dtype. They are converted for
+      each use, so autocast's copies of the weights are never written to disk.
+    - In `fresh`, if they are one of the latest few small results. Most of those are temporaries,
+      which are dropped before they would have to enter the pool.
+    - In `shared`, a part of an ordinary tensor's memory, for as long as that tensor is an alias.
+
+    All methods need `with weights:`.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_block_elements",
+        "_claim",
+        "_family",
+        "_name",
+        "blocks",
+        "casts",
+        "count",
+        "dtype",
+        "fresh",
+        "kind",
+        "pending",
+        "shared",
+        "source",
+        "weights",
+    )
 
     def __init__(
         self,
@@ -77,121 +132,128 @@ class Storage:
         parent: "Storage | None" = None,
     ) -> None:
         self.weights, self.count, self.dtype, self.kind = weights, count, dtype, kind
-        self.blocks: list[Entry | None] = [None] * -(-count // weights.block_elements)
-        self.name = weights.name(self, parent)
+        # Several blocks must be copied together for most operators, so a small excess is not cut.
+        is_one = count <= _MOST_EXCESS * weights.block_elements
+        self._block_elements = max(count, 1) if is_one else weights.block_elements
+        self.blocks: list[Entry | None] = [None] * -(-count // self._block_elements)
         self.pending: Any = None
         """The `deferred.Queue` that has operators on it."""
-        self._claim: Any = lambda: None
+        self.source: Claim | None = None
+        """If it is a cast, its claim on the storage that has the values."""
+        self.casts: list[weakref.ref[Storage]] = []
+        self.fresh: Tensor | None = None
+        self.shared: Tensor | None = None
+        self._family: _Family = parent._family if parent else _Family(next(weights.family_numbers))
+        self._name: tuple[int, int] | None = None
+        self._claim: weakref.ref[Claim] | None = None
 
     def claim(self) -> "Claim":
-        if (claim := self._claim()) is None:
+        if not (claim := self._claim and self._claim()):
             self._claim = weakref.ref(claim := Claim(self))
-        return claim  # type: ignore[no-any-return]
+        return claim
 
     @property
     def is_claimed(self) -> bool:
-        """If not, only operators that were put off can still use it."""
-        return self._claim() is not None
+        """Whether a tensor needs it. If none does, only queued operators can still use it."""
+        return bool(self._claim and self._claim())
+
+    @property
+    def holder(self) -> "Storage":
+        """The storage whose blocks have the values: this one, or the source of a cast."""
+        return self.source.storage if self.source else self
+
+    @property
+    def nbytes(self) -> int:
+        return self.count * self.dtype.itemsize
 
     def part(self, block: int) -> slice:
-        start = block * self.weights.block_elements
-        return slice(start, min(start + self.weights.block_elements, self.count))
+        start = block * self._block_elements
+        return slice(start, min(start + self._block_elements, self.count))
 
-    def _nbytes(self, block: int) -> int:
+    def _block_bytes(self, block: int) -> int:
         return int((part := self.part(block)).stop - part.start) * self.dtype.itemsize
 
-    def flat(self, buffer: Tensor) -> Tensor:
-        return Strided(self.dtype, (len(buffer) // self.dtype.itemsize,), (1,), 0).view(buffer)
+    def _block_name(self, block: int) -> tuple[int, ...]:
+        """Most temporaries never get a block, so a storage is named only with its first."""
+        if self._name is None:
+            self._name = self._family.name(self)
+            self.weights.core.owners.add(self, self.blocks)
+        return (*self._name, block)
 
     def read_from(self, origin: Origin) -> None:
-        """Stand for these bytes of a file."""
-        core = self.weights.core
-        with core.guard():
+        """Make a new storage stand for bytes of a file."""
+        with (core := self.weights.core):
             for block in range(len(self.blocks)):
-                self.discard(block)
-                own = functools.partial(
-                    _shifted, origin, self.part(block).start * self.dtype.itemsize
-                )
-                name = *self.name, block
-                self.blocks[block] = core.add_stored(self._nbytes(block), own, name, self.kind)
+                start, nbytes = self.part(block).start, self._block_bytes(block)
+                shifted = functools.partial(_shifted, origin, start * self.dtype.itemsize)
+                name = self._block_name(block)
+                self.blocks[block] = core.add_stored(nbytes, shifted, name, self.kind)
 
-    def discard(self, block: int) -> None:
-        entry, self.blocks[block] = self.blocks[block], None
-        if entry:
-            self.weights.core.abandon(entry)
-
-    def put(self, block: int, values: Tensor | None = None, *, is_own: bool = False) -> Entry:
-        """Replace a block. If nothing else uses `values`, their memory may be taken over."""
-        core, nbytes = self.weights.core, self._nbytes(block)
+    def new_entry(self, block: int, values: Tensor | None = None, *, adopt: bool = False) -> Entry:
+        """Add an entry to the pool that can become a block. With `adopt`, it may take over the
+        memory of `values`, which nothing else uses."""
+        core, nbytes = self.weights.core, self._block_bytes(block)
 
         def make() -> Tensor:
-            if values is not None and is_own and not core.tiers.unified:
+            if values is not None and adopt and core.prefers_adopting:
                 fits = values.untyped_storage().nbytes() == nbytes
                 if fits and values.device == core.tiers.device:
                     return storage_bytes(values)
             buffer = core.tiers.allocate(nbytes)
             if values is not None:
-                self.flat(buffer).copy_(values)
+                buffer.view(self.dtype).copy_(values)
             return buffer
 
-        self.discard(block)
-        with core.guard():
-            entry = self.blocks[block] = core.add(nbytes, make, (*self.name, block), self.kind)
-            core.policy.used(entry)
-            core.policy.offer(entry)
-            core.follow_forecast()
+        with core:
+            entry = core.add(nbytes, make, self._block_name(block), self.kind)
+            try:
+                core.note_use(entry)
+            except BaseException:
+                core.free(entry)
+                raise
         return entry
 
-    @contextlib.contextmanager
-    def locked(self, block: int, *, writes: bool) -> Iterator[Tensor]:
-        """A block's elements."""
-        core, entry = self.weights.core, self.blocks[block] or self.put(block)
-        with core.guard():
-            buffer = core.lock(entry, writes=writes)
-        try:
-            with core.guard():
-                core.policy.used(entry)
-                core.follow_forecast()
-            yield self.flat(buffer)
-        finally:
-            with core.guard():
-                core.unlock(entry)
+    def set_block(self, block: int, entry: Entry | None) -> None:
+        """Replace a block, and free the old one. This cannot fail."""
+        old, self.blocks[block] = self.blocks[block], entry
+        if old:
+            with (core := self.weights.core):
+                core.free(old)
 
-    @contextlib.contextmanager
-    def whole(self, *, writes: bool) -> Iterator[Tensor]:
-        """All its elements. Several blocks are copied together, within the budget."""
-        if len(self.blocks) == 1:
-            with self.locked(0, writes=writes) as values:
-                yield values
+    def fill(self, values: Tensor, *, adopt: bool = False) -> None:
+        """Give a storage without blocks its elements."""
+        is_one = len(self.blocks) == 1
+        for block in range(len(self.blocks)):
+            part = values if is_one else values[self.part(block)]
+            self.set_block(block, self.new_entry(block, part, adopt=adopt))
+
+    def take_result(self, values: Tensor) -> None:
+        """Give a new storage the memory of an operator's dense result."""
+        weights = self.weights
+        if self.nbytes > weights.block_elements:  # That is a 64th of the budget.
+            self.fill(values.as_strided((self.count,), (1,)), adopt=True)
             return
-        core, nbytes = self.weights.core, self.count * self.dtype.itemsize
-        with core.guard():
-            entry = core.add(nbytes, lambda: core.tiers.allocate(nbytes), is_locked=True)
-        try:
-            assert entry.buffer is not None
-            values = self.flat(entry.buffer)
-            for block in range(len(self.blocks)):
-                with self.locked(block, writes=False) as own:
-                    values[self.part(block)] = own
-            yield values
-            for block in range(len(self.blocks) if writes else 0):
-                self.put(block, values[self.part(block)])
-        finally:
-            with core.guard():
-                core.free(entry)
-                core.unlock(entry)
+        if len(weights.fresh) == _MOST_FRESH:
+            if oldest := weights.fresh[0]():
+                oldest.enter_pool()
+            weights.fresh.popleft()
+        self.fresh = values
+        weights.fresh.append(weakref.ref(self))
+
+    def enter_pool(self) -> None:
+        if self.fresh is not None:
+            self.fill(self.fresh.as_strided((self.count,), (1,)), adopt=True)
+            self.fresh = None
 
     def relabel(self, kind: str) -> None:
+        if kind == self.kind:
+            return
         stats = self.weights.core.tiers.stats
-        for entry in filter(None, self.blocks if kind != self.kind else ()):
+        for entry in filter(None, self.blocks):
             stats._count(entry.kind, "bytes", -entry.nbytes)
             stats._count(kind, "bytes", entry.nbytes)
             entry.kind = kind
         self.kind = kind
-
-    def __del__(self) -> None:
-        for block in range(len(self.blocks)):
-            self.discard(block)
 
 
 class Claim:
@@ -201,6 +263,48 @@ class Claim:
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
+
+
+class Locks:
+    """A context manager that holds blocks and scratch memory in the top tier until it ends."""
+
+    __slots__ = ("_held",)
+
+    def __init__(self) -> None:
+        self._held: dict[PoolCore, list[Entry]] = {}
+
+    def __enter__(self) -> "Locks":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        for core, entries in self._held.items():
+            with core:
+                for entry in entries:
+                    core.unlock(entry)
+
+    def block(self, storage: Storage, block: int, *, writes: bool = False) -> Tensor:
+        """Return a block's elements."""
+        if not (entry := storage.blocks[block]):
+            entry = storage.blocks[block] = storage.new_entry(block)
+        with (core := storage.weights.core):
+            buffer = core.use(entry, writes=writes)
+            self._held.setdefault(core, []).append(entry)
+        return buffer.view(storage.dtype)
+
+    def scratch(self, like: Storage) -> Tensor:
+        """Return room for all of a storage's elements, within the budget."""
+        with (core := like.weights.core):
+            entry = core.add(like.nbytes, lambda: core.tiers.allocate(like.nbytes), is_locked=True)
+            self._held.setdefault(core, []).append(entry)
+            core.free(entry)  # That takes effect when it is unlocked.
+        assert entry.buffer is not None
+        return entry.buffer.view(like.dtype)
+
+
+def free_entries(entries: Iterable[tuple[Storage, Entry]]) -> None:
+    for storage, entry in entries:
+        with (core := storage.weights.core):
+            core.free(entry)
 
 
 def _shifted(origin: Origin, shift: int, start: int, out: Any) -> None:

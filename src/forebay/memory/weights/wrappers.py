@@ -1,7 +1,9 @@
 """Refuse the wrappers that need weights at fixed addresses, when they are made."""
 
 import functools
+from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
@@ -9,6 +11,7 @@ from forebay.errors import UsageError
 from forebay.memory.weights.tensor import UNCOMPILED, Pooled
 
 ALONE = "Train in one process, or use fb.offload, which moves only activations."
+_UNSCRIPTED = "Load the weights into an ordinary model, and script or trace that."
 # By name, since importing them takes seconds.
 _WRAPPERS = {
     "DistributedDataParallel": ("DistributedDataParallel", ALONE),
@@ -16,6 +19,7 @@ _WRAPPERS = {
     "FullyShardedDataParallel": ("FSDP", ALONE),
     "FSDPModule": ("FSDP", ALONE),
     "OptimizedModule": ("torch.compile", UNCOMPILED),
+    "ScriptModule": ("TorchScript", _UNSCRIPTED),
 }
 
 
@@ -24,15 +28,33 @@ def refuse_wrapper(module: nn.Module) -> None:
     if getattr(module, "_compiled_call_impl", None):
         kinds.append("OptimizedModule")
     for name, remedy in filter(None, map(_WRAPPERS.get, kinds)):
-        raise UsageError(f"{name} cannot work on weights that are in a pool.\n{remedy}")
+        raise _refusal(name, remedy)
+
+
+def _refusal(name: str, remedy: str) -> UsageError:
+    return UsageError(f"{name} cannot work on weights that are in a pool.\n{remedy}")
+
+
+def _is_pooled(module: nn.Module) -> bool:
+    return any(isinstance(parameter, Pooled) for parameter in module.parameters())
 
 
 def _check(parent: nn.Module, name: str, child: nn.Module | None) -> None:
     is_wrapper = any(kind.__name__ in _WRAPPERS for kind in type(parent).__mro__)
-    if is_wrapper and child is not None and any(isinstance(p, Pooled) for p in child.parameters()):
+    if is_wrapper and child is not None and _is_pooled(child):
         refuse_wrapper(parent)
 
 
 @functools.cache
 def watch_wrappers() -> None:
     register_module_module_registration_hook(_check)
+    create: Any = torch.jit._recursive.create_script_module
+
+    # Scripting and tracing have no hook, and would save a model without its weights.
+    @functools.wraps(create)
+    def create_script_module(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if _is_pooled(module):
+            raise _refusal(*_WRAPPERS["ScriptModule"])
+        return create(module, *args, **kwargs)
+
+    torch.jit._recursive.create_script_module = create_script_module  # type: ignore[assignment]
