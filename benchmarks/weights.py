@@ -1,6 +1,9 @@
-"""Weights in a pool: GPT-2 with AdamW at 1,024 tokens a step, and a model twice a cgroup's cap."""
+"""Weights in a pool: the time and memory of a step, and a model twice a cgroup's cap."""
 
 import contextlib
+
+# The vocabulary, the rows that 1,024 tokens are cut into, and the budget. The logits and their two
+# gradients are one operator's operands, so a large vocabulary sets a floor that no pool can lower.
 import shutil
 import statistics
 import time
@@ -14,8 +17,6 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import forebay as fb
 
-# The vocabulary, the rows that 1,024 tokens are cut into, and the budget. The logits and their two
-# gradients are one operator's operands, so a large vocabulary sets a floor that no pool can lower.
 JOBS = {"GPT-2": (50257, 1, "170MB"), "GPT-2 with 4,096 words": (4096, 4, "150MB")}
 
 
@@ -74,6 +75,72 @@ def fits():
     report_ratio("step time when all fits, over plain", *times.values(), most=1.1)
 
 
+def adamw_steps(model, loss_of, clips=False):
+    """Returns a function that runs so many steps of default AdamW, and gives the seconds of one."""
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-4)
+
+    def run(count):
+        started = time.perf_counter()
+        for _ in range(count):
+            loss_of(model).backward()
+            if clips:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        return (time.perf_counter() - started) / count
+
+    return run
+
+
+def overhead():
+    """A thin GPT-2, so that Python's share is large. Each of its matrices is pooled."""
+    config, tokens = GPT2Config(vocab_size=512, n_embd=128, n_head=4), torch.randint(512, (1, 32))
+    plain, model = GPT2LMHeadModel(config), GPT2LMHeadModel(config)
+    fb.offload_weights(model, fb.Pool("1GB"))
+    pooled = sum(type(weight) is not torch.nn.Parameter for weight in model.parameters())
+    ways = [adamw_steps(each, lambda m: m(tokens, labels=tokens).loss) for each in (model, plain)]
+    for way in ways:
+        way(5)
+    ours, theirs = alternate({n: partial(way, 10) for n, way in enumerate(ways)}, 15).values()
+    extra = statistics.median(a - b for a, b in zip(ours, theirs, strict=True))
+    detail = f"{pooled} tensors; {1e3 * statistics.median(theirs):.0f} ms without a pool"
+    report("ms a step for each pooled tensor", 1e3 * extra / pooled, most=0.5, detail=detail)
+
+
+def encoder_step(memory):
+    torch.manual_seed(0)
+    layer = partial(torch.nn.TransformerEncoderLayer, 768, 12, 3072, batch_first=True)
+    model = torch.nn.Sequential(*(layer() for _ in range(20)))
+    if memory:
+        fb.offload_weights(model, fb.Pool(memory, spill_dir=WORK))
+    run = adamw_steps(model, lambda m: m(torch.randn(4, 256, 768)).square().mean(), clips=True)
+    run(2)
+    return run(1)
+
+
+def encoder():
+    times = alternate({way: partial(isolated, encoder_step, way) for way in ("160MB", None)})
+    report_ratio("20 encoder layers in 160 MB: step time over plain", *times.values(), most=1.4)
+
+
+def lora():
+    import peft
+
+    GPT2LMHeadModel(GPT2Config(vocab_size=4096)).save_pretrained(folder := WORK / "lora")
+    size, tokens = (folder / "model.safetensors").stat().st_size, torch.randint(4096, (1, 64))
+    for autocast in False, True:
+        with torch.device("meta"):
+            model = GPT2LMHeadModel(GPT2Config(vocab_size=4096))
+        fb.offload_weights(model, pool := fb.Pool("60MB", spill_dir=WORK), checkpoint=folder)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=8, fan_in_fan_out=True))
+        loss_of = torch.autocast("cpu", enabled=autocast)(lambda m: m(tokens, labels=tokens).loss)
+        adamw_steps(model, loss_of)(4)
+        written = pool.stats.to_dict()["device_to_disk"]["bytes"] / 4 / size
+        name = f"LoRA{' under autocast' if autocast else ''}: % of the model written in a step"
+        report(name, 100 * written, most=1)
+    shutil.rmtree(folder)
+
+
 CAP = 400_000_000
 LARGE = GPT2Config(vocab_size=4096, n_embd=1024, n_head=16, n_layer=16)
 
@@ -113,4 +180,4 @@ def capped():
 
 
 if __name__ == "__main__":
-    harness.main(steps, fits, capped)
+    harness.main(steps, fits, overhead, encoder, lora, capped)
