@@ -18,8 +18,10 @@ _SLACK_SHARE = 24
 class HeapTrimmer:
     def __init__(self) -> None:
         self._process, self._unchecked, self._largest = psutil.Process(), 0, 0
-        self._others: float = math.inf
-        """The least that the process has held besides the pool, since the heap was last trimmed."""
+        self._allowed: float = math.inf
+        """What the process has needed besides the pool. Only growth beyond that is trimmed."""
+        self._trimmed = 0.0
+        """How far our own trimming has taken the process below that, for the time being."""
 
     def is_due(self, moved: int) -> bool:
         """Count these bytes, and say whether enough have moved since the last look."""
@@ -32,13 +34,17 @@ class HeapTrimmer:
         """Trim it if it has outgrown what the pool leaves of its budget."""
         self._unchecked, room = 0, reserved + unreserved - held
         # Until tensors come back in the pool's own pages, the heap's free blocks are used again.
-        if room > held and self._others < math.inf and not has_evicted:
+        if room > held and self._allowed < math.inf and not has_evicted:
             return
         others = self._process.memory_info().rss - held
         # Two large tensors' worth lets an operator take the blocks that the last one freed.
         slack = max(reserved // _SLACK_SHARE, min(2 * self._largest, reserved // 2), _LEAST_SLACK)
         slack = min(slack, _MOST_SLACK)
-        if others > self._others + room + slack:
+        if others > self._allowed + room + slack:
             return_freed_memory()
-            self._others = others = self._process.memory_info().rss - held
-        self._others = min(self._others, others)
+            others = self._process.memory_info().rss - held
+            self._allowed = max(self._allowed, others)
+            self._trimmed = self._allowed - others
+        # To trim again while the heap grows back would not lower the peak, and costs page faults.
+        self._allowed = min(self._allowed, others + self._trimmed)
+        self._trimmed = max(min(self._trimmed, self._allowed - others), 0)
