@@ -44,6 +44,25 @@ def return_freed_memory() -> None:
         trim(0)
 
 
+class _MallocInfo(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
+    _fields_ = (
+        ("before", ctypes.c_size_t * 7),
+        ("in_use", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    )
+
+
+def heap_bytes_in_use() -> int:
+    """Return the bytes of glibc's heap that are allocated, or 0 without glibc. The largest blocks
+    are mapped apart from the heap."""
+    if not (info := _libc("mallinfo2")):
+        return 0
+    info.restype = _MallocInfo
+    return int(info().in_use)
+
+
 def return_freed_thread_memory(nbytes: int) -> None:
     """`return_freed_memory`, for a thread other than the main one that has just freed `nbytes`.
 

@@ -60,11 +60,14 @@ class Quota:
 
     def trim_heap(self, moved: int) -> None:
         if not self._tiers.streams and self._heap.is_due(moved):
+            stats = self._tiers.stats
             self._heap.trim_if_grown(
                 held=self._used + self._tiers.top.cached,
                 reserved=self.reservation.nbytes,
                 unreserved=unreserved(self._budget),
                 has_evicted=self.has_spilled,
+                holds_only_weights=stats._has_held("weights")
+                and not stats._has_held("activations"),
             )
 
     def out_of_memory(self, nbytes: int, remedy: str, entries: Iterable[Entry]) -> BudgetError:

@@ -60,6 +60,9 @@ class Stats:
             row[column] += nbytes
             row["peak_bytes"] = max(row["peak_bytes"], row["bytes"])
 
+    def _has_held(self, kind: str) -> bool:
+        return bool(self._kinds[kind]["peak_bytes"])
+
     def _end_step(self) -> None:
         pools.training.add(self)
         with self._lock:
