@@ -14,7 +14,7 @@ from making import ROOT, encoded, epoch_indices, forge, index_table, picture, wr
 import forebay as fb
 from forebay import transforms as T
 from forebay.errors import UsageError
-from forebay.loader.batching import Batching, Steps
+from forebay.loader.batching import Batching
 
 AUGMENT = [T.RandomResizedCrop(16), T.RandomHorizontalFlip(), T.ColorJitter(0.4)]
 
@@ -133,13 +133,16 @@ def test_blocks_are_read_whole_in_an_order_that_no_budget_changes(tiny_images, m
 @given(st.integers(1, 60), st.integers(1, 9), st.integers(1, 6), st.booleans(), st.booleans())
 def test_ranks_take_equal_steps_and_share_the_positions(size, batch_size, ranks, drop_last, pad):
     cuts = [
-        Steps(Batching(batch_size, rank, ranks, drop_last, pad), 0, size) for rank in range(ranks)
+        Batching(batch_size, rank, ranks, drop_last, pad).sampler(size) for rank in range(ranks)
     ]
     assert len({len(steps) for steps in cuts}) == 1
     own, positions = [steps.positions(0, steps.samples).tolist() for steps in cuts], []
     for step in range(len(cuts[0])):
-        counts = [steps.count(step) for steps in cuts]
-        assert max(counts) <= batch_size
+        counts = [steps.first_sample(step + 1) - steps.first_sample(step) for steps in cuts]
+        assert max(counts) <= cuts[0].largest <= batch_size
+        for steps in cuts:
+            samples = range(steps.first_sample(step), steps.first_sample(step + 1))
+            assert all(steps.locate(sample) == step for sample in samples)
         assert max(counts) - min(counts) <= (not pad)
         assert min(counts) or size < ranks or batch_size == 1
         positions += [

@@ -1,6 +1,7 @@
 """Cut an epoch's positions into steps, and each step among the ranks."""
 
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -10,15 +11,75 @@ from forebay._system.ranks import present_rank, unconfirmed_rank
 from forebay.errors import UsageError
 
 
+class BatchSampler(Protocol):
+    """The batches that one rank takes, from some position to the end of an epoch.
+
+    Batches may differ in size. Their number must be the same in every epoch and on every rank.
+    The rank's samples are numbered from 0 through all of its batches.
+    """
+
+    samples: int
+    """How many samples the rank gets."""
+    largest: int
+    """No batch of any epoch has more samples than this. Memory is planned for it."""
+
+    def __len__(self) -> int: ...
+
+    def first_sample(self, step: int) -> int:
+        """How many samples the rank gets before this step, which may be `len(self)`."""
+
+    def locate(self, sample: int) -> int:
+        """The step whose batch holds a sample."""
+
+    def positions(self, start: int, stop: int) -> Array:
+        """The positions in the epoch of a range of the rank's samples."""
+
+    def end(self, step: int) -> int:
+        """The first position that no rank has received after this step."""
+
+
+class Split(NamedTuple):
+    """The number of ranks and the batch size for which "rank_blocks" lays out an epoch."""
+
+    ranks: int
+    batch_size: int
+
+    def stretches(self, positions: Array, size: int) -> tuple[Array, Array, Array]:
+        """Move the positions so that each rank's form one stretch of an epoch of `size`.
+
+        Returns the start of each position's stretch, its offset there, and the stretch's length.
+        Each position of a short last step is a stretch, so that no rank's lie among another's.
+        """
+        each = size // (self.ranks * self.batch_size) * self.batch_size
+        step, in_step = np.divmod(positions, self.ranks * self.batch_size)
+        rank, row = np.divmod(in_step, self.batch_size)
+        is_full = positions < self.ranks * each
+        offsets = np.where(is_full, step * self.batch_size + row, 0)
+        return np.where(is_full, rank * each, positions), offsets, np.where(is_full, each, 1)
+
+
 @dataclass(frozen=True)
 class Batching:
-    """How an epoch is cut into batches."""
+    """The settings by which an epoch is cut into batches."""
 
     batch_size: int
     rank: int
     world_size: int
     drop_last: bool
     pad: bool
+
+    @property
+    def split(self) -> Split:
+        return Split(self.world_size, self.batch_size)
+
+    @property
+    def step_size(self) -> int:
+        """The samples in a full step, over all ranks."""
+        return self.batch_size * self.world_size
+
+    def sampler(self, size: int, epoch: int = 0, start: int = 0) -> BatchSampler:
+        """The batches of an epoch of `size` samples, from position `start` on."""
+        return FixedBatches(self, start, size)  # These are cut alike in every epoch.
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
@@ -43,16 +104,15 @@ def check_rank_is_meant() -> None:
         )
 
 
-class Steps:
-    """The steps that one rank takes from position `start` to the end of an epoch of `size`.
+class FixedBatches:
+    """A `BatchSampler` whose batches have one size, except at the end of the epoch.
 
-    The rank's samples are numbered from 0 through all of its steps. With padding, positions run
-    past `size`, and stand for those from the start of the epoch again.
+    With padding, positions run past `size`, and stand for those from the start of the epoch again.
     """
 
     def __init__(self, batching: Batching, start: int, size: int) -> None:
         self._batching, self._start, self._size = batching, start, size
-        self._global = batching.batch_size * batching.world_size
+        self._global, self.largest = batching.step_size, min(batching.batch_size, size)
         self._full, rest = divmod(size - start, self._global)
         uneven = [rest] if rest and not batching.drop_last else []
         if uneven and batching.pad:
@@ -77,34 +137,23 @@ class Steps:
     def __len__(self) -> int:
         return self._full + len(self._tail)
 
-    def count(self, step: int) -> int:
-        """How many samples this rank gets."""
-        return (
-            self._batching.batch_size
-            if step < self._full
-            else len(self._tail[step - self._full][0])
-        )
-
     def end(self, step: int) -> int:
-        """The first position that no rank has received after this step."""
         if step < self._full:
             return self._start + (step + 1) * self._global
         return min(self._tail[step - self._full][1], self._size)
 
     def first_sample(self, step: int) -> int:
         regular = min(step, self._full)
-        return regular * self._batching.batch_size + sum(map(self.count, range(regular, step)))
+        uneven = sum(len(positions) for positions, _ in self._tail[: step - regular])
+        return regular * self._batching.batch_size + uneven
 
-    def locate(self, sample: int) -> tuple[int, int]:
-        """The step of a sample, and its row in that step's batch."""
+    def locate(self, sample: int) -> int:
         step = min(sample // self._batching.batch_size, self._full)
-        row = sample - step * self._batching.batch_size
-        while row >= self.count(step):
-            step, row = step + 1, row - self.count(step)
-        return step, row
+        while step >= self._full and sample >= self.first_sample(step + 1):
+            step += 1
+        return step
 
     def positions(self, start: int, stop: int) -> Array:
-        """The positions of a range of the rank's samples."""
         batch_size, regular = self._batching.batch_size, self._full * self._batching.batch_size
         steps, rows = np.divmod(np.arange(start, min(stop, regular)), batch_size)
         own = self._start + steps * self._global + self._batching.rank * batch_size + rows
@@ -112,11 +161,14 @@ class Steps:
         return np.concatenate([own, tail])
 
 
+Steps = FixedBatches
+
+
 @dataclass(frozen=True)
 class StepGroups:
     """Runs of `size` steps, whose batches the pipeline makes as one and the loader cuts apart."""
 
-    steps: Steps
+    steps: BatchSampler
     size: int
 
     def __len__(self) -> int:
@@ -129,7 +181,12 @@ class StepGroups:
         steps = self[number]
         return self.steps.first_sample(steps.stop) - self.steps.first_sample(steps.start)
 
+    def ends(self, number: int) -> list[int]:
+        """The row of a group at which each of its steps ends."""
+        first = self.steps.first_sample(number * self.size)
+        return [self.steps.first_sample(step + 1) - first for step in self[number]]
+
     def locate(self, sample: int) -> tuple[int, int]:
         """The group of a sample, and its row there."""
-        number = self.steps.locate(sample)[0] // self.size
+        number = self.steps.locate(sample) // self.size
         return number, sample - self.steps.first_sample(number * self.size)

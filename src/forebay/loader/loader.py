@@ -158,8 +158,9 @@ class Loader:
     def __setstate__(self, state: dict[str, Any]) -> None:
         Loader.__init__(self, **state["_arguments"])
         self._loops.go_to(upcoming := state.pop("_upcoming"), state.pop("_received"))
-        if (split := state.pop("_split", None)) and upcoming[1]:
-            self._order.set_split(split, upcoming[0])
+        if upcoming[1]:
+            self._order.set_split(state["_split"], upcoming[0])
+        del state["_split"]
         vars(self).update(state)
 
     @property
@@ -196,7 +197,7 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, and how many of its positions the ranks have received, as plain JSON."""
-        split = list(self._order.split(self._received[0])) if self._order.splits else None
+        split = self._order.split(self._received[0]) if self._order.splits else None
         return make_state(self._sequence, *self._received, split)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -221,7 +222,7 @@ class Loader:
         self._prepare_for_loop()
         engine, group, loop = self._engine, group_rank(), self._loops.begin()
         schedule, is_exhausted = engine.schedule, False
-        steps, coming = schedule.steps(loop.position), self._steps_of(loop)
+        steps, coming = schedule.step_groups(loop.epoch, loop.position).steps, self._steps_of(loop)
         if self._setup.own is None and self._setup.calls.samples_in_turn and not loop.position:
             draw_as_dataloader_does()
         try:
@@ -259,7 +260,7 @@ class Loader:
             raise UsageError(
                 "An epoch would have no step: drop_last=True, and "
                 f"{count(self._order.size, 'sample')} "
-                f"do not fill a step of {self.batch_size * self._batching.world_size:,}.\n"
+                f"do not fill a step of {self._batching.step_size:,}.\n"
                 "Use a smaller batch, or drop_last=False."
             )
         told, self._told, ranks = self._told, None, self._batching.world_size
@@ -293,7 +294,7 @@ class Loader:
         engine = self._engine
         if not engine.is_set_up:
             self._setup.set_up(self._batching)
-        groups = StepGroups(engine.schedule.steps(loop.position), engine.schedule.steps_together)
+        groups = engine.schedule.step_groups(loop.epoch, loop.position)
         pipeline = None
         for number in range(len(groups)):
             # The caller is not running now, so a draw from a global generator is the loader's.
@@ -320,9 +321,7 @@ class Loader:
         value, indices = batch.value, batch.shown
         if step_groups.size == 1:
             return [(value, indices)]
-        ends = np.searchsorted(
-            batch.kept(), np.cumsum(list(map(step_groups.steps.count, step_groups[number])))
-        )
+        ends = np.searchsorted(batch.kept(), step_groups.ends(number))
         parts = itertools.starmap(slice, itertools.pairwise([0, *ends.tolist()]))
         return [
             (rows_of(value, part) if part.stop > part.start else None, indices[part])

@@ -12,6 +12,7 @@ from forebay._system.arrays import Array
 from forebay._system.options import choice, whole
 from forebay.data.dataset import Dataset
 from forebay.errors import UsageError
+from forebay.loader.batching import Split
 from forebay.loader.blocks import Blocks, block_sizes, disk_order, mixed
 from forebay.loader.parts import BILLION, Mixture, Piece, billionths, pieces_of
 from forebay.loader.weights import Weights, weight_bytes
@@ -58,7 +59,7 @@ class Order:
             raise UsageError(f"weights draw samples one by one, so they cannot go with {other}.")
         if self.splits and repeats > 1:
             raise UsageError('repeats go to different ranks, so use shuffle="blocks" with them.')
-        self._split, self._kept_split = (1, 1), dict[int, tuple[int, int]]()
+        self._split, self._kept_split = Split(1, 1), dict[int, Split]()
         self.is_weighted, self._to_weigh = weights is not None, (weights, samples, data)
         self._weights: Weights | None = None
         self.nbytes = 0 if self.rows is None else self.rows.nbytes
@@ -87,16 +88,15 @@ class Order:
         if self.is_weighted and not self._weights:
             self._weights = Weights(*self._to_weigh)
 
-    def split(self, epoch: int) -> tuple[int, int]:
-        """The ranks, and the batch size, for which "rank_blocks" lays an epoch out."""
+    def split(self, epoch: int) -> Split:
         return self._kept_split.get(epoch, self._split)
 
     def set_split(self, split: tuple[int, int], epoch: int | None = None) -> None:
-        """For one epoch that was begun so, or else for the others."""
+        """Set the split of one epoch that began with it, or else that of all other epochs."""
         if epoch is None:
-            self._split = split
+            self._split = Split(*split)
         else:
-            self._kept_split = {epoch: split}
+            self._kept_split = {epoch: Split(*split)}
 
     def settings(self) -> dict[str, Any]:
         """All that the sequence depends on, besides the data."""
@@ -107,7 +107,7 @@ class Order:
             "weights": self._weights and self._weights.digest,
             "epoch_size": self.size,
             "repeats": self.repeats,
-            **({"mix": self.mix} if self.mix else {}),  # A run's job has these too.
+            "mix": self.mix,
         }
 
     def keys(self, epoch: int, positions: Array) -> Array:
@@ -158,17 +158,11 @@ class Order:
         """Give each rank one stretch of the epoch, from a random start and round its end.
 
         Returns where the positions lie then, and as 2×N how far their stretch goes to each side.
-        Each position of a short last step is a stretch, so that no rank's lie among another's.
         """
-        ranks, batch = self.split(epoch)
-        each = self.size // (ranks * batch) * batch
-        step, in_step = np.divmod(positions, ranks * batch)
-        rank, row = np.divmod(in_step, batch)
-        is_whole, taken = positions < ranks * each, step * batch + row
+        starts, offsets, lengths = self.split(epoch).stretches(positions, self.size)
         turn = int(derive(self._root, _TURN, epoch)[0]) % self.size
-        moved = (np.where(is_whole, rank * each + taken, positions) + turn) % self.size
-        before = np.minimum(np.where(is_whole, taken, 0), moved)
-        after = np.minimum(np.where(is_whole, each - taken, 1), self.size - moved)
+        moved = (starts + offsets + turn) % self.size
+        before, after = np.minimum(offsets, moved), np.minimum(lengths - offsets, self.size - moved)
         return moved, np.array([-before, after])
 
     def in_same_windows(self, epoch: int, positions: Array, windows: int) -> Array:

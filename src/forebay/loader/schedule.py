@@ -18,7 +18,7 @@ from forebay._system.jit import kernel
 from forebay._system.reading import PAGE
 from forebay._system.sizes import KIB, MIB
 from forebay.data.stores.protocol import Extents
-from forebay.loader.batching import Batching, StepGroups, Steps
+from forebay.loader.batching import Batching, StepGroups
 from forebay.loader.order import Order
 from forebay.loader.producer import Producer, Records
 from forebay.media.images import BadMediaError
@@ -37,6 +37,8 @@ _REMOTE_PIECE_GAP = 64 * KIB
 
 @dataclass(frozen=True, eq=False)
 class SampleRun:
+    """Consecutive samples of one rank, whose indices are looked up together."""
+
     epoch: int
     step_groups: StepGroups
     first_batch: int
@@ -90,6 +92,8 @@ class ReadGroup:
 
 @dataclass(frozen=True)
 class Schedule:
+    """Plans the reads for a rank's coming samples."""
+
     order: Order
     batching: Batching
     producer: Producer
@@ -112,15 +116,16 @@ class Schedule:
         """How many samples are prepared together: whole chunks, and enough to repay the calls."""
         return self.chunk_samples * max(self.most_prepared // self.chunk_samples, 1)
 
-    def steps(self, position: int = 0) -> Steps:
-        return Steps(self.batching, position, self.order.size)
+    def step_groups(self, epoch: int, position: int) -> StepGroups:
+        sampler = self.batching.sampler(self.order.size, epoch, position)
+        return StepGroups(sampler, self.steps_together)
 
     def groups(self, epoch: int, position: int) -> Iterator[ReadGroup]:
         """Every group from this point on, through all later epochs."""
         first_batch = 0
         while True:
-            steps = self.steps(position)
-            for run in self._runs(epoch, steps, first_batch):
+            step_groups = self.step_groups(epoch, position)
+            for run in self._runs(epoch, step_groups, first_batch):
                 count = len(run.indices)
                 extents = self.producer.extents(run.indices, self.keys(run))
                 size = count if self.order.blocks else _CHUNKS_A_GROUP * self.chunk_samples
@@ -128,16 +133,16 @@ class Schedule:
                     size = max(size, _DRAWN_TOGETHER)
                 for start in range(0, count, size):
                     yield from self._fitted(run, extents, start, min(start + size, count))
-            if not (position or steps.samples):
+            if not (position or step_groups.steps.samples):
                 return  # This rank never gets a sample.
             epoch, position = epoch + 1, 0
-            first_batch += len(StepGroups(steps, self.steps_together))
+            first_batch += len(step_groups)
 
     def keys(self, run: SampleRun, part: slice = slice(None)) -> Array:
         return self.order.keys(run.epoch, run.positions[part] % self.order.size)
 
-    def _runs(self, epoch: int, steps: Steps, first_batch: int) -> Iterator[SampleRun]:
-        order, sample = self.order, 0
+    def _runs(self, epoch: int, step_groups: StepGroups, first_batch: int) -> Iterator[SampleRun]:
+        order, steps, sample = self.order, step_groups.steps, 0
         while sample < steps.samples:
             if order.blocks:
                 most = self.windows * order.blocks.window * order.repeats
@@ -147,15 +152,7 @@ class Schedule:
                 positions = steps.positions(sample, sample + self.prepared_samples)
             indices = order.indices(epoch, positions % order.size)
             rows = indices if order.rows is None else order.rows[indices]
-            yield SampleRun(
-                epoch,
-                StepGroups(steps, self.steps_together),
-                first_batch,
-                sample,
-                positions,
-                rows,
-                indices,
-            )
+            yield SampleRun(epoch, step_groups, first_batch, sample, positions, rows, indices)
             sample += len(positions)
 
     def _fitted(

@@ -227,7 +227,7 @@ class _Loaders:
             "epoch_size": job.epoch_size,
         }
         loader = self._loader(data, job.batch_size, True, **options)
-        shape, steps = loader._producer.shapes[0].shape, loader._engine.schedule.steps()
+        shape, steps = loader._producer.shapes[0].shape, loader._setup.steps()
         if objection := _objection(model, shape, min(job.batch_size, loader._order.size, 2)):
             raise UsageError(
                 f"The model {self.card['model']} cannot take these batches: {objection}.\n"
