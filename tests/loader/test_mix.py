@@ -112,7 +112,7 @@ def test_blocks_without_a_mix_give_each_sample_once_in_long_reads(parts):
 def test_a_state_has_its_mix(parts):
     data = concat(parts[:2])
     state = loader(data, mix=np.array([7, 3])).state_dict()
-    assert (state["version"], state["mix"]) == (3, [0.7, 0.3])
+    assert (state["version"], state["mix"]) == (4, [0.7, 0.3])
     loader(data, mix=(0.7, 0.3)).load_state_dict(state)
     for other in ([0.3, 0.7], None):
         with pytest.raises(DataError, match=r"mix was \[0.7, 0.3\]"):

@@ -70,13 +70,13 @@ def test_other_ranks_resume_from_any_batch(packed, options):
         assert samples(batch for step in steps for batch in step) == samples(batches[taken:])
 
 
-def test_only_a_state_with_repeats_has_the_new_version(packed):
+def test_a_state_is_written_in_the_current_version_with_its_repeats(packed):
     stored = json.loads((ROOT / "tests/fixtures/loader-state-v1.json").read_text())["state"]
     options = {"shuffle": True, "epoch_size": 12, "seed": 5, "repeats": 1}
     plain = make(ROOT / "tests/fixtures/images-v1.fb", **options)
     plain.load_state_dict(stored)
-    assert json.dumps(plain.state_dict()) == json.dumps(stored)
-    assert make(packed).state_dict()["version"] == 2
+    added = {"version": 4, "repeats": 1, "mix": None, "split": None}
+    assert plain.state_dict() == stored | added
     for was, now in ((1, 3), (3, 1), (2, 3)):
         with pytest.raises(DataError, match=f"repeats was {was} and is {now}"):
             make(packed, repeats=now).load_state_dict(make(packed, repeats=was).state_dict())

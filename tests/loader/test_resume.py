@@ -100,7 +100,7 @@ def test_a_state_from_other_data_or_another_order_is_refused(packed, tmp_path):
         make(packed, seed=1).load_state_dict(state)
     with pytest.raises(DataError, match="weights was None"):
         make(packed, weights=np.ones(103)).load_state_dict(state)
-    for change in ({"position": 104}, {"epoch": "1"}, {"version": 2}, {"format": None}):
+    for change in ({"position": 104}, {"epoch": "1"}, {"version": 5}, {"format": None}):
         with pytest.raises(DataError):
             make(packed).load_state_dict(state | change)
 

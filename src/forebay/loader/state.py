@@ -1,31 +1,25 @@
 """A loader's saved state: where it is, and what must be the same for that to mean anything."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forebay.errors import DataError
 
 FORMAT = "forebay-loader-state"
 VERSION = 4
-_ADDED = {2: ("repeats", 1), 3: ("mix", None), 4: ("split", None)}
-"""What each version adds, and its default. A state is written in the oldest that can hold it."""
+_DEFAULTS = {"repeats": 1, "mix": None}
+"""What a state of an earlier version means by leaving these out."""
 
 _LAST_EPOCH = 2**40
 
 
 def make_state(
-    sequence: dict[str, Any], epoch: int, position: int, split: list[int] | None
+    sequence: dict[str, Any], epoch: int, position: int, split: Sequence[int] | None
 ) -> dict[str, Any]:
     """`split` is the ranks and the batch size that the epoch is laid out for, if that matters."""
-    state = {"format": FORMAT, "version": VERSION, **sequence, "epoch": epoch, "position": position}
-    state["split"] = split
-    for name, default in reversed(_ADDED.values()):
-        if state.get(name, default) != default:
-            break
-        state.pop(name, None)
-        state["version"] -= 1
-    return copy.deepcopy(state)
+    place = {"epoch": epoch, "position": position, "split": split and list(split)}
+    return copy.deepcopy({"format": FORMAT, "version": VERSION, **sequence, **place})
 
 
 def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int, tuple[int, int] | None]:
@@ -33,7 +27,10 @@ def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int, tuple[in
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise DataError("This is not a loader's state. Pass what Loader.state_dict() returned.")
     version = state.get("version")
-    if version not in (1, *_ADDED) or state.get("order_version") != sequence["order_version"]:
+    if (
+        version not in range(1, VERSION + 1)
+        or state.get("order_version") != sequence["order_version"]
+    ):
         raise DataError(
             f"This loader state has format version {version!r} and order version "
             f"{state.get('order_version')!r}, which this forebay does not know.\nUpgrade forebay."
@@ -45,15 +42,11 @@ def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int, tuple[in
             f"{sequence['data']!r}).\nOpen the data that it was saved with, or call set_epoch "
             "to start an epoch afresh."
         )
-    state = (
-        {"mix": None}
-        | dict(added for since, added in _ADDED.items() if since > version)
-        | dict(state)
-    )
+    state = {**_DEFAULTS, **state}
     differences = [
         f"{name} was {state.get(name)!r} and is {value!r}"
-        for name, value in (dict(_ADDED.values()) | sequence).items()
-        if state.get(name) != value and name != "split"
+        for name, value in sequence.items()
+        if state.get(name) != value
     ]
     if differences:
         raise DataError(

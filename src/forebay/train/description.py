@@ -195,13 +195,7 @@ def _keep_wording(loader: Any, described: Any, stored: Any) -> None:
 def _describe_loader(loader: Any) -> dict[str, Any]:
     if isinstance(loader, Loader):
         facts = {"transform": loader._plan.settings, "drop_last": loader._batching.drop_last}
-        # Runs that were stored with no `repeats` have none in their job.
-        order = {
-            name: value
-            for name, value in loader._sequence.items()
-            if (name, value) != ("repeats", 1)
-        }
-        return {"batch_size": loader.batch_size, **order, **facts}
+        return {"batch_size": loader.batch_size, **loader._sequence, **facts}
     data = getattr(loader, "dataset", loader)
     samples = len(data) if hasattr(data, "__len__") else None
     return {"batch_size": getattr(loader, "batch_size", None), "samples": samples}

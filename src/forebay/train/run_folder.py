@@ -139,7 +139,9 @@ class RunFolder:
     def stored_job(self) -> dict[str, Any]:
         """The description of the job, if the run has been started before."""
         path = self.path / JOB_NAME
-        return read_versioned(path, _FORMAT) if path.exists() else {}
+        job = read_versioned(path, _FORMAT) if path.exists() else {}
+        # Earlier releases left `repeats` out of a loader's order when it was 1.
+        return {"repeats": 1} | job if "order_version" in job else job
 
     def _take_over(self, old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
         """Return the job to store in place of the old one."""

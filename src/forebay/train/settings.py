@@ -59,8 +59,8 @@ class Settings:
             raise UsageError(f"on_eval must be a function, not {self.on_eval!r:.60}.")
 
     def described(self) -> dict[str, object]:
-        """What decides the weights. Runs that were stored without the later ones lack them."""
+        """The settings that decide the weights. One that is turned off is `None`."""
         values = vars(self)
-        later = {name: values[name] for name in ("clip_grad_norm", "warmup_steps", "ema")}
-        first = {name: values[name] for name in ("epochs", "max_steps", "accumulate", "precision")}
-        return first | {name: float(value) for name, value in later.items() if value}
+        job = {name: values[name] for name in ("epochs", "max_steps", "accumulate", "precision")}
+        optional = "clip_grad_norm", "warmup_steps", "ema"
+        return job | {name: float(values[name] or 0) or None for name in optional}
