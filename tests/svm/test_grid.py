@@ -144,7 +144,7 @@ def test_a_narrow_heat_map_has_room_for_its_title(command):
     write(regresses=True)
     command("svm", "grid", "-s", "3", "-log2c", "0", "-log2g", "-12.5", "data")
     with Image.open("data.png") as picture:
-        assert np.asarray(picture.convert("L"))[:22, -2:].min() == 255
+        assert np.asarray(picture.convert("L"))[:, -3:].min() == 255
 
 
 def test_distances_between_wide_rows_are_computed_within_the_memory():

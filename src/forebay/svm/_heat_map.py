@@ -4,12 +4,13 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 from matplotlib.patches import Rectangle
 
 from forebay._system.arrays import Array
 from forebay.svm import _history
 
-_TITLE_INCHES = 4.5
+_TITLE_INCHES, _MARGIN_INCHES = 4.5, 0.1
 
 
 def plot(
@@ -18,7 +19,8 @@ def plot(
     """`powers` are the base-2 logarithms of the gammas, or none, and of the Cs."""
     rows, columns = scores.shape
     width = min(max(2 + 0.55 * columns, _TITLE_INCHES), 16)
-    figure = Figure(figsize=(width, min(1.3 + 0.4 * rows, 12)), layout="constrained")
+    layout = ConstrainedLayoutEngine(w_pad=_MARGIN_INCHES)
+    figure = Figure(figsize=(width, min(1.3 + 0.4 * rows, 12)), layout=layout)
     chart, is_error = figure.subplots(), title.endswith("error")
     # The colours are spent on the better scores, where the choice is made.
     ranked = np.sort((-scores if is_error else scores)[~np.isnan(scores)])
