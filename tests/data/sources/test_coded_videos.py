@@ -118,6 +118,14 @@ def decoded(file):
         return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
 
 
+def mean_colour(file, size):
+    """Convert by way of 4:4:4, because swscale makes even sizes of 4:2:0 over one level darker."""
+    with av.open(io.BytesIO(file)) as container:
+        frames = [frame.reformat(format="yuv444p") for frame in container.decode(video=0)]
+    pixels = np.stack([frame.to_ndarray(format="rgb24") for frame in frames])
+    return pixels[:, : size[0], : size[1]].mean(axis=(0, 1, 2))
+
+
 def pack(root, name, file, **options):
     return fb.pack(write_files(root / "source", {name: file}), root / "pack", **options)
 
@@ -170,13 +178,13 @@ def test_h264_keeps_the_colours_and_says_its_psnr(tmp_path, name, capsys, comman
     assert frames.shape == plain.shape
     assert psnr(frames, plain) > 30
     assert abs(said - psnr(frames, plain)) < 1
-    # swscale rounds down for even sizes of 4:2:0, and to the nearest for others.
-    assert np.abs((frames.astype(int) - plain).mean(axis=(0, 1, 2))).max() < 2
     for start, clip in enumerate(every_clip(data, 4, 3)):
         assert np.array_equal(clip, frames[start::3][:4])
     command("unpack", tmp_path / "pack", tmp_path / "out")
     (file,) = (tmp_path / "out").iterdir()
     assert np.array_equal(decoded(file.read_bytes())[:, : plain.shape[1], : plain.shape[2]], frames)
+    size = plain.shape[1:3]
+    assert np.abs(mean_colour(file.read_bytes(), size) - mean_colour(made(name), size)).max() < 1.5
 
 
 @pytest.mark.parametrize(
