@@ -228,6 +228,7 @@ def test_the_budget_changes_no_byte_of_the_pack(tmp_path, monkeypatch):
     assert read_files(tmp_path / "roomy") == read_files(tmp_path / "tight")
 
 
+@pytest.mark.long
 def test_a_csv_ten_times_the_budget_trains_within_it(tmp_path):
     body = "".join(",".join(map(str, [*row[1:], "x" * 380])) + "\n" for row in people(20_000)[1:])
     for name, copies in (("small", 1), ("large", 26)):
@@ -257,7 +258,7 @@ def test_a_csv_ten_times_the_budget_trains_within_it(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(ROOT / "benchmarks")}
     samples, grown = map(int, python(code, cwd=tmp_path, env=environment).split())
     assert samples == 520_000
-    assert grown < 1.1 * 20e6
+    assert grown < 20e6
 
 
 def test_a_target_that_float32_would_flatten_is_refused_and_a_lone_class_is_named(tmp_path):
