@@ -24,9 +24,8 @@ from forebay.loader.producer import FixedShape
 from forebay.media.annotations import FRACTIONS, are_fractions
 from forebay.media.program import Program
 from forebay.transforms._draws import Draws
-from forebay.transforms._mirroring import Mirrored, swap_sides
 from forebay.transforms._plan import Plan
-from forebay.transforms._sample import IMAGE_PLACES, InBatch, Sample, Unstacked
+from forebay.transforms._sample import IMAGE_PLACES, InBatch, Sample
 from forebay.transforms._step import Shape
 from forebay.transforms._unmarked import has_size
 
@@ -267,30 +266,14 @@ class Layout:
     def quick_sample(
         self, values: dict[Path, Any], pixels: dict[Path, list[Any]], points: dict[Path, Array]
     ) -> Any:
-        """What the plan would finish `views` to, if it has one view and little is left to do.
-
-        This takes a third of the time, all of which is spent with the GIL held.
-        """
-        plan = self.plan
-        if self.has_tail or plan.is_tuple or plan.mixing or plan.outputs != [0]:
-            return None
-        if any(getter != "default" for getter in self.heads[0].labels_getters):
+        """The sample from `Plan.finish_quickly`, or `None` if it needs `Plan.finish`."""
+        if not self.plan.is_quick:
             return None
         if self._unstacked is None:
             self._unstacked = self.views(values, pixels)[0].unstacked()
-        moved = {path: rows.reshape(values[path].shape) for path, rows in points.items()}
-        values = values | moved | {path: views[0] for path, views in pixels.items()}
-        for path, rows in moved.items():
-            if isinstance(rows, Mirrored):
-                values |= swap_sides(path, self._marked[path], rows, values)
-        ragged = {path: np.asarray(values[path]).view(Unstacked) for path in self._unstacked}
-        if self.heads[0].labels_getters:
-            boxes, *others = points.values()
-            kept = boxes[:, 0] == boxes[:, 0]  # Dropped boxes are NaN.
-            if others or any(len(each) != len(kept) for each in ragged.values()):
-                return None
-            ragged = {path: each[kept] for path, each in ragged.items()}
-        return self._tree(values | ragged)
+        values = values | {path: views[0] for path, views in pixels.items()}
+        finished = self.plan.finish_quickly(self._marked, values, points, self._unstacked)
+        return None if finished is None else self._tree(finished)
 
     def _tree(self, values: dict[Path, Any]) -> Any:
         given = [

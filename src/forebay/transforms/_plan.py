@@ -16,7 +16,7 @@ import numpy as np
 
 from forebay._keyed import derive, uniform
 from forebay._system.arrays import Array
-from forebay.data.spec import Field, Role, Spec
+from forebay.data.spec import Field, Path, Role, Spec
 from forebay.errors import UsageError
 from forebay.transforms._choices import choose
 from forebay.transforms._clips import Clip, StackFrames
@@ -25,6 +25,7 @@ from forebay.transforms._floats import Normalize, Scaling, ToDtype
 from forebay.transforms._forms import as_numpy, size_of, tuple_like
 from forebay.transforms._functions import Function
 from forebay.transforms._fused import Fused
+from forebay.transforms._mirroring import Mirrored, swap_sides
 from forebay.transforms._mixing import BatchStep
 from forebay.transforms._sample import InBatch, Reserve, Sample, Unstacked, at_path, replaced
 from forebay.transforms._step import Shape
@@ -120,6 +121,9 @@ class Plan:
             self.chains += map(Chain, _stacked(steps))
             has_axis = any(isinstance(entry.step, TenCrop | UniformClips) for entry in steps)
             self.outputs.append(slice(first, len(self.chains)) if has_axis else first)
+        self._is_one_run = self.outputs == [0] and not (views or self.mixing or self.chains[0].tail)
+        getters = self.chains[0].head.labels_getters
+        self.is_quick = self._is_one_run and all(getter == "default" for getter in getters)
         chained = (entry for chain in self.chains for entry in chain.entries)
         self._for_time = [each for each in chained if isinstance(each.step, Clip | StackFrames)]
         self._check_against(spec)
@@ -199,13 +203,7 @@ class Plan:
         """If the plan ends by making floats of uint8 RGB: the rest of it, and the means and
         deviations as 2×3."""
         head = self.chains[0].head
-        if (
-            self.outputs != [0]
-            or self.is_tuple
-            or self.mixing
-            or self.chains[0].tail
-            or not head.active
-        ):
+        if not (self._is_one_run and head.active):
             return None
         *before, last = head.active
         shape = Fused(before).result(Shape(3, None, False))
@@ -222,7 +220,7 @@ class Plan:
     ) -> Any:
         """Run all steps on a sample that is decoded whole. Raises `BadMediaError`.
 
-        With `keeps_wrappers` and no step, a sample with torchvision's marks stays as it is.
+        With `keeps_wrappers` and no step, a sample with a library's marks stays as it is.
         """
         sample = Sample.of(tree, needs_image=self.needs_image)
         sample.reserve = reserve
@@ -243,6 +241,32 @@ class Plan:
             views[at].result() if isinstance(at, int) else _stack(views[at]) for at in self.outputs
         ]
         return self.arrange(items, views)
+
+    def finish_quickly(
+        self,
+        fields: Mapping[Path, Field],
+        values: dict[Path, Any],
+        points: dict[Path, Array],
+        unstacked: Sequence[Path],
+    ) -> dict[Path, Any] | None:
+        """The values of the sample that `finish` would give, or `None` if only `finish` can tell.
+
+        Call it only if `is_quick`. It takes a third of the time, all of which holds the GIL.
+        `values` has the transformed pictures, and `points` the moved boxes and keypoints.
+        """
+        moved = {path: rows.reshape(values[path].shape) for path, rows in points.items()}
+        values = values | moved
+        for path, rows in moved.items():
+            if isinstance(rows, Mirrored):
+                values |= swap_sides(path, fields[path], rows, values)
+        ragged = {path: np.asarray(values[path]).view(Unstacked) for path in unstacked}
+        if self.chains[0].head.labels_getters:
+            boxes, *others = points.values()
+            kept = boxes[:, 0] == boxes[:, 0]  # Dropped boxes are NaN.
+            if others or any(len(each) != len(kept) for each in ragged.values()):
+                return None
+            ragged = {path: each[kept] for path, each in ragged.items()}
+        return values | ragged
 
     def mix(self, batch: Any, key: Array, classes: int) -> Any:
         """Run the steps for batches, with the key of the batch's first sample."""
