@@ -6,11 +6,12 @@ def test_names_signatures_and_flags_are_pinned():
     assert list(surface.pinned()) == (ROOT / "tests/fixtures/surface.txt").read_text().splitlines()
 
 
-def test_every_name_parameter_and_flag_of_the_first_release_is_still_there():
+def test_every_name_parameter_flag_and_default_of_the_first_release_is_still_there():
     def parts(lines):
         for line in lines:
-            name, _, parameters = line.partition(" = ")[0].partition("(")
-            yield name
+            head, _, default = line.partition(" = ")
+            name, _, parameters = head.partition("(")
+            yield name, default  # A flag's default follows " = ". A parameter's is in its text.
             # What comes before `*` may be given by its place, and so may only gain at its end.
             by_place, _, by_name = parameters.rstrip(")").partition("*, ")
             places = by_place.rstrip(", ").split(", ")
@@ -19,7 +20,9 @@ def test_every_name_parameter_and_flag_of_the_first_release_is_still_there():
 
     first = (ROOT / "tests/fixtures/surface-v1.txt").read_text().splitlines()
     in_the_changelog = {("fb.fit", "output='run'")}
-    assert set(parts(first)) - set(parts(surface.pinned())) == in_the_changelog
+    # These defaults hold for images and the plain perceptron. The network for tables has its own.
+    by_task = {("forebay train --batch-size", "128"), ("forebay train --schedule", "cosine")}
+    assert set(parts(first)) - set(parts(surface.pinned())) == in_the_changelog | by_task
 
 
 def test_importing_the_package_or_the_command_loads_nothing_heavy():
