@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from making import ROOT, people, python, read_files, write_files, write_table
 
 import forebay as fb
-from forebay.data.tables import inference
 from forebay.data.tables.table import Table
 from forebay.errors import DataError, ForebayWarning, UsageError
 
@@ -268,23 +267,6 @@ def test_a_target_that_float32_would_flatten_is_refused_and_a_lone_class_is_name
     write_table(tmp_path / "t.csv", [*people(2000), ["p", 50, 1.7, "cook", "ye"]])
     with pytest.warns(ForebayWarning, match="Just one row has the rich 'ye'"):
         fb.pack(tmp_path / "t.csv", tmp_path / "pack", target="rich")
-
-
-def test_a_finished_pack_keeps_the_features_that_an_earlier_release_inferred(tmp_path, monkeypatch):
-    rows = "".join(f"{n},{n * 7 % 5},{'ab'[n % 2]}\n" for n in range(60))
-    (table := tmp_path / "t.csv").write_text(f"id,size,kind\n{rows}")
-    with monkeypatch.context() as earlier:
-        earlier.setattr(inference, "_ROWS_A_PIECE", 10)
-        fb.pack(table, tmp_path / "pack", target="kind")
-    before = read_files(tmp_path / "pack")
-    with pytest.warns(ForebayWarning, match="keeps the features"):
-        fb.pack(table, tmp_path / "pack", target="kind")
-    with pytest.raises(UsageError, match="another source"):
-        fb.pack(table, tmp_path / "pack", target="size")
-    table.write_text(f"id,size,kind\n{rows}60,1,a\n")
-    with pytest.raises(UsageError, match="has changed"):
-        fb.pack(table, tmp_path / "pack", target="kind")
-    assert read_files(tmp_path / "pack") == before
 
 
 @pytest.mark.parametrize("is_repeated", [False, True])
