@@ -14,10 +14,11 @@ from forebay._system.terminal import count, some
 from forebay._system.text import read_whole
 from forebay.data.sources.label_file import KEY_HEADINGS, MOST_LIST_BYTES
 from forebay.data.sources.labels import key_finder, keys_like
+from forebay.data.tables.rows import SEPARATORS, split_rows
 from forebay.errors import DataError, UsageError
 
 # What may follow a key on its line: a label, after any of the usual separators.
-_AFTER_KEY = re.compile(r'"?\s*[\s,;|]')
+_AFTER_KEY = re.compile(r"\s*[\s,;|]")
 _CELL = re.compile(r'[^\s,;|"]+')
 _COMMENT = re.compile(r"\s#.*")
 _EXTENSION = re.compile(r"\.[A-Za-z]\w{1,4}$")
@@ -56,7 +57,7 @@ def _finder(names: Iterable[str], keys: Iterable[str], place: Callable[[int], st
 def choose(which: Any, size: int, keys: Iterable[str], place: Callable[[int], str]) -> Array:
     if isinstance(which, str | os.PathLike):
         text = read_whole(path := local_path(which, "subset"), MOST_LIST_BYTES)
-        lines = [line.strip().lstrip('"') for line in text.split("\n")]
+        lines = [_unquoted(line.strip()) for line in text.split("\n")]
         return _from_lines(path, lines, _finder(_names_in(lines), keys, place))
     try:
         items = np.asarray(which if hasattr(which, "__array__") else list(which))
@@ -81,12 +82,18 @@ def choose(which: Any, size: int, keys: Iterable[str], place: Callable[[int], st
     return items.astype(np.int64) % size
 
 
+def _unquoted(line: str) -> str:
+    """A line whose key is in quotation marks, as its cells with tabs between them."""
+    if not line.startswith('"'):
+        return line
+    rows = (cells for separator in SEPARATORS + " " for _, cells in split_rows(line, separator))
+    # Under any other separator than the line's own, the first cell runs on past the key.
+    return "\t".join(min(rows, key=lambda cells: len(cells[0]), default=[]))
+
+
 def _ends(line: str) -> list[int]:
     """Where the key on a line may end, from the last place to the first."""
-    return [
-        len(line.rstrip('"')),
-        *reversed([match.start() for match in _AFTER_KEY.finditer(line)]),
-    ]
+    return [len(line), *reversed([match.start() for match in _AFTER_KEY.finditer(line)])]
 
 
 def _names_in(lines: list[str]) -> Iterator[str]:
@@ -101,7 +108,7 @@ def _split(line: str, find: Find) -> tuple[int | None, str, str]:
         key, rest = line[:end], line[end:]
         goes_on = _COPY.match(rest) or (_REST_OF_NAME.match(rest) and not _EXTENSION.search(key))
         if key and not goes_on and (sample := find(key)) is not None:
-            return sample, key, rest.strip('"')
+            return sample, key, rest
     return None, key, rest
 
 
@@ -131,7 +138,9 @@ def _from_lines(path: Path, lines: list[str], find: Find) -> Array:
         if rest.startswith(" ") and not _EXTENSION.search(key) and rest.lstrip()[0] not in "#,;|":
             doubt = doubt or f"line {number}: no sample is called {line!r:.80}, but one is {key!r}"
         found.append(sample)
-    if missing or not found:
+    if not missing and not found:
+        raise DataError(f"{path} lists no samples.\nWrite one key on each line.")
+    if missing:
         raise DataError(
             f"{path} has {count(len(missing), 'line')} that name no sample of the data, and "
             f"{len(found):,} that do: {some(missing)}.\n"

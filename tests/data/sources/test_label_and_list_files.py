@@ -50,7 +50,8 @@ def test_a_class_that_is_spelled_two_ways_is_refused(other, pack):
 def test_classes_keep_their_signs_and_spaces(pack):
     classes = ["A", "A+", "A'", "A-", "sea\xa0lion"]
     text = "".join(f"{n}.jpg,{name}\n" for n, name in enumerate(classes))
-    assert pack([f"{n}.jpg" for n in range(5)], text).classes == sorted(classes)
+    with pytest.warns(ForebayWarning, match="line 3: 'A' and \"A'\" are taken as two classes"):
+        assert pack([f"{n}.jpg" for n in range(5)], text).classes == sorted(classes)
 
 
 def test_a_mark_for_an_empty_cell_brings_a_warning(pack):
@@ -118,3 +119,22 @@ def test_what_follows_a_key_is_passed_over(text, listed):
 def test_a_line_is_not_taken_for_the_sample_that_it_starts_like(line, listed):
     with pytest.raises(DataError, match="line 1"):
         listed(["b.jpg", "image.jpg", "img.jpg"], line)
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t", "|", " "])
+def test_label_files_and_list_files_read_quoted_keys_alike(separator, pack, tmp_path):
+    names = ['5" nail, bent.jpg', "b.jpg"]
+    data = pack(names, f'"5"" nail, bent.jpg"{separator}nail\r\n"b.jpg"{separator}"a bolt"\r\n')
+    assert [data.classes[label] for label in data.labels] == ["nail", "a bolt"]
+    subset = data.subset(tmp_path / "labels.csv")
+    assert [subset.key(at) for at in range(len(subset))] == names
+
+
+@pytest.mark.parametrize("ending", ["avi", "mpg", "m4v", "WMV"])
+def test_a_list_may_give_a_key_any_videos_ending(ending, listed):
+    assert listed(["a.jpg", "b.jpg"], f"b.{ending} 3") == ["b.jpg"]
+
+
+def test_an_empty_list_is_called_so(listed):
+    with pytest.raises(DataError, match="lists no samples"):
+        listed(["a.jpg"], "# none yet\n")

@@ -1,18 +1,14 @@
 """Resolve a path or URL that may lead into a zip or a tar, such as data.zip/train."""
 
-import re
 from collections.abc import Collection
 from typing import Any
 
 from forebay._system.remote import Location, Url, locate
 from forebay.data.sources.archive_paths import InArchive
-from forebay.data.sources.kinds import SUFFIXES, TAR
-from forebay.data.sources.listing import suffix_of
 from forebay.data.sources.tars import Tar
 from forebay.data.sources.tree import entries
 from forebay.data.sources.zips import Zip
-
-_TAR = re.compile(r"\.(tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst)$", re.IGNORECASE)
+from forebay.data.suffixes import MEDIA_SUFFIXES, READABLE_TAR, TAR, suffix_of
 
 
 def locate_in(place: Any, storage: Any = None, scratch: Location | None = None) -> Location:
@@ -46,7 +42,9 @@ def _is_host(path: Location) -> bool:
 
 def as_folder(path: Location, scratch: Location | None) -> Location:
     """The top of an archive, or else the path as it is."""
-    kind = Zip if suffix_of(path.name) == "zip" else Tar if _TAR.search(path.name) else None
+    kind = (
+        Zip if suffix_of(path.name) == "zip" else Tar if READABLE_TAR.fullmatch(path.name) else None
+    )
     return InArchive(kind(path, scratch)) if kind and path.is_file() else path
 
 
@@ -70,4 +68,4 @@ def unwrapped(path: Location, classes: Collection[str] = ()) -> Location:
 
 
 def _is_sample(name: str) -> bool:
-    return bool(TAR.fullmatch(name)) or any(suffix_of(name) in kind for kind in SUFFIXES.values())
+    return bool(TAR.fullmatch(name)) or suffix_of(name) in MEDIA_SUFFIXES

@@ -1,23 +1,11 @@
 """Tell what a folder is a folder of, from the endings of its files."""
 
 import itertools
-import re
 from collections import Counter
 
 from forebay._system.remote import Location
-from forebay.data.sources.listing import suffix_of
 from forebay.data.sources.tree import walk
-
-# In order of precedence, for where flow lies beside pictures of it or videos beside thumbnails.
-SUFFIXES = {
-    "flo": frozenset({"flo"}),
-    "npy": frozenset({"npy"}),
-    "video": frozenset(
-        {"avi", "flv", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "ogv", "webm", "wmv"}
-    ),
-    "images": frozenset({"bmp", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"}),
-}
-TAR = re.compile(r".*\.(tar|tgz|tbz2?|txz|tzst|tar\.\w+)", re.IGNORECASE)
+from forebay.data.suffixes import SUFFIXES, TAR, suffix_of
 
 _FILES_LOOKED_AT = 20_000
 

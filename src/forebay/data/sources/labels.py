@@ -4,7 +4,6 @@ import array
 import numbers
 import os
 import posixpath
-import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,8 +14,10 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay._system.local_paths import local_path
 from forebay._system.terminal import count, some, warn
+from forebay.data.class_names import parse_label
 from forebay.data.format.strings import Strings
-from forebay.data.sources.label_file import parse_label, read_label_file
+from forebay.data.sources.label_file import read_label_file
+from forebay.data.suffixes import without_video_suffix
 from forebay.errors import DataError, UsageError
 
 Label: TypeAlias = int | str
@@ -26,7 +27,6 @@ UNLABELLED = -1
 MOST_CLASSES = 2_000_000
 
 _MOST_UNNAMED = 100_000
-_VIDEO_SUFFIX = re.compile(r"\.(avi|mkv|mov|mp4|webm)$")
 
 
 def check_classes(classes: Sequence[str] | None) -> list[str] | None:
@@ -62,7 +62,7 @@ def key_finder(keys: Iterable[str]) -> Callable[[str], int | None]:
         if (name := _normal(name)) in exact:
             return exact[name]
         # A list of video files also names the folders of their frames.
-        found = loose.get(name := folded(name)) or loose.get(_VIDEO_SUFFIX.sub("", name), [])
+        found = loose.get(name := folded(name)) or loose.get(without_video_suffix(name), [])
         return found[0] if len(found) == 1 else None
 
     return find
@@ -71,7 +71,7 @@ def key_finder(keys: Iterable[str]) -> Callable[[str], int | None]:
 def keys_like(names: Iterable[str], keys: Iterable[str]) -> dict[int, str]:
     """The keys that `key_finder` could find for these names, by their samples."""
     wanted = {folded(_normal(name)) for name in names}
-    wanted |= {_VIDEO_SUFFIX.sub("", name) for name in wanted}
+    wanted |= {without_video_suffix(name) for name in wanted}
     return {
         sample: key
         for sample, key in enumerate(keys)

@@ -1,6 +1,5 @@
 """What the packer needs of a source."""
 
-import os
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
 
@@ -10,7 +9,9 @@ from forebay._system.arrays import Array
 from forebay._system.remote import Location, open_file
 from forebay.data.format.record import MOST_FILE_BYTES, Record, check_size
 from forebay.data.format.strings import Strings
+from forebay.data.sources.tree import is_clutter as is_clutter
 from forebay.data.spec import Spec
+from forebay.data.suffixes import suffix_of as suffix_of
 from forebay.media.images import BadMediaError
 
 
@@ -79,22 +80,3 @@ def read_source(path: Location, offset: int = 0, size: int | None = None) -> mem
     except OSError as error:
         raise BadMediaError(f"cannot be read: {error.strerror}") from None
     return data.data
-
-
-def is_clutter(name: str) -> bool:
-    """Whether a file or folder is one that an operating system or a tool leaves behind."""
-    return name.startswith(".") or name.lower() in _CLUTTER
-
-
-def has_clutter(path: str) -> bool:
-    """Whether a member of an archive is clutter, or lies in a folder that is."""
-    return any(is_clutter(part) for part in path.split("/") if part != "..")
-
-
-def suffix_of(name: str) -> str:
-    return os.path.splitext(name)[1][1:].lower()
-
-
-_CLUTTER = frozenset(
-    {"__macosx", "@eadir", "__pycache__", "lost+found", "$recycle.bin", "thumbs.db", "desktop.ini"}
-)

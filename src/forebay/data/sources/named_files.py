@@ -17,15 +17,15 @@ from forebay._system.arrays import Array
 from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url
 from forebay._system.terminal import some
 from forebay.data.format.strings import Strings
-from forebay.data.sources.kinds import SUFFIXES
 from forebay.data.sources.labels import folded
-from forebay.data.sources.listing import is_clutter, suffix_of
+from forebay.data.sources.tree import is_clutter
+from forebay.data.suffixes import IMAGE_SUFFIXES, RARE_IMAGE_SUFFIXES, suffix_of
 from forebay.errors import DataError
 
 MISSING = -1
 """The size of a file that is not there."""
 
-_PICTURES = SUFFIXES["images"] | {"gif", "jfif", "jp2", "jpe"}
+_PICTURES = IMAGE_SUFFIXES | RARE_IMAGE_SUFFIXES
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|[A-Za-z][\w+.-]+://|~/")
 
 

@@ -2,21 +2,18 @@
 
 import contextlib
 import os
-import re
 from typing import TYPE_CHECKING, Any
 
 from forebay._credentials import redacted
 from forebay._system.remote import Location
 from forebay.data.sources.archives import locate_file, locate_in, unwrapped
-from forebay.data.sources.kinds import TAR
 from forebay.data.sources.listing import Source
 from forebay.data.sources.options import VIDEO_OPTIONS, Options
+from forebay.data.suffixes import PARQUET, TAR, TEXT_TABLE
 from forebay.errors import DataError, UsageError
 
 if TYPE_CHECKING:
     from forebay.data.tables.table import Table
-
-_TEXT = re.compile(r"\.(csv|tsv|txt)(\.(gz|bz2|xz|zst|zip))?$", re.IGNORECASE)
 
 
 def from_path_table(source: Any, options: Options, storage: Any) -> Source | None:
@@ -24,7 +21,7 @@ def from_path_table(source: Any, options: Options, storage: Any) -> Source | Non
     if root is None and not options.fields:
         return None
     if is_file := isinstance(source, str | os.PathLike):
-        if root is None and not _TEXT.search(redacted(os.fspath(source))):
+        if root is None and not TEXT_TABLE.fullmatch(redacted(os.fspath(source))):
             return None
         if not _is_table(source := locate_file(source, storage, options.scratch)):
             return None
@@ -45,7 +42,9 @@ def from_path_table(source: Any, options: Options, storage: Any) -> Source | Non
 
 def _is_table(path: Location) -> bool:
     if path.is_dir():
-        return any(_TEXT.search(e.name) or e.name.endswith(".parquet") for e in path.iterdir())
+        return any(
+            TEXT_TABLE.fullmatch(e.name) or PARQUET.fullmatch(e.name) for e in path.iterdir()
+        )
     return not TAR.fullmatch(path.name)
 
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from forebay._system.arrays import Array
 from forebay._system.terminal import count, warn
-from forebay.data.sources.label_file import Spellings, parse_label
+from forebay.data.class_names import Spellings, parse_label
 from forebay.data.sources.labels import MOST_CLASSES, UNLABELLED, Label, number
 from forebay.data.sources.path_columns import Column
 from forebay.data.tables.cells import has_codes
@@ -70,7 +70,7 @@ def as_target(column: Column, classes: list[str] | None) -> tuple[Array, list[st
             "is in a column that mixes names and numbers.\nMend it. If each is the name of a "
             "class, list them all in classes=.",
         )
-        spellings = Spellings("list them all in classes=", "NFKC")
+        spellings = Spellings("list them all in classes=")
         firsts = np.unique(codes, return_index=True)[1].tolist()
         places = (column.places[row] for row in firsts)
         labels = list(map(spellings.label, distinct, places))

@@ -11,8 +11,8 @@ from forebay.data.format.manifest import INDEX_NAME
 from forebay.data.sources.archive_paths import InArchive
 from forebay.data.sources.archives import as_folder, locate_file, unwrapped
 from forebay.data.sources.image_folder import ImageFolder
-from forebay.data.sources.kinds import TAR, commonest, kinds_in
-from forebay.data.sources.listing import Source, suffix_of
+from forebay.data.sources.kinds import commonest, kinds_in
+from forebay.data.sources.listing import Source
 from forebay.data.sources.options import Options
 from forebay.data.sources.patterns import files_named, listed
 from forebay.data.sources.spool import Spool
@@ -21,6 +21,7 @@ from forebay.data.sources.tree import entries, walk
 from forebay.data.sources.video_folder import VideoFolder
 from forebay.data.sources.webdataset import WebDataset
 from forebay.data.sources.webdataset_fields import WebDatasetFields
+from forebay.data.suffixes import TAR, suffix_of
 from forebay.errors import DataError, UsageError
 
 

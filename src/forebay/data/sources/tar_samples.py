@@ -17,12 +17,12 @@ import xxhash
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
 from forebay._system.terminal import some
+from forebay.data.class_names import is_one_line, parse_label
 from forebay.data.format.record import CROP_SUFFIX
 from forebay.data.format.strings import Strings, StringsBuilder
 from forebay.data.sources import labels, tars
-from forebay.data.sources.image_folder import IMAGE_SUFFIXES
-from forebay.data.sources.label_file import is_one_line, parse_label
-from forebay.data.sources.listing import has_clutter
+from forebay.data.sources.tree import has_clutter
+from forebay.data.suffixes import IMAGE_SUFFIXES
 from forebay.errors import DataError
 
 _LONGEST_LABEL = 1024

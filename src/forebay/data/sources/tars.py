@@ -24,8 +24,8 @@ from forebay._system.sizes import MIB, format_size
 from forebay._system.terminal import Progress, warn
 from forebay.data.sources import archive_paths
 from forebay.data.sources.archive_paths import Archive, InArchive, Members
-from forebay.data.sources.listing import has_clutter
 from forebay.data.sources.spool import Spool
+from forebay.data.sources.tree import has_clutter
 from forebay.errors import DataError, ForebayError, UsageError
 
 _PIECE_BYTES = MIB

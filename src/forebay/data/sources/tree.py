@@ -5,10 +5,23 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from forebay._system.remote import Location, Url
-from forebay.data.sources.listing import is_clutter
 from forebay.errors import DataError
 
 Entry: TypeAlias = os.DirEntry[str] | Url
+
+_CLUTTER = frozenset(
+    {"__macosx", "@eadir", "__pycache__", "lost+found", "$recycle.bin", "thumbs.db", "desktop.ini"}
+)
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a file or folder is one that an operating system or a tool leaves behind."""
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+def has_clutter(path: str) -> bool:
+    """Whether a member of an archive is clutter, or lies in a folder that is."""
+    return any(is_clutter(part) for part in path.split("/") if part != "..")
 
 
 def entries(folder: Location) -> list[Entry]:

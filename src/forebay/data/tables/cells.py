@@ -19,8 +19,6 @@ _PLAIN = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _SIGNS = "[$€£¥₹%]"
 _SPACES = "[ \u00a0\u202f'\u2019]"
 _AMBIGUOUS = r"[^\w.,]*\d{1,3}[.,]\d{3}[^\w.,]*"
-_NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # Full-width ASCII.
-_QUOTED = re.compile(r"[\"'`](.+)[\"'`]")
 _WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")
 
 
@@ -150,22 +148,3 @@ def plain_number(name: str) -> str:
         number = Decimal(text)
         return str(int(number)) if number == int(number) else name
     return name
-
-
-def likeness(name: str, *, marks: bool = False) -> str:
-    """What two classes share if they differ only as slips of typing do. C and C++ share nothing.
-
-    With `marks`, an ending that may have a meaning is kept, as in R' and e4!.
-    """
-    text = "".join(c for c in name.translate(_NARROW) if unicodedata.category(c) != "Cf")
-    text = re.sub(r"(?<=[^\W\d])[-_](?=[^\W\d])", " ", text).rstrip(".,; ")
-    if not marks:
-        text = text.rstrip(".,;:! ").strip("\"'` ")
-    elif quoted := _QUOTED.fullmatch(text):
-        text = quoted[1].strip()
-    return loosely(text if any(map(str.isalnum, text)) else name)
-
-
-def loosely(name: str) -> str:
-    """A name without its letter case. A single letter keeps it, as in a table of letters."""
-    return name if len(name) == 1 else " ".join(name.casefold().split())

@@ -19,8 +19,9 @@ from forebay.data.tables import cells
 from forebay.data.tables.bad_rows import OR_SKIP, Skipped
 from forebay.data.tables.chunk import Chunk
 from forebay.data.tables.files import Part
-from forebay.data.tables.heading import Heading, by_name, column_key, read_heading, split_rows
+from forebay.data.tables.heading import Heading, by_name, column_key, read_heading
 from forebay.data.tables.records import MOST_RECORD_BYTES, Block, blocks
+from forebay.data.tables.rows import split_rows
 from forebay.errors import DataError
 
 MOST_COLUMNS = 100_000

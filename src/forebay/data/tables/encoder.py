@@ -9,6 +9,7 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.terminal import count, some, warn
+from forebay.data.class_names import without_case
 from forebay.data.tables import cells, dates, words
 from forebay.data.tables.bad_rows import BadRowsError, refuse
 from forebay.data.tables.chunk import Chunk
@@ -97,7 +98,7 @@ class Encoder:
             f.column for f in spec.features.inputs if f.type in ("one-hot", "embedding")
         }:
             entries = list(enumerate(map(cells.name_of, spec.metadata[column]["entries"])))
-            self._slots[column] = {cells.loosely(name): at for at, name in entries}
+            self._slots[column] = {without_case(name): at for at, name in entries}
             self._slots[column] |= {name: at for at, name in entries}
         self._unknown: Counter[str] = Counter()
         self._orders = {name: facts.get("order") for name, facts in spec.metadata.items()}
@@ -199,7 +200,7 @@ class Encoder:
         slots = self._slots[feature.column]
         last = len(self._spec.metadata[feature.column]["entries"])
         names, places = cells.as_names(chunk.columns[feature.column])
-        found = np.array([slots.get(name, slots.get(cells.loosely(name), last)) for name in names])
+        found = np.array([slots.get(name, slots.get(without_case(name), last)) for name in names])
         unknown = (found == last) & np.array(list(map(bool, names)))
         if feature.type == "one-hot":  # Of many categories, new rows may well have only new ones.
             self._unknown[feature.column] += int(unknown[places].sum())

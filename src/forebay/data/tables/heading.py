@@ -1,11 +1,9 @@
 """What a text table's first lines show: its separator, a title, a header, its decimal marks."""
 
-import csv
-import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,13 +11,10 @@ import pyarrow as pa
 
 from forebay._system.terminal import count, some
 from forebay.data.tables.cells import as_numbers, decimal_mark, name_of
+from forebay.data.tables.rows import SEPARATORS, Row, split_rows
 from forebay.errors import DataError
 
-# Of two that both fit, the earlier is the less likely to stand inside a cell.
-_SEPARATORS = "\t;|,"
 _ROWS, _MOST_TITLE_ROWS = 300, 30
-
-Row = tuple[int, list[str]]
 
 
 @dataclass(frozen=True)
@@ -116,22 +111,10 @@ def _check_row_names(text: str, name: str, header: Row, body: list[Row], width: 
         )
 
 
-def split_rows(text: str, separator: str) -> Iterator[Row]:
-    """The rows that are not empty, each with its line."""
-    # The limit is one for the whole process, so it is only ever raised.
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-    line = 1
-    for cells in reader:
-        if any(cells := [cell.strip() for cell in cells]):
-            yield line, cells
-        line = reader.line_num + 1
-
-
 def _split(text: str, name: str) -> tuple[str, int, list[Row]]:
     """The separator under which most rows have the same number of cells."""
     readings = []
-    for separator in _SEPARATORS:
+    for separator in SEPARATORS:
         rows = list(itertools.islice(split_rows(text, separator), _ROWS))
         widths = Counter(len(cells) for _, cells in reversed(rows))
         for width, agreeing in widths.most_common(1):

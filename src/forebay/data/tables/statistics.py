@@ -11,6 +11,7 @@ import numpy as np
 from forebay._keyed import derive
 from forebay._system.arrays import Array
 from forebay._system.terminal import some, warn
+from forebay.data.class_names import Spellings, class_key, without_case
 from forebay.data.tables import cells, dates
 from forebay.data.tables.chunk import Chunk
 from forebay.data.tables.encoder import checked_numbers, read_days, read_labels
@@ -49,7 +50,7 @@ class NameStatistics:
         """The ways in which each value is spelled. The commonest come first, in both."""
         counts, groups = self.counts, dict[str, list[str]]()
         for entry in sorted(filter(None, counts), key=lambda entry: (-counts[entry], entry)):
-            groups.setdefault(cells.loosely(entry), []).append(entry)
+            groups.setdefault(without_case(entry), []).append(entry)
         return list(groups.values())
 
     def _classes(self, name: str) -> list[list[str]]:
@@ -63,22 +64,16 @@ class NameStatistics:
 
     def _check_slips(self, name: str, classes: dict[str, str]) -> None:
         """A class that the label map gives as itself is meant as it is spelled."""
-        alike: dict[str, str] = {}
-        near: dict[str, str] = {}
-        doubt = ""
+        spellings = Spellings()
         for plain, other in classes.items():
             if self._label_map.get(other) == other:
                 continue
-            if (usual := alike.setdefault(cells.likeness(plain, marks=True), other)) != other:
+            if (first := spellings.add(plain, f"The target {name}")) != plain:
                 raise DataError(
-                    f"The target {name} has both {usual!r} and {other!r}.\n"
-                    "Spell each class one way, or join them with a label map. If they are two "
-                    f"classes, map {other!r} to itself."
+                    f"The target {name} has both {classes[first]!r} and {other!r}.\n"
+                    "Spell each class one way, or join them with a label map. To keep both, pass "
+                    f"--label-map {f'{other}={other}'!r} (label_map= in Python)."
                 )
-            if (usual := near.setdefault(cells.likeness(plain), other)) != other:
-                doubt = doubt or f"The target {name} has both {usual!r} and {other!r}"
-        if doubt:
-            warn(f"{doubt}, which are taken as two classes. If they are one, use a label map.")
 
     def metadata(self, name: str, is_target: bool, is_embedded: bool) -> dict[str, Any]:
         groups = self._spellings()
@@ -133,7 +128,7 @@ class NameStatistics:
             return [Feature("embedding", name)] * repeats + self._tokens(name)
         seen: dict[str, str] = {}
         for other, *_ in self._spellings()[:MOST_ONE_HOT]:
-            if (usual := seen.setdefault(cells.likeness(other), other)) != other:
+            if (usual := seen.setdefault(class_key(other), other)) != other:
                 warn(f"{name} has both {usual!r} and {other!r}. If they are one, spell it one way.")
                 break
         return [Feature("one-hot", name)]

@@ -1,0 +1,45 @@
+"""The endings that name kinds of file. Letter case never matters."""
+
+import os
+import re
+
+IMAGE_SUFFIXES = frozenset({"bmp", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp"})
+# Pillow decodes these too, but a listing of a folder leaves them out, as torchvision's does.
+RARE_IMAGE_SUFFIXES = frozenset({"gif", "jfif", "jp2", "jpe"})
+UNLISTED_IMAGE_SUFFIXES = RARE_IMAGE_SUFFIXES | {"avif", "heic", "heif", "jxl", "pbm"}
+
+# In order of precedence, for where flow lies beside pictures of it or videos beside thumbnails.
+SUFFIXES = {
+    "flo": frozenset({"flo"}),
+    "npy": frozenset({"npy"}),
+    "video": frozenset(
+        {"avi", "flv", "m4v", "mkv", "mov", "mp4", "mpeg", "mpg", "ogv", "webm", "wmv"}
+    ),
+    "images": IMAGE_SUFFIXES,
+}
+MEDIA_SUFFIXES = frozenset[str]().union(*SUFFIXES.values())
+
+_COMPRESSED = r"(\.(gz|bz2|xz|lzma|lz4|zstd?|zip))?"
+
+
+def _ending_in(endings: str) -> re.Pattern[str]:
+    """A pattern whose `fullmatch` accepts the names with one of these endings."""
+    return re.compile(rf".*\.({endings})", re.IGNORECASE)
+
+
+READABLE_TAR = _ending_in(r"tar(\.(gz|bz2|xz|zstd?))?|tgz|tbz2?|txz|tzst")
+TAR = _ending_in(r"tar(\.\w+)?|tgz|tbz2?|txz|tzst")
+"""Any tar, including one whose compression forebay cannot read and must report."""
+PARQUET = _ending_in("parquet|pq")
+TABLE = _ending_in("csv|tsv|parquet|pq")
+COMPRESSED_OR_PLAIN_TABLE = _ending_in(r"(csv|tsv|parquet|pq)(\.\w+)?")
+TEXT_TABLE = _ending_in(f"(csv|tsv|txt){_COMPRESSED}")
+
+
+def suffix_of(name: str) -> str:
+    """The last ending of a name, in lower case and without its dot."""
+    return os.path.splitext(name)[1][1:].lower()
+
+
+def without_video_suffix(name: str) -> str:
+    return os.path.splitext(name)[0] if suffix_of(name) in SUFFIXES["video"] else name
