@@ -25,8 +25,8 @@ from forebay._system.remote import Location, Reader, RemoteFile, open_file
 from forebay._system.sizes import MIB
 from forebay.data.sources import archive_paths
 from forebay.data.sources.archive_paths import Archive, Members
-from forebay.data.sources.listing import has_clutter
 from forebay.data.sources.spool import Spool
+from forebay.data.sources.tree import has_clutter
 from forebay.errors import DataError
 
 _PIECE_BYTES = 4 * MIB
@@ -42,8 +42,11 @@ _last_sent: dict[int, Members] = {}
 class Zip(Archive):
     """A member's row is its size, CRC, method and packed size, and the bytes that it lies in."""
 
-    def __init__(self, path: Location, scratch: Location | None) -> None:
+    def __init__(
+        self, path: Location, scratch: Location | None, piece_bytes: int = _PIECE_BYTES
+    ) -> None:
         super().__init__(path, scratch)
+        self.piece_bytes = min(piece_bytes, _PIECE_BYTES)
         self._members: Members | None = None
         self._sent_digest: int | None = None
         self._lock = threading.Lock()
@@ -183,7 +186,7 @@ class _Member:
     """Reads in order are inflated as they come. The first that is not spools the whole member."""
 
     def __init__(self, archive: Zip, number: int) -> None:
-        self._archive, self._number = archive, number
+        self._archive, self._number, self._piece_bytes = archive, number, archive.piece_bytes
         row = archive.members.rows[number].tolist()
         self._size, self._crc, self._method, self._packed_size, self._start, self._end = row
         self._lock = threading.Lock()
@@ -245,14 +248,14 @@ class _Member:
 
     def _packed(self) -> Iterator[memoryview]:
         """The header comes with the first piece, so that most members take one request."""
-        head = self._fetch(self._start, _PIECE_BYTES)
+        head = self._fetch(self._start, self._piece_bytes)
         stop = (start := self._data_start(head)) + self._packed_size
         yield head[start - self._start : stop - self._start]
-        for at in range(self._start + len(head), stop, _PIECE_BYTES):
-            yield self._fetch(at, min(_PIECE_BYTES, stop - at))
+        for at in range(self._start + len(head), stop, self._piece_bytes):
+            yield self._fetch(at, min(self._piece_bytes, stop - at))
 
     def _inflated(self) -> Iterator[bytes]:
-        inflater, most = zlib.decompressobj(-zlib.MAX_WBITS), min(self._size + 1, _PIECE_BYTES)
+        inflater, most = zlib.decompressobj(-zlib.MAX_WBITS), min(self._size + 1, self._piece_bytes)
         try:
             for packed in self._packed():
                 piece = inflater.decompress(packed, most)

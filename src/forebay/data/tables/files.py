@@ -10,9 +10,8 @@ import re
 import tempfile
 import urllib.parse
 import weakref
-import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -21,13 +20,15 @@ import fsspec.utils
 import pyarrow as pa
 
 from forebay._system.reading import Stream
-from forebay._system.remote import Location, RemoteFile, Url, matches
-from forebay.data.sources.listing import is_clutter
+from forebay._system.remote import Location, Reader, RemoteFile, Url, matches
+from forebay.data.sources.archive_paths import InArchive
+from forebay.data.sources.tree import is_clutter
+from forebay.data.sources.zips import Zip
+from forebay.data.suffixes import TABLE
 from forebay.errors import DataError, ForebayError
 
-_TABLE = re.compile(r"\.(csv|tsv|parquet)$", re.IGNORECASE)
 _PARTITION = re.compile(r"([^=]+)=.*")
-_UNREADABLE = (OSError, EOFError, pa.ArrowException, lzma.LZMAError, zipfile.BadZipFile, zlib.error)
+_UNREADABLE = (OSError, EOFError, pa.ArrowException, lzma.LZMAError, zlib.error)
 
 Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
@@ -45,12 +46,27 @@ class Part:
     """Those of `partition` that lie inside the source, and so may differ among its parts."""
 
 
+class _LocalCopy(Url):
+    """A remote file's bytes in a part of a local file, under the remote file's name."""
+
+    def __init__(self, url: Url, file: Any, start: int, size: int) -> None:
+        super().__init__(None, "", str(url))
+        self.file, self._start, self._facts = file, start, {"size": size}
+
+    def reader(self, size: int) -> Reader:
+        def read(offset: int, out: memoryview) -> int:
+            self.file.seek(self._start + offset)
+            return int(self.file.readinto(out[: max(size - offset, 0)]))
+
+        return read
+
+
 class Files:
     """A table is read several times, so a remote file is copied to a local one that has no name."""
 
     def __init__(self, source: Location, piece_bytes: int, notes: dict[str, None]) -> None:
         self._piece_bytes, self._notes = piece_bytes, notes
-        self._copies: dict[str, tuple[IO[bytes], int, int]] = {}
+        self._copies: dict[str, _LocalCopy] = {}
         self._stack = contextlib.ExitStack()
         weakref.finalize(self, self._stack.close)
         if source.is_file():
@@ -73,7 +89,7 @@ class Files:
                 continue
             if path.is_file():
                 yield path
-            elif _PARTITION.fullmatch(path.name) or _TABLE.search(path.name):
+            elif _PARTITION.fullmatch(path.name) or TABLE.fullmatch(path.name):
                 yield from self._walk(path.iterdir())
 
     def contents(self) -> Iterator[bytes]:
@@ -90,37 +106,37 @@ class Files:
             # pandas calls a file t.parquet.gz when only its pages are compressed.
             plain = _is_parquet(functools.partial(self._opened, path))
             compression = None if plain else fsspec.utils.infer_compression(path.name)
-            members = self._members(path) if compression == "zip" else [""]
+            members: Sequence[InArchive | None]
+            members = self._members(path) if compression == "zip" else [None]
             for member in members:
                 opener = functools.partial(self._opened, path, compression, member)
-                name = f"{path}/{member}" if len(members) > 1 else str(path)
-                outside, inside = _segments(path)[:-1], member.split("/")[:-1]
+                inner = member.inner if member else ""
+                name = f"{path}/{inner}" if len(members) > 1 else str(path)
+                outside, inside = _segments(path)[:-1], inner.split("/")[:-1]
                 columns = list(_partition(outside[self._depth :] + inside))
                 yield Part(name, opener, _is_parquet(opener), _partition(outside + inside), columns)
 
-    def _members(self, path: Location) -> list[str]:
-        with self._opened(path) as file, zipfile.ZipFile(file) as archive:
-            names = [member.filename for member in archive.infolist() if not member.is_dir()]
-        names = sorted(name for name in names if not any(map(_is_aside, name.split("/"))))
-        if not (tables := list(filter(_TABLE.search, names)) or names):
+    def _members(self, path: Location) -> list[InArchive]:
+        archive = Zip(self._copy(path) if isinstance(path, Url) else path, None, self._piece_bytes)
+        files = (name for name in archive.members.names if not name.endswith("/"))
+        names = [name for name in files if not any(map(_is_aside, name.split("/")))]
+        if not (tables := list(filter(TABLE.fullmatch, names)) or names):
             raise DataError(f"{path} holds no table.")
         for name in sorted(set(names) - set(tables)):
             self._notes[f"{path}/{name} is not named as a table, and is passed over."] = None
-        return tables
+        return [InArchive(archive, name) for name in tables]
 
     @contextlib.contextmanager
     def _opened(
-        self, path: Location, compression: str | None = None, member: str = ""
+        self, path: Location, compression: str | None = None, member: InArchive | None = None
     ) -> Iterator[IO[bytes]]:
         try:
             with contextlib.ExitStack() as stack:
-                raw = self._copy(path) if isinstance(path, Url) else path.open("rb")
-                file: Any = stack.enter_context(raw)
+                stored = member or (self._copy(path) if isinstance(path, Url) else path)
+                file: Any = stack.enter_context(_open(stored))
                 if compression == "zstd":
                     file = pa.CompressedInputStream(file, compression)
-                elif compression == "zip":
-                    file = stack.enter_context(_member(path, zipfile.ZipFile(file), member))
-                elif compression:
+                elif compression and not member:
                     decompress = fsspec.compression.compr[compression]
                     file = stack.enter_context(decompress(file, mode="r"))
                 yield file
@@ -131,10 +147,10 @@ class Files:
                 f"Could not read {path}: {getattr(error, 'strerror', '') or error}"
             ) from None
 
-    def _copy(self, url: Url) -> IO[bytes]:
+    def _copy(self, url: Url) -> _LocalCopy:
         if str(url) not in self._copies:
             # All share one file, as a table may have more parts than a process may hold open.
-            file = next((file for file, _, _ in self._copies.values()), None)
+            file = next((copy.file for copy in self._copies.values()), None)
             file = file or self._stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             start = file.seek(0, io.SEEK_END)
             if (size := url.stat().st_size or 0) <= self._piece_bytes:
@@ -143,21 +159,16 @@ class Files:
                 remote, piece = RemoteFile(url, size), memoryview(bytearray(self._piece_bytes))
                 for offset in range(0, size, len(piece)):
                     file.write(piece[: remote.read(offset, piece)])
-            self._copies[str(url)] = file, start, file.tell() - start
-        file, start, size = self._copies[str(url)]
-        return io.BufferedReader(Stream(functools.partial(_read_at, file, start), size))
+            self._copies[str(url)] = _LocalCopy(url, file, start, file.tell() - start)
+        return self._copies[str(url)]
 
 
-def _read_at(file: Any, start: int, offset: int, out: memoryview) -> int:
-    file.seek(start + offset)
-    return int(file.readinto(out))
-
-
-def _member(path: Location, archive: zipfile.ZipFile, name: str) -> IO[bytes]:
-    try:
-        return archive.open(name)
-    except RuntimeError as error:  # A password, or a method that Python lacks.
-        raise DataError(f"Could not read {path}: {error}.\nUnpack it first.") from None
+def _open(path: Location) -> IO[bytes]:
+    """Open a file with a small buffer. `Url.open` takes one that suits a network."""
+    if not isinstance(path, Url):
+        return path.open("rb")
+    file = RemoteFile(path)
+    return io.BufferedReader(Stream(file.read, file.size))
 
 
 def _is_aside(name: str) -> bool:
