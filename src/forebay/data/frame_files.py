@@ -3,12 +3,17 @@
 import itertools
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
+from typing import Any, TypeAlias
 
-from forebay.data.sources.listing import suffix_of
+from forebay._system.arrays import Array
 from forebay.data.sources.tree import entries
+from forebay.data.suffixes import suffix_of
 from forebay.media.images import BadMediaError
+
+NamedFrames: TypeAlias = Iterable[tuple[str, Array | bytes]]
+"""H×W×C arrays, or the bytes of image files."""
 
 _DIGITS = re.compile(r"([0-9]+)")
 
@@ -56,3 +61,20 @@ def check_numbering(names: list[str], otherwise: str) -> None:
             raise BadMediaError(
                 f"has a gap in its numbering: {names[at + 1]} follows {names[at]}{remedy}"
             )
+
+
+def add_each(frames: NamedFrames, add: Callable[[str, Any], tuple[int, ...]]) -> tuple[int, ...]:
+    """`add` stores a frame and returns its size, which all must share."""
+    first_name, size = "", tuple[int, ...]((0, 0))
+    for name, frame in frames:
+        try:
+            found = add(name, frame)
+        except BadMediaError as problem:
+            raise BadMediaError(str(problem), name) from None
+        if not first_name:
+            first_name, size = name, found
+        if found != size:
+            raise BadMediaError(
+                f"has frames of different sizes: {first_name} is {size}, and {name} is {found}"
+            )
+    return size

@@ -83,7 +83,7 @@ def test_windows_follow_each_other_and_stay_within_files(data):
 def test_a_shuffle_gives_each_window_once_from_all_over_the_files(data, either_way, workers):
     with loader_of(data, workers=workers) as loader:
         first, second = checked(loader), checked(loader)
-        assert isinstance(loader._producer, RowProducer)
+        assert isinstance(loader._setup.producer, RowProducer)
         assert "12 samples of 32 int64" in str(loader)
     assert sorted(first) == sorted(second) == list(range(len(data)))
     assert first != second

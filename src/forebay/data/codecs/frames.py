@@ -1,8 +1,8 @@
 """What codecs with a time axis share: frames that lie side by side, each with a checksum."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,13 +11,12 @@ from forebay.data.codecs.protocol import TimedCodec
 from forebay.data.codecs.stored import Bounds, Exported, Refetch, Rows
 from forebay.data.format.pieces import Pieces
 from forebay.data.format.record import Record, checksum, mismatch
+from forebay.data.frame_files import NamedFrames as NamedFrames
+from forebay.data.frame_files import add_each as add_each
 from forebay.data.spec import Field
 from forebay.media.images import BadMediaError, Resize
 
 NAMES_SUFFIX = "names.json"
-
-NamedFrames: TypeAlias = Iterable[tuple[str, Array | bytes]]
-"""H×W×C arrays, or the bytes of image files."""
 
 
 class FrameRow(NamedTuple):
@@ -109,20 +108,3 @@ class FramesCodec(TimedCodec):
 def prefix(field: Field) -> str:
     """Of the endings of a field's members. The video of a pair has none."""
     return "" if field.name == "x" else f"{field.name}."
-
-
-def add_each(frames: NamedFrames, add: Callable[[str, Any], tuple[int, ...]]) -> tuple[int, ...]:
-    """`add` stores a frame and returns its size, which all must share."""
-    first_name, size = "", tuple[int, ...]((0, 0))
-    for name, frame in frames:
-        try:
-            found = add(name, frame)
-        except BadMediaError as problem:
-            raise BadMediaError(str(problem), name) from None
-        if not first_name:
-            first_name, size = name, found
-        if found != size:
-            raise BadMediaError(
-                f"has frames of different sizes: {first_name} is {size}, and {name} is {found}"
-            )
-    return size

@@ -22,12 +22,12 @@ from forebay.data.format.record import Record
 from forebay.data.format.strings import StringsBuilder, encode
 from forebay.data.frame_files import check_numbering, in_natural_order
 from forebay.data.sources import labels, videos
-from forebay.data.sources.image_folder import check_not_splits
-from forebay.data.sources.kinds import SUFFIXES
-from forebay.data.sources.listing import Listing, read_source, suffix_of
+from forebay.data.sources.listing import Listing, read_source
 from forebay.data.sources.options import Options
 from forebay.data.sources.tree import Entry, entries, size_and_stamp, walk
 from forebay.data.spec import Field, Spec
+from forebay.data.stores.image_files import check_not_splits
+from forebay.data.suffixes import SUFFIXES, suffix_of
 from forebay.errors import DataError, UsageError
 from forebay.media.flow.flo import read_flo
 from forebay.media.images import BadMediaError

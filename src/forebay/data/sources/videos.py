@@ -6,12 +6,13 @@ from collections.abc import Iterable, Iterator
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
 from forebay.data.codecs.coded_frames import CodedFramesCodec
-from forebay.data.codecs.frames import FramesCodec, NamedFrames
+from forebay.data.codecs.frames import FramesCodec
 from forebay.data.codecs.image_frames import ImageFramesCodec
 from forebay.data.codecs.packets import H264Codec, PacketsCodec
 from forebay.data.codecs.table import codec_of
 from forebay.data.format.record import Record
-from forebay.data.sources.options import Options
+from forebay.data.frame_files import NamedFrames
+from forebay.data.sources.options import Options, default_video
 from forebay.data.spec import Field
 from forebay.errors import UsageError
 from forebay.media import images
@@ -27,20 +28,41 @@ from forebay.media.video.files import (
 )
 from forebay.media.video.keyframes import copy_video
 
+STORAGE_OF_PACKETS = {PacketsCodec.name: "copy", H264Codec.name: "h264"}
+"""The codecs that store compressed video, and the `video=` that chooses each."""
+
+
+def storage(name: str, options: Options, *, is_file: bool) -> str:
+    """The `video=` of one field: the user's, or else a finished pack's, or else the default."""
+    if options.video:
+        return options.video
+    for field in options.finished_fields:
+        if field.name == name and field.timed and (is_file or field.codec == H264Codec.name):
+            return STORAGE_OF_PACKETS.get(field.codec, "frames")
+    if not is_file and options.quality:
+        raise UsageError('quality goes with video="h264".')
+    return default_video(options.resize, options.fps) if is_file else "frames"
+
 
 def video_field(name: str, options: Options, *, is_file: bool) -> Field:
     """For RGB video: from a file, or else from frames that are pictures."""
-    if not is_file and (options.video == "copy" or options.fps):
+    chosen = storage(name, options, is_file=is_file)
+    if not is_file and (chosen == "copy" or options.fps):
         option = "fps" if options.fps else 'video="copy"'
         raise UsageError(f"{option} is for video files, and these videos are separate frames.")
-    if is_file or options.video:
+    if is_file or chosen != "frames":
         require_pyav()
-    if options.video == "h264":
+    if chosen == "h264":
         h264.require_encoder()
     stays_exact = is_file and options.resize is None
-    own = CodedFramesCodec if stays_exact else ImageFramesCodec
-    codec = {None: own, "copy": PacketsCodec, "h264": H264Codec}[options.video]
+    frames = CodedFramesCodec if stays_exact else ImageFramesCodec
+    codec = {"frames": frames, "copy": PacketsCodec, "h264": H264Codec}[chosen]
     return codec.new_field(name, shape=(3,), exif_rotate=options.exif_rotate)
+
+
+def are_compressed(fields: Iterable[Field]) -> bool:
+    """Whether these fields store video files at about their own size, and not as frames."""
+    return any(field.codec in STORAGE_OF_PACKETS for field in fields)
 
 
 def add_file(

@@ -15,10 +15,11 @@ from forebay.data.codecs.image import ImageCodec
 from forebay.data.codecs.preparing import prepare_image
 from forebay.data.format.record import Record, check_size
 from forebay.data.sources import labels
-from forebay.data.sources.image_folder import IMAGE_SUFFIXES, image_spec
-from forebay.data.sources.listing import Listing, read_source, suffix_of
+from forebay.data.sources.listing import Listing, read_source
 from forebay.data.sources.options import Options
 from forebay.data.sources.tar_samples import Chosen, Member, TarSamples, fields_for
+from forebay.data.stores.image_files import image_spec
+from forebay.data.suffixes import IMAGE_SUFFIXES, suffix_of
 from forebay.errors import DataError
 from forebay.media.images import BadMediaError
 
@@ -28,7 +29,7 @@ class WebDataset:
 
     def __init__(self, paths: Iterable[Location], options: Options) -> None:
         options.allow("WebDataset tars", "resize", "labels", "classes", "exif_rotate")
-        self._options, self.spec = options, image_spec(options)
+        self._options, self.spec = options, image_spec(options.exif_rotate)
         self._samples = samples = TarSamples(paths := list(paths), _choose)
         _tell_of_others(paths, samples)
         keys, lacking = samples.keys(), samples.labels.count(None)

@@ -18,12 +18,11 @@ from forebay.data.codecs.label import LABEL_NAMES, LabelCodec
 from forebay.data.codecs.text import BytesCodec, TextCodec
 from forebay.data.sources import labels, timed_values
 from forebay.data.sources.fields import FieldSource, InFile, picture_field, picture_mark
-from forebay.data.sources.image_folder import IMAGE_SUFFIXES
-from forebay.data.sources.kinds import SUFFIXES
 from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import VIDEO_OPTIONS, Options
 from forebay.data.sources.tar_samples import Chosen, Member, TarSamples, split_name
 from forebay.data.spec import Field, Spec
+from forebay.data.suffixes import IMAGE_SUFFIXES, SUFFIXES
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
 from forebay.media.npy import read_npy

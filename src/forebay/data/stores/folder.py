@@ -11,24 +11,24 @@ from forebay._system.remote import Location, RemoteFile, Url
 from forebay.data.codecs.image import UnpackedImageCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.format.record import MOST_FILE_BYTES
-from forebay.data.sources.image_folder import ImageFolder
-from forebay.data.sources.options import Options
+from forebay.data.stores.image_files import image_spec, list_images
 from forebay.data.stores.protocol import Extents, Readable, Store
 from forebay.errors import DataError
 
 
 class Folder(Store):
+    """A folder of images that is read in place."""
+
     is_packed = False
 
     def __init__(self, path: Location) -> None:
-        source = ImageFolder(path, Options())
-        listing, (image, label) = source.listing, source.spec.fields
-        self.path, self.spec, self.classes = path.absolute(), source.spec, listing.classes
-        self._keys, self._labels = listing.keys, listing.labels
-        self.file_sizes = sizes = np.ascontiguousarray(listing.sizes)
+        self._keys, sizes, _, self._labels, self.classes = list_images(path)
+        self.path, self.spec = path.absolute(), image_spec()
+        image, label = self.spec.fields
+        self.file_sizes = sizes = np.ascontiguousarray(sizes)
         self.nbytes, self.longest_record = int(sizes.sum()), int(sizes.max())
         if self.longest_record > MOST_FILE_BYTES:
-            place = source.place(int(sizes.argmax()))
+            place = path / self._keys[int(sizes.argmax())]
             raise DataError(f"{place} is larger than the limit of 2 GiB.")
         self.codecs = [
             UnpackedImageCodec(image, self.path, sizes),

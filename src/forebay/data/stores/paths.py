@@ -66,6 +66,7 @@ def open_pack(
     files = ShardFiles(path.absolute(), described.shard_bytes, cache)
     kind = RowPack if has_rows(described.spec) else Pack
     store = kind(files, described, _index(path, described, cache))
+    store.reopen = reopen
     if check_shards:
         _check_shards(path, described.shard_bytes)
     return store

@@ -1,6 +1,7 @@
 """What packs of records and of rows share: a manifest, an index, shards and a disk cache."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +38,11 @@ class ShardFiles:
 
 
 class Sharded(Store):
+    """A pack of either kind. It pickles as its path, and is opened again when it is unpickled."""
+
     is_packed = True
+    reopen: Callable[..., Store]
+    """Opens the pack from its path, identity and cache settings. `open_pack` sets this."""
 
     def __init__(
         self, files: ShardFiles, manifest: Manifest, index: Index, *facts: tuple[str, str]
@@ -55,9 +60,8 @@ class Sharded(Store):
         return self.manifest.samples
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from forebay.data.stores.paths import reopen  # That module imports this one.
-
-        return reopen, (self.path, self.identity, self.files.cache and self.files.cache.settings)
+        caching = self.files.cache and self.files.cache.settings
+        return self.reopen, (self.path, self.identity, caching)
 
     @property
     def labels(self) -> Array:

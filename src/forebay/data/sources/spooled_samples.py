@@ -1,0 +1,33 @@
+"""Keep the samples of a source that can be read only once, until they are packed."""
+
+import pickle
+from typing import Any
+
+from forebay.data.sources.options import Options
+from forebay.data.sources.spool import Spool
+
+_KEPT_FOR_ESTIMATES = 48
+
+
+class Samples:
+    """Samples whose keys are their numbers. Each can be taken once."""
+
+    def __init__(self, options: Options) -> None:
+        self._spool = None if options.only_listing else Spool(options.scratch)
+        self._first: list[Any] = []
+        self._count = 0
+
+    @property
+    def at_hand(self) -> int | None:
+        """Where no pack is to be written, how many of the first samples are kept."""
+        return None if self._spool else len(self._first)
+
+    def append(self, sample: Any) -> None:
+        if self._spool:
+            self._spool.add(str(self._count), [pickle.dumps(sample, pickle.HIGHEST_PROTOCOL)])
+        elif self._count < _KEPT_FOR_ESTIMATES:
+            self._first.append(sample)
+        self._count += 1
+
+    def take(self, index: int) -> Any:
+        return pickle.loads(self._spool.take(index)) if self._spool else self._first[index]
