@@ -14,10 +14,11 @@ from forebay.data.stores.protocol import Extents, Store
 from forebay.loader.calls import ScratchInTurn
 from forebay.loader.collate import rows_of
 from forebay.loader.containers import batch_bytes, emptied
-from forebay.loader.memory import BatchMemory, Scratch, with_waiting
+from forebay.loader.memory import LoaderMemory, Scratch
 from forebay.loader.output import Output
 from forebay.loader.producer import BadSampleError, Chunk, Producer, Records, Worker
 from forebay.loader.schedule import ReadGroup
+from forebay.loader.sizing import Measured, with_waiting
 from forebay.media.images import BadMediaError
 
 _EXAMPLE_TRIES = 100
@@ -25,6 +26,8 @@ _EXAMPLE_TRIES = 100
 
 @dataclass(eq=False)
 class Batch:
+    """A batch while threads fill it, and its value once it is finished."""
+
     number: int
     indices: Array
     reported: Array
@@ -63,17 +66,18 @@ class Task:
 
 
 class Assembler:
+    """Has a producer fill batches, measures them, and collates them."""
+
     def __init__(
         self,
         producer: Producer,
-        memory: BatchMemory,
-        scratch: Scratch,
+        memory: LoaderMemory,
         samples: int,
         own_collate: Any,
         output: Output,
         fill: Callable[[Chunk], None],
     ) -> None:
-        self.producer, self.memory, self._scratch = producer, memory, scratch
+        self.producer, self.memory, self.scratch = producer, memory, Scratch(memory)
         self._samples, self._own_collate, self._output = samples, own_collate, output
         self._fill, self._lock = fill, threading.Lock()
         self._empty: Any = None
@@ -101,7 +105,7 @@ class Assembler:
             *samples,
             *places,
             worker,
-            self._scratch,
+            self.scratch,
             self.memory.take,
             stopped,
             partial(self._charge, batch),
@@ -144,7 +148,8 @@ class Assembler:
             batch.loose_samples += samples
         fixed = sum(array.nbytes for array in batch.arrays)
         expected = batch.loose_bytes * len(batch.indices) // max(batch.loose_samples, 1)
-        self.memory.fit(with_waiting(fixed, batch.loose_bytes), with_waiting(fixed, expected))
+        so_far = Measured(batch=with_waiting(fixed, batch.loose_bytes))
+        self.memory.fit(so_far, with_waiting(fixed, expected))
 
     def finish(self, batch: Batch) -> None:
         """Set the batch's value, without the samples that failed. If all did, it has none."""
@@ -162,7 +167,8 @@ class Assembler:
         batch.value = self._value(arrays, [by_row[row] for row in sorted(by_row)], count, batch.key)
         if by_row:
             fixed = sum(array.nbytes for array in arrays)
-            self.memory.settle(with_waiting(fixed, max(batch_bytes(batch.value) - fixed, 0)))
+            stacked = batch_bytes(batch.value) - fixed - self.memory.needs.soft_labels
+            self.memory.fit_whole_batch(with_waiting(fixed, max(stacked, 0)))
         batch.value, batch.shown = self._output.send(batch.value, batch.shown)
 
     def _value(self, arrays: list[Array], samples: list[Any], count: int, key: Array) -> Any:
@@ -203,7 +209,7 @@ class Assembler:
                 records,
                 arrays,
                 Worker(),
-                self._scratch,
+                self.scratch,
                 self.memory.take,
                 threading.Event(),
                 lambda *_: None,

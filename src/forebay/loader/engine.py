@@ -1,6 +1,7 @@
 """All that a loader owns: its share of the budget, its files, its processes and its pipeline."""
 
 import contextlib
+import dataclasses
 import os
 import threading
 from collections.abc import Callable
@@ -12,38 +13,38 @@ from forebay._system.arrays import Array
 from forebay._system.ranks import local_ranks
 from forebay._system.reading import PAGE
 from forebay._system.remote import REQUESTS_AT_ONCE
-from forebay._system.sizes import KIB, MIB, format_size, round_up
+from forebay._system.sizes import KIB, format_size, round_up
 from forebay.data.spec import Role
 from forebay.data.stores.protocol import Store
 from forebay.data.stores.storage import Storage
-from forebay.loader import sizing
 from forebay.loader.assembly import Assembler
 from forebay.loader.batching import Batching
 from forebay.loader.calls import Calls
 from forebay.loader.from_rows import RowProducer
-from forebay.loader.memory import FEWEST_BATCHES, BatchMemory, Scratch
+from forebay.loader.memory import LoaderMemory
 from forebay.loader.order import Order
 from forebay.loader.output import Output
 from forebay.loader.pipeline import Pipeline
 from forebay.loader.producer import Producer
 from forebay.loader.schedule import Schedule
 from forebay.loader.scheduler import Scheduler
-from forebay.memory.budget import Budget, Reservation, unreserved
+from forebay.loader.sizing import MESSAGES_A_THREAD, LoaderNeeds, least_budget
+from forebay.memory.budget import Budget, Reservation
+from forebay.transforms._mixing import BatchStep
 
 if TYPE_CHECKING:
     from forebay.loader.processes import Processes
 
 _FEWEST_READERS, _MOST_READERS = 8, 16
 _REMOTE_GAP = 512 * KIB
-_READS_AHEAD = 4
 # Samples that a thread can take so many of are too cheap for threads to share a batch.
 _CHEAP_CHUNK = 512
 _AMPLE_CHUNK = 16
-_STEP_GROUP_BYTES = 4 * MIB
-_AMPLE_BYTES = 1 << 50
 
 
 class Engine:
+    """Builds what `plan_memory` says, and starts and stops pipelines."""
+
     def __init__(self, budget: Budget, collate: Any, processes: "Processes | None") -> None:
         self._budget, self._collate, self._processes = budget, collate, processes
         self.reader: object = None
@@ -76,42 +77,35 @@ class Engine:
     ) -> None:
         """Give back all that is held, and take what these need. The producer must be unused."""
         self.release()
-        self._thread, self._extra, self._calls = threading.get_ident(), 0, calls
+        self._thread, self._calls = threading.get_ident(), calls
         budget, store = self._budget, producer.store
         self.workers, threads = workers, max(workers, 1)
         self._reservation = reservation = Reservation(
             budget, "this loader", "use a smaller batch or fewer workers", self._give_way
         )
         self._owned.callback(reservation.release)
-        rows = min(batching.batch_size, order.size)
-        job = _job(producer, order, threads, rows)
+        rows, has_rows = batching.sampler(order.size).largest, isinstance(producer, RowProducer)
         sharing = 1 if producer.chunk_samples >= _CHEAP_CHUNK else threads
         chunk = min(-(-rows // sharing), producer.chunk_samples)
-        depth = max(3, 1 + -(-2 * sharing * chunk // rows))
-        pin = output.streams and output.streams.pin
-        memory = BatchMemory(reservation, FEWEST_BATCHES * job.batch_bytes, depth, pin)
+        needs = dataclasses.replace(
+            _needs(producer, order, threads, rows),
+            depth=max(3, 1 + -(-2 * sharing * chunk // rows)),
+            messages=MESSAGES_A_THREAD * threads if self._processes else 0,
+            most_steps=producer.chunk_samples // rows if has_rows and not self._collate else 1,
+        )
+        memory = LoaderMemory(reservation, needs, output.streams and output.streams.pin)
         self._owned.callback(memory.close)
-        reservation.unmeasured = sizing.unmeasured(job, rows)
-        reservation.grow(sizing.least(job))
         order.weigh()
-        memory.fit(job.batch_bytes)
-
-        if memory.depth > 2 and not producer.runs_user_code:
+        sizes, depth = memory.plan.buffers, memory.plan.depth
+        if sizes.steps_together > 1:
+            chunk = sizes.steps_together * rows
+        elif depth > 2 and not producer.runs_user_code:
             # Each chunk costs time under the GIL, so threads work on several small batches at once.
             widest = min(rows, producer.chunk_samples, _AMPLE_CHUNK)
-            chunk = max(chunk, min(rows * (memory.depth - 1) // threads, widest))
-
-        least, has_rows = reservation.nbytes, isinstance(producer, RowProducer)
-        is_held = isinstance(producer, RowProducer) and producer.hold_all(reservation)
-        reads = store is not None and not is_held
-        sizes = sizing.divide(job, unreserved(budget), budget.nbytes, reads=reads)
-        if not reservation.try_grow(sizes.extra):
-            sizes = sizing.divide(job, 0, budget.nbytes, reads=reads)
-        self._memory, self._extra = memory, reservation.nbytes - least
-        most = sizing.divide(job, _AMPLE_BYTES, _AMPLE_BYTES, reads=reads).extra
-        reservation.gradual_growth = max(most - sizes.extra, 0) + depth * job.batch_bytes
-        scratch = Scratch(reservation, sizes.scratch, job.shared_scratch)
-        self._owned.callback(scratch.close)
+            chunk = max(chunk, min(rows * (depth - 1) // threads, widest))
+        if isinstance(producer, RowProducer) and sizes.holds_rows:
+            producer.hold_all()
+        reads = store is not None and not sizes.holds_rows
         self._ring_bytes, is_remote = sizes.ring, bool(reads and store and store.is_remote)
         self._storage = Storage(store, budget, _used(store, order)) if store and reads else None
         if self._storage:
@@ -120,20 +114,13 @@ class Engine:
             REQUESTS_AT_ONCE if is_remote else min(max(workers, _FEWEST_READERS), _MOST_READERS)
         )
         self._readers = readers if reads and workers else 0
-
-        together = 1
-        if has_rows and not self._collate:
-            row_bytes = max(sum(shape.nbytes for shape in producer.shapes), 1)
-            room = min(unreserved(budget) // 32, _STEP_GROUP_BYTES) // row_bytes
-            together = max(min(room, producer.chunk_samples) // rows, 1)
-            memory.fit(together * rows * row_bytes)
         self.schedule = Schedule(
             order,
             batching,
             producer,
-            chunk_samples=chunk if together == 1 else together * rows,
-            group_bytes=sizes.ring // (2 if order.blocks else 2 * threads + _READS_AHEAD),
-            steps_together=together,
+            chunk_samples=chunk,
+            group_bytes=sizes.read_group,
+            steps_together=sizes.steps_together,
             # Preparing a row takes next to nothing.
             most_prepared=sizes.prepared * (8 if has_rows else 1),
             gap=0 if not order.blocks else _REMOTE_GAP if is_remote and not order.splits else PAGE,
@@ -142,11 +129,10 @@ class Engine:
             crosses_epochs=crosses_epochs,
         )
         if self._processes:
-            self._processes.count_against(reservation, threads)
+            self._processes.count_against(memory)
         fill = (self._processes or producer).fill
-        self.assembler = Assembler(
-            producer, memory, scratch, order.samples, self._collate, output, fill
-        )
+        self.assembler = Assembler(producer, memory, order.samples, self._collate, output, fill)
+        self._owned.callback(self.assembler.scratch.close)
         self._sharers = local_ranks()
 
     def _give_way(self, nbytes: int) -> None:
@@ -157,7 +143,7 @@ class Engine:
         if not self.is_set_up:
             self.release()
         elif self._thread == threading.get_ident():  # Another might begin a loop meanwhile.
-            least = self._reservation.nbytes - self._extra - self._memory.extra
+            least = min(least_budget(self.assembler.memory.needs), self._reservation.nbytes)
             self.release()
             self._reservation = Reservation(self._budget, "this loader", "")
             self._reservation.try_grow(least)
@@ -255,17 +241,20 @@ def _used(store: Store, order: Order) -> Array | None:
     return np.arange(len(store)) if order.rows is None and store.is_sparse else order.rows
 
 
-def _job(producer: Producer, order: Order, threads: int, rows: int) -> sizing.Job:
+def _needs(producer: Producer, order: Order, threads: int, rows: int) -> LoaderNeeds:
     store, blocks = producer.store, order.blocks
-    return sizing.Job(
+    mixers = (e.step for e in producer.plan.all_entries() if isinstance(e.step, BatchStep))
+    classes = [step.num_classes or (len(store.classes) if store else 0) for step in mixers]
+    return LoaderNeeds(
         producer.needs,
         threads,
         order.size,
-        batch_bytes=sum(round_up(rows * shape.nbytes, PAGE) for shape in producer.shapes),
-        index_bytes=order.nbytes
-        + (store.index_bytes + 2 * store.file_sizes.nbytes if store else 0),
+        rows,
+        batch=sum(round_up(rows * shape.nbytes, PAGE) for shape in producer.shapes),
+        index=order.nbytes + (store.index_bytes + 2 * store.file_sizes.nbytes if store else 0),
+        soft_labels=rows * max(classes, default=0) * np.float32().itemsize,
         # Each repeat is planned, and its record is read once.
         window=blocks.window * order.repeats if blocks else 0,
-        record_bytes=-(-(store.nbytes // len(store)) // order.repeats) if store else 0,
+        record=-(-(store.nbytes // len(store)) // order.repeats) if store else 0,
         most_windows=blocks.run if blocks and store and store.is_remote else 0,
     )

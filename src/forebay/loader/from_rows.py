@@ -16,14 +16,14 @@ from forebay.data.stores.protocol import Extents
 from forebay.data.stores.rows import Rows
 from forebay.loader.memory import Allocate
 from forebay.loader.producer import Chunk, FixedShape, Needs, Records, Worker
-from forebay.memory.budget import Reservation, unreserved
 from forebay.transforms._plan import Plan
 
 _CHUNK_BYTES, _MOST_CHUNK_SAMPLES = 4 * MIB, 4096
-_HELD_SHARE = 3 / 4
 
 
 class RowProducer:
+    """Gathers rows straight into the arrays of a batch."""
+
     draws_from_records = False
     runs_user_code = False
 
@@ -32,19 +32,15 @@ class RowProducer:
         self.shapes = tuple(FixedShape(f.shape, np.dtype(f.dtype).type) for f in store.batch_fields)
         widest = max(store.longest_record, self.shapes[0].nbytes)
         self.chunk_samples = min(max(_CHUNK_BYTES // widest, 1), _MOST_CHUNK_SAMPLES)
-        self.needs = Needs(read=store.longest_record)
+        held = store.held_bytes
+        self.needs = Needs(read=store.longest_record, all_rows=held + min(held, _CHUNK_BYTES))
         self._held: Bytes | None = None
         self._damaged: Array | None = None
         self._lock = threading.Lock()
 
-    def hold_all(self, reservation: Reservation) -> bool:
-        """Keep all of the rows in memory, if the budget allows."""
-        if not (nbytes := self.store.held_bytes):
-            return False
-        wanted = nbytes + min(nbytes, _CHUNK_BYTES)
-        if wanted <= _HELD_SHARE * unreserved(reservation.budget) and reservation.try_grow(wanted):
-            self._held = allocate(nbytes)
-        return self._held is not None
+    def hold_all(self) -> None:
+        """Keep all of the rows in memory, from the first batch on."""
+        self._held = allocate(self.store.held_bytes)
 
     def extents(self, indices: Array, keys: Array) -> Extents | None:
         return self.store.extents(indices) if self._held is None else None

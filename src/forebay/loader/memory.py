@@ -1,9 +1,11 @@
 """The memory that a loader holds: its batches, scratch for decoding, and what it reads ahead."""
 
+import gc
 import math
 import threading
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,131 +13,103 @@ from numpy.typing import DTypeLike
 
 from forebay._system.arrays import Array, Bytes, allocate, return_freed_thread_memory
 from forebay._system.sizes import KIB, MIB
+from forebay.errors import BudgetError
+from forebay.loader.sizing import Buffers, LoaderNeeds, Measured, least_budget, plan_memory
 from forebay.memory.blocks import Blocks
 from forebay.memory.budget import Reservation, unreserved
 from forebay.memory.turns import Turns
 
 Allocate: TypeAlias = Callable[[tuple[int, ...], Any], Array]
 
-FEWEST_BATCHES = 2
-"""One under way, and the one that the caller has just been given."""
-
 _SMALLEST_BLOCK, _TRIMMED_BYTES = 128 * KIB, 16 * MIB
-# In a `for` loop, the last batch is let go only after the next has been handed over.
-_WITH_THE_CALLER = 2
 
 
-def with_waiting(fixed: int, stacked: int) -> int:
-    """A batch's bytes, with half as much again for the samples that wait to be stacked."""
-    return fixed + stacked + stacked // 2
+class LoaderMemory:
+    """Keeps a reservation equal to a loader's plan, and lends out the memory of batches.
 
-
-class BatchMemory:
-    """The caller owns each batch, and a block is reused once nothing refers to it.
-
-    `reserved` bytes for batches are in the reservation already. `pin` locks pages for a GPU.
+    The caller owns each batch, and a block is reused once nothing refers to it. `pin` locks pages
+    for a GPU.
     """
 
-    def __init__(
-        self, reservation: Reservation, reserved: int, wanted_depth: int, pin: Any
-    ) -> None:
-        self.depth = 1
-        """How many batches may be under way."""
-        self._reservation, self._reserved, self._wanted_depth = reservation, reserved, wanted_depth
-        self._batch_bytes = 0
-        self._lock = threading.RLock()
-        self._blocks = Blocks(pin)
-
-    @property
-    def extra(self) -> int:
-        """The part of its reservation that it could do without."""
-        return self._reserved - FEWEST_BATCHES * self._batch_bytes
+    def __init__(self, reservation: Reservation, needs: LoaderNeeds, pin: Any) -> None:
+        self._reservation, self._blocks, self._lock = reservation, Blocks(pin), threading.RLock()
+        self._buffers: Buffers | None = None
+        self._expected_batch, self._has_whole_batch, self._is_closed = 0, False, False
+        self._reserve(needs)
 
     @property
     def is_with_the_caller(self) -> bool:
-        """Whether it has room for only two batches, and the caller has not yet let the older go."""
-        is_least = self._reserved < (1 + _WITH_THE_CALLER) * self._batch_bytes
-        return is_least and self._blocks.lent + self._batch_bytes > self._reserved
+        """Whether there is room for only two batches, and the caller still has the older one."""
+        return self.plan.batches == 2 and self._blocks.lent > self.plan.batch
 
-    def settle(self, nbytes: int) -> None:
-        """A whole batch has been measured."""
-        self._reservation.unmeasured = 0
-        self.fit(nbytes)
+    def fit(self, measured: Measured, expected_batch: int = 0) -> None:
+        """Plan again if a size is the largest so far.
 
-    def fit(self, nbytes: int, expected: int = 0) -> None:
-        """Reserve for batches of this size, with as many under way as the budget can spare.
-
-        A batch that is not yet whole may be `expected` to grow. That is reserved if it can be, and
-        is what an error names.
+        A batch that is still being filled may be expected to grow. That is reserved if it fits.
         """
-        if nbytes <= self._batch_bytes:
+        if self.needs.measured | measured == self.needs.measured:
             return
         with self._lock:
-            reservation = self._reservation
-            size = max(nbytes, expected, self._batch_bytes)
-            if not self._try_for(size):
-                least = max(nbytes, self._batch_bytes)
-                # Whatever is refused next must name a size that holds the whole batch.
-                reservation.unmeasured = max(reservation.unmeasured, self._lacking(size))
-                reservation.ask_others(self._lacking(least) - unreserved(reservation.budget))
-                size = least if self._try_for(least) else self._insist_on(size)
-            self._batch_bytes, depth = size, 1
-            room = unreserved(reservation.budget)
-            for tried, share in ((self._wanted_depth, 1 / 32), (2, 3 / 4), (1, 1)):
-                extra = max((tried + _WITH_THE_CALLER) * size - self._reserved, 0)
-                if extra <= share * room and reservation.try_grow(extra):
-                    self._reserved, depth = self._reserved + extra, tried
-                    break
-            self.depth = depth
-            reservation.growth = max((2 + _WITH_THE_CALLER) * size - self._reserved, 0)
+            if not self._is_closed:
+                self._expected_batch = expected_batch or self._expected_batch
+                self._reserve(replace(self.needs, measured=self.needs.measured | measured))
 
-    def _lacking(self, nbytes: int) -> int:
-        return max(FEWEST_BATCHES * nbytes - self._reserved, 0)
+    def fit_whole_batch(self, nbytes: int) -> None:
+        self._has_whole_batch, self._expected_batch = True, 0
+        self.fit(Measured(batch=nbytes))
 
-    def _try_for(self, nbytes: int) -> bool:
-        granted = self._reservation.try_grow(lacking := self._lacking(nbytes))
-        self._reserved += lacking * granted
-        return granted
-
-    def _insist_on(self, nbytes: int) -> int:
+    def _reserve(self, needs: LoaderNeeds) -> None:
         reservation = self._reservation
-        reservation.growth = 0
-        reservation.unmeasured = max(reservation.unmeasured - FEWEST_BATCHES * nbytes, 0)
-        reservation.grow({"batches": (lacking := self._lacking(nbytes))})
-        self._reserved += lacking
-        return nbytes
+        expected = replace(needs, measured=needs.measured | Measured(batch=self._expected_batch))
+        if not (self._try_plan(expected) or self._try_plan(needs)):
+            least = least_budget(needs, self._buffers)
+            reservation.ask_others(least - reservation.nbytes - unreserved(reservation.budget))
+            if not self._try_plan(needs):
+                gc.collect()  # A part that is no longer reachable may still hold its share.
+                if not self._try_plan(needs):
+                    raise self._refusal(expected)
+        self.needs = needs
+
+    def _try_plan(self, needs: LoaderNeeds) -> bool:
+        held = self._reservation.nbytes
+        plan = plan_memory(needs, held + unreserved(self._reservation.budget), self._buffers)
+        if plan is None or not self._reservation.try_grow(plan.nbytes - held):
+            return False
+        self.plan, self._buffers = plan, plan.buffers
+        self._blocks.trim(plan.batches * plan.batch)
+        return True
+
+    def _refusal(self, needs: LoaderNeeds) -> BudgetError:
+        """The error that names the least budget, with guesses for what is not yet measured."""
+        known = least_budget(needs)
+        plan = plan_memory(needs, known)
+        assert plan is not None
+        least = known if self._has_whole_batch else least_budget(needs.with_guesses())
+        further = {
+            "buffers that grow with the budget": known - sum(plan.required.values()),
+            "samples that are not yet measured, at a guess": least - known,
+        }
+        return self._reservation.refusal(plan.required | further)
 
     def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
         """An array with arbitrary contents."""
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         if nbytes < _SMALLEST_BLOCK:
             return np.empty(shape, dtype)
-        self._blocks.limit = self._reserved
         return self._blocks.take(nbytes, math.inf)[0].view(dtype).reshape(shape)
 
     def close(self) -> None:
-        self._reserved = 0
+        self._is_closed = True
         self._blocks.trim(0)
 
 
 class Scratch:
-    """Each thread keeps a little, and the rare large image borrows more.
+    """Each thread keeps a little scratch memory, and large samples share the rest of the plan's."""
 
-    `kept` bytes for each thread and `shared` bytes for large images are reserved already.
-    """
-
-    def __init__(self, reservation: Reservation, kept: int, shared: int) -> None:
-        self.kept = kept
-        self._reservation, self._threads = reservation, threading.local()
-        self._turns = Turns(shared, self._grow)
-
-    def _grow(self, nbytes: int, must: bool) -> bool:
-        """Where the budget is tight, large images take turns."""
-        if must:
-            self._reservation.grow({"working on a large sample": nbytes})
-            return True
-        is_roomy = self._turns.nbytes + nbytes <= unreserved(self._reservation.budget) // 8
-        return is_roomy and self._reservation.try_grow(nbytes)
+    def __init__(self, memory: LoaderMemory) -> None:
+        self.kept = memory.plan.buffers.scratch
+        self._memory, self._threads = memory, threading.local()
+        self._turns = Turns(0)
 
     def own(self) -> Bytes:
         """The calling thread's, which goes when that ends."""
@@ -146,6 +120,8 @@ class Scratch:
     def reserve(self, nbytes: int) -> None:
         """Before this thread takes so much for one sample, and until `release`."""
         if nbytes > self.kept:
+            self._memory.fit(Measured(scratch=nbytes))
+            self._turns.nbytes = self._memory.plan.shared_scratch
             self._turns.hold(nbytes)
 
     def release(self) -> None:

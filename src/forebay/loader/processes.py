@@ -31,11 +31,11 @@ from forebay.errors import ForebayError, StallError, UsageError
 from forebay.loader import messages
 from forebay.loader.child import DUMP_SIGNAL, PLACE, STAGES, Job, Outcome, Request, Settings
 from forebay.loader.containers import batch_bytes
+from forebay.loader.memory import LoaderMemory
 from forebay.loader.producer import Chunk
-from forebay.memory.budget import Reservation
+from forebay.loader.sizing import MESSAGES_A_THREAD, Measured
 
-_UNDER_WAY = 2
-_MESSAGE_BYTES, _MESSAGE_SECONDS = MIB, 0.05
+_MESSAGE_SECONDS = 0.05
 _POLL_SECONDS, _DUMP_SECONDS, _END_SECONDS = 0.05, 0.2, 5.0
 # Importing torch from a slow disk is no stall, however short the timeout for samples is.
 _LEAST_START_SECONDS = 600.0
@@ -78,17 +78,12 @@ class Processes:
                 "files, locks and connections at their first use, or leave processes= out."
             ) from error
 
-    def count_against(self, reservation: Reservation, threads: int) -> None:
-        self._reservation, self._under_way, self._largest = reservation, _UNDER_WAY * threads, 0
-        self.message_bytes = min(_MESSAGE_BYTES, reservation.budget.nbytes // 32 // self._under_way)
+    def count_against(self, memory: LoaderMemory) -> None:
+        self._memory, self.message_bytes = memory, memory.plan.buffers.message
 
     def reserve(self, nbytes: int) -> None:
         """Make room for each thread's messages to be of this size."""
-        with self._lock:
-            if nbytes > self._largest:
-                more = self._under_way * (nbytes - self._largest)
-                self._reservation.grow({"messages to and from processes": more})
-                self._largest = nbytes
+        self._memory.fit(Measured(message=nbytes))
 
     def _running(self) -> list["_Child"]:
         if self._owner != os.getpid():  # A forked copy needs its own.
@@ -173,7 +168,7 @@ class _Errand:
         processes, chunk = self._processes, self._chunk
         self._waiting[row] = Request(int(chunk.indices[row]), given, is_started)
         self._waiting_bytes += batch_bytes([view.values for view in given] if is_started else given)
-        most = min(processes.samples_a_message, -(-len(chunk) // _UNDER_WAY))
+        most = min(processes.samples_a_message, -(-len(chunk) // MESSAGES_A_THREAD))
         if len(self._waiting) >= most or self._waiting_bytes >= processes.message_bytes:
             self._send()
 
@@ -186,7 +181,7 @@ class _Errand:
     def _send(self) -> None:
         chunk, rows, requests = self._chunk, list(self._waiting), list(self._waiting.values())
         self._waiting, self._waiting_bytes = {}, 0
-        if len(self._under_way) == _UNDER_WAY:
+        if len(self._under_way) == MESSAGES_A_THREAD:
             self._collect()
         # The process keeps the time from here on, so waiting for a turn is no stall.
         chunk.worker.begin(None)

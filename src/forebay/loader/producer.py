@@ -64,6 +64,8 @@ class Needs:
     between: int = 0
     """Guesses, for an error to go by: at the bytes outside the arrays of fixed shape, of a usual
     sample and of the largest, and at the most that passes between two steps."""
+    all_rows: int = 0
+    """To hold all of the data in memory, if it is rows."""
 
 
 class Worker:

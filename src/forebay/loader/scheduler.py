@@ -69,7 +69,7 @@ class Scheduler:
         step, row = run.step_groups.locate(run.first_sample + group.start + self._cut)
         if not row and self.is_held_back():
             return False
-        return run.first_batch + step < self.delivered + self._assembler.memory.depth
+        return run.first_batch + step < self.delivered + self._assembler.memory.plan.depth
 
     def take_task(self, most: int | None = None) -> Task:
         """The next chunk, cut to `most` samples."""

@@ -15,7 +15,7 @@ from forebay._system.terminal import warn
 from forebay.data.dataset import as_own
 from forebay.data.skip_policy import SkipPolicy
 from forebay.errors import UsageError
-from forebay.loader.batching import Batching, Steps, find_rank
+from forebay.loader.batching import Batching, BatchSampler, find_rank
 from forebay.loader.calls import Calls, choose_calls
 from forebay.loader.engine import Engine
 from forebay.loader.factory import added_fields, check_mixing, job_for_processes, make_producer
@@ -111,7 +111,7 @@ class Setup:
         self.producer = make_producer(
             self.dataset, own, self.plan, self.output, collate=collate, processes=self.processes
         )
-        self.order.set_split((batching.world_size, batching.batch_size))
+        self.order.set_split(batching.split)
         self.calls = self._choose_calls()
         may_change = collate or self._snapshot.has_user_code or self.calls.samples_in_turn
         self.engine.set_up(
@@ -163,9 +163,9 @@ class Setup:
             self.set_up(dataclasses.replace(last, rank=now[0], world_size=now[1]))
         return self.last_batching
 
-    def steps(self, position: int = 0) -> Steps:
+    def steps(self, epoch: int = 0, position: int = 0) -> BatchSampler:
         size = self._arguments["epoch_size"] or len(self.dataset)
-        return Steps(self.batching, position, int(size))
+        return self.batching.sampler(int(size), epoch, position)
 
     def refresh_processes(self) -> None:
         """Before a loop: have any processes take the dataset and the transform as they are now."""

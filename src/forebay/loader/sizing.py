@@ -1,124 +1,226 @@
-"""How a loader divides its budget: pure functions of the job and of the bytes that are free.
+"""Every decision about a loader's bytes, as pure functions of its needs and its budget.
 
-The least that can work is reserved first, in one piece, so that an error can name it. Then each
-buffer grows by a share of what is left, and the hot set gets the rest.
+`plan_memory` sets aside what the loader cannot run without. Each buffer then takes a share of what
+is left, and the hot set gets the rest. A larger budget never leaves less for a later need, so a
+loader that fits one budget fits every larger one, and `least_budget` can search by bisection.
 """
 
-from dataclasses import dataclass
+import bisect
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from forebay._system.reading import PAGE
 from forebay._system.sizes import KIB, MIB, round_up
-from forebay.loader.memory import FEWEST_BATCHES, with_waiting
-from forebay.loader.producer import Needs
 
+if TYPE_CHECKING:
+    from forebay.loader.producer import Needs
+
+MESSAGES_A_THREAD = 2
+"""How many messages to a process each thread may have under way."""
+
+# One batch is under way, and the caller has the other.
+_FEWEST_BATCHES = 2
+# In a `for` loop, the caller drops a batch only after it has received the next.
+_WITH_THE_CALLER = 2
 # Stacks, the kernels' rows and the decoder's tables. Any thread may also prepare samples, and
 # malloc keeps what that took.
 _THREAD_BYTES = 256 * KIB
 _LEAST_PREPARED_BYTES, _FEWEST_PREPARED, _MOST_PREPARED = 128 * KIB, 32, 1024
 _WINDOW_BYTES_A_RECORD = 256
 _LEAST_SCRATCH, _UNKNOWN_SCRATCH = 2 * MIB, 64 * MIB
-_RING_BYTES, _RING_BYTES_A_WORKER = 64 * MIB, 4 * MIB
-_WINDOWS_IN_RING = 3
-# A run of steps holds its source twice, two buffers and its result.
+_RING_BYTES, _RING_BYTES_A_WORKER, _READS_AHEAD = 64 * MIB, 4 * MIB, 4
+_STEP_GROUP_BYTES, _MESSAGE_BYTES = 4 * MIB, MIB
+# A run of transforms holds its source twice, two buffers and its result.
 _COPIES_BETWEEN = 5
 
 
 @dataclass(frozen=True)
-class Job:
-    needs: Needs
-    threads: int
-    samples: int
-    """In an epoch."""
-    batch_bytes: int
-    index_bytes: int
-    window: int = 0
-    """Under `shuffle="blocks"`, the records that are mixed together."""
-    record_bytes: int = 0
-    most_windows: int = 0
-    """Where requests are dear, how many windows one of them may serve."""
+class Measured:
+    """The largest sizes, in bytes, that the samples have shown while the loader runs."""
 
-    @property
-    def longest_read(self) -> int:
-        return round_up(self.needs.read, PAGE) + PAGE if self.needs.read else 0
+    batch: int = 0
+    scratch: int = 0
+    message: int = 0
 
-    @property
-    def least_scratch(self) -> int:
-        return min(_LEAST_SCRATCH if (most := self.needs.scratch) is None else most, _LEAST_SCRATCH)
-
-    @property
-    def shared_scratch(self) -> int:
-        """For the samples that need more than a thread keeps, which take turns."""
-        return most if (most := self.needs.scratch or 0) > self.least_scratch else 0
-
-    @property
-    def fewest_prepared(self) -> int:
-        return max(_LEAST_PREPARED_BYTES // self.needs.draws, _FEWEST_PREPARED)
+    def __or__(self, other: "Measured") -> "Measured":
+        return Measured(*map(max, vars(self).values(), vars(other).values()))
 
 
 @dataclass(frozen=True)
-class Sizes:
+class LoaderNeeds:
+    """All that a loader's memory depends on. Sizes are in bytes."""
+
+    sample: "Needs"
+    threads: int
+    epoch_size: int
+    batch_size: int
+    batch: int
+    """The arrays of a batch whose shapes are known in advance."""
+    index: int
+    depth: int = 3
+    """How many batches under way keep all threads busy."""
+    soft_labels: int = 0
+    """What MixUp or CutMix makes of a batch's labels."""
+    messages: int = 0
+    """How many messages to and from processes can be under way."""
+    window: int = 0
+    """Under `shuffle="blocks"`, how many records are mixed together."""
+    record: int = 0
+    most_windows: int = 0
+    """For remote data, how many windows one request may serve."""
+    most_steps: int = 1
+    """For rows, how many batches may be gathered at once."""
+    measured: Measured = Measured()
+
+    def with_guesses(self) -> "LoaderNeeds":
+        """The needs that are expected once samples have been measured."""
+        sample = self.sample
+        stacked = (self.batch_size - 1) * sample.loose + sample.most_loose
+        scratch, message = _COPIES_BETWEEN * sample.between, 2 * sample.most_loose
+        guess = Measured(with_waiting(self.batch, stacked), scratch, message)
+        return replace(self, measured=self.measured | guess)
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """The sizes that are fixed when a loader is set up. They do not depend on `Measured`."""
+
     scratch: int
     """For each thread."""
     ring: int
+    read_group: int
+    """The most of the ring that is read as one unit."""
     windows: int
     prepared: int
     """How many samples are prepared at once."""
+    message: int
+    """A message is sent once it has this size. There is room for twice as much."""
+    steps_together: int
+    holds_rows: bool
     extra: int
-    """What all this takes beyond `least`."""
+    """What these buffers take beyond their smallest sizes."""
 
 
-def least(job: Job) -> dict[str, int]:
-    """The bytes without which the job cannot run, by their purpose."""
-    preparing = min(job.samples, job.fewest_prepared) * job.needs.draws
-    needs = {
-        "batches": FEWEST_BATCHES * job.batch_bytes,
-        "the index": job.index_bytes,
-        "threads": job.threads * (_THREAD_BYTES + preparing),
-    }
-    if job.needs.read:
-        needs["decoding"] = job.threads * job.least_scratch + job.shared_scratch
-        needs["reading"] = job.longest_read + job.window * _WINDOW_BYTES_A_RECORD
-    return needs
+@dataclass(frozen=True)
+class MemoryPlan:
+    """Every size that a loader builds to."""
+
+    buffers: Buffers
+    batch: int
+    batches: int
+    """How many batches there is room for, including those that the caller has."""
+    depth: int
+    """How many batches may be under way."""
+    shared_scratch: int
+    """For the samples that need more scratch than a thread keeps."""
+    required: dict[str, int]
+    """By purpose, the bytes that the loader cannot run without."""
+    nbytes: int
 
 
-def unmeasured(job: Job, rows: int) -> int:
-    """A guess at what will be needed beyond `least`, once samples show their sizes."""
-    between = max(_COPIES_BETWEEN * job.needs.between - job.shared_scratch, 0)
-    loose = (rows - 1) * job.needs.loose + job.needs.most_loose
-    return FEWEST_BATCHES * with_waiting(0, loose) + between
+class _Spare:
+    """The bytes of a budget that have no purpose yet."""
 
+    def __init__(self, nbytes: int) -> None:
+        self.nbytes = nbytes
 
-def divide(job: Job, spare: int, budget: int, *, reads: bool) -> Sizes:
-    """Share out some of the `spare` bytes that a budget has beyond `least`."""
-    left, threads, longest = spare, job.threads, job.longest_read
-
-    def take(wanted: int, share: float) -> int:
-        nonlocal left
-        left -= (taken := max(min(wanted, int(share * left)), 0) // PAGE * PAGE)
+    def take(self, wanted: int, share: float) -> int:
+        """Take `wanted` bytes, but at most this share of the spare ones."""
+        self.nbytes -= (taken := max(min(wanted, int(share * self.nbytes)), 0))
         return taken
 
-    scratch, ring, windows = job.least_scratch, 0, 1
-    if reads:
-        most = job.needs.scratch
-        wanted = _UNKNOWN_SCRATCH if most is None else round_up(2 * most, PAGE)  # Draws vary.
-        scratch += take(threads * (wanted - scratch), 1 / 32) // threads
-    if reads and job.window:
-        window = job.window * job.record_bytes
-        if job.most_windows:
-            planning = job.window * _WINDOW_BYTES_A_RECORD
-            windows = max(
-                min(job.most_windows, left // 3 // (_WINDOWS_IN_RING * (window + planning))), 1
-            )
-            take((windows - 1) * planning, 1)
-            take(window := window * windows, 1 / 4)  # For replies on their way in.
-        ring = longest + take(_WINDOWS_IN_RING * window, 1 / 3)
-    elif reads:
-        # More than the next epoch is never read ahead.
-        wanted = min(max(_RING_BYTES, threads * _RING_BYTES_A_WORKER), 2 * job.samples * longest)
-        ring = longest + take(min(3 * threads, 2 * job.samples) * longest, 1 / 4)
-        ring += take(wanted - ring, 1 / 48)
-    each, fewest = threads * job.needs.draws, job.fewest_prepared
-    prepared = max(min(budget // 64 // each, _MOST_PREPARED), fewest)
-    if (preparing := max(min(prepared, job.samples) - fewest, 0) * each) > left:
-        prepared, preparing = fewest, 0
-    return Sizes(scratch, ring, windows, prepared, spare - left + preparing)
+
+def with_waiting(fixed: int, stacked: int) -> int:
+    """A batch's bytes, with half as much again for the samples that wait to be stacked."""
+    return fixed + stacked + stacked // 2
+
+
+def plan_memory(
+    needs: LoaderNeeds, budget: int, buffers: Buffers | None = None
+) -> MemoryPlan | None:
+    """Divide `budget` bytes, or return `None` if they are too few.
+
+    A running loader that plans again passes the `buffers` that it has built.
+    """
+    sample, threads, measured = needs.sample, needs.threads, needs.measured
+    labels = 2 * needs.soft_labels  # Mixing holds each sample's labels and its partner's.
+    scratch = min(_LEAST_SCRATCH if sample.scratch is None else sample.scratch, _LEAST_SCRATCH)
+    shared = sample.scratch if sample.scratch and sample.scratch > scratch else 0
+    longest = round_up(sample.read, PAGE) + PAGE if sample.read else 0
+    prepared = max(_LEAST_PREPARED_BYTES // sample.draws, _FEWEST_PREPARED)
+    required = {
+        "batches": _FEWEST_BATCHES * (needs.batch + labels),
+        "the index": needs.index,
+        "threads": threads * (_THREAD_BYTES + min(needs.epoch_size, prepared) * sample.draws),
+        "decoding": threads * scratch + shared,
+        "reading": longest + needs.window * _WINDOW_BYTES_A_RECORD,
+    }
+    spare = budget - sum(required.values())
+    buffers = buffers or _plan_buffers(needs, max(spare, 0), scratch, longest, prepared)
+
+    batch = max(needs.batch * buffers.steps_together, measured.batch) + labels
+    large = measured.scratch if measured.scratch > buffers.scratch else 0
+    required["batches"] = _FEWEST_BATCHES * batch
+    left = _Spare(budget - sum(required.values()) - buffers.extra)
+    # Batches that are under way cannot be taken back, so a large sample must fit beside them.
+    ahead = left.take(2 * batch, 3 / 4) + left.take((needs.depth - 2) * batch, 1 / 32)
+    larger = {
+        "working on a large sample": max(large - shared, 0),
+        "messages to and from processes": needs.messages
+        * max(measured.message - 2 * buffers.message, 0),
+    }
+    left.nbytes -= sum(larger.values())
+    if left.nbytes < 0:
+        return None
+    batches = _FEWEST_BATCHES + ahead // max(batch, 1)
+    in_parallel = left.take(threads * large - max(shared, large), 1 / 8)
+    required |= larger
+    nbytes = sum(required.values()) + buffers.extra + (batches - _FEWEST_BATCHES) * batch
+    depth, shared = max(batches - _WITH_THE_CALLER, 1), max(shared, large) + in_parallel
+    return MemoryPlan(buffers, batch, batches, depth, shared, required, nbytes + in_parallel)
+
+
+def _plan_buffers(
+    needs: LoaderNeeds, spare: int, scratch: int, longest: int, prepared: int
+) -> Buffers:
+    """Grow the buffers from their smallest sizes, each by a share of the `spare` bytes."""
+    left, sample, threads = _Spare(spare), needs.sample, needs.threads
+    holds_rows = 0 < sample.all_rows <= 3 * spare // 4
+    left.take(sample.all_rows if holds_rows else 0, 1)
+    ring, windows = 0, 1
+    if longest and not holds_rows:
+        # A sample's need varies with its random parameters.
+        wanted = _UNKNOWN_SCRATCH if sample.scratch is None else round_up(2 * sample.scratch, PAGE)
+        scratch += left.take(threads * (wanted - scratch), 1 / 32) // threads // PAGE * PAGE
+        window = needs.window * needs.record
+        if window and needs.most_windows:
+            # The ring holds three windows, and the replies on their way in hold a fourth.
+            planning = needs.window * _WINDOW_BYTES_A_RECORD
+            taken = left.take(needs.most_windows * (4 * window + planning), 4 / 9)
+            windows = max(taken // (4 * window + planning), 1)
+            ring = (taken - (windows - 1) * planning) * 3 // 4
+        elif needs.window:
+            ring = left.take(3 * window, 1 / 3)
+        else:
+            two_epochs = 2 * needs.epoch_size * longest  # No more is ever read ahead.
+            wanted = min(max(_RING_BYTES, threads * _RING_BYTES_A_WORKER), two_epochs)
+            ring = left.take(min(3 * threads * longest, two_epochs), 1 / 4)
+            ring += left.take(wanted - longest - ring, 1 / 48)
+        ring = longest + ring // PAGE * PAGE
+    read_group = ring // (2 if needs.window else 2 * threads + _READS_AHEAD)
+    each = threads * sample.draws
+    prepared += left.take((min(_MOST_PREPARED, needs.epoch_size) - prepared) * each, 1 / 64) // each
+    message = left.take(2 * needs.messages * _MESSAGE_BYTES, 1 / 16) // max(2 * needs.messages, 1)
+    group = min(left.nbytes // 32, _STEP_GROUP_BYTES)
+    together = max(min(group // max(needs.batch, 1), needs.most_steps), 1)
+    extra = spare - left.nbytes
+    return Buffers(
+        scratch, ring, read_group, windows, prepared, message, together, holds_rows, extra
+    )
+
+
+def least_budget(needs: LoaderNeeds, buffers: Buffers | None = None) -> int:
+    """The least budget for which `plan_memory` succeeds."""
+    return bisect.bisect_left(
+        range(1 << 62), True, key=lambda budget: plan_memory(needs, budget, buffers) is not None
+    )

@@ -53,7 +53,6 @@ class Budget:
         self._lock = threading.RLock()
         self._reserved = 0
         self._caches: list[Cache] = []
-        self._parts: weakref.WeakSet[Reservation] = weakref.WeakSet()
         self._yielding: weakref.WeakKeyDictionary[Reservation, Any] = weakref.WeakKeyDictionary()
 
     @property
@@ -154,13 +153,7 @@ class Reservation:
         if give_way:
             budget._yielding[self] = weakref.WeakMethod(give_way)
         self.budget = budget
-        budget._parts.add(self)
         self.nbytes = 0
-        self.growth = self.gradual_growth = 0
-        """How much more it would have taken of a larger budget: as soon as that fits, and by a
-        share of what is spare. A size that an error names must allow for both."""
-        self.unmeasured = 0
-        """A guess at what it will need once it has seen its data, for the same purpose."""
         self._owner, self._remedy = owner, remedy
         self._released = False
 
@@ -186,21 +179,15 @@ class Reservation:
             return
         gc.collect()  # A part that is no longer reachable may still hold its share.
         self.ask_others(total - unreserved(self.budget))
-        if self.try_grow(total):
-            return
-        parts, needed = list(self.budget._parts), self.budget._reserved + total
-        needed += (unmeasured := sum(part.unmeasured for part in parts))
-        growth = sum(part.growth for part in parts)
-        growth += min(sum(part.gradual_growth for part in parts), needed + growth)
-        needs = needs | {
-            "what it holds already": self.nbytes,
-            "other users of the budget": self.budget._reserved - self.nbytes,
-            "samples that are not yet measured, at a guess": unmeasured,
-            "buffers that grow with the budget": growth,
-        }
+        if not self.try_grow(total):
+            raise self.refusal(needs | {"what it holds already": self.nbytes})
+
+    def refusal(self, needs: dict[str, int]) -> BudgetError:
+        """The error for a budget that is too small for `needs`, which are all that the part has."""
+        needs = needs | {"other users of the budget": self.budget._reserved - self.nbytes}
         items = ", ".join(f"{format_size(size)} for {need}" for need, size in needs.items() if size)
-        least = format_size(needed + growth, upwards=True)
-        raise BudgetError(
+        least = format_size(sum(needs.values()), upwards=True)
+        return BudgetError(
             f"A memory budget of {format_size(self.budget.nbytes)} is too small for {self._owner}. "
             f"It needs at least {least}: {items}.\n"
             f"Raise the budget to {least} or more, or {self._remedy}."
@@ -209,7 +196,7 @@ class Reservation:
     def release(self) -> None:
         with self.budget._lock:
             self.try_grow(-self.nbytes)
-            self._released, self.growth, self.gradual_growth, self.unmeasured = True, 0, 0, 0
+            self._released = True
 
 
 class Cache:

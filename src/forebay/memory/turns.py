@@ -1,18 +1,16 @@
 """Memory for rare large jobs, which wait for each other where there is too little for all."""
 
 import threading
-from collections.abc import Callable
 
 
 class Turns:
     """Threads hold parts of `nbytes`. One that wants more lets go first, so none waits for ever.
 
-    `grow(more, must)` asks for further bytes, and says whether it got them. With `must`, no other
-    thread holds any.
+    A thread that wants more than `nbytes` waits until no other thread holds any.
     """
 
-    def __init__(self, nbytes: int, grow: Callable[[int, bool], bool]) -> None:
-        self.nbytes, self._grow = nbytes, grow
+    def __init__(self, nbytes: int, grow: object = None) -> None:
+        self.nbytes = nbytes
         self._held: dict[int, int] = {}
         self._changed = threading.Condition()
 
@@ -27,13 +25,8 @@ class Turns:
             return
         with self._changed:
             self.let_go()
-            while (lacking := sum(self._held.values()) + nbytes - self.nbytes) > 0:
-                if self._grow(lacking, not self._held):
-                    self.nbytes += lacking
-                elif self._held:
-                    self._changed.wait()
-                else:
-                    break
+            while self._held and sum(self._held.values()) + nbytes > self.nbytes:
+                self._changed.wait()
             self._held[threading.get_ident()] = nbytes
 
     def let_go(self) -> None:
