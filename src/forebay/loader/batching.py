@@ -161,9 +161,6 @@ class FixedBatches:
         return np.concatenate([own, tail])
 
 
-Steps = FixedBatches
-
-
 @dataclass(frozen=True)
 class StepGroups:
     """Runs of `size` steps, whose batches the pipeline makes as one and the loader cuts apart."""

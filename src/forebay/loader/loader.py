@@ -1,39 +1,26 @@
 """`fb.Loader`: the handle that the caller holds, which counts epochs and hands batches over."""
 
-import itertools
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self
-
-import numpy as np
 
 from forebay._system.options import whole
 from forebay._system.ranks import group_rank
 from forebay._system.sizes import Size
 from forebay._system.terminal import count, warn
-from forebay.data.skip_policy import reason
 from forebay.diagnosis.recorder import Recorder
 from forebay.diagnosis.report import Report
 from forebay.errors import UsageError
-from forebay.loader.assembly import Batch
-from forebay.loader.batching import Batching, StepGroups, check_rank_is_meant
+from forebay.loader.batching import check_rank_is_meant
 from forebay.loader.calls import draw_as_dataloader_does
-from forebay.loader.collate import rows_of
 from forebay.loader.description import describe
-from forebay.loader.loops import Loop, Loops
-from forebay.loader.order import Order
-from forebay.loader.producer import BadSampleError, Producer
+from forebay.loader.handover import Handover
+from forebay.loader.loops import Loops
 from forebay.loader.schedule import Schedule
 from forebay.loader.setup import Setup
-from forebay.loader.shared_state import generator_states
 from forebay.loader.state import make_state, read_state
 from forebay.memory.budget import Budget
-from forebay.transforms._plan import Plan
-
-# Comparing the global generators takes as long as a small batch does.
-_WATCHED_EVERY = 8
 
 
 class Loader:
@@ -112,55 +99,28 @@ class Loader:
         mix: Any = None,
     ) -> None:
         self._arguments = {name: value for name, value in locals().items() if name != "self"}
-        self._setup, self._with_index = Setup(self._arguments), bool(with_index)
+        self._setup = Setup(self._arguments)
+        self._handover = Handover(self._setup, bool(with_index))
         self._budget, self._engine = self._setup.budget, self._setup.engine
         self._measures = self._engine.measures
         self._recorder = Recorder(self._measures)
-        self._skipped: dict[int, str] = {}
         self._loops = Loops()
-        self._last_indices = np.empty(0, np.int64)
-        """Those of the samples in the batch that was handed over last."""
         self._told: tuple[int, int] | None = None
         """What `len` returned last, and for how many ranks."""
 
-    @property
-    def _plan(self) -> Plan:
-        return self._setup.plan
-
-    @property
-    def _order(self) -> Order:
-        return self._setup.order
-
-    @property
-    def _producer(self) -> Producer:
-        return self._setup.producer
-
-    @property
-    def _sequence(self) -> dict[str, Any]:
-        return self._setup.sequence
-
-    @property
-    def _batching(self) -> Batching:
-        return self._setup.batching
-
-    @property
-    def _received(self) -> tuple[int, int]:
-        return self._loops.received
-
     def __getstate__(self) -> dict[str, Any]:
         """Another process gets a loader at the same place, with threads and a rank of its own."""
-        kept = ("_arguments", "_skipped", "_told")
-        own = {k: v for k, v in vars(self).items() if k in kept or not k.startswith("_")}
-        upcoming = self._loops.upcoming
-        place = {"_upcoming": upcoming, "_received": self._received}
-        return own | place | {"_split": self._order.split(upcoming[0])}
+        kept = {k: v for k, v in vars(self).items() if k in ("_arguments", "_told") or k[0] != "_"}
+        upcoming, received = self._loops.upcoming, self._loops.received
+        split = self._setup.order.split(upcoming[0])
+        return kept | {"_progress": (upcoming, received, split, self.skipped)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Loader.__init__(self, **state["_arguments"])
-        self._loops.go_to(upcoming := state.pop("_upcoming"), state.pop("_received"))
+        upcoming, received, split, self._handover.skipped = state.pop("_progress")
+        self._loops.go_to(upcoming, received)
         if upcoming[1]:
-            self._order.set_split(state["_split"], upcoming[0])
-        del state["_split"]
+            self._setup.order.set_split(split, upcoming[0])
         vars(self).update(state)
 
     @property
@@ -181,7 +141,7 @@ class Loader:
     @property
     def skipped(self) -> dict[int, str]:
         """The index of each sample that `on_error="skip"` has left out, and why."""
-        return dict(self._skipped)
+        return dict(self._handover.skipped)
 
     def __len__(self) -> int:
         """The steps in a whole epoch, which are the same on every rank."""
@@ -197,8 +157,9 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """The epoch, and how many of its positions the ranks have received, as plain JSON."""
-        split = self._order.split(self._received[0]) if self._order.splits else None
-        return make_state(self._sequence, *self._received, split)
+        order, (epoch, position) = self._setup.order, self._loops.received
+        split = order.split(epoch) if order.splits else None
+        return make_state(self._setup.sequence, epoch, position, split)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop give just what the saved loader's loop had left.
@@ -207,11 +168,11 @@ class Loader:
         """
         if self._setup.finalizer.alive:
             self._setup.take_up_changes()
-        epoch, position, split = read_state(state, self._sequence)
+        epoch, position, split = read_state(state, self._setup.sequence)
         self._loops.go_to((epoch, position))
         self._engine.stop()
         if split and position:
-            self._order.set_split(split, epoch)
+            self._setup.order.set_split(split, epoch)
 
     def report(self) -> Report:
         """How long the caller has waited for batches and why, with the time of each stage."""
@@ -221,8 +182,11 @@ class Loader:
         asked = self._recorder.asking()
         self._prepare_for_loop()
         engine, group, loop = self._engine, group_rank(), self._loops.begin()
-        schedule, is_exhausted = engine.schedule, False
-        steps, coming = schedule.step_groups(loop.epoch, loop.position).steps, self._steps_of(loop)
+        schedule, handover, is_exhausted = engine.schedule, self._handover, False
+        steps, coming = (
+            schedule.step_groups(loop.epoch, loop.position).steps,
+            handover.steps_of(loop),
+        )
         if self._setup.own is None and self._setup.calls.samples_in_turn and not loop.position:
             draw_as_dataloader_does()
         try:
@@ -230,8 +194,8 @@ class Loader:
                 if group != (group := group_rank()) or (step and engine.reader is not loop):
                     self._check_can_go_on(schedule, loop.epoch)
                 if step and engine.reader is not loop:  # Another loop has used the pipeline.
-                    coming = self._steps_of(loop)
-                held = self._finish(*next(coming))
+                    coming = handover.steps_of(loop)
+                held = handover.finish(*next(coming))
                 is_last = step + 1 == len(steps)
                 self._loops.advance(loop, steps.end(step), is_last=is_last)
                 if is_last:
@@ -259,11 +223,11 @@ class Loader:
         if not (steps := len(self._setup.steps())):
             raise UsageError(
                 "An epoch would have no step: drop_last=True, and "
-                f"{count(self._order.size, 'sample')} "
-                f"do not fill a step of {self._batching.step_size:,}.\n"
+                f"{count(self._setup.order.size, 'sample')} "
+                f"do not fill a step of {self._setup.batching.step_size:,}.\n"
                 "Use a smaller batch, or drop_last=False."
             )
-        told, self._told, ranks = self._told, None, self._batching.world_size
+        told, self._told, ranks = self._told, None, self._setup.batching.world_size
         if told and told[0] != steps and told[1] != ranks:
             warn(
                 f"len(loader) was {told[0]:,} and is {steps:,} now, with {count(ranks, 'rank')}. "
@@ -274,7 +238,7 @@ class Loader:
     def _check_can_go_on(self, schedule: Schedule, epoch: int) -> None:
         """`schedule` is the one that the epoch began with."""
         self._check_open()
-        was, now = schedule.batching, self._batching
+        was, now = schedule.batching, self._setup.batching
         if was != now:
             raise UsageError(
                 f"This process was rank {was.rank} of {was.world_size} when epoch {epoch} began, "
@@ -282,77 +246,12 @@ class Loader:
                 "repeated or missed.\nMake or end the process group between loops, or give the "
                 "loader rank= and world_size=."
             )
-        if schedule.order is not self._order:
+        if schedule.order is not self._setup.order:
             raise UsageError(
                 f"The dataset had {count(schedule.order.samples, 'sample')} when epoch {epoch} "
-                f"began, and has {self._order.samples:,} now, or has other indices or weights.\n"
-                "Change these only between loops."
+                f"began, and has {self._setup.order.samples:,} now, or has other indices or "
+                "weights.\nChange these only between loops."
             )
-
-    def _steps_of(self, loop: Loop) -> Iterator[tuple[Any, Any]]:
-        """The batch and the indices of each step from where the loop stands."""
-        engine = self._engine
-        if not engine.is_set_up:
-            self._setup.set_up(self._batching)
-        groups = engine.schedule.step_groups(loop.epoch, loop.position)
-        pipeline = None
-        for number in range(len(groups)):
-            # The caller is not running now, so a draw from a global generator is the loader's.
-            is_watched = self._setup.calls.is_watched and number % _WATCHED_EVERY == 0
-            states = generator_states() if is_watched else None
-            pipeline = pipeline or engine.pipeline_at(loop.epoch, loop.position, loop)
-            batch = pipeline.get(loop.epoch, groups.count(number), self._setup.timeout)
-            if states and self._setup.discards_after_draws(states):
-                del batch
-                yield from self._steps_of(loop)
-                return
-            coming = deque(self._cut_into_steps(batch, groups, number))
-            del batch
-            while coming:
-                yield coming.popleft()
-
-    def _cut_into_steps(
-        self, batch: Batch | None, step_groups: StepGroups, number: int
-    ) -> list[tuple[Any, Any]]:
-        """For each of a group's steps: its batch, if it has any sample, and their indices."""
-        if batch is None:
-            return [(None, np.empty(0, np.int64))] * len(step_groups[number])
-        self._deal_with_failures(batch)
-        value, indices = batch.value, batch.shown
-        if step_groups.size == 1:
-            return [(value, indices)]
-        ends = np.searchsorted(batch.kept(), step_groups.ends(number))
-        parts = itertools.starmap(slice, itertools.pairwise([0, *ends.tolist()]))
-        return [
-            (rows_of(value, part) if part.stop > part.start else None, indices[part])
-            for part in parts
-        ]
-
-    def _finish(self, value: Any, indices: Any) -> list[Any]:
-        """A step's batch in a list, which is empty if there is no need to take the step."""
-        self._last_indices = indices
-        if value is None:
-            if self._setup.last_batching.world_size == 1:
-                return []
-            value = self._engine.assembler.empty()
-        if self._with_index:
-            value = (*value, indices) if isinstance(value, tuple) else (value, indices)
-        output, started = self._setup.output, time.perf_counter()
-        value = output.hand_over(value)
-        self._engine.seconds["transfer"] += output.transfers * (time.perf_counter() - started)
-        return [value]
-
-    def _deal_with_failures(self, batch: Batch) -> None:
-        for row, failure in sorted(batch.failures.items()):
-            if not isinstance(failure, BadSampleError):
-                raise failure
-            if not self._setup.policy.skips:
-                raise failure.error
-            first = not self._skipped
-            why = self._skipped[int(batch.reported[row])] = reason(failure.error)
-            self._setup.policy.check(len(self._skipped), why)
-            if first:
-                warn(f"Skipping a bad sample: {why} Loader.skipped lists it, and any more.")
 
     def close(self) -> None:
         """Stop the threads and processes, and give the memory back. Batches stay valid."""
@@ -371,6 +270,8 @@ class Loader:
 
 
 class _Sampler:
+    """The part of torch's sampler interface that training code calls."""
+
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
 

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 
 @dataclass(eq=False)
 class Loop:
+    """One `for` loop over a loader."""
+
     epoch: int
     position: int
     outer: "Loop | None"
@@ -27,6 +29,8 @@ class Loop:
 
 
 class Loops:
+    """The loops over one loader, and the epoch that the next will run."""
+
     def __init__(self) -> None:
         self.upcoming = (0, 0)
         """The epoch and position at which the next loop starts."""

@@ -30,6 +30,7 @@ from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 from forebay.data.dataset import Dataset, as_own
 from forebay.data.format.manifest import digest
 from forebay.loader.loader import Loader
+from forebay.loader.view import view_of
 from forebay.train.fingerprints import Fingerprints, digest_of
 
 _SECONDS, _FIRST_BLOCK = 1.0, 8
@@ -58,7 +59,7 @@ def _of_loader(loader: Any) -> Fingerprints:
     with contextlib.suppress(Exception):
         if getattr(loader, "num_workers", 0) and hasattr(loader, "worker_init_fn"):
             return _in_worker(loader)
-        if isinstance(loader, Loader) and loader._arguments["processes"]:
+        if (view := view_of(loader)) and view.arguments["processes"]:
             data = copy.deepcopy(data)  # A file that it opened here could not be pickled.
         with contextlib.suppress(TypeError):
             data = _separate(data, _DEEPEST)
@@ -146,6 +147,8 @@ def _of_samples(data: Any) -> Fingerprints:
 
 
 class _OneReading(torch.utils.data.Dataset[Fingerprints]):
+    """A dataset whose one sample is the fingerprints of another."""
+
     def __init__(self, data: Any) -> None:
         self._data = data
 

@@ -17,6 +17,7 @@ from forebay.data.codecs.preparing import prepare_image
 from forebay.data.dataset import Dataset, as_own
 from forebay.errors import UsageError
 from forebay.loader.loader import Loader
+from forebay.loader.view import view_of
 from forebay.media import images
 
 
@@ -35,13 +36,13 @@ def decoding_of(data: Dataset | None) -> dict[str, Any]:
 
 def decoding_of_loaders(train_loader: Any, eval_loader: Any) -> dict[str, Any]:
     """A caller who evaluates on images that were not resized alike does not rely on that size."""
-    trained, evaluated = (decoding_of(_own_data(each)) for each in (train_loader, eval_loader))
+    trained, evaluated = (decoding_of(own_data(each)) for each in (train_loader, eval_loader))
     if eval_loader is not None and evaluated.get("resize") != trained.get("resize"):
         trained.pop("resize", None)
     return trained
 
 
-def _own_data(loader: Any) -> Dataset | None:
+def own_data(loader: Any) -> Dataset | None:
     return as_own(getattr(loader, "dataset", None))
 
 
@@ -103,13 +104,11 @@ def loader_as_trained(
     loader: Any, card: Mapping[str, Any]
 ) -> contextlib.AbstractContextManager[Any]:
     """The caller's loader, or one like it if its images are not yet as training's were."""
-    data = _own_data(loader) if isinstance(loader, Loader | DataLoader) else None
+    data = own_data(loader) if isinstance(loader, Loader | DataLoader) else None
     if data is None or (samples := as_trained(data, card)["data"]) is data:
         return contextlib.nullcontext(loader)
-    if isinstance(loader, Loader):
-        # Only forebay's own datasets are shuffled in blocks.
-        changes = {"data": samples, "shuffle": bool(loader._arguments["shuffle"])}
-        return Loader(**loader._arguments | changes)
+    if view := view_of(loader):  # Only forebay's own datasets are shuffled in blocks.
+        return view.copy(data=samples, shuffle=bool(view.arguments["shuffle"]))
     changed = copy.copy(loader)
     vars(changed).update(dataset=samples, _iterator=None)
     return contextlib.nullcontext(changed)

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Sequ
 
 from forebay._system.terminal import count
 from forebay.data.format.manifest import digest
-from forebay.loader.loader import Loader
+from forebay.loader.view import view_of
 from forebay.train.fingerprints import Fingerprints, digest_of, of_functions
 from forebay.train.tensors import Loss
 
@@ -37,19 +37,17 @@ def describe(
     stored: Mapping[str, Any],
 ) -> dict[str, Any]:
     """`stored` is the description in the folder, if the run is being resumed."""
-    job = {
+    evaluation = _describe_loader(loaders[1], stored.get("evaluation"))
+    return {
         "model": _describe_model(model),
         "loss": name_of(loss),
         **_describe_loss(loss),
         "optimizer": type(optimizer).__name__,
         **_describe_optimizer(optimizer),
         "schedule": _describe_scheduler(scheduler) if scheduler else "cosine",
-        **_describe_loader(loaders[0]),
-        "evaluation": {k: v for k, v in _describe_loader(loaders[1]).items() if k in _EVALUATED},
+        **_describe_loader(loaders[0], stored),
+        "evaluation": {name: evaluation[name] for name in _EVALUATED if name in evaluation},
     }
-    _keep_wording(loaders[0], job, stored)
-    _keep_wording(loaders[1], job["evaluation"], stored.get("evaluation"))
-    return job
 
 
 def bare(model: nn.Module) -> nn.Module:
@@ -116,8 +114,8 @@ def _schedule_settings(scheduler: Any) -> list[Any]:
 
 
 def _functions(loader: Any) -> list[Any]:
-    if isinstance(loader, Loader):
-        return [loader._arguments["collate"], *_users_steps(loader._plan.entries)]
+    if view := view_of(loader):
+        return [view.arguments["collate"], *_users_steps(view.plan.entries)]
     return [getattr(loader, "collate_fn", None)]
 
 
@@ -185,17 +183,14 @@ def _describe_scheduler(scheduler: Any) -> str:
     return f"{type(scheduler).__name__} {settings}"
 
 
-def _keep_wording(loader: Any, described: Any, stored: Any) -> None:
-    """An earlier forebay may have described the same transform in other words."""
-    text = str(stored.get("transform")) if isinstance(stored, Mapping) else None
-    if isinstance(loader, Loader) and text is not None and loader._plan.had_settings(text):
-        described["transform"] = text
-
-
-def _describe_loader(loader: Any) -> dict[str, Any]:
-    if isinstance(loader, Loader):
-        facts = {"transform": loader._plan.settings, "drop_last": loader._batching.drop_last}
-        return {"batch_size": loader.batch_size, **loader._sequence, **facts}
+def _describe_loader(loader: Any, stored: Any) -> dict[str, Any]:
+    if view := view_of(loader):
+        # A stored run may describe the same transform in an earlier release's words.
+        text = stored.get("transform") if isinstance(stored, Mapping) else None
+        is_same = isinstance(text, str) and view.plan.had_settings(text)
+        transform = text if is_same else view.plan.settings
+        facts = {"transform": transform, "drop_last": view.batching.drop_last}
+        return {"batch_size": loader.batch_size, **view.sequence, **facts}
     data = getattr(loader, "dataset", loader)
     samples = len(data) if hasattr(data, "__len__") else None
     return {"batch_size": getattr(loader, "batch_size", None), "samples": samples}

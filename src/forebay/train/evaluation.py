@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.utils.data import DistributedSampler, RandomSampler, SequentialSampler
 
 from forebay.errors import DataError, UsageError
-from forebay.loader.loader import Loader
+from forebay.loader.view import view_of
 from forebay.train.batches import Batch, EachView, ModelAdapter, first_rows, logits_of
 from forebay.train.criterion import Criterion
 from forebay.train.metrics import Tally
@@ -23,7 +23,7 @@ from forebay.train.tensors import kind_of
 
 
 def has_views(loader: Any) -> bool:
-    return isinstance(loader, Loader) and isinstance(loader._plan.outputs[0], slice)
+    return (view := view_of(loader)) is not None and isinstance(view.plan.outputs[0], slice)
 
 
 def output_of(
@@ -43,13 +43,15 @@ def output_of(
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
+    """Held-out batches, and how a model is measured on them."""
+
     batches: Iterable[Any]
     criterion: Criterion
     renumber: Tensor | None = None
     precision: str = "float32"
 
     def __post_init__(self) -> None:
-        if isinstance(self.batches, Loader) and self.batches._batching.pad:
+        if (view := view_of(self.batches)) and view.batching.pad:
             raise UsageError(
                 'An evaluation loader must not have uneven="pad", which repeats samples.'
             )
@@ -120,8 +122,8 @@ def _sampler(loader: Any) -> Any:
 
 def is_divided(loader: Any) -> bool | None:
     """Whether each rank gets its own part of the data, and not all of it, if that can be told."""
-    if isinstance(loader, Loader):
-        return loader._batching.world_size > 1
+    if view := view_of(loader):
+        return view.batching.world_size > 1
     if isinstance(sampler := _sampler(loader), DistributedSampler):
         return True
     return False if isinstance(sampler, SequentialSampler | RandomSampler) else None

@@ -13,14 +13,13 @@ from torch import nn
 from forebay._system.local_paths import local_path
 from forebay._system.sizes import Size
 from forebay._system.terminal import count, tell
-from forebay.data.dataset import as_own
 from forebay.data.stores.rows import table_of
 from forebay.data.tables.expander import Expander
 from forebay.errors import UsageError
-from forebay.loader.loader import Loader
+from forebay.loader.view import view_of
 from forebay.train.criterion import Criterion
 from forebay.train.data_fingerprints import of_data
-from forebay.train.decoding import decoding_of_loaders, loader_as_trained
+from forebay.train.decoding import decoding_of_loaders, loader_as_trained, own_data
 from forebay.train.description import describe, method_fingerprints, name_of
 from forebay.train.evaluation import Evaluation, is_divided
 from forebay.train.fingerprints import Fingerprints, differing
@@ -174,14 +173,14 @@ def fit(
 
 def _is_prepared(loader: Any) -> bool:
     """Whether the loader changes its samples in a way that the run folder cannot keep."""
-    return isinstance(loader, Loader) and bool(loader._plan.entries or loader._arguments["collate"])
+    return bool((view := view_of(loader)) and (view.plan.entries or view.arguments["collate"]))
 
 
 def _check_ranks(train_loader: Any, eval_loader: Any, content: Fingerprints, ranks: Ranks) -> None:
     """Ranks cut one sequence of samples among them, so they must agree on it."""
     for loader in (train_loader, eval_loader):
-        is_cut = isinstance(loader, Loader) and is_divided(loader)
-        sequence: dict[str, Any] = loader._sequence if is_cut else {}
+        view = view_of(loader)
+        sequence = view.sequence if view and is_divided(loader) else {}
         is_drawn = sequence.get("shuffle") or sequence.get("weights")
         first, *others = ranks.gather(sequence if is_drawn else sequence | {"seed": None})
         if names := [name for name in first if any(o.get(name) != first[name] for o in others)]:
@@ -231,7 +230,8 @@ def run(
     loss, eval_loss = losses
     resumable = ResumableLoader(train_loader, device_of(model))
     criterion = Criterion(loss, reduction=loss_reduction)
-    mixes = isinstance(train_loader, Loader) and bool(train_loader._plan.mixing)
+    view = view_of(train_loader)
+    mixes = view and view.plan.mixing
     is_over_classes = not (criterion.outputs or criterion.has_columns)
     if mixes and is_over_classes and eval_loss is None and loss is not default_loss:
         eval_loss = with_soft_labels(loss)
@@ -245,14 +245,12 @@ def run(
         evaluation = Evaluation(eval_loader, measure, renumber, settings.precision)
     elif settings.eval_interval_steps:
         raise UsageError("An interval for evaluation needs data to evaluate on.")
-    if isinstance(train_loader, Loader):
-        size, asked = train_loader._order.size, train_loader.batch_size * ranks.size
-        if asked > size:
-            tell(
-                f"A batch of {asked:,} is more than the {count(size, 'sample')} of an epoch. So "
-                f"each epoch is one batch of {size:,}, and nothing is repeated to fill it.",
-                shown=ranks.writes and not settings.quiet,
-            )
+    if view and (asked := view.batching.step_size) > (size := view.epoch_size):
+        tell(
+            f"A batch of {asked:,} is more than the {count(size, 'sample')} of an epoch. So "
+            f"each epoch is one batch of {size:,}, and nothing is repeated to fill it.",
+            shown=ranks.writes and not settings.quiet,
+        )
     device = device_of(model)
     with (
         torch.cuda.device(device if device.type == "cuda" else -1),  # Waits are timed there.
@@ -263,5 +261,4 @@ def run(
 
 
 def _table_of(loader: Any) -> Expander | None:
-    data = as_own(getattr(loader, "dataset", None))
-    return table_of(data._store) if data else None
+    return table_of(data._store) if (data := own_data(loader)) else None

@@ -4,7 +4,6 @@ A script that is started again draws new random weights, so other weights alone 
 job. They do when they are frozen, or when the run is finished and nothing would train them.
 """
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +11,8 @@ import torch
 from torch import nn
 
 from forebay.errors import UsageError
+from forebay.loader.view import view_of
+from forebay.train.counts import Counts
 from forebay.train.description import bare, trained_names
 from forebay.train.fingerprints import digest_of
 from forebay.train.resumable_loader import epochs_done
@@ -25,6 +26,8 @@ _UNUSED = ".original_module."
 
 
 class GivenModel:
+    """Digests of the weights that `fb.fit` was given."""
+
     def __init__(self, model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
         model = bare(model)
         state, trained = model.state_dict(), set(trained_names(model, optimizer))
@@ -63,8 +66,10 @@ class GivenModel:
                 f"{folder.path} holds another job: the model's frozen weights have other values.\n"
                 f"{remedy}"
             )
-        was_finished = _is_finished(state, loader, stored.get("epochs"), stored.get("max_steps"))
-        if _is_finished(state, loader, settings.epochs, settings.max_steps) or (
+        counts, at = Counts(**state["counts"]), state["loader"]
+        done = epochs_done(view_of(loader), len(loader), at["epoch"], at["position"])
+        was_finished = counts.is_finished(done, stored.get("epochs"), stored.get("max_steps"))
+        if counts.is_finished(done, settings.epochs, settings.max_steps) or (
             was_finished and not self._may_be_drawn_again(began)
         ):
             raise UsageError(
@@ -79,13 +84,3 @@ class GivenModel:
         return bool(
             began["seed"] == self.start["seed"] and began["generator"] != self.start["generator"]
         )
-
-
-def _is_finished(
-    state: Mapping[str, Any], loader: Any, epochs: int | None, max_steps: int | None
-) -> bool:
-    counts, length = state["counts"], [epochs or math.inf, max_steps or math.inf]
-    done = epochs_done(loader, state["loader"]["epoch"], state["loader"]["position"])
-    return bool(
-        done >= length[0] or counts["step"] >= length[1] or counts.get("ended_early") == length
-    )

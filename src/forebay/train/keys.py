@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset, SequentialSampler, Sub
 
 from forebay.diagnosis.watching import Watched
 from forebay.errors import UsageError
-from forebay.loader.loader import Loader
+from forebay.loader.view import LoaderView, view_of
 from forebay.train.tracing import tensors_in
 
 
@@ -22,14 +22,14 @@ def with_keys(loader: Iterable[Any]) -> Iterator[tuple[Any, list[Any] | None]]:
         loader = loader._iterable
     data = getattr(loader, "dataset", None)
     key = _key_in(data)
-    if isinstance(loader, Loader) and (collate := loader._arguments["collate"]):
-        arguments: dict[str, Any] = loader._arguments | {"collate": _KeepingOrder(collate)}
-        with Loader(**arguments) as ordered:
+    view = view_of(loader)
+    if view and (collate := view.arguments["collate"]):
+        with view.copy(collate=_KeepingOrder(collate)) as ordered:
+            view = LoaderView(ordered)
             for batches in ordered:
-                yield from _apart(batches, list(map(key, ordered._last_indices.tolist())))
-    elif isinstance(loader, Loader):
-        for batch in loader:
-            yield batch, list(map(key, loader._last_indices.tolist()))
+                yield from _apart(batches, list(map(key, view.last_indices.tolist())))
+    elif view:
+        yield from ((batch, list(map(key, view.last_indices.tolist()))) for batch in loader)
     elif isinstance(loader, DataLoader) and not isinstance(data, IterableDataset):
         for batch, indices in _with_indices(loader):
             yield batch, None if indices is None else list(map(key, indices))

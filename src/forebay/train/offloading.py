@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from forebay._system.sizes import parse_size
 from forebay.errors import UsageError
-from forebay.loader.loader import Loader
+from forebay.loader.view import view_of
 from forebay.memory.budget import Reservation, as_budget
 from forebay.memory.offloading import offload
 from forebay.memory.pool import Pool
@@ -39,7 +39,7 @@ def offloading(
         follow_replacements(optimizer)
         yield offload(weights.pool) if weights else None
         return
-    budget = loader._budget if isinstance(loader, Loader) else as_budget(None)
+    budget = view.budget if (view := view_of(loader)) else as_budget(None)
     with contextlib.ExitStack() as stack:
         if device.type == "cpu":
             share = Reservation(budget, "offloading", "offload to a smaller size")

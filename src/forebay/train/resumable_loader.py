@@ -11,6 +11,7 @@ import torch
 from forebay.diagnosis.watching import watch
 from forebay.errors import UsageError
 from forebay.loader.loader import Loader
+from forebay.loader.view import LoaderView, view_of
 
 
 def random_state(device: torch.device) -> dict[str, Any]:
@@ -31,14 +32,9 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
         torch.cuda.set_rng_state(state["cuda"], device)
 
 
-def epochs_done(loader: Any, epoch: int, position: int) -> float:
-    """How many epochs lie before a place that a checkpoint gives."""
-    return _epochs(loader, len(loader), epoch, position)
-
-
-def _epochs(loader: Any, batches: int, epoch: int, position: int) -> float:
+def epochs_done(view: LoaderView | None, batches: int, epoch: int, position: int) -> float:
     """forebay's loader counts positions in samples, and any other in batches."""
-    return epoch + position / (loader._order.size if isinstance(loader, Loader) else batches)
+    return epoch + position / (view.epoch_size if view else batches)
 
 
 class ResumableLoader:
@@ -49,8 +45,7 @@ class ResumableLoader:
         if not isinstance(loader, Sized) or not len(loader):
             raise UsageError("The training loader must have a length, and at least one batch.")
         self._loader, self._device = loader, device
-        self._own = loader if isinstance(loader, Loader) else None
-        """Its truth would be its length, which asks for the ranks each time."""
+        self._view = view_of(loader)
         self.watched = watch(loader)
         self.length = len(loader)
         self.epoch = self.used = 0
@@ -62,7 +57,7 @@ class ResumableLoader:
     @property
     def epochs(self) -> float:
         """How many epochs the steps so far have taken."""
-        return _epochs(self._own, self.length, self.epoch, self._position)
+        return epochs_done(self._view, self.length, self.epoch, self._position)
 
     def batches(self) -> Iterator[Any]:
         """The rest of this epoch."""
@@ -70,8 +65,8 @@ class ResumableLoader:
         if sampler is not None and hasattr(sampler, "set_epoch"):
             sampler.set_epoch(self.epoch)
         batches = iter(self.watched)
-        if self._own is not None:
-            self.left = len(self._own._setup.steps(self._position))
+        if self._view:
+            self.left = len(self._view.batches(self.epoch, self._position))
             return batches
         now = random_state(self._device)
         if self._position and self._at_start:
@@ -90,13 +85,13 @@ class ResumableLoader:
             theirs, ours = (len(getattr(one, "dataset", one)) for one in (other, self._loader))
         except TypeError:
             return 1.0
-        return theirs / (self._own._order.size if self._own is not None else ours)
+        return theirs / (self._view.epoch_size if self._view else ours)
 
     def took_batch(self) -> None:
         self.used, self.left = self.used + 1, self.left - 1
 
     def took_step(self) -> None:
-        self._position = self._own._received[1] if self._own is not None else self.used
+        self._position = self._view.position if self._view else self.used
 
     def end_epoch(self) -> None:
         self.epoch, self.used, self._position = self.epoch + 1, 0, 0
@@ -107,12 +102,12 @@ class ResumableLoader:
 
     def state_dict(self) -> dict[str, Any]:
         place = {"epoch": self.epoch, "position": self._position}
-        return {**self._own.state_dict(), **place} if self._own is not None else place
+        return self._loader.state_dict() | place if isinstance(self._loader, Loader) else place
 
     def load_state_dict(self, state: dict[str, Any], own: dict[str, Any] | None) -> None:
         self.epoch, self._position = state["epoch"], state["position"]
-        if self._own is not None:
-            self._own.load_state_dict(state)
+        if isinstance(self._loader, Loader):
+            self._loader.load_state_dict(state)
         if own:
             self._at_start = own["epoch_start"]
             set_random_state(own["now"], self._device)

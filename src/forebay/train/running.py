@@ -4,6 +4,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from forebay.data.stores.rows import RowPack, table_of
 from forebay.errors import UsageError
 from forebay.loader.batching import find_rank
 from forebay.loader.loader import Loader
+from forebay.loader.view import LoaderView
 from forebay.memory.budget import Budget, as_budget
 from forebay.memory.streams import find_device
 from forebay.train import fitting, optimizers
@@ -188,6 +190,8 @@ def _first_model(
 
 @dataclasses.dataclass(frozen=True)
 class _Loaders:
+    """Makes a job's loaders, which `stack` closes."""
+
     job: Job
     resources: Resources
     card: dict[str, Any]
@@ -227,18 +231,15 @@ class _Loaders:
             "epoch_size": job.epoch_size,
         }
         loader = self._loader(data, job.batch_size, True, **options)
-        shape, steps = loader._producer.shapes[0].shape, loader._setup.steps()
-        if objection := _objection(model, shape, min(job.batch_size, loader._order.size, 2)):
+        view = LoaderView(loader)
+        shape, steps = view.shapes[0].shape, view.batches()
+        if objection := _objection(model, shape, min(steps.largest, 2)):
             raise UsageError(
                 f"The model {self.card['model']} cannot take these batches: {objection}.\n"
                 "Use a larger --image-size or --batch-size, or another model."
             )
-        last = (loader._order.size - 1) % (job.batch_size * loader._batching.world_size) + 1
-        if (
-            len(steps) > 1
-            and last < 2 * loader._batching.world_size
-            and _objection(model, shape, 1)
-        ):
+        last = view.epoch_size - steps.end(len(steps) - 2) if len(steps) > 1 else math.inf
+        if last < 2 * view.batching.world_size and _objection(model, shape, 1):
             warn("The model cannot train on a batch of one sample, so each epoch leaves one out.")
             loader.close()
             return self._loader(data, job.batch_size, True, drop_last=True, **options)

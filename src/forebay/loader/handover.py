@@ -1,0 +1,97 @@
+"""Take a loop's batches from the pipeline, and make each ready for the caller."""
+
+import itertools
+import time
+from collections import deque
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from forebay._system.terminal import warn
+from forebay.data.skip_policy import reason
+from forebay.loader.assembly import Batch
+from forebay.loader.batching import StepGroups
+from forebay.loader.collate import rows_of
+from forebay.loader.loops import Loop
+from forebay.loader.producer import BadSampleError
+from forebay.loader.setup import Setup
+from forebay.loader.shared_state import generator_states
+
+# Comparing the global generators takes as long as a small batch does.
+_WATCHED_EVERY = 8
+
+
+class Handover:
+    """Cuts the pipeline's batches into steps, deals with bad samples, and converts the output."""
+
+    def __init__(self, setup: Setup, with_index: bool) -> None:
+        self._setup, self._engine, self._with_index = setup, setup.engine, with_index
+        self.skipped: dict[int, str] = {}
+        self.last_indices = np.empty(0, np.int64)
+        """The indices of the samples in the batch that was handed over last."""
+
+    def steps_of(self, loop: Loop) -> Iterator[tuple[Any, Any]]:
+        """The batch and the indices of each step from where the loop stands."""
+        engine = self._engine
+        if not engine.is_set_up:
+            self._setup.set_up(self._setup.batching)
+        groups = engine.schedule.step_groups(loop.epoch, loop.position)
+        pipeline = None
+        for number in range(len(groups)):
+            # The caller is not running now, so a draw from a global generator is the loader's.
+            is_watched = self._setup.calls.is_watched and number % _WATCHED_EVERY == 0
+            states = generator_states() if is_watched else None
+            pipeline = pipeline or engine.pipeline_at(loop.epoch, loop.position, loop)
+            batch = pipeline.get(loop.epoch, groups.count(number), self._setup.timeout)
+            if states and self._setup.discards_after_draws(states):
+                del batch
+                yield from self.steps_of(loop)
+                return
+            coming = deque(self._cut_into_steps(batch, groups, number))
+            del batch
+            while coming:
+                yield coming.popleft()
+
+    def _cut_into_steps(
+        self, batch: Batch | None, step_groups: StepGroups, number: int
+    ) -> list[tuple[Any, Any]]:
+        """For each of a group's steps: its batch, if it has any sample, and their indices."""
+        if batch is None:
+            return [(None, np.empty(0, np.int64))] * len(step_groups[number])
+        self._deal_with_failures(batch)
+        value, indices = batch.value, batch.shown
+        if step_groups.size == 1:
+            return [(value, indices)]
+        ends = np.searchsorted(batch.kept(), step_groups.ends(number))
+        parts = itertools.starmap(slice, itertools.pairwise([0, *ends.tolist()]))
+        return [
+            (rows_of(value, part) if part.stop > part.start else None, indices[part])
+            for part in parts
+        ]
+
+    def finish(self, value: Any, indices: Any) -> list[Any]:
+        """A step's batch in a list, which is empty if there is no need to take the step."""
+        self.last_indices = indices
+        if value is None:
+            if self._setup.last_batching.world_size == 1:
+                return []
+            value = self._engine.assembler.empty()
+        if self._with_index:
+            value = (*value, indices) if isinstance(value, tuple) else (value, indices)
+        output, started = self._setup.output, time.perf_counter()
+        value = output.hand_over(value)
+        self._engine.seconds["transfer"] += output.transfers * (time.perf_counter() - started)
+        return [value]
+
+    def _deal_with_failures(self, batch: Batch) -> None:
+        for row, failure in sorted(batch.failures.items()):
+            if not isinstance(failure, BadSampleError):
+                raise failure
+            if not self._setup.policy.skips:
+                raise failure.error
+            first = not self.skipped
+            why = self.skipped[int(batch.reported[row])] = reason(failure.error)
+            self._setup.policy.check(len(self.skipped), why)
+            if first:
+                warn(f"Skipping a bad sample: {why} Loader.skipped lists it, and any more.")
