@@ -17,6 +17,7 @@ from forebay.diagnosis.report import Report
 from forebay.errors import DataError, UsageError
 from forebay.memory.weights.offloading import weights_of
 from forebay.train import metrics as measures
+from forebay.train.counts import Counts
 from forebay.train.evaluation import Evaluation
 from forebay.train.interruption import Interruption
 from forebay.train.modes import training
@@ -24,12 +25,12 @@ from forebay.train.ranks import Ranks
 from forebay.train.reduction import Agreement, refusal
 from forebay.train.resumable_loader import ResumableLoader
 from forebay.train.run_folder import BEST_NAME, RunFolder
+from forebay.train.run_log import RunLog
 from forebay.train.settings import Settings
 from forebay.train.state_file import encode, read_notes, read_state, write_state
 from forebay.train.stepping import Stepper
 
 _EVALUATION_SHARE = 0.1
-_NOTE_SECONDS = 0.25
 _LEAST_GAIN = 1e-3
 
 
@@ -54,35 +55,9 @@ class Result:
     report: Report = field(repr=False)
 
 
-@dataclass
-class _Counts:
-    """What a checkpoint keeps of the loop itself."""
-
-    step: int = 0
-    samples: int = 0
-    seconds: float = 0.0
-    evaluated_step: int = 0
-    evaluation_seconds: float = 0.0
-    metrics: dict[str, float] = field(default_factory=dict)
-    least_loss: float = math.inf
-    evaluations_since: int = 0
-    """Since the loss last fell."""
-    ended_early: list[float] = field(default_factory=list)
-    """If it did, the epochs and steps that it was meant to take. With others, it goes on."""
-
-
-@dataclass
-class _Interval:
-    """The steps since the last line of `metrics.jsonl`."""
-
-    started: float
-    waited_before: float
-    samples: int = 0
-    loss: float = 0.0
-    divisor: float = 0.0
-
-
 class Loop:
+    """Trains until the run is done, from its newest checkpoint if it has one."""
+
     def __init__(
         self,
         stepper: Stepper,
@@ -95,9 +70,9 @@ class Loop:
         self._stepper, self._loader, self._evaluation = stepper, loader, evaluation
         self._settings, self._folder, self._ranks = settings, folder, ranks
         self._epochs, self._max_steps = settings.epochs or math.inf, settings.max_steps or math.inf
-        self._counts, self._interruption = _Counts(), Interruption()
+        self._counts, self._interruption = Counts(), Interruption()
         self._recorder = loader.watched._recorder
-        self._best, self._said_at, self._noted_at = -math.inf, 0, 0.0
+        self._best, self._said_at = -math.inf, 0
         self._saved: tuple[int, int] = (0, 0)
         self._warned = self._has_begun = False
 
@@ -107,11 +82,10 @@ class Loop:
         counts, loader = self._counts, self._loader
         each = -(-loader.length // self._settings.accumulate)
         total = min(counts.step + (self._epochs - loader.epochs) * each, self._max_steps)
-        self._started = time.perf_counter() - counts.seconds
         self._saved_at = time.perf_counter()
-        self._restart_interval()
         shown = self._ranks.writes and not self._settings.quiet
         self._progress = Progress("Training", round(total), "steps", counts.step, shown=shown)
+        self._log = log = RunLog(counts, loader, self._folder, self._ranks, self._progress)
         with self._progress, self._interruption.listening():
             if counts.step:
                 path, step = self._folder.path, f"step {counts.step:,}"
@@ -125,18 +99,18 @@ class Loop:
                 while not self._is_done():
                     start_training()
                     self._train_epoch()
-            report = self._report()
+            report = log.report()
             if report._trace.batches:
                 self._progress.say(str(report))
         return Result(
-            self._folder.path, counts.step, counts.samples, self._elapsed(), counts.metrics, report
+            self._folder.path, counts.step, counts.samples, log.elapsed(), counts.metrics, report
         )
 
     def _resume(self) -> None:
         folder, ranks = self._folder, self._ranks
         weights = weights_of(self._stepper.model)
         if state := ranks.first(lambda: folder.latest(weights)):
-            self._counts = counts = _Counts(**state["counts"])
+            self._counts = counts = Counts(**state["counts"])
             self._stepper.load_state_dict(state)
             own = state["random"][ranks.rank] if ranks.rank < len(state["random"]) else None
             self._loader.load_state_dict(state["loader"], own)
@@ -153,16 +127,12 @@ class Loop:
             ranks.first(lambda: folder.save_weights(counts.step, state))
         ranks.first(lambda: folder.start_log(self._counts.step, self._settings.tensorboard))
 
-    def _elapsed(self) -> float:
-        return time.perf_counter() - self._started
-
     def _share(self) -> float:
         """How much of the run is done."""
         return max(self._counts.step / self._max_steps, self._loader.epochs / self._epochs)
 
     def _is_done(self) -> bool:
-        is_over = self._counts.step >= self._max_steps or self._loader.epochs >= self._epochs
-        return is_over or self._counts.ended_early == [self._epochs, self._max_steps]
+        return self._counts.is_finished(self._loader.epochs, self._epochs, self._max_steps)
 
     def _train_epoch(self) -> None:
         loader, stepper, before = self._loader, self._stepper, self._counts.step
@@ -172,7 +142,7 @@ class Loop:
             for batch in batches:
                 if not self._has_begun:  # The wait for the very first batch is start-up.
                     self._has_begun = True
-                    self._restart_interval()
+                    self._log.restart_interval()
                 loader.took_batch()
                 is_last = stepper.batches + 1 == self._settings.accumulate or not loader.left
                 stepper.backward(stepper.adapter.split(batch), is_last=is_last)
@@ -217,13 +187,7 @@ class Loop:
         stepper.step(divisor, counts.step, self._share(), self._loader.epochs)
         self._loader.took_step()
         counts.step, counts.samples = counts.step + 1, counts.samples + int(samples)
-        interval = self._interval
-        interval.samples, interval.loss = interval.samples + int(samples), interval.loss + loss
-        interval.divisor += divisor
-        if interval.samples and (now := time.perf_counter()) - self._noted_at > _NOTE_SECONDS:
-            self._noted_at = now
-            self._progress.note = self._note(self._line())
-        self._progress.advance()
+        self._log.add_step(samples, loss, divisor, stepper.rates.latest)
         if stop:
             self._stop()
         self._meet_schedules(ends_epoch=ends_epoch, save=bool(save))
@@ -231,7 +195,7 @@ class Loop:
     def _meet_schedules(self, *, ends_epoch: bool, save: bool = False) -> None:
         settings, step, is_done = self._settings, self._counts.step, self._is_done()
         if step % settings.log_interval_steps == 0 or is_done:
-            self._log_training()
+            self._log.end_interval()
         if self._evaluation and self._counts.evaluated_step != step:
             if settings.eval_interval_steps:
                 is_due = step % settings.eval_interval_steps == 0
@@ -250,7 +214,7 @@ class Loop:
     def _can_afford_evaluation(self) -> bool:
         """Whether this one, and the one at the end, leave evaluation within its share."""
         assert self._evaluation is not None
-        counts, elapsed = self._counts, self._elapsed()
+        counts, elapsed = self._counts, self._log.elapsed()
         spent, trained = counts.evaluation_seconds, elapsed - counts.evaluation_seconds
         cost = counts.metrics.get("seconds")
         if cost is None:
@@ -260,38 +224,8 @@ class Loop:
         allowed = trained * _EVALUATION_SHARE / (1 - _EVALUATION_SHARE)
         return spent + cost <= allowed and spent + 3 * cost <= allowed / self._share()
 
-    def _restart_interval(self) -> None:
-        self._interval = _Interval(time.perf_counter(), self._recorder.waited)
-
-    def _line(self) -> dict[str, float]:
-        interval = self._interval
-        seconds = time.perf_counter() - interval.started
-        return {
-            "samples": self._counts.samples,
-            "loss": interval.loss / interval.divisor if interval.divisor else math.nan,
-            "learning_rate": float(self._stepper.rates.latest),
-            "samples_per_s": interval.samples / seconds,
-            "wait_fraction": min((self._recorder.waited - interval.waited_before) / seconds, 1),
-        }
-
-    def _note(self, line: dict[str, float]) -> str:
-        return (
-            f"epoch {self._loader.epochs:.2f}  loss {line['loss']:.4g}  "
-            f"{line['samples_per_s']:,.0f} samples/s"
-        )
-
-    def _log(self, event: str, values: dict[str, float]) -> None:
-        if self._ranks.writes:
-            self._folder.log(event, self._counts.step, self._elapsed(), values)
-
-    def _log_training(self) -> None:
-        if self._interval.samples:
-            self._log("train", line := self._line())
-            self._progress.note = self._note(line)
-            self._restart_interval()
-
     def _evaluate(self, evaluation: Evaluation, is_last: bool) -> None:
-        self._log_training()
+        self._log.end_interval()
         counts, model, started = self._counts, self._stepper.model, time.perf_counter()
         self._stepper.share_buffers()
         average, alone = self._stepper.average, self._ranks.size == 1
@@ -305,8 +239,8 @@ class Loop:
         if not found:
             self._stop()
         counts.evaluated_step, counts.metrics = counts.step, found
-        self._log("eval", found)
-        line = f"{measures.summary(found)}, {self._elapsed():.1f} s into the run"
+        self._log.write("eval", found)
+        line = f"{measures.summary(found)}, {self._log.elapsed():.1f} s into the run"
         if is_last or not self._settings.patience or counts.step >= 2 * self._said_at:
             self._said_at = counts.step
             self._progress.say(f"step {counts.step:,}  {self._progress.note}\n  eval: {line}")
@@ -316,7 +250,7 @@ class Loop:
             if self._ranks.writes:
                 warn(f"At step {counts.step:,}: {text[0].lower()}{text[1:]}")
         counts.evaluation_seconds += time.perf_counter() - started
-        self._restart_interval()
+        self._log.restart_interval()
 
     def _keep_if_best(self, found: dict[str, float]) -> None:
         score = -found["loss"] if self._settings.patience else measures.score(found)
@@ -351,9 +285,9 @@ class Loop:
             return
         if not self._stepper.is_finite():
             raise self._diverged(f"The weights are not finite after step {counts.step:,}")
-        self._log_training()
+        self._log.end_interval()
         with self._recorder.phase("checkpoint"):
-            counts.seconds = self._elapsed()
+            counts.seconds = self._log.elapsed()
             state = {
                 **self._stepper.state_dict(),
                 "counts": dataclasses.asdict(counts),
@@ -364,8 +298,8 @@ class Loop:
             self._ranks.first(lambda: self._folder.note_outputs(self._stepper.criterion.outputs))
             self._ranks.first(lambda: self._folder.save_checkpoint(counts.step, state, keep))
         self._saved, self._saved_at = (counts.step, counts.evaluated_step), time.perf_counter()
-        self._log("checkpoint", {"seconds": self._saved_at - started})
-        self._restart_interval()
+        self._log.write("checkpoint", {"seconds": self._saved_at - started})
+        self._log.restart_interval()
 
     def _stop(self) -> None:
         self._save()
@@ -382,20 +316,6 @@ class Loop:
             + "\nTry a lower learning rate in a new output folder, or look for values in the data "
             "that are not finite, or labels that the model has no output for."
         )
-
-    def _report(self) -> Report:
-        traces: list[Any] = self._ranks.gather(self._loader.watched._trace())
-        # The others wait for the slowest rank inside their steps, where it does not show.
-        slowest = max(range(len(traces)), key=lambda rank: traces[rank].seconds["wait"])
-        trace = traces[slowest]
-        if len(traces) > 1:
-            shares = [other.share("wait") for other in traces]
-            trace.notes.append(
-                f"Rank {slowest} of {len(traces)} is the slowest, and these are its figures. It "
-                f"waits for data {shares[slowest]:.0%} of the time, and the fastest "
-                f"{min(shares):.0%}."
-            )
-        return self._ranks.first(lambda: self._folder.save_report(trace))
 
 
 def _is_true(answer: Any) -> bool:

@@ -1,0 +1,84 @@
+"""What a run tells while it trains: its progress line, `metrics.jsonl`, and the final report."""
+
+import math
+import time
+from typing import Any
+
+from forebay._system.terminal import Progress
+from forebay.diagnosis.report import Report
+from forebay.train.counts import Counts
+from forebay.train.ranks import Ranks
+from forebay.train.resumable_loader import ResumableLoader
+from forebay.train.run_folder import RunFolder
+
+_NOTE_SECONDS = 0.25
+
+
+class RunLog:
+    """Sums the steps of an interval, which ends with each line that `metrics.jsonl` gets."""
+
+    def __init__(
+        self,
+        counts: Counts,
+        loader: ResumableLoader,
+        folder: RunFolder,
+        ranks: Ranks,
+        progress: Progress,
+    ) -> None:
+        self._counts, self._loader, self._folder, self._ranks = counts, loader, folder, ranks
+        self._progress, self._recorder = progress, loader.watched._recorder
+        self._started = time.perf_counter() - counts.seconds
+        self._noted_at = self._rate = 0.0
+        self.restart_interval()
+
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._started
+
+    def restart_interval(self) -> None:
+        self._since, self._waited = time.perf_counter(), self._recorder.waited
+        self._samples = self._loss = self._divisor = 0.0
+
+    def add_step(self, samples: float, loss: float, divisor: float, rate: float) -> None:
+        self._samples, self._loss = self._samples + samples, self._loss + loss
+        self._divisor, self._rate = self._divisor + divisor, rate
+        if self._samples and (now := time.perf_counter()) - self._noted_at > _NOTE_SECONDS:
+            self._noted_at = now
+            self._show_interval()
+        self._progress.advance()
+
+    def _show_interval(self) -> dict[str, float]:
+        """Put the interval's figures on the progress line, and return them."""
+        seconds = time.perf_counter() - self._since
+        loss = self._loss / self._divisor if self._divisor else math.nan
+        speed, epochs = self._samples / seconds, self._loader.epochs
+        self._progress.note = f"epoch {epochs:.2f}  loss {loss:.4g}  {speed:,.0f} samples/s"
+        return {
+            "samples": self._counts.samples,
+            "loss": loss,
+            "learning_rate": float(self._rate),
+            "samples_per_s": speed,
+            "wait_fraction": min((self._recorder.waited - self._waited) / seconds, 1),
+        }
+
+    def end_interval(self) -> None:
+        if self._samples:
+            self.write("train", self._show_interval())
+            self.restart_interval()
+
+    def write(self, event: str, values: dict[str, float]) -> None:
+        if self._ranks.writes:
+            self._folder.log(event, self._counts.step, self.elapsed(), values)
+
+    def report(self) -> Report:
+        traces: list[Any] = self._ranks.gather(self._loader.watched._trace())
+        # The others wait for the slowest rank inside their steps, where it does not show.
+        slowest = max(range(len(traces)), key=lambda rank: traces[rank].seconds["wait"])
+        trace = traces[slowest]
+        if len(traces) > 1:
+            shares = [other.share("wait") for other in traces]
+            trace.notes.append(
+                f"Rank {slowest} of {len(traces)} is the slowest, and these are its figures. It "
+                f"waits for data {shares[slowest]:.0%} of the time, and the fastest "
+                f"{min(shares):.0%}."
+            )
+        return self._ranks.first(lambda: self._folder.save_report(trace))
