@@ -17,7 +17,7 @@ _BYTES_A_PIXEL = 32
 
 
 class FlowCodec(MemberCodec, PixelCodec):
-    name, version, role, suffix = "flow_frame", 2, Role.FLOW, "fbflow"
+    name, role, suffix = "flow_frame", Role.FLOW, "fbflow"
     parts = ("start", "size", "height", "width")
     channels, dtype = 2, np.float32
 

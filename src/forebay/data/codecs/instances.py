@@ -16,7 +16,7 @@ _EXPANSION = 32
 
 
 class InstancesCodec(MemberCodec, PixelCodec):
-    name, version, role, suffix = "instances", 2, Role.MASK, "fbmasks"
+    name, role, suffix = "instances", Role.MASK, "fbmasks"
     parts = ("start", "size", "height", "width", "decoded_size")
 
     @classmethod

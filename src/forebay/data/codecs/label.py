@@ -3,9 +3,8 @@
 from forebay._system.arrays import Bytes
 from forebay.data.codecs.stored import Exported, Files, StoredCodec
 from forebay.data.format.record import Record
+from forebay.data.inference import LABEL_NAMES
 from forebay.data.spec import Field
-
-LABEL_NAMES = ("y", "label")
 
 _SUFFIX = "cls"
 

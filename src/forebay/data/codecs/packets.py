@@ -35,7 +35,7 @@ def _decoder(setup: Setup) -> Decoder:
 
 
 class PacketsCodec(TimedCodec):
-    name, version, role = "packets", 2, Role.IMAGE
+    name, role = "packets", Role.IMAGE
     parts = ("frames", "height", "width", "start", "size", "decoder_bytes", "error")
     frame_parts = ("frame_start", "frame_stop")
     channels, interleaved = 3, True

@@ -16,7 +16,7 @@ _MOST = (1 << 30) - 1
 
 
 class _PointsCodec(MemberCodec):
-    version, suffix = 2, "f32"
+    suffix = "f32"
 
     @classmethod
     def encode(cls, value: Array) -> bytes:

@@ -14,7 +14,7 @@ _BUDGET_SHARE = 1 / 32
 
 @functools.cache
 def _turns() -> Turns:
-    return Turns(int(_BUDGET_SHARE * as_budget(None).nbytes), lambda nbytes, must: False)
+    return Turns(int(_BUDGET_SHARE * as_budget(None).nbytes))
 
 
 @contextlib.contextmanager

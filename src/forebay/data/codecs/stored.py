@@ -60,8 +60,6 @@ class Exported:
 class StoredCodec:
     name: ClassVar[str]
     """The field's `type` in the manifest."""
-    version: ClassVar[int] = 1
-    """The first version of the pack format that has it."""
     role: ClassVar[Role] = Role.PLAIN
     timed: ClassVar[bool] = False
     is_label: ClassVar[bool] = False

@@ -12,10 +12,10 @@ from pathlib import Path
 from forebay._system.terminal import some
 from forebay._system.text import read_whole
 from forebay.data.class_names import Spellings as Spellings
+from forebay.data.inference import TARGET_NAMES
 from forebay.data.tables.rows import SEPARATORS, Row, split_rows
 from forebay.errors import DataError
 
-_LABEL_HEADINGS = ("label", "labels", "class", "category", "target", "y")
 KEY_HEADINGS = ("key", "id", "video", "image", "file", "filename", "name", "path")
 MOST_LIST_BYTES = 4_000_000_000
 
@@ -69,7 +69,7 @@ def _best_reading(
     headings = {at: cell.lower() for cells in above for at, cell in enumerate(cells)}
     headed = [at for at in counts if headings.get(at) in KEY_HEADINGS]
     columns = (
-        headed or [at for at in counts if headings.get(at) not in _LABEL_HEADINGS] or list(counts)
+        headed or [at for at in counts if headings.get(at) not in TARGET_NAMES] or list(counts)
     )
     best = [at for at in columns if counts[at] == max(counts[other] for other in columns)]
     if len(best) > 1:
@@ -86,7 +86,7 @@ def _label_column(path: Path, above: list[list[str]], rows: dict[int, list[str]]
         return min(others, default=keys + 1)
     header = next((cells for cells in reversed(above) if any(cells)), [])
     headed = [
-        at for at in sorted(others) if at < len(header) and header[at].lower() in _LABEL_HEADINGS
+        at for at in sorted(others) if at < len(header) and header[at].lower() in TARGET_NAMES
     ]
     if len(headed) == 1 and max(others) < len(header):
         return headed[0]

@@ -13,9 +13,10 @@ from forebay._system.remote import Location
 from forebay._system.terminal import some, warn
 from forebay.data import marks
 from forebay.data.codecs.array import ArrayCodec
-from forebay.data.codecs.label import LABEL_NAMES, LabelCodec
+from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.text import TextCodec
 from forebay.data.format.strings import Strings, StringsBuilder
+from forebay.data.inference import LABEL_NAMES
 from forebay.data.sources import path_values, timed_values
 from forebay.data.sources.fields import FieldSource, InFile, picture_field, picture_mark
 from forebay.data.sources.labels import UNLABELLED

@@ -65,9 +65,10 @@ class VideoFolder:
             else labels.look_up(keys, options.labels),
             options.classes,
         )
-        growth = _VIDEO_GROWTH if kind == "video" and not options.video else 1
-        self.listing = Listing(keys, sizes, stamps, *numbered, growth)
+        self.listing = Listing(keys, sizes, stamps, *numbered)
         self.spec = Spec((self._field(), LabelCodec.new_field("y")))
+        if kind == "video" and not videos.are_compressed(self.spec.fields):
+            self.listing = dataclasses.replace(self.listing, growth=_VIDEO_GROWTH)
 
     def _videos(self) -> Iterator[tuple[str, list[Entry]]]:
         empty, holders = [], set()

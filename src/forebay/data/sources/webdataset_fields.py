@@ -14,8 +14,9 @@ from forebay._system.terminal import some
 from forebay.data import marks
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.flow import FlowCodec
-from forebay.data.codecs.label import LABEL_NAMES, LabelCodec
+from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.text import BytesCodec, TextCodec
+from forebay.data.inference import LABEL_NAMES
 from forebay.data.sources import labels, timed_values
 from forebay.data.sources.fields import FieldSource, InFile, picture_field, picture_mark
 from forebay.data.sources.listing import Listing
