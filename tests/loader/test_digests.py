@@ -1,8 +1,7 @@
-"""Batches are, to the byte, those of the first release. Saved states rely on it.
+"""Batches match pinned digests to the byte, as a check on refactoring and no promise to users.
 
-The digests in `fixtures/digests-v1.json` came from that release, and are never written anew. Where
-its pixels were wrong, `fixtures/digests-v2.json` has those of the right ones: a flip before a
-nearest resize of an image or a mask, and a bicubic resize of a grey image. It also has newer cases.
+`fixtures/digests-v2.json` adds to and overrides `fixtures/digests-v1.json`. A commit that changes
+pixels or random draws on purpose pins the new digests there, and says so.
 """
 
 import json
@@ -145,6 +144,6 @@ def data(tmp_path_factory):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_batches_are_those_of_the_first_release(case, data):
+def test_batches_match_their_digests(case, data):
     pinned = json.loads(PINNED.read_text()) | json.loads(CORRECTED.read_text())
     assert digest(data, case) == pinned[case]

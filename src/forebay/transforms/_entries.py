@@ -36,7 +36,7 @@ class Entry:
     step: Any
     """One of forebay's steps, or a `Function`."""
     number: int
-    """From this and a sample's key, the step derives its draws. Saved states rely on it."""
+    """From this and a sample's key, the transform derives its random draws."""
     original: Function | None = None
     """The pasted step that this stands for, which takes over for a sample of an unusual form."""
     needs_pillow: bool = False
@@ -112,12 +112,11 @@ def flatten(transform: Any, number: int = 0) -> list[Entry]:
                     "forebay stacks the ten crops itself. Drop the Lambda after TenCrop."
                 )
             step, holder = TenCrop(step.size, step.vertical_flip), ""
-        entries.append(entry := _entry(step, holder, number, place, pasted_at == at - 1))
+        entries.append(entry := _entry(step, holder, number + at, place, pasted_at == at - 1))
         if isinstance(entry.step, Function) and (holder or name) and not isinstance(step, OnPIL):
             pasted_at = at
             if name in CONVERT and str(step.dtype) not in ("torch.uint8", "torch.float32"):
                 obstacle = "it follows a step that makes another dtype than uint8 or float32"
-        number += name == "Identity" or not isinstance(entry.step, Unchanged)
         form = _FORMS.get(name, form)
     return entries
 
