@@ -147,8 +147,29 @@ def test_the_options_of_videos_apply(root, tmp_path):
     assert 2 * errors[0] < errors[1]
     assert good[1]["flow"].shape == (11, 16, 24, 2)
     np.testing.assert_allclose(good[1]["flow"][:, 5, 5, 1], np.arange(11) / 2, atol=1 / 16)
-    half = fb.pack([(fb.Video(root / "1.mp4"), 0)], tmp_path / "half", fps=12)
+    half = fb.pack([(fb.Video(root / "1.mp4"), 0)], tmp_path / "half", fps=12, video="copy")
     np.testing.assert_array_equal(half[0][0], played(root, 1)[::2])
+
+
+@pytest.mark.parametrize(
+    ("options", "codec"), [({}, "packets"), ({"resize": 16}, "h264"), ({"fps": 12}, "h264")]
+)
+def test_video_files_stay_compressed_by_default(options, codec, root, tmp_path):
+    folder = write_files(tmp_path / "videos", {"a/1.mp4": (root / "1.mp4").read_bytes()})
+    for name, source in {"folder": folder, "list": [(fb.Video(root / "1.mp4"), 0)]}.items():
+        assert fb.pack(source, tmp_path / name, **options)._store.spec.fields[0].codec == codec
+
+
+@pytest.mark.parametrize("video", ["frames", "copy", "h264"])
+def test_without_video_a_finished_pack_is_kept_however_it_stores_them(video, root, tmp_path):
+    folder = write_files(tmp_path / "videos", {"a/1.mp4": (root / "1.mp4").read_bytes()})
+    for name, source in {"folder": folder, "list": [(fb.Video(root / "1.mp4"), 0)]}.items():
+        fb.pack(source, tmp_path / name, video=video)
+        before = read_files(tmp_path / name)
+        fb.pack(source, tmp_path / name)
+        with pytest.raises(UsageError, match="other options"):
+            fb.pack(source, tmp_path / name, video="h264" if video == "copy" else "copy")
+        assert read_files(tmp_path / name) == before
 
 
 def test_subsets_joins_and_added_fields_keep_every_field(root, data, tmp_path):
@@ -178,7 +199,7 @@ def test_unpack_gives_each_field_its_files(root, data, tmp_path, kind):
 
 def test_damage_to_a_field_with_no_time_axis_is_found(root, tmp_path):
     fb.pack(samples(root, "array"), pack := tmp_path / "pack")
-    assert json.loads((pack / "manifest.json").read_bytes())["version"] == 2
+    assert json.loads((pack / "manifest.json").read_bytes())["version"] == 3
     assert verify(pack) == (3, [])
     row = index_table(pack).to_pylist()[1]
     assert row["caption.start"] < row["head.length"] < row["clip.frame_start"][0]

@@ -117,12 +117,13 @@ def pack(
         ),
     ] = None,
     video: Annotated[
-        str,
+        str | None,
         typer.Option(
             metavar="frames|copy|h264",
-            help="Store videos decoded, with their own packets, or coded again for fast clips.",
+            help="Store videos decoded, with their own packets, or coded again for fast clips. "
+            "For video files the default is copy, or h264 with --resize or --fps.",
         ),
-    ] = "frames",
+    ] = None,
     fps: Annotated[
         float | None, typer.Option(help="Take the frames of video files at this even rate.")
     ] = None,

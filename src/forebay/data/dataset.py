@@ -9,7 +9,7 @@ from typing import Any, SupportsIndex
 
 from forebay._system.arrays import Array
 from forebay._system.local_paths import local_path
-from forebay._system.remote import Location, Url, locate
+from forebay._system.remote import Url, locate
 from forebay._system.sizes import Size, format_size, parse_size
 from forebay._system.terminal import count
 from forebay.data import splits, subsets
@@ -17,7 +17,7 @@ from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.attached import attach
 from forebay.data.spec import Role, Spec
 from forebay.data.stores.concat import Part, join
-from forebay.data.stores.paths import CacheSettings, open_store, reopen
+from forebay.data.stores.paths import open_store
 from forebay.data.stores.protocol import Store
 from forebay.errors import UsageError
 from forebay.media.images import BadMediaError
@@ -133,11 +133,6 @@ class Dataset:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Dataset, (self._store, self._rows)
-
-
-def _reopen(path: Location, identity: str, rows: Array | None, caching: CacheSettings) -> Dataset:
-    """The first release's pickles call this."""
-    return Dataset(reopen(path, identity, caching), rows)
 
 
 def _check_new_field(name: str, spec: Spec) -> None:

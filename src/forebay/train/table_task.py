@@ -76,9 +76,7 @@ class TableTask:
 
         `stored` is the job of a run that goes on.
         """
-        job, source = self._job, self._sources[0]
-        packed = table_of(source._store) if isinstance(source, Dataset) else None
-        features = packed.spec.features if packed else self._given.features
+        job, features = self._job, self._given.features
         types = {feature.type for feature in features.inputs} if features else _OWN_TYPES
         is_plain = job.hidden_layers or not types & _OWN_TYPES or (stored and "model" not in stored)
         if job.model != TABULAR and (job.model or is_plain):

@@ -28,9 +28,8 @@ INDEX_NAME = "index.arrow"
 SKIPPED_NAME = "skipped.jsonl"
 FORMAT = "forebay-pack"
 VERSION = 3
-"""The newest that can be read."""
+"""The version that is written. Every version up to it can be read."""
 
-_LATER_FEATURES = re.compile(r"^ *type: (date|embedding|tokens)$", re.MULTILINE)
 FIELD_NAME = re.compile(r"[\w-]{1,64}")
 DEEPEST = 8
 """The most names that dots may join into the name of a field in nested dicts."""
@@ -86,16 +85,6 @@ class FieldEntry:
         )
 
 
-def version_of(spec: Spec) -> int:
-    """The oldest version that can hold these fields, which is the one to write."""
-    if any(field.flip_pairs for field in spec.fields):
-        return 3
-    is_pair = len(spec.fields) == 2 and spec.fields[1].is_label and not spec.named
-    if not is_pair and any(field.timed for field in spec.fields):
-        return 2
-    return max(2 if "." in field.name else codec_of(field).version for field in spec.fields)
-
-
 def entries_of(spec: Spec) -> list[dict[str, Any]]:
     """The fields as JSON. Fingerprints include this, so a new key would disown every older pack."""
     entries = [dataclasses.asdict(FieldEntry.of(field)) for field in spec.fields]
@@ -134,14 +123,11 @@ class Manifest:
     """Whether a sample is a dict."""
     table: list[str]
     """For a table, the content of its schema, its metadata and its features."""
+    version: int = VERSION
 
     @functools.cached_property
     def spec(self) -> Spec:
         return Spec(tuple(entry.to_field() for entry in self.fields), self.named)
-
-    @property
-    def version(self) -> int:
-        return 2 if any(map(_LATER_FEATURES.search, self.table)) else version_of(self.spec)
 
     def to_bytes(self) -> bytes:
         content = {"format": FORMAT, "version": self.version, **dataclasses.asdict(self)}

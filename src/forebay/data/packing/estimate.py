@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from forebay._system.sizes import format_size
 from forebay.data.codecs.packets import H264Codec, PacketsCodec
 from forebay.data.codecs.table import codec_of, has_rows
 from forebay.data.format.record import Record
@@ -21,7 +20,6 @@ _BOUNDS = (0.0, 1 / 256, 1 / 64, 1 / 16, 1 / 4)
 _SAMPLES, _SECONDS = 48, 2.0
 # Decoded frames are all alike in size. Coded ones are so only over several keyframes.
 _FRAMES, _CODED_FRAMES = 6, {H264Codec.name: 96, PacketsCodec.name: 600}
-_FAR_LARGER = 3
 
 
 @dataclass(frozen=True)
@@ -61,37 +59,13 @@ def estimate(source: Source | RowSource) -> tuple[int, int, list[Estimate]]:
 def _stored_as(source: VideoFolder, video: str) -> Estimate:
     if video == "copy" and source.resizes:
         return Estimate(0, 0, None, video, "cannot resize")
-    other = source.with_options(video=None if video == "frames" else video)
+    other = source.with_options(video=video)
     try:
         return dataclasses.replace(_sampled(other, other.spec.fields[0]), video=video)
     except DataError:
         if video != "copy":
             raise
         return Estimate(0, 0, None, video, "cannot take these files")
-
-
-def smaller_storage(source: Source) -> str:
-    """Advice, where decoded frames would be far larger than the files that they come from."""
-    field = source.spec.fields[0]
-    if (
-        not isinstance(source, VideoFolder)
-        or source.kind != "video"
-        or field.codec in _CODED_FRAMES
-    ):
-        return ""
-    try:
-        packed, files = _sampled(source, field, 3).nbytes, int(source.listing.sizes.sum())
-    except DataError:  # Packing names the bad files.
-        return ""
-    remedy = (
-        '"h264" (--video), they take far less'
-        if source.resizes
-        else '"h264" or "copy" (--video), they stay near their size'
-    )
-    return (
-        f"As decoded frames, these {format_size(files)} of videos will take about "
-        f"{format_size(packed)}. With video={remedy}."
-    ) * (packed > _FAR_LARGER * files)
 
 
 def _sampled(source: Source, field: Field, samples: int = _SAMPLES) -> Estimate:

@@ -4,7 +4,6 @@ import dataclasses
 import glob
 import json
 import os
-import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from pathlib import Path
@@ -21,19 +20,18 @@ from forebay.data.dataset import Dataset, open
 from forebay.data.format import manifest
 from forebay.data.packing import destination
 from forebay.data.packing.contents import Contents, finish, join_parts
-from forebay.data.packing.estimate import smaller_storage
 from forebay.data.packing.row_shards import plan_rows, write_rows
 from forebay.data.packing.shard_writer import write_shards
 from forebay.data.packing.shards import Shard, plan_shards
 from forebay.data.skip_policy import SkipPolicy
 from forebay.data.sources.arrow_finder import has_pictures
 from forebay.data.sources.catalogue import choose_source
-from forebay.data.sources.iterable import is_read_once
-from forebay.data.sources.listing import RowSource, Source, is_clutter
+from forebay.data.sources.listing import RowSource, Source
 from forebay.data.sources.options import Options, check_options
 from forebay.data.sources.path_table import hint_if_paths
-from forebay.data.spec import Spec
+from forebay.data.sources.tree import is_clutter
 from forebay.data.stores.rows import table_of
+from forebay.data.suffixes import COMPRESSED_OR_PLAIN_TABLE
 from forebay.data.tables.label_map import read_label_map
 from forebay.data.tables.schema import Given, TableSpec, read_spec
 from forebay.errors import DataError, UsageError
@@ -41,8 +39,6 @@ from forebay.memory.budget import as_budget
 
 if TYPE_CHECKING:
     from forebay.data.tables.table import Table
-
-_TABLE = re.compile(r"\.(csv|tsv|parquet)(\.\w+)?$", re.IGNORECASE)
 
 
 def pack(
@@ -68,7 +64,7 @@ def pack(
     fields: Mapping[str, str] | Sequence[str] | None = None,
     root: str | os.PathLike[str] | None = None,
     annotations: str | os.PathLike[str] | None = None,
-    video: str = "frames",
+    video: str | None = None,
     fps: float | None = None,
     quality: float | None = None,
 ) -> Dataset:
@@ -111,8 +107,10 @@ def pack(
             COCO, what to keep, such as `["image", "boxes", "labels", "masks"]`.
         root: The folder or archive that holds the files which a table's column names.
         annotations: COCO's JSON file for the images in `source`.
-        video: How to store videos: as decoded "frames", with a "copy" of their packets, or coded
-            again as "h264", which is as small and gives random clips much faster.
+        video: How to store videos: as a "copy" of their packets, coded again as "h264", which is
+            as small and gives random clips much faster, or as decoded "frames". For video files
+            the default is "copy", or "h264" with `resize` or `fps`. Without this argument, a
+            finished pack is kept however it stores its videos.
         fps: Take the frames of video files at this even rate.
         quality: For "h264", x264's CRF, from 1 to 51. Lower is better and larger. By default 23.
     """
@@ -132,10 +130,12 @@ def pack(
         raise UsageError(f"{folder} is inside the source {origin}. Put the pack beside it.")
     destination.check_destination(folder)
     SkipPolicy(on_error, max_errors, 1)  # To refuse a wrong one before the source is read.
+    finished = manifest.read_manifest(folder) if destination.is_finished(folder) else None
     options = dataclasses.replace(
         options,
         scratch=folder,
-        only_listing=destination.is_finished(folder),
+        only_listing=finished is not None,
+        finished_fields=finished.spec.fields if finished else (),
         skips=on_error == "skip",
         workers=workers,
     )
@@ -154,31 +154,15 @@ def pack(
         return open(folder)
     if like is not None or label_map:
         raise UsageError("like and label_map go with a table.")
-
-    def write(options: Options) -> None:
-        chosen = choose_source(source, options, storage_options)
-        if has_rows(chosen.spec):
-            assert isinstance(chosen, RowSource)
-            _pack_rows(chosen, folder, SkipPolicy(on_error, max_errors, chosen.samples), executor)
-        else:
-            assert isinstance(chosen, Source)
-            policy = SkipPolicy(on_error, max_errors, len(chosen.listing.keys))
-            _pack_records(chosen, folder, options, policy, workers, executor)
-
-    try:
-        write(options)
-    except (DataError, UsageError) as error:
-        if not (destination.is_finished(folder) and origin is None) or is_read_once(source):
-            raise
-        try:  # The pack is finished, so this only compares.
-            write(dataclasses.replace(options, only_own_marks=True))
-        except (DataError, UsageError):
-            raise error from error.__cause__
-        if any(field.codec in ("array", "row") for field in open(folder)._store.spec.fields):
-            warn(
-                f"{folder} was packed by an earlier release, and holds any images, masks or boxes "
-                "as plain arrays, which transforms do not move.\nDelete it to pack anew."
-            )
+    chosen = choose_source(source, options, storage_options)
+    if has_rows(chosen.spec):
+        assert isinstance(chosen, RowSource)
+        _pack_rows(chosen, folder, SkipPolicy(on_error, max_errors, chosen.samples), executor)
+    else:
+        assert isinstance(chosen, Source)
+        policy = SkipPolicy(on_error, max_errors, len(chosen.listing.keys))
+        version = finished.version if finished else manifest.VERSION
+        _pack_records(chosen, folder, options, version, policy, executor)
     return open(folder)
 
 
@@ -214,7 +198,10 @@ def is_table(source: Any) -> bool:
         return path.is_file() or glob.has_magic(str(path))
     names = (entry.name for entry in path.iterdir() if not is_clutter(entry.name))
     names = (name for name in names if not name.startswith("_"))
-    tables = (_TABLE.search(name) or ("=" in name and _is_partition(path / name)) for name in names)
+    tables = (
+        COMPRESSED_OR_PLAIN_TABLE.fullmatch(name) or ("=" in name and _is_partition(path / name))
+        for name in names
+    )
     return bool(next(tables, False)) and all(tables)
 
 
@@ -239,14 +226,8 @@ def _pack_any_table(
 ) -> None:
     from forebay.data.tables.inference import describe, infer
 
-    notes = []
     if like is None:
-        inferred = infer(table, Given(), str(target), label_map)
-        if (spec := _as_packed(inferred, folder)) != inferred:
-            notes.append(
-                f"{folder} keeps the features that it was packed with. To infer them anew, "
-                "delete it."
-            )
+        spec = infer(table, Given(), str(target), label_map)
         tell("\n".join(describe(spec)))
     elif target is not None:
         raise UsageError("Give target or like, not both: like has its own target.")
@@ -257,20 +238,8 @@ def _pack_any_table(
     else:
         raise UsageError("like must be a pack of a table.")
     pack_table(table, spec, label_map, folder, executor)
-    for note in [*table.notes, *notes]:
+    for note in table.notes:
         warn(note)
-
-
-def _as_packed(spec: TableSpec, folder: Location) -> TableSpec:
-    """A finished pack keeps its features, as an earlier release may have inferred others.
-
-    The rows are still encoded and compared, so a table that has changed is refused.
-    """
-    if not (destination.is_finished(folder) and (expander := table_of(open(folder)._store))):
-        return spec
-    packed = expander.spec
-    same_columns = list(packed.schema) == list(spec.schema)
-    return packed if same_columns and packed.features.target == spec.features.target else spec
 
 
 def pack_table(
@@ -298,29 +267,22 @@ def _pack_records(
     source: Source,
     folder: Location,
     options: Options,
+    version: int,
     policy: SkipPolicy,
-    workers: int,
     executor: Executor | None,
 ) -> None:
-    shards, listing = plan_shards(source, options), source.listing
+    shards, listing = plan_shards(source, options, version), source.listing
     nbytes = int(listing.sizes.sum())
     origin = _origin(source.kind, listing.classes, shards, nbytes, options.resize_sides)
     with destination.claimed(folder) as work:
         if destination.is_finished(folder):
-            if _lacks_flip_pairs(folder, source.spec):
-                # It holds the same samples, and only a flip of its keypoints is refused.
-                fields = (dataclasses.replace(field, flip_pairs=()) for field in source.spec.fields)
-                spec = dataclasses.replace(source.spec, fields=tuple(fields))
-                shards = plan_shards(source, options, spec)
-                origin = _origin(source.kind, listing.classes, shards, nbytes, options.resize_sides)
             _check_same(folder, origin, policy)
         else:
-            if advice := smaller_storage(source):
-                tell(advice)
-            write_shards(source, shards, folder, work, policy, workers, executor)
+            write_shards(source, shards, folder, work, policy, options.workers, executor)
             contents = join_parts(source, shards, folder, work)
             finish(contents, source.spec, listing.classes, origin, folder, work)
-            for codec in open(folder)._store.codecs if options.video == "h264" else ():
+            has_videos = any(field.timed for field in source.spec.fields)
+            for codec in open(folder)._store.codecs if has_videos else ():
                 if isinstance(codec, H264Codec):
                     mean, worst = codec.psnr()
                     tell(f"The PSNR of RGB is {mean:.1f} dB, and {worst:.1f} for the worst video.")
@@ -359,19 +321,13 @@ def _pack_rows(
         destination.remove_work(work)
 
 
-def _lacks_flip_pairs(folder: Location, spec: Spec) -> bool:
-    """Whether `spec` has pairs of left and right keypoints, and the finished pack has none."""
-    return any(field.flip_pairs for field in spec.fields) and not any(
-        field.flip_pairs for field in manifest.read_manifest(folder).spec.fields
-    )
-
-
 def _check_same(folder: Location, origin: manifest.Source, policy: SkipPolicy) -> None:
     existing = manifest.read_manifest(folder)
     if existing.source != origin:
         raise UsageError(
             f"{folder} is a pack of another source or with other options, or its source has "
-            "changed since.\nDelete it to pack anew, or choose another folder."
+            "changed since, or this version of forebay would store the source differently.\n"
+            "Use the pack as it is with fb.open, delete it to pack anew, or choose another folder."
         )
     if existing.skipped and not policy.skips:
         raise DataError(

@@ -20,6 +20,7 @@ from forebay.data.sources.listing import RowSource
 from forebay.errors import DataError
 
 _SHARDS_SENT_AT_ONCE = 4
+_LAYOUT_VERSION = 1  # Rows are laid out alike in every version of the pack format.
 
 
 def plan_rows(source: RowSource) -> tuple[RowLayout, list[Shard]]:
@@ -29,8 +30,7 @@ def plan_rows(source: RowSource) -> tuple[RowLayout, list[Shard]]:
     layout = RowLayout(
         source.spec.fields, source.samples, max(shard_size(stride * source.samples) // stride, 1)
     )
-    spec = source.spec
-    facts = [manifest.version_of(spec), manifest.entries_of(spec), source.fingerprint()]
+    facts = [_LAYOUT_VERSION, manifest.entries_of(source.spec), source.fingerprint()]
     fingerprint = manifest.digest(json.dumps(facts).encode())
     nothing = np.empty(0, np.int64)
     return layout, [

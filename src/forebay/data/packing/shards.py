@@ -21,11 +21,10 @@ from forebay._system.arrays import Array
 from forebay._system.atomic import sync_folder, write_aside, writing
 from forebay._system.remote import Location
 from forebay._system.sizes import GIB, MIB
-from forebay.data.format.manifest import entries_of, shard_name, version_of
+from forebay.data.format.manifest import entries_of, shard_name
 from forebay.data.format.record import END_OF_SHARD, Record
 from forebay.data.sources.listing import Source
 from forebay.data.sources.options import Options
-from forebay.data.spec import Spec
 
 _SMALLEST, _LARGEST = 4 * MIB, GIB
 _FEWEST, _MOST = 16, 1 << 20
@@ -64,12 +63,12 @@ def shard_size(total: int) -> int:
     return 1 << (wanted.bit_length() - 1)
 
 
-def plan_shards(source: Source, options: Options, spec: Spec | None = None) -> list[Shard]:
+def plan_shards(source: Source, options: Options, version: int) -> list[Shard]:
     """Mix the samples and cut them into shards.
 
     Sorting by a hash of the key mixes as a shuffle would. Unlike a shuffle, it leaves the earlier
     shards as they were when the file that stopped a run is then replaced or deleted.
-    The fingerprints describe `spec`, if one is given, in place of the source's own.
+    The fingerprints include `version`, which is the format version of the pack.
     """
     listing = source.listing
     hashes = _hashes(map(listing.keys.raw, range(len(listing.keys))))
@@ -77,10 +76,9 @@ def plan_shards(source: Source, options: Options, spec: Spec | None = None) -> l
     ends = np.cumsum(listing.sizes[order] * listing.growth + _RECORD_OVERHEAD)
     firsts = np.flatnonzero(np.diff((ends - 1) // shard_size(int(ends[-1])), prepend=-1))
 
-    spec = spec or source.spec
-    version, fields = version_of(spec), entries_of(spec)
+    fields = entries_of(source.spec)
     settings: list[Any] = [version, source.kind, fields, options.resize, options.allow_gaps]
-    if options.fps or options.quality:  # The first release's fingerprints lack these.
+    if options.fps or options.quality:
         settings += options.fps, options.quality
     recipe = json.dumps(settings)
     shards = []

@@ -3,31 +3,28 @@
 import contextlib
 import dataclasses
 import os
-import re
 import sys
 from typing import TYPE_CHECKING, Any
 
 from forebay._credentials import redacted
 from forebay._system.remote import Location, locate
 from forebay.data.sources.iterable import ReadOnce, is_read_once
-from forebay.data.sources.kinds import SUFFIXES, TAR
-from forebay.data.sources.listing import Source, suffix_of
+from forebay.data.sources.listing import Source
 from forebay.data.sources.options import Options
 from forebay.data.sources.patterns import files_named
 from forebay.data.sources.sequence import Sequence
 from forebay.data.sources.tree import walk
+from forebay.data.suffixes import MEDIA_SUFFIXES, PARQUET, TAR, suffix_of
 from forebay.errors import DataError, UsageError
 
 if TYPE_CHECKING:
     from forebay.data.sources.arrow_batches import Batches
 
-_PARQUET = re.compile(r".*\.(parquet|pq)", re.IGNORECASE)
-_MEDIA = frozenset().union(*SUFFIXES.values())
 _MOST_ILLUSTRATIONS = 20  # Such as those of a README.
 
 
 def from_arrow(source: Any, options: Options, storage: Any) -> Source | None:
-    if options.only_own_marks or options.root is not None:
+    if options.root is not None:
         return None
     datasets = sys.modules.get("datasets")
     kinds = [getattr(datasets, name, ()) for name in ("DatasetDict", "IterableDatasetDict")]
@@ -99,10 +96,10 @@ def _parquet_files(source: Any, storage: Any) -> list[Location]:
     first = os.fspath(names[0])
     if source is names[0] and "::" not in first and (folder := locate(first, storage)).is_dir():
         return _in_folder(folder)
-    if not _PARQUET.fullmatch(redacted(first)) and not (source is names[0] and first[-1:] == "*"):
+    if not PARQUET.fullmatch(redacted(first)) and not (source is names[0] and first[-1:] == "*"):
         return []
     paths = [path for name in names for path in files_named(os.fspath(name), storage)]
-    return paths if all(_PARQUET.fullmatch(path.name) for path in paths) else []
+    return paths if all(PARQUET.fullmatch(path.name) for path in paths) else []
 
 
 def _in_folder(root: Location) -> list[Location]:
@@ -110,9 +107,9 @@ def _in_folder(root: Location) -> list[Location]:
     found, others = [], 0
     for folder, files in walk(root):
         for file in files:
-            others += suffix_of(file.name) in _MEDIA or bool(TAR.fullmatch(file.name))
+            others += suffix_of(file.name) in MEDIA_SUFFIXES or bool(TAR.fullmatch(file.name))
             if others > _MOST_ILLUSTRATIONS:
                 return []
-            if _PARQUET.fullmatch(file.name):
+            if PARQUET.fullmatch(file.name):
                 found.append(root / (folder + file.name))
     return found if not (found and others) or _holds_pictures(found) else []

@@ -9,6 +9,7 @@ from forebay._system.options import real, whole
 from forebay._system.remote import Location
 from forebay.data.format.manifest import FIELD_NAME
 from forebay.data.sources.labels import Labels, check_classes
+from forebay.data.spec import Field
 from forebay.errors import UsageError
 from forebay.media.images import Resize
 
@@ -20,6 +21,8 @@ _OF_THE_RUN = {"always": True}
 
 @dataclass(frozen=True)
 class Options:
+    """The checked arguments of `fb.pack`, and the facts about the run that a source needs."""
+
     resize: Resize = None
     max_error: float | None = None
     labels: Labels | None = None
@@ -29,8 +32,6 @@ class Options:
     exif_rotate: bool = False
     flow: bool | None = None
     """`None` where the user has not said."""
-    only_own_marks: bool = False
-    """Read samples as the first release did, to recognise a pack that it finished."""
     fields: dict[str, str] | None = None
     """For each field's name, a member's ending or a column."""
     target: tuple[str | int, ...] | None = None
@@ -39,32 +40,43 @@ class Options:
     annotations: Any = None
     """These two are paths or URLs, as the user gave them."""
     video: str | None = None
-    """Either "copy" or "h264", or `None` for decoded frames."""
+    """One of "frames", "copy" and "h264", or `None` where the user has not said."""
     fps: float | None = None
     quality: float | None = None
     scratch: Location | None = dataclasses.field(default=None, metadata=_OF_THE_RUN)
     """The pack's folder, on whose disk a source may spool."""
     only_listing: bool = dataclasses.field(default=False, metadata=_OF_THE_RUN)
     """Whether no shard will be written: for an estimate, or to recognise a finished pack."""
+    finished_fields: tuple[Field, ...] = dataclasses.field(default=(), metadata=_OF_THE_RUN)
+    """The fields of the finished pack that is in the destination, if there is one."""
     skips: bool = dataclasses.field(default=False, metadata=_OF_THE_RUN)
     workers: int = dataclasses.field(default=1, metadata=_OF_THE_RUN)
 
     def allow(self, source: str, *names: str) -> None:
         """Refuse any option that was given and that this kind of source has no use for."""
         for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
             is_allowed = field.name in names or field.metadata.get("always")
-            if not is_allowed and value is not None and value is not False:
+            if not is_allowed and self.is_given(field.name):
                 raise UsageError(f"{source} cannot take {field.name}.")
+
+    def is_given(self, name: str) -> bool:
+        """Whether an option asks for anything. `video="frames"` is true of every other source."""
+        value = getattr(self, name)
+        return not (value is None or value is False or (name == "video" and value == "frames"))
 
     @property
     def of_pixels(self) -> "Options":
         """Just those that building a record needs, which any machine can be sent."""
-        return Options(self.resize, video=self.video, fps=self.fps, quality=self.quality)
+        return Options(self.resize, fps=self.fps, quality=self.quality)
 
     @property
     def resize_sides(self) -> list[int]:
         return [self.resize] if isinstance(self.resize, int) else list(self.resize or ())
+
+
+def default_video(resize: Any, fps: Any) -> str:
+    """How video files are stored without `video=`."""
+    return "copy" if resize is None and fps is None else "h264"
 
 
 def check_options(
@@ -84,11 +96,11 @@ def check_options(
     fps: Any,
     quality: Any,
 ) -> Options:
-    if not (isinstance(video, str) and video in ("frames", "copy", "h264")):
+    if not isinstance(video, str | None) or video not in (None, "frames", "copy", "h264"):
         raise UsageError(f'video must be "frames", "copy" or "h264", not {video!r}.')
     if video == "copy" and resize is not None:
         raise UsageError('video="copy" keeps the packets, and cannot resize. Use video="h264".')
-    if quality is not None and video != "h264":
+    if quality is not None and (video or default_video(resize, fps)) != "h264":
         raise UsageError('quality goes with video="h264".')
     bound = None if max_error is None else real("max_error", max_error, 0) or None
     flags = bool(frames), bool(allow_gaps), bool(exif_rotate), None if flow is None else bool(flow)
@@ -102,7 +114,7 @@ def check_options(
         target=_check_target(target),
         root=root,
         annotations=annotations,
-        video=None if video == "frames" else video,
+        video=video,
         fps=None if fps is None else real("fps", fps, 0.001, 1000),
         # At 0, x264 codes losslessly in another profile.
         quality=None if quality is None else real("quality", quality, 1, 51),

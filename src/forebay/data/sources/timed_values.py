@@ -19,9 +19,10 @@ from forebay.data.codecs.packets import PacketsCodec
 from forebay.data.codecs.protocol import TimedCodec
 from forebay.data.format.record import Record
 from forebay.data.sources import videos
-from forebay.data.sources.listing import read_source, suffix_of
+from forebay.data.sources.listing import read_source
 from forebay.data.sources.options import Options
 from forebay.data.spec import Field
+from forebay.data.suffixes import suffix_of
 from forebay.errors import UsageError
 from forebay.media.video.files import open_video
 
@@ -53,19 +54,19 @@ def as_stored(field: Field, options: Options) -> Field:
     """A video's field, with the codec that the options choose."""
     is_array = field.codec == CodedFramesCodec.name
     chosen = videos.video_field(field.name, options, is_file=field.codec == PacketsCodec.name)
-    if is_array and not options.video:
+    if is_array and not videos.are_compressed([chosen]):
         return field
     if (field.dtype, field.shape) != ("uint8", (3,)):
         raise UsageError(
-            f'video="{options.video}" is for uint8 RGB, and {field.name} has '
+            f'video="h264" is for uint8 RGB, and {field.name} has '
             f"{CodedFramesCodec.describe(field)}. Leave it out."
         )
     return chosen
 
 
-def growth(file_bytes: int, all_bytes: int, options: Options) -> int:
+def growth(fields: tuple[Field, ...], file_bytes: int, all_bytes: int) -> int:
     """As `Listing.growth`, for samples of which so many bytes are video files."""
-    return 1 if options.video else 1 + _GROWTH * file_bytes // max(all_bytes, 1)
+    return 1 if videos.are_compressed(fields) else 1 + _GROWTH * file_bytes // max(all_bytes, 1)
 
 
 def stamp(mark: marks.Moving) -> tuple[bytes, int]:
