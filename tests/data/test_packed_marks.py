@@ -58,7 +58,7 @@ def test_samples_come_back_as_arrays(pack):
         for name, expected in target(count).items():
             assert_array_equal(found[name], expected, strict=True)
             assert found[name].flags.writeable
-    assert (version(pack), verify(pack)) == (2, (4, []))
+    assert (version(pack), verify(pack)) == (3, (4, []))
     damage_record(pack, 2)
     assert [fault.key for fault in verify(pack)[1]] == ["2"]
 
@@ -104,9 +104,9 @@ def test_a_changed_jpeg_is_stored_as_it_now_is(tmp_path):
     assert (data[0][0][0, 0].tolist(), data[1][0].shape) == ([1, 2, 3], (32, 40, 3))
 
 
-def test_what_version_1_can_hold_stays_so(tmp_path):
+def test_a_pillow_image_beside_a_mask_is_stored_as_an_image(tmp_path):
     data = fb.pack([(Image.new("L", (3, 2)), fb.Mask([[1, 2, 3]] * 2))], pack := tmp_path / "pack")
-    assert (version(pack), data[0][0].shape) == (1, (2, 3))
+    assert (version(pack), data[0][0].shape) == (3, (2, 3, 3))
     assert "box_format" not in (pack / "manifest.json").read_text()
 
 
@@ -114,7 +114,6 @@ def test_nested_dicts_keep_their_shape_and_label(tmp_path):
     samples = [{"a": {"b": {"c": n}, "label": 7}, "label": n} for n in range(3)]
     data = fb.pack(samples, tmp_path / "dicts")
     assert (list(data), data.labels.tolist()) == (samples, [0, 1, 2])
-    assert version(tmp_path / "dicts") == 2
     assert fb.pack([({"a": 5, "b": 6}, 1)], tmp_path / "pairs").labels.tolist() == [1]
     with pytest.raises(UsageError, match=r"Name the field 'b\.c'"):
         fb.pack([{"a": {"b.c": 1}}], tmp_path / "dotted")

@@ -5,12 +5,13 @@ from typing import Any
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
-from forebay.data.codecs.label import LABEL_NAMES
+from forebay.data.inference import TARGET_NAMES, infer_spec
+from forebay.data.marks import Stored
 from forebay.data.spec import Field, Role, Spec
 from forebay.media.contact_sheet import Tile, as_picture, zoom_for
 from forebay.media.overlays import Canvas, colour_of
 from forebay.media.points import Points
-from forebay.transforms._sample import IMAGE_PLACES, at_path
+from forebay.transforms._sample import at_path
 
 _TEXT_LINES, _TARGET_LINES = 5, 3
 _MOST_NUMBERS = 32
@@ -52,12 +53,15 @@ class Drawing:
         marked, masks = self._with(Role.IMAGE, Role.FLOW), self._with(Role.MASK)
         size = (marked or masks)[0][1].shape[-2:]
         pictures = [as_picture(value, field.role is Role.FLOW) for field, value in marked]
-        if not self._with(Role.IMAGE):  # The loader then takes an array in an image's place for it.
-            pictures[:0] = [
-                as_picture(value.reshape(-1, *size), False)
-                for field, value in self._with(Role.PLAIN)
-                if self._paths[field] in IMAGE_PLACES and np.shape(value)[-2:] == size
-            ]
+        values = {
+            self._paths[field]: value if field.role is Role.PLAIN else Stored(value, field)
+            for field, value in self._values.items()
+        }
+        pictures[:0] = [
+            as_picture(value.reshape(-1, *size), False)
+            for field, value in zip(infer_spec(values).fields, values.values(), strict=True)
+            if field.role is Role.IMAGE and getattr(value, "shape", ())[-2:] == size
+        ]
         measured = [as_picture(m.reshape(-1, *size), False) for _, m in masks if _is_measured(m)]
         if not pictures and len(measured) < len(masks):
             pictures = [np.full((*size, 3), _BACKDROP, np.uint8)]
@@ -121,7 +125,7 @@ class Drawing:
 
     def _is_target(self, field: Field) -> bool:
         has_objects = any(other.instances or other.role is Role.BOXES for other in self._values)
-        return field.name in (*LABEL_NAMES, "labels") and not has_objects
+        return field.name in TARGET_NAMES and not has_objects
 
     def _targets(self, field: Field, values: Array) -> str:
         if self._spec.label or len(values) != len(self._classes):

@@ -20,10 +20,9 @@ import PIL.ImageOps
 from forebay._system.arrays import Array
 from forebay._system.local_paths import local_path
 from forebay.data import tv_tensors
-from forebay.data.codecs.frames import add_each
-from forebay.data.frame_files import frames_in
-from forebay.data.sources.kinds import SUFFIXES
+from forebay.data.frame_files import add_each, frames_in
 from forebay.data.spec import Field, Role
+from forebay.data.suffixes import SUFFIXES
 from forebay.errors import UsageError
 from forebay.media import annotations, images, losses
 from forebay.media.annotations import as_numbers
@@ -383,7 +382,7 @@ class Keypoints(Mark):
 
 @dataclass(frozen=True, eq=False)
 class Stored(Mark):
-    """Boxes or keypoints that were read from a pack, with the field that the pack has for them."""
+    """A value that was read from a pack, with the field that the pack has for it."""
 
     array: Any
     field: Field

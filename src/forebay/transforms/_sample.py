@@ -9,17 +9,17 @@ from PIL import Image
 
 from forebay._system.arrays import Array
 from forebay.data import mark_checks, marks
+from forebay.data.inference import IMAGE_PLACES as IMAGE_PLACES
+from forebay.data.inference import infer_spec
 from forebay.data.mark_values import values_of
 from forebay.data.spec import Field, Path, Role
 from forebay.errors import UsageError
 from forebay.media.annotations import check_pixels
-from forebay.media.images import BadMediaError, channels_first
+from forebay.media.images import BadMediaError, channels_first, pillow_array
 from forebay.transforms._forms import Foreign, as_it_is, as_numpy, is_tensor, laid_out, tuple_like
 from forebay.transforms._mirroring import Mirrored, swap_sides
 
 _IMAGE = Field("", "", Role.IMAGE)
-IMAGE_PLACES: tuple[Path, ...] = (0,), ("image",), ("img",)
-"""Where an unmarked array beside marks is taken as their image."""
 _OF_EACH_BOX = ("iscrowd", "area")
 
 
@@ -144,26 +144,38 @@ class Sample:
         if not self.is_wrapped and any(field.timed for field in fields.values()):
             self.mode = None
         self.values |= {path: Foreign(value, np.asarray, False) for path, value in values.items()}
-        if not any(field.role is Role.IMAGE for field in self.fields.values()):
-            for path in self._images({p: v for p, v in found.items() if p not in self.fields}):
-                self._take_image(path, found[path])
-        # The first picture gives its size to boxes and keypoints.
-        self.fields = dict(sorted(self.fields.items(), key=lambda item: item[1].role != Role.IMAGE))
+        self._take_unmarked(found)
         return True
 
-    def _images(self, unmarked: dict[Path, Any]) -> list[Path]:
-        """As in torchvision: Pillow images, or else an array that stands where images do."""
-        if found := [path for path, value in unmarked.items() if isinstance(value, Image.Image)]:
-            return found
-        only_masks = all(f.role is Role.MASK and not f.instances for f in self.fields.values())
-        if only_masks and not (self.needs_image or self.is_wrapped):
-            return []
+    def find_image_in_dict(self) -> None:
+        """Take up the image of a dict that has no marks, for a transform that needs an image.
+
+        Until then the dict stays as the dataset gave it, which is what a user's function expects.
+        """
+        tree = self.values[()].value if isinstance(self.values.get(()), Foreign) else None
+        if self.is_marked or not isinstance(tree, Mapping):
+            return
+        found = dict(leaves(tree))
+        if any(field.role is Role.IMAGE for field in infer_spec(found).fields):
+            self.tree, self.fields, self.values, self.is_marked = tree, {}, {}, True
+            self._take_unmarked(found)
+            image = found[next(iter(self.fields))]
+            self.mode = image.mode if isinstance(image, Image.Image) else None
+
+    def _take_unmarked(self, found: dict[Path, Any]) -> None:
+        """Take up the images and masks that are among these values and have no mark."""
         sizes = [np.shape(laid_out(self.values[p]))[-2:] for p in self.paths(Role.MASK, Role.FLOW)]
-        for path in IMAGE_PLACES:
-            shape = getattr(unmarked.get(path), "shape", ())
-            if len(shape) == 3 or (len(shape) == 2 and (not sizes or shape in sizes)):
-                return [path]
-        return []
+        known = {path: marks.Stored(None, field) for path, field in self.fields.items()}
+        values = found | known
+        spec = infer_spec(values, needs_image=self.needs_image or self.is_wrapped, sizes=sizes)
+        for (path, value), field in zip(values.items(), spec.fields, strict=True):
+            if field.role is Role.IMAGE and path not in known:
+                self._take_image(path, value)
+            elif field.role is Role.MASK and path not in known:
+                mask = mark_checks.array_of(marks.Mask(pillow_array(value)), field)
+                self.fields[path], self.values[path] = field, Foreign(mask, np.asarray, False)
+        # The first picture gives its size to boxes and keypoints.
+        self.fields = dict(sorted(self.fields.items(), key=lambda item: item[1].role != Role.IMAGE))
 
     def copy(self) -> "Sample":
         """For one of several views, which share the values until a step replaces them."""

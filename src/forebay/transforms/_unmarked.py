@@ -1,8 +1,6 @@
-"""Fields that belong to a sample's image although they have no mark.
+"""Move or refuse the values that belong to a sample's image although they have no mark.
 
-An array, tensor or Pillow image with the image's height and width must move with the image. One
-plane, such as a mask or a depth map, moves as a mask does. Any other could be a second image, flow
-or a mask in colours, which all move differently, so it is refused until it has a mark.
+The rules are in `data/inference.py`.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -11,13 +9,12 @@ from typing import Any
 from PIL import Image
 
 from forebay._system.arrays import Array
+from forebay.data.inference import POINT_NAMES, is_like_flow, is_like_mask
 from forebay.data.marks import dotted
-from forebay.data.spec import Path
+from forebay.data.spec import Path, Role
 from forebay.errors import UsageError
 from forebay.media.annotations import as_numbers
 from forebay.media.images import channels_first
-
-_BOX_NAMES, _KEYPOINT_NAMES = ("boxes", "bbox", "bboxes"), ("keypoints", "landmarks")
 
 
 def has_size(shape: tuple[int, ...], size: tuple[int, ...]) -> bool:
@@ -42,10 +39,9 @@ def refuse_unmarked_points(values: Iterable[tuple[Path, Any]], step: object) -> 
     for path, value in values:
         while len(path) > 1 and type(path[-1]) is int:  # This is one row of nested lists.
             path, value = path[:-1], [value]
-        name = path[-1] if path else ""
-        if name not in _BOX_NAMES and name not in _KEYPOINT_NAMES:
+        if not (role := POINT_NAMES.get(path[-1] if path else "")):
             continue
-        points, is_boxes = as_numbers(value), name in _BOX_NAMES
+        points, is_boxes = as_numbers(value), role is Role.BOXES
         fits = points.shape[-1:] == (4,) if is_boxes else points.shape[1:][-1:] in ((2,), (3,))
         if fits and points.dtype.kind in "iuf" and (points > 1).any():
             raise UsageError(
@@ -68,8 +64,7 @@ def move_as_mask(
     """
     is_pillow = isinstance(value, Image.Image)
     plane = channels_first(value) if is_pillow else as_numbers(value)
-    is_one_plane = plane.size == size[0] * size[1] and plane.dtype.kind in "biuf"
-    if not is_one_plane or image == (1, plane.dtype):
+    if not is_like_mask(plane, size, image):
         raise UsageError(
             f"The transform moves the image, and {title(path)} of the sample has the same height "
             "and width but no mark that says how to move it.\nGive it as fb.Mask(...) if it holds "
@@ -83,7 +78,7 @@ def move_as_mask(
 
 def refuse_unmarked_flow(planes: Array) -> None:
     """Call this for an unmarked image that is about to be mirrored."""
-    if len(planes) == 2 and planes.dtype.kind == "f":
+    if is_like_flow(planes):
         raise UsageError(
             "The sample's first item has two channels of floats. If it is optical flow, a flip "
             "must negate u or v.\nGive it as fb.Flow(...) if it is, and as fb.Image(...) if not."

@@ -106,5 +106,4 @@ def test_a_pillow_mask_keeps_its_class_numbers(tmp_path):
     mask.putpalette(range(12))
     data = fb.pack(iter([{"image": photo, "mask": mask}]), tmp_path / "d.fb")
     assert data[0]["mask"].tolist() == [[3] * 8] * 8
-    with pytest.raises(UsageError, match="Say what each is"):
-        fb.pack(iter([(photo, mask)]), tmp_path / "e.fb")
+    assert fb.pack(iter([(photo, mask)]), tmp_path / "e.fb")[0][1].tolist() == [[3] * 8] * 8

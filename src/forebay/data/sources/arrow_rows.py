@@ -12,10 +12,12 @@ import xxhash
 from forebay._system.arrays import Array
 from forebay._system.remote import locate
 from forebay._system.terminal import Progress, some, tell, warn
+from forebay.data.class_names import Spellings
 from forebay.data.codecs.array import ArrayCodec
-from forebay.data.codecs.label import LABEL_NAMES, LabelCodec
+from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.text import BytesCodec, TextCodec
 from forebay.data.format.strings import StringsBuilder
+from forebay.data.inference import LABEL_NAMES
 from forebay.data.sources import labels
 from forebay.data.sources.arrow_batches import Batches
 from forebay.data.sources.columns import Choice, Column, Kind, choose, suggestion
@@ -26,14 +28,13 @@ from forebay.data.sources.fields import (
     picture_mark,
     with_options,
 )
-from forebay.data.sources.kinds import SUFFIXES
-from forebay.data.sources.label_file import Spellings
-from forebay.data.sources.listing import Listing, suffix_of
+from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import Options
 from forebay.data.sources.sample_values import stamp, value_of
-from forebay.data.sources.spool import Samples
+from forebay.data.sources.spooled_samples import Samples
 from forebay.data.sources.tree import size_and_stamp
 from forebay.data.spec import Field, Spec
+from forebay.data.suffixes import SUFFIXES, suffix_of
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
 
@@ -227,7 +228,7 @@ def _size_and_stamp(values: list[Any] | BadMediaError) -> tuple[int, int]:
             size, changed = size_and_stamp(value.path)
             data = f"{value.path} {changed}".encode(errors="replace")
         else:
-            data, size = stamp(value_of(value, False))
+            data, size = stamp(value_of(value))
         state.update(data)
         state.update(b"%d" % size)
         total += size

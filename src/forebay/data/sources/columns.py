@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from forebay._system.terminal import some
+from forebay.data.inference import TARGET_NAMES
 from forebay.errors import UsageError
 
-_LABEL_HEADINGS = ("label", "class", "category", "target", "y", "cls")
 _MASK_HEADINGS = ("label", "annotation", "seg", "mask")
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*", b"GIF8")
 
@@ -199,7 +199,7 @@ def _labels(columns: list[Column]) -> list[Column]:
         if len(column.path) == 1
         and (
             column.kind in (Kind.CLASS, Kind.CLASSES)
-            or (column.kind in (Kind.TEXT, Kind.NUMBER) and column.name.lower() in _LABEL_HEADINGS)
+            or (column.kind in (Kind.TEXT, Kind.NUMBER) and column.name.lower() in TARGET_NAMES)
         )
     ]
 

@@ -13,6 +13,7 @@ from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.mask import MaskCodec
 from forebay.data.codecs.table import codec_of
 from forebay.data.format.record import Record
+from forebay.data.inference import is_mask_name
 from forebay.data.sources import timed_values
 from forebay.data.sources.listing import Listing, read_source
 from forebay.data.sources.options import VIDEO_OPTIONS, Options
@@ -23,9 +24,8 @@ from forebay.media.images import BadMediaError
 
 
 def picture_field(name: str) -> Field:
-    """A picture is an image, unless the user has named it as a mask."""
-    is_mask = name in ("mask", "masks") or name.endswith("_mask")
-    return (MaskCodec if is_mask else ImageCodec).new_field(name)
+    """The field for a column or a tar member that is known to hold image files."""
+    return (MaskCodec if is_mask_name(name) else ImageCodec).new_field(name)
 
 
 def picture_mark(field: Field) -> type[marks.Picture]:
@@ -37,7 +37,7 @@ def with_options(fields: Iterable[Field], options: Options) -> tuple[Field, ...]
     fields = list(fields)
     videos = [field for field in fields if field.timed and field.role is Role.IMAGE]
     for name in () if videos else VIDEO_OPTIONS:
-        if getattr(options, name):
+        if options.is_given(name):
             raise UsageError(f"These samples cannot take {name}, unless they have an fb.Video.")
     fields = [timed_values.as_stored(f, options) if f in videos else f for f in fields]
     turned = [
@@ -79,15 +79,18 @@ class InFile:
 class FieldSource:
     """A subclass gives `place` and `values`. Its samples are stored as a sequence's are."""
 
-    def __init__(self, spec: Spec, listing: Listing, options: Options) -> None:
+    def __init__(
+        self, spec: Spec, listing: Listing, options: Options, video_bytes: int | None = None
+    ) -> None:
+        """`video_bytes` is the size of all video files, which a table or a tar does not know."""
         self.spec = dataclasses.replace(spec, fields=with_options(spec.fields, options))
         self.kind = "dicts" if spec.named else "sequence"
         self._options = options.of_pixels
-        # A table or a tar does not say how much of a sample is its video.
-        has_files = any(field.timed for field in spec.fields)
-        self.listing = dataclasses.replace(
-            listing, growth=max(listing.growth, timed_values.growth(has_files, 1, options))
-        )
+        total = int(listing.sizes.sum())
+        if video_bytes is None:
+            video_bytes = total if any(field.timed for field in spec.fields) else 0
+        growth = timed_values.growth(self.spec.fields, video_bytes, total)
+        self.listing = dataclasses.replace(listing, growth=max(listing.growth, growth))
 
     def place(self, index: int) -> str:
         raise NotImplementedError
@@ -106,7 +109,7 @@ class FieldSource:
                 LabelCodec.add(record, self.listing.labels[index])
                 continue
             given = next(values)
-            value = value_of(given.read() if isinstance(given, InFile) else given, False)
+            value = value_of(given.read() if isinstance(given, InFile) else given)
             if value.codec.name != field.codec and not (field.timed and value.codec.timed):
                 raise BadMediaError(
                     f"has {value.codec.name} as its {field.name}, where other samples have "
@@ -120,6 +123,8 @@ class FieldSource:
 
 
 class _Sent(FieldSource):
+    """Some samples of a source, read already so that they can be sent to another machine."""
+
     def __init__(self, source: FieldSource, samples: Array) -> None:
         self.spec, self.kind, self._options = source.spec, source.kind, source._options
         self.listing = source.listing.only(samples)

@@ -14,21 +14,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
-from forebay._system.terminal import count, some
+from forebay._system.sizes import MIB
+from forebay._system.terminal import count
 from forebay.data import marks
 from forebay.data.codecs.image import PictureCodec
 from forebay.data.sources import timed_values
-from forebay.data.sources.fields import picture_field
 from forebay.data.sources.options import Options
-from forebay.data.sources.sample_values import Flat, Value, as_image, flatten, prepare, value_of
-from forebay.data.sources.spool import Samples
-from forebay.data.spec import Role
+from forebay.data.sources.sample_values import Flat, Value, flatten, prepare, value_of
+from forebay.data.sources.spooled_samples import Samples
 from forebay.errors import UsageError
 from forebay.media.images import BadMediaError
 
-_AHEAD_A_WORKER = 8
+# Samples wait in memory while their pictures are checked. Both limits apply.
+_AHEAD_A_WORKER, _AHEAD_BYTES = 8, 32 * MIB
 
 
 def is_read_once(source: Any) -> bool:
@@ -63,14 +62,19 @@ class ReadOnce:
         return self.kept.take(index) if self._current is None else self._current
 
     def _checked(self, pool: ThreadPoolExecutor) -> Iterator[Flat | BadMediaError]:
-        pending: deque[Future[Flat | BadMediaError] | Flat | BadMediaError] = deque()
+        pending: deque[tuple[Future[Flat | BadMediaError] | Flat | BadMediaError, int]] = deque()
+        held, most_pending = 0, _AHEAD_A_WORKER * self._options.workers
         for sample in self._copies():
             values = sample.fields.values() if isinstance(sample, Flat) else ()
             is_slow = any(issubclass(value.codec, PictureCodec) for value in values)
-            pending.append(pool.submit(self._prepared, sample) if is_slow else sample)
-            if len(pending) > _AHEAD_A_WORKER * self._options.workers:
-                yield _result(pending.popleft())
-        yield from map(_result, pending)
+            nbytes = sum(_nbytes(value.content) for value in values)
+            pending.append((pool.submit(self._prepared, sample) if is_slow else sample, nbytes))
+            held += nbytes
+            while len(pending) > most_pending or held > _AHEAD_BYTES:
+                oldest, nbytes = pending.popleft()
+                held -= nbytes
+                yield _result(oldest)
+        yield from (_result(entry) for entry, _ in pending)
 
     def _copies(self) -> Iterator[Flat | BadMediaError]:
         read = 0
@@ -102,6 +106,14 @@ class ReadOnce:
         return Flat(*sample)
 
 
+def _nbytes(content: Any) -> int:
+    """The memory that a copied value takes: an array, bytes, text, or a mark that holds those."""
+    content = getattr(content, "source", content)
+    if isinstance(content, tuple):
+        return sum(map(_nbytes, content))
+    return content.nbytes if isinstance(content, np.ndarray) else sys.getsizeof(content)
+
+
 def _result(entry: Future[Flat | BadMediaError] | Flat | BadMediaError) -> Flat | BadMediaError:
     return entry.result() if isinstance(entry, Future) else entry
 
@@ -109,28 +121,11 @@ def _result(entry: Future[Flat | BadMediaError] | Flat | BadMediaError) -> Flat 
 def _copy(sample: Any, rotate: bool) -> Flat | BadMediaError:
     """A generator may fill the same array, or write the same file, for its next sample."""
     try:
-        flat = flatten(sample, False)
-        given = flat.fields | _pillow_images(flat.fields)
-        values = {name: _own(value_of(v, flat.has_marks), rotate) for name, v in given.items()}
+        flat = flatten(sample)
+        values = {name: _own(value_of(value), rotate) for name, value in flat.fields.items()}
     except BadMediaError as problem:
         return problem
     return flat._replace(fields=values)
-
-
-def _pillow_images(fields: dict[str, Any]) -> dict[str, marks.Picture]:
-    """Those named as masks, and one other. Of two others, either could be a mask."""
-    found = {name: value for name, value in fields.items() if isinstance(value, Image.Image)}
-    masks = {n: marks.Mask(v) for n, v in found.items() if picture_field(n).role is Role.MASK}
-    others = {name: value for name, value in found.items() if name not in masks}
-    if len(others) > 1:
-        raise UsageError(
-            f"A sample has the Pillow images {some(list(others))}. Say what each is, with "
-            "fb.Image(...) or fb.Mask(...), or give it as an array."
-        )
-    roles = {field.role for field in map(marks.field_of, fields.values()) if field}
-    others = {} if Role.IMAGE in roles else others
-    photos = {n: as_image(v) for n, v in others.items() if not v.mode.startswith(("I", "F"))}
-    return {**masks, **photos}
 
 
 def _own(value: Value, rotate: bool) -> Value:

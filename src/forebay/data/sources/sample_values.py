@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from PIL import Image, JpegImagePlugin
 
-from forebay.data import mark_checks, marks, tv_tensors
+from forebay.data import mark_checks, marks
 from forebay.data.codecs.array import ArrayCodec, dtype_name, storable
 from forebay.data.codecs.flow import FlowCodec
 from forebay.data.codecs.image import ImageCodec, PictureCodec
@@ -20,6 +20,7 @@ from forebay.data.codecs.stored import MemberCodec, StoredCodec
 from forebay.data.codecs.text import BytesCodec, TextCodec
 from forebay.data.format.manifest import DEEPEST, FIELD_NAME
 from forebay.data.format.record import Record
+from forebay.data.inference import IMAGE_PLACES, infer_spec, is_uint8
 from forebay.data.sources import timed_values
 from forebay.data.sources.arrays import field_names
 from forebay.data.sources.options import Options
@@ -31,6 +32,8 @@ _FIRST_ON_ITS_SIDE = 5  # Of the EXIF orientations.
 
 
 class Value(NamedTuple):
+    """One value of a sample, with the codec that will store it."""
+
     codec: type[StoredCodec]
     content: Any
     """What the codec adds, or for a picture, flow or video its mark, which is not yet read."""
@@ -60,53 +63,46 @@ class Flat(NamedTuple):
 
     fields: dict[str, Any]
     named: bool
-    has_marks: bool
-    """Whether torchvision's tensors and unmarked images count as marks. A sample with only
-    fb.Image and fb.Mask, or only torchvision's images, packs as in the first release."""
 
 
 class BadNameError(BadMediaError):
     """A dict has a key that no field can be named after. The message is the key."""
 
 
-def flatten(sample: Any, only_own_marks: bool) -> Flat:
+def flatten(sample: Any) -> Flat:
+    """The sample's fields, with a mark on each image or mask that an image file can hold."""
+    items = [sample]
     if not (named := isinstance(sample, Mapping)):
         is_numbers = isinstance(sample, list) and all(isinstance(v, numbers.Number) for v in sample)
-        items = sample if isinstance(sample, tuple | list) and not is_numbers else [sample]
+        items = list(sample) if isinstance(sample, tuple | list) and not is_numbers else items
         sample = dict(zip(field_names(len(items)), items, strict=True))
     fields = dict(_leaves(sample, ""))
-    has_marks = not only_own_marks and _has_marks(fields)
-    roles = {
-        field.role for field in map(marks.field_of, fields.values() if has_marks else ()) if field
-    }
-    if roles and Role.IMAGE not in roles:
-        fields |= _unmarked_images(fields)
-    return Flat(fields, named, has_marks)
+    paths = [(0,) if name == "x" and not named else tuple(name.split(".")) for name in fields]
+    marked = sum(marks.field_of(value) is not None for value in fields.values())
+    if marked or any(isinstance(value, Image.Image) for value in fields.values()):
+        spec = infer_spec(dict(zip(paths, fields.values(), strict=True)))
+        for name, path, field in zip(list(fields), paths, spec.fields, strict=True):
+            if field.role is not Role.PLAIN and not field.timed:
+                fields[name] = _as_stored(fields[name], field.role, path in IMAGE_PLACES, marked)
+    return Flat(fields, named)
 
 
-def _has_marks(fields: dict[str, Any]) -> bool:
-    values = fields.values()
-    if any(field and field.timed for field in map(marks.field_of, values)):
-        return True
-    own = [_codec_of(value._field) for value in values if isinstance(value, marks.Mark)]
-    return (
-        any("." in name for name in fields)
-        or any(codec.version > 1 for codec in own)
-        or any(map(tv_tensors.field_of if own else tv_tensors.is_annotation, values))
-    )
+def _as_stored(value: Any, role: Role, is_in_place: bool, marked: int) -> Any:
+    """A mark for the value, or else the array that keeps what an image file would change.
 
-
-def _unmarked_images(fields: dict[str, Any]) -> dict[str, marks.Image]:
-    """Pillow's images, and uint8 pixels that are named as an image or else are the first item."""
-    found = {name: as_image(v) for name, v in fields.items() if isinstance(v, Image.Image)}
-    names = [name for name in fields if name.rpartition(".")[2] in ("image", "img")]
-    for name in names or [name for name in list(fields)[:1] if "." not in name]:
-        value = fields[name]
-        is_bytes = str(getattr(value, "dtype", "")) in ("uint8", "torch.uint8")
-        if is_bytes and value.ndim in (2, 3) and not marks.field_of(value):
-            channels_first = value.ndim == 3 and hasattr(value, "permute")
-            found[name] = marks.Image(value.permute(1, 2, 0) if channels_first else value)
-    return found
+    The loader finds such an array again, if it `is_in_place`. `marked` counts the sample's marks.
+    """
+    if isinstance(value, Image.Image):
+        if role is Role.MASK:
+            return marks.Mask(value)
+        return value if value.mode.startswith(("I", "F")) and not marked else as_image(value)
+    if isinstance(value, marks.Mark) or role is not Role.IMAGE:
+        return value
+    if marks.field_of(value):
+        return _plain(value) if marked == 1 and not is_uint8(value) else value
+    pixels = value.permute(1, 2, 0) if value.ndim == 3 and hasattr(value, "permute") else value
+    is_rgb = tuple(pixels.shape[2:]) == (3,)
+    return marks.Image(pixels) if is_uint8(value) and (is_rgb or not is_in_place) else value
 
 
 def _leaves(holder: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -138,10 +134,10 @@ def _codec_of(field: Field) -> type[MemberCodec]:
     return next(c for c in (*codecs, BoxesCodec, KeypointsCodec) if c.role is field.role)
 
 
-def value_of(given: Any, has_marks: bool) -> Value:
+def value_of(given: Any) -> Value:
     if isinstance(given, Value):
         return given
-    field = marks.field_of(given) if has_marks or isinstance(given, marks.Mark) else None
+    field = marks.field_of(given)
     if field is None:
         return _plain(given)
     if isinstance(given, marks.Moving) and given._path:
@@ -210,6 +206,8 @@ def prepare(field: Field, value: Value, file: bytes, resize: Resize) -> StoredIm
 
 
 class _Picture(NamedTuple):
+    """An image or a mask that has been added to a record."""
+
     field: Field
     orientation: Callable[[], int]
     """Found only where there is a mask, as it takes as long as indexing a small JPEG."""

@@ -6,10 +6,8 @@ can be read only once comes as a `ReadOnce`.
 """
 
 import array
-import contextlib
-import copy
 import threading
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -18,15 +16,15 @@ from forebay._system.arrays import Array
 from forebay._system.sizes import KIB, MIB
 from forebay._system.terminal import Progress
 from forebay.data.codecs.array import ArrayCodec, dtype_name
-from forebay.data.codecs.label import LABEL_NAMES, LabelCodec
+from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.packets import PacketsCodec
 from forebay.data.codecs.row import RowCodec
 from forebay.data.codecs.table import codec_of
-from forebay.data.format.record import Record
 from forebay.data.format.strings import StringsBuilder
+from forebay.data.inference import LABEL_NAMES
 from forebay.data.skip_policy import bad_sample
 from forebay.data.sources import timed_values
-from forebay.data.sources.fields import with_options
+from forebay.data.sources.fields import FieldSource, with_options
 from forebay.data.sources.iterable import ReadOnce
 from forebay.data.sources.labels import UNLABELLED, as_classes
 from forebay.data.sources.listing import Listing
@@ -34,7 +32,6 @@ from forebay.data.sources.options import VIDEO_OPTIONS, Options
 from forebay.data.sources.sample_values import (
     BadNameError,
     Flat,
-    RecordBuilder,
     Value,
     flatten,
     stamp,
@@ -61,20 +58,19 @@ def _kinds(fields: list[Field]) -> str:
     return ", ".join(timed_values.describe(f) or codec_of(f).describe(f) for f in fields)
 
 
-class Sequence:
-    kind = "sequence"
+class Sequence(FieldSource):
+    """A source whose fields are those of its first sample. It is also a `RowSource`."""
+
     slice_bytes = 16 * MIB
 
     def __init__(self, samples: Any, options: Options) -> None:
-        taken = "classes", "exif_rotate", "max_error", "only_own_marks", "resize"
+        taken = "classes", "exif_rotate", "max_error", "resize"
         options.allow(_SOURCE, *taken, *VIDEO_OPTIONS)
-        self._only_own_marks, self._options = options.only_own_marks, options.of_pixels
         self._video_file_bytes = 0
         self._samples = samples
         once = samples if isinstance(samples, ReadOnce) else None
         self._stops_early = bool(once) and not options.skips
-        self._lock: contextlib.AbstractContextManager[Any] = threading.Lock()
-        self._numbers: Array | None = None
+        self._lock = threading.Lock()
         self._fields: list[Field] = []
         self._named = self._any_sound = False
         self._label_at: int | None = None
@@ -95,12 +91,11 @@ class Sequence:
             raise UsageError(f"The sequence is empty.{hint}")
         if not self._any_sound:
             self._fail(0)
-        fields = list(with_options(self._fields, options))
+        fields = list(self._fields)
         sizes, stamps, is_integer, integers = np.frombuffer(facts, np.int64).reshape(-1, 4).T
         self.labels, self.classes = as_classes(
             integers if is_integer.all() else None, options.classes
         )
-        self.kind = "dicts" if self._named else "sequence"
         form, is_nested = forms.pop(), any("." in field.name for field in fields)
         if form and not forms and sizes[0] <= _LARGEST_ROW and not is_nested:
             fields = [
@@ -109,11 +104,10 @@ class Sequence:
             ]
         if self.labels is not None and (at := self._label_at) is not None:
             fields[at] = LabelCodec.new_field(fields[at].name, dtype="int64")
-        self.spec = Spec(tuple(fields), self._named)
         labels = np.full(self.samples, UNLABELLED) if self.labels is None else self.labels
         self.at_hand = once.kept.at_hand if once else None
-        growth = timed_values.growth(self._video_file_bytes, int(sizes.sum()), options)
-        self.listing = Listing(keys.finish(), sizes, stamps, labels, self.classes, growth)
+        listing = Listing(keys.finish(), sizes, stamps, labels, self.classes)
+        super().__init__(Spec(tuple(fields), self._named), listing, options, self._video_file_bytes)
 
     def _look_at(self, index: int) -> tuple[Any, tuple[int, int, bool, int]]:
         """The sample's dtypes and shapes; and its size, its hash, and its y if that is whole."""
@@ -149,7 +143,7 @@ class Sequence:
                 raise BadMediaError(f"raised {type(error).__name__}: {error}") from error
             if isinstance(sample, BadMediaError):
                 raise sample
-            return sample if isinstance(sample, Flat) else flatten(sample, self._only_own_marks)
+            return sample if isinstance(sample, Flat) else flatten(sample)
 
     def _values(self, index: int) -> list[Value]:
         """In the order of the first sample's fields."""
@@ -166,7 +160,7 @@ class Sequence:
             if names and (flat.named or self._named or "." in "".join([*names, *flat.fields])):
                 raise self._other_fields()
             names = list(flat.fields)
-        values = [value_of(flat.fields[name], flat.has_marks) for name in names]
+        values = [value_of(flat.fields[name]) for name in names]
         fields = [value.field(name) for name, value in zip(names, values, strict=True)]
         if not self._fields:
             self._fields, self._named, self._label_at = fields, flat.named, _label_at(flat)
@@ -186,30 +180,12 @@ class Sequence:
         except BadMediaError as problem:
             raise DataError(f"No sample can be packed. {self.place(index)} {problem}.") from problem
 
-    def only(self, samples: Array) -> Self:
-        part = copy.copy(self)
-        part._samples = list(map(self._sendable, samples.tolist()))
-        part._lock, part.listing = contextlib.nullcontext(), self.listing.only(samples)
-        part._numbers = samples
-        return part
-
-    def _sendable(self, index: int) -> Flat | BadMediaError:
-        try:
-            return self._read(index)
-        except BadMediaError as problem:
-            return problem
-
     def place(self, index: int) -> str:
-        return f"Sample {index if self._numbers is None else self._numbers[index]}"
+        return f"Sample {index}"
 
-    def build(self, index: int, record: Record) -> None:
-        builder = RecordBuilder(record, self._options)
-        for field, value in zip(self.spec.fields, self._values(index), strict=True):
-            if field.is_label:
-                LabelCodec.add(record, self.listing.labels[index])
-            else:
-                builder.add(field, value)
-        builder.finish()
+    def values(self, index: int) -> list[Any]:
+        pairs = zip(self.spec.fields, self._values(index), strict=True)
+        return [value for field, value in pairs if not field.is_label]
 
     def fingerprint(self) -> str:
         return xxhash.xxh3_128_hexdigest(self.listing.stamps.tobytes())

@@ -1,0 +1,122 @@
+"""What each value of a sample is: an image, a mask, boxes, or plain data.
+
+The packer, the loader and `forebay preview` all ask `infer_spec`, so a sample means the same
+whether it is packed or not.
+"""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from PIL import Image
+
+from forebay._system.arrays import Array
+from forebay._system.terminal import some
+from forebay.data.marks import dotted, field_of
+from forebay.data.spec import Field, Path, Role, Spec
+from forebay.errors import UsageError
+
+LABEL_NAMES = ("y", "label")
+"""The names of the field that gives `data.labels`, if it holds whole numbers."""
+TARGET_NAMES = ("labels", *LABEL_NAMES[::-1], "target", "targets", "class", "category", "cls")
+"""Every name that says that a field or a column holds what is to be predicted, likeliest first."""
+
+_IMAGE_NAMES = ("image", "img")
+IMAGE_PLACES: tuple[Path, ...] = (0,), *((name,) for name in _IMAGE_NAMES)
+"""Where an array of any dtype can be the image."""
+
+POINT_NAMES = {
+    **dict.fromkeys(("boxes", "bbox", "bboxes"), Role.BOXES),
+    **dict.fromkeys(("keypoints", "landmarks"), Role.KEYPOINTS),
+}
+
+_PLAIN, _IMAGE, _MASK = (Field("", "", role) for role in (Role.PLAIN, Role.IMAGE, Role.MASK))
+
+
+# The rules, of which the first that applies to a value decides:
+#
+# 1. One of forebay's marks, or one of torchvision's `tv_tensors`, is what it says it is.
+# 2. A Pillow image named `mask`, `masks` or `*_mask` is a mask, unless it holds floats.
+# 3. If the sample has a marked image, no other value is an image.
+# 4. Beside marks, every Pillow image is an image, as in torchvision. In a sample without marks, the
+#    only Pillow image is the image, unless it has one channel and rule 5 finds an array. Of
+#    several, one must be in colour, and come first or be named as an image, or all are refused.
+# 5. Failing those, an array or a tensor is the image if the sample has marks or the caller needs an
+#    image. It must be the first item of a tuple, or be named `image` or `img`. Beside marks, uint8
+#    pixels may also be the first entry of a dict, or have one of those names in a nested dict.
+# 6. Any other value is plain. When a transform moves the image, a plain value with the image's
+#    height and width moves as a mask if `is_like_mask`, and is refused if not. Coordinates with one
+#    of `POINT_NAMES`, and the flip of an unmarked image that `is_like_flow`, are refused too.
+#
+# A tuple without marks that is not packed needs none of this: as with torchvision's datasets, its
+# first item goes to the transform, whatever that item is.
+def infer_spec(
+    values: Mapping[Path, Any], *, needs_image: bool = True, sizes: Collection[tuple[int, ...]] = ()
+) -> Spec:
+    """A field for each of a sample's values, in their order. The fields have no name or codec.
+
+    Args:
+        values: Each value of the sample, by its path.
+        needs_image: If false, an array is not taken as the image of a sample that has no marks,
+            or only masks of class numbers.
+        sizes: The heights and widths of the sample's masks and flow, where they are known. An
+            array with two axes is the image only if it has one of them.
+    """
+    fields = {path: field for path, value in values.items() if (field := field_of(value))}
+    marked = list(fields.values())
+    pillows = {path: value for path, value in values.items() if isinstance(value, Image.Image)}
+    for path, picture in list(pillows.items()):
+        if path and is_mask_name(str(path[-1])) and picture.mode != "F":
+            fields[path] = _MASK
+            del pillows[path]
+    if not any(field.role is Role.IMAGE for field in marked):
+        images = list(pillows) if marked else _only_image(pillows, values)
+        if not images and (needs_image or any(field != _MASK for field in marked)):
+            images = _array_image(values, fields, sizes)
+        fields |= dict.fromkeys(images, _IMAGE)
+    return Spec(tuple(fields.get(path, _PLAIN) for path in values))
+
+
+def _only_image(pillows: dict[Path, Image.Image], values: Mapping[Path, Any]) -> list[Path]:
+    """The Pillow image that is the image of a sample without marks, if there is one."""
+    in_colour = [path for path, picture in pillows.items() if len(picture.getbands()) > 1]
+    if not in_colour and _array_image(values, {}, ()):
+        return []
+    is_clear = len(in_colour) == 1 and in_colour[0] in (next(iter(pillows)), *IMAGE_PLACES)
+    if len(pillows) > 1 and not is_clear:
+        raise UsageError(
+            f"A sample has the Pillow images {some(list(map(dotted, pillows)))}, and any of them "
+            "could be a mask.\nSay what each is, with fb.Image(...) or fb.Mask(...)."
+        )
+    return in_colour or list(pillows)
+
+
+def _array_image(
+    values: Mapping[Path, Any], fields: dict[Path, Field], sizes: Collection[tuple[int, ...]]
+) -> list[Path]:
+    named = [path for path in values if path and path[-1] in _IMAGE_NAMES]
+    first = [path for path in list(values)[:1] if len(path) == 1]
+    for path in (*IMAGE_PLACES, *(named or first if fields else ())):
+        value = None if path in fields else values.get(path)
+        shape = tuple(getattr(value, "shape", ()))
+        fits = len(shape) == 3 or (len(shape) == 2 and (not sizes or shape in sizes))
+        if fits and (path in IMAGE_PLACES or is_uint8(value)):
+            return [path]
+    return []
+
+
+def is_uint8(value: Any) -> bool:
+    return str(getattr(value, "dtype", "")) in ("uint8", "torch.uint8")
+
+
+def is_mask_name(name: str) -> bool:
+    return name in ("mask", "masks") or name.endswith("_mask")
+
+
+def is_like_mask(plane: Array, size: tuple[int, ...], image: tuple[int, Any]) -> bool:
+    """Whether this is one plane of `size`, and unlike an image of these channels and this dtype."""
+    is_one_plane = plane.size == size[0] * size[1] and plane.dtype.kind in "biuf"
+    return is_one_plane and image != (1, plane.dtype)
+
+
+def is_like_flow(planes: Array) -> bool:
+    return len(planes) == 2 and planes.dtype.kind == "f"
