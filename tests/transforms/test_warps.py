@@ -15,7 +15,7 @@ from forebay.errors import UsageError
 from forebay.media import warp
 from forebay.media.taps import FILTERS, PILLOW_FILTERS
 from forebay.transforms._crops import Cropping
-from forebay.transforms._step import Fill
+from forebay.transforms._draw import Fill
 
 FILL = Fill((10, 200, 30), 255)
 TURN, TILT = (0.9, 0.3, -3, -0.3, 0.9, 5, 0, 0), (1.2, 0.1, -4, 0.05, 1.3, -3, 0.004, 0.002)
@@ -101,7 +101,9 @@ def test_no_matrix_reaches_outside_the_source(matrix, slides, kind):
     planes = np.full((9, 5, 6), 200, np.uint8)[3:6]
     planes[:] = 9
     for kernel in [warp.warp_nearest] if kind == 2 else [warp.warp_colours, warp.warp_values]:
-        kernel(planes, np.array([*matrix, *[0.0] * 9, kind, 9]), out := np.zeros((3, 7, 40), "u1"))
+        work = [np.zeros(4 * 9 * 10, np.uint8)] if kernel is warp.warp_colours else []
+        out = np.zeros((3, 7, 40), np.uint8)
+        kernel(planes, np.array([*matrix, *[0.0] * 9, kind, 9]), out, *work)
         assert (out == 9).all()
 
 

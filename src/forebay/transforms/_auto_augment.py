@@ -10,9 +10,9 @@ from forebay._system.options import choice, whole
 from forebay.media.taps import FILTERS
 from forebay.transforms import _policies
 from forebay.transforms._crops import Cropping, below
-from forebay.transforms._draw import Draw
+from forebay.transforms._draw import Draw, Fill
 from forebay.transforms._operations import FACTORS, MOVES, groups, operate, signs
-from forebay.transforms._step import Fill, checked_fill, filter_name, settle, title
+from forebay.transforms._step import checked_fill, filter_name, settle, title
 
 _NAMES = ("Identity", *MOVES, *FACTORS, "Posterize", "Solarize", "AutoContrast", "Equalize")
 _POLICY_NAMES = (*_NAMES, "Invert")

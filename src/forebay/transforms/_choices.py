@@ -2,18 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.options import real
 from forebay.errors import UsageError
-from forebay.transforms._draw import Draw
-from forebay.transforms._step import Shape, Step, probability, settle, title
-
-if TYPE_CHECKING:
-    from forebay.transforms._entries import Entry
+from forebay.transforms._step import probability, settle, title
 
 
 @dataclass(frozen=True)
@@ -62,51 +58,3 @@ def choose(draws: Array, weights: Sequence[float] | Array) -> Array:
     """For each number from 0 to 1, one of the weights' indices."""
     cumulative = np.cumsum(weights)
     return np.searchsorted(cumulative / cumulative[-1], draws, "right")
-
-
-@dataclass(frozen=True, eq=False)
-class Branches(Step):
-    """A choice with its lists flattened. It is drawn like any step if they hold only ours."""
-
-    name: str
-    weights: tuple[float, ...]
-    lists: tuple[list["Entry"], ...]
-
-    @property
-    def steps(self) -> list[Any]:
-        """Those of every list, and of the choices within them."""
-        found = (entry.step for entries in self.lists for entry in entries)
-        return [s for step in found for s in (step.steps if isinstance(step, Branches) else [step])]
-
-    def _draw(self, draw: Draw) -> None:
-        chosen = choose(draw.uniform(1)[:, 0], self.weights)
-        for number in set(chosen.tolist()):
-            own = draw.where(chosen == number)
-            for entry in self.lists[number]:
-                entry.step._draw(own.derived(entry.number))
-
-    def _result(self, shape: Shape) -> Shape:
-        results = set()
-        for entries in self.lists:
-            own = shape
-            for entry in entries:
-                own = entry.step._result(own)
-            results.add(own)
-        if len({result._replace(size=None) for result in results}) > 1:
-            raise UsageError(
-                f"{self.name} would give some samples other channels or another dtype than the "
-                "rest.\nPut ToTensor and Normalize after it, and keep three channels within it."
-            )
-        return results.pop() if len(results) == 1 else results.pop()._replace(size=None)
-
-    @property
-    def _moves(self) -> bool:
-        return any(getattr(step, "_moves", False) for step in self.steps)
-
-    @property
-    def _counts_pixels(self) -> bool:
-        return any(getattr(step, "_counts_pixels", False) for step in self.steps)
-
-    @property
-    def _reads_boxes(self) -> bool:
-        return any(step._reads_boxes for step in self.steps)

@@ -13,12 +13,12 @@ from typing import Any, Literal, TypeAlias
 
 from PIL import Image
 
-from forebay.transforms._choices import Branches
-from forebay.transforms._entries import Entry
+from forebay.transforms._draw import Fill
+from forebay.transforms._entries import Branches, Entry
 from forebay.transforms._floats import Scaling
 from forebay.transforms._forms import is_tensor
 from forebay.transforms._libraries import library_of
-from forebay.transforms._step import Fill, checked_fill, settle
+from forebay.transforms._step import checked_fill, settle
 
 ImageType: TypeAlias = Literal["Pillow", "Tensor", "Image", "Video", "unknown"]
 """`Image` and `Video` are torchvision's. Arrays, marks and the images of packs are "unknown"."""

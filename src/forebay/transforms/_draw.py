@@ -2,8 +2,8 @@
 
 Crops, flips and padding around one resize are composed into one resampling of each sample. Only
 those that compose exactly come together, and whether they do depends on the steps and never on the
-picture. Boxes and keypoints are moved step by step, as torchvision's v2 moves them. They lie in the
-records, so their moves are noted, and made once some samples have been read.
+picture. Boxes and keypoints are moved step by step. They lie in the records,
+so their moves are noted, and made once some samples have been read.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -20,7 +20,6 @@ from forebay.media.images import MOST_PIXELS
 from forebay.media.points import Points
 from forebay.media.program import Kernel
 from forebay.media.taps import BOX_SIZE, BOX_START, FILTER, FLIP, RESIZED, WINDOW_SIZE, WINDOW_START
-from forebay.transforms._step import Fill, name_of
 
 Sizes: TypeAlias = Array | tuple[int, int]
 """A height and a width for each sample, or for all. Every pair here is (vertical, horizontal)."""
@@ -34,9 +33,24 @@ _NO_LIMITS = np.empty((0, 2), np.int64)
 
 
 @dataclass(frozen=True)
+class Fill:
+    """The colour of what lies outside a picture."""
+
+    image: tuple[float, ...] = (0,)
+    mask: float = 0
+
+    @classmethod
+    def of(cls, fill: Any) -> "Fill":
+        """From a checked argument. Masks get one number too, and 0 in place of several."""
+        return fill if isinstance(fill, Fill) else cls(fill, fill[0] if len(fill) == 1 else 0)
+
+
+@dataclass(frozen=True)
 class Padding:
+    """How the area outside a picture is filled."""
+
     mode: str = "constant"
-    fill: Fill = Fill()  # noqa: RUF009
+    fill: Fill = Fill()
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +164,7 @@ def _boxes(step: object, located: Sequence[Points], samples: Array) -> tuple[Arr
     found = [each for each in located if each.box_format]
     if len(found) != 1:
         raise UsageError(
-            f"{name_of(step)} needs a sample with one fb.Boxes, and it has {len(found)}."
+            f"{type(step).__name__} needs a sample with one fb.Boxes, and it has {len(found)}."
         )
     return found[0].values, found[0].bounds[samples[:, None] + np.arange(2)]
 

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from forebay.media.images import BadMediaError
 from forebay.media.points import Points
 from forebay.media.program import DTYPES, Program
 from forebay.transforms._dialects import ImageType
+from forebay.transforms._fused import Fused
 from forebay.transforms._mirroring import Mirrored
 from forebay.transforms._roles import Source, assemble
 from forebay.transforms._sample import Reserve
@@ -21,9 +22,6 @@ from forebay.transforms._unmarked import (
     of_size,
     refuse_unmarked_points,
 )
-
-if TYPE_CHECKING:
-    from forebay.transforms._fused import Fused
 
 _UNMARKED = Field("", "", Role.MASK)
 
@@ -44,7 +42,7 @@ class Draws:
 
     def __init__(
         self,
-        views: Sequence["Fused"],
+        views: Sequence[Fused],
         fields: Mapping[Path, Field],
         keys: Array,
         sizes: Mapping[Path, Array],

@@ -13,8 +13,9 @@ from typing import Any
 
 from forebay.errors import UsageError
 from forebay.transforms._boxes import SanitizeBoundingBoxes
-from forebay.transforms._choices import Branches, RandomApply, RandomChoice
+from forebay.transforms._choices import RandomApply, RandomChoice, choose
 from forebay.transforms._clips import Clip, StackFrames
+from forebay.transforms._draw import Draw
 from forebay.transforms._floats import ToDtype, Unchanged
 from forebay.transforms._functions import Function, OnPIL
 from forebay.transforms._libraries import library_of
@@ -33,6 +34,8 @@ _LIST_BITS = 32
 
 @dataclass(frozen=True)
 class Entry:
+    """One transform of a flattened list."""
+
     step: Any
     """One of forebay's steps, or a `Function`."""
     number: int
@@ -54,6 +57,54 @@ class Entry:
         """Whether this is a step of the kind, or a choice with one."""
         steps = self.step.steps if isinstance(self.step, Branches) else [self.step]
         return any(isinstance(step, kind) for step in steps)
+
+
+@dataclass(frozen=True, eq=False)
+class Branches(Step):
+    """A choice with its lists flattened. It is drawn like any step if they hold only ours."""
+
+    name: str
+    weights: tuple[float, ...]
+    lists: tuple[list[Entry], ...]
+
+    @property
+    def steps(self) -> list[Any]:
+        """Those of every list, and of the choices within them."""
+        found = (entry.step for entries in self.lists for entry in entries)
+        return [s for step in found for s in (step.steps if isinstance(step, Branches) else [step])]
+
+    def _draw(self, draw: Draw) -> None:
+        chosen = choose(draw.uniform(1)[:, 0], self.weights)
+        for number in set(chosen.tolist()):
+            own = draw.where(chosen == number)
+            for entry in self.lists[number]:
+                entry.step._draw(own.derived(entry.number))
+
+    def _result(self, shape: Shape) -> Shape:
+        results = set()
+        for entries in self.lists:
+            own = shape
+            for entry in entries:
+                own = entry.step._result(own)
+            results.add(own)
+        if len({result._replace(size=None) for result in results}) > 1:
+            raise UsageError(
+                f"{self.name} would give some samples other channels or another dtype than the "
+                "rest.\nPut ToTensor and Normalize after it, and keep three channels within it."
+            )
+        return results.pop() if len(results) == 1 else results.pop()._replace(size=None)
+
+    @property
+    def _moves(self) -> bool:
+        return any(getattr(step, "_moves", False) for step in self.steps)
+
+    @property
+    def _counts_pixels(self) -> bool:
+        return any(getattr(step, "_counts_pixels", False) for step in self.steps)
+
+    @property
+    def _reads_boxes(self) -> bool:
+        return any(step._reads_boxes for step in self.steps)
 
 
 @dataclass(frozen=True)

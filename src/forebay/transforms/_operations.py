@@ -13,8 +13,7 @@ from forebay._system.arrays import Array
 from forebay.media import colour, filters, tones
 from forebay.media.program import Kernel
 from forebay.transforms._colours import GREY_OR_RGB
-from forebay.transforms._draw import Draw, Padding
-from forebay.transforms._step import Fill
+from forebay.transforms._draw import Draw, Fill, Padding
 
 MOVES = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
 FACTORS = ("Brightness", "Color", "Contrast", "Sharpness")

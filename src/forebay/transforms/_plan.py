@@ -20,6 +20,7 @@ from forebay.data.spec import Field, Path, Role, Spec
 from forebay.errors import UsageError
 from forebay.transforms._choices import choose
 from forebay.transforms._clips import Clip, StackFrames
+from forebay.transforms._decoded import apply_fused
 from forebay.transforms._entries import Entry, flatten, for_rgb_bytes, settings, settings_pattern
 from forebay.transforms._floats import Normalize, Scaling, ToDtype
 from forebay.transforms._forms import as_numpy, size_of, tuple_like
@@ -79,7 +80,7 @@ class Chain:
         """Run what follows the head. `key` is an array of the sample's one key."""
         for part in self.tail:
             if isinstance(part, Fused):
-                part.apply(sample, key)
+                apply_fused(part, sample, key)
             elif isinstance(part.step, Function):
                 part.step.apply(sample, derive(key, part.number))
             else:
@@ -95,7 +96,7 @@ class Chain:
             self.clip.step._check(frames)
             sample.take_frames(cast(Array, self.frames(np.array([frames]), key))[0])
         if self.head.entries:
-            self.head.apply(sample, key)
+            apply_fused(self.head, sample, key)
         return sample
 
 

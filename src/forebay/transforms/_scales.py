@@ -11,10 +11,9 @@ from forebay._system.options import choice, whole
 from forebay.errors import UsageError
 from forebay.media.taps import PADDING_MODES
 from forebay.transforms._crops import Cropping, Moving, below, margins, short_side_to
-from forebay.transforms._draw import Draw, Padding
+from forebay.transforms._draw import Draw, Fill, Padding
 from forebay.transforms._step import (
     LONGEST_SIDE,
-    Fill,
     Shape,
     SizeArgument,
     between,

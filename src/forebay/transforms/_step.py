@@ -1,8 +1,7 @@
 """What every one of forebay's own steps provides, and what they share in checking arguments."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -10,9 +9,7 @@ from forebay._system.arrays import Array
 from forebay._system.options import choice, real, whole
 from forebay.errors import UsageError
 from forebay.media.taps import PILLOW_FILTERS
-
-if TYPE_CHECKING:
-    from forebay.transforms._draw import Draw
+from forebay.transforms._draw import Draw, Fill
 
 SizeArgument: TypeAlias = int | Sequence[int]
 
@@ -32,7 +29,7 @@ class Shape(NamedTuple):
 class Step:
     """A frozen dataclass of arguments, which says what to do to many samples at once."""
 
-    def _draw(self, draw: "Draw") -> None:
+    def _draw(self, draw: Draw) -> None:
         """Draw each sample's parameters, and ask `draw` for crops, warps or pixel kernels."""
         raise TypeError(f"{type(self).__name__} is not one of forebay's transforms.")
 
@@ -54,19 +51,6 @@ class Step:
     def _reads_boxes(self) -> bool:
         """Whether it cannot draw before a sample's boxes have been read."""
         return False
-
-
-@dataclass(frozen=True)
-class Fill:
-    """The colour of what lies outside a picture."""
-
-    image: tuple[float, ...] = (0,)
-    mask: float = 0
-
-    @classmethod
-    def of(cls, fill: Any) -> "Fill":
-        """From a checked argument. Masks get one number too, and 0 in place of several."""
-        return fill if isinstance(fill, Fill) else cls(fill, fill[0] if len(fill) == 1 else 0)
 
 
 def settle(step: object, **values: Any) -> None:
@@ -116,7 +100,7 @@ def pair(step: object, size: SizeArgument) -> tuple[int, int]:
 
 
 def filter_name(step: object, interpolation: Any, antialias: bool | None = True) -> str:
-    """From a name, or from torchvision's or Pillow's constant."""
+    """From a name, or from Pillow's or another library's constant."""
     if antialias is not None and not antialias:
         raise UsageError(
             f"{type(step).__name__} always antialiases, as Pillow does. Leave antialias out."

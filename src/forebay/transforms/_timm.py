@@ -10,9 +10,10 @@ from forebay._system.options import real, whole
 from forebay.errors import UsageError
 from forebay.transforms import _timm_augment, _timm_crops
 from forebay.transforms._crops import RandomResizedCrop
+from forebay.transforms._draw import Fill
 from forebay.transforms._floats import ToTensor
 from forebay.transforms._mixing import Mixup
-from forebay.transforms._step import Fill, Step, bounds, checked_fill, title
+from forebay.transforms._step import Step, bounds, checked_fill, title
 from forebay.transforms._timm_augment import FULL_MAGNITUDE, LEVELS, Hparams, Op
 
 _OPERATIONS_MODULE = "timm.data.auto_augment"

@@ -10,10 +10,9 @@ from forebay._system.options import choice, real, whole
 from forebay.errors import UsageError
 from forebay.media.taps import FILTERS, PADDING_MODES
 from forebay.transforms._crops import Cropping, Moving, RandomResizedCrop, ToSize, below, central
-from forebay.transforms._draw import Draw, Padding
+from forebay.transforms._draw import Draw, Fill, Padding
 from forebay.transforms._step import (
     LONGEST_SIDE,
-    Fill,
     Shape,
     bounds,
     checked_fill,

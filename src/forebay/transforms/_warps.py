@@ -11,9 +11,8 @@ from forebay._system.options import real
 from forebay.errors import UsageError
 from forebay.media.points import inverted
 from forebay.transforms._crops import Cropping, below
-from forebay.transforms._draw import Draw
+from forebay.transforms._draw import Draw, Fill
 from forebay.transforms._step import (
-    Fill,
     Shape,
     between,
     checked_fill,
