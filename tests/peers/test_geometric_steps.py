@@ -12,7 +12,7 @@ from forebay._keyed import derive
 from forebay.errors import UsageError
 from forebay.media.points import Points
 from forebay.transforms._draw import Draw, Drawn
-from forebay.transforms._torchvision import translate
+from forebay.transforms._pasted.catalogue import translate
 
 v1 = pytest.importorskip("torchvision.transforms")
 v2 = pytest.importorskip("torchvision.transforms.v2")

@@ -14,8 +14,9 @@ from PIL import Image, ImageFilter
 import forebay as fb
 from forebay.errors import UsageError
 from forebay.media import taps
-from forebay.transforms import _operations, _timm_augment
+from forebay.transforms import _operations
 from forebay.transforms._draw import Pixels
+from forebay.transforms._pasted import timm_augment
 
 timm = pytest.importorskip("timm.data")
 auto = pytest.importorskip("timm.data.auto_augment")
@@ -47,7 +48,7 @@ def results(steps, count, image=IMAGE):
 
 @pytest.mark.parametrize("name", auto.NAME_TO_OP)
 def test_each_operation_gives_timms_pixels(name):
-    operation = _timm_augment.LEVELS[name][0]
+    operation = timm_augment.LEVELS[name][0]
     for magnitude, kind in ((0, 2), (3, 3), (7.3, 2), (10, 3), (26, 3)):
         hparams = HPARAMS | {"interpolation": kind, "magnitude_max": 30}
         op, expected = auto.AugmentOp(name, 1, magnitude, hparams), []
@@ -69,7 +70,7 @@ def timms_operations(step):
     found = []
 
     def recorder(op):
-        name = _timm_augment.LEVELS[op.name][0]
+        name = timm_augment.LEVELS[op.name][0]
         side = {"TranslateXRel": SIZE[1], "TranslateYRel": SIZE[0]}.get(op.name, 1)
 
         def record(image, amount=0, **options):
@@ -112,7 +113,7 @@ def timms_operations(step):
 def test_operations_magnitudes_signs_and_interpolations_have_timms_distributions(config):
     make = auto.rand_augment_transform if "rand" in config else auto.auto_augment_transform
     step = make(config, dict(HPARAMS))
-    sides = operations(_timm_augment, step, SIZE, COUNT), timms_operations(step)
+    sides = operations(timm_augment, step, SIZE, COUNT), timms_operations(step)
     assert_same_rates(*([[each[0] for each in own[:2]] for own in side] for side in sides))
     assert_same_rates(*([len({each[0] for each in own}) for own in side] for side in sides))
     ours, theirs = ([each for own in side for each in own] for side in sides)

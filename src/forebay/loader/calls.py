@@ -18,6 +18,7 @@ from forebay.data.dataset import Dataset
 from forebay.loader.memory import Scratch
 from forebay.loader.shared_state import Sharing, sharing_of
 from forebay.transforms._functions import Function
+from forebay.transforms._pasted.catalogue import is_folder_dataset
 from forebay.transforms._plan import Plan
 from forebay.transforms._snapshot import take_snapshot
 
@@ -62,7 +63,7 @@ def choose_calls(
         for_samples.append((name, dataset))
     else:
         for_samples += [(f"the transform of {name}", each) for each in inner]
-    is_folder = inner is not None and _is_folder(within_subsets(dataset))
+    is_folder = inner is not None and is_folder_dataset(within_subsets(dataset))
     if processes:
         for_samples = []
     found = [(sharing_of(code), name) for name, code in for_samples]
@@ -103,10 +104,6 @@ def _is(value: Any, module: str, *names: str) -> bool:
     return any(type(value) is defined.get(name) for name in names)
 
 
-def _is_folder(dataset: Any) -> bool:
-    return _is(dataset, "torchvision.datasets.folder", "ImageFolder", "DatasetFolder")
-
-
 def within_subsets(dataset: Any) -> Any:
     """The dataset that torch's `Subset` wraps, however often."""
     while _is(dataset, "torch.utils.data", "Subset"):
@@ -122,7 +119,7 @@ def _transforms_of_safe(dataset: Any) -> list[Any] | None:
         return []
     if _is(dataset, "datasets.arrow_dataset", "Dataset"):
         return None if dataset.format["type"] == "custom" else []
-    if _is_folder(dataset):
+    if is_folder_dataset(dataset):
         transforms = [each for each in (dataset.transform, dataset.target_transform) if each]
         return None if take_snapshot([dataset.loader, transforms]).has_user_code else transforms
     if _is(dataset, "torch.utils.data", "Subset"):

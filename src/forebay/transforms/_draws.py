@@ -12,9 +12,9 @@ from forebay.data.spec import Field, Path, Role
 from forebay.media.images import BadMediaError
 from forebay.media.points import Points
 from forebay.media.program import DTYPES, Program
-from forebay.transforms._dialects import ImageType
 from forebay.transforms._fused import Fused
 from forebay.transforms._mirroring import Mirrored
+from forebay.transforms._pasted.tv_tensors import ImageType
 from forebay.transforms._roles import Source, assemble
 from forebay.transforms._sample import Reserve
 from forebay.transforms._unmarked import (

@@ -1,8 +1,8 @@
 """A transform list, flattened: one entry for each step, with ours in place of pasted ones.
 
 A pasted step is translated only if ours does just what it would, with all of its arguments. Any
-other runs as it is, and gets what it would have got in torchvision: a Pillow image if it stands
-before the step that makes a tensor. With no such step, a v2 pipeline is taken as one for tensors.
+other runs as it is, and gets what it would have got in its library: a Pillow image if it stands
+before the step that makes a tensor. With no such step, a pipeline for samples gets tensors.
 """
 
 import dataclasses
@@ -17,18 +17,21 @@ from forebay.transforms._choices import RandomApply, RandomChoice, choose
 from forebay.transforms._clips import Clip, StackFrames
 from forebay.transforms._draw import Draw
 from forebay.transforms._floats import ToDtype, Unchanged
-from forebay.transforms._functions import Function, OnPIL
-from forebay.transforms._libraries import library_of
+from forebay.transforms._functions import Function, OnPIL, Pasted, PillowFunction
 from forebay.transforms._mixing import BatchStep
+from forebay.transforms._pasted.adapter import Adapter
+from forebay.transforms._pasted.catalogue import (
+    NO_LIBRARY,
+    adapter_of,
+    caller_of,
+    contents,
+    translate,
+)
 from forebay.transforms._step import Shape, Step, name_of
-from forebay.transforms._torchvision import CONVERT, KEEP_PIXELS, needs_pillow, translate
 from forebay.transforms._views import TenCrop, UniformClips, Views
 
 _WHOLE_LIST = Clip | StackFrames | TenCrop | UniformClips | Views
 _CHOICES = RandomApply | RandomChoice
-_MAKE_TENSORS = (*KEEP_PIXELS, "ToTensor", "MaybeToTensor")
-_FORMS = dict.fromkeys(_MAKE_TENSORS, "tensor") | {"ToImage": "image", "ToPILImage": "pillow"}
-_NEED_TENSORS = (*CONVERT, "LinearTransformation", "Normalize", "RandomErasing", "ToPILImage")
 _LIST_BITS = 32
 
 
@@ -117,19 +120,23 @@ class _Place:
     obstacle: str
     """Why nothing can be translated here."""
     is_for_images: bool
-    """Whether the list has transforms of v1 or timm, which take an image and no whole sample."""
+    """Whether the list has a library's transforms that take an image and no whole sample."""
 
 
 def _name(step: Any) -> str:
-    """The name of one of torchvision's or timm's own classes. A subclass may do anything."""
-    return type(step).__name__ if library_of(step) else ""
+    """The name of a library's own class. A subclass may do anything, and so has none."""
+    return type(step).__name__ if adapter_of(step) else ""
 
 
-def _unnested(transform: Any, holder: str) -> Iterator[tuple[Any, str]]:
-    """Each step, and the library whose `Compose` holds it, if any does."""
-    if _name(transform) == "Compose":
-        for step in transform.transforms:
-            yield from _unnested(step, library_of(transform))
+def _form_after(step: Any) -> str:
+    return adapter_of(step).forms.get(type(step).__name__, "")
+
+
+def _unnested(transform: Any, holder: Adapter) -> Iterator[tuple[Any, Adapter]]:
+    """Each step, and the adapter of the library whose `Compose` holds it."""
+    if (adapter := adapter_of(transform)).is_compose(transform):
+        for step in adapter.contents(transform):
+            yield from _unnested(step, adapter)
     elif isinstance(transform, list | tuple) or type(transform).__name__ == "ModuleList":
         for step in transform:
             yield from _unnested(step, holder)
@@ -139,40 +146,41 @@ def _unnested(transform: Any, holder: str) -> Iterator[tuple[Any, str]]:
 
 def flatten(transform: Any, number: int = 0) -> list[Entry]:
     """The steps of nested lists and `Compose`s, numbered from `number` on."""
-    found = list(_unnested(transform, ""))
-    names = [_name(step) for step, _ in found]
-    last_maker = max((at for at, name in enumerate(names) if name in _MAKE_TENSORS), default=0)
-    for_images = {holder for step, holder in found if library_of(step)} & {"v1", "timm"}
+    found = list(_unnested(transform, NO_LIBRARY))
+    names, forms = [_name(step) for step, _ in found], [_form_after(step) for step, _ in found]
+    last_maker = max(
+        (at for at, form in enumerate(forms) if form in ("tensor", "image")), default=0
+    )
+    for_images = {each for step, each in found if each and _name(step) and not each.takes_samples}
     entries: list[Entry] = []
     form, obstacle, pasted_at = "pillow", "", None
     for at, ((step, holder), name) in enumerate(zip(found, names, strict=True)):
-        if name in _NEED_TENSORS and form == "pillow":
+        adapter = adapter_of(step)
+        if name in adapter.need_tensors and form == "pillow":
             form = "tensor"
-        gets, was_pillow = form, "ToPILImage" in names[:at]
-        if form == "pillow" and at >= last_maker and library_of(step) != "timm":
-            gets = "either" if holder == "v1" or was_pillow else "tensor"
-        is_for_tensors = holder == "v2" and not last_maker and not was_pillow
+        gets, was_pillow = form, "pillow" in forms[:at]
+        if form == "pillow" and at >= last_maker and not adapter.prefers_pillow:
+            gets = "either" if (holder and not holder.takes_samples) or was_pillow else "tensor"
+        is_for_tensors = holder.takes_samples and not last_maker and not was_pillow
         place = _Place(
             gets, form == "pillow" and not is_for_tensors, obstacle, holder in for_images
         )
         if name == "TenCrop":
-            if at + 1 < len(names) and (
-                names[at + 1] == "Lambda" or (holder and not names[at + 1])
-            ):
+            if names[at + 1 : at + 2] == ["Lambda"] or (holder and names[at + 1 : at + 2] == [""]):
                 raise UsageError(
                     "forebay stacks the ten crops itself. Drop the Lambda after TenCrop."
                 )
-            step, holder = TenCrop(step.size, step.vertical_flip), ""
+            step, holder = TenCrop(step.size, step.vertical_flip), NO_LIBRARY
         entries.append(entry := _entry(step, holder, number + at, place, pasted_at == at - 1))
         if isinstance(entry.step, Function) and (holder or name) and not isinstance(step, OnPIL):
             pasted_at = at
-            if name in CONVERT and str(step.dtype) not in ("torch.uint8", "torch.float32"):
+            if adapter.makes_other_dtype(step):
                 obstacle = "it follows a step that makes another dtype than uint8 or float32"
-        form = _FORMS.get(name, form)
+        form = forms[at] or form
     return entries
 
 
-def _entry(step: Any, holder: str, number: int, place: _Place, follows_pasted: bool) -> Entry:
+def _entry(step: Any, holder: Adapter, number: int, place: _Place, follows_pasted: bool) -> Entry:
     if isinstance(step, Views):
         lists = (flatten(view, n << _LIST_BITS) for n, view in enumerate(step._views, start=1))
         return Entry(step, number, lists=tuple(lists))
@@ -182,24 +190,25 @@ def _entry(step: Any, holder: str, number: int, place: _Place, follows_pasted: b
         return Entry(step, number)
     if isinstance(step, type):
         raise UsageError(f"transform holds the class {step.__name__}. Call it to make one.")
-    if not (callable(step) or isinstance(step, OnPIL)):
+    if isinstance(step, OnPIL):
+        return Entry(PillowFunction(step.function), number)
+    if not callable(step):
         raise UsageError(f"transform holds {step!r}, which is no transform or function.")
-    if isinstance(step, OnPIL) or not (holder or library_of(step)):
-        return Entry(Function(step), number)
-    original = Function(step, "result" if follows_pasted else place.gets, holder=holder)
+    kind = Pasted if caller_of(step) else Function
+    if not (holder or adapter_of(step)):
+        return Entry(kind(step), number)
+    original = kind(step, "result" if follows_pasted else place.gets, holder)
     original.is_for_images = place.is_for_images
+    if not original.is_pasted:
+        return Entry(original, number)
     try:
-        return (
-            _translated(step, number, place, original)
-            if original.library
-            else Entry(original, number)
-        )
+        return _translated(step, number, place, original)
     except UsageError as error:
         original.why_untranslated = why = str(error).partition("\n")[0].rstrip(".")
         if _mixes(step):
             raise UsageError(
                 f"{original} mixes whole batches, and cannot stand in transform=: {why}.\n"
-                "Call it from collate= or your loop, or use T.MixUp, T.CutMix or timm's Mixup."
+                "Call it from collate= or your loop, or use T.MixUp or T.CutMix."
             ) from None
         return Entry(original, number)
 
@@ -208,7 +217,7 @@ def _mixes(step: Any) -> bool:
     """Whether a pasted step is for batches, or holds one that is."""
     if _name(step).lower().endswith(("mixup", "cutmix")):
         return True
-    return bool(_name(step)) and any(map(_mixes, getattr(step, "transforms", ())))
+    return bool(_name(step)) and any(map(_mixes, contents(step)))
 
 
 def _translated(step: Any, number: int, place: _Place, original: Function) -> Entry:
@@ -216,20 +225,20 @@ def _translated(step: Any, number: int, place: _Place, original: Function) -> En
     if isinstance(ours, BatchStep):
         return Entry(ours, number, original)
     if isinstance(ours, _CHOICES):
-        entry = _choice(ours, original.library, number, place)
+        entry = _choice(ours, original.adapter, number, place)
         return dataclasses.replace(entry, original=original)
-    why = needs_pillow(step)
+    why = original.adapter.needs_pillow(step)
     if place.obstacle or (why and not place.on_pillow):
         raise UsageError(place.obstacle or why)
     return Entry(ours, number, original, bool(why))
 
 
-def _choice(step: RandomApply | RandomChoice, holder: str, number: int, place: _Place) -> Entry:
+def _choice(step: RandomApply | RandomChoice, holder: Adapter, number: int, place: _Place) -> Entry:
     name, lists = type(step).__name__, []
     for branch, (steps, _) in enumerate(step._branches, start=1):
         entries: list[Entry] = []
         for at, (inner, own_holder) in enumerate(_unnested(steps, holder)):
-            if _name(inner) in _FORMS:
+            if _form_after(inner):
                 raise UsageError(
                     f"{name} cannot hold {_name(inner)}. Put that before it or after it."
                 )
@@ -258,15 +267,11 @@ def for_rgb_bytes(entries: Sequence[Entry]) -> list[Entry]:
         step = entry.step.function if isinstance(entry.step, Function) else None
         if isinstance(entry.step, Views):
             found[at] = dataclasses.replace(entry, lists=tuple(map(for_rgb_bytes, entry.lists)))
-        if _name(step) == "RGB" or (_name(step) in CONVERT and _makes_bytes(step)):
+        if adapter_of(step).keeps_rgb_bytes(step):
             found[at] = Entry(Unchanged(), entry.number, entry.step)
         elif not isinstance(entry.step, Unchanged | Clip):
             break
     return found
-
-
-def _makes_bytes(step: Any) -> bool:
-    return str(step.dtype) == "torch.uint8"
 
 
 def settings(entries: Sequence[Entry]) -> str:
@@ -305,7 +310,7 @@ def settings_pattern(entries: Sequence[Entry]) -> str:
             forms = [r"Views\(" + r" \| ".join(map(settings_pattern, entry.lists)) + r"\)"]
         elif entry.original:
             forms.append(re.escape(str(entry.original)))
-        elif isinstance(entry.step, Function) and entry.step.library:
+        elif isinstance(entry.step, Function) and entry.step.is_pasted:
             forms.append(re.escape(entry.name) + r"\((?:[^()]|\([^()]*\))*\)")
         pattern += f"(?:(?:{'|'.join(forms)})(?:, )?)" + "?" * isinstance(entry.step, Unchanged)
     return pattern

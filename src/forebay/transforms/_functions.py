@@ -1,6 +1,5 @@
 """Steps that are Python code: the user's own callables, and pasted steps with no translation."""
 
-import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,8 +10,7 @@ import numpy as np
 from PIL import Image
 
 from forebay._system.arrays import Array
-from forebay.data import tv_tensors
-from forebay.data.spec import Field, Path, Role
+from forebay.data.spec import Path, Role
 from forebay.errors import ForebayError, UsageError
 from forebay.transforms._forms import (
     Foreign,
@@ -24,12 +22,13 @@ from forebay.transforms._forms import (
     laid_out,
     returned,
     returned_image,
-    size_of,
-    wrapped,
 )
 from forebay.transforms._left_behind import Guard, refuse_unmarked
-from forebay.transforms._libraries import extends_a_move, is_v2, library_of, may_flip, may_move
 from forebay.transforms._mirroring import has_sides
+from forebay.transforms._pasted import catalogue
+from forebay.transforms._pasted.adapter import Adapter
+from forebay.transforms._pasted.catalogue import NO_LIBRARY
+from forebay.transforms._pasted.tv_tensors import wrap_image
 from forebay.transforms._sample import Sample, at_path, leaves, replaced
 
 
@@ -50,32 +49,35 @@ class OnPIL:
 
 
 class Function:
-    """A callable, and how to call it.
+    """A user's callable, and how to call it with a sample.
 
-    `gets` is what an image is to it: a "tensor"; a "pillow" image, if it can be one; "either", for
-    a Pillow image if the sample started as one; v2's "image"; or the "result" of the step before.
-    `holder` is the library whose `Compose` holds it. v2's gives every step the whole sample.
+    `gets` is the form of its image: a "tensor"; a "pillow" image, if it can be one; "either", for a
+    Pillow image if the sample started as one; a wrapped "image"; or the "result" of the transform
+    before. `holder` is the adapter of the library whose `Compose` holds it.
     """
 
-    def __init__(
-        self, step: Callable[..., Any] | OnPIL, gets: str = "tensor", *, holder: str = ""
-    ) -> None:
-        self._on_pil = isinstance(step, OnPIL)
-        self.function = step.function if isinstance(step, OnPIL) else step
-        self.gets, self._in_v2, self.why_untranslated = gets, holder == "v2", ""
-        self._in_compose = bool(holder)
+    _on_pil = False
+
+    def __init__(self, step: Any, gets: str = "tensor", holder: Adapter = NO_LIBRARY) -> None:
+        self.function, self.gets, self.holder, self.why_untranslated = step, gets, holder, ""
+        self.adapter = catalogue.caller_of(step)
+        self.is_pasted = bool(catalogue.adapter_of(step))
+        """Whether its class is a library's, and not even a user's subclass of one."""
         self.is_for_images = False
         """Whether its `Compose` has other transforms that take nothing but an image."""
         self._wants_image = self._takes_samples = False
-        self.library = library_of(self.function)
-        self._is_v2, self._extends_a_move = is_v2(self.function), extends_a_move(self.function)
+        self._extends_a_move = catalogue.extends_a_move(step)
+        self._moves = self.is_pasted and catalogue.may_move(step)
+        self._may_be_users = (
+            not self.is_pasted or str(self) == "Lambda" or bool(catalogue.contents(step))
+        )
         try:
             signature = inspect.signature(getattr(self.function, "forward", self.function))
             parameters = dict(signature.parameters)
         except ValueError:  # Built-in functions may have no signature.
             parameters = {}
         self._takes_rng = parameters.pop("rng", None) is not None
-        self.needs_image = self._on_pil or bool(self.library)
+        self.needs_image = self._on_pil or self.is_pasted
         """Whereas a user's own function takes whatever the sample holds."""
         self._guard = Guard(str(self))
         positional = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
@@ -87,45 +89,35 @@ class Function:
     def __str__(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
-    @property
-    def _may_be_users(self) -> bool:
-        holds_others = hasattr(self.function, "transforms") or str(self) in ("Lambda", "Sequential")
-        return holds_others or not self.library
-
-    @functools.cached_property
-    def _moves(self) -> bool:
-        """As far as is known, which for a user's own function is not at all."""
-        return bool(self.library) and may_move(self.function)
-
     def apply(self, sample: Sample, key: Array, *, as_given: bool = False) -> None:
-        """With `as_given`, it gets an image just as the data set or the last function left it."""
-        is_dict, several = isinstance(sample.tree, Mapping), len(sample.fields) > 1
-        first: Path = (0,) if isinstance(sample.tree, tuple | list) else ()
+        """With `as_given`, it gets an image just as the dataset or the last function left it."""
         self._refuse_to_leave_behind(sample)
-        is_own = not (self.library or self._is_v2 or self._on_pil)
-        if not (sample.is_marked or (is_own and self._unpacks(sample))):
-            self._on_image(sample, first := next(iter(sample.fields)), key, as_given)
-            self._take_up_marks(sample, first)
-        elif self._is_v2 and not self._on_pil and (is_dict or several):
-            self._on_fields(sample, (), key, as_given)
-        elif (self.library or self._on_pil) and (is_dict or (self.library and several)):
-            self._on_each_image(sample, key, as_given)
-        elif self._unpacks(sample) or (self._in_v2 and _is_annotated(sample)):
-            self._on_fields(sample, (), key, as_given)
-        elif several and self._extends_a_move and (self.is_for_images or not is_dict):
-            raise self._cannot_move_fields()
-        elif first in sample.fields and sample.fields[first].role.has_pixels:
-            self._on_image(sample, first, key, as_given)
-        elif self._in_compose and sample.paths(Role.IMAGE):
-            is_image_elsewhere = not any(path[: len(first)] == first for path in sample.fields)
-            if self.library or self.is_for_images or is_image_elsewhere:
-                self._on_each_image(sample, key, as_given)
-            else:
-                self._on_sample_or_image(sample, first, key, as_given)
-        elif self._on_pil:
-            raise UsageError(f"OnPIL({self}) needs an image as the first item of the sample.")
+        if sample.is_marked or (not (self.adapter or self._on_pil) and self._unpacks(sample)):
+            self._on_marked(sample, key, as_given)
         else:
-            self._on_fields(sample, first, key, as_given)
+            self._on_image(sample, path := next(iter(sample.fields)), key, as_given)
+            self._take_up_marks(sample, path)
+
+    def _on_marked(self, sample: Sample, key: Array, as_given: bool) -> None:
+        """Pass all the items if the callable takes them, and otherwise the first."""
+        if self._unpacks(sample) or (self.holder.takes_samples and _is_annotated(sample)):
+            return self._on_fields(sample, (), key, as_given)
+        takes_dict = isinstance(sample.tree, Mapping) and not self.is_for_images
+        if len(sample.fields) > 1 and self._extends_a_move and not takes_dict:
+            raise self._cannot_move_fields()
+        first: Path = (0,) if isinstance(sample.tree, tuple | list) else ()
+        if first in sample.fields and sample.fields[first].role.has_pixels:
+            return self._on_image(sample, first, key, as_given)
+        return self._on_other_item(sample, first, key, as_given)
+
+    def _on_other_item(self, sample: Sample, first: Path, key: Array, as_given: bool) -> None:
+        """The first item is no picture. A function in a `Compose` may still be meant for one."""
+        if not (self.holder and sample.paths(Role.IMAGE)):
+            return self._on_fields(sample, first, key, as_given)
+        is_image_elsewhere = not any(path[: len(first)] == first for path in sample.fields)
+        if self.is_pasted or self.is_for_images or is_image_elsewhere:
+            return self._on_each_image(sample, key, as_given)
+        return self._on_sample_or_image(sample, first, key, as_given)
 
     def _refuse_to_leave_behind(self, sample: Sample) -> None:
         if not self._moves or self._on_pil:
@@ -140,9 +132,9 @@ class Function:
                 f"{self} would not turn and scale the vectors of flow with its pixels.\n"
                 "Use forebay's own steps on flow."
             )
-        if several and self.library != "v2":
+        if several and not self.adapter.takes_samples:
             raise self._cannot_move_fields()
-        for path in sample.paths(Role.KEYPOINTS) if may_flip(self.function) else ():
+        for path in sample.paths(Role.KEYPOINTS) if catalogue.may_flip(self.function) else ():
             if has_sides(sample.fields[path], laid_out(sample.values[path])):
                 raise UsageError(
                     f"{self} runs untranslated here, and would not swap the left and right "
@@ -151,8 +143,8 @@ class Function:
 
     def _cannot_move_fields(self) -> UsageError:
         return UsageError(
-            f"{self} cannot move a sample's fields together. Use v2 of torchvision's "
-            f"transforms or, if it moves no pixel, T.OnPIL({self})."
+            f"{self} cannot move a sample's fields together. Use {catalogue.SAMPLE_TRANSFORMS} "
+            f"or, if it moves no pixel, T.OnPIL({self})."
         )
 
     def _unpacks(self, sample: Sample) -> bool:
@@ -161,8 +153,8 @@ class Function:
             return False
         if self._arguments == items:
             return True
-        has_reason = _is_annotated(sample) or (self._in_v2 and len(sample.fields) > 1)
-        is_own = not (self._is_v2 or self._on_pil)
+        has_reason = _is_annotated(sample) or (self.holder.takes_samples and len(sample.fields) > 1)
+        is_own = not (self.adapter.takes_samples or self._on_pil)
         return has_reason and is_own and self._arguments <= items <= self._most_arguments
 
     def _on_each_image(self, sample: Sample, key: Array, as_given: bool) -> None:
@@ -172,7 +164,7 @@ class Function:
     def _on_sample_or_image(self, sample: Sample, root: Path, key: Array, as_given: bool) -> None:
         """Call a function of a `Compose` that may be written for whole samples or for images.
 
-        torchvision's datasets give such a `Compose` either, so only the function itself can tell.
+        Datasets give such a `Compose` either, so only the function itself can tell.
         """
         refusal = None
         if not self._wants_image:
@@ -234,7 +226,7 @@ class Function:
             return as_pillow(planes, sample.mode, f"OnPIL({self})")
         tensor = as_tensors(own(planes))
         if is_tensor(tensor) and (self.gets == "image" or sample.is_wrapped):
-            return wrapped(Field("", "", Role.IMAGE, tensor.ndim == 4), tensor, None)
+            return wrap_image(tensor, is_video=True)
         return tensor
 
     def _take_up_marks(self, sample: Sample, path: Path) -> None:
@@ -249,10 +241,7 @@ class Function:
         inside = {path: field for path, field in sample.fields.items() if path[: len(root)] == root}
         plain = (leaf for leaf in leaves(at_path(sample.tree, root), root) if leaf[0] not in inside)
         given = {path: as_tensors(copied(value)) for path, value in plain}
-        size = next(
-            filter(None, (size_of(sample.values[p]) for p in sample.paths(*_PICTURES))), None
-        )
-        wraps = self._is_v2 or sample.is_wrapped or (self._in_v2 and len(inside) > 1)
+        marker = self.adapter if self.adapter.takes_samples or len(inside) < 2 else self.holder
         for path, field in inside.items():
             value = sample.values[path]
             if field.role is Role.IMAGE and self._gets_pillow(value, sample, as_given):
@@ -260,8 +249,7 @@ class Function:
                 continue
             is_ours = not isinstance(value, Foreign) or value.is_ours
             tensor = as_tensors((as_it_is if is_ours else copied)(laid_out(value)))
-            is_plain = not wraps or self._gets_plain_tensor(sample, path)
-            given[path] = tensor if is_plain else wrapped(field, tensor, size)
+            given[path] = marker.mark(sample, path, tensor, self.gets)
         unpacks = not root and self._unpacks(sample)
         is_dict = isinstance(at_path(sample.tree, root), Mapping)
 
@@ -290,20 +278,8 @@ class Function:
         sample.is_marked |= sample.find_marks() or not sample.fields
         sample.mode = "RGB"
 
-    def _gets_plain_tensor(self, sample: Sample, path: Path) -> bool:
-        """Whether the image is a tensor without a wrapper, which v2 would know to be the image.
-
-        v2 takes the first plain tensor of a sample for its image, if the sample has no other.
-        """
-        if self.gets == "image" or sample.paths(Role.IMAGE) != [path]:
-            return False
-        first, value = next(leaves(sample.tree))
-        if isinstance(held := sample.values[path], Foreign) and is_tensor(held.value):
-            value = held.value
-        return first == path and is_tensor(value) and tv_tensors.field_of(value) is None
-
     def _gets_pillow(self, value: Any, sample: Sample, as_given: bool) -> bool:
-        """Whether an image inside a whole sample would be a Pillow image in torchvision."""
+        """Whether an image inside a whole sample would be a Pillow image without forebay."""
         held = value.value if isinstance(value, Foreign) else value
         if isinstance(held, Image.Image):
             return as_given or self.gets in ("pillow", "either", "result")
@@ -312,15 +288,37 @@ class Function:
 
     def _call(self, key: Array, *given: Any) -> Any:
         options = {"rng": np.random.default_rng(int(key[0]))} if self._takes_rng else {}
-        if (result := self.function(*given, **options)) is None:
+        if (result := self.adapter.call(self.function, *given, **options)) is None:
             raise UsageError(f"The transform {self} returned None. It must return the sample.")
         return result
 
 
-_PICTURES = Role.IMAGE, Role.MASK, Role.FLOW
+class Pasted(Function):
+    """A library's transform, which gets the whole sample or each image, as its adapter says."""
+
+    def _on_marked(self, sample: Sample, key: Array, as_given: bool) -> None:
+        if len(sample.fields) < 2 and not isinstance(sample.tree, Mapping):
+            return super()._on_marked(sample, key, as_given)
+        if self.adapter.takes_samples:
+            return self._on_fields(sample, (), key, as_given)
+        return self._on_each_image(sample, key, as_given)
+
+
+class PillowFunction(Function):
+    """The callable of an `OnPIL`, which gets only images."""
+
+    _on_pil = True
+
+    def _on_marked(self, sample: Sample, key: Array, as_given: bool) -> None:
+        if isinstance(sample.tree, Mapping) or (self.is_pasted and len(sample.fields) > 1):
+            return self._on_each_image(sample, key, as_given)
+        return super()._on_marked(sample, key, as_given)
+
+    def _on_other_item(self, sample: Sample, first: Path, key: Array, as_given: bool) -> None:
+        raise UsageError(f"OnPIL({self}) needs an image as the first item of the sample.")
 
 
 def _is_annotated(sample: Sample) -> bool:
-    """Whether it has several fields, as code that is written for v2 expects them."""
+    """Whether it has several fields, as code that is written for whole samples expects."""
     has_points = bool(sample.paths(Role.BOXES, Role.KEYPOINTS))
     return len(sample.fields) > 1 and (has_points or sample.is_wrapped)

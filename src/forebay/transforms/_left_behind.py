@@ -22,6 +22,7 @@ from forebay.transforms._forms import (
     returned_image,
     size_of,
 )
+from forebay.transforms._pasted.catalogue import SAMPLE_TRANSFORMS
 from forebay.transforms._sample import IMAGE_PLACES, Sample, at_path, leaves, replaced
 from forebay.transforms._unmarked import of_size, refuse_unmarked_points, title
 
@@ -220,10 +221,10 @@ class Guard:
             for path, role in left.items()
         )
         return UsageError(
-            f"{self._name} {what}, and left {fields} behind.\nUse forebay's or torchvision's v2 "
-            "transforms, which move all marked fields together. Or write a function that takes the "
-            "whole sample, such as f(image, mask), and moves every field. Such a function may "
-            "resize the image alone, as for super-resolution."
+            f"{self._name} {what}, and left {fields} behind.\nUse forebay's transforms or "
+            f"{SAMPLE_TRANSFORMS}, which move all marked fields together. Or write a function that "
+            "takes the whole sample, such as f(image, mask), and moves every field. Such a "
+            "function may resize the image alone, as for super-resolution."
         )
 
 

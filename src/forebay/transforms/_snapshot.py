@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from forebay.transforms._forms import is_tensor
+from forebay.transforms._pasted.catalogue import PACKAGES
 
 # The behaviour of these packages' objects depends on nothing but their attributes.
-_KNOWN_PACKAGES = ("forebay", "torchvision", "timm", "torch", "numpy", "PIL", "builtins")
+_KNOWN_PACKAGES = ("forebay", "numpy", "PIL", "builtins", *PACKAGES)
 _CONSTANTS = (str, bytes, numbers.Number, np.generic, enum.Enum, type, types.NoneType)
 
 

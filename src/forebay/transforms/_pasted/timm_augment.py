@@ -15,8 +15,8 @@ from forebay.transforms._crops import below
 from forebay.transforms._draw import Draw, Fill
 from forebay.transforms._erasing import erase
 from forebay.transforms._operations import FACTORS, MOVES, groups, operate, signs
+from forebay.transforms._pasted.timm_crops import any_filter
 from forebay.transforms._step import Step
-from forebay.transforms._timm_crops import any_filter
 
 FULL_MAGNITUDE = 10
 

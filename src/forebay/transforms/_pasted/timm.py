@@ -1,52 +1,65 @@
-"""Our step for each of timm's, read from its attributes. timm is never imported."""
+"""The adapter for timm, which reads each transform's arguments from its attributes."""
 
 import dataclasses
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from forebay._system.options import real, whole
 from forebay.errors import UsageError
-from forebay.transforms import _timm_augment, _timm_crops
 from forebay.transforms._crops import RandomResizedCrop
 from forebay.transforms._draw import Fill
-from forebay.transforms._floats import ToTensor
-from forebay.transforms._mixing import Mixup
+from forebay.transforms._floats import ToTensor, Unchanged
+from forebay.transforms._pasted import timm_augment, timm_crops
+from forebay.transforms._pasted.adapter import Adapter
+from forebay.transforms._pasted.timm_augment import FULL_MAGNITUDE, LEVELS, Hparams, Op
+from forebay.transforms._pasted.timm_mixup import Mixup
+from forebay.transforms._pasted.torchvision import adapt_filters
+from forebay.transforms._pasted.tv_tensors import ImageType
 from forebay.transforms._step import Step, bounds, checked_fill, title
-from forebay.transforms._timm_augment import FULL_MAGNITUDE, LEVELS, Hparams, Op
 
 _OPERATIONS_MODULE = "timm.data.auto_augment"
 
 
-def translate(step: Any) -> Any:
-    """Raises a `UsageError` that says why there is no translation."""
-    try:
-        return _translated(step)
-    except AttributeError as error:
-        raise UsageError(f"this version of timm's has no {error.name}") from error
+class Timm(Adapter):
+    """timm's transforms take one image, and use torchvision's functions on a tensor."""
+
+    module, prefers_pillow, need_tensors = "timm.data", True, ("RandomErasing",)
+    forms: ClassVar = dict.fromkeys(("MaybePILToTensor", "MaybeToTensor", "ToTensor"), "tensor")
+
+    def translate(self, step: Any) -> Any:
+        try:
+            return _translated(step)
+        except AttributeError as error:
+            raise UsageError(f"this version of timm's has no {error.name}") from error
+
+    def adapt(self, ours: Any, step: Any, image_type: ImageType) -> None:
+        adapt_filters(ours, step, image_type, getattr(step, "fill", None))
 
 
 def _translated(step: Any) -> Any:
     match name := type(step).__name__:
+        case "MaybePILToTensor":
+            return Unchanged()
         case "MaybeToTensor":
             return ToTensor()
         case "Mixup":
             return Mixup.of(step)
         case "RandomResizedCropAndInterpolation" if isinstance(step.interpolation, list | tuple):
-            return _timm_crops.RandomResizedCropAndInterpolation(
+            return timm_crops.RandomResizedCropAndInterpolation(
                 step.size, step.scale, step.ratio, interpolations=tuple(step.interpolation)
             )
         case "RandomResizedCropAndInterpolation":
             return RandomResizedCrop(step.size, step.scale, step.ratio, step.interpolation)
         case "ResizeKeepRatio" | "CenterCropOrPad" | "RandomCropOrPad" | "TrimBorder":
-            ours = getattr(_timm_crops, name)
+            ours = getattr(timm_crops, name)
             return ours(*(getattr(step, field.name) for field in dataclasses.fields(ours)))
         case "RandAugment":
             return _rand_augment(step)
         case "AutoAugment":
             ops = _ops(step, [op for own in step.policy for op in own])
-            return _timm_augment.AutoAugment(*ops, tuple(map(len, step.policy)))
+            return timm_augment.AutoAugment(*ops, tuple(map(len, step.policy)))
         case "RandomErasing":
             return _erasing(step)
         case "AugMixAugment":
@@ -66,7 +79,7 @@ def _rand_augment(step: Any) -> Step:
             raise UsageError("it needs one weight for each operation")
         most = sum(map(bool, weights))
     layers = whole(title(step, "num_layers"), step.num_layers, 0, most)
-    return _timm_augment.RandAugment(*_ops(step, step.ops), layers, weights)
+    return timm_augment.RandAugment(*_ops(step, step.ops), layers, weights)
 
 
 def _ops(step: Any, ops: Sequence[Any]) -> tuple[tuple[Op, ...], Hparams]:
@@ -103,7 +116,7 @@ def _hparams(step: Any, op: Any) -> Hparams:
     if isinstance(fill, int) and fill:
         raise UsageError("Pillow takes one number for a fill as red; give img_mean three")
     return Hparams(
-        _timm_crops.filter_names(step, op.kwargs.get("resample")),
+        timm_crops.filter_names(step, op.kwargs.get("resample")),
         Fill.of(checked_fill(step, fill)).image,
         math.inf if deviation == math.inf else real(title(step, "mstd"), deviation, 0),
         real(title(step, "mmax"), op.magnitude_max or FULL_MAGNITUDE, 0),
@@ -115,7 +128,7 @@ def _hparams(step: Any, op: Any) -> Hparams:
 def _erasing(step: Any) -> Step:
     """`num_splits` is only for whole batches, which a step never gets."""
     least = whole(title(step, "min_count"), step.min_count, 0)
-    return _timm_augment.RandomErasing(
+    return timm_augment.RandomErasing(
         real(title(step, "probability"), step.probability, 0, 1),
         bounds(title(step, "area"), (step.min_area, step.max_area), 0, math.inf),
         bounds(title(step, "aspect"), sorted(map(math.exp, step.log_aspect_ratio)), 1e-6, 1e6),

@@ -1,0 +1,93 @@
+"""The four questions that forebay asks about a library's transform, with the usual answers."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar
+
+from forebay.data.spec import Path
+from forebay.errors import UsageError
+from forebay.transforms._pasted.tv_tensors import ImageType, wrap_field
+from forebay.transforms._sample import Sample
+
+# Parts of the names of transforms that move no pixel.
+_IN_PLACE = (
+    "Tensor Image Dtype Numpy Normalize Jitter Photometric Gray RGB Channel Blur Noise JPEG "
+    "Solarize Posterize Invert Equalize Autocontrast Sharpness Erasing Identity BoundingBox "
+    "KeyPoints"
+)
+
+
+class Adapter:
+    """A subclass describes one library. This class itself is false, and stands for users' code."""
+
+    # 1. Is this transform mine?
+
+    module = ""
+    """The start of the names of the modules that define the library's transforms."""
+    title = ""
+    folder_datasets: tuple[str, ...] = ()
+    """The full names of its datasets that only read a file and call their transforms."""
+
+    def __bool__(self) -> bool:
+        return bool(self.module)
+
+    def owns(self, kind: type) -> bool:
+        return kind.__module__.startswith(self.module)
+
+    # 2. What does it contain?
+
+    def contents(self, step: Any) -> list[Any]:
+        found = getattr(step, "transforms", ())
+        return list(found) if isinstance(found, Iterable) else [found]
+
+    def is_compose(self, step: Any) -> bool:
+        """Whether the transform does no more than run its contents in order."""
+        return bool(self) and type(step).__name__ == "Compose"
+
+    def may_move(self, kind: type) -> bool:
+        """Whether a transform that has no contents may move pixels."""
+        name = kind.__name__
+        return name == "ScaleJitter" or not any(part in name for part in _IN_PLACE.split())
+
+    # 3. What is its translation?
+
+    def translate(self, step: Any) -> Any:
+        """Forebay's transform that does the same. A `UsageError` says why there is none."""
+        raise UsageError("forebay has no such step")
+
+    def needs_pillow(self, step: Any) -> str:
+        """Why the translation is right only for Pillow images, if that is so."""
+        return ""
+
+    def adapt(self, ours: Any, step: Any, image_type: ImageType) -> None:
+        """Change a copy of the translation, so that it matches `step` on one type of image."""
+
+    def skips(self, step: Any, image_type: ImageType, is_grey: bool) -> bool:
+        """Whether `step` leaves a tensor as it is, though its translation would not."""
+        return False
+
+    def keeps_rgb_bytes(self, step: Any) -> bool:
+        """Whether the transform only converts to uint8 or to RGB."""
+        return False
+
+    def makes_other_dtype(self, step: Any) -> bool:
+        """Whether the transform makes neither uint8 nor float32, which translations need."""
+        return False
+
+    # 4. How is it called with a sample?
+
+    takes_samples = False
+    """Whether transforms get the whole sample and move all its fields, or else get each image."""
+    prefers_pillow = False
+    """Whether they get a Pillow image even in a list that never makes a tensor."""
+    forms: ClassVar[Mapping[str, str]] = {}
+    """By class name, the form of image that a transform makes: "pillow", "tensor" or "image"."""
+    need_tensors: tuple[str, ...] = ()
+    """The class names of the transforms that take no Pillow image."""
+
+    def mark(self, sample: Sample, path: Path, tensor: Any, gets: str) -> Any:
+        """A field's tensor, as it stands in the whole sample that a transform gets."""
+        return wrap_field(sample, path, tensor, gets) if sample.is_wrapped else tensor
+
+    def call(self, step: Any, *given: Any, **options: Any) -> Any:
+        """Call the transform with an image or a sample, and return the same kind of value."""
+        return step(*given, **options)

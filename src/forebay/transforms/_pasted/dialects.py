@@ -1,0 +1,74 @@
+"""Adapt translated transforms to the type of image that their originals would get.
+
+torchvision has one implementation for Pillow images and another for tensors. They differ in which
+pixel is the nearest, in the clipping of a bicubic resize and in the edge of a warp. v2 also chooses
+a fill and a dtype by the type of each value. A translation is made once, before any sample is read,
+and `adapted` gives the copy of it that matches the original on one type of image.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from forebay.transforms._entries import Branches, Entry
+from forebay.transforms._floats import Scaling
+from forebay.transforms._pasted.tv_tensors import ImageType, type_of
+
+_MAKE_PLAIN_TENSORS = ("MaybePILToTensor", "MaybeToTensor", "PILToTensor", "ToTensor")
+
+
+def _types_at(entries: Sequence[Entry], first: ImageType) -> list[ImageType]:
+    """The type of image that each entry's original would get."""
+    found, current = [], first
+    for entry in entries:
+        is_guess = current == "unknown" and entry.original is not None
+        found.append(_expected(entry) if is_guess else current)
+        name = str(entry.original)
+        if name == "ToImage" and current != "Video":
+            current = "Image"
+        elif name == "ToPureTensor" and current in ("Image", "Video"):
+            current = "Tensor"
+        elif name in _MAKE_PLAIN_TENSORS or isinstance(entry.step, Scaling):
+            current = "Tensor" if found[-1] in ("Pillow", "unknown") else current
+    return found
+
+
+def _expected(entry: Entry) -> ImageType:
+    """The type that the place of a pasted transform in its list implies."""
+    original: Any = entry.original
+    if original.gets in ("pillow", "either") or str(original) in _MAKE_PLAIN_TENSORS:
+        return "Pillow"
+    if original.gets == "image" or original.holder.takes_samples:
+        return "Image"
+    return "Tensor" if original.holder else "unknown"
+
+
+def adapted(entries: Sequence[Entry], first: ImageType) -> list[Entry]:
+    """The entries for a sample whose image has the type `first` before them."""
+    pairs = zip(entries, _types_at(entries, first), strict=True)
+    return [_adapted(entry, image_type) for entry, image_type in pairs]
+
+
+def _adapted(entry: Entry, image_type: ImageType) -> Entry:
+    if isinstance(entry.step, Branches):
+        lists = tuple(adapted(branch, image_type) for branch in entry.lists)
+        branches = dataclasses.replace(entry.step, lists=lists)
+        return dataclasses.replace(entry, step=branches, lists=lists)
+    if entry.original is None:
+        return entry
+    step = copy.copy(entry.step)
+    entry.original.adapter.adapt(step, entry.original.function, image_type)
+    return dataclasses.replace(entry, step=step)
+
+
+def matches_originals(entries: Sequence[Entry], image: Any) -> bool:
+    """Whether the adapted entries do to a sample's image what their originals would."""
+    if (first := type_of(image)) == "unknown":
+        return True
+    is_grey = image.mode == "L" if first == "Pillow" else image.shape[-3:-2] in ((), (1,))
+    for entry, image_type in zip(entries, _types_at(entries, first), strict=True):
+        original = None if image_type == "Pillow" else entry.original
+        if original and original.adapter.skips(original.function, image_type, is_grey):
+            return False
+    return first == "Pillow" or not any(entry.needs_pillow for entry in entries)
