@@ -7,6 +7,8 @@ from PIL import Image
 
 from forebay.media.resample import deinterleave, resample_planes, resample_rgb
 
+WORK = np.empty(3 * 400 * 150, np.uint8)
+
 
 @st.composite
 def axes(draw):
@@ -35,17 +37,16 @@ def test_a_resize_is_within_a_grey_level_or_two_of_pillows(vertical, horizontal,
         np.array([[*vertical[1], kind], [*horizontal[1], kind]]),
         np.empty((3, h, w), np.uint8),
     )
-    assert resample_rgb(pixels, 0, 0, geometry, 0, out)
+    assert resample_rgb(pixels, 0, 0, geometry, 0, out, WORK)
     assert np.abs(out - expected).max() <= allowed
-    plain = resample_planes(
-        np.ascontiguousarray(pixels.transpose(2, 0, 1), np.float32), geometry, 0
-    )
+    planes = np.ascontiguousarray(pixels.transpose(2, 0, 1), np.float32)
+    resample_planes(planes, geometry, 0, plain := np.empty(out.shape, np.float32))
     assert name == "BICUBIC" or np.abs(out - plain).max() <= 0.501
 
 
 def test_an_image_that_lacks_needed_pixels_is_refused():
     geometry, out = np.array([[0, 20, 8, 0, 8, 0, 0]] * 2), np.zeros((3, 8, 8), np.uint8)
-    assert not resample_rgb(picture(19, 20), 0, 0, geometry, 0, out)
+    assert not resample_rgb(picture(19, 20), 0, 0, geometry, 0, out, WORK)
     assert not out.any()
 
 
@@ -59,7 +60,7 @@ def test_bicubic_gives_the_first_releases_bytes_in_either_order_of_its_passes():
             ranges = (1, side - start + 1), (1, 70), (-5, 9), (1, 70), (0, 2)
             axis[:] = start, *(random.integers(*each) for each in ranges), 1
         out = np.zeros((3, *geometry[:, 4]), np.uint8)
-        assert resample_rgb(image, 0, 0, geometry, int(random.integers(4)), out)
+        assert resample_rgb(image, 0, 0, geometry, int(random.integers(4)), out, WORK)
         state.update(out)
     assert state.hexdigest() == "2393581459abf7da"
 

@@ -23,7 +23,8 @@ def run(kernel, planes, *parameters, dtype=None):
     """A kernel's result. It must not write beyond it."""
     memory = np.full(planes.size + 128, 77, dtype or planes.dtype)
     out = memory[64:-64].reshape(planes.shape)
-    kernel(np.array(planes, order="C"), np.array(parameters, float), out)
+    work = [np.full(2**17, 255, np.uint8)] if hasattr(kernel, "work_bytes") else []
+    kernel(np.array(planes, order="C"), np.array(parameters, float), out, *work)
     assert (memory[:64] == 77).all()
     assert (memory[-64:] == 77).all()
     return out

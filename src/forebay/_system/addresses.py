@@ -29,19 +29,20 @@ def _intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @_intrinsic
-def call(typing: Any, address: Any, first: Any, second: Any, third: Any) -> Any:
-    """Call what `address_of` compiled for just the types of these three arrays."""
-    kinds = first, second, third
+def call(typing: Any, address: Any, arrays: Any) -> Any:
+    """Call what `address_of` compiled for just the types of this tuple of arrays."""
+    kinds = tuple(arrays)
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         convention = context.call_conv
         kind = convention.get_function_type(types.none, kinds)
         function = builder.inttoptr(arguments[0], kind.as_pointer())
-        status, _ = convention.call_function(builder, function, types.none, kinds, arguments[1:])
+        values = cgutils.unpack_tuple(builder, arguments[1])
+        status, _ = convention.call_function(builder, function, types.none, kinds, values)
         with cgutils.if_unlikely(builder, status.is_error):
             convention.return_status_propagate(builder, status)
 
-    return types.none(types.int64, *kinds), build
+    return types.none(types.int64, arrays), build
 
 
 @_intrinsic

@@ -90,7 +90,7 @@ def _fill(
         for at, side in enumerate((top, left, bottom, right)):
             request[_MEMBERS + at], request[_BOX + at] = members[row, at], side
         work, pixels = scratch[: work_bytes[row]], scratch[work_bytes[row] :]
-        call(decoder, memory[starts[row] :], request, pixels)
+        call(decoder, (memory[starts[row] :], request, pixels))
         if request[_DONE]:
             height, width = bottom - top, right - left
             a, b, c = (height, width, 3) if interleaved else (1, height, width)

@@ -11,9 +11,10 @@ import numpy as np
 
 from forebay._simd import holds_bytes, load_floats, store, widen
 from forebay._system.addresses import flat
-from forebay._system.arrays import Array
+from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, kernel, leaf
 from forebay.media.colour import copy, put
+from forebay.media.work import Inputs, takes_work
 
 _LANES = 32
 # The share of a Gaussian's weight that may be dropped along each axis. For uint8, both axes
@@ -219,8 +220,15 @@ def _box_pass(
             store(target, at, total * inner + ends * outer)
 
 
+def _two_padded_planes(inputs: Inputs) -> Array:
+    margins = np.abs(inputs.parameters[:, :1]).astype(np.int64) + 1  # A box reaches under a sigma.
+    values: Array = (inputs.sizes + 2 * margins).prod(axis=1) + _LANES
+    return 2 * inputs.value_bytes * values
+
+
+@takes_work(_two_padded_planes)
 @kernel
-def pillow_blur(planes: Array, parameters: Array, out: Array) -> None:
+def pillow_blur(planes: Array, parameters: Array, out: Array, work: Bytes) -> None:
     """Pillow's `GaussianBlur` of a radius: three box blurs along each axis, with repeated edges.
 
     A plane is given margins, so that each pass is one loop. As in Pillow, each rounds uint8.
@@ -230,7 +238,9 @@ def pillow_blur(planes: Array, parameters: Array, out: Array) -> None:
     margin = box[0] + 1
     pitch = width + 2 * margin
     size = (height + 2 * margin) * pitch + _LANES
-    source, target = np.zeros(size, planes.dtype), np.zeros(size, planes.dtype)
+    both = work[: 2 * size * planes.itemsize].view(planes.dtype)
+    both[:] = 0
+    source, target = both[:size], both[size:]
     first = margin * pitch + margin
     stop = first + (height - 1) * pitch + width
     for channel in range(channels):

@@ -11,8 +11,15 @@ from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, kernel, leaf
 from forebay.media import taps
 from forebay.media.flow.flo import UNKNOWN, UNKNOWN_ABOVE
-from forebay.media.resample import interleave, resample_planes, resample_rgb
+from forebay.media.resample import (
+    blend_across,
+    halfway_size,
+    interleave,
+    resample_planes,
+    resample_rgb,
+)
 from forebay.media.taps import BOX_SIZE, BOX_START, FLIP, RESIZED, WINDOW_SIZE, WINDOW_START
+from forebay.media.work import Inputs, takes_work
 
 PADDING = 2 * taps.COLUMNS
 FILL = PADDING + 1
@@ -116,21 +123,50 @@ def take_nearest(planes: Array, parameters: Array, out: Array) -> None:
 
 
 @kernel
-def resample_interleaved(image: Bytes, parameters: Array, out: Bytes) -> None:
+def _halfway_pixels(parameters: Array) -> Array:
+    pixels = np.empty(len(parameters), np.int64)
+    for row in range(len(parameters)):
+        height, width = halfway_size(*_unpack(parameters[row]))
+        pixels[row] = height * width
+    return pixels
+
+
+def _halfway_bytes(inputs: Inputs) -> Array:
+    """Bytes are clipped between two bicubic passes, so the first pass's result is kept."""
+    return _halfway_pixels(inputs.parameters) * (inputs.channels if inputs.value_bytes == 1 else 0)
+
+
+@takes_work(_halfway_bytes)
+@kernel
+def resample_interleaved(image: Bytes, parameters: Array, out: Bytes, work: Bytes) -> None:
     """From H×W×3, as decoders give it."""
     geometry, padding = _unpack(parameters)
-    resample_rgb(image, 0, 0, geometry, padding, out)
+    resample_rgb(image, 0, 0, geometry, padding, out, work)
+    _paint(geometry, parameters, out)
+
+
+def _region_and_halfway_bytes(inputs: Inputs) -> Array:
+    top, left, bottom, right = regions(inputs.parameters).T
+    return _halfway_bytes(inputs) + 3 * (bottom - top) * (right - left)  # type: ignore[no-any-return]
+
+
+@takes_work(_region_and_halfway_bytes)
+@kernel
+def resample_colours(planes: Bytes, parameters: Array, out: Bytes, work: Bytes) -> None:
+    """From three planes of bytes, of which the needed region is interleaved first."""
+    geometry, padding = _unpack(parameters)
+    top, left, bottom, right = taps.region(geometry, padding)
+    height, width = min(bottom, planes.shape[1]) - top, min(right, planes.shape[2]) - left
+    image = work[: 3 * height * width].reshape(height, width, 3)
+    interleave(planes, top, left, image)
+    resample_rgb(image, top, left, geometry, padding, out, work[image.size :])
     _paint(geometry, parameters, out)
 
 
 @kernel
-def resample_colours(planes: Bytes, parameters: Array, out: Bytes) -> None:
-    """From three planes of bytes."""
-    resample_interleaved(interleave(planes), parameters, out)
-
-
-@kernel
-def _resample_with_clipping(planes: Array, geometry: Array, padding: int) -> Array:
+def _resample_with_clipping(
+    planes: Array, geometry: Array, padding: int, out: Array, work: Bytes
+) -> None:
     """Resample one axis at a time, and round to bytes between the passes, as Pillow does."""
     early = taps.clipped_axis(geometry)
     late = 1 - early
@@ -139,12 +175,10 @@ def _resample_with_clipping(planes: Array, geometry: Array, padding: int) -> Arr
     _only_copy(first[late], start, stop - start)
     _only_copy(second[early], 0, geometry[early, WINDOW_SIZE])
     second[late, BOX_START] -= start
-    halfway = resample_planes(planes, first, padding)
-    rounded = np.empty(halfway.shape, planes.dtype)
-    values, target = halfway.ravel(), rounded.ravel()
-    for at in range(len(values)):
-        target[at] = _to_byte(values[at])
-    return resample_planes(rounded, second, padding)
+    height, width = halfway_size(geometry, padding)
+    halfway = work[: len(planes) * height * width].view(planes.dtype).reshape(-1, height, width)
+    resample_planes(planes, first, padding, halfway)
+    resample_planes(halfway, second, padding, out)
 
 
 @inline
@@ -153,26 +187,17 @@ def _only_copy(axis: Array, start: int, size: int) -> None:
     axis[BOX_SIZE] = axis[RESIZED] = axis[WINDOW_SIZE] = size
 
 
-@inline
-def _to_byte(value: np.float32) -> np.float32:
-    """Clipped, and raised by a half so that storing it as a byte rounds it."""
-    return min(max(value + np.float32(0.5), np.float32(0)), np.float32(255))
-
-
+@takes_work(_halfway_bytes)
 @kernel
-def resample_values(planes: Array, parameters: Array, out: Array) -> None:
+def resample_values(planes: Array, parameters: Array, out: Array, work: Bytes) -> None:
     """From any number of planes of bytes or floats. Bytes are clipped as `resample_rgb` clips."""
     geometry, padding = _unpack(parameters)
     if _only_crops(geometry):
         _gather(planes, geometry, padding, out)
-        return
-    if out.itemsize == 1 and taps.clipped_axis(geometry) >= 0:
-        values = _resample_with_clipping(planes, geometry, padding).ravel()
+    elif out.itemsize == 1 and taps.clipped_axis(geometry) >= 0:
+        _resample_with_clipping(planes, geometry, padding, out, work)
     else:
-        values = resample_planes(planes, geometry, padding).ravel()
-    target = out.ravel()
-    for at in range(len(values)):
-        target[at] = _to_byte(values[at]) if out.itemsize == 1 else values[at]
+        resample_planes(planes, geometry, padding, out)
     _paint(geometry, parameters, out)
 
 
@@ -212,28 +237,29 @@ def resample_flow(planes: Array, parameters: Array, out: Array) -> None:
 
 @kernel
 def _resize_flow(planes: Array, geometry: Array, padding: int, out: Array) -> None:
-    source, unknown = planes.ravel(), 0
-    for at in range(len(source)):
-        unknown += not _is_known(source[at])
-    known, holes = planes, planes
-    if unknown:
-        known, holes = np.empty_like(planes), np.empty_like(planes)
-        kept, missing = known.ravel(), holes.ravel()
-        for at in range(len(source)):
-            kept[at], missing[at] = (source[at], 0) if _is_known(source[at]) else (np.float32(0), 1)
-        holes = resample_planes(holes, geometry, padding)
-    known = resample_planes(known, geometry, padding)
+    row_starts, row_counts, row_weights = taps.taps(geometry[0], padding)
+    starts, counts, weights = taps.taps(geometry[1], padding)
+    known, holes = np.empty(planes.shape[2], np.float32), np.empty(planes.shape[2], np.float32)
+    missing, zero = np.empty(len(starts), np.float32), np.float32(0)
     for channel in range(len(out)):
         axis = geometry[1 - channel % 2]
         scale = np.float32(axis[RESIZED] / axis[BOX_SIZE])
-        values, missing, target = (
-            known[channel].ravel(),
-            holes[channel].ravel(),
-            out[channel].ravel(),
-        )
-        for at in range(len(target)):
-            weight = np.float32(1) - missing[at] if unknown else np.float32(1)
-            target[at] = values[at] * scale / weight if weight >= 0.5 else np.float32(UNKNOWN)
+        for y in range(len(row_starts)):
+            known[:] = holes[:] = missing[:] = unknown = 0
+            for tap in range(row_counts[y]):
+                line, weight = planes[channel, row_starts[y] + tap], row_weights[y, tap]
+                for x in range(len(line)):
+                    is_known = _is_known(line[x])
+                    known[x] += weight * (line[x] if is_known else zero)
+                    holes[x] += zero if is_known else weight
+                    unknown |= not is_known
+            target = out[channel, y]
+            blend_across(known, starts, counts, weights, target)
+            if unknown:
+                blend_across(holes, starts, counts, weights, missing)
+            for x in range(len(target)):
+                share = np.float32(1) - missing[x]
+                target[x] = target[x] * scale / share if share >= 0.5 else np.float32(UNKNOWN)
 
 
 @kernel
@@ -254,5 +280,8 @@ def resized(planes: Array, size: tuple[int, int], is_flow: bool) -> Array:
     geometry[:, RESIZED] = geometry[:, WINDOW_SIZE] = size
     out = np.empty((len(planes), *size), np.float32)
     parameters = np.append(geometry, [taps.CONSTANT, 0])
-    (resample_flow if is_flow else resample_values)(planes, parameters, out)
+    if is_flow:
+        resample_flow(planes, parameters, out)
+    else:
+        resample_values(planes, parameters, out, np.empty(0, np.uint8))  # Floats need no work.
     return out

@@ -2,8 +2,9 @@
 
 Every kernel that moves or changes pixels has the form `kernel(planes, parameters, out)`: it reads
 C×H×W pixels and float64 parameters, and fills `out`, which never overlaps them. A program holds
-the calls for each view of each of N samples. Results pass back and forth between two buffers, which
-stay in the CPU's cache, and the last call writes to the view's target, such as a row of a batch.
+the calls for each view of each of N samples. Results pass back and forth between the two ends of a
+work area, which stays in the CPU's cache, and the last call writes to the view's target, such as a
+row of a batch. A kernel that `takes_work` gets the bytes between the two ends.
 
 A view's first call always resamples, and so tells the decoder which pixels are needed.
 """
@@ -18,15 +19,16 @@ from numba import carray
 
 from forebay._system.addresses import address_of, call, pointer
 from forebay._system.arrays import Array, Bytes
-from forebay._system.jit import kernel
+from forebay._system.jit import inline, kernel
 from forebay.media import taps
 from forebay.media.images import BadMediaError
 
-Kernel: TypeAlias = Callable[[Array, Array, Array], None]
+Kernel: TypeAlias = Callable[..., None]
 
 # The columns of a call. Dtypes are given by their sizes, and 0 channels stand for the source's.
-ADDRESS, SOURCE_BYTES, VALUE_BYTES, CHANNELS, HEIGHT, WIDTH, START, STOP, STRIDE = range(9)
-COLUMNS = 9
+ADDRESS, SOURCE_BYTES, VALUE_BYTES, CHANNELS, HEIGHT, WIDTH, START, STOP, STRIDE, WORK = range(10)
+COLUMNS = 10
+NO_WORK = -1  # In the column `WORK`, for a kernel that has no such argument.
 DTYPES = {1: np.uint8, 4: np.float32, 8: np.float64}
 ALIGNMENT = 64
 
@@ -35,7 +37,8 @@ def compiled(function: Kernel, source_bytes: int, value_bytes: int) -> int:
     """The address of a kernel for pixels of these sizes."""
     assert source_bytes == value_bytes or (source_bytes, value_bytes) == (1, 4)
     arrays = (DTYPES[source_bytes], 3), (np.float64, 1), (DTYPES[value_bytes], 3)
-    return address_of(function, *arrays)
+    work = [(np.uint8, 1)] if hasattr(function, "work_bytes") else []
+    return address_of(function, *arrays, *work)
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,7 +53,7 @@ class Program:
     results: Array
     """N×views×4: the bytes of a value, the channels, the height and the width of each result."""
     work_bytes: Array
-    """For each sample, the size of the two buffers together. For a mask, for each channel."""
+    """For each sample, the size of the work area. For a mask, for each channel."""
     interleaved: bool
 
     def box(self, sample: int, views: slice) -> list[int]:
@@ -107,6 +110,14 @@ class Program:
             assert fits
 
 
+@inline
+def _call(row: Array, planes: Array, parameters: Array, out: Array, work: Bytes) -> None:
+    if row[WORK] == NO_WORK:
+        call(row[ADDRESS], (planes, parameters, out))
+    else:
+        call(row[ADDRESS], (planes, parameters, out, work))
+
+
 @kernel
 def run_views(
     source: tuple[Any, int, int, int, int, int],
@@ -121,10 +132,10 @@ def run_views(
 
     Returns false if `work` is too small.
     """
-    half = len(work) // (2 * ALIGNMENT) * ALIGNMENT
+    start, size = np.int64(work.ctypes.data), len(work) // ALIGNMENT * ALIGNMENT
     for view in range(len(bounds)):
         first, stop = bounds[view]
-        address, shape = source[0], (source[1], source[2], source[3])
+        address, shape, read = source[0], (source[1], source[2], source[3]), 0
         for number in range(first, stop):
             row = calls[number]
             shift = frame * row[STRIDE]
@@ -135,24 +146,28 @@ def run_views(
                 own[taps.COLUMNS + taps.BOX_START] -= source[5]
             result = row[CHANNELS] if row[CHANNELS] else source[1], row[HEIGHT], row[WIDTH]
             nbytes = result[0] * result[1] * result[2] * row[VALUE_BYTES]
-            if number == stop - 1:
-                target = targets[view] + frame * nbytes
-            elif nbytes <= half:
-                target = np.int64(work.ctypes.data) + (number & 1) * half
-            else:
+            # The input and the result take `read` and `written` bytes at the ends of `work`.
+            is_last, is_odd = number == stop - 1, number & 1
+            written = 0 if is_last else -(-nbytes // ALIGNMENT) * ALIGNMENT
+            if size - read - written < max(row[WORK], 0):
                 return False
+            target = start + size - written if is_odd else start
+            if is_last:
+                target = targets[view] + frame * nbytes
+            middle = pointer(start + (read if is_odd else written))
+            free = carray(middle, (size - read - written,), np.uint8)
             reads, writes = pointer(address), pointer(target)
             if row[VALUE_BYTES] == 1:
                 out = carray(writes, result, np.uint8)
-                call(row[ADDRESS], carray(reads, shape, np.uint8), own, out)
+                _call(row, carray(reads, shape, np.uint8), own, out, free)
             elif row[VALUE_BYTES] == 8:
                 wide = carray(writes, result, np.float64)
-                call(row[ADDRESS], carray(reads, shape, np.float64), own, wide)
+                _call(row, carray(reads, shape, np.float64), own, wide, free)
             elif row[SOURCE_BYTES] == 1:
                 floats = carray(writes, result, np.float32)
-                call(row[ADDRESS], carray(reads, shape, np.uint8), own, floats)
+                _call(row, carray(reads, shape, np.uint8), own, floats, free)
             else:
                 floats = carray(writes, result, np.float32)
-                call(row[ADDRESS], carray(reads, shape, np.float32), own, floats)
-            address, shape = target, result
+                _call(row, carray(reads, shape, np.float32), own, floats, free)
+            address, shape, read = target, result, written
     return True

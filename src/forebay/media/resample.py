@@ -22,9 +22,9 @@ import numpy as np
 from numba import carray
 
 from forebay import _simd as simd
-from forebay._system.addresses import pointer
+from forebay._system.addresses import flat, pointer
 from forebay._system.arrays import Array, Bytes
-from forebay._system.jit import inline, kernel
+from forebay._system.jit import inline, kernel, leaf
 from forebay.media.taps import WINDOW_SIZE, clipped_axis, region, taps
 
 Taps: TypeAlias = tuple[Array, Array, Array]
@@ -111,13 +111,23 @@ def _horizontal(
 
 
 @kernel
+def halfway_size(geometry: Array, padding: int) -> tuple[int, int]:
+    """The size of the image between two passes that clip, or zeros if nothing is clipped."""
+    top, left, bottom, right = region(geometry, padding)
+    first_axis = clipped_axis(geometry)
+    if first_axis == 0:
+        return geometry[0, WINDOW_SIZE], right - left
+    return (bottom - top, geometry[1, WINDOW_SIZE]) if first_axis == 1 else (0, 0)
+
+
+@kernel
 def resample_rgb(
-    image: Bytes, top: int, left: int, geometry: Array, padding: int, out: Bytes
+    image: Bytes, top: int, left: int, geometry: Array, padding: int, out: Bytes, work: Bytes
 ) -> bool:
     """Fill `out` (3×H×W) from `image` (h×w×3), which is the source from (`top`, `left`) on.
 
-    Constant padding is left black. Returns false, with nothing written, if `image` lacks pixels
-    that the geometry needs.
+    `work` has room for three planes of `halfway_size`. Constant padding is left black. Returns
+    false, with nothing written, if `image` lacks pixels that the geometry needs.
     """
     height, width = geometry[0, WINDOW_SIZE], geometry[1, WINDOW_SIZE]
     first_row, first_column, last_row, last_column = region(geometry, padding)
@@ -137,16 +147,14 @@ def resample_rgb(
     rows, columns = last_row - first_row, last_column - first_column
     down, across = taps(geometry[0], padding), taps(geometry[1], padding)
     if first_axis == 0:
-        shorter = np.empty((1, height, 3 * columns), np.uint8)
+        shorter = work[: height * 3 * columns].reshape(1, height, 3 * columns)
         _down(source[corner:], stride, first_row, down, shorter)
         layout, target = (3 * columns, height, first_column, columns), out.reshape(out.size)
-        _across(shorter.reshape(shorter.size), layout, across, target, height * width, width)
-        return True
-    between = np.empty(rows * 3 * width, np.uint8)
-    _across(
-        source[corner:], (stride, rows, first_column, columns), across, between, width, 3 * width
-    )
-    _down(between, 3 * width, first_row, down, out)
+        _across(work, layout, across, target, height * width, width)
+    else:
+        layout = stride, rows, first_column, columns
+        _across(source[corner:], layout, across, work, width, 3 * width)
+        _down(work, 3 * width, first_row, down, out)
     return True
 
 
@@ -215,12 +223,18 @@ def _across(
 
 
 @inline
+def _to_byte(value: np.float32) -> np.float32:
+    """Clipped, and raised by a half so that storing it as a byte rounds it."""
+    return min(max(value + np.float32(0.5), np.float32(0)), np.float32(255))
+
+
+@inline
 def _to_bytes(row: Array, out: Bytes) -> None:
     """Round and clip."""
     size = len(row)
     if size < _RUN:
         for value in range(size):
-            out[value] = min(max(int(row[value] + np.float32(0.5)), 0), 255)
+            out[value] = _to_byte(row[value])
         return
     for run in range((size + _RUN - 1) // _RUN):
         value = min(run * _RUN, size - _RUN)
@@ -267,16 +281,15 @@ def _both_passes(
                 simd.copy(lines, line, target, (channel * height + first + row) * width, width)
 
 
-@kernel
-def interleave(planes: Bytes) -> Bytes:
-    """3×H×W as H×W×3, several times faster than numpy's transposed copy."""
-    size = planes.shape[1] * planes.shape[2]
-    source = planes.reshape(3, size)
-    image = np.empty(3 * size, np.uint8)
-    for pixel in range(size):
-        for channel in range(3):
-            image[np.uintp(3 * pixel + channel)] = source[channel, pixel]
-    return image.reshape(planes.shape[1], planes.shape[2], 3)
+@leaf
+def interleave(planes: Bytes, top: int, left: int, image: Bytes) -> None:
+    """Fill h×w×3 from 3×H×W, starting at (`top`, `left`). numpy is several times slower."""
+    for y in range(len(image)):
+        row, at = flat(image[y]), top + y
+        red, green, blue = planes[0, at][left:], planes[1, at][left:], planes[2, at][left:]
+        for x in range(image.shape[1]):
+            to = np.uintp(3 * x)
+            row[to], row[to + _ONE], row[to + _TWO] = red[x], green[x], blue[x]
 
 
 @kernel
@@ -302,12 +315,21 @@ def deinterleave(image: Bytes, mirror: bool, out: Bytes) -> None:
                 red[x], green[x], blue[x] = pixel[0], pixel[1], pixel[2]
 
 
+@inline
+def blend_across(row: Array, starts: Array, counts: Array, weights: Array, out: Array) -> None:
+    """The horizontal pass for one row of floats."""
+    for x in range(len(out)):
+        total = np.float32(0)
+        for tap in range(counts[x]):
+            total += weights[x, tap] * row[np.uintp(starts[x] + tap)]
+        out[x] = _to_byte(total) if out.itemsize == 1 else total
+
+
 @kernel
-def resample_planes(planes: Array, geometry: Array, padding: int) -> Array:
-    """The plain form of `resample_rgb`, which gives float32 for any number of channels."""
+def resample_planes(planes: Array, geometry: Array, padding: int, out: Array) -> None:
+    """The plain form of `resample_rgb`, for any number of planes of bytes or floats."""
     row_starts, row_counts, row_weights = taps(geometry[0], padding)
     starts, counts, weights = taps(geometry[1], padding)
-    out = np.zeros((len(planes), len(row_starts), len(starts)), np.float32)
     row = np.empty(planes.shape[2], np.float32)
     for channel in range(len(planes)):
         for y in range(len(row_starts)):
@@ -316,7 +338,4 @@ def resample_planes(planes: Array, geometry: Array, padding: int) -> Array:
                 line, weight = planes[channel, row_starts[y] + tap], row_weights[y, tap]
                 for x in range(len(row)):
                     row[x] += weight * np.float32(line[x])
-            for x in range(len(starts)):
-                for tap in range(counts[x]):
-                    out[channel, y, x] += weights[x, tap] * row[starts[x] + tap]
-    return out
+            blend_across(row, starts, counts, weights, out[channel, y])

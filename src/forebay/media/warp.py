@@ -20,6 +20,7 @@ from forebay._system.jit import inline, kernel, leaf
 from forebay.media.flow.flo import UNKNOWN, UNKNOWN_ABOVE
 from forebay.media.taps import BICUBIC, INTO_BLACK, INTO_FILL, NEAREST
 from forebay.media.warp_edges import soften
+from forebay.media.work import takes_work
 
 INVERSE, FILTER, FILL = 9, 18, 19
 
@@ -261,20 +262,20 @@ def _vector(
     return (across / known, down / known) if known >= 0.5 else (np.nan, np.nan)
 
 
+@takes_work(lambda inputs: 4 * (inputs.sizes + 2 * _BORDER).prod(axis=1))
 @kernel
-def warp_colours(planes: Bytes, parameters: Array, out: Bytes) -> None:
-    """Blend three planes of bytes."""
-    _, height, width = planes.shape
+def warp_colours(planes: Bytes, parameters: Array, out: Bytes, work: Bytes) -> None:
+    """Blend three planes of bytes. `work` holds a word for each pixel, with a border."""
+    height, width = planes.shape[1] + 2 * _BORDER, planes.shape[2] + 2 * _BORDER
     if _is_affine(parameters) and parameters[0] == 1 and parameters[3] == 0:
-        _slide_rows(planes, parameters, np.empty(width + 2 * _BORDER, np.float32), out)
-        _finish_edges(planes, parameters, out)
-        return
-    words = np.empty((height + 2 * _BORDER, width + 2 * _BORDER), np.uint32)
-    _frame(planes, words)
-    places, parts = _row_buffers(out.shape[2])
-    weights = np.empty((2 * _TAPS, out.shape[2]), np.float32)
-    line = np.empty(out.shape[2], np.uint32)
-    _blend_colours(words, parameters, places, parts, weights, line, out)
+        _slide_rows(planes, parameters, np.empty(width, np.float32), out)
+    else:
+        words = work[: 4 * height * width].view(np.uint32).reshape(height, width)
+        _frame(planes, words)
+        places, parts = _row_buffers(out.shape[2])
+        weights = np.empty((2 * _TAPS, out.shape[2]), np.float32)
+        line = np.empty(out.shape[2], np.uint32)
+        _blend_colours(words, parameters, places, parts, weights, line, out)
     _finish_edges(planes, parameters, out)
 
 

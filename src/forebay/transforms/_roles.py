@@ -11,6 +11,7 @@ from forebay.data.spec import Role
 from forebay.errors import UsageError
 from forebay.media import geometry, points, program, taps, warp
 from forebay.media.program import Kernel, Program
+from forebay.media.work import Inputs
 from forebay.transforms._draw import Drawn, Operation, Pixels, Resample, Warp
 from forebay.transforms._floats import Normalize, ToTensor
 from forebay.transforms._step import name_of
@@ -154,6 +155,7 @@ def assemble(views: Sequence[Drawn], source: Source) -> Program:
     for view, drawn in enumerate(views):
         # All samples of an operation have come through the same changes of type.
         states, state_of = [source], np.zeros(count, np.intp)
+        sizes = np.zeros((count, 2), np.int64)
         for operation in drawn.operations:
             samples = operation.samples
             state = states[state_of[samples[0]]]
@@ -164,18 +166,12 @@ def assemble(views: Sequence[Drawn], source: Source) -> Program:
             rows = np.empty((len(samples), program.COLUMNS), np.int64)
             width = call.parameters.shape[1]
             address = program.compiled(call.kernel, state.value_bytes, call.value_bytes)
-            rows[:] = (
-                address,
-                state.value_bytes,
-                call.value_bytes,
-                call.channels,
-                0,
-                0,
-                0,
-                0,
-                call.stride,
-            )
-            rows[:, program.HEIGHT : program.WIDTH + 1] = operation.sizes
+            rows[:, : program.HEIGHT] = address, state.value_bytes, call.value_bytes, call.channels
+            rows[:, program.STRIDE :] = call.stride, program.NO_WORK
+            if work_bytes := getattr(call.kernel, "work_bytes", None):
+                inputs = Inputs(call.parameters, sizes[samples], state.channels, state.value_bytes)
+                rows[:, program.WORK] = work_bytes(inputs)
+            rows[:, program.HEIGHT : program.WIDTH + 1] = sizes[samples] = operation.sizes
             rows[:, program.START] = used + width * np.arange(len(samples))
             rows[:, program.STOP] = rows[:, program.START] + (call.stride or width)
             used += call.parameters.size
@@ -187,6 +183,10 @@ def assemble(views: Sequence[Drawn], source: Source) -> Program:
     return _in_order(np.concatenate(blocks), np.concatenate(owners), parameters, boxes, source)
 
 
+def _aligned(nbytes: Array) -> Array:
+    return -(-nbytes // program.ALIGNMENT) * program.ALIGNMENT
+
+
 def _in_order(
     calls: Array, owners: Array, parameters: list[Array], boxes: Array, source: Source
 ) -> Program:
@@ -194,15 +194,17 @@ def _in_order(
     calls = calls[np.argsort(owners, kind="stable")]
     stops = np.cumsum(each := np.bincount(owners))
     results = calls[:, program.VALUE_BYTES : program.WIDTH + 1]
-    between = np.maximum(results, 1).prod(axis=1)
-    between[stops - 1] = 0
-    most = np.maximum.reduceat(between, (stops - each)[::views])
+    written = _aligned(np.maximum(results, 1).prod(axis=1))
+    written[stops - 1] = 0
+    # A call needs room for its own work, its result, and the result of the call before it.
+    needs = _aligned(np.maximum(calls[:, program.WORK], 0)) + written
+    needs[1:] += written[:-1]
     return Program(
         calls,
         np.stack([stops - each, stops], axis=1).reshape(count, views, 2),
         np.concatenate(parameters),
         boxes,
         results[stops - 1].reshape(count, views, 4),
-        2 * -(-most // program.ALIGNMENT) * program.ALIGNMENT,
+        np.maximum.reduceat(needs, (stops - each)[::views]),
         source.interleaved,
     )
