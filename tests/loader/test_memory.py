@@ -148,3 +148,30 @@ def test_one_large_sample_makes_a_pool_give_way_and_is_no_reason_to_refuse():
         handles = [pool.put(torch.zeros(250_000)) for _ in range(20)]
         assert list(loader) == [data]
         assert "disk" in {handle.tier for handle in handles}
+
+
+def named_budget(job, memory):
+    with pytest.raises(BudgetError) as caught:
+        job(memory)
+    return parse_size("least", re.search(r"at least ([^:]+):", str(caught.value))[1])
+
+
+def test_the_named_budget_allows_for_what_a_running_loader_takes_of_it(packed):
+    def job(memory):
+        budget, crop = fb.Budget(memory), T.RandomResizedCrop(224)
+        with load(packed, budget, transform=crop) as training:
+            next(batches := iter(training))
+            with load(packed, budget, transform=crop) as validation:
+                return len(next(iter(validation))[1]), len(next(batches)[1])
+
+    assert job(named_budget(job, "20MB")) == (32, 32)
+
+
+def test_soft_labels_count_in_the_budget(packed):
+    def job(memory):
+        transform = [T.RandomResizedCrop(8), T.ToTensor(), T.MixUp(num_classes=100_000)]
+        with load(packed, memory, transform=transform) as loader:
+            return next(iter(loader))[1]
+
+    least = named_budget(job, BUDGET)
+    assert 3 * job(least).nbytes < least

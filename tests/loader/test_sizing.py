@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from forebay.loader.producer import Needs
-from forebay.loader.sizing import LoaderNeeds, Measured, least_budget, plan_memory
+from forebay.loader.sizing import LoaderNeeds, Measured, Needs, least_budget, plan_memory
 
 KIB, MIB = 1 << 10, 1 << 20
 PHOTOS = LoaderNeeds(

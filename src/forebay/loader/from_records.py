@@ -26,7 +26,8 @@ from forebay.loader.collate import collate
 from forebay.loader.containers import batch_bytes
 from forebay.loader.layout import USUAL_SIZE, Layout, Picture
 from forebay.loader.memory import Allocate
-from forebay.loader.producer import Chunk, Needs, Records
+from forebay.loader.producer import Chunk, Records
+from forebay.loader.sizing import Needs
 from forebay.media.crops import fill_crops
 from forebay.media.images import BadMediaError
 from forebay.media.program import ALIGNMENT, DTYPES, Program

@@ -36,6 +36,7 @@ class LoaderMemory:
         self._buffers: Buffers | None = None
         self._expected_batch, self._has_whole_batch, self._is_closed = 0, False, False
         self._reserve(needs)
+        reservation.size_in = lambda budget: getattr(plan_memory(self.needs, budget), "nbytes", 0)
 
     @property
     def is_with_the_caller(self) -> bool:

@@ -15,6 +15,7 @@ from forebay.data.stores.protocol import Extents, Store
 from forebay.errors import BudgetError, ForebayError
 from forebay.loader.containers import batch_bytes
 from forebay.loader.memory import Allocate, Scratch
+from forebay.loader.sizing import Needs as Needs
 from forebay.media.images import BadMediaError
 from forebay.transforms._plan import Plan
 
@@ -47,25 +48,6 @@ class FixedShape:
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
-
-
-@dataclass(frozen=True)
-class Needs:
-    """The memory that a producer takes, in bytes, besides its batches."""
-
-    read: int = 0
-    """For the longest read of one sample."""
-    scratch: int | None = 0
-    """To decode and transform the most demanding sample, if that is known."""
-    draws: int = 1024
-    """For each sample whose parameters are drawn ahead."""
-    loose: int = 0
-    most_loose: int = 0
-    between: int = 0
-    """Guesses, for an error to go by: at the bytes outside the arrays of fixed shape, of a usual
-    sample and of the largest, and at the most that passes between two steps."""
-    all_rows: int = 0
-    """To hold all of the data in memory, if it is rows."""
 
 
 class Worker:

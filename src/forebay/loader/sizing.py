@@ -7,13 +7,9 @@ loader that fits one budget fits every larger one, and `least_budget` can search
 
 import bisect
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from forebay._system.reading import PAGE
 from forebay._system.sizes import KIB, MIB, round_up
-
-if TYPE_CHECKING:
-    from forebay.loader.producer import Needs
 
 MESSAGES_A_THREAD = 2
 """How many messages to a process each thread may have under way."""
@@ -35,6 +31,25 @@ _COPIES_BETWEEN = 5
 
 
 @dataclass(frozen=True)
+class Needs:
+    """The memory that a producer takes, in bytes, besides its batches."""
+
+    read: int = 0
+    """For the longest read of one sample."""
+    scratch: int | None = 0
+    """To decode and transform the most demanding sample, if that is known."""
+    draws: int = 1024
+    """For each sample whose parameters are drawn ahead."""
+    loose: int = 0
+    most_loose: int = 0
+    between: int = 0
+    """Guesses, for an error to go by: at the bytes outside the arrays of fixed shape, of a usual
+    sample and of the largest, and at the most that passes between two steps."""
+    all_rows: int = 0
+    """To hold all of the data in memory, if it is rows."""
+
+
+@dataclass(frozen=True)
 class Measured:
     """The largest sizes, in bytes, that the samples have shown while the loader runs."""
 
@@ -50,7 +65,7 @@ class Measured:
 class LoaderNeeds:
     """All that a loader's memory depends on. Sizes are in bytes."""
 
-    sample: "Needs"
+    sample: Needs
     threads: int
     epoch_size: int
     batch_size: int

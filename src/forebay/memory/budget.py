@@ -154,6 +154,8 @@ class Reservation:
             budget._yielding[self] = weakref.WeakMethod(give_way)
         self.budget = budget
         self.nbytes = 0
+        self.size_in: Callable[[int], int] = lambda budget: 0
+        """What the part would take of a budget of this size, if it takes more of a larger one."""
         self._owner, self._remedy = owner, remedy
         self._released = False
 
@@ -185,8 +187,14 @@ class Reservation:
     def refusal(self, needs: dict[str, int]) -> BudgetError:
         """The error for a budget that is too small for `needs`, which are all that the part has."""
         needs = needs | {"other users of the budget": self.budget._reserved - self.nbytes}
+        others = [other for other in self.budget._yielding if other is not self]
+        base, total, raised = sum(needs.values()), -1, 0
+        while raised > total:  # The others take a share of any budget that the error names.
+            total = raised
+            raised = base + sum(max(other.size_in(total) - other.nbytes, 0) for other in others)
+        needs["other users of the budget"] += total - base
         items = ", ".join(f"{format_size(size)} for {need}" for need, size in needs.items() if size)
-        least = format_size(sum(needs.values()), upwards=True)
+        least = format_size(total, upwards=True)
         return BudgetError(
             f"A memory budget of {format_size(self.budget.nbytes)} is too small for {self._owner}. "
             f"It needs at least {least}: {items}.\n"
@@ -196,7 +204,7 @@ class Reservation:
     def release(self) -> None:
         with self.budget._lock:
             self.try_grow(-self.nbytes)
-            self._released = True
+            self._released, self.size_in = True, lambda budget: 0
 
 
 class Cache:

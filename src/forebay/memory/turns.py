@@ -9,7 +9,7 @@ class Turns:
     A thread that wants more than `nbytes` waits until no other thread holds any.
     """
 
-    def __init__(self, nbytes: int, grow: object = None) -> None:
+    def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
         self._held: dict[int, int] = {}
         self._changed = threading.Condition()
