@@ -9,19 +9,24 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from forebay.data.inference import TARGET_NAMES
 from forebay.errors import UsageError
 from forebay.train.class_axis import SECOND, axes_that_fit, axis_of_model
 from forebay.train.modes import evaluating
 from forebay.train.signatures import Signature, unwrapped
 from forebay.train.tensors import IGNORED, device_of
 
-_TARGETS = ("labels", "label", "y", "target", "targets", "mask")
+_CONDITIONS = ("class", "category", "cls")
+"""In a batch, these fields are as often a model's input as its target."""
+_TARGETS = (*(name for name in TARGET_NAMES if name not in _CONDITIONS), "mask")
 _WHOLE_SAMPLES = ("batch", "sample", "samples")
 _FOR_THE_LOSS = ("sample_weight", "sample_weights", "loss_weight", "loss_weights", "loss_mask")
 _UNEXPECTED = re.compile(r"unexpected keyword argument '(\w+)'")
 
 
 class Batch(NamedTuple):
+    """A loader's batch, split into the model's input and the target."""
+
     x: Any
     """A tensor, several views, a dict, or `Keywords`."""
     y: Any

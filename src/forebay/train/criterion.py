@@ -1,5 +1,6 @@
 """A batch's loss, with what it takes to combine it with other batches' into that of them all."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from forebay.errors import UsageError
 from forebay.train.batches import Batch, EachView, ModelAdapter, logits_of
@@ -133,16 +135,11 @@ class Criterion:
         """A trial of the loss. What the loss keeps from call to call is put back afterwards."""
         trace = Trace(size)
         modules = self._loss.modules() if isinstance(self._loss, nn.Module) else ()
-        kept = [(module, dict(module._buffers)) for module in modules]
-        for module, buffers in kept:
-            for name, buffer in buffers.items():
-                module._buffers[name] = None if buffer is None else buffer.clone()
-        try:
+        with contextlib.ExitStack() as stack:
+            for module in modules:
+                stack.callback(module._buffers.update, dict(module._buffers))
+                module._buffers.update(tree_map_only(Tensor, torch.clone, module._buffers))
             return self._watch(scores, y, trace)[0], trace
-        finally:
-            for module, buffers in kept:
-                for name, buffer in buffers.items():
-                    module._buffers[name] = buffer
 
     def _watch(self, scores: Any, y: Any, trace: Trace | None) -> tuple[Tensor, LossRecorder]:
         if trace:

@@ -13,9 +13,9 @@ from forebay._system.local_paths import local_path
 from forebay._system.options import choice
 from forebay._system.terminal import Progress, some
 from forebay.data.codecs.array import ArrayCodec
-from forebay.data.codecs.label import LABEL_NAMES
 from forebay.data.codecs.table import codec_of
 from forebay.data.dataset import Dataset, open
+from forebay.data.inference import LABEL_NAMES
 from forebay.data.spec import Field, Role, Spec
 from forebay.errors import DataError, UsageError
 from forebay.loader.loader import Loader

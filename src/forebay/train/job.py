@@ -8,17 +8,8 @@ from forebay._credentials import redacted
 from forebay.errors import UsageError
 
 TABLE_OPTIONS = ("target", "data_schema", "data_metadata", "data_features", "hidden_layers")
-IMAGE_OPTIONS = (
-    "image_size",
-    "min_area",
-    "flip",
-    "clip_length",
-    "ten_crop",
-    "crop",
-    "augment",
-    "mixup",
-    "cutmix",
-)
+_CROP_OPTIONS = ("image_size", "min_area", "flip", "clip_length", "ten_crop", "crop")
+IMAGE_OPTIONS = (*_CROP_OPTIONS, "augment", "mixup", "cutmix")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from forebay._system.arrays import Array
+from forebay._system.terminal import count
 from forebay.train.batches import Batch
 from forebay.train.loss_sums import LossSums
 from forebay.train.precision import AveragePrecision
@@ -16,6 +17,8 @@ from forebay.train.reduction import BatchLoss
 
 _EXACT_SCORES = 1 << 16
 _TOP = 5
+_SHOWN = ["loss", "accuracy", "top5", "baseline", "auc", "map", "f1", "macro_f1", "rmse"]
+_SHOWN += ["baseline_rmse"]
 THRESHOLD = 0.5
 """The probability above which one of several labels counts as present."""
 
@@ -157,20 +160,8 @@ def no_better_than_guessing(metrics: dict[str, float]) -> str | None:
 
 
 def summary(metrics: dict[str, float]) -> str:
-    names = (
-        "loss",
-        "accuracy",
-        "top5",
-        "baseline",
-        "auc",
-        "map",
-        "f1",
-        "macro_f1",
-        "rmse",
-        "baseline_rmse",
-    )
-    shown = "  ".join(f"{name} {metrics[name]:.4g}" for name in names if name in metrics)
-    batches = f"{metrics['batches']:,} batch{'es' * (metrics['batches'] != 1)}"
+    shown = "  ".join(f"{name} {metrics[name]:.4g}" for name in _SHOWN if name in metrics)
+    batches = count(int(metrics["batches"]), "batch", "batches")
     return (
         f"{shown}  ({metrics['samples']:,} samples, {batches}, {metrics['seconds']:.2f} s, "
         f"{metrics['samples_per_s']:,.0f} samples/s)"

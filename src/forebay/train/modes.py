@@ -25,15 +25,18 @@ def autocast(device: torch.device, precision: str) -> contextlib.AbstractContext
     return torch.autocast(device.type, getattr(torch, precision))
 
 
+def fork_rng(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
 @contextlib.contextmanager
 def evaluating(model: nn.Module, precision: str) -> Iterator[None]:
     """Leaves the modules' modes as they were, and the generator that training draws from."""
     modes = [(module, module.training) for module in model.modules()]
     device = device_of(model)
-    gpus = [device] if device.type == "cuda" else []
     model.eval()
     try:
-        with torch.no_grad(), torch.random.fork_rng(gpus), autocast(device, precision):
+        with torch.no_grad(), fork_rng(device), autocast(device, precision):
             yield
     finally:
         for module, training in modes:

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 from forebay.errors import UsageError
 from forebay.train.batches import EachView
+from forebay.train.modes import fork_rng
 from forebay.train.totals import Term, Total, compute
 from forebay.train.tracing import Trace
 
@@ -49,10 +50,8 @@ class BatchLoss:
     """In evaluation, the sums and means over the batch from which `formula` gives the value."""
 
     def with_formula(self, trace: Trace, value: Tensor) -> "BatchLoss":
-        total = trace.form(value)
-        if not isinstance(total, Total) or total.formula is None:
-            return self
-        return dataclasses.replace(self, formula=total.formula, parts=trace.parts)
+        formula = trace.formula(value)
+        return dataclasses.replace(self, formula=formula, parts=trace.parts) if formula else self
 
 
 @dataclass
@@ -150,11 +149,7 @@ class Trials:
         self, scores: Any, y: Any, size: int, pick: Callable[[Tensor], Tensor]
     ) -> tuple[Tensor, Trace] | None:
         device = y.device if isinstance(y, Tensor) else torch.device("cpu")
-        with (
-            torch.no_grad(),
-            torch.random.fork_rng([device] if device.type == "cuda" else []),
-            torch.autocast(device.type, enabled=False),
-        ):
+        with torch.no_grad(), fork_rng(device), torch.autocast(device.type, enabled=False):
             try:
                 length = len(pick(torch.empty(size)))
                 return self._traced(_rows(scores, size, pick), _rows(y, size, pick), length)
@@ -204,16 +199,13 @@ class Trials:
 
     def has_true_formula(self, scores: Any, y: Any, value: Tensor, trace: Trace) -> bool:
         """Whether the formula, given each sum twice, gives the loss of the batch taken twice."""
-        total = trace.form(value)
-        if not isinstance(total, Total) or total.formula is None:
-            return False
-        if trace.may_mix_samples or trace.picks_samples:
+        if not (formula := trace.formula(value)) or trace.may_mix_samples or trace.picks_samples:
             return False
         if not (trace.counts or trace.has_read_shape):
             return True
         run = self._run(scores, y, trace.size, _doubled)
         parts = [part * 2 if divisor is None else part for part, divisor in trace.parts]
-        expected = float(compute(total.formula, dict(enumerate(parts))))
+        expected = float(compute(formula, dict(enumerate(parts))))
         return run is not None and math.isclose(run[0].item(), expected, rel_tol=_TOLERANCE)
 
 

@@ -87,6 +87,8 @@ def read_card(run: Path) -> dict[str, Any]:
 
 
 class RunFolder:
+    """Reads and writes the files of one run."""
+
     def __init__(self, path: Path, *, is_named: bool = True) -> None:
         """`is_named` says that the user chose the path, so that the same call finds it again."""
         self.path = path

@@ -37,13 +37,8 @@ class Settings:
 
     def __post_init__(self) -> None:
         counts = ["accumulate", "log_interval_steps", "keep_checkpoints"]
-        for name in (
-            "epochs",
-            "max_steps",
-            "eval_interval_steps",
-            "checkpoint_interval_steps",
-            *counts,
-        ):
+        optional = ["epochs", "max_steps", "eval_interval_steps", "checkpoint_interval_steps"]
+        for name in optional + counts:
             if name in counts or getattr(self, name) is not None:
                 object.__setattr__(self, name, whole(name, getattr(self, name), 1))
         real("checkpoint_interval_secs", self.checkpoint_interval_secs, 0)

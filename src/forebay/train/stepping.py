@@ -14,6 +14,7 @@ from forebay.memory.weights.tensor import in_order
 from forebay.train.average import Average
 from forebay.train.batches import Batch, ModelAdapter, logits_of
 from forebay.train.criterion import Criterion
+from forebay.train.description import bare
 from forebay.train.modes import autocast
 from forebay.train.ranks import Ranks
 from forebay.train.rates import LearningRates
@@ -23,6 +24,8 @@ from forebay.train.tensors import device_of
 
 
 class Stepper:
+    """Sums the gradients of a step's batches, and has the optimizer apply them."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -33,7 +36,7 @@ class Stepper:
         ranks: Ranks,
         offload: contextlib.AbstractContextManager[Any] | None = None,
     ) -> None:
-        self.model = model.module if isinstance(model, DistributedDataParallel) else model
+        self.model = bare(model)
         self.device, self.optimizer, self.criterion = device_of(model), optimizer, criterion
         self.rates = LearningRates(optimizer, schedule, settings.warmup_steps)
         self.average = None if settings.ema is None else Average(self.model, settings.ema)
@@ -95,16 +98,15 @@ class Stepper:
     def step(self, divisor: float, steps: int, share: float, epochs: float) -> None:
         """Apply the gradient of all ranks' summed losses over `divisor`, unless that is 0."""
         if divisor:
+            weights = [each for group in self.optimizer.param_groups for each in group["params"]]
             # DistributedDataParallel has divided by the number of ranks.
             if (factor := self._unit * self._ranks.size / divisor) != 1:
-                for group in self.optimizer.param_groups:
-                    for weight in group["params"]:
-                        if weight.grad is not None:
-                            weight.grad.mul_(factor)
+                for weight in weights:
+                    if weight.grad is not None:
+                        weight.grad.mul_(factor)
             if self._most_norm is not None:
                 if self._scaler:
                     self._scaler.unscale_(self.optimizer)
-                weights = [each for own in self.optimizer.param_groups for each in own["params"]]
                 nn.utils.clip_grad_norm_(weights, self._most_norm)
             with self.rates.for_step(steps, share, epochs):
                 if self._scaler:

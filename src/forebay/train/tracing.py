@@ -93,6 +93,9 @@ class Trace:
         self.uses_model_state |= id(value) in self._from_model
         return entry[1]
 
+    def formula(self, value: Any) -> Formula | Part | None:
+        return form.formula if isinstance(form := self.form(value), Total) else None
+
     def mark(self, value: Any, form: Rows | Total = _ROWS) -> None:
         if isinstance(value, Tensor):
             self._forms[id(value)] = weakref.ref(value), form

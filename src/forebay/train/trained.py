@@ -46,6 +46,8 @@ _IMAGES_A_BATCH, _ROWS_A_BATCH = 64, 4096
 
 
 class _Trained:
+    """A run's model with its weights, and new data as that model takes it."""
+
     def __init__(
         self,
         run: str | os.PathLike[str],
@@ -53,7 +55,11 @@ class _Trained:
         best: bool,
         device: Any,
         memory: Budget | Size | None,
+        batch_size: int | None,
+        ten_crop: bool | None,
     ) -> None:
+        self._size = None if batch_size is None else whole("batch_size", batch_size, 1)
+        self._ten_crop = ten_crop
         self._folder, self.budget = local_path(run, "The run folder"), as_budget(memory)
         self.card = card = read_card(self._folder)
         self.classes: list[str] = card.get("classes", [])
@@ -71,19 +77,22 @@ class _Trained:
             )
         if best and not (self._folder / BEST_NAME).exists():
             raise UsageError(f"{run} has no best weights, as it was never evaluated.")
-        weights = read_state(
-            self._folder / BEST_NAME if best else of_model(self._folder, WEIGHTS_NAME)
-        )
+        path = self._folder / BEST_NAME if best else of_model(self._folder, WEIGHTS_NAME)
+        weights = read_state(path)
         if isinstance(model, nn.Module):
             self.model = model if device is None else model.to(find_device(device))
         else:
-            self.model = build_model(card | {"model": model or card["model"]}).to(
-                find_device(device)
-            )
+            built = build_model(card | {"model": model or card["model"]})
+            self.model = built.to(find_device(device))
         try:
             self.model.load_state_dict(weights)
         except RuntimeError as error:
             raise DataError(f"The weights in {run} do not fit the model: {error}") from None
+
+    def is_table(self, data: Any) -> bool:
+        if (found := is_table(data)) and self._ten_crop:
+            raise UsageError("Ten crops do not apply to a table.")
+        return found
 
     def _expander(self) -> Expander:
         if self.card.get("task") != "table":
@@ -96,13 +105,13 @@ class _Trained:
         return Expander.of(table_spec(self.card), embeds=self.card.get("model") == TABULAR)
 
     def rows(
-        self, data: Any, size: int | None, label_map: Mapping[str, str], *, labelled: bool
+        self, data: Any, label_map: Mapping[str, str], *, labelled: bool
     ) -> Iterator[tuple[Any, ...]]:
         """Batches of a table's features, targets and keys."""
         if self.card.get("has_transform"):
             raise UsageError(_NEEDS_LOADER)
         expand, table = self._expander(), Table(data, self.budget.nbytes)
-        size = size or max(min(_ROWS_A_BATCH, self.budget.nbytes // 64 // expand.width), 1)
+        size = self._size or max(min(_ROWS_A_BATCH, self.budget.nbytes // 64 // expand.width), 1)
         for encoded in Encoder(expand.spec, label_map).encode(table, labelled=labelled):
             for start in range(0, len(encoded.x), size):
                 parts = (
@@ -112,9 +121,8 @@ class _Trained:
         for note in table.notes:
             warn(note)
 
-    def loader(
-        self, data: Any, size: int | None, ten_crop: bool | None, *, labelled: bool
-    ) -> contextlib.AbstractContextManager[Any]:
+    def loader(self, data: Any, *, labelled: bool) -> contextlib.AbstractContextManager[Any]:
+        size, ten_crop = self._size, self._ten_crop
         if not isinstance(data, str | os.PathLike | Dataset):
             if size or ten_crop:
                 raise UsageError("batch_size and ten_crop go with data, and not with a loader.")
@@ -167,36 +175,21 @@ def evaluate(
         label_map: Other spellings of labels, each with the class that it stands for.
         ten_crop: Average ten crops of each image. By default, as in training.
     """
-    trained, renamed = _Trained(run, model, best, device, memory), read_label_map(label_map)
-    size = None if batch_size is None else whole("batch_size", batch_size, 1)
-    renamed = trained.card.get("label_map", {}) | renamed
+    trained = _Trained(run, model, best, device, memory, batch_size, ten_crop)
+    renamed = trained.card.get("label_map", {}) | read_label_map(label_map)
     loss = loss or loss_of(trained.card)
     if loss is None and (name := trained.card.get("loss", _USUAL_LOSSES[0])) not in _USUAL_LOSSES:
         raise UsageError(f"{run} was trained with the loss {name}. Pass it as loss=.")
     criterion = Criterion(loss or default_loss, trained.outputs)
-    if is_table(data):
-        batches = _rows(trained, data, size, ten_crop, renamed, labelled=True)
+    if trained.is_table(data):
+        batches = trained.rows(data, renamed, labelled=True)
         return Evaluation(batches, criterion).run(trained.model)
     if "preprocessing" in trained.card and isinstance(data, str | os.PathLike | Dataset):
         data = pictures(data, labelled=True)
         check_alike(trained.card, data, read_targets(data, trained.budget), renamed)
-    with trained.loader(data, size, ten_crop, labelled=True) as loader:
+    with trained.loader(data, labelled=True) as loader:
         renumber = class_numbers(trained.classes, classes_of(loader), renamed)
         return Evaluation(loader, criterion, renumber).run(trained.model)
-
-
-def _rows(
-    trained: _Trained,
-    data: Any,
-    size: int | None,
-    ten_crop: bool | None,
-    label_map: Mapping[str, str],
-    *,
-    labelled: bool,
-) -> Iterator[tuple[Any, ...]]:
-    if ten_crop:
-        raise UsageError("Ten crops do not apply to a table.")
-    return trained.rows(data, size, label_map, labelled=labelled)
 
 
 def predict(
@@ -219,14 +212,11 @@ def predict(
     After a loss for several labels at once, each score is that label's own probability. A run of
     `forebay train` on several labels adds `labels`: those whose probability is over a half.
     """
-    trained = _Trained(run, model, best, device, memory)
-    size = None if batch_size is None else whole("batch_size", batch_size, 1)
-    if is_table(data):
-        rows = _rows(trained, data, size, ten_crop, {}, labelled=False)
+    trained = _Trained(run, model, best, device, memory, batch_size, ten_crop)
+    if trained.is_table(data):
+        rows = trained.rows(data, {}, labelled=False)
         return _predictions(trained, contextlib.nullcontext(rows), is_table=True)
-    return _predictions(
-        trained, trained.loader(data, size, ten_crop, labelled=False), is_table=False
-    )
+    return _predictions(trained, trained.loader(data, labelled=False), is_table=False)
 
 
 def _predictions(
