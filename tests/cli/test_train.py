@@ -151,7 +151,14 @@ def test_a_flag_that_would_have_no_effect_is_refused(flag, message, folder, comm
     )
 
 
-def test_a_table_with_no_length_stops_early_on_its_best_weights(command, tmp_path, monkeypatch):
+# The noise alone gives an RMSE of 0.2, and a model without any one column gives 0.49 at best.
+# A word that only one row has lets the network memorise that row, which costs about 0.17.
+@pytest.mark.parametrize(
+    ("ending", "most_rmse"), [(" n{}", 0.45), pytest.param("", 0.3, marks=pytest.mark.long)]
+)
+def test_a_table_with_no_length_stops_early_on_its_best_weights(
+    ending, most_rmse, command, tmp_path, monkeypatch
+):
     monkeypatch.setattr("forebay.train.table_task._PATIENCE", 2)
     random = np.random.default_rng(0)
     days, shops = random.integers(0, 700, 2400), random.integers(0, 150, 2400)
@@ -160,7 +167,7 @@ def test_a_table_with_no_length_stops_early_on_its_best_weights(command, tmp_pat
         {
             "day": np.datetime64("2021-01-01") + days,
             "shop": [f"s{shop}" for shop in shops],
-            "note": [f"a {word} thing n{row}" for row, word in enumerate(words)],
+            "note": [f"a {word} thing{ending.format(row)}" for row, word in enumerate(words)],
             "sold": (days % 7 < 2) + shops % 2 + (words == "dear") + random.normal(0, 0.2, 2400),
         }
     )
@@ -170,7 +177,7 @@ def test_a_table_with_no_length_stops_early_on_its_best_weights(command, tmp_pat
     *earlier, last = events(run, "eval")
     assert last["loss"] == pytest.approx(min(line["loss"] for line in earlier), 1e-6)
     assert last["step"] < 3000
-    assert fb.evaluate(run, frame[2000:])["rmse"] < 0.45  # Without any one column, 0.49 at best.
+    assert fb.evaluate(run, frame[2000:])["rmse"] < most_rmse
     assert fb.evaluate(run, run / "data/train.fb")["loss"] == pytest.approx(
         fb.evaluate(run, table)["loss"], 1e-4
     )
