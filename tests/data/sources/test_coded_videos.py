@@ -381,10 +381,9 @@ def test_train_predict_and_preview_take_coded_packs(packs, tmp_path, command):
     assert (tmp_path / "copy.png").read_bytes() == (tmp_path / "frames.png").read_bytes()
 
 
-def test_the_packer_says_what_would_be_smaller_and_a_dry_run_compares(tmp_path, command):
+def test_a_dry_run_compares_the_ways_to_store_videos(tmp_path, command):
     source = write_files(tmp_path / "source", {"a.mp4": made("closed.mp4")})
-    assert 'video="h264" or "copy"' in command("pack", source, tmp_path / "frames").err
-    assert not command("pack", source, tmp_path / "copy", "--video", "copy").err
+    assert not command("pack", source, tmp_path / "copy").err
     table = command("pack", source, tmp_path / "none", "--dry-run").out
     assert re.findall(r"^(\w+) .*(?:yes|no)$", table, re.MULTILINE) == ["frames", "copy", "h264"]
     resized = command("pack", source, tmp_path / "none", "--dry-run", "--resize", 32).out
