@@ -2,14 +2,17 @@
 
 A row of `JOBS` makes its data and returns a function of the budget, which runs the job. A new path
 joins with one row. For each, this prints the budgets that it tried and what each run took: the rise
-in resident memory at its peak, and the pages of its data that it left in the cache.
+in resident memory at its peak, and the pages of its data that it left in the cache. It exits with 1
+if any run took too much. `--passes 20 --processes 2` measures each row twenty times, on two cores.
 """
 
+import argparse
+import contextlib
 import functools
 import gc
 import json
-import os
 import re
+import subprocess
 import sys
 import tempfile
 import warnings
@@ -32,7 +35,6 @@ from forebay._system.sizes import parse_size
 from forebay.errors import BudgetError
 
 BUDGET, AMPLE = 16_000_000, 2_000_000_000
-RANDOM = np.random.default_rng(0)
 CROP, CLIP = T.RandomResizedCrop(128), T.RandomClip(8, 2)
 
 
@@ -95,7 +97,7 @@ def rows(count=40_000, width=250):
 
 
 def table():
-    numbers = RANDOM.integers(90, size=(30_000, 12))
+    numbers = np.random.default_rng(0).integers(90, size=(30_000, 12))
     return fb.pack(pd.DataFrame(numbers).add_prefix("x"), "table.fb", target="x0")
 
 
@@ -164,11 +166,11 @@ def pooled_weights():
 
 
 def svm(count, width, classes=2, density=1, mapped=False, **options):
-    y = np.arange(count) % classes
+    random, y = np.random.default_rng(0), np.arange(count) % classes
     if density < 1:
-        x = scipy.sparse.random(count, width, density, "csr", random_state=RANDOM)
+        x = scipy.sparse.random(count, width, density, "csr", random_state=random)
     else:
-        x = (RANDOM.normal(size=(count, width)) / 3 + y[:, None]).astype("f4")
+        x = (random.normal(size=(count, width)) / 3 + y[:, None]).astype("f4")
     if mapped:
         np.save("x.npy", x)
         x = np.load("x.npy", "r")
@@ -176,12 +178,10 @@ def svm(count, width, classes=2, density=1, mapped=False, **options):
 
 
 HEAVY = [T.RandAugment(), T.GaussianBlur(9), T.RandomRotation(30), T.ToTensor(), T.RandomErasing()]
-JOBS = {
+PACK_JOBS = {
     "a pack": lambda: load(images(), CROP, epoch_size=480),
     "a pack in blocks": lambda: load(images(), CROP, shuffle="blocks", epoch_size=480),
     "a rank's blocks": lambda: load(images(), CROP, shuffle="rank_blocks", rank=1, world_size=2),
-    "a folder": lambda: load(folder(), CROP, epoch_size=480),
-    "a folder of huge images": lambda: load(folder(2000, "JPEG", 6), CROP, 2),
     "a URL": lambda: load(remote(), CROP, shuffle="blocks"),
     "a subset": lambda: load(images().split(0.5)[0], CROP, weights="balanced"),
     "a mix": lambda: load(fb.concat([images(), huge()]), CROP, mix=[9, 1]),
@@ -199,10 +199,12 @@ JOBS = {
     "rows with a function": lambda: load(rows(), same, 512),
     "balancing many rows": lambda: load(rows(3_000_000, 1), None, 512, weights="balanced"),
     "a table": lambda: load(table(), None, 512, epoch_size=30_000),
-    "tokens": lambda: load(tokens(), None, 64, epoch_size=19_000),
     "pixel steps and warps": lambda: load(images(), [CROP, *HEAVY]),
     "views": lambda: load(images(), T.Views(*[[CROP, T.ColorJitter(0.4)]] * 6)),
     "steps for batches": lambda: load(images(), [CROP, T.ToTensor(), T.MixUp(num_classes=3)], 64),
+    "soft labels": lambda: load(
+        images(), [T.RandomCrop(8), T.ToTensor(), T.MixUp(num_classes=21_841)], 128
+    ),
     "large between steps": lambda: load(images(), [T.Resize(2000), T.ColorJitter(0.4), CROP], 2),
     "a function last": lambda: load(images(), [CROP, T.ToTensor(), same], 256, epoch_size=768),
     "Pillow before the crop": lambda: load(huge(), [T.OnPIL(same), CROP], 2),
@@ -210,6 +212,12 @@ JOBS = {
         images(), [same, T.Resize(2000), T.Pad(1), same, CROP], 2
     ),
     "a collate function": lambda: load(images(), [CROP, T.ToTensor()], 64, collate=list),
+}
+"""The rows that load a pack in this process, where all that the loader takes is measured."""
+JOBS = PACK_JOBS | {
+    "a folder": lambda: load(folder(), CROP, epoch_size=480),
+    "a folder of huge images": lambda: load(folder(2000, "JPEG", 6), CROP, 2),
+    "tokens": lambda: load(tokens(), None, 64, epoch_size=19_000),
     "another data set": lambda: load([(picture(8, 8), 0)] * 64, T.Resize(400), 64),
     "processes": lambda: load(images(), [CROP, T.ToTensor(), same], 64, processes=1),
     "two loaders": lambda: two_loaders,
@@ -228,8 +236,10 @@ LARGER = {"a pool": 4, "activations": 8, "weights": 7}
 
 
 def measure(run, memory):
-    """Within this budget, and if that is refused, within the one that the error names."""
-    run(AMPLE)  # Libraries and kernels are not the budget's.
+    """Run within this budget, and if that is refused, within the one that the error names.
+
+    Returns the budget, the bytes taken and whether the budget was refused, for each run.
+    """
     tried = []
     while memory and len(tried) < 4:
         drop_cache(".")
@@ -249,15 +259,50 @@ def measure(run, memory):
             taken += resident_bytes(".") - max(resident() - private_bytes() - libraries, 0)
         tried.append((memory, taken, bool(named)))
         memory = named
-    Path("x.npy").unlink(missing_ok=True)
     return tried
 
 
-if __name__ == "__main__":
+def keeps_to_its_budget(tried):
+    """Whether no run took over 110% of its budget, and the budget that an error named worked."""
+    refusals = [is_refused for _, _, is_refused in tried]
+    fits = all(taken <= 1.1 * budget for budget, taken, _ in tried)
+    return fits and refusals in ([False], [True, False])
+
+
+def measure_rows(names, passes):
+    """Print a line for each pass of each row, and return the names of the rows that failed."""
+    failed = set()
+    for name in names:
+        run = JOBS[name]()
+        run(AMPLE)  # Libraries and kernels are not the budget's.
+        gc.collect()
+        gc.freeze()  # The collection before each run then skips the libraries' objects.
+        for _ in range(passes):
+            tried = measure(run, BUDGET * LARGER.get(name, 1))
+            print(json.dumps([name, tried]) + "\n", end="", flush=True)
+            if not keeps_to_its_budget(tried):
+                failed.add(name)
+        Path("x.npy").unlink(missing_ok=True)
+    return sorted(failed)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(JOBS), help="the rows to measure")
+    parser.add_argument("--passes", type=int, default=1, help="how often to measure each row")
+    parser.add_argument("--processes", type=int, default=1, help="how many share the rows")
+    options = parser.parse_args()
+    if (count := min(options.processes, len(options.names))) > 1:
+        command = [sys.executable, __file__, f"--passes={options.passes}"]
+        children = [subprocess.Popen(command + options.names[n::count]) for n in range(count)]
+        statuses = [child.wait() for child in children]
+        sys.exit(int(any(statuses)))
     warnings.simplefilter("ignore")
-    with tempfile.TemporaryDirectory(dir=".") as work:
-        os.chdir(work)
-        for name in sys.argv[1:] or JOBS:
-            print(
-                json.dumps([name, measure(JOBS[name](), BUDGET * LARGER.get(name, 1))]), flush=True
-            )
+    with tempfile.TemporaryDirectory(dir=Path.cwd()) as work, contextlib.chdir(work):
+        failed = measure_rows(options.names, options.passes)
+    if failed:
+        sys.exit(f"These rows did not keep to their budgets: {failed}")
+
+
+if __name__ == "__main__":
+    main()
