@@ -1,25 +1,38 @@
 PYTHON ?= python3
-BENCHMARKS ?= images sources tokens concat fields processes budget video flow watching training tables pool weights zero svm pipelines remote regressions
+BENCHMARKS ?= images sources tokens concat fields processes budget video flow watching training tables pool weights zero svm pipelines remote
 KERNEL_TESTS = tests/transforms tests/loader/test_fields.py tests/loader/test_clips.py \
 	$(addprefix tests/media/test_,flow.py jpeg_crop.py png.py resample.py)
 
-.PHONY: demo test test-bounds test-peers lint reference peers bench gpu-check
+PYTEST = OMP_NUM_THREADS=1 .venv/bin/pytest
+# tests/conftest.py forms the groups and orders them.
+IN_GROUPS = --dist loadgroup --no-loadscope-reorder
+ON_ALL_CORES = -n auto --maxprocesses 4 $(IN_GROUPS)
+# Collecting every file would take longer than some of these tests do.
+files_marked = $(sort $(shell grep -rl --include='test_*.py' 'mark\.$(1)' tests))
+
+# Many tests start a Python of their own, which would otherwise compile torch's source each time.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-long test-bounds test-peers lint reference peers bench gpu-check
 
 demo: .venv/installed
 	.venv/bin/forebay demo
 
-# xdist would leave the files with the fewest tests to the end, and those take the longest.
+# The tests that are marked `alone` run last, in two workers, of which one mostly sleeps.
 test: .venv/developing
-	OMP_NUM_THREADS=1 .venv/bin/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder -m "not alone"
-	.venv/bin/pytest -m alone
+	$(PYTEST) $(ON_ALL_CORES) -m "not alone and not long"
+	$(PYTEST) -n 2 $(IN_GROUPS) -m "alone and not long" $(call files_marked,alone)
+
+test-long: .venv/developing
+	$(PYTEST) $(ON_ALL_CORES) -m long $(call files_marked,long)
 
 # The kernels' tests again, with every index checked. The fuzzer shares this cache.
 test-bounds: .venv/developing
-	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=tests/__pycache__/checked OMP_NUM_THREADS=1 .venv/bin/pytest $(KERNEL_TESTS)
+	NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=tests/__pycache__/checked $(PYTEST) $(KERNEL_TESTS)
 
 # torchvision needs another torch, and so another environment.
 test-peers: .venv-peers/installed
-	.venv-peers/bin/pytest tests/peers
+	OMP_NUM_THREADS=1 .venv-peers/bin/pytest tests/peers
 
 lint: .venv/developing
 	.venv/bin/ruff check .

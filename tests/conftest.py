@@ -24,6 +24,33 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+# The SVM's tests are one group. While one worker compiles their kernels, the next compiles those
+# for images, and each later finds the other's in numba's cache. The fuzzer and the memory table
+# have two long halves each, which reach different workers only at the start.
+FIRST = ["svm", "tests/test_fuzzing.py", "tests/test_budget_jobs.py"]
+
+
+def pytest_collection_modifyitems(items):
+    """Form and order the groups that xdist hands to its workers. By default, a group is a file."""
+
+    def group(item):
+        path = item.nodeid.partition("::")[0]
+        if item.get_closest_marker("alone"):
+            return "alone"
+        return "svm" if "svm" in path else path
+
+    items.sort(key=lambda item: FIRST.index(group(item)) if group(item) in FIRST else len(FIRST))
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(group(item)))
+
+
+def pytest_collection_finish():
+    # Otherwise every full garbage collection would walk through the objects of all the libraries.
+    gc.collect()
+    gc.freeze()
+
+
 @pytest.fixture(scope="session")
 def public_data():
     folder = Path(os.environ.get("FOREBAY_TEST_DATA", "/nowhere"))

@@ -30,6 +30,7 @@ def installed(tmp_path_factory):
         (copy := place / "site" / compiled.relative_to(ROOT / "src")).parent.mkdir(exist_ok=True)
         copy.write_bytes(compiled.read_bytes())
     environment = {"PATH": "", "PYTHONPATH": str(place / "site"), "HOME": os.environ["HOME"]}
+    environment["OMP_NUM_THREADS"] = "1"  # Other tests use the other cores.
     assert python("import forebay; print(forebay.__file__)", env=environment).startswith(str(place))
     return {"cwd": place, "env": environment}
 

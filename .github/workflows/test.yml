@@ -23,3 +23,4 @@ jobs:
       - run: sudo apt-get update && sudo apt-get install -y libsvm-tools
       - run: make lint
       - run: make test
+      - run: make test-long

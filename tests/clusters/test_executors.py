@@ -62,6 +62,7 @@ def cluster(tmp_path_factory):
         ray.shutdown()
 
 
+@pytest.mark.long
 def test_ray_packs_to_the_same_bytes_also_when_a_task_is_killed(cluster, packed, folder, tmp_path):
     ray, address = cluster
     forebay("pack", folder, tmp_path / "pack", "--ray", address)
@@ -82,6 +83,7 @@ def test_ray_packs_to_the_same_bytes_also_when_a_task_is_killed(cluster, packed,
     assert read_files(tmp_path / "again") == read_files(packed._store.path)
 
 
+@pytest.mark.long
 def test_svm_pairs_and_folds_go_to_joblibs_ray_back_end(cluster, monkeypatch):
     from ray.util.joblib import register_ray
 

@@ -81,7 +81,12 @@ if __name__ == "__main__":
 """
 
 
-@pytest.mark.parametrize("launcher", ["spawn", "srun", "accelerate", "ddp", "ddp_spawn"])
+LONG = ["spawn", "accelerate", "ddp", "ddp_spawn"]
+
+
+@pytest.mark.parametrize(
+    "launcher", ["srun", *(pytest.param(name, marks=pytest.mark.long) for name in LONG)]
+)
 def test_two_ranks_see_each_sample_once_and_share_the_ram(launcher, tmp_path):
     (tmp_path / "job.py").write_text(SCRIPT)
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -139,6 +139,7 @@ def test_the_report_names_the_slowest_rank(runs):
     assert "Rank 1 of 3 is the slowest" in (runs[0] / "plain3/report.html").read_text()
 
 
+@pytest.mark.long
 def test_the_command_trains_a_table_under_torchrun(tmp_path):
     table = write_table(tmp_path / "t.csv", people(101))
     flags = ["--data-train", table, "--data-eval", table, "--target", "rich", "--epochs", 2]

@@ -130,6 +130,7 @@ def on_disk(folder):
     return sum(path.stat().st_blocks * 512 for path in folder.rglob("*") if path.is_file())
 
 
+@pytest.mark.long
 def test_the_cache_keeps_its_limit_and_a_fixed_hot_set_for_several_processes(s3, packed, tmp_path):
     (tmp_path / "mine.txt").touch()
     limit, expected = packed.nbytes * 2 // 3, epoch(packed)
@@ -190,6 +191,7 @@ def test_a_cache_that_is_deleted_while_in_use_is_passed_by(s3, packed, tmp_path)
         assert np.array_equal(epoch(data, workers=0), epoch(packed))
 
 
+@pytest.mark.long
 def test_a_remote_dataset_works_in_forked_workers(s3, packed):
     code = """
         import torch, forebay as fb

@@ -22,6 +22,9 @@ from forebay.media import images
 pytestmark = [pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"), pytest.mark.alone]
 
 KINDS = ["forebay", "torch"]
+# These tests either fill the CPUs or the disk, or need a free CPU, and so run one after another.
+# The others mostly sleep, and run beside them in a second worker.
+IN_TURN = pytest.mark.xdist_group("in turn")
 
 
 def make(kind, data, batch_size=4, **options):
@@ -59,21 +62,25 @@ def compute(_):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@IN_TURN
 def test_a_healthy_run_has_no_cause(kind):
     report = watch(make(kind, Samples()), step=0.05)
     assert (report.cause, report.stall_period, report.advice) == ("none", None, [])
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@IN_TURN
 def test_costly_preparation_is_blamed_on_the_cpu(kind):
     assert watch(make(kind, Samples(compute))).cause == "cpu"
 
 
+@IN_TURN
 def test_a_generator_that_computes_is_blamed_on_the_cpu():
     assert watch(map(compute, range(10**6))).cause == "cpu"
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@IN_TURN
 def test_a_wait_with_no_sign_of_a_cause_is_just_input(kind):
     assert watch(make(kind, Samples(lambda _: time.sleep(0.01)))).cause == "input"
 
@@ -92,6 +99,7 @@ def on_disk(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@IN_TURN
 def test_a_disk_that_cannot_keep_up_is_blamed(kind, on_disk):
     # Large reads into memory that is kept: small ones would be mostly work for the CPU.
     buffer = mmap.mmap(-1, 1 << 20, flags=mmap.MAP_PRIVATE)
@@ -105,6 +113,7 @@ def test_a_disk_that_cannot_keep_up_is_blamed(kind, on_disk):
     assert watch(make(kind, Samples(read))).cause == "storage"
 
 
+@IN_TURN
 def test_files_that_are_read_again_under_a_memory_cap_are_blamed_on_the_cache(on_disk):
     def read(index):
         with (on_disk / f"files/{index % 120}.jpg").open("rb", buffering=0) as file:
@@ -121,6 +130,7 @@ def test_files_that_are_read_again_under_a_memory_cap_are_blamed_on_the_cache(on
     assert report.cause == "cache", report
 
 
+@IN_TURN
 def test_a_pack_that_is_read_again_past_its_budget_is_blamed_on_the_cache(on_disk, monkeypatch):
     uncached = File.read_uncached
     # As from a hard disk, whatever this machine has.
@@ -137,6 +147,7 @@ def test_a_pack_that_is_read_again_past_its_budget_is_blamed_on_the_cache(on_dis
     ("owner", "name", "stage", "cause"),
     [(Storage, "read", "read", "storage"), (images, "decode", "decode", "cpu")],
 )
+@IN_TURN
 def test_a_delay_in_one_stage_is_blamed_on_that_stage(
     owner, name, stage, cause, folder, monkeypatch
 ):
@@ -167,7 +178,7 @@ class Slow(torch.nn.Linear):
         return super().state_dict()
 
 
-@pytest.mark.parametrize("slow", ["evaluation", "checkpoint", "none"])
+@pytest.mark.parametrize("slow", ["evaluation", "checkpoint", pytest.param("none", marks=IN_TURN)])
 @pytest.mark.parametrize("kind", KINDS)
 def test_fit_blames_the_slow_phase_and_prints_its_verdict(kind, slow, tmp_path, capsys):
     loaders = make(kind, Samples(count=100)), make("forebay", Samples(count=40))

@@ -17,7 +17,7 @@ import pytest
 import torch
 from hypothesis import Phase, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 from safetensors.torch import load_file
 from torch import nn
 
@@ -232,12 +232,15 @@ class Training(RuleBasedStateMachine):
             assert not any(entry.holders for entry in self.pool._core._entries.values())
 
 
-TestTraining = Training.TestCase
-TestTraining.settings = settings(max_examples=60, stateful_step_count=20, phases=[Phase.generate])
+@pytest.mark.parametrize("examples", [6, pytest.param(60, marks=pytest.mark.long)])
+def test_random_operations_give_the_weights_of_plain_torch(examples):
+    chosen = settings(max_examples=examples, stateful_step_count=20, phases=[Phase.generate])
+    run_state_machine_as_test(Training, settings=chosen)
 
 
 @pytest.mark.parametrize("budget", [BUDGETS[0], BUDGETS[-1]])
-def test_interrupts_while_updates_run_change_no_weight(budget):
+@pytest.mark.parametrize("count", [40, pytest.param(500, marks=pytest.mark.long)])
+def test_interrupts_while_updates_run_change_no_weight(budget, count):
     plain, model = network(), fb.offload_weights(network(), pool := fb.Pool(budget))
     optimizers = [torch.optim.AdamW(each.parameters()) for each in (plain, model)]
     lines, interrupts = random.Random(0), 0
@@ -247,7 +250,7 @@ def test_interrupts_while_updates_run_change_no_weight(budget):
         with fb.offload(pool):
             loss_of(model).backward()
 
-    while interrupts < 500:
+    while interrupts < count:
         for most_lines in range(200, 10**9, 1000):  # Later attempts get further.
             if not attempt(backward, ("interrupt", lines.randrange(1, most_lines))):
                 break

@@ -123,19 +123,11 @@ def outside(dest):
     return {path for path in Path().rglob("*") if not path.is_relative_to(dest)}
 
 
+LONG = [parquet, zipped, compressed_tar, table_of_paths, coco, generator, video_copy, video_h264]
+
+
 @pytest.mark.parametrize(
-    "make",
-    [
-        parquet,
-        webdataset,
-        zipped,
-        compressed_tar,
-        table_of_paths,
-        coco,
-        generator,
-        video_copy,
-        video_h264,
-    ],
+    "make", [webdataset, *(pytest.param(make, marks=pytest.mark.long) for make in LONG)]
 )
 def test_a_killed_pack_keeps_its_shards_and_leaves_nothing_else(make, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
