@@ -131,7 +131,7 @@ def test_pasted_steps_become_ours(module, name, arguments, packed):
     steps = [module.RandomResizedCrop(16), getattr(module, name)(*arguments), module.PILToTensor()]
     with fb.Loader(packed, 8, transform=module.Compose(steps)) as loader:
         assert "slow" not in repr(loader)
-        assert loader._plan.entries[1].step == getattr(T, name)(*arguments)
+        assert loader._setup.plan.entries[1].step == getattr(T, name)(*arguments)
         assert next(iter(loader))[0].shape == (8, 3, 16, 16)
 
 

@@ -207,7 +207,7 @@ def test_training_transforms_are_translated_whole_and_repeat(options, packed):
         transform = timm.create_transform((3, 32, 28), is_training=True, **options)
         with fb.Loader(packed, 12, transform=transform, workers=workers) as loader:
             assert "slow" not in repr(loader)
-            assert " at 0x" not in loader._plan.settings
+            assert " at 0x" not in loader._setup.plan.settings
             batches.append(next(iter(loader))[0])
     assert torch.equal(*batches)
     assert (batches[0].shape[1:], batches[0].dtype) == ((3, 32, 28), transform(IMAGE).dtype)

@@ -17,6 +17,7 @@ from forebay.data import marks
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.attached import AttachedCodec
 from forebay.data.codecs.protocol import PixelCodec, TimedCodec
+from forebay.data.inference import IMAGE_PLACES
 from forebay.data.spec import Field, Path, Role
 from forebay.data.stores.protocol import Store
 from forebay.errors import DataError
@@ -25,7 +26,7 @@ from forebay.media.annotations import FRACTIONS, are_fractions
 from forebay.media.program import Program
 from forebay.transforms._draws import Draws
 from forebay.transforms._plan import Plan
-from forebay.transforms._sample import IMAGE_PLACES, InBatch, Sample
+from forebay.transforms._sample import InBatch, Sample
 from forebay.transforms._step import Shape
 from forebay.transforms._unmarked import has_size
 

@@ -33,7 +33,7 @@ _ATTEMPTS = 10
 
 class Moving(Step):
     _mask_filter = "nearest"
-    """How masks are resized. A translation of v2's resize has torchvision's filter here."""
+    """How masks are resized. A translation may put its original's filter here."""
 
     @property
     def _moves(self) -> bool:

@@ -23,6 +23,8 @@ from forebay.transforms._unmarked import refuse_unmarked_flow
 
 def apply_fused(run: Fused, sample: Sample, key: Array) -> None:
     """Transform the sample in place. `key` is an array of its one key."""
+    if run.active:
+        sample.find_image_in_dict()
     if not _suits(run, sample):
         for entry in run.entries:
             if entry.original:

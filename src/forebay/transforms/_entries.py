@@ -19,14 +19,8 @@ from forebay.transforms._draw import Draw
 from forebay.transforms._floats import ToDtype, Unchanged
 from forebay.transforms._functions import Function, OnPIL, Pasted, PillowFunction
 from forebay.transforms._mixing import BatchStep
-from forebay.transforms._pasted.adapter import Adapter
-from forebay.transforms._pasted.catalogue import (
-    NO_LIBRARY,
-    adapter_of,
-    caller_of,
-    contents,
-    translate,
-)
+from forebay.transforms._pasted.adapter import NO_LIBRARY, Adapter
+from forebay.transforms._pasted.catalogue import adapter_of, caller_of, contents, translate
 from forebay.transforms._step import Shape, Step, name_of
 from forebay.transforms._views import TenCrop, UniformClips, Views
 

@@ -99,6 +99,6 @@ class Unchanged(Step):
 
 @dataclass(frozen=True)
 class ToDtype(ToTensor):
-    """v2's step with a dtype for each kind of field: float32 for images, and this for masks."""
+    """The translation of a transform that makes float32 of images, and `mask` of masks."""
 
     mask: str | None = None

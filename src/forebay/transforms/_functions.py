@@ -26,8 +26,7 @@ from forebay.transforms._forms import (
 from forebay.transforms._left_behind import Guard, refuse_unmarked
 from forebay.transforms._mirroring import has_sides
 from forebay.transforms._pasted import catalogue
-from forebay.transforms._pasted.adapter import Adapter
-from forebay.transforms._pasted.catalogue import NO_LIBRARY
+from forebay.transforms._pasted.adapter import NO_LIBRARY, Adapter
 from forebay.transforms._pasted.tv_tensors import wrap_image
 from forebay.transforms._sample import Sample, at_path, leaves, replaced
 
@@ -91,6 +90,8 @@ class Function:
 
     def apply(self, sample: Sample, key: Array, *, as_given: bool = False) -> None:
         """With `as_given`, it gets an image just as the dataset or the last function left it."""
+        if self.needs_image and str(self) != "Lambda":
+            sample.find_image_in_dict()
         self._refuse_to_leave_behind(sample)
         if sample.is_marked or (not (self.adapter or self._on_pil) and self._unpacks(sample)):
             self._on_marked(sample, key, as_given)

@@ -10,6 +10,7 @@ from PIL import Image
 
 from forebay._keyed import derive
 from forebay._system.arrays import Array
+from forebay.data.inference import IMAGE_PLACES
 from forebay.data.spec import Field, Path, Role
 from forebay.errors import UsageError
 from forebay.media.annotations import as_numbers
@@ -23,7 +24,7 @@ from forebay.transforms._forms import (
     size_of,
 )
 from forebay.transforms._pasted.catalogue import SAMPLE_TRANSFORMS
-from forebay.transforms._sample import IMAGE_PLACES, Sample, at_path, leaves, replaced
+from forebay.transforms._sample import Sample, at_path, leaves, replaced
 from forebay.transforms._unmarked import of_size, refuse_unmarked_points, title
 
 _TRIALS, _MOVED_TRIALS = 32, 2

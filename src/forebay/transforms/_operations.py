@@ -1,4 +1,4 @@
-"""The operations among which torchvision's and timm's automatic augmentations choose.
+"""The operations among which the automatic augmentations choose.
 
 Each takes one amount for each sample, in the units of the Pillow call that it stands for. How a
 magnitude becomes an amount differs between the libraries, and is left to their steps.

@@ -91,3 +91,6 @@ class Adapter:
     def call(self, step: Any, *given: Any, **options: Any) -> Any:
         """Call the transform with an image or a sample, and return the same kind of value."""
         return step(*given, **options)
+
+
+NO_LIBRARY = Adapter()

@@ -14,7 +14,6 @@ from forebay.transforms._floats import ToTensor, Unchanged
 from forebay.transforms._pasted import timm_augment, timm_crops
 from forebay.transforms._pasted.adapter import Adapter
 from forebay.transforms._pasted.timm_augment import FULL_MAGNITUDE, LEVELS, Hparams, Op
-from forebay.transforms._pasted.timm_mixup import Mixup
 from forebay.transforms._pasted.torchvision import adapt_filters
 from forebay.transforms._pasted.tv_tensors import ImageType
 from forebay.transforms._step import Step, bounds, checked_fill, title
@@ -45,7 +44,7 @@ def _translated(step: Any) -> Any:
         case "MaybeToTensor":
             return ToTensor()
         case "Mixup":
-            return Mixup.of(step)
+            return timm_augment.Mixup.of(step)
         case "RandomResizedCropAndInterpolation" if isinstance(step.interpolation, list | tuple):
             return timm_crops.RandomResizedCropAndInterpolation(
                 step.size, step.scale, step.ratio, interpolations=tuple(step.interpolation)
