@@ -11,8 +11,7 @@ from forebay.data.codecs.protocol import TimedCodec
 from forebay.data.codecs.stored import Bounds, Exported, Refetch, Rows
 from forebay.data.format.pieces import Pieces
 from forebay.data.format.record import Record, checksum, mismatch
-from forebay.data.frame_files import NamedFrames as NamedFrames
-from forebay.data.frame_files import add_each as add_each
+from forebay.data.frame_files import NamedFrames
 from forebay.data.spec import Field
 from forebay.media.images import BadMediaError, Resize
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from forebay._system.terminal import some
 from forebay._system.text import read_whole
-from forebay.data.class_names import Spellings as Spellings
+from forebay.data.class_names import Spellings
 from forebay.data.inference import TARGET_NAMES
 from forebay.data.tables.rows import SEPARATORS, Row, split_rows
 from forebay.errors import DataError

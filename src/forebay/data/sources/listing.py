@@ -9,9 +9,7 @@ from forebay._system.arrays import Array
 from forebay._system.remote import Location, open_file
 from forebay.data.format.record import MOST_FILE_BYTES, Record, check_size
 from forebay.data.format.strings import Strings
-from forebay.data.sources.tree import is_clutter as is_clutter
 from forebay.data.spec import Spec
-from forebay.data.suffixes import suffix_of as suffix_of
 from forebay.media.images import BadMediaError
 
 

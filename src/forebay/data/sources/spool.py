@@ -7,12 +7,11 @@ been taken, so the spool shrinks as the pack grows, and the two together stay ne
 
 import array
 import os
-import pickle
 import tempfile
 import threading
 from collections.abc import Iterable
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import xxhash
 
@@ -20,10 +19,8 @@ from forebay._system.atomic import writing
 from forebay._system.remote import Location
 from forebay._system.scratch_file import default_folder
 from forebay.data.format.strings import encode
-from forebay.data.sources.options import Options
 
 _FILE_BITS = 5
-_KEPT_FOR_ESTIMATES = 48
 
 
 def scratch_folder(dest: Location | None) -> Path:
@@ -82,27 +79,3 @@ class Spool:
     def __del__(self) -> None:
         for file in self._files.values():
             file.close()
-
-
-class Samples:
-    """Samples whose keys are their numbers. Each can be taken once."""
-
-    def __init__(self, options: Options) -> None:
-        self._spool = None if options.only_listing else Spool(options.scratch)
-        self._first: list[Any] = []
-        self._count = 0
-
-    @property
-    def at_hand(self) -> int | None:
-        """Where no pack is to be written, how many of the first samples are kept."""
-        return None if self._spool else len(self._first)
-
-    def append(self, sample: Any) -> None:
-        if self._spool:
-            self._spool.add(str(self._count), [pickle.dumps(sample, pickle.HIGHEST_PROTOCOL)])
-        elif self._count < _KEPT_FOR_ESTIMATES:
-            self._first.append(sample)
-        self._count += 1
-
-    def take(self, index: int) -> Any:
-        return pickle.loads(self._spool.take(index)) if self._spool else self._first[index]
