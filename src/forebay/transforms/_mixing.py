@@ -8,6 +8,7 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.options import real, whole
+from forebay.data.inference import LABEL_NAMES
 from forebay.errors import DataError, UsageError
 from forebay.media.mixing import blend
 from forebay.transforms._forms import as_tensors
@@ -55,7 +56,11 @@ class BatchStep:
         for image in images:
             self._mix_images(image, mix)
         shares = mix.shares.astype(np.float32)[:, None]
-        return replaced(batch, {path: labels * shares + labels[mix.partners] * (1 - shares)})
+        others = labels[mix.partners]
+        others *= 1 - shares  # In place, since the memory plan counts two copies of the labels.
+        labels *= shares
+        labels += others
+        return replaced(batch, {path: labels})
 
     @property
     def _name(self) -> str:
@@ -69,7 +74,7 @@ class BatchStep:
             paths = [path for path in paths if tensors[path] is labels]
         elif isinstance(batch, Mapping) or (1,) not in paths:
             names = {path: str(path[-1]).lower() for path in paths}
-            paths = [path for path in paths if names[path] in ("labels", "label", "y")]
+            paths = [path for path in paths if names[path] in ("labels", *LABEL_NAMES)]
             paths += [path for path, name in names.items() if "label" in name]
         else:
             paths = [(1,)]
@@ -95,25 +100,20 @@ class BatchStep:
 
     def _mix_images(self, images: Array, mix: Mix) -> None:
         blends = (mix.boxes[:, 0] < 0) & (mix.shares != 1)
-        patches = [
-            (
-                row,
-                where := (..., slice(top, bottom), slice(left, right)),
-                images[partner][where].copy(),
-            )
-            for row, (partner, (top, left, bottom, right)) in enumerate(
-                zip(mix.partners, mix.boxes.tolist(), strict=True)
-            )
-            if top >= 0
-        ]
+        patches = []
+        for row in np.flatnonzero(mix.boxes[:, 0] >= 0)[::-1].tolist():
+            partner, (top, left, bottom, right) = mix.partners[row], mix.boxes[row].tolist()
+            target, patch = (images[at][..., top:bottom, left:right] for at in (row, partner))
+            # Patches are pasted from the last row up. Copy one only if its image changes before.
+            patches.append((target, patch.copy() if partner > row or blends[partner] else patch))
         if blends.any():
             if images.dtype not in (np.float32, np.float64):
                 raise UsageError(
                     f"{self._name} blends floats. Put ToTensor or Normalize before it."
                 )
             blend(images.reshape(len(images), -1), mix.partners, np.where(blends, mix.shares, 1))
-        for row, where, patch in patches:
-            images[row][where] = patch
+        for target, patch in patches:
+            target[...] = patch
 
 
 @dataclass(frozen=True, kw_only=True)
