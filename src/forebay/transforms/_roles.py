@@ -184,7 +184,8 @@ def assemble(views: Sequence[Drawn], source: Source) -> Program:
 
 
 def _aligned(nbytes: Array) -> Array:
-    return -(-nbytes // program.ALIGNMENT) * program.ALIGNMENT
+    aligned: Array = -(-nbytes // program.ALIGNMENT) * program.ALIGNMENT
+    return aligned
 
 
 def _in_order(
