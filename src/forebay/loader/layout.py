@@ -16,6 +16,7 @@ from forebay._system.arrays import Array, Bytes
 from forebay.data import marks
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.attached import AttachedCodec
+from forebay.data.codecs.mask import MaskCodec
 from forebay.data.codecs.protocol import PixelCodec, TimedCodec
 from forebay.data.inference import IMAGE_PLACES
 from forebay.data.spec import Field, Path, Role
@@ -207,6 +208,10 @@ class Layout:
             share = min(2 * pixels.mean() / pixels.max(), 1) ** 0.5
             if picture.field.role is Role.MASK:  # Only decoding shows its channels and dtype.
                 channels = int((codec.scratch_bytes(part, sizes) / pixels).max()) + 1
+                if picture.field.codec == MaskCodec.name:  # Its file has up to 4 bytes a pixel.
+                    channels = max(
+                        4, *(np.dtype(h.mask_dtype or "u1").itemsize for h in self.heads)
+                    )
         largest = Shape(channels, (height, width), codec.dtype == np.float32)
         return largest._replace(size=(int(share * height) + 1, int(share * width) + 1)), largest
 
