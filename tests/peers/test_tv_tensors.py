@@ -89,12 +89,11 @@ def test_flat_samples_are_packed_with_their_roles(image, tmp_path):
 
 
 @pytest.mark.parametrize("image", [PIXELS, PIXELS / 255])
-def test_a_pack_that_holds_them_as_plain_arrays_is_kept(image, tmp_path):
-    fb.pack([(image.numpy(), boxes().numpy())], tmp_path / "pack")  # As the first release did.
-    with pytest.warns(match="Delete it to pack anew"):
-        assert np.array_equal(fb.pack([(tv.Image(image), boxes())], tmp_path / "pack")[0][0], image)
-    with pytest.raises(fb.errors.UsageError, match="another source"):
-        fb.pack([(tv.Image(PIXELS + 1), boxes())], tmp_path / "pack")
+def test_a_pack_that_holds_them_as_plain_arrays_is_refused_and_still_opens(image, tmp_path):
+    fb.pack([(image.numpy(), boxes().numpy())], tmp_path / "pack")
+    with pytest.raises(fb.errors.UsageError, match=r"fb\.open"):
+        fb.pack([(tv.Image(image), boxes())], tmp_path / "pack")
+    assert np.array_equal(fb.open(tmp_path / "pack")[0][0], image)
 
 
 def test_their_image_is_marked_beside_our_mask(tmp_path):

@@ -7,7 +7,11 @@ from forebay.transforms._pasted import timm, torchvision_v1, torchvision_v2
 from forebay.transforms._pasted.adapter import NO_LIBRARY, Adapter
 from forebay.transforms._pasted.tv_tensors import full_name
 
-ADAPTERS = (torchvision_v2.TorchvisionV2(), torchvision_v1.TorchvisionV1(), timm.Timm())
+ADAPTERS: tuple[Adapter, ...] = (
+    torchvision_v2.TorchvisionV2(),
+    torchvision_v1.TorchvisionV1(),
+    timm.Timm(),
+)
 """The first adapter that owns a class answers for it."""
 PACKAGES = ("torch", *(adapter.module.partition(".")[0] for adapter in ADAPTERS))
 SAMPLE_TRANSFORMS = " or ".join(adapter.title for adapter in ADAPTERS if adapter.takes_samples)
