@@ -74,9 +74,9 @@ def test_a_hugging_face_dataset_loads_without_packing():
     assert batch["label"].tolist() == [4]
 
 
-def test_a_function_gets_an_unmarked_dict_as_it_is():
+def test_a_function_gets_an_unmarked_dict_whole():
     def shrink(sample):
-        return {"image": sample["image"].crop((0, 0, 4, 2))}
+        return {"image": sample["image"][:, :2, :4]}
 
     batch = first_batch([{"image": PHOTO}], [shrink, MIRROR])
     np.testing.assert_array_equal(batch["image"][0], PIXELS[:2, 3::-1].transpose(2, 0, 1))

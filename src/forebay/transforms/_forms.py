@@ -1,6 +1,5 @@
 """The forms that an image takes between steps: Pillow's, numpy's, torch's and our own C×H×W."""
 
-import importlib
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -46,7 +45,7 @@ def as_it_is(value: Any) -> Any:
 
 
 def returned_image(result: Any) -> Any:
-    """Channels first. A Pillow image keeps its bands, as it does in torchvision."""
+    """Channels first. A Pillow image keeps its bands."""
     if isinstance(result, Image.Image):
         bands = np.array(result.convert("L") if result.mode == "1" else result)
         return np.atleast_3d(bands).transpose(2, 0, 1)
@@ -137,15 +136,3 @@ def returned(field: Field, result: Any, is_volume: bool) -> Foreign:
             result, lambda mask: np.array(mask) if isinstance(mask, Image.Image) else mask
         )
     return Foreign(result, as_it_is if field.timed or is_volume else returned_image)
-
-
-def wrapped(field: Field, tensor: Any, size: tuple[int, ...] | None) -> Any:
-    """v2 moves only those tensors that say what they are."""
-    wrappers = importlib.import_module("torchvision.tv_tensors")
-    if field.role is Role.BOXES:
-        return wrappers.BoundingBoxes(tensor, format=field.box_format.upper(), canvas_size=size)
-    if field.role is Role.KEYPOINTS:
-        return wrappers.KeyPoints(tensor, canvas_size=size)
-    if field.role is Role.IMAGE:
-        return (wrappers.Video if field.timed and tensor.ndim == 4 else wrappers.Image)(tensor)
-    return wrappers.Mask(tensor) if field.role is Role.MASK else tensor

@@ -9,7 +9,6 @@ from PIL import Image
 
 from forebay._system.arrays import Array
 from forebay.data import mark_checks, marks
-from forebay.data.inference import IMAGE_PLACES as IMAGE_PLACES
 from forebay.data.inference import infer_spec
 from forebay.data.mark_values import values_of
 from forebay.data.spec import Field, Path, Role
@@ -86,9 +85,9 @@ class Sample:
     is_marked: bool = True
     """If not, the one field is the first item of a tuple or else all of it, whatever that is."""
     mode: str | None = "RGB"
-    """Pillow's for the image, if in torchvision it would still be a Pillow image."""
+    """Pillow's mode for the image, if a pasted transform would still get it as a Pillow image."""
     is_wrapped: bool = False
-    """Whether its marks are torchvision's, so that functions expect those."""
+    """Whether its marks are another library's tensors, so that functions expect those."""
     sanitized: tuple[Path, ...] = ()
     """The plain fields that lose an entry with each box that is dropped."""
     needs_image: bool = True
@@ -158,6 +157,7 @@ class Sample:
         found = dict(leaves(tree))
         if any(field.role is Role.IMAGE for field in infer_spec(found).fields):
             self.tree, self.fields, self.values, self.is_marked = tree, {}, {}, True
+            self.needs_image = True
             self._take_unmarked(found)
             image = found[next(iter(self.fields))]
             self.mode = image.mode if isinstance(image, Image.Image) else None

@@ -180,12 +180,8 @@ def test_video_files_give_the_frames_that_decode(tmp_path):
     video = write_video(path := tmp_path / "source/a/v.AVI", 12)
     assert np.array_equal(fb.pack(path.parents[1], tmp_path / "pack", video="frames")[0][0], video)
     assert np.array_equal(pillow(unpacked(tmp_path)["a/v.AVI/000011.png"]), video[11])
-    assert fb.pack(path.parents[1], tmp_path / "small", resize=24, video="frames")[0][0].shape == (
-        12,
-        24,
-        32,
-        3,
-    )
+    small = fb.pack(path.parents[1], tmp_path / "small", resize=24, video="frames")
+    assert small[0][0].shape == (12, 24, 32, 3)
     # A header may count more frames than a sound file has.
     content = bytearray(path.read_bytes())
     content[content.index(b"avih") + 24] = content[content.index(b"strh") + 40] = 13

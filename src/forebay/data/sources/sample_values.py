@@ -98,11 +98,10 @@ def _as_stored(value: Any, role: Role, is_in_place: bool, marked: int) -> Any:
         return value if value.mode.startswith(("I", "F")) and not marked else as_image(value)
     if isinstance(value, marks.Mark) or role is not Role.IMAGE:
         return value
-    if marks.field_of(value):
-        return _plain(value) if marked == 1 and not is_uint8(value) else value
     pixels = value.permute(1, 2, 0) if value.ndim == 3 and hasattr(value, "permute") else value
-    is_rgb = tuple(pixels.shape[2:]) == (3,)
-    return marks.Image(pixels) if is_uint8(value) and (is_rgb or not is_in_place) else value
+    if is_uint8(value) and (tuple(pixels.shape[2:]) == (3,) or not is_in_place):
+        return value if marks.field_of(value) else marks.Image(pixels)
+    return _plain(value) if is_in_place or marked == 1 else value
 
 
 def _leaves(holder: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
