@@ -45,11 +45,6 @@ class _Prepared:
     clips: Chosen | None
 
 
-def _with_margin(work_bytes: int) -> int:
-    """Steps on a large image were measured to take up to half as much again as their buffers."""
-    return work_bytes + work_bytes // 2
-
-
 def _passing_bytes(decoding: int, passed: int) -> int:
     """Pixels that a function gets are held by us, in its form, and twice on their way back."""
     return passed + max(decoding, _COPIES * passed)
@@ -92,7 +87,7 @@ class RecordProducer:
         good = np.delete(np.arange(_TRIAL_DRAWS), list(draws.problems))
         work = max(int(program.work_bytes[good].max(initial=0)) for program in programs)
         drawn = sum(program.calls.nbytes + program.parameters.nbytes for program in programs)
-        scratch = decoding + _with_margin(work)
+        scratch = decoding + work
         if layout.has_tail:
             results = (np.maximum(program.results[good], 1).prod(axis=2) for program in programs)
             lengths = (np.maximum(picture.lengths, 1) for picture in layout.pictures)
@@ -316,9 +311,7 @@ class _ChunkDecoder:
     def _scratch(self, picture: Picture, program: Program, row: int) -> tuple[Bytes, Bytes]:
         """For the program, and for the codec."""
         work_bytes = int(program.work_bytes[self._first + row])
-        need = self._need(picture, row)
-        self._chunk.scratch.reserve(_with_margin(work_bytes) + need)
-        scratch = self._chunk.scratch.take(work_bytes + need)
+        scratch = self._chunk.scratch.take(work_bytes + self._need(picture, row))
         return scratch[:work_bytes], scratch[work_bytes:]
 
     def _decode_one(self, targets: Array, picture: Picture, program: Program, row: int) -> None:

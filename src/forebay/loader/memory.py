@@ -1,6 +1,5 @@
 """The memory that a loader holds: its batches, scratch for decoding, and what it reads ahead."""
 
-import gc
 import math
 import threading
 from collections import deque
@@ -64,11 +63,9 @@ class LoaderMemory:
         expected = replace(needs, measured=needs.measured | Measured(batch=self._expected_batch))
         if not (self._try_plan(expected) or self._try_plan(needs)):
             least = least_budget(needs, self._buffers)
-            reservation.ask_others(least - reservation.nbytes - unreserved(reservation.budget))
+            reservation.make_room(least - reservation.nbytes)
             if not self._try_plan(needs):
-                gc.collect()  # A part that is no longer reachable may still hold its share.
-                if not self._try_plan(needs):
-                    raise self._refusal(expected)
+                raise self._refusal(expected)
         self.needs = needs
 
     def _try_plan(self, needs: LoaderNeeds) -> bool:

@@ -174,13 +174,15 @@ class Reservation:
             if other is not self and (give_way := method()) and _balance(self.budget) < wanted:
                 give_way(wanted - _balance(self.budget))
 
+    def make_room(self, nbytes: int) -> None:
+        """Have other parts give way until `nbytes` are unreserved, as far as they can."""
+        self.ask_others(nbytes - unreserved(self.budget))
+        if nbytes > unreserved(self.budget):
+            gc.collect()  # A part that is no longer reachable may still hold its share.
+
     def grow(self, needs: dict[str, int]) -> None:
         """Reserve bytes for each named need, or raise with the least budget that would do."""
-        total = sum(needs.values())
-        if self.try_grow(total):
-            return
-        gc.collect()  # A part that is no longer reachable may still hold its share.
-        self.ask_others(total - unreserved(self.budget))
+        self.make_room(total := sum(needs.values()))
         if not self.try_grow(total):
             raise self.refusal(needs | {"what it holds already": self.nbytes})
 
