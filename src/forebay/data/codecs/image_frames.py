@@ -1,7 +1,6 @@
 """A video whose frames are image files, each with a crop index if it is a plain JPEG."""
 
 import functools
-import os
 import re
 from collections.abc import Iterator, Sequence
 
@@ -17,6 +16,7 @@ from forebay.data.format.pieces import Pieces
 from forebay.data.format.record import CROP_SUFFIX, Record
 from forebay.data.frame_files import NamedFrames, add_each
 from forebay.data.spec import Field, Role
+from forebay.data.suffixes import suffix_of
 from forebay.media import images
 from forebay.media.images import BadMediaError, Resize
 
@@ -36,7 +36,7 @@ class ImageFramesCodec(FramesCodec):
         def add(name: str, frame: Array | bytes) -> tuple[int, int]:
             if isinstance(frame, bytes):
                 image = prepare_image(frame, resize, field.exif_rotate)
-                suffix = "jpg" if image.reencoded else os.path.splitext(name)[1][1:].lower()
+                suffix = "jpg" if image.reencoded else suffix_of(name)
             else:
                 data = images.as_jpeg(frame, images.resized_size(frame.shape[:2], resize))
                 image, suffix = prepare_image(data, None, False), "jpg"
