@@ -7,7 +7,7 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes
 from forebay.data.inference import TARGET_NAMES, infer_spec
 from forebay.data.marks import Stored
-from forebay.data.spec import Field, Role, Spec
+from forebay.data.spec import Field, Path, Role, Spec
 from forebay.media.contact_sheet import Tile, as_picture, zoom_for
 from forebay.media.overlays import Canvas, colour_of
 from forebay.media.points import Points
@@ -53,7 +53,7 @@ class Drawing:
         marked, masks = self._with(Role.IMAGE, Role.FLOW), self._with(Role.MASK)
         size = (marked or masks)[0][1].shape[-2:]
         pictures = [as_picture(value, field.role is Role.FLOW) for field, value in marked]
-        values = {
+        values: dict[Path, Any] = {
             self._paths[field]: value if field.role is Role.PLAIN else Stored(value, field)
             for field, value in self._values.items()
         }

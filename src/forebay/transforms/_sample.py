@@ -168,11 +168,11 @@ class Sample:
         known = {path: marks.Stored(None, field) for path, field in self.fields.items()}
         values = found | known
         spec = infer_spec(values, needs_image=self.needs_image or self.is_wrapped, sizes=sizes)
-        for (path, value), field in zip(values.items(), spec.fields, strict=True):
+        for path, field in zip(values, spec.fields, strict=True):
             if field.role is Role.IMAGE and path not in known:
-                self._take_image(path, value)
+                self._take_image(path, found[path])
             elif field.role is Role.MASK and path not in known:
-                mask = mark_checks.array_of(marks.Mask(pillow_array(value)), field)
+                mask = mark_checks.array_of(marks.Mask(pillow_array(found[path])), field)
                 self.fields[path], self.values[path] = field, Foreign(mask, np.asarray, False)
         # The first picture gives its size to boxes and keypoints.
         self.fields = dict(sorted(self.fields.items(), key=lambda item: item[1].role != Role.IMAGE))

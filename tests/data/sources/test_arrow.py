@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import forebay as fb
 from forebay.cli.app import app
 from forebay.data.packing import shard_writer, shards
-from forebay.data.sources import spool
+from forebay.data.sources import spool, spooled_samples
 from forebay.errors import DataError, ForebayWarning, UsageError
 
 datasets = pytest.importorskip("datasets")
@@ -195,13 +195,13 @@ def test_a_row_group_is_never_held_whole(tmp_path, monkeypatch):
     pq.write_table(table, path := tmp_path / "t.parquet", write_batch_size=4, use_dictionary=False)
     del table
     assert pq.read_metadata(path).num_row_groups == 1
-    before, held, append = pa.total_allocated_bytes(), [], spool.Samples.append
+    before, held, append = pa.total_allocated_bytes(), [], spooled_samples.Samples.append
 
     def watched(samples, sample):
         held.append(pa.total_allocated_bytes())
         append(samples, sample)
 
-    monkeypatch.setattr(spool.Samples, "append", watched)
+    monkeypatch.setattr(spooled_samples.Samples, "append", watched)
     data = fb.pack(path, tmp_path / "d.fb", fields=["blob"])
     assert data[399]["blob"] == b"399" + noise
     assert max(held) - before < os.path.getsize(path) / 2

@@ -63,7 +63,7 @@ def test_labels_come_from_a_csv_as_people_save_it(text, tmp_path):
         (b"a,run\nb,\n", "line 2: b has no label"),
         (b"a,run\nb,Run\n", "line 2: the label 'Run' was 'run'"),
         (b"a,run\nb,run\na,walk\n", "line 3: a had another label"),
-        (b'a,run\nb,"run\nc,walk', "line 3: .* line break"),
+        (b'a,run\nb,"run\nc,walk', "line 2: .* line break"),
         (b"a,b\nb,a\n", "columns 1, 2 could each be the keys"),
         (b"a,run,3\nb,run,4\n", "not clear which"),
         ("a,run\nb,run".encode("utf-16"), "not UTF-8"),
