@@ -121,12 +121,14 @@ def test_one_skeleton_without_pairs_is_not_mirrored():
     assert first_batch([(PIXELS, fb.Keypoints(FACE[:1]))], MIRROR)[1][0].tolist() == [[19, 15]]
 
 
-def test_a_pack_that_was_made_without_pairs_is_reused_but_not_mirrored(tmp_path, monkeypatch):
+def test_a_pack_that_was_made_without_pairs_opens_but_is_not_mirrored(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Coco, "_flip_pairs", lambda *_: ())
         coco_pack(tmp_path, NAMES)
     arguments = tmp_path / "images", tmp_path / "pack"
-    data = fb.pack(*arguments, annotations=tmp_path / "coco.json", fields=["keypoints"])
+    with pytest.raises(UsageError, match=r"fb\.open"):
+        fb.pack(*arguments, annotations=tmp_path / "coco.json", fields=["keypoints"])
+    data = fb.open(tmp_path / "pack")
     assert first_batch(data, None)["keypoints"][0].tolist() == [FACE]
     with pytest.raises(UsageError, match="delete it and pack it again"):
         first_batch(data, MIRROR)
