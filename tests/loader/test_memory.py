@@ -175,3 +175,12 @@ def test_soft_labels_count_in_the_budget(packed):
 
     least = named_budget(job, BUDGET)
     assert 3 * job(least).nbytes < least
+
+
+def test_the_named_budget_allows_for_random_sizes_that_are_rare(packed):
+    def job(memory):
+        transform = [T.RandomResize(100, 600), T.ColorJitter(0.4), T.RandomResizedCrop(8)]
+        with load(packed, memory, transform=transform, epoch_size=256) as loader:
+            return sum(len(labels) for _, labels in loader)
+
+    assert job(named_budget(job, 0)) == 256

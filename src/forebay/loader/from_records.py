@@ -45,9 +45,9 @@ class _Prepared:
     clips: Chosen | None
 
 
-def _passing_bytes(decoding: int, passed: int) -> int:
+def _passing_bytes(decoding: Any, passed: Any) -> Any:
     """Pixels that a function gets are held by us, in its form, and twice on their way back."""
-    return passed + max(decoding, _COPIES * passed)
+    return passed + np.maximum(decoding, _COPIES * passed)
 
 
 class RecordProducer:
@@ -60,19 +60,19 @@ class RecordProducer:
         self.chunk_samples = (16 if clips else 32) // min(len(plan.chains), 4)
         self.draws_from_records = any(head.reads_boxes for head in layout.heads)
         read = clips.longest_read() if clips else store.longest_record
-        scratch, draws = self._measure_work()
+        scratch, rare, draws = self._measure_work()
         # Even an empty record takes a page of the ring.
         draws += clips.planning_bytes if clips else 0
-        self.needs = Needs(max(read, 1), scratch, draws, *layout.guess())
+        self.needs = Needs(max(read, 1), scratch, draws, *layout.guess(), rare_scratch=rare)
 
-    def _measure_work(self) -> tuple[int | None, int]:
-        """The scratch of the most demanding sample, and the bytes of a sample's draws.
+    def _measure_work(self) -> tuple[int | None, int, int]:
+        """`Needs.scratch`, `Needs.rare_scratch` and `Needs.draws`.
 
         What passes between steps is random, so it is measured on some draws for the largest image.
         """
         layout, decoding, largest = self._layout, 0, np.array(USUAL_SIZE)
         if not layout.pictures:
-            return 0, Needs.draws
+            return 0, 0, Needs.draws
         for picture in layout.pictures:
             for part, sizes in layout.all_sizes(picture):
                 if (needs := picture.codec.scratch_bytes(part, sizes)).max() > decoding:
@@ -85,15 +85,15 @@ class RecordProducer:
         )
         programs = [picture.program(draws) for picture in layout.pictures]
         good = np.delete(np.arange(_TRIAL_DRAWS), list(draws.problems))
-        work = max(int(program.work_bytes[good].max(initial=0)) for program in programs)
+        trials = decoding + np.max([program.work_bytes[good] for program in programs], axis=0)
         drawn = sum(program.calls.nbytes + program.parameters.nbytes for program in programs)
-        scratch = decoding + work
         if layout.has_tail:
             results = (np.maximum(program.results[good], 1).prod(axis=2) for program in programs)
             lengths = (np.maximum(picture.lengths, 1) for picture in layout.pictures)
-            passed = sum(int((r @ n).max(initial=0)) for r, n in zip(results, lengths, strict=True))
-            scratch = _passing_bytes(scratch, passed)
-        return scratch if layout.knows_sizes else None, max(4 * drawn // _TRIAL_DRAWS, Needs.draws)
+            trials = _passing_bytes(trials, sum(map(np.matmul, results, lengths)))
+        usual, most = map(int, np.percentile(trials if len(good) else decoding, [75, 100]))
+        rare, drawn = 2 * most - usual, max(4 * drawn // _TRIAL_DRAWS, Needs.draws)
+        return (most, rare, drawn) if layout.knows_sizes else (None, 0, drawn)
 
     def extents(self, indices: Array, keys: Array) -> Extents:
         files, offsets, _ = whole = self.store.extents(indices)
@@ -228,7 +228,7 @@ class _ChunkDecoder:
             decoding = max(decoding, int(program.work_bytes[at]) + self._need(picture, row))
             lengths = [self._length(picture, view, row) for view in range(len(picture.places))]
             passed += int(np.maximum(program.results[at], 1).prod(axis=1) @ lengths)
-        chunk.scratch.reserve(_passing_bytes(decoding, passed))
+        chunk.scratch.reserve(int(_passing_bytes(decoding, passed)))
         chunk.is_within_sample = True
         try:
             yield

@@ -15,7 +15,7 @@ from forebay.data.stores.protocol import Extents, Store
 from forebay.errors import BudgetError, ForebayError
 from forebay.loader.containers import batch_bytes
 from forebay.loader.memory import Allocate, Scratch
-from forebay.loader.sizing import Needs as Needs
+from forebay.loader.sizing import Needs
 from forebay.media.images import BadMediaError
 from forebay.transforms._plan import Plan
 

@@ -45,6 +45,8 @@ class Needs:
     between: int = 0
     """Guesses, for an error to go by: at the bytes outside the arrays of fixed shape, of a usual
     sample and of the largest, and at the most that passes between two steps."""
+    rare_scratch: int = 0
+    """A guess at the scratch of random parameters that are rarer than those that were tried."""
     all_rows: int = 0
     """To hold all of the data in memory, if it is rows."""
 
@@ -91,8 +93,8 @@ class LoaderNeeds:
         """The needs that are expected once samples have been measured."""
         sample = self.sample
         stacked = (self.batch_size - 1) * sample.loose + sample.most_loose
-        scratch, message = _COPIES_BETWEEN * sample.between, 2 * sample.most_loose
-        guess = Measured(with_waiting(self.batch, stacked), scratch, message)
+        scratch = max(_COPIES_BETWEEN * sample.between, sample.rare_scratch)
+        guess = Measured(with_waiting(self.batch, stacked), scratch, 2 * sample.most_loose)
         return replace(self, measured=self.measured | guess)
 
 
