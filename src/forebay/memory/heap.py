@@ -12,7 +12,7 @@ from forebay._system.sizes import MIB
 
 # Freed blocks that the heap may keep. Taking pages back and touching them again is slow.
 _LEAST_SLACK, _MOST_SLACK = MIB // 2, 48 * MIB
-_SLACK_SHARE = 24
+_SLACK_SHARE = 64
 
 
 class HeapTrimmer:
