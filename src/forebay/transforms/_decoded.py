@@ -11,11 +11,11 @@ from forebay._keyed import derive
 from forebay._system.arrays import Array
 from forebay.data.spec import Path, Role
 from forebay.errors import UsageError
+from forebay.transforms._dialects import matches_originals
 from forebay.transforms._draws import Draws
 from forebay.transforms._floats import Normalize, ToTensor, Unchanged
 from forebay.transforms._forms import Foreign, as_numpy, as_planes, is_tensor, laid_out
 from forebay.transforms._fused import Fused
-from forebay.transforms._pasted.dialects import matches_originals
 from forebay.transforms._pasted.tv_tensors import ImageType, type_of
 from forebay.transforms._sample import Sample, at_path
 from forebay.transforms._unmarked import refuse_unmarked_flow

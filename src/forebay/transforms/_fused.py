@@ -15,10 +15,10 @@ from forebay.data.spec import Field, Path, Role
 from forebay.media.points import Points
 from forebay.transforms._boxes import SanitizeBoundingBoxes
 from forebay.transforms._clips import StackFrames
+from forebay.transforms._dialects import adapted
 from forebay.transforms._draw import Draw, Drawn
 from forebay.transforms._entries import Entry
 from forebay.transforms._floats import Normalize, ToDtype, ToTensor, Unchanged
-from forebay.transforms._pasted.dialects import adapted
 from forebay.transforms._pasted.tv_tensors import ImageType
 from forebay.transforms._sample import Sample
 from forebay.transforms._step import Shape

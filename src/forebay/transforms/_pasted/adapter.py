@@ -83,6 +83,8 @@ class Adapter:
     """By class name, the form of image that a transform makes: "pillow", "tensor" or "image"."""
     need_tensors: tuple[str, ...] = ()
     """The class names of the transforms that take no Pillow image."""
+    unwrappers: tuple[str, ...] = ()
+    """The class names of the transforms that only make a plain tensor of a wrapped one."""
 
     def mark(self, sample: Sample, path: Path, tensor: Any, gets: str) -> Any:
         """A field's tensor, as it stands in the whole sample that a transform gets."""

@@ -35,6 +35,7 @@ class Torchvision(Adapter):
         "ToImage": "image",
         "ToPILImage": "pillow",
     }
+    unwrappers = ("ToPureTensor",)
     need_tensors = (*_CONVERT, "LinearTransformation", "Normalize", "RandomErasing", "ToPILImage")
 
     def translate(self, step: Any) -> Any:

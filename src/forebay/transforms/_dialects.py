@@ -1,9 +1,8 @@
 """Adapt translated transforms to the type of image that their originals would get.
 
-torchvision has one implementation for Pillow images and another for tensors. They differ in which
-pixel is the nearest, in the clipping of a bicubic resize and in the edge of a warp. v2 also chooses
-a fill and a dtype by the type of each value. A translation is made once, before any sample is read,
-and `adapted` gives the copy of it that matches the original on one type of image.
+A library may have one implementation for Pillow images and another for tensors. They differ in
+which pixel is the nearest, in the clipping of a bicubic resize and in the edge of a warp. A
+translation is made before any sample is read, and `adapted` gives the copy that matches one type.
 """
 
 import copy
@@ -15,7 +14,13 @@ from forebay.transforms._entries import Branches, Entry
 from forebay.transforms._floats import Scaling
 from forebay.transforms._pasted.tv_tensors import ImageType, type_of
 
-_MAKE_PLAIN_TENSORS = ("MaybePILToTensor", "MaybeToTensor", "PILToTensor", "ToTensor")
+
+def _form_after(entry: Entry) -> str:
+    """The form of image that the entry's original makes, if it changes the form."""
+    if not (original := entry.original):
+        return ""
+    name, adapter = str(original), original.adapter
+    return "unwrapped" if name in adapter.unwrappers else adapter.forms.get(name, "")
 
 
 def _types_at(entries: Sequence[Entry], first: ImageType) -> list[ImageType]:
@@ -24,12 +29,12 @@ def _types_at(entries: Sequence[Entry], first: ImageType) -> list[ImageType]:
     for entry in entries:
         is_guess = current == "unknown" and entry.original is not None
         found.append(_expected(entry) if is_guess else current)
-        name = str(entry.original)
-        if name == "ToImage" and current != "Video":
+        form = _form_after(entry)
+        if form == "image" and current != "Video":
             current = "Image"
-        elif name == "ToPureTensor" and current in ("Image", "Video"):
+        elif form == "unwrapped" and current in ("Image", "Video"):
             current = "Tensor"
-        elif name in _MAKE_PLAIN_TENSORS or isinstance(entry.step, Scaling):
+        elif form == "tensor" or isinstance(entry.step, Scaling):
             current = "Tensor" if found[-1] in ("Pillow", "unknown") else current
     return found
 
@@ -37,7 +42,7 @@ def _types_at(entries: Sequence[Entry], first: ImageType) -> list[ImageType]:
 def _expected(entry: Entry) -> ImageType:
     """The type that the place of a pasted transform in its list implies."""
     original: Any = entry.original
-    if original.gets in ("pillow", "either") or str(original) in _MAKE_PLAIN_TENSORS:
+    if original.gets in ("pillow", "either") or _form_after(entry) == "tensor":
         return "Pillow"
     if original.gets == "image" or original.holder.takes_samples:
         return "Image"
