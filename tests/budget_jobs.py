@@ -2,8 +2,9 @@
 
 A row of `JOBS` makes its data and returns a function of the budget, which runs the job. A new path
 joins with one row. For each, this prints the budgets that it tried and what each run took: the rise
-in resident memory at its peak, and the pages of its data that it left in the cache. It exits with 1
-if any run took too much. `--passes 20 --processes 2` measures each row twenty times, on two cores.
+in resident memory at its peak, and the pages of its data that it left in the cache. The last number
+is the size of the dataset's index, which is in memory before the run. The script exits with 1 if
+any run took too much. `--passes 20 --processes 2` measures each row twenty times, on two cores.
 """
 
 import argparse
@@ -122,6 +123,10 @@ def load(data, steps=None, batch=16, **options):
             for _ in loader:
                 pass
 
+    if isinstance(data, fb.Dataset):
+        # The dataset keeps the labels that balancing reads in the warm-up.
+        labels = data.labels.nbytes if options.get("weights") == "balanced" else 0
+        run.index_bytes = data._store.index_bytes + labels
     return run
 
 
@@ -279,7 +284,9 @@ def measure_rows(names, passes):
         gc.freeze()  # The collection before each run then skips the libraries' objects.
         for _ in range(passes):
             tried = measure(run, BUDGET * LARGER.get(name, 1))
-            print(json.dumps([name, tried]) + "\n", end="", flush=True)
+            print(
+                json.dumps([name, tried, getattr(run, "index_bytes", 0)]) + "\n", end="", flush=True
+            )
             if not keeps_to_its_budget(tried):
                 failed.add(name)
         Path("x.npy").unlink(missing_ok=True)

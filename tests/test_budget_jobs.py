@@ -19,7 +19,7 @@ def rows(names):
 
 @pytest.fixture(scope="module")
 def measured(tmp_path_factory):
-    """A function from a row's name to its runs."""
+    """A function from a row's name to its runs and the size of its dataset's index."""
     found = {}
 
     def runs(name):
@@ -29,7 +29,7 @@ def measured(tmp_path_factory):
             folder = tmp_path_factory.mktemp("jobs")
             done = subprocess.run(command, capture_output=True, text=True, cwd=folder)
             found.update(dict.fromkeys(names, done.stderr))
-            found.update(map(json.loads, done.stdout.splitlines()))
+            found.update((row, rest) for row, *rest in map(json.loads, done.stdout.splitlines()))
         assert isinstance(found[name], list), found[name]
         return found[name]
 
@@ -38,13 +38,16 @@ def measured(tmp_path_factory):
 
 @pytest.mark.parametrize("name", list(rows(budget_jobs.JOBS)))
 def test_a_job_keeps_to_its_budget_or_names_one_that_works(name, measured):
-    assert budget_jobs.keeps_to_its_budget(measured(name))
+    tried, _ = measured(name)
+    assert budget_jobs.keeps_to_its_budget(tried)
 
 
 @pytest.mark.parametrize("name", list(rows(budget_jobs.PACK_JOBS)))
 def test_the_budget_that_an_error_names_is_at_most_twice_what_a_pack_takes(name, measured):
-    for named, taken, _ in measured(name)[1:]:
-        assert named <= 2 * taken
+    tried, index_bytes = measured(name)
+    for named, taken, _ in tried[1:]:
+        # The budget counts the index, which the dataset holds before the measurement starts.
+        assert named <= 2 * (taken + index_bytes)
 
 
 def test_a_row_fails_if_any_one_of_its_passes_takes_too_much(monkeypatch, tmp_path, capsys):
