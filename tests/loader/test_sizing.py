@@ -13,7 +13,7 @@ PHOTOS = LoaderNeeds(
 
 
 def test_the_least_is_two_batches_one_read_and_one_large_image():
-    least = 20 * MIB + MIB + 2 * 384 * KIB + 7 * MIB + 128 * KIB
+    least = 20 * MIB + MIB + 2 * 384 * KIB + 2 * 256 * KIB + 3 * MIB + 128 * KIB
     assert least_budget(PHOTOS) == least
     plan = plan_memory(PHOTOS, least)
     assert (plan.nbytes, plan.batches, plan.depth, plan.shared_scratch) == (least, 2, 1, 3 * MIB)
@@ -22,8 +22,8 @@ def test_the_least_is_two_batches_one_read_and_one_large_image():
 @pytest.mark.parametrize(
     ("spare", "scratch", "ring", "prepared", "depth"),
     [
-        (0, 2 * MIB, 128 * KIB, 128, 1),
-        (32 * MIB, 2560 * KIB, 1540 * KIB, 364, 2),
+        (0, 256 * KIB, 128 * KIB, 128, 1),
+        (35 * MIB + 512 * KIB, 2560 * KIB, 1540 * KIB, 364, 2),
         (16384 * MIB, 6 * MIB, 64 * MIB, 1024, 3),
     ],
 )

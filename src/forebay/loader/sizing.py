@@ -23,7 +23,9 @@ _WITH_THE_CALLER = 2
 _THREAD_BYTES = 256 * KIB
 _LEAST_PREPARED_BYTES, _FEWEST_PREPARED, _MOST_PREPARED = 128 * KIB, 32, 1024
 _WINDOW_BYTES_A_RECORD = 256
-_LEAST_SCRATCH, _UNKNOWN_SCRATCH = 2 * MIB, 64 * MIB
+_LEAST_SCRATCH, _USUAL_SCRATCH, _UNKNOWN_SCRATCH = 256 * KIB, 2 * MIB, 64 * MIB
+# malloc returns larger blocks to the system, and keeps smaller ones in the thread's own heap.
+_LARGEST_HEAP_BLOCK = 32 * MIB
 _RING_BYTES, _RING_BYTES_A_WORKER, _READS_AHEAD = 64 * MIB, 4 * MIB, 4
 _STEP_GROUP_BYTES, _MESSAGE_BYTES = 4 * MIB, MIB
 # A run of transforms holds its source twice, two buffers and its result.
@@ -161,14 +163,18 @@ def plan_memory(
     """
     sample, threads, measured = needs.sample, needs.threads, needs.measured
     labels = 2 * needs.soft_labels  # Mixing holds each sample's labels and its partner's.
-    scratch = min(_LEAST_SCRATCH if sample.scratch is None else sample.scratch, _LEAST_SCRATCH)
-    shared = sample.scratch if sample.scratch and sample.scratch > scratch else 0
+    mixing = labels if needs.soft_labels < _LARGEST_HEAP_BLOCK else 0
+    labels -= mixing // 2
+    scratch, shared = _USUAL_SCRATCH if sample.scratch is None else sample.scratch, 0
+    if scratch > _USUAL_SCRATCH:
+        scratch, shared = _LEAST_SCRATCH, scratch
     longest = round_up(sample.read, PAGE) + PAGE if sample.read else 0
     prepared = max(_LEAST_PREPARED_BYTES // sample.draws, _FEWEST_PREPARED)
     required = {
         "batches": _FEWEST_BATCHES * (needs.batch + labels),
         "the index": needs.index,
         "threads": threads * (_THREAD_BYTES + min(needs.epoch_size, prepared) * sample.draws),
+        "mixing labels": threads * mixing,
         "decoding": threads * scratch + shared,
         "reading": longest + needs.window * _WINDOW_BYTES_A_RECORD,
     }
@@ -208,7 +214,9 @@ def _plan_buffers(
     if longest and not holds_rows:
         # A sample's need varies with its random parameters.
         wanted = _UNKNOWN_SCRATCH if sample.scratch is None else round_up(2 * sample.scratch, PAGE)
-        scratch += left.take(threads * (wanted - scratch), 1 / 32) // threads // PAGE * PAGE
+        more = left.take(threads * (min(wanted, _USUAL_SCRATCH) - scratch), 1 / 2)
+        more += left.take(threads * (wanted - max(scratch, min(wanted, _USUAL_SCRATCH))), 1 / 32)
+        scratch += more // threads // PAGE * PAGE
         window = needs.window * needs.record
         if window and needs.most_windows:
             # The ring holds three windows, and the replies on their way in hold a fourth.

@@ -224,7 +224,7 @@ def test_threads_take_turns_at_huge_images(tmp_path, monkeypatch):
     from forebay.media import images
     from forebay.memory.turns import Turns
 
-    turns, decode, busy, most = Turns(50_000, lambda *_: False), images.decode, [], []
+    turns, decode, busy, most = Turns(50_000), images.decode, [], []
 
     def slowly(*arguments):
         busy.append(0)
