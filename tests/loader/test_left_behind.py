@@ -96,9 +96,10 @@ def test_an_empty_list_of_labels_has_the_dtype_of_the_others(stored):
 
 
 def test_an_array_beside_a_mask_is_plain_if_no_step_needs_an_image_or_it_is_none(stored):
-    data = stored([(PIXELS, fb.Mask(MASK)), (np.ones((3, 7)), fb.Mask(MASK))])
+    floats = PIXELS.astype(np.float32)  # A pack would store uint8 RGB as an image.
+    data = stored([(floats, fb.Mask(MASK)), (np.ones((3, 7)), fb.Mask(MASK))])
     for transform in (None, lambda x: x):
-        assert np.array_equal(batch_of(data, transform)[0][0], PIXELS)
+        assert np.array_equal(batch_of(data, transform)[0][0], floats)
     assert batch_of(data, T.CenterCrop(8))[0][1].shape == (3, 7)
 
 

@@ -30,12 +30,6 @@ def _of_type(kind: type) -> Field | None:
     return None
 
 
-def is_annotation(value: Any) -> bool:
-    """Whether it is a mask, boxes or keypoints, of whatever format."""
-    field = _of_type(value.__class__)
-    return field is not None and field.role is not Role.IMAGE
-
-
 def field_of(value: Any) -> Field | None:
     field = _of_type(value.__class__)
     if field is None:
