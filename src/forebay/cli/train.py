@@ -200,33 +200,12 @@ def train(
     flags["label_map"] = read_label_map(label_map)
     flags |= {"batch_size": batch_size or 0, "schedule": schedule or ""}
     job = Job(**{field.name: flags[field.name] for field in dataclasses.fields(Job)})
-    settings = Settings(
-        epochs=epochs or None,
-        max_steps=max_steps,
-        accumulate=accumulate,
-        precision=precision,
-        eval_interval_steps=eval_interval_steps,
-        log_interval_steps=log_interval_steps,
-        checkpoint_interval_steps=checkpoint_interval_steps,
-        checkpoint_interval_secs=checkpoint_interval_secs,
-        keep_checkpoints=keep_checkpoints,
-        tensorboard=tensorboard,
-        offload=offload,
-        offload_weights=offload_weights,
-        clip_grad_norm=clip_grad_norm,
-        warmup_steps=warmup_steps,
-        ema=ema,
-        quiet=quiet,
-    )
+    settings = Settings.from_arguments(flags | {"epochs": epochs or None, "quiet": quiet})
+    resources = Resources(memory, workers, device, eval_batch_size, cache_dir, disk)
     # Values that decay towards zero would otherwise slow a CPU several times over.
     torch.set_flush_denormal(True)
     try:
-        result = running.train(
-            job,
-            settings,
-            Resources(memory, workers, device, eval_batch_size, cache_dir, disk),
-            output,
-        )
+        result = running.train(job, settings, resources, output)
     finally:
         torch.set_flush_denormal(False)
     if not quiet and running.is_first_rank():

@@ -113,24 +113,9 @@ def fit(
     """
     if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
         raise UsageError(f"fit needs a torch.nn.Module with weights, not {model!r:.60}.")
-    settings = Settings(
-        DEFAULT_EPOCHS if epochs is None and max_steps is None else epochs,
-        max_steps,
-        accumulate,
-        precision,
-        eval_interval_steps,
-        log_interval_steps,
-        checkpoint_interval_steps,
-        checkpoint_interval_secs,
-        keep_checkpoints,
-        tensorboard,
-        offload,
-        offload_weights,
-        clip_grad_norm,
-        warmup_steps,
-        ema,
-        on_eval,
-    )
+    if epochs is None and max_steps is None:
+        epochs = DEFAULT_EPOCHS
+    settings = Settings.from_arguments(locals())
     if scheduler is not None:
         check_scheduler(scheduler)
     if eval_loader is None and (eval_loss is not None or on_eval is not None):

@@ -98,16 +98,15 @@ def read_targets(data: Dataset, budget: Budget, on_error: str = "raise") -> Targ
 
 
 class ImageTask:
+    """The data of a job on images or clips, and the card of its model."""
+
     shuffle: bool | str = True
     eval_batch_size = 0
 
     def __init__(self, job: Job, budget: Budget, opened: Callable[[str], Dataset]) -> None:
         job.refuse(TABLE_OPTIONS, "images or videos")
         self._job, self._budget = job, budget
-        self._data = [
-            pictures(opened(path), labelled=True)
-            for path in filter(None, [job.data_train, job.data_eval])
-        ]
+        self._data = [pictures(opened(path), labelled=True) for path in job.paths]
         self._all_fields = opened(job.data_train)._store.spec.fields
         if job.balanced and not self._data[0]._store.spec.label:
             raise UsageError("--balanced needs one class for each sample, and these have numbers.")
@@ -196,9 +195,7 @@ class ImageTask:
             **_ALONE,
         ) as loader:
             for x, _ in loader:
-                counts += [
-                    np.bincount(x[:, channel].ravel(), minlength=256) for channel in range(3)
-                ]
+                counts += [np.bincount(x[:, at].ravel(), minlength=256) for at in range(3)]
         shares, levels = counts / counts.sum(1, keepdims=True), np.arange(256) / 255
         mean = shares @ levels
         std = np.sqrt(np.maximum(shares @ levels**2 - mean**2, 1 / 255**2))

@@ -53,6 +53,10 @@ class Job:
     mixup: float | None = None
     cutmix: float | None = None
 
+    @property
+    def paths(self) -> list[str]:
+        return [self.data_train, *filter(None, [self.data_eval])]
+
     def refuse(self, names: tuple[str, ...], kind: str) -> None:
         for name in names:
             if getattr(self, name) is not None:
@@ -60,11 +64,8 @@ class Job:
 
     def described(self) -> dict[str, Any]:
         """The three files of a table count by their content, which the task describes."""
-        paths = {
-            "data_train": redacted(self.data_train),
-            "data_eval": self.data_eval and redacted(self.data_eval),
-        }
-        values = (dataclasses.asdict(self) | paths).items()
+        paths = zip(("data_train", "data_eval"), map(redacted, self.paths), strict=False)
+        values = (dataclasses.asdict(self) | dict(paths)).items()
         left_out = (*TABLE_OPTIONS[1:4], "on_error")
         return {name: value for name, value in values if value is not None and name not in left_out}
 

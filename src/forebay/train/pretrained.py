@@ -1,6 +1,7 @@
 """Models of timm and torchvision, the preprocessing that they bring, and weights from a file."""
 
 import difflib
+import hashlib
 import importlib
 import pickle
 import re
@@ -13,7 +14,6 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from forebay._system.sizes import MIB
 from forebay._system.terminal import some
 from forebay.errors import DataError, UsageError
 from forebay.memory.weights.files import TensorFile
@@ -139,11 +139,8 @@ def take_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -
 
 
 def file_digest(path: Path) -> str:
-    state = xxhash.xxh3_64()
     try:
         with path.open("rb") as file:
-            while piece := file.read(MIB):
-                state.update(piece)
+            return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest()
     except OSError as error:
         raise DataError(f"Could not read {path}: {error.strerror}.") from None
-    return state.hexdigest()

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from forebay.errors import UsageError
+from forebay.train.metrics import score
 
 Schedule: TypeAlias = Callable[[dict[str, Any], float, float], None]
 """Sets a group of parameters' rates from the share of the run that is done, and the epochs."""
@@ -28,6 +29,8 @@ def check_scheduler(scheduler: Any) -> None:
 
 
 class LearningRates:
+    """Sets the optimizer's learning rates around each step, with any warm-up."""
+
     def __init__(self, optimizer: Optimizer, schedule: Any, warmup_steps: int) -> None:
         self._optimizer, self._schedule, self._warmup_steps = optimizer, schedule, warmup_steps
         is_own = not (isinstance(schedule, LRScheduler) or _is_timms(schedule))
@@ -63,6 +66,5 @@ class LearningRates:
 
     def evaluated(self, metrics: dict[str, float], epochs: float) -> None:
         if self.follows_metrics:
-            is_rising = self._plateau.mode == "max"
-            value = metrics.get("accuracy", -metrics["loss"]) if is_rising else metrics["loss"]
+            value = score(metrics) if self._plateau.mode == "max" else metrics["loss"]
             self._schedule.step(*[int(epochs)] * _is_timms(self._schedule), value)

@@ -43,11 +43,7 @@ from forebay.train.targets import loss_of
 from forebay.train.tensors import Loss, default_loss, device_of
 
 _ALEXNET_EPOCHS, _BATCH_SIZE = 55, 128
-_SHUFFLES: dict[str, bool | str] = {
-    "random": True,
-    "blocks": "blocks",
-    "rank_blocks": "rank_blocks",
-}
+_SHUFFLES = ("random", "blocks", "rank_blocks")
 
 
 def is_first_rank() -> bool:
@@ -75,8 +71,7 @@ def _with_defaults(job: Job) -> Job:
 def _opener(job: Job, resources: Resources) -> Callable[[str], Dataset]:
     """Opens each path once. The disk cache is for whichever of them is a URL."""
     caching: dict[str, Any] = {"cache_dir": resources.cache_dir, "disk": resources.disk}
-    paths = filter(None, [job.data_train, job.data_eval])
-    remote = [path for path in paths if isinstance(locate(path), Url) and not is_table(path)]
+    remote = [path for path in job.paths if isinstance(locate(path), Url) and not is_table(path)]
     if any(caching.values()) and not remote:
         raise UsageError("--cache-dir and --disk go with a pack at a URL.")
     return functools.cache(lambda path: open(path, **caching if path in remote else {}))
@@ -102,9 +97,8 @@ def train(job: Job, settings: Settings, resources: Resources, output: Path) -> R
             f"{output} was begun {'with' if stops_early else 'without'} --epochs or --max-steps, "
             "and must go on so.\nGive the same flags, or a new output folder."
         )
-    shuffle = (
-        _SHUFFLES[choice("--shuffle", job.shuffle, _SHUFFLES)] if job.shuffle else task.shuffle
-    )
+    shuffle = choice("--shuffle", job.shuffle, _SHUFFLES) if job.shuffle else task.shuffle
+    shuffle = shuffle == "random" or shuffle
     say = functools.partial(tell, shown=ranks.writes and not settings.quiet)
     described = job.described() | ranks.first(task.described)
     described |= {"stops_early": True} if stops_early else {}

@@ -1,7 +1,8 @@
 """How a run goes, whatever it trains."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
 
 from forebay._system.options import choice, real, whole
 from forebay._system.sizes import Size
@@ -34,6 +35,10 @@ class Settings:
     patience: int | None = None
     """End after so many evaluations with no lower loss, and keep the average that had the least."""
     quiet: bool = False
+
+    @classmethod
+    def from_arguments(cls, arguments: Mapping[str, Any]) -> "Settings":
+        return cls(**{f.name: arguments[f.name] for f in fields(cls) if f.name in arguments})
 
     def __post_init__(self) -> None:
         counts = ["accumulate", "log_interval_steps", "keep_checkpoints"]
