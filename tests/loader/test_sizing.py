@@ -8,7 +8,12 @@ from forebay.loader.sizing import LoaderNeeds, Measured, Needs, least_budget, pl
 
 KIB, MIB = 1 << 10, 1 << 20
 PHOTOS = LoaderNeeds(
-    Needs(124 * KIB, 3 * MIB), 2, epoch_size=10**6, batch_size=64, batch=10 * MIB, index=MIB
+    Needs(124 * KIB, 3 * MIB, rare_scratch=6 * MIB),
+    2,
+    epoch_size=10**6,
+    batch_size=64,
+    batch=10 * MIB,
+    index=MIB,
 )
 
 
@@ -43,7 +48,9 @@ rows = st.builds(
 )
 samples = st.builds(
     LoaderNeeds,
-    st.builds(Needs, maybe, st.none() | maybe, st.integers(1024, 1 << 16)),
+    st.builds(
+        Needs, maybe, st.none() | maybe, st.integers(1024, 1 << 16), maybe, rare_scratch=maybe
+    ),
     batch=maybe,
     soft_labels=maybe,
     messages=st.integers(0, 8),

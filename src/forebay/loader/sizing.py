@@ -186,7 +186,9 @@ def plan_memory(
     required["batches"] = _FEWEST_BATCHES * batch
     left = _Spare(budget - sum(required.values()) - buffers.extra)
     # Batches that are under way cannot be taken back, so a large sample must fit beside them.
-    ahead = left.take(2 * batch, 3 / 4) + left.take((needs.depth - 2) * batch, 1 / 32)
+    # Samples of unequal size are the likeliest to need more, so their batches leave more room.
+    share = 1 / 2 if sample.loose else 3 / 4
+    ahead = left.take(2 * batch, share) + left.take((needs.depth - 2) * batch, 1 / 32)
     larger = {
         "working on a large sample": max(large - shared, 0),
         "messages to and from processes": needs.messages
@@ -212,11 +214,11 @@ def _plan_buffers(
     left.take(sample.all_rows if holds_rows else 0, 1)
     ring, windows = 0, 1
     if longest and not holds_rows:
-        # A sample's need varies with its random parameters.
-        wanted = _UNKNOWN_SCRATCH if sample.scratch is None else round_up(2 * sample.scratch, PAGE)
+        most = round_up(max(sample.scratch or 0, sample.rare_scratch), PAGE)
+        wanted = _UNKNOWN_SCRATCH if sample.scratch is None else most
         more = left.take(threads * (min(wanted, _USUAL_SCRATCH) - scratch), 1 / 2)
         more += left.take(threads * (wanted - max(scratch, min(wanted, _USUAL_SCRATCH))), 1 / 32)
-        scratch += more // threads // PAGE * PAGE
+        scratch += more // threads
         window = needs.window * needs.record
         if window and needs.most_windows:
             # The ring holds three windows, and the replies on their way in hold a fourth.
