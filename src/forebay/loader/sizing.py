@@ -23,6 +23,7 @@ _WITH_THE_CALLER = 2
 _THREAD_BYTES = 256 * KIB
 _LEAST_PREPARED_BYTES, _FEWEST_PREPARED, _MOST_PREPARED = 128 * KIB, 32, 1024
 _WINDOW_BYTES_A_RECORD = 256
+_HELD_SHARE = 3 / 4
 _LEAST_SCRATCH, _USUAL_SCRATCH, _UNKNOWN_SCRATCH = 256 * KIB, 2 * MIB, 64 * MIB
 # malloc returns larger blocks to the system, and keeps smaller ones in the thread's own heap.
 _LARGEST_HEAP_BLOCK = 32 * MIB
@@ -210,7 +211,7 @@ def _plan_buffers(
 ) -> Buffers:
     """Grow the buffers from their smallest sizes, each by a share of the `spare` bytes."""
     left, sample, threads = _Spare(spare), needs.sample, needs.threads
-    holds_rows = 0 < sample.all_rows <= 3 * spare // 4
+    holds_rows = 0 < sample.all_rows <= _HELD_SHARE * spare
     left.take(sample.all_rows if holds_rows else 0, 1)
     ring, windows = 0, 1
     if longest and not holds_rows:
