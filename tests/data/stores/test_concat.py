@@ -142,7 +142,7 @@ def test_videos_that_are_stored_in_different_ways(tmp_path):
 @pytest.mark.parametrize("is_held", [True, False])
 def test_rows(tmp_path, monkeypatch, is_held):
     monkeypatch.setattr("forebay.data.stores.concat._DEALT_BYTES", 200)
-    monkeypatch.setattr("forebay.loader.from_rows._HELD_SHARE", 0.75 * is_held)
+    monkeypatch.setattr("forebay.loader.sizing._HELD_SHARE", 0.75 * is_held)
     x, y = np.arange(150, dtype=np.float32).reshape(50, 3), np.arange(50) % 3 - 1
     first = fb.pack((x[:30], y[:30]), tmp_path / "a.fb", classes=["no", "yes"])
     second = fb.pack((x[30:], y[30:]), tmp_path / "b.fb", classes=["yes", "maybe"])
@@ -164,7 +164,7 @@ def test_rows(tmp_path, monkeypatch, is_held):
 
 @pytest.mark.parametrize("is_held", [True, False])
 def test_tokens_of_different_widths_under_a_mix(tmp_path, monkeypatch, is_held):
-    monkeypatch.setattr("forebay.loader.from_rows._HELD_SHARE", 0.75 * is_held)
+    monkeypatch.setattr("forebay.loader.sizing._HELD_SHARE", 0.75 * is_held)
     texts = np.arange(801, dtype=np.uint16), np.arange(70_000, 70_161, dtype=np.uint32)
     parts, expected = [], []
     for number, text in enumerate(texts):
