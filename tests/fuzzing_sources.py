@@ -18,14 +18,14 @@ from fuzzing_changes import altered, altered_json, chunk, mistype, mutate, outco
 from making import encoded, npy, picture, write_files
 from pycocotools import mask as coco_masks
 
+from forebay.data.files.tars import Tar
+from forebay.data.files.zips import Zip
 from forebay.data.format.token_file import examine
 from forebay.data.sources.catalogue import choose_source
-from forebay.data.sources.coco_pixels import Masks
+from forebay.data.sources.coco.pixels import Masks
 from forebay.data.sources.fields import InFile
 from forebay.data.sources.options import Options
-from forebay.data.sources.tar_samples import Chosen, TarSamples
-from forebay.data.sources.tars import Tar
-from forebay.data.sources.zips import Zip
+from forebay.data.sources.webdataset.samples import Chosen, TarSamples
 from forebay.data.tables import dates
 from forebay.data.tables.schema import CALENDAR_ENTRIES, KNOTS
 from forebay.media import png

@@ -9,8 +9,8 @@ from PIL import Image
 
 import forebay as fb
 from forebay import transforms as T
-from forebay.data.sources.iterable import ReadOnce
 from forebay.data.sources.options import Options
+from forebay.data.sources.sequence.iterable import ReadOnce
 from forebay.errors import UsageError
 
 PIXELS = picture(8, 12)

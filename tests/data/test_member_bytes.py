@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from forebay.data.format.record import tar_header
+from forebay.data.codecs.record import tar_header
 from forebay.media.npy import write_npy
 
 

@@ -20,7 +20,7 @@ import PIL.ImageOps
 from forebay._system.arrays import Array
 from forebay._system.local_paths import local_path
 from forebay.data import tv_tensors
-from forebay.data.frame_files import add_each, frames_in
+from forebay.data.files.frames import add_each, frames_in
 from forebay.data.spec import Field, Role
 from forebay.data.suffixes import SUFFIXES
 from forebay.errors import UsageError

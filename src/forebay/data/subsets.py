@@ -12,8 +12,8 @@ from forebay._system.arrays import Array
 from forebay._system.local_paths import local_path
 from forebay._system.terminal import count, some
 from forebay._system.text import read_whole
-from forebay.data.sources.label_file import KEY_HEADINGS, MOST_LIST_BYTES
-from forebay.data.sources.labels import key_finder, keys_like
+from forebay.data.labels import key_finder, keys_like
+from forebay.data.tables.label_file import KEY_HEADINGS, MOST_LIST_BYTES
 from forebay.data.tables.rows import SEPARATORS, split_rows
 from forebay.errors import DataError, UsageError
 

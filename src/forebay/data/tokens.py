@@ -12,9 +12,9 @@ from forebay._system.options import whole
 from forebay._system.remote import REQUESTS_AT_ONCE, Url, locate
 from forebay._system.terminal import count, some, warn
 from forebay.data.dataset import Dataset
+from forebay.data.files.archive_paths import InArchive
+from forebay.data.files.patterns import files_named, listed
 from forebay.data.format.token_file import DType, TokenFile, examine
-from forebay.data.sources.archive_paths import InArchive
-from forebay.data.sources.patterns import files_named, listed
 from forebay.data.stores.tokens import Tokens
 from forebay.errors import DataError, UsageError
 

@@ -17,8 +17,8 @@ import numpy as np
 from forebay._keyed import derive
 from forebay._system.arrays import Array, Bytes
 from forebay._system.sizes import round_up
+from forebay.data.codecs.pieces import Pieces
 from forebay.data.codecs.protocol import TimedCodec
-from forebay.data.format.pieces import Pieces
 from forebay.data.spec import Path, Role
 from forebay.data.stores.protocol import Extents, Store
 from forebay.loader.clips import Chosen, Clips

@@ -14,7 +14,7 @@ import yaml
 
 from forebay._system.atomic import TEMPORARY_SUFFIX, locked, write_bytes, writing
 from forebay._system.terminal import some, warn
-from forebay.data.packing.destination import contents
+from forebay.data.format.destination import contents
 from forebay.data.tables.schema import FILES
 from forebay.diagnosis.report import Report
 from forebay.diagnosis.stored import METRICS_NAME, PAGE_NAME, TRACE_NAME, metrics_trace, store_trace

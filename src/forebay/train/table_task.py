@@ -7,8 +7,8 @@ from typing import Any
 
 from forebay._system.terminal import count
 from forebay.data.dataset import Dataset, open
+from forebay.data.format.destination import is_finished
 from forebay.data.format.manifest import digest
-from forebay.data.packing.destination import is_finished
 from forebay.data.packing.packer import is_table, pack_table
 from forebay.data.stores.rows import RowPack, table_of
 from forebay.data.tables.bad_rows import Skipped

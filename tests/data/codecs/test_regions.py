@@ -5,7 +5,7 @@ import pytest
 from making import encoded, flow_tree, npy, picture, pillow, write_files
 
 import forebay as fb
-from forebay.data.format.pieces import Pieces
+from forebay.data.codecs.pieces import Pieces
 from forebay.media.images import BadMediaError
 
 BOX = TOP, LEFT, BOTTOM, RIGHT = 9, 17, 30, 44

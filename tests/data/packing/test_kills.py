@@ -18,7 +18,7 @@ import pytest
 from making import encoded, picture, read_files, write_files, write_table, write_tar
 
 import forebay as fb
-from forebay.data.packing.destination import WORK
+from forebay.data.format.destination import WORK
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 

@@ -13,7 +13,7 @@ from making import encoded, image_folder, index_table, picture, read_files, writ
 import forebay as fb
 from forebay.data.packing.unpacker import unpack
 from forebay.data.packing.verifier import verify
-from forebay.data.sources.image_folder import ImageFolder
+from forebay.data.sources.folders.images import ImageFolder
 from forebay.data.stores.paths import open_pack
 from forebay.errors import DataError, ForebayWarning, StorageError, UsageError
 

@@ -14,8 +14,8 @@ from making import encoded, flow_tree, picture, pillow, read_files, write_tar
 
 import forebay as fb
 from forebay._system.remote import open_file
-from forebay.data.sources.archives import locate_in
-from forebay.data.sources.patterns import files_named
+from forebay.data.files.archives import locate_in
+from forebay.data.files.patterns import files_named
 from forebay.errors import DataError, ForebayWarning, UsageError
 
 # In the order of a folder's listing, which is not that of the names as text.
@@ -141,7 +141,7 @@ def test_frames_and_tars_are_found_in_a_zip(tmp_path):
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
 def test_any_part_of_a_member_can_be_read(method, tmp_path, monkeypatch):
-    monkeypatch.setattr("forebay.data.sources.zips._PIECE_BYTES", 300)
+    monkeypatch.setattr("forebay.data.files.zips._PIECE_BYTES", 300)
     data = np.random.default_rng(0).bytes(2000) + bytes(3000)
     inner = write_zip(tmp_path / "in.zip", {"a/b.bin": data, "a/empty": b""}, method)
     write_zip(tmp_path / "out.zip", {"in.zip": inner.read_bytes()}, method)
@@ -247,7 +247,7 @@ def test_a_compressed_tar_is_refused_by_its_header(facts, message, tmp_path):
 
 
 def test_the_limit_holds_for_bytes_that_no_header_declares(tmp_path, monkeypatch):
-    monkeypatch.setattr("forebay.data.sources.archive_paths.ANY_RATIO_BYTES", 1 << 20)
+    monkeypatch.setattr("forebay.data.files.archive_paths.ANY_RATIO_BYTES", 1 << 20)
     data = write_tar(path := tmp_path / "a.tar.zst", FILES).read_bytes()
     path.write_bytes(zstandard.compress(data + bytes(8 << 20)))
     with pytest.raises(DataError, match="limit is 250 times"):

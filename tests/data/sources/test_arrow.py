@@ -11,8 +11,9 @@ from typer.testing import CliRunner
 
 import forebay as fb
 from forebay.cli.app import app
+from forebay.data.files import spool
 from forebay.data.packing import shard_writer, shards
-from forebay.data.sources import spool, spooled_samples
+from forebay.data.sources import spooled_samples
 from forebay.errors import DataError, ForebayWarning, UsageError
 
 datasets = pytest.importorskip("datasets")

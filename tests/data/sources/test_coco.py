@@ -12,9 +12,9 @@ from PIL import Image
 
 import forebay as fb
 import forebay.transforms as T
-from forebay.data.format.record import Record
+from forebay.data.codecs.record import Record
 from forebay.data.sources.catalogue import choose_source
-from forebay.data.sources.coco_file import CocoFile
+from forebay.data.sources.coco.annotations import CocoFile
 from forebay.data.sources.options import Options
 from forebay.errors import DataError, ForebayWarning, UsageError
 from forebay.media.images import BadMediaError

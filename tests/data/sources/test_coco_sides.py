@@ -9,8 +9,8 @@ from PIL import Image
 
 import forebay as fb
 from forebay import transforms as T
-from forebay.data.sources.coco import Coco
-from forebay.data.sources.coco_sides import flip_pairs
+from forebay.data.sources.coco.keypoint_sides import flip_pairs
+from forebay.data.sources.coco.source import Coco
 from forebay.errors import UsageError
 
 MIRROR, UPSIDE_DOWN = T.RandomHorizontalFlip(1), T.RandomVerticalFlip(1)

@@ -11,10 +11,10 @@ import pytest
 from making import encoded, picture, pillow, write_files
 
 import forebay as fb
-from forebay.data.format.record import Record
+from forebay.data.codecs.record import Record
 from forebay.data.sources.catalogue import choose_source
 from forebay.data.sources.options import Options
-from forebay.data.sources.path_table import hint_if_paths
+from forebay.data.sources.path_table.finder import hint_if_paths
 from forebay.data.tables.table import Table
 from forebay.errors import DataError, ForebayWarning, UsageError
 

@@ -6,11 +6,11 @@ import numpy as np
 
 from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.frames import FrameRow, FramesCodec, prefix
+from forebay.data.codecs.pieces import Pieces
 from forebay.data.codecs.protocol import Region
+from forebay.data.codecs.record import Record, check_size
 from forebay.data.codecs.stored import Exported, Files
-from forebay.data.format.pieces import Pieces
-from forebay.data.format.record import Record, check_size
-from forebay.data.frame_files import NamedFrames, add_each
+from forebay.data.files.frames import NamedFrames, add_each
 from forebay.data.spec import Field, Role
 from forebay.media import geometry, images, losses
 from forebay.media.annotations import narrowed_flow

@@ -6,8 +6,8 @@ import numpy as np
 
 from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.protocol import PixelCodec, Region
+from forebay.data.codecs.record import Record
 from forebay.data.codecs.stored import Exported, Files, MemberCodec
-from forebay.data.format.record import Record
 from forebay.data.spec import Field, Role
 from forebay.media.flow import codec
 from forebay.media.flow.flo import write_flo

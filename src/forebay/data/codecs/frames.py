@@ -7,11 +7,11 @@ from typing import NamedTuple
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
+from forebay.data.codecs.pieces import Pieces
 from forebay.data.codecs.protocol import TimedCodec
+from forebay.data.codecs.record import Record, checksum, mismatch
 from forebay.data.codecs.stored import Bounds, Exported, Refetch, Rows
-from forebay.data.format.pieces import Pieces
-from forebay.data.format.record import Record, checksum, mismatch
-from forebay.data.frame_files import NamedFrames
+from forebay.data.files.frames import NamedFrames
 from forebay.data.spec import Field
 from forebay.media.images import BadMediaError, Resize
 

@@ -9,8 +9,8 @@ from forebay._system.remote import Location
 from forebay._system.terminal import warn
 from forebay.data.codecs.preparing import prepare_image
 from forebay.data.codecs.protocol import PixelCodec, Region
+from forebay.data.codecs.record import CROP_SUFFIX, Record
 from forebay.data.codecs.stored import Bounds, Exported, Files, MemberCodec, Rows, within_record
-from forebay.data.format.record import CROP_SUFFIX, Record
 from forebay.data.spec import Field, Role
 from forebay.media import images
 from forebay.media.crops import Members, decode_jpeg

@@ -9,12 +9,12 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.frames import FrameRow, FramesCodec, prefix
 from forebay.data.codecs.image import crop_speed, decoding_bytes, image_file
+from forebay.data.codecs.pieces import Pieces
 from forebay.data.codecs.preparing import prepare_image
 from forebay.data.codecs.protocol import Region
+from forebay.data.codecs.record import CROP_SUFFIX, Record
 from forebay.data.codecs.stored import Exported, Files
-from forebay.data.format.pieces import Pieces
-from forebay.data.format.record import CROP_SUFFIX, Record
-from forebay.data.frame_files import NamedFrames, add_each
+from forebay.data.files.frames import NamedFrames, add_each
 from forebay.data.spec import Field, Role
 from forebay.data.suffixes import suffix_of
 from forebay.media import images

@@ -5,8 +5,8 @@ from typing import Any
 
 from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.protocol import PixelCodec, Region
+from forebay.data.codecs.record import Record
 from forebay.data.codecs.stored import Bounds, Exported, Files, MemberCodec, Rows
-from forebay.data.format.record import Record
 from forebay.data.spec import Field, Role
 from forebay.media import instances
 from forebay.media.npy import write_npy

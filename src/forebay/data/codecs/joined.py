@@ -9,9 +9,9 @@ import numpy as np
 
 from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.attached import AttachedCodec
+from forebay.data.codecs.pieces import Pieces
 from forebay.data.codecs.protocol import PixelCodec, Region, TimedCodec
 from forebay.data.codecs.stored import StoredCodec
-from forebay.data.format.pieces import Pieces
 from forebay.data.spec import Field
 from forebay.media.crops import Members
 

@@ -1,8 +1,8 @@
 """A class number, or -1. It is read from the index. The record has a copy for WebDataset."""
 
 from forebay._system.arrays import Bytes
+from forebay.data.codecs.record import Record
 from forebay.data.codecs.stored import Exported, Files, StoredCodec
-from forebay.data.format.record import Record
 from forebay.data.inference import LABEL_NAMES
 from forebay.data.spec import Field
 

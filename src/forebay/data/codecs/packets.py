@@ -9,10 +9,10 @@ from fractions import Fraction
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
+from forebay.data.codecs.pieces import Pieces
 from forebay.data.codecs.protocol import Region, TimedCodec
+from forebay.data.codecs.record import MOST_RECORD_BYTES, Record, mismatch
 from forebay.data.codecs.stored import Bounds, Exported, Files, Refetch, Rows, within_record
-from forebay.data.format.pieces import Pieces
-from forebay.data.format.record import MOST_RECORD_BYTES, Record, mismatch
 from forebay.data.spec import Field, Role
 from forebay.media.images import BadMediaError
 from forebay.media.resample import deinterleave

@@ -3,8 +3,8 @@
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
+from forebay.data.codecs.record import Record
 from forebay.data.codecs.stored import Bounds, Exported, Files, MemberCodec, Rows
-from forebay.data.format.record import Record
 from forebay.data.spec import Field, Role
 from forebay.media.annotations import BOX_FORMATS, are_pairs
 from forebay.media.images import BadMediaError

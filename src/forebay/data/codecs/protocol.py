@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
+from forebay.data.codecs.pieces import Pieces
 from forebay.data.codecs.stored import Bounds, Rows, StoredCodec
-from forebay.data.format.pieces import Pieces
 from forebay.data.spec import Field
 from forebay.media.crops import Members
 from forebay.media.images import MOST_PIXELS

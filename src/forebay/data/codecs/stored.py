@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
 
 from forebay._system.arrays import Array, Bytes
-from forebay.data.format.record import CROP_SUFFIX, Record
+from forebay.data.codecs.record import CROP_SUFFIX, Record
 from forebay.data.spec import Field, Role
 from forebay.media.images import BadMediaError
 

@@ -1,8 +1,8 @@
 """Text, as UTF-8, and bytes, as they are."""
 
 from forebay._system.arrays import Bytes
+from forebay.data import strings
 from forebay.data.codecs.stored import MemberCodec
-from forebay.data.format import strings
 
 
 class TextCodec(MemberCodec):

@@ -13,7 +13,7 @@ from forebay import _simd as simd
 from forebay._keyed import permute, unpermute
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, leaf
-from forebay.data.format.record import END_OF_SHARD, tar_header
+from forebay.data.codecs.record import END_OF_SHARD, tar_header
 from forebay.data.spec import Field
 from forebay.media.checksums import xxh64
 

@@ -11,13 +11,12 @@ from forebay._system.atomic import write_bytes
 from forebay._system.remote import Location
 from forebay._system.sizes import KIB, MIB
 from forebay._system.terminal import count, some, warn
-from forebay.data.format import manifest
+from forebay.data.format import destination, manifest
 from forebay.data.format.index import frames_column, narrow, write_index
-from forebay.data.format.strings import Strings
-from forebay.data.packing import destination
 from forebay.data.packing.shards import Shard, read_part
 from forebay.data.sources.listing import Source
 from forebay.data.spec import Spec
+from forebay.data.strings import Strings
 from forebay.errors import DataError, StorageError
 
 # A window of blocks must fit a budget that is a small share of the pack.

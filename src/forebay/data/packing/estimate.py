@@ -7,11 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from forebay.data.codecs.packets import H264Codec, PacketsCodec
+from forebay.data.codecs.record import Record
 from forebay.data.codecs.table import codec_of, has_rows
-from forebay.data.format.record import Record
 from forebay.data.format.rows import row_bytes
+from forebay.data.sources.folders.videos import VideoFolder
 from forebay.data.sources.listing import RowSource, Source
-from forebay.data.sources.video_folder import VideoFolder
 from forebay.data.spec import Field
 from forebay.errors import DataError
 from forebay.media.images import BadMediaError

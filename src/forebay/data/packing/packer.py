@@ -17,19 +17,18 @@ from forebay._system.terminal import count, tell, warn
 from forebay.data.codecs.packets import H264Codec
 from forebay.data.codecs.table import has_rows
 from forebay.data.dataset import Dataset, open
-from forebay.data.format import manifest
-from forebay.data.packing import destination
+from forebay.data.files.folders import is_clutter
+from forebay.data.format import destination, manifest
 from forebay.data.packing.contents import Contents, finish, join_parts
 from forebay.data.packing.row_shards import plan_rows, write_rows
 from forebay.data.packing.shard_writer import write_shards
 from forebay.data.packing.shards import Shard, plan_shards
 from forebay.data.skip_policy import SkipPolicy
-from forebay.data.sources.arrow_finder import has_pictures
+from forebay.data.sources.arrow.finder import has_pictures
 from forebay.data.sources.catalogue import choose_source
 from forebay.data.sources.listing import RowSource, Source
 from forebay.data.sources.options import Options, check_options
-from forebay.data.sources.path_table import hint_if_paths
-from forebay.data.sources.tree import is_clutter
+from forebay.data.sources.path_table.finder import hint_if_paths
 from forebay.data.stores.rows import table_of
 from forebay.data.suffixes import COMPRESSED_OR_PLAIN_TABLE
 from forebay.data.tables.label_map import read_label_map

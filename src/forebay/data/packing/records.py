@@ -6,7 +6,7 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from forebay._system.sizes import MIB
-from forebay.data.format.record import Record
+from forebay.data.codecs.record import Record
 from forebay.data.packing.shards import Shard
 from forebay.data.skip_policy import bad_sample
 from forebay.data.sources.listing import Source

@@ -11,8 +11,8 @@ from forebay._system.arrays import Array
 from forebay._system.atomic import write_aside
 from forebay._system.remote import Location
 from forebay._system.terminal import Progress
+from forebay.data.codecs.record import MOST_RECORD_BYTES
 from forebay.data.format import manifest
-from forebay.data.format.record import MOST_RECORD_BYTES
 from forebay.data.format.rows import RowLayout, row_bytes, seal_rows
 from forebay.data.packing.shard_writer import results
 from forebay.data.packing.shards import Part, Shard, commit_part, read_part, shard_size, uncommit

@@ -10,7 +10,7 @@ import numpy as np
 
 from forebay._system.remote import Location
 from forebay._system.terminal import Progress, count, warn
-from forebay.data.format.record import Record
+from forebay.data.codecs.record import Record
 from forebay.data.packing.records import build_records
 from forebay.data.packing.shards import Shard, read_part, write_shard
 from forebay.data.skip_policy import SkipPolicy, reason

@@ -21,8 +21,8 @@ from forebay._system.arrays import Array
 from forebay._system.atomic import sync_folder, write_aside, writing
 from forebay._system.remote import Location
 from forebay._system.sizes import GIB, MIB
+from forebay.data.codecs.record import END_OF_SHARD, Record
 from forebay.data.format.manifest import entries_of, shard_name
-from forebay.data.format.record import END_OF_SHARD, Record
 from forebay.data.sources.listing import Source
 from forebay.data.sources.options import Options
 

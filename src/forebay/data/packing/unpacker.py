@@ -12,8 +12,8 @@ from forebay._system.atomic import sync_folder, writing
 from forebay._system.sizes import MIB
 from forebay._system.terminal import Progress, some
 from forebay.data.codecs.stored import Exported, Files
-from forebay.data.packing.destination import contents
-from forebay.data.sources.tar_samples import split_name
+from forebay.data.format.destination import contents
+from forebay.data.sources.webdataset.samples import split_name
 from forebay.data.stores.pack import Pack
 from forebay.data.stores.protocol import Store, mismatch
 from forebay.data.stores.rows import RowPack

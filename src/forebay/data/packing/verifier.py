@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from forebay._system.remote import Location
 from forebay._system.terminal import Progress
+from forebay.data.codecs.record import END_OF_SHARD
 from forebay.data.format import manifest
-from forebay.data.format.record import END_OF_SHARD
 from forebay.data.stores.pack import Pack
 from forebay.data.stores.paths import check_shard, open_pack
 from forebay.data.stores.protocol import mismatch

@@ -12,7 +12,7 @@ from forebay._system.sizes import MIB
 from forebay.data.codecs.array import storable
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.row import RowCodec
-from forebay.data.sources.labels import as_classes
+from forebay.data.labels import as_classes
 from forebay.data.sources.options import Options
 from forebay.data.spec import Spec
 from forebay.errors import DataError, UsageError

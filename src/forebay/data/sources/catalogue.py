@@ -7,11 +7,14 @@ A new one is a module beside this, and a line in `_FINDERS`. Its finder returns 
 from collections.abc import Callable
 from typing import Any
 
-from forebay.data.sources import arrays, arrow_finder, coco, path_table, paths
-from forebay.data.sources.iterable import ReadOnce, is_read_once
+from forebay.data.sources import arrays, paths
+from forebay.data.sources.arrow import finder as arrow_finder
+from forebay.data.sources.coco import source as coco
 from forebay.data.sources.listing import RowSource, Source
 from forebay.data.sources.options import Options
-from forebay.data.sources.sequence import Sequence
+from forebay.data.sources.path_table import finder as path_table
+from forebay.data.sources.sequence.iterable import ReadOnce, is_read_once
+from forebay.data.sources.sequence.source import Sequence
 from forebay.errors import UsageError
 
 

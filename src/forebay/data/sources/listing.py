@@ -7,9 +7,9 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.remote import Location, open_file
-from forebay.data.format.record import MOST_FILE_BYTES, Record, check_size
-from forebay.data.format.strings import Strings
+from forebay.data.codecs.record import MOST_FILE_BYTES, Record, check_size
 from forebay.data.spec import Spec
+from forebay.data.strings import Strings
 from forebay.media.images import BadMediaError
 
 

@@ -16,9 +16,9 @@ from forebay._credentials import redacted
 from forebay._system.arrays import Array
 from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url
 from forebay._system.terminal import some
-from forebay.data.format.strings import Strings
-from forebay.data.sources.labels import folded
-from forebay.data.sources.tree import is_clutter
+from forebay.data.files.folders import is_clutter
+from forebay.data.labels import folded
+from forebay.data.strings import Strings
 from forebay.data.suffixes import IMAGE_SUFFIXES, RARE_IMAGE_SUFFIXES, suffix_of
 from forebay.errors import DataError
 

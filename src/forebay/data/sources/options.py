@@ -8,7 +8,7 @@ from typing import Any
 from forebay._system.options import real, whole
 from forebay._system.remote import Location
 from forebay.data.format.manifest import FIELD_NAME
-from forebay.data.sources.labels import Labels, check_classes
+from forebay.data.labels import Labels, check_classes
 from forebay.data.spec import Field
 from forebay.errors import UsageError
 from forebay.media.images import Resize

@@ -7,20 +7,20 @@ from typing import Any
 from forebay._credentials import redacted
 from forebay._system.remote import Location
 from forebay._system.terminal import some, warn
+from forebay.data.files.archive_paths import InArchive
+from forebay.data.files.archives import as_folder, locate_file, unwrapped
+from forebay.data.files.folder_kinds import commonest, kinds_in
+from forebay.data.files.folders import entries, walk
+from forebay.data.files.patterns import files_named, listed
+from forebay.data.files.spool import Spool
+from forebay.data.files.tars import Tar
 from forebay.data.format.manifest import INDEX_NAME
-from forebay.data.sources.archive_paths import InArchive
-from forebay.data.sources.archives import as_folder, locate_file, unwrapped
-from forebay.data.sources.image_folder import ImageFolder
-from forebay.data.sources.kinds import commonest, kinds_in
+from forebay.data.sources.folders.images import ImageFolder
+from forebay.data.sources.folders.videos import VideoFolder
 from forebay.data.sources.listing import Source
 from forebay.data.sources.options import Options
-from forebay.data.sources.patterns import files_named, listed
-from forebay.data.sources.spool import Spool
-from forebay.data.sources.tars import Tar
-from forebay.data.sources.tree import entries, walk
-from forebay.data.sources.video_folder import VideoFolder
-from forebay.data.sources.webdataset import WebDataset
-from forebay.data.sources.webdataset_fields import WebDatasetFields
+from forebay.data.sources.webdataset.dicts import WebDatasetFields
+from forebay.data.sources.webdataset.pairs import WebDataset
 from forebay.data.suffixes import TAR, suffix_of
 from forebay.errors import DataError, UsageError
 

@@ -16,10 +16,10 @@ from forebay.data.codecs.image import ImageCodec, PictureCodec
 from forebay.data.codecs.instances import InstancesCodec
 from forebay.data.codecs.mask import MaskCodec
 from forebay.data.codecs.points import BoxesCodec, KeypointsCodec
+from forebay.data.codecs.record import Record
 from forebay.data.codecs.stored import MemberCodec, StoredCodec
 from forebay.data.codecs.text import BytesCodec, TextCodec
 from forebay.data.format.manifest import DEEPEST, FIELD_NAME
-from forebay.data.format.record import Record
 from forebay.data.inference import IMAGE_PLACES, infer_spec, is_uint8
 from forebay.data.sources import timed_values
 from forebay.data.sources.arrays import field_names

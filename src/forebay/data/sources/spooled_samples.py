@@ -3,8 +3,8 @@
 import pickle
 from typing import Any
 
+from forebay.data.files.spool import Spool
 from forebay.data.sources.options import Options
-from forebay.data.sources.spool import Spool
 
 _KEPT_FOR_ESTIMATES = 48
 

@@ -17,7 +17,7 @@ from forebay.data.codecs.coded_frames import CodedFramesCodec, FlowFramesCodec
 from forebay.data.codecs.image_frames import ImageFramesCodec
 from forebay.data.codecs.packets import PacketsCodec
 from forebay.data.codecs.protocol import TimedCodec
-from forebay.data.format.record import Record
+from forebay.data.codecs.record import Record
 from forebay.data.sources import videos
 from forebay.data.sources.listing import read_source
 from forebay.data.sources.options import Options

@@ -10,7 +10,7 @@ from forebay._system.reading import File
 from forebay._system.remote import Location, RemoteFile, Url
 from forebay.data.codecs.image import UnpackedImageCodec
 from forebay.data.codecs.label import LabelCodec
-from forebay.data.format.record import MOST_FILE_BYTES
+from forebay.data.codecs.record import MOST_FILE_BYTES
 from forebay.data.stores.image_files import image_spec, list_images
 from forebay.data.stores.protocol import Extents, Readable, Store
 from forebay.errors import DataError

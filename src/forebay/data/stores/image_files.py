@@ -8,12 +8,12 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
 from forebay._system.terminal import count, some, warn
+from forebay.data import labels
 from forebay.data.codecs.image import ImageCodec
 from forebay.data.codecs.label import LabelCodec
-from forebay.data.format.strings import Strings, StringsBuilder
-from forebay.data.sources import labels
-from forebay.data.sources.tree import size_and_stamp, walk
+from forebay.data.files.folders import size_and_stamp, walk
 from forebay.data.spec import Spec
+from forebay.data.strings import Strings, StringsBuilder
 from forebay.data.suffixes import IMAGE_SUFFIXES, UNLISTED_IMAGE_SUFFIXES, suffix_of
 from forebay.errors import DataError
 

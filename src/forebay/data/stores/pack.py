@@ -7,10 +7,10 @@ import numpy as np
 
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import leaf
+from forebay.data.codecs.record import HEAD_CHECKSUM, HEAD_LENGTH, checksum, mismatch
 from forebay.data.codecs.table import codec_of
 from forebay.data.format.index import Index
 from forebay.data.format.manifest import INDEX_NAME, Manifest, damaged
-from forebay.data.format.record import HEAD_CHECKSUM, HEAD_LENGTH, checksum, mismatch
 from forebay.data.stores.protocol import Extents, unreadable
 from forebay.data.stores.sharded import Sharded, ShardFiles
 from forebay.media.checksums import xxh64

@@ -7,10 +7,9 @@ from typing import TypeAlias
 
 from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url
 from forebay.data.codecs.table import has_rows
-from forebay.data.format import manifest
+from forebay.data.files.folder_kinds import folder_kind
+from forebay.data.format import destination, manifest
 from forebay.data.format.index import Index
-from forebay.data.packing import destination
-from forebay.data.sources.kinds import folder_kind
 from forebay.data.stores.disk_cache import DiskCache, download
 from forebay.data.stores.folder import Folder
 from forebay.data.stores.pack import Pack

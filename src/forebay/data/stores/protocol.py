@@ -8,8 +8,8 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes
 from forebay._system.reading import File
 from forebay._system.remote import Location, RemoteFile, Url
+from forebay.data.codecs.record import mismatch as mismatch
 from forebay.data.codecs.stored import StoredCodec
-from forebay.data.format.record import mismatch as mismatch
 from forebay.data.skip_policy import bad_sample
 from forebay.data.spec import Spec
 from forebay.data.stores.disk_cache import CachedFile

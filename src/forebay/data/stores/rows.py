@@ -12,10 +12,10 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes
 from forebay._system.remote import Location
 from forebay._system.sizes import MIB
+from forebay.data.codecs.record import MOST_FILE_BYTES
 from forebay.data.codecs.row import RowCodec
 from forebay.data.format.index import Index
 from forebay.data.format.manifest import NAME, Manifest, damaged
-from forebay.data.format.record import MOST_FILE_BYTES
 from forebay.data.format.rows import RowLayout, check_rows, gather
 from forebay.data.spec import Field
 from forebay.data.stores.protocol import Extents, Store, mismatch

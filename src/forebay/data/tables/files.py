@@ -21,9 +21,9 @@ import pyarrow as pa
 
 from forebay._system.reading import Stream
 from forebay._system.remote import Location, Reader, RemoteFile, Url, matches
-from forebay.data.sources.archive_paths import InArchive
-from forebay.data.sources.tree import is_clutter
-from forebay.data.sources.zips import Zip
+from forebay.data.files.archive_paths import InArchive
+from forebay.data.files.folders import is_clutter
+from forebay.data.files.zips import Zip
 from forebay.data.suffixes import TABLE
 from forebay.errors import DataError, ForebayError
 

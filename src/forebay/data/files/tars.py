@@ -22,10 +22,10 @@ from forebay._system.reading import File, Stream
 from forebay._system.remote import Location, Reader, RemoteFile, Url, open_file
 from forebay._system.sizes import MIB, format_size
 from forebay._system.terminal import Progress, warn
-from forebay.data.sources import archive_paths
-from forebay.data.sources.archive_paths import Archive, InArchive, Members
-from forebay.data.sources.spool import Spool
-from forebay.data.sources.tree import has_clutter
+from forebay.data.files import archive_paths
+from forebay.data.files.archive_paths import Archive, InArchive, Members
+from forebay.data.files.folders import has_clutter
+from forebay.data.files.spool import Spool
 from forebay.errors import DataError, ForebayError, UsageError
 
 _PIECE_BYTES = MIB

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from forebay._credentials import redacted
 from forebay._system.remote import Location
-from forebay.data.sources.archives import locate_file, locate_in, unwrapped
+from forebay.data.files.archives import locate_file, locate_in, unwrapped
 from forebay.data.sources.listing import Source
 from forebay.data.sources.options import VIDEO_OPTIONS, Options
 from forebay.data.suffixes import PARQUET, TAR, TEXT_TABLE
@@ -33,7 +33,7 @@ def from_path_table(source: Any, options: Options, storage: Any) -> Source | Non
         )
     taken = "root", "target", "fields", "classes", "resize", "exif_rotate"
     options.allow("A table of paths", *taken, *VIDEO_OPTIONS)
-    from forebay.data.sources.path_rows import PathTable
+    from forebay.data.sources.path_table.source import PathTable
 
     if root is None:
         return PathTable(source, source.parent, options)
@@ -50,7 +50,7 @@ def _is_table(path: Location) -> bool:
 
 def hint_if_paths(table: "Table", target: object) -> str | None:
     """A note for a table that is packed as numbers and categories, if it seems to list images."""
-    from forebay.data.sources.path_columns import first_rows, mostly_pictures
+    from forebay.data.sources.path_table.columns import first_rows, mostly_pictures
 
     with contextlib.suppress(DataError):  # Packing it will say so.
         names, _ = table.names([str(target)])

@@ -7,7 +7,7 @@ from typing import Any
 from braceexpand import braceexpand
 
 from forebay._system.remote import Location, Url, locate, matches, split_list
-from forebay.data.sources.archives import locate_file
+from forebay.data.files.archives import locate_file
 from forebay.errors import DataError
 
 

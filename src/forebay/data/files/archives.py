@@ -4,10 +4,10 @@ from collections.abc import Collection
 from typing import Any
 
 from forebay._system.remote import Location, Url, locate
-from forebay.data.sources.archive_paths import InArchive
-from forebay.data.sources.tars import Tar
-from forebay.data.sources.tree import entries
-from forebay.data.sources.zips import Zip
+from forebay.data.files.archive_paths import InArchive
+from forebay.data.files.folders import entries
+from forebay.data.files.tars import Tar
+from forebay.data.files.zips import Zip
 from forebay.data.suffixes import MEDIA_SUFFIXES, READABLE_TAR, TAR, suffix_of
 
 

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 from forebay._system.arrays import Array
 from forebay._system.terminal import count, warn
 from forebay.data.class_names import Spellings, parse_label
-from forebay.data.sources.labels import MOST_CLASSES, UNLABELLED, Label, number
-from forebay.data.sources.path_columns import Column
+from forebay.data.labels import MOST_CLASSES, UNLABELLED, Label, number
+from forebay.data.sources.path_table.columns import Column
 from forebay.data.tables.cells import has_codes
 from forebay.errors import DataError
 

@@ -11,17 +11,17 @@ import xxhash
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
 from forebay._system.terminal import some
-from forebay.data import marks
+from forebay.data import labels, marks
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.flow import FlowCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.text import BytesCodec, TextCodec
 from forebay.data.inference import LABEL_NAMES
-from forebay.data.sources import labels, timed_values
+from forebay.data.sources import timed_values
 from forebay.data.sources.fields import FieldSource, InFile, picture_field, picture_mark
 from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import VIDEO_OPTIONS, Options
-from forebay.data.sources.tar_samples import Chosen, Member, TarSamples, split_name
+from forebay.data.sources.webdataset.samples import Chosen, Member, TarSamples, split_name
 from forebay.data.spec import Field, Spec
 from forebay.data.suffixes import IMAGE_SUFFIXES, SUFFIXES
 from forebay.errors import DataError, UsageError

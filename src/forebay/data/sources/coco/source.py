@@ -17,17 +17,17 @@ from forebay.data.codecs.instances import InstancesCodec
 from forebay.data.codecs.points import BoxesCodec, KeypointsCodec
 from forebay.data.codecs.stored import MemberCodec
 from forebay.data.codecs.text import TextCodec
-from forebay.data.format.strings import StringsBuilder
-from forebay.data.sources.archives import locate_file, locate_in, unwrapped
-from forebay.data.sources.coco_file import CocoFile, Id, as_id
-from forebay.data.sources.coco_pixels import Masks, checked_image, require_pycocotools
-from forebay.data.sources.coco_sides import flip_pairs
+from forebay.data.files.archives import locate_file, locate_in, unwrapped
+from forebay.data.labels import UNLABELLED, number
+from forebay.data.sources.coco.annotations import CocoFile, Id, as_id
+from forebay.data.sources.coco.keypoint_sides import flip_pairs
+from forebay.data.sources.coco.pixels import Masks, checked_image, require_pycocotools
 from forebay.data.sources.fields import FieldSource, InFile
-from forebay.data.sources.labels import UNLABELLED, number
 from forebay.data.sources.listing import Listing, Source
 from forebay.data.sources.named_files import MISSING, NamedFiles, PathError, stamp_order
 from forebay.data.sources.options import Options
 from forebay.data.spec import FlipPairs, Spec
+from forebay.data.strings import StringsBuilder
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
 

@@ -18,7 +18,7 @@ from forebay._system.remote import Location
 from forebay._system.sizes import GIB
 from forebay._system.terminal import count, some, warn
 from forebay.data.class_names import parse_label
-from forebay.data.format.strings import encode
+from forebay.data.strings import encode
 from forebay.errors import DataError
 
 MOST_JSON_BYTES = 8 * GIB

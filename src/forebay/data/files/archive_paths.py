@@ -15,7 +15,7 @@ import xxhash
 from forebay._system.arrays import Array
 from forebay._system.remote import Location, Reader, Url
 from forebay._system.sizes import GIB, MIB, format_size
-from forebay.data.format.strings import StringsBuilder, encode
+from forebay.data.strings import StringsBuilder, encode
 from forebay.errors import DataError
 
 MOST_RATIO, ANY_RATIO_BYTES, MOST_MEMBER_BYTES = 250, 256 * MIB, 64 * GIB

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 
 from forebay._system.remote import Location
-from forebay.data.sources.tree import walk
+from forebay.data.files.folders import walk
 from forebay.data.suffixes import SUFFIXES, TAR, suffix_of
 
 _FILES_LOOKED_AT = 20_000

@@ -11,13 +11,13 @@ from typing import Self
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
 from forebay._system.terminal import count, some, tell, warn
+from forebay.data import labels
 from forebay.data.codecs.image import ImageCodec
 from forebay.data.codecs.preparing import prepare_image
-from forebay.data.format.record import Record, check_size
-from forebay.data.sources import labels
+from forebay.data.codecs.record import Record, check_size
 from forebay.data.sources.listing import Listing, read_source
 from forebay.data.sources.options import Options
-from forebay.data.sources.tar_samples import Chosen, Member, TarSamples, fields_for
+from forebay.data.sources.webdataset.samples import Chosen, Member, TarSamples, fields_for
 from forebay.data.stores.image_files import image_spec
 from forebay.data.suffixes import IMAGE_SUFFIXES, suffix_of
 from forebay.errors import DataError

@@ -18,7 +18,7 @@ import xxhash
 from forebay._system.atomic import writing
 from forebay._system.remote import Location
 from forebay._system.scratch_file import default_folder
-from forebay.data.format.strings import encode
+from forebay.data.strings import encode
 
 _FILE_BITS = 5
 

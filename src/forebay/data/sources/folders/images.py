@@ -9,7 +9,7 @@ from forebay._system.remote import Location
 from forebay.data.codecs.image import ImageCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.preparing import prepare_image
-from forebay.data.format.record import Record
+from forebay.data.codecs.record import Record
 from forebay.data.sources.listing import Listing, read_source
 from forebay.data.sources.options import Options
 from forebay.data.stores.image_files import image_spec, list_images

@@ -13,7 +13,7 @@ from forebay._system.reading import Stream
 from forebay._system.remote import Location, Url, open_file
 from forebay._system.sizes import MIB
 from forebay._system.terminal import some, warn
-from forebay.data.sources.columns import Column, columns_of
+from forebay.data.sources.arrow.columns import Column, columns_of
 from forebay.errors import DataError, ForebayError
 
 _BATCH_BYTES, _MOST_ROWS = 4 * MIB, 128

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from forebay._system.arrays import Array
-from forebay.data.sources.tree import entries
+from forebay.data.files.folders import entries
 from forebay.data.suffixes import suffix_of
 from forebay.media.images import BadMediaError
 

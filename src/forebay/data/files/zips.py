@@ -23,10 +23,10 @@ from forebay._system.arrays import Array
 from forebay._system.reading import File
 from forebay._system.remote import Location, Reader, RemoteFile, open_file
 from forebay._system.sizes import MIB
-from forebay.data.sources import archive_paths
-from forebay.data.sources.archive_paths import Archive, Members
-from forebay.data.sources.spool import Spool
-from forebay.data.sources.tree import has_clutter
+from forebay.data.files import archive_paths
+from forebay.data.files.archive_paths import Archive, Members
+from forebay.data.files.folders import has_clutter
+from forebay.data.files.spool import Spool
 from forebay.errors import DataError
 
 _PIECE_BYTES = 4 * MIB

@@ -12,15 +12,15 @@ import xxhash
 from forebay._system.arrays import Array
 from forebay._system.remote import locate
 from forebay._system.terminal import Progress, some, tell, warn
+from forebay.data import labels
 from forebay.data.class_names import Spellings
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.text import BytesCodec, TextCodec
-from forebay.data.format.strings import StringsBuilder
+from forebay.data.files.folders import size_and_stamp
 from forebay.data.inference import LABEL_NAMES
-from forebay.data.sources import labels
-from forebay.data.sources.arrow_batches import Batches
-from forebay.data.sources.columns import Choice, Column, Kind, choose, suggestion
+from forebay.data.sources.arrow.batches import Batches
+from forebay.data.sources.arrow.columns import Choice, Column, Kind, choose, suggestion
 from forebay.data.sources.fields import (
     FieldSource,
     InFile,
@@ -32,8 +32,8 @@ from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import Options
 from forebay.data.sources.sample_values import stamp, value_of
 from forebay.data.sources.spooled_samples import Samples
-from forebay.data.sources.tree import size_and_stamp
 from forebay.data.spec import Field, Spec
+from forebay.data.strings import StringsBuilder
 from forebay.data.suffixes import SUFFIXES, suffix_of
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError

@@ -15,9 +15,9 @@ from forebay._system.arrays import Array
 from forebay._system.local_paths import local_path
 from forebay._system.terminal import count, some, warn
 from forebay.data.class_names import parse_label
-from forebay.data.format.strings import Strings
-from forebay.data.sources.label_file import read_label_file
+from forebay.data.strings import Strings
 from forebay.data.suffixes import without_video_suffix
+from forebay.data.tables.label_file import read_label_file
 from forebay.errors import DataError, UsageError
 
 Label: TypeAlias = int | str

@@ -14,19 +14,20 @@ import xxhash
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
 from forebay._system.terminal import count, some, warn
+from forebay.data import labels
 from forebay.data.codecs.array import storable
 from forebay.data.codecs.coded_frames import MOST_CHANNELS, CodedFramesCodec, FlowFramesCodec
 from forebay.data.codecs.frames import NAMES_SUFFIX
 from forebay.data.codecs.label import LabelCodec
-from forebay.data.format.record import Record
-from forebay.data.format.strings import StringsBuilder, encode
-from forebay.data.frame_files import check_numbering, in_natural_order
-from forebay.data.sources import labels, videos
+from forebay.data.codecs.record import Record
+from forebay.data.files.folders import Entry, entries, size_and_stamp, walk
+from forebay.data.files.frames import check_numbering, in_natural_order
+from forebay.data.sources import videos
 from forebay.data.sources.listing import Listing, read_source
 from forebay.data.sources.options import Options
-from forebay.data.sources.tree import Entry, entries, size_and_stamp, walk
 from forebay.data.spec import Field, Spec
 from forebay.data.stores.image_files import check_not_splits
+from forebay.data.strings import StringsBuilder, encode
 from forebay.data.suffixes import SUFFIXES, suffix_of
 from forebay.errors import DataError, UsageError
 from forebay.media.flow.flo import read_flo

@@ -20,13 +20,11 @@ from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.packets import PacketsCodec
 from forebay.data.codecs.row import RowCodec
 from forebay.data.codecs.table import codec_of
-from forebay.data.format.strings import StringsBuilder
 from forebay.data.inference import LABEL_NAMES
+from forebay.data.labels import UNLABELLED, as_classes
 from forebay.data.skip_policy import bad_sample
 from forebay.data.sources import timed_values
 from forebay.data.sources.fields import FieldSource, with_options
-from forebay.data.sources.iterable import ReadOnce
-from forebay.data.sources.labels import UNLABELLED, as_classes
 from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import VIDEO_OPTIONS, Options
 from forebay.data.sources.sample_values import (
@@ -37,7 +35,9 @@ from forebay.data.sources.sample_values import (
     stamp,
     value_of,
 )
+from forebay.data.sources.sequence.iterable import ReadOnce
 from forebay.data.spec import Field, Spec
+from forebay.data.strings import StringsBuilder
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
 

@@ -17,11 +17,12 @@ import xxhash
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
 from forebay._system.terminal import some
+from forebay.data import labels
 from forebay.data.class_names import is_one_line, parse_label
-from forebay.data.format.record import CROP_SUFFIX
-from forebay.data.format.strings import Strings, StringsBuilder
-from forebay.data.sources import labels, tars
-from forebay.data.sources.tree import has_clutter
+from forebay.data.codecs.record import CROP_SUFFIX
+from forebay.data.files import tars
+from forebay.data.files.folders import has_clutter
+from forebay.data.strings import Strings, StringsBuilder
 from forebay.data.suffixes import IMAGE_SUFFIXES
 from forebay.errors import DataError
 

@@ -8,17 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 from forebay._credentials import redacted
 from forebay._system.remote import Location, locate
-from forebay.data.sources.iterable import ReadOnce, is_read_once
+from forebay.data.files.folders import walk
+from forebay.data.files.patterns import files_named
 from forebay.data.sources.listing import Source
 from forebay.data.sources.options import Options
-from forebay.data.sources.patterns import files_named
-from forebay.data.sources.sequence import Sequence
-from forebay.data.sources.tree import walk
+from forebay.data.sources.sequence.iterable import ReadOnce, is_read_once
+from forebay.data.sources.sequence.source import Sequence
 from forebay.data.suffixes import MEDIA_SUFFIXES, PARQUET, TAR, suffix_of
 from forebay.errors import DataError, UsageError
 
 if TYPE_CHECKING:
-    from forebay.data.sources.arrow_batches import Batches
+    from forebay.data.sources.arrow.batches import Batches
 
 _MOST_ILLUSTRATIONS = 20  # Such as those of a README.
 
@@ -38,8 +38,8 @@ def from_arrow(source: Any, options: Options, storage: Any) -> Source | None:
         return _hugging_face(source, options, storage)
     if not (paths := _parquet_files(source, storage)):
         return None
-    from forebay.data.sources.arrow_batches import ParquetFiles, check_one_split
-    from forebay.data.sources.arrow_rows import ArrowRows
+    from forebay.data.sources.arrow.batches import ParquetFiles, check_one_split
+    from forebay.data.sources.arrow.source import ArrowRows
 
     check_one_split(paths, source)
     return ArrowRows(ParquetFiles(paths), options, storage)
@@ -53,7 +53,7 @@ def has_pictures(source: Any, storage: Any) -> bool:
 
 
 def _holds_pictures(paths: list[Location]) -> bool:
-    from forebay.data.sources.arrow_batches import ParquetFiles
+    from forebay.data.sources.arrow.batches import ParquetFiles
 
     with contextlib.suppress(DataError):
         return bool(paths) and _has_pictures(ParquetFiles(paths))
@@ -67,8 +67,8 @@ def _has_pictures(batches: "Batches") -> bool:
 def _hugging_face(data: Any, options: Options, storage: Any) -> Source:
     """It is packed by its samples if its features are unknown or hold no picture, or if it has a
     transform, which only its samples show."""
-    from forebay.data.sources.arrow_batches import HuggingFace
-    from forebay.data.sources.arrow_rows import ArrowRows
+    from forebay.data.sources.arrow.batches import HuggingFace
+    from forebay.data.sources.arrow.source import ArrowRows
 
     if data.features and getattr(data, "format", {}).get("type") != "custom":
         batches = HuggingFace(data)

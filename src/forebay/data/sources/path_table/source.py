@@ -15,16 +15,17 @@ from forebay.data import marks
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.text import TextCodec
-from forebay.data.format.strings import Strings, StringsBuilder
 from forebay.data.inference import LABEL_NAMES
-from forebay.data.sources import path_values, timed_values
+from forebay.data.labels import UNLABELLED
+from forebay.data.sources import timed_values
 from forebay.data.sources.fields import FieldSource, InFile, picture_field, picture_mark
-from forebay.data.sources.labels import UNLABELLED
 from forebay.data.sources.listing import Listing
 from forebay.data.sources.named_files import MISSING, NamedFiles, PathError, stamp_order
 from forebay.data.sources.options import Options
-from forebay.data.sources.path_columns import Column, PathColumns, as_fields, mostly_pictures
+from forebay.data.sources.path_table import values as path_values
+from forebay.data.sources.path_table.columns import Column, PathColumns, as_fields, mostly_pictures
 from forebay.data.spec import Field, Spec
+from forebay.data.strings import Strings, StringsBuilder
 from forebay.data.suffixes import SUFFIXES, suffix_of
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError

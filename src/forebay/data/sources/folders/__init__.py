@@ -1,0 +1,1 @@
+"""Folders of images and of videos as sources for packing."""

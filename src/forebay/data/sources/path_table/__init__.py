@@ -1,0 +1,1 @@
+"""A table with a column of file paths as a source for packing."""

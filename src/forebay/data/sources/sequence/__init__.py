@@ -1,0 +1,1 @@
+"""Python sequences and iterables of samples as sources for packing."""
