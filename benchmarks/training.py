@@ -20,7 +20,7 @@ BATCH, EPOCHS = 128, 10
 def parts(width):
     import torch
 
-    from forebay.train.networks import mlp
+    from forebay.train.tasks.networks import mlp
 
     torch.manual_seed(0)
     model = mlp(2, width, [200, 100, 20])

@@ -12,7 +12,7 @@ from making import ROOT
 
 import forebay as fb
 from forebay.data.codecs.points import BoxesCodec, KeypointsCodec
-from forebay.loader.state import make_state, read_state
+from forebay.loader.sampling.state import make_state, read_state
 from forebay.media.video import packets, remux
 
 

@@ -11,8 +11,8 @@ from torch import nn
 
 import forebay as fb
 from forebay import transforms as T
-from forebay.train.models import build_model
-from forebay.train.optimizers import SCHEDULES
+from forebay.train.tasks.models import build_model
+from forebay.train.tasks.optimizers import SCHEDULES
 
 pytestmark = pytest.mark.usefixtures("blank_charts")
 
@@ -159,7 +159,7 @@ def test_a_flag_that_would_have_no_effect_is_refused(flag, message, folder, comm
 def test_a_table_with_no_length_stops_early_on_its_best_weights(
     ending, most_rmse, command, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("forebay.train.table_task._PATIENCE", 2)
+    monkeypatch.setattr("forebay.train.tasks.tables._PATIENCE", 2)
     random = np.random.default_rng(0)
     days, shops = random.integers(0, 700, 2400), random.integers(0, 150, 2400)
     words = random.choice(["cheap", "dear"], 2400)

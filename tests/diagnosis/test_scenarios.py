@@ -16,7 +16,7 @@ import forebay as fb
 from forebay import transforms as T
 from forebay._system.reading import File
 from forebay.data.stores.storage import Storage
-from forebay.loader.from_records import RecordProducer
+from forebay.loader.producers.records import RecordProducer
 from forebay.media import images
 
 pytestmark = [pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning"), pytest.mark.alone]

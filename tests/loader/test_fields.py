@@ -13,7 +13,7 @@ from forebay import transforms as T
 from forebay.data.codecs.image import ImageCodec
 from forebay.data.codecs.mask import MaskCodec
 from forebay.errors import DataError, UsageError
-from forebay.loader import from_records
+from forebay.loader.producers import records as from_records
 
 HEIGHT, WIDTH = 48, 60
 BOXES = np.float32([[8, 4, 30, 20], [36, 26, 56, 44]])

@@ -14,7 +14,7 @@ from making import ROOT, encoded, epoch_indices, forge, index_table, picture, wr
 import forebay as fb
 from forebay import transforms as T
 from forebay.errors import UsageError
-from forebay.loader.batching import Batching
+from forebay.loader.sampling.batching import Batching
 
 AUGMENT = [T.RandomResizedCrop(16), T.RandomHorizontalFlip(), T.ColorJitter(0.4)]
 
@@ -181,7 +181,7 @@ def test_the_rank_comes_from_torchruns_variables(monkeypatch):
 def test_ranks_with_blocks_of_their_own_see_each_sample_once_a_pass(
     tiny_images, ranks, batch, epoch_size, is_joined
 ):
-    from forebay.loader.order import Order
+    from forebay.loader.sampling.order import Order
 
     data = fb.open(tiny_images)
     data = fb.concat([data, data.subset(range(99))]) if is_joined else data
@@ -222,7 +222,7 @@ def test_a_stored_state_of_rank_blocks_goes_on_as_it_did():
 
 @given(st.lists(st.sampled_from([0, 0, 1e-9, 0.3, 7]), min_size=1, max_size=300).filter(any))
 def test_weighted_draws_are_those_of_a_whole_cumulative_sum(values):
-    from forebay.loader.weights import Weights
+    from forebay.loader.sampling.sample_weights import Weights
 
     sums = np.cumsum(np.array(values) / max(values))
     sums /= sums[-1]

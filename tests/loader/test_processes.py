@@ -28,7 +28,7 @@ from forebay import transforms as T
 from forebay.diagnosis.causes import _preparation
 from forebay.diagnosis.trace import Trace
 from forebay.errors import BudgetError, ForebayError, ForebayWarning, StallError, UsageError
-from forebay.loader import messages
+from forebay.loader.processes import messages
 
 
 def is_gone(pid, seconds=0):

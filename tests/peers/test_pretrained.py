@@ -9,7 +9,7 @@ from PIL import Image
 
 import forebay as fb
 from forebay.errors import UsageError
-from forebay.train.pretrained import build, take_weights
+from forebay.train.tasks.pretrained import build, take_weights
 
 timm = pytest.importorskip("timm")
 schedulers = pytest.importorskip("timm.scheduler")

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from forebay.errors import UsageError
-from forebay.train import models
+from forebay.train.tasks import models
 
 
 def build_model(name, classes, inputs):

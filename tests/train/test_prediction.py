@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader, DistributedSampler, Subset, TensorDatas
 
 import forebay as fb
 from forebay.errors import ForebayWarning, UsageError
-from forebay.train import networks
-from forebay.train.pretrained import take_weights
+from forebay.train.tasks import networks
+from forebay.train.tasks.pretrained import take_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no better than")
 

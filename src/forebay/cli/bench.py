@@ -29,7 +29,7 @@ def bench(
 ) -> None:
     """Measure how many samples this machine can load a second."""
 
-    from forebay.train.presets import Preset
+    from forebay.train.tasks.presets import Preset
 
     order, data = _SHUFFLES[choice("--shuffle", shuffle, _SHUFFLES)], fb.open(path)
     transform = Preset(image_size, clip_length).steps(data)

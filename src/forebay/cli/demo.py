@@ -39,10 +39,10 @@ def _run(folder: Path) -> None:
     started = time.perf_counter()
     say("1. Drawing handwritten digits over photographs")
     from forebay.data.sources.demo_images import write_demo_images
-    from forebay.train.job import Job, Resources
     from forebay.train.run_folder import check_unused
-    from forebay.train.running import train
     from forebay.train.settings import Settings
+    from forebay.train.tasks.job import Job, Resources
+    from forebay.train.tasks.running import train
 
     check_unused(folder)
     write_demo_images(folder / "images")

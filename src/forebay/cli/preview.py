@@ -24,7 +24,7 @@ def preview(
     """Draw augmented samples as training sees them, with labels, boxes, masks and captions."""
     from forebay.cli.drawing import Drawing
     from forebay.media.contact_sheet import contact_sheet
-    from forebay.train.presets import Preset
+    from forebay.train.tasks.presets import Preset
 
     output = local_path(output, "--output")
     if output.suffix.lower() != ".png":

@@ -193,9 +193,9 @@ def train(
     import torch
 
     from forebay.data.tables.label_map import read_label_map
-    from forebay.train import running
-    from forebay.train.job import Job, Resources
     from forebay.train.settings import Settings
+    from forebay.train.tasks import running
+    from forebay.train.tasks.job import Job, Resources
 
     flags["label_map"] = read_label_map(label_map)
     flags |= {"batch_size": batch_size or 0, "schedule": schedule or ""}

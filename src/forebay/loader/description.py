@@ -3,9 +3,9 @@
 import numpy as np
 
 from forebay._system.terminal import count, plain
-from forebay.loader.batching import Batching
-from forebay.loader.order import Order
-from forebay.loader.producer import Producer
+from forebay.loader.producers.protocol import Producer
+from forebay.loader.sampling.batching import Batching
+from forebay.loader.sampling.order import Order
 from forebay.loader.setup import Setup
 from forebay.transforms._entries import Entry
 from forebay.transforms._floats import Unchanged

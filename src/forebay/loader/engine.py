@@ -18,14 +18,14 @@ from forebay.data.spec import Role
 from forebay.data.stores.protocol import Store
 from forebay.data.stores.storage import Storage
 from forebay.loader.assembly import Assembler
-from forebay.loader.batching import Batching
 from forebay.loader.calls import Calls
-from forebay.loader.from_rows import RowProducer
 from forebay.loader.memory import LoaderMemory
-from forebay.loader.order import Order
 from forebay.loader.output import Output
 from forebay.loader.pipeline import Pipeline
-from forebay.loader.producer import Producer
+from forebay.loader.producers.protocol import Producer
+from forebay.loader.producers.rows import RowProducer
+from forebay.loader.sampling.batching import Batching
+from forebay.loader.sampling.order import Order
 from forebay.loader.schedule import Schedule
 from forebay.loader.scheduler import Scheduler
 from forebay.loader.sizing import MESSAGES_A_THREAD, LoaderNeeds, least_budget
@@ -33,7 +33,7 @@ from forebay.memory.budget import Budget, Reservation
 from forebay.transforms._mixing import BatchStep
 
 if TYPE_CHECKING:
-    from forebay.loader.processes import Processes
+    from forebay.loader.processes.parent import Processes
 
 _FEWEST_READERS, _MOST_READERS = 8, 16
 _REMOTE_GAP = 512 * KIB

@@ -9,15 +9,15 @@ from forebay.data.dataset import Dataset
 from forebay.data.spec import Spec
 from forebay.data.stores.rows import as_rows
 from forebay.errors import UsageError
-from forebay.loader.from_dataset import DatasetProducer, place_in
-from forebay.loader.from_records import RecordProducer
-from forebay.loader.from_rows import RowProducer
 from forebay.loader.output import Output
-from forebay.loader.producer import Producer
+from forebay.loader.producers.dataset import DatasetProducer, place_in
+from forebay.loader.producers.protocol import Producer
+from forebay.loader.producers.records import RecordProducer
+from forebay.loader.producers.rows import RowProducer
 from forebay.transforms._plan import Plan
 
 if TYPE_CHECKING:
-    from forebay.loader.child import Job
+    from forebay.loader.processes.child import Job
 
 
 def make_producer(
@@ -40,7 +40,7 @@ def job_for_processes(
     dataset: Any, own: Dataset | None, plan: Plan, collate: Any
 ) -> "tuple[Job, Callable[[int], str]]":
     """What the processes get a copy of, and the function that names a sample."""
-    from forebay.loader.child import Job
+    from forebay.loader.processes.child import Job
 
     if own is None:
         job = Job(dataset, plan.entries, plan.spec, bool(collate))

@@ -11,10 +11,10 @@ import numpy as np
 from forebay._system.terminal import warn
 from forebay.data.skip_policy import reason
 from forebay.loader.assembly import Batch
-from forebay.loader.batching import StepGroups
 from forebay.loader.collate import rows_of
 from forebay.loader.loops import Loop
-from forebay.loader.producer import BadSampleError
+from forebay.loader.producers.protocol import BadSampleError
+from forebay.loader.sampling.batching import StepGroups
 from forebay.loader.setup import Setup
 from forebay.loader.shared_state import generator_states
 

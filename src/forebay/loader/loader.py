@@ -12,14 +12,14 @@ from forebay._system.terminal import count, warn
 from forebay.diagnosis.recorder import Recorder
 from forebay.diagnosis.report import Report
 from forebay.errors import UsageError
-from forebay.loader.batching import check_rank_is_meant
 from forebay.loader.calls import draw_as_dataloader_does
 from forebay.loader.description import describe
 from forebay.loader.handover import Handover
 from forebay.loader.loops import Loops
+from forebay.loader.sampling.batching import check_rank_is_meant
+from forebay.loader.sampling.state import make_state, read_state
 from forebay.loader.schedule import Schedule
 from forebay.loader.setup import Setup
-from forebay.loader.state import make_state, read_state
 from forebay.memory.budget import Budget
 
 

@@ -16,7 +16,7 @@ from forebay.data.stores.storage import Storage
 from forebay.errors import UsageError
 from forebay.loader.assembly import Assembler, Batch, Task
 from forebay.loader.calls import CallQueue, Calls
-from forebay.loader.producer import Worker
+from forebay.loader.producers.protocol import Worker
 from forebay.loader.schedule import ReadGroup, Spans
 from forebay.loader.scheduler import Scheduler
 from forebay.loader.threads import check_for_stall, stop_at_exit, use_one_torch_thread

@@ -18,9 +18,9 @@ from forebay._system.jit import kernel
 from forebay._system.reading import PAGE
 from forebay._system.sizes import KIB, MIB
 from forebay.data.stores.protocol import Extents
-from forebay.loader.batching import Batching, StepGroups
-from forebay.loader.order import Order
-from forebay.loader.producer import Producer, Records
+from forebay.loader.producers.protocol import Producer, Records
+from forebay.loader.sampling.batching import Batching, StepGroups
+from forebay.loader.sampling.order import Order
 from forebay.media.images import BadMediaError
 
 # Waking a reader costs more, with the GIL held, than several reads.

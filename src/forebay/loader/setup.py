@@ -15,13 +15,13 @@ from forebay._system.terminal import warn
 from forebay.data.dataset import as_own
 from forebay.data.skip_policy import SkipPolicy
 from forebay.errors import UsageError
-from forebay.loader.batching import Batching, BatchSampler, find_rank
 from forebay.loader.calls import Calls, choose_calls
 from forebay.loader.engine import Engine
 from forebay.loader.factory import added_fields, check_mixing, job_for_processes, make_producer
-from forebay.loader.from_dataset import map_style
-from forebay.loader.order import Order
 from forebay.loader.output import Output
+from forebay.loader.producers.dataset import map_style
+from forebay.loader.sampling.batching import Batching, BatchSampler, find_rank
+from forebay.loader.sampling.order import Order
 from forebay.loader.shared_state import generators_used_since, restore_generators
 from forebay.memory.budget import as_budget
 from forebay.transforms._plan import Plan
@@ -65,7 +65,7 @@ class Setup:
         self.budget = as_budget(arguments["memory"])
         self._children = None
         if self.processes:
-            from forebay.loader.processes import Processes
+            from forebay.loader.processes.parent import Processes
 
             job = job_for_processes(self.dataset, self.own, self.plan, collate)
             self._children = Processes(self.processes, *job, self.timeout)

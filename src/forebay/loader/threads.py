@@ -17,7 +17,7 @@ import weakref
 from typing import Any, Protocol
 
 from forebay.errors import StallError
-from forebay.loader.producer import Producer, Worker
+from forebay.loader.producers.protocol import Producer, Worker
 
 _POLL_SECONDS, _MOST_SECONDS = 0.2, 30.0
 # Below this share of one CPU, the threads that are left are blocked, and harmless.

@@ -3,8 +3,8 @@
 from typing import Any
 
 from forebay._system.arrays import Array
-from forebay.loader.batching import BatchSampler
 from forebay.loader.loader import Loader
+from forebay.loader.sampling.batching import BatchSampler
 
 
 class LoaderView:

@@ -27,17 +27,17 @@ from forebay.train.batches import ModelAdapter, logits_of
 from forebay.train.criterion import Criterion
 from forebay.train.decoding import as_trained, loader_as_trained
 from forebay.train.evaluation import Evaluation, has_views, output_of
-from forebay.train.image_task import pictures, read_targets
 from forebay.train.keys import with_keys
 from forebay.train.loss_calls import outputs_for
 from forebay.train.metrics import THRESHOLD
-from forebay.train.models import TABULAR, build_model, is_factory, table_spec
 from forebay.train.modes import evaluating
-from forebay.train.presets import Preset
 from forebay.train.run_folder import BEST_NAME, WEIGHTS_NAME, of_model, read_card
 from forebay.train.state_file import read_state
-from forebay.train.table_task import for_embeddings
 from forebay.train.targets import check_alike, loss_of
+from forebay.train.tasks.images import pictures, read_targets
+from forebay.train.tasks.models import TABULAR, build_model, is_factory, table_spec
+from forebay.train.tasks.presets import Preset
+from forebay.train.tasks.tables import for_embeddings
 from forebay.train.tensors import Loss, class_numbers, classes_of, default_loss, device_of
 
 _USUAL_LOSSES = ("default_loss", "cross_entropy", "CrossEntropyLoss")

@@ -13,7 +13,7 @@ import forebay as fb
 from forebay.data.stores.storage import Storage
 from forebay.data.tokens import tokens
 from forebay.errors import DataError, ForebayWarning, UsageError
-from forebay.loader.from_rows import RowProducer
+from forebay.loader.producers.rows import RowProducer
 
 LENGTH = 32
 TEXT = np.random.default_rng(0).integers(0, 50257, 9000).astype(np.uint16)

@@ -19,27 +19,28 @@ from forebay.data.dataset import Dataset, open
 from forebay.data.packing.packer import is_table
 from forebay.data.stores.rows import RowPack, table_of
 from forebay.errors import UsageError
-from forebay.loader.batching import find_rank
 from forebay.loader.loader import Loader
+from forebay.loader.sampling.batching import find_rank
 from forebay.loader.view import LoaderView
 from forebay.memory.budget import Budget, as_budget
 from forebay.memory.streams import find_device
-from forebay.train import fitting, optimizers
+from forebay.train import fitting
 from forebay.train.decoding import as_trained
 from forebay.train.description import model_fingerprints
 from forebay.train.fingerprints import Fingerprints, digest_of
 from forebay.train.given_model import GivenModel
-from forebay.train.image_task import ImageTask
-from forebay.train.job import Job, Resources
 from forebay.train.loop import Result
-from forebay.train.models import TABULAR, build_model, is_factory
-from forebay.train.presets import Preset
-from forebay.train.pretrained import file_digest, read_weights, take_weights
 from forebay.train.ranks import Ranks
 from forebay.train.run_folder import WEIGHTS_FILE, RunFolder
 from forebay.train.settings import DEFAULT_EPOCHS, Settings
-from forebay.train.table_task import FEWEST_STEPS, TableTask, for_embeddings, with_early_stopping
 from forebay.train.targets import loss_of
+from forebay.train.tasks import optimizers
+from forebay.train.tasks.images import ImageTask
+from forebay.train.tasks.job import Job, Resources
+from forebay.train.tasks.models import TABULAR, build_model, is_factory
+from forebay.train.tasks.presets import Preset
+from forebay.train.tasks.pretrained import file_digest, read_weights, take_weights
+from forebay.train.tasks.tables import FEWEST_STEPS, TableTask, for_embeddings, with_early_stopping
 from forebay.train.tensors import Loss, default_loss, device_of
 
 _ALEXNET_EPOCHS, _BATCH_SIZE = 55, 128

@@ -15,7 +15,7 @@ from forebay._system.sizes import MIB
 from forebay.data.stores.protocol import Extents
 from forebay.data.stores.rows import Rows
 from forebay.loader.memory import Allocate
-from forebay.loader.producer import Chunk, FixedShape, Records, Worker
+from forebay.loader.producers.protocol import Chunk, FixedShape, Records, Worker
 from forebay.loader.sizing import Needs
 from forebay.transforms._plan import Plan
 

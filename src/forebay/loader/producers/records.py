@@ -21,12 +21,12 @@ from forebay.data.codecs.pieces import Pieces
 from forebay.data.codecs.protocol import TimedCodec
 from forebay.data.spec import Path, Role
 from forebay.data.stores.protocol import Extents, Store
-from forebay.loader.clips import Chosen, Clips
 from forebay.loader.collate import collate
 from forebay.loader.containers import batch_bytes
-from forebay.loader.layout import USUAL_SIZE, Layout, Picture
 from forebay.loader.memory import Allocate
-from forebay.loader.producer import Chunk, Records
+from forebay.loader.producers.clips import Chosen, Clips
+from forebay.loader.producers.layout import USUAL_SIZE, Layout, Picture
+from forebay.loader.producers.protocol import Chunk, Records
 from forebay.loader.sizing import Needs
 from forebay.media.crops import fill_crops
 from forebay.media.images import BadMediaError

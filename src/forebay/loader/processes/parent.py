@@ -28,11 +28,19 @@ from typing import IO, Any
 
 from forebay._system.sizes import MIB
 from forebay.errors import ForebayError, StallError, UsageError
-from forebay.loader import messages
-from forebay.loader.child import DUMP_SIGNAL, PLACE, STAGES, Job, Outcome, Request, Settings
 from forebay.loader.containers import batch_bytes
 from forebay.loader.memory import LoaderMemory
-from forebay.loader.producer import Chunk
+from forebay.loader.processes import messages
+from forebay.loader.processes.child import (
+    DUMP_SIGNAL,
+    PLACE,
+    STAGES,
+    Job,
+    Outcome,
+    Request,
+    Settings,
+)
+from forebay.loader.producers.protocol import Chunk
 from forebay.loader.sizing import MESSAGES_A_THREAD, Measured
 
 _MESSAGE_SECONDS = 0.05
@@ -50,7 +58,7 @@ _ONE_THREAD = dict.fromkeys(
 # Unlike multiprocessing's spawn, this never imports the user's script.
 _PROGRAM = (
     "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[4:]; "
-    "from forebay.loader.child import main; main(*map(int, sys.argv[1:4]))"
+    "from forebay.loader.processes.child import main; main(*map(int, sys.argv[1:4]))"
 )
 
 _Answer = Future[list[memoryview]]

@@ -12,10 +12,10 @@ from forebay._system.arrays import Array
 from forebay._system.options import choice, whole
 from forebay.data.dataset import Dataset
 from forebay.errors import UsageError
-from forebay.loader.batching import Split
-from forebay.loader.blocks import Blocks, block_sizes, disk_order, mixed
-from forebay.loader.parts import BILLION, Mixture, Piece, billionths, pieces_of
-from forebay.loader.weights import Weights, weight_bytes
+from forebay.loader.sampling.batching import Split
+from forebay.loader.sampling.blocks import Blocks, block_sizes, disk_order, mixed
+from forebay.loader.sampling.mixture import BILLION, Mixture, Piece, billionths, pieces_of
+from forebay.loader.sampling.sample_weights import Weights, weight_bytes
 
 VERSION = 1
 

@@ -18,7 +18,7 @@ from forebay._system.arrays import Array
 from forebay._system.terminal import count
 from forebay.data.stores.concat import Concat, Part
 from forebay.errors import UsageError
-from forebay.loader.blocks import Blocks, block_sizes, disk_order, mixed, under_fields
+from forebay.loader.sampling.blocks import Blocks, block_sizes, disk_order, mixed, under_fields
 
 BILLION = 10**9
 """Shares are kept in billionths, so that 7 to 3 and 0.7 to 0.3 are one mix."""

@@ -22,7 +22,7 @@ from forebay.data.inference import IMAGE_PLACES
 from forebay.data.spec import Field, Path, Role
 from forebay.data.stores.protocol import Store
 from forebay.errors import DataError
-from forebay.loader.producer import FixedShape
+from forebay.loader.producers.protocol import FixedShape
 from forebay.media.annotations import FRACTIONS, are_fractions
 from forebay.media.program import Program
 from forebay.transforms._draws import Draws

@@ -14,7 +14,7 @@ from forebay.errors import UsageError
 from forebay.loader.calls import within_subsets
 from forebay.loader.collate import collate
 from forebay.loader.memory import Allocate
-from forebay.loader.producer import BadSampleError, Chunk, FixedShape, Records
+from forebay.loader.producers.protocol import BadSampleError, Chunk, FixedShape, Records
 from forebay.loader.sizing import Needs
 from forebay.media.images import BadMediaError
 from forebay.transforms._plan import Plan

@@ -10,8 +10,8 @@ from torch import nn
 
 from forebay.data.tables.schema import FILES, TableSpec, spec_from
 from forebay.errors import UsageError
-from forebay.train import networks, pretrained
-from forebay.train.table_network import TableNetwork
+from forebay.train.tasks import networks, pretrained
+from forebay.train.tasks.table_network import TableNetwork
 
 TABULAR = "tabular"
 

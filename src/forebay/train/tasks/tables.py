@@ -17,10 +17,10 @@ from forebay.data.tables.schema import TableSpec, read_given
 from forebay.data.tables.table import Table
 from forebay.errors import DataError, UsageError
 from forebay.memory.budget import Budget
-from forebay.train.job import IMAGE_OPTIONS, TABLE_OPTIONS, Job
-from forebay.train.models import TABULAR, table_spec
 from forebay.train.run_folder import PACK_NAMES, RunFolder, read_card
 from forebay.train.settings import Settings
+from forebay.train.tasks.job import IMAGE_OPTIONS, TABLE_OPTIONS, Job
+from forebay.train.tasks.models import TABULAR, table_spec
 
 _PLAIN_LAYERS, _LAYERS = [200, 100, 20], [256, 128]
 # As many as TensorFX takes by default. Ten epochs of a small table would be a handful of steps.

@@ -20,13 +20,13 @@ from forebay.data.spec import Field, Role, Spec
 from forebay.errors import DataError, UsageError
 from forebay.loader.loader import Loader
 from forebay.memory.budget import Budget
-from forebay.train import pretrained
 from forebay.train.data_fingerprints import of_data
 from forebay.train.decoding import decoding_of
-from forebay.train.job import IMAGE_OPTIONS, TABLE_OPTIONS, Job
-from forebay.train.presets import AUGMENTS, Preset, is_rgb
 from forebay.train.run_folder import CARD_NAME, RunFolder, read_card
 from forebay.train.targets import Targets, check_alike, describe
+from forebay.train.tasks import pretrained
+from forebay.train.tasks.job import IMAGE_OPTIONS, TABLE_OPTIONS, Job
+from forebay.train.tasks.presets import AUGMENTS, Preset, is_rgb
 
 _ESTIMATED_FROM, _ESTIMATED_SIZE, _ESTIMATED_BATCH = 10_000, 64, 32
 _TARGETS_A_BATCH = 256

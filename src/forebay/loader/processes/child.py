@@ -34,10 +34,10 @@ from forebay._keyed import derive
 from forebay._system.arrays import Array
 from forebay.data.spec import Spec
 from forebay.errors import UsageError
-from forebay.loader import messages
-from forebay.loader.from_dataset import read_sample
-from forebay.loader.module_values import ModuleValues, module_values, set_module_values
-from forebay.loader.producer import BadSampleError, Worker
+from forebay.loader.processes import messages
+from forebay.loader.processes.module_values import ModuleValues, module_values, set_module_values
+from forebay.loader.producers.dataset import read_sample
+from forebay.loader.producers.protocol import BadSampleError, Worker
 from forebay.transforms._entries import Entry
 from forebay.transforms._plan import Plan
 

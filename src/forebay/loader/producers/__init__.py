@@ -1,0 +1,1 @@
+"""A producer for each kind of data, which turns indices into the samples of a batch."""

@@ -1,0 +1,1 @@
+"""The jobs, presets, networks and data preparation of `forebay train`."""
