@@ -71,7 +71,9 @@ def test_resizing_scales_u_and_v_wherever_it_stands(root, videos, between):
     from PIL import Image
 
     (found,) = clips(
-        root, [T.CenterClip(2), *between, T.Resize((20, 10)), T.RandomHorizontalFlip(1)], 0
+        root,
+        [T.CenterClip(2), *between, T.Resize((20, 10)), T.RandomHorizontalFlip(1)],
+        0,
     )
     planes = videos[0][4:6].reshape(4, 40, 50)
     expected = np.stack(

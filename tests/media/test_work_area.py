@@ -9,7 +9,7 @@ from forebay import transforms as T
 from forebay.data.spec import Role
 from forebay.media import filters, taps
 from forebay.media.program import DTYPES
-from forebay.transforms._draw import Draw, Drawn
+from forebay.transforms._draw import Draw, OperationList
 from forebay.transforms._roles import Source, assemble
 
 HEIGHT, WIDTH = 1500, 1400
@@ -55,7 +55,7 @@ def test_tracemalloc_sees_what_a_kernel_allocates():
     ],
 )
 def test_kernels_keep_to_the_work_area(source, steps):
-    drawn = Drawn(np.array([[HEIGHT, WIDTH]]), None)
+    drawn = OperationList(np.array([[HEIGHT, WIDTH]]), None)
     for step in steps:
         step._draw(Draw(drawn, np.arange(1), np.zeros(1, np.uint64)))
     drawn.finish()

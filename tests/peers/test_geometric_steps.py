@@ -11,7 +11,7 @@ from forebay import transforms as T
 from forebay._keyed import derive
 from forebay.errors import UsageError
 from forebay.media.points import Points
-from forebay.transforms._draw import Draw, Drawn
+from forebay.transforms._draw import Draw, OperationList
 from forebay.transforms._pasted.catalogue import translate
 
 v1 = pytest.importorskip("torchvision.transforms")
@@ -93,7 +93,7 @@ def test_a_videos_frames_share_one_draw():
 
 def outcomes(step, boxes, count):
     """Our height, width and moved boxes for many samples."""
-    drawn = Drawn(np.tile(SIZE, (count, 1)), [Points.of([boxes.numpy()] * count, "xyxy")])
+    drawn = OperationList(np.tile(SIZE, (count, 1)), [Points.of([boxes.numpy()] * count, "xyxy")])
     draw = Draw(drawn, np.arange(count), derive(1, np.arange(count)))
     step._draw(draw)
     drawn.catch_up()

@@ -12,7 +12,7 @@ from reference import check_step
 import forebay as fb
 from forebay import transforms as T
 from forebay.media import colour, erasing, filters, tones
-from forebay.transforms._draw import Draw, Drawn
+from forebay.transforms._draw import Draw, OperationList
 from forebay.transforms._entries import flatten
 
 v1 = pytest.importorskip("torchvision.transforms")
@@ -128,7 +128,7 @@ COUNT = 3000
 
 def calls_of(step, size=(30, 90)):
     """For each of many samples, its kernels in order, with their parameters."""
-    drawn = Drawn(np.tile(size, (COUNT, 1)), [])
+    drawn = OperationList(np.tile(size, (COUNT, 1)), [])
     keys = np.random.default_rng(0).integers(0, 2**64, COUNT, np.uint64)
     step._draw(Draw(drawn, np.arange(COUNT), keys))
     calls = [{} for _ in range(COUNT)]

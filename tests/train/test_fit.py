@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 import forebay as fb
 from forebay.errors import DataError, ForebayWarning, UsageError
 from forebay.train.batches import Batch
-from forebay.train.metrics import Tally
+from forebay.train.metrics import MetricSums
 from forebay.train.reduction import BatchLoss, Reduction
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*no better than")
@@ -137,7 +137,7 @@ def test_regression_gives_the_rmse(tmp_path):
 def test_top_five_and_the_auc_of_many_scores_agree_with_scikit_learn():
     torch.manual_seed(0)
     for classes, name in ((9, "top5"), (2, "auc")):
-        scores, tally = torch.randn(200_000, classes), Tally()
+        scores, tally = torch.randn(200_000, classes), MetricSums()
         y = (scores + torch.randn_like(scores)).argmax(1)
         for part in zip(scores.split(7000), y.split(7000), strict=True):
             tally.add(

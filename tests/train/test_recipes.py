@@ -14,7 +14,7 @@ from torch.nn import functional
 import forebay as fb
 from forebay import transforms as T
 from forebay.errors import UsageError
-from forebay.train import precision
+from forebay.train import average_precision as precision
 
 pytestmark = [pytest.mark.usefixtures("blank_charts"), pytest.mark.filterwarnings("ignore:At step")]
 

@@ -11,7 +11,7 @@ from forebay.errors import UsageError
 Choice = TypeVar("Choice")
 
 
-def whole(name: str, value: Any, least: int, most: int | None = None) -> int:
+def check_int(name: str, value: Any, least: int, most: int | None = None) -> int:
     """`value` as an int from `least` to `most`."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         number = operator.index(value)

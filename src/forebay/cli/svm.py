@@ -11,7 +11,7 @@ from typing import Any
 import typer
 
 from forebay._system.local_paths import local_path
-from forebay._system.options import real, whole
+from forebay._system.options import check_int, real
 from forebay.cli.printing import reporting
 from forebay.errors import UsageError
 
@@ -125,7 +125,7 @@ def _number(flag: str, text: str, least: Any = -math.inf, most: Any = math.inf) 
     value: Any = text
     with contextlib.suppress(ValueError):
         value = type(least)(text)
-    return (whole if isinstance(least, int) else real)(f"-{flag}", value, least, most)
+    return (check_int if isinstance(least, int) else real)(f"-{flag}", value, least, most)
 
 
 def _say(lines: Iterable[str], quiet: bool = False) -> None:

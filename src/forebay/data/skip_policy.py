@@ -1,6 +1,6 @@
 """What `on_error` and `max_errors` mean, for the packer and the loader alike."""
 
-from forebay._system.options import choice, whole
+from forebay._system.options import check_int, choice
 from forebay._system.terminal import count
 from forebay.errors import DataError, UsageError
 
@@ -26,7 +26,7 @@ class SkipPolicy:
             max_errors = max(_ALWAYS_ALLOWED, samples // 100)
         elif not self.skips:
             raise UsageError('max_errors goes with on_error="skip".')
-        self._most = min(whole("max_errors", max_errors, 0), samples - 1)
+        self._most = min(check_int("max_errors", max_errors, 0), samples - 1)
         self._samples = samples
 
     def check(self, skipped: int, latest: str) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from forebay._keyed import derive, permute
 from forebay._system.arrays import Array
-from forebay._system.options import real, whole
+from forebay._system.options import check_int, real
 from forebay._system.terminal import count
 from forebay.data.stores.concat import Part
 from forebay.errors import UsageError
@@ -19,7 +19,7 @@ def held_out(part: Part, fraction: float, seed: int) -> Array:
     Windows of tokens are held out in long stretches, and other samples by class. All the repeats
     of one sample, which a subset or a concatenation can have, go to the same side.
     """
-    fraction, seed = real("fraction", fraction, 0, 1), whole("seed", seed, 0, 2**64 - 1)
+    fraction, seed = real("fraction", fraction, 0, 1), check_int("seed", seed, 0, 2**64 - 1)
     mask, is_text = np.zeros(part.size, bool), np.zeros(part.size, bool)
     first_repeat = np.arange(part.size)
     for store, positions, rows in part.origins():

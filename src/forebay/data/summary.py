@@ -7,9 +7,9 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay.data.codecs.array import ArrayCodec
+from forebay.data.codecs.catalogue import codec_of
 from forebay.data.codecs.image import ImageCodec
 from forebay.data.codecs.packets import H264Codec
-from forebay.data.codecs.table import codec_of
 from forebay.data.codecs.text import BytesCodec, TextCodec
 from forebay.data.spec import Field, Role
 from forebay.data.stores.protocol import Store

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from forebay._system.options import whole
+from forebay._system.options import check_int
 from forebay._system.remote import REQUESTS_AT_ONCE, Url, locate
 from forebay._system.terminal import count, some, warn
 from forebay.data.dataset import Dataset
@@ -42,7 +42,7 @@ def tokens(
         dtype: The integer type of bare tokens. `.npy` files and those of llm.c tell their own.
         storage_options: For fsspec, such as `{"endpoint_url": ...}`.
     """
-    length, given = whole("length", length, 1, _LONGEST), _integer_dtype(dtype)
+    length, given = check_int("length", length, 1, _LONGEST), _integer_dtype(dtype)
     names = _names(path)
     paths = [file.absolute() for name in names for file in files_named(name, storage_options)]
     if member := next((file for file in paths if isinstance(file, InArchive)), None):

@@ -17,7 +17,7 @@ from forebay.loader.containers import batch_bytes, emptied
 from forebay.loader.memory import LoaderMemory, Scratch
 from forebay.loader.output import Output
 from forebay.loader.producers.protocol import BadSampleError, Chunk, Producer, Records, Worker
-from forebay.loader.schedule import ReadGroup
+from forebay.loader.read_planner import ReadGroup
 from forebay.loader.sizing import Measured, with_waiting
 from forebay.media.images import BadMediaError
 

@@ -24,11 +24,11 @@ from forebay.loader.output import Output
 from forebay.loader.pipeline import Pipeline
 from forebay.loader.producers.protocol import Producer
 from forebay.loader.producers.rows import RowProducer
+from forebay.loader.read_planner import ReadPlanner
 from forebay.loader.sampling.batching import Batching
 from forebay.loader.sampling.order import Order
-from forebay.loader.schedule import Schedule
-from forebay.loader.scheduler import Scheduler
 from forebay.loader.sizing import MESSAGES_A_THREAD, LoaderNeeds, least_budget
+from forebay.loader.task_queue import TaskQueue
 from forebay.memory.budget import Budget, Reservation
 from forebay.transforms._mixing import BatchStep
 
@@ -114,7 +114,7 @@ class Engine:
             REQUESTS_AT_ONCE if is_remote else min(max(workers, _FEWEST_READERS), _MOST_READERS)
         )
         self._readers = readers if reads and workers else 0
-        self.schedule = Schedule(
+        self.schedule = ReadPlanner(
             order,
             batching,
             producer,
@@ -199,7 +199,7 @@ class Engine:
             self.stop()
         if not self._pipeline or self._pipeline.is_stopped or self.waiting_at != (epoch, position):
             self.stop()
-            scheduler = Scheduler(self.schedule, self.assembler, self._ring_bytes, epoch, position)
+            scheduler = TaskQueue(self.schedule, self.assembler, self._ring_bytes, epoch, position)
             self._pipeline = Pipeline(
                 scheduler,
                 self.assembler,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import TracebackType
 from typing import Any, Self
 
-from forebay._system.options import whole
+from forebay._system.options import check_int
 from forebay._system.ranks import group_rank
 from forebay._system.sizes import Size
 from forebay._system.terminal import count, warn
@@ -16,9 +16,9 @@ from forebay.loader.calls import draw_as_dataloader_does
 from forebay.loader.description import describe
 from forebay.loader.handover import Handover
 from forebay.loader.loops import Loops
+from forebay.loader.read_planner import ReadPlanner
 from forebay.loader.sampling.batching import check_rank_is_meant
 from forebay.loader.sampling.state import make_state, read_state
-from forebay.loader.schedule import Schedule
 from forebay.loader.setup import Setup
 from forebay.memory.budget import Budget
 
@@ -152,7 +152,7 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop run this epoch, from a position that was loaded for it, if any."""
         upcoming = self._loops.upcoming
-        is_same = whole("epoch", epoch, 0, 2**40) == upcoming[0]
+        is_same = check_int("epoch", epoch, 0, 2**40) == upcoming[0]
         self._loops.go_to(upcoming if is_same else (int(epoch), 0))
 
     def state_dict(self) -> dict[str, Any]:
@@ -235,7 +235,7 @@ class Loader:
             )
         self._setup.refresh_processes()
 
-    def _check_can_go_on(self, schedule: Schedule, epoch: int) -> None:
+    def _check_can_go_on(self, schedule: ReadPlanner, epoch: int) -> None:
         """`schedule` is the one that the epoch began with."""
         self._check_open()
         was, now = schedule.batching, self._setup.batching

@@ -1,6 +1,6 @@
 """The threads of a loader: readers fill the ring, workers fill batches, and the caller takes them.
 
-One lock guards the `Scheduler`, and no reading or decoding happens under it. With no workers, the
+One lock guards the `TaskQueue`, and no reading or decoding happens under it. With no workers, the
 caller runs the same steps itself. A pipeline never refers to its `Loader`, so that a loader which
 is dropped can be finalized, and stop it.
 """
@@ -17,8 +17,8 @@ from forebay.errors import UsageError
 from forebay.loader.assembly import Assembler, Batch, Task
 from forebay.loader.calls import CallQueue, Calls
 from forebay.loader.producers.protocol import Worker
-from forebay.loader.schedule import ReadGroup, Spans
-from forebay.loader.scheduler import Scheduler
+from forebay.loader.read_planner import ReadGroup, Spans
+from forebay.loader.task_queue import TaskQueue
 from forebay.loader.threads import check_for_stall, stop_at_exit, use_one_torch_thread
 
 _POLL_SECONDS, _HELD_SECONDS = 0.2, 0.005
@@ -28,7 +28,7 @@ _JOIN_SECONDS = 1.0
 class Pipeline:
     def __init__(
         self,
-        scheduler: Scheduler,
+        scheduler: TaskQueue,
         assembler: Assembler,
         storage: Storage | None,
         workers: int,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from forebay._system.limits import cpu_share
-from forebay._system.options import choice, real, whole
+from forebay._system.options import check_int, choice, real
 from forebay._system.terminal import warn
 from forebay.data.dataset import as_own
 from forebay.data.skip_policy import SkipPolicy
@@ -39,16 +39,16 @@ class Setup:
             arguments[name] for name in ("workers", "timeout", "processes", "collate")
         )
         self.last_batching = Batching(
-            whole("batch_size", arguments["batch_size"], 1, 2**40),
+            check_int("batch_size", arguments["batch_size"], 1, 2**40),
             *find_rank(arguments["rank"], arguments["world_size"]),
             bool(arguments["drop_last"]),
             choice("uneven", arguments["uneven"], ["split", "pad"]) == "pad",
         )
-        self._workers = None if workers is None else whole("workers", workers, 0, 1024)
+        self._workers = None if workers is None else check_int("workers", workers, 0, 1024)
         self.timeout = _DEFAULT_TIMEOUT if timeout is None else real("timeout", timeout, 0)
         if timeout and self._workers == 0:
             raise UsageError("timeout needs a worker: with workers=0 nothing can watch the caller.")
-        self.processes = whole("processes", processes, 0, 512)
+        self.processes = check_int("processes", processes, 0, 512)
         if self._workers is not None and self._workers < self.processes:
             raise UsageError(
                 f"processes={processes} needs a worker to feed each, and workers={workers}. "

@@ -43,9 +43,9 @@ class Needs:
     """To decode and transform the most demanding sample, if that is known."""
     draws: int = 1024
     """For each sample whose parameters are drawn ahead."""
-    loose: int = 0
-    most_loose: int = 0
-    between: int = 0
+    ragged_bytes: int = 0
+    most_ragged_bytes: int = 0
+    intermediate_bytes: int = 0
     """Guesses, for an error to go by: at the bytes outside the arrays of fixed shape, of a usual
     sample and of the largest, and at the most that passes between two steps."""
     rare_scratch: int = 0
@@ -95,9 +95,9 @@ class LoaderNeeds:
     def with_guesses(self) -> "LoaderNeeds":
         """The needs that are expected once samples have been measured."""
         sample = self.sample
-        stacked = (self.batch_size - 1) * sample.loose + sample.most_loose
-        scratch = max(_COPIES_BETWEEN * sample.between, sample.rare_scratch)
-        guess = Measured(with_waiting(self.batch, stacked), scratch, 2 * sample.most_loose)
+        stacked = (self.batch_size - 1) * sample.ragged_bytes + sample.most_ragged_bytes
+        scratch = max(_COPIES_BETWEEN * sample.intermediate_bytes, sample.rare_scratch)
+        guess = Measured(with_waiting(self.batch, stacked), scratch, 2 * sample.most_ragged_bytes)
         return replace(self, measured=self.measured | guess)
 
 
@@ -188,7 +188,7 @@ def plan_memory(
     left = _Spare(budget - sum(required.values()) - buffers.extra)
     # Batches that are under way cannot be taken back, so a large sample must fit beside them.
     # Samples of unequal size are the likeliest to need more, so their batches leave more room.
-    share = 1 / 2 if sample.loose else 3 / 4
+    share = 1 / 2 if sample.ragged_bytes else 3 / 4
     ahead = left.take(2 * batch, share) + left.take((needs.depth - 2) * batch, 1 / 32)
     larger = {
         "working on a large sample": max(large - shared, 0),

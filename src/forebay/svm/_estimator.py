@@ -20,7 +20,7 @@ from sklearn.utils.validation import (
 
 from forebay._system.arrays import Array
 from forebay._system.limits import cpu_share
-from forebay._system.options import choice, real, whole
+from forebay._system.options import check_int, choice, real
 from forebay._system.sizes import MIB
 from forebay.errors import ForebayWarning, UsageError
 from forebay.memory.budget import Budget, as_budget, unreserved
@@ -135,7 +135,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     def _threads(self, matrix: Matrix, others: int) -> int:
         """For the kernel between these rows and so many others."""
-        if self.n_jobs is not None and whole("n_jobs", self.n_jobs, -1024, 1024) == 0:
+        if self.n_jobs is not None and check_int("n_jobs", self.n_jobs, -1024, 1024) == 0:
             raise UsageError("n_jobs cannot be 0.")
         if len(matrix) * others * (_matrix.values_a_row(matrix) + 32) < _LEAST_SHARED_WORK:
             return 1
@@ -181,7 +181,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             variance = _matrix.variance(matrix, max(MIB // (16 * matrix.shape[1]), 1))
             gamma = 1 / (matrix.shape[1] * variance) if variance else 1.0
         return Kernel(
-            kind, gamma, real("coef0", self.coef0), whole("degree", self.degree, 0, 1 << 20)
+            kind, gamma, real("coef0", self.coef0), check_int("degree", self.degree, 0, 1 << 20)
         )
 
     def _weights(self, sample_weight: Any, count: int) -> Array:
@@ -198,9 +198,9 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         (budget, most), size = self._budget(), self.working_set_size
         limits = Limits(
             _positive("tol", self.tol),
-            whole("max_iter", self.max_iter, -1),
+            check_int("max_iter", self.max_iter, -1),
             bool(self.shrinking),
-            None if size is None else whole("working_set_size", size, 2),
+            None if size is None else check_int("working_set_size", size, 2),
             most,
             self._threads(matrix, len(matrix)),
             _training.device_for(self.device, self.memory),

@@ -16,7 +16,7 @@ from forebay.errors import DataError, UsageError
 from forebay.loader.view import view_of
 from forebay.train.batches import Batch, EachView, ModelAdapter, first_rows, logits_of
 from forebay.train.criterion import Criterion
-from forebay.train.metrics import Tally
+from forebay.train.metrics import MetricSums
 from forebay.train.modes import evaluating
 from forebay.train.ranks import Ranks
 from forebay.train.tensors import kind_of
@@ -62,7 +62,7 @@ class Evaluation:
         """The metrics, or none if `stop` asked for an end."""
         adapter, views = ModelAdapter(model), has_views(self.batches)
         columns = self.criterion.has_columns
-        started, tally, batches = time.perf_counter(), Tally(columns), 0
+        started, tally, batches = time.perf_counter(), MetricSums(columns), 0
         left = _own_samples(self.batches)
         with evaluating(model, self.precision):
             for batch in self.batches:

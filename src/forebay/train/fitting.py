@@ -25,9 +25,9 @@ from forebay.train.evaluation import Evaluation, is_divided
 from forebay.train.fingerprints import Fingerprints, differing
 from forebay.train.given_model import GivenModel
 from forebay.train.loop import Loop, Result
+from forebay.train.lr_schedules import check_scheduler, cosine
 from forebay.train.offloading import offloading
 from forebay.train.ranks import Ranks
-from forebay.train.rates import check_scheduler, cosine
 from forebay.train.resumable_loader import ResumableLoader
 from forebay.train.run_folder import RunFolder, new_folder
 from forebay.train.settings import DEFAULT_EPOCHS, Settings

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from forebay._system.arrays import Array
 from forebay._system.terminal import count
+from forebay.train.average_precision import AveragePrecision
 from forebay.train.batches import Batch
 from forebay.train.loss_sums import LossSums
-from forebay.train.precision import AveragePrecision
 from forebay.train.reduction import BatchLoss
 
 _EXACT_SCORES = 1 << 16
@@ -23,7 +23,7 @@ THRESHOLD = 0.5
 """The probability above which one of several labels counts as present."""
 
 
-class Tally:
+class MetricSums:
     """`kind` is "classes", "soft classes", "logit" (one score for two classes), "labels" or
     "chances" (a logit or a probability for each of several), "numbers", or "" for loss alone.
 
@@ -101,12 +101,12 @@ class Tally:
         self._ranked, self._pending = [merged], 0
         return merged
 
-    def agrees_with(self, other: "Tally") -> bool:
+    def agrees_with(self, other: "MetricSums") -> bool:
         """Whether both seem to be of the same samples."""
         counts = (self.sums["samples"], self._labels) == (other.sums["samples"], other._labels)
         return counts and math.isclose(self.loss.by_samples, other.loss.by_samples, rel_tol=1e-5)
 
-    def join(self, other: "Tally") -> None:
+    def join(self, other: "MetricSums") -> None:
         for name, value in other.sums.items():
             self.sums[name] += value
         self.loss.join(other.loss)

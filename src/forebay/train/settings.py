@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
-from forebay._system.options import choice, real, whole
+from forebay._system.options import check_int, choice, real
 from forebay._system.sizes import Size
 from forebay.errors import UsageError
 
@@ -45,12 +45,12 @@ class Settings:
         optional = ["epochs", "max_steps", "eval_interval_steps", "checkpoint_interval_steps"]
         for name in optional + counts:
             if name in counts or getattr(self, name) is not None:
-                object.__setattr__(self, name, whole(name, getattr(self, name), 1))
+                object.__setattr__(self, name, check_int(name, getattr(self, name), 1))
         real("checkpoint_interval_secs", self.checkpoint_interval_secs, 0)
         choice("precision", self.precision, PRECISIONS)
         if self.offload_weights and self.offload is None:
             raise UsageError('Offloaded weights need a budget, such as offload="2GB".')
-        whole("warmup_steps", self.warmup_steps, 0)
+        check_int("warmup_steps", self.warmup_steps, 0)
         if self.clip_grad_norm is not None and not real("clip_grad_norm", self.clip_grad_norm, 0):
             raise UsageError("clip_grad_norm must be above 0. Leave it out for no clipping.")
         if self.ema is not None and real("ema", self.ema, 0, 1) == 1:

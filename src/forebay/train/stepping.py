@@ -11,13 +11,13 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from forebay.memory.weights.tensor import in_order
-from forebay.train.average import Average
 from forebay.train.batches import Batch, ModelAdapter, logits_of
 from forebay.train.criterion import Criterion
 from forebay.train.description import bare
+from forebay.train.ema import Average
+from forebay.train.lr_schedules import LearningRates
 from forebay.train.modes import autocast
 from forebay.train.ranks import Ranks
-from forebay.train.rates import LearningRates
 from forebay.train.reduction import Agreement, BatchLoss, Reduction
 from forebay.train.settings import Settings
 from forebay.train.tensors import device_of

@@ -58,17 +58,17 @@ class Targets:
 def describe(data: Dataset, batches: Iterable[tuple[Any, Array]]) -> Targets:
     """`batches` has all of the data's targets, with their indices."""
     shape, samples, first = None, 0, np.zeros(1)
-    sums, squares, within_unit, are_whole = np.zeros(1), np.zeros(1), True, True
+    sums, squares, within_unit, are_integers = np.zeros(1), np.zeros(1), True, True
     for batch, indices in batches:
         shape = np.shape(batch[0]) if shape is None else shape
         y = _checked(data, batch, indices, shape)
         first = first if samples else y[0]  # Sums about it keep their precision.
         samples += len(y)
         sums, squares = sums + (y - first).sum(0), squares + np.square(y - first).sum(0)
-        are_whole &= np.asarray(batch).dtype.kind != "f"
+        are_integers &= np.asarray(batch).dtype.kind != "f"
         within_unit &= bool(y.min() >= 0 and y.max() <= 1)
     is_number = shape == () and not data.classes
-    if are_whole and (is_number or not within_unit):
+    if are_integers and (is_number or not within_unit):
         raise DataError(
             f"The targets in {data._store.path} are whole numbers, but neither one class number "
             "for each sample nor a vector of 0 and 1.\n"

@@ -61,7 +61,7 @@ def with_soft_labels(loss: Loss) -> Loss:
 
 
 def kind_of(outputs: str, scores: Any, y: Any, has_columns: bool = False) -> str:
-    """Which metrics mean something, as `Tally` names them, for a `Criterion`'s `outputs`."""
+    """Which metrics mean something, as `MetricSums` names them, for a `Criterion`'s `outputs`."""
     if not (isinstance(scores, Tensor) and isinstance(y, Tensor)):
         return ""
     if outputs == "probabilities" and scores.ndim == 2 and scores.shape == y.shape:

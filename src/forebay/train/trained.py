@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from forebay._system.local_paths import local_path
-from forebay._system.options import whole
+from forebay._system.options import check_int
 from forebay._system.sizes import Size
 from forebay._system.terminal import warn
 from forebay.data.dataset import Dataset, open
@@ -58,7 +58,7 @@ class _Trained:
         batch_size: int | None,
         ten_crop: bool | None,
     ) -> None:
-        self._size = None if batch_size is None else whole("batch_size", batch_size, 1)
+        self._size = None if batch_size is None else check_int("batch_size", batch_size, 1)
         self._ten_crop = ten_crop
         self._folder, self.budget = local_path(run, "The run folder"), as_budget(memory)
         self.card = card = read_card(self._folder)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from forebay._system.arrays import Array
-from forebay._system.options import choice, whole
+from forebay._system.options import check_int, choice
 from forebay.media.taps import FILTERS
 from forebay.transforms import _policies
 from forebay.transforms._crops import Cropping, below
@@ -70,7 +70,7 @@ class _Automatic(Cropping):
 
 
 def _bins(step: Any) -> int:
-    return whole(title(step, "num_magnitude_bins"), step.num_magnitude_bins, 2)
+    return check_int(title(step, "num_magnitude_bins"), step.num_magnitude_bins, 2)
 
 
 @dataclass(frozen=True)
@@ -95,9 +95,9 @@ class RandAugment(_Automatic):
         super().__post_init__()
         settle(
             self,
-            num_ops=whole(title(self, "num_ops"), self.num_ops, 0),
+            num_ops=check_int(title(self, "num_ops"), self.num_ops, 0),
             num_magnitude_bins=_bins(self),
-            magnitude=whole(title(self, "magnitude"), self.magnitude, 0, _bins(self) - 1),
+            magnitude=check_int(title(self, "magnitude"), self.magnitude, 0, _bins(self) - 1),
         )
 
     def _draw(self, draw: Draw) -> None:

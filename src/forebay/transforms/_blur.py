@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from forebay._system.options import real, whole
+from forebay._system.options import check_int, real
 from forebay.errors import UsageError
 from forebay.media import filters
 from forebay.transforms._draw import Draw
@@ -33,7 +33,7 @@ class GaussianBlur(Step):
 
     def __post_init__(self) -> None:
         name = title(self, "kernel_size")
-        sides = tuple(whole(name, side, 1, LONGEST_SIDE) for side in _both(self.kernel_size))
+        sides = tuple(check_int(name, side, 1, LONGEST_SIDE) for side in _both(self.kernel_size))
         if len(sides) != 2 or not all(side % 2 for side in sides):
             raise UsageError(f"{name} must be one odd number or two, not {self.kernel_size!r}.")
         sigma = bounds(title(self, "sigma"), _both(self.sigma), 0, math.inf)

@@ -10,7 +10,7 @@ import numpy as np
 from forebay import _keyed
 from forebay._system.arrays import Array
 from forebay._system.jit import inline, leaf
-from forebay._system.options import real, whole
+from forebay._system.options import check_int, real
 from forebay.errors import UsageError
 from forebay.transforms._crops import Cropping
 from forebay.transforms._draw import Draw
@@ -89,7 +89,7 @@ class RandomIoUCrop(Cropping):
         if not isinstance(given, Sequence) or not given:
             raise UsageError(f"{name} must be a list of one or more numbers, not {given!r}.")
         settle(self, sampler_options=tuple(real(name, overlap) for overlap in given))
-        settle(self, trials=whole(title(self, "trials"), self.trials, 1, 10_000))
+        settle(self, trials=check_int(title(self, "trials"), self.trials, 1, 10_000))
 
     def _result(self, shape: Shape) -> Shape:
         return shape._replace(size=None)

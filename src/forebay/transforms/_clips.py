@@ -6,7 +6,7 @@ import numpy as np
 
 from forebay._keyed import uniform
 from forebay._system.arrays import Array
-from forebay._system.options import whole
+from forebay._system.options import check_int
 from forebay._system.terminal import count
 from forebay.errors import UsageError
 from forebay.media.images import BadMediaError
@@ -37,7 +37,9 @@ class Clip:
 
     def _settle_counts(self, *names: str) -> None:
         for name in names:
-            value = whole(f"{type(self).__name__}'s {name}", getattr(self, name), 1, _MOST_FRAMES)
+            value = check_int(
+                f"{type(self).__name__}'s {name}", getattr(self, name), 1, _MOST_FRAMES
+            )
             settle(self, **{name: value})
 
 
@@ -108,7 +110,7 @@ class SegmentFrames(Clip):
 
     def __post_init__(self) -> None:
         self._settle_counts("count", "length")
-        whole("SegmentFrames's count times its length", self._frames, 1, _MOST_FRAMES)
+        check_int("SegmentFrames's count times its length", self._frames, 1, _MOST_FRAMES)
         if not isinstance(self.random, bool | np.bool_):
             raise UsageError(f"SegmentFrames's random must be True or False, not {self.random!r}.")
         settle(self, random=bool(self.random))

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from forebay._system.arrays import Array
-from forebay._system.options import real, whole
+from forebay._system.options import check_int, real
 from forebay.errors import UsageError
 from forebay.media import colour
 from forebay.transforms._draw import Draw
@@ -115,7 +115,7 @@ class Grayscale(Step):
         name = title(self, "num_output_channels")
         if self.num_output_channels not in GREY_OR_RGB:
             raise UsageError(f"{name} must be 1 or 3, not {self.num_output_channels!r}.")
-        settle(self, num_output_channels=whole(name, self.num_output_channels, 1))
+        settle(self, num_output_channels=check_int(name, self.num_output_channels, 1))
 
     def _result(self, shape: Shape) -> Shape:
         return shape._replace(channels=self.num_output_channels)

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from forebay._system.arrays import Array
-from forebay._system.options import choice, whole
+from forebay._system.options import check_int, choice
 from forebay.errors import UsageError
 from forebay.media.taps import PADDING_MODES
 from forebay.transforms._draw import Draw, Fill, Padding
@@ -69,7 +69,7 @@ def margins(step: object, padding: SizeArgument | None) -> tuple[int, ...]:
     given = padding if isinstance(padding, Sequence) else [padding or 0]
     if len(given) not in (1, 2, 4):
         raise UsageError(f"{title(step, 'padding')} must be 1, 2 or 4 numbers, not {padding!r}.")
-    checked = tuple(whole(title(step, "padding"), side, 0, LONGEST_SIDE) for side in given)
+    checked = tuple(check_int(title(step, "padding"), side, 0, LONGEST_SIDE) for side in given)
     return checked * (4 // len(checked))
 
 
@@ -102,7 +102,7 @@ class Resize(Moving):
         if self.max_size is not None:
             if len(given) == 2:
                 raise UsageError("Resize's max_size goes with one number, not (height, width).")
-            whole("Resize's max_size", self.max_size, given[0] + 1, LONGEST_SIDE)
+            check_int("Resize's max_size", self.max_size, given[0] + 1, LONGEST_SIDE)
 
     def _sizes(self, sizes: Array) -> Array:
         if not isinstance(self.size, int):

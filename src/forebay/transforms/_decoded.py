@@ -12,7 +12,7 @@ from forebay._system.arrays import Array
 from forebay.data.spec import Path, Role
 from forebay.errors import UsageError
 from forebay.transforms._dialects import matches_originals
-from forebay.transforms._draws import Draws
+from forebay.transforms._draws import DrawnViews
 from forebay.transforms._floats import Normalize, ToTensor, Unchanged
 from forebay.transforms._forms import Foreign, as_numpy, as_planes, is_tensor, laid_out
 from forebay.transforms._fused import Fused
@@ -44,7 +44,7 @@ def apply_fused(run: Fused, sample: Sample, key: Array) -> None:
             normalize._check_floats(pixels[path])
     sizes = {path: np.array([value.shape[-2:]]) for path, value in pixels.items()}
     rows = {p: [laid_out(sample.values[p])] for p in fields if fields[p].role.has_points}
-    draws = Draws([run], fields, key, sizes, rows, _image_type(sample))
+    draws = DrawnViews([run], fields, key, sizes, rows, _image_type(sample))
     draws.check(0)
     if moving := next((entry for entry in run.active if entry.step._moves), None):
         image = next(iter(pixels.values()))

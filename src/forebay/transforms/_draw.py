@@ -90,7 +90,7 @@ class Pixels(Operation):
     flow_kernel: Kernel | None
 
 
-class Drawn:
+class OperationList:
     """All that has been asked for N samples, of which a `Draw` shows some."""
 
     def __init__(self, sizes: Array, located: Sequence[Points] | None) -> None:
@@ -131,7 +131,7 @@ class Drawn:
             if start < stop:
                 move(located, samples[start:stop] - first, slice(start, stop))
 
-    def catch_up(self) -> None:
+    def flush(self) -> None:
         """Make the moves, if the points were given."""
         if self.points:
             self.move(self.points)
@@ -139,7 +139,7 @@ class Drawn:
 
     def finish(self) -> None:
         self.resample(np.arange(len(self.flags)))
-        self.catch_up()
+        self.flush()
         for operation in self.operations:
             if not isinstance(operation, Pixels):
                 is_huge = operation.sizes.prod(axis=1, dtype=float) > MOST_PIXELS
@@ -172,7 +172,7 @@ def _boxes(step: object, located: Sequence[Points], samples: Array) -> tuple[Arr
 class Draw:
     """Some samples, each with the key from which one step draws its parameters."""
 
-    def __init__(self, drawn: Drawn, samples: Array, keys: Array) -> None:
+    def __init__(self, drawn: OperationList, samples: Array, keys: Array) -> None:
         self._drawn, self._samples, self.keys = drawn, samples, keys
 
     def __len__(self) -> int:
@@ -302,7 +302,7 @@ class Draw:
 
         A step that draws from them says so in `_reads_boxes`.
         """
-        self._drawn.catch_up()
+        self._drawn.flush()
         return _boxes(step, self._drawn.points, self._samples)
 
     def change_boxes(self, step: object, change: Callable[[Array, Array, Array], None]) -> None:

@@ -33,7 +33,7 @@ def _scaled(points: Points, factors: Array) -> Points:
     return dataclasses.replace(points, values=values)
 
 
-class Draws:
+class DrawnViews:
     """What each view's steps do to each field of N samples.
 
     `sizes` has the N×2 sizes of each field with pixels, and `points` each sample's value of the

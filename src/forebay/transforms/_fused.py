@@ -16,7 +16,7 @@ from forebay.media.points import Points
 from forebay.transforms._boxes import SanitizeBoundingBoxes
 from forebay.transforms._clips import StackFrames
 from forebay.transforms._dialects import adapted
-from forebay.transforms._draw import Draw, Drawn
+from forebay.transforms._draw import Draw, OperationList
 from forebay.transforms._entries import Entry
 from forebay.transforms._floats import Normalize, ToDtype, ToTensor, Unchanged
 from forebay.transforms._pasted.tv_tensors import ImageType
@@ -66,8 +66,8 @@ class Fused:
             self._adapted[image_type] = Fused(adapted(self.entries, image_type))
         return self._adapted[image_type]
 
-    def draw(self, sizes: Array, keys: Array, points: Sequence[Points] | None) -> Drawn:
-        drawn, everyone = Drawn(sizes, points), np.arange(len(sizes))
+    def draw(self, sizes: Array, keys: Array, points: Sequence[Points] | None) -> OperationList:
+        drawn, everyone = OperationList(sizes, points), np.arange(len(sizes))
         for entry in self.active:
             entry.step._draw(Draw(drawn, everyone, derive(keys, entry.number)))
         drawn.finish()

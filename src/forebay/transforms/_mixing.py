@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from forebay._system.arrays import Array
-from forebay._system.options import real, whole
+from forebay._system.options import check_int, real
 from forebay.data.inference import LABEL_NAMES
 from forebay.errors import DataError, UsageError
 from forebay.media.mixing import blend
@@ -125,7 +125,7 @@ class _WithPrevious(BatchStep):
     def __post_init__(self) -> None:
         settle(self, alpha=real(title(self, "alpha"), self.alpha, 1e-6))
         if self.num_classes is not None:
-            whole(title(self, "num_classes"), self.num_classes, 1, 1 << 24)
+            check_int(title(self, "num_classes"), self.num_classes, 1, 1 << 24)
         if not (self.labels_getter == "default" or callable(self.labels_getter)):
             raise UsageError(f'{title(self, "labels_getter")} must be "default" or a function.')
 

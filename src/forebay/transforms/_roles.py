@@ -12,7 +12,7 @@ from forebay.errors import UsageError
 from forebay.media import geometry, points, program, taps, warp
 from forebay.media.program import Kernel, Program
 from forebay.media.work import Inputs
-from forebay.transforms._draw import Drawn, Operation, Pixels, Resample, Warp
+from forebay.transforms._draw import Operation, OperationList, Pixels, Resample, Warp
 from forebay.transforms._floats import Normalize, ToTensor
 from forebay.transforms._step import name_of
 
@@ -147,7 +147,7 @@ def _after(source: Source, operation: Operation, call: _Call) -> Source:
     return Source(source.role, call.channels, call.value_bytes, False, *kept, is_scaled)
 
 
-def assemble(views: Sequence[Drawn], source: Source) -> Program:
+def assemble(views: Sequence[OperationList], source: Source) -> Program:
     """The calls that carry out each view's operations, in the order of the samples."""
     count = len(views[0].flags)
     boxes = np.empty((count, len(views), 4), np.int64)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from forebay._system.arrays import Array
-from forebay._system.options import choice, whole
+from forebay._system.options import check_int, choice
 from forebay.errors import UsageError
 from forebay.media.taps import PADDING_MODES
 from forebay.transforms._crops import Cropping, Moving, below, margins, short_side_to
@@ -148,9 +148,9 @@ class RandomShortestSize(_Rescaling):
         given = self.min_size if isinstance(self.min_size, Sequence) else [self.min_size]
         if not given:
             raise UsageError(f"{name} is empty. Give at least one length.")
-        settle(self, min_size=tuple(whole(name, side, 1, LONGEST_SIDE) for side in given))
+        settle(self, min_size=tuple(check_int(name, side, 1, LONGEST_SIDE) for side in given))
         if self.max_size is not None:
-            whole(title(self, "max_size"), self.max_size, 1, LONGEST_SIDE)
+            check_int(title(self, "max_size"), self.max_size, 1, LONGEST_SIDE)
 
     def _sizes(self, sizes: Array, draws: Array) -> Array:
         lengths = np.array(self.min_size)
@@ -171,8 +171,8 @@ class RandomResize(_Rescaling):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        least = whole(title(self, "min_size"), self.min_size, 1, LONGEST_SIDE - 1)
-        whole(title(self, "max_size"), self.max_size, least + 1, LONGEST_SIDE)
+        least = check_int(title(self, "min_size"), self.min_size, 1, LONGEST_SIDE - 1)
+        check_int(title(self, "max_size"), self.max_size, least + 1, LONGEST_SIDE)
 
     def _sizes(self, sizes: Array, draws: Array) -> Array:
         lengths = self.min_size + below(draws, self.max_size - self.min_size)

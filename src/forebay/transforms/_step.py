@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from forebay._system.arrays import Array
-from forebay._system.options import choice, real, whole
+from forebay._system.options import check_int, choice, real
 from forebay.errors import UsageError
 from forebay.media.taps import PILLOW_FILTERS
 from forebay.transforms._draw import Draw, Fill
@@ -91,7 +91,7 @@ def sides(step: object, size: SizeArgument) -> tuple[int, ...]:
         raise UsageError(
             f"{title(step, 'size')} must be a number or (height, width), not {size!r}."
         )
-    return tuple(whole(title(step, "size"), side, 1, LONGEST_SIDE) for side in given)
+    return tuple(check_int(title(step, "size"), side, 1, LONGEST_SIDE) for side in given)
 
 
 def pair(step: object, size: SizeArgument) -> tuple[int, int]:

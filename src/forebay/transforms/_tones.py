@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from forebay._system.options import real, whole
+from forebay._system.options import check_int, real
 from forebay.media import tones
 from forebay.transforms._draw import Draw
 from forebay.transforms._step import Step, probability, settle, title
@@ -34,7 +34,7 @@ class RandomPosterize(Step):
     p: float = 0.5
 
     def __post_init__(self) -> None:
-        settle(self, bits=whole(title(self, "bits"), self.bits, 0, 8), p=probability(self))
+        settle(self, bits=check_int(title(self, "bits"), self.bits, 0, 8), p=probability(self))
 
     def _draw(self, draw: Draw) -> None:
         draw.sometimes(self.p).pixels(self, tones.posterize, self.bits)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from forebay._system.arrays import Array
-from forebay._system.options import whole
+from forebay._system.options import check_int
 from forebay.errors import UsageError
 from forebay.transforms._clips import CenterClip, StridedClip
 from forebay.transforms._crops import RandomHorizontalFlip, ToSize, central
@@ -68,7 +68,7 @@ class UniformClips:
 
     def __post_init__(self) -> None:
         CenterClip(self.length, self.stride)
-        settle(self, count=whole("UniformClips's count", self.count, 1, 1024))
+        settle(self, count=check_int("UniformClips's count", self.count, 1, 1024))
 
     def _lists(self) -> list[list[Any]]:
         places = [(at, self.count - 1) for at in range(self.count)] if self.count > 1 else [(1, 2)]

@@ -20,9 +20,13 @@ def test_many_records_are_checked_at_once(data):
     store, indices = data._store, np.array([5, 0, 3])
     records = [store.read(index) for index in indices]
     memory, starts = np.concatenate(records), np.cumsum([0, *map(len, records[:-1])])
-    assert store.are_whole(memory, starts, indices).tolist() == [True] * 3
+    assert store.match_checksums(memory, starts, indices).tolist() == [True] * 3
     memory[starts[2] - 1] ^= 1
-    assert store.are_whole(memory, starts, indices).tolist() == [True, not store.is_packed, True]
+    assert store.match_checksums(memory, starts, indices).tolist() == [
+        True,
+        not store.is_packed,
+        True,
+    ]
 
 
 def test_a_store_is_freed_with_its_last_reference(data):

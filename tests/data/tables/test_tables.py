@@ -239,7 +239,7 @@ def test_a_csv_ten_times_the_budget_trains_within_it(tmp_path):
         from numba.core.event import install_recorder
         from outside import growth
         from forebay._system.many_reads import read_many
-        from forebay.loader.schedule import _spans
+        from forebay.loader.read_planner import _spans
         from forebay.train.tasks.running import Job, Resources, Settings, train
         def run(name):
             job = Job(f"{name}.csv", target="rich", hidden_layers=[8], batch_size=1024)

@@ -15,9 +15,9 @@ from forebay._system.arrays import Array, allocate
 from forebay._system.atomic import write_aside
 from forebay._system.reading import File
 from forebay._system.remote import Location
+from forebay.data.codecs.catalogue import codec_of, has_rows
 from forebay.data.codecs.record import HEAD_CHECKSUM, HEAD_LENGTH, MOST_RECORD_BYTES
 from forebay.data.codecs.stored import Bounds, Rows
-from forebay.data.codecs.table import codec_of, has_rows
 from forebay.data.format.manifest import INDEX_NAME, Column, Manifest, damaged, digest, open_member
 from forebay.data.spec import Field
 from forebay.data.strings import Strings

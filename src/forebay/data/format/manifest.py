@@ -19,7 +19,7 @@ from forebay._system.reading import File
 from forebay._system.remote import Location, RemoteFile, open_file
 from forebay._system.sizes import MIB, format_size
 from forebay.data.codecs.array import DTYPES
-from forebay.data.codecs.table import CODECS, codec_of, has_rows
+from forebay.data.codecs.catalogue import CODECS, codec_of, has_rows
 from forebay.data.spec import Field, Role, Spec
 from forebay.errors import DataError
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from forebay.data.codecs.catalogue import codec_of, has_rows
 from forebay.data.codecs.packets import H264Codec, PacketsCodec
 from forebay.data.codecs.record import Record
-from forebay.data.codecs.table import codec_of, has_rows
 from forebay.data.format.rows import row_bytes
 from forebay.data.sources.folders.videos import VideoFolder
 from forebay.data.sources.listing import RowSource, Source

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 from forebay._system.limits import cpu_share
 from forebay._system.local_paths import local_path
-from forebay._system.options import whole
+from forebay._system.options import check_int
 from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url, locate, split_list
 from forebay._system.terminal import count, tell, warn
+from forebay.data.codecs.catalogue import has_rows
 from forebay.data.codecs.packets import H264Codec
-from forebay.data.codecs.table import has_rows
 from forebay.data.dataset import Dataset, open
 from forebay.data.files.folders import is_clutter
 from forebay.data.format import destination, manifest
@@ -124,7 +124,7 @@ def pack(
     if workers is None:
         # Threads that wait for a network can be many, and an executor brings its own parallelism.
         workers = REQUESTS_AT_ONCE if isinstance(origin, Url) else 1 if executor else cpu_share()
-    workers = max(whole("workers", workers, 0, 1024), 1)
+    workers = max(check_int("workers", workers, 0, 1024), 1)
     if origin and f"{_resolved(folder)}/".startswith(f"{_resolved(origin)}/"):
         raise UsageError(f"{folder} is inside the source {origin}. Put the pack beside it.")
     destination.check_destination(folder)

@@ -8,11 +8,11 @@ from typing import Any
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
 from forebay.data import marks
+from forebay.data.codecs.catalogue import codec_of
 from forebay.data.codecs.image import ImageCodec, PictureCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.mask import MaskCodec
 from forebay.data.codecs.record import Record
-from forebay.data.codecs.table import codec_of
 from forebay.data.inference import is_mask_name
 from forebay.data.sources import timed_values
 from forebay.data.sources.listing import Listing, read_source

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from forebay._system.options import real, whole
+from forebay._system.options import check_int, real
 from forebay._system.remote import Location
 from forebay.data.format.manifest import FIELD_NAME
 from forebay.data.labels import Labels, check_classes
@@ -155,7 +155,7 @@ def _check_resize(resize: int | Sequence[int] | None) -> Resize:
     if resize is None:
         return None
     if not isinstance(resize, Sequence) or isinstance(resize, str):
-        return whole("resize", resize, 1, 16_384)
+        return check_int("resize", resize, 1, 16_384)
     if len(resize) != 2:
         raise UsageError(f"resize must be the short side or (height, width), not {resize!r}.")
-    return whole("resize", resize[0], 1, 16_384), whole("resize", resize[1], 1, 16_384)
+    return check_int("resize", resize[0], 1, 16_384), check_int("resize", resize[1], 1, 16_384)

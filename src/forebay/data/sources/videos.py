@@ -5,12 +5,12 @@ from collections.abc import Iterable, Iterator
 
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
+from forebay.data.codecs.catalogue import codec_of
 from forebay.data.codecs.coded_frames import CodedFramesCodec
 from forebay.data.codecs.frames import FramesCodec
 from forebay.data.codecs.image_frames import ImageFramesCodec
 from forebay.data.codecs.packets import H264Codec, PacketsCodec
 from forebay.data.codecs.record import Record
-from forebay.data.codecs.table import codec_of
 from forebay.data.files.frames import NamedFrames
 from forebay.data.sources.options import Options, default_video
 from forebay.data.spec import Field

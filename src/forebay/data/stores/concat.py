@@ -226,10 +226,10 @@ class Concat(Store):
             file.stop_read_ahead()  # A loader does this only where all of the files are shards.
         return file
 
-    def are_whole(self, memory: Bytes, starts: Array, indices: Array) -> Array:
+    def match_checksums(self, memory: Bytes, starts: Array, indices: Array) -> Array:
         whole = np.empty(len(indices), bool)
         for _, holder, places, own in self._in_holders(indices):
-            whole[places] = holder.are_whole(memory, starts[places], own)
+            whole[places] = holder.match_checksums(memory, starts[places], own)
         return whole
 
     def head_lengths(self, indices: Array) -> Array:

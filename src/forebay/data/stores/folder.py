@@ -66,5 +66,5 @@ class Folder(Store):
     def check(self, index: int, record: Bytes) -> None:
         pass
 
-    def are_whole(self, memory: Bytes, starts: Array, indices: Array) -> Array:
+    def match_checksums(self, memory: Bytes, starts: Array, indices: Array) -> Array:
         return np.ones(len(indices), bool)

@@ -7,8 +7,8 @@ import numpy as np
 
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import leaf
+from forebay.data.codecs.catalogue import codec_of
 from forebay.data.codecs.record import HEAD_CHECKSUM, HEAD_LENGTH, checksum, mismatch
-from forebay.data.codecs.table import codec_of
 from forebay.data.format.index import Index
 from forebay.data.format.manifest import INDEX_NAME, Manifest, damaged
 from forebay.data.stores.protocol import Extents, unreadable
@@ -48,7 +48,7 @@ class Pack(Sharded):
     def _is_whole(self, index: int, record: Bytes) -> bool:
         return bool(checksum(record.data) == self.columns["checksum"].item(index))
 
-    def are_whole(self, memory: Bytes, starts: Array, indices: Array) -> Array:
+    def match_checksums(self, memory: Bytes, starts: Array, indices: Array) -> Array:
         whole = np.empty(len(indices), bool)
         checksums = self.columns["checksum"][indices].astype(np.uint64, copy=False)
         _check_records(memory, starts, self.take("length", indices), checksums, whole)

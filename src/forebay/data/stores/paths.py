@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TypeAlias
 
 from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url
-from forebay.data.codecs.table import has_rows
+from forebay.data.codecs.catalogue import has_rows
 from forebay.data.files.folder_kinds import folder_kind
 from forebay.data.format import destination, manifest
 from forebay.data.format.index import Index

@@ -70,7 +70,7 @@ class Store(Protocol):
     def check(self, index: int, record: Bytes) -> None:
         """Mend a record that the disk cache has damaged. Raise for any other damage."""
 
-    def are_whole(self, memory: Bytes, starts: Array, indices: Array) -> Array:
+    def match_checksums(self, memory: Bytes, starts: Array, indices: Array) -> Array:
         """Whether the records at `starts` match their checksums. It does not hold the GIL."""
 
     def head_lengths(self, indices: Array) -> Array:

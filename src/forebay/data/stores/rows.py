@@ -106,9 +106,9 @@ class RowPack(Sharded, Rows):
         return Extents(*self.layout.locate(indices), np.full(len(indices), self.longest_record))
 
     def _is_whole(self, index: int, record: Bytes) -> bool:
-        return bool(self.are_whole(record, np.zeros(1, np.int64), np.array([index]))[0])
+        return bool(self.match_checksums(record, np.zeros(1, np.int64), np.array([index]))[0])
 
-    def are_whole(self, memory: Bytes, starts: Array, indices: Array) -> Array:
+    def match_checksums(self, memory: Bytes, starts: Array, indices: Array) -> Array:
         check_rows(
             memory, starts, self.longest_record, indices, whole := np.empty(len(starts), bool)
         )
@@ -158,9 +158,9 @@ class RowPack(Sharded, Rows):
                 offset = layout.locate(indices[:1])[1].item()
                 with contextlib.suppress(OSError):  # Then none of these rows is whole.
                     self.open_file(shard).read(offset, rows.data)
-                    if not (whole := self.are_whole(rows, starts, indices)).all():
+                    if not (whole := self.match_checksums(rows, starts, indices)).all():
                         self.files.renew(shard, offset, rows)
-                        whole = self.are_whole(rows, starts, indices)
+                        whole = self.match_checksums(rows, starts, indices)
                 yield indices, rows.reshape(len(indices), -1), whole
 
 

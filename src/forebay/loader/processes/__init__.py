@@ -1,1 +1,1 @@
-"""The child processes that run the user's code under `processes=`, and the messages that they exchange."""
+"""The child processes that run the user's code under `processes=`, and their messages."""

@@ -124,7 +124,7 @@ class Processes:
                 self._children = children
 
     def fill(self, chunk: Chunk) -> None:
-        errand = _Errand(self, chunk)
+        errand = _RemoteChunk(self, chunk)
         chunk.send = errand.add
         try:
             chunk.producer.fill(chunk)
@@ -163,7 +163,7 @@ def _culprit(job: Job) -> str:
     return "the transform"
 
 
-class _Errand:
+class _RemoteChunk:
     """The samples of one chunk, on their way through the processes."""
 
     def __init__(self, processes: Processes, chunk: Chunk) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay.data.codecs.protocol import TimedCodec
 from forebay.data.stores.protocol import Store
-from forebay.loader.schedule import PIECE_GAP
+from forebay.loader.producers.protocol import PIECE_GAP
 from forebay.transforms._plan import Plan
 
 # A piece has its place in a dozen arrays, from its extent to its read.

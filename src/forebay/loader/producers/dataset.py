@@ -31,8 +31,12 @@ class DatasetProducer:
     def __init__(self, dataset: Any, plan: Plan, *, collates: bool, processes: int) -> None:
         self._dataset, self.plan, self._collates = dataset, plan, collates
         self._processes = processes
-        loose, between = plan.guess(Shape(3, None, False))
-        self.needs = Needs(loose=loose, most_loose=loose, between=between)
+        ragged_bytes, intermediate_bytes = plan.guess(Shape(3, None, False))
+        self.needs = Needs(
+            ragged_bytes=ragged_bytes,
+            most_ragged_bytes=ragged_bytes,
+            intermediate_bytes=intermediate_bytes,
+        )
 
     def place(self, index: int) -> str:
         return place_in(self._dataset, index)

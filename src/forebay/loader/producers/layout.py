@@ -25,7 +25,7 @@ from forebay.errors import DataError
 from forebay.loader.producers.protocol import FixedShape
 from forebay.media.annotations import FRACTIONS, are_fractions
 from forebay.media.program import Program
-from forebay.transforms._draws import Draws
+from forebay.transforms._draws import DrawnViews
 from forebay.transforms._plan import Plan
 from forebay.transforms._sample import InBatch, Sample
 from forebay.transforms._step import Shape
@@ -57,7 +57,7 @@ class Picture:
     places: tuple[Place | None, ...] = ()
     """For each view."""
 
-    def program(self, draws: Draws) -> Program:
+    def program(self, draws: DrawnViews) -> Program:
         codec = self.codec
         return draws.program(
             self.path, codec.channels, codec.dtype, codec.interleaved, self.lengths
@@ -188,15 +188,15 @@ class Layout:
             return 0, 0, 0
         has_others = len(self.pictures) + len(self.columns) < len(self.fields)
         usual = most = self._store.longest_record * has_others
-        between = 0
+        intermediate_bytes = 0
         for picture in (picture for picture in self.pictures if not all(picture.places)):
             frames = max(picture.lengths)
             if not all(picture.lengths):
                 frames = int(cast(TimedCodec, picture.codec).frame_counts(slice(None)).max())
             (ends, _), (largest, passed) = map(self.plan.guess, self._usual_and_largest(picture))
             usual, most = usual + frames * ends, most + frames * largest
-            between = max(between, frames * passed * self.has_tail)
-        return usual, most, between
+            intermediate_bytes = max(intermediate_bytes, frames * passed * self.has_tail)
+        return usual, most, intermediate_bytes
 
     def _usual_and_largest(self, picture: Picture) -> tuple[Shape, Shape]:
         """The first has twice the mean of the pixels, so that few batches have more."""
@@ -230,8 +230,8 @@ class Layout:
 
     def draw(
         self, keys: Array, sizes: dict[Path, Array], points: dict[Path, list[Array]] | None = None
-    ) -> Draws:
-        return Draws(self.heads, self._marked, keys, sizes, points if self.points else {})
+    ) -> DrawnViews:
+        return DrawnViews(self.heads, self._marked, keys, sizes, points if self.points else {})
 
     def check_boxes(self, path: Path, boxes: list[Array], indices: Array) -> None:
         """Packing refuses boxes in fractions, but the pack may be from a release that did not.
@@ -243,7 +243,7 @@ class Layout:
             raise DataError(f"{self._store.place(int(indices[at]))} has {FRACTIONS}.")
 
     def move_unmarked(
-        self, values: dict[Path, Any], draws: Draws, at: int
+        self, values: dict[Path, Any], draws: DrawnViews, at: int
     ) -> dict[Path, list[Any]]:
         """Each view of the plain fields that have the size of sample `at` of the draws."""
         if not self._moves:

@@ -11,6 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
+from forebay._system.reading import PAGE
 from forebay.data.stores.protocol import Extents, Store
 from forebay.errors import BudgetError, ForebayError
 from forebay.loader.containers import batch_bytes
@@ -18,6 +19,10 @@ from forebay.loader.memory import Allocate, Scratch
 from forebay.loader.sizing import Needs
 from forebay.media.images import BadMediaError
 from forebay.transforms._plan import Plan
+
+PIECE_GAP = 2 * PAGE
+"""Pieces that are no further apart are read as one. A read is padded by less than this, so a sample
+takes no more memory than its whole record would, or than its pieces with this much for each."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +163,9 @@ class Chunk:
         records = self.records
         assert records is not None
         self.worker.begin("decode", self.indices[0])
-        damaged = np.flatnonzero(~store.are_whole(records.memory, records.starts, self.indices))
+        damaged = np.flatnonzero(
+            ~store.match_checksums(records.memory, records.starts, self.indices)
+        )
         self.each(
             damaged.tolist(), "read", lambda at: store.check(int(self.indices[at]), records[at])
         )

@@ -31,7 +31,7 @@ from forebay.loader.sizing import Needs
 from forebay.media.crops import fill_crops
 from forebay.media.images import BadMediaError
 from forebay.media.program import ALIGNMENT, DTYPES, Program
-from forebay.transforms._draws import Draws
+from forebay.transforms._draws import DrawnViews
 from forebay.transforms._plan import Plan
 
 _TRIAL_DRAWS, _COPIES = 32, 4
@@ -40,7 +40,7 @@ _ALL_VIEWS = slice(None)
 
 @dataclass(frozen=True, eq=False)
 class _Prepared:
-    draws: Draws | None
+    draws: DrawnViews | None
     """Unless they must wait for files to be measured."""
     clips: Chosen | None
 
@@ -124,8 +124,12 @@ class RecordProducer:
 
     def fill(self, chunk: Chunk) -> None:
         layout, rows = self._layout, range(len(chunk))
-        are_whole = self._check_heads(chunk) if self._clips else chunk.check_records(self.store)
-        if self.draws_from_records and not are_whole:  # What was drawn from a damaged one is void.
+        checksums_match = (
+            self._check_heads(chunk) if self._clips else chunk.check_records(self.store)
+        )
+        if (
+            self.draws_from_records and not checksums_match
+        ):  # What was drawn from a damaged one is void.
             chunk.prepared = dataclasses.replace(chunk.prepared, draws=None)
         if not layout.pictures:
             chunk.each(rows, "decode", functools.partial(self._load_whole, chunk))
@@ -188,7 +192,7 @@ class _ChunkDecoder:
         points, ahead = self._read_points_and_sizes(), chunk.prepared.draws
         for path, rows in points.items():
             layout.check_boxes(path, rows, chunk.indices)
-        self._draws: Draws = ahead or layout.draw(chunk.keys, self._sizes, points)
+        self._draws: DrawnViews = ahead or layout.draw(chunk.keys, self._sizes, points)
         self._first = chunk.first if ahead else 0
         self._moved = self._draws.moved_points(points, self._first)
         if self._draws.problems or clips:

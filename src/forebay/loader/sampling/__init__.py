@@ -1,1 +1,1 @@
-"""Which sample comes at each position of an epoch, how positions form batches, and the saved state."""
+"""The order of samples in an epoch, how they form batches, and the saved state."""

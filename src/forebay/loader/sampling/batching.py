@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from forebay._system.arrays import Array
-from forebay._system.options import whole
+from forebay._system.options import check_int
 from forebay._system.ranks import present_rank, unconfirmed_rank
 from forebay.errors import UsageError
 
@@ -88,8 +88,8 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
         raise UsageError("Give rank and world_size together, or neither.")
     if rank is None:
         rank, world_size = present_rank()
-    world_size = whole("world_size", world_size, 1)
-    return whole("rank", rank, 0, world_size - 1), world_size
+    world_size = check_int("world_size", world_size, 1)
+    return check_int("rank", rank, 0, world_size - 1), world_size
 
 
 def check_rank_is_meant() -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from forebay._keyed import derive, permute, uniform
 from forebay._system.arrays import Array
-from forebay._system.options import choice, whole
+from forebay._system.options import check_int, choice
 from forebay.data.dataset import Dataset
 from forebay.errors import UsageError
 from forebay.loader.sampling.batching import Split
@@ -49,9 +49,9 @@ class Order:
             "shuffle", bool(shuffle) if shuffle is None else shuffle, [False, True, *_IN_BLOCKS]
         )
         self.shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
-        self.seed = whole("seed", seed, 0, 2**64 - 1)
-        self.size = samples if epoch_size is None else whole("epoch_size", epoch_size, 1, 2**48)
-        self.repeats = whole("repeats", repeats, 1, 2**16)
+        self.seed = check_int("seed", seed, 0, 2**64 - 1)
+        self.size = samples if epoch_size is None else check_int("epoch_size", epoch_size, 1, 2**48)
+        self.repeats = check_int("repeats", repeats, 1, 2**16)
         self._root = derive(0, self.seed)
         in_blocks, self.splits = shuffle in _IN_BLOCKS, shuffle == "rank_blocks"
         if weights is not None and (in_blocks or mix is not None):

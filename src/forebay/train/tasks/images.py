@@ -13,7 +13,7 @@ from forebay._system.local_paths import local_path
 from forebay._system.options import choice
 from forebay._system.terminal import Progress, some
 from forebay.data.codecs.array import ArrayCodec
-from forebay.data.codecs.table import codec_of
+from forebay.data.codecs.catalogue import codec_of
 from forebay.data.dataset import Dataset, open
 from forebay.data.inference import LABEL_NAMES
 from forebay.data.spec import Field, Role, Spec

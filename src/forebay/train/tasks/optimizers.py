@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from forebay._system.options import choice
-from forebay.train.rates import Schedule, cosine
+from forebay.train.lr_schedules import ReadPlanner, cosine
 
 RATES = {"adamw": 1e-3, "sgd": 1e-2}
 WEIGHT_DECAYS = {"adamw": 1e-2, "sgd": 5e-4}
@@ -32,7 +32,7 @@ def _constant(group: dict[str, Any], share: float, epochs: float) -> None:
     group["lr"] = group["initial_lr"]
 
 
-SCHEDULES: dict[str, Schedule] = {
+SCHEDULES: dict[str, ReadPlanner] = {
     "cosine": cosine,
     "step": _in_thirds,
     "alexnet": _alexnet,

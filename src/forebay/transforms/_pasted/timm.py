@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from forebay._system.options import real, whole
+from forebay._system.options import check_int, real
 from forebay.errors import UsageError
 from forebay.transforms._crops import RandomResizedCrop
 from forebay.transforms._draw import Fill
@@ -77,7 +77,7 @@ def _rand_augment(step: Any) -> Step:
         if len(weights) != len(step.ops):
             raise UsageError("it needs one weight for each operation")
         most = sum(map(bool, weights))
-    layers = whole(title(step, "num_layers"), step.num_layers, 0, most)
+    layers = check_int(title(step, "num_layers"), step.num_layers, 0, most)
     return timm_augment.RandAugment(*_ops(step, step.ops), layers, weights)
 
 
@@ -126,11 +126,11 @@ def _hparams(step: Any, op: Any) -> Hparams:
 
 def _erasing(step: Any) -> Step:
     """`num_splits` is only for whole batches, which a step never gets."""
-    least = whole(title(step, "min_count"), step.min_count, 0)
+    least = check_int(title(step, "min_count"), step.min_count, 0)
     return timm_augment.RandomErasing(
         real(title(step, "probability"), step.probability, 0, 1),
         bounds(title(step, "area"), (step.min_area, step.max_area), 0, math.inf),
         bounds(title(step, "aspect"), sorted(map(math.exp, step.log_aspect_ratio)), 1e-6, 1e6),
         "random" if step.per_pixel else "colour" if step.rand_color else (0.0,),
-        (least, whole(title(step, "max_count"), step.max_count, least)),
+        (least, check_int(title(step, "max_count"), step.max_count, least)),
     )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from forebay._system.arrays import Array
-from forebay._system.options import choice, real, whole
+from forebay._system.options import check_int, choice, real
 from forebay.errors import UsageError
 from forebay.media.taps import FILTERS, PADDING_MODES
 from forebay.transforms._crops import Cropping, Moving, RandomResizedCrop, ToSize, below, central
@@ -118,7 +118,7 @@ class TrimBorder(Cropping):
 
     def __post_init__(self) -> None:
         name = title(self, "border_size")
-        settle(self, border_size=whole(name, self.border_size, 0, LONGEST_SIDE))
+        settle(self, border_size=check_int(name, self.border_size, 0, LONGEST_SIDE))
 
     def _result(self, shape: Shape) -> Shape:
         if shape.size is None:

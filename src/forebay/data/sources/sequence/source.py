@@ -16,10 +16,10 @@ from forebay._system.arrays import Array
 from forebay._system.sizes import KIB, MIB
 from forebay._system.terminal import Progress
 from forebay.data.codecs.array import ArrayCodec, dtype_name
+from forebay.data.codecs.catalogue import codec_of
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.packets import PacketsCodec
 from forebay.data.codecs.row import RowCodec
-from forebay.data.codecs.table import codec_of
 from forebay.data.inference import LABEL_NAMES
 from forebay.data.labels import UNLABELLED, as_classes
 from forebay.data.skip_policy import bad_sample

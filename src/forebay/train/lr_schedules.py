@@ -11,7 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from forebay.errors import UsageError
 from forebay.train.metrics import score
 
-Schedule: TypeAlias = Callable[[dict[str, Any], float, float], None]
+ReadPlanner: TypeAlias = Callable[[dict[str, Any], float, float], None]
 """Sets a group of parameters' rates from the share of the run that is done, and the epochs."""
 
 

@@ -11,14 +11,19 @@ from typing import Any
 from forebay._system.arrays import Array
 from forebay.loader.assembly import Assembler, Batch, Task
 from forebay.loader.memory import Ring
-from forebay.loader.schedule import ReadGroup, SampleRun, Schedule, Spans
+from forebay.loader.read_planner import ReadGroup, ReadPlanner, SampleRun, Spans
 
 _MOST_GROUPS = 1024
 
 
-class Scheduler:
+class TaskQueue:
     def __init__(
-        self, schedule: Schedule, assembler: Assembler, ring_bytes: int, epoch: int, position: int
+        self,
+        schedule: ReadPlanner,
+        assembler: Assembler,
+        ring_bytes: int,
+        epoch: int,
+        position: int,
     ) -> None:
         self._schedule, self._assembler = schedule, assembler
         self._ring = Ring(ring_bytes)

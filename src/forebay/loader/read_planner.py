@@ -18,7 +18,7 @@ from forebay._system.jit import kernel
 from forebay._system.reading import PAGE
 from forebay._system.sizes import KIB, MIB
 from forebay.data.stores.protocol import Extents
-from forebay.loader.producers.protocol import Producer, Records
+from forebay.loader.producers.protocol import PIECE_GAP, Producer, Records
 from forebay.loader.sampling.batching import Batching, StepGroups
 from forebay.loader.sampling.order import Order
 from forebay.media.images import BadMediaError
@@ -29,9 +29,6 @@ _CHUNKS_A_GROUP = 2
 _DRAWN_TOGETHER = 128
 _SPANS_A_READ = 64
 _BYTES_A_READ = 8 * MIB
-PIECE_GAP = 2 * PAGE
-"""Pieces that are no further apart are read as one. A read is padded by less than this, so a sample
-takes no more memory than its whole record would, or than its pieces with this much for each."""
 _REMOTE_PIECE_GAP = 64 * KIB
 
 
@@ -91,7 +88,7 @@ class ReadGroup:
 
 
 @dataclass(frozen=True)
-class Schedule:
+class ReadPlanner:
     """Plans the reads for a rank's coming samples."""
 
     order: Order
