@@ -16,7 +16,9 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
@@ -32,6 +34,7 @@ from outside import drop_cache, growth, private_bytes, resident, resident_bytes
 
 import forebay as fb
 from forebay import transforms as T
+from forebay._system.arrays import return_freed_thread_memory
 from forebay._system.sizes import parse_size
 from forebay.errors import BudgetError
 
@@ -240,7 +243,21 @@ LARGER = {"a pool": 4, "activations": 8, "weights": 7}
 """A model and the running operator are not the budget's, so must be small by it."""
 
 
-def measure(run, memory):
+def trim_thread_heaps(count=12):
+    """A run could otherwise use, unmeasured, the pages that earlier threads left in their heaps."""
+    together = threading.Barrier(count)
+
+    def trim():
+        together.wait()  # Threads that live at the same time get different heaps.
+        return_freed_thread_memory(64 << 20)
+        together.wait()
+
+    with ThreadPoolExecutor(count) as threads:
+        for _ in range(count):
+            threads.submit(trim)
+
+
+def measure(run, memory, trims=False):
     """Run within this budget, and if that is refused, within the one that the error names.
 
     Returns the budget, the bytes taken and whether the budget was refused, for each run.
@@ -249,6 +266,8 @@ def measure(run, memory):
     while memory and len(tried) < 4:
         drop_cache(".")
         gc.collect()
+        if trims:
+            trim_thread_heaps()
         libraries = resident() - private_bytes()
         with install_recorder("numba:compiler_lock") as compiler, growth() as grown:
             try:
@@ -274,7 +293,7 @@ def keeps_to_its_budget(tried):
     return fits and refusals in ([False], [True, False])
 
 
-def measure_rows(names, passes):
+def measure_rows(names, passes, trims=False):
     """Print a line for each pass of each row, and return the names of the rows that failed."""
     failed = set()
     for name in names:
@@ -283,7 +302,7 @@ def measure_rows(names, passes):
         gc.collect()
         gc.freeze()  # The collection before each run then skips the libraries' objects.
         for _ in range(passes):
-            tried = measure(run, BUDGET * LARGER.get(name, 1))
+            tried = measure(run, BUDGET * LARGER.get(name, 1), trims)
             print(
                 json.dumps([name, tried, getattr(run, "index_bytes", 0)]) + "\n", end="", flush=True
             )
@@ -298,15 +317,17 @@ def main():
     parser.add_argument("names", nargs="*", default=list(JOBS), help="the rows to measure")
     parser.add_argument("--passes", type=int, default=1, help="how often to measure each row")
     parser.add_argument("--processes", type=int, default=1, help="how many share the rows")
+    parser.add_argument("--trim", action="store_true", help="first empty the threads' heaps")
     options = parser.parse_args()
     if (count := min(options.processes, len(options.names))) > 1:
         command = [sys.executable, __file__, f"--passes={options.passes}"]
+        command += ["--trim"] if options.trim else []
         children = [subprocess.Popen(command + options.names[n::count]) for n in range(count)]
         statuses = [child.wait() for child in children]
         sys.exit(int(any(statuses)))
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory(dir=Path.cwd()) as work, contextlib.chdir(work):
-        failed = measure_rows(options.names, options.passes)
+        failed = measure_rows(options.names, options.passes, options.trim)
     if failed:
         sys.exit(f"These rows did not keep to their budgets: {failed}")
 

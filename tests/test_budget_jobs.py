@@ -42,12 +42,17 @@ def test_a_job_keeps_to_its_budget_or_names_one_that_works(name, measured):
     assert budget_jobs.keeps_to_its_budget(tried)
 
 
-@pytest.mark.parametrize("name", list(rows(budget_jobs.PACK_JOBS)))
-def test_the_budget_that_an_error_names_is_at_most_twice_what_a_pack_takes(name, measured):
-    tried, index_bytes = measured(name)
-    for named, taken, _ in tried[1:]:
-        # The budget counts the index, which the dataset holds before the measurement starts.
-        assert named <= 2 * (taken + index_bytes)
+@pytest.mark.long
+def test_the_budget_that_an_error_names_is_at_most_twice_what_a_pack_takes(tmp_path):
+    """For the rows whose sizes the loader must guess before it has measured a sample."""
+    names = ["masks, boxes and text", "samples of their own size", "large after a function"]
+    command = [sys.executable, budget_jobs.__file__, "--trim", "--passes=3", *names]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    shares = dict.fromkeys(names, 0)
+    for name, (_, (named, taken, _)), _ in map(json.loads, done.stdout.splitlines()):
+        # The peak depends on how the threads interleave, and the budget must hold the highest.
+        shares[name] = max(shares[name], taken / named)
+    assert min(shares.values()) >= 0.5, (shares, done.stderr)
 
 
 def test_a_row_fails_if_any_one_of_its_passes_takes_too_much(monkeypatch, tmp_path, capsys):
