@@ -30,7 +30,7 @@ def step(key: np.uint64, number: np.uint64) -> np.uint64:
 
 
 def derive(key: ArrayLike, *numbers: ArrayLike) -> Array:
-    """The uint64 key that follows from `key` and each number in turn. Each is one or N."""
+    """Derive uint64 keys from `key` and each number in turn. Each has 1 or N elements."""
     derived = np.atleast_1d(np.asarray(key, np.uint64))
     for number in numbers:
         derived = _derive(derived, np.atleast_1d(np.asarray(number, np.uint64)))
@@ -56,7 +56,7 @@ def uniform(keys: Array, count: int) -> Array:
 
 
 def permute(keys: ArrayLike, positions: Array, size: int) -> Array:
-    """Where each position goes under its key's permutation of `range(size)`. Keys are one or N."""
+    """Map positions through each key's permutation of `range(size)`. There are 1 or N keys."""
     return _permute(derive(keys), positions.astype(np.uint64), size, False)
 
 
@@ -75,18 +75,18 @@ def _permute(keys: Array, values: Array, size: int, backwards: bool) -> Array:
     # The network permutes a range of 4**half_bits. Going on until a value is back inside
     # `range(size)` leaves a permutation of that. Values advance together, a round at a time,
     # because each one's rounds wait on each other.
-    pending, own_keys = np.arange(len(values)), np.empty(len(values), np.uint64)
-    highs, lows = np.empty_like(own_keys), np.empty_like(own_keys)
+    pending, live_keys = np.arange(len(values)), np.empty(len(values), np.uint64)
+    highs, lows = np.empty_like(live_keys), np.empty_like(live_keys)
     count = len(values)
     while count:
         for at in range(count):
-            own_keys[at] = keys[min(pending[at], len(keys) - 1)]
+            live_keys[at] = keys[min(pending[at], len(keys) - 1)]
             highs[at], lows[at] = values[pending[at]] >> shift, values[pending[at]] & mask
         source, target = (highs, lows) if backwards else (lows, highs)
         for turn in range(_ROUNDS):
             number = np.uint64(_ROUNDS - 1 - turn if backwards else turn)
             for at in range(count):
-                target[at] ^= step(own_keys[at], source[at] * np.uint64(_ROUNDS) + number) & mask
+                target[at] ^= step(live_keys[at], source[at] * np.uint64(_ROUNDS) + number) & mask
             source, target = target, source
         left = 0
         for at in range(count):

@@ -36,6 +36,8 @@ TILE = 16
 
 
 class Vector(types.Type):  # type: ignore[misc]
+    """The numba type of a SIMD vector."""
+
     def __init__(self, dtype: Any, lanes: int) -> None:
         self.dtype, self.lanes = dtype, lanes
         self.is_float = isinstance(dtype, types.Float)
@@ -45,6 +47,8 @@ class Vector(types.Type):  # type: ignore[misc]
 
 @extending.register_model(Vector)
 class _VectorModel(extending.models.PrimitiveModel):  # type: ignore[misc]
+    """Tells numba to represent a `Vector` as an LLVM vector."""
+
     def __init__(self, manager: Any, vector: Vector) -> None:
         super().__init__(manager, vector, vector.llvm)
 
@@ -67,6 +71,14 @@ def address(
     return builder.bitcast(builder.gep(fields.data, [start]), pointee.as_pointer())
 
 
+def write(
+    context: Any, builder: Any, array_type: Any, array: Any, start: Any, count: int, value: Any
+) -> None:
+    """Store `value` over `count` elements of an array."""
+    pointer = address(context, builder, array_type, array, start, count, value.type)
+    builder.store(value, pointer, align=1)
+
+
 def shuffle(builder: Any, first: Any, second: Any, lanes: list[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(_INT, len(lanes))(lanes))
 
@@ -76,15 +88,12 @@ def broadcast(builder: Any, vector: Vector, scalar: Any) -> Any:
     return shuffle(builder, first_lane, first_lane, [0] * vector.lanes)
 
 
-def _as_bytes(builder: Any, vector: Vector, values: Any) -> Any:
-    """Round floats, and clip to 0..255."""
-    integers = ir.VectorType(_INT, vector.lanes)
-    if vector.is_float:
-        values = builder.fptosi(builder.fadd(values, vector.llvm([0.5] * vector.lanes)), integers)
-    for beyond, limit in (("<", 0), (">", 255)):
-        bound = integers([limit] * vector.lanes)
+def saturate(builder: Any, values: Any, lane_type: Any, least: int, most: int) -> Any:
+    """Clip integer lanes to a range, and truncate them to a narrower type."""
+    for beyond, limit in (("<", least), (">", most)):
+        bound = values.type([limit] * values.type.count)
         values = builder.select(builder.icmp_signed(beyond, values, bound), bound, values)
-    return builder.trunc(values, ir.VectorType(_BYTE, vector.lanes))
+    return builder.trunc(values, ir.VectorType(lane_type, values.type.count))
 
 
 def _in_order(builder: Any, word: Any, order: str) -> Any:
@@ -128,7 +137,7 @@ def zeros(typing: Any, lanes: Any) -> Any:
     return vector(lanes), lambda *_: vector.llvm(None)
 
 
-def _load(array: Any, lanes: Any, dtype: Any) -> Any:
+def build_load(array: Any, lanes: Any, dtype: Any) -> Any:
     if not isinstance(lanes, types.IntegerLiteral):
         return None
     vector = Vector(dtype, lanes.literal_value)
@@ -140,8 +149,9 @@ def _load(array: Any, lanes: Any, dtype: Any) -> Any:
         if array.dtype == dtype:
             return values
         widen = builder.sext if array.dtype.signed else builder.zext
-        values = widen(values, ir.VectorType(_INT, vector.lanes))
-        return builder.sitofp(values, vector.llvm) if vector.is_float else values
+        if not vector.is_float:
+            return widen(values, vector.llvm)
+        return builder.sitofp(widen(values, ir.VectorType(_INT, vector.lanes)), vector.llvm)
 
     return vector(array, types.intp, lanes), build
 
@@ -149,13 +159,13 @@ def _load(array: Any, lanes: Any, dtype: Any) -> Any:
 @intrinsic
 def load_floats(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
     """`array[start : start + lanes]`, of float32 or of narrow integers, as floats."""
-    return _load(array, lanes, types.float32)
+    return build_load(array, lanes, types.float32)
 
 
 @intrinsic
 def load(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
     """`array[start : start + lanes]`, of float32 or float64, in that type."""
-    return _load(array, lanes, array.dtype)
+    return build_load(array, lanes, array.dtype)
 
 
 @intrinsic
@@ -168,7 +178,7 @@ def splat(typing: Any, like: Any, number: Any) -> Any:
 
 @intrinsic
 def widen(typing: Any, vector: Any) -> Any:
-    """Floats as float64."""
+    """Convert float lanes to float64."""
     wide = Vector(types.float64, vector.lanes)
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -179,7 +189,7 @@ def widen(typing: Any, vector: Any) -> Any:
 
 @intrinsic
 def as_floats(typing: Any, vector: Any) -> Any:
-    """Integers as float32."""
+    """Convert integer lanes to float32."""
     floats = Vector(types.float32, vector.lanes)
     return floats(vector), lambda _, builder, __, values: builder.sitofp(values[0], floats.llvm)
 
@@ -193,8 +203,8 @@ def lane(typing: Any, vector: Any, number: Any) -> Any:
 
 
 @intrinsic
-def if_greater(typing: Any, left: Any, right: Any, chosen: Any, other: Any) -> Any:
-    """Lane by lane, `chosen if left > right else other`, for four vectors of one float type."""
+def if_greater(typing: Any, left: Any, right: Any, chosen: Any, otherwise: Any) -> Any:
+    """Lane by lane, `chosen if left > right else otherwise`, for vectors of one float type."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.select(builder.fcmp_ordered(">", *arguments[:2]), *arguments[2:])
@@ -211,7 +221,7 @@ _EXP2 = {
 
 @intrinsic
 def exp2(typing: Any, vector: Any) -> Any:
-    """2**x for lanes up to 100. It stops falling far above the denormal numbers, which are slow."""
+    """2**x for lanes up to 100. Very low x is clamped, because denormal numbers are slow."""
     bits = vector.dtype.bitwidth
     mantissa, lowest = (23, -60.0) if bits == 32 else (52, -500.0)
 
@@ -222,7 +232,7 @@ def exp2(typing: Any, vector: Any) -> Any:
         integers = ir.VectorType(ir.IntType(bits), vector.lanes)
         x = arguments[0]
         x = builder.select(builder.fcmp_ordered(">", x, every(lowest)), x, every(lowest))
-        # Adding this rounds x to a whole number, which then stands in the lowest bits.
+        # Adding this rounds x to a whole number, which is then in the lowest bits.
         rounded = builder.fadd(x, magic := every(1.5 * 2**mantissa))
         fraction = builder.fsub(x, builder.fsub(rounded, magic))
         power = every(_EXP2[bits][-1])
@@ -240,7 +250,7 @@ def exp2(typing: Any, vector: Any) -> Any:
 @intrinsic
 def load_integers(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
     """`array[start : start + lanes]`, of integers up to 32 bits."""
-    return _load(array, lanes, types.int32)
+    return build_load(array, lanes, types.int32)
 
 
 @intrinsic
@@ -251,11 +261,11 @@ def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         values = arguments[2]
         if array.dtype == types.uint8:
-            values = _as_bytes(builder, vector, values)
-        pointer = address(
-            context, builder, array, arguments[0], arguments[1], vector.lanes, values.type
-        )
-        builder.store(values, pointer, align=1)
+            if vector.is_float:
+                raised = builder.fadd(values, vector.llvm([0.5] * vector.lanes))
+                values = builder.fptosi(raised, ir.VectorType(_INT, vector.lanes))
+            values = saturate(builder, values, _BYTE, 0, 255)
+        write(context, builder, array, arguments[0], arguments[1], vector.lanes, values)
 
     return types.none(array, types.intp, vector), build
 
@@ -292,10 +302,8 @@ def bit_length(typing: Any, vector: Any) -> Any:
     """The bits that the largest integer lane needs, taken as unsigned."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        name, kind = (
-            f"llvm.vector.reduce.or.v{vector.lanes}i32",
-            ir.FunctionType(_INT, [vector.llvm]),
-        )
+        name = f"llvm.vector.reduce.or.v{vector.lanes}i32"
+        kind = ir.FunctionType(_INT, [vector.llvm])
         used = builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
         return builder.zext(builder.sub(_INT(32), builder.ctlz(used, ir.IntType(1)(0))), _WORD)
 
@@ -304,7 +312,7 @@ def bit_length(typing: Any, vector: Any) -> Any:
 
 @intrinsic
 def join(typing: Any, first: Any, second: Any) -> Any:
-    """The lanes of two equally long vectors, one after the other."""
+    """Concatenate two vectors of equal length."""
     count = 2 * first.lanes
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -315,13 +323,13 @@ def join(typing: Any, first: Any, second: Any) -> Any:
 
 @intrinsic
 def halves(typing: Any, vector: Any) -> Any:
-    """The reverse of `join`."""
+    """Split a vector into its two halves."""
     count = vector.lanes // 2
     pair = types.UniTuple(Vector(vector.dtype, count), 2)
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         lanes = (list(range(start, start + count)) for start in (0, count))
-        parts = [shuffle(builder, arguments[0], arguments[0], own) for own in lanes]
+        parts = [shuffle(builder, arguments[0], arguments[0], half) for half in lanes]
         return context.make_tuple(builder, pair, parts)
 
     return pair(vector), build
@@ -372,8 +380,7 @@ def transpose_tile(
             rows = [shuffle(builder, a, b, lanes) for a, b in pairs for lanes in (low, high)]
         for row, values in enumerate(rows):
             at = builder.add(arguments[4], builder.mul(arguments[5], arguments[5].type(row)))
-            pointer = address(context, builder, target, arguments[3], at, TILE, row_type)
-            builder.store(values, pointer, align=1)
+            write(context, builder, target, arguments[3], at, TILE, values)
 
     return types.none(source, types.intp, types.intp, target, types.intp, types.intp), build
 
@@ -393,7 +400,7 @@ def copy(typing: Any, source: Any, start: Any, target: Any, first: Any, count: A
 
 @intrinsic
 def prefetch(typing: Any, array: Any, start: Any) -> Any:
-    """Ask for the cache line of an element of a contiguous array. No place is out of bounds."""
+    """Prefetch the cache line of an element of a contiguous array. Any index is safe."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         data = context.make_array(array)(context, builder, arguments[0]).data
@@ -459,13 +466,11 @@ def holds_bytes(typing: Any, array: Any) -> Any:
 
 @intrinsic
 def load_as(typing: Any, array: Any, start: Any, dtype: Any) -> Any:
-    """The unsigned number of this dtype that lies at a byte of a uint8 array, as an int."""
+    """Read an unsigned number of this dtype at a byte offset of a uint8 array, as an int."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind = ir.IntType(dtype.dtype.bitwidth)
-        pointer = address(
-            context, builder, array, arguments[0], arguments[1], kind.width // 8, kind
-        )
+        kind, size = ir.IntType(dtype.dtype.bitwidth), dtype.dtype.bitwidth // 8
+        pointer = address(context, builder, array, arguments[0], arguments[1], size, kind)
         return builder.zext(builder.load(pointer, typ=kind, align=1), _WORD)
 
     return types.int64(array, types.intp, dtype), build
@@ -476,11 +481,7 @@ def store_number(typing: Any, array: Any, start: Any, number: Any) -> Any:
     """Write a number, in its own dtype, at a byte of a uint8 array."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        size, kind = number.bitwidth // 8, arguments[2].type
-        builder.store(
-            arguments[2],
-            address(context, builder, array, arguments[0], arguments[1], size, kind),
-            align=1,
-        )
+        size = number.bitwidth // 8
+        write(context, builder, array, arguments[0], arguments[1], size, arguments[2])
 
     return types.none(array, types.intp, number), build

@@ -1,4 +1,4 @@
-"""Vectors of 16-bit integers, beside those of `_simd`.
+"""Vectors of 16-bit integers, which extend those of `_simd`.
 
 Twice as many fit in a register as of 32 bits, and they multiply at least twice as fast. The IR here
 is portable, and is written in the forms from which LLVM makes single instructions.
@@ -10,16 +10,9 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from forebay._simd import Vector, address, broadcast, intrinsic, shuffle
+from forebay._simd import Vector, broadcast, build_load, intrinsic, saturate, shuffle, write
 
 _BYTE, _SHORT, _INT = ir.IntType(8), ir.IntType(16), ir.IntType(32)
-
-
-def _narrowed(builder: Any, values: Any, lane: Any, least: int, most: int) -> Any:
-    for beyond, limit in (("<", least), (">", most)):
-        bound = values.type([limit] * values.type.count)
-        values = builder.select(builder.icmp_signed(beyond, values, bound), bound, values)
-    return builder.trunc(values, ir.VectorType(lane, values.type.count))
 
 
 def _joined(builder: Any, parts: Sequence[Any]) -> Any:
@@ -32,7 +25,7 @@ def _joined(builder: Any, parts: Sequence[Any]) -> Any:
 
 
 def _interleaved(builder: Any, first: Any, second: Any, size: int) -> list[Any]:
-    """Runs of `size` lanes from each in turn: those of their lower halves, and of the upper."""
+    """Alternate runs of `size` lanes from two vectors. Returns the lower and upper halves."""
     count = first.type.count
     lanes = [
         s + run + at for run in range(0, count, size) for s in (0, count) for at in range(size)
@@ -52,37 +45,13 @@ def _pair_sums(builder: Any, pairs: Any, factors: Any) -> Any:
     wide = ir.VectorType(_INT, count)
     products = builder.mul(builder.sext(pairs, wide), builder.sext(factors, wide))
     even, odd = (list(range(at, count, 2)) for at in range(2))
-    return builder.add(*(shuffle(builder, products, products, each) for each in (even, odd)))
+    return builder.add(*(shuffle(builder, products, products, lanes) for lanes in (even, odd)))
 
 
 @intrinsic
 def load(typing: Any, array: Any, start: Any, lanes: Any) -> Any:
     """`array[start : start + lanes]`, of int16 or uint8."""
-    if not isinstance(lanes, types.IntegerLiteral):
-        return None
-    vector = Vector(types.int16, lanes.literal_value)
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        stored = ir.VectorType(context.get_data_type(array.dtype), vector.lanes)
-        pointer = address(context, builder, array, arguments[0], arguments[1], vector.lanes, stored)
-        values = builder.load(pointer, typ=stored, align=1)
-        return values if array.dtype == types.int16 else builder.zext(values, vector.llvm)
-
-    return vector(array, types.intp, lanes), build
-
-
-@intrinsic
-def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
-    """Write a vector at `array[start:]`, of int16."""
-    assert array.dtype == types.int16
-
-    def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer = address(
-            context, builder, array, arguments[0], arguments[1], vector.lanes, vector.llvm
-        )
-        builder.store(arguments[2], pointer, align=1)
-
-    return types.none(array, types.intp, vector), build
+    return build_load(array, lanes, types.int16)
 
 
 @intrinsic
@@ -109,12 +78,12 @@ def dot_packed(typing: Any, pairs: Any, both: Any) -> Any:
 
 
 @intrinsic
-def high_dot(typing: Any, first: Any, factor: Any, second: Any, other: Any) -> Any:
-    """`first * factor + second * other + 2**15 >> 16`, lane by lane."""
+def high_dot(typing: Any, first: Any, a: Any, second: Any, b: Any) -> Any:
+    """`first * a + second * b + 2**15 >> 16`, lane by lane."""
     lanes = first.lanes
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        # In this order no value leaves its 128 bits, which x86 finds slow.
+        # In this order no value crosses a 128-bit boundary, which is slow on x86.
         order = sorted(range(lanes), key=lambda lane: lane & 4)
         pairs = [lane + side for lane in order for side in (0, lanes)]
         halves = []
@@ -145,10 +114,10 @@ def high_product(typing: Any, vector: Any, factor: Any) -> Any:
 
 @intrinsic
 def narrow(typing: Any, first: Any, second: Any) -> Any:
-    """The lanes of two vectors of 32-bit integers, one after the other, clipped to 16 bits."""
+    """Concatenate two vectors of 32-bit integers, and clip them to 16 bits."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return _narrowed(builder, _joined(builder, arguments), _SHORT, -32768, 32767)
+        return saturate(builder, _joined(builder, arguments), _SHORT, -32768, 32767)
 
     return Vector(types.int16, 2 * first.lanes)(first, first), build
 
@@ -175,7 +144,7 @@ def store_columns(typing: Any, plane: Any, corner: Any, stride: Any, columns: An
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         given = [builder.extract_value(arguments[3], at) for at in range(8)]
         pairs = (_joined(builder, [given[at], given[at + 4]]) for at in range(4))
-        a, b, c, d = (_narrowed(builder, pair, _BYTE, 0, 255) for pair in pairs)
+        a, b, c, d = (saturate(builder, pair, _BYTE, 0, 255) for pair in pairs)
         twos = zip(_interleaved(builder, a, b, 1), _interleaved(builder, c, d, 1), strict=True)
         left, right = (_interleaved(builder, ab, cd, 2) for ab, cd in twos)
         rows = [
@@ -186,9 +155,7 @@ def store_columns(typing: Any, plane: Any, corner: Any, stride: Any, columns: An
                 builder, rows[row // 2], rows[row // 2], [8 * (row % 2) + n for n in range(8)]
             )
             at = builder.add(arguments[1], builder.mul(arguments[2], arguments[2].type(row)))
-            builder.store(
-                values, address(context, builder, plane, arguments[0], at, 8, values.type), align=1
-            )
+            write(context, builder, plane, arguments[0], at, 8, values)
 
     return types.none(plane, types.intp, types.intp, columns), build
 
@@ -199,13 +166,10 @@ def store_rgb(typing: Any, array: Any, start: Any, red: Any, green: Any, blue: A
     lanes = red.lanes
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        reds, greens, blues = (_narrowed(builder, each, _BYTE, 0, 255) for each in arguments[2:])
+        reds, greens, blues = (saturate(builder, plane, _BYTE, 0, 255) for plane in arguments[2:])
         halves = _joined(builder, [reds, greens]), _joined(builder, [blues, blues])
         order = [lane + channel * lanes for lane in range(lanes) for channel in range(3)]
         values = shuffle(builder, *halves, order)
-        pointer = address(
-            context, builder, array, arguments[0], arguments[1], 3 * lanes, values.type
-        )
-        builder.store(values, pointer, align=1)
+        write(context, builder, array, arguments[0], arguments[1], 3 * lanes, values)
 
     return types.none(array, types.intp, red, red, red), build

@@ -1,4 +1,4 @@
-"""What boxes, keypoints and flow must be like. Each check gives float32, with no needless copy."""
+"""Validate boxes, keypoints and flow. Each check returns float32, and copies only if it must."""
 
 from typing import Any
 
@@ -19,7 +19,7 @@ _LARGEST_FRACTION = 1.01
 
 
 def as_numbers(value: Any) -> Array:
-    """An array, a tensor or lists as an array. What is none has the dtype object."""
+    """Convert an array, a tensor or lists to an array. Anything else gets the dtype object."""
     try:
         if not hasattr(value, "detach"):
             return np.asarray(value)
@@ -38,12 +38,12 @@ def checked_boxes(values: Array, box_format: str) -> Array:
         raise BadMediaError(f"has boxes of shape {boxes.shape}; give N×4, even for one box")
     finite = np.isfinite(boxes)
     if not finite.all():
-        raise BadMediaError(f"{_first(boxes, ~finite)} is not finite; correct it or leave it out")
+        raise BadMediaError(f"{_bad_box(boxes, ~finite)} is not finite; correct it or leave it out")
     negative = boxes[:, 2:] < (boxes[:, :2] if box_format == "xyxy" else 0)
     if negative.any():
         raise BadMediaError(
-            f"{_first(boxes, negative)} has a negative size as {box_format}; correct it, or give "
-            "the format that the boxes are in"
+            f"{_bad_box(boxes, negative)} has a negative size as {box_format}; correct it, "
+            "or give the format that the boxes are in"
         )
     return boxes
 
@@ -59,7 +59,7 @@ def check_pixels(boxes: Array) -> None:
 
 
 def are_pairs(pairs: Any) -> bool:
-    """Whether these are pairs of points' numbers, with no point in two of them."""
+    """Whether these are pairs of keypoint indices, with no keypoint in two pairs."""
     if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
         return False
     points = [point for pair in pairs for point in pair]
@@ -79,7 +79,7 @@ def checked_keypoints(values: Array) -> Array:
 
 
 def checked_flow(values: Array) -> tuple[Array, bool]:
-    """H×W×2, and whether any value was rounded."""
+    """Validate H×W×2 flow, and return `narrowed_flow` of it."""
     is_frame = values.ndim == 3 and values.shape[2] == 2 and 0 < values.size <= 2 * MOST_PIXELS
     if not is_frame or values.dtype.kind not in _REAL:
         raise BadMediaError(
@@ -89,7 +89,7 @@ def checked_flow(values: Array) -> tuple[Array, bool]:
 
 
 def narrowed_flow(values: Array) -> tuple[Array, bool]:
-    """As float32, and whether that rounded any value."""
+    """Return the flow as float32, and whether any value was rounded."""
     flow = _floats(values, "flow")
     return flow, flow is not values and not np.array_equal(flow, values, equal_nan=True)
 
@@ -103,6 +103,7 @@ def _floats(values: Array, what: str) -> Array:
         return values.astype(np.float32)
 
 
-def _first(boxes: Array, faults: Array) -> str:
-    at = int(faults.any(axis=1).argmax())
+def _bad_box(boxes: Array, is_bad: Array) -> str:
+    """Name the first bad box, as the start of an error message."""
+    at = int(is_bad.any(axis=1).argmax())
     return f"has the box [{', '.join(f'{value:g}' for value in boxes[at])}] in row {at}, which"

@@ -19,7 +19,7 @@ _HIGH_BITS = np.uint64(0x8080808080808080)
 
 @inline
 def peek(data: Bytes, position: int) -> np.uint64:
-    """A word whose first 57 bits are those from bit `position` on."""
+    """Return a word that starts with the 57 bits from bit `position` on."""
     return load_word(data, position >> 3) << np.uint64(position & 7)  # type: ignore[no-any-return]
 
 

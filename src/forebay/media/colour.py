@@ -42,7 +42,7 @@ def grey(planes: Array, red: np.float32, green: np.float32, blue: np.float32) ->
 
 @inline
 def colours(planes: Array) -> tuple[Array, Array, Array]:
-    """Red, green and blue. One channel stands for all three."""
+    """Return the red, green and blue planes. A single channel serves as all three."""
     return flat(planes[0]), flat(planes[len(planes) // 2]), flat(planes[len(planes) - 1])
 
 
@@ -53,7 +53,7 @@ def copy(source: Array, target: Array, count: int) -> None:
 
 
 @inline
-def _of_white(planes: Array, value: np.float32) -> np.float32:
+def _over_white(planes: Array, value: np.float32) -> np.float32:
     """`value / white` to the last bit, without the time that a division takes."""
     return value * _LEVEL + value * _LEVEL_REST if holds_bytes(planes) else value
 
@@ -66,7 +66,7 @@ def normalise(planes: Array, parameters: Array, out: Array) -> None:
         first = 2 * channel % len(parameters)
         mean, deviation = np.float32(parameters[first]), np.float32(parameters[first + 1])
         for at in range(len(source)):
-            target[at] = (_of_white(planes, np.float32(source[at])) - mean) / deviation
+            target[at] = (_over_white(planes, np.float32(source[at])) - mean) / deviation
 
 
 @leaf
@@ -124,7 +124,7 @@ def saturation(planes: Array, parameters: Array, out: Array) -> None:
 
 @inline
 def _fade(angle: np.float32) -> np.float32:
-    """How far below the brightest channel one lies, at this many sixths of the colour wheel."""
+    """How far a channel is below the brightest, at a hue given in sixths of the colour wheel."""
     # From -6 to 13, which holds every angle here, this product has the floor of the quotient.
     angle -= np.float32(6) * np.floor(angle * np.float32(1 / 6))
     return max(min(angle, np.float32(4) - angle, np.float32(1)), np.float32(0))
@@ -166,7 +166,7 @@ def hue(planes: Array, parameters: Array, out: Array) -> None:
 
 @leaf
 def to_grey(planes: Array, parameters: Array, out: Array) -> None:
-    """Each pixel's grey, in every channel of `out`. One channel is grey already."""
+    """Write each pixel's grey to every channel of `out`. A single channel is copied."""
     (reds, greens, blues), greys = colours(planes), flat(out[0])
     if len(planes) == 1:
         copy(reds, greys, len(greys))
@@ -186,7 +186,7 @@ def to_grey(planes: Array, parameters: Array, out: Array) -> None:
 
 @leaf
 def permute(planes: Array, parameters: Array, out: Array) -> None:
-    """Give each of three channels the one that its parameter names. One channel stays."""
+    """Reorder three channels by the indices in the parameters. A single channel is copied."""
     for channel in range(len(out)):
         source = flat(planes[int(parameters[channel]) % len(planes)])
         copy(source, flat(out[channel]), len(source))

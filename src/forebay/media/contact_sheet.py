@@ -17,6 +17,8 @@ _NARROWEST = 96
 
 
 class Tile(NamedTuple):
+    """One cell of a contact sheet."""
+
     pictures: Sequence[Bytes]
     """H×W×3, to stand side by side."""
     captions: Sequence[tuple[str, int]]
@@ -24,12 +26,12 @@ class Tile(NamedTuple):
 
 
 def zoom_for(width: int) -> int:
-    """How many times to enlarge a picture, to fit a caption."""
+    """Return the zoom that makes a picture wide enough for a caption."""
     return math.ceil(_NARROWEST / width)
 
 
 def contact_sheet(tiles: Sequence[Tile]) -> bytes:
-    """All pictures are of one size."""
+    """Draw the tiles, whose pictures must all have the same size."""
     height, side = tiles[0].pictures[0].shape[:2]
     panels = max(len(tile.pictures) for tile in tiles)
     width = panels * (side + _BETWEEN) - _BETWEEN
@@ -53,7 +55,7 @@ def contact_sheet(tiles: Sequence[Tile]) -> bytes:
 
 
 def as_picture(planes: Array, is_flow: bool) -> Bytes:
-    """C×H×W as H×W×3. Numbers that are not colours show as their first channel, in grey."""
+    """Convert C×H×W to H×W×3. Data that is not RGB is shown as its first channel, in grey."""
     if is_flow:
         return colour_flow(planes)
     if planes.dtype == np.uint8 and len(planes) == 3:

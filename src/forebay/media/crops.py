@@ -20,7 +20,7 @@ _MEMBERS, _BOX, _DONE = 0, 4, 8
 
 
 class Members(NamedTuple):
-    """One field of N records."""
+    """The files of one field in N records, and their decoder."""
 
     decoder: Callable[[Bytes, Array, Bytes], None]
     places: Array
@@ -29,7 +29,7 @@ class Members(NamedTuple):
 
 @kernel
 def decode_jpeg(record: Bytes, request: Array, scratch: Bytes) -> None:
-    """To h×w×3, by the crop index."""
+    """Decode a box to h×w×3, using the crop index."""
     start, size, crop_start, crop_size, top, left, bottom, right, _ = request
     data, index = record[start : start + size], record[crop_start : crop_start + crop_size]
     request[_DONE] = crop.decode(data, index, top, left, bottom, right, scratch)
@@ -37,7 +37,7 @@ def decode_jpeg(record: Bytes, request: Array, scratch: Bytes) -> None:
 
 @kernel
 def decode_png(record: Bytes, request: Array, scratch: Bytes) -> None:
-    """To h×w, if it has one channel of at most eight bits."""
+    """Decode a box to h×w, if the file has one channel of at most eight bits."""
     start, size, _, _, top, left, bottom, right, _ = request
     request[_DONE] = png.class_box(record[start : start + size], top, left, bottom, right, scratch)
 
@@ -54,13 +54,13 @@ def fill_crops(
 ) -> None:
     """Fill the arrays at the N×views addresses `targets`, from the records at `starts`.
 
-    Only samples that are `pending` are tried, and those that fail for any reason stay so: a slower
-    path then decodes them, or says why it cannot.
+    Only samples that are `pending` are tried, and those that fail for any reason stay pending. A
+    slower path then decodes them or raises an error.
     """
     decoder = address_of(files.decoder, (np.uint8, 1), (np.int64, 1), (np.uint8, 1))
-    own = program.bounds[samples], program.boxes[samples], program.work_bytes[samples]
+    rows = program.bounds[samples], program.boxes[samples], program.work_bytes[samples]
     calls = program.interleaved, program.calls, program.parameters
-    _fill(memory, starts, decoder, files.places, *calls, *own, targets, scratch, pending)
+    _fill(memory, starts, decoder, files.places, *calls, *rows, targets, scratch, pending)
 
 
 @kernel

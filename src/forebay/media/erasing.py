@@ -20,14 +20,14 @@ from forebay.media.colour import copy
 _SIDES = 4
 _LOG_2 = np.float32(math.log(2))
 # Abramowitz and Stegun's 26.2.23, which is within 0.00045.
-_ABOVE = tuple(map(np.float32, (2.515517, 0.802853, 0.010328)))
-_BELOW = tuple(map(np.float32, (1, 1.432788, 0.189269, 0.001308)))
+_NUMERATOR = tuple(map(np.float32, (2.515517, 0.802853, 0.010328)))
+_DENOMINATOR = tuple(map(np.float32, (1, 1.432788, 0.189269, 0.001308)))
 _ATANH = tuple(np.float32(2 / power) for power in (1, 3, 5, 7))
 
 
 @inline
 def _hash(low: np.uint32, high: np.uint32, count: int) -> np.uint32:
-    """MurmurHash3's last rounds. `high` makes the streams of two keys more than shifted copies."""
+    """MurmurHash3's finalizer. `high` keeps two keys' streams from being shifted copies."""
     bits = np.uint32(low + np.uint32(count) * np.uint32(0x9E3779B9))
     bits = np.uint32((bits ^ bits >> np.uint32(16)) * np.uint32(0x85EBCA6B))
     bits = np.uint32((bits ^ bits >> np.uint32(13) ^ high) * np.uint32(0xC2B2AE35))
@@ -46,12 +46,14 @@ def _log(value: np.float32) -> np.float32:
 
 @inline
 def _normal(bits: np.uint32) -> np.float32:
-    """The lowest bit gives the sign, and the rest the weight of the tail beyond the result."""
+    """Map random bits to a normal value: bit 0 is the sign, the rest the tail probability."""
     tail = (np.float32(np.int32(bits >> np.uint32(1))) + np.float32(0.5)) * np.float32(2.0**-32)
     root = np.sqrt(np.float32(-2) * _log(tail))
-    above = _ABOVE[0] + root * (_ABOVE[1] + root * _ABOVE[2])
-    below = _BELOW[0] + root * (_BELOW[1] + root * (_BELOW[2] + root * _BELOW[3]))
-    size = root - above / below
+    numerator = _NUMERATOR[0] + root * (_NUMERATOR[1] + root * _NUMERATOR[2])
+    denominator = _DENOMINATOR[0] + root * (
+        _DENOMINATOR[1] + root * (_DENOMINATOR[2] + root * _DENOMINATOR[3])
+    )
+    size = root - numerator / denominator
     return -size if bits & np.uint32(1) else size  # type: ignore[no-any-return]
 
 
@@ -64,7 +66,7 @@ def _set(line: Array, at: int, value: np.float32) -> None:
 
 
 @inline
-def _start(planes: Array, parameters: Array, out: Array) -> tuple[int, int, int, int]:
+def _prepare(planes: Array, parameters: Array, out: Array) -> tuple[int, int, int, int]:
     """Copy the pixels, and give the rectangle."""
     copy(flat(planes), flat(out), planes.size)
     return int(parameters[0]), int(parameters[1]), int(parameters[2]), int(parameters[3])
@@ -81,8 +83,8 @@ def _fill(plane: Array, rectangle: tuple[int, int, int, int], value: np.float32)
 
 @leaf
 def with_values(planes: Array, parameters: Array, out: Array) -> None:
-    """The rectangle is followed by a value. Both are given once, or once for each channel."""
-    rectangle = _start(planes, parameters, out)
+    """Fill with constants. The parameters are a rectangle and a value, once or per channel."""
+    rectangle = _prepare(planes, parameters, out)
     for channel in range(len(out)):
         value = parameters[(_SIDES + 1) * channel % len(parameters) + _SIDES]
         _fill(out[channel], rectangle, np.float32(value))
@@ -90,8 +92,8 @@ def with_values(planes: Array, parameters: Array, out: Array) -> None:
 
 @leaf
 def with_colour(planes: Array, parameters: Array, out: Array) -> None:
-    """One normal value for each channel. The rectangle is followed by the two halves of a key."""
-    rectangle = _start(planes, parameters, out)
+    """Fill each channel with one normal value. A key's two halves follow the rectangle."""
+    rectangle = _prepare(planes, parameters, out)
     low, high = np.uint32(parameters[_SIDES]), np.uint32(parameters[_SIDES + 1])
     for channel in range(len(out)):
         _fill(out[channel], rectangle, _normal(_hash(low, high, channel)))
@@ -99,8 +101,8 @@ def with_colour(planes: Array, parameters: Array, out: Array) -> None:
 
 @leaf
 def with_noise(planes: Array, parameters: Array, out: Array) -> None:
-    """Normal values. The rectangle is followed by the two halves of a key."""
-    top, left, height, width = _start(planes, parameters, out)
+    """Fill with normal noise. A key's two halves follow the rectangle."""
+    top, left, height, width = _prepare(planes, parameters, out)
     low, high = np.uint32(parameters[_SIDES]), np.uint32(parameters[_SIDES + 1])
     for channel in range(len(out)):
         for row in range(height):

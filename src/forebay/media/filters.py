@@ -35,7 +35,7 @@ def sharpness(planes: Array, parameters: Array, out: Array) -> None:
         return
     for channel in range(channels):
         source, target = flat(planes[channel]), flat(out[channel])
-        # One loop runs through all inner rows. What it makes of their ends is replaced below.
+        # One loop runs through all inner rows. Their first and last pixels are replaced below.
         above, middle, below, inner = source, source[width:], source[2 * width :], target[width:]
         for at in range(len(below) - 2):
             left, centre, right = np.uintp(at), np.uintp(at + 1), np.uintp(at + 2)
@@ -55,7 +55,7 @@ def sharpness(planes: Array, parameters: Array, out: Array) -> None:
 
 @inline
 def _reflected(at: int, size: int) -> int:
-    """The pixel that a place shows, with mirrors on the first pixel and the last."""
+    """Reflect an index into `range(size)`, about the first pixel and the last."""
     if 0 <= at < size:
         return at
     period = max(2 * size - 2, 1)
@@ -65,7 +65,7 @@ def _reflected(at: int, size: int) -> int:
 
 @kernel
 def _gaussian_weights(size: int, sigma: float, spare: float) -> Array:
-    """From the centre outwards, without the outermost that together weigh less than `spare`."""
+    """Weights from the centre outwards, without a tail that weighs less than `spare`."""
     weights = np.empty(size // 2 + 1, np.float32)
     total = -1.0
     for tap in range(len(weights)):
@@ -152,15 +152,15 @@ def _blur_planes(
     last: Array,
     target: Array,
 ) -> None:
-    """`starts` has each row's place in the ring, from the first reflected row on."""
+    """Blur every plane. `starts` has each row's ring offset, from the first reflected row on."""
     channels, height, width = planes.shape
     source, reach = flat(planes), len(down) - 1
     for channel in range(channels):
         for row in range(-reach, height):
             first = (channel * height + row) * width
             if row + reach < height:
-                place = ring[starts[row + 2 * reach] :]
-                _blur_row(source, first + reach * width, width, line, across, place)
+                slot = ring[starts[row + 2 * reach] :]
+                _blur_row(source, first + reach * width, width, line, across, slot)
             for column in range(0, width if row >= 0 else 0, _LANES):
                 values, at = _blend_down(ring, starts, row + reach, column, down), first + column
                 if at + _LANES <= len(target):

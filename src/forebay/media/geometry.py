@@ -35,7 +35,7 @@ def _unpack(parameters: Array) -> tuple[Array, int]:
 
 @inline
 def _inside(axis: Array) -> tuple[int, int]:
-    """The range of output pixels that are no padding."""
+    """Return the range of output pixels that are not padding."""
     size = axis[WINDOW_SIZE]
     start = min(max(-axis[WINDOW_START], 0), size)
     stop = max(min(axis[RESIZED] - axis[WINDOW_START], size), start)
@@ -52,8 +52,8 @@ def _only_crops(geometry: Array) -> bool:
 
 
 @leaf
-def _paint(geometry: Array, parameters: Array, out: Array) -> None:
-    """Give constant padding its colour, where that is not the black which it already has."""
+def _fill_padding(geometry: Array, parameters: Array, out: Array) -> None:
+    """Fill constant padding with its colour, unless that is black, which it already is."""
     colour = parameters[FILL:]
     has_colour = False
     for value in colour:
@@ -71,7 +71,7 @@ def _paint(geometry: Array, parameters: Array, out: Array) -> None:
 
 @kernel
 def _gather(planes: Array, geometry: Array, padding: int, out: Array) -> None:
-    """For a geometry in which each output pixel is one source pixel."""
+    """Copy pixels, for a geometry in which each output pixel is one source pixel."""
     rows, has_row, _ = taps.taps(geometry[0], padding)
     columns = taps.taps(geometry[1], padding)[0].view(np.uintp)
     width = len(columns)
@@ -116,10 +116,10 @@ def _copy_rows(
 
 @kernel
 def take_nearest(planes: Array, parameters: Array, out: Array) -> None:
-    """For values that are never blended: the filter is the nearest, or nothing is resized."""
+    """Resample without blending: the filter is the nearest, or nothing is resized."""
     geometry, padding = _unpack(parameters)
     _gather(planes, geometry, padding, out)
-    _paint(geometry, parameters, out)
+    _fill_padding(geometry, parameters, out)
 
 
 @kernel
@@ -139,10 +139,10 @@ def _halfway_bytes(inputs: Inputs) -> Array:
 @takes_work(_halfway_bytes)
 @kernel
 def resample_interleaved(image: Bytes, parameters: Array, out: Bytes, work: Bytes) -> None:
-    """From H×W×3, as decoders give it."""
+    """Resample H×W×3 pixels, the layout that decoders produce."""
     geometry, padding = _unpack(parameters)
     resample_rgb(image, 0, 0, geometry, padding, out, work)
-    _paint(geometry, parameters, out)
+    _fill_padding(geometry, parameters, out)
 
 
 def _region_and_halfway_bytes(inputs: Inputs) -> Array:
@@ -153,14 +153,14 @@ def _region_and_halfway_bytes(inputs: Inputs) -> Array:
 @takes_work(_region_and_halfway_bytes)
 @kernel
 def resample_colours(planes: Bytes, parameters: Array, out: Bytes, work: Bytes) -> None:
-    """From three planes of bytes, of which the needed region is interleaved first."""
+    """Resample three planes of bytes, by first interleaving the needed region."""
     geometry, padding = _unpack(parameters)
     top, left, bottom, right = taps.region(geometry, padding)
     height, width = min(bottom, planes.shape[1]) - top, min(right, planes.shape[2]) - left
     image = work[: 3 * height * width].reshape(height, width, 3)
     interleave(planes, top, left, image)
     resample_rgb(image, top, left, geometry, padding, out, work[image.size :])
-    _paint(geometry, parameters, out)
+    _fill_padding(geometry, parameters, out)
 
 
 @kernel
@@ -190,7 +190,7 @@ def _only_copy(axis: Array, start: int, size: int) -> None:
 @takes_work(_halfway_bytes)
 @kernel
 def resample_values(planes: Array, parameters: Array, out: Array, work: Bytes) -> None:
-    """From any number of planes of bytes or floats. Bytes are clipped as `resample_rgb` clips."""
+    """Resample any number of planes of bytes or floats. Bytes clip as in `resample_rgb`."""
     geometry, padding = _unpack(parameters)
     if _only_crops(geometry):
         _gather(planes, geometry, padding, out)
@@ -198,7 +198,7 @@ def resample_values(planes: Array, parameters: Array, out: Array, work: Bytes) -
         _resample_with_clipping(planes, geometry, padding, out, work)
     else:
         resample_planes(planes, geometry, padding, out)
-    _paint(geometry, parameters, out)
+    _fill_padding(geometry, parameters, out)
 
 
 @inline
@@ -208,7 +208,7 @@ def _is_known(value: np.float32) -> bool:
 
 @leaf
 def negate(plane: Array) -> None:
-    """Point mirrored flow the other way. Unknown and non-finite values stay as they are."""
+    """Negate a component of mirrored flow. Unknown and non-finite values are kept."""
     values = flat(plane)
     for at in range(len(values)):
         values[at] = -values[at] if _is_known(values[at]) else values[at]
@@ -216,7 +216,7 @@ def negate(plane: Array) -> None:
 
 @kernel
 def resample_flow(planes: Array, parameters: Array, out: Array) -> None:
-    """From planes that alternate between u and v, which come out in the pixels of the result.
+    """Resample planes that alternate between u and v, and scale them to output pixels.
 
     Unknown values are not blended into known ones. A result is the mean of its known sources, and
     is unknown if those have less than half of the weight.
@@ -232,7 +232,7 @@ def resample_flow(planes: Array, parameters: Array, out: Array) -> None:
     for channel in range(len(out)):
         if geometry[1 - channel % 2, FLIP]:
             negate(out[channel])
-    _paint(geometry, parameters, out)
+    _fill_padding(geometry, parameters, out)
 
 
 @kernel
@@ -264,7 +264,7 @@ def _resize_flow(planes: Array, geometry: Array, padding: int, out: Array) -> No
 
 @kernel
 def regions(parameters: Array) -> Array:
-    """For N rows of these kernels' parameters, the top, left, bottom and right that they read."""
+    """Return the source box (top, left, bottom, right) that each row of parameters reads."""
     boxes = np.empty((len(parameters), 4), np.int64)
     for row in range(len(parameters)):
         geometry, padding = _unpack(parameters[row])
@@ -274,7 +274,7 @@ def regions(parameters: Array) -> Array:
 
 
 def resized(planes: Array, size: tuple[int, int], is_flow: bool) -> Array:
-    """Contiguous C×H×W float32 at another size."""
+    """Resize contiguous C×H×W float32 planes."""
     geometry = np.zeros((2, taps.COLUMNS))
     geometry[:, BOX_SIZE] = planes.shape[1:]
     geometry[:, RESIZED] = geometry[:, WINDOW_SIZE] = size

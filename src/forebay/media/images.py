@@ -1,8 +1,8 @@
-"""Image files as RGB pixels: whole, or just a box where the file has a crop index.
+"""Decode image files to RGB: entirely, or only a box if the file has a crop index.
 
 The pixels are those of Pillow's `convert("RGB")`. To be decoded whole, ordinary JPEGs go to
 simplejpeg, which wraps the same libjpeg-turbo, holds the GIL for less time and decodes into our
-memory. Whatever it complains of goes to Pillow, so that Pillow alone decides what is refused.
+memory. Files that it rejects go to Pillow, so that Pillow alone decides what is an error.
 """
 
 import contextlib
@@ -35,8 +35,8 @@ _STRIP_PIXELS = 1 << 18
 class BadMediaError(Exception):
     """Bytes that cannot be used. The message completes a sentence that starts with their name.
 
-    `part` names one file of a sample that has several. `of_transform` says that the sample is
-    sound, and does not suit the transform.
+    `part` names one file of a sample that has several. `of_transform` means that the sample is
+    valid but does not suit the transform.
     """
 
     def __init__(self, problem: str = "", part: str = "", *, of_transform: bool = False) -> None:
@@ -62,9 +62,9 @@ class StoredImage:
 def prepare(
     data: bytes, resize: Resize, rotate: bool, turn: Turn = contextlib.nullcontext
 ) -> StoredImage:
-    """Prove that an image decodes, measure it, and index it if it is a plain JPEG.
+    """Check that an image decodes, measure it, and index it if it is a plain JPEG.
 
-    Its pixels are held only within `turn(data)`.
+    Pixels are in memory only inside the context `turn(data)`, which lets the caller limit memory.
     """
     reencoded, lost = False, loss(as_array(data))
     if resize is not None:
@@ -82,7 +82,7 @@ def prepare(
 
 
 def loss(data: Bytes) -> str:
-    """What `decode` leaves out of this file, as `losses` words it, or ""."""
+    """Return the message from `losses` for what `decode` drops from this file, or ""."""
     if bytes(data[:2]) == b"\xff\xd8":
         return ""
     with _opened(data) as image:
@@ -97,15 +97,14 @@ def orientation(source: bytes | Image.Image) -> int:
     # Pillow turns a TIFF by itself, and would decode all of a PNG to look for EXIF data.
     if source.format == "TIFF" or (source.format == "PNG" and "exif" not in source.info):
         return 1
-    found = source.getexif().get(ExifTags.Base.Orientation, 1)
-    return int(found) if found in range(1, 9) else 1
+    value = source.getexif().get(ExifTags.Base.Orientation, 1)
+    return int(value) if value in range(1, 9) else 1
 
 
 def pillow_array(image: Image.Image) -> Array:
     """The values of an image that is already in memory: one channel of any depth, or RGB."""
-    return np.array(
-        image if image.mode.startswith(("I", "F")) or image.mode == "L" else image.convert("RGB")
-    )
+    is_single_channel = image.mode.startswith(("I", "F")) or image.mode == "L"
+    return np.array(image if is_single_channel else image.convert("RGB"))
 
 
 def channels_first(value: Any) -> Any:
@@ -126,8 +125,8 @@ def as_array(data: bytes) -> Bytes:
 def scratch_bytes(height: int, width: int, file_bytes: int, indexed: bool) -> int:
     """The most memory that decoding takes. Arrays of arguments give an array."""
     cropped = crop.scratch_bytes(height, width)
-    whole = _WHOLE_BYTES_PER_PIXEL * height * width + file_bytes
-    return indexed * cropped + (1 - indexed) * whole
+    uncropped = _WHOLE_BYTES_PER_PIXEL * height * width + file_bytes
+    return indexed * cropped + (1 - indexed) * uncropped
 
 
 def measure(data: Bytes) -> tuple[int, int]:
@@ -139,7 +138,7 @@ def measure(data: Bytes) -> tuple[int, int]:
 
 
 def decode(data: Bytes, rotate: bool = False, scratch: Bytes | None = None) -> Bytes:
-    """The whole image, H×W×3. It may lie in `scratch`, which must have room for it."""
+    """Decode the whole image to H×W×3. The result may be a view of `scratch`, which must fit it."""
     if not rotate and _ordinary_jpeg_size(data):
         with contextlib.suppress(ValueError):
             return simplejpeg.decode_jpeg(data, "RGB", False, False, buffer=scratch)  # type: ignore[no-any-return]
@@ -157,7 +156,7 @@ def decode_mask(data: Bytes, rotate: bool = False) -> Array:
 
 
 def check_mask(data: Bytes) -> None:
-    """Refuse a file whose numbers `decode_mask` would change."""
+    """Raise an error for a file whose numbers `decode_mask` would change."""
     with _opened(data) as image:
         lost = losses.of_image(image, bytes(data[:32]))
         if image.mode == "F":
@@ -171,7 +170,7 @@ def check_mask(data: Bytes) -> None:
 
 
 def decode_box(data: Bytes, index: Bytes, box: list[int], scratch: Bytes) -> Bytes:
-    """The pixels of a box (top, left, bottom, right). They lie in `scratch`."""
+    """Decode a box (top, left, bottom, right) into `scratch`, and return a view of it."""
     top, left, bottom, right = box
     if not crop.decode(data, index, top, left, bottom, right, scratch):
         raise BadMediaError("is damaged: its crop index does not fit its image data")
@@ -205,7 +204,7 @@ def _formats() -> list[str]:
 
 @contextlib.contextmanager
 def _opened(data: Bytes | bytes) -> Iterator[ImageFile.ImageFile]:
-    """The image in Pillow, with whatever fails inside the block put into plain words."""
+    """Open an image in Pillow, and turn errors inside the block into `BadMediaError`."""
     content = bytes(data)
     try:
         with Image.open(io.BytesIO(content), formats=_formats()) as image:
@@ -214,15 +213,17 @@ def _opened(data: Bytes | bytes) -> Iterator[ImageFile.ImageFile]:
     except (BadMediaError, MemoryError):
         raise
     except UnidentifiedImageError:
-        raise BadMediaError(_what_else(content)) from None
+        raise BadMediaError(_describe_non_image(content)) from None
     except Image.DecompressionBombError as error:
         raise BadMediaError(f"is too large for Pillow: {str(error).rstrip('.')}") from None
     except Exception as error:  # Pillow's readers raise a dozen kinds of error on bad bytes.
-        fault = "is cut short" if "truncated" in str(error).lower() else "is damaged"
-        raise BadMediaError(f"{fault}: {str(error).rstrip('.') or type(error).__name__}") from None
+        problem = "is cut short" if "truncated" in str(error).lower() else "is damaged"
+        raise BadMediaError(
+            f"{problem}: {str(error).rstrip('.') or type(error).__name__}"
+        ) from None
 
 
-def _what_else(content: bytes) -> str:
+def _describe_non_image(content: bytes) -> str:
     start = content[:200].lstrip().lower()
     if not content:
         return "is empty"
@@ -254,9 +255,8 @@ def _rgb(image: Image.Image, rotate: bool, scratch: Bytes | None) -> Bytes:
         strip = image if rows >= height else image.crop((0, top, width, min(top + rows, height)))
         if sixteen_bits:
             strip = Image.fromarray((np.asarray(strip) >> 8).astype(np.uint8))
-        pixels[top : top + rows] = np.asarray(
-            strip if strip.mode == "RGB" else strip.convert("RGB")
-        )
+        rgb = strip if strip.mode == "RGB" else strip.convert("RGB")
+        pixels[top : top + rows] = np.asarray(rgb)
     return pixels
 
 
@@ -275,7 +275,7 @@ def _resized(data: bytes, resize: int | tuple[int, int], rotate: bool) -> bytes 
 
 
 def resized_size(size: tuple[int, ...], resize: Resize) -> tuple[int, int]:
-    """What `resize=` makes of a height and width. One number never enlarges."""
+    """Apply `resize=` to a height and width. A single number never enlarges."""
     if isinstance(resize, int):
         short = min(resize, *size)
         return short * size[0] // min(size), short * size[1] // min(size)

@@ -20,7 +20,7 @@ _LENGTH_ORDER = np.array([16, 17, 18, 0, 8, 7, 9, 6, 10, 5, 11, 4, 12, 3, 13, 2,
 
 @inline
 def _peek(stream: Bytes, position: int) -> int:
-    """At least 48 bits, the first one lowest."""
+    """Return at least 48 bits from `position` on, with the first one lowest."""
     word = simd.load_little(stream, position >> 3) >> np.uint64(position & 7)
     return int(np.int64(word & np.uint64((1 << 56) - 1)))
 
@@ -32,7 +32,7 @@ def _find(lookup: Array, bits: int) -> int:
 
 @leaf
 def _make_lookup(lengths: Bytes, lookup: Array) -> int:
-    """Fill it with 16 × symbol + length, or 0 for no code. Returns the mask of its indices."""
+    """Fill `lookup` with 16 × symbol + length, or 0 for no code. Returns its index mask."""
     size, code = 1, 0
     for length in lengths:
         size = max(size, 1 << length)
@@ -85,7 +85,7 @@ def _read_lengths(stream: Bytes, position: int, end: int, lengths: Bytes, lookup
 
 @inline
 def _extended(symbol: int, group_bits: int, word: int) -> tuple[int, int]:
-    """A length or a distance, counted from its least, and how many bits of `word` it took."""
+    """Decode a length or distance above its minimum. Also returns the extra bits it took."""
     bits = max((symbol >> group_bits) - 1, 0)
     first = symbol if not bits else ((1 << group_bits) + (symbol & (1 << group_bits) - 1)) << bits
     return first + (word & (1 << bits) - 1), bits
@@ -95,7 +95,7 @@ def _extended(symbol: int, group_bits: int, word: int) -> tuple[int, int]:
 def _read_block(
     stream: Bytes, position: int, end: int, lengths: Bytes, lookups: Array, out: Bytes, size: int
 ) -> tuple[int, int]:
-    """Returns the position after the block, or -1, and the bytes that `out` then has."""
+    """Decode one block. Returns the position after it, or -1, and the size of the output."""
     letters, distances = lookups[0], lookups[1]
     letter_mask = _make_lookup(lengths[:_LETTERS], letters)
     distance_mask = _make_lookup(lengths[_LETTERS:], distances)

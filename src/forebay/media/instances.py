@@ -15,7 +15,7 @@ from forebay._system.jit import leaf
 from forebay.media.images import MOST_PIXELS, BadMediaError
 
 MOST_BYTES = 1 << 33
-"""Of a sample's masks, decoded."""
+"""The limit on the decoded size of one sample's masks."""
 
 _HEADER = struct.Struct("<III2s")
 _DTYPES = {np.dtype(code).str[1:].encode(): np.dtype(code) for code in "?bBhHiIqQefd"}
@@ -51,17 +51,17 @@ def _runs(mask: Array, first_row: int) -> Array:
     values = padded[rows, edges + 1]
     starts = np.flatnonzero(values)
     with np.errstate(invalid="ignore"):
-        whole = values[starts].astype("<i4")
-    if (whole != values[starts]).any():
+        integers = values[starts].astype("<i4")
+    if (integers != values[starts]).any():
         raise BadMediaError(
             "has instance masks that are not whole numbers of 32 bits; round or threshold them"
         )
-    runs = first_row + used[rows[starts]], edges[starts], edges[starts + 1], whole
+    runs = first_row + used[rows[starts]], edges[starts], edges[starts + 1], integers
     return np.stack(runs).astype("<i4")
 
 
 def decode(data: Bytes, size: tuple[int, int], nbytes: int, box: Sequence[int]) -> Array:
-    """A box (top, left, bottom, right) of masks with this height and width, and bytes in all."""
+    """Decode a box (top, left, bottom, right) of masks of height and width `size` and `nbytes`."""
     try:
         count, height, width, code = _HEADER.unpack_from(data.data)
         dtype, frame = _DTYPES[code], data[_HEADER.size :].data
@@ -86,7 +86,7 @@ def decode(data: Bytes, size: tuple[int, int], nbytes: int, box: Sequence[int]) 
 def _paint(
     runs: Array, paints: Array, height: int, width: int, top: int, left: int, out: Array
 ) -> bool:
-    """The runs must be in order and apart, so that no pixel is painted twice."""
+    """Fill in the runs. Returns false unless they are in order and do not overlap."""
     row = start = stop = 0
     for run in range(len(paints)):
         earliest = 0 if runs[0, run] else stop

@@ -1,4 +1,4 @@
-"""Users' text as lines of a given width, in a font that has its letters."""
+"""Wrap text to a given width, in a font that has its letters."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ _NO_CHARACTER = "\U0010ffff"
 
 
 @functools.cache
-def _other_fonts(size: int) -> list[Font]:
+def _fallback_fonts(size: int) -> list[Font]:
     spec, names, fonts = importlib.util.find_spec("matplotlib"), list(_SYSTEM_FONTS), []
     if spec and spec.origin:
         names.insert(0, str(Path(spec.origin).parent / "mpl-data/fonts/ttf/DejaVuSans.ttf"))
@@ -29,7 +29,7 @@ def _other_fonts(size: int) -> list[Font]:
 
 
 @functools.cache
-def _own_font(size: int) -> Font:
+def _default_font(size: int) -> Font:
     return ImageFont.load_default(size)
 
 
@@ -39,10 +39,10 @@ def _lacks(font: Font, letter: str) -> bool:
 
 
 def font_for(text: str, size: int) -> Font:
-    """The first that lacks the fewest of the letters. A letter that it lacks shows as a box."""
+    """Return the first font that lacks the fewest letters. A missing letter shows as a box."""
     if not (letters := {letter for letter in text if not letter.isascii()}):
-        return _own_font(size)
-    fonts = _own_font(size), *_other_fonts(size)
+        return _default_font(size)
+    fonts = _default_font(size), *_fallback_fonts(size)
     return min(fonts, key=lambda font: sum(_lacks(font, letter) for letter in letters))
 
 

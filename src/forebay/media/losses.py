@@ -1,4 +1,4 @@
-"""What a file holds that its 8-bit RGB pixels do not.
+"""Warnings about what is lost when a file is decoded, such as bit depth or further pages.
 
 A loss is a text that completes a sentence which starts with the file's name, and ends with a
 remedy. It names no file itself, so that many files with one loss make one warning.
@@ -34,7 +34,7 @@ _PNG_DEPTH_AT = 24
 
 
 def of_image(image: ImageFile.ImageFile, start: bytes) -> str:
-    """The loss, or "". The image is not yet loaded, and `start` is its file's first 32 bytes."""
+    """Return the loss, or "". `image` is not loaded yet; `start` is the file's first 32 bytes."""
     if _is_deep(image, start):
         return DEEP_IMAGE
     # The further pictures in a camera's JPEG are previews.
@@ -55,5 +55,5 @@ def _is_deep(image: ImageFile.ImageFile, start: bytes) -> bool:
     return image.mode.startswith("I")
 
 
-def message(place: str, loss: str) -> str:
-    return f"{place} {loss} Others like it are not named."
+def message(name: str, loss: str) -> str:
+    return f"{name} {loss} Others like it are not named."

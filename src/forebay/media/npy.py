@@ -1,4 +1,4 @@
-"""Arrays of numbers in numpy's `.npy` format, read with no pickle and no trust in the header."""
+"""Read and write numeric `.npy` arrays, without pickle and without trusting the header."""
 
 import functools
 import io
@@ -35,7 +35,7 @@ def read_npy(data: bytes | memoryview | Bytes) -> Array:
 
 @functools.lru_cache(1024)
 def _parse(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """Parsing takes far longer than copying a small array, and headers repeat."""
+    """Parse a header. This is cached, as it takes far longer than copying a small array."""
     file = io.BytesIO(header)
     is_first = npy.read_magic(file) == (1, 0)
     return (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)
@@ -48,6 +48,6 @@ def write_npy(array: Array) -> bytes:
 
 @functools.lru_cache(1024)
 def _header(shape: tuple[int, ...], by_columns: bool, dtype: str) -> bytes:
-    facts = {"descr": dtype, "fortran_order": by_columns, "shape": shape}
-    npy.write_array_header_1_0(buffer := io.BytesIO(), facts)
+    fields = {"descr": dtype, "fortran_order": by_columns, "shape": shape}
+    npy.write_array_header_1_0(buffer := io.BytesIO(), fields)
     return buffer.getvalue()

@@ -17,13 +17,13 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 def colour_of(number: int) -> Colour:
-    """Bright enough for black text. Hues go round by the golden angle, so neighbours differ."""
+    """Return a colour bright enough for black text. Successive hues are a golden angle apart."""
     red, green, blue = colorsys.hsv_to_rgb((number * _GOLDEN + 0.14) % 1, 0.6, 1)
     return round(255 * red), round(255 * green), round(255 * blue)
 
 
 class Canvas:
-    """An H×W×3 picture, enlarged `zoom` times. What is drawn is given in its pixels as it was."""
+    """An H×W×3 picture to draw on, enlarged `zoom` times. Coordinates are in original pixels."""
 
     def __init__(self, picture: Bytes, zoom: int) -> None:
         self._zoom = zoom
@@ -37,7 +37,7 @@ class Canvas:
         return values.repeat(self._zoom, 0).repeat(self._zoom, 1)
 
     def regions(self, numbers: Array, colours: Bytes) -> None:
-        """Tint and outline each region of an H×W array with its row of `colours`, but region 0."""
+        """Tint and outline each nonzero region of an H×W array with its row of `colours`."""
         numbers, pixels = self._enlarged(numbers), self.pixels
         around = np.pad(numbers, 1, mode="edge")
         sides = around[:-2, 1:-1], around[2:, 1:-1], around[1:-1, :-2], around[1:-1, 2:]
@@ -60,7 +60,7 @@ class Canvas:
             ImageDraw.Draw(self._image).rectangle(box, outline=colour, width=_LINE)
 
     def tag(self, corners: Array, colour: Colour, text: str) -> None:
-        """A box's name: above it or, at the picture's top, inside it."""
+        """Write a box's label above it, or inside it if there is no room above."""
         if not (box := self._visible(corners)):
             return
         pen = ImageDraw.Draw(self._image)
@@ -72,7 +72,7 @@ class Canvas:
             pen.text((left + _LINE, top), line, "black", font)
 
     def points(self, points: Array, colours: Sequence[Colour]) -> None:
-        """N×2, as x and y. Those that are NaN or outside the picture are left out."""
+        """Draw N×2 points (x, y), except those that are NaN or outside the picture."""
         pen, (width, height) = ImageDraw.Draw(self._image), self._image.size
         for (x, y), colour in zip((points * self._zoom).tolist(), colours, strict=True):
             if 0 <= x <= width and 0 <= y <= height:

@@ -1,4 +1,4 @@
-"""A box of a PNG file's stored numbers, decoded without the GIL.
+"""Decode a box of a PNG file's stored numbers, without the GIL.
 
 zlib inflates the rows down to the box's bottom. A kernel undoes their filters, from the last row
 above the box that does not refer to the one before, and only as far right as the box reaches.
@@ -26,7 +26,7 @@ _START = SIGNATURE + b"\0\0\0\x0dIHDR"
 _HEADER = struct.Struct(">IIBB3s")
 _CHUNK = struct.Struct(">I4s")
 _CRC = struct.Struct(">I")
-# Pillow has a say in files that may be decompression bombs.
+# Larger files are left to Pillow, which checks for decompression bombs.
 _MOST_PIXELS = 1 << 26
 _GREY, _RGB, _PALETTE, _GREY_ALPHA, _RGBA = 0, 2, 3, 4, 6
 _CHANNELS = {
@@ -46,6 +46,8 @@ _EVERY_BYTE = np.uint64(0x0101010101010101)
 
 
 class Png(NamedTuple):
+    """A parsed PNG file whose rows are still compressed."""
+
     height: int
     width: int
     channels: int
@@ -56,7 +58,7 @@ class Png(NamedTuple):
 
 
 def parse(data: Bytes | bytes, rotate: bool = False) -> Png | None:
-    """`None` for anything but a sound PNG file of a usual kind, which `rotate` would not turn."""
+    """Parse a PNG. Returns `None` if it is damaged or unusual, or if `rotate` might turn it."""
     view = memoryview(data if isinstance(data, bytes) else data.data)
     if len(view) < len(_START) + _HEADER.size or view[: len(_START)] != _START:
         return None
@@ -159,7 +161,7 @@ def decode_mask(data: Bytes, rotate: bool = False) -> Array:
 
 
 def _inflate(stream: bytes, size: int) -> bytes:
-    """At most `size` bytes."""
+    """Decompress at most `size` bytes, or none if the stream is damaged."""
     try:
         zlib.decompressobj().decompress(stream[:2])
         if len(stream) < 2 or stream[1] & 0x20:  # It needs a dictionary.
@@ -180,7 +182,7 @@ def _paeth(left: int, above: int, corner: int) -> int:
 
 @inline
 def _undo_bytes(method: int, row: Bytes, row_words: Array, above: Bytes, words: Array) -> None:
-    """Sub or Paeth, with pixels of one byte. In a mask most residuals are zero, and a word of
+    """Undo Sub or Paeth for one-byte pixels. In a mask most residuals are zero, and a word of
     zeros repeats the pixel to its left, or under Paeth the word above if the corner agrees."""
     left = corner = 0
     for word in range(1, len(row_words)):
@@ -198,7 +200,7 @@ def _undo_bytes(method: int, row: Bytes, row_words: Array, above: Bytes, words: 
 
 @inline
 def _undo(method: int, step: int, row: Bytes, above: Bytes) -> None:
-    """Any filter that refers to the pixel on the left, which is `step` bytes away."""
+    """Undo any filter that refers to the pixel on the left, which is `step` bytes away."""
     for at in range(_WORD, len(row)):
         left, over = np.int64(row[at - step]), np.int64(above[at])
         if method == _SUB:
@@ -221,23 +223,23 @@ def _unfilter(
         if y <= top and rows[y * stride] <= _SUB:
             first = y
     step, count = max(bits // 8, 1), (right * bits + 7) // 8
-    # Two rows take turns. Each starts with a word of zeros, for the pixel left of the first.
+    # Two row buffers alternate. Each starts with a word of zeros, for the pixel left of the first.
     words = np.zeros((2, 1 + (count + _WORD - 1) // _WORD), np.uint64)
     lines = words.view(np.uint8)
     for y in range(first, bottom):
-        own, other, method = y & 1, 1 - (y & 1), rows[y * stride]
-        source, row = rows[y * stride + 1 : y * stride + 1 + count], lines[own, _WORD:]
+        current, last, method = y & 1, 1 - (y & 1), rows[y * stride]
+        source, row = rows[y * stride + 1 : y * stride + 1 + count], lines[current, _WORD:]
         if method == _UP:
-            above = lines[other, _WORD:]
+            above = lines[last, _WORD:]
             for at in range(count):
                 row[at] = source[at] + above[at]
         else:
             for at in range(count):
                 row[at] = source[at]
             if step == 1 and method in (_SUB, _PAETH):
-                _undo_bytes(method, lines[own], words[own], lines[other], words[other])
+                _undo_bytes(method, lines[current], words[current], lines[last], words[last])
             elif method != _NONE:
-                _undo(method, step, lines[own], lines[other])
+                _undo(method, step, lines[current], lines[last])
         if y < top:
             continue
         target = out[y - top]

@@ -13,7 +13,7 @@ from forebay._system.jit import inline, leaf
 
 @dataclass(frozen=True, eq=False)
 class Points:
-    """The rows of sample i run from `bounds[i]` to `bounds[i + 1]`.
+    """The boxes or keypoints of many samples. Sample i has rows `bounds[i]` to `bounds[i + 1]`.
 
     A row of `values` is a box as x1, y1, x2 and y2, or a keypoint as x and y. A box that has been
     dropped is NaN.
@@ -22,7 +22,7 @@ class Points:
     values: Array
     bounds: Array
     box_format: str
-    """What boxes were given as. It is empty for keypoints."""
+    """The format that the boxes were given in. It is empty for keypoints."""
 
     @classmethod
     def of(cls, samples: Sequence[Array], box_format: str) -> Self:
@@ -38,12 +38,12 @@ class Points:
         return Points(self.values.copy(), self.bounds, self.box_format)
 
     def part(self, first: int, count: int) -> "Points":
-        """Some consecutive samples."""
+        """Return `count` consecutive samples, from `first` on."""
         bounds = self.bounds[first : first + count + 1]
         return Points(self.values[bounds[0] : bounds[-1]], bounds - bounds[0], self.box_format)
 
     def as_given(self) -> list[Array]:
-        """Each sample's rows, in float32 and in their own format."""
+        """Return each sample's rows, as float32 in their original format."""
         values = self.values.copy()
         if self.box_format in ("xywh", "cxcywh"):
             values[:, 2:] -= values[:, :2]
@@ -53,12 +53,12 @@ class Points:
         return [narrow[start:stop] for start, stop in itertools.pairwise(bounds)]
 
     def owners(self) -> Array:
-        """Each row's sample."""
+        """Return the index of the sample that each row belongs to."""
         return np.repeat(np.arange(len(self.bounds) - 1), np.diff(self.bounds))
 
 
 def inverted(matrices: Array) -> Array:
-    """N×3×3 projections the other way round, each up to a factor. A singular one is no error."""
+    """Invert N×3×3 projections, each up to a factor. A singular one raises no error."""
     columns = matrices.transpose(0, 2, 1)
     first, second = columns[:, (1, 2, 0)], columns[:, (2, 0, 1)]
     with np.errstate(all="ignore"):

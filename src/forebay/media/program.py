@@ -43,8 +43,10 @@ def compiled(function: Kernel, source_bytes: int, value_bytes: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """The kernel calls for each view of N samples, with the sizes that they need."""
+
     calls: Array
-    """A row for each. A call's parameters lie `STRIDE` further on for each frame."""
+    """A row for each call. A call's parameters lie `STRIDE` further on for each frame."""
     bounds: Array
     """N×views×2: the first call of each view, and the one after its last."""
     parameters: Array
@@ -67,16 +69,13 @@ class Program:
         start = self.calls[first, START]
         down, across = self.parameters[start : start + 2 * taps.COLUMNS].reshape(2, -1).tolist()
         for axis in (down, across):
-            spare = axis[taps.RESIZED] - axis[taps.WINDOW_SIZE]
-            if (
-                axis[taps.BOX_SIZE] != axis[taps.RESIZED]
-                or not 0 <= axis[taps.WINDOW_START] <= spare
-            ):
+            is_inside = 0 <= axis[taps.WINDOW_START] <= axis[taps.RESIZED] - axis[taps.WINDOW_SIZE]
+            if axis[taps.BOX_SIZE] != axis[taps.RESIZED] or not is_inside:
                 return None
+        if stop > first + 1 or down[taps.FLIP]:
+            return None
         top, left = self.boxes[sample, view, :2].tolist()
-        return (
-            None if stop > first + 1 or down[taps.FLIP] else ((top, left), bool(across[taps.FLIP]))
-        )
+        return (top, left), bool(across[taps.FLIP])
 
     def target(self, sample: int, view: int, address: int, frames: int) -> Array:
         """A view's result at an address, as frames×C×H×W."""
@@ -128,9 +127,9 @@ def run_views(
     targets: Array,
     work: Bytes,
 ) -> bool:
-    """`source` is the pixels' address, their three sides, and their top and left in the picture.
+    """Run the calls of each view. Returns false if `work` is too small.
 
-    Returns false if `work` is too small.
+    `source` is the pixels' address, their three sides, and their top and left in the picture.
     """
     start, size = np.int64(work.ctypes.data), len(work) // ALIGNMENT * ALIGNMENT
     for view in range(len(bounds)):
@@ -139,11 +138,11 @@ def run_views(
         for number in range(first, stop):
             row = calls[number]
             shift = frame * row[STRIDE]
-            own = parameters[row[START] + shift : row[STOP] + shift]
+            values = parameters[row[START] + shift : row[STOP] + shift]
             if number == first:
-                own = own.copy()
-                own[taps.BOX_START] -= source[4]
-                own[taps.COLUMNS + taps.BOX_START] -= source[5]
+                values = values.copy()
+                values[taps.BOX_START] -= source[4]
+                values[taps.COLUMNS + taps.BOX_START] -= source[5]
             result = row[CHANNELS] if row[CHANNELS] else source[1], row[HEIGHT], row[WIDTH]
             nbytes = result[0] * result[1] * result[2] * row[VALUE_BYTES]
             # The input and the result take `read` and `written` bytes at the ends of `work`.
@@ -159,15 +158,15 @@ def run_views(
             reads, writes = pointer(address), pointer(target)
             if row[VALUE_BYTES] == 1:
                 out = carray(writes, result, np.uint8)
-                _call(row, carray(reads, shape, np.uint8), own, out, free)
+                _call(row, carray(reads, shape, np.uint8), values, out, free)
             elif row[VALUE_BYTES] == 8:
                 wide = carray(writes, result, np.float64)
-                _call(row, carray(reads, shape, np.float64), own, wide, free)
+                _call(row, carray(reads, shape, np.float64), values, wide, free)
             elif row[SOURCE_BYTES] == 1:
                 floats = carray(writes, result, np.float32)
-                _call(row, carray(reads, shape, np.uint8), own, floats, free)
+                _call(row, carray(reads, shape, np.uint8), values, floats, free)
             else:
                 floats = carray(writes, result, np.float32)
-                _call(row, carray(reads, shape, np.float32), own, floats, free)
+                _call(row, carray(reads, shape, np.float32), values, floats, free)
             address, shape, read = target, result, written
     return True

@@ -224,13 +224,12 @@ def _across(
 
 @inline
 def _to_byte(value: np.float32) -> np.float32:
-    """Clipped, and raised by a half so that storing it as a byte rounds it."""
+    """Clip a value, and add a half so that storing it as a byte rounds it."""
     return min(max(value + np.float32(0.5), np.float32(0)), np.float32(255))
 
 
 @inline
 def _to_bytes(row: Array, out: Bytes) -> None:
-    """Round and clip."""
     size = len(row)
     if size < _RUN:
         for value in range(size):
@@ -327,7 +326,7 @@ def blend_across(row: Array, starts: Array, counts: Array, weights: Array, out: 
 
 @kernel
 def resample_planes(planes: Array, geometry: Array, padding: int, out: Array) -> None:
-    """The plain form of `resample_rgb`, for any number of planes of bytes or floats."""
+    """Resample like `resample_rgb`, but plainly, for any number of byte or float planes."""
     row_starts, row_counts, row_weights = taps(geometry[0], padding)
     starts, counts, weights = taps(geometry[1], padding)
     row = np.empty(planes.shape[2], np.float32)

@@ -38,7 +38,7 @@ CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
 
 
 @inline
-def _place(axis: Array, pixel: int, padding: int) -> int:
+def _padded_index(axis: Array, pixel: int, padding: int) -> int:
     """Which pixel of the resized box an output pixel shows, or -1 for the fill colour."""
     size: int = axis[RESIZED]
     at: int = axis[WINDOW_START] + (axis[WINDOW_SIZE] - 1 - pixel if axis[FLIP] else pixel)
@@ -55,10 +55,10 @@ def _place(axis: Array, pixel: int, padding: int) -> int:
 
 
 def after_flips(filters: Array | int, flips: Array) -> Array:
-    """The filters for resizing axes, of which those with a 1 in `flips` were flipped before."""
+    """Add `MIRRORED` to the nearest filters of axes that were flipped before the resize."""
     is_nearest = (filters >= NEAREST) & (filters <= TORCH_NEAREST_EXACT)
-    found: Array = filters + MIRRORED * flips * is_nearest
-    return found
+    marked: Array = filters + MIRRORED * flips * is_nearest
+    return marked
 
 
 @inline
@@ -144,8 +144,8 @@ def _find_nearest(axis: Array, nearest: Array) -> None:
     for at in range(len(nearest)):
         pixel = int(centre)
         if kind != NEAREST:
-            place = np.float32(at if kind == TORCH_NEAREST else at + 0.5)
-            pixel = int(place * np.float32(scale))
+            position = np.float32(at if kind == TORCH_NEAREST else at + 0.5)
+            pixel = int(position * np.float32(scale))
         if axis[FILTER] >= MIRRORED:
             nearest[len(nearest) - 1 - at] = last - min(pixel, last)
         else:
@@ -165,7 +165,7 @@ def taps(axis: Array, padding: int) -> tuple[Array, Array, Array]:
     weights = np.zeros((size, int(2 * radius) + 2), np.float32)
     exact = np.empty(weights.shape[1])
     for pixel in range(size):
-        at = _place(axis, pixel, padding)
+        at = _padded_index(axis, pixel, padding)
         if at < 0:
             starts[pixel] = support(axis, padding)[0]
             continue

@@ -15,7 +15,7 @@ from forebay.media.colour import put, white
 
 _LEVELS = 256
 _LANES = 32
-# Neighbours often have one level, and each count in a single histogram would wait for the last.
+# Neighbours often share a level, so with one histogram each increment would wait for the last.
 _HISTOGRAMS = 4
 
 
@@ -27,7 +27,7 @@ def _from_fraction(planes: Array, fraction: float) -> float:
 
 @leaf
 def invert(planes: Array, parameters: Array, out: Array) -> None:
-    """White less each value."""
+    """Subtract each value from white."""
     source, target = flat(planes), flat(out)
     for at in range(len(source)):
         if holds_bytes(planes):
@@ -64,7 +64,7 @@ def solarize_from_value(planes: Array, parameters: Array, out: Array) -> None:
     if not holds_bytes(planes) and parameters[0] > 1:
         raise UsageError(
             "RandomSolarize has a threshold over 1, and got floats, whose white is 1.\n"
-            "Divide the threshold by 255, or put the step before ToTensor."
+            "Divide the threshold by 255, or put the transform before ToTensor."
         )
     _invert_from(parameters[0], planes, out)
 
@@ -82,7 +82,7 @@ def solarize_add(planes: Array, parameters: Array, out: Array) -> None:
 
 @leaf
 def posterize(planes: Array, parameters: Array, out: Array) -> None:
-    """Keep so many of each value's highest bits, from 0 to 8."""
+    """Keep a given number of each value's highest bits, from 0 to 8."""
     bits = int(parameters[0])
     mask, count = np.uint8(0xFF00 >> bits & 0xFF), np.float32(1 << bits)
     last, spacing = count - np.float32(1), np.float32(1) / count
@@ -99,9 +99,7 @@ def _extremes(line: Array, lanes: Array) -> tuple[float, float]:
     """The least value and the greatest. `lanes` is scratch for two vectors."""
     low = high = line[0]
     done = 0
-    if not holds_bytes(
-        line
-    ):  # LLVM finds the extremes of integers with vectors, and not of floats.
+    if not holds_bytes(line):  # LLVM vectorises this search for integers, but not for floats.
         done = len(line) - len(line) % _LANES
         lows = highs = splat(zeros(_LANES), low)
         for at in range(0, done, _LANES):
@@ -149,13 +147,13 @@ def _count_levels(line: Array, counts: Array) -> None:
     flat(counts)[:] = 0
     rounds = len(line) // _HISTOGRAMS
     for turn in range(rounds):
-        for own in range(_HISTOGRAMS):
-            counts[own, _level(line, np.uintp(_HISTOGRAMS * turn + own))] += 1  # type: ignore[arg-type, index]
+        for lane in range(_HISTOGRAMS):
+            counts[lane, _level(line, np.uintp(_HISTOGRAMS * turn + lane))] += 1  # type: ignore[arg-type, index]
     for at in range(_HISTOGRAMS * rounds, len(line)):
         counts[0, _level(line, at)] += 1
-    for own in range(1, _HISTOGRAMS):
+    for lane in range(1, _HISTOGRAMS):
         for level in range(_LEVELS):
-            counts[0, level] += counts[own, level]
+            counts[0, level] += counts[lane, level]
 
 
 @kernel

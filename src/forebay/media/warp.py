@@ -1,4 +1,4 @@
-"""The kernels that turn, shear, shift and tilt a picture, in the form that a program calls.
+"""The kernels that rotate, shear, shift and tilt a picture, in the form that a program calls.
 
 Their parameters are a 3×3 matrix from the result to the source, its inverse, a filter, and the
 colour of what lies outside: one number, or one for each channel. All is as in Pillow's
@@ -7,8 +7,7 @@ the fill, unblended, and the taps of the others stop at the edge. Nothing is ant
 is sharper than a resize's, and bytes are rounded down.
 
 Each row of the result is first located in the source. An index is made only from a coordinate that
-has been found to be inside, or lies between two such, so
-no matrix can cause a stray read.
+has been found to be inside, or lies between two such, so no matrix can cause a stray read.
 """
 
 import numpy as np
@@ -62,7 +61,7 @@ def _fill(parameters: Array, channel: int) -> float:
 
 @inline
 def _weights(cubic: bool, part: np.float32) -> tuple[np.float32, ...]:
-    """Of four pixels in a line, for a point that is `part` of the way from the second onward."""
+    """Weights of four pixels in a line, for a point that is `part` past the second."""
     rest = _ONE - part
     if not cubic:
         return _ZERO, rest, part, _ZERO
@@ -106,26 +105,24 @@ def _span(matrix: Array, y: int, height: int, width: int, count: int) -> tuple[i
 
 
 @leaf
-def _locate(
-    parameters: Array, y: int, height: int, width: int, places: Array, parts: Array
-) -> None:
+def _locate(parameters: Array, y: int, height: int, width: int, cells: Array, parts: Array) -> None:
     """Fill two arrays of 2×W, vertical first, for a row of the result.
 
-    A place is the nearest pixel, or for a blend the first whose centre is beyond the point. Then
-    its part says how far the point has come from the centre before.
+    `cells` gets the nearest pixel, or for a blend the first whose centre is beyond the point.
+    `parts` gets the point's distance from the centre before that one.
     """
     shift = 0.0 if parameters[FILTER] == NEAREST else 0.5
     if _is_affine(parameters):
-        start, stop = _span(parameters, y, height, width, places.shape[1])
-        places[0, :start] = places[0, stop:] = _OUTSIDE
+        start, stop = _span(parameters, y, height, width, cells.shape[1])
+        cells[0, :start] = cells[0, stop:] = _OUTSIDE
         for axis in range(2):
             line = _line(parameters, axis, y)
-            wholes, rests = places[axis][start:stop], parts[axis][start:stop]
-            for x in range(len(wholes)):
+            indices, rests = cells[axis][start:stop], parts[axis][start:stop]
+            for x in range(len(indices)):
                 point = _along(line, start + 0.5 + np.int32(x)) + shift
-                wholes[x], rests[x] = np.int32(point), point - np.trunc(point)
+                indices[x], rests[x] = np.int32(point), point - np.trunc(point)
         return
-    rows, columns, downs, acrosses = places[0], places[1], parts[0], parts[1]
+    rows, columns, downs, acrosses = cells[0], cells[1], parts[0], parts[1]
     vertical, sideways = _line(parameters, 0, y), _line(parameters, 1, y)
     depths = parameters[6], parameters[7] * (y + 0.5), parameters[8]
     for x in range(len(rows)):
@@ -140,7 +137,7 @@ def _locate(
 
 @kernel
 def warp_nearest(planes: Array, parameters: Array, out: Array) -> None:
-    """For values that are never blended, in any number of planes."""
+    """Warp any number of planes without blending."""
     _pick(planes, parameters, *_row_buffers(out.shape[2]), out)
 
 
@@ -150,11 +147,11 @@ def _row_buffers(width: int) -> tuple[Array, Array]:
 
 
 @leaf
-def _pick(planes: Array, parameters: Array, places: Array, parts: Array, out: Array) -> None:
+def _pick(planes: Array, parameters: Array, cells: Array, parts: Array, out: Array) -> None:
     channels, height, width = planes.shape
-    rows, columns = places[0], places[1]
+    rows, columns = cells[0], cells[1]
     for y in range(out.shape[1]):
-        _locate(parameters, y, height, width, places, parts)
+        _locate(parameters, y, height, width, cells, parts)
         for channel in range(channels):
             source, line, fill = flat(planes[channel]), out[channel, y], _fill(parameters, channel)
             for x in range(len(line)):
@@ -165,8 +162,8 @@ def _pick(planes: Array, parameters: Array, places: Array, parts: Array, out: Ar
 
 
 @inline
-def _tap(place: int, tap: int, size: int) -> int:
-    return min(max(place + tap - _BORDER, 0), size - 1)
+def _tap(cell: int, tap: int, size: int) -> int:
+    return min(max(cell + tap - _BORDER, 0), size - 1)
 
 
 @inline
@@ -183,31 +180,31 @@ def warp_values(planes: Array, parameters: Array, out: Array) -> None:
 
 
 @leaf
-def _blend(planes: Array, parameters: Array, places: Array, parts: Array, out: Array) -> None:
+def _blend(planes: Array, parameters: Array, cells: Array, parts: Array, out: Array) -> None:
     channels, height, width = planes.shape
     cubic = parameters[FILTER] == BICUBIC
     first, stop = (0, _TAPS) if cubic else (1, _TAPS - 1)
     for y in range(out.shape[1]):
-        _locate(parameters, y, height, width, places, parts)
+        _locate(parameters, y, height, width, cells, parts)
         for channel in range(channels):
             plane, line, fill = planes[channel], out[channel, y], _fill(parameters, channel)
             for x in range(len(line)):
-                if places[0, x] == _OUTSIDE:
+                if cells[0, x] == _OUTSIDE:
                     line[x] = fill
                     continue
                 down, across = _weights(cubic, parts[0, x]), _weights(cubic, parts[1, x])
                 value = _ZERO
                 for row in range(first, stop):
-                    source = plane[np.uintp(_tap(places[0, x], row, height))]
+                    source = plane[np.uintp(_tap(cells[0, x], row, height))]
                     for tap in range(first, stop):
-                        at = np.uintp(_tap(places[1, x], tap, width))
+                        at = np.uintp(_tap(cells[1, x], tap, width))
                         value += down[row] * across[tap] * source[at]
                 line[x] = _level(value) if out.itemsize == 1 else value
 
 
 @kernel
 def warp_flow(planes: Array, parameters: Array, out: Array) -> None:
-    """From planes that alternate between u and v. Both ends of each vector go through the warp.
+    """Warp planes that alternate between u and v. Both ends of each vector are warped.
 
     As in a resize, a vector is the mean of its known sources, and is unknown if those have less
     than half of the weight.
@@ -216,16 +213,16 @@ def warp_flow(planes: Array, parameters: Array, out: Array) -> None:
 
 
 @leaf
-def _blend_flow(planes: Array, parameters: Array, places: Array, parts: Array, out: Array) -> None:
+def _blend_flow(planes: Array, parameters: Array, cells: Array, parts: Array, out: Array) -> None:
     channels, height, width = planes.shape
     for y in range(out.shape[1]):
-        _locate(parameters, y, height, width, places, parts)
+        _locate(parameters, y, height, width, cells, parts)
         for u in range(0, channels - 1, 2):
             for x in range(out.shape[2]):
-                if places[0, x] == _OUTSIDE:
+                if cells[0, x] == _OUTSIDE:
                     across, down = _fill(parameters, u), _fill(parameters, u + 1)
                 else:
-                    across, down = _vector(planes[u : u + 2], parameters, places, parts, x)
+                    across, down = _vector(planes[u : u + 2], parameters, cells, parts, x)
                     left, top = _project(parameters, x + 0.5, y + 0.5)
                     start = _project(parameters[INVERSE:], left, top)
                     end = _project(parameters[INVERSE:], left + across, top + down)
@@ -242,7 +239,7 @@ def _is_known(across: float, down: float) -> bool:
 
 @inline
 def _vector(
-    pair: Array, parameters: Array, places: Array, parts: Array, x: int
+    pair: Array, parameters: Array, cells: Array, parts: Array, x: int
 ) -> tuple[float, float]:
     """The flow at a point of the source, or NaN."""
     cubic = parameters[FILTER] == BICUBIC
@@ -252,9 +249,9 @@ def _vector(
         first, downs, acrosses = _BORDER, _weights(False, _ONE), _weights(False, _ONE)
     across = down = known = 0.0
     for row in range(first, stop):
-        top = _tap(places[0, x], row, pair.shape[1])
+        top = _tap(cells[0, x], row, pair.shape[1])
         for tap in range(first, stop):
-            left = _tap(places[1, x], tap, pair.shape[2])
+            left = _tap(cells[1, x], tap, pair.shape[2])
             weight = float(downs[row] * acrosses[tap])
             u, v = pair[0, top, left], pair[1, top, left]
             if _is_known(u, v):
@@ -271,17 +268,17 @@ def warp_colours(planes: Bytes, parameters: Array, out: Bytes, work: Bytes) -> N
         _slide_rows(planes, parameters, np.empty(width, np.float32), out)
     else:
         words = work[: 4 * height * width].view(np.uint32).reshape(height, width)
-        _frame(planes, words)
-        places, parts = _row_buffers(out.shape[2])
+        _pack_pixels(planes, words)
+        cells, parts = _row_buffers(out.shape[2])
         weights = np.empty((2 * _TAPS, out.shape[2]), np.float32)
         line = np.empty(out.shape[2], np.uint32)
-        _blend_colours(words, parameters, places, parts, weights, line, out)
+        _blend_colours(words, parameters, cells, parts, weights, line, out)
     _finish_edges(planes, parameters, out)
 
 
 @leaf
 def _slide_rows(planes: Bytes, parameters: Array, blended: Array, out: Bytes) -> None:
-    """For a shift or a sideways shear, in which all the pixels of a row have the same weights."""
+    """Apply a shift or a sideways shear, in which all pixels of a row have the same weights."""
     channels, height, width = planes.shape
     cubic, middle = parameters[FILTER] == BICUBIC, blended[_BORDER : _BORDER + width]
     for y in range(out.shape[1]):
@@ -318,8 +315,8 @@ def _dot(weights: tuple[np.float32, ...], a: float, b: float, c: float, d: float
 
 
 @leaf
-def _frame(planes: Bytes, words: Array) -> None:
-    """Make each pixel a word, so that one load gets a row's taps, and repeat those at the edge."""
+def _pack_pixels(planes: Bytes, words: Array) -> None:
+    """Pack each pixel into a word, so that one load gets a row's taps, and repeat the edges."""
     _, height, width = planes.shape
     for y in range(len(words)):
         row, line = _tap(y, 0, height), words[y]
@@ -333,7 +330,7 @@ def _frame(planes: Bytes, words: Array) -> None:
 def _blend_colours(
     words: Array,
     parameters: Array,
-    places: Array,
+    cells: Array,
     parts: Array,
     weights: Array,
     line: Array,
@@ -342,7 +339,7 @@ def _blend_colours(
     height, width = words.shape[0] - 2 * _BORDER, words.shape[1] - 2 * _BORDER
     source, target, stride = flat(words).view(np.uint8), line.view(np.uint8), 4 * words.shape[1]
     cubic = parameters[FILTER] == BICUBIC
-    rows, columns, fill = places[0], places[1], 0
+    rows, columns, fill = cells[0], cells[1], 0
     for channel in range(3):
         fill |= int(_fill(parameters, channel)) << 8 * channel
     keeps_columns = _is_affine(parameters) and parameters[0] == 1
@@ -350,7 +347,7 @@ def _blend_colours(
     # A store rounds to the nearest.
     bias = simd.zeros(4) + (_NUDGE - np.float32(0.5))
     for y in range(out.shape[1]):
-        _locate(parameters, y, height, width, places, parts)
+        _locate(parameters, y, height, width, cells, parts)
         if cubic:
             for axis in range(1 if keeps_columns else 2):
                 _cubic_weights(parts[axis], weights[_TAPS * axis :])

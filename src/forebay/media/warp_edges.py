@@ -26,7 +26,7 @@ def _blend_inside(plane: Array, down: float, across: float) -> tuple[float, floa
 
 @leaf
 def soften(planes: Array, matrix: Array, fill: Array, blends_fill: bool, out: Array) -> None:
-    """`matrix` is the nine numbers that map a pixel of `out` to the source."""
+    """Recompute the edge pixels. `matrix` is nine numbers that map `out` to the source."""
     channels, height, width = planes.shape
     for y in range(out.shape[1]):
         for x in range(out.shape[2]):

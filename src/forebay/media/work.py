@@ -12,7 +12,7 @@ from forebay._system.jit import Function
 
 
 class Inputs(NamedTuple):
-    """What a kernel gets for N samples."""
+    """The inputs of a kernel for N samples, from which its work size is computed."""
 
     parameters: Array
     sizes: Array

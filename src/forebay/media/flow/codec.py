@@ -1,4 +1,4 @@
-"""One frame of numbers, compressed alone: exactly, or within a bound for float32.
+"""Compress one frame of numbers: exactly, or for float32 within an error bound.
 
 docs/formats.md gives the layout. Frames do not depend on each other, so a clip can start anywhere,
 and differences between frames of flow turned out larger than those between rows.
@@ -17,7 +17,7 @@ from forebay.media.images import BadMediaError
 
 _HEADER = struct.Struct("<fI")
 _LEVEL = 1
-# Where a value still takes 16 bits, most are noise: the usual level doubles the time to gain 3%.
+# If values still take 16 bits each, they are mostly noise: level 1 doubles the time to gain 3%.
 _NOISE_LEVEL = -5
 # With more escapes than this, the frame is smaller stored exactly.
 _MOST_ESCAPED = 1 / 4
@@ -25,6 +25,8 @@ _DAMAGED = "is damaged: a frame does not decode"
 
 
 class _Zstd(threading.local):
+    """The compressors and the decompressor of one thread."""
+
     def __init__(self) -> None:
         self.compress = zstandard.ZstdCompressor(_LEVEL).compress
         self.compress_noise = zstandard.ZstdCompressor(_NOISE_LEVEL).compress
@@ -35,7 +37,7 @@ _zstd = _Zstd()
 
 
 def _word(dtype: np.dtype) -> np.dtype:
-    """The integers as which values are coded. A value wider than 32 bits takes several."""
+    """Return the integer dtype that values are coded as. A value over 32 bits takes several."""
     return np.dtype(f"<{'i' if dtype.kind == 'i' else 'u'}{min(dtype.itemsize, 4)}")
 
 
@@ -50,7 +52,7 @@ def encode(frame: Array, max_error: float = 0) -> bytes:
     values = np.empty((words.shape[2], *words.shape[:2]), np.int32)
     for channel, plane in enumerate(values):
         plane[...] = words[..., channel]
-    step, places, bits = 0.0, np.empty(0, np.int64), values[:0]
+    step, escapes, bits = 0.0, np.empty(0, np.int64), values[:0]
     if max_error:
         step = float(np.float32(np.clip(2 * max_error, 1e-30, 1e30)))
         steps, escaped = np.empty_like(values), np.empty(values.shape, bool)
@@ -58,13 +60,13 @@ def encode(frame: Array, max_error: float = 0) -> bytes:
         if count > _MOST_ESCAPED * values.size:
             step = 0.0
         else:
-            places = np.flatnonzero(escaped) if count else places
-            values, bits = steps, values.ravel()[places]
+            escapes = np.flatnonzero(escaped) if count else escapes
+            values, bits = steps, values.ravel()[escapes]
     blocks = _blocks(*values.shape)
     widths, planes = np.empty(blocks, np.uint8), np.empty(blocks * WIDEST, "<u2")
     used = pack_planes(values, widths, planes)
-    gaps = np.diff(places, prepend=0).astype("<u4") if len(places) else b""
-    parts: list[Any] = [_HEADER.pack(step, len(places)), gaps, bits, planes[:used], widths]
+    gaps = np.diff(escapes, prepend=0).astype("<u4") if len(escapes) else b""
+    parts: list[Any] = [_HEADER.pack(step, len(escapes)), gaps, bits, planes[:used], widths]
     return (_zstd.compress_noise if used > values.size else _zstd.compress)(b"".join(parts))
 
 
@@ -104,9 +106,8 @@ def decode(
     """A box (top, left, bottom, right) of a frame of any dtype, as h×w×C."""
     top, left, bottom, right = box
     word = _word(dtype)
-    planes = np.empty(
-        (channels * dtype.itemsize // word.itemsize, bottom - top, right - left), np.int32
-    )
+    count = channels * dtype.itemsize // word.itemsize
+    planes = np.empty((count, bottom - top, right - left), np.int32)
     decode_box(data, size, top, left, False, planes.view(np.float32))
     frame = np.empty((*planes.shape[1:], len(planes)), word)
     for channel, plane in enumerate(planes):

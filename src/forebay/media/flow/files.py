@@ -13,14 +13,14 @@ _KITTI_STEPS_PER_PIXEL = 64
 
 
 def read_flow(data: bytes) -> Array:
-    """The file's numbers, which may be a view of `data`. A `.npy` file may hold any shape."""
+    """Parse a flow file. The result may be a view of `data`, and of any shape for `.npy`."""
     if data.startswith(png.SIGNATURE):
         return _read_kitti(data)
     return read_npy(data) if data.startswith(b"\x93NUMPY") else read_flo(data)
 
 
 def _read_kitti(data: bytes) -> Array:
-    """Red is u, green is v, and blue says whether they are valid."""
+    """Parse KITTI's PNG, in which red is u, green is v, and blue says whether they are valid."""
     file = png.parse(data)
     if file and (file.channels, file.depth) != (3, 16):
         raise BadMediaError(

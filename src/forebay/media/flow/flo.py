@@ -27,9 +27,9 @@ def read_flo(data: bytes | memoryview) -> Array:
     if min(width, height) < 1 or width * height > MOST_PIXELS:
         raise BadMediaError(f"is damaged: its header gives the size {width:,}×{height:,}")
     if len(data) != (expected := _HEADER.size + 8 * width * height):
-        fault = "is cut short" if len(data) < expected else "is too long"
+        problem = "is cut short" if len(data) < expected else "is too long"
         raise BadMediaError(
-            f"{fault}: {width}×{height} takes {expected:,} bytes, not {len(data):,}"
+            f"{problem}: {width}×{height} takes {expected:,} bytes, not {len(data):,}"
         )
     return np.frombuffer(data, "<f4", offset=_HEADER.size).reshape(height, width, 2)
 

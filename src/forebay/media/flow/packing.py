@@ -23,7 +23,7 @@ _MOST_STEPS = 2.0**24
 
 @leaf
 def quantise(planes: Array, step: np.float32, max_error: float, out: Array, escaped: Array) -> int:
-    """Write the nearest number of steps for each value, and return how many have no good one.
+    """Round each value to a number of steps, and return how many values are not good.
 
     A value is good if what the decoder will compute is within `max_error` of it. The others are
     flagged in `escaped`, and repeat the number above them, which costs no bits.
@@ -32,7 +32,7 @@ def quantise(planes: Array, step: np.float32, max_error: float, out: Array, esca
     for channel in range(len(planes)):
         for y in range(planes.shape[1]):
             values, steps, flags = planes[channel, y], out[channel, y], escaped[channel, y]
-            found = 0
+            in_row = 0
             for x in range(len(values)):
                 value = np.float64(values[x])
                 nearest = np.rint(value / step)
@@ -40,11 +40,11 @@ def quantise(planes: Array, step: np.float32, max_error: float, out: Array, esca
                 good &= abs(np.float64(np.float32(nearest) * step) - value) <= max_error
                 steps[x] = np.int32(nearest if good else 0.0)
                 flags[x] = not good
-                found += not good
-            for x in range(len(values) if found and y else 0):
+                in_row += not good
+            for x in range(len(values) if in_row and y else 0):
                 if flags[x]:
                     steps[x] = out[channel, y - 1, x]
-            count += found
+            count += in_row
     return count
 
 

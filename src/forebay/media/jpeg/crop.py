@@ -38,7 +38,7 @@ def _interval(numbers: Array) -> int:
 
 
 @inline
-def _fits(numbers: Array, data: Bytes, index: Bytes) -> bool:
+def _is_valid(numbers: Array, data: Bytes, index: Bytes) -> bool:
     parts, across, down = numbers[layout.PARTS], numbers[layout.ACROSS], numbers[layout.DOWN]
     version = numbers[layout.VERSION_AT] % (1 << layout.INTERVAL_SHIFT)
     if not (
@@ -92,7 +92,9 @@ def decode(
         numbers[number] = read_bits(index, 32 * number, 32)
     height, width = numbers[layout.HEIGHT], numbers[layout.WIDTH]
     if not (
-        _fits(numbers, data, index) and 0 <= top < bottom <= height and 0 <= left < right <= width
+        _is_valid(numbers, data, index)
+        and 0 <= top < bottom <= height
+        and 0 <= left < right <= width
     ):
         return False
 
@@ -122,8 +124,8 @@ def _decode_planes(
     tables = numbers[layout.TABLES : layout.TABLES + 3 * parts].reshape(parts, 3)
     quantisers = np.empty(64 * parts, np.int16)
     for number in range(64 * parts):
-        place = (number & ~63) + entropy.PLACES[number & 63]
-        quantisers[place] = data[tables[number >> 6, 0] + (number & 63)]
+        offset = (number & ~63) + entropy.PLACES[number & 63]
+        quantisers[offset] = data[tables[number >> 6, 0] + (number & 63)]
 
     first_span, skipped = divmod(window[_FIRST_COLUMN], step)
     last_span = -(-(window[_FIRST_COLUMN] + window[_COLUMNS]) // step)
@@ -158,12 +160,19 @@ def _decode_planes(
             if rows[lane] != _IDLE and state[entropy.MCU] == row_end:
                 if state[entropy.POSITION] != ends[lane]:
                     return False
-                own = coefficients[lane * 64 * blocks : (lane + 1) * 64 * blocks]
-                _add_up(own, starts[lane], firsts[lane], skipped + window[_COLUMNS], numbers)
-                _transform_row(
-                    own[skipped * mcu_bytes // 2 :], quantisers, numbers, window, rows[lane], planes
+                decoded = coefficients[lane * 64 * blocks : (lane + 1) * 64 * blocks]
+                _accumulate_dc(
+                    decoded, starts[lane], firsts[lane], skipped + window[_COLUMNS], numbers
                 )
-                own[:] = 0
+                _transform_row(
+                    decoded[skipped * mcu_bytes // 2 :],
+                    quantisers,
+                    numbers,
+                    window,
+                    rows[lane],
+                    planes,
+                )
+                decoded[:] = 0
                 rows[lane] = _IDLE
             if rows[lane] == _IDLE and next_row < window[_ROWS]:
                 row = window[_FIRST_ROW] + next_row
@@ -194,8 +203,10 @@ def _decode_planes(
 
 
 @leaf
-def _add_up(coefficients: Array, checkpoint: Array, first: int, mcus: int, numbers: Array) -> None:
-    """The file holds each DC value as the difference from its component's last, or from 0."""
+def _accumulate_dc(
+    coefficients: Array, checkpoint: Array, first: int, mcus: int, numbers: Array
+) -> None:
+    """Sum the DC values, which the file holds as differences from the component's last, or 0."""
     luma_blocks, interval = numbers[layout.ACROSS] * numbers[layout.DOWN], _interval(numbers)
     blocks = luma_blocks + numbers[layout.PARTS] - 1
     for mcu in range(mcus):
@@ -276,11 +287,11 @@ def _convert_rows(
             far = min(max(near + (2 * lower - 1) * (down - 1), 0), chroma_rows - 1)
             for part in range(2):
                 plane = planes[(across * down + part) * plane_bytes :]
-                own, other = plane[near * stride :], plane[far * stride :]
+                near_row, far_row = plane[near * stride :], plane[far * stride :]
                 if across == 1:
-                    upsample_down(own, other, chroma_columns, lower, upsampled[part])
+                    upsample_down(near_row, far_row, chroma_columns, lower, upsampled[part])
                 else:
-                    upsample_across(own, other, chroma_columns, down, sums, pairs[part])
+                    upsample_across(near_row, far_row, chroma_columns, down, sums, pairs[part])
         elif numbers[layout.PARTS] == 3:
             blue, red = (
                 planes[plane_bytes + y * stride + x :],

@@ -28,7 +28,7 @@ LANES = 3
 # The columns of a lane.
 POSITION, STATE, MCU, END = range(4)
 # The columns of a transition. LOOKUP belongs to the state itself, the others to a write there.
-_PLACE, _NEXT, _ADVANCE, _LOOKUP = range(4)
+_OFFSET, _NEXT, _ADVANCE, _LOOKUP = range(4)
 _COLUMNS = 4
 _STATES = 128
 _DC, _AC = 1, 2
@@ -40,7 +40,7 @@ MACHINE_BYTES = 6 * (_STATE_BYTES * _STATES + 4 * MOST_ENTRIES)
 
 
 def _zigzag() -> Array:
-    """For each coefficient in the order of the file, its place among those of its block."""
+    """Return each coefficient's position in its block, in the order of the file."""
     rows, columns = np.divmod(np.arange(64), 8)
     diagonals = rows + columns
     return dct.PLACES[np.lexsort((np.where(diagonals % 2, rows, columns), diagonals))]
@@ -67,7 +67,7 @@ def prepare(data: Bytes, tables: Array, luma_blocks: int, machine: Array) -> Non
         for number in range(_STATES):
             at, ends = _COLUMNS * (_STATES * block + number), number >= 63
             # The end of a block writes a zero to its last coefficient, which it has not reached.
-            machine[at + _PLACE] = BLOCK_BYTES * block + 2 * PLACES[min(number, 63)]
+            machine[at + _OFFSET] = BLOCK_BYTES * block + 2 * PLACES[min(number, 63)]
             machine[at + _NEXT] = _STATE_BYTES * (
                 _STATES * (following if ends else block) + (0 if ends else number + 1)
             )
@@ -90,7 +90,7 @@ def _step(
         length = load_as(memory, entry, np.uint8)
     state += _STATE_BYTES * load_as(memory, entry + 1, np.uint8)
     value = np.int64(word >> np.uint64(-length & 63)) - load_as(memory, entry + 2, np.uint16)
-    store_number(memory, mcu + load_as(memory, state + 4 * _PLACE, np.uint32), np.int16(value))
+    store_number(memory, mcu + load_as(memory, state + 4 * _OFFSET, np.uint32), np.int16(value))
     mcu += load_as(memory, state + 4 * _ADVANCE, np.uint32)
     state = load_as(memory, state + 4 * _NEXT, np.uint32)
     return (position + length, state, mcu), word << np.uint64(length & 63)
@@ -98,7 +98,7 @@ def _step(
 
 @inline
 def _two_steps(lane: tuple[int, int, int], end: int, memory: Bytes) -> tuple[int, int, int]:
-    """One peek has the bits of any two coefficients that the walker lets through."""
+    """Decode two coefficients. One peek has enough bits for any two that `walk` accepts."""
     lane, word = _step(lane, peek(memory, lane[POSITION]), memory)
     return lane if unlikely(lane[MCU] >= end) else _step(lane, word, memory)[0]
 

@@ -2,7 +2,7 @@
 
 Only what the crop decoder can handle is accepted: one interleaved Huffman scan of 8-bit grey or
 YCbCr, with chroma at full or half resolution. For anything else, damaged files included, `parse`
-returns `None` and leaves the verdict to the whole-image decoder.
+returns `None` and leaves the file to the whole-image decoder.
 """
 
 import struct
@@ -25,6 +25,8 @@ class _UnusualError(Exception):
 
 @dataclass(frozen=True)
 class Baseline:
+    """The parsed header of a baseline JPEG."""
+
     height: int
     width: int
     across: int

@@ -9,7 +9,7 @@ JPEG writes a coefficient as a code for (zeros before it, bits in its value) and
 
 The last depends on the code and on the value's first bit, which is its sign, so it takes one bit
 more than the code to find an entry. Where the quick bits are too few, the first field is 0 and the
-rest is the place of a small second table, for the bits that follow.
+rest is the offset of a small second table, for the bits that follow.
 """
 
 import numpy as np

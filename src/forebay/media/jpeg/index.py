@@ -29,7 +29,7 @@ _CLOSEST_PIXELS = 24
 
 
 def build_index(data: bytes, jpeg: Baseline) -> bytes | None:
-    """The crop index, or `None` if the image is too small to repay one or its scan is unsound."""
+    """Build the crop index, or return `None` if the image is too small or its scan is invalid."""
     if len(data) < _SMALLEST_FILE or (checkpoints := walk(data, jpeg)) is None:
         return None
     widths = _field_widths(checkpoints)

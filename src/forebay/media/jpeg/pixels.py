@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from forebay import _simd16 as simd
+from forebay._simd import store
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, leaf
 
@@ -31,7 +32,7 @@ def _times(values: Any, factor: int) -> Any:
 
 @leaf
 def convert_row(luma: Bytes, blue: Bytes, red: Bytes, width: int, image: Bytes, start: int) -> None:
-    """Whole multiples of Cb and Cr are added apart, so that the other factors fit 16 bits."""
+    """Convert a row to RGB. Whole multiples of Cb and Cr are split off, so factors fit 16 bits."""
     for x in range(0, width, _LANES):
         y = simd.load(luma, x, _LANES)
         cb, cr = simd.load(blue, x, _LANES) - 128, simd.load(red, x, _LANES) - 128
@@ -58,14 +59,14 @@ def upsample_down(near: Bytes, far: Bytes, count: int, lower: int, out: Bytes) -
 def upsample_across(
     near: Bytes, far: Bytes, count: int, down: int, sums: Array, pairs: Array
 ) -> None:
-    """The same at twice the width, with two bytes in each of `pairs`, the first one lower."""
+    """Like `upsample_down`, at twice the width. Each of `pairs` is two bytes, the first lower."""
     for x in range(0, count, _LANES):
-        own = simd.load(near, x, _LANES)
-        simd.store(sums, x + 1, own + own + own + simd.load(far, x, _LANES))
+        centre = simd.load(near, x, _LANES)
+        store(sums, x + 1, centre + centre + centre + simd.load(far, x, _LANES))
     sums[0], sums[count + 1] = sums[1], sums[count]
     left_bias, right_bias = (8, 7) if down == 2 else (4, 8)
     for x in range(0, count, _LANES):
-        own = simd.load(sums, x + 1, _LANES) * 3
-        left = (own + simd.load(sums, x, _LANES) + left_bias) >> 4
-        right = (own + simd.load(sums, x + 2, _LANES) + right_bias) >> 4
-        simd.store(pairs, x, left + (right << 8))
+        centre = simd.load(sums, x + 1, _LANES) * 3
+        left = (centre + simd.load(sums, x, _LANES) + left_bias) >> 4
+        right = (centre + simd.load(sums, x + 2, _LANES) + right_bias) >> 4
+        store(pairs, x, left + (right << 8))

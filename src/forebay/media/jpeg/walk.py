@@ -1,8 +1,8 @@
 """Walk the Huffman codes of a JPEG scan, and note where each MCU starts. No pixel is computed.
 
 A decoder can start at any MCU if it knows the bit position and the DC value that each component
-had last. The walker finds both. As it reads every code, it also proves the scan whole, and its
-coefficients small enough that every correct decoder gives the same pixels.
+had last. The walker finds both. As it reads every code, it also checks that the scan is complete,
+and its coefficients small enough that every correct decoder gives the same pixels.
 
 A restart marker follows a whole byte, and sets the DC values back to 0. Unstuffing leaves one byte
 of it, which the walker and the decoder step over.
@@ -27,17 +27,17 @@ _MOST_ENERGY = 2048**2
 
 
 def walk(data: bytes, jpeg: Baseline) -> Array | None:
-    """A checkpoint for each MCU and one for the end, or `None` if the scan is not sound."""
+    """Return a checkpoint for each MCU and one for the end, or `None` if the scan is invalid."""
     mcus = jpeg.mcu_rows * jpeg.mcu_columns
     # A block takes at least two bits, and any table can be read to its greatest length.
     if mcus > 4 * len(data) or jpeg.scan_start + huffman.TABLE_BYTES > len(data):
         return None
     checkpoints = np.zeros((mcus + 1, FIELDS), np.int64)
     content, tables = np.frombuffer(bytearray(data), np.uint8), np.array(jpeg.tables)
-    sound = _walk(
+    valid = _walk(
         content, jpeg.scan_start, tables, jpeg.across * jpeg.down, jpeg.interval, checkpoints
     )
-    return checkpoints if sound else None
+    return checkpoints if valid else None
 
 
 @inline
@@ -48,7 +48,7 @@ def past_marker(position: int) -> int:
 
 @inline
 def _scan_end(data: Bytes, at: int, restarts: int) -> int:
-    """Where the end of the image is marked, or -1 if just so many restarts do not lead to that."""
+    """Find the end-of-image marker, or return -1 unless exactly `restarts` restarts precede it."""
     seen = 0
     while at + 1 < len(data):
         if data[at] == 0xFF and data[at + 1] != 0:

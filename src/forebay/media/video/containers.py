@@ -1,9 +1,9 @@
-"""Whether a video file stops before its own structure says that it does, or has a hole in it.
+"""Detect video files that are truncated or have a gap, from the structure of their container.
 
 FFmpeg plays what there is of such a file and reports nothing. A header's count of frames is no
-guide: edit lists and dropped frames make it differ in sound files. So each check here follows the
+guide: edit lists and dropped frames make it differ in valid files. So each check here follows the
 sizes that the container declares, reading only headers or the file's tail. A file that cannot be
-followed counts as whole, and FFmpeg judges it.
+followed counts as complete, and FFmpeg judges it.
 """
 
 import os
@@ -22,6 +22,8 @@ _TRANSPORT_PACKETS = ((188, 0), (192, 4), (204, 0))  # A packet's size, and wher
 
 
 class Layout:
+    """Checks the structure of a video file. The method for a format says if it is truncated."""
+
     def __init__(self, file: IO[bytes]) -> None:
         self._file, self._size = file, file.seek(0, os.SEEK_END)
 
@@ -44,11 +46,11 @@ class Layout:
         return start[:4] in checks and checks[start[:4]]()
 
     def ends_blank(self) -> bool:
-        """As a download does that was given its full size at the start. So may a padded file."""
+        """Whether the file ends in zeros, as a preallocated download or a padded file does."""
         return not any(self._read(max(self._size - _BLANK, 0), _BLANK))
 
     def hole(self) -> int | None:
-        """Where the blocks of a Matroska file stop filling their cluster, as damage makes them.
+        """Return the offset at which a damaged Matroska file's blocks stop filling their cluster.
 
         FFmpeg goes on from the next cluster, and the frames in between are missing.
         """
@@ -59,10 +61,10 @@ class Layout:
             if at == ends[-1]:
                 ends.pop()
                 continue
-            found = self._element(at)
-            if not found or found[1] + (found[2] or 0) > ends[-1]:
+            header = self._element(at)
+            if not header or header[1] + (header[2] or 0) > ends[-1]:
                 return at if len(ends) > 1 else None
-            element, at, size = found
+            element, at, size = header
             if size is None and element != _SEGMENT:
                 break
             if element in (_SEGMENT, _CLUSTER):
@@ -72,7 +74,7 @@ class Layout:
         return None
 
     def _element(self, at: int) -> tuple[int, int, int | None] | None:
-        """Of Matroska: its ID, where its content starts, and its size unless that is left open."""
+        """Read a Matroska element's ID, the start of its content, and its size if that is known."""
         head = self._read(at, 12).ljust(12, b"\x80")
         id_bytes = 9 - head[0].bit_length()
         if id_bytes > 4 or not head[id_bytes]:
@@ -81,7 +83,7 @@ class Layout:
         unknown = (1 << 7 * size_bytes) - 1
         size = int.from_bytes(head[id_bytes : id_bytes + size_bytes]) & unknown
         element = int.from_bytes(head[:id_bytes])
-        # A recorder leaves these two open, and then their children tell.
+        # A recorder leaves these two sizes unknown, and then their children are checked.
         is_open = size == unknown and element in (_SEGMENT, _CLUSTER)
         return element, at + id_bytes + size_bytes, None if is_open else size
 
@@ -128,10 +130,10 @@ class Layout:
     def _matroska(self) -> bool:
         at = 0
         while at < self._size:
-            if not (found := self._element(at)):
+            if not (header := self._element(at)):
                 # Zeros that begin inside the element before are not padding.
                 return not any(self._read(max(at - 16, 0), 32))
-            element, at, size = found
+            element, at, size = header
             if size is not None:
                 at += size
                 if element == _SEGMENT:
@@ -158,17 +160,17 @@ class Layout:
         return self._read(data, 8) == _ASF_DATA and end > self._size
 
     def _ogg(self) -> bool:
-        """The last page is whole, and is flagged as the end of its stream."""
-        _, found, page = self._tail().rpartition(b"OggS\0")
-        if not found or len(page) < 22:
+        """A complete file has a complete last page, which is flagged as the end of its stream."""
+        _, marker, page = self._tail().rpartition(b"OggS\0")
+        if not marker or len(page) < 22:
             return True
         segments = page[21]
         return not page[0] & 4 or len(page) < 22 + segments + sum(page[22 : 22 + segments])
 
     def _program_stream(self) -> bool:
-        _, found, pack = self._tail().rpartition(_PACK_START)
-        if not found or len(pack) < 10:
-            return bool(found)
+        _, marker, pack = self._tail().rpartition(_PACK_START)
+        if not marker or len(pack) < 10:
+            return bool(marker)
         at = 10 + (pack[9] & 7) if pack[0] >> 6 == 1 else 8  # MPEG-2 or MPEG-1.
         while pack[at : at + 3] == b"\0\0\1" and pack[at + 3 : at + 4] != b"\xb9":  # The end code.
             at += 6 + int.from_bytes(pack[at + 4 : at + 6])

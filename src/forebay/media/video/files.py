@@ -46,6 +46,8 @@ class Shown(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Packet:
+    """A compressed packet of a video stream, with its timestamps."""
+
     data: bytes
     pts: int | None
     dts: int | None
@@ -53,13 +55,13 @@ class Packet:
 
 
 class Converter:
-    """To RGB by a frame's own matrix and range. It keeps swscale's tables from frame to frame."""
+    """Converts frames to RGB by their own matrix and range, reusing swscale's tables."""
 
     def __init__(self) -> None:
         self._reformatter = require_pyav().video.reformatter.VideoReformatter()
 
     def __call__(self, frame: Any, turns: int = 0) -> Bytes:
-        """H×W×3, which need not be contiguous. Each turn is a quarter, against the clock."""
+        """Return H×W×3, maybe not contiguous, rotated anticlockwise by `turns` quarters."""
         plane = self._reformatter.reformat(frame, format="rgb24", threads=1).planes[0]
         shape, strides = (plane.height, plane.width, 3), (plane.line_size, 3, 1)
         pixels: Bytes = np.ndarray(shape, np.uint8, plane, 0, strides)
@@ -67,11 +69,12 @@ class Converter:
 
 
 def turns_of(frame: Any) -> int:
+    """Return the frame's display rotation, in anticlockwise quarter turns."""
     return int(round(frame.rotation / 90) % 4)
 
 
 class VideoFile:
-    """`lose` is told of what the frames lack, as `losses` words it."""
+    """An open video file. `lose` is called with a message from `losses` for each loss."""
 
     def __init__(self, container: Any, ends_blank: bool, lose: Callable[[str], None]) -> None:
         if not container.streams.video or not container.streams.video[0].codec_context:
@@ -84,7 +87,7 @@ class VideoFile:
         self.decoded = 0
 
     def frames(self, packets: list[Packet] | None = None) -> Iterator[Shown]:
-        """All that a plain decode gives. The stream's packets are appended to `packets`."""
+        """Decode every frame from the start. The stream's packets are appended to `packets`."""
         seconds, size = None, None
         for frame, number, time in self._decoded(packets):
             if frame.is_corrupt:
@@ -109,7 +112,7 @@ class VideoFile:
             raise BadMediaError("has no frame that decodes")
 
     def _decoded(self, kept: list[Packet] | None) -> Iterator[tuple[Any, int, int | None]]:
-        """Each frame, its packet and its time; then an error for a cut that the layout hid."""
+        """Yield each frame with its packet number and time. Raises at the end if truncated."""
         container, numbers = self.container, itertools.count()
         # AVI has only the times of decoding, from which FFmpeg guesses the others.
         has_times = container.format.name != "avi"
@@ -132,11 +135,11 @@ class VideoFile:
             broken = packet.is_corrupt if packet.size else broken
             broken = broken or any(frame.is_corrupt for frame in frames)
             for frame in frames:
-                own = times.pop(frame.pts, None)
-                yield frame, frame.pts, frame.dts if own is None else own
+                pts = times.pop(frame.pts, None)
+                yield frame, frame.pts, frame.dts if pts is None else pts
         if broken:
             raise BadMediaError("is cut short: its last frame is incomplete")
-        # Sound files have loose durations too, so one counts only where there is reason for doubt.
+        # Valid files have inexact durations too, so the duration is checked only in suspect files.
         if self._ends_blank or container.format.name == "flv":
             declared = (container.duration or 0) / 1e6
             if seconds < declared - _SPARE_FRAMES / self.rate:
@@ -146,13 +149,13 @@ class VideoFile:
 
     @property
     def declared_frames(self) -> float:
-        """What the header says, which serves for estimates."""
+        """The number of frames according to the header, which is only an estimate."""
         return float(self.stream.frames or (self.container.duration or 0) / 1e6 * self.rate)
 
 
 @contextlib.contextmanager
 def open_video(source: Location | bytes, lose: Callable[[str], None]) -> Iterator[VideoFile]:
-    """FFmpeg's errors within the block become faults of this file."""
+    """Open a video, and turn FFmpeg's errors inside the block into `BadMediaError`."""
     av, video = require_pyav(), None
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
@@ -167,17 +170,16 @@ def open_video(source: Location | bytes, lose: Callable[[str], None]) -> Iterato
             with av.open(file, options=options, metadata_errors="ignore") as container:
                 yield (video := VideoFile(container, ends_blank, lose))
     except (av.FFmpegError, OSError) as error:
-        count = video.decoded if video else 0
-        fault = (
-            f"is damaged after frame {count:,}" if count else "is not a video that FFmpeg can read"
-        )
-        raise BadMediaError(f"{fault}: {error.strerror}") from None
+        problem = "is not a video that FFmpeg can read"
+        if video and video.decoded:
+            problem = f"is damaged after frame {video.decoded:,}"
+        raise BadMediaError(f"{problem}: {error.strerror}") from None
 
 
 def read_video(
     source: Location | bytes, rotate: bool, lose: Callable[[str], None]
 ) -> Iterator[Bytes]:
-    """Each frame, as H×W×3."""
+    """Yield each frame as H×W×3 pixels."""
     with open_video(source, lose) as video:
         yield from as_pixels(video.frames(), rotate)
 
@@ -189,7 +191,7 @@ def as_pixels(frames: Iterable[Shown], rotate: bool) -> Iterator[Bytes]:
 
 
 def at_rate(frames: Iterable[Shown], fps: float | None) -> Iterator[Shown]:
-    """The frame that is on the screen at each of evenly spaced times, from the first frame's on."""
+    """Resample to `fps`: yield the frame on screen at evenly spaced times from the first one."""
     if fps is None:
         yield from frames
         return

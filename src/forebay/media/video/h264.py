@@ -1,4 +1,4 @@
-"""Code a video again, so that a random clip takes little decoding.
+"""Re-encode a video, so that a random clip takes little decoding.
 
 A keyframe comes every 35 frames, and no frame refers to the 32 B-frames between two of them. So any
 frame needs at most three others. `fastdecode` leaves out CABAC and the loop filter, and
@@ -38,23 +38,25 @@ def require_encoder() -> None:
 
 
 def as_shown(pictures: Iterable[Bytes], rate: float) -> Iterable[Shown]:
-    """From H×W×3 pixels."""
+    """Wrap H×W×3 pictures as frames at a constant rate."""
     new = require_pyav().VideoFrame.from_ndarray
-    return (Shown(new(each, format="rgb24"), n / rate, 1 / rate) for n, each in enumerate(pictures))
+    return (Shown(new(rgb, format="rgb24"), n / rate, 1 / rate) for n, rgb in enumerate(pictures))
 
 
 def encode_video(
     frames: Iterable[Shown], rate: float, resize: Resize, rotate: bool, quality: float
 ) -> tuple[CodedVideo, float]:
-    """The video, and the mean squared error of its RGB values against the resized frames."""
+    """Return the encoded video, and its mean squared RGB error against the resized frames."""
     frames = iter(frames)
-    coder = _Coder(first := next(frames), rate, resize, rotate, quality)
+    encoder = _Encoder(first := next(frames), rate, resize, rotate, quality)
     for shown in itertools.chain([first], frames):
-        coder.add(shown)
-    return coder.finish()
+        encoder.add(shown)
+    return encoder.finish()
 
 
-class _Coder:
+class _Encoder:
+    """Encodes frames with x264, and decodes the packets again to measure the error."""
+
     def __init__(self, first: Shown, rate: float, resize: Resize, rotate: bool, crf: float) -> None:
         self._av, frame = require_pyav(), first.frame
         self._start, self._source_size = first.seconds, (frame.height, frame.width)
@@ -106,9 +108,8 @@ class _Coder:
     def _upright_and_even(self, frame: Any) -> Any:
         """4:2:0 needs even sides, so an odd one repeats its last pixels."""
         made = self._av.VideoFrame(self._encoder.width, self._encoder.height, "yuv420p")
-        for source, target in zip(
-            map(_values, frame.planes), map(_values, made.planes), strict=True
-        ):
+        for planes in zip(frame.planes, made.planes, strict=True):
+            source, target = map(_as_array, planes)
             height, width = (source := np.rot90(source, self._turns)).shape
             target[:height, :width] = source
             target[:height, width:] = source[:, -1:]
@@ -158,5 +159,5 @@ class _Coder:
         return video, float(np.mean(self._errors))
 
 
-def _values(plane: Any) -> Bytes:
+def _as_array(plane: Any) -> Bytes:
     return np.ndarray((plane.height, plane.width), np.uint8, plane, 0, (plane.line_size, 1))

@@ -2,8 +2,8 @@
 
 A container's keyframes cannot be trusted: some files flag every packet, an open GOP has frames that
 refer to the one before, and a decoder may need what only the first packet says. So the frames from
-each keyframe on are held against those of a plain decode. One that fails is no entry point, and its
-frames are decoded from further back.
+each keyframe on are compared with those of a plain decode. One that fails is no entry point, and
+its frames are decoded from further back.
 """
 
 import bisect
@@ -27,13 +27,13 @@ _DECODER_BYTES = 2 * MIB
 
 
 def copy_video(video: VideoFile, fps: float | None, most: int | None = None) -> CodedVideo:
-    """With `most`, only so many of the file's first frames."""
+    """Keep a video's packets without re-encoding. `most` limits the number of frames."""
     context = video.stream.codec_context
     if (codec := context.codec.canonical_name) not in CODECS:
         raise BadMediaError(f"is coded as {codec}, whose packets are not kept; {_REMEDY}")
     plain = _PlainDecode()
     frames = plain.watch(itertools.islice(video.frames(plain.packets), most))
-    shown = [each.packet for each in at_rate(frames, fps)]
+    shown = [frame.packet for frame in at_rate(frames, fps)]
     first = plain.first
     # An MPEG program stream may give times to only some packets, and an unpacked file needs all.
     if any(plain.packets[number].pts is None for number in plain.seconds):
@@ -63,12 +63,14 @@ def copy_video(video: VideoFile, fps: float | None, most: int | None = None) -> 
 
 
 def decoder_bytes(frame: Any, buffers: int) -> int:
-    """From how many frames a decoder was seen to hold. Each has tables of motion beside it."""
+    """Estimate a decoder's memory from its number of frame buffers, each with motion tables."""
     one = sum(plane.line_size * (plane.height + 64) for plane in frame.planes)
     return int(_DECODER_BYTES + (buffers + 2) * one * 3 // 2)
 
 
 class _PlainDecode:
+    """The hashes of the frames of a decode from the start, to compare other decodes with."""
+
     def __init__(self) -> None:
         self.packets: list[Packet] = []
         self.first: Any = None
@@ -94,14 +96,14 @@ class _PlainDecode:
             yield shown
 
     def groups(self, setup: Setup) -> list[tuple[int, list[int]]]:
-        """Each entry point, with the packets of the frames that are decoded from it, or none
-        if even a decode from the start gives other frames."""
+        """Return each entry point, with the packets of the frames that are decoded from it. The
+        list is empty if even a decode from the start gives different frames."""
         order = list(self._digests)
-        places = {number: place for place, number in enumerate(order)}
+        positions = {number: at for at, number in enumerate(order)}
         earliest_after = list(itertools.accumulate(reversed(order), min))[::-1]
         groups, stop = [], len(order)
         for key in reversed([n for n, packet in enumerate(self.packets) if packet.is_key and n]):
-            start = max(bisect.bisect_left(earliest_after, key), places.get(key, 0))
+            start = max(bisect.bisect_left(earliest_after, key), positions.get(key, 0))
             if start < stop and self.matches(setup, key, order[start:stop], ()):
                 groups.append((key, order[start:stop]))
                 stop = start
@@ -109,22 +111,20 @@ class _PlainDecode:
             return []
         return [*groups, (0, order[:stop])] if stop else groups
 
-    def matches(self, setup: Setup, entry: int, numbers: list[int], left: Container[int]) -> bool:
-        """Whether a new decoder gives these packets' frames, if those in `left` are left out."""
+    def matches(self, setup: Setup, entry: int, numbers: list[int], skip: Container[int]) -> bool:
+        """Whether a new decoder gives these packets' frames, without the packets in `skip`."""
         last = last_needed(self.packets, self._digests, max(numbers))
-        fed = ((n, self.packets[n].data) for n in range(entry, last + 1) if n not in left)
-        expected = [number for number in numbers if number not in left]
+        fed = ((n, self.packets[n].data) for n in range(entry, last + 1) if n not in skip)
+        expected = [number for number in numbers if number not in skip]
         wanted, done = set(expected), 0
         try:
             for frame in Decoder(setup).run(fed):
-                if frame.pts in wanted:
-                    if (
-                        frame.pts != expected[done]
-                        or self._digest(frame) != self._digests[frame.pts]
-                    ):
-                        return False
-                    wanted.remove(frame.pts)
-                    done += 1
+                if frame.pts not in wanted:
+                    continue
+                if frame.pts != expected[done] or self._digest(frame) != self._digests[frame.pts]:
+                    return False
+                wanted.remove(frame.pts)
+                done += 1
         except BadMediaError:
             return False
         return not wanted

@@ -19,7 +19,7 @@ from forebay.errors import UsageError
 from forebay.media.images import MOST_PIXELS, BadMediaError
 from forebay.media.video.files import Packet, require_pyav
 
-# A stored stream names its codec by its place here, so a new one goes at the end.
+# A stored stream names its codec by its index here, so a new one goes at the end.
 CODECS = ("h264", "hevc", "vp9", "av1", "mpeg4", "vp8", "mpeg2video", "mpeg1video", "mjpeg")
 _DECODERS = {"av1": "libdav1d"}
 
@@ -65,6 +65,8 @@ class Setup:
 
 @dataclass(frozen=True, eq=False)
 class CodedVideo:
+    """A video's packets, with the information needed to decode any one frame."""
+
     setup: Setup
     packets: list[Packet]
     shown: list[int]
@@ -79,6 +81,8 @@ class CodedVideo:
 
 
 class Decoder:
+    """An FFmpeg decoder that is configured from a `Setup`, without a container."""
+
     def __init__(self, setup: Setup) -> None:
         self._av, self.setup = require_pyav(), setup
         try:
@@ -88,7 +92,7 @@ class Decoder:
         if not 0 < setup.width * setup.height <= MOST_PIXELS:
             raise BadMediaError("is damaged: its frames have an impossible size")
         context.thread_count = 1
-        # Decoders round each side up before they hold it against this.
+        # Decoders round each side up before they compare it with this limit.
         context.options = {"max_pixels": str((setup.width + 256) * (setup.height + 256))}
         if setup.chroma_location:
             context.options["chroma_sample_location"] = str(setup.chroma_location)
@@ -115,7 +119,7 @@ class Decoder:
 
 
 def last_needed(video_packets: Sequence[Packet], has_frame: Container[int], number: int) -> int:
-    """The second field of an interlaced frame may be a packet of its own."""
+    """Return a frame's last packet. An interlaced frame's second field may have its own."""
     following = number + 1
     is_field = following < len(video_packets) and following not in has_frame
     return following if is_field and not video_packets[following].is_key else number
@@ -138,8 +142,8 @@ def lay_out(video: CodedVideo) -> tuple[list[bytes], list[int], list[int]]:
     pieces, starts, stops, at = [], [], [], 0
     for number, packet in enumerate(video.packets):
         flags = _IS_KEY * packet.is_key | _IS_DISPOSABLE * (number in video.disposable)
-        own = _framed(packet.data, *frames.get(number, (0, 0)), flags)
-        pieces.append(setup + own if number in entries else own)
+        framed = _framed(packet.data, *frames.get(number, (0, 0)), flags)
+        pieces.append(setup + framed if number in entries else framed)
         starts.append(at)
         stops.append(at := at + len(pieces[-1]))
     lasts = (last_needed(video.packets, frames, number) for number in video.shown)
@@ -147,6 +151,8 @@ def lay_out(video: CodedVideo) -> tuple[list[bytes], list[int], list[int]]:
 
 
 class StoredPacket(NamedTuple):
+    """A packet that was read from a pack, with the frames that show it."""
+
     data: memoryview
     frames: range
     is_key: bool
@@ -154,16 +160,14 @@ class StoredPacket(NamedTuple):
 
 
 def parse(stream: Bytes) -> tuple[Setup, list[StoredPacket]] | None:
-    """Bytes from an entry point to the end of a packet, or `None` if a checksum does not match."""
+    """Parse bytes from an entry point to a packet's end. Returns `None` on a bad checksum."""
     view, at, setup, packets = stream.data, 0, None, []
     while at < len(view):
         body = at + _CHECKSUM.size
         if (start := body + _HEADER.size) > len(view):
             return None
-        (expected,), (size, first, count, flags) = (
-            _CHECKSUM.unpack_from(view, at),
-            _HEADER.unpack_from(view, body),
-        )
+        (expected,) = _CHECKSUM.unpack_from(view, at)
+        size, first, count, flags = _HEADER.unpack_from(view, body)
         at = start + size
         if at > len(view) or xxhash.xxh3_64_intdigest(view[body:at]) & 0xFFFFFFFF != expected:
             return None
@@ -178,12 +182,12 @@ def parse(stream: Bytes) -> tuple[Setup, list[StoredPacket]] | None:
 def wanted_frames(
     decoder: Decoder, packets: list[StoredPacket], wanted: list[int]
 ) -> Iterator[Any]:
-    """A frame for each of `wanted`, which do not descend and share an entry point."""
-    own, done = set(wanted), 0
+    """Decode the frames in `wanted`, which are sorted and share an entry point."""
+    wanted_set, done = set(wanted), 0
     needed = (
         (number, packet.data)
         for number, packet in enumerate(packets)
-        if not (packet.is_disposable and own.isdisjoint(packet.frames))
+        if not (packet.is_disposable and wanted_set.isdisjoint(packet.frames))
     )
     for frame in decoder.run(needed):
         frames = packets[frame.pts].frames if frame.pts in range(len(packets)) else ()

@@ -1,4 +1,4 @@
-"""From stored packets back to a file that plays."""
+"""Write stored packets back to a playable video file."""
 
 import contextlib
 import io
@@ -20,15 +20,15 @@ _BYTES_A_PACKET = 64
 
 
 def write_times(container: str, time_base: Fraction, packets: Sequence[Packet]) -> bytes:
-    """What only a player needs. `container` is FFmpeg's name for the source's format."""
+    """Serialise the timestamps, which only players need. `container` is FFmpeg's format name."""
     kind = next((name for name in ENDINGS if name in container.split(",")), "matroska")
     columns = [[packet.pts for packet in packets], [packet.dts for packet in packets]]
-    facts = [kind, time_base.numerator, time_base.denominator, *map(_steps, columns)]
-    return zstandard.compress(json.dumps(facts, separators=(",", ":")).encode())
+    fields = [kind, time_base.numerator, time_base.denominator, *map(_steps, columns)]
+    return zstandard.compress(json.dumps(fields, separators=(",", ":")).encode())
 
 
 def _steps(times: list[int | None]) -> list[int | None]:
-    """Each time less the last one that is known, as those compress to almost nothing."""
+    """Return the differences between known times, which compress to almost nothing."""
     known = itertools.accumulate(times, lambda a, b: a if b is None else b, initial=0)
     return [
         None if t is None else t - (before or 0) for t, before in zip(times, known, strict=False)
@@ -49,7 +49,7 @@ def _read_times(text: bytes) -> tuple[str, Fraction, list[int | None], list[int 
 
 
 def playable(setup: Setup, packets: list[StoredPacket], times: bytes) -> tuple[str, bytes]:
-    """The format, as a key of `ENDINGS`, and the file."""
+    """Return the format, as a key of `ENDINGS`, and the bytes of a playable file."""
     av = require_pyav()
     try:
         with zstandard.ZstdDecompressor().stream_reader(times) as reader:
@@ -71,17 +71,14 @@ def playable(setup: Setup, packets: list[StoredPacket], times: bytes) -> tuple[s
 
 
 def _stream(av: Any, container: Any, setup: Setup, time_base: Fraction, rate: Fraction) -> Any:
-    """PyAV opens an encoder for any stream that is not made from another, so one is made up."""
-    with av.open(io.BytesIO(), "w", format="matroska") as other:
-        template = other.add_stream(setup.codec, rate)
+    """Add a stream from a dummy template, because PyAV opens an encoder for any other stream."""
+    with av.open(io.BytesIO(), "w", format="matroska") as dummy:
+        template = dummy.add_stream(setup.codec, rate)
         stream = container.add_stream_from_template(template, opaque=True)
     context = stream.codec_context
     context.framerate = rate
-    context.width, context.height, context.extradata = (
-        setup.width,
-        setup.height,
-        setup.extradata or None,
-    )
+    context.width, context.height = setup.width, setup.height
+    context.extradata = setup.extradata or None
     context.colorspace, context.color_range = setup.colorspace, setup.color_range
     stream.time_base = context.time_base = time_base
     if setup.tag and container.format.name == "avi":
@@ -94,11 +91,12 @@ def _stream(av: Any, container: Any, setup: Setup, time_base: Fraction, rate: Fr
 def _in_order(
     shown: list[int | None], decoded: list[int | None], is_avi: bool
 ) -> tuple[list[int], list[int]]:
-    """Every packet's pts and dts. A muxer needs each dts to rise and not to come after its pts,
-    though Matroska gives none for the first packets, and AVI has no pts."""
+    """Fill in every packet's pts and dts. A muxer needs each dts to rise and not to follow its
+    pts, but Matroska has no dts for the first packets, and AVI has no pts."""
     pts: list[int] = []
-    for own, other in zip(shown, decoded, strict=True):
-        known = (time for time in (other if is_avi else own, other, own) if time is not None)
+    for shown_at, decoded_at in zip(shown, decoded, strict=True):
+        choices = (decoded_at, shown_at) if is_avi else (shown_at, decoded_at)
+        known = (time for time in choices if time is not None)
         pts.append(next(known, pts[-1] + 1 if pts else 0))
     latest = [a if b is None else min(a, b) for a, b in zip(pts, decoded, strict=True)]
     dts = itertools.accumulate(reversed(latest), lambda after, time: min(time, after - 1))
