@@ -1,5 +1,3 @@
-"""The list of commands."""
-
 from typing import Annotated
 
 import typer
@@ -44,9 +42,9 @@ for command in (
     diagnose.diagnose,
     report.report,
 ):
-    # TensorFX's --hidden-layers:N is no flag that can be declared.
-    is_open = command is train.train
-    extras = dict.fromkeys(("allow_extra_args", "ignore_unknown_options"), is_open)
+    # TensorFX's --hidden-layers:N cannot be declared as a flag, so train takes unknown options.
+    takes_unknown = command is train.train
+    extras = dict.fromkeys(("allow_extra_args", "ignore_unknown_options"), takes_unknown)
     app.command(context_settings=extras)(command)
 
 

@@ -1,5 +1,3 @@
-"""`forebay bench`."""
-
 import itertools
 import time
 from typing import Annotated
@@ -28,7 +26,6 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure how many samples this machine can load a second."""
-
     from forebay.train.tasks.presets import Preset
 
     order, data = _SHUFFLES[choice("--shuffle", shuffle, _SHUFFLES)], fb.open(path)

@@ -1,5 +1,3 @@
-"""`forebay demo`."""
-
 import contextlib
 import tempfile
 import time
@@ -28,9 +26,8 @@ def demo(
         folder = output or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forebay-")))
         _run(folder)
     if output:
-        say(
-            f"The images, packs and run are in {output}. Try: forebay preview {output / 'train.fb'}"
-        )
+        pack = output / "train.fb"
+        say(f"The images, packs and run are in {output}. Try: forebay preview {pack}")
     else:
         say("To keep the images, packs and run, pass --output DIR.")
 

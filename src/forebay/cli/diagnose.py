@@ -1,5 +1,3 @@
-"""`forebay diagnose`."""
-
 from pathlib import Path
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""A transformed sample as a tile of `forebay preview`: which field is drawn where."""
+"""Draw a transformed sample as one tile of `forebay preview`."""
 
 from typing import Any
 
@@ -21,8 +21,8 @@ _BACKDROP = 48
 
 
 class Drawing:
-    """Each image and flow is a picture. Boxes, keypoints and the first mask go over the first
-    picture, and each further mask over a copy of it."""
+    """Draws each image and flow of a sample as a picture. Boxes, keypoints and the first mask go
+    over the first picture, and each further mask over a copy of it."""
 
     def __init__(self, spec: Spec, classes: list[str], sample: Any) -> None:
         self._spec, self._classes = spec, classes
@@ -33,7 +33,7 @@ class Drawing:
         return [item for role in roles for item in self._values.items() if item[0].role is role]
 
     def tile(self) -> Tile:
-        first, *others = self._pictures()
+        first, *later = self._pictures()
         zoom = zoom_for(first.shape[1])
         masks = [(field, mask) for field, mask in self._with(Role.MASK) if not _is_measured(mask)]
         canvases = [Canvas(first, zoom) for _ in range(max(len(masks), 1))]
@@ -46,7 +46,7 @@ class Drawing:
             # In poses a joint keeps its colour, which shows where a flip has put left and right.
             joints = np.broadcast_to(np.arange(points.shape[-2]), points.shape[:-1])
             canvases[0].points(points.reshape(-1, 2), list(map(colour_of, joints.ravel().tolist())))
-        canvases += [Canvas(picture, zoom) for picture in others]
+        canvases += [Canvas(picture, zoom) for picture in later]
         return Tile([canvas.pixels for canvas in canvases], self._captions())
 
     def _pictures(self) -> list[Bytes]:
@@ -70,7 +70,7 @@ class Drawing:
     def _labels(self, beside: Field) -> list[int] | None:
         """The class number of each of a field's objects, from the field beside it that has them."""
         parent, objects = self._paths[beside][:-1], len(self._values[beside])
-        found = {
+        candidates = {
             path[-1]: value
             for field, value in self._with(Role.PLAIN)
             if (path := self._paths[field])[:-1] == parent
@@ -78,7 +78,7 @@ class Drawing:
             and value.dtype.kind in "iu"
             and (isinstance(path[-1], int) or "label" in path[-1].lower())
         }
-        labels = found.get("labels", next(iter(found.values()), None))
+        labels = candidates.get("labels", next(iter(candidates.values()), None))
         return None if labels is None else list(labels.tolist())
 
     def _name(self, label: int) -> str:
@@ -87,7 +87,7 @@ class Drawing:
     def _draw_boxes(self, canvas: Canvas, field: Field, corners: Array) -> None:
         """A box has the colour of its instance's mask, or else of its class."""
         labels = self._labels(field)
-        by_class = labels and not any(other.instances for other in self._values)
+        by_class = labels and not any(sibling.instances for sibling in self._values)
         colours = list(map(colour_of, labels if labels and by_class else range(len(corners))))
         if field.role is Role.BOXES:
             for box, colour in zip(corners, colours, strict=True):
@@ -124,7 +124,7 @@ class Drawing:
         return names + texts
 
     def _is_target(self, field: Field) -> bool:
-        has_objects = any(other.instances or other.role is Role.BOXES for other in self._values)
+        has_objects = any(f.instances or f.role is Role.BOXES for f in self._values)
         return field.name in TARGET_NAMES and not has_objects
 
     def _targets(self, field: Field, values: Array) -> str:
@@ -151,9 +151,9 @@ def _draw_classes(canvas: Canvas, field: Field, mask: Array) -> None:
         values = np.tensordot([1 << 16, 1 << 8, 1], planes[:3].astype(np.int64), 1)
     else:
         values = planes[0].astype(np.int64)
-    distinct, places = np.unique(values, return_inverse=True)
+    distinct, codes = np.unique(values, return_inverse=True)
     colours = [
         (value >> 16 & 255, value >> 8 & 255, value & 255) if is_coloured else colour_of(value)
         for value in [0, *distinct.tolist()]
     ]
-    canvas.regions((places.reshape(values.shape) + 1) * (values != 0), np.array(colours))
+    canvas.regions((codes.reshape(values.shape) + 1) * (values != 0), np.array(colours))

@@ -1,5 +1,3 @@
-"""`forebay evaluate`."""
-
 from typing import Annotated
 
 import typer
@@ -32,13 +30,12 @@ def evaluate(
     from forebay.data.tables.label_map import read_label_map
     from forebay.train.metrics import no_better_than_guessing, summary
 
-    renamed = read_label_map(label_map)
     metrics = fb.evaluate(
         run,
         data,
         model=model,
         best=best,
-        label_map=renamed,
+        label_map=read_label_map(label_map),
         ten_crop=ten_crop,
         memory=memory,
         device=device,

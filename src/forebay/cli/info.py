@@ -1,11 +1,9 @@
-"""`forebay info`."""
-
 from typing import Any
 
 from forebay._system.sizes import format_size
 from forebay._system.terminal import count, some
 from forebay.cli.options import AsJson, Data
-from forebay.cli.printing import say_json, say_rows
+from forebay.cli.printing import say, say_json
 
 _UNITS = {"frames": "frames", "height": "high", "width": "wide"}
 
@@ -33,8 +31,8 @@ def _field_lines(facts: dict[str, Any]) -> str:
     )
 
 
-def _rows(facts: dict[str, Any]) -> dict[str, object]:
-    rows: dict[str, object] = {"pack" if facts["packed"] else "folder": facts["path"]}
+def _rows(facts: dict[str, Any]) -> dict[str, str]:
+    rows: dict[str, str] = {"pack" if facts["packed"] else "folder": facts["path"]}
     rows["samples"] = f"{facts['samples']:,}"
     if counts := facts["class_counts"]:
         rows["classes"] = (
@@ -48,10 +46,8 @@ def _rows(facts: dict[str, Any]) -> dict[str, object]:
     rows["size"] = format_size(facts["bytes"])
     if not facts["packed"]:
         return rows
-    rows["size"] = (
-        f"{rows['size']} in {count(facts['shards'], 'shard')}, "
-        f"from {format_size(facts['source_bytes'])}"
-    )
+    source_size = format_size(facts["source_bytes"])
+    rows["size"] += f" in {count(facts['shards'], 'shard')}, from {source_size}"
     rows["fields"] = _field_lines(facts)
     if "total_frames" in facts:
         rows["frames"] = f"{facts['total_frames']:,} in all"
@@ -59,13 +55,13 @@ def _rows(facts: dict[str, Any]) -> dict[str, object]:
         rows["max error"] = f"{facts['max_error']:g}"
     if psnr := facts.get("psnr"):
         rows["PSNR"] = "; ".join(
-            f"{f'{name}: ' * (len(psnr) > 1)}{each['mean']:.1f} dB, "
-            f"and {each['worst']:.1f} for the worst video"
-            for name, each in psnr.items()
+            f"{f'{name}: ' if len(psnr) > 1 else ''}{decibels['mean']:.1f} dB, "
+            f"and {decibels['worst']:.1f} for the worst video"
+            for name, decibels in psnr.items()
         )
     if "crop_indexed" in facts:
-        whole = facts["samples"] - facts["crop_indexed"]
-        rows["decoding"] = f"{facts['crop_indexed']:,} by their crop, {whole:,} whole"
+        uncropped = facts["samples"] - facts["crop_indexed"]
+        rows["decoding"] = f"{facts['crop_indexed']:,} by their crop, {uncropped:,} whole"
     if facts["skipped"]:
         rows["skipped"] = f"{count(facts['skipped'], 'bad file')}, listed in skipped.jsonl"
     rows["format"] = f"version {facts['format_version']}"
@@ -81,9 +77,9 @@ def info(path: Data, as_json: AsJson = False) -> None:
     facts = summarise(open_store(locate(path)))
     if as_json:
         say_json(facts)
-    else:
-        rows = _rows(facts)
-        if "fields" in rows:
-            indent = " " * (max(map(len, rows)) + 2)
-            rows["fields"] = str(rows["fields"]).replace("\n", f"\n{indent}")
-        say_rows(rows)
+        return
+    rows = _rows(facts)
+    width = max(map(len, rows)) + 2
+    for name, value in rows.items():
+        text = value.replace("\n", "\n" + " " * width) if name == "fields" else value
+        say(f"{name:<{width}}{text}")

@@ -1,5 +1,3 @@
-"""`forebay pack`."""
-
 import contextlib
 import dataclasses
 import json
@@ -38,7 +36,7 @@ def _parse_bound(text: str | None) -> float | None:
 
 
 def _parse_fields(text: str | None) -> Any:
-    """As Python's messages spell them too, so that one can be pasted."""
+    """Parse NAME=FROM pairs, or JSON, so that fields can be pasted from a Python error."""
     if text is None:
         return None
     with contextlib.suppress(ValueError):
@@ -200,13 +198,12 @@ def pack(
 ) -> None:
     """Pack data for fast loading. Run it again to go on after a stop."""
     source = sources[0] if len(sources) == 1 else sources
+    names = map(str.strip, (classes or "").split(","))
     options: dict[str, Any] = {
         "resize": _parse_resize(resize),
         "max_error": _parse_bound(max_error),
         "labels": labels,
-        "classes": None
-        if classes is None
-        else [name.strip() for name in classes.split(",") if name.strip()],
+        "classes": None if classes is None else [name for name in names if name],
         "frames": frames,
         "flow": flow,
         "allow_gaps": allow_gaps,

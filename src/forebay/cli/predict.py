@@ -1,5 +1,3 @@
-"""`forebay predict`."""
-
 import contextlib
 import csv
 import io
@@ -28,7 +26,7 @@ def _cell(value: Any) -> Any:
     """Text that a spreadsheet would take for a formula gets a quotation mark before it."""
     if not isinstance(value, str):
         return value
-    return "'" * bool(_FORMULA.match(value.lstrip())) + plain(value)
+    return f"'{plain(value)}" if _FORMULA.match(value.lstrip()) else plain(value)
 
 
 def _write_csv(predictions: Iterator[dict[str, Any]], classes: list[str], file: IO[str]) -> None:

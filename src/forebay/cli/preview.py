@@ -1,5 +1,3 @@
-"""`forebay preview`."""
-
 from pathlib import Path
 from typing import Annotated
 

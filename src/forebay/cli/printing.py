@@ -1,4 +1,4 @@
-"""How commands print their results, and how they end."""
+"""Print the results, warnings and errors of commands."""
 
 import atexit
 import contextlib
@@ -13,7 +13,7 @@ from typing import Any
 from forebay._system.terminal import plain
 from forebay.errors import ForebayError, UsageError
 
-_OBJECTS_A_COLLECTION = 50_000
+_GC_THRESHOLD = 50_000
 _KEYWORDS = {
     'on_error="skip"': "--on-error skip",
     'shuffle="blocks"': "--shuffle blocks",
@@ -34,20 +34,14 @@ _KEYWORDS = {
 
 
 def as_flags(message: str) -> str:
-    """A message of the library's, with its keyword arguments spelled as flags."""
+    """Rewrite the keyword arguments in a library message as command-line flags."""
     if sys.argv[1:2] not in (["pack"], ["train"]):
         message = message.replace(', or pass on_error="skip" to leave it out', "")
     return re.sub("|".join(map(re.escape, _KEYWORDS)), lambda match: _KEYWORDS[match[0]], message)
 
 
-def say(text: str = "") -> None:
+def say(text: str) -> None:
     print(plain(text), flush=True)
-
-
-def say_rows(rows: dict[str, object]) -> None:
-    width = max(map(len, rows))
-    for name, value in rows.items():
-        say(f"{name:<{width}}  {value}")
 
 
 def say_json(value: Any) -> None:
@@ -65,11 +59,11 @@ def _skip_last_collection() -> None:
 
 @contextlib.contextmanager
 def reporting() -> Iterator[None]:
-    """End with one message, and the status 2 for a wrong call or 1 for bad data."""
+    """Print a forebay error as one message, and exit with 2 for a usage error or 1 otherwise."""
     warnings.showwarning = _show_warning
     # Looking for cycles among the objects of numba and torch, as they load and again at the exit,
     # would take a quarter of a short command's time.
-    gc.set_threshold(_OBJECTS_A_COLLECTION)
+    gc.set_threshold(_GC_THRESHOLD)
     atexit.register(_skip_last_collection)
     try:
         yield

@@ -1,5 +1,3 @@
-"""`forebay report`."""
-
 from pathlib import Path
 from typing import Annotated
 
@@ -25,6 +23,6 @@ def report(
     output = output or (path / PAGE_NAME if path.is_dir() else Path(f"{path.name}.html"))
     if output.suffix.lower() not in (".html", ".htm"):
         raise typer.BadParameter(f"{output} must end in .html.", param_hint="--output")
-    found = read_report(path)
-    found.save(output)
-    say(f"{found}\nThe page is {output}.")
+    diagnosis = read_report(path)
+    diagnosis.save(output)
+    say(f"{diagnosis}\nThe page is {output}.")

@@ -59,7 +59,7 @@ _SCALE_HELP = """Usage: forebay svm scale [options] DATA > SCALED
   -s FILE         save the ranges
   -r FILE         use ranges that were saved"""
 
-# Each flag's default, least and most. An int as the least makes it a whole number.
+# Each flag's default, minimum and maximum. A flag with an int minimum takes integers.
 _TRAIN: dict[str, tuple[Any, Any, Any]] = {
     "s": (0, 0, 4),
     "t": (2, 0, 4),
@@ -104,9 +104,8 @@ def _parse(
         if word.startswith("--") and "=" in word:
             word, value = word.split("=", 1)
             rest.insert(0, value)
-        count = counts.get(
-            "w" if re.fullmatch(r"-w[-+]?\d+", word) else word[1:] if word != "-w" else ""
-        )
+        name = "w" if re.fullmatch(r"-w[-+]?\d+", word) else word[1:]
+        count = None if word == "-w" else counts.get(name)
         if count is None or len(rest) < count:
             raise UsageError(f"{word} is no flag here, or lacks its value.\n{usage}")
         flags.append((word[1:], [rest.pop(0) for _ in range(count)]))
@@ -126,12 +125,6 @@ def _number(flag: str, text: str, least: Any = -math.inf, most: Any = math.inf) 
     with contextlib.suppress(ValueError):
         value = type(least)(text)
     return (check_int if isinstance(least, int) else real)(f"-{flag}", value, least, most)
-
-
-def _say(lines: Iterable[str], quiet: bool = False) -> None:
-    for line in lines:
-        if not quiet:
-            print(line)
 
 
 def _powers(flag: str, text: str) -> list[float]:
@@ -167,12 +160,12 @@ def _solver_flags(
     return flags, paths
 
 
-def _check_outputs(flags: dict[str, Any], others: list[Path]) -> None:
-    """Before the work, which may take hours."""
+def _check_outputs(flags: dict[str, Any], named_files: list[Path]) -> None:
+    """Check the output paths before training, which may take hours."""
     if flags["-plot"] and flags["-plot"].suffix.lower() not in (".png", ".svg", ".pdf"):
         raise UsageError(f"--plot takes a .png, .svg or .pdf file, not {flags['-plot']}.")
     outputs = [path for name in ("-log", "-plot") if (path := flags[name])]
-    _check_distinct(outputs + others)
+    _check_distinct(outputs + named_files)
     for path in outputs:
         if path.is_dir() or not path.parent.is_dir():
             raise UsageError(f"Cannot write {path}. Name a file in a folder that exists.")
@@ -188,7 +181,8 @@ def _train(arguments: list[str]) -> None:
     _check_outputs(flags, [data, output])
     from forebay.svm import _programs
 
-    _say(_programs.train(flags, data, output))
+    for line in _programs.train(flags, data, output):
+        print(line)
 
 
 def _grid(arguments: list[str]) -> None:
@@ -203,7 +197,8 @@ def _grid(arguments: list[str]) -> None:
     _check_outputs(flags, [data])
     from forebay.svm import _programs
 
-    _say(_programs.grid(flags, data))
+    for line in _programs.grid(flags, data):
+        print(line)
 
 
 def _predict(arguments: list[str]) -> None:
@@ -211,13 +206,14 @@ def _predict(arguments: list[str]) -> None:
     probable = _number("b", dict(given).get("b", ["0"])[0], 0, 1)
     from forebay.svm import _programs
 
-    _say(_programs.predict(data, model, output, bool(probable)), "q" in dict(given))
+    for line in _programs.predict(data, model, output, bool(probable)):
+        if "q" not in dict(given):
+            print(line)
 
 
 def _scale(arguments: list[str]) -> None:
-    given, (data,) = _parse(
-        arguments, dict.fromkeys("lusr", 1) | {"y": 2}, range(1, 2), _SCALE_HELP
-    )
+    counts = dict.fromkeys("lusr", 1) | {"y": 2}
+    given, (data,) = _parse(arguments, counts, range(1, 2), _SCALE_HELP)
     flags = {"l": ["-1"], "u": ["1"]} | dict(given)
     lower, upper = (_number(name, flags[name][0]) for name in "lu")
     y = [_number("y", text) for text in flags.get("y", [])] or None
@@ -234,7 +230,7 @@ def _scale(arguments: list[str]) -> None:
 
 
 def _add(name: str, program: Callable[[list[str]], None], text: str) -> Callable[[], None]:
-    """Make a program a subcommand. Returns it as an executable of its own."""
+    """Register a program as a subcommand, and return an entry point that runs it standalone."""
 
     def command(context: typer.Context) -> None:
         program(context.args)

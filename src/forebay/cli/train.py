@@ -1,5 +1,3 @@
-"""`forebay train`."""
-
 import dataclasses
 import logging
 import re
@@ -218,7 +216,7 @@ def train(
 
 def _layers(listed: str | None, extra: list[str]) -> list[int] | None:
     """From --hidden-layers A,B, or from --hidden-layers:N UNITS among the unknown arguments."""
-    numbered = [(int(place), int(units)) for place, units in _LAYER.findall(" ".join(extra))]
+    numbered = [(int(number), int(units)) for number, units in _LAYER.findall(" ".join(extra))]
     if unknown := _LAYER.sub("", " ".join(extra)).strip():
         raise UsageError(f"forebay train does not take {unknown}. See forebay train --help.")
     if listed is not None:
@@ -231,14 +229,14 @@ def _layers(listed: str | None, extra: list[str]) -> list[int] | None:
     return list(layers.values()) or None
 
 
-def _set_levels(own: str, framework: str | None) -> bool:
-    """Returns whether to print only warnings and errors."""
-    level = getattr(logging, choice("--log-level", own.upper(), _LEVELS))
+def _set_levels(forebay_level: str, torch_level: str | None) -> bool:
+    """Set the log levels, and return whether to print only warnings and errors."""
+    level = getattr(logging, choice("--log-level", forebay_level.upper(), _LEVELS))
     if level > logging.WARNING:
         warnings.simplefilter("ignore", ForebayWarning)
-    if framework:
+    if torch_level:
         import torch  # It sets its logger's level as it loads.
 
-        chosen = choice("--log-level-tensorflow", framework.upper(), _LEVELS)
+        chosen = choice("--log-level-tensorflow", torch_level.upper(), _LEVELS)
         logging.getLogger(torch.__name__).setLevel(chosen)
     return bool(level > logging.INFO)

@@ -1,5 +1,3 @@
-"""`forebay unpack`."""
-
 from pathlib import Path
 from typing import Annotated
 

@@ -1,5 +1,3 @@
-"""`forebay verify`."""
-
 import dataclasses
 
 import typer
@@ -17,14 +15,14 @@ def verify(path: Pack, as_json: AsJson = False) -> None:
     from forebay._system.remote import locate
     from forebay.data.packing import verifier
 
-    samples, faults = verifier.verify(place := locate(path))
+    samples, faults = verifier.verify(location := locate(path))
     damaged = sum(fault.key is not None for fault in faults)
     if as_json:
         listed = [dataclasses.asdict(fault) for fault in faults]
         say_json({"ok": not faults, "samples": samples, "damaged": damaged, "faults": listed})
         raise typer.Exit(1 if faults else 0)
     if not faults:
-        say(f"{place} is whole: {count(samples, 'sample')}, and every checksum matches.")
+        say(f"{location} is whole: {count(samples, 'sample')}, and every checksum matches.")
         return
     lines = [fault.problem for fault in faults[:_SHOWN]]
     if len(faults) > _SHOWN:

@@ -50,10 +50,10 @@ def _usual_width(letter: str) -> str:
 
 def parse_label(text: str) -> int | str:
     """A class number, if the text is a whole number as any program writes one, or else a name."""
-    whole, point, fraction = text.replace(",", ".").partition(".")
-    digits = whole[1:] if whole[:1] in ("+", "-") else whole
+    integer, point, fraction = text.replace(",", ".").partition(".")
+    digits = integer[1:] if integer[:1] in ("+", "-") else integer
     is_number = digits.isdecimal() and len(digits) < 20 and not (point and fraction.strip("0"))
-    return int(whole) if is_number else text
+    return int(integer) if is_number else text
 
 
 class Spellings:
@@ -65,32 +65,32 @@ class Spellings:
         self._by_key: dict[str, str] = {}
         self._by_stem: dict[str, str] = {}
 
-    def add(self, name: str, place: str) -> str:
+    def add(self, name: str, location: str) -> str:
         """Record a name, and return the first spelling of its class."""
         first = self._by_key.setdefault(key := class_key(name), name)
         similar = self._by_stem.setdefault(key.rstrip(":!" + _QUOTES).casefold() or key, name)
         if first == name and class_key(similar).casefold() != key.casefold():
             warn(
-                f"{place}: {similar!r} and {name!r} are taken as two classes. If they are one "
+                f"{location}: {similar!r} and {name!r} are taken as two classes. If they are one "
                 "class, spell it one way."
             )
         return first
 
-    def label(self, cell: str, place: str) -> int | str:
+    def label(self, cell: str, location: str) -> int | str:
         """Read a cell as a class number or name, and refuse a second spelling of a class."""
         if not is_one_line(cell):
             raise DataError(
-                f"{place}: the label {cell!r:.60} has a line break or a control "
+                f"{location}: the label {cell!r:.60} has a line break or a control "
                 "character in it.\nRemove that, or close the quotation mark."
             )
         label = parse_label(unicodedata.normalize("NFC", cell))
         if isinstance(label, str) and label not in self._names:
             self._names.add(label)
-            if (first := self.add(label, place)) != label:
+            if (first := self.add(label, location)) != label:
                 raise DataError(
-                    f"{place}: the label {label!r} was {first!r} before.\n"
+                    f"{location}: the label {label!r} was {first!r} before.\n"
                     f"Spell each class one way. If they are two classes, {self._remedy}."
                 )
             if label.lower() in _BLANKS:
-                warn(f"{place}: {label!r} is taken as a class. For no label, write -1.")
+                warn(f"{location}: {label!r} is taken as a class. For no label, write -1.")
         return label

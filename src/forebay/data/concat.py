@@ -1,4 +1,4 @@
-"""`fb.concat`, and which data sets can be joined."""
+"""`fb.concat`, and the checks that datasets can be joined."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -23,11 +23,10 @@ def concat(parts: Iterable[Dataset]) -> Dataset:
     The parts must have like fields. Classes are merged by name: the first part's keep their
     numbers, and new names follow in the order in which they come.
     """
-    if isinstance(parts, Dataset | Mapping | set | str | os.PathLike) or not isinstance(
-        parts, Iterable
-    ):
-        raise UsageError("fb.concat takes a list of data sets: fb.concat([a, b]).")
-    found = []
+    is_wrong_type = isinstance(parts, Dataset | Mapping | set | str | os.PathLike)
+    if is_wrong_type or not isinstance(parts, Iterable):
+        raise UsageError("fb.concat takes a list of datasets: fb.concat([a, b]).")
+    joined = []
     for number, given in enumerate(parts):
         if (data := as_own(given)) is None:
             remedy = "Open it with fb.open" if isinstance(given, str | os.PathLike) else "Pack it"
@@ -35,42 +34,43 @@ def concat(parts: Iterable[Dataset]) -> Dataset:
                 f"Part {number} is a {type(given).__name__}, and fb.concat joins only forebay's "
                 f"Datasets. {remedy} first."
             )
-        found.append(data._part)
-        _check_alike(found[0].store, data._store, number)
-    if not found:
-        raise UsageError("fb.concat needs at least one data set.")
-    return Dataset(join(found))
+        joined.append(data._part)
+        _check_alike(joined[0].store, data._store, number)
+    if not joined:
+        raise UsageError("fb.concat needs at least one dataset.")
+    return Dataset(join(joined))
 
 
-def _check_alike(first: Store, other: Store, number: int) -> None:
-    ours, theirs = _kinds(first), _kinds(other)
+def _check_alike(first: Store, later: Store, number: int) -> None:
+    expected, actual = _kinds(first), _kinds(later)
     is_named = first.spec.named
-    if is_named != other.spec.named or ours != theirs or not (is_named or [*ours] == [*theirs]):
+    is_order_wrong = not is_named and list(expected) != list(actual)
+    if is_named != later.spec.named or expected != actual or is_order_wrong:
         raise UsageError(
             "fb.concat needs parts with like fields.\n"
             f"  Part 0, {first.origin}, has {_describe(first)}\n"
-            f"  Part {number}, {other.origin}, has {_describe(other)}\n"
+            f"  Part {number}, {later.origin}, has {_describe(later)}\n"
             "Pack them with the same fields, or load each with a loader of its own."
         )
-    if getattr(table_of(first), "spec", None) != getattr(table_of(other), "spec", None):
+    both = f"Part 0, {first.origin}, and part {number}, {later.origin},"
+    if getattr(table_of(first), "spec", None) != getattr(table_of(later), "spec", None):
         raise UsageError(
-            f"Part 0, {first.origin}, and part {number}, {other.origin}, do not encode their "
-            "features alike, so one number would mean two things.\n"
+            f"{both} do not encode their features alike, so one number would mean two things.\n"
             "Pack one table with like= the other's pack."
         )
-    pairs = [{f.name: f.flip_pairs for f in store.spec.fields} for store in (first, other)]
-    is_by_class = any(len(each) > 1 for each in pairs[0].values())
-    if pairs[0] != pairs[1] or (is_by_class and first.classes != other.classes):
+    pairs = [{f.name: f.flip_pairs for f in store.spec.fields} for store in (first, later)]
+    is_by_class = any(len(field_pairs) > 1 for field_pairs in pairs[0].values())
+    if pairs[0] != pairs[1] or (is_by_class and first.classes != later.classes):
         raise UsageError(
-            f"Part 0, {first.origin}, and part {number}, {other.origin}, do not have the same left "
-            "and right keypoints, so a flip would swap the wrong ones in one of them.\n"
+            f"{both} do not have the same left and right keypoints, so a flip would swap the wrong "
+            "ones in one of them.\n"
             "Pack them with the same flip_pairs, or from COCO files with the same categories."
         )
     # With no class number to change, the names are those of a vector's entries.
-    if not (class_numbers(first) and class_numbers(other)) and first.classes != other.classes:
+    if not (class_numbers(first) and class_numbers(later)) and first.classes != later.classes:
         raise UsageError(
             f"Part 0, {first.origin}, names its targets {first.classes!r:.300}, and part {number}, "
-            f"{other.origin}, {other.classes!r:.300}.\n"
+            f"{later.origin}, {later.classes!r:.300}.\n"
             "Pack them with the same classes, in the same order."
         )
 
@@ -80,17 +80,17 @@ def _kinds(store: Store) -> dict[str, str]:
 
 
 def _kind(field: Field) -> str:
-    """What the user gets, however it is stored."""
+    """Describe the value that the user gets from a field, however it is stored."""
     if field.is_label:
         return "class number"
     if field.codec in (RowCodec.name, AttachedCodec.name):
-        return RowCodec.describe(field) + " from with_field" * (field.codec == AttachedCodec.name)
+        origin = " from with_field" if field.codec == AttachedCodec.name else ""
+        return RowCodec.describe(field) + origin
     if field.role is Role.PLAIN:
         return "array of any shape" if field.codec == ArrayCodec.name else field.codec
     if field.timed:
-        return (
-            f"{'flow' if field.role is Role.FLOW else 'video'} of {RowCodec.describe(field)} frames"
-        )
+        kind = "flow" if field.role is Role.FLOW else "video"
+        return f"{kind} of {RowCodec.describe(field)} frames"
     if field.role is Role.BOXES:
         return f"{field.box_format} boxes"
     return "instance masks" if field.instances else str(field.role)

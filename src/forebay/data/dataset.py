@@ -51,7 +51,7 @@ class Dataset:
 
     @property
     def _identity(self) -> str:
-        """Equal for two that have the same samples in the same order."""
+        """A string that is equal for datasets with the same samples in the same order."""
         return self._part.identity
 
     @property
@@ -92,8 +92,8 @@ class Dataset:
 
         Of tokens, it holds out long stretches. A repeated sample is never in both parts.
         """
-        held = splits.held_out(self._part, fraction, seed)
-        return self.subset(~held), self.subset(held)
+        is_held_out = splits.held_out(self._part, fraction, seed)
+        return self.subset(~is_held_out), self.subset(is_held_out)
 
     def with_field(self, name: str, array: Any) -> "Dataset":
         """The same samples as dicts, with one more field. A pair's fields are called x and y.
@@ -125,7 +125,7 @@ class Dataset:
         return row % len(self) if self._rows is None else int(self._rows[row])
 
     def __repr__(self) -> str:
-        classes = f" in {count(len(self.classes), 'class', 'classes')}" * bool(self.classes)
+        classes = f" in {count(len(self.classes), 'class', 'classes')}" if self.classes else ""
         return (
             f"<Dataset of {count(len(self), 'sample')}{classes}, "
             f"{format_size(self.nbytes)}, {self._store.origin}>"
@@ -154,11 +154,11 @@ def _check_new_field(name: str, spec: Spec) -> None:
 def as_own(data: Any) -> Dataset | None:
     """`data` as a plain `Dataset`, if it is one or torch's `Subset` of one.
 
-    A subclass of either may give samples of its own, and so is called like any other data set.
+    A subclass of either may override `__getitem__`, so it is treated like any other dataset.
     """
     if type(data) is getattr(sys.modules.get("torch.utils.data"), "Subset", None):
-        whole = as_own(data.dataset)
-        return whole and whole.subset(data.indices)
+        parent = as_own(data.dataset)
+        return parent and parent.subset(data.indices)
     return data if type(data) is Dataset else None
 
 
@@ -181,12 +181,12 @@ def open(
     """
     if not isinstance(path, str | os.PathLike | Url):
         raise UsageError(f"fb.open takes a path, not a {type(path).__name__}.")
-    place = locate(path, storage_options)
-    if isinstance(place, Path) and (cache_dir is not None or disk is not None or storage_options):
+    source = locate(path, storage_options)
+    if isinstance(source, Path) and (cache_dir is not None or disk is not None or storage_options):
         raise UsageError("cache_dir, disk and storage_options go with a URL.")
     if cache_dir is None and disk is None:
-        return Dataset(open_store(place))
+        return Dataset(open_store(source))
     if cache_dir is None or disk is None:
         raise UsageError("Give cache_dir and disk together: a folder, and the most to put there.")
     cache = local_path(cache_dir, "cache_dir=").absolute(), parse_size("disk", disk)
-    return Dataset(open_store(place, cache))
+    return Dataset(open_store(source, cache))

@@ -1,4 +1,4 @@
-"""From what a source calls each sample to class numbers, under `labels=` and `classes=`."""
+"""Turn a source's labels into class numbers, following `labels=` and `classes=`."""
 
 import array
 import numbers
@@ -45,25 +45,25 @@ def _normal(key: object) -> str:
 
 
 def folded(name: str) -> str:
-    """macOS stores an accent apart from its letter, and most editors store them as one."""
+    """Normalize case and accents. macOS stores accents decomposed, and most editors composed."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def key_finder(keys: Iterable[str]) -> Callable[[str], int | None]:
-    """From a name to its sample. A name may leave out the extension or differ in letter case."""
+    """Return a function that finds a sample by name. The extension and letter case are optional."""
     exact: dict[str, int] = {}
-    loose: dict[str, list[int]] = {}
+    inexact: dict[str, list[int]] = {}
     for sample, key in enumerate(keys):
         if exact.setdefault(key, sample) == sample:
-            for name in {(whole := folded(key)), posixpath.splitext(whole)[0]}:
-                loose.setdefault(name, []).append(sample)
+            for name in {(full_name := folded(key)), posixpath.splitext(full_name)[0]}:
+                inexact.setdefault(name, []).append(sample)
 
     def find(name: str) -> int | None:
         if (name := _normal(name)) in exact:
             return exact[name]
         # A list of video files also names the folders of their frames.
-        found = loose.get(name := folded(name)) or loose.get(without_video_suffix(name), [])
-        return found[0] if len(found) == 1 else None
+        samples = inexact.get(name := folded(name)) or inexact.get(without_video_suffix(name), [])
+        return samples[0] if len(samples) == 1 else None
 
     return find
 
@@ -75,7 +75,7 @@ def keys_like(names: Iterable[str], keys: Iterable[str]) -> dict[int, str]:
     return {
         sample: key
         for sample, key in enumerate(keys)
-        if (whole := folded(key)) in wanted or posixpath.splitext(whole)[0] in wanted
+        if (full_name := folded(key)) in wanted or posixpath.splitext(full_name)[0] in wanted
     }
 
 
@@ -83,41 +83,36 @@ def look_up(keys: Strings, labels: Labels) -> list[Label]:
     """Each key's entry in `labels`."""
     find = key_finder(keys)
     if isinstance(labels, str | os.PathLike):
-        title, found = str(labels), read_label_file(local_path(labels, "labels="), find)
+        title, by_sample = str(labels), read_label_file(local_path(labels, "labels="), find)
     elif isinstance(labels, Mapping):
-        title, found = "labels", {}
+        title, by_sample = "labels", {}
         for key, label in labels.items():
             # A key as the source spells it outweighs those that only resemble it.
             if (at := find(key)) is None or (key != keys[at] and keys[at] in labels):
                 continue
-            if at in found and found[at] != label:
+            if at in by_sample and by_sample[at] != label:
                 raise DataError(
-                    f"labels gives {keys[at]} both {found[at]!r} and, as {key!r}, {label!r}.\n"
+                    f"labels gives {keys[at]} both {by_sample[at]!r} and, as {key!r}, {label!r}.\n"
                     "Keep one of them."
                 )
-            found[at] = label
+            by_sample[at] = label
     else:
         raise UsageError(
             f"labels must be a mapping or a CSV file, and is a {type(labels).__name__}."
         )
-    if missing := [key for sample, key in enumerate(keys) if sample not in found]:
+    if missing := [key for sample, key in enumerate(keys) if sample not in by_sample]:
         raise DataError(
             f"{title} has no entry for {count(len(missing), 'sample')}: {some(missing)}.\n"
             "Name each by its path relative to the source. Give -1 to a sample with no label."
         )
-    return [found[sample] for sample in range(len(keys))]
+    return [by_sample[sample] for sample in range(len(keys))]
 
 
 def as_classes(y: Array | None, classes: list[str] | None) -> tuple[Array | None, list[str]]:
     """Class numbers and names, if `y` is a column of whole numbers that could be those."""
     most = _MOST_UNNAMED if classes is None else len(classes)
-    if (
-        y is not None
-        and y.ndim == 1
-        and y.dtype.kind in "iu"
-        and y.min() >= UNLABELLED
-        and y.max() < most
-    ):
+    is_integer_column = y is not None and y.ndim == 1 and y.dtype.kind in "iu"
+    if y is not None and is_integer_column and UNLABELLED <= y.min() <= y.max() < most:
         if (y.min(), y.max()) == (UNLABELLED, 1) and y.all():
             warn("y is -1 and 1, and -1 means no label. If they are two classes, give 0 and 1.")
         return y.astype(np.int64), classes or [str(number) for number in range(int(y.max()) + 1)]
@@ -131,7 +126,7 @@ def number(
 ) -> tuple[Array, list[str]]:
     """Class numbers, and the names of the classes.
 
-    Labels that are numbers stay as they are. Names are numbered by their place in `classes`, or
+    Labels that are numbers stay as they are. Names are numbered by their position in `classes`, or
     else in sorted order, together with the names in `also`, which have no sample.
     """
     seen: dict[Any, int] = {}
@@ -164,6 +159,6 @@ def number(
         raise UsageError(f"classes lacks {some(unknown)}. It must name every class of the source.")
     if highest >= len(classes):
         raise UsageError(f"classes has {count(len(classes), 'name')}, but a label is {highest}.")
-    places: dict[Any, int] = {name: place for place, name in enumerate(classes)}
-    table = np.array([places.get(label, label) for label in distinct], np.int64)
+    class_numbers: dict[Any, int] = {name: index for index, name in enumerate(classes)}
+    table = np.array([class_numbers.get(label, label) for label in distinct], np.int64)
     return table[np.frombuffer(codes, np.int64)], classes

@@ -13,8 +13,8 @@ from forebay.media.images import BadMediaError, channels_first
 
 
 def common_frames(timed: list[tuple[Any, Role, int]]) -> int:
-    """How many frames all of these fields have. Each comes as its key, its role and its length."""
-    timed = sorted(timed, key=lambda each: each[1] is Role.FLOW)
+    """Return the frame count that all fields share. Each entry is a key, a role and a length."""
+    timed = sorted(timed, key=lambda entry: entry[1] is Role.FLOW)
     for key, role, length in timed[1:]:
         first, first_role, most = timed[0]
         if length not in (most, most - (role is not first_role)):
@@ -59,6 +59,6 @@ def check_canvases(marks: Iterable[Any], sizes: list[tuple[int, ...]]) -> None:
 
 
 def turned_apart(orientations: list[tuple[Role, int]]) -> bool:
-    """Whether a viewer shows an image and a mask turned differently. Each comes with its role."""
+    """Whether an image and a mask have different EXIF orientations."""
     of_images, of_masks = ({n for k, n in orientations if k == role} for role in ("image", "mask"))
-    return any(one != other for one in of_images for other in of_masks)
+    return any(image != mask for image in of_images for mask in of_masks)

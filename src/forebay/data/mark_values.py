@@ -33,16 +33,16 @@ def values_of(marks: dict[Any, Any]) -> dict[Any, Array]:
             with mark._reading(dotted(key)):
                 values[key] = mark._stacked(lost.add)
             for loss in lost:
-                warn(losses.message(_place(key, mark), loss))
+                warn(losses.message(_describe(key, mark), loss))
         elif isinstance(mark, Flow):
             frame, is_rounded = mark._frame()
             if is_rounded:
-                warn(losses.message(_place(key, mark), losses.DOUBLE_FLOW))
+                warn(losses.message(_describe(key, mark), losses.DOUBLE_FLOW))
             values[key] = frame.transpose(2, 0, 1)
         elif isinstance(mark, Picture) and not isinstance(mark.source, np.ndarray):
             values[key] = _decode(key, mark, file := mark._file())
             if has_mask and (orientation := mark._orientation(file)) != 1:
-                turned = _place(key, mark)
+                turned = _describe(key, mark)
         elif role is Role.IMAGE and isinstance(mark, Picture) and mark.source.shape in stacks:
             values[key] = mark.source  # A volume keeps the axes of its volume of labels.
         else:
@@ -64,12 +64,12 @@ def _decode(key: Any, picture: Picture, file: bytes) -> Array:
         pixels = png.decode_mask(data)
     else:
         if lost := images.loss(data):
-            warn(losses.message(_place(key, picture), lost))
+            warn(losses.message(_describe(key, picture), lost))
         pixels = images.decode(data)
     return pixels.transpose(2, 0, 1) if pixels.ndim == 3 else pixels
 
 
-def _place(key: Any, mark: Mark) -> str:
+def _describe(key: Any, mark: Mark) -> str:
     if mark._path:
         return f"A file in {mark._path.parent}"
     return f"The field {dotted(key)!r}"

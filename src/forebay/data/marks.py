@@ -34,11 +34,13 @@ MOST_CHANNELS = 4
 
 
 class Mark:
-    _own_field: ClassVar[Field]
+    """A wrapper that says what one value of a sample is, such as an image or boxes."""
+
+    _base_field: ClassVar[Field]
 
     @property
     def _field(self) -> Field:
-        return self._own_field
+        return self._base_field
 
     @property
     def _path(self) -> Path | None:
@@ -51,6 +53,8 @@ class Mark:
 
 @dataclass(frozen=True, eq=False)
 class _OfPixels(Mark):
+    """A mark whose pixels come from a path, a file's bytes, a Pillow image or an array."""
+
     source: Any
     _sources: ClassVar[Any] = str, os.PathLike, bytes, np.ndarray, PIL.Image.Image
     _takes: ClassVar[str] = "a path, a file's bytes, a Pillow image or an array"
@@ -74,7 +78,7 @@ class _OfPixels(Mark):
 
 
 class Picture(_OfPixels):
-    """What an image file can hold."""
+    """A mark that an image file can hold: an image or a mask."""
 
     def _file(self, rotate: bool = False) -> bytes:
         """The bytes of an image file. Pixels become a PNG, which has no orientation to apply later,
@@ -124,7 +128,7 @@ class Image(Picture):
     Geometric steps move all marked fields of a sample together.
     """
 
-    _own_field = Field("", "", Role.IMAGE)
+    _base_field = Field("", "", Role.IMAGE)
 
 
 class Mask(Picture):
@@ -133,12 +137,12 @@ class Mask(Picture):
     An array of N×H×W, with W over 4, is one mask for each of N objects. N may be 0.
     """
 
-    _own_field = Field("", "", Role.MASK)
+    _base_field = Field("", "", Role.MASK)
 
     @property
     def _field(self) -> Field:
         is_stack = getattr(self.source, "ndim", 0) == 3 and self.source.shape[2] > MOST_CHANNELS
-        return tv_tensors.INSTANCES if is_stack else self._own_field
+        return tv_tensors.INSTANCES if is_stack else self._base_field
 
     def _narrowed(self, values: Array) -> Array:
         if values.dtype.kind not in "biu" or values.min() < 0 or values.max() >= 1 << 16:
@@ -149,7 +153,7 @@ class Mask(Picture):
 
 
 class Moving(_OfPixels):
-    """What may have a time axis: as a folder, a list of frames, or an array with four axes."""
+    """A mark that may have a time axis: a folder, a list of frames, or an array with four axes."""
 
     _sources = str, os.PathLike, bytes, np.ndarray
     _takes = "a path, a file's bytes, a list of frames or an array"
@@ -166,20 +170,20 @@ class Moving(_OfPixels):
 
     @functools.cached_property
     def _has_files(self) -> bool:
-        """Whether each frame is a file of its own."""
+        """Whether each frame is a separate file."""
         return isinstance(self.source, tuple) or bool(self._path and os.path.isdir(self._path))
 
     @contextlib.contextmanager
     def _reading(self, name: str = "") -> Iterator[None]:
-        """Word a fault within the block as one of the sample that has this mark."""
+        """Reword an error raised in the block as an error of the sample that has this mark."""
         try:
             yield
         except (OSError, BadMediaError) as error:
             if isinstance(error, OSError):
                 error = BadMediaError(f"cannot be read: {error.strerror}")
-            whole = str(self._path or name)
-            if place := error.place(whole) if whole else error.part:
-                what = f"the {type(self).__name__.lower()} {place}, which"
+            origin = str(self._path or name)
+            if location := error.place(origin) if origin else error.part:
+                what = f"the {type(self).__name__.lower()} {location}, which"
             else:
                 what = f"an {self._name} that"
             raise BadMediaError(f"has {what} {error}") from None
@@ -228,7 +232,7 @@ class Moving(_OfPixels):
         raise NotImplementedError
 
     def _stacked(self, lose: Callable[[str], None]) -> Array:
-        """T×C×H×W, in uint8 or float32. `lose` is told of what the frames lack."""
+        """Return T×C×H×W in uint8 or float32. `lose` is called for each kind of data lost."""
         frames: list[Array] = []
 
         def add(_: str, frame: Array) -> tuple[int, ...]:
@@ -248,14 +252,14 @@ class Flow(Moving):
     which is how `.flo` marks unknown values.
     """
 
-    _own_field = Field("", "", Role.FLOW, dtype="float32", shape=(2,))
-    _timed_field = replace(_own_field, timed=True)
+    _base_field = Field("", "", Role.FLOW, dtype="float32", shape=(2,))
+    _timed_field = replace(_base_field, timed=True)
     _kinds = SUFFIXES["flo"], SUFFIXES["npy"], frozenset({"png"})
 
     @property
     def _field(self) -> Field:
         is_timed = self._has_files or getattr(self.source, "ndim", 0) == 4
-        return self._timed_field if is_timed else self._own_field
+        return self._timed_field if is_timed else self._base_field
 
     def _frame(self) -> tuple[Array, bool]:
         """With no time axis: H×W×2 float32, and whether that rounded any value."""
@@ -270,7 +274,7 @@ class Flow(Moving):
             raise BadMediaError("is a Pillow image; give the flow itself, or the path of its file")
         values = read_flow(item) if isinstance(item, bytes) else item
         flow, is_rounded = annotations.checked_flow(values)
-        return values if is_rounded else flow  # Whoever rounds it says so.
+        return values if is_rounded else flow  # The caller rounds it, and warns.
 
     def _decoded(self, lose: Callable[[str], None]) -> Iterator[tuple[str, Array]]:
         for name, values in self._frames():
@@ -288,7 +292,7 @@ class Video(Moving):
     Clip steps take the same frames of every field with a time axis. A batch has N×frames×C×H×W.
     """
 
-    _own_field = Field("", "", Role.IMAGE, timed=True, shape=(3,))
+    _base_field = Field("", "", Role.IMAGE, timed=True, shape=(3,))
     _kinds = (SUFFIXES["images"],)
 
     @property
@@ -298,10 +302,10 @@ class Video(Moving):
     @property
     def _field(self) -> Field:
         if not isinstance(self.source, np.ndarray):
-            return self._own_field
+            return self._base_field
         with self._reading():
             frames = self._array()
-        return replace(self._own_field, dtype=frames.dtype.name, shape=frames.shape[3:])
+        return replace(self._base_field, dtype=frames.dtype.name, shape=frames.shape[3:])
 
     def _read(self, item: Any) -> Array | bytes:
         return Image(item)._file() if isinstance(item, PIL.Image.Image) else item
@@ -309,7 +313,7 @@ class Video(Moving):
     def _decoded(self, lose: Callable[[str], None]) -> Iterator[tuple[str, Array]]:
         if self._is_file:
             if self._path:
-                self._path.stat()  # A file that is missing is not one that FFmpeg cannot read.
+                self._path.stat()  # Report a missing file as missing, not as undecodable.
             frames = read_video(self._path or self.source, False, lose)
             yield from ((f"frame {number}", frame) for number, frame in enumerate(frames))
             return
@@ -393,7 +397,7 @@ class Stored(Mark):
 
 
 def field_of(value: Any) -> Field | None:
-    """What one of our marks or of torchvision's tensors is. The field has no name and no codec."""
+    """Return the unnamed field for a mark or a torchvision tensor, or else `None`."""
     return value._field if isinstance(value, Mark) else tv_tensors.field_of(value)
 
 

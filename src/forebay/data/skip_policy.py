@@ -7,8 +7,8 @@ from forebay.errors import DataError, UsageError
 _ALWAYS_ALLOWED = 20
 
 
-def bad_sample(place: str, problem: object, remedy: str) -> DataError:
-    return DataError(f'{place} {problem}.\n{remedy}, or pass on_error="skip" to leave it out.')
+def bad_sample(location: str, problem: object, remedy: str) -> DataError:
+    return DataError(f'{location} {problem}.\n{remedy}, or pass on_error="skip" to leave it out.')
 
 
 def reason(error: BaseException) -> str:
@@ -18,7 +18,7 @@ def reason(error: BaseException) -> str:
 
 
 class SkipPolicy:
-    """Whether bad samples are left out, and how many may be before that is a fault of its own."""
+    """Whether bad samples are skipped, and how many may be before that is an error."""
 
     def __init__(self, on_error: str, max_errors: int | None, samples: int) -> None:
         self.skips = choice("on_error", on_error, ["raise", "skip"]) == "skip"
@@ -35,5 +35,5 @@ class SkipPolicy:
         if skipped > self._most:
             raise DataError(
                 f"{count(skipped, 'bad sample')} of {self._samples:,}, and at most {self._most:,} "
-                f"may be skipped. The latest: {latest}\nMend the data, or raise max_errors."
+                f"may be skipped. The latest: {latest}\nFix the data, or raise max_errors."
             )

@@ -36,7 +36,7 @@ class Role(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Field:
-    """`codec` names how the value is stored, and is empty for a value that is not."""
+    """One value of a sample. `codec` names how it is stored, and is empty if it is not stored."""
 
     name: str
     codec: str
@@ -45,7 +45,7 @@ class Field:
     """Whether the value has a first axis of frames."""
     dtype: str = "uint8"
     shape: tuple[int, ...] = ()
-    """With `dtype`, that of a row's value or of one pixel of a frame."""
+    """With `dtype`, the layout of a row's value or of one pixel of a frame."""
     max_error: float = 0.0
     exif_rotate: bool = False
     box_format: str = "xyxy"
@@ -68,9 +68,10 @@ class Field:
 
 @dataclass(frozen=True)
 class Spec:
+    """The fields of a sample, which is a dict if `named`, or else a tuple or its only field."""
+
     fields: tuple[Field, ...]
     named: bool = False
-    """Whether a sample is a dict. Otherwise it is a tuple, or its one field."""
 
     @property
     def paths(self) -> list[Path]:

@@ -28,9 +28,9 @@ def held_out(part: Part, fraction: float, seed: int) -> Array:
         if store.window_tokens:
             is_text[positions] = True
             mask[positions[first]] = _in_stretches(len(first), store.window_tokens, fraction, seed)
-    others = np.flatnonzero(~is_text & (first_repeat == np.arange(part.size)))
-    if len(others):
-        mask[others] = by_class(part.labels[others], fraction, seed)
+    non_text = np.flatnonzero(~is_text & (first_repeat == np.arange(part.size)))
+    if len(non_text):
+        mask[non_text] = by_class(part.labels[non_text], fraction, seed)
     mask = mask[first_repeat]
     if mask.all() or not mask.any():
         raise UsageError(
@@ -50,12 +50,12 @@ def by_class(labels: Array, fraction: float, seed: int) -> Array:
 
 
 def _in_stretches(windows: int, window_tokens: int, fraction: float, seed: int) -> Array:
-    """Cut the windows into equal sections, and mark one stretch at a random place in each."""
+    """Cut the windows into equal sections, and mark one stretch at a random position in each."""
     wanted, mask = round(fraction * windows), np.zeros(windows, bool)
     stretches = max(min(wanted * window_tokens // _STRETCH_TOKENS, _MOST_STRETCHES, wanted), 1)
     sections = np.arange(stretches + 1)
-    held, kept = sections * wanted // stretches, sections * (windows - wanted) // stretches
+    taken, kept = sections * wanted // stretches, sections * (windows - wanted) // stretches
     for section, key in enumerate(derive(2, seed, sections[:-1]).tolist()):
         before = kept[section] + key % int(kept[section + 1] - kept[section] + 1)
-        mask[before + held[section] : before + held[section + 1]] = True
+        mask[before + taken[section] : before + taken[section + 1]] = True
     return mask

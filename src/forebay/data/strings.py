@@ -1,5 +1,3 @@
-"""Many file names in two flat arrays, in Arrow's layout, with no Python object for each."""
-
 import array
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +14,8 @@ def encode(name: str) -> bytes:
 
 @dataclass(frozen=True, eq=False)
 class Strings:
+    """Many file names in two flat arrays, in Arrow's layout, with no Python object for each."""
+
     offsets: Array
     data: Bytes
 
@@ -45,6 +45,8 @@ class Strings:
 
 
 class StringsBuilder:
+    """Builds `Strings` by appending one string at a time."""
+
     def __init__(self) -> None:
         self._offsets = array.array("q", [0])
         self._data = bytearray()

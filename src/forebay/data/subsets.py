@@ -30,8 +30,8 @@ _COPY = re.compile(r" (\(\d+\)|(- )?[Cc]opy)(\.|$| )")
 Find = Callable[[str], int | None]
 
 
-def _finder(names: Iterable[str], keys: Iterable[str], place: Callable[[int], str]) -> Find:
-    """For these names alone, so that it holds none of the other keys.
+def _finder(names: Iterable[str], keys: Iterable[str], describe: Callable[[int], str]) -> Find:
+    """Return a function that finds samples by these names, without holding the other keys.
 
     The parts of a concatenation may give one key to different samples.
     """
@@ -43,22 +43,22 @@ def _finder(names: Iterable[str], keys: Iterable[str], place: Callable[[int], st
     def find_one(name: str) -> int | None:
         if (at := find(name)) is None:
             return None
-        for twin in twins[likely[found := samples[at]]][1:]:
-            if place(twin) != place(found):
+        for twin in twins[likely[first := samples[at]]][1:]:
+            if describe(twin) != describe(first):
                 raise DataError(
-                    f"The key {name!r} names both {place(found)} and {place(twin)}.\n"
+                    f"The key {name!r} names both {describe(first)} and {describe(twin)}.\n"
                     "Take a subset of each part before fb.concat, or give indices."
                 )
-        return found
+        return first
 
     return find_one
 
 
-def choose(which: Any, size: int, keys: Iterable[str], place: Callable[[int], str]) -> Array:
+def choose(which: Any, size: int, keys: Iterable[str], describe: Callable[[int], str]) -> Array:
     if isinstance(which, str | os.PathLike):
         text = read_whole(path := local_path(which, "subset"), MOST_LIST_BYTES)
         lines = [_unquoted(line.strip()) for line in text.split("\n")]
-        return _from_lines(path, lines, _finder(_names_in(lines), keys, place))
+        return _from_lines(path, lines, _finder(_names_in(lines), keys, describe))
     try:
         items = np.asarray(which if hasattr(which, "__array__") else list(which))
     except (TypeError, ValueError):
@@ -66,11 +66,11 @@ def choose(which: Any, size: int, keys: Iterable[str], place: Callable[[int], st
     if items.ndim != 1 or not len(items) or (items.dtype == bool and not items.any()):
         raise UsageError("A subset needs a flat list with at least one sample.")
     if items.dtype.kind in "UO" and all(isinstance(item, str | os.PathLike) for item in items):
-        find = _finder(map(os.fspath, items), keys, place)
-        found = [find(os.fspath(item)) for item in items]
-        if missing := [repr(str(key)) for key, at in zip(items, found, strict=True) if at is None]:
+        find = _finder(map(os.fspath, items), keys, describe)
+        rows = [find(os.fspath(item)) for item in items]
+        if missing := [repr(str(key)) for key, at in zip(items, rows, strict=True) if at is None]:
             raise DataError(f"No sample has the key {some(missing)}. See data.key(0) for one.")
-        return np.array(found, np.int64)
+        return np.array(rows, np.int64)
     if items.dtype == bool and len(items) == size:
         return np.flatnonzero(items)
     if items.dtype.kind not in "iu":
@@ -92,7 +92,7 @@ def _unquoted(line: str) -> str:
 
 
 def _ends(line: str) -> list[int]:
-    """Where the key on a line may end, from the last place to the first."""
+    """The offsets at which the key on a line may end, from last to first."""
     return [len(line), *reversed([match.start() for match in _AFTER_KEY.finditer(line)])]
 
 
@@ -113,12 +113,12 @@ def _split(line: str, find: Find) -> tuple[int | None, str, str]:
 
 
 def _from_lines(path: Path, lines: list[str], find: Find) -> Array:
-    found: list[int] = []
+    samples: list[int] = []
     missing = []
     has_bare_key, doubt = False, None
     for number, line in enumerate(lines, start=1):
         sample, key, rest = _split(line, find)
-        is_heading = not found and key.lower() in KEY_HEADINGS
+        is_heading = not samples and key.lower() in KEY_HEADINGS
         if sample is None:
             if line.strip(',;|\t "') and not (line.startswith("#") or is_heading):
                 missing.append(f"line {number} ({line!r:.80})")
@@ -137,17 +137,17 @@ def _from_lines(path: Path, lines: list[str], find: Find) -> Array:
         has_bare_key |= not rest
         if rest.startswith(" ") and not _EXTENSION.search(key) and rest.lstrip()[0] not in "#,;|":
             doubt = doubt or f"line {number}: no sample is called {line!r:.80}, but one is {key!r}"
-        found.append(sample)
-    if not missing and not found:
+        samples.append(sample)
+    if not missing and not samples:
         raise DataError(f"{path} lists no samples.\nWrite one key on each line.")
     if missing:
         raise DataError(
             f"{path} has {count(len(missing), 'line')} that name no sample of the data, and "
-            f"{len(found):,} that do: {some(missing)}.\n"
+            f"{len(samples):,} that do: {some(missing)}.\n"
             "Start each line with a path relative to the source, or with # to pass it over. "
             "If a label looks like a path, put a tab before it."
         )
     # Where other lines have no label, what follows a space may as well be part of a name.
     if doubt and has_bare_key:
         raise DataError(f"{path}, {doubt}.\nRemove the line, or put a comma before its label.")
-    return np.array(found, np.int64)
+    return np.array(samples, np.int64)

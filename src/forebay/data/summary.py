@@ -47,7 +47,7 @@ def summarise(store: Store) -> dict[str, Any]:
             "run_blocks": manifest.run_blocks,
             "window_blocks": manifest.window_blocks,
         }
-        images = [each for each in store.spec.fields if codec_of(each) is ImageCodec]
+        images = [entry for entry in store.spec.fields if codec_of(entry) is ImageCodec]
         if len(images) == 1:
             summary["crop_indexed"] = int(np.count_nonzero(columns[images[0].column("crop_size")]))
         if field.timed:
@@ -60,14 +60,14 @@ def summarise(store: Store) -> dict[str, Any]:
                 codec.field.name: dict(zip(("mean", "worst"), codec.psnr(), strict=True))
                 for codec in coded
             }
-        sizes = {each.name: _sizes(each, columns) for each in store.spec.fields}
+        sizes = {entry.name: _sizes(entry, columns) for entry in store.spec.fields}
         summary |= {part: sizes[field.name][part] for part in _SIDES if part in sizes[field.name]}
         summary |= {"field_sizes": sizes, "first_arrays": _first_arrays(store)}
     return summary
 
 
 def _sizes(field: Field, columns: dict[str, Array]) -> dict[str, dict[str, int]]:
-    """The least, median and most of what the index knows of a field's values."""
+    """The minimum, median and maximum of each size that the index records for a field."""
     parts = {
         part: columns[field.column(part)]
         for part in (*_SIDES, "size", "count", "points")
@@ -88,12 +88,12 @@ def _sizes(field: Field, columns: dict[str, Array]) -> dict[str, dict[str, int]]
 
 
 def _first_arrays(store: Store) -> dict[str, dict[str, Any]]:
-    """The index knows no array's dtype or shape, so the first sample is read, if it can be."""
-    found = {}
+    """Read each array's dtype and shape from the first sample, as the index lacks them."""
+    layouts = {}
     if codecs := [codec for codec in store.codecs if isinstance(codec, ArrayCodec)]:
         with contextlib.suppress(BadMediaError, DataError):
             record = store.read(0)
             for codec in codecs:
                 value = codec.value(0, record)
-                found[codec.field.name] = {"dtype": value.dtype.name, "shape": list(value.shape)}
-    return found
+                layouts[codec.field.name] = {"dtype": value.dtype.name, "shape": list(value.shape)}
+    return layouts

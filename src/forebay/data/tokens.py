@@ -61,12 +61,12 @@ def _integer_dtype(dtype: Any) -> DType | None:
         return None
     is_torchs = type(dtype).__module__ == "torch"
     try:
-        found = np.dtype(str(dtype).removeprefix("torch.") if is_torchs else dtype)
+        parsed = np.dtype(str(dtype).removeprefix("torch.") if is_torchs else dtype)
     except (TypeError, ValueError, SyntaxError):
-        found = None
-    if found is None or found.kind not in "iu":
+        parsed = None
+    if parsed is None or parsed.kind not in "iu":
         raise UsageError(f'dtype must be an integer type, such as "uint16", not {dtype!r}.')
-    return found
+    return parsed
 
 
 def _names(path: Any) -> list[str]:
@@ -81,16 +81,16 @@ def _names(path: Any) -> list[str]:
 
 def _usable(files: list[TokenFile], length: int) -> list[TokenFile]:
     first = files[0]
-    if other := next((file for file in files if file.dtype != first.dtype), None):
+    if odd := next((file for file in files if file.dtype != first.dtype), None):
         raise DataError(
-            f"{first.path} holds {first.dtype} tokens, and {other.path} holds {other.dtype}.\n"
+            f"{first.path} holds {first.dtype} tokens, and {odd.path} holds {odd.dtype}.\n"
             "Open each kind by itself, and join them with fb.concat."
         )
     longest = max(files, key=lambda file: file.tokens)
     if longest.tokens <= length:
         raise DataError(
             f"A window of length={length} takes {length + 1:,} tokens, and {longest.path}"
-            f"{', the longest file,' * (len(files) > 1)} has {longest.tokens:,}.\n"
+            f"{', the longest file,' if len(files) > 1 else ''} has {longest.tokens:,}.\n"
             "Use a smaller length, or longer files."
         )
     if short := [file.path for file in files if file.tokens <= length]:

@@ -1,4 +1,4 @@
-"""Recognise torchvision's `tv_tensors`. Whoever has one has imported torchvision, so we do not."""
+"""Recognise torchvision's `tv_tensors` through `sys.modules`, without importing torchvision."""
 
 import functools
 import sys

@@ -1,4 +1,4 @@
-"""Rows of a table that cannot be used: an error that names the first, or a list of them all."""
+"""Handle the unusable rows of a table: raise for the first, or skip and list them all."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -12,12 +12,14 @@ from forebay.errors import DataError
 
 Value = TypeVar("Value")
 
-# Until the rows have been counted, the limit is that of so many.
+# Until the rows have been counted, the error limit assumes a table of this many rows.
 _MANY_ROWS = 10_000_000
 OR_SKIP = 'To leave such rows out, pack or train with on_error="skip".'
 
 
 class BadRowsError(DataError):
+    """An error with a mask of a chunk's bad rows, and a function that explains each."""
+
     rows: Array
     explain: Callable[[int], DataError]
 
@@ -31,7 +33,7 @@ def refuse(is_bad: Array, explain: Callable[[int], DataError]) -> None:
 
 
 class Skipped:
-    """What one pass over a table has left out, each with its place and its reason."""
+    """The rows that one pass over a table has skipped, each with its location and reason."""
 
     def __init__(self, on_error: str = "raise", max_errors: int | None = None) -> None:
         self._options, self._rows = (on_error, max_errors), 0
@@ -44,19 +46,19 @@ class Skipped:
     def restart(self) -> None:
         self.found, self._rows = [], 0
 
-    def add(self, place: str, error: DataError) -> None:
-        self.found.append((place, reason(error)))
+    def add(self, location: str, error: DataError) -> None:
+        self.found.append((location, reason(error)))
         self.policy(max(self._rows, _MANY_ROWS)).check(len(self.found), reason(error))
 
     def finish(self) -> None:
         if self.found:
             self.policy(self._rows + len(self.found)).check(len(self.found), self.found[-1][1])
 
-    def sift(self, chunk: Chunk, work: Callable[[Chunk], Value]) -> tuple[Chunk, Value] | None:
-        """The rows that `work` does not refuse, if there are any, with its result for them."""
+    def sift(self, chunk: Chunk, process: Callable[[Chunk], Value]) -> tuple[Chunk, Value] | None:
+        """Return the rows that `process` accepts and its result, or `None` if all are bad."""
         while len(chunk):
             try:
-                result = work(chunk)
+                result = process(chunk)
             except BadRowsError as error:
                 if not self.is_allowed:
                     raise DataError(str(error)) from None

@@ -1,4 +1,4 @@
-"""From a column as it was read to numbers or names, whichever way they were typed."""
+"""Convert an Arrow column to numbers or to category names, however its cells are written."""
 
 import re
 import unicodedata
@@ -18,15 +18,15 @@ NO_NUMBER = sorted({*map(str.lower, NO_LABEL), "-", "--", ".", "none", "nat", "\
 _PLAIN = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _SIGNS = "[$€£¥₹%]"
 _SPACES = "[ \u00a0\u202f'\u2019]"
-_AMBIGUOUS = r"[^\w.,]*\d{1,3}[.,]\d{3}[^\w.,]*"
-_WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")
+AMBIGUOUS = r"[^\w.,]*\d{1,3}[.,]\d{3}[^\w.,]*"
+_INTEGER = re.compile(r"(-?\d+)[.,]0{1,2}")
 
 
-def _only_decimal(mark: str, other: str) -> re.Pattern[str]:
-    """Numbers in which `mark` cannot be the one that groups thousands."""
+def _only_decimal(mark: str, separator: str) -> re.Pattern[str]:
+    """A pattern for numbers in which `mark` cannot be the thousands separator."""
     return re.compile(
         rf"[^\w.,]*(\d+[{mark}](\d{{1,2}}|\d{{4,}})|(0|\d{{4,}})[{mark}]\d+"
-        rf"|\d{{1,3}}(([{other}]|{_SPACES})\d{{3}})+[{mark}]\d+|\d{{1,3}}([{other}]\d{{3}}){{2,}})"
+        rf"|\d{{1,3}}(([{separator}]|{_SPACES})\d{{3}})+[{mark}]\d+|\d{{1,3}}([{separator}]\d{{3}}){{2,}})"
         r"([eE][-+]?\d+)?[^\w.,]*"
     )
 
@@ -35,7 +35,7 @@ _MARKS = {".": _only_decimal(".", ","), ",": _only_decimal(",", ".")}
 
 
 def decimal_mark(cells: list[str]) -> str | None:
-    """The decimal mark that these cells show, if they show just one."""
+    """The decimal mark of these cells, or `None` if they show neither mark or both."""
     shown = [mark for mark, pattern in _MARKS.items() if any(map(pattern.fullmatch, cells))]
     return shown[0] if len(shown) == 1 else None
 
@@ -54,7 +54,7 @@ def may_need_other_mark(column: Any, mark: str | None) -> bool:
     # Most columns have neither byte, and this is far quicker than a pattern.
     if data is None or not any((np.frombuffer(data, np.uint8) == byte).any() for byte in b".,"):
         return False
-    return _any_is(column, f"{_AMBIGUOUS}|{_MARKS['.' if mark == ',' else ','].pattern}")
+    return _any_is(column, f"{AMBIGUOUS}|{_MARKS['.' if mark == ',' else ','].pattern}")
 
 
 def is_typed(column: Any) -> bool:
@@ -69,7 +69,7 @@ def as_text(column: Any) -> Any:
 
 
 def as_numbers(column: Any, mark: str | None) -> Array:
-    """float64, with NaN for a missing number and infinity for a cell that is no number."""
+    """Return float64, with NaN for a missing value and infinity for a non-numeric cell."""
     if is_typed(column):
         return _floats(column.cast(pa.float64(), safe=False))
     text = as_text(column)
@@ -108,19 +108,15 @@ def _parse(text: Any, mark: str | None) -> Array:
     return _floats(valid.cast(pa.float64())) / np.where(percent, 100, 1)
 
 
-def is_ambiguous(cell: str) -> bool:
-    return bool(re.fullmatch(_AMBIGUOUS, cell))
-
-
 def has_codes(column: Any) -> bool:
-    """Whether digits have a leading zero, which a quantity would not have."""
+    """Whether any cell is digits with a leading zero, like a code and unlike a quantity."""
     return not is_typed(column) and bool(
         pc.any(pc.match_substring_regex(as_text(column), r"^0\d+$")).as_py()
     )
 
 
 def as_names(column: Any) -> tuple[list[str], Array]:
-    """The distinct cells, and each row's place among them."""
+    """Return the distinct cells, and each row's index among them."""
     encoded = as_text(column).dictionary_encode()
     return list(map(name_of, encoded.dictionary.to_pylist())), encoded.indices.to_numpy()
 
@@ -129,20 +125,20 @@ def is_none_of(column: Any, names: frozenset[str], renamed: Mapping[str, str]) -
     """Which cells are not among `names`, once they are `renamed`."""
     spelled = sorted(name for name in {*names, *renamed} if renamed.get(name, name) in names)
     if set(spelled) - names:  # Only then can the spelling of a number or an accent matter.
-        distinct, places = as_names(column)
-        return np.isin(distinct, spelled, invert=True)[places]
-    found = pc.is_in(as_text(column), pa.array(spelled, pa.string()))
-    return ~np.asarray(found.to_numpy(zero_copy_only=False))
+        distinct, codes = as_names(column)
+        return np.isin(distinct, spelled, invert=True)[codes]
+    is_listed = pc.is_in(as_text(column), pa.array(spelled, pa.string()))
+    return ~np.asarray(is_listed.to_numpy(zero_copy_only=False))
 
 
 def name_of(cell: object) -> str:
-    """One spelling for what is plainly the same: 1.0 is 1, and accents are composed."""
+    """Normalize a cell's spelling: 1.0 becomes 1, and accents are composed."""
     text = unicodedata.normalize("NFC", str(cell).strip())
-    return whole[1] if (whole := _WHOLE.fullmatch(text)) else text
+    return match[1] if (match := _INTEGER.fullmatch(text)) else text
 
 
 def plain_number(name: str) -> str:
-    """+1, 1e0 and 1.0000 as 1. A code such as 01, and any other name, stays as it is."""
+    """Rewrite +1, 1e0 and 1.0000 as 1. A code such as 01, or any other name, is unchanged."""
     text = name.replace("\u2212", "-")
     if re.fullmatch(r"[-+]?(0|[1-9]\d{0,17})(\.0{0,2}|\.0{4,}|(\.\d+)?[eE][-+]?\d\d?)?", text):
         number = Decimal(text)

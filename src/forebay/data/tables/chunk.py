@@ -1,5 +1,3 @@
-"""Some rows of a table, as named columns that know where each row came from."""
-
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,13 +8,15 @@ from forebay.data.tables import cells
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
+    """Consecutive rows of a table as named columns, with the location of each row."""
+
     columns: dict[str, Any]
     marks: dict[str, str | None]
     source: str
     places: Array
     """Each row's line in a text file, and otherwise its number."""
     line: Callable[[int], list[str]] | None = None
-    """For text, all cells of the row at a place, and not only those of `columns`."""
+    """For text files, returns all the cells on a line, including those not in `columns`."""
 
     def __len__(self) -> int:
         return len(self.places)
@@ -28,7 +28,7 @@ class Chunk:
         return str(cells.as_text(self.columns[name][row : row + 1])[0].as_py())
 
     def cell(self, name: str, row: int) -> str:
-        """A cell and its place, as a message gives them."""
+        """Describe a cell and its location, for an error message."""
         return f"{self.place(row)}, column {name}: {self.text(name, row)!r:.60}"
 
     def row(self, row: int) -> list[str]:

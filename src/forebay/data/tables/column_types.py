@@ -1,4 +1,4 @@
-"""Whether a column holds numbers, dates or names, as its chunks go by."""
+"""Decide whether a column holds numbers, dates or categories, one chunk at a time."""
 
 from dataclasses import dataclass, field
 
@@ -13,7 +13,7 @@ from forebay.data.tables.encoder import not_a_number
 from forebay.data.tables.schema import ORDERS
 from forebay.errors import DataError
 
-_MOST_WHOLE_CLASSES = 30
+_MOST_INTEGER_CLASSES = 30
 # From here on, float64 cannot tell one whole number from the next.
 _LONG, _SAMPLED_LONG = 2**53, 2000
 _FIRST_DIGITS, _LAST_DIGITS = 19_000_101, 20_991_231
@@ -21,45 +21,44 @@ _TRIED_CELLS, _LEAST_DATES = 200, 0.9
 
 
 @dataclass
-class DateTally:
+class DateCounts:
+    """Counts the cells of a column that parse as dates, day first and month first."""
+
     filled: int = 0
-    found: Array = field(default_factory=lambda: np.zeros(len(ORDERS), np.int64))
-    """How many cells are dates, in each order."""
-    doubt: str = ""
+    by_order: Array = field(default_factory=lambda: np.zeros(len(ORDERS), np.int64))
+    ambiguous: str = ""
     """The first cell whose meaning depends on the order."""
-    is_hopeless: bool = False
+    is_ruled_out: bool = False
 
     def add(self, chunk: Chunk, name: str) -> None:
-        if self.is_hopeless:
+        if self.is_ruled_out:
             return
         days = dates.as_days(chunk.columns[name])
         filled = np.flatnonzero(~np.isnan(days[0]))
         if self.filled < _TRIED_CELLS <= self.filled + len(filled):
             tried = days[:, filled[: _TRIED_CELLS - self.filled]]
-            self.is_hopeless = not (self.found.any() or np.isfinite(tried).any())
+            self.is_ruled_out = not (self.by_order.any() or np.isfinite(tried).any())
         self.filled += len(filled)
-        self.found += np.isfinite(days).sum(axis=1)
-        if not self.doubt and len(differ := filled[days[0, filled] != days[1, filled]]):
-            self.doubt = chunk.cell(name, int(differ[0]))
-
-    @property
-    def most(self) -> int:
-        return 0 if self.is_hopeless else int(self.found.max())
+        self.by_order += np.isfinite(days).sum(axis=1)
+        if not self.ambiguous and len(differ := filled[days[0, filled] != days[1, filled]]):
+            self.ambiguous = chunk.cell(name, int(differ[0]))
 
     @property
     def order(self) -> str | None:
-        return None if self.found[0] == self.found[1] else ORDERS[self.found.argmax()]
+        return None if self.by_order[0] == self.by_order[1] else ORDERS[self.by_order.argmax()]
 
 
 @dataclass
-class TypeTally:
+class TypeCounts:
+    """Counts the numbers, words and dates in a column, to decide its type."""
+
     numbers: int = 0
     words: int = 0
     codes: bool = False
     first_word: DataError | None = None
     values: set[float] = field(default_factory=set)
     long: list[str] = field(default_factory=list)
-    dates: DateTally = field(default_factory=DateTally)
+    dates: DateCounts = field(default_factory=DateCounts)
 
     def add(self, chunk: Chunk, name: str) -> None:
         values = chunk.numbers(name)
@@ -69,8 +68,8 @@ class TypeTally:
             self.dates.add(chunk.only(tried), name)
         if words.any() and not self.first_word:
             self.first_word = not_a_number(chunk, name, int(words.argmax()))
-        if len(self.values) <= _MOST_WHOLE_CLASSES:
-            self.values.update(np.unique(finite)[: _MOST_WHOLE_CLASSES + 1].tolist())
+        if len(self.values) <= _MOST_INTEGER_CLASSES:
+            self.values.update(np.unique(finite)[: _MOST_INTEGER_CLASSES + 1].tolist())
         if len(finite) and not self.codes:
             self.codes = cells.has_codes(chunk.columns[name])
         long = np.flatnonzero(np.isfinite(values) & (np.abs(values) >= _LONG))
@@ -82,13 +81,13 @@ class TypeTally:
         return len(set(map(float, digits))) < len(digits)
 
     def _has_dates(self, order: str | None) -> bool:
-        """Digits alone, as in 20210403, must all be dates."""
+        """A column of bare digits, as in 20210403, counts only if every cell is a date."""
         least = (_LEAST_DATES if self.words > self.numbers else 1) * (self.numbers + self.words)
-        if self.dates.most < max(least, 1):
+        if self.dates.is_ruled_out or self.dates.by_order.max() < max(least, 1):
             return False
-        if self.dates.doubt and not (order or self.dates.order):
+        if self.dates.ambiguous and not (order or self.dates.order):
             warn(
-                f"{self.dates.doubt} may have the day or the month first, so the column is not "
+                f"{self.dates.ambiguous} may have the day or the month first, so the column is not "
                 "taken for dates. Save them with the year first, as 2021-04-03."
             )
             return False
@@ -97,16 +96,16 @@ class TypeTally:
     def type(self, is_target: bool, skips: bool, order: str | None) -> str:
         if not is_target and self._has_dates(order):
             return "date"
-        few = len(self.values) <= _MOST_WHOLE_CLASSES
-        whole = all(value.is_integer() for value in self.values)
-        if ((self.codes or self._has_long_codes()) and whole) or (is_target and few and whole):
+        has_few = len(self.values) <= _MOST_INTEGER_CLASSES
+        integers = all(value.is_integer() for value in self.values)
+        if integers and (self.codes or self._has_long_codes() or (is_target and has_few)):
             return "discrete"
         if self.first_word is None:
             return "numeric"
-        # A few words among numbers are more likely a fault than a sign of categories.
-        mostly = self.numbers >= self.words * (20 if few and whole else 4)
+        # A few words among numbers are more likely an error than a sign of categories.
+        is_mostly_numeric = self.numbers >= self.words * (20 if has_few and integers else 4)
         if "decimal mark" in str(self.first_word):
             raise self.first_word
-        if mostly and not skips:
+        if is_mostly_numeric and not skips:
             raise DataError(f"{self.first_word} {OR_SKIP}")
-        return "numeric" if mostly else "discrete"
+        return "numeric" if is_mostly_numeric else "discrete"

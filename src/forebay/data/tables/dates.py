@@ -1,4 +1,4 @@
-"""Dates and times, however they are spelled, as days since 1970 on the clock that wrote them."""
+"""Parse dates and times as days since 1970, in local time as written. A UTC offset is ignored."""
 
 import functools
 from typing import Any
@@ -24,7 +24,7 @@ _CLOCK = (
 )
 _DATES = (
     r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
-    rf"(?P<first>\d\d?)[-/.](?P<other>\d\d?)[-/.]{_YEAR}",
+    rf"(?P<first>\d\d?)[-/.](?P<next>\d\d?)[-/.]{_YEAR}",
     rf"{_DAY}\.?[-/ ]?{_NAMED},?[-/ ]?{_YEAR}",
     rf"{_NAMED}[- ]{_DAY},?[- ]{_YEAR}",
     r"(?P<year>(?:19|20)\d\d)(?P<month>\d\d)(?P<day>\d\d)",
@@ -32,35 +32,35 @@ _DATES = (
     rf"{_NAMED}[- ](?P<year>\d{{4}})",
 )
 _PATTERNS = [*(rf"^{_WEEKDAY}{date}(?:(?:t|,? +){_CLOCK})?$" for date in _DATES), f"^{_CLOCK}$"]
-_UNSAID = {"year": 1970, "month": 1, "day": 1, "hour": 0, "minute": 0, "second": 0}
+_DEFAULTS = {"year": 1970, "month": 1, "day": 1, "hour": 0, "minute": 0, "second": 0}
 _FIRST_SHORT_YEAR = 69  # As POSIX has it.
 _THURSDAY = 3
 
 
 def as_days(column: Any) -> Array:
-    """A row for each of `ORDERS`, with NaN for an empty cell and infinity for one that is no date.
+    """Parse a column once for each of `ORDERS`. Empty cells give NaN, and non-dates infinity.
 
-    A time of day alone is one on the first day.
+    A time without a date falls on 1 January 1970.
     """
     encoded = pc.ascii_lower(cells.as_text(column)).dictionary_encode()
     text = encoded.dictionary
     days = np.full((len(ORDERS), len(text)), np.inf)
     days[:, pc.is_in(text, pa.array(cells.NO_NUMBER)).to_numpy(zero_copy_only=False)] = np.nan
-    left = np.flatnonzero(np.isinf(days[0]))
+    unparsed = np.flatnonzero(np.isinf(days[0]))
     for pattern in _PATTERNS:
-        parts = pc.extract_regex(text.take(left), pattern)
-        if (found := parts.is_valid().to_numpy(zero_copy_only=False)).any():
-            days[:, left[found]], left = _days(parts.drop_null()), left[~found]
+        parts = pc.extract_regex(text.take(unparsed), pattern)
+        if (is_match := parts.is_valid().to_numpy(zero_copy_only=False)).any():
+            days[:, unparsed[is_match]], unparsed = _days(parts.drop_null()), unparsed[~is_match]
     return days[:, encoded.indices.to_numpy()]
 
 
-def _days(found: Any) -> list[Array]:
-    parts = {field.name: found.field(field.name) for field in found.type}
+def _days(matches: Any) -> list[Array]:
+    parts = {field.name: matches.field(field.name) for field in matches.type}
 
     @functools.cache
     def number(name: str) -> Any:
         if name not in parts:
-            return np.full(len(found), float(_UNSAID[name]))
+            return np.full(len(matches), float(_DEFAULTS[name]))
         if (named := pc.index_in(parts[name], pa.array(_MONTHS))).null_count == 0:
             return named.to_numpy() + 1.0
         return pc.utf8_lpad(parts[name], 1, "0").cast(pa.float64()).to_numpy()
@@ -71,7 +71,7 @@ def _days(found: Any) -> list[Array]:
     is_time = (hour <= np.where(half == "", 24, 12)) & (minute < 60) & (second < 61)
     hour = np.where(half == "", hour, hour % 12 + 12 * (half == "pm"))
     time = np.where(is_time, ((second / 60 + minute) / 60 + hour) / 24, np.inf)
-    names = [("first", "other"), ("other", "first")] if "first" in parts else [("day", "month")] * 2
+    names = [("first", "next"), ("next", "first")] if "first" in parts else [("day", "month")] * 2
     return [_day_number(year, number(month), number(day)) + time for day, month in names]
 
 
@@ -87,21 +87,22 @@ def _span(periods: Array) -> list[Array]:
 
 
 def phase(days: Array, period: str) -> Array:
-    """Where each of some finite days is in a cycle, from 0 up to its number of `KNOTS`."""
-    whole = np.floor(days).astype(np.int64)
+    """The position of each finite date in a cycle, from 0 up to the cycle's number of `KNOTS`."""
+    midnights = np.floor(days).astype(np.int64)
     if period == "day":
-        return (days - whole) * KNOTS[period]
+        return (days - midnights) * KNOTS[period]
     if period == "week":
-        return (whole + _THURSDAY) % KNOTS[period]
-    first, after = _span(whole.astype("M8[D]").astype("M8[Y]" if period == "year" else "M8[M]"))
+        return (midnights + _THURSDAY) % KNOTS[period]
+    first, after = _span(midnights.astype("M8[D]").astype("M8[Y]" if period == "year" else "M8[M]"))
     scale = KNOTS[period] / (after - first) if period == "year" else 1
-    return (whole - first) * scale
+    return (midnights - first) * scale
 
 
 def calendar(days: Array) -> Array:
-    """N×2 entries from 1, or 0 for NaN: as "25 December", and as "fourth Thursday of November".
+    """Number each date in two ways, as "25 December" and as "fourth Thursday of November".
 
-    Holidays keep to one or the other, and are too narrow for the cycle of a year.
+    Holidays follow one or the other, and are too brief for the yearly cycle to show. The result is
+    N×2 and counts from 1, with 0 for NaN.
     """
     known = np.where(np.isnan(days), 0, days)
     month = np.floor(known).astype(np.int64).astype("M8[D]").astype("M8[M]").astype(np.int64) % 12

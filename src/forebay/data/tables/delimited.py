@@ -1,4 +1,4 @@
-"""One file of delimited text as chunks: which of its lines are rows, and which cells are wanted."""
+"""Read one file of delimited text as chunks."""
 
 import functools
 import itertools
@@ -18,7 +18,7 @@ from forebay._system.terminal import count, some
 from forebay.data.tables import cells
 from forebay.data.tables.bad_rows import OR_SKIP, Skipped
 from forebay.data.tables.chunk import Chunk
-from forebay.data.tables.files import Part
+from forebay.data.tables.files import TableFile
 from forebay.data.tables.heading import Heading, by_name, column_key, read_heading
 from forebay.data.tables.records import MOST_RECORD_BYTES, Block, blocks
 from forebay.data.tables.rows import split_rows
@@ -35,11 +35,11 @@ _QUOTED = re.compile(rb'(?<![^,;|\t\r\n"])"[^"]*"?')
 
 
 class Delimited:
-    """`known` are names that a header would have. What is passed over is added to `notes`."""
+    """Reads one text file. `known` are expected column names. Ignored lines go in `notes`."""
 
     def __init__(
         self,
-        part: Part,
+        part: TableFile,
         known: Sequence[str],
         chunk_bytes: int,
         notes: dict[str, None],
@@ -51,13 +51,13 @@ class Delimited:
         self._marks, self._guessed = self.heading.marks, self.heading.guessed
         self._noted: set[str] = set()
         for line, row in self.heading.titles:
-            note = f"{part.name}, line {line} is not a row, and is passed over: {row[0]!r:.60}"
+            note = f"{part.name}, line {line} is not a row, and is ignored: {row[0]!r:.60}"
             notes[note] = None
 
-    def places(
+    def positions(
         self, schema: list[str], wanted: list[str], optional: Sequence[str]
     ) -> dict[str, int]:
-        """Where the `wanted` columns are: by name under a header, and else as in `schema`."""
+        """Locate the `wanted` columns: by name if there is a header, or else as in `schema`."""
         heading, outside = self.heading, list(self._part.partition)
         schema = [name for name in schema if name not in outside]
         unnamed = schema == [f"column{at + 1}" for at in range(len(schema))]
@@ -72,18 +72,19 @@ class Delimited:
             "Check its separator, or add a header."
         )
 
-    def chunks(self, places: dict[str, int], *, every_row: bool) -> Iterator[Chunk]:
-        """With `every_row`, the caller lines results up with rows, so rows of empty cells count.
+    def chunks(self, positions: dict[str, int], *, every_row: bool) -> Iterator[Chunk]:
+        """With `every_row`, keep rows of empty cells, so that results line up with the input.
 
-        Those at the end of the file are a spreadsheet's padding, and never do.
+        Empty rows at the end of the file are a spreadsheet's padding, and are always dropped.
         """
         next_line, waiting = self.heading.first_line, list[Array]()
-        for block, lines, columns in self._read(sorted({*places.values()} or {0})):
-            if any(at in self._guessed and self._doubts(at, c) for at, c in columns.items()):
+        for block, lines, columns in self._read(sorted({*positions.values()} or {0})):
+            guessed = self._guessed.intersection(columns)
+            if any(cells.may_need_other_mark(columns[at], self._marks[at]) for at in guessed):
                 self._settle_marks()
             chunk = Chunk(
-                {name: columns[at] for name, at in places.items()},
-                {name: self._marks[at] for name, at in places.items()},
+                {name: columns[at] for name, at in positions.items()},
+                {name: self._marks[at] for name, at in positions.items()},
                 f"{self._name}, line",
                 lines,
                 functools.partial(self._cells, block),
@@ -112,9 +113,9 @@ class Delimited:
         text = block.text(int(np.searchsorted(block.lines, line))).lstrip("\ufeff")
         return next((row for _, row in split_rows(text, self.heading.separator)), [])
 
-    def _read(self, places: list[int]) -> Iterator[tuple[Block, Array, dict[int, Any]]]:
+    def _read(self, positions: list[int]) -> Iterator[tuple[Block, Array, dict[int, Any]]]:
         heading = self.heading
-        places = sorted({*places, *range(heading.named, heading.width)})
+        positions = sorted({*positions, *range(heading.named, heading.width)})
         numbered = [str(at) for at in range(heading.width)]
         options = {
             "memory_pool": _POOL,
@@ -129,19 +130,19 @@ class Delimited:
             ),
             "convert_options": pa.csv.ConvertOptions(
                 column_types=dict.fromkeys(numbered, pa.string()),
-                include_columns=[numbered[at] for at in places],
+                include_columns=[numbered[at] for at in positions],
             ),
         }
         with self._part.open() as file:
             for block in blocks(file, self._name, heading.separator, self._chunk_bytes):
-                lines, columns = self._data_lines(block), [pa.array([], pa.string())] * len(places)
-                if len(lines):
+                columns = [pa.array([], pa.string())] * len(positions)
+                if len(lines := self._data_lines(block)):
                     read = pa.csv.read_csv(pa.py_buffer(block.data), **options)
                     columns = [c.combine_chunks(_POOL)[-len(lines) :] for c in read.columns]
-                for at in range(len(places) - (heading.width - heading.named), len(places)):
+                for at in range(len(positions) - (heading.width - heading.named), len(positions)):
                     if not (kept := self._are_empty(columns[at], lines)).all():
                         lines, columns = lines[kept], [column.filter(kept) for column in columns]
-                yield block, lines, dict(zip(places, columns, strict=True))
+                yield block, lines, dict(zip(positions, columns, strict=True))
 
     def _are_empty(self, column: Any, lines: Array) -> Array:
         empty: Array = pc.equal(cells.as_text(column), "").to_numpy(zero_copy_only=False)
@@ -149,7 +150,7 @@ class Delimited:
             self._skip(
                 line,
                 f"has more cells than the header's {self.heading.named}.\n"
-                "Mend the line, or add the name that the header lacks.",
+                "Fix the line, or add the name that the header lacks.",
             )
         return empty
 
@@ -164,24 +165,24 @@ class Delimited:
             self._skip(
                 int(line),
                 f"has {count(int(width), 'cell')}, and other rows have {heading.width}.\n"
-                f"Mend or delete the line. A cell that holds {heading.separator!r} needs quotation "
+                f"Fix or delete the line. A cell that holds {heading.separator!r} needs quotation "
                 "marks.",
             )
         lines: Array = block.lines[is_data & ~ragged]
         return lines
 
     def _skip(self, line: int, problem: str) -> None:
-        place = f"{self._name}, line {line:,}"
+        location = f"{self._name}, line {line:,}"
         if not self._skipped.is_allowed:
-            raise DataError(f"{place} {problem} {OR_SKIP}")
+            raise DataError(f"{location} {problem} {OR_SKIP}")
         if line not in self._skipped_lines:  # A search for decimal marks reads the lines again.
             self._skipped_lines.add(line)
-            self._skipped.add(place, DataError(f"{place} {problem}"))
+            self._skipped.add(location, DataError(f"{location} {problem}"))
 
     def _check_joined(self, text: str, line: int) -> None:
-        """Each line of this record would be a whole row without the quotation marks.
+        """Raise or add a note where quotation marks join lines that could each be a full row.
 
-        An address can be so by chance, but its lines do not have numbers in the same places.
+        A postal address can look like that, but its lines do not have numbers in the same columns.
         """
         separator = self.heading.separator
         rows = [row.split(separator) for row in text.replace("\r", "\n").split("\n") if row.strip()]
@@ -201,30 +202,27 @@ class Delimited:
         self._note(line, "has a quotation mark that joins lines which could each be a row.")
 
     def _without_headers(self, chunk: Chunk) -> Chunk:
-        """Files that are joined end to end repeat their header."""
+        """Drop repeats of the header, which concatenated files have."""
         header = self.heading.header or []
         if not any(name and not name.isdecimal() for name in header) or not chunk.columns:
             return chunk
         names, rows = pc.utf8_lower(pa.array(header)), np.arange(len(chunk))
         for column in chunk.columns.values():
             column = column if len(rows) == len(chunk) else column.take(rows)
-            found = pc.is_in(pc.utf8_lower(pc.utf8_trim(column, _AROUND_A_NAME)), names)
-            if not len(rows := rows[found.to_numpy(zero_copy_only=False)]):
+            is_name = pc.is_in(pc.utf8_lower(pc.utf8_trim(column, _AROUND_A_NAME)), names)
+            if not len(rows := rows[is_name.to_numpy(zero_copy_only=False)]):
                 return chunk
         keys, kept = list(map(column_key, header)), np.ones(len(chunk), bool)
         for row in rows.tolist():
-            if (found := list(map(column_key, chunk.row(row)))) == keys:
+            if (row_keys := list(map(column_key, chunk.row(row)))) == keys:
                 kept[row] = False
-                self._note(chunk.places[row], "repeats the header. Such lines are passed over.")
-            elif sorted(found) == sorted(keys):
+                self._note(chunk.places[row], "repeats the header. Such lines are ignored.")
+            elif sorted(row_keys) == sorted(keys):
                 raise DataError(
                     f"{chunk.place(row)} is the header again, in another order.\n"
                     "Save the rows from there on as a file of their own, and give both by pattern."
                 )
         return chunk.only(kept)
-
-    def _doubts(self, at: int, column: Any) -> bool:
-        return cells.may_need_other_mark(column, self._marks[at])
 
     def _settle_marks(self) -> None:
         """Look through all rows for the decimal marks that the first rows did not show."""
@@ -256,10 +254,10 @@ def _at_lines(chunk: Chunk, lines: Array) -> Chunk:
     return replace(chunk, columns=columns, places=lines, line=None)
 
 
-def _heading(part: Part, known: Sequence[str]) -> Heading:
+def _heading(part: TableFile, known: Sequence[str]) -> Heading:
     with part.open() as file:
         head = more = file.read(_HEAD_BYTES)
-        while more and _whole_lines(head) < _HEAD_LINES and len(head) < 2 * MOST_RECORD_BYTES:
+        while more and _count_lines(head) < _HEAD_LINES and len(head) < 2 * MOST_RECORD_BYTES:
             head += (more := file.read(len(head)))
         more = file.read(1)
     if more:
@@ -270,8 +268,8 @@ def _heading(part: Part, known: Sequence[str]) -> Heading:
     return heading
 
 
-def _whole_lines(head: bytes) -> int:
-    """The line breaks that are not in a quoted cell."""
+def _count_lines(head: bytes) -> int:
+    """Count the line breaks that are not in a quoted cell."""
     outside = b"".join(_QUOTED.split(head))
     return max(outside.count(b"\n"), outside.count(b"\r"))
 

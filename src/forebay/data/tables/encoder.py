@@ -1,6 +1,7 @@
-"""From chunks of a table to one number for each feature, and the targets."""
+"""Encode the chunks of a table as one number for each feature, and the targets."""
 
 import functools
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -21,26 +22,27 @@ from forebay.errors import DataError
 
 _LARGEST = float(np.finfo(np.float32).max)
 _SUMMED_COLUMNS = 8
-_MOST_SLIPS = 0.05
+_MOST_TYPOS_SHARE = 0.05
 
 
 @dataclass(frozen=True, eq=False)
 class Encoded:
+    """The features of a chunk's rows, with either their targets or their keys."""
+
     x: Array
     y: Array | None
     keys: list[str] | None
 
 
 def not_a_number(chunk: Chunk, name: str, row: int) -> DataError:
-    text = cells.as_text(chunk.columns[name])[row].as_py()
-    if cells.is_ambiguous(text):
+    if re.fullmatch(cells.AMBIGUOUS, chunk.text(name, row)):
         return DataError(
             f"{chunk.cell(name, row)} may have a decimal mark or a thousands separator.\n"
             "Save the table with commas between cells, decimal points and no thousands separators."
         )
     return DataError(
         f"{chunk.cell(name, row)} is not a number.\n"
-        "Mend or empty the cell, or give a schema in which the column is discrete."
+        "Fix or empty the cell, or give a schema in which the column is discrete."
     )
 
 
@@ -51,12 +53,12 @@ def checked_numbers(chunk: Chunk, name: str) -> Array:
 
 
 def read_days(chunk: Chunk, name: str, order: str | None) -> tuple[Array, str | None]:
-    """As a row of `dates.as_days`, with the order that was known or that these cells show."""
+    """Return a column as days since 1970, and its date order: `order`, or else the one it shows."""
     days = dates.as_days(chunk.columns[name])
     differ = (days[0] != days[1]) & ~np.isnan(days[0])
-    fitting = [each for at, each in enumerate(ORDERS) if np.isfinite(days[at, differ]).all()]
+    fitting = [option for at, option in enumerate(ORDERS) if np.isfinite(days[at, differ]).all()]
     if len(fitting) == 1 and order not in fitting:
-        if order and np.isinf(days[ORDERS.index(order), differ]).mean() > _MOST_SLIPS:
+        if order and np.isinf(days[ORDERS.index(order), differ]).mean() > _MOST_TYPOS_SHARE:
             row = int((differ & np.isinf(days[ORDERS.index(order)])).argmax())
             raise DataError(
                 f"{chunk.cell(name, row)} is {fitting[0]}, and the other dates were {order}.\n"
@@ -71,39 +73,40 @@ def read_days(chunk: Chunk, name: str, order: str | None) -> tuple[Array, str | 
     return days[ORDERS.index(order) if order else 0], order
 
 
-def _outside(chunk: Chunk, feature: Feature, row: int) -> DataError:
+def _out_of_range(chunk: Chunk, feature: Feature, row: int) -> DataError:
     return DataError(
         f"{chunk.cell(feature.column, row)} is outside what the feature type {feature.type} can "
-        "take.\nMend the cell, or use another type."
+        "take.\nFix the cell, or use another type."
     )
 
 
 def read_labels(chunk: Chunk, name: str, label_map: Mapping[str, str]) -> tuple[list[str], Array]:
-    names, places = cells.as_names(chunk.columns[name])
-    return [label_map.get(label, label) for label in names], places
+    names, codes = cells.as_names(chunk.columns[name])
+    return [label_map.get(label, label) for label in names], codes
 
 
 def _value_of(label: str) -> str:
-    """Each program spells numbers and booleans in its own way."""
+    """Normalize a numeric or boolean label, since programs spell those differently."""
     return label.lower() if label.lower() in ("true", "false") else cells.plain_number(label)
 
 
 class Encoder:
+    """Turns a table's rows into the stored features that a `TableSpec` describes."""
+
     def __init__(self, spec: TableSpec, label_map: Mapping[str, str]) -> None:
         self._spec, self._label_map = spec, label_map
         self._classes = {cells.name_of(name): at for at, name in enumerate(spec.classes)}
         self._values = {_value_of(name): at for name, at in self._classes.items()}
         self._slots: dict[str, dict[str, int]] = {}
-        for column in {
-            f.column for f in spec.features.inputs if f.type in ("one-hot", "embedding")
-        }:
+        inputs = spec.features.inputs
+        for column in {f.column for f in inputs if f.type in ("one-hot", "embedding")}:
             entries = list(enumerate(map(cells.name_of, spec.metadata[column]["entries"])))
             self._slots[column] = {without_case(name): at for at, name in entries}
             self._slots[column] |= {name: at for at, name in entries}
         self._unknown: Counter[str] = Counter()
         self._orders = {name: facts.get("order") for name, facts in spec.metadata.items()}
-        self._no_dates: dict[str, tuple[int, str]] = {}
-        """For a column of dates, how many of its cells are none, and the first."""
+        self._bad_dates: dict[str, tuple[int, str]] = {}
+        """For a column of dates, how many cells are not dates, and the first such cell."""
 
     def encode(self, table: Table, *, labelled: bool) -> Iterator[Encoded]:
         """With `labelled`, rows come with their targets, and those that have none are left out."""
@@ -114,11 +117,11 @@ class Encoder:
         optional = [] if labelled else [features.target, features.key or ""]
         types = self._spec.schema
         numeric = dict.fromkeys(f.column for f in features.inputs if types[f.column] == "numeric")
-        summed = list(numeric)[-_SUMMED_COLUMNS:] + [features.target] * (not self._classes)
+        summed = list(numeric)[-_SUMMED_COLUMNS:] + ([] if self._classes else [features.target])
         totals, spellings = Totals(), set[str]()
         for chunk in table.chunks(list(self._spec.schema), list(dict.fromkeys(used)), optional):
-            work = functools.partial(self._encoded, labelled=labelled)
-            if not (sifted := table.skipped.sift(chunk, work)):
+            encode_chunk = functools.partial(self._encoded, labelled=labelled)
+            if not (sifted := table.skipped.sift(chunk, encode_chunk)):
                 continue
             chunk, (encoded, kept) = sifted
             rows += len(chunk)
@@ -132,12 +135,11 @@ class Encoder:
                 yield encoded
         totals.finish()
         table.skipped.finish()
-        for number, cell in self._no_dates.values():
+        for number, cell in self._bad_dates.values():
             warn(f"{cell} is no date. The {count(number, 'such cell')} there count as empty.")
         if left_out == rows:
-            raise DataError(
-                f"{table.name} has no row" + f" with a {features.target}" * labelled + "."
-            )
+            with_target = f" with a {features.target}" if labelled else ""
+            raise DataError(f"{table.name} has no row{with_target}.")
         if left_out:
             warn(
                 f"Left out {count(left_out, 'row')} with no label, of {rows:,}. The first: "
@@ -151,7 +153,7 @@ class Encoder:
             )
 
     def _encoded(self, chunk: Chunk, *, labelled: bool) -> tuple[Encoded, Array]:
-        """With the rows that it has kept."""
+        """Return the encoded rows, and a mask of the rows that were kept."""
         if not labelled:
             keys = chunk.columns.get(self._spec.features.key or "")
             names = None if keys is None else cells.as_text(keys).to_pylist()
@@ -159,10 +161,10 @@ class Encoder:
         y, kept = self._targets(chunk)
         try:
             return Encoded(self._inputs(chunk.only(kept)), y[kept], None), kept
-        except BadRowsError as error:  # It counts only the rows that were kept.
-            places, is_bad, explain = np.cumsum(kept) - 1, kept.copy(), error.explain
+        except BadRowsError as error:  # Its row numbers count only the kept rows.
+            kept_index, is_bad, explain = np.cumsum(kept) - 1, kept.copy(), error.explain
             is_bad[kept] = error.rows
-            error.rows, error.explain = is_bad, lambda row: explain(int(places[row]))
+            error.rows, error.explain = is_bad, lambda row: explain(int(kept_index[row]))
             raise
 
     def _inputs(self, chunk: Chunk) -> Array:
@@ -170,21 +172,21 @@ class Encoder:
         x = np.empty((len(chunk), sum(feature.stored_width for feature in inputs)), np.float32)
         column, values, at = None, np.empty(0), 0
         for feature in inputs if len(chunk) else ():
-            own = x[:, at : (at := at + feature.stored_width)]
+            out = x[:, at : (at := at + feature.stored_width)]
             if feature.type == "tokens":
-                names, places = cells.as_names(chunk.columns[feature.column])
-                own[:] = words.hashed(names, *map(int, feature.numbers))[places]
+                names, codes = cells.as_names(chunk.columns[feature.column])
+                out[:] = words.hashed(names, *map(int, feature.numbers))[codes]
             elif feature.type in OF_NAMES:
-                own[:, 0] = self._slot(chunk, feature)
+                out[:, 0] = self._slot(chunk, feature)
             else:
                 if feature.column != column:
                     column, values = feature.column, self._numbers(chunk, feature.column)
                 if feature.type == "calendar":
-                    own[:] = dates.calendar(values)
+                    out[:] = dates.calendar(values)
                     continue
                 with np.errstate(all="ignore"):
-                    own[:, 0] = self._transformed(feature, values)
-                refuse(~np.isfinite(own[:, 0]), functools.partial(_outside, chunk, feature))
+                    out[:, 0] = self._transformed(feature, values)
+                refuse(~np.isfinite(out[:, 0]), functools.partial(_out_of_range, chunk, feature))
         return x
 
     def _numbers(self, chunk: Chunk, name: str) -> Array:
@@ -192,19 +194,19 @@ class Encoder:
             return checked_numbers(chunk, name)
         days, self._orders[name] = read_days(chunk, name, self._orders.get(name))
         if (bad := np.isinf(days)).any():
-            number, cell = self._no_dates.get(name, (0, chunk.cell(name, int(bad.argmax()))))
-            self._no_dates[name] = number + int(bad.sum()), cell
+            number, cell = self._bad_dates.get(name, (0, chunk.cell(name, int(bad.argmax()))))
+            self._bad_dates[name] = number + int(bad.sum()), cell
         return np.where(bad, np.nan, days)
 
     def _slot(self, chunk: Chunk, feature: Feature) -> Array:
         slots = self._slots[feature.column]
         last = len(self._spec.metadata[feature.column]["entries"])
-        names, places = cells.as_names(chunk.columns[feature.column])
-        found = np.array([slots.get(name, slots.get(without_case(name), last)) for name in names])
-        unknown = (found == last) & np.array(list(map(bool, names)))
-        if feature.type == "one-hot":  # Of many categories, new rows may well have only new ones.
-            self._unknown[feature.column] += int(unknown[places].sum())
-        return found[places]
+        names, codes = cells.as_names(chunk.columns[feature.column])
+        ids = np.array([slots.get(name, slots.get(without_case(name), last)) for name in names])
+        unknown = (ids == last) & np.array(list(map(bool, names)))
+        if feature.type == "one-hot":  # For an embedding, mostly unknown values are normal.
+            self._unknown[feature.column] += int(unknown[codes].sum())
+        return ids[codes]
 
     def _transformed(self, feature: Feature, values: Array) -> Array:
         missing, numbers = np.isnan(values), feature.numbers
@@ -228,17 +230,15 @@ class Encoder:
         if not self._classes:
             values = checked_numbers(chunk, target)
             return values.astype(np.float32), ~np.isnan(values)
-        names, places = read_labels(chunk, target, self._label_map)
-        found = (self._classes.get(n, self._values.get(_value_of(n), -1)) for n in names)
-        numbers = np.fromiter(found, np.int64)
-        unseen = [
-            at for at, name in enumerate(names) if numbers[at] < 0 and name not in cells.NO_LABEL
-        ]
+        names, codes = read_labels(chunk, target, self._label_map)
+        lookups = (self._classes.get(n, self._values.get(_value_of(n), -1)) for n in names)
+        numbers = np.fromiter(lookups, np.int64)
+        unseen = [at for at in np.flatnonzero(numbers < 0) if names[at] not in cells.NO_LABEL]
         if unseen and not self._skips:
-            place = chunk.place(int(np.isin(places, unseen).argmax()))
-            raise unseen_labels(place, [names[at] for at in unseen], self._spec.classes)
+            location = chunk.place(int(np.isin(codes, unseen).argmax()))
+            raise unseen_labels(location, [names[at] for at in unseen], self._spec.classes)
         refuse(
-            np.isin(places, unseen),
-            lambda row: unseen_labels(chunk.place(row), [names[places[row]]], self._spec.classes),
+            np.isin(codes, unseen),
+            lambda row: unseen_labels(chunk.place(row), [names[codes[row]]], self._spec.classes),
         )
-        return numbers[places], numbers[places] >= 0
+        return numbers[codes], numbers[codes] >= 0

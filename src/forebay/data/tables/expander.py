@@ -1,4 +1,4 @@
-"""A pack keeps a float32 for each feature, or each token. This widens those for a network."""
+"""Expand the compact features in a pack, one float32 for each feature or token, for a network."""
 
 import math
 from dataclasses import dataclass
@@ -25,6 +25,8 @@ def stored_spec(spec: TableSpec) -> Spec:
 
 @dataclass(frozen=True, eq=False)
 class Expander:
+    """Expands stored rows into dense inputs, such as one-hot and piecewise encodings."""
+
     spec: TableSpec
     layout: Array
     """For each part of a wide row: its stored number, its kind, its width and its start."""
@@ -33,8 +35,8 @@ class Expander:
     @classmethod
     def of(cls, spec: TableSpec, *, embeds: bool = False) -> "Expander":
         """With `embeds`, features that have an embedding are not widened. Their numbers come last
-        as they are, after each piecewise feature's place among its boundaries."""
-        rows, places, looked_up, width, first = [], [], list[int](), 0, 0
+        as they are, after each piecewise feature's position among its boundaries."""
+        rows, piecewise, looked_up, width, first = [], [], list[int](), 0, 0
         for feature in spec.features.inputs:
             numbers = range(first, first := first + feature.stored_width)
             if embeds and spec.embedded(feature):
@@ -44,9 +46,9 @@ class Expander:
             rows += [(number, kind, spec.width(feature), width) for number in numbers]
             width += spec.width(feature)
             if embeds and kind == _RAMP:
-                places.append(numbers[0])
-        rows += [(number, _VALUE, 1, at) for at, number in enumerate(places + looked_up, width)]
-        return cls(spec, np.array(rows, np.int64), width + len(places) + len(looked_up))
+                piecewise.append(numbers[0])
+        rows += [(number, _VALUE, 1, at) for at, number in enumerate(piecewise + looked_up, width)]
+        return cls(spec, np.array(rows, np.int64), width + len(piecewise) + len(looked_up))
 
     def __call__(self, compact: Array, out: Array | None = None) -> Array:
         """N×stored numbers to N×width."""

@@ -34,16 +34,16 @@ Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class TableFile:
     """A file, or a member of a zip. `open` gives its bytes, decompressed."""
 
     name: str
     open: Opener
     is_parquet: bool
     partition: dict[str, str | None]
-    """The cells that the names of the folders above it hold."""
+    """The values given by the names of the file's parent folders, such as region=north."""
     columns: list[str]
-    """Those of `partition` that lie inside the source, and so may differ among its parts."""
+    """The keys of `partition` from folders inside the source, which may differ between files."""
 
 
 class _LocalCopy(Url):
@@ -62,7 +62,7 @@ class _LocalCopy(Url):
 
 
 class Files:
-    """A table is read several times, so a remote file is copied to a local one that has no name."""
+    """The files of one table. Remote files are copied locally, as a table is read repeatedly."""
 
     def __init__(self, source: Location, piece_bytes: int, notes: dict[str, None]) -> None:
         self._piece_bytes, self._notes = piece_bytes, notes
@@ -85,7 +85,7 @@ class Files:
 
     def _walk(self, paths: Iterable[Location]) -> Iterator[Location]:
         for path in paths:
-            if _is_aside(path.name):
+            if _is_ignored(path.name):
                 continue
             if path.is_file():
                 yield path
@@ -93,7 +93,7 @@ class Files:
                 yield from self._walk(path.iterdir())
 
     def contents(self) -> Iterator[bytes]:
-        """All that is stored, in pieces."""
+        """Yield the stored bytes and partition values of all the files, in pieces."""
         for path in self._paths:
             if cells := _partition(_segments(path)[self._depth : -1]):
                 yield repr(cells).encode()
@@ -101,7 +101,7 @@ class Files:
                 while data := file.read(self._piece_bytes):
                     yield data
 
-    def parts(self) -> Iterator[Part]:
+    def parts(self) -> Iterator[TableFile]:
         for path in self._paths:
             # pandas calls a file t.parquet.gz when only its pages are compressed.
             plain = _is_parquet(functools.partial(self._opened, path))
@@ -114,16 +114,18 @@ class Files:
                 name = f"{path}/{inner}" if len(members) > 1 else str(path)
                 outside, inside = _segments(path)[:-1], inner.split("/")[:-1]
                 columns = list(_partition(outside[self._depth :] + inside))
-                yield Part(name, opener, _is_parquet(opener), _partition(outside + inside), columns)
+                yield TableFile(
+                    name, opener, _is_parquet(opener), _partition(outside + inside), columns
+                )
 
     def _members(self, path: Location) -> list[InArchive]:
         archive = Zip(self._copy(path) if isinstance(path, Url) else path, None, self._piece_bytes)
         files = (name for name in archive.members.names if not name.endswith("/"))
-        names = [name for name in files if not any(map(_is_aside, name.split("/")))]
+        names = [name for name in files if not any(map(_is_ignored, name.split("/")))]
         if not (tables := list(filter(TABLE.fullmatch, names)) or names):
             raise DataError(f"{path} holds no table.")
         for name in sorted(set(names) - set(tables)):
-            self._notes[f"{path}/{name} is not named as a table, and is passed over."] = None
+            self._notes[f"{path}/{name} is not named as a table, and is ignored."] = None
         return [InArchive(archive, name) for name in tables]
 
     @contextlib.contextmanager
@@ -164,14 +166,14 @@ class Files:
 
 
 def _open(path: Location) -> IO[bytes]:
-    """Open a file with a small buffer. `Url.open` takes one that suits a network."""
+    """Open a file with a small buffer. `Url.open` uses a large one, which suits a network."""
     if not isinstance(path, Url):
         return path.open("rb")
     file = RemoteFile(path)
     return io.BufferedReader(Stream(file.read, file.size))
 
 
-def _is_aside(name: str) -> bool:
+def _is_ignored(name: str) -> bool:
     """Spark and Hadoop leave files such as _SUCCESS beside a table's parts."""
     return is_clutter(name) or (name.startswith("_") and not _PARTITION.fullmatch(name))
 
@@ -186,7 +188,7 @@ def _segments(path: Location) -> list[str]:
 
 
 def _partition(folders: list[str]) -> dict[str, str | None]:
-    named = {found[1]: found[0] for found in map(_PARTITION.fullmatch, folders) if found}
+    named = {match[1]: match[0] for match in map(_PARTITION.fullmatch, folders) if match}
     if not named:
         return {}
     from pyarrow import dataset

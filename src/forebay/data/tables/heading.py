@@ -1,4 +1,4 @@
-"""What a text table's first lines show: its separator, a title, a header, its decimal marks."""
+"""Detect a text table's separator, titles, header and decimal marks from its first lines."""
 
 import itertools
 import re
@@ -19,6 +19,8 @@ _ROWS, _MOST_TITLE_ROWS = 300, 30
 
 @dataclass(frozen=True)
 class Heading:
+    """The layout of a text table, as its first lines show it."""
+
     separator: str
     width: int
     header: list[str] | None
@@ -26,13 +28,13 @@ class Heading:
     """Where the data starts."""
     titles: list[Row]
     filled: int
-    """The columns up to the last that holds anything."""
+    """The number of columns, up to the last that is not empty."""
     marks: list[str | None]
     """Each column's decimal mark. `None` is probably a point, and "?" may be either."""
     guessed: frozenset[int]
     """The columns whose first rows show no decimal mark."""
     named: int
-    """The columns that the header reaches. Any after them must be empty."""
+    """The number of columns that the header covers. Any after them must be empty."""
     below: int
     """Where the data starts, if rows of empty cells count."""
 
@@ -49,23 +51,23 @@ def by_name(
     source: str, header: list[str], wanted: list[str], optional: Sequence[str]
 ) -> dict[str, int]:
     names = column_names(header)
-    places: dict[str, list[int]] = {}
+    index: dict[str, list[int]] = {}
     for at, name in enumerate(names):
-        places.setdefault(name, []).append(at)
-        places.setdefault(f"\0{column_key(name)}", []).append(at)
-    found = {name: places.get(name) or places.get(f"\0{column_key(name)}") for name in wanted}
-    if lacking := [name for name, at in found.items() if not at and name not in optional]:
+        index.setdefault(name, []).append(at)
+        index.setdefault(f"\0{column_key(name)}", []).append(at)
+    matches = {name: index.get(name) or index.get(f"\0{column_key(name)}") for name in wanted}
+    if lacking := [name for name, at in matches.items() if not at and name not in optional]:
         raise DataError(
             f"{source} lacks the column {some(lacking)}. Its header has {some(names, shown=20)}.\n"
             "Name the columns as in training."
         )
-    if twice := [name for name, at in found.items() if at and len(at) > 1]:
+    if twice := [name for name, at in matches.items() if at and len(at) > 1]:
         raise DataError(f"{source} has two columns named {twice[0]!r}. Rename one.")
-    return {name: at[0] for name, at in found.items() if at}
+    return {name: at[0] for name, at in matches.items() if at}
 
 
 def read_heading(text: str, name: str, known: Sequence[str]) -> Heading:
-    """`known` are names that a header would have."""
+    """Detect the layout of a table's first lines. `known` are the expected column names."""
     separator, width, rows = _split(text, name)
     start, has_header = _start(rows, width, known)
     body = rows[start + has_header :]
@@ -112,7 +114,7 @@ def _check_row_names(text: str, name: str, header: Row, body: list[Row], width: 
 
 
 def _split(text: str, name: str) -> tuple[str, int, list[Row]]:
-    """The separator under which most rows have the same number of cells."""
+    """Choose the separator that gives the most rows the same number of cells."""
     readings = []
     for separator in SEPARATORS:
         rows = list(itertools.islice(split_rows(text, separator), _ROWS))
@@ -131,9 +133,9 @@ def _start(rows: list[Row], width: int, known: Sequence[str]) -> tuple[int, bool
         if _fits(rows[at][1], width):
             return at, True
     start = _first_full_row(rows, width)
-    others = [cells for _, cells in rows[start + 1 :] if len(cells) == width]
+    body = [cells for _, cells in rows[start + 1 :] if len(cells) == width]
     first = rows[start][1]
-    if _fits(first, width) and _is_header(first[:width], others):
+    if _fits(first, width) and _is_header(first[:width], body):
         return start, True
     # A header with too few cells looks like a title, or like a row that is cut short.
     for at in (start, start - 1):
@@ -179,17 +181,16 @@ def _first_full_row(rows: list[Row], width: int) -> int:
     return 0
 
 
-def _is_header(first: list[str], others: list[list[str]]) -> bool:
-    if not others or len(first) != len(others[0]):
+def _is_header(first: list[str], body: list[list[str]]) -> bool:
+    if not body or len(first) != len(body[0]):
         return False
-    if len(first) > 2 and first in (
-        [str(n + start) for n in range(len(first))] for start in (0, 1)
-    ):
+    counting = list(map(str, range(len(first) + 1)))
+    if len(first) > 2 and first in (counting[:-1], counting[1:]):
         return True
-    if len(first) > 3 and first == ["", *map(str, range(len(first) - 1))]:
+    if len(first) > 3 and first == ["", *counting[:-2]]:
         return True
     words = numbers = repeated = 0
-    unlike = [row for row in others if row != first] or others
+    unlike = [row for row in body if row != first] or body
     for cell, column in zip(first, zip(*unlike, strict=True), strict=True):
         values = as_numbers(pa.array([cell, *column]), decimal_mark(list(column)))
         if np.isfinite(values[1:]).any() and not np.isinf(values[1:]).any():
@@ -199,5 +200,5 @@ def _is_header(first: list[str], others: list[list[str]]) -> bool:
             repeated += bool(cell) and cell in column
     if words or numbers:
         return bool(words) and not repeated
-    few_values = any(4 * len(set(column)) < len(column) for column in zip(*others, strict=True))
-    return few_values and not repeated and first not in others
+    few_values = any(4 * len(set(column)) < len(column) for column in zip(*body, strict=True))
+    return few_values and not repeated and first not in body

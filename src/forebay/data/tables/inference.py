@@ -1,4 +1,4 @@
-"""Decide what the user has not: the columns' types, vocabularies and ranges, and the features.
+"""Infer what the user has not given: column types, vocabularies, ranges and features.
 
 All rows are read, in memory that does not grow with them, and nothing depends on the chunks' size.
 """
@@ -14,7 +14,7 @@ import numpy as np
 from forebay._system.terminal import Progress, count, some
 from forebay.data.tables import cells
 from forebay.data.tables.chunk import Chunk
-from forebay.data.tables.column_types import TypeTally
+from forebay.data.tables.column_types import TypeCounts
 from forebay.data.tables.encoder import checked_numbers
 from forebay.data.tables.heading import column_key
 from forebay.data.tables.schema import (
@@ -35,6 +35,8 @@ _SAMPLED_VALUES, _SAMPLED_ROWS = 1 << 18, 1 << 15
 _ROWS_A_PIECE, _MOST_PIECES, _WIDTH = 200, 128, 2048
 _KEY = re.compile(r"id|key|index|row( ?(id|number))?|unnamed: 0|.* id|.*[a-z]Id")
 
+Statistics = NameStatistics | NumberStatistics
+
 
 def infer(
     table: Table, given: Given, target: str | None, label_map: Mapping[str, str]
@@ -49,18 +51,17 @@ def infer(
     column = _find_target(table, names, target) if target else known[-1]
     if given.features and given.features.target != column:
         raise UsageError(f"The target is {given.features.target} in the features, not {target}.")
-    rows = _Labelled(table, names, column, label_map, given.metadata.get(column, {}))
+    rows = _LabelledRows(table, names, column, label_map, given.metadata.get(column, {}))
     schema, orders = _types(rows, names, column, given)
     wanted = names
     if given.features:
         check_columns(schema, given.features)
-        needy = (f.column for f in given.features.inputs if f.type in NEEDS)
-        wanted = list(dict.fromkeys([*needy, column]))
-    wanted = [n for n in wanted if not (given.features and _is_told(given, schema, n, column))]
+        need_metadata = (f.column for f in given.features.inputs if f.type in NEEDS)
+        wanted = list(dict.fromkeys([*need_metadata, column]))
+        wanted = [name for name in wanted if not _is_given(given, schema, name, column)]
     survey = _survey(rows, schema, wanted, orders, label_map)
-    features = given.features or _features(
-        survey, column, index, rows.left_out + len(table.skipped.found)
-    )
+    left_out = rows.left_out + len(table.skipped.found)
+    features = given.features or _features(survey, column, index, left_out)
     embedded = {feature.column for feature in features.inputs if feature.type == "embedding"}
     worded = {feature.column for feature in features.inputs if feature.type == "tokens"}
     worded -= {feature.column for feature in features.inputs if feature.type in NEEDS}
@@ -81,7 +82,7 @@ def infer(
     return check_spec(spec)
 
 
-def _is_told(given: Given, schema: dict[str, str], name: str, target: str) -> bool:
+def _is_given(given: Given, schema: dict[str, str], name: str, target: str) -> bool:
     facts = given.metadata.get(name, {})
     if schema[name] == "discrete" or (name == target and "entries" in facts):
         return "entries" in facts
@@ -89,13 +90,13 @@ def _is_told(given: Given, schema: dict[str, str], name: str, target: str) -> bo
 
 
 def _find_target(table: Table, names: list[str], target: str) -> str:
-    for found in (
+    for matches in (
         [name for name in names if name == target],
         [name for name in names if column_key(name) == column_key(target)],
         names[int(target) - 1 : int(target)] if target.isdecimal() else [],
     ):
-        if len(found) == 1:
-            return found[0]
+        if len(matches) == 1:
+            return matches[0]
     if len(names) == 1:
         raise DataError(f"{table.name} has one column. Separate its cells by , ; | or tabs.")
     raise UsageError(
@@ -105,18 +106,18 @@ def _find_target(table: Table, names: list[str], target: str) -> str:
 
 
 @dataclass
-class _Labelled:
-    """The rows that have a label. The others are left out, and so shape nothing."""
+class _LabelledRows:
+    """The rows of a table that have a label. Unlabelled rows do not affect inference."""
 
     table: Table
     names: list[str]
     target: str
     label_map: Mapping[str, str]
-    told: dict[str, Any]
+    target_metadata: dict[str, Any]
     left_out: int = 0
 
     def chunks(self, wanted: list[str], *, numeric: bool = False) -> Iterator[Chunk]:
-        no_label = cells.NO_LABEL.difference(self.told.get("entries", ()))
+        no_label = cells.NO_LABEL.difference(self.target_metadata.get("entries", ()))
         rows = self.left_out = 0
         for chunk in self.table.chunks(self.names, list(dict.fromkeys([*wanted, self.target]))):
             if numeric:
@@ -131,30 +132,30 @@ class _Labelled:
 
 
 def _types(
-    rows: _Labelled, names: list[str], target: str, given: Given
+    rows: _LabelledRows, names: list[str], target: str, given: Given
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Each column's type, and the order of day and month where that matters."""
-    told = dict(given.schema or {})
-    if given.features and not told:
+    declared = dict(given.schema or {})
+    if given.features and not declared:
         inputs = given.features.inputs
-        told = {name: "discrete" for name in names if name != target}
-        told |= {f.column: "numeric" for f in inputs if f.type not in OF_NAMES}
-        told |= {f.column: "date" for f in inputs if f.type in OF_DATES}
+        declared = {name: "discrete" for name in names if name != target}
+        declared |= {f.column: "numeric" for f in inputs if f.type not in OF_NAMES}
+        declared |= {f.column: "date" for f in inputs if f.type in OF_DATES}
     orders = {name: facts["order"] for name, facts in given.metadata.items() if "order" in facts}
-    unsure = [n for n in names if n not in told or (told[n] == "date" and n not in orders)]
-    tallies = {name: TypeTally() for name in unsure}
-    with Progress("Reading types", None, "rows", shown=bool(tallies)) as progress:
-        for chunk in rows.chunks(unsure) if tallies else ():
-            for name, tally in tallies.items():
-                tally.add(chunk, name)
+    unsure = [n for n in names if n not in declared or (declared[n] == "date" and n not in orders)]
+    counts = {name: TypeCounts() for name in unsure}
+    with Progress("Reading types", None, "rows", shown=bool(counts)) as progress:
+        for chunk in rows.chunks(unsure) if counts else ():
+            for name, counter in counts.items():
+                counter.add(chunk, name)
             progress.advance(len(chunk))
     skips = rows.table.skipped.is_allowed
     schema = {
-        name: told.get(name) or tallies[name].type(name == target, skips, orders.get(name))
+        name: declared.get(name) or counts[name].type(name == target, skips, orders.get(name))
         for name in names
     }
-    found = {n: order for n in unsure if schema[n] == "date" and (order := tallies[n].dates.order)}
-    return schema, found | orders
+    seen = {n: order for n in unsure if schema[n] == "date" and (order := counts[n].dates.order)}
+    return schema, seen | orders
 
 
 def _check_numbers(names: list[str], chunk: Chunk) -> None:
@@ -163,16 +164,16 @@ def _check_numbers(names: list[str], chunk: Chunk) -> None:
 
 
 def _survey(
-    rows: _Labelled,
+    rows: _LabelledRows,
     schema: dict[str, str],
     wanted: list[str],
     orders: dict[str, str],
     label_map: Mapping[str, str],
-) -> dict[str, NameStatistics | NumberStatistics]:
+) -> dict[str, Statistics]:
     numeric, target = [name for name in wanted if schema[name] == "numeric"], rows.target
     size = min(max(_SAMPLED_VALUES // max(len(numeric), 1), 256), _SAMPLED_ROWS)
 
-    def statistics(name: str) -> NameStatistics | NumberStatistics:
+    def statistics(name: str) -> Statistics:
         if schema[name] == "discrete":
             return NameStatistics(label_map if name == target else {})
         is_date = schema[name] == "date"
@@ -181,7 +182,7 @@ def _survey(
     survey, skipped = {name: statistics(name) for name in wanted}, rows.table.skipped
     with Progress("Reading values", None, "rows") as progress:
         for chunk in rows.chunks(wanted, numeric=schema[target] == "numeric") if wanted else ():
-            if skipped.is_allowed:  # A row that is left out shapes nothing.
+            if skipped.is_allowed:  # A skipped row must not affect the statistics.
                 if not (sifted := skipped.sift(chunk, functools.partial(_check_numbers, numeric))):
                     continue
                 chunk, _ = sifted
@@ -195,10 +196,7 @@ def _survey(
 
 
 def _features(
-    survey: dict[str, NameStatistics | NumberStatistics],
-    target: str,
-    index: list[str],
-    left_out: int,
+    survey: dict[str, Statistics], target: str, index: list[str], left_out: int
 ) -> Features:
     numeric = [facts for facts in survey.values() if isinstance(facts, NumberStatistics)]
     rows = max((facts.rows for facts in numeric), default=0)
@@ -207,10 +205,9 @@ def _features(
     for name, facts in survey.items():
         if name == target:
             continue
-        named_so = _KEY.fullmatch(column_key(name)) or _KEY.fullmatch(name)
-        if (named_so and facts.is_unique()) or (
-            isinstance(facts, NumberStatistics) and facts.counts_rows(left_out)
-        ):
+        has_key_name = _KEY.fullmatch(column_key(name)) or _KEY.fullmatch(name)
+        is_row_number = isinstance(facts, NumberStatistics) and facts.counts_rows(left_out)
+        if (has_key_name and facts.is_unique()) or is_row_number:
             keys.append(name)
         elif name in index and facts.features(name, pieces):
             indices.append(name)
@@ -220,7 +217,7 @@ def _features(
 
 
 def describe(spec: TableSpec) -> list[str]:
-    """A line for each column, on what is made of it."""
+    """Return a line for each column that says how it is used."""
     uses: dict[str, list[str]] = {name: [] for name in spec.schema}
     for feature in spec.features.inputs:
         if feature.type == "cycle":
@@ -241,11 +238,8 @@ def describe(spec: TableSpec) -> list[str]:
     if spec.features.key:
         uses[spec.features.key].append("the key of each prediction")
     room = min(max(map(len, uses)), 32)
+    unused = "left out: it is empty, constant, an index or a code that differs in most rows"
     return [
-        f"{name:<{room}}  {spec.schema[name]:<8}  "
-        + (
-            "; ".join(use)
-            or "left out: it is empty, constant, an index or a code that differs in most rows"
-        )
+        f"{name:<{room}}  {spec.schema[name]:<8}  {'; '.join(use) or unused}"
         for name, use in uses.items()
     ]

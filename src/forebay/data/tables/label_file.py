@@ -1,7 +1,7 @@
-"""A CSV of keys and labels, as people save it.
+"""Read a CSV of keys and labels, in the forms in which people save one.
 
 The source's keys are known, so they show which separator and which column are meant. Rows that
-name no sample, such as a title, a header or a video that is not there, are passed over.
+name no sample, such as a title, a header or a video that is not there, are ignored.
 """
 
 import itertools
@@ -21,7 +21,7 @@ MOST_LIST_BYTES = 4_000_000_000
 
 
 def read_label_file(path: Path, find: Callable[[str], int | None]) -> dict[int, int | str]:
-    """Labels by sample. `find` gives the sample that a cell names, if any."""
+    """Return the labels by sample number. `find` gives the sample that a cell names, if any."""
     text = read_whole(path, MOST_LIST_BYTES)
     rows, key_column = _best_reading(path, text, find)
     named = {
@@ -29,10 +29,8 @@ def read_label_file(path: Path, find: Callable[[str], int | None]) -> dict[int, 
         for line, cells in rows
         if len(cells) > key_column and find(cells[key_column]) is not None
     }
-    column = _label_column(
-        path, [cells for line, cells in rows if line < min(named)], named, key_column
-    )
-
+    above = [cells for line, cells in rows if line < min(named)]
+    column = _label_column(path, above, named, key_column)
     labels: dict[int, int | str] = {}
     spellings = Spellings("give labels as a mapping")
     for line, cells in named.items():
@@ -68,10 +66,9 @@ def _best_reading(
     above = itertools.takewhile(lambda cells: cells is not named[0], (cells for _, cells in rows))
     headings = {at: cell.lower() for cells in above for at, cell in enumerate(cells)}
     headed = [at for at in counts if headings.get(at) in KEY_HEADINGS]
-    columns = (
-        headed or [at for at in counts if headings.get(at) not in TARGET_NAMES] or list(counts)
-    )
-    best = [at for at in columns if counts[at] == max(counts[other] for other in columns)]
+    not_targets = [at for at in counts if headings.get(at) not in TARGET_NAMES]
+    columns = headed or not_targets or list(counts)
+    best = [at for at in columns if counts[at] == max(counts[column] for column in columns)]
     if len(best) > 1:
         raise DataError(
             f"In {path}, columns {some(sorted(at + 1 for at in best))} could each be the keys.\n"
@@ -81,14 +78,14 @@ def _best_reading(
 
 
 def _label_column(path: Path, above: list[list[str]], rows: dict[int, list[str]], keys: int) -> int:
-    others = {at for cells in rows.values() for at, cell in enumerate(cells) if cell and at != keys}
-    if len(others) <= 1:
-        return min(others, default=keys + 1)
+    filled = {at for cells in rows.values() for at, cell in enumerate(cells) if cell and at != keys}
+    if len(filled) <= 1:
+        return min(filled, default=keys + 1)
     header = next((cells for cells in reversed(above) if any(cells)), [])
     headed = [
-        at for at in sorted(others) if at < len(header) and header[at].lower() in TARGET_NAMES
+        at for at in sorted(filled) if at < len(header) and header[at].lower() in TARGET_NAMES
     ]
-    if len(headed) == 1 and max(others) < len(header):
+    if len(headed) == 1 and max(filled) < len(header):
         return headed[0]
     line = max(rows, key=lambda line: len(rows[line]))
     raise DataError(

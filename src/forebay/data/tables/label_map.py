@@ -1,4 +1,4 @@
-"""Other spellings of labels: how people give them, and the error that asks for them."""
+"""Parse label maps, which rename labels, and build the error that suggests one."""
 
 import difflib
 import json
@@ -12,13 +12,13 @@ from typing import Any
 from forebay._system.terminal import some
 from forebay.errors import DataError, UsageError
 
-# Labels such as <=50K hold an equals sign of their own.
+# Labels such as <=50K contain an equals sign.
 _EQUALS = re.compile(r"(?<![<>!=])=(?!=)")
 _MOST_SUGGESTIONS = 20
 
 
 def read_label_map(given: Any) -> dict[str, str]:
-    """From a mapping, or from texts that are each JSON, a JSON file's path, or OLD=NEW pairs."""
+    """Read a mapping, or strings that are each JSON, a JSON file's path, or OLD=NEW pairs."""
     if isinstance(given, Mapping):
         return {str(old).strip(): str(new).strip() for old, new in given.items()}
     texts = [given] if isinstance(given, str | os.PathLike) else given or []
@@ -43,7 +43,7 @@ def _pairs(text: str) -> dict[str, str]:
     )
 
 
-def unseen_labels(place: str, unseen: Sequence[str], classes: Sequence[str]) -> DataError:
+def unseen_labels(location: str, unseen: Sequence[str], classes: Sequence[str]) -> DataError:
     known = {name.casefold(): name for name in classes}
     guesses = {
         label: known[close]
@@ -56,6 +56,6 @@ def unseen_labels(place: str, unseen: Sequence[str], classes: Sequence[str]) -> 
     else:
         remedy = "Remove these samples, or rename their labels with --label-map OLD=NEW."
     return DataError(
-        f"{place}: training never saw the label {some(list(map(repr, unseen)), shown=6)}. "
+        f"{location}: training never saw the label {some(list(map(repr, unseen)), shown=6)}. "
         f"Its classes are {some(list(map(repr, classes)), shown=10)}.\n{remedy}"
     )

@@ -20,6 +20,8 @@ _PLAIN, _EMPTY, _JOINED, _STRAY_QUOTE = range(4)
 
 @dataclass(frozen=True, eq=False)
 class Block:
+    """The bytes of several complete records, and the layout of each."""
+
     data: Bytes
     lines: Array
     last_lines: Array
@@ -37,7 +39,7 @@ class Block:
 
 
 def blocks(file: IO[bytes], name: str, separator: str, nbytes: int) -> Iterator[Block]:
-    """Blank records come as empty lines, and a quoted cell starts with its quotation mark."""
+    """Yield blocks in which blank records are empty lines, and quoted cells start with a quote."""
     rest, line = file.read(3).removeprefix(b"\xef\xbb\xbf"), 1
     while True:
         text = file.read(wanted := max(nbytes, len(rest)))

@@ -4,7 +4,7 @@ import csv
 import io
 from collections.abc import Iterator
 
-# Of two that both fit, the earlier is the less likely to stand inside a cell.
+# In order of preference: an earlier separator is less likely to occur inside a cell.
 SEPARATORS = "\t;|,"
 
 Row = tuple[int, list[str]]
@@ -12,7 +12,7 @@ Row = tuple[int, list[str]]
 
 def split_rows(text: str, separator: str) -> Iterator[Row]:
     """The rows that are not empty, each with its line."""
-    # The limit is one for the whole process, so it is only ever raised.
+    # The limit is global to the process, so it is only ever raised.
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     line = 1

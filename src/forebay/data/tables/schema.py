@@ -18,15 +18,15 @@ from forebay.errors import DataError
 FILES = ("schema.yaml", "metadata.json", "features.yaml")
 MOST_WIDTH = 1 << 20
 MOST_ONE_HOT, DENSE_BUCKETS = 500, 256
-"""What a model with no embeddings gets of many categories, and of hashed words."""
+"""The most categories, and the most buckets of words, for a model without embeddings."""
 NEEDS = {"one-hot": ["entries"], "embedding": ["entries"], "scale": ["min", "max"]}
 """What a type of feature takes from the metadata."""
 OF_NAMES = ("one-hot", "embedding", "tokens")
 OF_DATES = ("cycle", "calendar")
 ORDERS = ("day-first", "month-first")
-"""Of a date such as 03/04/2021."""
+"""The ways to read a date such as 03/04/2021."""
 KNOTS = {"year": 24, "month": 31, "week": 7, "day": 24}
-"""For each cycle, the evenly spaced points in it that have a feature of their own."""
+"""For each cycle, the evenly spaced points in it that each get a feature."""
 CALENDAR_ENTRIES = 12 * 31 + 12 * 5 * 7
 
 _MOST_BYTES = 32_000_000
@@ -47,6 +47,8 @@ _SETTINGS = {
 
 @dataclass(frozen=True)
 class Feature:
+    """One input feature: its type, the column that it is made from, and its settings."""
+
     type: str
     column: str
     numbers: list[float] = field(default_factory=list)
@@ -60,6 +62,8 @@ class Feature:
 
 @dataclass(frozen=True)
 class Features:
+    """The input features, the target column, and the column that identifies each row."""
+
     inputs: list[Feature]
     target: str
     key: str | None = None
@@ -67,7 +71,7 @@ class Features:
 
 @dataclass(frozen=True)
 class Given:
-    """What the user has settled. The rest is inferred."""
+    """The parts of a `TableSpec` that the user gave. The rest is inferred."""
 
     schema: dict[str, str] | None = None
     metadata: dict[str, dict[str, Any]] = field(default_factory=dict)
@@ -76,13 +80,15 @@ class Given:
 
 @dataclass(frozen=True)
 class TableSpec:
+    """A table's column types, column statistics and features."""
+
     schema: dict[str, str]
     metadata: dict[str, dict[str, Any]]
     features: Features
 
     @property
     def classes(self) -> list[str]:
-        """Empty for regression."""
+        """The class names. The list is empty for regression."""
         return list(self.metadata.get(self.features.target, {}).get("entries", []))
 
     def width(self, feature: Feature) -> int:
@@ -100,7 +106,7 @@ class TableSpec:
         return 1 if change is None else len(feature.numbers) + change
 
     def embedded(self, feature: Feature) -> int:
-        """The rows of its embedding, or 0 if it has none."""
+        """The number of rows in a feature's embedding, or 0 if it has none."""
         if feature.type == "embedding":
             return len(self.metadata[feature.column]["entries"]) + 1
         if feature.type == "calendar":
@@ -111,7 +117,7 @@ class TableSpec:
         """The content of each of `FILES`."""
         fields = [{"name": name, "type": kind} for name, kind in self.schema.items()]
         features: list[dict[str, Any]] = [
-            {"name": "X", "type": "concat", "features": list(map(_written, self.features.inputs))},
+            {"name": "X", "type": "concat", "features": list(map(_as_yaml, self.features.inputs))},
             {"name": "Y", "type": "target", "fields": [self.features.target]},
         ]
         if self.features.key:
@@ -123,7 +129,7 @@ class TableSpec:
         return [schema, json.dumps(self.metadata, indent=1, ensure_ascii=False) + "\n", listed]
 
 
-def _written(feature: Feature) -> dict[str, Any]:
+def _as_yaml(feature: Feature) -> dict[str, Any]:
     entry: dict[str, Any] = {"name": feature.column, "type": feature.type}
     if feature.type == "scale":
         entry["transform"] = dict(zip(("min", "max"), feature.numbers, strict=True))
@@ -138,7 +144,7 @@ def _written(feature: Feature) -> dict[str, Any]:
 
 
 def read_given(*paths: str | Path | None) -> Given:
-    """From a path, or `None`, for each of `FILES`."""
+    """Read a path, or `None`, for each of `FILES`."""
     texts = [
         None if path is None else read_whole(local_path(path, name), _MOST_BYTES)
         for name, path in zip(FILES, paths, strict=True)
@@ -170,10 +176,10 @@ def _list(value: Any, what: str) -> list[Any]:
 def _mapping(value: Any, what: str, keys: tuple[str, ...] | None = None) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{what} must be a mapping of names to values.")
-    found = {key.strip().lower(): item for key, item in value.items()}
-    if keys is not None and (unknown := sorted(found.keys() - set(keys))):
+    entries = {key.strip().lower(): item for key, item in value.items()}
+    if keys is not None and (unknown := sorted(entries.keys() - set(keys))):
         raise ValueError(f"{what} has {unknown[0]!r}, and takes {', '.join(keys) or 'nothing'}.")
-    return found
+    return entries
 
 
 def _text(value: Any, what: str) -> str:
@@ -188,11 +194,8 @@ def _number(value: Any, what: str) -> float:
             return number
     except (TypeError, ValueError, OverflowError):
         pass
-    raise ValueError(f"{what} must be a number such as 1.5, not {_shown(value)}.")
-
-
-def _shown(value: Any) -> str:
-    return f"a {type(value).__name__}" if isinstance(value, list | dict) else f"{value!r:.40}"
+    shown = f"a {type(value).__name__}" if isinstance(value, list | dict) else f"{value!r:.40}"
+    raise ValueError(f"{what} must be a number such as 1.5, not {shown}.")
 
 
 def _kind(entry: dict[str, Any], name: str, kinds: Any, default: str | None = None) -> str:
@@ -218,17 +221,17 @@ def _schema(text: str) -> dict[str, str]:
     return schema
 
 
-def _once(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
+def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
     for key, value in pairs:
-        if key in found:
+        if key in entries:
             raise ValueError(f"{key!r} is given twice.")
-        found[key] = value
-    return found
+        entries[key] = value
+    return entries
 
 
 def _metadata(text: str) -> dict[str, dict[str, Any]]:
-    _mapping(content := json.loads(text, object_pairs_hook=_once), "the file")
+    _mapping(content := json.loads(text, object_pairs_hook=_unique_keys), "the file")
     metadata = {}
     for name, item in content.items():
         entry = _mapping(item, name)
@@ -244,7 +247,7 @@ def _metadata(text: str) -> dict[str, dict[str, Any]]:
         if entries is not None:
             if not isinstance(entries, list) or any(isinstance(e, list | dict) for e in entries):
                 raise ValueError(f"the entries of {name} must be a list of names.")
-            facts["entries"] = list(_once([(str(entry).strip(), None) for entry in entries]))
+            facts["entries"] = list(_unique_keys([(str(entry).strip(), None) for entry in entries]))
         metadata[name.strip()] = facts
     return metadata
 
@@ -266,9 +269,8 @@ def _features(text: str) -> Features:
         raise ValueError("X holds a feature of the type target.")
     if parts["y"][0].type not in ("target", "identity"):
         raise ValueError("Y must have the type target.")
-    return Features(
-        parts["x"], parts["y"][0].column, next((f.column for f in parts.get("key", [])), None)
-    )
+    key = parts["key"][0].column if "key" in parts else None
+    return Features(parts["x"], parts["y"][0].column, key)
 
 
 def _flatten(item: Any) -> Iterator[Feature]:
@@ -292,10 +294,8 @@ def _flatten(item: Any) -> Iterator[Feature]:
         ends = {"min": 0, "max": 1} | transform
         numbers = [_number(value, f"{end} of {name}") for end, value in ends.items()]
     elif _SETTINGS[kind]:
-        numbers = [
-            _number(value, f"a boundary of {name}")
-            for value in _items(transform.get("boundaries"), f"boundaries for {name}")
-        ]
+        boundaries = _items(transform.get("boundaries"), f"boundaries for {name}")
+        numbers = [_number(value, f"a boundary of {name}") for value in boundaries]
         if sorted(set(numbers)) != numbers or len(numbers) < 1 + (kind == "piecewise"):
             raise ValueError(f"the boundaries of {name} must rise from each to the next.")
     for column in _items(entry.get("fields", [name]), f"fields in {name}"):
@@ -307,7 +307,7 @@ def _items(value: Any, what: str) -> list[Any]:
 
 
 def check_spec(spec: TableSpec) -> TableSpec:
-    """`spec`, if its three parts agree."""
+    """Check that the schema, metadata and features agree, and return `spec`."""
     check_columns(spec.schema, spec.features)
     for feature in spec.features.inputs:
         needs = NEEDS.get(feature.type, [])
@@ -341,16 +341,16 @@ def check_columns(schema: dict[str, str], features: Features) -> None:
 
 
 def read_spec(folder: Path) -> TableSpec:
-    """From a folder that has all of `FILES`."""
-    return _whole(read_given(*(folder / name for name in FILES)))
+    """Read a folder that has all of `FILES`."""
+    return _complete(read_given(*(folder / name for name in FILES)))
 
 
 def spec_from(texts: list[Any], names: list[str]) -> TableSpec:
-    """A whole spec, from the content of each of `FILES`."""
-    return _whole(parse_given(texts, names))
+    """Parse a complete spec from the content of each of `FILES`."""
+    return _complete(parse_given(texts, names))
 
 
-def _whole(given: Given) -> TableSpec:
+def _complete(given: Given) -> TableSpec:
     assert given.schema is not None
     assert given.features is not None
     return check_spec(TableSpec(given.schema, given.metadata, given.features))

@@ -1,7 +1,7 @@
 """A table as a source of rows for a pack, which may be far larger than memory.
 
-A pack's rows are mixed, and a table can only be read in order. So the encoded rows are first staged
-in a file, then dealt into buckets of neighbouring places, each small enough to sort in memory.
+A pack's rows are shuffled, and a table can only be read in order. So the encoded rows are staged
+in a file, then dealt into buckets of neighbouring positions, each small enough to sort in memory.
 """
 
 import contextlib
@@ -24,11 +24,13 @@ from forebay.data.tables.expander import stored_spec
 from forebay.data.tables.schema import TableSpec
 from forebay.data.tables.table import Table, release_memory
 
-# What working out a row's place takes, besides the row.
+# The memory needed to compute a row's position, besides the row itself.
 _PLANNING_BYTES = 64
 
 
 class TableRows:
+    """A table's encoded rows, staged in a file and read back in the pack's order."""
+
     kind = "table"
     labels: Array | None = None
 
@@ -77,10 +79,10 @@ class TableRows:
     def _sorted(self, number: int) -> Array:
         if self._bucket is None or self._bucket[0] != number:
             start = number * self.rows_at_once
-            places = np.arange(start, min(start + self.rows_at_once, self.samples))
-            rows = np.empty(len(places), self._type)
-            ascending = np.argsort(unpermute(0, places, self.samples))
-            rows[ascending] = self._read(self.samples + start, len(places))
+            positions = np.arange(start, min(start + self.rows_at_once, self.samples))
+            rows = np.empty(len(positions), self._type)
+            ascending = np.argsort(unpermute(0, positions, self.samples))
+            rows[ascending] = self._read(self.samples + start, len(positions))
             self._bucket = number, rows
         return self._bucket[1]
 
@@ -98,10 +100,10 @@ class TableRows:
 def staged(
     table: Table, spec: TableSpec, label_map: Mapping[str, str], beside: Location
 ) -> Iterator[TableRows]:
-    """The table's labelled rows, in a file with no name on the disk that will hold `beside`."""
+    """Stage the table's labelled rows in a temporary file on the disk that will hold `beside`."""
     with writing(beside):
-        places = (beside, *beside.absolute().parents) if isinstance(beside, Path) else ()
-        folder = next((place for place in places if place.is_dir()), None)
+        candidates = (beside, *beside.absolute().parents) if isinstance(beside, Path) else ()
+        folder = next((path for path in candidates if path.is_dir()), None)
         with tempfile.TemporaryFile(dir=folder) as file:
             source = TableRows(spec, file, table.chunk_bytes)
             with Progress("Encoding", None, "rows") as progress:

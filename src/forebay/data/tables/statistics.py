@@ -1,4 +1,4 @@
-"""What is learned of one column as its chunks go by, and the features that follow from it."""
+"""Collect the statistics of one column, chunk by chunk, and choose its features from them."""
 
 import itertools
 import re
@@ -30,24 +30,24 @@ _CALENDAR_DAYS, _CALENDAR_ROWS = 3 * 365, 10 * 365
 
 
 class NameStatistics:
-    """Counts the rows of the first so many different values."""
+    """Counts the rows of each value of a discrete column, up to a limit on distinct values."""
 
     def __init__(self, label_map: Mapping[str, str]) -> None:
         self.counts: Counter[str] = Counter()
         self._label_map, self._has_more, self._letters = label_map, False, 0
 
     def add(self, chunk: Chunk, name: str) -> None:
-        names, places = read_labels(chunk, name, self._label_map)
-        for entry, rows in zip(names, np.bincount(places).tolist(), strict=True):
+        names, codes = read_labels(chunk, name, self._label_map)
+        for entry, rows in zip(names, np.bincount(codes).tolist(), strict=True):
             has_room = len(self.counts) < _MOST_DISTINCT and self._letters < _MOST_LETTERS
             if entry in self.counts or has_room:
-                self._letters += len(entry) * (entry not in self.counts)
+                self._letters += 0 if entry in self.counts else len(entry)
                 self.counts[entry] += rows
             else:
                 self._has_more = True
 
     def _spellings(self) -> list[list[str]]:
-        """The ways in which each value is spelled. The commonest come first, in both."""
+        """Group the spellings of each value. Groups and spellings are ordered commonest first."""
         counts, groups = self.counts, dict[str, list[str]]()
         for entry in sorted(filter(None, counts), key=lambda entry: (-counts[entry], entry)):
             groups.setdefault(without_case(entry), []).append(entry)
@@ -59,61 +59,59 @@ class NameStatistics:
         for entry in itertools.chain(*self._spellings()):
             if entry not in cells.NO_LABEL:
                 classes.setdefault(cells.plain_number(entry), []).append(entry)
-        self._check_slips(name, {plain: group[0] for plain, group in classes.items()})
+        self._check_typos(name, {plain: group[0] for plain, group in classes.items()})
         return [sorted(group, key=lambda entry: (len(entry), entry)) for group in classes.values()]
 
-    def _check_slips(self, name: str, classes: dict[str, str]) -> None:
-        """A class that the label map gives as itself is meant as it is spelled."""
+    def _check_typos(self, name: str, classes: dict[str, str]) -> None:
+        """Refuse two spellings of one class, unless the label map maps one to itself."""
         spellings = Spellings()
-        for plain, other in classes.items():
-            if self._label_map.get(other) == other:
+        for plain, label in classes.items():
+            if self._label_map.get(label) == label:
                 continue
             if (first := spellings.add(plain, f"The target {name}")) != plain:
                 raise DataError(
-                    f"The target {name} has both {classes[first]!r} and {other!r}.\n"
+                    f"The target {name} has both {classes[first]!r} and {label!r}.\n"
                     "Spell each class one way, or join them with a label map. To keep both, pass "
-                    f"--label-map {f'{other}={other}'!r} (label_map= in Python)."
+                    f"--label-map {f'{label}={label}'!r} (label_map= in Python)."
                 )
 
     def metadata(self, name: str, is_target: bool, is_embedded: bool) -> dict[str, Any]:
         groups = self._spellings()
-        if is_embedded:  # The rare ones teach the network what to make of one that it never saw.
+        if is_embedded:  # Rare values are left out, so they train the entry for unknown values.
             return {"entries": [group[0] for group in self._repeated()]}
         if is_target:
             if self._has_more:
                 raise DataError(f"The target {name} has over {_MOST_DISTINCT:,} different values.")
             groups = self._classes(name)
-            lone = [
-                repr(group[0]) for group in groups if sum(map(self.counts.__getitem__, group)) == 1
-            ]
+            lone = [repr(group[0]) for group in groups if self._rows(group) == 1]
             if lone and self.counts.total() > 500 * len(groups):
                 warn(f"Just one row has the {name} {some(lone)}. Is it mistyped, or cut short?")
         entries = [group[0] for group in groups[: None if is_target else MOST_ONE_HOT]]
         return {"entries": sorted(entries, key=_natural)}
 
     def _rows(self, spellings: list[str]) -> int:
-        return sum(self.counts[each] for each in spellings)
+        return sum(self.counts[spelling] for spelling in spellings)
 
     def _repeated(self) -> list[list[str]]:
         return [group for group in self._spellings() if self._rows(group) >= _LEAST_EMBEDDED_ROWS]
 
     def is_unique(self) -> bool:
-        """Whether most values stand just once, as names and free text do."""
+        """Whether most values occur only once, as names and free text do."""
         return len(self._spellings()) > max(20, (self.counts.total() - self.counts[""]) / 2)
 
     def _tokens(self, name: str) -> list[Feature]:
-        """If words come back in other values, as they do in text and not in codes."""
+        """Return a tokens feature if words recur across values, as in text and not in codes."""
         texts = [words_of(entry) for entry in self.counts if entry]
-        found = Counter(itertools.chain(*texts))
+        word_counts = Counter(itertools.chain(*texts))
         shared = [
             values
-            for word, values in found.items()
+            for word, values in word_counts.items()
             if _LEAST_WORD_ROWS <= values < len(texts) and word.isalpha()
         ]
         count = min(int(np.quantile([1, *map(len, texts)], 0.95, method="higher")), _MOST_TOKENS)
-        if count < 2 or sum(shared) < found.total() / 10:
+        if count < 2 or sum(shared) < word_counts.total() / 10:
             return []
-        buckets = min(max(1 << (2 * len(found)).bit_length(), _FEWEST_BUCKETS), _MOST_BUCKETS)
+        buckets = min(max(1 << (2 * len(word_counts)).bit_length(), _FEWEST_BUCKETS), _MOST_BUCKETS)
         return [Feature("tokens", name, [count, buckets])]
 
     def features(self, name: str, pieces: int) -> list[Feature]:
@@ -125,22 +123,22 @@ class NameStatistics:
         if self.is_unique() or distinct > _MOST_ONE_HOT:
             rows = self.counts.total() - self.counts[""]
             repeats = sum(map(self._rows, self._repeated())) > rows / 10
-            return [Feature("embedding", name)] * repeats + self._tokens(name)
+            return ([Feature("embedding", name)] if repeats else []) + self._tokens(name)
         seen: dict[str, str] = {}
-        for other, *_ in self._spellings()[:MOST_ONE_HOT]:
-            if (usual := seen.setdefault(class_key(other), other)) != other:
-                warn(f"{name} has both {usual!r} and {other!r}. If they are one, spell it one way.")
+        for entry, *_ in self._spellings()[:MOST_ONE_HOT]:
+            if (usual := seen.setdefault(class_key(entry), entry)) != entry:
+                warn(f"{name} has both {usual!r} and {entry!r}. If they are one, spell it one way.")
                 break
         return [Feature("one-hot", name)]
 
 
 def _natural(entry: str) -> tuple[bool, int, str]:
-    is_whole = bool(re.fullmatch(r"-?\d{1,18}", entry))
-    return not is_whole, int(entry) if is_whole else 0, entry.casefold()
+    is_integer = bool(re.fullmatch(r"-?\d{1,18}", entry))
+    return not is_integer, int(entry) if is_integer else 0, entry.casefold()
 
 
 class NumberStatistics:
-    """The range of all values, and a sample of them: those of the rows with the lowest draws."""
+    """The range of a numeric column, and a random sample: the rows with the lowest draws."""
 
     _most_quantiles = 48
 
@@ -155,14 +153,14 @@ class NumberStatistics:
 
     def _add(self, values: Array) -> None:
         draws = (derive(0, self.rows + np.arange(len(values))) >> np.uint64(32)).astype(np.uint32)
-        there = ~np.isnan(values)
-        self.rows, self._missing = self.rows + len(values), self._missing or not there.all()
+        kept = ~np.isnan(values)
+        self.rows, self._missing = self.rows + len(values), self._missing or not kept.all()
         self._rising &= bool((np.diff(values, prepend=self._most) > 0).all())
-        self._least = values[there].min(initial=self._least)
-        self._most = values[there].max(initial=self._most)
+        self._least = values[kept].min(initial=self._least)
+        self._most = values[kept].max(initial=self._most)
         if len(self._draws) == self._size:
-            there &= draws < self._draws[-1]
-        self._pending.append((values[there], draws[there]))
+            kept &= draws < self._draws[-1]
+        self._pending.append((values[kept], draws[kept]))
         if len(self._pending) > 32 or sum(len(part) for part, _ in self._pending) > self._size // 4:
             self.settle()
 
@@ -197,19 +195,19 @@ class NumberStatistics:
         )
 
     def features(self, name: str, pieces: int) -> list[Feature]:
-        made = [Feature("missing", name)] if self._missing and len(self._values) else []
+        indicator = [Feature("missing", name)] if self._missing and len(self._values) else []
         if not self._least < self._most:
-            return made
+            return indicator
         inner: Array = np.unique(self._values)
         if len(inner) > pieces + 1:
             shares = np.linspace(0, 1, min(pieces, self._most_quantiles) + 1)[1:-1]
             inner = np.quantile(self._values, shares, method="lower")
         boundaries = np.unique([self._least, *inner, self._most])
-        return [Feature("piecewise", name, boundaries.tolist()), *made]
+        return [Feature("piecewise", name, boundaries.tolist()), *indicator]
 
 
 class DateStatistics(NumberStatistics):
-    """A date's trend is that of its number of days."""
+    """The statistics of a date column, whose values are treated as numbers of days."""
 
     _most_quantiles = 64
 
@@ -228,7 +226,7 @@ class DateStatistics(NumberStatistics):
         return False
 
     def features(self, name: str, pieces: int) -> list[Feature]:
-        """A cycle counts if the dates go round it, and are at several places in it."""
+        """Add a cycle for each period that the dates span and take several positions in."""
         span, lengths = self._most - self._least, {"year": 300, "month": 60, "week": 7, "day": 1}
         cycles = [
             Feature("cycle", name, period=period)
@@ -236,9 +234,6 @@ class DateStatistics(NumberStatistics):
             if span >= length and len(np.unique(dates.phase(self._values, period).round(2))) > 1
         ]
         is_long = span >= _CALENDAR_DAYS and self.rows >= _CALENDAR_ROWS
-        has_calendar = is_long and any(each.period == "month" for each in cycles)
-        return (
-            super().features(name, pieces)
-            + cycles
-            + [Feature("calendar", name)] * bool(has_calendar)
-        )
+        if is_long and any(cycle.period == "month" for cycle in cycles):
+            cycles.append(Feature("calendar", name))
+        return super().features(name, pieces) + cycles

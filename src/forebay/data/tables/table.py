@@ -1,4 +1,4 @@
-"""A table, wherever it is, as chunks of named columns in bounded memory."""
+"""Read a table from files or a DataFrame, as chunks of named columns in bounded memory."""
 
 import functools
 import re
@@ -19,7 +19,7 @@ from forebay.data.tables import cells
 from forebay.data.tables.bad_rows import Skipped
 from forebay.data.tables.chunk import Chunk
 from forebay.data.tables.delimited import Delimited
-from forebay.data.tables.files import Files, Part
+from forebay.data.tables.files import Files, TableFile
 from forebay.data.tables.heading import by_name, column_names
 from forebay.errors import DataError
 
@@ -27,11 +27,11 @@ from forebay.errors import DataError
 _CHUNKS_IN_BUDGET = 64
 _MEASURED_ROWS = 64
 # What pandas and R call an index that they saved without a name, and then read as a column.
-_ONCE_AN_INDEX = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__|\.\.\.1")
+_SAVED_INDEX = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__|\.\.\.1")
 
 
 def release_memory() -> None:
-    """Arrow's allocator and glibc's both keep what reading has freed."""
+    """Return freed memory to the system, since Arrow's allocator and glibc's both keep it."""
     pa.default_memory_pool().release_unused()
     return_freed_memory()
 
@@ -49,7 +49,7 @@ class Table:
         self.skipped = skipped or Skipped()
         self.chunk_bytes = min(max(memory // _CHUNKS_IN_BUDGET, 64 * KIB), 8 * MIB)
         self.notes: dict[str, None] = {}
-        """What was passed over, for the caller to tell."""
+        """Messages about ignored lines and files, for the caller to report."""
         self._frame: Any = _from_frame(source) if is_frame(source) else None
         self._files: Files | None = None
         if self._frame is None:
@@ -92,22 +92,22 @@ class Table:
             twice = next(name for name in names if names.count(name) > 1)
             raise DataError(f"{self.name} has two columns named {twice!r}. Rename one.")
         names += [name for name in (part.columns if part else ()) if name not in names]
-        return names, [*(names[at] for at in index), *filter(_ONCE_AN_INDEX.fullmatch, names)]
+        return names, [*(names[at] for at in index), *filter(_SAVED_INDEX.fullmatch, names)]
 
     def chunks(
         self, schema: list[str], wanted: list[str], optional: Sequence[str] = ()
     ) -> Iterator[Chunk]:
-        """The `wanted` columns: by name under a header, and else by their place in `schema`.
+        """Yield the `wanted` columns: by name under a header, or else by position in `schema`.
 
         For predictions, a file may lack the `optional` ones. Without a header, it may lack only
         the first of those.
         """
         self.skipped.restart()
         if self._frame is not None:
-            places = by_name(self.name, self._frame.column_names, wanted, optional)
-            chosen = self._frame.select(list(places.values()))
-            batches = chosen.to_batches(self._rows(places, _row_bytes(chosen)))
-            yield from _typed_chunks(self.name, list(places), batches)
+            positions = by_name(self.name, self._frame.column_names, wanted, optional)
+            chosen = self._frame.select(list(positions.values()))
+            batches = chosen.to_batches(self._rows(positions, _row_bytes(chosen)))
+            yield from _typed_chunks(self.name, list(positions), batches)
         for part in self._files.parts() if self._files else ():
             release_memory()
             if part.is_parquet:
@@ -115,9 +115,8 @@ class Table:
             else:
                 known = [name for name in schema if name not in part.partition]
                 text = Delimited(part, known, self.chunk_bytes, self.notes, self.skipped)
-                chunks = text.chunks(
-                    text.places(schema, wanted, optional), every_row=bool(optional)
-                )
+                positions = text.positions(schema, wanted, optional)
+                chunks = text.chunks(positions, every_row=bool(optional))
             for chunk in chunks:
                 outside = {
                     name: pa.repeat(pa.scalar(cell, pa.string()), len(chunk))
@@ -127,17 +126,17 @@ class Table:
                 yield replace(chunk, columns=outside | chunk.columns)
 
     def _parquet_chunks(
-        self, part: Part, wanted: list[str], optional: Sequence[str]
+        self, part: TableFile, wanted: list[str], optional: Sequence[str]
     ) -> Iterator[Chunk]:
         with part.open() as file:
             parquet = pa.parquet.ParquetFile(file, buffer_size=64 * KIB, pre_buffer=False)
             header = parquet.schema_arrow.names
-            places = by_name(part.name, header, wanted, [*optional, *part.partition])
-            columns = [header[at] for at in places.values()]
-            yield from _typed_chunks(part.name, list(places), self._batches(parquet, columns))
+            positions = by_name(part.name, header, wanted, [*optional, *part.partition])
+            columns = [header[at] for at in positions.values()]
+            yield from _typed_chunks(part.name, list(positions), self._batches(parquet, columns))
 
     def _batches(self, parquet: Any, columns: list[str]) -> Iterator[Any]:
-        """A group's own size counts a repeated value once, so its first rows are measured too."""
+        """A row group's size counts a repeated value once, so its first rows are measured too."""
         for number in range(parquet.num_row_groups):
             if not (group := parquet.metadata.row_group(number)).num_rows:
                 continue
@@ -154,9 +153,11 @@ class Table:
 
 
 def _row_bytes(batch: Any) -> float:
-    """Once categories are spelled out."""
-    values = (each.dictionary if hasattr(each, "dictionary") else each for each in batch.columns)
-    return float(sum(each.nbytes / max(len(each), 1) for each in values))
+    """Estimate the bytes in a row, once its categories are expanded to text."""
+    values = (
+        array.dictionary if hasattr(array, "dictionary") else array for array in batch.columns
+    )
+    return float(sum(array.nbytes / max(len(array), 1) for array in values))
 
 
 def _typed_header(schema: Any) -> tuple[list[str], list[int]]:

@@ -1,8 +1,8 @@
 """Refuse a spreadsheet's row of totals, which would be learned as if it were a sample.
 
-A word such as "Total" may be a value, and a number may be a sum by chance, so it takes both.
+A word such as "Total" may be a value, and a number may be a sum by chance, so both are required.
 Without the word, the last row must be the exact sum of many, and larger than them all.
-Where chance would do as much, as with 1, 2 and 3 in one column, the row is kept, with a warning.
+Where the sum could be chance, as with 1, 2 and 3 in one column, the row is kept, with a warning.
 """
 
 import re
@@ -24,96 +24,99 @@ _LARGEST_BY_CHANCE = 100
 
 
 @dataclass(frozen=True, eq=False)
-class _Row:
-    place: str
+class _Candidate:
+    """A row that may hold totals, with its short text cells and its numbers."""
+
+    where: str
     captions: list[str]
     values: Array
 
     @classmethod
-    def of(cls, chunk: Chunk, values: Array, row: int, kept: Array) -> "_Row":
+    def of(cls, chunk: Chunk, values: Array, row: int, kept: Array) -> "_Candidate":
         captions = [cell.casefold() for cell in chunk.row(row) if len(cell) <= _LONGEST_CAPTION]
         return cls(chunk.place(row), captions, values[:, row] * kept[row])
 
-    def says(self, word: re.Pattern[str], other: "_Row") -> bool:
-        """A cell that the `other` row has too is an ordinary value."""
-        return any(word.search(cell) for cell in self.captions if cell not in other.captions)
+    def says(self, word: re.Pattern[str], compared: "_Candidate") -> bool:
+        """Whether a cell matches `word`. A cell that `compared` has too is an ordinary value."""
+        return any(word.search(cell) for cell in self.captions if cell not in compared.captions)
 
-    def refuse(self, what: str) -> DataError:
+    def error(self, what: str) -> DataError:
         return DataError(
-            f"{self.place} holds the {what} of other rows, and is not a sample.\nDelete the row. "
+            f"{self.where} holds the {what} of other rows, and is not a sample.\nDelete the row. "
             "If it is a sample, make it the second row."
         )
 
     def is_chance(self, agrees: Array, terms: Array) -> bool:
-        """Whether all that agrees is one small whole number, as the sum of a few others."""
+        """Whether the only match is one small integer that is the sum of a few values."""
         value, *more = np.abs(self.values[agrees]).tolist()
         is_small = value.is_integer() and value < _LARGEST_BY_CHANCE
         return is_small and not more and bool(terms[agrees][0] < _FEWEST_ROWS_UNNAMED)
 
-    def doubt(self) -> None:
-        warn(f"{self.place} is taken as a sample. If it holds the totals of other rows, delete it.")
+    def warn(self) -> None:
+        warn(f"{self.where} is taken as a sample. If it holds the totals of other rows, delete it.")
 
 
 class Totals:
-    """Follows the rows of one file after another. Call `finish` after the last."""
+    """Checks each file's rows for a row of totals. Call `finish` after the last chunk."""
 
     def __init__(self) -> None:
         self._source = ""
-        self._ends: list[_Row] = []
+        self._ends: list[_Candidate] = []
 
     def add(self, chunk: Chunk, columns: list[Array], kept: Array) -> None:
-        """Rows that are not `kept` are no samples, but a total may count them."""
+        """Check a chunk. Rows that are not `kept` are not samples, but a total may include them."""
         if not columns or not len(chunk):
             return
         values = np.nan_to_num(columns, posinf=0, neginf=0)
         if chunk.source != self._source:
             self.finish()
-            self._source, self._ends = chunk.source, [_Row.of(chunk, values, 0, kept)]
+            self._source, self._ends = chunk.source, [_Candidate.of(chunk, values, 0, kept)]
             self._rows, self._sums = 0, np.zeros(len(values))
             self._terms, self._largest = np.zeros(len(values)), np.zeros(len(values))
         above = self._sums[:, None] + values.cumsum(1) - values
         terms = self._terms[:, None] + (values != 0).cumsum(1) - 1
         for row in np.flatnonzero(_mostly(_near(values, above) & (terms > 1), values)).tolist():
-            # Where signs differ, a running sum comes by any value sooner or later.
+            # Where signs differ, a running sum passes any value sooner or later.
             largest = np.maximum(self._largest, np.abs(values[:, :row]).max(1, initial=0))
             stands_out = (np.abs(values[:, row]) > largest) & _near(values[:, row], above[:, row])
-            found = _Row.of(chunk, values, row, kept) if kept[row] and stands_out.any() else None
-            if found and found.says(_SUM, self._ends[0]):
+            if not (kept[row] and stands_out.any()):
+                continue
+            if (candidate := _Candidate.of(chunk, values, row, kept)).says(_SUM, self._ends[0]):
                 agrees = _near(values[:, row], above[:, row])
-                if not found.is_chance(agrees, terms[:, row]):
-                    raise found.refuse("totals")
-                found.doubt()
+                if not candidate.is_chance(agrees, terms[:, row]):
+                    raise candidate.error("totals")
+                candidate.warn()
         self._rows, self._sums = self._rows + len(chunk), self._sums + values.sum(1)
         self._terms = terms[:, -1] + 1
         before_last = np.abs(values[:, :-1]).max(1, initial=0)
         self._before_last = np.maximum(self._largest, before_last)
         self._largest = np.maximum(self._before_last, np.abs(values[:, -1]))
-        self._ends[1:] = [_Row.of(chunk, values, len(chunk) - 1, kept)]
+        self._ends[1:] = [_Candidate.of(chunk, values, len(chunk) - 1, kept)]
 
     def finish(self) -> None:
         if not self._ends or self._rows < 3:
             return
-        for row, other in (self._ends, self._ends[::-1]):
-            values, others = row.values, self._sums - row.values
-            is_sum = _near(values, others) & (self._terms > 2)
-            if row.says(_SUM, other) and _mostly(is_sum, values):
+        for row, opposite in (self._ends, self._ends[::-1]):
+            values, rest = row.values, self._sums - row.values
+            is_sum = _near(values, rest) & (self._terms > 2)
+            if row.says(_SUM, opposite) and _mostly(is_sum, values):
                 if not row.is_chance(is_sum, self._terms - 1):
-                    raise row.refuse("totals")
-                row.doubt()
-            is_mean = _near(values, others / (self._rows - 1)) & (np.abs(values) < self._largest)
-            if len(values) > 1 and is_mean.all() and row.says(_MEAN, other):
-                raise row.refuse("averages")
-            exact = _near(values, others, 1e-9) & (np.abs(values) > self._before_last)
+                    raise row.error("totals")
+                row.warn()
+            is_mean = _near(values, rest / (self._rows - 1)) & (np.abs(values) < self._largest)
+            if len(values) > 1 and is_mean.all() and row.says(_MEAN, opposite):
+                raise row.error("averages")
+            exact = _near(values, rest, 1e-9) & (np.abs(values) > self._before_last)
             if _mostly(exact := exact & (self._terms > _FEWEST_ROWS_UNNAMED), values):
                 if 2 * exact.sum() > np.count_nonzero(values):
-                    raise row.refuse("totals")
-                row.doubt()
+                    raise row.error("totals")
+                row.warn()
 
 
-def _near(values: Array, others: Array, share: float = _ROUNDING) -> Array:
-    return (values != 0) & (np.abs(values - others) <= share * np.abs(values))  # type: ignore[no-any-return]
+def _near(values: Array, expected: Array, share: float = _ROUNDING) -> Array:
+    return (values != 0) & (np.abs(values - expected) <= share * np.abs(values))  # type: ignore[no-any-return]
 
 
 def _mostly(agrees: Array, values: Array) -> Array:
-    """A row of totals may hold a ratio or a year as well."""
+    """Whether at least half the nonzero cells agree. A totals row may also hold a ratio or year."""
     return agrees.any(0) & (2 * agrees.sum(0) >= (values != 0).sum(0))  # type: ignore[no-any-return]

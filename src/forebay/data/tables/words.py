@@ -1,4 +1,4 @@
-"""Short text as the hashes of its words."""
+"""Encode short text as the hashes of its words."""
 
 import re
 import unicodedata
@@ -15,7 +15,7 @@ _MOST_CHARACTERS = 2000
 
 
 def words_of(text: str) -> list[str]:
-    """Each once, in order."""
+    """Return the distinct words of a text, in order."""
     plain = unicodedata.normalize("NFKC", text[:_MOST_CHARACTERS]).casefold()
     return list(dict.fromkeys(_WORD.findall(plain)))
 
