@@ -1,15 +1,15 @@
-"""Kernel rows that were costly to compute, with the least recently used replaced first."""
-
 import numpy as np
 
 from forebay._system.arrays import Array, allocate
 from forebay.svm._columns import Columns
-from forebay.svm._points import Points
+from forebay.svm._points import PointSet
 
 
 class RowCache:
+    """A least-recently-used cache of the kernel rows that are costly to compute."""
+
     def __init__(
-        self, points: Points, chosen: Array, columns: Columns, capacity: int, dtype: type
+        self, points: PointSet, chosen: Array, columns: Columns, capacity: int, dtype: type
     ) -> None:
         self._points, self._chosen, self._columns, self._dtype = points, chosen, columns, dtype
         nbytes = capacity * columns.size * np.dtype(dtype).itemsize
@@ -19,7 +19,7 @@ class RowCache:
         self._filled = self._now = 0
 
     def fetch(self, rows: Array) -> tuple[Array, int]:
-        """Where in `lines` these rows are, no more of them than it holds, and how many were new."""
+        """Return the rows' slots in `lines` and the number of misses. The rows must all fit."""
         self._now += 1
         slots = self._slots[rows]
         self._used_at[slots[slots >= 0]] = self._now

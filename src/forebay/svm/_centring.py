@@ -12,15 +12,15 @@ from forebay.svm._matrix import Csr, Matrix
 
 
 def medians(sample: Matrix) -> tuple[Array, Array]:
-    """The columns that have their median more often than zero, and those medians."""
+    """Return the columns in which the median is more common than zero, and their medians."""
     columns = np.arange(sample.shape[1]) if not isinstance(sample, Csr) else np.empty(0, int)
     if isinstance(sample, Csr):
         seen, counts = np.unique(sample.indices, return_counts=True)
         columns = seen[2 * counts > len(sample)].astype(np.int64)
         kept = np.isin(sample.indices, columns)
         indptr = np.append(0, np.cumsum(kept))[sample.indptr]
-        places = np.searchsorted(columns, sample.indices[kept])
-        sample = Csr(indptr, places, sample.values[kept], len(columns)).dense()
+        positions = np.searchsorted(columns, sample.indices[kept])
+        sample = Csr(indptr, positions, sample.values[kept], len(columns)).dense()
     medians = np.sort(sample, axis=0)[(len(sample) - 1) // 2].astype(float)
     helps = (sample == medians).sum(axis=0) > (sample == 0).sum(axis=0)
     return columns[helps], medians[helps]
@@ -75,14 +75,14 @@ def shift_sparse(
     size = len(numbers) + rows * len(shifts) + 1
     indices, values, count = np.empty(size, np.int32), np.empty(size), 0
     for row in range(rows):
-        at, other, stop = starts[row], 0, starts[row + 1]
-        while at < stop or other < len(shifts):
-            own = columns[at] if at < stop else 1 << 40
-            column, value = min(own, shifted[other] if other < len(shifts) else own), 0.0
-            if own == column:
+        at, cursor, stop = starts[row], 0, starts[row + 1]
+        while at < stop or cursor < len(shifts):
+            stored = columns[at] if at < stop else 1 << 40
+            column, value = min(stored, shifted[cursor] if cursor < len(shifts) else stored), 0.0
+            if stored == column:
                 value, at = numbers[at], at + 1
-            if other < len(shifts) and shifted[other] == column:
-                value, other = value - shifts[other], other + 1
+            if cursor < len(shifts) and shifted[cursor] == column:
+                value, cursor = value - shifts[cursor], cursor + 1
             indices[count], values[count] = column, value
             count += value != 0
             norms[row] += value * value
@@ -92,7 +92,7 @@ def shift_sparse(
 
 @kernel
 def dense_norms(rows: Array, shifts: Array) -> Array:
-    """`shifts` has a place for each column of the rows, and may have more."""
+    """Return each row's norm. `shifts` has an entry for each column, and may have more."""
     norms, line = np.empty(len(rows)), -shifts
     for row in range(len(rows)):
         source = rows[row]

@@ -1,5 +1,3 @@
-"""`SVC` and `NuSVC`."""
-
 from typing import Any, Self
 
 import numpy as np
@@ -20,7 +18,7 @@ from forebay.svm._problems import C_SVC, NU_SVC
 
 
 def _one_against_rest(model: Model, decisions: Array) -> Array:
-    """The votes, with ties broken by the summed decisions squeezed into ±1/3."""
+    """Return the votes, with ties broken by the summed decisions, scaled into ±1/3."""
     sums = np.zeros((len(model.labels), len(decisions)))
     for pair, (i, j) in enumerate(model.pairs):
         sums[i] += decisions[:, pair]
@@ -29,23 +27,25 @@ def _one_against_rest(model: Model, decisions: Array) -> Array:
 
 
 class _Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
+    """The methods that `SVC` and `NuSVC` share."""
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """X is dense, CSR or memory-mapped, or for a precomputed kernel its square matrix."""
+        """Fit to X: dense, CSR or memory-mapped, or the square matrix of a precomputed kernel."""
         choice("decision_function_shape", self.decision_function_shape, ["ovr", "ovo"])
         with self._afresh():
             X, y = self._checked_with(X, y)
             if y.dtype.kind not in "iu":
                 check_classification_targets(y)
-            labels, places = np.unique(y, return_inverse=True)
+            labels, codes = np.unique(y, return_inverse=True)
             weights = self._weights(sample_weight, len(y))
             class_weights = np.ones(len(labels))
             if self.class_weight is not None:
                 class_weights = compute_class_weight(self.class_weight, classes=labels, y=y)
-            weights *= class_weights[places]
-            if len(weighted := np.unique(places[weights > 0])) < 2:
+            weights *= class_weights[codes]
+            if len(weighted := np.unique(codes[weights > 0])) < 2:
                 raise UsageError(f"It takes two classes with weight; got {len(weighted)} class.")
             self.classes_, self.class_weight_ = labels, class_weights
-            self._fit(X, np.searchsorted(weighted, places), weights, labels[weighted])
+            self._fit(X, np.searchsorted(weighted, codes), weights, labels[weighted])
         return self
 
     def _adopt(self, model: Model) -> None:
@@ -59,7 +59,7 @@ class _Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         return self._model.among(self.classes_)
 
     def _for_all_classes(self, values: Array, absent: float) -> Array:
-        """A class with no weight is in `classes_`, and not in the model."""
+        """Add a column of `absent` for each class that had no weight, which the model lacks."""
         if len(self._model.labels) == len(self.classes_):
             return values
         wide = np.full((len(values), len(self.classes_)), absent, values.dtype)

@@ -1,7 +1,7 @@
-"""Points laid out as the columns of a kernel matrix, in the way that their space has chosen.
+"""Points stored as the columns of a kernel matrix, in the layout that `InputSpace` chose.
 
-Each way can `write` the rows of a batch against its points, or `add` a weighted sum of them to `f`.
-Both fill whole panels, so lines and `f` have `padded(count)` places.
+A layout can `write` the rows of a batch against its points, or `add` a weighted sum of them to `f`.
+Both fill whole panels, so lines and `f` have `padded(count)` entries.
 """
 
 import math
@@ -13,7 +13,7 @@ from forebay._system.arrays import Array, allocate
 from forebay._system.sizes import MIB, round_up
 from forebay.svm import _differences, _matrix, _rounded, _rows
 from forebay.svm._matrix import Csr
-from forebay.svm._points import LINEAR, Batch, InputSpace, Points
+from forebay.svm._points import LINEAR, InputSpace, PointSet, RowSet
 from forebay.svm._rows import PANEL
 from forebay.svm._threads import Threads
 
@@ -26,44 +26,43 @@ def padded(count: int) -> int:
 
 
 def aligned(shape: tuple[int, ...], dtype: type) -> Array:
-    """Zeros that start on a cache line, so that no vector straddles two."""
+    """Allocate zeros that start on a cache line, so that no SIMD vector straddles two lines."""
     nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = (
-        allocate(round_up(nbytes, 2 * MIB)) if nbytes > 4 * MIB else np.zeros(nbytes + 64, np.uint8)
-    )
+    is_large = nbytes > 4 * MIB
+    raw = allocate(round_up(nbytes, 2 * MIB)) if is_large else np.zeros(nbytes + 64, np.uint8)
     start = -raw.ctypes.data % 64
     return raw[start : start + nbytes].view(dtype).reshape(shape)
 
 
 def scratch_bytes(space: InputSpace, points: int, itemsize: int) -> int:
-    """What one thread takes, besides the layout, to work out rows against this many points."""
+    """Return one thread's scratch memory for computing rows against this many points."""
     if space.method != "product":
         return 0 if space.method == "panels" else MIB * itemsize // 4
     # A tile of products is still held while the next one is computed.
     return 2 * _PRODUCT_ROWS * min(padded(points), _PRODUCT_TILE) * itemsize
 
 
-def part_of(batch: Batch, start: int, stop: int) -> Batch:
+def part_of(batch: RowSet, start: int, stop: int) -> RowSet:
     if batch.indptr is None:
-        return Batch(None, None, batch.values[start:stop], batch.offsets[start:stop])
+        return RowSet(None, None, batch.values[start:stop], batch.offsets[start:stop])
     return batch._replace(indptr=batch.indptr[start : stop + 1], offsets=batch.offsets[start:stop])
 
 
 class Columns:
-    """`rough` lets float32 products be those of `_rounded`."""
+    """Computes kernel rows against `chosen` points. `rough` allows 16-bit products (`_rounded`)."""
 
     def __init__(
-        self, points: Points, chosen: Array, dtype: type, threads: Threads, *, rough: bool = False
+        self, points: PointSet, chosen: Array, dtype: type, threads: Threads, *, rough: bool = False
     ) -> None:
         self._space = space = points.space
         self._dtype, self._threads, self.size = dtype, threads, padded(len(chosen))
         self._form = space.kernel.kind, space.kernel.degree
-        self._own = aligned((self.size,), dtype)
+        self._offsets = aligned((self.size,), dtype)
         if space.method == "precomputed":
             self._gram, self._chosen, self._stored = points.matrix, chosen, points.stored
         elif space.method == "index":
             batch = points.take(chosen, dtype)
-            self._own[: len(chosen)] = batch.offsets
+            self._offsets[: len(chosen)] = batch.offsets
             self._index = _rows.invert(tuple(batch), space.width, space.kernel.scale, self.size)
         elif space.method == "differences":
             self._sparse = tuple(points.take(chosen, dtype))
@@ -71,10 +70,10 @@ class Columns:
             self._lay_out(points, chosen)
         self._rounded = [
             _rounded.lay_out(self._laid[start : start + _PRODUCT_TILE])
-            for start in range(0, self.size * rough, _PRODUCT_TILE)
+            for start in range(0, self.size if rough else 0, _PRODUCT_TILE)
         ]
 
-    def _lay_out(self, points: Points, chosen: Array) -> None:
+    def _lay_out(self, points: PointSet, chosen: Array) -> None:
         space, step = self._space, padded(points.tile)
         is_panels = space.method == "panels"
         shape = (self.size // PANEL, space.width * PANEL) if is_panels else (self.size, space.width)
@@ -82,7 +81,7 @@ class Columns:
         for start in range(0, len(chosen), step):
             batch = points.take(chosen[start : start + step], self._dtype)
             part = slice(start, start + len(batch.offsets))
-            self._own[part] = batch.offsets
+            self._offsets[part] = batch.offsets
             if is_panels:
                 _rows.fill_panels(tuple(batch), space.kernel.scale, self._laid[start // PANEL :])
             else:
@@ -91,10 +90,10 @@ class Columns:
     def _cycles(self, rows: int) -> float:
         return rows * self.size * self._space.cycles
 
-    def write(self, batch: Batch, out: Array, slots: Array) -> None:
-        """Row r goes to `out[slots[r]]`."""
+    def write(self, batch: RowSet, out: Array, slots: Array) -> None:
+        """Write the kernel row of the batch's point r to `out[slots[r]]`."""
         run, cycles, method = self._threads.run, self._cycles(len(slots)), self._space.method
-        common = self._own, tuple(batch), self._form, out, slots
+        common = self._offsets, tuple(batch), self._form, out, slots
         if method == "panels" and self._laid[0].nbytes > 2 * _SLAB_BYTES:
             slab = _SLAB_BYTES // (PANEL * self._laid.itemsize)
             starts = _rows.slab_starts(tuple(batch), self._space.width, slab)
@@ -119,8 +118,8 @@ class Columns:
                 assert not isinstance(rows, Csr)
                 out[slots, start : start + len(rows)] = rows[:, batch.values].T
 
-    def _tiles(self, first: int, last: int, batch: Batch) -> Iterator[tuple[slice, int, Array]]:
-        """Some of the batch's rows, the first of some points, and the products between them."""
+    def _tiles(self, first: int, last: int, batch: RowSet) -> Iterator[tuple[slice, int, Array]]:
+        """Yield a slice of the batch, the first point of a tile, and their dot products."""
         for row in range(0, len(batch.values), _PRODUCT_ROWS):
             values = batch.values[rows := slice(row, row + _PRODUCT_ROWS)]
             integers = _rounded.rounded(values) if self._rounded else None
@@ -132,31 +131,25 @@ class Columns:
                     products = values @ self._laid[start : start + _PRODUCT_TILE].T
                 yield rows, start, products
 
-    def _products(self, first: int, last: int, batch: Batch, out: Array, slots: Array) -> None:
+    def _products(self, first: int, last: int, batch: RowSet, out: Array, slots: Array) -> None:
         for rows, start, tile in self._tiles(first, last, batch):
-            own = self._own, batch.offsets[rows], self._form
-            _rows.from_products(tile, self._space.kernel.scale, *own, out, slots[rows], start)
+            terms = self._offsets, batch.offsets[rows], self._form
+            _rows.from_products(tile, self._space.kernel.scale, *terms, out, slots[rows], start)
 
-    def _product_sums(self, first: int, last: int, batch: Batch, weights: Array, f: Array) -> None:
+    def _product_sums(self, first: int, last: int, batch: RowSet, weights: Array, f: Array) -> None:
         for rows, start, tile in self._tiles(first, last, batch):
-            own, lines = (self._own[start:], batch.offsets[rows], self._form), np.arange(len(tile))
-            _rows.from_products(tile, self._space.kernel.scale, *own, tile, lines, 0)
+            terms = self._offsets[start:], batch.offsets[rows], self._form
+            lines = np.arange(len(tile))
+            _rows.from_products(tile, self._space.kernel.scale, *terms, tile, lines, 0)
             _rows.add_rows(0, tile.shape[1] // PANEL, tile, lines, weights[rows], f[start:])
 
-    def add(self, batch: Batch, weights: Array, f: Array) -> None:
+    def add(self, batch: RowSet, weights: Array, f: Array) -> None:
         if self._form[0] == LINEAR:
             batch, weights = self._combined(batch, weights), np.ones(1)
         run, cycles = self._threads.run, self._cycles(len(weights))
         if self._space.method == "panels":
-            arguments: tuple[object, ...] = (
-                self._laid,
-                self._own,
-                tuple(batch),
-                self._form,
-                weights.astype(self._dtype),
-                f,
-            )
-            run(_rows.panel_sums, len(self._laid), cycles, *arguments)
+            operands: tuple[object, ...] = tuple(batch), self._form, weights.astype(self._dtype), f
+            run(_rows.panel_sums, len(self._laid), cycles, self._laid, self._offsets, *operands)
         elif self._space.method == "product":
             run(self._product_sums, -(-self.size // _PRODUCT_TILE), cycles, batch, weights, f)
         else:
@@ -167,14 +160,14 @@ class Columns:
                 self.write(part_of(batch, start, start + step), lines, slots)
                 add_stored(lines, slots, weights[start : start + step], f, self._threads)
 
-    def _combined(self, batch: Batch, weights: Array) -> Batch:
+    def _combined(self, batch: RowSet, weights: Array) -> RowSet:
         """With a linear kernel, a weighted sum of rows is the row of one point."""
         zero: Array = np.zeros(1, self._dtype)
         if batch.indptr is None or batch.indices is None:
-            return Batch(None, None, (weights @ batch.values)[None].astype(self._dtype), zero)
+            return RowSet(None, None, (weights @ batch.values)[None].astype(self._dtype), zero)
         total = np.bincount(batch.indices, batch.values * np.repeat(weights, np.diff(batch.indptr)))
         used = np.flatnonzero(total).astype(np.int32)
-        return Batch(np.array([0, len(used)]), used, total[used].astype(self._dtype), zero)
+        return RowSet(np.array([0, len(used)]), used, total[used].astype(self._dtype), zero)
 
 
 def add_stored(lines: Array, slots: Array, weights: Array, f: Array, threads: Threads) -> None:
@@ -183,22 +176,22 @@ def add_stored(lines: Array, slots: Array, weights: Array, f: Array, threads: Th
 
 
 class Tiled:
-    """Columns within `memory`. The tiles that fit stay, and the others are read again each time."""
+    """`Columns` within `memory`. Tiles that do not fit are laid out again on every call."""
 
     def __init__(
-        self, points: Points, chosen: Array, dtype: type, threads: Threads, memory: float
+        self, points: PointSet, chosen: Array, dtype: type, threads: Threads, memory: float
     ) -> None:
         self._arguments, self._chosen = (points, dtype, threads), chosen
         fitting = int(memory / points.space.layout_bytes(np.dtype(dtype).itemsize))
         self._tile = max(fitting // 4 // PANEL, 1) * PANEL
-        self._held = len(chosen) if fitting >= len(chosen) else 2 * self._tile
-        self.whole = self._held >= len(chosen)
-        self.first = Columns(points, chosen[: self._held], dtype, threads)
+        self._kept = len(chosen) if fitting >= len(chosen) else 2 * self._tile
+        self.fits = self._kept >= len(chosen)
+        self.first = Columns(points, chosen[: self._kept], dtype, threads)
 
-    def add(self, batch: Batch, weights: Array, f: Array) -> None:
+    def add(self, batch: RowSet, weights: Array, f: Array) -> None:
         self.first.add(batch, weights, f)
         points, dtype, threads = self._arguments
-        for start in range(self._held, len(self._chosen), self._tile):
+        for start in range(self._kept, len(self._chosen), self._tile):
             tile = Columns(points, self._chosen[start : start + self._tile], dtype, threads)
             tile.add(batch, weights, f[start:])
             del tile

@@ -27,7 +27,7 @@ _LINE = re.compile(rf"((?:{_TOKEN}(?:[ \t]++|$))*+)((?:[0-9]++:{_TOKEN}(?:[ \t]+
 
 @contextlib.contextmanager
 def numbered_lines(path: Path, *, is_saved: bool = False) -> Iterator[Iterator[tuple[int, str]]]:
-    """The lines that hold anything, without comments. Programs end every line that they save."""
+    """Yield non-blank lines without comments. If `is_saved`, every line must end in a break."""
     try:
         opener = _OPENERS.get(path.suffix.lower(), open)
         with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
@@ -57,7 +57,7 @@ def _is_number(text: str) -> bool:
         return False
 
 
-def _fault(line: str, leading: int) -> str:
+def _syntax_error(line: str, leading: int) -> str:
     words = re.split("[ \t]+", line)
     for word in words[:leading]:
         if not _is_number(word):
@@ -72,42 +72,34 @@ def _fault(line: str, leading: int) -> str:
 def _block(path: Path, lines: list[tuple[int, str]], leading: int, first: int) -> tuple[Array, ...]:
     matches: list[Any] = [_LINE.fullmatch(line) for _, line in lines]
     try:
-        heads = np.array([match[1].split() for match in matches], float).reshape(
-            len(lines), leading
-        )
+        heads = np.array([match[1].split() for match in matches], float)
+        heads = heads.reshape(len(lines), leading)
         tails = [match[2] for match in matches]
         pairs = np.array(" ".join(tails).replace(":", " ").split(), float).reshape(-1, 2)
         if not (np.isfinite(heads).all() and np.isfinite(pairs[:, 1]).all()):
             raise ValueError
     except (TypeError, ValueError):
-        faults = ((number, _fault(line, leading)) for number, line in lines)
+        faults = ((number, _syntax_error(line, leading)) for number, line in lines)
         raise bad_line(path, *next(fault for fault in faults if fault[1])) from None
     counts, indices = np.array([tail.count(":") for tail in tails], np.int64), pairs[:, 0]
     owners = np.repeat(np.arange(len(lines)), counts)
     repeats = (np.diff(indices, prepend=-1) <= 0) & (np.diff(owners, prepend=-1) == 0)
+    zero_based = "indices start at 1. Add 1 to each, as scikit-learn's zero_based=False does"
     for bad, problem in (
-        (
-            indices < first,
-            "indices start at 1. Add 1 to each, as scikit-learn's zero_based=False does",
-        ),
+        (indices < first, zero_based),
         (indices > MOST_INDEX, f"an index is above the limit of {MOST_INDEX:,}"),
         (repeats, "the indices must rise from each to the next"),
     ):
         if bad.any():
             raise bad_line(path, lines[owners[bad.argmax()]][0], problem)
-    return (
-        heads,
-        counts,
-        (indices - first).astype(np.int32),
-        pairs[:, 1].copy(),
-        np.array([n for n, _ in lines]),
-    )
+    line_numbers = np.array([number for number, _ in lines])
+    return heads, counts, (indices - first).astype(np.int32), pairs[:, 1].copy(), line_numbers
 
 
 def parse_rows(
     path: Path, lines: Iterable[tuple[int, str]], leading: int, first: int
 ) -> tuple[Array, Csr, Array]:
-    """The leading numbers, the rows, and their lines. Index `first` becomes column 0."""
+    """Return the leading numbers, the rows and their line numbers. Index `first` is column 0."""
     blocks, pending, size = [], [], 0
     for entry in lines:
         pending.append(entry)
@@ -121,7 +113,7 @@ def parse_rows(
 
 
 def read_data(path: Path, *, precomputed: bool = False) -> tuple[Array, Csr, Array]:
-    """The labels, the rows, and their lines. Feature 1 is column 0, unless `precomputed`."""
+    """Return labels, rows and line numbers. Feature 1 is column 0, unless `precomputed`."""
     with numbered_lines(path) as lines:
         labels, rows, numbers = parse_rows(path, lines, 1, 0 if precomputed else 1)
     if not len(rows):
@@ -131,9 +123,8 @@ def read_data(path: Path, *, precomputed: bool = False) -> tuple[Array, Csr, Arr
 
 def format_rows(heads: Array, rows: Csr, first: int, form: Any = repr) -> Iterator[str]:
     for row, (start, stop) in enumerate(itertools.pairwise(rows.indptr.tolist())):
-        pairs = zip(
-            rows.indices[start:stop].tolist(), rows.values[start:stop].tolist(), strict=True
-        )
+        indices, values = rows.indices[start:stop].tolist(), rows.values[start:stop].tolist()
+        pairs = zip(indices, values, strict=True)
         words = [f"{head:.17g}" for head in heads[row].tolist()]
         words += (f"{index + first}:{form(value)}" for index, value in pairs if value)
         yield " ".join(words) + " \n"

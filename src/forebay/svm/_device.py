@@ -1,4 +1,4 @@
-"""One problem's state on a GPU, and a round of work on it: the same round as `_workspace`'s.
+"""The GPU version of `_workspace`.
 
 The points lie in tiles in a pool, which streams those that do not fit. A round sends its working
 set's rows to the device and gets back their numbers and a few totals; everything else stays there.
@@ -20,8 +20,8 @@ from forebay.memory.budget import Budget, Reservation, unreserved
 from forebay.memory.pool import Pool
 from forebay.svm import _matrix
 from forebay.svm._matrix import Csr
-from forebay.svm._planning import Plan
-from forebay.svm._points import POLY, RBF, SIGMOID, Points
+from forebay.svm._planning import FitPlan
+from forebay.svm._points import POLY, RBF, SIGMOID, PointSet
 from forebay.svm._problems import Problem
 from forebay.svm._workspace import Status, Work
 
@@ -30,8 +30,16 @@ _MOST_TILE_BYTES = 512 * MIB
 
 
 class DeviceWorkspace:
+    """One problem's state on a GPU, with the methods of `Workspace`."""
+
     def __init__(
-        self, problem: Problem, f: Array, points: Points, rows: Array, plan: Plan, budget: Budget
+        self,
+        problem: Problem,
+        f: Array,
+        points: PointSet,
+        rows: Array,
+        plan: FitPlan,
+        budget: Budget,
     ) -> None:
         try:
             from forebay.svm import _triton
@@ -39,38 +47,27 @@ class DeviceWorkspace:
             raise UsageError(
                 "Fitting on a GPU needs Triton, which comes with torch's CUDA builds."
             ) from None
-        # A caller's autocast would work the kernel out in 16 bits.
-        self._in_full = torch.autocast(torch.device(budget.device).type, enabled=False)
+        # A caller's autocast would compute the kernel in 16 bits.
+        self._no_autocast = torch.autocast(torch.device(budget.device).type, enabled=False)
         self._solve, self._full, self._all_f = _triton.solve, problem, f
         self._points, self._rows, self._plan = points, rows, plan
         self._device, self._sent, self._received = torch.device(budget.device), 0, 0
         itemsize, space = np.dtype(plan.dtype).itemsize, points.space
         self._is_gram, self._is_sparse = space.method == "precomputed", space.method == "index"
-        each = len(rows) * itemsize if self._is_gram else space.layout_bytes(itemsize)
-        fixed = len(problem.beta) * _BYTES_A_VARIABLE + plan.size * (
-            3 * plan.size * itemsize + each
-        )
-        scratch = min(
-            max((unreserved(budget) - fixed) // 4, 64 * (each + plan.size * itemsize)),
-            _MOST_TILE_BYTES,
-        )
+        per_point = len(rows) * itemsize if self._is_gram else space.layout_bytes(itemsize)
+        tile_row = per_point + plan.size * itemsize
+        per_member = 3 * plan.size * itemsize + per_point
+        fixed = len(problem.beta) * _BYTES_A_VARIABLE + plan.size * per_member
+        scratch = min(max((unreserved(budget) - fixed) // 4, 64 * tile_row), _MOST_TILE_BYTES)
         self._reservation = Reservation(budget, "this SVM", "use a smaller working_set_size")
         self._pool = Pool(budget)
         self._reservation.grow({"its state": int(fixed), "a tile of the kernel": int(2 * scratch)})
-        self._tile = max(int(scratch // (each + plan.size * itemsize)), 1)
+        self._tile = max(int(scratch // tile_row), 1)
         self._dense_rows = max(int(scratch // (space.width * itemsize)), 1)
 
-        parts = (
-            problem.points,
-            problem.targets,
-            problem.low,
-            problem.high,
-            problem.groups,
-            problem.beta,
-        )
-        self._owners, self._targets, self._low, self._high, self._groups, self._beta = map(
-            self._up, parts
-        )
+        self._owners, self._targets = self._up(problem.points), self._up(problem.targets)
+        self._low, self._high = self._up(problem.low), self._up(problem.high)
+        self._groups, self._beta = self._up(problem.groups), self._up(problem.beta)
         self._f = torch.zeros(len(rows), dtype=torch.float64, device=self._device)
         self._tiles = []
         for tile in _matrix.tiles(len(rows), self._tile):
@@ -92,13 +89,12 @@ class DeviceWorkspace:
         return tensor.cpu().numpy()
 
     def _matrix(self, chosen: Array, *, dense: bool = False) -> tuple[Tensor, Tensor]:
-        """Some of the problem's points on the device, and their offsets."""
+        """Upload the chosen points, and return their matrix and their offsets."""
         dtype, width = self._plan.dtype, self._points.space.width
         indptr, indices, values, offsets = self._points.take(self._rows[chosen], dtype)
         if self._is_gram:
-            values = np.asarray(_matrix.take(self._points.matrix, values))[:, self._rows].astype(
-                dtype
-            )
+            gram = np.asarray(_matrix.take(self._points.matrix, values))
+            values = gram[:, self._rows].astype(dtype)
         elif indptr is not None and not self._is_sparse:
             values = Csr(indptr, indices, values, width).dense().astype(dtype)
         elif indptr is not None:
@@ -110,40 +106,40 @@ class DeviceWorkspace:
             return matrix.to_dense() if dense else matrix, self._up(offsets)
         return self._up(values), self._up(offsets)
 
-    def _kernel(self, matrix: Tensor, own: Tensor, columns: Any) -> Tensor:
+    def _kernel(self, matrix: Tensor, row_offsets: Tensor, columns: Any) -> Tensor:
         """The kernel between a matrix's points and those of `_columns`."""
         chosen, others, offsets = columns
         if self._is_gram:
             return matrix[:, chosen]
         kernel = self._points.space.kernel
-        with self._in_full:
-            u = (matrix @ others.T).mul_(kernel.scale).add_(own[:, None]).add_(offsets)
+        with self._no_autocast:
+            u = (matrix @ others.T).mul_(kernel.scale).add_(row_offsets[:, None]).add_(offsets)
         if kernel.kind == RBF:
             return u.clamp_(max=0).exp2_()  # type: ignore[no-any-return]
         if kernel.kind == SIGMOID:
             return u.mul_(math.log(2) / 2).tanh_()  # type: ignore[no-any-return]
         return u.pow_(kernel.degree) if kernel.kind == POLY else u  # type: ignore[no-any-return]
 
-    def _columns(self, chosen: Array, held: Any = None) -> Any:
-        """Parts of some points, each dense. `held` is all of them, if they are on the device."""
+    def _columns(self, chosen: Array, resident: Any = None) -> Any:
+        """Yield the chosen points in dense parts. `resident` is their GPU copy, if any."""
         if self._is_gram:
             yield slice(None), (self._up(chosen), None, None)
-        elif held and not self._is_sparse:
-            yield slice(None), (None, *held)
+        elif resident and not self._is_sparse:
+            yield slice(None), (None, *resident)
         else:
             for start in range(0, len(chosen), self._dense_rows):
                 part = slice(start, start + self._dense_rows)
                 yield part, (None, *self._matrix(chosen[part], dense=True))
 
-    def _update(self, chosen: Array, changes: Tensor, held: Any = None) -> None:
-        for part, columns in self._columns(chosen, held):
+    def _update(self, chosen: Array, changes: Tensor, resident: Any = None) -> None:
+        for part, columns in self._columns(chosen, resident):
             self._tiles.reverse()  # What the last sweep left on the device is used first.
             self._pool.plan(handle for _, handle, _ in self._tiles)
-            for places, handle, offsets in self._tiles:
+            for span, handle, offsets in self._tiles:
                 with handle.read() as matrix:
                     rows = self._kernel(matrix, offsets, columns)
-                with self._in_full:
-                    self._f[places] += rows @ changes[part].to(offsets.dtype)
+                with self._no_autocast:
+                    self._f[span] += rows @ changes[part].to(offsets.dtype)
                 del rows
 
     def measure(self) -> Status:
@@ -157,9 +153,8 @@ class DeviceWorkspace:
             )
             rise, fall = up.max(), down.max()
             middle = ((fall - rise) / 2).nan_to_num(0, 0, 0)
-            slack = (self._high - beta) @ (up + middle).relu() + (beta - self._low) @ (
-                down - middle
-            ).relu()
+            slack = (self._high - beta) @ (up + middle).relu()
+            slack = slack + (beta - self._low) @ (down - middle).relu()
             self._scores.append((up, down))
             totals.append(torch.stack([rise + fall, middle, slack * (rise + fall > 0)]))
         self._gaps, middles, slacks = self._down(torch.stack(totals)).T
@@ -174,45 +169,39 @@ class DeviceWorkspace:
         keep = min(size // 2, size - 2, have)
         old, kept = self._slots_by_age[: have - keep], self._slots_by_age[have - keep :]
         lists = [side for group in np.argsort(-self._gaps) for side in self._scores[group]]
-        scores = (
-            torch.stack(lists).clamp_(min=-1e300).index_fill_(1, self._members[kept], -math.inf)
-        )
-        # The best of each list in turn, and each variable at its first mention.
+        scores = torch.stack(lists).clamp_(min=-1e300)
+        scores.index_fill_(1, self._members[kept], -math.inf)
+        # Interleave the lists, best first, and drop repeated variables.
         ranked = scores.topk(size - keep).indices.T.reshape(-1)
-        places = torch.arange(len(ranked), device=self._device)
-        firsts = places.new_full((count,), len(ranked)).scatter_reduce_(0, ranked, places, "amin")
-        new = ranked[firsts[ranked] == places][: size - keep]
+        ranks = torch.arange(len(ranked), device=self._device)
+        firsts = ranks.new_full((count,), len(ranked)).scatter_reduce_(0, ranked, ranks, "amin")
+        new = ranked[firsts[ranked] == ranks][: size - keep]
         slots = torch.cat([old, torch.arange(have, size, device=self._device)])
-        self._members = torch.cat(
-            [self._members, self._members.new_zeros(size - have)]
-        ).index_copy_(0, slots, new)
+        members = torch.cat([self._members, self._members.new_zeros(size - have)])
+        self._members = members.index_copy_(0, slots, new)
         self._slots_by_age = torch.cat([kept, slots])
         return slots
 
     def round(self, tolerance: float, most_steps: int) -> Work:
         slots, started = self._renew_members(), time.perf_counter()
         members, count = self._members, len(self._members)
-        own = self._owners[members]
-        chosen = self._down(own)
+        points = self._owners[members]
+        chosen = self._down(points)
         matrix, offsets = self._matrix(chosen)
 
-        def some(places: Tensor) -> tuple[Array, Any]:
-            return chosen[self._down(places)], self._is_sparse or (matrix[places], offsets[places])
+        def select(subset: Tensor) -> tuple[Array, Any]:
+            return chosen[self._down(subset)], self._is_sparse or (matrix[subset], offsets[subset])
 
-        for part, columns in self._columns(*some(slots)) if len(slots) else ():
+        for part, columns in self._columns(*select(slots)) if len(slots) else ():
             values = self._kernel(matrix, offsets, columns)
             self._block[:count, slots[part]], self._block[slots[part], :count] = values, values.T
         seconds = time.perf_counter() - started
 
         target = tolerance if count == len(self._beta) else max(tolerance, self._status.gap / 10)
-        before, beta, settings = self._f[own], self._beta[members], self._up(np.array([target, 0]))
-        state = (
-            before - self._targets[members],
-            beta,
-            self._low[members],
-            self._high[members],
-            self._groups[members],
-        )
+        before, beta = self._f[points], self._beta[members]
+        settings = self._up(np.array([target, 0]))
+        gradients = before - self._targets[members]
+        state = gradients, beta, self._low[members], self._high[members], self._groups[members]
         size = 1 << max(count - 1, 1).bit_length()
         with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
             self._solve[(1,)](
@@ -230,20 +219,17 @@ class DeviceWorkspace:
         self._beta[members] = beta
         moved, started = changes.nonzero()[:, 0], time.perf_counter()
         if len(moved):
-            rows, held = some(moved)
-            self._update(rows, changes[moved], held)
-        totals = (
-            settings[1],
-            changes @ self._targets[members],
-            changes @ (before + self._f[own]) / 2,
-        )
+            rows, resident = select(moved)
+            self._update(rows, changes[moved], resident)
+        after = self._f[points]
+        totals = settings[1], changes @ self._targets[members], changes @ (before + after) / 2
         steps, linear, quadratic = self._down(torch.stack(totals)).tolist()
         seconds += time.perf_counter() - started
         counts = count, len(slots) + len(moved), count - len(slots)
-        return Work(int(steps), quadratic - linear, linear, *counts, seconds, *self._crossed())
+        return Work(int(steps), quadratic - linear, linear, *counts, seconds, *self._transferred())
 
-    def _crossed(self) -> tuple[int, int]:
-        """The bytes in each direction since the last call, the pool's among them."""
+    def _transferred(self) -> tuple[int, int]:
+        """Return the bytes sent and received since the last call, including the pool's."""
         stats = self._pool.stats.to_dict()
         totals = (
             self._sent + sum(stats[f"{tier}_to_device"]["bytes"] for tier in ("host", "disk")),
@@ -253,7 +239,7 @@ class DeviceWorkspace:
         return totals
 
     def restore(self) -> bool:
-        """Nothing is ever set aside here."""
+        """Return False, since this workspace never shrinks."""
         return False
 
     def store(self) -> None:

@@ -1,5 +1,3 @@
-"""What the five estimators share: checking their arguments, fitting, and deciding."""
-
 import contextlib
 import math
 import warnings
@@ -50,12 +48,12 @@ ADDED = """
     """
 
 
-# Less than this is done sooner than the CPUs are counted and threads are started.
+# Less work than this takes less time than counting the CPUs and starting threads.
 _LEAST_SHARED_WORK = 20_000_000
 
 
 class _ConvergenceWarning(ConvergenceWarning, ForebayWarning):  # type: ignore[misc]
-    """Caught by a filter for either."""
+    """A warning that a filter for either base class catches."""
 
 
 def _positive(name: str, value: Any, most: float = math.inf) -> float:
@@ -65,15 +63,14 @@ def _positive(name: str, value: Any, most: float = math.inf) -> float:
 
 
 def _is_clean(X: Any, *y: Any) -> bool:
-    """Whether these are small arrays that scikit-learn's checks, which take longer than a small
-    fit, would pass unchanged."""
+    """Whether scikit-learn's checks, which outlast a small fit, would pass these unchanged."""
     return (
-        all(type(each) is np.ndarray for each in (X, *y))
+        all(type(array) is np.ndarray for array in (X, *y))
         and X.ndim == 2
         and 0 < X.size < 1 << 16
         and X.dtype in (np.float64, np.float32)
-        and all(each.shape == X.shape[:1] and each.dtype.kind in "iuf" for each in y)
-        and all(np.isfinite(each).all() for each in (X, *y))
+        and all(array.shape == X.shape[:1] and array.dtype.kind in "iuf" for array in y)
+        and all(np.isfinite(array).all() for array in (X, *y))
     )
 
 
@@ -94,6 +91,8 @@ def _as_scipy(matrix: Matrix) -> Any:
 
 
 class Estimator(BaseEstimator):  # type: ignore[misc]
+    """The argument checks, fitting and prediction that the five estimators share."""
+
     _kind: ClassVar[int]
     _model: Model
     _is_loaded = False
@@ -109,7 +108,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     @contextlib.contextmanager
     def _afresh(self) -> Iterator[None]:
-        """Around a fit: nothing of an earlier one is left, unless this one fails or is stopped."""
+        """Clear the results of an earlier fit, and restore them if this fit raises."""
         before = vars(self).copy()
         try:
             self.__dict__ = {
@@ -123,7 +122,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             raise
 
     def _budget(self) -> tuple[Budget, float]:
-        """The budget, and the most to take of it."""
+        """Return the budget, and the most bytes to take from it."""
         if self.cache_size is not None and self.memory is not None:
             raise UsageError("Give memory or cache_size, not both.")
         if self.cache_size is not None:
@@ -134,7 +133,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         return budget, unreserved(budget) / 2 if self.memory is None or is_gpus else math.inf
 
     def _threads(self, matrix: Matrix, others: int) -> int:
-        """For the kernel between these rows and so many others."""
+        """Return the number of threads for the kernel between `matrix` and `others` points."""
         if self.n_jobs is not None and check_int("n_jobs", self.n_jobs, -1024, 1024) == 0:
             raise UsageError("n_jobs cannot be 0.")
         if len(matrix) * others * (_matrix.values_a_row(matrix) + 32) < _LEAST_SHARED_WORK:
@@ -180,9 +179,8 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         else:
             variance = _matrix.variance(matrix, max(MIB // (16 * matrix.shape[1]), 1))
             gamma = 1 / (matrix.shape[1] * variance) if variance else 1.0
-        return Kernel(
-            kind, gamma, real("coef0", self.coef0), check_int("degree", self.degree, 0, 1 << 20)
-        )
+        coef0, degree = real("coef0", self.coef0), check_int("degree", self.degree, 0, 1 << 20)
+        return Kernel(kind, gamma, coef0, degree)
 
     def _weights(self, sample_weight: Any, count: int) -> Array:
         weights = np.asarray(1 if sample_weight is None else sample_weight, float)
@@ -206,7 +204,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             _training.device_for(self.device, self.memory),
         )
         probability = bool(getattr(self, "probability", False))
-        settings = _training.Settings(
+        settings = _training.FitSpec(
             self._kind,
             self._kernel(matrix),
             _positive("C", getattr(self, "C", 1)),
@@ -221,20 +219,20 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         )
         self._adopt(model)
         self.shape_fit_ = matrix.shape
-        steps, objectives = np.array([[one.steps, one.objective] for one in solutions]).T
+        steps, objectives = np.array([[s.steps, s.objective] for s in solutions]).T
         self.n_iter_ = steps.astype(np.int64) if model.classifies else int(steps[0])
         self.objective_ = objectives if len(solutions) > 1 else float(objectives[0])
         self.history_ = [
             record | {"pair": pair} if len(solutions) > 1 else record
-            for pair, one in zip(model.pairs or [(0, 0)], solutions, strict=True)
-            for record in one.history
+            for pair, solution in zip(model.pairs or [(0, 0)], solutions, strict=True)
+            for record in solution.history
         ]
         self.fit_status_ = int(bool(text := _training.trouble(solutions, limits.tolerance)))
         if text:
             warnings.warn(text, _ConvergenceWarning, stacklevel=3)
 
     def _shown(self) -> Model:
-        """The model as the attributes describe it."""
+        """Return the model that the public attributes describe."""
         return self._model
 
     def _adopt(self, model: Model) -> None:
@@ -259,9 +257,9 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         model, rows = self._shown(), self.dual_coef_
         if len(model.rho) > 1:
             pairs = np.repeat(pairs_of(len(model.labels)), model.counts, axis=0).T
-            places = pairs.ravel(), np.tile(np.arange(pairs.shape[1]), len(pairs))
+            indices = pairs.ravel(), np.tile(np.arange(pairs.shape[1]), len(pairs))
             rows = scipy.sparse.csr_matrix(
-                (model.coefficients.ravel(), places), (len(model.rho), pairs.shape[1])
+                (model.coefficients.ravel(), indices), (len(model.rho), pairs.shape[1])
             )
         return rows @ self.support_vectors_
 

@@ -1,5 +1,3 @@
-"""`load_model` and `save_model`: estimators as LIBSVM's model files."""
-
 import dataclasses
 import os
 from typing import Any
@@ -25,14 +23,11 @@ def load_model(path: str | os.PathLike[str]) -> Any:
     model = read_model(local_path(path, "path"))
     model = model.in_order(np.argsort(model.labels))
     kernel = model.kernel
-    arguments: dict[str, Any] = {
-        "kernel": KERNELS[kernel.kind],
-        "gamma": kernel.gamma,
-        "coef0": kernel.coef0,
-    }
+    arguments: dict[str, Any] = {"kernel": KERNELS[kernel.kind], "degree": kernel.degree}
+    arguments |= {"gamma": kernel.gamma, "coef0": kernel.coef0}
     if model.classifies:
         arguments["probability"] = bool(len(model.prob_a))
-    estimator = (SVC, NuSVC, OneClassSVM, SVR, NuSVR)[model.kind](degree=kernel.degree, **arguments)
+    estimator = (SVC, NuSVC, OneClassSVM, SVR, NuSVR)[model.kind](**arguments)
     estimator._is_loaded = True
     estimator._adopt(model)
     estimator.n_features_in_, estimator.fit_status_ = model.vectors.shape[1], 0

@@ -1,11 +1,11 @@
 """Cross-validation over a grid of C and gamma.
 
-One job takes a gamma and a fold through every C, from the least. Each solution, scaled, is the
-start of the next, and one that no bound holds back is the answer for every larger C. Where rows of
-an RBF kernel are costly and the budget allows, the squared distances are computed once for all.
+One job solves one gamma and fold for every C, in rising order. Each solution is scaled to start the
+next, and one with no variable at its bound also solves every larger C. If RBF rows are costly and
+the budget allows, the squared distances are computed once and shared.
 
-Most of a solver's steps narrow a gap that no longer changes a prediction. So every point is first
-scored at a rough tolerance, and the leaders again at the true one, until one of those leads.
+Most solver steps no longer change a prediction. So every grid point is first scored at a rough
+tolerance, and the best are scored again at the true one, until the best score is an exact one.
 """
 
 import contextlib
@@ -23,16 +23,16 @@ from forebay.svm import _duplicates, _history, _matrix, _training
 from forebay.svm._columns import Columns, aligned, padded
 from forebay.svm._matrix import Matrix
 from forebay.svm._planning import TooSmallError
-from forebay.svm._points import DISTANCES, LINEAR, RBF, InputSpace, Kernel, Points
+from forebay.svm._points import DISTANCES, LINEAR, RBF, InputSpace, Kernel, PointSet
 from forebay.svm._problems import C_SVC, NU_SVR, pose, thresholds
 from forebay.svm._rows import PANEL
 from forebay.svm._selection import survey
 from forebay.svm._small import Blocks
 from forebay.svm._solver import Limits, solve
 from forebay.svm._threads import Threads, one_blas_thread, spread
-from forebay.svm._training import Settings
+from forebay.svm._training import FitSpec
 
-# A value of the kernel that takes fewer cycles is computed as soon as it is fetched from memory.
+# A kernel value that takes fewer cycles than this is as fast to compute as to read from memory.
 _COSTLY = 8
 _ROWS, _FINALISTS = 256, 4
 _LEAST_ROWS = 6 * PANEL
@@ -42,7 +42,9 @@ _SOLVER_SHARE = 1 / 2
 
 
 @dataclass(frozen=True, eq=False)
-class _Data:
+class _Shared:
+    """The data that all jobs share. `memory` is the limit for one job."""
+
     matrix: Matrix
     hashes: Array
     y: Array
@@ -50,30 +52,28 @@ class _Data:
     folds: Array
     classes: int
     memory: int
-    """For one job."""
 
 
 @dataclass(eq=False)
 class Scores:
-    values: Array
-    """The share that is right, or the mean squared error, for each gamma and C.
+    """The cross-validation score of each grid point."""
 
-    It is NaN where the solver failed on some fold.
-    """
+    values: Array
+    """The accuracy or mean squared error by gamma and C, or NaN if any fold's solver failed."""
     is_exact: Array
     classifies: bool
 
     def ranked(self) -> list[tuple[int, int]]:
-        """Of equals, the least C and then the least gamma come first: their model is smoothest.
+        """Return the points, best first and NaN last. Ties go to the lowest C, then gamma.
 
-        Points that have no score come last.
+        Those give the smoothest model.
         """
         order = np.argsort((-self.values if self.classifies else self.values).T, None, "stable")
         return [divmod(at, len(self.values))[::-1] for at in order.tolist()]
 
 
 def search(
-    settings: Settings,
+    settings: FitSpec,
     matrix: Matrix,
     y: Array,
     weights: Array,
@@ -82,7 +82,7 @@ def search(
     budget: Budget,
     progress: Progress,
 ) -> Scores:
-    """`grid` is the gammas and the Cs, which rise. A classifier's `y` counts from 0."""
+    """Score `grid`, which is (gammas, rising Cs). A classifier's `y` counts from 0."""
     (gammas, costs), classifies = grid, settings.kind == C_SVC
     tolerance = settings.limits.tolerance
     with _training.reserved(budget, settings.limits.memory) as memory, one_blas_thread():
@@ -110,9 +110,9 @@ class _Scorer:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: FitSpec,
         workers: int,
-        data: _Data,
+        data: _Shared,
         gammas: Sequence[float],
         costs: Sequence[float],
         progress: Progress,
@@ -124,14 +124,14 @@ class _Scorer:
         self.monitor = _history.Monitor(None)
 
     def score(self, parts: list[tuple[int, slice]], tolerance: float) -> None:
-        """Each part is a gamma's row of the grid, and some of its columns."""
+        """Score parts of the grid. Each part is a gamma's row and a slice of its columns."""
         settings, data, scores = self._settings, self._data, self.scores
         limits = dataclasses.replace(settings.limits, tolerance=tolerance)
         jobs, calls = list(itertools.product(parts, range(data.folds.max() + 1))), []
         for (row, columns), fold in jobs:
             kernel = dataclasses.replace(settings.kernel, gamma=self._gammas[row])
-            own = dataclasses.replace(settings, kernel=kernel, limits=limits)
-            calls.append((own, data, fold, self._costs[columns], self.monitor))
+            job_settings = dataclasses.replace(settings, kernel=kernel, limits=limits)
+            calls.append((job_settings, data, fold, self._costs[columns], self.monitor))
         results = spread(_fold, calls, self._workers)
         for (part, fold), sums in zip(jobs, results, strict=True):
             scores.values[part] = sums + (scores.values[part] if fold else 0)
@@ -142,15 +142,15 @@ class _Scorer:
 
 
 def _prepared(
-    settings: Settings,
+    settings: FitSpec,
     matrix: Matrix,
     y: Array,
     weights: Array,
     folds: Array,
     gammas: Sequence[float],
     memory: int,
-) -> tuple[Settings, int, _Data]:
-    """The settings for one job, how many run at once, and what they share."""
+) -> tuple[FitSpec, int, _Shared]:
+    """Return the settings for one job, the number of workers, and the shared data."""
     points = _training.points_of(settings, matrix, memory)
     sizes = np.bincount(y).tolist() if settings.kind == C_SVC else [len(y)]
     hashes, order, nbytes = points.hashes(), np.arange(len(y)), 8 * len(y) * padded(len(y))
@@ -167,18 +167,18 @@ def _prepared(
     jobs = len(gammas) * (folds.max() + 1)
     settings, workers = _training.shared_out(settings, points, sizes, memory * _SOLVER_SHARE, jobs)
     parts = hashes[order], y[order], weights[order], folds[order]
-    return settings, workers, _Data(matrix, *parts, len(sizes), memory // workers)
+    return settings, workers, _Shared(matrix, *parts, len(sizes), memory // workers)
 
 
 def _distances(matrix: Matrix, order: Array, memory: int, threads: int) -> Array:
-    """Squared, between the rows in this order."""
+    """Return the squared distances between the rows, taken in `order`."""
     space = InputSpace(Kernel(LINEAR), matrix, centres=True, memory=memory)
-    points = Points(matrix, space, memory // 3)
+    points = PointSet(matrix, space, memory // 3)
     out = aligned((len(order), padded(len(order))), float)
-    each = space.layout_bytes(8)
-    step = padded(int(memory // 3 // each))
+    row_bytes = space.layout_bytes(8)
+    step = padded(int(memory // 3 // row_bytes))
     # A tile of rows is held twice while it is converted, and has its products with the columns.
-    tile = int(min(max(memory // 3 // (2 * each + 8 * min(step, len(order))), 1), _ROWS))
+    tile = int(min(max(memory // 3 // (2 * row_bytes + 8 * min(step, len(order))), 1), _ROWS))
     with contextlib.closing(Threads(threads)) as pool:
         for start in range(0, len(order), step):
             columns = Columns(points, order[start : start + step], np.float64, pool)
@@ -195,71 +195,70 @@ def _distances(matrix: Matrix, order: Array, memory: int, threads: int) -> Array
 
 
 def _fold(
-    settings: Settings, data: _Data, fold: int, costs: Sequence[float], monitor: _history.Monitor
+    settings: FitSpec, data: _Shared, fold: int, costs: Sequence[float], monitor: _history.Monitor
 ) -> Array:
-    """For each C, the held-out rows that are right or their squared errors, summed, or NaN."""
+    """Return, for each C, the held-out rows' number correct or summed squared error, or NaN."""
     points = _training.points_of(settings, data.matrix, data.memory)
-    asked, rest = np.flatnonzero(data.folds == fold), np.flatnonzero(data.folds != fold)
+    test, rest = np.flatnonzero(data.folds == fold), np.flatnonzero(data.folds != fold)
     if settings.kind != C_SVC:
-        found, failed = _path(settings, points, data, rest, data.y[rest], asked, costs, monitor)
-        return np.where(failed, np.nan, np.square(found - data.y[asked]).sum(axis=1))
-    votes = np.zeros((data.classes, len(costs), len(asked)), np.int32)
+        decisions, failed = _path(settings, points, data, rest, data.y[rest], test, costs, monitor)
+        return np.where(failed, np.nan, np.square(decisions - data.y[test]).sum(axis=1))
+    votes = np.zeros((data.classes, len(costs), len(test)), np.int32)
     votes[present := np.unique(data.y[rest])] = 1
     failed = np.zeros(len(costs), bool)
     for first, second in itertools.combinations(present, 2):
         rows = rest[(data.y[rest] == first) | (data.y[rest] == second)]
         signs = np.where(data.y[rows] == first, 1.0, -1.0)
-        found, more = _path(settings, points, data, rows, signs, asked, costs, monitor)
-        votes[first] += found > 0
-        votes[second] += found <= 0
-        failed |= more
-    return np.where(failed, np.nan, (votes.argmax(axis=0) == data.y[asked]).sum(axis=1))
+        decisions, fails = _path(settings, points, data, rows, signs, test, costs, monitor)
+        votes[first] += decisions > 0
+        votes[second] += decisions <= 0
+        failed |= fails
+    return np.where(failed, np.nan, (votes.argmax(axis=0) == data.y[test]).sum(axis=1))
 
 
 def _path(
-    settings: Settings,
-    points: Points,
-    data: _Data,
+    settings: FitSpec,
+    points: PointSet,
+    data: _Shared,
     rows: Array,
     y: Array,
-    asked: Array,
+    test: Array,
     costs: Sequence[float],
     monitor: _history.Monitor,
 ) -> tuple[Array, Array]:
-    """One problem's decisions for the asked rows at each C, and where the solver failed."""
+    """Return one problem's decisions for the `test` rows at each C, and which Cs failed."""
     firsts, weights, _ = _duplicates.merge(data.hashes[rows], y, data.weights[rows])
     solutions = _solutions(settings, points, rows[firsts], y[firsts], weights, costs, monitor)
     coefficients, rhos, failed = map(np.array, zip(*solutions, strict=True))
     used = coefficients.any(axis=0)
-    found = _decisions(points, rows[firsts][used], coefficients[:, used], asked, settings.limits)
+    sums = _decisions(points, rows[firsts][used], coefficients[:, used], test, settings.limits)
     # Beyond the last solution, C makes no difference.
-    lasts = np.minimum(np.arange(len(costs)), len(found) - 1)
-    return (found - rhos[:, None])[lasts], failed[lasts]
+    lasts = np.minimum(np.arange(len(costs)), len(sums) - 1)
+    return (sums - rhos[:, None])[lasts], failed[lasts]
 
 
 def _decisions(
-    points: Points, rows: Array, coefficients: Array, asked: Array, limits: Limits
+    points: PointSet, rows: Array, coefficients: Array, test: Array, limits: Limits
 ) -> Array:
-    """`coefficients @ K[rows, asked]`. Each value of the kernel serves every C."""
-    found, slots = np.zeros((len(coefficients), len(asked))), np.arange(_ROWS)
-    each = points.space.layout_bytes(8)
-    step = padded(int(min(limits.memory // 2 // (each + 8 * _ROWS), 1024)))
-    tile = int(min(max(limits.memory // 4 // each, 1), _ROWS))
-    for start in range(0, len(asked), step):
-        columns = Columns(points, chosen := asked[start : start + step], np.float64, Threads(1))
+    """`coefficients @ K[rows, test]`. Each value of the kernel serves every C."""
+    sums, slots = np.zeros((len(coefficients), len(test))), np.arange(_ROWS)
+    row_bytes = points.space.layout_bytes(8)
+    step = padded(int(min(limits.memory // 2 // (row_bytes + 8 * _ROWS), 1024)))
+    tile = int(min(max(limits.memory // 4 // row_bytes, 1), _ROWS))
+    for start in range(0, len(test), step):
+        columns = Columns(points, chosen := test[start : start + step], np.float64, Threads(1))
         lines = np.empty((_ROWS, columns.size))
         for part in _matrix.tiles(len(rows), tile):
             columns.write(points.take(rows[part], np.float64), lines, slots[: len(part)])
-            found[:, start : start + step] += (
-                coefficients[:, part] @ lines[: len(part), : len(chosen)]
-            )
+            values = lines[: len(part), : len(chosen)]
+            sums[:, start : start + step] += coefficients[:, part] @ values
         del columns
-    return found
+    return sums
 
 
 def _solutions(
-    settings: Settings,
-    points: Points,
+    settings: FitSpec,
+    points: PointSet,
     rows: Array,
     y: Array,
     weights: Array,
@@ -267,13 +266,13 @@ def _solutions(
     monitor: _history.Monitor,
 ) -> Iterator[tuple[Array, float, bool]]:
     """The coefficients, the threshold and whether the solver failed, for each C that matters."""
-    blocks, beta, f, is_held = Blocks(), None, np.zeros(len(rows)), True
+    blocks, beta, f, is_bounded = Blocks(), None, np.zeros(len(rows)), True
     has_failed = False
     for at, cost in enumerate(costs):
         problem = pose(settings.kind, y, weights, cost, settings.nu, settings.epsilon)
         if beta is not None:
-            # Scaling keeps bounded variables at their bounds, and only ν needs it of the others.
-            factor = cost / costs[at - 1] if is_held or settings.kind == NU_SVR else 1
+            # Scaling keeps bounded variables at their bounds, and only ν-SVR must scale the rest.
+            factor = cost / costs[at - 1] if is_bounded or settings.kind == NU_SVR else 1
             problem.beta[:], f = np.clip(factor * beta, problem.low, problem.high), factor * f
         if beta is None or survey(problem, f)[2] >= settings.limits.tolerance:
             known = None if beta is None else f
@@ -284,4 +283,4 @@ def _solutions(
         bounded = np.count_nonzero(np.abs(beta) >= problem.high - problem.low)
         if not bounded and settings.kind != NU_SVR:
             return
-        is_held = bool(2 * bounded > np.count_nonzero(beta))
+        is_bounded = bool(2 * bounded > np.count_nonzero(beta))

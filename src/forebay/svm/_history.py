@@ -1,4 +1,4 @@
-"""The solver's rounds as people see them: a progress bar, a log and a plot."""
+"""Report the solver's rounds as a progress bar, a log or a plot."""
 
 import csv
 import io
@@ -23,7 +23,7 @@ def _figures(record: Record) -> str:
 
 @dataclass
 class Monitor:
-    """Called after each round. Once it is cancelled, that ends a solver on another thread.
+    """The callback after each round. Setting `is_cancelled` stops solvers on other threads.
 
     The bar shows how far the gap has fallen towards the tolerance, on a logarithmic scale.
     """
@@ -49,7 +49,7 @@ class Monitor:
 
 
 def write_records(records: list[Record], lines: Iterable[str], path: Path) -> None:
-    """The records if the file's name ends in .csv, and else the lines."""
+    """Write `records` if the file's name ends in .csv, and otherwise `lines`."""
     text = io.StringIO()
     if path.suffix.lower() == ".csv" and records:
         writer = csv.DictWriter(text, list(records[0]), lineterminator="\n")
@@ -65,7 +65,7 @@ def write_records(records: list[Record], lines: Iterable[str], path: Path) -> No
 
 
 def write_log(histories: dict[str, list[Record]], path: Path) -> None:
-    """Each problem's rounds, by the name of its pair of classes."""
+    """Write every round of `histories`, whose keys name the pairs of classes."""
     records = [
         {"pair": name} | record if len(histories) > 1 else record
         for name, history in histories.items()
@@ -76,7 +76,7 @@ def write_log(histories: dict[str, list[Record]], path: Path) -> None:
 
 
 def plot(histories: dict[str, list[Record]], tolerance: float, path: Path) -> None:
-    """Of many problems, those that took the most rounds."""
+    """Plot the convergence of the problems that took the most rounds."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 

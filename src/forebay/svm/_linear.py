@@ -1,8 +1,8 @@
 """A starting point for a linear kernel, by dual coordinate descent (Hsieh and others, 2008).
 
 It keeps w = Σ βᵢxᵢ, so a step on one variable costs one row of X and none of the kernel. Single
-steps cannot keep a group's sum, so that is held by an augmented Lagrangian, whose multiplier is
-the intercept. What is left of the sum's error is mended at the end. The solver goes on from there.
+steps cannot keep a group's sum, so that is enforced by an augmented Lagrangian, whose multiplier is
+the intercept. The sum's remaining error is fixed at the end, and the solver continues from there.
 """
 
 from typing import Any
@@ -15,13 +15,13 @@ from forebay._system.arrays import Array
 from forebay._system.jit import inline, leaf
 from forebay._system.sizes import round_up
 from forebay.svm._columns import aligned
-from forebay.svm._points import Points
+from forebay.svm._points import PointSet
 from forebay.svm._problems import Problem
 
 _PENALTY = 0.1
-"""Over the mean square of a row."""
+"""The Lagrangian's penalty, as a fraction of a row's mean squared length."""
 _MOST_SWEEPS, _LEAST_GAP, _KEPT_SHARE = 500, 0.002, 0.1
-# A call ends in a fraction of a second, so that Ctrl-C is heard.
+# A call ends in a fraction of a second, so that Ctrl-C is handled promptly.
 _VALUES_A_CALL = 1 << 27
 _FALL = 4
 """All variables are looked at again whenever the gap has fallen by this factor."""
@@ -30,17 +30,17 @@ _LANES, _AHEAD = 8, 8
 _START, _STOP, _TARGET, _LOW, _HIGH, _BETA, _REACH, _GROUP = range(8)
 
 
-def _is_dense(points: Points) -> bool:
+def _is_dense(points: PointSet) -> bool:
     return points.space.method == "product" or 3 * points.space.filled > points.space.width
 
 
-def nbytes(points: Points, count: int) -> float:
+def nbytes(points: PointSet, count: int) -> float:
     space = points.space
     return float(count * (4 * space.width * _is_dense(points) + 16 * space.filled + 200))
 
 
-def _rows_of(points: Points, rows: Array) -> tuple[Array, Any, Array, int]:
-    """As CSR, and its width. Dense rows are whole vectors long, and have no indices."""
+def _rows_of(points: PointSet, rows: Array) -> tuple[Array, Any, Array, int]:
+    """Return the rows as CSR, and their width. Dense rows are padded, and have no indices."""
     if not _is_dense(points):
         return *points.take(rows, np.float32)[:3], points.space.width
     width = round_up(points.space.width, _LANES)
@@ -61,7 +61,7 @@ def _spread(indptr: Array, indices: Array, values: Array, out: Array) -> None:
             out[row, indices[at]] = values[at]
 
 
-def descend(problem: Problem, points: Points, rows: Array, tolerance: float) -> None:
+def descend(problem: Problem, points: PointSet, rows: Array, tolerance: float) -> None:
     """Bring `problem.beta` near to the optimum, in place."""
     with np.errstate(over="ignore"):  # Rows beyond float32 are left to the solver.
         indptr, indices, values, width = _rows_of(points, rows)
@@ -78,10 +78,10 @@ def descend(problem: Problem, points: Points, rows: Array, tolerance: float) -> 
         visits += taken
         if gap <= goal == wanted:
             break
-        if gap <= goal:  # What was left out may have changed its mind.
+        if gap <= goal:  # Inactive variables may no longer be optimal.
             active, goal = count, max(gap / _FALL, wanted)
     problem.beta[:] = table[:, _BETA]
-    _mend(problem, sums[0])
+    _fix_sums(problem, sums[0])
 
 
 @inline
@@ -97,11 +97,11 @@ def _dot(w: Array, indices: Any, values: Array, start: int, stop: int) -> float:
             total += simd.lane(sums, lane)
     else:
         # Two sums, since each addition has to wait for the last.
-        other, one = 0.0, np.uint64(1)
-        for place in range(np.uint64(start + 1), np.uint64(stop), np.uint64(2)):
-            total += w[np.uint32(indices[place - one])] * values[place - one]
-            other += w[np.uint32(indices[place])] * values[place]
-        total += other + (w[indices[stop - 1]] * values[stop - 1] if (stop - start) % 2 else 0.0)
+        odd, one = 0.0, np.uint64(1)
+        for i in range(np.uint64(start + 1), np.uint64(stop), np.uint64(2)):
+            total += w[np.uint32(indices[i - one])] * values[i - one]
+            odd += w[np.uint32(indices[i])] * values[i]
+        total += odd + (w[indices[stop - 1]] * values[stop - 1] if (stop - start) % 2 else 0.0)
     return total
 
 
@@ -112,8 +112,8 @@ def _add(w: Array, indices: Any, values: Array, start: int, stop: int, factor: f
             row = simd.widen(simd.load(values, start + at, _LANES))
             simd.store(w, at, row * factor + simd.load(w, at, _LANES))
     else:
-        for place in range(np.uint64(start), np.uint64(stop)):
-            w[np.uint32(indices[place])] += factor * values[place]
+        for i in range(np.uint64(start), np.uint64(stop)):
+            w[np.uint32(indices[i])] += factor * values[i]
 
 
 @leaf
@@ -123,27 +123,27 @@ def _begin(
     """Fill `w` and the table. Returns the penalty."""
     penalty = 0.0
     for at, point in enumerate(problem.points):
-        own, start, stop, square = table[at], indptr[point], indptr[point + 1], 0.0
-        for place in range(start, stop):
-            square += np.float64(values[place]) * values[place]
-        own[_START], own[_STOP], own[_TARGET] = start, stop, problem.targets[at]
-        own[_LOW], own[_HIGH], own[_BETA] = problem.low[at], problem.high[at], problem.beta[at]
-        own[_REACH], own[_GROUP] = square, problem.groups[at]
+        row, start, stop, square = table[at], indptr[point], indptr[point + 1], 0.0
+        for i in range(start, stop):
+            square += np.float64(values[i]) * values[i]
+        row[_START], row[_STOP], row[_TARGET] = start, stop, problem.targets[at]
+        row[_LOW], row[_HIGH], row[_BETA] = problem.low[at], problem.high[at], problem.beta[at]
+        row[_REACH], row[_GROUP] = square, problem.groups[at]
         penalty += _PENALTY * square / len(table)
-        if own[_BETA]:
-            _add(w, indices, values, start, stop, own[_BETA])
+        if row[_BETA]:
+            _add(w, indices, values, start, stop, row[_BETA])
     for at in range(len(table)):
         table[at, _REACH] = 1 / (table[at, _REACH] + penalty)
     return penalty
 
 
 @inline
-def _fetch(indices: Any, values: Array, own: Array) -> None:
-    start = int(own[_START])
-    for place in range(start, min(int(own[_STOP]) + 15, start + 256), 16):
-        simd.prefetch(values, place)
+def _fetch(indices: Any, values: Array, row: Array) -> None:
+    start = int(row[_START])
+    for i in range(start, min(int(row[_STOP]) + 15, start + 256), 16):
+        simd.prefetch(values, i)
         if indices is not None:
-            simd.prefetch(indices, place)
+            simd.prefetch(indices, i)
 
 
 @leaf
@@ -166,22 +166,22 @@ def _sweeps(
     while visits < most:
         for at in range(active - 1):
             bits = step(np.uint64(seed + visits), np.uint64(at)) >> np.uint64(32)
-            other = at + np.int64(bits * np.uint64(active - at) >> np.uint64(32))
-            order[at], order[other] = order[other], order[at]
+            swap = at + np.int64(bits * np.uint64(active - at) >> np.uint64(32))
+            order[at], order[swap] = order[swap], order[at]
         limit, lowest, highest, kept = gap * _KEPT_SHARE, 0.0, 0.0, 0
         for at in range(active):
             simd.prefetch(table, 8 * order[min(at + 2 * _AHEAD, active - 1)])
             _fetch(indices, values, table[order[min(at + _AHEAD, active - 1)]])
             variable = order[at]
-            own = table[variable]
-            start, stop, group = int(own[_START]), int(own[_STOP]), int(own[_GROUP])
-            gradient = _dot(w, indices, values, start, stop) - own[_TARGET]
+            row = table[variable]
+            start, stop, group = int(row[_START]), int(row[_STOP]), int(row[_GROUP])
+            gradient = _dot(w, indices, values, start, stop) - row[_TARGET]
             gradient += sums[1, group] + penalty * sums[0, group]
-            value = min(max(own[_BETA] - gradient * own[_REACH], own[_LOW]), own[_HIGH])
-            change = value - own[_BETA]
+            value = min(max(row[_BETA] - gradient * row[_REACH], row[_LOW]), row[_HIGH])
+            change = value - row[_BETA]
             if change:
                 lowest, highest = min(lowest, gradient), max(highest, gradient)
-                own[_BETA] = value
+                row[_BETA] = value
                 sums[0, group] += change
                 _add(w, indices, values, start, stop, change)
             order[at], order[kept] = order[kept], variable
@@ -194,16 +194,15 @@ def _sweeps(
     return gap, active, visits
 
 
-def _mend(problem: Problem, errors: Array) -> None:
+def _fix_sums(problem: Problem, errors: Array) -> None:
     """Take each group's error from its free variables, and if need be from the others."""
     for group, error in enumerate(errors):
         bounds = problem.low if error > 0 else problem.high
-        own = np.flatnonzero((problem.groups == group) & (problem.beta != bounds))
-        beta = problem.beta[own]
-        own = own[
-            np.argsort((beta == problem.low[own]) | (beta == problem.high[own]), kind="stable")
-        ]
-        rooms = np.abs(problem.beta[own] - bounds[own])
+        movable = np.flatnonzero((problem.groups == group) & (problem.beta != bounds))
+        beta = problem.beta[movable]
+        is_bounded = (beta == problem.low[movable]) | (beta == problem.high[movable])
+        movable = movable[np.argsort(is_bounded, kind="stable")]
+        rooms = np.abs(problem.beta[movable] - bounds[movable])
         taken = np.clip(abs(error) - (np.cumsum(rooms) - rooms), 0, rooms)
-        moved = problem.beta[own] - np.sign(error) * taken
-        problem.beta[own] = np.where(taken == rooms, bounds[own], moved)
+        moved = problem.beta[movable] - np.sign(error) * taken
+        problem.beta[movable] = np.where(taken == rooms, bounds[movable], moved)

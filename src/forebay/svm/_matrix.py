@@ -1,4 +1,4 @@
-"""The caller's rows as they come: dense, memory-mapped or CSR. Nothing here copies all of them."""
+"""Read the caller's dense, memory-mapped or CSR matrix without ever copying all of it."""
 
 import itertools
 import mmap
@@ -18,7 +18,7 @@ _WINDOW = 2 * MIB
 
 @dataclass(frozen=True, eq=False)
 class Csr:
-    """Each row's columns are sorted. scipy has this too, and takes long to import."""
+    """A sparse matrix with sorted columns in each row. It avoids scipy's slow import."""
 
     indptr: Array
     indices: Array
@@ -68,8 +68,8 @@ def is_plain(matrix: Matrix) -> bool:
 def take(matrix: Matrix, rows: Array) -> Matrix:
     """A copy of some rows."""
     if isinstance(matrix, Csr):
-        indptr, places = places_of(matrix.indptr, rows)
-        return Csr(indptr, matrix.indices[places], matrix.values[places], matrix.width)
+        indptr, positions = positions_of(matrix.indptr, rows)
+        return Csr(indptr, matrix.indices[positions], matrix.values[positions], matrix.width)
     if (mapping := _mapping(matrix)) is None or not len(rows) * matrix.shape[1]:
         return matrix[rows]
     # A mapped file is read one window at a time, and each is released before the next is touched.
@@ -79,8 +79,8 @@ def take(matrix: Matrix, rows: Array) -> Matrix:
     step = 1 if abs(row_stride) >= abs(column_stride) else -1  # Fortran order goes by columns.
     plain = np.asarray(matrix)
     for block in _blocks(*offsets[::step]):
-        some, columns = block[::step]
-        taken[order[some], columns] = plain[rows[some], columns]
+        part, columns = block[::step]
+        taken[order[part], columns] = plain[rows[part], columns]
         mapping.madvise(mmap.MADV_DONTNEED)
     return taken
 
@@ -101,16 +101,16 @@ def _runs(values: Array) -> Iterator[slice]:
 
 
 @kernel
-def places_of(indptr: Array, rows: Array) -> tuple[Array, Array]:
-    """The `indptr` of some rows, and where each of their values lies."""
+def positions_of(indptr: Array, rows: Array) -> tuple[Array, Array]:
+    """Return the `indptr` of some rows, and the position of each of their values."""
     starts = np.zeros(len(rows) + 1, np.int64)
     for at in range(len(rows)):
         starts[at + 1] = starts[at] + indptr[rows[at] + 1] - indptr[rows[at]]
-    places = np.empty(starts[-1], np.int64)
+    positions = np.empty(starts[-1], np.int64)
     for at in range(len(rows)):
         for step in range(starts[at + 1] - starts[at]):
-            places[starts[at] + step] = indptr[rows[at]] + step
-    return starts, places
+            positions[starts[at] + step] = indptr[rows[at]] + step
+    return starts, positions
 
 
 def values_a_row(matrix: Matrix) -> float:
@@ -122,7 +122,7 @@ def tiles(count: int, size: int) -> Iterator[Array]:
 
 
 def variance(matrix: Matrix, size: int) -> float:
-    """Of all values, zeros included."""
+    """Return the variance of all values, zeros included, reading `size` rows at a time."""
     if isinstance(matrix, Csr):
         count, values = len(matrix) * matrix.width, matrix.values
         mean = values.sum(dtype=float) / count

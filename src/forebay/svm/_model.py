@@ -1,5 +1,3 @@
-"""A trained SVM as plain arrays, in LIBSVM's arrangement."""
-
 import dataclasses
 import functools
 import itertools
@@ -16,7 +14,9 @@ from forebay.svm._problems import C_SVC, NU_SVC
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """Pairs of classes (i, j), with i < j, are in lexical order. A positive decision votes for i.
+    """A trained SVM as plain arrays, in LIBSVM's layout.
+
+    Pairs of classes (i, j), with i < j, are in lexical order. A positive decision votes for i.
 
     Support vectors are grouped by class. For the pair (i, j), those of i have their coefficients in
     row j - 1, and those of j in row i. A model that is no classifier has one row and one pair.
@@ -26,7 +26,7 @@ class Model:
     kernel: Kernel
     vectors: Matrix
     support: Array
-    """Their rows in the training data, if that is known."""
+    """The support vectors' rows in the training data, if that is known."""
     coefficients: Array
     rho: Array
     labels: Array
@@ -36,7 +36,7 @@ class Model:
     tie_ranks: Array
     """Of classes with equally many votes, the one with the lowest rank wins."""
     tolerance: float = 0.0
-    """The error that decisions may have. At 0, they are worked out in float64."""
+    """The error that decisions may have. At 0, they are computed in float64."""
 
     @property
     def classifies(self) -> bool:
@@ -51,24 +51,24 @@ class Model:
         return np.append(0, np.cumsum(self.counts))
 
     def pairs_among(self, labels: Array) -> Array:
-        """Where its pairs are among those of `labels`, which are sorted and include its own."""
-        is_own = np.isin(np.arange(len(labels)), np.searchsorted(labels, self.labels))
+        """Return the indices of this model's pairs among those of `labels`, a sorted superset."""
+        is_known = np.isin(np.arange(len(labels)), np.searchsorted(labels, self.labels))
         first, second = np.triu_indices(len(labels), 1)
-        return np.flatnonzero(is_own[first] & is_own[second])
+        return np.flatnonzero(is_known[first] & is_known[second])
 
     def among(self, labels: Array) -> "Model":
-        """With further classes, which have no support vector and lose to each of its own by 1."""
+        """Extend the model to `labels`. New classes have no support vectors, and lose by 1."""
         if len(labels) == len(self.labels):
             return self
-        places, pairs = np.searchsorted(labels, self.labels), self.pairs_among(labels)
-        counts, is_own = np.zeros(len(labels), np.int64), np.zeros(len(labels))
-        counts[places], is_own[places] = self.counts, 1
+        indices, pairs = np.searchsorted(labels, self.labels), self.pairs_among(labels)
+        counts, is_known = np.zeros(len(labels), np.int64), np.zeros(len(labels))
+        counts[indices], is_known[indices] = self.counts, 1
         coefficients, starts = np.zeros((len(labels) - 1, len(self.support))), self.starts
-        for own, place in enumerate(places):
-            others, part = np.delete(places, own), slice(starts[own], starts[own + 1])
-            coefficients[others - (others > place), part] = self.coefficients[:, part]
+        for old, new in enumerate(indices):
+            others, part = np.delete(indices, old), slice(starts[old], starts[old + 1])
+            coefficients[others - (others > new), part] = self.coefficients[:, part]
         first, second = np.triu_indices(len(labels), 1)
-        rho = is_own[second] - is_own[first]
+        rho = is_known[second] - is_known[first]
         rho[pairs] = self.rho
         sigmoids = np.zeros((2, len(rho) if len(self.prob_a) else 0))
         if len(self.prob_a):
@@ -90,13 +90,13 @@ class Model:
             return self
         old, starts = classes.tolist(), self.starts
         coefficients = np.empty_like(self.coefficients)
-        numbers, places, signs = {pair: at for at, pair in enumerate(self.pairs)}, [], []
+        numbers, moves, signs = {pair: at for at, pair in enumerate(self.pairs)}, [], []
         for i, j in self.pairs:
             signs.append(sign := 1 if old[i] < old[j] else -1)
-            places.append(numbers[min(old[i], old[j]), max(old[i], old[j])])
-            for own, other, row in ((old[i], old[j], j - 1), (old[j], old[i], i)):
-                part = slice(starts[own], starts[own + 1])
-                coefficients[row, part] = sign * self.coefficients[other - (other > own), part]
+            moves.append(numbers[min(old[i], old[j]), max(old[i], old[j])])
+            for first, second, row in ((old[i], old[j], j - 1), (old[j], old[i], i)):
+                part = slice(starts[first], starts[first + 1])
+                coefficients[row, part] = sign * self.coefficients[second - (second > first), part]
         order = np.concatenate([np.arange(starts[at], starts[at + 1]) for at in old])
         calibrated = bool(len(self.prob_a))
         return dataclasses.replace(
@@ -104,11 +104,11 @@ class Model:
             vectors=_matrix.take(self.vectors, order),
             support=self.support[order],
             coefficients=coefficients[:, order],
-            rho=self.rho[places] * signs,
+            rho=self.rho[moves] * signs,
             labels=self.labels[old],
             counts=self.counts[old],
-            prob_a=self.prob_a[places] if calibrated else self.prob_a,
-            prob_b=self.prob_b[places] * signs if calibrated else self.prob_b,
+            prob_a=self.prob_a[moves] if calibrated else self.prob_a,
+            prob_b=self.prob_b[moves] * signs if calibrated else self.prob_b,
             tie_ranks=self.tie_ranks[old],
         )
 

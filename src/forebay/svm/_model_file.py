@@ -1,5 +1,3 @@
-"""LIBSVM's model files."""
-
 import itertools
 import math
 from collections.abc import Iterator
@@ -19,22 +17,22 @@ from forebay.svm._problems import C_SVC, NU_SVC, TYPES
 
 _KERNELS = ("linear", "polynomial", "rbf", "sigmoid", "precomputed")
 _KEYS = "svm_type kernel_type degree gamma coef0 nr_class total_sv rho label proba probb nr_sv"
-_WHOLE = ("degree", "nr_class", "total_sv", "label", "nr_sv")
+_INTEGER_KEYS = ("degree", "nr_class", "total_sv", "label", "nr_sv")
 
 
 def write_model(model: Model, path: Path) -> None:
     kernel = model.kernel
     header = {
-        "degree": [kernel.degree] * (kernel.kind == POLY),
-        "gamma": [kernel.gamma] * (kernel.kind not in (LINEAR, PRECOMPUTED)),
-        "coef0": [kernel.coef0] * (kernel.kind in (POLY, SIGMOID)),
+        "degree": [kernel.degree] if kernel.kind == POLY else [],
+        "gamma": [] if kernel.kind in (LINEAR, PRECOMPUTED) else [kernel.gamma],
+        "coef0": [kernel.coef0] if kernel.kind in (POLY, SIGMOID) else [],
         "nr_class": [len(model.labels) if model.classifies else 2],
         "total_sv": [len(model.support)],
         "rho": model.rho.tolist(),
         "label": model.labels.tolist(),
         "probA": model.prob_a.tolist(),
         "probB": model.prob_b.tolist(),
-        "nr_sv": model.counts.tolist() * model.classifies,
+        "nr_sv": model.counts.tolist() if model.classifies else [],
     }
     lines = [f"svm_type {TYPES[model.kind]}\n", f"kernel_type {_KERNELS[kernel.kind]}\n"]
     lines += (
@@ -43,18 +41,15 @@ def write_model(model: Model, path: Path) -> None:
         if numbers or key == "rho"
     )
     with write_output(path) as file:
-        file.writelines(
-            line.encode() for line in itertools.chain(lines, ["SV\n"], _vector_lines(model))
-        )
+        file.writelines(map(str.encode, itertools.chain(lines, ["SV\n"], _vector_lines(model))))
 
 
 def _vector_lines(model: Model) -> Iterator[str]:
     for rows in _matrix.tiles(len(model.support), 256):
         heads, part = model.coefficients[:, rows].T, _matrix.take(model.vectors, rows)
         if model.kernel.kind == PRECOMPUTED:
-            serials = Csr(
-                np.arange(len(rows) + 1), np.zeros(len(rows), int), model.support[rows] + 1, 1
-            )
+            indptr = np.arange(len(rows) + 1)
+            serials = Csr(indptr, np.zeros(len(rows), int), model.support[rows] + 1, 1)
             yield from format_rows(heads, serials, 0)
             continue
         if not isinstance(part, Csr):
@@ -64,25 +59,24 @@ def _vector_lines(model: Model) -> Iterator[str]:
         yield from format_rows(heads, part, 1, lambda value: repr(value).removesuffix(".0"))
 
 
-class _Header:
+class _ModelHeader:
+    """The key-value lines of a LIBSVM model file, up to the line `SV`."""
+
     def __init__(self, path: Path, lines: Iterator[tuple[int, str]]) -> None:
-        self._path, self._entries = path, dict[str, tuple[int, list[str]]]()
+        self._path, self.entries = path, dict[str, tuple[int, list[str]]]()
         for number, line in lines:
             key, *words = line.lower().split()
             if key == "sv" and not words:
                 return
-            if key in self._entries or key not in (*_KEYS.split(), "prob_density_marks"):
+            if key in self.entries or key not in (*_KEYS.split(), "prob_density_marks"):
                 raise bad_line(path, number, f"{key!r:.40} does not belong here in a LIBSVM model")
-            self._entries[key] = number, words
+            self.entries[key] = number, words
         raise DataError(f"{path} is cut short, or is no LIBSVM model: it has no line SV.")
 
     def _entry(self, key: str) -> tuple[int, list[str]]:
-        if key not in self._entries:
+        if key not in self.entries:
             raise DataError(f"{self._path} lacks the line {key}.")
-        return self._entries[key]
-
-    def has(self, key: str) -> bool:
-        return key in self._entries
+        return self.entries[key]
 
     def name(self, key: str, names: tuple[str, ...]) -> int:
         number, words = self._entry(key)
@@ -96,20 +90,20 @@ class _Header:
             values = np.array(words, float)
         except ValueError:
             values = np.array([math.nan])
-        is_whole = key in _WHOLE
+        is_int = key in _INTEGER_KEYS
         if (
             len(values) != count
             or not (np.isfinite(values) & (values >= least)).all()
-            or (is_whole and ((values % 1).any() or (np.abs(values) >= 2**31).any()))
+            or (is_int and ((values % 1).any() or (np.abs(values) >= 2**31).any()))
         ):
-            kind = "whole numbers" if is_whole else "numbers"
+            kind = "whole numbers" if is_int else "numbers"
             raise bad_line(self._path, number, f"{key} must have {count} {kind} in their range")
-        return values.astype(np.int64) if is_whole else values
+        return values.astype(np.int64) if is_int else values
 
 
 def read_model(path: Path) -> Model:
     with numbered_lines(path, is_saved=True) as lines:
-        header = _Header(path, lines)
+        header = _ModelHeader(path, lines)
         kind, form = header.name("svm_type", TYPES), header.name("kernel_type", _KERNELS)
         classifies = kind in (C_SVC, NU_SVC)
         classes = int(header.numbers("nr_class", 1, 1)[0]) if classifies else 2
@@ -138,7 +132,7 @@ def read_model(path: Path) -> Model:
     support = (
         serial_numbers(path, vectors, numbers) if form == PRECOMPUTED else np.arange(len(vectors))
     )
-    prob_a = header.numbers("proba", pairs) if header.has("proba") else np.empty(0)
+    prob_a = header.numbers("proba", pairs) if "proba" in header.entries else np.empty(0)
     prob_b = header.numbers("probb", pairs) if classifies and len(prob_a) else np.empty(0)
     coefficients = np.ascontiguousarray(heads.T)
     ranks = np.arange(len(labels))
@@ -148,7 +142,7 @@ def read_model(path: Path) -> Model:
 
 
 def serial_numbers(path: Path, rows: Csr, lines: Array) -> Array:
-    """For a precomputed kernel, which training sample each row is, from 0."""
+    """Return the 0-based training sample that each row of a precomputed kernel names."""
     starts = rows.indptr[:-1]
     serials = np.append(rows.values, 0)[starts]
     bad = (np.diff(rows.indptr) == 0) | (np.append(rows.indices, 1)[starts] != 0)

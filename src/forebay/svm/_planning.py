@@ -1,4 +1,4 @@
-"""How one problem spends its memory: the working set first, then the points, then a cache."""
+"""Divide one problem's memory: the working set first, then the points, then a cache."""
 
 import math
 from typing import NamedTuple
@@ -13,13 +13,15 @@ from forebay.svm._rows import PANEL
 
 _BYTES_A_VARIABLE = 260
 _SCRATCH_BYTES = 2 * MIB
-# A row of more cycles a value than this is worth keeping.
+# Rows are worth caching if a value takes more cycles than this.
 _COSTLY = 5
 _CHEAP_SIZE, _COSTLY_SIZE, _WHOLE_SIZE, _LEAST_SIZE = 1024, 512, 1600, 64
 _MOST_CACHE_BYTES = 4096 * MIB
 
 
-class Plan(NamedTuple):
+class FitPlan(NamedTuple):
+    """The precision, working set size and memory use chosen for one problem."""
+
     dtype: type
     size: int
     layout_bytes: float
@@ -36,14 +38,14 @@ def plan_for(
     memory: float,
     size: int | None,
     shrinking: bool,
-) -> Plan:
-    """`size` is the working set's, if the caller has chosen it."""
+) -> FitPlan:
+    """Plan one problem. `size` is the working set's size, if the caller has chosen one."""
     itemsize = np.dtype(dtype).itemsize
-    each, is_costly = space.layout_bytes(itemsize), space.cycles > _COSTLY
+    per_point, is_costly = space.layout_bytes(itemsize), space.cycles > _COSTLY
 
     def least(size: int) -> int:
-        block = size * (padded(size) * itemsize + 3 * each)
-        return math.ceil(variables * _BYTES_A_VARIABLE + block + 4 * PANEL * each + _SCRATCH_BYTES)
+        total = variables * _BYTES_A_VARIABLE + size * (padded(size) * itemsize + 3 * per_point)
+        return math.ceil(total + 4 * PANEL * per_point + _SCRATCH_BYTES)
 
     if size is None:
         size = _CHEAP_SIZE if variables > _WHOLE_SIZE else variables
@@ -56,8 +58,8 @@ def plan_for(
     size = min(size, max(variables, 2))
     if (needed := least(size)) > memory:
         raise TooSmallError(needed, size)
-    left = memory - needed + 4 * PANEL * each
-    layout = min(left, each * (padded(points) + 1))
+    left = memory - needed + 4 * PANEL * per_point
+    layout = min(left, per_point * (padded(points) + 1))
     cached, row = 0, padded(points) * itemsize
     if is_costly and space.kernel.kind != LINEAR and size < variables:
         cached = int(min(left - layout, _MOST_CACHE_BYTES) // row)
@@ -66,24 +68,26 @@ def plan_for(
     if shrinking and cached < points // 20:
         cached = 0
     nbytes = needed + int(layout) + cached * row
-    return Plan(dtype, size, layout, cached, shrinking and not cached, nbytes)
+    return FitPlan(dtype, size, layout, cached, shrinking and not cached, nbytes)
 
 
 class TooSmallError(BudgetError):
+    """A working set of `size` needs `least` bytes, which is more than the solver has."""
+
     def __init__(self, least: int, size: int) -> None:
         super().__init__(least, size)
         self.least, self.size = least, size
 
     def explained(
-        self, memory: int, share: float, held: int = 0, classes: int = 0, window: int = 0
+        self, memory: int, share: float, fixed: int = 0, classes: int = 0, window: int = 0
     ) -> BudgetError:
-        """`share` is the solver's part of what a budget has beyond the `held` for its `classes`.
+        """Return the user's error. The solver gets `share` of what `classes` leave after `fixed`.
 
         `window` is what reading a mapped file takes.
         """
-        least = format_size((self.least + window) / share + held + 1, upwards=True)
+        least = format_size((self.least + window) / share + fixed + 1, upwards=True)
         cause, remedy = f"a working set of {self.size:,}", "use a smaller working_set_size"
-        if held > self.least:
+        if fixed > self.least:
             cause, remedy = f"{classes:,} classes", "use fewer: each two have a model of their own"
         return BudgetError(
             f"A memory budget of {format_size(memory)} is too small for this SVM. With {cause} it "

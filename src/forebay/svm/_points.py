@@ -1,4 +1,4 @@
-"""Rows as the kernel sees them: centred where that changes nothing, and in the cheapest form.
+"""Convert rows for the kernel: centred where that changes no result, and in the cheapest form.
 
 Every kernel is a function of u = scale × x·z + offset(x) + offset(z). A column is centred on its
 median unless that would leave fewer zeros, so sparse data stays sparse, or gets sparser.
@@ -31,7 +31,7 @@ DISTANCES = 5
 _SAMPLED_ROWS, _SAMPLED_VALUES = 256, 1 << 16
 _NARROW, _WIDEST_PANEL, _WIDEST_INDEX = 128, 4096, 1 << 16
 DENSE_SHARE = 1 / 8
-"""In an inverted index, a column that more of the points have is stored whole."""
+"""In an inverted index, a column that more of the points have is stored densely."""
 # While a tile is converted, each value is held about four times.
 _BYTES_A_VALUE = 40
 _MOST_CANCELLATION = 1e-7
@@ -40,6 +40,8 @@ _MOST_CANCELLATION = 1e-7
 
 @dataclass(frozen=True)
 class Kernel:
+    """A kernel function and its parameters."""
+
     kind: int
     gamma: float = 0.0
     coef0: float = 0.0
@@ -47,7 +49,7 @@ class Kernel:
 
     @property
     def scale(self) -> float:
-        """For the exponential kernels, u is a power of two."""
+        """The factor of x·z in u. The exponential kernels use u as an exponent of two."""
         if self.kind in (RBF, SIGMOID):
             return 2 * self.gamma / math.log(2)
         return self.gamma if self.kind == POLY else 1.0
@@ -63,8 +65,8 @@ class Kernel:
         return np.full(len(norms), halves.get(self.kind, 0.0))
 
 
-class Batch(NamedTuple):
-    """Some points. `values` is N×D if there is no `indptr`, or for a precomputed kernel rows."""
+class RowSet(NamedTuple):
+    """Converted points. Without `indptr`, `values` is N×D, or row numbers if precomputed."""
 
     indptr: Any
     indices: Any
@@ -77,23 +79,21 @@ class Batch(NamedTuple):
 
 
 class InputSpace:
-    """What is decided from the training rows, or from the support vectors, for all rows."""
+    """The centring and the layout for all rows, chosen from training rows or support vectors."""
 
     def __init__(self, kernel: Kernel, matrix: Matrix, *, centres: bool, memory: int) -> None:
         self.kernel, self.width = kernel, matrix.shape[1]
         self.shifted, self.shifts = np.empty(0, np.int64), np.empty(0)
         self.used: Array | None = None
-        """If most columns are empty, the others."""
+        """The non-empty columns of a very wide sparse matrix."""
         self.method, self.cycles, self.filled = "precomputed", 4.0, 1.0
         self.decay = kernel.gamma / math.log(2) if kernel.kind == DISTANCES else 0.0
         if kernel.kind in (PRECOMPUTED, DISTANCES):
             self.norms: Array = np.zeros(len(matrix))
             """The squared length of each row, once it is centred."""
             return
-        count = int(
-            min(max(_SAMPLED_VALUES // max(_matrix.values_a_row(matrix), 1), 8), _SAMPLED_ROWS)
-        )
-        count = min(count, len(matrix))
+        fitting = _SAMPLED_VALUES // max(_matrix.values_a_row(matrix), 1)
+        count = int(min(max(fitting, 8), _SAMPLED_ROWS, len(matrix)))
         sample = _matrix.take(matrix, np.arange(count) * (len(matrix) - 1) // max(count - 1, 1))
         if centres:
             self.shifted, self.shifts = _centring.medians(sample)
@@ -111,9 +111,8 @@ class InputSpace:
         self.filled = len(indices) / len(sample)
         shares = np.bincount(indices) / len(sample)
         # Cycles for each value of the kernel, as measured with AVX2.
-        costs = {
-            "index": float(np.where(shares > DENSE_SHARE, shares / 4, 3 * shares**2).sum()) + 4
-        }
+        by_column = np.where(shares > DENSE_SHARE, shares / 4, 3 * shares**2)
+        costs = {"index": float(by_column.sum()) + 4}
         stays_sparse = isinstance(matrix, Csr) and 4 * len(matrix) * self.width > memory // 2
         if self.width <= min(max(50 * self.filled, _NARROW), _WIDEST_PANEL) and not stays_sparse:
             costs["panels"] = self.filled / (14 if self.width <= _NARROW else 7)
@@ -151,19 +150,19 @@ class InputSpace:
         return _centring.shift_sparse(indptr, indices, values, self.shifted, self.shifts)
 
     def _sparse(self, rows: Matrix) -> tuple[Array, Array, Array, Array]:
-        found = self._centred(rows)
-        indptr, indices, values, norms = found
+        centred = self._centred(rows)
+        indptr, indices, values, norms = centred
         # Columns that the other side lacks count only in the norms.
         if self.used is not None:
-            places = np.searchsorted(self.used, indices).astype(np.int32)
-            kept, indices = np.append(self.used, -1)[places] == indices, places
+            columns = np.searchsorted(self.used, indices).astype(np.int32)
+            kept, indices = np.append(self.used, -1)[columns] == indices, columns
         elif rows.shape[1] > self.width and self.method != "differences":
             kept = indices < self.width
         else:
-            return found
+            return centred
         return np.append(0, np.cumsum(kept))[indptr], indices[kept], values[kept], norms
 
-    def convert(self, rows: Matrix, dtype: type) -> Batch:
+    def convert(self, rows: Matrix, dtype: type) -> RowSet:
         indptr = indices = None
         if self.method != "product":
             indptr, indices, values, norms = self._sparse(rows)
@@ -175,13 +174,13 @@ class InputSpace:
             norms = _centring.shift_whole(*self._with_shifts(rows), values)
         _check_finite(norms)
         offsets: Array = self.kernel.offsets(norms).astype(dtype, copy=False)
-        return Batch(indptr, indices, values.astype(dtype, copy=False), offsets)
+        return RowSet(indptr, indices, values.astype(dtype, copy=False), offsets)
 
     def layout_bytes(self, itemsize: int) -> float:
-        """What a point takes once it is laid out."""
+        """Return the bytes that one point takes once it is laid out."""
         sparse = self.filled * (itemsize + 4) * 2
-        each = {"precomputed": 8, "index": sparse, "differences": sparse + 16}
-        return each.get(self.method, self.width * itemsize) + itemsize
+        by_method = {"precomputed": 8, "index": sparse, "differences": sparse + 16}
+        return by_method.get(self.method, self.width * itemsize) + itemsize
 
 
 def _check_finite(norms: Array) -> None:
@@ -189,8 +188,8 @@ def _check_finite(norms: Array) -> None:
         raise UsageError("X holds NaN, infinity, or a value too large to square.")
 
 
-class Points:
-    """A matrix in a space. It is converted once if that fits in `memory`, and else when read."""
+class PointSet:
+    """A matrix's rows in an `InputSpace`, converted once if that fits, and otherwise when read."""
 
     def __init__(
         self,
@@ -202,7 +201,8 @@ class Points:
         is_symmetric: bool = False,
     ) -> None:
         self.matrix, self.space, self.nbytes = matrix, space, 0
-        values = max(_matrix.values_a_row(matrix), space.width * (space.method == "product"), 1)
+        dense_width = space.width if space.method == "product" else 0
+        values = max(_matrix.values_a_row(matrix), dense_width, 1)
         self.tile = max(int(min(memory // 4, 8 * MIB) / (_BYTES_A_VALUE * values)), 1)
         """Rows to convert at once."""
         self.tile_bytes = int(self.tile * _BYTES_A_VALUE * values)
@@ -210,24 +210,21 @@ class Points:
         """A precomputed matrix in RAM, whose rows are the kernel's."""
         if space.method == "precomputed" and is_symmetric and _matrix.is_plain(matrix):
             self.stored = np.asarray(matrix)
-        self._held: Batch | None = None
-        if (
-            holds
-            and space.method in ("panels", "index", "differences")
-            and 2 * len(matrix) * (12 * space.filled + 16) <= memory
-        ):
-            self._held = self.take(np.arange(len(matrix)), np.float64)
-            self.nbytes = self._held.nbytes
+        self._cached: RowSet | None = None
+        is_sparse = space.method in ("panels", "index", "differences")
+        if holds and is_sparse and 2 * len(matrix) * (12 * space.filled + 16) <= memory:
+            self._cached = self.take(np.arange(len(matrix)), np.float64)
+            self.nbytes = self._cached.nbytes
 
     def __len__(self) -> int:
         return len(self.matrix)
 
-    def take(self, rows: Array, dtype: type) -> Batch:
+    def take(self, rows: Array, dtype: type) -> RowSet:
         if self.space.method == "precomputed":
-            return Batch(None, None, rows, np.zeros(len(rows)))
-        if self._held is not None:
-            indptr, indices, values = _gather(*self._held[:3], rows, np.empty(0, dtype))
-            return Batch(indptr, indices, values, self._held.offsets[rows].astype(dtype))
+            return RowSet(None, None, rows, np.zeros(len(rows)))
+        if self._cached is not None:
+            indptr, indices, values = _gather(*self._cached[:3], rows, np.empty(0, dtype))
+            return RowSet(indptr, indices, values, self._cached.offsets[rows].astype(dtype))
         parts = [
             self.space.convert(_matrix.take(self.matrix, rows[start : start + self.tile]), dtype)
             for start in range(0, max(len(rows), 1), self.tile)
@@ -235,11 +232,11 @@ class Points:
         return parts[0] if len(parts) == 1 else _joined(parts)
 
     def hashes(self) -> Array:
-        """Equal for equal rows, and but for a chance of 2⁻⁶⁴ different for any other two."""
+        """Return a hash of each row. Two different rows collide with a probability of 2⁻⁶⁴."""
         if self.space.method == "precomputed":
             return np.arange(len(self), dtype=np.uint64)
-        if self._held is not None:
-            return _hash(*self._held[:2], self._held.values.view(np.uint64))
+        if self._cached is not None:
+            return _hash(*self._cached[:2], self._cached.values.view(np.uint64))
         return np.concatenate([self._hashes(rows) for rows in _matrix.tiles(len(self), self.tile)])
 
     def _hashes(self, rows: Array) -> Array:
@@ -249,13 +246,13 @@ class Points:
         return _hash(indptr, indices, values.view(np.uint64))
 
 
-def _joined(parts: list[Batch]) -> Batch:
+def _joined(parts: list[RowSet]) -> RowSet:
     values, offsets = (np.concatenate([part[at] for part in parts]) for at in (2, 3))
     if parts[0].indptr is None:
-        return Batch(None, None, values, offsets)
+        return RowSet(None, None, values, offsets)
     counts = np.concatenate([np.diff(part.indptr) for part in parts])
     indices = np.concatenate([part.indices for part in parts])
-    return Batch(np.append(0, np.cumsum(counts)), indices, values, offsets)
+    return RowSet(np.append(0, np.cumsum(counts)), indices, values, offsets)
 
 
 @kernel
@@ -268,11 +265,8 @@ def _gather(
     indices, values = np.empty(indptr[-1], np.int32), np.empty(indptr[-1], like.dtype)
     for at in range(len(rows)):
         source, target = np.uint64(starts[rows[at]]), np.uint64(indptr[at])
-        for item in range(np.uint64(indptr[at + 1] - indptr[at])):
-            indices[target + item], values[target + item] = (
-                columns[source + item],
-                numbers[source + item],
-            )
+        for i in range(np.uint64(indptr[at + 1] - indptr[at])):
+            indices[target + i], values[target + i] = columns[source + i], numbers[source + i]
     return indptr, indices, values
 
 

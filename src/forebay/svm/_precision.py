@@ -1,4 +1,4 @@
-"""Where float32 is enough, judged from the worst row, for training and for prediction.
+"""Decide from the worst row whether float32 is precise enough to train or to predict.
 
 The rounding error in a value of the kernel, K(x, z), is about ε × size(x) × size(z), where ε is the
 precision of the type and a row's *size* follows from its length (Cauchy-Schwarz):
@@ -29,9 +29,9 @@ _ALWAYS_EXACT = 512
 _MOST_SCALE, _MOST_SIZE = 1e20, 1e7
 _MOST_TRAINING_SIZE = 64.0
 _FLOAT32_ERROR = 2.0**-22
-"""A few roundings."""
+"""The relative error of a few float32 roundings."""
 _ROUNDED_ERROR = 3e-5
-"""Of a product of `_rounded`, over its rows' lengths: about three standard deviations."""
+"""The error of a `_rounded` product, relative to its rows' lengths: three standard deviations."""
 
 
 def sizes(kernel: Kernel, norms: Array) -> Array:
@@ -63,10 +63,10 @@ def float64_error(space: InputSpace, rows: Array, coefficients: Array) -> float:
     """The error that float64 leaves in the decision for a typical one of these rows."""
     if space.kernel.kind not in (LINEAR, POLY) or not coefficients.any():
         return 0.0
-    own, used = sizes(space.kernel, space.norms[rows]), coefficients != 0
-    typical = float(np.partition(own, len(own) // 2)[len(own) // 2])
+    row_sizes, used = sizes(space.kernel, space.norms[rows]), coefficients != 0
+    typical = float(np.partition(row_sizes, len(rows) // 2)[len(rows) // 2])
     with np.errstate(over="ignore"):
-        return 2.0**-53 * float(np.abs(coefficients[used] * own[used]).max()) * typical
+        return 2.0**-53 * float(np.abs(coefficients[used] * row_sizes[used]).max()) * typical
 
 
 def margin_error(space: InputSpace, rows: Array, coefficients: Array, is_free: Array) -> float:
@@ -76,9 +76,9 @@ def margin_error(space: InputSpace, rows: Array, coefficients: Array, is_free: A
     """
     if space.kernel.kind not in (LINEAR, POLY) or not is_free.any():
         return float64_error(space, rows, coefficients)
-    own = sizes(space.kernel, space.norms[rows])
+    row_sizes = sizes(space.kernel, space.norms[rows])
     with np.errstate(over="ignore"):
-        return 2.0**-53 * float(np.linalg.norm(coefficients * own) * own[is_free].max())
+        return 2.0**-53 * float(np.linalg.norm(coefficients * row_sizes) * row_sizes[is_free].max())
 
 
 class Allowance(NamedTuple):
@@ -93,25 +93,25 @@ class Allowance(NamedTuple):
 
 
 def allowance_for(model: Model, space: InputSpace, run: int) -> Allowance:
-    """`space` is that of the support vectors, and `run` is the length of a class's runs."""
+    """Bound the errors. `space` is the support vectors', and `run` terms are summed at once."""
     kernel, none = model.kernel, Allowance(0.0, np.empty(0), np.float64)
     if not model.tolerance or not _may_use_float32(space, len(model.support)):
         return none
-    own = sizes(kernel, space.norms)
-    if own.max() > _MOST_SIZE or np.abs(model.coefficients).max() > _MOST_SCALE:
+    sv_sizes = sizes(kernel, space.norms)
+    if sv_sizes.max() > _MOST_SIZE or np.abs(model.coefficients).max() > _MOST_SCALE:
         return none
     # A loose tolerance for training does not permit decisions that disagree with the coefficients.
     allowed = min(model.tolerance, DEFAULT_TOLERANCE) / _FLOAT32_ERROR
-    spread, sums = _lengths(model, own), np.abs(model.rho)
+    spread, sums = _lengths(model, sv_sizes), np.abs(model.rho)
     if kernel.kind != RBF:
         powers = max(kernel.degree, 1) if kernel.kind == POLY else 1
         worst = max(float(((powers + 1) * spread + powers * sums).max()), 1e-300)
         return Allowance(min(allowed / worst, _MOST_SIZE), np.empty(0), np.float64)
-    errors = _lengths(model, own**2 / 2 + 1) + sums
+    errors = _lengths(model, sv_sizes**2 / 2 + 1) + sums
     if errors.max() > allowed:
         return none
     # The terms of a run have one sign, so the sum that is rounded grows with the run's length.
-    with_runs = errors + run / 4 * _lengths(model, np.ones(len(own)))
+    with_runs = errors + run / 4 * _lengths(model, np.ones(len(sv_sizes)))
     sum_dtype = np.float32 if with_runs.max() <= allowed else np.float64
     return Allowance(_MOST_SIZE, _ROUNDED_ERROR * math.log(2) * spread, sum_dtype)
 
@@ -121,7 +121,7 @@ def _lengths(model: Model, factors: Array) -> Array:
     if len(model.rho) == 1:
         return np.linalg.norm(model.coefficients * factors, axis=1)  # type: ignore[no-any-return]
     squares, starts = np.zeros(len(model.rho)), model.starts
-    for own, pairs in enumerate(pairs_of(len(model.labels))):
-        part = slice(starts[own], starts[own + 1])
+    for label, pairs in enumerate(pairs_of(len(model.labels))):
+        part = slice(starts[label], starts[label + 1])
         squares[pairs] += np.square(model.coefficients[:, part] * factors[part]).sum(axis=1)
     return np.sqrt(squares)

@@ -12,7 +12,7 @@ from forebay.svm import _matrix, _precision
 from forebay.svm._columns import Columns, aligned, padded, part_of, scratch_bytes
 from forebay.svm._matrix import Matrix
 from forebay.svm._model import Model, pairs_of
-from forebay.svm._points import LINEAR, RBF, Batch, InputSpace, Points
+from forebay.svm._points import LINEAR, RBF, InputSpace, PointSet, RowSet
 from forebay.svm._probability import probabilities
 from forebay.svm._problems import ONE_CLASS
 from forebay.svm._rows import PANEL
@@ -25,10 +25,12 @@ _SAFETY, _LEAST_ROUNDED = 8, 4 * PANEL
 
 
 class _Types(NamedTuple):
+    """The precision of each stage of a prediction."""
+
     values: type
-    """Of the kernel's values."""
+    """The type of the kernel's values."""
     sums: type
-    """Of the sums over one class's support vectors, where there are more than two classes."""
+    """The type of the sums over one class's support vectors, with more than two classes."""
     rounds: bool
     """Whether 16-bit products come first."""
 
@@ -42,9 +44,9 @@ def decide(
     *,
     signs: bool = False,
 ) -> Array:
-    """`reduce` of the rows × pairs decisions, which for many classes would not fit whole.
+    """Apply `reduce` to each tile of the rows × pairs decisions, which may not all fit at once.
 
-    With `signs`, it looks at nothing else of them.
+    Pass `signs` if `reduce` uses only the decisions' signs.
     """
     if not len(model.support) or not len(model.rho) or not len(matrix):
         return reduce(np.tile(-model.rho, (len(matrix), 1)))
@@ -75,19 +77,19 @@ def decide(
     if not (is_large := sizes > allowance.size).any():
         return answer(rows, fast)
     large = answer(rows[is_large], exact)
-    found = np.empty((len(rows), *large.shape[1:]), large.dtype)
-    found[is_large] = large
+    answers = np.empty((len(rows), *large.shape[1:]), large.dtype)
+    answers[is_large] = large
     if not is_large.all():
-        found[~is_large] = answer(rows[~is_large], fast)
-    return found
+        answers[~is_large] = answer(rows[~is_large], fast)
+    return answers
 
 
 def _alternating(coefficients: Array) -> Array:
     """An order that spreads each sign evenly, so that partial sums and their errors stay small."""
-    places = np.empty(len(coefficients))
+    ranks = np.empty(len(coefficients))
     for side in (coefficients > 0, coefficients <= 0):
-        places[side] = np.linspace(0, 1, side.sum())
-    return np.argsort(places, kind="stable")
+        ranks[side] = np.linspace(0, 1, side.sum())
+    return np.argsort(ranks, kind="stable")
 
 
 def _by_tiles(function: Callable[[Array], Array], rows: Array, size: int, threads: int) -> Array:
@@ -102,7 +104,7 @@ def _by_tiles(function: Callable[[Array], Array], rows: Array, size: int, thread
         # Each thread has a heap of its own, so it cannot reuse what a fit has left in this one.
         return_freed_memory()
     with one_blas_thread(), contextlib.closing(Threads(threads)) as pool:
-        step = 16 * threads  # Between two runs, Ctrl-C is heard.
+        step = 16 * threads  # Ctrl-C is handled between two runs.
         for start in range(0, len(tiles), step):
             count = min(step, len(tiles) - start)
             pool.run(lambda a, b, start=start: run(start + a, start + b), count, 1e12)
@@ -110,7 +112,7 @@ def _by_tiles(function: Callable[[Array], Array], rows: Array, size: int, thread
 
 
 class _Predictor:
-    """A quarter of `memory` holds converted support vectors, and the threads share half of it."""
+    """Computes decisions. Cached support vectors get 1/4 of `memory`, and the threads 1/2."""
 
     def __init__(
         self,
@@ -123,40 +125,40 @@ class _Predictor:
     ) -> None:
         self._model, kind = model, model.kernel.kind
         self._dtype, self._sum_dtype, rounds = types
-        self._vectors = Points(model.vectors, space, memory // 4, holds=False)
-        self._points = Points(matrix, space, memory // 4, holds=False)
+        self._vectors = PointSet(model.vectors, space, memory // 4, holds=False)
+        self._points = PointSet(matrix, space, memory // 4, holds=False)
         itemsize = np.dtype(self._dtype).itemsize
         # The 16-bit copy of a tile is half its size, and is held twice while it is laid out.
         laid = space.layout_bytes(itemsize) * (2 if rounds else 1)
-        each = laid + _STORED_ROWS * itemsize + 48 * len(model.rho)
-        each += 8 * _WIDENED_ROWS * (len(model.rho) > 1)
-        self.tile = int(min(max(memory // 4 // each // PANEL, 1) * PANEL, _TILE))
+        per_row = laid + _STORED_ROWS * itemsize + 48 * len(model.rho)
+        per_row += 8 * _WIDENED_ROWS * (len(model.rho) > 1)
+        self.tile = int(min(max(memory // 4 // per_row // PANEL, 1) * PANEL, _TILE))
         reading = self._points.tile_bytes + _matrix.window_bytes(matrix)
-        a_thread = self.tile * each + reading + scratch_bytes(space, self.tile, itemsize)
+        a_thread = self.tile * per_row + reading + scratch_bytes(space, self.tile, itemsize)
         self.threads = int(max(min(threads, memory // 2 // a_thread), 1))
         ends = model.starts if len(model.rho) > 1 else np.array([0, len(model.support)])
         step = _STORED_ROWS if len(model.rho) > 1 else max(self._vectors.tile, 2 * _STORED_ROWS)
         self._parts = [
-            (own, np.arange(start, min(start + step, ends[own + 1])))
-            for own in range(len(ends) - 1)
-            for start in range(ends[own], ends[own + 1], step)
+            (label, np.arange(start, min(start + step, ends[label + 1])))
+            for label in range(len(ends) - 1)
+            for start in range(ends[label], ends[label + 1], step)
         ]
-        self._held: list[Batch] = []
-        held = 0
+        self._cached: list[RowSet] = []
+        cached_bytes = 0
         if len(model.support) <= _STORED_ROWS:  # One conversion serves all the classes.
-            whole = self._batch(np.arange(len(model.support)))
-            self._held = [part_of(whole, rows[0], rows[-1] + 1) for _, rows in self._parts]
+            vectors = self._batch(np.arange(len(model.support)))
+            self._cached = [part_of(vectors, rows[0], rows[-1] + 1) for _, rows in self._parts]
         elif len(model.rho) == 1:
             order = _alternating(model.coefficients[0])
-            self._parts = [(own, order[part]) for own, part in self._parts]
-        for _, rows in self._parts[len(self._held) :]:
-            if held > memory // 4:
+            self._parts = [(label, order[part]) for label, part in self._parts]
+        for _, rows in self._parts[len(self._cached) :]:
+            if cached_bytes > memory // 4:
                 break
-            self._held.append(batch := self._batch(rows))
-            held += batch.nbytes
+            self._cached.append(batch := self._batch(rows))
+            cached_bytes += batch.nbytes
         self._offsets = model.rho - (linear_shifts(model, space) if kind == LINEAR else 0)
 
-    def _batch(self, rows: Array) -> Batch:
+    def _batch(self, rows: Array) -> RowSet:
         is_gram = self._vectors.space.method == "precomputed"
         return self._vectors.take(self._model.support[rows] if is_gram else rows, self._dtype)
 
@@ -168,23 +170,22 @@ class _Predictor:
         """
         if len(rows) < _LEAST_ROUNDED:
             return self.decisions(rows)
-        found = self.decisions(rows, rough=True)
-        order = np.argsort(margins := np.abs(found).min(axis=1))
+        values = self.decisions(rows, rough=True)
+        order = np.argsort(margins := np.abs(values).min(axis=1))
         nearest, others = order[:PANEL], order[PANEL:]
         exact = self.decisions(rows[nearest])
-        error, found[nearest] = np.abs(exact - found[nearest]).max(), exact
-        is_sure = (margins > _SAFETY * error) & (np.abs(found) > np.outer(sizes, errors)).all(
-            axis=1
-        )
+        error, values[nearest] = np.abs(exact - values[nearest]).max(), exact
+        is_sure = margins > _SAFETY * error
+        is_sure &= (np.abs(values) > np.outer(sizes, errors)).all(axis=1)
         if len(unsure := others[~is_sure[others]]):
-            found[unsure] = self.decisions(rows[unsure])
-        return found
+            values[unsure] = self.decisions(rows[unsure])
+        return values
 
     def decisions(self, rows: Array, *, rough: bool = False) -> Array:
         model, size = self._model, padded(len(rows))
         columns = Columns(self._points, rows, self._dtype, Threads(1), rough=rough)
         batches = (
-            self._held[at] if at < len(self._held) else self._batch(part)
+            self._cached[at] if at < len(self._cached) else self._batch(part)
             for at, (_, part) in enumerate(self._parts)
         )
         sums = aligned((len(model.rho), size), np.float64)
@@ -193,39 +194,38 @@ class _Predictor:
                 columns.add(batch, model.coefficients[0, part], sums[0])
         else:
             lines, pairs = aligned((_STORED_ROWS, size), self._dtype), pairs_of(len(model.labels))
-            for (own, part), batch in zip(self._parts, batches, strict=True):
+            for (label, part), batch in zip(self._parts, batches, strict=True):
                 columns.write(batch, lines, np.arange(len(part)))
                 weights: Array = model.coefficients[:, part].astype(self._sum_dtype)
                 # Widening a few lines at a time keeps the copy small and in the cache.
                 step = len(part) if self._sum_dtype is self._dtype else _WIDENED_ROWS
                 stored = lines[: len(part)]
-                sums[pairs[own]] += sum(
+                sums[pairs[label]] += sum(
                     weights[:, at : at + step] @ stored[at : at + step]
                     for at in range(0, len(part), step)
                 )
         return sums[:, : len(rows)].T - self._offsets
 
 
-def along_shifts(points: Points, rows: Array) -> Array:
+def along_shifts(points: PointSet, rows: Array) -> Array:
     """Each centred row's product with what was subtracted from it."""
-    space, found = points.space, list[Array]([np.empty(0)])
+    space, products = points.space, list[Array]([np.empty(0)])
     shifts = np.zeros(space.width)
-    shifts[space.shifted if space.used is None else np.searchsorted(space.used, space.shifted)] = (
-        space.shifts
-    )
+    columns = space.shifted if space.used is None else np.searchsorted(space.used, space.shifted)
+    shifts[columns] = space.shifts
     for start in range(0, len(rows), points.tile):
         indptr, indices, values, _ = points.take(rows[start : start + points.tile], np.float64)
         if indptr is None:
-            found.append(values @ shifts)
+            products.append(values @ shifts)
         else:
             owners = np.repeat(np.arange(len(indptr) - 1), np.diff(indptr))
-            found.append(np.bincount(owners, values * shifts[indices], len(indptr) - 1))
-    return np.concatenate(found)
+            products.append(np.bincount(owners, values * shifts[indices], len(indptr) - 1))
+    return np.concatenate(products)
 
 
 def linear_shifts(model: Model, space: InputSpace) -> Array:
     """What centring takes from each decision of a linear kernel, whose coefficients add up to 0."""
-    along = along_shifts(Points(model.vectors, space, 8 * MIB), np.arange(len(model.support)))
+    along = along_shifts(PointSet(model.vectors, space, 8 * MIB), np.arange(len(model.support)))
     weighted = model.coefficients * along
     if len(model.rho) == 1:
         return weighted.sum(axis=1)  # type: ignore[no-any-return]
@@ -234,12 +234,12 @@ def linear_shifts(model: Model, space: InputSpace) -> Array:
 
 
 def votes(model: Model, decisions: Array) -> Array:
-    """Rows × classes."""
+    """Count the votes, as rows × classes."""
     counted, start = np.zeros((len(model.labels), len(decisions)), np.int32), 0
-    for own in range(len(model.labels) - 1):
-        wins = decisions.T[start : (start := start + len(model.labels) - 1 - own)] > 0
-        counted[own] += wins.sum(axis=0)
-        counted[own + 1 :] += ~wins
+    for i in range(len(model.labels) - 1):
+        wins = decisions.T[start : (start := start + len(model.labels) - 1 - i)] > 0
+        counted[i] += wins.sum(axis=0)
+        counted[i + 1 :] += ~wins
     return counted.T
 
 

@@ -37,7 +37,7 @@ def _sigmoid(z: Array) -> Array:
 
 
 def laplace_scale(errors: Array) -> float:
-    """The mean absolute error, without those over five standard deviations."""
+    """Return the mean absolute error, leaving out errors over five standard deviations."""
     sizes = np.abs(errors)
     return float(sizes[sizes <= 5 * np.sqrt(2) * sizes.mean()].mean())
 

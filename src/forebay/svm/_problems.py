@@ -21,6 +21,8 @@ C_SVC, NU_SVC, ONE_CLASS, EPSILON_SVR, NU_SVR = range(5)
 
 
 class Problem(NamedTuple):
+    """The arrays of the quadratic problem above, with an entry for each variable."""
+
     points: Array
     """Each variable's point."""
     targets: Array
@@ -32,7 +34,7 @@ class Problem(NamedTuple):
 
 
 def pose(kind: int, y: Array, weights: Array, cost: float, nu: float, epsilon: float) -> Problem:
-    """For a classifier, `y` is 1 or -1."""
+    """Build the problem for one kind of SVM. A classifier's `y` is 1 or -1."""
     if kind == NU_SVC:
         most = 2 * min(weights[y > 0].sum(), weights[y < 0].sum()) / weights.sum()
         if nu > most * (1 + 1e-12):
@@ -73,13 +75,15 @@ def _variables(
 
 @kernel
 def thresholds(problem: Problem, f: Array) -> tuple[float, float]:
-    """For the first group and the last, the gradient of its free variables, or else the middle of
-    what is allowed."""
+    """Return the first and the last group's threshold.
+
+    That is the mean gradient of its free variables or, with none, the middle of the allowed range.
+    """
     points, targets, low, high, groups, beta, group_count = problem
     widest = largest = 0.0
     for at in range(len(beta)):
         widest, largest = max(widest, high[at] - low[at]), max(largest, abs(beta[at]))
-    rounding, found = 1e-12 * min(widest, largest), np.empty(group_count)
+    rounding, levels = 1e-12 * min(widest, largest), np.empty(group_count)
     for group in range(group_count):
         total, free, upper, lower = 0.0, 0, np.inf, -np.inf
         for at in range(len(beta)):
@@ -90,5 +94,5 @@ def thresholds(problem: Problem, f: Array) -> tuple[float, float]:
             upper = min(upper, gradient) if rises else upper
             lower = max(lower, gradient) if falls else lower
         middle = lower if upper == np.inf else upper if lower == -np.inf else (upper + lower) / 2
-        found[group] = total / free if free else middle
-    return found[0], found[-1]
+        levels[group] = total / free if free else middle
+    return levels[0], levels[-1]

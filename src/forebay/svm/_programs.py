@@ -40,18 +40,18 @@ def _targets(flags: dict[str, Any], y: Array) -> tuple[Array, Array, Array]:
     if kind in (C_SVC, NU_SVC):
         for label, weight in flags["w"].items() if kind == C_SVC else ():
             weights[y == label] *= weight
-        labels, firsts, places = np.unique(y, return_index=True, return_inverse=True)
+        labels, firsts, codes = np.unique(y, return_index=True, return_inverse=True)
         order = np.array([1, 0]) if labels.tolist() == [-1, 1] else np.argsort(firsts)
-        labels, y = labels[order].astype(np.int64), np.argsort(order)[places]
+        labels, y = labels[order].astype(np.int64), np.argsort(order)[codes]
     return weights if kind == ONE_CLASS else y, weights, labels
 
 
-def _settings(flags: dict[str, Any], threads: int) -> _training.Settings:
+def _settings(flags: dict[str, Any], threads: int) -> _training.FitSpec:
     device = _training.device_for("cpu" if flags["u"] is None else f"cuda:{flags['u']}", None)
     size = flags["-working-set-size"]
     limits = Limits(flags["e"], -1, bool(flags["h"]), size, math.inf, threads, device)
     kernel = Kernel(flags["t"], flags["g"], flags["r"], flags["d"])
-    return _training.Settings(
+    return _training.FitSpec(
         flags["s"], kernel, flags["c"], flags["n"], flags["p"], bool(flags["b"]), 0, limits
     )
 
@@ -78,27 +78,27 @@ def _answers(model: Model, matrix: Matrix, probable: bool, memory: int, threads:
         return np.column_stack([model.labels[chances.argmax(axis=1)], chances])
 
     # In float64 throughout, as LIBSVM's own output is.
-    return _predicting.decide(
-        dataclasses.replace(model, tolerance=0), matrix, reduce, memory, threads
-    )
+    model = dataclasses.replace(model, tolerance=0)
+    return _predicting.decide(model, matrix, reduce, memory, threads)
 
 
 def _fold(
-    flags: dict[str, Any], matrix: Any, y: Array, held: Array, memory: int, threads: int
+    flags: dict[str, Any], matrix: Any, y: Array, is_test: Array, memory: int, threads: int
 ) -> Array:
-    rest, asked = np.flatnonzero(~held), np.flatnonzero(held)
+    rest, test_rows = np.flatnonzero(~is_test), np.flatnonzero(is_test)
     train, test = (
         matrix[np.ix_(rows, rest)] if flags["t"] == PRECOMPUTED else _matrix.take(matrix, rows)
-        for rows in (rest, asked)
+        for rows in (rest, test_rows)
     )
     model, _ = _fit(flags, train, y[rest], memory, threads)
     return _answers(model, test, bool(flags["b"]), memory, threads)[:, 0]
 
 
-def _regression_figures(found: Array, y: Array) -> tuple[float, float]:
+def _regression_figures(predicted: Array, y: Array) -> tuple[float, float]:
     with np.errstate(all="ignore"):
-        covariance = np.mean((found - found.mean()) * (y - y.mean()))
-        return float(np.mean((found - y) ** 2)), float(covariance**2 / (found.var() * y.var()))
+        error = np.mean((predicted - y) ** 2)
+        covariance = np.mean((predicted - predicted.mean()) * (y - y.mean()))
+        return float(error), float(covariance**2 / (predicted.var() * y.var()))
 
 
 def _read(flags: dict[str, Any], data: Path) -> tuple[Matrix, Array, Array | None]:
@@ -116,7 +116,7 @@ def _read(flags: dict[str, Any], data: Path) -> tuple[Matrix, Array, Array | Non
         if kind != C_SVC:
             raise UsageError(f"-w{label} weights a class of -s 0, not of -s {kind}. Leave it out.")
         if label not in y:
-            labels = some([f"{own:g}" for own in np.unique(y)])
+            labels = some([f"{value:g}" for value in np.unique(y)])
             raise UsageError(
                 f"-w{label} names a class that {plain(str(data))} does not have. Its classes are "
                 f"{labels}. Name one of those, or leave the flag out."
@@ -126,37 +126,36 @@ def _read(flags: dict[str, Any], data: Path) -> tuple[Matrix, Array, Array | Non
 
 
 def _resources(flags: dict[str, Any]) -> tuple[int, int]:
-    """Bytes and threads."""
+    """Return the memory in bytes, and the number of threads."""
     memory = int(flags["m"] * MIB) if flags["m"] else unreserved(as_budget(None))
     return memory, flags["o"] if flags["o"] > 0 else cpu_share()
 
 
 def train(flags: dict[str, Any], data: Path, output: Path) -> Iterator[str]:
-    """`flags` are svm-train's, without their first dash. Yields the lines to print."""
+    """Run svm-train, and yield the lines to print. `flags` lack their first dash."""
     (matrix, y, serials), kind = _read(flags, data), flags["s"]
     memory, threads = _resources(flags)
     if flags["v"]:
         yield from _cross_validate(flags, matrix, y, memory, threads)
         return
     model, solutions = _fit(flags, matrix, y, memory, threads)
-    write_model(
-        model if serials is None else dataclasses.replace(model, support=serials[model.support]),
-        output,
-    )
+    if serials is not None:
+        model = dataclasses.replace(model, support=serials[model.support])
+    write_model(model, output)
     names = [f"{model.labels[i]} against {model.labels[j]}" for i, j in model.pairs] or [""]
-    histories = {name: one.history for name, one in zip(names, solutions, strict=False)}
+    histories = {name: result.history for name, result in zip(names, solutions, strict=False)}
     if flags["-log"]:
         _history.write_log(histories, flags["-log"])
     if flags["-plot"]:
         _history.plot(histories, flags["e"], flags["-plot"])
-    for one in solutions if not flags["q"] else ():
-        yield f"optimization finished, #iter = {one.steps}"
+    for result in solutions if not flags["q"] else ():
+        yield f"optimization finished, #iter = {result.steps}"
         if kind in (NU_SVC, NU_SVR):
-            yield f"{'C' if kind == NU_SVC else 'epsilon'} = {one.margin:f}"
+            yield f"{'C' if kind == NU_SVC else 'epsilon'} = {result.margin:f}"
         elif kind != ONE_CLASS and not flags["w"]:
-            yield f"nu = {np.abs(one.coefficients).sum() / (flags['c'] * one.samples):f}"
-        yield f"obj = {one.objective:f}, rho = {one.rho:f}"
-        yield f"nSV = {len(one.rows)}, nBSV = {one.bounded}"
+            yield f"nu = {np.abs(result.coefficients).sum() / (flags['c'] * result.samples):f}"
+        yield f"obj = {result.objective:f}, rho = {result.rho:f}"
+        yield f"nSV = {len(result.rows)}, nBSV = {result.bounded}"
     if model.classifies and not flags["q"]:
         yield f"Total nSV = {len(model.support)}"
 
@@ -164,9 +163,8 @@ def train(flags: dict[str, Any], data: Path, output: Path) -> Iterator[str]:
 def _folds(flags: dict[str, Any], y: Array) -> Array:
     if len(y) < 2:
         raise DataError("Cross-validation needs at least two rows.")
-    return _training.folds_of(
-        y, min(flags["v"], len(y)), 0, stratified=flags["s"] in (C_SVC, NU_SVC)
-    )
+    stratified = flags["s"] in (C_SVC, NU_SVC)
+    return _training.folds_of(y, min(flags["v"], len(y)), 0, stratified=stratified)
 
 
 def _cross_validate(
@@ -174,19 +172,19 @@ def _cross_validate(
 ) -> Iterator[str]:
     folds = _folds(flags, y)
     jobs = [(flags, matrix, y, folds == fold, memory, threads) for fold in range(folds.max() + 1)]
-    found = np.empty(len(y))
+    predicted = np.empty(len(y))
     for fold, answers in enumerate(spread(_fold, jobs, 1)):
-        found[folds == fold] = answers
+        predicted[folds == fold] = answers
     if flags["s"] in (EPSILON_SVR, NU_SVR):
-        error, correlation = _regression_figures(found, y)
+        error, correlation = _regression_figures(predicted, y)
         yield f"Cross Validation Mean squared error = {error:g}"
         yield f"Cross Validation Squared correlation coefficient = {correlation:g}"
     else:
-        yield f"Cross Validation Accuracy = {100 * np.mean(found == y):g}%"
+        yield f"Cross Validation Accuracy = {100 * np.mean(predicted == y):g}%"
 
 
 def grid(flags: dict[str, Any], data: Path) -> Iterator[str]:
-    """`log2c` and `log2g` are the powers of two to try."""
+    """Run a grid search. The flags `log2c` and `log2g` are the powers of two to try."""
     from forebay.svm import _grid, _heat_map
 
     (matrix, y, _), (memory, threads) = _read(flags, data), _resources(flags)
@@ -213,7 +211,7 @@ def grid(flags: dict[str, Any], data: Path) -> Iterator[str]:
     values, best = scores.values * (100 if unit else 1), scores.ranked()[0]
 
     def point(row: int, column: int) -> str:
-        return f"-c {costs[column]:.10g}" + f" -g {gammas[row]:.10g}" * has_gamma
+        return f"-c {costs[column]:.10g}" + (f" -g {gammas[row]:.10g}" if has_gamma else "")
 
     if flags["-log"]:
         records = [
@@ -228,8 +226,8 @@ def grid(flags: dict[str, Any], data: Path) -> Iterator[str]:
     if not flags["q"]:
         yield f"The heat map is in {plain(str(flags['-plot']))}."
         is_perfect = values[best] == (100 if scores.classifies else 0)
-        for flag, own, at in zip(("-log2g", "-log2c"), powers, best, strict=True):
-            if len(own) > 2 and at in (0, len(own) - 1) and not is_perfect:
+        for flag, tried, at in zip(("-log2g", "-log2c"), powers, best, strict=True):
+            if len(tried) > 2 and at in (0, len(tried) - 1) and not is_perfect:
                 yield f"The best point is at the edge of the grid. A wider {flag} may do better."
     yield f"Best: {point(*best)}, with a cross-validated {name} of {values[best]:g}{unit}"
 

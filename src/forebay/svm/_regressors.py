@@ -1,5 +1,3 @@
-"""`SVR`, `NuSVR` and `OneClassSVM`: the estimators that fit one function."""
-
 from typing import Any, Self
 
 import numpy as np
@@ -12,8 +10,10 @@ from forebay.svm._problems import EPSILON_SVR, NU_SVR, ONE_CLASS
 
 
 class _Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
+    """The `fit` that `SVR` and `NuSVR` share."""
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """X is dense, CSR or memory-mapped, or for a precomputed kernel its square matrix."""
+        """Fit to X: dense, CSR or memory-mapped, or the square matrix of a precomputed kernel."""
         with self._afresh():
             X, y = self._checked_with(X, y, y_numeric=True)
             self._fit(X, np.asarray(y, float), self._weights(sample_weight, len(y)), np.empty(0))

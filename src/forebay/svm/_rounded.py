@@ -22,7 +22,7 @@ _NORM, _LARGEST = 46_000.0, 32_767.0
 
 @kernel
 def rounded(values: Array) -> tuple[Array, Array]:
-    """Pairs of 16-bit integers for whole groups of rows, and what 1 stands for in each row."""
+    """Round rows to pairs of 16-bit integers, padded to full groups. Also return their units."""
     count, width = -(-len(values) // _ROWS) * _ROWS, values.shape[1]
     pairs, units = np.zeros((count, (width + 1) // 2), np.int32), np.zeros(count, np.float32)
     for row in range(len(values)):
@@ -38,20 +38,20 @@ def rounded(values: Array) -> tuple[Array, Array]:
 
 @inline
 def _sizes(row: Array) -> tuple[float, float]:
-    """Its norm, and a bound on its largest value: the largest norm of a lane."""
-    lanes, whole = simd.zeros(16), len(row) // 16 * 16
-    for at in range(0, whole, 16):
+    """Return the row's norm, and the largest norm of a lane, which bounds its largest value."""
+    lanes, tail = simd.zeros(16), len(row) // 16 * 16
+    for at in range(0, tail, 16):
         lanes = simd.load(row, at, 16) * simd.load(row, at, 16) + lanes
     total = most = 0.0
     for lane in range(16):
         square = simd.lane(lanes, lane)
-        square += row[whole + lane] ** 2 if whole + lane < len(row) else 0.0
+        square += row[tail + lane] ** 2 if tail + lane < len(row) else 0.0
         total, most = total + square, max(most, square)
     return np.sqrt(total), np.sqrt(most)
 
 
 def lay_out(values: Array) -> tuple[Array, Array]:
-    """`rounded` points, whose number is a multiple of a panel's, with their pairs side by side."""
+    """Round a multiple of `PANEL` points, and interleave their pairs for `products`."""
     pairs, units = rounded(values)
     groups = pairs[: len(values)].reshape(-1, _POINTS, pairs.shape[1]).transpose(0, 2, 1)
     return np.ascontiguousarray(groups).reshape(len(groups), -1).view(np.int16), units
@@ -64,15 +64,15 @@ def products(rows: tuple[Array, Array], points: tuple[Array, Array]) -> Array:
 
 
 @leaf
-def _products(rows: Array, units: Array, points: Array, own_units: Array, out: Array) -> None:
+def _products(rows: Array, units: Array, points: Array, point_units: Array, out: Array) -> None:
     step = _CACHED_POINTS // _POINTS
     for first in range(0, len(points), step):
         for row in range(0, len(rows), _ROWS):
             for number in range(first, min(first + step, len(points))):
                 start = number * _POINTS
-                own = simd.load(own_units, start, _POINTS)
+                unit = simd.load(point_units, start, _POINTS)
                 for at, sums in enumerate(_group(rows[row:], points[number])):
-                    simd.store(out[row + at], start, simd.as_floats(sums) * own * units[row + at])
+                    simd.store(out[row + at], start, simd.as_floats(sums) * unit * units[row + at])
 
 
 @inline

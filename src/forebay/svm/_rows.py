@@ -3,6 +3,7 @@
 A *panel* is 64 points, stored column by column. One row against a panel is a vector multiply-add
 for each of the row's values that is not zero, with all 64 sums in registers. Each value of the
 kernel, and each sum over rows, is computed in one fixed order, so threads change no bit.
+`bias` holds the offsets (see `_points`) of the columns' points, and `offsets` those of the batch.
 """
 
 from typing import Any
@@ -43,12 +44,12 @@ def _function(u: Any, kind: int, degree: int) -> Any:
 
 
 @inline
-def _against(panel: Array, own: Array, batch: Any, row: int, out: Array, at: int) -> None:
-    """u for one row and a panel, whose offsets are `own`."""
+def _against(panel: Array, bias: Array, batch: Any, row: int, out: Array, at: int) -> None:
+    """Compute u for one row against a panel, whose points' offsets are `bias`."""
     indptr, indices, values, offsets = batch
-    total = simd.load(own, 0, PANEL) + offsets[row]
-    for place in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-        total = simd.load(panel, indices[place] * PANEL, PANEL) * values[place] + total
+    total = simd.load(bias, 0, PANEL) + offsets[row]
+    for i in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
+        total = simd.load(panel, indices[i] * PANEL, PANEL) * values[i] + total
     simd.store(out, at, total)
 
 
@@ -66,7 +67,7 @@ def panel_rows(
     first: int,
     last: int,
     panels: Array,
-    own: Array,
+    bias: Array,
     batch: Any,
     form: Any,
     out: Array,
@@ -82,14 +83,14 @@ def panel_rows(
             start = number * PANEL
             for row in range(first_row, min(first_row + together, len(slots))):
                 line = out[slots[row]]
-                _against(panels[number], own[start:], batch, row, line, start)
+                _against(panels[number], bias[start:], batch, row, line, start)
                 for at in range(start, start + PANEL, _LANES):
                     simd.store(line, at, _function(simd.load(line, at, _LANES), form[0], form[1]))
 
 
 @kernel
 def slab_starts(batch: Any, width: int, slab: int) -> Array:
-    """Where each row's values reach each further `slab` columns, and last where they end."""
+    """Return where each row's values enter each slab of columns, and finally where they end."""
     indptr, indices, _, offsets = batch
     starts = np.empty((-(-width // slab) + 1, len(offsets)), np.uint64)
     for row in range(len(offsets)):
@@ -107,20 +108,20 @@ def wide_panel_rows(
     last: int,
     starts: Array,
     panels: Array,
-    own: Array,
+    bias: Array,
     batch: Any,
     form: Any,
     out: Array,
     slots: Array,
 ) -> None:
-    """`panel_rows` for panels that outgrow the first cache: many rows share each slab of one."""
+    """`panel_rows` for panels that outgrow the L1 cache: many rows share each slab of one."""
     _, indices, values, offsets = batch
     for number in range(first, last):
         panel, start = panels[number], number * PANEL
         for first_row in range(0, len(slots), _SLAB_ROWS):
             rows = range(first_row, min(first_row + _SLAB_ROWS, len(slots)))
             for row in rows:
-                simd.store(out[slots[row]], start, simd.load(own, start, PANEL) + offsets[row])
+                simd.store(out[slots[row]], start, simd.load(bias, start, PANEL) + offsets[row])
             for slab in range(len(starts) - 1):
                 for row in rows:
                     line = out[slots[row]]
@@ -139,7 +140,7 @@ def panel_sums(
     first: int,
     last: int,
     panels: Array,
-    own: Array,
+    bias: Array,
     batch: Any,
     form: Any,
     weights: Array,
@@ -150,7 +151,7 @@ def panel_sums(
     for number in range(first, last):
         _panel_sum(
             panels[number],
-            own[number * PANEL :],
+            bias[number * PANEL :],
             batch,
             form,
             weights,
@@ -161,12 +162,12 @@ def panel_sums(
 
 @leaf
 def _panel_sum(
-    panel: Array, own: Array, batch: Any, form: Any, weights: Array, f: Array, scratch: Array
+    panel: Array, bias: Array, batch: Any, form: Any, weights: Array, f: Array, scratch: Array
 ) -> None:
     for start in range(0, len(weights), _SHORT_SUM):
         count = min(_SHORT_SUM, len(weights) - start)
         for row in range(count):
-            _against(panel, own, batch, start + row, scratch, row * PANEL)
+            _against(panel, bias, batch, start + row, scratch, row * PANEL)
         for at in range(0, PANEL, _LANES):
             total = simd.splat(simd.load(scratch, 0, _LANES), 0)
             for row in range(count):
@@ -179,35 +180,37 @@ def _panel_sum(
 def invert(
     batch: Any, width: int, scale: float, size: int
 ) -> tuple[Array, Array, Array, Array, Array]:
-    """For each rare column, the points that have it and their values. Common columns are stored
-    whole, as panels; `places` gives their places there, and -1 for the others."""
+    """Build an inverted index: for each rare column, the points that have it and their values.
+
+    Common columns are stored as panels. `ranks` has their index there, and -1 for the rest.
+    """
     indptr, indices, values, _ = batch
-    starts, places, common = np.zeros(width + 2, np.int64), np.full(width, -1, np.int32), 0
+    starts, ranks, common = np.zeros(width + 2, np.int64), np.full(width, -1, np.int32), 0
     for column in indices:
         starts[column + 2] += 1
     for column in range(width):
         if starts[column + 2] > DENSE_SHARE * size:
-            places[column], starts[column + 2], common = common, 0, common + 1
+            ranks[column], starts[column + 2], common = common, 0, common + 1
         starts[column + 2] += starts[column + 1]
     points, numbers = np.empty(starts[-1], np.uint32), np.empty(starts[-1], values.dtype)
     panels = np.zeros((size // PANEL, common * PANEL), values.dtype)
     for point in range(len(indptr) - 1):
         for at in range(indptr[point], indptr[point + 1]):
             column = indices[at]
-            if places[column] >= 0:
-                panels[point // PANEL, places[column] * PANEL + point % PANEL] = values[at] * scale
+            if ranks[column] >= 0:
+                panels[point // PANEL, ranks[column] * PANEL + point % PANEL] = values[at] * scale
             else:
                 points[starts[column + 1]], numbers[starts[column + 1]] = point, values[at] * scale
                 starts[column + 1] += 1
-    return starts, points, numbers, places, panels
+    return starts, points, numbers, ranks, panels
 
 
 @kernel
 def index_rows(
-    first: int, last: int, index: Any, own: Array, batch: Any, form: Any, out: Array, slots: Array
+    first: int, last: int, index: Any, bias: Array, batch: Any, form: Any, out: Array, slots: Array
 ) -> None:
     """These rows of the batch against all points of an inverted index."""
-    (starts, points, numbers, places, panels), (indptr, indices, values, offsets) = index, batch
+    (starts, points, numbers, ranks, panels), (indptr, indices, values, offsets) = index, batch
     ends, columns = (
         np.zeros(_SHORT_SUM + 1, np.int64),
         np.empty(_SHORT_SUM * panels.shape[1] // PANEL + 1, np.int32),
@@ -218,7 +221,7 @@ def index_rows(
         for row in range(count):
             end = ends[row]
             for at in range(indptr[start + row], indptr[start + row + 1]):
-                columns[end], weights[end] = places[indices[at]], values[at]
+                columns[end], weights[end] = ranks[indices[at]], values[at]
                 end += columns[end] >= 0
             ends[row + 1] = end
         common = ends, columns, weights, offsets[start:]
@@ -226,14 +229,14 @@ def index_rows(
             0,
             len(panels),
             panels,
-            own,
+            bias,
             common,
             (np.int64(LINEAR), form[1]),
             out,
             slots[start : start + count],
         )
         for row in range(start, start + count):
-            _add_rare(starts, points, numbers, batch, row, form, out[slots[row]][: len(own)])
+            _add_rare(starts, points, numbers, batch, row, form, out[slots[row]][: len(bias)])
 
 
 @leaf
@@ -243,8 +246,8 @@ def _add_rare(
     indptr, indices, values, _ = batch
     for at in range(indptr[row], indptr[row + 1]):
         value = values[at]
-        for place in range(np.uint64(starts[indices[at]]), np.uint64(starts[indices[at] + 1])):
-            line[points[place]] += value * numbers[place]
+        for i in range(np.uint64(starts[indices[at]]), np.uint64(starts[indices[at] + 1])):
+            line[points[i]] += value * numbers[i]
     for at in range(0, len(line), _LANES):
         simd.store(line, at, _function(simd.load(line, at, _LANES), form[0], form[1]))
 
@@ -253,7 +256,7 @@ def _add_rare(
 def from_products(
     products: Array,
     scale: float,
-    own: Array,
+    bias: Array,
     offsets: Array,
     form: Any,
     out: Array,
@@ -266,7 +269,7 @@ def from_products(
         for at in range(0, len(source), _LANES):
             u = (
                 simd.load(source, at, _LANES) * scale
-                + simd.load(own, start + at, _LANES)
+                + simd.load(bias, start + at, _LANES)
                 + offsets[row]
             )
             simd.store(line, start + at, _function(u, form[0], form[1]))

@@ -16,12 +16,14 @@ from forebay.svm._matrix import Csr
 
 @dataclass
 class Ranges:
+    """The source range of each feature, and the target `limits`, as svm-scale saves them."""
+
     limits: tuple[float, float]
     columns: Array
     least: Array
     most: Array
     y: list[float] | None
-    """Its limits, then its least and its most."""
+    """The target's lower and upper limit, then its minimum and maximum."""
 
     def text(self) -> str:
         def line(*numbers: float) -> str:
@@ -35,10 +37,10 @@ class Ranges:
 def _measure(
     y: Array, rows: Csr, limits: tuple[float, float], y_limits: list[float] | None
 ) -> Ranges:
-    columns, places, counts = np.unique(rows.indices, return_inverse=True, return_counts=True)
+    columns, codes, counts = np.unique(rows.indices, return_inverse=True, return_counts=True)
     least, most = (np.where(counts < len(rows), 0, start) for start in (np.inf, -np.inf))
-    np.minimum.at(least, places, rows.values)
-    np.maximum.at(most, places, rows.values)
+    np.minimum.at(least, codes, rows.values)
+    np.maximum.at(most, codes, rows.values)
     varies = least < most
     ends = y_limits and [*y_limits, y.min(), y.max()]
     return Ranges(limits, columns[varies], least[varies], most[varies], ends)
@@ -86,28 +88,28 @@ def scale(
 ) -> Iterator[str]:
     """The lines of the scaled data."""
     y, rows, _ = read_data(data)
-    own = _measure(y, rows, limits, y_limits)
-    ranges = _read(restore) if restore else own
-    if len(unknown := np.setdiff1d(own.columns, ranges.columns)):
+    measured = _measure(y, rows, limits, y_limits)
+    ranges = _read(restore) if restore else measured
+    if len(unknown := np.setdiff1d(measured.columns, ranges.columns)):
         warn(
             f"{restore} has no range for feature {some((unknown + 1).tolist())}, so it is left out."
         )
     if save:
         with write_output(save) as file:
             file.write(ranges.text().encode())
-    if ends := ranges.y or own.y:
+    if ends := ranges.y or measured.y:
         y = _scaled(y, ends[2], ends[3], ends[0], ends[1])
     columns = ranges.columns
     zeros = _scaled(np.zeros(len(columns)), ranges.least, ranges.most, *ranges.limits)
     always = np.flatnonzero(zeros)
     for row in range(len(rows)):
         part = slice(rows.indptr[row], rows.indptr[row + 1])
-        found = np.searchsorted(columns, rows.indices[part])
-        known = found < len(columns)
-        known[known] = columns[found[known]] == rows.indices[part][known]
-        places = np.union1d(always, found[known])
-        values = np.zeros(len(places))
-        values[np.searchsorted(places, found[known])] = rows.values[part][known]
-        values = _scaled(values, ranges.least[places], ranges.most[places], *ranges.limits)
-        line = Csr(np.array([0, len(places)]), columns[places], values, rows.width)
+        indices = np.searchsorted(columns, rows.indices[part])
+        known = indices < len(columns)
+        known[known] = columns[indices[known]] == rows.indices[part][known]
+        kept = np.union1d(always, indices[known])
+        values = np.zeros(len(kept))
+        values[np.searchsorted(kept, indices[known])] = rows.values[part][known]
+        values = _scaled(values, ranges.least[kept], ranges.most[kept], *ranges.limits)
+        line = Csr(np.array([0, len(kept)]), columns[kept], values, rows.width)
         yield from format_rows(y[row : row + 1, None], line, 1, "{:g}".format)

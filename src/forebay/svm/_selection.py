@@ -10,8 +10,11 @@ from forebay._system.jit import inline, kernel
 
 @kernel
 def survey(problem: Any, f: Array) -> tuple[Array, Array, float, float, Array]:
-    """How much each variable wants to rise and to fall, as 2×N scores; the highest of each, by
-    group; the gap; the duality gap; and the middle of each group's gradients."""
+    """Measure how far each variable is from optimal.
+
+    Returns the 2×N scores for rising and falling, their maxima by group, the gap, the duality gap,
+    and the middle of each group's gradients.
+    """
     points, targets, low, high, groups, beta, group_count = problem
     scores, ends = np.empty((2, len(beta))), np.empty((group_count, 2))
     for at in range(len(beta)):
@@ -36,7 +39,7 @@ def survey(problem: Any, f: Array) -> tuple[Array, Array, float, float, Array]:
 
 @inline
 def _sift(values: Array, items: Array, size: int, value: float, item: int) -> None:
-    """Put a value in place of the lowest of a heap."""
+    """Replace the lowest value of a min-heap."""
     at = 0
     while 2 * at + 1 < size:
         child = 2 * at + 1
@@ -67,21 +70,21 @@ def choose(scores: Array, ends: Array, groups: Array, kept: Array, count: int) -
     taken = np.zeros(scores.shape[1], np.bool_)
     for member in kept:
         taken[member] = True
-    chosen, found = np.empty(count, np.int64), 0
+    chosen, filled = np.empty(count, np.int64), 0
     worst = int(len(ends) > 1 and ends[1, 0] + ends[1, 1] > ends[0, 0] + ends[0, 1])
     lists = 2 * len(ends)
-    while found < count:
-        before, each = found, (count - found) // lists + 1
-        ranked = np.empty((lists, each), np.int64)
+    while filled < count:
+        before, depth = filled, (count - filled) // lists + 1
+        ranked = np.empty((lists, depth), np.int64)
         for number in range(lists):
-            best = _highest(scores[number % 2], groups, number // 2 ^ worst, taken, each)
-            for rank in range(each):
+            best = _highest(scores[number % 2], groups, number // 2 ^ worst, taken, depth)
+            for rank in range(depth):
                 ranked[number, rank] = best[rank]
-        for rank in range(each):
+        for rank in range(depth):
             for number in range(lists):
                 member = ranked[number, rank]
-                if member >= 0 and not taken[member] and found < count:
-                    chosen[found], taken[member], found = member, True, found + 1
-        if found == before:
+                if member >= 0 and not taken[member] and filled < count:
+                    chosen[filled], taken[member], filled = member, True, filled + 1
+        if filled == before:
             break
-    return chosen[:found]
+    return chosen[:filled]

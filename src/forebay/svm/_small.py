@@ -11,8 +11,8 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay._system.jit import kernel
 from forebay.svm import _rows, _selection, _smo
-from forebay.svm._planning import Plan
-from forebay.svm._points import Points
+from forebay.svm._planning import FitPlan
+from forebay.svm._points import PointSet
 from forebay.svm._problems import Problem
 from forebay.svm._rows import PANEL
 from forebay.svm._workspace import Status, Work
@@ -23,15 +23,21 @@ Blocks = dict[type, Any]
 _NO_GRAM = np.empty((0, 0))
 
 
-def takes(points: Points, variables: int, plan: Plan) -> bool:
+def takes(points: PointSet, variables: int, plan: FitPlan) -> bool:
     return plan.size >= variables and (points.space.method == "panels" or points.stored is not None)
 
 
 class SmallWorkspace:
-    """As `Workspace`. It works out `f` itself, and keeps it and β up to date in place."""
+    """A `Workspace` that computes `f` itself, and updates it and β in place."""
 
     def __init__(
-        self, problem: Problem, f: Array, points: Points, rows: Array, plan: Plan, blocks: Blocks
+        self,
+        problem: Problem,
+        f: Array,
+        points: PointSet,
+        rows: Array,
+        plan: FitPlan,
+        blocks: Blocks,
     ) -> None:
         if plan.dtype not in blocks:
             blocks.clear()
@@ -45,20 +51,13 @@ class SmallWorkspace:
         return self._status
 
     def round(self, tolerance: float, most_steps: int) -> Work:
-        steps, dual, linear, computed = _round(
-            self._problem,
-            self._f,
-            self._block,
-            self._missing,
-            self._status.middles,
-            tolerance,
-            most_steps,
-        )
+        state = self._problem, self._f, self._block, self._missing, self._status.middles
+        steps, dual, linear, computed = _round(*state, tolerance, most_steps)
         size = len(self._problem.beta)
         return Work(steps, dual, linear, size, computed, max(2 * steps - computed, 0), 0.0)
 
     def restore(self) -> bool:
-        """Nothing is ever set aside here."""
+        """Return False, since this workspace never shrinks."""
         return False
 
     def store(self) -> None:
@@ -68,7 +67,7 @@ class SmallWorkspace:
         del self._block, self._missing
 
 
-def _block_of(points: Points, rows: Array, dtype: type) -> Any:
+def _block_of(points: PointSet, rows: Array, dtype: type) -> Any:
     space, gram = points.space, points.stored
     if gram is None:
         batch: Any = tuple(points.take(rows, dtype))
@@ -76,9 +75,8 @@ def _block_of(points: Points, rows: Array, dtype: type) -> Any:
     else:
         nothing: Array = np.empty(0, dtype)
         batch, scale = (rows[:0], rows.astype(np.int32), nothing, nothing), space.decay
-    return _begin(
-        len(rows), batch, (space.kernel.kind, space.kernel.degree), gram, space.width, scale
-    )
+    form = space.kernel.kind, space.kernel.degree
+    return _begin(len(rows), batch, form, gram, space.width, scale)
 
 
 @kernel
@@ -86,26 +84,26 @@ def _begin(count: int, batch: Any, form: Any, gram: Array, width: int, scale: fl
     """The block, with only its diagonal, and what `_smo.fill_row` needs to compute the rest."""
     dtype = batch[2].dtype
     size = -(-count // PANEL) * PANEL
-    block, places, own = np.empty((count, size), dtype), np.arange(count), np.zeros(size, dtype)
+    block, rows, bias = np.empty((count, size), dtype), np.arange(count), np.zeros(size, dtype)
     panels = np.zeros((0 if len(gram) else size // PANEL, width * PANEL), dtype)
     if len(gram):
         for at in range(count):
             block[at, at] = 1.0 if scale else gram[batch[1][at], batch[1][at]]
     else:
         for at in range(count):
-            own[at] = batch[3][at]
+            bias[at] = batch[3][at]
         _rows.fill_panels(batch, scale, panels)
         for number in range(len(panels)):
             start = number * PANEL
             part = batch[0][start:], batch[1], batch[2], batch[3][start:]
-            slots = places[start : start + PANEL]
-            _rows.panel_rows(number, number + 1, panels, own, part, form, block, slots)
-    return block, (np.ones(count, np.bool_), places, panels, own, batch, form, gram, scale)
+            slots = rows[start : start + PANEL]
+            _rows.panel_rows(number, number + 1, panels, bias, part, form, block, slots)
+    return block, (np.ones(count, np.bool_), rows, panels, bias, batch, form, gram, scale)
 
 
 @kernel
 def _add(f: Array, block: Array, missing: Any, variables: Array, weights: Array) -> None:
-    """The first variables are those of the points in order, so a row starts with what `f` needs."""
+    """Add weighted rows to `f`. The first variables are the points in order, so `f` lines up."""
     for at in range(len(variables)):
         if weights[at]:
             _smo.fill_row(block, variables[at], missing)

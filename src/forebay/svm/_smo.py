@@ -1,8 +1,8 @@
 """Sequential minimal optimisation of a working set, with second-order choice (Fan, Chen and Lin).
 
 A step moves two variables of one group against each other: `i`, the one that can rise and has the
-lowest gradient, and the `j` that gains most with it. Gradients are held less their group's middle,
-in the block's type, which is enough because the caller works them out again in float64.
+lowest gradient, and the `j` that gains most with it. Gradients are stored relative to their group's
+middle, in the block's type. That is precise enough, because the caller recomputes them in float64.
 """
 
 from typing import Any
@@ -20,13 +20,13 @@ _LANES, _SIDE = 16, 8
 
 
 @inline
-def _best(values: Any, places: Any, scratch: Array) -> int:
-    """The place of the highest lane. `places` has the start of the run that each came from."""
+def _best(values: Any, starts: Any, scratch: Array) -> int:
+    """Return the index of the highest lane. `starts` has the start of each lane's run."""
     simd.store(scratch, 0, values)
-    simd.store(scratch, _LANES, places)
+    simd.store(scratch, _LANES, starts)
     lane, best = 0, scratch[0]
-    for other in range(1, _LANES):
-        lane, best = (other, scratch[other]) if scratch[other] > best else (lane, best)
+    for at in range(1, _LANES):
+        lane, best = (at, scratch[at]) if scratch[at] > best else (lane, best)
     return int(scratch[_LANES + lane]) + lane
 
 
@@ -41,19 +41,19 @@ def _move(
     scratch: Array,
 ) -> tuple[int, float]:
     """Add `step × (first - second)` to `g`. Returns the next `i`, and the gap."""
-    places = simd.splat(simd.load(g, 0, _LANES), 0)
-    lowest = highest = simd.splat(places, -np.inf)
+    starts = simd.splat(simd.load(g, 0, _LANES), 0)
+    lowest = highest = simd.splat(starts, -np.inf)
     for at in range(0, len(g), _LANES):
         change = simd.load(first, at, _LANES) - simd.load(second, at, _LANES)
         values = change * step + simd.load(g, at, _LANES)
         simd.store(g, at, values)
         down, up = simd.load(rising, at, _LANES) - values, simd.load(falling, at, _LANES) + values
-        places = simd.if_greater(down, lowest, simd.splat(places, at), places)
+        starts = simd.if_greater(down, lowest, simd.splat(starts, at), starts)
         lowest, highest = (
             simd.if_greater(down, lowest, down, lowest),
             simd.if_greater(up, highest, up, highest),
         )
-    i = _best(lowest, places, scratch)
+    i = _best(lowest, starts, scratch)
     simd.store(scratch, 0, highest)
     top = scratch[0]
     for lane in range(1, _LANES):
@@ -63,30 +63,30 @@ def _move(
 
 @inline
 def _partner(g: Array, i: int, row: Array, diagonal: Array, falling: Array, scratch: Array) -> int:
-    best = places = zero = simd.splat(simd.load(g, 0, _LANES), 0)
-    least, own, curvature = simd.splat(zero, LEAST_CURVATURE), g[i], diagonal[i]
+    best = starts = zero = simd.splat(simd.load(g, 0, _LANES), 0)
+    least, g_i, curvature = simd.splat(zero, LEAST_CURVATURE), g[i], diagonal[i]
     for at in range(0, len(g), _LANES):
-        slope = simd.load(g, at, _LANES) + simd.load(falling, at, _LANES) - own
+        slope = simd.load(g, at, _LANES) + simd.load(falling, at, _LANES) - g_i
         slope = simd.if_greater(slope, zero, slope, zero)
         bend = simd.load(row, at, _LANES) * -2 + (simd.load(diagonal, at, _LANES) + curvature)
         gain = slope * slope / simd.if_greater(bend, least, bend, least)
-        places = simd.if_greater(gain, best, simd.splat(places, at), places)
+        starts = simd.if_greater(gain, best, simd.splat(starts, at), starts)
         best = simd.if_greater(gain, best, gain, best)
-    return _best(best, places, scratch)
+    return _best(best, starts, scratch)
 
 
 @inline
 def fill_row(block: Array, row: int, missing: Any) -> None:
-    """`missing`, if given, says which rows are yet to be computed, and from what."""
+    """Compute a row of the block if `missing` marks it, from the inputs in `missing`."""
     if missing is not None:
-        is_missing, places, panels, own, batch, form, gram, decay = missing
+        is_missing, rows, panels, bias, batch, form, gram, decay = missing
         if is_missing[row]:
-            is_missing[row], slot = False, places[row : row + 1]
+            is_missing[row], slot = False, rows[row : row + 1]
             if len(gram):
-                gram_rows(row, row + 1, gram, decay, batch[1], batch[1], block, places)
+                gram_rows(row, row + 1, gram, decay, batch[1], batch[1], block, rows)
             else:
                 one = batch[0][row:], batch[1], batch[2], batch[3][row:]
-                panel_rows(0, len(panels), panels, own, one, form, block, slot)
+                panel_rows(0, len(panels), panels, bias, one, form, block, slot)
 
 
 @leaf
@@ -101,9 +101,9 @@ def _steps(
         i, gap = _move(g, first, second, step, work[3], work[4], scratch)
         group = 0
         if len(work) > 5:
-            other, other_gap = _move(g, first, first, 0.0, work[5], work[6], scratch)
+            other_i, other_gap = _move(g, first, first, 0.0, work[5], work[6], scratch)
             if other_gap > gap:
-                i, gap, group = other, other_gap, 1
+                i, gap, group = other_i, other_gap, 1
         if not gap >= tolerance:
             return taken
         rising, falling = work[3 + 2 * group], work[4 + 2 * group]
@@ -138,31 +138,31 @@ def solve(
     most_steps: int,
     missing: Any,
 ) -> tuple[int, Array, Array]:
-    """Optimise the members' β in place. Returns the steps, the places that moved, and how far.
+    """Optimise the members' β in place. Returns the steps, the slots that moved, and how far.
 
-    Rows that are `missing` must still have their place on the diagonal.
+    Rows that are `missing` must still have their diagonal entry.
     """
     points, targets, low, high, groups, beta, _ = problem
     count = len(members)
-    work, own = np.zeros((3 + 2 * len(middles), block.shape[1]), block.dtype), np.empty((3, count))
+    work, box = np.zeros((3 + 2 * len(middles), block.shape[1]), block.dtype), np.empty((3, count))
     work[3:] = -np.inf
     for at in range(count):
         member = members[at]
         group = groups[member]
-        own[0, at], own[1, at], own[2, at] = beta[member], low[member], high[member]
+        box[0, at], box[1, at], box[2, at] = beta[member], low[member], high[member]
         work[0, at], work[1, at] = (
             f[points[member]] - targets[member] - middles[group],
             block[at, at],
         )
         work[3 + 2 * group, at] = 0 if beta[member] < high[member] else -np.inf
         work[4 + 2 * group, at] = 0 if beta[member] > low[member] else -np.inf
-    steps = _steps(block, work, (own[0], own[1], own[2]), tolerance, most_steps, missing)
-    moved, changes, found = np.empty(count, np.int64), np.empty(count), 0
+    steps = _steps(block, work, (box[0], box[1], box[2]), tolerance, most_steps, missing)
+    moved, changes, n_moved = np.empty(count, np.int64), np.empty(count), 0
     for at in range(count):
-        moved[found], changes[found] = at, own[0, at] - beta[members[at]]
-        beta[members[at]] = own[0, at]
-        found += changes[found] != 0
-    return steps, moved[:found], changes[:found]
+        moved[n_moved], changes[n_moved] = at, box[0, at] - beta[members[at]]
+        beta[members[at]] = box[0, at]
+        n_moved += changes[n_moved] != 0
+    return steps, moved[:n_moved], changes[:n_moved]
 
 
 @leaf
@@ -182,10 +182,10 @@ def mirror(block: Array, new: Array, kept: Array) -> None:
 
 
 @inline
-def _is_run(places: Array) -> bool:
+def _is_run(slots: Array) -> bool:
     count = 0
-    for at in range(len(places)):
-        count += places[at] == places[0] + at
+    for at in range(len(slots)):
+        count += slots[at] == slots[0] + at
     return count == _SIDE
 
 

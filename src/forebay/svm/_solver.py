@@ -1,8 +1,8 @@
 """Solve one problem: rounds until the gap is below the tolerance, checked in float64.
 
-Rows are float32 where `_precision` expects that to be enough. Before the end, Kβ is worked out in
+Rows are float32 where `_precision` expects that to be enough. Before the end, Kβ is computed in
 float64 for a sample of the points, which includes the worst violators and the longest rows. If its
-error could matter, it is worked out for all, and the rounds go on with float64 rows.
+error could matter, it is computed for all, and the rounds go on with float64 rows.
 """
 
 import contextlib
@@ -17,8 +17,8 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay.errors import UsageError
 from forebay.svm import _linear, _small
-from forebay.svm._planning import Plan, plan_for
-from forebay.svm._points import LINEAR, Points
+from forebay.svm._planning import FitPlan, plan_for
+from forebay.svm._points import LINEAR, PointSet
 from forebay.svm._precision import DEFAULT_TOLERANCE, float64_error, precision_for
 from forebay.svm._problems import Problem
 from forebay.svm._threads import Threads
@@ -26,12 +26,14 @@ from forebay.svm._workspace import Status, Work, Workspace, kernel_sums
 
 _CHECKED, _LONGEST_CHECKED = 64, 8
 _STALLED_SWEEPS, _MOST_STALLED_ROUNDS = 30, 3000
-# A round ends in a fraction of a second, so that Ctrl-C is heard.
+# A round ends in a fraction of a second, so that Ctrl-C is handled promptly.
 _STEPS_A_MEMBER, _VALUES_A_ROUND, _MOST_STEPS = 20, 1 << 28, 200_000_000
 
 
 @dataclass(frozen=True)
 class Limits:
+    """The solver's stopping rules and resources."""
+
     tolerance: float
     max_steps: int
     shrinking: bool
@@ -44,6 +46,8 @@ class Limits:
 
 @dataclass
 class Outcome:
+    """The solver's result. `f` is Kβ."""
+
     f: Array
     steps: int = 0
     dual: float = 0.0
@@ -56,7 +60,7 @@ class Outcome:
 
 def solve(
     problem: Problem,
-    points: Points,
+    points: PointSet,
     rows: Array,
     limits: Limits,
     on_round: Callable[[dict[str, Any]], None],
@@ -73,10 +77,12 @@ def solve(
 
 
 class _Solver:
+    """Runs rounds on a workspace until they converge, and records each one."""
+
     def __init__(
         self,
         problem: Problem,
-        points: Points,
+        points: PointSet,
         rows: Array,
         limits: Limits,
         on_round: Callable[[dict[str, Any]], None],
@@ -89,16 +95,10 @@ class _Solver:
         self._weight = float((problem.high - problem.low).sum()) / len(problem.beta) * len(rows)
         self._linear = 0.0
 
-    def _plan(self, dtype: type) -> Plan:
-        limits, sizes = self._limits, (len(self._rows), len(self._problem.beta))
-        return plan_for(
-            self._points.space,
-            *sizes,
-            dtype,
-            limits.memory,
-            limits.working_set_size,
-            limits.shrinking,
-        )
+    def _plan(self, dtype: type) -> FitPlan:
+        limits, points, variables = self._limits, len(self._rows), len(self._problem.beta)
+        options = limits.memory, limits.working_set_size, limits.shrinking
+        return plan_for(self._points.space, points, variables, dtype, *options)
 
     def _coefficients(self) -> Array:
         return np.bincount(self._problem.points, self._problem.beta, len(self._rows))
@@ -126,8 +126,8 @@ class _Solver:
             outcome.has_failed = not max(error, outcome.history[-1]["gap"]) < usable
         return outcome
 
-    def _descends(self, plan: Plan) -> bool:
-        """Its steps are not the solver's, so they could not be counted against `max_steps`."""
+    def _descends(self, plan: FitPlan) -> bool:
+        """Whether to start with `_linear`, whose steps cannot be counted against `max_steps`."""
         return (
             self._points.space.kernel.kind == LINEAR
             and plan.size < len(self._problem.beta)
@@ -135,7 +135,7 @@ class _Solver:
             and _linear.nbytes(self._points, len(self._rows)) < self._limits.memory / 2
         )
 
-    def _workspace(self, plan: Plan, f: Array | None) -> Any:
+    def _workspace(self, plan: FitPlan, f: Array | None) -> Any:
         problem, outcome, rows = self._problem, self._outcome, self._rows
         # The GPU has only products, so the CPUs solve a problem that needs differences.
         if self._limits.device is not None and self._points.space.method != "differences":
@@ -154,29 +154,26 @@ class _Solver:
     def _is_out_of_steps(self) -> bool:
         return 0 <= self._limits.max_steps <= self._outcome.steps
 
-    def _converge(self, plan: Plan, f: Array | None) -> None:
+    def _converge(self, plan: FitPlan, f: Array | None) -> None:
         with contextlib.closing(self._workspace(plan, f)) as workspace:
             self._rounds(workspace, plan)
 
-    def _rounds(self, workspace: Any, plan: Plan) -> None:
+    def _rounds(self, workspace: Any, plan: FitPlan) -> None:
         outcome, limits = self._outcome, self._limits
         self._linear = float(self._problem.targets @ self._problem.beta)
         outcome.dual = float(self._coefficients() @ outcome.f) / 2 - self._linear
         outcome.trouble = ""
         is_all = plan.size >= len(self._problem.beta)
-        each = min(
-            _VALUES_A_ROUND // max(plan.size, 64),
-            _MOST_STEPS if is_all else _STEPS_A_MEMBER * plan.size,
-        )
-        most = (
-            limits.max_steps if limits.max_steps >= 0 else max(_MOST_STEPS, 1000 * len(self._rows))
-        )
+        per_round = _MOST_STEPS if is_all else _STEPS_A_MEMBER * plan.size
+        per_round = min(per_round, _VALUES_A_ROUND // max(plan.size, 64))
+        default_steps = max(_MOST_STEPS, 1000 * len(self._rows))
+        most = limits.max_steps if limits.max_steps >= 0 else default_steps
         # A small working set needs many rounds to visit every variable, and the gap may rise then.
         sweep = -(-len(self._problem.beta) // plan.size)
         patience = min(_STALLED_SWEEPS * sweep, _MOST_STALLED_ROUNDS)
         status, best_gap, stalled = workspace.measure(), np.inf, 0
         while not outcome.history or (status.gap >= limits.tolerance and not outcome.trouble):
-            work = workspace.round(limits.tolerance, min(each, most - outcome.steps))
+            work = workspace.round(limits.tolerance, min(per_round, most - outcome.steps))
             outcome.steps += work.steps
             outcome.dual += work.dual_change
             self._linear += work.linear_change
@@ -197,25 +194,24 @@ class _Solver:
     def _record(self, status: Status, work: Work) -> None:
         outcome, now = self._outcome, time.perf_counter()
         loss = status.slack - 2 * outcome.dual - self._linear + float(status.middles @ self._sums)
-        outcome.history.append(
-            {
-                "round": len(outcome.history) + 1,
-                "inner_steps": work.steps,
-                "gap": status.gap,
-                "dual": outcome.dual,
-                "primal": status.slack - outcome.dual,
-                "hinge_loss": max(loss / self._weight, 0.0),
-                "working_set_size": work.size,
-                "rows_computed": work.computed,
-                "rows_reused": work.reused,
-                "kernel_seconds": work.kernel_seconds,
-                "bytes_to_device": work.bytes_to_device,
-                "bytes_from_device": work.bytes_from_device,
-                "seconds": now - self._started,
-            }
-        )
+        record = {
+            "round": len(outcome.history) + 1,
+            "inner_steps": work.steps,
+            "gap": status.gap,
+            "dual": outcome.dual,
+            "primal": status.slack - outcome.dual,
+            "hinge_loss": max(loss / self._weight, 0.0),
+            "working_set_size": work.size,
+            "rows_computed": work.computed,
+            "rows_reused": work.reused,
+            "kernel_seconds": work.kernel_seconds,
+            "bytes_to_device": work.bytes_to_device,
+            "bytes_from_device": work.bytes_from_device,
+            "seconds": now - self._started,
+        }
+        outcome.history.append(record)
         self._started = now
-        self._on_round(outcome.history[-1])
+        self._on_round(record)
 
     def _has_drifted(self) -> bool:
         problem, f = self._problem, self._outcome.f
@@ -230,7 +226,7 @@ class _Solver:
         longest = np.argpartition(norms, -_LONGEST_CHECKED)[-_LONGEST_CHECKED:]
         sample = used[:: len(used) // (_CHECKED - _LONGEST_CHECKED - 2) + 1]
         chosen = np.concatenate([sample, longest, problem.points[list(worst)]])
-        plan = Plan(np.float64, _CHECKED, self._limits.memory, 0, False, 0)
+        plan = FitPlan(np.float64, _CHECKED, self._limits.memory, 0, False, 0)
         exact = kernel_sums(
             self._points, self._rows, coefficients, self._rows[chosen], plan, self._threads
         )

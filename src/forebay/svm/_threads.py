@@ -1,6 +1,5 @@
 """Threads for one solver, and joblib for problems that are independent of each other."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,8 @@ _LEAST_CYCLES = 500_000
 
 
 class Threads:
+    """Splits a range of work between the calling thread and `count - 1` others."""
+
     def __init__(self, count: int) -> None:
         self.count = count
         self._pool = ThreadPoolExecutor(count - 1, "forebay-svm") if count > 1 else None
@@ -28,14 +29,14 @@ class Threads:
             function(0, items, *arguments)
             return
         ends = [items * part // parts for part in range(parts + 1)]
-        others = [
+        futures = [
             self._pool.submit(function, *ends[at : at + 2], *arguments) for at in range(1, parts)
         ]
         try:
             function(0, ends[1], *arguments)
         finally:
-            for other in others:
-                other.result()
+            for future in futures:
+                future.result()
 
 
 @functools.cache
@@ -45,11 +46,9 @@ def _blas() -> Any:
     return threadpoolctl.ThreadpoolController().select(user_api="blas")
 
 
-@contextlib.contextmanager
-def one_blas_thread() -> Iterator[None]:
-    """BLAS's own threads would fight ours, and would make sums depend on their number."""
-    with _blas().limit(limits=1):
-        yield
+def one_blas_thread() -> Any:
+    """Limit BLAS in a `with` block: its threads compete with ours, and change a sum's order."""
+    return _blas().limit(limits=1)
 
 
 def spread(

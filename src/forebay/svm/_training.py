@@ -1,4 +1,4 @@
-"""From data to a model: one problem for each pair of classes, and five more to calibrate it."""
+"""Train a model: one problem for each pair of classes, and five more to calibrate each pair."""
 
 import contextlib
 import dataclasses
@@ -20,7 +20,7 @@ from forebay.svm._history import Monitor
 from forebay.svm._matrix import Matrix
 from forebay.svm._model import Model
 from forebay.svm._planning import TooSmallError, plan_for
-from forebay.svm._points import LINEAR, PRECOMPUTED, RBF, InputSpace, Kernel, Points
+from forebay.svm._points import LINEAR, PRECOMPUTED, RBF, InputSpace, Kernel, PointSet
 from forebay.svm._precision import DEFAULT_TOLERANCE, margin_error
 from forebay.svm._predicting import along_shifts
 from forebay.svm._problems import C_SVC, EPSILON_SVR, NU_SVC, NU_SVR, ONE_CLASS, pose, thresholds
@@ -35,7 +35,9 @@ _POINTS_SHARE, _SOLVER_SHARE = 1 / 3, 3 / 4
 
 
 @dataclass(frozen=True)
-class Settings:
+class FitSpec:
+    """The hyperparameters and limits of one fit."""
+
     kind: int
     kernel: Kernel
     cost: float
@@ -58,16 +60,16 @@ class Solution:
     steps: int
     bounded: int
     margin: float
-    """For the ν problems, what they find in place of being told: C, or ε."""
+    """The equivalent C or ε that a ν problem finds."""
     trouble: str
     history: list[dict[str, Any]]
     held_out: Array = field(default_factory=lambda: np.empty(0))
-    """Its decisions for the rows that it was asked about."""
+    """The decisions for the held-out rows."""
 
 
 @contextlib.contextmanager
 def reserved(budget: Budget, wanted: float) -> Iterator[int]:
-    """Up to `wanted` bytes of what a budget has left."""
+    """Reserve up to `wanted` bytes of a budget for the block, and yield how many were granted."""
     reservation = Reservation(budget, "this SVM", "free some of it")
     try:
         with budget._lock:
@@ -94,9 +96,8 @@ def device_for(device: Any, memory: Any) -> Budget | None:
 
 def trouble(solutions: list[Solution], tolerance: float) -> str:
     """The warning for a problem that `max_iter` stopped, or that only just missed its tolerance."""
-    for one in (one for one in solutions if one.trouble):
-        return _stopped_short(one.trouble, one.history, tolerance)
-    return ""
+    stopped = next((solution for solution in solutions if solution.trouble), None)
+    return _stopped_short(stopped.trouble, stopped.history, tolerance) if stopped else ""
 
 
 def _stopped_short(cause: str, history: list[dict[str, Any]], tolerance: float) -> str:
@@ -107,9 +108,9 @@ def _stopped_short(cause: str, history: list[dict[str, Any]], tolerance: float) 
 
 
 def _fit_one(
-    settings: Settings, points: Points, data: tuple[Array, ...], asked: Array, monitor: Monitor
+    settings: FitSpec, points: PointSet, data: tuple[Array, ...], asked: Array, monitor: Monitor
 ) -> Solution:
-    """`data` is rows, and their targets, weights and hashes."""
+    """Solve one problem and predict the `asked` rows. `data` is rows, targets, weights, hashes."""
     rows, y, weights, hashes = data
     firsts, merged, owners = _duplicates.merge(hashes, y, weights)
     problem = pose(settings.kind, y[firsts], merged, settings.cost, settings.nu, settings.epsilon)
@@ -151,9 +152,9 @@ def _fit_one(
         outcome.history,
     )
     if len(asked):
-        own = settings.limits
-        plan = plan_for(points.space, len(asked), len(asked), np.float64, own.memory, 2, False)
-        with contextlib.closing(Threads(own.threads)) as threads:
+        memory = settings.limits.memory
+        plan = plan_for(points.space, len(asked), len(asked), np.float64, memory, 2, False)
+        with contextlib.closing(Threads(settings.limits.threads)) as threads:
             sums = kernel_sums(points, solution.rows, solution.coefficients, asked, plan, threads)
         solution.held_out, solution.history = sums - rho, []
     if settings.kernel.kind == LINEAR:
@@ -170,8 +171,10 @@ def folds_of(y: Array, count: int, seed: int, *, stratified: bool) -> Array:
 
 
 @dataclass(frozen=True, eq=False)
-class _Data:
-    points: Points
+class _FitData:
+    """The data that all the problems of one fit share."""
+
+    points: PointSet
     hashes: Array
     y: Array
     weights: Array
@@ -179,37 +182,37 @@ class _Data:
     """The rows of each class that have a weight. Without classes, one list of all."""
 
     def of(self, pair: tuple[int, ...]) -> tuple[Array, ...]:
-        rows = np.sort(np.concatenate([self.members[own] for own in pair]))
+        rows = np.sort(np.concatenate([self.members[label] for label in pair]))
         y = np.where(self.y[rows] == pair[0], 1.0, -1.0) if len(pair) == 2 else self.y[rows]
         return rows, y, self.weights[rows], self.hashes[rows]
 
 
 def _job(
-    settings: Settings, data: _Data, pair: tuple[int, ...], fold: int | None, monitor: Monitor
+    settings: FitSpec, data: _FitData, pair: tuple[int, ...], fold: int | None, monitor: Monitor
 ) -> Any:
     """The problem's `Solution`, or for a fold the decisions for its held-out rows."""
     parts = data.of(pair)
     if fold is None:
         return _fit_one(settings, data.points, parts, np.empty(0, np.int64), monitor)
-    held = folds_of(parts[1], _FOLDS, settings.seed, stratified=len(pair) == 2) == fold
-    rest = tuple(part[~held] for part in parts)
-    if not held.any() or held.all() or (len(pair) == 2 and np.ptp(rest[1]) == 0):
-        return np.full(held.sum(), np.sign(rest[1].sum()))
+    is_test = folds_of(parts[1], _FOLDS, settings.seed, stratified=len(pair) == 2) == fold
+    rest = tuple(part[~is_test] for part in parts)
+    if not is_test.any() or is_test.all() or (len(pair) == 2 and np.ptp(rest[1]) == 0):
+        return np.full(is_test.sum(), np.sign(rest[1].sum()))
     if settings.kind == NU_SVC:
         smaller = min(rest[2][rest[1] == sign].sum() for sign in (1, -1))
         settings = dataclasses.replace(settings, nu=min(settings.nu, 2 * smaller / rest[2].sum()))
-    return _fit_one(settings, data.points, rest, parts[0][held], monitor).held_out
+    return _fit_one(settings, data.points, rest, parts[0][is_test], monitor).held_out
 
 
-def points_of(settings: Settings, matrix: Matrix, memory: int) -> Points:
+def points_of(settings: FitSpec, matrix: Matrix, memory: int) -> PointSet:
     kernel = settings.kernel
     centres = kernel.kind == RBF or (kernel.kind == LINEAR and settings.kind != ONE_CLASS)
     space = InputSpace(kernel, matrix, centres=centres, memory=memory)
-    return Points(matrix, space, int(memory * _POINTS_SHARE), is_symmetric=True)
+    return PointSet(matrix, space, int(memory * _POINTS_SHARE), is_symmetric=True)
 
 
 def train(
-    settings: Settings,
+    settings: FitSpec,
     matrix: Matrix,
     y: Array,
     weights: Array,
@@ -217,18 +220,17 @@ def train(
     budget: Budget,
     verbose: bool,
 ) -> tuple[Model, list[Solution]]:
-    """A classifier's `y` is each row's place in `labels`. It takes up to `limits.memory`."""
+    """Train within `limits.memory`. A classifier's `y` is each row's index in `labels`."""
     classifies, limits = settings.kind in (C_SVC, NU_SVC), settings.limits
     with reserved(budget, limits.memory) as memory, one_blas_thread():
         # Each pair of classes has an answer and a history, and a job for each fold.
-        held = math.comb(len(labels), 2) * (
-            _BYTES_A_PAIR + _BYTES_A_JOB * _FOLDS * settings.probability
-        )
-        points = points_of(settings, matrix, left := max(memory - held, 0))
+        per_pair = _BYTES_A_PAIR + (_BYTES_A_JOB * _FOLDS if settings.probability else 0)
+        fixed = math.comb(len(labels), 2) * per_pair
+        points = points_of(settings, matrix, left := max(memory - fixed, 0))
         kept = np.flatnonzero(weights > 0)
-        members = [kept[y[kept] == own] for own in range(len(labels))] if classifies else [kept]
-        data = _Data(points, points.hashes(), y, weights, members)
-        folds = [None, *range(_FOLDS * settings.probability)]
+        members = [kept[y[kept] == i] for i in range(len(labels))] if classifies else [kept]
+        data = _FitData(points, points.hashes(), y, weights, members)
+        folds = [None, *range(_FOLDS if settings.probability else 0)]
         count = max(math.comb(len(labels), 2), 1) * len(folds)
         window = _matrix.window_bytes(matrix)
         share = min(left * _SOLVER_SHARE, left - points.nbytes - points.tile_bytes - window)
@@ -238,14 +240,14 @@ def train(
             jobs = list(itertools.product(pairs, folds))
             solutions, sigmoids = _run(settings, data, jobs, workers, verbose)
         except TooSmallError as error:
-            raise error.explained(memory, _SOLVER_SHARE, held, len(labels), window) from None
+            raise error.explained(memory, _SOLVER_SHARE, fixed, len(labels), window) from None
     return _assemble(settings, matrix, y, labels, pairs, solutions, sigmoids), solutions
 
 
 def shared_out(
-    settings: Settings, points: Points, classes: list[int], memory: float, jobs: int
-) -> tuple[Settings, int]:
-    """As many problems at once as have all the memory that they can use, and each one's limits.
+    settings: FitSpec, points: PointSet, classes: list[int], memory: float, jobs: int
+) -> tuple[FitSpec, int]:
+    """Return one problem's settings, and how many can run at once without lacking memory.
 
     `classes` has the number of rows in each.
     """
@@ -257,12 +259,12 @@ def shared_out(
     fitting = int((memory + reading) // (plan_for(points.space, *sizes).nbytes + reading))
     workers = max(min(limits.threads, jobs, fitting), 1) if limits.device is None else 1
     memory -= (workers - 1) * reading
-    own = dataclasses.replace(limits, memory=memory / workers, threads=limits.threads // workers)
-    return dataclasses.replace(settings, limits=own), workers
+    limits = dataclasses.replace(limits, memory=memory / workers, threads=limits.threads // workers)
+    return dataclasses.replace(settings, limits=limits), workers
 
 
 def _run(
-    settings: Settings, data: _Data, jobs: list[Any], workers: int, verbose: bool
+    settings: FitSpec, data: _FitData, jobs: list[Any], workers: int, verbose: bool
 ) -> tuple[list[Solution], Array]:
     """Each pair's answer, and its sigmoid."""
     solutions, sigmoids, held_out = list[Solution](), [], list[Array]()
@@ -285,8 +287,8 @@ def _run(
 
 
 def _summary(solutions: list[Solution]) -> str:
-    last = [one.history[-1] for one in solutions]
-    steps = sum(one.steps for one in solutions)
+    last = [solution.history[-1] for solution in solutions]
+    steps = sum(solution.steps for solution in solutions)
     return (
         f"Solved in {sum(record['round'] for record in last):,} rounds and "
         f"{steps:,} inner steps: gap {max(r['gap'] for r in last):.3g}, "
@@ -296,20 +298,18 @@ def _summary(solutions: list[Solution]) -> str:
 
 
 def _calibrate(
-    settings: Settings, y: Array, held_out: list[Array], classifies: bool
+    settings: FitSpec, y: Array, held_out: list[Array], classifies: bool
 ) -> tuple[float, float]:
     decisions, folds = np.empty(len(y)), folds_of(y, _FOLDS, settings.seed, stratified=classifies)
     for fold, values in enumerate(held_out):
         decisions[folds == fold] = values
-    return (
-        _probability.fit_sigmoid(decisions, y)
-        if classifies
-        else (_probability.laplace_scale(y - decisions), 0)
-    )
+    if classifies:
+        return _probability.fit_sigmoid(decisions, y)
+    return _probability.laplace_scale(y - decisions), 0
 
 
 def _assemble(
-    settings: Settings,
+    settings: FitSpec,
     matrix: Matrix,
     y: Array,
     labels: Array,
@@ -319,17 +319,17 @@ def _assemble(
 ) -> Model:
     classifies = settings.kind in (C_SVC, NU_SVC)
     is_used = np.zeros(len(y), bool)
-    for one in solutions:
-        is_used[one.rows] = True
+    for solution in solutions:
+        is_used[solution.rows] = True
     support = np.flatnonzero(is_used)
     if classifies:
         support = support[np.argsort(y[support], kind="stable")]
-    places = np.zeros(len(y), np.int64)
-    places[support] = np.arange(len(support))
+    columns = np.zeros(len(y), np.int64)
+    columns[support] = np.arange(len(support))
     coefficients = np.zeros((len(labels) - 1 if classifies else 1, len(support)))
-    for pair, one in zip(pairs, solutions, strict=True):
-        row = np.where(y[one.rows] == pair[0], pair[1] - 1, pair[0]) if classifies else 0
-        coefficients[row, places[one.rows]] = one.coefficients
+    for pair, solution in zip(pairs, solutions, strict=True):
+        row = np.where(y[solution.rows] == pair[0], pair[1] - 1, pair[0]) if classifies else 0
+        coefficients[row, columns[solution.rows]] = solution.coefficients
     is_gram = settings.kernel.kind == PRECOMPUTED
     return Model(
         settings.kind,
@@ -337,7 +337,7 @@ def _assemble(
         np.empty((len(support), 0)) if is_gram else _matrix.take(matrix, support),
         support,
         coefficients,
-        np.array([one.rho for one in solutions]),
+        np.array([solution.rho for solution in solutions]),
         labels,
         np.bincount(y[support], minlength=len(labels)) if classifies else np.array([len(support)]),
         sigmoids[:, 0],

@@ -47,9 +47,9 @@ def solve(
         going = tl.max(falling) - lowest >= tolerance
         if going:
             row_i = tl.load(block + i.to(tl.int64) * stride + at, inside, 0.0).to(tl.float64)
-            own = tl.load(block + i.to(tl.int64) * (stride + 1)).to(tl.float64)
+            k_ii = tl.load(block + i.to(tl.int64) * (stride + 1)).to(tl.float64)
             slope = tl.maximum(falling - lowest, 0.0)
-            newton = slope / tl.maximum(diagonal + own - 2 * row_i, 1e-12)
+            newton = slope / tl.maximum(diagonal + k_ii - 2 * row_i, 1e-12)
             j = tl.argmax(slope * newton, 0)
             row_j = tl.load(block + j.to(tl.int64) * stride + at, inside, 0.0).to(tl.float64)
             room = tl.where(at == i, high - beta, beta - low)

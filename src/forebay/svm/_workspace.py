@@ -16,8 +16,8 @@ from forebay._system.arrays import Array
 from forebay.svm import _rows, _selection, _smo
 from forebay.svm._cache import RowCache
 from forebay.svm._columns import Columns, Tiled, add_stored, aligned, padded
-from forebay.svm._planning import Plan
-from forebay.svm._points import Points
+from forebay.svm._planning import FitPlan
+from forebay.svm._points import PointSet
 from forebay.svm._problems import Problem
 from forebay.svm._threads import Threads
 
@@ -25,6 +25,8 @@ _SHRINK_ROUNDS, _SHRINK_TO = 4, 0.85
 
 
 class Status(NamedTuple):
+    """How far β is from the optimum."""
+
     gap: float
     slack: float
     """The duality gap."""
@@ -32,10 +34,12 @@ class Status(NamedTuple):
 
 
 class Work(NamedTuple):
+    """What one round did and what it cost."""
+
     steps: int
     dual_change: float
     linear_change: float
-    """Of tᵀβ."""
+    """The change in tᵀβ."""
     size: int
     computed: int
     reused: int
@@ -46,7 +50,7 @@ class Work(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class _SetAside:
-    """Points whose `f` was last right when the variables then active had these β."""
+    """Points that shrinking removed. Their `f` is stale, from when `variables` had this `beta`."""
 
     points: Array
     variables: Array
@@ -54,18 +58,17 @@ class _SetAside:
 
 
 def add_rows(
-    points: Points, columns: Tiled, rows: Array, weights: Array, f: Array, plan: Plan
+    points: PointSet, columns: Tiled, rows: Array, weights: Array, f: Array, plan: FitPlan
 ) -> None:
     """`f += weights @ K[rows]`, for any number of rows."""
     step = max(plan.size, points.tile)
     for start in range(0, len(rows), step):
-        columns.add(
-            points.take(rows[start : start + step], plan.dtype), weights[start : start + step], f
-        )
+        part = slice(start, start + step)
+        columns.add(points.take(rows[part], plan.dtype), weights[part], f)
 
 
 def kernel_sums(
-    points: Points, rows: Array, weights: Array, chosen: Array, plan: Plan, threads: Threads
+    points: PointSet, rows: Array, weights: Array, chosen: Array, plan: FitPlan, threads: Threads
 ) -> Array:
     """`weights @ K[rows, chosen]`."""
     f = np.zeros(padded(len(chosen)))
@@ -76,10 +79,16 @@ def kernel_sums(
 
 
 class Workspace:
-    """`rows` are the problem's points among `points`. `f` is Kβ, which `store` updates."""
+    """The solver's state for the `rows` of `points`. `f` is Kβ, which `store` updates."""
 
     def __init__(
-        self, problem: Problem, f: Array, points: Points, rows: Array, plan: Plan, threads: Threads
+        self,
+        problem: Problem,
+        f: Array,
+        points: PointSet,
+        rows: Array,
+        plan: FitPlan,
+        threads: Threads,
     ) -> None:
         self._full, self._all_f, self._points, self._all_rows = problem, f, points, rows
         self._plan, self._threads = plan, threads
@@ -148,7 +157,7 @@ class Workspace:
         self.measure()
 
     def _renew_members(self) -> Array:
-        """Returns the slots that have new members."""
+        """Replace the older half of the working set, and return the slots that changed."""
         size, variables = self._plan.size, len(self._variables)
         if len(self._members) == variables:
             return np.empty(0, np.int64)
@@ -167,26 +176,26 @@ class Workspace:
         return slots
 
     def round(self, tolerance: float, most_steps: int) -> Work:
-        """Call `measure` before each."""
+        """Optimise one working set. Call `measure` before each round."""
         plan, points, self._rounds = self._plan, self._points, self._rounds + 1
         if plan.shrinks and self._rounds % _SHRINK_ROUNDS == 0 and len(self._variables) > plan.size:
             self._shrink()
         slots, started = self._renew_members(), time.perf_counter()
-        members, own = self._members, self._problem.points[self._members]
+        members, ids = self._members, self._problem.points[self._members]
         is_all, computed = len(members) == len(self._variables), len(slots)
         if cache := self._cached():
-            lines, computed = cache.fetch(own)
-            arguments = cache.lines, 0.0, lines[slots], own, self._block, slots
-            self._threads.run(_rows.gram_rows, len(slots), 8 * len(slots) * len(own), *arguments)
+            lines, computed = cache.fetch(ids)
+            arguments = cache.lines, 0.0, lines[slots], ids, self._block, slots
+            self._threads.run(_rows.gram_rows, len(slots), 8 * len(slots) * len(ids), *arguments)
         elif len(slots):
-            block = Columns(points, self._rows[own], plan.dtype, self._threads)
-            block.write(points.take(self._rows[own[slots]], plan.dtype), self._block, slots)
+            block = Columns(points, self._rows[ids], plan.dtype, self._threads)
+            block.write(points.take(self._rows[ids[slots]], plan.dtype), self._block, slots)
         if len(slots):
             _smo.mirror(self._block, slots, self._slots_by_age[: -len(slots)])
         seconds, reused = time.perf_counter() - started, len(members) - computed
 
         target = tolerance if is_all else max(tolerance, self._status.gap / 10)
-        before, middles = self._f[own], self._status.middles
+        before, middles = self._f[ids], self._status.middles
         steps, moved, changes = _smo.solve(
             self._block, members, self._problem, self._f, middles, target, most_steps, None
         )
@@ -194,15 +203,15 @@ class Workspace:
         if is_all:  # The block has the whole rows.
             sums = np.zeros(self._block.shape[1])
             add_stored(self._block, moved, changes, sums, self._threads)
-            self._f[own] = before + sums[: len(own)]
+            self._f[ids] = before + sums[: len(ids)]
         elif cache:
             add_stored(cache.lines, lines[moved], changes, self._f, self._threads)
         elif len(moved):
-            add_rows(points, self._laid_out(), self._rows[own[moved]], changes, self._f, plan)
+            add_rows(points, self._laid_out(), self._rows[ids[moved]], changes, self._f, plan)
             computed += len(moved)
         seconds += time.perf_counter() - started
         linear = float(changes @ self._problem.targets[members[moved]])
-        quadratic = float(changes @ (before[moved] + self._f[own[moved]])) / 2
+        quadratic = float(changes @ (before[moved] + self._f[ids[moved]])) / 2
         return Work(steps, quadratic - linear, linear, len(members), computed, reused, seconds)
 
     def _laid_out(self) -> Tiled:
@@ -215,7 +224,7 @@ class Workspace:
 
     def _cached(self) -> RowCache | None:
         plan = self._plan
-        if not self._cache and plan.cached_rows and (columns := self._laid_out()).whole:
+        if not self._cache and plan.cached_rows and (columns := self._laid_out()).fits:
             self._cache = RowCache(
                 self._points, self._rows, columns.first, plan.cached_rows, plan.dtype
             )
