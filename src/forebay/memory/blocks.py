@@ -1,4 +1,4 @@
-"""Pages that come straight from the system, and are used again once nothing refers to them.
+"""Memory pages that come straight from the system, and are reused once nothing refers to them.
 
 Fresh memory costs a page fault for every 4 kB, and pinning it for a GPU costs far more.
 """
@@ -18,6 +18,8 @@ from forebay._system.arrays import Bytes, map_pages
 
 @dataclass(eq=False)
 class _Block:
+    """A run of mapped pages, which is unpinned when it is deleted."""
+
     pages: mmap.mmap
     unpin: Callable[[], Any] | None
     process: int = field(default_factory=os.getpid)
@@ -29,7 +31,7 @@ class _Block:
 
 
 class Blocks:
-    """Free blocks are kept only as far as they and those that are lent fit in `limit`."""
+    """Lends blocks of pages. Free ones are cached while they and the lent ones fit in `limit`."""
 
     def __init__(self, pin: Callable[[mmap.mmap], Any] | None = None) -> None:
         self.limit = self.lent = self.cached = 0
@@ -38,7 +40,7 @@ class Blocks:
         self._lock = threading.RLock()  # Blocks come back from finalizers.
 
     def take(self, nbytes: int, most: float | None = None) -> tuple[Bytes, bool]:
-        """Bytes at the start of a page, and whether a free block, of up to `most`, had them."""
+        """Return page-aligned bytes, and whether they reuse a free block of up to `most` bytes."""
         with self._lock:
             fitting = [b for b in self._free if nbytes <= len(b.pages) <= (most or nbytes)]
             if fitting:
@@ -62,7 +64,7 @@ class Blocks:
         return root, bool(fitting)
 
     def _resized(self, nbytes: int) -> _Block | None:
-        """A free block that would have to go anyway. It keeps its pages, as far as they reach."""
+        """Resize a free block that would be dropped anyway, which keeps its touched pages."""
         if not self._free or self.lent + self.cached + nbytes <= self.limit or self._pin:
             return None
         block = min(self._free, key=lambda block: abs(len(block.pages) - nbytes))
@@ -70,7 +72,7 @@ class Blocks:
         self.cached -= len(block.pages)
         try:
             block.pages.resize(nbytes)
-        except (BufferError, OSError, SystemError):  # Only Linux can, and only once it is let go.
+        except (BufferError, OSError, SystemError):  # Needs Linux, and no view of the pages.
             return None
         return block
 

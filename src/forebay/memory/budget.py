@@ -1,4 +1,4 @@
-"""A number of bytes that several parts share.
+"""A limit on memory that several parts share.
 
 A part makes a `Reservation` for what it cannot do without. Whatever is not reserved goes to the
 `Cache`s, and is taken back from them as soon as someone reserves it.
@@ -95,24 +95,24 @@ class Budget:
             wanted = {cache.content: cache.wanted for cache in caches}
             left = max(self._nbytes - self._reserved, 0)
             shares = {}
-            for place, content in enumerate(sorted(wanted, key=wanted.__getitem__)):
-                shares[content] = min(wanted[content], left // (len(wanted) - place))
+            for index, content in enumerate(sorted(wanted, key=wanted.__getitem__)):
+                shares[content] = min(wanted[content], left // (len(wanted) - index))
                 left -= shares[content]
             for cache in caches:
                 cache.resize(shares[cache.content])
 
 
 def _gpu_memory(device: Any) -> tuple[str, int, int]:
-    """The device's full name, the default budget there, and all that it has."""
+    """Return the device's full name, its default budget, and its total memory."""
     import torch
 
     from forebay.memory.streams import find_device
 
-    if (found := find_device(device)).type != "cuda":
+    if (gpu := find_device(device)).type != "cuda":
         raise UsageError(f'A budget is for "cpu" or "cuda", not {device!r}.')
-    free, total = torch.cuda.mem_get_info(found)
-    free += torch.cuda.memory_reserved(found) - torch.cuda.memory_allocated(found)  # torch's cache
-    return str(found), int(_DEFAULT_SHARE * free), total
+    free, total = torch.cuda.mem_get_info(gpu)
+    free += torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)  # torch's cache
+    return str(gpu), int(_DEFAULT_SHARE * free), total
 
 
 def unreserved(budget: Budget) -> int:
@@ -121,7 +121,7 @@ def unreserved(budget: Budget) -> int:
 
 
 def _balance(budget: Budget) -> int:
-    """Below zero if more was reserved than is left to this process now that ranks have joined."""
+    """Return the unreserved bytes, which are negative if new ranks have shrunk the budget."""
     return budget.nbytes - budget._reserved
 
 
@@ -131,7 +131,7 @@ def _default_budget(device: str) -> Budget:
 
 
 def as_budget(memory: Budget | Size | None, device: str = "cpu") -> Budget:
-    """What a `memory=` argument stands for."""
+    """Return the `Budget` that a `memory=` argument stands for."""
     if memory is None:
         return _default_budget(device)
     if not isinstance(memory, Budget):
@@ -155,20 +155,20 @@ class Reservation:
         self.budget = budget
         self.nbytes = 0
         self.size_in: Callable[[int], int] = lambda budget: 0
-        """What the part would take of a budget of this size, if it takes more of a larger one."""
+        """The bytes that the part would take of a given budget, if it grows with the budget."""
         self._owner, self._remedy = owner, remedy
         self._released = False
 
     def try_grow(self, nbytes: int) -> bool:
         with self.budget._lock:
-            if self._released:  # By now a thread that is about to stop is the only one to ask.
+            if self._released:  # Only a thread that is about to stop asks after the release.
                 return True
             granted = self.budget._change(nbytes)
             self.nbytes += nbytes * granted
             return granted
 
     def ask_others(self, nbytes: int) -> None:
-        """Have the parts that can evict leave `nbytes` more unreserved."""
+        """Ask the parts that can evict to leave `nbytes` more unreserved."""
         wanted = unreserved(self.budget) + nbytes
         for other, method in list(self.budget._yielding.items()):
             if other is not self and (give_way := method()) and _balance(self.budget) < wanted:
@@ -187,7 +187,7 @@ class Reservation:
             raise self.refusal(needs | {"what it holds already": self.nbytes})
 
     def refusal(self, needs: dict[str, int]) -> BudgetError:
-        """The error for a budget that is too small for `needs`, which are all that the part has."""
+        """Return the error for a budget that is too small for `needs`, the part's total."""
         needs = needs | {"other users of the budget": self.budget._reserved - self.nbytes}
         others = [other for other in self.budget._yielding if other is not self]
         base, total, raised = sum(needs.values()), -1, 0

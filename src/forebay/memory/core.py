@@ -1,7 +1,7 @@
-"""What is on a pool's top tier: making room, locking, and moving tensors before that is needed.
+"""Manage a pool's top tier: eviction, locks and prefetching.
 
-One lock guards every entry, and is let go around each transfer, during which the entry is `busy`.
-A transfer that someone waits for runs on that thread, so its error is theirs. One in the background
+One lock guards every entry, and is released around each transfer, during which the entry is `busy`.
+A transfer that someone waits for runs on that thread, so its error reaches them. A background one
 that fails changes nothing, and is tried again when it is really needed. Signals wait while a thread
 is in the pool, so the only exceptions are those of transfers and allocations.
 """
@@ -33,7 +33,7 @@ from forebay.memory.spill import DiskLimitError
 from forebay.memory.tiers import Tiers
 
 LOCK_TIMEOUT_SECONDS = 10.0
-"""How long to wait for a lock of another thread's."""
+"""How long to wait for a lock that another thread holds."""
 
 _PREFETCH_SHARE, _MOST_PREFETCH_BYTES = 3, 256 * MIB
 
@@ -61,7 +61,7 @@ class PoolCore:
         self._quota = Quota(budget, tiers, self._give_way)
         self.mutex = threading.Lock()
         self._changed = threading.Condition(self.mutex)
-        # Apart, so that a read which is soon waited for does not queue behind writes.
+        # Separate threads, so that an urgent read does not queue behind writes.
         self._readers, self._writers = (ThreadPoolExecutor(2, "forebay-pool") for _ in "rw")
         self._entries: dict[int, Entry] = {}
         self.owners = Owners(self.sweep)
@@ -73,11 +73,11 @@ class PoolCore:
         self._waiting_threads: set[int] = set()
         """The threads that wait for room."""
         self.addresses: set[int] = set()
-        """Of the buffers, so that no storage is taken over twice."""
+        """The buffers' addresses, so that no storage is adopted twice."""
         self.is_closed = self._has_evicted = False
 
     def refuse_child(self) -> None:
-        """To be called before any lock is taken."""
+        """Raise in a forked child. Call this before taking any lock."""
         if self.is_inherited:
             raise UsageError(
                 "This pool was made before a fork, and only the parent process can use it.\n"
@@ -110,7 +110,7 @@ class PoolCore:
 
     @contextlib.contextmanager
     def _transferring(self, entry: Entry) -> Iterator[None]:
-        """For an entry that has been made busy."""
+        """Release the lock while a busy entry is transferred, and then clear `busy`."""
         self.mutex.release()
         try:
             yield
@@ -133,7 +133,7 @@ class PoolCore:
         pools.add_wait(seconds)
 
     def free(self, entry: Entry) -> None:
-        """If the entry is busy or locked, whoever ends that calls this again."""
+        """Free an entry. If it is busy or locked, whoever ends that state calls this again."""
         entry.is_freed = True
         if not (entry.busy or entry.holders) and entry.number in self._entries:
             del self._entries[entry.number]
@@ -201,7 +201,7 @@ class PoolCore:
         return True
 
     def _push_out(self, victim: Entry) -> None:
-        """One step towards evicting it. Anything may have changed by the time that it returns."""
+        """Take one step towards evicting `victim`. Any state may change during the call."""
         if victim.busy:
             self._changed.wait()
         elif victim.is_clean:
@@ -270,7 +270,7 @@ class PoolCore:
         return entry
 
     def add_stored(self, nbytes: int, origin: Origin, name: Hashable, kind: str) -> Entry:
-        """For bytes that lie in a file. They are read from there, and written only once changed."""
+        """Add an entry whose bytes are in a file. They are spilled only once they change."""
         entry = self._new_entry(nbytes, name, kind)
         entry.origin, self._quota.has_spilled = origin, True
         return self._keep(entry)
@@ -285,7 +285,7 @@ class PoolCore:
         saved_at: int = 0,
         is_locked: bool = False,
     ) -> Entry:
-        """`make` gives the bytes, once there is room.
+        """Add an entry. `make` is called for its bytes once there is room.
 
         `saved_at` counts autograd's saves. Those are needed in reverse, and may be of any size.
         """
@@ -319,7 +319,7 @@ class PoolCore:
         return self._keep(entry)
 
     def _write_ahead(self, nbytes: int, wanted: int) -> None:
-        """More of this size is likely to come, so clean `wanted` bytes of what would go for it."""
+        """Save `wanted` bytes of likely victims, since more entries of `nbytes` may come."""
         for victim in self.policy.victims(nbytes):
             if (wanted := wanted - victim.nbytes) < 0:
                 return
@@ -395,7 +395,7 @@ class PoolCore:
         return True
 
     def prefetch(self, entry: Entry) -> None:
-        """Fetch in the background, at the cost of anything but what another prefetch brought."""
+        """Fetch in the background, evicting anything except other prefetched entries."""
 
         def insist(entry: Entry) -> None:
             while not self.is_closed and not self.fetch_ahead(entry, is_spare):
@@ -415,8 +415,8 @@ class PoolCore:
             self.check(entry)
             if entry.holders and (writes or entry.is_written):
                 if thread in entry.holders or time.monotonic() > deadline:
-                    held = "write" if entry.is_written else "read"
-                    raise UsageError(f"This tensor is locked to {held}. Leave that block first.")
+                    mode = "write" if entry.is_written else "read"
+                    raise UsageError(f"This tensor is locked to {mode}. Leave that block first.")
                 self._changed.wait(0.1)
             elif entry.busy and (writes or entry.is_fetching):
                 with self._waiting(entry.nbytes):
@@ -466,9 +466,9 @@ class PoolCore:
         self._changed.notify_all()
 
     def read_outside(self, entry: Entry) -> Tensor:
-        """The bytes of an entry that is larger than the budget, as the caller's own.
+        """Read an entry that is larger than the budget into memory that the caller owns.
 
-        Its operator is likely to set the peak, so all else goes first.
+        Its operator is likely to set the peak, so everything else is evicted first.
         """
         with self._waiting(entry.nbytes):
             while victim := next(self.policy.victims(entry.nbytes), None):
@@ -495,7 +495,7 @@ class PoolCore:
         return min(self.budget.nbytes // _PREFETCH_SHARE, _MOST_PREFETCH_BYTES)
 
     def note_use(self, entry: Entry) -> None:
-        """Fetch what followed the latest uses before, and clean what must go for it."""
+        """Record a use, prefetch the predicted entries, and save the likely victims."""
         if not self._quota.has_spilled and self._quota.has_room_to_spare:
             return
         self.policy.used(entry)
@@ -511,7 +511,7 @@ class PoolCore:
         def is_spare(victim: Entry) -> bool:
             return not (victim.is_prefetched or victim in predicted or victim.next_use <= -NEVER)
 
-        # What a thread is making room for comes first.
+        # A thread that is making room has priority over prefetching.
         predicted = {} if self._making_room or self.is_closed else self.policy.predicted
         for entry in list(predicted):
             if not self.fetch_ahead(entry, is_spare):

@@ -1,5 +1,3 @@
-"""What a pool knows of one tensor, which to the pool is just bytes."""
-
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -12,21 +10,23 @@ from forebay.memory.shadows import Shadow
 from forebay.memory.spill import Spilled
 
 Origin: TypeAlias = Callable[[int, Bytes], None]
-"""Fills an array with a tensor's bytes from this one on."""
+"""Fills an array with a tensor's bytes, starting at the given offset."""
 
 
 @dataclass(eq=False, slots=True)
 class Entry:
+    """One tensor's bytes: where their copies are, who locks them, and when they are needed."""
+
     number: int
     nbytes: int
     name: Hashable
-    """Its own among the living. What takes its place in the next step of training has the same."""
+    """Unique among live entries. The entry's successor in the next training step has this name."""
     kind: str = "other"
     """One of `stats.KINDS`."""
     buffer: Tensor | None = None
     """Its bytes on the top tier. While it is `busy` being fetched, they are not valid yet."""
     view: tuple[Any, Tensor] | None = None
-    """A place in the buffer and the view of it, kept for the next use."""
+    """A layout in the buffer and its view, cached for the next use."""
     shadow: Shadow | None = None
     spilled: list[Spilled] | None = None
     origin: Origin | None = None
@@ -43,7 +43,7 @@ class Entry:
     is_freed: bool = False
 
     key: float | None = None
-    """Its place among the possible victims, if it is one."""
+    """Its sort key among the possible victims, if it is one."""
     uses: int = 0
     used_at: int = 0
     next_use: float = 0

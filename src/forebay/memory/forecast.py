@@ -1,4 +1,4 @@
-"""What will be used next, if the past repeats itself as the steps of training do.
+"""Predict which tensors are used next, assuming that training steps repeat.
 
 Each use is matched with an earlier one: that after the last match while the two agree, and
 otherwise the latest that followed the same two uses. What came after the match is expected again,
@@ -11,13 +11,15 @@ _MOST_USES = 1 << 16
 
 
 class Forecast:
+    """A history of uses by name, which predicts the coming ones."""
+
     def __init__(self) -> None:
         self._forget()
 
     def _forget(self) -> None:
         self._names: list[Hashable] = []
         self._gaps: list[int] = []
-        """From each use to the next of the same name."""
+        """The distance from each use to the next use of the same name."""
         self._last: dict[Hashable, int] = {}
         self._contexts: dict[tuple[Hashable, ...], int] = {}
         self._match: int | None = None
@@ -28,8 +30,8 @@ class Forecast:
         if len(self._names) == _MOST_USES:
             recent = self._names[_MOST_USES // 2 :]
             self._forget()
-            for each in recent:
-                self.see(each)
+            for earlier in recent:
+                self.see(earlier)
         names, now = self._names, len(self._names)
         names.append(name)
         self._gaps.append(0)

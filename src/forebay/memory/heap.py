@@ -1,8 +1,3 @@
-"""Keep glibc's heap in check beside a pool for the CPU.
-
-It holds on to the blocks of evicted tensors and gradients, and seldom uses them again.
-"""
-
 import math
 
 import psutil
@@ -16,6 +11,11 @@ _SLACK_SHARE = 64
 
 
 class HeapTrimmer:
+    """Keeps glibc's heap from growing beside a pool for the CPU.
+
+    The heap holds on to the blocks of evicted tensors and gradients, and seldom uses them again.
+    """
+
     def __init__(self) -> None:
         self._process, self._unchecked, self._largest = psutil.Process(), 0, 0
         self._allowed: float = math.inf
@@ -39,7 +39,7 @@ class HeapTrimmer:
         has_evicted: bool,
         holds_only_weights: bool,
     ) -> None:
-        """Trim it if it has outgrown what the pool leaves of its budget."""
+        """Trim the heap if it has outgrown what the pool leaves of its budget."""
         self._unchecked, room = 0, reserved + unreserved - held
         # Until tensors come back in the pool's own pages, the heap's free blocks are used again.
         if room > held and self._allowed < math.inf and not has_evicted:

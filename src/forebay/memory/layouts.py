@@ -1,5 +1,3 @@
-"""A dense or CSR tensor as one run of bytes, and those bytes as the tensor again."""
-
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -39,8 +37,8 @@ class Strided(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Strided":
-        place = tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset())
-        return cls(*place, tensor.is_conj(), tensor.is_neg())
+        geometry = tensor.dtype, tensor.shape, tensor.stride(), int(tensor.storage_offset())
+        return cls(*geometry, tensor.is_conj(), tensor.is_neg())
 
     @property
     def span(self) -> int:
@@ -61,6 +59,8 @@ class Strided(NamedTuple):
 
 
 class Layout:
+    """Converts a dense or CSR tensor to one run of bytes, and back."""
+
     def __init__(self, tensor: Tensor, narrows: bool) -> None:
         if not isinstance(tensor, Tensor):
             raise UsageError(f"A pool holds torch tensors, not a {type(tensor).__name__}.")
@@ -87,7 +87,7 @@ class Layout:
         return [tensor.crow_indices(), tensor.col_indices(), tensor.detach().values()]
 
     def is_as_it_lies(self, tensor: Tensor) -> bool:
-        """Whether the tensor's own storage is just these bytes."""
+        """Whether the tensor's storage already has exactly this layout."""
         if self.is_sparse:
             return False
         return [
@@ -96,16 +96,16 @@ class Layout:
 
     def copied(self, tensor: Tensor, allocate: Callable[[int], Tensor]) -> Tensor:
         buffer = allocate(self.nbytes)
-        for place, part in zip(self._parts, self._parts_of(tensor), strict=True):
-            place.view(buffer).copy_(part)
+        for strided, part in zip(self._parts, self._parts_of(tensor), strict=True):
+            strided.view(buffer).copy_(part)
         return buffer
 
     def take_back(self, tensor: Tensor, buffer: Tensor) -> None:
         """Keep what was written to a view of the buffer, or to a sparse tensor's copy."""
         pairs = list(zip(self._parts, self._parts_of(tensor), strict=True))
-        if self.is_sparse and all(place.shape == part.shape for place, part in pairs):
-            for place, part in pairs:
-                place.view(buffer).copy_(part)
+        if self.is_sparse and all(strided.shape == part.shape for strided, part in pairs):
+            for strided, part in pairs:
+                strided.view(buffer).copy_(part)
         elif self.is_sparse or [Strided.of(tensor)] != self._parts:
             raise UsageError(
                 "write() cannot change a tensor's shape, strides or number of stored values.\n"
@@ -113,7 +113,7 @@ class Layout:
             )
 
     def view(self, buffer: Tensor) -> Tensor:
-        parts = [place.view(buffer) for place in self._parts]
+        parts = [strided.view(buffer) for strided in self._parts]
         if not self.is_sparse:
             return parts[0]
         return torch.sparse_csr_tensor(

@@ -28,7 +28,7 @@ from forebay.memory.policies import NEVER
 from forebay.memory.pool import Pool
 from forebay.memory.stats import Stats
 
-# Looked at with each save: this many of the newest storages that others held, and of the rest.
+# Each save rechecks this many of the newest storages that had other owners, and of the older ones.
 _NEWEST, _OLDER = 6, 2
 _MOST_AHEAD = 64
 # An operation unpacks its saves one by one, and uses them after the last.
@@ -68,7 +68,7 @@ class offload:
         loss.backward()    # inside the block or after it
 
     It takes `Pool`'s arguments, or a `Pool`, and may be entered again at every step. Gradients are
-    the same to the bit. `offload_weights` moves the weights and the optimiser's state.
+    the same to the bit. `offload_weights` moves the weights and the optimizer's state.
     """
 
     def __init__(self, memory: Pool | Budget | Size | None = None, **options: Any) -> None:
@@ -90,7 +90,7 @@ class offload:
 
     @property
     def stats(self) -> Stats:
-        """Those of its pool."""
+        """The statistics of its pool."""
         return self._pool.stats
 
     def __enter__(self) -> Self:
@@ -170,7 +170,7 @@ class offload:
         newest = list(itertools.islice(reversed(self._held), _NEWEST))
         older = [a for a in itertools.islice(self._held, _OLDER) if a not in newest]
         self._adopt([*older, *reversed(newest)])
-        if len(self._held) > _NEWEST + _OLDER:  # Others' turn next, with the newest still last.
+        if len(self._held) > _NEWEST + _OLDER:  # Rotate the older ones. The newest stay last.
             for address in (*older, *reversed(newest)):
                 if address in self._held:
                     self._held[address] = self._held.pop(address)
@@ -238,7 +238,7 @@ class offload:
             while len(self._in_use) > _IN_USE:
                 used, reference = self._in_use.popleft()
                 if (stored := reference()) and stored.entry:
-                    earlier = [-other for other, _ in stored.saves if other < used]
+                    earlier = [-save for save, _ in stored.saves if save < used]
                     core.policy.expect(stored.entry, min(earlier, default=NEVER))
             # Weights that share the pool are fetched ahead too, and need their part of it.
             room = core.prefetch_bytes if core.policy.predicted else core.budget.nbytes
@@ -261,5 +261,5 @@ class offload:
 
 
 def _is_spare(entry: Entry) -> bool:
-    """Whether backward is done with it, or it is a weight that is not needed soon."""
+    """Whether backward is done with the entry, or it is a weight that is not needed soon."""
     return entry.next_use >= (0 if entry.kind != "other" else NEVER)

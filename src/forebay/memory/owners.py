@@ -19,7 +19,7 @@ _SWEEP_SECONDS = 0.2
 
 
 class Owners:
-    """`sweep` is a method of the pool that frees the orphans, and says whether it is still open."""
+    """Tracks entries' owners. `sweep` frees the orphans, and says whether the pool is open."""
 
     def __init__(self, sweep: Callable[[], bool]) -> None:
         self.dead: deque[weakref.ref[Any]] = deque()
@@ -41,7 +41,7 @@ class Owners:
 
 
 def _keep_sweeping(method: weakref.WeakMethod[Callable[[], bool]]) -> None:
-    """End with the main thread: a daemon that frees a tensor during the exit aborts the process."""
+    """Sweep until the main thread ends. A daemon that frees a tensor at exit aborts the process."""
     main = threading.main_thread()
     while main.is_alive() and (sweep := method()) and sweep():
         del sweep

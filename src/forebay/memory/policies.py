@@ -1,4 +1,4 @@
-"""Which tensor leaves the top tier. The possible victims are kept sorted, so none is searched for.
+"""Choose which tensor leaves the top tier. The possible victims are kept sorted.
 
 `planned` is Belady's rule: the one that is needed last. Time is counted in uses. A tensor's next
 use is what the caller announced, or else what `forecast` expects. If neither is known, the longest
@@ -21,6 +21,8 @@ _LOOK_AHEAD, _MOST_PREDICTED = 16, 64
 
 
 class Policy:
+    """Ranks the resident, unlocked entries for eviction, by one of `POLICIES`."""
+
     def __init__(self, name: str) -> None:
         self.is_planned, self._name = name == "planned", name
         self._sorted: list[tuple[float, int, Entry]] = []
@@ -29,15 +31,15 @@ class Policy:
         self._forecast = Forecast()
         self.named: dict[Hashable, Entry] = {}
         self.predicted: dict[Entry, float] = {}
-        """What is expected next, in order and with its time. It is the last to go."""
+        """The entries expected next, in order, with their times. They are evicted last."""
         self._plan: list[Entry] = []
         self._plan_start = self._cursor = 0
 
     def _key(self, entry: Entry) -> float:
-        """The highest goes first."""
+        """Return the sort key. The entry with the highest key is evicted first."""
         assert entry.buffer is not None
         if self.is_planned:
-            # Of those that are not needed again, a clean one goes for nothing.
+            # Of those that are not needed again, a clean one is evicted at no cost.
             return entry.next_use + NEVER * (entry.next_use >= NEVER and entry.is_clean)
         keys = {
             "lru": -self._releases,
@@ -49,7 +51,7 @@ class Policy:
         return keys[self._name]
 
     def offer(self, entry: Entry) -> None:
-        """It is resident, and its last lock has been released."""
+        """Make a resident, unlocked entry a possible victim."""
         self.withdraw(entry)
         self._releases += 1
         entry.key = key = self._key(entry)
@@ -63,7 +65,7 @@ class Policy:
             entry.key = None
 
     def victims(self, nbytes: int) -> Iterator[Entry]:
-        """In order, for a request that lacks this much."""
+        """Yield the victims in order, for a request that lacks `nbytes`."""
         if self._name == "min_evict":
             at = bisect.bisect_left(self._sorted, (nbytes,))
             yield from (entry for *_, entry in self._sorted[at : at + 1])
@@ -99,7 +101,7 @@ class Policy:
             entry.next_use = UNKNOWN - self._releases
 
     def predict(self, nbytes: int) -> None:
-        """Set `predicted` to about so many bytes."""
+        """Fill `predicted` with about `nbytes` of the entries that are expected next."""
         before, self.predicted = self.predicted, {}
         for time, name in enumerate(self._forecast.coming(_MOST_PREDICTED), start=self._now + 1):
             if (entry := self.named.get(name)) and entry not in self.predicted:
@@ -126,11 +128,13 @@ class Policy:
             self.expect(entry, self._announced_use(entry) if order else UNKNOWN - entry.used_at)
 
     def coming(self, current: Entry) -> Iterator[tuple[Entry, float]]:
-        """The next announced uses. With each, the time after which a victim must be needed for it
-        to be the one that would be chosen anyway, when its room is really wanted."""
+        """Yield the next announced entries, each with a time.
+
+        A victim that is needed only after that time would be chosen anyway when the room is needed.
+        """
         start = self._cursor
         latest = current.next_use if current.holders else 0
         for at, entry in enumerate(self._plan[start : start + _LOOK_AHEAD], start=start):
             yield entry, min(max(latest, self._plan_start + at), NEVER - 1)
-            later = next((place for place in entry.announced or () if place > at), None)
+            later = next((use for use in entry.announced or () if use > at), None)
             latest = max(latest, NEVER if later is None else self._plan_start + later)

@@ -1,5 +1,3 @@
-"""`fb.Pool` and its handles."""
-
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
@@ -60,25 +58,25 @@ class Pool:
         allocator: str = "default",
     ) -> None:
         default = memory.device if isinstance(memory, Budget) else "cpu"
-        found = streams.find_device(default if device is None else device)
-        if found.type not in ("cpu", "cuda"):
+        top = streams.find_device(default if device is None else device)
+        if top.type not in ("cpu", "cuda"):
             raise UsageError(f'A pool is for "cpu" or "cuda", not {device!r}.')
         self._narrows = _NARROWS[
             choice("precision", str(precision).removeprefix("torch."), _NARROWS)
         ]
         unified = choice("allocator", allocator, ["default", "unified"]) == "unified"
-        if unified and found.type != "cuda":
+        if unified and top.type != "cuda":
             raise UsageError(
                 'allocator="unified" is CUDA\'s managed memory, and needs device="cuda".'
             )
         folder = None if spill_dir is None else local_path(spill_dir, "spill_dir=").absolute()
         if folder and not folder.is_dir():
             raise UsageError(f"spill_dir must be a folder that exists, and {folder} is not.")
-        rule, budget = Policy(choice("policy", policy, POLICIES)), as_budget(memory, str(found))
-        has_host = host_memory is not None or streams.streams_of(found)
+        rule, budget = Policy(choice("policy", policy, POLICIES)), as_budget(memory, str(top))
+        has_host = host_memory is not None or streams.streams_of(top)
         host = as_budget(host_memory) if has_host else None
         tiers = Tiers(
-            found, host, folder, None if disk is None else parse_size("disk", disk), unified
+            top, host, folder, None if disk is None else parse_size("disk", disk), unified
         )
         self._core = PoolCore(budget, tiers, rule)
 
@@ -133,9 +131,9 @@ class Pool:
     def __repr__(self) -> str:
         if self._core.is_inherited:
             return "<Pool of the parent process>"
-        held = self.stats.to_dict()
+        stats = self.stats.to_dict()
         tiers = ", ".join(
-            f"{format_size(held[t]['bytes'])} on {t}" for t in ("device", "host", "disk")
+            f"{format_size(stats[t]['bytes'])} on {t}" for t in ("device", "host", "disk")
         )
         return f"<Pool with {self._core.budget}: {tiers}>"
 

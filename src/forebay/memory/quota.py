@@ -1,8 +1,3 @@
-"""A pool's share of its budget: the bytes on the top tier, and the reservation that covers them.
-
-The lock of the pool's core guards it.
-"""
-
 from collections.abc import Callable, Iterable
 
 from forebay._system.reading import PAGE
@@ -15,6 +10,8 @@ from forebay.memory.tiers import Tiers
 
 
 class Quota:
+    """The bytes on a pool's top tier, and their reservation. The core's lock guards it."""
+
     def __init__(self, budget: Budget, tiers: Tiers, give_way: Callable[[int], None]) -> None:
         self.reservation = Reservation(budget, "this pool", "lock less at once", give_way)
         self.has_spilled = False
@@ -32,7 +29,7 @@ class Quota:
         return self._used < self._roomy_bytes
 
     def can_hold(self, nbytes: int) -> bool:
-        """Whether so many would fit once all else was evicted."""
+        """Whether `nbytes` would fit once everything else was evicted."""
         return nbytes <= self.reservation.nbytes + unreserved(self._budget)
 
     def lacking(self, nbytes: int) -> int:
@@ -72,13 +69,13 @@ class Quota:
 
     def out_of_memory(self, nbytes: int, remedy: str, entries: Iterable[Entry]) -> BudgetError:
         """The error of a pool that has run out, with a table of what holds its memory."""
-        own, cached = self.reservation, self._tiers.top.cached
+        claim, cached = self.reservation, self._tiers.top.cached
         rows = {name: [0, 0] for name in ("locked", "clean", "dirty")}
         for entry in entries:
             if entry.buffer is not None:
                 row = rows["locked" if entry.holders else "clean" if entry.is_clean else "dirty"]
                 row[:] = row[0] + 1, row[1] + entry.nbytes
-        others = own.budget.nbytes - unreserved(own.budget) - own.nbytes
+        others = claim.budget.nbytes - unreserved(claim.budget) - claim.nbytes
         lines = [
             f"  {name:<14}{format_size(size):>9}  in {n:,}" for name, (n, size) in rows.items()
         ]
@@ -88,5 +85,5 @@ class Quota:
         ]
         return BudgetError(
             f"The pool has no room for {format_size(nbytes)} in its budget of "
-            f"{format_size(own.budget.nbytes)}. That holds:\n" + "\n".join([*lines, remedy])
+            f"{format_size(claim.budget.nbytes)}. That holds:\n" + "\n".join([*lines, remedy])
         )

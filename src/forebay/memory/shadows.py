@@ -22,6 +22,8 @@ _SLAB_SHARE, _MOST_SLAB_BYTES = 8, 64 * MIB
 
 @dataclass(frozen=True, eq=False)
 class Shadow:
+    """One tensor's copy on the host tier."""
+
     pieces: list[tuple[int, int, int]]
     """Slabs, starts and stops, in whole pages."""
     parts: list[Tensor]
@@ -29,6 +31,8 @@ class Shadow:
 
 
 class Shadows:
+    """Allocates shadows from slabs, and merges the free pieces."""
+
     def __init__(self, reservation: Reservation, blocks: Blocks, *, is_pinned: bool) -> None:
         self.used, self._reservation, self._blocks = 0, reservation, blocks
         share = min(reservation.budget.nbytes // _SLAB_SHARE, _MOST_SLAB_BYTES)
@@ -47,7 +51,7 @@ class Shadows:
         return self.used + round_up(nbytes, PAGE) <= self._capacity + growth
 
     def take(self, nbytes: int) -> Shadow | None:
-        """`None` if the budget has no room."""
+        """Allocate a shadow, or return `None` if the budget has no room."""
         size = round_up(max(nbytes, 1), PAGE)
         with self._lock:
             lacking = self.used + size - self._capacity
@@ -79,10 +83,10 @@ class Shadows:
         return True
 
     def _carve(self, size: int) -> tuple[int, int, int]:
-        """From the smallest free piece that is enough, or else all of the largest."""
+        """Cut `size` from the smallest free piece that is enough, or else take the largest."""
 
-        def misfit(place: tuple[int, int]) -> tuple[bool, int]:
-            spare = self._stops[place] - place[1] - size
+        def misfit(piece: tuple[int, int]) -> tuple[bool, int]:
+            spare = self._stops[piece] - piece[1] - size
             return spare < 0, abs(spare)
 
         slab, start = min(self._stops, key=misfit)

@@ -1,7 +1,7 @@
 """The disk tier: pieces of one file with no name, each tensor's with a checksum.
 
-Direct I/O needs whole pages, and a tensor starts anywhere. So its whole pages go as they lie, and
-its two ragged ends together in a page or two of their own. It is read back to the same place within
+Direct I/O needs whole pages, and a tensor starts anywhere. So its whole pages are written in
+place, and its two partial ends are copied to a page or two. It is read back to the same offset in
 a page, its *lead*.
 """
 
@@ -27,6 +27,8 @@ COPIED_BYTES = 128 * KIB
 
 @dataclass(frozen=True)
 class Spilled:
+    """Where some bytes are in the spill file, and their checksum."""
+
     pieces: list[tuple[int, int]]
     """Offsets and lengths."""
     lead: int
@@ -38,6 +40,8 @@ class DiskLimitError(BudgetError):
 
 
 class Spill:
+    """Writes bytes to the spill file and reads them back, reusing freed pieces."""
+
     def __init__(self, folder: Path | None, limit: int | None) -> None:
         self.limit, self.used, self._folder = limit, 0, folder
         self._file: ScratchFile | None = None
@@ -106,7 +110,7 @@ class Spill:
         return Spilled(pieces, lead, xxhash.xxh3_64_intdigest(data.data))
 
     def read(self, spilled: Spilled, out: Bytes) -> None:
-        """`out` has the lead that the data had."""
+        """Read into `out`, which must have the same lead as the data that was written."""
         head, middle, tail, ends = _cut(out, spilled.lead)
         try:
             self._transfer(spilled.pieces, [middle, ends], writes=False)

@@ -1,5 +1,3 @@
-"""What a pool has done, and what it holds."""
-
 import contextlib
 import threading
 import time
@@ -26,7 +24,7 @@ _KIND_COLUMNS = ("bytes", "peak_bytes", "read_bytes", "written_bytes", "step_wri
 
 
 class Stats:
-    """`print` it for a table, or call `to_dict`."""
+    """What a pool has done and what it holds. `print` it for a table, or call `to_dict`."""
 
     def __init__(self) -> None:
         self._events = {name: {"count": 0, "bytes": 0, "seconds": 0.0} for name in EVENTS}
@@ -74,19 +72,19 @@ class Stats:
     def _summary(self) -> str:
         kinds = {name: row for name, row in self._kinds.items() if row["peak_bytes"]}
         kinds.pop("other", None)
-        held, written = (
+        peaks, written = (
             ", ".join(f"{name} {format_size(row[column])}" for name, row in kinds.items())
             for column in ("peak_bytes", "step_written_bytes")
         )
         total = format_size(sum(row["step_written_bytes"] for row in self._kinds.values()))
-        return f"The pool holds, at the most: {held}. A step writes {total} to disk: {written}."
+        return f"The pool holds, at the most: {peaks}. A step writes {total} to disk: {written}."
 
     def to_dict(self) -> dict[str, Any]:
         """For each event its count, bytes and seconds; for each tier its bytes and peak_bytes.
 
         "weights", "gradients", "state", "activations" and "other" each have their bytes and
         peak_bytes on all tiers together, the disk's read_bytes and written_bytes, and
-        step_written_bytes, between the ends of an optimiser's last two steps.
+        step_written_bytes, between the ends of an optimizer's last two steps.
         """
         with self._lock:
             rows = self._events | self._tiers | self._kinds

@@ -1,4 +1,4 @@
-"""All that forebay asks of a GPU's streams and events. Tests put a stand-in in its place."""
+"""Every use of CUDA streams and events in forebay. Tests replace it with a stand-in."""
 
 import contextlib
 import ctypes
@@ -20,7 +20,7 @@ _PORTABLE = _ATTACH_GLOBAL = _CAPTURE_MODE_THREAD_LOCAL = 1
 
 
 def find_device(device: Any) -> torch.device:
-    """`device` as torch's object, after proving that this machine has it. `None` is the best."""
+    """Return `device` as a `torch.device`, checking that it exists. `None` picks the best one."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     if str(device) == "cuda" and (rank := os.environ.get("LOCAL_RANK", "")).isdigit():
@@ -41,19 +41,19 @@ def streams_of(device: torch.device) -> "Streams | None":
 
 @functools.cache
 def _driver() -> Any:
-    """Unlike the runtime's calls, one that fails leaves no error for the next kernel to report."""
+    """Load the CUDA driver. Unlike the runtime's, its errors never surface in a later kernel."""
     return ctypes.CDLL("libcuda.so.1")
 
 
 @functools.cache
 def _side(device: torch.device, purpose: str) -> Any:
-    """One for the whole process, since torch keeps each stream's freed memory apart."""
+    """Return a side stream. The process shares it, as torch caches freed memory for each stream."""
     return torch.cuda.Stream(device)
 
 
 @contextlib.contextmanager
 def _beside_captures() -> Iterator[None]:
-    """By default, this thread's waits and allocations would spoil a graph that another captures."""
+    """Keep this thread's waits and allocations from spoiling another thread's graph capture."""
     mode = ctypes.c_int(_CAPTURE_MODE_THREAD_LOCAL)
     _driver().cuThreadExchangeStreamCaptureMode(ctypes.byref(mode))
     try:
@@ -63,7 +63,7 @@ def _beside_captures() -> Iterator[None]:
 
 
 class _End:
-    """Of all that a stream has queued so far."""
+    """An event at the end of everything that a stream has queued so far."""
 
     def __init__(self, stream: Any) -> None:
         self._event = stream.record_event(torch.cuda.Event(blocking=True))
@@ -74,8 +74,10 @@ class _End:
 
 
 class Streams:
-    """The caller's current stream computes. Uploads, copies in and copies out each have a side
-    stream, so that none waits for what another waits for."""
+    """One GPU's side streams. The caller's current stream does the computing.
+
+    Uploads, copies in and copies out have a stream each, so that they do not block each other.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -99,7 +101,7 @@ class Streams:
 
     @contextlib.contextmanager
     def _aside(self, purpose: str) -> Iterator[Any]:
-        """A new thread starts on GPU 0, which must not be touched."""
+        """Select the device and a side stream. A new thread would otherwise touch GPU 0."""
         with torch.cuda.device(self.device), _beside_captures():
             side = _side(self.device, purpose)
             with torch.cuda.stream(side):
@@ -145,6 +147,8 @@ class Streams:
 
 
 class _Managed:
+    """Exposes CUDA managed memory to torch."""
+
     def __init__(self, address: int, nbytes: int) -> None:
         layout = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
         self.__cuda_array_interface__ = layout

@@ -1,4 +1,4 @@
-"""Where a pool's bytes lie, and how they move. It decides nothing.
+"""Move a pool's bytes between the device, the host and the disk.
 
 A copy to or from a GPU is queued on a side stream behind the caller's last use of the buffer, and
 the thread that queued it waits for its end. So a finished call means valid bytes, on any stream.
@@ -27,6 +27,8 @@ _STAGING_BYTES = 16 * MIB
 
 
 class Tiers:
+    """Allocates and copies bytes on each tier. `PoolCore` decides what moves."""
+
     def __init__(
         self,
         device: torch.device,
@@ -79,7 +81,7 @@ class Tiers:
             target.numpy()[:] = source.numpy()
 
     def warn_if_full(self) -> None:
-        """For the caller's thread, where a warning shows their line and obeys their filters."""
+        """Warn once. Call this on the user's thread, so that their line and filters apply."""
         if self._shadows and self.spill.used and not self._has_warned:
             self._has_warned = True
             warn(
@@ -113,7 +115,7 @@ class Tiers:
         """Make room for changed bytes, which would otherwise be written to disk and read back."""
         while self._shadows and self._with_spare_shadows and not self._shadows.has_room(nbytes):
             newest_first = reversed(self._with_spare_shadows.values())
-            if not (entry := next((each for each in newest_first if not each.busy), None)):
+            if not (entry := next((spare for spare in newest_first if not spare.busy), None)):
                 return
             self._forget_shadow(entry)
 
@@ -144,7 +146,7 @@ class Tiers:
         return self._staging[:nbytes]
 
     def buffer_for(self, entry: Entry) -> Tensor:
-        """Memory to `load` into."""
+        """Allocate memory to `load` an entry into."""
         buffer = self.allocate(entry.nbytes, entry.spilled[0].lead if entry.spilled else 0)
         self.mark(entry)  # Work that is queued may still use what this memory last held.
         return buffer

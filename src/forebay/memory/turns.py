@@ -1,12 +1,11 @@
-"""Memory for rare large jobs, which wait for each other where there is too little for all."""
-
 import threading
 
 
 class Turns:
-    """Threads hold parts of `nbytes`. One that wants more lets go first, so none waits for ever.
+    """Shares `nbytes` among threads that run rare large jobs, which wait if they do not all fit.
 
-    A thread that wants more than `nbytes` waits until no other thread holds any.
+    A thread that wants more lets go first, to avoid deadlock. One that wants more than `nbytes`
+    waits until no other thread holds any.
     """
 
     def __init__(self, nbytes: int) -> None:
@@ -16,11 +15,11 @@ class Turns:
 
     @property
     def held(self) -> int:
-        """By this thread."""
+        """The bytes that this thread holds."""
         return self._held.get(threading.get_ident(), 0)
 
     def hold(self, nbytes: int) -> None:
-        """Have this thread hold at least so much, until it lets go."""
+        """Wait until this thread holds at least `nbytes`, which it keeps until `let_go`."""
         if nbytes <= self.held:
             return
         with self._changed:
