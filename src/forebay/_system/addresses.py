@@ -1,8 +1,8 @@
 """Call a kernel, or reach an array, by its address.
 
 numba links a copy of each function into every kernel that calls it, and compiles it there again.
-A kernel that could run any step would take minutes to compile, and its cache would go stale with
-every one of them. Called by address, a step is compiled once, and only if someone uses it.
+A kernel that could run any transform would take minutes to compile, and its cache would go stale
+with every one of them. Called by address, a transform is compiled once, and only if it is used.
 """
 
 import functools
@@ -57,7 +57,7 @@ def pointer(typing: Any, address: Any) -> Any:
 
 @_intrinsic
 def flat(typing: Any, values: Any) -> Any:
-    """A contiguous array as one line. Unlike `ravel`, this needs no counting of references."""
+    """View a contiguous array as 1-D. Unlike `ravel`, this needs no reference counting."""
     assert values.layout == "C"
     line = values.copy(ndim=1)
 

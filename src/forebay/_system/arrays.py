@@ -29,7 +29,6 @@ def map_pages(nbytes: int) -> mmap.mmap:
 
 
 def allocate(nbytes: int) -> Bytes:
-    """`map_pages` as an array."""
     return np.frombuffer(map_pages(nbytes), np.uint8, nbytes)
 
 

@@ -39,7 +39,7 @@ def writing(path: Location) -> Iterator[None]:
 
 @contextlib.contextmanager
 def write_aside(path: Location, scratch: Location | None = None) -> Iterator[BinaryIO]:
-    """A file that replaces `path` when the block ends well, and otherwise leaves no trace.
+    """Yield a file that replaces `path` if the block succeeds, and otherwise leaves no trace.
 
     It is written in the folder `scratch`, by default the one that holds `path`. It keeps the
     permissions of the file that it replaces.
@@ -50,9 +50,8 @@ def write_aside(path: Location, scratch: Location | None = None) -> Iterator[Bin
                 yield file
             path.upload(local)
         return
-    temporary = (
-        scratch if isinstance(scratch, Path) else path.parent
-    ) / f".{secrets.token_hex(8)}{TEMPORARY_SUFFIX}"
+    parent = scratch if isinstance(scratch, Path) else path.parent
+    temporary = parent / f".{secrets.token_hex(8)}{TEMPORARY_SUFFIX}"
     try:
         with writing(path):
             with _create_like(path, temporary) as file:
@@ -136,7 +135,7 @@ def sync_folder(folder: Location) -> None:
 
 @contextlib.contextmanager
 def locked(folder: Location, *, wait: bool = True, shared: bool = False) -> Iterator[None]:
-    """Keep other processes' `locked` out of a folder. A kill releases the lock.
+    """Lock a folder against other processes that call `locked`. A kill releases the lock.
 
     Without `wait`, a folder that is taken raises `BlockingIOError`. Any number may hold it
     `shared`. Object storage has no locks.
@@ -146,10 +145,8 @@ def locked(folder: Location, *, wait: bool = True, shared: bool = False) -> Iter
         return
     with _descriptor(folder) as descriptor:
         try:
-            fcntl.flock(
-                descriptor,
-                (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | (0 if wait else fcntl.LOCK_NB),
-            )
+            mode = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
+            fcntl.flock(descriptor, mode if wait else mode | fcntl.LOCK_NB)
         except BlockingIOError:
             raise
         except OSError:

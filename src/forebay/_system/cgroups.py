@@ -16,13 +16,15 @@ def read_text(path: Path) -> str:
 
 
 def read_counters(path: Path) -> dict[str, int]:
-    """A file of `name value` lines."""
+    """Parse a file of `name value` lines."""
     rows = (line.split() for line in read_text(path).splitlines())
     return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}
 
 
 @dataclass(frozen=True)
 class Group:
+    """One control group's folder, and its cgroup version."""
+
     folder: Path
     version: int
 
@@ -37,14 +39,14 @@ class Group:
 
 def groups(controller: str) -> list[Group]:
     """This process's group for a controller, then each ancestor that it can see."""
-    places = {}
+    paths = {}
     for line in read_text(ROOT / "proc/self/cgroup").splitlines():
-        _, controllers, place = line.split(":", 2)
-        places.update(dict.fromkeys(controllers.split(","), PurePosixPath(place)))
+        _, controllers, path = line.split(":", 2)
+        paths.update(dict.fromkeys(controllers.split(","), PurePosixPath(path)))
     # A controller that is mounted in version 1 is absent from the unified tree.
-    version = 1 if controller in places else 2
-    own = places.get(controller, places.get(""))
-    if own is None:
+    version = 1 if controller in paths else 2
+    group_path = paths.get(controller, paths.get(""))
+    if group_path is None:
         return []
     for line in read_text(ROOT / "proc/self/mountinfo").splitlines():
         mount, _, system = (part.split() for part in line.partition(" - "))
@@ -53,7 +55,11 @@ def groups(controller: str) -> list[Group]:
         if version == 1 and controller not in system[-1].split(","):
             continue
         # In a container, the mount may start at the container's own group.
-        inner = own.relative_to(mount[3]) if own.is_relative_to(mount[3]) else PurePosixPath()
+        inner = (
+            group_path.relative_to(mount[3])
+            if group_path.is_relative_to(mount[3])
+            else PurePosixPath()
+        )
         top = ROOT / mount[4].lstrip("/")
-        return [Group(top / place, version) for place in (inner, *inner.parents)]
+        return [Group(top / path, version) for path in (inner, *inner.parents)]
     return []

@@ -1,17 +1,12 @@
-"""Times on a GPU's own clock. The host runs ahead of it, so a host's wait may cost nothing."""
-
 import sys
 from typing import Any
 
 
 def mark() -> Any:
-    """A timed event on the current stream, or `None` if this process does not use CUDA."""
+    """Record a timed event on the current stream, or return `None` if CUDA is not in use."""
     cuda = sys.modules.get("torch.cuda")
-    if (
-        cuda is None
-        or not getattr(cuda, "is_initialized", bool)()
-        or cuda.is_current_stream_capturing()
-    ):
+    is_in_use = getattr(cuda, "is_initialized", bool)()
+    if cuda is None or not is_in_use or cuda.is_current_stream_capturing():
         return None
     (event := cuda.Event(enable_timing=True)).record()
     return event

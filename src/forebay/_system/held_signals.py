@@ -26,7 +26,7 @@ class _HeldSignals:
         self._thread = 0
         self._handlers: dict[int, Any] = {}
         """The program's handlers, for the signals that have one."""
-        self._found: list[Any] = []
+        self._installed: list[Any] = []
         self._actions = {number: ctypes.create_string_buffer(_ACTION_BYTES) for number in _SIGNALS}
         """What the system does for each, which faulthandler or asyncio may have changed."""
         self._sigaction = ctypes.PyDLL(None).sigaction
@@ -46,21 +46,21 @@ class _HeldSignals:
             if thread == self._thread:
                 self._depth += 1
         elif thread == threading.main_thread().ident:
-            if (found := list(map(_signal.getsignal, _SIGNALS))) != self._found:
-                self._note_handlers(found)
+            if (installed := list(map(_signal.getsignal, _SIGNALS))) != self._installed:
+                self._note_handlers(installed)
             for number in self._handlers:
                 self._sigaction(number, None, self._actions[number])
                 _signal.signal(number, self._replacement)
             self._thread, self._depth = thread, 1
 
-    def _note_handlers(self, found: list[Any]) -> None:
-        """A replacement is still in place if another signal cut the end of a block short."""
+    def _note_handlers(self, installed: list[Any]) -> None:
+        """Note the handlers. Ours is still installed if a signal interrupted `__exit__`."""
         self._handlers = {
             number: self._handlers[number] if handler is self._replacement else handler
-            for number, handler in zip(_SIGNALS, found, strict=True)
+            for number, handler in zip(_SIGNALS, installed, strict=True)
             if callable(handler)
         }
-        self._found = found
+        self._installed = installed
 
     def __exit__(self, *error: object) -> None:
         if not self._depth or threading.get_ident() != self._thread:

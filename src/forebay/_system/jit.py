@@ -15,7 +15,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class _Cache(FunctionCache):  # type: ignore[misc]
-    """The cache only saves time, so a full disk or a damaged file there costs no more than that."""
+    """numba's disk cache, made to treat a full disk or a damaged file as a cache miss."""
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:

@@ -26,9 +26,8 @@ def _group_limit(group: Group) -> float:
 
 def _group_use(group: Group) -> int:
     """What the group holds that the kernel cannot simply drop."""
-    name, prefix = (
-        ("memory.current", "") if group.version == 2 else ("memory.usage_in_bytes", "total_")
-    )
+    name = "memory.current" if group.version == 2 else "memory.usage_in_bytes"
+    prefix = "" if group.version == 2 else "total_"
     counters = group.counters("memory.stat")
     cached = sum(counters.get(f"{prefix}{kind}_file", 0) for kind in ("active", "inactive"))
     return max(sum(group.numbers(name)) - cached, 0)

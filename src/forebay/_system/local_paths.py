@@ -1,5 +1,3 @@
-"""Arguments that name a file or folder on this machine, and take no URL."""
-
 import os
 import re
 from pathlib import Path

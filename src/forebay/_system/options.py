@@ -1,5 +1,3 @@
-"""Checks of arguments, which raise at once and name the argument."""
-
 import math
 import numbers
 import operator
@@ -12,7 +10,7 @@ Choice = TypeVar("Choice")
 
 
 def check_int(name: str, value: Any, least: int, most: int | None = None) -> int:
-    """`value` as an int from `least` to `most`."""
+    """Return `value` as an int from `least` to `most`, or raise."""
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         number = operator.index(value)
         if number >= least and (most is None or number <= most):
@@ -22,19 +20,18 @@ def check_int(name: str, value: Any, least: int, most: int | None = None) -> int
 
 
 def real(name: str, value: Any, least: float = -math.inf, most: float = math.inf) -> float:
-    """`value` as a finite float from `least` to `most`."""
+    """Return `value` as a finite float from `least` to `most`, or raise."""
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         number = float(value)
         if least <= number <= most and math.isfinite(number):
             return number
     bounds = f" from {least:g} to {most:g}" if most < math.inf else f" of at least {least:g}"
-    raise UsageError(
-        f"{name} must be a number{bounds if least > -math.inf else ''}, not {value!r}."
-    )
+    wanted = bounds if least > -math.inf else ""
+    raise UsageError(f"{name} must be a number{wanted}, not {value!r}.")
 
 
 def choice(name: str, value: Choice, choices: Collection[Any]) -> Choice:
-    """`value`, if it is one of `choices`."""
+    """Return `value` if it is one of `choices`, or raise."""
     if isinstance(value, str | int | None) and value in choices:
         return value
     raise UsageError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

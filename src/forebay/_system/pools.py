@@ -1,12 +1,12 @@
-"""What this process's pools have to tell its reports."""
+"""Statistics that this process's offload pools share with its reports."""
 
 import weakref
 from typing import Any
 
 waited_seconds = 0.0
-"""For their transfers, on the threads that needed them."""
+"""How long threads have waited for the pools' transfers."""
 training: weakref.WeakSet[Any] = weakref.WeakSet()
-"""The `Stats` of those that hold weights. Each has `_steps` and `_summary()`."""
+"""The `Stats` of the pools that hold weights. Each has `_steps` and `_summary()`."""
 
 
 def add_wait(seconds: float) -> None:

@@ -32,17 +32,17 @@ def tree(process: Path | None = None) -> Iterator[Path]:
 
 
 def _stat(folder: Path) -> list[str]:
-    """The fields from the third on. The name before them may hold anything."""
+    """Return the fields of `stat` from the third on. The name before them may hold anything."""
     return read_text(folder / "stat").rpartition(")")[2].split()
 
 
-def thread_states(processes: list[Path], ignored: set[int], waiter: int) -> Counter[str]:
+def thread_states(ignored: set[int], waiter: int) -> Counter[str]:
     """How many threads are running (R), blocked on a disk (D) and so on.
 
     The `waiter` is not counted as running, since looking at it takes the GIL from it.
     """
     states: Counter[str] = Counter()
-    for thread in (thread for process in processes for thread in _threads(process)):
+    for thread in (thread for process in list(tree()) for thread in _threads(process)):
         number, fields = int(thread.name), _stat(thread)
         if fields and number not in ignored and (number, fields[0]) != (waiter, "R"):
             states[fields[0]] += 1
@@ -54,12 +54,12 @@ def counters() -> dict[str, float]:
 
     What this system does not count is left out.
     """
-    found: dict[str, float] = Counter()  # type: ignore[assignment]
+    totals: dict[str, float] = Counter()  # type: ignore[assignment]
     for process in tree():
         if fields := _stat(process):
-            found["processes"] += 1
-            found["major_faults"] += sum(map(int, fields[9:11]))
-            found["cpu_seconds"] += sum(map(int, fields[11:15])) / _TICKS
+            totals["processes"] += 1
+            totals["major_faults"] += sum(map(int, fields[9:11]))
+            totals["cpu_seconds"] += sum(map(int, fields[11:15])) / _TICKS
         raw = read_counters(process / "io") | read_counters(process / "status")
         for name, key, unit in (
             ("disk_bytes", "read_bytes", 1),
@@ -68,25 +68,25 @@ def counters() -> dict[str, float]:
             ("swapped_bytes", "VmSwap", 1024),
         ):
             if key in raw:
-                found[name] += raw[key] * unit
-    if "cpu_seconds" not in found:
-        found["cpu_seconds"] = sum(os.times()[:4])
+                totals[name] += raw[key] * unit
+    if "cpu_seconds" not in totals:
+        totals["cpu_seconds"] = sum(os.times()[:4])
     if idle := _idle_seconds():
-        found["idle_cpu_seconds"] = idle
-    return {**found, **_group_counters()}
+        totals["idle_cpu_seconds"] = idle
+    return {**totals, **_group_counters()}
 
 
 def _idle_seconds() -> float:
     """How long the CPUs that this process may run on have had no work from any process."""
     if not (lines := read_text(cgroups.ROOT / "proc/stat").splitlines()):
         return 0.0
-    own = {f"cpu{number}" for number in os.sched_getaffinity(0)}
-    rows = (line.split() for line in lines if line.partition(" ")[0] in own)
+    allowed = {f"cpu{number}" for number in os.sched_getaffinity(0)}
+    rows = (line.split() for line in lines if line.partition(" ")[0] in allowed)
     return sum(int(ticks) for row in rows for ticks in row[4:6]) / _TICKS
 
 
 def _group_counters() -> dict[str, float]:
-    found: dict[str, float] = {}
+    totals: dict[str, float] = {}
     # The control group's own figure where it has one, and else the machine's.
     pages = read_counters(cgroups.ROOT / "proc/vmstat")
     for group in groups("memory")[:1]:
@@ -96,10 +96,10 @@ def _group_counters() -> dict[str, float]:
         ("swap_in_bytes", ("pswpin",)),
     ):
         if counts := [pages[key] for key in keys if key in pages]:
-            found[name] = counts[0] * mmap.PAGESIZE
+            totals[name] = counts[0] * mmap.PAGESIZE
     for group in groups("cpu"):
         stat = group.counters("cpu.stat")
         key, unit = ("throttled_usec", 1e-6) if group.version == 2 else ("throttled_time", 1e-9)
         if key in stat:
-            found["throttled_seconds"] = max(found.get("throttled_seconds", 0), stat[key] * unit)
-    return found
+            totals["throttled_seconds"] = max(totals.get("throttled_seconds", 0), stat[key] * unit)
+    return totals

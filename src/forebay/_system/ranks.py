@@ -35,8 +35,8 @@ def _torchrun_rank() -> tuple[int, int] | None:
 
 
 def _srun_rank() -> tuple[int, int] | None:
-    """A batch script and an interactive shell have SLURM_PROCID and SLURM_NTASKS too, and are
-    alone. Only the tasks that srun starts are in an ordinary step."""
+    """Return srun's rank and task count, only in an ordinary Slurm step. A batch script and an
+    interactive shell have SLURM_PROCID and SLURM_NTASKS too, but run alone."""
     step = _number("SLURM_STEP_ID", "SLURM_STEPID")
     if step is None or step >= _SPECIAL_STEPS or "SLURM_PTY_PORT" in os.environ:
         return None
@@ -71,7 +71,7 @@ def _tasks_here(tasks: int) -> int:
 
 
 def local_ranks() -> int:
-    """How many ranks are on this machine. Where nothing tells, the most that there can be."""
+    """How many ranks are on this machine. If that is unknown, the most there can be."""
     if count := _number("LOCAL_WORLD_SIZE"):
         return count
     size = present_rank()[1]

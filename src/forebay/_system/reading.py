@@ -59,7 +59,7 @@ class File:
         return descriptor
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        """At exit, `os` may be gone."""
+        """`close` is bound early, because `os` may be gone at exit."""
         while self._descriptors:
             close(self._descriptors.pop())
 
@@ -89,15 +89,13 @@ class File:
             before = offset % alignments[0]
             target = pages[lead - before : round_up(lead + length, alignments[0])]
             try:
-                done = max(
-                    os.preadv(self._direct_descriptor(), [target], offset - before) - before, 0
-                )
+                done = os.preadv(self._direct_descriptor(), [target], offset - before) - before
             except OSError as error:
                 if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
                     raise
                 self._alignments = alignments[1:]
                 continue
-            if done >= length:
+            if max(done, 0) >= length:
                 return length
             break
         done = self.read(offset, pages[lead : lead + length])

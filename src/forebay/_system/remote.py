@@ -46,11 +46,11 @@ _FINAL = (FileNotFoundError, PermissionError, IsADirectoryError, NotADirectoryEr
 
 
 class UnreachableError(DataError):
-    """The storage keeps failing. That is no fault of a sample's, so none is skipped for it."""
+    """The storage keeps failing. No sample is at fault, so none is skipped."""
 
 
 def _cause(error: Exception, *, is_web: bool) -> BaseException:
-    """fsspec calls a web address missing whatever went wrong in asking for its size."""
+    """Return the real error: fsspec reports any failed HTTP size request as a missing file."""
     if not is_web:
         return error
     cause = (isinstance(error, FileNotFoundError) and error.__cause__) or error
@@ -67,7 +67,7 @@ def _chain_lock(process: int) -> threading.Lock:
 
 
 class Url:
-    """`query` is a web address's signature, which is sent with each request and never shown."""
+    """A path in fsspec. `query` is a web address's signature, which is sent but never shown."""
 
     def __init__(self, system: Any, path: str, text: str, query: str = "") -> None:
         self._path, self._text, self._query = path, text.rstrip("/"), query
@@ -114,7 +114,7 @@ class Url:
         return Url(self._system, path, self._text.removesuffix(self.name), self._query)
 
     def _call(self, function: Callable[..., Value], *arguments: Any, **options: Any) -> Value:
-        """With pauses that double, as servers that shed load ask for."""
+        """Call `function`, and retry with pauses that double, as overloaded servers ask for."""
         for attempt in range(ATTEMPTS):
             try:
                 with _chain_lock(os.getpid()) if "::" in self._text else contextlib.nullcontext():
@@ -122,9 +122,8 @@ class Url:
             except MemoryError:
                 raise
             except TypeError as error:
-                raise UsageError(
-                    f"Could not use {self}: {error}.\nCheck storage_options."
-                ) from None
+                message = f"Could not use {self}: {error}.\nCheck storage_options."
+                raise UsageError(message) from None
             except Exception as error:  # Each back end has errors of its own.
                 if isinstance(cause := _cause(error, is_web=self.is_web), _FINAL):
                     code = errno.EACCES if isinstance(cause, PermissionError) else errno.ENOENT
@@ -213,7 +212,7 @@ class Url:
     def _read_range(self, size: int, offset: int, out: memoryview) -> int:
         wanted, done = max(min(len(out), size - offset), 0), 0
 
-        def some(start: int) -> bytes:
+        def fetch(start: int) -> bytes:
             data: bytes = self._system.cat_file(self._address, start=start, end=offset + wanted)
             if len(data) == size > offset + wanted - start:  # The range was ignored.
                 return data[start : offset + wanted] if size <= _PART_BYTES else b""
@@ -222,7 +221,7 @@ class Url:
             return data
 
         while done < wanted:
-            if not (data := self._call(some, offset + done)):
+            if not (data := self._call(fetch, offset + done)):
                 raise UnreachableError(
                     f"The server of {self} sends the whole file when asked for a part.\n"
                     "Put simplecache:: before the URL, so that each file is fetched once."
@@ -242,7 +241,7 @@ class Url:
         return self._call(self._system.cat_file, self._address)  # type: ignore[no-any-return]
 
     def upload(self, local: Path) -> None:
-        """An object appears whole or not at all."""
+        """Upload a file. The object appears complete or not at all."""
         parts = {"chunksize": _PART_BYTES} if _S3.search(self._text) else {}
         self._call(self._system.put_file, str(local), self._path, **parts)
 
@@ -250,12 +249,12 @@ class Url:
 Location: TypeAlias = Path | Url
 
 
-def locate(place: Any, options: Mapping[str, Any] | None = None) -> Location:
+def locate(location: Any, options: Mapping[str, Any] | None = None) -> Location:
     """A path, or a URL with fsspec's `options`."""
-    if isinstance(place, Url):
-        return place
-    if not (isinstance(place, str) and _URL.match(place)):
-        if is_url_path(path := Path(place)):
+    if isinstance(location, Url):
+        return location
+    if not (isinstance(location, str) and _URL.match(location)):
+        if is_url_path(path := Path(location)):
             raise UsageError(
                 f"{path} is a URL that was turned into a path, and has lost a slash.\n"
                 "Give the URL as a string."
@@ -264,23 +263,23 @@ def locate(place: Any, options: Mapping[str, Any] | None = None) -> Location:
     import fsspec
     from fsspec.implementations.local import LocalFileSystem
 
-    given, innermost = dict(options or {}), place.rpartition("::")[2]
+    given, innermost = dict(options or {}), location.rpartition("::")[2]
     query = innermost.partition("?")[2] if _WEB.match(innermost) else ""
     # In a chain, the options of the storage itself stand under the name of its protocol.
-    if innermost != place and "://" in innermost:
+    if innermost != location and "://" in innermost:
         protocol = innermost.partition("://")[0]
         given[protocol] = _with_defaults(innermost, given.get(protocol, {}))
     else:
-        given = _with_defaults(place, given)
+        given = _with_defaults(location, given)
     try:
-        system, path = fsspec.url_to_fs(place, **given)
+        system, path = fsspec.url_to_fs(location, **given)
     except ImportError as error:
-        raise UsageError(f"{place} needs a package that is not installed: {error}.") from None
+        raise UsageError(f"{location} needs a package that is not installed: {error}.") from None
     except (OSError, TypeError, ValueError) as error:
-        raise UsageError(f"Could not use {place}: {error}.") from None
+        raise UsageError(f"Could not use {location}: {error}.") from None
     if isinstance(system, LocalFileSystem):
         return Path(path)
-    text = redacted(place.removesuffix(f"?{query}"))
+    text = redacted(location.removesuffix(f"?{query}"))
     if _WEB.match(path):
         return Url(system, path.partition("?")[0], text, query)
     return Url(system, path, text)
@@ -337,5 +336,9 @@ class RemoteFile:
         """No page cache is involved."""
 
 
-def open_file(place: Location, *, follow_links: bool = True) -> File | RemoteFile:
-    return RemoteFile(place) if isinstance(place, Url) else File(place, follow_links=follow_links)
+def open_file(location: Location, *, follow_links: bool = True) -> File | RemoteFile:
+    return (
+        RemoteFile(location)
+        if isinstance(location, Url)
+        else File(location, follow_links=follow_links)
+    )

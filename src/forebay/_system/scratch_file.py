@@ -1,7 +1,6 @@
-"""A file with no name, written and read past the page cache. A kill leaves nothing of it."""
-
 import contextlib
 import errno
+import fcntl
 import os
 import sys
 import tempfile
@@ -22,12 +21,15 @@ def is_in_memory(folder: Path) -> bool:
 
 def default_folder() -> Path:
     """The temporary folder, unless that is RAM and there is another."""
-    usual, other = Path(tempfile.gettempdir()), Path("/var/tmp")
-    return other if is_in_memory(usual) and os.access(other, os.W_OK) else usual
+    usual, fallback = Path(tempfile.gettempdir()), Path("/var/tmp")
+    return fallback if is_in_memory(usual) and os.access(fallback, os.W_OK) else usual
 
 
 class ScratchFile:
-    """Offsets, lengths and the addresses of arrays are whole pages."""
+    """An unnamed file that bypasses the page cache, and that a kill leaves no trace of.
+
+    Offsets, lengths and the addresses of arrays must be whole pages.
+    """
 
     def __init__(self, folder: Path) -> None:
         with tempfile.TemporaryFile(dir=folder, prefix="forebay-") as file:
@@ -37,15 +39,13 @@ class ScratchFile:
 
     def _set_direct(self, wanted: bool) -> bool:
         if sys.platform == "linux":
-            import fcntl
-
             with contextlib.suppress(OSError):
-                fcntl.fcntl(self._descriptor, fcntl.F_SETFL, os.O_DIRECT * wanted)
+                fcntl.fcntl(self._descriptor, fcntl.F_SETFL, os.O_DIRECT if wanted else 0)
                 return wanted
         return False
 
     def transfer(self, offset: int, data: Bytes, *, writes: bool) -> None:
-        """All of `data`, or an `OSError`."""
+        """Read or write all of `data`, or raise an `OSError`."""
         done = 0
         while done < len(data):
             was_direct = self._is_direct

@@ -1,5 +1,3 @@
-"""Numbers of bytes, as people write and read them."""
-
 import math
 import operator
 import re

@@ -6,7 +6,6 @@ import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
 from forebay._credentials import redacted
@@ -41,10 +40,8 @@ def tell(text: str, *, shown: bool = True) -> None:
 
 def warn(message: str) -> None:
     """Issue a `ForebayWarning` from the line of the user's code that led here."""
-    import inspect
-
-    level, frame = 1, inspect.currentframe()
-    while frame and frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
         level, frame = level + 1, frame.f_back
     warnings.warn(plain(message), ForebayWarning, stacklevel=level)
 
@@ -81,9 +78,7 @@ class Progress:
             self._bar.start()
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *error: object) -> None:
         if self._live:
             self._bar.stop()
 

@@ -1,5 +1,3 @@
-"""A small text file that a person wrote or saved, read whole."""
-
 from pathlib import Path
 
 from forebay._system.sizes import format_size
@@ -7,6 +5,7 @@ from forebay.errors import DataError
 
 
 def read_whole(path: Path, most_bytes: int) -> str:
+    """Read a small UTF-8 file that a person wrote or saved."""
     try:
         if path.stat().st_size > most_bytes:
             raise DataError(f"{path} is larger than the limit of {format_size(most_bytes)}.")

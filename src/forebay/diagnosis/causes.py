@@ -34,6 +34,8 @@ MEANINGS = {
 
 @dataclass(frozen=True)
 class Finding:
+    """A cause of waiting, with its evidence and advice."""
+
     cause: str
     evidence: list[str]
     advice: list[str]
@@ -50,10 +52,8 @@ def find_cause(trace: Trace) -> Finding:
         return Finding("none", [], [])
     phase = max(PHASES, key=trace.share)
     if trace.share(phase) >= max(_LEAST_PHASE, trace.share("wait")):
-        took = (
-            f"{phase.capitalize()} took {duration(trace.seconds[phase])} of {duration(trace.wall)}."
-        )
-        return Finding(phase, [took], [_PHASE_ADVICE[phase]])
+        took = f"took {duration(trace.seconds[phase])} of {duration(trace.wall)}"
+        return Finding(phase, [f"{phase.capitalize()} {took}."], [_PHASE_ADVICE[phase]])
     if trace.share(OFFLOAD) >= max(_LEAST_WAIT, trace.share("wait")):
         waited = (
             f"Steps waited {duration(trace.seconds[OFFLOAD])} of {duration(trace.wall)} for "
@@ -64,7 +64,11 @@ def find_cause(trace: Trace) -> Finding:
     if trace.share("wait") < _LEAST_WAIT:
         return Finding("none", [], [])
     finding = (
-        _swap(trace) or _own_stages(trace) or _storage(trace) or _cpu(trace) or _unexplained(trace)
+        _swap(trace)
+        or _loader_stages(trace)
+        or _storage(trace)
+        or _cpu(trace)
+        or _unexplained(trace)
     )
     if trace.stall_period:
         _explain_period(trace, trace.stall_period, finding)
@@ -113,7 +117,7 @@ def _swap(trace: Trace) -> Finding | None:
     return Finding("swap", [evidence], [advice])
 
 
-def _own_stages(trace: Trace) -> Finding | None:
+def _loader_stages(trace: Trace) -> Finding | None:
     loader = trace.loader
     if not loader:
         return None
@@ -121,7 +125,7 @@ def _own_stages(trace: Trace) -> Finding | None:
         copies = f"Copies to the device took {duration(loader['transfer_seconds'])} of the waiting."
         return Finding("transfer", [copies], ["Send uint8, and normalise on the device."])
     preparing = loader["decode_seconds"] + loader["transform_seconds"]
-    if "cached_bytes" not in loader:  # Reading is then a call into someone else's data set.
+    if "cached_bytes" not in loader:  # Reading is then a call into someone else's dataset.
         return _preparation(trace) if preparing > loader["read_seconds"] else None
     if (starved := loader["starved_seconds"]) < preparing / 3:
         return _preparation(trace)
@@ -181,10 +185,8 @@ def _storage(trace: Trace, evidence: list[str] | None = None) -> Finding | None:
         f"Of the {format_size(disk)} read from disk, {format_size(refaults)} had been in RAM and "
         f"was evicted. The memory limit is {format_size(_signal(trace, 'memory_limit'))}."
     )
-    advice = (
-        "Give the job more memory, or load a pack with fb.Loader and a memory= below the limit."
-    )
-    return Finding("cache", evidence, [advice])
+    fix = "Give the job more memory, or load a pack with fb.Loader and a memory= below the limit."
+    return Finding("cache", evidence, [fix])
 
 
 def _running(trace: Trace) -> float:
@@ -202,16 +204,15 @@ def _cpu(trace: Trace) -> Finding | None:
         return None
     evidence = f"While the loop waited, {_running(trace):.1f} threads on average were running."
     advice = "Make each sample cheaper to prepare. For JPEGs, pack them and use fb.Loader."
-    return Finding(
-        "cpu", [evidence, *_cpu_use(trace)], [_more_cpus(trace), advice, *_past_the_gil(trace)]
-    )
+    fixes = [_more_cpus(trace), advice, *_past_the_gil(trace)]
+    return Finding("cpu", [evidence, *_cpu_use(trace)], fixes)
 
 
 def _past_the_gil(trace: Trace) -> list[str]:
-    """Several threads of Python code that keep just one CPU busy are taking turns."""
+    """Advise processes if several Python threads keep only one CPU busy, as the GIL would."""
     if trace.loader.get("python_workers", 0) < 2 or not _BUSY <= _running(trace) < _TAKING_TURNS:
         return []
-    return ["If your transform or data set holds the GIL, give the loader processes=."]
+    return ["If your transform or dataset holds the GIL, give the loader processes=."]
 
 
 def _cpu_use(trace: Trace) -> list[str]:
@@ -260,25 +261,21 @@ def _more_cpus(trace: Trace) -> str:
 
 def _unexplained(trace: Trace) -> Finding:
     if not trace.signals:
-        return Finding(
-            "input",
-            ["A log has only times, which cannot tell slow storage from swap or too few CPUs."],
-            [
-                "While it runs, check for swap with vmstat 1: the columns si and so should stay at "
-                "0. A high wa column points to the disk, and an id column near 0 to the CPUs.",
-                "Or wrap the loader in fb.watch, which measures all of these.",
-            ],
-        )
+        evidence = "A log has only times, which cannot tell slow storage from swap or too few CPUs."
+        checks = [
+            "While it runs, check for swap with vmstat 1: the columns si and so should stay at "
+            "0. A high wa column points to the disk, and an id column near 0 to the CPUs.",
+            "Or wrap the loader in fb.watch, which measures all of these.",
+        ]
+        return Finding("input", [evidence], checks)
     if _is_crowded(trace):
         evidence = "With no CPU to spare, a wait for one looks like any other wait."
         advice = "If it still waits then, look for waits on a network, a lock or a sleep."
         return Finding("input", [evidence, *_cpu_use(trace)], [_OTHER_JOBS, advice])
     if trace.signals.get("running_while_waiting") is None:
-        return Finding(
-            "input",
-            ["What the threads were doing during the waits was not seen.", *_cpu_use(trace)],
-            ["Wrap the loader in fb.watch, and let it run for some seconds."],
-        )
-    evidence = "While the loop waited, no thread was seen to be busy or blocked on a disk."
-    advice = "Look for waits on a network, a lock or a sleep. More workers would overlap them."
+        evidence = "What the threads were doing during the waits was not seen."
+        advice = "Wrap the loader in fb.watch, and let it run for some seconds."
+    else:
+        evidence = "While the loop waited, no thread was seen to be busy or blocked on a disk."
+        advice = "Look for waits on a network, a lock or a sleep. More workers would overlap them."
     return Finding("input", [evidence, *_cpu_use(trace)], [advice])

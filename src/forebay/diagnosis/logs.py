@@ -1,10 +1,9 @@
-"""Traces from the logs of other trainers. Lines of any other shape are passed over."""
+"""Read traces from the logs of other trainers. Lines of any other shape are ignored."""
 
 import itertools
 import math
 import re
 import statistics
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from forebay._system.terminal import count
@@ -23,6 +22,8 @@ def _pattern(text: str) -> re.Pattern[str]:
 
 @dataclass(frozen=True)
 class _Format:
+    """The patterns of one trainer's log."""
+
     name: str
     line: re.Pattern[str]
     loss: re.Pattern[str]
@@ -86,15 +87,12 @@ def _rows(
 
 
 def read_foreign(lines: list[str]) -> Trace | None:
-    """The trace in the format that most lines have, if any has two."""
-    found: list[tuple[int, Callable[[], Trace | None]]] = []
-    for known in _FORMATS:
-        rows = _rows(known.line, lines, known.loss)
-        found.append((len(rows), lambda known=known, rows=rows: _from_steps(known, rows)))  # type: ignore[misc]
-    runs = _rows(_RUN, lines)
-    found.append((len(runs), lambda: _from_tensorfx(runs, lines)))
-    most, read = max(found, key=lambda pair: pair[0])
-    return read() if most >= 2 else None
+    """Read a trace in the format that matches the most lines, if at least two match."""
+    matched = [(known, _rows(known.line, lines, known.loss)) for known in _FORMATS]
+    known, rows = max(matched, key=lambda pair: len(pair[1]))
+    if len(runs := _rows(_RUN, lines)) > len(rows):
+        return _from_tensorfx(runs, lines) if len(runs) >= 2 else None
+    return _from_steps(known, rows) if len(rows) >= 2 else None
 
 
 def _intervals(known: _Format, rows: list[Row]) -> list[tuple[int, float, float, Row]]:
@@ -106,7 +104,7 @@ def _intervals(known: _Format, rows: list[Row]) -> list[tuple[int, float, float,
         if (row["epoch"], row["step"]) <= (before["epoch"], before["step"]):
             continue  # Another rank's line, or a restart.
         done = row["step"] + counted
-        had = (before["step"] + counted) * (row["epoch"] == before["epoch"])
+        had = before["step"] + counted if row["epoch"] == before["epoch"] else 0
         batches = done - had if known.shows_means or "mean_time" in row else 1
         time, wait = row["time"] * batches, row["wait"] * batches
         if "mean_time" in row and batches > 1:
@@ -124,22 +122,23 @@ def _from_steps(known: _Format, rows: list[Row]) -> Trace | None:
     if not (intervals := _intervals(known, rows)):
         return None
     trace, waits = Trace(known.name), Waits()
-    spans = [(n, time - wait * known.time_includes_wait, wait) for n, time, wait, _ in intervals]
-    trace.seconds = {
-        part: max(math.fsum(span[at] for span in spans), 0)
-        for at, part in ((1, "step"), (2, "wait"))
-    }
-    if all(batches == 1 for batches, *_ in spans):
+    spans = [
+        (batches, time - wait if known.time_includes_wait else time, wait)
+        for batches, time, wait, _ in intervals
+    ]
+    counts, step_times, wait_times = zip(*spans, strict=True)
+    trace.seconds = {"step": max(math.fsum(step_times), 0), "wait": max(math.fsum(wait_times), 0)}
+    if set(counts) == {1}:
         for _, step, wait in spans:
             waits.add(max(step, 0), wait)
         waits.describe(trace)
     else:
-        trace.batches = sum(batches for batches, *_ in spans)
+        trace.batches = sum(counts)
         trace.timeline = coarse_timeline(
             [[batches, max(step, 0), max(wait, 0)] for batches, step, wait in spans]
         )
         trace.notes.append("The log does not show every batch, so it gives no stall period.")
-    steps = itertools.accumulate(batches for batches, *_ in intervals)
+    steps = itertools.accumulate(counts)
     trace.curves["training loss"] = [
         [step, row["loss"]]
         for step, (*_, row) in zip(steps, intervals, strict=True)
@@ -149,10 +148,10 @@ def _from_steps(known: _Format, rows: list[Row]) -> Trace | None:
 
 
 def coarse_timeline(spans: list[list[float]], most: int = 256) -> list[list[float]]:
-    each = -(-len(spans) // most) or 1
+    group = -(-len(spans) // most) or 1
     return [
-        list(map(math.fsum, zip(*spans[at : at + each], strict=True)))
-        for at in range(0, len(spans), each)
+        list(map(math.fsum, zip(*spans[at : at + group], strict=True)))
+        for at in range(0, len(spans), group)
     ]
 
 
@@ -164,22 +163,17 @@ def _from_tensorfx(runs: list[Row], lines: list[str]) -> Trace | None:
     step_time = statistics.fmean(run["time"] for run in runs)
     evaluations = _rows(_EVALUATION, lines)
     stepping = min(steps * step_time, wall)
-    trace = Trace(
-        "TensorFX",
-        int(steps),
-        {"step": stepping, "evaluation" if evaluations else "wait": wall - stepping},
-    )
+    gap = "evaluation" if evaluations else "wait"
+    trace = Trace("TensorFX", int(steps), {"step": stepping, gap: wall - stepping})
     trace.notes.append(
         f"A step takes {duration(step_time)}, but {count(int(steps), 'step')} "
         f"took {duration(wall)}, "
         f"which is {duration(wall / steps)} each. The log does not time waits for data."
     )
-    if gaps := [
-        after["step"] - before["step"] for before, after in itertools.pairwise(evaluations)
-    ]:
-        trace.notes.append(
-            f"There is an evaluation every {count(int(statistics.median_low(gaps)), 'step')}."
-        )
+    gaps = [after["step"] - before["step"] for before, after in itertools.pairwise(evaluations)]
+    if gaps:
+        period = int(statistics.median_low(gaps))
+        trace.notes.append(f"There is an evaluation every {count(period, 'step')}.")
     trace.curves = {
         "evaluation metric": [[row["step"], row["metric"]] for row in evaluations],
         "training loss": [[row["step"], row["loss"]] for row in _rows(_TENSORFX_LOSS, lines)],

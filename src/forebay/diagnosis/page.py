@@ -1,5 +1,3 @@
-"""A report as one HTML page. Charts are inline images, and the template escapes all text."""
-
 import base64
 import io
 from collections.abc import Callable
@@ -40,9 +38,8 @@ def _timeline_charts(trace: Trace) -> dict[str, str]:
             axes.stairs(1000 * seconds / counts, edges, fill=True, color=_COLOURS[name], label=name)
 
     def throughput(axes: Axes) -> None:
-        axes.stairs(
-            counts / np.maximum(steps + waits, 1e-9), edges, baseline=None, color=_COLOURS["step"]
-        )
+        rates = counts / np.maximum(steps + waits, 1e-9)
+        axes.stairs(rates, edges, baseline=None, color=_COLOURS["step"])
 
     return {
         "Steps and waits": _chart(timeline, "batch", "ms a batch"),
@@ -51,13 +48,13 @@ def _timeline_charts(trace: Trace) -> dict[str, str]:
 
 
 def _memory_chart(trace: Trace) -> str:
-    seconds, resident, held = np.transpose(trace.memory)
+    seconds, resident, loader_bytes = np.transpose(trace.memory)
     limit = trace.loader.get("budget_bytes") or trace.signals.get("memory_limit") or 0
 
     def draw(axes: Axes) -> None:
         axes.plot(seconds, resident / 1e6, color=_COLOURS["checkpoint"], label="all processes")
         if trace.loader:
-            axes.plot(seconds, held / 1e6, color=_COLOURS["step"], label="loader")
+            axes.plot(seconds, loader_bytes / 1e6, color=_COLOURS["step"], label="loader")
         if limit < 4 * resident.max():  # One that is far off would flatten the curves.
             name = "budget" if trace.loader else "limit"
             axes.axhline(limit / 1e6, ls="--", color=_COLOURS["wait"], label=name)
@@ -74,14 +71,8 @@ def _curve_chart(points: list[list[float]]) -> str:
     return _chart(draw, "step", "")
 
 
-def render(
-    trace: Trace,
-    headline: str,
-    figures: dict[str, str],
-    cause: str,
-    evidence: list[str],
-    advice: list[str],
-) -> str:
+def render(trace: Trace, **verdict: object) -> str:
+    """Return one HTML page, with inline charts. The template escapes the text in `verdict`."""
     charts = _timeline_charts(trace) if trace.timeline else {}
     if len(trace.memory) > 1:
         charts["Memory"] = _memory_chart(trace)
@@ -102,12 +93,5 @@ def render(
     ]
     template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     return jinja2.Template(template, autoescape=True).render(  # type: ignore[no-any-return]
-        source=trace.source,
-        headline=headline,
-        cause=cause,
-        figures=figures,
-        evidence=evidence,
-        advice=advice,
-        parts=parts,
-        charts=charts,
+        source=trace.source, parts=parts, charts=charts, **verdict
     )

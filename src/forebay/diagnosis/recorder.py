@@ -1,5 +1,3 @@
-"""Time a training loop from the side of its data: what `fb.watch` and `Loader` both keep."""
-
 import contextlib
 import time
 import weakref
@@ -30,7 +28,10 @@ _LEVELS = ("swapped_bytes", "processes")
 
 
 class Recorder:
-    """`measures` gives the running totals of forebay's own loader, if that is the one."""
+    """Times a training loop's steps and waits, for `fb.watch` and `Loader`.
+
+    `measures` gives the loader's running totals, if it is forebay's own.
+    """
 
     def __init__(self, measures: Callable[[], dict[str, float]] = dict) -> None:
         self.started: float | None = None
@@ -41,7 +42,9 @@ class Recorder:
         self._waits = Waits()
         self._phases = dict.fromkeys(PHASES, 0.0)
         self._offloaded = 0.0
-        self._steps_before = weakref.WeakKeyDictionary({own: own._steps for own in pools.training})
+        self._steps_before = weakref.WeakKeyDictionary(
+            {pool: pool._steps for pool in pools.training}
+        )
         self._given = self._ended = self._next_probe = self._aside = 0.0
         self._first: dict[str, float] = {}
         self._latest: dict[str, float] = {}
@@ -60,15 +63,13 @@ class Recorder:
         self._waits.add(step, wait)
 
     def _settle(self, *, all_of_them: bool) -> None:
-        """Of a wait, only the part in which the GPU had run out of work counts."""
+        """Count the waits whose CUDA events are done. The host runs ahead of the GPU, so only the
+        part of a wait in which the GPU was idle counts."""
         while self._in_flight and (all_of_them or self._in_flight[0][-1].query()):
             step, wait, asked, given = self._in_flight.popleft()
             given.synchronize()
-            idle = (
-                min(asked.elapsed_time(given) / 1000, wait)
-                if asked.device == given.device
-                else wait
-            )
+            is_one_device = asked.device == given.device
+            idle = min(asked.elapsed_time(given) / 1000, wait) if is_one_device else wait
             self._count(step + wait - idle, idle)
 
     def batch(self, asked: float, given: float) -> bool:
@@ -77,11 +78,10 @@ class Recorder:
             self.started, self._at_start = given, self._measures()
             self._offloaded = pools.waited_seconds
         else:
+            step = max(asked - self._given - self._aside, 0)
             if (offloaded := pools.waited_seconds - self._offloaded) > 0:
                 self._offloaded += offloaded
-                step = max(asked - self._given - self._aside, 0)
                 self._phases[OFFLOAD] = self._phases.get(OFFLOAD, 0) + min(offloaded, step)
-            step = max(asked - self._given - self._aside, 0)
             if self._asked is None:
                 self._count(step, given - asked)
             else:
@@ -114,29 +114,24 @@ class Recorder:
             if self.started is not None:
                 self._ended = time.perf_counter()
                 # Waits and other phases inside this one keep their own time.
-                own = self._ended - max(begun, self.started) - (self._counted() - counted)
-                self._phases[name] += own
-                self._aside += own
+                seconds = self._ended - max(begun, self.started) - (self._counted() - counted)
+                self._phases[name] += seconds
+                self._aside += seconds
 
     def _counted(self) -> float:
         return self.waited + sum(self._phases.values())
 
     def _probe(self, now: float) -> None:
         assert self.started is not None
-        begun, found = time.thread_time(), processes.counters()
+        begun, totals = time.thread_time(), processes.counters()
         # A worker that has ended but is not yet reaped makes a total dip for a moment.
         self._latest = {
-            name: max(value, self._latest.get(name, 0)) for name, value in found.items()
+            name: max(value, self._latest.get(name, 0)) for name, value in totals.items()
         }
         self._latest["seconds"] = now - self.started
         self._first = self._first or self._latest
-        self._memory.append(
-            [
-                now - self.started,
-                found.get("resident_bytes", 0),
-                self._measures().get("held_bytes", 0),
-            ]
-        )
+        loader_bytes = self._measures().get("held_bytes", 0)
+        self._memory.append([now - self.started, totals.get("resident_bytes", 0), loader_bytes])
         if len(self._memory) > _MOST_MEMORY_POINTS:
             self._memory = self._memory[::2]
             self._interval *= 2
@@ -153,18 +148,16 @@ class Recorder:
         aside = {"wait": self.waited, **self._phases}
         trace.seconds = {"step": max(self.wall - sum(aside.values()), 0), **aside}
         trace.loader = {
-            name: value - self._at_start.get(name, 0) * name.endswith("_seconds")
+            name: value - self._at_start.get(name, 0) if name.endswith("_seconds") else value
             for name, value in self._measures().items()
         }
         first, latest = self._first, self._latest
         for name in ("seconds", *_TOTALS):
-            trace.signals[name] = (
-                latest[name] - first[name] if name in first and name in latest else None
-            )
+            is_known = name in first and name in latest
+            trace.signals[name] = latest[name] - first[name] if is_known else None
         trace.signals |= {name: latest.get(name) for name in _LEVELS}
         trace.signals["epoch_batches"] = self._epoch_batches
         trace.signals |= {"cpu_limit": limits.cpu_limit(), "memory_limit": limits.memory_limit()}
-        trace.notes += [
-            own._summary() for own in pools.training if own._steps > self._steps_before.get(own, 0)
-        ]
+        stepped = (pool for pool in pools.training if pool._steps > self._steps_before.get(pool, 0))
+        trace.notes += [pool._summary() for pool in stepped]
         return trace

@@ -1,5 +1,3 @@
-"""`Report`: the verdict on a run, as attributes, text, a dict or a page."""
-
 import dataclasses
 import os
 import textwrap
@@ -42,11 +40,8 @@ class Report:
         self._trace, finding = trace, find_cause(trace)
         self.wait_fraction = trace.share("wait") if "wait" in trace.seconds else None
         self.cause = finding.cause
-        lost = (
-            self.cause
-            if trace.share(self.cause) >= trace.share("wait") and self.cause in trace.seconds
-            else "wait"
-        )
+        is_phase = self.cause in trace.seconds and trace.share(self.cause) >= trace.share("wait")
+        lost = self.cause if is_phase else "wait"
         self.stall_period = trace.stall_period if self.cause != "none" and lost == "wait" else None
         self.evidence = finding.evidence + trace.notes + _flat_curves(trace)
         self.advice = finding.advice
@@ -54,24 +49,16 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The verdict and all that was measured, as plain JSON values."""
-        verdict = {
-            name: getattr(self, name)
-            for name in ("wait_fraction", "stall_period", "cause", "evidence", "advice")
-        }
-        return {
-            **dataclasses.asdict(self._trace),
-            **verdict,
-            "speedup": self._speedup,
-            "missing": self._missing(),
-        }
+        names = "wait_fraction", "stall_period", "cause", "evidence", "advice"
+        content = dataclasses.asdict(self._trace) | {name: getattr(self, name) for name in names}
+        return content | {"speedup": self._speedup, "missing": self._missing()}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one HTML page that needs no other file."""
         from forebay.diagnosis.page import render
 
-        page = render(
-            self._trace, self._headline(), self._figures(), self.cause, self.evidence, self.advice
-        )
+        verdict = {"cause": self.cause, "evidence": self.evidence, "advice": self.advice}
+        page = render(self._trace, headline=self._headline(), figures=self._figures(), **verdict)
         with write_output(local_path(path, "Report.save")) as file:
             file.write(page.encode(errors="backslashreplace"))
 
@@ -106,10 +93,8 @@ class Report:
             "Missing signals": ", ".join(self._missing()),
         }
         if loader:
-            figures["Stages"] = (
-                ", ".join(f"{s} {duration(loader[f'{s}_seconds'])}" for s in _STAGES)
-                + ", summed over threads"
-            )
+            stages = (f"{stage} {duration(loader[f'{stage}_seconds'])}" for stage in _STAGES)
+            figures["Stages"] = f"{', '.join(stages)}, summed over threads"
         if read := loader.get("cached_bytes", 0) + loader.get("uncached_bytes", 0):
             figures["Reads"] = (
                 f"{format_size(read)}, {loader['cached_bytes'] / read:.0%} of it in the hot set"
@@ -121,9 +106,8 @@ class Report:
         lines += (f"{name}: {text}." for name, text in self._figures().items())
         for title, sentences in (("Evidence:", self.evidence), ("What to do:", self.advice)):
             lines += [title, *(f"- {sentence}" for sentence in sentences)] if sentences else []
-        return plain(
-            "\n".join(textwrap.fill(line, _WIDTH, subsequent_indent="  ") for line in lines)
-        )
+        wrapped = (textwrap.fill(line, _WIDTH, subsequent_indent="  ") for line in lines)
+        return plain("\n".join(wrapped))
 
     __repr__ = __str__
 

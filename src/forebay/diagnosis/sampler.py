@@ -15,7 +15,8 @@ _MOST_SHARE = 0.01
 
 
 class Sampler:
-    """Its thread runs only between an epoch's first batch and its last, when nobody forks."""
+    """Samples thread states, only between an epoch's first batch and its last, when nobody
+    forks."""
 
     def __init__(self) -> None:
         self.waiting = False
@@ -48,7 +49,7 @@ class Sampler:
             if not self.waiting:
                 continue
             begun = time.thread_time()
-            states = processes.thread_states(list(processes.tree()), ignored, waiter)
+            states = processes.thread_states(ignored, waiter)
             if self.waiting and states:
                 self.looks += 1
                 self.busy_looks += states["R"] > 0

@@ -12,7 +12,7 @@ from forebay._system.atomic import write_bytes
 from forebay._system.sizes import GIB
 from forebay.diagnosis import logs
 from forebay.diagnosis.report import Report
-from forebay.diagnosis.trace import Trace
+from forebay.diagnosis.trace import PHASES, Trace
 from forebay.errors import DataError
 
 METRICS_NAME, TRACE_NAME, PAGE_NAME = "metrics.jsonl", "trace.json", "report.html"
@@ -20,6 +20,7 @@ METRICS_NAME, TRACE_NAME, PAGE_NAME = "metrics.jsonl", "trace.json", "report.htm
 _VERSION = 1
 _LONGEST_LINE = 2000
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_EVENT_KINDS = {"train": "training", "eval": "evaluation", "checkpoint": "checkpoint"}
 _NOT_METRICS = {
     "event",
     "step",
@@ -35,23 +36,20 @@ _NOT_METRICS = {
 
 
 def store_trace(trace: Trace, folder: Path) -> None:
-    write_bytes(
-        folder / TRACE_NAME, json.dumps({"version": _VERSION, **dataclasses.asdict(trace)}).encode()
-    )
+    content = {"version": _VERSION, **dataclasses.asdict(trace)}
+    write_bytes(folder / TRACE_NAME, json.dumps(content).encode())
 
 
 def read_report(path: Path) -> Report:
-    """A run that has ended has a trace with all signals. Of any other, there are only the times."""
-    if path.is_dir() and (path / TRACE_NAME).exists():
+    """Read a finished run's trace, which has all signals, or else the times in a log."""
+    if path.is_dir() and (saved := path / TRACE_NAME).exists():
         try:
-            content = json.loads("\n".join(_lines(path / TRACE_NAME)))
+            content = json.loads("\n".join(_lines(saved)))
             if content.pop("version") != _VERSION:
-                raise DataError(f"{path / TRACE_NAME} is from a newer forebay. Upgrade to read it.")
+                raise DataError(f"{saved} is from a newer forebay. Upgrade to read it.")
             str(report := Report(Trace(**content)))
         except (AttributeError, LookupError, TypeError, ValueError):
-            raise DataError(
-                f"{path / TRACE_NAME} is damaged. Delete it to use {METRICS_NAME}."
-            ) from None
+            raise DataError(f"{saved} is damaged. Delete it to use {METRICS_NAME}.") from None
         return report
     path = path / METRICS_NAME if path.is_dir() else path
     lines = [_COLOUR.sub("", line[:_LONGEST_LINE]) for line in _lines(path)]
@@ -90,19 +88,12 @@ def _events(lines: list[str]) -> list[dict[str, Any]]:
 
 
 def metrics_trace(lines: list[str]) -> Trace | None:
-    trace = Trace(
-        "forebay", seconds=dict.fromkeys(("step", "wait", "evaluation", "checkpoint"), 0.0)
-    )
+    trace = Trace("forebay", seconds=dict.fromkeys(("step", "wait", *PHASES), 0.0))
     step = samples = 0
     for event in _events(lines):
-        kind = {"train": "training", "eval": "evaluation", "checkpoint": "checkpoint"}.get(
-            str(event["event"])
-        )
-        if (
-            kind == "training"
-            and event.get("samples_per_s", 0) > 0
-            and 0 <= event.get("wait_fraction", -1) <= 1
-        ):
+        kind = _EVENT_KINDS.get(str(event["event"]))
+        is_timed = event.get("samples_per_s", 0) > 0 and 0 <= event.get("wait_fraction", -1) <= 1
+        if kind == "training" and is_timed:
             if event["step"] > step and event.get("samples", 0) > samples:
                 seconds = (event["samples"] - samples) / event["samples_per_s"]
                 wait = seconds * event["wait_fraction"]
@@ -114,9 +105,8 @@ def metrics_trace(lines: list[str]) -> Trace | None:
             trace.curves.setdefault(f"{kind} {name}", []).append([event["step"], event[name]])
     if not trace.timeline:
         return None
-    batches, trace.seconds["step"], trace.seconds["wait"] = map(
-        math.fsum, zip(*trace.timeline, strict=True)
-    )
+    columns = zip(*trace.timeline, strict=True)
+    batches, trace.seconds["step"], trace.seconds["wait"] = map(math.fsum, columns)
     trace.batches, trace.timeline = int(batches), logs.coarse_timeline(trace.timeline)
     trace.curves = dict(sorted(trace.curves.items(), reverse=True))
     return trace

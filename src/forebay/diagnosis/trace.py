@@ -1,5 +1,3 @@
-"""All that is known of a run, as plain values. A watcher or a log reader fills it in."""
-
 from dataclasses import dataclass, field
 
 PHASES = ("evaluation", "checkpoint")
@@ -9,12 +7,12 @@ OFFLOAD = "transfer"
 
 @dataclass
 class Trace:
-    """Times are in seconds and start after the first batch, whose wait is only start-up."""
+    """All that is known of a run. Times are in seconds, from the end of the first batch's wait."""
 
     source: str
     batches: int = 0
     seconds: dict[str, float] = field(default_factory=dict)
-    """The wall time, split among `step`, `wait` (if it is known) the `PHASES` and `OFFLOAD`."""
+    """The wall time, split among `step`, `wait` (if it is known), the `PHASES` and `OFFLOAD`."""
     wait_percentiles: dict[str, float] = field(default_factory=dict)
     stall_period: int | None = None
     timeline: list[list[float]] = field(default_factory=list)

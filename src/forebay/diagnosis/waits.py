@@ -1,5 +1,3 @@
-"""The wait and the step time of every batch, summarised in a fixed amount of memory."""
-
 import numpy as np
 
 from forebay._system.arrays import Array
@@ -12,6 +10,8 @@ _MOST_POINTS = 256
 
 
 class Waits:
+    """The wait and the step time of every batch, summarised in a fixed amount of memory."""
+
     def __init__(self) -> None:
         self.batches = 0
         self._buffer: list[float] = []

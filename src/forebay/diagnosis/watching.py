@@ -1,5 +1,3 @@
-"""`fb.watch`."""
-
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -26,30 +24,30 @@ class Watched(Generic[Batch]):
         # forebay's own loader measures its stages itself.
         self._recorder = Recorder(getattr(iterable, "_measures", dict))
         self._sampler = Sampler()
-        self._own_cpu = 0.0
+        self._waiting_cpu_seconds = 0.0
 
     def __iter__(self) -> Iterator[Batch]:
-        clock, own_clock = time.perf_counter, time.thread_time
+        clock, cpu_clock = time.perf_counter, time.thread_time
         recorder, sampler = self._recorder, self._sampler
-        asked, own = recorder.asking(), own_clock()
-        held: list[Batch] = []
+        asked, cpu_when_asked = recorder.asking(), cpu_clock()
+        handover: list[Batch] = []
         first = True
         try:
             for batch in self._iterable:
                 sampler.waiting = False
                 if recorder.started is not None:
-                    self._own_cpu += own_clock() - own
+                    self._waiting_cpu_seconds += cpu_clock() - cpu_when_asked
                 if recorder.batch(asked, clock()):
                     self._consider_warning()
                 if first:
                     first = False
                     sampler.start()
                 # No reference may stay here, or the loader could not reuse the batch's memory.
-                held.append(batch)
+                handover.append(batch)
                 del batch
-                yield held.pop()
+                yield handover.pop()
                 sampler.waiting = True
-                asked, own = recorder.asking(), own_clock()
+                asked, cpu_when_asked = recorder.asking(), cpu_clock()
         finally:
             if sampler.waiting:  # The iterable has ended, well or with an error.
                 recorder.end_of_epoch(asked, clock())
@@ -77,8 +75,9 @@ class Watched(Generic[Batch]):
 
     def _trace(self) -> Trace:
         trace, sampler = self._recorder.trace(type(self._iterable).__name__), self._sampler
-        own = self._own_cpu / self._recorder.waited if self._recorder.waited else 0.0
-        trace.signals["own_cpu_while_waiting"] = min(own, 1.0)
+        waited = self._recorder.waited
+        cpu_share = self._waiting_cpu_seconds / waited if waited else 0.0
+        trace.signals["own_cpu_while_waiting"] = min(cpu_share, 1.0)
         counts = {
             "running_while_waiting": sampler.states["R"],
             "blocked_while_waiting": sampler.states["D"],

@@ -20,7 +20,7 @@ def boxes(data, index, frames=None, damage=False):
     codec, indices = data._store.codecs[0], np.array([index])
     record = data._store.read(index)
     if (sizes := codec.sizes(indices)) is None:
-        sizes = np.array([codec.measure(record)])
+        sizes = np.array([codec.size(0, record)])
     scratch, found = np.empty(codec.scratch_bytes(indices, sizes).item(), np.uint8), []
     if codec.field.timed:
         (starts,), (stops,) = codec.extents(indices, None if frames is None else frames[None])

@@ -141,7 +141,7 @@ def test_videos_that_are_stored_in_different_ways(tmp_path):
 
 @pytest.mark.parametrize("is_held", [True, False])
 def test_rows(tmp_path, monkeypatch, is_held):
-    monkeypatch.setattr("forebay.data.stores.concat._DEALT_BYTES", 200)
+    monkeypatch.setattr("forebay.data.stores.concat._STAGED_BYTES", 200)
     monkeypatch.setattr("forebay.loader.sizing._HELD_SHARE", 0.75 * is_held)
     x, y = np.arange(150, dtype=np.float32).reshape(50, 3), np.arange(50) % 3 - 1
     first = fb.pack((x[:30], y[:30]), tmp_path / "a.fb", classes=["no", "yes"])

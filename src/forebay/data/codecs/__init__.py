@@ -1,1 +1,1 @@
-"""The ways to store a field, one to a module. `table` lists them."""
+"""The ways to store a field, one to a module. `catalogue` lists them."""

@@ -1,5 +1,3 @@
-"""An array of numbers of any shape, as a `.npy` file."""
-
 import functools
 from typing import Any
 
@@ -14,7 +12,7 @@ DTYPES = frozenset(np.dtype(code).name for code in "?bBhHiIqQefdFD")
 
 @functools.lru_cache(64)
 def dtype_name(dtype: np.dtype) -> str:
-    """numpy works this out in Python each time."""
+    """Return `dtype.name` from a cache, since numpy computes it in Python each time."""
     return dtype.name
 
 
@@ -23,6 +21,8 @@ def storable(dtype: np.dtype) -> bool:
 
 
 class ArrayCodec(MemberCodec):
+    """An array of numbers of any shape, as a `.npy` file."""
+
     name, suffix = "array", "npy"
 
     @classmethod

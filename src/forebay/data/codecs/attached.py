@@ -1,5 +1,3 @@
-"""A field that is in no record: a row for each sample, in an array that the user gave."""
-
 import os
 from typing import Any
 
@@ -16,7 +14,7 @@ _HASHED_STRETCHES, _STRETCH_BYTES = 256, MIB
 
 
 class AttachedCodec(StoredCodec):
-    """The array is not copied. It is not in the table of codecs, since no pack holds it."""
+    """A field held in a user's array, which is not copied. No pack or catalogue lists it."""
 
     name = "attached"
 
@@ -27,15 +25,15 @@ class AttachedCodec(StoredCodec):
         self.identity = self._fingerprint()
 
     def _fingerprint(self) -> str:
-        """Of all the rows, or of evenly spaced stretches if reading all would take long."""
+        """Hash all the rows, or evenly spaced stretches if reading all would take long."""
         field, rows = self.field, len(self._array)
         state = xxhash.xxh3_64(repr((field.name, field.dtype, field.shape)).encode())
-        each = max(_STRETCH_BYTES // max(field.nbytes, 1), 1)
-        stretches = -(-rows // each)
+        stretch_rows = max(_STRETCH_BYTES // max(field.nbytes, 1), 1)
+        stretches = -(-rows // stretch_rows)
         hashed = min(stretches, _HASHED_STRETCHES)
         for number in range(hashed):
-            start = number * (stretches - 1) // max(hashed - 1, 1) * each
-            state.update(self._array[start : start + each].astype(field.dtype).tobytes())
+            start = number * (stretches - 1) // max(hashed - 1, 1) * stretch_rows
+            state.update(self._array[start : start + stretch_rows].astype(field.dtype).tobytes())
         return state.hexdigest()
 
     def value(self, index: int, record: Bytes) -> Any:
@@ -47,15 +45,11 @@ class AttachedCodec(StoredCodec):
 
     def __reduce__(self) -> tuple[Any, ...]:
         array, mapped = self._array, self._map
-        if mapped is None or mapped.mode == "c" or not _is_named_file(mapped.filename):
+        if mapped is None or mapped.mode == "c" or not os.path.isfile(mapped.filename or ""):
             return AttachedCodec, (self.field.name, array)
         offset = mapped.offset + array.ctypes.data - mapped.ctypes.data
-        place = mapped.filename, array.shape, array.dtype, offset, array.strides
-        return _map_again, (self.field.name, self.identity, *place)
-
-
-def _is_named_file(name: Any) -> bool:
-    return name is not None and os.path.isfile(name)
+        view = mapped.filename, array.shape, array.dtype, offset, array.strides
+        return _map_again, (self.field.name, self.identity, *view)
 
 
 def _map_under(array: Array) -> "np.memmap[Any, Any] | None":
@@ -77,9 +71,8 @@ def _map_again(
     try:
         array: Array = np.ndarray(shape, dtype, np.memmap(path, np.uint8, "r"), offset, strides)
     except (OSError, TypeError, ValueError) as error:
-        raise DataError(
-            f"{path}, which holds the field {name}, cannot be mapped: {error}."
-        ) from None
+        message = f"{path}, which holds the field {name}, cannot be mapped: {error}."
+        raise DataError(message) from None
     if (codec := AttachedCodec(name, array)).identity != identity:
         raise DataError(f"{path} has changed since this Dataset was pickled.")
     return codec
@@ -101,6 +94,6 @@ def attach(name: str, given: Any, samples: int) -> AttachedCodec:
     if array.shape[:1] != (samples,):
         raise UsageError(
             f"The field {name} needs a row for each of the {samples:,} samples, and has the shape "
-            f"{array.shape}.\nIf its rows are those of a larger data set, add it before the subset."
+            f"{array.shape}.\nIf its rows are those of a larger dataset, add it before the subset."
         )
     return AttachedCodec(name, array)

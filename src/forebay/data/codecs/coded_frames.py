@@ -1,13 +1,11 @@
-"""A video of numbers, or of optical flow, with each frame compressed alone."""
-
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.frames import FrameRow, FramesCodec, prefix
 from forebay.data.codecs.pieces import Pieces
-from forebay.data.codecs.protocol import Region
+from forebay.data.codecs.protocol import CropBox, Region
 from forebay.data.codecs.record import Record, check_size
 from forebay.data.codecs.stored import Exported, Files
 from forebay.data.files.frames import NamedFrames, add_each
@@ -31,8 +29,9 @@ _WRITERS: dict[str, Callable[[Array], bytes]] = {
 
 
 class CodedFramesCodec(FramesCodec):
+    """A video of numbers, with each frame compressed alone."""
+
     name, role = "frames", Role.IMAGE
-    interleaved = False
 
     @classmethod
     def accepts(cls, field: Field) -> bool:
@@ -83,12 +82,7 @@ class CodedFramesCodec(FramesCodec):
         return codec.decode(data, size, [0, 0, *size], self.channels, np.dtype(self.field.dtype))
 
     def clip(
-        self,
-        index: int,
-        record: Bytes | Pieces,
-        box: Sequence[int],
-        scratch: Bytes,
-        frames: Array | None,
+        self, index: int, record: Bytes | Pieces, box: CropBox, scratch: Bytes, frames: Array | None
     ) -> Iterator[Region]:
         if (stored := np.dtype(self.field.dtype)).kind == "c":
             raise BadMediaError(
@@ -138,6 +132,8 @@ class CodedFramesCodec(FramesCodec):
 
 
 class FlowFramesCodec(CodedFramesCodec):
+    """A video of optical flow."""
+
     name, role = "flow", Role.FLOW
 
     @classmethod
@@ -180,8 +176,5 @@ def _resized(frame: Array, field: Field, resize: Resize) -> Array:
         raise BadMediaError(f"holds {frame.dtype}, which cannot be resized")
     planes = np.array(frame.transpose(2, 0, 1), np.float32, order="C")
     planes = geometry.resized(planes, after, field.role is Role.FLOW)
-    return (
-        (planes if frame.dtype.kind == "f" else np.rint(planes))
-        .astype(frame.dtype)
-        .transpose(1, 2, 0)
-    )
+    rounded = planes if frame.dtype.kind == "f" else np.rint(planes)
+    return rounded.astype(frame.dtype).transpose(1, 2, 0)

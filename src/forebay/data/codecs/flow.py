@@ -1,11 +1,7 @@
-"""One frame of optical flow, coded as the frames of a video of flow are."""
-
-from collections.abc import Sequence
-
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
-from forebay.data.codecs.protocol import PixelCodec, Region
+from forebay.data.codecs.protocol import CropBox, PixelCodec, Region
 from forebay.data.codecs.record import Record
 from forebay.data.codecs.stored import Exported, Files, MemberCodec
 from forebay.data.spec import Field, Role
@@ -17,17 +13,12 @@ _BYTES_A_PIXEL = 32
 
 
 class FlowCodec(MemberCodec, PixelCodec):
+    """One frame of optical flow, coded as the frames of a video of flow are."""
+
     name, role, suffix = "flow_frame", Role.FLOW, "fbflow"
     parts = ("start", "size", "height", "width")
     channels, dtype = 2, np.float32
-
-    @classmethod
-    def accepts(cls, field: Field) -> bool:
-        return (field.dtype, field.shape) == ("float32", (2,))
-
-    @classmethod
-    def describe(cls, field: Field) -> str:
-        return "a frame of flow"
+    description, dtype_and_shape = "a frame of flow", ("float32", (2,))
 
     @classmethod
     def add(cls, record: Record, field: Field, value: Array) -> None:
@@ -41,7 +32,7 @@ class FlowCodec(MemberCodec, PixelCodec):
         needs: Array = _BYTES_A_PIXEL * sizes.prod(axis=1)
         return needs
 
-    def _region(self, index: int, record: Bytes, box: Sequence[int], scratch: Bytes) -> Region:
+    def _region(self, index: int, record: Bytes, box: CropBox, scratch: Bytes) -> Region:
         top, left, bottom, right = box
         planes: Array = np.ndarray((self.channels, bottom - top, right - left), self.dtype, scratch)
         codec.decode_box(self.member(index, record), self._size(index), top, left, False, planes)

@@ -1,5 +1,3 @@
-"""What codecs with a time axis share: frames that lie side by side, each with a checksum."""
-
 import json
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -29,12 +27,14 @@ class FrameRow(NamedTuple):
 
 
 class FramesCodec(TimedCodec):
+    """A video whose frames lie side by side in the record, each with a checksum."""
+
     parts = ("frames", "height", "width")
     frame_parts = tuple(f"frame_{part}" for part in FrameRow._fields)
 
     def __init__(self, field: Field, columns: dict[str, Array], refetch: Refetch) -> None:
         super().__init__(field, columns, refetch)
-        self._refetch, self.channels = refetch, field.shape[0]
+        self.channels = field.shape[0]
         self.dtype = np.uint8 if field.dtype == "uint8" else np.float32
 
     @classmethod
@@ -105,5 +105,5 @@ class FramesCodec(TimedCodec):
 
 
 def prefix(field: Field) -> str:
-    """Of the endings of a field's members. The video of a pair has none."""
+    """Return what a field's member suffixes start with. The `x` of a pair has no prefix."""
     return "" if field.name == "x" else f"{field.name}."

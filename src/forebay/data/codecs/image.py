@@ -1,20 +1,16 @@
-"""An image file as it was given, with a crop index beside it if it is a plain JPEG."""
-
-from collections.abc import Sequence
-
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
 from forebay._system.remote import Location
 from forebay._system.terminal import warn
 from forebay.data.codecs.preparing import prepare_image
-from forebay.data.codecs.protocol import PixelCodec, Region
+from forebay.data.codecs.protocol import CropBox, PixelCodec, Region
 from forebay.data.codecs.record import CROP_SUFFIX, Record
 from forebay.data.codecs.stored import Bounds, Exported, Files, MemberCodec, Rows, within_record
 from forebay.data.spec import Field, Role
 from forebay.media import images
 from forebay.media.crops import Members, decode_jpeg
-from forebay.media.images import BadMediaError, Resize, StoredImage
+from forebay.media.images import Resize, StoredImage
 
 
 class PictureCodec(MemberCodec, PixelCodec):
@@ -29,7 +25,7 @@ class PictureCodec(MemberCodec, PixelCodec):
 
     @classmethod
     def prepare(cls, field: Field, data: bytes, resize: Resize) -> StoredImage:
-        """Prove that a file decodes, and measure it."""
+        """Check that a file decodes, and measure it."""
         raise NotImplementedError
 
     @classmethod
@@ -44,13 +40,10 @@ class PictureCodec(MemberCodec, PixelCodec):
         values = start, len(image.data), *size, crop_start, len(image.crop_index)
         record.columns.update(zip(cls.columns(field), values, strict=True))
 
-    def _check_size(self, index: int, size: tuple[int, ...]) -> None:
-        """Geometry is drawn for the size in the index, so no other may get through."""
-        if size != self._size(index):
-            raise BadMediaError("is damaged: it does not have the size that the index gives")
-
 
 class ImageCodec(PictureCodec):
+    """An image file as it was given, with a crop index beside it if it is a plain JPEG."""
+
     name, role = "image", Role.IMAGE
     channels, interleaved = 3, True
 
@@ -66,10 +59,9 @@ class ImageCodec(PictureCodec):
         return decoding_bytes(sizes, lengths, crop_lengths > 0)
 
     def members(self, indices: Array | slice) -> Members:
-        places = self._take(indices, "start", "size", "crop_start", "crop_size")
-        return Members(decode_jpeg, places)
+        return Members(decode_jpeg, self._take(indices, "start", "size", "crop_start", "crop_size"))
 
-    def _region(self, index: int, record: Bytes, box: Sequence[int], scratch: Bytes) -> Region:
+    def _region(self, index: int, record: Bytes, box: CropBox, scratch: Bytes) -> Region:
         data = self.member(index, record)
         if length := self._column["crop_size"].item(index):
             crop_index = record[self._column["crop_start"].item(index) :][:length]
@@ -104,13 +96,13 @@ class UnpackedImageCodec(PixelCodec):
     def sizes(self, indices: Array | slice) -> None:
         return None
 
-    def measure(self, record: Bytes) -> tuple[int, int]:
+    def size(self, index: int, record: Bytes) -> tuple[int, int]:
         return images.measure(record)
 
     def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
         return decoding_bytes(sizes, self._lengths[indices], False)
 
-    def _region(self, index: int, record: Bytes, box: Sequence[int], scratch: Bytes) -> Region:
+    def _region(self, index: int, record: Bytes, box: CropBox, scratch: Bytes) -> Region:
         return Region(self.value(index, record, scratch), 0, 0)
 
     def speed(self) -> tuple[bool, str]:
@@ -121,19 +113,20 @@ def decoding_bytes(sizes: Array, lengths: Array, indexed: Array | bool) -> Array
     return images.scratch_bytes(sizes[:, 0], sizes[:, 1], lengths, indexed)  # type: ignore[arg-type, return-value]
 
 
-def crop_speed(crop_lengths: Array, things: str) -> tuple[bool, str]:
-    whole, total = len(crop_lengths) - int(np.count_nonzero(crop_lengths)), len(crop_lengths)
-    if 2 * whole < total:
-        rest = f", but for {whole:,} of {total:,} {things} with no crop index" if whole else ""
-        return True, f"only the crop is decoded{rest}"
+def crop_speed(crop_lengths: Array, noun: str) -> tuple[bool, str]:
+    unindexed, total = len(crop_lengths) - int(np.count_nonzero(crop_lengths)), len(crop_lengths)
+    if 2 * unindexed < total:
+        rest = f", but for {unindexed:,} of {total:,} {noun} with no crop index"
+        return True, f"only the crop is decoded{rest if unindexed else ''}"
     return False, (
-        f"decoded whole, because {whole:,} of {total:,} {things} have no crop index; "
+        f"decoded whole, because {unindexed:,} of {total:,} {noun} have no crop index; "
         "only baseline JPEGs of 4 kB or more get one, so save large ones as such"
     )
 
 
 def image_file(sample: Exported, name: str, data: Bytes) -> tuple[str, bytes]:
-    """A file that resizing has made a JPEG gets that ending too."""
+    """Return an exported file's name and content. Add ".jpg" if resizing has made it a JPEG."""
     content = data.tobytes()
-    renamed = sample.resized and content.startswith(b"\xff\xd8")
-    return name + ".jpg" * (renamed and not name.lower().endswith((".jpg", ".jpeg"))), content
+    is_jpeg = sample.resized and content.startswith(b"\xff\xd8")
+    needs_suffix = is_jpeg and not name.lower().endswith((".jpg", ".jpeg"))
+    return f"{name}.jpg" if needs_suffix else name, content

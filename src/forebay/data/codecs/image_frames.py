@@ -1,8 +1,6 @@
-"""A video whose frames are image files, each with a crop index if it is a plain JPEG."""
-
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,7 +9,7 @@ from forebay.data.codecs.frames import FrameRow, FramesCodec, prefix
 from forebay.data.codecs.image import crop_speed, decoding_bytes, image_file
 from forebay.data.codecs.pieces import Pieces
 from forebay.data.codecs.preparing import prepare_image
-from forebay.data.codecs.protocol import Region
+from forebay.data.codecs.protocol import CropBox, Region
 from forebay.data.codecs.record import CROP_SUFFIX, Record
 from forebay.data.codecs.stored import Exported, Files
 from forebay.data.files.frames import NamedFrames, add_each
@@ -22,12 +20,10 @@ from forebay.media.images import BadMediaError, Resize
 
 
 class ImageFramesCodec(FramesCodec):
-    name, role = "pictures", Role.IMAGE
-    interleaved = True
+    """A video whose frames are image files, each with a crop index if it is a plain JPEG."""
 
-    @classmethod
-    def accepts(cls, field: Field) -> bool:
-        return (field.dtype, field.shape) == ("uint8", (3,))
+    name, role = "pictures", Role.IMAGE
+    interleaved, dtype_and_shape = True, ("uint8", (3,))
 
     @classmethod
     def add_frames(cls, record: Record, field: Field, frames: NamedFrames, resize: Resize) -> None:
@@ -72,12 +68,7 @@ class ImageFramesCodec(FramesCodec):
         return pixels
 
     def clip(
-        self,
-        index: int,
-        record: Bytes | Pieces,
-        box: Sequence[int],
-        scratch: Bytes,
-        frames: Array | None,
+        self, index: int, record: Bytes | Pieces, box: CropBox, scratch: Bytes, frames: Array | None
     ) -> Iterator[Region]:
         for data, crop in self._members(index, record, frames, check=True):
             if len(crop):
@@ -93,7 +84,7 @@ class ImageFramesCodec(FramesCodec):
             named = self._named(sample, "jpg")
             yield from (image_file(sample, name, data) for name, data in named)
             return
-        own = re.compile(re.escape(prefix(self.field)) + r"([0-9]{6,}\.[^.]*)")
+        frame_name = re.compile(re.escape(prefix(self.field)) + r"([0-9]{6,}\.[^.]*)")
         for ending, data in sample.members:
-            if found := own.fullmatch(ending):
-                yield f"{sample.key}.{self.field.name}/{found[1]}", data.tobytes()
+            if match := frame_name.fullmatch(ending):
+                yield f"{sample.key}.{self.field.name}/{match[1]}", data.tobytes()

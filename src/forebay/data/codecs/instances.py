@@ -1,10 +1,7 @@
-"""A mask for each of a sample's N objects, as N×H×W with the dtype that was given."""
-
-from collections.abc import Sequence
 from typing import Any
 
 from forebay._system.arrays import Array, Bytes
-from forebay.data.codecs.protocol import PixelCodec, Region
+from forebay.data.codecs.protocol import CropBox, PixelCodec, Region
 from forebay.data.codecs.record import Record
 from forebay.data.codecs.stored import Bounds, Exported, Files, MemberCodec, Rows
 from forebay.data.spec import Field, Role
@@ -16,16 +13,15 @@ _EXPANSION = 32
 
 
 class InstancesCodec(MemberCodec, PixelCodec):
+    """A mask for each of a sample's N objects, as N×H×W with the dtype that was given."""
+
     name, role, suffix = "instances", Role.MASK, "fbmasks"
     parts = ("start", "size", "height", "width", "decoded_size")
+    description = "instance masks"
 
     @classmethod
     def new_field(cls, name: str, **details: Any) -> Field:
         return super().new_field(name, **details, instances=True)
-
-    @classmethod
-    def describe(cls, field: Field) -> str:
-        return "instance masks"
 
     @classmethod
     def bounds(cls, field: Field, rows: Rows) -> Bounds:
@@ -40,7 +36,7 @@ class InstancesCodec(MemberCodec, PixelCodec):
     def add(cls, record: Record, field: Field, value: Array) -> None:
         cls._add_member(record, field, cls.encode(value), *value.shape[1:], value.nbytes)
 
-    def _decode(self, index: int, record: Bytes, box: Sequence[int]) -> Array:
+    def _decode(self, index: int, record: Bytes, box: CropBox) -> Array:
         nbytes = self._column["decoded_size"].item(index)
         return instances.decode(self.member(index, record), self._size(index), nbytes, box)
 
@@ -52,7 +48,7 @@ class InstancesCodec(MemberCodec, PixelCodec):
         needs: Array = decoded + _EXPANSION * stored
         return needs
 
-    def _region(self, index: int, record: Bytes, box: Sequence[int], scratch: Bytes) -> Region:
+    def _region(self, index: int, record: Bytes, box: CropBox, scratch: Bytes) -> Region:
         return Region(self._decode(index, record, box), box[0], box[1])
 
     def export(self, sample: Exported) -> Files:

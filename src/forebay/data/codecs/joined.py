@@ -1,5 +1,3 @@
-"""One field of several stores that follow each other. Each sample goes to its own part's codec."""
-
 import bisect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -10,14 +8,14 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.attached import AttachedCodec
 from forebay.data.codecs.pieces import Pieces
-from forebay.data.codecs.protocol import PixelCodec, Region, TimedCodec
+from forebay.data.codecs.protocol import CropBox, PixelCodec, Region, TimedCodec
 from forebay.data.codecs.stored import StoredCodec
 from forebay.data.spec import Field
 from forebay.media.crops import Members
 
 
 class Numbering:
-    """From a sample's number in the whole to its part, and its number in that part's store.
+    """Maps a sample's index in a concatenation to its part and its index in that part's store.
 
     A part has `rows` if it is a subset of its store.
     """
@@ -32,27 +30,31 @@ class Numbering:
         return part, at if rows is None else rows.item(at)
 
     def many(self, indices: Array) -> Iterator[tuple[int, Array, Array]]:
-        """Each part that has some of the samples, their places in `indices`, and their numbers."""
+        """Yield each part that is needed, its samples' slots in `indices`, and their local
+        indices."""
         owners = self._stops.searchsorted(indices, "right")
         for part in np.flatnonzero(np.bincount(owners)).tolist():
-            places, rows = np.flatnonzero(owners == part), self._rows[part]
-            own = indices[places] - self.starts[part]
-            yield part, places, own if rows is None else rows[own]
+            slots, rows = np.flatnonzero(owners == part), self._rows[part]
+            local = indices[slots] - self.starts[part]
+            yield part, slots, local if rows is None else rows[local]
 
     def collect(
         self, indices: Array | slice, ask: Callable[[int, Array, Array], Any], *shape: int
     ) -> Array:
-        """Whole numbers of this shape for each sample, which `ask` gives for each of `many`."""
+        """Gather integers of `shape` for each sample, by calling `ask` with each item of `many`."""
         if isinstance(indices, slice):
             indices = np.arange(*indices.indices(self.starts[-1]))
-        found = np.empty((len(indices), *shape), np.int64)
-        for part, places, own in self.many(indices):
-            found[places] = ask(part, places, own)
-        return found
+        values = np.empty((len(indices), *shape), np.int64)
+        for part, slots, local in self.many(indices):
+            values[slots] = ask(part, slots, local)
+        return values
 
 
 class JoinedCodec(StoredCodec):
-    """`renumbered` has, for each part of a label, its classes' numbers in the whole and then -1."""
+    """One field of concatenated stores. Each sample is decoded by its own part's codec.
+
+    For labels, `renumbered` has each part's class numbers in the merged list, followed by -1.
+    """
 
     def __init__(
         self,
@@ -65,8 +67,8 @@ class JoinedCodec(StoredCodec):
         self._codecs, self._renumbered = codecs, renumbered
 
     def value(self, index: int, record: Bytes) -> Any:
-        part, own = self._numbering.one(index)
-        value = self._codecs[part].value(own, record)
+        part, local = self._numbering.one(index)
+        value = self._codecs[part].value(local, record)
         if not self._renumbered:
             return value
         numbers = self._renumbered[part]
@@ -74,14 +76,18 @@ class JoinedCodec(StoredCodec):
 
 
 class JoinedAttachedCodec(JoinedCodec):
+    """An attached field of concatenated stores."""
+
     def take(self, indices: Array) -> Array:
         rows = np.empty((len(indices), *self.field.shape), self.field.dtype)
-        for part, places, own in self._numbering.many(indices):
-            rows[places] = cast(AttachedCodec, self._codecs[part]).take(own)
+        for part, slots, local in self._numbering.many(indices):
+            rows[slots] = cast(AttachedCodec, self._codecs[part]).take(local)
         return rows
 
 
 class JoinedPixelCodec(JoinedCodec, PixelCodec):
+    """An image, mask or flow field of concatenated stores."""
+
     def __init__(self, field: Field, numbering: Numbering, codecs: Sequence[StoredCodec]) -> None:
         super().__init__(field, numbering, codecs)
         self._pixels = parts = cast(Sequence[PixelCodec], codecs)
@@ -89,7 +95,7 @@ class JoinedPixelCodec(JoinedCodec, PixelCodec):
         self.interleaved = all(codec.interleaved for codec in parts)
         self._knows_sizes = all(codec.sizes(slice(0, 1)) is not None for codec in parts)
         files = [self._members_of(codec, slice(0, 1)) for codec in parts]
-        self._decoder = next((each.decoder for each in files if each), None)
+        self._decoder = next((members.decoder for members in files if members), None)
 
     def _members_of(self, codec: PixelCodec, indices: Array | slice) -> Members | None:
         return codec.members(indices) if codec.interleaved == self.interleaved else None
@@ -97,43 +103,43 @@ class JoinedPixelCodec(JoinedCodec, PixelCodec):
     def sizes(self, indices: Array | slice) -> Array | None:
         if not self._knows_sizes:
             return None
-        return self._numbering.collect(indices, lambda n, _, own: self._pixels[n].sizes(own), 2)
+        return self._numbering.collect(indices, lambda n, _, at: self._pixels[n].sizes(at), 2)
 
     def size(self, index: int, record: Bytes) -> tuple[int, int]:
-        part, own = self._numbering.one(index)
-        return self._pixels[part].size(own, record)
+        part, local = self._numbering.one(index)
+        return self._pixels[part].size(local, record)
 
     def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
-        def ask(part: int, places: Array, own: Array) -> Array:
+        def ask(part: int, slots: Array, local: Array) -> Array:
             codec = self._pixels[part]
-            turned = self.channels * (codec.interleaved != self.interleaved)
-            return cast(
-                Array, codec.scratch_bytes(own, sizes[places]) + turned * sizes[places].prod(1)
-            )
+            needs = codec.scratch_bytes(local, sizes[slots])
+            if codec.interleaved == self.interleaved:
+                return needs
+            return cast(Array, needs + self.channels * sizes[slots].prod(1))  # A transposed copy.
 
         return self._numbering.collect(indices, ask)
 
     def members(self, indices: Array | slice) -> Members | None:
         """A part that the kernel cannot decode gives it empty files, which it leaves pending."""
 
-        def ask(part: int, _: Array, own: Array) -> Array | int:
-            files = self._members_of(self._pixels[part], own)
+        def ask(part: int, _: Array, local: Array) -> Array | int:
+            files = self._members_of(self._pixels[part], local)
             return files.places if files and files.decoder is self._decoder else 0
 
         if self._decoder is None:
             return None
         return Members(self._decoder, self._numbering.collect(indices, ask, 4))
 
-    def regions(
-        self, index: int, record: Bytes, box: Sequence[int], scratch: Bytes
-    ) -> Iterator[Region]:
-        part, own = self._numbering.one(index)
-        return self._alike(part, self._pixels[part].regions(own, record, box, scratch))
+    def regions(self, index: int, record: Bytes, box: CropBox, scratch: Bytes) -> Iterator[Region]:
+        part, local = self._numbering.one(index)
+        return self._in_common_layout(part, self._pixels[part].regions(local, record, box, scratch))
 
-    def _alike(self, part: int, regions: Iterator[Region]) -> Iterator[Region]:
+    def _in_common_layout(self, part: int, regions: Iterator[Region]) -> Iterator[Region]:
         if self._pixels[part].interleaved == self.interleaved:
             return regions
-        return (each._replace(pixels=each.pixels.transpose(2, 0, 1).copy()) for each in regions)
+        return (
+            Region(pixels.transpose(2, 0, 1).copy(), top, left) for pixels, top, left in regions
+        )
 
     def speed(self) -> tuple[bool, str]:
         speeds = [codec.speed() for codec in self._pixels]
@@ -144,33 +150,32 @@ class JoinedPixelCodec(JoinedCodec, PixelCodec):
 
 
 class JoinedTimedCodec(JoinedPixelCodec, TimedCodec):
+    """A video field of concatenated stores."""
+
     def _video(self, part: int) -> TimedCodec:
         return cast(TimedCodec, self._codecs[part])
 
     def frame_counts(self, indices: Array | slice) -> Array:
-        return self._numbering.collect(indices, lambda n, _, own: self._video(n).frame_counts(own))
+        return self._numbering.collect(indices, lambda n, _, at: self._video(n).frame_counts(at))
 
     def extents(self, indices: Array, frames: Array | None) -> tuple[Array, Array]:
-        def ask(part: int, places: Array, own: Array) -> Array:
-            wanted = None if frames is None else frames[places]
-            return np.stack(self._video(part).extents(own, wanted), axis=1)
+        def ask(part: int, slots: Array, local: Array) -> Array:
+            wanted = None if frames is None else frames[slots]
+            return np.stack(self._video(part).extents(local, wanted), axis=1)
 
-        found = self._numbering.collect(indices, ask, 2, 1 if frames is None else frames.shape[1])
-        return found[:, 0], found[:, 1]
+        values = self._numbering.collect(indices, ask, 2, 1 if frames is None else frames.shape[1])
+        return values[:, 0], values[:, 1]
 
     def longest_frame(self) -> int:
         return max(self._video(part).longest_frame() for part in range(len(self._codecs)))
 
     def clip(
-        self,
-        index: int,
-        record: Bytes | Pieces,
-        box: Sequence[int],
-        scratch: Bytes,
-        frames: Array | None,
+        self, index: int, record: Bytes | Pieces, box: CropBox, scratch: Bytes, frames: Array | None
     ) -> Iterator[Region]:
-        part, own = self._numbering.one(index)
-        return self._alike(part, self._video(part).clip(own, record, box, scratch, frames))
+        part, local = self._numbering.one(index)
+        return self._in_common_layout(
+            part, self._video(part).clip(local, record, box, scratch, frames)
+        )
 
     def crop_into(
         self,
@@ -181,5 +186,5 @@ class JoinedTimedCodec(JoinedPixelCodec, TimedCodec):
         out: Array,
         frames: Array | None,
     ) -> bool:
-        part, own = self._numbering.one(index)
-        return self._video(part).crop_into(own, record, corner, mirror, out, frames)
+        part, local = self._numbering.one(index)
+        return self._video(part).crop_into(local, record, corner, mirror, out, frames)

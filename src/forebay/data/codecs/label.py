@@ -1,5 +1,3 @@
-"""A class number, or -1. It is read from the index. The record has a copy for WebDataset."""
-
 from forebay._system.arrays import Bytes
 from forebay.data.codecs.record import Record
 from forebay.data.codecs.stored import Exported, Files, StoredCodec
@@ -10,6 +8,8 @@ _SUFFIX = "cls"
 
 
 class LabelCodec(StoredCodec):
+    """A class number or -1, read from the index. The record has a copy for WebDataset."""
+
     name, is_label = "label", True
 
     @classmethod
@@ -29,7 +29,7 @@ class LabelCodec(StoredCodec):
         return int(self._store_columns[self.field.name].item(index))
 
     def export(self, sample: Exported) -> Files:
-        """A source of files has its labels in their names, or in members of its own."""
+        """Export the label, unless the source was files, whose names or members already give it."""
         for ending, data in [] if sample.had_files else sample.members:
             if ending == _SUFFIX:
                 yield f"{sample.key}.{ending}", data.tobytes()

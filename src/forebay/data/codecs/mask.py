@@ -1,11 +1,7 @@
-"""A class number for each pixel, as an image file whose palette is not applied."""
-
-from collections.abc import Sequence
-
 from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.image import PictureCodec
 from forebay.data.codecs.preparing import turn_to_decode
-from forebay.data.codecs.protocol import Region
+from forebay.data.codecs.protocol import CropBox, Region
 from forebay.data.spec import Field, Role
 from forebay.media import images, png
 from forebay.media.crops import Members, decode_png
@@ -16,6 +12,8 @@ _BYTES_A_PIXEL = 12
 
 
 class MaskCodec(PictureCodec):
+    """A class number for each pixel, as an image file whose palette is not applied."""
+
     name, role = "mask", Role.MASK
 
     @classmethod
@@ -33,10 +31,10 @@ class MaskCodec(PictureCodec):
         return needs
 
     def members(self, indices: Array | slice) -> Members | None:
-        places = self._take(indices, "start", "size", "crop_start", "crop_size")
-        return None if self.field.exif_rotate else Members(decode_png, places)
+        extents = self._take(indices, "start", "size", "crop_start", "crop_size")
+        return None if self.field.exif_rotate else Members(decode_png, extents)
 
-    def _region(self, index: int, record: Bytes, box: Sequence[int], scratch: Bytes) -> Region:
+    def _region(self, index: int, record: Bytes, box: CropBox, scratch: Bytes) -> Region:
         data, rotate = self.member(index, record), self.field.exif_rotate
         mask, top, left = None, box[0], box[1]
         if file := png.parse(data, rotate):

@@ -1,20 +1,17 @@
-"""A video that stays coded: the packets of its source, or those of H.264 made for random clips."""
-
 import itertools
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from fractions import Fraction
 
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.pieces import Pieces
-from forebay.data.codecs.protocol import Region, TimedCodec
+from forebay.data.codecs.protocol import CropBox, Region, TimedCodec
 from forebay.data.codecs.record import MOST_RECORD_BYTES, Record, mismatch
-from forebay.data.codecs.stored import Bounds, Exported, Files, Refetch, Rows, within_record
+from forebay.data.codecs.stored import Bounds, Exported, Files, Rows, within_record
 from forebay.data.spec import Field, Role
-from forebay.media.images import BadMediaError
 from forebay.media.resample import deinterleave
 from forebay.media.video import packets, remux
 from forebay.media.video.files import Converter
@@ -22,35 +19,26 @@ from forebay.media.video.packets import CodedVideo, Decoder, Setup, StoredPacket
 
 _STREAM, _TIMES = "fbvideo", "fbtimes"
 _ERROR_UNIT = 1e-3
-_own = threading.local()
+_per_thread = threading.local()
 
 
 def _decoder(setup: Setup) -> Decoder:
-    """A thread keeps its last one, since a new one must allocate and touch all its frames."""
-    decoder: Decoder | None = getattr(_own, "decoder", None)
+    """Reuse this thread's last decoder, since a new one must allocate and touch all its frames."""
+    decoder: Decoder | None = getattr(_per_thread, "decoder", None)
     if decoder is None or decoder.setup != setup:
-        _own.decoder = decoder = None  # The budget has room for only one.
-        _own.decoder = decoder = Decoder(setup)
+        _per_thread.decoder = decoder = None  # The budget has room for only one.
+        _per_thread.decoder = decoder = Decoder(setup)
     return decoder
 
 
 class PacketsCodec(TimedCodec):
+    """A video that stays compressed, as the packets of its source."""
+
     name, role = "packets", Role.IMAGE
     parts = ("frames", "height", "width", "start", "size", "decoder_bytes", "error")
     frame_parts = ("frame_start", "frame_stop")
     channels, interleaved = 3, True
-
-    def __init__(self, field: Field, columns: dict[str, Array], refetch: Refetch) -> None:
-        super().__init__(field, columns, refetch)
-        self._refetch = refetch
-
-    @classmethod
-    def accepts(cls, field: Field) -> bool:
-        return (field.dtype, field.shape) == ("uint8", (3,))
-
-    @classmethod
-    def describe(cls, field: Field) -> str:
-        return "video, with its source's packets"
+    description, dtype_and_shape = "video, with its source's packets", ("uint8", (3,))
 
     @classmethod
     def bounds(cls, field: Field, rows: Rows) -> Bounds:
@@ -74,11 +62,10 @@ class PacketsCodec(TimedCodec):
         record.add(f"{field.name}.{_TIMES}", remux.write_times(*timing, video.packets))
         size = video.size[:: -1 if field.exif_rotate and video.setup.turns % 2 else 1]
         row = len(starts), *size, start, sum(map(len, pieces)), video.decoder_bytes
-        record.columns.update(
-            zip(cls.columns(field), (*row, math.ceil(error / _ERROR_UNIT)), strict=True)
-        )
-        for part, places in zip(cls.frame_parts, (starts, stops), strict=True):
-            record.lists[field.column(part)] = [start + at for at in places]
+        stored_error = math.ceil(error / _ERROR_UNIT)
+        record.columns.update(zip(cls.columns(field), (*row, stored_error), strict=True))
+        for part, offsets in zip(cls.frame_parts, (starts, stops), strict=True):
+            record.lists[field.column(part)] = [start + at for at in offsets]
 
     def extents(self, indices: Array, frames: Array | None) -> tuple[Array, Array]:
         if frames is not None:
@@ -109,17 +96,15 @@ class PacketsCodec(TimedCodec):
         starts, stops = (self._column[part][first + numbers] for part in self.frame_parts)
         begins = 1 + np.flatnonzero((starts[1:] != starts[:-1]) | (numbers[1:] < numbers[:-1]))
         height, width = self._size(index)
-        convert = _own.__dict__.get("convert") or _own.__dict__.setdefault("convert", Converter())
+        convert = _per_thread.convert = getattr(_per_thread, "convert", None) or Converter()
         for begin, stop in itertools.pairwise([0, *begins.tolist(), len(numbers)]):
             extent = starts.item(begin), int(stops[begin:stop].max())
             setup, stored = self._parsed(index, record, *extent)
+            turns = setup.turns if self.field.exif_rotate else 0
             wanted = numbers[begin:stop].tolist()
             for frame in packets.wanted_frames(_decoder(setup), stored, wanted):
-                pixels = convert(frame, setup.turns * self.field.exif_rotate)[:height, :width]
-                if pixels.shape[:2] != (height, width):
-                    raise BadMediaError(
-                        "is damaged: it does not have the size that the index gives"
-                    )
+                pixels = convert(frame, turns)[:height, :width]
+                self._check_size(index, pixels.shape[:2])
                 yield pixels
 
     def value(self, index: int, record: Bytes) -> Array:
@@ -129,12 +114,7 @@ class PacketsCodec(TimedCodec):
         return video
 
     def clip(
-        self,
-        index: int,
-        record: Bytes | Pieces,
-        box: Sequence[int],
-        scratch: Bytes,
-        frames: Array | None,
+        self, index: int, record: Bytes | Pieces, box: CropBox, scratch: Bytes, frames: Array | None
     ) -> Iterator[Region]:
         top, left, bottom, right = box
         crop: Array = np.ndarray((bottom - top, right - left, 3), np.uint8, scratch)
@@ -172,17 +152,15 @@ class PacketsCodec(TimedCodec):
 
 
 class H264Codec(PacketsCodec):
-    name = "h264"
+    """A video that was encoded again as H.264, for fast random clips."""
 
-    @classmethod
-    def describe(cls, field: Field) -> str:
-        return "video, as H.264"
+    name, description = "h264", "video, as H.264"
 
     def speed(self) -> tuple[bool, str]:
         return True, "only a clip's frames and their references are decoded"
 
     def psnr(self) -> tuple[float, float]:
-        """In decibels: from the mean error of all frames, and from that of the worst video."""
+        """Return the PSNR in decibels of all frames together, and that of the worst video."""
         errors = np.maximum(self._column["error"], 1) * _ERROR_UNIT
         mean = np.average(errors, weights=self._column["frames"])
         return 10 * math.log10(255**2 / mean), 10 * math.log10(255**2 / errors.max())

@@ -1,5 +1,3 @@
-"""Boxes and keypoints, as little-endian float32 with no header."""
-
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
@@ -16,6 +14,8 @@ _MOST = (1 << 30) - 1
 
 
 class _PointsCodec(MemberCodec):
+    """Coordinates, as little-endian float32 with no header."""
+
     suffix = "f32"
 
     @classmethod
@@ -28,6 +28,8 @@ class _PointsCodec(MemberCodec):
 
 
 class BoxesCodec(_PointsCodec):
+    """N×4 boxes."""
+
     name, role = "boxes", Role.BOXES
 
     @classmethod
@@ -49,6 +51,8 @@ class BoxesCodec(_PointsCodec):
 
 
 class KeypointsCodec(_PointsCodec):
+    """N×2 or N×K×2 keypoints."""
+
     name, role = "keypoints", Role.KEYPOINTS
     parts = ("start", "size", "axes", "count", "points")
 

@@ -1,4 +1,4 @@
-"""Packing proves that each picture decodes. Threads take turns at those that are huge."""
+"""Packing checks that each image decodes. Very large ones wait their turn, to fit the budget."""
 
 import contextlib
 import functools

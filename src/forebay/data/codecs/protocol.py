@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -11,7 +11,10 @@ from forebay.data.codecs.pieces import Pieces
 from forebay.data.codecs.stored import Bounds, Rows, StoredCodec
 from forebay.data.spec import Field
 from forebay.media.crops import Members
-from forebay.media.images import MOST_PIXELS
+from forebay.media.images import MOST_PIXELS, BadMediaError
+
+CropBox: TypeAlias = Sequence[int]
+"""Top, left, bottom and right, in pixels."""
 
 
 class Region(NamedTuple):
@@ -23,7 +26,7 @@ class Region(NamedTuple):
 
 
 class PixelCodec(StoredCodec):
-    """For the roles image, mask and flow. Among its parts are the height and the width.
+    """A codec for images, masks or flow. Its `parts` include the height and the width.
 
     A subclass gives `scratch_bytes`, and `_region` or, with a time axis, `clip`.
     """
@@ -31,7 +34,7 @@ class PixelCodec(StoredCodec):
     channels = 0
     """0 for a mask, whose channels and dtype are known only once it is decoded."""
     dtype: type = np.uint8
-    """That of regions: uint8 or float32."""
+    """The dtype of regions: uint8 or float32."""
     interleaved = False
     """Whether regions are h×w×3 uint8. Otherwise they are C×h×w, or h×w for a mask with no
     channels. Either way they are contiguous and writable."""
@@ -49,13 +52,9 @@ class PixelCodec(StoredCodec):
         """Heights and widths as N×2 int64, if the index has them."""
         return self._take(indices, "height", "width")
 
-    def measure(self, record: Bytes) -> tuple[int, int]:
-        """Where `sizes` is `None`: the height and width in the file's header."""
-        raise NotImplementedError
-
     def size(self, index: int, record: Bytes) -> tuple[int, int]:
         """One sample's height and width, from the index or else from its file."""
-        return self.measure(record) if self.sizes(slice(0, 1)) is None else self._size(index)
+        return self._size(index)
 
     def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
         """For each sample, the most memory that decoding takes, in `scratch` or beside it."""
@@ -65,10 +64,8 @@ class PixelCodec(StoredCodec):
         """These samples' files, if one kernel can decode many of them."""
         return None
 
-    def regions(
-        self, index: int, record: Bytes, box: Sequence[int], scratch: Bytes
-    ) -> Iterator[Region]:
-        """At least the box (top, left, bottom, right) of the picture. It may lie in `scratch`."""
+    def regions(self, index: int, record: Bytes, box: CropBox, scratch: Bytes) -> Iterator[Region]:
+        """Decode at least `box` of the picture. The pixels may lie in `scratch`."""
         yield self._region(index, record, box, scratch)
 
     def speed(self) -> tuple[bool, str]:
@@ -76,18 +73,23 @@ class PixelCodec(StoredCodec):
         field is decoded. If it is slow, that also says why, and what to change."""
         return True, "only the crop is decoded"
 
-    def _region(self, index: int, record: Bytes, box: Sequence[int], scratch: Bytes) -> Region:
+    def _region(self, index: int, record: Bytes, box: CropBox, scratch: Bytes) -> Region:
         raise NotImplementedError
 
     def _size(self, index: int) -> tuple[int, int]:
         return self._column["height"].item(index), self._column["width"].item(index)
+
+    def _check_size(self, index: int, size: tuple[int, ...]) -> None:
+        """Refuse any size but the index's, for which the transforms drew their geometry."""
+        if size != self._size(index):
+            raise BadMediaError("is damaged: it does not have the size that the index gives")
 
     def _take(self, indices: Array | slice, *parts: str) -> Array:
         return np.stack([self._column[part][indices].astype(np.int64) for part in parts], axis=1)
 
 
 class TimedCodec(PixelCodec):
-    """Finds frames by the parts `frames`, `frame_start` and `frame_stop`."""
+    """A codec for video, which finds frames by the parts `frames`, `frame_start`, `frame_stop`."""
 
     timed = True
 
@@ -99,7 +101,7 @@ class TimedCodec(PixelCodec):
         return self._column["frames"][indices].astype(np.int64)
 
     def extents(self, indices: Array, frames: Array | None) -> tuple[Array, Array]:
-        """The start and stop in its record of each of N×length `frames`, or as N×1 of all."""
+        """Return the start and stop in the record of N×length `frames`, or N×1 for whole videos."""
         first, last = self._firsts[indices, None], self._firsts[indices + 1, None] - 1
         if frames is not None:
             first = last = first + frames
@@ -113,12 +115,7 @@ class TimedCodec(PixelCodec):
         return int(max((stops - starts).max(), np.diff(starts).max(initial=0)))
 
     def clip(
-        self,
-        index: int,
-        record: Bytes | Pieces,
-        box: Sequence[int],
-        scratch: Bytes,
-        frames: Array | None,
+        self, index: int, record: Bytes | Pieces, box: CropBox, scratch: Bytes, frames: Array | None
     ) -> Iterator[Region]:
         """As `regions`, for each of `frames` or for all. Each lasts until the next is asked for.
 
@@ -135,5 +132,5 @@ class TimedCodec(PixelCodec):
         out: Array,
         frames: Array | None,
     ) -> bool:
-        """Fill frames×C×h×w from this top and left on, if that spares a copy of each region."""
+        """Decode frames×C×h×w at `corner` straight into `out`. Return whether the codec can."""
         return False

@@ -1,5 +1,3 @@
-"""A record: the adjacent tar members that hold one sample, and its row of the index."""
-
 import tarfile
 from collections.abc import Sequence
 
@@ -47,7 +45,7 @@ def tar_header(number: int, suffix: str, size: int) -> bytes:
 
 
 class Record:
-    """A record under construction."""
+    """A record under construction: the tar members of one sample, and its row of the index."""
 
     def __init__(self, number: int) -> None:
         self._number = number
@@ -70,7 +68,7 @@ class Record:
         return start
 
     def end_head(self) -> None:
-        """What follows has a time axis, so what came before is read as a piece of its own."""
+        """Mark the end of the fields with no time axis, which are read apart from the videos."""
         self.columns |= {HEAD_LENGTH: self.length, HEAD_CHECKSUM: self.checksum_of(*self.pieces)}
 
     @staticmethod

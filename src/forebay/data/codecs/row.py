@@ -1,5 +1,3 @@
-"""Numbers of a fixed dtype and shape, at a fixed place in each row of a pack of rows."""
-
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +9,7 @@ from forebay.data.spec import Field
 
 
 class RowCodec(StoredCodec):
-    """It reads the label of a row too. `expand` widens the features of a table."""
+    """A label or array at a fixed offset in each row. `expand` makes a table's features."""
 
     name, in_rows = "row", True
 

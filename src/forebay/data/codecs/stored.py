@@ -1,16 +1,9 @@
-"""What the packer, the index and `unpack` need of a codec, with the defaults that most take.
-
-The class describes a way to store a value. An instance reads one field of one store.
-`index` is a sample's number in the store, and `record` is its bytes. All methods that take a record
-raise `BadMediaError`, and run on many threads.
-"""
-
 import functools
 import io
 import tarfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, cast
 
 from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.record import CROP_SUFFIX, Record
@@ -22,7 +15,7 @@ Rows: TypeAlias = Callable[[str], Array]
 Bounds: TypeAlias = Iterator[tuple[str, int, int | Array]]
 """Columns, with their least and most values. A later one may rely on the earlier ones."""
 Refetch: TypeAlias = Callable[[int, int, Bytes], None]
-"""Fills bytes, from a start in a sample's record, again and past any disk cache."""
+"""Takes a sample's index, an offset in its record and a buffer, and reads past any disk cache."""
 Files: TypeAlias = Iterator[tuple[str, bytes]]
 
 
@@ -47,19 +40,28 @@ class Exported:
         try:
             file = io.BytesIO(self.record.data)
             with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
-                found = [(m.name.partition(".")[2], m.offset_data, m.size) for m in tar]
+                entries = [(m.name.partition(".")[2], m.offset_data, m.size) for m in tar]
         except (tarfile.TarError, ValueError):
             raise BadMediaError("is damaged: its tar headers cannot be read") from None
         return [
             (ending, self.record[start : start + size])
-            for ending, start, size in found
+            for ending, start, size in entries
             if ending.rpartition(".")[2] != CROP_SUFFIX
         ]
 
 
 class StoredCodec:
+    """A way to store a value. An instance reads one field of one store.
+
+    `index` is a sample's number in the store, and `record` is its bytes. All methods that take a
+    record raise `BadMediaError`, and run on many threads.
+    """
+
     name: ClassVar[str]
     """The field's `type` in the manifest."""
+    description: ClassVar[str] = ""
+    """What people are shown in place of `name`."""
+    dtype_and_shape: ClassVar[tuple[str, tuple[int, ...]] | None] = None
     role: ClassVar[Role] = Role.PLAIN
     timed: ClassVar[bool] = False
     is_label: ClassVar[bool] = False
@@ -73,7 +75,7 @@ class StoredCodec:
     def __init__(
         self, field: Field, columns: dict[str, Array], refetch: Refetch | None = None
     ) -> None:
-        self.field, self._store_columns = field, columns
+        self.field, self._store_columns, self._refetch = field, columns, cast(Refetch, refetch)
         self._column = {part: columns[field.column(part)] for part in self.parts + self.frame_parts}
 
     @classmethod
@@ -83,11 +85,11 @@ class StoredCodec:
     @classmethod
     def accepts(cls, field: Field) -> bool:
         """Whether a manifest's dtype and shape are ones that this codec writes."""
-        return True
+        return cls.dtype_and_shape in (None, (field.dtype, field.shape))
 
     @classmethod
     def describe(cls, field: Field) -> str:
-        return cls.name
+        return cls.description or cls.name
 
     @classmethod
     def columns(cls, field: Field) -> list[str]:

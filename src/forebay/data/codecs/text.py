@@ -1,11 +1,11 @@
-"""Text, as UTF-8, and bytes, as they are."""
-
 from forebay._system.arrays import Bytes
 from forebay.data import strings
 from forebay.data.codecs.stored import MemberCodec
 
 
 class TextCodec(MemberCodec):
+    """Text, as UTF-8."""
+
     name, suffix = "text", "txt"
 
     @classmethod
@@ -17,6 +17,8 @@ class TextCodec(MemberCodec):
 
 
 class BytesCodec(MemberCodec):
+    """Bytes, unchanged."""
+
     name, suffix = "bytes", "bin"
 
     @classmethod

@@ -28,7 +28,7 @@ def is_finished(folder: Location) -> bool:
 
 
 def check_destination(folder: Location) -> None:
-    """Refuse a place that holds anything but a pack, whole or begun."""
+    """Refuse a destination that holds anything but a finished or partly written pack."""
     if isinstance(folder, Url) and folder.is_web:
         raise UsageError(f"{folder} is on a web server. Pack into a folder, and upload that.")
     if not folder.exists():
@@ -39,14 +39,11 @@ def check_destination(folder: Location) -> None:
         foreign = contents(folder)
     if is_finished(folder):
         return
-    others = [name for name in foreign if name not in _OTHER_FILES and not _SHARD.fullmatch(name)]
+    unknown = [name for name in foreign if name not in _OTHER_FILES and not _SHARD.fullmatch(name)]
+    has_metadata = manifest.NAME in foreign or manifest.INDEX_NAME in foreign
     if WORK in foreign and not (folder / WORK).is_symlink():
-        foreign = [name for name in others if name != WORK]
-    elif (
-        {manifest.NAME, manifest.INDEX_NAME} & set(foreign)
-        and set(others) <= {manifest.NAME}
-        and len(foreign) > 1
-    ):
+        foreign = [name for name in unknown if name != WORK]
+    elif has_metadata and set(unknown) <= {manifest.NAME} and len(foreign) > 1:
         raise UsageError(
             f"{folder} looks like a pack that has lost its manifest or its index.\n"
             "Delete it to pack anew, or choose another folder."
@@ -70,7 +67,7 @@ def claimed(folder: Location) -> Iterator[Location]:
                 (folder / WORK).mkdir(exist_ok=True)
                 sync_folder(folder)
                 _remove(folder / WORK, TEMPORARY_SUFFIX)
-                if isinstance(folder, Url):  # There, a folder is only what it holds.
+                if isinstance(folder, Url):  # Object storage has no empty folders.
                     write_bytes(folder / WORK / "begun.tar.part", b"")
         yield folder / WORK
 
@@ -79,9 +76,8 @@ def remove_stale(folder: Location, shards: int) -> None:
     """Remove what an earlier run over a larger source left, and this one does not replace."""
     with writing(folder):
         for name in contents(folder):
-            if name in _OTHER_FILES or (
-                (shard := _SHARD.fullmatch(name)) and int(shard[1]) >= shards
-            ):
+            shard = _SHARD.fullmatch(name)
+            if name in _OTHER_FILES or (shard and int(shard[1]) >= shards):
                 (folder / name).unlink()
 
 
@@ -93,6 +89,6 @@ def _remove(work: Location, *endings: str) -> None:
 
 def remove_work(work: Location) -> None:
     if work.is_dir() and not work.is_symlink():
-        with contextlib.suppress(OSError):  # The pack is whole, whatever stays beside it.
+        with contextlib.suppress(OSError):  # Leftovers do not harm the finished pack.
             _remove(work, ".tar.part", TEMPORARY_SUFFIX)
             work.rmdir()

@@ -46,7 +46,7 @@ def write_index(
     lists: dict[str, Array],
     keys: Strings | None,
 ) -> tuple[dict[str, Column], int, str]:
-    """Write the index. Returns the places of its columns, its size and its checksum.
+    """Write the index. Returns where its columns lie, its size and its checksum.
 
     `lists` are the columns that have a value for each frame.
     """
@@ -68,25 +68,22 @@ def write_index(
             writer.write_batch(batch)
         file.flush()
         mapped = stack.enter_context(pa.memory_map(file.name))
-        whole = mapped.read_buffer()
-        stored = pa.ipc.open_file(whole).get_batch(0)
-        places = {
-            name: (values, stored[name].buffers()[-1]) for name, values in (columns | lists).items()
-        }
+        content = mapped.read_buffer()
+        stored, base = pa.ipc.open_file(content).get_batch(0), content.address
+        arrays = columns | lists
+        located = {name: (values, stored[name].buffers()[-1]) for name, values in arrays.items()}
         if keys:
             _, offsets, data = stored["key"].buffers()
-            places |= {KEY_OFFSETS: (keys.offsets, offsets), KEY_BYTES: (keys.data, data)}
+            located |= {KEY_OFFSETS: (keys.offsets, offsets), KEY_BYTES: (keys.data, data)}
         described = {
-            name: Column(
-                values.dtype.name, place.address - whole.address, len(values), digest(values)
-            )
-            for name, (values, place) in places.items()
+            name: Column(values.dtype.name, buffer.address - base, len(values), digest(values))
+            for name, (values, buffer) in located.items()
         }
-        return described, whole.size, digest(whole)
+        return described, content.size, digest(content)
 
 
 class Index:
-    """A pack's index, read and checked. A mapping would change, or fault, with the file.
+    """A pack's index, read and checked. It is not mapped, since the file could change or shrink.
 
     What a loader does not need is read only when asked for: keys, and the labels of rows, which are
     zeros until they are checked. `local` is the file, or a copy of it on this machine.
@@ -103,20 +100,19 @@ class Index:
         self._keys_checked = self._columns_checked = False
         self._has_records = not has_rows(manifest.spec)
         names = ["shard", "offset", "length", "checksum", "stored"] if self._has_records else []
-        names += [HEAD_LENGTH, HEAD_CHECKSUM] * manifest.spec.has_head
+        names += [HEAD_LENGTH, HEAD_CHECKSUM] if manifest.spec.has_head else []
         names += [name for field in manifest.spec.fields for name in codec_of(field).columns(field)]
         self.columns = {name: self._column(name, manifest.samples) for name in names}
         if self._has_records:
-            self.keys = Strings(
-                self._column(KEY_OFFSETS, manifest.samples + 1), self._column(KEY_BYTES)
-            )
+            key_offsets = self._column(KEY_OFFSETS, manifest.samples + 1)
+            self.keys = Strings(key_offsets, self._column(KEY_BYTES))
             self.check_columns()
 
     def check_columns(self) -> None:
         if self._columns_checked:
             return
         for name, values in self.columns.items():
-            self._check_sum(name, values)
+            self._load_column(name, values)
         self._check_bounds()
         for field in self._manifest.spec.fields:
             if field.timed:
@@ -127,13 +123,10 @@ class Index:
         counts = self.columns[field.column("frames")].astype(np.int64)
         for name in map(field.column, codec_of(field).frame_parts):
             self.columns[name] = self._column(name, int(counts.sum()))
-            self._check_sum(name, self.columns[name])
+            self._load_column(name, self.columns[name])
         start, stop = (self.columns[field.column(name)] for name in ("frame_start", "frame_stop"))
-        if (
-            (start > stop).any()
-            or (stop > np.repeat(self.columns["length"], counts)).any()
-            or start.min() < 0
-        ):
+        lengths = np.repeat(self.columns["length"], counts)
+        if (start > stop).any() or (stop > lengths).any() or start.min() < 0:
             raise damaged(self._path, "a frame lies outside its record")
 
     def _column(self, name: str, count: int | None = None) -> Array:
@@ -145,23 +138,16 @@ class Index:
         read_only = self._bytes.data.toreadonly()
         return np.frombuffer(read_only, _TYPES[column.type], column.count, column.offset)
 
-    def _fill(self, name: str, values: Array) -> None:
-        if name not in self._read:
-            start = self._manifest.columns[name].offset
-            for at in range(start, stop := start + values.nbytes, _READ_BYTES):
-                self._read_into(at, self._bytes[at : min(at + _READ_BYTES, stop)])
-            self._read.add(name)
-
     def _read_into(self, offset: int, out: Array) -> None:
         try:
             if self._file.read(offset, out.data) < len(out):
                 raise damaged(self._path, "it has been cut short since it was opened")
         except OSError as error:
             raise damaged(self._path, f"it cannot be read: {error.strerror}") from error
-        self._file.drop(offset, offset + len(out))  # Or it would take its memory twice.
+        self._file.drop(offset, offset + len(out))  # The page cache would hold a second copy.
 
     def unchecked_key(self, index: int) -> str:
-        """For an error to name a sample by. It is read alone, and cut if it is absurdly long."""
+        """Read one key for an error message, without checking it. A very long key is cut."""
         offsets, data = (self._manifest.columns[name] for name in (KEY_OFFSETS, KEY_BYTES))
         ends, text = np.zeros(2, self.keys.offsets.dtype), bytearray(_LONGEST_NAMED)
         with contextlib.suppress(OSError):
@@ -171,27 +157,31 @@ class Index:
             self._file.read(data.offset + start, memoryview(text))
         return text.decode("utf-8", "surrogateescape")
 
-    def _check_sum(self, name: str, values: Array) -> None:
-        self._fill(name, values)
+    def _load_column(self, name: str, values: Array) -> None:
+        if name not in self._read:
+            start = self._manifest.columns[name].offset
+            for at in range(start, stop := start + values.nbytes, _READ_BYTES):
+                self._read_into(at, self._bytes[at : min(at + _READ_BYTES, stop)])
+            self._read.add(name)
         if digest(values.view(np.uint8)) != self._manifest.columns[name].checksum:
             raise damaged(self._path, f"the column {name} does not match its checksum")
 
     def check_keys(self) -> None:
         if not self._keys_checked:
-            self._check_sum(KEY_OFFSETS, self.keys.offsets)
-            self._check_sum(KEY_BYTES, self.keys.data)
+            self._load_column(KEY_OFFSETS, self.keys.offsets)
+            self._load_column(KEY_BYTES, self.keys.data)
             self._keys_checked = True
 
     def check_file(self) -> None:
         state, part = xxhash.xxh3_64(), np.empty(_READ_BYTES, np.uint8)
         for at in range(0, len(self._bytes), _READ_BYTES):
-            self._read_into(at, own := part[: len(self._bytes) - at])
-            state.update(own.data)
+            self._read_into(at, chunk := part[: len(self._bytes) - at])
+            state.update(chunk.data)
         if state.hexdigest() != self._manifest.index_checksum:
             raise damaged(self._path, "it does not match its checksum")
 
     def _check_bounds(self) -> None:
-        """A checksum can be forged, so hold every number against what it points into."""
+        """A checksum can be forged, so check every number against what it points into."""
         shard_bytes = np.array(self._manifest.shard_bytes, np.int64)
         for start in range(0, self._manifest.samples, _SLICE):
 

@@ -70,7 +70,7 @@ class FieldEntry:
     @classmethod
     def of(cls, field: Field) -> "FieldEntry":
         details = field.max_error, field.exif_rotate, field.box_format
-        pairs = [list(map(list, each)) for each in field.flip_pairs]
+        pairs = [list(map(list, pair_list)) for pair_list in field.flip_pairs]
         return cls(field.name, field.codec, field.dtype, list(field.shape), *details, pairs)
 
     def to_field(self) -> Field:
@@ -81,12 +81,12 @@ class FieldEntry:
             max_error=self.max_error,
             exif_rotate=self.exif_rotate,
             box_format=self.box_format,
-            flip_pairs=tuple(tuple(map(tuple, each)) for each in self.flip_pairs),
+            flip_pairs=tuple(tuple(map(tuple, pair_list)) for pair_list in self.flip_pairs),
         )
 
 
 def entries_of(spec: Spec) -> list[dict[str, Any]]:
-    """The fields as JSON. Fingerprints include this, so a new key would disown every older pack."""
+    """Return the fields as JSON. A new key here would change every older pack's fingerprint."""
     entries = [dataclasses.asdict(FieldEntry.of(field)) for field in spec.fields]
     for entry, field in zip(entries, spec.fields, strict=True):
         if field.role is not Role.BOXES:
@@ -98,6 +98,8 @@ def entries_of(spec: Spec) -> list[dict[str, Any]]:
 
 @dataclass(frozen=True)
 class Source:
+    """What a pack was made from."""
+
     kind: str
     fingerprint: str
     bytes: int
@@ -106,6 +108,8 @@ class Source:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The content of `manifest.json`."""
+
     samples: int
     fields: list[FieldEntry]
     classes: list[str]
@@ -140,10 +144,8 @@ def _checksum(content: dict[str, Any]) -> str:
 
 
 def damaged(path: Location, problem: str) -> DataError:
-    return DataError(
-        f"{path} is damaged: {problem}.\nCopy the pack again, or delete it and pack its source "
-        "anew."
-    )
+    fix = "Copy the pack again, or delete it and pack its source anew."
+    return DataError(f"{path} is damaged: {problem}.\n{fix}")
 
 
 def open_member(path: Location) -> File | RemoteFile:
@@ -184,10 +186,8 @@ def _check(path: Location, content: Any) -> Manifest:
         manifest: Manifest = _typed(Manifest, content, "the manifest")
     except (ValueError, RecursionError) as error:
         raise damaged(path, str(error)) from None
-    if (
-        min(manifest.samples, manifest.block_records, manifest.window_blocks, manifest.run_blocks)
-        < 1
-    ):
+    sizes = manifest.samples, manifest.block_records, manifest.window_blocks, manifest.run_blocks
+    if min(sizes) < 1:
         raise damaged(path, "samples and the sizes of blocks must be positive")
     if not (all(entry.type in CODECS for entry in manifest.fields) and _is_known(manifest.spec)):
         raise damaged(path, "its fields are of no kind that this forebay knows")
@@ -222,7 +222,7 @@ def _form_a_tree(fields: tuple[Field, ...]) -> bool:
 
 
 def _typed(kind: Any, value: Any, name: str) -> Any:
-    """JSON as an instance of the annotation `kind`, or a `ValueError` that says what is not."""
+    """Convert JSON to the annotation `kind`, or raise a `ValueError` that names the bad value."""
     container, arguments = typing.get_origin(kind), typing.get_args(kind)
     is_class = dataclasses.is_dataclass(kind)
     if kind is FieldEntry and isinstance(value, dict):
@@ -231,12 +231,9 @@ def _typed(kind: Any, value: Any, name: str) -> Any:
     if value.__class__ is not wanted:
         raise ValueError(f"{name} is missing or has the wrong type")
     if is_class:
-        return kind(
-            **{
-                field.name: _typed(field.type, value.get(field.name, field.default), field.name)
-                for field in dataclasses.fields(kind)
-            }
-        )
+        fields = dataclasses.fields(kind)
+        entries = ((field, value.get(field.name, field.default)) for field in fields)
+        return kind(**{field.name: _typed(field.type, item, field.name) for field, item in entries})
     if container is list:
         return [_typed(arguments[0], item, name) for item in value]
     if container is dict:

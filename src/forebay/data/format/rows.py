@@ -1,7 +1,7 @@
-"""Packs of fixed-size rows, which need no index: a sample's place follows from its number.
+"""Packs of fixed-size rows, which need no index: a sample's position follows from its number.
 
-Sample i lies at place `permute(0, i)` of the shards, so that any stretch of them is mixed. A row is
-its fields' bytes and an 8-byte checksum, and each shard is one tar member of whole rows.
+Sample i lies at position `permute(0, i)` of the shards, so that any stretch of them is mixed. A row
+is its fields' bytes and an 8-byte checksum, and each shard is one tar member of whole rows.
 """
 
 import tarfile
@@ -22,6 +22,8 @@ _CHECKSUM_BYTES = 8
 
 @dataclass(frozen=True)
 class RowLayout:
+    """Where each row and field lies in a pack of rows."""
+
     fields: tuple[Field, ...]
     samples: int
     shard_rows: int
@@ -43,15 +45,15 @@ class RowLayout:
         return min(self.shard_rows, self.samples - shard * self.shard_rows)
 
     def frame(self, shard: int) -> tuple[bytes, bytes]:
-        """What stands before a shard's rows, and after them."""
+        """Return the tar bytes before a shard's rows, and those after them."""
         size = self.rows_in(shard) * self.stride
         return tar_header(shard, "rows", size), bytes(-size % tarfile.BLOCKSIZE) + END_OF_SHARD
 
     def shard_bytes(self, shard: int) -> int:
         return sum(map(len, self.frame(shard))) + self.rows_in(shard) * self.stride
 
-    def stored(self, places: Array) -> Array:
-        return unpermute(0, places, self.samples)
+    def stored(self, positions: Array) -> Array:
+        return unpermute(0, positions, self.samples)
 
     def locate(self, indices: Array) -> tuple[Array, Array]:
         """Each sample's shard, and its offset there."""
@@ -65,7 +67,7 @@ def row_bytes(fields: tuple[Field, ...]) -> int:
 
 @inline
 def _checksum(memory: Bytes, start: int, stride: int, index: int) -> np.uint64:
-    """The sample's number goes in too, so that a whole row in the wrong place is noticed."""
+    """Hash a row with its sample's index, so that an intact but misplaced row is noticed."""
     return xxh64(memory[start : start + stride - _CHECKSUM_BYTES]) ^ np.uint64(index)
 
 
@@ -77,10 +79,10 @@ def seal_rows(memory: Bytes, stride: int, indices: Array) -> None:
 
 
 @leaf
-def check_rows(memory: Bytes, starts: Array, stride: int, indices: Array, whole: Array) -> None:
+def check_rows(memory: Bytes, starts: Array, stride: int, indices: Array, intact: Array) -> None:
     for row in range(len(starts)):
         stored = simd.load_word(memory, starts[row] + stride - _CHECKSUM_BYTES)
-        whole[row] = stored == _checksum(memory, starts[row], stride, indices[row])
+        intact[row] = stored == _checksum(memory, starts[row], stride, indices[row])
 
 
 @leaf

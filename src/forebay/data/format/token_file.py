@@ -50,13 +50,15 @@ _FEWEST_JUDGED, _FEWEST_LETTERS = 128, 8
 
 @dataclass(frozen=True)
 class TokenFile:
+    """A file of tokens whose header and size have been checked."""
+
     path: Location
     dtype: DType
     start: int
     """The bytes before the first token."""
     tokens: int
     fingerprint: str
-    """Of the first and last tokens. To read all of them would take too long."""
+    """A hash of the first and last tokens. Reading all of them would take too long."""
 
     @property
     def nbytes(self) -> int:
@@ -85,9 +87,8 @@ def examine(path: Location, given: DType | None) -> TokenFile:
                 "Pass the dtype= that it was written with. If the tokens really are so, save them "
                 "with numpy.save, whose header gives the dtype."
             )
-    return TokenFile(
-        path, dtype, start, (file.size - start) // dtype.itemsize, digest(first + last)
-    )
+    tokens = (file.size - start) // dtype.itemsize
+    return TokenFile(path, dtype, start, tokens, digest(first + last))
 
 
 def _layout(path: Location, head: bytes, size: int, given: DType | None) -> tuple[DType, int]:
@@ -134,7 +135,7 @@ def _llmc_dtype(path: Location, head: bytes, size: int) -> DType:
     if size < _LLMC_BYTES:
         raise DataError(f"{path} is cut short within its llm.c header.\nReplace the file.")
     (tokens,) = struct.unpack_from("<I", head, 8)
-    for name in ("<u2", "<u4")[head.startswith(_LLMC_MAGIC[1]) :]:
+    for name in ("<u4",) if head.startswith(_LLMC_MAGIC[1]) else ("<u2", "<u4"):
         if size == _LLMC_BYTES + tokens * np.dtype(name).itemsize:
             return np.dtype(name)
     raise _wrong_size(path, tokens, size - _LLMC_BYTES)

@@ -1,1 +1,1 @@
-"""Where the bytes of samples are: in a pack of records or of rows, or in a folder."""
+"""Stores hold the bytes of samples: packs of records or of rows, folders and token files."""

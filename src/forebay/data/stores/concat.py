@@ -31,8 +31,8 @@ from forebay.data.stores.rows import Rows, as_rows, table_of
 from forebay.errors import DataError
 from forebay.media.images import BadMediaError
 
-# A part's rows wait in the processor's cache to be dealt to their places in the batch.
-_DEALT_BYTES = 256 * KIB
+# A part's rows are staged in blocks that fit the CPU's cache, then scattered into the batch.
+_STAGED_BYTES = 256 * KIB
 _SLICE = 1 << 16
 
 
@@ -66,20 +66,22 @@ class Part(NamedTuple):
         if not isinstance(self.store, Concat):
             yield self.store, np.arange(self.size), rows
             return
-        found: dict[int, list[Array]] = {}
-        for number, _, positions, held in self.store._in_holders(rows):
-            found.setdefault(number, []).append(np.stack([positions, held]))
-        for number, pieces in found.items():
-            positions, held = np.concatenate(pieces, axis=1)
-            yield self.store.holders[number], positions, held
+        by_holder: dict[int, list[Array]] = {}
+        for number, _, positions, holder_rows in self.store._in_holders(rows):
+            by_holder.setdefault(number, []).append(np.stack([positions, holder_rows]))
+        for number, pieces in by_holder.items():
+            positions, holder_rows = np.concatenate(pieces, axis=1)
+            yield self.store.holders[number], positions, holder_rows
 
 
 def join(parts: Sequence[Part], attached: AttachedCodec | None = None) -> "Concat":
-    """The parts must have like fields."""
+    """Concatenate parts that have matching fields."""
     return (RowConcat if all(as_rows(part.store) for part in parts) else Concat)(parts, attached)
 
 
 class Concat(Store):
+    """The samples of several parts, one part after another."""
+
     def __init__(self, parts: Sequence[Part], attached: AttachedCodec | None) -> None:
         self.parts, self.attached = parts, attached
         self._stores = stores = [part.store for part in parts]
@@ -99,21 +101,19 @@ class Concat(Store):
         self.longest_record = max(store.longest_record for store in stores)
         self.has_heads = stores[0].has_heads
         self.is_sparse = any(part.rows is not None or part.store.is_sparse for part in parts)
-        self._take_files()
+        self._number_files()
 
-    def _take_files(self) -> None:
-        """The hot set is the first of the files. So those on this machine come first, and the
-        smaller first, since a mix passes over a small part more often than over a large one."""
-        found = {_place(store): store for store in self._below() if not isinstance(store, Concat)}
+    def _number_files(self) -> None:
+        """Number the holders' files, of which the first become the hot set. Local holders come
+        first, and the smaller first, since a mix repeats a small part more often than a large
+        one."""
+        leaves = [store for store in self._below() if not isinstance(store, Concat)]
+        distinct = {_holder_key(store): store for store in leaves}
         self.holders = holders = sorted(
-            found.values(), key=lambda s: (s.is_remote, not s.disk_cache_bytes, s.nbytes)
+            distinct.values(), key=lambda s: (s.is_remote, not s.disk_cache_bytes, s.nbytes)
         )
-        numbers = {_place(holder): number for number, holder in enumerate(holders)}
-        self._holder_numbers = {
-            id(store): numbers[_place(store)]
-            for store in self._below()
-            if not isinstance(store, Concat)
-        }
+        numbers = {_holder_key(holder): number for number, holder in enumerate(holders)}
+        self._holder_numbers = {id(store): numbers[_holder_key(store)] for store in leaves}
         self.file_sizes = np.concatenate([holder.file_sizes for holder in holders])
         self._first_files = np.cumsum([0, *(len(holder.file_sizes) for holder in holders)])
         self.is_packed = all(holder.is_packed for holder in holders)
@@ -122,12 +122,12 @@ class Concat(Store):
                 holder.disk_cache_bytes if holder.is_remote else holder.nbytes for holder in holders
             )
         self.index_bytes = sum(
-            store._own_bytes if isinstance(store, Concat) else store.index_bytes
+            store._added_bytes if isinstance(store, Concat) else store.index_bytes
             for store in {id(store): store for store in (self, *self._below())}.values()
         )
 
     @property
-    def _own_bytes(self) -> int:
+    def _added_bytes(self) -> int:
         rows = sum(part.rows.nbytes for part in self.parts if part.rows is not None)
         has_labels = self.spec.label and not (self._is_whole_store or as_rows(self))
         attached = self.attached.memory_bytes if self.attached else 0
@@ -151,8 +151,8 @@ class Concat(Store):
             return kind(field, self.numbering, codecs)
         if field.codec == AttachedCodec.name:
             return JoinedAttachedCodec(field, self.numbering, codecs)
-        is_numbered = field is class_numbers(self._stores[0])
-        return JoinedCodec(field, self.numbering, codecs, self._renumbered * is_numbered)
+        renumbered = self._renumbered if field is class_numbers(self._stores[0]) else []
+        return JoinedCodec(field, self.numbering, codecs, renumbered)
 
     def __len__(self) -> int:
         return self.numbering.starts[-1]
@@ -174,50 +174,48 @@ class Concat(Store):
     def labels(self) -> Array:
         if self._is_whole_store:
             return self._stores[0].labels
-        if self.spec.label or self.classes:
-            return self._labels
-        return np.broadcast_to(np.int64(-1), (len(self),))
+        return self._labels if self.spec.label or self.classes else super().labels
 
     @functools.cached_property
     def _labels(self) -> Array:
         pairs = zip(self.parts, self._renumbered, strict=True)
         return np.concatenate([numbers[part.labels] for part, numbers in pairs])
 
-    def _one(self, index: int) -> tuple[Store, int]:
-        part, own = self.numbering.one(index)
-        return self._stores[part], own
+    def _locate(self, index: int) -> tuple[Store, int]:
+        part, local = self.numbering.one(index)
+        return self._stores[part], local
 
     def key(self, index: int) -> str:
-        store, own = self._one(index)
-        return store.key(own)
+        store, local = self._locate(index)
+        return store.key(local)
 
     def place(self, index: int) -> str:
-        store, own = self._one(index)
-        return store.place(own)
+        store, local = self._locate(index)
+        return store.place(local)
 
     def check(self, index: int, record: Bytes) -> None:
-        store, own = self._one(index)
-        store.check(own, record)
+        store, local = self._locate(index)
+        store.check(local, record)
 
     def bad(self, index: int, problem: BadMediaError) -> DataError:
-        store, own = self._one(index)
-        return store.bad(own, problem)
+        store, local = self._locate(index)
+        return store.bad(local, problem)
 
     def _in_holders(self, indices: Array) -> Iterator[tuple[int, Store, Array, Array]]:
-        """As `Numbering.many`, but down to each holder, which comes with its number."""
-        for part, places, own in self.numbering.many(indices):
+        """Yield each holder's number, the holder, its samples' slots in `indices`, and its rows."""
+        for part, slots, local in self.numbering.many(indices):
             if not isinstance(store := self._stores[part], Concat):
-                yield self._holder_numbers[id(store)], store, places, own
+                yield self._holder_numbers[id(store)], store, slots, local
                 continue
-            for _, holder, inner, held in store._in_holders(own):
-                yield self._holder_numbers[id(holder)], holder, places[inner], held
+            for _, holder, inner, holder_rows in store._in_holders(local):
+                yield self._holder_numbers[id(holder)], holder, slots[inner], holder_rows
 
     def extents(self, indices: Array) -> Extents:
-        found = np.empty((3, len(indices)), np.int64)
-        for number, holder, places, own in self._in_holders(indices):
-            files, offsets, lengths = holder.extents(own)
-            found[:, places] = files + self._first_files[number], offsets, lengths
-        return Extents(*found)
+        columns = np.empty((3, len(indices)), np.int64)
+        for number, holder, slots, local in self._in_holders(indices):
+            files, offsets, lengths = holder.extents(local)
+            columns[:, slots] = files + self._first_files[number], offsets, lengths
+        return Extents(*columns)
 
     def open_file(self, number: int) -> Readable:
         at = int(self._first_files.searchsorted(number, "right")) - 1
@@ -227,21 +225,21 @@ class Concat(Store):
         return file
 
     def match_checksums(self, memory: Bytes, starts: Array, indices: Array) -> Array:
-        whole = np.empty(len(indices), bool)
-        for _, holder, places, own in self._in_holders(indices):
-            whole[places] = holder.match_checksums(memory, starts[places], own)
-        return whole
+        intact = np.empty(len(indices), bool)
+        for _, holder, slots, local in self._in_holders(indices):
+            intact[slots] = holder.match_checksums(memory, starts[slots], local)
+        return intact
 
     def head_lengths(self, indices: Array) -> Array:
-        return self.numbering.collect(indices, lambda n, _, own: self._stores[n].head_lengths(own))
+        return self.numbering.collect(indices, lambda n, _, at: self._stores[n].head_lengths(at))
 
     def check_head(self, index: int, head: Bytes) -> bool:
-        store, own = self._one(index)
-        return store.check_head(own, head)
+        store, local = self._locate(index)
+        return store.check_head(local, head)
 
 
 class RowConcat(Concat, Rows):
-    """Of parts that all have fixed-size records, which may differ in length from part to part."""
+    """A concatenation of parts with fixed-size records, whose size may differ between parts."""
 
     @functools.cached_property
     def batch_fields(self) -> tuple[Field, ...]:
@@ -255,60 +253,62 @@ class RowConcat(Concat, Rows):
 
     @property
     def held_bytes(self) -> int:
-        return self._held_firsts[-1] * all(cast(Rows, each).held_bytes for each in self.holders)
+        can_hold = all(cast(Rows, holder).held_bytes for holder in self.holders)
+        return self._held_firsts[-1] if can_hold else 0
 
-    def read_all(self, held: Bytes) -> Iterator[tuple[int, Array]]:
+    def read_all(self, memory: Bytes) -> Iterator[tuple[int, Array]]:
         # A timeout names a sample, so find one of each holder.
-        tried = np.union1d(
-            self.numbering.starts[:-1], np.arange(0, len(self), len(self) // 1024 + 1)
-        )
-        named = {number: tried.item(places[0]) for number, _, places, _ in self._in_holders(tried)}
+        spaced = np.arange(0, len(self), len(self) // 1024 + 1)
+        tried = np.union1d(self.numbering.starts[:-1], spaced)
+        named = {number: tried.item(slots[0]) for number, _, slots, _ in self._in_holders(tried)}
         for number, holder in enumerate(cast(list[Rows], self.holders)):
             damaged = []
-            for _, bad in holder.read_all(held[self._held_firsts[number] :][: holder.held_bytes]):
+            for _, bad in holder.read_all(memory[self._held_firsts[number] :][: holder.held_bytes]):
                 damaged.append(bad)
                 yield named.get(number, 0), bad[:0]
             if len(rows := np.concatenate(damaged)):
                 yield named.get(number, 0), self._samples_of(number, rows)
 
     def _samples_of(self, holder: int, rows: Array) -> Array:
-        found = [rows[:0]]
+        samples = [rows[:0]]
         for start in range(0, len(self), _SLICE):
             indices = np.arange(start, min(start + _SLICE, len(self)))
-            for number, _, places, own in self._in_holders(indices):
+            for number, _, slots, local in self._in_holders(indices):
                 if number == holder:
-                    found.append(indices[places[np.isin(own, rows)]])
-        return np.concatenate(found)
+                    samples.append(indices[slots[np.isin(local, rows)]])
+        return np.concatenate(samples)
 
     def held_starts(self, indices: Array) -> Array:
         starts = np.empty(len(indices), np.int64)
-        for number, holder, places, own in self._in_holders(indices):
-            starts[places] = self._held_firsts[number] + cast(Rows, holder).held_starts(own)
+        for number, holder, slots, local in self._in_holders(indices):
+            starts[slots] = self._held_firsts[number] + cast(Rows, holder).held_starts(local)
         return starts
 
     def fill(
-        self, memory: Bytes, starts: Array, indices: Array, out: list[Array], whole: Array
+        self, memory: Bytes, starts: Array, indices: Array, out: list[Array], intact: Array
     ) -> None:
         if self.attached:
             out[-1][:] = self.attached.take(indices)
         by_name = dict(zip(_names(self), out, strict=True))
-        at_once = max(_DEALT_BYTES // max(sum(array[:1].nbytes for array in out), 1), 1)
-        for part, places, own in self.numbering.many(indices):
+        at_once = max(_STAGED_BYTES // max(sum(array[:1].nbytes for array in out), 1), 1)
+        for part, slots, local in self.numbering.many(indices):
             store = cast(Rows, self._stores[part])
             arrays = [by_name[name] for name in _names(store)]
-            if len(places) == len(indices):
-                store.fill(memory, starts, own, arrays, whole)
+            if len(slots) == len(indices):
+                store.fill(memory, starts, local, arrays, intact)
             else:
-                waiting = [np.empty_like(array[:at_once]) for array in arrays]
-                for first in range(0, len(places), at_once):
-                    some = places[first : first + at_once]
-                    filled = [array[: len(some)] for array in waiting]
-                    store.fill(memory, starts[some], own[first:][:at_once], filled, whole[some])
+                staged = [np.empty_like(array[:at_once]) for array in arrays]
+                for first in range(0, len(slots), at_once):
+                    block = slots[first : first + at_once]
+                    filled = [array[: len(block)] for array in staged]
+                    store.fill(
+                        memory, starts[block], local[first:][:at_once], filled, intact[block]
+                    )
                     for array, rows in zip(arrays, filled, strict=True):
-                        array[some] = rows
+                        array[block] = rows
             if self.spec.label:
                 labels = by_name[self.spec.label.name]
-                labels[places] = self._renumbered[part][np.where(whole[places], labels[places], -1)]
+                labels[slots] = self._renumbered[part][np.where(intact[slots], labels[slots], -1)]
 
 
 def class_numbers(store: Store) -> Field | None:
@@ -324,13 +324,13 @@ def _names(store: Store) -> list[str]:
     return [field.name for field in store.spec.fields]
 
 
-def _place(store: Store) -> tuple[str, str, int]:
-    """Equal for a pack that was opened twice."""
+def _holder_key(store: Store) -> tuple[str, str, int]:
+    """Return a key that is equal for a pack that was opened twice."""
     return str(store.path), store.identity, store.disk_cache_bytes
 
 
 def _merged(lists: list[list[str]]) -> tuple[list[str], list[Array]]:
-    """The names as they first come, and for each list its classes' numbers followed by -1.
+    """Merge lists of class names. Also return each list's new class numbers, followed by -1.
 
     Two classes of one list that share a name, as ImageNet's cranes do, stay two.
     """
@@ -338,9 +338,9 @@ def _merged(lists: list[list[str]]) -> tuple[list[str], list[Array]]:
     renumbered = []
     for names in lists:
         seen: dict[str, int] = {}
-        own = []
+        merged = []
         for name in names:
             seen[name] = seen.get(name, 0) + 1
-            own.append(numbers.setdefault((name, seen[name]), len(numbers)))
-        renumbered.append(np.array([*own, -1], np.int64))
+            merged.append(numbers.setdefault((name, seen[name]), len(numbers)))
+        renumbered.append(np.array([*merged, -1], np.int64))
     return [name for name, _ in numbers], renumbered

@@ -26,7 +26,7 @@ from forebay.data.format import manifest
 from forebay.data.format.manifest import Manifest
 
 _CHUNK = 256 * KIB
-_OWN = re.compile(r"forebay-[0-9a-f]{16}-(\d+)")
+_PACK_FOLDER = re.compile(r"forebay-[0-9a-f]{16}-(\d+)")
 
 
 def download(url: Url, nbytes: int, path: Path) -> None:
@@ -38,14 +38,14 @@ def download(url: Url, nbytes: int, path: Path) -> None:
 
 @contextlib.contextmanager
 def _tolerating(folder: Path) -> Iterator[None]:
-    """A cache that has been deleted, or whose disk is full, costs only time."""
+    """Turn a write error into a warning, since a deleted or full cache costs only time."""
     try:
         yield
     except OSError as error:
         warn(f"The cache {folder} cannot be written, so reads pass it by: {error.strerror}.")
 
 
-def _is_whole(index: Path, described: Manifest) -> bool:
+def _is_intact(index: Path, described: Manifest) -> bool:
     with index.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest() == described.index_checksum
 
@@ -58,7 +58,7 @@ def _remove_if_unused(folder: Path) -> bool:
 
 
 class DiskCache:
-    """`limit` is for all packs in `root`. A pack's folder has its share in its name."""
+    """One pack's cache. `limit` covers all packs in `root`, and a folder's name has its share."""
 
     def __init__(self, root: Path, limit: int, url: Url, described: Manifest) -> None:
         self.settings = root, limit
@@ -68,34 +68,30 @@ class DiskCache:
         overhead = (
             round_up(described.index_bytes, PAGE) + round_up(int(self._firsts[-1]), PAGE) + PAGE
         )
+        wanted = min(overhead + int(ends[-1]), limit)
         name = f"forebay-{manifest.digest(described.to_bytes())}"
         stack = contextlib.ExitStack()
         weakref.finalize(self, stack.close)
         with writing(root):
             root.mkdir(parents=True, exist_ok=True)
             with locked(root):
-                self._folder, share = _allot(
-                    root, name, min(overhead + int(ends[-1]), limit), limit
-                )
+                self._folder, share = _allot(root, name, wanted, limit)
                 self.index = self._folder / manifest.INDEX_NAME if share >= overhead else None
                 if self.index:
                     self._folder.mkdir(exist_ok=True)
                     stack.enter_context(locked(self._folder, shared=True))
                     self._prepare(url, described)
         self.nbytes = max(share - overhead, 0)
-        self._kept = np.clip(self.nbytes - np.append(0, ends[:-1]), 0, None)
-        self._kept = np.where(
-            self._kept >= np.diff(ends, prepend=0), sizes, self._kept // _CHUNK * _CHUNK
-        )
+        room = np.clip(self.nbytes - np.append(0, ends[:-1]), 0, None)
+        self._kept = np.where(room >= np.diff(ends, prepend=0), sizes, room // _CHUNK * _CHUNK)
 
     def _prepare(self, url: Url, described: Manifest) -> None:
         for leftover in self._folder.glob(f".*{TEMPORARY_SUFFIX}"):
             leftover.unlink()
         if not (flags := self._folder / "present").exists():
             write_bytes(flags, bytes(int(self._firsts[-1])))
-        if not (index := self._folder / manifest.INDEX_NAME).exists() or not _is_whole(
-            index, described
-        ):
+        index = self._folder / manifest.INDEX_NAME
+        if not index.exists() or not _is_intact(index, described):
             download(url / manifest.INDEX_NAME, described.index_bytes, index)
 
     def open(self, number: int, remote: RemoteFile) -> "RemoteFile | CachedFile":
@@ -106,17 +102,17 @@ class DiskCache:
 
 
 def _allot(root: Path, name: str, wanted: int, limit: int) -> tuple[Path, int]:
-    """This pack's folder and share. Packs that no process has open make room, the oldest first."""
+    """Return this pack's folder and share. To make room, remove unused packs, oldest first."""
     folders = sorted(root.iterdir(), key=lambda path: path.lstat().st_mtime)
     shares = {
         path: int(match[1])
         for path in folders
-        if (match := _OWN.fullmatch(path.name)) and not path.is_symlink()
+        if (match := _PACK_FOLDER.fullmatch(path.name)) and not path.is_symlink()
     }
-    own = next((path for path in shares if path.name.startswith(name)), None)
-    if own and (shares[own] == wanted or not _remove_if_unused(own)):
-        return own, shares[own]
-    shares.pop(own or root, None)
+    existing = next((path for path in shares if path.name.startswith(name)), None)
+    if existing and (shares[existing] == wanted or not _remove_if_unused(existing)):
+        return existing, shares[existing]
+    shares.pop(existing or root, None)
     for path in list(shares):
         if sum(shares.values()) + wanted > limit and _remove_if_unused(path):
             del shares[path]
@@ -136,7 +132,7 @@ class CachedFile:
         self._local, self._present = File(self._path), File(self._flags)
 
     def renew(self, offset: int, out: memoryview) -> None:
-        """Read from the pack itself, since what is on the disk is not right, and mend that."""
+        """Read from the remote pack, and repair the damaged copy on the disk."""
         self._fill(offset, len(out), again=True)
         self._remote.read(offset, out)
 
@@ -145,10 +141,9 @@ class CachedFile:
         if (length := min(length, self._kept - offset)) <= 0:
             return 0
         first, last = offset // _CHUNK, (offset + length - 1) // _CHUNK
-        self._present.read(
-            self._first + first, (flags := np.zeros(last + 1 - first, np.uint8)).data
-        )
-        # Whatever cleans temporary folders may have taken the file, and left its flags.
+        flags = np.zeros(last + 1 - first, np.uint8)
+        self._present.read(self._first + first, flags.data)
+        # A cleaner of temporary folders may have deleted the file and left its flags.
         again = again or os.fstat(self._local.descriptor).st_size < offset + length
         if not len(missing := np.flatnonzero((flags == 0) | again) + first):
             return length
@@ -173,9 +168,8 @@ class CachedFile:
 
     def read(self, offset: int, out: memoryview) -> int:
         local = self._fill(offset, len(out))
-        return self._local.read(offset, out[:local]) + self._remote.read(
-            offset + local, out[local:]
-        )
+        done = self._local.read(offset, out[:local])
+        return done + self._remote.read(offset + local, out[local:])
 
     def read_uncached(self, offset: int, length: int, pages: memoryview) -> int:
         local, lead = self._fill(offset, length), offset % PAGE

@@ -1,11 +1,9 @@
-"""A folder of images that is not packed. Each file is one record, and has no checksum."""
-
 import os
 
 import numpy as np
 import xxhash
 
-from forebay._system.arrays import Array, Bytes
+from forebay._system.arrays import Array
 from forebay._system.reading import File
 from forebay._system.remote import Location, RemoteFile, Url
 from forebay.data.codecs.image import UnpackedImageCodec
@@ -17,7 +15,7 @@ from forebay.errors import DataError
 
 
 class Folder(Store):
-    """A folder of images that is read in place."""
+    """A folder of images that is read in place. Each file is one record, with no checksum."""
 
     is_packed = False
 
@@ -28,16 +26,16 @@ class Folder(Store):
         self.file_sizes = sizes = np.ascontiguousarray(sizes)
         self.nbytes, self.longest_record = int(sizes.sum()), int(sizes.max())
         if self.longest_record > MOST_FILE_BYTES:
-            place = path / self._keys[int(sizes.argmax())]
-            raise DataError(f"{place} is larger than the limit of 2 GiB.")
+            largest = path / self._keys[int(sizes.argmax())]
+            raise DataError(f"{largest} is larger than the limit of 2 GiB.")
         self.codecs = [
             UnpackedImageCodec(image, self.path, sizes),
             LabelCodec(label, {label.name: self._labels}),
         ]
-        facts = self._keys.data, sizes, self._labels
-        self.index_bytes = self._keys.offsets.nbytes + sum(values.nbytes for values in facts)
+        hashed = self._keys.data, sizes, self._labels
+        self.index_bytes = self._keys.offsets.nbytes + sum(values.nbytes for values in hashed)
         state = xxhash.xxh3_64()
-        for values in facts:
+        for values in hashed:
             state.update(values.tobytes())
         self.identity = state.hexdigest()
 
@@ -62,9 +60,3 @@ class Folder(Store):
         if isinstance(self.path, Url):
             return RemoteFile(self.path / self.key(number), int(self.file_sizes[number]))
         return File(os.path.join(self.path, self.key(number)))
-
-    def check(self, index: int, record: Bytes) -> None:
-        pass
-
-    def match_checksums(self, memory: Bytes, starts: Array, indices: Array) -> Array:
-        return np.ones(len(indices), bool)

@@ -1,5 +1,3 @@
-"""List a folder of images with their classes, to read it in place or to pack it."""
-
 import array
 from collections import Counter
 
@@ -36,7 +34,7 @@ def check_not_splits(root: Location, names: list[str]) -> None:
 def list_images(
     root: Location, given: labels.Labels | None = None, classes: list[str] | None = None
 ) -> tuple[Strings, Array, Array, Array, list[str]]:
-    """The images' keys, sizes, modification times and labels, and the names of the classes."""
+    """List a folder's images: their keys, sizes, modification times, labels and class names."""
     builder, sizes_and_stamps = StringsBuilder(), array.array("q")
     in_top_folder = Counter[str]()
     other_suffixes = Counter[str]()
@@ -59,36 +57,36 @@ def list_images(
     if given is not None:
         numbered = labels.number(labels.look_up(keys, given), classes)
         return keys, sizes, stamps, *numbered
-    loose = in_top_folder.pop("")
-    if loose == len(keys):
-        return keys, sizes, stamps, np.full(loose, labels.UNLABELLED), classes or []
+    top_level = in_top_folder.pop("")
+    if top_level == len(keys):
+        return keys, sizes, stamps, np.full(top_level, labels.UNLABELLED), classes or []
     if nested and classes is None:
         check_not_splits(root, list(in_top_folder))
-    if loose:
+    if top_level:
         warn(
-            f"Left out {count(loose, 'image')} in {root} that no class folder holds: "
-            f"{some([keys[at] for at in range(min(loose, 3))], loose)}."
+            f"Left out {count(top_level, 'image')} in {root} that no class folder holds: "
+            f"{some([keys[at] for at in range(min(top_level, 3))], top_level)}."
         )
-        kept = np.arange(len(keys)) >= loose
+        kept = np.arange(len(keys)) >= top_level
         keys, sizes, stamps = keys.where(kept), sizes[kept], stamps[kept]
-    if classes is None and (empty := [n for n, held in in_top_folder.items() if not held]):
+    if classes is None and (empty := [n for n, images in in_top_folder.items() if not images]):
         warn(f"No images are in {some(empty)} under {root}, but each still counts as a class.")
-    names = (name for name, held in in_top_folder.items() for _ in range(held))
+    names = (name for name, images in in_top_folder.items() for _ in range(images))
     return keys, sizes, stamps, *labels.number(names, classes, in_top_folder)
 
 
-def _check_suffixes(root: Location, found: int, others: Counter[str]) -> None:
+def _check_suffixes(root: Location, image_count: int, other_suffixes: Counter[str]) -> None:
     def listed(suffixes: list[str]) -> str:
-        return some([f"{others[suffix]:,} .{suffix}".rstrip(" .") for suffix in suffixes])
+        return some([f"{other_suffixes[suffix]:,} .{suffix}".rstrip(" .") for suffix in suffixes])
 
-    taken = ", ".join(f".{suffix}" for suffix in sorted(IMAGE_SUFFIXES))
-    if not found:
-        rest = (
-            f" Its files: {listed([suffix for suffix, _ in others.most_common()])}."
-            if others
-            else ""
+    accepted = ", ".join(f".{suffix}" for suffix in sorted(IMAGE_SUFFIXES))
+    if not image_count:
+        summary = listed([suffix for suffix, _ in other_suffixes.most_common()])
+        rest = f" Its files: {summary}." if other_suffixes else ""
+        hint = " If `datasets` saved it, pack datasets.load_from_disk(...)."
+        saved = hint if "arrow" in other_suffixes else ""
+        raise DataError(f"{root} holds no images.{rest}\nforebay looks for {accepted}.{saved}")
+    if pictures := sorted(UNLISTED_IMAGE_SUFFIXES & set(other_suffixes)):
+        warn(
+            f"Left out of {root}: {listed(pictures)}. The images that forebay takes are {accepted}."
         )
-        saved = " If `datasets` saved it, pack datasets.load_from_disk(...)." * ("arrow" in others)
-        raise DataError(f"{root} holds no images.{rest}\nforebay looks for {taken}.{saved}")
-    if pictures := sorted(UNLISTED_IMAGE_SUFFIXES & set(others)):
-        warn(f"Left out of {root}: {listed(pictures)}. The images that forebay takes are {taken}.")

@@ -1,5 +1,3 @@
-"""A pack of records, which its index finds."""
-
 import functools
 from collections.abc import Iterator
 
@@ -20,6 +18,8 @@ _EXTENT_COLUMNS = ("shard", "offset", "length")
 
 
 class Pack(Sharded):
+    """A pack of records of any length, which its index locates."""
+
     def __init__(self, files: ShardFiles, manifest: Manifest, index: Index) -> None:
         super().__init__(files, manifest, index)
         self.columns = columns = index.columns
@@ -39,20 +39,20 @@ class Pack(Sharded):
     def take(self, name: str, indices: Array | slice) -> Array:
         return self.columns[name][indices].astype(np.int64)
 
-    def stored(self, places: Array) -> Array:
-        return self.take("stored", places)
+    def stored(self, positions: Array) -> Array:
+        return self.take("stored", positions)
 
     def extents(self, indices: Array) -> Extents:
         return Extents(*(self.take(name, indices) for name in _EXTENT_COLUMNS))
 
-    def _is_whole(self, index: int, record: Bytes) -> bool:
+    def _is_intact(self, index: int, record: Bytes) -> bool:
         return bool(checksum(record.data) == self.columns["checksum"].item(index))
 
     def match_checksums(self, memory: Bytes, starts: Array, indices: Array) -> Array:
-        whole = np.empty(len(indices), bool)
+        intact = np.empty(len(indices), bool)
         checksums = self.columns["checksum"][indices].astype(np.uint64, copy=False)
-        _check_records(memory, starts, self.take("length", indices), checksums, whole)
-        return whole
+        _check_records(memory, starts, self.take("length", indices), checksums, intact)
+        return intact
 
     def head_lengths(self, indices: Array) -> Array:
         return self.take(HEAD_LENGTH, indices)
@@ -66,7 +66,7 @@ class Pack(Sharded):
         return False
 
     def scan_records(self) -> Iterator[tuple[int, Bytes | BadMediaError]]:
-        """In the order of the shards, each sample with its checked record or with its fault."""
+        """Yield each sample's index with its checked record or its error, in shard order."""
         self.index.check_keys()
         stored = self.take("stored", slice(None))
         if not (np.bincount(stored, minlength=len(self)) == 1).all():
@@ -91,7 +91,7 @@ def _refetch(
 
 @leaf
 def _check_records(
-    memory: Bytes, starts: Array, lengths: Array, checksums: Array, whole: Array
+    memory: Bytes, starts: Array, lengths: Array, checksums: Array, intact: Array
 ) -> None:
     for row in range(len(starts)):
-        whole[row] = xxh64(memory[starts[row] : starts[row] + lengths[row]]) == checksums[row]
+        intact[row] = xxh64(memory[starts[row] : starts[row] + lengths[row]]) == checksums[row]

@@ -1,5 +1,3 @@
-"""From a path to a `Store`."""
-
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -43,7 +41,7 @@ def open_store(path: Location, caching: CacheSettings = None) -> Store:
     if any(_is_there(path / name) for name in signs):
         return open_pack(path, caching=caching)
     if caching:
-        raise UsageError(f"cache_dir is for packs, and {path} is none. Pack it first.")
+        raise UsageError(f"cache_dir is for packs, and {path} is not one. Pack it first.")
     if (kind := folder_kind(path)) != "images":
         raise DataError(
             f"{path} is a folder of {kind} files, which must be packed to be loaded.\nUse fb.pack, "
@@ -60,14 +58,14 @@ def open_pack(
             raise DataError(f"{path} is only partly packed.\nRun the same pack again to finish it.")
         fault = f"is not a pack: it has no {manifest.NAME}" if path.exists() else "does not exist"
         raise DataError(f"{path} {fault}.")
-    described = manifest.read_manifest(path)
-    cache = DiskCache(*caching, path, described) if caching and isinstance(path, Url) else None
-    files = ShardFiles(path.absolute(), described.shard_bytes, cache)
-    kind = RowPack if has_rows(described.spec) else Pack
-    store = kind(files, described, _index(path, described, cache))
+    pack_manifest = manifest.read_manifest(path)
+    cache = DiskCache(*caching, path, pack_manifest) if caching and isinstance(path, Url) else None
+    files = ShardFiles(path.absolute(), pack_manifest.shard_bytes, cache)
+    kind = RowPack if has_rows(pack_manifest.spec) else Pack
+    store = kind(files, pack_manifest, _index(path, pack_manifest, cache))
     store.reopen = reopen
     if check_shards:
-        _check_shards(path, described.shard_bytes)
+        _check_shards(path, pack_manifest.shard_bytes)
     return store
 
 
@@ -78,15 +76,15 @@ def reopen(path: Location, identity: str, caching: CacheSettings) -> Pack | RowP
     return store
 
 
-def _index(path: Location, described: manifest.Manifest, cache: DiskCache | None) -> Index:
+def _index(path: Location, pack_manifest: manifest.Manifest, cache: DiskCache | None) -> Index:
     if isinstance(path, Path):
-        return Index(path, described, path / manifest.INDEX_NAME)
+        return Index(path, pack_manifest, path / manifest.INDEX_NAME)
     if cache and cache.index:
-        return Index(path, described, cache.index)
+        return Index(path, pack_manifest, cache.index)
     with tempfile.TemporaryDirectory(prefix="forebay-", ignore_cleanup_errors=True) as folder:
         nbytes = manifest.open_member(path / manifest.INDEX_NAME).size
         download(path / manifest.INDEX_NAME, nbytes, local := Path(folder, manifest.INDEX_NAME))
-        return Index(path, described, local)
+        return Index(path, pack_manifest, local)
 
 
 def _check_shards(folder: Location, sizes: list[int]) -> None:

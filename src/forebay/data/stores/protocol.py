@@ -1,5 +1,3 @@
-"""What a data set and the loader need of a store, and the parts that every kind does alike."""
-
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -20,7 +18,7 @@ Readable: TypeAlias = File | RemoteFile | CachedFile
 
 
 class Extents(NamedTuple):
-    """For each of some samples, the bytes to read."""
+    """The file number, offset and length of each of some samples."""
 
     files: Array
     offsets: Array
@@ -28,7 +26,11 @@ class Extents(NamedTuple):
 
 
 class Store(Protocol):
-    """A sample's bytes are its *record*, which is a part of one of the store's numbered files."""
+    """What a dataset and the loader need of the storage under them.
+
+    A sample's bytes are its *record*, which is a part of one of the store's numbered files. The
+    defaults suit a store with no labels, keys or checksums.
+    """
 
     path: Location
     spec: Spec
@@ -41,7 +43,7 @@ class Store(Protocol):
     file_sizes: Array
     nbytes: int
     index_bytes: int
-    """The memory that looking samples up takes."""
+    """The memory that the index takes."""
     longest_record: int
     disk_cache_bytes: int = 0
     """How much of a remote store is kept on this machine."""
@@ -57,27 +59,31 @@ class Store(Protocol):
     @property
     def labels(self) -> Array:
         """Each sample's class number, or -1."""
+        return np.broadcast_to(np.int64(-1), (len(self),))
 
-    def key(self, index: int) -> str: ...
+    def key(self, index: int) -> str:
+        return str(index)
 
     def place(self, index: int) -> str:
-        """Where a person finds the sample."""
+        """Name the sample and its file, for an error message."""
 
     def extents(self, indices: Array) -> Extents: ...
 
     def open_file(self, number: int) -> Readable: ...
 
     def check(self, index: int, record: Bytes) -> None:
-        """Mend a record that the disk cache has damaged. Raise for any other damage."""
+        """Repair a record that the disk cache has damaged. Raise for any other damage."""
+        return
 
     def match_checksums(self, memory: Bytes, starts: Array, indices: Array) -> Array:
         """Whether the records at `starts` match their checksums. It does not hold the GIL."""
+        return np.ones(len(indices), bool)
 
     def head_lengths(self, indices: Array) -> Array:
         return np.zeros(len(indices), np.int64)
 
     def check_head(self, index: int, head: Bytes) -> bool:
-        """As `check`. Returns whether it was whole as it came."""
+        """Check a record's head as `check` does. Return whether it needed no repair."""
         return not len(head)
 
     @property
@@ -86,11 +92,11 @@ class Store(Protocol):
 
     @property
     def origin(self) -> str:
-        """Where it is from, as the end of a sentence."""
+        """A phrase that says where the samples are from, to end a sentence with."""
         return f"at {str(self.path)!r}"
 
     def fetch(self, number: int, offset: int, length: int, file: Readable | None = None) -> Bytes:
-        """Part of a file. Raises `BadMediaError`, as do `check`, `read` and `sample`."""
+        """Read part of a file. Raises `BadMediaError`, as do `check`, `read` and `sample`."""
         data = np.empty(length, np.uint8)
         try:
             if (file or self.open_file(number)).read(offset, data.data) < length:
@@ -100,7 +106,7 @@ class Store(Protocol):
         return data
 
     def read(self, index: int) -> Bytes:
-        """One record, checked."""
+        """Read and check one record."""
         number, offset, length = (column.item() for column in self.extents(np.array([index])))
         self.check(index, record := self.fetch(number, offset, length))
         return record

@@ -1,5 +1,3 @@
-"""Stores of fixed-size records, and the pack that is one: of arrays, or of a table."""
-
 import contextlib
 import copy
 import dataclasses
@@ -32,23 +30,27 @@ class Rows(Store, Protocol):
     @property
     def batch_fields(self) -> tuple[Field, ...]:
         """The fields, with the shape and dtype that each has in a sample."""
+        return self.spec.fields
 
     @property
     def held_bytes(self) -> int:
-        """The memory that all records take together, or 0 if they are better not read at once."""
+        """The memory that all records take together, or 0 if they should not be preloaded."""
 
-    def read_all(self, held: Bytes) -> Iterator[tuple[int, Array]]:
-        """Fill `held`, which starts on a page. Yields a sample of each slice, and its bad ones."""
+    def read_all(self, memory: Bytes) -> Iterator[tuple[int, Array]]:
+        """Read every record into `memory`, which starts on a page, a slice at a time.
+
+        For each slice, yield one sample's index, which a timeout can name, and the damaged ones.
+        """
 
     def held_starts(self, indices: Array) -> Array:
-        """Where `read_all` has put these records."""
+        """Return the offsets at which `read_all` has put these records."""
 
     def fill(
-        self, memory: Bytes, starts: Array, indices: Array, out: list[Array], whole: Array
+        self, memory: Bytes, starts: Array, indices: Array, out: list[Array], intact: Array
     ) -> None:
         """Write a row of each contiguous array in `out` for each record at `starts`.
 
-        A record that is not `whole` holds any bytes, and its rows are not used.
+        A record that is not `intact` may hold any bytes, and its rows are not used.
         """
 
 
@@ -57,29 +59,30 @@ def as_rows(store: Store) -> Rows | None:
 
 
 class RowPack(Sharded, Rows):
+    """A pack of fixed-size records, made from arrays or from a table."""
+
     index_bytes = 0
 
     def __init__(self, files: ShardFiles, manifest: Manifest, index: Index) -> None:
         super().__init__(files, manifest, index, ("rows", manifest.source.fingerprint))
         self.layout = _layout(self.path / NAME, manifest)
         self.longest_record, self._starts = self.layout.stride, self.layout.starts
-        self._widen_by(_expander(self.path / NAME, manifest) if manifest.table else None)
+        self._set_expander(_expander(self.path / NAME, manifest) if manifest.table else None)
 
-    def _widen_by(self, table: Expander | None) -> None:
+    def _set_expander(self, table: Expander | None) -> None:
         self.table = table
-        """For a table, what widens the first field."""
+        """For a table, what expands the first field to the model's features."""
+        fields = zip(self.spec.fields, self._starts, strict=False)
         self.codecs = [
-            RowCodec(field, start, None if at else self.table)
-            for at, (field, start) in enumerate(
-                zip(self.spec.fields, self.layout.starts, strict=False)
-            )
+            RowCodec(field, start, None if at else table)
+            for at, (field, start) in enumerate(fields)
         ]
 
     def for_embeddings(self) -> "RowPack":
-        """The same table, for a network that looks its categories and words up."""
+        """Return the same table, for a network that embeds its categories and words."""
         assert self.table is not None
-        (other := copy.copy(self))._widen_by(Expander.of(self.table.spec, embeds=True))
-        return other
+        (pack := copy.copy(self))._set_expander(Expander.of(self.table.spec, embeds=True))
+        return pack
 
     @property
     def labels(self) -> Array:
@@ -87,32 +90,26 @@ class RowPack(Sharded, Rows):
 
     @functools.cached_property
     def _table_labels(self) -> Array:
-        """A table's labels are in its rows alone, so that packing it holds nothing for each."""
+        """Scan the rows for labels. A table's index has none, so packing needs no memory per
+        row."""
         labels = np.empty(len(self), np.int64)
-        for indices, rows, whole in self.scan_rows():
+        for indices, rows, intact in self.scan_rows():
             values = rows[:, self.layout.starts[1] :][:, :8].copy().view(np.int64)[:, 0]
-            if not (whole := whole & (values >= 0) & (values < len(self.classes))).all():
-                raise self.bad(int(indices[whole.argmin()]), mismatch())
+            if not (intact := intact & (values >= 0) & (values < len(self.classes))).all():
+                raise self.bad(int(indices[intact.argmin()]), mismatch())
             labels[indices] = values
         return labels
 
-    def key(self, index: int) -> str:
-        return str(index)
-
-    def stored(self, places: Array) -> Array:
-        return self.layout.stored(places)
+    def stored(self, positions: Array) -> Array:
+        return self.layout.stored(positions)
 
     def extents(self, indices: Array) -> Extents:
         return Extents(*self.layout.locate(indices), np.full(len(indices), self.longest_record))
 
-    def _is_whole(self, index: int, record: Bytes) -> bool:
-        return bool(self.match_checksums(record, np.zeros(1, np.int64), np.array([index]))[0])
-
     def match_checksums(self, memory: Bytes, starts: Array, indices: Array) -> Array:
-        check_rows(
-            memory, starts, self.longest_record, indices, whole := np.empty(len(starts), bool)
-        )
-        return whole
+        intact = np.empty(len(starts), bool)
+        check_rows(memory, starts, self.longest_record, indices, intact)
+        return intact
 
     @property
     def batch_fields(self) -> tuple[Field, ...]:
@@ -125,16 +122,16 @@ class RowPack(Sharded, Rows):
     def held_bytes(self) -> int:
         return len(self) * self.longest_record
 
-    def read_all(self, held: Bytes) -> Iterator[tuple[int, Array]]:
-        for indices, rows, whole in self.scan_rows():
-            held.reshape(len(self), -1)[indices] = rows
-            yield int(indices[-1]), indices[~whole]
+    def read_all(self, memory: Bytes) -> Iterator[tuple[int, Array]]:
+        for indices, rows, intact in self.scan_rows():
+            memory.reshape(len(self), -1)[indices] = rows
+            yield int(indices[-1]), indices[~intact]
 
     def held_starts(self, indices: Array) -> Array:
         return indices * self.longest_record
 
     def fill(
-        self, memory: Bytes, starts: Array, indices: Array, out: list[Array], whole: Array
+        self, memory: Bytes, starts: Array, indices: Array, out: list[Array], intact: Array
     ) -> None:
         stored = list(out)
         if self.table:
@@ -142,11 +139,11 @@ class RowPack(Sharded, Rows):
         for offset, field in zip(self._starts, stored, strict=False):
             gather(memory, starts, offset, field.reshape(-1).view(np.uint8))
         if self.table:
-            stored[0][~whole] = 0
+            stored[0][~intact] = 0
             self.table(stored[0], out[0])
 
     def scan_rows(self) -> Iterator[tuple[Array, Bytes, Array]]:
-        """All rows, in slices: their samples, the rows, and which of them are whole."""
+        """Yield all rows in slices: the samples' indices, the rows, and which are intact."""
         layout, stride = self.layout, self.layout.stride
         at_once = max(_SCANNED_BYTES // stride, 1)
         for shard in range(layout.shards):
@@ -154,29 +151,29 @@ class RowPack(Sharded, Rows):
             for start in range(0, count, at_once):
                 indices = layout.stored(first + np.arange(start, min(start + at_once, count)))
                 rows = np.zeros(len(indices) * stride, np.uint8)
-                whole, starts = np.zeros(len(indices), bool), np.arange(len(indices)) * stride
+                intact, starts = np.zeros(len(indices), bool), np.arange(len(indices)) * stride
                 offset = layout.locate(indices[:1])[1].item()
-                with contextlib.suppress(OSError):  # Then none of these rows is whole.
+                with contextlib.suppress(OSError):  # Then none of these rows is intact.
                     self.open_file(shard).read(offset, rows.data)
-                    if not (whole := self.match_checksums(rows, starts, indices)).all():
+                    if not (intact := self.match_checksums(rows, starts, indices)).all():
                         self.files.renew(shard, offset, rows)
-                        whole = self.match_checksums(rows, starts, indices)
-                yield indices, rows.reshape(len(indices), -1), whole
+                        intact = self.match_checksums(rows, starts, indices)
+                yield indices, rows.reshape(len(indices), -1), intact
 
 
 def table_of(store: Store) -> Expander | None:
     return getattr(store, "table", None)
 
 
-def _expander(place: Location, manifest: Manifest) -> Expander:
+def _expander(path: Location, manifest: Manifest) -> Expander:
     if len(manifest.table) == len(FILES):
-        table = spec_from(manifest.table, [f"{name} in {place}" for name in FILES])
+        table = spec_from(manifest.table, [f"{name} in {path}" for name in FILES])
         if (manifest.spec, manifest.classes) == (stored_spec(table), table.classes):
             return Expander.of(table)
-    raise damaged(place, "its features do not fit its rows")
+    raise damaged(path, "its features do not fit its rows")
 
 
-def _layout(place: Location, manifest: Manifest) -> RowLayout:
+def _layout(path: Location, manifest: Manifest) -> RowLayout:
     rows = RowLayout(manifest.spec.fields, manifest.samples, max(manifest.shard_rows, 1))
     sizes = manifest.shard_bytes
     if not (
@@ -185,5 +182,5 @@ def _layout(place: Location, manifest: Manifest) -> RowLayout:
         and set(sizes[:-1]) <= {rows.shard_bytes(0)}
         and sizes[-1] == rows.shard_bytes(len(sizes) - 1)
     ):
-        raise damaged(place, "its rows do not fill its shards")
+        raise damaged(path, "its rows do not fill its shards")
     return rows

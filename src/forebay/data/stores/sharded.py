@@ -1,5 +1,3 @@
-"""What packs of records and of rows share: a manifest, an index, shards and a disk cache."""
-
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +16,7 @@ from forebay.data.stores.protocol import Readable, Store, mismatch
 
 @dataclass(frozen=True, eq=False)
 class ShardFiles:
-    """Codecs hold this and not their store, so that a store is freed with its last reference."""
+    """A pack's shards. Codecs hold this and not their store, to avoid a reference cycle."""
 
     folder: Location
     sizes: list[int]
@@ -32,13 +30,13 @@ class ShardFiles:
         return File(path, follow_links=False)
 
     def renew(self, number: int, offset: int, data: Bytes) -> None:
-        """A fault may be the disk cache's, so fill `data` from the pack itself."""
+        """Read `data` again from the remote pack, in case the disk cache has damaged it."""
         if self.cache and isinstance(file := self.open(number), CachedFile):
             file.renew(offset, data.data)
 
 
 class Sharded(Store):
-    """A pack of either kind. It pickles as its path, and is opened again when it is unpickled."""
+    """A pack of records or of rows. It pickles as its path, and is reopened when unpickled."""
 
     is_packed = True
     reopen: Callable[..., Store]
@@ -47,7 +45,7 @@ class Sharded(Store):
     def __init__(
         self, files: ShardFiles, manifest: Manifest, index: Index, *facts: tuple[str, str]
     ) -> None:
-        """`facts` are what tells it from other packs, besides its index."""
+        """`facts` go into the identity, beside the checksums of the index."""
         self.files, self.manifest, self.index = files, manifest, index
         self.path, self.spec, self.classes = files.folder, manifest.spec, manifest.classes
         self.file_sizes = np.array(manifest.shard_bytes, np.int64)
@@ -66,16 +64,16 @@ class Sharded(Store):
     @property
     def labels(self) -> Array:
         if self.spec.label is None:
-            return np.broadcast_to(np.int64(-1), (len(self),))
+            return super().labels
         self.index.check_columns()
         return self.index.columns[self.spec.label.name]
 
-    def stored(self, places: Array) -> Array:
-        """The samples at these places in the order of the shards."""
+    def stored(self, positions: Array) -> Array:
+        """Return the indices of the samples at these positions in the order of the shards."""
         raise NotImplementedError
 
-    def _is_whole(self, index: int, record: Bytes) -> bool:
-        raise NotImplementedError
+    def _is_intact(self, index: int, record: Bytes) -> bool:
+        return bool(self.match_checksums(record, np.zeros(1, np.int64), np.array([index]))[0])
 
     def _unchecked_key(self, index: int) -> str:
         return self.key(index)
@@ -88,11 +86,12 @@ class Sharded(Store):
 
     def place(self, index: int) -> str:
         key = self._unchecked_key(index)
-        return f"{'Sample ' * key.isdigit()}{key:.500} in {self.path / self.file_name(index)}"
+        prefix = "Sample " if key.isdigit() else ""
+        return f"{prefix}{key:.500} in {self.path / self.file_name(index)}"
 
     def check(self, index: int, record: Bytes) -> None:
-        if not self._is_whole(index, record):
+        if not self._is_intact(index, record):
             number, offset, _ = (column.item() for column in self.extents(np.array([index])))
             self.files.renew(number, offset, record)
-            if not self._is_whole(index, record):
+            if not self._is_intact(index, record):
                 raise mismatch()

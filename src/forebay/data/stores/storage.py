@@ -3,7 +3,7 @@
 Under a shuffle, the kernel's least-recently-used rule evicts just what is needed next, and data
 that is a little too large is read again in full. So a fixed *hot set*, a prefix of the store, is
 read through the page cache, and the rest past it. A pack is mixed, so that every batch has the same
-share of hot samples; in other stores a shuffle sees to that. The hot set is shared with every
+share of hot samples; in other stores the shuffle does the same. The hot set is shared with every
 process on the machine and outlives this one.
 """
 
@@ -40,6 +40,8 @@ def _open(store: Store, number: int) -> Readable:
 
 
 class Storage:
+    """Reads a store's hot set through the page cache, and the rest past it."""
+
     def __init__(self, store: Store, budget: Budget, rows: Array | None) -> None:
         self._store = store
         self._starts = np.concatenate([[0], np.cumsum(-(-store.file_sizes // PAGE) * PAGE)])
@@ -49,15 +51,12 @@ class Storage:
         """How much has been read through the page cache, and past it."""
         self._lock = threading.RLock()
         # A shard may take two descriptors, and the program needs some for itself.
-        kept = (
-            min(open_file_limit() // (12 if store.disk_cache_bytes else 8), _MOST_OPEN_SHARDS)
-            if _shares_files(store)
-            else 0
-        )
-        self._file = functools.lru_cache(kept)(functools.partial(_open, store))
+        most = min(open_file_limit() // (12 if store.disk_cache_bytes else 8), _MOST_OPEN_SHARDS)
+        kept_open = most if _shares_files(store) else 0
+        self._file = functools.lru_cache(kept_open)(functools.partial(_open, store))
         self._ranks = local_ranks()
         # Other records take far longer to decode than to read, so one call for each will do.
-        self._reads_many = as_rows(store) is not None and len(store.file_sizes) <= kept
+        self._reads_many = as_rows(store) is not None and len(store.file_sizes) <= kept_open
         self._forget_descriptors()
         self._edges = self._used = np.array([0, self.nbytes])
         if rows is not None:
@@ -68,7 +67,7 @@ class Storage:
         self._cache = Cache(budget, content, -(-wanted // self._ranks), self._resize)
 
     def _measure(self, rows: Array) -> None:
-        """How much a subset uses of the store before each of some edges, in whole pages."""
+        """Measure how many bytes, in whole pages, a subset uses before each offset in `_edges`."""
         step = round_up(self.nbytes // _STRETCHES + 1, PAGE)
         self._edges = np.arange(_STRETCHES + 1) * step
         used = np.zeros(_STRETCHES)
@@ -81,8 +80,8 @@ class Storage:
         self._used = np.concatenate([[0], np.cumsum(used)]).astype(np.int64)
 
     def _forget_descriptors(self) -> None:
-        """The files go with their descriptors, which stay open while a read refers to both."""
-        descriptors = np.full(len(self._store.file_sizes) * self._reads_many, -1, np.intc)
+        """Replace files and descriptors as a pair, so a read in progress keeps its files open."""
+        descriptors = np.full(len(self._store.file_sizes) if self._reads_many else 0, -1, np.intc)
         self._opened: tuple[dict[int, File], Array] = {}, descriptors
 
     def read_hot(self, spans: Array, memory: Bytes) -> list[list[int]]:
@@ -97,7 +96,7 @@ class Storage:
         return spans.tolist()  # type: ignore[no-any-return]
 
     def read(self, number: int, offset: int, length: int, pages: memoryview) -> int:
-        """Read part of a file to `pages[offset % PAGE :]`. Returns the bytes that it held."""
+        """Read part of a file to `pages[offset % PAGE :]`. Returns the bytes read."""
         file = self._file(number)
         end = self._starts.item(number) + offset + length
         if end > self.hot_bytes:

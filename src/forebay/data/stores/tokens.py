@@ -17,17 +17,17 @@ from forebay._system.sizes import MIB, round_up
 from forebay.data.codecs.row import TokenCodec
 from forebay.data.format.manifest import digest
 from forebay.data.format.token_file import TokenFile
-from forebay.data.spec import Field, Spec
+from forebay.data.spec import Spec
 from forebay.data.stores.protocol import Extents, Readable
 from forebay.data.stores.rows import Rows
 
-# More would delay the first batch, and each rank would hold a copy. The hot set is shared.
+# Preloading more would delay the first batch, and unlike the hot set, each rank would hold a copy.
 _MOST_HELD_BYTES = 256 * MIB
 _SCANNED_BYTES = 4 * MIB
 
 
 class Tokens(Rows):
-    """`files` have one dtype, and each has at least one window."""
+    """A store of token windows. The `files` have one dtype, and each has at least one window."""
 
     is_packed = False
 
@@ -55,13 +55,6 @@ class Tokens(Rows):
     def is_remote(self) -> bool:
         return any(isinstance(file.path, Url) for file in self._files)
 
-    @property
-    def labels(self) -> Array:
-        return np.broadcast_to(np.int64(-1), (len(self),))
-
-    def key(self, index: int) -> str:
-        return str(index)
-
     def place(self, index: int) -> str:
         number = self.extents(np.array([index])).files.item()
         first = (index - self._firsts.item(number)) * self._length
@@ -76,44 +69,34 @@ class Tokens(Rows):
         path, size = self._files[number].path, self._files[number].nbytes
         return RemoteFile(path, size) if isinstance(path, Url) else File(path)
 
-    def check(self, index: int, record: Bytes) -> None:
-        pass
-
-    def match_checksums(self, memory: Bytes, starts: Array, indices: Array) -> Array:
-        return np.ones(len(indices), bool)
-
-    @property
-    def batch_fields(self) -> tuple[Field, ...]:
-        return self.spec.fields
-
     @property
     def held_bytes(self) -> int:
         return nbytes if (nbytes := int(self._held_at[-1])) <= _MOST_HELD_BYTES else 0
 
-    def read_all(self, held: Bytes) -> Iterator[tuple[int, Array]]:
+    def read_all(self, memory: Bytes) -> Iterator[tuple[int, Array]]:
         for number, file in enumerate(self._files):
-            pages = held[self._held_at[number] : self._held_at[number + 1]].data
+            pages = memory[self._held_at[number] : self._held_at[number + 1]].data
             (first, stop), done = self._firsts[number : number + 2].tolist(), 0
             try:
                 opened = self.open_file(number)
                 for offset in range(0, file.nbytes, _SCANNED_BYTES):
                     yield min(first + offset // self._step, stop - 1), np.empty(0, np.int64)
                     wanted = min(_SCANNED_BYTES, file.nbytes - offset)
-                    # Past the page cache, where it would take its size a second time.
+                    # Bypass the page cache, which would hold a second copy.
                     done += opened.read_uncached(offset, wanted, pages[offset:])
                     if done < offset + wanted:
                         break
             except OSError:
-                pass  # It is reported for each window that is missing, as that is needed.
-            whole = max(done - file.start - self._dtype.itemsize, 0) // self._step
-            yield stop - 1, np.arange(first + whole, stop)
+                pass  # Each missing window is reported when a batch needs it.
+            complete = max(done - file.start - self._dtype.itemsize, 0) // self._step
+            yield stop - 1, np.arange(first + complete, stop)
 
     def held_starts(self, indices: Array) -> Array:
         files, offsets, _ = self.extents(indices)
         return self._held_at[files] + offsets  # type: ignore[no-any-return]
 
     def fill(
-        self, memory: Bytes, starts: Array, indices: Array, out: list[Array], whole: Array
+        self, memory: Bytes, starts: Array, indices: Array, out: list[Array], intact: Array
     ) -> None:
         native, size = self._dtype.newbyteorder("="), self._dtype.itemsize
         _widen(memory[: len(memory) // size * size].view(native), starts // size, *out)
