@@ -45,8 +45,8 @@ def groups(controller: str) -> list[Group]:
         paths.update(dict.fromkeys(controllers.split(","), PurePosixPath(path)))
     # A controller that is mounted in version 1 is absent from the unified tree.
     version = 1 if controller in paths else 2
-    group_path = paths.get(controller, paths.get(""))
-    if group_path is None:
+    full = paths.get(controller, paths.get(""))
+    if full is None:
         return []
     for line in read_text(ROOT / "proc/self/mountinfo").splitlines():
         mount, _, system = (part.split() for part in line.partition(" - "))
@@ -55,11 +55,7 @@ def groups(controller: str) -> list[Group]:
         if version == 1 and controller not in system[-1].split(","):
             continue
         # In a container, the mount may start at the container's own group.
-        inner = (
-            group_path.relative_to(mount[3])
-            if group_path.is_relative_to(mount[3])
-            else PurePosixPath()
-        )
+        inner = full.relative_to(mount[3]) if full.is_relative_to(mount[3]) else PurePosixPath()
         top = ROOT / mount[4].lstrip("/")
         return [Group(top / path, version) for path in (inner, *inner.parents)]
     return []

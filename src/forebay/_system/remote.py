@@ -336,9 +336,5 @@ class RemoteFile:
         """No page cache is involved."""
 
 
-def open_file(location: Location, *, follow_links: bool = True) -> File | RemoteFile:
-    return (
-        RemoteFile(location)
-        if isinstance(location, Url)
-        else File(location, follow_links=follow_links)
-    )
+def open_file(path: Location, *, follow_links: bool = True) -> File | RemoteFile:
+    return RemoteFile(path) if isinstance(path, Url) else File(path, follow_links=follow_links)
