@@ -1,5 +1,3 @@
-"""Mean average precision over several labels, in memory that does not grow with the samples."""
-
 import numpy as np
 
 from forebay._system.arrays import Array
@@ -9,7 +7,7 @@ _BINS, _LARGEST_LOGIT = 2048, 16
 
 
 class AveragePrecision:
-    """Exact up to `_EXACT_SCORES`. Beyond, logits are counted in bins."""
+    """Mean average precision in bounded memory: exact up to `_EXACT_SCORES`, and then binned."""
 
     def __init__(self) -> None:
         self._batches: list[tuple[Array, Array]] = []
@@ -18,7 +16,7 @@ class AveragePrecision:
         """labels×bins×2: the negatives and the positives."""
 
     def add(self, logits: Array, present: Array) -> None:
-        """Both are samples×labels."""
+        """Add a batch. Both arrays have the shape samples×labels."""
         self._batches.append((logits.astype(np.float32), present))
         self._size += logits.size
         if self._size > _EXACT_SCORES:
@@ -28,8 +26,8 @@ class AveragePrecision:
         for logits, present in self._batches:
             if self._counts is None:
                 self._counts = np.zeros((logits.shape[1], _BINS, 2), np.int64)
-            places = (np.nan_to_num(logits) / _LARGEST_LOGIT + 1).clip(0, 2) * (_BINS - 1) / 2
-            where = np.arange(logits.shape[1]), places.astype(np.intp), present.astype(np.intp)
+            bins = (np.nan_to_num(logits) / _LARGEST_LOGIT + 1).clip(0, 2) * (_BINS - 1) / 2
+            where = np.arange(logits.shape[1]), bins.astype(np.intp), present.astype(np.intp)
             np.add.at(self._counts, where, 1)
         self._batches, self._size = [], 0
 
@@ -40,7 +38,7 @@ class AveragePrecision:
             self.add(*batch)
 
     def mean(self) -> float | None:
-        """Over the labels that some sample has."""
+        """Return the mean over the labels that at least one sample has."""
         if self._counts is not None:
             self._count()
             tables = list(self._counts)
@@ -49,13 +47,13 @@ class AveragePrecision:
             tables = list(map(_by_score, logits.T, present.T))
         else:
             return None
-        found = [_average_precision(table[::-1]) for table in tables if table[:, 1].any()]
-        return float(np.mean(found)) if found else None
+        precisions = [_average_precision(table[::-1]) for table in tables if table[:, 1].any()]
+        return float(np.mean(precisions)) if precisions else None
 
 
 def _by_score(logits: Array, present: Array) -> Array:
-    _, places = np.unique(logits, return_inverse=True)
-    return np.stack([np.bincount(places, ~present), np.bincount(places, present)], axis=1)
+    _, ranks = np.unique(logits, return_inverse=True)
+    return np.stack([np.bincount(ranks, ~present), np.bincount(ranks, present)], axis=1)
 
 
 def _average_precision(falling: Array) -> float:

@@ -1,4 +1,4 @@
-"""From a loader's batch to a call of the model, and from what that returns to scores."""
+"""Turns a loader's batch into a call of the model, and the model's output into scores."""
 
 import contextlib
 import re
@@ -43,18 +43,14 @@ class EachView(list[Any]):
 
 
 def logits_of(output: Any) -> Any:
-    """Of an object that has them, as transformers' models return. Anything else is itself."""
+    """Return the output's `logits`, as transformers' models have, or else the output itself."""
     if isinstance(output, EachView):
         return EachView(map(logits_of, output))
-    found = _part(output, "logits")
-    return output if found is None else found
+    logits = field_of(output, "logits")
+    return output if logits is None else logits
 
 
-def own_loss(output: Any) -> Tensor | None:
-    return _part(output, "loss")  # type: ignore[no-any-return]
-
-
-def _part(output: Any, name: str) -> Any:
+def field_of(output: Any, name: str) -> Any:
     if isinstance(output, Tensor):
         return None
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
@@ -62,15 +58,15 @@ def _part(output: Any, name: str) -> Any:
 
 def first_rows(value: Any, count: int) -> Any:
     if isinstance(value, Mapping):
-        fields = {name: first_rows(each, count) for name, each in value.items()}
+        fields = {name: first_rows(part, count) for name, part in value.items()}
         return Keywords(fields) if isinstance(value, Keywords) else fields
-    if isinstance(value, list | tuple) and all(isinstance(each, Tensor) for each in value):
-        return [each[:count] for each in value]
+    if isinstance(value, list | tuple) and all(isinstance(part, Tensor) for part in value):
+        return [part[:count] for part in value]
     return value if value is None or getattr(value, "ndim", 1) == 0 else value[:count]
 
 
 class ModelAdapter:
-    """Knows how one model takes its batches."""
+    """Splits batches, and passes them to one model in the form that its `forward` takes."""
 
     def __init__(self, model: nn.Module) -> None:
         self.device, self._model = device_of(model), model
@@ -89,7 +85,7 @@ class ModelAdapter:
         """Fields that were found to be of no use to the model or the loss."""
 
     def split(self, batch: Any, *, labelled: bool = True) -> Batch:
-        """On the model's device, with uint8 inputs scaled to 0..1."""
+        """Split a batch and move it to the model's device, scaling uint8 inputs to 0..1."""
         target = None
         if isinstance(batch, tuple | list) and len(batch) >= 1 + labelled:
             if labelled and len(batch) > 2:
@@ -112,7 +108,7 @@ class ModelAdapter:
         return Batch(x, y, len(y) if isinstance(y, Tensor) and y.ndim else _length(x))
 
     def _check_further_parts(self, batch: Any) -> None:
-        """After `x` and `y` may come what identifies the samples, but no input or target."""
+        """Refuse parts after `x` and `y` that may be inputs or targets. Sample ids are allowed."""
         may_be_input = self._takes_second_input() or (
             getattr(batch[1], "ndim", 0) > 1 and len(self._signature.names) > 1
         )
@@ -132,7 +128,7 @@ class ModelAdapter:
         return bool(inputs.intersection(signature.names[1:2]))
 
     def _chosen(self, fields: Mapping[str, Any], target: str | None, *, labelled: bool) -> Any:
-        """The fields that `forward` takes by name; else the one that has features; else all."""
+        """Select the fields that `forward` names, or else the one with features, or else all."""
         signature = self._signature
         inputs = {name: value for name, value in fields.items() if name != target}
         names = {*signature.names, *(() if signature.required else signature.inner_names)}
@@ -195,18 +191,18 @@ class ModelAdapter:
             return value.target
         if isinstance(value, Mapping):
             fields = {
-                name: self._moved(each, scales=scales and not str(name).endswith(("mask", "_ids")))
-                for name, each in value.items()
+                name: self._moved(part, scales=scales and not str(name).endswith(("mask", "_ids")))
+                for name, part in value.items()
             }
             return Keywords(fields) if isinstance(value, Keywords) else fields
         if not isinstance(value, list | tuple):
             return value
         if value and isinstance(value[0], int | float):
             return self._moved(torch.as_tensor(value), scales=scales)
-        return [self._moved(each, scales=scales) for each in value]
+        return [self._moved(part, scales=scales) for part in value]
 
     def __call__(self, module: nn.Module, batch: Batch) -> Any:
-        """Views go to the model as a list or, if it cannot take one, in turn."""
+        """Call the model. Views are passed as a list or, if it rejects a list, one at a time."""
         x = batch.x
         if not isinstance(x, list):
             return self._call_by_name(module, x) if isinstance(x, Keywords) else module(x)
@@ -234,20 +230,20 @@ class ModelAdapter:
         return module(x) if self._takes_views else EachView(map(module, x))
 
     def _call_by_name(self, module: nn.Module, fields: Keywords) -> Any:
-        """A wrapper with `**kwargs` gets the fields that the model inside it would get."""
+        """Call with keywords, dropping any that the model inside a `**kwargs` wrapper rejects."""
         try:
             return module(**fields)
         except TypeError as error:
-            found = _UNEXPECTED.search(str(error))
-            if not found or found[1] not in fields or found[1] in self._signature.inner_names:
+            match = _UNEXPECTED.search(str(error))
+            if not match or match[1] not in fields or match[1] in self._signature.inner_names:
                 raise
-        name = found[1]
+        name = match[1]
         self._check_left_out({name: fields.pop(name)}, fields, labelled=True)
         self._refused.add(name)
         return self._call_by_name(module, fields)
 
     def class_axis(self, batch: Batch, scores: Tensor) -> int:
-        """The axis of `scores` that holds the classes: 1 or -1. It is found once for a model."""
+        """Return the axis of `scores` that holds the classes, 1 or -1. The answer is cached."""
         if scores.ndim <= 2:
             return SECOND
         if self._class_axis is None:
@@ -257,8 +253,8 @@ class ModelAdapter:
 
     def _axis_of_model(self, batch: Batch, scores: Tensor) -> int:
         def call(x: Any) -> Any:
-            found = logits_of(self(self._model, batch._replace(x=x)))
-            return found[0] if isinstance(found, EachView) else found
+            logits = logits_of(self(self._model, batch._replace(x=x)))
+            return logits[0] if isinstance(logits, EachView) else logits
 
         with evaluating(self._model, "float32"), self.uncompiled():
             return axis_of_model(self._model, call, batch.x, scores)
@@ -269,7 +265,7 @@ class ModelAdapter:
         return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
 
     def counted(self, batch: Batch) -> int:
-        """The tokens that have a label and that the model predicts, or else the samples."""
+        """Count the labelled tokens that the model predicts, or else the samples."""
         y, model = batch.y, unwrapped(self._model)
         if not isinstance(y, Tensor) or y.ndim != 2 or y.is_floating_point():
             return batch.size
@@ -280,13 +276,13 @@ class ModelAdapter:
 
 
 class _Moved(NamedTuple):
-    """A target that the model may take too."""
+    """Marks a target that is already on the device, and that the model may take as input too."""
 
     target: Any
 
 
 def _length(x: Any) -> int:
-    if isinstance(x, Mapping) and "input_ids" in x:  # There may be more pictures than samples.
+    if isinstance(x, Mapping) and "input_ids" in x:  # There may be more images than samples.
         return _length(x["input_ids"])
     if isinstance(x, Mapping | list):
         return max(map(_length, x.values() if isinstance(x, Mapping) else x), default=0)

@@ -1,9 +1,10 @@
-"""Which axis of a model's scores holds the classes: the second, as in torch, or the last.
+"""Finds which axis of a model's scores holds the classes: the second, as in torch, or the last.
 
-The targets tell when only one of the two fits them. When sizes coincide, the model is asked: an
+The targets tell when only one of the two fits them. When sizes coincide, the model is run: an
 axis that shrinks with the input holds positions, and so does not hold the classes.
 """
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,8 +15,8 @@ from forebay.errors import UsageError
 
 SECOND, LAST = 1, -1
 _SUM_TOLERANCE = 2e-2
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_CONVOLUTIONS += (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)  # type: ignore[assignment]
+_TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
+_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED)
 
 
 def holds_probabilities(y: Tensor, axis: int) -> bool:
@@ -35,7 +36,7 @@ def axes_that_fit(scores: Tensor, y: Any) -> list[int]:
 
 
 def axis_of_model(model: nn.Module, call: Callable[[Any], Any], x: Any, scores: Tensor) -> int:
-    """`call` gives the model's scores for an input, and changes nothing in the model."""
+    """Find the class axis by running the model. `call` returns scores without side effects."""
     for shorter in _shortened(x):
         try:
             shape = call(shorter).shape
@@ -56,18 +57,18 @@ def axis_of_model(model: nn.Module, call: Callable[[Any], Any], x: Any, scores: 
 
 
 def _shortened(x: Any) -> Iterator[Any]:
-    """The input with each axis halved in turn. A longer input could overrun a table on a GPU."""
+    """Yield the input with each axis halved. A longer input could overrun an embedding on a GPU."""
     values = list(x.values()) if isinstance(x, Mapping) else [x]
-    first = next((each for each in values if isinstance(each, Tensor) and each.ndim > 1), None)
+    first = next((part for part in values if isinstance(part, Tensor) and part.ndim > 1), None)
     if first is None:
         return
     for axis in reversed(range(1, first.ndim)):
         size = first.shape[axis]
         halves = [
-            each.narrow(axis, 0, (size + 1) // 2).contiguous()
-            if isinstance(each, Tensor) and each.shape[axis : axis + 1] == (size,)
-            else each
-            for each in values
+            part.narrow(axis, 0, (size + 1) // 2).contiguous()
+            if isinstance(part, Tensor) and part.shape[axis : axis + 1] == (size,)
+            else part
+            for part in values
         ]
         yield type(x)(zip(x, halves, strict=True)) if isinstance(x, Mapping) else halves[0]  # type: ignore[call-arg]
 
@@ -79,17 +80,11 @@ def _axis_of_last_layer(model: nn.Module, call: Callable[[Any], Any], x: Any) ->
     def note(layer: nn.Module, _: Any, output: Any) -> None:
         latest[:] = layer, output
 
-    layers = (each for each in model.modules() if isinstance(each, (nn.Linear, *_CONVOLUTIONS)))
-    hooks = [
-        layer.register_forward_hook(note)
-        for layer in layers
-        if not isinstance(layer, torch.jit.ScriptModule)
-    ]
-    try:
+    with contextlib.ExitStack() as hooks:
+        for layer in model.modules():
+            if isinstance(layer, _LAYERS) and not isinstance(layer, torch.jit.ScriptModule):
+                hooks.enter_context(layer.register_forward_hook(note))
         scores = call(x)
-    finally:
-        for hook in hooks:
-            hook.remove()
     layer, output = latest
     if output is None or output.ndim != scores.ndim or output.data_ptr() != scores.data_ptr():
         return None

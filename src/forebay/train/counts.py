@@ -1,12 +1,10 @@
-"""How far a run has come, and whether that is its end."""
-
 import math
 from dataclasses import dataclass, field
 
 
 @dataclass
 class Counts:
-    """What a checkpoint keeps of the training loop itself."""
+    """The training loop's progress, as a checkpoint stores it."""
 
     step: int = 0
     samples: int = 0

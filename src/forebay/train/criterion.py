@@ -1,5 +1,3 @@
-"""A batch's loss, with what it takes to combine it with other batches' into that of them all."""
-
 import contextlib
 import dataclasses
 from collections.abc import Callable
@@ -17,18 +15,16 @@ from forebay.train.loss_calls import LossRecorder, outputs_for
 from forebay.train.model_loss import ModelLoss
 from forebay.train.reduction import SUM, BatchLoss, Reduction, Trials, refusal
 from forebay.train.targets import TargetLoss
-from forebay.train.tensors import IGNORED, Loss, default_loss
+from forebay.train.tensors import IGNORED, Loss, default_loss, name_of
 from forebay.train.totals import Total
-from forebay.train.tracing import Trace
-
-_REDUCTIONS = ("mean", "tokens", "sum")
+from forebay.train.tracing import LossTrace
 
 
 class Criterion:
-    """Runs the model on a batch, and takes the loss. `reduction` is `fit`'s `loss_reduction`."""
+    """Computes a batch's loss and its weight among batches. `reduction` is `loss_reduction=`."""
 
     def __init__(self, loss: Loss, outputs: str = "", reduction: str | None = None) -> None:
-        if reduction not in (None, *_REDUCTIONS):
+        if reduction not in (None, "mean", "tokens", "sum"):
             raise UsageError(
                 f'loss_reduction must be "mean", "tokens" or "sum", and not {reduction!r}.'
             )
@@ -37,15 +33,15 @@ class Criterion:
         self._trials = Trials(self._traced)
         self._in_training, self._in_evaluation = ModelLoss(), ModelLoss()
         self._has_checked_targets = False
-        self.outputs = outputs or outputs_for(getattr(loss, "__name__", type(loss).__name__))
-        """As `outputs_for` names them. The first batch may tell more than the loss's name."""
+        self.outputs = outputs or outputs_for(name_of(loss))
+        """The kind of output, as `outputs_for` names it. The first batch may correct it."""
         self.has_columns = isinstance(loss, TargetLoss)
         """Whether each column of `y` is known to be a target of its own."""
 
     def for_step(
         self, forward: Callable[[], Any], batch: Batch, adapter: ModelAdapter, *, is_alone: bool
     ) -> BatchLoss:
-        """A batch that `is_alone` in its step needs a weight only for the log."""
+        """Return the loss. If the batch `is_alone` in its step, only the log needs its weight."""
         traces = not is_alone and self._stated is None
         loss = self._run(forward, batch, adapter, self._in_training, traces=traces)[1]
         if self._stated is not None:
@@ -60,7 +56,6 @@ class Criterion:
     def for_evaluation(
         self, forward: Callable[[], Any], batch: Batch, adapter: ModelAdapter
     ) -> tuple[Any, BatchLoss]:
-        """The model's output and the loss."""
         output, loss = self._run(forward, batch, adapter, self._in_evaluation, traces=True)
         if self._stated is not None and not loss.is_exact:
             loss = dataclasses.replace(loss, reduction=self._as_stated(batch, adapter))
@@ -80,18 +75,20 @@ class Criterion:
         *,
         traces: bool,
     ) -> tuple[Any, BatchLoss]:
-        """A model's own loss comes before the default."""
-        trace = Trace(batch.size) if traces else None
-        output, own = model.run(forward, batch, adapter, trace, wanted=self._loss is default_loss)
-        if own is not None:
-            return output, own
+        """Return the output and the loss. A loss that the model returns overrides the default."""
+        trace = LossTrace(batch.size) if traces else None
+        output, returned = model.run(
+            forward, batch, adapter, trace, wanted=self._loss is default_loss
+        )
+        if returned is not None:
+            return output, returned
         loss = self._of_output(output, batch, adapter, trace)
         if trace and trace.uses_model_state:
-            model.keep_watching()
+            model.reduces = True  # Keep tracing its forward pass.
         return output, loss
 
     def _of_output(
-        self, output: Any, batch: Batch, adapter: ModelAdapter, trace: Trace | None
+        self, output: Any, batch: Batch, adapter: ModelAdapter, trace: LossTrace | None
     ) -> BatchLoss:
         if batch.y is None and (self._loss is default_loss or isinstance(output, Tensor)):
             raise UsageError(
@@ -101,13 +98,13 @@ class Criterion:
         # Any other loss is first tried on the output as it is, and then on its logits.
         if self._takes_output is not False and not isinstance(output, Tensor):
             try:
-                found = self._measure(output, batch.y, batch.size, trace)
+                loss = self._measure(output, batch.y, batch.size, trace)
             except (TypeError, AttributeError):
                 if self._takes_output or logits_of(output) is output:
                     raise
             else:
                 self._takes_output = True
-                return found
+                return loss
             self._takes_output = False
         scores, y, size = logits_of(output), batch.y, batch.size
         if isinstance(scores, EachView):
@@ -131,9 +128,9 @@ class Criterion:
         loss = self._measure(scores, y, batch.size, None)
         return dataclasses.replace(loss, is_exact=True)
 
-    def _traced(self, scores: Any, y: Any, size: int) -> tuple[Tensor, Trace]:
-        """A trial of the loss. What the loss keeps from call to call is put back afterwards."""
-        trace = Trace(size)
+    def _traced(self, scores: Any, y: Any, size: int) -> tuple[Tensor, LossTrace]:
+        """Trace a trial call of the loss, and restore the loss's buffers afterwards."""
+        trace = LossTrace(size)
         modules = self._loss.modules() if isinstance(self._loss, nn.Module) else ()
         with contextlib.ExitStack() as stack:
             for module in modules:
@@ -141,39 +138,52 @@ class Criterion:
                 module._buffers.update(tree_map_only(Tensor, torch.clone, module._buffers))
             return self._watch(scores, y, trace)[0], trace
 
-    def _watch(self, scores: Any, y: Any, trace: Trace | None) -> tuple[Tensor, LossRecorder]:
+    def _watch(self, scores: Any, y: Any, trace: LossTrace | None) -> tuple[Tensor, LossRecorder]:
         if trace:
             trace.forget_doubts()
             trace.start(scores, y)
         with LossRecorder(logits_of(scores), y, trace) as recorder:
             value = self._loss(scores, y)
         if not isinstance(value, Tensor) or value.numel() != 1:
-            found = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+            got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
             raise UsageError(
-                f"The loss must give a tensor of one number for a batch, and gave {found:.60}.\n"
+                f"The loss must give a tensor of one number for a batch, and gave {got:.60}.\n"
                 'Use reduction="mean".'
             )
         return value, recorder
 
-    def _measure(self, scores: Any, y: Any, size: int, trace: Trace | None) -> BatchLoss:
+    def _measure(self, scores: Any, y: Any, size: int, trace: LossTrace | None) -> BatchLoss:
         value, recorder = self._watch(scores, y, trace)
         if len(recorder.outputs) == 1:
             (self.outputs,) = recorder.outputs
         if trace is None:
             return BatchLoss(value, _untraced(value, recorder, size), recorder.ignored, False)
         trace.size = size
-        found = self._trials.reduction(scores, y, value, trace)
-        loss = BatchLoss(value, found or Reduction(size), recorder.ignored, found is not None)
+        reduction = self._trials.reduction(scores, y, value, trace)
+        is_exact = reduction is not None
+        loss = BatchLoss(value, reduction or Reduction(size), recorder.ignored, is_exact)
         total = trace.form(value)
-        is_one_term = found and isinstance(total, Total) and len(total.terms or ()) == 1
+        is_one_term = reduction and isinstance(total, Total) and len(total.terms or ()) == 1
         if torch.is_grad_enabled() or is_one_term:
             return loss
         is_true = self._trials.has_true_formula(scores, y, value, trace)
         return loss.with_formula(trace, value) if is_true else loss
 
 
+def with_soft_labels(loss: Loss) -> Loss:
+    """Give one-hot targets to a loss for mixed labels, which might broadcast class numbers."""
+
+    def one_hot(scores: Tensor, y: Tensor) -> Tensor:
+        has_one_label = isinstance(scores, Tensor) and (scores.ndim, y.ndim) == (2, 1)
+        if has_one_label and not y.is_floating_point():
+            y = (y[:, None] == torch.arange(scores.shape[1], device=y.device)).float()
+        return loss(scores, y)
+
+    return one_hot
+
+
 def _untraced(value: Tensor, recorder: LossRecorder, size: int) -> Reduction:
-    """From the calls of torch's losses alone. That is exact for the default loss."""
+    """Infer the reduction from the calls to torch's losses. This is exact for the default loss."""
     for result, divisor in recorder.calls:
         if result is value and (value.is_inference() or not value._version):
             return SUM if divisor is None else Reduction(divisor)
@@ -194,7 +204,7 @@ def _check_soft_labels(y: Tensor) -> None:
 
 
 def _labelled(scores: Any, y: Any) -> int:
-    """How many samples count, if these are plain scores and class numbers in RAM, and else 0."""
+    """Count the labelled samples, given plain scores and class numbers on the CPU, or return 0."""
     if type(scores) is type(y) is Tensor and (scores.ndim, y.ndim, y.dtype) == (2, 1, torch.int64):
         return int(np.count_nonzero(y.numpy() != IGNORED)) if y.is_cpu else 0
     return 0

@@ -18,7 +18,7 @@ import random
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -42,14 +42,14 @@ _SHAREABLE = (str, bytes, int, float, np.generic, np.ndarray, Tensor, PurePath, 
 
 
 def of_data(name: str, loader: Any) -> Fingerprints:
-    """`loader` is a loader of any kind, a list of batches, or one of forebay's datasets."""
+    """Fingerprint a loader of any kind, a list of batches, or one of forebay's datasets."""
     return {f"{name}{part}": digests for part, digests in _of_loader(loader).items()}
 
 
 def _of_loader(loader: Any) -> Fingerprints:
     data = getattr(loader, "dataset", loader)
-    if own := as_own(data):
-        return _of_own(own)
+    if dataset := as_own(data):
+        return _of_dataset(dataset)
     if type(data) is TensorDataset:
         return {"'s tensors": [digest_of(list(map(_stretches, data.tensors)))]}
     is_indexed = hasattr(data, "__getitem__") and hasattr(data, "__len__")
@@ -71,12 +71,12 @@ def _holds_a_stream(data: Any) -> bool:
     """Whether reading a sample may take it from an iterator, which would not give it again."""
     if isinstance(data, Subset):
         return _holds_a_stream(data.dataset)
-    held = getattr(data, "__dict__", {}).values()
-    return any(isinstance(each, Iterator) and not isinstance(each, io.IOBase) for each in held)
+    values = getattr(data, "__dict__", {}).values()
+    return any(isinstance(item, Iterator) and not isinstance(item, io.IOBase) for item in values)
 
 
 def _separate(value: Any, depth: int) -> Any:
-    """A copy with attributes and containers of its own, which shares the arrays and transforms.
+    """Copy a dataset's attributes and containers, but share its arrays and transforms.
 
     It raises `TypeError` for a dataset that holds anything else, such as an open file, since the
     attributes may have to keep in step with that.
@@ -86,24 +86,24 @@ def _separate(value: Any, depth: int) -> Any:
     if depth and type(value) in (list, tuple, dict, set):
         first = next(iter(value.values() if isinstance(value, dict) else value), None)
         if isinstance(first, torch.utils.data.Dataset) and isinstance(value, list):
-            return [_separate(each, depth - 1) for each in value]
+            return [_separate(item, depth - 1) for item in value]
         _separate(first, depth - 1)
         return copy.copy(value)
     is_plain = not (hasattr(type(value), "__del__") or bool(getattr(value, "__slots__", None)))
     if not (depth and is_plain and hasattr(value, "__getitem__")):
         raise TypeError
-    twin = object.__new__(type(value))
-    vars(twin).update({name: _separate(each, depth - 1) for name, each in vars(value).items()})
-    return twin
+    clone = object.__new__(type(value))
+    vars(clone).update({name: _separate(item, depth - 1) for name, item in vars(value).items()})
+    return clone
 
 
-def _of_own(data: Dataset) -> Fingerprints:
-    found = {"": [data._identity], "'s classes": [digest_of(data.classes)]}
+def _of_dataset(data: Dataset) -> Fingerprints:
+    fingerprints = {"": [data._identity], "'s classes": [digest_of(data.classes)]}
     if data._store.is_packed:
-        return found
+        return fingerprints
     # The identity of a folder has only the names and sizes of its files.
     files = _read_blocks(len(data), lambda at: digest(data._store.read(data._row(at))), twice=False)
-    return found | {"'s files": files.get("", [])}
+    return fingerprints | {"'s files": files.get("", [])}
 
 
 def _stretches(tensor: Tensor) -> list[Tensor]:
@@ -116,19 +116,15 @@ def _stretches(tensor: Tensor) -> list[Tensor]:
 
 
 def _of_attributes(iterable: Any) -> Fingerprints:
-    """A loop over an iterable may use it up or count as an epoch, so look at what it holds."""
-    found: Fingerprints = {}
+    """Fingerprint an iterable's attributes, since iterating may exhaust it or advance its epoch."""
+    fingerprints: Fingerprints = {}
     for name, value in getattr(iterable, "__dict__", {}).items():
+        items = value[:_MOST_ITEMS] if isinstance(value, list | tuple) else [value]
         if isinstance(value, Loader | DataLoader | Dataset | torch.utils.data.Dataset):
-            found |= of_data(f"'s {name}", value)
-        elif arrays := _arrays_in(value):
-            found[f"'s {name}"] = [digest_of(list(map(_unordered, arrays)))]
-    return found
-
-
-def _arrays_in(value: Any) -> list[Any]:
-    values = value[:_MOST_ITEMS] if isinstance(value, list | tuple) else [value]
-    return [each for each in values if isinstance(each, Tensor | np.ndarray) and each.ndim]
+            fingerprints |= of_data(f"'s {name}", value)
+        elif arrays := [a for a in items if isinstance(a, Tensor | np.ndarray) and a.ndim]:
+            fingerprints[f"'s {name}"] = [digest_of(list(map(_unordered, arrays)))]
+    return fingerprints
 
 
 def _unordered(array: Any) -> list[str]:
@@ -140,20 +136,11 @@ def _unordered(array: Any) -> list[str]:
 
 def _of_samples(data: Any) -> Fingerprints:
     generators = [vars(random)["_inst"], vars(np.random.mtrand)["_rand"], torch.default_generator]
-    held = {id(each): each for each in _reachable(data, _DEEPEST, set())}
-    with _restored([*generators, *held.values()]) as seed, warnings.catch_warnings():
+    generators += {id(rng): rng for rng in _generators_in(data, _DEEPEST, set())}.values()
+    with contextlib.ExitStack() as stack, warnings.catch_warnings():
+        seeders = [_keep_state(generator, stack) for generator in generators]
         warnings.simplefilter("ignore")  # Training gives the dataset's warnings.
-        return _read_blocks(len(data), data.__getitem__, twice=True, before_block=seed)
-
-
-class _OneReading(torch.utils.data.Dataset[Fingerprints]):
-    """A dataset whose one sample is the fingerprints of another."""
-
-    def __init__(self, data: Any) -> None:
-        self._data = data
-
-    def __getitem__(self, index: int) -> Fingerprints:
-        return _of_samples(self._data)
+        return _read_blocks(len(data), data.__getitem__, twice=True, seeders=seeders)
 
 
 def _start_worker(start: Callable[[int], None], data: Any, number: int) -> None:
@@ -162,50 +149,47 @@ def _start_worker(start: Callable[[int], None], data: Any, number: int) -> None:
 
 
 def _in_worker(loader: DataLoader[Any]) -> Fingerprints:
-    """A file that a dataset opened lazily in this process would be shared by all its workers."""
+    """Read in a worker, since all workers would share a file that was opened lazily here."""
     start = loader.worker_init_fn
-    reading = DataLoader(
-        _OneReading(loader.dataset),
+    reading: DataLoader[Any] = DataLoader(
+        [loader.dataset],  # type: ignore[arg-type]
         batch_size=None,
-        sampler=[0],
+        collate_fn=_of_samples,  # It gets the one "sample", which is the dataset, in the worker.
         num_workers=1,
         timeout=loader.timeout,
         worker_init_fn=start and functools.partial(_start_worker, start, loader.dataset),
         multiprocessing_context=loader.multiprocessing_context,
         generator=torch.Generator(),
     )
-    (found,) = reading
-    return dict(found)
+    (fingerprints,) = reading
+    return dict(fingerprints)
 
 
 def _read_blocks(
-    length: int,
-    read: Callable[[int], Any],
-    *,
-    twice: bool,
-    before_block: Callable[[], None] = lambda: None,
+    length: int, read: Callable[[int], Any], *, twice: bool, seeders: Sequence[Any] = ()
 ) -> Fingerprints:
     stride = next(n for n in itertools.count(int(length * _GOLDEN)) if math.gcd(n, length) == 1)
-    found: Fingerprints = defaultdict(list)
+    digests: Fingerprints = defaultdict(list)
     unrepeatable: set[str] = set()
     deadline, start = time.monotonic() + _SECONDS, 0
     while start < length:
         stop, readings = min(max(2 * start, _FIRST_BLOCK), length), []
         for _ in range(1 + twice):
-            before_block()
+            for seed in seeders:
+                seed()
             fields: Fingerprints = defaultdict(list)
             for position in range(start, stop):
                 if start and time.monotonic() > deadline:
-                    return {name: found[name] for name in found if name not in unrepeatable}
+                    return {name: digests[name] for name in digests if name not in unrepeatable}
                 for name, value in _fields(read, position * stride % length):
                     fields[name].append(value)
             readings.append(fields)
         first, last = readings[0], readings[-1]
         unrepeatable |= {name for name in first | last if first[name] != last[name]}
-        for name in first if not start else list(found):
-            found[name].append(digest("".join(first[name]).encode()))
+        for name in first if not start else list(digests):
+            digests[name].append(digest("".join(first[name]).encode()))
         start = stop
-    return {name: found[name] for name in found if name not in unrepeatable}
+    return {name: digests[name] for name in digests if name not in unrepeatable}
 
 
 def _fields(read: Callable[[int], Any], index: int) -> list[tuple[str, str]]:
@@ -215,16 +199,16 @@ def _fields(read: Callable[[int], Any], index: int) -> list[tuple[str, str]]:
         return []
     if isinstance(sample, Mapping | tuple | list) and len(sample) <= _MOST_ITEMS:
         items = sample.items() if isinstance(sample, Mapping) else enumerate(sample)
-        return [(f"'s field {name}", digest_of(_wherever(value))) for name, value in items]
+        return [(f"'s field {name}", digest_of(_without_folder(value))) for name, value in items]
     return [("", digest_of(sample))]
 
 
-def _wherever(value: Any) -> Any:
-    """A sample may name its file, and a resumed job may have the same files in another folder."""
+def _without_folder(value: Any) -> Any:
+    """Strip the folder from an absolute path, since a resumed job's files may have moved."""
     return os.path.basename(value) if isinstance(value, str) and os.path.isabs(value) else value
 
 
-def _reachable(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
+def _generators_in(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
     """The random generators among the attributes of a dataset and of its transforms."""
     if isinstance(value, _GENERATORS) and not isinstance(value, random.SystemRandom):
         yield value
@@ -234,20 +218,7 @@ def _reachable(value: Any, depth: int, seen: set[int]) -> Iterator[Any]:
         for item in itertools.islice(
             inner.values() if isinstance(inner, dict) else inner, _MOST_ITEMS
         ):
-            yield from _reachable(item, depth - 1, seen)
-
-
-@contextlib.contextmanager
-def _restored(generators: list[Any]) -> Iterator[Callable[[], None]]:
-    """Give a function that seeds the generators, and put their states back at the end."""
-    with contextlib.ExitStack() as stack:
-        seeders = [_keep_state(generator, stack) for generator in generators]
-
-        def seed() -> None:
-            for seeder in seeders:
-                seeder()
-
-        yield seed
+            yield from _generators_in(item, depth - 1, seen)
 
 
 def _keep_state(generator: Any, stack: contextlib.ExitStack) -> Callable[[], object]:

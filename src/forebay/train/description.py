@@ -1,4 +1,4 @@
-"""What `job.yaml` says of a call of `fb.fit`, to tell a resumed job from another."""
+"""Describes a call of `fb.fit` for `job.yaml`, to tell a resumed job from a different one."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ from forebay._system.terminal import count
 from forebay.data.format.manifest import digest
 from forebay.loader.view import view_of
 from forebay.train.fingerprints import Fingerprints, digest_of, of_functions
-from forebay.train.tensors import Loss
+from forebay.train.tensors import Loss, name_of
 
 _EVALUATED = ("data", "samples", "transform")
 _HORIZONS = ["T_max", "T_0", "total_steps", "total_iters", "step_size", "milestones", "gamma"]
@@ -24,10 +24,6 @@ _IMPLEMENTATIONS = ("foreach", "fused", "capturable")
 _TORCH = "torch " + ".".join(torch.__version__.split(".")[:2])
 
 
-def name_of(loss: Loss) -> str:
-    return getattr(loss, "__name__", type(loss).__name__)
-
-
 def describe(
     model: nn.Module,
     loaders: tuple[Any, Any],
@@ -36,7 +32,7 @@ def describe(
     scheduler: Any,
     stored: Mapping[str, Any],
 ) -> dict[str, Any]:
-    """`stored` is the description in the folder, if the run is being resumed."""
+    """Describe the job. `stored` is the folder's description, if the run is being resumed."""
     evaluation = _describe_loader(loaders[1], stored.get("evaluation"))
     return {
         "model": _describe_model(model),
@@ -51,15 +47,15 @@ def describe(
 
 
 def bare(model: nn.Module) -> nn.Module:
-    """The module whose weights a checkpoint holds."""
+    """Unwrap `DistributedDataParallel`, to get the module whose weights a checkpoint holds."""
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel) else model
 
 
 def trained_names(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> list[str]:
     groups = optimizer.param_groups if optimizer else [{"params": model.parameters()}]
-    held = {id(weight) for group in groups for weight in group["params"]}
+    optimized = {id(weight) for group in groups for weight in group["params"]}
     weights = bare(model).named_parameters()
-    return [name for name, weight in weights if weight.requires_grad and id(weight) in held]
+    return [name for name, weight in weights if weight.requires_grad and id(weight) in optimized]
 
 
 def model_fingerprints(model: nn.Module, optimizer: torch.optim.Optimizer | None) -> Fingerprints:
@@ -77,16 +73,16 @@ def method_fingerprints(
     optimizer: torch.optim.Optimizer,
     scheduler: Any,
 ) -> Fingerprints:
-    """What decides the result besides the data and what `describe` puts into words."""
-    found = model_fingerprints(model, optimizer)
-    found[f"the optimizer's groups ({_TORCH})"] = [digest_of(_groups(model, optimizer))]
-    found |= of_functions("the loss", losses[:1]) | of_functions("eval_loss", losses[1:])
-    found |= of_functions("the scheduler", _schedule_settings(scheduler))
+    """Fingerprint whatever decides the result, apart from the data and what `describe` covers."""
+    digests = model_fingerprints(model, optimizer)
+    digests[f"the optimizer's groups ({_TORCH})"] = [digest_of(_groups(model, optimizer))]
+    digests |= of_functions("the loss", losses[:1]) | of_functions("eval_loss", losses[1:])
+    digests |= of_functions("the scheduler", _schedule_settings(scheduler))
     for name, loader in zip(("training", "evaluation"), loaders, strict=True):
-        found |= of_functions(f"the {name} loader's functions", _functions(loader))
+        digests |= of_functions(f"the {name} loader's functions", _functions(loader))
     if isinstance(loaders[0], DataLoader):
-        found |= _sampling(loaders[0])
-    return found
+        digests |= _sampling(loaders[0])
+    return digests
 
 
 def _groups(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[Any]:
@@ -109,28 +105,28 @@ def _groups(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[Any]:
 
 def _schedule_settings(scheduler: Any) -> list[Any]:
     """A `LambdaLR` has its horizon in its functions, and a `SequentialLR` in its schedulers."""
-    inner = [_schedule_settings(each) for each in getattr(scheduler, "_schedulers", ())]
+    inner = [_schedule_settings(child) for child in getattr(scheduler, "_schedulers", ())]
     return [*(getattr(scheduler, name, None) for name in (*_HORIZONS, *_SHAPES)), *inner]
 
 
 def _functions(loader: Any) -> list[Any]:
     if view := view_of(loader):
-        return [view.arguments["collate"], *_users_steps(view.plan.entries)]
+        return [view.arguments["collate"], *_user_transforms(view.plan.entries)]
     return [getattr(loader, "collate_fn", None)]
 
 
-def _users_steps(entries: Sequence[Any]) -> Iterator[Any]:
+def _user_transforms(entries: Sequence[Any]) -> Iterator[Any]:
     """The transforms that a loader's settings give only by name."""
     for entry in entries:
         function = getattr(entry.step, "function", None)
         if function is not None:
             yield function
         for inner in entry.lists:
-            yield from _users_steps(inner)
+            yield from _user_transforms(inner)
 
 
 def _sampling(loader: DataLoader[Any]) -> Fingerprints:
-    """The number of ranks may change, and with it the class of the sampler."""
+    """Fingerprint the sampler, whose class may change with the number of ranks."""
     sampler: Any = getattr(loader.batch_sampler, "sampler", loader.sampler)
     order: Any = type(sampler).__name__
     if type(sampler) in (DistributedSampler, RandomSampler, SequentialSampler):
@@ -142,11 +138,11 @@ def _sampling(loader: DataLoader[Any]) -> Fingerprints:
 
 
 def _is_torchs(module: Any) -> bool:
-    """Another class may keep counters and random values where torch's keep settings."""
+    """Whether torch defines the module. In other modules, attributes may be state, not settings."""
     return type(module).__module__.startswith("torch.nn.modules")
 
 
-def _rates(module: Any) -> dict[str, float]:
+def _float_settings(module: Any) -> dict[str, float]:
     """The settings of one of torch's layers or losses that no weight's shape shows."""
     return {k: v for k, v in vars(module).items() if isinstance(v, float) and _is_torchs(module)}
 
@@ -154,7 +150,9 @@ def _rates(module: Any) -> dict[str, float]:
 def _describe_loss(loss: Loss) -> dict[str, Any]:
     if not (isinstance(loss, nn.Module) and _is_torchs(loss)):
         return {}
-    settings = _rates(loss) | {name: vars(loss).get(name) for name in ("reduction", "ignore_index")}
+    settings = _float_settings(loss) | {
+        name: vars(loss).get(name) for name in ("reduction", "ignore_index")
+    }
     settings |= {
         name: digest(str(values.tolist()).encode()) for name, values in loss.named_buffers()
     }
@@ -164,7 +162,7 @@ def _describe_loss(loss: Loss) -> dict[str, Any]:
 def _describe_model(model: nn.Module) -> str:
     model = bare(model)
     shapes = [(name, list(weight.shape)) for name, weight in model.named_parameters()]
-    layers = [[type(module).__name__, _rates(module)] for module in model.modules()]
+    layers = [[type(module).__name__, _float_settings(module)] for module in model.modules()]
     weights = count(sum(weight.numel() for weight in model.parameters()), "weight")
     return (
         f"{type(model).__name__}, {weights}, layers {digest(json.dumps([shapes, layers]).encode())}"
@@ -178,7 +176,7 @@ def _describe_optimizer(optimizer: torch.optim.Optimizer) -> dict[str, str]:
 
 
 def _describe_scheduler(scheduler: Any) -> str:
-    """A saved scheduler brings its own horizon back, so another one cannot take effect."""
+    """Include the horizon, since loading a checkpoint would silently overwrite a changed one."""
     settings = {name: getattr(scheduler, name) for name in _HORIZONS if hasattr(scheduler, name)}
     return f"{type(scheduler).__name__} {settings}"
 

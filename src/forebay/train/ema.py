@@ -1,5 +1,3 @@
-"""The exponential moving average of a model's weights, from those that it started with."""
-
 import contextlib
 from collections.abc import Iterator, Mapping
 
@@ -9,8 +7,8 @@ from torch import Tensor, nn
 _STATISTICS = ("running_mean", "running_var")
 
 
-class Average:
-    """Of the weights that are trained, and of BatchNorm's statistics, in at least float32."""
+class MovingAverage:
+    """The exponential moving average of trained weights and BatchNorm statistics."""
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         self._share = 1 - decay
@@ -27,12 +25,12 @@ class Average:
 
     @torch.no_grad()
     def update(self) -> None:
-        live = [each.to(mean.dtype) for each, mean in zip(self._live, self._means, strict=True)]
+        live = [now.to(mean.dtype) for now, mean in zip(self._live, self._means, strict=True)]
         torch._foreach_lerp_(self._means, live, self._share)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """The model has the average for so long."""
+        """Swap the averaged weights into the model for the length of the block."""
         kept = [tensor.detach().clone() for tensor in self._live]
         _copy(self._live, self._means)
         try:
@@ -41,13 +39,12 @@ class Average:
             _copy(self._live, kept)
 
     def state_dict(self) -> dict[str, Tensor]:
-        """Under the model's own names."""
         means = dict(zip(map(id, self._live), self._means, strict=True))
         return {name: means[id(tensor)] for name, tensor in self._named.items()}
 
     def load_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        own = self.state_dict()
-        _copy(list(own.values()), [state[name] for name in own])
+        means = self.state_dict()
+        _copy(list(means.values()), [state[name] for name in means])
 
 
 @torch.no_grad()

@@ -1,5 +1,3 @@
-"""One pass over held-out data, in which each sample counts once."""
-
 import functools
 import math
 import sys
@@ -29,21 +27,23 @@ def has_views(loader: Any) -> bool:
 def output_of(
     model: nn.Module, adapter: ModelAdapter, batch: Batch, views: bool, outputs: str
 ) -> Any:
-    """Of a model that takes one view at a time, the mean over views or, for rival classes, the
-    logarithms of the mean probabilities. `views` says that `x` has an axis of them."""
+    """Run the model, averaging over views if it takes one at a time.
+
+    Class scores are averaged as probabilities. `views` says that `x` has an axis of views.
+    """
     output = EachView(map(model, batch.x.unbind(1))) if views else adapter(model, batch)
     if not isinstance(output, EachView):
         return output
-    each = torch.stack(logits_of(output)).float()
-    if outputs or each.ndim == 2 or each.shape[2] == 1:
-        return each.mean(0)
-    axis = adapter.class_axis(batch._replace(x=batch.x[:, 0]) if views else batch, each[0])
-    return each.log_softmax(axis % each[0].ndim + 1).logsumexp(0) - math.log(len(each))
+    scores = torch.stack(logits_of(output)).float()
+    if outputs or scores.ndim == 2 or scores.shape[2] == 1:
+        return scores.mean(0)
+    axis = adapter.class_axis(batch._replace(x=batch.x[:, 0]) if views else batch, scores[0])
+    return scores.log_softmax(axis % scores[0].ndim + 1).logsumexp(0) - math.log(len(scores))
 
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """Held-out batches, and how a model is measured on them."""
+    """One pass over held-out batches, in which each sample counts once."""
 
     batches: Iterable[Any]
     criterion: Criterion
@@ -59,11 +59,11 @@ class Evaluation:
     def run(
         self, model: nn.Module, ranks: Ranks | None = None, stop: Callable[[], bool] = bool
     ) -> dict[str, float]:
-        """The metrics, or none if `stop` asked for an end."""
+        """Return the metrics, or an empty dict if `stop` interrupts the pass."""
         adapter, views = ModelAdapter(model), has_views(self.batches)
         columns = self.criterion.has_columns
-        started, tally, batches = time.perf_counter(), MetricSums(columns), 0
-        left = _own_samples(self.batches)
+        started, sums, batches = time.perf_counter(), MetricSums(columns), 0
+        left = _unpadded_samples(self.batches)
         with evaluating(model, self.precision):
             for batch in self.batches:
                 if stop():
@@ -74,28 +74,28 @@ class Evaluation:
                 batches, left = batches + 1, left - size
                 if not size:
                     continue
-                own = Batch(x, y := self._renumbered(y), size)
+                inputs = Batch(x, y := self._renumbered(y), size)
                 outputs = self.criterion.outputs
-                forward = functools.partial(output_of, model, adapter, own, views, outputs)
-                output, loss = self.criterion.for_evaluation(forward, own, adapter)
+                forward = functools.partial(output_of, model, adapter, inputs, views, outputs)
+                output, loss = self.criterion.for_evaluation(forward, inputs, adapter)
                 scores = logits_of(output)
-                tally.add(kind_of(self.criterion.outputs, scores, y, columns), scores, own, loss)
+                sums.add(kind_of(self.criterion.outputs, scores, y, columns), scores, inputs, loss)
         if ranks and ranks.size > 1:
-            formula = tally.loss.formula
-            tally, *others = ranks.gather(tally)
-            tally.loss.formula = formula
+            formula = sums.loss.formula
+            sums, *others = ranks.gather(sums)
+            sums.loss.formula = formula
             # A loader that divides nothing may still have been given other data on each rank.
-            divided = is_divided(self.batches) or not all(map(tally.agrees_with, others))
-            for other in others if divided else ():
-                tally.join(other)
-        if not (samples := int(tally.sums["samples"])):
+            divided = is_divided(self.batches) or not all(map(sums.agrees_with, others))
+            for rank_sums in others if divided else ():
+                sums.join(rank_sums)
+        if not (samples := int(sums.sums["samples"])):
             raise DataError("The evaluation loader gave no sample. It must start again each time.")
-        if not tally.loss.weight:
+        if not sums.loss.weight:
             raise DataError(
                 "The loss ignores every target of the evaluation data, or gives it no weight.\n"
                 "Check the loss's ignore_index and weight, or evaluate on other data."
             )
-        metrics = tally.metrics()
+        metrics = sums.metrics()
         if ranks and ranks.size > 1:  # Only a rank that had a batch knows the loss's formula.
             metrics["loss"] = ranks.gather(metrics["loss"])[0]
         seconds = time.perf_counter() - started
@@ -103,7 +103,7 @@ class Evaluation:
         return {**counts, "samples_per_s": samples / seconds, **metrics}
 
     def _renumbered(self, y: Any) -> Any:
-        """With the classes' numbers, or the columns of their targets, as they were in training."""
+        """Reorder class numbers, or columns of targets, to match those of the training data."""
         if self.renumber is None:
             return y
         numbers = self.renumber.to(y.device)
@@ -115,13 +115,13 @@ class Evaluation:
 
 
 def _sampler(loader: Any) -> Any:
-    """Beside a `batch_sampler`, a `DataLoader`'s own `sampler` means nothing."""
+    """Return the sampler in use. A `DataLoader` with a `batch_sampler` ignores its `sampler`."""
     batches = getattr(loader, "batch_sampler", None)
     return getattr(loader if batches is None else batches, "sampler", None)
 
 
 def is_divided(loader: Any) -> bool | None:
-    """Whether each rank gets its own part of the data, and not all of it, if that can be told."""
+    """Whether each rank gets a different part of the data, or `None` if that is unknown."""
     if view := view_of(loader):
         return view.batching.world_size > 1
     if isinstance(sampler := _sampler(loader), DistributedSampler):
@@ -129,7 +129,7 @@ def is_divided(loader: Any) -> bool | None:
     return False if isinstance(sampler, SequentialSampler | RandomSampler) else None
 
 
-def _own_samples(loader: Any) -> int:
+def _unpadded_samples(loader: Any) -> int:
     """How many of a rank's samples count. `DistributedSampler` pads with repeats at the end."""
     if isinstance(sampler := _sampler(loader), DistributedSampler):
         return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))  # type: ignore[arg-type]

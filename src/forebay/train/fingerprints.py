@@ -38,7 +38,7 @@ def differing(old: Fingerprints, new: Fingerprints) -> list[str]:
     return [
         name
         for name, digests in new.items()
-        if any(mine != theirs for mine, theirs in zip(digests, old.get(name, ()), strict=False))
+        if any(now != before for now, before in zip(digests, old.get(name, ()), strict=False))
     ]
 
 
@@ -94,7 +94,7 @@ def of_functions(name: str, functions: Iterable[Any]) -> Fingerprints:
 
 
 def _settings(value: Any, code: list[Any], depth: int) -> str:
-    """A digest of the arguments that `value` was made with. Its bytecode is added to `code`."""
+    """Digest the arguments that `value` was made with, and add its bytecode to `code`."""
     parts: Any
     if isinstance(value, nn.Parameter):  # It trains, or starts at random.
         return ""
@@ -125,7 +125,7 @@ def _settings(value: Any, code: list[Any], depth: int) -> str:
 
 
 def _constants(values: Iterable[Any]) -> list[Any]:
-    """A list or a dict among a function's defaults is usually where it keeps its state."""
+    """Drop lists and dicts from a function's defaults, since they usually hold its state."""
     return [value for value in values if not isinstance(value, list | dict)]
 
 
@@ -143,7 +143,7 @@ def _outer_values(function: types.FunctionType) -> Iterator[Any]:
     Containers and other tensors there are as often counters and logs as settings.
     """
     code = function.__code__
-    uses = [(each.opname, each.argval) for each in dis.get_instructions(code)]
+    uses = [(op.opname, op.argval) for op in dis.get_instructions(code)]
     read = {name for use, name in uses if use in ("LOAD_GLOBAL", "LOAD_DEREF")}
     assigned = {name for use, name in uses if use in ("STORE_GLOBAL", "STORE_DEREF")}
     outer = {name: function.__globals__.get(name) for name in code.co_names}
@@ -163,11 +163,11 @@ def _arguments(instance: Any) -> Iterator[Any]:
         parameters = inspect.signature(type(instance)).parameters
     except (TypeError, ValueError):
         return
-    held = dict(getattr(instance, "__dict__", {}))
+    attributes = dict(getattr(instance, "__dict__", {}))
     if isinstance(instance, nn.Module):
-        held.update([*instance.named_children(), *instance.named_buffers(recurse=False)])
+        attributes.update([*instance.named_children(), *instance.named_buffers(recurse=False)])
     for name, parameter in parameters.items():
-        value = held.get(name)
+        value = attributes.get(name)
         is_default = isinstance(value, _SIMPLE) and value == parameter.default
         if not (value is None or is_default):
             yield name, value

@@ -1,5 +1,3 @@
-"""`fb.fit`: the training loop, for a model and loaders of the caller's own."""
-
 import contextlib
 import functools
 import itertools
@@ -17,14 +15,14 @@ from forebay.data.stores.rows import table_of
 from forebay.data.tables.expander import Expander
 from forebay.errors import UsageError
 from forebay.loader.view import view_of
-from forebay.train.criterion import Criterion
+from forebay.train.criterion import Criterion, with_soft_labels
 from forebay.train.data_fingerprints import of_data
-from forebay.train.decoding import decoding_of_loaders, loader_as_trained, own_data
-from forebay.train.description import describe, method_fingerprints, name_of
+from forebay.train.decoding import dataset_of, decoding_of_loaders, loader_as_trained
+from forebay.train.description import describe, method_fingerprints
 from forebay.train.evaluation import Evaluation, is_divided
 from forebay.train.fingerprints import Fingerprints, differing
 from forebay.train.given_model import GivenModel
-from forebay.train.loop import Loop, Result
+from forebay.train.loop import Result, TrainingLoop
 from forebay.train.lr_schedules import check_scheduler, cosine
 from forebay.train.offloading import offloading
 from forebay.train.ranks import Ranks
@@ -32,14 +30,7 @@ from forebay.train.resumable_loader import ResumableLoader
 from forebay.train.run_folder import RunFolder, new_folder
 from forebay.train.settings import DEFAULT_EPOCHS, Settings
 from forebay.train.stepping import Stepper
-from forebay.train.tensors import (
-    Loss,
-    class_numbers,
-    classes_of,
-    default_loss,
-    device_of,
-    with_soft_labels,
-)
+from forebay.train.tensors import Loss, class_numbers, classes_of, default_loss, device_of, name_of
 
 
 def fit(
@@ -85,7 +76,7 @@ def fit(
             default the `loss` that the model returns, or else cross-entropy or, for one float a
             sample, the squared error.
         optimizer: By default AdamW.
-        scheduler: torch's takes a step after each of the optimiser's, and timm's is told the
+        scheduler: torch's takes a step after each of the optimizer's, and timm's is told the
             epoch and the step. By default, a cosine down to zero.
         eval_loss: The loss for evaluation, if that is another, as it is beside soft labels.
         loss_reduction: How a batch's loss counts among the batches and ranks of a step, for a loss
@@ -108,7 +99,7 @@ def fit(
         tensorboard: Log to `output/tensorboard` too.
         offload: Keep saved activations within this size, as `fb.offload` does. It counts
             towards the loader's budget.
-        offload_weights: Keep weights, gradients and the optimiser's state within it too, as
+        offload_weights: Keep weights, gradients and the optimizer's state within it too, as
             `fb.offload_weights` does. A model that is in a pool already needs neither.
     """
     if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
@@ -137,11 +128,12 @@ def fit(
     job = describe(model, loaders, loss, optimizer, scheduler, folder.stored_job())
     job |= {"start": given.start, "fingerprints": fingerprints}
     table = expander.spec.texts() if (expander := _table_of(train_loader)) else []
+    view = view_of(train_loader if eval_loader is None else eval_loader)
     card = {
         "task": "table" if table else None,
         "classes": classes_of(train_loader),
         "loss": name_of(eval_loss or loss),
-        "has_transform": _is_prepared(train_loader if eval_loader is None else eval_loader),
+        "has_transform": bool(view and (view.plan.entries or view.arguments["collate"])),
         **decoding_of_loaders(*loaders),
     }
     check = functools.partial(given.check, folder, loader=train_loader, settings=settings)
@@ -156,13 +148,8 @@ def fit(
         )
 
 
-def _is_prepared(loader: Any) -> bool:
-    """Whether the loader changes its samples in a way that the run folder cannot keep."""
-    return bool((view := view_of(loader)) and (view.plan.entries or view.arguments["collate"]))
-
-
 def _check_ranks(train_loader: Any, eval_loader: Any, content: Fingerprints, ranks: Ranks) -> None:
-    """Ranks cut one sequence of samples among them, so they must agree on it."""
+    """Check that the ranks' loaders divide one shared sequence of samples among them."""
     for loader in (train_loader, eval_loader):
         view = view_of(loader)
         sequence = view.sequence if view and is_divided(loader) else {}
@@ -174,9 +161,9 @@ def _check_ranks(train_loader: Any, eval_loader: Any, content: Fingerprints, ran
                 "or missed.\nGive every rank the same seed=, and split the data with a fixed seed."
             )
     size = len(getattr(train_loader, "dataset", ())) if is_divided(train_loader) is False else None
-    held = [each for each in ranks.gather((size, content)) if each[0] is not None]
-    for (size, content), (other_size, other) in itertools.combinations(held, 2):
-        if size == other_size and not differing(content, other):
+    undivided = [pair for pair in ranks.gather((size, content)) if pair[0] is not None]
+    for (size, content), (other_size, other_content) in itertools.combinations(undivided, 2):
+        if size == other_size and not differing(content, other_content):
             raise UsageError(
                 "The ranks' training loaders each give all of the same data, so every sample would "
                 "be trained on several times an epoch.\nUse fb.Loader with no rank=, or pass "
@@ -211,7 +198,7 @@ def run(
     label_map: Mapping[str, str],
     loss_reduction: str | None = None,
 ) -> Result:
-    """Train in a folder that is claimed. The second loss, if any, is for evaluation."""
+    """Train in a folder that the caller has claimed. The second loss, if any, is for evaluation."""
     loss, eval_loss = losses
     resumable = ResumableLoader(train_loader, device_of(model))
     criterion = Criterion(loss, reduction=loss_reduction)
@@ -226,8 +213,8 @@ def run(
         if None not in specs and specs[0] != specs[1]:
             raise UsageError("The evaluation table has other features. Pack it with like=.")
         renumber = class_numbers(classes_of(train_loader), classes_of(eval_loader), label_map)
-        measure = criterion if eval_loss is None else Criterion(eval_loss)
-        evaluation = Evaluation(eval_loader, measure, renumber, settings.precision)
+        eval_criterion = criterion if eval_loss is None else Criterion(eval_loss)
+        evaluation = Evaluation(eval_loader, eval_criterion, renumber, settings.precision)
     elif settings.eval_interval_steps:
         raise UsageError("An interval for evaluation needs data to evaluate on.")
     if view and (asked := view.batching.step_size) > (size := view.epoch_size):
@@ -242,8 +229,8 @@ def run(
         offloading(model, optimizer, train_loader, settings, ranks) as hooks,
     ):
         stepper = Stepper(model, criterion, optimizer, schedule, settings, ranks, hooks)
-        return Loop(stepper, resumable, evaluation, settings, folder, ranks).run()
+        return TrainingLoop(stepper, resumable, evaluation, settings, folder, ranks).run()
 
 
 def _table_of(loader: Any) -> Expander | None:
-    return table_of(data._store) if (data := own_data(loader)) else None
+    return table_of(data._store) if (data := dataset_of(loader)) else None

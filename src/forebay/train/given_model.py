@@ -1,4 +1,4 @@
-"""Whether a run's checkpoint may replace the weights of the model that `fb.fit` was given.
+"""Checks whether a run's checkpoint may replace the weights of the model given to `fb.fit`.
 
 A script that is started again draws new random weights, so other weights alone do not make another
 job. They do when they are frozen, or when the run is finished and nothing would train them.
@@ -41,14 +41,14 @@ class GivenModel:
         """What `job.yaml` keeps of the model that a run began with."""
 
     def _digests(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        each = {name: digest_of(state.get(name)) for name in self._names}
-        frozen = [each[name] for name in self._frozen]
-        return {"weights": digest_of(each), "frozen": digest_of(frozen)}
+        digests = {name: digest_of(state.get(name)) for name in self._names}
+        frozen = [digests[name] for name in self._frozen]
+        return {"weights": digest_of(digests), "frozen": digest_of(frozen)}
 
     def check(
         self, folder: RunFolder, stored: Mapping[str, Any], loader: Any, settings: Settings
     ) -> None:
-        """Raise unless the job `stored`, which has checkpoints in `folder`, is this model's."""
+        """Raise unless `stored`, the job with checkpoints in `folder`, belongs to this model."""
         began, given = stored.get("start", {}), self.start
         if began.get("weights") == given["weights"] or not (state := folder.outline()):
             return
@@ -79,8 +79,6 @@ class GivenModel:
 
     def _may_be_drawn_again(self, began: Mapping[str, Any]) -> bool:
         """Whether the run's own script could have made these weights, by drawing new ones."""
-        if not began:
-            return True
-        return bool(
+        return not began or (
             began["seed"] == self.start["seed"] and began["generator"] != self.start["generator"]
         )

@@ -1,5 +1,3 @@
-"""Ctrl-C and SIGTERM as requests, which the loop meets at the end of a step."""
-
 import contextlib
 import signal
 import threading
@@ -8,11 +6,13 @@ from typing import Any
 
 
 class Interruption:
+    """Defers Ctrl-C and SIGTERM, so that the training loop can stop at the end of a step."""
+
     def __init__(self) -> None:
         self.signal = 0
 
     def _note(self, number: int, frame: Any) -> None:
-        if self.signal == number == signal.SIGINT:  # Someone who asks twice will not wait.
+        if self.signal == number == signal.SIGINT:  # A second Ctrl-C stops at once.
             raise KeyboardInterrupt
         self.signal = number
 

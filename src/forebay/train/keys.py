@@ -1,5 +1,3 @@
-"""The key of each sample in a loader's batches, in whatever order the loader gives them."""
-
 import copy
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -17,7 +15,7 @@ from forebay.train.tracing import tensors_in
 
 
 def with_keys(loader: Iterable[Any]) -> Iterator[tuple[Any, list[Any] | None]]:
-    """Yield each batch with its samples' keys, or with `None` if their places are their keys."""
+    """Yield each batch with its samples' keys, or with `None` if their positions are their keys."""
     if isinstance(loader, Watched):
         loader = loader._iterable
     data = getattr(loader, "dataset", None)
@@ -27,7 +25,7 @@ def with_keys(loader: Iterable[Any]) -> Iterator[tuple[Any, list[Any] | None]]:
         with view.copy(collate=_KeepingOrder(collate)) as ordered:
             view = LoaderView(ordered)
             for batches in ordered:
-                yield from _apart(batches, list(map(key, view.last_indices.tolist())))
+                yield from _pair_with_keys(batches, list(map(key, view.last_indices.tolist())))
     elif view:
         yield from ((batch, list(map(key, view.last_indices.tolist()))) for batch in loader)
     elif isinstance(loader, DataLoader) and not isinstance(data, IterableDataset):
@@ -40,16 +38,14 @@ def with_keys(loader: Iterable[Any]) -> Iterator[tuple[Any, list[Any] | None]]:
 
 
 def _key_in(data: Any) -> Callable[[Any], Any]:
-    """A sample of a subset has the key that it has in the whole."""
+    """Return the function from index to key. A subset uses the keys of its full dataset."""
     if isinstance(data, Subset):
-        whole = _key_in(data.dataset)
-        return lambda index: whole(data.indices[index])
-    key = getattr(data, "key", None)
-    return key if callable(key) else _plain
-
-
-def _plain(index: Any) -> Any:
-    return operator.index(index) if hasattr(index, "__index__") else index
+        parent_key = _key_in(data.dataset)
+        return lambda index: parent_key(data.indices[index])
+    key: Callable[[Any], Any] | None = getattr(data, "key", None)
+    if callable(key):
+        return key
+    return lambda index: operator.index(index) if hasattr(index, "__index__") else index
 
 
 def _is_sequential(loader: Any) -> bool:
@@ -69,11 +65,11 @@ def _with_indices(loader: DataLoader[Any]) -> Iterator[tuple[Any, Any]]:
     if loader.batch_sampler is None or loader.collate_fn is default_collate:
         return zip(fixed, order, strict=True)
     fixed.collate_fn = _KeepingOrder(loader.collate_fn)
-    return (pair for both in zip(fixed, order, strict=True) for pair in _apart(*both))
+    return (pair for both in zip(fixed, order, strict=True) for pair in _pair_with_keys(*both))
 
 
 class _KeepingOrder:
-    """Gives a list of one batch or, if `collate` sorts the samples, of a batch for each sample."""
+    """Collates into a list of one batch or, if `collate` reorders samples, of one per sample."""
 
     def __init__(self, collate: Callable[[Any], Any]) -> None:
         self._collate = collate
@@ -81,7 +77,7 @@ class _KeepingOrder:
     def __call__(self, samples: Any) -> list[Any]:
         if not isinstance(samples, list):  # The dataset's `__getitems__` has made the batch.
             return [self._collate(samples)]
-        batch, backwards = (self._collate(_copied(each)) for each in (samples, samples[::-1]))
+        batch, backwards = (self._collate(_copied(order)) for order in (samples, samples[::-1]))
         pairs = zip(tensors_in(batch), tensors_in(backwards), strict=False)
         if all(_are_mirrored(*pair) for pair in pairs if pair[0].shape[:1] == (len(samples),)):
             return [batch]
@@ -89,7 +85,7 @@ class _KeepingOrder:
 
 
 def _copied(samples: list[Any]) -> Any:
-    """A collate function may change its samples in place."""
+    """Copy the samples, since a collate function may change them in place."""
     return tree_map_only(np.ndarray, np.copy, tree_map_only(torch.Tensor, torch.clone, samples))
 
 
@@ -99,7 +95,7 @@ def _are_mirrored(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch.allclose(first, second.flip(0), rtol=0, atol=0, equal_nan=True)
 
 
-def _apart(batches: list[Any], keys: Any) -> Iterable[tuple[Any, Any]]:
+def _pair_with_keys(batches: list[Any], keys: Any) -> Iterable[tuple[Any, Any]]:
     return zip(batches, [keys] if len(batches) == 1 else [[key] for key in keys], strict=True)
 
 

@@ -15,6 +15,7 @@ from typing import Any
 from forebay._system.terminal import Progress, count, warn
 from forebay.diagnosis.report import Report
 from forebay.errors import DataError, UsageError
+from forebay.memory.weights.files import TensorFile
 from forebay.memory.weights.offloading import weights_of
 from forebay.train import metrics as measures
 from forebay.train.counts import Counts
@@ -27,7 +28,7 @@ from forebay.train.resumable_loader import ResumableLoader
 from forebay.train.run_folder import BEST_NAME, RunFolder
 from forebay.train.run_log import RunLog
 from forebay.train.settings import Settings
-from forebay.train.state_file import encode, read_notes, read_state, write_state
+from forebay.train.state_file import encode, read_state, write_state
 from forebay.train.stepping import Stepper
 
 _EVALUATION_SHARE = 0.1
@@ -36,15 +37,15 @@ _LEAST_GAIN = 1e-3
 
 @dataclass(frozen=True)
 class Result:
-    """What a run did, over all of its sittings.
+    """What a run did, including any time before it was resumed.
 
     Attributes:
         output: The run's folder.
-        steps: Those of the optimiser.
+        steps: The number of optimizer steps.
         samples: How many were trained on, by all ranks.
         seconds: The time that it took, evaluation and saving included.
         metrics: The last evaluation. It is empty if there was none.
-        report: Why it waited.
+        report: Why the run waited for data.
     """
 
     output: Path
@@ -55,7 +56,7 @@ class Result:
     report: Report = field(repr=False)
 
 
-class Loop:
+class TrainingLoop:
     """Trains until the run is done, from its newest checkpoint if it has one."""
 
     def __init__(
@@ -77,11 +78,11 @@ class Loop:
         self._warned = self._has_begun = False
 
     def run(self) -> Result:
-        encode(self._stepper.state_dict(), "", {})  # Better refused now than at the first save.
+        encode(self._stepper.state_dict(), "", {})  # Refuse unsavable state before training.
         self._resume()
         counts, loader = self._counts, self._loader
-        each = -(-loader.length // self._settings.accumulate)
-        total = min(counts.step + (self._epochs - loader.epochs) * each, self._max_steps)
+        epoch_steps = -(-loader.length // self._settings.accumulate)
+        total = min(counts.step + (self._epochs - loader.epochs) * epoch_steps, self._max_steps)
         self._saved_at = time.perf_counter()
         shown = self._ranks.writes and not self._settings.quiet
         self._progress = Progress("Training", round(total), "steps", counts.step, shown=shown)
@@ -94,7 +95,7 @@ class Loop:
                     if self._is_done()
                     else f"Resuming {path} after {step}."
                 )
-                self._meet_schedules(ends_epoch=False)
+                self._run_due_tasks(ends_epoch=False)
             with training(self._stepper.model) as start_training:
                 while not self._is_done():
                     start_training()
@@ -112,8 +113,8 @@ class Loop:
         if state := ranks.first(lambda: folder.latest(weights)):
             self._counts = counts = Counts(**state["counts"])
             self._stepper.load_state_dict(state)
-            own = state["random"][ranks.rank] if ranks.rank < len(state["random"]) else None
-            self._loader.load_state_dict(state["loader"], own)
+            rank_state = state["random"][ranks.rank] if ranks.rank < len(state["random"]) else None
+            self._loader.load_state_dict(state["loader"], rank_state)
             self._saved = counts.step, counts.evaluated_step
             if counts.step > self._max_steps or self._loader.epochs > self._epochs:
                 raise UsageError(
@@ -127,8 +128,7 @@ class Loop:
             ranks.first(lambda: folder.save_weights(counts.step, state))
         ranks.first(lambda: folder.start_log(self._counts.step, self._settings.tensorboard))
 
-    def _share(self) -> float:
-        """How much of the run is done."""
+    def _fraction_done(self) -> float:
         return max(self._counts.step / self._max_steps, self._loader.epochs / self._epochs)
 
     def _is_done(self) -> bool:
@@ -167,14 +167,14 @@ class Loop:
             self._step(ends_epoch=False)
         loader.end_epoch()
         if loader.left:
-            self._meet_schedules(ends_epoch=True)
+            self._run_due_tasks(ends_epoch=True)
 
     def _step(self, *, ends_epoch: bool) -> None:
         stepper, counts, settings = self._stepper, self._counts, self._settings
         is_time = time.perf_counter() - self._saved_at >= settings.checkpoint_interval_secs
-        own = stepper.samples, stepper.summed_loss, stepper.weight, stepper.sums
+        local_sums = stepper.samples, stepper.summed_loss, stepper.weight, stepper.sums
         samples, loss, weight, sums, stop, save, *agreement = self._ranks.sum(
-            *own, self._interruption.signal, is_time, *stepper.agreement.sums()
+            *local_sums, self._interruption.signal, is_time, *stepper.agreement.sums()
         )
         if not Agreement(*agreement).holds():
             raise refusal(
@@ -184,15 +184,15 @@ class Loop:
         if not math.isfinite(loss):
             raise self._diverged(f"The loss is {loss} at step {counts.step + 1:,}")
         divisor = 1 if sums else weight
-        stepper.step(divisor, counts.step, self._share(), self._loader.epochs)
+        stepper.step(divisor, counts.step, self._fraction_done(), self._loader.epochs)
         self._loader.took_step()
         counts.step, counts.samples = counts.step + 1, counts.samples + int(samples)
         self._log.add_step(samples, loss, divisor, stepper.rates.latest)
         if stop:
             self._stop()
-        self._meet_schedules(ends_epoch=ends_epoch, save=bool(save))
+        self._run_due_tasks(ends_epoch=ends_epoch, save=bool(save))
 
-    def _meet_schedules(self, *, ends_epoch: bool, save: bool = False) -> None:
+    def _run_due_tasks(self, *, ends_epoch: bool, save: bool = False) -> None:
         settings, step, is_done = self._settings, self._counts.step, self._is_done()
         if step % settings.log_interval_steps == 0 or is_done:
             self._log.end_interval()
@@ -200,7 +200,7 @@ class Loop:
             if settings.eval_interval_steps:
                 is_due = step % settings.eval_interval_steps == 0
             else:
-                # What steers the run must not follow the clock.
+                # An evaluation that affects training must not depend on the clock.
                 steers = bool(settings.on_eval) or self._stepper.rates.follows_metrics
                 is_due = ends_epoch and (steers or self._ranks.first(self._can_afford_evaluation))
             if is_due or is_done:
@@ -212,7 +212,7 @@ class Loop:
             self._save()
 
     def _can_afford_evaluation(self) -> bool:
-        """Whether this one, and the one at the end, leave evaluation within its share."""
+        """Whether evaluating now and at the end stays within evaluation's share of the time."""
         assert self._evaluation is not None
         counts, elapsed = self._counts, self._log.elapsed()
         spent, trained = counts.evaluation_seconds, elapsed - counts.evaluation_seconds
@@ -222,7 +222,7 @@ class Loop:
                 trained / self._loader.epochs * self._loader.relative_size(self._evaluation.batches)
             )
         allowed = trained * _EVALUATION_SHARE / (1 - _EVALUATION_SHARE)
-        return spent + cost <= allowed and spent + 3 * cost <= allowed / self._share()
+        return spent + cost <= allowed and spent + 3 * cost <= allowed / self._fraction_done()
 
     def _evaluate(self, evaluation: Evaluation, is_last: bool) -> None:
         self._log.end_interval()
@@ -231,20 +231,20 @@ class Loop:
         average, alone = self._stepper.average, self._ranks.size == 1
         with average.applied() if average else contextlib.nullcontext():
             with self._recorder.phase("evaluation"):
-                found = evaluation.run(
+                metrics = evaluation.run(
                     model, self._ranks, lambda: alone and self._interruption.signal > 0
                 )
-            if found:
-                self._keep_if_best(found)
-        if not found:
+            if metrics:
+                self._keep_if_best(metrics)
+        if not metrics:
             self._stop()
-        counts.evaluated_step, counts.metrics = counts.step, found
-        self._log.write("eval", found)
-        line = f"{measures.summary(found)}, {self._log.elapsed():.1f} s into the run"
+        counts.evaluated_step, counts.metrics = counts.step, metrics
+        self._log.write("eval", metrics)
+        line = f"{measures.summary(metrics)}, {self._log.elapsed():.1f} s into the run"
         if is_last or not self._settings.patience or counts.step >= 2 * self._said_at:
             self._said_at = counts.step
             self._progress.say(f"step {counts.step:,}  {self._progress.note}\n  eval: {line}")
-        text = measures.no_better_than_guessing(found)
+        text = measures.no_better_than_guessing(metrics)
         if text and (is_last or not (self._warned or self._settings.patience)):
             self._warned = True
             if self._ranks.writes:
@@ -252,8 +252,8 @@ class Loop:
         counts.evaluation_seconds += time.perf_counter() - started
         self._log.restart_interval()
 
-    def _keep_if_best(self, found: dict[str, float]) -> None:
-        score = -found["loss"] if self._settings.patience else measures.score(found)
+    def _keep_if_best(self, metrics: dict[str, float]) -> None:
+        score = -metrics["loss"] if self._settings.patience else measures.score(metrics)
         if score > self._best:
             self._best, path, model = score, self._folder.path / BEST_NAME, self._stepper.model
             notes = {"score": repr(score), "step": str(self._counts.step)}
@@ -261,7 +261,7 @@ class Loop:
                 self._ranks.first(lambda: write_state(path, model.state_dict(), **notes))
 
     def _steer(self, evaluation: Evaluation) -> None:
-        """What follows from an evaluation: a lower rate, or an early end."""
+        """Act on an evaluation: lower the learning rate, or end the run early."""
         counts, settings, stepper = self._counts, self._settings, self._stepper
         stepper.rates.evaluated(counts.metrics, self._loader.epochs)
         counts.evaluations_since += 1
@@ -274,7 +274,7 @@ class Loop:
             counts.ended_early = [self._epochs, self._max_steps]
         if settings.patience and stepper.average and self._is_done():
             path = self._folder.path / BEST_NAME
-            best, notes = self._ranks.first(lambda: (read_state(path), read_notes(path)))
+            best, notes = self._ranks.first(lambda: (read_state(path), TensorFile(path).metadata))
             self._progress.say(f"The loss was least at step {int(notes['step']):,}. Keeping that.")
             stepper.average.load_state_dict(best)
             self._evaluate(evaluation, True)
@@ -292,7 +292,7 @@ class Loop:
                 **self._stepper.state_dict(),
                 "counts": dataclasses.asdict(counts),
                 "loader": self._loader.state_dict(),
-                "random": self._ranks.gather(self._loader.own_state()),
+                "random": self._ranks.gather(self._loader.rank_state()),
             }
             keep = self._settings.keep_checkpoints
             self._ranks.first(lambda: self._folder.note_outputs(self._stepper.criterion.outputs))
@@ -319,5 +319,5 @@ class Loop:
 
 
 def _is_true(answer: Any) -> bool:
-    """Not whatever a function that logs happens to return. numpy's and torch's truth counts."""
+    """Accept only `True`, or numpy's or torch's, since a logging callback may return anything."""
     return answer is True or (str(getattr(answer, "dtype", "")).endswith("bool") and bool(answer))

@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from forebay.errors import UsageError
 from forebay.train.tensors import IGNORED
 from forebay.train.totals import Term
-from forebay.train.tracing import Rows, Trace
+from forebay.train.tracing import LossTrace, PerRow
 
 _OVER_CLASSES = {functional.cross_entropy, functional.nll_loss}
 _ELEMENTWISE = {
@@ -57,7 +57,7 @@ _OUTPUTS = {
 
 
 def outputs_for(name: str) -> str:
-    """What a model gives under the loss of this name. Scores of rival classes are ""."""
+    """Name the kind of output that the named loss expects. Ordinary class scores give ""."""
     name = name.lower().replace("_", "")
     return next((outputs for outputs, names in _OUTPUTS.items() if name in names), "")
 
@@ -68,20 +68,20 @@ class LossRecorder(TorchFunctionMode):
     With no `scores`, it watches a model's `forward`, whose shapes it leaves as they are.
     """
 
-    def __init__(self, scores: Any, y: Any, trace: Trace | None = None) -> None:
+    def __init__(self, scores: Any, y: Any, trace: LossTrace | None = None) -> None:
         super().__init__()
         self._trace = trace
         self.calls: list[tuple[Tensor, float | None]] = []
         """Each loss's value and its divisor, which for a sum is `None`."""
         self.divisors: set[float] = set()
-        """Of the means over targets, which a penalty on the weights is not."""
+        """The divisors of the means over targets. A penalty on the weights is not included."""
         self.counts_labels = True
         """Whether every loss was a mean over those of the batch's labels that are not -100."""
         self.ranks_samples = False
-        """Whether a cross-entropy had the samples' places as classes, as contrastive ones do."""
+        """Whether a cross-entropy had the samples' positions as classes, as contrastive ones do."""
         self.outputs: set[str] = set()
         self.ignored: int | None = None
-        # Each with the tensors that are just it in another type or shape.
+        # Each list also collects the casts and reshapes of its first tensor.
         self._scores, self._y = [scores], [y]
 
     def __torch_function__(
@@ -123,14 +123,11 @@ class LossRecorder(TorchFunctionMode):
             options = options | _dropped_weight()
         has_targets = function in _OVER_CLASSES or _is_among(y, self._y)
         given = scores, y
-        if self._scores[0] is None:
-            pass
-        elif function in _ELEMENTWISE and has_targets:
-            y = _aligned(scores, y)
-        elif function in _ELEMENTWISE and _is_among(scores, self._y):
-            scores = _aligned(y, scores)  # The arguments are the other way round.
-        elif function in _ELEMENTWISE and scores.squeeze().shape == y.squeeze().shape:
-            y = _aligned(scores, y)
+        if self._scores[0] is not None and function in _ELEMENTWISE:
+            if not has_targets and _is_among(scores, self._y):
+                scores = _aligned(y, scores)  # The arguments are the other way round.
+            elif has_targets or scores.squeeze().shape == y.squeeze().shape:
+                y = _aligned(scores, y)
         if _is_among(scores, self._scores):
             self.outputs.add(outputs_for(function.__name__))
             if function in _OVER_CLASSES and _is_among(y, self._y):
@@ -158,7 +155,7 @@ class LossRecorder(TorchFunctionMode):
         is_over_classes = function in _OVER_CLASSES and not y.is_floating_point()
         self.counts_labels &= (
             is_over_classes
-            and isinstance(form, Rows)
+            and isinstance(form, PerRow)
             and form.is_labels
             and options.get("weight") is None
             and (options["ignore_index"], _reduction(options)) == (IGNORED, "mean")
@@ -181,7 +178,7 @@ def _dropped_weight() -> dict[str, Tensor]:
 
 
 def _aligned(scores: Tensor, y: Tensor) -> Tensor:
-    """`y` in a shape that broadcasting cannot set against the scores of other samples."""
+    """Reshape `y` so that broadcasting cannot compare it with the scores of other samples."""
     if scores.ndim == y.ndim:  # Whatever is broadcast then was lined up by the caller.
         return y
     if scores.squeeze().shape == y.squeeze().shape:
@@ -196,23 +193,18 @@ def _aligned(scores: Tensor, y: Tensor) -> Tensor:
 
 
 def _reduction(options: dict[str, Any]) -> str:
-    """torch's two older arguments still overrule `reduction`."""
+    """Return the call's reduction, which torch's two deprecated arguments still override."""
     averages, reduces = options.get("size_average"), options.get("reduce")
     if averages is None and reduces is None:
         return str(options.get("reduction", "mean"))
     return "none" if reduces is False else "sum" if averages is False else "mean"
 
 
-def _places(scores: Tensor) -> int:
-    """How many sets of classes' scores there are: samples, or their pixels or tokens."""
-    return scores.numel() // max(scores.shape[scores.ndim > 1], 1)
-
-
 def _divisor(function: Any, scores: Tensor, y: Tensor, options: dict[str, Any]) -> float:
     weight = options.get("weight")
     if function in _OVER_CLASSES:
-        if y.is_floating_point():
-            return _places(scores)
+        if y.is_floating_point():  # Soft labels are averaged over samples, pixels or tokens.
+            return scores.numel() // max(scores.shape[scores.ndim > 1], 1)
         counted = y.long() != options["ignore_index"]
         if weight is None:
             return int(counted.sum())

@@ -1,5 +1,3 @@
-"""The loss of all the batches of an evaluation, as if they were one batch."""
-
 from typing import Any
 
 from torch import Tensor
@@ -9,10 +7,10 @@ from forebay.train.totals import compute, outline, parts_in
 
 
 class LossSums:
-    """A sum or a mean is combined by its weights, and another function of sums by its formula.
+    """Accumulates the loss of an evaluation's batches, as if they were one batch.
 
-    A loss that sets a batch's samples against one another has no value apart from the batches, so
-    it is the mean of theirs.
+    Sums and means combine by weight, and other functions of sums by their formula. A loss that
+    compares samples with each other depends on the batching, so its batches are averaged.
     """
 
     def __init__(self) -> None:

@@ -1,9 +1,7 @@
-"""The learning rate: from one of forebay's schedules, or from torch's or timm's schedulers."""
-
 import contextlib
 import math
-from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from collections.abc import Iterator
+from typing import Any
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
@@ -11,11 +9,9 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from forebay.errors import UsageError
 from forebay.train.metrics import score
 
-ReadPlanner: TypeAlias = Callable[[dict[str, Any], float, float], None]
-"""Sets a group of parameters' rates from the share of the run that is done, and the epochs."""
-
 
 def cosine(group: dict[str, Any], share: float, epochs: float) -> None:
+    """Set a parameter group's rate from the `share` of the run, and the epochs, that are done."""
     group["lr"] = group["initial_lr"] * (1 + math.cos(math.pi * share)) / 2
 
 
@@ -29,12 +25,12 @@ def check_scheduler(scheduler: Any) -> None:
 
 
 class LearningRates:
-    """Sets the optimizer's learning rates around each step, with any warm-up."""
+    """Sets the learning rates around each step, from forebay's, torch's or timm's schedule."""
 
     def __init__(self, optimizer: Optimizer, schedule: Any, warmup_steps: int) -> None:
         self._optimizer, self._schedule, self._warmup_steps = optimizer, schedule, warmup_steps
-        is_own = not (isinstance(schedule, LRScheduler) or _is_timms(schedule))
-        self.scheduler = None if is_own else schedule
+        is_function = not (isinstance(schedule, LRScheduler) or _is_timms(schedule))
+        self.scheduler = None if is_function else schedule
         self._plateau = getattr(schedule, "lr_scheduler", schedule)
         self.follows_metrics = isinstance(self._plateau, ReduceLROnPlateau)
         self.latest: Any = math.nan
@@ -44,11 +40,11 @@ class LearningRates:
 
     @contextlib.contextmanager
     def for_step(self, steps: int, share: float, epochs: float) -> Iterator[None]:
-        """After so many steps. Some schedulers work from the last rate, so warm-up is undone."""
+        """Set a step's rates. Warm-up is undone, since some schedulers read the last rate."""
         groups, schedule = self._optimizer.param_groups, self._schedule
         for group in groups if self.scheduler is None else ():
             schedule(group, share, epochs)
-        if _is_timms(schedule):  # It heeds just one of these, and has no count of its own.
+        if _is_timms(schedule):  # timm heeds only one of these calls, and has no counter.
             if not self.follows_metrics:
                 schedule.step(int(epochs))
             elif epochs < schedule.warmup_t + 1:
@@ -67,4 +63,5 @@ class LearningRates:
     def evaluated(self, metrics: dict[str, float], epochs: float) -> None:
         if self.follows_metrics:
             value = score(metrics) if self._plateau.mode == "max" else metrics["loss"]
-            self._schedule.step(*[int(epochs)] * _is_timms(self._schedule), value)
+            arguments = (int(epochs), value) if _is_timms(self._schedule) else (value,)
+            self._schedule.step(*arguments)

@@ -1,5 +1,3 @@
-"""Sums over batches, from which every metric follows, whatever the batches' sizes."""
-
 import math
 from collections import Counter
 from typing import Any
@@ -24,10 +22,12 @@ THRESHOLD = 0.5
 
 
 class MetricSums:
-    """`kind` is "classes", "soft classes", "logit" (one score for two classes), "labels" or
-    "chances" (a logit or a probability for each of several), "numbers", or "" for loss alone.
+    """Accumulates the sums from which every metric follows, whatever the batch sizes.
 
-    With `has_columns`, each target has its own sums."""
+    `kind` is "classes", "soft classes", "logit" (one score for two classes), "labels" or "chances"
+    (a logit or a probability for each label), "numbers", or "" for the loss alone. With
+    `has_columns`, each target has its own sums.
+    """
 
     def __init__(self, has_columns: bool = False) -> None:
         self._has_columns = has_columns
@@ -49,13 +49,13 @@ class MetricSums:
             y = y.argmax(1)
         if kind in ("numbers", "labels"):
             shape = (len(y), -1) if self._has_columns else (-1, 1)
-            found, truth = (each.cpu().double().reshape(shape) for each in (scores, y))
+            outputs, truth = (side.cpu().double().reshape(shape) for side in (scores, y))
             if kind == "labels":
-                logits, present = (each.reshape(len(y), -1).numpy() for each in (found, truth))
+                logits, present = (side.reshape(len(y), -1).numpy() for side in (outputs, truth))
                 self._precision.add(logits, present > THRESHOLD)
-                found = found.sigmoid()
-                self._add_labels(found.numpy(), truth.numpy())
-            self._add_numbers(found.numpy(), truth.numpy())
+                outputs = outputs.sigmoid()
+                self._add_labels(outputs.numpy(), truth.numpy())
+            self._add_numbers(outputs.numpy(), truth.numpy())
         elif kind:
             if kind == "logit":
                 scores = torch.stack([torch.zeros_like(flat := scores.reshape(-1)), flat], 1)
@@ -63,9 +63,9 @@ class MetricSums:
             counted = y >= 0 if loss.ignored is None else (y >= 0) & (y != loss.ignored)
             self._add_classes(scores[counted].float(), y[counted])
 
-    def _add_numbers(self, found: Array, truth: Array) -> None:
+    def _add_numbers(self, outputs: Array, truth: Array) -> None:
         self.sums["values"] += len(truth)
-        self.sums["errors"] += np.square(found - truth).sum(0)
+        self.sums["errors"] += np.square(outputs - truth).sum(0)
         self.sums["y"] += truth.sum(0)
         self.sums["y_squared"] += np.square(truth).sum(0)
 
@@ -94,10 +94,8 @@ class MetricSums:
         if coarse:
             fraction, exponent = np.frexp(scores)
             scores = np.ldexp(np.round(fraction * 2048) / 2048, exponent)
-        distinct, places = np.unique(scores, return_inverse=True)
-        merged = np.stack(
-            [distinct, np.bincount(places, negatives), np.bincount(places, positives)]
-        )
+        distinct, ranks = np.unique(scores, return_inverse=True)
+        merged = np.stack([distinct, np.bincount(ranks, negatives), np.bincount(ranks, positives)])
         self._ranked, self._pending = [merged], 0
         return merged
 
@@ -116,32 +114,34 @@ class MetricSums:
 
     def metrics(self) -> dict[str, float]:
         sums = self.sums
-        found = {"loss": self.loss.value(sums["samples"])}
+        metrics = {"loss": self.loss.value(sums["samples"])}
         if np.any(either := sums.get("predicted_and_present", 0)):
-            found["f1"] = float(2 * sums["hits"].sum() / either.sum())
+            metrics["f1"] = float(2 * sums["hits"].sum() / either.sum())
             if self._has_columns:
-                found["macro_f1"] = float(
+                metrics["macro_f1"] = float(
                     np.mean(2 * sums["hits"][either > 0] / either[either > 0])
                 )
         if (precision := self._precision.mean()) is not None:
-            found["map"] = precision
+            metrics["map"] = precision
         # Labels that are all 0 or 1 have no use for an error in their own units.
         if (values := sums.get("values")) and sums.get("soft", 1):
             variance = np.mean(sums["y_squared"] / values - (sums["y"] / values) ** 2)
-            found["rmse"] = math.sqrt(sums["errors"].mean() / values)
-            found["baseline_rmse"] = math.sqrt(max(variance, 0))
+            metrics["rmse"] = math.sqrt(sums["errors"].mean() / values)
+            metrics["baseline_rmse"] = math.sqrt(max(variance, 0))
         if labelled := self._labels.total():
-            found |= {name: sums[name] / labelled for name in ("accuracy", "top5") if name in sums}
-            found["baseline"] = max(self._labels.values()) / labelled
+            metrics |= {
+                name: sums[name] / labelled for name in ("accuracy", "top5") if name in sums
+            }
+            metrics["baseline"] = max(self._labels.values()) / labelled
         if self._ranked and len(self._labels) == 2:
             _, negatives, positives = self._merge_scores(coarse=False)
             below = np.cumsum(negatives) - negatives / 2
-            found["auc"] = float((below * positives).sum() / (negatives.sum() * positives.sum()))
-        return found
+            metrics["auc"] = float((below * positives).sum() / (negatives.sum() * positives.sum()))
+        return metrics
 
 
 def score(metrics: dict[str, float]) -> float:
-    """By which one evaluation is better than another."""
+    """Return the number that ranks evaluations. Higher is better."""
     return metrics.get("accuracy", -metrics["loss"])
 
 

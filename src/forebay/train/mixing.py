@@ -1,4 +1,4 @@
-"""Which calls of torch make one sample's values depend on other samples.
+"""Detects the calls to torch that make one sample's values depend on other samples.
 
 A loss function can be tried on pieces of the batch, so a suspicion is enough for it. A model's own
 loss cannot be tried, and is refused only where the shapes leave no doubt.
@@ -15,7 +15,7 @@ _ALWAYS_SUSPECT = _OVER_THE_BATCH | frozenset((
     "topk", "sort", "argsort", "kthvalue", "roll", "flip", "median", "quantile", "batch_norm",
     "diag", "diagonal", "index_add", "scatter_add", "cumsum", "cumprod", "logcumsumexp", "diff",
 ))  # fmt: skip
-_AXIS_PLACES = dict.fromkeys((
+_AXIS_POSITIONS = dict.fromkeys((
     "softmax", "log_softmax", "logsumexp", "max", "min", "amax", "amin", "aminmax", "argmax",
     "argmin", "std", "var", "std_mean", "var_mean", "prod", "sort", "argsort", "median", "cumsum",
     "cumprod", "logcumsumexp", "cummax", "cummin",
@@ -23,14 +23,14 @@ _AXIS_PLACES = dict.fromkeys((
     "norm", "linalg_norm", "linalg_vector_norm", "normalize", "topk", "kthvalue", "quantile",
     "diff",
 ), 2)  # fmt: skip
-"""The calls that work along an axis, each with the place of that axis among its arguments."""
+"""The calls that work along an axis, each with the position of that axis among its arguments."""
 _LAST_BY_DEFAULT = ("topk", "kthvalue", "sort", "argsort", "diff")
 
 
 def _is_along_first_axis(name: str, source: Tensor, args: Any, options: dict[str, Any]) -> bool:
-    if (place := _AXIS_PLACES.get(name)) is None:
+    if (position := _AXIS_POSITIONS.get(name)) is None:
         return False
-    axes = args[place] if len(args) > place else -1 if name in _LAST_BY_DEFAULT else None
+    axes = args[position] if len(args) > position else -1 if name in _LAST_BY_DEFAULT else None
     axes = options.get("dim", options.get("axis", axes))
     return any(
         type(axis) is int and axis in (0, -source.ndim)
@@ -58,5 +58,5 @@ def surely_mixes(
         return len(source) % size == 0
     if len(inputs) != 2 or not isinstance(result, Tensor) or result.shape[:2] != (size, size):
         return False
-    leading = {((1,) * (result.ndim - each.ndim) + each.shape)[:2] for each in inputs}
+    leading = {((1,) * (result.ndim - one.ndim) + one.shape)[:2] for one in inputs}
     return leading == {(size, 1), (1, size)}

@@ -1,4 +1,4 @@
-"""Which of a model's modules are in training mode while it is trained, and while it is evaluated.
+"""Chooses which of a model's modules are in training mode during training and evaluation.
 
 Evaluation mode has two causes. The caller may have chosen it for one part, or a library may have
 set it on everything that it loaded, as `from_pretrained` does. A part that has weights to train is
@@ -31,7 +31,7 @@ def fork_rng(device: torch.device) -> contextlib.AbstractContextManager[Any]:
 
 @contextlib.contextmanager
 def evaluating(model: nn.Module, precision: str) -> Iterator[None]:
-    """Leaves the modules' modes as they were, and the generator that training draws from."""
+    """Put the model in evaluation mode, and restore its modes and the random state afterwards."""
     modes = [(module, module.training) for module in model.modules()]
     device = device_of(model)
     model.eval()

@@ -1,5 +1,3 @@
-"""The pool of a run: for its activations and, if asked, for its weights."""
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any
@@ -25,7 +23,7 @@ from forebay.train.tensors import device_of
 def offloading(
     model: nn.Module, optimizer: Optimizer, loader: Any, settings: Settings, ranks: Ranks
 ) -> Iterator[offload | None]:
-    """What a new pool takes of RAM comes out of the loader's budget."""
+    """Offload a run's activations and, if asked, weights. A new pool uses the loader's budget."""
     weights, device = weights_of(model), device_of(model)
     if ranks.size > 1 and (weights or settings.offload_weights):
         raise UsageError(f"Several ranks cannot train weights that are in a pool.\n{ALONE}")

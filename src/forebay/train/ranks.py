@@ -1,5 +1,3 @@
-"""The processes that train together, through torch.distributed. One process is the plain case."""
-
 import atexit
 import datetime
 import os
@@ -28,7 +26,7 @@ def _leave() -> None:
 
 
 class Ranks:
-    """Joins the group that torchrun or srun describes, unless the program has done so."""
+    """The processes that train together. It joins torchrun's or srun's group, if not yet joined."""
 
     def __init__(self, device: torch.device) -> None:
         rank, size = present_rank()
@@ -59,10 +57,7 @@ class Ranks:
             self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
             if "cpu:" not in distributed.get_backend_config():
                 self._device = device
-
-    @property
-    def writes(self) -> bool:
-        return self.rank == 0
+        self.writes = self.rank == 0
 
     def sum(self, *values: float) -> list[float]:
         if self.size == 1:
@@ -72,7 +67,6 @@ class Ranks:
         return tensor.tolist()
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's value, on every rank."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value)

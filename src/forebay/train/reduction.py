@@ -1,4 +1,4 @@
-"""How one batch's loss counts among those of other batches: as a sum, or as a mean with a weight.
+"""Decides how a batch's loss combines with those of other batches: as a sum, or a weighted mean.
 
 The trace of the loss gives the answer. Where it has a doubt, the loss is tried on two pieces of the
 batch, and an answer stands only if the pieces' losses combine into that of the whole.
@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_map_only
 from forebay.errors import UsageError
 from forebay.train.batches import EachView
 from forebay.train.modes import fork_rng
-from forebay.train.totals import Term, Total, compute
-from forebay.train.tracing import Trace
+from forebay.train.totals import Total, compute
+from forebay.train.tracing import LossTrace
 
 _TOLERANCE = 1e-4
 _OF_A_SUM = -0.5
@@ -26,6 +26,8 @@ _OF_A_SUM = -0.5
 
 @dataclass(frozen=True)
 class Reduction:
+    """How a loss was reduced over its batch, which decides its weight among other batches."""
+
     weight: float
     """What the mean has divided by. For a sum, 1."""
     is_sum: bool = False
@@ -39,17 +41,19 @@ SUM = Reduction(1, is_sum=True, proportions=_OF_A_SUM)
 
 @dataclass(frozen=True)
 class BatchLoss:
+    """The loss of one batch, with what is needed to combine it with those of other batches."""
+
     value: Tensor
     reduction: Reduction
     ignored: int | None = None
-    """The label that the loss passes over."""
+    """The label that the loss ignores."""
     is_exact: bool = True
     """Whether the reduction is known to give the loss of one large batch."""
     formula: Any = None
     parts: list[tuple[Tensor, float | None]] | None = None
     """In evaluation, the sums and means over the batch from which `formula` gives the value."""
 
-    def with_formula(self, trace: Trace, value: Tensor) -> "BatchLoss":
+    def with_formula(self, trace: LossTrace, value: Tensor) -> "BatchLoss":
         formula = trace.formula(value)
         return dataclasses.replace(self, formula=formula, parts=trace.parts) if formula else self
 
@@ -83,14 +87,8 @@ def refusal(cause: str) -> UsageError:
     )
 
 
-def _count_among(term: Term, counts: set[float]) -> float | None:
-    """The one number that the sum was divided by and that is among the counts."""
-    found = [n for n in term.divided_by if any(abs(n - count) < 1e-3 for count in counts)]
-    return found[0] if len(found) == 1 else None
-
-
-def read(trace: Trace, value: Tensor, *, in_model: bool) -> tuple[Reduction | None, bool]:
-    """What the trace shows, and whether a plain number in it may depend on the batch's length.
+def read(trace: LossTrace, value: Tensor, *, in_model: bool) -> tuple[Reduction | None, bool]:
+    """Return the traced reduction, and whether a number in it may depend on the batch's length.
 
     A model's own loss cannot be tried on pieces. There, a sum that is divided by the number of its
     values, or of their rows, is a mean.
@@ -107,18 +105,19 @@ def read(trace: Trace, value: Tensor, *, in_model: bool) -> tuple[Reduction | No
             divisor = 0  # It has divided by max(count, 1).
         elif divisor is None:
             certain = {trace.size, *term.sizes, *trace.counts} if in_model else trace.counts
-            if (divisor := _count_among(term, certain)) is not None:
-                numbers.remove(divisor)
+            counts = [n for n in term.divided_by if any(abs(n - c) < 1e-3 for c in certain)]
+            if len(counts) == 1:
+                numbers.remove(divisor := counts[0])
             elif term.divided_by and (trace.counts or trace.has_read_shape):
                 is_doubtful = True
         if not in_model:
             is_doubtful |= any(map(trace.may_be_size, numbers))
         divisors.append(divisor)
-    means = [max(each, 1e-9) for each in divisors if each is not None]
+    means = [max(mean, 1e-9) for mean in divisors if mean is not None]
     if len(means) < len(divisors):
         return (None if means or total.has_constant else SUM), is_doubtful
-    ratios = (math.sqrt(k + 1) * math.log(each / means[0]) for k, each in enumerate(means))
-    weight = sum(each or 0 for each in divisors)
+    ratios = (math.sqrt(k + 1) * math.log(mean / means[0]) for k, mean in enumerate(means))
+    weight = sum(mean or 0 for mean in divisors)
     return Reduction(weight, proportions=len(means) + sum(ratios)), is_doubtful
 
 
@@ -131,14 +130,14 @@ def _rows(value: Any, size: int, pick: Callable[[Tensor], Tensor]) -> Any:
         return tensor.float() if is_short else tensor.clone()
 
     if isinstance(value, EachView):
-        return EachView(_rows(each, size, pick) for each in value)
+        return EachView(_rows(view, size, pick) for view in value)
     return tree_map_only(Tensor, picked, value)
 
 
 class Trials:
     """Tries a loss on pieces of a batch. `traced` calls the loss and gives its value and trace."""
 
-    def __init__(self, traced: Callable[[Any, Any, int], tuple[Tensor, Trace]]) -> None:
+    def __init__(self, traced: Callable[[Any, Any, int], tuple[Tensor, LossTrace]]) -> None:
         self._traced = traced
         self._way: str | None = None
         """The way of combining that held in the first trial. Every batch must keep to it, or the
@@ -147,7 +146,7 @@ class Trials:
 
     def _run(
         self, scores: Any, y: Any, size: int, pick: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, Trace] | None:
+    ) -> tuple[Tensor, LossTrace] | None:
         device = y.device if isinstance(y, Tensor) else torch.device("cpu")
         with torch.no_grad(), fork_rng(device), torch.autocast(device.type, enabled=False):
             try:
@@ -156,14 +155,14 @@ class Trials:
             except Exception:  # A loss may need the very batch that it was written for.
                 return None
 
-    def reduction(self, scores: Any, y: Any, value: Tensor, trace: Trace) -> Reduction | None:
-        """`None` if batches do not combine."""
-        found, is_doubtful = read(trace, value, in_model=False)
+    def reduction(self, scores: Any, y: Any, value: Tensor, trace: LossTrace) -> Reduction | None:
+        """Return the loss's reduction, or `None` if the losses of batches cannot be combined."""
+        traced, is_doubtful = read(trace, value, in_model=False)
         total = trace.form(value)
-        is_unseen = not isinstance(total, Total) and found is None
+        is_unseen = not isinstance(total, Total) and traced is None
         depends_on_values = trace.may_mix_samples or trace.picks_samples or is_unseen
         if not (is_doubtful or depends_on_values):
-            return found
+            return traced
         is_nonlinear = isinstance(total, Total) and total.terms is None
         if is_nonlinear and not trace.picks_samples:
             return None
@@ -186,18 +185,18 @@ class Trials:
         runs = [run for pick in picks if (run := self._run(scores, y, size, pick))]
         if len(runs) < len(picks):
             return []
-        whole, first, second = (value.item() for value, _ in runs)
-        of_whole, of_first, of_second = (_ways(trace, value) for value, trace in runs)
+        full, first, second = (value.item() for value, _ in runs)
+        of_full, of_first, of_second = (_ways(trace, value) for value, trace in runs)
         holding = []
-        for way in (way for way in of_whole if way in of_first and way in of_second):
-            one, other = of_first[way], of_second[way]
-            combined = first * one.weight + second * other.weight
-            combined /= 1 if one.is_sum else (one.weight + other.weight) or 1
-            if abs(combined - whole) <= _TOLERANCE * max(abs(first), abs(second), abs(whole)):
+        for way in (way for way in of_full if way in of_first and way in of_second):
+            one, two = of_first[way], of_second[way]
+            combined = first * one.weight + second * two.weight
+            combined /= 1 if one.is_sum else (one.weight + two.weight) or 1
+            if abs(combined - full) <= _TOLERANCE * max(abs(first), abs(second), abs(full)):
                 holding.append(way)
         return holding
 
-    def has_true_formula(self, scores: Any, y: Any, value: Tensor, trace: Trace) -> bool:
+    def has_true_formula(self, scores: Any, y: Any, value: Tensor, trace: LossTrace) -> bool:
         """Whether the formula, given each sum twice, gives the loss of the batch taken twice."""
         if not (formula := trace.formula(value)) or trace.may_mix_samples or trace.picks_samples:
             return False
@@ -213,15 +212,15 @@ def _doubled(rows: Tensor) -> Tensor:
     return torch.cat([rows, rows])
 
 
-def _ways(trace: Trace, value: Tensor) -> dict[str, Reduction]:
+def _ways(trace: LossTrace, value: Tensor) -> dict[str, Reduction]:
     """The ways in which a loss might combine, with the likeliest first."""
     ways = {}
-    found, _ = read(trace, value, in_model=False)
+    traced, _ = read(trace, value, in_model=False)
     if not trace.picks_samples:
-        if found and not found.is_sum:
-            ways["traced"] = found
+        if traced and not traced.is_sum:
+            ways["traced"] = traced
         total = trace.form(value)
         terms = total.terms if isinstance(total, Total) else None
-        if found and found.is_sum and terms and terms[0].divided_by:
+        if traced and traced.is_sum and terms and terms[0].divided_by:
             ways["number"] = Reduction(math.prod(terms[0].divided_by))
     return ways | {"samples": Reduction(trace.size), "sum": SUM}

@@ -1,5 +1,3 @@
-"""The training batches: where a run stands in them, and how it gets back there."""
-
 import itertools
 import random
 from collections.abc import Iterable, Iterator, Sized
@@ -38,8 +36,10 @@ def epochs_done(view: LoaderView | None, batches: int, epoch: int, position: int
 
 
 class ResumableLoader:
-    """forebay's loader is put where it was. Any other is run again from the start of the epoch,
-    with the generators as they were then, and the batches already used are passed over."""
+    """Tracks a run's position in its training loader, and returns to it on resuming.
+
+    forebay's loader seeks there. Any other replays the epoch from its saved random state.
+    """
 
     def __init__(self, loader: Iterable[Any], device: torch.device) -> None:
         if not isinstance(loader, Sized) or not len(loader):
@@ -60,7 +60,7 @@ class ResumableLoader:
         return epochs_done(self._view, self.length, self.epoch, self._position)
 
     def batches(self) -> Iterator[Any]:
-        """The rest of this epoch."""
+        """Iterate over the rest of this epoch."""
         sampler = getattr(self._loader, "sampler", None)
         if sampler is not None and hasattr(sampler, "set_epoch"):
             sampler.set_epoch(self.epoch)
@@ -79,10 +79,10 @@ class ResumableLoader:
         self.used, self.left = self._position, self.length - self._position
         return batches
 
-    def relative_size(self, other: Any) -> float:
-        """How many times as many samples another loader has, or 1 if that is not known."""
+    def relative_size(self, loader: Any) -> float:
+        """How many times as many samples `loader` has as this one, or 1 if that is not known."""
         try:
-            theirs, ours = (len(getattr(one, "dataset", one)) for one in (other, self._loader))
+            theirs, ours = (len(getattr(one, "dataset", one)) for one in (loader, self._loader))
         except TypeError:
             return 1.0
         return theirs / (self._view.epoch_size if self._view else ours)
@@ -96,18 +96,17 @@ class ResumableLoader:
     def end_epoch(self) -> None:
         self.epoch, self.used, self._position = self.epoch + 1, 0, 0
 
-    def own_state(self) -> dict[str, Any]:
-        """What differs from rank to rank."""
+    def rank_state(self) -> dict[str, Any]:
         return {"now": random_state(self._device), "epoch_start": self._at_start}
 
     def state_dict(self) -> dict[str, Any]:
-        place = {"epoch": self.epoch, "position": self._position}
-        return self._loader.state_dict() | place if isinstance(self._loader, Loader) else place
+        cursor = {"epoch": self.epoch, "position": self._position}
+        return self._loader.state_dict() | cursor if isinstance(self._loader, Loader) else cursor
 
-    def load_state_dict(self, state: dict[str, Any], own: dict[str, Any] | None) -> None:
+    def load_state_dict(self, state: dict[str, Any], rank_state: dict[str, Any] | None) -> None:
         self.epoch, self._position = state["epoch"], state["position"]
         if isinstance(self._loader, Loader):
             self._loader.load_state_dict(state)
-        if own:
-            self._at_start = own["epoch_start"]
-            set_random_state(own["now"], self._device)
+        if rank_state:
+            self._at_start = rank_state["epoch_start"]
+            set_random_state(rank_state["now"], self._device)

@@ -1,5 +1,3 @@
-"""The folder that a run writes: its job, its metrics, its checkpoints, its model and its report."""
-
 import contextlib
 import itertools
 import json
@@ -20,15 +18,10 @@ from forebay.diagnosis.report import Report
 from forebay.diagnosis.stored import METRICS_NAME, PAGE_NAME, TRACE_NAME, metrics_trace, store_trace
 from forebay.diagnosis.trace import Trace
 from forebay.errors import DataError, UsageError
+from forebay.memory.weights.files import TensorFile
 from forebay.memory.weights.storage import Weights
 from forebay.train.fingerprints import Fingerprints, differing
-from forebay.train.state_file import (
-    NewerFormatError,
-    read_notes,
-    read_outline,
-    read_state,
-    write_state,
-)
+from forebay.train.state_file import NewerFormatError, read_outline, read_state, write_state
 
 VERSION = 2
 JOB_NAME = "job.yaml"
@@ -55,13 +48,13 @@ def new_folder() -> Path:
 
 
 def check_unused(path: Path) -> None:
-    held = contents(path) if path.is_dir() else [path.name] * path.exists()
-    if held := [name for name in held if not name.endswith(TEMPORARY_SUFFIX)]:
-        raise UsageError(f"{path} holds {some(held)} already. Give a new or empty output folder.")
+    names = contents(path) if path.is_dir() else [path.name] if path.exists() else []
+    if names := [name for name in names if not name.endswith(TEMPORARY_SUFFIX)]:
+        raise UsageError(f"{path} holds {some(names)} already. Give a new or empty output folder.")
 
 
 def read_versioned(path: Path, kind: str) -> dict[str, Any]:
-    """One of a run's YAML or JSON files."""
+    """Read one of a run's YAML or JSON files, and check its format and version."""
     try:
         content = (json.loads if path.suffix == ".json" else yaml.safe_load)(path.read_bytes())
     except OSError as error:
@@ -78,7 +71,7 @@ def read_versioned(path: Path, kind: str) -> dict[str, Any]:
 
 
 def of_model(run: Path, name: str) -> Path:
-    """A file of the model, in a run's folder or in just its `model` folder."""
+    """Return the path of a model's file, given a run's folder or just its `model` folder."""
     return run / name if (run / name).parent.is_dir() else run / Path(name).name
 
 
@@ -87,7 +80,7 @@ def read_card(run: Path) -> dict[str, Any]:
 
 
 class RunFolder:
-    """Reads and writes the files of one run."""
+    """Reads and writes the files of one run: its job, metrics, checkpoints, model and report."""
 
     def __init__(self, path: Path, *, is_named: bool = True) -> None:
         """`is_named` says that the user chose the path, so that the same call finds it again."""
@@ -139,7 +132,7 @@ class RunFolder:
         self._write_job(job | {"fingerprints": job.get("fingerprints", {}) | fingerprints})
 
     def stored_job(self) -> dict[str, Any]:
-        """The description of the job, if the run has been started before."""
+        """Return the stored description of the job, which is empty for a new run."""
         path = self.path / JOB_NAME
         job = read_versioned(path, _FORMAT) if path.exists() else {}
         # Earlier releases left `repeats` out of a loader's order when it was 1.
@@ -170,10 +163,10 @@ class RunFolder:
             )
 
     def checkpoints(self) -> list[Path]:
-        """From the oldest to the newest."""
+        """List the checkpoints from the oldest to the newest."""
         paths = (self.path / "checkpoints").glob("step-*")
-        found = ((_CHECKPOINT.fullmatch(path.name), path) for path in paths)
-        return [path for _, path in sorted((int(match[1]), path) for match, path in found if match)]
+        pairs = ((_CHECKPOINT.fullmatch(path.name), path) for path in paths)
+        return [path for _, path in sorted((int(match[1]), path) for match, path in pairs if match)]
 
     def outline(self) -> dict[str, Any] | None:
         """The state in the newest checkpoint that opens, with its tensors left in the file."""
@@ -183,7 +176,7 @@ class RunFolder:
         return None
 
     def latest(self, weights: Weights | None = None) -> dict[str, Any] | None:
-        """The state in the newest checkpoint that is whole."""
+        """Return the state in the newest undamaged checkpoint."""
         paths = self.checkpoints()
         for path in reversed(paths):
             try:
@@ -201,7 +194,7 @@ class RunFolder:
     def best_score(self, weights: Weights | None = None) -> float:
         with contextlib.suppress(DataError):
             read_state(self.path / BEST_NAME, weights)  # A damaged file has no score to beat.
-            return float(read_notes(self.path / BEST_NAME)["score"])
+            return float(TensorFile(self.path / BEST_NAME).metadata["score"])
         return -math.inf
 
     def save_checkpoint(self, step: int, state: Mapping[str, Any], keep: int) -> None:
@@ -219,7 +212,7 @@ class RunFolder:
         write_state(self.path / WEIGHTS_NAME, weights, step=str(step))
 
     def save_card(self, card: dict[str, Any], table: list[str]) -> None:
-        """All that using the model takes, besides its weights. `FILES` are copies, to edit."""
+        """Save what using the model needs besides its weights. `FILES` are editable copies."""
         for name, text in zip(FILES, table, strict=False):
             write_bytes(self.path / "model" / name, text.encode())
         with contextlib.suppress(DataError, KeyError):  # A complete run does not find this again.
@@ -244,7 +237,8 @@ class RunFolder:
         kept = []
         for line in self._lines():
             with contextlib.suppress(ValueError, TypeError, KeyError):
-                kept += [line + "\n"] * (json.loads(line)["step"] <= step)
+                if json.loads(line)["step"] <= step:
+                    kept.append(line + "\n")
         write_bytes(self.path / METRICS_NAME, "".join(kept).encode())
         if tensorboard:
             try:
@@ -273,11 +267,10 @@ class RunFolder:
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """Say in what the new job is not the old one."""
     names = [name for name in old | new if old.get(name) != new.get(name)]
     before, now = old.get("fingerprints", {}), new.get("fingerprints", {})
     allowed = {*_MAY_CHANGE}
-    if _global_batch(old) == _global_batch(new):
+    if len({(job.get("batch_size") or 0) * job.get("ranks", 1) for job in (old, new)}) == 1:
         allowed.add("batch_size")
     if WEIGHTS_FILE in before and WEIGHTS_FILE in now:  # The file may have moved.
         allowed.add("weights")
@@ -286,7 +279,3 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         for name in names
         if name not in allowed
     ] + [f"there is a change in {name}" for name in differing(before, now)]
-
-
-def _global_batch(job: dict[str, Any]) -> int:
-    return int((job.get("batch_size") or 0) * job.get("ranks", 1))

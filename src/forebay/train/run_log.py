@@ -1,5 +1,3 @@
-"""What a run tells while it trains: its progress line, `metrics.jsonl`, and the final report."""
-
 import math
 import time
 from typing import Any
@@ -15,7 +13,7 @@ _NOTE_SECONDS = 0.25
 
 
 class RunLog:
-    """Sums the steps of an interval, which ends with each line that `metrics.jsonl` gets."""
+    """Writes a run's progress line, its `metrics.jsonl` (a line per interval) and its report."""
 
     def __init__(
         self,
@@ -75,7 +73,7 @@ class RunLog:
         slowest = max(range(len(traces)), key=lambda rank: traces[rank].seconds["wait"])
         trace = traces[slowest]
         if len(traces) > 1:
-            shares = [other.share("wait") for other in traces]
+            shares = [rank_trace.share("wait") for rank_trace in traces]
             trace.notes.append(
                 f"Rank {slowest} of {len(traces)} is the slowest, and these are its figures. It "
                 f"waits for data {shares[slowest]:.0%} of the time, and the fastest "

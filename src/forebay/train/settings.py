@@ -1,5 +1,3 @@
-"""How a run goes, whatever it trains."""
-
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -14,7 +12,7 @@ DEFAULT_EPOCHS = 10
 
 @dataclass(frozen=True)
 class Settings:
-    """`fb.fit` describes each. At least one of `epochs` and `max_steps` is set before a run."""
+    """The options of the loop, as `fb.fit` documents them. A run needs `epochs` or `max_steps`."""
 
     epochs: int | None = None
     max_steps: int | None = None

@@ -1,5 +1,3 @@
-"""Which fields of a batch a model's `forward` takes, seen through the wrappers around it."""
-
 import difflib
 import inspect
 from collections.abc import Collection, Iterator
@@ -26,11 +24,11 @@ def _parameters(module: nn.Module) -> list[_Parameter]:
     if (schema := getattr(getattr(module, "forward", None), "schema", None)) is not None:
         return [  # TorchScript.
             _Parameter(
-                each.name,
+                arg.name,
                 _Parameter.POSITIONAL_OR_KEYWORD,
-                default=each.default_value if each.has_default_value() else _Parameter.empty,
+                default=arg.default_value if arg.has_default_value() else _Parameter.empty,
             )
-            for each in schema.arguments[1:]
+            for arg in schema.arguments[1:]
         ]
     try:
         return list(inspect.signature(module.forward).parameters.values())
@@ -46,14 +44,14 @@ def _names_inside(module: nn.Module) -> Iterator[str]:
     """The names taken by the modules that a wrapper with `**kwargs` may hand its arguments to."""
     for child in map(unwrapped, module.children()):
         parameters = _parameters(child)
-        yield from (each.name for each in parameters if _is_named(each))
+        yield from (arg.name for arg in parameters if _is_named(arg))
         if not any(map(_is_named, parameters)):
             yield from _names_inside(child)
 
 
 @dataclass(frozen=True)
 class Signature:
-    """The arguments of a model's `forward`."""
+    """The arguments of a model's `forward`, seen through any wrappers around the model."""
 
     names: tuple[str, ...]
     required: tuple[str, ...]
@@ -67,12 +65,12 @@ class Signature:
     @classmethod
     def of(cls, model: nn.Module) -> "Signature":
         parameters = _parameters(model := unwrapped(model))
-        named, kinds = list(filter(_is_named, parameters)), {each.kind for each in parameters}
+        named, kinds = list(filter(_is_named, parameters)), {arg.kind for arg in parameters}
         takes_any_name = _Parameter.VAR_KEYWORD in kinds
         return cls(
-            tuple(each.name for each in named),
-            tuple(each.name for each in named if each.default is _Parameter.empty),
-            tuple(each.name for each in named if each.default is None),
+            tuple(arg.name for arg in named),
+            tuple(arg.name for arg in named if arg.default is _Parameter.empty),
+            tuple(arg.name for arg in named if arg.default is None),
             takes_any_name,
             kinds != {_Parameter.VAR_KEYWORD},
             frozenset(_names_inside(model) if takes_any_name else ()),

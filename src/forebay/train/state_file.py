@@ -34,11 +34,11 @@ _CONTAINERS: dict[str, Any] = {"tuple": tuple, "counter": Counter, "dict": dict}
 
 
 class NewerFormatError(DataError):
-    """The file is sound, and must not be passed over as a damaged one would be."""
+    """The file is from a newer release, and must not be skipped as a damaged one would be."""
 
 
 def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
-    """`value` as JSON. Its tensors go into `tensors`, named by their paths."""
+    """Return `value` as JSON, and put its tensors into `tensors`, named by their paths."""
     if isinstance(value, np.generic):
         return value.item()
     if value is None or isinstance(value, str | int | float):
@@ -73,14 +73,14 @@ def _decode(value: Any, tensors: Mapping[str, Any]) -> Any:
         return value
     ((kind, content),) = value.items()
     if kind in ("tensor", "array"):
-        found = tensors[content]
-        return found.cpu().numpy() if kind == "array" and isinstance(found, Tensor) else found
+        tensor = tensors[content]
+        return tensor.cpu().numpy() if kind == "array" and isinstance(tensor, Tensor) else tensor
     items = _decode(content, tensors)
     return _CONTAINERS[kind](items if kind == "tuple" else dict(items))
 
 
 def _in_order(tensors: Mapping[str, Tensor | StoredTensor]) -> list[str]:
-    """The widest first, so that each is aligned."""
+    """Sort the names with the widest dtype first, so that every tensor is aligned."""
     return sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))
 
 
@@ -128,10 +128,6 @@ def write_state(path: Path, state: Mapping[str, Any], **notes: str) -> None:
         file.write(header())
 
 
-def read_notes(path: Path) -> dict[str, str]:
-    return TensorFile(path).metadata
-
-
 def read_outline(path: Path) -> dict[str, Any]:
     """The state with a `StoredTensor` for each tensor. Its checksum is not checked."""
     file = TensorFile(path)
@@ -143,7 +139,7 @@ def read_outline(path: Path) -> dict[str, Any]:
 
 
 def read_state(path: Path, weights: Weights | None = None) -> dict[str, Any]:
-    """With its tensors on the CPU. Given `weights`, large ones stay in the file until needed."""
+    """Read a state onto the CPU. Given `weights`, large tensors stay in the file until needed."""
     file = TensorFile(path)
     stored, notes = file.tensors(), file.metadata
     tensors: dict[str, Tensor] = {}
@@ -152,11 +148,11 @@ def read_state(path: Path, weights: Weights | None = None) -> dict[str, Any]:
             raise NewerFormatError(f"{path} is from a newer forebay. Upgrade to read it.")
         checksum = xxhash.xxh3_64(notes["state"].encode())
         for name in _in_order(stored):
-            own = stored[name]
-            if weights and own.dtype.is_floating_point and own.nbytes >= weights.least_bytes:
-                tensors[name], pieces = own.pooled(weights), own.pieces()
+            entry = stored[name]
+            if weights and entry.dtype.is_floating_point and entry.nbytes >= weights.least_bytes:
+                tensors[name], pieces = entry.pooled(weights), entry.pieces()
             else:
-                tensors[name] = own.load()
+                tensors[name] = entry.load()
                 pieces = iter([tensors[name].view(-1).view(torch.uint8).numpy()])
             for piece in pieces:
                 checksum.update(piece.data)

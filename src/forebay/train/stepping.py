@@ -1,5 +1,3 @@
-"""The optimiser's side of a run: gradients weighted by real counts, over batches and ranks."""
-
 import contextlib
 import functools
 import math
@@ -14,7 +12,7 @@ from forebay.memory.weights.tensor import in_order
 from forebay.train.batches import Batch, ModelAdapter, logits_of
 from forebay.train.criterion import Criterion
 from forebay.train.description import bare
-from forebay.train.ema import Average
+from forebay.train.ema import MovingAverage
 from forebay.train.lr_schedules import LearningRates
 from forebay.train.modes import autocast
 from forebay.train.ranks import Ranks
@@ -24,7 +22,7 @@ from forebay.train.tensors import device_of
 
 
 class Stepper:
-    """Sums the gradients of a step's batches, and has the optimizer apply them."""
+    """Sums the weighted gradients of a step's batches and ranks, and runs the optimizer."""
 
     def __init__(
         self,
@@ -34,12 +32,12 @@ class Stepper:
         schedule: Any,
         settings: Settings,
         ranks: Ranks,
-        offload: contextlib.AbstractContextManager[Any] | None = None,
+        offload: contextlib.AbstractContextManager[Any] | None,
     ) -> None:
         self.model = bare(model)
         self.device, self.optimizer, self.criterion = device_of(model), optimizer, criterion
         self.rates = LearningRates(optimizer, schedule, settings.warmup_steps)
-        self.average = None if settings.ema is None else Average(self.model, settings.ema)
+        self.average = None if settings.ema is None else MovingAverage(self.model, settings.ema)
         self.adapter, self._most_norm = ModelAdapter(self.model), settings.clip_grad_norm
         self._precision, self._ranks = (precision := settings.precision), ranks
         self._offload = offload or contextlib.nullcontext()
@@ -49,10 +47,9 @@ class Stepper:
             self._parallel = DistributedDataParallel(model)
         self._unit = 0.0
         self._is_one_batch = settings.accumulate == 1 and ranks.size == 1
-        self.discard()
+        self._reset()
 
-    def discard(self) -> None:
-        """Forget the batches since the last step."""
+    def _reset(self) -> None:
         self.optimizer.zero_grad()
         self.samples = self.batches = 0
         self.summed_loss = self.weight = 0.0
@@ -98,7 +95,7 @@ class Stepper:
     def step(self, divisor: float, steps: int, share: float, epochs: float) -> None:
         """Apply the gradient of all ranks' summed losses over `divisor`, unless that is 0."""
         if divisor:
-            weights = [each for group in self.optimizer.param_groups for each in group["params"]]
+            weights = [one for group in self.optimizer.param_groups for one in group["params"]]
             # DistributedDataParallel has divided by the number of ranks.
             if (factor := self._unit * self._ranks.size / divisor) != 1:
                 for weight in weights:
@@ -116,7 +113,7 @@ class Stepper:
                     self.optimizer.step()
             if self.average:
                 self.average.update()
-        self.discard()
+        self._reset()
 
     def share_buffers(self) -> None:
         """Give every rank the first one's batch statistics, which are those that are saved."""
@@ -133,12 +130,11 @@ class Stepper:
     def _parts(self) -> dict[str, Any]:
         parts = {"model": self.model, "optimizer": self.optimizer}
         more = {"scheduler": self.rates.scheduler, "scaler": self._scaler, "average": self.average}
-        return parts | more
+        return {name: part for name, part in (parts | more).items() if part is not None}
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: part.state_dict() for name, part in self._parts().items() if part is not None}
+        return {name: part.state_dict() for name, part in self._parts().items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for name, part in self._parts().items():
-            if part is not None:
-                part.load_state_dict(state[name])
+            part.load_state_dict(state[name])

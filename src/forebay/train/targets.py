@@ -1,4 +1,4 @@
-"""Targets that are numbers and no class: several labels at once, or values to regress."""
+"""Handles targets that are not one class: several labels at once, or values to regress."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -33,7 +33,7 @@ class TargetLoss:
 
 
 def loss_of(card: Mapping[str, Any]) -> TargetLoss | None:
-    """The loss of a run on such targets."""
+    """Return the loss of a run on such targets, or `None` for any other run."""
     return (
         TargetLoss(_LABELS if card["loss"] == _LABELS else _VALUES) if "targets" in card else None
     )
@@ -41,7 +41,7 @@ def loss_of(card: Mapping[str, Any]) -> TargetLoss | None:
 
 @dataclasses.dataclass(frozen=True)
 class Targets:
-    """What all of a data set's targets are like. `mean` and `deviation` have an entry for each."""
+    """Statistics of a dataset's targets. `mean` and `deviation` have an entry for each target."""
 
     mean: list[float]
     deviation: list[float]
@@ -51,18 +51,18 @@ class Targets:
     def card(self) -> dict[str, Any]:
         if self.within_unit and not self.is_number:
             return {"targets": len(self.mean), "loss": _LABELS}
-        scale = [self.mean, [each or 1 for each in self.deviation]]
+        scale = [self.mean, [std or 1 for std in self.deviation]]
         return {"targets": len(self.mean), "loss": _VALUES, "target_scale": scale}
 
 
 def describe(data: Dataset, batches: Iterable[tuple[Any, Array]]) -> Targets:
-    """`batches` has all of the data's targets, with their indices."""
+    """Compute the statistics of the targets. `batches` yields all of them, with their indices."""
     shape, samples, first = None, 0, np.zeros(1)
     sums, squares, within_unit, are_integers = np.zeros(1), np.zeros(1), True, True
     for batch, indices in batches:
         shape = np.shape(batch[0]) if shape is None else shape
         y = _checked(data, batch, indices, shape)
-        first = first if samples else y[0]  # Sums about it keep their precision.
+        first = first if samples else y[0]  # Centring on one sample keeps the sums precise.
         samples += len(y)
         sums, squares = sums + (y - first).sum(0), squares + np.square(y - first).sum(0)
         are_integers &= np.asarray(batch).dtype.kind != "f"
@@ -104,13 +104,13 @@ def _checked(data: Dataset, batch: Any, indices: Array, shape: tuple[int, ...]) 
 def check_alike(
     card: Mapping[str, Any],
     data: Dataset,
-    found: Targets | None,
+    targets: Targets | None,
     label_map: Mapping[str, str],
 ) -> None:
-    """Refuse evaluation data whose targets, which `describe` has `found`, are not the run's."""
+    """Refuse evaluation data whose `targets` are not like those that the run was trained on."""
     kinds = [
         count(width, "target") if width else "a class"
-        for width in (len(found.mean) if found else 0, card.get("targets", 0))
+        for width in (len(targets.mean) if targets else 0, card.get("targets", 0))
     ]
     path, names = data._store.path, [label_map.get(name, name) for name in data.classes]
     if kinds[0] != kinds[1]:
@@ -118,7 +118,7 @@ def check_alike(
             f"{path} has {kinds[0]} for each sample, and the training data has {kinds[1]}.\n"
             "Pack both in the same way."
         )
-    if not found:
+    if not targets:
         return
     if names and card["classes"] and sorted(names) != sorted(card["classes"]):
         raise DataError(
@@ -126,7 +126,7 @@ def check_alike(
             f"{some(card['classes'], shown=8)}.\n"
             "If they are only spelled otherwise, give --label-map OLD=NEW (label_map= in Python)."
         )
-    if card["loss"] == _LABELS and not found.within_unit:
+    if card["loss"] == _LABELS and not targets.within_unit:
         raise DataError(
             f"{path} has targets outside 0 to 1, and the run was trained on labels within them.\n"
             "Pack both in the same way."

@@ -15,6 +15,10 @@ Loss = Callable[[Tensor, Tensor], Tensor]
 IGNORED = -100
 
 
+def name_of(loss: Loss) -> str:
+    return getattr(loss, "__name__", type(loss).__name__)
+
+
 def device_of(model: nn.Module) -> torch.device:
     return next((weight.device for weight in model.parameters()), torch.device("cpu"))
 
@@ -43,21 +47,6 @@ def default_loss(scores: Tensor, y: Tensor) -> Tensor:
         raise UsageError(
             f"The labels go from {y.min()} to {y.max()}, and the model gives {tuple(scores.shape)}."
         ) from None
-
-
-def with_soft_labels(loss: Loss) -> Loss:
-    """A loss that trains on mixed labels may take no others, and would broadcast class numbers."""
-
-    def one_hot(scores: Tensor, y: Tensor) -> Tensor:
-        if (
-            isinstance(scores, Tensor)
-            and (scores.ndim, y.ndim) == (2, 1)
-            and not y.is_floating_point()
-        ):
-            y = (y[:, None] == torch.arange(scores.shape[1], device=y.device)).float()
-        return loss(scores, y)
-
-    return one_hot
 
 
 def kind_of(outputs: str, scores: Any, y: Any, has_columns: bool = False) -> str:

@@ -44,7 +44,7 @@ class Term:
 
 @dataclass(frozen=True)
 class Formula:
-    """A call of torch. Its arguments are formulas, `Part`s and constants."""
+    """A call of torch. Its arguments are formulas, `SumRef`s and constants."""
 
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -52,17 +52,19 @@ class Formula:
 
 
 @dataclass(frozen=True)
-class Part:
-    """One of the sums or means that a loss has taken, by its place among them."""
+class SumRef:
+    """Refers to one of the sums or means that a loss has taken, by its index in the trace."""
 
     index: int
 
 
 @dataclass(frozen=True, eq=False)
 class Total:
+    """A tensor that has been reduced over the batch, with its terms and its formula."""
+
     terms: tuple[Term, ...] | None
     """`None` if the value is not linear in the sums."""
-    formula: Formula | Part | None
+    formula: Formula | SumRef | None
     has_constant: bool = False
     """Whether something that does not depend on the batch was added, such as a penalty."""
     unguarded: Tensor | None = None
@@ -79,28 +81,31 @@ class Total:
         return (number * (divisor or 1), divisor) if number >= 0 else None
 
 
+NONLINEAR = Total(None, None)
+
+
 def compute(formula: Any, parts: Mapping[int, Tensor]) -> Any:
     """The value of a formula, in float64 and on the CPU."""
-    if isinstance(formula, Part):
+    if isinstance(formula, SumRef):
         return parts[formula.index].to("cpu", torch.float64, copy=True)
     if isinstance(formula, Formula):
-        options = {name: compute(each, parts) for name, each in formula.options.items()}
+        options = {name: compute(item, parts) for name, item in formula.options.items()}
         return compute(formula.function(*compute(formula.arguments, parts), **options), parts)
     if type(formula) in (list, tuple):
-        return type(formula)(compute(each, parts) for each in formula)
+        return type(formula)(compute(item, parts) for item in formula)
     if isinstance(formula, Tensor):
         return formula.to("cpu", torch.float64 if formula.is_floating_point() else None, copy=True)
     return formula
 
 
 def parts_in(formula: Any) -> Iterator[int]:
-    if isinstance(formula, Part):
+    if isinstance(formula, SumRef):
         yield formula.index
     elif isinstance(formula, Formula):
         yield from parts_in([*formula.arguments, *formula.options.values()])
     elif type(formula) in (list, tuple):
-        for each in formula:
-            yield from parts_in(each)
+        for item in formula:
+            yield from parts_in(item)
 
 
 def divides_sum_by_number(formula: Any, parts: Sequence[tuple[Tensor, float | None]]) -> bool:
@@ -110,7 +115,7 @@ def divides_sum_by_number(formula: Any, parts: Sequence[tuple[Tensor, float | No
     is_quotient = formula.function.__name__.strip("_") in QUOTIENTS
     if is_quotient and not any(True for _ in parts_in(others)):
         return any(parts[index][1] is None for index in parts_in(first))
-    return any(divides_sum_by_number(each, parts) for each in formula.arguments)
+    return any(divides_sum_by_number(item, parts) for item in formula.arguments)
 
 
 def outline(formula: Any) -> Any:
@@ -133,9 +138,8 @@ def combine(
 ) -> Total:
     """The terms of the operation `name` on `values`, of which those with a `Total` are reduced."""
     known = [total for total in totals if total is not None]
-    nonlinear = Total(None, None)
     if any(total.terms is None for total in known):
-        return nonlinear
+        return NONLINEAR
     first = known[0]
     if name in _LINEAR and totals[0]:
         return first
@@ -144,14 +148,14 @@ def combine(
     if name in _FLOORS and len(known) == 1 and _is_floor(values, totals, options):
         return dataclasses.replace(first, unguarded=values[totals.index(first)], is_clamped=True)
     if len(values) != 2 or options.get("rounding_mode"):
-        return nonlinear
+        return NONLINEAR
     if name in PRODUCTS and len(known) == 1:
         return _scaled(first, plain_number(values[totals.index(None)]), divides=False)
     if name in QUOTIENTS and totals[0] and totals[1]:
         return _divided(totals[0], totals[1].count(values[1]))
     if name in QUOTIENTS and totals[0]:
         return _scaled(first, plain_number(values[1]), divides=True)
-    return nonlinear
+    return NONLINEAR
 
 
 def _is_floor(
@@ -165,7 +169,7 @@ def _is_floor(
 def _added(values: Sequence[Any], totals: Sequence[Total | None]) -> Total:
     known = [total for total in totals if total is not None]
     if any(total.is_clamped for total in known):
-        return Total(None, None)
+        return NONLINEAR
     pairs = zip(values, totals, strict=True)
     numbers = [plain_number(value) for value, total in pairs if total is None]
     has_constant = any(total.has_constant for total in known) or any(
@@ -194,7 +198,7 @@ def _divided(total: Total, count: tuple[float, float | None] | None) -> Total:
     """A sum over a sum is a mean, and so is a mean over a mean with the same divisor."""
     terms = total.terms or ()
     if count is None or total.has_constant or total.is_clamped:
-        return Total(None, None)
+        return NONLINEAR
     if any(term.divisor != count[1] for term in terms):
-        return Total(None, None)
+        return NONLINEAR
     return Total(tuple(dataclasses.replace(term, divisor=count[0]) for term in terms), None)

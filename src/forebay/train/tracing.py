@@ -1,6 +1,6 @@
 """Follows a batch through the calls that a loss makes to torch, to see how it is reduced.
 
-Each tensor that depends on the batch is either `Rows`, which has values for each sample, or a
+Each tensor that depends on the batch is either `PerRow`, which has values for each sample, or a
 `Total`, which has been reduced over the samples. Two things cannot be seen for certain: whether a
 plain number is a constant or the batch's length, and whether an operation sets samples against one
 another. The trace notes them as doubts, which `reduction.py` settles by trying the loss.
@@ -19,10 +19,11 @@ from torch import Tensor, nn
 
 from forebay.train.mixing import may_mix, surely_mixes
 from forebay.train.totals import (
+    NONLINEAR,
     PRODUCTS,
     QUOTIENTS,
     Formula,
-    Part,
+    SumRef,
     Term,
     Total,
     combine,
@@ -39,7 +40,9 @@ _KEEP_LABELS = frozenset((
 
 
 @dataclass(frozen=True)
-class Rows:
+class PerRow:
+    """Describes a tensor that still has values for each sample."""
+
     has_samples_first: bool = True
     is_labels: bool = False
     """Whether these are the batch's labels, with no change but of their shape."""
@@ -51,25 +54,25 @@ class Rows:
     """Whether they surely depend on other samples, by a call after the model's last layer."""
 
 
-_ROWS = Rows()
+_PER_ROW = PerRow()
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, Mapping | list | tuple):
-        for each in value.values() if isinstance(value, Mapping) else value:
-            yield from tensors_in(each)
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
     elif dataclasses.is_dataclass(value) or type(value).__name__ == "SimpleNamespace":
         yield from tensors_in(getattr(value, "__dict__", None))
 
 
-class Trace:
-    """It holds no tensor of the model alive, so activations are freed as they are without it."""
+class LossTrace:
+    """Records how tensors derive from the batch. It keeps no activation alive."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._forms: dict[int, tuple[weakref.ref[Tensor], Rows | Total]] = {}
+        self._forms: dict[int, tuple[weakref.ref[Tensor], PerRow | Total]] = {}
         self.parts: list[tuple[Tensor, float | None]] = []
         """Each sum or mean that was taken, with its divisor."""
         self._from_model: set[int] = set()
@@ -86,31 +89,31 @@ class Trace:
         self.may_mix_samples = False
         self.picks_samples = False
 
-    def form(self, value: Any) -> Rows | Total | None:
+    def form(self, value: Any) -> PerRow | Total | None:
         entry = self._forms.get(id(value))
         if entry is None or entry[0]() is not value:
             return None
         self.uses_model_state |= id(value) in self._from_model
         return entry[1]
 
-    def formula(self, value: Any) -> Formula | Part | None:
+    def formula(self, value: Any) -> Formula | SumRef | None:
         return form.formula if isinstance(form := self.form(value), Total) else None
 
-    def mark(self, value: Any, form: Rows | Total = _ROWS) -> None:
+    def mark(self, value: Any, form: PerRow | Total = _PER_ROW) -> None:
         if isinstance(value, Tensor):
             self._forms[id(value)] = weakref.ref(value), form
             self._from_model.discard(id(value))
         elif isinstance(value, list | tuple):
-            for each in value:
-                self.mark(each, form)
+            for item in value:
+                self.mark(item, form)
 
     def start(self, inputs: Any, y: Any) -> None:
         """Follow the tensors in `inputs` that have an axis, and the targets."""
         given = list(tensors_in([inputs, y]))
         self._from_model = self._forms.keys() - set(map(id, given))
-        self.mark([each for each in given if each.ndim])
+        self.mark([tensor for tensor in given if tensor.ndim])
         if isinstance(y, Tensor):
-            self.mark(y, Rows(is_labels=True))
+            self.mark(y, PerRow(is_labels=True))
 
     def may_be_size(self, number: float) -> bool:
         """Whether the number, or its reciprocal, could have come from the batch's length."""
@@ -130,8 +133,7 @@ class Trace:
         return is_mixed
 
     def reduced(self, value: Tensor, term: Term) -> None:
-        """Note that `value` is a sum or a mean over the batch."""
-        self.mark(value, Total((term,), Part(len(self.parts))))
+        self.mark(value, Total((term,), SumRef(len(self.parts))))
         self.parts.append((value.detach().clone(), term.divisor))
 
     def note(self, func: Any, args: Any, options: dict[str, Any], result: Any) -> Any:
@@ -145,13 +147,13 @@ class Trace:
                 self._note_reading(name, args, result)
             return result
         values = [
-            each
+            item
             for value in (*args, *options.values())
-            for each in (value if type(value) in (list, tuple) else (value,))
+            for item in (value if type(value) in (list, tuple) else (value,))
         ]
         forms = [self.form(value) for value in values]
         if any(forms) and not (name.startswith("new_") and result.numel() == 1):
-            has_rows = any(type(form) is Rows for form in forms)
+            has_rows = any(type(form) is PerRow for form in forms)
             try:
                 if has_rows:
                     result = self._note_rows(name, values, forms, args, options, result)
@@ -160,7 +162,7 @@ class Trace:
             except (RuntimeError, TypeError, ValueError, LookupError):
                 # The call was valid, but its values cannot be read here, as under torch.vmap.
                 self.may_mix_samples = True
-                self.mark(result, _ROWS if has_rows else Total(None, None))
+                self.mark(result, _PER_ROW if has_rows else NONLINEAR)
         return None if name == "setitem" else result
 
     def _note_reading(self, name: str, args: Any, result: Any) -> None:
@@ -173,7 +175,7 @@ class Trace:
     def _note_rows(
         self, name: str, values: Any, forms: Any, args: Any, options: dict[str, Any], result: Any
     ) -> Any:
-        inputs = [(v, form) for v, form in zip(values, forms, strict=True) if type(form) is Rows]
+        inputs = [(v, form) for v, form in zip(values, forms, strict=True) if type(form) is PerRow]
         source, first = inputs[0]
         # A number that was read from the batch may come back in any argument.
         self.may_mix_samples |= self._has_read_values
@@ -181,7 +183,7 @@ class Trace:
             return self._note_reduction(name, source, first, args, options, result)
         most = max(value.numel() for value, _ in inputs)
         if isinstance(result, Tensor) and not result.ndim and most > 1:
-            self.mark(result, Total(None, None))
+            self.mark(result, NONLINEAR)
             return result
         tensors = [value for value, _ in inputs]
         has_samples_first = all(form.has_samples_first for _, form in inputs)
@@ -216,22 +218,28 @@ class Trace:
             divided_by = (abs(number),) if name in QUOTIENTS else ()
         is_labels = first.is_labels and name in _KEEP_LABELS
         is_labels = is_labels and sum(isinstance(value, Tensor) for value in values) == 1
-        # What happens before a layer is the model's own business, as batch normalisation is.
+        # Mixing before a layer, as in batch normalisation, belongs to the model and not the loss.
         is_mixed = is_mixed and not any(isinstance(v, nn.Parameter) and v.ndim for v in values)
-        self.mark(result, Rows(has_samples_first, is_labels, count, divided_by, is_mixed))
+        self.mark(result, PerRow(has_samples_first, is_labels, count, divided_by, is_mixed))
         return result
 
     def _note_reduction(
-        self, name: str, source: Tensor, rows: Rows, args: Any, options: dict[str, Any], result: Any
+        self,
+        name: str,
+        source: Tensor,
+        form: PerRow,
+        args: Any,
+        options: dict[str, Any],
+        result: Any,
     ) -> Any:
         axes = options.get("dim", options.get("axis", args[1] if len(args) > 1 else None))
         axes = (axes,) if isinstance(axes, int) else axes if isinstance(axes, list | tuple) else ()
         if axes and len(axes) < source.ndim:
             takes_first = 0 in axes or -source.ndim in axes
-            if not (takes_first and rows.has_samples_first):
-                self.mark(result, dataclasses.replace(rows, is_labels=False, divided_by=()))
+            if not (takes_first and form.has_samples_first):
+                self.mark(result, dataclasses.replace(form, is_labels=False, divided_by=()))
                 return result
-        self.may_mix_samples |= not rows.has_samples_first
+        self.may_mix_samples |= not form.has_samples_first
         divisor: float | None = None
         if name == "mean":
             divisor = source.numel() // max(result.numel(), 1)
@@ -239,10 +247,10 @@ class Trace:
             divisor = int((~source.isnan()).sum())
         if divisor == 0:
             result = torch.nansum(*args, **options)
-        if rows.count and (divisor is None) == (rows.count[1] is None):
-            divisor = rows.count[0]
+        if form.count and (divisor is None) == (form.count[1] is None):
+            divisor = form.count[0]
         sizes = tuple(itertools.accumulate(source.shape, operator.mul))
-        self.reduced(result, Term(divisor, sizes, rows.divided_by, is_mixed=rows.is_mixed))
+        self.reduced(result, Term(divisor, sizes, form.divided_by, is_mixed=form.is_mixed))
         return result
 
     def _note_totals(
@@ -253,10 +261,10 @@ class Trace:
         if name == "where" and len(args) == 3 and args[0].numel() == 1:
             total = totals[1 if args[0] else 2] or Total((), None)
         else:
-            total = combine(name, values, totals, options) if any(totals) else Total(None, None)
+            total = combine(name, values, totals, options) if any(totals) else NONLINEAR
         if name in QUOTIENTS and total.terms and len(args) == 2 and plain_number(args[1]) == 0:
             if result is args[0]:  # The division was in place, and has left NaN.
-                total = Total(None, None)
+                total = NONLINEAR
             else:
                 result = args[0] * 0
                 total = Total((Term(0),) * len(total.terms or ()), None)
@@ -266,9 +274,7 @@ class Trace:
         except LookupError:
             formula = None
         is_one = isinstance(result, Tensor) and name != "setitem"
-        self.mark(
-            result, dataclasses.replace(total, formula=formula) if is_one else Total(None, None)
-        )
+        self.mark(result, dataclasses.replace(total, formula=formula) if is_one else NONLINEAR)
         return result
 
     def _formula(self, value: Any) -> Any:

@@ -1,5 +1,3 @@
-"""`fb.evaluate` and `fb.predict`: a run's model on new data, prepared as it was in training."""
-
 import contextlib
 import os
 import shlex
@@ -34,7 +32,7 @@ from forebay.train.modes import evaluating
 from forebay.train.run_folder import BEST_NAME, WEIGHTS_NAME, of_model, read_card
 from forebay.train.state_file import read_state
 from forebay.train.targets import check_alike, loss_of
-from forebay.train.tasks.images import pictures, read_targets
+from forebay.train.tasks.images import open_images, read_targets
 from forebay.train.tasks.models import TABULAR, build_model, is_factory, table_spec
 from forebay.train.tasks.presets import Preset
 from forebay.train.tasks.tables import for_embeddings
@@ -46,7 +44,7 @@ _IMAGES_A_BATCH, _ROWS_A_BATCH = 64, 4096
 
 
 class _Trained:
-    """A run's model with its weights, and new data as that model takes it."""
+    """Loads a run's model, and prepares new data as that model expects it."""
 
     def __init__(
         self,
@@ -90,17 +88,14 @@ class _Trained:
             raise DataError(f"The weights in {run} do not fit the model: {error}") from None
 
     def is_table(self, data: Any) -> bool:
-        if (found := is_table(data)) and self._ten_crop:
+        if (has_rows := is_table(data)) and self._ten_crop:
             raise UsageError("Ten crops do not apply to a table.")
-        return found
+        return has_rows
 
     def _expander(self) -> Expander:
-        if self.card.get("task") != "table":
-            hints = {
-                "clips": " Give it a pack of videos.",
-                "images": " Give it a folder or a pack.",
-            }
-            hint = hints.get(self.card.get("task", ""), "")
+        if (task := self.card.get("task", "")) != "table":
+            wanted = {"clips": "a pack of videos", "images": "a folder or a pack"}
+            hint = f" Give it {wanted[task]}." if task in wanted else ""
             raise UsageError(f"{self._folder} was not trained on a table.{hint}")
         return Expander.of(table_spec(self.card), embeds=self.card.get("model") == TABULAR)
 
@@ -129,7 +124,7 @@ class _Trained:
             return loader_as_trained(data, self.card)
         data, transform = data if isinstance(data, Dataset) else open(data), None
         if "preprocessing" in self.card:
-            data = pictures(data, labelled=labelled)
+            data = open_images(data, labelled=labelled)
             if data._store.spec.fields[0].timed != (self.card["task"] == "clips"):
                 raise UsageError(f"{self._folder} was trained on {self.card['task']}.")
             crops = {} if ten_crop is None else {"ten_crop": ten_crop}
@@ -144,9 +139,9 @@ class _Trained:
         elif self.card.get("model") == TABULAR:
             data = for_embeddings(data)
         size = size or (_IMAGES_A_BATCH if transform else _ROWS_A_BATCH)
-        place: dict[str, Any] = {"device": device_of(self.model), "rank": 0, "world_size": 1}
-        place |= as_trained(data, self.card)
-        return Loader(batch_size=size, transform=transform, memory=self.budget, **place)
+        options: dict[str, Any] = {"device": device_of(self.model), "rank": 0, "world_size": 1}
+        options |= as_trained(data, self.card)
+        return Loader(batch_size=size, transform=transform, memory=self.budget, **options)
 
 
 def evaluate(
@@ -185,7 +180,7 @@ def evaluate(
         batches = trained.rows(data, renamed, labelled=True)
         return Evaluation(batches, criterion).run(trained.model)
     if "preprocessing" in trained.card and isinstance(data, str | os.PathLike | Dataset):
-        data = pictures(data, labelled=True)
+        data = open_images(data, labelled=True)
         check_alike(trained.card, data, read_targets(data, trained.budget), renamed)
     with trained.loader(data, labelled=True) as loader:
         renumber = class_numbers(trained.classes, classes_of(loader), renamed)
@@ -226,25 +221,25 @@ def _predictions(
     with source as batches:
         keyed = ((batch[:1], batch[2]) for batch in batches) if is_table else with_keys(batches)
         for batch, keys in keyed:
-            own = adapter.split(batch, labelled=False)
-            if not own.size:  # A rank may get no sample of the last step.
+            inputs = adapter.split(batch, labelled=False)
+            if not inputs.size:  # A rank may get no sample of the last step.
                 continue
-            if keys and len(keys) != own.size:
+            if keys and len(keys) != inputs.size:
                 raise UsageError(
-                    f"The loader made a batch of {own.size} from {len(keys)} samples, so the "
+                    f"The loader made a batch of {inputs.size} from {len(keys)} samples, so the "
                     "answers cannot be given their keys.\nPredict with a collate function that "
                     "keeps each sample, in order."
                 )
             with evaluating(model, "float32"):
-                output = output_of(model, adapter, own, has_views(batches), trained.outputs)
+                output = output_of(model, adapter, inputs, has_views(batches), trained.outputs)
             scores = logits_of(output)
             has_classes = scores.ndim > 2 and not trained.outputs and scores.numel() != len(scores)
             answers = _answers(
-                scores, trained, adapter.class_axis(own, scores) if has_classes else 1
+                scores, trained, adapter.class_axis(inputs, scores) if has_classes else 1
             )
-            for key, answer in zip(keys or range(done, done + own.size), answers, strict=True):
+            for key, answer in zip(keys or range(done, done + inputs.size), answers, strict=True):
                 yield {"key": key, **answer}
-            done += own.size
+            done += inputs.size
 
 
 def _answers(scores: Tensor, trained: _Trained, axis: int) -> Iterator[dict[str, Any]]:
@@ -267,11 +262,11 @@ def _answers(scores: Tensor, trained: _Trained, axis: int) -> Iterator[dict[str,
             return list(map(name, number))
         return classes[number] if number < len(classes) else number
 
-    def present(each: list[float]) -> dict[str, Any]:
-        return {"labels": [name(at) for at, chance in enumerate(each) if chance > THRESHOLD]}
+    def present(row: list[float]) -> dict[str, Any]:
+        return {"labels": [name(at) for at, chance in enumerate(row) if chance > THRESHOLD]}
 
     pairs = zip(scores.argmax(axis).tolist(), chances.tolist(), strict=True)
     return (
-        {"label": name(top), **(present(each) if has_labels else {}), "scores": each}
-        for top, each in pairs
+        {"label": name(top), **(present(row) if has_labels else {}), "scores": row}
+        for top, row in pairs
     )

@@ -1,5 +1,3 @@
-"""`forebay train` for images and clips: their data, and what the model must know of them."""
-
 import contextlib
 import copy
 import dataclasses
@@ -30,22 +28,25 @@ from forebay.train.tasks.presets import AUGMENTS, Preset, is_rgb
 
 _ESTIMATED_FROM, _ESTIMATED_SIZE, _ESTIMATED_BATCH = 10_000, 64, 32
 _TARGETS_A_BATCH = 256
-_BROUGHT = ("image_size", "mean", "std", "crop_share", "interpolation")
+_PRETRAINED_KEYS = ("image_size", "mean", "std", "crop_share", "interpolation")
 _ALONE: dict[str, Any] = {"output": "numpy", "rank": 0, "world_size": 1}
 
 
-def pictures(path: Any, *, labelled: bool) -> Dataset:
-    """The data as `(x, y)`, or just `x` unless it must be `labelled`, with no other field."""
+def open_images(path: Any, *, labelled: bool) -> Dataset:
+    """Open the data as `(x, y)`, dropping other fields. Unless `labelled`, `y` may be absent."""
     data = path if isinstance(path, Dataset) else open(path)
     store = data._store
     fields = store.spec.fields
     images = [field for field in fields if field.timed or field.role is Role.IMAGE]
-    target = store.spec.label or next(filter(_is_target, fields), None)
+    numeric = (f for f in fields if f.name in LABEL_NAMES and codec_of(f) is ArrayCodec)
+    target = store.spec.label or next(numeric, None)
     if len(images) != 1 or (labelled and not target):
-        found = [f"{field.name} ({codec_of(field).describe(field)})" for field in fields]
-        wanted = " and a class or numbers, as a pair's second or a dict's `label`" * labelled
+        listed = [f"{field.name} ({codec_of(field).describe(field)})" for field in fields]
+        wanted = (
+            " and a class or numbers, as a pair's second or a dict's `label`" if labelled else ""
+        )
         raise DataError(
-            f"{store.path} has the fields {some(found, shown=12)}.\n"
+            f"{store.path} has the fields {some(listed, shown=12)}.\n"
             f"Unless the data is a table, a sample needs one image or video{wanted}. "
             "For any other, use fb.fit with a model and a loader of your own."
         )
@@ -57,10 +58,6 @@ def pictures(path: Any, *, labelled: bool) -> Dataset:
     if target and (labelled or target.is_label):
         return _with_only(data, *images, target)
     return _with_only(data, *images)
-
-
-def _is_target(field: Field) -> bool:
-    return field.name in LABEL_NAMES and codec_of(field) is ArrayCodec
 
 
 def _with_only(data: Dataset, *fields: Field) -> Dataset:
@@ -75,7 +72,7 @@ def _with_only(data: Dataset, *fields: Field) -> Dataset:
 
 
 def read_targets(data: Dataset, budget: Budget, on_error: str = "raise") -> Targets | None:
-    """Of what `pictures` gave, unless it has classes. That reads each record, but decodes none."""
+    """Compute the statistics of numeric targets. This reads every record, but decodes no image."""
     if data._store.spec.label:
         return None
     loader = Loader(
@@ -98,7 +95,7 @@ def read_targets(data: Dataset, budget: Budget, on_error: str = "raise") -> Targ
 
 
 class ImageTask:
-    """The data of a job on images or clips, and the card of its model."""
+    """Opens the data of a `forebay train` job on images or clips, and describes its model."""
 
     shuffle: bool | str = True
     eval_batch_size = 0
@@ -106,7 +103,7 @@ class ImageTask:
     def __init__(self, job: Job, budget: Budget, opened: Callable[[str], Dataset]) -> None:
         job.refuse(TABLE_OPTIONS, "images or videos")
         self._job, self._budget = job, budget
-        self._data = [pictures(opened(path), labelled=True) for path in job.paths]
+        self._data = [open_images(opened(path), labelled=True) for path in job.paths]
         self._all_fields = opened(job.data_train)._store.spec.fields
         if job.balanced and not self._data[0]._store.spec.label:
             raise UsageError("--balanced needs one class for each sample, and these have numbers.")
@@ -135,7 +132,7 @@ class ImageTask:
         return described
 
     def prepare(self, folder: RunFolder, say: Callable[[str], None]) -> None:
-        """Images are loaded from where they are."""
+        """Report any unused fields. Images need no packing."""
         used = [codec.field.name for codec in self._data[0]._store.codecs]
         if unused := [field.name for field in self._all_fields if field.name not in used]:
             say(f"Training on {' and '.join(used)}, and not on {some(unused, shown=8)}.")
@@ -150,8 +147,8 @@ class ImageTask:
         if (folder.path / CARD_NAME).exists():
             return read_card(folder.path) | known
         given = {name: value for name in IMAGE_OPTIONS if (value := getattr(job, name)) is not None}
-        brought = self._brought() if is_rgb(data) else {}
-        chosen = Preset(**brought | given).fitted_to(data)
+        inherited = self._pretrained_preset() if is_rgb(data) else {}
+        chosen = Preset(**inherited | given).fitted_to(data)
         targets, *evaluated = (read_targets(d, self._budget, job.on_error) for d in self._data)
         card = {
             "task": "clips" if field.timed else "images",
@@ -159,29 +156,29 @@ class ImageTask:
             "classes": data.classes,
             "inputs": chosen.clip_length * field.shape[0] if field.timed else 3,
             "preprocessing": vars(chosen)
-            | (self._colours(data, chosen) if is_rgb(data) and not brought else {}),
+            | (self._colours(data, chosen) if is_rgb(data) and not inherited else {}),
             **({"pretrained": True} if job.pretrained or job.weights else {}),
             **(targets.card() if targets else {}),
         }
         if "target_scale" in card and card["targets"] == 1:
             job.refuse(("mixup", "cutmix"), "a target that is one number")
-        for held_out, found in zip(self._data[1:], evaluated, strict=True):
-            check_alike(card, held_out, found, job.label_map)
+        for held_out, stats in zip(self._data[1:], evaluated, strict=True):
+            check_alike(card, held_out, stats, job.label_map)
         return card
 
-    def _brought(self) -> dict[str, Any]:
+    def _pretrained_preset(self) -> dict[str, Any]:
         """The preprocessing of pretrained weights: that of their own run, or of their library."""
         job = self._job
         if job.weights:
             with contextlib.suppress(DataError, KeyError):
-                found = read_card(local_path(job.weights, "--weights").parent)["preprocessing"]
-                return {name: found[name] for name in _BROUGHT if name in found}
+                stored = read_card(local_path(job.weights, "--weights").parent)["preprocessing"]
+                return {name: stored[name] for name in _PRETRAINED_KEYS if name in stored}
         if (job.pretrained or job.weights) and pretrained.library_of(job.model or ""):
             return pretrained.preprocessing(str(job.model))
         return {}
 
     def _colours(self, data: Dataset, preset: Preset) -> dict[str, list[float]]:
-        """Each channel's mean and standard deviation, in the middles of a sample of the images."""
+        """Estimate each channel's mean and standard deviation from centre crops of some images."""
         small = Preset(min(preset.image_size, _ESTIMATED_SIZE), clip_length=1)
         counts = np.zeros((3, 256))
         with Loader(

@@ -1,5 +1,3 @@
-"""What `forebay train` is asked to do, as far as that decides the weights."""
-
 import dataclasses
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,9 +12,7 @@ IMAGE_OPTIONS = (*_CROP_OPTIONS, "augment", "mixup", "cutmix")
 
 @dataclass(frozen=True)
 class Job:
-    """`None`, or a batch size of 0 or no schedule, stands for the default, which may depend on the
-    kind of data.
-    """
+    """The options of `forebay train` that decide the weights. An unset one takes its default."""
 
     data_train: str
     data_eval: str | None = None
@@ -63,7 +59,7 @@ class Job:
                 raise UsageError(f"--{name.replace('_', '-')} does not apply to {kind}.")
 
     def described(self) -> dict[str, Any]:
-        """The three files of a table count by their content, which the task describes."""
+        """Describe the job, except for a table's three files, which the task records by content."""
         paths = zip(("data_train", "data_eval"), map(redacted, self.paths), strict=False)
         values = (dataclasses.asdict(self) | dict(paths)).items()
         left_out = (*TABLE_OPTIONS[1:4], "on_error")
@@ -72,7 +68,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Resources:
-    """What may be changed when a run is resumed."""
+    """The options of `forebay train` that may change when a run is resumed."""
 
     memory: str | None = None
     workers: int | None = None

@@ -1,5 +1,3 @@
-"""From the name in `--model` to a network."""
-
 import importlib
 import inspect
 import os
@@ -15,12 +13,7 @@ from forebay.train.tasks.table_network import TableNetwork
 
 TABULAR = "tabular"
 
-_BUILT_IN = {
-    "cnn": networks.cnn,
-    "alexnet": networks.alexnet,
-    "resnet18": networks.resnet18,
-    "resnet50": networks.resnet50,
-}
+_BUILT_IN = {name: getattr(networks, name) for name in ("cnn", "alexnet", "resnet18", "resnet50")}
 
 
 def table_spec(card: dict[str, Any]) -> TableSpec:

@@ -1,6 +1,7 @@
 """The built-in networks. AlexNet and the ResNets name their weights as torchvision does."""
 
 from collections import OrderedDict
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -123,9 +124,5 @@ def _resnet(classes: int, channels: int, depths: tuple[int, ...], bottleneck: bo
     return network
 
 
-def resnet18(classes: int, channels: int) -> nn.Module:
-    return _resnet(classes, channels, (2, 2, 2, 2), bottleneck=False)
-
-
-def resnet50(classes: int, channels: int) -> nn.Module:
-    return _resnet(classes, channels, (3, 4, 6, 3), bottleneck=True)
+resnet18 = partial(_resnet, depths=(2, 2, 2, 2), bottleneck=False)
+resnet50 = partial(_resnet, depths=(3, 4, 6, 3), bottleneck=True)

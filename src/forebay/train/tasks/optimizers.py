@@ -1,12 +1,9 @@
-"""The optimisers and schedules that `forebay train` offers."""
-
 from typing import Any
 
 import torch
 from torch import nn
 
-from forebay._system.options import choice
-from forebay.train.lr_schedules import ReadPlanner, cosine
+from forebay.train.lr_schedules import cosine
 
 RATES = {"adamw": 1e-3, "sgd": 1e-2}
 WEIGHT_DECAYS = {"adamw": 1e-2, "sgd": 5e-4}
@@ -32,17 +29,12 @@ def _constant(group: dict[str, Any], share: float, epochs: float) -> None:
     group["lr"] = group["initial_lr"]
 
 
-SCHEDULES: dict[str, ReadPlanner] = {
-    "cosine": cosine,
-    "step": _in_thirds,
-    "alexnet": _alexnet,
-    "constant": _constant,
-}
+SCHEDULES = {"cosine": cosine, "step": _in_thirds, "alexnet": _alexnet, "constant": _constant}
 
 
 def build_optimizer(
     name: str, model: nn.Module, rate: float, weight_decay: float
 ) -> torch.optim.Optimizer:
-    if choice("--optimizer", name, RATES) == "sgd":
+    if name == "sgd":
         return torch.optim.SGD(model.parameters(), rate, _MOMENTUM, weight_decay=weight_decay)
     return torch.optim.AdamW(model.parameters(), rate, weight_decay=weight_decay, fused=True)

@@ -22,7 +22,7 @@ AUGMENTS = {"randaugment": T.RandAugment, "trivial": T.TrivialAugmentWide}
 
 @dataclass(frozen=True)
 class ZeroUnknown(Step):
-    """Unknown flow is marked by huge values, which a network must not see."""
+    """Replaces the huge values that mark unknown optical flow with zero."""
 
     def _draw(self, draw: Draw) -> None:
         draw.pixels(self, _zero_unknown)
@@ -50,8 +50,11 @@ def _sizes(data: Dataset) -> list[Array]:
 
 @dataclass(frozen=True)
 class Preset:
-    """Pictures are resized. Flow is only cropped, and by default not mirrored, because the scale
-    and the direction of motion are often what tells classes apart. A run's model keeps these."""
+    """The preprocessing options that a run stores with its model.
+
+    Images are resized. Flow is only cropped, and by default not mirrored, because the scale and
+    direction of motion often tell classes apart.
+    """
 
     image_size: int = 224
     clip_length: int = 10
@@ -62,15 +65,15 @@ class Preset:
     mean: Sequence[float] = (0,)
     std: Sequence[float] = (1,)
     crop_share: float = 7 / 8
-    """Of the short side, in evaluation. That is as 224 is to 256."""
+    """The fraction of the short side that evaluation crops: 224 of 256 by default."""
     interpolation: str = "bilinear"
     augment: str | None = None
     mixup: float | None = None
     cutmix: float | None = None
 
     def fitted_to(self, data: Dataset) -> "Preset":
-        """With the side of the crop that this data allows, so that other data gets the same."""
-        sides = [] if is_rgb(data) else [int(each.min()) for each in _sizes(data)]
+        """Return a copy whose crop fits this dataset, so that other data is cropped alike."""
+        sides = [] if is_rgb(data) else [int(sizes.min()) for sizes in _sizes(data)]
         return replace(self, image_size=min([self.image_size, *sides]))
 
     def steps(self, data: Dataset, *, train: bool = True) -> list[Any]:
@@ -104,7 +107,7 @@ class Preset:
         return [clip, *steps, T.StackFrames()]
 
     def for_network(self, data: Dataset, *, train: bool) -> list[Any]:
-        """`steps`, and then what makes the values fit for a network."""
+        """Return the transforms of `steps`, followed by normalisation and any mixing."""
         is_bytes = data._store.spec.fields[0].dtype == "uint8"
         last = T.Normalize(self.mean, self.std) if is_bytes else ZeroUnknown()
         kinds = (T.MixUp, self.mixup), (T.CutMix, self.cutmix)

@@ -34,62 +34,63 @@ _SCALE_THEIR_INPUT = ("googlenet", "inception_v3")
 
 def library_of(name: str) -> str | None:
     library, colon, _ = name.partition(":")
-    return library if colon and library in ("timm", "torchvision") else None
+    return library if colon and library in _NAMES else None
 
 
 def _library(name: str) -> tuple[Any, str]:
     """The module that has the model, and its name there."""
-    library, _, own = name.partition(":")
+    library, _, variant = name.partition(":")
     try:
         module = importlib.import_module(library)
     except ImportError:
         raise UsageError(f"The model {name} needs {library}: pip install {library}") from None
     module = module if library == "timm" else module.models
     known = module.list_models() if library == "timm" else module.list_models(module)
-    if own.partition(".")[0] not in known or not re.fullmatch(_NAMES[library], own):
-        near = difflib.get_close_matches(own, known)
+    if variant.partition(".")[0] not in known or not re.fullmatch(_NAMES[library], variant):
+        near = difflib.get_close_matches(variant, known)
         hint = f" Did you mean {some(near)}?" if near else ""
-        raise UsageError(f"{library} has no model {own!r}.{hint}")
-    return module, own
+        raise UsageError(f"{library} has no model {variant!r}.{hint}")
+    return module, variant
 
 
-def _timm_settings(timm: Any, own: str) -> Any:
+def _timm_settings(timm: Any, variant: str) -> Any:
     try:
-        return timm.models.get_pretrained_cfg(own)
+        return timm.models.get_pretrained_cfg(variant)
     except RuntimeError as error:
-        raise UsageError(f"timm:{own}: {error}") from None
+        raise UsageError(f"timm:{variant}: {error}") from None
 
 
 def preprocessing(name: str) -> dict[str, Any]:
-    """As fields of a `Preset`: what the model's published weights were trained with."""
-    module, own = _library(name)
+    """Return the `Preset` fields that the model's published weights were trained with."""
+    module, variant = _library(name)
     if library_of(name) == "timm":
-        found = _timm_settings(module, own)
-        size, share = found.input_size[-1], found.crop_pct
+        config = _timm_settings(module, variant)
+        size, share = config.input_size[-1], config.crop_pct
     else:
-        found = module.get_model_weights(own).DEFAULT.transforms()
-        size, share = found.crop_size[0], found.crop_size[0] / found.resize_size[0]
-    kind = "bicubic" if "bicubic" in str(found.interpolation).lower() else "bilinear"
-    colours = {"mean": list(found.mean), "std": list(found.std)}
+        config = module.get_model_weights(variant).DEFAULT.transforms()
+        size, share = config.crop_size[0], config.crop_size[0] / config.resize_size[0]
+    kind = "bicubic" if "bicubic" in str(config.interpolation).lower() else "bilinear"
+    colours = {"mean": list(config.mean), "std": list(config.std)}
     return {"image_size": size, "crop_share": share, "interpolation": kind, **colours}
 
 
 def build(card: Mapping[str, Any], outputs: int, *, download: bool) -> nn.Module:
-    module, own = _library(name := card["model"])
+    module, variant = _library(name := card["model"])
     size, options = card["preprocessing"]["image_size"], {"num_classes": outputs}
     try:
         if library_of(name) == "timm":
-            options |= {"img_size": size} if _timm_settings(module, own).fixed_input_size else {}
+            if _timm_settings(module, variant).fixed_input_size:
+                options["img_size"] = size
             options |= {"pretrained": download, "in_chans": card["inputs"]}
-            return module.create_model(own, **options)  # type: ignore[no-any-return]
+            return module.create_model(variant, **options)  # type: ignore[no-any-return]
         if card["inputs"] != 3:
             raise UsageError(f"{name} takes only RGB images. timm's models take any channels.")
-        options |= {"image_size": size} if own.startswith("vit_") else {}
-        if own in _SCALE_THEIR_INPUT:
+        options |= {"image_size": size} if variant.startswith("vit_") else {}
+        if variant in _SCALE_THEIR_INPUT:
             options |= {"transform_input": bool(card.get("pretrained")), "init_weights": True}
-        model: nn.Module = module.get_model(own, **options)
+        model: nn.Module = module.get_model(variant, **options)
         if download:
-            weights = module.get_model_weights(own).DEFAULT.get_state_dict(weights_only=True)
+            weights = module.get_model_weights(variant).DEFAULT.get_state_dict(weights_only=True)
             take_weights(model, weights, f"The weights of {name}")
         return model
     except (OSError, RuntimeError) as error:
@@ -102,7 +103,7 @@ def build(card: Mapping[str, Any], outputs: int, *, download: bool) -> nn.Module
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
-    """safetensors, or what `torch.save` wrote, of which no code is run."""
+    """Read a safetensors file, or one from `torch.save` without running any code in it."""
     if not path.is_file():
         raise DataError(f"There is no file {path}. Give --weights a file of a state_dict.")
     if path.suffix.lower() == ".safetensors":
@@ -123,18 +124,18 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 def take_weights(model: nn.Module, weights: Mapping[str, Tensor], source: str) -> list[str]:
     """Load weights that match the model. Returns the names of a new head's weights."""
-    own = model.state_dict()
+    state = model.state_dict()
     for prefix in _PREFIXES:
-        weights = {n if n in own else n.removeprefix(prefix): w for n, w in weights.items()}
+        weights = {n if n in state else n.removeprefix(prefix): w for n, w in weights.items()}
     for old, new in _RENAMED:
-        weights = {n if n in own else re.sub(old, new, n): w for n, w in weights.items()}
+        weights = {n if n in state else re.sub(old, new, n): w for n, w in weights.items()}
     fresh = check_match(model, {name: weight.shape for name, weight in weights.items()}, source)
-    fitting = {n: w for n, w in weights.items() if n in own and w.shape == own[n].shape}
+    fitting = {n: w for n, w in weights.items() if n in state and w.shape == state[n].shape}
     # A whole state_dict keeps the versions of the modules, which some of them insist on.
-    for name in own.keys() - fitting.keys():
-        del own[name]
-    own.update(fitting)
-    model.load_state_dict(own, strict=False)
+    for name in state.keys() - fitting.keys():
+        del state[name]
+    state.update(fitting)
+    model.load_state_dict(state, strict=False)
     return fresh
 
 

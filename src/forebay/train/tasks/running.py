@@ -1,5 +1,3 @@
-"""`forebay train`: from a job to loaders, a model and a run."""
-
 import contextlib
 import copy
 import dataclasses
@@ -52,10 +50,7 @@ def is_first_rank() -> bool:
 
 
 def _with_defaults(job: Job) -> Job:
-    job = dataclasses.replace(
-        job, schedule=job.schedule or "cosine", batch_size=job.batch_size or _BATCH_SIZE
-    )
-    choice("--schedule", job.schedule, optimizers.SCHEDULES)
+    schedule = choice("--schedule", job.schedule or "cosine", optimizers.SCHEDULES)
     if job.data_eval and job.eval_fraction:
         raise UsageError("Give --data-eval or --eval-fraction, not both.")
     name = job.optimizer or ("sgd" if job.schedule == "alexnet" else "adamw")
@@ -63,6 +58,8 @@ def _with_defaults(job: Job) -> Job:
     rate, decay = job.learning_rate, job.weight_decay
     return dataclasses.replace(
         job,
+        schedule=schedule,
+        batch_size=job.batch_size or _BATCH_SIZE,
         optimizer=name,
         learning_rate=optimizers.RATES[name] if rate is None else rate,
         weight_decay=optimizers.WEIGHT_DECAYS[name] if decay is None else decay,
@@ -79,6 +76,7 @@ def _opener(job: Job, resources: Resources) -> Callable[[str], Dataset]:
 
 
 def train(job: Job, settings: Settings, resources: Resources, output: Path) -> Result:
+    """Run `forebay train`: build the job's loaders and model, and train it."""
     output = local_path(output, "--output")
     weights = local_path(job.weights, "--weights") if job.weights else None
     budget, device = as_budget(resources.memory), find_device(resources.device)
@@ -103,8 +101,9 @@ def train(job: Job, settings: Settings, resources: Resources, output: Path) -> R
     say = functools.partial(tell, shown=ranks.writes and not settings.quiet)
     described = job.described() | ranks.first(task.described)
     described |= {"stops_early": True} if stops_early else {}
-    if weights and (found := ranks.first(lambda: _weights_fingerprint(weights))):
-        described["fingerprints"] = described.get("fingerprints", {}) | found
+    if weights and ranks.first(weights.is_file):  # A resumed run does not need the file.
+        digests = [ranks.first(lambda: file_digest(weights))]
+        described.setdefault("fingerprints", {})[WEIGHTS_FILE] = digests
     with fitting.claimed(folder, described, settings, ranks), contextlib.ExitStack() as stack:
         ranks.first(lambda: task.prepare(folder, say))
         data, *held_out = task.data(folder)
@@ -129,11 +128,10 @@ def train(job: Job, settings: Settings, resources: Resources, output: Path) -> R
 
         loaders = _Loaders(job, resources, card, budget, device, shuffle, stack)
         train_loader = loaders.for_training(data, model)
-        size = resources.eval_batch_size or max(
-            job.batch_size, loaders.most_rows(task.eval_batch_size)
-        )
+        rows = budget.nbytes // 64 // (4 * loaders.card["inputs"])  # A small share of the budget.
+        size = resources.eval_batch_size or max(job.batch_size, min(task.eval_batch_size, rows))
         eval_loader = loaders.for_evaluation(held_out[0], size) if held_out else None
-        if settings.epochs is None and settings.max_steps is None:
+        if not (has_length or stops_early):
             epochs = _ALEXNET_EPOCHS if job.schedule == "alexnet" else DEFAULT_EPOCHS
             if has_rows:
                 epochs = max(epochs, -(-FEWEST_STEPS * settings.accumulate // len(train_loader)))
@@ -151,23 +149,18 @@ def train(job: Job, settings: Settings, resources: Resources, output: Path) -> R
         )
 
 
-def _weights_fingerprint(path: Path) -> Fingerprints:
-    """A run that resumes does not need the file, which may be gone."""
-    return {WEIGHTS_FILE: [file_digest(path)]} if path.is_file() else {}
-
-
 def _factory_fingerprints(model: torch.nn.Module, job: Job) -> Fingerprints:
     shapes = [(name, *weight.shape) for name, weight in model.named_parameters()]
-    found = model_fingerprints(model, None) | {"the model's layers": [digest_of(shapes)]}
+    digests = model_fingerprints(model, None) | {"the model's layers": [digest_of(shapes)]}
     if not job.weights:  # The file's fingerprint stands for the weights that it gave.
-        found["the model's frozen weights"] = [str(GivenModel(model).start["frozen"])]
-    return found
+        digests["the model's frozen weights"] = [str(GivenModel(model).start["frozen"])]
+    return digests
 
 
 def _first_model(
     job: Job, card: dict[str, Any], is_new: bool, say: Callable[[str], None]
 ) -> torch.nn.Module:
-    """A run that goes on has its weights in its checkpoint, and needs no others."""
+    """Build the model. Pretrained weights are loaded only for a new run."""
     model = build_model(card, download=is_new and bool(job.pretrained))
     if is_new and job.weights:
         weights = read_weights(local_path(job.weights, "--weights"))
@@ -194,10 +187,6 @@ class _Loaders:
     device: torch.device
     shuffle: bool | str
     stack: contextlib.ExitStack
-
-    def most_rows(self, wanted: int) -> int:
-        """Rows of a table in a batch that takes a small share of the budget."""
-        return int(min(wanted, self.budget.nbytes // 64 // (4 * self.card["inputs"])))
 
     def _loader(self, data: Dataset, batch_size: int, train: bool, **options: Any) -> Loader:
         if "preprocessing" in self.card:
@@ -228,21 +217,21 @@ class _Loaders:
         loader = self._loader(data, job.batch_size, True, **options)
         view = LoaderView(loader)
         shape, steps = view.shapes[0].shape, view.batches()
-        if objection := _objection(model, shape, min(steps.largest, 2)):
+        if error := _batch_error(model, shape, min(steps.largest, 2)):
             raise UsageError(
-                f"The model {self.card['model']} cannot take these batches: {objection}.\n"
+                f"The model {self.card['model']} cannot take these batches: {error}.\n"
                 "Use a larger --image-size or --batch-size, or another model."
             )
         last = view.epoch_size - steps.end(len(steps) - 2) if len(steps) > 1 else math.inf
-        if last < 2 * view.batching.world_size and _objection(model, shape, 1):
+        if last < 2 * view.batching.world_size and _batch_error(model, shape, 1):
             warn("The model cannot train on a batch of one sample, so each epoch leaves one out.")
             loader.close()
             return self._loader(data, job.batch_size, True, drop_last=True, **options)
         return loader
 
 
-def _objection(model: torch.nn.Module, shape: tuple[int, ...], samples: int) -> str | None:
-    """What a copy of the model says against a training batch of this size, if anything."""
+def _batch_error(model: torch.nn.Module, shape: tuple[int, ...], samples: int) -> str | None:
+    """Return the error, if any, that a copy of the model raises on a batch of this size."""
     try:
         with torch.no_grad(), torch.random.fork_rng([]):
             copy.deepcopy(model)(torch.zeros(samples, *shape, device=device_of(model)))

@@ -22,7 +22,7 @@ _CLIPPED_AT, _MOST_DEVIATIONS = 3, 30
 
 
 class TableNetwork(nn.Module):
-    """It takes rows as `Expander.of(spec, embeds=True)` makes them."""
+    """A perceptron for rows as `Expander.of(spec, embeds=True)` makes them."""
 
     def __init__(self, spec: TableSpec, outputs: int, hidden: list[int]) -> None:
         super().__init__()
@@ -38,7 +38,7 @@ class TableNetwork(nn.Module):
         self.centres = self._constant(np.concatenate(centres))
         self.scales = self._constant(np.concatenate(scales))
         self.boundaries = self._constant(np.concatenate([[], *map(_standardised, numbers), [0]]))
-        self.pieces = self._constant(np.array([len(each) - 1 for each in numbers]))
+        self.pieces = self._constant(np.array([len(edges) - 1 for edges in numbers]))
         self.firsts = self._constant(np.cumsum([0, *map(len, numbers)])[:-1], torch.int64)
 
         waves = min(_MOST_WAVES, _MOST_WAVES_IN_ALL // max(len(numbers), 1))
@@ -61,10 +61,10 @@ class TableNetwork(nn.Module):
         return nn.Buffer(torch.tensor(values, dtype=dtype), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        wide, places, *rows = x.split(self._parts, 1)
-        below = places.long() + self.firsts
-        values = self.boundaries[below].lerp(self.boundaries[below + 1], places.frac())
-        angles = (places * (math.tau / self.pieces))[:, :, None] * self.frequencies + self.phases
+        wide, positions, *rows = x.split(self._parts, 1)
+        below = positions.long() + self.firsts
+        values = self.boundaries[below].lerp(self.boundaries[below + 1], positions.frac())
+        angles = (positions * (math.tau / self.pieces))[:, :, None] * self.frequencies + self.phases
         parts = [
             (wide - self.centres) * self.scales,
             values * (1 + (values / _CLIPPED_AT).square()).rsqrt(),
@@ -83,7 +83,7 @@ class TableNetwork(nn.Module):
 
 
 def _standardised(boundaries: np.ndarray) -> np.ndarray:
-    """They are quantiles, so without the two ends they have about the values' own spread."""
+    """Standardise quantiles. Without the two ends, they have about the spread of the values."""
     inner = boundaries[1:-1] if len(boundaries) > 4 else boundaries
     spread = max(inner.std(), np.ptp(boundaries) / _MOST_DEVIATIONS)
     return (boundaries - np.median(inner)) / spread  # type: ignore[no-any-return]

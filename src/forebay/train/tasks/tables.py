@@ -1,5 +1,3 @@
-"""`forebay train` for tables: from files to packs, and what the model must know of them."""
-
 import contextlib
 import dataclasses
 from collections.abc import Callable
@@ -25,7 +23,8 @@ from forebay.train.tasks.models import TABULAR, table_spec
 _PLAIN_LAYERS, _LAYERS = [200, 100, 20], [256, 128]
 # As many as TensorFX takes by default. Ten epochs of a small table would be a handful of steps.
 FEWEST_STEPS = 1000
-_OWN_TYPES = {"piecewise", "missing", "cycle", "calendar", "embedding", "tokens"}
+# The feature types that TensorFX does not have.
+_RICH_TYPES = {"piecewise", "missing", "cycle", "calendar", "embedding", "tokens"}
 _BATCH_SIZE, _RATE, _WEIGHT_DECAY, _EMA = 256, 3e-3, 0.15, 0.99
 _HELD_OUT, _MOST_HELD_OUT, _FEWEST_TO_HOLD_OUT = 0.1, 50_000, 500
 _PATIENCE, _LEAST_INTERVAL, _MOST_INTERVAL = 8, 50, 2000
@@ -41,20 +40,22 @@ def for_embeddings(data: Dataset) -> Dataset:
 def with_early_stopping(
     job: Job, settings: Settings, parts: list[Dataset], ranks: int
 ) -> tuple[Settings, list[Dataset]]:
-    """For a run with no length. `parts` are the training data and any to evaluate on."""
+    """Set up early stopping. `parts` are the training data and any evaluation data."""
     rows = len(parts[0])
     if len(parts) == 1 and rows >= _FEWEST_TO_HOLD_OUT:
         parts = list(parts[0].split(min(_HELD_OUT, _MOST_HELD_OUT / rows), seed=job.seed))
-    each = -(-(job.epoch_size or rows) // (job.batch_size * settings.accumulate * ranks))
+    steps = -(-(job.epoch_size or rows) // (job.batch_size * settings.accumulate * ranks))
     changes: dict[str, Any] = {"ema": settings.ema or _EMA, "max_steps": FEWEST_STEPS}
     if len(parts) > 1:
-        interval = min(max(each // 2, _LEAST_INTERVAL), _MOST_INTERVAL)
+        interval = min(max(steps // 2, _LEAST_INTERVAL), _MOST_INTERVAL)
         changes["eval_interval_steps"] = settings.eval_interval_steps or interval
-        changes |= {"patience": _PATIENCE, "max_steps": max(_MOST_EPOCHS * each, _MOST_STEPS)}
+        changes |= {"patience": _PATIENCE, "max_steps": max(_MOST_EPOCHS * steps, _MOST_STEPS)}
     return dataclasses.replace(settings, **changes), parts
 
 
 class TableTask:
+    """Packs the data of a `forebay train` job on tables, and describes its model."""
+
     shuffle: bool | str = "blocks"
     eval_batch_size = 8192
 
@@ -66,34 +67,35 @@ class TableTask:
             Table(path, budget.nbytes, None, Skipped(job.on_error))
             if is_table(path)
             else opened(path)
-            for path in filter(None, [job.data_train, job.data_eval])
+            for path in job.paths
         ]
         if isinstance(self._sources[0], Dataset):
             job.refuse(TABLE_OPTIONS[:4], "a table that is packed already")
 
     def with_defaults(self, stored: dict[str, Any], has_length: bool) -> Job:
-        """The plain perceptron is for TensorFX's features and flags, and for runs that have it.
+        """Fill in the job's defaults. `stored` is the job of a run that is being resumed.
 
-        `stored` is the job of a run that goes on.
+        The plain perceptron is used with TensorFX's features and flags, and by runs begun with it.
         """
         job, features = self._job, self._given.features
-        types = {feature.type for feature in features.inputs} if features else _OWN_TYPES
-        is_plain = job.hidden_layers or not types & _OWN_TYPES or (stored and "model" not in stored)
+        types = {feature.type for feature in features.inputs} if features else _RICH_TYPES
+        is_plain = (
+            job.hidden_layers or not types & _RICH_TYPES or (stored and "model" not in stored)
+        )
         if job.model != TABULAR and (job.model or is_plain):
             return job
         is_adam = job.optimizer in (None, "adamw") and job.schedule != "alexnet"
+        # A resumed run keeps the schedule that it began with, even if it is made longer.
+        schedule = stored.get("schedule", "cosine" if has_length else "constant")
+        rate, decay = job.learning_rate, job.weight_decay
         self._job = dataclasses.replace(
             job,
             model=TABULAR,
             batch_size=job.batch_size or _BATCH_SIZE,
-            schedule=job.schedule or ("cosine" if has_length else "constant"),
-            learning_rate=_RATE if is_adam and job.learning_rate is None else job.learning_rate,
-            weight_decay=_WEIGHT_DECAY
-            if is_adam and job.weight_decay is None
-            else job.weight_decay,
+            schedule=job.schedule or schedule,
+            learning_rate=_RATE if is_adam and rate is None else rate,
+            weight_decay=_WEIGHT_DECAY if is_adam and decay is None else decay,
         )
-        if stored and not job.schedule:  # A longer run keeps the schedule that it began with.
-            self._job = dataclasses.replace(self._job, schedule=stored["schedule"])
         return self._job
 
     def described(self) -> dict[str, Any]:
