@@ -222,13 +222,13 @@ def test_a_stored_state_of_rank_blocks_goes_on_as_it_did():
 
 @given(st.lists(st.sampled_from([0, 0, 1e-9, 0.3, 7]), min_size=1, max_size=300).filter(any))
 def test_weighted_draws_are_those_of_a_whole_cumulative_sum(values):
-    from forebay.loader.sampling.sample_weights import Weights
+    from forebay.loader.sampling.sample_weights import SampleWeights
 
     sums = np.cumsum(np.array(values) / max(values))
     sums /= sums[-1]
     draws, weights = (
         np.append(sums[sums < 1], [0, 0.4, 1 - 2**-53]),
-        Weights(values, len(values), None),
+        SampleWeights(values, len(values), None),
     )
     assert weights.samples(draws).tolist() == np.searchsorted(sums, draws, "right").tolist()
     assert weights.digest == xxhash.xxh3_64_hexdigest(sums)

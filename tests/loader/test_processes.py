@@ -236,8 +236,8 @@ def test_what_cannot_take_effect_raises_at_once(packed):
     for data, options, text in (
         (packed, {"transform": T.CenterCrop(8)}, "nothing to run"),
         (range(4), {"workers": 0}, "needs a worker"),
-        (packed, {"transform": locked}, "pickle the step locked"),
-        ([lock], {}, "pickle the data set list"),
+        (packed, {"transform": locked}, "pickle the transform locked"),
+        ([lock], {}, "pickle the dataset list"),
     ):
         with pytest.raises(UsageError, match=text):
             fb.Loader(data, processes=1, **options)

@@ -25,27 +25,27 @@ _EXAMPLE_TRIES = 100
 
 
 @dataclass(eq=False)
-class Batch:
+class BatchState:
     """A batch while threads fill it, and its value once it is finished."""
 
     number: int
     indices: Array
     reported: Array
     repeated: Array
-    """Which rows are there only to pad the step."""
+    """A mask of the rows that only pad the step."""
     arrays: list[Array]
     samples_left: int
     samples: dict[int, Any] = field(default_factory=dict)
     failures: dict[int, Exception] = field(default_factory=dict)
-    """By row: a `BadSampleError`, or an error that no setting passes over."""
+    """By row: a `BadSampleError`, or an error that cannot be skipped."""
     key: Any = None
-    """That of its first sample, from which the steps for batches draw."""
+    """The first sample's random key, which batch transforms such as MixUp use."""
     value: Any = None
-    shown: Any = None
-    """The indices that `with_index` gives with it."""
-    loose_bytes: int = 0
-    loose_samples: int = 0
-    """What lies outside `arrays` so far, and for how many samples."""
+    returned_indices: Any = None
+    """The indices that `with_index` returns with the batch."""
+    ragged_bytes: int = 0
+    ragged_samples: int = 0
+    """The bytes outside `arrays` so far, and the number of samples that they belong to."""
 
     def kept(self) -> Array:
         rows = np.arange(len(self.indices))
@@ -61,33 +61,33 @@ class Task:
     in_group: int
     prepared: Any
     in_prepared: int
-    batch: Batch
+    batch: BatchState
     row: int
 
 
 class Assembler:
-    """Has a producer fill batches, measures them, and collates them."""
+    """Allocates batches, fills them through a producer, and collates them."""
 
     def __init__(
         self,
         producer: Producer,
         memory: LoaderMemory,
         samples: int,
-        own_collate: Any,
+        collate: Any,
         output: Output,
         fill: Callable[[Chunk], None],
     ) -> None:
         self.producer, self.memory, self.scratch = producer, memory, Scratch(memory)
-        self._samples, self._own_collate, self._output = samples, own_collate, output
+        self._samples, self._collate, self._output = samples, collate, output
         self._fill, self._lock = fill, threading.Lock()
         self._empty: Any = None
+        self._make_chunk = partial(Chunk, producer, self.scratch, memory.take)
 
-    def begin(self, number: int, count: int) -> Batch:
-        arrays = [
-            self.memory.take((count, *each.shape), each.dtype) for each in self.producer.shapes
-        ]
+    def begin(self, number: int, count: int) -> BatchState:
+        shapes = self.producer.shapes
+        arrays = [self.memory.take((count, *fixed.shape), fixed.dtype) for fixed in shapes]
         (indices, reported), repeated = np.empty((2, count), np.int64), np.zeros(count, bool)
-        return Batch(number, indices, reported, repeated, arrays, count)
+        return BatchState(number, indices, reported, repeated, arrays, count)
 
     def fill(
         self,
@@ -98,18 +98,9 @@ class Assembler:
     ) -> None:
         group, batch, count = task.group, task.batch, len(task.keys)
         rows = slice(task.row, task.row + count)
-        samples = batch.indices[rows], task.keys, task.prepared, task.in_prepared
-        places = group.records(task.in_group, count), [array[rows] for array in batch.arrays]
-        chunk = Chunk(
-            self.producer,
-            *samples,
-            *places,
-            worker,
-            self.scratch,
-            self.memory.take,
-            stopped,
-            partial(self._charge, batch),
-        )
+        records, arrays = group.records(task.in_group, count), [a[rows] for a in batch.arrays]
+        samples = batch.indices[rows], task.keys, task.prepared, task.in_prepared, records, arrays
+        chunk = self._make_chunk(*samples, worker, stopped, partial(self._charge, batch))
         for row in range(count if group.failures else 0):
             if problem := group.failure(task.in_group + row):
                 chunk.fail(row, problem)
@@ -119,19 +110,16 @@ class Assembler:
             self._fill_in_turn(chunk, wait_for_turn)
         else:
             self._fill(chunk)
-        batch.samples.update({task.row + row: each for row, each in chunk.samples.items()})
+        batch.samples.update({task.row + row: sample for row, sample in chunk.samples.items()})
         batch.failures.update({task.row + row: error for row, error in chunk.failures.items()})
 
     def _fill_in_turn(self, chunk: Chunk, wait_for_turn: Callable[[], None]) -> None:
-        """Samples are decoded at once, and only the user's code waits for its turn."""
-        plan = self.producer.plan
+        """Decode the samples right away, and make only the user's code wait for its turn."""
 
-        def finish(row: int, given: Any, is_started: bool) -> None:
+        def finish(row: int, sample: Any, is_started: bool) -> None:
             wait_for_turn()
             if not chunk.stopped.is_set():
-                chunk.worker.begin("transform", int(chunk.indices[row]))
-                run = plan.finish if is_started else plan.apply
-                chunk.keep(row, run(given, chunk.keys[row : row + 1], chunk.scratch.reserve))
+                chunk.transform(row, sample, is_started)
 
         if self.producer.store is None:
             chunk.wait_for_turn = wait_for_turn
@@ -142,20 +130,20 @@ class Assembler:
         finally:
             chunk.send = None
 
-    def _charge(self, batch: Batch, nbytes: int, samples: int) -> None:
+    def _charge(self, batch: BatchState, nbytes: int, samples: int) -> None:
         with self._lock:
-            batch.loose_bytes += nbytes
-            batch.loose_samples += samples
+            batch.ragged_bytes += nbytes
+            batch.ragged_samples += samples
         fixed = sum(array.nbytes for array in batch.arrays)
-        expected = batch.loose_bytes * len(batch.indices) // max(batch.loose_samples, 1)
-        so_far = Measured(batch=with_waiting(fixed, batch.loose_bytes))
+        expected = batch.ragged_bytes * len(batch.indices) // max(batch.ragged_samples, 1)
+        so_far = Measured(batch=with_waiting(fixed, batch.ragged_bytes))
         self.memory.fit(so_far, with_waiting(fixed, expected))
 
-    def finish(self, batch: Batch) -> None:
+    def finish(self, batch: BatchState) -> None:
         """Set the batch's value, without the samples that failed. If all did, it has none."""
         by_row, arrays, batch.samples, batch.arrays = batch.samples, batch.arrays, {}, []
         count = len(batch.indices) - len(batch.failures)
-        batch.shown = np.where(batch.repeated, -1, batch.reported)[batch.kept()]
+        batch.returned_indices = np.where(batch.repeated, -1, batch.reported)[batch.kept()]
         if not count:
             return
         if batch.failures:
@@ -169,27 +157,26 @@ class Assembler:
             fixed = sum(array.nbytes for array in arrays)
             stacked = batch_bytes(batch.value) - fixed - self.memory.needs.soft_labels
             self.memory.fit_whole_batch(with_waiting(fixed, max(stacked, 0)))
-        batch.value, batch.shown = self._output.send(batch.value, batch.shown)
+        batch.value, batch.returned_indices = self._output.send(batch.value, batch.returned_indices)
 
     def _value(self, arrays: list[Array], samples: list[Any], count: int, key: Array) -> Any:
-        producer, own = self.producer, self._own_collate
-        if own and producer.store is None:
-            return own(self._output.on_host(samples) if producer.plan.entries else samples)
+        producer, collate = self.producer, self._collate
+        if collate and producer.store is None:
+            return collate(self._output.on_host(samples) if producer.plan.entries else samples)
         value = producer.batch(arrays, samples, self.memory.take)
-        if own:
-            return own(self._output.on_host([rows_of(value, row) for row in range(count)]))
+        if collate:
+            return collate(self._output.on_host([rows_of(value, row) for row in range(count)]))
         return producer.plan.mix(value, key, len(producer.store.classes) if producer.store else 0)
 
     def empty(self) -> Any:
-        """A batch with no samples, for a rank that must still take the step."""
+        """Return a batch with no samples, for a rank that must still take the step."""
         if self._empty is None:
             arrays, samples, key = self._example()
             doubled = [np.concatenate([array, array]) for array in arrays]
-            # A collate function may take its samples apart, so each is made anew.
+            # A collate function may modify its samples, so each one is loaded again.
             twice = [*self._example()[1], *self._example()[1]]
-            self._empty = emptied(
-                self._value(arrays, samples, 1, key), self._value(doubled, twice, 2, key)
-            )
+            one, two = self._value(arrays, samples, 1, key), self._value(doubled, twice, 2, key)
+            self._empty = emptied(one, two)
         return self._empty
 
     def _example(self) -> tuple[list[Array], list[Any], Array]:
@@ -198,22 +185,12 @@ class Assembler:
             indices, arrays, records = np.array([index]), self.begin(0, 1).arrays, None
             try:
                 if producer.store and (extents := producer.extents(indices, key)):
-                    records = _fetched(producer.store, extents)
+                    records = _fetch_sample(producer.store, extents)
             except BadMediaError as problem:
                 error = producer.bad(index, problem)
                 continue
-            samples = indices, key, producer.prepare(indices, key, records), 0
-            chunk = Chunk(
-                producer,
-                *samples,
-                records,
-                arrays,
-                Worker(),
-                self.scratch,
-                self.memory.take,
-                threading.Event(),
-                lambda *_: None,
-            )
+            samples = indices, key, producer.prepare(indices, key, records), 0, records, arrays
+            chunk = self._make_chunk(*samples, Worker(), threading.Event(), lambda *_: None)
             self._fill(chunk)
             if (failure := chunk.failures.get(0)) is None:
                 return arrays, list(chunk.samples.values()), key
@@ -223,8 +200,8 @@ class Assembler:
         raise error
 
 
-def _fetched(store: Store, extents: Extents) -> Records:
-    """Of one sample, in one read."""
+def _fetch_sample(store: Store, extents: Extents) -> Records:
+    """Fetch all extents of one sample in a single read."""
     files, offsets, lengths = extents
     first = int(offsets.min())
     data = store.fetch(files.item(0), first, int((offsets + lengths).max()) - first)

@@ -87,7 +87,7 @@ def changes_outside(code: types.CodeType, module: dict[str, Any], shared: set[st
 
 def enters_lock(code: types.CodeType) -> bool:
     """Whether the code calls `acquire`, or has a `with` on an object that it did not just make."""
-    operations = (each.operation for each in _instructions(code) if each.operation != "COPY")
+    operations = (op.operation for op in _instructions(code) if op.operation != "COPY")
     return "acquire" in code.co_names or any(
         operation in ("BEFORE_WITH", "LOAD_SPECIAL") and last.startswith("LOAD_")
         for last, operation in itertools.pairwise(operations)
@@ -97,20 +97,20 @@ def enters_lock(code: types.CodeType) -> bool:
 @functools.lru_cache(4096)
 def _instructions(code: types.CodeType) -> list[_Instruction]:
     """The instructions, in a form that is the same for all versions of Python."""
-    found = []
-    for each in dis.get_instructions(code):
-        operation, argument, place = each.opname, each.argval, each.positions or dis.Positions()
+    instructions = []
+    for raw in dis.get_instructions(code):
+        operation, argument, span = raw.opname, raw.argval, raw.positions or dis.Positions()
         if operation == "KW_NAMES":
-            argument = code.co_consts[each.arg or 0]
-        elif operation == "LOAD_ATTR" and "NULL|self" in each.argrepr:
+            argument = code.co_consts[raw.arg or 0]
+        elif operation == "LOAD_ATTR" and "NULL|self" in raw.argrepr:
             operation = "LOAD_METHOD"
         elif "FAST" in operation and type(argument) is tuple:  # Python 3.13 joins two in one.
             operation, argument = "LOAD_FAST" if "LOAD" in operation else "STORE_FAST", argument[-1]
         if operation != "EXTENDED_ARG":
-            found.append(_Instruction(operation, argument, (place.lineno, place.col_offset)))
-    return found
+            instructions.append(_Instruction(operation, argument, (span.lineno, span.col_offset)))
+    return instructions
 
 
 def module_attribute(module: Any, name: str) -> Any:
-    """`getattr` could import a lazy submodule, or warn of a deprecated name."""
+    """Look up an attribute without `getattr`, which could import a lazy submodule or warn."""
     return getattr(module, "__dict__", {}).get(name)

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from forebay.data.dataset import Dataset
+from forebay.loader.bytecode import module_attribute
 from forebay.loader.memory import Scratch
 from forebay.loader.shared_state import Sharing, sharing_of
 from forebay.transforms._functions import Function
@@ -31,6 +32,8 @@ _REASONS = {
 
 @dataclass(frozen=True)
 class Calls:
+    """Says which of the user's code must be called in turn, and why."""
+
     samples_in_turn: bool = False
     """Whether the dataset and the transforms are called in turn. Then so is `collate`."""
     collate_in_turn: bool = False
@@ -49,34 +52,33 @@ class Calls:
 def choose_calls(
     dataset: Any, plan: Plan, collate: Any, *, workers: int | None, processes: int, has_drawn: bool
 ) -> Calls:
-    """`dataset` is `None` for forebay's own. `has_drawn` says that a draw from a global generator
-    was seen while the loader worked."""
+    """Decide what is called in turn. `dataset` is `None` for a forebay `Dataset`. `has_drawn` says
+    that the loader has seen a draw from a global generator."""
     if workers == 0:
         return Calls()
-    # `workers=` vouches for the code, but threads that seed one generator are never right.
+    # `workers=` declares the code thread-safe, but seeding a shared generator never is.
     least = Sharing.STATE if workers is None else Sharing.SEEDS
     steps = (entry.step for entry in plan.all_entries())
     for_samples = [(str(step), step.function) for step in steps if isinstance(step, Function)]
-    inner = [] if dataset is None else _transforms_of_safe(dataset)
+    inner = [] if dataset is None else _transforms_if_thread_safe(dataset)
     name = type(dataset).__name__
     if inner is None:
         for_samples.append((name, dataset))
     else:
-        for_samples += [(f"the transform of {name}", each) for each in inner]
+        for_samples += [(f"the transform of {name}", t) for t in inner]
     is_folder = inner is not None and is_folder_dataset(within_subsets(dataset))
     if processes:
         for_samples = []
-    found = [(sharing_of(code), name) for name, code in for_samples]
-    sharing, culprit = max(found, default=(Sharing.NOTHING, ""))
+    sharings = [(sharing_of(code), name) for name, code in for_samples]
+    sharing, culprit = max(sharings, default=(Sharing.NOTHING, ""))
     remedy = "pass processes= to run several at once"
     if sharing < Sharing.SEEDS:
         remedy += ", or workers= if the code is safe on threads"
     if inner is None and for_samples and workers is None and sharing < Sharing.SEEDS:
         return Calls(True, True, f"{name} is not known to be safe on threads", remedy)
     if sharing >= least:
-        return Calls(
-            True, True, f"{culprit} {_REASONS[sharing]}", remedy, decodes_on_threads=is_folder
-        )
+        reason = f"{culprit} {_REASONS[sharing]}"
+        return Calls(True, True, reason, remedy, decodes_on_threads=is_folder)
     if has_drawn and workers is None:
         reason = f"a transform or collate {_REASONS[Sharing.DRAWS]}"
     elif (sharing := sharing_of(collate)) >= least:
@@ -92,50 +94,49 @@ def choose_calls(
 
 
 def draw_as_dataloader_does() -> None:
-    """`DataLoader` draws one number from torch's generator as a loop starts. With the same draw,
-    a seeded script gets the same samples from either loader."""
+    """Draw one number from torch's generator, as `DataLoader` does when a loop starts, so that a
+    seeded script gets the same samples from either loader."""
     if torch := sys.modules.get("torch"):
         torch.empty((), dtype=torch.int64, device="cpu").random_()
 
 
-def _is(value: Any, module: str, *names: str) -> bool:
-    """A subclass may do anything, so only these very classes count."""
-    defined = getattr(sys.modules.get(module), "__dict__", {})
-    return any(type(value) is defined.get(name) for name in names)
+def _is_exactly(value: Any, module: str, *names: str) -> bool:
+    """Whether the value has exactly one of these types. A subclass may behave differently."""
+    return any(type(value) is module_attribute(sys.modules.get(module), name) for name in names)
 
 
 def within_subsets(dataset: Any) -> Any:
-    """The dataset that torch's `Subset` wraps, however often."""
-    while _is(dataset, "torch.utils.data", "Subset"):
+    """Unwrap any number of torch `Subset`s."""
+    while _is_exactly(dataset, "torch.utils.data", "Subset"):
         dataset = dataset.dataset
     return dataset
 
 
-def _transforms_of_safe(dataset: Any) -> list[Any] | None:
+def _transforms_if_thread_safe(dataset: Any) -> list[Any] | None:
     """The transforms that a dataset applies, if threads can index it at once, or else `None`."""
     if type(dataset) in (list, tuple, range, dict, str, bytes, np.ndarray, np.memmap, Dataset):
         return []
-    if _is(dataset, "torch", "Tensor"):
+    if _is_exactly(dataset, "torch", "Tensor"):
         return []
-    if _is(dataset, "datasets.arrow_dataset", "Dataset"):
+    if _is_exactly(dataset, "datasets.arrow_dataset", "Dataset"):
         return None if dataset.format["type"] == "custom" else []
     if is_folder_dataset(dataset):
-        transforms = [each for each in (dataset.transform, dataset.target_transform) if each]
+        transforms = [t for t in (dataset.transform, dataset.target_transform) if t]
         return None if take_snapshot([dataset.loader, transforms]).has_user_code else transforms
-    if _is(dataset, "torch.utils.data", "Subset"):
+    if _is_exactly(dataset, "torch.utils.data", "Subset"):
         parts = [dataset.dataset]
-    elif _is(dataset, "torch.utils.data", "TensorDataset"):
+    elif _is_exactly(dataset, "torch.utils.data", "TensorDataset"):
         parts = dataset.tensors
-    elif _is(dataset, "torch.utils.data", "ConcatDataset", "StackDataset"):
+    elif _is_exactly(dataset, "torch.utils.data", "ConcatDataset", "StackDataset"):
         parts = dataset.datasets
     else:
         return None
-    found = []
+    combined = []
     for part in parts.values() if isinstance(parts, dict) else parts:
-        if (own := _transforms_of_safe(part)) is None:
+        if (inner := _transforms_if_thread_safe(part)) is None:
             return None
-        found += own
-    return found
+        combined += inner
+    return combined
 
 
 class CallQueue:

@@ -19,55 +19,56 @@ from forebay.transforms._sample import InBatch, Unstacked, UnstackedList
 
 
 def collate(
-    samples: list[Any], allocate: Allocate, arrays: Sequence[Array] = (), *, are_ours: bool = False
+    samples: list[Any], allocate: Allocate, arrays: Sequence[Array] = (), *, copies: bool = True
 ) -> Any:
-    """`arrays` are those that `InBatch` stands for. A field that cannot be stacked is a list.
+    """Stack samples into a batch. A field that cannot be stacked becomes a list.
 
-    Unless the samples `are_ours`, their arrays may be a data set's own storage, and are copied,
-    since the caller owns the batch.
+    `InBatch` values refer to `arrays`. With `copies`, unstacked arrays are copied, because they
+    may be a dataset's storage and the caller owns the batch.
     """
-    return _Collator(allocate, arrays, are_ours).join(samples, outermost=True)
+    return _Collator(allocate, arrays, copies).join(samples, outermost=True)
 
 
 @dataclass(frozen=True)
 class _Collator:
+    """Joins the values of each field, recursively."""
+
     allocate: Allocate
     arrays: Sequence[Array]
-    are_ours: bool
+    copies: bool
 
     def join(self, values: list[Any], *, outermost: bool = False) -> Any:
         first = values[0]
         if isinstance(first, InBatch):
             return self.arrays[first.number]
         if isinstance(first, Mapping):
-            if any(not isinstance(each, Mapping) or each.keys() != first.keys() for each in values):
+            if any(not isinstance(v, Mapping) or v.keys() != first.keys() for v in values):
                 raise DataError(
                     f"Samples of one batch have different fields: one has {list(first)}."
                 )
-            return {name: self.join([each[name] for each in values]) for name in first}
-        if any(isinstance(each, UnstackedList) for each in values):
+            return {name: self.join([v[name] for v in values]) for name in first}
+        if any(isinstance(v, UnstackedList) for v in values):
             return list(map(list, values))
         if isinstance(first, Unstacked):
             return self._unstacked(values)
         # Inside a sample, a list of numbers is one field. Any other list is a structure.
         is_numbers = isinstance(first, list) and all(isinstance(n, numbers.Number) for n in first)
         if isinstance(first, tuple | list) and (outermost or not is_numbers):
-            if all(isinstance(each, tuple | list) and len(each) == len(first) for each in values):
-                return tuple_like(
-                    first, [self.join(list(each)) for each in zip(*values, strict=True)]
-                )
+            if all(isinstance(v, tuple | list) and len(v) == len(first) for v in values):
+                fields = zip(*values, strict=True)
+                return tuple_like(first, [self.join(list(field)) for field in fields])
             return values
         values = list(map(_leaf, values))
         if (stacked := _stack(values, self.allocate)) is not None:
             return stacked
-        copy = None if self.are_ours else True
+        copy = True if self.copies else None
         return [
             np.array(v, order="C", copy=copy) if isinstance(v, np.ndarray) else v for v in values
         ]
 
     def _unstacked(self, values: list[Any]) -> list[Array]:
-        """An empty list has no dtype of its own, so it takes that of the others."""
-        arrays = list(map(np.asarray if self.are_ours else np.array, values))
+        """Convert each value to an array. An empty list takes the dtype of the other values."""
+        arrays = list(map(np.array if self.copies else np.asarray, values))
         dtype = next((array.dtype for array in arrays if array.size), None)
         return [np.asarray(array, None if array.size else dtype, order="C") for array in arrays]
 
@@ -97,7 +98,7 @@ def _stack(values: list[Any], allocate: Allocate) -> Any:
 
 
 def rows_of(batch: Any, part: slice | int) -> Any:
-    """Some samples of a batch, or one."""
+    """Select a slice of a batch's samples, or one sample."""
     if isinstance(batch, dict):
         return {name: rows_of(field, part) for name, field in batch.items()}
     if isinstance(batch, tuple):

@@ -23,7 +23,7 @@ NUMERIC = "biufc"
 
 
 def _items(value: Any) -> Mapping[Any, Any] | None:
-    """What a container holds, by key, name or index. Anything else gives `None`."""
+    """Return a container's items by key, name or index, or `None` if it is no container."""
     if isinstance(value, Mapping):
         return value
     if isinstance(value, tuple | list | deque | UserList):
@@ -36,32 +36,32 @@ def _items(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def _rebuilt(model: Any, items: dict[Any, Any]) -> Any:
-    """A container like `model` with these items. `model` is left as it is."""
-    if type(model) is dict:
+def _rebuilt(original: Any, items: dict[Any, Any]) -> Any:
+    """Return a container like `original` with these items. `original` is not modified."""
+    if type(original) is dict:
         return items
-    if isinstance(model, tuple):
-        return tuple_like(model, list(items.values()))
-    twin: Any
-    if isinstance(model, dict | UserDict | list | deque | UserList):
+    if isinstance(original, tuple):
+        return tuple_like(original, list(items.values()))
+    rebuilt: Any
+    if isinstance(original, dict | UserDict | list | deque | UserList):
         try:
-            twin = copy.copy(model)
+            rebuilt = copy.copy(original)
             for key, item in items.items():
-                twin[key] = item
+                rebuilt[key] = item
         except TypeError:  # It is frozen.
-            return items if isinstance(model, Mapping) else list(items.values())
-        return twin
-    if isinstance(model, Mapping):  # A copy would share the storage of its items.
-        kind: Any = type(model)
+            return items if isinstance(original, Mapping) else list(items.values())
+        return rebuilt
+    if isinstance(original, Mapping):  # A copy would share the storage of its items.
+        kind: Any = type(original)
         for arguments, keywords in (((items,), {}), ((), items)):
             with contextlib.suppress(TypeError, ValueError, AttributeError):
-                if set(twin := kind(*arguments, **keywords)) == set(items):
-                    return twin
+                if set(rebuilt := kind(*arguments, **keywords)) == set(items):
+                    return rebuilt
         return items
-    twin = copy.copy(model)
+    rebuilt = copy.copy(original)
     for name, item in items.items():
-        object.__setattr__(twin, name, item)
-    return twin
+        object.__setattr__(rebuilt, name, item)
+    return rebuilt
 
 
 def _moves_itself(value: Any) -> bool:
@@ -72,7 +72,7 @@ def _moves_itself(value: Any) -> bool:
 def each_array(batch: Any, change: Callable[[Any], Any], device: Any = None) -> Any:
     """The batch with `change` applied to each of its numeric arrays and tensors.
 
-    An object with a `to` method of its own is moved by that, if a `device` is given.
+    An object with a `to` method is moved by that method, if a `device` is given.
     """
     if isinstance(batch, np.ndarray):
         return change(batch) if batch.dtype.kind in NUMERIC else batch
@@ -110,22 +110,22 @@ def batch_bytes(value: Any, within: tuple[int, ...] = ()) -> int:
         return int(value.numel() * value.element_size())
     if isinstance(value, Image.Image):  # Pillow pads a pixel to four bytes.
         return value.width * value.height * (1 if value.mode in ("1", "L", "P") else 4)
-    held = _items(value)
-    if held is None and _moves_itself(value):
-        held = getattr(value, "__dict__", None)
-    if held is None or id(value) in within:
+    contents = _items(value)
+    if contents is None and _moves_itself(value):
+        contents = getattr(value, "__dict__", None)
+    if contents is None or id(value) in within:
         return 0
-    return batch_bytes(list(held.values()), (*within, id(value)))
+    return batch_bytes(list(contents.values()), (*within, id(value)))
 
 
 def emptied(one: Any, two: Any) -> Any:
     """A batch with no samples, from batches of one and of two.
 
-    It takes both to tell whether a tuple or a list holds fields or samples: the usual
+    Both are needed to tell whether a tuple or a list holds fields or samples: the usual
     `tuple(zip(*samples))` makes a tuple of each kind.
     """
-    items, others = _items(one), _items(two)
-    if items is not None and others is not None and len(items) == len(others):
-        return _rebuilt(one, {key: emptied(item, others[key]) for key, item in items.items()})
+    items, items_of_two = _items(one), _items(two)
+    if items is not None and items_of_two is not None and len(items) == len(items_of_two):
+        return _rebuilt(one, {key: emptied(item, items_of_two[key]) for key, item in items.items()})
     has_rows = hasattr(one, "__getitem__") and getattr(one, "ndim", None) != 0
     return one[:0] if has_rows else one

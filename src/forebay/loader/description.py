@@ -6,19 +6,19 @@ from forebay._system.terminal import count, plain
 from forebay.loader.producers.protocol import Producer
 from forebay.loader.sampling.batching import Batching
 from forebay.loader.sampling.order import Order
-from forebay.loader.setup import Setup
+from forebay.loader.setup import LoaderSetup
 from forebay.transforms._entries import Entry
 from forebay.transforms._floats import Unchanged
 from forebay.transforms._functions import Function
 from forebay.transforms._plan import Plan
 
 
-def describe(setup: Setup) -> str:
+def describe(setup: LoaderSetup) -> str:
     batching, engine, producer, plan = setup.batching, setup.engine, setup.producer, setup.plan
     processes = f", {count(setup.processes, 'process', 'processes')}" if setup.processes else ""
     calls = f"  calls: {setup.calls}\n" if setup.calls.collate_in_turn else ""
     return (
-        f"Loader(\n  data: {setup.own or type(setup.dataset).__name__}\n"
+        f"Loader(\n  data: {setup.native or type(setup.dataset).__name__}\n"
         f"  epoch: {_describe_order(setup.order)}\n"
         f"  steps: {len(setup.steps()):,} with {_describe_batch(batching, producer)}, "
         f"rank {batching.rank} of {batching.world_size}, "
@@ -52,7 +52,9 @@ def _describe_batch(batching: Batching, producer: Producer) -> str:
 def speed_lines(producer: Producer, plan: Plan, processes: int) -> str:
     late = _late_crops(plan)
     steps = [
-        (entry.name, True, late[id(entry)]) if id(entry) in late else _of_step(entry, processes)
+        (entry.name, True, late[id(entry)])
+        if id(entry) in late
+        else _speed_of_transform(entry, processes)
         for entry in plan.all_entries()
         if not isinstance(entry.step, Unchanged)
     ]
@@ -65,14 +67,14 @@ def speed_lines(producer: Producer, plan: Plan, processes: int) -> str:
     text = ""
     for heading, rows in (("fields", fields), ("transform steps", steps)):
         lines = (
-            f"    {plain(name)}: {'fast' if fast else 'slow'}" + f", {how}" * bool(how)
+            f"    {plain(name)}: {'fast' if fast else 'slow'}{', ' if how else ''}{how}"
             for name, fast, how in rows
         )
         text += "\n".join([f"  {heading}:", *dict.fromkeys(lines), ""]) if rows else ""
     return text
 
 
-def _of_step(entry: Entry, processes: int) -> tuple[str, bool, str]:
+def _speed_of_transform(entry: Entry, processes: int) -> tuple[str, bool, str]:
     if not isinstance(step := entry.step, Function):
         return entry.name, True, ""
     why = f"is not translated ({step.why_untranslated}), and " if step.why_untranslated else ""
@@ -83,8 +85,8 @@ def _of_step(entry: Entry, processes: int) -> tuple[str, bool, str]:
 
 
 def _late_crops(plan: Plan) -> dict[int, str]:
-    """A crop spares decoding only if nothing before it needs the whole image."""
-    found = {}
+    """Find crops that save no decoding, because an earlier transform needs the whole image."""
+    advice = {}
     for chain in plan.chains if plan.spec else ():
         steps = [
             e for e in chain.entries if e is not chain.clip and not isinstance(e.step, Unchanged)
@@ -93,5 +95,7 @@ def _late_crops(plan: Plan) -> dict[int, str]:
         crops = (entry for entry in steps if getattr(entry.step, "_counts_pixels", False))
         if (crop := next(crops, None)) and not all(moves[: steps.index(crop)]):
             before = steps[moves.index(False)].name
-            found[id(crop)] = f"but after {before}, whole images are decoded; crop first if you can"
-    return found
+            advice[id(crop)] = (
+                f"but after {before}, whole images are decoded; crop first if you can"
+            )
+    return advice

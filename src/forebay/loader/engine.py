@@ -1,4 +1,4 @@
-"""All that a loader owns: its share of the budget, its files, its processes and its pipeline."""
+"""A loader's resources: its share of the budget, its files, its processes and its pipeline."""
 
 import contextlib
 import dataclasses
@@ -37,13 +37,13 @@ if TYPE_CHECKING:
 
 _FEWEST_READERS, _MOST_READERS = 8, 16
 _REMOTE_GAP = 512 * KIB
-# Samples that a thread can take so many of are too cheap for threads to share a batch.
+# If a chunk can have this many samples, they are too cheap for threads to share a batch.
 _CHEAP_CHUNK = 512
 _AMPLE_CHUNK = 16
 
 
 class Engine:
-    """Builds what `plan_memory` says, and starts and stops pipelines."""
+    """Allocates what `plan_memory` decides, and starts and stops pipelines."""
 
     def __init__(self, budget: Budget, collate: Any, processes: "Processes | None") -> None:
         self._budget, self._collate, self._processes = budget, collate, processes
@@ -51,8 +51,8 @@ class Engine:
         """The loop that takes the running pipeline's batches."""
         self._pipeline: Pipeline | None = None
         self._process = os.getpid()
-        self._owned = contextlib.ExitStack()
-        self._sharers = 0
+        self._resources = contextlib.ExitStack()
+        self._local_ranks = 0
         self.seconds = dict.fromkeys(
             ("read", "decode", "transform", "transfer", "starved", "worker_cpu"), 0.0
         )
@@ -61,8 +61,8 @@ class Engine:
 
     @property
     def is_set_up(self) -> bool:
-        """Whether it holds its memory, sized for as many ranks as share the machine now."""
-        return self._sharers == local_ranks()
+        """Whether the engine holds its memory, sized for the ranks now on this machine."""
+        return self._local_ranks == local_ranks()
 
     def set_up(
         self,
@@ -75,15 +75,15 @@ class Engine:
         calls: Calls,
         crosses_epochs: bool,
     ) -> None:
-        """Give back all that is held, and take what these need. The producer must be unused."""
+        """Release all resources, and allocate them for these settings. `producer` must be new."""
         self.release()
         self._thread, self._calls = threading.get_ident(), calls
         budget, store = self._budget, producer.store
         self.workers, threads = workers, max(workers, 1)
         self._reservation = reservation = Reservation(
-            budget, "this loader", "use a smaller batch or fewer workers", self._give_way
+            budget, "this loader", "use a smaller batch or fewer workers", self._free_idle_memory
         )
-        self._owned.callback(reservation.release)
+        self._resources.callback(reservation.release)
         rows, has_rows = batching.sampler(order.size).largest, isinstance(producer, RowProducer)
         sharing = 1 if producer.chunk_samples >= _CHEAP_CHUNK else threads
         chunk = min(-(-rows // sharing), producer.chunk_samples)
@@ -94,7 +94,7 @@ class Engine:
             most_steps=producer.chunk_samples // rows if has_rows and not self._collate else 1,
         )
         memory = LoaderMemory(reservation, needs, output.streams and output.streams.pin)
-        self._owned.callback(memory.close)
+        self._resources.callback(memory.close)
         order.weigh()
         sizes, depth = memory.plan.buffers, memory.plan.depth
         if sizes.steps_together > 1:
@@ -107,12 +107,13 @@ class Engine:
             producer.hold_all()
         reads = store is not None and not sizes.holds_rows
         self._ring_bytes, is_remote = sizes.ring, bool(reads and store and store.is_remote)
-        self._storage = Storage(store, budget, _used(store, order)) if store and reads else None
-        if self._storage:
-            self._owned.callback(self._storage.close)
-        readers = (
-            REQUESTS_AT_ONCE if is_remote else min(max(workers, _FEWEST_READERS), _MOST_READERS)
+        self._storage = (
+            Storage(store, budget, _rows_read(store, order)) if store and reads else None
         )
+        if self._storage:
+            self._resources.callback(self._storage.close)
+        local_readers = min(max(workers, _FEWEST_READERS), _MOST_READERS)
+        readers = REQUESTS_AT_ONCE if is_remote else local_readers
         self._readers = readers if reads and workers else 0
         self.schedule = ReadPlanner(
             order,
@@ -121,7 +122,7 @@ class Engine:
             chunk_samples=chunk,
             group_bytes=sizes.read_group,
             steps_together=sizes.steps_together,
-            # Preparing a row takes next to nothing.
+            # Preparing a row takes almost no memory.
             most_prepared=sizes.prepared * (8 if has_rows else 1),
             gap=0 if not order.blocks else _REMOTE_GAP if is_remote and not order.splits else PAGE,
             windows=sizes.windows,
@@ -132,55 +133,44 @@ class Engine:
             self._processes.count_against(memory)
         fill = (self._processes or producer).fill
         self.assembler = Assembler(producer, memory, order.samples, self._collate, output, fill)
-        self._owned.callback(self.assembler.scratch.close)
-        self._sharers = local_ranks()
+        self._resources.callback(self.assembler.scratch.close)
+        self._local_ranks = local_ranks()
 
-    def _give_way(self, nbytes: int) -> None:
-        """An idle engine is set up anew before its next loop. Until then it keeps the least that it
-        needs, unless it was sized before ranks joined."""
-        if not self._sharers or (self._pipeline and not self.waiting_at):
+    def _free_idle_memory(self, nbytes: int) -> None:
+        """Free an idle engine's memory for others. It is set up again before its next loop, and
+        keeps its minimum reserved until then, unless it was sized before ranks joined."""
+        if not self._local_ranks or (self._pipeline and not self.waiting_at):
             return
         if not self.is_set_up:
             self.release()
-        elif self._thread == threading.get_ident():  # Another might begin a loop meanwhile.
+        elif self._thread == threading.get_ident():  # Another thread might start a loop.
             least = min(least_budget(self.assembler.memory.needs), self._reservation.nbytes)
             self.release()
             self._reservation = Reservation(self._budget, "this loader", "")
             self._reservation.try_grow(least)
-            self._owned.callback(self._reservation.release)
-
-    def _held_bytes(self) -> int:
-        storage = self._storage
-        return self._reservation.nbytes + (
-            min(storage.hot_bytes, storage.cached_bytes) if storage else 0
-        )
+            self._resources.callback(self._reservation.release)
 
     def measures(self) -> dict[str, float]:
-        """What a report wants to know."""
-        found = {f"{stage}_seconds": seconds for stage, seconds in self.seconds.items()}
-        found |= {
-            "workers": self.workers,
-            "held_bytes": self._held_bytes(),
-            "budget_bytes": self._reservation.budget.nbytes,
-        }
+        """Return the timings and sizes that a report is made from."""
+        values = {f"{stage}_seconds": seconds for stage, seconds in self.seconds.items()}
+        values["workers"] = self.workers
+        values["held_bytes"] = self._reservation.nbytes
+        values["budget_bytes"] = self._reservation.budget.nbytes
         if self._processes:
-            found["processes"] = self._processes.count
+            values["processes"] = self._processes.count
         elif self._calls.samples_in_turn:
-            found["calls_in_turn"] = 1
+            values["calls_in_turn"] = 1
         elif self.assembler.producer.runs_user_code:
-            found["python_workers"] = self.workers
+            values["python_workers"] = self.workers
         store = self.assembler.producer.store
-        if store and any(
-            field.role is Role.IMAGE and not field.timed for field in store.spec.fields
-        ):
-            found["packed_images" if store.is_packed else "unpacked_images"] = len(store)
+        if store and any(f.role is Role.IMAGE and not f.timed for f in store.spec.fields):
+            values["packed_images" if store.is_packed else "unpacked_images"] = len(store)
         if storage := self._storage:
-            found |= {
-                "cached_bytes": storage.cached_bytes,
-                "uncached_bytes": storage.uncached_bytes,
-            }
-            found |= {"hot_bytes": storage.hot_bytes, "data_bytes": storage.nbytes}
-        return found
+            values["held_bytes"] += min(storage.hot_bytes, storage.cached_bytes)
+            values["cached_bytes"] = storage.cached_bytes
+            values["uncached_bytes"] = storage.uncached_bytes
+            values |= {"hot_bytes": storage.hot_bytes, "data_bytes": storage.nbytes}
+        return values
 
     def describe(self) -> str:
         text = f"{format_size(self._reservation.nbytes)} reserved"
@@ -192,22 +182,17 @@ class Engine:
         return text
 
     def pipeline_at(self, epoch: int, position: int, reader: object = None) -> Pipeline:
-        """The running pipeline if it has worked ahead to just this point, or else a new one."""
+        """Return the running pipeline if its next batch is at this position, or else a new one."""
         self._thread = threading.get_ident()
         # A forked child has the pipeline, and none of its threads.
         if self._process != os.getpid():
             self.stop()
-        if not self._pipeline or self._pipeline.is_stopped or self.waiting_at != (epoch, position):
+        is_at_position = self.waiting_at == (epoch, position)
+        if not self._pipeline or self._pipeline.stopped.is_set() or not is_at_position:
             self.stop()
-            scheduler = TaskQueue(self.schedule, self.assembler, self._ring_bytes, epoch, position)
+            tasks = TaskQueue(self.schedule, self.assembler, self._ring_bytes, epoch, position)
             self._pipeline = Pipeline(
-                scheduler,
-                self.assembler,
-                self._storage,
-                self.workers,
-                self._readers,
-                self.seconds,
-                self._calls,
+                tasks, self._storage, self.workers, self._readers, self.seconds, self._calls
             )
             self._pipeline.start()
         if self._processes:
@@ -216,17 +201,17 @@ class Engine:
         return self._pipeline
 
     def stop(self, getpid: Callable[[], int] = os.getpid) -> None:
-        """A loop that a script left unfinished calls this at exit, when `os` may be gone."""
+        """Stop the pipeline. `getpid` is bound early, because `os` may be gone at exit."""
         pipeline, self._pipeline, self.reader = self._pipeline, None, None
         if pipeline and self._process == getpid():
             pipeline.stop()
         self._process = getpid()
 
     def release(self) -> None:
-        """Give back all that is held, until the next `set_up`."""
+        """Release all resources until the next `set_up`."""
         self.stop()
-        self._sharers = 0
-        self._owned.close()
+        self._local_ranks = 0
+        self._resources.close()
 
     def close(self) -> None:
         try:
@@ -236,7 +221,7 @@ class Engine:
                 self._processes.close()
 
 
-def _used(store: Store, order: Order) -> Array | None:
+def _rows_read(store: Store, order: Order) -> Array | None:
     """The samples that are read, unless they fill the store's files."""
     return np.arange(len(store)) if order.rows is None and store.is_sparse else order.rows
 

@@ -1,4 +1,4 @@
-"""Choose the producer and the processes that a loader's data and steps call for."""
+"""Choose the producer and the processes that a loader's dataset and transforms need."""
 
 import functools
 from collections.abc import Callable
@@ -10,23 +10,29 @@ from forebay.data.spec import Spec
 from forebay.data.stores.rows import as_rows
 from forebay.errors import UsageError
 from forebay.loader.output import Output
-from forebay.loader.producers.dataset import DatasetProducer, place_in
+from forebay.loader.producers.dataset import DatasetProducer, describe_item
 from forebay.loader.producers.protocol import Producer
 from forebay.loader.producers.records import RecordProducer
 from forebay.loader.producers.rows import RowProducer
 from forebay.transforms._plan import Plan
 
 if TYPE_CHECKING:
-    from forebay.loader.processes.child import Job
+    from forebay.loader.processes.child import ProcessJob
 
 
 def make_producer(
-    dataset: Any, own: Dataset | None, plan: Plan, output: Output, *, collate: Any, processes: int
+    dataset: Any,
+    native: Dataset | None,
+    plan: Plan,
+    output: Output,
+    *,
+    collate: Any,
+    processes: int,
 ) -> Producer:
-    """`own` is the data set if it is forebay's. `output` may take over a final scaling."""
-    if own is None:
+    """`native` is the dataset if it is forebay's. `output` may take over final normalisation."""
+    if native is None:
         return DatasetProducer(dataset, plan, collates=not collate, processes=processes)
-    store = own._store
+    store = native._store
     if (rows := as_rows(store)) and not plan.entries:
         return RowProducer(rows, plan)
     is_for_gpu = output.streams and not collate and store.spec.is_labelled_image
@@ -37,27 +43,26 @@ def make_producer(
 
 
 def job_for_processes(
-    dataset: Any, own: Dataset | None, plan: Plan, collate: Any
-) -> "tuple[Job, Callable[[int], str]]":
-    """What the processes get a copy of, and the function that names a sample."""
-    from forebay.loader.processes.child import Job
+    dataset: Any, native: Dataset | None, plan: Plan, collate: Any
+) -> "tuple[ProcessJob, Callable[[int], str]]":
+    """Return the job that each process copies, and the function that describes a sample."""
+    from forebay.loader.processes.child import ProcessJob
 
-    if own is None:
-        job = Job(dataset, plan.entries, plan.spec, bool(collate))
-        return job, functools.partial(place_in, dataset)
+    if native is None:
+        job = ProcessJob(dataset, plan.entries, plan.spec, bool(collate))
+        return job, functools.partial(describe_item, dataset)
     if not plan.has_functions:
         raise UsageError(
             "processes= has nothing to run: this data and these transforms are forebay's own, and "
             "run on threads without the GIL. Leave it out."
         )
-    return Job(None, plan.entries, plan.spec, False), own._store.place
+    return ProcessJob(None, plan.entries, plan.spec, False), native._store.place
 
 
 def added_fields(spec: Spec | None) -> list[str]:
     """The fields that come from `with_field`, whose arrays the user may change."""
-    return (
-        [field.name for field in spec.fields if field.codec == AttachedCodec.name] if spec else []
-    )
+    fields = spec.fields if spec else ()
+    return [field.name for field in fields if field.codec == AttachedCodec.name]
 
 
 def check_mixing(plan: Plan, collate: Any) -> None:

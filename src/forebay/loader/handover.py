@@ -10,12 +10,12 @@ import numpy as np
 
 from forebay._system.terminal import warn
 from forebay.data.skip_policy import reason
-from forebay.loader.assembly import Batch
+from forebay.loader.assembly import BatchState
 from forebay.loader.collate import rows_of
 from forebay.loader.loops import Loop
 from forebay.loader.producers.protocol import BadSampleError
 from forebay.loader.sampling.batching import StepGroups
-from forebay.loader.setup import Setup
+from forebay.loader.setup import LoaderSetup
 from forebay.loader.shared_state import generator_states
 
 # Comparing the global generators takes as long as a small batch does.
@@ -23,16 +23,16 @@ _WATCHED_EVERY = 8
 
 
 class Handover:
-    """Cuts the pipeline's batches into steps, deals with bad samples, and converts the output."""
+    """Splits the pipeline's batches into steps, handles bad samples, and converts the output."""
 
-    def __init__(self, setup: Setup, with_index: bool) -> None:
+    def __init__(self, setup: LoaderSetup, with_index: bool) -> None:
         self._setup, self._engine, self._with_index = setup, setup.engine, with_index
         self.skipped: dict[int, str] = {}
         self.last_indices = np.empty(0, np.int64)
         """The indices of the samples in the batch that was handed over last."""
 
     def steps_of(self, loop: Loop) -> Iterator[tuple[Any, Any]]:
-        """The batch and the indices of each step from where the loop stands."""
+        """Yield the batch and the indices of each step, from the loop's position on."""
         engine = self._engine
         if not engine.is_set_up:
             self._setup.set_up(self._setup.batching)
@@ -48,19 +48,19 @@ class Handover:
                 del batch
                 yield from self.steps_of(loop)
                 return
-            coming = deque(self._cut_into_steps(batch, groups, number))
+            pending = deque(self._cut_into_steps(batch, groups, number))
             del batch
-            while coming:
-                yield coming.popleft()
+            while pending:
+                yield pending.popleft()
 
     def _cut_into_steps(
-        self, batch: Batch | None, step_groups: StepGroups, number: int
+        self, batch: BatchState | None, step_groups: StepGroups, number: int
     ) -> list[tuple[Any, Any]]:
         """For each of a group's steps: its batch, if it has any sample, and their indices."""
         if batch is None:
             return [(None, np.empty(0, np.int64))] * len(step_groups[number])
-        self._deal_with_failures(batch)
-        value, indices = batch.value, batch.shown
+        self._raise_or_skip_failures(batch)
+        value, indices = batch.value, batch.returned_indices
         if step_groups.size == 1:
             return [(value, indices)]
         ends = np.searchsorted(batch.kept(), step_groups.ends(number))
@@ -71,7 +71,7 @@ class Handover:
         ]
 
     def finish(self, value: Any, indices: Any) -> list[Any]:
-        """A step's batch in a list, which is empty if there is no need to take the step."""
+        """Return a list with the step's batch, or an empty list if the step can be skipped."""
         self.last_indices = indices
         if value is None:
             if self._setup.last_batching.world_size == 1:
@@ -81,10 +81,11 @@ class Handover:
             value = (*value, indices) if isinstance(value, tuple) else (value, indices)
         output, started = self._setup.output, time.perf_counter()
         value = output.hand_over(value)
-        self._engine.seconds["transfer"] += output.transfers * (time.perf_counter() - started)
+        if output.transfers:
+            self._engine.seconds["transfer"] += time.perf_counter() - started
         return [value]
 
-    def _deal_with_failures(self, batch: Batch) -> None:
+    def _raise_or_skip_failures(self, batch: BatchState) -> None:
         for row, failure in sorted(batch.failures.items()):
             if not isinstance(failure, BadSampleError):
                 raise failure

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from types import TracebackType
 from typing import Any, Self
 
 from forebay._system.options import check_int
@@ -19,12 +18,12 @@ from forebay.loader.loops import Loops
 from forebay.loader.read_planner import ReadPlanner
 from forebay.loader.sampling.batching import check_rank_is_meant
 from forebay.loader.sampling.state import make_state, read_state
-from forebay.loader.setup import Setup
+from forebay.loader.setup import LoaderSetup
 from forebay.memory.budget import Budget
 
 
 class Loader:
-    """Batches from a pack, a folder or any map-style data set, within a memory budget.
+    """Batches from a pack, a folder or any map-style dataset, within a memory budget.
 
         loader = fb.Loader("train.fb", batch_size=256, shuffle=True,
                            transform=[T.RandomResizedCrop(224), T.RandomHorizontalFlip()])
@@ -62,14 +61,14 @@ class Loader:
             torchrun's variables, or from srun's if MASTER_ADDR is set.
         repeats: Each chosen sample comes this many times in a row, with draws of its own. An epoch
             keeps its length, and the next takes up the samples that it left out.
-        processes: Run a data set that is not forebay's, or your own steps of a pack, in this many
+        processes: Run a dataset that is not forebay's, or your transforms of a pack, in this many
             spawned processes, for code that holds the GIL. With 0, they run on the threads.
         mix: For data from `fb.concat`, each part's share of every batch, in any unit. An epoch
             keeps its length. Each part runs through its samples, and carries on in the next epoch.
     """
 
     batch_sampler = None
-    """Lightning reads this of whatever has a `sampler`."""
+    """Lightning reads this attribute from any loader that has a `sampler`."""
 
     def __init__(
         self,
@@ -99,18 +98,20 @@ class Loader:
         mix: Any = None,
     ) -> None:
         self._arguments = {name: value for name, value in locals().items() if name != "self"}
-        self._setup = Setup(self._arguments)
+        self._setup = LoaderSetup(self._arguments)
         self._handover = Handover(self._setup, bool(with_index))
         self._budget, self._engine = self._setup.budget, self._setup.engine
         self._measures = self._engine.measures
         self._recorder = Recorder(self._measures)
         self._loops = Loops()
-        self._told: tuple[int, int] | None = None
+        self._last_len: tuple[int, int] | None = None
         """What `len` returned last, and for how many ranks."""
 
     def __getstate__(self) -> dict[str, Any]:
-        """Another process gets a loader at the same place, with threads and a rank of its own."""
-        kept = {k: v for k, v in vars(self).items() if k in ("_arguments", "_told") or k[0] != "_"}
+        """A copy in another process resumes at the same position, with its own threads and rank."""
+        kept = {
+            k: v for k, v in vars(self).items() if k in ("_arguments", "_last_len") or k[0] != "_"
+        }
         upcoming, received = self._loops.upcoming, self._loops.received
         split = self._setup.order.split(upcoming[0])
         return kept | {"_progress": (upcoming, received, split, self.skipped)}
@@ -146,7 +147,7 @@ class Loader:
     def __len__(self) -> int:
         """The steps in a whole epoch, which are the same on every rank."""
         steps = len(self._setup.steps())
-        self._told = steps, self._setup.last_batching.world_size
+        self._last_len = steps, self._setup.last_batching.world_size
         return steps
 
     def set_epoch(self, epoch: int) -> None:
@@ -183,26 +184,24 @@ class Loader:
         self._prepare_for_loop()
         engine, group, loop = self._engine, group_rank(), self._loops.begin()
         schedule, handover, is_exhausted = engine.schedule, self._handover, False
-        steps, coming = (
-            schedule.step_groups(loop.epoch, loop.position).steps,
-            handover.steps_of(loop),
-        )
-        if self._setup.own is None and self._setup.calls.samples_in_turn and not loop.position:
+        steps = schedule.step_groups(loop.epoch, loop.position).steps
+        batches = handover.steps_of(loop)
+        if self._setup.native is None and self._setup.calls.samples_in_turn and not loop.position:
             draw_as_dataloader_does()
         try:
             for step in range(len(steps)):
                 if group != (group := group_rank()) or (step and engine.reader is not loop):
                     self._check_can_go_on(schedule, loop.epoch)
                 if step and engine.reader is not loop:  # Another loop has used the pipeline.
-                    coming = handover.steps_of(loop)
-                held = handover.finish(*next(coming))
+                    batches = handover.steps_of(loop)
+                ready = handover.finish(*next(batches))
                 is_last = step + 1 == len(steps)
                 self._loops.advance(loop, steps.end(step), is_last=is_last)
                 if is_last:
                     engine.waiting_at = (loop.epoch + 1, 0)
-                if held:
+                if ready:
                     self._recorder.batch(asked, time.perf_counter())
-                    yield held.pop()  # No local may keep the batch from being reused.
+                    yield ready.pop()  # No local may keep the batch from being reused.
                     asked = self._recorder.asking()
             is_exhausted = True
             self._recorder.end_of_epoch(asked, time.perf_counter())
@@ -227,16 +226,16 @@ class Loader:
                 f"do not fill a step of {self._setup.batching.step_size:,}.\n"
                 "Use a smaller batch, or drop_last=False."
             )
-        told, self._told, ranks = self._told, None, self._setup.batching.world_size
-        if told and told[0] != steps and told[1] != ranks:
+        before, self._last_len, ranks = self._last_len, None, self._setup.batching.world_size
+        if before and before[0] != steps and before[1] != ranks:
             warn(
-                f"len(loader) was {told[0]:,} and is {steps:,} now, with {count(ranks, 'rank')}. "
+                f"len(loader) was {before[0]:,} and is {steps:,} now, with {count(ranks, 'rank')}. "
                 "If a schedule was made from it, make that after the process group."
             )
         self._setup.refresh_processes()
 
     def _check_can_go_on(self, schedule: ReadPlanner, epoch: int) -> None:
-        """`schedule` is the one that the epoch began with."""
+        """Raise if the ranks or the dataset changed since the epoch began with `schedule`."""
         self._check_open()
         was, now = schedule.batching, self._setup.batching
         if was != now:
@@ -260,9 +259,7 @@ class Loader:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
 
     def __repr__(self) -> str:

@@ -21,7 +21,7 @@ class Loop:
     """Whether it has handed over its last batch."""
     has_ended: bool = False
     next_epoch: int | None = None
-    """Once it has gone on after another loop began: the epoch that should follow it."""
+    """The epoch that should follow, set once this loop continues after another began."""
 
     @property
     def is_peek(self) -> bool:
@@ -74,15 +74,15 @@ class Loops:
         return loop
 
     def advance(self, loop: Loop, position: int, *, is_last: bool) -> None:
-        self._go_on(loop)
+        self._make_latest(loop)
         loop.position, loop.is_complete = position, is_last
         loop.steps_taken += 1
         self._position = loop.epoch, position
         if is_last:  # An epoch that was run in full is never run again.
-            for other in self._counted:
-                other.next_epoch = max(other.next_epoch or 0, loop.epoch + 1)
+            for counted in self._counted:
+                counted.next_epoch = max(counted.next_epoch or 0, loop.epoch + 1)
 
-    def _go_on(self, loop: Loop) -> None:
+    def _make_latest(self, loop: Loop) -> None:
         if self._latest is not loop and loop.next_epoch is None:
             loop.next_epoch = loop.epoch + 1
         self._latest = loop
@@ -90,13 +90,13 @@ class Loops:
     def end(self, loop: Loop, *, is_exhausted: bool) -> None:
         was_peeked_into = self._latest and self._latest.is_peek
         if is_exhausted or (was_peeked_into and self._resumed_outer() is loop):
-            self._go_on(loop)
+            self._make_latest(loop)
             self._position = loop.epoch, loop.position
         loop.has_ended = True
         if loop in self._counted:
             self._counted.remove(loop)
             if self._latest is loop and loop.next_epoch is not None:
-                later = (other.epoch + 1 for other in self._counted if other.steps_taken > 1)
+                later = (counted.epoch + 1 for counted in self._counted if counted.steps_taken > 1)
                 self.upcoming = max([loop.next_epoch, *later]), 0
         if is_exhausted:
             self._position = self.upcoming

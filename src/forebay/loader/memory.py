@@ -5,7 +5,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -33,19 +33,19 @@ class LoaderMemory:
     def __init__(self, reservation: Reservation, needs: LoaderNeeds, pin: Any) -> None:
         self._reservation, self._blocks, self._lock = reservation, Blocks(pin), threading.RLock()
         self._buffers: Buffers | None = None
-        self._expected_batch, self._has_whole_batch, self._is_closed = 0, False, False
+        self._expected_batch, self._has_measured_batch, self._is_closed = 0, False, False
         self._reserve(needs)
         reservation.size_in = lambda budget: getattr(plan_memory(self.needs, budget), "nbytes", 0)
 
     @property
     def is_with_the_caller(self) -> bool:
-        """Whether there is room for only two batches, and the caller still has the older one."""
+        """Whether there is room for only two batches, and the caller still holds the older one."""
         return self.plan.batches == 2 and self._blocks.lent > self.plan.batch
 
     def fit(self, measured: Measured, expected_batch: int = 0) -> None:
         """Plan again if a size is the largest so far.
 
-        A batch that is still being filled may be expected to grow. That is reserved if it fits.
+        `expected_batch` estimates the final size of an unfinished batch. It is reserved if it fits.
         """
         if self.needs.measured | measured == self.needs.measured:
             return
@@ -55,7 +55,7 @@ class LoaderMemory:
                 self._reserve(replace(self.needs, measured=self.needs.measured | measured))
 
     def fit_whole_batch(self, nbytes: int) -> None:
-        self._has_whole_batch, self._expected_batch = True, 0
+        self._has_measured_batch, self._expected_batch = True, 0
         self.fit(Measured(batch=nbytes))
 
     def _reserve(self, needs: LoaderNeeds) -> None:
@@ -69,9 +69,9 @@ class LoaderMemory:
         self.needs = needs
 
     def _try_plan(self, needs: LoaderNeeds) -> bool:
-        held = self._reservation.nbytes
-        plan = plan_memory(needs, held + unreserved(self._reservation.budget), self._buffers)
-        if plan is None or not self._reservation.try_grow(plan.nbytes - held):
+        reserved = self._reservation.nbytes
+        plan = plan_memory(needs, reserved + unreserved(self._reservation.budget), self._buffers)
+        if plan is None or not self._reservation.try_grow(plan.nbytes - reserved):
             return False
         self.plan, self._buffers = plan, plan.buffers
         self._blocks.trim(plan.batches * plan.batch)
@@ -82,7 +82,7 @@ class LoaderMemory:
         known = least_budget(needs)
         plan = plan_memory(needs, known)
         assert plan is not None
-        least = known if self._has_whole_batch else least_budget(needs.with_guesses())
+        least = known if self._has_measured_batch else least_budget(needs.with_guesses())
         further = {
             "buffers that grow with the budget": known - sum(plan.required.values()),
             "samples that are not yet measured, at a guess": least - known,
@@ -90,7 +90,7 @@ class LoaderMemory:
         return self._reservation.refusal(plan.required | further)
 
     def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        """An array with arbitrary contents."""
+        """Return an uninitialised array."""
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         if nbytes < _SMALLEST_BLOCK:
             return np.empty(shape, dtype)
@@ -102,36 +102,36 @@ class LoaderMemory:
 
 
 class Scratch:
-    """Each thread keeps a little scratch memory, and large samples share the rest of the plan's."""
+    """Working memory: a small buffer for each thread, and a shared quota for large samples."""
 
     def __init__(self, memory: LoaderMemory) -> None:
         self.kept = memory.plan.buffers.scratch
         self._memory, self._threads = memory, threading.local()
         self._turns = Turns(0)
 
-    def own(self) -> Bytes:
-        """The calling thread's, which goes when that ends."""
-        if (own := getattr(self._threads, "own", None)) is None:
-            own = self._threads.own = allocate(self.kept)
-        return own
+    def thread_buffer(self) -> Bytes:
+        """Return the calling thread's buffer, which is freed when the thread ends."""
+        if not hasattr(self._threads, "buffer"):
+            self._threads.buffer = allocate(self.kept)
+        return cast(Bytes, self._threads.buffer)
 
     def reserve(self, nbytes: int) -> None:
-        """Before this thread takes so much for one sample, and until `release`."""
+        """Reserve `nbytes` for the calling thread's current sample, until `release`."""
         if nbytes > self.kept:
             self._memory.fit(Measured(scratch=nbytes))
             self._turns.nbytes = self._memory.plan.shared_scratch
             self._turns.hold(nbytes)
 
     def release(self) -> None:
-        # Each thread has a heap of its own, which would keep what the next one's turn needs.
+        # Each thread's malloc heap would keep freed memory that the next thread needs.
         if self._turns.held >= _TRIMMED_BYTES:
             return_freed_thread_memory(self._turns.held)
         self._turns.let_go()
 
     def take(self, nbytes: int) -> Bytes:
-        """`reserve`, and the bytes."""
+        """Reserve `nbytes`, and return a buffer of at least that size."""
         self.reserve(nbytes)
-        return self.own() if nbytes <= self.kept else allocate(nbytes)
+        return self.thread_buffer() if nbytes <= self.kept else allocate(nbytes)
 
     def close(self) -> None:
         self._threads = threading.local()

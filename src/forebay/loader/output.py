@@ -15,6 +15,8 @@ from forebay.loader.containers import each_array
 
 
 class Output:
+    """Converts batches to the requested array type, and moves them to the device."""
+
     def __init__(self, output: str, device: Any, with_index: bool) -> None:
         self._with_index = with_index
         self.is_torch = choice("output", output, ["torch", "numpy"]) == "torch"
@@ -33,19 +35,19 @@ class Output:
         self.streams = self._device and streams.streams_of(self._device)
 
     def on_host(self, batch: Any) -> Any:
-        """The kind of array that was asked for, without moving any."""
+        """Convert to the requested array type, without moving anything to the device."""
         if self.is_torch and type(batch) is tuple:
             with contextlib.suppress(TypeError):  # Most batches are just arrays of numbers.
                 return tuple(map(self._torch.from_numpy, batch))
         return each_array(batch, self._torch.as_tensor if self.is_torch else lambda array: array)
 
     def normalise_on_device(self, scaling: Array) -> None:
-        """`scaling` is the means and deviations for each batch's first item."""
+        """Normalise each batch's first item on the device, by these means and deviations."""
         mean, deviation = self._torch.as_tensor(scaling[:, :, None, None], device=self._device)
         self._scaling = self._torch.full_like(mean, 255), mean, deviation
 
     def send(self, batch: Any, indices: Array) -> tuple[Any, Any]:
-        """On the thread that has finished the batch."""
+        """Upload a batch to the GPU, if any. This runs on the thread that finished the batch."""
         if not self.streams:
             return batch, indices
         events = []
@@ -61,7 +63,7 @@ class Output:
         return sent
 
     def hand_over(self, batch: Any) -> Any:
-        """On the caller's thread, and so on the caller's stream."""
+        """Make a batch ready for use. This runs on the caller's thread and stream."""
         if not (self.transfers or self.streams):
             return self.on_host(batch)
         batch = each_array(batch, self._on_device, self._device)

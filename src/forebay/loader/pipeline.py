@@ -1,8 +1,8 @@
 """The threads of a loader: readers fill the ring, workers fill batches, and the caller takes them.
 
 One lock guards the `TaskQueue`, and no reading or decoding happens under it. With no workers, the
-caller runs the same steps itself. A pipeline never refers to its `Loader`, so that a loader which
-is dropped can be finalized, and stop it.
+caller does the same work itself. A pipeline never refers to its `Loader`, so that a dropped loader
+can be finalized, which stops the pipeline.
 """
 
 import functools
@@ -14,22 +14,23 @@ from forebay._system.reading import PAGE
 from forebay.data.stores.protocol import cut_short, unreadable
 from forebay.data.stores.storage import Storage
 from forebay.errors import UsageError
-from forebay.loader.assembly import Assembler, Batch, Task
+from forebay.loader.assembly import BatchState, Task
 from forebay.loader.calls import CallQueue, Calls
 from forebay.loader.producers.protocol import Worker
 from forebay.loader.read_planner import ReadGroup, Spans
 from forebay.loader.task_queue import TaskQueue
 from forebay.loader.threads import check_for_stall, stop_at_exit, use_one_torch_thread
 
-_POLL_SECONDS, _HELD_SECONDS = 0.2, 0.005
+_POLL_SECONDS, _HELD_BACK_SECONDS = 0.2, 0.005
 _JOIN_SECONDS = 1.0
 
 
 class Pipeline:
+    """Runs the reader and worker threads, and delivers finished batches in order."""
+
     def __init__(
         self,
-        scheduler: TaskQueue,
-        assembler: Assembler,
+        tasks: TaskQueue,
         storage: Storage | None,
         workers: int,
         readers: int,
@@ -38,27 +39,20 @@ class Pipeline:
     ) -> None:
         self._calls, self._queue = calls, CallQueue()
         self._collate_turns: dict[int, threading.Event] = {}
-        self._scheduler, self._assembler, self._storage = scheduler, assembler, storage
+        self._tasks, self._assembler, self._storage = tasks, tasks.assembler, storage
+        self.runs_user_code = tasks.assembler.producer.runs_user_code
         # A finalizer may call `stop` on a thread that holds the lock.
         self._lock = threading.RLock()
-        self._readable, self._workable, self._finished = (
-            threading.Condition(self._lock) for _ in range(3)
-        )
+        self._readable = threading.Condition(self._lock)
+        self._workable = threading.Condition(self._lock)
+        self._finished = threading.Condition(self._lock)
         self._seconds = seconds
-        self._ready: dict[int, Batch] = {}
+        self._ready: dict[int, BatchState] = {}
         self._failure: BaseException | None = None
-        self._stopped = threading.Event()
-        self._own = Worker()
+        self.stopped = threading.Event()
+        self._caller = Worker()
         self._workers: list[Worker] = []
         self._loops = [self._work] * workers + [self._read] * readers
-
-    @property
-    def is_stopped(self) -> bool:
-        return self._stopped.is_set()
-
-    @property
-    def runs_user_code(self) -> bool:
-        return self._assembler.producer.runs_user_code
 
     def start(self) -> None:
         stop_at_exit(self)
@@ -72,54 +66,54 @@ class Pipeline:
             self._workers.append(worker)
         self._loops = []
 
-    def get(self, epoch: int, count: int, timeout: float | None) -> Batch | None:
-        """The next batch, which has `count` samples. There is none to wait for if that is 0."""
-        scheduler = self._scheduler
+    def get(self, epoch: int, count: int, timeout: float | None) -> BatchState | None:
+        """Wait for the next batch, which has `count` samples. Return `None` if `count` is 0."""
+        tasks = self._tasks
         with self._lock:
-            scheduler.epoch, scheduler.is_awaited = epoch, True
-            self._queue.await_batch(scheduler.delivered)
+            tasks.epoch, tasks.is_awaited = epoch, True
+            self._queue.await_batch(tasks.delivered)
             self._advance()
-        while count and scheduler.delivered not in self._ready:
+        while count and tasks.delivered not in self._ready:
             if self._workers:
                 self._wait(timeout)
             else:
-                self._step()
+                self._work_inline()
         with self._lock:
-            batch = self._ready.pop(scheduler.delivered, None)
-            scheduler.delivered, scheduler.is_awaited = scheduler.delivered + 1, False
+            batch = self._ready.pop(tasks.delivered, None)
+            tasks.delivered, tasks.is_awaited = tasks.delivered + 1, False
             self._advance()
         return batch
 
     def _wait(self, timeout: float | None) -> None:
         with self._lock:
-            if self._scheduler.delivered in self._ready:
+            if self._tasks.delivered in self._ready:
                 return
             if self._failure:
                 raise self._failure
-            if self._stopped.is_set():
+            if self.stopped.is_set():
                 raise UsageError("The loader was closed while a batch was awaited.")
             woken = self._finished.wait(min(_POLL_SECONDS, (timeout or 1) / 4))
         if timeout and not woken:
             check_for_stall(self._workers, self._assembler.producer, timeout)
 
-    def _step(self) -> None:
-        if self._scheduler.has_task():
-            self._fill(self._scheduler.take_task(), self._own)
+    def _work_inline(self) -> None:
+        if self._tasks.has_task():
+            self._fill(self._tasks.take_task(), self._caller)
         else:
             started = time.monotonic()
-            self._fetch(*self._scheduler.reads.popleft(), self._own)
+            self._fetch(*self._tasks.reads.popleft(), self._caller)
             self._seconds["starved"] += time.monotonic() - started
 
-    def _collect(self, worker: Worker) -> None:
+    def _collect_seconds(self, worker: Worker) -> None:
         while worker.seconds:
             stage, seconds = worker.seconds.popitem()
             self._seconds[stage] += seconds
 
     def _advance(self) -> None:
-        self._scheduler.top_up()
-        if self._scheduler.reads:
+        self._tasks.top_up()
+        if self._tasks.reads:
             self._readable.notify()
-        if self._scheduler.has_task() or self._scheduler.is_held_back():
+        if self._tasks.has_task() or self._tasks.is_held_back():
             self._workable.notify()
 
     def _guard(self, loop: Callable[[Worker], None], worker: Worker) -> None:
@@ -133,12 +127,12 @@ class Pipeline:
     def _read(self, worker: Worker) -> None:
         while True:
             with self._lock:
-                while not (self._scheduler.reads or self._stopped.is_set()):
+                while not (self._tasks.reads or self.stopped.is_set()):
                     self._readable.wait()
-                if self._stopped.is_set():
+                if self.stopped.is_set():
                     return
-                read = self._scheduler.reads.popleft()
-                if self._scheduler.reads:
+                read = self._tasks.reads.popleft()
+                if self._tasks.reads:
                     self._readable.notify()
             self._fetch(*read, worker)
 
@@ -157,9 +151,9 @@ class Pipeline:
                 group.failures.append((start, stop, unreadable(error)))
         worker.begin(None)
         with self._lock:
-            self._collect(worker)
+            self._collect_seconds(worker)
             group.reads_left -= 1
-            if self._scheduler.has_task():
+            if self._tasks.has_task():
                 self._workable.notify()
 
     def _work(self, worker: Worker) -> None:
@@ -167,12 +161,13 @@ class Pipeline:
             use_one_torch_thread()
         while True:
             with self._lock:
-                while not (self._stopped.is_set() or self._scheduler.has_task()):
-                    starved, started = self._scheduler.is_starved(), time.monotonic()
-                    # Nothing tells of a batch that the caller lets go.
-                    self._workable.wait(_HELD_SECONDS if self._scheduler.is_held_back() else None)
-                    self._seconds["starved"] += starved * (time.monotonic() - started)
-                if self._stopped.is_set():
+                while not (self.stopped.is_set() or self._tasks.has_task()):
+                    starved, started = self._tasks.is_starved(), time.monotonic()
+                    # Poll, because there is no signal when the caller drops a batch.
+                    self._workable.wait(_HELD_BACK_SECONDS if self._tasks.is_held_back() else None)
+                    if starved:
+                        self._seconds["starved"] += time.monotonic() - started
+                if self.stopped.is_set():
                     return
                 task, turn = self._take_task()
                 self._advance()
@@ -183,16 +178,16 @@ class Pipeline:
         """The next task, with its turn if samples are made in turn. Such a task is one sample, so
         that the other threads decode the samples that follow it."""
         if self._calls.samples_in_turn:
-            task = self._scheduler.take_task(1)
+            task = self._tasks.take_task(1)
             return task, self._queue.join(task.batch.number)
-        task = self._scheduler.take_task()
+        task = self._tasks.take_task()
         if self._calls.collate_in_turn and task.row == 0:
             self._collate_turns[task.batch.number] = self._queue.join(task.batch.number)
         return task, None
 
     def _wait_for_turn(self, turn: threading.Event, worker: Worker) -> None:
         stage, index = worker.stage, worker.index
-        worker.begin(None)  # Waiting for a turn is no stall.
+        worker.begin(None)  # Waiting for a turn is not a stall.
         turn.wait()
         worker.begin(stage, index)
 
@@ -202,16 +197,16 @@ class Pipeline:
         if wait and self._assembler.producer.store is None and not self._calls.decodes_on_threads:
             wait()
             wait = None
-        self._assembler.fill(task, worker, self._stopped, wait)
+        self._assembler.fill(task, worker, self.stopped, wait)
         worker.begin(None)
         if turn:  # A sample that failed has not waited yet.
             turn.wait()
         with self._lock:
             self._seconds["worker_cpu"] += time.thread_time() - started
-            self._collect(worker)
-            if self._stopped.is_set():
+            self._collect_seconds(worker)
+            if self.stopped.is_set():
                 return
-            complete = self._scheduler.task_done(task)
+            complete = self._tasks.task_done(task)
             self._advance()
             if complete:
                 turn = self._collate_turns.pop(task.batch.number, turn)
@@ -221,10 +216,10 @@ class Pipeline:
             with self._lock:
                 self._queue.leave()
 
-    def _finish(self, batch: Batch, worker: Worker, turn: threading.Event | None) -> None:
+    def _finish(self, batch: BatchState, worker: Worker, turn: threading.Event | None) -> None:
         if turn:
             turn.wait()
-            if self._stopped.is_set():
+            if self.stopped.is_set():
                 return
         worker.begin("collate", int(batch.indices[0]))
         try:
@@ -240,7 +235,7 @@ class Pipeline:
     def stop(self) -> list[threading.Thread]:
         """End the threads. Returns those that are still in a read or a transform, to end later."""
         with self._lock:
-            self._stopped.set()
+            self.stopped.set()
             self._ready.clear()
             self._queue.wake_all()
             for condition in (self._readable, self._workable, self._finished):

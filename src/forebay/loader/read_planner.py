@@ -25,7 +25,7 @@ from forebay.media.images import BadMediaError
 
 # Waking a reader costs more, with the GIL held, than several reads.
 _CHUNKS_A_GROUP = 2
-# A draw costs about as much for one sample as for so many.
+# Drawing random parameters costs about as much for this many samples as for one.
 _DRAWN_TOGETHER = 128
 _SPANS_A_READ = 64
 _BYTES_A_READ = 8 * MIB
@@ -43,7 +43,7 @@ class SampleRun:
     first_sample: int
     positions: Array
     indices: Array
-    """In the store. `reported` are those in the data set, which may be a subset."""
+    """Indices in the store. `reported` has those in the dataset, which may be a subset."""
     reported: Array
 
 
@@ -61,9 +61,9 @@ class ReadGroup:
     stop: int
     nbytes: int = 0
     reads: list[Spans] = field(default_factory=list)
-    starts: Array | None = None
-    stops: Array | None = None
-    """Where in `memory` each sample's record lies, or each of its pieces."""
+    starts: Array = field(init=False)
+    stops: Array = field(init=False)
+    """Where in `memory` each sample's record lies, or each of its pieces, if `nbytes` > 0."""
     memory: Bytes | None = None
     reads_left: int = 0
     samples_left: int = 0
@@ -71,17 +71,16 @@ class ReadGroup:
     """The parts of `memory` that could not be read, and why."""
 
     def records(self, start: int, count: int) -> Records | None:
-        if self.memory is None or self.starts is None or self.stops is None:
-            return None
-        return Records(
-            self.memory, self.starts[start : start + count], self.stops[start : start + count]
+        rows = slice(start, start + count)
+        return (
+            None
+            if self.memory is None
+            else Records(self.memory, self.starts[rows], self.stops[rows])
         )
 
     def failure(self, at: int) -> BadMediaError | None:
         """Why a sample's record could not be read."""
         for start, stop, problem in self.failures:
-            assert self.starts is not None
-            assert self.stops is not None
             if np.any((start <= self.stops[at]) & (self.starts[at] < stop)):
                 return problem
         return None
@@ -96,7 +95,7 @@ class ReadPlanner:
     producer: Producer
     chunk_samples: int
     group_bytes: int
-    """What a group may hold, unless it is one record."""
+    """The most bytes in a group, unless it is a single record."""
     steps_together: int
     most_prepared: int
     """How many samples there is memory to prepare at once."""
@@ -110,7 +109,7 @@ class ReadPlanner:
 
     @property
     def prepared_samples(self) -> int:
-        """How many samples are prepared together: whole chunks, and enough to repay the calls."""
+        """How many samples are prepared together: whole chunks, and as many as memory allows."""
         return self.chunk_samples * max(self.most_prepared // self.chunk_samples, 1)
 
     def step_groups(self, epoch: int, position: int) -> StepGroups:
@@ -129,7 +128,7 @@ class ReadPlanner:
                 if self.producer.draws_from_records:
                     size = max(size, _DRAWN_TOGETHER)
                 for start in range(0, count, size):
-                    yield from self._fitted(run, extents, start, min(start + size, count))
+                    yield from self._split_to_fit(run, extents, start, min(start + size, count))
             if not (position or step_groups.steps.samples):
                 return  # This rank never gets a sample.
             epoch, position = epoch + 1, 0
@@ -152,25 +151,25 @@ class ReadPlanner:
             yield SampleRun(epoch, step_groups, first_batch, sample, positions, rows, indices)
             sample += len(positions)
 
-    def _fitted(
+    def _split_to_fit(
         self, run: SampleRun, extents: Extents | None, start: int, stop: int
     ) -> Iterator[ReadGroup]:
         group = ReadGroup(run, start, stop, samples_left=stop - start)
         if extents is not None:
-            own = Extents(*(column[start:stop] for column in extents))
+            selected = Extents(*(column[start:stop] for column in extents))
             most_spans, gap = 1 if self.is_remote else _SPANS_A_READ, self.gap
-            if in_pieces := own.offsets.ndim > 1:
+            if in_pieces := selected.offsets.ndim > 1:
                 gap = max(gap, _REMOTE_PIECE_GAP if self.is_remote else PIECE_GAP)
-            _lay_out(group, gap, most_spans, own)
+            _lay_out(group, gap, most_spans, selected)
             if in_pieces and stop - start == 1 and group.nbytes > self.group_bytes:
-                _lay_out(group, PIECE_GAP, most_spans, own)
+                _lay_out(group, PIECE_GAP, most_spans, selected)
         if group.nbytes <= self.group_bytes or stop - start == 1:
             yield group
             return
         del group
         middle = (start + stop) // 2
-        yield from self._fitted(run, extents, start, middle)
-        yield from self._fitted(run, extents, middle, stop)
+        yield from self._split_to_fit(run, extents, start, middle)
+        yield from self._split_to_fit(run, extents, middle, stop)
 
 
 def _lay_out(group: ReadGroup, gap: int, most_spans: int, extents: Extents) -> None:
@@ -182,8 +181,8 @@ def _lay_out(group: ReadGroup, gap: int, most_spans: int, extents: Extents) -> N
     )
     group.starts, group.stops = starts.reshape(shape), stops.reshape(shape)
     group.nbytes = spans.item(-1, 4)
-    each = max(min(most_spans, len(spans) * _BYTES_A_READ // group.nbytes), 1)
-    group.reads = [spans[at : at + each] for at in range(0, len(spans), each)]
+    per_read = max(min(most_spans, len(spans) * _BYTES_A_READ // group.nbytes), 1)
+    group.reads = [spans[at : at + per_read] for at in range(0, len(spans), per_read)]
     group.reads_left = len(group.reads)
 
 

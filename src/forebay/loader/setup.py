@@ -1,6 +1,6 @@
-"""What a loader derives from its arguments: the order, the plan and the engine that runs them.
+"""Build a loader's order, transform plan and engine from its arguments.
 
-All of it is made again when what it came from changes: the ranks, the dataset or the transform.
+They are rebuilt when the ranks, the dataset or the transform change.
 """
 
 import dataclasses
@@ -30,8 +30,8 @@ from forebay.transforms._snapshot import Snapshot, take_snapshot
 _DEFAULT_TIMEOUT = 600.0
 
 
-class Setup:
-    """`arguments` are those of `Loader`, by name. They are checked here."""
+class LoaderSetup:
+    """Checks the arguments of `Loader`, given by name, and builds what they describe."""
 
     def __init__(self, arguments: dict[str, Any]) -> None:
         self._arguments = arguments
@@ -57,27 +57,28 @@ class Setup:
         if not (collate is None or callable(collate)):
             raise UsageError(f"collate must be a function, not {collate!r}.")
         self.dataset = self._arguments["data"] = map_style(arguments["data"])
-        self.own = as_own(self.dataset)
+        self.native = as_own(self.dataset)
+        """The dataset as a forebay `Dataset`, or `None` if it is any other kind."""
         self._make_order()
         self._make_plan()
         self._has_drawn = False
         """Whether the user's code was seen to draw from a global generator."""
         self.budget = as_budget(arguments["memory"])
-        self._children = None
+        self._processes = None
         if self.processes:
             from forebay.loader.processes.parent import Processes
 
-            job = job_for_processes(self.dataset, self.own, self.plan, collate)
-            self._children = Processes(self.processes, *job, self.timeout)
-        self.engine = Engine(self.budget, collate, self._children)
+            job = job_for_processes(self.dataset, self.native, self.plan, collate)
+            self._processes = Processes(self.processes, *job, self.timeout)
+        self.engine = Engine(self.budget, collate, self._processes)
         self.finalizer = weakref.finalize(self, self.engine.close)
         self.set_up(self.last_batching)
 
     def _make_order(self) -> None:
-        given, samples = self._arguments, len(map_style(self.dataset))
-        self.policy = SkipPolicy(given["on_error"], given["max_errors"], samples)
+        arguments, samples = self._arguments, len(map_style(self.dataset))
+        self.policy = SkipPolicy(arguments["on_error"], arguments["max_errors"], samples)
         names = "shuffle", "seed", "weights", "epoch_size", "repeats", "mix"
-        self.order = Order(samples, self.own, **{name: given[name] for name in names})
+        self.order = Order(samples, self.native, **{name: arguments[name] for name in names})
         self._weights = self._snapshot_of_weights()
 
     def _snapshot_of_weights(self) -> Snapshot:
@@ -85,14 +86,14 @@ class Setup:
         return take_snapshot(np.array(weights) if isinstance(weights, list | tuple) else weights)
 
     def _make_plan(self) -> None:
-        transform, own = self._arguments["transform"], self.own
-        plan = Plan.of(transform, own._store.spec if own else None)
+        transform, native = self._arguments["transform"], self.native
+        plan = Plan.of(transform, native._store.spec if native else None)
         check_mixing(plan, self._arguments["collate"])
         self.plan, self._snapshot = plan, take_snapshot(transform)
 
     def _choose_calls(self) -> Calls:
         return choose_calls(
-            None if self.own else self.dataset,
+            None if self.native else self.dataset,
             self.plan,
             self._arguments["collate"],
             workers=self._workers,
@@ -101,15 +102,12 @@ class Setup:
         )
 
     def set_up(self, batching: Batching) -> None:
-        """Make all that depends on the ranks, which includes the GPU that "cuda" stands for."""
-        collate, own = self._arguments["collate"], self.own
-        self.output = Output(
-            self._arguments["output"],
-            self._arguments["device"],
-            bool(self._arguments["with_index"]),
-        )
+        """Build everything that depends on the ranks, including the GPU that "cuda" refers to."""
+        arguments, native = self._arguments, self.native
+        collate, with_index = arguments["collate"], bool(arguments["with_index"])
+        self.output = Output(arguments["output"], arguments["device"], with_index)
         self.producer = make_producer(
-            self.dataset, own, self.plan, self.output, collate=collate, processes=self.processes
+            self.dataset, native, self.plan, self.output, collate=collate, processes=self.processes
         )
         self.order.set_split(batching.split)
         self.calls = self._choose_calls()
@@ -121,31 +119,33 @@ class Setup:
             self.output,
             workers=self._count_workers(),
             calls=self.calls,
-            crosses_epochs=not (own is None or may_change or added_fields(own._store.spec)),
+            crosses_epochs=not (native is None or may_change or added_fields(native._store.spec)),
         )
         self.last_batching = batching
-        identity = own._identity if own else None
+        identity = native._identity if native else None
         self.sequence = {"data": identity, "samples": self.order.samples}
         self.sequence |= self.order.settings()
 
     def _count_workers(self) -> int:
-        if self.calls.samples_in_turn and self.own is None and not self.calls.decodes_on_threads:
+        if self.calls.samples_in_turn and self.native is None and not self.calls.decodes_on_threads:
             # Some objects, such as SQLite's connections, work only on the thread that made them.
             # But only another thread can be watched for a timeout.
             return 1 if self._arguments["timeout"] else 0
         if self._workers is not None:
             return self._workers
-        # Two for each process, so that one's samples wait while the other's are worked on.
+        # Two threads feed each process, so that it always has samples waiting.
         feeders = 2 * self.processes
-        return feeders if feeders and self.own is None else max(cpu_share(), feeders)
+        return feeders if feeders and self.native is None else max(cpu_share(), feeders)
 
     def take_up_changes(self) -> None:
-        """Follow what the user has changed in the dataset, the weights or the transform."""
-        batching, own, schedule = self.batching, as_own(self.dataset), self.engine.schedule
-        is_other_data = own is not self.own and (own and own._identity) != self.sequence["data"]
+        """Apply any changes that the user made to the dataset, the weights or the transform."""
+        batching, native, schedule = self.batching, as_own(self.dataset), self.engine.schedule
+        is_other_data = (
+            native is not self.native and (native and native._identity) != self.sequence["data"]
+        )
         is_reweighted = self._snapshot_of_weights() != self._weights
         if is_other_data or is_reweighted or len(self.dataset) != self.order.samples:
-            self.own = own
+            self.native = native
             self._make_order()
         if is_other_data or take_snapshot(self._arguments["transform"]) != self._snapshot:
             self._make_plan()
@@ -156,7 +156,7 @@ class Setup:
 
     @property
     def batching(self) -> Batching:
-        """How steps are cut among the ranks that there are now. The engine is made to agree."""
+        """The batching for the current ranks. If they changed, the engine is set up again."""
         last = self.last_batching
         now = find_rank(*map(self._arguments.get, ("rank", "world_size")))
         if now != (last.rank, last.world_size) and self.finalizer.alive:
@@ -168,10 +168,12 @@ class Setup:
         return self.batching.sampler(int(size), epoch, position)
 
     def refresh_processes(self) -> None:
-        """Before a loop: have any processes take the dataset and the transform as they are now."""
-        if self._children:
+        """Send the current dataset and transform to any processes, before a loop."""
+        if self._processes:
             collate = self._arguments["collate"]
-            self._children.set_job(*job_for_processes(self.dataset, self.own, self.plan, collate))
+            self._processes.set_job(
+                *job_for_processes(self.dataset, self.native, self.plan, collate)
+            )
 
     def discards_after_draws(self, states: dict[str, Any]) -> bool:
         """If threads have drawn from a global generator, undo that and change to calls in turn."""

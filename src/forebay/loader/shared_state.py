@@ -59,10 +59,10 @@ class Sharing(enum.IntEnum):
 
 def global_generators() -> dict[str, Any]:
     """The generators behind the functions of `random`, `numpy.random` and torch."""
-    found = {"random": vars(random)["_inst"], "numpy.random": vars(np.random.mtrand)["_rand"]}
+    generators = {"random": vars(random)["_inst"], "numpy.random": vars(np.random.mtrand)["_rand"]}
     if generator := getattr(sys.modules.get("torch"), "default_generator", None):
-        found["torch"] = generator
-    return found
+        generators["torch"] = generator
+    return generators
 
 
 def generator_states() -> dict[str, Any]:
@@ -102,9 +102,9 @@ def sharing_of(function: Any) -> Sharing:
     search = _Search()
     search.run(function)
     # Code that takes a lock was written for threads, and guards its own state.
-    if search.found is Sharing.STATE and search.has_lock and search.enters_lock:
+    if search.sharing is Sharing.STATE and search.has_lock and search.enters_lock:
         return Sharing.NOTHING
-    return search.found
+    return search.sharing
 
 
 def _changes_with_use(value: Any) -> bool:
@@ -112,32 +112,34 @@ def _changes_with_use(value: Any) -> bool:
     if issubclass(type(value), ImageFile.ImageFile):
         return bool(value.tile)
     terminal = sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__
-    return hasattr(type(value), "__next__") and not any(value is each for each in terminal)
+    return hasattr(type(value), "__next__") and not any(value is stream for stream in terminal)
 
 
 class _Search:
+    """A breadth-first search of the objects that a callable can reach."""
+
     def __init__(self) -> None:
-        self.found, self.has_lock, self.enters_lock = Sharing.NOTHING, False, False
+        self.sharing, self.has_lock, self.enters_lock = Sharing.NOTHING, False, False
         self._generators = set(map(id, global_generators().values()))
         self._torch_functions = _torch_functions() if "torch" in sys.modules else {}
-        self._coming: deque[Any] = deque()
+        self._pending: deque[Any] = deque()
         self._names = set(_CALLED)
         """The attributes that the code has named so far. Only these methods are searched."""
         self._other_methods: dict[str, list[Any]] = defaultdict(list)
 
     def run(self, start: Any) -> None:
         seen: dict[int, Any] = {}
-        self._coming.append(start)
-        while self._coming and len(seen) < _MOST_OBJECTS:
-            value = self._coming.popleft()
-            # `isinstance` would wake a lazy proxy.
+        self._pending.append(start)
+        while self._pending and len(seen) < _MOST_OBJECTS:
+            value = self._pending.popleft()
+            # `isinstance` would make a lazy proxy load its target.
             if not issubclass(type(value), _DATA) and id(value) not in seen:
                 seen[id(value)] = value
                 self._note(self._sharing_of(value))
                 self._follow(value)
 
     def _note(self, sharing: Sharing) -> None:
-        self.found = max(self.found, sharing)
+        self.sharing = max(self.sharing, sharing)
 
     def _sharing_of(self, value: Any) -> Sharing:
         if is_generator(value):
@@ -151,27 +153,26 @@ class _Search:
 
     def _follow(self, value: Any) -> None:
         """Queue the objects that a call of `value` may use."""
-        kind, coming = type(value), self._coming
+        kind, pending = type(value), self._pending
         if issubclass(kind, _LOCKS):
             self.has_lock = True
         elif kind in _METHODS:
-            coming += (value.__self__, getattr(value, "__func__", None))
+            pending += (value.__self__, getattr(value, "__func__", None))
         elif kind is types.FunctionType and _is_searched(value):
             self._read_function(value)
         elif kind in (dict, OrderedDict, defaultdict, list, tuple):
-            coming += itertools.islice(
-                value.values() if hasattr(kind, "values") else value, _MOST_ITEMS
-            )
+            items = value.values() if hasattr(kind, "values") else value
+            pending += itertools.islice(items, _MOST_ITEMS)
         elif kind is functools.partial:
-            coming += (value.func, value.args, value.keywords)
+            pending += (value.func, value.args, value.keywords)
         elif kind in (staticmethod, classmethod, property):
-            coming.append(value.fget if kind is property else value.__func__)
+            pending.append(value.fget if kind is property else value.__func__)
         elif issubclass(kind, type):
             for base in filter(_is_searched, value.__mro__):
                 for name, member in vars(base).items():
-                    (coming if name in self._names else self._other_methods[name]).append(member)
+                    (pending if name in self._names else self._other_methods[name]).append(member)
         elif not is_tensor(value) and (callable(value) or _is_searched(kind)):
-            coming.append(kind)
+            pending.append(kind)
             attributes = {}
             with contextlib.suppress(TypeError):  # It has no attributes of its own.
                 attributes = dict(vars(value))
@@ -180,10 +181,10 @@ class _Search:
             elif type(attributes.get("_tokenizer")).__module__ == "tokenizers":
                 # A fast tokenizer stores each call's truncation and padding before it encodes.
                 self._note(Sharing.STATE)
-            coming += attributes.values()
+            pending += attributes.values()
 
     def _read_function(self, function: types.FunctionType) -> None:
-        self._coming += (function.__defaults__, function.__kwdefaults__)
+        self._pending += (function.__defaults__, function.__kwdefaults__)
         code, outer = function.__code__, {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # The variable has no value yet.
@@ -196,17 +197,16 @@ class _Search:
         """`outer` has the variables of the closure. The `shared` ones outlive a call."""
         for name in set(code.co_names) - self._names - {"__init__"}:
             self._names.add(name)
-            self._coming += self._other_methods.pop(name, ())
+            self._pending += self._other_methods.pop(name, ())
         variables, is_library = dict(outer), _is_installed(code)
-        # `torch.rand(..., generator=own)` leaves the global generator alone.
+        # `torch.rand(..., generator=rng)` leaves the global generator alone.
         gives_generator = any(type(c) is tuple and "generator" in c for c in code.co_consts)
         for value in named_values(code, module, variables):
             is_draw = self._torch_functions.get(id(value)) is Sharing.DRAWS
             # A library names most of its classes and tables of functions, and calls few of them.
-            if not (is_draw and gives_generator) and not (
-                is_library and issubclass(type(value), type | dict)
-            ):
-                self._coming.append(value)
+            is_likely_unused = is_library and issubclass(type(value), type | dict)
+            if not ((is_draw and gives_generator) or is_likely_unused):
+                self._pending.append(value)
         if not is_library:
             self.enters_lock |= enters_lock(code)
             if changes_outside(code, module, shared):
@@ -220,12 +220,12 @@ class _Search:
 
 
 def _torch_functions() -> dict[int, Sharing]:
-    found = {}
+    sharing_by_id = {}
     for names, sharing in ((_TORCH_DRAWING, Sharing.DRAWS), (_TORCH_SEEDING, Sharing.SEEDS)):
         for name in names.split():
             function = functools.reduce(module_attribute, name.split("."), sys.modules["torch"])
-            found[id(function)] = sharing
-    return found
+            sharing_by_id[id(function)] = sharing
+    return sharing_by_id
 
 
 def _is_searched(definition: Any) -> bool:

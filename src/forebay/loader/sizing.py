@@ -29,7 +29,7 @@ _LEAST_SCRATCH, _USUAL_SCRATCH, _UNKNOWN_SCRATCH = 256 * KIB, 2 * MIB, 64 * MIB
 _LARGEST_HEAP_BLOCK = 32 * MIB
 _RING_BYTES, _RING_BYTES_A_WORKER, _READS_AHEAD = 64 * MIB, 4 * MIB, 4
 _STEP_GROUP_BYTES, _MESSAGE_BYTES = 4 * MIB, MIB
-# A run of transforms holds its source twice, two buffers and its result.
+# A sequence of transforms holds its source twice, two buffers and its result.
 _COPIES_BETWEEN = 5
 
 
@@ -46,12 +46,12 @@ class Needs:
     ragged_bytes: int = 0
     most_ragged_bytes: int = 0
     intermediate_bytes: int = 0
-    """Guesses, for an error to go by: at the bytes outside the arrays of fixed shape, of a usual
-    sample and of the largest, and at the most that passes between two steps."""
+    """These three are estimates for error messages: the bytes outside the fixed-shape arrays, for a
+    typical sample and for the largest, and the most bytes passed between two transforms."""
     rare_scratch: int = 0
-    """A guess at the scratch of random parameters that are rarer than those that were tried."""
+    """An estimate of the scratch for random parameters more extreme than the trial draws."""
     all_rows: int = 0
-    """To hold all of the data in memory, if it is rows."""
+    """For keeping the whole dataset in memory, if it consists of fixed-size rows."""
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Buffers:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """Every size that a loader builds to."""
+    """The division of a budget among a loader's batches and buffers."""
 
     buffers: Buffers
     batch: int
@@ -139,7 +139,7 @@ class MemoryPlan:
 
 
 class _Spare:
-    """The bytes of a budget that have no purpose yet."""
+    """The bytes of a budget that are not yet assigned."""
 
     def __init__(self, nbytes: int) -> None:
         self.nbytes = nbytes
@@ -190,10 +190,10 @@ def plan_memory(
     # Samples of unequal size are the likeliest to need more, so their batches leave more room.
     share = 1 / 2 if sample.ragged_bytes else 3 / 4
     ahead = left.take(2 * batch, share) + left.take((needs.depth - 2) * batch, 1 / 32)
+    excess = max(measured.message - 2 * buffers.message, 0)
     larger = {
         "working on a large sample": max(large - shared, 0),
-        "messages to and from processes": needs.messages
-        * max(measured.message - 2 * buffers.message, 0),
+        "messages to and from processes": needs.messages * excess,
     }
     left.nbytes -= sum(larger.values())
     if left.nbytes < 0:
@@ -236,8 +236,11 @@ def _plan_buffers(
             ring += left.take(wanted - longest - ring, 1 / 48)
         ring = longest + ring // PAGE * PAGE
     read_group = ring // (2 if needs.window else 2 * threads + _READS_AHEAD)
-    each = threads * sample.draws
-    prepared += left.take((min(_MOST_PREPARED, needs.epoch_size) - prepared) * each, 1 / 64) // each
+    per_sample = threads * sample.draws
+    prepared += (
+        left.take((min(_MOST_PREPARED, needs.epoch_size) - prepared) * per_sample, 1 / 64)
+        // per_sample
+    )
     message = left.take(2 * needs.messages * _MESSAGE_BYTES, 1 / 16) // max(2 * needs.messages, 1)
     group = min(left.nbytes // 32, _STEP_GROUP_BYTES)
     together = max(min(group // max(needs.batch, 1), needs.most_steps), 1)

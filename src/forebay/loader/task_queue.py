@@ -9,7 +9,7 @@ from collections import deque
 from typing import Any
 
 from forebay._system.arrays import Array
-from forebay.loader.assembly import Assembler, Batch, Task
+from forebay.loader.assembly import Assembler, BatchState, Task
 from forebay.loader.memory import Ring
 from forebay.loader.read_planner import ReadGroup, ReadPlanner, SampleRun, Spans
 
@@ -17,23 +17,20 @@ _MOST_GROUPS = 1024
 
 
 class TaskQueue:
+    """Decides which reads and which chunks of samples may start next."""
+
     def __init__(
-        self,
-        schedule: ReadPlanner,
-        assembler: Assembler,
-        ring_bytes: int,
-        epoch: int,
-        position: int,
+        self, planner: ReadPlanner, assembler: Assembler, ring_bytes: int, epoch: int, position: int
     ) -> None:
-        self._schedule, self._assembler = schedule, assembler
+        self._planner, self.assembler = planner, assembler
         self._ring = Ring(ring_bytes)
         self._most_groups = _MOST_GROUPS if ring_bytes else 4
-        self._coming = schedule.groups(epoch, position)
+        self._groups = planner.groups(epoch, position)
         self._next: ReadGroup | None = None
         self._in_ring: deque[ReadGroup] = deque()
-        self._uncut: deque[ReadGroup] = deque()
-        self._cut = 0
-        self._batch: Batch | None = None
+        self._unassigned: deque[ReadGroup] = deque()
+        self._assigned_samples = 0
+        self._batch: BatchState | None = None
         self._prepared: tuple[SampleRun, int, Array, Any] | None = None
         self.reads: deque[tuple[ReadGroup, Spans]] = deque()
         self.epoch = epoch
@@ -43,8 +40,8 @@ class TaskQueue:
 
     def top_up(self) -> None:
         """Queue the reads of as many more groups as there is room for."""
-        while len(self._uncut) < self._most_groups:
-            group = self._next = self._next or next(self._coming, None)
+        while len(self._unassigned) < self._most_groups:
+            group = self._next = self._next or next(self._groups, None)
             if group is None or group.run.epoch > self.epoch + 1:
                 return
             if group.nbytes:
@@ -53,75 +50,74 @@ class TaskQueue:
                     assert self._in_ring, "The ring is too small, and nothing will make room."
                     return
                 self._in_ring.append(group)
-            self._uncut.append(group)
+            self._unassigned.append(group)
             self.reads.extend((group, spans) for spans in group.reads)
             self._next = None
 
     def is_starved(self) -> bool:
         """Whether the next samples are still being read."""
-        return bool(self._uncut and self._uncut[0].reads_left)
+        return bool(self._unassigned and self._unassigned[0].reads_left)
 
     def is_held_back(self) -> bool:
-        """Whether the next batch must wait until the caller lets one go, or asks for it."""
-        return not self.is_awaited and self._assembler.memory.is_with_the_caller
+        """Whether the next batch must wait until the caller drops a batch, or asks for this one."""
+        return not self.is_awaited and self.assembler.memory.is_with_the_caller
 
     def has_task(self) -> bool:
-        if not self._uncut or (group := self._uncut[0]).reads_left:
+        if not self._unassigned or (group := self._unassigned[0]).reads_left:
             return False
         run = group.run
-        if run.epoch > self.epoch and not self._schedule.crosses_epochs:
+        if run.epoch > self.epoch and not self._planner.crosses_epochs:
             return False
-        step, row = run.step_groups.locate(run.first_sample + group.start + self._cut)
+        step, row = run.step_groups.locate(run.first_sample + group.start + self._assigned_samples)
         if not row and self.is_held_back():
             return False
-        return run.first_batch + step < self.delivered + self._assembler.memory.plan.depth
+        return run.first_batch + step < self.delivered + self.assembler.memory.plan.depth
 
     def take_task(self, most: int | None = None) -> Task:
-        """The next chunk, cut to `most` samples."""
-        group, in_group = self._uncut[0], self._cut
+        group, in_group = self._unassigned[0], self._assigned_samples
         run, at = group.run, group.start + in_group
         step, row = run.step_groups.locate(run.first_sample + at)
         if row == 0:
-            self._batch = self._assembler.begin(run.first_batch + step, run.step_groups.count(step))
-        by_group = self._assembler.producer.draws_from_records
+            self._batch = self.assembler.begin(run.first_batch + step, run.step_groups.count(step))
+        by_group = self.assembler.producer.draws_from_records
         batch = self._batch
-        in_prepared = (in_group if by_group else at) % self._schedule.prepared_samples
+        in_prepared = (in_group if by_group else at) % self._planner.prepared_samples
         assert batch is not None
         count = min(
-            most or self._schedule.chunk_samples,
+            most or self._planner.chunk_samples,
             group.stop - at,
-            self._schedule.prepared_samples - in_prepared,
+            self._planner.prepared_samples - in_prepared,
             len(batch.indices) - row,
         )
         batch.indices[row : row + count] = run.indices[at : at + count]
         batch.reported[row : row + count] = run.reported[at : at + count]
-        if self._schedule.batching.pad:
+        if self._planner.batching.pad:
             positions = run.positions[at : at + count]
-            batch.repeated[row : row + count] = positions >= self._schedule.order.size
+            batch.repeated[row : row + count] = positions >= self._planner.order.size
         if row + count == len(batch.indices):
             self._batch = None
-        self._cut += count
+        self._assigned_samples += count
         if at + count == group.stop:
-            self._uncut.popleft()
-            self._cut = 0
+            self._unassigned.popleft()
+            self._assigned_samples = 0
         keys, prepared = self._prepared_at(group, at - in_prepared)
         keys = keys[in_prepared : in_prepared + count]
         return Task(keys, group, in_group, prepared, in_prepared, batch, row)
 
     def _prepared_at(self, group: ReadGroup, start: int) -> tuple[Array, Any]:
-        run, producer = group.run, self._assembler.producer
+        run, producer = group.run, self.assembler.producer
         if self._prepared is None or self._prepared[:2] != (run, start):
-            part, records = slice(start, start + self._schedule.prepared_samples), None
+            part, records = slice(start, start + self._planner.prepared_samples), None
             if producer.draws_from_records:
                 part = slice(start, min(part.stop, group.stop))
                 records = group.records(start - group.start, part.stop - start)
-            keys = self._schedule.keys(run, part)
+            keys = self._planner.keys(run, part)
             prepared = producer.prepare(run.indices[part], keys, records)
             self._prepared = run, start, keys, prepared
         return self._prepared[2:]
 
     def task_done(self, task: Task) -> bool:
-        """Take back what the task held. Returns whether it was the last of its batch."""
+        """Release the task's part of the ring. Return whether it was the last task of its batch."""
         task.group.samples_left -= len(task.keys)
         while self._in_ring and not self._in_ring[0].samples_left:
             self._in_ring.popleft()

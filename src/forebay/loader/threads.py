@@ -1,4 +1,4 @@
-"""What running other people's code on threads calls for: noticing a stall, and ending in time.
+"""Detect stalled worker threads, and stop the threads before the interpreter exits.
 
 Threads are daemons, so that a stuck one cannot keep the process alive. But one that still works
 makes finalizers while `weakref` walks through them at exit, which raises, and one that comes back
@@ -10,55 +10,50 @@ import ctypes
 import functools
 import os
 import sys
-import threading
 import time
 import traceback
 import weakref
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from forebay.errors import StallError
 from forebay.loader.producers.protocol import Producer, Worker
+
+if TYPE_CHECKING:
+    from forebay.loader.pipeline import Pipeline
 
 _POLL_SECONDS, _MOST_SECONDS = 0.2, 30.0
 # Below this share of one CPU, the threads that are left are blocked, and harmless.
 _IDLE_SHARE = 0.02
 
 
-class Running(Protocol):
-    def stop(self) -> list[threading.Thread]: ...
-
-    @property
-    def runs_user_code(self) -> bool: ...
-
-
 # A pipeline's threads keep it here for as long as any of them lives. The value is its process.
-_started: weakref.WeakKeyDictionary[Running, int] = weakref.WeakKeyDictionary()
+_started: weakref.WeakKeyDictionary["Pipeline", int] = weakref.WeakKeyDictionary()
 
 
-def stop_at_exit(pipeline: Running) -> None:
+def stop_at_exit(pipeline: "Pipeline") -> None:
     _started[pipeline] = os.getpid()
     _register()
 
 
 @functools.cache
 def _register() -> None:
-    """Handlers run last to first, and the loader's finalizer has registered `weakref`'s by now."""
+    """Register once. Handlers run in reverse order, so this one runs before `weakref`'s."""
     atexit.register(_stop_all)
 
 
 def _stop_all() -> None:
-    left = []
+    running = []
     for pipeline in [reference() for reference in _started.keyrefs()]:
         if pipeline is None or _started[pipeline] != os.getpid():
             continue
         for thread in pipeline.stop():
-            left.append(thread)
+            running.append(thread)
             if pipeline.runs_user_code:  # Raised in the thread at its next line of Python.
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(
                     ctypes.c_ulong(thread.ident or 0), ctypes.py_object(SystemExit)
                 )
     deadline = time.monotonic() + _MOST_SECONDS
-    for thread in left:
+    for thread in running:
         while thread.is_alive() and time.monotonic() < deadline:
             before = time.process_time()
             thread.join(_POLL_SECONDS)
@@ -74,15 +69,15 @@ def check_for_stall(workers: list[Worker], producer: Producer, timeout: float) -
         frame = sys._current_frames().get(worker.thread.ident or 0)
         stack = list(traceback.walk_stack(frame)) if frame else []
         if any(frame.f_globals.get("__name__", "").startswith("numba.") for frame, _ in stack):
-            worker.since = time.monotonic()  # Compiling a kernel for its first use is no stall.
+            worker.since = time.monotonic()  # Compiling a kernel for its first use is not a stall.
             continue
         calls = (
             f"{frame.f_code.co_name} at {frame.f_code.co_filename}:{line}" for frame, line in stack
         )
-        own = next((call for call in calls if "threading.py:" not in call), "a thread")
+        location = next((call for call in calls if "threading.py:" not in call), "a thread")
         raise StallError(
             f"Sample {index} ({producer.place(index)}) has been stuck in the {stage} stage for "
-            f"{seconds:.1f} s, in {own}.\nIf it is only slow, pass a larger timeout=."
+            f"{seconds:.1f} s, in {location}.\nIf it is only slow, pass a larger timeout=."
         )
 
 

@@ -34,7 +34,6 @@ class LoaderView:
         return self._loader._setup.steps(epoch, position)
 
     def copy(self, **changes: Any) -> Loader:
-        """A new loader with the same arguments, except for `changes`."""
         return Loader(**self.arguments | changes)
 
 

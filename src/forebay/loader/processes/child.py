@@ -1,7 +1,7 @@
 """What one of a loader's processes does: take a job, and then answer messages of samples in order.
 
 The main thread runs only the user's code. One thread receives and another sends, so it never waits
-for the loader. Before each stage of a sample it notes its place in a few shared bytes, from which
+for the loader. Before each stage of a sample it writes its progress to a shared file, so that
 the loader can name the sample even after a SIGKILL. Stack dumps are appended to the same file.
 """
 
@@ -41,23 +41,25 @@ from forebay.loader.producers.protocol import BadSampleError, Worker
 from forebay.transforms._entries import Entry
 from forebay.transforms._plan import Plan
 
-PLACE = struct.Struct("<qqd")
+PROGRESS = struct.Struct("<qqd")
 """The number of the stage, the sample's index, and since when by `time.monotonic`."""
 STAGES = None, "read", "transform"
 DUMP_SIGNAL = signal.SIGUSR2
 
 _PR_SET_PDEATHSIG = 1
-# Beyond the number of any step. Each generator has its own, since all three are Mersenne Twisters.
+# These exceed any transform's number. They differ because all three generators use one algorithm.
 _SEEDS = 2**63, 2**63 + 1, 2**63 + 2
-_OWN_SEEDS = 2**63 + 2**32
+_USER_SEEDS = 2**63 + 2**32
 # The threads that receive and send wait this long for the GIL.
 _SWITCH_SECONDS = 0.001
 
 
 @dataclass(frozen=True)
-class Job:
+class ProcessJob:
+    """The dataset and the transforms that each process gets a copy of."""
+
     dataset: Any
-    """Unless the samples come in the messages."""
+    """`None` if the samples arrive in the messages."""
     entries: list[Entry]
     spec: Spec | None
     keeps_wrappers: bool
@@ -65,8 +67,8 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Settings:
-    """What a script may have set for its whole process, and samples depend on."""
+class ProcessSettings:
+    """Process-wide settings that a script may have changed, and that samples depend on."""
 
     arguments: list[str]
     loads_truncated: bool
@@ -74,7 +76,7 @@ class Settings:
     torch_dtype: str | None
 
     @classmethod
-    def here(cls) -> "Settings":
+    def here(cls) -> "ProcessSettings":
         torch = sys.modules.get("torch")
         dtype = str(torch.get_default_dtype()).removeprefix("torch.") if torch else None
         return cls(sys.argv, ImageFile.LOAD_TRUNCATED_IMAGES, Image.MAX_IMAGE_PIXELS, dtype)
@@ -89,10 +91,12 @@ class Settings:
 
 
 class Request(NamedTuple):
+    """One sample for a process to load or transform."""
+
     sample: int
-    given: Any
+    data: Any
     is_started: bool
-    """Whether `given` is the views that the plan's heads have made, and not a whole sample."""
+    """Whether `data` is the views that the plan's heads have made, and not a whole sample."""
 
 
 class ProcessTraceback(Exception):
@@ -100,7 +104,9 @@ class ProcessTraceback(Exception):
 
 
 @dataclass
-class Outcome:
+class SampleResult:
+    """A process's answer for one sample, with any warnings that it raised."""
+
     value: Any = None
     """The finished sample, or else the error."""
     trace: str = ""
@@ -110,7 +116,7 @@ class Outcome:
     def fail(self, error: Exception) -> None:
         if isinstance(error, BadSampleError):
             self.is_bad_sample, error = True, error.error
-        self.value, self.trace = _Portable(error), "".join(traceback.format_exception(error))
+        self.value, self.trace = _PicklableError(error), "".join(traceback.format_exception(error))
 
     def result(self) -> Any:
         if not self.trace:
@@ -120,8 +126,8 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class _Portable:
-    """Unpickles as the error, with its notes, and with text in place of what cannot travel.
+class _PicklableError:
+    """Unpickles as the error, with its notes, and with text in place of what cannot be pickled.
 
     Pickle calls an error's class with its `args`, which many classes do not expect. Those are
     rebuilt without a call to their `__init__`.
@@ -131,22 +137,26 @@ class _Portable:
 
     def __reduce__(self) -> Any:
         error = self.error
-        state = {name: v if _travels(v) else repr(v) for name, v in vars(error).items()}
+        state = {name: v if _can_pickle(v) else repr(v) for name, v in vars(error).items()}
         with contextlib.suppress(Exception):
             reduced: Any = error.__reduce__()
             make, arguments = reduced[:2]
-            if str(make(*arguments)) == str(error) and _travels((make, arguments)):
+            if str(make(*arguments)) == str(error) and _can_pickle((make, arguments)):
                 return make, arguments, state
-        return _bare, (type(error), error.args if _travels(error.args) else (str(error),)), state
+        return (
+            _new_without_init,
+            (type(error), error.args if _can_pickle(error.args) else (str(error),)),
+            state,
+        )
 
 
-def _bare(kind: type[Exception], arguments: Any) -> Exception:
+def _new_without_init(kind: type[Exception], arguments: Any) -> Exception:
     error = kind.__new__(kind)
     error.args = arguments
     return error
 
 
-def _travels(value: Any) -> bool:
+def _can_pickle(value: Any) -> bool:
     try:
         messages.pack(value)
     except Exception:
@@ -155,10 +165,12 @@ def _travels(value: Any) -> bool:
 
 
 class _Runner:
-    def __init__(self, job: Job, generators: list[Any], place: mmap.mmap) -> None:
-        self._place, self._worker = place, Worker()
+    """Answers the loader's messages by running the job's code."""
+
+    def __init__(self, job: ProcessJob, generators: list[Any], progress: mmap.mmap) -> None:
+        self._progress, self._worker = progress, Worker()
         self._take_job(job, generators)
-        self._outcome = Outcome()
+        self._outcome = SampleResult()
         if torch := sys.modules.get("torch"):
             torch.set_num_threads(1)
         if opencv := sys.modules.get("cv2"):
@@ -166,11 +178,11 @@ class _Runner:
         warnings.simplefilter("always")  # The loader's own filters decide.
         warnings.showwarning = self._note_warning
 
-    def _take_job(self, job: Job, generators: list[Any]) -> None:
+    def _take_job(self, job: ProcessJob, generators: list[Any]) -> None:
         set_module_values(job.variables)
         self._job, self._plan = job, Plan(job.entries, job.spec)
         # Generators that were seeded alike, as for an image and its mask, stay alike.
-        self._generators = [(each, _state_number(each)) for each in generators]
+        self._generators = [(rng, _state_number(rng)) for rng in generators]
 
     def _note_warning(
         self, message: Any, category: type[Warning], filename: str, lineno: int, *_: Any, **__: Any
@@ -180,12 +192,12 @@ class _Runner:
 
     def _begin(self, stage: str | None, index: int = 0) -> None:
         self._worker.begin(stage, index)
-        self._place[:] = PLACE.pack(STAGES.index(stage), index, self._worker.since)
+        self._progress[:] = PROGRESS.pack(STAGES.index(stage), index, self._worker.since)
 
     def answer(self, parts: list[memoryview]) -> list[memoryview]:
         started = time.process_time()
         message, generators = messages.unpack_from_loader(parts)
-        if isinstance(message, Job):
+        if isinstance(message, ProcessJob):
             self._take_job(message, generators)
             return messages.pack(None)
         requests, keys = message
@@ -194,14 +206,16 @@ class _Runner:
         for at, request in enumerate(requests):
             _seed(*next(seeds))
             for generator, number in self._generators:
-                _seed_own(generator, int(derive(keys[at : at + 1], _OWN_SEEDS + number)[0]))
-            outcomes.append(outcome := Outcome())
+                _seed_user_generator(
+                    generator, int(derive(keys[at : at + 1], _USER_SEEDS + number)[0])
+                )
+            outcomes.append(outcome := SampleResult())
             self._outcome = outcome
             try:
                 outcome.value = self._run(request, keys[at : at + 1])
             except Exception as error:
                 outcome.fail(error)
-        self._outcome = Outcome()
+        self._outcome = SampleResult()
         self._begin(None)
         seconds = {**self._worker.seconds, "worker_cpu": time.process_time() - started}
         self._worker.seconds.clear()
@@ -220,21 +234,21 @@ class _Runner:
         return messages.pack((outcomes, seconds))
 
     def _run(self, request: Request, key: Array) -> Any:
-        index, given, is_started = request
+        index, data, is_started = request
         if self._job.dataset is not None:
             self._begin("read", index)
-            given = read_sample(self._job.dataset, index)
+            data = read_sample(self._job.dataset, index)
         self._begin("transform", index)
         if is_started:
-            return self._plan.finish(given, key)
-        return self._plan.apply(given, key, keeps_wrappers=self._job.keeps_wrappers)
+            return self._plan.finish(data, key)
+        return self._plan.apply(data, key, keeps_wrappers=self._job.keeps_wrappers)
 
 
 def _seed(for_random: int, for_numpy: int, for_torch: int) -> None:
     random.seed(for_random)
     np.random.seed(divmod(for_numpy, 2**32))
     if torch := sys.modules.get("torch"):
-        torch.default_generator.manual_seed(for_torch)  # torch.manual_seed also tends to GPUs.
+        torch.default_generator.manual_seed(for_torch)  # torch.manual_seed also seeds GPUs.
 
 
 def _state_number(generator: Any) -> int:
@@ -244,8 +258,8 @@ def _state_number(generator: Any) -> int:
     return zlib.crc32(generator.get_state().numpy())
 
 
-def _seed_own(generator: Any, seed: int) -> None:
-    """Each process has a copy of a generator that the job holds, and all would draw the same."""
+def _seed_user_generator(generator: Any, seed: int) -> None:
+    """Reseed a generator in the job. Otherwise each process's copy would draw the same numbers."""
     if isinstance(generator, random.Random):
         generator.seed(seed)
     elif isinstance(generator, np.random.Generator):
@@ -274,7 +288,7 @@ def _forever(work: Callable[[], Any]) -> NoReturn:
 
 
 def main(parent: int, channel: int, notes: int) -> None:
-    if sys.platform == "linux":  # This works even on code that never lets the GIL go.
+    if sys.platform == "linux":  # This works even on code that never releases the GIL.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
         return
@@ -288,7 +302,7 @@ def main(parent: int, channel: int, notes: int) -> None:
     try:
         messages.unpack(messages.receive(connection)).apply()
         job, generators = messages.unpack_from_loader(messages.receive(connection))
-        runner = _Runner(job, generators, mmap.mmap(notes, PLACE.size))
+        runner = _Runner(job, generators, mmap.mmap(notes, PROGRESS.size))
     except Exception:
         with contextlib.suppress(OSError):
             messages.send(connection, messages.pack(traceback.format_exc()))

@@ -1,4 +1,4 @@
-"""Python values between a loader and its processes, over a socket.
+"""Send Python values between a loader and its processes, over a socket.
 
 Arrays and tensors are not copied into the pickle. They follow it as plain bytes, and are used where
 they were received. A message is its size and the number of its parts, the size of each part, and
@@ -32,13 +32,15 @@ _PARTS_A_CALL = 512
 # The bytes of later versions depend on reference counts, so an unchanged job would seem changed.
 _STEADY_MARSHAL = 2
 
-# A class of a script or a notebook travels by value. If it came back so, cloudpickle would put
-# copies of its methods in the place of the originals. So it comes back as its number.
+# A class defined in a script or a notebook is sent by value. If it came back by value, cloudpickle
+# would replace its methods with copies. So it comes back as its id.
 _sent_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
 _received_classes: dict[int, tuple[int, type]] = {}
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler that sends arrays out of band, and records classes and random generators."""
+
     def __init__(self, file: io.BytesIO, parts: list[memoryview]) -> None:
         def is_inline(buffer: pickle.PickleBuffer) -> bool:
             if (raw := buffer.raw()).nbytes >= _SMALLEST_PART:
@@ -47,15 +49,18 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
         super().__init__(file, 5, is_inline)
         self.classes: dict[int, type] = {}
-        self.own_generators: dict[int, Any] = {}
+        self.user_generators: dict[int, Any] = {}
         # `from random import random` names a method of the global generator, which must not
         # become a copy that nothing seeds.
-        self._generators = {id(each): name for name, each in global_generators().items()}
+        self._generators = {id(rng): name for name, rng in global_generators().items()}
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is np.ndarray and not value.flags.forc:
             order = _by_stride(value.strides)
-            return np.transpose, (np.ascontiguousarray(value.transpose(order)), _undo(order))
+            return np.transpose, (
+                np.ascontiguousarray(value.transpose(order)),
+                _inverse_permutation(order),
+            )
         if is_tensor(value):
             return _reduced_tensor(value)
         if isinstance(value, types.CodeType):  # cloudpickle drops the file that a traceback names.
@@ -63,7 +68,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if id(value) in self._generators:
             return _generator, (self._generators[id(value)],)
         if is_generator(value):
-            self.own_generators[id(value)] = value
+            self.user_generators[id(value)] = value
         if id(value) in _received_classes:
             return _sent_class, _received_classes[id(value)][:1]
         reduced = super().reducer_override(value)
@@ -85,12 +90,12 @@ def _by_stride(strides: tuple[int, ...]) -> list[int]:
     return sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
 
 
-def _undo(order: list[int]) -> list[int]:
+def _inverse_permutation(order: list[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
 def _reduced_tensor(tensor: Any) -> Any:
-    """torch's own pickle would hold all of the storage that a view is part of."""
+    """Reduce a tensor to its own elements. torch would pickle all of a view's storage."""
     torch = sys.modules["torch"]
     if (
         tensor.layout is not torch.strided
@@ -103,7 +108,7 @@ def _reduced_tensor(tensor: Any) -> Any:
     plain = tensor.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
     dense = plain.permute(order := _by_stride(plain.stride())).contiguous()
     data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
-    form = dense.dtype, tuple(dense.shape), _undo(order)
+    form = dense.dtype, tuple(dense.shape), _inverse_permutation(order)
     return _tensor, (data, *form, type(tensor), tensor.requires_grad, vars(tensor))
 
 
@@ -125,7 +130,7 @@ def pack(value: Any) -> list[memoryview]:
     parts: list[memoryview] = []
     pickler = _Pickler(file, parts)
     # The dicts fill while the value is pickled, and are reached after it.
-    pickler.dump((value, pickler.classes, pickler.own_generators))
+    pickler.dump((value, pickler.classes, pickler.user_generators))
     _sent_classes.update(pickler.classes)
     return [file.getbuffer(), *parts]
 
@@ -178,7 +183,7 @@ def receive(connection: socket.socket) -> list[memoryview]:
 
 def _read(connection: socket.socket, nbytes: int) -> memoryview:
     memory = np.empty(nbytes + _ALIGNMENT, np.uint8)
-    rest = whole = memory[-memory.ctypes.data % _ALIGNMENT :][:nbytes].data
+    rest = buffer = memory[-memory.ctypes.data % _ALIGNMENT :][:nbytes].data
     while rest:
         done = 0
         with contextlib.suppress(ConnectionError):
@@ -186,4 +191,4 @@ def _read(connection: socket.socket, nbytes: int) -> memoryview:
         if not done:
             raise EOFError
         rest = rest[done:]
-    return whole
+    return buffer

@@ -2,7 +2,7 @@
 
 A process imports those modules anew, and would otherwise see their first values. The variables of
 a module or a class are carried only if all of them are plain values: a flag such as `is_loaded`
-must not travel without the object that it speaks of.
+must not be sent without the object that it describes.
 """
 
 import logging
@@ -22,29 +22,29 @@ _MOST_ITEMS, _DEEPEST = 1000, 4
 
 
 def module_values() -> ModuleValues:
-    found = {}
+    values = {}
     for name, module in _users_modules():
         classes = {
-            own: value
-            for own, value in vars(module).items()
+            class_name: value
+            for class_name, value in vars(module).items()
             if issubclass(type(value), type) and value.__module__ == name
         }
-        for own, holder in {"": module, **classes}.items():
+        for class_name, holder in {"": module, **classes}.items():
             variables = {
                 key: value
                 for key, value in vars(holder).items()
                 if not (key.startswith(("__", "_abc_")) or _is_definition(value))
             }
             if variables and all(map(_is_plain, variables.values())):
-                found[name, own] = variables
-    return found
+                values[name, class_name] = variables
+    return values
 
 
 def set_module_values(values: ModuleValues) -> None:
-    """In a process, for the modules that it has imported."""
-    for (name, own), variables in values.items():
+    """Set the values in a child process, for the modules that it has imported."""
+    for (name, class_name), variables in values.items():
         module = sys.modules.get(name)
-        if (holder := getattr(module, own, None) if own else module) is None:
+        if (holder := getattr(module, class_name, None) if class_name else module) is None:
             continue
         for key, value in variables.items():
             present = vars(holder).get(key, ...)
@@ -55,10 +55,8 @@ def set_module_values(values: ModuleValues) -> None:
 def _users_modules() -> Iterator[tuple[str, types.ModuleType]]:
     standard = sysconfig.get_path("stdlib") + os.sep
     for name, module in list(sys.modules.items()):
-        if type(module) is not types.ModuleType or name.partition(".")[0] in (
-            "__main__",
-            "forebay",
-        ):
+        package = name.partition(".")[0]
+        if type(module) is not types.ModuleType or package in ("__main__", "forebay"):
             continue
         file = str(vars(module).get("__file__"))
         is_library = file.startswith(standard) or "site-packages" in file or "dist-packages" in file

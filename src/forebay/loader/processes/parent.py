@@ -28,33 +28,29 @@ from typing import IO, Any
 
 from forebay._system.sizes import MIB
 from forebay.errors import ForebayError, StallError, UsageError
+from forebay.loader.bytecode import module_attribute
 from forebay.loader.containers import batch_bytes
 from forebay.loader.memory import LoaderMemory
 from forebay.loader.processes import messages
 from forebay.loader.processes.child import (
     DUMP_SIGNAL,
-    PLACE,
+    PROGRESS,
     STAGES,
-    Job,
-    Outcome,
+    ProcessJob,
+    ProcessSettings,
     Request,
-    Settings,
+    SampleResult,
 )
 from forebay.loader.producers.protocol import Chunk
 from forebay.loader.sizing import MESSAGES_A_THREAD, Measured
 
 _MESSAGE_SECONDS = 0.05
 _POLL_SECONDS, _DUMP_SECONDS, _END_SECONDS = 0.05, 0.2, 5.0
-# Importing torch from a slow disk is no stall, however short the timeout for samples is.
+# Importing torch from a slow disk is not a stall, however short the timeout for samples is.
 _LEAST_START_SECONDS = 600.0
 _SOCKET_BYTES = 4 * MIB
-_ONE_THREAD = dict.fromkeys(
-    (
-        *(f"{library}_NUM_THREADS" for library in ("OMP", "MKL", "OPENBLAS", "NUMEXPR")),
-        "OPENCV_FOR_THREADS_NUM",
-    ),
-    "1",
-)
+_THREAD_VARIABLES = [f"{name}_NUM_THREADS" for name in ("OMP", "MKL", "OPENBLAS", "NUMEXPR")]
+_ONE_THREAD = dict.fromkeys([*_THREAD_VARIABLES, "OPENCV_FOR_THREADS_NUM"], "1")
 # Unlike multiprocessing's spawn, this never imports the user's script.
 _PROGRAM = (
     "import signal, sys; signal.signal(signal.SIGINT, signal.SIG_IGN); sys.path[:] = sys.argv[4:]; "
@@ -65,10 +61,12 @@ _Answer = Future[list[memoryview]]
 
 
 class Processes:
-    """They start with the first loop, and last until `close`. `place` names a sample."""
+    """The child processes, from the first loop until `close`. `describe` names a sample."""
 
-    def __init__(self, count: int, job: Job, place: Callable[[int], str], timeout: float) -> None:
-        self.count, self._job, self._place, self._timeout = count, job, place, timeout
+    def __init__(
+        self, count: int, job: ProcessJob, describe: Callable[[int], str], timeout: float
+    ) -> None:
+        self.count, self._job, self._describe, self._timeout = count, job, describe, timeout
         self._children: list[_Child] = []
         self._owner, self._lock = os.getpid(), threading.Lock()
         self.samples_a_message = 1
@@ -82,8 +80,8 @@ class Processes:
             return messages.pack(self._job)
         except Exception as error:
             raise UsageError(
-                f"processes= needs to pickle {_culprit(self._job)}, and cannot: {error}.\nOpen "
-                "files, locks and connections at their first use, or leave processes= out."
+                f"processes= needs to pickle {_unpicklable(self._job)}, and cannot: {error}.\n"
+                "Open files, locks and connections at their first use, or leave processes= out."
             ) from error
 
     def count_against(self, memory: LoaderMemory) -> None:
@@ -98,9 +96,9 @@ class Processes:
             self._children, self._owner, self._lock = [], os.getpid(), threading.Lock()
         return [child for child in self._children if not child.failure]
 
-    def set_job(self, job: Job, place: Callable[[int], str]) -> None:
+    def set_job(self, job: ProcessJob, describe: Callable[[int], str]) -> None:
         """Before a loop: give the processes new copies, if the user has changed anything."""
-        self._job, self._place = job, place
+        self._job, self._describe = job, describe
         parts, digest = self._packed_job(), hashlib.sha256()
         for part in parts:
             digest.update(part)
@@ -109,36 +107,36 @@ class Processes:
         self._digest, running = digest.digest(), self._running()
         self._children = []
         for child in running:
-            if child.take_job(parts, place):
+            if child.take_job(parts, describe):
                 self._children.append(child)
             else:
                 child.end()
                 child.join()
 
     def start(self) -> None:
-        """Start those that are not running: all at first, and later any that has died."""
+        """Start the missing processes: all of them at first, and later any that has died."""
         if len(children := self._running()) < self.count:
-            first = messages.pack(Settings.here()), self._packed_job()
+            first = messages.pack(ProcessSettings.here()), self._packed_job()
             while len(children) < self.count:
-                children.append(_Child(list(first), self._place, self._timeout))
+                children.append(_Child(list(first), self._describe, self._timeout))
                 self._children = children
 
     def fill(self, chunk: Chunk) -> None:
-        errand = _RemoteChunk(self, chunk)
-        chunk.send = errand.add
+        remote = _RemoteChunk(self, chunk)
+        chunk.send = remote.add
         try:
             chunk.producer.fill(chunk)
-            errand.finish()
+            remote.finish()
         finally:
             chunk.send = None
 
     def submit(self, parts: list[memoryview], stopped: threading.Event) -> _Answer:
-        """Give a message to the process with the fewest, as soon as one has started."""
+        """Send a message to the least busy process, as soon as one has started."""
         while not stopped.is_set():
             with self._lock:
                 ready = [child for child in self._children if child.is_ready or child.failure]
                 if child := min(ready, key=lambda child: child.load, default=None):
-                    child.given += 1
+                    child.submitted += 1
             if child:
                 return child.submit(parts)
             stopped.wait(_POLL_SECONDS)
@@ -153,9 +151,9 @@ class Processes:
                 child.join()
 
 
-def _culprit(job: Job) -> str:
-    suspects = [(f"the data set {type(job.dataset).__name__}", job.dataset)]
-    for name, value in [*suspects, *((f"the step {e.name}", e) for e in job.entries)]:
+def _unpicklable(job: ProcessJob) -> str:
+    suspects = [(f"the dataset {type(job.dataset).__name__}", job.dataset)]
+    for name, value in [*suspects, *((f"the transform {e.name}", e) for e in job.entries)]:
         try:
             messages.pack(value)
         except Exception:
@@ -172,10 +170,10 @@ class _RemoteChunk:
         self._waiting_bytes = 0
         self._under_way: deque[tuple[list[int], _Answer]] = deque()
 
-    def add(self, row: int, given: Any, is_started: bool) -> None:
+    def add(self, row: int, data: Any, is_started: bool) -> None:
         processes, chunk = self._processes, self._chunk
-        self._waiting[row] = Request(int(chunk.indices[row]), given, is_started)
-        self._waiting_bytes += batch_bytes([view.values for view in given] if is_started else given)
+        self._waiting[row] = Request(int(chunk.indices[row]), data, is_started)
+        self._waiting_bytes += batch_bytes([view.values for view in data] if is_started else data)
         most = min(processes.samples_a_message, -(-len(chunk) // MESSAGES_A_THREAD))
         if len(self._waiting) >= most or self._waiting_bytes >= processes.message_bytes:
             self._send()
@@ -191,7 +189,7 @@ class _RemoteChunk:
         self._waiting, self._waiting_bytes = {}, 0
         if len(self._under_way) == MESSAGES_A_THREAD:
             self._collect()
-        # The process keeps the time from here on, so waiting for a turn is no stall.
+        # The process keeps the time from here on, so waiting for a turn is not a stall.
         chunk.worker.begin(None)
         try:
             parts = messages.pack((requests, chunk.keys[rows]))
@@ -219,9 +217,9 @@ class _RemoteChunk:
         for stage, spent in seconds.items():
             chunk.worker.seconds[stage] += spent
         by_row = dict(zip(rows, outcomes, strict=True))
-        chunk.each(rows, "transform", lambda row: self._take(row, by_row[row]))
+        chunk.for_rows(rows, "transform", lambda row: self._take(row, by_row[row]))
 
-    def _take(self, row: int, outcome: Outcome) -> None:
+    def _take(self, row: int, outcome: SampleResult) -> None:
         for text, category, file, line in outcome.warned:
             registry = self._processes.registries.setdefault(file, {})
             warnings.warn_explicit(text, category, file, line, _module_of(file), registry)
@@ -230,32 +228,31 @@ class _RemoteChunk:
 
 @functools.cache
 def _module_of(file: str) -> str:
-    """Filters of warnings go by the name of the module."""
-    modules = list(sys.modules.items())
-    names = (
-        name for name, each in modules if getattr(each, "__dict__", {}).get("__file__") == file
-    )
-    return next(names, file.removesuffix(".py"))
+    """Return the name of a file's module, which warning filters match on."""
+    for name, module in list(sys.modules.items()):
+        if module_attribute(module, "__file__") == file:
+            return name
+    return file.removesuffix(".py")
 
 
 class _Child:
     """One process. It is sent the `first` messages, and answers the later ones in order."""
 
     def __init__(
-        self, first: list[list[memoryview]], place: Callable[[int], str], timeout: float
+        self, first: list[list[memoryview]], describe: Callable[[int], str], timeout: float
     ) -> None:
-        self._first, self._place, self._timeout = first, place, timeout
+        self._first, self._describe, self._timeout = first, describe, timeout
         self.is_ready = self._is_ending = False
         self.failure: Exception | None = None
         """Only copies are raised: a traceback kept here would keep a dropped loader alive."""
-        self.given = self._answered = 0
+        self.submitted = self._answered = 0
         self._awaited: deque[_Answer] = deque()
         self._sending = threading.Lock()
-        self._excused = time.monotonic()
+        self._last_compiling = time.monotonic()
         self._process: subprocess.Popen[bytes] | None = None
-        self._connection, self._theirs = socket.socketpair()
+        self._connection, self._child_socket = socket.socketpair()
         self._connection.setblocking(True)
-        for end in (self._connection, self._theirs):
+        for end in (self._connection, self._child_socket):
             with contextlib.suppress(OSError):
                 end.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BYTES)
         self._thread = threading.Thread(target=self._run, name="forebay_process", daemon=True)
@@ -263,8 +260,9 @@ class _Child:
 
     @property
     def load(self) -> int:
-        """One that has died comes first, so that its error is not passed over."""
-        return -1 if self.failure else self.given - self._answered
+        """The number of unanswered messages, or -1 if the process died, so that its error is
+        seen."""
+        return -1 if self.failure else self.submitted - self._answered
 
     def submit(self, parts: list[memoryview]) -> _Answer:
         answer: _Answer = Future()
@@ -276,11 +274,11 @@ class _Child:
                 messages.send(self._connection, parts)
         return answer
 
-    def take_job(self, parts: list[memoryview], place: Callable[[int], str]) -> bool:
+    def take_job(self, parts: list[memoryview], describe: Callable[[int], str]) -> bool:
         """Replace its job, unless it is still starting or has died."""
         if not self.is_ready or self.failure:
             return False
-        self.given, self._place = self.given + 1, place
+        self.submitted, self._describe = self.submitted + 1, describe
         self.submit(parts)
         return True
 
@@ -296,15 +294,15 @@ class _Child:
     def _run(self) -> None:
         failure: Exception = UsageError("The loader was closed while a batch was awaited.")
         try:
-            with self._theirs, _unnamed_file() as notes:
+            with self._child_socket, _unnamed_file() as notes:
                 self._notes = notes.fileno()
-                notes.write(bytes(PLACE.size))
+                notes.write(bytes(PROGRESS.size))
                 process = self._process = self._spawn()
                 try:
                     self._serve(process)
                 except (EOFError, ConnectionError):
                     if not self._is_ending:
-                        failure = self._death(process)
+                        failure = self._exit_error(process)
         except Exception as error:
             failure = error
         self.failure, self._first = failure, []
@@ -319,8 +317,8 @@ class _Child:
                 self._awaited.popleft().set_exception(copy.copy(failure))
 
     def _spawn(self) -> "subprocess.Popen[bytes]":
-        shared = self._theirs.fileno(), self._notes
-        with self._theirs:
+        shared = self._child_socket.fileno(), self._notes
+        with self._child_socket:
             return subprocess.Popen(
                 [sys.executable, "-uPc", _PROGRAM, *map(str, (os.getpid(), *shared, *sys.path))],
                 stdin=subprocess.DEVNULL,
@@ -343,7 +341,7 @@ class _Child:
                     self._take_answer()
                 elif trace := messages.unpack(messages.receive(self._connection)):
                     raise UsageError(
-                        f"A process could not load the data set or the transform:\n{trace}Keep "
+                        f"A process could not load the dataset or the transform:\n{trace}Keep "
                         "them in your script or in a module on sys.path, or leave processes= out."
                     )
                 else:
@@ -354,8 +352,8 @@ class _Child:
         self._answered += 1
         self._awaited.popleft().set_result(parts)
 
-    def _whereabouts(self) -> tuple[str | None, int, float]:
-        stage, index, since = PLACE.unpack(os.pread(self._notes, PLACE.size, 0))
+    def _progress(self) -> tuple[str | None, int, float]:
+        stage, index, since = PROGRESS.unpack(os.pread(self._notes, PROGRESS.size, 0))
         return STAGES[stage], index, since
 
     def _stack(self, start: int) -> list[str]:
@@ -365,13 +363,13 @@ class _Child:
         return [f"{name} at {file}:{line}" for file, line, name in calls]
 
     def _check_for_stall(self, process: "subprocess.Popen[bytes]") -> None:
-        stage, index, since = before = self._whereabouts()
-        seconds = time.monotonic() - max(since, self._excused)
+        stage, index, since = before = self._progress()
+        seconds = time.monotonic() - max(since, self._last_compiling)
         if not self._timeout or seconds < self._timeout:
             return
         if not self.is_ready and seconds > _LEAST_START_SECONDS:
             raise StallError(
-                f"A process has been loading the data set and the transform for {seconds:.0f} s.\n"
+                f"A process has been loading the dataset and the transform for {seconds:.0f} s.\n"
                 "If that is only slow, pass a larger timeout=."
             )
         if stage is None:
@@ -380,17 +378,17 @@ class _Child:
         process.send_signal(DUMP_SIGNAL)
         time.sleep(_DUMP_SECONDS)
         stack = self._stack(start)
-        # Compiling a kernel for its first use is no stall.
+        # Compiling a kernel for its first use is not a stall.
         if any(f"{os.sep}numba{os.sep}" in call for call in stack):
-            self._excused = time.monotonic()
-        elif self._whereabouts() == before:
+            self._last_compiling = time.monotonic()
+        elif self._progress() == before:
             raise StallError(
-                f"Sample {index} ({self._place(index)}) has been stuck in the {stage} stage for "
+                f"Sample {index} ({self._describe(index)}) has been stuck in the {stage} stage for "
                 f"{seconds:.1f} s, in {next(iter(stack), 'a process')}. Its process was ended.\n"
                 "If it is only slow, pass a larger timeout=."
             )
 
-    def _death(self, process: "subprocess.Popen[bytes]") -> Exception:
+    def _exit_error(self, process: "subprocess.Popen[bytes]") -> Exception:
         try:
             status = process.wait(_END_SECONDS / 2)
         except subprocess.TimeoutExpired:
@@ -398,13 +396,13 @@ class _Child:
         how = "closed its connection" if status is None else f"exited with status {status}"
         if status and status < 0:
             how = f"was killed by {next((s.name for s in signal.Signals if s == -status), -status)}"
-        stage, index, _ = self._whereabouts()
+        stage, index, _ = self._progress()
         when = "between samples" if self.is_ready else "as it started"
         if stage:
-            when = f"in the {stage} stage of sample {index} ({self._place(index)})"
+            when = f"in the {stage} stage of sample {index} ({self._describe(index)})"
         fatal = os.pread(self._notes, MIB, 0).rfind(b"Fatal Python error")
         line = "".join(f", in {call}" for call in self._stack(fatal)[:1]) if fatal >= 0 else ""
-        remedy = "Mend the sample or the code. With processes=0, a debugger can follow it."
+        remedy = "Fix the sample or the code. With processes=0, a debugger can follow it."
         if status == -signal.SIGKILL:
             remedy = "If memory ran out, use fewer processes, or a smaller memory= budget."
         return ForebayError(f"A process of the loader {how} {when}{line}.\n{remedy}")

@@ -10,11 +10,13 @@ from forebay.data.stores.protocol import Store
 from forebay.loader.producers.protocol import PIECE_GAP
 from forebay.transforms._plan import Plan
 
-# A piece has its place in a dozen arrays, from its extent to its read.
+# Planning a read stores each piece in about a dozen arrays.
 _BYTES_A_PIECE = 160
 
 
-class Chosen(NamedTuple):
+class ChosenFrames(NamedTuple):
+    """The frames that each view takes of N samples, and the byte ranges that hold them."""
+
     frames: list[Array | None]
     """For each view, N×length, unless it takes videos whole."""
     starts: Array
@@ -23,33 +25,32 @@ class Chosen(NamedTuple):
 
 
 class Clips:
-    """All timed fields of a sample give the same frames, so a clip lies within the shortest."""
+    """Chooses clips. All timed fields give the same frames, so a clip lies within the shortest."""
 
     def __init__(self, store: Store, plan: Plan, videos: list[TimedCodec]) -> None:
         self._store, self._chains, self._videos = store, plan.chains, videos
         self._steps = [chain.clip.step if chain.clip else None for chain in plan.chains]
 
     def _counts(self, indices: Array) -> Array:
-        counts: Array = np.min([video.frame_counts(indices) for video in self._videos], axis=0)
-        return counts
+        return np.asarray(np.min([video.frame_counts(indices) for video in self._videos], axis=0))
 
     def check(self, index: int) -> None:
         frames = self._counts(np.array([index])).item()
         for step in filter(None, self._steps):
             step._check(frames)
 
-    def choose(self, indices: Array, keys: Array) -> Chosen:
+    def choose(self, indices: Array, keys: Array) -> ChosenFrames:
         counts = self._counts(indices)
         frames = [chain.frames(counts, keys) for chain in self._chains]
-        pieces = [video.extents(indices, each) for video in self._videos for each in frames]
+        pieces = [video.extents(indices, clip) for video in self._videos for clip in frames]
         if self._store.has_heads:
             lengths = self._store.head_lengths(indices)[:, None]
             pieces.insert(0, (np.zeros_like(lengths), lengths))
-        return Chosen(frames, *(np.hstack(side) for side in zip(*pieces, strict=True)))
+        return ChosenFrames(frames, *(np.hstack(side) for side in zip(*pieces, strict=True)))
 
     @property
     def planning_bytes(self) -> int:
-        """For each sample that is prepared ahead."""
+        """The memory needed to plan the reads of one sample."""
         frames = sum(step._frames if step else 1 for step in self._steps)
         return _BYTES_A_PIECE * frames * len(self._videos)
 
@@ -59,12 +60,11 @@ class Clips:
             return store.longest_record
         if store.has_heads:
             total += int(store.head_lengths(np.arange(len(store))).max()) + PIECE_GAP
+        # Views that share a clip share its pieces.
+        steps = {id(chain.clip): chain.clip.step for chain in self._chains if chain.clip}
         for video in self._videos:
             frame = video.longest_frame()
-            # Views that share a clip share its pieces.
-            for step in {
-                id(chain.clip): chain.clip.step for chain in self._chains if chain.clip
-            }.values():
+            for step in steps.values():
                 apart = step._frames * (frame + PIECE_GAP)
                 total += min(apart, step._span * frame + PIECE_GAP) if step._span else apart
         return min(total, store.longest_record)

@@ -1,4 +1,4 @@
-"""Any map-style data set: call it on threads or in processes, and transform each sample whole."""
+"""Any map-style dataset: call it on threads or in processes, and transform each sample whole."""
 
 import contextlib
 import copy
@@ -22,6 +22,8 @@ from forebay.transforms._step import Shape
 
 
 class DatasetProducer:
+    """Produces samples by indexing a dataset that is not forebay's."""
+
     store = None
     shapes: tuple[FixedShape, ...] = ()
     chunk_samples = 32
@@ -31,18 +33,14 @@ class DatasetProducer:
     def __init__(self, dataset: Any, plan: Plan, *, collates: bool, processes: int) -> None:
         self._dataset, self.plan, self._collates = dataset, plan, collates
         self._processes = processes
-        ragged_bytes, intermediate_bytes = plan.guess(Shape(3, None, False))
-        self.needs = Needs(
-            ragged_bytes=ragged_bytes,
-            most_ragged_bytes=ragged_bytes,
-            intermediate_bytes=intermediate_bytes,
-        )
+        ragged, passed = plan.guess(Shape(3, None, False))
+        self.needs = Needs(ragged_bytes=ragged, most_ragged_bytes=ragged, intermediate_bytes=passed)
 
     def place(self, index: int) -> str:
-        return place_in(self._dataset, index)
+        return describe_item(self._dataset, index)
 
     def bad(self, index: int, problem: BadMediaError) -> Exception:
-        return bad_sample(self.place(index), problem, "Mend the sample")
+        return bad_sample(self.place(index), problem, "Fix the sample")
 
     def extents(self, indices: Array, keys: Array) -> None:
         return None
@@ -51,7 +49,7 @@ class DatasetProducer:
         return None
 
     def fill(self, chunk: Chunk) -> None:
-        chunk.each(range(len(chunk)), "read", functools.partial(self._load, chunk))
+        chunk.for_rows(range(len(chunk)), "read", functools.partial(self._load, chunk))
 
     def _load(self, chunk: Chunk, row: int) -> None:
         if chunk.send:
@@ -63,11 +61,7 @@ class DatasetProducer:
             chunk.wait_for_turn()
             if chunk.stopped.is_set():
                 return
-        sample = read_sample(dataset, index)
-        chunk.worker.begin("transform", index)
-        key = chunk.keys[row : row + 1]
-        options = {"keeps_wrappers": not self._collates}
-        chunk.keep(row, self.plan.apply(sample, key, chunk.scratch.reserve, **options))
+        chunk.transform(row, read_sample(dataset, index), False, keeps_wrappers=not self._collates)
 
     def batch(self, arrays: list[Array], samples: list[Any], allocate: Allocate) -> Any:
         return collate(samples, allocate)
@@ -80,7 +74,7 @@ class DatasetProducer:
         return [(type(self._dataset).__name__, False, why)]
 
 
-def place_in(dataset: Any, index: int) -> str:
+def describe_item(dataset: Any, index: int) -> str:
     return f"{type(dataset).__name__}[{index}]"
 
 
@@ -90,20 +84,20 @@ def read_sample(dataset: Any, index: int) -> Any:
     except MemoryError:
         raise
     except Exception as error:
-        error.add_note(f"Raised by {place_in(dataset, index)}, while loading sample {index}.")
+        error.add_note(f"Raised by {describe_item(dataset, index)}, while loading sample {index}.")
         raise BadSampleError(error) from None
 
 
 def _with_image_decoded(dataset: Any, index: int) -> Any:
     """A copy of an `ImageFolder`, or of a `Subset` of one, that has decoded this sample's file."""
-    twin = copy.copy(dataset)
+    clone = copy.copy(dataset)
     if within_subsets(dataset) is not dataset:
-        twin.dataset = _with_image_decoded(dataset.dataset, dataset.indices[index])
-        return twin
+        clone.dataset = _with_image_decoded(dataset.dataset, dataset.indices[index])
+        return clone
     with contextlib.suppress(Exception):  # The file fails again when the sample is read.
         image = dataset.loader(dataset.samples[index][0])
-        twin.loader = lambda path: image
-    return twin
+        clone.loader = lambda path: image
+    return clone
 
 
 def map_style(data: Any) -> Any:
@@ -111,14 +105,14 @@ def map_style(data: Any) -> Any:
         return open(data)
     if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise UsageError(
-            f"Loader needs a path, or a data set with len() and indexing, "
+            "Loader needs a path, or a dataset with len() and indexing, "
             f"not a {type(data).__name__}."
         )
     if isinstance(data, tuple) and data and all(hasattr(item, "shape") for item in data):
         raise UsageError(
-            "A tuple of arrays is not a data set. Pack it with fb.pack((x, y), dest), or wrap it "
+            "A tuple of arrays is not a dataset. Pack it with fb.pack((x, y), dest), or wrap it "
             "in torch's TensorDataset."
         )
     if not len(data):
-        raise UsageError("The data set is empty.")
+        raise UsageError("The dataset is empty.")
     return data

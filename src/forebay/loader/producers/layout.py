@@ -7,6 +7,7 @@ straight into that. Any other result is a value of its sample, and is collated l
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -37,7 +38,7 @@ _SLICE = 1 << 16
 
 
 @dataclass(frozen=True)
-class Place:
+class Slot:
     """Where a view of a field lies in each row of one of the batch's arrays."""
 
     array: int
@@ -46,22 +47,20 @@ class Place:
 
 
 @dataclass(eq=False)
-class Picture:
-    """A field with pixels."""
+class PixelField:
+    """A field with pixels, such as an image, a mask or a video."""
 
     path: Path
     field: Field
     codec: PixelCodec
     lengths: tuple[int, ...] = ()
     """The frames of each view, or 0 where that differs from sample to sample."""
-    places: tuple[Place | None, ...] = ()
+    slots: tuple[Slot | None, ...] = ()
     """For each view."""
 
     def program(self, draws: DrawnViews) -> Program:
-        codec = self.codec
-        return draws.program(
-            self.path, codec.channels, codec.dtype, codec.interleaved, self.lengths
-        )
+        pixel_format = self.codec.channels, self.codec.dtype, self.codec.interleaved
+        return draws.program(self.path, *pixel_format, self.lengths)
 
 
 def _as_marked(field: Field, value: Any) -> Any:
@@ -71,19 +70,21 @@ def _as_marked(field: Field, value: Any) -> Any:
     return kinds[field.role](value) if field.role in kinds else value
 
 
-class Layout:
+class BatchLayout:
+    """Assigns each field of each view to a fixed-shape array of the batch, where possible."""
+
     def __init__(self, store: Store, plan: Plan) -> None:
         self._store, self.plan = store, plan
         self.heads = [chain.head for chain in plan.chains]
         self.has_tail = any(chain.tail for chain in plan.chains)
         spec = store.spec
         self.fields = list(zip(spec.paths, spec.fields, store.codecs, strict=True))
-        ordered = sorted(self.fields, key=lambda each: each[1].role is not Role.IMAGE)
+        ordered = sorted(self.fields, key=lambda item: item[1].role is not Role.IMAGE)
         self._marked = {path: field for path, field, _ in ordered if field.role is not Role.PLAIN}
         self.plain_image = self._find_plain_image()
         """The array that the marks may belong to. Only its value says whether it is an image."""
         self.pictures = [
-            Picture(path, field, cast(PixelCodec, codec))
+            PixelField(path, field, cast(PixelCodec, codec))
             for path, field, codec in ordered
             if field.role.has_pixels and not self.plain_image
         ]
@@ -96,23 +97,23 @@ class Layout:
         self.knows_sizes = all(p.codec.sizes(slice(0, 1)) is not None for p in self.pictures)
         self.shapes: list[FixedShape] = []
         for picture in self.pictures:
-            self._place(picture)
+            self._assign_slots(picture)
         self._moves = any(entry.step._moves for head in self.heads for entry in head.active)
         self._plain = [path for path, field, _ in self.fields if field.role is Role.PLAIN]
         self.columns: dict[Path, tuple[int, Callable[[Array], Array]]] = {}
         """The fields that are in no record and go straight to an array of the batch: the array's
         number, and what gives the rows of some samples."""
         if self.pictures and not self.has_tail:
-            self._place_columns()
+            self._assign_columns()
         self._unstacked: list[Path] | None = None
         self.template: Any = None
         """The structure of a batch, if all of it lies in the arrays."""
-        is_fixed = self.pictures and all(all(picture.places) for picture in self.pictures)
+        is_fixed = self.pictures and all(all(picture.slots) for picture in self.pictures)
         if is_fixed and len(self.pictures) + len(self.columns) == len(self.fields):
             self.template = plan.finish(self.views({}, self.stand_ins()), derive(0))
 
     def _find_plain_image(self) -> Path | None:
-        """With no step but the user's own functions, an array stays just as it was stored."""
+        """Find the array to treat as the image. If only user functions run, there is none."""
         marked = self._marked.values()
         if not (marked and self.plan.needs_image):
             return None
@@ -122,19 +123,19 @@ class Layout:
         return next((path for path in arrays if path in IMAGE_PLACES), None)
 
     def whole_sample(self, index: int, record: Bytes) -> Any:
-        """Decoded, and marked as a data set that is not packed would give it."""
+        """Decode a sample in full, with the marks that an unpacked dataset would give it."""
         values = [_as_marked(field, codec.value(index, record)) for _, field, codec in self.fields]
         return self._store.spec.sample(values)
 
-    def _place(self, picture: Picture) -> None:
+    def _assign_slots(self, picture: PixelField) -> None:
         picture.lengths = (1,) * len(self.heads)
         if picture.field.timed:
             counts = cast(TimedCodec, picture.codec).frame_counts(slice(None))
-            whole = 0 if np.ptp(counts) else int(counts[0])
+            frames = 0 if np.ptp(counts) else int(counts[0])
             picture.lengths = tuple(
-                c.clip.step._frames if c.clip else whole for c in self.plan.chains
+                c.clip.step._frames if c.clip else frames for c in self.plan.chains
             )
-        extremes = [(*each.min(0), *each.max(0)) for _, each in self.all_sizes(picture)]
+        extremes = [(*part.min(0), *part.max(0)) for _, part in self.all_sizes(picture)]
         sizes = {(int(row[at]), int(row[at + 1])) for row in extremes for at in (0, 2)}
         floats = picture.codec.dtype == np.float32
         source = Shape(picture.codec.channels, sizes.pop() if len(sizes) == 1 else None, floats)
@@ -142,20 +143,20 @@ class Layout:
             views = [output] if isinstance(output, int) else range(output.start, output.stop)
             fixed, *others = {self._fixed_shape(picture, source, view) for view in views}
             if fixed is None or others:
-                picture.places += (None,) * len(views)
+                picture.slots += (None,) * len(views)
                 continue
             array, nbytes = len(self.shapes), fixed.nbytes
-            picture.places += tuple(Place(array, n * nbytes, nbytes) for n in range(len(views)))
+            picture.slots += tuple(Slot(array, n * nbytes, nbytes) for n in range(len(views)))
             axis = () if isinstance(output, int) else (len(views),)
             self.shapes.append(FixedShape((*axis, *fixed.shape), fixed.dtype))
 
-    def _place_columns(self) -> None:
+    def _assign_columns(self) -> None:
         store = self._store
         for path, field, codec in self.fields:
             if field is store.spec.label:
                 self.columns[path] = len(self.shapes), lambda indices: store.labels[indices]
                 self.shapes.append(FixedShape((), np.int64))
-            # Beside boxes, a field may be their labels, which steps must see.
+            # Beside boxes, a field may be their labels, which transforms must see.
             elif field.codec == AttachedCodec.name and not (self.points or self._may_move(field)):
                 self.columns[path] = len(self.shapes), cast(AttachedCodec, codec).take
                 self.shapes.append(FixedShape(field.shape, np.dtype(field.dtype).type))
@@ -172,24 +173,24 @@ class Layout:
             for size in sizes[np.isin(sizes, shape).all(axis=1)].tolist()
         )
 
-    def _fixed_shape(self, picture: Picture, source: Shape, view: int) -> FixedShape | None:
+    def _fixed_shape(self, picture: PixelField, source: Shape, view: int) -> FixedShape | None:
         head, role = self.heads[view], picture.field.role
         result = head.result(source)
         if role is Role.FLOW and self.pictures[0].field.role is Role.IMAGE:
-            result = source._replace(size=result.size)  # Pixel steps are for the image.
+            result = source._replace(size=result.size)  # Pixel transforms are for the image.
         if self.has_tail or role is Role.MASK or not (result.size and picture.lengths[view]):
             return None
         shape = head.layout(picture.field, picture.lengths[view], (result.channels, *result.size))
         return FixedShape(shape, np.float32 if result.floats else np.uint8)
 
     def guess(self) -> tuple[int, int, int]:
-        """As `Needs.loose`, `Needs.most_loose` and `Needs.between`."""
+        """Estimate `ragged_bytes`, `most_ragged_bytes` and `intermediate_bytes` of `Needs`."""
         if self.template is not None:
             return 0, 0, 0
         has_others = len(self.pictures) + len(self.columns) < len(self.fields)
         usual = most = self._store.longest_record * has_others
         intermediate_bytes = 0
-        for picture in (picture for picture in self.pictures if not all(picture.places)):
+        for picture in (picture for picture in self.pictures if not all(picture.slots)):
             frames = max(picture.lengths)
             if not all(picture.lengths):
                 frames = int(cast(TimedCodec, picture.codec).frame_counts(slice(None)).max())
@@ -198,8 +199,9 @@ class Layout:
             intermediate_bytes = max(intermediate_bytes, frames * passed * self.has_tail)
         return usual, most, intermediate_bytes
 
-    def _usual_and_largest(self, picture: Picture) -> tuple[Shape, Shape]:
-        """The first has twice the mean of the pixels, so that few batches have more."""
+    def _usual_and_largest(self, picture: PixelField) -> tuple[Shape, Shape]:
+        """Return a typical shape and the largest. The typical one has twice the mean pixel count,
+        so that few batches exceed it."""
         codec, channels = picture.codec, picture.codec.channels
         (height, width), share = USUAL_SIZE, 1.0
         for part, sizes in itertools.islice(self.all_sizes(picture), 1):
@@ -209,24 +211,23 @@ class Layout:
             if picture.field.role is Role.MASK:  # Only decoding shows its channels and dtype.
                 channels = int((codec.scratch_bytes(part, sizes) / pixels).max()) + 1
                 if picture.field.codec == MaskCodec.name:  # Its file has up to 4 bytes a pixel.
-                    channels = max(
-                        4, *(np.dtype(h.mask_dtype or "u1").itemsize for h in self.heads)
-                    )
+                    dtypes = (np.dtype(head.mask_dtype or "u1") for head in self.heads)
+                    channels = max(4, *(dtype.itemsize for dtype in dtypes))
         largest = Shape(channels, (height, width), codec.dtype == np.float32)
         return largest._replace(size=(int(share * height) + 1, int(share * width) + 1)), largest
 
-    def all_sizes(self, picture: Picture) -> Iterator[tuple[slice, Array]]:
-        """Those of every sample, a slice at a time, if the index has them."""
+    def all_sizes(self, picture: PixelField) -> Iterator[tuple[slice, Array]]:
+        """Yield the sizes of all samples, a slice at a time, if the index has them."""
         for start in range(0, len(self._store), _SLICE):
             if (sizes := picture.codec.sizes(part := slice(start, start + _SLICE))) is not None:
                 yield part, sizes
 
     def sizes(self, indices: Array) -> dict[Path, Array]:
-        """Where the index has none, they are 1×1 until the files have been measured."""
-        found = {picture.path: picture.codec.sizes(indices) for picture in self.pictures}
-        return {
-            p: np.ones((len(indices), 2), np.int64) if s is None else s for p, s in found.items()
-        }
+        """Return each field's sizes. Those not in the index are 1×1 until the files are
+        measured."""
+        indexed = {picture.path: picture.codec.sizes(indices) for picture in self.pictures}
+        unknown = partial(np.ones, (len(indices), 2), np.int64)
+        return {path: unknown() if sizes is None else sizes for path, sizes in indexed.items()}
 
     def draw(
         self, keys: Array, sizes: dict[Path, Array], points: dict[Path, list[Array]] | None = None
@@ -238,7 +239,7 @@ class Layout:
 
         All samples of such a pack have them, so the first sample with a box stands for the rest.
         """
-        at = next((at for at, each in enumerate(boxes) if each.size), 0)
+        at = next((at for at, array in enumerate(boxes) if array.size), 0)
         if self._marked[path].role is Role.BOXES and are_fractions(boxes[at]):
             raise DataError(f"{self._store.place(int(indices[at]))} has {FRACTIONS}.")
 
@@ -253,8 +254,8 @@ class Layout:
         return draws.move_unmarked(arrays, at, (codec.channels, codec.dtype)) if arrays else {}
 
     def stand_ins(self) -> dict[Path, list[Any]]:
-        """For each view of each picture: what stands for it in a sample, if it has a place."""
-        return {p.path: [at and InBatch(at.array) for at in p.places] for p in self.pictures}
+        """Return the `InBatch` placeholder for each view of each picture, or `None` if no slot."""
+        return {p.path: [at and InBatch(at.array) for at in p.slots] for p in self.pictures}
 
     def views(self, values: dict[Path, Any], pixels: dict[Path, list[Any]]) -> list[Sample]:
         """A sample for each view, from its pictures and the values of its other fields."""
@@ -262,10 +263,12 @@ class Layout:
         points = {path: values[path] for path, _ in self.points}
         samples = []
         for view in range(len(self.heads)):
-            own = {path: each[view] for path, each in pixels.items()}
-            unmarked = {path: own.pop(path) for path in pixels if path not in self._marked}
+            view_pixels = {path: by_view[view] for path, by_view in pixels.items()}
+            unmarked = {path: view_pixels.pop(path) for path in pixels if path not in self._marked}
             fields, needs_image = dict(self._marked), self.plan.needs_image
-            samples.append(Sample(tree, fields, points | own, mode=mode, needs_image=needs_image))
+            samples.append(
+                Sample(tree, fields, points | view_pixels, mode=mode, needs_image=needs_image)
+            )
             samples[-1].follow(unmarked)
         return samples
 
@@ -282,8 +285,8 @@ class Layout:
         return None if finished is None else self._tree(finished)
 
     def _tree(self, values: dict[Path, Any]) -> Any:
-        given = [
+        leaves = [
             InBatch(self.columns[path][0]) if path in self.columns else values.get(path)
             for path, _, _ in self.fields
         ]
-        return self._store.spec.sample(given)
+        return self._store.spec.sample(leaves)

@@ -1,4 +1,4 @@
-"""What the pipeline needs of a kind of data, and what it gives a thread to work with."""
+"""The `Producer` interface, and the values that the pipeline passes to a producer."""
 
 import math
 import threading
@@ -32,7 +32,7 @@ class Records:
     memory: Bytes
     starts: Array
     stops: Array
-    """Those of each record, or N×K for each of its pieces."""
+    """Offsets in `memory`: N for whole records, or N×K for their pieces."""
 
     def __getitem__(self, at: int) -> Bytes:
         return self.memory[self.starts[at] : self.stops[at]]
@@ -56,7 +56,7 @@ class FixedShape:
 
 
 class Worker:
-    """What one thread is doing, for a timeout to name."""
+    """A thread's current stage and sample, for timeouts and timing."""
 
     def __init__(self) -> None:
         self.thread: threading.Thread | None = None
@@ -74,7 +74,7 @@ class Worker:
 
 
 class BadSampleError(Exception):
-    """A fault of one sample, which `on_error="skip"` may pass over. `error` is what to raise."""
+    """Wraps the `error` of one sample, which `on_error="skip"` may skip."""
 
     def __init__(self, error: Exception) -> None:
         self.error = error
@@ -85,6 +85,8 @@ class Chunk:
     """Consecutive samples of a batch, which one thread fills."""
 
     producer: "Producer"
+    scratch: Scratch
+    allocate: Allocate
     indices: Array
     keys: Array
     prepared: Any
@@ -94,18 +96,16 @@ class Chunk:
     arrays: list[Array]
     """Its rows of the batch's arrays of fixed shape."""
     worker: Worker
-    scratch: Scratch
-    allocate: Allocate
     stopped: threading.Event
     charge: Callable[[int, int], None]
-    """Reserves so many more bytes of the batch, for so many more of its samples."""
+    """Reserves more memory for the batch, given the added bytes and the added samples."""
     samples: dict[int, Any] = field(default_factory=dict)
     """By row, unless all of a sample goes to `arrays`."""
     _charged: dict[int, int] = field(default_factory=dict, init=False)
     failures: dict[int, Exception] = field(default_factory=dict)
-    """By row: a `BadSampleError`, or an error that no setting passes over."""
+    """By row: a `BadSampleError`, or an error that cannot be skipped."""
     is_within_sample: bool = False
-    """Whether one sample's work goes on through several calls of `each`."""
+    """Whether one sample's work goes on through several calls of `for_rows`."""
     send: Callable[[int, Any, bool], None] | None = None
     """If set, it finishes a row from where the user's code starts, in a process or in turn. It
     takes the sample so far, and whether that is the views which the plan's heads have made."""
@@ -116,7 +116,7 @@ class Chunk:
         return len(self.indices)
 
     def expect(self, rows: list[int], sizes: list[int]) -> None:
-        """Before these samples take so many more bytes each."""
+        """Reserve `sizes` more bytes for these rows, before they are allocated."""
         known = len(self._charged)
         for row, nbytes in zip(rows, sizes, strict=True):
             self._charged[row] = self._charged.get(row, 0) + nbytes
@@ -127,13 +127,19 @@ class Chunk:
             self.expect([row], [more])
         self.samples[row] = sample
 
+    def transform(self, row: int, sample: Any, is_started: bool, **options: bool) -> None:
+        """Run the transforms that remain for a row, and keep the result."""
+        self.worker.begin("transform", int(self.indices[row]))
+        run = self.producer.plan.finish if is_started else self.producer.plan.apply
+        self.keep(row, run(sample, self.keys[row : row + 1], self.scratch.reserve, **options))
+
     def fail(self, row: int, problem: BadMediaError) -> None:
         self.failures[row] = BadSampleError(self.producer.bad(int(self.indices[row]), problem))
 
-    def each(self, rows: Iterable[int], stage: str, work: Callable[[int], Any]) -> None:
+    def for_rows(self, rows: Iterable[int], stage: str, work: Callable[[int], Any]) -> None:
         """Do the work for each row that has not failed. An error makes just that row fail.
 
-        What the work has reserved of the scratch is released after each.
+        What the work has reserved of the scratch is released after each row.
         """
         for row in rows:
             if self.stopped.is_set():
@@ -151,44 +157,43 @@ class Chunk:
                 raise
             except Exception as error:
                 if not isinstance(error, ForebayError):
-                    place = self.producer.place(index)
-                    error.add_note(f"Raised while transforming sample {index}, {place}.")
+                    source = self.producer.place(index)
+                    error.add_note(f"Raised while transforming sample {index}, {source}.")
                 self.failures[row] = error
             finally:
                 if not self.is_within_sample:
                     self.scratch.release()
 
     def check_records(self, store: Store) -> bool:
-        """Whether all records matched their checksums. The store may mend one that did not."""
+        """Whether all records matched their checksums. The store may repair one that did not."""
         records = self.records
         assert records is not None
         self.worker.begin("decode", self.indices[0])
-        damaged = np.flatnonzero(
-            ~store.match_checksums(records.memory, records.starts, self.indices)
-        )
-        self.each(
-            damaged.tolist(), "read", lambda at: store.check(int(self.indices[at]), records[at])
-        )
-        return not len(damaged)
+        matches = store.match_checksums(records.memory, records.starts, self.indices)
+        damaged = np.flatnonzero(~matches).tolist()
+        self.for_rows(damaged, "read", lambda at: store.check(int(self.indices[at]), records[at]))
+        return not damaged
 
 
 class Producer(Protocol):
+    """Turns sample indices into the contents of a batch, for one kind of dataset."""
+
     plan: Plan
     shapes: tuple[FixedShape, ...]
-    """The fields that are written straight into the batch, to an array for each."""
+    """The fields that are written straight into the batch, to one array each."""
     needs: Needs
     chunk_samples: int
-    """The most that a thread should take at once."""
+    """The most samples that a thread should take at once."""
     runs_user_code: bool
     draws_from_records: bool
     """Whether `prepare` needs the records, and so takes samples that were read together."""
 
     @property
     def store(self) -> Store | None:
-        """What to read ahead from, if the data is ours to read."""
+        """The store to read ahead from, or `None` if the dataset does its own reading."""
 
     def place(self, index: int) -> str:
-        """The sample, as a message names it."""
+        """Describe a sample for an error message."""
 
     def bad(self, index: int, problem: BadMediaError) -> Exception:
         """The error for a sample that cannot be read or used."""
@@ -197,13 +202,13 @@ class Producer(Protocol):
         """What to read ahead for these samples: N extents, or N×K if each is read in pieces."""
 
     def prepare(self, indices: Array, keys: Array, records: Records | None) -> Any:
-        """All that can be worked out for many samples at once. `records` may be unchecked."""
+        """Compute what is cheaper for many samples at once. `records` may be unchecked."""
 
     def fill(self, chunk: Chunk) -> None:
-        """Runs on many threads."""
+        """Load and transform a chunk's samples. Many threads call this at once."""
 
     def batch(self, arrays: list[Array], samples: list[Any], allocate: Allocate) -> Any:
-        """From the arrays of `shapes`, and whatever else the chunks gave."""
+        """Build a batch from the fixed-shape arrays and the chunks' other values."""
 
     def speeds(self) -> list[tuple[str, bool, str]]:
         """For `print(loader)`: each field, whether it is on the fast path, and how or why not."""

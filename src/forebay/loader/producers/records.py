@@ -7,7 +7,6 @@ and PNG masks take one call for a whole chunk. Anything else is decoded by its c
 import contextlib
 import dataclasses
 import functools
-import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, cast
@@ -24,8 +23,8 @@ from forebay.data.stores.protocol import Extents, Store
 from forebay.loader.collate import collate
 from forebay.loader.containers import batch_bytes
 from forebay.loader.memory import Allocate
-from forebay.loader.producers.clips import Chosen, Clips
-from forebay.loader.producers.layout import USUAL_SIZE, Layout, Picture
+from forebay.loader.producers.clips import ChosenFrames, Clips
+from forebay.loader.producers.layout import USUAL_SIZE, BatchLayout, PixelField
 from forebay.loader.producers.protocol import Chunk, Records
 from forebay.loader.sizing import Needs
 from forebay.media.crops import fill_crops
@@ -40,35 +39,39 @@ _ALL_VIEWS = slice(None)
 
 @dataclass(frozen=True, eq=False)
 class _Prepared:
+    """The random parameters and the clips that were drawn ahead for some samples."""
+
     draws: DrawnViews | None
-    """Unless they must wait for files to be measured."""
-    clips: Chosen | None
+    """`None` if the files must be measured first."""
+    clips: ChosenFrames | None
 
 
 def _passing_bytes(decoding: Any, passed: Any) -> Any:
-    """Pixels that a function gets are held by us, in its form, and twice on their way back."""
+    """Pixels passed to a user function exist four times: ours, its input, and two on return."""
     return passed + np.maximum(decoding, _COPIES * passed)
 
 
 class RecordProducer:
+    """Produces samples by decoding and transforming the records of a store."""
+
     def __init__(self, store: Store, plan: Plan) -> None:
         self.store, self.plan, self.place, self.bad = store, plan, store.place, store.bad
         self.runs_user_code = plan.has_functions
-        self._layout = layout = Layout(store, plan)
+        self._layout = layout = BatchLayout(store, plan)
         self.shapes = tuple(layout.shapes)
         self._clips = clips = Clips(store, plan, layout.videos) if layout.videos else None
         self.chunk_samples = (16 if clips else 32) // min(len(plan.chains), 4)
         self.draws_from_records = any(head.reads_boxes for head in layout.heads)
         read = clips.longest_read() if clips else store.longest_record
         scratch, rare, draws = self._measure_work()
-        # Even an empty record takes a page of the ring.
         draws += clips.planning_bytes if clips else 0
+        # Even an empty record takes a page of the ring.
         self.needs = Needs(max(read, 1), scratch, draws, *layout.guess(), rare_scratch=rare)
 
     def _measure_work(self) -> tuple[int | None, int, int]:
         """`Needs.scratch`, `Needs.rare_scratch` and `Needs.draws`.
 
-        What passes between steps is random, so it is measured on some draws for the largest image.
+        Intermediate sizes are random, so they are measured on trial draws for the largest image.
         """
         layout, decoding, largest = self._layout, 0, np.array(USUAL_SIZE)
         if not layout.pictures:
@@ -96,9 +99,9 @@ class RecordProducer:
         return (most, rare, drawn) if layout.knows_sizes else (None, 0, drawn)
 
     def extents(self, indices: Array, keys: Array) -> Extents:
-        files, offsets, _ = whole = self.store.extents(indices)
+        files, offsets, _ = records = self.store.extents(indices)
         if self._clips is None:
-            return whole
+            return records
         _, starts, stops = self._clips.choose(indices, keys)
         files = np.broadcast_to(files[:, None], starts.shape)
         return Extents(files, offsets[:, None] + starts, stops - starts)
@@ -112,9 +115,7 @@ class RecordProducer:
             heads = records.first_pieces()
             samples = [(index, heads[at]) for at, index in enumerate(indices.tolist())]
             try:
-                points = {
-                    path: list(itertools.starmap(c.value, samples)) for path, c in layout.points
-                }
+                points = {path: [c.value(*s) for s in samples] for path, c in layout.points}
             except BadMediaError:  # Each chunk then draws for itself, and names the sample.
                 return _Prepared(None, clips)
         draws = layout.draw(keys, layout.sizes(indices), points)
@@ -124,21 +125,17 @@ class RecordProducer:
 
     def fill(self, chunk: Chunk) -> None:
         layout, rows = self._layout, range(len(chunk))
-        checksums_match = (
-            self._check_heads(chunk) if self._clips else chunk.check_records(self.store)
-        )
-        if (
-            self.draws_from_records and not checksums_match
-        ):  # What was drawn from a damaged one is void.
+        is_intact = self._check_heads(chunk) if self._clips else chunk.check_records(self.store)
+        if self.draws_from_records and not is_intact:  # Discard draws made from a damaged record.
             chunk.prepared = dataclasses.replace(chunk.prepared, draws=None)
         if not layout.pictures:
-            chunk.each(rows, "decode", functools.partial(self._load_whole, chunk))
+            chunk.for_rows(rows, "decode", functools.partial(self._load_whole, chunk))
             return
         decoder = _ChunkDecoder(layout, self._clips, chunk)
         if layout.has_tail:
             # What a function gets may be a whole image, so only one sample's is held at a time.
             for row in rows:
-                with decoder.passing(row):
+                with decoder.reserving(row):
                     decoder.fill(range(row, row + 1))
         else:
             decoder.fill(rows)
@@ -150,39 +147,35 @@ class RecordProducer:
         if not self.store.has_heads:
             return True
         assert chunk.records is not None
-        heads, whole = chunk.records.first_pieces(), []
+        heads, matches = chunk.records.first_pieces(), []
 
         def check(row: int) -> None:
-            whole.append(self.store.check_head(int(chunk.indices[row]), heads[row]))
+            matches.append(self.store.check_head(int(chunk.indices[row]), heads[row]))
 
-        chunk.each(range(len(chunk)), "read", check)
-        return sum(whole) == len(chunk)
+        chunk.for_rows(range(len(chunk)), "read", check)
+        return sum(matches) == len(chunk)
 
     def _load_whole(self, chunk: Chunk, row: int) -> None:
         assert chunk.records is not None
-        sample = self._layout.whole_sample(index := int(chunk.indices[row]), chunk.records[row])
-        if chunk.send:
-            chunk.send(row, sample, False)
-            return
-        chunk.worker.begin("transform", index)
-        chunk.keep(row, self.plan.apply(sample, chunk.keys[row : row + 1], chunk.scratch.reserve))
+        sample = self._layout.whole_sample(int(chunk.indices[row]), chunk.records[row])
+        (chunk.send or chunk.transform)(row, sample, False)
 
     def batch(self, arrays: list[Array], samples: list[Any], allocate: Allocate) -> Any:
         samples = samples or [self._layout.template]
-        return collate(samples, allocate, arrays, are_ours=not self.runs_user_code)
+        return collate(samples, allocate, arrays, copies=self.runs_user_code)
 
     def speeds(self) -> list[tuple[str, bool, str]]:
-        found = {picture.path: picture.codec.speed() for picture in self._layout.pictures}
+        speeds = {picture.path: picture.codec.speed() for picture in self._layout.pictures}
         fields = self._layout.fields
         if path := self._layout.plain_image:
-            found[path] = False, "is a plain array, so samples are decoded whole; pack an fb.Image"
-        return [(field.name, *found.get(path, (True, ""))) for path, field, _ in fields]
+            speeds[path] = False, "is a plain array, so samples are decoded whole; pack an fb.Image"
+        return [(field.name, *speeds.get(path, (True, ""))) for path, field, _ in fields]
 
 
 class _ChunkDecoder:
     """One thread's work on one chunk. Its sample `row` is `first + row` of the draws."""
 
-    def __init__(self, layout: Layout, clips: Clips | None, chunk: Chunk) -> None:
+    def __init__(self, layout: BatchLayout, clips: Clips | None, chunk: Chunk) -> None:
         assert chunk.records is not None
         self._layout, self._clips, self._chunk = layout, clips, chunk
         self._pieces, self._records = chunk.records, chunk.records.first_pieces()
@@ -196,7 +189,7 @@ class _ChunkDecoder:
         self._first = chunk.first if ahead else 0
         self._moved = self._draws.moved_points(points, self._first)
         if self._draws.problems or clips:
-            chunk.each(range(len(chunk)), "transform", self._check)
+            chunk.for_rows(range(len(chunk)), "transform", self._check)
 
     @functools.cached_property
     def _sizes(self) -> dict[Path, Array]:
@@ -214,9 +207,11 @@ class _ChunkDecoder:
                 size = picture.codec.size(self._indices[row], self._records[row])
                 self._sizes[picture.path][row] = size
 
-        chunk.each(range(len(chunk)), "decode", read)
+        chunk.for_rows(range(len(chunk)), "decode", read)
         none = np.empty(0, np.float32)
-        return {path: [own.get(path, none) for own in self._values] for path, _ in layout.points}
+        return {
+            path: [values.get(path, none) for values in self._values] for path, _ in layout.points
+        }
 
     def _check(self, row: int) -> None:
         if self._clips:
@@ -224,13 +219,13 @@ class _ChunkDecoder:
         self._draws.check(self._first + row)
 
     @contextlib.contextmanager
-    def passing(self, row: int) -> Iterator[None]:
+    def reserving(self, row: int) -> Iterator[None]:
         """Reserve for one sample from its decoding to the end of its functions."""
         chunk, at, decoding, passed = self._chunk, self._first + row, 0, 0
         for picture in self._layout.pictures if row not in chunk.failures else ():
             program = picture.program(self._draws)
-            decoding = max(decoding, int(program.work_bytes[at]) + self._need(picture, row))
-            lengths = [self._length(picture, view, row) for view in range(len(picture.places))]
+            decoding = max(decoding, int(program.work_bytes[at]) + self._codec_bytes(picture, row))
+            lengths = [self._length(picture, view, row) for view in range(len(picture.slots))]
             passed += int(np.maximum(program.results[at], 1).prod(axis=1) @ lengths)
         chunk.scratch.reserve(int(_passing_bytes(decoding, passed)))
         chunk.is_within_sample = True
@@ -248,32 +243,34 @@ class _ChunkDecoder:
             self._pixels = {row: layout.stand_ins() for row in rows}
         for picture in layout.pictures:
             self._decode(picture, picture.program(self._draws), rows)
-        chunk.each(self._pixels, "transform", self._finish)
+        chunk.for_rows(self._pixels, "transform", self._finish)
 
-    def _targets(self, picture: Picture, program: Program, rows: range) -> Array:
+    def _targets(self, picture: PixelField, program: Program, rows: range) -> Array:
         """For each row of the chunk and each view, the address of its result."""
-        chunk, targets = self._chunk, np.zeros((len(self._chunk), len(picture.places)), np.int64)
+        chunk, targets = self._chunk, np.zeros((len(self._chunk), len(picture.slots)), np.int64)
         good = np.array([row for row in rows if row not in chunk.failures], np.intp)
         results = np.maximum(program.results[self._first + good], 1)  # A mask has one channel.
-        for view, place in enumerate(picture.places):
-            if place is None:
+        for view, slot in enumerate(picture.slots):
+            if slot is None:
                 targets[good, view] = self._allocate(picture, view, good.tolist(), results[:, view])
                 continue
             # No assert, which `python -O` drops: the kernels would write outside the batch.
-            if (results[:, view].prod(axis=1) * picture.lengths[view] != place.nbytes).any():
+            if (results[:, view].prod(axis=1) * picture.lengths[view] != slot.nbytes).any():
                 raise RuntimeError(
                     f"One of {self._layout.heads[view]} changes the size, the channels or the "
                     "dtype, and its `_result` does not say so."
                 )
-            array = chunk.arrays[place.array]
-            targets[good, view] = array.ctypes.data + place.offset + array.strides[0] * good
+            array = chunk.arrays[slot.array]
+            targets[good, view] = array.ctypes.data + slot.offset + array.strides[0] * good
         return targets
 
-    def _length(self, picture: Picture, view: int, row: int) -> int:
+    def _length(self, picture: PixelField, view: int, row: int) -> int:
         video, indices = cast(TimedCodec, picture.codec), self._chunk.indices[row : row + 1]
         return picture.lengths[view] or int(video.frame_counts(indices)[0])
 
-    def _allocate(self, picture: Picture, view: int, rows: list[int], results: Array) -> list[int]:
+    def _allocate(
+        self, picture: PixelField, view: int, rows: list[int], results: Array
+    ) -> list[int]:
         """Make results of no fixed shape, all in one block. Returns their addresses."""
         lengths = [self._length(picture, view, row) for row in rows]
         sizes = (results.prod(axis=1) * np.array(lengths, np.int64)).tolist()
@@ -288,7 +285,7 @@ class _ChunkDecoder:
         address = block.ctypes.data
         return [address + start for start in starts]
 
-    def _decode(self, picture: Picture, program: Program, rows: range) -> None:
+    def _decode(self, picture: PixelField, program: Program, rows: range) -> None:
         chunk, part = self._chunk, slice(rows.start, rows.stop)
         files, is_mask = picture.codec.members(chunk.indices[part]), picture.field.role is Role.MASK
         pending = np.array([row not in chunk.failures for row in rows])
@@ -297,41 +294,45 @@ class _ChunkDecoder:
             chunk.worker.begin("decode", self._indices[rows.start])
             drawn = slice(self._first + rows.start, self._first + rows.stop)
             records = self._records.memory, self._records.starts[part], files
-            fill_crops(*records, program, drawn, targets[part], chunk.scratch.own(), pending)
+            fill_crops(
+                *records, program, drawn, targets[part], chunk.scratch.thread_buffer(), pending
+            )
         for view, head in enumerate(self._layout.heads if files and is_mask else ()):
             for row in (row for row in rows if head.mask_dtype and row not in chunk.failures):
                 masks = self._pixels[row][picture.path]
                 masks[view] = masks[view].astype(head.mask_dtype)
-        own = self._decode_clips if picture.field.timed else self._decode_one
-        one = self._decode_mask if is_mask else functools.partial(own, targets)
+        decode_pixels = self._decode_clips if picture.field.timed else self._decode_one
+        decode = self._decode_mask if is_mask else functools.partial(decode_pixels, targets)
         left = (rows.start + np.flatnonzero(pending)).tolist()
-        chunk.each(left, "decode", functools.partial(one, picture, program))
+        chunk.for_rows(left, "decode", functools.partial(decode, picture, program))
 
-    def _need(self, picture: Picture, row: int) -> int:
+    def _codec_bytes(self, picture: PixelField, row: int) -> int:
         part = slice(row, row + 1)
         sizes = self._sizes[picture.path][part]
         return int(picture.codec.scratch_bytes(self._chunk.indices[part], sizes)[0])
 
-    def _scratch(self, picture: Picture, program: Program, row: int) -> tuple[Bytes, Bytes]:
-        """For the program, and for the codec."""
+    def _scratch(self, picture: PixelField, program: Program, row: int) -> tuple[Bytes, Bytes]:
+        """Return scratch memory for the program, and for the codec."""
         work_bytes = int(program.work_bytes[self._first + row])
-        scratch = self._chunk.scratch.take(work_bytes + self._need(picture, row))
+        scratch = self._chunk.scratch.take(work_bytes + self._codec_bytes(picture, row))
         return scratch[:work_bytes], scratch[work_bytes:]
 
-    def _decode_one(self, targets: Array, picture: Picture, program: Program, row: int) -> None:
+    def _decode_one(self, targets: Array, picture: PixelField, program: Program, row: int) -> None:
         at, sample = self._first + row, (self._indices[row], self._records[row])
         work, rest = self._scratch(picture, program, row)
         regions = picture.codec.regions(*sample, program.box(at, _ALL_VIEWS), rest)
         program.run(at, _ALL_VIEWS, regions, targets[row], work)
 
-    def _decode_clips(self, targets: Array, picture: Picture, program: Program, row: int) -> None:
+    def _decode_clips(
+        self, targets: Array, picture: PixelField, program: Program, row: int
+    ) -> None:
         video, at = cast(TimedCodec, picture.codec), self._first + row
-        chosen, place = self._chunk.prepared.clips, self._chunk.first + row
-        pieces = Pieces(self._pieces.memory, chosen.starts[place], self._pieces.starts[row])
+        chosen, prepared_row = self._chunk.prepared.clips, self._chunk.first + row
+        pieces = Pieces(self._pieces.memory, chosen.starts[prepared_row], self._pieces.starts[row])
         sample = self._indices[row], pieces
         for views in self._layout.views_by_clip:
             view = views.start
-            frames = None if chosen.frames[view] is None else chosen.frames[view][place]
+            frames = None if chosen.frames[view] is None else chosen.frames[view][prepared_row]
             if views.stop == view + 1 and (crop := program.plain_crop(at, view)):
                 length = self._length(picture, view, row)
                 out = program.target(at, view, int(targets[row, view]), length)
@@ -342,10 +343,10 @@ class _ChunkDecoder:
             program.run(at, views, regions, targets[row, views], work)
             del work, rest, regions
 
-    def _decode_mask(self, picture: Picture, program: Program, row: int) -> None:
-        """For a mask of any dtype and channels, which are known only once it is decoded."""
+    def _decode_mask(self, picture: PixelField, program: Program, row: int) -> None:
+        """Decode a mask whose dtype and channels are not known in advance."""
         at, sample = self._first + row, (self._indices[row], self._records[row])
-        scratch, need = self._chunk.scratch, self._need(picture, row)
+        scratch, need = self._chunk.scratch, self._codec_bytes(picture, row)
         (region,) = picture.codec.regions(*sample, program.box(at, _ALL_VIEWS), scratch.take(need))
         self._pixels[row][picture.path] = masks = self._draws.transform(
             picture.path, at, *region, reserve=lambda nbytes: scratch.reserve(need + nbytes)

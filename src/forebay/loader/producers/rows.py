@@ -33,65 +33,64 @@ class RowProducer:
         self.shapes = tuple(FixedShape(f.shape, np.dtype(f.dtype).type) for f in store.batch_fields)
         widest = max(store.longest_record, self.shapes[0].nbytes)
         self.chunk_samples = min(max(_CHUNK_BYTES // widest, 1), _MOST_CHUNK_SAMPLES)
-        held = store.held_bytes
-        self.needs = Needs(read=store.longest_record, all_rows=held + min(held, _CHUNK_BYTES))
-        self._held: Bytes | None = None
+        nbytes = store.held_bytes
+        self.needs = Needs(read=store.longest_record, all_rows=nbytes + min(nbytes, _CHUNK_BYTES))
+        self._cache: Bytes | None = None
         self._damaged: Array | None = None
         self._lock = threading.Lock()
 
     def hold_all(self) -> None:
         """Keep all of the rows in memory, from the first batch on."""
-        self._held = allocate(self.store.held_bytes)
+        self._cache = allocate(self.store.held_bytes)
 
     def extents(self, indices: Array, keys: Array) -> Extents | None:
-        return self.store.extents(indices) if self._held is None else None
+        return self.store.extents(indices) if self._cache is None else None
 
     def prepare(self, indices: Array, keys: Array, records: Records | None) -> None:
         return None
 
-    def _read_all(self, held: Bytes, worker: Worker) -> Array:
+    def _read_all(self, cache: Bytes, worker: Worker) -> Array:
         """Read all rows, the first time. Returns the samples that are damaged."""
         with self._lock:
             if self._damaged is None:
                 damaged = []
-                for index, bad in self.store.read_all(held):
+                for index, bad in self.store.read_all(cache):
                     worker.begin("read", index)
                     damaged.append(bad)
                 self._damaged = np.concatenate(damaged)
             return self._damaged
 
-    def _held_records(self, chunk: Chunk) -> tuple[Bytes, Array]:
-        held, indices = self._held, chunk.indices
-        assert held is not None
-        damaged, starts = self._read_all(held, chunk.worker), self.store.held_starts(indices)
+    def _cached_records(self, chunk: Chunk) -> tuple[Bytes, Array]:
+        cache, indices = self._cache, chunk.indices
+        assert cache is not None
+        damaged, starts = self._read_all(cache, chunk.worker), self.store.held_starts(indices)
 
         def read_again(row: int) -> None:
-            """This raises what is wrong with the record, unless that has passed."""
+            """Read a damaged record again, which raises if it is still damaged."""
             record = self.store.read(int(indices[row]))
-            held[starts[row] : starts[row] + len(record)] = record
+            cache[starts[row] : starts[row] + len(record)] = record
 
         if len(damaged):
-            chunk.each(np.flatnonzero(np.isin(indices, damaged)).tolist(), "read", read_again)
-        return held, starts
+            chunk.for_rows(np.flatnonzero(np.isin(indices, damaged)).tolist(), "read", read_again)
+        return cache, starts
 
     def fill(self, chunk: Chunk) -> None:
         if chunk.records is None:
-            memory, starts = self._held_records(chunk)
+            memory, starts = self._cached_records(chunk)
         else:
             memory, starts = chunk.records.memory, chunk.records.starts
             chunk.check_records(self.store)
         if chunk.stopped.is_set():  # Then damaged records may have gone unnoticed.
             return
         chunk.worker.begin("decode", chunk.indices[0])
-        whole = np.ones(len(chunk), bool)
+        is_intact = np.ones(len(chunk), bool)
         if chunk.failures:
-            whole[list(chunk.failures)] = False
-        self.store.fill(memory, starts, chunk.indices, chunk.arrays, whole)
+            is_intact[list(chunk.failures)] = False
+        self.store.fill(memory, starts, chunk.indices, chunk.arrays, is_intact)
 
     def batch(self, arrays: list[Array], samples: list[Any], allocate: Allocate) -> Any:
         return self.store.spec.sample(arrays)
 
     def speeds(self) -> list[tuple[str, bool, str]]:
-        return [
-            (field.name, True, "is gathered a batch at a time") for field in self.store.spec.fields
-        ]
+        fields = self.store.spec.fields
+        return [(field.name, True, "is gathered a batch at a time") for field in fields]

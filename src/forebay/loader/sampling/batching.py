@@ -1,7 +1,7 @@
 """Cut an epoch's positions into steps, and each step among the ranks."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,33 +9,6 @@ from forebay._system.arrays import Array
 from forebay._system.options import check_int
 from forebay._system.ranks import present_rank, unconfirmed_rank
 from forebay.errors import UsageError
-
-
-class BatchSampler(Protocol):
-    """The batches that one rank takes, from some position to the end of an epoch.
-
-    Batches may differ in size. Their number must be the same in every epoch and on every rank.
-    The rank's samples are numbered from 0 through all of its batches.
-    """
-
-    samples: int
-    """How many samples the rank gets."""
-    largest: int
-    """No batch of any epoch has more samples than this. Memory is planned for it."""
-
-    def __len__(self) -> int: ...
-
-    def first_sample(self, step: int) -> int:
-        """How many samples the rank gets before this step, which may be `len(self)`."""
-
-    def locate(self, sample: int) -> int:
-        """The step whose batch holds a sample."""
-
-    def positions(self, start: int, stop: int) -> Array:
-        """The positions in the epoch of a range of the rank's samples."""
-
-    def end(self, step: int) -> int:
-        """The first position that no rank has received after this step."""
 
 
 class Split(NamedTuple):
@@ -50,12 +23,16 @@ class Split(NamedTuple):
         Returns the start of each position's stretch, its offset there, and the stretch's length.
         Each position of a short last step is a stretch, so that no rank's lie among another's.
         """
-        each = size // (self.ranks * self.batch_size) * self.batch_size
+        per_rank = size // (self.ranks * self.batch_size) * self.batch_size
         step, in_step = np.divmod(positions, self.ranks * self.batch_size)
         rank, row = np.divmod(in_step, self.batch_size)
-        is_full = positions < self.ranks * each
+        is_full = positions < self.ranks * per_rank
         offsets = np.where(is_full, step * self.batch_size + row, 0)
-        return np.where(is_full, rank * each, positions), offsets, np.where(is_full, each, 1)
+        return (
+            np.where(is_full, rank * per_rank, positions),
+            offsets,
+            np.where(is_full, per_rank, 1),
+        )
 
 
 @dataclass(frozen=True)
@@ -77,9 +54,9 @@ class Batching:
         """The samples in a full step, over all ranks."""
         return self.batch_size * self.world_size
 
-    def sampler(self, size: int, epoch: int = 0, start: int = 0) -> BatchSampler:
+    def sampler(self, size: int, epoch: int = 0, start: int = 0) -> "BatchSampler":
         """The batches of an epoch of `size` samples, from position `start` on."""
-        return FixedBatches(self, start, size)  # These are cut alike in every epoch.
+        return BatchSampler(self, start, size)  # Every epoch is cut the same way.
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
@@ -93,7 +70,7 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 
 def check_rank_is_meant() -> None:
-    """Before a loop whose rank was not given. Until then, a process group may still be made."""
+    """Raise if srun started several tasks, and nothing says whether they share the data."""
     if task := unconfirmed_rank():
         raise UsageError(
             f"This process is task {task[0]} of the {task[1]} that srun started, and there is no "
@@ -104,61 +81,72 @@ def check_rank_is_meant() -> None:
         )
 
 
-class FixedBatches:
-    """A `BatchSampler` whose batches have one size, except at the end of the epoch.
+class BatchSampler:
+    """The batches that one rank takes, from position `start` to the end of an epoch.
 
+    Every rank has the same number of batches in every epoch. Memory is planned for the `largest`.
+    The rank's `samples` are numbered from 0 through all of its batches.
     With padding, positions run past `size`, and stand for those from the start of the epoch again.
     """
 
     def __init__(self, batching: Batching, start: int, size: int) -> None:
         self._batching, self._start, self._size = batching, start, size
-        self._global, self.largest = batching.step_size, min(batching.batch_size, size)
-        self._full, rest = divmod(size - start, self._global)
+        self._step_size, self.largest = batching.step_size, min(batching.batch_size, size)
+        self._full_steps, rest = divmod(size - start, self._step_size)
         uneven = [rest] if rest and not batching.drop_last else []
         if uneven and batching.pad:
             uneven = [-(-rest // batching.world_size) * batching.world_size]
-        elif uneven and rest < batching.world_size and self._full:
+        elif uneven and rest < batching.world_size and self._full_steps:
             # Some rank would get nothing, so share the last two steps out again.
-            self._full -= 1
-            joined = self._global + rest
-            last = max(joined // 2, joined - self._global)
-            uneven = [joined - last, last] if last >= batching.world_size else [self._global, rest]
+            self._full_steps -= 1
+            joined = self._step_size + rest
+            last = max(joined // 2, joined - self._step_size)
+            uneven = (
+                [joined - last, last] if last >= batching.world_size else [self._step_size, rest]
+            )
         # For each uneven step: this rank's positions, and where the step ends.
         self._tail: list[tuple[range, int]] = []
-        position = start + self._full * self._global
+        position = start + self._full_steps * self._step_size
         for count in uneven:
-            each, extra = divmod(count, batching.world_size)
-            first = position + batching.rank * each + min(batching.rank, extra)
+            per_rank, extra = divmod(count, batching.world_size)
+            first = position + batching.rank * per_rank + min(batching.rank, extra)
             position += count
-            self._tail.append((range(first, first + each + (batching.rank < extra)), position))
-        self._tail_positions = np.array([at for own, _ in self._tail for at in own], np.int64)
-        self.samples = self._full * batching.batch_size + len(self._tail_positions)
+            self._tail.append((range(first, first + per_rank + (batching.rank < extra)), position))
+        self._tail_positions = np.array([at for part, _ in self._tail for at in part], np.int64)
+        self.samples = self._full_steps * batching.batch_size + len(self._tail_positions)
 
     def __len__(self) -> int:
-        return self._full + len(self._tail)
+        return self._full_steps + len(self._tail)
 
     def end(self, step: int) -> int:
-        if step < self._full:
-            return self._start + (step + 1) * self._global
-        return min(self._tail[step - self._full][1], self._size)
+        """The first position that no rank has received after this step."""
+        if step < self._full_steps:
+            return self._start + (step + 1) * self._step_size
+        return min(self._tail[step - self._full_steps][1], self._size)
 
     def first_sample(self, step: int) -> int:
-        regular = min(step, self._full)
+        """How many samples the rank gets before this step, which may be `len(self)`."""
+        regular = min(step, self._full_steps)
         uneven = sum(len(positions) for positions, _ in self._tail[: step - regular])
         return regular * self._batching.batch_size + uneven
 
     def locate(self, sample: int) -> int:
-        step = min(sample // self._batching.batch_size, self._full)
-        while step >= self._full and sample >= self.first_sample(step + 1):
+        """The step whose batch holds a sample."""
+        step = min(sample // self._batching.batch_size, self._full_steps)
+        while step >= self._full_steps and sample >= self.first_sample(step + 1):
             step += 1
         return step
 
     def positions(self, start: int, stop: int) -> Array:
-        batch_size, regular = self._batching.batch_size, self._full * self._batching.batch_size
+        """The positions in the epoch of a range of the rank's samples."""
+        batch_size, regular = (
+            self._batching.batch_size,
+            self._full_steps * self._batching.batch_size,
+        )
         steps, rows = np.divmod(np.arange(start, min(stop, regular)), batch_size)
-        own = self._start + steps * self._global + self._batching.rank * batch_size + rows
+        head = self._start + steps * self._step_size + self._batching.rank * batch_size + rows
         tail = self._tail_positions[max(start - regular, 0) : max(stop - regular, 0)]
-        return np.concatenate([own, tail])
+        return np.concatenate([head, tail])
 
 
 @dataclass(frozen=True)

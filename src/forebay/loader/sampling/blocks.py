@@ -13,50 +13,50 @@ from forebay.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Blocks:
+class BlockShuffle:
     """How many records are read together, and how many are mixed together."""
 
     records: int
     window: int
     run: int
-    """Successive windows take this many neighbouring blocks from each place on the disk."""
+    """Successive windows take this many neighbouring blocks from each region of the disk."""
 
-    def moved(self, keys: Array, places: Array, samples: int) -> Array:
-        """Each place on the disk, once its key has mixed the runs. What is left stays last."""
-        numbers, within = np.divmod(places, self.records)
+    def moved(self, keys: Array, offsets: Array, samples: int) -> Array:
+        """Shuffle the runs of blocks, and return where each offset lands. The remainder stays
+        last."""
+        numbers, within = np.divmod(offsets, self.records)
         runs, side_by_side = samples // self.records // self.run, -(-self.window // self.records)
         moved = numbers < runs * self.run
         groups, rest = np.divmod(numbers[moved], side_by_side * self.run)
         steps, lanes = np.divmod(rest, np.minimum(side_by_side, runs - groups * side_by_side))
-        numbers[moved] = (
-            permute(keys[moved], groups * side_by_side + lanes, runs) * self.run + steps
-        )
-        found: Array = numbers * self.records + within
-        return found
+        new_runs = permute(keys[moved], groups * side_by_side + lanes, runs)
+        numbers[moved] = new_runs * self.run + steps
+        shuffled: Array = numbers * self.records + within
+        return shuffled
 
 
-def mixed(keys: Array, places: Array, starts: Array, stops: Array) -> Array:
-    """Each place, permuted among those of its window."""
-    found, lengths = np.empty_like(places), stops - starts
+def shuffle_in_windows(keys: Array, offsets: Array, starts: Array, stops: Array) -> Array:
+    """Permute each offset among those of its window."""
+    shuffled, lengths = np.empty_like(offsets), stops - starts
     for length in np.unique(lengths).tolist():
         at = np.flatnonzero(lengths == length)
-        found[at] = starts[at] + permute(keys[at], places[at] - starts[at], length)
-    return found
+        shuffled[at] = starts[at] + permute(keys[at], offsets[at] - starts[at], length)
+    return shuffled
 
 
 def under_fields(part: Part) -> Part:
     """The same samples, without what `with_field` has added."""
     store, rows = part
     while isinstance(store, Concat) and store.attached:
-        ((store, own),) = store.parts
-        rows = rows if own is None else own if rows is None else own[rows]
+        ((store, inner),) = store.parts
+        rows = rows if inner is None else inner if rows is None else inner[rows]
     return Part(store, rows)
 
 
 def _pack_of(part: Part | None) -> tuple[Sharded, Array | None]:
     store, rows = under_fields(part) if part else (None, None)
     if not isinstance(store, Sharded):
-        which = f", and the data {store.origin} is none" if store else ""
+        which = f", and the data {store.origin} is not one" if store else ""
         raise UsageError(
             f'shuffle="blocks" needs a pack{which}. Pack the data, or pass shuffle=True.'
         )
@@ -64,14 +64,14 @@ def _pack_of(part: Part | None) -> tuple[Sharded, Array | None]:
 
 
 def block_sizes(part: Part | None) -> tuple[int, int, int]:
-    """The records of a block, the blocks of a window, and those of a run."""
+    """Return the records in a block, the blocks in a window, and the blocks in a run."""
     store, rows = _pack_of(part)
     records = min(store.manifest.block_records, Part(store, rows).size)
     return records, store.manifest.window_blocks, store.manifest.run_blocks
 
 
 def disk_order(part: Part | None) -> tuple[Callable[[Array], Array], int]:
-    """What gives the samples at places in the order of the shards, and the memory that it holds."""
+    """Return a function from offsets in disk order to samples, and the bytes that it holds."""
     store, rows = _pack_of(part)
     if rows is None:
         return store.stored, 0

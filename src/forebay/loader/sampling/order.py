@@ -13,9 +13,9 @@ from forebay._system.options import check_int, choice
 from forebay.data.dataset import Dataset
 from forebay.errors import UsageError
 from forebay.loader.sampling.batching import Split
-from forebay.loader.sampling.blocks import Blocks, block_sizes, disk_order, mixed
+from forebay.loader.sampling.blocks import BlockShuffle, block_sizes, disk_order, shuffle_in_windows
 from forebay.loader.sampling.mixture import BILLION, Mixture, Piece, billionths, pieces_of
-from forebay.loader.sampling.sample_weights import Weights, weight_bytes
+from forebay.loader.sampling.sample_weights import SampleWeights, weight_bytes
 
 VERSION = 1
 
@@ -46,7 +46,7 @@ class Order:
         self.samples, self.rows = samples, data._rows if data else None
         """For a subset, each sample's number in the store."""
         shuffle = choice(
-            "shuffle", bool(shuffle) if shuffle is None else shuffle, [False, True, *_IN_BLOCKS]
+            "shuffle", False if shuffle is None else shuffle, [False, True, *_IN_BLOCKS]
         )
         self.shuffle = shuffle if isinstance(shuffle, str) else bool(shuffle)
         self.seed = check_int("seed", seed, 0, 2**64 - 1)
@@ -55,21 +55,21 @@ class Order:
         self._root = derive(0, self.seed)
         in_blocks, self.splits = shuffle in _IN_BLOCKS, shuffle == "rank_blocks"
         if weights is not None and (in_blocks or mix is not None):
-            other = f'shuffle="{shuffle}"' if in_blocks else "mix="
-            raise UsageError(f"weights draw samples one by one, so they cannot go with {other}.")
+            conflict = f'shuffle="{shuffle}"' if in_blocks else "mix="
+            raise UsageError(f"weights draw samples one by one, so they cannot go with {conflict}.")
         if self.splits and repeats > 1:
             raise UsageError('repeats go to different ranks, so use shuffle="blocks" with them.')
         self._split, self._kept_split = Split(1, 1), dict[int, Split]()
         self.is_weighted, self._to_weigh = weights is not None, (weights, samples, data)
-        self._weights: Weights | None = None
+        self._weights: SampleWeights | None = None
         self.nbytes = 0 if self.rows is None else self.rows.nbytes
-        self.nbytes += weight_bytes(*self._to_weigh) * self.is_weighted
+        self.nbytes += weight_bytes(*self._to_weigh) if self.is_weighted else 0
 
         part, has_turns = data._part if data else None, in_blocks or mix is not None
         pieces = pieces_of(Piece(part, 0)) if part and has_turns else []
         shares = None if mix is None else billionths(mix, pieces)
         self.mix = [share / BILLION for share in shares] if shares else None
-        self.blocks: Blocks | None = None
+        self.blocks: BlockShuffle | None = None
         self._mixture: Mixture | None = None
         if pieces:
             self._mixture = Mixture(
@@ -79,14 +79,14 @@ class Order:
             self.nbytes += self._mixture.nbytes
         elif in_blocks:
             records, window_blocks, run = block_sizes(part)
-            self.blocks = Blocks(records, min(records * window_blocks, samples), run)
+            self.blocks = BlockShuffle(records, min(records * window_blocks, samples), run)
             self._stored, nbytes = disk_order(part)
             self.nbytes += nbytes
 
     def weigh(self) -> None:
-        """Take the memory for any weights, once `nbytes` is reserved."""
+        """Build the table of weights, if any. Call this after `nbytes` is reserved."""
         if self.is_weighted and not self._weights:
-            self._weights = Weights(*self._to_weigh)
+            self._weights = SampleWeights(*self._to_weigh)
 
     def split(self, epoch: int) -> Split:
         return self._kept_split.get(epoch, self._split)
@@ -121,40 +121,41 @@ class Order:
             back, firsts = np.divmod(positions - repeat, self.size)
             draws = uniform(derive(self._root, _WEIGHTED, epoch + back, firsts), 1)[:, 0]
             return self._weights.samples(draws)
-        first_pass, passes, places, windows = self._places(epoch, positions)
+        first_pass, passes, in_pass, windows = self._locate(epoch, positions)
         if self._mixture:
             # The stream starts again where its counts would overflow.
             firsts = (passes + first_pass % (2**62 // self.samples)) * self.samples
-            return self._mixture.indices(
-                firsts + places, None if windows is None else firsts + windows
-            )
+            windows = None if windows is None else firsts + windows
+            return self._mixture.stream.indices(firsts + in_pass, windows)
         if not self.shuffle:
-            return places
+            return in_pass
         passes += first_pass
         if self.blocks is None or windows is None:
-            return permute(derive(self._root, _SHUFFLE, passes), places, self.samples)
-        # Mix the places within each window, then the runs of blocks.
-        keys = derive(self._root, _WINDOW, passes, places // self.blocks.window)
-        places = mixed(keys, places, *windows)
+            return permute(derive(self._root, _SHUFFLE, passes), in_pass, self.samples)
+        # Shuffle the samples within each window, then the runs of blocks.
+        keys = derive(self._root, _WINDOW, passes, in_pass // self.blocks.window)
+        in_pass = shuffle_in_windows(keys, in_pass, *windows)
         keys = derive(self._root, _SHUFFLE, passes)
-        return self._stored(self.blocks.moved(keys, places, self.samples))
+        return self._stored(self.blocks.moved(keys, in_pass, self.samples))
 
-    def _places(self, epoch: int, positions: Array) -> tuple[int, Array, Array, Array | None]:
-        """The epoch's first pass, and for each position: its pass after that one, its place in the
+    def _locate(self, epoch: int, positions: Array) -> tuple[int, Array, Array, Array | None]:
+        """The epoch's first pass, and for each position: its pass after that one, its offset in the
         pass, and in blocks where its window starts and stops there, as 2×N."""
         chosen_before, begun = divmod(epoch * self.size, self.repeats)
         first_pass, start = divmod(chosen_before, self.samples)
-        positions, reach = self._dealt(epoch, positions) if self.splits else (positions, None)
-        passes, places = np.divmod(start + (begun + positions) // self.repeats, self.samples)
+        positions, reach = (
+            self._deal_to_ranks(epoch, positions) if self.splits else (positions, None)
+        )
+        passes, in_pass = np.divmod(start + (begun + positions) // self.repeats, self.samples)
         if not self.blocks:
-            return first_pass, passes, places, None
-        starts = places - places % self.blocks.window
+            return first_pass, passes, in_pass, None
+        starts = in_pass - in_pass % self.blocks.window
         windows = np.minimum([starts, starts + self.blocks.window], self.samples)
         if reach is not None:
-            windows = np.clip(windows, *(places + reach))
-        return first_pass, passes, places, windows
+            windows = np.clip(windows, *(in_pass + reach))
+        return first_pass, passes, in_pass, windows
 
-    def _dealt(self, epoch: int, positions: Array) -> tuple[Array, Array]:
+    def _deal_to_ranks(self, epoch: int, positions: Array) -> tuple[Array, Array]:
         """Give each rank one stretch of the epoch, from a random start and round its end.
 
         Returns where the positions lie then, and as 2×N how far their stretch goes to each side.
@@ -168,7 +169,7 @@ class Order:
     def in_same_windows(self, epoch: int, positions: Array, windows: int) -> Array:
         """The positions, as far as they stay in the first one's group of so many windows."""
         assert self.blocks is not None
-        _, passes, places, _ = self._places(epoch, positions % self.size)
-        groups = places // (windows * self.blocks.window)
+        _, passes, in_pass, _ = self._locate(epoch, positions % self.size)
+        groups = in_pass // (windows * self.blocks.window)
         leaves = (passes != passes[0]) | (groups != groups[0])
         return positions[: leaves.argmax()] if leaves.any() else positions

@@ -24,7 +24,9 @@ def weight_bytes(weights: Any, samples: int, data: Dataset | None) -> int:
     return 8 * (samples + samples // _STRIDE + (len(data._store) if data and is_subset else 0))
 
 
-class Weights:
+class SampleWeights:
+    """Maps uniform random numbers to samples, in proportion to their weights."""
+
     def __init__(self, weights: Any, samples: int, data: Dataset | None) -> None:
         self._labels: Array | None = None
         if isinstance(weights, str):
@@ -77,7 +79,7 @@ def _checked(weights: Any, samples: int) -> Array:
 
 @kernel
 def _find(draws: Array, sums: Array, total: float, values: Array, labels: Any) -> Array:
-    found = np.empty(len(draws), np.int64)
+    samples = np.empty(len(draws), np.int64)
     for at, draw in enumerate(draws):
         low, high = 0, len(sums)
         while high - low > 1:
@@ -87,5 +89,5 @@ def _find(draws: Array, sums: Array, total: float, values: Array, labels: Any) -
         while running / total <= draw:
             sample += 1
             running += values[sample if labels is None else labels[sample]]
-        found[at] = sample
-    return found
+        samples[at] = sample
+    return samples

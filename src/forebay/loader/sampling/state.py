@@ -1,4 +1,4 @@
-"""A loader's saved state: where it is, and what must be the same for that to mean anything."""
+"""A loader's saved state: its position, and the settings that must match to resume from it."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from forebay.errors import DataError
 FORMAT = "forebay-loader-state"
 VERSION = 4
 _DEFAULTS = {"repeats": 1, "mix": None}
-"""What a state of an earlier version means by leaving these out."""
+"""The values of settings that states of earlier versions do not have."""
 
 _LAST_EPOCH = 2**40
 
@@ -18,22 +18,19 @@ def make_state(
     sequence: dict[str, Any], epoch: int, position: int, split: Sequence[int] | None
 ) -> dict[str, Any]:
     """`split` is the ranks and the batch size that the epoch is laid out for, if that matters."""
-    place = {"epoch": epoch, "position": position, "split": split and list(split)}
-    return copy.deepcopy({"format": FORMAT, "version": VERSION, **sequence, **place})
+    progress = {"epoch": epoch, "position": position, "split": split and list(split)}
+    return copy.deepcopy({"format": FORMAT, "version": VERSION, **sequence, **progress})
 
 
 def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int, tuple[int, int] | None]:
     """The epoch, position and split in a state, which must be of the same sequence of samples."""
     if not isinstance(state, Mapping) or state.get("format") != FORMAT:
         raise DataError("This is not a loader's state. Pass what Loader.state_dict() returned.")
-    version = state.get("version")
-    if (
-        version not in range(1, VERSION + 1)
-        or state.get("order_version") != sequence["order_version"]
-    ):
+    version, order_version = state.get("version"), state.get("order_version")
+    if version not in range(1, VERSION + 1) or order_version != sequence["order_version"]:
         raise DataError(
             f"This loader state has format version {version!r} and order version "
-            f"{state.get('order_version')!r}, which this forebay does not know.\nUpgrade forebay."
+            f"{order_version!r}, which this forebay does not know.\nUpgrade forebay."
         )
     if any(state.get(name) != sequence[name] for name in ("data", "samples")):
         raise DataError(
@@ -67,7 +64,7 @@ def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int, tuple[in
     if not (
         isinstance(split, list | tuple)
         and len(split) == 2
-        and all(type(each) is int and each > 0 for each in split)
+        and all(type(n) is int and n > 0 for n in split)
         and split[0] * split[1] < 2**62
     ):
         raise DataError(f"This loader state is damaged: split {split!r}.")
