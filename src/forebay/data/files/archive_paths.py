@@ -1,4 +1,4 @@
-"""The files in an archive as paths, so that what reads a folder reads an archive too."""
+"""Present the files in an archive as paths, so that code for folders also reads archives."""
 
 import bisect
 import errno
@@ -37,10 +37,10 @@ def checked_name(archive: Location, name: str) -> str:
     return "" if name == "." else name
 
 
-def check_expansion(place: object, packed: int, expanded: int) -> None:
+def check_expansion(subject: object, packed: int, expanded: int) -> None:
     if expanded > max(ANY_RATIO_BYTES, MOST_RATIO * packed):
         raise DataError(
-            f"{place} expands from {format_size(packed)} to {format_size(expanded)} or more, and "
+            f"{subject} expands from {format_size(packed)} to {format_size(expanded)} or more, and "
             f"the limit is {MOST_RATIO} times its size.\n"
             "If you trust it, unpack it and give the folder."
         )
@@ -61,12 +61,8 @@ class Members:
     """
 
     def __init__(self, archive: Location, names: list[str], rows: Array) -> None:
-        order, builder, last = (
-            sorted(range(len(names)), key=names.__getitem__),
-            StringsBuilder(),
-            "",
-        )
-        folders = set()
+        order = sorted(range(len(names)), key=names.__getitem__)
+        builder, last, folders = StringsBuilder(), "", set()
         for name in map(names.__getitem__, order):
             if name == last and not name.endswith("/"):
                 raise DataError(f"{archive} holds {name} twice.\nGive each file its own name.")
@@ -82,7 +78,7 @@ class Members:
             raise DataError(f"{archive} holds {min(both)} as a file and as a folder. Rename one.")
 
     def find(self, name: str) -> int | None:
-        """The number of a file."""
+        """The index of the file with this name, or `None`."""
         wanted = int.from_bytes(xxhash.xxh3_64_digest(raw := encode(name)), signed=True)
         at = int(self._hashes.searchsorted(wanted))
         while at < len(self._hashes) and self._hashes[at] == wanted:
@@ -92,7 +88,7 @@ class Members:
         return None
 
     def under(self, folder: str) -> range:
-        """The numbers of all that a folder holds, at any depth."""
+        """The indices of everything in a folder, at any depth."""
         if not folder:
             return range(len(self.names))
         # "0" is the character after the slash.
@@ -100,7 +96,7 @@ class Members:
 
 
 class Archive:
-    """A subclass reads nothing until it is asked for its members."""
+    """A zip or a tar. Nothing is read until `members` is first used."""
 
     def __init__(self, path: Location, scratch: Location | None) -> None:
         self.path, self.scratch = path, scratch
@@ -110,7 +106,7 @@ class Archive:
         raise NotImplementedError
 
     def reader(self, number: int) -> Reader:
-        """It may be called from many threads, and raises `OSError` for a damaged member."""
+        """A thread-safe reader of one member, which raises `OSError` if that is damaged."""
         raise NotImplementedError
 
     def is_in_place(self, number: int) -> bool:
@@ -119,7 +115,7 @@ class Archive:
 
 
 class InArchive(Url):
-    """A file or folder in an archive, or its top. It is read as a remote one is, by ranges."""
+    """A file or folder in an archive, or its root. It is read by ranges, like a URL."""
 
     def __init__(self, archive: Archive, inner: str = "", number: int | None = None) -> None:
         super().__init__(None, inner, f"{archive.path}/{inner}")
@@ -141,19 +137,19 @@ class InArchive(Url):
     def is_in_place(self) -> bool:
         return self.archive.is_in_place(self._file())
 
-    def _found(self) -> int | None:
+    def _member_index(self) -> int | None:
         if self._number is None:
             self._number = self.archive.members.find(self.inner)
         return self._number
 
     def _file(self) -> int:
-        if (number := self._found()) is None:
+        if (number := self._member_index()) is None:
             code = errno.EISDIR if self.is_dir() else errno.ENOENT
             raise OSError(code, os.strerror(code))
         return number
 
     def is_file(self) -> bool:
-        return self._found() is not None
+        return self._member_index() is not None
 
     def is_dir(self) -> bool:
         return not self.inner or (
@@ -169,7 +165,7 @@ class InArchive(Url):
 
     def iterdir(self) -> Iterator["InArchive"]:
         members, start = self.archive.members, len(self.inner) + bool(self.inner)
-        at, stop = (held := members.under(self.inner)).start, held.stop
+        at, stop = (span := members.under(self.inner)).start, span.stop
         while at < stop:
             name = members.names[at]
             if (slash := name.find("/", start)) >= 0:

@@ -11,27 +11,27 @@ from forebay.data.files.zips import Zip
 from forebay.data.suffixes import MEDIA_SUFFIXES, READABLE_TAR, TAR, suffix_of
 
 
-def locate_in(place: Any, storage: Any = None, scratch: Location | None = None) -> Location:
+def locate_in(given: Any, storage: Any = None, scratch: Location | None = None) -> Location:
     """As `locate`, but an archive is a folder. What must be spooled goes to `scratch`'s disk.
 
     The result is read with `/`, `exists`, `is_dir`, `is_file`, `iterdir`, `stat`, `open`,
     `read_bytes`, `open_file` and `read_source`. It pickles, unless it is in a compressed tar.
     """
-    return as_folder(locate_file(place, storage, scratch), scratch)
+    return as_folder(locate_file(given, storage, scratch), scratch)
 
 
-def locate_file(place: Any, storage: Any = None, scratch: Location | None = None) -> Location:
+def locate_file(given: Any, storage: Any = None, scratch: Location | None = None) -> Location:
     """As `locate_in`, but an archive at the path's end stays a file."""
-    path = above = locate(place, storage)
+    path = above = locate(given, storage)
     if isinstance(path, InArchive):
         return path
-    steps = []
+    ancestors = []
     while above.name and not _is_host(above):
-        steps.append(above)
+        ancestors.append(above)
         above = above.parent
     inside: Location | None = None
-    for step in reversed(steps[1:]):
-        here = as_folder(step if inside is None else inside / step.name, scratch)
+    for ancestor in reversed(ancestors[1:]):
+        here = as_folder(ancestor if inside is None else inside / ancestor.name, scratch)
         inside = here if isinstance(here, InArchive) else None
     return path if inside is None else inside / path.name
 
@@ -42,14 +42,13 @@ def _is_host(path: Location) -> bool:
 
 def as_folder(path: Location, scratch: Location | None) -> Location:
     """The top of an archive, or else the path as it is."""
-    kind = (
-        Zip if suffix_of(path.name) == "zip" else Tar if READABLE_TAR.fullmatch(path.name) else None
-    )
-    return InArchive(kind(path, scratch)) if kind and path.is_file() else path
+    kind = Zip if suffix_of(path.name) == "zip" else Tar
+    is_archive = kind is Zip or READABLE_TAR.fullmatch(path.name)
+    return InArchive(kind(path, scratch)) if is_archive and path.is_file() else path
 
 
 def unwrapped(path: Location, classes: Collection[str] = ()) -> Location:
-    """From an archive's top, the folder that was archived: one that has no samples beside it.
+    """Descend from an archive's root to the folder that was archived, if no sample is beside it.
 
     Below that one, a lone folder of files is a class, unless it repeats its parent's name.
     """
@@ -57,10 +56,10 @@ def unwrapped(path: Location, classes: Collection[str] = ()) -> Location:
         return path
     folder = path
     while True:
-        held = [entry for entry in entries(folder) if entry.is_dir() or _is_sample(entry.name)]
-        if len(held) != 1 or not held[0].is_dir() or held[0].name in classes:
+        children = [entry for entry in entries(folder) if entry.is_dir() or _is_sample(entry.name)]
+        if len(children) != 1 or not children[0].is_dir() or children[0].name in classes:
             return folder
-        inner = folder / held[0].name
+        inner = folder / children[0].name
         is_wrapper = folder is path or inner.name == folder.name
         if not (is_wrapper or any(entry.is_dir() for entry in entries(inner))):
             return folder

@@ -1,4 +1,4 @@
-"""Tell what a folder is a folder of, from the endings of its files."""
+"""Detect what kind of files a folder holds, from their suffixes."""
 
 import itertools
 from collections import Counter
@@ -13,12 +13,14 @@ _FILES_LOOKED_AT = 20_000
 def kinds_in(root: Location) -> Counter[str]:
     """How many of the folder's first files are of each kind."""
     names = (file.name for _, files in walk(root) for file in files)
-    found = Counter(
+    counts = Counter(
         "tar" if TAR.fullmatch(name) else suffix_of(name)
         for name in itertools.islice(names, _FILES_LOOKED_AT)
     )
-    kinds = {kind: sum(found[suffix] for suffix in suffixes) for kind, suffixes in SUFFIXES.items()}
-    return +Counter(kinds | {"tar": found["tar"]})
+    kinds = {
+        kind: sum(counts[suffix] for suffix in suffixes) for kind, suffixes in SUFFIXES.items()
+    }
+    return +Counter(kinds | {"tar": counts["tar"]})
 
 
 def commonest(kinds: Counter[str]) -> str:

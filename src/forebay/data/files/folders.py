@@ -25,12 +25,11 @@ def has_clutter(path: str) -> bool:
 
 
 def entries(folder: Location) -> list[Entry]:
-    """What a folder holds, by name, clutter aside."""
+    """A folder's entries, sorted by name and without clutter."""
     try:
-        found: list[Entry] = list(
-            folder.iterdir() if isinstance(folder, Url) else os.scandir(folder)
-        )
-        return sorted((e for e in found if not is_clutter(e.name)), key=lambda e: e.name)
+        listing = folder.iterdir() if isinstance(folder, Url) else os.scandir(folder)
+        children: list[Entry] = list(listing)
+        return sorted((e for e in children if not is_clutter(e.name)), key=lambda e: e.name)
     except OSError as error:
         raise DataError(f"Could not list {folder}: {error.strerror}.") from None
 
@@ -38,7 +37,7 @@ def entries(folder: Location) -> list[Entry]:
 def size_and_stamp(file: Entry | Location) -> tuple[int, int]:
     try:
         status = file.stat()
-    except OSError:  # A broken link. Reading it says so, at a point where it can be skipped.
+    except OSError:  # A broken link. It is reported when read, at which point it can be skipped.
         return 0, 0
     return status.st_size, status.st_mtime_ns
 

@@ -1,4 +1,4 @@
-"""The files of a video that is a folder of frames: which they are, and in which order."""
+"""List and order the files of a video that is a folder of frames."""
 
 import itertools
 import os
@@ -19,10 +19,10 @@ _DIGITS = re.compile(r"([0-9]+)")
 
 
 def frames_in(folder: Path, kinds: Collection[Collection[str]]) -> list[Path]:
-    """The files of the first kind that the folder has. A kind is some endings."""
-    held = [entry.name for entry in entries(folder)]
+    """The folder's frames. `kinds` are sets of suffixes, and the first that matches is used."""
+    listed = [entry.name for entry in entries(folder)]
     for endings in kinds:
-        if names := in_natural_order(name for name in held if suffix_of(name) in endings):
+        if names := in_natural_order(name for name in listed if suffix_of(name) in endings):
             check_numbering(names, "give them as a list")
             return [folder / name for name in names]
     known = ", ".join(ending for endings in kinds for ending in sorted(endings))
@@ -30,7 +30,7 @@ def frames_in(folder: Path, kinds: Collection[Collection[str]]) -> list[Path]:
 
 
 def in_natural_order(names: Iterable[str]) -> list[str]:
-    """With 2 before 10."""
+    """Sort names by the values of their numbers, so that 2 comes before 10."""
     return sorted(
         names,
         key=lambda name: [
@@ -68,13 +68,13 @@ def add_each(frames: NamedFrames, add: Callable[[str, Any], tuple[int, ...]]) ->
     first_name, size = "", tuple[int, ...]((0, 0))
     for name, frame in frames:
         try:
-            found = add(name, frame)
+            shape = add(name, frame)
         except BadMediaError as problem:
             raise BadMediaError(str(problem), name) from None
         if not first_name:
-            first_name, size = name, found
-        if found != size:
+            first_name, size = name, shape
+        if shape != size:
             raise BadMediaError(
-                f"has frames of different sizes: {first_name} is {size}, and {name} is {found}"
+                f"has frames of different sizes: {first_name} is {size}, and {name} is {shape}"
             )
     return size

@@ -1,4 +1,4 @@
-"""The files that `::` lists, braces such as {000..146} or {a,b}, and wildcards stand for."""
+"""Expand `::` lists, braces such as {000..146} or {a,b}, and wildcards into files."""
 
 import os
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from forebay.errors import DataError
 def files_named(
     text: str, storage: Any, wanted: Callable[[str], object] = bool, scratch: Location | None = None
 ) -> list[Location]:
-    """All that the text names, in its order. Each exists, and may be a folder or in an archive.
+    """List the paths in `text`, in order. Each exists, and may be a folder or in an archive.
 
     Of what a wildcard matches, only the names that are `wanted` count.
     """
@@ -52,6 +52,6 @@ def _matching(path: Location, wanted: Callable[[str], object]) -> list[Location]
         )
     if path.exists():
         return [path]
-    if found := [match for match in matches(path) if wanted(match.name)]:
-        return found
+    if paths := [match for match in matches(path) if wanted(match.name)]:
+        return paths
     raise DataError(f"{path} does not exist.")

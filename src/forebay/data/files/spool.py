@@ -31,7 +31,7 @@ def scratch_folder(dest: Location | None) -> Path:
 
 
 class Spool:
-    """Entries are numbered as they are added. One thread adds them all, and then any may read."""
+    """Numbered entries in temporary files. One thread adds them all, and then any may read."""
 
     def __init__(self, dest: Location | None) -> None:
         self._files: dict[int, IO[bytes]] = {}

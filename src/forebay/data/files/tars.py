@@ -71,7 +71,7 @@ def _headers(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
 
 
 def members_of(path: Location, file: IO[bytes]) -> Iterator[tarfile.TarInfo]:
-    """Those of a plain tar, which must be whole. Call it within `reading`."""
+    """Yield a plain tar's members, and check that it is complete. Call it within `reading`."""
     size = file.seek(0, os.SEEK_END)
     file.seek(0)
     with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
@@ -113,15 +113,15 @@ def check_plain_file(path: Location, member: tarfile.TarInfo) -> None:
 def _decompressor(path: Location) -> Callable[[IO[bytes]], Any] | None:
     with reading(path):
         open_file(path).read(0, memoryview(head := bytearray(tarfile.BLOCKSIZE)))
-    found = (opener for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic))
-    if head[257:262] != b"ustar" and (opener := next(found, None)):
+    openers = (opener for magic, opener in _DECOMPRESSORS.items() if head.startswith(magic))
+    if head[257:262] != b"ustar" and (opener := next(openers, None)):
         return opener
     is_inflated = isinstance(path, InArchive) and not path.is_in_place
     return contextlib.nullcontext if is_inflated else None
 
 
 class Tar(Archive):
-    """A member's row is its size, its stamp and its offset. Tars may share a spool."""
+    """A tar, perhaps compressed. A member's row is its size, stamp and offset."""
 
     def __init__(self, path: Location, scratch: Location | None, spool: Spool | None = None):
         super().__init__(path, scratch)
@@ -169,15 +169,15 @@ def _listed(path: Location, members: Iterator[tarfile.TarInfo]) -> Members:
         if name and not has_clutter(name):
             if not member.isdir():
                 check_plain_file(path, member)
-            names.append(name + "/" * member.isdir())
+            names.append(f"{name}/" if member.isdir() else name)
             # Members' own times are often all set to one value.
-            own = xxhash.xxh3_64_intdigest(f"{stamp} {member.mtime}".encode()) >> 1
-            rows.extend((member.size, own, member.offset_data))
+            combined = xxhash.xxh3_64_intdigest(f"{stamp} {member.mtime}".encode()) >> 1
+            rows.extend((member.size, combined, member.offset_data))
     return Members(path, names, np.frombuffer(rows, np.int64).reshape(-1, 3))
 
 
 class _Spooled(Url):
-    """What a compressed tar expands to, under its name, in pieces of one size."""
+    """The decompressed bytes of a tar, kept in a spool in pieces of equal size."""
 
     def __init__(self, path: Location, spool: Spool) -> None:
         super().__init__(None, path.name, str(path))
@@ -204,7 +204,7 @@ class _Spooled(Url):
         return done
 
     def fill(self, decompress: Callable[[IO[bytes]], Any]) -> Members:
-        """Headers are checked as they come, so that what is refused is not expanded first."""
+        """Decompress the tar, checking each header before its member is expanded."""
         with (
             reading(self),
             self._origin.open("rb") as file,
@@ -228,7 +228,7 @@ class _Spooled(Url):
                 archive_paths.check_member_size(self, member.name, member.size)
                 archive_paths.check_expansion(self, self._status.st_size, tar.offset)
                 yield member
-            while self._add(stream):  # The checksum of the whole is at the end.
+            while self._add(stream):  # The stream's checksum is at the end.
                 pass
             _check_end(self, file, tar.offset, self._size)
 

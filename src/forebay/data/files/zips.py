@@ -40,7 +40,7 @@ _last_sent: dict[int, Members] = {}
 
 
 class Zip(Archive):
-    """A member's row is its size, CRC, method and packed size, and the bytes that it lies in."""
+    """A zip file. A member's row is its size, CRC, method, packed size, start and end."""
 
     def __init__(
         self, path: Location, scratch: Location | None, piece_bytes: int = _PIECE_BYTES
@@ -51,7 +51,7 @@ class Zip(Archive):
         self._sent_digest: int | None = None
         self._lock = threading.Lock()
         self.checked: set[int] = set()
-        """The stored members whose CRC was checked so that parts of them can be read."""
+        """The uncompressed members whose CRC has been checked, which allows random reads."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         state = {"_sent_digest": self._digest, "checked": self.checked}
@@ -183,7 +183,7 @@ def _damaged(fault: str) -> OSError:
 
 
 class _Member:
-    """Reads in order are inflated as they come. The first that is not spools the whole member."""
+    """Reads one member: as a stream while reads are in order, and after that from a spool."""
 
     def __init__(self, archive: Zip, number: int) -> None:
         self._archive, self._number, self._piece_bytes = archive, number, archive.piece_bytes
@@ -191,23 +191,23 @@ class _Member:
         self._size, self._crc, self._method, self._packed_size, self._start, self._end = row
         self._lock = threading.Lock()
         self._position, self._left = 0, memoryview(b"")
-        self._coming: Iterator[bytes | memoryview] | None = None
-        self._anywhere: Reader | None = None
+        self._stream: Iterator[bytes | memoryview] | None = None
+        self._random_reader: Reader | None = None
 
     def read(self, offset: int, out: memoryview) -> int:
         out = out[: max(self._size - offset, 0)]
         if not out and self._size:
             return 0
         with self._lock:
-            if self._anywhere is None:
+            if self._random_reader is None:
                 if offset == self._position:
-                    return self._read_on(out)
-                self._anywhere = self._open_anywhere()
-        return self._anywhere(offset, out)
+                    return self._read_next(out)
+                self._random_reader = self._open_random_reader()
+        return self._random_reader(offset, out)
 
-    def _read_on(self, out: memoryview) -> int:
-        # After a failure no offset is the next one, so a further read meets the fault again.
-        coming, self._coming = self._coming or self._pieces(), None
+    def _read_next(self, out: memoryview) -> int:
+        # A failure leaves the position at -1, so that a later read raises the error again.
+        coming, self._stream = self._stream or self._pieces(), None
         position, self._position, done = self._position + len(out), -1, 0
         while done < len(out):
             piece = self._left or memoryview(next(coming))
@@ -217,12 +217,12 @@ class _Member:
         if position == self._size:
             next(coming, None)  # This checks the CRC.
         else:
-            self._coming = coming
+            self._stream = coming
         self._position = position
         return done
 
-    def _open_anywhere(self) -> Reader:
-        self._coming, self._position = None, -1
+    def _open_random_reader(self) -> Reader:
+        self._stream, self._position = None, -1
         if self._method != zipfile.ZIP_STORED:
             spool = Spool(self._archive.scratch)
             return functools.partial(spool.read, spool.add("", self._pieces()))
@@ -271,7 +271,7 @@ class _Member:
         size = crc = 0
         pieces: Iterator[Any]
         pieces = self._packed() if self._method == zipfile.ZIP_STORED else self._inflated()
-        for piece in (each for each in pieces if each):
+        for piece in (piece for piece in pieces if piece):
             if (size := size + len(piece)) > self._size:
                 raise _damaged(f"it expands past the {self._size:,} bytes that it declares")
             crc = zlib.crc32(piece, crc)

@@ -1,1 +1,1 @@
-"""From a source to a committed pack, and back; and the check of a whole pack."""
+"""Pack a source, unpack a pack, and verify one."""

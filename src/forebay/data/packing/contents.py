@@ -1,4 +1,4 @@
-"""The end of packing: join the parts into the index, and write the manifest last."""
+"""Finish a pack: join the shards' parts into the index, and write the manifest last."""
 
 import json
 from dataclasses import dataclass
@@ -23,14 +23,14 @@ from forebay.errors import DataError, StorageError
 _BLOCKS = 2048
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 128 * KIB, 8 * MIB
 _WINDOW_BLOCKS = 16
-# What a request to object storage should bring, to be worth its cost.
+# A request to object storage should fetch about this much to be worth its cost.
 _RUN_BYTES, _FEWEST_RUNS, _LONGEST_RUN = 8 * MIB, 48, 64
 _FEWEST_TINY_RECORDS = 512
 
 
 @dataclass(frozen=True, eq=False)
 class Contents:
-    """All that the index and the manifest say of the committed shards."""
+    """Everything that the index and the manifest record about the committed shards."""
 
     samples: int
     shard_bytes: list[int]

@@ -1,4 +1,4 @@
-"""What a pack would take, from a sample of its source."""
+"""Estimate a pack's size and packing time from a few samples of its source."""
 
 import dataclasses
 import time
@@ -18,20 +18,22 @@ from forebay.media.images import BadMediaError
 
 _BOUNDS = (0.0, 1 / 256, 1 / 64, 1 / 16, 1 / 4)
 _SAMPLES, _SECONDS = 48, 2.0
-# Decoded frames are all alike in size. Coded ones are so only over several keyframes.
+# Decoded frames are alike in size. Compressed ones must be averaged over several keyframes.
 _FRAMES, _CODED_FRAMES = 6, {H264Codec.name: 96, PacketsCodec.name: 600}
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """The predicted size and packing time for one error bound or way of storing video."""
+
     max_error: float
     nbytes: int
     seconds: float | None
-    """Of one thread's work, if that was measured."""
+    """The time on one thread, if it was measured."""
     video: str = ""
-    """For videos of pictures, their storage."""
+    """The value of `video=`, for RGB video."""
     obstacle: str = ""
-    """Why that storage is no choice, if it is none."""
+    """Why that `video=` cannot be used, if it cannot."""
 
 
 def estimate(source: Source | RowSource) -> tuple[int, int, list[Estimate]]:
@@ -59,20 +61,20 @@ def estimate(source: Source | RowSource) -> tuple[int, int, list[Estimate]]:
 def _stored_as(source: VideoFolder, video: str) -> Estimate:
     if video == "copy" and source.resizes:
         return Estimate(0, 0, None, video, "cannot resize")
-    other = source.with_options(video=video)
+    variant = source.with_options(video=video)
     try:
-        return dataclasses.replace(_sampled(other, other.spec.fields[0]), video=video)
+        return dataclasses.replace(_sampled(variant, variant.spec.fields[0]), video=video)
     except DataError:
         if video != "copy":
             raise
         return Estimate(0, 0, None, video, "cannot take these files")
 
 
-def _sampled(source: Source, field: Field, samples: int = _SAMPLES) -> Estimate:
+def _sampled(source: Source, field: Field) -> Estimate:
     sizes = source.listing.sizes
     # A source that is read in order has kept only its first samples.
     at_hand = getattr(source, "at_hand", None) or len(sizes)
-    chosen = np.random.default_rng(0).choice(at_hand, min(at_hand, samples), False).tolist()
+    chosen = np.random.default_rng(0).choice(at_hand, min(at_hand, _SAMPLES), False).tolist()
     read = packed = seconds = 0.0
     problem = ""
     # The first sample is built twice, as the first time also loads the kernels.
@@ -80,9 +82,8 @@ def _sampled(source: Source, field: Field, samples: int = _SAMPLES) -> Estimate:
         record, share, started = Record(0), 1.0, time.perf_counter()
         try:
             if isinstance(source, VideoFolder):
-                share = source.build_start(
-                    index, record, field, _CODED_FRAMES.get(field.codec, _FRAMES)
-                )
+                most = _CODED_FRAMES.get(field.codec, _FRAMES)
+                share = source.build_start(index, record, field, most)
             else:
                 source.build(index, record)
         except BadMediaError as error:

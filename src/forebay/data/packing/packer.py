@@ -76,7 +76,7 @@ def pack(
     Args:
         source: A folder of images, of video files, or of folders of `.flo` or `.npy` frames, or
             a zip or compressed tar of one. WebDataset tars or Parquet files: a file, a folder, a
-            pattern or a list. A Hugging Face data set. A tuple of arrays or `.npy` files. Any
+            pattern or a list. A Hugging Face dataset. A tuple of arrays or `.npy` files. Any
             sequence or iterable of tuples or dicts of arrays, numbers, bytes, text, marks such as
             `fb.Image` and `fb.Boxes`, and nested dicts. A table: CSV, TSV or Parquet files by
             pattern, or a DataFrame.
@@ -120,7 +120,7 @@ def pack(
     if isinstance(executor, type) or not (executor is None or hasattr(executor, "submit")):
         raise UsageError(f"executor must be a concurrent.futures.Executor, not {executor!r}.")
     folder = locate(dest, storage_options)
-    origin = _first_place(source, storage_options)
+    origin = _first_path(source, storage_options)
     if workers is None:
         # Threads that wait for a network can be many, and an executor brings its own parallelism.
         workers = REQUESTS_AT_ONCE if isinstance(origin, Url) else 1 if executor else cpu_share()
@@ -128,7 +128,7 @@ def pack(
     if origin and f"{_resolved(folder)}/".startswith(f"{_resolved(origin)}/"):
         raise UsageError(f"{folder} is inside the source {origin}. Put the pack beside it.")
     destination.check_destination(folder)
-    SkipPolicy(on_error, max_errors, 1)  # To refuse a wrong one before the source is read.
+    SkipPolicy(on_error, max_errors, 1)  # Reject bad values before the source is read.
     finished = manifest.read_manifest(folder) if destination.is_finished(folder) else None
     options = dataclasses.replace(
         options,
@@ -148,7 +148,8 @@ def pack(
         if like is None and (hint := hint_if_paths(table, target)):
             tell(hint)
         if isinstance(like, str | os.PathLike):
-            like = _like(locate(like, storage_options))
+            path = locate(like, storage_options)  # A pack, or a local folder with a schema.
+            like = open(path) if isinstance(path, Url) or destination.is_finished(path) else path
         _pack_any_table(table, target, like, read_label_map(label_map), folder, executor)
         return open(folder)
     if like is not None or label_map:
@@ -165,27 +166,22 @@ def pack(
     return open(folder)
 
 
-def _first_place(source: Any, storage: Any) -> Location | None:
+def _first_path(source: Any, storage: Any) -> Location | None:
     if not isinstance(source, str | os.PathLike):
         return None
     is_list = isinstance(source, str) and not os.path.exists(source)
     return locate(split_list(os.fspath(source))[0] if is_list else source, storage)
 
 
-def _like(place: Location) -> Dataset | Path:
-    """A pack, or a local folder that describes features."""
-    return open(place) if isinstance(place, Url) or destination.is_finished(place) else place
-
-
-def _resolved(place: Location) -> str:
-    return place.resolve().as_posix() if isinstance(place, Path) else str(place)
+def _resolved(path: Location) -> str:
+    return path.resolve().as_posix() if isinstance(path, Path) else str(path)
 
 
 def is_plain_table(source: Any, options: Options, storage: Any) -> bool:
     """Whether this is a table whose cells are features, and neither pictures nor their paths."""
     if any(given is not None for given in (options.root, options.annotations, options.fields)):
         return False
-    return is_table(_first_place(source, storage) or source) and not has_pictures(source, storage)
+    return is_table(_first_path(source, storage) or source) and not has_pictures(source, storage)
 
 
 def is_table(source: Any) -> bool:
@@ -198,14 +194,11 @@ def is_table(source: Any) -> bool:
     names = (entry.name for entry in path.iterdir() if not is_clutter(entry.name))
     names = (name for name in names if not name.startswith("_"))
     tables = (
-        COMPRESSED_OR_PLAIN_TABLE.fullmatch(name) or ("=" in name and _is_partition(path / name))
+        COMPRESSED_OR_PLAIN_TABLE.fullmatch(name)
+        or ("=" in name and (path / name).is_dir() and is_table(path / name))
         for name in names
     )
     return bool(next(tables, False)) and all(tables)
-
-
-def _is_partition(path: Location) -> bool:
-    return path.is_dir() and is_table(path)
 
 
 def _table(source: Any, storage: Any, on_error: str, max_errors: int | None) -> "Table":
@@ -252,7 +245,7 @@ def pack_table(
 
     with staged(table, spec, label_map, folder) as source:
         policy = table.skipped.policy(source.samples)
-        _pack_rows(source, folder, policy, executor, source.table, table.skipped.found)
+        _pack_rows(source, folder, policy, executor, tuple(source.table), table.skipped.found)
 
 
 def _origin(
@@ -293,7 +286,7 @@ def _pack_rows(
     folder: Location,
     policy: SkipPolicy,
     executor: Executor | None,
-    table: Sequence[str] = (),
+    table: tuple[str, ...] = (),
     skipped: Sequence[tuple[str, str]] = (),
 ) -> None:
     layout, shards = plan_rows(source)
@@ -307,14 +300,7 @@ def _pack_rows(
             label = source.spec.label
             columns = {label.name: source.labels} if label and source.labels is not None else {}
             contents = Contents(
-                layout.samples,
-                sizes,
-                columns,
-                {},
-                None,
-                list(skipped),
-                layout.shard_rows,
-                tuple(table),
+                layout.samples, sizes, columns, {}, None, list(skipped), layout.shard_rows, table
             )
             finish(contents, source.spec, source.classes, origin, folder, work)
         destination.remove_work(work)

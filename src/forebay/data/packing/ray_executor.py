@@ -1,5 +1,3 @@
-"""A Ray cluster as an executor. Ray runs a task again if its worker dies."""
-
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from typing import Any
@@ -8,6 +6,8 @@ from forebay.errors import UsageError
 
 
 class RayExecutor(Executor):
+    """Runs tasks on a Ray cluster. Ray runs a task again if its worker dies."""
+
     def __init__(self, address: str) -> None:
         try:
             import ray

@@ -1,6 +1,5 @@
 """Build records on many threads, and hand them over in order, with bounded memory."""
 
-import contextlib
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,7 +16,7 @@ _TASK_BYTES = MIB
 _TASK_SAMPLES = 32
 # Enough work to keep the threads busy while a finished shard is synced.
 _AHEAD_BYTES = 32 * MIB
-_TASKS_A_WORKER = 16
+_TASKS_PER_WORKER = 16
 
 
 def _build(source: Source, first_record: int, samples: list[int]) -> list[Record | DataError]:
@@ -27,9 +26,8 @@ def _build(source: Source, first_record: int, samples: list[int]) -> list[Record
             source.build(sample, record := Record(number))
             built.append(record)
         except BadMediaError as problem:
-            built.append(
-                bad_sample(problem.place(source.place(sample)), problem, "Mend the source")
-            )
+            description = problem.place(source.place(sample))
+            built.append(bad_sample(description, problem, "Fix the source"))
     return built
 
 
@@ -47,28 +45,22 @@ def _tasks(source: Source, shards: list[Shard]) -> Iterator[tuple[int, list[int]
             yield first, samples, nbytes
 
 
-def _in_order(
+def build_records(
     source: Source, shards: list[Shard], workers: int
 ) -> Generator[Record | DataError, None, None]:
+    """Yield a record or an error for each sample of each shard. Close it to stop the threads."""
     pool = ThreadPoolExecutor(workers, "forebay-pack")
     pending: deque[tuple[Future[list[Record | DataError]], int]] = deque()
-    held = 0
+    ahead = 0
     try:
         for first, samples, nbytes in _tasks(source, shards):
             pending.append((pool.submit(_build, source, first, samples), nbytes))
-            held += nbytes
-            while len(pending) > (workers if held > _AHEAD_BYTES else workers * _TASKS_A_WORKER):
+            ahead += nbytes
+            while len(pending) > (workers if ahead > _AHEAD_BYTES else workers * _TASKS_PER_WORKER):
                 future, freed = pending.popleft()
-                held -= freed
+                ahead -= freed
                 yield from future.result()
         while pending:
             yield from pending.popleft()[0].result()
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def build_records(
-    source: Source, shards: list[Shard], workers: int
-) -> contextlib.closing[Generator[Record | DataError, None, None]]:
-    """For each sample of each shard, its record or what is wrong with it."""
-    return contextlib.closing(_in_order(source, shards, workers))

@@ -15,7 +15,14 @@ from forebay.data.codecs.record import MOST_RECORD_BYTES
 from forebay.data.format import manifest
 from forebay.data.format.rows import RowLayout, row_bytes, seal_rows
 from forebay.data.packing.shard_writer import results
-from forebay.data.packing.shards import Part, Shard, commit_part, read_part, shard_size, uncommit
+from forebay.data.packing.shards import (
+    Shard,
+    ShardPart,
+    commit_part,
+    read_part,
+    shard_size,
+    uncommit,
+)
 from forebay.data.sources.listing import RowSource
 from forebay.errors import DataError
 
@@ -62,9 +69,9 @@ def write_rows(
             for shard in pending:
                 _write_shard(layout, shard, slices(shard), folder, work)
             return
-        places = folder.absolute(), work.absolute()
+        folders = folder.absolute(), work.absolute()
         tasks = (
-            functools.partial(_write_shard, layout, s, list(slices(s)), *places) for s in pending
+            functools.partial(_write_shard, layout, s, list(slices(s)), *folders) for s in pending
         )
         list(results(executor, tasks, _SHARDS_SENT_AT_ONCE))
 
@@ -88,4 +95,4 @@ def _write_shard(
             seal_rows(rows.reshape(-1), layout.stride, indices)
             file.write(rows.data)
         file.write(after)
-    commit_part(shard, Part({}, {}, layout.shard_bytes(shard.number), []), work)
+    commit_part(shard, ShardPart({}, {}, layout.shard_bytes(shard.number), []), work)

@@ -1,5 +1,6 @@
 """Write the shards that are not yet committed: on threads here, or as an executor's tasks."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +23,8 @@ _TASKS_AT_ONCE, _TASKS_WITH_DATA = 4096, 16
 
 
 class _Skips:
+    """Counts skipped samples, and raises when the policy's limit is passed."""
+
     def __init__(self, policy: SkipPolicy) -> None:
         self.policy, self._count = policy, 0
 
@@ -52,24 +55,24 @@ def write_shards(
         warn(f"The source or the options have changed, so {count(stale, 'shard')} will be redone.")
     total = len(source.listing.keys)
     done = total - sum(len(shard.samples) for shard in pending)
-    told: set[str] = set()
+    warned: set[str] = set()
 
-    def lose(loss: str, place: str) -> None:
-        if loss not in told:
-            told.add(loss)
-            warn(losses.message(place, loss))
+    def warn_of_loss(loss: str, description: str) -> None:
+        if loss not in warned:
+            warned.add(loss)
+            warn(losses.message(description, loss))
 
     with Progress("Packing", total, "samples", done) as progress:
         if executor is None:
-            _write(source, pending, folder, work, skips, workers, progress.advance, lose)
+            _write(source, pending, folder, work, skips, workers, progress.advance, warn_of_loss)
             return
-        places = folder.absolute(), work.absolute()
+        folders = folder.absolute(), work.absolute()
         tasks = (
             functools.partial(
                 _task,
                 source.only(shard.samples),
                 dataclasses.replace(shard, samples=np.arange(len(shard.samples))),
-                *places,
+                *folders,
                 policy,
                 workers,
             )
@@ -79,8 +82,8 @@ def write_shards(
         for samples, skipped, lost in results(executor, tasks, most):
             progress.advance(samples)
             skips.add(skipped)
-            for loss, place in lost.items():
-                lose(loss, place)
+            for loss, description in lost.items():
+                warn_of_loss(loss, description)
 
 
 def _write(
@@ -91,9 +94,9 @@ def _write(
     skips: _Skips,
     workers: int,
     advance: Callable[[], None],
-    lose: Callable[[str, str], object],
+    warn_of_loss: Callable[[str, str], object],
 ) -> list[tuple[str, str]]:
-    """Returns the key of each sample that was left out, and why."""
+    """Write the shards, and return the key and the reason for each skipped sample."""
     skipped: list[tuple[str, str]] = []
 
     def screened(shard: Shard) -> Iterator[Record | tuple[str, str]]:
@@ -101,7 +104,7 @@ def _write(
             advance()
             if isinstance(built, Record):
                 for loss, part in built.losses.items():
-                    lose(loss, source.place(sample) + (f" ({part})" if part else ""))
+                    warn_of_loss(loss, source.place(sample) + (f" ({part})" if part else ""))
                 yield built
                 continue
             if not skips.policy.skips:
@@ -110,7 +113,7 @@ def _write(
             skips.add(skipped[-1:])
             yield skipped[-1]
 
-    with build_records(source, shards, workers) as records:
+    with contextlib.closing(build_records(source, shards, workers)) as records:
         for shard in shards:
             write_shard(shard, screened(shard), folder, work)
     return skipped
@@ -127,7 +130,7 @@ def _task(
 
 
 def _caught(task: Callable[[], Any]) -> Any:
-    """Our own errors travel as results, since a cluster would wrap them in its tracebacks."""
+    """Run a task, returning any forebay error: a cluster would wrap it in its own traceback."""
     try:
         return task()
     except ForebayError as error:
@@ -135,7 +138,7 @@ def _caught(task: Callable[[], Any]) -> Any:
 
 
 def results(executor: Executor, tasks: Iterable[Callable[[], Any]], most: int) -> Iterator[Any]:
-    """What each task returns, as they end, with at most `most` handed over at a time."""
+    """Yield the tasks' results as they finish, with at most `most` submitted at a time."""
     coming, running = iter(tasks), set[Future[Any]]()
     try:
         while True:

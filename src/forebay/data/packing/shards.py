@@ -10,7 +10,7 @@ import io
 import json
 import zipfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -33,6 +33,8 @@ _RECORD_OVERHEAD = 2048
 
 @dataclass(frozen=True, eq=False)
 class Shard:
+    """The plan for one shard: its samples in stored order, and a fingerprint of its inputs."""
+
     number: int
     first_record: int
     samples: Array
@@ -44,7 +46,9 @@ class Shard:
 
 
 @dataclass(frozen=True, eq=False)
-class Part:
+class ShardPart:
+    """A committed shard's rows of the index."""
+
     columns: dict[str, Array]
     lists: dict[str, Array]
     """The columns that have a row for each frame."""
@@ -53,12 +57,8 @@ class Part:
     """The key of each sample that was left out, and why."""
 
 
-def _hashes(names: Iterator[bytes]) -> Array:
-    return np.fromiter(map(xxhash.xxh3_64_intdigest, names), np.uint64)
-
-
 def shard_size(total: int) -> int:
-    """A power of two, so that a small change to a source moves no shard."""
+    """Choose a power of two, so that a small change to a source moves no shard boundary."""
     wanted = max(min(max(total // _FEWEST, _SMALLEST), _LARGEST), total // _MOST)
     return 1 << (wanted.bit_length() - 1)
 
@@ -71,7 +71,8 @@ def plan_shards(source: Source, options: Options, version: int) -> list[Shard]:
     The fingerprints include `version`, which is the format version of the pack.
     """
     listing = source.listing
-    hashes = _hashes(map(listing.keys.raw, range(len(listing.keys))))
+    keys = map(listing.keys.raw, range(len(listing.keys)))
+    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, keys), np.uint64)
     order = np.argsort(hashes, kind="stable")
     ends = np.cumsum(listing.sizes[order] * listing.growth + _RECORD_OVERHEAD)
     firsts = np.flatnonzero(np.diff((ends - 1) // shard_size(int(ends[-1])), prepend=-1))
@@ -99,11 +100,11 @@ def write_shard(
     lists: dict[str, array.array[int]] = defaultdict(lambda: array.array("Q"))
     skipped, offset = [], 0
     with write_aside(folder / shard_name(shard.number), work) as file:
-        for place, record in enumerate(records):
+        for position, record in enumerate(records):
             if not isinstance(record, Record):
                 skipped.append(record)
                 continue
-            row = {"place": place, "offset": offset, "length": record.length, **record.columns}
+            row = {"place": position, "offset": offset, "length": record.length, **record.columns}
             for name, value in (*row.items(), ("checksum", record.checksum_of(*record.pieces))):
                 columns[name].append(value)
             for name, values in record.lists.items():
@@ -114,28 +115,25 @@ def write_shard(
     tables = [
         {name: np.frombuffer(v, np.uint64) for name, v in t.items()} for t in (columns, lists)
     ]
-    commit_part(shard, Part(tables[0], tables[1], offset + len(END_OF_SHARD), skipped), work)
+    commit_part(shard, ShardPart(tables[0], tables[1], offset + len(END_OF_SHARD), skipped), work)
 
 
 def uncommit(shard: Shard, work: Location) -> None:
-    """A stale part must not outlive the shard that it describes."""
+    """Delete the shard's part before the shard is rewritten, so that it cannot be stale."""
     with writing(work):
         (work / shard.part_name).unlink(missing_ok=True)
         sync_folder(work)
 
 
-def commit_part(shard: Shard, part: Part, work: Location) -> None:
+def commit_part(shard: Shard, part: ShardPart, work: Location) -> None:
     facts = json.dumps([shard.fingerprint, part.nbytes, part.skipped, list(part.lists)])
-    arrays: dict[str, Any] = {
-        "facts": np.frombuffer(facts.encode(), np.uint8),
-        **part.columns,
-        **part.lists,
-    }
+    arrays: dict[str, Any] = {"facts": np.frombuffer(facts.encode(), np.uint8)}
+    arrays |= part.columns | part.lists
     with write_aside(work / shard.part_name) as file:
         np.savez(file, **arrays)
 
 
-def read_part(shard: Shard, folder: Location, work: Location) -> Part | None:
+def read_part(shard: Shard, folder: Location, work: Location) -> ShardPart | None:
     """The shard's part, if the shard is committed and is still what the source would give."""
     try:
         with np.load(io.BytesIO((work / shard.part_name).read_bytes())) as stored:
@@ -147,4 +145,4 @@ def read_part(shard: Shard, folder: Location, work: Location) -> Part | None:
     if (fingerprint, nbytes) != (shard.fingerprint, on_disk):
         return None
     lists = {name: columns.pop(name) for name in list_names}
-    return Part(columns, lists, nbytes, [(key, reason) for key, reason in skipped])
+    return ShardPart(columns, lists, nbytes, [(key, reason) for key, reason in skipped])

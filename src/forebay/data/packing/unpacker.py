@@ -23,19 +23,19 @@ from forebay.media.images import BadMediaError
 
 def unpack(store: Pack | RowPack, folder: Path) -> int:
     """Fill a new or empty folder, and return the number of files. A failure leaves it empty."""
-    if folder.exists() and (held := contents(folder) if folder.is_dir() else [folder.name]):
-        raise UsageError(f"{folder} holds {some(held)}. Unpack into a new or empty folder.")
+    if folder.exists() and (names := contents(folder) if folder.is_dir() else [folder.name]):
+        raise UsageError(f"{folder} holds {some(names)}. Unpack into a new or empty folder.")
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         # Only plain files and folders are made in here, so no name can pass through a link.
-        aside = Path(tempfile.mkdtemp(prefix=".forebay-unpacking-", dir=folder))
+        staging = Path(tempfile.mkdtemp(prefix=".forebay-unpacking-", dir=folder))
         try:
-            written = _write_all(store, aside)
+            written = _write_all(store, staging)
             os.sync()  # One flush in place of one for each of a million files.
-            for entry in aside.iterdir():
+            for entry in staging.iterdir():
                 entry.rename(folder / entry.name)
         finally:
-            shutil.rmtree(aside)
+            shutil.rmtree(staging)
         sync_folder(folder)
     return written
 
@@ -92,9 +92,9 @@ def _write_rows(store: RowPack, folder: Path) -> int:
             for left in range(len(store) * field.nbytes, 0, -MIB):
                 file.write(bytes(min(left, MIB)))
     arrays = [np.load(path, "r+") for path in paths]
-    for indices, rows, whole in store.scan_rows():
-        if not whole.all():
-            raise _failure(store, int(indices[whole.argmin()]), mismatch())
+    for indices, rows, intact in store.scan_rows():
+        if not intact.all():
+            raise _failure(store, int(indices[intact.argmin()]), mismatch())
         for array, field, start in zip(arrays, fields, store.layout.starts, strict=False):
             values = rows[:, start : start + field.nbytes].copy().reshape(-1).view(field.dtype)
             array[indices] = values.reshape(len(rows), *field.shape)

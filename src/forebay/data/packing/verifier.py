@@ -17,6 +17,8 @@ from forebay.media.images import BadMediaError
 
 @dataclass(frozen=True)
 class Fault:
+    """A problem in a pack, with its file and its sample's key if they are known."""
+
     file: str | None
     key: str | None
     problem: str
@@ -46,8 +48,8 @@ def _check_files(store: Pack | RowPack) -> Iterator[Fault]:
 
 def _problems(store: Pack | RowPack, progress: Progress) -> Iterator[tuple[int, BadMediaError]]:
     if isinstance(store, RowPack):
-        for indices, _, whole in store.scan_rows():
-            yield from ((index, mismatch()) for index in indices[~whole].tolist())
+        for indices, _, intact in store.scan_rows():
+            yield from ((index, mismatch()) for index in indices[~intact].tolist())
             progress.advance(len(indices))
         return
     for index, record in store.scan_records():

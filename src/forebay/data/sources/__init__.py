@@ -1,1 +1,1 @@
-"""What can be packed. Each source lists its samples, then builds a record for any of them."""
+"""The sources of `fb.pack`. Each lists its samples, then builds a record for any of them."""

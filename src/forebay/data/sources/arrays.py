@@ -1,5 +1,3 @@
-"""A tuple of arrays, each with a row for every sample."""
-
 import os
 from typing import Any
 
@@ -29,7 +27,7 @@ def is_array(value: Any) -> bool:
 
 
 def is_columns(value: Any) -> bool:
-    """Whether this is a tuple with the values of one field in each item."""
+    """Whether `value` is a tuple in which each item holds one field of all samples."""
     parts = value if isinstance(value, tuple) else ()
     return bool(parts) and all(is_array(part) or isinstance(part, list | range) for part in parts)
 
@@ -50,6 +48,8 @@ def _as_array(value: Any, name: str) -> Array:
 
 
 class Arrays:
+    """A `RowSource` over arrays or memory-mapped `.npy` files of equal length."""
+
     kind = "arrays"
     slice_bytes = 16 * MIB
 
@@ -93,7 +93,7 @@ class Arrays:
 
 
 def from_arrays(source: Any, options: Options, storage: Any) -> Arrays | None:
-    """One array or `.npy` file, a tuple of them, or a list of files."""
+    """Recognise one array or `.npy` file, a tuple of them, or a list of files."""
     if is_array(source):
         return Arrays((source,), options)
     is_files = isinstance(source, list) and all(

@@ -1,7 +1,7 @@
-"""Every kind of source that `fb.pack` takes, but tables.
+"""Choose the source for the first argument of `fb.pack`. Plain tables are handled by the packer.
 
-A new one is a module beside this, and a line in `_FINDERS`. Its finder returns a `Source` or a
-`RowSource` for an argument of its kind, and `None` for any other. The first to answer wins.
+To add a source, write a module beside this one and list its finder in `_FINDERS`. A finder returns
+`None` for an argument that it does not recognise. The first finder to return a source wins.
 """
 
 from collections.abc import Callable
@@ -46,8 +46,8 @@ def choose_source(source: Any, options: Options, storage: Any = None) -> Source 
             "images, pass root= too. If it has their bytes, save it as Parquet and pack that."
         )
     for find in _FINDERS:
-        if (found := find(source, options, storage)) is not None:
-            return found
+        if (chosen := find(source, options, storage)) is not None:
+            return chosen
     if callable(source):
         raise UsageError(f"Cannot pack a {type(source).__name__}. Call it, and give the result.")
     raise UsageError(

@@ -29,7 +29,7 @@ def write_demo_images(folder: Path) -> None:
     ]
     for number, (digit, label) in enumerate(zip(digits.images, digits.target, strict=True)):
         held_out = number % _HELD_OUT == 0
-        place = folder / ("eval" if held_out else "train") / NAMES[label]
+        class_folder = folder / ("eval" if held_out else "train") / NAMES[label]
         ink = Image.fromarray((digit * (255 / 16)).astype(np.uint8))
         for copy in range(1 if held_out else _COPIES):
             photograph = photographs[random.integers(len(photographs))]
@@ -39,6 +39,6 @@ def write_demo_images(folder: Path) -> None:
             corner = ((_SIDE - size) // 2 + random.integers(-12, 13, 2)).tolist()
             colour = tuple(random.integers(200, 256, 3).tolist())
             image.paste(colour, corner, ink.resize((size, size), Image.Resampling.BICUBIC))
-            with writing(place):
-                place.mkdir(parents=True, exist_ok=True)
-                image.save(place / f"{number:04d}-{copy}.jpg", quality=95, subsampling=0)
+            with writing(class_folder):
+                class_folder.mkdir(parents=True, exist_ok=True)
+                image.save(class_folder / f"{number:04d}-{copy}.jpg", quality=95, subsampling=0)

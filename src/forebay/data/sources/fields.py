@@ -1,4 +1,4 @@
-"""What the sources share whose fields are known from a schema, a heading or `fields=`."""
+"""Shared code for sources whose fields are known from a schema, a header or `fields=`."""
 
 import dataclasses
 from collections.abc import Iterable
@@ -33,7 +33,7 @@ def picture_mark(field: Field) -> type[marks.Picture]:
 
 
 def with_options(fields: Iterable[Field], options: Options) -> tuple[Field, ...]:
-    """Each option goes to the fields that can take it, and there must be some."""
+    """Apply each option to the fields that support it. Raises if no field does."""
     fields = list(fields)
     videos = [field for field in fields if field.timed and field.role is Role.IMAGE]
     for name in () if videos else VIDEO_OPTIONS:
@@ -77,7 +77,7 @@ class InFile:
 
 
 class FieldSource:
-    """A subclass gives `place` and `values`. Its samples are stored as a sequence's are."""
+    """A source that builds records from its subclass's `values`, which `place` describes."""
 
     def __init__(
         self, spec: Spec, listing: Listing, options: Options, video_bytes: int | None = None
@@ -119,11 +119,11 @@ class FieldSource:
         builder.finish()
 
     def only(self, samples: Array) -> "FieldSource":
-        return _Sent(self, samples)
+        return _SendableSubset(self, samples)
 
 
-class _Sent(FieldSource):
-    """Some samples of a source, read already so that they can be sent to another machine."""
+class _SendableSubset(FieldSource):
+    """A subset of a source whose values are already read, to be sent to another machine."""
 
     def __init__(self, source: FieldSource, samples: Array) -> None:
         self.spec, self.kind, self._options = source.spec, source.kind, source._options

@@ -1,4 +1,4 @@
-"""What the packer needs of a source."""
+"""The protocols that the packer needs a source to implement."""
 
 from dataclasses import dataclass
 from typing import Protocol, runtime_checkable
@@ -15,7 +15,7 @@ from forebay.media.images import BadMediaError
 
 @dataclass(frozen=True, eq=False)
 class Listing:
-    """A source's samples, in the order of `data[i]`, as far as is known without reading them."""
+    """What is known of a source's samples without reading them, in the order of `data[i]`."""
 
     keys: Strings
     sizes: Array
@@ -27,13 +27,13 @@ class Listing:
     """Roughly how many times larger than its `sizes` a record may be."""
 
     def only(self, samples: Array) -> "Listing":
-        facts = self.sizes[samples], self.stamps[samples], self.labels[samples]
-        return Listing(self.keys.only(samples), *facts, [], self.growth)
+        columns = self.sizes[samples], self.stamps[samples], self.labels[samples]
+        return Listing(self.keys.only(samples), *columns, [], self.growth)
 
 
 @runtime_checkable
 class RowSource(Protocol):
-    """Samples whose fields are all of a fixed size."""
+    """A source whose fields all have a fixed size."""
 
     kind: str
     spec: Spec
@@ -52,12 +52,14 @@ class RowSource(Protocol):
 
 @runtime_checkable
 class Source(Protocol):
+    """A source whose samples are stored as records of varying size."""
+
     kind: str
     spec: Spec
     listing: Listing
 
     def place(self, index: int) -> str:
-        """Where a person finds the sample."""
+        """Describe where the sample is, for error messages."""
 
     def build(self, index: int, record: Record) -> None:
         """Read the sample into the record, or raise `BadMediaError`. Runs on many threads."""
@@ -67,7 +69,7 @@ class Source(Protocol):
 
 
 def read_source(path: Location, offset: int = 0, size: int | None = None) -> memoryview:
-    """A file, or `size` bytes of it, with any failure put as a fault of that sample."""
+    """Read a file, or `size` bytes of it. Any failure is raised as `BadMediaError`."""
     try:
         file = open_file(path)
         size = file.size if size is None else size

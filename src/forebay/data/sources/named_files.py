@@ -1,11 +1,11 @@
-"""The files under a folder that a table or an annotation file names, however it spells them."""
+"""Match the file names in a table or an annotation file to the files under a folder."""
 
 import functools
 import itertools
 import os
 import posixpath
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url
 from forebay._system.terminal import some
 from forebay.data.files.folders import is_clutter
 from forebay.data.labels import folded
-from forebay.data.strings import Strings
+from forebay.data.strings import Strings, StringsBuilder
 from forebay.data.suffixes import IMAGE_SUFFIXES, RARE_IMAGE_SUFFIXES, suffix_of
 from forebay.errors import DataError
 
@@ -30,10 +30,7 @@ _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|[A-Za-z][\w+.-]+://|~/")
 
 
 class PathError(Exception):
-    """A name that must not be guessed at. The message completes a sentence that starts with it."""
-
-    def at(self, place: str, name: str) -> DataError:
-        return DataError(f"{place}: {redacted(name)!r:.200} {self}")
+    """A name is ambiguous or outside the root. The message is written to follow the name."""
 
 
 def is_picture(name: str) -> bool:
@@ -41,14 +38,16 @@ def is_picture(name: str) -> bool:
 
 
 def stamp_order(stamps: Array, keys: Strings) -> None:
-    """Shards do not depend on the samples' order, but a finished pack does.
+    """Mix the samples' order into the first stamp: a pack depends on it, though shards do not.
 
-    Only one stamp takes it in, so that deleting a bad sample still leaves most shards as they were.
+    Only one stamp changes, so that deleting a bad sample still leaves most shards as they were.
     """
     stamps[0] ^= xxhash.xxh3_64_intdigest(keys.data.data) >> 1
 
 
 class _Folder:
+    """The listing of one folder, searchable by exact or approximate name."""
+
     def __init__(self, path: Location) -> None:
         self.files: dict[str, Url | None] = {}
         """A listed URL knows its size, which saves a request."""
@@ -67,22 +66,22 @@ class _Folder:
         return _grouped((name.rpartition(".")[0], name) for name in filter(is_picture, self.files))
 
     @functools.cached_property
-    def _loose_files(self) -> dict[str, list[str]]:
+    def _folded_files(self) -> dict[str, list[str]]:
         stems = ((stem, name) for stem, names in self._stems.items() for name in names)
         pairs = *((name, name) for name in self.files), *stems
         return _grouped((folded(spelling), name) for spelling, name in pairs)
 
     @functools.cached_property
-    def _loose_folders(self) -> dict[str, list[str]]:
+    def _folded_folders(self) -> dict[str, list[str]]:
         return _grouped((folded(name), name) for name in self.folders)
 
     def files_like(self, name: str) -> list[str]:
         if name in self.files:
             return [name]
-        return self._stems.get(name) or self._loose_files.get(folded(name), [])
+        return self._stems.get(name) or self._folded_files.get(folded(name), [])
 
     def folders_like(self, name: str) -> list[str]:
-        return [name] if name in self.folders else self._loose_folders.get(folded(name), [])
+        return [name] if name in self.folders else self._folded_folders.get(folded(name), [])
 
 
 def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
@@ -93,10 +92,10 @@ def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
 
 
 class NamedFiles:
-    """Only the folders that are named get listed. A web server's are not, so names must be exact.
+    """Finds files under a root folder, listing only the folders that the names mention.
 
     A name may have backslashes, lack a picture's extension, differ in letter case or in how accents
-    are composed, or start with the root's own path.
+    are composed, or start with the root's path. On a web server, names must be exact.
     """
 
     def __init__(self, root: Location) -> None:
@@ -107,12 +106,12 @@ class NamedFiles:
                 "Give the folder that holds the images."
             )
         self._listed: dict[str, _Folder] = {}
-        own = [str(root)]
+        spellings = [str(root)]
         if isinstance(root, Path):
-            own = [Path(os.path.abspath(root)).as_posix(), root.resolve().as_posix()]
-        self._own = [path.rstrip("/") + "/" for path in own]
-        parts = self._own[0].split("/")
-        self._tails = ["/".join(parts[at:]) for at in range(1, len(parts) - 1)]
+            spellings = [Path(os.path.abspath(root)).as_posix(), root.resolve().as_posix()]
+        self._prefixes = [path.rstrip("/") + "/" for path in spellings]
+        parts = self._prefixes[0].split("/")
+        self._root_tails = ["/".join(parts[at:]) for at in range(1, len(parts) - 1)]
 
     def _folder(self, key: str) -> _Folder:
         if key not in self._listed:
@@ -125,12 +124,12 @@ class NamedFiles:
             name = posixpath.normpath(name)
             if name.partition("/")[0] != "..":
                 return name
-            name = self._own[0] + name
+            name = self._prefixes[0] + name
         if "://" not in name:
             name = posixpath.normpath(os.path.expanduser(name))
-        for own in self._own:
-            if name.startswith(own) and ".." not in name[len(own) :].split("/"):
-                return name[len(own) :].lstrip("/")
+        for prefix in self._prefixes:
+            if name.startswith(prefix) and ".." not in name[len(prefix) :].split("/"):
+                return name[len(prefix) :].lstrip("/")
         raise PathError(
             f"leads out of {self.root}.\nWrite the paths relative to that folder, or give a "
             "folder that holds them all."
@@ -157,31 +156,41 @@ class NamedFiles:
         name = self._relative(name)
         if self.is_web:
             return name, is_picture(name)
-        found = self._matches(name)
-        for tail in () if found else self._tails:
-            if name.startswith(tail) and (found := self._matches(name[len(tail) :])):
+        keys = self._matches(name)
+        for tail in () if keys else self._root_tails:
+            if name.startswith(tail) and (keys := self._matches(name[len(tail) :])):
                 break
-        if not found and self._wrapper:
-            found = self._matches(f"{self._wrapper}/{name}")
-        if len(found) > 1:
+        if not keys and self._wrapper:
+            keys = self._matches(f"{self._wrapper}/{name}")
+        if len(keys) > 1:
             raise PathError(
-                f"could be any of {some(sorted(found))} in {self.root}.\n"
+                f"could be any of {some(sorted(keys))} in {self.root}.\n"
                 "Write the file's whole name, or move the others away."
             )
-        return (found[0], True) if found else (name, False)
+        return (keys[0], True) if keys else (name, False)
+
+    def find_all(self, names: Iterable[str], describe: Callable[[int], str]) -> Strings:
+        """The path from the root for each name. `describe` locates a name's index in an error."""
+        keys = StringsBuilder()
+        for index, name in enumerate(names):
+            try:
+                keys.append(self.find(name)[0])
+            except PathError as error:
+                raise DataError(f"{describe(index)}: {redacted(name)!r:.200} {error}") from None
+        return keys.finish()
 
     def facts(self, keys: Strings) -> Array:
         """N×2: each file's size, or `MISSING`, and a number that changes when the file does."""
         row = np.dtype((np.int64, 2))
         if not self.is_web:
-            return np.fromiter(map(self._facts, keys), row, len(keys))
+            return np.fromiter(map(self._size_and_stamp, keys), row, len(keys))
         names = iter(keys)
         batches = iter(lambda: list(itertools.islice(names, 32 * REQUESTS_AT_ONCE)), [])
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
-            facts = (fact for batch in batches for fact in pool.map(self._facts, batch))
+            facts = (fact for batch in batches for fact in pool.map(self._size_and_stamp, batch))
             return np.fromiter(facts, row, len(keys))
 
-    def _facts(self, key: str) -> tuple[int, int]:
+    def _size_and_stamp(self, key: str) -> tuple[int, int]:
         above, slash, name = key.rpartition("/")
         try:
             if self.is_web and key:

@@ -16,7 +16,7 @@ from forebay.media.images import Resize
 VIDEO_OPTIONS = "video", "fps", "quality"
 
 # Any source may use these, and none changes what the pack holds.
-_OF_THE_RUN = {"always": True}
+_ALWAYS_ALLOWED = {"always": True}
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class Options:
     allow_gaps: bool = False
     exif_rotate: bool = False
     flow: bool | None = None
-    """`None` where the user has not said."""
+    """`None` if the user did not pass it."""
     fields: dict[str, str] | None = None
     """For each field's name, a member's ending or a column."""
     target: tuple[str | int, ...] | None = None
@@ -40,17 +40,17 @@ class Options:
     annotations: Any = None
     """These two are paths or URLs, as the user gave them."""
     video: str | None = None
-    """One of "frames", "copy" and "h264", or `None` where the user has not said."""
+    """One of "frames", "copy" and "h264", or `None` if the user did not pass it."""
     fps: float | None = None
     quality: float | None = None
-    scratch: Location | None = dataclasses.field(default=None, metadata=_OF_THE_RUN)
+    scratch: Location | None = dataclasses.field(default=None, metadata=_ALWAYS_ALLOWED)
     """The pack's folder, on whose disk a source may spool."""
-    only_listing: bool = dataclasses.field(default=False, metadata=_OF_THE_RUN)
+    only_listing: bool = dataclasses.field(default=False, metadata=_ALWAYS_ALLOWED)
     """Whether no shard will be written: for an estimate, or to recognise a finished pack."""
-    finished_fields: tuple[Field, ...] = dataclasses.field(default=(), metadata=_OF_THE_RUN)
+    finished_fields: tuple[Field, ...] = dataclasses.field(default=(), metadata=_ALWAYS_ALLOWED)
     """The fields of the finished pack that is in the destination, if there is one."""
-    skips: bool = dataclasses.field(default=False, metadata=_OF_THE_RUN)
-    workers: int = dataclasses.field(default=1, metadata=_OF_THE_RUN)
+    skips: bool = dataclasses.field(default=False, metadata=_ALWAYS_ALLOWED)
+    workers: int = dataclasses.field(default=1, metadata=_ALWAYS_ALLOWED)
 
     def allow(self, source: str, *names: str) -> None:
         """Refuse any option that was given and that this kind of source has no use for."""
@@ -60,13 +60,13 @@ class Options:
                 raise UsageError(f"{source} cannot take {field.name}.")
 
     def is_given(self, name: str) -> bool:
-        """Whether an option asks for anything. `video="frames"` is true of every other source."""
+        """Whether an option was set. `video="frames"` is not counted: every source satisfies it."""
         value = getattr(self, name)
         return not (value is None or value is False or (name == "video" and value == "frames"))
 
     @property
     def of_pixels(self) -> "Options":
-        """Just those that building a record needs, which any machine can be sent."""
+        """Only the options that building a record needs, which can be sent to any machine."""
         return Options(self.resize, fps=self.fps, quality=self.quality)
 
     @property
@@ -79,42 +79,28 @@ def default_video(resize: Any, fps: Any) -> str:
     return "copy" if resize is None and fps is None else "h264"
 
 
-def check_options(
-    resize: Any,
-    max_error: Any,
-    labels: Any,
-    classes: Any,
-    frames: Any,
-    allow_gaps: Any,
-    exif_rotate: Any,
-    flow: Any,
-    fields: Any,
-    target: Any,
-    root: Any,
-    annotations: Any,
-    video: Any,
-    fps: Any,
-    quality: Any,
-) -> Options:
+def check_options(*arguments: Any, **keywords: Any) -> Options:
+    """Validate and normalise the user's arguments, which are the leading fields of `Options`."""
+    given = Options(*arguments, **keywords)
+    resize, video, fps, quality = given.resize, given.video, given.fps, given.quality
     if not isinstance(video, str | None) or video not in (None, "frames", "copy", "h264"):
         raise UsageError(f'video must be "frames", "copy" or "h264", not {video!r}.')
     if video == "copy" and resize is not None:
         raise UsageError('video="copy" keeps the packets, and cannot resize. Use video="h264".')
     if quality is not None and (video or default_video(resize, fps)) != "h264":
         raise UsageError('quality goes with video="h264".')
-    bound = None if max_error is None else real("max_error", max_error, 0) or None
-    flags = bool(frames), bool(allow_gaps), bool(exif_rotate), None if flow is None else bool(flow)
-    return Options(
-        _check_resize(resize),
-        bound,
-        labels,
-        check_classes(classes),
-        *flags,
-        fields=_check_fields(fields),
-        target=_check_target(target),
-        root=root,
-        annotations=annotations,
-        video=video,
+    bound = None if given.max_error is None else real("max_error", given.max_error, 0)
+    return dataclasses.replace(
+        given,
+        max_error=bound or None,
+        resize=_check_resize(resize),
+        classes=check_classes(given.classes),
+        frames=bool(given.frames),
+        allow_gaps=bool(given.allow_gaps),
+        exif_rotate=bool(given.exif_rotate),
+        flow=None if given.flow is None else bool(given.flow),
+        fields=_check_fields(given.fields),
+        target=_check_target(given.target),
         fps=None if fps is None else real("fps", fps, 0.001, 1000),
         # At 0, x264 codes losslessly in another profile.
         quality=None if quality is None else real("quality", quality, 1, 51),
@@ -126,7 +112,8 @@ def _check_fields(fields: Any) -> dict[str, str] | None:
         return None
     if isinstance(fields, list | tuple) and all(isinstance(name, str) for name in fields):
         fields = {name: name for name in fields}
-    if not (fields and isinstance(fields, Mapping) and all(map(_is_name, fields.values()))):
+    columns = list(fields.values()) if isinstance(fields, Mapping) else []
+    if not (columns and all(isinstance(column, str) and column for column in columns)):
         raise UsageError(
             "fields must give a column or an ending for each field's name, as in "
             f'{{"image": "jpg", "caption": "txt"}}, and is {fields!r}.'
@@ -135,10 +122,6 @@ def _check_fields(fields: Any) -> dict[str, str] | None:
         if not (isinstance(name, str) and FIELD_NAME.fullmatch(name)):
             raise UsageError(f"Name the field {name!r} with letters, digits, _ and - only.")
     return dict(fields)
-
-
-def _is_name(value: Any) -> bool:
-    return isinstance(value, str) and bool(value)
 
 
 def _check_target(target: Any) -> tuple[str | int, ...] | None:

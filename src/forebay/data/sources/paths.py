@@ -1,4 +1,4 @@
-"""The source that a path, a pattern or a list of them names: a folder, an archive, or tars."""
+"""Recognise a folder, an archive or WebDataset tars from a path, a pattern or a list."""
 
 import glob
 import os
@@ -50,13 +50,11 @@ def _from_text(text: str, options: Options, storage: Any) -> Source:
     if is_alone and suffix_of(path.name) == "zip":
         return _archived(as_folder(files[0], options.scratch), options)
     tars = _tars(files, options)
-    if is_alone and options.fields is None and _holds_folder(tars[0]):
-        return _archived(InArchive(tars[0]), options)
+    if is_alone and options.fields is None and tars[0].is_compressed:
+        has_labels = any(suffix_of(name) == "cls" for name in tars[0].members.names)
+        if not has_labels:
+            return _archived(InArchive(tars[0]), options)
     return _webdataset(tars, options)
-
-
-def _holds_folder(tar: Tar) -> bool:
-    return tar.is_compressed and not any(suffix_of(name) == "cls" for name in tar.members.names)
 
 
 def _named(text: str, options: Options, storage: Any) -> list[Location]:
@@ -64,19 +62,18 @@ def _named(text: str, options: Options, storage: Any) -> list[Location]:
 
 
 def _inside(path: InArchive) -> Location:
-    """A path into an archive may leave out the folders that wrap everything."""
+    """Resolve a path into an archive, which may omit the folders that wrap all of its files."""
     if path.exists():
         return path
     folder = unwrapped(InArchive(path.archive))
     assert isinstance(folder, InArchive)
     wrappers = folder.inner.split("/")
     for depth in range(len(wrappers)):
-        if (
-            below := InArchive(path.archive) / "/".join([*wrappers[: depth + 1], path.inner])
-        ).exists():
+        below = InArchive(path.archive) / "/".join([*wrappers[: depth + 1], path.inner])
+        if below.exists():
             return below
-    held = some([entry.name for entry in entries(folder)]) or "nothing"
-    raise DataError(f"{path} does not exist. {folder} holds {held}.")
+    contents = some([entry.name for entry in entries(folder)]) or "nothing"
+    raise DataError(f"{path} does not exist. {folder} holds {contents}.")
 
 
 def _archived(top: Location, options: Options) -> Source:
@@ -122,6 +119,6 @@ def _tars(files: list[Location], options: Options) -> list[Tar]:
 
 
 def _webdataset(tars: list[Tar], options: Options) -> Source:
-    """The options are checked before any tar is read."""
+    """Open the tars lazily, so that the options are checked before any tar is read."""
     kind = WebDataset if options.fields is None else WebDatasetFields
     return kind((tar.plain for tar in tars), options)

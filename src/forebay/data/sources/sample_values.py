@@ -1,4 +1,4 @@
-"""One sample of a sequence, as the values of its fields and then as a record."""
+"""Convert one sample to the values of its fields, and add those to a record."""
 
 import contextlib
 import functools
@@ -28,7 +28,7 @@ from forebay.data.spec import Field, Role
 from forebay.media import annotations, losses
 from forebay.media.images import BadMediaError, Resize, StoredImage, pillow_array
 
-_FIRST_ON_ITS_SIDE = 5  # Of the EXIF orientations.
+FIRST_SIDEWAYS_ORIENTATION = 5  # EXIF orientations 5 to 8 swap height and width.
 
 
 class Value(NamedTuple):
@@ -87,10 +87,10 @@ def flatten(sample: Any) -> Flat:
     return Flat(fields, named)
 
 
-def _as_stored(value: Any, role: Role, is_in_place: bool, marked: int) -> Any:
-    """A mark for the value, or else the array that keeps what an image file would change.
+def _as_stored(value: Any, role: Role, is_image_position: bool, marked: int) -> Any:
+    """Wrap the value in a mark, or keep it as an array if an image file would change it.
 
-    The loader finds such an array again, if it `is_in_place`. `marked` counts the sample's marks.
+    The loader recognises such an array if it `is_image_position`. `marked` is the number of marks.
     """
     if isinstance(value, Image.Image):
         if role is Role.MASK:
@@ -99,9 +99,9 @@ def _as_stored(value: Any, role: Role, is_in_place: bool, marked: int) -> Any:
     if isinstance(value, marks.Mark) or role is not Role.IMAGE:
         return value
     pixels = value.permute(1, 2, 0) if value.ndim == 3 and hasattr(value, "permute") else value
-    if is_uint8(value) and (tuple(pixels.shape[2:]) == (3,) or not is_in_place):
+    if is_uint8(value) and (tuple(pixels.shape[2:]) == (3,) or not is_image_position):
         return value if marks.field_of(value) else marks.Image(pixels)
-    return _plain(value) if is_in_place or marked == 1 else value
+    return _plain(value) if is_image_position or marked == 1 else value
 
 
 def _leaves(holder: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -117,7 +117,7 @@ def _leaves(holder: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]
 
 
 def as_image(image: Image.Image) -> marks.Image:
-    """A JPEG that Pillow has only opened cannot have been changed, and keeps its file's bytes."""
+    """Mark a Pillow image. A JPEG that was opened but never decoded keeps its file's bytes."""
     is_jpeg = type(image) is JpegImagePlugin.JpegImageFile
     source: Any = image
     if is_jpeg and source.tile and source.fp and not source.decoderconfig:
@@ -140,7 +140,7 @@ def value_of(given: Any) -> Value:
     if field is None:
         return _plain(given)
     if isinstance(given, marks.Moving) and given._path:
-        with given._reading():  # A path that leads nowhere says nothing of the field's kind.
+        with given._reading():  # A missing file must not decide the field's codec.
             given._path.stat()
     if field.timed:
         if not isinstance(mark := given, marks.Moving):
@@ -209,15 +209,15 @@ class _Picture(NamedTuple):
 
     field: Field
     orientation: Callable[[], int]
-    """Found only where there is a mask, as it takes as long as indexing a small JPEG."""
+    """Called only if there is a mask, because it takes as long as indexing a small JPEG."""
     size: tuple[int, int]
-    """As it will be loaded."""
+    """Height and width when loaded."""
 
 
 class RecordBuilder:
     """Adds a sample's values to its record, and then checks that they fit each other.
 
-    Those with a time axis come last, so that the others can be read as one piece beside a clip.
+    Values with a time axis come last, so that the rest can be fetched in one read with any clip.
     """
 
     def __init__(self, record: Record, options: Options) -> None:
@@ -267,9 +267,9 @@ class RecordBuilder:
                 sizes.append((height, width))
         mark_checks.common_frames(lengths)
         mark_checks.check_canvases(self._given, list(sizes))
-        self._check_turns()
+        self._check_orientations()
 
-    def _check_turns(self) -> None:
+    def _check_orientations(self) -> None:
         pictures = self._pictures
         # Nothing says whether a mask was drawn on the upright view or on the pixels as stored.
         masks = {size for field, _, size in pictures if field.role is Role.MASK}
@@ -279,7 +279,11 @@ class RecordBuilder:
         for (field, _, size), (_, orientation) in zip(pictures, turns, strict=True):
             if orientation != 1 and not field.exif_rotate:
                 self._record.losses.setdefault(losses.MASK_APART, field.name)
-            elif orientation >= _FIRST_ON_ITS_SIDE and size not in masks and size[::-1] in masks:
+            elif (
+                orientation >= FIRST_SIDEWAYS_ORIENTATION
+                and size not in masks
+                and size[::-1] in masks
+            ):
                 raise BadMediaError(
                     f"has a mask that fits {field.name} as it is stored, and not as its EXIF "
                     "orientation turns it; pack without exif_rotate"

@@ -1,5 +1,3 @@
-"""Keep the samples of a source that can be read only once, until they are packed."""
-
 import pickle
 from typing import Any
 
@@ -10,7 +8,7 @@ _KEPT_FOR_ESTIMATES = 48
 
 
 class Samples:
-    """Samples whose keys are their numbers. Each can be taken once."""
+    """Keeps the samples of a read-once source until they are packed. Each can be taken once."""
 
     def __init__(self, options: Options) -> None:
         self._spool = None if options.only_listing else Spool(options.scratch)
@@ -19,7 +17,7 @@ class Samples:
 
     @property
     def at_hand(self) -> int | None:
-        """Where no pack is to be written, how many of the first samples are kept."""
+        """How many leading samples are kept if no pack will be written, or else `None`."""
         return None if self._spool else len(self._first)
 
     def append(self, sample: Any) -> None:

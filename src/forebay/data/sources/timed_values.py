@@ -1,4 +1,4 @@
-"""A sample's `fb.Video`, or its `fb.Flow` with a time axis, on the way into a record.
+"""Add values with a time axis (`fb.Video`, or `fb.Flow` of several frames) to a record.
 
 Until options are applied, a field's codec says only what kind of source it has: a video file, image
 files, an array or flow. All samples must have the same kind.
@@ -28,10 +28,6 @@ from forebay.media.video.files import open_video
 
 SIGNATURES = {b"\xff\xd8": "jpg", b"\x89P": "png", b"RI": "webp", b"BM": "bmp"}
 
-# Roughly how much larger a video file's frames are than the file.
-_GROWTH = 100
-_DESCRIBED = {PacketsCodec.name: "a video file", ImageFramesCodec.name: "a video of image files"}
-
 
 def codec_for(mark: marks.Moving) -> type[TimedCodec]:
     if not isinstance(mark, marks.Video):
@@ -42,12 +38,8 @@ def codec_for(mark: marks.Moving) -> type[TimedCodec]:
 
 
 def file_field(name: str) -> Field:
-    """For a video file, before options are applied."""
+    """The field for a video file, before options are applied."""
     return PacketsCodec.new_field(name, shape=(3,))
-
-
-def describe(field: Field) -> str | None:
-    return _DESCRIBED.get(field.codec)
 
 
 def as_stored(field: Field, options: Options) -> Field:
@@ -65,8 +57,9 @@ def as_stored(field: Field, options: Options) -> Field:
 
 
 def growth(fields: tuple[Field, ...], file_bytes: int, all_bytes: int) -> int:
-    """As `Listing.growth`, for samples of which so many bytes are video files."""
-    return 1 if videos.are_compressed(fields) else 1 + _GROWTH * file_bytes // max(all_bytes, 1)
+    """Estimate `Listing.growth` for a source in which `file_bytes` belong to video files."""
+    factor = 0 if videos.are_compressed(fields) else videos.DECODED_GROWTH
+    return 1 + factor * file_bytes // max(all_bytes, 1)
 
 
 def stamp(mark: marks.Moving) -> tuple[bytes, int]:
@@ -78,7 +71,7 @@ def stamp(mark: marks.Moving) -> tuple[bytes, int]:
         data: Any = item
         if isinstance(item, Path):
             data = bytes(item)
-            with contextlib.suppress(OSError):  # Building names the file.
+            with contextlib.suppress(OSError):  # Building the record reports the missing file.
                 status = item.stat()
                 data += b" %d %d" % (status.st_size, status.st_mtime_ns)
                 size += status.st_size
@@ -92,8 +85,8 @@ def stamp(mark: marks.Moving) -> tuple[bytes, int]:
     return state.digest(), size
 
 
-def own(mark: marks.Moving) -> marks.Moving:
-    """The same content, in memory that nothing else has. A file that is cut short is known now."""
+def copied(mark: marks.Moving) -> marks.Moving:
+    """Copy the mark's content into memory. A truncated video file is detected here."""
     source: Any
     with mark._reading():
         if isinstance(mark.source, np.ndarray):
@@ -108,7 +101,7 @@ def own(mark: marks.Moving) -> marks.Moving:
 
 
 def add(record: Record, field: Field, mark: marks.Moving, options: Options) -> int:
-    """Returns the number of frames that were stored."""
+    """Add the mark to the record, and return the number of frames that were stored."""
     with mark._reading(field.name):
         if isinstance(mark, marks.Video) and mark._is_file:
             videos.add_file(record, field, mark._path or mark.source, options)
@@ -119,7 +112,7 @@ def add(record: Record, field: Field, mark: marks.Moving, options: Options) -> i
 
 
 def _with_ending(name: str, frame: Any) -> str:
-    """An image file's member takes its ending from its name."""
+    """Give a frame's name a suffix if it has none, because its tar member needs one."""
     if suffix_of(name) or not isinstance(frame, bytes):
         return name
     return f"{name}.{SIGNATURES.get(frame[:2], 'img')}"

@@ -28,6 +28,8 @@ from forebay.media.video.files import (
 )
 from forebay.media.video.keyframes import copy_video
 
+DECODED_GROWTH = 100
+"""Roughly how many times larger a video file's frames are than the file."""
 STORAGE_OF_PACKETS = {PacketsCodec.name: "copy", H264Codec.name: "h264"}
 """The codecs that store compressed video, and the `video=` that chooses each."""
 
@@ -45,7 +47,7 @@ def storage(name: str, options: Options, *, is_file: bool) -> str:
 
 
 def video_field(name: str, options: Options, *, is_file: bool) -> Field:
-    """For RGB video: from a file, or else from frames that are pictures."""
+    """The field for RGB video, which comes from a video file or from separate images."""
     chosen = storage(name, options, is_file=is_file)
     if not is_file and (chosen == "copy" or options.fps):
         option = "fps" if options.fps else 'video="copy"'
@@ -72,7 +74,7 @@ def add_file(
     options: Options,
     most: int | None = None,
 ) -> float:
-    """With `most`, only so many of its first frames. Returns their share of the video."""
+    """Add a video file, or only its first `most` frames. Returns the fraction that was added."""
     with open_video(source, lambda loss: record.losses.update({loss: ""})) as video:
         if field.codec == PacketsCodec.name:
             timing = video.container.format.name, video.stream.time_base
@@ -83,7 +85,7 @@ def add_file(
                 _add_h264(record, field, frames, options.fps or video.rate, options)
             else:
                 pixels = enumerate(as_pixels(frames, field.exif_rotate))
-                add_frames(record, field, ((f"frame {n}", each) for n, each in pixels), options)
+                add_frames(record, field, ((f"frame {n}", rgb) for n, rgb in pixels), options)
         return min(most / max(video.declared_frames, 1), 1.0) if most else 1.0
 
 

@@ -1,1 +1,0 @@
-"""Parquet files and Hugging Face datasets as sources for packing."""

@@ -1,4 +1,4 @@
-"""Parquet files and Hugging Face's data sets, as Arrow batches of a few megabytes."""
+"""Read Parquet files and Hugging Face datasets as Arrow batches of a few megabytes."""
 
 import contextlib
 import itertools
@@ -22,18 +22,22 @@ _SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|test)(?![a-z])")
 
 
 class Batches(Protocol):
+    """A reader of Arrow record batches."""
+
     title: str
     columns: list[Column]
     rows: int | None
 
     def may_read(self, path: Location) -> bool:
-        """Whether a cell may name this place in lieu of holding the bytes."""
+        """Whether a cell may refer to this path instead of holding the bytes."""
 
     def read(self, columns: list[Column]) -> Iterator[tuple[str, Any]]:
         """Batches with these columns, each with the name of its file."""
 
 
 class ParquetFiles:
+    """Batches from Parquet files that all have the chosen columns."""
+
     def __init__(self, paths: list[Location]) -> None:
         self._paths, self.title = paths, str(paths[0])
         self.rows: int | None = None
@@ -41,7 +45,7 @@ class ParquetFiles:
             self.columns = _columns(file)
 
     def may_read(self, path: Location) -> bool:
-        """A file from elsewhere must not send this machine to its own disk, or any to a server."""
+        """Allow only local paths in local files, so that data cannot redirect the reader."""
         return not (isinstance(self._paths[0], Url) or isinstance(path, Url))
 
     def read(self, columns: list[Column]) -> Iterator[tuple[str, Any]]:
@@ -50,10 +54,10 @@ class ParquetFiles:
             with _opened(path) as file:
                 if not file.metadata.num_rows:
                     continue
-                own = self.columns if path is self._paths[0] else _columns(file)
-                if unlike := [column.name for column in columns if column not in own]:
+                present = self.columns if path is self._paths[0] else _columns(file)
+                if missing := [column.name for column in columns if column not in present]:
                     raise DataError(
-                        f"{path} lacks {some(unlike)}, or gives it another type or other classes "
+                        f"{path} lacks {some(missing)}, or gives it another type or other classes "
                         f"than {self.title} does.\nPack them apart, and join them with fb.concat."
                     )
                 for number in range(file.num_row_groups):
@@ -74,7 +78,7 @@ def _columns(file: Any) -> list[Column]:
 
 @contextlib.contextmanager
 def _opened(path: Location) -> Iterator[Any]:
-    """With a buffer, Arrow holds a page of each column. Without, it would hold the row group."""
+    """Open a Parquet file with a buffer, so that Arrow holds pages and not a whole row group."""
     try:
         file = open_file(path)
         yield pa.parquet.ParquetFile(
@@ -94,11 +98,11 @@ def _opened(path: Location) -> Iterator[Any]:
 
 
 def check_one_split(paths: list[Location], source: Any) -> None:
-    """A repository keeps the files of all its splits in one folder."""
+    """Reject or warn of files of several splits, which a repository keeps in one folder."""
     levels = zip(*(str(path).split("/")[:-1] for path in paths), strict=False)
     shared = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
     start = sum(len(names[0]) + 1 for names in shared)
-    splits = sorted({found[1] for p in paths if (found := _SPLIT.search(str(p)[start:].lower()))})
+    splits = sorted({match[1] for p in paths if (match := _SPLIT.search(str(p)[start:].lower()))})
     folders = sorted({str(path)[start:].rpartition("/")[0] or "." for path in paths})
     if isinstance(source, list):
         return
@@ -119,9 +123,9 @@ def check_one_split(paths: list[Location], source: Any) -> None:
 
 
 class HuggingFace:
-    """A `datasets.Dataset` or `IterableDataset`. In Arrow's format, it decodes nothing."""
+    """Batches from a `datasets.Dataset` or `IterableDataset`, with no image decoded."""
 
-    title = "The data set"
+    title = "The dataset"
 
     def __init__(self, data: Any) -> None:
         self._data = data
@@ -147,4 +151,4 @@ class HuggingFace:
 
     def read(self, columns: list[Column]) -> Iterator[tuple[str, Any]]:
         names = list(dict.fromkeys(column.path[0] for column in columns))
-        return (("the data set", batch) for batch in self._batches(names, _MOST_ROWS // 2))
+        return (("the dataset", batch) for batch in self._batches(names, _MOST_ROWS // 2))

@@ -1,4 +1,4 @@
-"""The columns of an Arrow schema as fields, by their types and by Hugging Face's features."""
+"""Map the columns of an Arrow schema to fields, by their types and Hugging Face features."""
 
 import enum
 import json
@@ -18,6 +18,8 @@ _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*", b"GIF8")
 
 
 class Kind(enum.StrEnum):
+    """What the cells of a column hold."""
+
     PICTURE = "picture"
     CLASS = "class"
     CLASSES = "list of classes"
@@ -31,22 +33,24 @@ class Kind(enum.StrEnum):
 
 @dataclass(frozen=True)
 class Column:
+    """One leaf column of an Arrow schema."""
+
     path: tuple[str, ...]
-    """Its name, and those that lead into it if it is a struct or a list of them."""
+    """The top-level column's name, followed by the names of any nested struct fields."""
     kind: Kind
     dtype: str = ""
     classes: tuple[str, ...] = ()
     depth: int = 0
     """The number of lists around a value."""
     is_turned: bool = False
-    """Whether its own reader turns pictures by their EXIF orientation."""
+    """Whether Hugging Face would apply the images' EXIF orientation."""
 
     @property
     def name(self) -> str:
         return ".".join(self.path)
 
     def cells(self, batch: Any) -> list[Any]:
-        """Bytes or a path for a picture, and `None` where a row has nothing."""
+        """The column's values in a batch. An image is bytes or a path, and a null is `None`."""
         values = _plain(batch.column(self.path[0]))
         if self.kind is Kind.ARRAY and len(self.path) == 1 and _is_flat_list(values):
             numbers = values.flatten().to_numpy(zero_copy_only=False)
@@ -81,20 +85,20 @@ def _inside(cell: Any, path: tuple[str, ...]) -> Any:
 
 
 def columns_of(schema: Any, first_rows: Any) -> list[Column]:
-    """`first_rows` gives a few rows of one column, to show whether its bytes are pictures."""
+    """List the leaf columns. `first_rows(name)` is sampled to tell images from other bytes."""
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
     except (KeyError, TypeError, ValueError):
         features = {}
-    found = []
+    columns = []
     for field in schema:
         for column in _leaves((field.name,), field.type, features.get(field.name), 0):
             if column.kind is Kind.BYTES and any(
                 map(_is_picture, column.cells(first_rows(field.name)))
             ):
                 column = Column(column.path, Kind.PICTURE)
-            found.append(column)
-    return found
+            columns.append(column)
+    return columns
 
 
 def _is_picture(cell: Any) -> bool:
@@ -105,18 +109,16 @@ def _is_picture(cell: Any) -> bool:
 
 
 def _leaves(path: tuple[str, ...], kind: Any, feature: Any, depth: int) -> Iterator[Column]:
-    """`depth` is the number of lists around the value."""
     feature = feature[0] if isinstance(feature, list) else feature or {}
     kind = getattr(kind, "storage_type", kind)
     named = feature.get("_type")
     if pa.types.is_dictionary(kind):
         kind = kind.value_type
+    # A list is either a feature with a "feature" inside, or just brackets around one.
+    inner = feature.get("feature", feature) if isinstance(named, str) else feature
     if _is_list(kind):
-        # A list is either a feature of its own, or just brackets around one.
-        inner = feature.get("feature", feature) if isinstance(named, str) else feature
         yield from _leaves(path, kind.value_type, inner, depth + 1)
     elif pa.types.is_struct(kind) and {field.name for field in kind} != {"bytes", "path"}:
-        inner = feature.get("feature", feature) if isinstance(named, str) else feature
         for field in kind:
             yield from _leaves((*path, field.name), field.type, inner.get(field.name), depth)
     elif named == "ClassLabel" and depth < 2:
@@ -141,7 +143,7 @@ class Choice:
 
     fields: dict[str, Column]
     targets: list[Column]
-    """Without `fields=`, those that make `y`."""
+    """Without `fields=`, the columns that make `y`."""
     is_pair: bool
 
 
@@ -192,7 +194,7 @@ _CLASS_KINDS = (Kind.CLASS, Kind.CLASSES, Kind.TEXT)
 
 
 def _labels(columns: list[Column]) -> list[Column]:
-    """The classes of a struct's entries are those of objects, and not of the picture."""
+    """Find label columns. Classes nested in a struct label objects, so they do not count."""
     return [
         column
         for column in columns

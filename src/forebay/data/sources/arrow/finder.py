@@ -1,4 +1,4 @@
-"""Recognise Parquet files and Hugging Face's data sets. Arrow is imported only for those."""
+"""Recognise Parquet files and Hugging Face datasets. Arrow is imported only for those."""
 
 import contextlib
 import dataclasses
@@ -46,8 +46,8 @@ def from_arrow(source: Any, options: Options, storage: Any) -> Source | None:
 
 
 def has_pictures(source: Any, storage: Any) -> bool:
-    """Whether these are Parquet files with a column of pictures, and so no table."""
-    with contextlib.suppress(DataError):  # The reader of tables says what is wrong.
+    """Whether the source is Parquet files with a column of images, and so not a plain table."""
+    with contextlib.suppress(DataError):  # The table reader will report the error.
         return _holds_pictures(_parquet_files(source, storage))
     return False
 
@@ -65,8 +65,7 @@ def _has_pictures(batches: "Batches") -> bool:
 
 
 def _hugging_face(data: Any, options: Options, storage: Any) -> Source:
-    """It is packed by its samples if its features are unknown or hold no picture, or if it has a
-    transform, which only its samples show."""
+    """Read a dataset by columns, or by samples if it has a transform, no features or no image."""
     from forebay.data.sources.arrow.batches import HuggingFace
     from forebay.data.sources.arrow.source import ArrowRows
 
@@ -75,15 +74,15 @@ def _hugging_face(data: Any, options: Options, storage: Any) -> Source:
         if options.fields or options.target or _has_pictures(batches):
             return ArrowRows(batches, options, storage)
         label = next((c for c in batches.columns if c.name == "label" and c.kind == "class"), None)
-        own = list(label.classes) if label and len(batches.columns) > 1 else None
-        if own and options.classes and options.classes != own and set(options.classes) & set(own):
-            # Only the reader of columns can number the classes anew.
+        names = list(label.classes) if label and len(batches.columns) > 1 else None
+        if names and options.classes != names and set(options.classes or ()) & set(names):
+            # Only `ArrowRows` can renumber the classes.
             fields = {column.name: column.name for column in batches.columns}
             return ArrowRows(batches, dataclasses.replace(options, fields=fields), storage)
-        options = dataclasses.replace(options, classes=options.classes or own)
+        options = dataclasses.replace(options, classes=options.classes or names)
     elif options.fields or options.target:
         raise UsageError(
-            "fields and target choose among the columns of a data set that has features and no "
+            "fields and target choose among the columns of a dataset that has features and no "
             "transform.\nGive map() its features=, or leave the transform to the loader."
         )
     return Sequence(ReadOnce(data, options) if is_read_once(data) else data, options)
@@ -103,13 +102,13 @@ def _parquet_files(source: Any, storage: Any) -> list[Location]:
 
 
 def _in_folder(root: Location) -> list[Location]:
-    """Its Parquet files, unless they only describe the pictures, videos or tars beside them."""
-    found, others = [], 0
+    """A folder's Parquet files, unless they only describe the media or tars beside them."""
+    paths, media = [], 0
     for folder, files in walk(root):
         for file in files:
-            others += suffix_of(file.name) in MEDIA_SUFFIXES or bool(TAR.fullmatch(file.name))
-            if others > _MOST_ILLUSTRATIONS:
+            media += suffix_of(file.name) in MEDIA_SUFFIXES or bool(TAR.fullmatch(file.name))
+            if media > _MOST_ILLUSTRATIONS:
                 return []
             if PARQUET.fullmatch(file.name):
-                found.append(root / (folder + file.name))
-    return found if not (found and others) or _holds_pictures(found) else []
+                paths.append(root / (folder + file.name))
+    return paths if not (paths and media) or _holds_pictures(paths) else []

@@ -1,5 +1,3 @@
-"""Rows of Arrow batches as samples. They are read once, in order, into a spool."""
-
 import array
 import bisect
 import dataclasses
@@ -40,6 +38,8 @@ from forebay.media.images import BadMediaError
 
 
 class ArrowRows(FieldSource):
+    """A source with a sample for each row of Arrow batches, which are read once into a spool."""
+
     def __init__(self, batches: Batches, options: Options, storage: Any) -> None:
         options.allow(batches.title, "fields", "target", "classes", "resize", "exif_rotate")
         self._batches, self._storage = batches, storage
@@ -47,7 +47,7 @@ class ArrowRows(FieldSource):
         self._label = _label_column(choice)
         self._targets = [] if self._label else choice.targets
         spec = Spec(tuple(_fields(choice, self._label)), named=bool(options.fields))
-        with_options(spec.fields, options)  # To refuse a wrong one before all is read.
+        with_options(spec.fields, options)  # Reject bad options before reading any row.
         if options.classes and not self._label:
             raise UsageError("classes needs one class for each sample, and these have none.")
         self._stored = [
@@ -56,7 +56,7 @@ class ArrowRows(FieldSource):
             if field.name in choice.fields and not field.is_label
         ]
         if not options.fields:
-            _say_what_is_left(batches, choice)
+            _report_unused_columns(batches, choice)
         self._kept = Samples(options)
         self._spellings = Spellings("cast the column to a ClassLabel")
         self._target_shape: tuple[int, ...] | None = None
@@ -164,8 +164,8 @@ def _label_column(choice: Choice) -> Column | None:
     if len(candidates := choice.targets or named[:1]) != 1:
         return None
     column = candidates[0]
-    is_whole = column.kind is Kind.NUMBER and np.dtype(column.dtype).kind in "biu"
-    return column if is_whole or column.kind in (Kind.CLASS, Kind.TEXT) else None
+    is_integer = column.kind is Kind.NUMBER and np.dtype(column.dtype).kind in "biu"
+    return column if is_integer or column.kind in (Kind.CLASS, Kind.TEXT) else None
 
 
 def _fields(choice: Choice, label: Column | None) -> Iterator[Field]:
@@ -184,11 +184,11 @@ def _fields(choice: Choice, label: Column | None) -> Iterator[Field]:
         yield (ArrayCodec if choice.targets and not label else LabelCodec).new_field("y")
 
 
-def _renumbered(numbers: Array, own: list[str], given: list[str] | None) -> tuple[Array, list[str]]:
+def _renumbered(numbers: Array, old: list[str], new: list[str] | None) -> tuple[Array, list[str]]:
     """Without `classes=`, the source's numbers stay, even where two classes have one name."""
-    if given is None:
-        return numbers, own
-    return labels.number((own[n] if n >= 0 else labels.UNLABELLED for n in numbers), given)
+    if new is None:
+        return numbers, old
+    return labels.number((old[n] if n >= 0 else labels.UNLABELLED for n in numbers), new)
 
 
 def _checked(column: Column, number: int) -> int:
@@ -235,8 +235,8 @@ def _size_and_stamp(values: list[Any] | BadMediaError) -> tuple[int, int]:
     return total, state.intdigest() >> 1
 
 
-def _say_what_is_left(batches: Batches, choice: Choice) -> None:
-    """Beside a label, other columns are mostly names and numbers that nobody trains on."""
+def _report_unused_columns(batches: Batches, choice: Choice) -> None:
+    """Report unused columns. With a label they are mostly metadata, so that is no warning."""
     used = [*choice.fields.values(), *choice.targets]
     if others := some([column.name for column in batches.columns if column not in used]):
         remedy = f"fields={suggestion(batches.columns)}"

@@ -1,1 +1,0 @@
-"""Images with annotations in COCO's format as a source for packing."""

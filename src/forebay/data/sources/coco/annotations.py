@@ -32,21 +32,23 @@ _FLAGS = {None: 0, 0: 0, 1: 1, "0": 0, "1": 1, "false": 0, "true": 1}
 _MARSHAL_VERSION = 2
 
 
-class Picture(NamedTuple):
+class CocoImage(NamedTuple):
+    """An entry of the file's `images`."""
+
     id: Any
     name: str
     size: tuple[int, int] | None
     """Height and width, if the file gives them."""
 
 
-class _Row(int):
-    """Stands in the document for an annotation."""
+class _RowNumber(int):
+    """An annotation's row number, which replaces the annotation in the parsed document."""
 
     __slots__ = ()
 
 
 def as_id(value: Any) -> Id:
-    """7, 7.0 and "7" are one id."""
+    """Normalise an id, so that 7, 7.0 and "7" are equal."""
     return value if type(value) is int else parse_label(str(value).strip())
 
 
@@ -57,7 +59,7 @@ def _size(entry: dict[str, Any]) -> tuple[int, int] | None:
 
 
 class CocoFile:
-    """Annotations are rows, in the order of the file. `rows_of` gives those of an image."""
+    """A parsed COCO file. Annotations are rows in file order, and `rows_of` gives an image's."""
 
     def __init__(self, path: Location, wanted: Collection[str]) -> None:
         """`wanted` are those of "segmentation", "keypoints" and "caption" to keep."""
@@ -75,11 +77,11 @@ class CocoFile:
         self._bulk, self._ends = bytearray(), array.array("q", [0])
 
         document = self._parse()
-        self.images = self._entries(document, "images", Picture, "an id and a file_name")
-        listed = self._entries(document, "annotations", _Row, "an image_id")
+        self.images = self._entries(document, "images", CocoImage, "an id and a file_name")
+        listed = self._entries(document, "annotations", _RowNumber, "an image_id")
         categories = self._entries(document, "categories", dict, "an id")
         self.categories = self._categories(categories)
-        self.keypoint_names = {as_id(each["id"]): each.get("keypoints") for each in categories}
+        self.keypoint_names = {as_id(item["id"]): item.get("keypoints") for item in categories}
         integers = np.frombuffer(self._integers, np.int64).reshape(-1, 4)
         floats = np.frombuffer(self._floats, np.float64).reshape(-1, 5)
         self._ids, images, self.category_codes, self.iscrowd = integers.T
@@ -105,16 +107,17 @@ class CocoFile:
         except UnicodeDecodeError:
             raise DataError(f"{path} is not UTF-8 text.\nGive COCO's JSON, as UTF-8.") from None
         except (ValueError, RecursionError) as error:
-            raise DataError(f"{path} is not JSON: {error}.\nMend it, or fetch it again.") from None
-        if isinstance(document, list) and document and isinstance(document[0], _Row):
+            raise DataError(f"{path} is not JSON: {error}.\nFix it, or fetch it again.") from None
+        if isinstance(document, list) and document and isinstance(document[0], _RowNumber):
             raise DataError(
-                f"{path} is a list of results, with no images.\nGive the data set's own file, "
+                f"{path} is a list of results, with no images.\nGive the dataset's own file, "
                 "which has images, annotations and categories."
             )
         if not (isinstance(document, dict) and document.get("images")):
             keys = list(document) if isinstance(document, dict) else []
+            contents = f" It has {some(keys, shown=8)}." if keys else ""
             raise DataError(
-                f"{path} lists no images.{f' It has {some(keys, shown=8)}.' * bool(keys)}\n"
+                f"{path} lists no images.{contents}\n"
                 "Give a file in COCO's format, with images, annotations and categories."
             )
         return document
@@ -133,7 +136,7 @@ class CocoFile:
             name = "/".join(url.split("/")[-2:])
         if isinstance(name, str) and entry.get("id") is not None:
             self._check_text(name, str(entry["id"]))
-            return Picture(entry["id"], name, _size(entry))
+            return CocoImage(entry["id"], name, _size(entry))
         return entry
 
     def _check_text(self, *texts: str) -> None:
@@ -143,11 +146,11 @@ class CocoFile:
                 encode(text)
         except UnicodeEncodeError as error:
             raise DataError(
-                f"In {self.path}, {error.object!r:.100} has half of a character.\nMend that text."
+                f"In {self.path}, {error.object!r:.100} has half of a character.\nFix that text."
             ) from None
 
-    def _add(self, entry: dict[str, Any]) -> _Row:
-        row, get = _Row(len(self._ends) - 1), entry.get
+    def _add(self, entry: dict[str, Any]) -> _RowNumber:
+        row, get = _RowNumber(len(self._ends) - 1), entry.get
         self.present.update(key for key in ("bbox", *_BULKY) if get(key))
         box: tuple[float, ...] = _NO_BOX
         area, iscrowd, key = math.nan, 0, "bbox"
@@ -161,10 +164,10 @@ class CocoFile:
         except (TypeError, ValueError, KeyError, OverflowError):
             right = {"bbox": "[x, y, width, height]", "area": "a number", "iscrowd": "0 or 1"}[key]
             self.faults[row] = f"whose {key} is {get(key)!r:.60}, and not {right}"
-        images, categories, own = self._image_codes, self._category_codes, as_id(get("id"))
+        images, categories, id_ = self._image_codes, self._category_codes, as_id(get("id"))
         self._integers.extend(
             (
-                own if isinstance(own, int) and 0 <= own < 2**63 else -1,
+                id_ if isinstance(id_, int) and 0 <= id_ < 2**63 else -1,
                 images.setdefault(as_id(entry["image_id"]), len(images)),
                 categories.setdefault(as_id(get("category_id")), len(categories)),
                 iscrowd,
@@ -205,17 +208,17 @@ class CocoFile:
         return names
 
     def _group(self, rows: Array, image_codes: Array) -> None:
-        places: dict[Id, int] = {}
+        indices: dict[Id, int] = {}
         for at, image in enumerate(self.images):
-            if (first := places.setdefault(as_id(image.id), at)) != at:
+            if (first := indices.setdefault(as_id(image.id), at)) != at:
                 raise DataError(
                     f"In {self.path}, the images {self.images[first].name} and {image.name} both "
                     f"have the id {image.id!r}.\nGive each an id of its own."
                 )
-        owners = np.array([places.get(key, -1) for key in self._image_codes], np.int64)
+        owners = np.array([indices.get(key, -1) for key in self._image_codes], np.int64)
         owners = owners[image_codes[rows]]
         if strays := int(np.count_nonzero(owners < 0)):
-            unknown = [repr(key) for key in self._image_codes if key not in places]
+            unknown = [repr(key) for key in self._image_codes if key not in indices]
             fact = (
                 f"In {self.path}, images lacks the image_id of {count(strays, 'annotation')}: "
                 f"{some(unknown)}."
@@ -233,7 +236,7 @@ class CocoFile:
             )
         order = np.argsort(owners, kind="stable")[strays:]
         self.rows, self.owners = rows[order], owners[order]
-        """The rows that belong to an image, by image, and the place of that in `images`."""
+        """The rows that belong to an image, sorted by image, and each one's index in `images`."""
         self._firsts = np.searchsorted(self.owners, np.arange(len(self.images) + 1))
 
     def rows_of(self, image: int) -> Array:
@@ -243,7 +246,7 @@ class CocoFile:
         return f"the annotation {self._ids[row]}" if self._ids[row] >= 0 else "an annotation"
 
     def raw(self, row: int) -> bytearray:
-        """Bytes that stand for all that `bulky` gives of a row."""
+        """The serialised segmentation, keypoints and caption of a row, which `bulky` decodes."""
         return self._bulk[self._ends[row] : self._ends[row + 1]]
 
     def bulky(self, row: int, key: str) -> Any:

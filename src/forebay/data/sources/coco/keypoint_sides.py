@@ -25,17 +25,17 @@ _MIDDLE = re.compile(
 def flip_pairs(names: Any) -> FlipPairs | None:
     """The pairs of points that swap in a mirror image, or `None` if the names do not show them.
 
-    They do not if a side has no partner, or if they name no sides at all, as "1" and "2" do.
+    The result is `None` if a side has no partner, or if the names have no sides, like "1" and "2".
     """
     if not (isinstance(names, list) and names and all(isinstance(name, str) for name in names)):
         return None
     keys = [_key(name) for name in names]
     pairs = set()
     for at, key in enumerate(keys):
-        partners = [each for each in _mirrored(key) if each != key and each in keys]
+        partners = [mirror for mirror in _mirrored(key) if mirror != key and mirror in keys]
         if partners and keys.count(key) == keys.count(partners[0]) == 1:
-            other = keys.index(partners[0])
-            pairs.add((min(at, other), max(at, other)))
+            partner = keys.index(partners[0])
+            pairs.add((min(at, partner), max(at, partner)))
         elif partners or re.search(f"[{_LEFT}{_RIGHT}]|^left|^right", key):
             return None
     paired = [point for pair in pairs for point in pair]
@@ -54,10 +54,10 @@ def _key(name: str) -> str:
 
 def _mirrored(key: str) -> list[str]:
     """What the point on the other side may be called, the likeliest first."""
-    found = [
+    candidates = [
         key.translate(str.maketrans(_LEFT + _RIGHT, _RIGHT + _LEFT)),
         " ".join(_OTHER_LEG.get(word, word) for word in key.split()),
     ]
     for left, right in _JOINED:
-        found += [re.sub(left, right.strip("^$"), key), re.sub(right, left.strip("^$"), key)]
-    return found
+        candidates += [re.sub(left, right.strip("^$"), key), re.sub(right, left.strip("^$"), key)]
+    return candidates

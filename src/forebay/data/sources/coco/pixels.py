@@ -1,4 +1,4 @@
-"""A COCO image held against the size that its file gives it, and its masks through pycocotools."""
+"""Check a COCO image against its annotated size, and decode its masks with pycocotools."""
 
 import re
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from forebay._system.arrays import Array
 from forebay._system.terminal import warn
 from forebay.data import marks
 from forebay.data.sources.fields import InFile
+from forebay.data.sources.sample_values import FIRST_SIDEWAYS_ORIENTATION
 from forebay.errors import UsageError
 from forebay.media import images, instances
 from forebay.media.images import BadMediaError
 
-_FIRST_ON_ITS_SIDE = 5  # Of the EXIF orientations.
 _EXIF_WITHIN = 1 << 16
 # pycocotools reads past the end of any other string.
 _COMPRESSED = re.compile(r"(?:[P-o]{0,6}[0-O])++")
@@ -40,7 +40,7 @@ def _loaded_size(size: tuple[int, int] | None, rotate: bool, data: bytes) -> tup
     stored = images.measure(images.as_array(data))
     is_plain_jpeg = data.startswith(b"\xff\xd8") and data.find(b"Exif\0", 0, _EXIF_WITHIN) < 0
     orientation = 1 if is_plain_jpeg else images.orientation(data)
-    upright = stored[::-1] if orientation >= _FIRST_ON_ITS_SIDE else stored
+    upright = stored[::-1] if orientation >= FIRST_SIDEWAYS_ORIENTATION else stored
     loaded = upright if rotate else stored
     if size and size != loaded:
         remedy = "correct them, or use the images that were annotated"
@@ -61,7 +61,7 @@ def _loaded_size(size: tuple[int, int] | None, rotate: bool, data: bytes) -> tup
 
 @dataclass(frozen=True)
 class Masks(InFile):
-    """Decoded only as the record is built, as a shard's masks would not fit in memory.
+    """An image's masks, decoded as its record is built: a shard's would not fit in memory.
 
     `convert` is the titles and segmentations, the image's size if it is known, and exif_rotate.
     """
@@ -84,7 +84,7 @@ class Masks(InFile):
 
 
 def _decode(segmentation: Any, height: int, width: int) -> Array | int:
-    """pycocotools trusts its input, so all is checked first."""
+    """Decode one segmentation, after validating it because pycocotools does not."""
     coco = require_pycocotools()
     if isinstance(segmentation, list):
         polygons = _polygons(segmentation, max(height, width))
@@ -108,7 +108,7 @@ def _decode(segmentation: Any, height: int, width: int) -> Array | int:
 
 
 def _polygons(segmentation: list[Any], side: int) -> list[list[float]]:
-    """Those with three points or more. pycocotools would take one of two points for a box."""
+    """The polygons of at least three points. pycocotools would read two points as a box."""
     is_nested = segmentation and isinstance(segmentation[0], list)
     polygons = [
         np.array(p, np.float64).ravel() for p in (segmentation if is_nested else [segmentation])

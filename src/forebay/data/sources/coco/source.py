@@ -1,5 +1,3 @@
-"""A folder of images with a JSON file in COCO's format."""
-
 import functools
 import os
 from typing import Any
@@ -24,10 +22,9 @@ from forebay.data.sources.coco.keypoint_sides import flip_pairs
 from forebay.data.sources.coco.pixels import Masks, checked_image, require_pycocotools
 from forebay.data.sources.fields import FieldSource, InFile
 from forebay.data.sources.listing import Listing, Source
-from forebay.data.sources.named_files import MISSING, NamedFiles, PathError, stamp_order
+from forebay.data.sources.named_files import MISSING, NamedFiles, stamp_order
 from forebay.data.sources.options import Options
 from forebay.data.spec import FlipPairs, Spec
-from forebay.data.strings import StringsBuilder
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
 
@@ -58,7 +55,7 @@ def from_coco(source: Any, options: Options, storage: Any) -> Source | None:
     if options.annotations is None:
         return None
     options.allow("COCO", "annotations", "fields", "classes", "exif_rotate", "resize")
-    if not all(isinstance(place, str | os.PathLike) for place in (source, options.annotations)):
+    if not all(isinstance(path, str | os.PathLike) for path in (source, options.annotations)):
         raise UsageError(
             "annotations is the path of a JSON file, and goes with a folder of images."
         )
@@ -67,9 +64,11 @@ def from_coco(source: Any, options: Options, storage: Any) -> Source | None:
 
 
 class Coco(FieldSource):
+    """A source over a folder of images and a JSON file in COCO's format."""
+
     def __init__(self, folder: Location, annotations: Location, options: Options) -> None:
         asked = options.fields or {}
-        if unknown := [thing for thing in asked.values() if thing not in _CODECS]:
+        if unknown := [kind for kind in asked.values() if kind not in _CODECS]:
             raise UsageError(f"COCO has no {some(unknown)}.\nfields may have {', '.join(_CODECS)}.")
         if "masks" in asked.values():
             require_pycocotools()
@@ -77,18 +76,18 @@ class Coco(FieldSource):
         self._folder, self._rotate = folder, options.exif_rotate
         self._file = file = CocoFile(annotations, [_JSON_KEYS.get(t, t) for t in asked.values()])
         is_captions = file.present == {"caption"}
-        if is_captions and "image" not in asked.values() and "caption" not in asked.values():
-            self._file = file = CocoFile(annotations, ["caption"])
         if "image" not in asked.values():
+            if is_captions and "caption" not in asked.values():
+                self._file = file = CocoFile(annotations, ["caption"])
             usual = _OF_CAPTIONS if is_captions else _OF_OBJECTS
-            asked = {thing: thing for thing in usual if thing not in asked.values()} | asked
-        self._things = list(asked.values())
+            asked = {kind: kind for kind in usual if kind not in asked.values()} | asked
+        self._kinds = list(asked.values())
         self._check_present()
-        self._has_boxes = bool({"boxes", "iscrowd", "area"} & set(self._things))
-        if "boxes" in self._things:
+        self._has_boxes = bool({"boxes", "iscrowd", "area"} & set(self._kinds))
+        if "boxes" in self._kinds:
             _check_boxes(file)
         self._labels, classes = np.empty(0, np.int64), list[str]()
-        if "labels" in self._things:
+        if "labels" in self._kinds:
             self._labels, classes = _number(file, options.classes)
         elif options.classes is not None:
             raise UsageError("classes needs the field labels.")
@@ -97,46 +96,42 @@ class Coco(FieldSource):
         codecs = _CODECS if self._has_numbers else _CODECS | {"image_id": TextCodec}
         details = {"keypoints": {"flip_pairs": self._flip_pairs(asked.get("labels") == "labels")}}
         fields = tuple(
-            codecs[thing].new_field(name, **details.get(thing, {})) for name, thing in asked.items()
+            codecs[kind].new_field(name, **details.get(kind, {})) for name, kind in asked.items()
         )
         super().__init__(Spec(fields, named=True), self._list(files, classes), options)
 
     def _flip_pairs(self, has_labels: bool) -> tuple[FlipPairs, ...]:
         """As `Field.flip_pairs`, from the names that the categories give their keypoints."""
-        file, found = self._file, {}
+        file, swaps = self._file, {}
         for category, points in file.keypoint_counts.items():
             names: Any = file.keypoint_names.get(category)
             if (pairs := flip_pairs(names)) is None or len(names) != points:
                 return ()
-            found[category] = pairs
-        if len(set(found.values())) < 2:
-            return tuple(set(found.values()))
+            swaps[category] = pairs
+        if len(set(swaps.values())) < 2:
+            return tuple(set(swaps.values()))
         if not has_labels:
             return ()
         by_label: dict[int, FlipPairs] = {}
         for category, label in zip(file.category_ids, self._labels.tolist(), strict=True):
-            if category in found and by_label.setdefault(label, found[category]) != found[category]:
+            if category in swaps and by_label.setdefault(label, swaps[category]) != swaps[category]:
                 return ()
         return tuple(by_label.get(label, ()) for label in range(int(self._labels.max()) + 1))
 
     def _check_present(self) -> None:
         file = self._file
-        for thing in self._things if len(file.rows) else ():
-            if (key := _JSON_KEYS.get(thing)) and key not in file.present:
-                held = [name for name, key in _JSON_KEYS.items() if key in file.present]
+        for kind in self._kinds if len(file.rows) else ():
+            if (key := _JSON_KEYS.get(kind)) and key not in file.present:
+                available = [name for name, key in _JSON_KEYS.items() if key in file.present]
                 raise DataError(
                     f"No annotation in {file.path} has any {key}.\nGive another file, or name what "
-                    f"this one has: fields={['image', *held]}."
+                    f"this one has: fields={['image', *available]}."
                 )
 
     def _list(self, files: NamedFiles, classes: list[str]) -> Listing:
-        file, builder = self._file, StringsBuilder()
-        for at, image in enumerate(file.images):
-            try:
-                builder.append(files.find(image.name)[0])
-            except PathError as problem:
-                raise problem.at(f"{file.path}, images[{at}]", image.name) from None
-        keys = builder.finish()
+        file = self._file
+        names = (image.name for image in file.images)
+        keys = files.find_all(names, lambda at: f"{file.path}, images[{at}]")
         sizes, stamps = files.facts(keys).T
         self._missing = sizes == MISSING
         if self._missing.all():
@@ -147,7 +142,7 @@ class Coco(FieldSource):
         sizes = sizes.clip(0)
         for at, image in enumerate(file.images):
             rows = file.rows_of(at)
-            state = xxhash.xxh3_64(ascii((int(stamps[at]), image, self._things)).encode())
+            state = xxhash.xxh3_64(ascii((int(stamps[at]), image, self._kinds)).encode())
             labels = self._labels[file.category_codes[rows]] if len(self._labels) else rows[:0]
             for values in (file.boxes[rows], file.areas[rows], file.iscrowd[rows], labels):
                 state.update(values.tobytes())
@@ -168,14 +163,14 @@ class Coco(FieldSource):
             if row in file.faults:
                 raise BadMediaError(f"has {file.title(row)}, {file.faults[row]}")
         path = self._folder / self.listing.keys[index]
-        return [self._value(thing, index, rows, path) for thing in self._things]
+        return [self._value(kind, index, rows, path) for kind in self._kinds]
 
-    def _value(self, thing: str, index: int, rows: Array, path: Location) -> Any:
+    def _value(self, kind: str, index: int, rows: Array, path: Location) -> Any:
         file, image = self._file, self._file.images[index]
-        match thing:
+        match kind:
             case "image":
-                # Captions hold whatever size the image has.
-                if not {"boxes", "masks", "keypoints", "area"} & set(self._things):
+                # The image's size matters only to annotations with coordinates.
+                if not {"boxes", "masks", "keypoints", "area"} & set(self._kinds):
                     return InFile(marks.Image, path)
                 return InFile(functools.partial(checked_image, image.size, self._rotate), path)
             case "boxes":
@@ -191,8 +186,10 @@ class Coco(FieldSource):
             case "image_id":
                 return np.int64(as_id(image.id)) if self._has_numbers else str(image.id)
             case "masks":
-                held = [(file.title(row), file.bulky(row, "segmentation")) for row in rows.tolist()]
-                return Masks((held, image.size, self._rotate), path)
+                pairs = [
+                    (file.title(row), file.bulky(row, "segmentation")) for row in rows.tolist()
+                ]
+                return Masks((pairs, image.size, self._rotate), path)
             case "keypoints":
                 return self._keypoints(rows)
         return "\n".join(map(self._caption, rows.tolist()))
@@ -208,16 +205,16 @@ class Coco(FieldSource):
         return labels
 
     def _keypoints(self, rows: Array) -> marks.Keypoints:
-        """Categories may have different numbers of points, and the rest are NaN."""
+        """The objects' keypoints, padded with NaN for categories that have fewer."""
         file = self._file
         points = np.full((len(rows), file.most_keypoints, 2), np.nan)
-        for own, row in zip(points, rows.tolist(), strict=True):
+        for instance, row in zip(points, rows.tolist(), strict=True):
             try:
                 given = np.array(file.bulky(row, "keypoints") or [], np.float64).reshape(-1, 3)
                 # Pairs with no visibility would otherwise pass as fewer triples.
                 if not ((given[:, 2] >= 0) & (given[:, 2] <= 3)).all():
                     raise ValueError
-                own[: len(given)] = np.where(given[:, 2:] > 0, given[:, :2], np.nan)
+                instance[: len(given)] = np.where(given[:, 2:] > 0, given[:, :2], np.nan)
             except (TypeError, ValueError, OverflowError):
                 raise BadMediaError(
                     f"has {file.title(row)}, whose keypoints are not a flat list of x, y and "
@@ -252,7 +249,7 @@ def _number(file: CocoFile, classes: list[str] | None) -> tuple[Array, list[str]
 
 
 def _check_boxes(file: CocoFile) -> None:
-    """Converters often leave boxes as fractions or as corners, which would pass for COCO's own."""
+    """Detect boxes given as fractions or as two corners, which converters often leave."""
     sizes = np.array([image.size or (np.inf, np.inf) for image in file.images])[:, ::-1]
     is_sound = ~np.isnan(file.boxes[file.rows, 0])
     boxes, sizes = file.boxes[file.rows[is_sound]], sizes[file.owners[is_sound]]

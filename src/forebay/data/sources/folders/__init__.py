@@ -1,1 +1,0 @@
-"""Folders of images and of videos as sources for packing."""

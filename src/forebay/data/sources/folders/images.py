@@ -1,5 +1,3 @@
-"""A folder of images, usually with a folder for each class."""
-
 import copy
 import dataclasses
 from typing import Self
@@ -17,7 +15,7 @@ from forebay.data.suffixes import suffix_of
 
 
 class ImageFolder:
-    """The images under a folder, as a source for packing."""
+    """A source over the images under a folder, usually with a subfolder for each class."""
 
     kind = "images"
 

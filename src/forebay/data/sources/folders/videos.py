@@ -1,5 +1,3 @@
-"""A tree of videos: folders of `.flo`, `.npy` or image frames, or video files."""
-
 import array
 import contextlib
 import copy
@@ -34,22 +32,14 @@ from forebay.media.flow.flo import read_flo
 from forebay.media.images import BadMediaError
 from forebay.media.npy import read_npy
 
-# Roughly how much larger a video file's frames are than the file.
-_VIDEO_GROWTH = 100
-
 
 class VideoFolder:
-    """`kind` is one of `SUFFIXES`."""
+    """A source over video files or folders of frames. `kind` is a key of `SUFFIXES`."""
 
     def __init__(self, root: Location, kind: str, options: Options) -> None:
         self._root, self.kind, self._options = root, kind, options
-        options.allow(
-            f"A folder of {kind.removesuffix('s')} files",
-            "resize",
-            "labels",
-            "classes",
-            *_OWN_OPTIONS[kind],
-        )
+        title = f"A folder of {kind.removesuffix('s')} files"
+        options.allow(title, "resize", "labels", "classes", *_OPTIONS_BY_KIND[kind])
         builder, facts = StringsBuilder(), array.array("q")
         for key, files in self._videos():
             builder.append(key)
@@ -69,12 +59,12 @@ class VideoFolder:
         self.listing = Listing(keys, sizes, stamps, *numbered)
         self.spec = Spec((self._field(), LabelCodec.new_field("y")))
         if kind == "video" and not videos.are_compressed(self.spec.fields):
-            self.listing = dataclasses.replace(self.listing, growth=_VIDEO_GROWTH)
+            self.listing = dataclasses.replace(self.listing, growth=videos.DECODED_GROWTH)
 
     def _videos(self) -> Iterator[tuple[str, list[Entry]]]:
-        empty, holders = [], set()
+        empty, parents = [], set()
         for folder, files in walk(self._root):
-            holders.add(folder.rstrip("/").rpartition("/")[0])
+            parents.add(folder.rstrip("/").rpartition("/")[0])
             files = [file for file in files if suffix_of(file.name) in SUFFIXES[self.kind]]
             if self.kind == "video":
                 yield from ((folder + file.name, [file]) for file in files)
@@ -82,7 +72,7 @@ class VideoFolder:
                 yield folder.rstrip("/") or ".", files
             else:
                 empty.append(folder.rstrip("/"))
-        if empty := [folder for folder in empty if folder not in holders]:
+        if empty := [folder for folder in empty if folder not in parents]:
             warn(
                 f"Left out {count(len(empty), 'folder')} in {self._root} with no frames: "
                 f"{some(empty)}."
@@ -92,9 +82,9 @@ class VideoFolder:
         classed = [key for key in keys if "/" in key]
         if not classed and ("." not in keys or len(keys) == 1):
             return [labels.UNLABELLED] * len(keys)
-        if loose := sorted(set(keys) - set(classed)):
+        if strays := sorted(set(keys) - set(classed)):
             raise DataError(
-                f"{self._root / loose[0]} is a video in no class folder, beside others that lie "
+                f"{self._root / strays[0]} is a video in no class folder, beside others that lie "
                 "deeper.\nMove it, or give labels for all."
             )
         tops = [key.partition("/")[0] for key in keys]
@@ -136,11 +126,9 @@ class VideoFolder:
         return str(self._root / self.listing.keys[index])
 
     def _names(self, key: str) -> list[str]:
-        """A video's frames, with 2 before 10."""
-        names = [
-            e.name for e in entries(self._root / key) if suffix_of(e.name) in SUFFIXES[self.kind]
-        ]
-        return in_natural_order(names)
+        """The names of a video's frames, with 2 before 10."""
+        names = (entry.name for entry in entries(self._root / key))
+        return in_natural_order(name for name in names if suffix_of(name) in SUFFIXES[self.kind])
 
     def _frames(self, key: str, names: list[str]) -> Iterator[tuple[str, Array | bytes]]:
         for name in names:
@@ -157,16 +145,16 @@ class VideoFolder:
 
     def with_options(self, **changes: Any) -> Self:
         """The same videos, stored in another way."""
-        other = copy.copy(self)
-        other._options = dataclasses.replace(self._options, **changes)
-        other.spec = Spec((other._field(), self.spec.fields[1]))
-        return other
+        changed = copy.copy(self)
+        changed._options = dataclasses.replace(self._options, **changes)
+        changed.spec = Spec((changed._field(), self.spec.fields[1]))
+        return changed
 
     def build(self, index: int, record: Record) -> None:
         self.build_start(index, record, self.spec.fields[0], None)
 
     def build_start(self, index: int, record: Record, field: Field, most: int | None) -> float:
-        """Build with at most so many frames. Returns their share of the video."""
+        """Build a record of at most `most` frames. Returns their fraction of the video."""
         key = self.listing.keys[index]
         if self.kind == "video":
             share = videos.add_file(record, field, self._root / key, self._options, most)
@@ -181,7 +169,7 @@ class VideoFolder:
         return share
 
 
-_OWN_OPTIONS = {
+_OPTIONS_BY_KIND = {
     "flo": ("max_error", "allow_gaps", "frames", "flow"),
     "npy": ("max_error", "allow_gaps", "frames", "flow"),
     "images": ("exif_rotate", "allow_gaps", "frames", "video", "fps", "quality"),

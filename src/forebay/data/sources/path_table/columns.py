@@ -1,4 +1,4 @@
-"""A table of paths as whole columns, and which of them name files."""
+"""Read a table of paths by columns, and find the columns that name files."""
 
 import bisect
 import contextlib
@@ -27,7 +27,7 @@ _HEADING = re.compile(r"(?i)(\D*(id|path|file|image|img|name|photo|picture)s?|ke
 
 
 class Places:
-    """Where each row came from."""
+    """The file and line of each row, for error messages."""
 
     def __init__(self) -> None:
         self._firsts, self._chunks = [0], list[tuple[str, Array]]()
@@ -46,12 +46,14 @@ class Places:
 
 
 @dataclass(frozen=True, eq=False)
-class Column:
+class TextColumn:
+    """All cells of one column, as text and as numbers."""
+
     name: str
     text: Any
     """An Arrow array, with "" for an empty cell."""
     numbers: Array
-    """NaN for a missing number, and infinity for a cell that is none. Empty for paths."""
+    """NaN for a missing number, and infinity for a cell that is not a number. Empty for paths."""
     places: Places
 
     def cell(self, row: int) -> str:
@@ -85,21 +87,21 @@ def _with_plain_paths(frame: Any) -> Any:
 
 
 class PathColumns:
-    """`known` are the columns that the user has named."""
+    """A table whose columns may name files. `known` are the columns that the user named."""
 
     def __init__(self, source: Any, files: NamedFiles, known: Sequence[str]) -> None:
         if type(source).__module__.startswith("pandas"):
             source = _with_plain_paths(source)
         self.table = Table(source, _MEMORY)
         self._files, self._known = files, known
-        self._look(known)
-        # The reader tells a header by numbers and repeats, and a table of paths may have neither.
+        self._read_first_rows(known)
+        # The reader detects a header by numbers and repeats, and a table of paths may have neither.
         if self.names == [f"column{at + 1}" for at in range(len(self.names))]:
             top = [column[0] for column in self.first.values()]
-            if any(map(_HEADING.fullmatch, top)) and not any(map(self._found, top)):
-                self._look(top)
+            if any(map(_HEADING.fullmatch, top)) and not any(map(self._key_of, top)):
+                self._read_first_rows(top)
 
-    def _look(self, known: Sequence[str]) -> None:
+    def _read_first_rows(self, known: Sequence[str]) -> None:
         self.names, self.index = self.table.names(known)
         self.first: dict[str, list[str]] = {}
         try:
@@ -125,19 +127,19 @@ class PathColumns:
             return self.names[int(text) - 1]
         raise UsageError(f"{self.table.name} has no column {column!r}.\n{self.listed}")
 
-    def _found(self, cell: str) -> str:
+    def _key_of(self, cell: str) -> str:
         try:
             key, is_there = self._files.find(cell)
-        except PathError:  # Reading all rows refuses it, with its line.
+        except PathError:  # Reported later, with its line, when all rows are read.
             return cell if is_picture(cell) or len(cell.split()) == 1 else ""
         return key if is_there else ""
 
     def naming_files(self, among: Iterable[str]) -> list[str]:
-        """Where files are numbered, a column of classes or folds names some too, but few."""
-        found = {name: list(map(self._found, self.first.get(name, ()))) for name in among}
+        """The columns that name many files. A class column may match a few numbered files."""
+        keys_of = {name: list(map(self._key_of, self.first.get(name, ()))) for name in among}
         # A column of links or of paths on another machine counts only if there is no other.
-        inside = {name: keys for name, keys in found.items() if any(map(self._is_inside, keys))}
-        counts = {name: len(set(keys) - {""}) for name, keys in (inside or found).items()}
+        inside = {name: keys for name, keys in keys_of.items() if any(map(self._is_inside, keys))}
+        counts = {name: len(set(keys) - {""}) for name, keys in (inside or keys_of).items()}
         most = max(counts.values(), default=0)
         return [name for name, files in counts.items() if 2 * files > most]
 
@@ -147,34 +149,35 @@ class PathColumns:
         return False
 
     def the_paths(self, targets: list[str]) -> tuple[str, list[str]]:
-        """The one column of paths, and the columns that say something else."""
+        """The only column of paths, and the other columns that are not targets."""
         others = [name for name in self.names if name not in targets]
         plain = [name for name in others if name not in self.index]
-        if not (found := self.naming_files(plain) or self.naming_files(others)):
+        if not (paths := self.naming_files(plain) or self.naming_files(others)):
             raise self.no_files(others or self.names)
-        if len({tuple(map(self._found, self.first[name])) for name in found}) > 1:
+        if len({tuple(map(self._key_of, self.first[name])) for name in paths}) > 1:
             label = {"label": targets[0]} if len(targets) == 1 else {}
             raise UsageError(
-                f"In {self.table.name}, the columns {some(found)} each name files in "
+                f"In {self.table.name}, the columns {some(paths)} each name files in "
                 f"{self._files.root}.\nSay which to take, as in "
-                f"{as_fields(image=found[0], **label)}, or "
-                f"{as_fields(image=found[0], mask=found[1])}."
+                f"{as_fields(image=paths[0], **label)}, or "
+                f"{as_fields(image=paths[0], mask=paths[1])}."
             )
-        return found[0], [name for name in plain if name not in found]
+        return paths[0], [name for name in plain if name not in paths]
 
     def no_files(self, among: list[str]) -> DataError:
         shown = [f"{name} has {self.first[name][0]!r:.60}" for name in among if name in self.first]
         remedy = "Give root= the folder that the paths start from."
         if len(self.names) == 1 and any(map(is_picture, " ".join(self.first[among[0]]).split())):
             remedy += " For a list of paths and classes with spaces between, use labels=."
-        which = f"The column {among[0]}" if len(among) == 1 else "No column"
+        fact = f"No column of {self.table.name} names files"
+        if len(among) == 1:
+            fact = f"The column {among[0]} of {self.table.name} names no files"
         return DataError(
-            f"{which} of {self.table.name} names {'no ' * (len(among) == 1)}files in "
-            f"{self._files.root}: {some(shown, shown=5)}. {self.listed} {self._files.contents()}\n"
-            f"{remedy}"
+            f"{fact} in {self._files.root}: {some(shown, shown=5)}. {self.listed} "
+            f"{self._files.contents()}\n{remedy}"
         )
 
-    def read(self, paths: list[str], values: list[str]) -> dict[str, Column]:
+    def read(self, paths: list[str], values: list[str]) -> dict[str, TextColumn]:
         for name in paths:
             if name not in self._known and not _HEADING.fullmatch(name) and self._is_inside(name):
                 raise DataError(
@@ -192,7 +195,7 @@ class PathColumns:
                 texts[name].append(cells.as_text(chunk.columns[name]).cast(pa.large_string()))
                 numbers[name] += [chunk.numbers(name)] if name in values else []
         return {
-            name: Column(
+            name: TextColumn(
                 name, pa.concat_arrays(texts.pop(name)), np.concatenate(numbers.pop(name)), places
             )
             for name in wanted

@@ -52,7 +52,7 @@ def hint_if_paths(table: "Table", target: object) -> str | None:
     """A note for a table that is packed as numbers and categories, if it seems to list images."""
     from forebay.data.sources.path_table.columns import first_rows, mostly_pictures
 
-    with contextlib.suppress(DataError):  # Packing it will say so.
+    with contextlib.suppress(DataError):  # Packing the table will report the error.
         names, _ = table.names([str(target)])
         for name, cells in first_rows(table, names, names).items():
             if mostly_pictures(cells):

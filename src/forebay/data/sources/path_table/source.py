@@ -1,5 +1,3 @@
-"""The rows of a table of paths, as samples."""
-
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -20,10 +18,15 @@ from forebay.data.labels import UNLABELLED
 from forebay.data.sources import timed_values
 from forebay.data.sources.fields import FieldSource, InFile, picture_field, picture_mark
 from forebay.data.sources.listing import Listing
-from forebay.data.sources.named_files import MISSING, NamedFiles, PathError, stamp_order
+from forebay.data.sources.named_files import MISSING, NamedFiles, stamp_order
 from forebay.data.sources.options import Options
 from forebay.data.sources.path_table import values as path_values
-from forebay.data.sources.path_table.columns import Column, PathColumns, as_fields, mostly_pictures
+from forebay.data.sources.path_table.columns import (
+    PathColumns,
+    TextColumn,
+    as_fields,
+    mostly_pictures,
+)
 from forebay.data.spec import Field, Spec
 from forebay.data.strings import Strings, StringsBuilder
 from forebay.data.suffixes import SUFFIXES, suffix_of
@@ -36,6 +39,8 @@ _MAYBE_PICTURE = re.compile(r"image|img|mask")
 
 @dataclass(frozen=True, eq=False)
 class _Files:
+    """The files that one column names, with the size and stamp of each."""
+
     column: str
     keys: Strings
     facts: Array
@@ -55,7 +60,7 @@ def _mostly_videos(paths: Iterable[str]) -> bool:
     return 2 * sum(ending in SUFFIXES["video"] for ending in endings) > len(endings)
 
 
-def _pair(table: PathColumns, targets: list[str]) -> _Layout:
+def _pair_layout(table: PathColumns, targets: list[str]) -> _Layout:
     paths, others = table.the_paths(targets)
     if others and not targets:
         raise UsageError(
@@ -66,7 +71,7 @@ def _pair(table: PathColumns, targets: list[str]) -> _Layout:
     return _Layout({"x": [paths], "y": targets}, ["x"], "y")
 
 
-def _dict(table: PathColumns, fields: dict[str, str], targets: list[str]) -> _Layout:
+def _dict_layout(table: PathColumns, fields: dict[str, str], targets: list[str]) -> _Layout:
     columns = {name: table.named(column) for name, column in fields.items()}
     labels = [name for name in columns if name in LABEL_NAMES]
     if len(labels) + bool(targets) > 1:
@@ -93,6 +98,8 @@ def _dict(table: PathColumns, fields: dict[str, str], targets: list[str]) -> _La
 
 
 class PathTable(FieldSource):
+    """A source with a sample for each row of a table that has a column of paths."""
+
     def __init__(self, source: Any, root: Location, options: Options) -> None:
         self._root, files = root, NamedFiles(root)
         known = [*map(str, options.target or ()), *(options.fields or {}).values()]
@@ -100,26 +107,25 @@ class PathTable(FieldSource):
         try:
             targets = list(map(table.named, options.target or ()))
             given = options.fields
-            layout = _dict(table, given, targets) if given else _pair(table, targets)
+            layout = _dict_layout(table, given, targets) if given else _pair_layout(table, targets)
             paths = [layout.columns[name][0] for name in layout.pictures]
-            others = [
-                c for f, own in layout.columns.items() if f not in layout.pictures for c in own
-            ]
-            read = table.read(paths, others)
+            plain = [names for f, names in layout.columns.items() if f not in layout.pictures]
+            read = table.read(paths, [name for names in plain for name in names])
         finally:
             table.table.close()
         self._places = read[paths[0]].places
         self._labels = np.full(len(self._places), UNLABELLED)
         self._classes = options.classes or []
-        self._held: dict[str, _Files | Strings | Array] = {}
+        self._by_field: dict[str, _Files | Strings | Array] = {}
         fields = []
-        for name, own in layout.columns.items():
-            columns = [read[column] for column in own]
+        for name, headings in layout.columns.items():
+            columns = [read[column] for column in headings]
             if name in layout.pictures:
-                self._held[name] = found = _find(files, columns[0])
-                if (found.facts[:, 0] == MISSING).all():
-                    raise table.no_files(own)
-                are_videos = _mostly_videos(found.keys)
+                keys = files.find_all(columns[0].strings(), self._places.__getitem__)
+                self._by_field[name] = _Files(columns[0].name, keys, facts := files.facts(keys))
+                if (facts[:, 0] == MISSING).all():
+                    raise table.no_files(headings)
+                are_videos = _mostly_videos(keys)
                 fields.append((timed_values.file_field if are_videos else picture_field)(name))
             elif name == layout.target:
                 fields.append(self._add_target(name, columns, options.classes))
@@ -129,33 +135,33 @@ class PathTable(FieldSource):
             raise UsageError(
                 "classes needs one column of classes, as target or as the field label."
             )
-        self._files = [held for held in self._held.values() if isinstance(held, _Files)]
+        self._files = [data for data in self._by_field.values() if isinstance(data, _Files)]
         if layout.target and len(fields) == len(self._files) + 1:
-            self._check_repeats(self._held.get(layout.target, self._labels))
+            self._check_repeats(self._by_field.get(layout.target, self._labels))
         super().__init__(Spec(tuple(fields), bool(given)), self._list(), options)
         for note in table.table.notes:
             warn(note)
 
-    def _add_target(self, name: str, columns: list[Column], classes: list[str] | None) -> Field:
+    def _add_target(self, name: str, columns: list[TextColumn], classes: list[str] | None) -> Field:
         if len(columns) > 1:
-            self._held[name] = np.stack(list(map(path_values.as_floats, columns)), axis=1)
+            self._by_field[name] = np.stack(list(map(path_values.as_floats, columns)), axis=1)
             self._classes = [column.name for column in columns]
         elif columns:
             values, self._classes = path_values.as_target(columns[0], classes)
             if values.dtype.kind == "f":
-                self._held[name] = values
+                self._by_field[name] = values
             else:
                 self._labels = values
-        return (ArrayCodec if name in self._held else LabelCodec).new_field(name)
+        return (ArrayCodec if name in self._by_field else LabelCodec).new_field(name)
 
-    def _add_plain(self, name: str, column: Column) -> Field:
+    def _add_plain(self, name: str, column: TextColumn) -> Field:
         if (numbers := path_values.as_numbers(name, column)) is not None:
-            self._held[name] = numbers
+            self._by_field[name] = numbers
             return ArrayCodec.new_field(name)
         texts = StringsBuilder()
         for text in column.strings():
             texts.append(text)
-        self._held[name] = texts.finish()
+        self._by_field[name] = texts.finish()
         return TextCodec.new_field(name)
 
     def _check_repeats(self, targets: Any) -> None:
@@ -175,13 +181,13 @@ class PathTable(FieldSource):
         rows = len(self._places)
         sizes, stamps = np.zeros(rows, np.int64), np.zeros(rows, np.int64)
         parts: list[Any] = []
-        for held in self._held.values():
-            if isinstance(held, _Files):
-                sizes += held.facts[:, 0].clip(0)
-                parts += held.keys, held.facts
+        for cells in self._by_field.values():
+            if isinstance(cells, _Files):
+                sizes += cells.facts[:, 0].clip(0)
+                parts += cells.keys, cells.facts
             else:
-                sizes += np.diff(held.offsets) if isinstance(held, Strings) else held[0].nbytes
-                parts.append(held)
+                sizes += np.diff(cells.offsets) if isinstance(cells, Strings) else cells[0].nbytes
+                parts.append(cells)
         for row in range(rows):
             digest = 0
             for part in parts:
@@ -200,22 +206,11 @@ class PathTable(FieldSource):
         return [self._value(field, index) for field in self.spec.fields if not field.is_label]
 
     def _value(self, field: Field, index: int) -> Any:
-        if not isinstance(held := self._held[field.name], _Files):
-            return held[index]
-        if not (key := held.keys[index]):
-            raise BadMediaError(f"has no path in the column {held.column}")
-        if held.facts[index, 0] == MISSING:
-            which = "" if held is self._files[0] else f"has the {field.name} {key}, which "
+        if not isinstance(cells := self._by_field[field.name], _Files):
+            return cells[index]
+        if not (key := cells.keys[index]):
+            raise BadMediaError(f"has no path in the column {cells.column}")
+        if cells.facts[index, 0] == MISSING:
+            which = "" if cells is self._files[0] else f"has the {field.name} {key}, which "
             raise BadMediaError(f"{which}does not exist")
         return InFile(marks.Video if field.timed else picture_mark(field), self._root / key)
-
-
-def _find(files: NamedFiles, column: Column) -> _Files:
-    builder = StringsBuilder()
-    for row, cell in enumerate(column.strings()):
-        try:
-            builder.append(files.find(cell)[0])
-        except PathError as problem:
-            raise problem.at(column.places[row], cell) from None
-    keys = builder.finish()
-    return _Files(column.name, keys, files.facts(keys))

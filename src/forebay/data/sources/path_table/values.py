@@ -1,4 +1,4 @@
-"""What the other columns of a table of paths become: classes, vectors, numbers or text."""
+"""Convert the other columns of a table of paths to classes, vectors, numbers or text."""
 
 import contextlib
 import re
@@ -12,7 +12,7 @@ from forebay._system.arrays import Array
 from forebay._system.terminal import count, warn
 from forebay.data.class_names import Spellings, parse_label
 from forebay.data.labels import MOST_CLASSES, UNLABELLED, Label, number
-from forebay.data.sources.path_table.columns import Column
+from forebay.data.sources.path_table.columns import TextColumn
 from forebay.data.tables.cells import has_codes
 from forebay.errors import DataError
 
@@ -22,17 +22,17 @@ _FEW_CLASSES = 1000
 _AS_QUANTITY = "If it is a quantity, name it in fields=, as anything but label or y."
 
 
-def _refuse(column: Column, faults: Array, problem: str) -> None:
+def _refuse(column: TextColumn, faults: Array, problem: str) -> None:
     if len(rows := np.flatnonzero(faults)):
-        others = f" ({count(len(rows), 'such row')})" * (len(rows) > 1)
+        others = f" ({count(len(rows), 'such row')})" if len(rows) > 1 else ""
         raise DataError(f"{column.cell(int(rows[0]))}{others} {problem}")
 
 
-def _equals(column: Column, *words: str) -> Array:
+def _equals(column: TextColumn, *words: str) -> Array:
     return np.array(pc.is_in(pc.utf8_lower(column.text), pa.array(words, pa.large_string())))
 
 
-def as_floats(column: Column) -> Array:
+def as_floats(column: TextColumn) -> Array:
     """A target as float32. No cell may be empty."""
     values = np.where(_equals(column, "true", "false"), _equals(column, "true"), column.numbers)
     _refuse(column, np.isnan(values), "leaves the target empty.\nFill it in, or delete the row.")
@@ -45,7 +45,7 @@ def as_floats(column: Column) -> Array:
     return values.astype(np.float32)
 
 
-def as_target(column: Column, classes: list[str] | None) -> tuple[Array, list[str]]:
+def as_target(column: TextColumn, classes: list[str] | None) -> tuple[Array, list[str]]:
     """Class numbers and their names, or else float32 and no names."""
     empty = "leaves the target empty.\nFill it in, or delete the row. -1 stands for no class."
     _refuse(column, _equals(column, ""), empty)
@@ -67,7 +67,7 @@ def as_target(column: Column, classes: list[str] | None) -> tuple[Array, list[st
         _refuse(
             column,
             min(is_number, is_word, key=np.count_nonzero),
-            "is in a column that mixes names and numbers.\nMend it. If each is the name of a "
+            "is in a column that mixes names and numbers.\nFix it. If each is the name of a "
             "class, list them all in classes=.",
         )
         spellings = Spellings("list them all in classes=")
@@ -81,7 +81,7 @@ def as_target(column: Column, classes: list[str] | None) -> tuple[Array, list[st
     return number((labels[code] for code in codes), classes)
 
 
-def _check_class_numbers(column: Column) -> None:
+def _check_class_numbers(column: TextColumn) -> None:
     values = column.numbers
     _refuse(
         column,
@@ -98,8 +98,8 @@ def _check_class_numbers(column: Column) -> None:
         )
 
 
-def _warn_of_tags(column: Column, distinct: list[str]) -> None:
-    """Tags show in cells that outnumber their words, or that are made of other cells."""
+def _warn_of_tags(column: TextColumn, distinct: list[str]) -> None:
+    """Warn of cells that look like lists of tags: made of other cells, or of few words."""
     words = {cell: _BETWEEN_TAGS.split(cell) for cell in distinct}
     several = [cell for cell in distinct if len(words[cell]) > 1]
     joined = [cell for cell in several if all(word in words for word in words[cell])]
@@ -115,7 +115,7 @@ def _warn_of_tags(column: Column, distinct: list[str]) -> None:
         )
 
 
-def as_numbers(field: str, column: Column) -> Array | None:
+def as_numbers(field: str, column: TextColumn) -> Array | None:
     """int64, or float32 with NaN for an empty cell. `None` for text, and for codes like 007."""
     values = column.numbers
     if field in _TEXT_FIELDS or np.isnan(values).all() or has_codes(column.text):
@@ -124,13 +124,13 @@ def as_numbers(field: str, column: Column) -> Array | None:
         if len(words) < np.isfinite(values).sum():
             warn(
                 f"{column.cell(int(words[0]))} is not a number, so the field {field} is text.\n"
-                "For numbers, mend the cell or leave it empty."
+                "For numbers, fix the cell or leave it empty."
             )
         return None
     with contextlib.suppress(pa.ArrowInvalid):
         return np.array(column.text.cast(pa.int64()))
-    is_whole = values == np.rint(values)
+    is_integer = values == np.rint(values)
     # Long ids would be rounded.
-    if np.nanmax(np.abs(values)) > (2**24 if (is_whole | np.isnan(values)).all() else 3e38):
-        return values.astype(np.int64) if is_whole.all() and abs(values).max() < 2**53 else None
+    if np.nanmax(np.abs(values)) > (2**24 if (is_integer | np.isnan(values)).all() else 3e38):
+        return values.astype(np.int64) if is_integer.all() and abs(values).max() < 2**53 else None
     return values.astype(np.float32)

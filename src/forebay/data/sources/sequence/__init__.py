@@ -1,1 +1,0 @@
-"""Python sequences and iterables of samples as sources for packing."""

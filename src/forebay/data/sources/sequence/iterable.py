@@ -27,11 +27,11 @@ from forebay.errors import UsageError
 from forebay.media.images import BadMediaError
 
 # Samples wait in memory while their pictures are checked. Both limits apply.
-_AHEAD_A_WORKER, _AHEAD_BYTES = 8, 32 * MIB
+_AHEAD_PER_WORKER, _AHEAD_BYTES = 8, 32 * MIB
 
 
 def is_read_once(source: Any) -> bool:
-    """torch's `IterableDataset` inherits a `__getitem__` that only raises."""
+    """Whether the source can only be iterated. `IterableDataset.__getitem__` only raises."""
     if isinstance(source, getattr(sys.modules.get("torch.utils.data"), "IterableDataset", ())):
         return True
     is_sequence = hasattr(source, "__len__") and hasattr(source, "__getitem__")
@@ -39,13 +39,13 @@ def is_read_once(source: Any) -> bool:
 
 
 class ReadOnce:
-    """Iterating yields each sample's number. The sample is at hand then, and once more later."""
+    """Spools an iterable, yielding indices. Read a sample as it is yielded and once later."""
 
     def __init__(self, source: Iterable[Any], options: Options) -> None:
         if isinstance(source, set | frozenset):
-            raise UsageError("A set has no order that lasts. Give sorted(...) of it.")
+            raise UsageError("A set has no stable order. Give sorted(...) of it.")
         if type(source).__name__.endswith("Loader") and hasattr(source, "__len__"):
-            raise UsageError("A loader gives batches. Pack the data set that it was made from.")
+            raise UsageError("A loader gives batches. Pack the dataset that it was made from.")
         self._source, self._options = source, options
         self.kept = Samples(options)
         self._current: Flat | BadMediaError | None = None
@@ -63,16 +63,16 @@ class ReadOnce:
 
     def _checked(self, pool: ThreadPoolExecutor) -> Iterator[Flat | BadMediaError]:
         pending: deque[tuple[Future[Flat | BadMediaError] | Flat | BadMediaError, int]] = deque()
-        held, most_pending = 0, _AHEAD_A_WORKER * self._options.workers
+        pending_bytes, most_pending = 0, _AHEAD_PER_WORKER * self._options.workers
         for sample in self._copies():
             values = sample.fields.values() if isinstance(sample, Flat) else ()
             is_slow = any(issubclass(value.codec, PictureCodec) for value in values)
             nbytes = sum(_nbytes(value.content) for value in values)
             pending.append((pool.submit(self._prepared, sample) if is_slow else sample, nbytes))
-            held += nbytes
-            while len(pending) > most_pending or held > _AHEAD_BYTES:
+            pending_bytes += nbytes
+            while len(pending) > most_pending or pending_bytes > _AHEAD_BYTES:
                 oldest, nbytes = pending.popleft()
-                held -= nbytes
+                pending_bytes -= nbytes
                 yield _result(oldest)
         yield from (_result(entry) for entry, _ in pending)
 
@@ -119,19 +119,19 @@ def _result(entry: Future[Flat | BadMediaError] | Flat | BadMediaError) -> Flat 
 
 
 def _copy(sample: Any, rotate: bool) -> Flat | BadMediaError:
-    """A generator may fill the same array, or write the same file, for its next sample."""
+    """Copy a sample, because a generator may reuse its arrays or files for the next one."""
     try:
         flat = flatten(sample)
-        values = {name: _own(value_of(value), rotate) for name, value in flat.fields.items()}
+        values = {name: _copy_value(value_of(value), rotate) for name, value in flat.fields.items()}
     except BadMediaError as problem:
         return problem
     return flat._replace(fields=values)
 
 
-def _own(value: Value, rotate: bool) -> Value:
+def _copy_value(value: Value, rotate: bool) -> Value:
     content = value.content
     if value.codec.timed:
-        content = timed_values.own(content)
+        content = timed_values.copied(content)
     elif isinstance(content, marks.Picture):
         content = type(content)(content._file(rotate))
     elif isinstance(content, marks.Flow):

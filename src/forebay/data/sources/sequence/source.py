@@ -17,24 +17,17 @@ from forebay._system.sizes import KIB, MIB
 from forebay._system.terminal import Progress
 from forebay.data.codecs.array import ArrayCodec, dtype_name
 from forebay.data.codecs.catalogue import codec_of
+from forebay.data.codecs.image_frames import ImageFramesCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.packets import PacketsCodec
 from forebay.data.codecs.row import RowCodec
 from forebay.data.inference import LABEL_NAMES
 from forebay.data.labels import UNLABELLED, as_classes
 from forebay.data.skip_policy import bad_sample
-from forebay.data.sources import timed_values
 from forebay.data.sources.fields import FieldSource, with_options
 from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import VIDEO_OPTIONS, Options
-from forebay.data.sources.sample_values import (
-    BadNameError,
-    Flat,
-    Value,
-    flatten,
-    stamp,
-    value_of,
-)
+from forebay.data.sources.sample_values import BadNameError, Flat, Value, flatten, stamp, value_of
 from forebay.data.sources.sequence.iterable import ReadOnce
 from forebay.data.spec import Field, Spec
 from forebay.data.strings import StringsBuilder
@@ -42,11 +35,11 @@ from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
 
 _LARGEST_ROW = 64 * KIB
-_SOURCE = "A sequence of samples"
+_VIDEO_KINDS = {PacketsCodec.name: "a video file", ImageFramesCodec.name: "a video of image files"}
 
 
 def _label_at(sample: Flat) -> int | None:
-    """The field that is a class number if it is whole: a pair's second, or one that is named so."""
+    """The index of the field that is the label if it holds integers, or else `None`."""
     names = list(sample.fields)
     is_pair = len({name.partition(".")[0] for name in names}) == 2
     if len(names) < 2 or not (sample.named or is_pair):
@@ -55,7 +48,7 @@ def _label_at(sample: Flat) -> int | None:
 
 
 def _kinds(fields: list[Field]) -> str:
-    return ", ".join(timed_values.describe(f) or codec_of(f).describe(f) for f in fields)
+    return ", ".join(_VIDEO_KINDS.get(f.codec) or codec_of(f).describe(f) for f in fields)
 
 
 class Sequence(FieldSource):
@@ -65,32 +58,35 @@ class Sequence(FieldSource):
 
     def __init__(self, samples: Any, options: Options) -> None:
         taken = "classes", "exif_rotate", "max_error", "resize"
-        options.allow(_SOURCE, *taken, *VIDEO_OPTIONS)
+        options.allow("A sequence of samples", *taken, *VIDEO_OPTIONS)
         self._video_file_bytes = 0
         self._samples = samples
         once = samples if isinstance(samples, ReadOnce) else None
         self._stops_early = bool(once) and not options.skips
         self._lock = threading.Lock()
         self._fields: list[Field] = []
-        self._named = self._any_sound = False
+        self._named = self._any_valid = False
         self._label_at: int | None = None
         keys, facts = StringsBuilder(), array.array("q")
         forms: set[tuple[tuple[str, tuple[int, ...]], ...] | None] = set()
         with Progress("Reading", None if once else len(samples), "samples") as progress:
             for index in once or range(len(samples)):
                 keys.append(str(index))
-                form, found = self._look_at(index)
-                facts.extend(found)
+                form, sample_facts = self._inspect(index)
+                facts.extend(sample_facts)
                 forms.add(form if len(forms) < 2 else None)
                 progress.advance()
-                if not index and self._any_sound:
-                    with_options(self._fields, options)  # To refuse a wrong one at once.
+                if not index and self._any_valid:
+                    with_options(self._fields, options)  # Reject bad options early.
         self.samples = len(facts) // 4
         if not self.samples:
-            hint = " A generator can be read only once, so make a new one." * bool(once)
+            hint = " A generator can be read only once, so make a new one." if once else ""
             raise UsageError(f"The sequence is empty.{hint}")
-        if not self._any_sound:
-            self._fail(0)
+        if not self._any_valid:
+            try:
+                list(map(stamp, self._values(0)))
+            except BadMediaError as problem:
+                raise DataError(f"No sample can be packed. {self.place(0)} {problem}.") from problem
         fields = list(self._fields)
         sizes, stamps, is_integer, integers = np.frombuffer(facts, np.int64).reshape(-1, 4).T
         self.labels, self.classes = as_classes(
@@ -109,26 +105,26 @@ class Sequence(FieldSource):
         listing = Listing(keys.finish(), sizes, stamps, labels, self.classes)
         super().__init__(Spec(tuple(fields), self._named), listing, options, self._video_file_bytes)
 
-    def _look_at(self, index: int) -> tuple[Any, tuple[int, int, bool, int]]:
-        """The sample's dtypes and shapes; and its size, its hash, and its y if that is whole."""
+    def _inspect(self, index: int) -> tuple[Any, tuple[int, int, bool, int]]:
+        """The sample's dtypes and shapes, then its size, hash, and integer label if any."""
         try:
             values = self._values(index)
             stamps = list(map(stamp, values))
-        except BadMediaError as problem:  # Building it says so, where it can be skipped.
+        except BadMediaError as problem:  # Reported at build time, when it can be skipped.
             if self._stops_early:
-                raise bad_sample(self.place(index), problem, "Mend the source") from None
+                raise bad_sample(self.place(index), problem, "Fix the source") from None
             return None, (0, 0, True, UNLABELLED)
-        self._any_sound = True
+        self._any_valid = True
         arrays = [value.content for value in values if value.codec is ArrayCodec]
         form = tuple((dtype_name(value.dtype), value.shape) for value in arrays)
         state, size = xxhash.xxh3_64(str(form).encode()), sum(size for _, size in stamps)
         for value, (data, nbytes) in zip(values, stamps, strict=True):
             state.update(data)
-            self._video_file_bytes += nbytes * (value.codec is PacketsCodec)
+            self._video_file_bytes += nbytes if value.codec is PacketsCodec else 0
         y: Any = None if self._label_at is None else values[self._label_at].content
-        whole = isinstance(y, np.ndarray) and not y.ndim and y.dtype.kind in "iu"
-        label = max(min(int(y), 2**62), -(2**62)) if whole else 0
-        facts = size, state.intdigest() >> 1, whole, label
+        is_integer = isinstance(y, np.ndarray) and not y.ndim and y.dtype.kind in "iu"
+        label = max(min(int(y), 2**62), -(2**62)) if is_integer else 0
+        facts = size, state.intdigest() >> 1, is_integer, label
         return form if len(arrays) == len(values) else None, facts
 
     def _read(self, index: int) -> Flat:
@@ -146,7 +142,7 @@ class Sequence(FieldSource):
             return sample if isinstance(sample, Flat) else flatten(sample)
 
     def _values(self, index: int) -> list[Value]:
-        """In the order of the first sample's fields."""
+        """The sample's values, in the order of the first sample's fields."""
         try:
             flat = self._read(index)
         except BadNameError as problem:
@@ -173,12 +169,6 @@ class Sequence(FieldSource):
     def _other_fields(self) -> BadMediaError:
         names = [field.name for field in self._fields]
         return BadMediaError(f"does not have the fields of the first sample: {names}")
-
-    def _fail(self, index: int) -> None:
-        try:
-            list(map(stamp, self._values(index)))
-        except BadMediaError as problem:
-            raise DataError(f"No sample can be packed. {self.place(index)} {problem}.") from problem
 
     def place(self, index: int) -> str:
         return f"Sample {index}"

@@ -1,5 +1,3 @@
-"""WebDataset tars as dicts, where `fields=` gives the ending of each field's member."""
-
 import functools
 import re
 from collections.abc import Callable, Iterable
@@ -40,6 +38,8 @@ _INTEGER = re.compile(r"[-+]?[0-9]{1,19}")
 
 
 class _Wanted(NamedTuple):
+    """A field, with the endings of the tar members that can supply it."""
+
     field: Field
     convert: Callable[[bytes], Any]
     endings: list[str]
@@ -51,6 +51,8 @@ class _Wanted(NamedTuple):
 
 
 class WebDatasetFields(FieldSource):
+    """WebDataset tars as dict samples. `fields=` gives the ending of each field's member."""
+
     def __init__(self, paths: Iterable[Location], options: Options) -> None:
         assert options.fields is not None
         self._wanted = [_wanted(name, endings) for name, endings in options.fields.items()]
@@ -76,42 +78,42 @@ class WebDatasetFields(FieldSource):
         super().__init__(spec, listing, options)
 
     def _choose(self, path: Location, group: list[Member]) -> Chosen:
-        held: dict[str, Member] = {}
+        by_suffix: dict[str, Member] = {}
         for member in group:
-            if (other := held.setdefault(member.suffix.lower(), member)) is not member:
+            if (first := by_suffix.setdefault(member.suffix.lower(), member)) is not member:
                 raise DataError(
-                    f"{path} holds {other.name} and {member.name}, whose endings differ only in "
+                    f"{path} holds {first.name} and {member.name}, whose endings differ only in "
                     "letter case.\nRename one."
                 )
-        found = [(wanted, _first_of(wanted, held)) for wanted in self._wanted]
-        label = next((member for wanted, member in found if wanted.field.is_label), None)
-        members = dict.fromkeys(member for _, member in found if member)
+        matches = [(wanted, _first_of(wanted, by_suffix)) for wanted in self._wanted]
+        label = next((member for wanted, member in matches if wanted.field.is_label), None)
+        members = dict.fromkeys(member for _, member in matches if member)
         return Chosen(split_name(group[0].name)[0], list(members), label)
 
     def place(self, index: int) -> str:
         return self._samples.place(index)
 
     def values(self, index: int) -> list[Any]:
-        held = {suffix.lower(): place for suffix, *place in self._samples.members(index)}
+        by_suffix = {suffix.lower(): span for suffix, *span in self._samples.members(index)}
         values = []
         for wanted in self._wanted:
-            if (place := _first_of(wanted, held)) is None:
+            if (span := _first_of(wanted, by_suffix)) is None:
                 raise BadMediaError(f"has no {wanted.spelled} member for its {wanted.field.name}")
             if not wanted.field.is_label:
-                values.append(InFile(wanted.convert, *place))
+                values.append(InFile(wanted.convert, *span))
         return values
 
 
-def _first_of(wanted: _Wanted, held: dict[str, Any]) -> Any:
-    return next((held[ending] for ending in wanted.endings if ending in held), None)
+def _first_of(wanted: _Wanted, by_suffix: dict[str, Any]) -> Any:
+    return next((by_suffix[ending] for ending in wanted.endings if ending in by_suffix), None)
 
 
 def _wanted(name: str, given: str) -> _Wanted:
     endings = [ending.strip().lstrip(".").lower() for ending in given.split(";")]
     kinds = {_KINDS.get(ending.rpartition(".")[2], "bytes"): ending for ending in endings}
     if len(kinds) > 1:
-        found = some([f".{ending} is {kind}" for kind, ending in kinds.items()])
-        raise UsageError(f"The endings for the field {name} must be of one kind, and {found}.")
+        described = some([f".{ending} is {kind}" for kind, ending in kinds.items()])
+        raise UsageError(f"The endings for the field {name} must be of one kind, and {described}.")
     convert: Callable[[bytes], Any]
     match next(iter(kinds)):
         case "a picture":

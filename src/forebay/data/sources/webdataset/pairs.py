@@ -1,7 +1,4 @@
-"""WebDataset tars as pairs: a sample's image becomes `x`, and its `.cls` member `y`.
-
-Every other member is kept in the record, where WebDataset and `forebay unpack` find it.
-"""
+"""Pack WebDataset tars. Members that are not fields stay in the record for `forebay unpack`."""
 
 import copy
 import dataclasses
@@ -25,6 +22,8 @@ from forebay.media.images import BadMediaError
 
 
 class WebDataset:
+    """WebDataset tars as pairs: a sample's image is `x`, and its `.cls` member is `y`."""
+
     kind = "webdataset"
 
     def __init__(self, paths: Iterable[Location], options: Options) -> None:
@@ -33,12 +32,12 @@ class WebDataset:
         self._samples = samples = TarSamples(paths := list(paths), _choose)
         _tell_of_others(paths, samples)
         keys, lacking = samples.keys(), samples.labels.count(None)
-        found = samples.take_labels()
+        names = samples.take_labels()
         if options.labels is not None:
-            found = labels.look_up(keys, options.labels)
+            names = labels.look_up(keys, options.labels)
         elif lacking:
             warn(f"With no .cls member, {count(lacking, 'sample')} got the label -1.")
-        numbered = labels.number(found, options.classes)
+        numbered = labels.number(names, options.classes)
         self.listing = Listing(keys, samples.sizes, samples.stamps, *numbered)
 
     def only(self, samples: Array) -> Self:

@@ -1,11 +1,10 @@
-"""The samples in WebDataset tars: the members whose names agree up to the first dot make one."""
+"""List the samples in WebDataset tars. Members with one name up to the first dot are a sample."""
 
 import array
 import copy
 import json
 import os
 import re
-import tarfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -31,6 +30,8 @@ _ENDINGS_SHOWN = 8
 
 
 class Member(NamedTuple):
+    """A file in a tar, with the offset and size of its data."""
+
     name: str
     offset: int
     size: int
@@ -56,14 +57,14 @@ def split_name(name: str) -> tuple[str, str]:
 
 
 class TarSamples:
-    """`paths` are plain tars. `choose` gets each sample's tar and members."""
+    """An index of the samples in plain tars. `choose` picks the members to keep of each."""
 
     def __init__(
         self, paths: list[Location], choose: Callable[[Location, list[Member]], Chosen]
     ) -> None:
         self._paths = paths
         names, suffixes = StringsBuilder(), StringsBuilder()
-        # For each sample its tar, first member, size and stamp; for each member, its place.
+        # Per sample: its tar, first member, size and stamp. Per member: its offset and size.
         samples, members = array.array("q"), array.array("q")
         self.labels: list[labels.Label | None] = []
         self.endings = Counter[str]()
@@ -83,15 +84,14 @@ class TarSamples:
                         suffixes.append(member.suffix)
         if not samples:
             raise DataError(f"No samples are in {some(paths)}.")
-        self._tars, firsts, self.sizes, self.stamps = (
-            np.frombuffer(samples, np.int64).reshape(-1, 4).T
-        )
+        table = np.frombuffer(samples, np.int64).reshape(-1, 4)
+        self._tars, firsts, self.sizes, self.stamps = table.T
         self._members = np.frombuffer(members, np.int64).reshape(-1, 2)
         self._firsts = np.append(firsts, len(self._members))
         self.names, self._suffixes = names.finish(), suffixes.finish()
 
     def keys(self) -> Strings:
-        """The samples' names or, if those repeat from tar to tar, their tars' names and theirs."""
+        """The samples' names, prefixed with their tars' names if any name repeats."""
         stems = (split_name(name)[0].encode(errors="replace") for name in self.names)
         hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, stems), np.uint64)
         if len(np.unique(hashes)) == len(hashes):
@@ -105,16 +105,15 @@ class TarSamples:
         return keys.finish()
 
     def take_labels(self) -> list[labels.Label]:
-        found, self.labels = self.labels, []
-        return [labels.UNLABELLED if label is None else label for label in found]
+        taken, self.labels = self.labels, []
+        return [labels.UNLABELLED if label is None else label for label in taken]
 
     def only(self, samples: Array) -> Self:
-        """Enough for `place` and `members`."""
+        """A subset that supports only `place` and `members`."""
         part, counts = copy.copy(self), np.diff(self._firsts)[samples]
         part._firsts = np.append(0, np.cumsum(counts))
-        members = np.repeat(self._firsts[samples] - part._firsts[:-1], counts) + np.arange(
-            counts.sum()
-        )
+        members = np.repeat(self._firsts[samples] - part._firsts[:-1], counts)
+        members += np.arange(counts.sum())
         part._members, part._suffixes = self._members[members], self._suffixes.only(members)
         used, part._tars = np.unique(self._tars[samples], return_inverse=True)
         part._paths = [self._paths[tar].absolute() for tar in used]
@@ -126,15 +125,15 @@ class TarSamples:
         return f"{self.names[index]} in {self._paths[self._tars[index]]}"
 
     def members(self, index: int) -> Iterator[tuple[str, Location, int, int]]:
-        """For each that was chosen: its suffix, its tar, its offset and its size."""
+        """Yield the suffix, tar, offset and size of each chosen member of a sample."""
         path = self._paths[self._tars[index]]
         for member in range(self._firsts[index], self._firsts[index + 1]):
             offset, size = self._members[member].tolist()
             yield self._suffixes[member], path, offset, size
 
     def endings_found(self) -> str:
-        found = [f"{times:,} .{ending}" for ending, times in self.endings.most_common()]
-        return some(found, shown=_ENDINGS_SHOWN)
+        counts = [f"{times:,} .{ending}" for ending, times in self.endings.most_common()]
+        return some(counts, shown=_ENDINGS_SHOWN)
 
     def fields_for_all(self) -> str:
         return fields_for([ending for ending, _ in self.endings.most_common(_ENDINGS_SHOWN)])
@@ -156,17 +155,13 @@ def _groups(path: Location, file: IO[bytes]) -> Iterator[list[Member]]:
     for header in tars.members_of(path, file):
         header.name = header.name.removeprefix("./")
         stem, suffix = split_name(header.name)
-        if not _is_of_sample(header, suffix):
+        if header.isdir() or has_clutter(header.name) or suffix in ("", CROP_SUFFIX):
             continue
         tars.check_plain_file(path, header)
         member = Member(header.name, header.offset_data, header.size)
         if groups.setdefault(stem, {}).setdefault(suffix, member) is not member:
             raise DataError(f"{path} holds {member.name} twice.\nGive each sample its own name.")
     return (list(group.values()) for group in groups.values())
-
-
-def _is_of_sample(header: tarfile.TarInfo, suffix: str) -> bool:
-    return not (header.isdir() or has_clutter(header.name) or suffix in ("", CROP_SUFFIX))
 
 
 def _label(path: Location, file: IO[bytes], member: Member) -> labels.Label:
