@@ -1,7 +1,7 @@
 """Cut an epoch's positions into steps, and each step among the ranks."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -9,6 +9,33 @@ from forebay._system.arrays import Array
 from forebay._system.options import check_int
 from forebay._system.ranks import present_rank, unconfirmed_rank
 from forebay.errors import UsageError
+
+
+class BatchSampler(Protocol):
+    """The batches that one rank takes, from some position to the end of an epoch.
+
+    Batches may differ in size. Their number must be the same in every epoch and on every rank.
+    The rank's samples are numbered from 0 through all of its batches.
+    """
+
+    samples: int
+    """How many samples the rank gets."""
+    largest: int
+    """No batch of any epoch has more samples than this. Memory is planned for it."""
+
+    def __len__(self) -> int: ...
+
+    def first_sample(self, step: int) -> int:
+        """How many samples the rank gets before this step, which may be `len(self)`."""
+
+    def locate(self, sample: int) -> int:
+        """The step whose batch holds a sample."""
+
+    def positions(self, start: int, stop: int) -> Array:
+        """The positions in the epoch of a range of the rank's samples."""
+
+    def end(self, step: int) -> int:
+        """The first position that no rank has received after this step."""
 
 
 class Split(NamedTuple):
@@ -54,9 +81,9 @@ class Batching:
         """The samples in a full step, over all ranks."""
         return self.batch_size * self.world_size
 
-    def sampler(self, size: int, epoch: int = 0, start: int = 0) -> "BatchSampler":
+    def sampler(self, size: int, epoch: int = 0, start: int = 0) -> BatchSampler:
         """The batches of an epoch of `size` samples, from position `start` on."""
-        return BatchSampler(self, start, size)  # Every epoch is cut the same way.
+        return FixedBatches(self, start, size)  # Every epoch is cut the same way.
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
@@ -81,11 +108,9 @@ def check_rank_is_meant() -> None:
         )
 
 
-class BatchSampler:
-    """The batches that one rank takes, from position `start` to the end of an epoch.
+class FixedBatches:
+    """A `BatchSampler` whose batches have one size, except at the end of the epoch.
 
-    Every rank has the same number of batches in every epoch. Memory is planned for the `largest`.
-    The rank's `samples` are numbered from 0 through all of its batches.
     With padding, positions run past `size`, and stand for those from the start of the epoch again.
     """
 
