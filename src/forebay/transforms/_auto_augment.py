@@ -1,5 +1,3 @@
-"""torchvision's automatic augmentations, which choose among the same few operations."""
-
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -9,10 +7,10 @@ from forebay._system.arrays import Array
 from forebay._system.options import check_int, choice
 from forebay.media.taps import FILTERS
 from forebay.transforms import _policies
-from forebay.transforms._crops import Cropping, below
+from forebay.transforms._crops import Warping, below
 from forebay.transforms._draw import Draw, Fill
 from forebay.transforms._operations import FACTORS, MOVES, groups, operate, signs
-from forebay.transforms._step import checked_fill, filter_name, settle, title
+from forebay.transforms._step import settle, title
 
 _NAMES = ("Identity", *MOVES, *FACTORS, "Posterize", "Solarize", "AutoContrast", "Equalize")
 _POLICY_NAMES = (*_NAMES, "Invert")
@@ -21,7 +19,7 @@ _POLICY_BINS = 10
 
 @dataclass(frozen=True)
 class _Strongest:
-    """What the last magnitude does."""
+    """The amount of each operation at the highest magnitude."""
 
     shear: float = 0.3
     shift: float = 150 / 331
@@ -31,24 +29,19 @@ class _Strongest:
     bits_dropped: int = 4
 
 
-class _Automatic(Cropping):
-    interpolation: Any
-    fill: Any
+class _Automatic(Warping):
+    """A transform that applies operations from `_POLICY_NAMES`."""
 
     _strongest: ClassVar = _Strongest()
-
-    def __post_init__(self) -> None:
-        settle(self, interpolation=filter_name(self, self.interpolation))
-        settle(self, fill=checked_fill(self, self.fill))
 
     def _operate(self, draw: Draw, kinds: Array, bins: Array, count: int, draws: Array) -> None:
         """`kinds` index `_POLICY_NAMES`, `bins` are below `count`, and `draws` choose signs."""
         interpolations = np.full(len(draw), FILTERS.index(self.interpolation))
         directions, fill = signs(draws), Fill.of(self.fill)
         for kind, chosen in groups(kinds):
-            name, own = _POLICY_NAMES[kind], draw.where(chosen)
-            amounts = self._amounts(own, name, bins[chosen] / (count - 1), directions[chosen])
-            operate(own, self, name, amounts, interpolations[chosen], fill)
+            name, subset = _POLICY_NAMES[kind], draw.where(chosen)
+            amounts = self._amounts(subset, name, bins[chosen] / (count - 1), directions[chosen])
+            operate(subset, self, name, amounts, interpolations[chosen], fill)
 
     def _amounts(self, draw: Draw, name: str, strengths: Array, directions: Array) -> Array:
         most, signed = self._strongest, strengths * directions

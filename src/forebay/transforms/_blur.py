@@ -1,5 +1,3 @@
-"""Steps that blur or sharpen images."""
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +11,7 @@ from forebay.transforms._step import LONGEST_SIDE, Step, between, bounds, probab
 
 
 def _both(value: Any) -> list[Any]:
-    """A pair, where one number stands for two."""
+    """Return the value as a list, with a single number repeated to make a pair."""
     given = list(value) if isinstance(value, Sequence) and not isinstance(value, str) else [value]
     return given * 2 if len(given) == 1 else given
 

@@ -1,5 +1,3 @@
-"""Steps that look at a sample's boxes."""
-
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -44,7 +42,7 @@ class SanitizeBoundingBoxes(Step):
         draw.change_boxes(self, functools.partial(_drop, self.min_size, self.min_area))
 
 
-# Far below float32's steps, so that a box which touches an edge is not lost to rounding.
+# Far below float32's precision, so that a box which touches an edge is not lost to rounding.
 _SLACK = 1e-7
 
 
@@ -78,6 +76,8 @@ class RandomIoUCrop(Cropping):
     sampler_options: Sequence[float] | None = None
     trials: int = 40
 
+    _reads_boxes = True
+
     def __post_init__(self) -> None:
         for kind, most in (("scale", 1), ("aspect_ratio", np.inf)):
             least = 0.0
@@ -94,16 +94,12 @@ class RandomIoUCrop(Cropping):
     def _result(self, shape: Shape) -> Shape:
         return shape._replace(size=None)
 
-    @property
-    def _reads_boxes(self) -> bool:
-        return True
-
     def _draw(self, draw: Draw) -> None:
         limits = self.min_scale, self.max_scale, self.min_aspect_ratio, self.max_aspect_ratio
         overlaps, crops = np.array(self.sampler_options), np.zeros((len(draw), 4), np.int64)
         _choose(*draw.boxes(self), draw.sizes, draw.keys, limits, overlaps, self.trials, crops)
-        found = crops[:, 2] > 0
-        draw.where(found).crop(crops[found, :2], crops[found, 2:])
+        has_crop = crops[:, 2] > 0
+        draw.where(has_crop).crop(crops[has_crop, :2], crops[has_crop, 2:])
 
 
 _OVERLAPS = 0.0, 0.1, 0.3, 0.5, 0.7, 0.9, 1.0
@@ -117,7 +113,7 @@ def _uniform(key: np.uint64, number: int) -> float:
 
 @inline
 def _holds(box: Array, top: int, left: int, height: int, width: int) -> bool:
-    """Whether a crop holds the box's centre. It never holds that of a dropped box."""
+    """Whether the box's centre is inside the crop. This is never true of a dropped box."""
     across, down = (box[0] + box[2]) / 2, (box[1] + box[3]) / 2
     return bool(left < across < left + width and top < down < top + height)
 
@@ -144,17 +140,17 @@ def _search(
     for box in boxes:
         can_succeed |= _holds(box, 0, 0, size[0], size[1])
     for turn in range(_ROUNDS if can_succeed else 0):
-        own = _keyed.step(key, np.uint64(turn))
-        least = overlaps[int(_uniform(own, 0) * len(overlaps))]
+        turn_key = _keyed.step(key, np.uint64(turn))
+        least = overlaps[int(_uniform(turn_key, 0) * len(overlaps))]
         if least >= 1:
             break
         for at in range(1, 4 * trials, 4):
-            height = int(size[0] * (smallest + (largest - smallest) * _uniform(own, at)))
-            width = int(size[1] * (smallest + (largest - smallest) * _uniform(own, at + 1)))
+            height = int(size[0] * (smallest + (largest - smallest) * _uniform(turn_key, at)))
+            width = int(size[1] * (smallest + (largest - smallest) * _uniform(turn_key, at + 1)))
             if not (height and narrowest <= width / height <= widest):
                 continue
-            top = int((size[0] - height) * _uniform(own, at + 2))
-            crop = top, int((size[1] - width) * _uniform(own, at + 3)), height, width
+            top = int((size[0] - height) * _uniform(turn_key, at + 2))
+            crop = top, int((size[1] - width) * _uniform(turn_key, at + 3)), height, width
             for box in boxes:
                 if _holds(box, *crop) and _overlap(box, *crop) >= least:
                     return crop
@@ -174,9 +170,9 @@ def _choose(
 ) -> None:
     """Find each sample's crop, and empty the boxes that it leaves out."""
     for at in range(len(bounds)):
-        own = boxes[bounds[at, 0] : bounds[at, 1]]
-        crop = _search(own, sizes[at], keys[at], limits, overlaps, trials)
+        sample_boxes = boxes[bounds[at, 0] : bounds[at, 1]]
+        crop = _search(sample_boxes, sizes[at], keys[at], limits, overlaps, trials)
         crops[at, 0], crops[at, 1], crops[at, 2], crops[at, 3] = crop
-        for box in own:
+        for box in sample_boxes:
             if crop[2] and not (_holds(box, *crop) or np.isnan(box[0])):
                 box[:] = 0

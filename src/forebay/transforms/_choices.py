@@ -1,5 +1,3 @@
-"""Steps that choose among lists of other steps."""
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +12,7 @@ from forebay.transforms._step import probability, settle, title
 
 @dataclass(frozen=True)
 class RandomApply:
-    """Run a list of steps with probability `p`. They may be pasted ones, or callables.
+    """Run a list of transforms with probability `p`. They may be pasted ones, or callables.
 
     T.RandomApply([T.ColorJitter(0.4, 0.4, 0.2, 0.1)], p=0.8)
     """
@@ -32,7 +30,7 @@ class RandomApply:
 
 @dataclass(frozen=True)
 class RandomChoice:
-    """Run one of the steps, each of which may be a list. `p` has their weights, equal by default.
+    """Run one of the transforms, each of which may be a list, with weights `p` (default: equal).
 
     T.RandomChoice([T.MixUp(num_classes=10), T.CutMix(num_classes=10)])
     """
@@ -42,11 +40,11 @@ class RandomChoice:
 
     def __post_init__(self) -> None:
         if not (isinstance(self.transforms, Sequence) and self.transforms):
-            raise UsageError(f"RandomChoice needs a list of steps, not {self.transforms!r}.")
+            raise UsageError(f"RandomChoice needs a list of transforms, not {self.transforms!r}.")
         given = [1] * len(self.transforms) if self.p is None else np.ravel(self.p).tolist()
         weights = [real(title(self, "p"), weight, 0) for weight in given]
         if len(weights) != len(self.transforms) or not sum(weights):
-            raise UsageError(f"RandomChoice's p needs a weight for each step, not {self.p!r}.")
+            raise UsageError(f"RandomChoice's p needs a weight per transform, not {self.p!r}.")
         settle(self, p=tuple(weight / sum(weights) for weight in weights))
 
     @property
@@ -55,6 +53,6 @@ class RandomChoice:
 
 
 def choose(draws: Array, weights: Sequence[float] | Array) -> Array:
-    """For each number from 0 to 1, one of the weights' indices."""
+    """Choose a weighted index for each random number from 0 to 1."""
     cumulative = np.cumsum(weights)
     return np.searchsorted(cumulative / cumulative[-1], draws, "right")

@@ -1,5 +1,3 @@
-"""Steps that choose and arrange the frames of a video."""
-
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,41 +8,41 @@ from forebay._system.options import check_int
 from forebay._system.terminal import count
 from forebay.errors import UsageError
 from forebay.media.images import BadMediaError
-from forebay.transforms._step import settle
+from forebay.transforms._step import settle, title
 
 _MOST_FRAMES = 1 << 20
 
 
 class Clip:
-    """A step that chooses frames."""
+    """A transform that chooses frames."""
 
     @property
     def _frames(self) -> int:
-        """How many it takes."""
+        """The number of frames in the clip."""
         raise NotImplementedError
 
     @property
     def _span(self) -> int | None:
-        """Frames from the first that it takes to the last, if that is the same for all videos."""
+        """The number of frames that the clip spans, if that is the same for all videos."""
         return None
 
     def _check(self, frames: int) -> None:
-        """Refuse a video that has too few."""
+        """Raise if a video with this many frames is too short."""
 
     def _choose(self, counts: Array, keys: Array) -> Array:
-        """N×frames: those to take from videos with these numbers of frames."""
+        """Return the N×frames indices to take from videos with `counts` frames."""
         raise NotImplementedError
 
     def _settle_counts(self, *names: str) -> None:
         for name in names:
-            value = check_int(
-                f"{type(self).__name__}'s {name}", getattr(self, name), 1, _MOST_FRAMES
-            )
+            value = check_int(title(self, name), getattr(self, name), 1, _MOST_FRAMES)
             settle(self, **{name: value})
 
 
 @dataclass(frozen=True)
 class StridedClip(Clip):
+    """A clip of `length` frames, `stride` apart. Subclasses choose the first frame."""
+
     length: int
     stride: int = 1
     pad_if_needed: bool = False
@@ -121,9 +119,9 @@ class SegmentFrames(Clip):
 
     def _choose(self, counts: Array, keys: Array) -> Array:
         edges = counts[:, None] * np.arange(self.count + 1) // self.count
-        places = np.maximum(np.diff(edges) - self.length, 0) + 1
+        start_counts = np.maximum(np.diff(edges) - self.length, 0) + 1
         shares = uniform(keys, self.count) if self.random else 0.5
-        starts = edges[:, :-1] + (shares * places).astype(np.int64)
+        starts = edges[:, :-1] + (shares * start_counts).astype(np.int64)
         starts = np.minimum(starts, np.maximum(counts - self.length, 0)[:, None])
         frames = (starts[..., None] + np.arange(self.length)).reshape(len(counts), -1)
         return np.minimum(frames, counts[:, None] - 1)  # type: ignore[no-any-return]

@@ -1,5 +1,3 @@
-"""Steps that change the colours of images."""
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,7 +23,7 @@ _ADJUSTMENTS = {
 
 
 def _limits(name: str) -> tuple[float, float, float]:
-    """The amount of an adjustment that changes nothing, the least, and the most."""
+    """Return an adjustment's neutral amount, its minimum and its maximum."""
     return (0, -0.5, 0.5) if name == "hue" else (1, 0, math.inf)
 
 

@@ -1,4 +1,4 @@
-"""Steps that crop, resize, flip or pad. At the start of a list they choose what is decoded."""
+"""Transforms that crop, resize, flip or pad. At the start of a list they choose what is decoded."""
 
 import math
 from collections.abc import Sequence
@@ -16,13 +16,13 @@ from forebay.transforms._step import (
     LONGEST_SIDE,
     Shape,
     SizeArgument,
+    Sometimes,
     Step,
     between,
     bounds,
     checked_fill,
     filter_name,
     pair,
-    probability,
     settle,
     sides,
     title,
@@ -32,18 +32,28 @@ _ATTEMPTS = 10
 
 
 class Moving(Step):
-    _mask_filter = "nearest"
-    """How masks are resized. A translation may put its original's filter here."""
+    """A transform that moves pixels."""
 
-    @property
-    def _moves(self) -> bool:
-        return True
+    _moves = True
+    _mask_filter = "nearest"
+    """The filter for masks. A translation may replace it with its original's filter."""
 
 
 class Cropping(Moving):
-    @property
-    def _counts_pixels(self) -> bool:
-        return True
+    """A transform that moves an image differently at different resolutions, as a crop does."""
+
+    _counts_pixels = True
+
+
+class Warping(Cropping):
+    """A transform that warps with `interpolation`, and pads with `fill`."""
+
+    interpolation: Any
+    fill: Any
+
+    def __post_init__(self) -> None:
+        settle(self, interpolation=filter_name(self, self.interpolation))
+        settle(self, fill=checked_fill(self, self.fill))
 
 
 @dataclass(frozen=True)
@@ -60,12 +70,12 @@ class ToSize(Cropping):
 
 
 def below(draws: Array, limits: Array | int) -> Array:
-    """Whole numbers from 0 to just below each limit."""
+    """Scale random numbers from 0 to 1 to integers below each limit."""
     return (draws * limits).astype(np.int64)
 
 
 def margins(step: object, padding: SizeArgument | None) -> tuple[int, ...]:
-    """Left, top, right and bottom."""
+    """Check a padding argument, and return it as (left, top, right, bottom)."""
     given = padding if isinstance(padding, Sequence) else [padding or 0]
     if len(given) not in (1, 2, 4):
         raise UsageError(f"{title(step, 'padding')} must be 1, 2 or 4 numbers, not {padding!r}.")
@@ -158,15 +168,13 @@ class RandomCrop(ToSize):
         lacking = np.maximum(-spare, 0)
         if not self.pad_if_needed:
             draw.refuse(lacking.any(axis=1), self._too_small)
-        # What is lacking is added on both sides, which leaves as much again to spare.
+        # The missing pixels are added on both sides, so the crop can move by that many.
         self._crop(draw, below(draw.uniform(2), np.abs(spare) + 1) - before - lacking)
 
     def _crop(self, draw: Draw, starts: Array) -> None:
         """`starts` count from the corner of the image before any padding."""
-        pads = self.pad_if_needed or any(self.padding)
-        draw.crop(
-            starts, self.size, Padding(self.padding_mode, Fill.of(self.fill)) if pads else None
-        )
+        padding = Padding(self.padding_mode, Fill.of(self.fill))
+        draw.crop(starts, self.size, padding if self.pad_if_needed or any(self.padding) else None)
 
     def _too_small(self, size: tuple[int, int]) -> str:
         return (
@@ -206,24 +214,21 @@ class RandomResizedCrop(ToSize):
         ratios = narrowest * np.exp(draws[:, _ATTEMPTS:-2] * math.log(widest / narrowest))
         tried = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=2)))
         fits = ((tried > 0) & (tried <= sizes[:, None])).all(axis=2)
-        found = fits.any(axis=1, keepdims=True)
+        has_fit = fits.any(axis=1, keepdims=True)
 
         # Where no attempt fits, take the largest central part with an allowed ratio.
         largest = np.minimum(sizes, np.rint(np.hstack([widths / narrowest, heights * widest])))
         first_fit = tried[np.arange(len(sizes)), fits.argmax(axis=1)]
-        parts = np.where(found, first_fit, np.maximum(largest, 1)).astype(np.int64)
+        parts = np.where(has_fit, first_fit, np.maximum(largest, 1)).astype(np.int64)
         spare = sizes - parts
-        draw.crop(np.where(found, below(draws[:, -2:], spare + 1), spare // 2), parts)
+        draw.crop(np.where(has_fit, below(draws[:, -2:], spare + 1), spare // 2), parts)
 
 
 @dataclass(frozen=True)
-class _Flip(Moving):
-    p: float = 0.5
+class _Flip(Sometimes, Moving):
+    """A random flip along `_axis`."""
 
     _axis: ClassVar[int]
-
-    def __post_init__(self) -> None:
-        settle(self, p=probability(self))
 
     def _draw(self, draw: Draw) -> None:
         draw.sometimes(self.p).flip(self._axis)

@@ -16,7 +16,7 @@ from forebay.transforms._draws import DrawnViews
 from forebay.transforms._floats import Normalize, ToTensor, Unchanged
 from forebay.transforms._forms import Foreign, as_numpy, as_planes, is_tensor, laid_out
 from forebay.transforms._fused import Fused
-from forebay.transforms._pasted.tv_tensors import ImageType, type_of
+from forebay.transforms._pasted.tv_tensors import type_of
 from forebay.transforms._sample import Sample, at_path
 from forebay.transforms._unmarked import refuse_unmarked_flow
 
@@ -44,7 +44,9 @@ def apply_fused(run: Fused, sample: Sample, key: Array) -> None:
             normalize._check_floats(pixels[path])
     sizes = {path: np.array([value.shape[-2:]]) for path, value in pixels.items()}
     rows = {p: [laid_out(sample.values[p])] for p in fields if fields[p].role.has_points}
-    draws = DrawnViews([run], fields, key, sizes, rows, _image_type(sample))
+    images = sample.paths(Role.IMAGE)
+    image_type = type_of(_as_given(sample, images[0]) if images else None)
+    draws = DrawnViews([run], fields, key, sizes, rows, image_type)
     draws.check(0)
     if moving := next((entry for entry in run.active if entry.step._moves), None):
         image = next(iter(pixels.values()))
@@ -58,7 +60,7 @@ def apply_fused(run: Fused, sample: Sample, key: Array) -> None:
 
 
 def _suits(run: Fused, sample: Sample) -> bool:
-    """Whether the translated steps do to this sample what the originals would."""
+    """Whether the translations would match their originals on this sample."""
     if not any(entry.original for entry in run.entries):
         return True
     for path in sample.paths(Role.IMAGE):
@@ -78,7 +80,7 @@ def _suits(run: Fused, sample: Sample) -> bool:
 
 
 def _reads_arrays(run: Fused) -> bool:
-    """A pasted transform takes an array only to make a tensor of it, and always as H×W×C."""
+    """Whether the run starts with a pasted conversion, which reads any array as H×W×C."""
     first = run.entries[0]
     return bool(first.original) and isinstance(first.step, ToTensor | Unchanged)
 
@@ -92,25 +94,18 @@ def _pixels(run: Fused, sample: Sample, path: Path) -> Array:
 
 def _as_given(sample: Sample, path: Path) -> Any:
     """An image as the dataset or the last function gave it, or `None` once we have changed it."""
-    held = sample.values[path]
-    if not isinstance(held, Foreign):
+    stored = sample.values[path]
+    if not isinstance(stored, Foreign):
         return None
     # The sample holds a marked tensor as an array, and its tree still has the tensor.
-    if sample.is_wrapped and held.lay_out is np.asarray:
+    if sample.is_wrapped and stored.lay_out is np.asarray:
         marked = at_path(sample.tree, path)
-        return marked if is_tensor(marked) else held.value
-    return held.value
-
-
-def _image_type(sample: Sample) -> ImageType:
-    paths = sample.paths(Role.IMAGE)
-    return type_of(_as_given(sample, paths[0])) if paths else "unknown"
+        return marked if is_tensor(marked) else stored.value
+    return stored.value
 
 
 def _planes_only(value: Any) -> Any:
-    """After a step that makes a tensor, no function may get the Pillow image again."""
-    return (
-        Foreign(laid_out(value), np.asarray, value.is_ours)
-        if isinstance(value, Foreign) and not is_tensor(value.value)
-        else value
-    )
+    """Drop the Pillow image, which no function may get after a conversion to a tensor."""
+    if isinstance(value, Foreign) and not is_tensor(value.value):
+        return Foreign(laid_out(value), np.asarray, value.is_ours)
+    return value

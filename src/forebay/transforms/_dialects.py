@@ -25,22 +25,22 @@ def _form_after(entry: Entry) -> str:
 
 def _types_at(entries: Sequence[Entry], first: ImageType) -> list[ImageType]:
     """The type of image that each entry's original would get."""
-    found, current = [], first
+    types, current = [], first
     for entry in entries:
         is_guess = current == "unknown" and entry.original is not None
-        found.append(_expected(entry) if is_guess else current)
+        types.append(_expected(entry) if is_guess else current)
         form = _form_after(entry)
         if form == "image" and current != "Video":
             current = "Image"
         elif form == "unwrapped" and current in ("Image", "Video"):
             current = "Tensor"
         elif form == "tensor" or isinstance(entry.step, Scaling):
-            current = "Tensor" if found[-1] in ("Pillow", "unknown") else current
-    return found
+            current = "Tensor" if types[-1] in ("Pillow", "unknown") else current
+    return types
 
 
 def _expected(entry: Entry) -> ImageType:
-    """The type that the place of a pasted transform in its list implies."""
+    """Guess a pasted transform's input type from its position in the list."""
     original: Any = entry.original
     if original.gets in ("pillow", "either") or _form_after(entry) == "tensor":
         return "Pillow"
@@ -50,7 +50,7 @@ def _expected(entry: Entry) -> ImageType:
 
 
 def adapted(entries: Sequence[Entry], first: ImageType) -> list[Entry]:
-    """The entries for a sample whose image has the type `first` before them."""
+    """Adapt the entries to a sample whose image starts with the type `first`."""
     pairs = zip(entries, _types_at(entries, first), strict=True)
     return [_adapted(entry, image_type) for entry, image_type in pairs]
 

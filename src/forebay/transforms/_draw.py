@@ -1,9 +1,8 @@
-"""What steps ask for, for many samples at once, as a list of operations that knows no field.
+"""Record what transforms do to many samples, as operations that apply to any field.
 
-Crops, flips and padding around one resize are composed into one resampling of each sample. Only
-those that compose exactly come together, and whether they do depends on the steps and never on the
-picture. Boxes and keypoints are moved step by step. They lie in the records,
-so their moves are noted, and made once some samples have been read.
+Crops, flips and padding around one resize are merged into one resampling of each sample, if the
+result is exact. That depends on the transforms and never on the image. Boxes and keypoints are
+moved once per transform. They are stored in the records, so their moves are deferred until read.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -25,29 +24,29 @@ Sizes: TypeAlias = Array | tuple[int, int]
 """A height and a width for each sample, or for all. Every pair here is (vertical, horizontal)."""
 
 Move: TypeAlias = Callable[[Sequence[Points], Array, slice], None]
-"""Changes the points of some samples, which are that slice of those that it was drawn for."""
+"""Moves the points of some samples. The slice selects those samples' drawn parameters."""
 
-# What a sample's resampling holds so far, as bits.
+# These flags say what a sample's pending resampling includes.
 _FIRST, _MOVED, _RESIZED, _CROPPED_SINCE, _PADDED, _PADDED_BY_CROP = 1, 2, 4, 8, 16, 32
 _NO_LIMITS = np.empty((0, 2), np.int64)
 
 
 @dataclass(frozen=True)
 class Fill:
-    """The colour of what lies outside a picture."""
+    """The colour of what lies outside a image."""
 
     image: tuple[float, ...] = (0,)
     mask: float = 0
 
     @classmethod
     def of(cls, fill: Any) -> "Fill":
-        """From a checked argument. Masks get one number too, and 0 in place of several."""
+        """Convert a checked argument. Masks get a single number too, or 0 in place of several."""
         return fill if isinstance(fill, Fill) else cls(fill, fill[0] if len(fill) == 1 else 0)
 
 
 @dataclass(frozen=True)
 class Padding:
-    """How the area outside a picture is filled."""
+    """How the area outside a image is filled."""
 
     mode: str = "constant"
     fill: Fill = Fill()
@@ -55,13 +54,17 @@ class Padding:
 
 @dataclass(frozen=True, eq=False)
 class Operation:
+    """Work on some samples, given by their indices."""
+
     samples: Array
     sizes: Array
-    """Those of the results."""
+    """The height and width of each result."""
 
 
 @dataclass(frozen=True, eq=False)
 class Resample(Operation):
+    """A merged crop, resize, flip and padding."""
+
     geometry: Array
     padding: Padding
     mask_filters: Array
@@ -70,69 +73,75 @@ class Resample(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Warp(Operation):
+    """An affine or projective warp."""
+
     matrices: Array
-    """From the result to the source."""
+    """Each matrix maps result coordinates to source coordinates."""
     filter: int
     fill: Fill
 
 
 @dataclass(frozen=True, eq=False)
 class Pixels(Operation):
+    """A call of a kernel that changes pixel values."""
+
     kernel: Kernel
     parameters: Array
     step: object
     takes: Collection[int] | None
     """The numbers of channels that the kernel can work on, if not all."""
     per_channel: int
-    """If over 1, the parameters are so many equal parts, one for each channel."""
+    """If over 1, the parameters consist of this many equal parts, one for each channel."""
     channels: int | None
     floats: bool
     flow_kernel: Kernel | None
 
 
 class OperationList:
-    """All that has been asked for N samples, of which a `Draw` shows some."""
+    """The operations recorded for N samples. A `Draw` adds operations for a subset of them."""
 
     def __init__(self, sizes: Array, located: Sequence[Points] | None) -> None:
         """`located` is `None` if the samples have boxes or keypoints that are yet to be read."""
         self.operations: list[Operation] = []
         self.has_points = located is None or bool(located)
-        self.points = [each.copy() for each in located or ()]
+        self.points = [field.copy() for field in located or ()]
         self.moves: list[tuple[Array, Move]] = []
-        """What is yet to be done to the points, each time for some samples."""
+        """The deferred moves of points, each with the indices of its samples."""
         self.problems: dict[int, str] = {}
         """Why a sample cannot be transformed."""
         self.mirrored = np.zeros(len(sizes), bool)
         """Whether each sample has been flipped an odd number of times."""
-        self.geometry = _whole(sizes)
+        self.geometry = _identity_geometry(sizes)
         self.mask_filters = np.full((len(sizes), 2), taps.NEAREST)
         # Decoded pixels are interleaved and may be a region, so all start with a resampling.
         self.flags = np.full(len(sizes), _FIRST, np.uint8)
         self.paddings, self.padded_with = [Padding()], np.zeros(len(sizes), np.intp)
 
     def resample(self, samples: Array) -> None:
-        """End the resampling of those of the samples that have one under way."""
+        """Append the samples' pending resamplings to `operations`."""
         if not len(samples := samples[self.flags[samples] != 0]):
             return
         kinds = 2 * self.padded_with[samples] + (self.flags[samples] & _FIRST)
         for kind in set(kinds.tolist()):
-            own = samples[kinds == kind]
-            geometry = self.geometry[own]
+            group = samples[kinds == kind]
+            geometry = self.geometry[group]
             sizes = geometry[..., WINDOW_SIZE]
             padding = self.paddings[kind // 2]
-            self.operations.append(Resample(own, sizes, geometry, padding, self.mask_filters[own]))
-            self.geometry[own] = _whole(sizes)
+            self.operations.append(
+                Resample(group, sizes, geometry, padding, self.mask_filters[group])
+            )
+            self.geometry[group] = _identity_geometry(sizes)
         self.flags[samples] = self.padded_with[samples] = 0
 
     def move(self, located: Sequence[Points], first: int = 0) -> None:
-        """Make the moves on the points of the samples from `first` on."""
+        """Apply the deferred moves to the points of the samples from `first` on."""
         for samples, move in self.moves if located else ():
             start, stop = samples.searchsorted((first, first + len(located[0].bounds) - 1)).tolist()
             if start < stop:
                 move(located, samples[start:stop] - first, slice(start, stop))
 
     def flush(self) -> None:
-        """Make the moves, if the points were given."""
+        """Apply the deferred moves now, if the points have been read."""
         if self.points:
             self.move(self.points)
             self.moves.clear()
@@ -147,7 +156,7 @@ class OperationList:
                     self.problems.setdefault(sample, f"would have over {MOST_PIXELS:,} pixels")
 
 
-def _whole(sizes: Array) -> Array:
+def _identity_geometry(sizes: Array) -> Array:
     geometry = np.zeros((len(sizes), 2, taps.COLUMNS), np.int64)
     geometry[..., BOX_SIZE] = geometry[..., RESIZED] = geometry[..., WINDOW_SIZE] = sizes
     return geometry
@@ -161,16 +170,16 @@ def _take_window(geometry: Array, chosen: Array | slice) -> None:
 
 
 def _boxes(step: object, located: Sequence[Points], samples: Array) -> tuple[Array, Array]:
-    found = [each for each in located if each.box_format]
-    if len(found) != 1:
+    boxes = [field for field in located if field.box_format]
+    if len(boxes) != 1:
         raise UsageError(
-            f"{type(step).__name__} needs a sample with one fb.Boxes, and it has {len(found)}."
+            f"{type(step).__name__} needs a sample with one fb.Boxes, and it has {len(boxes)}."
         )
-    return found[0].values, found[0].bounds[samples[:, None] + np.arange(2)]
+    return boxes[0].values, boxes[0].bounds[samples[:, None] + np.arange(2)]
 
 
 class Draw:
-    """Some samples, each with the key from which one step draws its parameters."""
+    """Some samples, each with the key from which one transform draws its parameters."""
 
     def __init__(self, drawn: OperationList, samples: Array, keys: Array) -> None:
         self._drawn, self._samples, self.keys = drawn, samples, keys
@@ -180,37 +189,37 @@ class Draw:
 
     @property
     def sizes(self) -> Array:
-        """Each sample's height and width after the steps so far."""
+        """Each sample's height and width after the transforms so far."""
         return self._drawn.geometry[self._samples, :, WINDOW_SIZE]
 
     def uniform(self, count: int) -> Array:
-        """So many numbers from 0 to 1 for each sample. A second call gives the same."""
+        """Return `count` numbers from 0 to 1 for each sample. A second call repeats them."""
         return uniform(self.keys, count)
 
     def derived(self, number: int) -> "Draw":
-        """The same samples with other keys, for a step or a part of one."""
+        """Return the same samples with derived keys, for independent random draws."""
         return Draw(self._drawn, self._samples, derive(self.keys, number))
 
     def where(self, chosen: Array) -> "Draw":
-        """The samples at which a boolean mask is true."""
+        """Select the samples at which a boolean mask is true."""
         return Draw(self._drawn, self._samples[chosen], self.keys[chosen])
 
     def sometimes(self, p: float) -> "Draw":
-        """Each sample with probability `p`, by the first of its `uniform` numbers."""
+        """Select each sample with probability `p`, by the first of its `uniform` numbers."""
         return self.where(self.uniform(1)[:, 0] < p)
 
     def refuse(self, chosen: Array, problem: Callable[[tuple[int, int]], str]) -> None:
-        """`problem` gets a sample's size, and completes a sentence that starts with its name."""
+        """Mark samples as bad. `problem` maps a size to the text after the sample's name."""
         for at in np.flatnonzero(chosen).tolist():
             height, width = self._drawn.geometry[self._samples[at], :, WINDOW_SIZE].tolist()
             self._drawn.problems.setdefault(int(self._samples[at]), problem((height, width)))
 
     def crop(self, starts: Array, sizes: Sizes, padding: Padding | None = None) -> None:
-        """Keep a part of each picture. It may reach outside only with `padding`."""
+        """Keep a part of each image. It may reach outside only with `padding`."""
         self._window(starts, sizes, padding, _PADDED_BY_CROP if padding else 0)
 
     def pad(self, before: Array, sizes: Sizes, padding: Padding) -> None:
-        """Put each picture on a canvas of these sizes, so far from its top and left."""
+        """Put each image on a canvas of `sizes`, at the offset `before` from the top left."""
         self._window(-before, sizes, padding, 0)
 
     def _window(self, starts: Array, sizes: Sizes, padding: Padding | None, flag: int) -> None:
@@ -231,7 +240,7 @@ class Draw:
         self._move_points(1, -starts, cuts=True)
 
     def resize(self, sizes: Sizes, filters: Array | str, mask_filter: str = "nearest") -> None:
-        """`filters` is a name, or for each sample an index into `taps.FILTERS`."""
+        """Resize each image. `filters` is a name, or each sample's index into `taps.FILTERS`."""
         drawn, samples = self._drawn, self._samples
         drawn.resample(samples[drawn.flags[samples] & (_RESIZED | _PADDED) != 0])
         geometry = drawn.geometry[samples]
@@ -259,7 +268,7 @@ class Draw:
     def warp(
         self, matrices: Array, filters: Array | str, fill: Fill, sizes: Sizes | None = None
     ) -> None:
-        """Show at each (x, y, 1) of the result what a sample's 3×3 matrix maps it to.
+        """Warp each image by a 3×3 matrix that maps a result's (x, y, 1) to the source.
 
         Pixel centres are at +0.5, as in Pillow's `Image.transform`. `filters` is as for `resize`.
         The results have `sizes`, or else the sizes so far.
@@ -269,13 +278,15 @@ class Draw:
         drawn, samples, matrices = self._drawn, self._samples, np.asarray(matrices, np.float64)
         drawn.resample(samples)
         if sizes is not None:
-            drawn.geometry[samples] = _whole(np.broadcast_to(sizes, (len(self), 2)))
+            drawn.geometry[samples] = _identity_geometry(np.broadcast_to(sizes, (len(self), 2)))
         sizes = self.sizes
         if isinstance(filters, str):
             filters = np.full(len(self), taps.FILTERS.index(filters))
         for kind in set(filters.tolist()):
-            own = filters == kind
-            drawn.operations.append(Warp(samples[own], sizes[own], matrices[own], kind, fill))
+            chosen = filters == kind
+            drawn.operations.append(
+                Warp(samples[chosen], sizes[chosen], matrices[chosen], kind, fill)
+            )
         if drawn.has_points:
             forward = points.inverted(matrices)
             self._note_move(forward, forward, sizes)
@@ -291,22 +302,22 @@ class Draw:
 
     def _note_move(self, for_boxes: Array, for_keypoints: Array, limits: Array) -> None:
         def move(located: Sequence[Points], samples: Array, part: slice) -> None:
-            for each in located:
-                matrices = for_boxes if each.box_format else for_keypoints
-                points.move(each.values, each.bounds, samples, matrices[part], limits[part])
+            for field in located:
+                matrices = for_boxes if field.box_format else for_keypoints
+                points.move(field.values, field.bounds, samples, matrices[part], limits[part])
 
         self._drawn.moves.append((self._samples, move))
 
     def boxes(self, step: object) -> tuple[Array, Array]:
         """All boxes, which may be changed in place, and the start and stop of each sample's.
 
-        A step that draws from them says so in `_reads_boxes`.
+        A transform that draws from them says so in `_reads_boxes`.
         """
         self._drawn.flush()
         return _boxes(step, self._drawn.points, self._samples)
 
     def change_boxes(self, step: object, change: Callable[[Array, Array, Array], None]) -> None:
-        """Later, give `change` what `boxes` would return now, and the samples' sizes."""
+        """Defer a call of `change` with the current result of `boxes` and the samples' sizes."""
         if not self._drawn.has_points:
             self.boxes(step)
         sizes = self.sizes

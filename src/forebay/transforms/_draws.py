@@ -1,5 +1,3 @@
-"""What was drawn for many samples, and how it is carried out on each of their fields."""
-
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
@@ -17,27 +15,24 @@ from forebay.transforms._mirroring import Mirrored
 from forebay.transforms._pasted.tv_tensors import ImageType
 from forebay.transforms._roles import Source, assemble
 from forebay.transforms._sample import Reserve
-from forebay.transforms._unmarked import (
-    move_as_mask,
-    of_size,
-    refuse_unmarked_points,
-)
+from forebay.transforms._unmarked import move_as_mask, of_size, refuse_unmarked_points
 
 _UNMARKED = Field("", "", Role.MASK)
 
 
 def _scaled(points: Points, factors: Array) -> Points:
-    """`factors` has a vertical and a horizontal one for each sample."""
-    each = np.repeat(factors[:, ::-1], np.diff(points.bounds), axis=0)
-    values = points.values * np.tile(each, points.values.shape[1] // 2)
+    """Scale each sample's points by its (vertical, horizontal) factors."""
+    by_row = np.repeat(factors[:, ::-1], np.diff(points.bounds), axis=0)
+    values = points.values * np.tile(by_row, points.values.shape[1] // 2)
     return dataclasses.replace(points, values=values)
 
 
 class DrawnViews:
-    """What each view's steps do to each field of N samples.
+    """What each view's transforms do to each field of N samples.
 
     `sizes` has the N×2 sizes of each field with pixels, and `points` each sample's value of the
-    others. Unless a step reads boxes, that may be `None`, and be given to `moved_points` later.
+    others. Unless a transform reads boxes, that may be `None`, and be given to `moved_points`
+    later.
     """
 
     def __init__(
@@ -60,14 +55,14 @@ class DrawnViews:
         self._shared = shared = [view.draw(first, keys, given) for view in views]
         self._drawn = dict.fromkeys(sizes, shared)
         self.problems: dict[int, str] = {}
-        for path, own in sizes.items():
-            if len(differing := np.flatnonzero((own != first).any(axis=1))):
-                # A step may draw from the boxes, which lie on the first picture.
-                scaled = given and [_scaled(each, own / first) for each in given]
-                self._drawn[path] = [view.draw(own, keys, scaled) for view in views]
+        for path, size in sizes.items():
+            if len(differing := np.flatnonzero((size != first).any(axis=1))):
+                # A transform may draw from the boxes, which lie on the first picture.
+                scaled = given and [_scaled(rows, size / first) for rows in given]
+                self._drawn[path] = [view.draw(size, keys, scaled) for view in views]
             for at in differing.tolist() if any(view.needs_one_size for view in views) else ():
                 self.problems[at] = (
-                    f"has pictures of the sizes {[tuple(s[at].tolist()) for s in (first, own)]}, "
+                    f"has pictures of the sizes {[tuple(s[at].tolist()) for s in (first, size)]}, "
                     "which one crop cannot fit; start with a Resize to (height, width)"
                 )
             for drawn in self._drawn[path]:
@@ -85,11 +80,11 @@ class DrawnViews:
     def program(
         self, path: Path, channels: int, dtype: Any, interleaved: bool, frames: tuple[int, ...]
     ) -> Program:
-        """For a field's pixels. A mask's channels do not matter."""
+        """Return the cached program for a field's pixels. Masks ignore `channels`."""
         role = self._fields.get(path, _UNMARKED).role
         source = Source(role, channels, np.dtype(dtype).itemsize, interleaved, frames)
         if role is Role.MASK or (role is Role.FLOW and self._has_image):
-            channels *= role is not Role.MASK
+            channels = 0 if role is Role.MASK else channels
             source = dataclasses.replace(source, channels=channels, is_main=False)
         elif role is Role.FLOW and (channels % 2 or source.value_bytes != 4):
             source = dataclasses.replace(source, role=Role.IMAGE)  # A function has replaced it.
@@ -107,7 +102,7 @@ class DrawnViews:
         *,
         reserve: Reserve | None = None,
     ) -> list[Array]:
-        """Each view of a field's decoded pixels, whose last two axes are the height and width."""
+        """Return each view of a field's decoded pixels, whose last axes are height and width."""
         field = self._fields.get(path, _UNMARKED)
         is_mask, dtype = field.role is Role.MASK, pixels.dtype
         channels = pixels.shape[-3] if pixels.ndim > 2 else 1
@@ -126,8 +121,8 @@ class DrawnViews:
             path, channels, frames.dtype, interleaved, (len(frames),) * len(self._views)
         )
         outs = [
-            np.empty((len(frames), own or channels, height, width), DTYPES[nbytes])
-            for nbytes, own, height, width in program.results[at].tolist()
+            np.empty((len(frames), depth or channels, height, width), DTYPES[nbytes])
+            for nbytes, depth, height, width in program.results[at].tolist()
         ]
         work = np.empty(program.work_bytes[at] * (channels if is_mask else 1), np.uint8)
         if reserve:  # Pages are not resident until they are written.
@@ -155,9 +150,9 @@ class DrawnViews:
     def move_unmarked(
         self, values: Mapping[Path, Any], at: int, image: tuple[int, Any]
     ) -> dict[Path, list[Array]]:
-        """Each view of the values that have the size of the sample's first picture.
+        """Return each view of the unmarked values that have the size of the first image.
 
-        `image` is the number of channels and the dtype of that picture.
+        `image` is the number of channels and the dtype of that image.
         """
         refuse_unmarked_points(values.items(), "The transform")
         size = tuple(self._sizes[at].tolist())
@@ -170,15 +165,15 @@ class DrawnViews:
         self, points: Mapping[Path, Sequence[Array]], first: int = 0
     ) -> list[dict[Path, list[Array]]]:
         """For each view, the rows of the samples from `first` on. Dropped boxes are NaN."""
-        found, count = [], len(next(iter(points.values()), ()))
+        views, count = [], len(next(iter(points.values()), ()))
         for drawn in self._shared:
             if drawn.points:
-                located = [each.part(first, count) for each in drawn.points]
+                located = [field.part(first, count) for field in drawn.points]
             else:
                 drawn.move(located := self._located(points), first)
-            moved = {path: each.as_given() for path, each in zip(points, located, strict=True)}
+            moved = {path: field.as_given() for path, field in zip(points, located, strict=True)}
             for path in (path for path in points if self._fields[path].role is Role.KEYPOINTS):
                 for at in np.flatnonzero(drawn.mirrored[first : first + count]).tolist():
                     moved[path][at] = moved[path][at].view(Mirrored)
-            found.append(moved)
-        return found
+            views.append(moved)
+        return views

@@ -1,8 +1,8 @@
-"""A transform list, flattened: one entry for each step, with ours in place of pasted ones.
+"""Flatten a transform list into entries, and translate pasted transforms into forebay's.
 
-A pasted step is translated only if ours does just what it would, with all of its arguments. Any
-other runs as it is, and gets what it would have got in its library: a Pillow image if it stands
-before the step that makes a tensor. With no such step, a pipeline for samples gets tensors.
+A pasted transform is translated only if the result is the same, with all of its arguments. Any
+other runs as it is, on the input that its library would give it: a Pillow image if it comes before
+the conversion to a tensor. With no such conversion, a pipeline for whole samples gets tensors.
 """
 
 import dataclasses
@@ -34,15 +34,15 @@ class Entry:
     """One transform of a flattened list."""
 
     step: Any
-    """One of forebay's steps, or a `Function`."""
+    """One of forebay's transforms, or a `Function`."""
     number: int
     """From this and a sample's key, the transform derives its random draws."""
     original: Function | None = None
-    """The pasted step that this stands for, which takes over for a sample of an unusual form."""
+    """The pasted transform that was translated. It runs instead on samples of an unusual form."""
     needs_pillow: bool = False
     """Whether the original does something else to a tensor."""
     lists: tuple[list["Entry"], ...] = ()
-    """What `Views` or a choice holds."""
+    """The nested lists of a `Views` or a choice."""
 
     @property
     def name(self) -> str:
@@ -51,14 +51,14 @@ class Entry:
         return str(step) if isinstance(step, Function) else name_of(step)
 
     def holds(self, kind: Any) -> bool:
-        """Whether this is a step of the kind, or a choice with one."""
+        """Whether this is a transform of the kind, or a choice with one."""
         steps = self.step.steps if isinstance(self.step, Branches) else [self.step]
         return any(isinstance(step, kind) for step in steps)
 
 
 @dataclass(frozen=True, eq=False)
 class Branches(Step):
-    """A choice with its lists flattened. It is drawn like any step if they hold only ours."""
+    """A choice with flattened lists. It can be fused if they hold only forebay's transforms."""
 
     name: str
     weights: tuple[float, ...]
@@ -66,24 +66,26 @@ class Branches(Step):
 
     @property
     def steps(self) -> list[Any]:
-        """Those of every list, and of the choices within them."""
-        found = (entry.step for entries in self.lists for entry in entries)
-        return [s for step in found for s in (step.steps if isinstance(step, Branches) else [step])]
+        """The transforms of every list, including those of nested choices."""
+        direct = (entry.step for entries in self.lists for entry in entries)
+        return [
+            s for step in direct for s in (step.steps if isinstance(step, Branches) else [step])
+        ]
 
     def _draw(self, draw: Draw) -> None:
         chosen = choose(draw.uniform(1)[:, 0], self.weights)
         for number in set(chosen.tolist()):
-            own = draw.where(chosen == number)
+            subset = draw.where(chosen == number)
             for entry in self.lists[number]:
-                entry.step._draw(own.derived(entry.number))
+                entry.step._draw(subset.derived(entry.number))
 
     def _result(self, shape: Shape) -> Shape:
         results = set()
         for entries in self.lists:
-            own = shape
+            current = shape
             for entry in entries:
-                own = entry.step._result(own)
-            results.add(own)
+                current = entry.step._result(current)
+            results.add(current)
         if len({result._replace(size=None) for result in results}) > 1:
             raise UsageError(
                 f"{self.name} would give some samples other channels or another dtype than the "
@@ -105,11 +107,11 @@ class Branches(Step):
 
 
 @dataclass(frozen=True)
-class _Place:
-    """What a pasted step would get at some place in a list."""
+class _ListContext:
+    """The input that a pasted transform would get at one position in a list."""
 
     gets: str
-    """As `Function` takes it."""
+    """The form of the image. See `Function`."""
     on_pillow: bool
     obstacle: str
     """Why nothing can be translated here."""
@@ -127,7 +129,7 @@ def _form_after(step: Any) -> str:
 
 
 def _unnested(transform: Any, holder: Adapter) -> Iterator[tuple[Any, Adapter]]:
-    """Each step, and the adapter of the library whose `Compose` holds it."""
+    """Each transform, and the adapter of the library whose `Compose` holds it."""
     if (adapter := adapter_of(transform)).is_compose(transform):
         for step in adapter.contents(transform):
             yield from _unnested(step, adapter)
@@ -139,16 +141,18 @@ def _unnested(transform: Any, holder: Adapter) -> Iterator[tuple[Any, Adapter]]:
 
 
 def flatten(transform: Any, number: int = 0) -> list[Entry]:
-    """The steps of nested lists and `Compose`s, numbered from `number` on."""
-    found = list(_unnested(transform, NO_LIBRARY))
-    names, forms = [_name(step) for step, _ in found], [_form_after(step) for step, _ in found]
+    """The transforms of nested lists and `Compose`s, numbered from `number` on."""
+    flat = list(_unnested(transform, NO_LIBRARY))
+    names, forms = [_name(step) for step, _ in flat], [_form_after(step) for step, _ in flat]
     last_maker = max(
         (at for at, form in enumerate(forms) if form in ("tensor", "image")), default=0
     )
-    for_images = {each for step, each in found if each and _name(step) and not each.takes_samples}
+    for_images = {
+        owner for step, owner in flat if owner and _name(step) and not owner.takes_samples
+    }
     entries: list[Entry] = []
     form, obstacle, pasted_at = "pillow", "", None
-    for at, ((step, holder), name) in enumerate(zip(found, names, strict=True)):
+    for at, ((step, holder), name) in enumerate(zip(flat, names, strict=True)):
         adapter = adapter_of(step)
         if name in adapter.need_tensors and form == "pillow":
             form = "tensor"
@@ -156,7 +160,7 @@ def flatten(transform: Any, number: int = 0) -> list[Entry]:
         if form == "pillow" and at >= last_maker and not adapter.prefers_pillow:
             gets = "either" if (holder and not holder.takes_samples) or was_pillow else "tensor"
         is_for_tensors = holder.takes_samples and not last_maker and not was_pillow
-        place = _Place(
+        context = _ListContext(
             gets, form == "pillow" and not is_for_tensors, obstacle, holder in for_images
         )
         if name == "TenCrop":
@@ -165,21 +169,23 @@ def flatten(transform: Any, number: int = 0) -> list[Entry]:
                     "forebay stacks the ten crops itself. Drop the Lambda after TenCrop."
                 )
             step, holder = TenCrop(step.size, step.vertical_flip), NO_LIBRARY
-        entries.append(entry := _entry(step, holder, number + at, place, pasted_at == at - 1))
+        entries.append(entry := _entry(step, holder, number + at, context, pasted_at == at - 1))
         if isinstance(entry.step, Function) and (holder or name) and not isinstance(step, OnPIL):
             pasted_at = at
             if adapter.makes_other_dtype(step):
-                obstacle = "it follows a step that makes another dtype than uint8 or float32"
+                obstacle = "it follows a transform that makes another dtype than uint8 or float32"
         form = forms[at] or form
     return entries
 
 
-def _entry(step: Any, holder: Adapter, number: int, place: _Place, follows_pasted: bool) -> Entry:
+def _entry(
+    step: Any, holder: Adapter, number: int, context: _ListContext, follows_pasted: bool
+) -> Entry:
     if isinstance(step, Views):
         lists = (flatten(view, n << _LIST_BITS) for n, view in enumerate(step._views, start=1))
         return Entry(step, number, lists=tuple(lists))
     if isinstance(step, _CHOICES):
-        return _choice(step, holder, number, place)
+        return _choice(step, holder, number, context)
     if isinstance(step, Step | BatchStep | _WHOLE_LIST):
         return Entry(step, number)
     if isinstance(step, type):
@@ -191,12 +197,12 @@ def _entry(step: Any, holder: Adapter, number: int, place: _Place, follows_paste
     kind = Pasted if caller_of(step) else Function
     if not (holder or adapter_of(step)):
         return Entry(kind(step), number)
-    original = kind(step, "result" if follows_pasted else place.gets, holder)
-    original.is_for_images = place.is_for_images
+    original = kind(step, "result" if follows_pasted else context.gets, holder)
+    original.is_for_images = context.is_for_images
     if not original.is_pasted:
         return Entry(original, number)
     try:
-        return _translated(step, number, place, original)
+        return _translated(step, number, context, original)
     except UsageError as error:
         original.why_untranslated = why = str(error).partition("\n")[0].rstrip(".")
         if _mixes(step):
@@ -208,36 +214,38 @@ def _entry(step: Any, holder: Adapter, number: int, place: _Place, follows_paste
 
 
 def _mixes(step: Any) -> bool:
-    """Whether a pasted step is for batches, or holds one that is."""
+    """Whether a pasted transform is for batches, or holds one that is."""
     if _name(step).lower().endswith(("mixup", "cutmix")):
         return True
     return bool(_name(step)) and any(map(_mixes, contents(step)))
 
 
-def _translated(step: Any, number: int, place: _Place, original: Function) -> Entry:
+def _translated(step: Any, number: int, context: _ListContext, original: Function) -> Entry:
     ours = translate(step)
     if isinstance(ours, BatchStep):
         return Entry(ours, number, original)
     if isinstance(ours, _CHOICES):
-        entry = _choice(ours, original.adapter, number, place)
+        entry = _choice(ours, original.adapter, number, context)
         return dataclasses.replace(entry, original=original)
     why = original.adapter.needs_pillow(step)
-    if place.obstacle or (why and not place.on_pillow):
-        raise UsageError(place.obstacle or why)
+    if context.obstacle or (why and not context.on_pillow):
+        raise UsageError(context.obstacle or why)
     return Entry(ours, number, original, bool(why))
 
 
-def _choice(step: RandomApply | RandomChoice, holder: Adapter, number: int, place: _Place) -> Entry:
+def _choice(
+    step: RandomApply | RandomChoice, holder: Adapter, number: int, context: _ListContext
+) -> Entry:
     name, lists = type(step).__name__, []
     for branch, (steps, _) in enumerate(step._branches, start=1):
         entries: list[Entry] = []
-        for at, (inner, own_holder) in enumerate(_unnested(steps, holder)):
+        for at, (inner, parent) in enumerate(_unnested(steps, holder)):
             if _form_after(inner):
                 raise UsageError(
                     f"{name} cannot hold {_name(inner)}. Put that before it or after it."
                 )
-            follows = bool(own_holder and entries and isinstance(entries[-1].step, Function))
-            entries.append(_entry(inner, own_holder, (branch << _LIST_BITS) + at, place, follows))
+            follows = bool(parent and entries and isinstance(entries[-1].step, Function))
+            entries.append(_entry(inner, parent, (branch << _LIST_BITS) + at, context, follows))
         lists.append([entry for entry in entries if not isinstance(entry.step, Unchanged)])
     branches = Branches(name, tuple(weight for _, weight in step._branches), tuple(lists))
     for inner in branches.steps:
@@ -247,29 +255,29 @@ def _choice(step: RandomApply | RandomChoice, holder: Adapter, number: int, plac
             )
     mixing = [isinstance(inner, BatchStep) for inner in branches.steps]
     if any(mixing) and not all(mixing):
-        raise UsageError(f"{name} cannot choose between steps for batches and steps for samples.")
+        raise UsageError(f"{name} cannot choose between transforms for batches and for samples.")
     if all(isinstance(inner, Step) for inner in branches.steps):
-        branches._result(Shape(3, None, not place.on_pillow))
+        branches._result(Shape(3, None, not context.on_pillow))
     needs = any(entry.needs_pillow for entries in lists for entry in entries)
     return Entry(branches, number, None, needs, branches.lists)
 
 
 def for_rgb_bytes(entries: Sequence[Entry]) -> list[Entry]:
-    """Make no work of the first steps, if they only convert to the uint8 RGB that they get."""
-    found = list(entries)
-    for at, entry in enumerate(found):
+    """Turn leading conversions to uint8 or RGB into no-ops, for images that are both already."""
+    result = list(entries)
+    for at, entry in enumerate(result):
         step = entry.step.function if isinstance(entry.step, Function) else None
         if isinstance(entry.step, Views):
-            found[at] = dataclasses.replace(entry, lists=tuple(map(for_rgb_bytes, entry.lists)))
+            result[at] = dataclasses.replace(entry, lists=tuple(map(for_rgb_bytes, entry.lists)))
         if adapter_of(step).keeps_rgb_bytes(step):
-            found[at] = Entry(Unchanged(), entry.number, entry.step)
+            result[at] = Entry(Unchanged(), entry.number, entry.step)
         elif not isinstance(entry.step, Unchanged | Clip):
             break
-    return found
+    return result
 
 
 def settings(entries: Sequence[Entry]) -> str:
-    """The steps with their arguments, by which a run knows its transform again."""
+    """Describe the transforms and their arguments, so that a resumed run can compare them."""
     return ", ".join(_settings(entry) for entry in entries if not isinstance(entry.step, Unchanged))
 
 
@@ -281,21 +289,21 @@ def _settings(entry: Entry) -> str:
 
 
 def _arguments(value: Any) -> str:
-    """Defaults are left out, so that a step which gains an argument reads as before."""
+    """Defaults are left out, so that a transform which gains an argument reads as before."""
     if callable(value):
         return getattr(value, "__name__", type(value).__name__)
     if not dataclasses.is_dataclass(value):
         return str(value)
     values = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-    given = (f"{field.name}={_arguments(own)}" for field, own in values if own != field.default)
+    given = (f"{field.name}={_arguments(item)}" for field, item in values if item != field.default)
     return f"{name_of(value)}({', '.join(given)})"
 
 
 def settings_pattern(entries: Sequence[Entry]) -> str:
-    """What any version's `settings` of the same list matches.
+    """Return a regular expression that matches any version's `settings` of the same list.
 
-    A pasted step that was not translated then is known by its name alone, and one that is not
-    translated now may have been.
+    An earlier version may have translated other pasted transforms than this one does. It wrote
+    only the names of those that it did not translate.
     """
     pattern = ""
     for entry in entries:
@@ -306,5 +314,7 @@ def settings_pattern(entries: Sequence[Entry]) -> str:
             forms.append(re.escape(str(entry.original)))
         elif isinstance(entry.step, Function) and entry.step.is_pasted:
             forms.append(re.escape(entry.name) + r"\((?:[^()]|\([^()]*\))*\)")
-        pattern += f"(?:(?:{'|'.join(forms)})(?:, )?)" + "?" * isinstance(entry.step, Unchanged)
+        pattern += f"(?:(?:{'|'.join(forms)})(?:, )?)" + (
+            "?" if isinstance(entry.step, Unchanged) else ""
+        )
     return pattern

@@ -1,5 +1,3 @@
-"""Erase a random rectangle of each image."""
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -34,15 +32,15 @@ def erase(
     ratios = ratio[0] * np.exp(draws[:, _ATTEMPTS:-2] * math.log(ratio[1] / ratio[0]))
     attempts = np.rint(np.sqrt(np.stack([areas * ratios, areas / ratios], axis=2)))
     fits = (attempts < sizes[:, None]).all(axis=2)
-    sides, found = attempts[np.arange(len(draw)), fits.argmax(axis=1)], fits.any(axis=1)
+    sides, has_fit = attempts[np.arange(len(draw)), fits.argmax(axis=1)], fits.any(axis=1)
     starts = np.floor(draws[:, -2:] * (sizes - sides + 1))
-    rectangles, draw = np.hstack([starts, sides])[found], draw.where(found)
+    rectangles, draw = np.hstack([starts, sides])[has_fit], draw.where(has_fit)
     if isinstance(value, str):
         # A float64 holds half of a key exactly.
         halves = np.divmod(draw.derived(2).keys, np.uint64(1 << 32))
         draw.pixels(step, _RANDOM_FILLS[value], rectangles, *halves)
     else:
-        parts = (part for each in value for part in (rectangles, each))
+        parts = (part for level in value for part in (rectangles, level))
         draw.pixels(step, erasing.with_values, *parts, per_channel=len(value))
 
 
@@ -72,7 +70,7 @@ class RandomErasing(Step):
             choice(title(self, "value"), self.value, ["random"])
             return
         given = np.ravel(np.asarray(self.value, object)).tolist() or [self.value]
-        values = tuple(real(title(self, "value"), each) for each in given)
+        values = tuple(real(title(self, "value"), value) for value in given)
         settle(self, value=values if len(values) > 1 else values[0])
 
     def _draw(self, draw: Draw) -> None:

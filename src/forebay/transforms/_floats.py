@@ -1,5 +1,3 @@
-"""Steps that turn pixels into the floats that a network takes."""
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -19,6 +17,8 @@ _FEWEST_LEVELS = 16
 
 
 class Scaling(Step):
+    """A transform that converts pixels to float32 and normalizes them."""
+
     @property
     def _pairs(self) -> Array:
         """A mean and a deviation for all channels, or for each."""
@@ -74,14 +74,14 @@ class Normalize(Scaling):
         return bool(np.max(self.mean) > 1 or np.max(self.std) > _LARGEST_UNIT_STD)
 
     def _check_floats(self, pixels: Array) -> None:
-        """Floats from a dataset or a function lie from 0 to 1 if they are 8-bit levels over 255."""
+        """Raise if the mean or std is for 0 to 255, and the floats are 8-bit levels over 255."""
         if self._is_for_levels and pixels.dtype.kind == "f" and pixels.max() <= 1:
             levels = np.unique(pixels) * 255
             if len(levels) >= _FEWEST_LEVELS and np.allclose(levels, levels.round(), 0, 1e-3):
                 self._check_unit_range()
 
     def _check_unit_range(self) -> None:
-        """Call this where the pixels are known to lie from 0 to 1."""
+        """Raise if the mean or std is for 0 to 255. The pixels must be known to be 0 to 1."""
         if self._is_for_levels:
             raise UsageError(
                 f"Normalize gets pixels from 0 to 1, and its mean {self.mean} and std {self.std} "
@@ -91,7 +91,7 @@ class Normalize(Scaling):
 
 @dataclass(frozen=True)
 class Unchanged(Step):
-    """What a step that only changes the container, such as `PILToTensor`, is here."""
+    """The translation of a transform that only changes the container, such as `PILToTensor`."""
 
     def _draw(self, draw: Draw) -> None:
         pass

@@ -1,4 +1,4 @@
-"""The forms that an image takes between steps: Pillow's, numpy's, torch's and our own C×H×W."""
+"""Convert images between Pillow, numpy, torch and forebay's C×H×W arrays."""
 
 import sys
 from collections.abc import Callable, Mapping
@@ -16,13 +16,13 @@ from forebay.media.images import channels_first
 
 @dataclass(frozen=True)
 class Foreign:
-    """A value just as a data set or a function gave it. The next function may want it so."""
+    """A value as a dataset or a function returned it, kept in that form for the next function."""
 
     value: Any
     lay_out: Callable[[Any], Any]
-    """Puts its channels first."""
+    """Converts the value to channels first."""
     is_ours: bool = True
-    """If not, it may be the data set's own storage, which no step may change in place."""
+    """If false, the value may be the dataset's storage, and must not be changed in place."""
 
 
 def is_tensor(value: Any) -> bool:
@@ -45,7 +45,7 @@ def as_it_is(value: Any) -> Any:
 
 
 def returned_image(result: Any) -> Any:
-    """Channels first. A Pillow image keeps its bands."""
+    """Put the channels of a function's result first. A Pillow image keeps its bands."""
     if isinstance(result, Image.Image):
         bands = np.array(result.convert("L") if result.mode == "1" else result)
         return np.atleast_3d(bands).transpose(2, 0, 1)
@@ -58,7 +58,7 @@ def as_numpy(value: Any) -> Array:
 
 
 def as_planes(value: Any, step: object, axes: int = 3) -> Array:
-    """What one of forebay's steps works on: C×H×W, or frames of that, in uint8 or float32."""
+    """Convert an image to C×H×W, or a clip to frames of that, in uint8 or float32."""
     planes = as_numpy(value)
     if planes.ndim == 2:
         planes = planes[None]
@@ -74,13 +74,13 @@ def as_planes(value: Any, step: object, axes: int = 3) -> Array:
     if is_tensor(value) and planes.ndim == 3 and len(planes) > 4 and planes.shape[2] == 3:
         raise UsageError(
             f"{step} needs a C×H×W tensor, and got the shape {planes.shape}.\n"
-            "Have the step before it end with permute(2, 0, 1)."
+            "Have the transform before it end with permute(2, 0, 1)."
         )
     return planes if planes.dtype == np.uint8 else planes.astype(np.float32, copy=False)
 
 
 def as_pillow(value: Any, mode: str | None, step: object) -> Image.Image:
-    """`mode` is that of the image which these planes were, if they were one."""
+    """Convert planes to a Pillow image. `mode` is their earlier Pillow mode, if they had one."""
     planes = as_planes(value, step)
     if planes.dtype != np.uint8:
         raise UsageError(f"{step} needs uint8. Put it before ToTensor and Normalize.")
@@ -91,33 +91,28 @@ def as_pillow(value: Any, mode: str | None, step: object) -> Image.Image:
 
 
 def tuple_like(model: Any, items: list[Any]) -> Any:
-    """A tuple, and a named one if `model` is."""
+    """Make a tuple of the items, or a named tuple if `model` is one."""
     return model._make(items) if hasattr(model, "_make") else tuple(items)
 
 
 def copied(value: Any) -> Any:
-    """What a function may change in place, and leave the data set and other views as they were."""
+    """Copy a value, so that a function cannot change the dataset or other views through it."""
     if isinstance(value, Mapping):
         return {name: copied(item) for name, item in value.items()}
     if type(value) is list:
         return list(map(copied, value))
     if isinstance(value, Image.Image):
-        return _copied_image(value)
+        # `Image.copy` would lose the class, and with it the format and the file's name.
+        pixels, twin = value.copy(), object.__new__(type(value))
+        vars(twin).update(vars(value) | vars(pixels) | {"fp": None})
+        return twin
     if isinstance(value, np.ndarray):
         return np.array(value, order="C")
     return value.clone() if is_tensor(value) else value
 
 
-def _copied_image(image: Image.Image) -> Image.Image:
-    """`Image.copy` would lose the class, and with it the format and the file's name."""
-    pixels = image.copy()
-    twin = object.__new__(type(image))
-    vars(twin).update(vars(image) | vars(pixels) | {"fp": None})
-    return twin
-
-
 def as_tensors(value: Any) -> Any:
-    """Arrays of numbers and Pillow images as tensors, in a dict too."""
+    """Convert numeric arrays and Pillow images to tensors, also inside dicts."""
     if isinstance(value, Mapping):
         return {name: as_tensors(item) for name, item in value.items()}
     if isinstance(value, Image.Image):
@@ -128,7 +123,7 @@ def as_tensors(value: Any) -> Any:
 
 
 def returned(field: Field, result: Any, is_volume: bool) -> Foreign:
-    """What a function returned for a field, with the way to put its channels first."""
+    """Wrap a function's result for a field with the conversion that puts its channels first."""
     if field.role.has_points:
         return Foreign(result, lambda rows: as_numpy(rows).astype(np.float32))
     if field.role is Role.MASK:

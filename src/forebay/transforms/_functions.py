@@ -1,4 +1,4 @@
-"""Steps that are Python code: the user's own callables, and pasted steps with no translation."""
+"""Call Python transforms: users' callables, and pasted transforms with no translation."""
 
 import inspect
 import math
@@ -77,19 +77,19 @@ class Function:
             parameters = {}
         self._takes_rng = parameters.pop("rng", None) is not None
         self.needs_image = self._on_pil or self.is_pasted
-        """Whereas a user's own function takes whatever the sample holds."""
+        """Whether it needs an image. A user's function takes whatever the sample holds."""
         self._guard = Guard(str(self))
         positional = [p for p in parameters.values() if p.kind <= p.POSITIONAL_OR_KEYWORD]
-        self._arguments = sum(each.default is each.empty for each in positional)
+        self._arguments = sum(p.default is p.empty for p in positional)
         self._most_arguments: float = self._arguments + sum(p.default is None for p in positional)
-        if any(each.kind == each.VAR_POSITIONAL for each in parameters.values()):
+        if any(p.kind == p.VAR_POSITIONAL for p in parameters.values()):
             self._most_arguments = math.inf
 
     def __str__(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
 
     def apply(self, sample: Sample, key: Array, *, as_given: bool = False) -> None:
-        """With `as_given`, it gets an image just as the dataset or the last function left it."""
+        """Transform the sample in place. With `as_given`, images keep the form they came in."""
         if self.needs_image and str(self) != "Lambda":
             sample.find_image_in_dict()
         self._refuse_to_leave_behind(sample)
@@ -112,7 +112,7 @@ class Function:
         return self._on_other_item(sample, first, key, as_given)
 
     def _on_other_item(self, sample: Sample, first: Path, key: Array, as_given: bool) -> None:
-        """The first item is no picture. A function in a `Compose` may still be meant for one."""
+        """Handle a sample whose first item is no image, though the function may expect one."""
         if not (self.holder and sample.paths(Role.IMAGE)):
             return self._on_fields(sample, first, key, as_given)
         is_image_elsewhere = not any(path[: len(first)] == first for path in sample.fields)
@@ -131,7 +131,7 @@ class Function:
         if sample.paths(Role.FLOW) and (several or str(self) != "Lambda"):
             raise UsageError(
                 f"{self} would not turn and scale the vectors of flow with its pixels.\n"
-                "Use forebay's own steps on flow."
+                "Use forebay's own transforms on flow."
             )
         if several and not self.adapter.takes_samples:
             raise self._cannot_move_fields()
@@ -155,8 +155,8 @@ class Function:
         if self._arguments == items:
             return True
         has_reason = _is_annotated(sample) or (self.holder.takes_samples and len(sample.fields) > 1)
-        is_own = not (self.adapter.takes_samples or self._on_pil)
-        return has_reason and is_own and self._arguments <= items <= self._most_arguments
+        is_users = not (self.adapter.takes_samples or self._on_pil)
+        return has_reason and is_users and self._arguments <= items <= self._most_arguments
 
     def _on_each_image(self, sample: Sample, key: Array, as_given: bool) -> None:
         for path in (images := sample.paths(Role.IMAGE)):
@@ -186,13 +186,13 @@ class Function:
         self._wants_image = True
 
     def _on_image(
-        self, sample: Sample, path: Path, key: Array, as_given: bool, each: Sequence[Path] = ()
+        self, sample: Sample, path: Path, key: Array, as_given: bool, images: Sequence[Path] = ()
     ) -> None:
-        """`each` are the images that it is called on, one after another."""
+        """Call the function on the image at `path`, which may be one of several `images`."""
         value = sample.values[path]
         given = self._image(value, sample, as_given)
         is_watched = self._may_be_users or self._moves
-        check = self._guard.watch_image(sample, path, given, each) if is_watched else None
+        check = self._guard.watch_image(sample, path, given, images) if is_watched else None
         try:
             result = self._call(key, given)
         except (AttributeError, TypeError) as error:
@@ -213,19 +213,19 @@ class Function:
 
     def _image(self, value: Any, sample: Sample, as_given: bool) -> Any:
         is_foreign = isinstance(value, Foreign)
-        own = copied if is_foreign and not value.is_ours else as_it_is
+        protect = copied if is_foreign and not value.is_ours else as_it_is
         if is_foreign and isinstance(value.value, Image.Image) and not self._may_be_users:
-            own = as_it_is  # No library's step changes a Pillow image in place.
+            protect = as_it_is  # No library's step changes a Pillow image in place.
         if is_foreign and value.lay_out is not np.asarray and (as_given or self.gets == "result"):
-            return own(value.value)
+            return protect(value.value)
         wants_pillow = self.gets == "pillow" or (self.gets == "either" and sample.mode)
         if (self._on_pil or wants_pillow) and is_foreign and isinstance(value.value, Image.Image):
-            return own(value.value)
+            return protect(value.value)
         planes = laid_out(value)
         may_be_pillow = getattr(planes, "ndim", 0) == 3 and str(planes.dtype).endswith("uint8")
         if self._on_pil or (wants_pillow and may_be_pillow):
             return as_pillow(planes, sample.mode, f"OnPIL({self})")
-        tensor = as_tensors(own(planes))
+        tensor = as_tensors(protect(planes))
         if is_tensor(tensor) and (self.gets == "image" or sample.is_wrapped):
             return wrap_image(tensor, is_video=True)
         return tensor
@@ -234,9 +234,9 @@ class Function:
         """A function may turn a plain sample into one with marked fields."""
         result = sample.values[path].value
         if isinstance(result, Mapping | tuple):
-            found = Sample(replaced(sample.tree, {path: result}), {}, {}, reserve=sample.reserve)
-            if found.find_marks():
-                vars(sample).update(vars(found))
+            marked = Sample(replaced(sample.tree, {path: result}), {}, {}, reserve=sample.reserve)
+            if marked.find_marks():
+                vars(sample).update(vars(marked))
 
     def _on_fields(self, sample: Sample, root: Path, key: Array, as_given: bool) -> None:
         inside = {path: field for path, field in sample.fields.items() if path[: len(root)] == root}
@@ -269,10 +269,10 @@ class Function:
             check(result, call)
         self._takes_samples = True
         sample.tree = replaced(sample.tree, {root: result})
-        found = dict(leaves(sample.tree))
+        results = dict(leaves(sample.tree))
         for path, field in inside.items():
-            if path in found:
-                sample.values[path] = returned(field, found[path], sample.is_volume)
+            if path in results:
+                sample.values[path] = returned(field, results[path], sample.is_volume)
             else:
                 del sample.fields[path], sample.values[path]
         sample.tree = replaced(sample.tree, {p: None for p in sample.fields if p not in inside})
@@ -281,10 +281,10 @@ class Function:
 
     def _gets_pillow(self, value: Any, sample: Sample, as_given: bool) -> bool:
         """Whether an image inside a whole sample would be a Pillow image without forebay."""
-        held = value.value if isinstance(value, Foreign) else value
-        if isinstance(held, Image.Image):
+        image = value.value if isinstance(value, Foreign) else value
+        if isinstance(image, Image.Image):
             return as_given or self.gets in ("pillow", "either", "result")
-        is_bytes = isinstance(held, np.ndarray) and held.ndim == 3 and held.dtype == np.uint8
+        is_bytes = isinstance(image, np.ndarray) and image.ndim == 3 and image.dtype == np.uint8
         return is_bytes and self.gets == "pillow" and not as_given and len(laid_out(value)) <= 4
 
     def _call(self, key: Array, *given: Any) -> Any:

@@ -1,7 +1,7 @@
-"""Consecutive steps of forebay's own, which run as one program without the GIL.
+"""Fuse consecutive transforms into one program that runs without the GIL.
 
-All that they will do to a sample follows from its size, its boxes and its key, so it is drawn for
-many samples at once. One draw serves every field, and all the frames of a clip.
+Their parameters depend only on a sample's size, boxes and key, and so are drawn for many samples
+at once. One draw serves every field, and all the frames of a clip.
 """
 
 import functools
@@ -39,23 +39,20 @@ class Fused:
         """The entries that have work to do."""
         for entry in entries:
             # Normalize scales uint8 just as ToTensor does.
-            if (
-                isinstance(entry.step, Normalize)
-                and self.active
-                and isinstance(self.active[-1].step, ToTensor)
-            ):
+            previous = self.active[-1].step if self.active else None
+            if isinstance(entry.step, Normalize) and isinstance(previous, ToTensor):
                 self.active.pop()
             if not isinstance(entry.step, StackFrames | Unchanged):
                 self.active.append(entry)
         self._adapted: dict[ImageType, Fused] = {}
 
     def __str__(self) -> str:
-        """Steps that move pixels together are joined with a plus."""
+        """Transforms that move pixels together are joined with a plus."""
         text, moved = "", False
         for entry in self.active:
             text += (" + " if moved and entry.step._moves else ", ") + entry.name
             moved = entry.step._moves
-        return (text + ", StackFrames" * self.stacks)[2:]
+        return (text + ", StackFrames" if self.stacks else text)[2:]
 
     def result(self, shape: Shape) -> Shape:
         return functools.reduce(lambda shape, entry: entry.step._result(shape), self.active, shape)
@@ -79,7 +76,7 @@ class Fused:
 
     @property
     def needs_one_size(self) -> bool:
-        """Whether pictures of different sizes would be moved differently."""
+        """Whether images of different sizes would be moved differently."""
         for entry in self.active:
             if entry.step._counts_pixels or entry.step._result(Shape(3, None, False)).size:
                 return bool(entry.step._counts_pixels)

@@ -30,6 +30,7 @@ from forebay.transforms._unmarked import of_size, refuse_unmarked_points, title
 _TRIALS, _MOVED_TRIALS = 32, 2
 _TEXTURE_SIDE = 128
 
+Roles = Mapping[Path, Role]
 Call = Callable[[Array, Any], Any]
 """Calls the function again, with another key for its `rng` and another input."""
 Check = Callable[[Any, Call], None]
@@ -49,10 +50,6 @@ def _planes_of(image: Any, size: tuple[int, ...] | None = None) -> Array | None:
         planes = np.moveaxis(planes, -1, 0) if is_last else returned_image(planes)
     result: Array = planes.reshape(-1, *planes.shape[-2:])
     return result
-
-
-def _is_float_matrix(value: Any) -> bool:
-    return getattr(value, "ndim", 0) == 2 and "float" in str(value.dtype)
 
 
 def _is_untouched(role: Role, kept: Any, given: Any, returned: Any, size: Any) -> bool:
@@ -75,7 +72,7 @@ def _is_untouched(role: Role, kept: Any, given: Any, returned: Any, size: Any) -
 
 
 def refuse_unmarked(sample: Sample, step: object) -> None:
-    """Call this before a library's transform that moves only the image and the marked fields."""
+    """Raise if a library's transform would move the image and leave an unmarked value behind."""
     unmarked = sample.unmarked().items()
     refuse_unmarked_points(unmarked, step)
     for image in sample.paths(Role.IMAGE) if unmarked else ():
@@ -87,40 +84,40 @@ def refuse_unmarked(sample: Sample, step: object) -> None:
 
 
 class Guard:
-    """Watches one function."""
+    """Checks that one function keeps a sample's fields aligned with its image."""
 
     def __init__(self, name: str) -> None:
         self._name = name
         self._moves_textures: bool | None = None
 
     def watch_image(
-        self, sample: Sample, path: Path, given: Any, each: Sequence[Path]
+        self, sample: Sample, path: Path, given: Any, images: Sequence[Path]
     ) -> Check | None:
-        """Call this before the function gets one image alone. It is called on all of `each`."""
+        """Prepare a check, before the function gets one image alone, as it will all `images`."""
         if not path and isinstance(given, Mapping):
             return self._watch_unmarked_dict(given)
         size = size_of(sample.values[path])
-        left = {other: field.role for other, field in sample.fields.items() if other != path}
+        left = {p: field.role for p, field in sample.fields.items() if p != path}
         left |= dict.fromkeys(of_size(sample.unmarked().items(), size), Role.PLAIN)
         if not left or (planes := _planes_of(given, size)) is None:
             return None
         before = np.array(planes)
-        # A resize does no harm to pictures of another size, or to those that are resized as well.
+        # A resize does no harm to images of another size, or to those that are resized as well.
         may_resize = all(
-            other in each or (role.has_pixels and size_of(sample.values[other]) != size)
-            for other, role in left.items()
+            p in images or (role.has_pixels and size_of(sample.values[p]) != size)
+            for p, role in left.items()
         )
 
         # Two matrices of floats may be a series and its target, whose shapes need not stay alike.
         are_matrices = not sample.is_marked and all(
-            _is_float_matrix(at_path(sample.tree, other)) for other in (path, *left)
+            getattr(value, "ndim", 0) == 2 and "float" in str(value.dtype)
+            for value in (at_path(sample.tree, p) for p in (path, *left))
         )
 
         def check(result: Any, call: Call) -> None:
             if are_matrices and tuple(getattr(result, "shape", size))[-2:] != size:
                 return
-            judge = self._check_but_for_size if may_resize else self._check
-            judge(before, given, result, left, call)
+            self._check(before, given, result, left, call, may_resize=may_resize)
 
         return check
 
@@ -135,7 +132,7 @@ class Guard:
         return lambda result, call: check(result, lambda key, new: call(key, replaced(given, new)))
 
     def watch_sample(self, sample: Sample, root: Path, given: Mapping[Path, Any]) -> Check | None:
-        """Call this before the function gets all the values below `root`."""
+        """Prepare a check, before the function gets all the values below `root`."""
         image = next((path for path in sample.paths(Role.IMAGE) if path in given), None)
         if image is None:
             return None
@@ -151,12 +148,12 @@ class Guard:
 
         def outcome(values: Mapping[Path, Any], result: Any) -> tuple[Any, dict[Path, Role]]:
             """The image that the function returned, and the fields that it has not touched."""
-            found = dict(leaves(result, root))
-            return found.get(image), {
+            results = dict(leaves(result, root))
+            return results.get(image), {
                 path: role
                 for path, role in roles.items()
                 if path not in given
-                or _is_untouched(role, kept[path], values[path], found.get(path), size)
+                or _is_untouched(role, kept[path], values[path], results.get(path), size)
             }
 
         def check(result: Any, call: Call) -> None:
@@ -167,37 +164,28 @@ class Guard:
 
             returned, left = outcome(given, result)
             if left:
-                self._check_but_for_size(before, given[image], returned, left, trial)
+                self._check(before, given[image], returned, left, trial, may_resize=True)
 
         return check
 
     def _check(
-        self, before: Array, given: Any, result: Any, left: Mapping[Path, Role], trial: Call
+        self, before: Array, given: Any, result: Any, left: Roles, trial: Call, *, may_resize: bool
     ) -> None:
         """Raise if `result` is not aligned with the fields `left`, which stayed as they were.
 
-        `before` is a copy of the planes of `given`, which the function may have changed.
+        `before` is a copy of the planes of `given`, which the function may have changed. With
+        `may_resize`, a change of size passes if the fields stay aligned: a mask still covers an
+        image that was only resized, and coordinates hold if only its right and bottom changed.
         """
-        after = _planes_of(result, before.shape[1:])
-        if after is None:
+        if (after := _planes_of(result, before.shape[1:])) is None:
             return
-        if after.shape[1:] != before.shape[1:]:
-            raise self._error("changed the size of the image", left)
-        if _movement.is_in_place(before, after):
+        if after.shape[1:] == before.shape[1:]:
+            if _movement.is_in_place(before, after):
+                return
+            if _movement.exact_turn(before, after) or self._moves(before, given, trial):
+                raise self._error("moved the pixels of the image", left)
             return
-        if _movement.exact_turn(before, after) or self._moves(before, given, trial):
-            raise self._error("moved the pixels of the image", left)
-
-    def _check_but_for_size(
-        self, before: Array, given: Any, result: Any, left: Mapping[Path, Role], trial: Call
-    ) -> None:
-        """As `_check`, but a change of size passes if it leaves the fields aligned.
-
-        A mask still covers an image that was only resized, and coordinates still hold in one that
-        was cropped or padded at its right and bottom.
-        """
-        after = _planes_of(result, before.shape[1:])
-        if after is not None and after.shape[1:] != before.shape[1:]:
+        if may_resize:
             height, width = np.minimum(before.shape[1:], after.shape[1:]).tolist()
             keeps_corner = _movement.is_in_place(*(x[:, :height, :width] for x in (before, after)))
             is_resized = not keeps_corner and _movement.is_resized(before, after)
@@ -207,16 +195,16 @@ class Guard:
                 if not (keeps_corner if role.has_points else is_resized)
             }
         if left:
-            self._check(before, given, result, left, trial)
+            raise self._error("changed the size of the image", left)
 
     def _moves(self, before: Array, given: Any, trial: Call) -> bool:
-        """Try the function on textures, once. It may move only some images, so it gets many."""
+        """Whether the function moves textures. It gets many, as it may move only some images."""
         if self._moves_textures is None:
             moved = sum(_moves_texture(before, given, trial, seed) for seed in range(_TRIALS))
             self._moves_textures = moved >= _MOVED_TRIALS
         return self._moves_textures
 
-    def _error(self, what: str, left: Mapping[Path, Role]) -> UsageError:
+    def _error(self, what: str, left: Roles) -> UsageError:
         fields = " and ".join(
             title(path) if role is Role.PLAIN else f"its {role} ({title(path)})"
             for path, role in left.items()
@@ -230,10 +218,8 @@ class Guard:
 
 
 def _moves_texture(before: Array, given: Any, trial: Call, seed: int) -> bool:
-    """A large texture shows moves best, but the function may need the image's own size."""
-    own = before.shape[1:]
-    large = _TEXTURE_SIDE, _TEXTURE_SIDE
-    for size in (large, own):
+    """Try a large texture, which shows moves best, and then one of the image's size."""
+    for size in ((_TEXTURE_SIDE, _TEXTURE_SIDE), before.shape[1:]):
         # A function that needs real content or another size may fail, which shows nothing.
         with contextlib.suppress(Exception):
             probe = _texture_like(before, given, size, seed)

@@ -43,18 +43,18 @@ def swap_sides(
     orders = _orders(field, points, others.get((*path[:-1], "labels")))
     objects = np.arange(len(orders))[:, None]
     swapped = {path: points.reshape(*orders.shape, 2)[objects, orders].reshape(points.shape)}
-    for other, value in others.items():
-        is_beside = other and other != path and other[:-1] == path[:-1]
-        if is_beside and _VISIBILITY.search(str(other[-1])):
+    for sibling, value in others.items():
+        is_beside = sibling and sibling != path and sibling[:-1] == path[:-1]
+        if is_beside and _VISIBILITY.search(str(sibling[-1])):
             flags = np.asarray(value)
             if flags.shape[: points.ndim - 1] == points.shape[:-1]:
                 by_object = flags.reshape(*orders.shape, -1)
-                swapped[other] = by_object[objects, orders].reshape(flags.shape)
+                swapped[sibling] = by_object[objects, orders].reshape(flags.shape)
     return swapped
 
 
 def _orders(field: Field, points: Array, labels: Any) -> Array:
-    """For each object and each of its points, the point that takes its place."""
+    """Return, for each object and each of its points, the index of the point to swap in."""
     objects, count = points.shape[:2] if points.ndim == 3 else (1, len(points))
     if not field.flip_pairs:
         raise UsageError(

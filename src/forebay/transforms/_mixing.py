@@ -1,4 +1,4 @@
-"""Steps that mix the samples of a batch, and make its labels soft. They stand last in a list."""
+"""Transforms that mix the samples of a batch and soften its labels. They come last in a list."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,16 +17,18 @@ from forebay.transforms._step import name_of, settle, title
 
 
 class Mix(NamedTuple):
-    """For each row of a batch."""
+    """How each row of a batch is mixed with a partner row."""
 
     partners: Array
     shares: Array
-    """How much of its own label it keeps."""
+    """The weight of the row's own label."""
     boxes: Array
     """The top, left, bottom and right that it takes from its partner. Those with -1 are blended."""
 
 
 class BatchStep:
+    """A transform that mixes a whole batch."""
+
     num_classes: int | None
     labels_getter: Any = "default"
 
@@ -37,11 +39,10 @@ class BatchStep:
         return labels
 
     def _apply(self, batch: Any, classes: int, rng: np.random.Generator | None) -> Any:
-        """The batch is ours, and its images are changed in place. With no `rng`, it is not mixed,
-        and its labels only take the form that they have in mixed batches."""
-        found = dict(leaves(batch))
-        path = self._labels_path(batch, found)
-        images = [value for value in found.values() if getattr(value, "ndim", 0) >= 4]
+        """Mix the batch's images in place. With no `rng`, only convert its labels to soft ones."""
+        values = dict(leaves(batch))
+        path = self._labels_path(batch, values)
+        images = [value for value in values.values() if getattr(value, "ndim", 0) >= 4]
         if not images or any(not isinstance(image, np.ndarray) for image in images):
             raise UsageError(
                 f"{self._name} needs images of one size, in a dtype that numpy has.\n"
@@ -49,7 +50,7 @@ class BatchStep:
             )
         if len({image.shape[-2:] for image in images}) > 1:
             raise UsageError(f"{self._name} needs all views and images to be of one size.")
-        labels = self._smoothed(self._one_hot(found[path], self.num_classes or classes))
+        labels = self._smoothed(self._one_hot(values[path], self.num_classes or classes))
         if rng is None:
             return replaced(batch, {path: labels})
         mix = self._mix(len(labels), images[0].shape[-2:], rng)
@@ -66,10 +67,10 @@ class BatchStep:
     def _name(self) -> str:
         return name_of(self)
 
-    def _labels_path(self, batch: Any, found: dict[Any, Any]) -> Any:
-        paths = [path for path, value in found.items() if getattr(value, "ndim", 0) in (1, 2)]
+    def _labels_path(self, batch: Any, values: dict[Any, Any]) -> Any:
+        paths = [path for path, value in values.items() if getattr(value, "ndim", 0) in (1, 2)]
         if callable(self.labels_getter):
-            tensors = {path: as_tensors(found[path]) for path in paths}
+            tensors = {path: as_tensors(values[path]) for path in paths}
             labels = self.labels_getter(replaced(batch, tensors))
             paths = [path for path in paths if tensors[path] is labels]
         elif isinstance(batch, Mapping) or (1,) not in paths:
@@ -118,6 +119,8 @@ class BatchStep:
 
 @dataclass(frozen=True, kw_only=True)
 class _WithPrevious(BatchStep):
+    """A transform that mixes each sample with the one before it."""
+
     alpha: float = 1.0
     num_classes: int | None = None
     labels_getter: Any = "default"

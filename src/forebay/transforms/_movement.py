@@ -54,14 +54,14 @@ def _correlation(first: Array, second: Array) -> float:
 
 def _edges(before: Array, after: Array) -> list[tuple[Array, Array]]:
     """The differences of neighbours in both images, along some rows and along some columns."""
-    found = []
+    edges = []
     for pair in ((before, after), (before.swapaxes(1, 2), after.swapaxes(1, 2))):
         for step in (max(pair[0].shape[1] // _LINES, 1), 1):
-            old, new = (np.diff(_grey(each[:, step // 2 :: step])) for each in pair)
+            old, new = (np.diff(_grey(x[:, step // 2 :: step])) for x in pair)
             if old.any():  # Otherwise these lines may have missed a small object.
-                found.append((old, new))
+                edges.append((old, new))
                 break
-    return found
+    return edges
 
 
 def is_in_place(before: Array, after: Array) -> bool:
@@ -80,7 +80,7 @@ def exact_turn(before: Array, after: Array) -> Turn | None:
 
     def fit(planes: Array) -> float:
         step = max(after.shape[1] // _LINES, 1)
-        return _correlation(*(_grey(each[:, step // 2 :: step]) for each in (planes, after)))
+        return _correlation(*(_grey(x[:, step // 2 :: step]) for x in (planes, after)))
 
     if abs(fit(before)) > 0.9:
         return None
@@ -129,7 +129,7 @@ def texture_has_moved(before: Array, after: Array) -> bool:
     if better.sum() >= max(better.size / 16, 2):
         return True
     # After a large move, the result is still a texture, but one that has nothing to do with it.
-    old_edges, new_edges = (np.hypot(*np.gradient(each)) for each in (old, new))
+    old_edges, new_edges = (np.hypot(*np.gradient(grey)) for grey in (old, new))
     pairs = [(old, new), (old_edges, new_edges), (old_edges, new)]
     if _correlation(new[:, 4:], new[:, :-4]) > 0.4:  # A wide blur keeps only the large features.
         pairs += [(_shrunk(old, side), _shrunk(new, side)) for side in (4, 16)]

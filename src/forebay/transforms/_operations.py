@@ -1,7 +1,7 @@
 """The operations among which the automatic augmentations choose.
 
 Each takes one amount for each sample, in the units of the Pillow call that it stands for. How a
-magnitude becomes an amount differs between the libraries, and is left to their steps.
+magnitude becomes an amount differs between the libraries, and is left to their transforms.
 """
 
 from collections.abc import Iterator
@@ -48,7 +48,7 @@ _CHANGES = {
 
 
 def groups(kinds: Array, chosen: Array | bool = True) -> Iterator[tuple[int, Array]]:
-    """Each kind that a chosen sample has, with the mask of those samples."""
+    """Yield each kind among the chosen samples, with the mask of its samples."""
     for kind in np.flatnonzero(np.bincount(kinds[np.broadcast_to(chosen, kinds.shape)])).tolist():
         yield kind, (kinds == kind) & chosen
 
@@ -66,15 +66,9 @@ def operate(
     elif name != "Identity":
         kernel, neutral, takes = _CHANGES[name]
         chosen = amounts != neutral
-        draw.where(chosen).pixels(step, kernel, *_parameters(name, amounts[chosen]), takes=takes)
-
-
-def _parameters(name: str, amounts: Array) -> tuple[Array | float, ...]:
-    if name == "Solarize":
-        return (amounts / _WHITE,)
-    if name == "SolarizeAdd":
-        return amounts / _WHITE, _SOLARIZE_ADD_BELOW / _WHITE
-    return (amounts,)
+        values = amounts[chosen] / _WHITE if name.startswith("Solarize") else amounts[chosen]
+        limit = [_SOLARIZE_ADD_BELOW / _WHITE] if name == "SolarizeAdd" else []
+        draw.where(chosen).pixels(step, kernel, values, *limit, takes=takes)
 
 
 def _move(draw: Draw, name: str, amounts: Array, interpolations: Array, fill: Fill) -> None:
@@ -82,17 +76,17 @@ def _move(draw: Draw, name: str, amounts: Array, interpolations: Array, fill: Fi
     if name.startswith("Translate"):
         # No filter changes a shift by whole pixels, and a crop often joins the resize before it.
         if (shifted := warped & (amounts == np.rint(amounts))).any():
-            own = draw.where(shifted)
+            subset = draw.where(shifted)
             starts = np.outer(amounts[shifted], (0, 1) if name == "TranslateX" else (1, 0))
-            own.crop(starts.astype(np.int64), own.sizes, Padding(fill=fill))
+            subset.crop(starts.astype(np.int64), subset.sizes, Padding(fill=fill))
         warped &= ~shifted
     if warped.any():
-        own = draw.where(warped)
-        own.warp(_matrices(name, amounts[warped], own.sizes), interpolations[warped], fill)
+        subset = draw.where(warped)
+        subset.warp(_matrices(name, amounts[warped], subset.sizes), interpolations[warped], fill)
 
 
 def _matrices(name: str, amounts: Array, sizes: Array) -> Array:
-    """From output to input. Shears keep the top left corner, and rotations the centre."""
+    """Return matrices from result to source. Shears fix the top left, and rotations the centre."""
     matrices = np.tile(np.eye(3), (len(amounts), 1, 1))
     if name == "Rotate":
         cosines, sines = np.cos(angles := np.radians(amounts)), np.sin(angles)

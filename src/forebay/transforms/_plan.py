@@ -1,8 +1,8 @@
 """Compile a transform list, once, into the least work that gives its result.
 
-A plan has a chain of steps for each view. The user's functions cut a chain into runs of forebay's
-own steps. The clip tells storage which frames to read, and the first run tells the decoder which
-pixels are needed.
+A plan has a chain of transforms for each view. The user's functions cut a chain into runs of
+forebay's own transforms. The clip tells storage which frames to read, and the first run tells the
+decoder which pixels are needed.
 """
 
 import dataclasses
@@ -35,7 +35,7 @@ from forebay.transforms._views import TenCrop, UniformClips, Views
 
 
 class Chain:
-    """The steps of one view. `head` is those before the first function, and may be none."""
+    """The transforms of one view. `head` is the run before the first function, and may be empty."""
 
     def __init__(self, entries: Sequence[Entry]) -> None:
         self.entries = entries
@@ -71,7 +71,7 @@ class Chain:
         return ", ".join(filter(None, names))
 
     def frames(self, counts: Array, keys: Array) -> Array | None:
-        """N×length: the frames to take of videos that have so many, unless all are."""
+        """Return the N×length frame indices for videos with `counts` frames, or `None` for all."""
         if self.clip is None:
             return None
         return self.clip.step._choose(counts, derive(keys, self.clip.number))  # type: ignore[no-any-return]
@@ -84,13 +84,13 @@ class Chain:
             elif isinstance(part.step, Function):
                 part.step.apply(sample, derive(key, part.number))
             else:
-                own = derive(key, part.number)
-                chain = self._branches[part.number][_branch(part, own)]
-                chain.finish(chain.start(sample, own), own)
+                fork_key = derive(key, part.number)
+                chain = self._branches[part.number][_branch(part, fork_key)]
+                chain.finish(chain.start(sample, fork_key), fork_key)
         return sample
 
     def start(self, sample: Sample, key: Array) -> Sample:
-        """Take the clip of, and run the head on, a sample that is decoded whole."""
+        """Take the clip from a fully decoded sample, and run the head on it."""
         if self.clip:
             frames = sample.common_frames()
             self.clip.step._check(frames)
@@ -105,12 +105,12 @@ def _branch(choice: Entry, key: Array) -> int:
 
 
 class Plan:
-    """`spec` is that of every sample, if they come from a store."""
+    """A compiled transform list. `spec` describes the samples, if they come from a store."""
 
     def __init__(self, entries: list[Entry], spec: Spec | None) -> None:
         self.entries, self.spec = entries, spec
         self.mixing = [entry for entry in entries if entry.holds(BatchStep)]
-        """The steps for whole batches."""
+        """The transforms for whole batches."""
         entries = entries[: len(entries) - len(self.mixing)]
         views = [entry for entry in entries if isinstance(entry.step, Views)]
         self.is_tuple = bool(views)
@@ -125,9 +125,12 @@ class Plan:
         self._is_one_run = self.outputs == [0] and not (views or self.mixing or self.chains[0].tail)
         getters = self.chains[0].head.labels_getters
         self.is_quick = self._is_one_run and all(getter == "default" for getter in getters)
-        chained = (entry for chain in self.chains for entry in chain.entries)
-        self._for_time = [each for each in chained if isinstance(each.step, Clip | StackFrames)]
-        self._check_against(spec)
+        chained = [entry for chain in self.chains for entry in chain.entries]
+        self._for_time = [e for e in chained if isinstance(e.step, Clip | StackFrames)]
+        if misplaced := next((entry for entry in chained if entry.holds(BatchStep)), None):
+            raise UsageError(f"{misplaced.name} mixes whole batches, so it must stand last.")
+        if spec:
+            self._check_has_time(spec.fields)
         steps = [entry.step for entry in self.all_entries()]
         self.has_functions = any(isinstance(step, Function) for step in steps)
         self.needs_image = any(not isinstance(step, Function) or step.needs_image for step in steps)
@@ -140,14 +143,6 @@ class Plan:
             return cls(flatten(transform), spec)
         return cls(for_rgb_bytes(flatten(transform)), spec)
 
-    def _check_against(self, spec: Spec | None) -> None:
-        for chain in self.chains:
-            for entry in chain.entries:
-                if entry.holds(BatchStep):
-                    raise UsageError(f"{entry.name} mixes whole batches, so it must stand last.")
-        if spec:
-            self._check_has_time(spec.fields)
-
     def _check_has_time(self, fields: Iterable[Field]) -> None:
         if self._for_time and not any(field.timed for field in fields):
             raise UsageError(
@@ -156,11 +151,11 @@ class Plan:
             )
 
     def all_entries(self) -> Iterator[Entry]:
-        """Each step once, with what `Views` and choices hold in their places."""
+        """Yield each transform once, with `Views` and choices replaced by their contents."""
         coming = self.entries[::-1]
         while coming:
             if (entry := coming.pop()).lists:
-                coming += [inner for each in entry.lists for inner in each][::-1]
+                coming += [inner for nested in entry.lists for inner in nested][::-1]
             else:
                 yield entry
 
@@ -182,8 +177,10 @@ class Plan:
         return re.fullmatch(settings_pattern(self.entries), text) is not None
 
     def guess(self, source: Shape) -> tuple[int, int]:
-        """A picture's bytes at the end of all views, and the most between two steps, if functions
-        did no more than make floats and steps of a random size changed none."""
+        """Estimate an image's final bytes over all views, and its largest intermediate bytes.
+
+        This assumes that functions only make floats, and that random resizes keep the size.
+        """
 
         def nbytes(shape: Shape) -> int:
             return shape.channels * math.prod(shape.size or (0,)) * (4 if shape.floats else 1)
@@ -194,15 +191,13 @@ class Plan:
             for part in (chain.head, *chain.tail):
                 for entry in part.active if isinstance(part, Fused) else ():
                     result = entry.step._result(shape)
-                    most = max(
-                        most, nbytes(shape := result._replace(size=result.size or shape.size))
-                    )
+                    shape = result._replace(size=result.size or shape.size)
+                    most = max(most, nbytes(shape))
             total += nbytes(shape._replace(floats=shape.floats or bool(chain.tail)))
         return total, most
 
     def without_scaling(self) -> tuple["Plan", Array] | None:
-        """If the plan ends by making floats of uint8 RGB: the rest of it, and the means and
-        deviations as 2×3."""
+        """Split off a final scaling of uint8 RGB, if any: the rest, and the 2×3 means and stds."""
         head = self.chains[0].head
         if not (self._is_one_run and head.active):
             return None
@@ -219,9 +214,9 @@ class Plan:
     def apply(
         self, tree: Any, key: Array, reserve: Reserve | None = None, *, keeps_wrappers: bool = False
     ) -> Any:
-        """Run all steps on a sample that is decoded whole. Raises `BadMediaError`.
+        """Run all transforms on a sample that is decoded whole. Raises `BadMediaError`.
 
-        With `keeps_wrappers` and no step, a sample with a library's marks stays as it is.
+        With `keeps_wrappers` and no transform, a sample with a library's marks stays as it is.
         """
         sample = Sample.of(tree, needs_image=self.needs_image)
         sample.reserve = reserve
@@ -232,7 +227,7 @@ class Plan:
         return self.finish(views, key, reserve)
 
     def finish(self, views: list[Sample], key: Array, reserve: Reserve | None = None) -> Any:
-        """One sample, from what each chain's head has made of it."""
+        """Run each chain's tail on the result of its head, and join the views into one sample."""
         for view in views:
             view.reserve = reserve
         views = [chain.finish(view, key) for chain, view in zip(self.chains, views, strict=True)]
@@ -253,7 +248,7 @@ class Plan:
         """The values of the sample that `finish` would give, or `None` if only `finish` can tell.
 
         Call it only if `is_quick`. It takes a third of the time, all of which holds the GIL.
-        `values` has the transformed pictures, and `points` the moved boxes and keypoints.
+        `values` has the transformed images, and `points` the moved boxes and keypoints.
         """
         moved = {path: rows.reshape(values[path].shape) for path, rows in points.items()}
         values = values | moved
@@ -264,60 +259,60 @@ class Plan:
         if self.chains[0].head.labels_getters:
             boxes, *others = points.values()
             kept = boxes[:, 0] == boxes[:, 0]  # Dropped boxes are NaN.
-            if others or any(len(each) != len(kept) for each in ragged.values()):
+            if others or any(len(array) != len(kept) for array in ragged.values()):
                 return None
-            ragged = {path: each[kept] for path, each in ragged.items()}
+            ragged = {path: array[kept] for path, array in ragged.items()}
         return values | ragged
 
     def mix(self, batch: Any, key: Array, classes: int) -> Any:
-        """Run the steps for batches, with the key of the batch's first sample."""
+        """Run the transforms for batches, with the key of the batch's first sample."""
         coming, given = [(entry, key) for entry in self.mixing], batch
         while coming:
             entry, key = coming.pop(0)
-            own = derive(key, entry.number)
+            subkey = derive(key, entry.number)
             if entry.lists:
-                coming[:0] = [(inner, own) for inner in entry.lists[_branch(entry, own)]]
+                coming[:0] = [(inner, subkey) for inner in entry.lists[_branch(entry, subkey)]]
             else:
-                batch = entry.step._apply(batch, classes, np.random.default_rng(int(own[0])))
+                batch = entry.step._apply(batch, classes, np.random.default_rng(int(subkey[0])))
         if self.mixing and batch is given:
             first = next(e.step for e in self.all_entries() if isinstance(e.step, BatchStep))
             return first._apply(batch, classes, None)
         return batch
 
     def arrange(self, items: list[Any], views: list[Sample]) -> Any:
-        """A tuple of dicts, or for other samples a tuple in place of each item that is moved."""
+        """Combine views as a tuple of dicts, or else as a tuple in place of each moved item."""
         if not self.is_tuple:
             return items[0]
         if isinstance(views[0].tree, Mapping) or () in views[0].fields:
             return tuple(items)
         moved = {path[0] for v in views for path in (*v.fields, *v.sanitized, *v.followers)}
         parts = enumerate(zip(*items, strict=True))
-        return tuple_like(items[0], [each if at in moved else each[0] for at, each in parts])
+        return tuple_like(items[0], [part if at in moved else part[0] for at, part in parts])
 
 
 def _cannot_be_mixed(sample: Sample) -> bool:
     if sample.paths(Role.MASK, Role.BOXES, Role.KEYPOINTS):
         return True
-    planes = [each for each in sample.unmarked().items() if getattr(each[1], "ndim", 0) > 1]
+    planes = [item for item in sample.unmarked().items() if getattr(item[1], "ndim", 0) > 1]
     images = sample.paths(Role.IMAGE) if planes else []
     return any(any(of_size(planes, size_of(sample.values[path]))) for path in images)
 
 
 def _lists_of(entries: list[Entry], views: Entry) -> list[list[Entry]]:
     at = entries.index(views)
-    lists = [[*entries[:at], *own, *entries[at + 1 :]] for own in views.lists]
-    if any(isinstance(entry.step, Views) for each in lists for entry in each):
+    lists = [[*entries[:at], *view, *entries[at + 1 :]] for view in views.lists]
+    if any(isinstance(entry.step, Views) for steps in lists for entry in steps):
         raise UsageError("A transform list can hold only one Views.")
     return lists
 
 
 def _stacked(entries: list[Entry]) -> Iterator[list[Entry]]:
-    """A list for each place on the views axis: every crop of the first clip, and so on."""
+    """Yield a list for each index on the views axis: every crop of the first clip, and so on."""
     for at, entry in enumerate(entries):
         if isinstance(entry.step, TenCrop | UniformClips):
             for steps in entry.step._lists():
-                own = (dataclasses.replace(entry, step=step) for step in steps)
-                yield from _stacked([*entries[:at], *own, *entries[at + 1 :]])
+                expanded = (dataclasses.replace(entry, step=step) for step in steps)
+                yield from _stacked([*entries[:at], *expanded, *entries[at + 1 :]])
             return
     yield entries
 
@@ -325,7 +320,7 @@ def _stacked(entries: list[Entry]) -> Iterator[list[Entry]]:
 def _stack(views: list[Sample]) -> Any:
     results = [view.result() for view in views]
 
-    problem = "The ten crops have kept different boxes. Leave out the step that drops them."
+    problem = "The ten crops have kept different boxes. Remove the transform that drops them."
     for path in views[0].sanitized:
         if not all(np.array_equal(*(at_path(r, path) for r in (results[0], e))) for e in results):
             raise UsageError(problem)
@@ -342,4 +337,4 @@ def _stack(views: list[Sample]) -> Any:
         return np.stack(list(map(as_numpy, values)))
 
     paths = {path for view in views for path in (*view.fields, *view.followers)}
-    return replaced(results[0], {p: stacked([at_path(each, p) for each in results]) for p in paths})
+    return replaced(results[0], {p: stacked([at_path(r, p) for r in results]) for p in paths})

@@ -44,6 +44,6 @@ POLICIES = {
 @functools.cache
 def table(policy: str, names: tuple[str, ...]) -> Array:
     """2×3×25: for each of the two turns, indices into `names`, tenths and magnitudes."""
-    operations = (each.split(":") for each in POLICIES[policy].replace("+", " ").split())
-    rows = [(names.index(name), int(own[0], 16), int(own[1:] or 0)) for name, own in operations]
+    operations = (text.split(":") for text in POLICIES[policy].replace("+", " ").split())
+    rows = [(names.index(name), int(code[0], 16), int(code[1:] or 0)) for name, code in operations]
     return np.reshape(rows, (-1, 2, 3)).transpose(1, 2, 0)

@@ -1,4 +1,4 @@
-"""Turn what was drawn into a program for one field. Each role has its own way to be moved."""
+"""Assemble the drawn operations into a program for one image, mask or flow field."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from forebay.errors import UsageError
 from forebay.media import geometry, points, program, taps, warp
 from forebay.media.program import Kernel, Program
 from forebay.media.work import Inputs
-from forebay.transforms._draw import Operation, OperationList, Pixels, Resample, Warp
+from forebay.transforms._draw import Fill, Operation, OperationList, Pixels, Resample, Warp
 from forebay.transforms._floats import Normalize, ToTensor
 from forebay.transforms._step import name_of
 
@@ -26,14 +26,16 @@ class Source:
     value_bytes: int
     interleaved: bool = False
     frames: tuple[int, ...] = (1,)
-    """How many each view has."""
+    """The number of frames in each view."""
     is_main: bool = True
-    """Whether pixel steps and the colour of padding are for this field: an image, or else flow."""
+    """Whether pixel kernels and fill colours apply here: to an image, or else to flow."""
     is_scaled: bool = False
     """Whether they are floats from 0 to 1 that were made of uint8."""
 
 
 class _Call(NamedTuple):
+    """A kernel, its parameters, and the channels and value size of its result."""
+
     kernel: Kernel
     parameters: Array
     channels: int
@@ -41,22 +43,26 @@ class _Call(NamedTuple):
     stride: int = 0
 
 
-def _resampling(operation: Resample, fill: Sequence[float]) -> Array:
+def _fill_values(fill: Fill, source: Source) -> Sequence[float]:
+    if source.role is Role.MASK:
+        return [int(fill.mask) % 256 if source.value_bytes == 1 else fill.mask]
+    colour = fill.image if source.is_main else (0,)
+    if any(colour) and len(colour) not in (1, source.channels):
+        raise UsageError(f"The fill {tuple(colour)} does not fit {source.channels} channels.")
+    return [min(max(int(value), 0), 255) for value in colour] if source.value_bytes == 1 else colour
+
+
+def _resample(operation: Resample, source: Source) -> tuple[Kernel, Array]:
+    fill = _fill_values(operation.padding.fill, source)
     table = np.empty((len(operation.samples), geometry.FILL + len(fill)))
     table[:, : geometry.PADDING] = operation.geometry.reshape(len(table), -1)
     table[:, geometry.PADDING] = taps.PADDING_MODES.index(operation.padding.mode)
     table[:, geometry.FILL :] = fill
-    return table
-
-
-def _colour(fill: Sequence[float], source: Source) -> Sequence[float]:
-    if any(fill) and len(fill) not in (1, source.channels):
-        raise UsageError(f"The fill {tuple(fill)} does not fit {source.channels} channels.")
-    return [min(max(int(value), 0), 255) for value in fill] if source.value_bytes == 1 else fill
-
-
-def _move_image(operation: Resample, source: Source) -> tuple[Kernel, Array]:
-    table = _resampling(operation, _colour(operation.padding.fill.image, source))
+    if source.role is Role.MASK:
+        table[:, taps.FILTER : geometry.PADDING : taps.COLUMNS] = operation.mask_filters
+        return geometry.take_nearest, table
+    if source.role is Role.FLOW:
+        return geometry.resample_flow, table
     if source.interleaved:
         return geometry.resample_interleaved, table
     if (operation.geometry[..., taps.BOX_SIZE] == operation.geometry[..., taps.RESIZED]).all():
@@ -65,51 +71,21 @@ def _move_image(operation: Resample, source: Source) -> tuple[Kernel, Array]:
     return geometry.resample_colours if is_rgb else geometry.resample_values, table
 
 
-def _label(fill: float, source: Source) -> Sequence[float]:
-    return [int(fill) % 256 if source.value_bytes == 1 else fill]
-
-
-def _move_mask(operation: Resample, source: Source) -> tuple[Kernel, Array]:
-    table = _resampling(operation, _label(operation.padding.fill.mask, source))
-    table[:, taps.FILTER : geometry.PADDING : taps.COLUMNS] = operation.mask_filters
-    return geometry.take_nearest, table
-
-
-def _move_flow(operation: Resample, source: Source) -> tuple[Kernel, Array]:
-    fill = _colour(operation.padding.fill.image, source) if source.is_main else [0]
-    return geometry.resample_flow, _resampling(operation, fill)
-
-
-def _warping(operation: Warp, kind: int, fill: Sequence[float]) -> Array:
+def _warp(operation: Warp, source: Source) -> tuple[Kernel, Array]:
+    fill = _fill_values(operation.fill, source)
+    kind = taps.NEAREST if source.role is Role.MASK else operation.filter
     matrices = warp.for_nearest(operation.matrices) if kind == taps.NEAREST else operation.matrices
     table = np.zeros((len(matrices), warp.FILL + len(fill)))
     table[:, : warp.INVERSE] = matrices.reshape(len(table), -1)
     table[:, warp.FILTER] = kind
     table[:, warp.FILL :] = fill
-    return table
-
-
-def _warp_image(operation: Warp, source: Source) -> tuple[Kernel, Array]:
-    table = _warping(operation, operation.filter, _colour(operation.fill.image, source))
-    if operation.filter == taps.NEAREST:
+    if source.role is Role.FLOW:
+        table[:, warp.INVERSE : warp.FILTER] = points.inverted(operation.matrices).reshape(-1, 9)
+        return warp.warp_flow, table
+    if kind == taps.NEAREST:
         return warp.warp_nearest, table
     is_rgb = (source.channels, source.value_bytes) == (3, 1)
     return warp.warp_colours if is_rgb else warp.warp_values, table
-
-
-def _warp_mask(operation: Warp, source: Source) -> tuple[Kernel, Array]:
-    return warp.warp_nearest, _warping(operation, taps.NEAREST, _label(operation.fill.mask, source))
-
-
-def _warp_flow(operation: Warp, source: Source) -> tuple[Kernel, Array]:
-    fill = _colour(operation.fill.image, source) if source.is_main else [0]
-    table = _warping(operation, operation.filter, fill)
-    table[:, warp.INVERSE : warp.FILTER] = points.inverted(operation.matrices).reshape(-1, 9)
-    return warp.warp_flow, table
-
-
-_MOVES = {Role.IMAGE: _move_image, Role.MASK: _move_mask, Role.FLOW: _move_flow}
-_WARPS = {Role.IMAGE: _warp_image, Role.MASK: _warp_mask, Role.FLOW: _warp_flow}
 
 
 def _change_pixels(operation: Pixels, source: Source, frames: int) -> _Call:
@@ -134,9 +110,9 @@ def _call(operation: Operation, source: Source, frames: int) -> _Call | None:
     if isinstance(operation, Pixels):
         return _change_pixels(operation, source, frames) if source.is_main else None
     if isinstance(operation, Warp):
-        return _Call(*_WARPS[source.role](operation, source), source.channels, source.value_bytes)
+        return _Call(*_warp(operation, source), source.channels, source.value_bytes)
     assert isinstance(operation, Resample)
-    return _Call(*_MOVES[source.role](operation, source), source.channels, source.value_bytes)
+    return _Call(*_resample(operation, source), source.channels, source.value_bytes)
 
 
 def _after(source: Source, operation: Operation, call: _Call) -> Source:
@@ -193,7 +169,7 @@ def _in_order(
 ) -> Program:
     count, views, _ = boxes.shape
     calls = calls[np.argsort(owners, kind="stable")]
-    stops = np.cumsum(each := np.bincount(owners))
+    stops = np.cumsum(counts := np.bincount(owners))
     results = calls[:, program.VALUE_BYTES : program.WIDTH + 1]
     written = _aligned(np.maximum(results, 1).prod(axis=1))
     written[stops - 1] = 0
@@ -202,10 +178,10 @@ def _in_order(
     needs[1:] += written[:-1]
     return Program(
         calls,
-        np.stack([stops - each, stops], axis=1).reshape(count, views, 2),
+        np.stack([stops - counts, stops], axis=1).reshape(count, views, 2),
         np.concatenate(parameters),
         boxes,
         results[stops - 1].reshape(count, views, 4),
-        np.maximum.reduceat(needs, (stops - each)[::views]),
+        np.maximum.reduceat(needs, (stops - counts)[::views]),
         source.interleaved,
     )

@@ -1,5 +1,3 @@
-"""One sample on its way through the steps, with the fields that they may change picked out."""
-
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -32,13 +30,13 @@ class UnstackedList(list[Any]):
 
 @dataclass(frozen=True)
 class InBatch:
-    """Stands for a value that was written straight into the batch's array of this number."""
+    """A placeholder for a value that was written directly into the batch's array `number`."""
 
     number: int
 
 
 def leaves(tree: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Lists of numbers or of text count as one leaf."""
+    """Yield each leaf with its path. A list of numbers or of text counts as one leaf."""
     if isinstance(tree, Mapping):
         items: Any = tree.items()
     elif isinstance(tree, tuple | list) and not (
@@ -66,24 +64,24 @@ def replaced(tree: Any, values: Mapping[Path, Any]) -> Any:
     for (key, *rest), value in values.items():
         below.setdefault(key, {})[tuple(rest)] = value
     items: Any = dict(tree) if isinstance(tree, Mapping) else list(tree)
-    for key, own in below.items():
-        items[key] = replaced(items[key], own)
+    for key, nested in below.items():
+        items[key] = replaced(items[key], nested)
     return tuple_like(tree, items) if isinstance(tree, tuple) else items
 
 
 Reserve = Callable[[int], None]
-"""Is told how many bytes a run of steps will hold at once, before it takes them."""
+"""Reserves the bytes that a run of transforms will hold at once, before they are allocated."""
 
 
 @dataclass
 class Sample:
-    """`values` stand in for what `tree` has at their paths. Their channels come first."""
+    """A sample being transformed. `values` replace the leaves of `tree`, with channels first."""
 
     tree: Any
     fields: dict[Path, Field]
     values: dict[Path, Any]
     is_marked: bool = True
-    """If not, the one field is the first item of a tuple or else all of it, whatever that is."""
+    """If false, the only field is the first item of a tuple, or else the whole sample."""
     mode: str | None = "RGB"
     """Pillow's mode for the image, if a pasted transform would still get it as a Pillow image."""
     is_wrapped: bool = False
@@ -91,7 +89,7 @@ class Sample:
     sanitized: tuple[Path, ...] = ()
     """The plain fields that lose an entry with each box that is dropped."""
     needs_image: bool = True
-    """Whether a step will look for an image. If none will, an array beside `fb.Mask`s is plain."""
+    """Whether a transform needs an image. If none does, an array beside `fb.Mask`s is plain."""
     reserve: Reserve | None = None
     followers: tuple[Path, ...] = ()
     """The unmarked values that have been changed to follow the image, and so differ among views."""
@@ -100,7 +98,7 @@ class Sample:
 
     @classmethod
     def of(cls, tree: Any, *, needs_image: bool = True) -> Self:
-        """A data set's sample. Raises `BadMediaError`."""
+        """Find the fields of a dataset's sample. Raises `BadMediaError`."""
         sample = cls(tree, {}, {}, needs_image=needs_image)
         if sample.find_marks():
             for boxes in sample.paths(Role.BOXES):
@@ -114,7 +112,7 @@ class Sample:
         return sample
 
     def _take_image(self, path: Path, value: Any) -> None:
-        """Take up an unmarked image.
+        """Register an unmarked image.
 
         An array with a long last axis may be H×W×C or a volume. It is H×W×C only if that is how
         another field fits it, or if no field says otherwise and a transform needs an image.
@@ -125,64 +123,64 @@ class Sample:
             and value.shape[2] > marks.MOST_CHANNELS
         ):
             others = (laid_out(self.values.get(p, v)) for p, v in leaves(self.tree) if p != path)
-            shapes = [tuple(getattr(other, "shape", ())) for other in others]
+            shapes = [tuple(getattr(item, "shape", ())) for item in others]
             has_bands = value.shape[:2] in shapes or self.needs_image or self.is_marked
             self.is_volume = value.shape in [shape[-3:] for shape in shapes] or not has_bands
         self.fields[path] = _IMAGE
         self.values[path] = Foreign(value, as_it_is if self.is_volume else channels_first, False)
 
     def find_marks(self) -> bool:
-        """Take up the tree's marked values, and the image that they belong to."""
-        found = dict(leaves(self.tree))
-        fields = {path: field for path, value in found.items() if (field := marks.field_of(value))}
+        """Register the tree's marked values, and the image that they belong to."""
+        by_path = dict(leaves(self.tree))
+        fields = {
+            path: field for path, value in by_path.items() if (field := marks.field_of(value))
+        }
         if not fields:
             return False
-        values = values_of({path: found[path] for path in fields})
-        self.is_wrapped |= any(is_tensor(found[path]) for path in fields)
+        values = values_of({path: by_path[path] for path in fields})
+        self.is_wrapped |= any(is_tensor(by_path[path]) for path in fields)
         self.fields |= fields
         if not self.is_wrapped and any(field.timed for field in fields.values()):
             self.mode = None
         self.values |= {path: Foreign(value, np.asarray, False) for path, value in values.items()}
-        self._take_unmarked(found)
+        self._take_unmarked(by_path)
         return True
 
     def find_image_in_dict(self) -> None:
-        """Take up the image of a dict that has no marks, for a transform that needs an image.
+        """Register the image of a dict that has no marks, for a transform that needs an image.
 
         Until then the dict stays as the dataset gave it, which is what a user's function expects.
         """
         tree = self.values[()].value if isinstance(self.values.get(()), Foreign) else None
         if self.is_marked or not isinstance(tree, Mapping):
             return
-        found = dict(leaves(tree))
-        if any(field.role is Role.IMAGE for field in infer_spec(found).fields):
+        by_path = dict(leaves(tree))
+        if any(field.role is Role.IMAGE for field in infer_spec(by_path).fields):
             self.tree, self.fields, self.values, self.is_marked = tree, {}, {}, True
             self.needs_image = True
-            self._take_unmarked(found)
-            image = found[next(iter(self.fields))]
+            self._take_unmarked(by_path)
+            image = by_path[next(iter(self.fields))]
             self.mode = image.mode if isinstance(image, Image.Image) else None
 
-    def _take_unmarked(self, found: dict[Path, Any]) -> None:
-        """Take up the images and masks that are among these values and have no mark."""
+    def _take_unmarked(self, by_path: dict[Path, Any]) -> None:
+        """Register the images and masks that are among these values and have no mark."""
         sizes = [np.shape(laid_out(self.values[p]))[-2:] for p in self.paths(Role.MASK, Role.FLOW)]
         known = {path: marks.Stored(None, field) for path, field in self.fields.items()}
-        values = found | known
+        values = by_path | known
         spec = infer_spec(values, needs_image=self.needs_image or self.is_wrapped, sizes=sizes)
         for path, field in zip(values, spec.fields, strict=True):
             if field.role is Role.IMAGE and path not in known:
-                self._take_image(path, found[path])
+                self._take_image(path, by_path[path])
             elif field.role is Role.MASK and path not in known:
-                mask = mark_checks.array_of(marks.Mask(pillow_array(found[path])), field)
+                mask = mark_checks.array_of(marks.Mask(pillow_array(by_path[path])), field)
                 self.fields[path], self.values[path] = field, Foreign(mask, np.asarray, False)
         # The first picture gives its size to boxes and keypoints.
         self.fields = dict(sorted(self.fields.items(), key=lambda item: item[1].role != Role.IMAGE))
 
     def copy(self) -> "Sample":
-        """For one of several views, which share the values until a step replaces them."""
+        """Copy the sample for one view. Views share the values until a transform replaces them."""
         values = {
-            path: Foreign(value.value, value.lay_out, False)
-            if isinstance(value, Foreign)
-            else value
+            path: replace(value, is_ours=False) if isinstance(value, Foreign) else value
             for path, value in self.values.items()
         }
         return replace(self, fields=dict(self.fields), values=values)
@@ -195,8 +193,8 @@ class Sample:
         fields = self.fields
         if () in fields:
             return {}
-        found = leaves(self.tree)
-        return {path: v for path, v in found if path not in fields and path[:1] not in fields}
+        items = leaves(self.tree)
+        return {path: v for path, v in items if path not in fields and path[:1] not in fields}
 
     def follow(self, values: Mapping[Path, Any]) -> None:
         """Replace unmarked values with those that fit the moved image."""
@@ -205,7 +203,7 @@ class Sample:
             self.followers = tuple(dict.fromkeys((*self.followers, *values)))
 
     def common_frames(self) -> int:
-        """Within how many frames a clip must lie."""
+        """Return the number of frames within which a clip must lie."""
         timed = ((path, field.role) for path, field in self.fields.items() if field.timed)
         return mark_checks.common_frames(
             [(p, role, len(laid_out(self.values[p]))) for p, role in timed]
@@ -247,8 +245,7 @@ class Sample:
             and (isinstance(value, list) or getattr(value, "ndim", 0) > 0)
         }
         if isinstance(parent, Mapping):
-            names = sorted((str(key).lower() != "labels", at) for at, key in enumerate(beside))
-            ordered = (list(beside)[at] for _, at in names)
+            ordered = sorted(beside, key=lambda key: str(key).lower() != "labels")
             keys = [key for key in ordered if "label" in str(key).lower()][:1]
             keys += [key for key in beside if key in _OF_EACH_BOX]
         else:
@@ -267,7 +264,7 @@ class Sample:
         """Leave out the boxes that are NaN, and what belongs to them."""
         (boxes,) = self.paths(Role.BOXES)
         kept = ~np.isnan(self.values[boxes][:, 0])
-        labels = {path for getter in labels_getters for path in self._gotten(getter, boxes)}
+        labels = {path for getter in labels_getters for path in self._labels_from(getter, boxes)}
         self.sanitized = tuple(labels.union(self.sanitized) - self.fields.keys())
         if kept.all():
             return
@@ -289,7 +286,7 @@ class Sample:
             )
         self.tree = replaced(self.tree, shorter)
 
-    def _gotten(self, getter: Any, boxes: Path) -> list[Path]:
+    def _labels_from(self, getter: Any, boxes: Path) -> list[Path]:
         if not callable(getter):
             return self._labels(boxes) if getter else []
         labels = getter(self.tree)

@@ -1,4 +1,4 @@
-"""Steps that pad, or resize by a random amount. They are fused with a crop that follows."""
+"""Transforms that pad, or resize by a random amount. They are fused with a crop that follows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,13 +28,9 @@ from forebay.transforms._step import (
 
 
 def _scaled(sizes: Array, factors: Array) -> Array:
-    """Rounded down in the factors' precision. Where torchvision has float32, so must they."""
+    """Scale sizes, rounding down. The factors must be float32 wherever torchvision's are."""
     scaled: Array = sizes.astype(factors.dtype) * factors[:, None]
     return np.maximum(scaled.astype(np.int64), 1)
-
-
-def _factors(limits: Sequence[float], draws: Array) -> Array:
-    return between(limits, draws).astype(np.float32)
 
 
 @dataclass(frozen=True)
@@ -86,7 +82,7 @@ class RandomZoomOut(Cropping):
     def _draw(self, draw: Draw) -> None:
         chosen = draw.sometimes(self.p)
         sizes, draws = chosen.sizes, chosen.uniform(4)
-        canvases = _scaled(sizes, _factors(self.side_range, draws[:, 1]))
+        canvases = _scaled(sizes, between(self.side_range, draws[:, 1]).astype(np.float32))
         before = below(draws[:, 2:], canvases - sizes)
         chosen.pad(before, canvases, Padding(fill=Fill.of(self.fill)))
 
@@ -130,7 +126,7 @@ class ScaleJitter(_Rescaling):
 
     def _sizes(self, sizes: Array, draws: Array) -> Array:
         fit = (np.flip(self.target_size) / sizes).min(axis=1).astype(np.float32)
-        return _scaled(sizes, fit * _factors(self.scale_range, draws))
+        return _scaled(sizes, fit * between(self.scale_range, draws).astype(np.float32))
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,8 @@ _CONSTANTS = (str, bytes, numbers.Number, np.generic, enum.Enum, type, types.Non
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
+    """The settings of a transform list at one moment."""
+
     settings: tuple[Any, ...]
     has_user_code: bool
     """Whether the list holds a user's own callable, which can change in ways that nobody sees."""

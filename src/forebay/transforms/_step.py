@@ -1,6 +1,7 @@
-"""What every one of forebay's own steps provides, and what they share in checking arguments."""
+"""The base class of forebay's transforms, and their shared argument checks."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -27,24 +28,24 @@ class Shape(NamedTuple):
 
 
 class Step:
-    """A frozen dataclass of arguments, which says what to do to many samples at once."""
+    """A transform: a frozen dataclass of arguments, which draws for many samples at once."""
 
     def _draw(self, draw: Draw) -> None:
         """Draw each sample's parameters, and ask `draw` for crops, warps or pixel kernels."""
         raise TypeError(f"{type(self).__name__} is not one of forebay's transforms.")
 
     def _result(self, shape: Shape) -> Shape:
-        """What holds for every sample after the step, if `shape` held before it."""
+        """Return the shape of every sample after the transform, given the shape before it."""
         return shape
 
     @property
     def _moves(self) -> bool:
-        """Whether the step may move pixels."""
+        """Whether the transform may move pixels."""
         return False
 
     @property
     def _counts_pixels(self) -> bool:
-        """Whether it would move two sizes of one picture differently, as any crop does."""
+        """Whether it would move two sizes of one image differently, as any crop does."""
         return False
 
     @property
@@ -53,8 +54,18 @@ class Step:
         return False
 
 
+@dataclass(frozen=True)
+class Sometimes(Step):
+    """A transform that applies with probability `p`."""
+
+    p: float = 0.5
+
+    def __post_init__(self) -> None:
+        settle(self, p=probability(self))
+
+
 def settle(step: object, **values: Any) -> None:
-    """Replace fields of a frozen step with their checked, canonical forms."""
+    """Replace fields of a frozen transform with their checked, canonical forms."""
     for name, value in values.items():
         object.__setattr__(step, name, value)
 
@@ -68,13 +79,13 @@ def title(step: object, argument: str) -> str:
 
 
 def between(limits: Any, draws: Array) -> Array:
-    """Numbers from 0 to 1, spread from the first limit to the second."""
+    """Map numbers from 0 to 1 onto the range between two limits."""
     spread: Array = limits[0] + draws * (limits[1] - limits[0])
     return spread
 
 
 def bounds(name: str, pair: Any, least: float, most: float) -> tuple[float, float]:
-    """A (low, high) pair, in order and within limits."""
+    """Check that a (low, high) pair is in order and within limits."""
     if not isinstance(pair, Sequence) or len(pair) != 2:
         raise UsageError(f"{name} must be a pair (low, high), not {pair!r}.")
     low = real(name, pair[0], least, most)
@@ -100,7 +111,7 @@ def pair(step: object, size: SizeArgument) -> tuple[int, int]:
 
 
 def filter_name(step: object, interpolation: Any, antialias: bool | None = True) -> str:
-    """From a name, or from Pillow's or another library's constant."""
+    """Return the filter's name, given a name or a constant of Pillow or another library."""
     if antialias is not None and not antialias:
         raise UsageError(
             f"{type(step).__name__} always antialiases, as Pillow does. Leave antialias out."
@@ -111,7 +122,7 @@ def filter_name(step: object, interpolation: Any, antialias: bool | None = True)
 
 
 def checked_fill(step: object, fill: Any) -> tuple[float, ...] | Fill:
-    """A number, one for each channel, or a dict of those by `Image`, `Mask` and "others"."""
+    """Check a fill: a number, one per channel, or a dict of those by `Image`, `Mask`, "others"."""
     if isinstance(fill, Fill):
         return fill
     if not isinstance(fill, Mapping):

@@ -1,11 +1,9 @@
-"""Steps that map each value of a channel to another."""
-
 from dataclasses import dataclass
 
 from forebay._system.options import check_int, real
 from forebay.media import tones
 from forebay.transforms._draw import Draw
-from forebay.transforms._step import Step, probability, settle, title
+from forebay.transforms._step import Sometimes, Step, probability, settle, title
 
 
 @dataclass(frozen=True)
@@ -41,15 +39,7 @@ class RandomPosterize(Step):
 
 
 @dataclass(frozen=True)
-class _Sometimes(Step):
-    p: float = 0.5
-
-    def __post_init__(self) -> None:
-        settle(self, p=probability(self))
-
-
-@dataclass(frozen=True)
-class RandomInvert(_Sometimes):
+class RandomInvert(Sometimes):
     """With probability `p`, take each value from white, which is 255 for uint8 and 1 for floats."""
 
     def _draw(self, draw: Draw) -> None:
@@ -57,7 +47,7 @@ class RandomInvert(_Sometimes):
 
 
 @dataclass(frozen=True)
-class RandomEqualize(_Sometimes):
+class RandomEqualize(Sometimes):
     """With probability `p`, flatten the histogram of each channel of each frame.
 
     Floats are taken to lie from 0 to 1, and are first cut to 256 levels.
@@ -68,7 +58,7 @@ class RandomEqualize(_Sometimes):
 
 
 @dataclass(frozen=True)
-class RandomAutocontrast(_Sometimes):
+class RandomAutocontrast(Sometimes):
     """With probability `p`, stretch each channel of each frame to reach from black to white."""
 
     def _draw(self, draw: Draw) -> None:

@@ -35,7 +35,7 @@ def title(path: Path) -> str:
 
 
 def refuse_unmarked_points(values: Iterable[tuple[Path, Any]], step: object) -> None:
-    """Coordinates in pixels that are named as boxes or keypoints would be left behind."""
+    """Raise if a value is named as boxes or keypoints and holds pixel coordinates."""
     for path, value in values:
         while len(path) > 1 and type(path[-1]) is int:  # This is one row of nested lists.
             path, value = path[:-1], [value]
@@ -58,7 +58,7 @@ def move_as_mask(
     image: tuple[int, Any],
     move: Callable[[Array], list[Array]],
 ) -> list[Array]:
-    """Each view of an unmarked value, with its axes in their order.
+    """Move an unmarked value as a mask, and return each view with its axes in their order.
 
     `image` is the number of channels and the dtype of the sample's image.
     """
@@ -77,7 +77,7 @@ def move_as_mask(
 
 
 def refuse_unmarked_flow(planes: Array) -> None:
-    """Call this for an unmarked image that is about to be mirrored."""
+    """Raise if an unmarked image that is about to be mirrored looks like optical flow."""
     if is_like_flow(planes):
         raise UsageError(
             "The sample's first item has two channels of floats. If it is optical flow, a flip "

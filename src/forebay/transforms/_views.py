@@ -1,5 +1,3 @@
-"""Steps that make several views of one sample, and the plain lists that they stand for."""
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +15,7 @@ class Views:
 
         T.Views([T.RandomResizedCrop(224)], [T.RandomResizedCrop(96)])
 
-    Steps before and after it apply to every view, and draw the same for all of them.
+    Transforms before and after it apply to every view, and draw the same for all of them.
     """
 
     def __init__(self, *views: Any) -> None:
@@ -42,12 +40,14 @@ class TenCrop:
             raise UsageError("TenCrop mirrors only left to right. Leave vertical_flip out.")
 
     def _lists(self) -> list[list[Any]]:
-        crops = [_Corner(self.size, place) for place in ((0, 0), (0, 1), (1, 0), (1, 1), None)]
+        crops = [_Corner(self.size, corner) for corner in ((0, 0), (0, 1), (1, 0), (1, 1), None)]
         return [[*flip, crop] for flip in ([], [RandomHorizontalFlip(1)]) for crop in crops]
 
 
 @dataclass(frozen=True)
 class _Corner(ToSize):
+    """One crop of `TenCrop`: a corner, or the centre if `corner` is `None`."""
+
     corner: tuple[int, int] | None
 
     def _draw(self, draw: Draw) -> None:
@@ -71,12 +71,16 @@ class UniformClips:
         settle(self, count=check_int("UniformClips's count", self.count, 1, 1024))
 
     def _lists(self) -> list[list[Any]]:
-        places = [(at, self.count - 1) for at in range(self.count)] if self.count > 1 else [(1, 2)]
-        return [[_NthClip(self.length, self.stride, self.pad_if_needed, *at)] for at in places]
+        fractions = (
+            [(at, self.count - 1) for at in range(self.count)] if self.count > 1 else [(1, 2)]
+        )
+        return [[_NthClip(self.length, self.stride, self.pad_if_needed, *at)] for at in fractions]
 
 
 @dataclass(frozen=True)
 class _NthClip(StridedClip):
+    """One clip of `UniformClips`, which starts after `number / of` of the spare frames."""
+
     number: int = 0
     of: int = 1
 

@@ -1,5 +1,3 @@
-"""Steps that turn, shear or tilt a picture, and the matrices that `Draw.warp` takes for them."""
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,17 +8,9 @@ from forebay._system.arrays import Array
 from forebay._system.options import real
 from forebay.errors import UsageError
 from forebay.media.points import inverted
-from forebay.transforms._crops import Cropping, below
+from forebay.transforms._crops import Warping, below
 from forebay.transforms._draw import Draw, Fill
-from forebay.transforms._step import (
-    Shape,
-    between,
-    checked_fill,
-    filter_name,
-    probability,
-    settle,
-    title,
-)
+from forebay.transforms._step import Shape, between, probability, settle, title
 
 
 def affine_matrices(
@@ -45,7 +35,7 @@ def affine_matrices(
 
 
 def _applied(matrices: Array, points: Array) -> Array:
-    """Each sample's x and y through its affine matrix."""
+    """Apply each sample's affine matrix to its (x, y) point."""
     moved: Array = (matrices[:, :2, :2] * points[:, None]).sum(axis=2) + matrices[:, :2, 2]
     return moved
 
@@ -64,7 +54,7 @@ def _from_square(corners: Array) -> Array:
 def _numbers(
     step: object, name: str, counts: Sequence[int] = (2,), least: float = -1e6, most: float = 1e6
 ) -> Any:
-    """An argument that is `None`, or so many numbers."""
+    """Check an argument that is `None` or a sequence whose length is in `counts`."""
     if (given := getattr(step, name)) is None:
         return None
     if not isinstance(given, Sequence) or len(given) not in counts:
@@ -84,13 +74,8 @@ def _centres(center: Sequence[float] | None, sizes: Array) -> Array:
     return sizes[:, ::-1] / 2 if center is None else np.broadcast_to(center, sizes.shape)
 
 
-def _settle_pixels(step: Any) -> None:
-    settle(step, interpolation=filter_name(step, step.interpolation))
-    settle(step, fill=checked_fill(step, step.fill))
-
-
 @dataclass(frozen=True)
-class RandomAffine(Cropping):
+class RandomAffine(Warping):
     """Turn, shift, scale and shear the image at random. It keeps its size.
 
     `degrees` is (low, high), clockwise, or one number for as much either way. `translate` is the
@@ -99,7 +84,7 @@ class RandomAffine(Cropping):
     pixels, and by default the middle. `interpolation` is "nearest", "bilinear" or "bicubic", and
     `fill` is as for `RandomCrop`.
 
-    Pixels are Pillow's, within one grey level. On tensors torchvision also blends the picture's
+    Pixels are Pillow's, within one grey level. On tensors torchvision also blends the image's
     outermost half pixel, and the half beyond it, with `fill`. Here that edge stays sharp. With
     "nearest", a few pixels in ten thousand are the neighbours of those that it takes from a tensor.
     """
@@ -113,7 +98,7 @@ class RandomAffine(Cropping):
     center: Sequence[float] | None = None
 
     def __post_init__(self) -> None:
-        _settle_pixels(self)
+        super().__post_init__()
         settle(
             self,
             degrees=_angles(self, "degrees"),
@@ -137,7 +122,7 @@ class RandomAffine(Cropping):
 
 
 @dataclass(frozen=True)
-class RandomRotation(Cropping):
+class RandomRotation(Warping):
     """Turn the image anticlockwise by an angle from `degrees`, which is (low, high) or ± a number.
 
     With `expand`, the result grows to hold all of an image that is turned about its middle, so
@@ -152,7 +137,7 @@ class RandomRotation(Cropping):
     fill: Any = 0
 
     def __post_init__(self) -> None:
-        _settle_pixels(self)
+        super().__post_init__()
         settle(self, degrees=_angles(self, "degrees"), center=_numbers(self, "center"))
 
     def _result(self, shape: Shape) -> Shape:
@@ -174,7 +159,7 @@ class RandomRotation(Cropping):
 
 
 @dataclass(frozen=True)
-class RandomPerspective(Cropping):
+class RandomPerspective(Warping):
     """With probability `p`, tilt the image by moving each corner inward.
 
     A corner moves by up to `distortion_scale` of half the width and of half the height. The other
@@ -187,7 +172,7 @@ class RandomPerspective(Cropping):
     fill: Any = 0
 
     def __post_init__(self) -> None:
-        _settle_pixels(self)
+        super().__post_init__()
         scale = real(title(self, "distortion_scale"), self.distortion_scale, 0, 1)
         settle(self, distortion_scale=scale, p=probability(self))
 

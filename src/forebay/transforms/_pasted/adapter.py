@@ -1,4 +1,4 @@
-"""The four questions that forebay asks about a library's transform, with the usual answers."""
+"""The interface through which forebay inspects, translates and calls a library's transforms."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
@@ -17,7 +17,7 @@ _IN_PLACE = (
 
 
 class Adapter:
-    """A subclass describes one library. This class itself is false, and stands for users' code."""
+    """The base class for a library's adapter. Its own instance is falsy, and means users' code."""
 
     # 1. Is this transform mine?
 
@@ -36,8 +36,8 @@ class Adapter:
     # 2. What does it contain?
 
     def contents(self, step: Any) -> list[Any]:
-        found = getattr(step, "transforms", ())
-        return list(found) if isinstance(found, Iterable) else [found]
+        inner = getattr(step, "transforms", ())
+        return list(inner) if isinstance(inner, Iterable) else [inner]
 
     def is_compose(self, step: Any) -> bool:
         """Whether the transform does no more than run its contents in order."""
@@ -52,7 +52,7 @@ class Adapter:
 
     def translate(self, step: Any) -> Any:
         """Forebay's transform that does the same. A `UsageError` says why there is none."""
-        raise UsageError("forebay has no such step")
+        raise UsageError("forebay has no such transform")
 
     def needs_pillow(self, step: Any) -> str:
         """Why the translation is right only for Pillow images, if that is so."""

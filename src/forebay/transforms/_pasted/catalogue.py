@@ -1,5 +1,3 @@
-"""The list of adapters, and what they tell about any transform."""
-
 from typing import Any
 
 from forebay.errors import UsageError
@@ -33,10 +31,10 @@ def adapter_of(step: Any) -> Adapter:
 
 
 def caller_of(step: Any) -> Adapter:
-    """The adapter that calls it. A subclass of a transform for whole samples takes them too."""
+    """The adapter that calls a transform. Subclasses of whole-sample transforms inherit theirs."""
     bases = type(step).__mro__
-    found = (each for each in ADAPTERS if each.takes_samples and any(map(each.owns, bases)))
-    return next(found, adapter_of(step))
+    callers = (a for a in ADAPTERS if a.takes_samples and any(map(a.owns, bases)))
+    return next(callers, adapter_of(step))
 
 
 def contents(step: Any) -> list[Any]:
@@ -47,7 +45,7 @@ def may_move(step: Any) -> bool:
     """Whether a library's transform may move pixels."""
     if inner := contents(step):
         return any(
-            not (adapter_of(each) or _is_sequential(step)) or may_move(each) for each in inner
+            not (adapter_of(child) or _is_sequential(step)) or may_move(child) for child in inner
         )
     return adapter_of(step).may_move(type(step))
 
@@ -60,9 +58,9 @@ def may_flip(step: Any) -> bool:
 def extends_a_move(step: Any) -> bool:
     """Whether its class extends a library's transform that moves the pixels of one image."""
     return not caller_of(step).takes_samples and any(
-        each.owns(kind) and each.may_move(kind)
+        adapter.owns(kind) and adapter.may_move(kind)
         for kind in type(step).__mro__[1:]
-        for each in ADAPTERS
+        for adapter in ADAPTERS
     )
 
 

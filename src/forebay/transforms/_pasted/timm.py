@@ -1,5 +1,3 @@
-"""The adapter for timm, which reads each transform's arguments from its attributes."""
-
 import dataclasses
 import math
 import sys
@@ -22,7 +20,7 @@ _OPERATIONS_MODULE = "timm.data.auto_augment"
 
 
 class Timm(Adapter):
-    """timm's transforms take one image, and use torchvision's functions on a tensor."""
+    """The adapter for timm, whose transforms take one image and use torchvision on tensors."""
 
     module, prefers_pillow, need_tensors = "timm.data", True, ("RandomErasing",)
     forms: ClassVar = dict.fromkeys(("MaybePILToTensor", "MaybeToTensor", "ToTensor"), "tensor")
@@ -57,17 +55,17 @@ def _translated(step: Any) -> Any:
         case "RandAugment":
             return _rand_augment(step)
         case "AutoAugment":
-            ops = _ops(step, [op for own in step.policy for op in own])
+            ops = _ops(step, [op for policy in step.policy for op in policy])
             return timm_augment.AutoAugment(*ops, tuple(map(len, step.policy)))
         case "RandomErasing":
             return _erasing(step)
         case "AugMixAugment":
-            raise UsageError("it blends several augmented copies, and forebay's steps keep one")
+            raise UsageError("it blends several augmented copies, and forebay keeps only one")
         case "RandomResizedCropToSequence" | "ResizeToSequence":
-            raise UsageError("forebay has no steps for NaFlex's sequences")
+            raise UsageError("forebay has no transforms for NaFlex's sequences")
         case "Patchify":
-            raise UsageError("it makes patches, and forebay's steps make images")
-    raise UsageError("forebay has no such step")
+            raise UsageError("it makes patches, and forebay's transforms make images")
+    raise UsageError("forebay has no such transform")
 
 
 def _rand_augment(step: Any) -> Step:
@@ -84,13 +82,13 @@ def _rand_augment(step: Any) -> Step:
 def _ops(step: Any, ops: Sequence[Any]) -> tuple[tuple[Op, ...], Hparams]:
     if not len(ops):
         raise UsageError("it has no operations")
-    found = tuple(_op(step, op) for op in ops)
+    checked = tuple(_op(step, op) for op in ops)
     shared = {_hparams(step, op) for op in ops}
     if len(shared) > 1:
         raise UsageError("its operations differ in their hparams")
     if any(op.name in ("TranslateX", "TranslateY") for op in ops):
         real(title(step, "translate_const"), ops[0].hparams.get("translate_const"))
-    return found, shared.pop()
+    return checked, shared.pop()
 
 
 def _op(step: Any, op: Any) -> Op:
@@ -125,7 +123,7 @@ def _hparams(step: Any, op: Any) -> Hparams:
 
 
 def _erasing(step: Any) -> Step:
-    """`num_splits` is only for whole batches, which a step never gets."""
+    """Translate `RandomErasing`. `num_splits` is ignored, as it applies only to whole batches."""
     least = check_int(title(step, "min_count"), step.min_count, 0)
     return timm_augment.RandomErasing(
         real(title(step, "probability"), step.probability, 0, 1),

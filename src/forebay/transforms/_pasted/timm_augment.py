@@ -28,7 +28,7 @@ Op: TypeAlias = tuple[str, float, float]
 
 @dataclass(frozen=True)
 class Hparams:
-    """What all the operations of a step share."""
+    """What all the operations of a transform share."""
 
     interpolation: tuple[str, ...]
     fill: tuple[float, ...]
@@ -52,7 +52,7 @@ class _Level(NamedTuple):
     def signed(self, most: float) -> Array:
         return self.level * most * signs(self.chance)
 
-    def whole(self, most: int) -> Array:
+    def floored(self, most: int) -> Array:
         return np.floor(self.level * most)  # type: ignore[no-any-return]
 
     def between(self, least: float, most: float) -> Array:
@@ -66,12 +66,12 @@ LEVELS: dict[str, tuple[str, Callable[[_Level], Any]]] = {
     "Desaturate": ("Color", lambda x: 1 - x.between(0.5, 1)),
     "GaussianBlur": ("GaussianBlur", lambda x: x.between(0.1, 2)),
     "GaussianBlurRand": ("GaussianBlur", lambda x: 0.1 + (x.between(0, 2) - 0.1) * x.chance),
-    "Posterize": ("Posterize", lambda x: np.minimum(x.whole(4), 8)),
-    "PosterizeIncreasing": ("Posterize", lambda x: np.maximum(4 - x.whole(4), 0)),
-    "PosterizeOriginal": ("Posterize", lambda x: np.minimum(4 + x.whole(4), 8)),
-    "Solarize": ("Solarize", lambda x: np.minimum(x.whole(256), 256)),
-    "SolarizeIncreasing": ("Solarize", lambda x: np.maximum(256 - x.whole(256), 0)),
-    "SolarizeAdd": ("SolarizeAdd", lambda x: np.minimum(x.whole(110), 128)),
+    "Posterize": ("Posterize", lambda x: np.minimum(x.floored(4), 8)),
+    "PosterizeIncreasing": ("Posterize", lambda x: np.maximum(4 - x.floored(4), 0)),
+    "PosterizeOriginal": ("Posterize", lambda x: np.minimum(4 + x.floored(4), 8)),
+    "Solarize": ("Solarize", lambda x: np.minimum(x.floored(256), 256)),
+    "SolarizeIncreasing": ("Solarize", lambda x: np.maximum(256 - x.floored(256), 0)),
+    "SolarizeAdd": ("SolarizeAdd", lambda x: np.minimum(x.floored(110), 128)),
     "Rotate": ("Rotate", lambda x: x.signed(30)),
     "ShearX": ("ShearX", lambda x: x.signed(0.3)),
     "ShearY": ("ShearY", lambda x: x.signed(0.3)),
@@ -85,6 +85,8 @@ LEVELS: dict[str, tuple[str, Callable[[_Level], Any]]] = {
 
 @dataclass(frozen=True)
 class _Augment(Step):
+    """The base of timm's automatic augmentations."""
+
     ops: tuple[Op, ...]
     hparams: Hparams
 
@@ -104,24 +106,26 @@ class _Augment(Step):
         filters = any_filter(self.hparams.interpolation, filters)
         kinds = np.take([names.index(name) for name in names], ops)
         for kind, chosen in groups(kinds, applies < np.take(probabilities, ops)):
-            (name, amounts), own = LEVELS[names[kind]], draw.where(chosen)
-            drawn = _Level(levels[chosen], chances[chosen], own.sizes, self.hparams)
-            operate(own, self, name, amounts(drawn), filters[chosen], Fill(self.hparams.fill))
+            (name, amounts), subset = LEVELS[names[kind]], draw.where(chosen)
+            drawn = _Level(levels[chosen], chances[chosen], subset.sizes, self.hparams)
+            operate(subset, self, name, amounts(drawn), filters[chosen], Fill(self.hparams.fill))
 
     def _magnitudes(self, means: Array, radii: Array, angles: Array) -> Array:
         if (deviation := self.hparams.magnitude_std) == math.inf:
             means = means * radii
         elif deviation:
-            # Box and Muller's normal numbers.
+            # The Box-Muller method makes normal numbers of uniform ones.
             means = means + deviation * np.sqrt(-2 * np.log1p(-radii)) * np.cos(math.tau * angles)
         return np.clip(means, 0, self.hparams.magnitude_max)
 
 
 @dataclass(frozen=True)
 class RandAugment(_Augment):
+    """Apply `num_layers` random operations to each sample."""
+
     num_layers: int
     choice_weights: tuple[float, ...] | None = None
-    """With these, no operation is chosen twice."""
+    """If weights are given, no operation is chosen twice."""
 
     def _draw(self, draw: Draw) -> None:
         for turn, ops in enumerate(self._chosen(draw).T):
@@ -130,7 +134,7 @@ class RandAugment(_Augment):
     def _chosen(self, draw: Draw) -> Array:
         if self.choice_weights is None:
             return below(draw.uniform(self.num_layers), len(self.ops))
-        # Exponential clocks with these rates ring in the order of draws without replacement.
+        # Sorting exponential variates with these rates samples without replacement.
         possible = np.flatnonzero(self.choice_weights)
         times = -np.log1p(-draw.uniform(len(possible))) / np.take(self.choice_weights, possible)
         return possible[times.argsort(axis=1)[:, : self.num_layers]]  # type: ignore[no-any-return]
@@ -138,8 +142,10 @@ class RandAugment(_Augment):
 
 @dataclass(frozen=True)
 class AutoAugment(_Augment):
+    """Apply one random sub-policy to each sample."""
+
     lengths: tuple[int, ...]
-    """`ops` is lists of these lengths, of which a sample gets one."""
+    """The lengths of the sub-policies, which are concatenated in `ops`."""
 
     def _draw(self, draw: Draw) -> None:
         lists = below(draw.uniform(1)[:, 0], len(self.lengths))
@@ -170,7 +176,7 @@ class RandomErasing(Step):
 
 @dataclass(frozen=True)
 class Mixup(BatchStep):
-    """timm's: MixUp or CutMix with the reversed batch, for all of it, each pair or each sample."""
+    """Apply MixUp or CutMix with the reversed batch, drawn per batch, per pair or per sample."""
 
     mixup_alpha: float
     cutmix_alpha: float

@@ -1,4 +1,4 @@
-"""timm's steps that crop and resize. They stand in for pasted ones, and are not public."""
+"""The translations of timm's crops and resizes."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -28,7 +28,7 @@ def filter_names(step: object, interpolation: Any) -> tuple[str, ...]:
     given = interpolation if isinstance(interpolation, list | tuple) else [interpolation]
     if not given:
         raise UsageError(f"{title(step, 'interpolation')} is empty.")
-    return tuple(filter_name(step, each) for each in given)
+    return tuple(filter_name(step, item) for item in given)
 
 
 def any_filter(names: tuple[str, ...], draws: Array) -> Array:
@@ -38,6 +38,8 @@ def any_filter(names: tuple[str, ...], draws: Array) -> Array:
 
 @dataclass(frozen=True)
 class RandomResizedCropAndInterpolation(RandomResizedCrop):
+    """A `RandomResizedCrop` that chooses a filter for each sample."""
+
     interpolations: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -89,6 +91,8 @@ class ResizeKeepRatio(Moving):
 
 @dataclass(frozen=True)
 class _CropOrPad(ToSize):
+    """A crop that pads an image which is too small."""
+
     fill: Any
     padding_mode: str
 
@@ -102,11 +106,15 @@ class _CropOrPad(ToSize):
 
 
 class CenterCropOrPad(_CropOrPad):
+    """Crop or pad around the centre."""
+
     def _draw(self, draw: Draw) -> None:
         self._crop(draw, central(draw.sizes - self.size))
 
 
 class RandomCropOrPad(_CropOrPad):
+    """Crop or pad at a random offset."""
+
     def _draw(self, draw: Draw) -> None:
         spare = draw.sizes - self.size
         self._crop(draw, np.sign(spare) * below(draw.uniform(2), np.abs(spare) + 1))
@@ -114,6 +122,8 @@ class RandomCropOrPad(_CropOrPad):
 
 @dataclass(frozen=True)
 class TrimBorder(Cropping):
+    """Remove `border_size` pixels from each edge."""
+
     border_size: int
 
     def __post_init__(self) -> None:

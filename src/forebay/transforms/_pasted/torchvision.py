@@ -1,5 +1,3 @@
-"""What the adapters for torchvision's v1 and v2 transforms share."""
-
 import inspect
 from typing import Any, ClassVar
 
@@ -12,7 +10,7 @@ from forebay.transforms._step import settle
 
 _CONVERT = ("ToDtype", "ConvertImageDtype")
 
-# These have a step of ours by the same name, whose arguments they keep as attributes.
+# These have a transform of ours by the same name, whose arguments they keep as attributes.
 _ALIKE = """
     AutoAugment CenterCrop ColorJitter CutMix GaussianBlur Grayscale MixUp Normalize Pad RandAugment
     RandomAdjustSharpness RandomAffine RandomApply RandomAutocontrast RandomChoice RandomCrop
@@ -23,12 +21,12 @@ _ALIKE = """
 """
 # The attributes that are not named as their arguments are.
 _ATTRIBUTES = {"sampler_options": "options"}
-# Each of the automatic augmentations chooses among so many.
+# Each automatic augmentation chooses among this many operations.
 _OPERATIONS = 14
 
 
 class Torchvision(Adapter):
-    """The transforms that both versions have, under the same names."""
+    """The shared base of the adapters for torchvision's v1 and v2 transforms."""
 
     folder_datasets = tuple(f"torchvision.datasets.folder.{n}Folder" for n in ("Image", "Dataset"))
     forms: ClassVar = dict.fromkeys(("PILToTensor", "ToPureTensor", "ToTensor"), "tensor") | {
@@ -50,8 +48,10 @@ class Torchvision(Adapter):
             raise UsageError("its operations were changed after it was made")
         names = inspect.signature(getattr(T, name)).parameters.keys() - {"inplace"}
         attributes = {key: _ATTRIBUTES.get(key, key) for key in names}
-        found = {key: getattr(step, own) for key, own in attributes.items() if hasattr(step, own)}
-        arguments = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in found.items()}
+        values = {
+            key: getattr(step, attr) for key, attr in attributes.items() if hasattr(step, attr)
+        }
+        arguments = {k: v.tolist() if hasattr(v, "tolist") else v for k, v in values.items()}
         return self._make(name, step, arguments)
 
     def _make(self, name: str, step: Any, arguments: dict[str, Any]) -> Any:
@@ -86,7 +86,7 @@ def adapt_filters(
     filters = {"bicubic": bicubic, "nearest": nearest_filter(step)}
     for name in () if image_type in ("Pillow", "unknown") else ("interpolation", "interpolations"):
         if isinstance(given := getattr(ours, name, None), tuple):
-            settle(ours, **{name: tuple(filters.get(each, each) for each in given)})
+            settle(ours, **{name: tuple(filters.get(kind, kind) for kind in given)})
         elif given and not hasattr(ours, "fill"):
             settle(ours, **{name: filters.get(given, given)})
         elif given == "bilinear":
@@ -104,12 +104,12 @@ def is_torchvisions(function: Any) -> bool:
 
 
 def _has_other_operations(step: Any) -> bool:
-    """No argument chooses an automatic augmentation's operations, so users edit its tables."""
-    own = {name.strip("_").lower(): value for name, value in vars(step).items()}
-    if "policies" in own and own["policies"] != step._get_policies(step.policy):
+    """Whether the user has edited the tables of an automatic augmentation's operations."""
+    state = {name.strip("_").lower(): value for name, value in vars(step).items()}
+    if "policies" in state and state["policies"] != step._get_policies(step.policy):
         return True
     method = getattr(step, "_augmentation_space", None)
-    if "augmentation_space" in own or (method and not is_torchvisions(method)):
+    if "augmentation_space" in state or (method and not is_torchvisions(method)):
         return True
     if (shared := getattr(step, "_AUGMENTATION_SPACE", None)) is None:
         return False
@@ -135,7 +135,7 @@ def _converted(step: Any) -> Any:
     if any(dtype is not None for dtype in dtypes.values()):
         raise UsageError("it converts more than images and masks")
     if str(image) != "torch.float32" or not getattr(step, "scale", True):
-        raise UsageError("only a conversion to float32 with scale=True has a step of forebay's")
+        raise UsageError("only a conversion to float32 with scale=True has a translation")
     if str(mask) == "torch.bfloat16":
         raise UsageError("numpy has no bfloat16")
     return ToDtype(str(mask).removeprefix("torch.")) if mask else T.ToTensor()

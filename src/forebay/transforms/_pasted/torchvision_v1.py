@@ -1,5 +1,3 @@
-"""The adapter for `torchvision.transforms`, whose transforms take one image."""
-
 from typing import Any
 
 import numpy as np
@@ -22,7 +20,7 @@ class _RandomCrop(_crops.RandomCrop):
 
 
 class TorchvisionV1(Torchvision):
-    """Where v1 differs from v2."""
+    """The adapter for `torchvision.transforms`, whose transforms take one image."""
 
     module = "torchvision.transforms"
 

@@ -1,5 +1,3 @@
-"""The adapter for `torchvision.transforms.v2`, whose transforms take whole samples."""
-
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,13 +13,11 @@ from forebay.transforms._step import checked_fill, settle
 
 
 class TorchvisionV2(torchvision.Torchvision):
-    """Where v2 differs from v1. It chooses a fill and a dtype by the type of each value."""
+    """The adapter for torchvision's v2, which takes whole samples and picks fills by type."""
 
-    module, title, takes_samples = (
-        "torchvision.transforms.v2",
-        "v2 of torchvision's transforms",
-        True,
-    )
+    module = "torchvision.transforms.v2"
+    title = "v2 of torchvision's transforms"
+    takes_samples = True
 
     def _make(self, name: str, step: Any, arguments: dict[str, Any]) -> Any:
         if name == "RandomCrop" and step.padding:

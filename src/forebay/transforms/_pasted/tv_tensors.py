@@ -43,7 +43,7 @@ def wrap_image(tensor: Any, is_video: bool) -> Any:
 
 
 def wrap_field(sample: Sample, path: Path, tensor: Any, gets: str) -> Any:
-    """v2 moves only those tensors that say what they are."""
+    """Wrap a field's tensor in its `tv_tensors` class, without which v2 would not move it."""
     wrappers, field = importlib.import_module("torchvision.tv_tensors"), sample.fields[path]
     if field.role is Role.IMAGE:
         is_plain = gets != "image" and _is_plain_image(sample, path)
@@ -51,7 +51,7 @@ def wrap_field(sample: Sample, path: Path, tensor: Any, gets: str) -> Any:
     if not field.role.has_points:
         return wrappers.Mask(tensor) if field.role is Role.MASK else tensor
     pictures = sample.paths(Role.IMAGE, Role.MASK, Role.FLOW)
-    size = next(filter(None, (size_of(sample.values[each]) for each in pictures)), None)
+    size = next(filter(None, (size_of(sample.values[p]) for p in pictures)), None)
     if field.role is Role.BOXES:
         return wrappers.BoundingBoxes(tensor, format=field.box_format.upper(), canvas_size=size)
     return wrappers.KeyPoints(tensor, canvas_size=size)
@@ -60,7 +60,7 @@ def wrap_field(sample: Sample, path: Path, tensor: Any, gets: str) -> Any:
 def _is_plain_image(sample: Sample, path: Path) -> bool:
     """v2 takes the first plain tensor of a sample for its image, if the sample has no other."""
     first, value = next(leaves(sample.tree))
-    if isinstance(held := sample.values[path], Foreign) and is_tensor(held.value):
-        value = held.value
+    if isinstance(stored := sample.values[path], Foreign) and is_tensor(stored.value):
+        value = stored.value
     is_plain = is_tensor(value) and tv_tensors.field_of(value) is None
     return is_plain and sample.paths(Role.IMAGE) == [path] == [first]
