@@ -139,7 +139,7 @@ def _with_pictures(work):
 
 def _take_values(source):
     for index in range(len(source.listing.keys)):
-        source.place(index)
+        source.describe_sample(index)
         for value in source.values(index):
             if isinstance(value, InFile):
                 value.read()

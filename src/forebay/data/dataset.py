@@ -84,7 +84,9 @@ class Dataset:
         Keys match with or without their extension. What follows a key on its line is not used.
         """
         keys = map(self.key, range(len(self)))
-        chosen = subsets.choose(which, len(self), keys, lambda at: self._store.place(self._row(at)))
+        chosen = subsets.choose(
+            which, len(self), keys, lambda at: self._store.describe_sample(self._row(at))
+        )
         return Dataset(self._store, chosen if self._rows is None else self._rows[chosen])
 
     def split(self, fraction: float, *, seed: int = 0) -> tuple["Dataset", "Dataset"]:

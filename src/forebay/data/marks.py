@@ -182,7 +182,7 @@ class Moving(_OfPixels):
             if isinstance(error, OSError):
                 error = BadMediaError(f"cannot be read: {error.strerror}")
             origin = str(self._path or name)
-            if location := error.place(origin) if origin else error.part:
+            if location := error.describe_sample(origin) if origin else error.part:
                 what = f"the {type(self).__name__.lower()} {location}, which"
             else:
                 what = f"an {self._name} that"

@@ -56,7 +56,7 @@ def job_for_processes(
             "processes= has nothing to run: this data and these transforms are forebay's own, and "
             "run on threads without the GIL. Leave it out."
         )
-    return ProcessJob(None, plan.entries, plan.spec, False), native._store.place
+    return ProcessJob(None, plan.entries, plan.spec, False), native._store.describe_sample
 
 
 def added_fields(spec: Spec | None) -> list[str]:

@@ -76,7 +76,8 @@ def check_for_stall(workers: list[Worker], producer: Producer, timeout: float) -
         )
         location = next((call for call in calls if "threading.py:" not in call), "a thread")
         raise StallError(
-            f"Sample {index} ({producer.place(index)}) has been stuck in the {stage} stage for "
+            f"Sample {index} ({producer.describe_sample(index)}) has been stuck in the "
+            f"{stage} stage for "
             f"{seconds:.1f} s, in {location}.\nIf it is only slow, pass a larger timeout=."
         )
 

@@ -43,7 +43,7 @@ class BadMediaError(Exception):
         super().__init__(problem)
         self.part, self.of_transform = part, of_transform
 
-    def place(self, sample: str) -> str:
+    def describe_sample(self, sample: str) -> str:
         return f"{sample}/{self.part}" if self.part else sample
 
 

@@ -95,7 +95,8 @@ def _checked(data: Dataset, batch: Any, indices: Array, shape: tuple[int, ...]) 
         else:
             continue
         raise DataError(
-            f"{data._store.place(data._row(index))} has {problem}.\nforebay train needs a finite "
+            f"{data._store.describe_sample(data._row(index))} has {problem}.\n"
+            "forebay train needs a finite "
             "number, or a vector of one length, for each sample. For anything else, use fb.fit."
         )
     return np.asarray(batch, np.float64).reshape(len(batch), -1)

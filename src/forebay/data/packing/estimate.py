@@ -87,7 +87,7 @@ def _sampled(source: Source, field: Field) -> Estimate:
             else:
                 source.build(index, record)
         except BadMediaError as error:
-            problem = f"{error.place(source.place(index))} {error}"
+            problem = f"{error.describe_sample(source.describe_sample(index))} {error}"
             continue
         if turn:
             frames = codec_of(field).growing_bytes(field, record)

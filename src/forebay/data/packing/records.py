@@ -26,7 +26,7 @@ def _build(source: Source, first_record: int, samples: list[int]) -> list[Record
             source.build(sample, record := Record(number))
             built.append(record)
         except BadMediaError as problem:
-            description = problem.place(source.place(sample))
+            description = problem.describe_sample(source.describe_sample(sample))
             built.append(bad_sample(description, problem, "Fix the source"))
     return built
 

@@ -104,7 +104,9 @@ def _write(
             advance()
             if isinstance(built, Record):
                 for loss, part in built.losses.items():
-                    warn_of_loss(loss, source.place(sample) + (f" ({part})" if part else ""))
+                    warn_of_loss(
+                        loss, source.describe_sample(sample) + (f" ({part})" if part else "")
+                    )
                 yield built
                 continue
             if not skips.policy.skips:

@@ -104,4 +104,4 @@ def _write_rows(store: RowPack, folder: Path) -> int:
 
 
 def _failure(store: Store, index: int, problem: BadMediaError) -> DataError:
-    return DataError(f"{store.place(index)} {problem}.\nNothing was unpacked.")
+    return DataError(f"{store.describe_sample(index)} {problem}.\nNothing was unpacked.")

@@ -70,7 +70,7 @@ def verify(path: Location) -> tuple[int, list[Fault]]:
             return len(store), faults  # The count of rows is not to be trusted.
         with Progress("Verifying", len(store), "samples") as progress:
             for index, problem in _problems(store, progress):
-                text = f"{store.place(index)} {problem}."
+                text = f"{store.describe_sample(index)} {problem}."
                 faults.append(Fault(store.file_name(index), store.key(index), text))
     except DataError as error:
         return 0, [Fault(None, None, str(error))]

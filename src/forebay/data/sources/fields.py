@@ -92,7 +92,7 @@ class FieldSource:
         growth = timed_values.growth(self.spec.fields, video_bytes, total)
         self.listing = dataclasses.replace(listing, growth=max(listing.growth, growth))
 
-    def place(self, index: int) -> str:
+    def describe_sample(self, index: int) -> str:
         raise NotImplementedError
 
     def values(self, index: int) -> list[Any]:
@@ -128,10 +128,10 @@ class _SendableSubset(FieldSource):
     def __init__(self, source: FieldSource, samples: Array) -> None:
         self.spec, self.kind, self._options = source.spec, source.kind, source._options
         self.listing = source.listing.only(samples)
-        self._places = list(map(source.place, samples.tolist()))
+        self._places = list(map(source.describe_sample, samples.tolist()))
         self._values = [_sendable(source, index) for index in samples.tolist()]
 
-    def place(self, index: int) -> str:
+    def describe_sample(self, index: int) -> str:
         return self._places[index]
 
     def values(self, index: int) -> list[Any]:

@@ -58,7 +58,7 @@ class Source(Protocol):
     spec: Spec
     listing: Listing
 
-    def place(self, index: int) -> str:
+    def describe_sample(self, index: int) -> str:
         """Describe where the sample is, for error messages."""
 
     def build(self, index: int, record: Record) -> None:

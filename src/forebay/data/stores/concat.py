@@ -189,9 +189,9 @@ class Concat(Store):
         store, local = self._locate(index)
         return store.key(local)
 
-    def place(self, index: int) -> str:
+    def describe_sample(self, index: int) -> str:
         store, local = self._locate(index)
-        return store.place(local)
+        return store.describe_sample(local)
 
     def check(self, index: int, record: Bytes) -> None:
         store, local = self._locate(index)

@@ -49,7 +49,7 @@ class Folder(Store):
     def key(self, index: int) -> str:
         return self._keys[index]
 
-    def place(self, index: int) -> str:
+    def describe_sample(self, index: int) -> str:
         return str(self.path / self.key(index))
 
     def extents(self, indices: Array) -> Extents:

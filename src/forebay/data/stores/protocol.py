@@ -64,7 +64,7 @@ class Store(Protocol):
     def key(self, index: int) -> str:
         return str(index)
 
-    def place(self, index: int) -> str:
+    def describe_sample(self, index: int) -> str:
         """Name the sample and its file, for an error message."""
 
     def extents(self, indices: Array) -> Extents: ...
@@ -120,7 +120,7 @@ class Store(Protocol):
             remedy = "Change the transform"
         else:
             remedy = "Run `forebay verify` on the pack" if self.is_packed else "Replace the file"
-        return bad_sample(self.place(index), problem, remedy)
+        return bad_sample(self.describe_sample(index), problem, remedy)
 
 
 def unreadable(error: OSError) -> BadMediaError:

@@ -84,7 +84,7 @@ class Sharded(Store):
     def file_name(self, index: int) -> str:
         return shard_name(self.extents(np.array([index])).files.item())
 
-    def place(self, index: int) -> str:
+    def describe_sample(self, index: int) -> str:
         key = self._unchecked_key(index)
         prefix = "Sample " if key.isdigit() else ""
         return f"{prefix}{key:.500} in {self.path / self.file_name(index)}"

@@ -55,7 +55,7 @@ class Tokens(Rows):
     def is_remote(self) -> bool:
         return any(isinstance(file.path, Url) for file in self._files)
 
-    def place(self, index: int) -> str:
+    def describe_sample(self, index: int) -> str:
         number = self.extents(np.array([index])).files.item()
         first = (index - self._firsts.item(number)) * self._length
         return f"Window {index}, from token {first:,} of {self._files[number].path},"

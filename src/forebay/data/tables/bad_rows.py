@@ -63,7 +63,7 @@ class Skipped:
                 if not self.is_allowed:
                     raise DataError(str(error)) from None
                 for row in np.flatnonzero(error.rows).tolist():
-                    self.add(chunk.place(row), error.explain(row))
+                    self.add(chunk.describe_row(row), error.explain(row))
                 chunk = chunk.only(~error.rows)
             else:
                 self._rows += len(chunk)

@@ -21,7 +21,7 @@ class Chunk:
     def __len__(self) -> int:
         return len(self.places)
 
-    def place(self, row: int) -> str:
+    def describe_row(self, row: int) -> str:
         return f"{self.source} {self.places[row]:,}"
 
     def text(self, name: str, row: int) -> str:
@@ -29,7 +29,7 @@ class Chunk:
 
     def cell(self, name: str, row: int) -> str:
         """Describe a cell and its location, for an error message."""
-        return f"{self.place(row)}, column {name}: {self.text(name, row)!r:.60}"
+        return f"{self.describe_row(row)}, column {name}: {self.text(name, row)!r:.60}"
 
     def row(self, row: int) -> list[str]:
         if self.line:

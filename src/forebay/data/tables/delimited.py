@@ -219,7 +219,7 @@ class Delimited:
                 self._note(chunk.places[row], "repeats the header. Such lines are ignored.")
             elif sorted(row_keys) == sorted(keys):
                 raise DataError(
-                    f"{chunk.place(row)} is the header again, in another order.\n"
+                    f"{chunk.describe_row(row)} is the header again, in another order.\n"
                     "Save the rows from there on as a file of their own, and give both by pattern."
                 )
         return chunk.only(kept)

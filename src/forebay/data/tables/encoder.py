@@ -235,10 +235,12 @@ class Encoder:
         numbers = np.fromiter(lookups, np.int64)
         unseen = [at for at in np.flatnonzero(numbers < 0) if names[at] not in cells.NO_LABEL]
         if unseen and not self._skips:
-            location = chunk.place(int(np.isin(codes, unseen).argmax()))
+            location = chunk.describe_row(int(np.isin(codes, unseen).argmax()))
             raise unseen_labels(location, [names[at] for at in unseen], self._spec.classes)
         refuse(
             np.isin(codes, unseen),
-            lambda row: unseen_labels(chunk.place(row), [names[codes[row]]], self._spec.classes),
+            lambda row: unseen_labels(
+                chunk.describe_row(row), [names[codes[row]]], self._spec.classes
+            ),
         )
         return numbers[codes], numbers[codes] >= 0

@@ -34,7 +34,7 @@ class _Candidate:
     @classmethod
     def of(cls, chunk: Chunk, values: Array, row: int, kept: Array) -> "_Candidate":
         captions = [cell.casefold() for cell in chunk.row(row) if len(cell) <= _LONGEST_CAPTION]
-        return cls(chunk.place(row), captions, values[:, row] * kept[row])
+        return cls(chunk.describe_row(row), captions, values[:, row] * kept[row])
 
     def says(self, word: re.Pattern[str], compared: "_Candidate") -> bool:
         """Whether a cell matches `word`. A cell that `compared` has too is an ordinary value."""

@@ -36,11 +36,11 @@ class DatasetProducer:
         ragged, passed = plan.guess(Shape(3, None, False))
         self.needs = Needs(ragged_bytes=ragged, most_ragged_bytes=ragged, intermediate_bytes=passed)
 
-    def place(self, index: int) -> str:
+    def describe_sample(self, index: int) -> str:
         return describe_item(self._dataset, index)
 
     def bad(self, index: int, problem: BadMediaError) -> Exception:
-        return bad_sample(self.place(index), problem, "Fix the sample")
+        return bad_sample(self.describe_sample(index), problem, "Fix the sample")
 
     def extents(self, indices: Array, keys: Array) -> None:
         return None

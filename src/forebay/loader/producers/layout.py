@@ -241,7 +241,7 @@ class BatchLayout:
         """
         at = next((at for at, array in enumerate(boxes) if array.size), 0)
         if self._marked[path].role is Role.BOXES and are_fractions(boxes[at]):
-            raise DataError(f"{self._store.place(int(indices[at]))} has {FRACTIONS}.")
+            raise DataError(f"{self._store.describe_sample(int(indices[at]))} has {FRACTIONS}.")
 
     def move_unmarked(
         self, values: dict[Path, Any], draws: DrawnViews, at: int

@@ -157,7 +157,7 @@ class Chunk:
                 raise
             except Exception as error:
                 if not isinstance(error, ForebayError):
-                    source = self.producer.place(index)
+                    source = self.producer.describe_sample(index)
                     error.add_note(f"Raised while transforming sample {index}, {source}.")
                 self.failures[row] = error
             finally:
@@ -192,7 +192,7 @@ class Producer(Protocol):
     def store(self) -> Store | None:
         """The store to read ahead from, or `None` if the dataset does its own reading."""
 
-    def place(self, index: int) -> str:
+    def describe_sample(self, index: int) -> str:
         """Describe a sample for an error message."""
 
     def bad(self, index: int, problem: BadMediaError) -> Exception:

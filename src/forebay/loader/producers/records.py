@@ -55,7 +55,12 @@ class RecordProducer:
     """Produces samples by decoding and transforming the records of a store."""
 
     def __init__(self, store: Store, plan: Plan) -> None:
-        self.store, self.plan, self.place, self.bad = store, plan, store.place, store.bad
+        self.store, self.plan, self.describe_sample, self.bad = (
+            store,
+            plan,
+            store.describe_sample,
+            store.bad,
+        )
         self.runs_user_code = plan.has_functions
         self._layout = layout = BatchLayout(store, plan)
         self.shapes = tuple(layout.shapes)

@@ -114,7 +114,7 @@ class ArrowRows(FieldSource):
         if self._label is None or cell is None or cell == "":
             return labels.UNLABELLED
         if isinstance(cell, str):
-            return self._spellings.label(cell.strip(), self.place(index))
+            return self._spellings.label(cell.strip(), self.describe_sample(index))
         if self._label.kind is Kind.CLASS and cell != labels.UNLABELLED:
             _checked(self._label, cell)
         return int(cell)
@@ -147,7 +147,7 @@ class ArrowRows(FieldSource):
             raise BadMediaError(f"has no bytes in {column.name}, but only the path {path}")
         return InFile(convert, path)
 
-    def place(self, index: int) -> str:
+    def describe_sample(self, index: int) -> str:
         file = bisect.bisect_right(self._firsts, index) - 1
         return f"Row {index - self._firsts[file]} (from 0) of {self._files[file]}"
 

@@ -151,7 +151,7 @@ class Coco(FieldSource):
         stamp_order(stamps, keys)
         return Listing(keys, sizes, stamps, np.full(len(keys), UNLABELLED), classes)
 
-    def place(self, index: int) -> str:
+    def describe_sample(self, index: int) -> str:
         key, image = self.listing.keys[index], self._file.images[index]
         return f"{self._folder / key} (image {image.id} of {self._file.path})"
 

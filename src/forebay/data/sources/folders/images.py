@@ -31,7 +31,7 @@ class ImageFolder:
         part._options = dataclasses.replace(self._options, labels=None)
         return part
 
-    def place(self, index: int) -> str:
+    def describe_sample(self, index: int) -> str:
         return str(self._root / self.listing.keys[index])
 
     def build(self, index: int, record: Record) -> None:

@@ -122,7 +122,7 @@ class VideoFolder:
         part._options = dataclasses.replace(self._options, labels=None)
         return part
 
-    def place(self, index: int) -> str:
+    def describe_sample(self, index: int) -> str:
         return str(self._root / self.listing.keys[index])
 
     def _names(self, key: str) -> list[str]:

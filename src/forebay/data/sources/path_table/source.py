@@ -197,7 +197,7 @@ class PathTable(FieldSource):
         stamp_order(stamps, self._files[0].keys)
         return Listing(self._files[0].keys, sizes, stamps, self._labels, self._classes)
 
-    def place(self, index: int) -> str:
+    def describe_sample(self, index: int) -> str:
         if key := self.listing.keys[index]:
             return f"{self._root / key} ({self._places[index]})"
         return self._places[index]

@@ -86,7 +86,9 @@ class Sequence(FieldSource):
             try:
                 list(map(stamp, self._values(0)))
             except BadMediaError as problem:
-                raise DataError(f"No sample can be packed. {self.place(0)} {problem}.") from problem
+                raise DataError(
+                    f"No sample can be packed. {self.describe_sample(0)} {problem}."
+                ) from problem
         fields = list(self._fields)
         sizes, stamps, is_integer, integers = np.frombuffer(facts, np.int64).reshape(-1, 4).T
         self.labels, self.classes = as_classes(
@@ -112,7 +114,7 @@ class Sequence(FieldSource):
             stamps = list(map(stamp, values))
         except BadMediaError as problem:  # Reported at build time, when it can be skipped.
             if self._stops_early:
-                raise bad_sample(self.place(index), problem, "Fix the source") from None
+                raise bad_sample(self.describe_sample(index), problem, "Fix the source") from None
             return None, (0, 0, True, UNLABELLED)
         self._any_valid = True
         arrays = [value.content for value in values if value.codec is ArrayCodec]
@@ -170,7 +172,7 @@ class Sequence(FieldSource):
         names = [field.name for field in self._fields]
         return BadMediaError(f"does not have the fields of the first sample: {names}")
 
-    def place(self, index: int) -> str:
+    def describe_sample(self, index: int) -> str:
         return f"Sample {index}"
 
     def values(self, index: int) -> list[Any]:
@@ -191,5 +193,5 @@ class Sequence(FieldSource):
                         raise BadMediaError("has another shape each time that it is read")
                     column[row] = value.content
             except BadMediaError as problem:
-                raise DataError(f"{self.place(index)} {problem}.") from problem
+                raise DataError(f"{self.describe_sample(index)} {problem}.") from problem
         return columns

@@ -90,8 +90,8 @@ class WebDatasetFields(FieldSource):
         members = dict.fromkeys(member for _, member in matches if member)
         return Chosen(split_name(group[0].name)[0], list(members), label)
 
-    def place(self, index: int) -> str:
-        return self._samples.place(index)
+    def describe_sample(self, index: int) -> str:
+        return self._samples.describe_sample(index)
 
     def values(self, index: int) -> list[Any]:
         by_suffix = {suffix.lower(): span for suffix, *span in self._samples.members(index)}

@@ -46,8 +46,8 @@ class WebDataset:
         part._options = dataclasses.replace(self._options, labels=None)
         return part
 
-    def place(self, index: int) -> str:
-        return self._samples.place(index)
+    def describe_sample(self, index: int) -> str:
+        return self._samples.describe_sample(index)
 
     def build(self, index: int, record: Record) -> None:
         check_size(self.listing.sizes[index])

@@ -121,7 +121,7 @@ class TarSamples:
         part.sizes, part.stamps = self.sizes[samples], self.stamps[samples]
         return part
 
-    def place(self, index: int) -> str:
+    def describe_sample(self, index: int) -> str:
         return f"{self.names[index]} in {self._paths[self._tars[index]]}"
 
     def members(self, index: int) -> Iterator[tuple[str, Location, int, int]]:
