@@ -12,7 +12,7 @@ A view's first call always resamples, and so tells the decoder which pixels are 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numba import carray
@@ -41,6 +41,14 @@ def compiled(function: Kernel, source_bytes: int, value_bytes: int) -> int:
     return address_of(function, *arrays, *work)
 
 
+class PlainCrop(NamedTuple):
+    """A view that only copies a box of its source, and perhaps mirrors it sideways."""
+
+    top: int
+    left: int
+    mirror: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Program:
     """The kernel calls for each view of N samples, with the sizes that they need."""
@@ -63,8 +71,7 @@ class Program:
         sides = list(zip(*self.boxes[sample, views].tolist(), strict=True))
         return [*map(min, sides[:2]), *map(max, sides[2:])]
 
-    def plain_crop(self, sample: int, view: int) -> tuple[tuple[int, int], bool] | None:
-        """If a view only copies a box: its top and left, and whether it mirrors it sideways."""
+    def plain_crop(self, sample: int, view: int) -> PlainCrop | None:
         first, stop = self.bounds[sample, view].tolist()
         start = self.calls[first, START]
         down, across = self.parameters[start : start + 2 * taps.COLUMNS].reshape(2, -1).tolist()
@@ -75,7 +82,7 @@ class Program:
         if stop > first + 1 or down[taps.FLIP]:
             return None
         top, left = self.boxes[sample, view, :2].tolist()
-        return (top, left), bool(across[taps.FLIP])
+        return PlainCrop(top, left, bool(across[taps.FLIP]))
 
     def target(self, sample: int, view: int, address: int, frames: int) -> Array:
         """A view's result at an address, as frames×C×H×W."""

@@ -85,8 +85,7 @@ class PoolCore:
             )
 
     def __enter__(self) -> None:
-        if self.is_inherited:
-            self.refuse_child()
+        self.refuse_child()
         held_signals.__enter__()
         self.mutex.acquire()
         if self.owners.dead:
@@ -444,16 +443,6 @@ class PoolCore:
         if self.tiers.streams:
             self.tiers.streams.use(entry.buffer, entry.event)
         return entry.buffer
-
-    def use(self, entry: Entry, *, writes: bool) -> Tensor:
-        """Lock an entry, and fetch ahead what followed it in earlier steps."""
-        buffer = self.lock(entry, writes=writes)
-        try:
-            self.note_use(entry)
-        except BaseException:
-            self.unlock(entry)
-            raise
-        return buffer
 
     def unlock(self, entry: Entry) -> None:
         entry.holders.remove(threading.get_ident())

@@ -23,6 +23,8 @@ _SOLARIZE_ADD_BELOW = 128
 
 
 class _Change(NamedTuple):
+    """A change of pixels by some amount."""
+
     kernel: Kernel
     neutral: float = np.nan
     """The amount that changes nothing."""

@@ -16,6 +16,7 @@ from forebay.media.flow import codec
 from forebay.media.flow.flo import write_flo
 from forebay.media.images import BadMediaError, Resize
 from forebay.media.npy import write_npy
+from forebay.media.program import PlainCrop
 
 MOST_CHANNELS = 1 << 16
 
@@ -102,20 +103,14 @@ class CodedFramesCodec(FramesCodec):
             yield Region(planes, top, left)
 
     def crop_into(
-        self,
-        index: int,
-        record: Bytes | Pieces,
-        corner: tuple[int, int],
-        mirror: bool,
-        out: Array,
-        frames: Array | None,
+        self, index: int, record: Bytes | Pieces, crop: PlainCrop, out: Array, frames: Array | None
     ) -> bool:
         if self.field.dtype != "float32":
             return False
         size, members = self._size(index), self._members(index, record, frames, check=True)
         for (data, _), planes in zip(members, out, strict=True):
-            codec.decode_box(data, size, *corner, mirror, planes)
-            if mirror and self.role is Role.FLOW:
+            codec.decode_box(data, size, *crop, planes)
+            if crop.mirror and self.role is Role.FLOW:
                 geometry.negate(planes[0])
         return True
 

@@ -12,6 +12,7 @@ from forebay.data.codecs.protocol import CropBox, PixelCodec, Region, TimedCodec
 from forebay.data.codecs.stored import StoredCodec
 from forebay.data.spec import Field
 from forebay.media.crops import Members
+from forebay.media.program import PlainCrop
 
 
 class Numbering:
@@ -178,13 +179,7 @@ class JoinedTimedCodec(JoinedPixelCodec, TimedCodec):
         )
 
     def crop_into(
-        self,
-        index: int,
-        record: Bytes | Pieces,
-        corner: tuple[int, int],
-        mirror: bool,
-        out: Array,
-        frames: Array | None,
+        self, index: int, record: Bytes | Pieces, crop: PlainCrop, out: Array, frames: Array | None
     ) -> bool:
         part, local = self._numbering.one(index)
-        return self._video(part).crop_into(local, record, corner, mirror, out, frames)
+        return self._video(part).crop_into(local, record, crop, out, frames)

@@ -12,6 +12,7 @@ from forebay.data.codecs.protocol import CropBox, Region, TimedCodec
 from forebay.data.codecs.record import MOST_RECORD_BYTES, Record, mismatch
 from forebay.data.codecs.stored import Bounds, Exported, Files, Rows, within_record
 from forebay.data.spec import Field, Role
+from forebay.media.program import PlainCrop
 from forebay.media.resample import deinterleave
 from forebay.media.video import packets, remux
 from forebay.media.video.files import Converter
@@ -123,17 +124,11 @@ class PacketsCodec(TimedCodec):
             yield Region(crop, top, left)
 
     def crop_into(
-        self,
-        index: int,
-        record: Bytes | Pieces,
-        corner: tuple[int, int],
-        mirror: bool,
-        out: Array,
-        frames: Array | None,
+        self, index: int, record: Bytes | Pieces, crop: PlainCrop, out: Array, frames: Array | None
     ) -> bool:
         if out.dtype != np.uint8:
             return False
-        (top, left), (height, width) = corner, out.shape[2:]
+        (top, left, mirror), (height, width) = crop, out.shape[2:]
         for pixels, planes in zip(self._pixels(index, record, frames), out, strict=True):
             deinterleave(pixels[top : top + height, left : left + width], mirror, planes)
         return True

@@ -12,6 +12,7 @@ from forebay.data.codecs.stored import Bounds, Rows, StoredCodec
 from forebay.data.spec import Field
 from forebay.media.crops import Members
 from forebay.media.images import MOST_PIXELS, BadMediaError
+from forebay.media.program import PlainCrop
 
 CropBox: TypeAlias = Sequence[int]
 """Top, left, bottom and right, in pixels."""
@@ -124,13 +125,7 @@ class TimedCodec(PixelCodec):
         raise NotImplementedError
 
     def crop_into(
-        self,
-        index: int,
-        record: Bytes | Pieces,
-        corner: tuple[int, int],
-        mirror: bool,
-        out: Array,
-        frames: Array | None,
+        self, index: int, record: Bytes | Pieces, crop: PlainCrop, out: Array, frames: Array | None
     ) -> bool:
-        """Decode frames×C×h×w at `corner` straight into `out`. Return whether the codec can."""
+        """Decode frames×C×h×w straight into `out`. Return whether the codec can."""
         return False

@@ -55,12 +55,8 @@ class RecordProducer:
     """Produces samples by decoding and transforming the records of a store."""
 
     def __init__(self, store: Store, plan: Plan) -> None:
-        self.store, self.plan, self.describe_sample, self.bad = (
-            store,
-            plan,
-            store.describe_sample,
-            store.bad,
-        )
+        self.store, self.plan = store, plan
+        self.describe_sample, self.bad = store.describe_sample, store.bad
         self.runs_user_code = plan.has_functions
         self._layout = layout = BatchLayout(store, plan)
         self.shapes = tuple(layout.shapes)
@@ -341,7 +337,7 @@ class _ChunkDecoder:
             if views.stop == view + 1 and (crop := program.plain_crop(at, view)):
                 length = self._length(picture, view, row)
                 out = program.target(at, view, int(targets[row, view]), length)
-                if video.crop_into(*sample, *crop, out, frames):
+                if video.crop_into(*sample, crop, out, frames):
                     continue
             work, rest = self._scratch(picture, program, row)
             regions = video.clip(*sample, program.box(at, views), rest, frames)

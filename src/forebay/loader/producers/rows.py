@@ -29,12 +29,8 @@ class RowProducer:
     runs_user_code = False
 
     def __init__(self, store: Rows, plan: Plan) -> None:
-        self.store, self.plan, self.describe_sample, self.bad = (
-            store,
-            plan,
-            store.describe_sample,
-            store.bad,
-        )
+        self.store, self.plan = store, plan
+        self.describe_sample, self.bad = store.describe_sample, store.bad
         self.shapes = tuple(FixedShape(f.shape, np.dtype(f.dtype).type) for f in store.batch_fields)
         widest = max(store.longest_record, self.shapes[0].nbytes)
         self.chunk_samples = min(max(_CHUNK_BYTES // widest, 1), _MOST_CHUNK_SAMPLES)

@@ -10,7 +10,7 @@ from forebay.memory.weights.views import StorageView
 
 
 class Call:
-    __slots__ = ("args", "func", "kwargs", "ordinary", "pooled", "schema")
+    """An operator with its arguments, among which `pooled` and `ordinary` are the tensors."""
 
     def __init__(self, func: Any, schema: Schema, args: Any, kwargs: dict[str, Any]) -> None:
         self.func, self.schema, self.args, self.kwargs = func, schema, args, kwargs
@@ -38,13 +38,8 @@ class Call:
                 found += value if type(value) is list else [value]
         return found
 
-    def replaced(self, replacements: Mapping[int, Any]) -> "Call":
-        """Return the call with other arguments for those whose `id` is in `replacements`."""
-        return Call(
-            self.func, self.schema, *replace_arguments(self.args, self.kwargs, replacements)
-        )
-
     def run(self, replacements: Mapping[int, Any]) -> Any:
+        """Call it with other arguments for those whose `id` is in `replacements`."""
         args, kwargs = replace_arguments(self.args, self.kwargs, replacements)
         return self.func(*args, **kwargs)
 

@@ -10,7 +10,6 @@ The operators and their order are those that were asked for, so the results are 
 need `with weights:`, except `in_blocks`.
 """
 
-import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -96,8 +95,6 @@ class Queue:
     that, or after an allocation has failed, the next `run` goes on at the operator that is due.
     """
 
-    __slots__ = ("_block", "_done", "_group", "_groups", "_start", "_values", "operators")
-
     def __init__(self) -> None:
         self.operators: list[Operator] = []
         self._groups: list[_Group] = []
@@ -177,8 +174,7 @@ def defer(operator: Operator) -> Queue:
         if storage.source or (writes and storage.casts):
             store_casts(storage, writes=writes)
     for storage in operator.storages:
-        if storage.pending:
-            make_room_in_queue(storage)
+        make_room_in_queue(storage)
     joined, joining = None, [operator]
     for storage in operator.storages:
         queue = storage.pending
@@ -228,10 +224,10 @@ def flush(storage: Storage) -> None:
 def in_blocks(storage: Storage) -> Iterator[Tensor]:
     """Yield a storage's elements in pieces. Each is valid until the storage is next changed."""
     for block in range(len(storage.blocks)):
-        with storage.weights, contextlib.ExitStack() as stack:
+        with storage.weights, Locks() as locks:
             flush(storage)
             if storage.shared is None:
-                values = stack.enter_context(Locks()).block(storage.holder, block)
+                values = locks.block(storage.holder, block)
             else:
                 values = storage.shared[storage.part(block)]
         yield values.to(storage.dtype)

@@ -55,7 +55,7 @@ def _run_on_lists(call: Call) -> Any:
 def _run(call: Call) -> Any:
     schema = call.schema
     if not call.pooled:
-        return call.func(*call.args, **call.kwargs)
+        return call.run({})
     if not schema.is_trusted:
         if schema.is_composite and not any(tensor.is_nested for tensor in call.ordinary):
             # Under inference_mode, operators arrive before torch has taken them apart.
@@ -123,7 +123,8 @@ def _run_shape_change(call: Call) -> Any:
 def _run_on_alias(call: Call, tensor: StorageView) -> Any:
     """Run an operator again, with an ordinary tensor for one whose memory is shared."""
     alias = ordinary_alias(tensor)
-    result = _run(call.replaced({id(tensor): alias}))
+    args, kwargs = replace_arguments(call.args, call.kwargs, {id(tensor): alias})
+    result = _run(Call(call.func, call.schema, args, kwargs))
     return map_results(result, lambda each: tensor if each is alias else each)
 
 

@@ -107,6 +107,8 @@ class TensorFile:
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """The place, dtype and shape of a tensor in a file."""
+
     file: TensorFile
     start: int
     dtype: torch.dtype

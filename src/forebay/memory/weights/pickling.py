@@ -21,6 +21,8 @@ _of_claims: weakref.WeakValueDictionary[Claim, "_Unread"] = weakref.WeakValueDic
 
 
 class _Unread(torch.UntypedStorage):
+    """A storage without bytes, which reads them from the pool when it is written."""
+
     claim: Claim
 
     def cpu(self) -> torch.UntypedStorage:

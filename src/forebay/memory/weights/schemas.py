@@ -28,6 +28,8 @@ _HIDDEN_WRITES = ("running_mean", "running_var")
 
 @dataclass(frozen=True, slots=True)
 class Schema:
+    """The facts about one overload of an operator."""
+
     name: str
     arguments: tuple[str, ...]
     written: tuple[tuple[int, str], ...]

@@ -49,14 +49,10 @@ def _allow_return(storage: Storage) -> None:
 
 def _sharers(storage: Storage) -> list[Storage]:
     """Return the storages that share parts of the same memory, and may move into the pool."""
-    assert storage.shared is not None
-    references = storage.weights.sharers.get(storage.shared.untyped_storage()._cdata, ())
-    alive = (reference() for reference in references)
-    return [
-        other
-        for other in alive
-        if other and other.shared is not None and is_alias(other.shared, storage.shared)
-    ]
+    values = storage.shared
+    assert values is not None
+    alive = (ref() for ref in storage.weights.sharers.get(values.untyped_storage()._cdata, ()))
+    return [it for it in alive if it and it.shared is not None and is_alias(it.shared, values)]
 
 
 def stop_sharing(storage: Storage) -> bool:

@@ -6,7 +6,6 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -45,7 +44,7 @@ class Weights:
         self.family_numbers = itertools.count()
         self.stalled: weakref.ref[Storage] | None = None
         """A storage whose queue failed while it held copies of ordinary tensors."""
-        self.fresh: deque[weakref.ref[Storage]] = deque()
+        self.fresh: deque[weakref.ref[Storage]] = deque(maxlen=_MOST_FRESH)
         self.sharers: dict[int, list[weakref.ref[Storage]]] = {}
         """For the memory of each ordinary tensor, the storages that share a part of it."""
         self.recently_shared: deque[weakref.ref[Storage]] = deque(maxlen=_RECENTLY_SHARED)
@@ -79,8 +78,6 @@ class _Family:
     and the pool can predict its uses.
     """
 
-    __slots__ = ("_members", "_number")
-
     def __init__(self, number: int) -> None:
         self._number = number
         self._members: dict[int, weakref.ref[Storage]] = {}
@@ -104,24 +101,6 @@ class Storage:
 
     All methods need `with weights:`.
     """
-
-    __slots__ = (
-        "__weakref__",
-        "_block_elements",
-        "_claim",
-        "_family",
-        "_name",
-        "blocks",
-        "casts",
-        "count",
-        "dtype",
-        "fresh",
-        "kind",
-        "pending",
-        "shared",
-        "source",
-        "weights",
-    )
 
     def __init__(
         self,
@@ -222,22 +201,17 @@ class Storage:
 
     def fill(self, values: Tensor, *, adopt: bool = False) -> None:
         """Give a storage without blocks its elements."""
-        is_one = len(self.blocks) == 1
         for block in range(len(self.blocks)):
-            part = values if is_one else values[self.part(block)]
-            self.set_block(block, self.new_entry(block, part, adopt=adopt))
+            self.set_block(block, self.new_entry(block, values[self.part(block)], adopt=adopt))
 
     def take_result(self, values: Tensor) -> None:
         """Give a new storage the memory of an operator's dense result."""
-        weights = self.weights
+        weights, self.fresh = self.weights, values
         if self.nbytes > weights.block_elements:  # That is a 64th of the budget.
-            self.fill(values.as_strided((self.count,), (1,)), adopt=True)
+            self.enter_pool()
             return
-        if len(weights.fresh) == _MOST_FRESH:
-            if oldest := weights.fresh[0]():
-                oldest.enter_pool()
-            weights.fresh.popleft()
-        self.fresh = values
+        if len(weights.fresh) == _MOST_FRESH and (oldest := weights.fresh[0]()):
+            oldest.enter_pool()
         weights.fresh.append(weakref.ref(self))
 
     def enter_pool(self) -> None:
@@ -259,16 +233,12 @@ class Storage:
 class Claim:
     """Every tensor on a storage holds this."""
 
-    __slots__ = ("__weakref__", "storage")
-
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
 
 
 class Locks:
     """A context manager that holds blocks and scratch memory in the top tier until it ends."""
-
-    __slots__ = ("_held",)
 
     def __init__(self) -> None:
         self._held: dict[PoolCore, list[Entry]] = {}
@@ -287,8 +257,9 @@ class Locks:
         if not (entry := storage.blocks[block]):
             entry = storage.blocks[block] = storage.new_entry(block)
         with (core := storage.weights.core):
-            buffer = core.use(entry, writes=writes)
+            buffer = core.lock(entry, writes=writes)
             self._held.setdefault(core, []).append(entry)
+            core.note_use(entry)
         return buffer.view(storage.dtype)
 
     def scratch(self, like: Storage) -> Tensor:
@@ -299,12 +270,6 @@ class Locks:
             core.free(entry)  # That takes effect when it is unlocked.
         assert entry.buffer is not None
         return entry.buffer.view(like.dtype)
-
-
-def free_entries(entries: Iterable[tuple[Storage, Entry]]) -> None:
-    for storage, entry in entries:
-        with (core := storage.weights.core):
-            core.free(entry)
 
 
 def _shifted(origin: Origin, shift: int, start: int, out: Any) -> None:

@@ -41,6 +41,8 @@ class _Address:
 
 
 class Pooled(StorageView):
+    """A weight, gradient or optimizer state whose values are in a pool."""
+
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     has_users_gradient = False
     """Whether the caller has assigned `grad`, which then stays the caller's tensor."""

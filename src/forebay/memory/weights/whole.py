@@ -17,7 +17,7 @@ from forebay.memory.entry import Entry
 from forebay.memory.layouts import Strided
 from forebay.memory.weights.calls import Call, map_results
 from forebay.memory.weights.deferred import flush, store_casts
-from forebay.memory.weights.storage import Locks, Storage, free_entries
+from forebay.memory.weights.storage import Locks, Storage
 from forebay.memory.weights.views import StorageView, is_alias
 
 _COLLECTIVES = ("c10d", "_c10d_functional")
@@ -103,7 +103,9 @@ def _commit(copies: dict[Storage, Tensor]) -> None:
                 if not is_same:
                     changed[storage, block] = storage.new_entry(block, new)
     except BaseException:
-        free_entries((storage, entry) for (storage, _), entry in changed.items())
+        for (storage, _), entry in changed.items():
+            with (core := storage.weights.core):
+                core.free(entry)
         raise
     for (storage, block), entry in changed.items():
         storage.set_block(block, entry)

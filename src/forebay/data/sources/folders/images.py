@@ -14,16 +14,12 @@ from forebay.data.stores.image_files import image_spec, list_images
 from forebay.data.suffixes import suffix_of
 
 
-class ImageFolder:
-    """A source over the images under a folder, usually with a subfolder for each class."""
+class FolderSource:
+    """A source whose samples are named by their paths under one folder."""
 
-    kind = "images"
-
-    def __init__(self, root: Location, options: Options) -> None:
-        options.allow("A folder of images", "resize", "labels", "classes", "exif_rotate")
-        self._root, self._options = root, options
-        self.spec = image_spec(options.exif_rotate)
-        self.listing = Listing(*list_images(root, options.labels, options.classes))
+    _root: Location
+    _options: Options
+    listing: Listing
 
     def only(self, samples: Array) -> Self:
         part = copy.copy(self)
@@ -33,6 +29,18 @@ class ImageFolder:
 
     def describe_sample(self, index: int) -> str:
         return str(self._root / self.listing.keys[index])
+
+
+class ImageFolder(FolderSource):
+    """A source over the images under a folder, usually with a subfolder for each class."""
+
+    kind = "images"
+
+    def __init__(self, root: Location, options: Options) -> None:
+        options.allow("A folder of images", "resize", "labels", "classes", "exif_rotate")
+        self._root, self._options = root, options
+        self.spec = image_spec(options.exif_rotate)
+        self.listing = Listing(*list_images(root, options.labels, options.classes))
 
     def build(self, index: int, record: Record) -> None:
         key = self.listing.keys[index]

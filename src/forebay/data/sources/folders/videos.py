@@ -21,6 +21,7 @@ from forebay.data.codecs.record import Record
 from forebay.data.files.folders import Entry, entries, size_and_stamp, walk
 from forebay.data.files.frames import check_numbering, in_natural_order
 from forebay.data.sources import videos
+from forebay.data.sources.folders.images import FolderSource
 from forebay.data.sources.listing import Listing, read_source
 from forebay.data.sources.options import Options
 from forebay.data.spec import Field, Spec
@@ -33,7 +34,7 @@ from forebay.media.images import BadMediaError
 from forebay.media.npy import read_npy
 
 
-class VideoFolder:
+class VideoFolder(FolderSource):
     """A source over video files or folders of frames. `kind` is a key of `SUFFIXES`."""
 
     def __init__(self, root: Location, kind: str, options: Options) -> None:
@@ -115,15 +116,6 @@ class VideoFolder:
                     "x", dtype=frame.dtype.name, shape=frame.shape[2:], max_error=max_error
                 )
         return CodedFramesCodec.new_field("x", dtype="float32", shape=(1,), max_error=max_error)
-
-    def only(self, samples: Array) -> Self:
-        part = copy.copy(self)
-        part._root, part.listing = self._root.absolute(), self.listing.only(samples)
-        part._options = dataclasses.replace(self._options, labels=None)
-        return part
-
-    def describe_sample(self, index: int) -> str:
-        return str(self._root / self.listing.keys[index])
 
     def _names(self, key: str) -> list[str]:
         """The names of a video's frames, with 2 before 10."""
