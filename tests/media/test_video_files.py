@@ -49,7 +49,8 @@ def video(container, codec, options, pixel_format="yuv420p", sound=None):
 
 
 def pack(root, files, **options):
-    return fb.pack(write_files(root / "source", files), root / "pack", **options)
+    """As decoded frames, which every codec can give."""
+    return fb.pack(write_files(root / "source", files), root / "pack", video="frames", **options)
 
 
 def refused(name):

@@ -40,6 +40,7 @@ _PLAIN, _IMAGE, _MASK = (Field("", "", role) for role in (Role.PLAIN, Role.IMAGE
 # 4. Beside marks, every Pillow image is an image, as in torchvision. In a sample without marks, the
 #    only Pillow image is the image, unless it has one channel and rule 5 finds an array. Of
 #    several, one must be in colour, and come first or be named as an image, or all are refused.
+#    A palette image beside the image is a mask.
 # 5. Failing those, an array or a tensor is the image if the sample has marks or the caller needs an
 #    image. It must be the first item of a tuple, or be named `image` or `img`. Beside marks, uint8
 #    pixels may also be the first entry of a dict, or have one of those names in a nested dict.
@@ -72,7 +73,8 @@ def infer_spec(
         images = list(pillows) if marked else _only_image(pillows, values)
         if not images and (needs_image or any(field != _MASK for field in marked)):
             images = _array_image(values, fields, sizes)
-        fields |= dict.fromkeys(images, _IMAGE)
+        palettes = [path for path, picture in pillows.items() if images and picture.mode == "P"]
+        fields |= dict.fromkeys(palettes, _MASK) | dict.fromkeys(images, _IMAGE)
     return Spec(tuple(fields.get(path, _PLAIN) for path in values))
 
 

@@ -91,7 +91,7 @@ def test_the_generators_own_error_is_never_skipped_and_says_what_is_kept(tmp_pat
     ("source", "message"),
     [
         (iter(()), "read only once"),
-        ({1, 2}, "no order"),
+        ({1, 2}, "no stable order"),
         (torch.utils.data.DataLoader([1, 2]), "gives batches"),
         (iter([__file__]), "names of files"),
     ],

@@ -11,7 +11,7 @@ from forebay.errors import ForebayError
 from forebay.memory.layouts import Strided
 from forebay.memory.weights.calls import Call, replace_arguments
 from forebay.memory.weights.deferred import Operator, Ordinary, defer, flush, store_casts
-from forebay.memory.weights.schemas import schema_of
+from forebay.memory.weights.schemas import FILLS, schema_of
 from forebay.memory.weights.views import StorageView, dense_order, elements
 
 _TRIAL_ELEMENTS = 2
@@ -61,7 +61,7 @@ def run_filled_like(call: Call) -> StorageView:
     """Run `zeros_like` or one of its kind."""
     first = call.pooled[0]
     result = first.with_new_storage(call.kwargs.get("dtype") or first.dtype)
-    if (value := call.schema.fill_value(call.args)) is not None:
+    if (value := FILLS.get(call.schema.name, call.args[-1])) is not None:
         fill = torch.ops.aten.fill_.Scalar
         run_elementwise(Call(fill, schema_of(fill), (result, value), {}), [result])
     return result

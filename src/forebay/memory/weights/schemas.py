@@ -13,7 +13,7 @@ _OVERWRITING = ("copy_", "zero_", "fill_")
 _POINTWISE_WITHOUT_TAG = ("_to_copy", "copy", "zero", "fill", "lerp")
 _DIVISIONS = ("div", "floor_divide", "remainder", "fmod")
 _VIEWS_WITHOUT_TAG = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
-_FILLS = {"empty_like": None, "zeros_like": 0, "ones_like": 1}
+FILLS = {"empty_like": None, "zeros_like": 0, "ones_like": 1}
 # A schema may hide a write, as those of collectives do. It is believed only for these operators,
 # and for those that torch tags as pointwise, as reductions or as part of its core set.
 _TRUSTED = re.compile(
@@ -48,9 +48,6 @@ class Schema:
     is_filled_like: bool
     needs_no_values: bool
     returns_nothing: bool
-
-    def fill_value(self, args: tuple[Any, ...]) -> Any:
-        return _FILLS[self.name] if self.name in _FILLS else args[1]
 
 
 @functools.cache
@@ -87,7 +84,7 @@ def schema_of(func: Any) -> Schema:
         and returns in ([], ["Tensor"], ["List[Tensor]"]),
         overwrites=name.removeprefix("_foreach_") in _OVERWRITING,
         divides=plain in _DIVISIONS,
-        is_filled_like=is_aten and (name in _FILLS or name == "full_like"),
+        is_filled_like=is_aten and (name in FILLS or name == "full_like"),
         needs_no_values=is_aten and (name.startswith("new_") or name.endswith("_like")),
         returns_nothing=not returns,
     )
