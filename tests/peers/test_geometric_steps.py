@@ -96,7 +96,7 @@ def outcomes(step, boxes, count):
     drawn = OperationList(np.tile(SIZE, (count, 1)), [Points.of([boxes.numpy()] * count, "xyxy")])
     draw = Draw(drawn, np.arange(count), derive(1, np.arange(count)))
     step._draw(draw)
-    drawn.catch_up()
+    drawn.flush()
     return np.hstack([draw.sizes, drawn.points[0].values.reshape(count, -1)])
 
 
