@@ -10,27 +10,34 @@ import ctypes
 import functools
 import os
 import sys
+import threading
 import time
 import traceback
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from forebay.errors import StallError
 from forebay.loader.producers.protocol import Producer, Worker
-
-if TYPE_CHECKING:
-    from forebay.loader.pipeline import Pipeline
 
 _POLL_SECONDS, _MOST_SECONDS = 0.2, 30.0
 # Below this share of one CPU, the threads that are left are blocked, and harmless.
 _IDLE_SHARE = 0.02
 
 
+class Stoppable(Protocol):
+    """What the exit handler needs of a pipeline."""
+
+    def stop(self) -> list[threading.Thread]: ...
+
+    @property
+    def runs_user_code(self) -> bool: ...
+
+
 # A pipeline's threads keep it here for as long as any of them lives. The value is its process.
-_started: weakref.WeakKeyDictionary["Pipeline", int] = weakref.WeakKeyDictionary()
+_started: weakref.WeakKeyDictionary[Stoppable, int] = weakref.WeakKeyDictionary()
 
 
-def stop_at_exit(pipeline: "Pipeline") -> None:
+def stop_at_exit(pipeline: Stoppable) -> None:
     _started[pipeline] = os.getpid()
     _register()
 

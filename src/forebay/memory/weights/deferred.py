@@ -68,8 +68,8 @@ class _Group:
             self.locked[storage] = writes or self.locked.get(storage, False)
 
 
-def _is_too_wide(storages: Any) -> bool:
-    return bool(sum(storage.dtype.itemsize for storage in storages) > _MOST_LOCKED_WIDTH)
+def _is_too_wide(storages: dict[Storage, bool]) -> bool:
+    return sum(storage.dtype.itemsize for storage in storages) > _MOST_LOCKED_WIDTH
 
 
 def _grouped(operators: list[Operator]) -> list[_Group]:

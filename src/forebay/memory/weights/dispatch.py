@@ -16,7 +16,7 @@ from forebay.memory.layouts import Strided
 from forebay.memory.weights import elementwise
 from forebay.memory.weights.calls import Call, map_results, replace_arguments
 from forebay.memory.weights.deferred import in_blocks
-from forebay.memory.weights.resident import NOT_RESIDENT, run_resident
+from forebay.memory.weights.resident import run_resident
 from forebay.memory.weights.schemas import schema_of
 from forebay.memory.weights.sharing import ordinary_alias, stop_sharing
 from forebay.memory.weights.views import StorageView, dense_order, elements, on_meta, run_view
@@ -70,7 +70,7 @@ def _run(call: Call) -> Any:
     is_read = schema.is_trusted and not (written or schema.needs_no_values)
     if (can_defer or is_read) and not is_cast:
         result = run_resident(call, written, is_elementwise=can_defer)
-        if result is not NOT_RESIDENT:
+        if result is not NotImplemented:
             return result
     with first.stored.weights:
         for tensor in call.pooled:

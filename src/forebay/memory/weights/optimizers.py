@@ -110,10 +110,8 @@ def _with_pooled_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str,
     keys = (key for group in saved.get("param_groups", ()) for key in group["params"])
     states, is_changed = dict(saved.get("state", {})), False
     for key, parameter in zip(keys, _parameters(optimizer), strict=False):  # torch checks them.
-        state = states.get(key)
-        if isinstance(state, dict) and any(
-            isinstance(v, Pooled) for v in (parameter, *state.values())
-        ):
+        state = states[key] if isinstance(states.get(key), dict) else {}
+        if state and any(isinstance(value, Pooled) for value in (parameter, *state.values())):
             states[key] = {name: _placed_like(value, parameter) for name, value in state.items()}
             is_changed = True
     return {**saved, "state": states} if is_changed else saved

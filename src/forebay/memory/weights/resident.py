@@ -15,16 +15,13 @@ from forebay.memory.layouts import Strided
 from forebay.memory.weights.calls import Call
 from forebay.memory.weights.views import StorageView
 
-NOT_RESIDENT = object()
-"""What `run_resident` returns if it has not run the operator."""
-
 
 def run_resident(call: Call, written: list[Any], *, is_elementwise: bool) -> Any:
-    """Run an element-wise operator that could be deferred, or one that is known only to read."""
+    """Run an operator that could be deferred or that only reads, or return `NotImplemented`."""
     first = call.pooled[0]
     weights = first.stored.weights
     if not (core := weights.core).has_room_to_spare or core.is_inherited:
-        return NOT_RESIDENT
+        return NotImplemented
     real: dict[int, Tensor] = {}
     with weights.lock, core.mutex:
         for tensor in call.pooled:
@@ -34,9 +31,9 @@ def run_resident(call: Call, written: list[Any], *, is_elementwise: bool) -> Any
                 continue
             entry = storage.blocks[0] if len(storage.blocks) == 1 else None
             if not entry or storage.pending or storage.weights is not weights:
-                return NOT_RESIDENT
+                return NotImplemented
             if (buffer := core.peek(entry)) is None:
-                return NOT_RESIDENT
+                return NotImplemented
             real[id(tensor)] = _view(entry, buffer, tensor.place)
         if written:
             return _write(call, written, real)
@@ -64,7 +61,7 @@ def _write(call: Call, written: list[StorageView], real: dict[int, Tensor]) -> A
     for target in written:
         entry = target.stored.blocks[0]
         if target.stored.casts or (entry and entry.is_clean):
-            return NOT_RESIDENT
+            return NotImplemented
     if (tiers := written[0].stored.weights.core.tiers).streams:
         with held_signals:  # A later copy from the GPU must wait for the kernel.
             call.run(real)

@@ -220,10 +220,8 @@ class Storage:
             self.fresh = None
 
     def relabel(self, kind: str) -> None:
-        if kind == self.kind:
-            return
         stats = self.weights.core.tiers.stats
-        for entry in filter(None, self.blocks):
+        for entry in filter(None, self.blocks if kind != self.kind else ()):
             stats._count(entry.kind, "bytes", -entry.nbytes)
             stats._count(kind, "bytes", entry.nbytes)
             entry.kind = kind
