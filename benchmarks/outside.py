@@ -62,6 +62,20 @@ def growth():
     grown.append(peak_bytes() - before)
 
 
+def forget_huge_page_advice():
+    """Keep the kernel from filling the gaps in memory that was used before a measurement.
+
+    numpy asks for huge pages, and the advice outlasts its arrays. Every ten seconds khugepaged then
+    makes up to 16 MB of such memory resident. Advice that is given after this call still holds.
+    """
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        span, permissions, _, _, inode, *_ = line.split()
+        if inode == "0" and permissions == "rw-p":
+            start, stop = (int(address, 16) for address in span.split("-"))
+            region = ctypes.c_void_p(start), ctypes.c_size_t(stop - start)
+            ctypes.CDLL(None).madvise(*region, mmap.MADV_NOHUGEPAGE)
+
+
 def disk_bytes(process="self"):
     """Bytes that the process has fetched from storage."""
     return _counter(f"/proc/{process}/io", "read_bytes")

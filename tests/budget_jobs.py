@@ -30,7 +30,14 @@ import scipy.sparse
 import torch
 from making import encoded, flow_tree, picture, write_files
 from numba.core.event import install_recorder
-from outside import drop_cache, growth, private_bytes, resident, resident_bytes
+from outside import (
+    drop_cache,
+    forget_huge_page_advice,
+    growth,
+    private_bytes,
+    resident,
+    resident_bytes,
+)
 
 import forebay as fb
 from forebay import transforms as T
@@ -266,6 +273,7 @@ def measure(run, memory, trims=False):
     while memory and len(tried) < 4:
         drop_cache(".")
         gc.collect()
+        forget_huge_page_advice()
         if trims:
             trim_thread_heaps()
         libraries = resident() - private_bytes()
