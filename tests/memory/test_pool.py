@@ -301,3 +301,21 @@ def test_a_handle_may_be_dropped_while_its_thread_claims_disk(monkeypatch):
     monkeypatch.undo()
     with handles[0].read() as tensor:
         assert (tensor == 1).all()
+
+
+def test_statistics_leave_out_a_tensor_that_was_dropped_during_its_transfer(monkeypatch):
+    is_writing, write = threading.Event(), os.pwritev
+
+    def slow_write(*arguments):
+        if threading.current_thread() is not threading.main_thread():
+            is_writing.set()
+            time.sleep(0.1)
+        return write(*arguments)
+
+    monkeypatch.setattr(os, "pwritev", slow_write)
+    with fb.Pool(8 * UNIT) as pool:
+        handles = filled(pool, 9)
+        is_writing.wait()
+        del handles
+        stats = pool.stats.to_dict()
+        assert [stats[name]["bytes"] for name in ("other", "device", "disk")] == [0, 0, 0]

@@ -101,11 +101,16 @@ class PoolCore:
 
     def sweep(self) -> bool:
         """Free the entries whose owners are gone. Returns whether the pool is still open."""
-        self.refuse_child()
-        if self.owners.dead:
+        if self.owners.dead and not self.is_inherited:
             with self:
                 pass
         return not self.is_closed
+
+    def finish_freeing(self) -> None:
+        """Wait until each freed entry has left the pool, which a background transfer delays."""
+        with self:
+            freed = [entry for entry in self._entries.values() if entry.is_freed]
+            self._changed.wait_for(lambda: not any(entry.busy for entry in freed))
 
     @contextlib.contextmanager
     def _transferring(self, entry: Entry) -> Iterator[None]:
@@ -195,7 +200,7 @@ class PoolCore:
                     self._changed.wait(0.1)
                     self._waiting_threads.discard(threading.get_ident())
                 else:
-                    locks = " Or release some locks." * self.can_hold(nbytes)
+                    locks = " Or release some locks." if self.can_hold(nbytes) else ""
                     raise self._out_of_memory(nbytes, f"Raise memory=.{locks}")
         return True
 

@@ -83,7 +83,7 @@ class Pool:
     @property
     def stats(self) -> Stats:
         """Counts, bytes and times, and what each tier holds."""
-        self._core.sweep()
+        self._core.finish_freeing()
         return self._core.tiers.stats
 
     def put(self, tensor: Tensor) -> "Handle":

@@ -93,7 +93,7 @@ class Spill:
             self._stops[start], self._starts[stop] = stop, start
 
     def write(self, data: Bytes) -> Spilled:
-        lead, pieces = data.ctypes.data % PAGE * (len(data) >= COPIED_BYTES), []
+        lead, pieces = data.ctypes.data % PAGE if len(data) >= COPIED_BYTES else 0, []
         head, middle, tail, ends = _cut(data, lead)
         ends[: len(head)], ends[len(head) : len(head) + len(tail)] = head, tail
         try:

@@ -65,7 +65,10 @@ def _run(call: Call) -> Any:
     if schema.changes_shape:
         return _run_shape_change(call)
     first, written = call.pooled[0], call.written()
-    can_defer = schema.is_elementwise and elementwise.can_defer(call, written)
+    is_aligned = (schema.is_elementwise or schema.is_filled_like) and elementwise.can_defer(
+        call, written
+    )
+    can_defer = is_aligned and schema.is_elementwise
     is_cast = schema.name == "_to_copy" and call.kwargs.get("dtype") not in (None, first.dtype)
     is_read = schema.is_trusted and not (written or schema.needs_no_values)
     if (can_defer or is_read) and not is_cast:
@@ -83,7 +86,7 @@ def _run(call: Call) -> Any:
                 if is_cast
                 else elementwise.run_elementwise(call, written)
             )
-        if schema.is_filled_like and elementwise.can_defer(call, written):
+        if is_aligned:
             return elementwise.run_filled_like(call)
         if schema.needs_no_values:
             return _run_without_values(call)
