@@ -1,4 +1,4 @@
-"""Draw the pictures of the steps in docs/transforms.md, on a scene that this paints."""
+"""Draw the pictures of the transforms in docs/transforms.md, on a scene that this paints."""
 
 from pathlib import Path
 
@@ -71,7 +71,7 @@ SHEETS = {
 
 
 def scene(frame=None):
-    """In soft colours, so that the steps which stretch them show. A frame has its number."""
+    """In soft colours, so that transforms that stretch them show. A frame has its number."""
     sky = np.linspace((90, 130, 190), (200, 195, 180), 120)[:, None].repeat(160, 1)
     grain = np.random.default_rng(0).normal(0, 3, (120, 160, 1))
     pen = ImageDraw.Draw(image := Image.fromarray((sky + grain).astype(np.uint8)))

@@ -45,7 +45,7 @@ from forebay import transforms as T
 from forebay.data.packing.unpacker import unpack
 from forebay.data.packing.verifier import verify
 from forebay.data.stores.paths import open_pack
-from forebay.data.tables.encoder import Encoder
+from forebay.data.tables.encoder import RowEncoder
 from forebay.data.tables.inference import infer
 from forebay.data.tables.schema import Given
 from forebay.data.tables.table import Table
@@ -290,7 +290,7 @@ def svm_model(random, work):
 def table(random, work):
     def use(path):
         source = Table(path, 0)
-        list(Encoder(infer(source, Given(), "y", {}), {}).encode(source, labelled=True))
+        list(RowEncoder(infer(source, Given(), "y", {}), {}).encode(source, labelled=True))
 
     seeds = [b'a,b,y\r\n1.5,"x\n""y",p\r\n2,z,q\r\n,z,p\r\n', b"T\n\na;y\n1,5;0\n2,25;1\n"]
     return fuzz_text(random, work / "table.csv", seeds, use)

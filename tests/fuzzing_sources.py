@@ -31,7 +31,7 @@ from forebay.data.tables.schema import CALENDAR_ENTRIES, KNOTS
 from forebay.media import png
 from forebay.media.flow.files import read_flow
 from forebay.media.video import packets
-from forebay.media.video.containers import Layout
+from forebay.media.video.containers import ContainerCheck
 from forebay.media.video.files import open_video
 from forebay.media.video.keyframes import copy_video
 from forebay.media.video.remux import write_times
@@ -311,7 +311,7 @@ def _video_files():
 def video_layout(random, _):
     seeds = _video_files()
     while True:
-        layout = Layout(io.BytesIO(mutate(pick(seeds, random), random, front=60)))
+        layout = ContainerCheck(io.BytesIO(mutate(pick(seeds, random), random, front=60)))
         yield not any([layout.is_cut(), layout.ends_blank(), layout.hole()])
 
 

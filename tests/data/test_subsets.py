@@ -73,7 +73,7 @@ def test_a_subsets_hot_set_reaches_further_into_the_pack(packed):
     budget = packed.nbytes // 3
     hot = []
     for data in (packed, packed.subset(range(0, 103, 8))):
-        storage = fb.data.stores.storage.Storage(data._store, fb.Budget(budget), data._rows)
+        storage = fb.data.stores.storage.StoreReader(data._store, fb.Budget(budget), data._rows)
         hot.append(storage.hot_bytes)
     assert hot[0] == budget < hot[1] / 2
     assert len(epoch_indices(data, transform=T.CenterCrop(8))) == 2

@@ -15,7 +15,7 @@ from outside import drop_cache, memory_cap, resident_bytes
 import forebay as fb
 from forebay import transforms as T
 from forebay._system.reading import File
-from forebay.data.stores.storage import Storage
+from forebay.data.stores.storage import StoreReader
 from forebay.loader.producers.records import RecordProducer
 from forebay.media import images
 
@@ -145,7 +145,7 @@ def test_a_pack_that_is_read_again_past_its_budget_is_blamed_on_the_cache(on_dis
 
 @pytest.mark.parametrize(
     ("owner", "name", "stage", "cause"),
-    [(Storage, "read", "read", "storage"), (images, "decode", "decode", "cpu")],
+    [(StoreReader, "read", "read", "storage"), (images, "decode", "decode", "cpu")],
 )
 @IN_TURN
 def test_a_delay_in_one_stage_is_blamed_on_that_stage(

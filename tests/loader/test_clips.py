@@ -6,7 +6,7 @@ from making import damage_record, epoch_indices, flow_tree
 
 import forebay as fb
 from forebay import transforms as T
-from forebay.data.stores.storage import Storage
+from forebay.data.stores.storage import StoreReader
 from forebay.errors import DataError, ForebayWarning, UsageError
 
 
@@ -101,8 +101,8 @@ def test_without_a_clip_whole_videos_come_as_a_list(root, videos):
 
 
 def test_a_clip_is_one_read_of_just_its_frames(root, videos, monkeypatch):
-    lengths, read = [], Storage.read
-    monkeypatch.setattr(Storage, "read", lambda *a: (lengths.append(a[3]), read(*a))[1])
+    lengths, read = [], StoreReader.read
+    monkeypatch.setattr(StoreReader, "read", lambda *a: (lengths.append(a[3]), read(*a))[1])
     epoch_indices(root / "pack", transform=T.RandomClip(3), workers=0)
     assert len(lengths) == 4
     assert max(lengths) < 3.2 * videos[0][0].nbytes

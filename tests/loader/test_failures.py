@@ -71,7 +71,9 @@ def test_a_script_that_ends_in_mid_epoch_exits_silently(packed):
 
 def test_a_stuck_read_is_named(packed, monkeypatch):
     release = threading.Event()
-    monkeypatch.setattr("forebay.data.stores.storage.Storage.read", lambda *_: release.wait() and 0)
+    monkeypatch.setattr(
+        "forebay.data.stores.storage.StoreReader.read", lambda *_: release.wait() and 0
+    )
     with pytest.raises(StallError, match=r"\.jpg in .*shard-00000.tar\) .* read stage"):
         list(fb.Loader(packed, 4, timeout=0.2))
     release.set()

@@ -116,10 +116,10 @@ def test_blocks_mix_classes_as_a_full_shuffle_does(tiny_images):
 
 
 def test_blocks_are_read_whole_in_an_order_that_no_budget_changes(tiny_images, monkeypatch):
-    from forebay.data.stores.storage import Storage
+    from forebay.data.stores.storage import StoreReader
 
-    reads, read = [], Storage.read
-    monkeypatch.setattr(Storage, "read", lambda *a: (reads.append(a[3]), read(*a))[1])
+    reads, read = [], StoreReader.read
+    monkeypatch.setattr(StoreReader, "read", lambda *a: (reads.append(a[3]), read(*a))[1])
     loader = fb.Loader(tiny_images, 100, shuffle="blocks", with_index=True, workers=0)
     first, second = (flat(index.tolist() for *_, index in loader) for _ in range(2))
     assert sorted(first) == sorted(second) == list(range(3000))

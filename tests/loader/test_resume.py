@@ -77,14 +77,14 @@ def test_set_epoch_keeps_a_position_that_was_loaded_for_that_epoch(packed):
 
 @pytest.mark.parametrize("shuffle", [True, "blocks"])
 def test_skipped_samples_are_not_read(packed, folder, shuffle, tmp_path, monkeypatch):
-    from forebay.data.stores.storage import Storage
+    from forebay.data.stores.storage import StoreReader
 
     pack = shutil.copytree(folder.parent / "images.fb", tmp_path / "pack")
     loader = make(pack, 90, shuffle=shuffle)
     for index in next(iter(loader))[2]:
         damage_record(pack, index)
-    lengths, read = [], Storage.read
-    monkeypatch.setattr(Storage, "read", lambda *a: (lengths.append(a[3]), read(*a))[1])
+    lengths, read = [], StoreReader.read
+    monkeypatch.setattr(StoreReader, "read", lambda *a: (lengths.append(a[3]), read(*a))[1])
     resumed = make(pack, shuffle=shuffle, workers=0)
     resumed.load_state_dict(loader.state_dict())
     assert len(samples(resumed)) == 13

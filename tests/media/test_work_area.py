@@ -10,13 +10,13 @@ from forebay.data.spec import Role
 from forebay.media import filters, taps
 from forebay.media.program import DTYPES
 from forebay.transforms._draw import Draw, OperationList
-from forebay.transforms._roles import Source, assemble
+from forebay.transforms._roles import PixelSource, assemble
 
 HEIGHT, WIDTH = 1500, 1400
 GUARD = 4096
-DECODED, RGB = Source(Role.IMAGE, 3, 1, interleaved=True), Source(Role.IMAGE, 3, 1)
-GREY, FLOATS = Source(Role.IMAGE, 1, 1), Source(Role.IMAGE, 1, 4)
-FLOW, MASK = Source(Role.FLOW, 2, 4), Source(Role.MASK, 1, 1, is_main=False)
+DECODED, RGB = PixelSource(Role.IMAGE, 3, 1, interleaved=True), PixelSource(Role.IMAGE, 3, 1)
+GREY, FLOATS = PixelSource(Role.IMAGE, 1, 1), PixelSource(Role.IMAGE, 1, 4)
+FLOW, MASK = PixelSource(Role.FLOW, 2, 4), PixelSource(Role.MASK, 1, 1, is_main=False)
 ACROSS_FIRST, DOWN_FIRST = T.Resize((1400, 1200), "bicubic"), T.Resize((1100, 1300), "bicubic")
 BILINEAR, TURN = T.Resize((1300, 1200)), T.RandomRotation((20, 30), "bilinear", expand=True)
 

@@ -45,7 +45,7 @@ def test_a_step_is_torchvisions(step, levels):
 
 def loaded(sample, steps):
     with fb.Loader([sample], transform=steps, workers=0) as loader:
-        assert " slow" not in repr(loader).partition("steps:\n")[2]
+        assert " slow" not in repr(loader).split("transforms:\n")[1]
         return {name: value[0] for name, value in next(iter(loader)).items()}
 
 

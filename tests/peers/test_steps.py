@@ -59,7 +59,7 @@ def test_a_pasted_detection_pipeline_gives_torchvisions_sample(packed, tmp_path)
     data = fb.pack([sample], tmp_path / "pack") if packed else [sample]
     with fb.Loader(data, transform=compose) as loader:
         assert all(
-            " slow" not in line for line in repr(loader).partition("steps:\n")[2].splitlines()
+            " slow" not in line for line in repr(loader).split("transforms:\n")[1].splitlines()
         )
         (x, target), (image, expected) = next(iter(loader)), compose(*sample)
     assert 0 < len(expected["labels"]) < 3

@@ -4,7 +4,7 @@ from making import npy, write_files
 
 import forebay as fb
 from forebay import transforms as T
-from forebay.data.stores.storage import Storage
+from forebay.data.stores.storage import StoreReader
 from forebay.errors import UsageError
 
 LENGTHS = (1, 2, 10, 12, 60)
@@ -59,8 +59,8 @@ def test_each_segment_draws_by_itself_from_all_starts_that_stay_within_it(data):
 
 @pytest.mark.parametrize("step", [T.SegmentFrames(3), T.RandomClip(3, 20)], ids=repr)
 def test_frames_between_those_taken_are_not_read(data, monkeypatch, step):
-    lengths, read = [], Storage.read
-    monkeypatch.setattr(Storage, "read", lambda *a: (lengths.append(a[3]), read(*a))[1])
+    lengths, read = [], StoreReader.read
+    monkeypatch.setattr(StoreReader, "read", lambda *a: (lengths.append(a[3]), read(*a))[1])
     taken(data, step, 60)
     assert 3 <= sum(lengths) / (SIDE * SIDE * 3) < 8
 

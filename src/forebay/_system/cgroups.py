@@ -22,7 +22,7 @@ def read_counters(path: Path) -> dict[str, int]:
 
 
 @dataclass(frozen=True)
-class Group:
+class ControlGroup:
     """One control group's folder, and its cgroup version."""
 
     folder: Path
@@ -37,7 +37,7 @@ class Group:
         return read_counters(self.folder / name)
 
 
-def groups(controller: str) -> list[Group]:
+def groups(controller: str) -> list[ControlGroup]:
     """This process's group for a controller, then each ancestor that it can see."""
     paths = {}
     for line in read_text(ROOT / "proc/self/cgroup").splitlines():
@@ -57,5 +57,5 @@ def groups(controller: str) -> list[Group]:
         # In a container, the mount may start at the container's own group.
         inner = full.relative_to(mount[3]) if full.is_relative_to(mount[3]) else PurePosixPath()
         top = ROOT / mount[4].lstrip("/")
-        return [Group(top / path, version) for path in (inner, *inner.parents)]
+        return [ControlGroup(top / path, version) for path in (inner, *inner.parents)]
     return []

@@ -10,12 +10,12 @@ import sys
 
 import psutil
 
-from forebay._system.cgroups import Group, groups
+from forebay._system.cgroups import ControlGroup, groups
 from forebay._system.ranks import allotted_cpus
 from forebay._system.ranks import local_ranks as local_ranks
 
 
-def _group_limit(group: Group) -> float:
+def _group_limit(group: ControlGroup) -> float:
     if group.version == 2:
         limits = group.numbers("memory.max") + group.numbers("memory.high")
     else:
@@ -24,7 +24,7 @@ def _group_limit(group: Group) -> float:
     return min(limits, default=math.inf)
 
 
-def _group_use(group: Group) -> int:
+def _group_use(group: ControlGroup) -> int:
     """What the group holds that the kernel cannot simply drop."""
     name = "memory.current" if group.version == 2 else "memory.usage_in_bytes"
     prefix = "" if group.version == 2 else "total_"

@@ -6,7 +6,7 @@ import numpy as np
 
 from forebay._system.arrays import Array, Bytes
 from forebay.data.inference import TARGET_NAMES, infer_spec
-from forebay.data.marks import Stored
+from forebay.data.marks import Packed
 from forebay.data.spec import Field, Path, Role, Spec
 from forebay.media.contact_sheet import Tile, as_picture, zoom_for
 from forebay.media.overlays import Canvas, colour_of
@@ -54,7 +54,7 @@ class Drawing:
         size = (marked or masks)[0][1].shape[-2:]
         pictures = [as_picture(value, field.role is Role.FLOW) for field, value in marked]
         values: dict[Path, Any] = {
-            self._paths[field]: value if field.role is Role.PLAIN else Stored(value, field)
+            self._paths[field]: value if field.role is Role.PLAIN else Packed(value, field)
             for field, value in self._values.items()
         }
         pictures[:0] = [

@@ -18,7 +18,7 @@ from forebay.errors import DataError
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _MARKUP = re.compile(r"</?[a-z]+>|&nbsp;|\*\*", re.IGNORECASE)
-_BETWEEN_WORDS = re.compile(r"(?<=[^\W_])(-|[\s_]+)(?=[^\W_])")
+_WORD_SEPARATOR = re.compile(r"(?<=[^\W_])(-|[\s_]+)(?=[^\W_])")
 _QUOTES = "\"'`"
 _BLANKS = frozenset({"na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "-"})
 
@@ -36,7 +36,7 @@ def class_key(name: str) -> str:
     """The text that all spellings of one class share."""
     visible = (_usual_width(letter) for letter in name if unicodedata.category(letter) != "Cf")
     text = _MARKUP.sub("", unicodedata.normalize("NFC", "".join(visible)))
-    text = _BETWEEN_WORDS.sub(" ", text).strip().rstrip(".,; ")
+    text = _WORD_SEPARATOR.sub(" ", text).strip().rstrip(".,; ")
     if text.startswith(tuple(_QUOTES)):
         text = text.strip(_QUOTES + " ").rstrip(".,; ")
     return without_case(text if any(map(str.isalnum, text)) else name)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.attached import AttachedCodec
 from forebay.data.codecs.row import RowCodec
-from forebay.data.dataset import Dataset, as_own
+from forebay.data.dataset import Dataset, as_dataset
 from forebay.data.spec import Field, Role
 from forebay.data.stores.concat import class_numbers, join
 from forebay.data.stores.protocol import Store
@@ -28,7 +28,7 @@ def concat(parts: Iterable[Dataset]) -> Dataset:
         raise UsageError("fb.concat takes a list of datasets: fb.concat([a, b]).")
     joined = []
     for number, given in enumerate(parts):
-        if (data := as_own(given)) is None:
+        if (data := as_dataset(given)) is None:
             remedy = "Open it with fb.open" if isinstance(given, str | os.PathLike) else "Pack it"
             raise UsageError(
                 f"Part {number} is a {type(given).__name__}, and fb.concat joins only forebay's "

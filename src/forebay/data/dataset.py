@@ -153,13 +153,13 @@ def _check_new_field(name: str, spec: Spec) -> None:
         )
 
 
-def as_own(data: Any) -> Dataset | None:
+def as_dataset(data: Any) -> Dataset | None:
     """`data` as a plain `Dataset`, if it is one or torch's `Subset` of one.
 
     A subclass of either may override `__getitem__`, so it is treated like any other dataset.
     """
     if type(data) is getattr(sys.modules.get("torch.utils.data"), "Subset", None):
-        parent = as_own(data.dataset)
+        parent = as_dataset(data.dataset)
         return parent and parent.subset(data.indices)
     return data if type(data) is Dataset else None
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from forebay._system.arrays import Array
 from forebay._system.terminal import count
-from forebay.data.marks import Boxes, Keypoints, Picture, Stored, dotted
+from forebay.data.marks import Boxes, Keypoints, Packed, PictureMark, dotted
 from forebay.data.spec import Field, Role
 from forebay.media import annotations
 from forebay.media.annotations import as_numbers
@@ -29,11 +29,11 @@ def common_frames(timed: list[tuple[Any, Role, int]]) -> int:
 def array_of(mark: Any, field: Field) -> Array:
     """The checked content of a mark that holds an array, with channels first."""
     if field.role.has_points:
-        points = as_numbers(mark.array if isinstance(mark, Boxes | Keypoints | Stored) else mark)
+        points = as_numbers(mark.array if isinstance(mark, Boxes | Keypoints | Packed) else mark)
         if field.role is Role.BOXES:
             return annotations.checked_boxes(points, field.box_format)
         return annotations.checked_keypoints(points)
-    pixels = mark.source if isinstance(mark, Picture) else as_numbers(mark)
+    pixels = mark.source if isinstance(mark, PictureMark) else as_numbers(mark)
     if pixels.dtype.kind not in "biuf" or pixels.ndim not in ((4,) if field.timed else (2, 3)):
         wanted = "F×C×H×W" if field.timed else "H×W or have three axes"
         raise BadMediaError(
@@ -42,7 +42,7 @@ def array_of(mark: Any, field: Field) -> Array:
         )
     if field.role is Role.IMAGE and pixels.ndim == 2:
         return pixels[None]
-    if not isinstance(mark, Picture) or field.instances or pixels.ndim == 2:
+    if not isinstance(mark, PictureMark) or field.instances or pixels.ndim == 2:
         return pixels
     return pixels.transpose(2, 0, 1) if field.role is Role.MASK else channels_first(pixels)
 

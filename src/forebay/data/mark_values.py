@@ -7,7 +7,7 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay._system.terminal import warn
 from forebay.data.mark_checks import array_of, check_canvases, common_frames, turned_apart
-from forebay.data.marks import Flow, Mark, Mask, Moving, Picture, dotted, field_of
+from forebay.data.marks import Flow, Mark, Mask, PictureMark, TimedMark, dotted, field_of
 from forebay.data.spec import Role
 from forebay.media import images, losses, png
 
@@ -28,7 +28,7 @@ def values_of(marks: dict[Any, Any]) -> dict[Any, Array]:
     values, orientations, turned = {}, [], ""
     for key, mark in marks.items():
         role, orientation = fields[key].role, 1
-        if isinstance(mark, Moving) and fields[key].timed:
+        if isinstance(mark, TimedMark) and fields[key].timed:
             lost: set[str] = set()
             with mark._reading(dotted(key)):
                 values[key] = mark._stacked(lost.add)
@@ -39,11 +39,11 @@ def values_of(marks: dict[Any, Any]) -> dict[Any, Array]:
             if is_rounded:
                 warn(losses.message(_describe(key, mark), losses.DOUBLE_FLOW))
             values[key] = frame.transpose(2, 0, 1)
-        elif isinstance(mark, Picture) and not isinstance(mark.source, np.ndarray):
+        elif isinstance(mark, PictureMark) and not isinstance(mark.source, np.ndarray):
             values[key] = _decode(key, mark, file := mark._file())
             if has_mask and (orientation := mark._orientation(file)) != 1:
                 turned = _describe(key, mark)
-        elif role is Role.IMAGE and isinstance(mark, Picture) and mark.source.shape in stacks:
+        elif role is Role.IMAGE and isinstance(mark, PictureMark) and mark.source.shape in stacks:
             values[key] = mark.source  # A volume keeps the axes of its volume of labels.
         else:
             values[key] = array_of(mark, fields[key])
@@ -52,12 +52,12 @@ def values_of(marks: dict[Any, Any]) -> dict[Any, Array]:
         warn(losses.message(turned, losses.MASK_APART))
     sizes = [values[key].shape[-2:] for key, field in fields.items() if field.role is Role.IMAGE]
     check_canvases(marks.values(), sizes)
-    if any(isinstance(mark, Moving) for mark in marks.values()):
+    if any(isinstance(mark, TimedMark) for mark in marks.values()):
         common_frames([(key, f.role, len(values[key])) for key, f in fields.items() if f.timed])
     return values
 
 
-def _decode(key: Any, picture: Picture, file: bytes) -> Array:
+def _decode(key: Any, picture: PictureMark, file: bytes) -> Array:
     data = images.as_array(file)
     if isinstance(picture, Mask):
         images.check_mask(data)

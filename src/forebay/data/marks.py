@@ -77,7 +77,7 @@ class _OfPixels(Mark):
         return local_path(self.source, self._name) if is_path else None
 
 
-class Picture(_OfPixels):
+class PictureMark(_OfPixels):
     """A mark that an image file can hold: an image or a mask."""
 
     def _file(self, rotate: bool = False) -> bytes:
@@ -120,18 +120,18 @@ class Picture(_OfPixels):
         return images.orientation(self.source if isinstance(self.source, PIL.Image.Image) else file)
 
 
-class Image(Picture):
+class Image(PictureMark):
     """An RGB picture in a sample: a path, a file's bytes, a Pillow image or H×W×3 uint8.
 
         fb.pack([{"image": fb.Image(a), "mask": fb.Mask(b)} for a, b in pairs], "train.fb")
 
-    Geometric steps move all marked fields of a sample together.
+    Geometric transforms move all marked fields of a sample together.
     """
 
     _base_field = Field("", "", Role.IMAGE)
 
 
-class Mask(Picture):
+class Mask(PictureMark):
     """A class number for each pixel, as H×W. It is never blended, and a palette is not applied.
 
     An array of N×H×W, with W over 4, is one mask for each of N objects. N may be 0.
@@ -152,7 +152,7 @@ class Mask(Picture):
         return values.astype(np.uint8 if values.max() < 256 else np.uint16)
 
 
-class Moving(_OfPixels):
+class TimedMark(_OfPixels):
     """A mark that may have a time axis: a folder, a list of frames, or an array with four axes."""
 
     _sources = str, os.PathLike, bytes, np.ndarray
@@ -244,7 +244,7 @@ class Moving(_OfPixels):
         return np.array(frames, dtype).transpose(0, 3, 1, 2)
 
 
-class Flow(Moving):
+class Flow(TimedMark):
     """Optical flow in pixels: H×W×2, or the path or bytes of `.flo`, `.npy` or KITTI's 16-bit PNG.
 
     A folder or a list of those, or T×H×W×2, has a time axis, and may be one frame shorter than its
@@ -284,12 +284,12 @@ class Flow(Moving):
             yield name, flow
 
 
-class Video(Moving):
+class Video(TimedMark):
     """A video in a sample: a file or its bytes, a folder or list of frames, or T×H×W×C.
 
         {"clip": fb.Video(path), "flow": fb.Flow(folder), "label": 3}
 
-    Clip steps take the same frames of every field with a time axis. A batch has N×frames×C×H×W.
+    Clip transforms take the same frames of each field with a time axis. A batch has N×frames×C×H×W.
     """
 
     _base_field = Field("", "", Role.IMAGE, timed=True, shape=(3,))
@@ -385,7 +385,7 @@ class Keypoints(Mark):
 
 
 @dataclass(frozen=True, eq=False)
-class Stored(Mark):
+class Packed(Mark):
     """A value that was read from a pack, with the field that the pack has for it."""
 
     array: Any

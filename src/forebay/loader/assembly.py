@@ -16,7 +16,7 @@ from forebay.loader.collate import rows_of
 from forebay.loader.containers import batch_bytes, emptied
 from forebay.loader.memory import LoaderMemory, Scratch
 from forebay.loader.output import Output
-from forebay.loader.producers.protocol import BadSampleError, Chunk, Producer, Records, Worker
+from forebay.loader.producers.protocol import BadSampleError, BatchChunk, Producer, Records, Worker
 from forebay.loader.read_planner import ReadGroup
 from forebay.loader.sizing import Measured, with_waiting
 from forebay.media.images import BadMediaError
@@ -75,13 +75,13 @@ class Assembler:
         samples: int,
         collate: Any,
         output: Output,
-        fill: Callable[[Chunk], None],
+        fill: Callable[[BatchChunk], None],
     ) -> None:
         self.producer, self.memory, self.scratch = producer, memory, Scratch(memory)
         self._samples, self._collate, self._output = samples, collate, output
         self._fill, self._lock = fill, threading.Lock()
         self._empty: Any = None
-        self._make_chunk = partial(Chunk, producer, self.scratch, memory.take)
+        self._make_chunk = partial(BatchChunk, producer, self.scratch, memory.take)
 
     def begin(self, number: int, count: int) -> BatchState:
         shapes = self.producer.shapes
@@ -113,7 +113,7 @@ class Assembler:
         batch.samples.update({task.row + row: sample for row, sample in chunk.samples.items()})
         batch.failures.update({task.row + row: error for row, error in chunk.failures.items()})
 
-    def _fill_in_turn(self, chunk: Chunk, wait_for_turn: Callable[[], None]) -> None:
+    def _fill_in_turn(self, chunk: BatchChunk, wait_for_turn: Callable[[], None]) -> None:
         """Decode the samples right away, and make only the user's code wait for its turn."""
 
         def finish(row: int, sample: Any, is_started: bool) -> None:

@@ -7,7 +7,7 @@ from forebay.loader.producers.protocol import Producer
 from forebay.loader.sampling.batching import Batching
 from forebay.loader.sampling.order import Order
 from forebay.loader.setup import LoaderSetup
-from forebay.transforms._entries import Entry
+from forebay.transforms._entries import ListItem
 from forebay.transforms._floats import Unchanged
 from forebay.transforms._functions import Function
 from forebay.transforms._plan import Plan
@@ -51,7 +51,7 @@ def _describe_batch(batching: Batching, producer: Producer) -> str:
 
 def speed_lines(producer: Producer, plan: Plan, processes: int) -> str:
     late = _late_crops(plan)
-    steps = [
+    transforms = [
         (entry.name, True, late[id(entry)])
         if id(entry) in late
         else _speed_of_transform(entry, processes)
@@ -65,7 +65,7 @@ def speed_lines(producer: Producer, plan: Plan, processes: int) -> str:
         for name, fast, how in producer.speeds()
     ]
     text = ""
-    for heading, rows in (("fields", fields), ("transform steps", steps)):
+    for heading, rows in (("fields", fields), ("transforms", transforms)):
         lines = (
             f"    {plain(name)}: {'fast' if fast else 'slow'}{', ' if how else ''}{how}"
             for name, fast, how in rows
@@ -74,27 +74,25 @@ def speed_lines(producer: Producer, plan: Plan, processes: int) -> str:
     return text
 
 
-def _speed_of_transform(entry: Entry, processes: int) -> tuple[str, bool, str]:
+def _speed_of_transform(entry: ListItem, processes: int) -> tuple[str, bool, str]:
     if not isinstance(step := entry.step, Function):
         return entry.name, True, ""
     why = f"is not translated ({step.why_untranslated}), and " if step.why_untranslated else ""
-    how = "under the GIL; use a step of forebay's if one fits, or pass processes="
-    if processes:
-        how = f"in {count(processes, 'process', 'processes')}; use a step of forebay's if one fits"
-    return entry.name, False, f"{why}runs in Python, {how}"
+    where = f"in {count(processes, 'process', 'processes')}" if processes else "under the GIL"
+    fix = "use a transform of forebay's if one fits" + ("" if processes else ", or pass processes=")
+    return entry.name, False, f"{why}runs in Python, {where}; {fix}"
 
 
 def _late_crops(plan: Plan) -> dict[int, str]:
     """Find crops that save no decoding, because an earlier transform needs the whole image."""
     advice = {}
     for chain in plan.chains if plan.spec else ():
-        steps = [
-            e for e in chain.entries if e is not chain.clip and not isinstance(e.step, Unchanged)
-        ]
-        moves = [getattr(entry.step, "_moves", False) for entry in steps]
-        crops = (entry for entry in steps if getattr(entry.step, "_counts_pixels", False))
-        if (crop := next(crops, None)) and not all(moves[: steps.index(crop)]):
-            before = steps[moves.index(False)].name
+        active = (entry for entry in chain.entries if not isinstance(entry.step, Unchanged))
+        entries = [entry for entry in active if entry is not chain.clip]
+        moves = [getattr(entry.step, "_moves", False) for entry in entries]
+        crops = (entry for entry in entries if getattr(entry.step, "_counts_pixels", False))
+        if (crop := next(crops, None)) and not all(moves[: entries.index(crop)]):
+            before = entries[moves.index(False)].name
             advice[id(crop)] = (
                 f"but after {before}, whole images are decoded; crop first if you can"
             )

@@ -16,7 +16,7 @@ from forebay._system.remote import REQUESTS_AT_ONCE
 from forebay._system.sizes import KIB, format_size, round_up
 from forebay.data.spec import Role
 from forebay.data.stores.protocol import Store
-from forebay.data.stores.storage import Storage
+from forebay.data.stores.storage import StoreReader
 from forebay.loader.assembly import Assembler
 from forebay.loader.calls import Calls
 from forebay.loader.memory import LoaderMemory
@@ -108,7 +108,7 @@ class Engine:
         reads = store is not None and not sizes.holds_rows
         self._ring_bytes, is_remote = sizes.ring, bool(reads and store and store.is_remote)
         self._storage = (
-            Storage(store, budget, _rows_read(store, order)) if store and reads else None
+            StoreReader(store, budget, _rows_read(store, order)) if store and reads else None
         )
         if self._storage:
             self._resources.callback(self._storage.close)

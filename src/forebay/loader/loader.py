@@ -135,9 +135,9 @@ class Loader:
         return self._setup.last_batching.batch_size
 
     @property
-    def sampler(self) -> "_Sampler":
+    def sampler(self) -> "_TorchSampler":
         """For code that calls `loader.sampler.set_epoch(epoch)` or `len(loader.sampler)`."""
-        return _Sampler(self)
+        return _TorchSampler(self)
 
     @property
     def skipped(self) -> dict[int, str]:
@@ -266,7 +266,7 @@ class Loader:
         return describe(self._setup)
 
 
-class _Sampler:
+class _TorchSampler:
     """The part of torch's sampler interface that training code calls."""
 
     def __init__(self, loader: Loader) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from forebay._system.reading import PAGE
 from forebay.data.stores.protocol import cut_short, unreadable
-from forebay.data.stores.storage import Storage
+from forebay.data.stores.storage import StoreReader
 from forebay.errors import UsageError
 from forebay.loader.assembly import BatchState, Task
 from forebay.loader.calls import CallQueue, Calls
@@ -31,7 +31,7 @@ class Pipeline:
     def __init__(
         self,
         tasks: TaskQueue,
-        storage: Storage | None,
+        storage: StoreReader | None,
         workers: int,
         readers: int,
         seconds: dict[str, float],

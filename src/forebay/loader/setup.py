@@ -12,7 +12,7 @@ import numpy as np
 from forebay._system.limits import cpu_share
 from forebay._system.options import check_int, choice, real
 from forebay._system.terminal import warn
-from forebay.data.dataset import as_own
+from forebay.data.dataset import as_dataset
 from forebay.data.skip_policy import SkipPolicy
 from forebay.errors import UsageError
 from forebay.loader.calls import Calls, choose_calls
@@ -57,7 +57,7 @@ class LoaderSetup:
         if not (collate is None or callable(collate)):
             raise UsageError(f"collate must be a function, not {collate!r}.")
         self.dataset = self._arguments["data"] = map_style(arguments["data"])
-        self.native = as_own(self.dataset)
+        self.native = as_dataset(self.dataset)
         """The dataset as a forebay `Dataset`, or `None` if it is any other kind."""
         self._make_order()
         self._make_plan()
@@ -139,7 +139,7 @@ class LoaderSetup:
 
     def take_up_changes(self) -> None:
         """Apply any changes that the user made to the dataset, the weights or the transform."""
-        batching, native, schedule = self.batching, as_own(self.dataset), self.engine.schedule
+        batching, native, schedule = self.batching, as_dataset(self.dataset), self.engine.schedule
         is_other_data = (
             native is not self.native and (native and native._identity) != self.sequence["data"]
         )

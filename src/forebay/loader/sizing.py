@@ -30,7 +30,7 @@ _LARGEST_HEAP_BLOCK = 32 * MIB
 _RING_BYTES, _RING_BYTES_A_WORKER, _READS_AHEAD = 64 * MIB, 4 * MIB, 4
 _STEP_GROUP_BYTES, _MESSAGE_BYTES = 4 * MIB, MIB
 # A sequence of transforms holds its source twice, two buffers and its result.
-_COPIES_BETWEEN = 5
+_INTERMEDIATE_COPIES = 5
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class LoaderNeeds:
         """The needs that are expected once samples have been measured."""
         sample = self.sample
         stacked = (self.batch_size - 1) * sample.ragged_bytes + sample.most_ragged_bytes
-        scratch = max(_COPIES_BETWEEN * sample.intermediate_bytes, sample.rare_scratch)
+        scratch = max(_INTERMEDIATE_COPIES * sample.intermediate_bytes, sample.rare_scratch)
         guess = Measured(with_waiting(self.batch, stacked), scratch, 2 * sample.most_ragged_bytes)
         return replace(self, measured=self.measured | guess)
 

@@ -12,7 +12,7 @@ from forebay.media.flow.wheel import colour_flow
 from forebay.media.images import as_png
 from forebay.media.lettering import wrap
 
-_GAP, _BETWEEN, _CAPTION, _LINE, _TEXT = 6, 2, 20, 16, 13
+_GAP, _PANEL_GAP, _CAPTION, _LINE, _TEXT = 6, 2, 20, 16, 13
 _NARROWEST = 96
 
 
@@ -34,7 +34,7 @@ def contact_sheet(tiles: Sequence[Tile]) -> bytes:
     """Draw the tiles, whose pictures must all have the same size."""
     height, side = tiles[0].pictures[0].shape[:2]
     panels = max(len(tile.pictures) for tile in tiles)
-    width = panels * (side + _BETWEEN) - _BETWEEN
+    width = panels * (side + _PANEL_GAP) - _PANEL_GAP
     captions = [
         [line for text, most in tile.captions for line in wrap(text, width, most, _TEXT)]
         for tile in tiles
@@ -48,7 +48,7 @@ def contact_sheet(tiles: Sequence[Tile]) -> bytes:
     for number, (tile, lines) in enumerate(zip(tiles, captions, strict=True)):
         left, top = _GAP + number % columns * across, _GAP + number // columns * down
         for at, picture in enumerate(tile.pictures):
-            sheet.paste(Image.fromarray(picture), (left + at * (side + _BETWEEN), top))
+            sheet.paste(Image.fromarray(picture), (left + at * (side + _PANEL_GAP), top))
         for at, (line, font) in enumerate(lines):
             pen.text((left, top + height + 2 + at * _LINE), line, "black", font)
     return as_png(np.asarray(sheet))

@@ -19,7 +19,7 @@ from forebay.media.program import Program, run_views
 _MEMBERS, _BOX, _DONE = 0, 4, 8
 
 
-class Members(NamedTuple):
+class FieldFiles(NamedTuple):
     """The files of one field in N records, and their decoder."""
 
     decoder: Callable[[Bytes, Array, Bytes], None]
@@ -45,7 +45,7 @@ def decode_png(record: Bytes, request: Array, scratch: Bytes) -> None:
 def fill_crops(
     memory: Bytes,
     starts: Array,
-    files: Members,
+    files: FieldFiles,
     program: Program,
     samples: slice,
     targets: Array,

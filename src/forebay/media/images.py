@@ -28,7 +28,7 @@ MOST_PIXELS = 1 << 28
 
 _RESIZED_QUALITY = 90
 # The result takes three bytes a pixel. Pillow holds four, and four more while it turns an image.
-_WHOLE_BYTES_PER_PIXEL = 12
+_UNCROPPED_BYTES_PER_PIXEL = 12
 _STRIP_PIXELS = 1 << 18
 
 
@@ -125,7 +125,7 @@ def as_array(data: bytes) -> Bytes:
 def scratch_bytes(height: int, width: int, file_bytes: int, indexed: bool) -> int:
     """The most memory that decoding takes. Arrays of arguments give an array."""
     cropped = crop.scratch_bytes(height, width)
-    uncropped = _WHOLE_BYTES_PER_PIXEL * height * width + file_bytes
+    uncropped = _UNCROPPED_BYTES_PER_PIXEL * height * width + file_bytes
     return indexed * cropped + (1 - indexed) * uncropped
 
 

@@ -15,7 +15,7 @@ _BYTES_A_VARIABLE = 260
 _SCRATCH_BYTES = 2 * MIB
 # Rows are worth caching if a value takes more cycles than this.
 _COSTLY = 5
-_CHEAP_SIZE, _COSTLY_SIZE, _WHOLE_SIZE, _LEAST_SIZE = 1024, 512, 1600, 64
+_CHEAP_SIZE, _COSTLY_SIZE, _UNSPLIT_SIZE, _LEAST_SIZE = 1024, 512, 1600, 64
 _MOST_CACHE_BYTES = 4096 * MIB
 
 
@@ -48,10 +48,10 @@ def plan_for(
         return math.ceil(total + 4 * PANEL * per_point + _SCRATCH_BYTES)
 
     if size is None:
-        size = _CHEAP_SIZE if variables > _WHOLE_SIZE else variables
+        size = _CHEAP_SIZE if variables > _UNSPLIT_SIZE else variables
         if is_costly and variables > _COSTLY_SIZE:  # Members that never move waste their rows.
             size = _COSTLY_SIZE // (1 if variables > 8 * _COSTLY_SIZE else 2)
-        elif space.kernel.kind == LINEAR and variables > _WHOLE_SIZE:  # About `width` are free.
+        elif space.kernel.kind == LINEAR and variables > _UNSPLIT_SIZE:  # About `width` are free.
             size = min(max(4 * space.width, _COSTLY_SIZE // 2), size)
         while size > _LEAST_SIZE and 2 * least(size) > memory + least(0):
             size //= 2

@@ -19,7 +19,7 @@ from forebay.train.tensors import IGNORED, device_of
 _CONDITIONS = ("class", "category", "cls")
 """In a batch, these fields are as often a model's input as its target."""
 _TARGETS = (*(name for name in TARGET_NAMES if name not in _CONDITIONS), "mask")
-_WHOLE_SAMPLES = ("batch", "sample", "samples")
+_SAMPLE_PARAMETERS = ("batch", "sample", "samples")
 _FOR_THE_LOSS = ("sample_weight", "sample_weights", "loss_weight", "loss_weights", "loss_mask")
 _UNEXPECTED = re.compile(r"unexpected keyword argument '(\w+)'")
 
@@ -140,7 +140,7 @@ class ModelAdapter:
                 if name in signature.names
                 or (signature.takes_any_name and name not in self._refused)
             )
-        elif set(signature.names[:1]) & set(_WHOLE_SAMPLES):
+        elif set(signature.names[:1]) & set(_SAMPLE_PARAMETERS):
             return dict(fields)
         else:
             features = [name for name, value in inputs.items() if getattr(value, "ndim", 0) > 1]

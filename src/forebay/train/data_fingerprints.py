@@ -27,7 +27,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
 
-from forebay.data.dataset import Dataset, as_own
+from forebay.data.dataset import Dataset, as_dataset
 from forebay.data.format.manifest import digest
 from forebay.loader.loader import Loader
 from forebay.loader.view import view_of
@@ -48,7 +48,7 @@ def of_data(name: str, loader: Any) -> Fingerprints:
 
 def _of_loader(loader: Any) -> Fingerprints:
     data = getattr(loader, "dataset", loader)
-    if dataset := as_own(data):
+    if dataset := as_dataset(data):
         return _of_dataset(dataset)
     if type(data) is TensorDataset:
         return {"'s tensors": [digest_of(list(map(_stretches, data.tensors)))]}

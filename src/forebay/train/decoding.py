@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 from forebay._system.limits import cpu_share
 from forebay.data.codecs.image import ImageCodec, UnpackedImageCodec
 from forebay.data.codecs.preparing import prepare_image
-from forebay.data.dataset import Dataset, as_own
+from forebay.data.dataset import Dataset, as_dataset
 from forebay.errors import UsageError
 from forebay.loader.loader import Loader
 from forebay.loader.view import view_of
@@ -45,7 +45,7 @@ def decoding_of_loaders(train_loader: Any, eval_loader: Any) -> dict[str, Any]:
 
 
 def dataset_of(loader: Any) -> Dataset | None:
-    return as_own(getattr(loader, "dataset", None))
+    return as_dataset(getattr(loader, "dataset", None))
 
 
 class AsPacked:

@@ -13,7 +13,7 @@ from forebay._system.terminal import warn
 from forebay.data.dataset import Dataset, open
 from forebay.data.packing.packer import is_table
 from forebay.data.stores.rows import as_rows, table_of
-from forebay.data.tables.encoder import Encoder
+from forebay.data.tables.encoder import RowEncoder
 from forebay.data.tables.expander import Expander
 from forebay.data.tables.label_map import read_label_map
 from forebay.data.tables.table import Table
@@ -107,7 +107,7 @@ class _Trained:
             raise UsageError(_NEEDS_LOADER)
         expand, table = self._expander(), Table(data, self.budget.nbytes)
         size = self._size or max(min(_ROWS_A_BATCH, self.budget.nbytes // 64 // expand.width), 1)
-        for encoded in Encoder(expand.spec, label_map).encode(table, labelled=labelled):
+        for encoded in RowEncoder(expand.spec, label_map).encode(table, labelled=labelled):
             for start in range(0, len(encoded.x), size):
                 parts = (
                     p if p is None else p[start : start + size] for p in (encoded.y, encoded.keys)

@@ -7,7 +7,7 @@ from forebay._system.options import check_int, real
 from forebay.errors import UsageError
 from forebay.media import filters
 from forebay.transforms._draw import Draw
-from forebay.transforms._step import LONGEST_SIDE, Step, between, bounds, probability, settle, title
+from forebay.transforms._step import LONGEST_SIDE, Step, bounds, lerp, probability, settle, title
 
 
 def _both(value: Any) -> list[Any]:
@@ -40,7 +40,7 @@ class GaussianBlur(Step):
         settle(self, kernel_size=sides, sigma=sigma)
 
     def _draw(self, draw: Draw) -> None:
-        sigmas = between(self.sigma, draw.uniform(1)[:, 0])
+        sigmas = lerp(self.sigma, draw.uniform(1)[:, 0])
         draw.pixels(self, filters.gaussian_blur, *_both(self.kernel_size), sigmas)
 
 

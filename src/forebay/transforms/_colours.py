@@ -10,7 +10,7 @@ from forebay._system.options import check_int, real
 from forebay.errors import UsageError
 from forebay.media import colour
 from forebay.transforms._draw import Draw
-from forebay.transforms._step import Shape, Step, between, bounds, probability, settle, title
+from forebay.transforms._step import Shape, Step, bounds, lerp, probability, settle, title
 
 GREY_OR_RGB = (1, 3)
 
@@ -28,7 +28,7 @@ def _limits(name: str) -> tuple[float, float, float]:
 
 
 def _amounts(step: Step, draws: Array) -> Array:
-    return between(np.transpose([getattr(step, name) for name in _ADJUSTMENTS]), draws)
+    return lerp(np.transpose([getattr(step, name) for name in _ADJUSTMENTS]), draws)
 
 
 def _adjust(step: Step, draw: Draw, kinds: Array, amounts: Array) -> None:

@@ -18,10 +18,10 @@ from forebay.transforms._step import (
     SizeArgument,
     Sometimes,
     Step,
-    between,
     bounds,
     checked_fill,
     filter_name,
+    lerp,
     pair,
     settle,
     sides,
@@ -31,7 +31,7 @@ from forebay.transforms._step import (
 _ATTEMPTS = 10
 
 
-class Moving(Step):
+class Geometric(Step):
     """A transform that moves pixels."""
 
     _moves = True
@@ -39,7 +39,7 @@ class Moving(Step):
     """The filter for masks. A translation may replace it with its original's filter."""
 
 
-class Cropping(Moving):
+class Cropping(Geometric):
     """A transform that moves an image differently at different resolutions, as a crop does."""
 
     _counts_pixels = True
@@ -93,7 +93,7 @@ def central(spare: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Resize(Moving):
+class Resize(Geometric):
     """Resize to (height, width), or the short side to one number, keeping the shape.
 
     `max_size` caps the long side in the second case. `interpolation` is "bilinear", "bicubic" or
@@ -210,7 +210,7 @@ class RandomResizedCrop(ToSize):
         heights, widths = sizes[:, :1], sizes[:, 1:]
         draws = draw.uniform(2 * _ATTEMPTS + 2)
         narrowest, widest = self.ratio
-        areas = heights * widths * between(self.scale, draws[:, :_ATTEMPTS])
+        areas = heights * widths * lerp(self.scale, draws[:, :_ATTEMPTS])
         ratios = narrowest * np.exp(draws[:, _ATTEMPTS:-2] * math.log(widest / narrowest))
         tried = np.rint(np.sqrt(np.stack([areas / ratios, areas * ratios], axis=2)))
         fits = ((tried > 0) & (tried <= sizes[:, None])).all(axis=2)
@@ -225,7 +225,7 @@ class RandomResizedCrop(ToSize):
 
 
 @dataclass(frozen=True)
-class _Flip(Sometimes, Moving):
+class _Flip(Sometimes, Geometric):
     """A random flip along `_axis`."""
 
     _axis: ClassVar[int]

@@ -10,12 +10,12 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from forebay.transforms._entries import Branches, Entry
+from forebay.transforms._entries import Branches, ListItem
 from forebay.transforms._floats import Scaling
 from forebay.transforms._pasted.tv_tensors import ImageType, type_of
 
 
-def _form_after(entry: Entry) -> str:
+def _form_after(entry: ListItem) -> str:
     """The form of image that the entry's original makes, if it changes the form."""
     if not (original := entry.original):
         return ""
@@ -23,7 +23,7 @@ def _form_after(entry: Entry) -> str:
     return "unwrapped" if name in adapter.unwrappers else adapter.forms.get(name, "")
 
 
-def _types_at(entries: Sequence[Entry], first: ImageType) -> list[ImageType]:
+def _types_at(entries: Sequence[ListItem], first: ImageType) -> list[ImageType]:
     """The type of image that each entry's original would get."""
     types, current = [], first
     for entry in entries:
@@ -39,7 +39,7 @@ def _types_at(entries: Sequence[Entry], first: ImageType) -> list[ImageType]:
     return types
 
 
-def _expected(entry: Entry) -> ImageType:
+def _expected(entry: ListItem) -> ImageType:
     """Guess a pasted transform's input type from its position in the list."""
     original: Any = entry.original
     if original.gets in ("pillow", "either") or _form_after(entry) == "tensor":
@@ -49,13 +49,13 @@ def _expected(entry: Entry) -> ImageType:
     return "Tensor" if original.holder else "unknown"
 
 
-def adapted(entries: Sequence[Entry], first: ImageType) -> list[Entry]:
+def adapted(entries: Sequence[ListItem], first: ImageType) -> list[ListItem]:
     """Adapt the entries to a sample whose image starts with the type `first`."""
     pairs = zip(entries, _types_at(entries, first), strict=True)
     return [_adapted(entry, image_type) for entry, image_type in pairs]
 
 
-def _adapted(entry: Entry, image_type: ImageType) -> Entry:
+def _adapted(entry: ListItem, image_type: ImageType) -> ListItem:
     if isinstance(entry.step, Branches):
         lists = tuple(adapted(branch, image_type) for branch in entry.lists)
         branches = dataclasses.replace(entry.step, lists=lists)
@@ -67,7 +67,7 @@ def _adapted(entry: Entry, image_type: ImageType) -> Entry:
     return dataclasses.replace(entry, step=step)
 
 
-def matches_originals(entries: Sequence[Entry], image: Any) -> bool:
+def matches_originals(entries: Sequence[ListItem], image: Any) -> bool:
     """Whether the adapted entries do to a sample's image what their originals would."""
     if (first := type_of(image)) == "unknown":
         return True

@@ -13,7 +13,7 @@ from forebay.media.program import DTYPES, Program
 from forebay.transforms._fused import Fused
 from forebay.transforms._mirroring import Mirrored
 from forebay.transforms._pasted.tv_tensors import ImageType
-from forebay.transforms._roles import Source, assemble
+from forebay.transforms._roles import PixelSource, assemble
 from forebay.transforms._sample import Reserve
 from forebay.transforms._unmarked import move_as_mask, of_size, refuse_unmarked_points
 
@@ -49,7 +49,7 @@ class DrawnViews:
         views = [view.for_type(image_type) for view in views]
         self._views, self._fields = views, fields
         self._has_image = any(field.role is Role.IMAGE for field in fields.values())
-        self._programs: dict[tuple[Path, Source], Program] = {}
+        self._programs: dict[tuple[Path, PixelSource], Program] = {}
         given = None if points is None else self._located(points)
         self._sizes = first = next(iter(sizes.values()))
         self._shared = shared = [view.draw(first, keys, given) for view in views]
@@ -82,7 +82,7 @@ class DrawnViews:
     ) -> Program:
         """Return the cached program for a field's pixels. Masks ignore `channels`."""
         role = self._fields.get(path, _UNMARKED).role
-        source = Source(role, channels, np.dtype(dtype).itemsize, interleaved, frames)
+        source = PixelSource(role, channels, np.dtype(dtype).itemsize, interleaved, frames)
         if role is Role.MASK or (role is Role.FLOW and self._has_image):
             channels = 0 if role is Role.MASK else channels
             source = dataclasses.replace(source, channels=channels, is_main=False)

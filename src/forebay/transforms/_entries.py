@@ -24,13 +24,13 @@ from forebay.transforms._pasted.catalogue import adapter_of, caller_of, contents
 from forebay.transforms._step import Shape, Step, name_of
 from forebay.transforms._views import TenCrop, UniformClips, Views
 
-_WHOLE_LIST = Clip | StackFrames | TenCrop | UniformClips | Views
+_TOP_LEVEL = Clip | StackFrames | TenCrop | UniformClips | Views
 _CHOICES = RandomApply | RandomChoice
 _LIST_BITS = 32
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListItem:
     """One transform of a flattened list."""
 
     step: Any
@@ -41,7 +41,7 @@ class Entry:
     """The pasted transform that was translated. It runs instead on samples of an unusual form."""
     needs_pillow: bool = False
     """Whether the original does something else to a tensor."""
-    lists: tuple[list["Entry"], ...] = ()
+    lists: tuple[list["ListItem"], ...] = ()
     """The nested lists of a `Views` or a choice."""
 
     @property
@@ -62,7 +62,7 @@ class Branches(Step):
 
     name: str
     weights: tuple[float, ...]
-    lists: tuple[list[Entry], ...]
+    lists: tuple[list[ListItem], ...]
 
     @property
     def steps(self) -> list[Any]:
@@ -140,7 +140,7 @@ def _unnested(transform: Any, holder: Adapter) -> Iterator[tuple[Any, Adapter]]:
         yield transform, holder
 
 
-def flatten(transform: Any, number: int = 0) -> list[Entry]:
+def flatten(transform: Any, number: int = 0) -> list[ListItem]:
     """The transforms of nested lists and `Compose`s, numbered from `number` on."""
     flat = list(_unnested(transform, NO_LIBRARY))
     names, forms = [_name(step) for step, _ in flat], [_form_after(step) for step, _ in flat]
@@ -150,7 +150,7 @@ def flatten(transform: Any, number: int = 0) -> list[Entry]:
     for_images = {
         owner for step, owner in flat if owner and _name(step) and not owner.takes_samples
     }
-    entries: list[Entry] = []
+    entries: list[ListItem] = []
     form, obstacle, pasted_at = "pillow", "", None
     for at, ((step, holder), name) in enumerate(zip(flat, names, strict=True)):
         adapter = adapter_of(step)
@@ -180,27 +180,27 @@ def flatten(transform: Any, number: int = 0) -> list[Entry]:
 
 def _entry(
     step: Any, holder: Adapter, number: int, context: _ListContext, follows_pasted: bool
-) -> Entry:
+) -> ListItem:
     if isinstance(step, Views):
         lists = (flatten(view, n << _LIST_BITS) for n, view in enumerate(step._views, start=1))
-        return Entry(step, number, lists=tuple(lists))
+        return ListItem(step, number, lists=tuple(lists))
     if isinstance(step, _CHOICES):
         return _choice(step, holder, number, context)
-    if isinstance(step, Step | BatchStep | _WHOLE_LIST):
-        return Entry(step, number)
+    if isinstance(step, Step | BatchStep | _TOP_LEVEL):
+        return ListItem(step, number)
     if isinstance(step, type):
         raise UsageError(f"transform holds the class {step.__name__}. Call it to make one.")
     if isinstance(step, OnPIL):
-        return Entry(PillowFunction(step.function), number)
+        return ListItem(PillowFunction(step.function), number)
     if not callable(step):
         raise UsageError(f"transform holds {step!r}, which is no transform or function.")
     kind = Pasted if caller_of(step) else Function
     if not (holder or adapter_of(step)):
-        return Entry(kind(step), number)
+        return ListItem(kind(step), number)
     original = kind(step, "result" if follows_pasted else context.gets, holder)
     original.is_for_images = context.is_for_images
     if not original.is_pasted:
-        return Entry(original, number)
+        return ListItem(original, number)
     try:
         return _translated(step, number, context, original)
     except UsageError as error:
@@ -210,7 +210,7 @@ def _entry(
                 f"{original} mixes whole batches, and cannot stand in transform=: {why}.\n"
                 "Call it from collate= or your loop, or use T.MixUp or T.CutMix."
             ) from None
-        return Entry(original, number)
+        return ListItem(original, number)
 
 
 def _mixes(step: Any) -> bool:
@@ -220,25 +220,25 @@ def _mixes(step: Any) -> bool:
     return bool(_name(step)) and any(map(_mixes, contents(step)))
 
 
-def _translated(step: Any, number: int, context: _ListContext, original: Function) -> Entry:
+def _translated(step: Any, number: int, context: _ListContext, original: Function) -> ListItem:
     ours = translate(step)
     if isinstance(ours, BatchStep):
-        return Entry(ours, number, original)
+        return ListItem(ours, number, original)
     if isinstance(ours, _CHOICES):
         entry = _choice(ours, original.adapter, number, context)
         return dataclasses.replace(entry, original=original)
     why = original.adapter.needs_pillow(step)
     if context.obstacle or (why and not context.on_pillow):
         raise UsageError(context.obstacle or why)
-    return Entry(ours, number, original, bool(why))
+    return ListItem(ours, number, original, bool(why))
 
 
 def _choice(
     step: RandomApply | RandomChoice, holder: Adapter, number: int, context: _ListContext
-) -> Entry:
+) -> ListItem:
     name, lists = type(step).__name__, []
     for branch, (steps, _) in enumerate(step._branches, start=1):
-        entries: list[Entry] = []
+        entries: list[ListItem] = []
         for at, (inner, parent) in enumerate(_unnested(steps, holder)):
             if _form_after(inner):
                 raise UsageError(
@@ -249,7 +249,7 @@ def _choice(
         lists.append([entry for entry in entries if not isinstance(entry.step, Unchanged)])
     branches = Branches(name, tuple(weight for _, weight in step._branches), tuple(lists))
     for inner in branches.steps:
-        if isinstance(inner, _WHOLE_LIST | SanitizeBoundingBoxes | ToDtype):
+        if isinstance(inner, _TOP_LEVEL | SanitizeBoundingBoxes | ToDtype):
             raise UsageError(
                 f"{name} cannot hold {type(inner).__name__}, which is for all samples."
             )
@@ -259,10 +259,10 @@ def _choice(
     if all(isinstance(inner, Step) for inner in branches.steps):
         branches._result(Shape(3, None, not context.on_pillow))
     needs = any(entry.needs_pillow for entries in lists for entry in entries)
-    return Entry(branches, number, None, needs, branches.lists)
+    return ListItem(branches, number, None, needs, branches.lists)
 
 
-def for_rgb_bytes(entries: Sequence[Entry]) -> list[Entry]:
+def for_rgb_bytes(entries: Sequence[ListItem]) -> list[ListItem]:
     """Turn leading conversions to uint8 or RGB into no-ops, for images that are both already."""
     result = list(entries)
     for at, entry in enumerate(result):
@@ -270,18 +270,18 @@ def for_rgb_bytes(entries: Sequence[Entry]) -> list[Entry]:
         if isinstance(entry.step, Views):
             result[at] = dataclasses.replace(entry, lists=tuple(map(for_rgb_bytes, entry.lists)))
         if adapter_of(step).keeps_rgb_bytes(step):
-            result[at] = Entry(Unchanged(), entry.number, entry.step)
+            result[at] = ListItem(Unchanged(), entry.number, entry.step)
         elif not isinstance(entry.step, Unchanged | Clip):
             break
     return result
 
 
-def settings(entries: Sequence[Entry]) -> str:
+def settings(entries: Sequence[ListItem]) -> str:
     """Describe the transforms and their arguments, so that a resumed run can compare them."""
     return ", ".join(_settings(entry) for entry in entries if not isinstance(entry.step, Unchanged))
 
 
-def _settings(entry: Entry) -> str:
+def _settings(entry: ListItem) -> str:
     if entry.lists:
         weights = f"; {entry.step.weights}" if isinstance(entry.step, Branches) else ""
         return f"{entry.name}({' | '.join(map(settings, entry.lists))}{weights})"
@@ -299,7 +299,7 @@ def _arguments(value: Any) -> str:
     return f"{name_of(value)}({', '.join(given)})"
 
 
-def settings_pattern(entries: Sequence[Entry]) -> str:
+def settings_pattern(entries: Sequence[ListItem]) -> str:
     """Return a regular expression that matches any version's `settings` of the same list.
 
     An earlier version may have translated other pasted transforms than this one does. It wrote

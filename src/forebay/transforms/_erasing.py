@@ -8,7 +8,7 @@ from forebay._system.options import choice, real
 from forebay.errors import UsageError
 from forebay.media import erasing
 from forebay.transforms._draw import Draw
-from forebay.transforms._step import Step, between, bounds, probability, settle, title
+from forebay.transforms._step import Step, bounds, lerp, probability, settle, title
 
 _ATTEMPTS = 10
 _RANDOM_FILLS = {"random": erasing.with_noise, "colour": erasing.with_colour}
@@ -27,7 +27,7 @@ def erase(
     "colour" for one in each channel. The draws are independent of `draw.sometimes`.
     """
     draws, sizes = draw.derived(1).uniform(2 * _ATTEMPTS + 2), draw.sizes
-    shares = between(scale, draws[:, :_ATTEMPTS])
+    shares = lerp(scale, draws[:, :_ATTEMPTS])
     areas = shares * sizes.prod(axis=1, keepdims=True)
     ratios = ratio[0] * np.exp(draws[:, _ATTEMPTS:-2] * math.log(ratio[1] / ratio[0]))
     attempts = np.rint(np.sqrt(np.stack([areas * ratios, areas / ratios], axis=2)))

@@ -149,7 +149,7 @@ class Function:
         )
 
     def _unpacks(self, sample: Sample) -> bool:
-        """Whether it takes each item of the sample, as `step(image, target)` does."""
+        """Whether it takes each item of the sample, as `transform(image, target)` does."""
         if not isinstance(sample.tree, tuple | list) or (items := len(sample.tree)) < 2:
             return False
         if self._arguments == items:
@@ -215,7 +215,7 @@ class Function:
         is_foreign = isinstance(value, Foreign)
         protect = copied if is_foreign and not value.is_ours else as_it_is
         if is_foreign and isinstance(value.value, Image.Image) and not self._may_be_users:
-            protect = as_it_is  # No library's step changes a Pillow image in place.
+            protect = as_it_is  # No library's transform changes a Pillow image in place.
         if is_foreign and value.lay_out is not np.asarray and (as_given or self.gets == "result"):
             return protect(value.value)
         wants_pillow = self.gets == "pillow" or (self.gets == "either" and sample.mode)

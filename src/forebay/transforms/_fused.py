@@ -17,7 +17,7 @@ from forebay.transforms._boxes import SanitizeBoundingBoxes
 from forebay.transforms._clips import StackFrames
 from forebay.transforms._dialects import adapted
 from forebay.transforms._draw import Draw, OperationList
-from forebay.transforms._entries import Entry
+from forebay.transforms._entries import ListItem
 from forebay.transforms._floats import Normalize, ToDtype, ToTensor, Unchanged
 from forebay.transforms._pasted.tv_tensors import ImageType
 from forebay.transforms._sample import Sample
@@ -27,7 +27,7 @@ from forebay.transforms._step import Shape
 class Fused:
     """A run of consecutive transforms, with no Python callable between them."""
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, entries: Sequence[ListItem]) -> None:
         self.entries = entries
         steps = [entry.step for entry in entries]
         self.stacks = any(isinstance(step, StackFrames) for step in steps)
@@ -35,7 +35,7 @@ class Fused:
             s.labels_getter for s in steps if isinstance(s, SanitizeBoundingBoxes)
         ]
         self.mask_dtype = next((s.mask for s in steps[::-1] if isinstance(s, ToDtype)), None)
-        self.active: list[Entry] = []
+        self.active: list[ListItem] = []
         """The entries that have work to do."""
         for entry in entries:
             # Normalize scales uint8 just as ToTensor does.

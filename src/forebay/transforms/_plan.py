@@ -21,7 +21,7 @@ from forebay.errors import UsageError
 from forebay.transforms._choices import choose
 from forebay.transforms._clips import Clip, StackFrames
 from forebay.transforms._decoded import apply_fused
-from forebay.transforms._entries import Entry, flatten, for_rgb_bytes, settings, settings_pattern
+from forebay.transforms._entries import ListItem, flatten, for_rgb_bytes, settings, settings_pattern
 from forebay.transforms._floats import Normalize, Scaling, ToDtype
 from forebay.transforms._forms import as_numpy, size_of, tuple_like
 from forebay.transforms._functions import Function
@@ -37,11 +37,11 @@ from forebay.transforms._views import TenCrop, UniformClips, Views
 class Chain:
     """The transforms of one view. `head` is the run before the first function, and may be empty."""
 
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, entries: Sequence[ListItem]) -> None:
         self.entries = entries
-        self.clip: Entry | None = None
-        first: list[Entry] = []
-        runs: list[Entry | list[Entry]] = [first]
+        self.clip: ListItem | None = None
+        first: list[ListItem] = []
+        runs: list[ListItem | list[ListItem]] = [first]
         for entry in entries:
             run = runs[-1]
             if isinstance(entry.step, Clip):
@@ -62,12 +62,12 @@ class Chain:
                 runs.append([entry])
         self.head = Fused(first)
         self.tail = [Fused(run) if isinstance(run, list) else run for run in runs[1:]]
-        forks = (run for run in runs if isinstance(run, Entry))
+        forks = (run for run in runs if isinstance(run, ListItem))
         self._branches = {fork.number: list(map(Chain, fork.lists)) for fork in forks}
 
     def __str__(self) -> str:
         parts = (self.clip, self.head, *self.tail)
-        names = (part.name if isinstance(part, Entry) else str(part) for part in parts if part)
+        names = (part.name if isinstance(part, ListItem) else str(part) for part in parts if part)
         return ", ".join(filter(None, names))
 
     def frames(self, counts: Array, keys: Array) -> Array | None:
@@ -100,14 +100,14 @@ class Chain:
         return sample
 
 
-def _branch(choice: Entry, key: Array) -> int:
+def _branch(choice: ListItem, key: Array) -> int:
     return int(choose(uniform(key, 1)[:, 0], choice.step.weights)[0])
 
 
 class Plan:
     """A compiled transform list. `spec` describes the samples, if they come from a store."""
 
-    def __init__(self, entries: list[Entry], spec: Spec | None) -> None:
+    def __init__(self, entries: list[ListItem], spec: Spec | None) -> None:
         self.entries, self.spec = entries, spec
         self.mixing = [entry for entry in entries if entry.holds(BatchStep)]
         """The transforms for whole batches."""
@@ -150,7 +150,7 @@ class Plan:
                 "Folders of images become videos when they are packed with frames=True."
             )
 
-    def all_entries(self) -> Iterator[Entry]:
+    def all_entries(self) -> Iterator[ListItem]:
         """Yield each transform once, with `Views` and choices replaced by their contents."""
         coming = self.entries[::-1]
         while coming:
@@ -298,7 +298,7 @@ def _cannot_be_mixed(sample: Sample) -> bool:
     return any(any(of_size(planes, size_of(sample.values[path]))) for path in images)
 
 
-def _lists_of(entries: list[Entry], views: Entry) -> list[list[Entry]]:
+def _lists_of(entries: list[ListItem], views: ListItem) -> list[list[ListItem]]:
     at = entries.index(views)
     lists = [[*entries[:at], *view, *entries[at + 1 :]] for view in views.lists]
     if any(isinstance(entry.step, Views) for steps in lists for entry in steps):
@@ -306,7 +306,7 @@ def _lists_of(entries: list[Entry], views: Entry) -> list[list[Entry]]:
     return lists
 
 
-def _stacked(entries: list[Entry]) -> Iterator[list[Entry]]:
+def _stacked(entries: list[ListItem]) -> Iterator[list[ListItem]]:
     """Yield a list for each index on the views axis: every crop of the first clip, and so on."""
     for at, entry in enumerate(entries):
         if isinstance(entry.step, TenCrop | UniformClips):

@@ -18,7 +18,7 @@ from forebay.transforms._step import name_of
 
 
 @dataclass(frozen=True)
-class Source:
+class PixelSource:
     """The pixels that a program starts from."""
 
     role: Role
@@ -33,7 +33,7 @@ class Source:
     """Whether they are floats from 0 to 1 that were made of uint8."""
 
 
-class _Call(NamedTuple):
+class _KernelCall(NamedTuple):
     """A kernel, its parameters, and the channels and value size of its result."""
 
     kernel: Kernel
@@ -43,7 +43,7 @@ class _Call(NamedTuple):
     stride: int = 0
 
 
-def _fill_values(fill: Fill, source: Source) -> Sequence[float]:
+def _fill_values(fill: Fill, source: PixelSource) -> Sequence[float]:
     if source.role is Role.MASK:
         return [int(fill.mask) % 256 if source.value_bytes == 1 else fill.mask]
     colour = fill.image if source.is_main else (0,)
@@ -52,7 +52,7 @@ def _fill_values(fill: Fill, source: Source) -> Sequence[float]:
     return [min(max(int(value), 0), 255) for value in colour] if source.value_bytes == 1 else colour
 
 
-def _resample(operation: Resample, source: Source) -> tuple[Kernel, Array]:
+def _resample(operation: Resample, source: PixelSource) -> tuple[Kernel, Array]:
     fill = _fill_values(operation.padding.fill, source)
     table = np.empty((len(operation.samples), geometry.FILL + len(fill)))
     table[:, : geometry.PADDING] = operation.geometry.reshape(len(table), -1)
@@ -71,7 +71,7 @@ def _resample(operation: Resample, source: Source) -> tuple[Kernel, Array]:
     return geometry.resample_colours if is_rgb else geometry.resample_values, table
 
 
-def _warp(operation: Warp, source: Source) -> tuple[Kernel, Array]:
+def _warp(operation: Warp, source: PixelSource) -> tuple[Kernel, Array]:
     fill = _fill_values(operation.fill, source)
     kind = taps.NEAREST if source.role is Role.MASK else operation.filter
     matrices = warp.for_nearest(operation.matrices) if kind == taps.NEAREST else operation.matrices
@@ -88,7 +88,7 @@ def _warp(operation: Warp, source: Source) -> tuple[Kernel, Array]:
     return warp.warp_colours if is_rgb else warp.warp_values, table
 
 
-def _change_pixels(operation: Pixels, source: Source, frames: int) -> _Call:
+def _change_pixels(operation: Pixels, source: PixelSource, frames: int) -> _KernelCall:
     name, channels, stride = name_of(operation.step), source.channels, 0
     if operation.takes and channels not in operation.takes:
         raise UsageError(f"{name} needs grey or RGB pixels, not {channels} channels.")
@@ -103,27 +103,28 @@ def _change_pixels(operation: Pixels, source: Source, frames: int) -> _Call:
         stride = operation.parameters.shape[1] // frames
     kernel = (source.role is Role.FLOW and operation.flow_kernel) or operation.kernel
     value_bytes = 4 if operation.floats else source.value_bytes
-    return _Call(kernel, operation.parameters, operation.channels or channels, value_bytes, stride)
+    channels = operation.channels or channels
+    return _KernelCall(kernel, operation.parameters, channels, value_bytes, stride)
 
 
-def _call(operation: Operation, source: Source, frames: int) -> _Call | None:
+def _call(operation: Operation, source: PixelSource, frames: int) -> _KernelCall | None:
     if isinstance(operation, Pixels):
         return _change_pixels(operation, source, frames) if source.is_main else None
     if isinstance(operation, Warp):
-        return _Call(*_warp(operation, source), source.channels, source.value_bytes)
+        return _KernelCall(*_warp(operation, source), source.channels, source.value_bytes)
     assert isinstance(operation, Resample)
-    return _Call(*_resample(operation, source), source.channels, source.value_bytes)
+    return _KernelCall(*_resample(operation, source), source.channels, source.value_bytes)
 
 
-def _after(source: Source, operation: Operation, call: _Call) -> Source:
+def _after(source: PixelSource, operation: Operation, call: _KernelCall) -> PixelSource:
     is_scaled = source.is_scaled
     if isinstance(operation, Pixels) and operation.floats:
         is_scaled = isinstance(operation.step, ToTensor) and (is_scaled or source.value_bytes == 1)
     kept = source.frames, source.is_main
-    return Source(source.role, call.channels, call.value_bytes, False, *kept, is_scaled)
+    return PixelSource(source.role, call.channels, call.value_bytes, False, *kept, is_scaled)
 
 
-def assemble(views: Sequence[OperationList], source: Source) -> Program:
+def assemble(views: Sequence[OperationList], source: PixelSource) -> Program:
     """The calls that carry out each view's operations, in the order of the samples."""
     count = len(views[0].flags)
     boxes = np.empty((count, len(views), 4), np.int64)
@@ -165,7 +166,7 @@ def _aligned(nbytes: Array) -> Array:
 
 
 def _in_order(
-    calls: Array, owners: Array, parameters: list[Array], boxes: Array, source: Source
+    calls: Array, owners: Array, parameters: list[Array], boxes: Array, source: PixelSource
 ) -> Program:
     count, views, _ = boxes.shape
     calls = calls[np.argsort(owners, kind="stable")]

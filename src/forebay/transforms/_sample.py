@@ -165,7 +165,7 @@ class Sample:
     def _take_unmarked(self, by_path: dict[Path, Any]) -> None:
         """Register the images and masks that are among these values and have no mark."""
         sizes = [np.shape(laid_out(self.values[p]))[-2:] for p in self.paths(Role.MASK, Role.FLOW)]
-        known = {path: marks.Stored(None, field) for path, field in self.fields.items()}
+        known = {path: marks.Packed(None, field) for path, field in self.fields.items()}
         values = by_path | known
         spec = infer_spec(values, needs_image=self.needs_image or self.is_wrapped, sizes=sizes)
         for path, field in zip(values, spec.fields, strict=True):

@@ -10,16 +10,16 @@ from forebay._system.arrays import Array
 from forebay._system.options import check_int, choice
 from forebay.errors import UsageError
 from forebay.media.taps import PADDING_MODES
-from forebay.transforms._crops import Cropping, Moving, below, margins, short_side_to
+from forebay.transforms._crops import Cropping, Geometric, below, margins, short_side_to
 from forebay.transforms._draw import Draw, Fill, Padding
 from forebay.transforms._step import (
     LONGEST_SIDE,
     Shape,
     SizeArgument,
-    between,
     bounds,
     checked_fill,
     filter_name,
+    lerp,
     pair,
     probability,
     settle,
@@ -82,12 +82,12 @@ class RandomZoomOut(Cropping):
     def _draw(self, draw: Draw) -> None:
         chosen = draw.sometimes(self.p)
         sizes, draws = chosen.sizes, chosen.uniform(4)
-        canvases = _scaled(sizes, between(self.side_range, draws[:, 1]).astype(np.float32))
+        canvases = _scaled(sizes, lerp(self.side_range, draws[:, 1]).astype(np.float32))
         before = below(draws[:, 2:], canvases - sizes)
         chosen.pad(before, canvases, Padding(fill=Fill.of(self.fill)))
 
 
-class _Rescaling(Moving):
+class _Rescaling(Geometric):
     """A resize that keeps the shape, to a size that differs from sample to sample."""
 
     interpolation: Any
@@ -126,7 +126,7 @@ class ScaleJitter(_Rescaling):
 
     def _sizes(self, sizes: Array, draws: Array) -> Array:
         fit = (np.flip(self.target_size) / sizes).min(axis=1).astype(np.float32)
-        return _scaled(sizes, fit * between(self.scale_range, draws).astype(np.float32))
+        return _scaled(sizes, fit * lerp(self.scale_range, draws).astype(np.float32))
 
 
 @dataclass(frozen=True)

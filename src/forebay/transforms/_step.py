@@ -78,7 +78,7 @@ def title(step: object, argument: str) -> str:
     return f"{name_of(step)}'s {argument}"
 
 
-def between(limits: Any, draws: Array) -> Array:
+def lerp(limits: Any, draws: Array) -> Array:
     """Map numbers from 0 to 1 onto the range between two limits."""
     spread: Array = limits[0] + draws * (limits[1] - limits[0])
     return spread

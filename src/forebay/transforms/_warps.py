@@ -10,7 +10,7 @@ from forebay.errors import UsageError
 from forebay.media.points import inverted
 from forebay.transforms._crops import Warping, below
 from forebay.transforms._draw import Draw, Fill
-from forebay.transforms._step import Shape, between, probability, settle, title
+from forebay.transforms._step import Shape, lerp, probability, settle, title
 
 
 def affine_matrices(
@@ -113,10 +113,10 @@ class RandomAffine(Warping):
         shear = (*(self.shear or ()), 0, 0, 0, 0)
         matrices = affine_matrices(
             _centres(self.center, sizes),
-            between(self.degrees, draws[:, 0]),
+            lerp(self.degrees, draws[:, 0]),
             np.rint((2 * draws[:, 1:3] - 1) * sizes[:, ::-1] * (self.translate or 0)),
-            between(self.scale or (1, 1), draws[:, 3]),
-            np.stack([between(shear, draws[:, 4]), between(shear[2:], draws[:, 5])], axis=1),
+            lerp(self.scale or (1, 1), draws[:, 3]),
+            np.stack([lerp(shear, draws[:, 4]), lerp(shear[2:], draws[:, 5])], axis=1),
         )
         draw.warp(matrices, self.interpolation, Fill.of(self.fill))
 
@@ -144,7 +144,7 @@ class RandomRotation(Warping):
         return shape._replace(size=None) if self.expand else shape
 
     def _draw(self, draw: Draw) -> None:
-        sizes, angles = draw.sizes, between(self.degrees, draw.uniform(1)[:, 0])
+        sizes, angles = draw.sizes, lerp(self.degrees, draw.uniform(1)[:, 0])
         matrices = affine_matrices(_centres(self.center, sizes), -angles)
         if self.expand:
             sides = sizes[:, ::-1]

@@ -9,7 +9,7 @@ from forebay import transforms as T
 from forebay.data.packing.unpacker import unpack
 from forebay.data.packing.verifier import verify
 from forebay.data.stores.paths import open_pack
-from forebay.data.stores.storage import Storage
+from forebay.data.stores.storage import StoreReader
 from forebay.errors import DataError, ForebayWarning, UsageError
 
 X = np.random.default_rng(0).random((50_000, 125), np.float32)
@@ -45,8 +45,8 @@ def test_batches_of_rows_equal_fancy_indexing(rows, options):
     "options", [{"shuffle": True}, {"shuffle": "blocks", "memory": "20MB"}], ids=str
 )
 def test_rows_are_not_read_one_by_one(rows, options, monkeypatch):
-    reads, read = [], Storage.read
-    monkeypatch.setattr(Storage, "read", lambda *a: (reads.append(a), read(*a))[1])
+    reads, read = [], StoreReader.read
+    monkeypatch.setattr(StoreReader, "read", lambda *a: (reads.append(a), read(*a))[1])
     epoch_indices(rows, 2048, workers=0, **options)
     assert len(reads) < 500
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import forebay as fb
-from forebay.data.stores.storage import Storage
+from forebay.data.stores.storage import StoreReader
 from forebay.data.tokens import tokens
 from forebay.errors import DataError, ForebayWarning, UsageError
 from forebay.loader.producers.rows import RowProducer
@@ -265,8 +265,8 @@ def test_only_the_hot_set_is_cached_and_it_is_read_many_windows_a_call(tmp_path,
     text = np.resize(TEXT, 10_000_000)
     text.tofile(path := tmp_path / "large.bin")
     expected = np.lib.stride_tricks.sliding_window_view(text, 1025)[::1024]
-    offsets, read = [], Storage.read
-    monkeypatch.setattr(Storage, "read", lambda *a: (offsets.append(a[2]), read(*a))[1])
+    offsets, read = [], StoreReader.read
+    monkeypatch.setattr(StoreReader, "read", lambda *a: (offsets.append(a[2]), read(*a))[1])
     data = tokens(path, dtype="uint16", length=1024)
     with loader_of(data, memory="8MB", workers=0, epoch_size=1200) as loader:
         assert len(set(checked(loader, expected))) == 1200

@@ -11,7 +11,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from making import write_files
 
 import forebay as fb
-from forebay.data.tables.encoder import Encoder
+from forebay.data.tables.encoder import RowEncoder
 from forebay.data.tables.inference import infer
 from forebay.data.tables.schema import Given
 from forebay.data.tables.table import Table
@@ -38,12 +38,12 @@ def spec_of(table, target="y"):
 
 def rows(table, spec=None):
     """The stored features and the target of each row."""
-    parts = Encoder(spec or spec_of(table), {}).encode(table, labelled=True)
+    parts = RowEncoder(spec or spec_of(table), {}).encode(table, labelled=True)
     return [row for part in parts for row in np.column_stack([part.x, part.y]).tolist()]
 
 
 def predicted(table, spec):
-    return list(Encoder(spec, {}).encode(table, labelled=False))
+    return list(RowEncoder(spec, {}).encode(table, labelled=False))
 
 
 def numbers(table, name="x"):

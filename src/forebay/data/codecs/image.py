@@ -9,7 +9,7 @@ from forebay.data.codecs.record import CROP_SUFFIX, Record
 from forebay.data.codecs.stored import Bounds, Exported, Files, MemberCodec, Rows, within_record
 from forebay.data.spec import Field, Role
 from forebay.media import images
-from forebay.media.crops import Members, decode_jpeg
+from forebay.media.crops import FieldFiles, decode_jpeg
 from forebay.media.images import Resize, StoredImage
 
 
@@ -58,8 +58,9 @@ class ImageCodec(PictureCodec):
         lengths, crop_lengths = self._take(indices, "size", "crop_size").T
         return decoding_bytes(sizes, lengths, crop_lengths > 0)
 
-    def members(self, indices: Array | slice) -> Members:
-        return Members(decode_jpeg, self._take(indices, "start", "size", "crop_start", "crop_size"))
+    def members(self, indices: Array | slice) -> FieldFiles:
+        ranges = self._take(indices, "start", "size", "crop_start", "crop_size")
+        return FieldFiles(decode_jpeg, ranges)
 
     def _region(self, index: int, record: Bytes, box: CropBox, scratch: Bytes) -> Region:
         data = self.member(index, record)

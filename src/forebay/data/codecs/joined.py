@@ -11,7 +11,7 @@ from forebay.data.codecs.pieces import Pieces
 from forebay.data.codecs.protocol import CropBox, PixelCodec, Region, TimedCodec
 from forebay.data.codecs.stored import StoredCodec
 from forebay.data.spec import Field
-from forebay.media.crops import Members
+from forebay.media.crops import FieldFiles
 from forebay.media.program import PlainCrop
 
 
@@ -98,7 +98,7 @@ class JoinedPixelCodec(JoinedCodec, PixelCodec):
         files = [self._members_of(codec, slice(0, 1)) for codec in parts]
         self._decoder = next((members.decoder for members in files if members), None)
 
-    def _members_of(self, codec: PixelCodec, indices: Array | slice) -> Members | None:
+    def _members_of(self, codec: PixelCodec, indices: Array | slice) -> FieldFiles | None:
         return codec.members(indices) if codec.interleaved == self.interleaved else None
 
     def sizes(self, indices: Array | slice) -> Array | None:
@@ -120,7 +120,7 @@ class JoinedPixelCodec(JoinedCodec, PixelCodec):
 
         return self._numbering.collect(indices, ask)
 
-    def members(self, indices: Array | slice) -> Members | None:
+    def members(self, indices: Array | slice) -> FieldFiles | None:
         """A part that the kernel cannot decode gives it empty files, which it leaves pending."""
 
         def ask(part: int, _: Array, local: Array) -> Array | int:
@@ -129,7 +129,7 @@ class JoinedPixelCodec(JoinedCodec, PixelCodec):
 
         if self._decoder is None:
             return None
-        return Members(self._decoder, self._numbering.collect(indices, ask, 4))
+        return FieldFiles(self._decoder, self._numbering.collect(indices, ask, 4))
 
     def regions(self, index: int, record: Bytes, box: CropBox, scratch: Bytes) -> Iterator[Region]:
         part, local = self._numbering.one(index)

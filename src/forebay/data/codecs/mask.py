@@ -4,7 +4,7 @@ from forebay.data.codecs.preparing import turn_to_decode
 from forebay.data.codecs.protocol import CropBox, Region
 from forebay.data.spec import Field, Role
 from forebay.media import images, png
-from forebay.media.crops import Members, decode_png
+from forebay.media.crops import FieldFiles, decode_png
 from forebay.media.images import Resize, StoredImage
 
 # Up to four bytes in the decoder, in numpy's copy, and with the channels first.
@@ -30,9 +30,9 @@ class MaskCodec(PictureCodec):
         needs: Array = _BYTES_A_PIXEL * sizes.prod(axis=1) + self._take(indices, "size")[:, 0]
         return needs
 
-    def members(self, indices: Array | slice) -> Members | None:
+    def members(self, indices: Array | slice) -> FieldFiles | None:
         extents = self._take(indices, "start", "size", "crop_start", "crop_size")
-        return None if self.field.exif_rotate else Members(decode_png, extents)
+        return None if self.field.exif_rotate else FieldFiles(decode_png, extents)
 
     def _region(self, index: int, record: Bytes, box: CropBox, scratch: Bytes) -> Region:
         data, rotate = self.member(index, record), self.field.exif_rotate

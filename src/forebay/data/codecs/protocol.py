@@ -10,7 +10,7 @@ from forebay._system.arrays import Array, Bytes
 from forebay.data.codecs.pieces import Pieces
 from forebay.data.codecs.stored import Bounds, Rows, StoredCodec
 from forebay.data.spec import Field
-from forebay.media.crops import Members
+from forebay.media.crops import FieldFiles
 from forebay.media.images import MOST_PIXELS, BadMediaError
 from forebay.media.program import PlainCrop
 
@@ -61,7 +61,7 @@ class PixelCodec(StoredCodec):
         """For each sample, the most memory that decoding takes, in `scratch` or beside it."""
         raise NotImplementedError
 
-    def members(self, indices: Array | slice) -> Members | None:
+    def members(self, indices: Array | slice) -> FieldFiles | None:
         """These samples' files, if one kernel can decode many of them."""
         return None
 

@@ -54,7 +54,7 @@ def check_member_size(archive: Location, name: str, size: int) -> None:
         )
 
 
-class Members:
+class ArchiveNames:
     """An archive's names in sorted order, where a folder's ends in a slash.
 
     Each has a row of numbers: its size, its stamp, and what its kind of archive needs to read it.
@@ -102,7 +102,7 @@ class Archive:
         self.path, self.scratch = path, scratch
 
     @property
-    def members(self) -> Members:
+    def members(self) -> ArchiveNames:
         raise NotImplementedError
 
     def reader(self, number: int) -> Reader:

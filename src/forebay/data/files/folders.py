@@ -7,7 +7,7 @@ from typing import TypeAlias
 from forebay._system.remote import Location, Url
 from forebay.errors import DataError
 
-Entry: TypeAlias = os.DirEntry[str] | Url
+FolderEntry: TypeAlias = os.DirEntry[str] | Url
 
 _CLUTTER = frozenset(
     {"__macosx", "@eadir", "__pycache__", "lost+found", "$recycle.bin", "thumbs.db", "desktop.ini"}
@@ -24,17 +24,17 @@ def has_clutter(path: str) -> bool:
     return any(is_clutter(part) for part in path.split("/") if part != "..")
 
 
-def entries(folder: Location) -> list[Entry]:
+def entries(folder: Location) -> list[FolderEntry]:
     """A folder's entries, sorted by name and without clutter."""
     try:
         listing = folder.iterdir() if isinstance(folder, Url) else os.scandir(folder)
-        children: list[Entry] = list(listing)
+        children: list[FolderEntry] = list(listing)
         return sorted((e for e in children if not is_clutter(e.name)), key=lambda e: e.name)
     except OSError as error:
         raise DataError(f"Could not list {folder}: {error.strerror}.") from None
 
 
-def size_and_stamp(file: Entry | Location) -> tuple[int, int]:
+def size_and_stamp(file: FolderEntry | Location) -> tuple[int, int]:
     try:
         status = file.stat()
     except OSError:  # A broken link. It is reported when read, at which point it can be skipped.
@@ -42,7 +42,7 @@ def size_and_stamp(file: Entry | Location) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def walk(root: Location) -> Iterator[tuple[str, list[Entry]]]:
+def walk(root: Location) -> Iterator[tuple[str, list[FolderEntry]]]:
     """Each folder's path from `root` ("" for `root`, else ending in "/"), and its files."""
     yield "", [entry for entry in entries(root) if not _is_folder(entry)]
     for top in entries(root):
@@ -51,7 +51,7 @@ def walk(root: Location) -> Iterator[tuple[str, list[Entry]]]:
                 yield name + "/", [entry for entry in entries(root / name) if not _is_folder(entry)]
 
 
-def _is_folder(entry: Entry) -> bool:
+def _is_folder(entry: FolderEntry) -> bool:
     try:
         return entry.is_dir()
     except OSError:

@@ -23,7 +23,7 @@ from forebay._system.remote import Location, Reader, RemoteFile, Url, open_file
 from forebay._system.sizes import MIB, format_size
 from forebay._system.terminal import Progress, warn
 from forebay.data.files import archive_paths
-from forebay.data.files.archive_paths import Archive, InArchive, Members
+from forebay.data.files.archive_paths import Archive, ArchiveNames, InArchive
 from forebay.data.files.folders import has_clutter
 from forebay.data.files.spool import Spool
 from forebay.errors import DataError, ForebayError, UsageError
@@ -126,7 +126,7 @@ class Tar(Archive):
     def __init__(self, path: Location, scratch: Location | None, spool: Spool | None = None):
         super().__init__(path, scratch)
         self._spool = spool
-        self._members: Members | None = None
+        self._members: ArchiveNames | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         return {"path": self.path, "plain": self.plain.absolute(), "_members": self.members}
@@ -145,7 +145,7 @@ class Tar(Archive):
         return isinstance(self.plain, _Spooled)
 
     @property
-    def members(self) -> Members:
+    def members(self) -> ArchiveNames:
         if not self.is_compressed and self._members is None:
             with reading(self.path), self.path.open("rb") as file:
                 self._members = _listed(self.path, members_of(self.path, file))
@@ -162,7 +162,7 @@ class Tar(Archive):
         return lambda offset, out: file.read(start + offset, out[: max(size - offset, 0)])
 
 
-def _listed(path: Location, members: Iterator[tarfile.TarInfo]) -> Members:
+def _listed(path: Location, members: Iterator[tarfile.TarInfo]) -> ArchiveNames:
     names, rows, stamp = [], array.array("q"), path.stat().st_mtime_ns
     for member in members:
         name = archive_paths.checked_name(path, member.name)
@@ -173,7 +173,7 @@ def _listed(path: Location, members: Iterator[tarfile.TarInfo]) -> Members:
             # Members' own times are often all set to one value.
             combined = xxhash.xxh3_64_intdigest(f"{stamp} {member.mtime}".encode()) >> 1
             rows.extend((member.size, combined, member.offset_data))
-    return Members(path, names, np.frombuffer(rows, np.int64).reshape(-1, 3))
+    return ArchiveNames(path, names, np.frombuffer(rows, np.int64).reshape(-1, 3))
 
 
 class _Spooled(Url):
@@ -203,7 +203,7 @@ class _Spooled(Url):
             done += self._spool.read(self._entries[piece], within, out[done:])
         return done
 
-    def fill(self, decompress: Callable[[IO[bytes]], Any]) -> Members:
+    def fill(self, decompress: Callable[[IO[bytes]], Any]) -> ArchiveNames:
         """Decompress the tar, checking each header before its member is expanded."""
         with (
             reading(self),

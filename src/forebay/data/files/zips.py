@@ -24,7 +24,7 @@ from forebay._system.reading import File
 from forebay._system.remote import Location, Reader, RemoteFile, open_file
 from forebay._system.sizes import MIB
 from forebay.data.files import archive_paths
-from forebay.data.files.archive_paths import Archive, Members
+from forebay.data.files.archive_paths import Archive, ArchiveNames
 from forebay.data.files.folders import has_clutter
 from forebay.data.files.spool import Spool
 from forebay.errors import DataError
@@ -36,7 +36,7 @@ _UNICODE_PATH = 0x7075
 _DAMAGE = (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, struct.error)
 
 # The zip that this process was last sent, so that its directory is not read for every task.
-_last_sent: dict[int, Members] = {}
+_last_sent: dict[int, ArchiveNames] = {}
 
 
 class Zip(Archive):
@@ -47,7 +47,7 @@ class Zip(Archive):
     ) -> None:
         super().__init__(path, scratch)
         self.piece_bytes = min(piece_bytes, _PIECE_BYTES)
-        self._members: Members | None = None
+        self._members: ArchiveNames | None = None
         self._sent_digest: int | None = None
         self._lock = threading.Lock()
         self.checked: set[int] = set()
@@ -66,7 +66,7 @@ class Zip(Archive):
         return open_file(self.path)
 
     @property
-    def members(self) -> Members:
+    def members(self) -> ArchiveNames:
         with self._lock:
             if self._members is None:
                 sent = self._sent_digest
@@ -74,17 +74,17 @@ class Zip(Archive):
             return self._members
 
     def reader(self, number: int) -> Reader:
-        return _Member(self, number).read
+        return _MemberReader(self, number).read
 
     def is_in_place(self, number: int) -> bool:
         return bool(self.members.rows[number, 2] == zipfile.ZIP_STORED)
 
 
-def _digest_of(members: Members) -> int:
+def _digest_of(members: ArchiveNames) -> int:
     return xxhash.xxh3_64_intdigest(members.names.data.tobytes() + members.rows.tobytes())
 
 
-def _as_sent(path: Location, digest: int) -> Members:
+def _as_sent(path: Location, digest: int) -> ArchiveNames:
     if (members := _last_sent.get(digest)) is None:
         if _digest_of(members := _members(path)) != digest:
             raise DataError(f"{path} has changed since it was listed.\nRun the pack again.")
@@ -93,7 +93,7 @@ def _as_sent(path: Location, digest: int) -> Members:
     return members
 
 
-def _members(path: Location) -> Members:
+def _members(path: Location) -> ArchiveNames:
     names, kept, numbers = [], array.array("q"), array.array("q")
     try:
         with path.open("rb") as file, zipfile.ZipFile(file) as archive:
@@ -126,7 +126,7 @@ def _members(path: Location) -> Members:
     rows = np.frombuffer(numbers, np.int64).reshape(-1, 6)
     _set_ends(path, rows, directory)
     archive_paths.check_expansion(path, size, int(rows[:, 0].sum(dtype=float)))
-    return Members(path, names, rows[np.frombuffer(kept, np.int64)])
+    return ArchiveNames(path, names, rows[np.frombuffer(kept, np.int64)])
 
 
 def _name(info: zipfile.ZipInfo) -> str:
@@ -182,7 +182,7 @@ def _damaged(fault: str) -> OSError:
     return OSError(errno.EIO, f"it is damaged in the zip, as {fault}")
 
 
-class _Member:
+class _MemberReader:
     """Reads one member: as a stream while reads are in order, and after that from a spool."""
 
     def __init__(self, archive: Zip, number: int) -> None:

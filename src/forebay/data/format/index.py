@@ -18,7 +18,7 @@ from forebay._system.remote import Location
 from forebay.data.codecs.catalogue import codec_of, has_rows
 from forebay.data.codecs.record import HEAD_CHECKSUM, HEAD_LENGTH, MOST_RECORD_BYTES
 from forebay.data.codecs.stored import Bounds, Rows
-from forebay.data.format.manifest import INDEX_NAME, Column, Manifest, damaged, digest, open_member
+from forebay.data.format.manifest import INDEX_NAME, Extent, Manifest, damaged, digest, open_member
 from forebay.data.spec import Field
 from forebay.data.strings import Strings
 
@@ -45,7 +45,7 @@ def write_index(
     columns: dict[str, Array],
     lists: dict[str, Array],
     keys: Strings | None,
-) -> tuple[dict[str, Column], int, str]:
+) -> tuple[dict[str, Extent], int, str]:
     """Write the index. Returns where its columns lie, its size and its checksum.
 
     `lists` are the columns that have a value for each frame.
@@ -76,7 +76,7 @@ def write_index(
             _, offsets, data = stored["key"].buffers()
             located |= {KEY_OFFSETS: (keys.offsets, offsets), KEY_BYTES: (keys.data, data)}
         described = {
-            name: Column(values.dtype.name, buffer.address - base, len(values), digest(values))
+            name: Extent(values.dtype.name, buffer.address - base, len(values), digest(values))
             for name, (values, buffer) in located.items()
         }
         return described, content.size, digest(content)

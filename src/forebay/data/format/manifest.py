@@ -45,7 +45,7 @@ def digest(data: Any) -> str:
 
 
 @dataclass(frozen=True)
-class Column:
+class Extent:
     """Where the values of one column lie in the index file."""
 
     type: str
@@ -97,7 +97,7 @@ def entries_of(spec: Spec) -> list[dict[str, Any]]:
 
 
 @dataclass(frozen=True)
-class Source:
+class PackOrigin:
     """What a pack was made from."""
 
     kind: str
@@ -118,11 +118,11 @@ class Manifest:
     block_records: int
     window_blocks: int
     run_blocks: int
-    columns: dict[str, Column]
+    columns: dict[str, Extent]
     index_bytes: int
     index_checksum: str
     skipped: int
-    source: Source
+    source: PackOrigin
     named: bool
     """Whether a sample is a dict."""
     table: list[str]

@@ -82,7 +82,7 @@ def finish(
     contents: Contents,
     spec: Spec,
     classes: list[str],
-    origin: manifest.Source,
+    origin: manifest.PackOrigin,
     folder: Location,
     work: Location,
 ) -> None:

@@ -250,9 +250,9 @@ def pack_table(
 
 def _origin(
     kind: str, classes: list[str], shards: list[Shard], nbytes: int, resize: list[int]
-) -> manifest.Source:
+) -> manifest.PackOrigin:
     facts = json.dumps([classes, [shard.fingerprint for shard in shards]])
-    return manifest.Source(kind, manifest.digest(facts.encode()), nbytes, resize)
+    return manifest.PackOrigin(kind, manifest.digest(facts.encode()), nbytes, resize)
 
 
 def _pack_records(
@@ -306,7 +306,7 @@ def _pack_rows(
         destination.remove_work(work)
 
 
-def _check_same(folder: Location, origin: manifest.Source, policy: SkipPolicy) -> None:
+def _check_same(folder: Location, origin: manifest.PackOrigin, policy: SkipPolicy) -> None:
     existing = manifest.read_manifest(folder)
     if existing.source != origin:
         raise UsageError(

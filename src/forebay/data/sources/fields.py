@@ -28,7 +28,7 @@ def picture_field(name: str) -> Field:
     return (MaskCodec if is_mask_name(name) else ImageCodec).new_field(name)
 
 
-def picture_mark(field: Field) -> type[marks.Picture]:
+def picture_mark(field: Field) -> type[marks.PictureMark]:
     return marks.Mask if field.role is Role.MASK else marks.Image
 
 

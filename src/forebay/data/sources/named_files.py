@@ -45,7 +45,7 @@ def stamp_order(stamps: Array, keys: Strings) -> None:
     stamps[0] ^= xxhash.xxh3_64_intdigest(keys.data.data) >> 1
 
 
-class _Folder:
+class _FolderListing:
     """The listing of one folder, searchable by exact or approximate name."""
 
     def __init__(self, path: Location) -> None:
@@ -105,7 +105,7 @@ class NamedFiles:
                 f"{root} {'is not a folder' if root.exists() else 'does not exist'}.\n"
                 "Give the folder that holds the images."
             )
-        self._listed: dict[str, _Folder] = {}
+        self._listed: dict[str, _FolderListing] = {}
         spellings = [str(root)]
         if isinstance(root, Path):
             spellings = [Path(os.path.abspath(root)).as_posix(), root.resolve().as_posix()]
@@ -113,9 +113,9 @@ class NamedFiles:
         parts = self._prefixes[0].split("/")
         self._root_tails = ["/".join(parts[at:]) for at in range(1, len(parts) - 1)]
 
-    def _folder(self, key: str) -> _Folder:
+    def _folder(self, key: str) -> _FolderListing:
         if key not in self._listed:
-            self._listed[key] = _Folder(self.root / key.rstrip("/") if key else self.root)
+            self._listed[key] = _FolderListing(self.root / key.rstrip("/") if key else self.root)
         return self._listed[key]
 
     def _relative(self, name: str) -> str:

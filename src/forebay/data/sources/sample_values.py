@@ -139,11 +139,11 @@ def value_of(given: Any) -> Value:
     field = marks.field_of(given)
     if field is None:
         return _plain(given)
-    if isinstance(given, marks.Moving) and given._path:
+    if isinstance(given, marks.TimedMark) and given._path:
         with given._reading():  # A missing file must not decide the field's codec.
             given._path.stat()
     if field.timed:
-        if not isinstance(mark := given, marks.Moving):
+        if not isinstance(mark := given, marks.TimedMark):
             mark = marks.Video(mark_checks.array_of(given, field).transpose(0, 2, 3, 1))
         return Value(timed_values.codec_for(mark), mark, None)
     codec, content = _codec_of(field), given
@@ -184,7 +184,7 @@ def stamp(value: Value) -> tuple[bytes, int]:
             status = content._path.stat()
             data = b"%d %d %b" % (status.st_size, status.st_mtime_ns, bytes(content._path))
             return data, status.st_size
-    if isinstance(content, marks.Picture):
+    if isinstance(content, marks.PictureMark):
         data = content._file()
     elif isinstance(content, marks.Flow):
         data = ArrayCodec.encode(np.ascontiguousarray(content._frame()[0]))
@@ -204,7 +204,7 @@ def prepare(field: Field, value: Value, file: bytes, resize: Resize) -> StoredIm
         raise BadMediaError(f"has the {field.role} {name}, which {problem}") from None
 
 
-class _Picture(NamedTuple):
+class _AddedPicture(NamedTuple):
     """An image or a mask that has been added to a record."""
 
     field: Field
@@ -222,8 +222,8 @@ class RecordBuilder:
 
     def __init__(self, record: Record, options: Options) -> None:
         self._record, self._options = record, options
-        self._timed: list[tuple[Field, marks.Moving]] = []
-        self._pictures: list[_Picture] = []
+        self._timed: list[tuple[Field, marks.TimedMark]] = []
+        self._pictures: list[_AddedPicture] = []
         self._given: list[Any] = []
 
     def add(self, field: Field, value: Value) -> None:
@@ -241,7 +241,7 @@ class RecordBuilder:
             if is_rounded:
                 self._record.losses.setdefault(losses.DOUBLE_FLOW, field.name)
         elif field.instances:
-            self._pictures.append(_Picture(field, lambda: 1, content.shape[1:]))
+            self._pictures.append(_AddedPicture(field, lambda: 1, content.shape[1:]))
         codec.add(self._record, field, content)
 
     def _add_picture(self, codec: type[PictureCodec], field: Field, value: Value) -> None:
@@ -252,7 +252,7 @@ class RecordBuilder:
         codec.add_file(self._record, field, suffix, stored, f"{field.name}.")
         find_orientation = functools.partial(mark._orientation, data)
         size = stored.height, stored.width
-        self._pictures.append(_Picture(field, find_orientation, size))
+        self._pictures.append(_AddedPicture(field, find_orientation, size))
 
     def finish(self) -> None:
         record, lengths = self._record, []

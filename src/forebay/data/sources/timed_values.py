@@ -29,7 +29,7 @@ from forebay.media.video.files import open_video
 SIGNATURES = {b"\xff\xd8": "jpg", b"\x89P": "png", b"RI": "webp", b"BM": "bmp"}
 
 
-def codec_for(mark: marks.Moving) -> type[TimedCodec]:
+def codec_for(mark: marks.TimedMark) -> type[TimedCodec]:
     if not isinstance(mark, marks.Video):
         return FlowFramesCodec
     if mark._is_file:
@@ -62,7 +62,7 @@ def growth(fields: tuple[Field, ...], file_bytes: int, all_bytes: int) -> int:
     return 1 + factor * file_bytes // max(all_bytes, 1)
 
 
-def stamp(mark: marks.Moving) -> tuple[bytes, int]:
+def stamp(mark: marks.TimedMark) -> tuple[bytes, int]:
     """Bytes that change when the mark's content does, and its size. No file is read for this."""
     state, size = xxhash.xxh3_128(), 0
     with mark._reading():
@@ -85,7 +85,7 @@ def stamp(mark: marks.Moving) -> tuple[bytes, int]:
     return state.digest(), size
 
 
-def copied(mark: marks.Moving) -> marks.Moving:
+def copied(mark: marks.TimedMark) -> marks.TimedMark:
     """Copy the mark's content into memory. A truncated video file is detected here."""
     source: Any
     with mark._reading():
@@ -100,7 +100,7 @@ def copied(mark: marks.Moving) -> marks.Moving:
     return dataclasses.replace(mark, source=source)
 
 
-def add(record: Record, field: Field, mark: marks.Moving, options: Options) -> int:
+def add(record: Record, field: Field, mark: marks.TimedMark, options: Options) -> int:
     """Add the mark to the record, and return the number of frames that were stored."""
     with mark._reading(field.name):
         if isinstance(mark, marks.Video) and mark._is_file:

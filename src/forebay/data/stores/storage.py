@@ -39,7 +39,7 @@ def _open(store: Store, number: int) -> Readable:
     return file
 
 
-class Storage:
+class StoreReader:
     """Reads a store's hot set through the page cache, and the rest past it."""
 
     def __init__(self, store: Store, budget: Budget, rows: Array | None) -> None:

@@ -20,7 +20,7 @@ from forebay.data.tables.bad_rows import OR_SKIP, Skipped
 from forebay.data.tables.chunk import Chunk
 from forebay.data.tables.files import TableFile
 from forebay.data.tables.heading import Heading, by_name, column_key, read_heading
-from forebay.data.tables.records import MOST_RECORD_BYTES, Block, blocks
+from forebay.data.tables.records import MOST_RECORD_BYTES, RecordBlock, blocks
 from forebay.data.tables.rows import split_rows
 from forebay.errors import DataError
 
@@ -109,11 +109,11 @@ class Delimited:
             self._noted.add(text)
             self._notes[f"{self._name}, line {line:,} {text}"] = None
 
-    def _cells(self, block: Block, line: int) -> list[str]:
+    def _cells(self, block: RecordBlock, line: int) -> list[str]:
         text = block.text(int(np.searchsorted(block.lines, line))).lstrip("\ufeff")
         return next((row for _, row in split_rows(text, self.heading.separator)), [])
 
-    def _read(self, positions: list[int]) -> Iterator[tuple[Block, Array, dict[int, Any]]]:
+    def _read(self, positions: list[int]) -> Iterator[tuple[RecordBlock, Array, dict[int, Any]]]:
         heading = self.heading
         positions = sorted({*positions, *range(heading.named, heading.width)})
         numbered = [str(at) for at in range(heading.width)]
@@ -154,7 +154,7 @@ class Delimited:
             )
         return empty
 
-    def _data_lines(self, block: Block) -> Array:
+    def _data_lines(self, block: RecordBlock) -> Array:
         if len(block.lines):
             _decoded(block.data.data, self._name, int(block.lines[0]))
         for row in np.flatnonzero(block.joined).tolist():
@@ -237,7 +237,7 @@ class Delimited:
                 (self._marks[at],) = marks
 
 
-def _with_empty_rows(chunk: Chunk, block: Block, next_line: int) -> tuple[Chunk, int]:
+def _with_empty_rows(chunk: Chunk, block: RecordBlock, next_line: int) -> tuple[Chunk, int]:
     """With one column, an empty line before a row is a row whose cell is empty."""
     last = max(block.last_lines.max(initial=0), block.empty.max(initial=0), next_line - 1)
     is_row = np.ones(last + 1 - next_line, bool)

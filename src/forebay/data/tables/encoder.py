@@ -90,7 +90,7 @@ def _value_of(label: str) -> str:
     return label.lower() if label.lower() in ("true", "false") else cells.plain_number(label)
 
 
-class Encoder:
+class RowEncoder:
     """Turns a table's rows into the stored features that a `TableSpec` describes."""
 
     def __init__(self, spec: TableSpec, label_map: Mapping[str, str]) -> None:

@@ -61,7 +61,7 @@ class _LocalCopy(Url):
         return read
 
 
-class Files:
+class TableFiles:
     """The files of one table. Remote files are copied locally, as a table is read repeatedly."""
 
     def __init__(self, source: Location, piece_bytes: int, notes: dict[str, None]) -> None:

@@ -19,7 +19,7 @@ _PLAIN, _EMPTY, _JOINED, _STRAY_QUOTE = range(4)
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class RecordBlock:
     """The bytes of several complete records, and the layout of each."""
 
     data: Bytes
@@ -38,7 +38,7 @@ class Block:
         return str(self.data[start:stop].data, "utf-8")
 
 
-def blocks(file: IO[bytes], name: str, separator: str, nbytes: int) -> Iterator[Block]:
+def blocks(file: IO[bytes], name: str, separator: str, nbytes: int) -> Iterator[RecordBlock]:
     """Yield blocks in which blank records are empty lines, and quoted cells start with a quote."""
     rest, line = file.read(3).removeprefix(b"\xef\xbb\xbf"), 1
     while True:
@@ -58,7 +58,7 @@ def blocks(file: IO[bytes], name: str, separator: str, nbytes: int) -> Iterator[
             empty, records = records[is_empty, _LINE], records[~is_empty]
             lines, last_lines, widths = records[:, :_START].T
             spans, joined = records[:, _START:_KIND], records[:, _KIND] == _JOINED
-            yield Block(data[:end], lines, last_lines, widths, spans, joined, empty)
+            yield RecordBlock(data[:end], lines, last_lines, widths, spans, joined, empty)
         if not more:
             return
 

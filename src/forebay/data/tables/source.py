@@ -19,7 +19,7 @@ from forebay._system.arrays import Array
 from forebay._system.atomic import writing
 from forebay._system.remote import Location
 from forebay._system.terminal import Progress
-from forebay.data.tables.encoder import Encoder
+from forebay.data.tables.encoder import RowEncoder
 from forebay.data.tables.expander import stored_spec
 from forebay.data.tables.schema import TableSpec
 from forebay.data.tables.table import Table, release_memory
@@ -107,7 +107,7 @@ def staged(
         with tempfile.TemporaryFile(dir=folder) as file:
             source = TableRows(spec, file, table.chunk_bytes)
             with Progress("Encoding", None, "rows") as progress:
-                for encoded in Encoder(spec, label_map).encode(table, labelled=True):
+                for encoded in RowEncoder(spec, label_map).encode(table, labelled=True):
                     source.append(encoded.x, encoded.y)
                     progress.advance(len(encoded.x))
             release_memory()

@@ -19,7 +19,7 @@ from forebay.data.tables import cells
 from forebay.data.tables.bad_rows import Skipped
 from forebay.data.tables.chunk import Chunk
 from forebay.data.tables.delimited import Delimited
-from forebay.data.tables.files import Files, TableFile
+from forebay.data.tables.files import TableFile, TableFiles
 from forebay.data.tables.heading import by_name, column_names
 from forebay.errors import DataError
 
@@ -51,9 +51,9 @@ class Table:
         self.notes: dict[str, None] = {}
         """Messages about ignored lines and files, for the caller to report."""
         self._frame: Any = _from_frame(source) if is_frame(source) else None
-        self._files: Files | None = None
+        self._files: TableFiles | None = None
         if self._frame is None:
-            self._files = Files(locate(source, storage), 4 * self.chunk_bytes, self.notes)
+            self._files = TableFiles(locate(source, storage), 4 * self.chunk_bytes, self.notes)
         self.name = "The DataFrame" if is_frame(source) else redacted(str(source))
 
     def fingerprint(self) -> str:

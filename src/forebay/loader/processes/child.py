@@ -38,7 +38,7 @@ from forebay.loader.processes import messages
 from forebay.loader.processes.module_values import ModuleValues, module_values, set_module_values
 from forebay.loader.producers.dataset import read_sample
 from forebay.loader.producers.protocol import BadSampleError, Worker
-from forebay.transforms._entries import Entry
+from forebay.transforms._entries import ListItem
 from forebay.transforms._plan import Plan
 
 PROGRESS = struct.Struct("<qqd")
@@ -60,7 +60,7 @@ class ProcessJob:
 
     dataset: Any
     """`None` if the samples arrive in the messages."""
-    entries: list[Entry]
+    entries: list[ListItem]
     spec: Spec | None
     keeps_wrappers: bool
     variables: ModuleValues = field(default_factory=module_values)

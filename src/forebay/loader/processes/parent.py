@@ -41,7 +41,7 @@ from forebay.loader.processes.child import (
     Request,
     SampleResult,
 )
-from forebay.loader.producers.protocol import Chunk
+from forebay.loader.producers.protocol import BatchChunk
 from forebay.loader.sizing import MESSAGES_A_THREAD, Measured
 
 _MESSAGE_SECONDS = 0.05
@@ -121,7 +121,7 @@ class Processes:
                 children.append(_Child(list(first), self._describe, self._timeout))
                 self._children = children
 
-    def fill(self, chunk: Chunk) -> None:
+    def fill(self, chunk: BatchChunk) -> None:
         remote = _RemoteChunk(self, chunk)
         chunk.send = remote.add
         try:
@@ -164,7 +164,7 @@ def _unpicklable(job: ProcessJob) -> str:
 class _RemoteChunk:
     """The samples of one chunk, on their way through the processes."""
 
-    def __init__(self, processes: Processes, chunk: Chunk) -> None:
+    def __init__(self, processes: Processes, chunk: BatchChunk) -> None:
         self._processes, self._chunk = processes, chunk
         self._waiting: dict[int, Request] = {}
         self._waiting_bytes = 0

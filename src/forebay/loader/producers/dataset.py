@@ -14,7 +14,7 @@ from forebay.errors import UsageError
 from forebay.loader.calls import within_subsets
 from forebay.loader.collate import collate
 from forebay.loader.memory import Allocate
-from forebay.loader.producers.protocol import BadSampleError, Chunk, FixedShape, Records
+from forebay.loader.producers.protocol import BadSampleError, BatchChunk, FixedShape, Records
 from forebay.loader.sizing import Needs
 from forebay.media.images import BadMediaError
 from forebay.transforms._plan import Plan
@@ -48,10 +48,10 @@ class DatasetProducer:
     def prepare(self, indices: Array, keys: Array, records: Records | None) -> None:
         return None
 
-    def fill(self, chunk: Chunk) -> None:
+    def fill(self, chunk: BatchChunk) -> None:
         chunk.for_rows(range(len(chunk)), "read", functools.partial(self._load, chunk))
 
-    def _load(self, chunk: Chunk, row: int) -> None:
+    def _load(self, chunk: BatchChunk, row: int) -> None:
         if chunk.send:
             chunk.send(row, None, False)
             return

@@ -65,7 +65,7 @@ class PixelField:
 
 def _as_marked(field: Field, value: Any) -> Any:
     if field.role.has_points:
-        return marks.Stored(value, field)
+        return marks.Packed(value, field)
     kinds = {Role.MASK: marks.Mask, Role.FLOW: marks.Flow}
     return kinds[field.role](value) if field.role in kinds else value
 

@@ -81,7 +81,7 @@ class BadSampleError(Exception):
 
 
 @dataclass(eq=False)
-class Chunk:
+class BatchChunk:
     """Consecutive samples of a batch, which one thread fills."""
 
     producer: "Producer"
@@ -204,7 +204,7 @@ class Producer(Protocol):
     def prepare(self, indices: Array, keys: Array, records: Records | None) -> Any:
         """Compute what is cheaper for many samples at once. `records` may be unchecked."""
 
-    def fill(self, chunk: Chunk) -> None:
+    def fill(self, chunk: BatchChunk) -> None:
         """Load and transform a chunk's samples. Many threads call this at once."""
 
     def batch(self, arrays: list[Array], samples: list[Any], allocate: Allocate) -> Any:

@@ -25,7 +25,7 @@ from forebay.loader.containers import batch_bytes
 from forebay.loader.memory import Allocate
 from forebay.loader.producers.clips import ChosenFrames, Clips
 from forebay.loader.producers.layout import USUAL_SIZE, BatchLayout, PixelField
-from forebay.loader.producers.protocol import Chunk, Records
+from forebay.loader.producers.protocol import BatchChunk, Records
 from forebay.loader.sizing import Needs
 from forebay.media.crops import fill_crops
 from forebay.media.images import BadMediaError
@@ -124,7 +124,7 @@ class RecordProducer:
             picture.program(draws)
         return _Prepared(draws, clips)
 
-    def fill(self, chunk: Chunk) -> None:
+    def fill(self, chunk: BatchChunk) -> None:
         layout, rows = self._layout, range(len(chunk))
         is_intact = self._check_heads(chunk) if self._clips else chunk.check_records(self.store)
         if self.draws_from_records and not is_intact:  # Discard draws made from a damaged record.
@@ -143,7 +143,7 @@ class RecordProducer:
         for array, take in layout.columns.values():
             chunk.arrays[array][:] = take(chunk.indices)
 
-    def _check_heads(self, chunk: Chunk) -> bool:
+    def _check_heads(self, chunk: BatchChunk) -> bool:
         """As `check_records`, for the fields with no time axis. Frames have their own checksums."""
         if not self.store.has_heads:
             return True
@@ -156,7 +156,7 @@ class RecordProducer:
         chunk.for_rows(range(len(chunk)), "read", check)
         return sum(matches) == len(chunk)
 
-    def _load_whole(self, chunk: Chunk, row: int) -> None:
+    def _load_whole(self, chunk: BatchChunk, row: int) -> None:
         assert chunk.records is not None
         sample = self._layout.whole_sample(int(chunk.indices[row]), chunk.records[row])
         (chunk.send or chunk.transform)(row, sample, False)
@@ -176,7 +176,7 @@ class RecordProducer:
 class _ChunkDecoder:
     """One thread's work on one chunk. Its sample `row` is `first + row` of the draws."""
 
-    def __init__(self, layout: BatchLayout, clips: Clips | None, chunk: Chunk) -> None:
+    def __init__(self, layout: BatchLayout, clips: Clips | None, chunk: BatchChunk) -> None:
         assert chunk.records is not None
         self._layout, self._clips, self._chunk = layout, clips, chunk
         self._pieces, self._records = chunk.records, chunk.records.first_pieces()

@@ -15,7 +15,7 @@ from forebay._system.sizes import MIB
 from forebay.data.stores.protocol import Extents
 from forebay.data.stores.rows import Rows
 from forebay.loader.memory import Allocate
-from forebay.loader.producers.protocol import Chunk, FixedShape, Records, Worker
+from forebay.loader.producers.protocol import BatchChunk, FixedShape, Records, Worker
 from forebay.loader.sizing import Needs
 from forebay.transforms._plan import Plan
 
@@ -61,7 +61,7 @@ class RowProducer:
                 self._damaged = np.concatenate(damaged)
             return self._damaged
 
-    def _cached_records(self, chunk: Chunk) -> tuple[Bytes, Array]:
+    def _cached_records(self, chunk: BatchChunk) -> tuple[Bytes, Array]:
         cache, indices = self._cache, chunk.indices
         assert cache is not None
         damaged, starts = self._read_all(cache, chunk.worker), self.store.held_starts(indices)
@@ -75,7 +75,7 @@ class RowProducer:
             chunk.for_rows(np.flatnonzero(np.isin(indices, damaged)).tolist(), "read", read_again)
         return cache, starts
 
-    def fill(self, chunk: Chunk) -> None:
+    def fill(self, chunk: BatchChunk) -> None:
         if chunk.records is None:
             memory, starts = self._cached_records(chunk)
         else:

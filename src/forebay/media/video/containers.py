@@ -21,7 +21,7 @@ _PACK_START = b"\0\0\1\xba"
 _TRANSPORT_PACKETS = ((188, 0), (192, 4), (204, 0))  # A packet's size, and where its sync byte is.
 
 
-class Layout:
+class ContainerCheck:
     """Checks the structure of a video file. The method for a format says if it is truncated."""
 
     def __init__(self, file: IO[bytes]) -> None:

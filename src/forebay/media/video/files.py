@@ -14,7 +14,7 @@ from forebay._system.remote import Location
 from forebay.errors import UsageError
 from forebay.media import losses
 from forebay.media.images import MOST_PIXELS, BadMediaError
-from forebay.media.video.containers import Layout
+from forebay.media.video.containers import ContainerCheck
 
 # Containers that hold their own data. A playlist would make FFmpeg open other files and URLs.
 _CONTAINERS = "mov,mp4,avi,matroska,webm,mpeg,mpegts,flv,ogg,asf"
@@ -159,7 +159,7 @@ def open_video(source: Location | bytes, lose: Callable[[str], None]) -> Iterato
     av, video = require_pyav(), None
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
-            layout = Layout(file)
+            layout = ContainerCheck(file)
             if layout.is_cut():
                 raise BadMediaError("is cut short: it ends before its container does")
             ends_blank = layout.ends_blank()

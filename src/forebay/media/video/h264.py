@@ -48,13 +48,13 @@ def encode_video(
 ) -> tuple[CodedVideo, float]:
     """Return the encoded video, and its mean squared RGB error against the resized frames."""
     frames = iter(frames)
-    encoder = _Encoder(first := next(frames), rate, resize, rotate, quality)
+    encoder = _H264Encoder(first := next(frames), rate, resize, rotate, quality)
     for shown in itertools.chain([first], frames):
         encoder.add(shown)
     return encoder.finish()
 
 
-class _Encoder:
+class _H264Encoder:
     """Encodes frames with x264, and decodes the packets again to measure the error."""
 
     def __init__(self, first: Shown, rate: float, resize: Resize, rotate: bool, crf: float) -> None:

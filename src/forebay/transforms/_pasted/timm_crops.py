@@ -9,7 +9,7 @@ from forebay._system.arrays import Array
 from forebay._system.options import check_int, choice, real
 from forebay.errors import UsageError
 from forebay.media.taps import FILTERS, PADDING_MODES
-from forebay.transforms._crops import Cropping, Moving, RandomResizedCrop, ToSize, below, central
+from forebay.transforms._crops import Cropping, Geometric, RandomResizedCrop, ToSize, below, central
 from forebay.transforms._draw import Draw, Fill, Padding
 from forebay.transforms._step import (
     LONGEST_SIDE,
@@ -52,7 +52,7 @@ class RandomResizedCropAndInterpolation(RandomResizedCrop):
 
 
 @dataclass(frozen=True)
-class ResizeKeepRatio(Moving):
+class ResizeKeepRatio(Geometric):
     """Resize to cover `size` if `longest` is 0, or to fit within it if 1, and perhaps stretch."""
 
     size: Any

@@ -13,7 +13,7 @@ from forebay._system.reading import Stream
 from forebay._system.remote import Location, Url, open_file
 from forebay._system.sizes import MIB
 from forebay._system.terminal import some, warn
-from forebay.data.sources.arrow.columns import Column, columns_of
+from forebay.data.sources.arrow.columns import LeafColumn, columns_of
 from forebay.errors import DataError, ForebayError
 
 _BATCH_BYTES, _MOST_ROWS = 4 * MIB, 128
@@ -25,13 +25,13 @@ class Batches(Protocol):
     """A reader of Arrow record batches."""
 
     title: str
-    columns: list[Column]
+    columns: list[LeafColumn]
     rows: int | None
 
     def may_read(self, path: Location) -> bool:
         """Whether a cell may refer to this path instead of holding the bytes."""
 
-    def read(self, columns: list[Column]) -> Iterator[tuple[str, Any]]:
+    def read(self, columns: list[LeafColumn]) -> Iterator[tuple[str, Any]]:
         """Batches with these columns, each with the name of its file."""
 
 
@@ -48,7 +48,7 @@ class ParquetFiles:
         """Allow only local paths in local files, so that data cannot redirect the reader."""
         return not (isinstance(self._paths[0], Url) or isinstance(path, Url))
 
-    def read(self, columns: list[Column]) -> Iterator[tuple[str, Any]]:
+    def read(self, columns: list[LeafColumn]) -> Iterator[tuple[str, Any]]:
         names = list(dict.fromkeys(column.path[0] for column in columns))
         for path in self._paths:
             with _opened(path) as file:
@@ -68,7 +68,7 @@ class ParquetFiles:
                         yield str(path), batch
 
 
-def _columns(file: Any) -> list[Column]:
+def _columns(file: Any) -> list[LeafColumn]:
     def first_rows(name: str) -> Any:
         batches = file.iter_batches(_FIRST_ROWS, None, [name], use_threads=False)
         return next(batches, file.schema_arrow.empty_table())
@@ -149,6 +149,6 @@ class HuggingFace:
     def _batches(self, names: list[str], rows: int) -> Any:
         return self._data.with_format("arrow").select_columns(names).iter(rows)
 
-    def read(self, columns: list[Column]) -> Iterator[tuple[str, Any]]:
+    def read(self, columns: list[LeafColumn]) -> Iterator[tuple[str, Any]]:
         names = list(dict.fromkeys(column.path[0] for column in columns))
         return (("the dataset", batch) for batch in self._batches(names, _MOST_ROWS // 2))

@@ -32,7 +32,7 @@ class Kind(enum.StrEnum):
 
 
 @dataclass(frozen=True)
-class Column:
+class LeafColumn:
     """One leaf column of an Arrow schema."""
 
     path: tuple[str, ...]
@@ -84,7 +84,7 @@ def _inside(cell: Any, path: tuple[str, ...]) -> Any:
     return _inside(cell[path[0]], path[1:])
 
 
-def columns_of(schema: Any, first_rows: Any) -> list[Column]:
+def columns_of(schema: Any, first_rows: Any) -> list[LeafColumn]:
     """List the leaf columns. `first_rows(name)` is sampled to tell images from other bytes."""
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
@@ -96,7 +96,7 @@ def columns_of(schema: Any, first_rows: Any) -> list[Column]:
             if column.kind is Kind.BYTES and any(
                 map(_is_picture, column.cells(first_rows(field.name)))
             ):
-                column = Column(column.path, Kind.PICTURE)
+                column = LeafColumn(column.path, Kind.PICTURE)
             columns.append(column)
     return columns
 
@@ -108,7 +108,7 @@ def _is_picture(cell: Any) -> bool:
     return cell.startswith(_SIGNATURES) or cell[8:12] == b"WEBP" or is_bitmap
 
 
-def _leaves(path: tuple[str, ...], kind: Any, feature: Any, depth: int) -> Iterator[Column]:
+def _leaves(path: tuple[str, ...], kind: Any, feature: Any, depth: int) -> Iterator[LeafColumn]:
     feature = feature[0] if isinstance(feature, list) else feature or {}
     kind = getattr(kind, "storage_type", kind)
     named = feature.get("_type")
@@ -123,33 +123,33 @@ def _leaves(path: tuple[str, ...], kind: Any, feature: Any, depth: int) -> Itera
             yield from _leaves((*path, field.name), field.type, inner.get(field.name), depth)
     elif named == "ClassLabel" and depth < 2:
         names = tuple(map(str, feature.get("names") or range(feature.get("num_classes", 0))))
-        yield Column(path, Kind.CLASSES if depth else Kind.CLASS, "int64", names, depth)
+        yield LeafColumn(path, Kind.CLASSES if depth else Kind.CLASS, "int64", names, depth)
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         dtype = np.dtype(kind.to_pandas_dtype()).name
-        yield Column(path, Kind.ARRAY if depth else Kind.NUMBER, dtype, depth=depth)
+        yield LeafColumn(path, Kind.ARRAY if depth else Kind.NUMBER, dtype, depth=depth)
     elif depth:
-        yield Column(path, Kind.FILES if "binary" in str(kind) else Kind.OTHER)
+        yield LeafColumn(path, Kind.FILES if "binary" in str(kind) else Kind.OTHER)
     elif named == "Image":
-        yield Column(path, Kind.PICTURE, is_turned=True)
+        yield LeafColumn(path, Kind.PICTURE, is_turned=True)
     elif "binary" in str(kind):
-        yield Column(path, Kind.BYTES)
+        yield LeafColumn(path, Kind.BYTES)
     else:
-        yield Column(path, Kind.TEXT if "string" in str(kind) else Kind.OTHER)
+        yield LeafColumn(path, Kind.TEXT if "string" in str(kind) else Kind.OTHER)
 
 
 @dataclass(frozen=True)
 class Choice:
     """The columns that make a sample."""
 
-    fields: dict[str, Column]
-    targets: list[Column]
+    fields: dict[str, LeafColumn]
+    targets: list[LeafColumn]
     """Without `fields=`, the columns that make `y`."""
     is_pair: bool
 
 
 def choose(
     title: str,
-    columns: list[Column],
+    columns: list[LeafColumn],
     fields: dict[str, str] | None,
     target: tuple[str | int, ...] | None,
 ) -> Choice:
@@ -157,7 +157,7 @@ def choose(
         listed = some([f"{column.name} ({column.kind})" for column in columns], shown=30)
         return UsageError(f"{title} {problem}. Its columns are {listed}.\n{remedy}")
 
-    def find(name: str | int) -> Column:
+    def find(name: str | int) -> LeafColumn:
         by_name = {str(number): column for number, column in enumerate(columns, 1)}
         if column := (by_name | {column.name: column for column in columns}).get(str(name)):
             return column
@@ -193,7 +193,7 @@ def choose(
 _CLASS_KINDS = (Kind.CLASS, Kind.CLASSES, Kind.TEXT)
 
 
-def _labels(columns: list[Column]) -> list[Column]:
+def _labels(columns: list[LeafColumn]) -> list[LeafColumn]:
     """Find label columns. Classes nested in a struct label objects, so they do not count."""
     return [
         column
@@ -206,7 +206,7 @@ def _labels(columns: list[Column]) -> list[Column]:
     ]
 
 
-def suggestion(columns: list[Column]) -> str:
+def suggestion(columns: list[LeafColumn]) -> str:
     """A `fields=` that takes the first few columns."""
     names = {}
     for column in columns[:8]:

@@ -18,7 +18,7 @@ from forebay.data.codecs.text import BytesCodec, TextCodec
 from forebay.data.files.folders import size_and_stamp
 from forebay.data.inference import LABEL_NAMES
 from forebay.data.sources.arrow.batches import Batches
-from forebay.data.sources.arrow.columns import Choice, Column, Kind, choose, suggestion
+from forebay.data.sources.arrow.columns import Choice, Kind, LeafColumn, choose, suggestion
 from forebay.data.sources.fields import (
     FieldSource,
     InFile,
@@ -132,7 +132,7 @@ class ArrowRows(FieldSource):
                 )
         return values
 
-    def _value(self, field: Field, column: Column, cell: Any) -> Any:
+    def _value(self, field: Field, column: LeafColumn, cell: Any) -> Any:
         if cell is None:
             raise BadMediaError(f"has no {column.name}")
         if column.kind is Kind.CLASSES and field.name in LABEL_NAMES:
@@ -158,7 +158,7 @@ class ArrowRows(FieldSource):
         return values
 
 
-def _label_column(choice: Choice) -> Column | None:
+def _label_column(choice: Choice) -> LeafColumn | None:
     """The column that gives class numbers. Fractions and lists are values like any other."""
     named = [choice.fields[name] for name in LABEL_NAMES if name in choice.fields]
     if len(candidates := choice.targets or named[:1]) != 1:
@@ -168,7 +168,7 @@ def _label_column(choice: Choice) -> Column | None:
     return column if is_integer or column.kind in (Kind.CLASS, Kind.TEXT) else None
 
 
-def _fields(choice: Choice, label: Column | None) -> Iterator[Field]:
+def _fields(choice: Choice, label: LeafColumn | None) -> Iterator[Field]:
     for name, column in choice.fields.items():
         if column is label and name in LABEL_NAMES:
             label = None
@@ -191,13 +191,13 @@ def _renumbered(numbers: Array, old: list[str], new: list[str] | None) -> tuple[
     return labels.number((old[n] if n >= 0 else labels.UNLABELLED for n in numbers), new)
 
 
-def _checked(column: Column, number: int) -> int:
+def _checked(column: LeafColumn, number: int) -> int:
     if not 0 <= number < len(column.classes):
         raise BadMediaError(f"has the {column.name} {number}, and no class has that number")
     return number
 
 
-def _numbers(column: Column, cell: Any, dtype: str) -> Any:
+def _numbers(column: LeafColumn, cell: Any, dtype: str) -> Any:
     try:
         if cell is None:
             raise BadMediaError(f"has no {column.name}")
@@ -208,7 +208,7 @@ def _numbers(column: Column, cell: Any, dtype: str) -> Any:
         raise BadMediaError(f"has lists of unequal lengths, or gaps, in {column.name}") from None
 
 
-def _target(columns: list[Column], cells: tuple[Any, ...]) -> Any:
+def _target(columns: list[LeafColumn], cells: tuple[Any, ...]) -> Any:
     first = columns[0]
     if first.kind is Kind.CLASSES:
         y = np.zeros(len(first.classes), np.float32)
@@ -249,7 +249,7 @@ def _report_unused_columns(batches: Batches, choice: Choice) -> None:
             )
 
 
-def _check_not_paths(columns: list[Column], cells: tuple[Any, ...]) -> None:
+def _check_not_paths(columns: list[LeafColumn], cells: tuple[Any, ...]) -> None:
     if all(column.kind is not Kind.PICTURE for column in columns):
         for column, cell in zip(columns, cells, strict=True):
             if column.kind is Kind.TEXT and suffix_of(cell or "") in SUFFIXES["images"]:

@@ -18,7 +18,7 @@ from forebay.data.codecs.coded_frames import MOST_CHANNELS, CodedFramesCodec, Fl
 from forebay.data.codecs.frames import NAMES_SUFFIX
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.record import Record
-from forebay.data.files.folders import Entry, entries, size_and_stamp, walk
+from forebay.data.files.folders import FolderEntry, entries, size_and_stamp, walk
 from forebay.data.files.frames import check_numbering, in_natural_order
 from forebay.data.sources import videos
 from forebay.data.sources.folders.images import FolderSource
@@ -62,7 +62,7 @@ class VideoFolder(FolderSource):
         if kind == "video" and not videos.are_compressed(self.spec.fields):
             self.listing = dataclasses.replace(self.listing, growth=videos.DECODED_GROWTH)
 
-    def _videos(self) -> Iterator[tuple[str, list[Entry]]]:
+    def _videos(self) -> Iterator[tuple[str, list[FolderEntry]]]:
         empty, parents = [], set()
         for folder, files in walk(self._root):
             parents.add(folder.rstrip("/").rpartition("/")[0])

@@ -38,7 +38,7 @@ _MAYBE_PICTURE = re.compile(r"image|img|mask")
 
 
 @dataclass(frozen=True, eq=False)
-class _Files:
+class _Paths:
     """The files that one column names, with the size and stamp of each."""
 
     column: str
@@ -47,7 +47,7 @@ class _Files:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _FieldColumns:
     """The columns of each field, in the sample's order."""
 
     columns: dict[str, list[str]]
@@ -60,7 +60,7 @@ def _mostly_videos(paths: Iterable[str]) -> bool:
     return 2 * sum(ending in SUFFIXES["video"] for ending in endings) > len(endings)
 
 
-def _pair_layout(table: PathColumns, targets: list[str]) -> _Layout:
+def _pair_layout(table: PathColumns, targets: list[str]) -> _FieldColumns:
     paths, others = table.the_paths(targets)
     if others and not targets:
         raise UsageError(
@@ -68,10 +68,10 @@ def _pair_layout(table: PathColumns, targets: list[str]) -> _Layout:
             f"Name what to predict, as in target={others[-1]!r}, or pass {as_fields(image=paths)} "
             "for the images alone."
         )
-    return _Layout({"x": [paths], "y": targets}, ["x"], "y")
+    return _FieldColumns({"x": [paths], "y": targets}, ["x"], "y")
 
 
-def _dict_layout(table: PathColumns, fields: dict[str, str], targets: list[str]) -> _Layout:
+def _dict_layout(table: PathColumns, fields: dict[str, str], targets: list[str]) -> _FieldColumns:
     columns = {name: table.named(column) for name, column in fields.items()}
     labels = [name for name in columns if name in LABEL_NAMES]
     if len(labels) + bool(targets) > 1:
@@ -90,7 +90,7 @@ def _dict_layout(table: PathColumns, fields: dict[str, str], targets: list[str])
             pictures[name] = column
     if not pictures:
         raise table.no_files(list(rest.values()) or table.names)
-    return _Layout(
+    return _FieldColumns(
         {name: [column] for name, column in columns.items()} | ({"y": targets} if targets else {}),
         [name for name in columns if name in pictures],
         "y" if targets else next(iter(labels), None),
@@ -116,13 +116,13 @@ class PathTable(FieldSource):
         self._places = read[paths[0]].places
         self._labels = np.full(len(self._places), UNLABELLED)
         self._classes = options.classes or []
-        self._by_field: dict[str, _Files | Strings | Array] = {}
+        self._by_field: dict[str, _Paths | Strings | Array] = {}
         fields = []
         for name, headings in layout.columns.items():
             columns = [read[column] for column in headings]
             if name in layout.pictures:
                 keys = files.find_all(columns[0].strings(), self._places.__getitem__)
-                self._by_field[name] = _Files(columns[0].name, keys, facts := files.facts(keys))
+                self._by_field[name] = _Paths(columns[0].name, keys, facts := files.facts(keys))
                 if (facts[:, 0] == MISSING).all():
                     raise table.no_files(headings)
                 are_videos = _mostly_videos(keys)
@@ -135,7 +135,7 @@ class PathTable(FieldSource):
             raise UsageError(
                 "classes needs one column of classes, as target or as the field label."
             )
-        self._files = [data for data in self._by_field.values() if isinstance(data, _Files)]
+        self._files = [data for data in self._by_field.values() if isinstance(data, _Paths)]
         if layout.target and len(fields) == len(self._files) + 1:
             self._check_repeats(self._by_field.get(layout.target, self._labels))
         super().__init__(Spec(tuple(fields), bool(given)), self._list(), options)
@@ -182,7 +182,7 @@ class PathTable(FieldSource):
         sizes, stamps = np.zeros(rows, np.int64), np.zeros(rows, np.int64)
         parts: list[Any] = []
         for cells in self._by_field.values():
-            if isinstance(cells, _Files):
+            if isinstance(cells, _Paths):
                 sizes += cells.facts[:, 0].clip(0)
                 parts += cells.keys, cells.facts
             else:
@@ -206,7 +206,7 @@ class PathTable(FieldSource):
         return [self._value(field, index) for field in self.spec.fields if not field.is_label]
 
     def _value(self, field: Field, index: int) -> Any:
-        if not isinstance(cells := self._by_field[field.name], _Files):
+        if not isinstance(cells := self._by_field[field.name], _Paths):
             return cells[index]
         if not (key := cells.keys[index]):
             raise BadMediaError(f"has no path in the column {cells.column}")

@@ -16,7 +16,7 @@ from forebay.data.sources.path_table.columns import TextColumn
 from forebay.data.tables.cells import has_codes
 from forebay.errors import DataError
 
-_BETWEEN_TAGS = re.compile(r"[\s|;,]+")
+_TAG_SEPARATOR = re.compile(r"[\s|;,]+")
 _TEXT_FIELDS = ("caption", "text")
 _FEW_CLASSES = 1000
 _AS_QUANTITY = "If it is a quantity, name it in fields=, as anything but label or y."
@@ -100,17 +100,17 @@ def _check_class_numbers(column: TextColumn) -> None:
 
 def _warn_of_tags(column: TextColumn, distinct: list[str]) -> None:
     """Warn of cells that look like lists of tags: made of other cells, or of few words."""
-    words = {cell: _BETWEEN_TAGS.split(cell) for cell in distinct}
+    words = {cell: _TAG_SEPARATOR.split(cell) for cell in distinct}
     several = [cell for cell in distinct if len(words[cell]) > 1]
     joined = [cell for cell in several if all(word in words for word in words[cell])]
     vocabulary = {word for cell in distinct for word in words[cell]}
     if joined or (several and len(vocabulary) < len(distinct)):
         example = (joined or several)[0]
-        between = _BETWEEN_TAGS.findall(example)[0]
+        separator = _TAG_SEPARATOR.findall(example)[0]
         warn(
             f"{column.cell(pc.index(column.text, example).as_py())} looks like several tags, but "
             f"each of the {len(distinct):,} combinations is taken as a class.\nFor a vector of "
-            f"tags, make a column of each, as pandas' str.get_dummies({between!r}) does, and "
+            f"tags, make a column of each, as pandas' str.get_dummies({separator!r}) does, and "
             "list them in target=. To keep the classes, list them in classes=."
         )
 

@@ -132,7 +132,7 @@ def _copy_value(value: Value, rotate: bool) -> Value:
     content = value.content
     if value.codec.timed:
         content = timed_values.copied(content)
-    elif isinstance(content, marks.Picture):
+    elif isinstance(content, marks.PictureMark):
         content = type(content)(content._file(rotate))
     elif isinstance(content, marks.Flow):
         content._frame()

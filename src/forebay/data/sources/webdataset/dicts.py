@@ -19,7 +19,7 @@ from forebay.data.sources import timed_values
 from forebay.data.sources.fields import FieldSource, InFile, picture_field, picture_mark
 from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import VIDEO_OPTIONS, Options
-from forebay.data.sources.webdataset.samples import Chosen, Member, TarSamples, split_name
+from forebay.data.sources.webdataset.samples import Chosen, TarMember, TarSamples, split_name
 from forebay.data.spec import Field, Spec
 from forebay.data.suffixes import IMAGE_SUFFIXES, SUFFIXES
 from forebay.errors import DataError, UsageError
@@ -77,8 +77,8 @@ class WebDatasetFields(FieldSource):
         listing = Listing(samples.keys(), samples.sizes, samples.stamps ^ chosen, *numbered)
         super().__init__(spec, listing, options)
 
-    def _choose(self, path: Location, group: list[Member]) -> Chosen:
-        by_suffix: dict[str, Member] = {}
+    def _choose(self, path: Location, group: list[TarMember]) -> Chosen:
+        by_suffix: dict[str, TarMember] = {}
         for member in group:
             if (first := by_suffix.setdefault(member.suffix.lower(), member)) is not member:
                 raise DataError(

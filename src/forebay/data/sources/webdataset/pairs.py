@@ -14,7 +14,7 @@ from forebay.data.codecs.preparing import prepare_image
 from forebay.data.codecs.record import Record, check_size
 from forebay.data.sources.listing import Listing, read_source
 from forebay.data.sources.options import Options
-from forebay.data.sources.webdataset.samples import Chosen, Member, TarSamples, fields_for
+from forebay.data.sources.webdataset.samples import Chosen, TarMember, TarSamples, fields_for
 from forebay.data.stores.image_files import image_spec
 from forebay.data.suffixes import IMAGE_SUFFIXES, suffix_of
 from forebay.errors import DataError
@@ -63,7 +63,7 @@ class WebDataset:
                 ImageCodec.add_file(record, self.spec.fields[0], first_suffix, image)
 
 
-def _choose(path: Location, group: list[Member]) -> Chosen:
+def _choose(path: Location, group: list[TarMember]) -> Chosen:
     """All members, with the image first."""
     pictures = [member for member in group if suffix_of(member.name) in IMAGE_SUFFIXES]
     if len(pictures) > 1:

@@ -29,7 +29,7 @@ _LONGEST_LABEL = 1024
 _ENDINGS_SHOWN = 8
 
 
-class Member(NamedTuple):
+class TarMember(NamedTuple):
     """A file in a tar, with the offset and size of its data."""
 
     name: str
@@ -45,8 +45,8 @@ class Chosen(NamedTuple):
     """A sample's name, the members to keep, and the one that holds its label."""
 
     name: str
-    members: list[Member]
-    label: Member | None
+    members: list[TarMember]
+    label: TarMember | None
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -60,7 +60,7 @@ class TarSamples:
     """An index of the samples in plain tars. `choose` picks the members to keep of each."""
 
     def __init__(
-        self, paths: list[Location], choose: Callable[[Location, list[Member]], Chosen]
+        self, paths: list[Location], choose: Callable[[Location, list[TarMember]], Chosen]
     ) -> None:
         self._paths = paths
         names, suffixes = StringsBuilder(), StringsBuilder()
@@ -150,21 +150,21 @@ def fields_for(endings: Sequence[str]) -> str:
     return f"fields={json.dumps(fields, ensure_ascii=False)}"
 
 
-def _groups(path: Location, file: IO[bytes]) -> Iterator[list[Member]]:
-    groups: dict[str, dict[str, Member]] = {}
+def _groups(path: Location, file: IO[bytes]) -> Iterator[list[TarMember]]:
+    groups: dict[str, dict[str, TarMember]] = {}
     for header in tars.members_of(path, file):
         header.name = header.name.removeprefix("./")
         stem, suffix = split_name(header.name)
         if header.isdir() or has_clutter(header.name) or suffix in ("", CROP_SUFFIX):
             continue
         tars.check_plain_file(path, header)
-        member = Member(header.name, header.offset_data, header.size)
+        member = TarMember(header.name, header.offset_data, header.size)
         if groups.setdefault(stem, {}).setdefault(suffix, member) is not member:
             raise DataError(f"{path} holds {member.name} twice.\nGive each sample its own name.")
     return (list(group.values()) for group in groups.values())
 
 
-def _label(path: Location, file: IO[bytes], member: Member) -> labels.Label:
+def _label(path: Location, file: IO[bytes], member: TarMember) -> labels.Label:
     file.seek(member.offset)
     text = file.read(min(member.size, _LONGEST_LABEL)).decode("utf-8-sig", "replace").strip()
     if not text or not is_one_line(text) or "\ufffd" in text or member.size > _LONGEST_LABEL:
