@@ -214,13 +214,17 @@ PACK_JOBS = {
     "rows with a function": lambda: load(rows(), same, 512),
     "balancing many rows": lambda: load(rows(3_000_000, 1), None, 512, weights="balanced"),
     "a table": lambda: load(table(), None, 512, epoch_size=30_000),
-    "pixel steps and warps": lambda: load(images(), [CROP, *HEAVY]),
+    "pixel transforms and warps": lambda: load(images(), [CROP, *HEAVY]),
     "views": lambda: load(images(), T.Views(*[[CROP, T.ColorJitter(0.4)]] * 6)),
-    "steps for batches": lambda: load(images(), [CROP, T.ToTensor(), T.MixUp(num_classes=3)], 64),
+    "transforms of batches": lambda: load(
+        images(), [CROP, T.ToTensor(), T.MixUp(num_classes=3)], 64
+    ),
     "soft labels": lambda: load(
         images(), [T.RandomCrop(8), T.ToTensor(), T.MixUp(num_classes=21_841)], 128
     ),
-    "large between steps": lambda: load(images(), [T.Resize(2000), T.ColorJitter(0.4), CROP], 2),
+    "large between transforms": lambda: load(
+        images(), [T.Resize(2000), T.ColorJitter(0.4), CROP], 2
+    ),
     "a function last": lambda: load(images(), [CROP, T.ToTensor(), same], 256, epoch_size=768),
     "Pillow before the crop": lambda: load(huge(), [T.OnPIL(same), CROP], 2),
     "large after a function": lambda: load(

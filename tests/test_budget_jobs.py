@@ -5,7 +5,7 @@ import sys
 import budget_jobs
 import pytest
 
-QUICK = ["a pack", "large between steps", "rows", "a pool"]
+QUICK = ["a pack", "large between transforms", "rows", "a pool"]
 _REST = [name for name in budget_jobs.JOBS if name not in QUICK]
 # Each part of the table is measured by one process, and the parts can run side by side.
 PARTS = {"quick": QUICK, "first half": _REST[::2], "second half": _REST[1::2]}

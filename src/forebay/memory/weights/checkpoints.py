@@ -56,7 +56,9 @@ def _renamings(model: nn.Module) -> list[Any]:
         from transformers.core_model_loading import WeightRenaming
     except ImportError:
         return []
-    return [own for own in get_model_conversion_mapping(model) if isinstance(own, WeightRenaming)]
+    return [
+        rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)
+    ]
 
 
 def _renamed(
@@ -79,21 +81,21 @@ def _renamed(
 def match(model: nn.Module, path: Path) -> dict[Tensor, StoredTensor]:
     """For the model's parameters and buffers. Tied ones need only one of their names."""
     state = model.state_dict(keep_vars=True)
-    own = {name: tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
-    stored = _renamed(read_checkpoint(path), own, model)
-    _refuse_quantized(own, stored, path)
+    tensors = {name: tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
+    stored = _renamed(read_checkpoint(path), tensors, model)
+    _refuse_quantized(tensors, stored, path)
     fresh = check_match(model, {name: tensor.shape for name, tensor in stored.items()}, path)
-    if empty := [name for name in fresh if own[name].is_meta]:
+    if empty := [name for name in fresh if tensors[name].is_meta]:
         raise UsageError(
             f"{path} has no values for {some(empty)}.\nA new classifier head needs values of its "
             'own, so make it outside the "meta" device.'
         )
     if fresh:
         tell(f"The classifier head is new: {some(fresh)} did not come from {path}.")
-    usable = {name: stored[name] for name in own if name in stored and name not in fresh}
+    usable = {name: stored[name] for name in tensors if name in stored and name not in fresh}
     found: dict[Tensor, StoredTensor] = {}
     for name, source in usable.items():
-        first = found.setdefault(own[name], source)
+        first = found.setdefault(tensors[name], source)
         if first is not source and not (
             first.shape == source.shape and first.has_same_values(source)
         ):
@@ -101,11 +103,13 @@ def match(model: nn.Module, path: Path) -> dict[Tensor, StoredTensor]:
     return found
 
 
-def _refuse_quantized(own: dict[str, Tensor], stored: dict[str, StoredTensor], path: Path) -> None:
+def _refuse_quantized(
+    tensors: dict[str, Tensor], stored: dict[str, StoredTensor], path: Path
+) -> None:
     """Converting quantized numbers without their scales would give weights that are far off."""
-    with_extras = {name.rpartition(".")[0] for name in stored if name not in own}
+    with_extras = {name.rpartition(".")[0] for name in stored if name not in tensors}
     for name, source in stored.items():
-        tensor = own.get(name)
+        tensor = tensors.get(name)
         if not isinstance(tensor, nn.Parameter) or tensor.dtype == source.dtype:
             continue
         is_scaled = source.dtype.itemsize == 1 and name.rpartition(".")[0] in with_extras

@@ -16,7 +16,7 @@ from forebay.memory.layouts import Strided
 from forebay.memory.weights.deferred import in_blocks
 from forebay.memory.weights.storage import Claim
 
-_BEFORE_TORCHS_OWN = 1
+_FIRST_PRIORITY = 1
 _of_claims: weakref.WeakValueDictionary[Claim, "_Unread"] = weakref.WeakValueDictionary()
 
 
@@ -28,8 +28,8 @@ class _Unread(torch.UntypedStorage):
     def cpu(self) -> torch.UntypedStorage:
         storage = self.claim.storage
         values = torch.empty(storage.count, dtype=storage.dtype, device="cpu")
-        for block, own in enumerate(in_blocks(storage)):
-            values[storage.part(block)] = own
+        for block, part in enumerate(in_blocks(storage)):
+            values[storage.part(block)] = part
         return values.untyped_storage()
 
     def _write_file(self, *args: Any) -> None:
@@ -40,7 +40,9 @@ class _Unread(torch.UntypedStorage):
 @functools.cache
 def _register() -> None:
     torch.serialization.register_package(
-        _BEFORE_TORCHS_OWN, lambda own: "cpu" if isinstance(own, _Unread) else None, lambda *_: None
+        _FIRST_PRIORITY,
+        lambda saved: "cpu" if isinstance(saved, _Unread) else None,
+        lambda *_: None,
     )
 
 
