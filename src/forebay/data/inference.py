@@ -16,7 +16,7 @@ from forebay.data.spec import Field, Path, Role, Spec
 from forebay.errors import UsageError
 
 LABEL_NAMES = ("y", "label")
-"""The names of the field that gives `data.labels`, if it holds whole numbers."""
+"""The names that say that a field is the class, whether it holds numbers or text."""
 TARGET_NAMES = ("labels", *LABEL_NAMES[::-1], "target", "targets", "class", "category", "cls")
 """Every name that says that a field or a column holds what is to be predicted, likeliest first."""
 
@@ -29,6 +29,7 @@ POINT_NAMES = {
     **dict.fromkeys(("keypoints", "landmarks"), Role.KEYPOINTS),
 }
 
+_MASK_MODES = ("P", "1")
 _PLAIN, _IMAGE, _MASK = (Field("", "", role) for role in (Role.PLAIN, Role.IMAGE, Role.MASK))
 
 
@@ -37,10 +38,10 @@ _PLAIN, _IMAGE, _MASK = (Field("", "", role) for role in (Role.PLAIN, Role.IMAGE
 # 1. One of forebay's marks, or one of torchvision's `tv_tensors`, is what it says it is.
 # 2. A Pillow image named `mask`, `masks` or `*_mask` is a mask, unless it holds floats.
 # 3. If the sample has a marked image, no other value is an image.
-# 4. Beside marks, every Pillow image is an image, as in torchvision. In a sample without marks, the
-#    only Pillow image is the image, unless it has one channel and rule 5 finds an array. Of
-#    several, one must be in colour, and come first or be named as an image, or all are refused.
-#    A palette image beside the image is a mask.
+# 4. The only Pillow image is the image, unless it has one channel and rule 5 finds an array. Of
+#    several, the image is the one in colour if it comes first or is named as an image. If none is
+#    in colour, it is the one named as an image. Beside marks, all that are in colour are images.
+#    Anything else is refused. A palette or one-bit image beside the image is a mask.
 # 5. Failing those, an array or a tensor is the image if the sample has marks or the caller needs an
 #    image. It must be the first item of a tuple, or be named `image` or `img`. Beside marks, uint8
 #    pixels may also be the first entry of a dict, or have one of those names in a nested dict.
@@ -70,34 +71,61 @@ def infer_spec(
             fields[path] = _MASK
             del pillows[path]
     if not any(field.role is Role.IMAGE for field in marked):
-        images = list(pillows) if marked else _only_image(pillows, values)
+        unmarked = {path: value for path, value in values.items() if path not in fields}
+        images = _pillow_images(pillows, unmarked, bool(marked))
         if not images and (needs_image or any(field != _MASK for field in marked)):
             images = _array_image(values, fields, sizes)
-        palettes = [path for path, picture in pillows.items() if images and picture.mode == "P"]
-        fields |= dict.fromkeys(palettes, _MASK) | dict.fromkeys(images, _IMAGE)
+        fields |= dict.fromkeys(images, _IMAGE)
+    if any(field.role is Role.IMAGE for field in fields.values()):
+        fields = {p: _MASK for p, image in pillows.items() if image.mode in _MASK_MODES} | fields
     return Spec(tuple(fields.get(path, _PLAIN) for path in values))
 
 
-def _only_image(pillows: dict[Path, Image.Image], values: Mapping[Path, Any]) -> list[Path]:
-    """The Pillow image that is the image of a sample without marks, if there is one."""
+def label_name(names: Collection[str]) -> str | None:
+    """The field that gives the sample's class, if it holds a whole number."""
+    certain = (name for name in names if name in LABEL_NAMES)
+    return next(certain, None) or next((name for name in TARGET_NAMES if name in names), None)
+
+
+def _pillow_images(
+    pillows: dict[Path, Image.Image], unmarked: Mapping[Path, Any], has_marks: bool
+) -> list[Path]:
+    """Those of a sample's Pillow images that are its image, by rule 4."""
     in_colour = [path for path, picture in pillows.items() if len(picture.getbands()) > 1]
-    if not in_colour and _array_image(values, {}, ()):
+    if not in_colour and _array_image(unmarked, {}, ()):
         return []
-    is_clear = len(in_colour) == 1 and in_colour[0] in (next(iter(pillows)), *IMAGE_PLACES)
-    if len(pillows) > 1 and not is_clear:
-        raise UsageError(
-            f"A sample has the Pillow images {some(list(map(dotted, pillows)))}, and any of them "
-            "could be a mask.\nSay what each is, with fb.Image(...) or fb.Mask(...)."
-        )
-    return in_colour or list(pillows)
+    if len(pillows) < 2:
+        return list(pillows)
+    named = [path for path in pillows if path[-1] in _IMAGE_NAMES]
+    if has_marks and in_colour:
+        return [*in_colour, *named, *(path for path in pillows if path == (0,))]
+    if len(in_colour) == 1 and in_colour[0] in (next(iter(pillows)), *IMAGE_PLACES):
+        return in_colour
+    if len(named) == 1 and not in_colour:
+        return named
+    first, *others = pillows
+    if pillows[first].mode not in _MASK_MODES and all(pillows[p].mode == "P" for p in others):
+        return [first]
+    # The packer calls the items of a tuple x and y, and gives the first one's path as a number.
+    has_names = isinstance(others[0][0], str)
+    names = ["x" if path == (0,) and has_names else dotted(path) for path in pillows]
+    raise UsageError(
+        f"A sample has the Pillow images {some(names)}, and any of them could be a mask.\n"
+        "Say what each is, with fb.Image(...) or fb.Mask(...)."
+    )
+
+
+def image_candidates(paths: Collection[Path], first: Path) -> list[Path]:
+    """Those of `paths` where an array beside marks can be the image. `first` starts the sample."""
+    named = [path for path in paths if path and path[-1] in _IMAGE_NAMES]
+    others = named or ([first] if len(first) == 1 else [])
+    return [path for path in (*IMAGE_PLACES, *others) if path in paths]
 
 
 def _array_image(
     values: Mapping[Path, Any], fields: dict[Path, Field], sizes: Collection[tuple[int, ...]]
 ) -> list[Path]:
-    named = [path for path in values if path and path[-1] in _IMAGE_NAMES]
-    first = [path for path in list(values)[:1] if len(path) == 1]
-    for path in (*IMAGE_PLACES, *(named or first if fields else ())):
+    for path in image_candidates(values, next(iter(values), ())) if fields else IMAGE_PLACES:
         value = None if path in fields else values.get(path)
         shape = tuple(getattr(value, "shape", ()))
         fits = len(shape) == 3 or (len(shape) == 2 and (not sizes or shape in sizes))

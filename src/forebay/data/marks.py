@@ -30,6 +30,7 @@ from forebay.media.flow.files import read_flow
 from forebay.media.images import BadMediaError
 from forebay.media.video.files import read_video
 
+_MODES_THAT_PNG_LACKS = ("CMYK", "YCbCr", "HSV", "LAB", "RGBX", "RGBa", "PA")
 MOST_CHANNELS = 4
 
 
@@ -92,6 +93,8 @@ class PictureMark(_OfPixels):
                     return file.readall()
             if isinstance(source, PIL.Image.Image):
                 source = PIL.ImageOps.exif_transpose(source) if rotate else source
+                if source.mode in _MODES_THAT_PNG_LACKS:
+                    source = source.convert("RGB")
                 source = np.asarray(source) if source.mode in ("I", "F") else source
             if isinstance(source, np.ndarray):
                 if source.ndim == 3 and source.shape[2] > MOST_CHANNELS >= len(source):

@@ -107,6 +107,17 @@ def pillow_array(image: Image.Image) -> Array:
     return np.array(image if is_single_channel else image.convert("RGB"))
 
 
+def pillow_numbers(image: Image.Image) -> Array:
+    """As `pillow_array`, but a palette is not applied, and one bit becomes 0 or 1."""
+    return np.array(image, np.uint8) if image.mode in ("P", "1") else pillow_array(image)
+
+
+def header_of(file: bytes) -> Image.Image:
+    """A Pillow image that has the file's mode, size and format, and whose pixels are not read."""
+    with _opened(file) as image:
+        return image
+
+
 def channels_first(value: Any) -> Any:
     """A Pillow image, or a numpy array that is H×W×C, as C×H×W. Anything else stays as it is."""
     if isinstance(value, Image.Image):

@@ -8,7 +8,7 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.options import check_int, real
-from forebay.data.inference import LABEL_NAMES
+from forebay.data.inference import label_name
 from forebay.errors import DataError, UsageError
 from forebay.media.mixing import blend
 from forebay.transforms._forms import as_tensors
@@ -75,8 +75,10 @@ class BatchStep:
             paths = [path for path in paths if tensors[path] is labels]
         elif isinstance(batch, Mapping) or (1,) not in paths:
             names = {path: str(path[-1]).lower() for path in paths}
-            paths = [path for path in paths if names[path] in ("labels", *LABEL_NAMES)]
-            paths += [path for path, name in names.items() if "label" in name]
+            likely = [path for path in paths if "label" in names[path] or names[path] == "y"]
+            paths = likely or paths
+            chosen = label_name([names[path] for path in paths])
+            paths = [path for path in paths if names[path] == chosen] or likely
         else:
             paths = [(1,)]
         if not paths:

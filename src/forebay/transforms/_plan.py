@@ -28,7 +28,15 @@ from forebay.transforms._functions import Function
 from forebay.transforms._fused import Fused
 from forebay.transforms._mirroring import Mirrored, swap_sides
 from forebay.transforms._mixing import BatchStep
-from forebay.transforms._sample import InBatch, Reserve, Sample, Unstacked, at_path, replaced
+from forebay.transforms._sample import (
+    InBatch,
+    Reserve,
+    Sample,
+    Unstacked,
+    at_path,
+    replaced,
+    with_plain_planes,
+)
 from forebay.transforms._step import Shape
 from forebay.transforms._unmarked import of_size
 from forebay.transforms._views import TenCrop, UniformClips, Views
@@ -222,7 +230,7 @@ class Plan:
         sample.reserve = reserve
         self._check_has_time(sample.fields.values())
         if not self.entries and (not sample.is_marked or (keeps_wrappers and sample.is_wrapped)):
-            return tree
+            return tree if sample.is_marked else with_plain_planes(tree)
         views = [chain.start(sample.copy(), key) for chain in self.chains]
         return self.finish(views, key, reserve)
 

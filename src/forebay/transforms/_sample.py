@@ -12,7 +12,7 @@ from forebay.data.mark_values import values_of
 from forebay.data.spec import Field, Path, Role
 from forebay.errors import UsageError
 from forebay.media.annotations import check_pixels
-from forebay.media.images import BadMediaError, channels_first, pillow_array
+from forebay.media.images import BadMediaError, channels_first, pillow_numbers
 from forebay.transforms._forms import Foreign, as_it_is, as_numpy, is_tensor, laid_out, tuple_like
 from forebay.transforms._mirroring import Mirrored, swap_sides
 
@@ -67,6 +67,24 @@ def replaced(tree: Any, values: Mapping[Path, Any]) -> Any:
     for key, nested in below.items():
         items[key] = replaced(items[key], nested)
     return tuple_like(tree, items) if isinstance(tree, tuple) else items
+
+
+def with_plain_planes(tree: Any) -> Any:
+    """Replace each Pillow mask, and each other plane that is not the image, with its numbers."""
+    values = dict(leaves(tree))
+    pillows = {path: value for path, value in values.items() if isinstance(value, Image.Image)}
+    if all(len(picture.getbands()) > 1 for picture in pillows.values()):
+        return tree
+    try:
+        fields = dict(zip(values, infer_spec(values).fields, strict=True))
+    except UsageError:  # No transform has needed to know which of them is the image.
+        return tree
+    planes = {
+        path: pillow_numbers(picture)
+        for path, picture in pillows.items()
+        if fields[path].role is not Role.IMAGE and len(picture.getbands()) == 1
+    }
+    return replaced(tree, planes) if planes else tree
 
 
 Reserve = Callable[[int], None]
@@ -172,7 +190,7 @@ class Sample:
             if field.role is Role.IMAGE and path not in known:
                 self._take_image(path, by_path[path])
             elif field.role is Role.MASK and path not in known:
-                mask = mark_checks.array_of(marks.Mask(pillow_array(by_path[path])), field)
+                mask = mark_checks.array_of(marks.Mask(pillow_numbers(by_path[path])), field)
                 self.fields[path], self.values[path] = field, Foreign(mask, np.asarray, False)
         # The first picture gives its size to boxes and keypoints.
         self.fields = dict(sorted(self.fields.items(), key=lambda item: item[1].role != Role.IMAGE))
@@ -219,7 +237,9 @@ class Sample:
         for path in self.unstacked():
             value = values[path] if path in values else at_path(self.tree, path)
             values[path] = as_unstacked(value)
-        return replaced(self.tree, values)
+        if isinstance(whole := values.get(()), Mapping):
+            return with_plain_planes(whole)
+        return replaced(with_plain_planes(self.tree), values)
 
     def unstacked(self) -> list[Path]:
         """The fields whose length follows the sample's boxes or keypoints."""

@@ -14,7 +14,7 @@ from forebay.data.marks import dotted
 from forebay.data.spec import Path, Role
 from forebay.errors import UsageError
 from forebay.media.annotations import as_numbers
-from forebay.media.images import channels_first
+from forebay.media.images import pillow_numbers
 
 
 def has_size(shape: tuple[int, ...], size: tuple[int, ...]) -> bool:
@@ -63,7 +63,7 @@ def move_as_mask(
     `image` is the number of channels and the dtype of the sample's image.
     """
     is_pillow = isinstance(value, Image.Image)
-    plane = channels_first(value) if is_pillow else as_numbers(value)
+    plane = pillow_numbers(value) if is_pillow else as_numbers(value)
     if not is_like_mask(plane, size, image):
         raise UsageError(
             f"The transform moves the image, and {title(path)} of the sample has the same height "

@@ -1,7 +1,7 @@
 from forebay._system.arrays import Bytes
 from forebay.data.codecs.record import Record
 from forebay.data.codecs.stored import Exported, Files, StoredCodec
-from forebay.data.inference import LABEL_NAMES
+from forebay.data.inference import TARGET_NAMES
 from forebay.data.spec import Field
 
 _SUFFIX = "cls"
@@ -14,7 +14,7 @@ class LabelCodec(StoredCodec):
 
     @classmethod
     def accepts(cls, field: Field) -> bool:
-        return field.name in LABEL_NAMES
+        return field.name in TARGET_NAMES
 
     @classmethod
     def columns(cls, field: Field) -> list[str]:

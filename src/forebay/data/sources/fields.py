@@ -1,7 +1,8 @@
 """Shared code for sources whose fields are known from a schema, a header or `fields=`."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,19 +14,54 @@ from forebay.data.codecs.image import ImageCodec, PictureCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.mask import MaskCodec
 from forebay.data.codecs.record import Record
-from forebay.data.inference import is_mask_name
+from forebay.data.inference import infer_spec, is_mask_name
 from forebay.data.sources import timed_values
 from forebay.data.sources.listing import Listing, read_source
 from forebay.data.sources.options import VIDEO_OPTIONS, Options
 from forebay.data.sources.sample_values import RecordBuilder, value_of
 from forebay.data.spec import Field, Role, Spec
 from forebay.errors import UsageError
-from forebay.media.images import BadMediaError
+from forebay.media.images import BadMediaError, header_of
 
 
 def picture_field(name: str) -> Field:
     """The field for a column or a tar member that is known to hold image files."""
     return (MaskCodec if is_mask_name(name) else ImageCodec).new_field(name)
+
+
+def with_masks(fields: Sequence[Field], value_in: Callable[[Field], Any]) -> tuple[Field, ...]:
+    """Turn into masks the picture fields that `infer_spec` does not take as images.
+
+    `value_in` gives a field's value in the first sample. Pictures that could each be the image all
+    stay images, and so does a JPEG, which cannot hold class numbers. Raises `BadMediaError`.
+    """
+    images = [field for field in fields if field.codec == ImageCodec.name]
+    if len(images) < 2:
+        return tuple(fields)
+    values = [
+        value.read() if isinstance(value, InFile) else value for value in map(value_in, images)
+    ]
+    headers = [header_of(value._file()) for value in values]
+    try:
+        spec = infer_spec({(f.name,): header for f, header in zip(images, headers, strict=True)})
+    except UsageError:
+        return tuple(fields)
+    masks = [
+        field
+        for field, header, found in zip(images, headers, spec.fields, strict=True)
+        if found.role is not Role.IMAGE and header.format != "JPEG"
+    ]
+    return tuple(MaskCodec.new_field(field.name) if field in masks else field for field in fields)
+
+
+def with_first_masks(
+    fields: Sequence[Field], samples: int, value_in: Callable[[Field, int], Any]
+) -> tuple[Field, ...]:
+    """Apply `with_masks` to the first sample that can be read."""
+    for index in range(samples):
+        with contextlib.suppress(BadMediaError):
+            return with_masks(fields, lambda field: value_in(field, index))  # noqa: B023
+    return tuple(fields)
 
 
 def picture_mark(field: Field) -> type[marks.PictureMark]:

@@ -26,7 +26,7 @@ from forebay.data.sources.arrays import field_names
 from forebay.data.sources.options import Options
 from forebay.data.spec import Field, Role
 from forebay.media import annotations, losses
-from forebay.media.images import BadMediaError, Resize, StoredImage, pillow_array
+from forebay.media.images import BadMediaError, Resize, StoredImage, pillow_numbers
 
 FIRST_SIDEWAYS_ORIENTATION = 5  # EXIF orientations 5 to 8 swap height and width.
 
@@ -95,13 +95,20 @@ def _as_stored(value: Any, role: Role, is_image_position: bool, marked: int) -> 
     if isinstance(value, Image.Image):
         if role is Role.MASK:
             return marks.Mask(value)
-        return value if value.mode.startswith(("I", "F")) and not marked else as_image(value)
+        return value if value.mode.startswith(("I", "F")) else as_image(value)
     if isinstance(value, marks.Mark) or role is not Role.IMAGE:
         return value
     pixels = value.permute(1, 2, 0) if value.ndim == 3 and hasattr(value, "permute") else value
-    if is_uint8(value) and (tuple(pixels.shape[2:]) == (3,) or not is_image_position):
+    if is_uint8(value) and tuple(pixels.shape[2:]) == (3,):
         return value if marks.field_of(value) else marks.Image(pixels)
-    return _plain(value) if is_image_position or marked == 1 else value
+    if is_image_position or marked == 1 or not marks.field_of(value):
+        return _plain(value)
+    if tuple(pixels.shape[2:]) not in ((), (1,), (3,)):
+        raise BadMediaError(
+            f"has an image of {pixels.shape[2]} channels, which an image file would change; make "
+            'it the first item of a tuple, or name it "image", to keep its values'
+        )
+    return value
 
 
 def _leaves(holder: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -163,7 +170,7 @@ def _plain(given: Any) -> Value:
         return Value(TextCodec, str(given), None)
     if isinstance(given, bytes | bytearray | memoryview):
         return Value(BytesCodec, bytes(given), None)
-    value: Any = pillow_array(given) if isinstance(given, Image.Image) else given
+    value: Any = pillow_numbers(given) if isinstance(given, Image.Image) else given
     try:
         converted = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
     except (TypeError, ValueError):

@@ -19,7 +19,7 @@ from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.attached import AttachedCodec
 from forebay.data.codecs.mask import MaskCodec
 from forebay.data.codecs.protocol import PixelCodec, TimedCodec
-from forebay.data.inference import IMAGE_PLACES
+from forebay.data.inference import image_candidates
 from forebay.data.spec import Field, Path, Role
 from forebay.data.stores.protocol import Store
 from forebay.errors import DataError
@@ -119,8 +119,8 @@ class BatchLayout:
             return None
         if any(field.role is Role.IMAGE or field.timed for field in marked):
             return None
-        arrays = (path for path, field, _ in self.fields if field.codec == ArrayCodec.name)
-        return next((path for path in arrays if path in IMAGE_PLACES), None)
+        arrays = [path for path, field, _ in self.fields if field.codec == ArrayCodec.name]
+        return next(iter(image_candidates(arrays, self.fields[0][0])), None)
 
     def whole_sample(self, index: int, record: Bytes) -> Any:
         """Decode a sample in full, with the marks that an unpacked dataset would give it."""

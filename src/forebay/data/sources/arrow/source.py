@@ -16,7 +16,7 @@ from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.text import BytesCodec, TextCodec
 from forebay.data.files.folders import size_and_stamp
-from forebay.data.inference import LABEL_NAMES
+from forebay.data.inference import LABEL_NAMES, label_name
 from forebay.data.sources.arrow.batches import Batches
 from forebay.data.sources.arrow.columns import Choice, Kind, LeafColumn, choose, suggestion
 from forebay.data.sources.fields import (
@@ -24,6 +24,7 @@ from forebay.data.sources.fields import (
     InFile,
     picture_field,
     picture_mark,
+    with_masks,
     with_options,
 )
 from forebay.data.sources.listing import Listing
@@ -62,7 +63,11 @@ class ArrowRows(FieldSource):
         self._target_shape: tuple[int, ...] | None = None
         self._firsts: list[int] = []
         self._files: list[str] = []
-        super().__init__(spec, self._list(options), options)
+        self._has_roles = False
+        listing = self._list(options)
+        found = {field.name: field for field, _ in self._stored}
+        fields = tuple(found.get(field.name, field) for field in spec.fields)
+        super().__init__(Spec(fields, spec.named), listing, options)
         self.at_hand = self._kept.at_hand
 
     def _list(self, options: Options) -> Listing:
@@ -119,7 +124,15 @@ class ArrowRows(FieldSource):
             _checked(self._label, cell)
         return int(cell)
 
+    def _find_masks(self, cells: tuple[Any, ...]) -> None:
+        row = {f: (column, cell) for (f, column), cell in zip(self._stored, cells, strict=False)}
+        fields = with_masks(list(row), lambda field: self._value(field, *row[field]))
+        self._stored = [(f, column) for f, (column, _) in zip(fields, row.values(), strict=True)]
+        self._has_roles = True
+
     def _values(self, cells: tuple[Any, ...]) -> list[Any]:
+        if not self._has_roles:
+            self._find_masks(cells)
         values = [self._value(*pair, cell) for pair, cell in zip(self._stored, cells, strict=False)]
         if self._targets:
             values.append(y := _target(self._targets, cells[len(values) :]))
@@ -160,17 +173,19 @@ class ArrowRows(FieldSource):
 
 def _label_column(choice: Choice) -> LeafColumn | None:
     """The column that gives class numbers. Fractions and lists are values like any other."""
-    named = [choice.fields[name] for name in LABEL_NAMES if name in choice.fields]
-    if len(candidates := choice.targets or named[:1]) != 1:
+    name = label_name(choice.fields)
+    if len(candidates := choice.targets or ([choice.fields[name]] if name else [])) != 1:
         return None
     column = candidates[0]
+    if not choice.targets and name not in LABEL_NAMES and column.kind is Kind.TEXT:
+        return None
     is_integer = column.kind is Kind.NUMBER and np.dtype(column.dtype).kind in "biu"
     return column if is_integer or column.kind in (Kind.CLASS, Kind.TEXT) else None
 
 
 def _fields(choice: Choice, label: LeafColumn | None) -> Iterator[Field]:
     for name, column in choice.fields.items():
-        if column is label and name in LABEL_NAMES:
+        if column is label and name == label_name(choice.fields):
             label = None
             yield LabelCodec.new_field(name)
         elif column.kind is Kind.PICTURE:

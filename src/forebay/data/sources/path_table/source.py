@@ -16,7 +16,13 @@ from forebay.data.codecs.text import TextCodec
 from forebay.data.inference import LABEL_NAMES
 from forebay.data.labels import UNLABELLED
 from forebay.data.sources import timed_values
-from forebay.data.sources.fields import FieldSource, InFile, picture_field, picture_mark
+from forebay.data.sources.fields import (
+    FieldSource,
+    InFile,
+    picture_field,
+    picture_mark,
+    with_first_masks,
+)
 from forebay.data.sources.listing import Listing
 from forebay.data.sources.named_files import MISSING, NamedFiles, stamp_order
 from forebay.data.sources.options import Options
@@ -138,7 +144,8 @@ class PathTable(FieldSource):
         self._files = [data for data in self._by_field.values() if isinstance(data, _Paths)]
         if layout.target and len(fields) == len(self._files) + 1:
             self._check_repeats(self._by_field.get(layout.target, self._labels))
-        super().__init__(Spec(tuple(fields), bool(given)), self._list(), options)
+        found = with_first_masks(fields, len(self._places), self._value)
+        super().__init__(Spec(found, bool(given)), self._list(), options)
         for note in table.table.notes:
             warn(note)
 

@@ -21,7 +21,7 @@ from forebay.data.codecs.image_frames import ImageFramesCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.packets import PacketsCodec
 from forebay.data.codecs.row import RowCodec
-from forebay.data.inference import LABEL_NAMES
+from forebay.data.inference import label_name
 from forebay.data.labels import UNLABELLED, as_classes
 from forebay.data.skip_policy import bad_sample
 from forebay.data.sources.fields import FieldSource, with_options
@@ -44,7 +44,7 @@ def _label_at(sample: Flat) -> int | None:
     is_pair = len({name.partition(".")[0] for name in names}) == 2
     if len(names) < 2 or not (sample.named or is_pair):
         return None
-    return next((at for at, name in enumerate(names) if name in LABEL_NAMES), None)
+    return names.index(name) if (name := label_name(names)) else None
 
 
 def _kinds(fields: list[Field]) -> str:

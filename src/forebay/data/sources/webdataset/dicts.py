@@ -16,7 +16,13 @@ from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.text import BytesCodec, TextCodec
 from forebay.data.inference import LABEL_NAMES
 from forebay.data.sources import timed_values
-from forebay.data.sources.fields import FieldSource, InFile, picture_field, picture_mark
+from forebay.data.sources.fields import (
+    FieldSource,
+    InFile,
+    picture_field,
+    picture_mark,
+    with_first_masks,
+)
 from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import VIDEO_OPTIONS, Options
 from forebay.data.sources.webdataset.samples import Chosen, TarMember, TarSamples, split_name
@@ -75,7 +81,15 @@ class WebDatasetFields(FieldSource):
         # Other endings under the same names make another pack.
         chosen = xxhash.xxh3_64_intdigest(repr([w.endings for w in self._wanted]).encode()) >> 1
         listing = Listing(samples.keys(), samples.sizes, samples.stamps ^ chosen, *numbered)
-        super().__init__(spec, listing, options)
+        stored = [field for field in spec.fields if not field.is_label]
+        fields = with_first_masks(
+            spec.fields, len(samples.sizes), lambda f, index: self.values(index)[stored.index(f)]
+        )
+        self._wanted = [
+            wanted if field == wanted.field else _Wanted(field, marks.Mask, wanted.endings)
+            for wanted, field in zip(self._wanted, fields, strict=True)
+        ]
+        super().__init__(Spec(fields, spec.named), listing, options)
 
     def _choose(self, path: Location, group: list[TarMember]) -> Chosen:
         by_suffix: dict[str, TarMember] = {}
