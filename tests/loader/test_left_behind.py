@@ -28,7 +28,7 @@ def test_an_unmarked_pillow_mask_moves_unless_it_has_another_size():
     image, mask = Image.fromarray(PIXELS), Image.fromarray(MASK)
     assert np.array_equal(batch_of([(image, mask)], MIRROR)[1][0], MASK[:, ::-1])
     small = mask.crop((0, 0, 5, 5))
-    assert np.array_equal(batch_of([(image, small)], MIRROR)[1][0, 0], MASK[:5, :5])
+    assert np.array_equal(batch_of([(image, small)], MIRROR)[1][0], MASK[:5, :5])
 
 
 @pytest.mark.parametrize("image", [PIXELS, Image.fromarray(PIXELS), np.float32(PIXELS)])
