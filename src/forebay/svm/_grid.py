@@ -84,61 +84,42 @@ def search(
 ) -> Scores:
     """Score `grid`, which is (gammas, rising Cs). A classifier's `y` counts from 0."""
     (gammas, costs), classifies = grid, settings.kind == C_SVC
-    tolerance = settings.limits.tolerance
+    tolerance, shape = settings.limits.tolerance, (len(gammas), len(costs))
+    scores = Scores(np.zeros(shape), np.zeros(shape, bool), classifies)
+    monitor = _history.Monitor(None)
+
+    def score(parts: list[tuple[int, slice]], gap: float) -> None:
+        """Score parts of the grid. Each part is a gamma's row and a slice of its columns."""
+        limits = dataclasses.replace(settings.limits, tolerance=gap)
+        jobs, calls = list(itertools.product(parts, range(data.folds.max() + 1))), []
+        for (row, columns), fold in jobs:
+            kernel = dataclasses.replace(settings.kernel, gamma=gammas[row])
+            job_settings = dataclasses.replace(settings, kernel=kernel, limits=limits)
+            calls.append((job_settings, data, fold, costs[columns], monitor))
+        results = spread(_fold, calls, workers)
+        for (part, fold), sums in zip(jobs, results, strict=True):
+            scores.values[part] = sums + (scores.values[part] if fold else 0)
+            progress.advance(0 if scores.is_exact.any() else len(sums))
+        for part in parts:
+            scores.values[part] /= len(data.y)
+            scores.is_exact[part] = gap == tolerance
+
     with _training.reserved(budget, settings.limits.memory) as memory, one_blas_thread():
         try:
-            prepared = _prepared(settings, matrix, y, weights, folds, gammas, memory)
+            settings, workers, data = _prepared(settings, matrix, y, weights, folds, gammas, memory)
         except TooSmallError as error:
             raise error.explained(memory, _SOLVER_SHARE) from None
-        scorer = _Scorer(*prepared, gammas, costs, progress)
-        scores = scorer.scores
         try:
             rough = max(_ROUGH_GAP * (1 if classifies else y.std() / 3), tolerance)
-            scorer.score([(row, slice(None)) for row in range(len(gammas))], rough)
+            score([(row, slice(None)) for row in range(len(gammas))], rough)
             while not scores.is_exact[(ranked := scores.ranked())[0]]:
                 if not (ranked := [at for at in ranked if not np.isnan(scores.values[at])]):
                     break
                 best = [at for at in ranked if not scores.is_exact[at]][:_FINALISTS]
-                scorer.score([(row, slice(c, c + 1)) for row, c in best], tolerance)
+                score([(row, slice(c, c + 1)) for row, c in best], tolerance)
         finally:
-            scorer.monitor.is_cancelled = True
+            monitor.is_cancelled = True
     return scores
-
-
-class _Scorer:
-    """Fills in `scores`, with a job for each gamma and fold."""
-
-    def __init__(
-        self,
-        settings: FitSpec,
-        workers: int,
-        data: _Shared,
-        gammas: Sequence[float],
-        costs: Sequence[float],
-        progress: Progress,
-    ) -> None:
-        self._settings, self._workers, self._data = settings, workers, data
-        self._gammas, self._costs, self._progress = gammas, costs, progress
-        shape = len(gammas), len(costs)
-        self.scores = Scores(np.zeros(shape), np.zeros(shape, bool), settings.kind == C_SVC)
-        self.monitor = _history.Monitor(None)
-
-    def score(self, parts: list[tuple[int, slice]], tolerance: float) -> None:
-        """Score parts of the grid. Each part is a gamma's row and a slice of its columns."""
-        settings, data, scores = self._settings, self._data, self.scores
-        limits = dataclasses.replace(settings.limits, tolerance=tolerance)
-        jobs, calls = list(itertools.product(parts, range(data.folds.max() + 1))), []
-        for (row, columns), fold in jobs:
-            kernel = dataclasses.replace(settings.kernel, gamma=self._gammas[row])
-            job_settings = dataclasses.replace(settings, kernel=kernel, limits=limits)
-            calls.append((job_settings, data, fold, self._costs[columns], self.monitor))
-        results = spread(_fold, calls, self._workers)
-        for (part, fold), sums in zip(jobs, results, strict=True):
-            scores.values[part] = sums + (scores.values[part] if fold else 0)
-            self._progress.advance(0 if scores.is_exact.any() else len(sums))
-        for part in parts:
-            scores.values[part] /= len(data.y)
-            scores.is_exact[part] = tolerance == settings.limits.tolerance
 
 
 def _prepared(

@@ -137,19 +137,18 @@ class _Solver:
 
     def _workspace(self, plan: FitPlan, f: Array | None) -> Any:
         problem, outcome, rows = self._problem, self._outcome, self._rows
+        common = problem, outcome.f, self._points, rows, plan
         # The GPU has only products, so the CPUs solve a problem that needs differences.
         if self._limits.device is not None and self._points.space.method != "differences":
             from forebay.svm._device import DeviceWorkspace
 
-            return DeviceWorkspace(
-                problem, outcome.f, self._points, rows, plan, self._limits.device
-            )
+            return DeviceWorkspace(*common, self._limits.device)
         if _small.takes(self._points, len(problem.beta), plan):
-            return _small.SmallWorkspace(problem, outcome.f, self._points, rows, plan, self._blocks)
+            return _small.SmallWorkspace(*common, self._blocks)
         if f is None:
             f = kernel_sums(self._points, rows, self._coefficients(), rows, plan, self._threads)
         outcome.f[:] = f
-        return Workspace(problem, outcome.f, self._points, rows, plan, self._threads)
+        return Workspace(*common, self._threads)
 
     def _is_out_of_steps(self) -> bool:
         return 0 <= self._limits.max_steps <= self._outcome.steps

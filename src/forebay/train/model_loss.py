@@ -40,7 +40,20 @@ class ModelLoss:
     ) -> tuple[Any, BatchLoss | None]:
         """Return the output and, if it is `wanted` and the output has one, the model's loss."""
         labels = self._known_labels(batch.y) if trace else None
-        output, recorder = self._forward(forward, batch, adapter, None if labels else trace)
+        recorder = None
+        if trace is None or labels or self.reduces is False:
+            output = forward()
+        else:
+            # Watching runs a compiled model uncompiled, so that waits until it is likely needed.
+            watches = self.reduces or isinstance(batch.x, Mapping) or not adapter.is_compiled
+            if not watches:
+                output = forward()
+                watches = self.reduces = _has_scalar(output)
+            if watches:
+                trace.start(batch.x, batch.y)
+                with adapter.uncompiled(), LossRecorder(None, None, trace) as recorder:
+                    output = forward()
+                self.reduces = self.reduces or _has_scalar(output)
         if not wanted or (value := field_of(output, "loss")) is None:
             return output, None
         if labels:
@@ -51,30 +64,6 @@ class ModelLoss:
         if not weight and bool(value.isnan().any()):  # The mean over no label at all.
             return output, BatchLoss(logits_of(output)[:0].sum(), Reduction(0))
         return output, BatchLoss(value.mean(), Reduction(weight or batch.size), is_exact=False)
-
-    def _forward(
-        self,
-        forward: Callable[[], Any],
-        batch: Batch,
-        adapter: ModelAdapter,
-        trace: LossTrace | None,
-    ) -> tuple[Any, LossRecorder | None]:
-        if trace is None or self.reduces is False:
-            return forward(), None
-        recorder = None
-        # Watching runs a compiled model uncompiled, so that waits until it is likely to be needed.
-        if self.reduces or isinstance(batch.x, Mapping) or not adapter.is_compiled:
-            trace.start(batch.x, batch.y)
-            with adapter.uncompiled(), LossRecorder(None, None, trace) as recorder:
-                output = forward()
-        else:
-            output = forward()
-        if self.reduces is None:
-            has_number = any(not tensor.ndim for tensor in tensors_in(output))
-            self.reduces = has_number or field_of(output, "loss") is not None
-            if self.reduces and recorder is None:
-                return self._forward(forward, batch, adapter, trace)
-        return output, recorder
 
     def _known_labels(self, y: Any) -> int | None:
         """The loss's divisor, if earlier batches leave no doubt about it."""
@@ -115,6 +104,11 @@ class ModelLoss:
         return any(
             round(1 / factor if term.divisor is None else factor, 3) in sizes for factor in factors
         )
+
+
+def _has_scalar(output: Any) -> bool:
+    has_number = any(not tensor.ndim for tensor in tensors_in(output))
+    return has_number or field_of(output, "loss") is not None
 
 
 def _labels_from(y: Tensor, column: int) -> int:
