@@ -9,6 +9,7 @@ from PIL import Image
 
 import forebay as fb
 import forebay.transforms as T
+from forebay.errors import UsageError
 
 RGB = np.random.default_rng(0).integers(0, 255, (8, 10, 3), dtype=np.uint8)
 CLASSES = RGB[..., 0] % 4
@@ -71,6 +72,28 @@ def test_every_way_of_loading_keeps_the_numbers(kind, tmp_path):
     for data in ways_to_load(sample, tmp_path):
         assert first_batch(data)[key].tolist() == [numbers.tolist()] * 2
         assert first_batch(data, [T.Resize((16, 20))])[key].tolist() == [doubled.tolist()] * 2
+
+
+def test_two_grey_pictures_need_marks(tmp_path):
+    samples = [{"image": GREY, "target": GREY}] * 2
+    with pytest.raises(UsageError, match=r"fb\.Image.*fb\.Mask"):
+        fb.pack(samples, tmp_path / "pack")
+    with pytest.raises(UsageError, match=r"fb\.Image.*fb\.Mask"):
+        first_batch(samples, [T.Resize((16, 20))])
+
+
+@pytest.mark.parametrize("name", ["labels", "target"])
+def test_tars_and_tables_of_paths_find_the_label(name, tmp_path):
+    PHOTO.save(tmp_path / "a.png")
+    (tmp_path / "a.cls").write_text("1")
+    (tmp_path / "a.csv").write_text("png,cls\na.png,1\n")
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        for file in ("a.png", "a.cls"):
+            tar.add(tmp_path / file, file)
+    fields = {"image": "png", name: "cls"}
+    tars = fb.pack(tmp_path / "a.tar", tmp_path / "tar", fields=fields)
+    table = fb.pack(tmp_path / "a.csv", tmp_path / "table", root=tmp_path, fields=fields)
+    assert tars.labels.tolist() == table.labels.tolist() == [1]
 
 
 @pytest.mark.parametrize("value", [BANDS, CLASSES[:3, :5], Image.fromarray(DEPTH)])

@@ -40,8 +40,9 @@ _PLAIN, _IMAGE, _MASK = (Field("", "", role) for role in (Role.PLAIN, Role.IMAGE
 # 3. If the sample has a marked image, no other value is an image.
 # 4. The only Pillow image is the image, unless it has one channel and rule 5 finds an array. Of
 #    several, the image is the one in colour if it comes first or is named as an image. If none is
-#    in colour, it is the one named as an image. Beside marks, all that are in colour are images.
-#    Anything else is refused. A palette or one-bit image beside the image is a mask.
+#    in colour, it is the first or the one named as an image, if each other has a palette or one
+#    bit. Beside marks, all that are in colour are images. Anything else is refused. A palette or
+#    one-bit image beside the image is a mask.
 # 5. Failing those, an array or a tensor is the image if the sample has marks or the caller needs an
 #    image. It must be the first item of a tuple, or be named `image` or `img`. Beside marks, uint8
 #    pixels may also be the first entry of a dict, or have one of those names in a nested dict.
@@ -101,11 +102,11 @@ def _pillow_images(
         return [*in_colour, *named, *(path for path in pillows if path == (0,))]
     if len(in_colour) == 1 and in_colour[0] in (next(iter(pillows)), *IMAGE_PLACES):
         return in_colour
-    if len(named) == 1 and not in_colour:
-        return named
-    first, *others = pillows
-    if pillows[first].mode not in _MASK_MODES and all(pillows[p].mode == "P" for p in others):
-        return [first]
+    image = named[0] if len(named) == 1 else next(iter(pillows))
+    others = [path for path in pillows if path != image]
+    can_be_image = image in named or pillows[image].mode not in _MASK_MODES
+    if can_be_image and all(pillows[path].mode in _MASK_MODES for path in others):
+        return [image]
     # The packer calls the items of a tuple x and y, and gives the first one's path as a number.
     has_names = isinstance(others[0][0], str)
     names = ["x" if path == (0,) and has_names else dotted(path) for path in pillows]

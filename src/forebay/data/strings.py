@@ -1,5 +1,5 @@
 import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -19,6 +19,13 @@ class Strings:
     offsets: Array
     data: Bytes
 
+    @staticmethod
+    def of(texts: Iterable[str]) -> "Strings":
+        builder = StringsBuilder()
+        for text in texts:
+            builder.append(text)
+        return builder.finish()
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
@@ -32,10 +39,7 @@ class Strings:
         return map(self.__getitem__, range(len(self)))
 
     def only(self, indices: Array) -> "Strings":
-        builder = StringsBuilder()
-        for index in indices.tolist():
-            builder.append(self[index])
-        return builder.finish()
+        return Strings.of(self[index] for index in indices.tolist())
 
     def where(self, kept: Array) -> "Strings":
         """The strings at which a boolean mask is true."""

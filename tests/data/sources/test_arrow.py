@@ -230,7 +230,7 @@ def test_a_picture_in_a_repositorys_readme_is_not_the_data(tmp_path):
         ({"label": [0, 1], "class": ["a", "b"]}, {}, "several labels"),
         ({"tags": [[0, 1], [2]]}, {"target": "tags"}, r"target of shape \(1,\)"),
         ({"more": [[b"a"], [b"b"]]}, {"fields": ["more"]}, "several files in each cell"),
-        ({"label": [picture(0)] * 2}, {}, '"mask": "label"'),
+        ({"label": [picture(0)] * 2}, {}, '"label": "label"'),
     ],
 )
 def test_labels_and_lists_that_would_be_misread_are_refused(tmp_path, cells, options, message):

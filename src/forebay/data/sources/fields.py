@@ -32,8 +32,9 @@ def picture_field(name: str) -> Field:
 def with_masks(fields: Sequence[Field], value_in: Callable[[Field], Any]) -> tuple[Field, ...]:
     """Turn into masks the picture fields that `infer_spec` does not take as images.
 
-    `value_in` gives a field's value in the first sample. Pictures that could each be the image all
-    stay images, and so does a JPEG, which cannot hold class numbers. Raises `BadMediaError`.
+    `value_in` gives a field's value in the first sample. Colour pictures all stay images, and so
+    does a JPEG, which cannot hold class numbers. Raises `BadMediaError`, or `UsageError` if all are
+    grey and one of them could be a mask.
     """
     images = [field for field in fields if field.codec == ImageCodec.name]
     if len(images) < 2:
@@ -45,6 +46,9 @@ def with_masks(fields: Sequence[Field], value_in: Callable[[Field], Any]) -> tup
     try:
         spec = infer_spec({(f.name,): header for f, header in zip(images, headers, strict=True)})
     except UsageError:
+        are_grey = all(len(header.getbands()) == 1 for header in headers)
+        if are_grey and any(header.format != "JPEG" for header in headers[1:]):
+            raise
         return tuple(fields)
     masks = [
         field

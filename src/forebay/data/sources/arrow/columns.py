@@ -2,6 +2,7 @@
 
 import enum
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +11,9 @@ import numpy as np
 import pyarrow as pa
 
 from forebay._system.terminal import some
-from forebay.data.inference import TARGET_NAMES
+from forebay.data.inference import label_name
 from forebay.errors import UsageError
 
-_MASK_HEADINGS = ("label", "annotation", "seg", "mask")
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*", b"GIF8")
 
 
@@ -195,22 +195,13 @@ _CLASS_KINDS = (Kind.CLASS, Kind.CLASSES, Kind.TEXT)
 
 def _labels(columns: list[LeafColumn]) -> list[LeafColumn]:
     """Find label columns. Classes nested in a struct label objects, so they do not count."""
-    return [
-        column
-        for column in columns
-        if len(column.path) == 1
-        and (
-            column.kind in (Kind.CLASS, Kind.CLASSES)
-            or (column.kind in (Kind.TEXT, Kind.NUMBER) and column.name.lower() in TARGET_NAMES)
-        )
-    ]
+    outer = [column for column in columns if len(column.path) == 1]
+    plain = [column for column in outer if column.kind in (Kind.TEXT, Kind.NUMBER)]
+    named = [column for column in plain if label_name([column.name.lower()])]
+    return [c for c in outer if c in named or c.kind in (Kind.CLASS, Kind.CLASSES)]
 
 
 def suggestion(columns: list[LeafColumn]) -> str:
     """A `fields=` that takes the first few columns."""
-    names = {}
-    for column in columns[:8]:
-        name = "".join(letter if letter.isalnum() else "_" for letter in column.name)
-        is_mask = column.kind is Kind.PICTURE and name.lower().startswith(_MASK_HEADINGS)
-        names["mask" if is_mask and "mask" not in names else name] = column.name
+    names = {re.sub(r"\W", "_", column.name): column.name for column in columns[:8]}
     return json.dumps(names, ensure_ascii=False)

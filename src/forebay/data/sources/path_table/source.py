@@ -13,8 +13,8 @@ from forebay.data import marks
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.text import TextCodec
-from forebay.data.inference import LABEL_NAMES
-from forebay.data.labels import UNLABELLED
+from forebay.data.inference import LABEL_NAMES, label_name
+from forebay.data.labels import MOST_CLASSES, UNLABELLED
 from forebay.data.sources import timed_values
 from forebay.data.sources.fields import (
     FieldSource,
@@ -34,8 +34,9 @@ from forebay.data.sources.path_table.columns import (
     mostly_pictures,
 )
 from forebay.data.spec import Field, Spec
-from forebay.data.strings import Strings, StringsBuilder
+from forebay.data.strings import Strings
 from forebay.data.suffixes import SUFFIXES, suffix_of
+from forebay.data.tables.cells import has_codes
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
 
@@ -64,6 +65,12 @@ class _FieldColumns:
 def _mostly_videos(paths: Iterable[str]) -> bool:
     endings = [suffix_of(path) for path in paths if path]
     return 2 * sum(ending in SUFFIXES["video"] for ending in endings) > len(endings)
+
+
+def _holds_class_numbers(column: TextColumn) -> bool:
+    if not np.isfinite(numbers := column.numbers).all() or has_codes(column.text):
+        return False
+    return bool((numbers == np.rint(numbers).clip(UNLABELLED, MOST_CLASSES - 1)).all())
 
 
 def _pair_layout(table: PathColumns, targets: list[str]) -> _FieldColumns:
@@ -124,6 +131,7 @@ class PathTable(FieldSource):
         self._classes = options.classes or []
         self._by_field: dict[str, _Paths | Strings | Array] = {}
         fields = []
+        label = label_name(layout.columns) if layout.target is None else None
         for name, headings in layout.columns.items():
             columns = [read[column] for column in headings]
             if name in layout.pictures:
@@ -133,7 +141,7 @@ class PathTable(FieldSource):
                     raise table.no_files(headings)
                 are_videos = _mostly_videos(keys)
                 fields.append((timed_values.file_field if are_videos else picture_field)(name))
-            elif name == layout.target:
+            elif name == layout.target or (name == label and _holds_class_numbers(columns[0])):
                 fields.append(self._add_target(name, columns, options.classes))
             else:
                 fields.append(self._add_plain(name, columns[0]))
@@ -162,14 +170,9 @@ class PathTable(FieldSource):
         return (ArrayCodec if name in self._by_field else LabelCodec).new_field(name)
 
     def _add_plain(self, name: str, column: TextColumn) -> Field:
-        if (numbers := path_values.as_numbers(name, column)) is not None:
-            self._by_field[name] = numbers
-            return ArrayCodec.new_field(name)
-        texts = StringsBuilder()
-        for text in column.strings():
-            texts.append(text)
-        self._by_field[name] = texts.finish()
-        return TextCodec.new_field(name)
+        numbers = path_values.as_numbers(name, column)
+        self._by_field[name] = Strings.of(column.strings()) if numbers is None else numbers
+        return (TextCodec if numbers is None else ArrayCodec).new_field(name)
 
     def _check_repeats(self, targets: Any) -> None:
         """A row may come twice, as in oversampling, but not with another target."""

@@ -14,7 +14,7 @@ from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.flow import FlowCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.text import BytesCodec, TextCodec
-from forebay.data.inference import LABEL_NAMES
+from forebay.data.inference import LABEL_NAMES, label_name
 from forebay.data.sources import timed_values
 from forebay.data.sources.fields import (
     FieldSource,
@@ -61,7 +61,8 @@ class WebDatasetFields(FieldSource):
 
     def __init__(self, paths: Iterable[Location], options: Options) -> None:
         assert options.fields is not None
-        self._wanted = [_wanted(name, endings) for name, endings in options.fields.items()]
+        label = label_name(options.fields)
+        self._wanted = [_wanted(name, given, label) for name, given in options.fields.items()]
         spec = Spec(tuple(wanted.field for wanted in self._wanted), named=True)
         if sum(field.is_label for field in spec.fields) > 1:
             raise UsageError("fields has both label and y, and a sample has one class. Rename one.")
@@ -122,7 +123,7 @@ def _first_of(wanted: _Wanted, by_suffix: dict[str, Any]) -> Any:
     return next((by_suffix[ending] for ending in wanted.endings if ending in by_suffix), None)
 
 
-def _wanted(name: str, given: str) -> _Wanted:
+def _wanted(name: str, given: str, label: str | None) -> _Wanted:
     endings = [ending.strip().lstrip(".").lower() for ending in given.split(";")]
     kinds = {_KINDS.get(ending.rpartition(".")[2], "bytes"): ending for ending in endings}
     if len(kinds) > 1:
@@ -136,7 +137,7 @@ def _wanted(name: str, given: str) -> _Wanted:
         case "text":
             field, convert = TextCodec.new_field(name), functools.partial(_text, name)
         case "an integer":
-            codec = LabelCodec if name in LABEL_NAMES else ArrayCodec
+            codec = LabelCodec if name in (label, *LABEL_NAMES) else ArrayCodec
             field, convert = codec.new_field(name), functools.partial(_integer, name)
         case "an array":
             field, convert = ArrayCodec.new_field(name), functools.partial(_array, name)

@@ -99,10 +99,8 @@ class TarSamples:
         paths = [os.path.abspath(str(path)) for path in self._paths]
         root = os.path.commonpath(list(map(os.path.dirname, paths)))
         inner = [Path(os.path.relpath(path, root)).as_posix() for path in paths]
-        keys = StringsBuilder()
-        for tar, name in zip(self._tars, self.names, strict=True):
-            keys.append(f"{inner[tar]}/{name}")
-        return keys.finish()
+        pairs = zip(self._tars, self.names, strict=True)
+        return Strings.of(f"{inner[tar]}/{name}" for tar, name in pairs)
 
     def take_labels(self) -> list[labels.Label]:
         taken, self.labels = self.labels, []
