@@ -198,7 +198,8 @@ class _Search:
         for name in set(code.co_names) - self._names - {"__init__"}:
             self._names.add(name)
             self._pending += self._other_methods.pop(name, ())
-        variables, is_library = dict(outer), _is_installed(code)
+        variables = dict(outer)
+        is_library = "site-packages" in code.co_filename or "dist-packages" in code.co_filename
         # `torch.rand(..., generator=rng)` leaves the global generator alone.
         gives_generator = any(type(c) is tuple and "generator" in c for c in code.co_consts)
         for value in named_values(code, module, variables):
@@ -230,7 +231,3 @@ def _torch_functions() -> dict[int, Sharing]:
 
 def _is_searched(definition: Any) -> bool:
     return str(definition.__module__).partition(".")[0] not in _NOT_SEARCHED
-
-
-def _is_installed(code: types.CodeType) -> bool:
-    return "site-packages" in code.co_filename or "dist-packages" in code.co_filename

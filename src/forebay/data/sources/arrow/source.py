@@ -32,7 +32,7 @@ from forebay.data.sources.options import Options
 from forebay.data.sources.sample_values import stamp, value_of
 from forebay.data.sources.spooled_samples import Samples
 from forebay.data.spec import Field, Spec
-from forebay.data.strings import StringsBuilder
+from forebay.data.strings import Strings
 from forebay.data.suffixes import SUFFIXES, suffix_of
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
@@ -71,11 +71,10 @@ class ArrowRows(FieldSource):
         self.at_hand = self._kept.at_hand
 
     def _list(self, options: Options) -> Listing:
-        keys, facts = StringsBuilder(), array.array("q")
+        facts = array.array("q")
 
         def read() -> Iterator[labels.Label]:
-            for index, (values, label) in enumerate(self._rows()):
-                keys.append(str(index))
+            for values, label in self._rows():
                 facts.extend(_size_and_stamp(values))
                 self._kept.append(values)
                 progress.advance()
@@ -96,7 +95,7 @@ class ArrowRows(FieldSource):
         elif not self._label:
             named = {column.classes for _, column in self._stored if column.classes}
             classes = list(named.pop()) if len(named) == 1 else []
-        return Listing(keys.finish(), sizes, stamps, numbers, classes)
+        return Listing(Strings.of(map(str, range(len(sizes)))), sizes, stamps, numbers, classes)
 
     def _rows(self) -> Iterator[tuple[list[Any] | BadMediaError, labels.Label]]:
         columns = [column for _, column in self._stored] + self._targets

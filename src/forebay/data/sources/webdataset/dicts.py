@@ -47,7 +47,8 @@ class _Wanted(NamedTuple):
     """A field, with the endings of the tar members that can supply it."""
 
     field: Field
-    convert: Callable[[bytes], Any]
+    convert: Callable[[bytes], Any] | None
+    """`None` for a picture, whose mark follows from its field."""
     endings: list[str]
     """The first of them that a sample has is taken."""
 
@@ -86,10 +87,7 @@ class WebDatasetFields(FieldSource):
         fields = with_first_masks(
             spec.fields, len(samples.sizes), lambda f, index: self.values(index)[stored.index(f)]
         )
-        self._wanted = [
-            wanted if field == wanted.field else _Wanted(field, marks.Mask, wanted.endings)
-            for wanted, field in zip(self._wanted, fields, strict=True)
-        ]
+        self._wanted = [w._replace(field=f) for w, f in zip(self._wanted, fields, strict=True)]
         super().__init__(Spec(fields, spec.named), listing, options)
 
     def _choose(self, path: Location, group: list[TarMember]) -> Chosen:
@@ -115,7 +113,7 @@ class WebDatasetFields(FieldSource):
             if (span := _first_of(wanted, by_suffix)) is None:
                 raise BadMediaError(f"has no {wanted.spelled} member for its {wanted.field.name}")
             if not wanted.field.is_label:
-                values.append(InFile(wanted.convert, *span))
+                values.append(InFile(wanted.convert or picture_mark(wanted.field), *span))
         return values
 
 
@@ -129,11 +127,10 @@ def _wanted(name: str, given: str, label: str | None) -> _Wanted:
     if len(kinds) > 1:
         described = some([f".{ending} is {kind}" for kind, ending in kinds.items()])
         raise UsageError(f"The endings for the field {name} must be of one kind, and {described}.")
-    convert: Callable[[bytes], Any]
+    convert: Callable[[bytes], Any] | None
     match next(iter(kinds)):
         case "a picture":
-            field = picture_field(name)
-            convert = picture_mark(field)
+            field, convert = picture_field(name), None
         case "text":
             field, convert = TextCodec.new_field(name), functools.partial(_text, name)
         case "an integer":
