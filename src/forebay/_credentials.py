@@ -8,6 +8,9 @@ _URL = re.compile(r"(?<![\w+.-])([A-Za-z][\w+.-]+)(://?)((?:(?!::[A-Za-z][\w+.-]
 _USER_AND_PASSWORD = re.compile(r"[^/:\[]*:.*@")
 _USER = re.compile(r"[^/]*@")
 _HOST_AND_PORT = re.compile(r"[\w.-]+:\d+/")
+# In user:123/45@host, the start of the password looks like a port. It is taken as a password,
+# unless the "user" is plainly a host or the @ is that of an image such as icon@2x.png.
+_PASSWORD_LIKE_A_PORT = re.compile(r"(?!localhost:|\d+(?:\.\d+){3}:)[\w.-]+:\d+/[^?]*@(?!\d+x\.)")
 _SCHEMES_WITH_PORTS = frozenset(
     {"http", "https", "ftp", "sftp", "ssh", "smb", "hdfs", "webhdfs", "webdav", "ray"}
 )
@@ -22,7 +25,8 @@ def redacted(text: str) -> str:
 def _redact_url(url: re.Match[str]) -> str:
     scheme, slashes, rest = url.groups()
     has_port = scheme.lower() in _SCHEMES_WITH_PORTS and _HOST_AND_PORT.match(rest)
-    if login := (None if has_port else _USER_AND_PASSWORD.match(rest)) or _USER.match(rest):
+    with_password = _PASSWORD_LIKE_A_PORT if has_port else _USER_AND_PASSWORD
+    if login := with_password.match(rest) or _USER.match(rest):
         rest = rest[login.end() :]
     # Outside the web, a question mark that no "=" follows is a glob character.
     if (query := _QUERY.search(rest)) and ("=" in query[0] or scheme.lower().startswith("http")):

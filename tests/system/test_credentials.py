@@ -27,6 +27,9 @@ URL = f"memory://me:{SECRET}@bucket"
         ("s3://key:12/b@bucket/x", "s3://bucket/x"),
         ("s3:/key:secret@bucket/x", "s3:/bucket/x"),
         ("https://token@host/x", "https://host/x"),
+        ("https://user:123/45@host/x", "https://host/x"),
+        ("https://jo.doe:123/4@5@host:8443/x?key=a@b", "https://host:8443/x"),
+        ("https://host:8443/x?user=a@b&key=1", "https://host:8443/x"),
         ("'https://host/x?signature' or gs://b/x?key=1", "'https://host/x' or gs://b/x"),
         ("zip://*.png::s3://key:secret@bucket/x.zip", "zip://*.png::s3://bucket/x.zip"),
         ("sftp://me:p@ss@host:22/x", "sftp://host:22/x"),
@@ -41,6 +44,7 @@ def test_credentials_are_removed_from_urls(text, shown):
     [
         "http://host:8080/icons/a@2x.png",
         "http://[::1]:80/a@2x.png",
+        "http://localhost:8000/data@v2/x.tar",
         "hf://datasets/owner/name@main/x.parquet",
         "s3://bucket/part-?.tar",
         "C:/Users/me/a:b@c, or me:x@host",

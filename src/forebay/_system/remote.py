@@ -15,17 +15,16 @@ import re
 import string
 import threading
 import time
-import types
 import urllib.parse
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any, TypeAlias, TypeVar
 
-import xxhash
-
 from forebay._credentials import redacted
+from forebay._system.file_status import RemoteStatus
 from forebay._system.local_paths import is_url_path
 from forebay._system.reading import PAGE, File, Stream
+from forebay._system.web import RangeIgnoredError, RangeRequest, retry_after
 from forebay.errors import DataError, UsageError
 
 Value = TypeVar("Value")
@@ -33,6 +32,7 @@ Reader: TypeAlias = Callable[[int, memoryview], int]
 """Fills a buffer from an offset in a file, and returns the bytes read: fewer at the file's end."""
 
 ATTEMPTS, FIRST_PAUSE_SECONDS = 6, 0.1
+_LONGEST_PAUSE_SECONDS = 600
 REQUESTS_AT_ONCE = 32
 # s3fs holds ten parts of an upload at once, by default of 50 MiB each.
 _PART_BYTES = 8 << 20
@@ -64,6 +64,12 @@ def _cause(error: Exception, *, is_web: bool) -> BaseException:
 def _chain_lock(process: int) -> threading.Lock:
     """fsspec's caches and archives are not safe for threads. A forked child has its own lock."""
     return threading.Lock()
+
+
+def _forget(cache: Any, address: str) -> None:
+    """Delete a cache's copy of a file, so that the next read fetches the file again."""
+    if found := cache._check_file(address):
+        os.unlink(found if isinstance(found, str) else found[1])
 
 
 class Url:
@@ -114,13 +120,18 @@ class Url:
         return Url(self._system, path, self._text.removesuffix(self.name), self._query)
 
     def _call(self, function: Callable[..., Value], *arguments: Any, **options: Any) -> Value:
-        """Call `function`, and retry with pauses that double, as overloaded servers ask for."""
+        """Call `function`, and retry with pauses that double, added to any `Retry-After`."""
         for attempt in range(ATTEMPTS):
             try:
                 with _chain_lock(os.getpid()) if "::" in self._text else contextlib.nullcontext():
                     return function(*arguments, **options)
             except MemoryError:
                 raise
+            except RangeIgnoredError:
+                raise UnreachableError(
+                    f"The server of {self} sends the whole file when asked for a part.\n"
+                    "Put simplecache:: before the URL, so that each file is fetched once."
+                ) from None
             except TypeError as error:
                 message = f"Could not use {self}: {error}.\nCheck storage_options."
                 raise UsageError(message) from None
@@ -129,8 +140,14 @@ class Url:
                     code = errno.EACCES if isinstance(cause, PermissionError) else errno.ENOENT
                     raise type(cause)(code, os.strerror(code)) from None
                 reason = f"{type(cause).__name__}: {cause}".partition("\n")[0]
+            if (asked := retry_after(cause)) > _LONGEST_PAUSE_SECONDS:
+                raise UnreachableError(
+                    f"The server of {self} asks for a pause of {asked:,.0f} s, and forebay waits "
+                    f"at most {_LONGEST_PAUSE_SECONDS} s. It gave {reason}\nTry again later."
+                )
             if attempt + 1 < ATTEMPTS:
-                time.sleep(FIRST_PAUSE_SECONDS * 2**attempt * (0.5 + random.Random().random()))
+                jitter = 0.5 + random.Random().random()
+                time.sleep(asked + FIRST_PAUSE_SECONDS * 2**attempt * jitter)
         raise UnreachableError(
             f"{self} could not be reached in {ATTEMPTS} tries. The last gave {reason}\n"
             "Check the endpoint, the credentials and the network."
@@ -156,7 +173,8 @@ class Url:
     def is_file(self) -> bool:
         facts = self._info() or {}
         # A web server answers for a folder with a page, at an address that ends in a slash.
-        is_page = facts.get("mimetype") == "text/html" and facts.get("url", "").endswith("/")
+        address = facts.get("url", "").partition("?")[0]
+        is_page = facts.get("mimetype") == "text/html" and address.endswith("/")
         return facts.get("type") == "file" and not is_page
 
     def is_symlink(self) -> bool:
@@ -172,9 +190,7 @@ class Url:
             raise DataError(
                 f"The server does not tell the size of {self}.\nDownload it, and give its path."
             )
-        version = next((facts[key] for key in ("ETag", "etag", "mtime") if key in facts), "")
-        stamp = xxhash.xxh3_64_intdigest(str(version).encode()) >> 1
-        return types.SimpleNamespace(st_size=facts["size"], st_mtime_ns=stamp)
+        return RemoteStatus(facts, self.reader(facts["size"]))
 
     def iterdir(self) -> Iterator["Url"]:
         try:
@@ -211,24 +227,37 @@ class Url:
 
     def _read_range(self, size: int, offset: int, out: memoryview) -> int:
         wanted, done = max(min(len(out), size - offset), 0), 0
-
-        def fetch(start: int) -> bytes:
-            data: bytes = self._system.cat_file(self._address, start=start, end=offset + wanted)
-            if len(data) == size > offset + wanted - start:  # The range was ignored.
-                return data[start : offset + wanted] if size <= _PART_BYTES else b""
-            if not 0 < len(data) <= offset + wanted - start:
-                raise OSError(f"{len(data):,} bytes in place of {offset + wanted - start:,}")
-            return data
-
         while done < wanted:
-            if not (data := self._call(fetch, offset + done)):
-                raise UnreachableError(
-                    f"The server of {self} sends the whole file when asked for a part.\n"
-                    "Put simplecache:: before the URL, so that each file is fetched once."
-                )
+            data = self._call(self._fetch, offset + done, offset + wanted, size)
             out[done : done + len(data)] = data
             done += len(data)
         return done
+
+    def _fetch(self, start: int, stop: int, size: int) -> bytes:
+        """Return the bytes from `start` to `stop`, or at least the first of them."""
+        system, data = self._system, b""
+        if self.is_web and not hasattr(system, "fs"):
+            request = RangeRequest(start, stop, size, _PART_BYTES)
+            check = request.check_headers
+            body = system.cat_file(self._address, start=start, end=stop, raise_for_status=check)
+            return request.data_in(body)
+        if self.is_web:  # One of fsspec's caches, which may have stored an error page.
+            with system.open(self._address, "rb") as file:
+                if (cached := file.seek(0, os.SEEK_END)) == size:
+                    file.seek(start)
+                    data = file.read(stop - start)
+            if cached != size:
+                _forget(system, self._address)
+                raise OSError(f"a file of {cached:,} bytes in place of {size:,}")
+        else:
+            data = system.cat_file(self._address, start=start, end=stop)
+        if len(data) == size > stop - start:  # The range was ignored.
+            if size > _PART_BYTES:
+                raise RangeIgnoredError
+            return data[start:stop]
+        if not 0 < len(data) <= stop - start:
+            raise OSError(f"{len(data):,} bytes in place of {stop - start:,}")
+        return data
 
     def matches(self) -> list["Url"]:
         system, chain = self._system, "".join(self._text.rpartition("::")[:2])
@@ -295,6 +324,9 @@ def _with_defaults(url: str, given: Mapping[str, Any]) -> dict[str, Any]:
     elif _WEB.match(url):
         # A signature must be sent as it is spelled, and a range must be of the stored bytes.
         options.setdefault("encoded", "?" in url)
+        configured = fsspec.config.conf.get("http", {}) | options
+        # aiohttp reads http_proxy, https_proxy and no_proxy only when it is told to.
+        options["client_kwargs"] = {"trust_env": True, **(configured.get("client_kwargs") or {})}
         options["headers"] = {"Accept-Encoding": "identity", **(options.get("headers") or {})}
     return options
 

@@ -19,6 +19,8 @@ from forebay.data.stores.tokens import Tokens
 from forebay.errors import DataError, UsageError
 
 _LONGEST = 1 << 27
+# Every file has a remainder that is too short for a window. Whole files may add only a little.
+_MOST_SHARE_IN_SHORT_FILES = 0.01
 
 
 def tokens(
@@ -93,7 +95,16 @@ def _usable(files: list[TokenFile], length: int) -> list[TokenFile]:
             f"{', the longest file,' if len(files) > 1 else ''} has {longest.tokens:,}.\n"
             "Use a smaller length, or longer files."
         )
-    if short := [file.path for file in files if file.tokens <= length]:
+    short = [file.path for file in files if file.tokens <= length]
+    unused = sum(file.tokens for file in files if file.tokens <= length)
+    total = sum(file.tokens for file in files)
+    if len(short) > 1 and unused > _MOST_SHARE_IN_SHORT_FILES * total:
+        raise DataError(
+            f"{unused:,} of the {total:,} tokens would never be read, because they are in files "
+            f"with fewer than the {length + 1:,} that a window takes: {some(short)}.\n"
+            "Join the files into longer ones, use a smaller length=, or leave those files out."
+        )
+    if short:
         warn(
             f"Leaving out {count(len(short), 'file')} with fewer than the {length + 1:,} tokens "
             f"that a window takes: {some(short)}."

@@ -14,6 +14,8 @@ from forebay.media.images import BadMediaError
 NUMERIC = "biufc"
 
 _LONGEST_HEADER = 1 << 14
+# No bytes back the shape of an empty array, so the size of its file does not limit its sides.
+_MOST_EMPTY_ROWS = 1 << 24
 
 
 def read_npy(data: bytes | memoryview | Bytes) -> Array:
@@ -28,6 +30,10 @@ def read_npy(data: bytes | memoryview | Bytes) -> Array:
         expected = len(header) + math.prod(shape) * dtype.itemsize
         if min(shape, default=0) < 0 or expected != len(data):
             raise BadMediaError(f"is cut short or too long for its shape {shape}")
+        if 0 in shape and math.prod(filter(None, shape)) > _MOST_EMPTY_ROWS:
+            raise BadMediaError(
+                f"has the shape {shape}, which is over the limit of {_MOST_EMPTY_ROWS:,} empty rows"
+            )
         return np.ndarray(shape, dtype, data, len(header), order="F" if by_columns else "C")
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError):
         raise BadMediaError("is not a .npy file" if len(data) else "is empty") from None

@@ -9,7 +9,7 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -20,8 +20,10 @@ from forebay.svm._matrix import Csr
 MOST_INDEX = 2**31 - 2
 
 _OPENERS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
-_LONGEST_LINE, _BLOCK_CHARACTERS = 1 << 28, 1 << 20
+_LONGEST_LINE, _BLOCK_CHARACTERS = 1 << 25, 1 << 20
 _TOKEN = r"[-+.0-9eE]++"
+# A pair that is certainly valid, which spares a long line most of the slower checks.
+_PLAIN_PAIR = re.compile(r"[0-9]+:[-+]?[0-9]{1,99}(?:\.[0-9]*)?(?:[eE][-+]?[0-9]{1,2})?")
 _LINE = re.compile(rf"((?:{_TOKEN}(?:[ \t]++|$))*+)((?:[0-9]++:{_TOKEN}(?:[ \t]++|$))*+)")
 
 
@@ -31,7 +33,7 @@ def numbered_lines(path: Path, *, is_saved: bool = False) -> Iterator[Iterator[t
     try:
         opener = _OPENERS.get(path.suffix.lower(), open)
         with opener(path, "rt", encoding="utf-8-sig", errors="replace") as file:
-            lines = enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), start=1)
+            lines = _lines(path, file)
             checked = (_ended(path, *entry) for entry in lines) if is_saved else lines
             yield ((at, text) for at, line in checked if (text := line.partition("#")[0].strip()))
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
@@ -42,6 +44,14 @@ def numbered_lines(path: Path, *, is_saved: bool = False) -> Iterator[Iterator[t
 
 def bad_line(path: Path, number: int, problem: str) -> DataError:
     return DataError(f"{path}, line {number:,}: {problem}.")
+
+
+def _lines(path: Path, file: IO[str]) -> Iterator[tuple[int, str]]:
+    for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE + 1), ""), start=1):
+        if len(line) > _LONGEST_LINE:
+            problem = f"the line is over the limit of {_LONGEST_LINE:,} characters"
+            raise bad_line(path, number, f"{problem}. Put each row on a line of its own")
+        yield number, line
 
 
 def _ended(path: Path, number: int, line: str) -> tuple[int, str]:
@@ -62,7 +72,7 @@ def _syntax_error(line: str, leading: int) -> str:
     for word in words[:leading]:
         if not _is_number(word):
             return f"{word!r:.40} stands where a label or a coefficient should, and is no number"
-    for word in words[leading:]:
+    for word in itertools.filterfalse(_PLAIN_PAIR.fullmatch, words[leading:]):
         index, colon, value = word.partition(":")
         if not (colon and index.isascii() and index.isdigit() and _is_number(value)):
             return f"{word!r:.40} is not index:value, such as 3:0.5"

@@ -1,6 +1,7 @@
 """Expand `::` lists, braces such as {000..146} or {a,b}, and wildcards into files."""
 
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,10 @@ from braceexpand import braceexpand
 
 from forebay._system.remote import Location, Url, locate, matches, split_list
 from forebay.data.files.archives import locate_file
-from forebay.errors import DataError
+from forebay.errors import DataError, UsageError
+
+_MOST_NAMES = 1_000_000
+_RANGE = re.compile(r"(-?\d+|[A-Za-z])\.\.(-?\d+|[A-Za-z])(?:\.\.-?(\d+))?")
 
 
 def files_named(
@@ -30,7 +34,32 @@ def listed(text: str) -> list[str]:
     return [text] if os.path.exists(text) else split_list(text)
 
 
+def _count_names(text: str) -> int:
+    """How many names the braces stand for. `braceexpand` would hold whole ranges in memory."""
+    # For each open brace: the names in its finished alternatives, and those in the current one.
+    groups = [[0, 1]]
+    for part in re.split(r"([{},])", text):
+        if part == "{":
+            groups.append([0, 1])
+        elif len(groups) == 1:
+            continue
+        elif part == ",":
+            groups[-1] = [sum(groups[-1]), 1]
+        elif part == "}":
+            names = sum(groups.pop())
+            groups[-1][1] *= names
+        elif span := _RANGE.fullmatch(part):
+            first, last = (ord(end) if end.isalpha() else int(end) for end in span.group(1, 2))
+            groups[-1][1] *= abs(last - first) // (int(span[3] or 1) or 1) + 1
+    return groups[0][1]
+
+
 def _expanded(text: str, storage: Any) -> list[str]:
+    if (total := _count_names(text)) > _MOST_NAMES:
+        raise UsageError(
+            f"The braces in {text} stand for {total:,} names, and the limit is {_MOST_NAMES:,}.\n"
+            "Check the range, or use a wildcard."
+        )
     try:
         names = list(braceexpand(text, escape=False))
     except ValueError:  # A brace with no partner is part of a name.

@@ -63,6 +63,11 @@ class Arrays:
                     f"{name} is {array.dtype} of shape {array.shape}, and must have a row of "
                     "numbers for each sample. For text or unequal rows, pack a list of samples."
                 )
+        if not any(array.size for array in self._arrays):
+            raise UsageError(
+                f"x has the shape {self._arrays[0].shape}, so its rows hold no numbers. "
+                "Check how the array was made."
+            )
         if len(lengths := {len(array) for array in self._arrays}) > 1:
             raise UsageError(f"The arrays must be equally long, and have {sorted(lengths)} rows.")
         self.samples = len(self._arrays[0])

@@ -85,7 +85,7 @@ class ReadOnce:
                         "This yields the names of files. Yield samples such as "
                         "(fb.Image(path), label), or give tars or Parquet files as a sorted list."
                     )
-                yield _copy(sample, self._options.exif_rotate)
+                yield _copy(sample)
                 read += 1
         except UsageError:
             raise
@@ -94,7 +94,7 @@ class ReadOnce:
             raise
 
     def _prepared(self, sample: Any) -> Flat | BadMediaError:
-        rotate, resize = self._options.exif_rotate, self._options.resize
+        rotate, resize = self._options.upright, self._options.resize
         try:
             for name, value in sample.fields.items():
                 if issubclass(value.codec, PictureCodec):
@@ -118,22 +118,23 @@ def _result(entry: Future[Flat | BadMediaError] | Flat | BadMediaError) -> Flat 
     return entry.result() if isinstance(entry, Future) else entry
 
 
-def _copy(sample: Any, rotate: bool) -> Flat | BadMediaError:
+def _copy(sample: Any) -> Flat | BadMediaError:
     """Copy a sample, because a generator may reuse its arrays or files for the next one."""
     try:
         flat = flatten(sample)
-        values = {name: _copy_value(value_of(value), rotate) for name, value in flat.fields.items()}
+        values = {name: copy_value(value_of(value)) for name, value in flat.fields.items()}
     except BadMediaError as problem:
         return problem
     return flat._replace(fields=values)
 
 
-def _copy_value(value: Value, rotate: bool) -> Value:
+def copy_value(value: Value) -> Value:
+    """Copy a value into memory, in a form that can be pickled."""
     content = value.content
     if value.codec.timed:
         content = timed_values.copied(content)
     elif isinstance(content, marks.PictureMark):
-        content = type(content)(content._file(rotate))
+        content = type(content)(content._file())
     elif isinstance(content, marks.Flow):
         content._frame()
         source = content._path.read_bytes() if content._path else content.source
@@ -141,5 +142,7 @@ def _copy_value(value: Value, rotate: bool) -> Value:
     elif isinstance(content, np.ndarray):
         content = content.copy()
     canvas = getattr(value.given, "canvas_size", None)
-    given = canvas and types.SimpleNamespace(canvas_size=canvas)
+    given: Any = canvas and types.SimpleNamespace(canvas_size=canvas)
+    if isinstance(value.given, marks.Keypoints):  # The mark has the pairs that a flip swaps.
+        given = copy.deepcopy(value.given)
     return value._replace(content=content, given=given)

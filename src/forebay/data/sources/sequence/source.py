@@ -1,8 +1,8 @@
 """Any sequence of samples, made of arrays, numbers, bytes, text and marks.
 
-The sequence is read twice: once to learn the sizes and labels of its samples and to fingerprint
-them, and once to store them in mixed order. Only one thread reads it at a time. What
-can be read only once comes as a `ReadOnce`.
+The samples are needed twice: once to learn their sizes and labels and to fingerprint them, and once
+to store them in mixed order. A list holds them already. Those of a dataset or of an iterable (which
+comes as a `ReadOnce`) wait in a spool.
 """
 
 import array
@@ -21,13 +21,15 @@ from forebay.data.codecs.image_frames import ImageFramesCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.packets import PacketsCodec
 from forebay.data.codecs.row import RowCodec
+from forebay.data.codecs.text import BytesCodec, TextCodec
 from forebay.data.inference import label_name
 from forebay.data.labels import UNLABELLED, as_classes
 from forebay.data.skip_policy import bad_sample
 from forebay.data.sources.fields import FieldSource, with_options
 from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import VIDEO_OPTIONS, Options
-from forebay.data.sources.sample_values import BadNameError, Flat, Value, flatten, stamp, value_of
+from forebay.data.sources.sample_values import BadNameError, Flat, Value, stamp, value_of
+from forebay.data.sources.sequence.indexed import SpooledDataset, read_sample
 from forebay.data.sources.sequence.iterable import ReadOnce
 from forebay.data.spec import Field, Spec
 from forebay.data.strings import StringsBuilder
@@ -60,16 +62,20 @@ class Sequence(FieldSource):
         taken = "classes", "exif_rotate", "max_error", "resize"
         options.allow("A sequence of samples", *taken, *VIDEO_OPTIONS)
         self._video_file_bytes = 0
+        is_iterable = isinstance(samples, ReadOnce)
+        length = None if is_iterable else len(samples)
+        if not is_iterable and type(samples) not in (list, tuple):
+            samples = SpooledDataset(samples, options)
         self._samples = samples
-        once = samples if isinstance(samples, ReadOnce) else None
-        self._stops_early = bool(once) and not options.skips
+        once = samples if isinstance(samples, ReadOnce | SpooledDataset) else None
+        self._stops_early = is_iterable and not options.skips
         self._lock = threading.Lock()
         self._fields: list[Field] = []
         self._named = self._any_valid = False
         self._label_at: int | None = None
         keys, facts = StringsBuilder(), array.array("q")
         forms: set[tuple[tuple[str, tuple[int, ...]], ...] | None] = set()
-        with Progress("Reading", None if once else len(samples), "samples") as progress:
+        with Progress("Reading", length, "samples") as progress:
             for index in once or range(len(samples)):
                 keys.append(str(index))
                 form, sample_facts = self._inspect(index)
@@ -80,7 +86,7 @@ class Sequence(FieldSource):
                     with_options(self._fields, options)  # Reject bad options early.
         self.samples = len(facts) // 4
         if not self.samples:
-            hint = " A generator can be read only once, so make a new one." if once else ""
+            hint = " A generator can be read only once, so make a new one." if is_iterable else ""
             raise UsageError(f"The sequence is empty.{hint}")
         if not self._any_valid:
             try:
@@ -123,6 +129,11 @@ class Sequence(FieldSource):
         for value, (data, nbytes) in zip(values, stamps, strict=True):
             state.update(data)
             self._video_file_bytes += nbytes if value.codec is PacketsCodec else 0
+        # Text and bytes do not say where they end, so content could move between them unnoticed.
+        pairs = zip(values, stamps, strict=True)
+        lengths = [n for value, (_, n) in pairs if value.codec in (TextCodec, BytesCodec)]
+        if len(lengths) > 1:
+            state.update(str(lengths).encode())
         y: Any = None if self._label_at is None else values[self._label_at].content
         is_integer = isinstance(y, np.ndarray) and not y.ndim and y.dtype.kind in "iu"
         label = max(min(int(y), 2**62), -(2**62)) if is_integer else 0
@@ -131,17 +142,7 @@ class Sequence(FieldSource):
 
     def _read(self, index: int) -> Flat:
         with self._lock:
-            try:
-                sample = self._samples[index]
-                if isinstance(sample, Exception) and not isinstance(sample, BadMediaError):
-                    raise sample
-            except MemoryError:
-                raise
-            except Exception as error:
-                raise BadMediaError(f"raised {type(error).__name__}: {error}") from error
-            if isinstance(sample, BadMediaError):
-                raise sample
-            return sample if isinstance(sample, Flat) else flatten(sample)
+            return read_sample(self._samples, index)
 
     def _values(self, index: int) -> list[Value]:
         """The sample's values, in the order of the first sample's fields."""
@@ -190,7 +191,7 @@ class Sequence(FieldSource):
             try:
                 for column, value in zip(columns, self._values(index), strict=True):
                     if getattr(value.content, "shape", None) != column.shape[1:]:
-                        raise BadMediaError("has another shape each time that it is read")
+                        raise BadMediaError("has changed while it was being packed")
                     column[row] = value.content
             except BadMediaError as problem:
                 raise DataError(f"{self.describe_sample(index)} {problem}.") from problem
