@@ -16,6 +16,7 @@ from forebay._system.sizes import format_size
 from forebay._system.terminal import count, tell
 from forebay.cli.options import LabelMap, Workers
 from forebay.cli.printing import say
+from forebay.data import split_names
 
 
 def _parse_resize(text: str | None) -> int | tuple[int, int] | None:
@@ -102,6 +103,12 @@ def pack(
         ),
     ],
     dest: Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder, or a URL.")],
+    split: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="Of a source with several splits: train, train+val or all."
+        ),
+    ] = None,
     resize: Annotated[
         str | None,
         typer.Option(
@@ -172,8 +179,12 @@ def pack(
         typer.Option(metavar="A,B,...", help="The class names, in the order of their numbers."),
     ] = None,
     exif_rotate: Annotated[
-        bool, typer.Option("--exif-rotate", help="Turn images as their EXIF orientation says.")
-    ] = False,
+        bool | None,
+        typer.Option(
+            "--exif-rotate/--no-exif-rotate",
+            help="Turn photos upright (the default), or keep their stored pixels.",
+        ),
+    ] = None,
     on_error: Annotated[
         str,
         typer.Option(
@@ -198,8 +209,12 @@ def pack(
 ) -> None:
     """Pack data for fast loading. Run it again to go on after a stop."""
     source = sources[0] if len(sources) == 1 else sources
+    if len(sources) > 1 and split is None:
+        # Unlike a list in Python, these names may come from a pattern that the shell expanded.
+        split_names.choose(split_names.of_files(sources), None, "The list of files")
     names = map(str.strip, (classes or "").split(","))
     options: dict[str, Any] = {
+        "split": split,
         "resize": _parse_resize(resize),
         "max_error": _parse_bound(max_error),
         "labels": labels,

@@ -1,6 +1,7 @@
 """List the files under a folder in the order of torchvision's `ImageFolder`."""
 
 import os
+import re
 from collections.abc import Iterator
 from typing import TypeAlias
 
@@ -12,11 +13,17 @@ FolderEntry: TypeAlias = os.DirEntry[str] | Url
 _CLUTTER = frozenset(
     {"__macosx", "@eadir", "__pycache__", "lost+found", "$recycle.bin", "thumbs.db", "desktop.ini"}
 )
+_DOCUMENTATION = re.compile(r"(?i)(readme|licen[cs]e)(\.(txt|rst))?|.*\.md")
 
 
 def is_clutter(name: str) -> bool:
     """Whether a file or folder is one that an operating system or a tool leaves behind."""
     return name.startswith(".") or name.lower() in _CLUTTER
+
+
+def is_documentation(name: str) -> bool:
+    """Whether a file is a README or a licence, which is published beside a dataset."""
+    return bool(_DOCUMENTATION.fullmatch(name))
 
 
 def has_clutter(path: str) -> bool:

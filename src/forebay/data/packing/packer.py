@@ -17,7 +17,7 @@ from forebay._system.terminal import count, tell, warn
 from forebay.data.codecs.catalogue import has_rows
 from forebay.data.codecs.packets import H264Codec
 from forebay.data.dataset import Dataset, open
-from forebay.data.files.folders import is_clutter
+from forebay.data.files.folders import is_clutter, is_documentation
 from forebay.data.format import destination, manifest
 from forebay.data.packing.contents import Contents, finish, join_parts
 from forebay.data.packing.row_shards import plan_rows, write_rows
@@ -29,6 +29,7 @@ from forebay.data.sources.catalogue import choose_source
 from forebay.data.sources.listing import RowSource, Source
 from forebay.data.sources.options import Options, check_options
 from forebay.data.sources.path_table.finder import hint_if_paths
+from forebay.data.split_names import split_in, usual_spelling
 from forebay.data.stores.rows import table_of
 from forebay.data.suffixes import COMPRESSED_OR_PLAIN_TABLE
 from forebay.data.tables.label_map import read_label_map
@@ -44,6 +45,7 @@ def pack(
     source: Any,
     dest: str | os.PathLike[str],
     *,
+    split: str | None = None,
     resize: int | tuple[int, int] | None = None,
     max_error: float | None = None,
     labels: Mapping[Any, int | str] | str | os.PathLike[str] | None = None,
@@ -51,7 +53,7 @@ def pack(
     frames: bool = False,
     flow: bool | None = None,
     allow_gaps: bool = False,
-    exif_rotate: bool = False,
+    exif_rotate: bool | None = None,
     on_error: str = "raise",
     max_errors: int | None = None,
     workers: int | None = None,
@@ -81,6 +83,8 @@ def pack(
             `fb.Image` and `fb.Boxes`, and nested dicts. A table: CSV, TSV or Parquet files by
             pattern, or a DataFrame.
         dest: A new or empty folder, or a URL.
+        split: The split to pack, such as "train". A source that holds several needs this.
+            "train+val" joins two, and "all" joins every one.
         resize: Shrink larger images and frames to this short side, or resize all to (height,
             width). Images and video files are then stored as JPEG.
         max_error: The most by which a float32 value of a frame may change. By default, none does.
@@ -91,7 +95,8 @@ def pack(
         flow: Whether `.npy` frames of two channels are optical flow, which flips and resizes then
             treat as they treat `.flo` files. Unless this is given, such frames cannot be packed.
         allow_gaps: Accept a video whose frames are not numbered evenly.
-        exif_rotate: Turn images and masks as their EXIF orientation says.
+        exif_rotate: Photos and videos load upright unless this is `False`, which keeps the stored
+            pixels. `True` also says that masks, boxes and keypoints describe the upright view.
         on_error: "raise" at the first bad file, or "skip" and list it in `skipped.jsonl`.
         max_errors: How many files may be skipped. By default 1% of them, and at least 20.
         workers: Threads. By default, this process's share of the CPUs.
@@ -115,7 +120,7 @@ def pack(
     """
     options = check_options(
         *(resize, max_error, labels, classes, frames, allow_gaps, exif_rotate, flow),
-        *(fields, target, root, annotations, video, fps, quality),
+        *(fields, target, root, annotations, video, fps, quality, split),
     )
     if isinstance(executor, type) or not (executor is None or hasattr(executor, "submit")):
         raise UsageError(f"executor must be a concurrent.futures.Executor, not {executor!r}.")
@@ -140,11 +145,12 @@ def pack(
     )
     is_for_table = target is not None or like is not None
     if is_for_table and is_plain_table(source, options, storage_options):
-        options.allow("A table", "target")
+        options.allow("A table", "target", "split")
         if options.target and len(options.target) > 1:
             raise UsageError("A table has one target. Several go with pictures, or with root=.")
         target = options.target[0] if options.target else None
-        table = _table(source, storage_options, on_error, max_errors)
+        table = _table(source, storage_options, on_error, max_errors, split)
+        table.choose_rows([] if target is None else [str(target)])
         if like is None and (hint := hint_if_paths(table, target)):
             tell(hint)
         if isinstance(like, str | os.PathLike):
@@ -157,7 +163,8 @@ def pack(
     chosen = choose_source(source, options, storage_options)
     if has_rows(chosen.spec):
         assert isinstance(chosen, RowSource)
-        _pack_rows(chosen, folder, SkipPolicy(on_error, max_errors, chosen.samples), executor)
+        policy = SkipPolicy(on_error, max_errors, chosen.samples)
+        _pack_rows(chosen, folder, policy, executor, split)
     else:
         assert isinstance(chosen, Source)
         policy = SkipPolicy(on_error, max_errors, len(chosen.listing.keys))
@@ -192,20 +199,25 @@ def is_table(source: Any) -> bool:
     if not path.is_dir():
         return path.is_file() or glob.has_magic(str(path))
     names = (entry.name for entry in path.iterdir() if not is_clutter(entry.name))
+    names = (name for name in names if not is_documentation(name))
     names = (name for name in names if not name.startswith("_"))
     tables = (
         COMPRESSED_OR_PLAIN_TABLE.fullmatch(name)
-        or ("=" in name and (path / name).is_dir() and is_table(path / name))
+        or (("=" in name or split_in(name)) and (path / name).is_dir() and is_table(path / name))
         for name in names
     )
     return bool(next(tables, False)) and all(tables)
 
 
-def _table(source: Any, storage: Any, on_error: str, max_errors: int | None) -> "Table":
+def _table(
+    source: Any, storage: Any, on_error: str, max_errors: int | None, split: str | None
+) -> "Table":
     from forebay.data.tables.bad_rows import Skipped
     from forebay.data.tables.table import Table
 
-    return Table(source, as_budget(None).nbytes, storage, Skipped(on_error, max_errors))
+    return Table(
+        source, as_budget(None).nbytes, storage, Skipped(on_error, max_errors), split=split
+    )
 
 
 def _pack_any_table(
@@ -245,13 +257,20 @@ def pack_table(
 
     with staged(table, spec, label_map, folder) as source:
         policy = table.skipped.policy(source.samples)
-        _pack_rows(source, folder, policy, executor, tuple(source.table), table.skipped.found)
+        texts, skipped = tuple(source.table), table.skipped.found
+        _pack_rows(source, folder, policy, executor, table.split, texts, skipped)
 
 
 def _origin(
-    kind: str, classes: list[str], shards: list[Shard], nbytes: int, resize: list[int]
+    kind: str,
+    classes: list[str],
+    shards: list[Shard],
+    nbytes: int,
+    resize: list[int],
+    split: str | None,
 ) -> manifest.PackOrigin:
-    facts = json.dumps([classes, [shard.fingerprint for shard in shards]])
+    chosen = [] if split is None else [usual_spelling(split)]
+    facts = json.dumps([classes, [shard.fingerprint for shard in shards], *chosen])
     return manifest.PackOrigin(kind, manifest.digest(facts.encode()), nbytes, resize)
 
 
@@ -265,7 +284,9 @@ def _pack_records(
 ) -> None:
     shards, listing = plan_shards(source, options, version), source.listing
     nbytes = int(listing.sizes.sum())
-    origin = _origin(source.kind, listing.classes, shards, nbytes, options.resize_sides)
+    origin = _origin(
+        source.kind, listing.classes, shards, nbytes, options.resize_sides, options.split
+    )
     with destination.claimed(folder) as work:
         if destination.is_finished(folder):
             _check_same(folder, origin, policy)
@@ -286,11 +307,13 @@ def _pack_rows(
     folder: Location,
     policy: SkipPolicy,
     executor: Executor | None,
+    split: str | None,
     table: tuple[str, ...] = (),
     skipped: Sequence[tuple[str, str]] = (),
 ) -> None:
     layout, shards = plan_rows(source)
-    origin = _origin(source.kind, source.classes, shards, layout.samples * layout.starts[-1], [])
+    nbytes = layout.samples * layout.starts[-1]
+    origin = _origin(source.kind, source.classes, shards, nbytes, [], split)
     with destination.claimed(folder) as work:
         if destination.is_finished(folder):
             _check_same(folder, origin, policy)

@@ -7,7 +7,7 @@ To add a source, write a module beside this one and list its finder in `_FINDERS
 from collections.abc import Callable
 from typing import Any
 
-from forebay.data.sources import arrays, paths
+from forebay.data.sources import arrays, paths, splits
 from forebay.data.sources.arrow import finder as arrow_finder
 from forebay.data.sources.coco import source as coco
 from forebay.data.sources.listing import RowSource, Source
@@ -45,6 +45,7 @@ def choose_source(source: Any, options: Options, storage: Any = None) -> Source 
             "Name the DataFrame's column to predict, with target=. If a column has the paths of "
             "images, pass root= too. If it has their bytes, save it as Parquet and pack that."
         )
+    source, options = splits.narrowed(source, options, storage)
     for find in _FINDERS:
         if (chosen := find(source, options, storage)) is not None:
             return chosen

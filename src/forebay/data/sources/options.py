@@ -7,6 +7,7 @@ from typing import Any
 
 from forebay._system.options import check_int, real
 from forebay._system.remote import Location
+from forebay.data import split_names
 from forebay.data.format.manifest import FIELD_NAME
 from forebay.data.labels import Labels, check_classes
 from forebay.data.spec import Field
@@ -29,7 +30,8 @@ class Options:
     classes: list[str] | None = None
     frames: bool = False
     allow_gaps: bool = False
-    exif_rotate: bool = False
+    exif_rotate: bool | None = None
+    """`None` if the user did not pass it."""
     flow: bool | None = None
     """`None` if the user did not pass it."""
     fields: dict[str, str] | None = None
@@ -43,6 +45,8 @@ class Options:
     """One of "frames", "copy" and "h264", or `None` if the user did not pass it."""
     fps: float | None = None
     quality: float | None = None
+    split: str | None = None
+    """The split to pack. A finder that has chosen the split's samples sets this to `None`."""
     scratch: Location | None = dataclasses.field(default=None, metadata=_ALWAYS_ALLOWED)
     """The pack's folder, on whose disk a source may spool."""
     only_listing: bool = dataclasses.field(default=False, metadata=_ALWAYS_ALLOWED)
@@ -54,8 +58,10 @@ class Options:
 
     def allow(self, source: str, *names: str) -> None:
         """Refuse any option that was given and that this kind of source has no use for."""
+        if self.split is not None and "split" not in names:
+            split_names.choose((), self.split, source)
         for field in dataclasses.fields(self):
-            is_allowed = field.name in names or field.metadata.get("always")
+            is_allowed = field.name in (*names, "split") or field.metadata.get("always")
             if not is_allowed and self.is_given(field.name):
                 raise UsageError(f"{source} cannot take {field.name}.")
 
@@ -65,9 +71,16 @@ class Options:
         return not (value is None or value is False or (name == "video" and value == "frames"))
 
     @property
+    def upright(self) -> bool:
+        """Whether photos and videos are turned as their orientation says."""
+        return self.exif_rotate is not False
+
+    @property
     def of_pixels(self) -> "Options":
         """Only the options that building a record needs, which can be sent to any machine."""
-        return Options(self.resize, fps=self.fps, quality=self.quality)
+        return Options(
+            self.resize, exif_rotate=self.exif_rotate, fps=self.fps, quality=self.quality
+        )
 
     @property
     def resize_sides(self) -> list[int]:
@@ -89,6 +102,10 @@ def check_options(*arguments: Any, **keywords: Any) -> Options:
         raise UsageError('video="copy" keeps the packets, and cannot resize. Use video="h264".')
     if quality is not None and (video or default_video(resize, fps)) != "h264":
         raise UsageError('quality goes with video="h264".')
+    if not (given.split is None or (isinstance(given.split, str) and given.split.strip())):
+        raise UsageError(
+            f'split must be the name of a split, such as "train", not {given.split!r}.'
+        )
     bound = None if given.max_error is None else real("max_error", given.max_error, 0)
     return dataclasses.replace(
         given,
@@ -97,7 +114,7 @@ def check_options(*arguments: Any, **keywords: Any) -> Options:
         classes=check_classes(given.classes),
         frames=bool(given.frames),
         allow_gaps=bool(given.allow_gaps),
-        exif_rotate=bool(given.exif_rotate),
+        exif_rotate=None if given.exif_rotate is None else bool(given.exif_rotate),
         flow=None if given.flow is None else bool(given.flow),
         fields=_check_fields(given.fields),
         target=_check_target(given.target),

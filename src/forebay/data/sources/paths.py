@@ -1,15 +1,18 @@
 """Recognise a folder, an archive or WebDataset tars from a path, a pattern or a list."""
 
+import dataclasses
 import glob
 import os
 from typing import Any
 
 from forebay._credentials import redacted
 from forebay._system.remote import Location
-from forebay._system.terminal import some, warn
+from forebay._system.terminal import some
+from forebay.data import split_names
 from forebay.data.files.archive_paths import InArchive
 from forebay.data.files.archives import as_folder, locate_file, unwrapped
-from forebay.data.files.folder_kinds import commonest, kinds_in
+from forebay.data.files.folder_kinds import check_one_kind, commonest, kinds_in
+from forebay.data.files.folder_layouts import split_folders
 from forebay.data.files.folders import entries, walk
 from forebay.data.files.patterns import files_named, listed
 from forebay.data.files.spool import Spool
@@ -19,8 +22,10 @@ from forebay.data.sources.folders.images import ImageFolder
 from forebay.data.sources.folders.videos import VideoFolder
 from forebay.data.sources.listing import Source
 from forebay.data.sources.options import Options
+from forebay.data.sources.splits import only_split
 from forebay.data.sources.webdataset.dicts import WebDatasetFields
 from forebay.data.sources.webdataset.pairs import WebDataset
+from forebay.data.sources.webdataset.samples import is_archived_folder
 from forebay.data.suffixes import TAR, suffix_of
 from forebay.errors import DataError, UsageError
 
@@ -33,12 +38,12 @@ def from_paths(source: Any, options: Options, storage: Any) -> Source | None:
     if not any(TAR.fullmatch(redacted(str(name))) or os.path.exists(name) for name in source[:2]):
         return None
     named = [file for name in source for file in _named(os.fspath(name), options, storage)]
-    return _webdataset(_tars(named, options), options)
+    return _shards(named, options, source)
 
 
 def _from_text(text: str, options: Options, storage: Any) -> Source:
     if len(listed(text)) > 1:
-        return _webdataset(_tars(_named(text, options, storage), options), options)
+        return _shards(_named(text, options, storage), options, text)
     path = locate_file(text, storage, options.scratch)
     if isinstance(path, InArchive) and not glob.has_magic(path.inner) and "{" not in path.inner:
         path = _inside(path)
@@ -49,12 +54,24 @@ def _from_text(text: str, options: Options, storage: Any) -> Source:
     is_alone = [file.name for file in files] == [path.name]
     if is_alone and suffix_of(path.name) == "zip":
         return _archived(as_folder(files[0], options.scratch), options)
+    if not is_alone:
+        return _shards(files, options, text)
     tars = _tars(files, options)
-    if is_alone and options.fields is None and tars[0].is_compressed:
-        has_labels = any(suffix_of(name) == "cls" for name in tars[0].members.names)
-        if not has_labels:
-            return _archived(InArchive(tars[0]), options)
-    return _webdataset(tars, options)
+    if options.fields is None and is_archived_folder(tars[0]):
+        return _archived(InArchive(tars[0]), options)
+    return only_split(_webdataset(tars, _unsplit(options)), options, path, path.name)
+
+
+def _unsplit(options: Options) -> Options:
+    return dataclasses.replace(options, split=None)
+
+
+def _shards(files: list[Location], options: Options, source: object) -> Source:
+    """WebDataset tars, whose splits are in the names of the tars or else in those of members."""
+    if any(split_names.of_files([str(file) for file in files])):
+        files = [files[at] for at in split_names.chosen_files(files, options.split, source)]
+        return _webdataset(_tars(files, options), _unsplit(options))
+    return only_split(_webdataset(_tars(files, options), _unsplit(options)), options, source)
 
 
 def _named(text: str, options: Options, storage: Any) -> list[Location]:
@@ -83,6 +100,8 @@ def _archived(top: Location, options: Options) -> Source:
 def _folder(path: Location, options: Options) -> Source:
     if (path / INDEX_NAME).exists():
         raise UsageError(f"{path} is a pack already. To pack it another way, unpack it first.")
+    if len(names := split_folders(path, options.split, options.classes or ())) == 1:
+        return _folder(path / names[0], _unsplit(options))
     kinds = kinds_in(path)
     kind = commonest(kinds)
     if kind == "tar":
@@ -92,15 +111,18 @@ def _folder(path: Location, options: Options) -> Source:
             for file in files
             if TAR.fullmatch(file.name)
         ]
-        return _webdataset(_tars(named, options), options)
-    if others := [other for other in kinds if other not in (kind, "tar")]:
-        warn(
-            f"{path} is packed as a folder of {kind.removesuffix('s')} files. "
-            f"Its {some(others)} files are left out."
+        return _shards(named, options, path)
+    if names:
+        raise UsageError(
+            f"The folders {some(names)} in {path} cannot be packed as one.\n"
+            "Pack each of them, and join the packs with fb.concat."
         )
-    if kind == "images" and not options.frames:
-        return ImageFolder(path, options)
-    return VideoFolder(path, kind, options)
+    if set(kinds) - {kind, "tar"}:
+        check_one_kind(path, kind)
+    plain = _unsplit(options)
+    is_images = kind == "images" and not options.frames
+    source = ImageFolder(path, plain) if is_images else VideoFolder(path, kind, plain)
+    return only_split(source, options, path, path.absolute().name)
 
 
 def _tars(files: list[Location], options: Options) -> list[Tar]:

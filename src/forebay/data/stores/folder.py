@@ -6,9 +6,11 @@ import xxhash
 from forebay._system.arrays import Array
 from forebay._system.reading import File
 from forebay._system.remote import Location, RemoteFile, Url
+from forebay.data import split_names
 from forebay.data.codecs.image import UnpackedImageCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.record import MOST_FILE_BYTES
+from forebay.data.files.folder_layouts import split_folders
 from forebay.data.stores.image_files import image_spec, list_images
 from forebay.data.stores.protocol import Extents, Readable, Store
 from forebay.errors import DataError
@@ -19,9 +21,12 @@ class Folder(Store):
 
     is_packed = False
 
-    def __init__(self, path: Location) -> None:
+    def __init__(self, path: Location, exif_rotate: bool = True) -> None:
+        split_folders(path, None)  # This raises if there are several.
         self._keys, sizes, _, self._labels, self.classes = list_images(path)
-        self.path, self.spec = path.absolute(), image_spec()
+        folders = {key.rpartition("/")[0] for key in self._keys}
+        split_names.choose(split_names.of_nested_folders(folders).values(), None, path)
+        self.path, self.spec = path.absolute(), image_spec(exif_rotate)
         image, label = self.spec.fields
         self.file_sizes = sizes = np.ascontiguousarray(sizes)
         self.nbytes, self.longest_record = int(sizes.sum()), int(sizes.max())

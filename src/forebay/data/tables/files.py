@@ -21,10 +21,11 @@ import pyarrow as pa
 
 from forebay._system.reading import Stream
 from forebay._system.remote import Location, Reader, RemoteFile, Url, matches
+from forebay.data import split_names
 from forebay.data.files.archive_paths import InArchive
-from forebay.data.files.folders import is_clutter
+from forebay.data.files.folders import is_clutter, is_documentation
 from forebay.data.files.zips import Zip
-from forebay.data.suffixes import TABLE
+from forebay.data.suffixes import TABLE, suffix_of
 from forebay.errors import DataError, ForebayError
 
 _PARTITION = re.compile(r"([^=]+)=.*")
@@ -64,7 +65,9 @@ class _LocalCopy(Url):
 class TableFiles:
     """The files of one table. Remote files are copied locally, as a table is read repeatedly."""
 
-    def __init__(self, source: Location, piece_bytes: int, notes: dict[str, None]) -> None:
+    def __init__(
+        self, source: Location, piece_bytes: int, notes: dict[str, None], split: str | None = None
+    ) -> None:
         self._piece_bytes, self._notes = piece_bytes, notes
         self._copies: dict[str, _LocalCopy] = {}
         self._stack = contextlib.ExitStack()
@@ -78,6 +81,28 @@ class TableFiles:
             raise DataError(f"{source} does not exist, and matches no file.")
         fixed = itertools.takewhile(lambda name: not glob.has_magic(name), _segments(source))
         self._depth = len(list(fixed))
+        self._left_out: set[str] = set()
+        self.splits = self._keep(split, source)
+        """The splits that the files' names stand for, including those that are left out."""
+
+    def _keep(self, split: str | None, source: Location) -> set[str]:
+        """Leave out the files of other splits, including those in zips."""
+        inside = {
+            str(path): self._members(path) if suffix_of(path.name) == "zip" else [path]
+            for path in self._paths
+        }
+        files = [str(file) for members in inside.values() for file in members]
+        names = split_names.of_files([name.partition("?")[0] for name in files])
+        # A lone train.csv may have a column of splits, which `Table.choose_rows` looks for.
+        if len(set(names)) > 1:
+            kept = split_names.choose(names, split, source)
+            self._left_out = {it for it, name in zip(files, names, strict=True) if name not in kept}
+            self._paths = [
+                path
+                for path in self._paths
+                if not self._left_out.issuperset(map(str, inside[str(path)]))
+            ]
+        return set(names)
 
     def close(self) -> None:
         self._copies.clear()
@@ -89,7 +114,11 @@ class TableFiles:
                 continue
             if path.is_file():
                 yield path
-            elif _PARTITION.fullmatch(path.name) or TABLE.fullmatch(path.name):
+            elif (
+                _PARTITION.fullmatch(path.name)
+                or TABLE.fullmatch(path.name)
+                or split_names.of_folders([path.name], lone=True)
+            ):
                 yield from self._walk(path.iterdir())
 
     def contents(self) -> Iterator[bytes]:
@@ -109,6 +138,8 @@ class TableFiles:
             members: Sequence[InArchive | None]
             members = self._members(path) if compression == "zip" else [None]
             for member in members:
+                if str(member) in self._left_out:
+                    continue
                 opener = functools.partial(self._opened, path, compression, member)
                 inner = member.inner if member else ""
                 name = f"{path}/{inner}" if len(members) > 1 else str(path)
@@ -175,7 +206,9 @@ def _open(path: Location) -> IO[bytes]:
 
 def _is_ignored(name: str) -> bool:
     """Spark and Hadoop leave files such as _SUCCESS beside a table's parts."""
-    return is_clutter(name) or (name.startswith("_") and not _PARTITION.fullmatch(name))
+    if is_clutter(name) or is_documentation(name):
+        return True
+    return name.startswith("_") and not _PARTITION.fullmatch(name)
 
 
 def _is_parquet(opener: Opener) -> bool:

@@ -15,17 +15,19 @@ from forebay._credentials import redacted
 from forebay._system.arrays import return_freed_memory
 from forebay._system.remote import locate
 from forebay._system.sizes import KIB, MIB
+from forebay.data import split_names
 from forebay.data.tables import cells
 from forebay.data.tables.bad_rows import Skipped
 from forebay.data.tables.chunk import Chunk
 from forebay.data.tables.delimited import Delimited
 from forebay.data.tables.files import TableFile, TableFiles
-from forebay.data.tables.heading import by_name, column_names
+from forebay.data.tables.heading import by_name, column_key, column_names
 from forebay.errors import DataError
 
 # A chunk is held as bytes, as Arrow columns and as numbers, and allocators keep some of each.
 _CHUNKS_IN_BUDGET = 64
 _MEASURED_ROWS = 64
+_MOST_SPLITS = 20
 # What pandas and R call an index that they saved without a name, and then read as a column.
 _SAVED_INDEX = re.compile(r"Unnamed: 0(\.\d+)*|__index_level_\d+__|\.\.\.1")
 
@@ -44,8 +46,17 @@ class Table:
     """Files that a path or a pattern names, or a DataFrame. `memory` sizes the chunks."""
 
     def __init__(
-        self, source: Any, memory: int, storage: Any = None, skipped: Skipped | None = None
+        self,
+        source: Any,
+        memory: int,
+        storage: Any = None,
+        skipped: Skipped | None = None,
+        *,
+        split: str | None = None,
     ) -> None:
+        self.split = split
+        self._split_column: str | None = None
+        self._split_cells: list[str] = []
         self.skipped = skipped or Skipped()
         self.chunk_bytes = min(max(memory // _CHUNKS_IN_BUDGET, 64 * KIB), 8 * MIB)
         self.notes: dict[str, None] = {}
@@ -53,7 +64,9 @@ class Table:
         self._frame: Any = _from_frame(source) if is_frame(source) else None
         self._files: TableFiles | None = None
         if self._frame is None:
-            self._files = TableFiles(locate(source, storage), 4 * self.chunk_bytes, self.notes)
+            self._files = TableFiles(
+                locate(source, storage), 4 * self.chunk_bytes, self.notes, split
+            )
         self.name = "The DataFrame" if is_frame(source) else redacted(str(source))
 
     def fingerprint(self) -> str:
@@ -71,8 +84,38 @@ class Table:
         if self._files:
             self._files.close()
 
+    def choose_rows(self, known: Sequence[str]) -> None:
+        """Keep only the rows of `split`, if a column says which split each row is in.
+
+        `known` are the columns that the user named. None of them is taken for such a column.
+        """
+        of_files = self._files.splits if self._files else set[str]()
+        if len(of_files - {""}) > 1:
+            return
+        names, _ = self.names(known)
+        taken = set(map(column_key, known))
+        for number, column in enumerate(names, 1):
+            if not split_names.is_split_column(column) or taken & {column_key(column), str(number)}:
+                continue
+            if splits := split_names.of_cells(self._distinct(names, column)):
+                title = f"The column {column} of {self.name}"
+                kept = split_names.choose(splits.values(), self.split, title)
+                self._split_cells = [cell for cell, name in splits.items() if name in kept]
+                self._split_column = column
+                return
+        split_names.choose(of_files, self.split, self.name)
+
+    def _distinct(self, schema: list[str], column: str) -> set[str]:
+        """A column's different cells, or none if there are too many for names of splits."""
+        found: set[str] = set()
+        for chunk in self._all_chunks(schema, [column], ()):
+            found.update(cells.as_text(chunk.columns[column]).unique().to_pylist())
+            if len(found) > _MOST_SPLITS:
+                return set()
+        return found
+
     def names(self, known: Sequence[str]) -> tuple[list[str], list[str]]:
-        """The first file's columns, and those of them that are a DataFrame's index.
+        """The first file's columns, and those of them that are an index or the split.
 
         Without a header, they are column1, column2 and so on.
         """
@@ -92,6 +135,7 @@ class Table:
             twice = next(name for name in names if names.count(name) > 1)
             raise DataError(f"{self.name} has two columns named {twice!r}. Rename one.")
         names += [name for name in (part.columns if part else ()) if name not in names]
+        index += [at for at, name in enumerate(names) if name == self._split_column]
         return names, [*(names[at] for at in index), *filter(_SAVED_INDEX.fullmatch, names)]
 
     def chunks(
@@ -102,6 +146,18 @@ class Table:
         For predictions, a file may lack the `optional` ones. Without a header, it may lack only
         the first of those.
         """
+        if (column := self._split_column) is None:
+            yield from self._all_chunks(schema, wanted, optional)
+            return
+        for chunk in self._all_chunks(schema, list(dict.fromkeys([*wanted, column])), optional):
+            splits = np.array(cells.as_text(chunk.columns[column]))
+            if len(chunk := chunk.only(np.isin(splits, self._split_cells))):
+                columns = {name: it for name, it in chunk.columns.items() if name in wanted}
+                yield replace(chunk, columns=columns)
+
+    def _all_chunks(
+        self, schema: list[str], wanted: list[str], optional: Sequence[str]
+    ) -> Iterator[Chunk]:
         self.skipped.restart()
         if self._frame is not None:
             positions = by_name(self.name, self._frame.column_names, wanted, optional)

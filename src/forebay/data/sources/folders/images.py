@@ -39,12 +39,12 @@ class ImageFolder(FolderSource):
     def __init__(self, root: Location, options: Options) -> None:
         options.allow("A folder of images", "resize", "labels", "classes", "exif_rotate")
         self._root, self._options = root, options
-        self.spec = image_spec(options.exif_rotate)
+        self.spec = image_spec(options.upright)
         self.listing = Listing(*list_images(root, options.labels, options.classes))
 
     def build(self, index: int, record: Record) -> None:
         key = self.listing.keys[index]
         data = bytes(read_source(self._root / key))
-        image = prepare_image(data, self._options.resize, self._options.exif_rotate)
+        image = prepare_image(data, self._options.resize, self._options.upright)
         ImageCodec.add_file(record, self.spec.fields[0], suffix_of(key), image)
         LabelCodec.add(record, self.listing.labels[index])
