@@ -34,7 +34,7 @@ from forebay.media.video import packets
 from forebay.media.video.containers import ContainerCheck
 from forebay.media.video.files import open_video
 from forebay.media.video.keyframes import copy_video
-from forebay.media.video.remux import write_times
+from forebay.media.video.remux import Playback, write_times
 
 _MEMBERS = {"a/1.jpg": b"picture" * 9, "a/1.cls": b"3", "é/" + "long" * 30 + ".txt": b""}
 _PICTURES = ["b.jpg", "s/a.jpg", "é.jpg"]
@@ -320,9 +320,11 @@ def video_copy(random, _):
     seeds = _video_files()
 
     def attempt():
-        with open_video(mutate(pick(seeds, random), random), lambda _: None) as video:
+        with open_video(mutate(pick(seeds, random), random)) as video:
             coded = copy_video(video, pick([None, 10], random))
-            write_times(video.container.format.name, video.stream.time_base, coded.packets)
+            write_times(
+                Playback(video.container.format.name, video.stream.time_base), coded.packets
+            )
         assert packets.parse(np.frombuffer(b"".join(packets.lay_out(coded)[0]), np.uint8))
 
     return outcomes(attempt)

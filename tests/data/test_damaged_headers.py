@@ -8,6 +8,7 @@ import zstandard
 
 from forebay.errors import DataError
 from forebay.media.images import BadMediaError
+from forebay.media.video.display import Display
 from forebay.media.video.packets import Setup, StoredPacket
 from forebay.media.video.remux import playable
 from forebay.memory.weights.checkpoints import read_checkpoint
@@ -37,7 +38,7 @@ def test_an_empty_tensor_whose_other_sides_overflow_is_refused(shape, tmp_path):
 )
 def test_a_video_with_damaged_times_is_not_unpacked(text):
     pytest.importorskip("av")
-    setup = Setup("mpeg4", "", 16, 16, 0, 2, 0, 0, b"")
+    setup = Setup("mpeg4", "", 16, 16, 0, 2, 0, Display(), b"")
     packets = [StoredPacket(memoryview(b"x"), range(1), True, False)] * 2000
     with pytest.raises(BadMediaError, match="its times are damaged"):
         playable(setup, packets, zstandard.compress(text))

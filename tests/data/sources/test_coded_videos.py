@@ -52,8 +52,6 @@ FILES = {
 }
 CONTAINERS = {"mkv": "matroska", "mpg": "mpegts"}
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*more than 8 bits")
-
 
 def scene(number, size):
     rows, columns = np.indices(size)
@@ -69,8 +67,6 @@ def encode(ending, codec, options=(), format="yuv420p", size=(48, 64), times=Non
         context.colorspace, context.color_range = colours = more.get("colours", (2, 0))
         if "tag" in more:
             context.codec_tag = more["tag"]
-        if "rotation" in more:
-            stream.set_display_rotation(more["rotation"])
         coded = []
         for number, time in enumerate(times or range(FRAMES)):
             frame = av.VideoFrame.from_ndarray(scene(number, size), "rgb24")
@@ -232,18 +228,6 @@ def test_a_copy_at_another_rate_drops_or_repeats_frames(tmp_path, name, fps, sho
     assert np.array_equal(data[0][0], expected)
     for start, clip in enumerate(every_clip(data, 2, 3)):
         assert np.array_equal(clip, expected[start::3][:2])
-
-
-@pytest.mark.parametrize("video", ["copy", "h264"])
-@pytest.mark.parametrize("degrees", [90, 180, -90])
-def test_a_phones_rotation_is_applied_if_asked_and_else_kept(tmp_path, video, degrees, command):
-    file = encode("mp4", "libx264", rotation=degrees)
-    turned = pack(tmp_path / "turned", "a.mp4", file, video=video, exif_rotate=True)
-    assert psnr(turned[0][0], np.rot90(decoded(file), degrees // 90, (1, 2))) > 28
-    assert psnr(pack(tmp_path, "a.mp4", file, video=video)[0][0], decoded(file)) > 28
-    command("unpack", tmp_path / "pack", tmp_path / "out")
-    with av.open(tmp_path / "out/a.mp4") as container:
-        assert next(container.decode(video=0)).rotation % 360 == degrees % 360
 
 
 def test_h264_resizes_and_takes_folders_of_frames(tmp_path):

@@ -32,12 +32,10 @@ class ImageFramesCodec(FramesCodec):
         def add(name: str, frame: Array | bytes) -> tuple[int, int]:
             if isinstance(frame, bytes):
                 image = prepare_image(frame, resize, field.exif_rotate)
-                suffix = "jpg" if image.reencoded else suffix_of(name)
+                suffix = image.suffix or suffix_of(name)
             else:
                 data = images.as_jpeg(frame, images.resized_size(frame.shape[:2], resize))
                 image, suffix = prepare_image(data, None, False), "jpg"
-            if image.loss:
-                record.losses.setdefault(image.loss, name)
             first_piece, number, crop = len(record.pieces) + 1, len(rows), image.crop_index
             start = record.add(f"{prefix(field)}{number:06d}.{suffix}", image.data)
             stop = start + len(image.data)

@@ -2,7 +2,6 @@ import itertools
 import math
 import threading
 from collections.abc import Iterator
-from fractions import Fraction
 
 import numpy as np
 
@@ -54,14 +53,13 @@ class PacketsCodec(TimedCodec):
         record: Record,
         field: Field,
         video: CodedVideo,
-        timing: tuple[str, Fraction],
+        playback: remux.Playback,
         error: float = 0.0,
     ) -> None:
-        """`timing` is the format to unpack it to, and the unit of its packets' times."""
         pieces, starts, stops = packets.lay_out(video)
         start = record.add(f"{field.name}.{_STREAM}", *pieces)
-        record.add(f"{field.name}.{_TIMES}", remux.write_times(*timing, video.packets))
-        size = video.size[:: -1 if field.exif_rotate and video.setup.turns % 2 else 1]
+        record.add(f"{field.name}.{_TIMES}", remux.write_times(playback, video.packets))
+        size = video.size[:: -1 if field.exif_rotate and video.setup.display.turns % 2 else 1]
         row = len(starts), *size, start, sum(map(len, pieces)), video.decoder_bytes
         stored_error = math.ceil(error / _ERROR_UNIT)
         record.columns.update(zip(cls.columns(field), (*row, stored_error), strict=True))
@@ -101,10 +99,10 @@ class PacketsCodec(TimedCodec):
         for begin, stop in itertools.pairwise([0, *begins.tolist(), len(numbers)]):
             extent = starts.item(begin), int(stops[begin:stop].max())
             setup, stored = self._parsed(index, record, *extent)
-            turns = setup.turns if self.field.exif_rotate else 0
+            display = setup.display.applied(self.field.exif_rotate)
             wanted = numbers[begin:stop].tolist()
             for frame in packets.wanted_frames(_decoder(setup), stored, wanted):
-                pixels = convert(frame, turns)[:height, :width]
+                pixels = convert(frame, display)[:height, :width]
                 self._check_size(index, pixels.shape[:2])
                 yield pixels
 

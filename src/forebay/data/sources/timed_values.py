@@ -95,16 +95,30 @@ def copied(mark: marks.TimedMark) -> marks.TimedMark:
             source = [frame for _, frame in mark._frames()]
         else:
             source = bytes(read_source(mark._path)) if mark._path else mark.source
-            with open_video(source, lambda loss: None):
+            with open_video(source):
                 pass
     return dataclasses.replace(mark, source=source)
 
 
-def add(record: Record, field: Field, mark: marks.TimedMark, options: Options) -> int:
-    """Add the mark to the record, and return the number of frames that were stored."""
+def add(
+    record: Record,
+    field: Field,
+    mark: marks.TimedMark,
+    options: Options,
+    *,
+    is_annotated: bool = False,
+) -> int:
+    """Add the mark to the record, and return the number of frames that were stored.
+
+    `is_annotated` says that the sample has a mask, boxes, keypoints or flow.
+    """
     with mark._reading(field.name):
         if isinstance(mark, marks.Video) and mark._is_file:
-            videos.add_file(record, field, mark._path or mark.source, options)
+            source, in_doubt = (
+                mark._path or mark.source,
+                is_annotated and options.exif_rotate is None,
+            )
+            videos.add_file(record, field, source, options, refuse_turned=in_doubt)
         else:
             frames = ((_with_ending(name, frame), frame) for name, frame in mark._frames())
             videos.add_frames(record, field, frames, options)

@@ -1,7 +1,9 @@
 """Store one video in the way that `video=` asks for."""
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Iterator
+from fractions import Fraction
 
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
@@ -19,6 +21,7 @@ from forebay.media import images
 from forebay.media.images import BadMediaError
 from forebay.media.video import h264
 from forebay.media.video.files import (
+    TIME_BASE,
     USUAL_RATE,
     Shown,
     as_pixels,
@@ -26,7 +29,9 @@ from forebay.media.video.files import (
     open_video,
     require_pyav,
 )
-from forebay.media.video.keyframes import copy_video
+from forebay.media.video.keyframes import CannotCopyError, copy_video
+from forebay.media.video.lossless import encode_lossless
+from forebay.media.video.remux import Playback
 
 DECODED_GROWTH = 100
 """Roughly how many times larger a video file's frames are than the file."""
@@ -59,7 +64,7 @@ def video_field(name: str, options: Options, *, is_file: bool) -> Field:
     stays_exact = is_file and options.resize is None
     frames = CodedFramesCodec if stays_exact else ImageFramesCodec
     codec = {"frames": frames, "copy": PacketsCodec, "h264": H264Codec}[chosen]
-    return codec.new_field(name, shape=(3,), exif_rotate=options.exif_rotate)
+    return codec.new_field(name, shape=(3,), exif_rotate=options.upright)
 
 
 def are_compressed(fields: Iterable[Field]) -> bool:
@@ -73,20 +78,29 @@ def add_file(
     source: Location | bytes,
     options: Options,
     most: int | None = None,
+    *,
+    refuse_turned: bool = False,
 ) -> float:
     """Add a video file, or only its first `most` frames. Returns the fraction that was added."""
-    with open_video(source, lambda loss: record.losses.update({loss: ""})) as video:
+    if field.codec == PacketsCodec.name:
+        with contextlib.suppress(CannotCopyError), open_video(source, refuse_turned) as video:
+            playback = Playback(
+                video.container.format.name, video.stream.time_base, video.pixel_aspect
+            )
+            PacketsCodec.add(record, field, copy_video(video, options.fps, most), playback)
+            return video.share_of(most)
+    with open_video(source, refuse_turned) as video:
+        frames = at_rate(itertools.islice(video.frames(), most), options.fps)
         if field.codec == PacketsCodec.name:
-            timing = video.container.format.name, video.stream.time_base
-            PacketsCodec.add(record, field, copy_video(video, options.fps, most), timing)
+            playback = Playback("matroska", TIME_BASE, video.pixel_aspect)
+            PacketsCodec.add(record, field, encode_lossless(frames), playback)
+        elif field.codec == H264Codec.name:
+            rate = options.fps or video.rate
+            _add_h264(record, field, frames, rate, options, video.pixel_aspect)
         else:
-            frames = at_rate(itertools.islice(video.frames(), most), options.fps)
-            if field.codec == H264Codec.name:
-                _add_h264(record, field, frames, options.fps or video.rate, options)
-            else:
-                pixels = enumerate(as_pixels(frames, field.exif_rotate))
-                add_frames(record, field, ((f"frame {n}", rgb) for n, rgb in pixels), options)
-        return min(most / max(video.declared_frames, 1), 1.0) if most else 1.0
+            pixels = enumerate(as_pixels(frames, field.exif_rotate))
+            add_frames(record, field, ((f"frame {n}", rgb) for n, rgb in pixels), options)
+        return video.share_of(most)
 
 
 def add_frames(record: Record, field: Field, frames: NamedFrames, options: Options) -> None:
@@ -94,25 +108,30 @@ def add_frames(record: Record, field: Field, frames: NamedFrames, options: Optio
     if issubclass(codec, FramesCodec):
         codec.add_frames(record, field, frames, options.resize)
     else:
-        pictures = _decoded(record, frames, field.exif_rotate)
+        pictures = _decoded(frames, field.exif_rotate)
         _add_h264(record, field, h264.as_shown(pictures, USUAL_RATE), USUAL_RATE, options)
 
 
-def _decoded(record: Record, frames: NamedFrames, rotate: bool) -> Iterator[Array]:
+def _decoded(frames: NamedFrames, rotate: bool) -> Iterator[Array]:
     for name, frame in frames:
         try:
             if isinstance(frame, bytes):
-                if lost := images.loss(data := images.as_array(frame)):
-                    record.losses.setdefault(lost, name)
-                frame = images.decode(data, rotate)
+                frame = images.decode_source(images.as_array(frame), rotate)
         except BadMediaError as problem:
             raise BadMediaError(str(problem), name) from None
         yield frame
 
 
 def _add_h264(
-    record: Record, field: Field, frames: Iterable[Shown], rate: float, options: Options
+    record: Record,
+    field: Field,
+    frames: Iterable[Shown],
+    rate: float,
+    options: Options,
+    pixel_aspect: Fraction = Fraction(1),
 ) -> None:
     quality = h264.USUAL_QUALITY if options.quality is None else options.quality
-    video, error = h264.encode_video(frames, rate, options.resize, field.exif_rotate, quality)
-    H264Codec.add(record, field, video, ("mp4", h264.TIME_BASE), error)
+    video, error = h264.encode_video(
+        frames, rate, options.resize, field.exif_rotate, quality, pixel_aspect
+    )
+    H264Codec.add(record, field, video, Playback("mp4", TIME_BASE), error)

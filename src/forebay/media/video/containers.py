@@ -17,6 +17,8 @@ _SEGMENT, _CLUSTER = 0x18538067, 0x1F43B675
 _MATROSKA = b"\x1aE\xdf\xa3"
 _ASF_HEADER = bytes.fromhex("3026b2758e66cf11")
 _ASF_DATA = bytes.fromhex("3626b2758e66cf11")
+_MXF = bytes.fromhex("060e2b34")
+_MXF_FOOTER = bytes.fromhex("060e2b34020501010d0102010104")
 _PACK_START = b"\0\0\1\xba"
 _TRANSPORT_PACKETS = ((188, 0), (192, 4), (204, 0))  # A packet's size, and where its sync byte is.
 
@@ -42,6 +44,7 @@ class ContainerCheck:
             b"OggS": self._ogg,
             _ASF_HEADER[:4]: self._asf,
             _PACK_START: self._program_stream,
+            _MXF: self._mxf,
         }
         return start[:4] in checks and checks[start[:4]]()
 
@@ -158,6 +161,13 @@ class ContainerCheck:
             return True
         end = data + self._number(data + 16, 8, "little")
         return self._read(data, 8) == _ASF_DATA and end > self._size
+
+    def _mxf(self) -> bool:
+        """A finished file's header gives the footer's offset."""
+        size_bytes = self._number(16, 1)
+        content = 17 + (size_bytes & 0x7F if size_bytes & 0x80 else 0)
+        footer = self._number(content + 24, 8)
+        return bool(footer) and self._read(footer, len(_MXF_FOOTER)) != _MXF_FOOTER
 
     def _ogg(self) -> bool:
         """A complete file has a complete last page, which is flagged as the end of its stream."""

@@ -3,8 +3,10 @@
 import contextlib
 import io
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,14 +14,19 @@ import numpy as np
 from forebay._system.arrays import Bytes
 from forebay._system.remote import Location
 from forebay.errors import UsageError
-from forebay.media import losses
 from forebay.media.images import MOST_PIXELS, BadMediaError
 from forebay.media.video.containers import ContainerCheck
+from forebay.media.video.display import Display, tone_mapped
 
 # Containers that hold their own data. A playlist would make FFmpeg open other files and URLs.
-_CONTAINERS = "mov,mp4,avi,matroska,webm,mpeg,mpegts,flv,ogg,asf"
+_CONTAINERS = "mov,mp4,avi,matroska,webm,mpeg,mpegts,flv,ogg,asf,mxf"
 _SPARE_FRAMES = 4
 USUAL_RATE = 25
+TIME_BASE = Fraction(1, 90_000)
+"""The unit of time in videos that are encoded again."""
+_MOST_COLOUR_BITS = 12
+_AS_STORED = Display()
+_REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 # Matroska rounds times to milliseconds.
 _ROUNDING_SECONDS = 0.0011
 _SAME_TIME_SECONDS = 1e-6
@@ -42,6 +49,7 @@ class Shown(NamedTuple):
     duration: float
     packet: int = -1
     """The number of the packet that it came from."""
+    display: Display = _AS_STORED
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,30 +68,56 @@ class Converter:
     def __init__(self) -> None:
         self._reformatter = require_pyav().video.reformatter.VideoReformatter()
 
-    def __call__(self, frame: Any, turns: int = 0) -> Bytes:
-        """Return H×W×3, maybe not contiguous, rotated anticlockwise by `turns` quarters."""
-        plane = self._reformatter.reformat(frame, format="rgb24", threads=1).planes[0]
-        shape, strides = (plane.height, plane.width, 3), (plane.line_size, 3, 1)
-        pixels: Bytes = np.ndarray(shape, np.uint8, plane, 0, strides)
-        return np.rot90(pixels, turns) if turns else pixels
+    def __call__(self, frame: Any, display: Display = _AS_STORED) -> Bytes:
+        """Return H×W×3 pixels as `display` shows them, which may not be contiguous."""
+        name, dtype = ("rgb48le", np.dtype("<u2")) if display.hdr else ("rgb24", np.dtype("u1"))
+        plane = self._reformatter.reformat(frame, format=name, threads=1).planes[0]
+        strides = plane.line_size, 3 * dtype.itemsize, dtype.itemsize
+        pixels: Bytes = np.ndarray((plane.height, plane.width, 3), dtype, plane, 0, strides)
+        return display.upright(tone_mapped(pixels, display.hdr) if display.hdr else pixels)
 
 
-def turns_of(frame: Any) -> int:
-    """Return the frame's display rotation, in anticlockwise quarter turns."""
-    return int(round(frame.rotation / 90) % 4)
+def _main_stream(container: Any) -> Any:
+    """Return the video stream that a player would choose. A cover picture is not one."""
+    cover = require_pyav().stream.Disposition.attached_pic
+    for stream in container.streams.best("video"), *container.streams.video:
+        if stream is not None and stream.codec_context and not stream.disposition & cover:
+            return stream
+    raise BadMediaError("has no video stream that FFmpeg can decode")
+
+
+def _check_depth(frame: Any) -> None:
+    """Refuse depth maps and other measurements. Cameras' 10 and 12 bits of colour are scaled."""
+    parts = [part for part in frame.format.components if not part.is_alpha]
+    bits, is_grey = max(part.bits for part in parts), len(parts) == 1
+    if bits > (8 if is_grey else _MOST_COLOUR_BITS):
+        raise BadMediaError(
+            f"has {bits}-bit {'grey' if is_grey else 'colour'} values, and video files load with "
+            "8 bits; to keep the values, give fb.Video the frames as an array or save them as "
+            ".npy files, or else convert the video to 8 bits"
+        )
+
+
+def _has_valid_crc(ffv1_packet: bytes) -> bool:
+    """Whether the slices end in their CRC-32, which is zlib's with the bits in the other order."""
+    return zlib.crc32(ffv1_packet.translate(_REVERSED_BITS), 0xFFFFFFFF) == 0xFFFFFFFF
 
 
 class VideoFile:
-    """An open video file. `lose` is called with a message from `losses` for each loss."""
+    """An open video file."""
 
-    def __init__(self, container: Any, ends_blank: bool, lose: Callable[[str], None]) -> None:
-        if not container.streams.video or not container.streams.video[0].codec_context:
-            raise BadMediaError("has no video stream that FFmpeg can decode")
-        self.container, self.stream = container, container.streams.video[0]
+    def __init__(self, container: Any, ends_blank: bool, refuse_turned: bool) -> None:
+        self.container, self.stream = container, _main_stream(container)
+        self.pixel_aspect = Fraction(self.stream.sample_aspect_ratio or 1)
+        """A pixel's width over its height."""
+        self.display = _AS_STORED
+        """What the first frame says, once that is decoded. Later frames need not repeat it."""
         self.rate = float(self.stream.guessed_rate or USUAL_RATE)
-        self._ends_blank, self._lose = ends_blank, lose
+        self._ends_blank, self._refuse_turned = ends_blank, refuse_turned
         self.stream.codec_context.thread_count = 1  # Each of the packer's threads has a video.
         self.stream.codec_context.options["max_pixels"] = str(MOST_PIXELS)
+        if self.stream.codec_context.name == "mjpeg":  # Otherwise its decoder only logs damage.
+            self.stream.codec_context.options["err_detect"] = "explode"
         self.decoded = 0
 
     def frames(self, packets: list[Packet] | None = None) -> Iterator[Shown]:
@@ -91,9 +125,16 @@ class VideoFile:
         seconds, size = None, None
         for frame, number, time in self._decoded(packets):
             if frame.is_corrupt:
-                self._lose(losses.PATCHED_VIDEO)
-            if any(part.bits > 8 for part in frame.format.components):
-                self._lose(losses.DEEP_VIDEO)
+                raise BadMediaError(f"is damaged: part of frame {self.decoded:,} does not decode")
+            if not self.decoded:
+                _check_depth(frame)
+                self.display = Display.of(frame)
+                if self._refuse_turned and self.display.is_turned:
+                    raise BadMediaError(
+                        "is shown turned or mirrored, and nothing says which view its sample's "
+                        "masks, boxes, keypoints or flow belong to; pack with exif_rotate=True "
+                        "for the upright view, or with exif_rotate=False for the stored pixels"
+                    )
             if (size := size or (frame.height, frame.width)) != (frame.height, frame.width):
                 raise BadMediaError(
                     f"has frames of different sizes: frame 0 is {size}, and frame "
@@ -106,7 +147,9 @@ class VideoFile:
                 seconds = 0.0 if seconds is None else seconds + 1 / self.rate
             # Where frames are reordered, MP4 gives the time to the next packet, not the next frame.
             duration = 0 if self.stream.codec_context.reorder_depth else frame.duration
-            yield Shown(frame, seconds, float(duration * base) or 1 / self.rate, number)
+            yield Shown(
+                frame, seconds, float(duration * base) or 1 / self.rate, number, self.display
+            )
             self.decoded += 1
         if not self.decoded:
             raise BadMediaError("has no frame that decodes")
@@ -117,7 +160,7 @@ class VideoFile:
         # AVI has only the times of decoding, from which FFmpeg guesses the others.
         has_times = container.format.name != "avi"
         times: dict[int, int | None] = {}
-        seconds, broken = 0.0, False
+        seconds, broken, crcs = 0.0, False, set()
         for packet in container.demux():
             # The header's duration is that of the longest stream, which may be the sound.
             if (time := packet.dts if packet.pts is None else packet.pts) is not None:
@@ -125,16 +168,18 @@ class VideoFile:
             if packet.stream.index != self.stream.index:
                 continue
             if packet.size:
+                # FFmpeg only logs a wrong CRC. A file has them in all its packets or in none.
+                if self.stream.codec_context.name == "ffv1":
+                    crcs.add(_has_valid_crc(bytes(packet)))
+                    if len(crcs) > 1:
+                        raise BadMediaError("is damaged: a frame does not match its checksum")
                 if kept is not None:
                     kept.append(Packet(bytes(packet), packet.pts, packet.dts, packet.is_keyframe))
                 # A decoder hands a packet's pts on to its frame, and has no other use for it.
                 times[number := next(numbers)] = packet.pts if has_times else None
                 packet.pts = number
-            frames = packet.decode()
-            # Empty packets drain the decoder, so their frames are among the last.
             broken = packet.is_corrupt if packet.size else broken
-            broken = broken or any(frame.is_corrupt for frame in frames)
-            for frame in frames:
+            for frame in packet.decode():
                 pts = times.pop(frame.pts, None)
                 yield frame, frame.pts, frame.dts if pts is None else pts
         if broken:
@@ -147,15 +192,18 @@ class VideoFile:
                     f"is cut short: it ends after {seconds:.2f} s of {declared:.2f} s"
                 )
 
-    @property
-    def declared_frames(self) -> float:
-        """The number of frames according to the header, which is only an estimate."""
-        return float(self.stream.frames or (self.container.duration or 0) / 1e6 * self.rate)
+    def share_of(self, frames: int | None) -> float:
+        """Estimate from the header what fraction of the video `frames` are. `None` means all."""
+        declared = float(self.stream.frames or (self.container.duration or 0) / 1e6 * self.rate)
+        return min(frames / max(declared, 1), 1.0) if frames else 1.0
 
 
 @contextlib.contextmanager
-def open_video(source: Location | bytes, lose: Callable[[str], None]) -> Iterator[VideoFile]:
-    """Open a video, and turn FFmpeg's errors inside the block into `BadMediaError`."""
+def open_video(source: Location | bytes, refuse_turned: bool = False) -> Iterator[VideoFile]:
+    """Open a video, and turn FFmpeg's errors inside the block into `BadMediaError`.
+
+    `refuse_turned` is for a video with annotations that could belong to either orientation.
+    """
     av, video = require_pyav(), None
     try:
         with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
@@ -168,7 +216,7 @@ def open_video(source: Location | bytes, lose: Callable[[str], None]) -> Iterato
             file.seek(0)
             options = {"format_whitelist": _CONTAINERS}
             with av.open(file, options=options, metadata_errors="ignore") as container:
-                yield (video := VideoFile(container, ends_blank, lose))
+                yield (video := VideoFile(container, ends_blank, refuse_turned))
     except (av.FFmpegError, OSError) as error:
         problem = "is not a video that FFmpeg can read"
         if video and video.decoded:
@@ -177,17 +225,17 @@ def open_video(source: Location | bytes, lose: Callable[[str], None]) -> Iterato
 
 
 def read_video(
-    source: Location | bytes, rotate: bool, lose: Callable[[str], None]
+    source: Location | bytes, rotate: bool, refuse_turned: bool = False
 ) -> Iterator[Bytes]:
     """Yield each frame as H×W×3 pixels."""
-    with open_video(source, lose) as video:
+    with open_video(source, refuse_turned) as video:
         yield from as_pixels(video.frames(), rotate)
 
 
 def as_pixels(frames: Iterable[Shown], rotate: bool) -> Iterator[Bytes]:
     convert = Converter()
     for shown in frames:
-        yield np.ascontiguousarray(convert(shown.frame, turns_of(shown.frame) * rotate))
+        yield np.ascontiguousarray(convert(shown.frame, shown.display.applied(rotate)))
 
 
 def at_rate(frames: Iterable[Shown], fps: float | None) -> Iterator[Shown]:

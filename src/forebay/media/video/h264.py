@@ -15,12 +15,12 @@ import numpy as np
 from forebay._system.arrays import Bytes
 from forebay.errors import UsageError
 from forebay.media.images import BadMediaError, Resize, resized_size
-from forebay.media.video.files import Converter, Packet, Shown, require_pyav, turns_of
+from forebay.media.video.display import Display
+from forebay.media.video.files import TIME_BASE, Converter, Packet, Shown, require_pyav
 from forebay.media.video.keyframes import decoder_bytes
 from forebay.media.video.packets import CodedVideo, Decoder, Setup
 
 USUAL_QUALITY = 23
-TIME_BASE = Fraction(1, 90_000)
 
 # Without cpu-independent, x264's AVX-512 code gives other bytes from one run to the next.
 _PARAMETERS = (
@@ -44,11 +44,16 @@ def as_shown(pictures: Iterable[Bytes], rate: float) -> Iterable[Shown]:
 
 
 def encode_video(
-    frames: Iterable[Shown], rate: float, resize: Resize, rotate: bool, quality: float
+    frames: Iterable[Shown],
+    rate: float,
+    resize: Resize,
+    rotate: bool,
+    quality: float,
+    pixel_aspect: Fraction,
 ) -> tuple[CodedVideo, float]:
     """Return the encoded video, and its mean squared RGB error against the resized frames."""
     frames = iter(frames)
-    encoder = _H264Encoder(first := next(frames), rate, resize, rotate, quality)
+    encoder = _H264Encoder(first := next(frames), rate, resize, rotate, quality, pixel_aspect)
     for shown in itertools.chain([first], frames):
         encoder.add(shown)
     return encoder.finish()
@@ -57,24 +62,36 @@ def encode_video(
 class _H264Encoder:
     """Encodes frames with x264, and decodes the packets again to measure the error."""
 
-    def __init__(self, first: Shown, rate: float, resize: Resize, rotate: bool, crf: float) -> None:
+    def __init__(
+        self,
+        first: Shown,
+        rate: float,
+        resize: Resize,
+        rotate: bool,
+        crf: float,
+        pixel_aspect: Fraction,
+    ) -> None:
         self._av, frame = require_pyav(), first.frame
         self._start, self._source_size = first.seconds, (frame.height, frame.width)
-        self._turns = turns_of(frame) * rotate
-        flip = -1 if self._turns % 2 else 1
+        orientation, self._hdr = first.display._replace(hdr=0), first.display.hdr
+        self._applied = orientation.applied(rotate)
+        flip = -1 if self._applied.turns % 2 else 1
         self._size = resized_size(self._source_size[::flip], resize)
         self._unturned = self._size[::flip]
         if max(self._size) > _LONGEST_SIDE:
             raise BadMediaError(f"has a side of over {_LONGEST_SIDE:,}, which H.264 cannot hold")
         self._resizer, self._to_yuv = (self._av.video.reformatter.VideoReformatter() for _ in "ab")
         self._convert_source, self._convert = Converter(), Converter()
-        self._matrix = "ITU601" if frame.format.is_rgb or not frame.colorspace else None
+        resized = self._resized(frame)
+        self._matrix = "ITU601" if resized.format.is_rgb or not resized.colorspace else None
 
         self._encoder = encoder = self._av.CodecContext.create("libx264", "w")
         encoder.height, encoder.width = (side + side % 2 for side in self._size)
         encoder.pix_fmt, encoder.time_base, encoder.thread_count = "yuv420p", TIME_BASE, 1
         encoder.framerate = Fraction(rate).limit_denominator(1001)
-        sample = self._yuv(self._resized(frame))
+        if pixel_aspect != 1:
+            encoder.sample_aspect_ratio = pixel_aspect**flip
+        sample = self._yuv(resized)
         encoder.colorspace, encoder.color_range = sample.colorspace, sample.color_range
         encoder.flags |= self._av.codec.context.Flags.global_header
         settings = {"preset": "veryfast", "tune": "fastdecode", "crf": str(crf)}
@@ -83,7 +100,7 @@ class _H264Encoder:
         self._setup = Setup(
             *("h264", "", encoder.width, encoder.height, 1),
             *(int(encoder.colorspace), int(encoder.color_range)),
-            *(0 if rotate else turns_of(frame), encoder.extradata),
+            *(Display() if rotate else orientation, encoder.extradata),
         )
         self._decoder = Decoder(self._setup).context
         self._packets: list[Packet] = []
@@ -99,7 +116,11 @@ class _H264Encoder:
         if (size := (frame.height, frame.width)) != self._source_size:
             raise BadMediaError(f"has frames of different sizes: {self._source_size} and {size}")
         height, width = self._unturned
-        return self._resizer.reformat(frame, width, height, interpolation="BICUBIC", threads=1)
+        frame = self._resizer.reformat(frame, width, height, interpolation="BICUBIC", threads=1)
+        if self._hdr:
+            pixels = self._convert_source(frame, Display(hdr=self._hdr))
+            return self._av.VideoFrame.from_ndarray(pixels, format="rgb24")
+        return frame
 
     def _yuv(self, frame: Any) -> Any:
         colours = {"dst_colorspace": self._matrix, "dst_color_range": "MPEG"}
@@ -110,7 +131,7 @@ class _H264Encoder:
         made = self._av.VideoFrame(self._encoder.width, self._encoder.height, "yuv420p")
         for planes in zip(frame.planes, made.planes, strict=True):
             source, target = map(_as_array, planes)
-            height, width = (source := np.rot90(source, self._turns)).shape
+            height, width = (source := self._applied.upright(source)).shape
             target[:height, :width] = source
             target[:height, width:] = source[:, -1:]
             target[height:] = target[height - 1]
@@ -123,7 +144,7 @@ class _H264Encoder:
         frame.pts = max(time, self._times[-1] + 1) if self._times else 0
         frame.time_base = TIME_BASE
         if not len(self._times) % _MEASURED_EVERY:
-            self._originals[frame.pts] = self._convert_source(resized, self._turns)
+            self._originals[frame.pts] = self._convert_source(resized, self._applied)
         self._times.append(frame.pts)
         self._keep(self._encoder.encode(frame))
 

@@ -17,20 +17,23 @@ import xxhash
 
 from forebay._system.sizes import MIB
 from forebay.media.images import BadMediaError
-from forebay.media.video.files import Converter, Packet, Shown, VideoFile, at_rate, turns_of
+from forebay.media.video.files import Converter, Packet, Shown, VideoFile, at_rate
 from forebay.media.video.packets import CODECS, CodedVideo, Decoder, Setup, last_needed
 
-_REMEDY = 'pack it with video="h264"'
 _HVCC_LAYERS_AT = 21
 _CHROMA_LOCATIONS = 7
 _DECODER_BYTES = 2 * MIB
+
+
+class CannotCopyError(Exception):
+    """The packets of a valid video cannot give its frames outside their file."""
 
 
 def copy_video(video: VideoFile, fps: float | None, most: int | None = None) -> CodedVideo:
     """Keep a video's packets without re-encoding. `most` limits the number of frames."""
     context = video.stream.codec_context
     if (codec := context.codec.canonical_name) not in CODECS:
-        raise BadMediaError(f"is coded as {codec}, whose packets are not kept; {_REMEDY}")
+        raise CannotCopyError
     plain = _PlainDecode()
     frames = plain.watch(itertools.islice(video.frames(plain.packets), most))
     shown = [frame.packet for frame in at_rate(frames, fps)]
@@ -43,7 +46,7 @@ def copy_video(video: VideoFile, fps: float | None, most: int | None = None) -> 
     tag = context.codec_tag if codec == "mpeg4" else ""
     setup = Setup(
         *(codec, tag if tag.isalnum() else "", first.width, first.height, context.reorder_depth),
-        *(int(first.colorspace), int(first.color_range), turns_of(first), context.extradata or b""),
+        *(int(first.colorspace), int(first.color_range), video.display, context.extradata or b""),
     )
     # A container may say where the colour samples lie. That changes the RGB of odd sizes and of
     # deep frames, and PyAV does not tell it.
@@ -52,12 +55,14 @@ def copy_video(video: VideoFile, fps: float | None, most: int | None = None) -> 
         if groups := plain.groups(setup):
             break
     else:
-        raise BadMediaError(f"has packets that decode otherwise outside their file; {_REMEDY}")
+        raise CannotCopyError
     disposable = plain.disposable(setup)
     if disposable and not all(plain.matches(setup, *group, disposable) for group in groups):
         disposable = set()
     entries = {number: entry for entry, numbers in groups for number in numbers}
     size, memory = (first.height, first.width), decoder_bytes(first, len(plain.buffers))
+    if video.display.hdr:  # Tone mapping holds a frame of 16-bit RGB, and a band of floats.
+        memory += 6 * (first.height + 32) * (first.width + 32) + 2 * MIB
     starts = [entries[number] for number in shown]
     return CodedVideo(setup, plain.packets, shown, starts, disposable, size, memory)
 
@@ -90,7 +95,7 @@ class _PlainDecode:
             self.buffers.add(shown.frame.planes[0].buffer_ptr)
             digest, is_repeat = self._digest(shown.frame), shown.packet in self._digests
             if shown.packet is None or (is_repeat and before != (shown.packet, digest)):
-                raise BadMediaError(f"has frames that are not one to a packet; {_REMEDY}")
+                raise CannotCopyError
             self._digests[shown.packet], before = digest, (shown.packet, digest)
             self.seconds.setdefault(shown.packet, shown.seconds)
             yield shown

@@ -5,7 +5,6 @@ setup before it. A frame needs the bytes from its entry point to its own packet,
 the packets that other frames refer to. docs/formats.md has the layout.
 """
 
-import dataclasses
 import itertools
 import struct
 from collections.abc import Container, Iterable, Iterator, Sequence
@@ -17,10 +16,15 @@ import xxhash
 from forebay._system.arrays import Bytes
 from forebay.errors import UsageError
 from forebay.media.images import MOST_PIXELS, BadMediaError
+from forebay.media.video.display import HLG, PQ, Display
 from forebay.media.video.files import Packet, require_pyav
 
 # A stored stream names its codec by its index here, so a new one goes at the end.
-CODECS = ("h264", "hevc", "vp9", "av1", "mpeg4", "vp8", "mpeg2video", "mpeg1video", "mjpeg")
+CODECS = (
+    *("h264", "hevc", "vp9", "av1", "mpeg4", "vp8", "mpeg2video", "mpeg1video", "mjpeg"),
+    *("ffv1", "flv1", "h263", "wmv1", "wmv2", "msmpeg4v2", "msmpeg4v3"),
+)
+_HDR = (0, PQ, HLG)
 _DECODERS = {"av1": "libdav1d"}
 
 _CHECKSUM = struct.Struct("<I")
@@ -42,22 +46,24 @@ class Setup:
     reorder_depth: int
     colorspace: int
     color_range: int
-    turns: int
+    display: Display
     extradata: bytes
     chroma_location: int = 0
-    """FFmpeg's number, or 0 if it is left to the decoder. It is stored above `turns`."""
+    """FFmpeg's number, or 0 if it is left to the decoder."""
 
     def to_bytes(self) -> bytes:
-        _, _, *numbers, extradata, chroma_location = dataclasses.astuple(self)
-        numbers[-1] |= chroma_location << 2
+        turns, mirrored, hdr = self.display
+        last = turns | self.chroma_location << 2 | mirrored << 5 | _HDR.index(hdr) << 6
+        numbers = self.width, self.height, self.reorder_depth, self.colorspace, self.color_range
         tag = self.tag.encode("latin-1")
-        return _SETUP.pack(CODECS.index(self.codec), tag, *numbers) + bytes(extradata)
+        return _SETUP.pack(CODECS.index(self.codec), tag, *numbers, last) + bytes(self.extradata)
 
     @classmethod
     def of(cls, data: memoryview) -> "Setup":
         try:
             codec, tag, *numbers, last = _SETUP.unpack_from(data)
-            rest: Any = *numbers, last & 3, bytes(data[_SETUP.size :]), last >> 2
+            display = Display(last & 3, bool(last >> 5 & 1), _HDR[last >> 6])
+            rest: Any = *numbers, display, bytes(data[_SETUP.size :]), last >> 2 & 7
             return cls(CODECS[codec], tag.rstrip(b"\0").decode("ascii"), *rest)
         except (struct.error, IndexError, UnicodeError):
             raise BadMediaError("is damaged: its decoder's setup cannot be read") from None

@@ -7,7 +7,7 @@ import json
 import statistics
 from collections.abc import Sequence
 from fractions import Fraction
-from typing import Any
+from typing import Any, NamedTuple
 
 import zstandard
 
@@ -15,15 +15,40 @@ from forebay.media.images import BadMediaError
 from forebay.media.video.files import USUAL_RATE, Packet, require_pyav
 from forebay.media.video.packets import Setup, StoredPacket
 
-ENDINGS = {"mp4": ("mp4", "mov", "m4v"), "avi": ("avi",), "matroska": ("mkv", "webm")}
+ENDINGS = {
+    "mp4": ("mp4", "mov", "m4v"),
+    "avi": ("avi",),
+    "matroska": ("mkv", "webm"),
+    "mov": ("mov",),
+    "flv": ("flv",),
+    "asf": ("wmv",),
+}
+_GENERAL_CONTAINERS = "mp4", "avi", "matroska"
+# Where a codec that MP4 cannot hold is written, unless it came from AVI.
+_CONTAINER_OF = {
+    **{"ffv1": "matroska", "h263": "mov", "flv1": "flv"},
+    **dict.fromkeys(("wmv1", "wmv2", "msmpeg4v2", "msmpeg4v3"), "asf"),
+}
 _BYTES_A_PACKET = 64
+_BT2020 = 9
 
 
-def write_times(container: str, time_base: Fraction, packets: Sequence[Packet]) -> bytes:
-    """Serialise the timestamps, which only players need. `container` is FFmpeg's format name."""
-    kind = next((name for name in ENDINGS if name in container.split(",")), "matroska")
+class Playback(NamedTuple):
+    """What only a player needs to know of a video."""
+
+    container: str
+    """FFmpeg's name for the format."""
+    time_base: Fraction
+    pixel_aspect: Fraction = Fraction(1)
+
+
+def write_times(playback: Playback, packets: Sequence[Packet]) -> bytes:
+    """Serialise `playback` and the packets' timestamps."""
+    container, time_base, pixel_aspect = playback
+    kind = next((name for name in _GENERAL_CONTAINERS if name in container.split(",")), "matroska")
     columns = [[packet.pts for packet in packets], [packet.dts for packet in packets]]
     fields = [kind, time_base.numerator, time_base.denominator, *map(_steps, columns)]
+    fields += pixel_aspect.as_integer_ratio() if pixel_aspect != 1 else ()
     return zstandard.compress(json.dumps(fields, separators=(",", ":")).encode())
 
 
@@ -40,11 +65,14 @@ def _times(steps: list[int | None]) -> list[int | None]:
     return [None if step is None else total for step, total in zip(steps, sums, strict=True)]
 
 
-def _read_times(text: bytes) -> tuple[str, Fraction, list[int | None], list[int | None]]:
+def _read_times(text: bytes) -> tuple[Playback, list[int | None], list[int | None]]:
     with contextlib.suppress(RecursionError):
-        kind, numerator, denominator, shown, decoded = json.loads(text)
-        if kind in ENDINGS and all(isinstance(step, int | None) for step in (*shown, *decoded)):
-            return kind, Fraction(numerator, denominator), _times(shown), _times(decoded)
+        kind, numerator, denominator, shown, decoded, *aspect = json.loads(text)
+        if kind in _GENERAL_CONTAINERS and all(
+            isinstance(step, int | None) for step in (*shown, *decoded)
+        ):
+            playback = Playback(kind, Fraction(numerator, denominator), Fraction(*aspect or [1]))
+            return playback, _times(shown), _times(decoded)
     raise ValueError("its times are damaged")
 
 
@@ -54,11 +82,15 @@ def playable(setup: Setup, packets: list[StoredPacket], times: bytes) -> tuple[s
     try:
         with zstandard.ZstdDecompressor().stream_reader(times) as reader:
             text = reader.read(_BYTES_A_PACKET * (len(packets) + 2))
-        kind, time_base, shown, decoded = _read_times(text)
+        (kind, time_base, pixel_aspect), shown, decoded = _read_times(text)
         pts, dts = _in_order(shown, decoded, kind == "avi")
+        if kind != "avi":
+            kind = _CONTAINER_OF.get(setup.codec, kind)
         step = _usual_step(pts, time_base)
         with av.open(file := io.BytesIO(), "w", format=kind) as container:
             stream = _stream(av, container, setup, time_base, 1 / (step * time_base))
+            if pixel_aspect != 1:
+                stream.codec_context.sample_aspect_ratio = pixel_aspect
             for stored, *when in zip(packets, pts, dts, strict=True):
                 packet = av.Packet(bytes(stored.data))
                 (packet.pts, packet.dts), packet.duration = when, step
@@ -72,7 +104,7 @@ def playable(setup: Setup, packets: list[StoredPacket], times: bytes) -> tuple[s
 
 def _stream(av: Any, container: Any, setup: Setup, time_base: Fraction, rate: Fraction) -> Any:
     """Add a stream from a dummy template, because PyAV opens an encoder for any other stream."""
-    with av.open(io.BytesIO(), "w", format="matroska") as dummy:
+    with av.open(io.BytesIO(), "w", format=container.format.name) as dummy:
         template = dummy.add_stream(setup.codec, rate)
         stream = container.add_stream_from_template(template, opaque=True)
     context = stream.codec_context
@@ -83,8 +115,10 @@ def _stream(av: Any, container: Any, setup: Setup, time_base: Fraction, rate: Fr
     stream.time_base = context.time_base = time_base
     if setup.tag and container.format.name == "avi":
         context.codec_tag = setup.tag
-    if setup.turns:
-        stream.set_display_rotation(90 * setup.turns)
+    if setup.display.is_turned:
+        stream.set_display_rotation(90 * setup.display.turns, hflip=setup.display.mirrored)
+    if setup.display.hdr:
+        context.color_trc, context.color_primaries = setup.display.hdr, _BT2020
     return stream
 
 

@@ -25,9 +25,8 @@ from forebay.data.sources.folders.images import FolderSource
 from forebay.data.sources.listing import Listing, read_source
 from forebay.data.sources.options import Options
 from forebay.data.spec import Field, Spec
-from forebay.data.stores.image_files import check_not_splits
 from forebay.data.strings import StringsBuilder, encode
-from forebay.data.suffixes import SUFFIXES, suffix_of
+from forebay.data.suffixes import SUFFIXES, suffix_of, suffix_of_file
 from forebay.errors import DataError, UsageError
 from forebay.media.flow.flo import read_flo
 from forebay.media.images import BadMediaError
@@ -54,7 +53,7 @@ class VideoFolder(FolderSource):
         numbered = labels.number(
             self._labels(list(keys))
             if options.labels is None
-            else labels.look_up(keys, options.labels),
+            else labels.look_up(keys, options.labels, options.classes),
             options.classes,
         )
         self.listing = Listing(keys, sizes, stamps, *numbered)
@@ -66,7 +65,7 @@ class VideoFolder(FolderSource):
         empty, parents = [], set()
         for folder, files in walk(self._root):
             parents.add(folder.rstrip("/").rpartition("/")[0])
-            files = [file for file in files if suffix_of(file.name) in SUFFIXES[self.kind]]
+            files = [file for file in files if suffix_of_file(file) in SUFFIXES[self.kind]]
             if self.kind == "video":
                 yield from ((folder + file.name, [file]) for file in files)
             elif files:
@@ -88,10 +87,7 @@ class VideoFolder(FolderSource):
                 f"{self._root / strays[0]} is a video in no class folder, beside others that lie "
                 "deeper.\nMove it, or give labels for all."
             )
-        tops = [key.partition("/")[0] for key in keys]
-        if self._options.classes is None:
-            check_not_splits(self._root, sorted(set(tops)))
-        return list(tops)
+        return [key.partition("/")[0] for key in keys]
 
     def _field(self) -> Field:
         max_error = self._options.max_error or 0.0
