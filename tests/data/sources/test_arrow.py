@@ -130,7 +130,7 @@ def test_pandas_bytes_are_pictures_and_a_table_stays_a_table(tmp_path):
     data = fb.pack(path, tmp_path / "d.fb", target="breed")
     assert (data.classes, data.labels.tolist()) == (["akita", "pug"], [1, 0])
     assert np.array_equal(data[1][0], Image.open(io.BytesIO(picture(1))))
-    with pytest.warns(ForebayWarning, match="no label, and breed, n will be left out"):
+    with pytest.raises(UsageError, match="no label, and breed, n would be left out"):
         fb.pack(path, tmp_path / "e.fb")
     frame.drop(columns="jpg").to_parquet(path)
     assert fb.pack(path, tmp_path / "f.fb", target="breed")[0][0].dtype == np.float32
@@ -150,12 +150,12 @@ def test_a_bad_row_is_named_or_skipped(tmp_path):
 
 def test_splits_unlike_files_and_damage_are_refused(tmp_path):
     original, _ = hugging_face(2)
-    with pytest.raises(UsageError, match=r"data\['train'\]"):
+    with pytest.raises(DataError, match="holds the splits test, train"):
         fb.pack(datasets.DatasetDict(train=original, test=original), tmp_path / "d.fb")
     train, test = (tmp_path / "data" / f"{n}-00000-of-00001.parquet" for n in ("train", "test"))
     original.to_parquet(train)
     original.cast_column("label", datasets.ClassLabel(names=list("abcd"))).to_parquet(test)
-    with pytest.raises(DataError, match=r"splits test, train.\n.*data/train-\*.parquet"):
+    with pytest.raises(DataError, match="holds the splits test, train"):
         fb.pack(tmp_path / "data", tmp_path / "d.fb")
     with pytest.raises(DataError, match="other classes"):
         fb.pack([train, test], tmp_path / "d.fb")

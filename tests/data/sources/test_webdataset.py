@@ -107,10 +107,10 @@ def test_a_header_with_an_impossible_size_is_refused(kind, size, tmp_path):
         fb.pack(path, tmp_path / "pack")
 
 
-def test_a_download_that_ends_in_zeros_brings_a_warning(tmp_path):
+def test_a_download_that_ends_in_zeros_is_refused(tmp_path):
     path = write_tar(tmp_path / "a.tar", members([0]))
     path.write_bytes(path.read_bytes() + bytes(50_000))
-    with pytest.warns(ForebayWarning, match="ends in .* of zeros"):
+    with pytest.raises(DataError, match="of zeros where its data should be"):
         fb.pack(path, tmp_path / "pack")
 
 

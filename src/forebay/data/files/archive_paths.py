@@ -37,12 +37,14 @@ def checked_name(archive: Location, name: str) -> str:
     return "" if name == "." else name
 
 
-def check_expansion(subject: object, packed: int, expanded: int) -> None:
+def check_expansion(
+    subject: object, packed: int, expanded: int, remedy: str = "unpack it and give the folder"
+) -> None:
     if expanded > max(ANY_RATIO_BYTES, MOST_RATIO * packed):
         raise DataError(
             f"{subject} expands from {format_size(packed)} to {format_size(expanded)} or more, and "
             f"the limit is {MOST_RATIO} times its size.\n"
-            "If you trust it, unpack it and give the folder."
+            f"If you trust it, {remedy}."
         )
 
 

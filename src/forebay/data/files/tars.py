@@ -21,7 +21,7 @@ import zstandard
 from forebay._system.reading import File, Stream
 from forebay._system.remote import Location, Reader, RemoteFile, Url, open_file
 from forebay._system.sizes import MIB, format_size
-from forebay._system.terminal import Progress, warn
+from forebay._system.terminal import Progress
 from forebay.data.files import archive_paths
 from forebay.data.files.archive_paths import Archive, ArchiveNames, InArchive
 from forebay.data.files.folders import has_clutter
@@ -30,13 +30,16 @@ from forebay.errors import DataError, ForebayError, UsageError
 
 _PIECE_BYTES = MIB
 _LONGEST_HEADER = 16 * MIB
+_LARGEST_RECORD = 4 * MIB
+_LARGEST_WINDOW = 1 << 31  # That of `zstd --long=31`, the largest that zstd writes.
 # What tarfile raises for a header whose checksum is right and whose numbers are not.
 _BAD_HEADER = (tarfile.TarError, ValueError, OverflowError, IndexError, MemoryError, RecursionError)
 _BAD_STREAM = (EOFError, OSError, zlib.error, lzma.LZMAError, zstandard.ZstdError)
 
 
 def _zstd(file: IO[bytes]) -> Any:
-    return zstandard.ZstdDecompressor().stream_reader(file, read_across_frames=True)
+    decompressor = zstandard.ZstdDecompressor(max_window_size=_LARGEST_WINDOW)
+    return decompressor.stream_reader(file, read_across_frames=True)
 
 
 _DECOMPRESSORS: dict[bytes, Callable[[IO[bytes]], Any]] = {
@@ -87,19 +90,43 @@ def _check_end(path: Location, file: IO[bytes], end: int, size: int) -> None:
     file.seek(end)
     if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
         raise tarfile.ReadError(f"the header at byte {end:,} is damaged or missing")
-    while rest := file.read(MIB):
-        if rest.strip(b"\0"):
-            raise DataError(
-                f"{path} goes on after the zeros at byte {end:,}, which would end a tar file.\n"
-                "If it is damaged, fetch it again. If it is several tars joined by cat, give them "
-                "one by one."
-            )
-    # A compressed tar that was cut short would not have been decompressed.
-    if size - end > tarfile.RECORDSIZE + 2 * tarfile.BLOCKSIZE and not isinstance(path, _Spooled):
-        warn(
-            f"{path} ends in {format_size(size - end)} of zeros. If its download did not finish, "
-            "samples are missing: fetch it again."
+    if file.read(min(size - end, 2 * _LARGEST_RECORD)).strip(b"\0"):
+        raise DataError(
+            f"{path} goes on after the zeros at byte {end:,}, which would end a tar file.\n"
+            "If it is damaged, fetch it again. If it is several tars joined by cat, give them "
+            "one by one."
         )
+    if not _is_padding(end, size):
+        raise _too_many_zeros(path, size - end)
+
+
+def _is_padding(end: int, size: int) -> bool:
+    """Whether the zeros after the last member only fill the tar's last record."""
+    padding = size - end - 2 * tarfile.BLOCKSIZE
+    if padding <= tarfile.RECORDSIZE:
+        return True
+    # `tar -b` writes larger records, as a rule of a power of two bytes.
+    return size % tarfile.RECORDSIZE != 0 and padding < min(size & -size, _LARGEST_RECORD)
+
+
+def _too_many_zeros(path: Location, zeros: int) -> DataError:
+    return DataError(
+        f"{path} has {format_size(zeros)} or more of zeros where its data should be, as a "
+        "download that did not finish has.\n"
+        "Fetch it again. If you know that it is whole, unpack it and make the tar again."
+    )
+
+
+def _without_long_zeros(path: Location, file: Any, size: int) -> IO[bytes]:
+    """Stop at a long run of zeros in compressed data, which gzip would skip one byte at a time."""
+
+    def read(offset: int, out: memoryview) -> int:
+        done: int = file.readinto(out)
+        if done >= _PIECE_BYTES // 2 and not np.frombuffer(out[:done], np.uint8).any():
+            raise _too_many_zeros(path, done)
+        return done
+
+    return io.BufferedReader(Stream(read, size), _PIECE_BYTES)
 
 
 def check_plain_file(path: Location, member: tarfile.TarInfo) -> None:
@@ -208,7 +235,7 @@ class _Spooled(Url):
         with (
             reading(self),
             self._origin.open("rb") as file,
-            decompress(file) as stream,
+            self._opened(file, decompress) as stream,
             Progress(f"Reading {self.name}", None, "MiB") as progress,
         ):
 
@@ -221,6 +248,11 @@ class _Spooled(Url):
 
             return _listed(self._origin, self._checked(read, stream))
 
+    def _opened(self, file: IO[bytes], decompress: Callable[[IO[bytes]], Any]) -> Any:
+        if decompress is not contextlib.nullcontext:
+            file = _without_long_zeros(self, file, self._status.st_size)
+        return decompress(file)
+
     def _checked(self, read: Reader, stream: IO[bytes]) -> Iterator[tarfile.TarInfo]:
         file = io.BufferedReader(Stream(read, 1 << 62))
         with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
@@ -228,7 +260,8 @@ class _Spooled(Url):
                 archive_paths.check_member_size(self, member.name, member.size)
                 archive_paths.check_expansion(self, self._status.st_size, tar.offset)
                 yield member
-            while self._add(stream):  # The stream's checksum is at the end.
+            # The stream's checksum is at its end, which is near unless `_check_end` will raise.
+            while self._size < tar.offset + 2 * _LARGEST_RECORD and self._add(stream):
                 pass
             _check_end(self, file, tar.offset, self._size)
 
@@ -237,7 +270,14 @@ class _Spooled(Url):
         try:
             while len(piece) < _PIECE_BYTES and (more := stream.read(_PIECE_BYTES - len(piece))):
                 piece += more
+        except ForebayError:
+            raise
         except _BAD_STREAM as error:
+            if isinstance(error, zstandard.ZstdError) and "memory" in str(error):
+                raise DataError(
+                    f"There is not enough memory for the window that {self} was compressed with.\n"
+                    "Decompress it with `zstd -d --long=31`, and give the plain tar."
+                ) from None
             raise tarfile.ReadError(str(error).rstrip(".")) from None
         if piece:
             archive_paths.check_expansion(self, self._status.st_size, self._size + len(piece))

@@ -8,9 +8,9 @@ from typing import Any
 
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
+from forebay._system.terminal import some
 from forebay.data import marks
-from forebay.data.codecs.catalogue import codec_of
-from forebay.data.codecs.image import ImageCodec, PictureCodec
+from forebay.data.codecs.image import ImageCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.mask import MaskCodec
 from forebay.data.codecs.record import Record
@@ -34,7 +34,7 @@ def with_masks(fields: Sequence[Field], value_in: Callable[[Field], Any]) -> tup
 
     `value_in` gives a field's value in the first sample. Colour pictures all stay images, and so
     does a JPEG, which cannot hold class numbers. Raises `BadMediaError`, or `UsageError` if all are
-    grey and one of them could be a mask.
+    grey and one of them could be a mask, which a name that begins with "image" or "img" rules out.
     """
     images = [field for field in fields if field.codec == ImageCodec.name]
     if len(images) < 2:
@@ -48,7 +48,9 @@ def with_masks(fields: Sequence[Field], value_in: Callable[[Field], Any]) -> tup
     except UsageError:
         are_grey = all(len(header.getbands()) == 1 for header in headers)
         if are_grey and any(header.format != "JPEG" for header in headers[1:]):
-            raise
+            _check_named(
+                [f.name for f, h in zip(images, headers, strict=True) if h.format != "JPEG"]
+            )
         return tuple(fields)
     masks = [
         field
@@ -56,6 +58,16 @@ def with_masks(fields: Sequence[Field], value_in: Callable[[Field], Any]) -> tup
         if found.role is not Role.IMAGE and header.format != "JPEG"
     ]
     return tuple(MaskCodec.new_field(field.name) if field in masks else field for field in fields)
+
+
+def _check_named(names: list[str]) -> None:
+    """Refuse grey pictures whose names do not say that they are images."""
+    if unclear := [name for name in names if not name.startswith(("image", "img"))]:
+        raise UsageError(
+            f"The pictures of the first sample are all grey, so {some(unclear)} could be a mask.\n"
+            f'Say what each is by its name in fields=: "image_{unclear[-1]}" or any name that '
+            f'begins with "image" is an image, and "{unclear[-1]}_mask" is a mask.'
+        ) from None
 
 
 def with_first_masks(
@@ -81,11 +93,10 @@ def with_options(fields: Iterable[Field], options: Options) -> tuple[Field, ...]
             raise UsageError(f"These samples cannot take {name}, unless they have an fb.Video.")
     fields = [timed_values.as_stored(f, options) if f in videos else f for f in fields]
     turned = [
-        options.exif_rotate and (field.exif_rotate or issubclass(codec_of(field), PictureCodec))
-        for field in fields
+        options.upright if field.codec == ImageCodec.name else field.exif_rotate for field in fields
     ]
     bounds = [options.max_error if field.role is Role.FLOW else None for field in fields]
-    if options.exif_rotate and not any(turned):
+    if options.exif_rotate and not any(turned) and all(f.role is not Role.MASK for f in fields):
         raise UsageError("exif_rotate turns fb.Image and fb.Mask, and these samples have none.")
     if options.max_error and not any(bounds):
         raise UsageError("These samples cannot take max_error, unless they have an fb.Flow.")
@@ -97,7 +108,7 @@ def with_options(fields: Iterable[Field], options: Options) -> tuple[Field, ...]
             "Leave it out, and resize in the loader's transform, which moves every field."
         )
     return tuple(
-        dataclasses.replace(field, exif_rotate=rotate or field.exif_rotate, max_error=bound or 0.0)
+        dataclasses.replace(field, exif_rotate=rotate, max_error=bound or 0.0)
         for field, rotate, bound in zip(fields, turned, bounds, strict=True)
     )
 

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+import urllib.parse
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -12,13 +13,18 @@ import pyarrow.parquet
 from forebay._system.reading import Stream
 from forebay._system.remote import Location, Url, open_file
 from forebay._system.sizes import MIB
-from forebay._system.terminal import some, warn
-from forebay.data.sources.arrow.columns import LeafColumn, columns_of
+from forebay._system.terminal import some
+from forebay.data.files.archive_paths import check_expansion
+from forebay.data.sources.arrow.columns import Kind, LeafColumn, columns_of, whole_column
 from forebay.errors import DataError, ForebayError
 
+FOLDER = "folder"
+"""The column that names the folder of each Parquet file, where they lie in several."""
 _BATCH_BYTES, _MOST_ROWS = 4 * MIB, 128
 _FIRST_ROWS = 8
-_SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|test)(?![a-z])")
+_TRUSTED = "load it with datasets.Dataset.from_parquet and pack that"
+_PARTITION = re.compile(r"([^=]+)=(.*)")
+_NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
 
 
 class Batches(Protocol):
@@ -42,36 +48,108 @@ class ParquetFiles:
         self._paths, self.title = paths, str(paths[0])
         self.rows: int | None = None
         with _opened(paths[0]) as file:
-            self.columns = _columns(file)
+            self._stored = _columns(file)
+        stored = {column.path[0] for column in self._stored}
+        self._of_folders = {n: v for n, v in _folder_columns(paths).items() if n not in stored}
+        self.columns = self._stored + [
+            LeafColumn((name,), Kind.NUMBER, "int64")
+            if pa.types.is_integer(values.type)
+            else LeafColumn((name,), Kind.TEXT)
+            for name, values in self._of_folders.items()
+        ]
 
     def may_read(self, path: Location) -> bool:
         """Allow only local paths in local files, so that data cannot redirect the reader."""
         return not (isinstance(self._paths[0], Url) or isinstance(path, Url))
 
     def read(self, columns: list[LeafColumn]) -> Iterator[tuple[str, Any]]:
+        columns = [column for column in columns if column.path[0] not in self._of_folders]
         names = list(dict.fromkeys(column.path[0] for column in columns))
-        for path in self._paths:
+        for at, path in enumerate(self._paths):
             with _opened(path) as file:
                 if not file.metadata.num_rows:
                     continue
-                present = self.columns if path is self._paths[0] else _columns(file)
-                if missing := [column.name for column in columns if column not in present]:
+                present = _columns(file) if at else self._stored
+                if missing := [
+                    column.name
+                    for column in columns
+                    if column not in present and column != whole_column(present, column.name)
+                ]:
                     raise DataError(
                         f"{path} lacks {some(missing)}, or gives it another type or other classes "
                         f"than {self.title} does.\nPack them apart, and join them with fb.concat."
                     )
-                for number in range(file.num_row_groups):
-                    group = file.metadata.row_group(number)
-                    rows = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
-                    rows = min(max(rows, 1), _MOST_ROWS)
-                    for batch in file.iter_batches(rows, [number], names, use_threads=False):
-                        yield str(path), batch
+                for batch in _batches(path, file, names):
+                    whole = batch
+                    for name, values in self._of_folders.items():
+                        whole = whole.append_column(name, pa.repeat(values[at], len(batch)))
+                    yield str(path), whole
+
+
+def _folder_columns(paths: list[Location]) -> dict[str, Any]:
+    """Columns with a value for each file: those of folders such as label=cat, or else `FOLDER`."""
+    folders = [str(path).partition("?")[0].split("/")[:-1] for path in paths]
+    partitions = [
+        {
+            found[1]: urllib.parse.unquote(found[2])
+            for found in map(_PARTITION.fullmatch, names)
+            if found
+        }
+        for names in folders
+    ]
+    columns: dict[str, Any] = {}
+    for name in partitions[0]:
+        values = [partition.get(name, _NO_PARTITION) for partition in partitions]
+        # A folder that all files share and that is not their own may be named so by chance.
+        if len(set(values)) > 1 or _PARTITION.fullmatch(folders[0][-1]):
+            cells = [None if value == _NO_PARTITION else value for value in values]
+            is_whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", cell or "0") for cell in cells)
+            columns[name] = pa.array(cells, pa.string()).cast("int64" if is_whole else "string")
+    levels = zip(*folders, strict=False)
+    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    inner = ["/".join(names[shared:]) or "." for names in folders]
+    return columns or ({FOLDER: pa.array(inner)} if len(set(inner)) > 1 else {})
+
+
+def _batches(path: Location, file: Any, names: list[str]) -> Iterator[Any]:
+    """Read a file's columns, and stop if they expand past the limit for archives."""
+    groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
+    size = sum(chunk.total_compressed_size for group in groups for chunk in _chunks(group))
+    check_expansion(path, size, sum(group.total_byte_size for group in groups), _TRUSTED)
+    expanded = 0
+    for number, group in enumerate(groups):
+        for batch in file.iter_batches(_rows_at_once(group), [number], names, use_threads=False):
+            for values in batch.columns:
+                is_coded = pa.types.is_dictionary(values.type)
+                expanded += (values.dictionary_decode() if is_coded else values).nbytes
+            check_expansion(path, size, expanded, _TRUSTED)
+            yield batch
+
+
+def _chunks(group: Any) -> Iterator[Any]:
+    return map(group.column, range(group.num_columns))
+
+
+def _rows_at_once(group: Any) -> int:
+    """How many rows make a batch. Each row may repeat the largest value of a dictionary."""
+    rows: int = _BATCH_BYTES * group.num_rows // max(group.total_byte_size, 1)
+    for chunk in _chunks(group):
+        if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:
+            dictionary = chunk.data_page_offset - chunk.dictionary_page_offset
+            if 2 * dictionary > chunk.total_compressed_size:
+                rows = min(rows, 32 * _BATCH_BYTES // max(chunk.total_uncompressed_size, 1))
+    return min(max(rows, 1), _MOST_ROWS)
 
 
 def _columns(file: Any) -> list[LeafColumn]:
     def first_rows(name: str) -> Any:
-        batches = file.iter_batches(_FIRST_ROWS, None, [name], use_threads=False)
-        return next(batches, file.schema_arrow.empty_table())
+        groups = map(file.metadata.row_group, range(min(file.num_row_groups, _FIRST_ROWS)))
+        rows = min([_FIRST_ROWS, *(_rows_at_once(group) for group in groups if group.num_rows)])
+        batches = file.iter_batches(rows, None, [name], use_threads=False)
+        # The first cells may be empty, so a batch of fewer rows is followed by more.
+        first = itertools.islice(batches, _FIRST_ROWS // rows)
+        filled = (batch for batch in first if batch.column(0).null_count < len(batch))
+        return next(filled, file.schema_arrow.empty_table())
 
     return columns_of(file.schema_arrow, first_rows)
 
@@ -95,31 +173,6 @@ def _opened(path: Location) -> Iterator[Any]:
             f"Could not read {path} as Parquet: {reason}.\nFetch it again. If it is a few lines "
             "of text, it is a pointer of Git LFS, and `git lfs pull` brings the file."
         ) from None
-
-
-def check_one_split(paths: list[Location], source: Any) -> None:
-    """Reject or warn of files of several splits, which a repository keeps in one folder."""
-    levels = zip(*(str(path).split("/")[:-1] for path in paths), strict=False)
-    shared = itertools.takewhile(lambda names: len(set(names)) == 1, levels)
-    start = sum(len(names[0]) + 1 for names in shared)
-    splits = sorted({match[1] for p in paths if (match := _SPLIT.search(str(p)[start:].lower()))})
-    folders = sorted({str(path)[start:].rpartition("/")[0] or "." for path in paths})
-    if isinstance(source, list):
-        return
-    if len(splits) < 2:
-        if len(folders) > 1:
-            warn(
-                f"The files in {some(folders)} under {source} are packed as one, "
-                "and the names of those folders are not kept."
-            )
-        return
-    problem = f"{source} has the files of the splits {some(splits)}"
-    if re.search(r"[*{]|\.parquet::", str(source)):
-        warn(f"{problem}, and all of them are packed as one.")
-        return
-    first = next((name for name in map(str, paths) if "train" in name[start:]), str(paths[0]))
-    pattern = first[:start] + re.sub(r"\d.*(?=\.parquet$)", "*", first[start:])
-    raise DataError(f"{problem}.\nGive those of one, as in {pattern}.")
 
 
 class HuggingFace:

@@ -1,5 +1,7 @@
 """Map the columns of an Arrow schema to fields, by their types and Hugging Face features."""
 
+import contextlib
+import dataclasses
 import enum
 import json
 import re
@@ -11,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from forebay._system.terminal import some
-from forebay.data.inference import label_name
+from forebay.data.inference import LABEL_NAMES, label_name
 from forebay.errors import UsageError
 
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG", b"II*\0", b"MM\0*", b"GIF8")
@@ -40,10 +42,14 @@ class LeafColumn:
     kind: Kind
     dtype: str = ""
     classes: tuple[str, ...] = ()
-    depth: int = 0
-    """The number of lists around a value."""
-    is_turned: bool = False
-    """Whether Hugging Face would apply the images' EXIF orientation."""
+    mode: str | None = None
+    """The Pillow mode that Hugging Face would convert the images to."""
+    is_file: bool = False
+    """Whether the cells are files that Hugging Face would decode, such as sounds."""
+    lengths: tuple[int, ...] = ()
+    """The length of each list around a value, or 0 where the type does not fix it."""
+    tensor: tuple[tuple[int, ...], tuple[int, ...]] | None = None
+    """The shape that the innermost list is stored in, and the order of its axes."""
 
     @property
     def name(self) -> str:
@@ -55,7 +61,10 @@ class LeafColumn:
         if self.kind is Kind.ARRAY and len(self.path) == 1 and _is_flat_list(values):
             numbers = values.flatten().to_numpy(zero_copy_only=False)
             return np.split(numbers, np.cumsum(values.value_lengths().to_numpy())[:-1])
-        cells = [_inside(cell, self.path[1:]) for cell in values.to_pylist()]
+        cells = values.to_pylist()
+        if self.kind is Kind.OTHER:
+            cells = [_as_json(cell, values.type) for cell in cells]
+        cells = [_inside(cell, self.path[1:]) for cell in cells]
         if self.kind in (Kind.PICTURE, Kind.BYTES):
             return [(c["bytes"] or c["path"]) if isinstance(c, dict) else c for c in cells]
         if self.kind is Kind.OTHER:
@@ -69,7 +78,25 @@ def _plain(values: Any) -> Any:
 
 
 def _is_list(kind: Any) -> bool:
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    is_list = isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    return is_list and not pa.types.is_map(kind)
+
+
+def _as_json(cell: Any, kind: Any) -> Any:
+    """A cell with its maps as dicts, and with any JSON text inside it parsed."""
+    if cell is None:
+        return None
+    if getattr(kind, "extension_name", "") == "arrow.json":
+        with contextlib.suppress(ValueError):
+            return json.loads(cell)
+    if pa.types.is_map(kind):
+        entries = {str(key): _as_json(value, kind.item_type) for key, value in cell}
+        return entries if len(entries) == len(cell) else cell
+    if _is_list(kind):
+        return [_as_json(item, kind.value_type) for item in cell]
+    if pa.types.is_struct(kind):
+        return {field.name: _as_json(cell[field.name], field.type) for field in kind}
+    return cell
 
 
 def _is_flat_list(values: Any) -> bool:
@@ -92,7 +119,7 @@ def columns_of(schema: Any, first_rows: Any) -> list[LeafColumn]:
         features = {}
     columns = []
     for field in schema:
-        for column in _leaves((field.name,), field.type, features.get(field.name), 0):
+        for column in _leaves((field.name,), field.type, features.get(field.name), ()):
             if column.kind is Kind.BYTES and any(
                 map(_is_picture, column.cells(first_rows(field.name)))
             ):
@@ -108,8 +135,15 @@ def _is_picture(cell: Any) -> bool:
     return cell.startswith(_SIGNATURES) or cell[8:12] == b"WEBP" or is_bitmap
 
 
-def _leaves(path: tuple[str, ...], kind: Any, feature: Any, depth: int) -> Iterator[LeafColumn]:
-    feature = feature[0] if isinstance(feature, list) else feature or {}
+def _leaves(
+    path: tuple[str, ...], kind: Any, feature: Any, lengths: tuple[int, ...]
+) -> Iterator[LeafColumn]:
+    feature, depth = feature[0] if isinstance(feature, list) else feature or {}, len(lengths)
+    if isinstance(kind, pa.FixedShapeTensorType):
+        tensor = tuple(kind.shape), tuple(kind.permutation or range(len(kind.shape)))
+        for column in _leaves(path, kind.storage_type, None, lengths):
+            yield dataclasses.replace(column, tensor=tensor)
+        return
     kind = getattr(kind, "storage_type", kind)
     named = feature.get("_type")
     if pa.types.is_dictionary(kind):
@@ -117,22 +151,30 @@ def _leaves(path: tuple[str, ...], kind: Any, feature: Any, depth: int) -> Itera
     # A list is either a feature with a "feature" inside, or just brackets around one.
     inner = feature.get("feature", feature) if isinstance(named, str) else feature
     if _is_list(kind):
-        yield from _leaves(path, kind.value_type, inner, depth + 1)
+        # Hugging Face's Array2D and its like have their shape in the feature.
+        first, *rest = (isinstance(named, str) and feature.get("shape")) or [0]
+        inner = inner | {"shape": rest} if rest else inner
+        length = getattr(kind, "list_size", first or 0)
+        yield from _leaves(path, kind.value_type, inner, (*lengths, length))
+    elif pa.types.is_map(kind):
+        yield LeafColumn(path, Kind.FILES if "binary" in str(kind) else Kind.OTHER)
     elif pa.types.is_struct(kind) and {field.name for field in kind} != {"bytes", "path"}:
         for field in kind:
-            yield from _leaves((*path, field.name), field.type, inner.get(field.name), depth)
+            yield from _leaves((*path, field.name), field.type, inner.get(field.name), lengths)
     elif named == "ClassLabel" and depth < 2:
         names = tuple(map(str, feature.get("names") or range(feature.get("num_classes", 0))))
-        yield LeafColumn(path, Kind.CLASSES if depth else Kind.CLASS, "int64", names, depth)
+        yield LeafColumn(
+            path, Kind.CLASSES if depth else Kind.CLASS, "int64", names, lengths=lengths
+        )
     elif pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind):
         dtype = np.dtype(kind.to_pandas_dtype()).name
-        yield LeafColumn(path, Kind.ARRAY if depth else Kind.NUMBER, dtype, depth=depth)
+        yield LeafColumn(path, Kind.ARRAY if depth else Kind.NUMBER, dtype, lengths=lengths)
     elif depth:
         yield LeafColumn(path, Kind.FILES if "binary" in str(kind) else Kind.OTHER)
     elif named == "Image":
-        yield LeafColumn(path, Kind.PICTURE, is_turned=True)
+        yield LeafColumn(path, Kind.PICTURE, mode=feature.get("mode"))
     elif "binary" in str(kind):
-        yield LeafColumn(path, Kind.BYTES)
+        yield LeafColumn(path, Kind.BYTES, is_file=pa.types.is_struct(kind))
     else:
         yield LeafColumn(path, Kind.TEXT if "string" in str(kind) else Kind.OTHER)
 
@@ -161,6 +203,8 @@ def choose(
         by_name = {str(number): column for number, column in enumerate(columns, 1)}
         if column := (by_name | {column.name: column for column in columns}).get(str(name)):
             return column
+        if whole := whole_column(columns, str(name)):
+            return whole
         raise refuse(f"has no column {name!r}", "Name one of those.")
 
     if fields and target:
@@ -168,7 +212,7 @@ def choose(
     if fields:
         chosen = {name: find(column) for name, column in fields.items()}
         if lists := [column.name for column in chosen.values() if column.kind is Kind.FILES]:
-            remedy = "Give each a row of its own, or yield samples from a generator."
+            remedy = "Name one entry of a struct, give each file a row, or pack from a generator."
             raise refuse(f"has several files in each cell of {some(lists)}", remedy)
         return Choice(chosen, [], False)
     pictures = [column for column in columns if column.kind is Kind.PICTURE]
@@ -188,6 +232,29 @@ def choose(
             "Give one column of classes or of numbers, or several of numbers.",
         )
     return Choice({"x": pictures[0]}, targets, True)
+
+
+def whole_column(columns: list[LeafColumn], name: str) -> LeafColumn | None:
+    """A struct or a list of structs, such as a chat's messages, as one column of JSON text."""
+    inside = [column for column in columns if column.name.startswith(f"{name}.")]
+    for column in inside[:1]:
+        for depth in range(1, len(column.path)):
+            if ".".join(column.path[:depth]) == name:
+                has_files = any(c.kind in (Kind.PICTURE, Kind.BYTES, Kind.FILES) for c in inside)
+                return LeafColumn(column.path[:depth], Kind.FILES if has_files else Kind.OTHER)
+    return None
+
+
+def every_field(columns: list[LeafColumn], target: tuple[str | int, ...] | None) -> dict[str, str]:
+    """A `fields=` that takes all columns. A lone `target` is the field called label."""
+    names = dict.fromkeys(column.path[0] for column in columns)
+    fields = {re.sub(r"[^\w-]", "_", name, flags=re.ASCII): name for name in names}
+    if target is None:
+        return fields
+    others = {field: name for field, name in fields.items() if name != target[0]}
+    return {f: name for f, name in others.items() if f not in LABEL_NAMES} | {
+        "label": str(target[0])
+    }
 
 
 _CLASS_KINDS = (Kind.CLASS, Kind.CLASSES, Kind.TEXT)

@@ -2,18 +2,20 @@
 
 import contextlib
 import dataclasses
+import importlib
 import os
 import sys
 from typing import TYPE_CHECKING, Any
 
 from forebay._credentials import redacted
-from forebay._system.remote import Location, locate
+from forebay._system.remote import Location, Url, locate
 from forebay.data.files.folders import walk
 from forebay.data.files.patterns import files_named
 from forebay.data.sources.listing import Source
 from forebay.data.sources.options import Options
 from forebay.data.sources.sequence.iterable import ReadOnce, is_read_once
 from forebay.data.sources.sequence.source import Sequence
+from forebay.data.split_names import chosen_files
 from forebay.data.suffixes import MEDIA_SUFFIXES, PARQUET, TAR, suffix_of
 from forebay.errors import DataError, UsageError
 
@@ -26,27 +28,62 @@ _MOST_ILLUSTRATIONS = 20  # Such as those of a README.
 def from_arrow(source: Any, options: Options, storage: Any) -> Source | None:
     if options.root is not None:
         return None
+    if folder := _saved_folder(source, storage):
+        source = _load_saved(folder)
+        chosen_files([folder.name], options.split, folder)
+        options = dataclasses.replace(options, split=None)
     datasets = sys.modules.get("datasets")
-    kinds = [getattr(datasets, name, ()) for name in ("DatasetDict", "IterableDatasetDict")]
-    if isinstance(source, dict) and isinstance(source, tuple(kinds)):
-        raise UsageError(
-            f"This holds the splits {', '.join(source)}. Give one, such as "
-            f"data[{next(iter(source), 'train')!r}]."
-        )
     kinds = [getattr(datasets, name, ()) for name in ("Dataset", "IterableDataset")]
     if isinstance(source, tuple(kinds)):
         return _hugging_face(source, options, storage)
     if not (paths := _parquet_files(source, storage)):
         return None
-    from forebay.data.sources.arrow.batches import ParquetFiles, check_one_split
+    from forebay.data.sources.arrow.batches import ParquetFiles
+
+    paths = [paths[at] for at in chosen_files(paths, options.split, source)]
+    return _rows(ParquetFiles(paths), dataclasses.replace(options, split=None), storage)
+
+
+def _rows(batches: "Batches", options: Options, storage: Any) -> Source:
+    """Rows of sounds or videos cannot be pairs of an image and a label, so they are dicts."""
+    from forebay.data.sources.arrow.columns import every_field
     from forebay.data.sources.arrow.source import ArrowRows
 
-    check_one_split(paths, source)
-    return ArrowRows(ParquetFiles(paths), options, storage)
+    has_images = any(column.kind == "picture" for column in batches.columns)
+    is_open = not options.fields and len(options.target or ()) < 2
+    if is_open and _has_media(batches) and not has_images:
+        fields = every_field(batches.columns, options.target)
+        options = dataclasses.replace(options, fields=fields, target=None)
+    return ArrowRows(batches, options, storage)
+
+
+def _saved_folder(source: Any, storage: Any) -> Location | None:
+    """The folder, if the source is one that `save_to_disk` wrote."""
+    if not isinstance(source, str | os.PathLike) or "::" in os.fspath(source):
+        return None
+    folder = locate(source, storage)
+    if (isinstance(folder, Url) and folder.is_web) or not folder.is_dir():
+        return None
+    is_saved = all((folder / name).is_file() for name in ("state.json", "dataset_info.json"))
+    return folder if is_saved else None
+
+
+def _load_saved(folder: Location) -> Any:
+    what = f"{folder} was written by Hugging Face's save_to_disk"
+    if isinstance(folder, Url):
+        raise UsageError(f"{what}.\nOpen it with datasets.load_from_disk, and pack the result.")
+    try:
+        datasets = importlib.import_module("datasets")
+    except ImportError:
+        raise UsageError(f"{what}.\nInstall the package datasets, which reads it.") from None
+    try:
+        return datasets.load_from_disk(str(folder.absolute()))
+    except (OSError, ValueError, KeyError, IndexError, TypeError) as error:
+        raise DataError(f"{what}, and cannot be read: {error}.\nSave or fetch it again.") from None
 
 
 def has_pictures(source: Any, storage: Any) -> bool:
-    """Whether the source is Parquet files with a column of images, and so not a plain table."""
+    """Whether the source is Parquet files with images or sounds, and so not a plain table."""
     with contextlib.suppress(DataError):  # The table reader will report the error.
         return _holds_pictures(_parquet_files(source, storage))
     return False
@@ -56,12 +93,12 @@ def _holds_pictures(paths: list[Location]) -> bool:
     from forebay.data.sources.arrow.batches import ParquetFiles
 
     with contextlib.suppress(DataError):
-        return bool(paths) and _has_pictures(ParquetFiles(paths))
+        return bool(paths) and _has_media(ParquetFiles(paths))
     return False
 
 
-def _has_pictures(batches: "Batches") -> bool:
-    return any(column.kind == "picture" for column in batches.columns)
+def _has_media(batches: "Batches") -> bool:
+    return any(column.kind == "picture" or column.is_file for column in batches.columns)
 
 
 def _hugging_face(data: Any, options: Options, storage: Any) -> Source:
@@ -71,8 +108,8 @@ def _hugging_face(data: Any, options: Options, storage: Any) -> Source:
 
     if data.features and getattr(data, "format", {}).get("type") != "custom":
         batches = HuggingFace(data)
-        if options.fields or options.target or _has_pictures(batches):
-            return ArrowRows(batches, options, storage)
+        if options.fields or options.target or _has_media(batches):
+            return _rows(batches, options, storage)
         label = next((c for c in batches.columns if c.name == "label" and c.kind == "class"), None)
         names = list(label.classes) if label and len(batches.columns) > 1 else None
         if names and options.classes != names and set(options.classes or ()) & set(names):

@@ -1,23 +1,27 @@
+"""Make a sample of each row of a Parquet file or a Hugging Face dataset."""
+
 import array
 import bisect
-import dataclasses
+import io
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import PIL.Image
 import xxhash
 
 from forebay._system.arrays import Array
 from forebay._system.remote import locate
-from forebay._system.terminal import Progress, some, tell, warn
+from forebay._system.terminal import Progress, some, tell
 from forebay.data import labels
 from forebay.data.class_names import Spellings
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.text import BytesCodec, TextCodec
 from forebay.data.files.folders import size_and_stamp
-from forebay.data.inference import LABEL_NAMES, label_name
-from forebay.data.sources.arrow.batches import Batches
+from forebay.data.inference import LABEL_NAMES, is_mask_name, label_name
+from forebay.data.sources.arrow.batches import FOLDER, Batches
 from forebay.data.sources.arrow.columns import Choice, Kind, LeafColumn, choose, suggestion
 from forebay.data.sources.fields import (
     FieldSource,
@@ -31,11 +35,16 @@ from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import Options
 from forebay.data.sources.sample_values import stamp, value_of
 from forebay.data.sources.spooled_samples import Samples
-from forebay.data.spec import Field, Spec
+from forebay.data.spec import Field, Role, Spec
 from forebay.data.strings import Strings
 from forebay.data.suffixes import SUFFIXES, suffix_of
 from forebay.errors import DataError, UsageError
-from forebay.media.images import BadMediaError
+from forebay.media.images import BadMediaError, header_of
+
+# Columns that describe an image's file, and so cannot be what a model is to learn.
+_ABOUT_THE_FILE = re.compile(
+    r"(.*[_.])?(id|idx|index|key|uid|uuid|path|url|file|file_?name|width|height)|__.*__", re.I
+)
 
 
 class ArrowRows(FieldSource):
@@ -59,11 +68,12 @@ class ArrowRows(FieldSource):
         if not options.fields:
             _report_unused_columns(batches, choice)
         self._kept = Samples(options)
-        self._spellings = Spellings("cast the column to a ClassLabel")
+        self._spellings = Spellings(classes=options.classes)
         self._target_shape: tuple[int, ...] | None = None
         self._firsts: list[int] = []
         self._files: list[str] = []
         self._has_roles = False
+        self._row_shapes: dict[int, set[tuple[int, ...]]] = {}
         listing = self._list(options)
         found = {field.name: field for field, _ in self._stored}
         fields = tuple(found.get(field.name, field) for field in spec.fields)
@@ -107,7 +117,7 @@ class ArrowRows(FieldSource):
                 self._firsts.append(index)
             for cells in zip(*(column.cells(batch) for column in columns), strict=True):
                 if not index:
-                    _check_not_paths(columns, cells)
+                    _check_not_paths(self._stored, cells)
                 try:
                     yield self._values(cells), self._class_of(cells[-1], index)
                 except BadMediaError as problem:
@@ -133,6 +143,11 @@ class ArrowRows(FieldSource):
         if not self._has_roles:
             self._find_masks(cells)
         values = [self._value(*pair, cell) for pair, cell in zip(self._stored, cells, strict=False)]
+        for place, value in enumerate(values):
+            if isinstance(value, np.ndarray) and value.ndim > 1 and len(value):
+                shapes = self._row_shapes.setdefault(place, set())
+                if len(shapes) < 2:
+                    shapes.add(value.shape[1:])
         if self._targets:
             values.append(y := _target(self._targets, cells[len(values) :]))
             if self._target_shape is None:
@@ -152,12 +167,32 @@ class ArrowRows(FieldSource):
         if column.kind not in (Kind.PICTURE, Kind.BYTES):
             return _numbers(column, cell, column.dtype) if column.dtype else cell
         convert = picture_mark(field) if column.kind is Kind.PICTURE else bytes
-        if isinstance(cell, bytes):
-            return convert(cell)
-        path = locate(cell, self._storage)
-        if not self._batches.may_read(path):
-            raise BadMediaError(f"has no bytes in {column.name}, but only the path {path}")
-        return InFile(convert, path)
+        if not isinstance(cell, bytes):
+            path = locate(cell, self._storage)
+            if not self._batches.may_read(path):
+                raise BadMediaError(f"has no bytes in {column.name}, but only the path {path}")
+            if not column.mode:
+                return InFile(convert, path)
+            cell = InFile(bytes, path).read()
+        return convert(self._in_mode(field, column.mode, cell) if column.mode else cell)
+
+    def _in_mode(self, field: Field, mode: str, file: bytes) -> bytes:
+        """An image file with the pixels that `datasets.Image(mode=mode)` gives."""
+        stored = header_of(file).mode
+        # A grey image loads as RGB anyway. Until roles are known, it must not pass for a mask.
+        is_image = self._has_roles and field.role is Role.IMAGE
+        if stored == mode or (is_image and (stored, mode) == ("L", "RGB")):
+            return file
+        try:
+            picture = PIL.Image.open(io.BytesIO(file))
+            converted = picture.convert(mode)
+            converted.info.clear()
+            if mode in ("I", "F"):
+                return picture_mark(field)(converted)._file()
+            converted.save(buffer := io.BytesIO(), "PNG", exif=picture.getexif())
+            return buffer.getvalue()
+        except (OSError, ValueError, SyntaxError) as error:
+            raise BadMediaError(f"has a {field.name} that cannot become {mode}: {error}") from None
 
     def describe_sample(self, index: int) -> str:
         file = bisect.bisect_right(self._firsts, index) - 1
@@ -167,6 +202,10 @@ class ArrowRows(FieldSource):
         values: list[Any] | BadMediaError = self._kept.take(index)
         if isinstance(values, BadMediaError):
             raise values
+        # An empty list, as of boxes, has rows of the shape that those of all other samples have.
+        for place, shapes in self._row_shapes.items():
+            if len(shapes) == 1 and not len(values[place]):
+                values[place] = values[place].reshape(0, *min(shapes))
         return values
 
 
@@ -188,9 +227,7 @@ def _fields(choice: Choice, label: LeafColumn | None) -> Iterator[Field]:
             label = None
             yield LabelCodec.new_field(name)
         elif column.kind is Kind.PICTURE:
-            field = picture_field(name)
-            is_turned = column.is_turned and field.codec == "image"
-            yield dataclasses.replace(field, exif_rotate=is_turned)
+            yield picture_field(name)
         else:
             codec = BytesCodec if column.kind is Kind.BYTES else TextCodec
             yield (ArrayCodec if column.dtype else codec).new_field(name)
@@ -217,7 +254,12 @@ def _numbers(column: LeafColumn, cell: Any, dtype: str) -> Any:
             raise BadMediaError(f"has no {column.name}")
         values = np.asarray(cell, dtype)
         # An empty list of lists does not show its second axis.
-        return values.reshape(values.shape + (0,) * (column.depth - values.ndim))
+        values = values.reshape(values.shape + column.lengths[values.ndim :])
+        if column.tensor is None:
+            return values
+        (shape, order), outer = column.tensor, values.ndim - 1
+        axes = *range(outer), *(outer + axis for axis in order)
+        return np.ascontiguousarray(values.reshape(values.shape[:-1] + shape).transpose(axes))
     except (TypeError, ValueError):
         raise BadMediaError(f"has lists of unequal lengths, or gaps, in {column.name}") from None
 
@@ -250,21 +292,31 @@ def _size_and_stamp(values: list[Any] | BadMediaError) -> tuple[int, int]:
 
 
 def _report_unused_columns(batches: Batches, choice: Choice) -> None:
-    """Report unused columns. With a label they are mostly metadata, so that is no warning."""
+    """Name the unused columns. Without a label one of them may be it, which is an error."""
     used = [*choice.fields.values(), *choice.targets]
-    if others := some([column.name for column in batches.columns if column not in used]):
-        remedy = f"fields={suggestion(batches.columns)}"
-        if choice.targets:
-            tell(f"Samples are (x, y), without {others}. To keep any, pass {remedy}.")
-        else:
-            warn(
-                f"{batches.title} has no label, and {others} will be left out. To keep any, pass "
-                f"target= or {remedy}."
+    if not (others := [column.name for column in batches.columns if column not in used]):
+        return
+    remedy = f"fields={suggestion(batches.columns)}"
+    unclear = [name for name in others if not _ABOUT_THE_FILE.fullmatch(name)]
+    if unclear and not choice.targets:
+        meaning = f' The column "{FOLDER}" names the folder of each file.' * (FOLDER in unclear)
+        raise UsageError(
+            f"{batches.title} has no label, and {some(unclear)} would be left out.{meaning}\n"
+            f"Choose the label, as in target={unclear[-1]!r}, or say what a sample holds, as in "
+            f"{remedy}."
+        )
+    tell(f"Samples are (x, y), without {some(others)}. To keep any, pass {remedy}.")
+
+
+def _check_not_paths(stored: list[tuple[Field, LeafColumn]], cells: tuple[Any, ...]) -> None:
+    """Refuse the paths of images where the images themselves must have been meant."""
+    for (field, column), cell in zip(stored, cells, strict=False):
+        if column.kind is not Kind.TEXT or suffix_of(cell or "") not in SUFFIXES["images"]:
+            continue
+        is_alone = len(stored) == 1 and field.name != "text"
+        if is_alone or field.name in ("image", "img") or is_mask_name(field.name):
+            raise UsageError(
+                f"The column {column.name} holds paths such as {cell!r}, and no pictures.\n"
+                "To pack the files, pass root= with a Parquet file, or cast a dataset's column to "
+                'datasets.Image(). To pack the paths, name the field "text".'
             )
-
-
-def _check_not_paths(columns: list[LeafColumn], cells: tuple[Any, ...]) -> None:
-    if all(column.kind is not Kind.PICTURE for column in columns):
-        for column, cell in zip(columns, cells, strict=True):
-            if column.kind is Kind.TEXT and suffix_of(cell or "") in SUFFIXES["images"]:
-                warn(f"{column.name} is packed as text. To pack the files it names, pass root=.")

@@ -33,7 +33,7 @@ from forebay.media.images import BadMediaError
 from forebay.media.npy import read_npy
 
 _KINDS = {
-    **dict.fromkeys(IMAGE_SUFFIXES | {"jfif"}, "a picture"),
+    **dict.fromkeys(IMAGE_SUFFIXES, "a picture"),
     **dict.fromkeys(("txt", "text", "transcript", "json", "jsn"), "text"),
     **dict.fromkeys(("cls", "cls2", "class", "count", "index", "inx", "id"), "an integer"),
     "npy": "an array",

@@ -28,13 +28,19 @@ class WebDataset:
 
     def __init__(self, paths: Iterable[Location], options: Options) -> None:
         options.allow("WebDataset tars", "resize", "labels", "classes", "exif_rotate")
-        self._options, self.spec = options, image_spec(options.exif_rotate)
+        self._options, self.spec = options, image_spec(options.upright)
         self._samples = samples = TarSamples(paths := list(paths), _choose)
         _tell_of_others(paths, samples)
         keys, lacking = samples.keys(), samples.labels.count(None)
         names = samples.take_labels()
         if options.labels is not None:
             names = labels.look_up(keys, options.labels)
+        elif lacking == len(keys) and (folders := samples.folders_in_one_tar()):
+            raise DataError(
+                f"{some(paths)} has no .cls members, and its folders {some(folders)} may be "
+                "classes.\nIf they are, unpack the tars into one folder and pack that. If not, "
+                f"pass labels= or {samples.fields_for_all()}."
+            )
         elif lacking:
             warn(f"With no .cls member, {count(lacking, 'sample')} got the label -1.")
         numbered = labels.number(names, options.classes)
@@ -59,7 +65,7 @@ class WebDataset:
             elif first_suffix not in IMAGE_SUFFIXES:
                 raise BadMediaError("has no image beside it")
             else:
-                image = prepare_image(data, self._options.resize, self._options.exif_rotate)
+                image = prepare_image(data, self._options.resize, self._options.upright)
                 ImageCodec.add_file(record, self.spec.fields[0], first_suffix, image)
 
 

@@ -2,6 +2,7 @@
 
 import array
 import copy
+import itertools
 import json
 import os
 import re
@@ -22,11 +23,12 @@ from forebay.data.codecs.record import CROP_SUFFIX
 from forebay.data.files import tars
 from forebay.data.files.folders import has_clutter
 from forebay.data.strings import Strings, StringsBuilder
-from forebay.data.suffixes import IMAGE_SUFFIXES
+from forebay.data.suffixes import IMAGE_SUFFIXES, MEDIA_SUFFIXES, TAR, suffix_of
 from forebay.errors import DataError
 
 _LONGEST_LABEL = 1024
 _ENDINGS_SHOWN = 8
+_METADATA = re.compile(r"__[^/]*__($|/)")  # WebDataset skips these members, such as __meta__/.
 
 
 class TarMember(NamedTuple):
@@ -54,6 +56,24 @@ def split_name(name: str) -> tuple[str, str]:
     folder, slash, file = name.rpartition("/")
     stem, _, suffix = file.partition(".")
     return folder + slash + stem, suffix
+
+
+def is_archived_folder(tar: tars.Tar) -> bool:
+    """Whether a lone tar holds a folder, such as one of class folders, and is no WebDataset."""
+    folders, suffixes, has_metadata = set(), set(), False
+    for name in tar.members.names:
+        if _METADATA.match(name):
+            return False
+        folder, _, file = name.rpartition("/")
+        has_metadata |= file.startswith("metadata.")
+        suffixes.add(suffix := suffix_of(file))
+        if suffix in MEDIA_SUFFIXES or (tar.is_compressed and TAR.fullmatch(file)):
+            folders.add(folder)
+    if "cls" in suffixes or not folders:
+        return False
+    is_nested = len(folders) > 1 or "/" in min(folders)
+    is_other_media = not suffixes & IMAGE_SUFFIXES and not suffixes & {"json", "txt"}
+    return tar.is_compressed or is_nested or has_metadata or is_other_media
 
 
 class TarSamples:
@@ -101,6 +121,15 @@ class TarSamples:
         inner = [Path(os.path.relpath(path, root)).as_posix() for path in paths]
         pairs = zip(self._tars, self.names, strict=True)
         return Strings.of(f"{inner[tar]}/{name}" for tar, name in pairs)
+
+    def folders_in_one_tar(self) -> list[str]:
+        """The folders of the first tar that has samples in several, or else an empty list."""
+        for _, samples in itertools.groupby(
+            zip(self._tars, self.names, strict=True), lambda s: s[0]
+        ):
+            if len(folders := {name.rpartition("/")[0] or "." for _, name in samples}) > 1:
+                return sorted(folders)
+        return []
 
     def take_labels(self) -> list[labels.Label]:
         taken, self.labels = self.labels, []
@@ -154,6 +183,8 @@ def _groups(path: Location, file: IO[bytes]) -> Iterator[list[TarMember]]:
         header.name = header.name.removeprefix("./")
         stem, suffix = split_name(header.name)
         if header.isdir() or has_clutter(header.name) or suffix in ("", CROP_SUFFIX):
+            continue
+        if _METADATA.match(header.name):
             continue
         tars.check_plain_file(path, header)
         member = TarMember(header.name, header.offset_data, header.size)
