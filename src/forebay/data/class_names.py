@@ -5,22 +5,27 @@ Two labels are spellings of one class if they differ only in:
 1. letter case, unless the label is a single letter, as in a dataset of handwritten letters;
 2. accents that are stored apart, full-width letters, invisible characters or leftover markup;
 3. the spaces, underscores or hyphen between two words;
-4. quotation marks around the label, or a full stop, comma or semicolon after it.
+4. quotation marks around the label, or punctuation such as a full stop after it.
 
 Other signs tell classes apart, as in C and C++, or R and R'.
 """
 
 import re
 import unicodedata
+from collections.abc import Iterable
 
-from forebay._system.terminal import warn
 from forebay.errors import DataError
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _MARKUP = re.compile(r"</?[a-z]+>|&nbsp;|\*\*", re.IGNORECASE)
 _WORD_SEPARATOR = re.compile(r"(?<=[^\W_])(-|[\s_]+)(?=[^\W_])")
 _QUOTES = "\"'`"
+_PUNCTUATION = ".,; "
+# After a short name or a number, such a mark has a meaning, as in R', 15" and e4!.
+_STRAY_MARK = re.compile(rf"(?<=[^\W\d_]{{3}})[:!{_QUOTES}]+$")
 _BLANKS = frozenset({"na", "n/a", "#n/a", "<na>", "nan", "null", "\\n", "?", "-"})
+# These are classes where every other label has the same form, as NA has among EU and SA.
+_CLASS_AMONG = {"NA": re.compile("[A-Z]{2}"), "Na": re.compile(".*"), "-": re.compile(".")}
 
 
 def is_one_line(text: str) -> bool:
@@ -36,9 +41,10 @@ def class_key(name: str) -> str:
     """The text that all spellings of one class share."""
     visible = (_usual_width(letter) for letter in name if unicodedata.category(letter) != "Cf")
     text = _MARKUP.sub("", unicodedata.normalize("NFC", "".join(visible)))
-    text = _WORD_SEPARATOR.sub(" ", text).strip().rstrip(".,; ")
+    text = _WORD_SEPARATOR.sub(" ", text).strip().rstrip(_PUNCTUATION)
     if text.startswith(tuple(_QUOTES)):
-        text = text.strip(_QUOTES + " ").rstrip(".,; ")
+        text = text.strip(_QUOTES + " ").rstrip(_PUNCTUATION)
+    text = _STRAY_MARK.sub("", text)
     return without_case(text if any(map(str.isalnum, text)) else name)
 
 
@@ -57,40 +63,53 @@ def parse_label(text: str) -> int | str:
 
 
 class Spellings:
-    """The class names of one source. `remedy` says how to keep two spellings as two classes."""
+    """The class names of one source. The names in `classes` are accepted as they are spelled."""
 
-    def __init__(self, remedy: str = "") -> None:
+    def __init__(
+        self, remedy: str = "list every class in classes=", classes: Iterable[str] | None = None
+    ) -> None:
+        """`remedy` says how the user can confirm that a doubtful label is a class."""
         self._remedy = remedy
+        self._listed = {unicodedata.normalize("NFC", name): name for name in classes or ()}
         self._names: set[str] = set()
         self._by_key: dict[str, str] = {}
-        self._by_stem: dict[str, str] = {}
+        self._blanks: dict[str, str] = {}
+        """The labels that could stand for an empty cell, each with its first location."""
 
-    def add(self, name: str, location: str) -> str:
+    def add(self, name: str, location: str = "") -> str:
         """Record a name, and return the first spelling of its class."""
-        first = self._by_key.setdefault(key := class_key(name), name)
-        similar = self._by_stem.setdefault(key.rstrip(":!" + _QUOTES).casefold() or key, name)
-        if first == name and class_key(similar).casefold() != key.casefold():
-            warn(
-                f"{location}: {similar!r} and {name!r} are taken as two classes. If they are one "
-                "class, spell it one way."
-            )
-        return first
+        return self._by_key.setdefault(class_key(name), name)
 
     def label(self, cell: str, location: str) -> int | str:
-        """Read a cell as a class number or name, and refuse a second spelling of a class."""
+        """Read a cell as a class number or name. Refuse a second spelling, or a mark like N/A."""
         if not is_one_line(cell):
             raise DataError(
                 f"{location}: the label {cell!r:.60} has a line break or a control "
                 "character in it.\nRemove that, or close the quotation mark."
             )
         label = parse_label(unicodedata.normalize("NFC", cell))
-        if isinstance(label, str) and label not in self._names:
-            self._names.add(label)
-            if (first := self.add(label, location)) != label:
-                raise DataError(
-                    f"{location}: the label {label!r} was {first!r} before.\n"
-                    f"Spell each class one way. If they are two classes, {self._remedy}."
-                )
-            if label.lower() in _BLANKS:
-                warn(f"{location}: {label!r} is taken as a class. For no label, write -1.")
+        if isinstance(label, int) or label in self._names:
+            return label
+        if label in self._listed:
+            return self._listed[label]
+        self._names.add(label)
+        if (first := self.add(label)) != label:
+            raise DataError(
+                f"{location}: the label {label!r} was {first!r} before.\n"
+                f"Spell each class one way. If they are two classes, {self._remedy}."
+            )
+        if label.lower() in _BLANKS:
+            self._blanks[label] = location
+        self._check_blanks(label)
         return label
+
+    def _check_blanks(self, newest: str) -> None:
+        for blank, location in self._blanks.items():
+            form = _CLASS_AMONG.get(blank)
+            if not (
+                form and all(map(form.fullmatch, self._names if blank == newest else [newest]))
+            ):
+                raise DataError(
+                    f"{location}: the label {blank!r} could be a class or a missing label.\n"
+                    f"For no label, write -1. If it is a class, {self._remedy}."
+                )

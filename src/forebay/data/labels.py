@@ -13,8 +13,8 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.local_paths import local_path
-from forebay._system.terminal import count, some, warn
-from forebay.data.class_names import parse_label
+from forebay._system.terminal import count, some
+from forebay.data.class_names import Spellings, parse_label
 from forebay.data.strings import Strings
 from forebay.data.suffixes import without_video_suffix
 from forebay.data.tables.label_file import read_label_file
@@ -79,11 +79,12 @@ def keys_like(names: Iterable[str], keys: Iterable[str]) -> dict[int, str]:
     }
 
 
-def look_up(keys: Strings, labels: Labels) -> list[Label]:
+def look_up(keys: Strings, labels: Labels, classes: list[str] | None = None) -> list[Label]:
     """Each key's entry in `labels`."""
-    find = key_finder(keys)
+    find, spellings = key_finder(keys), Spellings(classes=classes)
     if isinstance(labels, str | os.PathLike):
-        title, by_sample = str(labels), read_label_file(local_path(labels, "labels="), find)
+        title = str(labels)
+        by_sample = read_label_file(local_path(labels, "labels="), find, spellings)
     elif isinstance(labels, Mapping):
         title, by_sample = "labels", {}
         for key, label in labels.items():
@@ -95,6 +96,8 @@ def look_up(keys: Strings, labels: Labels) -> list[Label]:
                     f"labels gives {keys[at]} both {by_sample[at]!r} and, as {key!r}, {label!r}.\n"
                     "Keep one of them."
                 )
+            if isinstance(label, str):
+                spellings.label(label, f"labels[{key!r}]")
             by_sample[at] = label
     else:
         raise UsageError(
@@ -113,8 +116,11 @@ def as_classes(y: Array | None, classes: list[str] | None) -> tuple[Array | None
     most = _MOST_UNNAMED if classes is None else len(classes)
     is_integer_column = y is not None and y.ndim == 1 and y.dtype.kind in "iu"
     if y is not None and is_integer_column and UNLABELLED <= y.min() <= y.max() < most:
-        if (y.min(), y.max()) == (UNLABELLED, 1) and y.all():
-            warn("y is -1 and 1, and -1 means no label. If they are two classes, give 0 and 1.")
+        if y.min() == UNLABELLED and (y.all() if classes is None else str(UNLABELLED) in classes):
+            # Here -1 may be a class, and `number` decides that.
+            distinct, codes = np.unique(y, return_inverse=True)
+            class_numbers, classes = number(distinct.tolist(), classes)
+            return class_numbers[codes], classes
         return y.astype(np.int64), classes or [str(number) for number in range(int(y.max()) + 1)]
     if classes is not None:
         raise UsageError(f"classes needs samples (x, y), where y is from -1 to {most - 1}.")
@@ -137,10 +143,11 @@ def number(
     spelled |= {name: name for name in classes or ()}
     if classes and set(map(str, distinct)) <= {*spelled, str(UNLABELLED)}:
         distinct = [spelled.get(str(label), UNLABELLED) for label in distinct]
-    elif set(distinct) == {UNLABELLED, 1}:
-        warn(
-            f"The labels are -1 and 1, and -1 leaves {count(codes.count(seen[-1]), 'sample')} with "
-            'no label. If they are two classes, pass classes=["-1", "1"].'
+    elif classes is None and set(distinct) == {UNLABELLED, 1}:
+        raise DataError(
+            "The labels are -1 and 1, and -1 could be a class or mean no label.\n"
+            'For two classes, pass classes=["-1", "1"]. To leave '
+            'the samples of -1 without a label, pass classes=["0", "1"].'
         )
     names = {label for label in distinct if isinstance(label, str)}
     given = [label for label in distinct if not isinstance(label, str) and label != UNLABELLED]

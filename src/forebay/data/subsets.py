@@ -1,5 +1,6 @@
 """Which samples a subset has: by number, by mask, by key, or from a list file."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -12,22 +13,21 @@ from forebay._system.arrays import Array
 from forebay._system.local_paths import local_path
 from forebay._system.terminal import count, some
 from forebay._system.text import read_whole
+from forebay.data.inference import TARGET_NAMES
 from forebay.data.labels import key_finder, keys_like
-from forebay.data.tables.label_file import KEY_HEADINGS, MOST_LIST_BYTES
+from forebay.data.tables.label_file import KEY_HEADINGS, MOST_LIST_BYTES, Find, keyed_rows
 from forebay.data.tables.rows import SEPARATORS, split_rows
 from forebay.errors import DataError, UsageError
 
 # What may follow a key on its line: a label, after any of the usual separators.
 _AFTER_KEY = re.compile(r"\s*[\s,;|]")
 _CELL = re.compile(r'[^\s,;|"]+')
+_WHOLE_CELL = re.compile(r'"((?:[^"]|"")*)"|([^\t,;|"]+)')
 _COMMENT = re.compile(r"\s#.*")
 _EXTENSION = re.compile(r"\.[A-Za-z]\w{1,4}$")
 # How the name of a file, and of a copy of one, may go on after a space or a comma.
 _REST_OF_NAME = re.compile(r"[ ,;|][^\t,;|]*(/|\\|\.[A-Za-z]\w{1,4}\b)")
 _COPY = re.compile(r" (\(\d+\)|(- )?[Cc]opy)(\.|$| )")
-
-
-Find = Callable[[str], int | None]
 
 
 def _finder(names: Iterable[str], keys: Iterable[str], describe: Callable[[int], str]) -> Find:
@@ -56,9 +56,7 @@ def _finder(names: Iterable[str], keys: Iterable[str], describe: Callable[[int],
 
 def choose(which: Any, size: int, keys: Iterable[str], describe: Callable[[int], str]) -> Array:
     if isinstance(which, str | os.PathLike):
-        text = read_whole(path := local_path(which, "subset"), MOST_LIST_BYTES)
-        lines = [_unquoted(line.strip()) for line in text.split("\n")]
-        return _from_lines(path, lines, _finder(_names_in(lines), keys, describe))
+        return _from_file(local_path(which, "subset"), keys, describe)
     try:
         items = np.asarray(which if hasattr(which, "__array__") else list(which))
     except (TypeError, ValueError):
@@ -82,6 +80,49 @@ def choose(which: Any, size: int, keys: Iterable[str], describe: Callable[[int],
     return items.astype(np.int64) % size
 
 
+def _from_file(path: Path, keys: Iterable[str], describe: Callable[[int], str]) -> Array:
+    if not (text := read_whole(path, MOST_LIST_BYTES)).strip():
+        raise DataError(f"{path} is empty.\nWrite one key on each line.")
+    lines = [_unquoted(line.strip()) for line in text.split("\n")]
+    find = _finder(_names_in(lines), keys, describe)
+    try:
+        return _from_lines(path, lines, find)
+    except DataError:
+        # The file may be a table with titles, or with its keys in a later column.
+        with contextlib.suppress(DataError):
+            lines = _with_keys_first(path, text, lines, find)
+    return _from_lines(path, lines, find)
+
+
+def _with_keys_first(path: Path, text: str, lines: list[str], find: Find) -> list[str]:
+    """Read a file as `labels=` does. Return its lines without titles, each starting with its key.
+
+    A row that could name a missing sample is kept, so that it is reported.
+    """
+    table = keyed_rows(path, text, find)
+    at, first = table.key_column, table.named[min(table.named)]
+    headings = {*KEY_HEADINGS, *TARGET_NAMES}
+    headers = [
+        line
+        for line, cells in table.above
+        if len(cells) > 1
+        and cells[at:]
+        and not _EXTENSION.search(cells[at])
+        and headings & set(map(str.lower, cells))
+    ]
+    if at and table.separator == " " and not (headers or first[0].isdecimal()):
+        return lines  # The words before the key could be the start of another file's name.
+    moved = lines.copy()
+    for line, cells in table.rows if at else ():
+        if cells[at:] and not cells[0].startswith("#"):
+            moved[line - 1] = "\t".join([cells[at], *cells[:at], *cells[at + 1 :]])
+    for line, cells in table.above:
+        is_title = _EXTENSION.search(first[at]) and not any(map(_EXTENSION.search, cells))
+        if is_title or line <= max(headers, default=0):
+            moved[line - 1] = ""
+    return moved
+
+
 def _unquoted(line: str) -> str:
     """A line whose key is in quotation marks, as its cells with tabs between them."""
     if not line.startswith('"'):
@@ -100,6 +141,8 @@ def _names_in(lines: list[str]) -> Iterator[str]:
     for line in lines:
         yield from (line[:end] for end in _ends(line))
         yield from _CELL.findall(line)
+        for quoted, bare in _WHOLE_CELL.findall(line):
+            yield quoted.replace('""', '"') or bare.strip()
 
 
 def _split(line: str, find: Find) -> tuple[int | None, str, str]:

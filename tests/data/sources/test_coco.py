@@ -145,7 +145,7 @@ def test_category_ids(coco):
         ({"iscrowd": "no"}, "iscrowd is 'no'"),
         ({"category_id": 2}, "category_id 2 is not among"),
         ({"keypoints": [1, 2, 13, 4, 5, 16]}, "keypoints are not"),
-        ({"segmentation": []}, "segmentation is"),
+        ({"rotation": 0.5}, "rotation is 0.5"),
         ({"segmentation": [[0, 0, 1e9, 0, 5, 5]]}, "segmentation is"),
         ({"segmentation": [[0.1, 0.1, 0.9, 0.1, 0.5, 0.5]]}, "segmentation is"),
         ({"segmentation": {"size": [30, 20], "counts": [5, 595]}}, "segmentation is"),
@@ -171,6 +171,10 @@ def _boxes(*boxes):
     [
         (_boxes(*[[0.1, 0.2, 0.5, 0.5]] * 3), "fractions"),
         (_boxes([1, 2, 5, 5], [15, 10, 28, 19], [20, 3, 28, 9]), "two corners"),
+        (_boxes([25, 15, 8, 8], [20, 14, 16, 10], [5, 5, 4, 4]), "a centre and a size"),
+        (_boxes([50, 30, 8, 8], [40, 28, 16, 10], [5, 5, 4, 4]), "Convert or scale"),
+        (lambda coco: coco["annotations"][2].update(image_id=77), 'on_error="skip"'),
+        (lambda coco: coco.update(objects=coco.pop("annotations")), "not in a list called"),
         (lambda coco: coco["images"][1].update(id="9"), "both have the id"),
         (lambda coco: coco["categories"][1].update(id=3), "both have the id"),
         (
@@ -213,7 +217,7 @@ def test_results_are_refused(coco):
 def test_strays_and_repeated_ids_bring_warnings(coco):
     coco["annotations"][2] |= {"image_id": 77}
     with pytest.warns(ForebayWarning, match="1 annotation: 77"):
-        assert source_of(coco).values(0)[2].tolist() == [3]
+        assert source_of(coco, skips=True).values(0)[2].tolist() == [3]
     coco["annotations"][2] |= {"image_id": 9, "id": 50}
     with pytest.warns(ForebayWarning, match="same id: 50"):
         assert source_of(coco).values(0)[2].tolist() == [3, 1]
@@ -223,9 +227,46 @@ def test_a_turned_photo(coco):
     (exif := Image.Exif())[0x0112] = 6
     Path("train/b.jpg").write_bytes(encoded(picture(30, 20), exif=exif))
     with pytest.raises(DataError, match=r"20 wide and 30 high.* with exif_rotate=True"):
-        pack(coco)
-    sample = pack(coco, "e.fb", exif_rotate=True, fields=["masks"])[0]
+        pack(coco, exif_rotate=False)
+    sample = pack(coco, "e.fb", fields=["masks"])[0]
     np.testing.assert_array_equal(sample["image"], np.rot90(pillow("train/b.jpg"), -1))
+
+
+@pytest.mark.parametrize(("orientation", "remedy"), [(3, "True if"), (6, "False")])
+def test_annotations_that_may_not_be_upright_need_exif_rotate(coco, orientation, remedy):
+    (exif := Image.Exif())[0x0112] = orientation
+    Path("train/b.jpg").write_bytes(encoded(picture(20, 30), exif=exif))
+    with pytest.raises(BadMediaError, match=f"exif_rotate={remedy}"):
+        records(source_of(coco))
+    stored = pack(coco, exif_rotate=False)[0]["image"]
+    np.testing.assert_array_equal(stored, pillow("train/b.jpg"))
+
+
+@pytest.mark.parametrize("degrees", [90, 30, 200.5, 0])
+def test_a_rotated_box_becomes_the_box_around_it(coco, degrees):
+    turned = {"bbox": [10, 8, 8, 2], "segmentation": [], "attributes": {"rotation": degrees}}
+    coco["annotations"][1] |= turned
+    corners = np.array([4 + 1j, 4 - 1j, -4 + 1j, -4 - 1j]) * 1j ** (degrees / 90) + (14 + 9j)
+    around = [corners.real.min(), corners.imag.min(), corners.real.max(), corners.imag.max()]
+    np.testing.assert_allclose(pack(coco)[1]["boxes"], [around], atol=1e-5)
+
+
+def test_empty_segmentations_and_runs_of_no_length(coco):
+    runs = {"size": [20, 30], "counts": [45, 70, 0, 2, 3, 0, 480]}
+    compressed = masks.frPyObjects(runs, 20, 30)["counts"].decode()
+    shapes = [[], [[]], None, runs, runs | {"counts": compressed}]
+    first = coco["annotations"][0]
+    coco["annotations"] = [first | {"id": at, "segmentation": it} for at, it in enumerate(shapes)]
+    expected = np.zeros((5, 600), np.uint8)
+    expected[3:, 45:117] = 1
+    found = pack(coco, fields=["masks"])[0]["masks"]
+    np.testing.assert_array_equal(found, expected.reshape(5, 30, 20).transpose(0, 2, 1))
+
+
+def test_a_false_size_is_refused_before_masks_are_drawn(coco):
+    coco["images"][0] |= {"height": 60_000, "width": 60_000}
+    with pytest.raises(BadMediaError, match="annotations say 60000"):
+        source_of(coco, fields={"masks": "masks", "image": "image"}).values(0)[0].read()
 
 
 def test_a_changed_annotation_changes_only_its_stamp(coco):

@@ -3,7 +3,7 @@ import pytest
 from making import encoded, picture, write_files
 
 import forebay as fb
-from forebay.errors import DataError, ForebayWarning
+from forebay.errors import DataError
 
 IMAGE = encoded(picture(4, 4))
 
@@ -35,6 +35,9 @@ def listed(pack, tmp_path):
     [
         "sea lion.",
         "sea  lion",
+        "sea lion!",
+        "sea lion'",
+        "\uff53ea lion",
         "sea_lion",
         "<b>sea lion</b>",
         "Sea-lion",
@@ -50,23 +53,36 @@ def test_a_class_that_is_spelled_two_ways_is_refused(other, pack):
 def test_classes_keep_their_signs_and_spaces(pack):
     classes = ["A", "A+", "A'", "A-", "sea\xa0lion"]
     text = "".join(f"{n}.jpg,{name}\n" for n, name in enumerate(classes))
-    with pytest.warns(ForebayWarning, match="line 3: 'A' and \"A'\" are taken as two classes"):
-        assert pack([f"{n}.jpg" for n in range(5)], text).classes == sorted(classes)
+    assert pack([f"{n}.jpg" for n in range(5)], text).classes == sorted(classes)
 
 
-def test_a_mark_for_an_empty_cell_brings_a_warning(pack):
-    with pytest.warns(ForebayWarning, match="line 2: 'N/A' is taken as a class"):
-        pack(["a.jpg", "b.jpg"], "a.jpg,cat\nb.jpg,N/A\n")
+@pytest.mark.parametrize("blank", ["N/A", "NA", "nan", "-"])
+def test_a_mark_for_an_empty_cell_is_a_class_only_if_listed(blank, pack):
+    text = f"a.jpg,{blank}\nb.jpg,cat\n"
+    with pytest.raises(DataError, match=r"line 1: .* a class or a missing label"):
+        pack(["a.jpg", "b.jpg"], text)
+    assert pack(["a.jpg", "b.jpg"], text, classes=["cat", blank]).labels.tolist() == [1, 0]
 
 
-def test_plus_and_minus_one_bring_a_warning(pack):
-    with pytest.warns(ForebayWarning, match="-1 leaves 1 sample with no label"):
-        assert pack(["a.jpg", "b.jpg"], "a.jpg,-1\nb.jpg,+1\n").labels.tolist() == [-1, 1]
+def test_na_is_a_class_among_codes(pack):
+    assert pack(["a.jpg", "b.jpg"], "a.jpg,NA\nb.jpg,EU\n").classes == ["EU", "NA"]
 
 
-def test_an_array_of_plus_and_minus_one_brings_a_warning(tmp_path):
-    with pytest.warns(ForebayWarning, match="-1 means no label"):
-        fb.pack((np.zeros((2, 3)), np.array([-1, 1])), tmp_path / "pack")
+def test_plus_and_minus_one_need_classes(pack):
+    text = "a.jpg,-1\nb.jpg,+1\n"
+    with pytest.raises(DataError, match="-1 could be a class or mean no label"):
+        pack(["a.jpg", "b.jpg"], text)
+    assert pack(["a.jpg", "b.jpg"], text, classes=["0", "1"]).labels.tolist() == [-1, 1]
+
+
+@pytest.mark.parametrize("form", ["arrays", "pairs"])
+def test_an_array_of_plus_and_minus_one_needs_classes(form, tmp_path):
+    source = np.zeros((3, 2)), np.array([1, -1, 1])
+    source = source if form == "arrays" else list(zip(*source, strict=True))
+    with pytest.raises(DataError, match="-1 could be a class or mean no label"):
+        fb.pack(source, tmp_path / "pack")
+    data = fb.pack(source, tmp_path / "pack", classes=["-1", "1"])
+    assert [y for _, y in data] == data.labels.tolist() == [1, 0, 1]
 
 
 @pytest.mark.parametrize("classes", [["-1", "1"], ["-1", "+1"], ["01", "00"]])
@@ -135,6 +151,26 @@ def test_a_list_may_give_a_key_any_videos_ending(ending, listed):
     assert listed(["a.jpg", "b.jpg"], f"b.{ending} 3") == ["b.jpg"]
 
 
-def test_an_empty_list_is_called_so(listed):
-    with pytest.raises(DataError, match="lists no samples"):
-        listed(["a.jpg"], "# none yet\n")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Spring survey,\n,\nfile,label\nb 2.jpg,x\na.jpg,y\n",
+        "label,file\nx,b 2.jpg\ny,a.jpg\n",
+        "x;b 2.jpg\ny;a.jpg\n",
+        ',photo,kind\n0,"b 2.jpg",x\n1,a.jpg,y\n',
+    ],
+)
+def test_a_list_may_have_titles_or_its_keys_in_a_later_column(text, listed):
+    assert listed(["a.jpg", "b 2.jpg", "c.jpg"], text) == ["b 2.jpg", "a.jpg"]
+
+
+@pytest.mark.parametrize("text", ["x,gone.jpg\ny,a.jpg", "label,file\nx,gone\ny,a", "my a.jpg"])
+def test_a_missing_sample_is_not_taken_for_a_title(text, listed):
+    with pytest.raises(DataError, match="1 line that name"):
+        listed(["a.jpg"], text)
+
+
+@pytest.mark.parametrize(("text", "message"), [("# none yet\n", "no samples"), ("", "is empty")])
+def test_an_empty_list_is_called_so(text, message, listed):
+    with pytest.raises(DataError, match=message):
+        listed(["a.jpg"], text)

@@ -179,14 +179,21 @@ def test_an_id_of_two_files_is_refused(images):
 
 
 def test_tags_do_not_silently_become_classes():
-    with pytest.warns(ForebayWarning, match="'clear road' looks like several tags"):
+    with pytest.raises(DataError, match="'clear road' looks like several tags"):
         listing("p,y\n7,clear\n0,clear road\n1,road\n", "y")
     listing("p,y\n7,golden retriever\n0,labrador retriever\n1,pug\n", "y")
+    with pytest.raises(DataError, match="several tags"):
+        listing("p,y\n7,sea lion|ice\n0,ice|gull\n1,gull\n", "y")
+    cards = [f"7,{rank} of {suit}\n" for rank in ("ace", "two", "ten") for suit in "ABC"]
+    with pytest.raises(DataError, match="has another target"):
+        listing("p,y\n" + "".join(cards), "y")
 
 
 def test_a_slip_among_numbers_is_named():
-    with pytest.warns(ForebayWarning, match="line 3, column w: '#DIV/0!' is not a number"):
+    with pytest.raises(DataError, match="line 3, column w: '#DIV/0!' is not a number"):
         listing("p,w\n7,1.5\n0,#DIV/0!\n1,2\n", fields={"image": "p", "w": "w"})
+    data = pack("p,w\n7,1.5\n0,many\n1,2\n", fields={"image": "p", "w_text": "w"})
+    assert [sample["w_text"] for sample in data] == ["1.5", "many", "2"]
 
 
 def test_a_changed_row_is_noticed():
@@ -205,5 +212,5 @@ def test_a_part_can_be_sent():
 
 
 def test_a_plain_table_that_lists_images_gets_a_hint():
-    assert "root=" in hint_if_paths(Table(table("p,y\n7.png,1\n0.png,0\n"), 1 << 20), "y")
+    assert "root=" in hint_if_paths(Table(table("p,w,y\n7.png,3,1\n0.png,4,0\n"), 1 << 20), "y")
     assert hint_if_paths(Table(table("p,y\n7.5,1\n0.5,0\n"), 1 << 20), "y") is None

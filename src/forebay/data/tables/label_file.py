@@ -7,6 +7,7 @@ name no sample, such as a title, a header or a video that is not there, are igno
 import itertools
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from forebay._system.terminal import some
@@ -20,19 +21,32 @@ KEY_HEADINGS = ("key", "id", "video", "image", "file", "filename", "name", "path
 MOST_LIST_BYTES = 4_000_000_000
 
 
-def read_label_file(path: Path, find: Callable[[str], int | None]) -> dict[int, int | str]:
+Find = Callable[[str], int | None]
+
+
+@dataclass(frozen=True)
+class KeyedRows:
+    """The rows of a label file or a list file, and where their keys are."""
+
+    rows: list[Row]
+    separator: str
+    key_column: int
+    named: dict[int, list[str]]
+    """The rows that name a sample, by line."""
+
+    @property
+    def above(self) -> list[Row]:
+        """The rows before the first sample, such as titles and a header."""
+        first = min(self.named)
+        return list(itertools.takewhile(lambda row: row[0] < first, self.rows))
+
+
+def read_label_file(path: Path, find: Find, spellings: Spellings) -> dict[int, int | str]:
     """Return the labels by sample number. `find` gives the sample that a cell names, if any."""
-    text = read_whole(path, MOST_LIST_BYTES)
-    rows, key_column = _best_reading(path, text, find)
-    named = {
-        line: cells
-        for line, cells in rows
-        if len(cells) > key_column and find(cells[key_column]) is not None
-    }
-    above = [cells for line, cells in rows if line < min(named)]
-    column = _label_column(path, above, named, key_column)
+    table = keyed_rows(path, read_whole(path, MOST_LIST_BYTES), find)
+    named, key_column = table.named, table.key_column
+    column = _label_column(path, [cells for _, cells in table.above], named, key_column)
     labels: dict[int, int | str] = {}
-    spellings = Spellings("give labels as a mapping")
     for line, cells in named.items():
         key, cell = cells[key_column], cells[column] if column < len(cells) else ""
         if not cell:
@@ -45,17 +59,17 @@ def read_label_file(path: Path, find: Callable[[str], int | None]) -> dict[int, 
     return labels
 
 
-def _best_reading(
-    path: Path, text: str, find: Callable[[str], int | None]
-) -> tuple[list[Row], int]:
-    """The numbered rows under the separator that names most samples, and the column of keys."""
+def keyed_rows(path: Path, text: str, find: Find) -> KeyedRows:
+    """Split a file at the separator that names most samples, and find the column of keys."""
     readings = []
     # Of separators that name equally many samples, the most usual comes first and wins.
     for separator in dict.fromkeys(f",;{SEPARATORS} "):
         rows = list(split_rows(text, separator))
         pairs = {(at, find(cell)) for _, row in rows if len(row) > 1 for at, cell in enumerate(row)}
-        readings.append((Counter(at for at, sample in pairs if sample is not None), rows))
-    counts, rows = max(readings, key=lambda reading: max(reading[0].values(), default=0))
+        readings.append(
+            (Counter(at for at, sample in pairs if sample is not None), rows, separator)
+        )
+    counts, rows, separator = max(readings, key=lambda reading: max(reading[0].values(), default=0))
     if not counts:
         raise DataError(
             f"No row of {path} has both a sample's key and a label.\n"
@@ -74,7 +88,9 @@ def _best_reading(
             f"In {path}, columns {some(sorted(at + 1 for at in best))} could each be the keys.\n"
             'Head the right one "key".'
         )
-    return rows, best[0]
+    at = best[0]
+    keyed = {line: cells for line, cells in rows if len(cells) > at and find(cells[at]) is not None}
+    return KeyedRows(rows, separator, at, keyed)
 
 
 def _label_column(path: Path, above: list[list[str]], rows: dict[int, list[str]], keys: int) -> int:

@@ -18,6 +18,7 @@ from forebay._system.remote import Location
 from forebay._system.sizes import GIB
 from forebay._system.terminal import count, some, warn
 from forebay.data.class_names import parse_label
+from forebay.data.sources.coco.boxes import rotated_box
 from forebay.data.strings import encode
 from forebay.errors import DataError
 
@@ -27,6 +28,12 @@ Id: TypeAlias = int | str
 
 _BULKY = ("segmentation", "keypoints", "caption")
 _NO_BOX = (math.nan,) * 4
+_EXPECTED = {
+    "bbox": "[x, y, width, height]",
+    "area": "a number",
+    "iscrowd": "0 or 1",
+    "rotation": "in degrees under attributes, as CVAT writes it",
+}
 _FLAGS = {None: 0, 0: 0, 1: 1, "0": 0, "1": 1, "false": 0, "true": 1}
 # Later versions write shared objects as references, so equal values could give other bytes.
 _MARSHAL_VERSION = 2
@@ -61,8 +68,14 @@ def _size(entry: dict[str, Any]) -> tuple[int, int] | None:
 class CocoFile:
     """A parsed COCO file. Annotations are rows in file order, and `rows_of` gives an image's."""
 
-    def __init__(self, path: Location, wanted: Collection[str]) -> None:
-        """`wanted` are those of "segmentation", "keypoints" and "caption" to keep."""
+    def __init__(self, path: Location, wanted: Collection[str], skips: bool = False) -> None:
+        """`wanted` are those of "segmentation", "keypoints" and "caption" to keep.
+
+        With `skips`, annotations of images that the file does not list are left out.
+        """
+        self._skips = skips
+        self.rotated: list[int] = []
+        """The rows whose box encloses a rotated one."""
         self.path, self._wanted = path, [key for key in _BULKY if key in wanted]
         self.present: set[str] = set()
         """The keys under which some annotation has something."""
@@ -160,10 +173,12 @@ class CocoFile:
                 raise ValueError
             box, key = (left, top, width, height), "area"
             area = width * height if get(key) in (None, "", []) else float(entry[key])
-            iscrowd = _FLAGS[get(key := "iscrowd")]
+            iscrowd, key = _FLAGS[get(key := "iscrowd")], "rotation"
+            if enclosing := rotated_box(entry, box):
+                box = enclosing
+                self.rotated.append(row)
         except (TypeError, ValueError, KeyError, OverflowError):
-            right = {"bbox": "[x, y, width, height]", "area": "a number", "iscrowd": "0 or 1"}[key]
-            self.faults[row] = f"whose {key} is {get(key)!r:.60}, and not {right}"
+            self.faults[row] = f"whose {key} is {get(key)!r:.60}, and not {_EXPECTED[key]}"
         images, categories, id_ = self._image_codes, self._category_codes, as_id(get("id"))
         self._integers.extend(
             (
@@ -225,7 +240,16 @@ class CocoFile:
             )
             if strays == len(rows):
                 raise DataError(f"{fact}\nIts own ids are such as {self.images[0].id!r}.")
+            if not self._skips:
+                raise DataError(
+                    f'{fact}\nAdd those images, or pass on_error="skip" to leave these out.'
+                )
             warn(f"{fact} Such annotations are left out.")
+        elif not len(rows) and len(image_codes):
+            raise DataError(
+                f"{self.path} has annotations, but not in a list called annotations.\n"
+                "Move them to that list, beside images and categories."
+            )
         elif not len(rows):
             warn(f"{self.path} has no annotations.")
         ids = np.sort(self._ids[rows])

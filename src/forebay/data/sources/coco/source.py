@@ -1,4 +1,3 @@
-import functools
 import os
 from typing import Any
 
@@ -7,7 +6,7 @@ import xxhash
 
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
-from forebay._system.terminal import count, some, warn
+from forebay._system.terminal import some, warn
 from forebay.data import marks
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.image import ImageCodec
@@ -18,8 +17,9 @@ from forebay.data.codecs.text import TextCodec
 from forebay.data.files.archives import locate_file, locate_in, unwrapped
 from forebay.data.labels import UNLABELLED, number
 from forebay.data.sources.coco.annotations import CocoFile, Id, as_id
+from forebay.data.sources.coco.boxes import check_format
 from forebay.data.sources.coco.keypoint_sides import flip_pairs
-from forebay.data.sources.coco.pixels import Masks, checked_image, require_pycocotools
+from forebay.data.sources.coco.pixels import Canvas, Masks, require_pycocotools
 from forebay.data.sources.fields import FieldSource, InFile
 from forebay.data.sources.listing import Listing, Source
 from forebay.data.sources.named_files import MISSING, NamedFiles, stamp_order
@@ -74,11 +74,13 @@ class Coco(FieldSource):
             require_pycocotools()
         files = NamedFiles(folder)
         self._folder, self._rotate = folder, options.exif_rotate
-        self._file = file = CocoFile(annotations, [_JSON_KEYS.get(t, t) for t in asked.values()])
+        self._file = file = CocoFile(
+            annotations, [_JSON_KEYS.get(t, t) for t in asked.values()], options.skips
+        )
         is_captions = file.present == {"caption"}
         if "image" not in asked.values():
             if is_captions and "caption" not in asked.values():
-                self._file = file = CocoFile(annotations, ["caption"])
+                self._file = file = CocoFile(annotations, ["caption"], options.skips)
             usual = _OF_CAPTIONS if is_captions else _OF_OBJECTS
             asked = {kind: kind for kind in usual if kind not in asked.values()} | asked
         self._kinds = list(asked.values())
@@ -167,12 +169,13 @@ class Coco(FieldSource):
 
     def _value(self, kind: str, index: int, rows: Array, path: Location) -> Any:
         file, image = self._file, self._file.images[index]
+        canvas = Canvas(image.size, self._rotate, len(rows) > 0)
         match kind:
             case "image":
                 # The image's size matters only to annotations with coordinates.
                 if not {"boxes", "masks", "keypoints", "area"} & set(self._kinds):
                     return InFile(marks.Image, path)
-                return InFile(functools.partial(checked_image, image.size, self._rotate), path)
+                return InFile(canvas.image, path)
             case "boxes":
                 boxes = file.boxes[rows]
                 boxes[:, 2:] += boxes[:, :2]
@@ -189,7 +192,7 @@ class Coco(FieldSource):
                 pairs = [
                     (file.title(row), file.bulky(row, "segmentation")) for row in rows.tolist()
                 ]
-                return Masks((pairs, image.size, self._rotate), path)
+                return Masks((pairs, canvas), path)
             case "keypoints":
                 return self._keypoints(rows)
         return "\n".join(map(self._caption, rows.tolist()))
@@ -249,23 +252,7 @@ def _number(file: CocoFile, classes: list[str] | None) -> tuple[Array, list[str]
 
 
 def _check_boxes(file: CocoFile) -> None:
-    """Detect boxes given as fractions or as two corners, which converters often leave."""
     sizes = np.array([image.size or (np.inf, np.inf) for image in file.images])[:, ::-1]
-    is_sound = ~np.isnan(file.boxes[file.rows, 0])
-    boxes, sizes = file.boxes[file.rows[is_sound]], sizes[file.owners[is_sound]]
-    remedy = "COCO's bbox is [x, y, width, height] in pixels, from the top left corner."
-    if boxes.any() and boxes.max() <= 1.01:
-        raise DataError(
-            f"In {file.path}, no number of any bbox is over 1, so they seem to be fractions of the "
-            f"image.\nConvert them. {remedy}"
-        )
-    starts, ends = boxes[:, :2], boxes[:, 2:]
-    outside = int((starts + ends > 1.02 * sizes + 1).any(axis=1).sum())
-    if 5 * outside > len(boxes):
-        fact = (
-            f"In {file.path}, {outside:,} of {count(len(boxes), 'box', 'boxes')} reach outside "
-            "the image"
-        )
-        if outside > 1 and ((starts <= ends) & (ends <= sizes + 1)).all():
-            raise DataError(f"{fact}, and all would fit as two corners.\nConvert them. {remedy}")
-        warn(f"{fact}.\nCheck their format. {remedy}")
+    is_as_written = ~np.isnan(file.boxes[file.rows, 0]) & ~np.isin(file.rows, file.rotated)
+    rows, owners = file.rows[is_as_written], file.owners[is_as_written]
+    check_format(str(file.path), file.boxes[rows], file.areas[rows], sizes[owners])

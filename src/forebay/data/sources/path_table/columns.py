@@ -13,9 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from forebay._system.arrays import Array
+from forebay._system.remote import Url
 from forebay._system.sizes import MIB
 from forebay._system.terminal import some
 from forebay.data.sources.named_files import NamedFiles, PathError, is_picture
+from forebay.data.sources.path_table.json_lines import read_json_lines
+from forebay.data.suffixes import suffix_of
 from forebay.data.tables import cells
 from forebay.data.tables.heading import column_key
 from forebay.data.tables.table import Table
@@ -89,10 +92,20 @@ def _with_plain_paths(frame: Any) -> Any:
 class PathColumns:
     """A table whose columns may name files. `known` are the columns that the user named."""
 
-    def __init__(self, source: Any, files: NamedFiles, known: Sequence[str]) -> None:
+    def __init__(
+        self, source: Any, files: NamedFiles, known: Sequence[str], split: str | None = None
+    ) -> None:
         if type(source).__module__.startswith("pandas"):
             source = _with_plain_paths(source)
-        self.table = Table(source, _MEMORY)
+        self.text_columns: set[str] = set()
+        """The columns that the file itself types as text."""
+        if isinstance(source, os.PathLike | Url) and suffix_of(str(source)) == "jsonl":
+            rows, self.text_columns = read_json_lines(source)  # type: ignore[arg-type]
+            self.table = Table(rows, _MEMORY, split=split)
+            self.table.name = str(source)
+        else:
+            self.table = Table(source, _MEMORY, split=split)
+        self.table.choose_rows(known)
         self._files, self._known = files, known
         self._read_first_rows(known)
         # The reader detects a header by numbers and repeats, and a table of paths may have neither.
@@ -134,9 +147,13 @@ class PathColumns:
             return cell if is_picture(cell) or len(cell.split()) == 1 else ""
         return key if is_there else ""
 
+    def keys_in(self, column: str) -> list[str]:
+        """The files that a column's first cells name, with "" where a cell names none."""
+        return list(map(self._key_of, self.first.get(column, ())))
+
     def naming_files(self, among: Iterable[str]) -> list[str]:
         """The columns that name many files. A class column may match a few numbered files."""
-        keys_of = {name: list(map(self._key_of, self.first.get(name, ()))) for name in among}
+        keys_of = {name: self.keys_in(name) for name in among}
         # A column of links or of paths on another machine counts only if there is no other.
         inside = {name: keys for name, keys in keys_of.items() if any(map(self._is_inside, keys))}
         counts = {name: len(set(keys) - {""}) for name, keys in (inside or keys_of).items()}
@@ -154,7 +171,7 @@ class PathColumns:
         plain = [name for name in others if name not in self.index]
         if not (paths := self.naming_files(plain) or self.naming_files(others)):
             raise self.no_files(others or self.names)
-        if len({tuple(map(self._key_of, self.first[name])) for name in paths}) > 1:
+        if len({tuple(self.keys_in(name)) for name in paths}) > 1:
             label = {"label": targets[0]} if len(targets) == 1 else {}
             raise UsageError(
                 f"In {self.table.name}, the columns {some(paths)} each name files in "

@@ -1,5 +1,4 @@
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,18 +8,14 @@ import xxhash
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
 from forebay._system.terminal import some, warn
-from forebay.data import marks
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.text import TextCodec
 from forebay.data.inference import LABEL_NAMES, label_name
 from forebay.data.labels import MOST_CLASSES, UNLABELLED
-from forebay.data.sources import timed_values
 from forebay.data.sources.fields import (
     FieldSource,
     InFile,
-    picture_field,
-    picture_mark,
     with_first_masks,
 )
 from forebay.data.sources.listing import Listing
@@ -33,14 +28,17 @@ from forebay.data.sources.path_table.columns import (
     as_fields,
     mostly_pictures,
 )
+from forebay.data.sources.path_table.file_kinds import file_field, kind_of, reader_of
+from forebay.data.sources.path_table.finder import FILE_NAME
 from forebay.data.spec import Field, Spec
 from forebay.data.strings import Strings
-from forebay.data.suffixes import SUFFIXES, suffix_of
+from forebay.data.suffixes import suffix_of
 from forebay.data.tables.cells import has_codes
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
 
 _PICTURE_FIELDS = ("image", "img", "mask", "masks")
+_NAME_FIELD = re.compile(r"(path|name|file|key|id)$")
 _MAYBE_PICTURE = re.compile(r"image|img|mask")
 
 
@@ -58,13 +56,8 @@ class _FieldColumns:
     """The columns of each field, in the sample's order."""
 
     columns: dict[str, list[str]]
-    pictures: list[str]
+    files: list[str]
     target: str | None
-
-
-def _mostly_videos(paths: Iterable[str]) -> bool:
-    endings = [suffix_of(path) for path in paths if path]
-    return 2 * sum(ending in SUFFIXES["video"] for ending in endings) > len(endings)
 
 
 def _holds_class_numbers(column: TextColumn) -> bool:
@@ -91,38 +84,73 @@ def _dict_layout(table: PathColumns, fields: dict[str, str], targets: list[str])
         raise UsageError("Give only one of target, a field called label and a field called y.")
     rest = {name: column for name, column in columns.items() if name not in labels}
     naming = table.naming_files(rest.values())
-    pictures = {name: column for name, column in rest.items() if name in _PICTURE_FIELDS}
-    if len(set(pictures.values())) < len(pictures):
-        raise UsageError(f"{some(list(pictures))} each need a column of paths of their own.")
-    for name, column in rest.items():
-        has_ids = column in naming and (_MAYBE_PICTURE.search(name) or not pictures)
-        is_free = column not in pictures.values()
+    files = {name: column for name, column in rest.items() if name in _PICTURE_FIELDS}
+    if len(set(files.values())) < len(files):
+        raise UsageError(f"{some(list(files))} each need a column of paths of their own.")
+    # Of two fields with one column, such as audio and path, the path stays text.
+    for name, column in sorted(rest.items(), key=lambda item: bool(_NAME_FIELD.search(item[0]))):
         cells = table.first.get(column, [])
-        are_videos = column in naming and _mostly_videos(cells)
-        if is_free and (has_ids or are_videos or mostly_pictures(cells)):
-            pictures[name] = column
-    if not pictures:
+        has_ids = column in naming and (_MAYBE_PICTURE.search(name) or not files)
+        has_paths = column in naming and _has_endings(cells)
+        are_media = mostly_pictures(cells) or kind_of(cells) == "audio"
+        if column not in files.values() and (has_ids or has_paths or are_media):
+            files[name] = column
+    if not files:
         raise table.no_files(list(rest.values()) or table.names)
     return _FieldColumns(
         {name: [column] for name, column in columns.items()} | ({"y": targets} if targets else {}),
-        [name for name in columns if name in pictures],
+        [name for name in columns if name in files],
         "y" if targets else next(iter(labels), None),
     )
+
+
+def _has_endings(cells: list[str]) -> bool:
+    """Whether most cells are relative paths with an ending, and not ids or links."""
+    paths = [cell for cell in cells if suffix_of(cell)[:1].isalpha() and "://" not in cell]
+    return 2 * len(paths) > sum(map(bool, cells))
+
+
+def _metadata_layout(table: PathColumns) -> _FieldColumns:
+    """Every column of a Hugging Face metadata file, under the names that Hugging Face gives."""
+    others = [name for name in table.names if name not in table.index]
+    naming = table.naming_files(others)
+    columns, files = dict[str, list[str]](), []
+    for column in others:
+        name = re.sub(r"[^\w-]", "_", column.removesuffix("_file_name"))[:64]
+        if column == FILE_NAME:
+            name = kind_of(table.first.get(column, ()))
+        while name in columns or (name != column and name in others):
+            name += "_file" if column.endswith(FILE_NAME) else "_"
+        columns[name] = [column]
+        is_other_file = column in naming and table.keys_in(column) != table.keys_in(FILE_NAME)
+        if column.endswith(FILE_NAME) or (is_other_file and _has_endings(table.first[column])):
+            files.append(name)
+    if not files:
+        raise table.no_files(others)
+    return _FieldColumns(columns, files, next((it for it in columns if it in LABEL_NAMES), None))
 
 
 class PathTable(FieldSource):
     """A source with a sample for each row of a table that has a column of paths."""
 
-    def __init__(self, source: Any, root: Location, options: Options) -> None:
+    def __init__(
+        self, source: Any, root: Location, options: Options, is_metadata: bool = False
+    ) -> None:
+        """`is_metadata` means a Hugging Face metadata file, whose columns need not be named."""
         self._root, files = root, NamedFiles(root)
         known = [*map(str, options.target or ()), *(options.fields or {}).values()]
-        table = PathColumns(source, files, known)
+        known += [FILE_NAME] if is_metadata and not known else []
+        table = PathColumns(source, files, known, options.split)
         try:
             targets = list(map(table.named, options.target or ()))
-            given = options.fields
-            layout = _dict_layout(table, given, targets) if given else _pair_layout(table, targets)
-            paths = [layout.columns[name][0] for name in layout.pictures]
-            plain = [names for f, names in layout.columns.items() if f not in layout.pictures]
+            if options.fields:
+                layout = _dict_layout(table, options.fields, targets)
+            elif is_metadata and not targets:
+                layout = _metadata_layout(table)
+            else:
+                layout = _pair_layout(table, targets)
+            paths = [layout.columns[name][0] for name in layout.files]
+            plain = [names for f, names in layout.columns.items() if f not in layout.files]
             read = table.read(paths, [name for names in plain for name in names])
         finally:
             table.table.close()
@@ -134,17 +162,18 @@ class PathTable(FieldSource):
         label = label_name(layout.columns) if layout.target is None else None
         for name, headings in layout.columns.items():
             columns = [read[column] for column in headings]
-            if name in layout.pictures:
+            if name in layout.files:
                 keys = files.find_all(columns[0].strings(), self._places.__getitem__)
                 self._by_field[name] = _Paths(columns[0].name, keys, facts := files.facts(keys))
                 if (facts[:, 0] == MISSING).all():
                     raise table.no_files(headings)
-                are_videos = _mostly_videos(keys)
-                fields.append((timed_values.file_field if are_videos else picture_field)(name))
+                expects_pictures = name == "x" or bool(_MAYBE_PICTURE.search(name))
+                fields.append(file_field(name, keys, expects_pictures))
             elif name == layout.target or (name == label and _holds_class_numbers(columns[0])):
                 fields.append(self._add_target(name, columns, options.classes))
             else:
-                fields.append(self._add_plain(name, columns[0]))
+                is_text = headings[0] in table.text_columns
+                fields.append(self._add_plain(name, columns[0], is_text))
         if options.classes is not None and not any(field.is_label for field in fields):
             raise UsageError(
                 "classes needs one column of classes, as target or as the field label."
@@ -153,7 +182,8 @@ class PathTable(FieldSource):
         if layout.target and len(fields) == len(self._files) + 1:
             self._check_repeats(self._by_field.get(layout.target, self._labels))
         found = with_first_masks(fields, len(self._places), self._value)
-        super().__init__(Spec(found, bool(given)), self._list(), options)
+        is_named = bool(options.fields) or (is_metadata and not targets)
+        super().__init__(Spec(found, is_named), self._list(), options)
         for note in table.table.notes:
             warn(note)
 
@@ -169,8 +199,8 @@ class PathTable(FieldSource):
                 self._labels = values
         return (ArrayCodec if name in self._by_field else LabelCodec).new_field(name)
 
-    def _add_plain(self, name: str, column: TextColumn) -> Field:
-        numbers = path_values.as_numbers(name, column)
+    def _add_plain(self, name: str, column: TextColumn, is_text: bool) -> Field:
+        numbers = None if is_text else path_values.as_numbers(name, column)
         self._by_field[name] = Strings.of(column.strings()) if numbers is None else numbers
         return (TextCodec if numbers is None else ArrayCodec).new_field(name)
 
@@ -223,4 +253,4 @@ class PathTable(FieldSource):
         if cells.facts[index, 0] == MISSING:
             which = "" if cells is self._files[0] else f"has the {field.name} {key}, which "
             raise BadMediaError(f"{which}does not exist")
-        return InFile(marks.Video if field.timed else picture_mark(field), self._root / key)
+        return InFile(reader_of(field), self._root / key)

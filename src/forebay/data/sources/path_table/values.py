@@ -2,22 +2,22 @@
 
 import contextlib
 import re
-import unicodedata
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from forebay._system.arrays import Array
-from forebay._system.terminal import count, warn
-from forebay.data.class_names import Spellings, parse_label
-from forebay.data.labels import MOST_CLASSES, UNLABELLED, Label, number
-from forebay.data.sources.path_table.columns import TextColumn
+from forebay._system.terminal import count
+from forebay.data.class_names import Spellings
+from forebay.data.labels import MOST_CLASSES, UNLABELLED, number
+from forebay.data.sources.path_table.columns import TextColumn, as_fields
 from forebay.data.tables.cells import has_codes
 from forebay.errors import DataError
 
-_TAG_SEPARATOR = re.compile(r"[\s|;,]+")
-_TEXT_FIELDS = ("caption", "text")
+_TAG_SEPARATOR = re.compile(r"\s*[|;,]\s*")
+_LIST_MARKS = "[]{}()'\" "
+_TEXT_FIELD = re.compile(r"caption|(.*_)?text")
 _FEW_CLASSES = 1000
 _AS_QUANTITY = "If it is a quantity, name it in fields=, as anything but label or y."
 
@@ -60,9 +60,8 @@ def as_target(column: TextColumn, classes: list[str] | None) -> tuple[Array, lis
 
     encoded = column.text.dictionary_encode()
     distinct, codes = encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
-    labels: list[Label]
     if classes is None:
-        _warn_of_tags(column, distinct)
+        _refuse_tags(column, distinct)
         is_number = np.isfinite(values) & (values != UNLABELLED)
         _refuse(
             column,
@@ -70,14 +69,9 @@ def as_target(column: TextColumn, classes: list[str] | None) -> tuple[Array, lis
             "is in a column that mixes names and numbers.\nFix it. If each is the name of a "
             "class, list them all in classes=.",
         )
-        spellings = Spellings("list them all in classes=")
-        firsts = np.unique(codes, return_index=True)[1].tolist()
-        places = (column.places[row] for row in firsts)
-        labels = list(map(spellings.label, distinct, places))
-    else:
-        spelled = {unicodedata.normalize("NFC", name): name for name in classes}
-        names = (unicodedata.normalize("NFC", cell) for cell in distinct)
-        labels = [spelled.get(name) or parse_label(name) for name in names]
+    firsts = np.unique(codes, return_index=True)[1].tolist()
+    places = (column.places[row] for row in firsts)
+    labels = list(map(Spellings(classes=classes).label, distinct, places))
     return number((labels[code] for code in codes), classes)
 
 
@@ -91,40 +85,50 @@ def _check_class_numbers(column: TextColumn) -> None:
     )
     used, total = len(np.unique(values)), int(values.max()) + 1
     if total > max(_FEW_CLASSES, 10 * used):
-        warn(
-            f"{column.cell(int(values.argmax()))} is taken as a class number, which makes "
+        raise DataError(
+            f"{column.cell(int(values.argmax()))} as a class number would make "
             f"{total:,} classes, with {used:,} in use.\nTo number them from 0, list them in "
-            f"classes=. {_AS_QUANTITY}"
+            f"classes=. To keep the numbers, pass classes=range({total}). {_AS_QUANTITY}"
         )
 
 
-def _warn_of_tags(column: TextColumn, distinct: list[str]) -> None:
-    """Warn of cells that look like lists of tags: made of other cells, or of few words."""
-    words = {cell: _TAG_SEPARATOR.split(cell) for cell in distinct}
-    several = [cell for cell in distinct if len(words[cell]) > 1]
-    joined = [cell for cell in several if all(word in words for word in words[cell])]
-    vocabulary = {word for cell in distinct for word in words[cell]}
-    if joined or (several and len(vocabulary) < len(distinct)):
-        example = (joined or several)[0]
-        separator = _TAG_SEPARATOR.findall(example)[0]
-        warn(
-            f"{column.cell(pc.index(column.text, example).as_py())} looks like several tags, but "
-            f"each of the {len(distinct):,} combinations is taken as a class.\nFor a vector of "
-            f"tags, make a column of each, as pandas' str.get_dummies({separator!r}) does, and "
-            "list them in target=. To keep the classes, list them in classes=."
-        )
+def _refuse_tags(column: TextColumn, distinct: list[str]) -> None:
+    """Refuse cells that are lists of tags, where each combination would become a class.
+
+    Names such as "ace of spades" share words too, but none is another with a word added.
+    """
+    separator = next((it[0] for it in map(_TAG_SEPARATOR.search, distinct) if it), " ")
+    split = str.split if separator == " " else _TAG_SEPARATOR.split
+    tags = {cell: frozenset(tag.strip(_LIST_MARKS) for tag in split(cell)) for cell in distinct}
+    combinations, vocabulary = set(tags.values()), frozenset[str]().union(*tags.values())
+    shares_tags = len(vocabulary) < sum(map(len, combinations))
+    for cell, own in tags.items():
+        if len(own) < 2:
+            continue
+        is_joined = all(frozenset([tag]) in combinations for tag in own)
+        extends_another = any(own - {tag} in combinations for tag in own)
+        has_few_tags = len(vocabulary) < len(distinct) and (extends_another or separator != " ")
+        is_list = cell.startswith("[") or (shares_tags and separator.strip() in ("|", ";"))
+        if is_joined or has_few_tags or is_list:
+            raise DataError(
+                f"{column.cell(pc.index(column.text, cell).as_py())} looks like several tags.\n"
+                "For a vector of tags, make a column of each, as pandas' "
+                f"str.get_dummies({separator!r}) does, and list them in target=. If each of the "
+                f"{len(distinct):,} combinations is a class, list them in classes=."
+            )
 
 
 def as_numbers(field: str, column: TextColumn) -> Array | None:
     """int64, or float32 with NaN for an empty cell. `None` for text, and for codes like 007."""
     values = column.numbers
-    if field in _TEXT_FIELDS or np.isnan(values).all() or has_codes(column.text):
+    if _TEXT_FIELD.fullmatch(field) or np.isnan(values).all() or has_codes(column.text):
         return None
     if len(words := np.flatnonzero(np.isinf(values))):
         if len(words) < np.isfinite(values).sum():
-            warn(
-                f"{column.cell(int(words[0]))} is not a number, so the field {field} is text.\n"
-                "For numbers, fix the cell or leave it empty."
+            raise DataError(
+                f"{column.cell(int(words[0]))} is not a number, though most of the column is.\n"
+                "Fix the cell or leave it empty. To keep the column as text, give it a field whose "
+                f"name ends in _text, as in {as_fields(**{f'{field}_text': column.name})}."
             )
         return None
     with contextlib.suppress(pa.ArrowInvalid):
