@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 import forebay as fb
 from forebay import transforms as T
-from forebay.errors import DataError, ForebayWarning
+from forebay.errors import DataError
 
 RGB = Image.fromarray(picture(90, 120))
 SIXTEEN = np.random.default_rng(0).integers(0, 1 << 16, (20, 30), np.uint16)
@@ -31,8 +31,8 @@ KINDS = {
     "restarts.jpg": encoded(RGB, restart_marker_blocks=3),
     "really-png.JPEG": encoded(RGB, "PNG"),
     "really-gif.jpg": encoded(RGB, "GIF"),
-    "palette.png": encoded(RGB.convert("P"), "PNG", transparency=3),
-    "alpha.PNG": encoded(Image.merge("RGBA", [*RGB.split(), RGB.convert("L")]), "PNG"),
+    "palette.png": encoded(RGB.convert("P"), "PNG"),
+    "alpha.PNG": encoded(RGB.convert("RGBA"), "PNG"),
     "bits.png": encoded(RGB.convert("1"), "PNG"),
     "a.WebP": encoded(RGB, "WEBP"),
     "a.bmp": encoded(RGB, "BMP"),
@@ -48,23 +48,31 @@ def test_pixels_are_pillows(name, tmp_path):
 
 
 @pytest.mark.parametrize(("suffix", "kind"), [("png", "PNG"), ("tiff", "TIFF"), ("pgm", "PPM")])
-def test_sixteen_bit_grey_keeps_its_high_byte(suffix, kind, tmp_path):
-    with pytest.warns(ForebayWarning, match="cut to 8 bits"):
-        ways = list(every_way(tmp_path, {f"deep.{suffix}": encoded(SIXTEEN, kind)}))
-    for found in ways:
+def test_sixteen_bit_grey_is_exact_or_refused(suffix, kind, tmp_path):
+    with pytest.raises(DataError, match="more than 8 bits"):
+        next(every_way(tmp_path / "deep", {f"a.{suffix}": encoded(SIXTEEN, kind)}))
+    for found in every_way(tmp_path, {f"a.{suffix}": encoded((SIXTEEN >> 8) * 257, kind)}):
         assert np.array_equal(found, np.dstack([SIXTEEN >> 8] * 3))
 
 
+def test_partial_transparency_is_blended_with_white(tmp_path):
+    layer = RGB.copy()
+    layer.putalpha(128)
+    expected = np.rint((np.array(RGB, int) * 128 + 255 * 127) / 255)
+    for found in every_way(tmp_path, {"a.png": encoded(layer, "PNG")}):
+        assert np.array_equal(found, expected)
+
+
 @pytest.mark.parametrize("orientation", range(1, 9))
-def test_exif_rotation_is_applied_only_when_asked_for(orientation, tmp_path):
+def test_exif_rotation_is_applied_unless_it_is_declined(orientation, tmp_path):
     exif = Image.Exif()
     exif[274] = orientation
     files = {"a.jpg": encoded(RGB, exif=exif, quality=95)}
-    for found in every_way(tmp_path / "as stored", files):
+    for found in every_way(tmp_path / "as stored", files, exif_rotate=False):
         assert np.array_equal(found, pillow(files["a.jpg"]))
     with Image.open(tmp_path / "as stored/source/a.jpg") as image:
         upright = np.array(ImageOps.exif_transpose(image))
-    for found in every_way(tmp_path / "turned", files, exif_rotate=True):
+    for found in every_way(tmp_path / "turned", files):
         assert np.array_equal(found, upright)
 
 
@@ -101,7 +109,8 @@ def test_unusual_public_jpegs_load_as_in_pillow_or_are_refused_by_name(public_da
     for path in sorted((public_data / "jpeg").iterdir()):
         ways = every_way(tmp_path / path.stem, {path.name: path.read_bytes()})
         try:
-            expected = pillow(path)
+            with Image.open(path) as image:
+                expected = np.array(ImageOps.exif_transpose(image).convert("RGB"))
         except OSError:
             refused.append(path.name)
             with pytest.raises(DataError, match=path.name):

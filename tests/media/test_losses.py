@@ -1,3 +1,4 @@
+import io
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from making import encoded, picture, write_files, write_tar
 from PIL import Image
 
 import forebay as fb
-from forebay.errors import DataError, ForebayWarning, UsageError
+from forebay.errors import DataError
 
 DEEP = np.random.default_rng(0).integers(0, 1 << 16, (6, 8, 4)).astype(">u2")
 MASK = np.zeros((48, 32), np.uint8)
@@ -41,18 +42,21 @@ LOSSY = {
     **{f"{channels}.png": (deep_png(channels), "more than 8 bits") for channels in (1, 2, 3, 4)},
     "a.tif": (deep_tiff(), "more than 8 bits"),
     "a.ppm": (b"P6 8 6 65535\n" + DEEP[..., :3].tobytes(), "more than 8 bits"),
+    "12 of 16.png": (encoded(DEEP[..., 0].astype("u2") >> 4, "PNG"), "more than 8 bits"),
+    "8 of 16.png": (encoded(DEEP[..., 0].astype("u2") >> 8, "PNG"), "more than 8 bits"),
+    "infrared.tif": (encoded((DEEP >> 8).astype("u1"), "TIFF"), "a band that"),
     "stack.tif": (encoded(picture(6, 8), "TIFF", **PAGES), "several pages"),
     "moving.webp": (encoded(picture(6, 8), "WEBP", **PAGES), "several pages"),
 }
 
 
 @pytest.mark.parametrize("name", LOSSY)
-def test_what_an_image_loses_is_told_once_with_its_name(name, tmp_path):
+def test_a_file_that_rgb_cannot_hold_is_a_bad_sample(name, tmp_path):
     content, loss = LOSSY[name]
-    source = write_files(tmp_path / "source", {f"a/{name}": content, f"b/{name}": content})
-    with pytest.warns(ForebayWarning, match=f"{name} has {loss}") as told:
+    files = {f"a/{name}": content, "a/good.png": encoded(MASK, "PNG")}
+    source = write_files(tmp_path / "source", files)
+    with pytest.raises(DataError, match=f"{name} has {loss}"):
         fb.pack(source, tmp_path / "pack")
-    assert len(told) == 1
 
 
 @pytest.mark.parametrize(
@@ -71,7 +75,7 @@ def test_what_an_image_loses_is_told_once_with_its_name(name, tmp_path):
     ],
 )
 def test_sixteen_bits_are_never_cut_in_silence(use, tmp_path):
-    with pytest.warns(ForebayWarning, match="16-bit numbers are cut to 8"):
+    with pytest.raises(DataError, match="more than 8 bits"):
         use(write_files(tmp_path / "source", {"v/1.png": deep_png(3)}), tmp_path / "pack")
 
 
@@ -95,39 +99,43 @@ def test_an_image_of_other_numbers_loads_but_is_not_packed(shape, dtype, tmp_pat
         fb.pack(samples, tmp_path / "pack")
 
 
-def photo(pixels, orientation, kind="PNG"):
-    """A file that a viewer shows as `pixels`."""
-    exif = Image.Exif()
-    exif[274] = orientation
-    stored = {2: pixels[:, ::-1], 3: np.rot90(pixels, 2), 6: np.rot90(pixels)}[orientation]
-    return encoded(stored.copy(), kind, exif=exif)
+def every_way(content, tmp_path):
+    """A file's pixels from a pack, from a folder and from a list."""
+    root = write_files(tmp_path / "source", {"a/1.png": content})
+    listed = loaded([{"x": fb.Image(content)}])["x"][0].transpose(1, 2, 0)
+    return fb.pack(root, tmp_path / "pack")[0][0], fb.open(root)[0][0], listed
 
 
-@pytest.mark.parametrize("orientation", [2, 3, 6])
-@pytest.mark.parametrize("given", ["path", "pillow"])
-def test_a_turned_photo_and_its_mask_are_aligned_or_bring_a_warning(orientation, given, tmp_path):
-    (path := tmp_path / "a.jpg").write_bytes(photo(MASK * 255, orientation, "JPEG"))
-    with Image.open(path) as image:
-        samples = [{"image": fb.Image(path if given == "path" else image), "mask": fb.Mask(MASK)}]
-        for use in (loaded, lambda samples: fb.pack(samples, tmp_path / "as stored")):
-            with pytest.warns(ForebayWarning, match="(?s)EXIF orientation.*exif_rotate=True"):
-                use(samples)
-        batch = loaded(fb.pack(samples, tmp_path / "turned", exif_rotate=True))
-    assert np.array_equal(batch["image"][0, 0] > 127, MASK)
-    assert np.array_equal(batch["mask"][0], MASK)
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "P"])
+@pytest.mark.parametrize("ink", [0, 255])
+def test_ink_on_a_transparent_ground_stays_visible(ink, mode, tmp_path):
+    if mode == "P":
+        image = Image.fromarray(MASK)
+        image.putpalette([ink] * 6)
+        image.info["transparency"] = 0
+    else:
+        image = Image.fromarray(np.dstack([np.full_like(MASK, ink), MASK * 255])).convert(mode)
+    image.save(file := io.BytesIO(), "PNG")
+    for pixels in every_way(file.getvalue(), tmp_path):
+        assert np.array_equal(pixels[..., 1], np.where(MASK, ink, 255 - ink))
 
 
-def test_a_mask_with_the_orientation_of_its_photo_turns_with_it(tmp_path):
-    samples = [{"image": fb.Image(photo(MASK, 6)), "mask": fb.Mask(photo(MASK, 6))}]
-    assert np.array_equal(fb.pack(samples, tmp_path / "as stored")[0]["mask"], np.rot90(MASK))
-    turned = fb.pack(samples, tmp_path / "turned", exif_rotate=True)[0]
-    assert np.array_equal(turned["mask"], MASK)
-    assert np.array_equal(turned["image"][..., 0], MASK)
+def test_grey_that_was_widened_to_sixteen_bits_is_exact(tmp_path):
+    grey = picture(6, 8)[..., 0]
+    for pixels in every_way(encoded(grey.astype("u2") * 257, "PNG"), tmp_path):
+        assert np.array_equal(pixels[..., 0], grey)
 
 
-def test_exif_rotate_is_refused_where_it_would_do_harm_or_nothing(tmp_path):
-    samples = [{"image": fb.Image(photo(MASK, 6)), "mask": fb.Mask(np.rot90(MASK))}]
-    with pytest.raises(DataError, match="fits image as it is stored"):
-        fb.pack(samples, tmp_path / "pack", exif_rotate=True)
-    with pytest.raises(UsageError, match="have none"):
-        fb.pack([(b"abc", 0)], tmp_path / "other", exif_rotate=True)
+def test_a_fourth_band_of_an_array_is_not_dropped(tmp_path):
+    bands = (DEEP >> 8).astype("u1")
+    with pytest.raises(DataError, match=r"without fb\.Image"):
+        fb.pack([{"image": fb.Image(bands)}], tmp_path / "marked")
+    assert np.array_equal(fb.pack([{"image": bands}], tmp_path / "plain")[0]["image"], bands)
+
+
+def test_a_jpeg_with_missing_blocks_is_a_bad_sample(tmp_path):
+    whole = encoded(picture(128, 128), "JPEG", quality=95)
+    root = write_files(tmp_path / "source", {"a/1.jpg": whole[: len(whole) // 2] + b"\xff\xd9"})
+    for use in (lambda: fb.pack(root, tmp_path / "pack"), lambda: fb.open(root)[0]):
+        with pytest.raises(DataError, match="is damaged"):
+            use()

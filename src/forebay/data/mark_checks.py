@@ -1,15 +1,22 @@
 """Check the content of marks, and that the marks of one sample agree with each other."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from forebay._system.arrays import Array
 from forebay._system.terminal import count
 from forebay.data.marks import Boxes, Keypoints, Packed, PictureMark, dotted
 from forebay.data.spec import Field, Role
-from forebay.media import annotations
+from forebay.media import annotations, images
 from forebay.media.annotations import as_numbers
 from forebay.media.images import BadMediaError, channels_first
+from forebay.media.orientation import FIRST_SIDEWAYS
+
+EITHER_VIEW = (
+    "has a picture that its EXIF orientation turns, and annotations that may have been drawn "
+    "before or after that turn. Pack with exif_rotate=True if they describe the upright view, or "
+    "with exif_rotate=False if they describe the stored pixels"
+)
 
 
 def common_frames(timed: list[tuple[Any, Role, int]]) -> int:
@@ -58,7 +65,56 @@ def check_canvases(marks: Iterable[Any], sizes: list[tuple[int, ...]]) -> None:
             )
 
 
-def turned_apart(orientations: list[tuple[Role, int]]) -> bool:
-    """Whether an image and a mask have different EXIF orientations."""
-    of_images, of_masks = ({n for k, n in orientations if k == role} for role in ("image", "mask"))
-    return any(image != mask for image in of_images for mask in of_masks)
+class Oriented(NamedTuple):
+    """An image or a mask of a sample, with its EXIF orientation."""
+
+    role: Role
+    orientation: int
+    size: tuple[int, ...]
+    """Height and width as stored."""
+
+    @property
+    def upright_size(self) -> tuple[int, ...]:
+        return self.size[::-1] if self.orientation >= FIRST_SIDEWAYS else self.size
+
+
+def oriented(role: Role, file: bytes) -> Oriented:
+    return Oriented(role, images.orientation(file), images.measure(images.as_array(file)))
+
+
+def has_points(field: Field, values: Array) -> bool:
+    """Whether these are boxes, keypoints or flow, which no orientation is applied to."""
+    return (field.role.has_points or field.role is Role.FLOW) and bool(values.size)
+
+
+def mask_turns(
+    pictures: list[Oriented], has_points: bool, has_canvas: bool, is_settled: bool
+) -> list[int]:
+    """Return the orientation to apply to each picture, so that masks cover the upright image.
+
+    `has_points` says that the sample has boxes, keypoints or flow, and `has_canvas` that they state
+    the image's size. `is_settled` says that the user passed `exif_rotate=True`. Raises
+    `BadMediaError` if an annotation could describe either view.
+    """
+    turns = [picture.orientation for picture in pictures]
+    photos = [picture for picture in pictures if picture.role is Role.IMAGE]
+    if not photos:
+        return turns
+    photo = next((photo for photo in photos if photo.orientation != 1), photos[0])
+    is_shown_by_size = photo.upright_size != photo.size
+    is_upright_known = is_settled or photo.orientation == 1 or (has_canvas and is_shown_by_size)
+    is_stored_known = is_ambiguous = False
+    for at, mask in enumerate(pictures):
+        if mask.role is not Role.MASK or mask.orientation == photo.orientation:
+            continue
+        if is_shown_by_size and mask.upright_size == photo.upright_size:
+            is_upright_known = True
+        elif is_shown_by_size and mask.orientation == 1 and mask.size == photo.size:
+            turns[at], is_stored_known = photo.orientation, True
+        elif photo.orientation == 1 and mask.upright_size != mask.size:
+            turns[at] = 1 if mask.size == photo.size else mask.orientation
+        elif not is_settled and not any(p.orientation == mask.orientation != 1 for p in photos):
+            is_ambiguous = True
+    if is_ambiguous or (has_points and (is_stored_known or not is_upright_known)):
+        raise BadMediaError(EITHER_VIEW)
+    return turns

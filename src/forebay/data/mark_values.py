@@ -6,10 +6,18 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.terminal import warn
-from forebay.data.mark_checks import array_of, check_canvases, common_frames, turned_apart
+from forebay.data.mark_checks import (
+    Oriented,
+    array_of,
+    check_canvases,
+    common_frames,
+    has_points,
+    mask_turns,
+    oriented,
+)
 from forebay.data.marks import Flow, Mark, Mask, PictureMark, TimedMark, dotted, field_of
 from forebay.data.spec import Role
-from forebay.media import images, losses, png
+from forebay.media import images, losses, orientation, png
 
 
 def values_of(marks: dict[Any, Any]) -> dict[Any, Array]:
@@ -19,19 +27,24 @@ def values_of(marks: dict[Any, Any]) -> dict[Any, Array]:
     that Python shows each once, and not once for every file.
     """
     fields: dict[Any, Any] = {key: field_of(mark) for key, mark in marks.items()}
-    has_mask = any(field.role is Role.MASK for field in fields.values())
     stacks = [
         mark.source.shape
         for key, mark in marks.items()
         if isinstance(mark, Mask) and fields[key].instances
     ]
-    values, orientations, turned = {}, [], ""
+    files = {
+        key: mark._file()
+        for key, mark in marks.items()
+        if isinstance(mark, PictureMark) and not isinstance(mark.source, np.ndarray)
+    }
+    is_annotated = any(field.role not in (Role.IMAGE, Role.PLAIN) for field in fields.values())
+    values = {}
     for key, mark in marks.items():
-        role, orientation = fields[key].role, 1
+        role = fields[key].role
         if isinstance(mark, TimedMark) and fields[key].timed:
             lost: set[str] = set()
             with mark._reading(dotted(key)):
-                values[key] = mark._stacked(lost.add)
+                values[key] = mark._stacked(lost.add, is_annotated)
             for loss in lost:
                 warn(losses.message(_describe(key, mark), loss))
         elif isinstance(mark, Flow):
@@ -39,17 +52,14 @@ def values_of(marks: dict[Any, Any]) -> dict[Any, Array]:
             if is_rounded:
                 warn(losses.message(_describe(key, mark), losses.DOUBLE_FLOW))
             values[key] = frame.transpose(2, 0, 1)
-        elif isinstance(mark, PictureMark) and not isinstance(mark.source, np.ndarray):
-            values[key] = _decode(key, mark, file := mark._file())
-            if has_mask and (orientation := mark._orientation(file)) != 1:
-                turned = _describe(key, mark)
+        elif key in files:
+            values[key] = _decode(mark, files[key])
         elif role is Role.IMAGE and isinstance(mark, PictureMark) and mark.source.shape in stacks:
             values[key] = mark.source  # A volume keeps the axes of its volume of labels.
         else:
             values[key] = array_of(mark, fields[key])
-        orientations.append((role, orientation))
-    if turned and turned_apart(orientations):
-        warn(losses.message(turned, losses.MASK_APART))
+    if len(marks) > 1 or any(isinstance(mark, Mask) for mark in marks.values()):
+        _turn_masks(marks, files, values)
     sizes = [values[key].shape[-2:] for key, field in fields.items() if field.role is Role.IMAGE]
     check_canvases(marks.values(), sizes)
     if any(isinstance(mark, TimedMark) for mark in marks.values()):
@@ -57,15 +67,34 @@ def values_of(marks: dict[Any, Any]) -> dict[Any, Array]:
     return values
 
 
-def _decode(key: Any, picture: PictureMark, file: bytes) -> Array:
+def _turn_masks(marks: dict[Any, Any], files: dict[Any, bytes], values: dict[Any, Array]) -> None:
+    """Turn the masks in `values`, which are as stored, to cover their upright image."""
+    turns = {key: images.orientation(file) for key, file in files.items()}
+    if set(turns.values()) <= {1}:
+        return
+    fields: dict[Any, Any] = {key: field_of(mark) for key, mark in marks.items()}
+    pictures = {
+        key: oriented(field.role, files[key])
+        if key in files
+        else Oriented(field.role, 1, values[key].shape[-2:])
+        for key, field in fields.items()
+        if field.role in (Role.IMAGE, Role.MASK) and not field.timed
+    }
+    points = any(has_points(fields[key], value) for key, value in values.items())
+    has_canvas = any(getattr(mark, "canvas_size", None) for mark in marks.values())
+    wanted = mask_turns(list(pictures.values()), points, has_canvas, False)
+    for (key, picture), turn in zip(pictures.items(), wanted, strict=True):
+        if picture.role is Role.MASK:
+            values[key] = orientation.turned_array(values[key], turn)
+
+
+def _decode(picture: PictureMark, file: bytes) -> Array:
     data = images.as_array(file)
     if isinstance(picture, Mask):
         images.check_mask(data)
         pixels = png.decode_mask(data)
     else:
-        if lost := images.loss(data):
-            warn(losses.message(_describe(key, picture), lost))
-        pixels = images.decode(data)
+        pixels = images.decode_source(data, True)
     return pixels.transpose(2, 0, 1) if pixels.ndim == 3 else pixels
 
 

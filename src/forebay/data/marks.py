@@ -15,7 +15,6 @@ from typing import Any, ClassVar
 
 import numpy as np
 import PIL.Image
-import PIL.ImageOps
 
 from forebay._system.arrays import Array
 from forebay._system.local_paths import local_path
@@ -24,7 +23,7 @@ from forebay.data.files.frames import add_each, frames_in
 from forebay.data.spec import Field, Role
 from forebay.data.suffixes import SUFFIXES
 from forebay.errors import UsageError
-from forebay.media import annotations, images, losses
+from forebay.media import annotations, image_content, images, losses, orientation
 from forebay.media.annotations import as_numbers
 from forebay.media.flow.files import read_flow
 from forebay.media.images import BadMediaError
@@ -82,17 +81,16 @@ class PictureMark(_OfPixels):
     """A mark that an image file can hold: an image or a mask."""
 
     def _file(self, rotate: bool = False) -> bytes:
-        """The bytes of an image file. Pixels become a PNG, which has no orientation to apply later,
-        so `rotate` applies it now."""
+        """The bytes of an image file. Pixels become a PNG, which keeps their orientation."""
         if isinstance(source := self.source, bytes):
             return source
-        path = self._path
+        path, turn = self._path, 1
         try:
             if path:
                 with path.open("rb", buffering=0) as file:
                     return file.readall()
             if isinstance(source, PIL.Image.Image):
-                source = PIL.ImageOps.exif_transpose(source) if rotate else source
+                turn = orientation.of_image(source)
                 if source.mode in _MODES_THAT_PNG_LACKS:
                     source = source.convert("RGB")
                 source = np.asarray(source) if source.mode in ("I", "F") else source
@@ -101,7 +99,7 @@ class PictureMark(_OfPixels):
                     source = source.transpose(1, 2, 0)
                 values = source[..., 0] if source.shape[2:] == (1,) else source
                 source = PIL.Image.fromarray(self._narrowed(values))
-            source.save(buffer := io.BytesIO(), "PNG")
+            source.save(buffer := io.BytesIO(), "PNG", exif=orientation.as_exif(turn))
         except (OSError, TypeError, ValueError) as error:
             reason = getattr(error, "strerror", None) or error
             what = f"the picture {self._path}, which" if self._path else f"an {self._name} that"
@@ -111,16 +109,15 @@ class PictureMark(_OfPixels):
     def _narrowed(self, values: Array) -> Array:
         is_grey = values.ndim == 2 and values.dtype.name in ("bool", "uint8", "uint16")
         is_colour = values.ndim == 3 and values.shape[2] <= MOST_CHANNELS
+        has_spare_band = is_colour and values.shape[2] in (2, 4)
+        if has_spare_band and values.dtype == np.uint8 and (values[..., -1] != 255).any():
+            raise BadMediaError(f"has an {self._name} that {image_content.EXTRA_BAND}")
         if is_grey or (is_colour and values.dtype == np.uint8):
             return values
         raise ValueError(
             f"it is {values.dtype} of shape {values.shape}, and an image file holds H×W×3 uint8; "
             "convert it, or give the array without fb.Image to keep its values"
         )
-
-    def _orientation(self, file: bytes) -> int:
-        """`file` is the result of `_file`."""
-        return images.orientation(self.source if isinstance(self.source, PIL.Image.Image) else file)
 
 
 class Image(PictureMark):
@@ -231,18 +228,23 @@ class TimedMark(_OfPixels):
     def _read(self, item: Any) -> Array | bytes:
         raise NotImplementedError
 
-    def _decoded(self, lose: Callable[[str], None]) -> Iterator[tuple[str, Array]]:
+    def _decoded(
+        self, lose: Callable[[str], None], is_annotated: bool
+    ) -> Iterator[tuple[str, Array]]:
         raise NotImplementedError
 
-    def _stacked(self, lose: Callable[[str], None]) -> Array:
-        """Return T×C×H×W in uint8 or float32. `lose` is called for each kind of data lost."""
+    def _stacked(self, lose: Callable[[str], None], is_annotated: bool) -> Array:
+        """Return T×C×H×W in uint8 or float32. `lose` is called for each kind of data lost.
+
+        A turned video is refused if its sample `is_annotated`, since either view could be meant.
+        """
         frames: list[Array] = []
 
         def add(_: str, frame: Array) -> tuple[int, ...]:
             frames.append(frame)
             return frame.shape[:2]
 
-        add_each(self._decoded(lose), add)
+        add_each(self._decoded(lose, is_annotated), add)
         dtype = np.uint8 if frames[0].dtype == np.uint8 else np.float32
         return np.array(frames, dtype).transpose(0, 3, 1, 2)
 
@@ -279,7 +281,9 @@ class Flow(TimedMark):
         flow, is_rounded = annotations.checked_flow(values)
         return values if is_rounded else flow  # The caller rounds it, and warns.
 
-    def _decoded(self, lose: Callable[[str], None]) -> Iterator[tuple[str, Array]]:
+    def _decoded(
+        self, lose: Callable[[str], None], is_annotated: bool
+    ) -> Iterator[tuple[str, Array]]:
         for name, values in self._frames():
             flow, is_rounded = annotations.narrowed_flow(values)
             if is_rounded:
@@ -313,19 +317,19 @@ class Video(TimedMark):
     def _read(self, item: Any) -> Array | bytes:
         return Image(item)._file() if isinstance(item, PIL.Image.Image) else item
 
-    def _decoded(self, lose: Callable[[str], None]) -> Iterator[tuple[str, Array]]:
+    def _decoded(
+        self, lose: Callable[[str], None], is_annotated: bool
+    ) -> Iterator[tuple[str, Array]]:
         if self._is_file:
             if self._path:
                 self._path.stat()  # Report a missing file as missing, not as undecodable.
-            frames = read_video(self._path or self.source, False, lose)
+            frames = read_video(self._path or self.source, True, refuse_turned=is_annotated)
             yield from ((f"frame {number}", frame) for number, frame in enumerate(frames))
             return
         for name, frame in self._frames():
             try:
                 if isinstance(frame, bytes):
-                    if lost := images.loss(data := images.as_array(frame)):
-                        lose(lost)
-                    frame = images.decode(data)
+                    frame = images.decode_source(images.as_array(frame), True)
             except BadMediaError as problem:
                 raise BadMediaError(str(problem), name) from None
             yield name, frame

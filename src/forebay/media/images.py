@@ -2,7 +2,8 @@
 
 The pixels are those of Pillow's `convert("RGB")`. To be decoded whole, ordinary JPEGs go to
 simplejpeg, which wraps the same libjpeg-turbo, holds the GIL for less time and decodes into our
-memory. Files that it rejects go to Pillow, so that Pillow alone decides what is an error.
+memory. Files that it rejects go to Pillow. A user's file first passes `_as_shown`, which draws
+transparency and refuses what RGB cannot hold. A file in a pack has passed it already.
 """
 
 import contextlib
@@ -14,10 +15,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import simplejpeg
-from PIL import ExifTags, Image, ImageFile, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from forebay._system.arrays import Array, Bytes
-from forebay.media import losses
+from forebay.media import image_content
+from forebay.media import orientation as orientations
 from forebay.media.jpeg import crop, header
 from forebay.media.jpeg.index import build_index
 
@@ -30,6 +32,8 @@ _RESIZED_QUALITY = 90
 # The result takes three bytes a pixel. Pillow holds four, and four more while it turns an image.
 _UNCROPPED_BYTES_PER_PIXEL = 12
 _STRIP_PIXELS = 1 << 18
+# libjpeg fills in the blocks that it cannot read, and Pillow hides these reports of it.
+_JPEG_DAMAGE = "premature end of data segment", "bad Huffman code", "instead of RST"
 
 
 class BadMediaError(Exception):
@@ -55,8 +59,13 @@ class StoredImage:
     height: int
     width: int
     crop_index: bytes
-    reencoded: bool
-    loss: str = ""
+    suffix: str = ""
+    """The ending of its new format, if the file was encoded again."""
+    loss = ""
+
+    @property
+    def reencoded(self) -> bool:
+        return bool(self.suffix)
 
 
 def prepare(
@@ -66,39 +75,64 @@ def prepare(
 
     Pixels are in memory only inside the context `turn(data)`, which lets the caller limit memory.
     """
-    reencoded, lost = False, loss(as_array(data))
-    if resize is not None:
+    suffix = ""
+    if not _is_jpeg(data) or resize is not None:
         with turn(data):
-            smaller = _resized(data, resize, rotate)
-        data, reencoded = smaller or data, bool(smaller)
+            if shown := _as_shown(data, rotate):
+                data, suffix = as_png(np.asarray(shown)), "png"
+            if resize is not None and (smaller := _resized(data, resize, rotate)):
+                data, suffix = smaller, "jpg"
     jpeg = header.parse(data)
-    if jpeg and not (rotate and _is_rotated(data)):
+    if jpeg and not (rotate and orientation(data) != 1):
         _check_pixels(jpeg.height, jpeg.width)
         if index := build_index(data, jpeg):
-            return StoredImage(data, jpeg.height, jpeg.width, index, reencoded, lost)
+            return StoredImage(data, jpeg.height, jpeg.width, index, suffix)
     with turn(data):
-        height, width, _ = decode(as_array(data), rotate).shape
-    return StoredImage(data, height, width, b"", reencoded, lost)
+        height, width, _ = decode(as_array(data), rotate, strict=True).shape
+    return StoredImage(data, height, width, b"", suffix)
+
+
+def decode_source(data: Bytes, rotate: bool, scratch: Bytes | None = None) -> Bytes:
+    """Decode a user's file to the pixels that it would have in a pack."""
+    shown = _as_shown(data, rotate)
+    return _rgb(shown, scratch) if shown else decode(data, rotate, scratch, strict=True)
+
+
+def _as_shown(data: Bytes | bytes, rotate: bool) -> Image.Image | None:
+    """The picture as RGB if it has transparency. Raises if RGB would drop some of the file."""
+    if _is_jpeg(data):
+        return None
+    with _opened(data) as image:
+        if problem := image_content.problem_of(image, bytes(data[:32])):
+            raise BadMediaError(problem)
+        flat = image_content.flattened(image)
+        return flat and orientations.turned(flat, orientations.of_image(image) if rotate else 1)
+
+
+def _is_jpeg(data: Bytes | bytes) -> bool:
+    return bytes(data[:2]) == b"\xff\xd8"
 
 
 def loss(data: Bytes) -> str:
-    """Return the message from `losses` for what `decode` drops from this file, or ""."""
-    if bytes(data[:2]) == b"\xff\xd8":
-        return ""
-    with _opened(data) as image:
-        return losses.of_image(image, bytes(data[:32]))
+    return ""
 
 
-def orientation(source: bytes | Image.Image) -> int:
+def orientation(data: Bytes | bytes) -> int:
     """The EXIF orientation that is yet to be applied, from 1 (upright) to 8."""
-    if isinstance(source, bytes):
-        with _opened(source) as image:
-            return orientation(image)
-    # Pillow turns a TIFF by itself, and would decode all of a PNG to look for EXIF data.
-    if source.format == "TIFF" or (source.format == "PNG" and "exif" not in source.info):
+    if not orientations.may_be_in(file := bytes(data)):
         return 1
-    value = source.getexif().get(ExifTags.Base.Orientation, 1)
-    return int(value) if value in range(1, 9) else 1
+    with _opened(file) as image:
+        return orientations.of_image(image)
+
+
+def turned_mask(file: bytes, turn: int) -> bytes:
+    """Apply the orientation `turn` to a mask. The new file has the same numbers, and no EXIF."""
+    check_mask(as_array(file))
+    with _opened(file) as image:
+        mask = orientations.turned(image, turn).copy()
+    mask.info.clear()
+    mask.save(buffer := io.BytesIO(), "TIFF" if mask.mode in ("I", "F", "CMYK") else "PNG")
+    return buffer.getvalue()
 
 
 def pillow_array(image: Image.Image) -> Array:
@@ -140,41 +174,53 @@ def scratch_bytes(height: int, width: int, file_bytes: int, indexed: bool) -> in
     return indexed * cropped + (1 - indexed) * uncropped
 
 
-def measure(data: Bytes) -> tuple[int, int]:
-    """Height and width as the file's header gives them."""
-    if size := _ordinary_jpeg_size(data):
-        return size
-    with _opened(data) as image:
-        return image.height, image.width
+def measure(data: Bytes, rotate: bool = False) -> tuple[int, int]:
+    """Height and width as the file's header gives them, or when upright if `rotate` is true."""
+    if not (size := _ordinary_jpeg_size(data)):
+        with _opened(data) as image:
+            size = image.height, image.width
+    return size[::-1] if rotate and orientation(data) >= orientations.FIRST_SIDEWAYS else size
 
 
-def decode(data: Bytes, rotate: bool = False, scratch: Bytes | None = None) -> Bytes:
-    """Decode the whole image to H×W×3. The result may be a view of `scratch`, which must fit it."""
-    if not rotate and _ordinary_jpeg_size(data):
-        with contextlib.suppress(ValueError):
-            return simplejpeg.decode_jpeg(data, "RGB", False, False, buffer=scratch)  # type: ignore[no-any-return]
+def decode(
+    data: Bytes, rotate: bool = False, scratch: Bytes | None = None, *, strict: bool = False
+) -> Bytes:
+    """Decode the whole image to H×W×3. The result may be a view of `scratch`, which must fit it.
+
+    `strict` refuses a JPEG that has blocks which libjpeg cannot read.
+    """
+    turn = orientation(data) if rotate else 1
+    if (turn == 1 or strict) and _ordinary_jpeg_size(data):
+        try:
+            pixels: Bytes = simplejpeg.decode_jpeg(data, "RGB", False, False, buffer=scratch)
+        except ValueError as error:
+            if strict and any(report in str(error) for report in _JPEG_DAMAGE):
+                raise BadMediaError(f"is damaged: {error}") from None
+        else:
+            if turn == 1:
+                return pixels
+            return _rgb(orientations.turned(Image.fromarray(pixels), turn), scratch)
     with _opened(data) as image:
-        return _rgb(image, rotate, scratch)
+        return _rgb(image, scratch, turn)
 
 
 def decode_mask(data: Bytes, rotate: bool = False) -> Array:
     """The stored numbers, with no palette applied: H×W, or H×W×C if the file has colours."""
     with _opened(data) as image:
-        if rotate:
-            ImageOps.exif_transpose(image, in_place=True)
-        values = np.array(image)
+        values = np.array(orientations.turned(image, orientation(data) if rotate else 1))
     return values.astype(np.uint8 if values.dtype in (bool, np.uint8) else np.int32, copy=False)
 
 
 def check_mask(data: Bytes) -> None:
-    """Raise an error for a file whose numbers `decode_mask` would change."""
+    """Raise an error for a file whose numbers `decode_mask` would change or drop."""
     with _opened(data) as image:
-        lost = losses.of_image(image, bytes(data[:32]))
+        if image_content.has_pages(image):
+            raise BadMediaError("has several pages or frames; give them as an N×H×W array")
         if image.mode == "F":
             values = np.asarray(image)
             if not ((np.abs(values) < 1 << 31) & (values == np.rint(values))).all():
                 raise BadMediaError("holds floats that are not class numbers; give it as an array")
-        elif lost == losses.DEEP_IMAGE and not image.mode.startswith("I"):
+        elif image_content.is_deep(image, bytes(data[:32])) and not image.mode.startswith("I"):
             raise BadMediaError(
                 "has several channels of 16 bits, which would be cut to 8; save it with one channel"
             )
@@ -247,15 +293,14 @@ def _describe_non_image(content: bytes) -> str:
     return "is not an image that Pillow can read"
 
 
-def _rgb(image: Image.Image, rotate: bool, scratch: Bytes | None) -> Bytes:
+def _rgb(image: Image.Image, scratch: Bytes | None, turn: int = 1) -> Bytes:
     """Convert a strip of rows at a time, because Pillow hands over pixels by way of two copies."""
     # Pillow opens 16-bit PGM as "I", though its values fit 16 bits.
     sixteen_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
     if image.mode in ("I", "F") and not sixteen_bits:
-        raise BadMediaError("has 32 bits a pixel, so its range is unknown; save it with 8 or 16")
+        raise BadMediaError("has 32 bits a pixel, so its range is unknown; save it with 8")
     image.load()
-    if rotate:
-        ImageOps.exif_transpose(image, in_place=True)
+    image = orientations.turned(image, turn)
     image.info.pop("transparency", None)  # Dropped either way; this way without a warning.
     width, height = image.size
     if scratch is None or len(scratch) < 3 * height * width:
@@ -271,16 +316,11 @@ def _rgb(image: Image.Image, rotate: bool, scratch: Bytes | None) -> Bytes:
     return pixels
 
 
-def _is_rotated(data: bytes) -> bool:
-    with _opened(data) as image:
-        return bool(image.getexif().get(ExifTags.Base.Orientation, 1) != 1)
-
-
 def _resized(data: bytes, resize: int | tuple[int, int], rotate: bool) -> bytes | None:
     """A JPEG of the given size or short side, or `None` if the image can stay as it is."""
     if isinstance(resize, int) and min(measure(as_array(data))) <= resize:
         return None
-    pixels = decode(as_array(data), rotate)
+    pixels = decode(as_array(data), rotate, strict=True)
     size = resized_size(pixels.shape[:2], resize)
     return None if size == pixels.shape[:2] else as_jpeg(pixels, size)
 

@@ -15,6 +15,7 @@ from forebay._system.limits import cpu_share
 from forebay.data.codecs.image import ImageCodec, UnpackedImageCodec
 from forebay.data.codecs.preparing import prepare_image
 from forebay.data.dataset import Dataset, as_dataset
+from forebay.data.spec import Role
 from forebay.errors import UsageError
 from forebay.loader.loader import Loader
 from forebay.loader.view import view_of
@@ -24,16 +25,18 @@ _IMAGE_CODECS = ImageCodec, UnpackedImageCodec
 
 
 def decoding_of(data: Dataset | None) -> dict[str, Any]:
-    """Return the packing options for `model.json`. Images that were packed unchanged have none."""
+    """Return the packing options for `model.json`. Data without images has none."""
     if data is None:
         return {}
     stores = getattr(data._store, "holders", [data._store])
     sizes = {tuple(s.manifest.source.resize) if hasattr(s, "manifest") else () for s in stores}
-    options = {
-        "exif_rotate": any(field.exif_rotate for field in data._store.spec.fields),
-        "resize": list(sizes.pop()) if len(sizes) == 1 else [],
-    }
-    return {name: value for name, value in options.items() if value}
+    pictures = [field for field in data._store.spec.fields if field.role is Role.IMAGE]
+    options: dict[str, Any] = {}
+    if pictures:
+        options["exif_rotate"] = any(field.exif_rotate for field in pictures)
+    if len(sizes) == 1 and (size := sizes.pop()):
+        options["resize"] = list(size)
+    return options
 
 
 def decoding_of_loaders(train_loader: Any, eval_loader: Any) -> dict[str, Any]:
@@ -72,13 +75,18 @@ class AsPacked:
         file = codec.member(row, record) if isinstance(codec, ImageCodec) else record
         if self._resize:
             file = images.as_array(prepare_image(bytes(file), self._resize, self._rotate).data)
+        elif isinstance(codec, UnpackedImageCodec):
+            return images.decode_source(file, self._rotate)
         return images.decode(file, self._rotate)
 
 
 def as_trained(data: Dataset, card: Mapping[str, Any]) -> dict[str, Any]:
     """Return the `Loader` arguments that decode `data` as the run's training pack was decoded."""
     packed = decoding_of(data)
-    wanted = {name: card[name] for name in ("exif_rotate", "resize") if card.get(name)}
+    wanted = {name: card[name] for name in ("exif_rotate", "resize") if name in card}
+    if not data._store.is_packed:
+        # A run that records no orientation was trained on pixels as they are stored.
+        wanted.setdefault("exif_rotate", False)
     lacking = {name: value for name, value in wanted.items() if packed.get(name) != value}
     codecs = [codec for codec in data._store.codecs if codec.field.role.has_pixels]
     if not (lacking and codecs):
@@ -94,7 +102,7 @@ def as_trained(data: Dataset, card: Mapping[str, Any]) -> dict[str, Any]:
             f"{' and '.join(f'{name}={value}' for name, value in options.items())}, and "
             f"{data._store.path} was not.\nPack it in the same way."
         )
-    rotate = "exif_rotate" in wanted or "exif_rotate" in packed
+    rotate = wanted.get("exif_rotate", packed.get("exif_rotate", False))
     samples = AsPacked(data, rotate, resize if "resize" in lacking else None)
     return {"data": samples, "workers": cpu_share()}
 

@@ -2,7 +2,6 @@ import numpy as np
 
 from forebay._system.arrays import Array, Bytes
 from forebay._system.remote import Location
-from forebay._system.terminal import warn
 from forebay.data.codecs.preparing import prepare_image
 from forebay.data.codecs.protocol import CropBox, PixelCodec, Region
 from forebay.data.codecs.record import CROP_SUFFIX, Record
@@ -32,10 +31,8 @@ class PictureCodec(MemberCodec, PixelCodec):
     def add_file(
         cls, record: Record, field: Field, suffix: str, image: StoredImage, prefix: str = ""
     ) -> None:
-        start = record.add(prefix + ("jpg" if image.reencoded else suffix.lower()), image.data)
+        start = record.add(prefix + (image.suffix or suffix.lower()), image.data)
         crop_start = record.add(prefix + CROP_SUFFIX, image.crop_index) if image.crop_index else 0
-        if image.loss:
-            record.losses.setdefault(image.loss, prefix.rstrip("."))
         size = image.height, image.width
         values = start, len(image.data), *size, crop_start, len(image.crop_index)
         record.columns.update(zip(cls.columns(field), values, strict=True))
@@ -90,15 +87,13 @@ class UnpackedImageCodec(PixelCodec):
         self.field, self._folder, self._lengths = field, folder, lengths
 
     def value(self, index: int, record: Bytes, scratch: Bytes | None = None) -> Bytes:
-        if lost := images.loss(record):  # The text names no file, so that Python shows it once.
-            warn(f"A file in {self._folder} {lost} Packing the folder names the file.")
-        return images.decode(record, self.field.exif_rotate, scratch)
+        return images.decode_source(record, self.field.exif_rotate, scratch)
 
     def sizes(self, indices: Array | slice) -> None:
         return None
 
     def size(self, index: int, record: Bytes) -> tuple[int, int]:
-        return images.measure(record)
+        return images.measure(record, self.field.exif_rotate)
 
     def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
         return decoding_bytes(sizes, self._lengths[indices], False)

@@ -21,7 +21,7 @@ class MaskCodec(PictureCodec):
         with turn_to_decode(data):
             images.check_mask(images.as_array(data))
             height, width = images.decode_mask(images.as_array(data), field.exif_rotate).shape[:2]
-        return StoredImage(data, height, width, b"", False)
+        return StoredImage(data, height, width, b"")
 
     def value(self, index: int, record: Bytes) -> Array:
         return png.decode_mask(self.member(index, record), self.field.exif_rotate)

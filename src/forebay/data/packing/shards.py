@@ -29,6 +29,7 @@ from forebay.data.sources.options import Options
 _SMALLEST, _LARGEST = 4 * MIB, GIB
 _FEWEST, _MOST = 16, 1 << 20
 _RECORD_OVERHEAD = 2048
+_FIRST_UPRIGHT_VERSION = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,6 +79,8 @@ def plan_shards(source: Source, options: Options, version: int) -> list[Shard]:
     firsts = np.flatnonzero(np.diff((ends - 1) // shard_size(int(ends[-1])), prepend=-1))
 
     fields = entries_of(source.spec)
+    if version < _FIRST_UPRIGHT_VERSION and options.finished_fields:
+        _keep_orientation(fields, options)
     settings: list[Any] = [version, source.kind, fields, options.resize, options.allow_gaps]
     if options.fps or options.quality:
         settings += options.fps, options.quality
@@ -89,6 +92,14 @@ def plan_shards(source: Source, options: Options, version: int) -> list[Shard]:
             state.update(facts[samples].tobytes())
         shards.append(Shard(number, int(firsts[number]), samples, state.hexdigest()))
     return shards
+
+
+def _keep_orientation(entries: list[dict[str, Any]], options: Options) -> None:
+    """Recognise a finished pack of an older format, in which turning photos was not the default."""
+    turned = {field.name: field.exif_rotate for field in options.finished_fields}
+    if options.exif_rotate in (None, any(turned.values())):
+        for entry in entries:
+            entry["exif_rotate"] = turned.get(entry["name"], False)
 
 
 def write_shard(

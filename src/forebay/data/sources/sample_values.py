@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import json
 import numbers
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -25,10 +26,14 @@ from forebay.data.sources import timed_values
 from forebay.data.sources.arrays import field_names
 from forebay.data.sources.options import Options
 from forebay.data.spec import Field, Role
-from forebay.media import annotations, losses
+from forebay.media import annotations, images, losses, orientation
 from forebay.media.images import BadMediaError, Resize, StoredImage, pillow_numbers
 
-FIRST_SIDEWAYS_ORIENTATION = 5  # EXIF orientations 5 to 8 swap height and width.
+FIRST_SIDEWAYS_ORIENTATION = orientation.FIRST_SIDEWAYS
+
+
+class AnnotatedImage(marks.Image):
+    """An image whose size, as it loads, is the size that its annotations state."""
 
 
 class Value(NamedTuple):
@@ -170,6 +175,13 @@ def _plain(given: Any) -> Value:
         return Value(TextCodec, str(given), None)
     if isinstance(given, bytes | bytearray | memoryview):
         return Value(BytesCodec, bytes(given), None)
+    if (
+        isinstance(given, list | tuple)
+        and given
+        and all(isinstance(v, str | Mapping) for v in given)
+    ):
+        with contextlib.suppress(TypeError, ValueError):
+            return Value(TextCodec, json.dumps(given, ensure_ascii=False), None)
     value: Any = pillow_numbers(given) if isinstance(given, Image.Image) else given
     try:
         converted = np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
@@ -211,87 +223,106 @@ def prepare(field: Field, value: Value, file: bytes, resize: Resize) -> StoredIm
         raise BadMediaError(f"has the {field.role} {name}, which {problem}") from None
 
 
-class _AddedPicture(NamedTuple):
-    """An image or a mask that has been added to a record."""
-
-    field: Field
-    orientation: Callable[[], int]
-    """Called only if there is a mask, because it takes as long as indexing a small JPEG."""
-    size: tuple[int, int]
-    """Height and width when loaded."""
-
-
 class RecordBuilder:
     """Adds a sample's values to its record, and then checks that they fit each other.
 
-    Values with a time axis come last, so that the rest can be fetched in one read with any clip.
+    Values are added in `finish`, because a mask is turned by what the whole sample shows. Values
+    with a time axis come last, so that the rest can be fetched in one read with any clip.
     """
 
     def __init__(self, record: Record, options: Options) -> None:
         self._record, self._options = record, options
         self._timed: list[tuple[Field, marks.TimedMark]] = []
-        self._pictures: list[_AddedPicture] = []
+        self._untimed: list[tuple[Field, Value]] = []
         self._given: list[Any] = []
 
     def add(self, field: Field, value: Value) -> None:
-        codec, content = value.codec, value.content
         self._given.append(value.given)
         if field.timed:
-            self._timed.append((field, content))
-            return
-        assert issubclass(codec, MemberCodec)
-        if issubclass(codec, PictureCodec):
-            self._add_picture(codec, field, value)
-            return
-        if isinstance(content, marks.Flow):
-            content, is_rounded = content._frame()
-            if is_rounded:
-                self._record.losses.setdefault(losses.DOUBLE_FLOW, field.name)
-        elif field.instances:
-            self._pictures.append(_AddedPicture(field, lambda: 1, content.shape[1:]))
-        codec.add(self._record, field, content)
+            self._timed.append((field, value.content))
+        else:
+            self._untimed.append((field, value))
 
-    def _add_picture(self, codec: type[PictureCodec], field: Field, value: Value) -> None:
-        mark = value.content
-        data = mark._file(field.exif_rotate)
-        stored = value.stored or prepare(field, value, data, self._options.resize)
-        suffix = timed_values.SIGNATURES.get(data[:2], "img")
-        codec.add_file(self._record, field, suffix, stored, f"{field.name}.")
-        find_orientation = functools.partial(mark._orientation, data)
-        size = stored.height, stored.width
-        self._pictures.append(_AddedPicture(field, find_orientation, size))
+    def _add_untimed(self) -> list[tuple[int, int]]:
+        """Add the values that have no time axis, and return the sizes of the images."""
+        files = {
+            field.name: value.content._file()
+            for field, value in self._untimed
+            if issubclass(value.codec, PictureCodec)
+        }
+        stored = {
+            field.name: value.stored
+            or prepare(field, value, files[field.name], self._options.resize)
+            for field, value in self._untimed
+            if field.name in files
+        }
+        turns, sizes = self._mask_turns(files), []
+        for field, value in self._untimed:
+            codec, content, turn = value.codec, value.content, turns.get(field.name)
+            assert issubclass(codec, MemberCodec)
+            if issubclass(codec, PictureCodec):
+                picture = stored[field.name]
+                if turn:
+                    file = images.turned_mask(files[field.name], turn)
+                    picture = prepare(field, value, file, None)
+                suffix = timed_values.SIGNATURES.get(picture.data[:2], "img")
+                codec.add_file(self._record, field, suffix, picture, f"{field.name}.")
+                if field.role is Role.IMAGE:
+                    sizes.append((picture.height, picture.width))
+                continue
+            if isinstance(content, marks.Flow):
+                content, is_rounded = content._frame()
+                if is_rounded:
+                    self._record.losses.setdefault(losses.DOUBLE_FLOW, field.name)
+            codec.add(
+                self._record, field, orientation.turned_array(content, turn) if turn else content
+            )
+        return sizes
+
+    def _mask_turns(self, files: dict[str, bytes]) -> dict[str, int]:
+        """The orientation to apply to each mask that cannot be stored as it is.
+
+        Masks are stored upright, so that the loader never has to look for their orientation.
+        """
+        annotated = [(f, v) for f, v in self._untimed if f.role not in (Role.PLAIN, Role.IMAGE)]
+        if not (self._options.upright and annotated):
+            return {}
+        if all(images.orientation(file) == 1 for file in files.values()):
+            return {}
+        pictures = {
+            field.name: mark_checks.oriented(field.role, files[field.name])
+            if field.name in files
+            else mark_checks.Oriented(field.role, 1, value.content.shape[1:])
+            for field, value in self._untimed
+            if field.name in files or (field.instances and len(value.content))
+        }
+        has_points = any(
+            field.role is Role.FLOW or mark_checks.has_points(field, value.content)
+            for field, value in annotated
+        )
+        has_canvas = any(
+            isinstance(given, AnnotatedImage) or getattr(given, "canvas_size", None)
+            for given in self._given
+        )
+        is_settled = bool(self._options.exif_rotate)
+        turns = mark_checks.mask_turns(list(pictures.values()), has_points, has_canvas, is_settled)
+        return {
+            name: turn
+            for (name, picture), turn in zip(pictures.items(), turns, strict=True)
+            if picture.role is Role.MASK and (turn, picture.orientation) != (1, 1)
+        }
 
     def finish(self) -> None:
-        record, lengths = self._record, []
+        record, lengths, sizes = self._record, [], self._add_untimed()
         if 0 < len(self._timed) < len(self._given):
             record.end_head()
-        sizes = [p.size for p in self._pictures if p.field.role is Role.IMAGE]
+        roles = {field.role for field, _ in (*self._timed, *self._untimed)}
+        is_annotated = bool(roles - {Role.IMAGE, Role.PLAIN})
         for field, mark in self._timed:
-            frames = timed_values.add(record, field, mark, self._options)
+            frames = timed_values.add(record, field, mark, self._options, is_annotated=is_annotated)
             lengths.append((field.name, field.role, frames))
             if field.role is Role.IMAGE:
                 height, width = (record.columns[field.column(s)] for s in ("height", "width"))
                 sizes.append((height, width))
         mark_checks.common_frames(lengths)
         mark_checks.check_canvases(self._given, list(sizes))
-        self._check_orientations()
-
-    def _check_orientations(self) -> None:
-        pictures = self._pictures
-        # Nothing says whether a mask was drawn on the upright view or on the pixels as stored.
-        masks = {size for field, _, size in pictures if field.role is Role.MASK}
-        turns = [(p.field.role, p.orientation()) for p in pictures] if masks else []
-        if not mark_checks.turned_apart(turns):
-            return
-        for (field, _, size), (_, orientation) in zip(pictures, turns, strict=True):
-            if orientation != 1 and not field.exif_rotate:
-                self._record.losses.setdefault(losses.MASK_APART, field.name)
-            elif (
-                orientation >= FIRST_SIDEWAYS_ORIENTATION
-                and size not in masks
-                and size[::-1] in masks
-            ):
-                raise BadMediaError(
-                    f"has a mask that fits {field.name} as it is stored, and not as its EXIF "
-                    "orientation turns it; pack without exif_rotate"
-                )
