@@ -107,19 +107,23 @@ def of_cells(cells: Collection[str]) -> dict[str, str]:
     return {cell: cell.strip().lower() for cell in cells}
 
 
-def choose(names: Iterable[str], split: str | None, source: object) -> set[str]:
+def choose(
+    names: Iterable[str], split: str | None, source: object, example: object = ""
+) -> set[str]:
     """Which of a source's splits to take. "" stands for the samples that are in no split.
 
-    Raises if there are several and `split` is `None`, or if the source lacks that split.
+    Raises if there are several and `split` is `None`, or if the source lacks that split. `example`
+    is the path of one split, for the error.
     """
     present = set(names)
     splits = sorted(present - {""})
     title = redacted(str(source))
     if split is None and len(splits) > 1:
         usual = next((name for name in splits if usual_spelling(name) == "train"), splits[0])
+        by_path = f" Or give the path of one, such as {example}." if example else ""
         raise DataError(
-            f"{title} holds the splits {some(splits, shown=10)}.\nGive the path of one, or choose "
-            f'one when packing, as in split="{usual}". To join them, pass split="{ALL}".'
+            f"{title} holds the splits {some(splits, shown=10)}.\nChoose one when packing, as in "
+            f'split="{usual}", or join them with split="{ALL}".{by_path}'
         )
     if split is None or (split == ALL and ALL not in present):
         return present
@@ -145,7 +149,7 @@ def _named(split: str, splits: list[str], title: str) -> str:
 
 
 def chosen_files(paths: Sequence[object], split: str | None, source: object) -> list[int]:
-    """The indices of the files in `split`. A list is the user's own choice, so it may mix splits."""
+    """The indices of the files in `split`. Without `split`, a Python list is taken as it is."""
     if split is None and isinstance(source, list):
         return list(range(len(paths)))
     names = of_files([str(path).partition("?")[0].replace("\\", "/") for path in paths])

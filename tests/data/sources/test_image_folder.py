@@ -7,7 +7,7 @@ import torch
 from making import encoded, picture, pillow, write_files
 
 import forebay as fb
-from forebay.errors import DataError, ForebayWarning, UsageError
+from forebay.errors import DataError, UsageError
 
 IMAGE = encoded(picture(8, 8))
 
@@ -64,17 +64,28 @@ def test_a_name_that_is_not_utf8_is_kept(read, tmp_path):
     ("extra", "message"),
     [
         ("loose.jpg", "no class folder holds: loose.jpg"),
-        ("a/x.heic", "1 .heic"),
-        ("b/x.txt", "No images are in b"),
+        ("b/x.txt", "files but no images in b"),
     ],
 )
-def test_what_is_left_out_is_named(extra, message, read, tmp_path):
-    with pytest.warns(ForebayWarning, match=message):
-        assert keys(read(tree(tmp_path, "a/1.jpg", extra))) == ["a/1.jpg"]
+def test_what_is_not_a_class_needs_the_classes_named(extra, message, read, tmp_path):
+    root = tree(tmp_path, "a/1.jpg", extra)
+    with pytest.raises(DataError, match=message):
+        read(root)
+    assert keys(fb.pack(root, tmp_path / "named.fb", classes=["a"])) == ["a/1.jpg"]
+
+
+def test_pictures_with_rare_endings_are_not_left_out(read, tmp_path):
+    names = ["a/1.jpg", "a/2.gif", "a/3.heic"]
+    assert keys(read(tree(tmp_path, *names))) == names
+
+
+def test_a_video_among_images_is_not_left_out(tmp_path):
+    with pytest.raises(DataError, match=r"also holds a/4\.mp4"):
+        fb.pack(tree(tmp_path, "a/1.jpg", "a/2.jpg", "a/3.jpg", "a/4.mp4"), tmp_path / "p.fb")
 
 
 def test_splits_are_not_taken_for_classes(read, tmp_path):
-    with pytest.raises(DataError, match="look like splits"):
+    with pytest.raises(DataError, match="holds the splits train, val"):
         read(tree(tmp_path, "train/a/1.jpg", "Val/a/1.jpg"))
 
 

@@ -11,6 +11,7 @@ import pytest
 from PIL import Image
 
 import forebay as fb
+from forebay.cli.pack import pack as pack_command
 from forebay.data import split_names
 from forebay.errors import DataError, UsageError
 
@@ -130,9 +131,17 @@ def table_of_paths(root):
     return root / "all.csv", {"root": root, "target": "kind"}
 
 
+def metadata(root):
+    pictures("{split}/{n}.png")(root)
+    text = "file_name,label\n" + "".join(f"{s}/{n}.png,{'ab'[n % 2]}\n" for s, n in ROWS)
+    write(root / "metadata.csv", text.encode())
+    return root, {}
+
+
 SOURCES = {
     "classes in splits": pictures("{split}/{label}/{n}.png"),
     "splits in classes": pictures("{label}/{split}/{n}.png"),
+    "wrapped classes": pictures("data/{split}/{split}/{label}/{n}.png"),
     "no classes": pictures("seg_{split}/{n}.png"),
     "zip": archived(pictures("{split}/{label}/{n}.png"), "zip"),
     "tar": archived(pictures("{split}/{label}/{n}.png"), "gztar"),
@@ -148,7 +157,7 @@ SOURCES = {
     "zip of coco": archived(coco, "zip"),
 } | {
     make.__name__: make
-    for make in (hub, saved_hub, streamed_hub, parquet, coco, column, table_of_paths)
+    for make in (hub, saved_hub, streamed_hub, parquet, coco, column, table_of_paths, metadata)
 }
 
 
@@ -230,3 +239,13 @@ def test_images_beside_their_targets_are_not_classes(names, tmp_path):
     for read in (fb.open, lambda root: fb.pack(root, tmp_path / "p.fb")):
         with pytest.raises(DataError, match="these folders are not classes"):
             read(root)
+
+
+def test_the_command_refuses_tars_of_several_splits_that_a_shell_lists(tmp_path):
+    root, _ = tars("{split}-000.tar")(tmp_path / "source")
+    listed = sorted(map(str, root.iterdir()))
+    with pytest.raises(DataError, match="holds the splits"):
+        pack_command(listed, str(tmp_path / "all.fb"))
+    pack_command(listed, str(tmp_path / "test.fb"), split="test")
+    assert len(fb.open(tmp_path / "test.fb")) == 2
+    assert len(fb.pack(listed, tmp_path / "all.fb")) == 12

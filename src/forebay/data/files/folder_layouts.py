@@ -16,11 +16,21 @@ _TARGETS = re.compile(
     r"(.*[^a-z]|ped)?(masks?|labels?|annotations?|anns?|segs?|segmentations?|gts?|ground.?truths?"
     r"|trimaps?|targets?|depths?|mattes?)(tr|ts|fine|class|object|[^a-z].*)?"
 )
-_FILES_COMPARED, _SUBFOLDERS_CHECKED = 2000, 3
+_FILES_COMPARED, _SUBFOLDERS_CHECKED, _MOST_WRAPPERS = 2000, 3, 4
 
 
 def subfolders(folder: Location) -> list[str]:
     return [entry.name for entry in entries(folder) if entry.is_dir()]
+
+
+def above_splits(root: Location) -> Location:
+    """The folder that holds the splits, if it is the only one in `root`. Otherwise `root`."""
+    folder = root
+    for _ in range(_MOST_WRAPPERS):
+        if len(names := subfolders(folder)) != 1:
+            return folder if split_names.of_folders(names) else root
+        folder = folder / names[0]
+    return root
 
 
 def split_folders(root: Location, split: str | None, classes: Collection[str] = ()) -> list[str]:
@@ -31,7 +41,8 @@ def split_folders(root: Location, split: str | None, classes: Collection[str] = 
         return []
     if split in names and split_names.usual_spelling(split) not in splits.values():
         return [split]
-    kept = split_names.choose(splits.values(), split, root)
+    usual = min(splits, key=lambda name: not splits[name].startswith("train"))
+    kept = split_names.choose(splits.values(), split, root, root / usual)
     return [name for name in splits if splits[name] in kept]
 
 

@@ -12,7 +12,7 @@ from forebay.data import split_names
 from forebay.data.files.archive_paths import InArchive
 from forebay.data.files.archives import as_folder, locate_file, unwrapped
 from forebay.data.files.folder_kinds import check_one_kind, commonest, kinds_in
-from forebay.data.files.folder_layouts import split_folders
+from forebay.data.files.folder_layouts import above_splits, split_folders, subfolders
 from forebay.data.files.folders import entries, walk
 from forebay.data.files.patterns import files_named, listed
 from forebay.data.files.spool import Spool
@@ -22,6 +22,7 @@ from forebay.data.sources.folders.images import ImageFolder
 from forebay.data.sources.folders.videos import VideoFolder
 from forebay.data.sources.listing import Source
 from forebay.data.sources.options import Options
+from forebay.data.sources.path_table.finder import from_metadata
 from forebay.data.sources.splits import only_split
 from forebay.data.sources.webdataset.dicts import WebDatasetFields
 from forebay.data.sources.webdataset.pairs import WebDataset
@@ -100,8 +101,16 @@ def _archived(top: Location, options: Options) -> Source:
 def _folder(path: Location, options: Options) -> Source:
     if (path / INDEX_NAME).exists():
         raise UsageError(f"{path} is a pack already. To pack it another way, unpack it first.")
-    if len(names := split_folders(path, options.split, options.classes or ())) == 1:
-        return _folder(path / names[0], _unsplit(options))
+    if options.labels is None:
+        path = above_splits(path)
+    names = split_folders(path, options.split, options.classes or ())
+    if (described := from_metadata(path, _unsplit(options) if names else options)) is not None:
+        return only_split(described, options, path) if names else described
+    if len(names) == 1:
+        folder = path / names[0]
+        # Unpacking an archive of one split often leaves train/train/.
+        is_repeated = subfolders(folder) == names
+        return _folder(folder / names[0] if is_repeated else folder, _unsplit(options))
     kinds = kinds_in(path)
     kind = commonest(kinds)
     if kind == "tar":
@@ -112,7 +121,7 @@ def _folder(path: Location, options: Options) -> Source:
             if TAR.fullmatch(file.name)
         ]
         return _shards(named, options, path)
-    if names:
+    if names and options.labels is None:
         raise UsageError(
             f"The folders {some(names)} in {path} cannot be packed as one.\n"
             "Pack each of them, and join the packs with fb.concat."

@@ -38,9 +38,8 @@ def narrowed(source: Any, options: Options, storage: Any) -> tuple[Any, Options]
         return chosen[0] if len(chosen) == 1 else datasets.concatenate_datasets(chosen), without
     if not isinstance(source, str | os.PathLike) or "::" in os.fspath(source):
         return source, options
-    if options.annotations is None and _is_folder(folder := locate(source, storage)):
-        if (folder / _SAVED_SPLITS).is_file():
-            return _joined(source, _saved_split(folder, options.split)), without
+    if _is_folder(folder := locate(source, storage)) and (folder / _SAVED_SPLITS).is_file():
+        return _joined(source, _saved_split(folder, options.split)), without
     return _coco(source, options, storage) or (source, options)
 
 
@@ -104,9 +103,9 @@ def _coco(source: Any, options: Options, storage: Any) -> tuple[str, Options] | 
     elif split_names.split_in(name := place.name):
         split_names.chosen_files([name], split, place)
     text, folder = _opened(source, options, storage)
-    if _is_folder(folder) and "images" in subfolders(folder):
-        if split_names.of_folders(subfolders(folder / "images"), lone=True):
-            text, folder = _joined(text, "images"), folder / "images"
+    has_images = _is_folder(folder) and "images" in subfolders(folder)
+    if has_images and split_names.of_folders(subfolders(folder / "images"), lone=True):
+        text, folder = _joined(text, "images"), folder / "images"
     names = subfolders(folder) if _is_folder(folder) else []
     # instances_train2017.json describes train2017, and not train2014.
     found = [it for it in names if os.path.splitext(name)[0].endswith(f"_{it}")]
