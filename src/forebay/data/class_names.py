@@ -76,7 +76,7 @@ class Spellings:
         self._blanks: dict[str, str] = {}
         """The labels that could stand for an empty cell, each with its first location."""
 
-    def add(self, name: str, location: str = "") -> str:
+    def add(self, name: str) -> str:
         """Record a name, and return the first spelling of its class."""
         return self._by_key.setdefault(class_key(name), name)
 

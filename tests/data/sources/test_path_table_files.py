@@ -46,3 +46,17 @@ def test_a_folder_with_metadata_keeps_every_column(name, zipped, tmp_path):
     assert first == {"text": "7", "label": 1, "tags": "[1, 2]"}
     assert data.classes == ["kite", "owl"]
     assert fb.pack(source, tmp_path / "pairs", target="label").labels.tolist() == [1, 0]
+
+
+def test_class_folders_with_metadata_keep_their_classes(tmp_path):
+    table = b"file_name,text\nowl/a.wav,hoot\nkite/b.wav,mew\n"
+    write_files(tmp_path / "calls", {"owl/a.wav": b"1", "kite/b.wav": b"2", "metadata.csv": table})
+    data = fb.pack(tmp_path / "calls", tmp_path / "pack")
+    assert data[0] == {"audio": b"1", "text": "hoot", "label": 1}
+    assert data.classes == ["kite", "owl"]
+
+
+def test_an_id_may_lack_the_extension_of_its_sound(tmp_path):
+    write_files(tmp_path, {"calls/c1.ogg": b"1", "t.csv": b"id,kind\nc1,owl\n"})
+    data = fb.pack(tmp_path / "t.csv", tmp_path / "pack", root=tmp_path / "calls", target="kind")
+    assert data[0] == (b"1", 0)

@@ -19,13 +19,20 @@ from forebay._system.terminal import some
 from forebay.data.files.folders import is_clutter
 from forebay.data.labels import folded
 from forebay.data.strings import Strings, StringsBuilder
-from forebay.data.suffixes import IMAGE_SUFFIXES, RARE_IMAGE_SUFFIXES, suffix_of
+from forebay.data.suffixes import (
+    IMAGE_SUFFIXES,
+    RARE_IMAGE_SUFFIXES,
+    SOUND_SUFFIXES,
+    SUFFIXES,
+    suffix_of,
+)
 from forebay.errors import DataError
 
 MISSING = -1
 """The size of a file that is not there."""
 
 _PICTURES = IMAGE_SUFFIXES | RARE_IMAGE_SUFFIXES
+_RECORDINGS = SOUND_SUFFIXES | SUFFIXES["video"]
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/|[A-Za-z][\w+.-]+://|~/")
 
 
@@ -63,7 +70,10 @@ class _FolderListing:
 
     @functools.cached_property
     def _stems(self) -> dict[str, list[str]]:
-        return _grouped((name.rpartition(".")[0], name) for name in filter(is_picture, self.files))
+        """The files by their names without an extension. A picture outweighs a sound or video."""
+        pictures = filter(is_picture, self.files)
+        recordings = (name for name in self.files if suffix_of(name) in _RECORDINGS)
+        return _by_stem(recordings) | _by_stem(pictures)
 
     @functools.cached_property
     def _folded_files(self) -> dict[str, list[str]]:
@@ -84,6 +94,10 @@ class _FolderListing:
         return [name] if name in self.folders else self._folded_folders.get(folded(name), [])
 
 
+def _by_stem(names: Iterable[str]) -> dict[str, list[str]]:
+    return _grouped((name.rpartition(".")[0], name) for name in names)
+
+
 def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for key, value in pairs:
@@ -94,8 +108,8 @@ def _grouped(pairs: Iterable[tuple[str, str]]) -> dict[str, list[str]]:
 class NamedFiles:
     """Finds files under a root folder, listing only the folders that the names mention.
 
-    A name may have backslashes, lack a picture's extension, differ in letter case or in how accents
-    are composed, or start with the root's path. On a web server, names must be exact.
+    A name may have backslashes, lack a media file's extension, differ in letter case or in how
+    accents are composed, or start with the root's path. On a web server, names must be exact.
     """
 
     def __init__(self, root: Location) -> None:
@@ -155,7 +169,7 @@ class NamedFiles:
             return "", False
         name = self._relative(name)
         if self.is_web:
-            return name, is_picture(name)
+            return name, is_picture(name) or suffix_of(name) in _RECORDINGS
         keys = self._matches(name)
         for tail in () if keys else self._root_tails:
             if name.startswith(tail) and (keys := self._matches(name[len(tail) :])):

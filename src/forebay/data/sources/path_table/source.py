@@ -12,7 +12,7 @@ from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.text import TextCodec
 from forebay.data.inference import LABEL_NAMES, label_name
-from forebay.data.labels import MOST_CLASSES, UNLABELLED
+from forebay.data.labels import MOST_CLASSES, UNLABELLED, number
 from forebay.data.sources.fields import (
     FieldSource,
     InFile,
@@ -31,6 +31,7 @@ from forebay.data.sources.path_table.columns import (
 from forebay.data.sources.path_table.file_kinds import file_field, kind_of, reader_of
 from forebay.data.sources.path_table.finder import FILE_NAME
 from forebay.data.spec import Field, Spec
+from forebay.data.split_names import split_in
 from forebay.data.strings import Strings
 from forebay.data.suffixes import suffix_of
 from forebay.data.tables.cells import has_codes
@@ -174,11 +175,13 @@ class PathTable(FieldSource):
             else:
                 is_text = headings[0] in table.text_columns
                 fields.append(self._add_plain(name, columns[0], is_text))
+        self._files = [data for data in self._by_field.values() if isinstance(data, _Paths)]
+        if is_metadata and not options.fields and layout.target is None and label is None:
+            fields += self._add_folder_classes(options.classes)
         if options.classes is not None and not any(field.is_label for field in fields):
             raise UsageError(
                 "classes needs one column of classes, as target or as the field label."
             )
-        self._files = [data for data in self._by_field.values() if isinstance(data, _Paths)]
         if layout.target and len(fields) == len(self._files) + 1:
             self._check_repeats(self._by_field.get(layout.target, self._labels))
         found = with_first_masks(fields, len(self._places), self._value)
@@ -198,6 +201,14 @@ class PathTable(FieldSource):
             else:
                 self._labels = values
         return (ArrayCodec if name in self._by_field else LabelCodec).new_field(name)
+
+    def _add_folder_classes(self, classes: list[str] | None) -> list[Field]:
+        """The label field for files that are in class folders, or no field if they are not."""
+        folders = [key.partition("/")[0] if "/" in key else "" for key in self._files[0].keys]
+        if len(names := set(folders)) < 2 or "" in names or any(map(split_in, names)):
+            return []
+        self._labels, self._classes = number(folders, classes)
+        return [LabelCodec.new_field("label")]
 
     def _add_plain(self, name: str, column: TextColumn, is_text: bool) -> Field:
         numbers = None if is_text else path_values.as_numbers(name, column)
