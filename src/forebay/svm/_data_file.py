@@ -68,24 +68,31 @@ def _is_number(text: str) -> bool:
 
 
 def _syntax_error(line: str, leading: int) -> str:
-    words = re.split("[ \t]+", line)
-    for word in words[:leading]:
+    words = (match[0] for match in re.finditer("[^ \t]+", line))
+    heads = list(itertools.islice(words, leading))
+    for word in heads:
         if not _is_number(word):
             return f"{word!r:.40} stands where a label or a coefficient should, and is no number"
-    for word in itertools.filterfalse(_PLAIN_PAIR.fullmatch, words[leading:]):
+    for word in itertools.filterfalse(_PLAIN_PAIR.fullmatch, words):
         index, colon, value = word.partition(":")
         if not (colon and index.isascii() and index.isdigit() and _is_number(value)):
             return f"{word!r:.40} is not index:value, such as 3:0.5"
-    return f"it must start with {leading} numbers" if len(words) < leading else ""
+    return f"it must start with {leading} numbers" if len(heads) < leading else ""
+
+
+def _numbers(text: str) -> Array:
+    """Parse a piece at a time, because a list of words takes ten times the memory of its text."""
+    pieces = re.findall(rf"(?s).{{1,{_BLOCK_CHARACTERS}}}\S*", text) or [""]
+    return np.concatenate([np.array(piece.split(), float) for piece in pieces])
 
 
 def _block(path: Path, lines: list[tuple[int, str]], leading: int, first: int) -> tuple[Array, ...]:
     matches: list[Any] = [_LINE.fullmatch(line) for _, line in lines]
     try:
-        heads = np.array([match[1].split() for match in matches], float)
+        heads = np.array([match[1].split(None, leading) for match in matches], float)
         heads = heads.reshape(len(lines), leading)
         tails = [match[2] for match in matches]
-        pairs = np.array(" ".join(tails).replace(":", " ").split(), float).reshape(-1, 2)
+        pairs = _numbers(" ".join(tails).replace(":", " ")).reshape(-1, 2)
         if not (np.isfinite(heads).all() and np.isfinite(pairs[:, 1]).all()):
             raise ValueError
     except (TypeError, ValueError):

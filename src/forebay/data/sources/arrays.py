@@ -80,6 +80,7 @@ class Arrays:
         )
         if self.labels is not None:
             fields[1] = LabelCodec.new_field("y", dtype="int64")
+            self._arrays[1] = self.labels  # classes= may have renumbered them.
         self.spec = Spec(tuple(fields))
 
     def fingerprint(self) -> str:

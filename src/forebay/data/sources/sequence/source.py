@@ -195,4 +195,6 @@ class Sequence(FieldSource):
                     column[row] = value.content
             except BadMediaError as problem:
                 raise DataError(f"{self.describe_sample(index)} {problem}.") from problem
+        if self.labels is not None and self._label_at is not None:
+            columns[self._label_at] = self.labels[indices]  # classes= may have renumbered them.
         return columns
