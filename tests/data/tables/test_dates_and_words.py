@@ -59,7 +59,7 @@ def test_dates_give_the_same_features_however_they_are_spelled(spelling, tmp_pat
 
 def test_the_order_of_day_and_month_is_never_guessed(tmp_path):
     early = DAYS[DAYS.day <= 12]
-    with pytest.warns(ForebayWarning, match="line 2, column day.*day or the month first"):
+    with pytest.raises(DataError, match=r"line 2, column day.*day or the month first"):
         packed(tmp_path, "a", np.repeat(early.strftime("%d/%m/%Y"), 3))
     with pytest.raises(DataError, match="day or the month first"):
         packed(tmp_path, "c", early.strftime("%d/%m/%Y"), like=packed(tmp_path, "b", DAYS))
@@ -70,10 +70,13 @@ def test_the_order_of_day_and_month_is_never_guessed(tmp_path):
         packed(tmp_path, "f", DAYS.strftime("%m/%d/%Y"), like=known)
 
 
-def test_a_word_among_dates_is_named_and_counts_as_empty(tmp_path):
-    with pytest.warns(ForebayWarning, match="line 62, column day: 'soon' is no date"):
-        found = packed(tmp_path, "a", [*DAYS.astype(str), "soon"])
-    assert np.array_equal(features(found), features(packed(tmp_path, "b", [*DAYS.astype(str), ""])))
+def test_a_word_among_dates_is_refused_or_skipped(tmp_path):
+    for words in (1, 60):
+        with pytest.raises(DataError, match="line 62, column day: 'soon' is not a date"):
+            packed(tmp_path, "a", [*DAYS.astype(str), *["soon"] * words])
+    with pytest.warns(ForebayWarning, match="Left out 1 bad sample"):
+        found = packed(tmp_path, "a", [*DAYS.astype(str), "soon"], target="y", on_error="skip")
+    assert np.array_equal(features(found), features(packed(tmp_path, "b", DAYS.astype(str))))
 
 
 def test_any_model_gets_words_and_many_categories_as_zeros_and_ones(tmp_path):

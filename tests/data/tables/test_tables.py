@@ -265,8 +265,10 @@ def test_a_target_that_float32_would_flatten_is_refused_and_a_lone_class_is_name
     with pytest.raises(DataError, match="Subtract a constant"):
         fb.pack(tmp_path / "t.csv", tmp_path / "pack", target="y")
     write_table(tmp_path / "t.csv", [*people(2000), ["p", 50, 1.7, "cook", "ye"]])
-    with pytest.warns(ForebayWarning, match="Just one row has the rich 'ye'"):
+    with pytest.raises(DataError, match="Just one row has the rich 'ye'"):
         fb.pack(tmp_path / "t.csv", tmp_path / "pack", target="rich")
+    data = fb.pack(tmp_path / "t.csv", tmp_path / "pack", target="rich", label_map="ye=ye")
+    assert data.classes == ["no", "ye", "yes"]
 
 
 @pytest.mark.parametrize("is_repeated", [False, True])

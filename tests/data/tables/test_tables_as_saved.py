@@ -123,9 +123,8 @@ def test_a_row_with_no_label_shapes_nothing_and_each_spelling_is_told(table):
 
 
 @pytest.mark.parametrize("slip", ["u.", "\uff55"])
-def test_a_slip_in_a_category_is_told(slip, table):
-    with pytest.warns(ForebayWarning, match=f"kind has both 'u' and '{slip}'"):
-        spec_of(table(CLEAN + f"1,{slip},a\n"))
+def test_two_spellings_of_a_category_are_one(slip, table):
+    assert rows(table(CLEAN + f"1,{slip},a\n")) == rows(table(CLEAN + "1,u,a\n", "clean.csv"))
 
 
 def test_a_number_is_one_class_however_it_is_written(table):
@@ -167,10 +166,8 @@ def test_a_row_of_empty_cells_gets_a_prediction_except_at_the_end(chunk_bytes, t
     np.testing.assert_equal(found, predicted(spelled, spec)[0].x)
 
 
-@pytest.mark.parametrize("other", ["R'", "R!", "R:"])
-def test_classes_that_differ_by_a_mark_with_a_meaning_are_kept(other, table):
-    with pytest.warns(ForebayWarning, match="taken as two classes"):
-        assert spec_of(table(f"x,y\n1,R\n2,{other}\n")).classes == ["R", other]
+def test_classes_that_differ_by_a_mark_with_a_meaning_are_kept(table):
+    assert spec_of(table("x,y\n1,R\n2,R'\n")).classes == ["R", "R'"]
 
 
 def test_a_class_that_is_mapped_to_itself_is_no_slip(table, tmp_path):
@@ -187,9 +184,12 @@ def test_a_class_that_is_mapped_to_itself_is_no_slip(table, tmp_path):
         "x,z,y\n" + "1,2.5,a\n1,3.5,b\n" * 3 + "6,1.5,a\n",
     ],
 )
-def test_a_sum_that_may_be_chance_is_kept(content, table):
-    with pytest.warns(ForebayWarning, match="is taken as a sample"):
-        assert len(rows(table(content))) == content.count("\n") - 1
+def test_a_sum_that_may_be_chance_is_refused_until_it_is_the_second_row(content, table):
+    with pytest.raises(DataError, match="make it the second row"):
+        rows(table(content))
+    lines = content.splitlines()
+    lines.insert(2, lines.pop(3 if "Total" in content else -1))
+    assert len(rows(table("\n".join(lines), "moved.csv"))) == len(lines) - 1
 
 
 @pytest.mark.parametrize("cell", ["z" * 140_000, '"' + "z, z\n" * 40_000 + '"'], ids=len)

@@ -19,6 +19,8 @@ _PLAIN = r"^[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"
 _SIGNS = "[$€£¥₹%]"
 _SPACES = "[ \u00a0\u202f'\u2019]"
 AMBIGUOUS = r"[^\w.,]*\d{1,3}[.,]\d{3}[^\w.,]*"
+PADDED_DECIMAL = r"^0\d+\.\d+$"
+"""A code such as 038.9, unless it is an amount of fixed width."""
 _INTEGER = re.compile(r"(-?\d+)[.,]0{1,2}")
 
 
@@ -40,12 +42,12 @@ def decimal_mark(cells: list[str]) -> str | None:
     return shown[0] if len(shown) == 1 else None
 
 
-def _any_is(column: Any, pattern: str) -> bool:
+def any_is(column: Any, pattern: str) -> bool:
     return bool(pc.any(pc.match_substring_regex(column, f"^({pattern})$")).as_py())
 
 
 def shown_marks(column: Any) -> set[str]:
-    return {mark for mark, pattern in _MARKS.items() if _any_is(column, pattern.pattern)}
+    return {mark for mark, pattern in _MARKS.items() if any_is(column, pattern.pattern)}
 
 
 def may_need_other_mark(column: Any, mark: str | None) -> bool:
@@ -54,7 +56,7 @@ def may_need_other_mark(column: Any, mark: str | None) -> bool:
     # Most columns have neither byte, and this is far quicker than a pattern.
     if data is None or not any((np.frombuffer(data, np.uint8) == byte).any() for byte in b".,"):
         return False
-    return _any_is(column, f"{AMBIGUOUS}|{_MARKS['.' if mark == ',' else ','].pattern}")
+    return any_is(column, f"{AMBIGUOUS}|{_MARKS['.' if mark == ',' else ','].pattern}")
 
 
 def is_typed(column: Any) -> bool:
@@ -96,7 +98,7 @@ def _parse(text: Any, mark: str | None) -> Array:
     percent = pc.ends_with(text, "%").to_numpy(zero_copy_only=False)
     for pattern, replacement in (
         (f"{_SPACES}?{_SIGNS}{_SPACES}?", ""),
-        (r"^\((.*)\)$|^\x{2212}(.*)$", r"-\1\2"),
+        (r"^\((.*)\)$|^[\x{2010}-\x{2013}\x{2212}](.*)$|^(.*\d[.,]\d+)-$", r"-\1\2\3"),
     ):
         text = pc.replace_substring_regex(text, pattern, replacement)
     groups = _SPACES + {".": "|,", ",": r"|\.", None: ""}[mark]
@@ -115,10 +117,21 @@ def has_codes(column: Any) -> bool:
     )
 
 
-def as_names(column: Any) -> tuple[list[str], Array]:
-    """Return the distinct cells, and each row's index among them."""
+def as_spellings(column: Any) -> tuple[list[str], Array]:
+    """Return the distinct cells as they are written, and each row's index among them."""
     encoded = as_text(column).dictionary_encode()
-    return list(map(name_of, encoded.dictionary.to_pylist())), encoded.indices.to_numpy()
+    return encoded.dictionary.to_pylist(), encoded.indices.to_numpy()
+
+
+def as_names(column: Any) -> tuple[list[str], Array]:
+    """Return the name of each distinct cell, and each row's index among them."""
+    spellings, codes = as_spellings(column)
+    return list(map(name_of, spellings)), codes
+
+
+def no_labels(label_map: Mapping[str, str]) -> frozenset[str]:
+    """The cells that mean no label. One that the label map gives as itself is a class."""
+    return frozenset(name for name in NO_LABEL if not name or label_map.get(name) != name)
 
 
 def is_none_of(column: Any, names: frozenset[str], renamed: Mapping[str, str]) -> Array:

@@ -19,12 +19,10 @@ from forebay.data.tables import cells
 from forebay.data.tables.bad_rows import OR_SKIP, Skipped
 from forebay.data.tables.chunk import Chunk
 from forebay.data.tables.files import TableFile
-from forebay.data.tables.heading import Heading, by_name, column_key, read_heading
-from forebay.data.tables.records import MOST_RECORD_BYTES, RecordBlock, blocks
-from forebay.data.tables.rows import split_rows
+from forebay.data.tables.heading import Heading, by_name, check_width, column_key, read_heading
+from forebay.data.tables.records import MOST_RECORD_BYTES, RecordBlock, blocks, unclosed_quote
+from forebay.data.tables.rows import SEPARATORS, split_rows
 from forebay.errors import DataError
-
-MOST_COLUMNS = 100_000
 
 _HEAD_BYTES, _HEAD_LINES = 128 * KIB, 8
 # Arrow's own allocator keeps several megabytes for each size of block.
@@ -251,7 +249,12 @@ def _at_lines(chunk: Chunk, lines: Array) -> Chunk:
     """A row for each of `lines`, which is empty where the chunk has none."""
     rows = pa.array(np.searchsorted(chunk.places, lines), mask=~np.isin(lines, chunk.places))
     columns = {name: column.take(rows) for name, column in chunk.columns.items()}
-    return replace(chunk, columns=columns, places=lines, line=None)
+    read = chunk.line
+
+    def cells_of(line: int) -> list[str]:
+        return read(line) if read and line in chunk.places else []
+
+    return replace(chunk, columns=columns, places=lines, line=cells_of)
 
 
 def _heading(part: TableFile, known: Sequence[str]) -> Heading:
@@ -260,17 +263,29 @@ def _heading(part: TableFile, known: Sequence[str]) -> Heading:
         while more and _count_lines(head) < _HEAD_LINES and len(head) < 2 * MOST_RECORD_BYTES:
             head += (more := file.read(len(head)))
         more = file.read(1)
+    earlier = len(head) - MOST_RECORD_BYTES
+    if earlier > 0 and _count_lines(head[:earlier]) == (lines := _count_lines(head)):
+        _check_first_line(head, part.name)
+        raise unclosed_quote(part.name, lines + 1)
     if more:
         head = head[: max(head.rfind(b"\n"), head.rfind(b"\r")) + 1] or head
-    heading = read_heading(_decoded(head, part.name, 1), part.name, known)
-    if heading.width > MOST_COLUMNS:
-        raise DataError(f"{part.name} has more than the limit of {MOST_COLUMNS:,} columns.")
-    return heading
+    _check_first_line(head, part.name)
+    return read_heading(_decoded(head, part.name, 1), part.name, known)
+
+
+def _check_first_line(head: bytes, name: str) -> None:
+    """Count its separators, since splitting a line of millions of cells would take gigabytes."""
+    first = _unquoted(head).lstrip().partition(b"\n")[0].partition(b"\r")[0]
+    check_width(name, 1 + max(first.count(mark.encode()) for mark in SEPARATORS))
+
+
+def _unquoted(head: bytes) -> bytes:
+    return _QUOTED.sub(b"", head.replace(b'""', b""))
 
 
 def _count_lines(head: bytes) -> int:
     """Count the line breaks that are not in a quoted cell."""
-    outside = b"".join(_QUOTED.split(head))
+    outside = _unquoted(head)
     return max(outside.count(b"\n"), outside.count(b"\r"))
 
 

@@ -10,9 +10,9 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.terminal import count, some, warn
-from forebay.data.class_names import without_case
 from forebay.data.tables import cells, dates, words
 from forebay.data.tables.bad_rows import BadRowsError, refuse
+from forebay.data.tables.categories import Categories
 from forebay.data.tables.chunk import Chunk
 from forebay.data.tables.label_map import unseen_labels
 from forebay.data.tables.schema import OF_NAMES, ORDERS, Feature, TableSpec
@@ -23,6 +23,7 @@ from forebay.errors import DataError
 _LARGEST = float(np.finfo(np.float32).max)
 _SUMMED_COLUMNS = 8
 _MOST_TYPOS_SHARE = 0.05
+OR_DISCRETE = "If the column holds categories, make it discrete in a file for --data-schema."
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,8 +42,22 @@ def not_a_number(chunk: Chunk, name: str, row: int) -> DataError:
             "Save the table with commas between cells, decimal points and no thousands separators."
         )
     return DataError(
-        f"{chunk.cell(name, row)} is not a number.\n"
-        "Fix or empty the cell, or give a schema in which the column is discrete."
+        f"{chunk.cell(name, row)} is not a number.\nFix or empty each such cell. {OR_DISCRETE}"
+    )
+
+
+def unknown_order(cell: str) -> DataError:
+    return DataError(
+        f"{cell} may have the day or the month first.\nSave the dates with the year first, as "
+        '2021-04-03, or give the column {"order": "day-first"} or "month-first" in a file for '
+        "--data-metadata."
+    )
+
+
+def _not_a_date(chunk: Chunk, name: str, row: int) -> DataError:
+    return DataError(
+        f"{chunk.cell(name, row)} is not a date.\nWrite it as 2021-04-03, or empty the cell. If a "
+        "spreadsheet saved the dates as numbers, format the column as dates there."
     )
 
 
@@ -66,11 +81,10 @@ def read_days(chunk: Chunk, name: str, order: str | None) -> tuple[Array, str | 
             )
         order = order or fitting[0]
     if order is None and differ.any():
-        raise DataError(
-            f"{chunk.cell(name, int(differ.argmax()))} may have the day or the month first.\n"
-            "Save the dates with the year first, as 2021-04-03."
-        )
-    return days[ORDERS.index(order) if order else 0], order
+        raise unknown_order(chunk.cell(name, int(differ.argmax())))
+    chosen = days[ORDERS.index(order) if order else 0]
+    refuse(np.isinf(chosen), functools.partial(_not_a_date, chunk, name))
+    return chosen, order
 
 
 def _out_of_range(chunk: Chunk, feature: Feature, row: int) -> DataError:
@@ -81,8 +95,8 @@ def _out_of_range(chunk: Chunk, feature: Feature, row: int) -> DataError:
 
 
 def read_labels(chunk: Chunk, name: str, label_map: Mapping[str, str]) -> tuple[list[str], Array]:
-    names, codes = cells.as_names(chunk.columns[name])
-    return [label_map.get(label, label) for label in names], codes
+    spellings, codes = cells.as_spellings(chunk.columns[name])
+    return [label_map.get(cells.name_of(label), label) for label in spellings], codes
 
 
 def _value_of(label: str) -> str:
@@ -97,16 +111,16 @@ class RowEncoder:
         self._spec, self._label_map = spec, label_map
         self._classes = {cells.name_of(name): at for at, name in enumerate(spec.classes)}
         self._values = {_value_of(name): at for name, at in self._classes.items()}
-        self._slots: dict[str, dict[str, int]] = {}
-        inputs = spec.features.inputs
-        for column in {f.column for f in inputs if f.type in ("one-hot", "embedding")}:
-            entries = list(enumerate(map(cells.name_of, spec.metadata[column]["entries"])))
-            self._slots[column] = {without_case(name): at for at, name in entries}
-            self._slots[column] |= {name: at for at, name in entries}
+        self._classes |= {name: at for at, name in enumerate(spec.classes)}
+        self._categories = {
+            feature.column: Categories(spec.metadata[feature.column]["entries"])
+            for feature in spec.features.inputs
+            if feature.type in ("one-hot", "embedding")
+        }
         self._unknown: Counter[str] = Counter()
+        self._first_unknown: dict[str, tuple[str, str]] = {}
+        """For each column, the first value that is not among its entries, and that cell's place."""
         self._orders = {name: facts.get("order") for name, facts in spec.metadata.items()}
-        self._bad_dates: dict[str, tuple[int, str]] = {}
-        """For a column of dates, how many cells are not dates, and the first such cell."""
 
     def encode(self, table: Table, *, labelled: bool) -> Iterator[Encoded]:
         """With `labelled`, rows come with their targets, and those that have none are left out."""
@@ -117,7 +131,8 @@ class RowEncoder:
         optional = [] if labelled else [features.target, features.key or ""]
         types = self._spec.schema
         numeric = dict.fromkeys(f.column for f in features.inputs if types[f.column] == "numeric")
-        summed = list(numeric)[-_SUMMED_COLUMNS:] + ([] if self._classes else [features.target])
+        summed = list(numeric)[-_SUMMED_COLUMNS:]
+        summed += [features.target] if labelled and not self._classes else []
         totals, spellings = Totals(), set[str]()
         for chunk in table.chunks(list(self._spec.schema), list(dict.fromkeys(used)), optional):
             encode_chunk = functools.partial(self._encoded, labelled=labelled)
@@ -129,14 +144,11 @@ class RowEncoder:
                 left_out += int((~kept).sum())
                 first = first or chunk.cell(features.target, int(kept.argmin()))
                 spellings.update(cells.as_names(chunk.only(~kept).columns[features.target])[0])
-            if labelled:
-                totals.add(chunk, [chunk.numbers(name) for name in summed], kept)
+            totals.add(chunk, [chunk.numbers(name) for name in summed], kept)
             if kept.any():
                 yield encoded
         totals.finish()
         table.skipped.finish()
-        for number, cell in self._bad_dates.values():
-            warn(f"{cell} is no date. The {count(number, 'such cell')} there count as empty.")
         if left_out == rows:
             with_target = f" with a {features.target}" if labelled else ""
             raise DataError(f"{table.name} has no row{with_target}.")
@@ -144,13 +156,30 @@ class RowEncoder:
             warn(
                 f"Left out {count(left_out, 'row')} with no label, of {rows:,}. The first: "
                 f"{first}. They have {some(sorted(map(repr, spellings)), shown=12)}. If that is a "
-                "class, rename it with a label map."
+                "class, give it as itself in a label map."
             )
-        if foreign := [name for name, unknown in self._unknown.items() if unknown > 0.9 * rows]:
-            warn(
-                f"In {table.name}, nearly no value of {some(foreign)} is among the known entries. "
-                "Check their spelling, and the order of the columns."
+        self._check_unknown([name for name, found in self._unknown.items() if found > 0.9 * rows])
+
+    def _check_unknown(self, columns: list[str]) -> None:
+        """Refuse columns of unknown values that are another column's, or numbers for names."""
+        misplaced = []
+        for name in columns:
+            value, cell = self._first_unknown[name]
+            entries = self._spec.metadata[name]["entries"]
+            if value.isdecimal() and entries and not self._categories[name].has_digits:
+                raise DataError(
+                    f"{cell} is a number, and training had {some(entries)} there.\n"
+                    "Write the column with those names, and the columns in the order of training."
+                )
+            if any(known.find(value) != known.unknown for known in self._categories.values()):
+                misplaced.append(cell)
+        if len(misplaced) > 1:
+            raise DataError(
+                f"{misplaced[0]} belongs to another column, as does {misplaced[1]}.\n"
+                "Name the columns as in training, or put them in the same order."
             )
+        if columns:
+            warn(f"Nearly no value of {some(columns)} came up in training. They count as unknown.")
 
     def _encoded(self, chunk: Chunk, *, labelled: bool) -> tuple[Encoded, Array]:
         """Return the encoded rows, and a mask of the rows that were kept."""
@@ -193,19 +222,18 @@ class RowEncoder:
         if self._spec.schema[name] != "date":
             return checked_numbers(chunk, name)
         days, self._orders[name] = read_days(chunk, name, self._orders.get(name))
-        if (bad := np.isinf(days)).any():
-            number, cell = self._bad_dates.get(name, (0, chunk.cell(name, int(bad.argmax()))))
-            self._bad_dates[name] = number + int(bad.sum()), cell
-        return np.where(bad, np.nan, days)
+        return days
 
     def _slot(self, chunk: Chunk, feature: Feature) -> Array:
-        slots = self._slots[feature.column]
-        last = len(self._spec.metadata[feature.column]["entries"])
-        names, codes = cells.as_names(chunk.columns[feature.column])
-        ids = np.array([slots.get(name, slots.get(without_case(name), last)) for name in names])
-        unknown = (ids == last) & np.array(list(map(bool, names)))
+        column, categories = feature.column, self._categories[feature.column]
+        names, codes = cells.as_spellings(chunk.columns[column])
+        ids = np.array(list(map(categories.find, names)))
         if feature.type == "one-hot":  # For an embedding, mostly unknown values are normal.
-            self._unknown[feature.column] += int(unknown[codes].sum())
+            unknown = ((ids == categories.unknown) & np.array(list(map(bool, names))))[codes]
+            self._unknown[column] += int(unknown.sum())
+            if unknown.any() and column not in self._first_unknown:
+                row = int(unknown.argmax())
+                self._first_unknown[column] = names[codes[row]], chunk.cell(column, row)
         return ids[codes]
 
     def _transformed(self, feature: Feature, values: Array) -> Array:
@@ -231,6 +259,7 @@ class RowEncoder:
             values = checked_numbers(chunk, target)
             return values.astype(np.float32), ~np.isnan(values)
         names, codes = read_labels(chunk, target, self._label_map)
+        names = [name if name in self._classes else cells.name_of(name) for name in names]
         lookups = (self._classes.get(n, self._values.get(_value_of(n), -1)) for n in names)
         numbers = np.fromiter(lookups, np.int64)
         unseen = [at for at in np.flatnonzero(numbers < 0) if names[at] not in cells.NO_LABEL]

@@ -14,6 +14,8 @@ from forebay.data.tables.cells import as_numbers, decimal_mark, name_of
 from forebay.data.tables.rows import SEPARATORS, Row, split_rows
 from forebay.errors import DataError
 
+MOST_COLUMNS = 100_000
+
 _ROWS, _MOST_TITLE_ROWS = 300, 30
 
 
@@ -66,9 +68,18 @@ def by_name(
     return {name: at[0] for name, at in matches.items() if at}
 
 
+def check_width(name: str, width: int) -> None:
+    if width > MOST_COLUMNS:
+        raise DataError(
+            f"{name} has more than the limit of {MOST_COLUMNS:,} columns.\n"
+            "Save fewer columns, or pack the numbers as an array."
+        )
+
+
 def read_heading(text: str, name: str, known: Sequence[str]) -> Heading:
     """Detect the layout of a table's first lines. `known` are the expected column names."""
     separator, width, rows = _split(text, name)
+    check_width(name, width)
     start, has_header = _start(rows, width, known)
     body = rows[start + has_header :]
     if not body:

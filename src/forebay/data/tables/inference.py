@@ -5,17 +5,19 @@ All rows are read, in memory that does not grow with them, and nothing depends o
 
 import functools
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from forebay._system.terminal import Progress, count, some
 from forebay.data.tables import cells
+from forebay.data.tables.categories import is_yes_or_no
 from forebay.data.tables.chunk import Chunk
 from forebay.data.tables.column_types import TypeCounts
-from forebay.data.tables.encoder import checked_numbers
+from forebay.data.tables.encoder import checked_numbers, read_days
 from forebay.data.tables.heading import column_key
 from forebay.data.tables.schema import (
     NEEDS,
@@ -34,6 +36,8 @@ from forebay.errors import DataError, UsageError
 _SAMPLED_VALUES, _SAMPLED_ROWS = 1 << 18, 1 << 15
 _ROWS_A_PIECE, _MOST_PIECES, _WIDTH = 200, 128, 2048
 _KEY = re.compile(r"id|key|index|row( ?(id|number))?|unnamed: 0|.* id|.*[a-z]Id")
+# These mean no label in most tables, and are the name of a class in some.
+_DOUBTFUL_LABELS, _LEAST_CLASS_SHARE = ("NA", "nan", "null", "NULL"), 0.1
 
 Statistics = NameStatistics | NumberStatistics
 
@@ -77,6 +81,8 @@ def infer(
         raise DataError(f"{table.name} has no column to learn from, besides {column}.")
     used = {column, *(feature.column for feature in features.inputs)}
     spec = TableSpec(schema, {name: metadata[name] for name in metadata if name in used}, features)
+    if "entries" not in rows.target_metadata:
+        rows.check_left_out(spec.classes)
     if len(spec.classes) < 2 and "entries" in spec.metadata[column]:
         raise DataError(f"The target {column} needs two classes, and has {spec.classes}.")
     return check_spec(spec)
@@ -115,20 +121,47 @@ class _LabelledRows:
     label_map: Mapping[str, str]
     target_metadata: dict[str, Any]
     left_out: int = 0
+    total: int = 0
+    doubtful: Counter[str] = field(default_factory=Counter)
+    """The number of rows that were left out for each label that could be a class."""
+    first_doubtful: dict[str, str] = field(default_factory=dict)
 
     def chunks(self, wanted: list[str], *, numeric: bool = False) -> Iterator[Chunk]:
-        no_label = cells.NO_LABEL.difference(self.target_metadata.get("entries", ()))
-        rows = self.left_out = 0
+        no_label = cells.no_labels(self.label_map) - set(self.target_metadata.get("entries", ()))
+        self.total, self.left_out, self.doubtful = 0, 0, Counter()
         for chunk in self.table.chunks(self.names, list(dict.fromkeys([*wanted, self.target]))):
             if numeric:
                 kept = ~np.isnan(chunk.numbers(self.target))
             else:
                 kept = cells.is_none_of(chunk.columns[self.target], no_label, self.label_map)
-            rows, self.left_out = rows + len(chunk), self.left_out + int((~kept).sum())
+                self._count_doubtful(chunk.only(~kept))
+            self.total += len(chunk)
+            self.left_out += int((~kept).sum())
             if kept.any():
                 yield chunk.only(kept)
-        if rows == self.left_out:
+        if self.total == self.left_out:
             raise DataError(f"{self.table.name} has no row with a {self.target}.")
+
+    def _count_doubtful(self, chunk: Chunk) -> None:
+        labels, codes = cells.as_names(chunk.columns[self.target])
+        for at, label in enumerate(labels):
+            if label in _DOUBTFUL_LABELS and label not in self.label_map:
+                rows = np.flatnonzero(codes == at)
+                self.doubtful[label] += len(rows)
+                self.first_doubtful.setdefault(label, chunk.cell(self.target, int(rows[0])))
+
+    def check_left_out(self, classes: list[str]) -> None:
+        """Refuse a label such as NA where it is common, or where the classes are such codes."""
+        if is_yes_or_no(classes) or not any(map(str.isalpha, "".join(classes))):
+            return
+        has_codes = any(re.fullmatch("[A-Z]{2,5}", name) for name in classes)
+        for label, rows in self.doubtful.items():
+            if (label == "NA" and has_codes) or rows >= max(_LEAST_CLASS_SHARE * self.total, 2):
+                raise DataError(
+                    f"{self.first_doubtful[label]} may be a class or mean no label, and is in "
+                    f"{count(rows, 'row')}.\nPass --label-map {label}={label} to keep it as a "
+                    f"class, or --label-map {label}= to leave the rows out (label_map= in Python)."
+                )
 
 
 def _types(
@@ -158,9 +191,11 @@ def _types(
     return schema, seen | orders
 
 
-def _check_numbers(names: list[str], chunk: Chunk) -> None:
-    for name in names:
+def _check_cells(numeric: list[str], dated: dict[str, str | None], chunk: Chunk) -> None:
+    for name in numeric:
         checked_numbers(chunk, name)
+    for name, order in dated.items():
+        read_days(chunk, name, order)
 
 
 def _survey(
@@ -180,18 +215,19 @@ def _survey(
         return DateStatistics(size, orders.get(name)) if is_date else NumberStatistics(size)
 
     survey, skipped = {name: statistics(name) for name in wanted}, rows.table.skipped
+    dated = {name: orders.get(name) for name in wanted if schema[name] == "date"}
+    check = functools.partial(_check_cells, numeric, dated)
     with Progress("Reading values", None, "rows") as progress:
         for chunk in rows.chunks(wanted, numeric=schema[target] == "numeric") if wanted else ():
             if skipped.is_allowed:  # A skipped row must not affect the statistics.
-                if not (sifted := skipped.sift(chunk, functools.partial(_check_numbers, numeric))):
+                if not (sifted := skipped.sift(chunk, check)):
                     continue
                 chunk, _ = sifted
             for name, facts in survey.items():
                 facts.add(chunk, name)
             progress.advance(len(chunk))
     for facts in survey.values():
-        if isinstance(facts, NumberStatistics):
-            facts.settle()
+        facts.settle()
     return survey
 
 

@@ -38,6 +38,13 @@ class RecordBlock:
         return str(self.data[start:stop].data, "utf-8")
 
 
+def unclosed_quote(name: str, line: int) -> DataError:
+    return DataError(
+        f"{name}, line {line:,}: a quotation mark is not closed, or the row is longer than 16 MiB."
+        '\nClose it. Inside a quoted cell, write " as "".'
+    )
+
+
 def blocks(file: IO[bytes], name: str, separator: str, nbytes: int) -> Iterator[RecordBlock]:
     """Yield blocks in which blank records are empty lines, and quoted cells start with a quote."""
     rest, line = file.read(3).removeprefix(b"\xef\xbb\xbf"), 1
@@ -49,10 +56,7 @@ def blocks(file: IO[bytes], name: str, separator: str, nbytes: int) -> Iterator[
         rest = data[end:].tobytes()
         stray = records[records[:, _KIND] == _STRAY_QUOTE, _LINE].tolist()
         if stray or len(rest) > (MOST_RECORD_BYTES if more else 1):
-            raise DataError(
-                f"{name}, line {(stray or [line])[0]:,}: a quotation mark is not closed, or the "
-                'row is longer than 16 MiB.\nClose it. Inside a quoted cell, write " as "".'
-            )
+            raise unclosed_quote(name, (stray or [line])[0])
         if len(records):
             is_empty = records[:, _KIND] == _EMPTY
             empty, records = records[is_empty, _LINE], records[~is_empty]
@@ -66,10 +70,7 @@ def blocks(file: IO[bytes], name: str, separator: str, nbytes: int) -> Iterator[
 @kernel
 def _scan(data: Bytes, separator: int, line: int) -> tuple[int, int, Array]:
     """The end of the last whole record, the line after it, and a row of facts for each record."""
-    room = 0
-    for byte in data:
-        room += byte in (_LF, _CR)
-    records = np.empty((room, _KIND + 1), np.int64)
+    records = np.empty((1024, _KIND + 1), np.int64)
     count = start = cell = breaks = at = 0
     width, blank, stray, quoted, may_quote = 1, True, False, False, True
     has_quotes = False
@@ -99,6 +100,12 @@ def _scan(data: Bytes, separator: int, line: int) -> tuple[int, int, Array]:
             if not blank or width > 1 or has_quotes:
                 kind = _JOINED if breaks and fewest == most == width - 1 else _PLAIN
                 kind = _EMPTY if blank else _STRAY_QUOTE if stray else kind
+                # Room for every line break would take gigabytes after a quote that is not closed.
+                if count == len(records):
+                    full, records = records, np.empty((2 * count, _KIND + 1), np.int64)
+                    for row in range(count):
+                        for fact in range(_KIND + 1):
+                            records[row, fact] = full[row, fact]
                 records[count] = line, line + breaks, width, start, at, kind
                 count += 1
             fewest, most, has_quotes = len(data), 0, False

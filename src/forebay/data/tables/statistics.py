@@ -1,7 +1,9 @@
 """Collect the statistics of one column, chunk by chunk, and choose its features from them."""
 
+import difflib
 import itertools
 import re
+import shlex
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -11,8 +13,9 @@ import numpy as np
 from forebay._keyed import derive
 from forebay._system.arrays import Array
 from forebay._system.terminal import some, warn
-from forebay.data.class_names import Spellings, class_key, without_case
+from forebay.data.class_names import Spellings
 from forebay.data.tables import cells, dates
+from forebay.data.tables.categories import category_key
 from forebay.data.tables.chunk import Chunk
 from forebay.data.tables.encoder import checked_numbers, read_days, read_labels
 from forebay.data.tables.schema import MOST_ONE_HOT, Feature
@@ -35,6 +38,7 @@ class NameStatistics:
     def __init__(self, label_map: Mapping[str, str]) -> None:
         self.counts: Counter[str] = Counter()
         self._label_map, self._has_more, self._letters = label_map, False, 0
+        self._has_codes, self._groups = False, list[list[str]]()
 
     def add(self, chunk: Chunk, name: str) -> None:
         names, codes = read_labels(chunk, name, self._label_map)
@@ -46,21 +50,46 @@ class NameStatistics:
             else:
                 self._has_more = True
 
-    def _spellings(self) -> list[list[str]]:
+    def settle(self) -> None:
         """Group the spellings of each value. Groups and spellings are ordered commonest first."""
-        counts, groups = self.counts, dict[str, list[str]]()
+        # Among codes such as 038.9, the cells 250.0 and 250.00 are two values.
+        self._has_codes = any(re.match(cells.PADDED_DECIMAL, entry) for entry in self.counts)
+        counts, groups = Counter[str](), dict[str, list[str]]()
+        for entry, rows in self.counts.items():
+            counts[entry if self._has_codes else cells.name_of(entry)] += rows
         for entry in sorted(filter(None, counts), key=lambda entry: (-counts[entry], entry)):
-            groups.setdefault(without_case(entry), []).append(entry)
-        return list(groups.values())
+            groups.setdefault(category_key(entry), []).append(entry)
+        self.counts, self._groups = counts, list(groups.values())
 
     def _classes(self, name: str) -> list[list[str]]:
         """The spellings of each class. Only a number has several, and the plainest is first."""
         classes: dict[str, list[str]] = {}
-        for entry in itertools.chain(*self._spellings()):
-            if entry not in cells.NO_LABEL:
-                classes.setdefault(cells.plain_number(entry), []).append(entry)
+        no_labels = cells.no_labels(self._label_map)
+        for entry in itertools.chain(*self._groups):
+            if entry not in no_labels:
+                plain = entry if self._has_codes else cells.plain_number(entry)
+                classes.setdefault(plain, []).append(entry)
         self._check_typos(name, {plain: group[0] for plain, group in classes.items()})
         return [sorted(group, key=lambda entry: (len(entry), entry)) for group in classes.values()]
+
+    def _check_lone_classes(self, name: str, classes: list[list[str]]) -> None:
+        """Refuse a class of one row that is a common class mistyped or cut short."""
+        lone = [group[0] for group in classes if self._rows(group) == 1]
+        lone = [label for label in lone if self._label_map.get(label) != label]
+        if not lone or self.counts.total() <= 500 * len(classes):
+            return
+        common = [group[0] for group in classes if self._rows(group) > 1]
+        for label in (label for label in lone if not re.search(r"\d", label)):
+            longer = [other for other in common if other.startswith(label)]
+            for usual in longer or difflib.get_close_matches(label, common, 1, 0.8):
+                raise DataError(
+                    f"Just one row has the {name} {label!r}, which may be a slip for {usual!r}.\n"
+                    f"Fix the cell. If it is a class, pass --label-map "
+                    f"{shlex.quote(f'{label}={label}')} (label_map= in Python)."
+                )
+        warn(
+            f"Just one row has the {name} {some(list(map(repr, lone)))}, which is kept as a class."
+        )
 
     def _check_typos(self, name: str, classes: dict[str, str]) -> None:
         """Refuse two spellings of one class, unless the label map maps one to itself."""
@@ -68,7 +97,7 @@ class NameStatistics:
         for plain, label in classes.items():
             if self._label_map.get(label) == label:
                 continue
-            if (first := spellings.add(plain, f"The target {name}")) != plain:
+            if (first := spellings.add(plain)) != plain:
                 raise DataError(
                     f"The target {name} has both {classes[first]!r} and {label!r}.\n"
                     "Spell each class one way, or join them with a label map. To keep both, pass "
@@ -76,16 +105,14 @@ class NameStatistics:
                 )
 
     def metadata(self, name: str, is_target: bool, is_embedded: bool) -> dict[str, Any]:
-        groups = self._spellings()
+        groups = self._groups
         if is_embedded:  # Rare values are left out, so they train the entry for unknown values.
             return {"entries": [group[0] for group in self._repeated()]}
         if is_target:
             if self._has_more:
                 raise DataError(f"The target {name} has over {_MOST_DISTINCT:,} different values.")
             groups = self._classes(name)
-            lone = [repr(group[0]) for group in groups if self._rows(group) == 1]
-            if lone and self.counts.total() > 500 * len(groups):
-                warn(f"Just one row has the {name} {some(lone)}. Is it mistyped, or cut short?")
+            self._check_lone_classes(name, groups)
         entries = [group[0] for group in groups[: None if is_target else MOST_ONE_HOT]]
         return {"entries": sorted(entries, key=_natural)}
 
@@ -93,11 +120,11 @@ class NameStatistics:
         return sum(self.counts[spelling] for spelling in spellings)
 
     def _repeated(self) -> list[list[str]]:
-        return [group for group in self._spellings() if self._rows(group) >= _LEAST_EMBEDDED_ROWS]
+        return [group for group in self._groups if self._rows(group) >= _LEAST_EMBEDDED_ROWS]
 
     def is_unique(self) -> bool:
         """Whether most values occur only once, as names and free text do."""
-        return len(self._spellings()) > max(20, (self.counts.total() - self.counts[""]) / 2)
+        return len(self._groups) > max(20, (self.counts.total() - self.counts[""]) / 2)
 
     def _tokens(self, name: str) -> list[Feature]:
         """Return a tokens feature if words recur across values, as in text and not in codes."""
@@ -115,7 +142,7 @@ class NameStatistics:
         return [Feature("tokens", name, [count, buckets])]
 
     def features(self, name: str, pieces: int) -> list[Feature]:
-        distinct = len(self._spellings())
+        distinct = len(self._groups)
         if distinct + bool(self.counts[""]) <= 1:
             return []
         if self._has_more and not self.is_unique():
@@ -124,11 +151,6 @@ class NameStatistics:
             rows = self.counts.total() - self.counts[""]
             repeats = sum(map(self._rows, self._repeated())) > rows / 10
             return ([Feature("embedding", name)] if repeats else []) + self._tokens(name)
-        seen: dict[str, str] = {}
-        for entry, *_ in self._spellings()[:MOST_ONE_HOT]:
-            if (usual := seen.setdefault(class_key(entry), entry)) != entry:
-                warn(f"{name} has both {usual!r} and {entry!r}. If they are one, spell it one way.")
-                break
         return [Feature("one-hot", name)]
 
 
@@ -217,7 +239,7 @@ class DateStatistics(NumberStatistics):
 
     def add(self, chunk: Chunk, name: str) -> None:
         days, self._order = read_days(chunk, name, self._order)
-        self._add(np.where(np.isinf(days), np.nan, days))
+        self._add(days)
 
     def is_unique(self) -> bool:
         return False

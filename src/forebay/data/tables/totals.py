@@ -2,7 +2,6 @@
 
 A word such as "Total" may be a value, and a number may be a sum by chance, so both are required.
 Without the word, the last row must be the exact sum of many, and larger than them all.
-Where the sum could be chance, as with 1, 2 and 3 in one column, the row is kept, with a warning.
 """
 
 import re
@@ -11,7 +10,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from forebay._system.arrays import Array
-from forebay._system.terminal import warn
 from forebay.data.tables.chunk import Chunk
 from forebay.errors import DataError
 
@@ -20,7 +18,6 @@ _MEAN = re.compile(r"^\W*(average|mean|avg)\W*$")
 # A spreadsheet adds up the numbers that it holds, and saves them rounded.
 _ROUNDING = 0.005
 _LONGEST_CAPTION, _FEWEST_ROWS_UNNAMED = 40, 5
-_LARGEST_BY_CHANCE = 100
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,15 +42,6 @@ class _Candidate:
             f"{self.where} holds the {what} of other rows, and is not a sample.\nDelete the row. "
             "If it is a sample, make it the second row."
         )
-
-    def is_chance(self, agrees: Array, terms: Array) -> bool:
-        """Whether the only match is one small integer that is the sum of a few values."""
-        value, *more = np.abs(self.values[agrees]).tolist()
-        is_small = value.is_integer() and value < _LARGEST_BY_CHANCE
-        return is_small and not more and bool(terms[agrees][0] < _FEWEST_ROWS_UNNAMED)
-
-    def warn(self) -> None:
-        warn(f"{self.where} is taken as a sample. If it holds the totals of other rows, delete it.")
 
 
 class Totals:
@@ -82,10 +70,7 @@ class Totals:
             if not (kept[row] and stands_out.any()):
                 continue
             if (candidate := _Candidate.of(chunk, values, row, kept)).says(_SUM, self._ends[0]):
-                agrees = _near(values[:, row], above[:, row])
-                if not candidate.is_chance(agrees, terms[:, row]):
-                    raise candidate.error("totals")
-                candidate.warn()
+                raise candidate.error("totals")
         self._rows, self._sums = self._rows + len(chunk), self._sums + values.sum(1)
         self._terms = terms[:, -1] + 1
         before_last = np.abs(values[:, :-1]).max(1, initial=0)
@@ -100,17 +85,13 @@ class Totals:
             values, rest = row.values, self._sums - row.values
             is_sum = _near(values, rest) & (self._terms > 2)
             if row.says(_SUM, opposite) and _mostly(is_sum, values):
-                if not row.is_chance(is_sum, self._terms - 1):
-                    raise row.error("totals")
-                row.warn()
+                raise row.error("totals")
             is_mean = _near(values, rest / (self._rows - 1)) & (np.abs(values) < self._largest)
             if len(values) > 1 and is_mean.all() and row.says(_MEAN, opposite):
                 raise row.error("averages")
             exact = _near(values, rest, 1e-9) & (np.abs(values) > self._before_last)
-            if _mostly(exact := exact & (self._terms > _FEWEST_ROWS_UNNAMED), values):
-                if 2 * exact.sum() > np.count_nonzero(values):
-                    raise row.error("totals")
-                row.warn()
+            if _mostly(exact & (self._terms > _FEWEST_ROWS_UNNAMED), values):
+                raise row.error("totals")
 
 
 def _near(values: Array, expected: Array, share: float = _ROUNDING) -> Array:
