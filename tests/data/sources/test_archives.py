@@ -93,7 +93,7 @@ def test_an_archive_is_read_from_a_url_and_a_path_may_lead_into_it(name, tmp_pat
     path = write_archive(tmp_path / name, under("all/train/") | under("all/val/"))
     url = f"memory://{tmp_path.name}/{name}"
     fsspec.filesystem("memory").put_file(path, url)
-    with pytest.raises(DataError, match=f"such as {url}/all/train"):
+    with pytest.raises(DataError, match=f"{url}/all holds the splits train, val"):
         fb.pack(url, tmp_path / "pack")
     with pytest.raises(DataError, match=r"does not exist.* holds train, val"):
         fb.pack(f"{url}/test", tmp_path / "pack")

@@ -96,8 +96,9 @@ def test_chats_structs_and_maps_are_json_text(pack):
     table = pa.table({"messages": [CHAT], "about": [{"year": 1999}], "counts": counts})
     sample = pack(table, fields=table.column_names)[0]
     assert list(map(json.loads, sample.values())) == [CHAT, {"year": 1999}, {"a": 1}]
-    source = datasets.Dataset.from_list([{"messages": CHAT}])
-    assert json.loads(pack(source, fields=["messages"])[0]["messages"]) == CHAT
+    rows = [{"messages": []}, {"messages": CHAT}]
+    for source in datasets.Dataset.from_list(rows), pa.Table.from_pylist(rows):
+        assert [json.loads(sample["messages"]) for sample in pack(source)] == [[], CHAT]
 
 
 @pytest.mark.parametrize("length", [4, -1])
@@ -107,11 +108,19 @@ def test_a_row_with_no_boxes_keeps_their_width(pack, length):
     assert [sample["b"].shape for sample in data] == [(0, 4), (1, 4)]
 
 
-@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 3, 1)])
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 3, 2, 1)])
 def test_a_tensor_column_keeps_its_shape(pack, order):
     values = np.arange(48, dtype="float32").reshape(2, 2, 3, 4).transpose(order)
-    data = pack(pa.table({"v": pa.FixedShapeTensorArray.from_numpy_ndarray(values)}), fields=["v"])
+    column = pa.FixedShapeTensorArray.from_numpy_ndarray(values)
+    data = pack(pa.table({"image": [picture(0)] * 2, "v": column}), fields=["image", "v"])
     assert np.array_equal([sample["v"] for sample in data], values)
+
+
+def test_a_tensors_axes_are_permuted_as_arrows_specification_says(pack):
+    kind = pa.fixed_shape_tensor(pa.int32(), [2, 3, 4], permutation=[2, 0, 1])
+    column = pa.ExtensionArray.from_storage(kind, pa.array([range(24)], kind.storage_type))
+    value = pack(pa.table({"v": column}), fields=["v"])[0]["v"]
+    assert np.array_equal(value, np.einsum("abc->cab", np.arange(24).reshape(2, 3, 4)))
 
 
 @pytest.mark.parametrize("prefix", ["", "label="])

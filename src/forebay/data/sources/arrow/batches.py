@@ -149,7 +149,7 @@ def _columns(file: Any) -> list[LeafColumn]:
         # The first cells may be empty, so a batch of fewer rows is followed by more.
         first = itertools.islice(batches, _FIRST_ROWS // rows)
         filled = (batch for batch in first if batch.column(0).null_count < len(batch))
-        return next(filled, file.schema_arrow.empty_table())
+        return next(filled, None)
 
     return columns_of(file.schema_arrow, first_rows)
 
@@ -187,7 +187,7 @@ class HuggingFace:
 
         def first_rows(name: str) -> Any:
             batches = itertools.islice(self._batches([name], _FIRST_ROWS), 1)
-            return next(batches, schema.empty_table())
+            return next(batches, None)
 
         shown = data.format["columns"] if self.rows is not None else None
         self.columns = [

@@ -120,9 +120,8 @@ def columns_of(schema: Any, first_rows: Any) -> list[LeafColumn]:
     columns = []
     for field in schema:
         for column in _leaves((field.name,), field.type, features.get(field.name), ()):
-            if column.kind is Kind.BYTES and any(
-                map(_is_picture, column.cells(first_rows(field.name)))
-            ):
+            rows = first_rows(field.name) if column.kind is Kind.BYTES else None
+            if rows is not None and any(map(_is_picture, column.cells(rows))):
                 column = LeafColumn(column.path, Kind.PICTURE)
             columns.append(column)
     return columns
@@ -170,7 +169,7 @@ def _leaves(
         dtype = np.dtype(kind.to_pandas_dtype()).name
         yield LeafColumn(path, Kind.ARRAY if depth else Kind.NUMBER, dtype, lengths=lengths)
     elif depth:
-        yield LeafColumn(path, Kind.FILES if "binary" in str(kind) else Kind.OTHER)
+        yield LeafColumn(path, Kind.FILES if "binary" in str(kind) else Kind.OTHER, lengths=lengths)
     elif named == "Image":
         yield LeafColumn(path, Kind.PICTURE, mode=feature.get("mode"))
     elif "binary" in str(kind):

@@ -45,13 +45,13 @@ def from_arrow(source: Any, options: Options, storage: Any) -> Source | None:
 
 
 def _rows(batches: "Batches", options: Options, storage: Any) -> Source:
-    """Rows of sounds or videos cannot be pairs of an image and a label, so they are dicts."""
+    """Rows with sounds, videos or chats and no image cannot be pairs, so they are dicts."""
     from forebay.data.sources.arrow.columns import every_field
     from forebay.data.sources.arrow.source import ArrowRows
 
     has_images = any(column.kind == "picture" for column in batches.columns)
     is_open = not options.fields and len(options.target or ()) < 2
-    if is_open and _has_media(batches) and not has_images:
+    if is_open and (_has_media(batches) or _has_lists_of_text(batches)) and not has_images:
         fields = every_field(batches.columns, options.target)
         options = dataclasses.replace(options, fields=fields, target=None)
     return ArrowRows(batches, options, storage)
@@ -101,6 +101,10 @@ def _has_media(batches: "Batches") -> bool:
     return any(column.kind == "picture" or column.is_file for column in batches.columns)
 
 
+def _has_lists_of_text(batches: "Batches") -> bool:
+    return any(column.kind == "other" and column.lengths for column in batches.columns)
+
+
 def _hugging_face(data: Any, options: Options, storage: Any) -> Source:
     """Read a dataset by columns, or by samples if it has a transform, no features or no image."""
     from forebay.data.sources.arrow.batches import HuggingFace
@@ -108,7 +112,7 @@ def _hugging_face(data: Any, options: Options, storage: Any) -> Source:
 
     if data.features and getattr(data, "format", {}).get("type") != "custom":
         batches = HuggingFace(data)
-        if options.fields or options.target or _has_media(batches):
+        if options.fields or options.target or _has_media(batches) or _has_lists_of_text(batches):
             return _rows(batches, options, storage)
         label = next((c for c in batches.columns if c.name == "label" and c.kind == "class"), None)
         names = list(label.classes) if label and len(batches.columns) > 1 else None

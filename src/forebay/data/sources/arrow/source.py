@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import PIL.Image
+import PIL.ImageOps
 import xxhash
 
 from forebay._system.arrays import Array
@@ -53,6 +54,7 @@ class ArrowRows(FieldSource):
     def __init__(self, batches: Batches, options: Options, storage: Any) -> None:
         options.allow(batches.title, "fields", "target", "classes", "resize", "exif_rotate")
         self._batches, self._storage = batches, storage
+        self._is_upright = options.upright
         choice = choose(batches.title, batches.columns, options.fields, options.target)
         self._label = _label_column(choice)
         self._targets = [] if self._label else choice.targets
@@ -184,7 +186,10 @@ class ArrowRows(FieldSource):
         if stored == mode or (is_image and (stored, mode) == ("L", "RGB")):
             return file
         try:
-            picture = PIL.Image.open(io.BytesIO(file))
+            picture: PIL.Image.Image = PIL.Image.open(io.BytesIO(file))
+            # Dithering depends on the orientation, and a picture of numbers cannot keep its EXIF.
+            if self._is_upright and mode in ("1", "P", "I", "F"):
+                picture = PIL.ImageOps.exif_transpose(picture)
             converted = picture.convert(mode)
             converted.info.clear()
             if mode in ("I", "F"):

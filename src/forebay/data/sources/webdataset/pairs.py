@@ -34,7 +34,7 @@ class WebDataset:
         keys, lacking = samples.keys(), samples.labels.count(None)
         names = samples.take_labels()
         if options.labels is not None:
-            names = labels.look_up(keys, options.labels)
+            names = labels.look_up(keys, options.labels, options.classes)
         elif lacking == len(keys) and (folders := samples.folders_in_one_tar()):
             raise DataError(
                 f"{some(paths)} has no .cls members, and its folders {some(folders)} may be "
