@@ -88,6 +88,13 @@ def test_exif_rotate_says_which_view_a_mask_describes(rotate, mask, tmp_path):
         assert np.array_equal(batch["mask"][0], mask)
 
 
+@pytest.mark.parametrize("plain", [{"depth": STORED / 2}, {"bbox": np.array([[0, 0, 8, 16]])}])
+def test_a_plain_array_is_not_left_behind_by_a_turned_photo(plain, tmp_path):
+    for use in (loaded, lambda samples: fb.pack(samples, tmp_path / "pack")):
+        with pytest.raises(DataError, match="exif_rotate=False"):
+            use([{"image": fb.Image(photo(6)), **plain}])
+
+
 def test_exif_rotate_needs_pictures(tmp_path):
     with pytest.raises(UsageError, match="have none"):
         fb.pack([(b"abc", 0)], tmp_path / "pack", exif_rotate=True)

@@ -98,7 +98,7 @@ def write_sideways_photos():
 
 
 @pytest.mark.parametrize(
-    "options", [{"exif_rotate": True}, {"resize": (8, 6)}, {"resize": 6, "exif_rotate": True}]
+    "options", [{"exif_rotate": False}, {"resize": (8, 6)}, {"resize": 6, "exif_rotate": True}]
 )
 def test_a_folder_and_a_plain_pack_are_prepared_as_the_training_pack_was(options, command):
     write_sideways_photos()
@@ -126,7 +126,9 @@ def test_a_loader_over_a_folder_is_turned_as_the_pack_of_fit_was():
     found, expected = (list(fb.predict("run", loader(d), model=model)) for d in ("photos", pack))
     assert found == expected
     with pytest.raises(UsageError, match="packed with exif_rotate=True"):
-        fb.predict("run", loader(fb.pack("photos", "small.fb", resize=6)), model=model)
+        fb.predict(
+            "run", loader(fb.pack("photos", "small.fb", resize=6, exif_rotate=False)), model=model
+        )
 
 
 def test_a_dataloader_over_a_folder_is_turned_too():

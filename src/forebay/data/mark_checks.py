@@ -1,5 +1,6 @@
 """Check the content of marks, and that the marks of one sample agree with each other."""
 
+import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from forebay.media.annotations import as_numbers
 from forebay.media.images import BadMediaError, channels_first
 from forebay.media.orientation import FIRST_SIDEWAYS
 
+_POINT_NAMES = re.compile(r"(^|[._])(b?box(es)?|keypoints|landmarks|polygons?)$", re.IGNORECASE)
 EITHER_VIEW = (
     "has a picture that its EXIF orientation turns, and annotations that may have been drawn "
     "before or after that turn. Pack with exif_rotate=True if they describe the upright view, or "
@@ -85,6 +87,12 @@ def oriented(role: Role, file: bytes) -> Oriented:
 def has_points(field: Field, values: Array) -> bool:
     """Whether these are boxes, keypoints or flow, which no orientation is applied to."""
     return (field.role.has_points or field.role is Role.FLOW) and bool(values.size)
+
+
+def looks_drawn_on(photo: Oriented, name: str, shape: tuple[int, ...]) -> bool:
+    """Whether a plain array seems to annotate the photo, and may describe its stored pixels."""
+    has_its_size = photo.size in (shape[:2], shape[-2:])
+    return has_its_size or bool(shape and all(shape) and _POINT_NAMES.search(name))
 
 
 def mask_turns(

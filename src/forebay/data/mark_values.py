@@ -3,15 +3,18 @@
 from typing import Any
 
 import numpy as np
+import PIL.Image
 
 from forebay._system.arrays import Array
 from forebay._system.terminal import warn
 from forebay.data.mark_checks import (
+    EITHER_VIEW,
     Oriented,
     array_of,
     check_canvases,
     common_frames,
     has_points,
+    looks_drawn_on,
     mask_turns,
     oriented,
 )
@@ -20,8 +23,10 @@ from forebay.data.spec import Role
 from forebay.media import images, losses, orientation, png
 
 
-def values_of(marks: dict[Any, Any]) -> dict[Any, Array]:
+def values_of(marks: dict[Any, Any], plain: dict[Any, Any]) -> dict[Any, Array]:
     """The content of one sample's marks, with channels first. Raises `BadMediaError`.
+
+    `plain` has the sample's other values, which a turned photo must not leave behind.
 
     The arrays may share memory with the marks, and may be read-only. Warnings name folders, so
     that Python shows each once, and not once for every file.
@@ -58,8 +63,10 @@ def values_of(marks: dict[Any, Any]) -> dict[Any, Array]:
             values[key] = mark.source  # A volume keeps the axes of its volume of labels.
         else:
             values[key] = array_of(mark, fields[key])
-    if len(marks) > 1 or any(isinstance(mark, Mask) for mark in marks.values()):
-        _turn_masks(marks, files, values)
+    shapes = {dotted(key): shape for key, value in plain.items() if (shape := _shape(value))}
+    # A mask beside an unmarked image stays as it is stored, as that image does.
+    if (len(marks) > 1 or shapes) and any(field.role is Role.IMAGE for field in fields.values()):
+        _turn_masks(marks, files, values, shapes)
     sizes = [values[key].shape[-2:] for key, field in fields.items() if field.role is Role.IMAGE]
     check_canvases(marks.values(), sizes)
     if any(isinstance(mark, TimedMark) for mark in marks.values()):
@@ -67,7 +74,18 @@ def values_of(marks: dict[Any, Any]) -> dict[Any, Array]:
     return values
 
 
-def _turn_masks(marks: dict[Any, Any], files: dict[Any, bytes], values: dict[Any, Array]) -> None:
+def _shape(value: Any) -> tuple[int, ...]:
+    if isinstance(value, PIL.Image.Image):
+        return value.height, value.width
+    return (len(value),) if isinstance(value, list) else tuple(getattr(value, "shape", ()))
+
+
+def _turn_masks(
+    marks: dict[Any, Any],
+    files: dict[Any, bytes],
+    values: dict[Any, Array],
+    plain_shapes: dict[str, tuple[int, ...]],
+) -> None:
     """Turn the masks in `values`, which are as stored, to cover their upright image."""
     turns = {key: images.orientation(file) for key, file in files.items()}
     if set(turns.values()) <= {1}:
@@ -80,6 +98,9 @@ def _turn_masks(marks: dict[Any, Any], files: dict[Any, bytes], values: dict[Any
         for key, field in fields.items()
         if field.role in (Role.IMAGE, Role.MASK) and not field.timed
     }
+    photos = [p for p in pictures.values() if p.role is Role.IMAGE and p.orientation != 1]
+    if any(looks_drawn_on(photo, *array) for photo in photos for array in plain_shapes.items()):
+        raise images.BadMediaError(EITHER_VIEW)
     points = any(has_points(fields[key], value) for key, value in values.items())
     has_canvas = any(getattr(mark, "canvas_size", None) for mark in marks.values())
     wanted = mask_turns(list(pictures.values()), points, has_canvas, False)

@@ -80,7 +80,7 @@ class _OfPixels(Mark):
 class PictureMark(_OfPixels):
     """A mark that an image file can hold: an image or a mask."""
 
-    def _file(self, rotate: bool = False) -> bytes:
+    def _file(self) -> bytes:
         """The bytes of an image file. Pixels become a PNG, which keeps their orientation."""
         if isinstance(source := self.source, bytes):
             return source

@@ -61,11 +61,6 @@ class StoredImage:
     crop_index: bytes
     suffix: str = ""
     """The ending of its new format, if the file was encoded again."""
-    loss = ""
-
-    @property
-    def reencoded(self) -> bool:
-        return bool(self.suffix)
 
 
 def prepare(
@@ -111,10 +106,6 @@ def _as_shown(data: Bytes | bytes, rotate: bool) -> Image.Image | None:
 
 def _is_jpeg(data: Bytes | bytes) -> bool:
     return bytes(data[:2]) == b"\xff\xd8"
-
-
-def loss(data: Bytes) -> str:
-    return ""
 
 
 def orientation(data: Bytes | bytes) -> int:

@@ -155,7 +155,8 @@ class Sample:
         }
         if not fields:
             return False
-        values = values_of({path: by_path[path] for path in fields})
+        plain = {path: value for path, value in by_path.items() if path not in fields}
+        values = values_of({path: by_path[path] for path in fields}, plain)
         self.is_wrapped |= any(is_tensor(by_path[path]) for path in fields)
         self.fields |= fields
         if not self.is_wrapped and any(field.timed for field in fields.values()):

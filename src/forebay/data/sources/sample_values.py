@@ -285,7 +285,8 @@ class RecordBuilder:
         Masks are stored upright, so that the loader never has to look for their orientation.
         """
         annotated = [(f, v) for f, v in self._untimed if f.role not in (Role.PLAIN, Role.IMAGE)]
-        if not (self._options.upright and annotated):
+        arrays = {f.name: v.content.shape for f, v in self._untimed if v.codec is ArrayCodec}
+        if not (self._options.upright and (annotated or any(arrays.values()))):
             return {}
         if all(images.orientation(file) == 1 for file in files.values()):
             return {}
@@ -305,6 +306,13 @@ class RecordBuilder:
             for given in self._given
         )
         is_settled = bool(self._options.exif_rotate)
+        photos = [p for p in pictures.values() if p.role is Role.IMAGE and p.orientation != 1]
+        if not is_settled and any(
+            mark_checks.looks_drawn_on(photo, *array)
+            for photo in photos
+            for array in arrays.items()
+        ):
+            raise BadMediaError(mark_checks.EITHER_VIEW)
         turns = mark_checks.mask_turns(list(pictures.values()), has_points, has_canvas, is_settled)
         return {
             name: turn
