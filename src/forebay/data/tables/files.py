@@ -110,7 +110,7 @@ class TableFiles:
 
     def _walk(self, paths: Iterable[Location]) -> Iterator[Location]:
         for path in paths:
-            if _is_ignored(path.name):
+            if _is_ignored(path.name) or is_documentation(path.name):
                 continue
             if path.is_file():
                 yield path
@@ -206,9 +206,7 @@ def _open(path: Location) -> IO[bytes]:
 
 def _is_ignored(name: str) -> bool:
     """Spark and Hadoop leave files such as _SUCCESS beside a table's parts."""
-    if is_clutter(name) or is_documentation(name):
-        return True
-    return name.startswith("_") and not _PARTITION.fullmatch(name)
+    return is_clutter(name) or (name.startswith("_") and not _PARTITION.fullmatch(name))
 
 
 def _is_parquet(opener: Opener) -> bool:
