@@ -22,6 +22,7 @@ from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.packets import PacketsCodec
 from forebay.data.codecs.row import RowCodec
 from forebay.data.codecs.text import BytesCodec, TextCodec
+from forebay.data.format import manifest
 from forebay.data.inference import label_name
 from forebay.data.labels import UNLABELLED, as_classes
 from forebay.data.skip_policy import bad_sample
@@ -37,6 +38,8 @@ from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
 
 _LARGEST_ROW = 64 * KIB
+# The fingerprints of packs in older formats do not cover the lengths of text and bytes.
+_FIRST_VERSION_WITH_LENGTHS = 3
 _VIDEO_KINDS = {PacketsCodec.name: "a video file", ImageFramesCodec.name: "a video of image files"}
 
 
@@ -47,6 +50,17 @@ def _label_at(sample: Flat) -> int | None:
     if len(names) < 2 or not (sample.named or is_pair):
         return None
     return names.index(name) if (name := label_name(names)) else None
+
+
+def _pack_version(options: Options) -> int:
+    """The format version of the finished pack at the destination, or else that of a new pack."""
+    if options.finished_fields and options.scratch is not None:
+        return manifest.read_manifest(options.scratch).version
+    return manifest.VERSION
+
+
+def _is_empty_list(value: Value) -> bool:
+    return value.codec is ArrayCodec and value.content.shape == (0,)
 
 
 def _kinds(fields: list[Field]) -> str:
@@ -62,6 +76,7 @@ class Sequence(FieldSource):
         taken = "classes", "exif_rotate", "max_error", "resize"
         options.allow("A sequence of samples", *taken, *VIDEO_OPTIONS)
         self._video_file_bytes = 0
+        self._hashes_lengths = _pack_version(options) >= _FIRST_VERSION_WITH_LENGTHS
         is_iterable = isinstance(samples, ReadOnce)
         length = None if is_iterable else len(samples)
         if not is_iterable and type(samples) not in (list, tuple):
@@ -132,7 +147,7 @@ class Sequence(FieldSource):
         # Text and bytes do not say where they end, so content could move between them unnoticed.
         pairs = zip(values, stamps, strict=True)
         lengths = [n for value, (_, n) in pairs if value.codec in (TextCodec, BytesCodec)]
-        if len(lengths) > 1:
+        if len(lengths) > 1 and self._hashes_lengths:
             state.update(str(lengths).encode())
         y: Any = None if self._label_at is None else values[self._label_at].content
         is_integer = isinstance(y, np.ndarray) and not y.ndim and y.dtype.kind in "iu"
@@ -160,6 +175,10 @@ class Sequence(FieldSource):
                 raise self._other_fields()
             names = list(flat.fields)
         values = [value_of(flat.fields[name]) for name in names]
+        # A list of messages or tags is stored as JSON text, and so is an empty list in its place.
+        for at, field in enumerate(self._fields[: len(values)]):
+            if field.codec == TextCodec.name and _is_empty_list(values[at]):
+                values[at] = value_of("[]")
         fields = [value.field(name) for name, value in zip(names, values, strict=True)]
         if not self._fields:
             self._fields, self._named, self._label_at = fields, flat.named, _label_at(flat)
