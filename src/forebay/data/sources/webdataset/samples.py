@@ -106,6 +106,10 @@ class TarSamples:
             raise DataError(f"No samples are in {some(paths)}.")
         table = np.frombuffer(samples, np.int64).reshape(-1, 4)
         self._tars, firsts, self.sizes, self.stamps = table.T
+        # The order of the tars is that of the samples, which the shards' fingerprints do not cover.
+        order = sorted(range(len(paths)), key=lambda number: str(paths[number]))
+        if order != sorted(order):
+            self.stamps[0] ^= xxhash.xxh3_64_intdigest(str(order).encode()) >> 1
         self._members = np.frombuffer(members, np.int64).reshape(-1, 2)
         self._firsts = np.append(firsts, len(self._members))
         self.names, self._suffixes = names.finish(), suffixes.finish()
