@@ -23,7 +23,7 @@ from forebay.data.spec import Role
 from forebay.media import images, losses, orientation, png
 
 
-def values_of(marks: dict[Any, Any], plain: dict[Any, Any]) -> dict[Any, Array]:
+def values_of(marks: dict[Any, Any], plain: dict[Any, Any] | None = None) -> dict[Any, Array]:
     """The content of one sample's marks, with channels first. Raises `BadMediaError`.
 
     `plain` has the sample's other values, which a turned photo must not leave behind.
@@ -63,7 +63,9 @@ def values_of(marks: dict[Any, Any], plain: dict[Any, Any]) -> dict[Any, Array]:
             values[key] = mark.source  # A volume keeps the axes of its volume of labels.
         else:
             values[key] = array_of(mark, fields[key])
-    shapes = {dotted(key): shape for key, value in plain.items() if (shape := _shape(value))}
+    shapes = {
+        dotted(key): shape for key, value in (plain or {}).items() if (shape := _shape(value))
+    }
     # A mask beside an unmarked image stays as it is stored, as that image does.
     if (len(marks) > 1 or shapes) and any(field.role is Role.IMAGE for field in fields.values()):
         _turn_masks(marks, files, values, shapes)
