@@ -14,6 +14,9 @@ import forebay as fb
 from forebay.cli.pack import pack as pack_command
 from forebay.data import split_names
 from forebay.errors import DataError, UsageError
+from forebay.memory.budget import as_budget
+from forebay.train.tasks.job import Job
+from forebay.train.tasks.tables import TableTask
 
 SIZES = {"train": 6, "validation": 4, "test": 2}
 ROWS = [(split, n) for split, size in SIZES.items() for n in range(size)]
@@ -249,3 +252,9 @@ def test_the_command_refuses_tars_of_several_splits_that_a_shell_lists(tmp_path)
     pack_command(listed, str(tmp_path / "test.fb"), split="test")
     assert len(fb.open(tmp_path / "test.fb")) == 2
     assert len(fb.pack(listed, tmp_path / "all.fb")) == 12
+
+
+def test_training_refuses_a_table_with_a_column_of_splits(tmp_path):
+    column(tmp_path)[0].to_csv(path := tmp_path / "all.csv", index=False)
+    with pytest.raises(DataError, match=r"column split of .* holds the splits"):
+        TableTask(Job(str(path), target="kind"), as_budget(None), fb.open)
