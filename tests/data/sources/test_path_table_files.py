@@ -45,7 +45,8 @@ def test_a_folder_with_metadata_keeps_every_column(name, zipped, tmp_path):
     np.testing.assert_array_equal(first.pop("image"), pillow(IMAGES["b.jpg"]))
     assert first == {"text": "7", "label": 1, "tags": "[1, 2]"}
     assert data.classes == ["kite", "owl"]
-    assert fb.pack(source, tmp_path / "pairs", target="label").labels.tolist() == [1, 0]
+    pairs = fb.pack(tmp_path / "birds", tmp_path / "pairs", target="label")
+    assert pairs.labels.tolist() == [1, 0]
 
 
 def test_class_folders_with_metadata_keep_their_classes(tmp_path):

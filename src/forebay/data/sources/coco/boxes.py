@@ -53,7 +53,8 @@ def check_format(file: str, boxes: Array, areas: Array, sizes: Array) -> None:
 
     def fit(starts: Array, ends: Array) -> Array:
         margin = 0.02 * sizes + 1
-        return np.all((starts >= -margin) & (starts <= ends) & (ends <= sizes + margin), axis=1)
+        is_inside = (starts >= -margin) & (starts <= ends) & (ends <= sizes + margin)
+        return np.asarray(is_inside.all(axis=1))
 
     has_area_of_corners = np.isclose(areas, (second - first).prod(axis=1), rtol=1e-3)
     differs = ~np.isclose(areas, second.prod(axis=1), rtol=0.01)

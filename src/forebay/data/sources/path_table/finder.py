@@ -15,9 +15,6 @@ from forebay.errors import DataError, UsageError
 if TYPE_CHECKING:
     from forebay.data.tables.table import Table
 
-FILE_NAME = "file_name"
-"""The column of a Hugging Face metadata file that names each sample's file."""
-
 _METADATA_FILES = ("metadata.jsonl", "metadata.csv")
 _FILE_NAME_COLUMN = re.compile(rb'file_name"?\s*([:,;\t]|$)')
 _TAKEN = "target", "fields", "classes", "resize", "exif_rotate", "split", *VIDEO_OPTIONS

@@ -29,7 +29,6 @@ from forebay.data.sources.path_table.columns import (
     mostly_pictures,
 )
 from forebay.data.sources.path_table.file_kinds import file_field, kind_of, reader_of
-from forebay.data.sources.path_table.finder import FILE_NAME
 from forebay.data.spec import Field, Spec
 from forebay.data.split_names import split_in
 from forebay.data.strings import Strings
@@ -38,6 +37,8 @@ from forebay.data.tables.cells import has_codes
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
 
+# The column of a Hugging Face metadata file that names each sample's file.
+_FILE_NAME = "file_name"
 _PICTURE_FIELDS = ("image", "img", "mask", "masks")
 _NAME_FIELD = re.compile(r"(path|name|file|key|id)$")
 _MAYBE_PICTURE = re.compile(r"image|img|mask")
@@ -118,13 +119,13 @@ def _metadata_layout(table: PathColumns) -> _FieldColumns:
     columns, files = dict[str, list[str]](), []
     for column in others:
         name = re.sub(r"[^\w-]", "_", column.removesuffix("_file_name"))[:64]
-        if column == FILE_NAME:
+        if column == _FILE_NAME:
             name = kind_of(table.first.get(column, ()))
         while name in columns or (name != column and name in others):
-            name += "_file" if column.endswith(FILE_NAME) else "_"
+            name += "_file" if column.endswith(_FILE_NAME) else "_"
         columns[name] = [column]
-        is_other_file = column in naming and table.keys_in(column) != table.keys_in(FILE_NAME)
-        if column.endswith(FILE_NAME) or (is_other_file and _has_endings(table.first[column])):
+        is_other_file = column in naming and table.keys_in(column) != table.keys_in(_FILE_NAME)
+        if column.endswith(_FILE_NAME) or (is_other_file and _has_endings(table.first[column])):
             files.append(name)
     if not files:
         raise table.no_files(others)
@@ -140,7 +141,7 @@ class PathTable(FieldSource):
         """`is_metadata` means a Hugging Face metadata file, whose columns need not be named."""
         self._root, files = root, NamedFiles(root)
         known = [*map(str, options.target or ()), *(options.fields or {}).values()]
-        known += [FILE_NAME] if is_metadata and not known else []
+        known += [_FILE_NAME] if is_metadata and not known else []
         table = PathColumns(source, files, known, options.split)
         try:
             targets = list(map(table.named, options.target or ()))
