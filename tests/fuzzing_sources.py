@@ -33,7 +33,7 @@ from forebay.media.flow.files import read_flow
 from forebay.media.video import packets
 from forebay.media.video.containers import ContainerCheck
 from forebay.media.video.files import open_video
-from forebay.media.video.keyframes import copy_video
+from forebay.media.video.keyframes import CannotCopyError, copy_video
 from forebay.media.video.remux import Playback, write_times
 
 _MEMBERS = {"a/1.jpg": b"picture" * 9, "a/1.cls": b"3", "é/" + "long" * 30 + ".txt": b""}
@@ -321,7 +321,10 @@ def video_copy(random, _):
 
     def attempt():
         with open_video(mutate(pick(seeds, random), random)) as video:
-            coded = copy_video(video, pick([None, 10], random))
+            try:
+                coded = copy_video(video, pick([None, 10], random))
+            except CannotCopyError:  # The packer encodes such a video again.
+                return
             write_times(
                 Playback(video.container.format.name, video.stream.time_base), coded.packets
             )

@@ -6,6 +6,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from making import write_files
+from PIL import Image
 
 import forebay as fb
 from forebay.errors import DataError
@@ -76,6 +77,17 @@ def test_annotations_of_a_turned_video_need_exif_rotate(tmp_path, other):
         data = fb.pack(samples, tmp_path / str(rotate), exif_rotate=rotate)
         assert is_near(data[0]["clip"], picture)
     assert len(fb.pack([{"clip": fb.Video(encode()), "other": other}], tmp_path / "level")) == 1
+
+
+def test_flow_beside_turned_image_files_needs_exif_rotate(tmp_path):
+    (exif := Image.Exif())[0x0112] = 3
+    Image.fromarray(PICTURE).save(file := io.BytesIO(), "JPEG", exif=exif)
+    flow = fb.Flow(np.zeros((1, 32, 48, 2), np.float32))
+    samples = [{"clip": fb.Video([file.getvalue()] * 2), "flow": flow}]
+    with pytest.raises(DataError, match="exif_rotate=True"):
+        fb.pack(samples, tmp_path / "default")
+    data = fb.pack(samples, tmp_path / "upright", exif_rotate=True)
+    assert is_near(data[0]["clip"], PICTURE[::-1, ::-1])
 
 
 @pytest.mark.parametrize(

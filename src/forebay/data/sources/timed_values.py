@@ -18,13 +18,15 @@ from forebay.data.codecs.image_frames import ImageFramesCodec
 from forebay.data.codecs.packets import PacketsCodec
 from forebay.data.codecs.protocol import TimedCodec
 from forebay.data.codecs.record import Record
+from forebay.data.files.frames import NamedFrames
 from forebay.data.sources import videos
 from forebay.data.sources.listing import read_source
 from forebay.data.sources.options import Options
 from forebay.data.spec import Field
 from forebay.data.suffixes import suffix_of
 from forebay.errors import UsageError
-from forebay.media.video.files import open_video
+from forebay.media import images
+from forebay.media.video.files import ORIENTATION_IN_DOUBT, open_video
 
 SIGNATURES = {b"\xff\xd8": "jpg", b"\x89P": "png", b"RI": "webp", b"BM": "bmp"}
 
@@ -112,17 +114,23 @@ def add(
 
     `is_annotated` says that the sample has a mask, boxes, keypoints or flow.
     """
+    in_doubt = is_annotated and options.exif_rotate is None
     with mark._reading(field.name):
         if isinstance(mark, marks.Video) and mark._is_file:
-            source, in_doubt = (
-                mark._path or mark.source,
-                is_annotated and options.exif_rotate is None,
-            )
+            source = mark._path or mark.source
             videos.add_file(record, field, source, options, refuse_turned=in_doubt)
         else:
             frames = ((_with_ending(name, frame), frame) for name, frame in mark._frames())
-            videos.add_frames(record, field, frames, options)
+            videos.add_frames(record, field, _unturned(frames) if in_doubt else frames, options)
     return record.columns[field.column("frames")]
+
+
+def _unturned(frames: NamedFrames) -> NamedFrames:
+    """Pass the frames on, and refuse an image file that has an EXIF orientation."""
+    for name, frame in frames:
+        if isinstance(frame, bytes) and images.orientation(frame) != 1:
+            raise images.BadMediaError(ORIENTATION_IN_DOUBT, name)
+        yield name, frame
 
 
 def _with_ending(name: str, frame: Any) -> str:

@@ -42,7 +42,7 @@ class Display(NamedTuple):
 
         hdr = int(frame.color_trc) if frame.color_trc in (PQ, HLG) else 0
         # `frame.side_data` would keep the frame alive in a reference cycle.
-        matrix = SideDataContainer(frame).get("DISPLAYMATRIX")
+        matrix = SideDataContainer(frame).get("DISPLAYMATRIX")  # type: ignore[call-arg]
         if matrix is None:
             return cls(hdr=hdr)
         # The stored point (x, y) is shown at (a·x + c·y, b·x + d·y).

@@ -24,6 +24,11 @@ _SPARE_FRAMES = 4
 USUAL_RATE = 25
 TIME_BASE = Fraction(1, 90_000)
 """The unit of time in videos that are encoded again."""
+ORIENTATION_IN_DOUBT = (
+    "is shown turned or mirrored, and nothing says which view its sample's masks, boxes, keypoints "
+    "or flow belong to; pack with exif_rotate=True for the upright view, or with "
+    "exif_rotate=False for the stored pixels"
+)
 _MOST_COLOUR_BITS = 12
 _AS_STORED = Display()
 _REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
@@ -130,11 +135,7 @@ class VideoFile:
                 _check_depth(frame)
                 self.display = Display.of(frame)
                 if self._refuse_turned and self.display.is_turned:
-                    raise BadMediaError(
-                        "is shown turned or mirrored, and nothing says which view its sample's "
-                        "masks, boxes, keypoints or flow belong to; pack with exif_rotate=True "
-                        "for the upright view, or with exif_rotate=False for the stored pixels"
-                    )
+                    raise BadMediaError(ORIENTATION_IN_DOUBT)
             if (size := size or (frame.height, frame.width)) != (frame.height, frame.width):
                 raise BadMediaError(
                     f"has frames of different sizes: frame 0 is {size}, and frame "
