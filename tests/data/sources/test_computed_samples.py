@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import pytest
+from making import write_tar
 
 import forebay as fb
 from forebay.errors import UsageError
@@ -78,3 +79,19 @@ def test_content_that_moves_to_the_next_field_is_a_change(kind, tmp_path):
         fb.pack([{"a": kind("one"), "b": kind("two")}], tmp_path / "pack")
     with pytest.raises(UsageError, match="its source has changed"):
         fb.pack([{"a": kind("onet"), "b": kind("wo")}], tmp_path / "pack")
+
+
+def test_another_order_of_tars_is_a_change(tmp_path):
+    tars = [tmp_path / "a.tar", tmp_path / "b.tar"]
+    for tar in tars:
+        write_tar(tar, {f"{tar.stem}.txt": tar.stem.encode()})
+    for _ in range(2):
+        assert fb.pack(tars[::-1], tmp_path / "pack", fields={"text": "txt"})[0]["text"] == "b"
+    with pytest.raises(UsageError, match="its source has changed"):
+        fb.pack(tars, tmp_path / "pack", fields={"text": "txt"})
+
+
+@pytest.mark.parametrize("wrap", [list, iter, collections.deque])
+def test_an_empty_list_after_a_list_of_tags_is_text(wrap, tmp_path):
+    data = fb.pack(wrap([{"tags": ["a"]}, {"tags": []}]), tmp_path / "pack")
+    assert [data[0]["tags"], data[1]["tags"]] == ['["a"]', "[]"]
