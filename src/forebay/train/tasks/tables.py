@@ -73,8 +73,6 @@ class TableTask:
             training.choose_rows([job.target] if job.target else [])
         else:
             job.refuse(TABLE_OPTIONS[:4], "a table that is packed already")
-        else:
-            self._sources[0].choose_rows([job.target] if job.target else [])
 
     def with_defaults(self, stored: dict[str, Any], has_length: bool) -> Job:
         """Fill in the job's defaults. `stored` is the job of a run that is being resumed.
