@@ -27,7 +27,7 @@ from forebay.media import annotations, image_content, images, losses, orientatio
 from forebay.media.annotations import as_numbers
 from forebay.media.flow.files import read_flow
 from forebay.media.images import BadMediaError
-from forebay.media.video.files import read_video
+from forebay.media.video.files import ORIENTATION_IN_DOUBT, read_video
 
 _MODES_THAT_PNG_LACKS = ("CMYK", "YCbCr", "HSV", "LAB", "RGBX", "RGBa", "PA")
 MOST_CHANNELS = 4
@@ -329,6 +329,8 @@ class Video(TimedMark):
         for name, frame in self._frames():
             try:
                 if isinstance(frame, bytes):
+                    if is_annotated and images.orientation(frame) != 1:
+                        raise BadMediaError(ORIENTATION_IN_DOUBT)
                     frame = images.decode_source(images.as_array(frame), True)
             except BadMediaError as problem:
                 raise BadMediaError(str(problem), name) from None

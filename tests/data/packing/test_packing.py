@@ -226,12 +226,12 @@ def test_threads_take_turns_at_huge_images(tmp_path, monkeypatch):
 
     turns, decode, busy, most = Turns(50_000), images.decode, [], []
 
-    def slowly(*arguments):
+    def slowly(*arguments, **options):
         busy.append(0)
         time.sleep(0.01)
         most.append(len(busy))
         busy.pop()
-        return decode(*arguments)
+        return decode(*arguments, **options)
 
     monkeypatch.setattr("forebay.data.codecs.preparing._turns", lambda: turns)
     monkeypatch.setattr("forebay.data.packing.records._TASK_SAMPLES", 1)
