@@ -45,12 +45,13 @@ def pictures(pattern):
     return make
 
 
-def tables(pattern):
+def tables(pattern, *others):
     def make(root):
         for split, size in SIZES.items():
             text = "size,kind\n" + "".join(f"{n * 7 % 11}.5,{'ab'[n % 2]}\n" for n in range(size))
             write(root / pattern.format(split=split), text.encode())
-        write(root / "README.md", b"About the data.")
+        for name in others:
+            write(root / name, b"About the data.")
         return root, {"target": "kind"}
 
     return make
@@ -148,7 +149,7 @@ SOURCES = {
     "no classes": pictures("seg_{split}/{n}.png"),
     "zip": archived(pictures("{split}/{label}/{n}.png"), "zip"),
     "tar": archived(pictures("{split}/{label}/{n}.png"), "gztar"),
-    "tables": tables("adult_{split}.csv"),
+    "tables": tables("adult_{split}.csv", "README.md"),
     "folders of tables": tables("{split}/part-0.csv"),
     "zip of tables": archived(tables("{split}.csv"), "zip"),
     "pattern of tables": matching(tables("{split}.csv"), "*.csv"),
