@@ -29,8 +29,6 @@ from forebay.data.spec import Field, Role
 from forebay.media import annotations, images, losses, orientation
 from forebay.media.images import BadMediaError, Resize, StoredImage, pillow_numbers
 
-FIRST_SIDEWAYS_ORIENTATION = orientation.FIRST_SIDEWAYS
-
 
 class AnnotatedImage(marks.Image):
     """An image whose size, as it loads, is the size that its annotations state."""

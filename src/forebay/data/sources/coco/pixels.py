@@ -9,10 +9,11 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay.data import marks
 from forebay.data.sources.fields import InFile
-from forebay.data.sources.sample_values import FIRST_SIDEWAYS_ORIENTATION, AnnotatedImage
+from forebay.data.sources.sample_values import AnnotatedImage
 from forebay.errors import UsageError
 from forebay.media import images, instances
 from forebay.media.images import BadMediaError
+from forebay.media.orientation import FIRST_SIDEWAYS
 
 _NUMBER = "[P-o]{0,6}[0-O]"
 # pycocotools reads past the end of any other string.
@@ -45,7 +46,7 @@ class Canvas:
     def loaded_size(self, data: bytes) -> tuple[int, int]:
         """The image's height and width as it loads. Raises if the annotations may not fit that."""
         stored, orientation = images.measure(images.as_array(data)), images.orientation(data)
-        upright = stored[::-1] if orientation >= FIRST_SIDEWAYS_ORIENTATION else stored
+        upright = stored[::-1] if orientation >= FIRST_SIDEWAYS else stored
         size, loaded = self.size, stored if self.exif_rotate is False else upright
         fits_either = size in (upright, stored)
         if size and size != loaded and (self.has_objects or not fits_either):
