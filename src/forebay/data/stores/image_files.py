@@ -50,7 +50,7 @@ def list_images(
         raise _no_images(root, other_suffixes)
 
     if given is not None:
-        numbered = labels.number(labels.look_up(keys, given), classes)
+        numbered = labels.number(labels.look_up(keys, given, classes), classes)
         return keys, sizes, stamps, *numbered
     top_level = in_top_folder.pop("")
     if top_level == len(keys):
