@@ -17,6 +17,7 @@ ALL = "all"
 
 _SPELLINGS = {"training": "train", "valid": "val", "validation": "val", "testing": "test"}
 _WORDS = {*_SPELLINGS, *_SPELLINGS.values(), "dev", "eval", "evaluation", "trainval", "holdout"}
+_WORDS |= {"unlabeled", "unlabelled"}
 _FILLERS = {"set", "split", "data", "dataset", "image", "images", "img", "imgs", "videos"}
 _FILLERS |= {"public", "private"}
 _COLUMNS = {"split", "splits", "subset", "set", "partition", "usage", "phase", "dataset", "fold"}
@@ -102,7 +103,11 @@ def of_nested_folders(folders: Collection[str]) -> dict[str, str]:
 
 def of_cells(cells: Collection[str]) -> dict[str, str]:
     """The split for each different cell of a column. Empty if the cells are not splits."""
-    if not of_folders(cells, lone=len(cells) == 1):
+    if not (splits := of_folders(cells, lone=len(cells) == 1)):
+        return {}
+    # The phases of a project, such as design, dev, test and release, have no training split.
+    has_training = any(split.startswith("train") for split in splits.values())
+    if not has_training and 2 * len(splits) <= len(cells):
         return {}
     return {cell: cell.strip().lower() for cell in cells}
 

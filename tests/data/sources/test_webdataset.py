@@ -67,12 +67,17 @@ def test_names_that_repeat_across_tars_are_told_apart(tmp_path):
     assert [data.key(0), data.key(1)] == ["a.tar/s/0.JPG", "b.tar/s/0.JPG"]
 
 
-def test_samples_with_no_label_are_counted(tmp_path):
+def test_a_sample_that_lacks_the_label_that_others_have_is_bad(tmp_path):
+    tar = write_tar(tmp_path / "a.tar", members([2]) | {"x.jpg": IMAGES[0]})
+    with pytest.raises(DataError, match=r"x\.jpg.* has no \.cls member"):
+        fb.pack(tar, tmp_path / "pack")
+
+
+def test_a_test_split_may_have_no_labels(tmp_path):
+    files = {"train/0.jpg": IMAGES[0], "train/0.cls": b"2", "test/0.jpg": IMAGES[0]}
     with pytest.warns(ForebayWarning, match="1 sample got the label -1"):
-        data = fb.pack(
-            write_tar(tmp_path / "a.tar", members([2]) | {"x.jpg": IMAGES[0]}), tmp_path / "pack"
-        )
-    assert data.labels.tolist() == [2, -1]
+        data = fb.pack(write_tar(tmp_path / "a.tar", files), tmp_path / "pack", split="test")
+    assert data.labels.tolist() == [-1]
 
 
 @pytest.mark.parametrize(

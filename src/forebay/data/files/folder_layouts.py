@@ -37,13 +37,25 @@ def split_folders(root: Location, split: str | None, classes: Collection[str] = 
     """The folders in `root` that hold `split`. Empty if `root` is not divided into splits."""
     names = [name for name in subfolders(root) if name not in classes]
     splits = split_names.of_folders(names, lone=split is not None and len(names) <= 2)
-    if not splits:
+    if not (splits := _with_same_classes(root, names) | splits):
         return []
     if split in names and split_names.usual_spelling(split) not in splits.values():
         return [split]
     usual = min(splits, key=lambda name: not splits[name].startswith("train"))
     kept = split_names.choose(splits.values(), split, root, root / usual)
     return [name for name in splits if splits[name] in kept]
+
+
+def _with_same_classes(root: Location, names: list[str]) -> dict[str, str]:
+    """The splits whose names differ in other words too, such as train_augmented/ and test/.
+
+    They are told from classes such as train/ and test_tube/ by having subfolders in common.
+    """
+    splits = {name: split for name in names if (split := split_names.split_in(name))}
+    if len(set(splits.values())) < 2 or 2 * len(splits) <= len(names):
+        return {}
+    shared = set.intersection(*(set(subfolders(root / name)) for name in splits))
+    return splits if len(shared) > 1 else {}
 
 
 def check_not_paired(root: Location) -> None:

@@ -1,4 +1,5 @@
 import array
+import re
 from collections import Counter
 
 import numpy as np
@@ -18,6 +19,12 @@ from forebay.errors import DataError
 
 # A picture that cannot be decoded is listed too, so that it is reported as a bad sample.
 _PICTURES = IMAGE_SUFFIXES | UNLISTED_IMAGE_SUFFIXES
+
+# Pictures that are published beside the class folders to show the dataset, and are not samples.
+_COVER = re.compile(
+    r"(dataset[-_ ]?)?(cover|preview|banner|logo|teaser|thumbnail|overview|folder|readme)\.\w+",
+    re.IGNORECASE,
+)
 
 
 def image_spec(exif_rotate: bool = True) -> Spec:
@@ -55,7 +62,7 @@ def list_images(
     top_level = in_top_folder.pop("")
     if top_level == len(keys):
         return keys, sizes, stamps, np.full(top_level, labels.UNLABELLED), classes or []
-    if top_level and classes is None:
+    if classes is None and not all(_COVER.fullmatch(keys[at]) for at in range(top_level)):
         raise DataError(
             f"{root} has {count(top_level, 'image')} that no class folder holds: "
             f"{some([keys[at] for at in range(min(top_level, 3))], top_level)}.\nMove them, or "

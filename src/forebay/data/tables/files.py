@@ -25,10 +25,11 @@ from forebay.data import split_names
 from forebay.data.files.archive_paths import InArchive
 from forebay.data.files.folders import is_clutter, is_documentation
 from forebay.data.files.zips import Zip
-from forebay.data.suffixes import TABLE, suffix_of
+from forebay.data.suffixes import COMPRESSED_OR_PLAIN_TABLE, TABLE, suffix_of
 from forebay.errors import DataError, ForebayError
 
 _PARTITION = re.compile(r"([^=]+)=.*")
+_DIGITS = re.compile(r"\d+")
 _UNREADABLE = (OSError, EOFError, pa.ArrowException, lzma.LZMAError, zlib.error)
 
 Opener = Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
@@ -156,6 +157,11 @@ class TableFiles:
         if not (tables := list(filter(TABLE.fullmatch, names)) or names):
             raise DataError(f"{path} holds no table.")
         for name in sorted(set(names) - set(tables)):
+            if _is_another_part(name, tables):
+                raise DataError(
+                    f"{path}/{name} seems to be a part of the table, and cannot be read from the "
+                    "zip under that name.\nUnpack the zip, and give a pattern for its parts."
+                )
             self._notes[f"{path}/{name} is not named as a table, and is ignored."] = None
         return [InArchive(archive, name) for name in tables]
 
@@ -207,6 +213,15 @@ def _open(path: Location) -> IO[bytes]:
 def _is_ignored(name: str) -> bool:
     """Spark and Hadoop leave files such as _SUCCESS beside a table's parts."""
     return is_clutter(name) or (name.startswith("_") and not _PARTITION.fullmatch(name))
+
+
+def _is_another_part(name: str, tables: list[str]) -> bool:
+    """Whether a member is a compressed table, or is numbered as the tables are, like part2.txt."""
+    stem, stems = name.partition(".")[0], {table.partition(".")[0] for table in tables}
+    if stem in stems:  # A copy in another format, or a description such as adult.names.
+        return False
+    is_numbered = _DIGITS.sub("", stem) in {_DIGITS.sub("", other) for other in stems}
+    return is_numbered or bool(COMPRESSED_OR_PLAIN_TABLE.fullmatch(name))
 
 
 def _is_parquet(opener: Opener) -> bool:

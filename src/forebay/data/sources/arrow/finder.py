@@ -28,9 +28,9 @@ _MOST_ILLUSTRATIONS = 20  # Such as those of a README.
 def from_arrow(source: Any, options: Options, storage: Any) -> Source | None:
     if options.root is not None:
         return None
-    if folder := _saved_folder(source, storage):
-        source = _load_saved(folder)
-        chosen_files([folder.name], options.split, folder)
+    if saved := _saved(source, storage):
+        source = _load_saved(saved)
+        chosen_files([saved.name], options.split, saved)
         options = dataclasses.replace(options, split=None)
     datasets = sys.modules.get("datasets")
     kinds = [getattr(datasets, name, ()) for name in ("Dataset", "IterableDataset")]
@@ -57,33 +57,43 @@ def _rows(batches: "Batches", options: Options, storage: Any) -> Source:
     return ArrowRows(batches, options, storage)
 
 
-def _saved_folder(source: Any, storage: Any) -> Location | None:
-    """The folder, if the source is one that `save_to_disk` wrote."""
+def _saved(source: Any, storage: Any) -> Location | None:
+    """The path, if the source is an Arrow file or a folder that `save_to_disk` wrote."""
     if not isinstance(source, str | os.PathLike) or "::" in os.fspath(source):
         return None
     folder = locate(source, storage)
+    if suffix_of(folder.name) == "arrow" and folder.is_file():
+        return folder
     if (isinstance(folder, Url) and folder.is_web) or not folder.is_dir():
         return None
     is_saved = all((folder / name).is_file() for name in ("state.json", "dataset_info.json"))
     return folder if is_saved else None
 
 
-def _load_saved(folder: Location) -> Any:
-    what = f"{folder} was written by Hugging Face's save_to_disk"
-    if isinstance(folder, Url):
-        raise UsageError(f"{what}.\nOpen it with datasets.load_from_disk, and pack the result.")
+def _load_saved(path: Location) -> Any:
+    is_file = path.is_file()
+    what = f"{path} " + (
+        "is an Arrow file" if is_file else "was written by Hugging Face's save_to_disk"
+    )
+    if isinstance(path, Url):
+        remedy = "Download it" if is_file else "Open it with datasets.load_from_disk"
+        raise UsageError(f"{what}.\n{remedy}, and pack the result.")
     try:
         datasets = importlib.import_module("datasets")
     except ImportError:
         raise UsageError(f"{what}.\nInstall the package datasets, which reads it.") from None
     try:
-        return datasets.load_from_disk(str(folder.absolute()))
+        load = datasets.Dataset.from_file if is_file else datasets.load_from_disk
+        return load(str(path.absolute()))
     except (OSError, ValueError, KeyError, IndexError, TypeError) as error:
-        raise DataError(f"{what}, and cannot be read: {error}.\nSave or fetch it again.") from None
+        remedy = "Save it as Parquet, or fetch it again" if is_file else "Save or fetch it again"
+        raise DataError(f"{what}, and cannot be read: {error}.\n{remedy}.") from None
 
 
 def has_pictures(source: Any, storage: Any) -> bool:
-    """Whether the source is Parquet files with images or sounds, and so not a plain table."""
+    """Whether the source is Parquet with media, or an Arrow file, and so not a plain table."""
+    if (saved := _saved(source, storage)) and saved.is_file():
+        return True
     with contextlib.suppress(DataError):  # The table reader will report the error.
         return _holds_pictures(_parquet_files(source, storage))
     return False

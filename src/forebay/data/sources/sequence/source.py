@@ -86,6 +86,7 @@ class Sequence(FieldSource):
         self._stops_early = is_iterable and not options.skips
         self._lock = threading.Lock()
         self._fields: list[Field] = []
+        self._always_empty: set[int] = set()
         self._named = self._any_valid = False
         self._label_at: int | None = None
         keys, facts = StringsBuilder(), array.array("q")
@@ -182,6 +183,13 @@ class Sequence(FieldSource):
         fields = [value.field(name) for name, value in zip(names, values, strict=True)]
         if not self._fields:
             self._fields, self._named, self._label_at = fields, flat.named, _label_at(flat)
+            self._always_empty = {at for at, value in enumerate(values) if _is_empty_list(value)}
+        # A field that has held only empty lists takes its kind from its first list of messages.
+        for at in [at for at in self._always_empty if at < len(values)]:
+            if not _is_empty_list(value := values[at]):
+                self._always_empty.discard(at)
+                if value.codec is TextCodec and value.content.startswith("["):
+                    self._fields[at] = fields[at]
         if fields != self._fields or not fields:
             raise BadMediaError(
                 f"holds ({_kinds(fields)}), where the first sample holds ({_kinds(self._fields)})"

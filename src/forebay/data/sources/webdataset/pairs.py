@@ -2,13 +2,16 @@
 
 import copy
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from typing import Self
+
+import numpy as np
 
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
 from forebay._system.terminal import count, some, tell, warn
-from forebay.data import labels
+from forebay.data import labels, split_names
 from forebay.data.codecs.image import ImageCodec
 from forebay.data.codecs.preparing import prepare_image
 from forebay.data.codecs.record import Record, check_size
@@ -32,6 +35,9 @@ class WebDataset:
         self._samples = samples = TarSamples(paths := list(paths), _choose)
         _tell_of_others(paths, samples)
         keys, lacking = samples.keys(), samples.labels.count(None)
+        self._lost_label = np.zeros(len(keys), bool)
+        if options.labels is None and 0 < lacking < len(keys):
+            self._lost_label = _lost_labels(keys, samples.labels)
         names = samples.take_labels()
         if options.labels is not None:
             names = labels.look_up(keys, options.labels, options.classes)
@@ -41,7 +47,7 @@ class WebDataset:
                 "classes.\nIf they are, unpack the tars into one folder and pack that. If not, "
                 f"pass labels= or {samples.fields_for_all()}."
             )
-        elif lacking:
+        elif lacking := lacking - int(self._lost_label.sum()):
             warn(f"With no .cls member, {count(lacking, 'sample')} got the label -1.")
         numbered = labels.number(names, options.classes)
         self.listing = Listing(keys, samples.sizes, samples.stamps, *numbered)
@@ -50,6 +56,7 @@ class WebDataset:
         part = copy.copy(self)
         part._samples, part.listing = self._samples.only(samples), self.listing.only(samples)
         part._options = dataclasses.replace(self._options, labels=None)
+        part._lost_label = self._lost_label[samples]
         return part
 
     def describe_sample(self, index: int) -> str:
@@ -67,6 +74,17 @@ class WebDataset:
             else:
                 image = prepare_image(data, self._options.resize, self._options.upright)
                 ImageCodec.add_file(record, self.spec.fields[0], first_suffix, image)
+        if self._lost_label[index]:
+            raise BadMediaError("has no .cls member, though other samples have one")
+
+
+def _lost_labels(keys: Iterable[str], given: Iterable[labels.Label | None]) -> Array:
+    """Mark the samples that lack a label in a split that has labels. A test split may have none."""
+    folders = [key.rpartition("/")[0] for key in keys]
+    splits = split_names.of_nested_folders(set(folders))
+    lacks = np.array([label is None for label in given])
+    labelled = {splits[folder] for folder in itertools.compress(folders, ~lacks)}
+    return np.array(lacks & np.array([splits[folder] in labelled for folder in folders]))
 
 
 def _choose(path: Location, group: list[TarMember]) -> Chosen:
