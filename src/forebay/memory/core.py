@@ -58,6 +58,7 @@ class PoolCore:
 
     def __init__(self, budget: Budget, tiers: Tiers, policy: Policy) -> None:
         self.tiers, self.policy, self.budget = tiers, policy, budget
+        tiers.stats._process.budget = budget.nbytes
         self._quota = Quota(budget, tiers, self._give_way)
         self.mutex = threading.Lock()
         self._changed = threading.Condition(self.mutex)
@@ -183,15 +184,17 @@ class PoolCore:
         return self._quota.can_hold(nbytes)
 
     def _make_room(self, nbytes: int) -> bool:
-        """Evict until `nbytes` more fit. Returns whether anything had to go."""
+        """Evict until `nbytes` more fit. Returns whether the pool's state may have changed."""
         if not self._quota.lacking(nbytes):
             return False
-        deadline, asked = time.monotonic() + LOCK_TIMEOUT_SECONDS, False
+        deadline, asked, has_changed = time.monotonic() + LOCK_TIMEOUT_SECONDS, False, False
         with self._waiting(nbytes):
             while lacking := self._quota.lacking(nbytes):
                 victim = next(self.policy.victims(lacking), None) if self.can_hold(nbytes) else None
                 if victim is not None:
                     self._push_out(victim)
+                elif not (lacking := self._quota.lacking(nbytes, for_operator=False)):
+                    break
                 elif not asked:
                     asked = True
                     self._quota.reservation.ask_others(lacking)
@@ -202,7 +205,20 @@ class PoolCore:
                 else:
                     locks = " Or release some locks." if self.can_hold(nbytes) else ""
                     raise self._out_of_memory(nbytes, f"Raise memory=.{locks}")
-        return True
+                has_changed = True
+        return has_changed
+
+    def leave_free(self, nbytes: int) -> None:
+        """Keep so many bytes of the budget for the running operator. This needs no lock."""
+        self._quota.leave_free(nbytes)
+
+    def make_room_for_operator(self) -> None:
+        """Evict now what `leave_free` would have evicted at the pool's next use."""
+        if not self.is_closed:
+            with self:
+                self._make_room(0)
+                self._quota.charge(0)
+                self._quota.trim_heap(MIB)
 
     def _push_out(self, victim: Entry) -> None:
         """Take one step towards evicting `victim`. Any state may change during the call."""
@@ -486,11 +502,14 @@ class PoolCore:
 
     @property
     def prefetch_bytes(self) -> int:
-        return min(self.budget.nbytes // _PREFETCH_SHARE, _MOST_PREFETCH_BYTES)
+        return min(
+            (self.budget.nbytes - self._quota.left_free) // _PREFETCH_SHARE, _MOST_PREFETCH_BYTES
+        )
 
     def note_use(self, entry: Entry) -> None:
         """Record a use, prefetch the predicted entries, and save the likely victims."""
         if not self._quota.has_spilled and self._quota.has_room_to_spare:
+            entry.next_use = abs(entry.next_use)  # It may have been marked as in use.
             return
         self.policy.used(entry)
         if entry.key is not None:

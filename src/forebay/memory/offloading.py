@@ -6,6 +6,7 @@ own, as an LSTM's gates are. So weights, inputs and buffers are left alone witho
 Backward visits saves in reverse, so the oldest is spilled first, and the next are fetched ahead.
 """
 
+import contextlib
 import itertools
 import threading
 import weakref
@@ -27,6 +28,10 @@ from forebay.memory.layouts import Strided, count_owners, storage_bytes
 from forebay.memory.policies import NEVER
 from forebay.memory.pool import Pool
 from forebay.memory.stats import Stats
+from forebay.memory.tiles.catalogue import tiler_of
+from forebay.memory.tiles.mode import TilingMode
+from forebay.memory.tiles.tensor import TiledTensor, ordinary
+from forebay.memory.tiles.tiler import Tiler
 
 # Each save rechecks this many of the newest storages that had other owners, and of the older ones.
 _NEWEST, _OLDER = 6, 2
@@ -61,24 +66,32 @@ class _Saved:
 
 
 class offload:
-    """Keep the activations that backward needs within a budget, and spill the rest.
+    """Keep a training step's activations within a budget, and spill the rest.
 
         with fb.offload(memory="256MB"):
             loss = model(x).mean()
         loss.backward()    # inside the block or after it
 
-    It takes `Pool`'s arguments, or a `Pool`, and may be entered again at every step. Gradients are
-    the same to the bit. `offload_weights` moves the weights and the optimizer's state.
+    It takes `Pool`'s arguments, or a `Pool`, and may be entered again at every step.
+    `offload_weights` moves the weights and the optimizer's state into the same budget.
+
+    Args:
+        tile: Whether the budget also covers the running operator. An activation that is too large
+            for it, such as a language model's logits, is then computed a tile at a time, which
+            changes the order of sums. Otherwise gradients are plain torch's to the bit.
     """
 
-    def __init__(self, memory: Pool | Budget | Size | None = None, **options: Any) -> None:
+    def __init__(
+        self, memory: Pool | Budget | Size | None = None, *, tile: bool = True, **options: Any
+    ) -> None:
         if isinstance(memory, Pool) and options:
             raise UsageError(f"Give {', '.join(options)} to the Pool, and not to offload too.")
         self._memory, self._options = memory, options
         self._is_fixed = isinstance(memory, Pool | Budget) or "device" in options
         on_gpu = {"device": "cuda"} if options.get("allocator") == "unified" else {}
         self._pool = memory if isinstance(memory, Pool) else Pool(memory, **on_gpu | options)
-        self._hooks: list[Any] = []
+        self._tiles = tile
+        self._blocks: list[contextlib.ExitStack] = []
         self._lock = threading.RLock()
         self._held: dict[int, weakref.ref[_Stored]] = {}
         """The storages that others still hold, by their addresses."""
@@ -95,24 +108,38 @@ class offload:
 
     def __enter__(self) -> Self:
         self._pool._core.refuse_child()
-        self._hooks.append(
-            hooks := torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
-        )
-        hooks.__enter__()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack))
+            if self._tiles:
+                stack.enter_context(tiler_of(self._pool).forward_pass())
+                stack.enter_context(TilingMode(self._tiler_for))
+            self._blocks.append(stack.pop_all())
         return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._hooks.pop().__exit__(kind, error, trace)
+        self._blocks.pop().close()
         if error is None and not self._pool._core.is_inherited:
             with held_signals, self._lock:
                 self._adopt(list(self._held))
+            if self._tiles and not (tiler := tiler_of(self._pool)).open_blocks:
+                tiler.share.end()
 
     def close(self) -> None:
         """Close the pool, unless it is the caller's. That also happens once nothing uses it."""
         if self._pool is not self._memory:
             self._pool.close()
+
+    def _follow_device(self, tensor: Tensor) -> None:
+        if not self._is_fixed and tensor.is_cuda:
+            assert not isinstance(self._memory, Pool)
+            self._pool = Pool(self._memory, device=tensor.device, **self._options)
+            self._is_fixed = True
+
+    def _tiler_for(self, tensor: Tensor) -> Tiler:
+        self._follow_device(tensor)
+        return tiler_of(self._pool)
 
     def _core_for(self, tensor: Tensor) -> PoolCore | None:
         is_plain = type(tensor) is Tensor and tensor.layout == torch.strided
@@ -126,10 +153,7 @@ class offload:
             return None
         if isinstance(tensor._base, torch.nn.Parameter) or not torch._C._has_storage(tensor):
             return None
-        if tensor.is_cuda and not self._is_fixed:
-            assert not isinstance(self._memory, Pool)
-            self._pool = Pool(self._memory, device=tensor.device, **self._options)
-            self._is_fixed = True
+        self._follow_device(tensor)
         if tensor.is_cuda and not self._pool._core.tiers.streams:
             raise UsageError(
                 f"The activations are on {tensor.device}, and this budget or pool is for the CPU.\n"
@@ -143,6 +167,12 @@ class offload:
 
     def _pack(self, tensor: Tensor) -> _Saved:
         self._pool._core.refuse_child()
+        with torch._C.DisableTorchFunction():
+            if isinstance(tensor, TiledTensor):  # No rule applied, so its operator needs it whole.
+                tensor = ordinary(tensor)
+            return self._save(tensor)
+
+    def _save(self, tensor: Tensor) -> _Saved:
         saved = _Saved(tensor)
         with held_signals, self._lock:
             if core := self._core_for(tensor):

@@ -1,12 +1,32 @@
+import math
 from collections.abc import Callable, Iterable
 
 from forebay._system.reading import PAGE
-from forebay._system.sizes import format_size
+from forebay._system.sizes import KIB, format_size
 from forebay.errors import BudgetError
 from forebay.memory.budget import Budget, Reservation, unreserved
 from forebay.memory.entry import Entry
 from forebay.memory.heap import HeapTrimmer
 from forebay.memory.tiers import Tiers
+
+# A block of float32 is a sixteenth of the budget, so Adam's operands fit beside those of the next.
+_BUDGET_BYTES_AN_ELEMENT = 64
+_ALIGNED_ELEMENTS = KIB
+_LEAST_BUDGET = _BUDGET_BYTES_AN_ELEMENT * _ALIGNED_ELEMENTS
+# With less than the rest, the pool could not fetch one block while it used another.
+_MOST_FOR_OPERATOR = 2 / 3
+# An allocator leaves gaps between tensors that come and go.
+_WITH_GAPS = 1.4
+
+
+def block_elements(budget: int) -> int:
+    """Return the number of elements in each block of a large pooled tensor."""
+    return max(budget // _LEAST_BUDGET, 1) * _ALIGNED_ELEMENTS
+
+
+def least_budget(nbytes: int, itemsize: int) -> int:
+    """Return the budget that holds tensors whole, with a block on its way into one of them."""
+    return max(math.ceil(nbytes / (1 - itemsize / _BUDGET_BYTES_AN_ELEMENT)), _LEAST_BUDGET)
 
 
 class Quota:
@@ -17,6 +37,8 @@ class Quota:
         self.has_spilled = False
         """Whether anything has ever been below the top tier."""
         self._budget, self._tiers, self._heap = budget, tiers, HeapTrimmer()
+        self.left_free = 0
+        """The bytes that stay free for the running operator, unless locked tensors need them."""
         self._used, self._roomy_bytes = 0, budget.nbytes * 3 // 4
 
     @property
@@ -26,15 +48,19 @@ class Quota:
 
     @property
     def has_room_to_spare(self) -> bool:
-        return self._used < self._roomy_bytes
+        return self._used + self.left_free < self._roomy_bytes
+
+    def leave_free(self, nbytes: int) -> None:
+        self._tiers.stats._note_operator(nbytes)
+        self.left_free = int(min(nbytes * _WITH_GAPS, self._budget.nbytes * _MOST_FOR_OPERATOR))
 
     def can_hold(self, nbytes: int) -> bool:
         """Whether `nbytes` would fit once everything else was evicted."""
         return nbytes <= self.reservation.nbytes + unreserved(self._budget)
 
-    def lacking(self, nbytes: int) -> int:
+    def lacking(self, nbytes: int, *, for_operator: bool = True) -> int:
         """Reserve for `nbytes` more and return 0, or else return how many must be evicted first."""
-        lacking = nbytes - self.spare
+        lacking = nbytes - self.spare + (self.left_free if for_operator else 0)
         if lacking <= 0 or self.reservation.try_grow(lacking):
             return 0
         return max(lacking - unreserved(self._budget), 1)
@@ -51,16 +77,17 @@ class Quota:
 
     def _limit_free_blocks(self) -> None:
         top = self._tiers.top
-        top.limit = top.lent + self.spare + 2 * PAGE
+        top.limit = top.lent + max(self.spare - self.left_free, 0) + 2 * PAGE
         if top.cached:
             top.trim()
 
     def trim_heap(self, moved: int) -> None:
         if not self._tiers.streams and self._heap.is_due(moved):
             stats = self._tiers.stats
+            stats._process.sample()
             self._heap.trim_if_grown(
                 held=self._used + self._tiers.top.cached,
-                reserved=self.reservation.nbytes,
+                reserved=max(self.reservation.nbytes - self.left_free, 0),
                 unreserved=unreserved(self._budget),
                 has_evicted=self.has_spilled,
                 holds_only_weights=stats._has_held("weights")

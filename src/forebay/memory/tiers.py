@@ -37,7 +37,7 @@ class Tiers:
         disk: int | None,
         unified: bool,
     ) -> None:
-        self.device, self.unified, self.stats = device, unified, Stats()
+        self.device, self.unified, self.stats = device, unified, Stats(device)
         self.streams = streams.streams_of(device)
         self.spill = Spill(spill_dir, disk)
         self.top = Blocks()

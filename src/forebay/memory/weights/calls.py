@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from forebay.memory.weights.schemas import Schema
+from forebay.memory.schemas import Schema
 from forebay.memory.weights.views import StorageView
 
 

@@ -10,7 +10,7 @@ The operators and their order are those that were asked for, so the results are 
 need `with weights:`, except `in_blocks`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -221,13 +221,18 @@ def flush(storage: Storage) -> None:
         queue.run()
 
 
-def in_blocks(storage: Storage) -> Iterator[Tensor]:
-    """Yield a storage's elements in pieces. Each is valid until the storage is next changed."""
-    for block in range(len(storage.blocks)):
+def in_blocks(
+    storage: Storage, blocks: range | None = None, unfinished: Container[int] = ()
+) -> Iterator[Tensor]:
+    """Yield a storage's elements in pieces. Each is valid until the storage is next changed.
+
+    The `unfinished` blocks will soon be needed again.
+    """
+    for block in range(len(storage.blocks)) if blocks is None else blocks:
         with storage.weights, Locks() as locks:
             flush(storage)
             if storage.shared is None:
-                values = locks.block(storage.holder, block)
+                values = locks.block(storage.holder, block, comes_again=block in unfinished)
             else:
                 values = storage.shared[storage.part(block)]
         yield values.to(storage.dtype)

@@ -13,13 +13,15 @@ from torch._C import DispatchKey
 from forebay._system.held_signals import held_signals
 from forebay.errors import ForebayError
 from forebay.memory.layouts import Strided
+from forebay.memory.schemas import schema_of
+from forebay.memory.unbacked import on_meta
 from forebay.memory.weights import elementwise
 from forebay.memory.weights.calls import Call, map_results, replace_arguments
 from forebay.memory.weights.deferred import in_blocks
+from forebay.memory.weights.oversize import run_oversize
 from forebay.memory.weights.resident import run_resident
-from forebay.memory.weights.schemas import schema_of
 from forebay.memory.weights.sharing import ordinary_alias, stop_sharing
-from forebay.memory.weights.views import StorageView, dense_order, elements, on_meta, run_view
+from forebay.memory.weights.views import StorageView, dense_order, elements, run_view
 from forebay.memory.weights.whole import run_whole, shape_change_error
 
 # In evaluation, torch's transformer layers pass all their weights to one of these.
@@ -65,6 +67,9 @@ def _run(call: Call) -> Any:
     if schema.changes_shape:
         return _run_shape_change(call)
     first, written = call.pooled[0], call.written()
+    for tensor in written:
+        if isinstance(tensor, StorageView):
+            tensor.stored.writes += 1
     is_aligned = (schema.is_elementwise or schema.is_filled_like) and elementwise.can_defer(
         call, written
     )
@@ -92,6 +97,9 @@ def _run(call: Call) -> Any:
             return _run_without_values(call)
         if schema.name == "copy_" and _copy_out(*call.args[:2]):
             return call.args[0]
+        fits = first.stored.weights.can_hold({tensor.stored for tensor in call.pooled})
+        if not fits and (result := run_oversize(call, written)) is not NotImplemented:
+            return result
         return run_whole(call, written)
 
 

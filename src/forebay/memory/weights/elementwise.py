@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from forebay.errors import ForebayError
 from forebay.memory.layouts import Strided
+from forebay.memory.schemas import FILLS, schema_of
 from forebay.memory.weights.calls import Call, replace_arguments
 from forebay.memory.weights.deferred import Operator, Ordinary, defer, flush, store_casts
-from forebay.memory.weights.schemas import FILLS, schema_of
 from forebay.memory.weights.views import StorageView, dense_order, elements
 
 _TRIAL_ELEMENTS = 2

@@ -15,10 +15,13 @@ from forebay._system.local_paths import local_path
 from forebay.errors import UsageError
 from forebay.memory.layouts import Strided, count_owners
 from forebay.memory.pool import Pool
+from forebay.memory.tiles.catalogue import tiler_of
+from forebay.memory.unbacked import watch_data_assignments
 from forebay.memory.weights import checkpoints
 from forebay.memory.weights.files import StoredTensor
+from forebay.memory.weights.large import LargePooled
 from forebay.memory.weights.optimizers import REPLACEMENT, watch_optimizers
-from forebay.memory.weights.sharing import is_part_of_flat_buffer, watch_data_assignments
+from forebay.memory.weights.sharing import is_part_of_flat_buffer
 from forebay.memory.weights.storage import Weights
 from forebay.memory.weights.tensor import Pooled, empty_like, pool_gradient, pool_gradients, pooled
 from forebay.memory.weights.wrappers import refuse_wrapper, watch_wrappers
@@ -77,6 +80,7 @@ def offload_weights(
     for tensor, source in stored.items():
         if not _is_worth_it(tensor, weights):
             _load(tensor, source, places[tensor])
+    tiler = tiler_of(pool)
     # Parameters may be tied by sharing their memory.
     ties: dict[Any, list[Tensor]] = defaultdict(list)
     for parameter in large:
@@ -84,6 +88,11 @@ def offload_weights(
     for first, *others in ties.values():
         source_of = next((stored[each] for each in (first, *others) if each in stored), None)
         values = _values(first, source_of, weights)
+        tiler.pooled_weight_bytes += values.nbytes
+        modules = (module for each in (first, *others) for _, module in places[each])
+        is_embedding = any(isinstance(module, nn.Embedding) for module in modules)
+        if tiler.needs_blocks(values) or (is_embedding and values.nbytes > tiler.largest_whole):
+            values = LargePooled(values.stored, values.place)
         for parameter in (first, *others):
             with held_signals:
                 _replace(parameter, values.detach(), places[parameter])
@@ -103,8 +112,10 @@ def _places(model: nn.Module) -> dict[Tensor, _Places]:
 
 def _check_parameters(places: dict[Tensor, _Places], weights: Weights) -> None:
     large = [tensor for tensor in places if _is_worth_it(tensor, weights)]
-    for largest in sorted(large, key=lambda tensor: tensor.nbytes)[-1:]:
+    whole = [tensor for tensor in large if tensor.ndim != 2]  # A matrix can be used in blocks.
+    for largest in sorted(whole, key=lambda tensor: tensor.nbytes)[-1:]:
         weights.require(largest.nbytes, largest.element_size(), places[largest][0][0])
+    weights.require(0, 1, "a pool of weights")
     _refuse_overlaps(places, large)
     _refuse_flat_buffers(places, large)
 
@@ -150,13 +161,14 @@ def _is_worth_it(tensor: Tensor, weights: Weights) -> bool:
     return is_plain and not tensor.is_complex() and tensor.nbytes >= weights.least_bytes
 
 
-def _values(parameter: Tensor, source: StoredTensor | None, weights: Weights) -> Tensor:
+def _values(parameter: Tensor, source: StoredTensor | None, weights: Weights) -> Pooled:
     if source is None:
         return pooled(parameter, weights, "weights")
     values = source.pooled(weights, parameter.dtype)
     if parameter.is_contiguous():
         return values
-    return empty_like(parameter, weights, "weights").copy_(values)
+    (rearranged := empty_like(parameter, weights, "weights")).copy_(values)
+    return rearranged
 
 
 def _load(tensor: Tensor, source: StoredTensor, places: _Places) -> None:

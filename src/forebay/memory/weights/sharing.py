@@ -5,9 +5,7 @@ So the storage uses the ordinary tensor's memory, outside the budget, and moves 
 the last ordinary alias has gone. After `weight.data = new_values`, that is usually at once.
 """
 
-import functools
 import weakref
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -97,25 +95,3 @@ def is_part_of_flat_buffer(tensor: Tensor) -> bool:
     """Return whether an ordinary tensor is a slice of a larger one, and not of a mapped file."""
     memory = tensor.untyped_storage()
     return memory.resizable() and memory.nbytes() > tensor.nbytes and not tensor.is_meta
-
-
-@functools.cache
-def watch_data_assignments() -> torch.library.Library:
-    """Make `ordinary.data = pooled` work. The result must stay alive, which the cache sees to.
-
-    torch copies the pooled tensor's null address without calling `__torch_dispatch__`. It first
-    asks one operator whether the two are compatible, and there the pooled tensor gets real memory.
-    The kernel is reached only by tensor subclasses.
-    """
-    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
-
-    def is_compatible(target: Tensor, source: Tensor) -> Any:
-        if isinstance(source, StorageView) and not isinstance(target, StorageView):
-            alias = ordinary_alias(source)
-            with torch._C._DisableTorchDispatch():
-                Tensor.data.__set__(source, alias)  # type: ignore[attr-defined]
-        return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source)
-
-    library = torch.library.Library("aten", "IMPL")
-    library.impl(operator, is_compatible, "PythonTLSSnapshot")
-    return library

@@ -2,10 +2,10 @@
 
 import functools
 import itertools
-import math
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -18,12 +18,10 @@ from forebay.errors import BudgetError
 from forebay.memory.core import PoolCore
 from forebay.memory.entry import Entry, Origin
 from forebay.memory.layouts import storage_bytes
+from forebay.memory.policies import NEVER
 from forebay.memory.pool import Pool
+from forebay.memory.quota import block_elements, least_budget
 
-# A block of float32 is a sixteenth of the budget, so Adam's operands fit beside those of the next.
-_BUDGET_BYTES_AN_ELEMENT = 64
-_ALIGNED_ELEMENTS = KIB
-_LEAST_BUDGET = _BUDGET_BYTES_AN_ELEMENT * _ALIGNED_ELEMENTS
 _SMALL_SHARE, _MOST_SMALL_BYTES = 1024, 64 * KIB
 _MOST_FRESH = 3
 _MOST_EXCESS, _RECENTLY_SHARED = 1.5, 4
@@ -38,7 +36,7 @@ class Weights:
     def __init__(self, pool: Pool) -> None:
         self.pool, self.core, self.lock = pool, pool._core, threading.RLock()
         self.device, budget = self.core.tiers.device, self.core.budget.nbytes
-        self.block_elements = max(budget // _LEAST_BUDGET, 1) * _ALIGNED_ELEMENTS
+        self.block_elements = block_elements(budget)
         self.least_bytes = min(max(budget // _SMALL_SHARE, PAGE), _MOST_SMALL_BYTES)
         """A smaller tensor, such as a bias, would cost more to look after than it takes."""
         self.family_numbers = itertools.count()
@@ -58,10 +56,15 @@ class Weights:
         self.lock.release()
         held_signals.__exit__()
 
+    def can_hold(self, storages: Iterable["Storage"]) -> bool:
+        """Return whether an operator can have all of these whole."""
+        sizes = [(storage.nbytes, storage.holder.dtype.itemsize) for storage in storages]
+        nbytes, widths = zip(*sizes, strict=True)
+        return least_budget(sum(nbytes), max(widths)) <= self.core.budget.nbytes
+
     def require(self, nbytes: int, width: int, what: str) -> None:
         """Raise unless an operator can have `nbytes` of tensors, with elements of up to `width`."""
-        # Beside them, a block is on its way into one of them.
-        least = max(math.ceil(nbytes / (1 - width / _BUDGET_BYTES_AN_ELEMENT)), _LEAST_BUDGET)
+        least = least_budget(nbytes, width)
         if least > (budget := self.core.budget.nbytes):
             enough = format_size(least, upwards=True)
             raise BudgetError(
@@ -120,6 +123,8 @@ class Storage:
         self.source: Claim | None = None
         """If it is a cast, its claim on the storage that has the values."""
         self.casts: list[weakref.ref[Storage]] = []
+        self.writes = 0
+        """How many operators have written to it."""
         self.fresh: Tensor | None = None
         self.shared: Tensor | None = None
         self._family: _Family = parent._family if parent else _Family(next(weights.family_numbers))
@@ -148,6 +153,10 @@ class Storage:
     def part(self, block: int) -> slice:
         start = block * self._block_elements
         return slice(start, min(start + self._block_elements, self.count))
+
+    def blocks_in(self, start: int, stop: int) -> range:
+        """Return the blocks that hold the elements from `start` to `stop`."""
+        return range(start // self._block_elements, -(-stop // self._block_elements))
 
     def _block_bytes(self, block: int) -> int:
         return int((part := self.part(block)).stop - part.start) * self.dtype.itemsize
@@ -190,6 +199,14 @@ class Storage:
             except BaseException:
                 core.free(entry)
                 raise
+        return entry
+
+    def add_locked_block(self, block: int) -> Entry:
+        """Give it a block that has no values yet. The lock keeps the pool from saving that."""
+        core, nbytes = self.weights.core, self._block_bytes(block)
+        make = functools.partial(core.tiers.allocate, nbytes)
+        entry = core.add(nbytes, make, self._block_name(block), self.kind, is_locked=True)
+        self.blocks[block] = entry
         return entry
 
     def set_block(self, block: int, entry: Entry | None) -> None:
@@ -250,14 +267,19 @@ class Locks:
                 for entry in entries:
                     core.unlock(entry)
 
-    def block(self, storage: Storage, block: int, *, writes: bool = False) -> Tensor:
-        """Return a block's elements."""
-        if not (entry := storage.blocks[block]):
-            entry = storage.blocks[block] = storage.new_entry(block)
+    def block(
+        self, storage: Storage, block: int, *, writes: bool = False, comes_again: bool = False
+    ) -> Tensor:
+        """Return a block's elements. If it `comes_again` soon, it stays and is not forecast."""
         with (core := storage.weights.core):
+            if not (entry := storage.blocks[block]):
+                (entry := storage.add_locked_block(block)).holders.clear()
             buffer = core.lock(entry, writes=writes)
             self._held.setdefault(core, []).append(entry)
-            core.note_use(entry)
+            if comes_again:
+                entry.next_use = -NEVER
+            else:
+                core.note_use(entry)
         return buffer.view(storage.dtype)
 
     def scratch(self, like: Storage) -> Tensor:

@@ -3,8 +3,9 @@
 A view has no bytes either, so autograd saves none when it saves a weight.
 """
 
+import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -13,12 +14,14 @@ from torch import Tensor, nn
 
 from forebay.errors import UsageError
 from forebay.memory.layouts import Strided
+from forebay.memory.unbacked import GradientSum, on_meta
+from forebay.memory.weights import parts
 from forebay.memory.weights.deferred import in_blocks, store_casts
 from forebay.memory.weights.dispatch import dispatch
 from forebay.memory.weights.pickling import reduced
-from forebay.memory.weights.sharing import storage_shared_with
+from forebay.memory.weights.sharing import ordinary_alias, storage_shared_with
 from forebay.memory.weights.storage import Storage, Weights
-from forebay.memory.weights.views import StorageView, dense_order, elements, on_meta
+from forebay.memory.weights.views import StorageView, dense_order, elements
 
 UNCOMPILED = "Leave the model uncompiled, or use fb.offload, which moves only activations."
 _GRAD: Any = Tensor.grad
@@ -91,6 +94,18 @@ class Pooled(StorageView):
         self.data = source
         torch.autograd.graph.increment_version(self)
         return self
+
+    def ordinary_alias(self) -> Tensor:
+        return ordinary_alias(self)
+
+    def read_part(self, rows: slice, columns: slice) -> Tensor:
+        return parts.read_part(self, rows, columns)
+
+    def new_gradient(self) -> GradientSum:
+        return parts.PooledGradient(self)
+
+    def revision(self) -> Hashable:
+        return weakref.ref(self.stored), self.stored.writes
 
     def cpu(self, memory_format: Any = torch.preserve_format) -> Tensor:
         """Return an ordinary copy in RAM, also from a pool for the CPU."""

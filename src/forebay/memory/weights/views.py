@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from forebay.memory.layouts import Strided
+from forebay.memory.unbacked import StoredInBlocks, on_meta
 from forebay.memory.weights.storage import Claim, Storage
 
 Order: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...]]
@@ -15,7 +16,7 @@ Order: TypeAlias = tuple[int, tuple[int, ...], tuple[int, ...]]
 _REMEMBERED_PLACES = 4096
 
 
-class StorageView(Tensor):
+class StorageView(StoredInBlocks):
     """The part of `tensor.Pooled` that the operators need."""
 
     claim: Claim
@@ -68,12 +69,6 @@ def elements(tensor: Tensor) -> Tensor:
 def is_alias(one: Tensor, other: Tensor) -> bool:
     """Return whether two ordinary tensors are views of the same memory."""
     return bool(torch._C._is_alias_of(one, other))  # type: ignore[attr-defined]
-
-
-def on_meta(place: Strided, storage_bytes: int) -> Tensor:
-    memory = torch.empty(storage_bytes // place.dtype.itemsize, dtype=place.dtype, device="meta")
-    place.set_flags(view := memory.as_strided(place.shape, place.strides, place.offset))
-    return view
 
 
 def run_view(func: Any, tensor: StorageView, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -109,6 +109,7 @@ def _commit(copies: dict[Storage, Tensor]) -> None:
         raise
     for (storage, block), entry in changed.items():
         storage.set_block(block, entry)
+        storage.writes += 1
 
 
 def _back_in_pool(operands: list[StorageView], real: dict[int, Tensor], result: Any) -> Any:

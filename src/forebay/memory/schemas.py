@@ -1,4 +1,4 @@
-"""What forebay knows of one of torch's operators, which decides how it runs on pooled tensors."""
+"""What forebay knows of one of torch's operators, which decides how it runs on unbacked tensors."""
 
 import functools
 import re
@@ -20,7 +20,7 @@ _TRUSTED = re.compile(
     r"(add|badd)?b?m[mv]|_addmm_activation|dot|matmul|linear|equal|_local_scalar_dense"
     r"|(conv[123]d|convolution|embedding|_embedding_bag|index|index_select|mkldnn_rnn_layer)"
     r"(_backward|_forward_only)?|(native_|cudnn_|_fused_)?(layer|group|rms|batch)_norm(_backward)?"
-    r"|(linalg_vector_)?norm|sum|stack|isnan|isinf"
+    r"|(linalg_vector_)?norm|sum|stack|isnan|isinf|allclose|isclose"
 )
 _TRUSTED_TAGS = {Tag.pointwise, Tag.core, getattr(Tag, "reduction", Tag.core)}
 _HIDDEN_WRITES = ("running_mean", "running_var")
