@@ -1,9 +1,6 @@
 """Weights in a pool: the time and memory of a step, and a model twice a cgroup's cap."""
 
 import contextlib
-
-# The vocabulary, the rows that 1,024 tokens are cut into, and the budget. The logits and their two
-# gradients are one operator's operands, so a large vocabulary sets a floor that no pool can lower.
 import shutil
 import statistics
 import time
@@ -17,6 +14,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 import forebay as fb
 
+# The vocabulary, the rows that 1,024 tokens are cut into, and the budget.
 JOBS = {"GPT-2": (50257, 1, "170MB"), "GPT-2 with 4,096 words": (4096, 4, "150MB")}
 
 

@@ -20,6 +20,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Triton reads this when it is first imported, which any test of transformers may cause.
+if not os.path.exists("/dev/nvidiactl"):
+    os.environ["TRITON_INTERPRET"] = "1"
+
 # A shell's background jobs ignore Ctrl-C, and the tests that send it would wait for ever.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

@@ -79,6 +79,22 @@ def test_weights_cross_from_a_checkpoint_the_shadow_and_the_disk_in_order(host, 
     assert (streams.faults, streams.pinned) == ([], [])
 
 
+def test_tiles_and_a_weight_larger_than_the_budget_keep_the_order(streams):
+    def loss(model):
+        tokens, labels = torch.randint(701, (2, 8, 30))
+        return nn.functional.cross_entropy(model(tokens).flatten(0, 1), labels.flatten())
+
+    plain = Net()
+    with fb.Pool("160kB", host_memory="100kB") as pool:
+        model = fb.offload_weights(Net(), pool)
+        ours, theirs = (torch.optim.SGD(each.parameters(), 0.1) for each in (model, plain))
+        losses = train(model, ours, 3, loss, around=fb.offload(pool))
+        assert losses == pytest.approx(train(plain, theirs, 3, loss), rel=1e-5)
+        torch.testing.assert_close(model.embed.weight.cpu(), plain.embed.weight)
+        assert not pool.stats.to_dict()["made_whole"]
+    assert (streams.faults, streams.pinned) == ([], [])
+
+
 @pytest.mark.parametrize("host", [1_500_000, 8_000_000])
 def test_shadows_of_unequal_sizes_are_carved_from_a_few_pinned_slabs(host, streams):
     random, held = np.random.default_rng(0), {}

@@ -262,6 +262,7 @@ def test_cross_entropy_equals_plain_torchs(
 def test_bfloat16_is_as_close_to_the_truth_as_plain_torch(autocast):
     def gradient(dtype, around):
         model = Model(dtype)
+        model.tokens, model.labels = model.tokens.repeat(2, 1), model.labels.repeat(2, 1)
         with around, torch.autocast("cpu", enabled=autocast and dtype != torch.float64):
             hidden = model.hidden()
             loss = loss_of(model.head(hidden + model.down(model.up(hidden).tanh())), model)
@@ -273,6 +274,7 @@ def test_bfloat16_is_as_close_to_the_truth_as_plain_torch(autocast):
     truth, theirs = gradient(torch.float64, plain)[1], gradient(dtype, plain)
     ours = gradient(dtype, fb.offload(200_000))
     assert ours[0] == theirs[0]
+    assert not torch.equal(ours[1], theirs[1])  # The sums of tiles round differently.
     assert 0 < (ours[1] - truth).norm() < 1.5 * (theirs[1] - truth).norm()
 
 

@@ -156,12 +156,19 @@ def test_autograd_sees_a_weight_that_was_changed_before_backward():
 
 
 def test_the_least_budget_is_named_at_once_and_works():
-    with pytest.raises(BudgetError, match=r"embed\.weight") as caught:
-        fb.offload_weights(model := Net(), fb.Pool(100_000))
-    assert type(model.embed.weight) is nn.Parameter
+    def make():
+        torch.manual_seed(0)
+        return nn.Conv1d(200, 80, 3)
+
+    def loss(model):
+        return model(torch.randn(200, 9)).square().mean()
+
+    with pytest.raises(BudgetError, match="too small for weight") as caught:
+        fb.offload_weights(model := make(), fb.Pool(100_000))
+    assert type(model.weight) is nn.Parameter
     least = float(re.search(r"at least ([\d.]+) kB", str(caught.value))[1]) * 1000
-    assert least < 1.15 * model.embed.weight.nbytes
-    check(Net, memory=int(least), offloads=True, clip=clip_norm)
+    assert least < 1.15 * model.weight.nbytes
+    check(make, memory=int(least), offloads=True, clip=clip_norm, loss=loss)
 
 
 def test_an_update_that_met_a_full_disk_goes_on_once_there_is_room():

@@ -67,7 +67,7 @@ def _on_tensors(
     rest, keys, count = values | dict.fromkeys(tensors), list(tensors), len(args)
 
     def function(*tiles: Tensor) -> Any:
-        given = rest | dict(zip(keys, tiles, strict=True))
+        given: dict[Any, Any] = rest | dict(zip(keys, tiles, strict=True))
         return func(*[given.pop(position) for position in range(count)], **given)
 
     return function, list(tensors.values())

@@ -132,7 +132,7 @@ class _InTiles(torch.autograd.Function):
         return make()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         operands, found = ctx.work.operands, {}
         if gradient is not None:
             saved = (operand for operand in operands if not operand.is_edge)

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from forebay.memory.tiles.catalogue import STARTING_RULES, by_rule
+from forebay.memory.tiles.tensor import TiledTensor
 from forebay.memory.tiles.tiler import Tiler
 
 # Older versions of torch lack this, and hide the calls inside their Python functions from a mode.
@@ -26,6 +27,7 @@ class TilingMode(TorchFunctionMode):
         super().__init__()
         self._tiler_for = tiler_for
         _watch_checkpoints()
+        _keep_from_compiler()
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -42,7 +44,7 @@ class TilingMode(TorchFunctionMode):
             finally:
                 tiler.is_watched = was_watched
         elif func is Tensor.backward and isinstance(first, Tensor):
-            func(*args, **kwargs)
+            func(*args, **kwargs)  # type: ignore[no-untyped-call]
             self._tiler_for(first).share.is_after_backward = True
             return None
         elif func is torch.nn.functional.multi_head_attention_forward and _REDISPATCH:
@@ -63,7 +65,7 @@ class TilingMode(TorchFunctionMode):
         """Return a function that runs under this mode, wherever it is called from."""
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            with torch._C._EnableTorchFunction(), self:  # type: ignore[attr-defined]
+            with torch._C._EnableTorchFunction(), self:
                 return function(*args, **kwargs)
 
         return run
@@ -99,3 +101,13 @@ def _watch_checkpoints() -> None:
         return result
 
     frame.__init__, reentrant.forward = init, staticmethod(run_forward)
+
+
+@functools.cache
+def _keep_from_compiler() -> None:
+    """Where a compiled model falls back to Python, torch would compile these handlers themselves,
+    and then take one function that they are given for another."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for handler in TilingMode.__torch_function__, TiledTensor.__torch_function__:
+        frames.set_code_exec_strategy(handler.__code__, skip)

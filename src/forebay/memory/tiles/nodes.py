@@ -168,7 +168,7 @@ class Product(Node):
         else:
             weight = source.part(self.weight, index, lasts=True)
         weight = weight.to(self.dtype)
-        bias = self.bias and source.part(self.bias, (columns,), lasts=True).to(self.dtype)
+        bias = source.part(self.bias, (columns,), lasts=True).to(self.dtype) if self.bias else None
         if source.skipped is self:
             values: Tensor = _GradientsOfProduct.apply(x, weight, bias)
         else:
@@ -185,7 +185,7 @@ class _GradientsOfProduct(torch.autograd.Function):
         return x.new_empty(*x.shape[:-1], weight.shape[-2])
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
         of_weight = None
         if needs[1]:  # In the weight's own layout, so that adding it up reads both in order.

@@ -147,7 +147,7 @@ def topk(
     values, places = _search(tiler, input, dim, find)
     if values.isinf().any():  # A filler may then have been chosen.
         raise CannotTile
-    return torch.return_types.topk((values, places))  # type: ignore[arg-type]
+    return torch.return_types.topk((values, places))
 
 
 def softmax(

@@ -14,8 +14,8 @@ from forebay.memory.core import PoolCore
 from forebay.memory.unbacked import StoredInBlocks
 
 _LEAST_COUNTED_BYTES = 64 * KIB
-# The allocator alone makes a process vary by this much, so no smaller operator is refused.
-_LEAST_REFUSED_BYTES = 8 * MIB
+# The allocator alone makes a process vary by megabytes, so small needs are neither met nor refused.
+_LEAST_SHARE_BYTES, _LEAST_REFUSED_BYTES = MIB, 8 * MIB
 
 
 class OperatorShare:
@@ -85,7 +85,8 @@ class OperatorShare:
 
     def _need(self, nbytes: int) -> None:
         self._needed = max(self._needed, nbytes)
-        self._core.leave_free(max(self._needed, self._needed_before))
+        needed = max(self._needed, self._needed_before)
+        self._core.leave_free(needed if needed > _LEAST_SHARE_BYTES else 0)
 
     def make_room(self, nbytes: int) -> None:
         """Evict until `nbytes` of tiles fit beside the activations that are outside the pool."""

@@ -205,7 +205,7 @@ class _Edge(torch.autograd.Function):
         return torch.empty_strided(matrix, (0, 0), dtype=tensor.dtype, device=tensor.device)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor | None) -> Tensor | None:
         return None if gradient is None else gradient.view(ctx.shape)
 
 
@@ -217,7 +217,7 @@ class _Whole(torch.autograd.Function):
         return _place_in(tensor.source.whole(operator), tensor)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient, None
 
 

@@ -57,7 +57,8 @@ class Tiler:
     @property
     def largest_whole(self) -> int:
         """The bytes of the largest activation that the budget can hold whole."""
-        return max(self.budget // _WHOLE_SHARE, min(self.budget // 2, _WORTH_TILING_BYTES))
+        small = min(max(self.budget // 2, _LEAST_TILES_BYTES), _WORTH_TILING_BYTES)
+        return max(self.budget // _WHOLE_SHARE, small)
 
     @property
     def tiles_bytes(self) -> int:
@@ -76,7 +77,7 @@ class Tiler:
         """
         nbytes = rows * columns * itemsize
         if columns <= inner:
-            return columns == inner and nbytes > self.budget // 2
+            return columns == inner and nbytes > max(self.budget // 2, self.largest_whole)
         # When even the weights spill, a long batch's wide layers cost less to recompute than to
         # write to disk and read back.
         spills = self.pooled_weight_bytes * _COPIES_OF_A_WEIGHT > self.budget

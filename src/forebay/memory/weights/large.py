@@ -19,7 +19,7 @@ class LargePooled(Pooled):
     """
 
     @classmethod
-    def __torch_function__(
+    def __torch_function__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
@@ -47,7 +47,7 @@ class _PoolsGradient(torch.autograd.Function):
         return weight.view_as(weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         if type(gradient) is not Tensor or gradient.requires_grad:
             return gradient
         return pooled(gradient, ctx.storage.weights, "gradients", ctx.storage)
@@ -102,7 +102,7 @@ class _Lookup(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         numbers, weight, (padding, scales) = ctx.saved_tensors[0].flatten(), ctx.weight, ctx.options
         gradient = gradient.reshape(len(numbers), -1)
         dense = torch.ops.aten.embedding_dense_backward
