@@ -131,6 +131,8 @@ IN_TILES = {
     "gather": lambda m: m().log_softmax(-1).gather(-1, m.labels.unsqueeze(-1)),
     "indexing": lambda m: m().flatten(0, 1)[torch.arange(BATCH * LENGTH), -m.labels.flatten()],
     "chosen rows": lambda m: F.cross_entropy(m()[m.labels > 99], m.labels[m.labels > 99]),
+    "chosen words": lambda m: (m()[..., [3, -1]], m()[:, :, torch.tensor([600, 2])]),
+    "a checkpointed loss": lambda m: checkpoint(loss_of, m(), m, use_reentrant=False),
     "entropy": lambda m: -((x := m()).softmax(-1) * x.log_softmax(-1)).sum(-1),
     "detached part": lambda m: ((x := m()) * x.detach().sigmoid() - x.amax(-1, True)).mean(),
     "searches": lambda m: [
@@ -216,7 +218,26 @@ def gradient_of_logits(model):
     return torch.autograd.grad(loss_of(logits * 2, model), logits)
 
 
+def asked_after_whole(model):
+    loss = loss_of(logits := model(), model)
+    logits.var()
+    return torch.autograd.grad(loss, logits)
+
+
+def given_as_input(model):
+    loss_of(logits := model(), model).backward(inputs=[logits])
+    return logits.grad
+
+
+def written_through_itself(model):
+    first, second = model(), model()
+    first.cpu().div_(2)
+    second.to(memory_format=torch.preserve_format).mul_(2)
+    return loss_of(first, model), loss_of(second, model)
+
+
 AS_ORDINARY = {
+    **{use.__name__: use for use in (asked_after_whole, given_as_input, written_through_itself)},
     "sort": lambda m: m().sort(-1).values,
     "the tensor itself": lambda m: m(),
     "over the tokens": lambda m: m().mean(1),

@@ -168,7 +168,8 @@ class offload:
     def _pack(self, tensor: Tensor) -> _Saved:
         self._pool._core.refuse_child()
         with torch._C.DisableTorchFunction():
-            if isinstance(tensor, TiledTensor):  # No rule applied, so its operator needs it whole.
+            # A function that had no rule needs the tensor whole. A checkpoint only passes it on.
+            if isinstance(tensor, TiledTensor) and tensor.source.tiler.function_name:
                 tensor = ordinary(tensor)
             return self._save(tensor)
 

@@ -86,6 +86,7 @@ _RULES = STARTING_RULES | _rules(
     (losses.elementwise_loss, [functional.binary_cross_entropy_with_logits]),
 )
 _WITH_ADDRESS = {getattr(Tensor, name) for name in _NEED_AN_ADDRESS.split()}
+_WRITE_BY_ADDRESS = (Tensor.apply_, Tensor.map_, Tensor.map2_, Tensor.data_ptr)
 _OBSERVERS = (Tensor.retain_grad, Tensor.register_hook, torch.autograd.grad)
 
 _signature = functools.cache(inspect.signature)
@@ -119,6 +120,12 @@ def call(tiler: Tiler, func: Any, types: Any, args: Sequence[Any], kwargs: dict[
     try:
         if not is_foreign and (result := by_rule(tiler, func, args, kwargs)) is not NotImplemented:
             return result
+        if _must_alias(func, args[0] if args else None, kwargs):
+            with torch._C.DisableTorchFunction():
+                allow_whole(args[0])
+                args[0].source.whole(name)
+            if func is Tensor.cpu:
+                return args[0]
         if func not in _OBSERVERS and (
             is_foreign or func in _WITH_ADDRESS or _only_reads(name, kwargs)
         ):
@@ -128,8 +135,7 @@ def call(tiler: Tiler, func: Any, types: Any, args: Sequence[Any], kwargs: dict[
                 return func(*args, **kwargs)
         if func in _OBSERVERS:
             for tensor in tiled_among(args[1:2], kwargs.get("inputs")) or tiled_among(args[0]):
-                if formula := tensor.source.formula:
-                    formula.node.is_observed = True
+                tensor.source.node.is_observed = True
         elif func == Tensor.data.__set__:  # type: ignore[attr-defined]
             raise UsageError(
                 "This activation is computed in tiles, so it has no data to replace.\n"
@@ -139,6 +145,15 @@ def call(tiler: Tiler, func: Any, types: Any, args: Sequence[Any], kwargs: dict[
             return func(*args, **kwargs)
     finally:
         tiler.function_name = outer
+
+
+def _must_alias(func: Any, first: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a call would go wrong on a copy of a tiled tensor, or apart from its history."""
+    if not isinstance(first, TiledTensor):
+        return False
+    if func is Tensor.cpu:  # torch returns the tensor itself.
+        return first.is_cpu and first.requires_grad and torch.is_grad_enabled() and not kwargs
+    return func in _WRITE_BY_ADDRESS
 
 
 def _made_ordinary(tensor: TiledTensor) -> Tensor:

@@ -81,7 +81,8 @@ def elementwise(tiler: Tiler, func: Any, *args: Any, **kwargs: Any) -> Any:
     trials = [trial_operand(tensor) for tensor in tensors]
     if not (deferred and isinstance(outcome := function(*trials), Tensor)):
         raise CannotTile
-    if outcome is trials[0] and len(tensors) == 1 and "memory_format" not in kwargs:
+    keeps_layout = kwargs.get("memory_format") in (None, torch.preserve_format)
+    if outcome is trials[0] and len(tensors) == 1 and keeps_layout:
         return tensors[0]  # A conversion to the dtype that it has.
     shape = torch.broadcast_shapes(*(tensor.shape for tensor in tensors))
     is_affordable = shape.numel() * outcome.element_size() <= tiler.largest_whole

@@ -1,6 +1,7 @@
 """The parts of a formula. Each stands for a matrix, and computes any tile of it."""
 
 import contextlib
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
@@ -118,12 +119,15 @@ class Use(Node):
     """Where the view's own gradient goes."""
     passes_gradient: bool
     """Whether autograd would carry the view's gradient to the child unchanged."""
+    tensors: Sequence[weakref.ref[Tensor]] = ()
+    """The view and its base. `backward(inputs=...)` has them retain gradients, unseen by us."""
 
     def compute(self, source: TileSource, rows: Rows, columns: slice) -> Tensor:
         (child,), first = self.children, self.first_column
         shifted = slice(columns.start + first, columns.stop + first)
         values = source.tile(child, source.select(self.row_numbers, rows), shifted)
-        if self.passes_gradient and not child.is_observed:
+        is_retained = any(getattr(tensor(), "retains_grad", False) for tensor in self.tensors)
+        if self.passes_gradient and not (child.is_observed or is_retained):
             return values
         return source.cut(self.edge, (rows, columns), values)
 

@@ -24,6 +24,9 @@ from forebay.memory.tiles.reader import wide_dtype
 from forebay.memory.tiles.tensor import TiledTensor, column_axis, formula_of, ordinary
 from forebay.memory.tiles.tiler import CannotTile, Tiler
 
+# Each picked value has an index, so picking many columns would take more than the tensor whole.
+_FEW_SHARE = 16
+
 
 def columns_last(tensor: Tensor, dim: Any) -> Tensor:
     """Return a view with the axis `dim` last, if that is the axis of the columns."""
@@ -217,8 +220,20 @@ def take_along_dim(
 
 
 def getitem(tiler: Tiler, func: Any, input: TiledTensor, index: Any) -> Tensor:
-    """Indexing by tensors, which picks rows or one value of each. Other indexing makes a view."""
+    """Indexing by tensors, which picks rows, a few columns, or one value of each row."""
     items = index if type(index) is tuple else (index,)
+    *leading, last = items or (None,)
+    is_every_row = len(leading) == input.ndim - 1 and all(
+        type(item) is slice and item == slice(None) for item in leading
+    )
+    if isinstance(last, list | Tensor) and (
+        is_every_row or (len(leading) == 1 and leading[0] is ...)
+    ):
+        columns = torch.arange(input.shape[-1], device=input.device)[last]
+        if columns.ndim == 1 and columns.numel() * _FEW_SHARE <= input.shape[-1]:
+            return _gather(
+                tiler, formula_of(input), columns.expand(*input.shape[:-1], -1), input.dtype
+            )
     tensors = [item for item in items if isinstance(item, Tensor) and item.ndim]
     if not (tensors and input.ndim > 1) or any(isinstance(each, TiledTensor) for each in items):
         raise CannotTile
@@ -228,7 +243,7 @@ def getitem(tiler: Tiler, func: Any, input: TiledTensor, index: Any) -> Tensor:
     numbers = torch.arange(input.shape[:-1].numel(), device=input.device).view(input.shape[:-1])
     if axes < input.ndim:
         return pick_rows(tiler, input, numbers[items])
-    if isinstance(last := items[-1], slice) and last == slice(None) and axes == input.ndim:
+    if isinstance(last, slice) and last == slice(None) and axes == input.ndim:
         return pick_rows(tiler, input, numbers[items[:-1]])
     if not len(tensors) == len(items) == input.ndim or {each.dtype for each in tensors} != {
         torch.long

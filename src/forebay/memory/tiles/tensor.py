@@ -1,6 +1,7 @@
 """A tensor that stands for a formula, and that gets memory only if an operator needs it whole."""
 
 import contextlib
+import weakref
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -42,6 +43,8 @@ class TiledStorage:
     def __init__(self, tiler: Tiler, formula: Formula, dtype: torch.dtype) -> None:
         self.tiler, self.dtype = tiler, dtype
         self.formula: Formula | None = formula
+        self.node = formula.node
+        """Outlives the formula, since earlier uses still pass the tensor's gradient by."""
         self.values: Tensor | None = None
         self.count = formula.rows * formula.node.columns
         self.row_numbers: dict[Any, Tensor] = {}
@@ -128,7 +131,7 @@ def defer(tiler: Tiler, formula: Formula, shape: Sequence[int], dtype: torch.dty
 def overwrite(tensor: TiledTensor, formula: Formula) -> Tensor:
     """Give all of a tiled tensor's storage a new formula, as an operator in place does."""
     result = link(tensor.source.tiler, formula, lambda: tensor, tensor)
-    tensor.source.formula = _kept(formula)
+    tensor.source.formula, tensor.source.node = _kept(formula), formula.node
     return result
 
 
@@ -155,6 +158,7 @@ def formula_of(tensor: Tensor, picked: Tensor | None = None) -> Formula:
     passes = is_recorded and _is_plain_view(tensor, whole)
     edge = Operand((rows, columns), is_edge=True) if is_recorded else None
     node = Use(columns, numbers, first_column, edge, passes, children=[whole.node], temporaries=0)
+    node.tensors = [weakref.ref(each) for each in (tensor, tensor._base) if each is not None]
     own = edge and (edge, _Edge.apply(tensor))
     if picked is not None:
         node, rows = (
