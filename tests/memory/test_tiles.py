@@ -299,6 +299,17 @@ def test_bfloat16_is_as_close_to_the_truth_as_plain_torch(autocast):
     assert 0 < (ours[1] - truth).norm() < 1.5 * (theirs[1] - truth).norm()
 
 
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_float32_tiles_of_the_usual_height_agree_with_plain_torch(is_transposed):
+    def use(model):
+        x = model.embed(torch.randint(WORDS, (2100,)))
+        weight = model.up.weight.T.contiguous().T if is_transposed else model.up.weight
+        hidden = F.linear(x, weight, model.up.bias).tanh()
+        return model.down(hidden), model.head(x).logsumexp(-1)
+
+    assert not check(use, "12MB", dtype=torch.float32, rtol=1e-4, atol=1e-4)
+
+
 def test_nothing_changes_by_a_bit_when_nothing_is_tiled():
     check(IN_TILES["mlp"], "20MB", pools_weights=True, rtol=0, atol=0)
     with fb.offload(MEMORY, tile=False):

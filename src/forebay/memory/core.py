@@ -213,7 +213,8 @@ class PoolCore:
         self._quota.leave_free(nbytes)
 
     def make_room_for_operator(self) -> None:
-        """Evict now what `leave_free` would have evicted at the pool's next use."""
+        """Evict now what `leave_free` would have evicted at the pool's next use, and keep the
+        heap from growing with the operator's freed tensors."""
         if not self.is_closed:
             with self:
                 self._make_room(0)

@@ -2,7 +2,7 @@ import math
 from collections.abc import Callable, Iterable
 
 from forebay._system.reading import PAGE
-from forebay._system.sizes import KIB, format_size
+from forebay._system.sizes import KIB, MIB, format_size
 from forebay.errors import BudgetError
 from forebay.memory.budget import Budget, Reservation, unreserved
 from forebay.memory.entry import Entry
@@ -17,6 +17,8 @@ _LEAST_BUDGET = _BUDGET_BYTES_AN_ELEMENT * _ALIGNED_ELEMENTS
 _MOST_FOR_OPERATOR = 2 / 3
 # An allocator leaves gaps between tensors that come and go.
 _WITH_GAPS = 1.4
+# The code and buffers that torch's kernels bring into RAM when they first run.
+_LIBRARY_BYTES, _LIBRARY_SHARE = 32 * MIB, 6
 
 
 def block_elements(budget: int) -> int:
@@ -52,7 +54,10 @@ class Quota:
 
     def leave_free(self, nbytes: int) -> None:
         self._tiers.stats._note_operator(nbytes)
-        self.left_free = int(min(nbytes * _WITH_GAPS, self._budget.nbytes * _MOST_FOR_OPERATOR))
+        budget, wanted = self._budget.nbytes, nbytes * _WITH_GAPS
+        if nbytes and not self._tiers.streams:
+            wanted += min(_LIBRARY_BYTES, budget // _LIBRARY_SHARE)
+        self.left_free = int(min(wanted, budget * _MOST_FOR_OPERATOR))
 
     def can_hold(self, nbytes: int) -> bool:
         """Whether `nbytes` would fit once everything else was evicted."""

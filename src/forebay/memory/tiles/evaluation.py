@@ -47,6 +47,7 @@ class _Pass:
             for rows in self.grid.rows:
                 yield reader.tile(self.node, rows, columns), (rows, place[self.assembly])
                 reader.end_tile()
+                self.tiler.core.make_room_for_operator()
             reader.end_columns()
 
     def forward(self, tensors: dict[Operand, Tensor]) -> Tensor:

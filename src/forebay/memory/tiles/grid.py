@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from forebay._system.sizes import round_up
 from forebay.memory.tiles.formula import Formula
+from forebay.memory.tiles.matmul import USUAL_ROWS
 from forebay.memory.tiles.tiler import Tiler
 
 _FLOAT_BYTES = 4
@@ -44,7 +45,7 @@ def plan_grid(tiler: Tiler, formula: Formula) -> TileGrid:
     elif period:
         rows = _cut(0, formula.rows, height // period * period)
     else:
-        rows = _cut(0, formula.rows, _even_size(formula.rows, height))
+        rows = _cut(0, formula.rows, height - height % USUAL_ROWS or height)
     # A part of a weight, the sum of its gradient, and one tile's share of that.
     return TileGrid(rows, _cut(0, count, width), height * row_bytes + 3 * column_bytes * widest)
 

@@ -9,6 +9,8 @@ from typing import Any, Protocol, TypeAlias
 import torch
 from torch import Tensor
 
+from forebay.memory.tiles.matmul import TileProduct
+
 Rows: TypeAlias = slice | Tensor
 """A range of rows, or their numbers."""
 
@@ -173,26 +175,5 @@ class Product(Node):
             weight = source.part(self.weight, index, lasts=True)
         weight = weight.to(self.dtype)
         bias = source.part(self.bias, (columns,), lasts=True).to(self.dtype) if self.bias else None
-        if source.skipped is self:
-            values: Tensor = _GradientsOfProduct.apply(x, weight, bias)
-        else:
-            values = x @ weight.mT if self.period else torch.nn.functional.linear(x, weight, bias)
+        values: Tensor = TileProduct.apply(x, weight, bias, source.skipped is not self)
         return values.flatten(0, -2)
-
-
-class _GradientsOfProduct(torch.autograd.Function):
-    """A product that has the right gradients and no values, which saves computing it again."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x, weight)
-        return x.new_empty(*x.shape[:-1], weight.shape[-2])
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
-        of_weight = None
-        if needs[1]:  # In the weight's own layout, so that adding it up reads both in order.
-            of_weight = gradient.mT @ x if weight.stride(-1) == 1 else (x.mT @ gradient).mT
-        of_x = gradient @ weight if needs[0] else None
-        return of_x, of_weight, gradient.sum(0) if needs[2] else None
