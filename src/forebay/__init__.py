@@ -1,6 +1,7 @@
 """Train on more than fits in memory, at the speed of data that fits.
 
-The public names are the ones here, in `forebay.transforms`, `forebay.svm` and in `forebay.errors`.
+The public names are the ones here, and in `forebay.transforms`, `forebay.svm`, `forebay.hf` and
+`forebay.errors`.
 """
 
 import lazy_loader
