@@ -219,13 +219,11 @@ def test_wrappers_that_need_addresses_are_refused_at_once(tmp_path):
     model = fb.offload_weights(Net(), pool := fb.Pool(TIGHT))
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:
-        for wrap in nn.parallel.DistributedDataParallel, nn.DataParallel, compiled:
+        for wrap in nn.DataParallel, compiled, fully_shard:
             with pytest.raises(UsageError, match=r"use fb\.offload"):
                 wrap(model)
             with pytest.raises(UsageError, match=r"use fb\.offload"):
                 fb.offload_weights(wrap(Net()), pool)
-        with pytest.raises(UsageError, match=r"use fb\.offload"):
-            fb.offload_weights(fully_shard(Net()), pool)
     finally:
         torch.distributed.destroy_process_group()
 

@@ -226,7 +226,7 @@ def run(
     device = device_of(model)
     with (
         torch.cuda.device(device if device.type == "cuda" else -1),  # Waits are timed there.
-        offloading(model, optimizer, train_loader, settings, ranks) as hooks,
+        offloading(model, optimizer, train_loader, settings) as hooks,
     ):
         stepper = Stepper(model, criterion, optimizer, schedule, settings, ranks, hooks)
         return TrainingLoop(stepper, resumable, evaluation, settings, folder, ranks).run()

@@ -110,7 +110,7 @@ class TrainingLoop:
     def _resume(self) -> None:
         folder, ranks = self._folder, self._ranks
         weights = weights_of(self._stepper.model)
-        if state := ranks.first(lambda: folder.latest(weights)):
+        if state := ranks.first_state(lambda: folder.latest(weights), weights):
             self._counts = counts = Counts(**state["counts"])
             self._stepper.load_state_dict(state)
             rank_state = state["random"][ranks.rank] if ranks.rank < len(state["random"]) else None

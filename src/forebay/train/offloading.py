@@ -13,20 +13,16 @@ from forebay.memory.offloading import offload
 from forebay.memory.pool import Pool
 from forebay.memory.weights.offloading import offload_weights, weights_of
 from forebay.memory.weights.optimizers import follow_replacements
-from forebay.memory.weights.wrappers import ALONE
-from forebay.train.ranks import Ranks
 from forebay.train.settings import Settings
 from forebay.train.tensors import device_of
 
 
 @contextlib.contextmanager
 def offloading(
-    model: nn.Module, optimizer: Optimizer, loader: Any, settings: Settings, ranks: Ranks
+    model: nn.Module, optimizer: Optimizer, loader: Any, settings: Settings
 ) -> Iterator[offload | None]:
     """Offload a run's activations and, if asked, weights. A new pool uses the loader's budget."""
     weights, device = weights_of(model), device_of(model)
-    if ranks.size > 1 and (weights or settings.offload_weights):
-        raise UsageError(f"Several ranks cannot train weights that are in a pool.\n{ALONE}")
     nbytes = None if settings.offload is None else parse_size("offload", settings.offload)
     if weights and nbytes not in (None, weights.core.budget.nbytes):
         raise UsageError(

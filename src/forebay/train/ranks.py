@@ -5,10 +5,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from forebay._system.ranks import present_rank
 from forebay.errors import ForebayError, UsageError
+from forebay.memory.weights.exchange import Exchange
+from forebay.memory.weights.storage import Weights
+from forebay.memory.weights.tensor import Pooled, empty_like
 
 Value = TypeVar("Value")
 
@@ -86,3 +90,24 @@ class Ranks:
         if isinstance(outcome[0], ForebayError):
             raise outcome[0]
         return outcome[0]  # type: ignore[no-any-return]
+
+    def first_state(self, read: Callable[[], Value], weights: Weights | None) -> Value:
+        """Like `first`, for nested state whose pooled tensors go from pool to pool in pieces."""
+        if self.size == 1 or weights is None:
+            return self.first(read)
+        leaves: list[Any] = []
+
+        def outline() -> Any:
+            leaves.extend(tree_flatten(state := read())[0])
+            return tree_map_only(Pooled, lambda each: torch.empty_like(each, device="meta"), state)
+
+        outlined, structure = tree_flatten(self.first(outline))
+        places = [
+            at for at, leaf in enumerate(outlined) if isinstance(leaf, Tensor) and leaf.is_meta
+        ]
+        if not self.writes:
+            leaves = outlined
+            for at in places:
+                leaves[at] = empty_like(leaves[at], weights, "state")
+        Exchange([leaves[at] for at in places], weights).broadcast()
+        return tree_unflatten(leaves, structure)  # type: ignore[no-any-return]

@@ -37,7 +37,6 @@ class Stepper:
         self.model = bare(model)
         self.device, self.optimizer, self.criterion = device_of(model), optimizer, criterion
         self.rates = LearningRates(optimizer, schedule, settings.warmup_steps)
-        self.average = None if settings.ema is None else MovingAverage(self.model, settings.ema)
         self.adapter, self._most_norm = ModelAdapter(self.model), settings.clip_grad_norm
         self._precision, self._ranks = (precision := settings.precision), ranks
         self._offload = offload or contextlib.nullcontext()
@@ -45,6 +44,8 @@ class Stepper:
         self._parallel = model if isinstance(model, DistributedDataParallel) else None
         if ranks.size > 1 and self._parallel is None:
             self._parallel = DistributedDataParallel(model)
+        # Wrapping has given every rank the first one's weights, where the average starts.
+        self.average = None if settings.ema is None else MovingAverage(self.model, settings.ema)
         self._unit = 0.0
         self._is_one_batch = settings.accumulate == 1 and ranks.size == 1
         self._reset()

@@ -1,6 +1,7 @@
 """Refuse the wrappers that need weights at fixed addresses, when they are made."""
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -8,22 +9,28 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from forebay.errors import UsageError
+from forebay.memory.weights.ddp import late_pooling_error, watch_ddp
 from forebay.memory.weights.tensor import UNCOMPILED, Pooled
 
-ALONE = "Train in one process, or use fb.offload, which moves only activations."
+_REPLICATED = (
+    "Wrap the pooled model in DistributedDataParallel, or use fb.offload, which moves only "
+    "activations."
+)
 _UNSCRIPTED = "Load the weights into an ordinary model, and script or trace that."
+_SHARDING = "torch.distributed.fsdp._fully_shard._fully_shard"
 # By name, since importing them takes seconds.
 _WRAPPERS = {
-    "DistributedDataParallel": ("DistributedDataParallel", ALONE),
-    "DataParallel": ("DataParallel", ALONE),
-    "FullyShardedDataParallel": ("FSDP", ALONE),
-    "FSDPModule": ("FSDP", ALONE),
+    "DataParallel": ("DataParallel", _REPLICATED),
+    "FullyShardedDataParallel": ("FSDP", _REPLICATED),
+    "FSDPModule": ("FSDP", _REPLICATED),
     "OptimizedModule": ("torch.compile", UNCOMPILED),
     "ScriptModule": ("TorchScript", _UNSCRIPTED),
 }
 
 
 def refuse_wrapper(module: nn.Module) -> None:
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        raise late_pooling_error()
     kinds = [kind.__name__ for kind in type(module).__mro__]
     if getattr(module, "_compiled_call_impl", None):
         kinds.append("OptimizedModule")
@@ -45,8 +52,30 @@ def _check(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         refuse_wrapper(parent)
 
 
-@functools.cache
 def watch_wrappers() -> None:
+    watch_ddp()
+    _watch_modules()
+    # Importing FSDP takes seconds, so it is watched only in a program that has done so.
+    if hasattr(sharding := sys.modules.get(_SHARDING), "_validate_module"):
+        _watch_sharding(sharding)
+
+
+@functools.cache
+def _watch_sharding(sharding: Any) -> None:
+    """`fully_shard` makes no wrapper, and would copy the weights out of the pool."""
+    validate = sharding._validate_module
+
+    @functools.wraps(validate)
+    def validate_module(module: nn.Module | list[nn.Module], *args: Any, **kwargs: Any) -> Any:
+        if any(map(_is_pooled, module if isinstance(module, list) else [module])):
+            raise _refusal(*_WRAPPERS["FSDPModule"])
+        return validate(module, *args, **kwargs)
+
+    sharding._validate_module = validate_module
+
+
+@functools.cache
+def _watch_modules() -> None:
     register_module_module_registration_hook(_check)
     create: Any = torch.jit._recursive.create_script_module
 
