@@ -1,10 +1,8 @@
 """Match a model's tensors with those of its checkpoint, and make what a checkpoint leaves out."""
 
 import json
-import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +11,8 @@ from forebay._system.terminal import some, tell
 from forebay.errors import DataError, UsageError
 from forebay.memory.weights.files import StoredTensor, TensorFile
 from forebay.memory.weights.matching import check_match
+from forebay.memory.weights.pretrained import converted, never_saved
+from forebay.memory.weights.sources import Source
 
 _INDEX = ".safetensors.index.json"
 
@@ -47,53 +47,24 @@ def read_checkpoint(path: Path) -> dict[str, StoredTensor]:
     return found
 
 
-def _renamings(model: nn.Module) -> list[Any]:
-    """Since its fifth version, transformers has other names in some models than in their files."""
-    if "transformers" not in sys.modules or not hasattr(model, "base_model_prefix"):
-        return []
-    try:
-        from transformers.conversion_mapping import get_model_conversion_mapping
-        from transformers.core_model_loading import WeightRenaming
-    except ImportError:
-        return []
-    return [
-        rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)
-    ]
-
-
-def _renamed(
-    stored: dict[str, StoredTensor], names: Collection[str], model: nn.Module
-) -> dict[str, StoredTensor]:
-    """transformers saves a model with its head, or just the base, and loads either into either."""
-    if all(name in names for name in stored):
-        return stored
-    prefix, renamed = f"{getattr(model, 'base_model_prefix', '')}.", {}
-    renamings = _renamings(model)
-    for old, tensor in stored.items():
-        new = old
-        for renaming in renamings:
-            new = renaming.rename_source_key(new)[0]
-        choices = old, new, prefix + new, new.removeprefix(prefix)
-        renamed[next((name for name in choices if name in names), new)] = tensor
-    return renamed
-
-
-def match(model: nn.Module, path: Path) -> dict[Tensor, StoredTensor]:
+def match(model: nn.Module, path: Path) -> dict[Tensor, Source]:
     """For the model's parameters and buffers. Tied ones need only one of their names."""
     state = model.state_dict(keep_vars=True)
     tensors = {name: tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
-    stored = _renamed(read_checkpoint(path), tensors, model)
+    stored = converted(model, read_checkpoint(path))
     _refuse_quantized(tensors, stored, path)
-    fresh = check_match(model, {name: tensor.shape for name, tensor in stored.items()}, path)
+    shapes = {name: tuple(tensors[name].shape) for name in never_saved(model) if name in tensors}
+    fresh = check_match(model, shapes | {name: each.shape for name, each in stored.items()}, path)
     if empty := [name for name in fresh if tensors[name].is_meta]:
         raise UsageError(
             f"{path} has no values for {some(empty)}.\nA new classifier head needs values of its "
-            'own, so make it outside the "meta" device.'
+            'own, so make it outside the "meta" device. For a model of transformers, '
+            "hf.from_pretrained does that."
         )
     if fresh:
         tell(f"The classifier head is new: {some(fresh)} did not come from {path}.")
     usable = {name: stored[name] for name in tensors if name in stored and name not in fresh}
-    found: dict[Tensor, StoredTensor] = {}
+    found: dict[Tensor, Source] = {}
     for name, source in usable.items():
         first = found.setdefault(tensors[name], source)
         if first is not source and not (
@@ -103,9 +74,7 @@ def match(model: nn.Module, path: Path) -> dict[Tensor, StoredTensor]:
     return found
 
 
-def _refuse_quantized(
-    tensors: dict[str, Tensor], stored: dict[str, StoredTensor], path: Path
-) -> None:
+def _refuse_quantized(tensors: dict[str, Tensor], stored: Mapping[str, Source], path: Path) -> None:
     """Converting quantized numbers without their scales would give weights that are far off."""
     with_extras = {name.rpartition(".")[0] for name in stored if name not in tensors}
     for name, source in stored.items():
@@ -136,16 +105,15 @@ def _untie(model: nn.Module, name: str, path: Path) -> Tensor:
     return untied
 
 
-def make_buffers(model: nn.Module, stored: Collection[Tensor]) -> None:
-    """Give values to the meta buffers that are computed and never saved, such as rotary angles.
+def compute_unsaved(model: nn.Module, stored: Collection[Tensor]) -> None:
+    """Give values to the meta tensors that are computed and never saved, such as rotary angles.
 
-    transformers' models know how. A buffer that does not come out the same from two different
+    transformers' models know how. A tensor that does not come out the same from two different
     fillings was not set.
     """
     for path, module in model.named_modules():
-        empty = {
-            n: b for n, b in module.named_buffers(recurse=False) if b.is_meta and b not in stored
-        }
+        own = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+        empty = {name: each for name, each in own if each.is_meta and each not in stored}
         if not empty:
             continue
         parts = path.split(".") if path else []
@@ -154,14 +122,17 @@ def make_buffers(model: nn.Module, stored: Collection[Tensor]) -> None:
         made: list[list[Tensor]] = []
         if owner is not None and all(weight.is_meta for weight in module.parameters(False)):
             for filling in (0, 1):
-                for name, buffer in empty.items():
-                    setattr(module, name, torch.full_like(buffer, filling, device="cpu"))
+                for name, tensor in empty.items():
+                    values = torch.full_like(tensor, filling, device="cpu")
+                    if isinstance(tensor, nn.Parameter):
+                        values = nn.Parameter(values, tensor.requires_grad)
+                    setattr(module, name, values)
                 with torch.no_grad():
                     owner._init_weights(module)  # type: ignore[operator]
                 made.append([getattr(module, name) for name in empty])
         if not made or not all(map(torch.equal, *made)):
-            for name, buffer in empty.items():
-                setattr(module, name, buffer)
+            for name, tensor in empty.items():
+                setattr(module, name, tensor)
             names = some([f"{path}.{name}".lstrip(".") for name in empty])
             raise UsageError(
                 f'{names} is on the "meta" device, and in no checkpoint.\nGive it its values '

@@ -12,17 +12,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
 import safetensors
 import torch
 from torch import Tensor
 
 from forebay._system.arrays import Bytes, allocate
 from forebay._system.reading import PAGE, File
-from forebay._system.sizes import MIB, round_up
+from forebay._system.sizes import round_up
 from forebay.errors import DataError
-from forebay.memory.weights.storage import Weights
-from forebay.memory.weights.tensor import Pooled, empty_like
+from forebay.memory.weights.sources import PIECE_BYTES, Source
 
 DTYPES = {
     "F64": torch.float64,
@@ -46,7 +44,6 @@ DTYPES = {
     "BOOL": torch.bool,
 }
 _LENGTH = struct.Struct("<Q")
-_PIECE_BYTES = 2 * MIB
 _MOST_ELEMENTS = 1 << 59
 
 
@@ -101,12 +98,12 @@ class TensorFile:
         return pages[start % PAGE :][:nbytes]
 
     def pieces(self, start: int, nbytes: int) -> Iterator[Bytes]:
-        for at in range(0, nbytes, _PIECE_BYTES):
-            yield self._bytes(start + at, min(nbytes - at, _PIECE_BYTES))
+        for at in range(0, nbytes, PIECE_BYTES):
+            yield self._bytes(start + at, min(nbytes - at, PIECE_BYTES))
 
 
 @dataclass(frozen=True)
-class StoredTensor:
+class StoredTensor(Source):
     """The place, dtype and shape of a tensor in a file."""
 
     file: TensorFile
@@ -114,20 +111,10 @@ class StoredTensor:
     dtype: torch.dtype
     shape: tuple[int, ...]
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
-
     def pieces(self) -> Iterator[Bytes]:
         return self.file.pieces(self.start, self.nbytes)
 
-    def has_same_values(self, other: "StoredTensor") -> bool:
-        if other.dtype != self.dtype:
-            return torch.equal(self.load(torch.float64), other.load(torch.float64))
-        return all(map(np.array_equal, self.pieces(), other.pieces()))
-
-    def _read_into(self, first: int, out: Tensor) -> None:
-        """Elements from this one on, converted to the dtype of `out`."""
+    def read_into(self, first: int, out: Tensor) -> None:
         width, is_same = self.dtype.itemsize, self.dtype == out.dtype
         for piece in self.file.pieces(self.start + first * width, len(out) * width):
             target, out = out[: len(piece) // width], out[len(piece) // width :]
@@ -135,18 +122,3 @@ class StoredTensor:
                 target.view(torch.uint8).numpy()[:] = piece
             else:
                 target.copy_(torch.from_numpy(piece.copy()).view(self.dtype))
-
-    def load(self, dtype: torch.dtype | None = None) -> Tensor:
-        tensor = torch.empty(self.shape, dtype=dtype or self.dtype, device="cpu")
-        self._read_into(0, tensor.view(-1))
-        return tensor
-
-    def pooled(self, weights: Weights, dtype: torch.dtype | None = None) -> Pooled:
-        """It is read from the file whenever it is needed, until it is changed."""
-        like = torch.empty(self.shape, dtype=dtype or self.dtype, device="meta")
-
-        def read(start: int, out: Bytes) -> None:
-            self._read_into(start // like.itemsize, torch.from_numpy(out).view(like.dtype))
-
-        (tensor := empty_like(like, weights, "weights")).stored.read_from(read)
-        return tensor

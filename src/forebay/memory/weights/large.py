@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from forebay.memory.tiles.catalogue import STARTING_RULES, by_rule, tiler_of
+from forebay.memory.weights.experts import by_experts
 from forebay.memory.weights.parts import PooledGradient, read_part
 from forebay.memory.weights.tensor import Pooled, pooled
 
@@ -29,6 +30,8 @@ class LargePooled(Pooled):
                 return func(*args, **kwargs)
             if func is functional.embedding and _is_plain_lookup(*args, **kwargs):
                 return _look_up(*args, **kwargs)
+            if (result := by_experts(func, args, kwargs)) is not NotImplemented:
+                return result
             if func in STARTING_RULES:
                 tiler = tiler_of(weight.stored.weights.pool)
                 if (result := by_rule(tiler, func, args, kwargs)) is not NotImplemented:

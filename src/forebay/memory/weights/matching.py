@@ -53,7 +53,8 @@ def check_match(
             f"{resized} has the shape {list(tensors[resized].shape)} in the model, and "
             f"{list(stored[resized])} in {path}.\nBuild the model as it was saved."
         )
-    unused = [name for name in _unused(model, state, stored) if not _is_head(model, name, stored)]
+    known = {*state, *(name for name, _ in model.named_buffers())}
+    unused = [name for name in stored if name not in known and not _is_head(model, name, stored)]
     if wrong or unused:
         lacks = [f"{path} lacks {some(wrong)}."] if wrong else []
         has = [f"{path} has {some(unused)}, which the model lacks."] if unused else []
@@ -62,23 +63,6 @@ def check_match(
             "may differ from the file's, so add or remove other layers after loading."
         )
     return fresh
-
-
-def _unused(model: nn.Module, used: Iterable[str], stored: Iterable[str]) -> list[str]:
-    """transformers' models list the names that older files have and that nothing needs."""
-    obsolete = [
-        pattern
-        for module in model.modules()
-        for pattern in getattr(module, "_keys_to_ignore_on_load_unexpected", None) or ()
-    ]
-    if hasattr(model, "base_model_prefix"):
-        obsolete += [r"rotary_emb\.inv_freq$", r"position_ids$"]
-    known = {*used, *(name for name, _ in model.named_buffers())}
-    return [
-        name
-        for name in stored
-        if name not in known and not any(re.search(pattern, name) for pattern in obsolete)
-    ]
 
 
 def _is_head(model: nn.Module, name: str, names: Iterable[str]) -> bool:

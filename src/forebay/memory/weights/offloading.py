@@ -4,6 +4,7 @@ import itertools
 import os
 import weakref
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -18,10 +19,12 @@ from forebay.memory.pool import Pool
 from forebay.memory.tiles.catalogue import tiler_of
 from forebay.memory.unbacked import watch_data_assignments
 from forebay.memory.weights import checkpoints
-from forebay.memory.weights.files import StoredTensor
 from forebay.memory.weights.large import LargePooled
 from forebay.memory.weights.optimizers import REPLACEMENT, watch_optimizers
+from forebay.memory.weights.pretrained import take_generation_config
+from forebay.memory.weights.saving import watch_savers
 from forebay.memory.weights.sharing import is_part_of_flat_buffer
+from forebay.memory.weights.sources import Source
 from forebay.memory.weights.storage import Weights
 from forebay.memory.weights.tensor import Pooled, empty_like, pool_gradient, pool_gradients, pooled
 from forebay.memory.weights.wrappers import refuse_wrapper, watch_wrappers
@@ -56,31 +59,48 @@ def offload_weights(
         raise UsageError(f"offload_weights takes a torch module, not a {type(model).__name__}.")
     if not isinstance(pool, Pool):
         raise UsageError(f"offload_weights takes a Pool, such as fb.Pool(memory={pool!r:.40}).")
-    if pool._narrows:
-        raise UsageError("Weights keep their dtype, so their pool cannot have precision=.")
-    pool._core.check()
+    weights = weights_in(pool)
     for module in model.modules():
         refuse_wrapper(module)
-    weights = _of_pools.get(id(pool)) or _of_pools.setdefault(id(pool), Weights(pool))
     if weights_of(model) not in (None, weights):
         raise UsageError("This model's weights are in another pool already.")
     _check_parameters(_places(model), weights)
     path = None if checkpoint is None else local_path(checkpoint, "checkpoint=")
     stored = {} if path is None else checkpoints.match(model, path)
-    places = _places(model)  # The checkpoint may have untied some weights.
-    large = [tensor for tensor in places if _is_worth_it(tensor, weights)]
-    if empty := [n for n, p in model.named_parameters() if p.is_meta and p not in stored]:
+    empty = [name for name, parameter in model.named_parameters() if parameter.is_meta]
+    if empty and path is None:
         raise UsageError(
             f'{empty[0]} is on the "meta" device, so it has no values. Give checkpoint=.'
         )
-    checkpoints.make_buffers(model, stored)
+    checkpoints.compute_unsaved(model, stored)
+    if path is not None:
+        take_generation_config(model, path)
+    fill(model, weights, stored)
+    return model.to(weights.device)
+
+
+def weights_in(pool: Pool) -> Weights:
+    """Return what a pool's weights share, or raise if it cannot hold any."""
+    if pool._narrows:
+        raise UsageError("Weights keep their dtype, so their pool cannot have precision=.")
+    pool._core.check()
+    return _of_pools.get(id(pool)) or _of_pools.setdefault(id(pool), Weights(pool))
+
+
+def fill(model: nn.Module, weights: Weights, stored: Mapping[Tensor, Source]) -> None:
+    """Give tensors their `stored` values, and pool the large parameters that have values."""
+    places = _places(model)
+    _check_parameters(places, weights)
+    large = [each for each in places if _is_worth_it(each, weights)]
+    large = [each for each in large if each in stored or not each.is_meta]
     watch_optimizers()
+    watch_savers()
     watch_wrappers()
     watch_data_assignments()
     for tensor, source in stored.items():
         if not _is_worth_it(tensor, weights):
             _load(tensor, source, places[tensor])
-    tiler = tiler_of(pool)
+    tiler = tiler_of(weights.pool)
     # Parameters may be tied by sharing their memory.
     ties: dict[Any, list[Tensor]] = defaultdict(list)
     for parameter in large:
@@ -89,15 +109,20 @@ def offload_weights(
         source_of = next((stored[each] for each in (first, *others) if each in stored), None)
         values = _values(first, source_of, weights)
         tiler.pooled_weight_bytes += values.nbytes
-        modules = (module for each in (first, *others) for _, module in places[each])
-        is_embedding = any(isinstance(module, nn.Embedding) for module in modules)
-        if tiler.needs_blocks(values) or (is_embedding and values.nbytes > tiler.largest_whole):
+        modules = [module for each in (first, *others) for _, module in places[each]]
+        is_sparse = any(isinstance(m, nn.Embedding) or _are_experts(first, m) for m in modules)
+        if tiler.needs_blocks(values) or (is_sparse and values.nbytes > tiler.largest_whole):
             values = LargePooled(values.stored, values.place)
         for parameter in (first, *others):
             with held_signals:
                 _replace(parameter, values.detach(), places[parameter])
     return_freed_memory()
-    return model.to(weights.device)
+
+
+def _are_experts(tensor: Tensor, module: nn.Module) -> bool:
+    """Return whether this is a stack of matrices, one for each expert of a mixture."""
+    is_mixture = hasattr(module, "num_experts") or "Experts" in type(module).__name__
+    return is_mixture and tensor.ndim == 3
 
 
 def _places(model: nn.Module) -> dict[Tensor, _Places]:
@@ -112,7 +137,10 @@ def _places(model: nn.Module) -> dict[Tensor, _Places]:
 
 def _check_parameters(places: dict[Tensor, _Places], weights: Weights) -> None:
     large = [tensor for tensor in places if _is_worth_it(tensor, weights)]
-    whole = [tensor for tensor in large if tensor.ndim != 2]  # A matrix can be used in blocks.
+    # A matrix can be used in blocks, and so can a stack of experts.
+    whole = [
+        each for each in large if each.ndim != 2 and not _are_experts(each, places[each][0][1])
+    ]
     for largest in sorted(whole, key=lambda tensor: tensor.nbytes)[-1:]:
         weights.require(largest.nbytes, largest.element_size(), places[largest][0][0])
     weights.require(0, 1, "a pool of weights")
@@ -161,7 +189,7 @@ def _is_worth_it(tensor: Tensor, weights: Weights) -> bool:
     return is_plain and not tensor.is_complex() and tensor.nbytes >= weights.least_bytes
 
 
-def _values(parameter: Tensor, source: StoredTensor | None, weights: Weights) -> Pooled:
+def _values(parameter: Tensor, source: Source | None, weights: Weights) -> Pooled:
     if source is None:
         return pooled(parameter, weights, "weights")
     values = source.pooled(weights, parameter.dtype)
@@ -171,7 +199,7 @@ def _values(parameter: Tensor, source: StoredTensor | None, weights: Weights) ->
     return rearranged
 
 
-def _load(tensor: Tensor, source: StoredTensor, places: _Places) -> None:
+def _load(tensor: Tensor, source: Source, places: _Places) -> None:
     """Into a tensor that stays as it is: a small one, a buffer, or one that is pooled already."""
     if not tensor.is_meta:
         weights = tensor.stored.weights if isinstance(tensor, Pooled) else None
@@ -179,7 +207,7 @@ def _load(tensor: Tensor, source: StoredTensor, places: _Places) -> None:
     elif isinstance(tensor, nn.Parameter):
         _replace(tensor, source.load(tensor.dtype), places)
     else:
-        values = source.load(tensor.dtype)
+        vars(values := source.load(tensor.dtype)).update(vars(tensor))
         for name, module in places:
             setattr(module, name.rpartition(".")[2], values)
 
