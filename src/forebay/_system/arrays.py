@@ -79,3 +79,12 @@ def prefer_huge_pages(address: int, nbytes: int) -> None:
         start = address - address % mmap.PAGESIZE
         size = ctypes.c_size_t(round_up(address + nbytes, mmap.PAGESIZE) - start)
         _libc("madvise")(ctypes.c_void_p(start), size, mmap.MADV_HUGEPAGE)
+
+
+def drop_mapped_pages(address: int, nbytes: int) -> None:
+    """Take part of a mapped file out of this process's memory. It must not have been written to."""
+    if advise := _libc("madvise"):
+        start = address - address % mmap.PAGESIZE
+        advise(
+            ctypes.c_void_p(start), ctypes.c_size_t(address + nbytes - start), mmap.MADV_DONTNEED
+        )

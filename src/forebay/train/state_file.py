@@ -1,13 +1,7 @@
-"""Nested state with tensors in it, as one safetensors file with a checksum. Nothing is pickled.
-
-The safetensors library writes only from memory and refuses tied weights, so these files are written
-here, one tensor at a time.
-"""
+"""Nested state with tensors in it, as one safetensors file with a checksum. Nothing is pickled."""
 
 import json
 import os
-import struct
-import sys
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
@@ -18,18 +12,14 @@ import torch
 import xxhash
 from torch import Tensor, nn
 
-from forebay._system.atomic import write_aside, write_through
 from forebay._system.local_paths import local_path
-from forebay._system.sizes import MIB
 from forebay.errors import DataError, UsageError
-from forebay.memory.weights.files import DTYPES, StoredTensor, TensorFile
+from forebay.memory.weights.files import StoredTensor, TensorFile
 from forebay.memory.weights.storage import Weights
-from forebay.memory.weights.tensor import in_order
+from forebay.memory.weights.writing import DTYPE_NAMES, write_tensors
 
 VERSION = 1
 
-_DTYPES = {dtype: name for name, dtype in DTYPES.items()}
-_SYNCED_BYTES = 64 * MIB
 _CONTAINERS: dict[str, Any] = {"tuple": tuple, "counter": Counter, "dict": dict}
 
 
@@ -45,7 +35,7 @@ def encode(value: Any, name: str, tensors: dict[str, Tensor]) -> Any:
         return value
     if isinstance(value, np.ndarray | Tensor):
         tensor = value if isinstance(value, Tensor) else torch.from_numpy(value.copy())
-        if tensor.dtype in _DTYPES and tensor.layout == torch.strided:
+        if tensor.dtype in DTYPE_NAMES and tensor.layout == torch.strided:
             while name in tensors:
                 name += "'"
             tensors[name] = tensor
@@ -98,34 +88,9 @@ def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
 def write_state(path: Path, state: Mapping[str, Any], **notes: str) -> None:
     tensors: dict[str, Tensor] = {}
     tree = json.dumps(encode(state, "", tensors))
-    entries, offset = {}, 0
-    for name in _in_order(tensors):
-        tensor = tensors[name]
-        span = [offset, offset := offset + tensor.numel() * tensor.element_size()]
-        entries[name] = {
-            "dtype": _DTYPES[tensor.dtype],
-            "shape": tensor.shape,
-            "data_offsets": span,
-        }
-    checksum = xxhash.xxh3_64(tree.encode())
-
-    def header() -> bytes:
-        facts = {"format": "pt", "forebay_version": str(VERSION), "state": tree, **notes}
-        text = json.dumps({"__metadata__": facts | {"checksum": checksum.hexdigest()}, **entries})
-        text += " " * (-len(text) % 8)
-        return struct.pack("<Q", len(text)) + text.encode()
-
-    assert sys.byteorder == "little"
-    with write_aside(path) as file:
-        file.write(header())
-        synced = 0
-        for piece in (piece for name in entries for piece in in_order(tensors[name])):
-            checksum.update(data := piece.cpu().contiguous().view(torch.uint8).numpy().data)
-            file.write(data)
-            if file.tell() > synced + _SYNCED_BYTES:
-                synced = write_through(file)
-        file.seek(0)
-        file.write(header())
+    facts = {"format": "pt", "forebay_version": str(VERSION), "state": tree, **notes}
+    ordered = {name: tensors[name] for name in _in_order(tensors)}
+    write_tensors(path, ordered, facts, xxhash.xxh3_64(tree.encode()))
 
 
 def read_outline(path: Path) -> dict[str, Any]:

@@ -119,8 +119,14 @@ def _with_pooled_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str,
 
 def _placed_like(value: Any, parameter: Tensor) -> Any:
     """State is in a pool if its parameter is."""
+    if isinstance(value, Pooled):
+        return (
+            value
+            if isinstance(parameter, Pooled) and value.shape == parameter.shape
+            else value.cpu()
+        )
     if not isinstance(parameter, Pooled):
-        return value.cpu() if isinstance(value, Pooled) else value
+        return value
     if not _is_poolable(value, parameter):
         return value
     return pooled(value, parameter.stored.weights, "state", parameter.stored)

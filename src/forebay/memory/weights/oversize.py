@@ -7,7 +7,7 @@ from torch import Tensor
 
 from forebay.memory.weights.calls import Call
 from forebay.memory.weights.deferred import in_blocks
-from forebay.memory.weights.parts import read_span
+from forebay.memory.weights.pieces import read_span
 from forebay.memory.weights.views import StorageView
 
 # For these, the result over all elements is the same operator's over the blocks' results.
@@ -37,7 +37,7 @@ def run_oversize(call: Call, written: list[Tensor]) -> Any:
     spans = [tensor.place.span * tensor.dtype.itemsize for tensor in call.pooled]
     if max(spans) > most or any(tensor.dtype != tensor.stored.dtype for tensor in call.pooled):
         return NotImplemented
-    return call.run({id(tensor): read_span(tensor) for tensor in call.pooled})
+    return call.run({id(each): read_span(each.stored, each.place) for each in call.pooled})
 
 
 def _reduces_all(call: Call) -> bool:

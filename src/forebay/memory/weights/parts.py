@@ -13,19 +13,6 @@ from forebay.memory.weights.storage import Locks, Storage
 from forebay.memory.weights.views import StorageView
 
 
-def read_span(tensor: StorageView) -> Tensor:
-    """Return an ordinary copy of a view, reading only the blocks from its start to its end."""
-    storage, place = tensor.stored, tensor.place
-    start, stop = place.offset, place.offset + place.span
-    values = torch.empty(place.span, dtype=storage.dtype, device=tensor.device)
-    blocks = storage.blocks_in(start, stop)
-    for block, stored in zip(blocks, in_blocks(storage, blocks), strict=True):
-        part = storage.part(block)
-        low, high = max(part.start, start), min(part.stop, stop)
-        values[low - start : high - start] = stored[low - part.start : high - part.start]
-    return place._replace(offset=0).view(values)
-
-
 def read_part(matrix: StorageView, rows: slice, columns: slice, *, sweeps: bool = True) -> Tensor:
     """Return an ordinary copy of some rows and columns, in the matrix's own layout.
 

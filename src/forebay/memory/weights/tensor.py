@@ -5,9 +5,8 @@ A view has no bytes either, so autograd saves none when it saves a weight.
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from collections.abc import Hashable, Iterable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,31 +15,17 @@ from forebay.errors import UsageError
 from forebay.memory.layouts import Strided
 from forebay.memory.unbacked import GradientSum, on_meta
 from forebay.memory.weights import parts
-from forebay.memory.weights.deferred import in_blocks, store_casts
+from forebay.memory.weights.addresses import Address, StorageOutline, has_no_address
+from forebay.memory.weights.deferred import store_casts
 from forebay.memory.weights.dispatch import dispatch
 from forebay.memory.weights.pickling import reduced
+from forebay.memory.weights.pieces import fill_from, row_major
 from forebay.memory.weights.sharing import ordinary_alias, storage_shared_with
 from forebay.memory.weights.storage import Storage, Weights
 from forebay.memory.weights.views import StorageView, dense_order, elements
 
 UNCOMPILED = "Leave the model uncompiled, or use fb.offload, which moves only activations."
 _GRAD: Any = Tensor.grad
-
-
-def _has_no_address(*args: Any, **kwargs: Any) -> NoReturn:
-    raise UsageError(
-        "This tensor is in a pool, so it has no address.\nTo write safetensors, use "
-        "fb.save_weights(model, path). For an ordinary copy, call its cpu()."
-    )
-
-
-@dataclass(frozen=True)
-class _Address:
-    """Libraries compare addresses to find ties. Any other use raises."""
-
-    storage: int
-    offset: int
-    __index__ = __int__ = __add__ = __mod__ = _has_no_address
 
 
 class Pooled(StorageView):
@@ -121,10 +106,12 @@ class Pooled(StorageView):
         return self.cpu().tolist()
 
     def data_ptr(self) -> Any:
-        return _Address(id(self.stored), self.place.offset * self.dtype.itemsize)
+        return Address(id(self.stored), self.place.offset * self.dtype.itemsize)
 
-    untyped_storage = storage = share_memory_ = __dlpack__ = _has_no_address
-    apply_ = map_ = map2_ = _has_no_address
+    def untyped_storage(self) -> Any:
+        return StorageOutline(self.claim)
+
+    storage = share_memory_ = __dlpack__ = apply_ = map_ = map2_ = has_no_address
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if isinstance(self, nn.Parameter):
@@ -177,6 +164,13 @@ def pooled(
     return result
 
 
+def from_pieces(pieces: Iterable[Tensor], like: Tensor, weights: Weights, kind: str) -> Pooled:
+    """Return a contiguous tensor of the shape and dtype of `like`, with these elements."""
+    result = empty_like(torch.empty(like.shape, dtype=like.dtype, device="meta"), weights, kind)
+    fill_from(result.stored, pieces)
+    return result
+
+
 def empty_like(
     tensor: Tensor, weights: Weights, kind: str, parent: Storage | None = None
 ) -> Pooled:
@@ -211,7 +205,7 @@ def in_order(tensor: Tensor) -> Iterator[Tensor]:
     """Yield any tensor's elements in row-major order, in pieces."""
     if not isinstance(tensor, Pooled):
         yield tensor.detach().reshape(-1)
-    elif tensor.order and tensor.is_contiguous():
-        yield from in_blocks(tensor.stored)
+    elif tensor.dtype == tensor.stored.dtype and not (tensor.is_conj() or tensor.is_neg()):
+        yield from row_major(tensor.stored, tensor.place)
     else:
         yield tensor.detach().cpu().reshape(-1)
