@@ -76,6 +76,8 @@ def speed_lines(producer: Producer, plan: Plan, processes: int) -> str:
 
 def _speed_of_transform(entry: ListItem, processes: int) -> tuple[str, bool, str]:
     if not isinstance(step := entry.step, Function):
+        if summary := getattr(step, "_summary", ""):
+            return str(entry.original), True, f"translated to {summary}"
         return entry.name, True, ""
     why = f"is not translated ({step.why_untranslated}), and " if step.why_untranslated else ""
     where = f"in {count(processes, 'process', 'processes')}" if processes else "under the GIL"

@@ -14,6 +14,8 @@ most one grey level. Without a resize, every weight is one and the pixels are ex
 A bicubic filter overshoots, and Pillow clips that between its passes. At sharp edges that is worth
 many grey levels, so bicubic takes one axis at a time, in the order that `taps.clipped_axis` gives.
 Bytes are cheap to transpose, so there one vector holds the same value of sixteen rows.
+The second pass would enlarge a rounding error of the first, so both use the integer arithmetic of
+Pillow and torch, and give their pixels exactly.
 """
 
 from typing import TypeAlias
@@ -25,7 +27,7 @@ from forebay import _simd as simd
 from forebay._system.addresses import flat, pointer
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, kernel, leaf
-from forebay.media.taps import WINDOW_SIZE, clipped_axis, region, taps
+from forebay.media.taps import WEIGHT_BITS, WINDOW_SIZE, clipped_axis, integer_taps, region, taps
 
 Taps: TypeAlias = tuple[Array, Array, Array]
 
@@ -35,6 +37,7 @@ _PIXEL_LANES = 4
 _LANES = _ROWS * _PIXEL_LANES
 _ONE, _TWO = np.uintp(1), np.uintp(2)  # numba tests a signed index for being negative.
 _RUN = 32  # Values that the vertical pass blends at once.
+_HALF = 1 << (WEIGHT_BITS - 1)
 
 
 @inline
@@ -145,7 +148,7 @@ def resample_rgb(
     source, stride = image.reshape(image.size), 3 * image.shape[1]
     corner = (first_row - top) * stride + 3 * (first_column - left)
     rows, columns = last_row - first_row, last_column - first_column
-    down, across = taps(geometry[0], padding), taps(geometry[1], padding)
+    down, across = integer_taps(geometry[0], padding), integer_taps(geometry[1], padding)
     if first_axis == 0:
         shorter = work[: height * 3 * columns].reshape(1, height, 3 * columns)
         _down(source[corner:], stride, first_row, down, shorter)
@@ -158,16 +161,34 @@ def resample_rgb(
     return True
 
 
-@kernel
+@leaf
 def _down(source: Bytes, stride: int, first: int, down: Taps, out: Bytes) -> None:
     """Blend rows of bytes, which start at row `first`. Each holds a row of every plane of `out`."""
     starts, counts, weights = down
     planes, height, width = out.shape
-    row = np.empty(planes * width, np.float32)
     for y in range(height):
-        _vertical(source, (starts[y] - first) * stride, stride, weights[y], counts[y], row)
         for plane in range(planes):
-            _to_bytes(row[plane * width : (plane + 1) * width], out[plane, y])
+            at = (starts[y] - first) * stride + plane * width
+            _sum_rows(source, at, stride, weights[y], counts[y], out[plane, y])
+
+
+@inline
+def _sum_rows(source: Bytes, at: int, stride: int, weights: Array, count: int, row: Bytes) -> None:
+    size = len(row)
+    if size < _RUN:
+        for value in range(size):
+            number = _HALF
+            for tap in range(count):
+                number += weights[tap] * source[at + tap * stride + value]
+            row[value] = min(max(number >> WEIGHT_BITS, 0), 255)
+        return
+    for run in range((size + _RUN - 1) // _RUN):
+        value = min(run * _RUN, size - _RUN)
+        total = simd.load_integers(source, at + value, _RUN) * weights[0] + _HALF
+        for tap in range(1, count):
+            line = simd.load_integers(source, at + tap * stride + value, _RUN)
+            total = line * weights[tap] + total
+        simd.store(row, value, total >> WEIGHT_BITS)
 
 
 @kernel
@@ -188,7 +209,8 @@ def _across(
     width = len(starts)
     size, pitch = -(-3 * columns // _TILE) * _TILE, -(-width // _TILE) * _TILE
     rows, tile = np.zeros(_TILE * max(size, pitch), np.uint8), np.empty(_TILE * _TILE, np.uint8)
-    values, pixels = np.empty(_TILE * size, np.float32), np.zeros(3 * _TILE * pitch, np.uint8)
+    values, pixels = np.empty(_TILE * size, np.int32), np.zeros(3 * _TILE * pitch, np.uint8)
+    half = simd.splat(simd.load_integers(rows, 0, _TILE), _HALF)
     for top in range(0, height, _TILE):
         filled = min(_TILE, height - top)
         for row in range(filled):
@@ -196,19 +218,19 @@ def _across(
         for start in range(0, size, _TILE):
             simd.transpose_tile(rows, start, size, tile, 0, _TILE)
             for at in range(0, _TILE * _TILE, _RUN):
-                simd.store(values, start * _TILE + at, simd.load_floats(tile, at, _RUN))
+                simd.store(values, start * _TILE + at, simd.load_integers(tile, at, _RUN))
         for x in range(width):
             at = 3 * _TILE * (starts[x] - first)
-            red = green = blue = simd.zeros(_TILE)
+            red = green = blue = half
             for tap in range(counts[x]):
                 weight = weights[x, tap]
-                red = simd.load_floats(values, at, _TILE) * weight + red
-                green = simd.load_floats(values, at + _TILE, _TILE) * weight + green
-                blue = simd.load_floats(values, at + 2 * _TILE, _TILE) * weight + blue
+                red = simd.load_integers(values, at, _TILE) * weight + red
+                green = simd.load_integers(values, at + _TILE, _TILE) * weight + green
+                blue = simd.load_integers(values, at + 2 * _TILE, _TILE) * weight + blue
                 at += 3 * _TILE
-            simd.store(pixels, _TILE * x, red)
-            simd.store(pixels, _TILE * (pitch + x), green)
-            simd.store(pixels, _TILE * (2 * pitch + x), blue)
+            simd.store(pixels, _TILE * x, red >> WEIGHT_BITS)
+            simd.store(pixels, _TILE * (pitch + x), green >> WEIGHT_BITS)
+            simd.store(pixels, _TILE * (2 * pitch + x), blue >> WEIGHT_BITS)
         for channel in range(3):
             for x in range(0, pitch, _TILE):
                 simd.transpose_tile(pixels, _TILE * (channel * pitch + x), _TILE, rows, x, pitch)
@@ -226,18 +248,6 @@ def _across(
 def _to_byte(value: np.float32) -> np.float32:
     """Clip a value, and add a half so that storing it as a byte rounds it."""
     return min(max(value + np.float32(0.5), np.float32(0)), np.float32(255))
-
-
-@inline
-def _to_bytes(row: Array, out: Bytes) -> None:
-    size = len(row)
-    if size < _RUN:
-        for value in range(size):
-            out[value] = _to_byte(row[value])
-        return
-    for run in range((size + _RUN - 1) // _RUN):
-        value = min(run * _RUN, size - _RUN)
-        simd.store(out, value, simd.load_floats(row, value, _RUN))
 
 
 @kernel

@@ -16,6 +16,7 @@ from forebay._system.jit import inline, kernel
 
 BOX_START, BOX_SIZE, RESIZED, WINDOW_START, WINDOW_SIZE, FLIP, FILTER = range(7)
 COLUMNS = 7
+WEIGHT_BITS = 22  # As in Pillow. A sum of bytes times such weights fits an int32.
 
 PILLOW_FILTERS = ("bilinear", "bicubic", "nearest")
 FILTERS = (
@@ -153,17 +154,30 @@ def _find_nearest(axis: Array, nearest: Array) -> None:
         centre += scale
 
 
-@kernel
-def taps(axis: Array, padding: int) -> tuple[Array, Array, Array]:
-    """For each output pixel: its first source pixel, how many it has, and their weights."""
-    size = axis[WINDOW_SIZE]
+@inline
+def _weigh(axis: Array, at: int, start: int, stop: int, weights: Array) -> None:
+    """The weights of the pixels from `start` to `stop` in one pixel of the resized box."""
+    if stop - start == 1:
+        weights[0] = 1
+        return
     scale = axis[BOX_SIZE] / axis[RESIZED]
-    radius, slope = _radius(axis), 1 / max(scale, 1.0)
+    slope, offset = 1 / max(scale, 1.0), start + 0.5 - (at + 0.5) * scale
+    total = 0.0
+    for tap in range(stop - start):
+        weights[tap] = _weight(axis, abs(offset + tap) * slope)
+        total += weights[tap]
+    share = 1 / total
+    for tap in range(stop - start):
+        weights[tap] *= share
+
+
+@kernel
+def _exact_taps(axis: Array, padding: int) -> tuple[Array, Array, Array]:
+    size = axis[WINDOW_SIZE]
     nearest = np.empty(axis[RESIZED] if _is_nearest(axis) else 0, np.int64)
     _find_nearest(axis, nearest)
     starts, counts = np.empty(size, np.int64), np.zeros(size, np.int64)
-    weights = np.zeros((size, int(2 * radius) + 2), np.float32)
-    exact = np.empty(weights.shape[1])
+    weights = np.zeros((size, int(2 * _radius(axis)) + 2))
     for pixel in range(size):
         at = _padded_index(axis, pixel, padding)
         if at < 0:
@@ -171,15 +185,40 @@ def taps(axis: Array, padding: int) -> tuple[Array, Array, Array]:
             continue
         start, stop = (nearest[at], nearest[at] + 1) if len(nearest) else _reach(axis, at)
         starts[pixel], counts[pixel] = axis[BOX_START] + start, stop - start
-        if stop - start == 1:
-            weights[pixel, 0] = 1
-            continue
-        offset = start + 0.5 - (at + 0.5) * scale
-        total = 0.0
+        _weigh(axis, at, start, stop, weights[pixel])
+    return starts, counts, weights
+
+
+@kernel
+def taps(axis: Array, padding: int) -> tuple[Array, Array, Array]:
+    """For each output pixel: its first source pixel, how many it has, and their weights."""
+    starts, counts, weights = _exact_taps(axis, padding)
+    return starts, counts, weights.astype(np.float32)
+
+
+@kernel
+def _torch_bits(axis: Array) -> int:
+    """torch keeps as many bits as let the largest weight of the whole axis fit an int16."""
+    weights, largest = np.empty(int(2 * _radius(axis)) + 2), 0.0
+    for at in range(axis[RESIZED]):
+        start, stop = _reach(axis, at)
+        _weigh(axis, at, start, stop, weights)
         for tap in range(stop - start):
-            exact[tap] = _weight(axis, abs(offset + tap) * slope)
-            total += exact[tap]
-        share = 1 / total
-        for tap in range(stop - start):
-            weights[pixel, tap] = exact[tap] * share
+            largest = max(largest, weights[tap])
+    bits = 0
+    while bits < WEIGHT_BITS and int(0.5 + largest * (2 << bits)) < 1 << 15:
+        bits += 1
+    return bits
+
+
+@kernel
+def integer_taps(axis: Array, padding: int) -> tuple[Array, Array, Array]:
+    """`taps` with int32 weights of `WEIGHT_BITS` fractional bits, rounded as the library does."""
+    starts, counts, exact = _exact_taps(axis, padding)
+    bits = _torch_bits(axis) if axis[FILTER] == BICUBIC_ACROSS_FIRST else WEIGHT_BITS
+    weights = np.zeros(exact.shape, np.int32)
+    for pixel in range(len(counts)):
+        for tap in range(counts[pixel]):
+            scaled = exact[pixel, tap] * (1 << bits)
+            weights[pixel, tap] = int(scaled + np.copysign(0.5, scaled)) << (WEIGHT_BITS - bits)
     return starts, counts, weights

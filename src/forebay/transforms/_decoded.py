@@ -72,11 +72,22 @@ def _suits(run: Fused, sample: Sample) -> bool:
             or value.ndim > 3 + sample.fields[path].timed
         ):
             return False
-        if not matches_originals(run.entries, value):
+        if not matches_originals(run.entries, value) or not _has_pixels_for(run, sample, path):
             return False
         if isinstance(value, np.ndarray) and not sample.is_marked and _reads_arrays(run):
             return value.dtype == np.uint8 and value.shape[2:] in ((), (1,), (3,), (4,))
     return True
+
+
+def _has_pixels_for(run: Fused, sample: Sample, path: Path) -> bool:
+    """Whether each translation that needs opaque uint8 RGB would get that."""
+    if not any(getattr(entry.step, "_needs_rgb_bytes", False) for entry in run.entries):
+        return True
+    if isinstance(image := _as_given(sample, path), Image.Image):
+        return image.mode == "RGB" and image.info.get("transparency") is None
+    planes = laid_out(sample.values[path])
+    is_rgb = getattr(planes, "shape", ())[-3:-2] == (3,)
+    return is_rgb and str(planes.dtype) in ("uint8", "torch.uint8")
 
 
 def _reads_arrays(run: Fused) -> bool:

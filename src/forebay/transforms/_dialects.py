@@ -20,7 +20,7 @@ def _form_after(entry: ListItem) -> str:
     if not (original := entry.original):
         return ""
     name, adapter = str(original), original.adapter
-    return "unwrapped" if name in adapter.unwrappers else adapter.forms.get(name, "")
+    return "unwrapped" if name in adapter.unwrappers else adapter.form_after(original.function)
 
 
 def _types_at(entries: Sequence[ListItem], first: ImageType) -> list[ImageType]:

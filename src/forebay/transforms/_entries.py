@@ -5,8 +5,8 @@ other runs as it is, on the input that its library would give it: a Pillow image
 the conversion to a tensor. With no such conversion, a pipeline for whole samples gets tensors.
 """
 
+import copy
 import dataclasses
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +27,7 @@ from forebay.transforms._views import TenCrop, UniformClips, Views
 _TOP_LEVEL = Clip | StackFrames | TenCrop | UniformClips | Views
 _CHOICES = RandomApply | RandomChoice
 _LIST_BITS = 32
+_RGB_BYTES = Shape(3, None, False)
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ def _name(step: Any) -> str:
 
 
 def _form_after(step: Any) -> str:
-    return adapter_of(step).forms.get(type(step).__name__, "")
+    return adapter_of(step).form_after(step)
 
 
 def _unnested(transform: Any, holder: Adapter) -> Iterator[tuple[Any, Adapter]]:
@@ -262,6 +263,35 @@ def _choice(
     return ListItem(branches, number, None, needs, branches.lists)
 
 
+def for_pixels(entries: Sequence[ListItem], *, is_rgb: bool) -> list[ListItem]:
+    """Put back the original of each translation that needs uint8 RGB and may get other pixels.
+
+    `is_rgb` is about the first entry's input. A function's result is checked for each sample.
+    """
+    result = []
+    for entry in entries:
+        changed = entry
+        if entry.lists:
+            lists = tuple(for_pixels(inner, is_rgb=is_rgb) for inner in entry.lists)
+            step = entry.step
+            step = dataclasses.replace(step, lists=lists) if isinstance(step, Branches) else step
+            changed = dataclasses.replace(entry, step=step, lists=lists)
+        elif entry.original and getattr(entry.step, "_needs_rgb_bytes", False) and not is_rgb:
+            original = copy.copy(entry.original)
+            original.why_untranslated = "it gets other pixels than uint8 RGB"
+            changed = ListItem(original, entry.number)
+        result.append(changed)
+        is_rgb = isinstance(changed.step, Function) or (is_rgb and _keeps_rgb_bytes(changed))
+    return result
+
+
+def _keeps_rgb_bytes(entry: ListItem) -> bool:
+    if entry.lists:
+        return all(_keeps_rgb_bytes(item) for inner in entry.lists for item in inner)
+    shape = entry.step._result(_RGB_BYTES) if isinstance(entry.step, Step) else _RGB_BYTES
+    return shape._replace(size=None) == _RGB_BYTES
+
+
 def for_rgb_bytes(entries: Sequence[ListItem]) -> list[ListItem]:
     """Turn leading conversions to uint8 or RGB into no-ops, for images that are both already."""
     result = list(entries)
@@ -274,47 +304,3 @@ def for_rgb_bytes(entries: Sequence[ListItem]) -> list[ListItem]:
         elif not isinstance(entry.step, Unchanged | Clip):
             break
     return result
-
-
-def settings(entries: Sequence[ListItem]) -> str:
-    """Describe the transforms and their arguments, so that a resumed run can compare them."""
-    return ", ".join(_settings(entry) for entry in entries if not isinstance(entry.step, Unchanged))
-
-
-def _settings(entry: ListItem) -> str:
-    if entry.lists:
-        weights = f"; {entry.step.weights}" if isinstance(entry.step, Branches) else ""
-        return f"{entry.name}({' | '.join(map(settings, entry.lists))}{weights})"
-    return entry.name if isinstance(entry.step, Function) else _arguments(entry.step)
-
-
-def _arguments(value: Any) -> str:
-    """Defaults are left out, so that a transform which gains an argument reads as before."""
-    if callable(value):
-        return getattr(value, "__name__", type(value).__name__)
-    if not dataclasses.is_dataclass(value):
-        return str(value)
-    values = ((field, getattr(value, field.name)) for field in dataclasses.fields(value))
-    given = (f"{field.name}={_arguments(item)}" for field, item in values if item != field.default)
-    return f"{name_of(value)}({', '.join(given)})"
-
-
-def settings_pattern(entries: Sequence[ListItem]) -> str:
-    """Return a regular expression that matches any version's `settings` of the same list.
-
-    An earlier version may have translated other pasted transforms than this one does. It wrote
-    only the names of those that it did not translate.
-    """
-    pattern = ""
-    for entry in entries:
-        forms = [re.escape(_settings(entry))]
-        if isinstance(entry.step, Views):
-            forms = [r"Views\(" + r" \| ".join(map(settings_pattern, entry.lists)) + r"\)"]
-        elif entry.original:
-            forms.append(re.escape(str(entry.original)))
-        elif isinstance(entry.step, Function) and entry.step.is_pasted:
-            forms.append(re.escape(entry.name) + r"\((?:[^()]|\([^()]*\))*\)")
-        pattern += f"(?:(?:{'|'.join(forms)})(?:, )?)" + (
-            "?" if isinstance(entry.step, Unchanged) else ""
-        )
-    return pattern

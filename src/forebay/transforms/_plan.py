@@ -21,7 +21,7 @@ from forebay.errors import UsageError
 from forebay.transforms._choices import choose
 from forebay.transforms._clips import Clip, StackFrames
 from forebay.transforms._decoded import apply_fused
-from forebay.transforms._entries import ListItem, flatten, for_rgb_bytes, settings, settings_pattern
+from forebay.transforms._entries import ListItem, flatten, for_pixels, for_rgb_bytes
 from forebay.transforms._floats import Normalize, Scaling, ToDtype
 from forebay.transforms._forms import as_numpy, size_of, tuple_like
 from forebay.transforms._functions import Function
@@ -37,6 +37,7 @@ from forebay.transforms._sample import (
     replaced,
     with_plain_planes,
 )
+from forebay.transforms._settings import settings, settings_pattern
 from forebay.transforms._step import Shape
 from forebay.transforms._unmarked import of_size
 from forebay.transforms._views import TenCrop, UniformClips, Views
@@ -147,9 +148,10 @@ class Plan:
 
     @classmethod
     def of(cls, transform: Any, spec: Spec | None) -> "Plan":
-        if not (spec and spec.has_only_rgb_bytes):
-            return cls(flatten(transform), spec)
-        return cls(for_rgb_bytes(flatten(transform)), spec)
+        entries = flatten(transform)
+        if is_rgb := bool(spec and spec.has_only_rgb_bytes):
+            entries = for_rgb_bytes(entries)
+        return cls(for_pixels(entries, is_rgb=is_rgb or spec is None), spec)
 
     def _check_has_time(self, fields: Iterable[Field]) -> None:
         if self._for_time and not any(field.timed for field in fields):

@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 
 from forebay.transforms._forms import is_tensor
-from forebay.transforms._pasted.catalogue import PACKAGES
+from forebay.transforms._pasted.adapter import package_of
+from forebay.transforms._pasted.catalogue import is_plain
 
 # The behaviour of these packages' objects depends on nothing but their attributes.
-_KNOWN_PACKAGES = ("forebay", "numpy", "PIL", "builtins", *PACKAGES)
+_KNOWN_PACKAGES = ("forebay", "numpy", "PIL", "builtins", "torch")
 _CONSTANTS = (str, bytes, numbers.Number, np.generic, enum.Enum, type, types.NoneType)
 
 
@@ -51,17 +52,11 @@ def take_snapshot(transform: Any) -> Snapshot:
             settings.append(id(value))
             if id(value) not in seen:
                 seen[id(value)] = value
-                if _is_known(value):
+                if package_of(value) in _KNOWN_PACKAGES or is_plain(value):
                     coming += _attributes(value)
                 else:
                     has_user_code = True
     return Snapshot(tuple(settings), has_user_code, list(seen.values()))
-
-
-def _is_known(value: Any) -> bool:
-    is_function = isinstance(value, types.FunctionType | types.MethodType)
-    module = (value if is_function else type(value)).__module__ or ""
-    return module.partition(".")[0] in _KNOWN_PACKAGES
 
 
 def _attributes(value: Any) -> list[Any]:

@@ -30,6 +30,9 @@ class Shape(NamedTuple):
 class Step:
     """A transform: a frozen dataclass of arguments, which draws for many samples at once."""
 
+    _needs_rgb_bytes = False
+    """Whether it is a translation that matches its original only on uint8 RGB."""
+
     def _draw(self, draw: Draw) -> None:
         """Draw each sample's parameters, and ask `draw` for crops, warps or pixel kernels."""
         raise TypeError(f"{type(self).__name__} is not one of forebay's transforms.")
@@ -47,6 +50,11 @@ class Step:
     def _counts_pixels(self) -> bool:
         """Whether it would move two sizes of one image differently, as any crop does."""
         return False
+
+    @property
+    def _summary(self) -> str:
+        """What a translation does, if its original's name does not say so."""
+        return ""
 
     @property
     def _reads_boxes(self) -> bool:

@@ -1,5 +1,6 @@
 """The interface through which forebay inspects, translates and calls a library's transforms."""
 
+import types
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
@@ -14,6 +15,12 @@ _IN_PLACE = (
     "Solarize Posterize Invert Equalize Autocontrast Sharpness Erasing Identity BoundingBox "
     "KeyPoints"
 )
+
+
+def package_of(value: Any) -> str:
+    """The package that defines a function, or the class of any other value."""
+    is_function = isinstance(value, types.FunctionType | types.MethodType)
+    return ((value if is_function else type(value)).__module__ or "").partition(".")[0]
 
 
 class Adapter:
@@ -32,6 +39,10 @@ class Adapter:
 
     def owns(self, kind: type) -> bool:
         return kind.__module__.startswith(self.module)
+
+    def is_plain(self, value: Any) -> bool:
+        """Whether it is an object of the library that depends on nothing but its attributes."""
+        return package_of(value) == self.module.partition(".")[0]
 
     # 2. What does it contain?
 
@@ -53,6 +64,10 @@ class Adapter:
     def translate(self, step: Any) -> Any:
         """Forebay's transform that does the same. A `UsageError` says why there is none."""
         raise UsageError("forebay has no such transform")
+
+    def settings(self, step: Any) -> str:
+        """What a run's description adds to the name of a transform that is not translated."""
+        return ""
 
     def needs_pillow(self, step: Any) -> str:
         """Why the translation is right only for Pillow images, if that is so."""
@@ -85,6 +100,10 @@ class Adapter:
     """The class names of the transforms that take no Pillow image."""
     unwrappers: tuple[str, ...] = ()
     """The class names of the transforms that only make a plain tensor of a wrapped one."""
+
+    def form_after(self, step: Any) -> str:
+        """The form of image that the transform makes, if it changes the form."""
+        return self.forms.get(type(step).__name__, "")
 
     def mark(self, sample: Sample, path: Path, tensor: Any, gets: str) -> Any:
         """A field's tensor, as it stands in the whole sample that a transform gets."""

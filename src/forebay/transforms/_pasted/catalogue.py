@@ -1,7 +1,7 @@
 from typing import Any
 
 from forebay.errors import UsageError
-from forebay.transforms._pasted import timm, torchvision_v1, torchvision_v2
+from forebay.transforms._pasted import timm, torchvision_v1, torchvision_v2, transformers
 from forebay.transforms._pasted.adapter import NO_LIBRARY, Adapter
 from forebay.transforms._pasted.tv_tensors import full_name
 
@@ -9,6 +9,7 @@ ADAPTERS: tuple[Adapter, ...] = (
     torchvision_v2.TorchvisionV2(),
     torchvision_v1.TorchvisionV1(),
     timm.Timm(),
+    transformers.Transformers(),
 )
 """The first adapter that owns a class answers for it."""
 PACKAGES = ("torch", *(adapter.module.partition(".")[0] for adapter in ADAPTERS))
@@ -35,6 +36,11 @@ def caller_of(step: Any) -> Adapter:
     bases = type(step).__mro__
     callers = (a for a in ADAPTERS if a.takes_samples and any(map(a.owns, bases)))
     return next(callers, adapter_of(step))
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is a library's object that depends on nothing but its attributes."""
+    return any(adapter.is_plain(value) for adapter in ADAPTERS)
 
 
 def contents(step: Any) -> list[Any]:
