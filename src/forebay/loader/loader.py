@@ -19,6 +19,7 @@ from forebay.loader.read_planner import ReadPlanner
 from forebay.loader.sampling.batching import check_rank_is_meant
 from forebay.loader.sampling.state import make_state, read_state
 from forebay.loader.setup import LoaderSetup
+from forebay.loader.skipping import Steps, steps_of
 from forebay.memory.budget import Budget
 
 
@@ -67,8 +68,8 @@ class Loader:
             keeps its length. Each part runs through its samples, and carries on in the next epoch.
     """
 
-    batch_sampler = None
-    """Lightning reads this attribute from any loader that has a `sampler`."""
+    prefetch_factor = None
+    """Accelerate's `skip_first_batches` reads this. A loader reads ahead as its budget allows."""
 
     def __init__(
         self,
@@ -138,6 +139,16 @@ class Loader:
     def sampler(self) -> "_TorchSampler":
         """For code that calls `loader.sampler.set_epoch(epoch)` or `len(loader.sampler)`."""
         return _TorchSampler(self)
+
+    @property
+    def batch_sampler(self) -> Steps:
+        """For Accelerate's `skip_first_batches`, which takes this and `collate_fn`."""
+        return steps_of(self)
+
+    @property
+    def collate_fn(self) -> Callable[[list[Any]], Any]:
+        """For Accelerate's `skip_first_batches`. It is not the function given as `collate`."""
+        return steps_of(self).collate
 
     @property
     def skipped(self) -> dict[int, str]:

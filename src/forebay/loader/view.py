@@ -3,8 +3,12 @@
 from typing import Any
 
 from forebay._system.arrays import Array
+from forebay.data.stores.concat import Concat
+from forebay.data.stores.protocol import Store
+from forebay.data.stores.tokens import Tokens
 from forebay.loader.loader import Loader
 from forebay.loader.sampling.batching import BatchSampler
+from forebay.loader.skipping import skip_to
 
 
 class LoaderView:
@@ -30,11 +34,31 @@ class LoaderView:
     def last_indices(self) -> Array:
         return self._loader._handover.last_indices
 
+    @property
+    def has_token_windows(self) -> bool:
+        """Whether the samples come from `fb.tokens`, whose y is one token ahead of its x."""
+        native = self._loader._setup.native
+        return native is not None and _is_tokens(native._store)
+
+    @property
+    def draws_at_start(self) -> bool:
+        """Whether an epoch begins with a draw from torch's generator, as a `DataLoader`'s does."""
+        return self._loader._setup.native is None and self._loader._setup.calls.samples_in_turn
+
+    def skip_to(self, epoch: int, step: int) -> None:
+        skip_to(self._loader._setup, self._loader._loops, epoch, step)
+
     def batches(self, epoch: int = 0, position: int = 0) -> BatchSampler:
         return self._loader._setup.steps(epoch, position)
 
     def copy(self, **changes: Any) -> Loader:
         return Loader(**self.arguments | changes)
+
+
+def _is_tokens(store: Store) -> bool:
+    if isinstance(store, Concat):
+        return all(_is_tokens(part.store) for part in store.parts)
+    return isinstance(store, Tokens)
 
 
 def view_of(loader: Any) -> LoaderView | None:
