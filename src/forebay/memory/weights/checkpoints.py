@@ -51,7 +51,7 @@ def match(model: nn.Module, path: Path) -> dict[Tensor, Source]:
     """For the model's parameters and buffers. Tied ones need only one of their names."""
     state = model.state_dict(keep_vars=True)
     tensors = {name: tensor for name, tensor in state.items() if isinstance(tensor, Tensor)}
-    stored = converted(model, read_checkpoint(path))
+    stored = converted(model, read_checkpoint(path), path)
     _refuse_quantized(tensors, stored, path)
     shapes = {name: tuple(tensors[name].shape) for name in never_saved(model) if name in tensors}
     fresh = check_match(model, shapes | {name: each.shape for name, each in stored.items()}, path)
