@@ -31,16 +31,15 @@ def own_weights(model):
 
 def train(model, around=contextlib.nullcontext, parts=2, clip=None, shape=(2, 9), **options):
     wrapped = DDP(model, **options)
-    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0 if clip is False else 0.9)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
     torch.manual_seed(10 + distributed.get_rank())
     for _ in range(2):
         for part in range(parts):
             tokens = torch.randint(701, shape)
             with wrapped.no_sync() if part + 1 < parts else contextlib.nullcontext():
                 with around():
-                    loss = nn.functional.cross_entropy(
-                        wrapped(tokens).flatten(0, 1), tokens.flatten()
-                    )
+                    logits = wrapped(tokens).flatten(0, 1)
+                    loss = nn.functional.cross_entropy(logits, tokens.flatten())
                 loss.backward()
         if clip:
             nn.utils.clip_grad_norm_(model.parameters(), clip)
@@ -158,7 +157,7 @@ def unused_parameters():
 
 
 def buffers_layouts_and_sparse_gradients():
-    compare(Convolving, 1_000_000, exact=False, clip=False)
+    compare(Convolving, 1_000_000, exact=False)
 
 
 def a_wrapper_around_the_model():
@@ -176,6 +175,7 @@ def frozen_weights_of_a_checkpoint_are_not_written():
     fb.save_weights(Net(), path := f"base{distributed.get_rank()}.safetensors")
     model = fb.offload_weights(Net(), pool := fb.Pool(TIGHT), checkpoint=path)
     train(with_adapters(model))
+    model.cpu()  # As Lightning does at the end.
     assert not pool.stats.to_dict()["device_to_disk"]["bytes"]
 
 
@@ -286,6 +286,48 @@ def lightning():
         assert pool.stats.to_dict()["device"]["peak_bytes"] <= TIGHT
 
 
+def transformers_trainer():
+    import peft
+    import transformers
+
+    from forebay import hf
+
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(
+        vocab_size=701, num_hidden_layers=2, tie_word_embeddings=True, **sizes
+    )
+    torch.manual_seed(0)
+    kind, folder = transformers.LlamaForCausalLM, f"llama{distributed.get_rank()}"
+    config.save_pretrained(folder)
+    fb.save_weights(kind(config), f"{folder}/model.safetensors")
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(701, (16, 12))]
+
+    def run(model, has_adapters):
+        torch.manual_seed(distributed.get_rank())
+        if has_adapters:
+            model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+        arguments = transformers.TrainingArguments(
+            "trained",
+            use_cpu=True,
+            ddp_backend="gloo",
+            max_steps=2,
+            optim="sgd",
+            learning_rate=0.1,
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=2,
+            gradient_checkpointing=has_adapters,
+            save_strategy="no",
+            disable_tqdm=True,
+        )
+        (trainer := transformers.Trainer(model, arguments, train_dataset=data)).train()
+        assert isinstance(trainer.model_wrapped, DDP)
+        return {name: value.cpu() for name, value in model.state_dict().items()}
+
+    for has_adapters in False, True:
+        ours = run(hf.from_pretrained(kind, folder, memory=TIGHT), has_adapters)
+        torch.testing.assert_close(ours, run(kind.from_pretrained(folder), has_adapters))
+
+
 PLAIN = [
     accumulation_with_tied_weights,
     clipping,
@@ -302,7 +344,7 @@ PLAIN = [
     frozen_weights_of_a_checkpoint_are_not_written,
     refusals,
 ]
-TRAINERS = [fit_saves_and_resumes, accelerate, lightning]
+TRAINERS = [fit_saves_and_resumes, accelerate, transformers_trainer, lightning]
 
 if __name__ == "__main__":
     warnings.simplefilter("error", fb.errors.ForebayWarning)

@@ -36,5 +36,5 @@ def test_two_ranks_reach_the_weights_of_plain_ddp(tmp_path):
 
 
 @pytest.mark.long
-def test_fit_accelerate_and_lightning_train_a_pooled_model_on_two_ranks(tmp_path):
+def test_trainers_train_a_pooled_model_on_two_ranks(tmp_path):
     launch(pooled_ranks.TRAINERS, tmp_path)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, distributed
+from torch import distributed
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from forebay._system.ranks import present_rank
@@ -102,9 +102,7 @@ class Ranks:
             return tree_map_only(Pooled, lambda each: torch.empty_like(each, device="meta"), state)
 
         outlined, structure = tree_flatten(self.first(outline))
-        places = [
-            at for at, leaf in enumerate(outlined) if isinstance(leaf, Tensor) and leaf.is_meta
-        ]
+        places = [at for at, leaf in enumerate(outlined) if getattr(leaf, "is_meta", False)]
         if not self.writes:
             leaves = outlined
             for at in places:

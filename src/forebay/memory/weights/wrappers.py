@@ -1,4 +1,4 @@
-"""Refuse the wrappers that need weights at fixed addresses, when they are made."""
+"""Watch what torch does to whole modules, and refuse wrappers that need weights' addresses."""
 
 import functools
 import sys
@@ -55,6 +55,7 @@ def _check(parent: nn.Module, name: str, child: nn.Module | None) -> None:
 def watch_wrappers() -> None:
     watch_ddp()
     _watch_modules()
+    _watch_moves()
     # Importing FSDP takes seconds, so it is watched only in a program that has done so.
     if hasattr(sharding := sys.modules.get(_SHARDING), "_validate_module"):
         _watch_sharding(sharding)
@@ -72,6 +73,21 @@ def _watch_sharding(sharding: Any) -> None:
         return validate(module, *args, **kwargs)
 
     sharding._validate_module = validate_module
+
+
+@functools.cache
+def _watch_moves() -> None:
+    """Lightning ends with `module.cpu()`, which would copy and rewrite a CPU pool's weights."""
+    move = nn.Module.cpu
+
+    def on_cpu(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor if tensor.is_cpu else tensor.cpu()
+
+    @functools.wraps(move)
+    def cpu(module: Any) -> Any:
+        return module._apply(on_cpu) if _is_pooled(module) else move(module)
+
+    nn.Module.cpu = cpu  # type: ignore[method-assign, assignment]
 
 
 @functools.cache
