@@ -116,6 +116,6 @@ def _dense_gradient(parameter: Tensor) -> Tensor | None:
 
 def _set_gradient(parameter: Tensor, gradient: Tensor) -> None:
     """Set it as autograd does. A pooled parameter would take an assigned one for the caller's."""
-    Tensor.grad.__set__(parameter, gradient)  # type: ignore[attr-defined]
+    Tensor.grad.__set__(parameter, gradient)  # type: ignore[union-attr]
     if isinstance(parameter, Pooled):
         pool_gradient(parameter)
