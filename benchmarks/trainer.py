@@ -56,7 +56,8 @@ def capped():
         isolated(write, LARGE, folder)
         (first, _), (second, tokens) = (isolated(sitting, folder, step) for step in (1, 2))
         assert (first, second) == ([1], [2])
-        assert isolated(generated_without_forebay, last := folder / "run/checkpoint-2") == tokens
+        last = folder / "run/checkpoint-2"
+        assert isolated(generated_without_forebay, last) == tokens
         ratio = sum(file.stat().st_size for file in last.glob("*.safetensors")) / CAP
         report("weights over the cap: load, train, save, resume and generate", ratio, least=2)
     finally:

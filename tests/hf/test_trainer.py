@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import runpy
@@ -25,6 +26,7 @@ def gpt(memory=None, dropout=0.1):
     drops = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
     sizes = {"vocab_size": 64, "n_positions": 8, "n_embd": 64, "n_layer": 1, "n_head": 2}
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, **drops))
+    model.loss_type = "ForCausalLM"  # Without it, Trainer counts a row's first label too.
     return fb.offload_weights(model, fb.Pool(memory)) if memory else model
 
 
@@ -48,6 +50,14 @@ def losses(trainer):
 def same_weights(one, other):
     pairs = zip(one.parameters(), other.parameters(), strict=True)
     return all(torch.equal(a.cpu(), b.cpu()) for a, b in pairs)
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Each run collects garbage, which would walk through all of transformers' objects."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture
@@ -195,7 +205,8 @@ def test_arguments_that_a_loader_would_ignore_raise(tmp_path, option):
         hf.Trainer(gpt(), settings(tmp_path, **options), collator, fb.Loader(ROWS, 4))
 
 
-def test_trls_trainer_takes_a_loader(tmp_path, tokens, monkeypatch):
+@pytest.mark.parametrize("memory", [None, "1MB"])
+def test_trls_trainer_takes_a_loader(tmp_path, tokens, monkeypatch, memory):
     monkeypatch.setenv("CI", "1")  # TRL then sends no telemetry.
     from trl import SFTConfig, SFTTrainer
 
@@ -206,6 +217,7 @@ def test_trls_trainer_takes_a_loader(tmp_path, tokens, monkeypatch):
     model, (x, y) = gpt(dropout=0), next(iter(fb.Loader(tokens, 4)))
     wanted = cross_entropy(model(x).logits.flatten(0, 1), y.flatten()).item()
     args = settings(tmp_path, SFTConfig, max_steps=1, bf16=False)
+    model = gpt(memory, dropout=0)
     trainer = Mine(model, args, train_dataset=fb.Loader(tokens, 4), processing_class=tokenizer)
     before = trainer.evaluate(fb.Loader(tokens.subset(range(4)), 4))["eval_loss"]
     trainer.train()

@@ -27,6 +27,11 @@ class StandIn(dict[str, Any]):
     """
 
 
+def is_trls(trainer: Any) -> bool:
+    """Whether a trainer derives from one of TRL's."""
+    return any(kind.__module__.startswith("trl.") for kind in type(trainer).__mro__)
+
+
 def as_counted(inputs: Any) -> Any:
     """The inputs from which `Trainer` counts the right number of labels."""
     if isinstance(inputs, StandIn) and isinstance(labels := inputs.get("labels"), Tensor):
@@ -48,6 +53,8 @@ class InputMaker:
         )
         self._takes_shift_labels = trainer.model_accepts_loss_kwargs or "shift_labels" in parameters
         self._has_token_windows = has_token_windows
+        self._is_double = any(each.dtype == torch.float64 for each in model.parameters())
+        self._needs_mask = is_trls(trainer)  # TRL counts the tokens that it has seen by the mask.
         self._kept = None
         if trainer.args.remove_unused_columns:
             self._kept = {*parameters, *trainer.label_names, "labels", "shift_labels"}
@@ -66,6 +73,9 @@ class InputMaker:
                 f"loader's is {batch!r:.80}.\nGive the loader a collate= that returns a dict of "
                 "the model's arguments."
             )
+        has_mask = "attention_mask" in inputs or "position_ids" in inputs
+        if self._needs_mask and "input_ids" in inputs and not has_mask:
+            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         pixels = inputs.get("pixel_values")
         if self._is_transformers and isinstance(pixels, Tensor) and pixels.dtype == torch.uint8:
             raise UsageError(
@@ -88,7 +98,8 @@ class InputMaker:
                 f"model.\nName its input {self._main!r}, in a transform or in collate=."
             )
         # numpy makes float64 of Python's floats, where transformers' default collator has float32.
-        if isinstance(labels := inputs.get("labels"), Tensor) and labels.dtype == torch.float64:
+        labels = inputs.get("labels")
+        if isinstance(labels, Tensor) and labels.dtype == torch.float64 and not self._is_double:
             inputs["labels"] = labels.float()
         return inputs
 

@@ -17,7 +17,7 @@ import torch
 
 from forebay.hf.arguments import check_arguments
 from forebay.hf.feeds import EvaluationFeed, TrainingFeed, generators_kept
-from forebay.hf.inputs import Shifted, StandIn, as_counted, loss_without_shift, replaced
+from forebay.hf.inputs import Shifted, StandIn, as_counted, is_trls, loss_without_shift, replaced
 from forebay.hf.position import Position, last_whole_checkpoint
 from forebay.hf.restoring import restore_optimizer, restore_weights
 from forebay.hf.watching import RunWatch
@@ -43,7 +43,8 @@ class Trainer(_Stock):  # type: ignore[misc]
     sample once and in order, on any number of ranks.
 
     A pooled model's checkpoints are loaded inside its budget. `train` writes `report.html` in the
-    output folder. To use another trainer, list this one first: `class Mine(hf.Trainer, SFTTrainer)`.
+    output folder. Beside another trainer, list this one first:
+    `class Mine(hf.Trainer, SFTTrainer)`.
     """
 
     _position: Position | None = None
@@ -57,7 +58,7 @@ class Trainer(_Stock):  # type: ignore[misc]
         given = bound.arguments | options
         self._given = {name: given.get(name) for name in ("data_collator", "formatting_func")}
         loader = given.get("train_dataset")
-        if isinstance(loader, Loader) and self._is_trls():
+        if isinstance(loader, Loader) and is_trls(self):
             # TRL accepts only its own kind of dataset, and looks at the first sample.
             sample = {"input_ids": [[0, 0]], "labels": [[0, 0]]}
             placeholder = sys.modules["datasets"].Dataset.from_dict(sample)
@@ -73,9 +74,6 @@ class Trainer(_Stock):  # type: ignore[misc]
         for each in evaluated.values() if isinstance(evaluated, dict) else [evaluated]:
             if isinstance(each, Loader):
                 check_arguments(self, each, self._given, is_training=False)
-
-    def _is_trls(self) -> bool:
-        return any(kind.__module__.startswith("trl.") for kind in type(self).__mro__)
 
     def _prepare_dataset(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
         """TRL tokenizes its datasets here."""
