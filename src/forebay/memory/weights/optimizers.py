@@ -120,13 +120,8 @@ def _with_pooled_state(optimizer: Optimizer, saved: dict[str, Any]) -> dict[str,
 def _placed_like(value: Any, parameter: Tensor) -> Any:
     """State is in a pool if its parameter is."""
     if isinstance(value, Pooled):
-        return (
-            value
-            if isinstance(parameter, Pooled) and value.shape == parameter.shape
-            else value.cpu()
-        )
-    if not isinstance(parameter, Pooled):
-        return value
-    if not _is_poolable(value, parameter):
+        stays = isinstance(parameter, Pooled) and value.shape == parameter.shape
+        return value if stays else value.cpu()
+    if not (isinstance(parameter, Pooled) and _is_poolable(value, parameter)):
         return value
     return pooled(value, parameter.stored.weights, "state", parameter.stored)

@@ -24,6 +24,8 @@ def run_oversize(call: Call, written: list[Tensor]) -> Any:
             call.run({id(first): values.clone()})
         first.mul_(call.args[2].reshape(()))
         return None
+    if is_aligned and call.schema.is_elementwise and (copies := _laid_out(call, written)):
+        return call.run(copies)
     if any(isinstance(tensor, StorageView) for tensor in written) or not call.schema.is_trusted:
         return NotImplemented
     if is_aligned and name == "equal" and len(call.pooled) == 2:
@@ -38,6 +40,21 @@ def run_oversize(call: Call, written: list[Tensor]) -> Any:
     if max(spans) > most or any(tensor.dtype != tensor.stored.dtype for tensor in call.pooled):
         return NotImplemented
     return call.run({id(each): read_span(each.stored, each.place) for each in call.pooled})
+
+
+def _laid_out(call: Call, written: list[Tensor]) -> dict[int, Tensor]:
+    """Copy the ordinary operands of an operator in place into the pooled ones' layout, in which it
+    runs by blocks. PEFT merges an adapter by adding a transposed matrix."""
+    if not written or not all(isinstance(tensor, StorageView) for tensor in written):
+        return {}
+    place = call.pooled[0].place
+    return {
+        id(other): other.new_empty_strided(place.shape, place.strides).copy_(other)
+        for other in call.ordinary
+        if other.layout == torch.strided
+        and other.shape == place.shape
+        and other.stride() != place.strides
+    }
 
 
 def _reduces_all(call: Call) -> bool:

@@ -1,8 +1,8 @@
 """Let `torch.save` write pooled tensors as ordinary ones, with only one of them in RAM at a time.
 
 It pickles every tensor first, and then writes their storages in turn, calling `cpu()` on each that
-is elsewhere. So it gets a storage with no bytes, whose `cpu()` reads them from the pool. One that is
-large for the budget goes through a temporary file.
+is elsewhere. So it gets a storage with no bytes, whose `cpu()` reads them from the pool. One that
+is large for the budget goes through a temporary file.
 """
 
 import functools

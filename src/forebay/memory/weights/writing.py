@@ -110,9 +110,8 @@ def watch_safetensors() -> None:
     flatten, serialize_file, serialize = (library[name] for name in names)
 
     def flatten_unless_pooled(tensors: Any, *args: Any) -> Any:
-        if not isinstance(tensors, dict) or not any(
-            isinstance(t, Pooled) for t in tensors.values()
-        ):
+        values = tensors.values() if isinstance(tensors, dict) else ()
+        if not any(isinstance(value, Pooled) for value in values):
             return flatten(tensors, *args)
         # The library checks the ordinary ones, on which this copies nothing that is in RAM.
         flatten({name: t for name, t in tensors.items() if not isinstance(t, Pooled)}, *args)
