@@ -52,7 +52,7 @@ class Trainer(_Stock):  # type: ignore[misc]
     _resumed_from: str | None = None
     _has_restored_generators = False
 
-    @functools.wraps(_Stock.__init__, assigned=())
+    @functools.wraps(_Stock.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         bound = inspect.signature(super().__init__).bind(*arguments, **options)
         given = bound.arguments | options
