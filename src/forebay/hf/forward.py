@@ -20,7 +20,7 @@ from forebay.memory.offloading import offload
 from forebay.memory.pool import Pool
 
 # With `position_ids`, whether there is a cache decides how transformers masks packed samples.
-_NEED_THE_CACHE = ("use_cache", "past_key_values", "position_ids", "return_dict")
+_NEED_THE_CACHE = ("use_cache", "cache", "past_key_values", "cache_params", "position_ids")
 
 
 def offload_activations(model: nn.Module, pool: Pool) -> None:
@@ -38,14 +38,14 @@ def _wrap_forward(module: PreTrainedModel, block: offload) -> None:
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False)) | kwargs
-        may_skip = "use_cache" in names[len(args) :] and "past_key_values" in names
+        may_skip = "use_cache" in names[len(args) :] and "cache" in names
         skips_cache = may_skip and _makes_unasked_cache(self, given)
         if skips_cache:
             kwargs["use_cache"] = False
         with contextlib.nullcontext() if _saves_are_handled() else block:
-            output = original(self, *args, **kwargs)
-        if skips_cache and isinstance(output, ModelOutput) and hasattr(output, "past_key_values"):
-            return dataclasses.replace(output, past_key_values=_NoCache())
+            output = type(self).forward(self, *args, **kwargs)
+        if skips_cache and isinstance(output, ModelOutput) and hasattr(output, "cache"):
+            return dataclasses.replace(output, cache=_NoCache())
         return output
 
     # Not functools.wraps, since Accelerate unwraps a model by following `__wrapped__` to its end.
@@ -67,8 +67,10 @@ def _makes_unasked_cache(model: Any, given: dict[str, Any]) -> bool:
         return False
     config = model.config.get_text_config(decoder=True)
     is_decoder = getattr(config, "is_decoder", True) or model.config.is_encoder_decoder
-    is_default = getattr(config, "use_cache", False) and model.config.return_dict
-    return bool(is_decoder and is_default and not model.is_gradient_checkpointing)
+    # In a tuple, the outputs after the cache would move up.
+    is_named = model.config.return_dict and given.get("return_dict") is not False
+    is_default = getattr(config, "use_cache", False)
+    return bool(is_decoder and is_default and is_named and not model.is_activation_checkpointing)
 
 
 class _NoCache:

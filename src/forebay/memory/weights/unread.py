@@ -12,6 +12,7 @@ from forebay.memory.unbacked import on_meta
 from forebay.memory.weights.sources import Cast, Computed, Joined, Source, View
 
 _aten = torch.ops.aten
+_CPU = torch.device("cpu")
 _COPIES = (_aten.clone.default, _aten._to_copy.default)
 _JOINS = (_aten.cat.default, _aten.stack.default)
 
@@ -26,7 +27,7 @@ class Unread(Tensor):
         if like is None:
             like = torch.empty(source.shape, dtype=source.dtype, device="meta")
         self: Self = cls._make_wrapper_subclass(
-            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device="cpu"
+            cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=_CPU
         )
         self._source = source
         return self
