@@ -12,6 +12,8 @@ SETTINGS = [
     ("ViT", {"size": {"height": 40, "width": 33}, "resample": 0, "do_normalize": False}),
     ("ConvNext", {"size": {"shortest_edge": 45}, "crop_pct": 0.875}),
     ("ConvNext", {"size": {"shortest_edge": 384}}),
+    ("Beit", {"size": 40, "do_center_crop": True, "crop_size": 35, "do_reduce_labels": True}),
+    ("MobileNetV2", {"size": {"shortest_edge": 40}, "crop_size": 35}),
     ("CLIP", {"size": {"shortest_edge": 48}, "crop_size": 48}),
     ("Bit", {"size": {"shortest_edge": 40}, "crop_size": 47, "rescale_factor": 1 / 127.5}),
     ("Bit", {"size": {"shortest_edge": 40, "longest_edge": 61}, "crop_size": 36}),

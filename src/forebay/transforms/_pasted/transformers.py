@@ -26,6 +26,13 @@ _CONVNEXT = (
     "transformers.models.convnext.image_processing_convnext.ConvNextImageProcessor",
     "transformers.models.convnext.image_processing_pil_convnext.ConvNextImageProcessorPil",
 )
+# These have methods of their own only for segmentation maps, which a transform never gives them.
+_WITH_MAPS = (
+    "transformers.models.beit.image_processing_beit.BeitImageProcessor",
+    "transformers.models.beit.image_processing_pil_beit.BeitImageProcessorPil",
+    "transformers.models.mobilenet_v2.image_processing_mobilenet_v2.MobileNetV2ImageProcessor",
+    "transformers.models.mobilenet_v2.image_processing_pil_mobilenet_v2.MobileNetV2ImageProcessorPil",
+)
 # From this size on, ConvNeXt's processor resizes to a square and does not crop.
 _CONVNEXT_UNCROPPED = 384
 # Each backend's filter for Pillow's constants.
@@ -70,7 +77,7 @@ class Transformers(Adapter):
         if not (backend := _base(type(step), _PILLOW, _TORCHVISION)):
             raise UsageError("it is built on neither the Pillow nor the torchvision backend")
         convnext = _base(type(step), *_CONVNEXT)
-        _check_methods(step, convnext or backend)
+        _check_methods(step, convnext or _base(type(step), *_WITH_MAPS) or backend)
         for name in ("do_pad", "device", "input_data_format"):
             if getattr(step, name, None):
                 raise UsageError(f"it has {name}={getattr(step, name)}")
