@@ -170,8 +170,11 @@ def test_torch_save_writes_ordinary_tensors_and_keeps_ties(tmp_path):
         each.load_state_dict(weights)
         optimizer.load_state_dict(state)
         assert train(each, optimizer) == expected
-    with pytest.raises(UsageError, match=r"fb\.save_weights"):
-        save_file(untied(model), tmp_path / "no.safetensors")
+    for name, each in ("pooled", model), ("plain", plain):
+        save_file(untied(each), tmp_path / name)
+    assert (tmp_path / "pooled").read_bytes() == (tmp_path / "plain").read_bytes()
+    with pytest.raises(UsageError, match="no address"):
+        model.embed.weight.untyped_storage().resize_(0)
 
 
 def fit(output, steps, **options):

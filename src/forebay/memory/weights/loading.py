@@ -51,7 +51,7 @@ def _placed(value: Any, weights: Weights) -> Any:
     if not _is_large(value, weights):
         return value.clone()  # It must not depend on the file, which a later save may overwrite.
     # State has its parameter's layout, such as channels last, and is read in that order.
-    axes = sorted(range(value.ndim), key=lambda axis: -value.stride(axis))
+    axes = sorted(range(value.ndim), key=value.stride().__getitem__, reverse=True)
     stored = value.permute(axes)
     result = from_pieces(_mapped_pieces(stored.reshape(-1), weights), stored, weights, "state")
     return result.permute([axes.index(axis) for axis in range(value.ndim)])

@@ -38,7 +38,8 @@ def _watch_save_pretrained(kind: Any) -> None:
         is_pooled = any(isinstance(parameter, Pooled) for parameter in self.parameters())
         if not is_pooled or os.path.isfile(save_directory):
             return save(self, save_directory, *args, **kwargs)
-        with _folder_aside(Path(save_directory)) as aside, ResultsInPool():
+        in_pool = ResultsInPool()  # type: ignore[no-untyped-call]
+        with _folder_aside(Path(save_directory)) as aside, in_pool:
             return save(self, str(aside), *args, **kwargs)
 
     kind.save_pretrained = save_pretrained
