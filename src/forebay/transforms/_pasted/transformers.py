@@ -116,7 +116,7 @@ class Transformers(Adapter):
 
 def _unbatched(value: Any) -> Any:
     """Drop the axis of a batch of one. Some processors have their patches there instead."""
-    has_axis = isinstance(value, list | tuple) or getattr(value, "ndim", 0)
+    has_axis = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
     return value[0] if has_axis and len(value) == 1 else value
 
 
@@ -212,7 +212,7 @@ def _scaling(step: Any) -> tuple[tuple[float, float], ...]:
     means, deviations = [0.0], [1.0]
     if normalizes:
         means, deviations = (
-            [real(f"its {name}", value) for value in np.ravel(getattr(step, name, None)).tolist()]
+            [real(f"its {name}", value) for value in np.ravel(getattr(step, name, ())).tolist()]
             for name in ("image_mean", "image_std")
         )
     if not white or 0 in deviations or not {len(means), len(deviations)} <= {1, 3}:
