@@ -129,6 +129,19 @@ def budgets_that_differ():
     compare(Net, (TIGHT, AMPLE)[distributed.get_rank()])
 
 
+def a_rank_that_pools_nothing():
+    def make():
+        torch.manual_seed(0)
+        return own_weights(nn.Sequential(nn.Embedding(701, 8), nn.Linear(8, 701)))
+
+    rank = distributed.get_rank()
+    plain, model = make(), fb.offload_weights(make(), fb.Pool([TIGHT, "1GB"][rank]))
+    assert all(type(each) is nn.Parameter for each in model.parameters()) == bool(rank)
+    train(plain)
+    train(model)
+    assert_same(model, plain)
+
+
 def a_weight_larger_than_the_budget():
     compare(Net, 150_000, exact=False, tiles=True)
 
@@ -198,6 +211,14 @@ def refusals():
         late(tokens)
     with pytest.raises(UsageError, match="same model on every rank"):
         DDP(fb.offload_weights(nn.Linear(64, 64 + distributed.get_rank()), pool))
+
+
+def sharding_that_is_imported_after_pooling():
+    model = fb.offload_weights(Net(), fb.Pool(TIGHT))
+    from torch.distributed.fsdp import fully_shard
+
+    with pytest.raises(UsageError, match="FSDP cannot"):
+        fully_shard(model)
 
 
 def classifier():
@@ -329,9 +350,11 @@ def transformers_trainer():
 
 
 PLAIN = [
+    sharding_that_is_imported_after_pooling,  # First, since torch's optimizers import FSDP.
     accumulation_with_tied_weights,
     clipping,
     budgets_that_differ,
+    a_rank_that_pools_nothing,
     a_weight_larger_than_the_budget,
     tiled_logits,
     adapters_before_pooling,

@@ -7,13 +7,15 @@ and `reducer.Reducer` that of torch's. Inputs, buffers and `no_sync` remain torc
 
 import functools
 import inspect
+import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
 
 from forebay.errors import UsageError
 from forebay.memory.weights.exchange import Exchange
@@ -39,6 +41,7 @@ _UNSUPPORTED_OPTIONS = {
 }
 # The reducer accepts any graph, and these would make torch clone the outputs, even tiled ones.
 _NEEDLESS_OPTIONS = {"find_unused_parameters": False, "static_graph": False}
+_small_models: Any = WeakIdKeyDictionary()
 
 
 def late_pooling_error() -> UsageError:
@@ -55,8 +58,27 @@ def _refuse(what: str, remedy: str, /, *args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-def _pool_of(tensors: Iterable[Tensor]) -> Weights | None:
-    return next((each.stored.weights for each in tensors if isinstance(each, Pooled)), None)
+def note_small_model(model: nn.Module, weights: Weights) -> None:
+    """Remember the pool of a model whose parameters are all too small to go into it.
+
+    A rank with a smaller budget may have pooled some, and all ranks must use the same collectives.
+    """
+    _small_models[model] = weights
+
+
+def _pool_of(tensors: Sequence[Tensor]) -> Weights | None:
+    pools = (each.stored.weights for each in tensors if isinstance(each, Pooled))
+    small = (
+        weights
+        for model, weights in list(_small_models.items())
+        if _storages(model.parameters()) & _storages(tensors)
+    )
+    return next(itertools.chain(pools, small), None)
+
+
+def _storages(tensors: Iterable[Tensor]) -> set[int]:
+    plain = (each for each in tensors if type(each) in (Tensor, nn.Parameter))
+    return {each.untyped_storage()._cdata for each in plain if each.layout == torch.strided}
 
 
 def _is_opaque(parameter: Tensor) -> bool:
@@ -110,7 +132,7 @@ def _check_parameters(wrapper: Any) -> None:
         known = wrapper._module_parameters
         if len(known) != len(parameters) or any(map(operator.is_not, known, parameters)):
             raise late_pooling_error()
-    elif _pool_of(parameters):
+    elif any(isinstance(parameter, Pooled) for parameter in parameters):
         raise late_pooling_error()
 
 
@@ -126,7 +148,7 @@ def watch_ddp() -> None:
 
     @functools.wraps(construct)
     def init(self: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
-        if weights := _pool_of(module.parameters()):
+        if weights := _pool_of(list(module.parameters())):
             options = inspect.signature(construct).bind(self, module, *args, **kwargs).arguments
             del options["self"]
             _wrap(self, construct, options, weights)

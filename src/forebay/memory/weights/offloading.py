@@ -19,6 +19,7 @@ from forebay.memory.pool import Pool
 from forebay.memory.tiles.catalogue import tiler_of
 from forebay.memory.unbacked import watch_data_assignments
 from forebay.memory.weights import checkpoints
+from forebay.memory.weights.ddp import note_small_model
 from forebay.memory.weights.large import LargePooled
 from forebay.memory.weights.optimizers import REPLACEMENT, watch_optimizers
 from forebay.memory.weights.pretrained import take_generation_config
@@ -116,6 +117,8 @@ def fill(model: nn.Module, weights: Weights, stored: Mapping[Tensor, Source]) ->
         for parameter in (first, *others):
             with held_signals:
                 _replace(parameter, values.detach(), places[parameter])
+    if weights_of(model) is None:
+        note_small_model(model, weights)
     return_freed_memory()
 
 

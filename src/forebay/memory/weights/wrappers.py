@@ -1,13 +1,13 @@
 """Watch what torch does to whole modules, and refuse wrappers that need weights' addresses."""
 
 import functools
-import sys
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
+from forebay._system.importing import when_imported
 from forebay.errors import UsageError
 from forebay.memory.weights.ddp import late_pooling_error, watch_ddp
 from forebay.memory.weights.tensor import UNCOMPILED, Pooled
@@ -52,19 +52,18 @@ def _check(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         refuse_wrapper(parent)
 
 
+@functools.cache
 def watch_wrappers() -> None:
     watch_ddp()
     _watch_modules()
     _watch_moves()
-    # Importing FSDP takes seconds, so it is watched only in a program that has done so.
-    if hasattr(sharding := sys.modules.get(_SHARDING), "_validate_module"):
-        _watch_sharding(sharding)
+    when_imported(_SHARDING, _watch_sharding)  # Importing FSDP takes seconds.
 
 
-@functools.cache
 def _watch_sharding(sharding: Any) -> None:
     """`fully_shard` makes no wrapper, and would copy the weights out of the pool."""
-    validate = sharding._validate_module
+    if (validate := getattr(sharding, "_validate_module", None)) is None:
+        return
 
     @functools.wraps(validate)
     def validate_module(module: nn.Module | list[nn.Module], *args: Any, **kwargs: Any) -> Any:
@@ -75,9 +74,8 @@ def _watch_sharding(sharding: Any) -> None:
     sharding._validate_module = validate_module
 
 
-@functools.cache
 def _watch_moves() -> None:
-    """Lightning ends with `module.cpu()`, which would copy and rewrite a CPU pool's weights."""
+    """Lightning ends with `module.cpu()`, but a pool's weights stay on the pool's device."""
     move = nn.Module.cpu
 
     def on_cpu(tensor: torch.Tensor) -> torch.Tensor:
@@ -85,12 +83,16 @@ def _watch_moves() -> None:
 
     @functools.wraps(move)
     def cpu(module: Any) -> Any:
-        return module._apply(on_cpu) if _is_pooled(module) else move(module)
+        pooled = next((each for each in module.parameters() if isinstance(each, Pooled)), None)
+        if pooled is None:
+            return move(module)
+        if any(kind.__name__ == "LightningModule" for kind in type(module).__mro__):
+            return module.to(pooled.device)  # This also corrects Lightning's note of the device.
+        return module._apply(on_cpu)
 
     nn.Module.cpu = cpu  # type: ignore[method-assign, assignment]
 
 
-@functools.cache
 def _watch_modules() -> None:
     register_module_module_registration_hook(_check)
     create: Any = torch.jit._recursive.create_script_module
