@@ -78,6 +78,22 @@ def test_the_losses_are_the_stock_trainers(tmp_path):
     assert (tmp_path / "report.html").exists()
 
 
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        {"eval_strategy": "epoch", "eval_on_start": True},
+        {"eval_strategy": "steps", "eval_steps": 1, "eval_delay": 2},
+    ],
+)
+def test_evaluations_leave_dropout_with_the_stock_masks(tmp_path, schedule):
+    args = settings(tmp_path, train_sampling_strategy="sequential", max_steps=4, **schedule)
+    evaluated = {"a": ROWS[:1], "b": ROWS[:1]}
+    (stock := transformers.Trainer(gpt(), args, None, ROWS, evaluated)).train()
+    evaluated["b"] = fb.Loader(ROWS[:1], 8)
+    (ours := hf.Trainer(gpt(), args, None, fb.Loader(ROWS, 8), evaluated)).train()
+    assert losses(ours) == losses(stock)
+
+
 class Noisy:
     """Draws from torch's generator, and notes what is read."""
 

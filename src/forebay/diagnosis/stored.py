@@ -35,9 +35,27 @@ _NOT_METRICS = {
 }
 
 
-def store_trace(trace: Trace, folder: Path) -> None:
-    content = {"version": _VERSION, **dataclasses.asdict(trace)}
-    write_bytes(folder / TRACE_NAME, json.dumps(content).encode())
+def slowest_trace(traces: list[Trace]) -> Trace:
+    """Choose the rank that waited longest. The others wait for it in their steps, unseen."""
+    slowest = max(range(len(traces)), key=lambda rank: traces[rank].seconds["wait"])
+    if len(traces) > 1:
+        shares = [trace.share("wait") for trace in traces]
+        traces[slowest].notes.append(
+            f"Rank {slowest} of {len(traces)} is the slowest, and these are its figures. It "
+            f"waits for data {shares[slowest]:.0%} of the time, and the fastest {min(shares):.0%}."
+        )
+    return traces[slowest]
+
+
+def store_report(trace: Trace, folder: Path) -> Report:
+    """A run that had no steps left to take keeps its earlier report."""
+    trace.source = folder.resolve().name
+    report = Report(trace)
+    if trace.batches or not (folder / PAGE_NAME).exists():
+        content = {"version": _VERSION, **dataclasses.asdict(trace)}
+        write_bytes(folder / TRACE_NAME, json.dumps(content).encode())
+        report.save(folder / PAGE_NAME)
+    return report
 
 
 def read_report(path: Path) -> Report:

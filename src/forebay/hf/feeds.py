@@ -39,6 +39,25 @@ def generators_kept(device: torch.device) -> Iterator[None]:
         set_random_state(state, device)
 
 
+def draw_as_evaluations_do(trainer: Any, steps_per_epoch: int) -> None:
+    """Draw the seeds that the stock `Trainer`'s evaluations took after the latest optimizer step.
+
+    Dropout then has the stock masks. The schedule decides, and not the evaluations that did run,
+    since a run that is stopped and resumed has other ones.
+    """
+    args, step = trainer.args, trainer.state.global_step
+    if step == 0:
+        is_due = args.eval_on_start
+    elif args.eval_strategy == "steps":
+        is_due = step % trainer.state.eval_steps == 0 and step >= args.eval_delay
+    else:
+        epochs, rest = divmod(step, steps_per_epoch)
+        is_due = args.eval_strategy == "epoch" and rest == 0 and epochs >= args.eval_delay
+    if is_due:
+        for _ in trainer.eval_dataset if isinstance(trainer.eval_dataset, dict) else [None]:
+            draw_as_dataloader_does()
+
+
 def _inputs_of(trainer: Any, loader: Loader) -> Iterator[tuple[dict[str, Any], int]]:
     """Yield the model's inputs for each step of an epoch, and this rank's number of samples."""
     view = LoaderView(loader)

@@ -37,7 +37,7 @@ class Position:
 
     def __init__(self, feed: TrainingFeed, accumulation: int) -> None:
         self._loader, self._view, self._accumulation = feed.loader, feed.view, accumulation
-        self._steps_per_epoch = math.ceil(len(feed) / accumulation)
+        self.steps_per_epoch = math.ceil(len(feed) / accumulation)
         self._before_fetch: tuple[int, dict[str, Any]] | None = None
 
     def note_fetch(self, step: int) -> None:
@@ -47,7 +47,7 @@ class Position:
     def save(self, folder: str, step: int) -> None:
         before = self._before_fetch
         state = before[1] if before and before[0] == step else self._loader.state_dict()
-        content = state | {"steps_per_epoch": self._steps_per_epoch}
+        content = state | {"steps_per_epoch": self.steps_per_epoch}
         write_bytes(Path(folder, _STATE_NAME), json.dumps(content).encode())
 
     def restore(self, folder: str, epoch: int, batches: int) -> tuple[int, int]:
@@ -67,10 +67,10 @@ class Position:
                 f"{path} is damaged: {error!r}.\nResume from an earlier checkpoint."
             ) from None
         self._loader.load_state_dict(state)
-        if steps_per_epoch != self._steps_per_epoch:
+        if steps_per_epoch != self.steps_per_epoch:
             raise UsageError(
                 f"An epoch had {steps_per_epoch} optimizer steps when {folder} was saved, and has "
-                f"{self._steps_per_epoch} now, so the schedule would not match the data.\nKeep the "
+                f"{self.steps_per_epoch} now, so the schedule would not match the data.\nKeep the "
                 "product of the batch size, the ranks and gradient_accumulation_steps, or pass "
                 "ignore_data_skip=True to start an epoch afresh."
             )

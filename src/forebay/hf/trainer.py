@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from forebay.hf.arguments import check_arguments
-from forebay.hf.feeds import EvaluationFeed, TrainingFeed, generators_kept
+from forebay.hf.feeds import EvaluationFeed, TrainingFeed, draw_as_evaluations_do, generators_kept
 from forebay.hf.inputs import Shifted, StandIn, as_counted, is_trls, loss_without_shift, replaced
 from forebay.hf.position import Position, last_whole_checkpoint
 from forebay.hf.restoring import restore_optimizer, restore_weights
@@ -127,6 +127,7 @@ class Trainer(_Stock):  # type: ignore[misc]
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *arguments: Any) -> Any:
         if self._position:
             self._position.note_fetch(self.state.global_step)
+            draw_as_evaluations_do(self, self._position.steps_per_epoch)
         batches = self._watch.timed(epoch_iterator) if self._watch else epoch_iterator
         return super().get_batch_samples(batches, *arguments)
 

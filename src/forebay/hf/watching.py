@@ -6,8 +6,7 @@ from typing import Any, cast
 
 from accelerate.utils import gather_object
 
-from forebay.diagnosis.report import Report
-from forebay.diagnosis.stored import PAGE_NAME, store_trace
+from forebay.diagnosis.stored import slowest_trace, store_report
 from forebay.diagnosis.watching import watch
 
 
@@ -37,14 +36,11 @@ class RunWatch:
 
     def write_report(self, folder: Path, history: list[dict[str, Any]], *, writes: bool) -> None:
         """Every rank must call this. The report has the figures of the one that waited longest."""
-        traces = gather_object([self.watched._trace()])
-        trace = max(traces, key=lambda each: each.seconds["wait"])
-        if not writes or (not trace.batches and (folder / PAGE_NAME).exists()):
+        trace = slowest_trace(gather_object([self.watched._trace()]))
+        if not writes:
             return
-        trace.source = folder.resolve().name
         for key, name in (("loss", "train loss"), ("eval_loss", "evaluation loss")):
             if points := [[line["step"], line[key]] for line in history if key in line]:
                 trace.curves[name] = points
         folder.mkdir(parents=True, exist_ok=True)
-        store_trace(trace, folder)
-        Report(trace).save(folder / PAGE_NAME)
+        store_report(trace, folder)

@@ -15,7 +15,13 @@ from forebay._system.terminal import some, warn
 from forebay.data.format.destination import contents
 from forebay.data.tables.schema import FILES
 from forebay.diagnosis.report import Report
-from forebay.diagnosis.stored import METRICS_NAME, PAGE_NAME, TRACE_NAME, metrics_trace, store_trace
+from forebay.diagnosis.stored import (
+    METRICS_NAME,
+    PAGE_NAME,
+    TRACE_NAME,
+    metrics_trace,
+    store_report,
+)
 from forebay.diagnosis.trace import Trace
 from forebay.errors import DataError, UsageError
 from forebay.memory.weights.files import TensorFile
@@ -258,12 +264,8 @@ class RunFolder:
 
     def save_report(self, trace: Trace) -> Report:
         logged = metrics_trace(self._lines())
-        trace.source, trace.curves = self.path.resolve().name, logged.curves if logged else {}
-        report = Report(trace)
-        if trace.batches or not (self.path / PAGE_NAME).exists():
-            store_trace(trace, self.path)
-            report.save(self.path / PAGE_NAME)
-        return report
+        trace.curves = logged.curves if logged else {}
+        return store_report(trace, self.path)
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -1,9 +1,9 @@
 import math
 import time
-from typing import Any
 
 from forebay._system.terminal import Progress
 from forebay.diagnosis.report import Report
+from forebay.diagnosis.stored import slowest_trace
 from forebay.train.counts import Counts
 from forebay.train.ranks import Ranks
 from forebay.train.resumable_loader import ResumableLoader
@@ -68,15 +68,5 @@ class RunLog:
             self._folder.log(event, self._counts.step, self.elapsed(), values)
 
     def report(self) -> Report:
-        traces: list[Any] = self._ranks.gather(self._loader.watched._trace())
-        # The others wait for the slowest rank inside their steps, where it does not show.
-        slowest = max(range(len(traces)), key=lambda rank: traces[rank].seconds["wait"])
-        trace = traces[slowest]
-        if len(traces) > 1:
-            shares = [rank_trace.share("wait") for rank_trace in traces]
-            trace.notes.append(
-                f"Rank {slowest} of {len(traces)} is the slowest, and these are its figures. It "
-                f"waits for data {shares[slowest]:.0%} of the time, and the fastest "
-                f"{min(shares):.0%}."
-            )
+        trace = slowest_trace(self._ranks.gather(self._loader.watched._trace()))
         return self._ranks.first(lambda: self._folder.save_report(trace))
