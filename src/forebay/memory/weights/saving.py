@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import re
-import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Any
 
 from forebay._system.atomic import TEMPORARY_SUFFIX, sync_folder, writing
 from forebay._system.held_signals import held_signals
+from forebay._system.importing import when_imported
 from forebay.memory.weights.rearranging import ResultsInPool
 from forebay.memory.weights.tensor import Pooled
 from forebay.memory.weights.writing import watch_safetensors
@@ -21,15 +21,15 @@ _WEIGHTS = re.compile(r"(?P<stem>\w+)(?P<variant>\..+?)?(-\d{5}-of-\d{5})?\.safe
 _INDEX = re.compile(r"(?P<stem>\w+)\.safetensors\.index(?P<variant>\..+)?\.json")
 
 
-def watch_savers() -> None:
-    """Call this for each model, since transformers may have been imported since the last."""
-    watch_safetensors()
-    if models := sys.modules.get("transformers.modeling_utils"):
-        _watch_save_pretrained(models.PreTrainedModel)
-
-
 @functools.cache
-def _watch_save_pretrained(kind: Any) -> None:
+def watch_savers() -> None:
+    """A pooled module may become part of a model of transformers, which is imported only later."""
+    watch_safetensors()
+    when_imported("transformers.modeling_utils", _watch_save_pretrained)
+
+
+def _watch_save_pretrained(models: Any) -> None:
+    kind = models.PreTrainedModel
     save = kind.save_pretrained
 
     # transformers has no hook for saving.
