@@ -55,6 +55,14 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+@pytest.fixture(autouse=True)
+def no_mode_is_left():
+    """A mode that stayed on torch's stack would change the results of later tests."""
+    yield
+    if torch := sys.modules.get("torch"):
+        assert not torch.overrides._get_current_function_mode_stack()
+
+
 @pytest.fixture(scope="session")
 def public_data():
     folder = Path(os.environ.get("FOREBAY_TEST_DATA", "/nowhere"))

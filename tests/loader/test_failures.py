@@ -17,7 +17,8 @@ from forebay.errors import DataError, ForebayWarning, StallError, UsageError
 
 
 def threads():
-    return [thread for thread in threading.enumerate() if thread.name.startswith("forebay")]
+    """The loaders' threads. Those of pools and packers have a hyphen in their names."""
+    return [thread for thread in threading.enumerate() if thread.name.startswith("forebay_")]
 
 
 @pytest.fixture(autouse=True)

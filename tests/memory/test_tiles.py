@@ -391,3 +391,13 @@ def test_a_weight_larger_than_the_budget_trains_with_clipping_and_accumulation(a
     assert pool.stats.to_dict()["device"]["peak_bytes"] <= SMALL
     with pytest.raises(BudgetError, match=r"too small for cumsum.* at least"):
         model.embed.weight.cumsum(0)
+
+
+@pytest.mark.parametrize("memory", [MEMORY, "1GB"])
+def test_an_absolute_error_keeps_its_weight(memory):
+    model, weight = Model(), torch.rand(BATCH, LENGTH, WORDS, dtype=torch.float64)
+    expected = F.l1_loss(model.head(model.hidden()), weight, weight=weight)
+    with fb.offload(memory):
+        logits = model.head(model.hidden())
+        torch.testing.assert_close(F.l1_loss(logits, weight, weight=weight), expected)
+    torch.testing.assert_close(F.l1_loss(logits, weight, weight=weight), expected)

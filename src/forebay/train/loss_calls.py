@@ -5,7 +5,6 @@ the targets that it does not ignore, and the squared error by the number of elem
 calls sees modules, subclasses, partials and lambdas alike.
 """
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from forebay.errors import UsageError
+from forebay.memory.keywords import all_keywords
 from forebay.train.tensors import IGNORED
 from forebay.train.totals import Term
 from forebay.train.tracing import LossTrace, PerRow
@@ -119,8 +119,7 @@ class LossRecorder(TorchFunctionMode):
         rest: tuple[Any, ...],
         options: dict[str, Any],
     ) -> Tensor:
-        if function is functional.l1_loss and "weight" not in options:
-            options = options | _dropped_weight()
+        options = all_keywords(function, options)
         has_targets = function in _OVER_CLASSES or _is_among(y, self._y)
         given = scores, y
         if self._scores[0] is not None and function in _ELEMENTWISE:
@@ -166,15 +165,6 @@ class LossRecorder(TorchFunctionMode):
 
 def _is_among(tensor: Any, forms: list[Any]) -> bool:
     return any(tensor is form for form in forms)
-
-
-def _dropped_weight() -> dict[str, Tensor]:
-    """`l1_loss` alone does not hand its `weight` on to a mode, so it is read from the call."""
-    frame = inspect.currentframe()
-    while frame and frame.f_code is not functional.l1_loss.__code__:
-        frame = frame.f_back
-    weight = frame.f_locals.get("weight") if frame else None
-    return {} if weight is None else {"weight": weight}
 
 
 def _aligned(scores: Tensor, y: Tensor) -> Tensor:

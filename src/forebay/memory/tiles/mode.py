@@ -9,6 +9,7 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from forebay.memory.keywords import all_keywords
 from forebay.memory.tiles.catalogue import STARTING_RULES, by_rule
 from forebay.memory.tiles.tensor import TiledTensor
 from forebay.memory.tiles.tiler import Tiler
@@ -32,9 +33,9 @@ class TilingMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
         if torch.compiler.is_compiling():
-            return func(*args, **kwargs)
+            return func(*args, **(kwargs or {}))
+        kwargs = all_keywords(func, kwargs)
         result, first = NotImplemented, args[0] if args else None
         if func in STARTING_RULES and isinstance(first, Tensor):
             tiler = self._tiler_for(first)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from forebay.memory.keywords import all_keywords
 from forebay.memory.layouts import Strided
 from forebay.memory.schemas import schema_of
 from forebay.memory.tiles.evaluation import evaluate, link
@@ -82,8 +83,9 @@ class TiledTensor(Unbacked):
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        kwargs = all_keywords(func, kwargs)
         tensor = args[0] if args and isinstance(args[0], cls) else tiled_among(args, kwargs)[0]
-        return tensor.source.tiler.call(tensor.source.tiler, func, types, args, kwargs or {})
+        return tensor.source.tiler.call(tensor.source.tiler, func, types, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]

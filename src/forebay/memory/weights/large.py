@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from forebay.memory.keywords import all_keywords
 from forebay.memory.tiles.catalogue import STARTING_RULES, by_rule, tiler_of
 from forebay.memory.weights.experts import by_experts
 from forebay.memory.weights.parts import PooledGradient, read_part
-from forebay.memory.weights.tensor import Pooled, pooled
+from forebay.memory.weights.tensor import Pooled, pooled, refuse_compiling
 
 
 class LargePooled(Pooled):
@@ -23,7 +24,7 @@ class LargePooled(Pooled):
     def __torch_function__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        kwargs = kwargs or {}
+        kwargs = all_keywords(func, kwargs)
         with torch._C.DisableTorchFunctionSubclass():
             weight = next((value for value in args if isinstance(value, cls)), None)
             if weight is None or torch.compiler.is_compiling():
@@ -72,6 +73,7 @@ def _look_up(
     scale_grad_by_freq: bool = False,
     **_: Any,
 ) -> Tensor:
+    refuse_compiling()
     padding = -1 if padding_idx is None else range(len(weight))[padding_idx]
     rows: Tensor = _Lookup.apply(weight, input, padding, scale_grad_by_freq)
     return rows

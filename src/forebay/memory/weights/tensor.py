@@ -28,6 +28,11 @@ UNCOMPILED = "Leave the model uncompiled, or use fb.offload, which moves only ac
 _GRAD: Any = Tensor.grad
 
 
+def refuse_compiling() -> None:
+    if torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback():
+        raise UsageError(f"torch.compile cannot work on weights that are in a pool.\n{UNCOMPILED}")
+
+
 class Pooled(StorageView):
     """A weight, gradient or optimizer state whose values are in a pool."""
 
@@ -39,10 +44,7 @@ class Pooled(StorageView):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if torch.compiler.is_compiling() or torch._C._dynamo.eval_frame.get_eval_frame_callback():
-            raise UsageError(
-                f"torch.compile cannot work on weights that are in a pool.\n{UNCOMPILED}"
-            )
+        refuse_compiling()
         return dispatch(func, args, kwargs or {})
 
     @property
