@@ -1,6 +1,7 @@
 """`hf.Trainer` in a memory cgroup, with a model whose weights alone are twice the cap."""
 
 import shutil
+from pathlib import Path
 
 import harness
 import outside
@@ -12,13 +13,14 @@ import forebay as fb
 from forebay import hf
 
 CAP = 300_000_000
-LARGE = GPT2Config(vocab_size=4096, n_embd=1024, n_head=16, n_layer=12, n_positions=64)
-SMALL = GPT2Config(vocab_size=4096, n_embd=48, n_layer=1, n_positions=64)
+LARGE = {"n_embd": 1024, "n_head": 16, "n_layer": 12}
+SMALL = {"n_embd": 48, "n_layer": 1}
 TOKENS = torch.randint(4096, (4, 32), generator=torch.Generator().manual_seed(0))
 
 
-def write(config, folder):
-    GPT2LMHeadModel(config).save_pretrained(folder / "model", max_shard_size="300MB")
+def write(sizes, folder):
+    config = GPT2Config(vocab_size=4096, n_positions=64, bos_token_id=0, eos_token_id=0, **sizes)
+    GPT2LMHeadModel(config).save_pretrained(Path(folder, "model"), max_shard_size="300MB")
 
 
 def generated(model):
@@ -40,10 +42,10 @@ def train(folder, last_step):
 
 
 def sitting(folder, last_step):
-    write(SMALL, small := folder / f"small-{last_step}")
+    write(SMALL, small := Path(folder, f"small-{last_step}"))
     train(small, 1)  # Load the code, which is not the memory in question.
     with outside.memory_cap(CAP):
-        return train(folder, last_step)
+        return train(Path(folder), last_step)
 
 
 def generated_without_forebay(folder):

@@ -9,6 +9,7 @@ from pathlib import Path
 import typer
 
 import forebay as fb
+from forebay import hf
 from forebay.cli import svm
 from forebay.cli.app import app
 from forebay.diagnosis.watching import Watched
@@ -17,7 +18,7 @@ from forebay.memory.stats import Stats
 from forebay.train.loop import Result
 
 DOCS = Path(__file__).parents[1] / "docs"
-MODULES = {"fb": fb, "T": fb.transforms, "fb.svm": fb.svm, "fb.errors": fb.errors}
+MODULES = {"fb": fb, "T": fb.transforms, "hf": hf, "fb.svm": fb.svm, "fb.errors": fb.errors}
 # What public calls return. Programs use these objects, but never name their classes.
 RETURNED = {"pool.put(...)": Handle, "pool.stats": Stats, "fb.watch(...)": Watched}
 RETURNED |= {"fb.fit(...)": Result}
@@ -104,7 +105,11 @@ def one_line(docstring):
 
 
 def api_page():
-    parts = [NOTICE, "# API\n", "`T` is `forebay.transforms`. The estimators also have"]
+    parts = [
+        NOTICE,
+        "# API\n",
+        "`T` is `forebay.transforms`, and `hf` is `forebay.hf`. The estimators also have",
+    ]
     parts.append("scikit-learn's methods and fitted attributes. All else is private.\n")
     for name, value in exported():
         parts.append(f"## {name}\n")

@@ -14,12 +14,13 @@ def test_every_name_parameter_flag_and_default_of_the_first_release_is_still_the
             yield name, default  # A flag's default follows " = ". A parameter's is in its text.
             # What comes before `*` may be given by its place, and so may only gain at its end.
             by_place, _, by_name = parameters.rstrip(")").partition("*, ")
-            places = by_place.rstrip(", ").split(", ")
+            places = [each for each in by_place.rstrip(", ").split(", ") if each[:2] != "**"]
             yield from ((name, *place) for place in enumerate(places) if place[1])
             yield from ((name, each) for each in by_name.split(", ") if each)
 
     first = (ROOT / "tests/fixtures/surface-v1.txt").read_text().splitlines()
-    in_the_changelog = {("fb.fit", "output='run'")}
+    in_the_changelog = {("fb.fit", "output='run'"), ("fb.pack", "exif_rotate=False")}
+    in_the_changelog.add(("forebay pack --exif-rotate", "False"))
     # These defaults hold for images and the plain perceptron. The network for tables has its own.
     by_task = {("forebay train --batch-size", "128"), ("forebay train --schedule", "cosine")}
     assert set(parts(first)) - set(parts(surface.pinned())) == in_the_changelog | by_task
