@@ -52,6 +52,8 @@ def call(name, value):
 def members(value):
     """The public members that forebay's own classes give it, and their docstrings."""
     found = {}
+    if value is hf.Trainer:  # It only overrides transformers' methods.
+        return found
     for owner in reversed(value.__mro__ if inspect.isclass(value) else ()):
         if not owner.__module__.startswith("forebay"):
             continue
@@ -105,12 +107,9 @@ def one_line(docstring):
 
 
 def api_page():
-    parts = [
-        NOTICE,
-        "# API\n",
-        "`T` is `forebay.transforms`, and `hf` is `forebay.hf`. The estimators also have",
-    ]
-    parts.append("scikit-learn's methods and fitted attributes. All else is private.\n")
+    parts = [NOTICE, "# API\n", "`T` is `forebay.transforms`, and `hf` is `forebay.hf`."]
+    parts.append("The estimators also have scikit-learn's methods and fitted attributes.")
+    parts.append("All else is private.\n")
     for name, value in exported():
         parts.append(f"## {name}\n")
         if (line := call(name, value)) != name:
