@@ -1,5 +1,6 @@
 """Fill a batch, a chunk at a time, and finish it. Several threads fill one batch together."""
 
+import itertools
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,7 +15,8 @@ from forebay.data.stores.protocol import Extents, Store
 from forebay.loader.calls import ScratchInTurn
 from forebay.loader.collate import rows_of
 from forebay.loader.containers import batch_bytes, emptied
-from forebay.loader.memory import LoaderMemory, Scratch
+from forebay.loader.forms import BatchForm, ComingBatch, FixedShape, Stacked, VaryingProducer
+from forebay.loader.memory import Allocate, LoaderMemory, Scratch
 from forebay.loader.output import Output
 from forebay.loader.producers.protocol import BadSampleError, BatchChunk, Producer, Records, Worker
 from forebay.loader.read_planner import ReadGroup
@@ -33,6 +35,7 @@ class BatchState:
     reported: Array
     repeated: Array
     """A mask of the rows that only pad the step."""
+    form: BatchForm
     arrays: list[Array]
     samples_left: int
     samples: dict[int, Any] = field(default_factory=dict)
@@ -76,18 +79,29 @@ class Assembler:
         collate: Any,
         output: Output,
         fill: Callable[[BatchChunk], None],
+        rows: int,
     ) -> None:
+        """No batch has more than `rows` times the bytes of the producer's `shapes`."""
         self.producer, self.memory, self.scratch = producer, memory, Scratch(memory)
         self._samples, self._collate, self._output = samples, collate, output
         self._fill, self._lock = fill, threading.Lock()
         self._empty: Any = None
         self._make_chunk = partial(BatchChunk, producer, self.scratch, memory.take)
+        self._varying = producer if isinstance(producer, VaryingProducer) else None
+        self._capacities = [rows * row.nbytes for row in producer.shapes]
+        self._pads = bool(getattr(producer.plan, "padding", None))
+        self._largest: dict[int, int] = {}
 
-    def begin(self, number: int, count: int) -> BatchState:
-        shapes = self.producer.shapes
-        arrays = [self.memory.take((count, *fixed.shape), fixed.dtype) for fixed in shapes]
+    def begin(self, number: int, coming: ComingBatch) -> BatchState:
+        count, varying = coming.count, self._varying
+        form = varying.form(coming) if varying else Stacked(count, self.producer.shapes)
+        arrays = []
+        for array, capacity in zip(form.arrays(), self._capacities, strict=True):
+            if array.nbytes > capacity:
+                raise RuntimeError(f"A batch needs {array}, and {capacity} bytes were planned.")
+            arrays.append(self.memory.take(array.shape, array.dtype, capacity))
         (indices, reported), repeated = np.empty((2, count), np.int64), np.zeros(count, bool)
-        return BatchState(number, indices, reported, repeated, arrays, count)
+        return BatchState(number, indices, reported, repeated, form, arrays, count)
 
     def fill(
         self,
@@ -98,9 +112,11 @@ class Assembler:
     ) -> None:
         group, batch, count = task.group, task.batch, len(task.keys)
         rows = slice(task.row, task.row + count)
-        records, arrays = group.records(task.in_group, count), [a[rows] for a in batch.arrays]
+        records = group.records(task.in_group, count)
+        arrays = batch.form.of_chunk(batch.arrays, rows)
         samples = batch.indices[rows], task.keys, task.prepared, task.in_prepared, records, arrays
-        chunk = self._make_chunk(*samples, worker, stopped, partial(self._charge, batch))
+        charge = partial(self._charge, batch)
+        chunk = self._make_chunk(*samples, worker, stopped, charge, batch.form, task.row)
         for row in range(count if group.failures else 0):
             if problem := group.failure(task.in_group + row):
                 chunk.fail(row, problem)
@@ -146,12 +162,7 @@ class Assembler:
         batch.returned_indices = np.where(batch.repeated, -1, batch.reported)[batch.kept()]
         if not count:
             return
-        if batch.failures:
-            kept = batch.kept()
-            for array in arrays:
-                for row in range(min(batch.failures), count):
-                    array[row] = array[kept[row]]
-            arrays = [array[:count] for array in arrays]
+        arrays = batch.form.finish(arrays, batch.kept() if batch.failures else None)
         batch.value = self._value(arrays, [by_row[row] for row in sorted(by_row)], count, batch.key)
         if by_row:
             fixed = sum(array.nbytes for array in arrays)
@@ -161,28 +172,48 @@ class Assembler:
 
     def _value(self, arrays: list[Array], samples: list[Any], count: int, key: Array) -> Any:
         producer, collate = self.producer, self._collate
-        if collate and producer.store is None:
+        if collate and producer.store is None and not self._pads:
             return collate(self._output.on_host(samples) if producer.plan.entries else samples)
-        value = producer.batch(arrays, samples, self.memory.take)
+        value = producer.batch(arrays, samples, self._allocator(arrays))
         if collate:
             return collate(self._output.on_host([rows_of(value, row) for row in range(count)]))
         return producer.plan.mix(value, key, len(producer.store.classes) if producer.store else 0)
 
+    def _allocator(self, arrays: list[Array]) -> Allocate:
+        """Allocate the arrays in which one batch's samples are stacked, and reserve them first.
+
+        Padded arrays differ in size. The nth of a batch takes a block as large as the largest nth
+        so far, so that blocks are reused.
+        """
+        fixed, numbers, largest = sum(a.nbytes for a in arrays), itertools.count(), self._largest
+
+        def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
+            nbytes, number = FixedShape(shape, dtype).nbytes, next(numbers)
+            with self._lock:
+                capacity = largest[number] = max(largest.get(number, 0), nbytes)
+                stacked = sum(largest.values())
+            self.memory.fit(Measured(batch=with_waiting(fixed, stacked)))
+            return self.memory.take(shape, dtype, capacity)
+
+        return allocate if self._pads else self.memory.take
+
     def empty(self) -> Any:
         """Return a batch with no samples, for a rank that must still take the step."""
         if self._empty is None:
-            arrays, samples, key = self._example()
+            (form, arrays, samples), key = self._example(), derive(0)
             doubled = [np.concatenate([array, array]) for array in arrays]
             # A collate function may modify its samples, so each one is loaded again.
-            twice = [*self._example()[1], *self._example()[1]]
+            twice = [*self._example()[2], *self._example()[2]]
             one, two = self._value(arrays, samples, 1, key), self._value(doubled, twice, 2, key)
-            self._empty = emptied(one, two)
+            self._empty = emptied(*(form.cut(value, [1])[0] for value in (one, two)))
         return self._empty
 
-    def _example(self) -> tuple[list[Array], list[Any], Array]:
+    def _example(self) -> tuple[BatchForm, list[Array], list[Any]]:
         producer, key = self.producer, derive(0)
         for index in range(min(self._samples, _EXAMPLE_TRIES)):
-            indices, arrays, records = np.array([index]), self.begin(0, 1).arrays, None
+            indices, records = np.array([index]), None
+            batch = self.begin(0, ComingBatch(1, partial(tuple, (indices, key))))
+            arrays = batch.arrays
             try:
                 if producer.store and (extents := producer.extents(indices, key)):
                     records = _fetch_sample(producer.store, extents)
@@ -190,10 +221,11 @@ class Assembler:
                 error = producer.bad(index, problem)
                 continue
             samples = indices, key, producer.prepare(indices, key, records), 0, records, arrays
-            chunk = self._make_chunk(*samples, Worker(), threading.Event(), lambda *_: None)
+            stopped = threading.Event()
+            chunk = self._make_chunk(*samples, Worker(), stopped, lambda *_: None, batch.form)
             self._fill(chunk)
             if (failure := chunk.failures.get(0)) is None:
-                return arrays, list(chunk.samples.values()), key
+                return batch.form, batch.form.finish(arrays, None), list(chunk.samples.values())
             if not isinstance(failure, BadSampleError):
                 raise failure
             error = failure.error

@@ -132,7 +132,10 @@ class Engine:
         if self._processes:
             self._processes.count_against(memory)
         fill = (self._processes or producer).fill
-        self.assembler = Assembler(producer, memory, order.samples, self._collate, output, fill)
+        rows *= sizes.steps_together
+        self.assembler = Assembler(
+            producer, memory, order.samples, self._collate, output, fill, rows
+        )
         self._resources.callback(self.assembler.scratch.close)
         self._local_ranks = local_ranks()
 

@@ -11,7 +11,6 @@ import numpy as np
 from forebay._system.terminal import warn
 from forebay.data.skip_policy import reason
 from forebay.loader.assembly import BatchState
-from forebay.loader.collate import rows_of
 from forebay.loader.loops import Loop
 from forebay.loader.producers.protocol import BadSampleError
 from forebay.loader.sampling.batching import StepGroups
@@ -62,13 +61,12 @@ class Handover:
         self._raise_or_skip_failures(batch)
         value, indices = batch.value, batch.returned_indices
         if step_groups.size == 1:
-            return [(value, indices)]
-        ends = np.searchsorted(batch.kept(), step_groups.ends(number))
-        parts = itertools.starmap(slice, itertools.pairwise([0, *ends.tolist()]))
-        return [
-            (rows_of(value, part) if part.stop > part.start else None, indices[part])
-            for part in parts
-        ]
+            ends = [len(indices)]
+        else:
+            ends = np.searchsorted(batch.kept(), step_groups.ends(number)).tolist()
+        values = batch.form.cut(value, ends) if len(indices) else [None] * len(ends)
+        parts = itertools.starmap(slice, itertools.pairwise([0, *ends]))
+        return [(value, indices[part]) for value, part in zip(values, parts, strict=True)]
 
     def finish(self, value: Any, indices: Any) -> list[Any]:
         """Return a list with the step's batch, or an empty list if the step can be skipped."""

@@ -89,12 +89,13 @@ class LoaderMemory:
         }
         return self._reservation.refusal(plan.required | further)
 
-    def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
-        """Return an uninitialised array."""
+    def take(self, shape: tuple[int, ...], dtype: DTypeLike, capacity: int = 0) -> Array:
+        """Return an uninitialised array, in a block that can later hold `capacity` bytes."""
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         if nbytes < _SMALLEST_BLOCK:
             return np.empty(shape, dtype)
-        return self._blocks.take(nbytes, math.inf)[0].view(dtype).reshape(shape)
+        block, _ = self._blocks.take(max(nbytes, capacity), math.inf)
+        return block[:nbytes].view(dtype).reshape(shape)
 
     def close(self) -> None:
         self._is_closed = True

@@ -10,6 +10,7 @@ from typing import Any
 
 from forebay._system.arrays import Array
 from forebay.loader.assembly import Assembler, BatchState, Task
+from forebay.loader.forms import ComingBatch
 from forebay.loader.memory import Ring
 from forebay.loader.read_planner import ReadGroup, ReadPlanner, SampleRun, Spans
 
@@ -78,7 +79,7 @@ class TaskQueue:
         run, at = group.run, group.start + in_group
         step, row = run.step_groups.locate(run.first_sample + at)
         if row == 0:
-            self._batch = self.assembler.begin(run.first_batch + step, run.step_groups.count(step))
+            self._batch = self.assembler.begin(run.first_batch + step, self._coming(run, step))
         by_group = self.assembler.producer.draws_from_records
         batch = self._batch
         in_prepared = (in_group if by_group else at) % self._planner.prepared_samples
@@ -103,6 +104,19 @@ class TaskQueue:
         keys, prepared = self._prepared_at(group, at - in_prepared)
         keys = keys[in_prepared : in_prepared + count]
         return Task(keys, group, in_group, prepared, in_prepared, batch, row)
+
+    def _coming(self, run: SampleRun, number: int) -> ComingBatch:
+        groups, order = run.step_groups, self._planner.order
+        steps, count = groups.steps, groups.count(number)
+
+        def look_up() -> tuple[Array, Array]:
+            first = steps.first_sample(groups[number].start)
+            positions = steps.positions(first, first + count) % order.size
+            indices = order.indices(run.epoch, positions)
+            rows = indices if order.rows is None else order.rows[indices]
+            return rows, order.keys(run.epoch, positions)
+
+        return ComingBatch(count, look_up, steps, groups[number])
 
     def _prepared_at(self, group: ReadGroup, start: int) -> tuple[Array, Any]:
         run, producer = group.run, self.assembler.producer

@@ -1,6 +1,5 @@
 """The `Producer` interface, and the values that the pipeline passes to a producer."""
 
-import math
 import threading
 import time
 from collections import defaultdict
@@ -15,6 +14,8 @@ from forebay._system.reading import PAGE
 from forebay.data.stores.protocol import Extents, Store
 from forebay.errors import BudgetError, ForebayError
 from forebay.loader.containers import batch_bytes
+from forebay.loader.forms import BatchForm
+from forebay.loader.forms import FixedShape as FixedShape
 from forebay.loader.memory import Allocate, Scratch
 from forebay.loader.sizing import Needs
 from forebay.media.images import BadMediaError
@@ -41,18 +42,6 @@ class Records:
         if self.starts.ndim == 1:
             return self
         return Records(self.memory, self.starts[:, 0].copy(), self.stops[:, 0])
-
-
-@dataclass(frozen=True)
-class FixedShape:
-    """The shape of one field of a sample, where that is known before any is read."""
-
-    shape: tuple[int, ...]
-    dtype: type
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
 class Worker:
@@ -94,11 +83,14 @@ class BatchChunk:
     """Where its samples start among those that were prepared together."""
     records: Records | None
     arrays: list[Array]
-    """Its rows of the batch's arrays of fixed shape."""
+    """Its part of the batch's arrays, which is its rows if the form is `Stacked`."""
     worker: Worker
     stopped: threading.Event
     charge: Callable[[int, int], None]
     """Reserves more memory for the batch, given the added bytes and the added samples."""
+    form: BatchForm | None = None
+    in_batch: int = 0
+    """Where its samples start among those of the batch."""
     samples: dict[int, Any] = field(default_factory=dict)
     """By row, unless all of a sample goes to `arrays`."""
     _charged: dict[int, int] = field(default_factory=dict, init=False)
@@ -180,7 +172,8 @@ class Producer(Protocol):
 
     plan: Plan
     shapes: tuple[FixedShape, ...]
-    """The fields that are written straight into the batch, to one array each."""
+    """The fields that are written straight into the batch, to one array each. A `VaryingProducer`
+    gives the largest of each."""
     needs: Needs
     chunk_samples: int
     """The most samples that a thread should take at once."""
