@@ -58,6 +58,11 @@ def _check_alike(first: Store, later: Store, number: int) -> None:
             f"{both} do not encode their features alike, so one number would mean two things.\n"
             "Pack one table with like= the other's pack."
         )
+    if len({field.vocabulary for field in (*first.spec.fields, *later.spec.fields)} - {""}) > 1:
+        raise UsageError(
+            f"{both} were packed with different tokenizers, so one id would mean two things.\n"
+            "Pack them with the same tokenizer."
+        )
     pairs = [{f.name: f.flip_pairs for f in store.spec.fields} for store in (first, later)]
     is_by_class = any(len(field_pairs) > 1 for field_pairs in pairs[0].values())
     if pairs[0] != pairs[1] or (is_by_class and first.classes != later.classes):

@@ -19,6 +19,7 @@ from forebay.data.spec import Role, Spec
 from forebay.data.stores.concat import Part, join
 from forebay.data.stores.paths import open_store
 from forebay.data.stores.protocol import Store
+from forebay.data.stores.sizes import sample_sizes
 from forebay.errors import UsageError
 from forebay.media.images import BadMediaError
 
@@ -65,6 +66,12 @@ class Dataset:
         labels = self._part.labels
         labels.flags.writeable = False
         return labels
+
+    @property
+    def sizes(self) -> Array:
+        """Every sample's size from the index, as int64: N×2 heights and widths if the samples have
+        images or videos, or else the N lengths of their `input_ids`."""
+        return sample_sizes(self._store, self._rows)
 
     @property
     def nbytes(self) -> int:

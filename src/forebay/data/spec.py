@@ -56,6 +56,10 @@ class Field:
     flip_pairs: tuple[FlipPairs, ...] = ()
     """For keypoints. It has one entry for all objects, or else one for each class number in the
     field `labels`. It is empty if the pairs are not known."""
+    vocabulary: str = ""
+    """For token ids, a digest of what they stand for."""
+    pad_id: int = 0
+    """With `vocabulary`, the token to pad with."""
 
     @property
     def nbytes(self) -> int:

@@ -13,6 +13,7 @@ from forebay.data.codecs import (
     points,
     row,
     text,
+    tokens,
 )
 from forebay.data.codecs.stored import StoredCodec
 from forebay.data.spec import Field, Spec
@@ -36,6 +37,8 @@ CODECS: dict[str, type[StoredCodec]] = {
         row.RowCodec,
         text.BytesCodec,
         text.TextCodec,
+        tokens.TokenIdsCodec,
+        tokens.TokenLabelsCodec,
     )
 }
 

@@ -44,6 +44,11 @@ def tar_header(number: int, suffix: str, size: int) -> bytes:
     return encoded.ljust(_NAME_BYTES, b"\0") + middle + _BLANK[154:]
 
 
+def bare_frame(shard: int, nbytes: int) -> tuple[bytes, bytes]:
+    """What comes before and after `nbytes` of records with no headers, to make them a tar."""
+    return tar_header(shard, "fbtokens", nbytes), bytes(-nbytes % tarfile.BLOCKSIZE) + END_OF_SHARD
+
+
 class Record:
     """A record under construction: the tar members of one sample, and its row of the index."""
 
@@ -66,6 +71,12 @@ class Record:
         self.length = start + size + padding
         check_size(self.length)
         return start
+
+    def add_bare(self, data: bytes) -> None:
+        """Append bytes with no tar header, for a shard that is one member."""
+        self.pieces.append(data)
+        self.length += len(data)
+        check_size(self.length)
 
     def end_head(self) -> None:
         """Mark the end of the fields with no time axis, which are read apart from the videos."""

@@ -18,6 +18,7 @@ from forebay._system.remote import Location
 from forebay.data.codecs.catalogue import codec_of, has_rows
 from forebay.data.codecs.record import HEAD_CHECKSUM, HEAD_LENGTH, MOST_RECORD_BYTES
 from forebay.data.codecs.stored import Bounds, Rows
+from forebay.data.codecs.tokens import COUNT
 from forebay.data.format.manifest import INDEX_NAME, Extent, Manifest, damaged, digest, open_member
 from forebay.data.spec import Field
 from forebay.data.strings import Strings
@@ -102,6 +103,7 @@ class Index:
         names = ["shard", "offset", "length", "checksum", "stored"] if self._has_records else []
         names += [HEAD_LENGTH, HEAD_CHECKSUM] if manifest.spec.has_head else []
         names += [name for field in manifest.spec.fields for name in codec_of(field).columns(field)]
+        names += [COUNT] if COUNT in manifest.columns else []  # Older packs of arrays lack it.
         self.columns = {name: self._column(name, manifest.samples) for name in names}
         if self._has_records:
             key_offsets = self._column(KEY_OFFSETS, manifest.samples + 1)
@@ -202,6 +204,8 @@ class Index:
             yield "offset", 0, shard_bytes[rows("shard")] - rows("length")
         if self._manifest.spec.has_head:
             yield HEAD_LENGTH, 0, rows("length")
+        if self._has_records and COUNT in self.columns:
+            yield COUNT, 0, rows("length")
         if label := self._manifest.spec.label:
             yield label.name, -1, len(self._manifest.classes) - 1
         for field in self._manifest.spec.fields:

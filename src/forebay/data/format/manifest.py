@@ -20,6 +20,7 @@ from forebay._system.remote import Location, RemoteFile, open_file
 from forebay._system.sizes import MIB, format_size
 from forebay.data.codecs.array import DTYPES
 from forebay.data.codecs.catalogue import CODECS, codec_of, has_rows
+from forebay.data.codecs.tokens import is_tokenized, token_spec
 from forebay.data.spec import Field, Role, Spec
 from forebay.errors import DataError
 
@@ -66,12 +67,17 @@ class FieldEntry:
     exif_rotate: bool = False
     box_format: str = "xyxy"
     flip_pairs: list[list[list[int]]] = dataclasses.field(default_factory=list)
+    vocabulary: str = ""
+    pad_id: int = 0
 
     @classmethod
     def of(cls, field: Field) -> "FieldEntry":
         details = field.max_error, field.exif_rotate, field.box_format
         pairs = [list(map(list, pair_list)) for pair_list in field.flip_pairs]
-        return cls(field.name, field.codec, field.dtype, list(field.shape), *details, pairs)
+        tokens = field.vocabulary, field.pad_id
+        return cls(
+            field.name, field.codec, field.dtype, list(field.shape), *details, pairs, *tokens
+        )
 
     def to_field(self) -> Field:
         return CODECS[self.type].new_field(
@@ -82,6 +88,8 @@ class FieldEntry:
             exif_rotate=self.exif_rotate,
             box_format=self.box_format,
             flip_pairs=tuple(tuple(map(tuple, pair_list)) for pair_list in self.flip_pairs),
+            vocabulary=self.vocabulary,
+            pad_id=self.pad_id,
         )
 
 
@@ -93,6 +101,8 @@ def entries_of(spec: Spec) -> list[dict[str, Any]]:
             del entry["box_format"]
         if not field.flip_pairs:
             del entry["flip_pairs"]
+        if not field.vocabulary:
+            del entry["vocabulary"], entry["pad_id"]
     return entries
 
 
@@ -205,6 +215,8 @@ def _is_known(spec: Spec) -> bool:
         for field in fields
     ):
         return False
+    if is_tokenized(spec):
+        return spec == token_spec(fields[0].dtype, fields[0].vocabulary, fields[0].pad_id)
     if any(field.timed for field in fields):
         return not has_rows(spec)
     return not has_rows(spec) or all(codec_of(field).in_rows for field in values)
