@@ -1,7 +1,7 @@
 """`fb.Loader`: the handle that the caller holds, which counts epochs and hands batches over."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from forebay._system.options import check_int
@@ -66,6 +66,15 @@ class Loader:
             spawned processes, for code that holds the GIL. With 0, they run on the threads.
         mix: For data from `fb.concat`, each part's share of every batch, in any unit. An epoch
             keeps its length. Each part runs through its samples, and carries on in the next epoch.
+            With `max_tokens` or `pack_to`, it is the part's share of each epoch's samples.
+        max_tokens: Batch samples of similar length, padded on the right, so that rows × width is at
+            most this. It takes the place of `batch_size`.
+        pack_to: Fill `batch_size` rows of this many tokens with whole samples.
+        overflow: What to do with a sample that is longer than `max_tokens` or `pack_to`: "raise",
+            "truncate" it, "split" it into pieces, or "skip" it. "skip" also leaves out empty ones.
+        buckets: A list of (height, width). Each image is resized and cropped to the one with the
+            nearest aspect ratio, before `transform`, and a batch has images of one bucket.
+        pad: Pad images and masks to the batch's largest, rounded up to a multiple of this.
     """
 
     prefetch_factor = None
@@ -97,6 +106,11 @@ class Loader:
         repeats: int = 1,
         processes: int = 0,
         mix: Any = None,
+        max_tokens: int | None = None,
+        pack_to: int | None = None,
+        overflow: str = "raise",
+        buckets: Sequence[tuple[int, int]] | None = None,
+        pad: int | None = None,
     ) -> None:
         self._arguments = {name: value for name, value in locals().items() if name != "self"}
         self._setup = LoaderSetup(self._arguments)

@@ -113,7 +113,7 @@ class ReadPlanner:
         return self.chunk_samples * max(self.most_prepared // self.chunk_samples, 1)
 
     def step_groups(self, epoch: int, position: int) -> StepGroups:
-        sampler = self.batching.sampler(self.order.size, epoch, position)
+        sampler = self.order.sampler(self.batching, epoch, position)
         return StepGroups(sampler, self.steps_together)
 
     def groups(self, epoch: int, position: int) -> Iterator[ReadGroup]:

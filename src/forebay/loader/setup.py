@@ -20,6 +20,7 @@ from forebay.loader.engine import Engine
 from forebay.loader.factory import added_fields, check_mixing, job_for_processes, make_producer
 from forebay.loader.output import Output
 from forebay.loader.producers.dataset import map_style
+from forebay.loader.sampling.batch_rule import BatchRule
 from forebay.loader.sampling.batching import Batching, BatchSampler, find_rank
 from forebay.loader.sampling.order import Order
 from forebay.loader.shared_state import generators_used_since, restore_generators
@@ -44,6 +45,7 @@ class LoaderSetup:
             bool(arguments["drop_last"]),
             choice("uneven", arguments["uneven"], ["split", "pad"]) == "pad",
         )
+        self.rule = BatchRule.of(arguments)
         self._workers = None if workers is None else check_int("workers", workers, 0, 1024)
         self.timeout = _DEFAULT_TIMEOUT if timeout is None else real("timeout", timeout, 0)
         if timeout and self._workers == 0:

@@ -9,6 +9,7 @@ from forebay._system.arrays import Array
 from forebay._system.options import check_int
 from forebay._system.ranks import present_rank, unconfirmed_rank
 from forebay.errors import UsageError
+from forebay.loader.sampling.batch_rule import BatchLayout
 
 
 class BatchSampler(Protocol):
@@ -18,10 +19,14 @@ class BatchSampler(Protocol):
     The rank's samples are numbered from 0 through all of its batches.
     """
 
-    samples: int
-    """How many samples the rank gets."""
     largest: int
     """No batch of any epoch has more samples than this. Memory is planned for it."""
+    most_tokens: int
+    """Nor has any more tokens than this, with its padding. It is 0 unless batches are of tokens."""
+
+    @property
+    def samples(self) -> int:
+        """How many samples the rank gets."""
 
     def __len__(self) -> int: ...
 
@@ -36,6 +41,9 @@ class BatchSampler(Protocol):
 
     def end(self, step: int) -> int:
         """The first position that no rank has received after this step."""
+
+    def layout(self, step: int) -> BatchLayout | None:
+        """Where a step's samples go in its batch, if samples are grouped by size."""
 
 
 class Split(NamedTuple):
@@ -114,6 +122,8 @@ class FixedBatches:
     With padding, positions run past `size`, and stand for those from the start of the epoch again.
     """
 
+    most_tokens = 0
+
     def __init__(self, batching: Batching, start: int, size: int) -> None:
         self._batching, self._start, self._size = batching, start, size
         self._step_size, self.largest = batching.step_size, min(batching.batch_size, size)
@@ -173,6 +183,9 @@ class FixedBatches:
         tail = self._tail_positions[max(start - regular, 0) : max(stop - regular, 0)]
         return np.concatenate([head, tail])
 
+    def layout(self, step: int) -> None:
+        return None
+
 
 @dataclass(frozen=True)
 class StepGroups:
@@ -190,6 +203,10 @@ class StepGroups:
     def count(self, number: int) -> int:
         steps = self[number]
         return self.steps.first_sample(steps.stop) - self.steps.first_sample(steps.start)
+
+    def layout(self, number: int) -> BatchLayout | None:
+        """The layout of a group. Steps that have one are never made together."""
+        return self.steps.layout(number * self.size)
 
     def ends(self, number: int) -> list[int]:
         """The row of a group at which each of its steps ends."""

@@ -12,7 +12,7 @@ from forebay._system.arrays import Array
 from forebay._system.options import check_int, choice
 from forebay.data.dataset import Dataset
 from forebay.errors import UsageError
-from forebay.loader.sampling.batching import Split
+from forebay.loader.sampling.batching import Batching, BatchSampler, Split
 from forebay.loader.sampling.blocks import BlockShuffle, block_sizes, disk_order, shuffle_in_windows
 from forebay.loader.sampling.mixture import BILLION, Mixture, Piece, billionths, pieces_of
 from forebay.loader.sampling.sample_weights import SampleWeights, weight_bytes
@@ -87,6 +87,10 @@ class Order:
         """Build the table of weights, if any. Call this after `nbytes` is reserved."""
         if self.is_weighted and not self._weights:
             self._weights = SampleWeights(*self._to_weigh)
+
+    def sampler(self, batching: Batching, epoch: int = 0, start: int = 0) -> BatchSampler:
+        """One rank's batches of an epoch, from position `start` on."""
+        return batching.sampler(self.size, epoch, start)
 
     def split(self, epoch: int) -> Split:
         return self._kept_split.get(epoch, self._split)
