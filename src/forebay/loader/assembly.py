@@ -79,16 +79,16 @@ class Assembler:
         collate: Any,
         output: Output,
         fill: Callable[[BatchChunk], None],
-        rows: int,
+        units: int,
     ) -> None:
-        """No batch has more than `rows` times the bytes of the producer's `shapes`."""
+        """No batch has more than `units` times the bytes of the producer's `shapes`."""
         self.producer, self.memory, self.scratch = producer, memory, Scratch(memory)
         self._samples, self._collate, self._output = samples, collate, output
         self._fill, self._lock = fill, threading.Lock()
         self._empty: Any = None
         self._make_chunk = partial(BatchChunk, producer, self.scratch, memory.take)
         self._varying = producer if isinstance(producer, VaryingProducer) else None
-        self._capacities = [rows * row.nbytes for row in producer.shapes]
+        self._capacities = [units * unit.nbytes for unit in producer.shapes]
         self._pads = bool(getattr(producer.plan, "padding", None))
         self._largest: dict[int, int] = {}
 

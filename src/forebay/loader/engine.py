@@ -24,8 +24,9 @@ from forebay.loader.output import Output
 from forebay.loader.pipeline import Pipeline
 from forebay.loader.producers.protocol import Producer
 from forebay.loader.producers.rows import RowProducer
+from forebay.loader.producers.tokens import TokenProducer
 from forebay.loader.read_planner import ReadPlanner
-from forebay.loader.sampling.batching import Batching
+from forebay.loader.sampling.batching import Batching, BatchSampler
 from forebay.loader.sampling.order import Order
 from forebay.loader.sizing import MESSAGES_A_THREAD, LoaderNeeds, least_budget
 from forebay.loader.task_queue import TaskQueue
@@ -40,6 +41,9 @@ _REMOTE_GAP = 512 * KIB
 # If a chunk can have this many samples, they are too cheap for threads to share a batch.
 _CHEAP_CHUNK = 512
 _AMPLE_CHUNK = 16
+_MOST_TOKEN_STEPS = 128
+# The indices and the slot of each sample in a batch of tokens.
+_LAYOUT_BYTES = 80
 
 
 class Engine:
@@ -84,20 +88,23 @@ class Engine:
             budget, "this loader", "use a smaller batch or fewer workers", self._free_idle_memory
         )
         self._resources.callback(reservation.release)
-        rows, has_rows = batching.sampler(order.size).largest, isinstance(producer, RowProducer)
+        steps, has_rows = order.sampler(batching), isinstance(producer, RowProducer)
+        rows, (units, batch_bytes) = steps.largest, _largest_batch(producer, steps)
         sharing = 1 if producer.chunk_samples >= _CHEAP_CHUNK else threads
         chunk = min(-(-rows // sharing), producer.chunk_samples)
         needs = dataclasses.replace(
-            _needs(producer, order, threads, rows),
+            _needs(producer, order, threads, rows, batch_bytes),
             depth=max(3, 1 + -(-2 * sharing * chunk // rows)),
             messages=MESSAGES_A_THREAD * threads if self._processes else 0,
-            most_steps=producer.chunk_samples // rows if has_rows and not self._collate else 1,
+            most_steps=1 if self._collate else _most_steps(producer, steps),
         )
         memory = LoaderMemory(reservation, needs, output.streams and output.streams.pin)
         self._resources.callback(memory.close)
         order.weigh()
         sizes, depth = memory.plan.buffers, memory.plan.depth
-        if sizes.steps_together > 1:
+        if isinstance(producer, TokenProducer) and sharing == 1:
+            chunk = min(producer.chunk_samples, sizes.prepared)
+        elif sizes.steps_together > 1:
             chunk = sizes.steps_together * rows
         elif depth > 2 and not producer.runs_user_code:
             # Each chunk costs time under the GIL, so threads work on several small batches at once.
@@ -132,9 +139,9 @@ class Engine:
         if self._processes:
             self._processes.count_against(memory)
         fill = (self._processes or producer).fill
-        rows *= sizes.steps_together
+        units *= sizes.steps_together
         self.assembler = Assembler(
-            producer, memory, order.samples, self._collate, output, fill, rows
+            producer, memory, order.samples, self._collate, output, fill, units
         )
         self._resources.callback(self.assembler.scratch.close)
         self._local_ranks = local_ranks()
@@ -229,7 +236,23 @@ def _rows_read(store: Store, order: Order) -> Array | None:
     return np.arange(len(store)) if order.rows is None and store.is_sparse else order.rows
 
 
-def _needs(producer: Producer, order: Order, threads: int, rows: int) -> LoaderNeeds:
+def _largest_batch(producer: Producer, steps: BatchSampler) -> tuple[int, int]:
+    """How many of the producer's `shapes` a step's batch may hold, and its bytes."""
+    units, layout_bytes = steps.largest, 0
+    if isinstance(producer, TokenProducer):
+        units = steps.most_tokens or steps.largest * producer.longest
+        layout_bytes = steps.largest * _LAYOUT_BYTES
+    return units, layout_bytes + sum(round_up(units * s.nbytes, PAGE) for s in producer.shapes)
+
+
+def _most_steps(producer: Producer, steps: BatchSampler) -> int:
+    """How many steps may be made as one batch, which saves time under the GIL."""
+    if isinstance(producer, TokenProducer):
+        return _MOST_TOKEN_STEPS if steps.most_tokens and producer.has_only_tokens else 1
+    return producer.chunk_samples // steps.largest if isinstance(producer, RowProducer) else 1
+
+
+def _needs(producer: Producer, order: Order, threads: int, rows: int, batch: int) -> LoaderNeeds:
     store, blocks = producer.store, order.blocks
     mixers = (e.step for e in producer.plan.all_entries() if isinstance(e.step, BatchStep))
     classes = [step.num_classes or (len(store.classes) if store else 0) for step in mixers]
@@ -238,7 +261,7 @@ def _needs(producer: Producer, order: Order, threads: int, rows: int) -> LoaderN
         threads,
         order.size,
         rows,
-        batch=sum(round_up(rows * shape.nbytes, PAGE) for shape in producer.shapes),
+        batch=batch,
         index=order.nbytes + (store.index_bytes + 2 * store.file_sizes.nbytes if store else 0),
         soft_labels=rows * max(classes, default=0) * np.float32().itemsize,
         # Each repeat is planned, and its record is read once.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from forebay.data.codecs.attached import AttachedCodec
+from forebay.data.codecs.tokens import is_tokenized
 from forebay.data.dataset import Dataset
 from forebay.data.spec import Spec
 from forebay.data.stores.rows import as_rows
@@ -14,6 +15,8 @@ from forebay.loader.producers.dataset import DatasetProducer, describe_item
 from forebay.loader.producers.protocol import Producer
 from forebay.loader.producers.records import RecordProducer
 from forebay.loader.producers.rows import RowProducer
+from forebay.loader.producers.tokens import TokenProducer
+from forebay.loader.sampling.batch_rule import BatchRule
 from forebay.transforms._plan import Plan
 
 if TYPE_CHECKING:
@@ -28,11 +31,16 @@ def make_producer(
     *,
     collate: Any,
     processes: int,
+    rule: BatchRule,
 ) -> Producer:
     """`native` is the dataset if it is forebay's. `output` may take over final normalisation."""
     if native is None:
         return DatasetProducer(dataset, plan, collates=not collate, processes=processes)
     store = native._store
+    if rule.token_limit:
+        _check_nothing_changes_tokens(rule, plan, collate)
+    if rule.token_limit or (is_tokenized(store.spec) and not (plan.entries or collate)):
+        return TokenProducer(store, plan, rule)
     if (rows := as_rows(store)) and not plan.entries:
         return RowProducer(rows, plan)
     is_for_gpu = output.streams and not collate and store.spec.is_labelled_image
@@ -40,6 +48,15 @@ def make_producer(
         plan, scaling = split
         output.normalise_on_device(scaling)
     return RecordProducer(store, plan)
+
+
+def _check_nothing_changes_tokens(rule: BatchRule, plan: Plan, collate: Any) -> None:
+    if plan.entries or collate:
+        given = "collate" if collate else "transform"
+        raise UsageError(
+            f"{rule.grouped_by}= copies tokens straight into their places in the batch, so it "
+            f"cannot go with {given}=.\nLeave {given}= out, and change each batch in your loop."
+        )
 
 
 def job_for_processes(

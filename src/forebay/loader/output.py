@@ -36,9 +36,12 @@ class Output:
 
     def on_host(self, batch: Any) -> Any:
         """Convert to the requested array type, without moving anything to the device."""
-        if self.is_torch and type(batch) is tuple:
+        if self.is_torch:
             with contextlib.suppress(TypeError):  # Most batches are just arrays of numbers.
-                return tuple(map(self._torch.from_numpy, batch))
+                if type(batch) is tuple:
+                    return tuple(map(self._torch.from_numpy, batch))
+                if type(batch) is dict:
+                    return {name: self._torch.from_numpy(array) for name, array in batch.items()}
         return each_array(batch, self._torch.as_tensor if self.is_torch else lambda array: array)
 
     def normalise_on_device(self, scaling: Array) -> None:

@@ -109,7 +109,13 @@ class LoaderSetup:
         collate, with_index = arguments["collate"], bool(arguments["with_index"])
         self.output = Output(arguments["output"], arguments["device"], with_index)
         self.producer = make_producer(
-            self.dataset, native, self.plan, self.output, collate=collate, processes=self.processes
+            self.dataset,
+            native,
+            self.plan,
+            self.output,
+            collate=collate,
+            processes=self.processes,
+            rule=self.rule,
         )
         self.order.set_split(batching.split)
         self.calls = self._choose_calls()

@@ -89,7 +89,7 @@ class LoaderNeeds:
     most_windows: int = 0
     """For remote data, how many windows one request may serve."""
     most_steps: int = 1
-    """For rows, how many batches may be gathered at once."""
+    """For rows and tokens, how many batches may be gathered at once."""
     measured: Measured = Measured()
 
     def with_guesses(self) -> "LoaderNeeds":

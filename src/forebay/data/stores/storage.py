@@ -21,6 +21,7 @@ from forebay._system.sizes import round_up
 from forebay.data.format.manifest import digest
 from forebay.data.stores.protocol import Readable, Store
 from forebay.data.stores.rows import as_rows
+from forebay.data.stores.token_fields import has_tokens
 from forebay.memory.budget import Budget, Cache
 
 _MOST_OPEN_SHARDS = 1024
@@ -56,7 +57,8 @@ class StoreReader:
         self._file = functools.lru_cache(kept_open)(functools.partial(_open, store))
         self._ranks = local_ranks()
         # Other records take far longer to decode than to read, so one call for each will do.
-        self._reads_many = as_rows(store) is not None and len(store.file_sizes) <= kept_open
+        is_cheap = as_rows(store) is not None or has_tokens(store.spec)
+        self._reads_many = is_cheap and len(store.file_sizes) <= kept_open
         self._forget_descriptors()
         self._edges = self._used = np.array([0, self.nbytes])
         if rows is not None:
