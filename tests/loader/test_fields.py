@@ -13,7 +13,7 @@ from forebay import transforms as T
 from forebay.data.codecs.image import ImageCodec
 from forebay.data.codecs.mask import MaskCodec
 from forebay.errors import DataError, UsageError
-from forebay.loader.producers import records as from_records
+from forebay.loader.producers import decoding
 
 HEIGHT, WIDTH = 48, 60
 BOXES = np.float32([[8, 4, 30, 20], [36, 26, 56, 44]])
@@ -170,8 +170,8 @@ PIPELINES = {
 def test_every_image_field_takes_the_fused_kernel(kind, tmp_path, monkeypatch):
     data = fb.pack([SAMPLES[kind]()] * 4, tmp_path / "pack")
     expected = {name: batch_of([SAMPLES[kind]()] * 4, PIPELINES[name], 4) for name in PIPELINES}
-    calls, fill = [], from_records.fill_crops
-    monkeypatch.setattr(from_records, "fill_crops", lambda *a: calls.append(1) or fill(*a))
+    calls, fill = [], decoding.fill_crops
+    monkeypatch.setattr(decoding, "fill_crops", lambda *a: calls.append(1) or fill(*a))
     monkeypatch.setattr(ImageCodec, "regions", None)
     monkeypatch.setattr(MaskCodec, "regions", None)
     for name, transform in PIPELINES.items():

@@ -1,5 +1,6 @@
 """Join samples into a batch of the same structure."""
 
+import math
 import numbers
 import sys
 from collections.abc import Mapping, Sequence
@@ -10,11 +11,13 @@ import numpy as np
 from PIL import Image
 
 from forebay._system.arrays import Array
+from forebay._system.sizes import round_up
 from forebay.errors import DataError
 from forebay.loader.containers import NUMERIC
 from forebay.loader.memory import Allocate
 from forebay.media.images import channels_first
 from forebay.transforms._forms import is_tensor, tuple_like
+from forebay.transforms._padding import PixelMask, ToPad
 from forebay.transforms._sample import InBatch, Unstacked, UnstackedList
 
 
@@ -23,8 +26,8 @@ def collate(
 ) -> Any:
     """Stack samples into a batch. A field that cannot be stacked becomes a list.
 
-    `InBatch` values refer to `arrays`. With `copies`, unstacked arrays are copied, because they
-    may be a dataset's storage and the caller owns the batch.
+    `InBatch` values refer to `arrays`, and `ToPad` values are padded. With `copies`, unstacked
+    arrays are copied, because they may be a dataset's storage and the caller owns the batch.
     """
     return _Collator(allocate, arrays, copies).join(samples, outermost=True)
 
@@ -47,6 +50,8 @@ class _Collator:
                     f"Samples of one batch have different fields: one has {list(first)}."
                 )
             return {name: self.join([v[name] for v in values]) for name in first}
+        if any(isinstance(v, ToPad | PixelMask) for v in values):
+            return self._padded([v.to_pad() if isinstance(v, PixelMask) else v for v in values])
         if any(isinstance(v, UnstackedList) for v in values):
             return list(map(list, values))
         if isinstance(first, Unstacked):
@@ -65,6 +70,30 @@ class _Collator:
         return [
             np.array(v, order="C", copy=copy) if isinstance(v, np.ndarray) else v for v in values
         ]
+
+    def _padded(self, values: list[Any]) -> Any:
+        """Pad to one height and width. Instance masks, and clips of unequal length, are a list."""
+        if odd := [value for value in values if not isinstance(value, ToPad)]:
+            raise DataError(
+                "pad= found a field that has the image's height and width in some samples of a "
+                f"batch, and the shape {np.shape(odd[0])} in another.\nGive it as fb.Mask(...), "
+                "with the size of its image."
+            )
+        sides = zip(*(value.size for value in values), strict=True)
+        size = [round_up(max(side), values[0].multiple) for side in sides]
+        shapes = [value.shape_at(size) for value in values]
+        dtype, fill = np.result_type(*{value.dtype for value in values}), values[0].fill
+        batch: Any
+        if len(set(shapes)) == 1 and not isinstance(values[0].array, Unstacked):
+            batch = self.allocate((len(values), *shapes[0]), dtype)
+        else:
+            ends = np.cumsum(list(map(math.prod, shapes)))
+            parts = np.split(self.allocate((int(ends[-1]),), dtype), ends[:-1])
+            batch = list(map(np.reshape, parts, shapes))
+            fill = fill if all(value.fill == fill for value in values) else 0
+        for value, out in zip(values, batch, strict=True):
+            value.write(out, fill)
+        return batch
 
     def _unstacked(self, values: list[Any]) -> list[Array]:
         """Convert each value to an array. An empty list takes the dtype of the other values."""

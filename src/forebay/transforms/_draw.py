@@ -100,8 +100,11 @@ class Pixels(Operation):
 class OperationList:
     """The operations recorded for N samples. A `Draw` adds operations for a subset of them."""
 
-    def __init__(self, sizes: Array, located: Sequence[Points] | None) -> None:
+    def __init__(
+        self, sizes: Array, located: Sequence[Points] | None, first_sizes: Array | None = None
+    ) -> None:
         """`located` is `None` if the samples have boxes or keypoints that are yet to be read."""
+        self.first_sizes = sizes if first_sizes is None else first_sizes
         self.operations: list[Operation] = []
         self.has_points = located is None or bool(located)
         self.points = [field.copy() for field in located or ()]
@@ -191,6 +194,12 @@ class Draw:
     def sizes(self) -> Array:
         """Each sample's height and width after the transforms so far."""
         return self._drawn.geometry[self._samples, :, WINDOW_SIZE]
+
+    @property
+    def first_sizes(self) -> Array:
+        """The height and width of each sample's first picture, before this run of transforms."""
+        sizes: Array = self._drawn.first_sizes[self._samples]
+        return sizes
 
     def uniform(self, count: int) -> Array:
         """Return `count` numbers from 0 to 1 for each sample. A second call repeats them."""

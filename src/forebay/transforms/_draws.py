@@ -59,7 +59,7 @@ class DrawnViews:
             if len(differing := np.flatnonzero((size != first).any(axis=1))):
                 # A transform may draw from the boxes, which lie on the first picture.
                 scaled = given and [_scaled(rows, size / first) for rows in given]
-                self._drawn[path] = [view.draw(size, keys, scaled) for view in views]
+                self._drawn[path] = [view.draw(size, keys, scaled, first) for view in views]
             for at in differing.tolist() if any(view.needs_one_size for view in views) else ():
                 self.problems[at] = (
                     f"has pictures of the sizes {[tuple(s[at].tolist()) for s in (first, size)]}, "

@@ -63,8 +63,11 @@ class Fused:
             self._adapted[image_type] = Fused(adapted(self.entries, image_type))
         return self._adapted[image_type]
 
-    def draw(self, sizes: Array, keys: Array, points: Sequence[Points] | None) -> OperationList:
-        drawn, everyone = OperationList(sizes, points), np.arange(len(sizes))
+    def draw(
+        self, sizes: Array, keys: Array, points: Sequence[Points] | None, first: Array | None = None
+    ) -> OperationList:
+        """`first` has the sizes of the samples' first pictures, if `sizes` are another field's."""
+        drawn, everyone = OperationList(sizes, points, first), np.arange(len(sizes))
         for entry in self.active:
             entry.step._draw(Draw(drawn, everyone, derive(keys, entry.number)))
         drawn.finish()
@@ -79,7 +82,7 @@ class Fused:
         """Whether images of different sizes would be moved differently."""
         for entry in self.active:
             if entry.step._counts_pixels or entry.step._result(Shape(3, None, False)).size:
-                return bool(entry.step._counts_pixels)
+                return entry.step._counts_pixels and not entry.step._evens_sizes
         return False
 
     def layout(self, field: Field, frames: int, shape: Sequence[int]) -> tuple[int, ...]:

@@ -46,7 +46,8 @@ class BatchStep:
         if not images or any(not isinstance(image, np.ndarray) for image in images):
             raise UsageError(
                 f"{self._name} needs images of one size, in a dtype that numpy has.\n"
-                "Put a crop or a resize to (height, width) before it."
+                "Put a crop or a resize to (height, width) before it, or give the loader buckets=. "
+                "It cannot go with pad=."
             )
         if len({image.shape[-2:] for image in images}) > 1:
             raise UsageError(f"{self._name} needs all views and images to be of one size.")

@@ -10,24 +10,25 @@ import importlib
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
-from forebay._keyed import derive, uniform
+from forebay._keyed import derive
 from forebay._system.arrays import Array
 from forebay.data.spec import Field, Path, Role, Spec
 from forebay.errors import UsageError
-from forebay.transforms._choices import choose
+from forebay.transforms._buckets import BucketSizes, CropToBucket
+from forebay.transforms._chain import Chain, chosen_branch
 from forebay.transforms._clips import Clip, StackFrames
-from forebay.transforms._decoded import apply_fused
 from forebay.transforms._entries import ListItem, flatten, for_pixels, for_rgb_bytes
-from forebay.transforms._floats import Normalize, Scaling, ToDtype
+from forebay.transforms._floats import Normalize, Scaling
 from forebay.transforms._forms import as_numpy, size_of, tuple_like
 from forebay.transforms._functions import Function
 from forebay.transforms._fused import Fused
 from forebay.transforms._mirroring import Mirrored, swap_sides
 from forebay.transforms._mixing import BatchStep
+from forebay.transforms._padding import PadBatch, mark_for_padding, named_mask_fill
 from forebay.transforms._sample import (
     InBatch,
     Reserve,
@@ -42,75 +43,8 @@ from forebay.transforms._step import Shape
 from forebay.transforms._unmarked import of_size
 from forebay.transforms._views import TenCrop, UniformClips, Views
 
-
-class Chain:
-    """The transforms of one view. `head` is the run before the first function, and may be empty."""
-
-    def __init__(self, entries: Sequence[ListItem]) -> None:
-        self.entries = entries
-        self.clip: ListItem | None = None
-        first: list[ListItem] = []
-        runs: list[ListItem | list[ListItem]] = [first]
-        for entry in entries:
-            run = runs[-1]
-            if isinstance(entry.step, Clip):
-                if self.clip or run is not first or Fused(first).stacks:
-                    raise UsageError(
-                        "Give one clip, and put it before StackFrames and any callable."
-                    )
-                self.clip = entry
-            elif entry.holds(Function):
-                runs.append(entry)
-            # A run changes the dtype of masks last, so no padding may follow that within it.
-            elif isinstance(run, list) and not (
-                getattr(entry.step, "_moves", False)
-                and any(isinstance(e.step, ToDtype) for e in run)
-            ):
-                run.append(entry)
-            else:
-                runs.append([entry])
-        self.head = Fused(first)
-        self.tail = [Fused(run) if isinstance(run, list) else run for run in runs[1:]]
-        forks = (run for run in runs if isinstance(run, ListItem))
-        self._branches = {fork.number: list(map(Chain, fork.lists)) for fork in forks}
-
-    def __str__(self) -> str:
-        parts = (self.clip, self.head, *self.tail)
-        names = (part.name if isinstance(part, ListItem) else str(part) for part in parts if part)
-        return ", ".join(filter(None, names))
-
-    def frames(self, counts: Array, keys: Array) -> Array | None:
-        """Return the N×length frame indices for videos with `counts` frames, or `None` for all."""
-        if self.clip is None:
-            return None
-        return self.clip.step._choose(counts, derive(keys, self.clip.number))  # type: ignore[no-any-return]
-
-    def finish(self, sample: Sample, key: Array) -> Sample:
-        """Run what follows the head. `key` is an array of the sample's one key."""
-        for part in self.tail:
-            if isinstance(part, Fused):
-                apply_fused(part, sample, key)
-            elif isinstance(part.step, Function):
-                part.step.apply(sample, derive(key, part.number))
-            else:
-                fork_key = derive(key, part.number)
-                chain = self._branches[part.number][_branch(part, fork_key)]
-                chain.finish(chain.start(sample, fork_key), fork_key)
-        return sample
-
-    def start(self, sample: Sample, key: Array) -> Sample:
-        """Take the clip from a fully decoded sample, and run the head on it."""
-        if self.clip:
-            frames = sample.common_frames()
-            self.clip.step._check(frames)
-            sample.take_frames(cast(Array, self.frames(np.array([frames]), key))[0])
-        if self.head.entries:
-            apply_fused(self.head, sample, key)
-        return sample
-
-
-def _branch(choice: ListItem, key: Array) -> int:
-    return int(choose(uniform(key, 1)[:, 0], choice.step.weights)[0])
+# No transform of a list has this number, so a list draws the same with buckets as without.
+_BUCKET_NUMBER = (1 << 31) - 1
 
 
 class Plan:
@@ -118,6 +52,11 @@ class Plan:
 
     def __init__(self, entries: list[ListItem], spec: Spec | None) -> None:
         self.entries, self.spec = entries, spec
+        self.buckets: BucketSizes = next(
+            (entry.step.buckets for entry in entries if isinstance(entry.step, CropToBucket)), ()
+        )
+        self.padding = next((e.step for e in entries if isinstance(e.step, PadBatch)), None)
+        entries = [entry for entry in entries if entry.step is not self.padding]
         self.mixing = [entry for entry in entries if entry.holds(BatchStep)]
         """The transforms for whole batches."""
         entries = entries[: len(entries) - len(self.mixing)]
@@ -131,15 +70,24 @@ class Plan:
             self.chains += map(Chain, _stacked(steps))
             has_axis = any(isinstance(entry.step, TenCrop | UniformClips) for entry in steps)
             self.outputs.append(slice(first, len(self.chains)) if has_axis else first)
-        self._is_one_run = self.outputs == [0] and not (views or self.mixing or self.chains[0].tail)
+        has_more = views or self.mixing or self.padding or self.chains[0].tail
+        self._is_one_run = self.outputs == [0] and not has_more
+        self._mask_fills = [named_mask_fill(e.step for e in chain.entries) for chain in self.chains]
         getters = self.chains[0].head.labels_getters
         self.is_quick = self._is_one_run and all(getter == "default" for getter in getters)
         chained = [entry for chain in self.chains for entry in chain.entries]
         self._for_time = [e for e in chained if isinstance(e.step, Clip | StackFrames)]
         if misplaced := next((entry for entry in chained if entry.holds(BatchStep)), None):
             raise UsageError(f"{misplaced.name} mixes whole batches, so it must stand last.")
+        if self.padding and self.mixing:
+            raise UsageError(
+                f"{self.mixing[0].name} would mix one image's padding into another, so it cannot "
+                "go with pad=. Use buckets= or a crop, which give a batch one size."
+            )
         if spec:
             self._check_has_time(spec.fields)
+        if spec and self.padding:
+            self.padding.check(spec)
         steps = [entry.step for entry in self.all_entries()]
         self.has_functions = any(isinstance(step, Function) for step in steps)
         self.needs_image = any(not isinstance(step, Function) or step.needs_image for step in steps)
@@ -147,11 +95,25 @@ class Plan:
             importlib.import_module("torch")  # Now, and not on a worker that a timeout is watching.
 
     @classmethod
-    def of(cls, transform: Any, spec: Spec | None) -> "Plan":
+    def of(
+        cls,
+        transform: Any,
+        spec: Spec | None,
+        *,
+        buckets: BucketSizes = (),
+        crops_at_random: bool = False,
+        pad: int | None = None,
+    ) -> "Plan":
+        """Compile `transform`, after the crop to one of the `buckets` and before any padding."""
         entries = flatten(transform)
         if is_rgb := bool(spec and spec.has_only_rgb_bytes):
             entries = for_rgb_bytes(entries)
-        return cls(for_pixels(entries, is_rgb=is_rgb or spec is None), spec)
+        entries = for_pixels(entries, is_rgb=is_rgb or spec is None)
+        if buckets:
+            entries.insert(0, ListItem(CropToBucket(buckets, crops_at_random), _BUCKET_NUMBER))
+        if pad:
+            entries.append(ListItem(PadBatch(pad), len(entries)))
+        return cls(entries, spec)
 
     def _check_has_time(self, fields: Iterable[Field]) -> None:
         if self._for_time and not any(field.timed for field in fields):
@@ -176,7 +138,9 @@ class Plan:
             else f"{at.stop - at.start} views of {self.chains[at.start]}"
             for at in self.outputs
         ]
-        return ", ".join(filter(None, [" | ".join(texts), *(e.name for e in self.mixing)]))
+        last = [entry.name for entry in self.mixing]
+        last += [f"padded to multiples of {self.padding.multiple}"] if self.padding else []
+        return ", ".join(filter(None, [" | ".join(texts), *last]))
 
     @property
     def settings(self) -> str:
@@ -212,7 +176,7 @@ class Plan:
         if not (self._is_one_run and head.active):
             return None
         *before, last = head.active
-        shape = Fused(before).result(Shape(3, None, False))
+        shape = Fused(before).result(Shape(3, next(iter(self.buckets), None), False))
         if not isinstance(last.step, Scaling) or shape.floats or shape.size is None:
             return None
         if shape.channels != 3 or len(pairs := last.step._pairs) not in (1, 3):
@@ -243,10 +207,17 @@ class Plan:
         views = [chain.finish(view, key) for chain, view in zip(self.chains, views, strict=True)]
         if self.mixing and _cannot_be_mixed(views[0]):
             raise UsageError(f"{self.mixing[0].name} cannot mix masks, boxes or keypoints.")
-        items = [
-            views[at].result() if isinstance(at, int) else _stack(views[at]) for at in self.outputs
-        ]
-        return self.arrange(items, views)
+        return self.arrange([self._item(views, at) for at in self.outputs], views)
+
+    def _item(self, views: list[Sample], at: slice | int) -> Any:
+        """The result of one view, or those of several along an axis."""
+        first = at if isinstance(at, int) else at.start
+        if self.padding:
+            views[first].find_image_in_dict()
+        item = views[at].result() if isinstance(at, int) else _stack(views[at])
+        if not self.padding:
+            return item
+        return mark_for_padding(item, views[first], self.padding.multiple, self._mask_fills[first])
 
     def finish_quickly(
         self,
@@ -281,7 +252,9 @@ class Plan:
             entry, key = coming.pop(0)
             subkey = derive(key, entry.number)
             if entry.lists:
-                coming[:0] = [(inner, subkey) for inner in entry.lists[_branch(entry, subkey)]]
+                coming[:0] = [
+                    (inner, subkey) for inner in entry.lists[chosen_branch(entry, subkey)]
+                ]
             else:
                 batch = entry.step._apply(batch, classes, np.random.default_rng(int(subkey[0])))
         if self.mixing and batch is given:

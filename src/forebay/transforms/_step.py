@@ -32,6 +32,8 @@ class Step:
 
     _needs_rgb_bytes = False
     """Whether it is a translation that matches its original only on uint8 RGB."""
+    _evens_sizes = False
+    """Whether it starts by giving all pictures of a sample one size."""
 
     def _draw(self, draw: Draw) -> None:
         """Draw each sample's parameters, and ask `draw` for crops, warps or pixel kernels."""

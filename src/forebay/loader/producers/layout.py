@@ -42,8 +42,9 @@ class Slot:
     """Where a view of a field lies in each row of one of the batch's arrays."""
 
     array: int
-    offset: int
-    nbytes: int
+    position: int
+    views: int
+    """The row is shared equally among this many views, of which this one is at `position`."""
 
 
 @dataclass(eq=False)
@@ -95,7 +96,8 @@ class BatchLayout:
         self.views_by_clip = list(itertools.starmap(slice, itertools.pairwise(edges)))
         """Adjacent views that take the same frames, which are then decoded once."""
         self.knows_sizes = all(p.codec.sizes(slice(0, 1)) is not None for p in self.pictures)
-        self.shapes: list[FixedShape] = []
+        self.shapes: list[list[FixedShape]] = [[] for _ in plan.buckets or [None]]
+        """For each bucket, or else once: the shape of a sample in each of the batch's arrays."""
         for picture in self.pictures:
             self._assign_slots(picture)
         self._moves = any(entry.step._moves for head in self.heads for entry in head.active)
@@ -139,31 +141,45 @@ class BatchLayout:
         sizes = {(int(row[at]), int(row[at + 1])) for row in extremes for at in (0, 2)}
         floats = picture.codec.dtype == np.float32
         source = Shape(picture.codec.channels, sizes.pop() if len(sizes) == 1 else None, floats)
+        sources = [source._replace(size=size) for size in self.plan.buckets] or [source]
         for output in self.plan.outputs:
-            views = [output] if isinstance(output, int) else range(output.start, output.stop)
-            fixed, *others = {self._fixed_shape(picture, source, view) for view in views}
-            if fixed is None or others:
-                picture.slots += (None,) * len(views)
-                continue
-            array, nbytes = len(self.shapes), fixed.nbytes
-            picture.slots += tuple(Slot(array, n * nbytes, nbytes) for n in range(len(views)))
-            axis = () if isinstance(output, int) else (len(views),)
-            self.shapes.append(FixedShape((*axis, *fixed.shape), fixed.dtype))
+            shapes = [self._output_shape(picture, source, output) for source in sources]
+            views = 1 if isinstance(output, int) else output.stop - output.start
+            array = self._add_array(*filter(None, shapes)) if all(shapes) else None
+            slots = (None if array is None else Slot(array, at, views) for at in range(views))
+            picture.slots += tuple(slots)
+
+    def _add_array(self, *shapes: FixedShape) -> int:
+        """Add an array with one shape, or one for each bucket, and return its number."""
+        for of_bucket, shape in zip(self.shapes, itertools.cycle(shapes)):
+            of_bucket.append(shape)
+        return len(self.shapes[0]) - 1
+
+    def _output_shape(
+        self, picture: PixelField, source: Shape, output: slice | int
+    ) -> FixedShape | None:
+        if isinstance(output, int):
+            return self._fixed_shape(picture, source, output)
+        views = range(output.start, output.stop)
+        fixed, *others = {self._fixed_shape(picture, source, view) for view in views}
+        if fixed is None or others:
+            return None
+        return FixedShape((len(views), *fixed.shape), fixed.dtype)
 
     def _assign_columns(self) -> None:
         store = self._store
         for path, field, codec in self.fields:
             if field is store.spec.label:
-                self.columns[path] = len(self.shapes), lambda indices: store.labels[indices]
-                self.shapes.append(FixedShape((), np.int64))
+                array = self._add_array(FixedShape((), np.int64))
+                self.columns[path] = array, lambda indices: store.labels[indices]
             # Beside boxes, a field may be their labels, which transforms must see.
             elif field.codec == AttachedCodec.name and not (self.points or self._may_move(field)):
-                self.columns[path] = len(self.shapes), cast(AttachedCodec, codec).take
-                self.shapes.append(FixedShape(field.shape, np.dtype(field.dtype).type))
+                array = self._add_array(FixedShape(field.shape, np.dtype(field.dtype).type))
+                self.columns[path] = array, cast(AttachedCodec, codec).take
 
     def _may_move(self, field: Field) -> bool:
         """Whether a plain field of fixed shape may have the height and width of a sample."""
-        if not self._moves or len(shape := field.shape) < 2:
+        if not (self._moves or self.plan.padding) or len(shape := field.shape) < 2:
             return False
         if not self.knows_sizes or shape[-1] == 4:  # The latter may be unmarked boxes.
             return True
@@ -178,7 +194,8 @@ class BatchLayout:
         result = head.result(source)
         if role is Role.FLOW and self.pictures[0].field.role is Role.IMAGE:
             result = source._replace(size=result.size)  # Pixel transforms are for the image.
-        if self.has_tail or role is Role.MASK or not (result.size and picture.lengths[view]):
+        is_stacked_later = self.has_tail or self.plan.padding or role is Role.MASK
+        if is_stacked_later or not (result.size and picture.lengths[view]):
             return None
         shape = head.layout(picture.field, picture.lengths[view], (result.channels, *result.size))
         return FixedShape(shape, np.float32 if result.floats else np.uint8)
@@ -195,6 +212,8 @@ class BatchLayout:
             if not all(picture.lengths):
                 frames = int(cast(TimedCodec, picture.codec).frame_counts(slice(None)).max())
             (ends, _), (largest, passed) = map(self.plan.guess, self._usual_and_largest(picture))
+            if self.plan.padding:  # Each sample is held as it is, and again at the largest size.
+                ends = largest = 2 * largest
             usual, most = usual + frames * ends, most + frames * largest
             intermediate_bytes = max(intermediate_bytes, frames * passed * self.has_tail)
         return usual, most, intermediate_bytes
