@@ -5,7 +5,7 @@ follow one another. A sample's *slot* runs from its first token to the next samp
 writes a sample also writes the padding after it, and every element is written once.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from forebay.data.codecs.tokens import IGNORED
 from forebay.data.stores.token_places import read_tokens
 from forebay.loader.collate import rows_of
 from forebay.loader.forms import FixedShape
-from forebay.loader.sampling.batch_rule import BatchLayout
+from forebay.loader.sampling.batch_rule import StepLayouts
 
 START, STOP, FIRST, COUNT, LONGEST = range(5)
 """The columns of `TokenForm.slots`. `FIRST` and `COUNT` select the sample's tokens, and `LONGEST`
@@ -30,7 +30,7 @@ class TokenForm:
 
     def __init__(
         self,
-        layouts: Sequence[BatchLayout],
+        layouts: StepLayouts,
         fields: dict[str, FixedShape],
         *,
         packs: bool,
@@ -38,15 +38,13 @@ class TokenForm:
     ) -> None:
         """In the finished batch, the fields in `replaced` have a value for each sample instead."""
         self._fields, self._packs, self._replaced = fields, packs, replaced
-        shapes, *by_sample = zip(*layouts, strict=True)
-        self._shapes: list[tuple[int, int]] = list(shapes)
-        samples = np.fromiter(map(len, by_sample[0]), np.int64, len(layouts))
-        rows, columns, firsts, counts = map(np.concatenate, by_sample)
-        heights, widths = np.array(shapes, np.int64).T
+        shapes, sample_edges, rows, columns, firsts, counts = layouts
+        self._shapes: list[tuple[int, int]] = list(map(tuple, shapes.tolist()))
+        heights, widths = shapes.T
         edges = np.concatenate([[0], np.cumsum(heights * widths)])
         self._edges: list[int] = edges.tolist()
-        self._steps = steps = np.repeat(np.arange(len(layouts)), samples)
-        longest = np.zeros(len(layouts), np.int64)
+        self._steps = steps = np.repeat(np.arange(len(shapes)), np.diff(sample_edges))
+        longest = np.zeros(len(shapes), np.int64)
         np.maximum.at(longest, steps, counts)
         starts = edges[steps] + rows * widths[steps] + columns
         stops = np.append(starts[1:], edges[-1])

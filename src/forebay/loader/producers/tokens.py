@@ -23,7 +23,8 @@ from forebay.loader.memory import Allocate
 from forebay.loader.producers import token_form
 from forebay.loader.producers.protocol import BatchChunk, Records
 from forebay.loader.producers.token_form import COUNT, FIRST, START, STOP, TokenForm, fill_slots
-from forebay.loader.sampling.batch_rule import BatchLayout, BatchRule
+from forebay.loader.sampling.batch_rule import BatchRule, StepLayouts
+from forebay.loader.sampling.grouped_batches import GroupedBatches
 from forebay.loader.sizing import Needs
 from forebay.media.images import BadMediaError
 from forebay.transforms._plan import Plan
@@ -111,13 +112,13 @@ class TokenProducer:
 
     def form(self, batch: ComingBatch) -> TokenForm:
         if batch.steps is not None and self._rule.token_limit:
-            layouts = cast(list[BatchLayout], list(map(batch.steps.layout, batch.numbers)))
+            layouts = cast(GroupedBatches, batch.steps).layouts(batch.numbers)
         else:
             counts = self._tokens.lengths(batch.look_up()[0]).astype(np.int64)
             counts = counts if batch.steps is not None else np.minimum(counts, 1)
-            shape = len(counts), max(int(counts.max()), 1)
-            zeros = np.zeros_like(counts)
-            layouts = [BatchLayout(shape, np.arange(len(counts)), zeros, zeros, counts)]
+            shapes = np.array([[len(counts), max(counts.max(), 1)]])
+            rows, zeros = np.arange(len(counts)), np.zeros_like(counts)
+            layouts = StepLayouts(shapes, np.array([0, len(rows)]), rows, zeros, zeros, counts)
         return TokenForm(layouts, self._fields, packs=self._packs, replaced=self._by_sample)
 
     def extents(self, indices: Array, keys: Array) -> Extents:
