@@ -14,16 +14,15 @@ _FOR_DATALOADERS = {
     "dataloader_prefetch_factor": "The loader reads as far ahead as its memory= allows",
     "dataloader_multiprocessing_context": "The loader's processes= are always spawned",
 }
-_FOR_TRL_DATASETS = (
-    "packing",
-    "eval_packing",
-    "padding_free",
-    "assistant_only_loss",
-    "completion_only_loss",
-    "max_length",
-    "pad_to_multiple_of",
-    "shuffle_dataset",
-)
+_FOR_TRL_DATASETS = {
+    **dict.fromkeys(("packing", "eval_packing", "padding_free"), "Give the loader pack_to="),
+    **dict.fromkeys(
+        ("assistant_only_loss", "completion_only_loss"), "Let fb.pack(tokenizer=) make the labels"
+    ),
+    "max_length": 'Give the loader max_tokens= or pack_to=, with overflow="truncate"',
+    "pad_to_multiple_of": None,
+    "shuffle_dataset": "Give the loader shuffle=True",
+}
 
 
 def _is_set(args: Any, name: str) -> bool:
@@ -64,6 +63,8 @@ def check_arguments(
     is_used = not is_training and _has_other_datasets(trainer.eval_dataset)
     if _is_set(args, size) and getattr(args, size) != loader.batch_size and not is_used:
         remedy = f"Give it to the loader, whose batch_size is {loader.batch_size}"
+        if view.rule.max_tokens:
+            remedy = "Choose the size of a batch with the loader's max_tokens="
         raise _refuse(f"{size}={getattr(args, size)}", remedy)
     if not _has_other_datasets(trainer.train_dataset, trainer.eval_dataset):
         _check_batch_making(args, view, given)
@@ -76,7 +77,8 @@ def _check_order(args: Any, view: LoaderView) -> None:
         raise _refuse(f"data_seed={args.data_seed}", f"Give the loader seed={args.data_seed}")
     strategy = args.train_sampling_strategy
     if strategy != "random" and (strategy != "sequential" or view.arguments["shuffle"]):
-        raise _refuse(f"train_sampling_strategy={strategy!r}", "Choose the order with shuffle=")
+        remedy = "Choose the order with shuffle=, or group by length with max_tokens="
+        raise _refuse(f"train_sampling_strategy={strategy!r}", remedy)
     if args.auto_find_batch_size:
         raise _refuse("auto_find_batch_size=True", "Give the loader a batch_size that fits")
 
@@ -95,6 +97,6 @@ def _check_batch_making(args: Any, view: LoaderView, given: Mapping[str, Any]) -
     prepared = "Prepare the samples before they reach the loader"
     if given.get("formatting_func"):
         raise _refuse("formatting_func", prepared)
-    for name in _FOR_TRL_DATASETS:
+    for name, remedy in _FOR_TRL_DATASETS.items():
         if _is_set(args, name) and getattr(args, name):
-            raise _refuse(f"{name}={getattr(args, name)!r}", prepared)
+            raise _refuse(f"{name}={getattr(args, name)!r}", remedy or prepared)

@@ -5,18 +5,24 @@ in size, from step to step and from rank to rank.
 """
 
 import contextlib
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from accelerate.utils import gather_object, recursively_apply
 from torch import Tensor
 
-from forebay.hf.inputs import InputMaker, StandIn
+from forebay._system.arrays import Array
+from forebay.hf.inputs import InputMaker, stand_in
+from forebay.hf.ordering import unpacked
+from forebay.hf.weighting import is_weighted, label_count
 from forebay.loader.calls import draw_as_dataloader_does
 from forebay.loader.loader import Loader
 from forebay.loader.view import LoaderView
-from forebay.train.resumable_loader import random_state, set_random_state
+from forebay.train.modes import generators_kept
+from forebay.train.tensors import IGNORED
+from forebay.train.token_batches import Place, places_in_last, samples_in_last
 
 _EACH_SAMPLE_ONCE = {
     "shuffle": False,
@@ -27,16 +33,6 @@ _EACH_SAMPLE_ONCE = {
     "repeats": 1,
     "mix": None,
 }
-
-
-@contextlib.contextmanager
-def generators_kept(device: torch.device) -> Iterator[None]:
-    """Undo a block's draws from the global random generators."""
-    state = random_state(device)
-    try:
-        yield
-    finally:
-        set_random_state(state, device)
 
 
 def draw_as_evaluations_do(trainer: Any, steps_per_epoch: int) -> None:
@@ -58,17 +54,32 @@ def draw_as_evaluations_do(trainer: Any, steps_per_epoch: int) -> None:
             draw_as_dataloader_does()
 
 
-def _inputs_of(trainer: Any, loader: Loader) -> Iterator[tuple[dict[str, Any], int]]:
-    """Yield the model's inputs for each step of an epoch, and this rank's number of samples."""
+class _Step(NamedTuple):
+    """One rank's batch."""
+
+    inputs: dict[str, Any]
+    indices: list[int]
+    """The dataset's index of each sample, or of each piece if samples are split."""
+    samples: int
+    places: list[Place] | None
+    """Where the samples are, if the rows are packed and that was asked for."""
+
+
+def _steps_of(trainer: Any, loader: Loader, *, finds_places: bool = False) -> Iterator[_Step]:
+    """Yield the model's inputs for each step of an epoch."""
     view = LoaderView(loader)
-    make = InputMaker(trainer, view.has_token_windows)
+    make = InputMaker(trainer, view)
     for batch in loader:
-        if samples := len(view.last_indices):
-            ready = [(make(batch), samples)]
+        if indices := view.last_indices.tolist():
+            places = places_in_last(view, batch) if finds_places and view.rule.pack_to else None
+            samples = samples_in_last(view)
+            ready = [
+                _Step(make(batch), indices, len(indices) if samples is None else samples, places)
+            ]
         else:
             alone = {"rank": 0, "world_size": 1, "processes": 0, "memory": view.budget}
             with generators_kept(trainer.args.device), view.copy(**alone) as spare:
-                ready = [(StandIn(make(next(iter(spare)))), 0)]
+                ready = [_Step(stand_in(make(next(iter(spare)))), [], 0, None)]
         del batch  # A reference here would keep the loader from reusing the batch's memory.
         yield ready.pop()
 
@@ -90,7 +101,7 @@ class TrainingFeed:
         # With this draw, dropout has the masks that it has under the stock Trainer.
         if not (self.view.position or self.view.draws_at_start):
             draw_as_dataloader_does()
-        return (inputs for inputs, _ in _inputs_of(self._trainer, self.loader))
+        return (step.inputs for step in _steps_of(self._trainer, self.loader))
 
 
 class EvaluationFeed:
@@ -101,13 +112,17 @@ class EvaluationFeed:
 
     def __init__(self, trainer: Any, loader: Loader) -> None:
         self._trainer, self._accelerator, self.loader = trainer, trainer.accelerator, loader
-        self.dataset = loader.dataset
+        self.dataset, self.view = loader.dataset, LoaderView(loader)
         self.end_of_dataloader = False
+        self.keeps_predictions = True
+        """Whether more than the loss is wanted."""
         self.samples = 0
         """How many samples this rank has been given."""
-        self.is_loss_next = False
-        """Whether the next value to be gathered is the step's loss."""
-        self._in_step = 0
+        self._is_loss_next = False
+        self._step = _Step({}, [], 0, None)
+        self._indices: list[int] = []
+        """The indices of all ranks' samples, in the order in which results are gathered."""
+        self._summed_loss = self._labels = 0.0
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -131,28 +146,61 @@ class EvaluationFeed:
         state._add_dataloader(self)  # batch_eval_metrics asks it whether a step is the last.
         try:
             with self._in_order() as loader:
-                steps = _inputs_of(self._trainer, loader)
+                steps = _steps_of(self._trainer, loader, finds_places=self.keeps_predictions)
                 coming = next(steps, None)
                 while coming:
-                    (inputs, self._in_step), coming = coming, next(steps, None)
-                    self.samples += self._in_step
+                    self._step, coming = coming, next(steps, None)
+                    self.samples += self._step.samples
+                    if self.keeps_predictions and self.view.rule.grouped_by:
+                        self._indices += gather_object(self._step.indices)
                     self.end_of_dataloader = coming is None
-                    yield inputs
+                    yield self._step.inputs
         finally:
             state._remove_dataloader(self)
 
+    def predict(self, predict: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Call `Trainer`'s `prediction_step`, and note the loss."""
+        inputs = self._step.inputs
+        labels = int(label_count(self._trainer, inputs)) if is_weighted(inputs) else 0
+        result = predict(*arguments, **options)
+        self._is_loss_next = result[0] is not None
+        if labels and self._is_loss_next:
+            self._summed_loss += float(result[0]) * labels
+            self._labels += labels
+        return result
+
+    def loss_by_labels(self) -> float | None:
+        """The mean loss over all ranks' labels, if the batches are of tokens."""
+        summed, labels = np.sum(gather_object([(self._summed_loss, self._labels)]), axis=0)
+        return float(summed / labels) if labels else None
+
+    def order(self) -> Array | None:
+        """The permutation that sorts the gathered rows, if they are not in the dataset's order."""
+        return np.argsort(self._indices, kind="stable") if self._indices else None
+
     def gather(self, value: Any) -> Any:
         """Join the ranks' values for the current step, leaving out those of stand-ins."""
-        if self.is_loss_next:  # Trainer has repeated the loss for a batch size of its own.
-            self.is_loss_next, value = False, value[:1].repeat(self._in_step)
+        count = len(self._step.indices)
+        if self._is_loss_next:  # Trainer has repeated the loss for a batch size of its own.
+            self._is_loss_next, value = False, value[:1].repeat(count)
+        elif self.view.rule.pack_to:
+            value = recursively_apply(self._unpacked, value)
         if self._accelerator.num_processes == 1:
             return value
         if self._trainer.args.eval_use_gather_object:
-            return gather_object(value if self._in_step else [])
+            return gather_object(value if count else [])
         return recursively_apply(self._gather_rows, value)
 
+    def _unpacked(self, values: Tensor) -> Tensor:
+        step = self._step
+        if step.places:
+            values = unpacked(values, step.places, tuple(step.inputs["input_ids"].shape))
+        else:
+            values = values[:, :1]
+        return self._accelerator.pad_across_processes(values, dim=1, pad_index=IGNORED)  # type: ignore[no-any-return]
+
     def _gather_rows(self, tensor: Tensor) -> Tensor:
-        rows = torch.atleast_1d(tensor)[: None if self._in_step else 0]
+        rows = torch.atleast_1d(tensor)[: None if self._step.indices else 0]
         counts = self._accelerator.gather(torch.tensor([len(rows)], device=rows.device)).tolist()
         padded = rows.new_zeros((max(*counts, 1), *rows.shape[1:]))
         padded[: len(rows)] = rows

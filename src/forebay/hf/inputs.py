@@ -13,6 +13,9 @@ from transformers.trainer_utils import unwrap_peft_model
 
 from forebay.errors import UsageError
 from forebay.loader.containers import each_array
+from forebay.loader.view import LoaderView
+from forebay.train.batches import logits_of
+from forebay.train.packed_rows import Separation
 from forebay.train.tensors import IGNORED
 
 
@@ -25,6 +28,18 @@ class StandIn(dict[str, Any]):
 
     The rank must still run the model, because the others wait for it there.
     """
+
+
+class Tokens(dict[str, Any]):
+    """Inputs from a loader with `max_tokens=` or `pack_to=`, which count by their labels."""
+
+
+class _TokensStandIn(Tokens, StandIn):
+    pass
+
+
+def stand_in(inputs: dict[str, Any]) -> StandIn:
+    return _TokensStandIn(inputs) if isinstance(inputs, Tokens) else StandIn(inputs)
 
 
 def is_trls(trainer: Any) -> bool:
@@ -42,7 +57,7 @@ def as_counted(inputs: Any) -> Any:
 class InputMaker:
     """Names the fields of batches for the model of a `Trainer`."""
 
-    def __init__(self, trainer: Any, has_token_windows: bool) -> None:
+    def __init__(self, trainer: Any, view: LoaderView) -> None:
         model = unwrap_peft_model(trainer.model)
         parameters = inspect.signature(model.forward).parameters
         self._main = getattr(model, "main_input_name", None) or next(iter(parameters))
@@ -52,7 +67,9 @@ class InputMaker:
             self._is_transformers and model.config.is_encoder_decoder
         )
         self._takes_shift_labels = trainer.model_accepts_loss_kwargs or "shift_labels" in parameters
-        self._has_token_windows = has_token_windows
+        self._has_token_windows, self._rule = view.has_token_windows, view.rule
+        self._model, self._rows = trainer.model, view.batching.batch_size
+        self._separation = Separation(trainer.model)
         self._is_double = any(each.dtype == torch.float64 for each in model.parameters())
         self._needs_mask = is_trls(trainer)  # TRL counts the tokens that it has seen by the mask.
         self._kept = None
@@ -83,7 +100,19 @@ class InputMaker:
                 "loader the model's image processor as its transform, or end the transform with "
                 "T.ToTensor() and T.Normalize(...)."
             )
-        return inputs
+        if self._rule.pack_to:
+            inputs.pop("attention_mask", None)  # With one, transformers ignores the boundaries.
+            inputs |= self._separation.keywords
+        return Tokens(inputs) if self._rule.token_limit else inputs
+
+    def check_packing(self) -> None:
+        """Raise if the loader packs samples into rows, and the model does not keep them apart."""
+        if self._rule.pack_to:
+            self._separation.check(
+                lambda fields: logits_of(self._model(**self(fields))),
+                self._rows,
+                self._rule.pack_to,
+            )
 
     def _named(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         inputs = dict(batch)

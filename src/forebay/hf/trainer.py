@@ -16,14 +16,28 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from forebay.hf.arguments import check_arguments
-from forebay.hf.feeds import EvaluationFeed, TrainingFeed, draw_as_evaluations_do, generators_kept
-from forebay.hf.inputs import Shifted, StandIn, as_counted, is_trls, loss_without_shift, replaced
+from forebay.hf.feeds import EvaluationFeed, TrainingFeed, draw_as_evaluations_do
+from forebay.hf.inputs import (
+    InputMaker,
+    Shifted,
+    StandIn,
+    as_counted,
+    is_trls,
+    loss_without_shift,
+    replaced,
+)
+from forebay.hf.ordering import reordered
 from forebay.hf.position import Position, last_whole_checkpoint
 from forebay.hf.restoring import restore_optimizer, restore_weights
 from forebay.hf.watching import RunWatch
+from forebay.hf.weighting import is_weighted, step_count, weighted_loss
 from forebay.loader.loader import Loader
+from forebay.loader.view import LoaderView
 from forebay.memory.offloading import offload
 from forebay.memory.weights.offloading import weights_of
+from forebay.train.modes import generators_kept
+from forebay.train.packed_rows import Separation
+from forebay.train.token_batches import check_whole_samples
 
 if TYPE_CHECKING:
     _Stock = Any  # Its annotations admit only torch's datasets and loaders.
@@ -50,7 +64,7 @@ class Trainer(_Stock):  # type: ignore[misc]
     _position: Position | None = None
     _watch: RunWatch | None = None
     _resumed_from: str | None = None
-    _has_restored_generators = False
+    _has_restored_generators = _is_packing = False
 
     @functools.wraps(_Stock.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -95,7 +109,16 @@ class Trainer(_Stock):  # type: ignore[misc]
             self._position, self._watch = None, None
         return output
 
+    def _check_packing(self, *datasets: Any) -> None:
+        for dataset in datasets:
+            if isinstance(dataset, dict):
+                self._check_packing(*dataset.values())
+            elif isinstance(dataset, Loader) and (view := LoaderView(dataset)).rule.pack_to:
+                InputMaker(self, view).check_packing()
+                self._is_packing = True
+
     def get_train_dataloader(self) -> Any:
+        self._check_packing(self.train_dataset, self.eval_dataset)
         if not isinstance(self.train_dataset, Loader):
             return super().get_train_dataloader()
         check_arguments(self, self.train_dataset, self._given, is_training=True)
@@ -137,17 +160,23 @@ class Trainer(_Stock):  # type: ignore[misc]
     # The loss
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        if batch_samples and is_weighted(batch_samples[0]):
+            return step_count(self, batch_samples, device)
         return super()._get_num_items_in_batch(list(map(as_counted, batch_samples)), device)
 
     def compute_loss_context_manager(self) -> Any:
         stack = super().compute_loss_context_manager()
         if weights := weights_of(self.model):
             stack.enter_context(offload(weights.pool))
+        if self._is_packing:
+            stack.enter_context(Separation(self.model).uncached())
         return stack
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
+        if is_weighted(inputs):
+            return self._token_loss(model, inputs, return_outputs, num_items_in_batch)
         with contextlib.ExitStack() as stack:
             if isinstance(inputs, Shifted):
                 labels = inputs["labels"]
@@ -158,6 +187,19 @@ class Trainer(_Stock):  # type: ignore[misc]
                 model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
             )
         return result * 0 if isinstance(inputs, StandIn) and not return_outputs else result
+
+    def _token_loss(self, model: Any, inputs: Any, return_outputs: bool, total: Any) -> Any:
+        compute_loss = super().compute_loss
+
+        def compute(inputs: Any, count: Any) -> Any:
+            result = compute_loss(
+                model, inputs, return_outputs=return_outputs, num_items_in_batch=count
+            )
+            return result if return_outputs else (result, None)
+
+        is_step = total is not None and self.model.training
+        loss, outputs = weighted_loss(self, compute, inputs, total, is_step=is_step)
+        return (loss, outputs) if return_outputs else loss
 
     # Checkpoints
 
@@ -215,6 +257,7 @@ class Trainer(_Stock):  # type: ignore[misc]
 
     def _evaluation_feed(self, loader: Loader) -> EvaluationFeed:
         check_arguments(self, loader, self._given, is_training=False)
+        self._check_packing(loader)
         return EvaluationFeed(self, loader)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
@@ -226,6 +269,7 @@ class Trainer(_Stock):  # type: ignore[misc]
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         if isinstance(test_dataset, Loader):
+            check_whole_samples(LoaderView(test_dataset), test_dataset.dataset)
             return self._evaluation_feed(test_dataset)
         return super().get_test_dataloader(test_dataset)
 
@@ -234,19 +278,50 @@ class Trainer(_Stock):  # type: ignore[misc]
             stack.enter_context(self._phase("evaluation"))
             if self._position:  # A resumed run skips an evaluation that followed its checkpoint.
                 stack.enter_context(generators_kept(self.args.device))
-            if not isinstance(dataloader, EvaluationFeed):
-                return super().evaluation_loop(dataloader, *arguments, **options)
-            predict = self.prediction_step
+            if isinstance(dataloader, EvaluationFeed):
+                return self._evaluate_feed(dataloader, *arguments, **options)
+            return super().evaluation_loop(dataloader, *arguments, **options)
 
-            def prediction_step(*arguments: Any, **options: Any) -> Any:
-                result = predict(*arguments, **options)
-                dataloader.is_loss_next = result[0] is not None
-                return result
+    def _evaluate_feed(
+        self,
+        feed: EvaluationFeed,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> Any:
+        if prediction_loss_only is None:
+            prediction_loss_only = self.args.prediction_loss_only
+        feed.keeps_predictions, compute_metrics = not prediction_loss_only, self.compute_metrics
 
-            stack.enter_context(replaced(self, "prediction_step", prediction_step))
-            stack.enter_context(replaced(self, "gather_function", dataloader.gather))
+        def compute_in_order(prediction: Any) -> Any:
+            if (order := feed.order()) is not None:
+                names = "predictions", "label_ids", "inputs", "losses"
+                parts = {name: reordered(getattr(prediction, name), order) for name in names}
+                prediction = type(prediction)(**parts)
+            return compute_metrics(prediction)
+
+        with contextlib.ExitStack() as stack:
+            predict = functools.partial(feed.predict, self.prediction_step)
+            stack.enter_context(replaced(self, "prediction_step", predict))
+            stack.enter_context(replaced(self, "gather_function", feed.gather))
+            if compute_metrics and not self.args.batch_eval_metrics:
+                stack.enter_context(replaced(self, "compute_metrics", compute_in_order))
             # Each rank's loss is weighted by its own samples, so it must be a mean over them.
             stack.enter_context(replaced(self.args, "average_tokens_across_devices", False))
-            output = super().evaluation_loop(dataloader, *arguments, **options)
-        samples = torch.tensor([dataloader.samples], device=self.args.device)
+            output = super().evaluation_loop(
+                feed,
+                description,
+                prediction_loss_only=prediction_loss_only,
+                ignore_keys=ignore_keys,
+                metric_key_prefix=metric_key_prefix,
+            )
+        if (order := feed.order()) is not None:
+            output = output._replace(
+                predictions=reordered(output.predictions, order),
+                label_ids=reordered(output.label_ids, order),
+            )
+        if feed.view.rule.token_limit and (loss := feed.loss_by_labels()) is not None:
+            output.metrics[f"{metric_key_prefix}_loss"] = loss
+        samples = torch.tensor([feed.samples], device=self.args.device)
         return output._replace(num_samples=int(self.accelerator.gather(samples).sum()))

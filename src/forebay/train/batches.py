@@ -1,6 +1,7 @@
 """Turns a loader's batch into a call of the model, and the model's output into scores."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,8 +14,10 @@ from forebay.data.inference import TARGET_NAMES
 from forebay.errors import UsageError
 from forebay.train.class_axis import SECOND, axes_that_fit, axis_of_model
 from forebay.train.modes import evaluating
-from forebay.train.signatures import Signature, unwrapped
+from forebay.train.packed_rows import Separation
+from forebay.train.signatures import Signature
 from forebay.train.tensors import IGNORED, device_of
+from forebay.train.token_batches import has_tokens, is_packed, predicted_labels, with_one_row
 
 _CONDITIONS = ("class", "category", "cls")
 """In a batch, these fields are as often a model's input as its target."""
@@ -32,6 +35,17 @@ class Batch(NamedTuple):
     y: Any
     """`None` if it has no target."""
     size: int
+    """Its rows."""
+    ids: Any = None
+    """Its `input_ids`, if it is packed or comes from a loader with `max_tokens=`."""
+    is_packed: bool = False
+    """Whether samples share its rows."""
+    held: int | None = None
+    """How many samples it holds, if the loader has told."""
+
+    @property
+    def samples(self) -> int:
+        return self.size if self.held is None else self.held
 
 
 class Keywords(dict[str, Any]):
@@ -84,8 +98,33 @@ class ModelAdapter:
         self._harmless: set[str] = set()
         """Fields that were found to be of no use to the model or the loss."""
 
-    def split(self, batch: Any, *, labelled: bool = True) -> Batch:
+    @functools.cached_property
+    def _separation(self) -> Separation:
+        return Separation(self._model)
+
+    def check_packing(self, rows: int, width: int) -> None:
+        """Raise unless the model keeps apart the samples of packed batches of this shape."""
+
+        def scores(fields: dict[str, Any]) -> Any:
+            batch = self._split(fields, labelled=True)._replace(is_packed=True)
+            return logits_of(self(self._model, batch))
+
+        with self.uncompiled():
+            self._separation.check(scores, rows, width)
+
+    def split(self, batch: Any, *, labelled: bool = True, samples: int | None = None) -> Batch:
         """Split a batch and move it to the model's device, scaling uint8 inputs to 0..1."""
+        if has_tokens(batch) and not len(batch["input_ids"]):
+            return self._split(with_one_row(batch), labelled=labelled)._replace(size=0)
+        if packed := is_packed(batch):
+            self.check_packing(*batch["input_ids"].shape)
+        split = self._split(batch, labelled=labelled)
+        if packed or (samples is not None and has_tokens(batch)):
+            ids = self._moved(batch["input_ids"], scales=False)
+            return split._replace(ids=ids, is_packed=packed, held=samples)
+        return split
+
+    def _split(self, batch: Any, *, labelled: bool) -> Batch:
         target = None
         if isinstance(batch, tuple | list) and len(batch) >= 1 + labelled:
             if labelled and len(batch) > 2:
@@ -144,6 +183,7 @@ class ModelAdapter:
             return dict(fields)
         else:
             features = [name for name, value in inputs.items() if getattr(value, "ndim", 0) > 1]
+            features = [name for name in features if name != "pixel_mask"]  # pad= adds it.
             if "x" not in inputs and len(features) != 1:
                 return inputs
             first = "x" if "x" in inputs else features[0]
@@ -204,6 +244,11 @@ class ModelAdapter:
     def __call__(self, module: nn.Module, batch: Batch) -> Any:
         """Call the model. Views are passed as a list or, if it rejects a list, one at a time."""
         x = batch.x
+        if batch.is_packed:
+            if isinstance(x, Keywords):
+                x = Keywords(x | self._separation.keywords)
+            with self._separation.uncached():
+                return self(module, batch._replace(x=x, is_packed=False))
         if not isinstance(x, list):
             return self._call_by_name(module, x) if isinstance(x, Keywords) else module(x)
         if len(x) == len(self._signature.required) > 1:
@@ -215,7 +260,8 @@ class ModelAdapter:
                 are_views = all(len(view) == batch.size for view in x)
                 if not are_views or x[0].ndim == 3 == len(x[0]) == len(x):
                     raise UsageError(
-                        "The samples differ in size. End the transform with a crop or a resize."
+                        "The samples differ in size. End the transform with a crop or a resize, "
+                        "or give the loader pad= or buckets=."
                     ) from None
                 if self._takes_second_input() and any(view.ndim < 4 for view in x):
                     raise UsageError(
@@ -266,13 +312,10 @@ class ModelAdapter:
 
     def counted(self, batch: Batch) -> int:
         """Count the labelled tokens that the model predicts, or else the samples."""
-        y, model = batch.y, unwrapped(self._model)
+        y = batch.y
         if not isinstance(y, Tensor) or y.ndim != 2 or y.is_floating_point():
             return batch.size
-        is_causal = getattr(model, "generation_config", None) and not getattr(
-            getattr(model, "config", None), "is_encoder_decoder", True
-        )
-        return int((y[:, bool(is_causal) :] != IGNORED).sum())
+        return int((predicted_labels(self._model, batch.ids, y) != IGNORED).sum())
 
 
 class _Moved(NamedTuple):

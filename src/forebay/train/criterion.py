@@ -16,6 +16,7 @@ from forebay.train.model_loss import ModelLoss
 from forebay.train.reduction import SUM, BatchLoss, Reduction, Trials, refusal
 from forebay.train.targets import TargetLoss
 from forebay.train.tensors import IGNORED, Loss, default_loss, name_of
+from forebay.train.token_batches import copies_tokens
 from forebay.train.totals import Total
 from forebay.train.tracing import LossTrace
 
@@ -64,7 +65,7 @@ class Criterion:
     def _as_stated(self, batch: Batch, adapter: ModelAdapter) -> Reduction:
         if self._stated == "sum":
             return SUM
-        return Reduction(batch.size if self._stated == "mean" else adapter.counted(batch))
+        return Reduction(batch.samples if self._stated == "mean" else adapter.counted(batch))
 
     def _run(
         self,
@@ -110,6 +111,9 @@ class Criterion:
         if isinstance(scores, EachView):
             scores, y, size = torch.cat(scores), torch.cat([y] * len(scores)), size * len(scores)
         if self._loss is default_loss:
+            if getattr(scores, "ndim", 0) == 3 and copies_tokens(batch.ids, y):
+                # A language model learns the next token, and not the one that it was given.
+                y = nn.functional.pad(y[:, 1:], (0, 1), value=IGNORED)
             return self._default(scores, y, batch, adapter)
         return self._measure(scores, y, size, trace)
 

@@ -18,6 +18,7 @@ from forebay.train.metrics import MetricSums
 from forebay.train.modes import evaluating
 from forebay.train.ranks import Ranks
 from forebay.train.tensors import kind_of
+from forebay.train.token_batches import samples_in_last
 
 
 def has_views(loader: Any) -> bool:
@@ -63,18 +64,19 @@ class Evaluation:
         adapter, views = ModelAdapter(model), has_views(self.batches)
         columns = self.criterion.has_columns
         started, sums, batches = time.perf_counter(), MetricSums(columns), 0
-        left = _unpadded_samples(self.batches)
+        left, view = _unpadded_samples(self.batches), view_of(self.batches)
         with evaluating(model, self.precision):
             for batch in self.batches:
                 if stop():
                     return {}
-                x, y, size = adapter.split(batch)
-                if size > left:
-                    x, y, size = first_rows(x, left), first_rows(y, left), left
-                batches, left = batches + 1, left - size
-                if not size:
+                inputs = adapter.split(batch, samples=samples_in_last(view))
+                if inputs.size > left:
+                    x, y, ids = (first_rows(part, left) for part in (*inputs[:2], inputs.ids))
+                    inputs = inputs._replace(x=x, y=y, size=left, ids=ids)
+                batches, left = batches + 1, left - inputs.size
+                if not inputs.size:
                     continue
-                inputs = Batch(x, y := self._renumbered(y), size)
+                inputs = inputs._replace(y=(y := self._renumbered(inputs.y)))
                 outputs = self.criterion.outputs
                 forward = functools.partial(output_of, model, adapter, inputs, views, outputs)
                 output, loss = self.criterion.for_evaluation(forward, inputs, adapter)

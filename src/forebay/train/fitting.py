@@ -15,10 +15,11 @@ from forebay.data.stores.rows import table_of
 from forebay.data.tables.expander import Expander
 from forebay.errors import UsageError
 from forebay.loader.view import view_of
+from forebay.train.batches import ModelAdapter
 from forebay.train.criterion import Criterion, with_soft_labels
 from forebay.train.data_fingerprints import of_data
 from forebay.train.decoding import dataset_of, decoding_of_loaders, loader_as_trained
-from forebay.train.description import describe, method_fingerprints
+from forebay.train.description import bare, describe, method_fingerprints
 from forebay.train.evaluation import Evaluation, is_divided
 from forebay.train.fingerprints import Fingerprints, differing
 from forebay.train.given_model import GivenModel
@@ -116,6 +117,9 @@ def fit(
     loss = loss or default_loss
     path = None if output is None else local_path(output, "output=")
     ranks, loaders = Ranks(device_of(model)), (train_loader, eval_loader)
+    for loader in loaders:  # An evaluation would find a model unfit only after training.
+        if (view := view_of(loader)) and view.rule.pack_to:
+            ModelAdapter(bare(model)).check_packing(view.batching.batch_size, view.rule.pack_to)
     given = GivenModel(model, optimizer)
     fingerprints = of_data("the training data", train_loader)
     if ranks.size > 1:
@@ -217,7 +221,8 @@ def run(
         evaluation = Evaluation(eval_loader, eval_criterion, renumber, settings.precision)
     elif settings.eval_interval_steps:
         raise UsageError("An interval for evaluation needs data to evaluate on.")
-    if view and (asked := view.batching.step_size) > (size := view.epoch_size):
+    is_plain = view and not view.rule.grouped_by
+    if view and is_plain and (asked := view.batching.step_size) > (size := view.epoch_size):
         tell(
             f"A batch of {asked:,} is more than the {count(size, 'sample')} of an epoch. So "
             f"each epoch is one batch of {size:,}, and nothing is repeated to fill it.",

@@ -1,7 +1,8 @@
 import copy
+import heapq
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,24 +14,42 @@ from forebay.errors import UsageError
 from forebay.loader.view import LoaderView, view_of
 from forebay.train.tracing import tensors_in
 
+Value = TypeVar("Value")
 
-def with_keys(loader: Iterable[Any]) -> Iterator[tuple[Any, list[Any] | None]]:
-    """Yield each batch with its samples' keys, or with `None` if their positions are their keys."""
+
+def with_keys(loader: Iterable[Any]) -> Iterator[tuple[Any, list[Any] | None, Any]]:
+    """Yield each batch with its samples' keys and indices, or `None` if positions serve."""
     if isinstance(loader, Watched):
         loader = loader._iterable
-    data = getattr(loader, "dataset", None)
-    key = _key_in(data)
-    view = view_of(loader)
+    key = _key_in(getattr(loader, "dataset", None))
+    for batch, indices in _indexed(loader):
+        yield batch, None if indices is None else list(map(key, indices)), indices
+
+
+def in_dataset_order(values: Iterable[tuple[int, Value]]) -> Iterator[tuple[int, Value]]:
+    """Sort values by their samples' indices. Each is yielded once all before it have come."""
+    waiting: list[tuple[int, int, Value]] = []
+    following = 0
+    for arrival, (index, value) in enumerate(values):
+        heapq.heappush(waiting, (index, arrival, value))
+        while waiting and waiting[0][0] <= following:
+            index, _, value = heapq.heappop(waiting)
+            following = max(following, index + 1)
+            yield index, value
+    yield from ((index, value) for index, _, value in sorted(waiting))
+
+
+def _indexed(loader: Any) -> Iterator[tuple[Any, Any]]:
+    data, view = getattr(loader, "dataset", None), view_of(loader)
     if view and (collate := view.arguments["collate"]):
         with view.copy(collate=_KeepingOrder(collate)) as ordered:
             view = LoaderView(ordered)
             for batches in ordered:
-                yield from _pair_with_keys(batches, list(map(key, view.last_indices.tolist())))
+                yield from _pair_with_keys(batches, view.last_indices.tolist())
     elif view:
-        yield from ((batch, list(map(key, view.last_indices.tolist()))) for batch in loader)
+        yield from ((batch, view.last_indices.tolist()) for batch in loader)
     elif isinstance(loader, DataLoader) and not isinstance(data, IterableDataset):
-        for batch, indices in _with_indices(loader):
-            yield batch, None if indices is None else list(map(key, indices))
+        yield from _with_indices(loader)
     elif isinstance(data, IterableDataset) or _is_sequential(loader):
         yield from ((batch, None) for batch in loader)
     else:

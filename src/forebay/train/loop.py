@@ -143,9 +143,9 @@ class TrainingLoop:
                 if not self._has_begun:  # The wait for the very first batch is start-up.
                     self._has_begun = True
                     self._log.restart_interval()
-                loader.took_batch()
+                samples = loader.took_batch()
                 is_last = stepper.batches + 1 == self._settings.accumulate or not loader.left
-                stepper.backward(stepper.adapter.split(batch), is_last=is_last)
+                stepper.backward(stepper.adapter.split(batch, samples=samples), is_last=is_last)
                 del batch
                 if is_last:
                     self._step(ends_epoch=not loader.left)

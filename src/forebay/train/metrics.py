@@ -41,8 +41,8 @@ class MetricSums:
 
     def add(self, kind: str, scores: Tensor, batch: Batch, loss: BatchLoss) -> None:
         y = batch.y
-        self.sums["samples"] += batch.size
-        self.loss.add(loss, batch.size)
+        self.sums["samples"] += batch.samples
+        self.loss.add(loss, batch.samples)
         if kind == "chances":
             kind, scores = "labels", scores.double().logit()
         if kind == "soft classes":

@@ -10,9 +10,11 @@ trained in training mode in both cases, with its dropout. These stay in evaluati
 """
 
 import contextlib
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -27,6 +29,34 @@ def autocast(device: torch.device, precision: str) -> contextlib.AbstractContext
 
 def fork_rng(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
+def random_state(device: torch.device) -> dict[str, Any]:
+    numpy_state: Any = np.random.get_state()
+    state = {
+        "python": random.getstate(),
+        "numpy": (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]),
+        "torch": torch.get_rng_state(),
+    }
+    return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
+
+
+def set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if device.type == "cuda" and "cuda" in state:
+        torch.cuda.set_rng_state(state["cuda"], device)
+
+
+@contextlib.contextmanager
+def generators_kept(device: torch.device) -> Iterator[None]:
+    """Undo a block's draws from the global random generators."""
+    state = random_state(device)
+    try:
+        yield
+    finally:
+        set_random_state(state, device)
 
 
 @contextlib.contextmanager

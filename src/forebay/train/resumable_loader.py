@@ -1,33 +1,15 @@
 import itertools
-import random
 from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
-import numpy as np
 import torch
 
 from forebay.diagnosis.watching import watch
 from forebay.errors import UsageError
 from forebay.loader.loader import Loader
 from forebay.loader.view import LoaderView, view_of
-
-
-def random_state(device: torch.device) -> dict[str, Any]:
-    numpy_state: Any = np.random.get_state()
-    state = {
-        "python": random.getstate(),
-        "numpy": (numpy_state[0], numpy_state[1].tolist(), *numpy_state[2:]),
-        "torch": torch.get_rng_state(),
-    }
-    return state | ({"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {})
-
-
-def set_random_state(state: dict[str, Any], device: torch.device) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
-    if device.type == "cuda" and "cuda" in state:
-        torch.cuda.set_rng_state(state["cuda"], device)
+from forebay.train.modes import random_state, set_random_state
+from forebay.train.token_batches import samples_in_last
 
 
 def epochs_done(view: LoaderView | None, batches: int, epoch: int, position: int) -> float:
@@ -87,8 +69,10 @@ class ResumableLoader:
             return 1.0
         return theirs / (self._view.epoch_size if self._view else ours)
 
-    def took_batch(self) -> None:
+    def took_batch(self) -> int | None:
+        """Note a batch. Return its number of samples, if that may not be its number of rows."""
         self.used, self.left = self.used + 1, self.left - 1
+        return samples_in_last(self._view)
 
     def took_step(self) -> None:
         self._position = self._view.position if self._view else self.used

@@ -59,7 +59,7 @@ class RunLog:
         }
 
     def end_interval(self) -> None:
-        if self._samples:
+        if self._samples or self._divisor:
             self.write("train", self._show_interval())
             self.restart_interval()
 

@@ -19,6 +19,7 @@ from forebay.train.ranks import Ranks
 from forebay.train.reduction import Agreement, BatchLoss, Reduction
 from forebay.train.settings import Settings
 from forebay.train.tensors import device_of
+from forebay.train.tracing import tensors_in
 
 
 class Stepper:
@@ -68,9 +69,8 @@ class Stepper:
                     is_alone = self._is_one_batch
                     loss = self.criterion.for_step(forward, batch, self.adapter, is_alone=is_alone)
                 else:  # A rank with no sample must still take part in the exchange.
-                    scores = logits_of(forward())
-                    views = scores if isinstance(scores, list) else [scores]
-                    nothing = sum(view.sum() for view in views) * torch.zeros(())
+                    outputs = tensors_in(logits_of(forward()))
+                    nothing = sum(output.sum() for output in outputs) * torch.zeros(())
                     loss = BatchLoss(nothing, Reduction(0))
             value, reduction = loss.value, loss.reduction
             weight = reduction.weight
@@ -79,7 +79,7 @@ class Stepper:
             self._choose_unit(weight)
             weighted = value if weight == self._unit else value * (weight / (self._unit or 1))
             (self._scaler.scale(weighted) if self._scaler else weighted).backward()
-        self.samples, self.batches = self.samples + batch.size, self.batches + 1
+        self.samples, self.batches = self.samples + batch.samples, self.batches + 1
         self.weight, self.sums = self.weight + weight, self.sums + reduction.is_sum
         if weight:
             self.agreement.add(reduction)

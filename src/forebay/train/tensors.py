@@ -44,8 +44,10 @@ def default_loss(scores: Tensor, y: Tensor) -> Tensor:
             raise DataError(
                 "A sample has no label (its y is -1). Label it, or leave it out."
             ) from None
+        padding = "\nIf 255 marks padding, pass loss=torch.nn.CrossEntropyLoss(ignore_index=255)."
         raise UsageError(
             f"The labels go from {y.min()} to {y.max()}, and the model gives {tuple(scores.shape)}."
+            + padding * (y.ndim > 1 and int(y.max()) == 255)
         ) from None
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import os
 import shlex
 from collections.abc import Iterator, Mapping
@@ -19,13 +20,14 @@ from forebay.data.tables.label_map import read_label_map
 from forebay.data.tables.table import Table
 from forebay.errors import DataError, UsageError
 from forebay.loader.loader import Loader
+from forebay.loader.view import view_of
 from forebay.memory.budget import Budget, as_budget
 from forebay.memory.streams import find_device
 from forebay.train.batches import ModelAdapter, logits_of
 from forebay.train.criterion import Criterion
 from forebay.train.decoding import as_trained, loader_as_trained
 from forebay.train.evaluation import Evaluation, has_views, output_of
-from forebay.train.keys import with_keys
+from forebay.train.keys import in_dataset_order, with_keys
 from forebay.train.loss_calls import outputs_for
 from forebay.train.metrics import THRESHOLD
 from forebay.train.modes import evaluating
@@ -37,6 +39,7 @@ from forebay.train.tasks.models import TABULAR, build_model, is_factory, table_s
 from forebay.train.tasks.presets import Preset
 from forebay.train.tasks.tables import for_embeddings
 from forebay.train.tensors import Loss, class_numbers, classes_of, default_loss, device_of
+from forebay.train.token_batches import check_whole_samples, places_in_last
 
 _USUAL_LOSSES = ("default_loss", "cross_entropy", "CrossEntropyLoss")
 _NEEDS_LOADER = "fb.fit does not keep a loader's transform. Pass a loader as the data."
@@ -206,40 +209,71 @@ def predict(
     either `label` with `scores`, the probability of each class, or for regression `value`.
     After a loss for several labels at once, each score is that label's own probability. A run of
     `forebay train` on several labels adds `labels`: those whose probability is over a half.
+
+    A loader that groups samples by size and does not shuffle gives the dataset's order. With
+    `max_tokens=` or `pack_to=`, a sample's answer covers its own tokens and no padding.
     """
     trained = _Trained(run, model, best, device, memory, batch_size, ten_crop)
     if trained.is_table(data):
         rows = trained.rows(data, {}, labelled=False)
         return _predictions(trained, contextlib.nullcontext(rows), is_table=True)
+    if view := view_of(data):
+        check_whole_samples(view, data.dataset)
     return _predictions(trained, trained.loader(data, labelled=False), is_table=False)
 
 
 def _predictions(
     trained: _Trained, source: contextlib.AbstractContextManager[Any], *, is_table: bool
 ) -> Iterator[dict[str, Any]]:
-    model, adapter, done = trained.model, ModelAdapter(trained.model), 0
     with source as batches:
-        keyed = ((batch[:1], batch[2]) for batch in batches) if is_table else with_keys(batches)
-        for batch, keys in keyed:
-            inputs = adapter.split(batch, labelled=False)
-            if not inputs.size:  # A rank may get no sample of the last step.
-                continue
-            if keys and len(keys) != inputs.size:
-                raise UsageError(
-                    f"The loader made a batch of {inputs.size} from {len(keys)} samples, so the "
-                    "answers cannot be given their keys.\nPredict with a collate function that "
-                    "keeps each sample, in order."
-                )
-            with evaluating(model, "float32"):
-                output = output_of(model, adapter, inputs, has_views(batches), trained.outputs)
-            scores = logits_of(output)
-            has_classes = scores.ndim > 2 and not trained.outputs and scores.numel() != len(scores)
-            answers = _answers(
-                scores, trained, adapter.class_axis(inputs, scores) if has_classes else 1
+        keyed = (
+            ((batch[:1], batch[2], None) for batch in batches) if is_table else with_keys(batches)
+        )
+        view, outputs = view_of(batches), _outputs(trained, batches, keyed)
+        if view and view.rule.grouped_by and not view.rule.shuffle:
+            outputs = in_dataset_order(outputs)
+        for _, (key, answer) in outputs:
+            yield {"key": key, **answer()}
+
+
+def _outputs(
+    trained: _Trained, loader: Any, keyed: Iterator[tuple[Any, Any, Any]]
+) -> Iterator[tuple[int, Any]]:
+    """Yield each sample's index, with its key and a function that gives its answer."""
+    model, adapter, done = trained.model, ModelAdapter(trained.model), 0
+    view, views = view_of(loader), has_views(loader)
+    for batch, keys, indices in keyed:
+        inputs = adapter.split(batch, labelled=False)
+        if not inputs.size:  # A rank may get no sample of the last step.
+            continue
+        places = places_in_last(view, batch) if view and view.rule.token_limit else None
+        if places is None and (inputs.is_packed or (keys and len(keys) != inputs.size)):
+            raise UsageError(
+                f"The loader made a batch of {inputs.size} from "
+                f"{len(keys) if keys else 'more'} samples, so the answers cannot be given their "
+                "keys.\nPredict with a collate function that keeps each sample, in order."
             )
-            for key, answer in zip(keys or range(done, done + inputs.size), answers, strict=True):
-                yield {"key": key, **answer}
-            done += inputs.size
+        with evaluating(model, "float32"):
+            scores = logits_of(output_of(model, adapter, inputs, views, trained.outputs))
+        has_classes = scores.ndim > 2 and not trained.outputs and scores.numel() != len(scores)
+        axis = adapter.class_axis(inputs, scores) if has_classes else 1
+        if places and (inputs.is_packed or scores.ndim > 2):
+            # As Python's lists, the scores of an answer that must wait would take far more memory.
+            is_last = has_classes and axis == 1  # The tokens are on the other axis.
+            parts = [
+                scores[None, row, :, at] if is_last else scores[None, row, at] for row, at in places
+            ]
+            answers = [functools.partial(_answer, part, trained, axis) for part in parts]
+        else:
+            answers = [answer.copy for answer in _answers(scores, trained, axis)]
+        positions = range(done, done + len(answers))
+        pairs = zip(keys or positions, answers, strict=True)
+        yield from zip(positions if indices is None else indices, pairs, strict=True)
+        done += len(answers)
+
+
+def _answer(scores: Tensor, trained: _Trained, axis: int) -> dict[str, Any]:
+    return next(_answers(scores, trained, axis))
 
 
 def _answers(scores: Tensor, trained: _Trained, axis: int) -> Iterator[dict[str, Any]]:
