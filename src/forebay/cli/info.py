@@ -51,6 +51,8 @@ def _rows(facts: dict[str, Any]) -> dict[str, str]:
     rows["fields"] = _field_lines(facts)
     if "total_frames" in facts:
         rows["frames"] = f"{facts['total_frames']:,} in all"
+    if "total_tokens" in facts:
+        rows["tokens"] = f"{facts['total_tokens']:,} in all, padded with the id {facts['pad_id']}"
     if facts.get("max_error"):
         rows["max error"] = f"{facts['max_error']:g}"
     if psnr := facts.get("psnr"):

@@ -99,7 +99,7 @@ def pack(
         typer.Argument(
             metavar="SOURCE",
             help="A folder or archive of images, flow, frames or videos; WebDataset tars; Parquet "
-            "files; .npy files; or a table.",
+            "files; JSON Lines; .npy files; or a table.",
         ),
     ],
     dest: Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder, or a URL.")],
@@ -158,6 +158,13 @@ def pack(
     ] = None,
     annotations: Annotated[
         str | None, typer.Option(metavar="JSON", help="COCO's annotations for the images.")
+    ] = None,
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME_OR_FOLDER",
+            help="Tokenize rows of text, prompts and completions, or chats with this tokenizer.",
+        ),
     ] = None,
     like: Annotated[
         Path | None,
@@ -230,6 +237,7 @@ def pack(
         "video": video,
         "fps": fps,
         "quality": quality,
+        "tokenizer": tokenizer,
     }
     table: dict[str, Any] = {"like": like, "label_map": label_map}
     if dry_run:

@@ -41,6 +41,7 @@ TAR = _ending_in(r"tar(\.\w+)?|tgz|tbz2?|txz|tzst")
 PARQUET = _ending_in("parquet|pq")
 TABLE = _ending_in("csv|tsv|parquet|pq")
 COMPRESSED_OR_PLAIN_TABLE = _ending_in(r"(csv|tsv|parquet|pq)(\.\w+)?")
+JSON_LINES = _ending_in(f"(jsonl?|ndjson){_COMPRESSED}")
 TEXT_TABLE = _ending_in(f"(csv|tsv|txt){_COMPRESSED}")
 
 

@@ -11,6 +11,7 @@ from forebay.data.codecs.catalogue import codec_of
 from forebay.data.codecs.image import ImageCodec
 from forebay.data.codecs.packets import H264Codec
 from forebay.data.codecs.text import BytesCodec, TextCodec
+from forebay.data.codecs.tokens import COUNT, is_tokenized
 from forebay.data.spec import Field, Role
 from forebay.data.stores.protocol import Store
 from forebay.data.stores.sharded import Sharded
@@ -60,6 +61,9 @@ def summarise(store: Store) -> dict[str, Any]:
                 codec.field.name: dict(zip(("mean", "worst"), codec.psnr(), strict=True))
                 for codec in coded
             }
+        if is_tokenized(store.spec):
+            total = int(columns[COUNT].sum(dtype=np.int64))
+            summary |= {"total_tokens": total, "pad_id": field.pad_id}
         sizes = {entry.name: _sizes(entry, columns) for entry in store.spec.fields}
         summary |= {part: sizes[field.name][part] for part in _SIDES if part in sizes[field.name]}
         summary |= {"field_sizes": sizes, "first_arrays": _first_arrays(store)}
@@ -74,7 +78,9 @@ def _sizes(field: Field, columns: dict[str, Array]) -> dict[str, dict[str, int]]
         if field.column(part) in columns
     }
     stored = parts.pop("size", None)
-    if stored is not None and field.role is Role.BOXES:
+    if field.vocabulary:
+        parts = {"tokens": parts["count"]}
+    elif stored is not None and field.role is Role.BOXES:
         parts = {"boxes": stored // _BOX_BYTES}
     elif field.role is Role.KEYPOINTS:
         parts = {"keypoints": parts["count"].astype(np.int64) * parts["points"]}

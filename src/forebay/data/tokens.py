@@ -14,6 +14,7 @@ from forebay._system.terminal import count, some, warn
 from forebay.data.dataset import Dataset
 from forebay.data.files.archive_paths import InArchive
 from forebay.data.files.patterns import files_named, listed
+from forebay.data.format.megatron import token_paths
 from forebay.data.format.token_file import DType, TokenFile, examine
 from forebay.data.stores.tokens import Tokens
 from forebay.errors import DataError, UsageError
@@ -41,12 +42,14 @@ def tokens(
         path: A path or URL, which may have wildcards or braces such as {000..146}, or a list of
             them. What a wildcard matches is taken in the order of `sorted`.
         length: Tokens in a window.
-        dtype: The integer type of bare tokens. `.npy` files and those of llm.c tell their own.
+        dtype: The integer type of bare tokens. `.npy` files, those of llm.c, and a `.bin` file
+            with Megatron's `.idx` beside it tell their own.
         storage_options: For fsspec, such as `{"endpoint_url": ...}`.
     """
     length, given = check_int("length", length, 1, _LONGEST), _integer_dtype(dtype)
     names = _names(path)
     paths = [file.absolute() for name in names for file in files_named(name, storage_options)]
+    paths = token_paths(paths)
     if member := next((file for file in paths if isinstance(file, InArchive)), None):
         raise DataError(f"{member} is in an archive, and tokens are read in place.\nExtract it.")
     is_remote = any(isinstance(file, Url) for file in paths)

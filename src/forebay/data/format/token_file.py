@@ -1,4 +1,4 @@
-"""Where the tokens of a file are: bare, or behind the header of NumPy or of llm.c.
+"""Where the tokens of a file are: bare, beside Megatron's index, or behind a NumPy or llm.c header.
 
 The content decides, not the name, since some tools write bare tokens to files called `.npy`.
 """
@@ -15,9 +15,10 @@ import numpy as np
 from numpy.lib import format as npy
 
 from forebay._system.arrays import Array
-from forebay._system.remote import Location, open_file
+from forebay._system.remote import Location, Url, open_file
 from forebay._system.terminal import count
 from forebay.data.format.manifest import digest
+from forebay.data.format.megatron import indexed_dtype
 from forebay.errors import DataError, UsageError
 
 DType: TypeAlias = np.dtype[Any]
@@ -37,7 +38,7 @@ _OTHER_FORMATS = {
     b"ARROW1": f"an Arrow file.\n{_SAVE}",
     b"\x89HDF": f"an HDF5 file.\n{_SAVE}",
     b"LITPKDS": f"one of LitGPT's packed files.\n{_SAVE}",
-    b"MMIDIDX": "Megatron's index of documents.\nName only the .bin files",
+    b"MMIDIDX": "Megatron's index of documents.\nName its .bin file, and keep the two together",
     rb".{257}ustar": "a tar archive.\nExtract it",
     rb'.{4}\x00{4}\{"': f"a safetensors file.\n{_SAVE}",
     re.escape(struct.pack("<i", 20240522)): "llm.c's questions and answers.\nLeave it out",
@@ -76,11 +77,11 @@ def examine(path: Location, given: DType | None) -> TokenFile:
             data = bytearray(_SAMPLED_BYTES)
             return bytes(data[: file.read(offset, memoryview(data))])
 
-        dtype, start = _layout(path, head := read(0), file.size, given)
+        dtype, start, is_claimed = _layout(path, head := read(0), file.size, given)
         first, last = read(start) if start else head, read(max(file.size - _SAMPLED_BYTES, start))
     except OSError as error:
         raise DataError(f"{path} cannot be read: {error.strerror}.") from None
-    for sample in () if start else (first, last):
+    for sample in (first, last) if is_claimed else ():
         if sign := _sign_of_another_dtype(np.frombuffer(sample, dtype)):
             raise DataError(
                 f"{path} does not hold {dtype} tokens: {sign}.\n"
@@ -91,19 +92,24 @@ def examine(path: Location, given: DType | None) -> TokenFile:
     return TokenFile(path, dtype, start, tokens, digest(first + last))
 
 
-def _layout(path: Location, head: bytes, size: int, given: DType | None) -> tuple[DType, int]:
+def _layout(path: Location, head: bytes, size: int, given: DType | None) -> tuple[DType, int, bool]:
+    """The dtype, the bytes before the tokens, and whether only the caller vouches for the dtype."""
+    source = f"The header of {path}"
     if head.startswith(npy.MAGIC_PREFIX):
         dtype, start = _numpy_header(path, head, size)
     elif head.startswith(_LLMC_MAGIC):
         dtype, start = _llmc_dtype(path, head, size), _LLMC_BYTES
+    # Looking for an index beside each remote file would only slow down a call that has a dtype.
+    elif (given is None or not isinstance(path, Url)) and (found := indexed_dtype(path, size)):
+        source, dtype, start = f"The index {found[0]}", found[1], 0
     else:
-        return _bare_dtype(path, head, size, given), 0
+        return _bare_dtype(path, head, size, given), 0, True
     if given is not None and given.name != dtype.name:
         raise UsageError(
-            f"The header of {path} says that its tokens are {dtype.name}, and dtype is "
+            f"{source} says that its tokens are {dtype.name}, and dtype is "
             f"{given.name}.\nLeave dtype out."
         )
-    return dtype, start
+    return dtype, start, False
 
 
 def _numpy_header(path: Location, head: bytes, size: int) -> tuple[DType, int]:

@@ -68,6 +68,7 @@ def pack(
     video: str | None = None,
     fps: float | None = None,
     quality: float | None = None,
+    tokenizer: Any = None,
 ) -> Dataset:
     """Pack a source into the folder `dest`, and open the pack.
 
@@ -117,10 +118,14 @@ def pack(
             finished pack is kept however it stores its videos.
         fps: Take the frames of video files at this even rate.
         quality: For "h264", x264's CRF, from 1 to 51. Lower is better and larger. By default 23.
+        tokenizer: A tokenizer of transformers, or its name or folder. Rows of JSON Lines, Parquet,
+            a Hugging Face dataset or a list with `text`, `prompt` and `completion`, or `messages`
+            are stored as `input_ids` and `labels`, which are -100 for all but the completion or
+            the assistant's turns. `fields` names columns that are called otherwise.
     """
     options = check_options(
         *(resize, max_error, labels, classes, frames, allow_gaps, exif_rotate, flow),
-        *(fields, target, root, annotations, video, fps, quality, split),
+        *(fields, target, root, annotations, video, fps, quality, split, tokenizer),
     )
     if isinstance(executor, type) or not (executor is None or hasattr(executor, "submit")):
         raise UsageError(f"executor must be a concurrent.futures.Executor, not {executor!r}.")
@@ -186,7 +191,7 @@ def _resolved(path: Location) -> str:
 
 def is_plain_table(source: Any, options: Options, storage: Any) -> bool:
     """Whether this is a table whose cells are features, and neither pictures nor their paths."""
-    if any(given is not None for given in (options.root, options.annotations, options.fields)):
+    if any(map(options.is_given, ("root", "annotations", "fields", "tokenizer"))):
         return False
     return is_table(_first_path(source, storage) or source) and not has_pictures(source, storage)
 

@@ -8,7 +8,7 @@ from forebay._system.sizes import MIB
 from forebay.data.codecs.record import Record
 from forebay.data.packing.shards import Shard
 from forebay.data.skip_policy import bad_sample
-from forebay.data.sources.listing import Source
+from forebay.data.sources.listing import BatchSource, Source
 from forebay.errors import DataError
 from forebay.media.images import BadMediaError
 
@@ -19,15 +19,25 @@ _AHEAD_BYTES = 32 * MIB
 _TASKS_PER_WORKER = 16
 
 
+def _build_one(source: Source, sample: int, record: Record) -> BadMediaError | None:
+    try:
+        source.build(sample, record)
+    except BadMediaError as problem:
+        return problem.with_traceback(None)  # Its frames would keep the sample's bytes.
+    return None
+
+
 def _build(source: Source, first_record: int, samples: list[int]) -> list[Record | DataError]:
-    built: list[Record | DataError] = []
-    for number, sample in enumerate(samples, start=first_record):
-        try:
-            source.build(sample, record := Record(number))
-            built.append(record)
-        except BadMediaError as problem:
-            description = problem.describe_sample(source.describe_sample(sample))
-            built.append(bad_sample(description, problem, "Fix the source"))
+    records = [Record(first_record + at) for at in range(len(samples))]
+    if isinstance(source, BatchSource):
+        problems = source.build_batch(samples, records)
+    else:
+        problems = [_build_one(source, *pair) for pair in zip(samples, records, strict=True)]
+    built: list[Record | DataError] = list(records)
+    for at, problem in enumerate(problems):
+        if problem is not None:
+            description = problem.describe_sample(source.describe_sample(samples[at]))
+            built[at] = bad_sample(description, problem, "Fix the source")
     return built
 
 

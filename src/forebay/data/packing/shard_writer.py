@@ -12,6 +12,7 @@ import numpy as np
 from forebay._system.remote import Location
 from forebay._system.terminal import Progress, count, warn
 from forebay.data.codecs.record import Record
+from forebay.data.codecs.tokens import is_tokenized
 from forebay.data.packing.records import build_records
 from forebay.data.packing.shards import Shard, read_part, write_shard
 from forebay.data.skip_policy import SkipPolicy, reason
@@ -78,7 +79,7 @@ def write_shards(
             )
             for shard in pending
         )
-        most = _TASKS_WITH_DATA if source.kind in ("sequence", "dicts") else _TASKS_AT_ONCE
+        most = _TASKS_WITH_DATA if source.kind in ("sequence", "dicts", "text") else _TASKS_AT_ONCE
         for samples, skipped, lost in results(executor, tasks, most):
             progress.advance(samples)
             skips.add(skipped)
@@ -117,7 +118,7 @@ def _write(
 
     with contextlib.closing(build_records(source, shards, workers)) as records:
         for shard in shards:
-            write_shard(shard, screened(shard), folder, work)
+            write_shard(shard, screened(shard), folder, work, is_bare=is_tokenized(source.spec))
     return skipped
 
 

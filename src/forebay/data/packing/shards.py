@@ -8,6 +8,7 @@ that it would write again unchanged.
 import array
 import io
 import json
+import tarfile
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterable
@@ -21,7 +22,7 @@ from forebay._system.arrays import Array
 from forebay._system.atomic import sync_folder, write_aside, writing
 from forebay._system.remote import Location
 from forebay._system.sizes import GIB, MIB
-from forebay.data.codecs.record import END_OF_SHARD, Record
+from forebay.data.codecs.record import END_OF_SHARD, Record, bare_frame
 from forebay.data.format.manifest import entries_of, shard_name
 from forebay.data.sources.listing import Source
 from forebay.data.sources.options import Options
@@ -103,14 +104,23 @@ def _keep_orientation(entries: list[dict[str, Any]], options: Options) -> None:
 
 
 def write_shard(
-    shard: Shard, records: Iterable[Record | tuple[str, str]], folder: Location, work: Location
+    shard: Shard,
+    records: Iterable[Record | tuple[str, str]],
+    folder: Location,
+    work: Location,
+    *,
+    is_bare: bool = False,
 ) -> None:
-    """Write and commit a shard, from a record or a (key, reason) for each of its samples."""
+    """Write and commit a shard, from a record or a (key, reason) for each of its samples.
+
+    If the records have no tar headers, the shard `is_bare`, and they are wrapped in one member.
+    """
     uncommit(shard, work)
     columns: dict[str, array.array[int]] = defaultdict(lambda: array.array("Q"))
     lists: dict[str, array.array[int]] = defaultdict(lambda: array.array("Q"))
-    skipped, offset = [], 0
+    skipped, start = [], tarfile.BLOCKSIZE if is_bare else 0
     with write_aside(folder / shard_name(shard.number), work) as file:
+        offset = file.seek(start)
         for position, record in enumerate(records):
             if not isinstance(record, Record):
                 skipped.append(record)
@@ -122,11 +132,14 @@ def write_shard(
                 lists[name].extend(values)
             file.writelines(record.pieces)
             offset += record.length
-        file.write(END_OF_SHARD)
+        before, after = bare_frame(shard.number, offset - start) if is_bare else (b"", END_OF_SHARD)
+        file.write(after)
+        file.seek(0)
+        file.write(before)
     tables = [
         {name: np.frombuffer(v, np.uint64) for name, v in t.items()} for t in (columns, lists)
     ]
-    commit_part(shard, ShardPart(tables[0], tables[1], offset + len(END_OF_SHARD), skipped), work)
+    commit_part(shard, ShardPart(tables[0], tables[1], offset + len(after), skipped), work)
 
 
 def uncommit(shard: Shard, work: Location) -> None:

@@ -3,9 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from forebay._system.remote import Location
 from forebay._system.terminal import Progress
-from forebay.data.codecs.record import END_OF_SHARD
+from forebay.data.codecs.record import END_OF_SHARD, bare_frame
+from forebay.data.codecs.tokens import is_tokenized
 from forebay.data.format import manifest
 from forebay.data.stores.pack import Pack
 from forebay.data.stores.paths import check_shard, open_pack
@@ -24,17 +27,27 @@ class Fault:
     problem: str
 
 
+def _frames(store: Pack | RowPack) -> list[tuple[bytes, bytes]]:
+    """What each shard has before and after its records."""
+    numbers = range(len(store.file_sizes))
+    if isinstance(store, RowPack):
+        return list(map(store.layout.frame, numbers))
+    if not is_tokenized(store.spec):
+        return [(b"", END_OF_SHARD)] * len(numbers)
+    sizes = np.bincount(store.take("shard", slice(None)), store.columns["length"], len(numbers))
+    return [bare_frame(number, int(sizes[number])) for number in numbers]
+
+
 def _check_files(store: Pack | RowPack) -> Iterator[Fault]:
     """What is wrong with the pack outside its records."""
     try:
         store.index.check_file()
     except DataError as error:
         yield Fault(manifest.INDEX_NAME, None, str(error).partition("\n")[0])
+    frames = _frames(store)
     for number, nbytes in enumerate(store.file_sizes.tolist()):
         path = store.path / manifest.shard_name(number)
-        before, after = (
-            store.layout.frame(number) if isinstance(store, RowPack) else (b"", END_OF_SHARD)
-        )
+        before, after = frames[number]
         try:
             check_shard(path, nbytes)
             for offset, expected in ((0, before), (max(nbytes - len(after), 0), after)):

@@ -15,6 +15,7 @@ from forebay.data.sources.options import Options
 from forebay.data.sources.path_table import finder as path_table
 from forebay.data.sources.sequence.iterable import ReadOnce, is_read_once
 from forebay.data.sources.sequence.source import Sequence
+from forebay.data.sources.text import source as text
 from forebay.errors import UsageError
 
 
@@ -30,6 +31,7 @@ def _from_sequence(source: Any, options: Options, storage: Any) -> Source | None
 
 
 _FINDERS: tuple[Callable[[Any, Options, Any], Source | RowSource | None], ...] = (
+    text.from_text,
     coco.from_coco,
     arrow_finder.from_arrow,
     path_table.from_path_table,
@@ -40,7 +42,8 @@ _FINDERS: tuple[Callable[[Any, Options, Any], Source | RowSource | None], ...] =
 
 
 def choose_source(source: Any, options: Options, storage: Any = None) -> Source | RowSource:
-    if hasattr(source, "columns") and options.root is None and options.fields is None:
+    is_explained = any(map(options.is_given, ("root", "fields", "tokenizer")))
+    if hasattr(source, "columns") and not is_explained:
         raise UsageError(
             "Name the DataFrame's column to predict, with target=. If a column has the paths of "
             "images, pass root= too. If it has their bytes, save it as Parquet and pack that."

@@ -68,6 +68,14 @@ class Source(Protocol):
         """A source of just these samples, small enough to be sent to another machine."""
 
 
+@runtime_checkable
+class BatchSource(Protocol):
+    """A `Source` that builds many records faster than it builds each alone."""
+
+    def build_batch(self, indices: list[int], records: list[Record]) -> list[BadMediaError | None]:
+        """Read each sample into its record, and return what is wrong with each, if anything."""
+
+
 def read_source(path: Location, offset: int = 0, size: int | None = None) -> memoryview:
     """Read a file, or `size` bytes of it. Any failure is raised as `BadMediaError`."""
     try:

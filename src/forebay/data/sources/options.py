@@ -47,6 +47,8 @@ class Options:
     quality: float | None = None
     split: str | None = None
     """The split to pack. A finder that has chosen the split's samples sets this to `None`."""
+    tokenizer: Any = None
+    """A tokenizer of transformers, or its name or folder."""
     scratch: Location | None = dataclasses.field(default=None, metadata=_ALWAYS_ALLOWED)
     """The pack's folder, on whose disk a source may spool."""
     only_listing: bool = dataclasses.field(default=False, metadata=_ALWAYS_ALLOWED)

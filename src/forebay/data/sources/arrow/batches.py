@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import re
 import urllib.parse
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, Protocol
 
 import pyarrow as pa
@@ -15,7 +15,7 @@ from forebay._system.remote import Location, Url, open_file
 from forebay._system.sizes import MIB
 from forebay._system.terminal import some
 from forebay.data.files.archive_paths import check_expansion
-from forebay.data.sources.arrow.columns import Kind, LeafColumn, columns_of, whole_column
+from forebay.data.sources.arrow.columns import Kind, LeafColumn, as_json, columns_of, whole_column
 from forebay.errors import DataError, ForebayError
 
 FOLDER = "folder"
@@ -84,6 +84,21 @@ class ParquetFiles:
                     for name, values in self._of_folders.items():
                         whole = whole.append_column(name, pa.repeat(values[at], len(batch)))
                     yield str(path), whole
+
+
+def parquet_rows(path: Location, wanted: Collection[str] | None) -> Iterator[dict[str, Any]]:
+    """A file's rows as Python values. Columns that are not `wanted` are `None`."""
+    with _opened(path) as file:
+        empty = dict.fromkeys(file.schema_arrow.names)
+        names = [name for name in empty if wanted is None or name in wanted] or list(empty)[:1]
+        for batch in _batches(path, file, names):
+            columns = []
+            for values in map(batch.column, names):
+                cells, kind = values.to_pylist(), values.type
+                is_encoded = "json" in str(kind) or "map<" in str(kind)
+                columns.append([as_json(cell, kind) for cell in cells] if is_encoded else cells)
+            for row in zip(*columns, strict=True):
+                yield empty | dict(zip(names, row, strict=True))
 
 
 def _folder_columns(paths: list[Location]) -> dict[str, Any]:

@@ -63,7 +63,7 @@ class LeafColumn:
             return np.split(numbers, np.cumsum(values.value_lengths().to_numpy())[:-1])
         cells = values.to_pylist()
         if self.kind is Kind.OTHER:
-            cells = [_as_json(cell, values.type) for cell in cells]
+            cells = [as_json(cell, values.type) for cell in cells]
         cells = [_inside(cell, self.path[1:]) for cell in cells]
         if self.kind in (Kind.PICTURE, Kind.BYTES):
             return [(c["bytes"] or c["path"]) if isinstance(c, dict) else c for c in cells]
@@ -82,7 +82,7 @@ def _is_list(kind: Any) -> bool:
     return is_list and not pa.types.is_map(kind)
 
 
-def _as_json(cell: Any, kind: Any) -> Any:
+def as_json(cell: Any, kind: Any) -> Any:
     """A cell with its maps as dicts, and with any JSON text inside it parsed."""
     if cell is None:
         return None
@@ -90,12 +90,12 @@ def _as_json(cell: Any, kind: Any) -> Any:
         with contextlib.suppress(ValueError):
             return json.loads(cell)
     if pa.types.is_map(kind):
-        entries = {str(key): _as_json(value, kind.item_type) for key, value in cell}
+        entries = {str(key): as_json(value, kind.item_type) for key, value in cell}
         return entries if len(entries) == len(cell) else cell
     if _is_list(kind):
-        return [_as_json(item, kind.value_type) for item in cell]
+        return [as_json(item, kind.value_type) for item in cell]
     if pa.types.is_struct(kind):
-        return {field.name: _as_json(cell[field.name], field.type) for field in kind}
+        return {field.name: as_json(cell[field.name], field.type) for field in kind}
     return cell
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from forebay._credentials import redacted
 from forebay._system.remote import Location, Url, locate
+from forebay.data.codecs.tokens import INPUT_IDS
 from forebay.data.files.folders import walk
 from forebay.data.files.patterns import files_named
 from forebay.data.sources.listing import Source
@@ -28,8 +29,8 @@ _MOST_ILLUSTRATIONS = 20  # Such as those of a README.
 def from_arrow(source: Any, options: Options, storage: Any) -> Source | None:
     if options.root is not None:
         return None
-    if saved := _saved(source, storage):
-        source = _load_saved(saved)
+    if saved := saved_path(source, storage):
+        source = load_saved(saved)
         chosen_files([saved.name], options.split, saved)
         options = dataclasses.replace(options, split=None)
     datasets = sys.modules.get("datasets")
@@ -45,19 +46,21 @@ def from_arrow(source: Any, options: Options, storage: Any) -> Source | None:
 
 
 def _rows(batches: "Batches", options: Options, storage: Any) -> Source:
-    """Rows with sounds, videos or chats and no image cannot be pairs, so they are dicts."""
+    """Rows with sounds, videos, chats or tokens and no image cannot be pairs, so they are dicts."""
     from forebay.data.sources.arrow.columns import every_field
     from forebay.data.sources.arrow.source import ArrowRows
 
     has_images = any(column.kind == "picture" for column in batches.columns)
     is_open = not options.fields and len(options.target or ()) < 2
-    if is_open and (_has_media(batches) or _has_lists_of_text(batches)) and not has_images:
+    has_tokens = any(column.name == INPUT_IDS for column in batches.columns)
+    is_no_pair = has_tokens or _has_media(batches) or _has_lists_of_text(batches)
+    if is_open and is_no_pair and not has_images:
         fields = every_field(batches.columns, options.target)
         options = dataclasses.replace(options, fields=fields, target=None)
     return ArrowRows(batches, options, storage)
 
 
-def _saved(source: Any, storage: Any) -> Location | None:
+def saved_path(source: Any, storage: Any) -> Location | None:
     """The path, if the source is an Arrow file or a folder that `save_to_disk` wrote."""
     if not isinstance(source, str | os.PathLike) or "::" in os.fspath(source):
         return None
@@ -70,7 +73,7 @@ def _saved(source: Any, storage: Any) -> Location | None:
     return folder if is_saved else None
 
 
-def _load_saved(path: Location) -> Any:
+def load_saved(path: Location) -> Any:
     is_file = path.is_file()
     what = f"{path} " + (
         "is an Arrow file" if is_file else "was written by Hugging Face's save_to_disk"
@@ -92,7 +95,7 @@ def _load_saved(path: Location) -> Any:
 
 def has_pictures(source: Any, storage: Any) -> bool:
     """Whether the source is Parquet with media, or an Arrow file, and so not a plain table."""
-    if (saved := _saved(source, storage)) and saved.is_file():
+    if (saved := saved_path(source, storage)) and saved.is_file():
         return True
     with contextlib.suppress(DataError):  # The table reader will report the error.
         return _holds_pictures(_parquet_files(source, storage))

@@ -120,6 +120,8 @@ def _result(entry: Future[Flat | BadMediaError] | Flat | BadMediaError) -> Flat 
 
 def _copy(sample: Any) -> Flat | BadMediaError:
     """Copy a sample, because a generator may reuse its arrays or files for the next one."""
+    if isinstance(sample, BadMediaError):
+        return sample
     try:
         flat = flatten(sample)
         values = {name: copy_value(value_of(value)) for name, value in flat.fields.items()}
