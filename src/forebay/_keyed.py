@@ -55,43 +55,54 @@ def uniform(keys: Array, count: int) -> Array:
     return draws
 
 
-def permute(keys: ArrayLike, positions: Array, size: int) -> Array:
-    """Map positions through each key's permutation of `range(size)`. There are 1 or N keys."""
-    return _permute(derive(keys), positions.astype(np.uint64), size, False)
+def permute(keys: ArrayLike, positions: Array, size: ArrayLike) -> Array:
+    """Map positions through each key's permutation of `range(size)`, for 1 or N keys and sizes."""
+    return _permute(
+        derive(keys), positions.astype(np.uint64), np.array(size, np.int64, ndmin=1), False
+    )
 
 
 def unpermute(keys: ArrayLike, images: Array, size: int) -> Array:
     """The inverse of `permute`."""
-    return _permute(derive(keys), images.astype(np.uint64), size, True)
+    return _permute(derive(keys), images.astype(np.uint64), np.array([size], np.int64), True)
 
 
 @kernel
-def _permute(keys: Array, values: Array, size: int, backwards: bool) -> Array:
-    half_bits = _FEWEST_HALF_BITS
-    while size - 1 >> 2 * half_bits > 0:
-        half_bits += 1
-    shift = np.uint64(half_bits)
-    mask = (_ONE << shift) - _ONE
+def _permute(keys: Array, values: Array, sizes: Array, backwards: bool) -> Array:
+    shifts = np.empty(len(sizes), np.uint64)
+    for at, size in enumerate(sizes):
+        half_bits = _FEWEST_HALF_BITS
+        while size - 1 >> 2 * half_bits > 0:
+            half_bits += 1
+        shifts[at] = half_bits
     # The network permutes a range of 4**half_bits. Going on until a value is back inside
     # `range(size)` leaves a permutation of that. Values advance together, a round at a time,
     # because each one's rounds wait on each other.
     pending, live_keys = np.arange(len(values)), np.empty(len(values), np.uint64)
-    highs, lows = np.empty_like(live_keys), np.empty_like(live_keys)
+    highs, lows, masks = (
+        np.empty_like(live_keys),
+        np.empty_like(live_keys),
+        np.empty_like(live_keys),
+    )
     count = len(values)
     while count:
         for at in range(count):
             live_keys[at] = keys[min(pending[at], len(keys) - 1)]
-            highs[at], lows[at] = values[pending[at]] >> shift, values[pending[at]] & mask
+            shift = shifts[min(pending[at], len(sizes) - 1)]
+            masks[at] = (_ONE << shift) - _ONE
+            highs[at], lows[at] = values[pending[at]] >> shift, values[pending[at]] & masks[at]
         source, target = (highs, lows) if backwards else (lows, highs)
         for turn in range(_ROUNDS):
             number = np.uint64(_ROUNDS - 1 - turn if backwards else turn)
             for at in range(count):
-                target[at] ^= step(live_keys[at], source[at] * np.uint64(_ROUNDS) + number) & mask
+                bits = step(live_keys[at], source[at] * np.uint64(_ROUNDS) + number)
+                target[at] ^= bits & masks[at]
             source, target = target, source
         left = 0
         for at in range(count):
-            values[pending[at]] = value = highs[at] << shift | lows[at]
+            which = min(pending[at], len(sizes) - 1)
+            values[pending[at]] = value = highs[at] << shifts[which] | lows[at]
             pending[left] = pending[at]
-            left += value >= np.uint64(size)
+            left += value >= np.uint64(sizes[which])
         count = left
     return values.view(np.int64)

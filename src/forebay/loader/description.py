@@ -1,16 +1,21 @@
 """Lines of `print(loader)`: the order, the batches, what is fast, and what to change if not."""
 
+import dataclasses
+import math
+
 import numpy as np
 
 from forebay._system.terminal import count, plain
 from forebay.loader.producers.protocol import Producer
-from forebay.loader.sampling.batching import Batching
+from forebay.loader.sampling.grouped_batches import GroupedBatches
 from forebay.loader.sampling.order import Order
 from forebay.loader.setup import LoaderSetup
 from forebay.transforms._entries import ListItem
 from forebay.transforms._floats import Unchanged
 from forebay.transforms._functions import Function
 from forebay.transforms._plan import Plan
+
+_MEASURED_SAMPLES, _MEASURED_STEPS = 100_000, 512
 
 
 def describe(setup: LoaderSetup) -> str:
@@ -20,7 +25,7 @@ def describe(setup: LoaderSetup) -> str:
     return (
         f"Loader(\n  data: {setup.native or type(setup.dataset).__name__}\n"
         f"  epoch: {_describe_order(setup.order)}\n"
-        f"  steps: {len(setup.steps()):,} with {_describe_batch(batching, producer)}, "
+        f"  steps: {len(setup.steps()):,} with {_describe_batch(setup)}, "
         f"rank {batching.rank} of {batching.world_size}, "
         f"{count(engine.workers, 'worker')}{processes}\n{calls}"
         f"  plan: {str(plan) or 'samples as they are'}\n"
@@ -31,6 +36,8 @@ def describe(setup: LoaderSetup) -> str:
 
 def _describe_order(order: Order) -> str:
     sequence = "weighted" if order.is_weighted else "shuffled" if order.shuffle else "in order"
+    if order.grouping and not order.shuffle:
+        sequence = "bucket by bucket" if order.rule.buckets else "longest first"
     if order.blocks:
         sequence += f" in blocks of {order.blocks.records:,}, windows of {order.blocks.window:,}"
     if order.splits:
@@ -39,14 +46,42 @@ def _describe_order(order: Order) -> str:
         sequence += f", mixed {' : '.join(f'{share:.3g}' for share in order.mix)}"
     if order.repeats > 1:
         sequence += f", each {order.repeats} times"
+    if order.grouping:
+        table = order.grouping.table
+        done = {"truncate": "truncated", "split": "split", "skip": "skipped"}
+        if table.too_long:
+            sequence += f", {table.too_long:,} too long and {done[order.rule.overflow]}"
+        if table.empty:
+            sequence += f", {table.empty:,} empty and skipped"
     return f"{count(order.size, 'sample')}, {sequence}, seed {order.seed}"
 
 
-def _describe_batch(batching: Batching, producer: Producer) -> str:
-    first = next(iter(producer.shapes), None)
+def _describe_batch(setup: LoaderSetup) -> str:
+    batching, rule, order = setup.batching, setup.rule, setup.order
+    if rule.buckets:
+        filled = count(len(order.grouping.table.sizes) if order.grouping else 0, "bucket")
+        return f"up to {count(batching.batch_size, 'sample')} from one of {filled}, no padding"
+    if rule.token_limit and order.grouping:
+        rows = f"{count(batching.batch_size, 'row')} of" if rule.pack_to else "up to"
+        alone = dataclasses.replace(batching, rank=0, world_size=1)
+        padding = _padding_share(GroupedBatches(order.grouping, alone, 0, 0))
+        return f"{rows} {count(rule.token_limit, 'token')}, {padding:.1%} padding"
+    if rule.pad:
+        return f"{count(batching.batch_size, 'sample')}, padded to multiples of {rule.pad}"
+    first = next(iter(setup.producer.shapes), None)
     sides = "×".join(map(str, first.shape)) if first else ""
     shape = f" of {sides} {np.dtype(first.dtype)}" if first and sides else ""
     return f"{count(batching.batch_size, 'sample')}{shape}"
+
+
+def _padding_share(steps: GroupedBatches) -> float:
+    """The share of padding in an epoch's batches, or in a long epoch in evenly spaced ones."""
+    stride = 1 if steps.samples <= _MEASURED_SAMPLES else -(-len(steps) // _MEASURED_STEPS)
+    tokens = places = 0
+    for step in range(stride // 2, len(steps), stride):
+        layout = steps.layout(step)
+        tokens, places = tokens + int(layout.counts.sum()), places + math.prod(layout.shape)
+    return 1 - tokens / places
 
 
 def speed_lines(producer: Producer, plan: Plan, processes: int) -> str:

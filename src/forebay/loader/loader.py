@@ -16,7 +16,7 @@ from forebay.loader.description import describe
 from forebay.loader.handover import Handover
 from forebay.loader.loops import Loops
 from forebay.loader.read_planner import ReadPlanner
-from forebay.loader.sampling.batching import check_rank_is_meant
+from forebay.loader.sampling.batching import BatchSampler, check_rank_is_meant
 from forebay.loader.sampling.state import make_state, read_state
 from forebay.loader.setup import LoaderSetup
 from forebay.loader.skipping import Steps, steps_of
@@ -121,6 +121,7 @@ class Loader:
         self._loops = Loops()
         self._last_len: tuple[int, int] | None = None
         """What `len` returned last, and for how many ranks."""
+        self._last_step: tuple[BatchSampler, int] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy in another process resumes at the same position, with its own threads and rank."""
@@ -145,9 +146,9 @@ class Loader:
         return self._setup.dataset
 
     @property
-    def batch_size(self) -> int:
-        """Samples in a full batch, for this rank."""
-        return self._setup.last_batching.batch_size
+    def batch_size(self) -> int | None:
+        """Samples in this rank's full batch: rows with `pack_to`, and `None` with `max_tokens`."""
+        return None if self._setup.rule.max_tokens else self._setup.last_batching.batch_size
 
     @property
     def sampler(self) -> "_TorchSampler":
@@ -191,6 +192,7 @@ class Loader:
         """Make the next loop give just what the saved loader's loop had left.
 
         Workers, budget, batch size and the number of ranks may differ from the saved loader's.
+        With `buckets`, the batch size must be the same.
         """
         if self._setup.finalizer.alive:
             self._setup.take_up_changes()
@@ -220,6 +222,7 @@ class Loader:
                 if step and engine.reader is not loop:  # Another loop has used the pipeline.
                     batches = handover.steps_of(loop)
                 ready = handover.finish(*next(batches))
+                self._last_step = steps, step
                 is_last = step + 1 == len(steps)
                 self._loops.advance(loop, steps.end(step), is_last=is_last)
                 if is_last:
@@ -244,13 +247,8 @@ class Loader:
         if self._arguments["rank"] is None:
             check_rank_is_meant()
         self._setup.take_up_changes()
-        if not (steps := len(self._setup.steps())):
-            raise UsageError(
-                "An epoch would have no step: drop_last=True, and "
-                f"{count(self._setup.order.size, 'sample')} "
-                f"do not fill a step of {self._setup.batching.step_size:,}.\n"
-                "Use a smaller batch, or drop_last=False."
-            )
+        self._setup.check_has_steps(self._setup.batching)
+        steps = len(self._setup.steps())
         before, self._last_len, ranks = self._last_len, None, self._setup.batching.world_size
         if before and before[0] != steps and before[1] != ranks:
             warn(
@@ -301,4 +299,4 @@ class _TorchSampler:
         self._loader.set_epoch(epoch)
 
     def __len__(self) -> int:
-        return self._loader._setup.steps().samples
+        return self._loader._setup.steps(self._loader._loops.upcoming[0]).samples

@@ -11,7 +11,7 @@ import numpy as np
 
 from forebay._system.limits import cpu_share
 from forebay._system.options import check_int, choice, real
-from forebay._system.terminal import warn
+from forebay._system.terminal import count, warn
 from forebay.data.dataset import as_dataset
 from forebay.data.skip_policy import SkipPolicy
 from forebay.errors import UsageError
@@ -80,7 +80,12 @@ class LoaderSetup:
         arguments, samples = self._arguments, len(map_style(self.dataset))
         self.policy = SkipPolicy(arguments["on_error"], arguments["max_errors"], samples)
         names = "shuffle", "seed", "weights", "epoch_size", "repeats", "mix"
-        self.order = Order(samples, self.native, **{name: arguments[name] for name in names})
+        options = {name: arguments[name] for name in names}
+        self.order = Order(
+            samples, self.native, **options, rule=self.rule, batching=self.last_batching
+        )
+        if self.order.grouping:
+            self.check_has_steps(self.last_batching)
         self._weights = self._snapshot_of_weights()
 
     def _snapshot_of_weights(self) -> Snapshot:
@@ -89,7 +94,10 @@ class LoaderSetup:
 
     def _make_plan(self) -> None:
         transform, native = self._arguments["transform"], self.native
-        plan = Plan.of(transform, native._store.spec if native else None)
+        spec, rule = native._store.spec if native else None, self.rule
+        plan = Plan.of(
+            transform, spec, buckets=rule.buckets or (), crops_at_random=rule.shuffle, pad=rule.pad
+        )
         check_mixing(plan, self._arguments["collate"])
         self.plan, self._snapshot = plan, take_snapshot(transform)
 
@@ -172,8 +180,24 @@ class LoaderSetup:
         return self.last_batching
 
     def steps(self, epoch: int = 0, position: int = 0) -> BatchSampler:
+        batching = self.batching
+        if self.order.grouping:
+            return self.order.sampler(batching, epoch, position)
         size = self._arguments["epoch_size"] or len(self.dataset)
-        return self.batching.sampler(int(size), epoch, position)
+        return batching.sampler(int(size), epoch, position)
+
+    def check_has_steps(self, batching: Batching) -> None:
+        """Raise if `drop_last` leaves an epoch nothing."""
+        if len(self.order.sampler(batching)):
+            return
+        step = f"a step of {batching.step_size:,}"
+        if name := self.rule.grouped_by:
+            step = f"a step under {name}=, with {count(batching.world_size, 'rank')}"
+        raise UsageError(
+            "An epoch would have no step: drop_last=True, and "
+            f"{count(self.order.size or self.order.samples, 'sample')} do not fill {step}.\n"
+            "Use a smaller batch, or drop_last=False."
+        )
 
     def refresh_processes(self) -> None:
         """Send the current dataset and transform to any processes, before a loop."""

@@ -7,6 +7,7 @@ from forebay.data.stores.concat import Concat
 from forebay.data.stores.protocol import Store
 from forebay.data.stores.tokens import Tokens
 from forebay.loader.loader import Loader
+from forebay.loader.sampling.batch_rule import BatchLayout
 from forebay.loader.sampling.batching import BatchSampler
 from forebay.loader.skipping import skip_to
 
@@ -18,6 +19,7 @@ class LoaderView:
         self._loader, setup = loader, loader._setup
         self.batching = setup.batching  # This comes first, since new ranks change the rest.
         self.arguments, self.budget, self.plan = loader._arguments, setup.budget, setup.plan
+        self.rule = setup.rule
         self.shapes, self.sequence = setup.producer.shapes, setup.sequence
         """The shapes of a sample's fields, and all that the order of the samples depends on."""
 
@@ -32,7 +34,17 @@ class LoaderView:
 
     @property
     def last_indices(self) -> Array:
+        """The dataset's index of each sample in the last batch, row by row, or -1 for a repeat."""
         return self._loader._handover.last_indices
+
+    @property
+    def last_layout(self) -> BatchLayout | None:
+        """Where those samples lie in the batch, if they are grouped by size.
+
+        It also has entries for the samples that `on_error="skip"` has left out.
+        """
+        last = self._loader._last_step
+        return last[0].layout(last[1]) if last else None
 
     @property
     def has_token_windows(self) -> bool:

@@ -10,6 +10,7 @@ from forebay._system.arrays import Array
 from forebay._system.options import check_int, choice
 from forebay.errors import UsageError
 
+GROUPED_BY = "max_tokens", "pack_to", "buckets"
 _MOST_TOKENS, _LONGEST_SIDE = 2**31 - 1, 2**16
 
 
@@ -28,6 +29,24 @@ class BatchLayout(NamedTuple):
     """
 
 
+class StepLayouts(NamedTuple):
+    """The layouts of consecutive steps, one after another."""
+
+    shapes: Array
+    """Steps×2. A step with no sample has zeros."""
+    edges: Array
+    """Where each step's samples start in the arrays below, and where the last step's stop."""
+    rows: Array
+    columns: Array
+    firsts: Array
+    counts: Array
+
+    def of_step(self, number: int) -> BatchLayout:
+        part = slice(self.edges.item(number), self.edges.item(number + 1))
+        arrays = self.rows[part], self.columns[part], self.firsts[part], self.counts[part]
+        return BatchLayout(tuple(self.shapes[number].tolist()), *arrays)
+
+
 @dataclass(frozen=True)
 class BatchRule:
     """The checked values of the `Loader` arguments of the same names."""
@@ -41,7 +60,7 @@ class BatchRule:
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "BatchRule":
-        names = "max_tokens", "pack_to", "buckets", "pad"
+        names = *GROUPED_BY, "pad"
         given = {name: arguments[name] for name in names if arguments[name] is not None}
         if len(given) > 1:
             raise UsageError(
@@ -75,8 +94,7 @@ class BatchRule:
     @property
     def grouped_by(self) -> str | None:
         """The name of the argument by which samples are grouped by size, if there is one."""
-        names = "max_tokens", "pack_to", "buckets"
-        return next((name for name in names if getattr(self, name)), None)
+        return next((name for name in GROUPED_BY if getattr(self, name)), None)
 
 
 def _buckets(value: Any) -> tuple[tuple[int, int], ...]:
@@ -95,23 +113,8 @@ def _buckets(value: Any) -> tuple[tuple[int, int], ...]:
     for bucket in buckets:
         if (other := by_ratio.get(ratio := bucket[0] / bucket[1])) is not None:
             raise UsageError(
-                f"The buckets {other} and {bucket} have the same aspect ratio, so the second would "
-                "get no image.\nLeave one of them out."
+                f"The buckets {other} and {bucket} have the same aspect ratio, so one of them "
+                "would get no image.\nLeave one out."
             )
         by_ratio[ratio] = bucket
     return buckets
-
-
-def nearest_bucket(sizes: Array, buckets: tuple[tuple[int, int], ...]) -> Array:
-    """For N×2 heights and widths, the number of the bucket whose aspect ratio is nearest.
-
-    Ratios are compared by their quotient, so that tall and wide images are treated alike. An image
-    that is halfway between two buckets goes to the wider one.
-    """
-    heights, widths = np.array(buckets, np.float64).T
-    by_ratio = np.argsort(heights / widths)
-    heights, widths = heights[by_ratio], widths[by_ratio]
-    # Squares need no logarithm or root, whose last bit could differ between two ranks' machines.
-    borders = heights[:-1] * heights[1:] / (widths[:-1] * widths[1:])
-    squares = np.square(np.maximum(sizes, 1), dtype=np.float64)
-    return by_ratio[np.searchsorted(borders, squares[:, 0] / squares[:, 1])]

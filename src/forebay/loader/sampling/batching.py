@@ -204,10 +204,6 @@ class StepGroups:
         steps = self[number]
         return self.steps.first_sample(steps.stop) - self.steps.first_sample(steps.start)
 
-    def layout(self, number: int) -> BatchLayout | None:
-        """The layout of a group. Steps that have one are never made together."""
-        return self.steps.layout(number * self.size)
-
     def ends(self, number: int) -> list[int]:
         """The row of a group at which each of its steps ends."""
         first = self.steps.first_sample(number * self.size)

@@ -3,6 +3,7 @@
 docs/formats.md specifies it. Saved states rely on it, so a change needs a new `VERSION`.
 """
 
+import weakref
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,20 @@ from forebay._system.arrays import Array
 from forebay._system.options import check_int, choice
 from forebay.data.dataset import Dataset
 from forebay.errors import UsageError
+from forebay.loader.sampling.batch_rule import BatchRule
 from forebay.loader.sampling.batching import Batching, BatchSampler, Split
 from forebay.loader.sampling.blocks import BlockShuffle, block_sizes, disk_order, shuffle_in_windows
+from forebay.loader.sampling.grouped_batches import GroupedBatches
+from forebay.loader.sampling.grouping import Grouping
 from forebay.loader.sampling.mixture import BILLION, Mixture, Piece, billionths, pieces_of
 from forebay.loader.sampling.sample_weights import SampleWeights, weight_bytes
+from forebay.loader.sampling.size_table import SizeTable
 
 VERSION = 1
 
-_SHUFFLE, _AUGMENT, _WEIGHTED, _WINDOW, _PARTS, _TURN = range(6)
+_SHUFFLE, _AUGMENT, _WEIGHTED, _WINDOW, _PARTS, _TURN, _GROUPING = range(7)
 _IN_BLOCKS = "blocks", "rank_blocks"
+_PLAIN, _ONE_BY_ONE = BatchRule(), Batching(1, 0, 1, drop_last=False, pad=False)
 
 
 class Order:
@@ -28,7 +34,8 @@ class Order:
 
     So with an `epoch_size`, every sample is still seen once before any is seen twice. With
     `repeats`, each sample of the stream takes that many positions in a row. With a `mix`, the
-    stream is merged from one for each part.
+    stream is merged from one for each part. If the `rule` groups samples by size, a `Grouping`
+    takes the place of the stream.
     """
 
     def __init__(
@@ -42,7 +49,10 @@ class Order:
         epoch_size: int | None,
         repeats: int = 1,
         mix: Any = None,
+        rule: BatchRule = _PLAIN,
+        batching: Batching = _ONE_BY_ONE,
     ) -> None:
+        self.rule = rule
         self.samples, self.rows = samples, data._rows if data else None
         """For a subset, each sample's number in the store."""
         shuffle = choice(
@@ -54,6 +64,8 @@ class Order:
         self.repeats = check_int("repeats", repeats, 1, 2**16)
         self._root = derive(0, self.seed)
         in_blocks, self.splits = shuffle in _IN_BLOCKS, shuffle == "rank_blocks"
+        if rule.grouped_by:
+            _check_can_group(rule, data, shuffle, weights, epoch_size, repeats, mix)
         if weights is not None and (in_blocks or mix is not None):
             conflict = f'shuffle="{shuffle}"' if in_blocks else "mix="
             raise UsageError(f"weights draw samples one by one, so they cannot go with {conflict}.")
@@ -71,7 +83,15 @@ class Order:
         self.mix = [share / BILLION for share in shares] if shares else None
         self.blocks: BlockShuffle | None = None
         self._mixture: Mixture | None = None
-        if pieces:
+        self.grouping: Grouping | None = None
+        self._samplers = weakref.WeakValueDictionary[tuple[Batching, int, int], GroupedBatches]()
+        if rule.grouped_by and data and part:
+            size = None if epoch_size is None else self.size
+            table = SizeTable(data, rule, pieces or [Piece(part, 0)], shares or [1], size)
+            key = derive(self._root, _GROUPING) if self.shuffle else None
+            self.grouping = Grouping(table, rule, batching, key)
+            self.size, self.nbytes = self.grouping.size, self.nbytes + self.grouping.nbytes
+        elif pieces:
             self._mixture = Mixture(
                 pieces, shares, derive(self._root, _PARTS), "blocks" if in_blocks else self.shuffle
             )
@@ -84,13 +104,19 @@ class Order:
             self.nbytes += nbytes
 
     def weigh(self) -> None:
-        """Build the table of weights, if any. Call this after `nbytes` is reserved."""
+        """Build the table of weights or of sizes, if any. Call this after `nbytes` is reserved."""
+        if self.grouping:
+            self.grouping.table.sort()
         if self.is_weighted and not self._weights:
             self._weights = SampleWeights(*self._to_weigh)
 
     def sampler(self, batching: Batching, epoch: int = 0, start: int = 0) -> BatchSampler:
         """One rank's batches of an epoch, from position `start` on."""
-        return batching.sampler(self.size, epoch, start)
+        if not self.grouping:
+            return batching.sampler(self.size, epoch, start)
+        # The loop, the pipeline and a trainer each ask, and share the sampler's tables.
+        sampler = GroupedBatches(self.grouping, batching, epoch, start)
+        return self._samplers.setdefault((batching, epoch, start), sampler)
 
     def split(self, epoch: int) -> Split:
         return self._kept_split.get(epoch, self._split)
@@ -112,13 +138,15 @@ class Order:
             "epoch_size": self.size,
             "repeats": self.repeats,
             "mix": self.mix,
-        }
+        } | ({"grouping": self.grouping.settings} if self.grouping else {})
 
     def keys(self, epoch: int, positions: Array) -> Array:
         """The key from which each position's augmentation is drawn."""
         return derive(self._root, _AUGMENT, epoch, positions, 0)
 
     def indices(self, epoch: int, positions: Array) -> Array:
+        if self.grouping:
+            return self.grouping.pieces(epoch, positions)[0].indices
         if self._weights:
             # A repeat takes the draw of its first position, which may be in an earlier epoch.
             repeat = (epoch * self.size % self.repeats + positions) % self.repeats
@@ -177,3 +205,35 @@ class Order:
         groups = in_pass // (windows * self.blocks.window)
         leaves = (passes != passes[0]) | (groups != groups[0])
         return positions[: leaves.argmax()] if leaves.any() else positions
+
+
+def _check_can_group(
+    rule: BatchRule,
+    data: Dataset | None,
+    shuffle: bool | str,
+    weights: Any,
+    epoch_size: int | None,
+    repeats: int,
+    mix: Any,
+) -> None:
+    name = rule.grouped_by
+    if data is None:
+        raise UsageError(
+            f"{name}= needs every sample's size in advance, which only a pack's index has.\n"
+            "Pack the data with fb.pack, and load the pack."
+        )
+    if shuffle in _IN_BLOCKS:
+        raise UsageError(
+            f"{name}= takes the samples of a batch from all over the data, so it cannot go with "
+            f'shuffle="{shuffle}".\nPass shuffle=True.'
+        )
+    given = {"weights": weights is not None, "repeats": repeats > 1}
+    remedy = "Use mix= on an fb.concat, or a subset that lists some samples several times."
+    if rule.buckets:
+        given |= {"mix": mix is not None, "epoch_size": epoch_size is not None}
+        remedy = "Load a subset instead, which may list a sample several times."
+    if conflict := next((option for option, is_given in given.items() if is_given), None):
+        raise UsageError(
+            f"{name}= cannot go with {conflict}=, since the number of batches would differ from "
+            f"epoch to epoch.\n{remedy}"
+        )

@@ -5,9 +5,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from forebay.errors import DataError
+from forebay.loader.sampling.batch_rule import GROUPED_BY
+from forebay.loader.sampling.grouping import VERSION as GROUPING_VERSION
 
 FORMAT = "forebay-loader-state"
-VERSION = 4
+VERSION = 5
+_UNGROUPED_VERSION = 4
+"""Version 5 only adds `grouping`. A state without one stays readable by earlier releases."""
 _DEFAULTS = {"repeats": 1, "mix": None}
 """The values of settings that states of earlier versions do not have."""
 
@@ -19,7 +23,16 @@ def make_state(
 ) -> dict[str, Any]:
     """`split` is the ranks and the batch size that the epoch is laid out for, if that matters."""
     progress = {"epoch": epoch, "position": position, "split": split and list(split)}
-    return copy.deepcopy({"format": FORMAT, "version": VERSION, **sequence, **progress})
+    version = VERSION if "grouping" in sequence else _UNGROUPED_VERSION
+    return copy.deepcopy({"format": FORMAT, "version": version, **sequence, **progress})
+
+
+def _flattened(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries beside those of `grouping`, of which only the version stays under that name."""
+    if not isinstance(grouping := entries.get("grouping"), Mapping):
+        return dict(entries)
+    settings = {name: value for name, value in grouping.items() if name != "version"}
+    return {**settings, **entries, "grouping": grouping.get("version", "none")}
 
 
 def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int, tuple[int, int] | None]:
@@ -39,11 +52,20 @@ def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int, tuple[in
             f"{sequence['data']!r}).\nOpen the data that it was saved with, or call set_epoch "
             "to start an epoch afresh."
         )
-    state = {**_DEFAULTS, **state}
+    if isinstance(state.get("grouping"), Mapping) != (version > _UNGROUPED_VERSION):
+        raise DataError(
+            f"This loader state is damaged: version {version}, grouping {state.get('grouping')!r}."
+        )
+    state, sequence = _flattened({**_DEFAULTS, **state}), _flattened(sequence)
+    if (saved := state.get("grouping")) not in (None, GROUPING_VERSION):
+        raise DataError(
+            f"This loader state has grouping version {saved!r}, which this forebay does not know."
+            "\nUpgrade forebay."
+        )
     differences = [
         f"{name} was {state.get(name)!r} and is {value!r}"
-        for name, value in sequence.items()
-        if state.get(name) != value
+        for name, value in (dict.fromkeys(GROUPED_BY) | sequence).items()
+        if state.get(name) != value and name != "grouping"
     ]
     if differences:
         raise DataError(
