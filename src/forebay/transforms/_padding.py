@@ -14,6 +14,7 @@ from forebay._system.arrays import Array
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.inference import IMAGE_PLACES
 from forebay.data.spec import Path, Role, Spec
+from forebay.data.stores.token_fields import has_tokens
 from forebay.errors import UsageError
 from forebay.media.images import channels_first
 from forebay.transforms._draw import Fill
@@ -36,11 +37,14 @@ class PadBatch:
 
     def check(self, spec: Spec) -> None:
         """Raise if a store's samples cannot have an image."""
-        if not any(f.role.has_pixels or f.codec == ArrayCodec.name for f in spec.fields):
-            names = ", ".join(field.name for field in spec.fields)
-            raise UsageError(
-                f"pad= pads images, and this data has none: its fields are {names}. Leave it out."
-            )
+        has_arrays = any(f.codec == ArrayCodec.name or len(f.shape) > 1 for f in spec.fields)
+        if any(f.role.has_pixels for f in spec.fields) or (has_arrays and not has_tokens(spec)):
+            return
+        names = ", ".join(field.name for field in spec.fields)
+        raise UsageError(
+            f"pad= pads images, and this data has none: its fields are {names}.\nLeave it out. "
+            "Text is padded by max_tokens=."
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -252,9 +252,8 @@ class Plan:
             entry, key = coming.pop(0)
             subkey = derive(key, entry.number)
             if entry.lists:
-                coming[:0] = [
-                    (inner, subkey) for inner in entry.lists[chosen_branch(entry, subkey)]
-                ]
+                branch = entry.lists[chosen_branch(entry, subkey)]
+                coming[:0] = [(inner, subkey) for inner in branch]
             else:
                 batch = entry.step._apply(batch, classes, np.random.default_rng(int(subkey[0])))
         if self.mixing and batch is given:
