@@ -16,6 +16,7 @@ from forebay.loader.containers import each_array
 from forebay.loader.view import LoaderView
 from forebay.train.batches import logits_of
 from forebay.train.packed_rows import Separation
+from forebay.train.signatures import Signature
 from forebay.train.tensors import IGNORED
 
 
@@ -107,12 +108,15 @@ class InputMaker:
 
     def check_packing(self) -> None:
         """Raise if the loader packs samples into rows, and the model does not keep them apart."""
+
+        def scores(fields: dict[str, Any]) -> Any:
+            inputs = self(fields)
+            if "labels" not in Signature.of(self._model).names:  # They are for a separate loss.
+                inputs.pop("labels", None)
+            return logits_of(self._model(**inputs))
+
         if self._rule.pack_to:
-            self._separation.check(
-                lambda fields: logits_of(self._model(**self(fields))),
-                self._rows,
-                self._rule.pack_to,
-            )
+            self._separation.check(scores, self._rows, self._rule.pack_to)
 
     def _named(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         inputs = dict(batch)

@@ -4,7 +4,8 @@ In a packed row, only `position_ids` show where a sample begins. transformers re
 from them if it has no cache and no `attention_mask`. Other models carry a state along the row, take
 their positions from the columns, or attend to the whole row, and nothing in their interface says
 so. So the model is tried: a few tokens go through it twice, as two samples to a row and as one, and
-each token must get the same output both times.
+each token must get the same output both times. The inputs of its linear layers are compared too,
+since in an untrained model, small or zero weights can hide the mixing from the output.
 """
 
 import contextlib
@@ -21,7 +22,9 @@ from forebay.train.signatures import Signature, unwrapped
 from forebay.train.tensors import IGNORED, device_of
 from forebay.train.tracing import tensors_in
 
-_LENGTH, _TOKENS = 8, 32
+_LENGTH, _TOKENS, _FEATURES = 8, 32, 64
+_INNER_FACTOR, _MOST_INNER_TOLERANCE = 100, 0.1
+"""Inner values may be noisier than the output, but where samples are mixed they change greatly."""
 _LEAST_TOLERANCE, _ROUNDINGS = 1e-4, 8
 _BFLOAT16_EPSILON, _TF32_EPSILON = 2.0**-7, 2.0**-10
 
@@ -69,21 +72,21 @@ class Separation:
             _Precision() as precision,
         ):
             runs = [_Run(self._model, call, fields) for fields in (packed, alone)]
-        pairs = _comparable(runs[0], runs[1], rows, length)
+        outer, inner = _changes(runs[0], runs[1], rows, length)
         name = type(unwrapped(self._model)).__name__
-        if not pairs:
+        if outer is None:
             raise UsageError(
                 f"{name} gives no output for each token, so forebay cannot check that it keeps "
                 "apart the samples of a packed row.\nGive the loader max_tokens= in place of "
                 "pack_to=, or let the model return its logits."
             )
         tolerance = max(_LEAST_TOLERANCE, _ROUNDINGS * precision.epsilon)
-        if (change := max(_change(*pair) for pair in pairs)) > tolerance:
+        if outer > tolerance or inner > min(_INNER_FACTOR * tolerance, _MOST_INNER_TOLERANCE):
             raise UsageError(
-                f"{name} does not keep apart the samples of a packed row: a sample's outputs "
-                f"change by {100 * change:.2g}% when another comes before it. The model would have "
-                "to take each sample's start and positions from position_ids, which state-space "
-                "layers, ALiBi and encoders do not, and FlashAttention does only for one row.\n"
+                f"{name} does not keep apart the samples of a packed row: a sample's values "
+                "change when another is beside it. The model would have to take each sample's "
+                "start and positions from position_ids, which state-space layers, convolutions "
+                "and ALiBi do not, and FlashAttention does only in a batch of one row.\n"
                 "Give the loader max_tokens= in place of pack_to=."
             )
         self._rows_checked = rows
@@ -116,9 +119,8 @@ class _Run:
     def __init__(self, model: nn.Module, call: Scores, fields: dict[str, Any]) -> None:
         self.last: Tensor | None = None
         """The output of the last layer with weights, for a model that returns only its loss."""
-        self.hidden: dict[nn.Module, Tensor] = {}
-        """The inputs of layers whose weights start at zero. Such a layer hides any mixing before
-        it from the output, but only until it is trained."""
+        self.inner: dict[nn.Module, Tensor] = {}
+        """The first features of each linear layer's input."""
         with contextlib.ExitStack() as hooks:
             for layer in model.modules():
                 has_weights = layer._parameters and not layer._modules
@@ -130,18 +132,20 @@ class _Run:
         if not (isinstance(output, Tensor) and output.ndim > 1 and output.numel()):
             return
         self.last, given = output, inputs[0] if inputs else None
-        if isinstance(given, Tensor) and given.is_floating_point() and given.ndim > 2:
-            tokens = output.flatten(0, -2)
-            if bool((tokens == tokens[0]).all()):
-                self.hidden[layer] = given.clone()
+        is_linear = getattr(layer._parameters.get("weight"), "ndim", 0) == 2
+        if is_linear and isinstance(given, Tensor) and given.is_floating_point() and given.ndim > 2:
+            self.inner[layer] = given[..., :_FEATURES].clone()
 
 
-def _comparable(packed: _Run, alone: _Run, rows: int, length: int) -> list[tuple[Tensor, Tensor]]:
-    """Pair the runs' tensors. The result is empty if nothing near the output can be compared."""
+def _changes(packed: _Run, alone: _Run, rows: int, length: int) -> tuple[float | None, float]:
+    """Return the change in the output, if it can be compared, and the largest one inside."""
+
+    def measured(pairs: list[tuple[Any, Any]]) -> list[float]:
+        return [_change(*pair) for both in pairs if (pair := _aligned(*both, rows, length))]
+
     ends = [*zip(packed.outputs[:1], alone.outputs[:1], strict=False), (packed.last, alone.last)]
-    pairs = [pair for both in ends if (pair := _aligned(*both, rows, length))][:1]
-    hidden = [(given, alone.hidden.get(layer)) for layer, given in packed.hidden.items()]
-    return pairs and pairs + [pair for both in hidden if (pair := _aligned(*both, rows, length))]
+    inner = [(given, alone.inner.get(layer)) for layer, given in packed.inner.items()]
+    return next(iter(measured(ends)), None), max(measured(inner), default=0)
 
 
 def _aligned(packed: Any, alone: Any, rows: int, length: int) -> tuple[Tensor, Tensor] | None:
