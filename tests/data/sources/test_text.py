@@ -210,7 +210,7 @@ def test_every_kind_of_source_gives_the_same_samples(tmp_path):
         assert packed(source, tmp_path) == want
     for source in (folder, datasets.DatasetDict(train=dataset, test=dataset.select([0]))):
         assert packed(source, tmp_path, split="train") == want
-        with pytest.raises(UsageError, match="split"):
+        with pytest.raises(DataError, match="holds the splits"):
             packed(source, tmp_path)
     with ThreadPoolExecutor(1) as executor:
         assert packed(rows, tmp_path, executor=executor) == want

@@ -12,7 +12,6 @@ import numpy as np
 from forebay._system.remote import Location
 from forebay._system.terminal import Progress, count, warn
 from forebay.data.codecs.record import Record
-from forebay.data.codecs.tokens import is_tokenized
 from forebay.data.packing.records import build_records
 from forebay.data.packing.shards import Shard, read_part, write_shard
 from forebay.data.skip_policy import SkipPolicy, reason
@@ -118,7 +117,7 @@ def _write(
 
     with contextlib.closing(build_records(source, shards, workers)) as records:
         for shard in shards:
-            write_shard(shard, screened(shard), folder, work, is_bare=is_tokenized(source.spec))
+            write_shard(shard, screened(shard), folder, work)
     return skipped
 
 

@@ -23,6 +23,7 @@ from forebay._system.atomic import sync_folder, write_aside, writing
 from forebay._system.remote import Location
 from forebay._system.sizes import GIB, MIB
 from forebay.data.codecs.record import END_OF_SHARD, Record, bare_frame
+from forebay.data.codecs.tokens import is_tokenized
 from forebay.data.format.manifest import entries_of, shard_name
 from forebay.data.sources.listing import Source
 from forebay.data.sources.options import Options
@@ -41,6 +42,8 @@ class Shard:
     first_record: int
     samples: Array
     fingerprint: str
+    is_bare: bool = False
+    """Whether its records have no tar headers, and are wrapped in one member."""
 
     @property
     def part_name(self) -> str:
@@ -86,12 +89,12 @@ def plan_shards(source: Source, options: Options, version: int) -> list[Shard]:
     if options.fps or options.quality:
         settings += options.fps, options.quality
     recipe = json.dumps(settings)
-    shards = []
+    shards, is_bare = [], is_tokenized(source.spec)
     for number, samples in enumerate(np.split(order, firsts[1:])):
         state = xxhash.xxh3_128(f"{recipe} {firsts[number]}".encode())
         for facts in (hashes, listing.sizes, listing.stamps, listing.labels):
             state.update(facts[samples].tobytes())
-        shards.append(Shard(number, int(firsts[number]), samples, state.hexdigest()))
+        shards.append(Shard(number, int(firsts[number]), samples, state.hexdigest(), is_bare))
     return shards
 
 
@@ -104,21 +107,13 @@ def _keep_orientation(entries: list[dict[str, Any]], options: Options) -> None:
 
 
 def write_shard(
-    shard: Shard,
-    records: Iterable[Record | tuple[str, str]],
-    folder: Location,
-    work: Location,
-    *,
-    is_bare: bool = False,
+    shard: Shard, records: Iterable[Record | tuple[str, str]], folder: Location, work: Location
 ) -> None:
-    """Write and commit a shard, from a record or a (key, reason) for each of its samples.
-
-    If the records have no tar headers, the shard `is_bare`, and they are wrapped in one member.
-    """
+    """Write and commit a shard, from a record or a (key, reason) for each of its samples."""
     uncommit(shard, work)
     columns: dict[str, array.array[int]] = defaultdict(lambda: array.array("Q"))
     lists: dict[str, array.array[int]] = defaultdict(lambda: array.array("Q"))
-    skipped, start = [], tarfile.BLOCKSIZE if is_bare else 0
+    skipped, start = [], tarfile.BLOCKSIZE if shard.is_bare else 0
     with write_aside(folder / shard_name(shard.number), work) as file:
         offset = file.seek(start)
         for position, record in enumerate(records):
@@ -132,7 +127,9 @@ def write_shard(
                 lists[name].extend(values)
             file.writelines(record.pieces)
             offset += record.length
-        before, after = bare_frame(shard.number, offset - start) if is_bare else (b"", END_OF_SHARD)
+        before, after = b"", END_OF_SHARD
+        if shard.is_bare:
+            before, after = bare_frame(shard.number, offset - start)
         file.write(after)
         file.seek(0)
         file.write(before)

@@ -39,7 +39,7 @@ def _locate(record: Bytes, place: Array, field: int) -> tuple[int, int]:
     if size < NPY_HEADER_BYTES:
         return -1, kind
     letter, width = record[start + _LETTER], np.int64(record[start + _ITEM_BYTES]) - _ZERO
-    at, length = start + _SHAPE, 0
+    at, length = start + _SHAPE, np.int64(0)
     while at < start + _SHAPE + 12 and _ZERO <= record[at] <= _ZERO + 9:
         at, length = at + 1, 10 * length + np.int64(record[at]) - _ZERO
     if (
@@ -49,7 +49,7 @@ def _locate(record: Bytes, place: Array, field: int) -> tuple[int, int]:
         or size != NPY_HEADER_BYTES + tokens * width
     ):
         return -1, kind
-    return start + NPY_HEADER_BYTES, -width if letter == _SIGNED else width
+    return start + NPY_HEADER_BYTES, -width if letter == _SIGNED else width  # type: ignore[return-value]
 
 
 @leaf

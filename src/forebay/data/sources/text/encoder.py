@@ -125,7 +125,7 @@ class Encoder:
             if "prompt" in example:
                 return _Request(chat.text, prompt=chat.prompt_text())
             return None if chat.is_marked else _Request(chat.text, spans=chat.assistant_spans())
-        prompt, end = example.get("prompt"), example.get("text", example.get("completion"))
+        prompt, end = example.get("prompt"), example["text" if "text" in example else "completion"]
         text = (prompt or "") + end + ("" if end.endswith(self._eos) else self._eos)
         return _Request(text, not (self._bos and text.startswith(self._bos)), prompt)
 

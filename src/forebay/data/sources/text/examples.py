@@ -57,6 +57,7 @@ def example_of(row: Mapping[str, Any], fields: Mapping[str, str] | None, place: 
         return {name: cells[name] for name in FIELDS if name in cells}
     if forms == ["text"]:
         return {"text": _text("text", cells["text"])}
+    example: Example
     if forms != ["completion"]:
         example = {"messages": _messages(forms[0], cells[forms[0]])}
         if not any(message["role"] == "assistant" for message in example["messages"]):

@@ -105,7 +105,8 @@ def _as_row(row: Any) -> Row:
 
 def _in_memory(source: Any, wanted: Collection[str] | None) -> Iterator[Row]:
     datasets = sys.modules.get("datasets")
-    if isinstance(source, tuple(getattr(datasets, n, ()) for n in ("Dataset", "IterableDataset"))):
+    kinds = [getattr(datasets, name, ()) for name in ("Dataset", "IterableDataset")]
+    if any(isinstance(source, kind) for kind in kinds):
         names = source.column_names or []
         is_computed = getattr(source, "format", {}).get("type") == "custom"
         if not is_computed:

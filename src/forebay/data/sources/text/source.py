@@ -111,7 +111,8 @@ class TextSource(_Tokenized):
         if not len(sizes):
             raise DataError("The source has no rows to tokenize.")
         if not sizes.any():
-            raise DataError(f"No sample can be packed. {self.describe_sample(0)} {self._take(0)}.")
+            first = f"{self.describe_sample(0)} {self._take(0)!s}"
+            raise DataError(f"No sample can be packed. {first}.")
         keys = Strings.of(map(str, range(len(sizes))))
         labels = np.broadcast_to(np.int64(UNLABELLED), len(sizes))
         self.listing = Listing(keys, sizes, stamps, labels, [], _GROWTH)
