@@ -40,20 +40,27 @@ def photos():
     return path
 
 
-def crop_rate(path, side, has_buckets):
-    """The fixed crop is that of diffusion scripts: the largest square, resized."""
-    steps = [] if has_buckets else [T.Resize(side), T.RandomCrop(side)]
-    options = {"buckets": BUCKETS[side]} if has_buckets else {}
-    steps.append(T.RandomHorizontalFlip())
+def crop_rate(path, side, kind):
+    """The fixed crop is that of diffusion scripts: the largest square, resized.
+
+    It drops about a quarter of a photograph, which is then not decoded, and a bucket keeps that
+    part. A resize of the whole photograph to the square decodes what a bucket does.
+    """
+    fixed = {"crops": [T.Resize(side), T.RandomCrop(side)], "whole": [T.Resize((side, side))]}
+    steps = [*fixed.get(kind, []), T.RandomHorizontalFlip()]
+    options = {} if kind in fixed else {"buckets": BUCKETS[side]}
     with fb.Loader(path, 16, shuffle=True, transform=steps, **options) as loader:
         return steady_rate(loader, lambda batch: len(batch[1]), seconds=3)
 
 
 def buckets():
     for side in BUCKETS:
-        runs = {kind: partial(isolated, crop_rate, photos(), side, kind) for kind in (True, False)}
+        kinds = "buckets", "crops", "whole"
+        runs = {kind: partial(isolated, crop_rate, photos(), side, kind) for kind in kinds}
+        ours, crops, whole = alternate(runs).values()
         name = f"Buckets of {side}²: images a second over fixed crops'"
-        report_ratio(name, *alternate(runs).values(), least=0.8)
+        report_ratio(name, ours, crops, least=0.8)
+        report_ratio("... over whole photographs resized to that square", ours, whole)
 
 
 def padded_by_hand(samples):

@@ -90,7 +90,7 @@ def test_crops_are_random_under_shuffle(photos, files):
 
 
 def test_crops_take_the_fast_path(tmp_path, monkeypatch):
-    files = [encoded(picture(4 * height, 4 * width)) for height, width in SIZES]
+    files = [encoded(picture(4 * height, 4 * width), quality=95) for height, width in SIZES]
     data = fb.pack([(fb.Image(file), 0) for file in files], tmp_path / "d.fb")
     monkeypatch.setattr(ImageCodec, "regions", None)
     monkeypatch.setattr(ChunkDecoder, "_allocate", None)
