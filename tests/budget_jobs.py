@@ -117,6 +117,18 @@ def tokens():
     return fb.tokens("tokens.bin", dtype="uint16", length=1024)
 
 
+@functools.cache
+def chats():
+    lengths = np.random.default_rng(0).lognormal(6.5, 0.9, 4000).clip(1, 4096).astype(int)
+    return fb.pack([{"input_ids": np.arange(length)} for length in lengths], "chats.fb")
+
+
+@functools.cache
+def photos():
+    sizes = [(300, 300), (240, 400), (400, 240)]
+    return fb.pack([{"image": fb.Image(encoded(picture(*size)))} for size in sizes] * 60, "p.fb")
+
+
 def remote():
     return fb.open(f"simplecache::file://{Path(images()._store.path).absolute()}")
 
@@ -138,6 +150,10 @@ def load(data, steps=None, batch=16, **options):
         labels = data.labels.nbytes if options.get("weights") == "balanced" else 0
         run.index_bytes = data._store.index_bytes + labels
     return run
+
+
+def load_varying(data, steps=None, batch=1, **options):
+    return load(data, steps, batch, epoch_size=None, **options)
 
 
 def two_loaders(memory):
@@ -193,6 +209,7 @@ def svm(count, width, classes=2, density=1, mapped=False, **options):
 
 
 HEAVY = [T.RandAugment(), T.GaussianBlur(9), T.RandomRotation(30), T.ToTensor(), T.RandomErasing()]
+BUCKETS = [(256, 256), (192, 320), (320, 192)]
 PACK_JOBS = {
     "a pack": lambda: load(images(), CROP, epoch_size=480),
     "a pack in blocks": lambda: load(images(), CROP, shuffle="blocks", epoch_size=480),
@@ -214,6 +231,10 @@ PACK_JOBS = {
     "rows with a function": lambda: load(rows(), same, 512),
     "balancing many rows": lambda: load(rows(3_000_000, 1), None, 512, weights="balanced"),
     "a table": lambda: load(table(), None, 512, epoch_size=30_000),
+    "max_tokens": lambda: load_varying(chats(), max_tokens=8192),
+    "pack_to": lambda: load_varying(chats(), None, 32, pack_to=4096),
+    "buckets": lambda: load_varying(photos(), T.ToTensor(), 16, buckets=BUCKETS),
+    "padded images": lambda: load_varying(photos(), T.ToTensor(), 16, pad=32),
     "pixel transforms and warps": lambda: load(images(), [CROP, *HEAVY]),
     "views": lambda: load(images(), T.Views(*[[CROP, T.ColorJitter(0.4)]] * 6)),
     "transforms of batches": lambda: load(

@@ -186,9 +186,25 @@ def test_a_rank_with_no_sample_gets_an_empty_batch(data, mode):
 
 
 @modes
-@pytest.mark.parametrize(
-    "option", [{"transform": lambda x: x}, {"collate": list}, {"processes": 1}]
-)
+@pytest.mark.parametrize("option", [{"transform": len}, {"collate": list}, {"processes": 1}])
 def test_options_that_could_not_take_effect_raise(data, mode, option):
     with pytest.raises(UsageError, match=f"{next(iter(option))}="):
         fb.Loader(data, **mode, **option)
+
+
+def test_a_plain_loader_pads_a_tokenized_pack_with_the_tokenizers_id(tmp_path):
+    import tokenizers
+    import transformers
+
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "pad": 1, "end": 2}, "a"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, pad_token="pad", eos_token="end"
+    )
+    (source := tmp_path / "a.jsonl").write_text('{"text": "a"}\n{"text": "a a a"}\n')
+    (batch,) = fb.Loader(fb.pack(source, tmp_path / "p", tokenizer=tokenizer), 8)
+    assert {name: values.tolist() for name, values in batch.items()} == {
+        "input_ids": [[0, 2, 1, 1], [0, 0, 0, 2]],
+        "labels": [[0, 2, -100, -100], [0, 0, 0, 2]],
+        "attention_mask": [[1, 1, 0, 0], [1, 1, 1, 1]],
+    }

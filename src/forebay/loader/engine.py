@@ -41,6 +41,8 @@ _REMOTE_GAP = 512 * KIB
 # If a chunk can have this many samples, they are too cheap for threads to share a batch.
 _CHEAP_CHUNK = 512
 _AMPLE_CHUNK = 16
+# Waking a reader costs as much as reading dozens of samples of tokens.
+_SPANS_A_READ, _TOKEN_SPANS_A_READ = 64, 512
 _MOST_TOKEN_STEPS = 128
 # The indices and the slot of each sample in a batch of tokens.
 _LAYOUT_BYTES = 80
@@ -89,6 +91,7 @@ class Engine:
         )
         self._resources.callback(reservation.release)
         steps, has_rows = order.sampler(batching), isinstance(producer, RowProducer)
+        has_tokens = isinstance(producer, TokenProducer)
         rows, (units, batch_bytes) = steps.largest, _largest_batch(producer, steps)
         sharing = 1 if producer.chunk_samples >= _CHEAP_CHUNK else threads
         chunk = min(-(-rows // sharing), producer.chunk_samples)
@@ -102,7 +105,7 @@ class Engine:
         self._resources.callback(memory.close)
         order.weigh()
         sizes, depth = memory.plan.buffers, memory.plan.depth
-        if isinstance(producer, TokenProducer) and sharing == 1:
+        if has_tokens and sharing == 1:
             chunk = min(producer.chunk_samples, sizes.prepared)
         elif sizes.steps_together > 1:
             chunk = sizes.steps_together * rows
