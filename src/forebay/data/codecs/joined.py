@@ -14,6 +14,8 @@ from forebay.data.spec import Field
 from forebay.media.crops import FieldFiles
 from forebay.media.program import PlainCrop
 
+_LONG_SLICE = 4096
+
 
 class Numbering:
     """Maps a sample's index in a concatenation to its part and its index in that part's store.
@@ -33,11 +35,19 @@ class Numbering:
     def many(self, indices: Array) -> Iterator[tuple[int, Array, Array]]:
         """Yield each part that is needed, its samples' slots in `indices`, and their local
         indices."""
+        for part, slots in self._slots_by_part(indices):
+            local, rows = indices[slots] - self.starts[part], self._rows[part]
+            yield part, slots, local if rows is None else rows[local]
+
+    def _slots_by_part(self, indices: Array) -> Iterator[tuple[int, Array]]:
+        if len(indices) >= _LONG_SLICE:  # A pass over an index mostly stays within one part.
+            first, last = self._stops.searchsorted([indices.min(), indices.max()], "right").tolist()
+            if first == last:
+                yield first, np.arange(len(indices))
+                return
         owners = self._stops.searchsorted(indices, "right")
         for part in np.flatnonzero(np.bincount(owners)).tolist():
-            slots, rows = np.flatnonzero(owners == part), self._rows[part]
-            local = indices[slots] - self.starts[part]
-            yield part, slots, local if rows is None else rows[local]
+            yield part, np.flatnonzero(owners == part)
 
     def collect(
         self, indices: Array | slice, ask: Callable[[int, Array, Array], Any], *shape: int
