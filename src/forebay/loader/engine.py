@@ -137,6 +137,7 @@ class Engine:
             gap=0 if not order.blocks else _REMOTE_GAP if is_remote and not order.splits else PAGE,
             windows=sizes.windows,
             is_remote=is_remote,
+            spans_a_read=_TOKEN_SPANS_A_READ if has_tokens else _SPANS_A_READ,
             crosses_epochs=crosses_epochs,
         )
         if self._processes:

@@ -27,7 +27,6 @@ from forebay.media.images import BadMediaError
 _CHUNKS_A_GROUP = 2
 # Drawing random parameters costs about as much for this many samples as for one.
 _DRAWN_TOGETHER = 128
-_SPANS_A_READ = 64
 _BYTES_A_READ = 8 * MIB
 _REMOTE_PIECE_GAP = 64 * KIB
 
@@ -104,6 +103,8 @@ class ReadPlanner:
     windows: int
     """Under `shuffle="blocks"`, how many are planned and read together."""
     is_remote: bool
+    spans_a_read: int
+    """The most spans of local files that a reader takes at once."""
     crosses_epochs: bool
     """Whether batches of the next epoch may be made before its loop has begun."""
 
@@ -157,7 +158,7 @@ class ReadPlanner:
         group = ReadGroup(run, start, stop, samples_left=stop - start)
         if extents is not None:
             selected = Extents(*(column[start:stop] for column in extents))
-            most_spans, gap = 1 if self.is_remote else _SPANS_A_READ, self.gap
+            most_spans, gap = 1 if self.is_remote else self.spans_a_read, self.gap
             if in_pieces := selected.offsets.ndim > 1:
                 gap = max(gap, _REMOTE_PIECE_GAP if self.is_remote else PIECE_GAP)
             _lay_out(group, gap, most_spans, selected)
