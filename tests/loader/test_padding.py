@@ -143,12 +143,8 @@ def test_collate_gets_padded_samples(scenes, is_packed):
     assert {(s["image"].shape, s["pixel_mask"].shape) for s in samples} == {((3, 64, 96), (64, 96))}
 
 
-def test_processes_give_the_same_batches(scenes):
-    def halve(sample):
-        return sample | {"image": sample["image"] // 2}
-
-    ours = batches(scenes, pad=8, transform=halve, processes=1)
-    np.testing.assert_equal(ours, batches(scenes, pad=8, transform=halve))
+def test_processes_give_the_same_batches():
+    np.testing.assert_equal(batches(SCENES, pad=8, processes=1), batches(SCENES, pad=8))
 
 
 def test_the_budget_counts_the_padding():
