@@ -60,7 +60,9 @@ def no_mode_is_left():
     """A mode that stayed on torch's stack would change the results of later tests."""
     yield
     if torch := sys.modules.get("torch"):
-        assert not torch.overrides._get_current_function_mode_stack()
+        left = torch._C._len_torch_function_stack()
+        assert not [torch.overrides._pop_mode() for _ in range(left)]
+        assert torch._C._is_torch_function_enabled()
 
 
 @pytest.fixture(scope="session")

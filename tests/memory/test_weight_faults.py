@@ -4,7 +4,9 @@ import contextlib
 import copy
 import errno
 import functools
+import gc
 import io
+import linecache
 import os
 import random
 import signal
@@ -75,7 +77,9 @@ def interrupted_at(line):
         nonlocal left
         if not frame.f_code.co_filename.startswith(SOURCE) or frame.f_code.co_name == "_give_back":
             return None
-        if event == "line" and (left := left - 1) == 0:
+        # Python handles no signal on entering a `try`, or just before a call of `__exit__`.
+        text = linecache.getline(frame.f_code.co_filename, frame.f_lineno).lstrip()
+        if event == "line" and not text.startswith(("with ", "try:")) and (left := left - 1) == 0:
             signal.raise_signal(signal.SIGINT)
         return trace if left > 0 else None
 
@@ -284,3 +288,21 @@ def test_a_signal_from_a_timer_is_never_lost_in_backward():
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
         signal.signal(signal.SIGALRM, before)
+
+
+@pytest.mark.parametrize("name", ["__enter__", "__exit__", "_push_mode"])
+def test_an_interrupt_while_torch_calls_the_mode_leaves_none_behind(name):
+    def trace(frame, event, argument):
+        is_torchs = frame.f_code.co_filename in (contextlib.__file__, torch.overrides.__file__)
+        if is_torchs and frame.f_code.co_name == name:
+            raise KeyboardInterrupt  # This also ends the tracing.
+
+    def interrupted():
+        with fb.offload("1MB"):
+            sys.settrace(trace)
+            nn.functional.relu(VALUES)
+
+    with pytest.raises(KeyboardInterrupt):
+        interrupted()
+    gc.collect()
+    assert not torch.overrides._get_current_function_mode_stack()

@@ -108,18 +108,28 @@ class offload:
 
     def __enter__(self) -> Self:
         self._pool._core.refuse_child()
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack))
-            if self._tiles:
-                stack.enter_context(tiler_of(self._pool).forward_pass())
-                stack.enter_context(TilingMode(self._tiler_for))
-            self._blocks.append(stack.pop_all())
-        return self
+        block = contextlib.ExitStack()
+        try:
+            with held_signals:
+                hooks = torch.autograd.graph.saved_tensors_hooks(self._pack, self._unpack)
+                block.enter_context(hooks)
+                if self._tiles:
+                    block.enter_context(tiler_of(self._pool).forward_pass())
+                    block.enter_context(TilingMode(self._tiler_for))
+            self._blocks.append(block)
+            return self
+        except BaseException:  # A signal that was held is raised here too.
+            block.close()
+            raise
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._blocks.pop().close()
+        try:
+            with held_signals:
+                self._blocks[-1].__exit__(kind, error, trace)
+        finally:  # The block is still open if Ctrl-C came before signals were held.
+            self._blocks.pop().close()
         if error is None and not self._pool._core.is_inherited:
             with held_signals, self._lock:
                 self._adopt(list(self._held))

@@ -1,6 +1,8 @@
 """Watch the functions that a forward pass calls, to start tiles and to learn what it needs."""
 
+import contextlib
 import functools
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,6 +31,19 @@ class TilingMode(TorchFunctionMode):
         self._tiler_for = tiler_for
         _watch_checkpoints()
         _keep_from_compiler()
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
+        """Leave torch's stack of modes as it was, wherever Ctrl-C has struck.
+
+        During each call, a generator of torch's takes the mode off the stack. An interrupt can lose
+        the mode there, or strand that generator in the traceback, to put the mode back much later.
+        """
+        for frame, _ in traceback.walk_tb(trace):
+            if frame.f_code.co_filename == contextlib.__file__:
+                with contextlib.suppress(RuntimeError):  # The frame is still running.
+                    frame.clear()
+        if torch.overrides._get_current_function_mode() is self:
+            super().__exit__(kind, error, trace)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
