@@ -195,6 +195,30 @@ def test_bad_rows_follow_on_error(tmp_path, line, problem):
         assert packed(path, tmp_path, on_error="skip") == ["«<s>a</s>»", "«<s>b</s>»"]
 
 
+def test_an_eos_that_the_tokenizer_puts_first_does_not_cost_the_last_token(tmp_path):
+    tokenizer = tiny_tokenizer(around="</s> $A", bos_token="</s>")
+    rows = [{"text": "ab"}, {"prompt": "ab", "completion": "c"}]
+    data = fb.pack(rows, tmp_path / "opt.fb", tokenizer=tokenizer)
+    assert shown(data, tokenizer) == ["«</s>ab</s>»", "</s>ab«c</s>»"]
+
+
+@pytest.mark.filterwarnings("ignore:This sequence already has")
+def test_an_eos_that_the_tokenizer_does_not_repeat_is_kept(tmp_path):
+    tokenizer, rows = transformers.ByT5Tokenizer(), [{"prompt": "ab", "completion": "c"}]
+    assert shown(fb.pack(rows, tmp_path / "t5.fb", tokenizer=tokenizer), tokenizer) == ["ab«c</s>»"]
+
+
+@pytest.mark.parametrize("ending", ["\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_lines_may_be_saved_in_any_usual_way(tmp_path, encoding, ending):
+    text = '\ufeff{"text": "Å\u2028😀"}' + 2 * ending + '{"text": "b"}'
+    (path := tmp_path / "rows.jsonl").write_bytes(text.encode(encoding))
+    assert packed(path, tmp_path) == ["«<s>Å\u2028😀</s>»", "«<s>b</s>»"]
+    path.write_bytes(text.encode(encoding)[:-1])
+    with pytest.raises(DataError, match=r"Line 3 of|damaged UTF-16"):
+        packed(path, tmp_path)
+
+
 def test_every_kind_of_source_gives_the_same_samples(tmp_path):
     datasets = pytest.importorskip("datasets")
     calls = [{"name": "f", "arguments": {key: 1}} for key in "xy"]
@@ -214,6 +238,13 @@ def test_every_kind_of_source_gives_the_same_samples(tmp_path):
             packed(source, tmp_path)
     with ThreadPoolExecutor(1) as executor:
         assert packed(rows, tmp_path, executor=executor) == want
+
+
+def test_a_frame_with_input_ids_needs_no_tokenizer(tmp_path):
+    ids = [[1, 2, 3], [70_000, 5]]
+    data = fb.pack(pytest.importorskip("pandas").DataFrame({"input_ids": ids}), tmp_path / "ids.fb")
+    assert [sample["input_ids"].tolist() for sample in data] == ids
+    assert data.sizes.tolist() == [3, 2]
 
 
 def test_a_stopped_run_tokenizes_only_what_is_missing(tmp_path, monkeypatch):

@@ -43,7 +43,7 @@ _FINDERS: tuple[Callable[[Any, Options, Any], Source | RowSource | None], ...] =
 
 def choose_source(source: Any, options: Options, storage: Any = None) -> Source | RowSource:
     is_explained = any(map(options.is_given, ("root", "fields", "tokenizer")))
-    if hasattr(source, "columns") and not is_explained:
+    if hasattr(source, "columns") and not (is_explained or text.is_frame_of_tokens(source)):
         raise UsageError(
             "Name the DataFrame's column to predict, with target=. If a column has the paths of "
             "images, pass root= too. If it has their bytes, save it as Parquet and pack that."

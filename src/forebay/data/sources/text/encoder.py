@@ -72,7 +72,10 @@ class Encoder:
                 "The tokenizer has no token to pad with.\nSet its pad_token or its eos_token."
             )
         # This call also turns off any truncation and padding, which threads could not do safely.
-        self._appends_eos = self._tokenize([""], True)[INPUT_IDS][0][-1:] == [self._eos_id]
+        probe = tokenizer([self._eos or ""], return_special_tokens_mask=True)
+        # The id alone would not tell: some tokenizers, such as OPT's, put EOS before the text.
+        is_last_added = probe["special_tokens_mask"][0][-1:] == [1]
+        self._appends_eos = is_last_added and probe[INPUT_IDS][0][-1] == self._eos_id
         vocabulary = sorted((number, token) for token, number in tokenizer.get_vocab().items())
         self._most_id = vocabulary[-1][0]
         self._added_ids = set(tokenizer.get_added_vocab().values())
@@ -143,8 +146,11 @@ class Encoder:
         prompts = [request.prompt for request in requests if request.prompt is not None]
         batch = self._tokenize([request.text for request in requests] + prompts, adds_specials)
         rows = [np.array(ids, np.int64) for ids in batch[INPUT_IDS]]
-        if adds_specials and self._appends_eos:  # The text has its own.
-            rows = [ids[:-1] for ids in rows]
+        if adds_specials and self._appends_eos:
+            # A text has its own EOS, after which some tokenizers, such as ByT5's, add no other.
+            for at, ids in enumerate(rows):
+                if at >= len(requests) or ids[-2:].tolist() == [self._eos_id] * 2:
+                    rows[at] = ids[:-1]
         prompt_rows, results = iter(rows[len(requests) :]), []
         for at, (request, ids) in enumerate(zip(requests, rows, strict=False)):
             is_trained = np.full(len(ids), request.spans is None)

@@ -80,9 +80,9 @@ def _in_folder(root: Location) -> list[Location]:
 
 
 def _json_lines(file: Any) -> Iterator[tuple[int, Row]]:
-    with file.open() as stream, io.BufferedReader(stream, MIB) as lines:
+    with file.open() as stream, io.BufferedReader(stream, MIB) as buffered:
         is_first = True
-        for number, read in enumerate(lines, start=1):
+        for number, read in enumerate(_lines_in_utf8(buffered, file.name), start=1):
             if not (line := read.removeprefix(codecs.BOM_UTF8).strip()):
                 continue
             if is_first and (line == b"{" or line.startswith(b"[")):
@@ -95,6 +95,18 @@ def _json_lines(file: Any) -> Iterator[tuple[int, Row]]:
                 yield number, _as_row(json.loads(line.decode()))
             except (ValueError, RecursionError) as error:
                 yield number, BadMediaError(f"is not JSON in UTF-8: {error}")
+
+
+def _lines_in_utf8(stream: io.BufferedReader, name: str) -> Iterator[bytes]:
+    """The lines with any ending. Windows PowerShell writes them in UTF-16, after its mark."""
+    is_wide = stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    # Latin-1 keeps the bytes as they are, so that a bad one spoils only its own line.
+    read_as, written_as = ("utf-16", "utf-8") if is_wide else ("latin-1", "latin-1")
+    try:
+        with io.TextIOWrapper(stream, read_as) as lines:
+            yield from (line.encode(written_as) for line in lines)
+    except UnicodeDecodeError as error:
+        raise DataError(f"{name} is damaged UTF-16: {error.reason}.\nReplace the file.") from None
 
 
 def _as_row(row: Any) -> Row:

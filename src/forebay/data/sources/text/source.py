@@ -155,20 +155,28 @@ def _as_json(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__}")
 
 
+def is_frame_of_tokens(source: Any) -> bool:
+    return hasattr(source, "itertuples") and INPUT_IDS in getattr(source, "columns", ())
+
+
 def from_text(source: Any, options: Options, storage: Any) -> Source | None:
-    """Recognise anything that comes with a tokenizer, and JSON Lines that has `input_ids`."""
+    """Recognise anything that comes with a tokenizer, and lines or frames with `input_ids`."""
     if options.tokenizer is not None:
         return TextSource(source, options, storage)
-    first = source[0] if isinstance(source, list) and source else source
-    if options.root is not None or not isinstance(first, str | os.PathLike):
+    if options.root is not None or (options.fields and INPUT_IDS not in options.fields):
         return None
-    if options.fields and INPUT_IDS not in options.fields:
-        return None
-    if not JSON_LINES.fullmatch(redacted(os.fspath(first))) or os.path.isdir(first):
+    if not (is_frame_of_tokens(source) or _is_json_lines(source)):
         return None
     rows = _tokenized_rows(read_rows(source, None, options.split, storage), options.fields)
     plain = dataclasses.replace(options, split=None, fields=None)
     return Sequence(ReadOnce(rows, plain), plain)
+
+
+def _is_json_lines(source: Any) -> bool:
+    first = source[0] if isinstance(source, list) and source else source
+    if not isinstance(first, str | os.PathLike):
+        return False
+    return bool(JSON_LINES.fullmatch(redacted(os.fspath(first)))) and not os.path.isdir(first)
 
 
 def _tokenized_rows(files: Iterator[RowFile], fields: dict[str, str] | None) -> Iterator[Row]:
