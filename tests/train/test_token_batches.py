@@ -145,6 +145,43 @@ def test_fit_resumes_and_refuses_another_grouping(tmp_path, data, rule):
         train("stopped", rule | {list(rule)[-1]: 30}, 8)
 
 
+class Weighted(Wrapper):
+    """Needs a further field for each token."""
+
+    def forward(self, input_ids, gains, labels=None, position_ids=None):
+        embedded = self.inner.get_input_embeddings()(input_ids) * gains[..., None]
+        return self.inner(inputs_embeds=embedded, position_ids=position_ids, labels=labels)
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("with_index", [False, True])
+def test_further_fields_and_indices_do_not_join_samples(tmp_path, rule, with_index):
+    samples = [each | {"gains": np.ones(len(each["labels"]), np.float32)} for each in SAMPLES]
+    loader = fb.Loader(fb.pack(samples, tmp_path / "d.fb"), with_index=with_index, **rule)
+    _, wanted = stepped((model := Weighted()).inner)
+    optimizer, run = torch.optim.SGD(model.parameters(), 1), tmp_path / "run"
+    options = {"epochs": 1, "accumulate": len(loader), "output": run}
+    result = fb.fit(model, loader, loader, optimizer=optimizer, **options)
+    assert_same_weights(model.inner, wanted)
+    assert result.metrics["loss"] == pytest.approx(loss_alone(wanted).item(), rel=1e-5)
+    answers = fb.predict(run, loader, model=model)
+    for answer, logits in zip(answers, logits_alone(wanted), strict=True):
+        torch.testing.assert_close(torch.tensor(answer["scores"]), logits.softmax(1))
+
+
+def test_the_padding_of_byte_masks_is_ignored_as_the_error_advises(tmp_path):
+    generator, model = np.random.default_rng(0), nn.Conv2d(3, 3, 1)
+    images = [generator.integers(256, size=(*size, 3), dtype=np.uint8) for size in [(5, 9), (7, 2)]]
+    samples = [{"image": fb.Image(x), "mask": fb.Mask(x[..., 0] % 3)} for x in images]
+    loader, loss = fb.Loader(samples, 2, pad=4), nn.CrossEntropyLoss(ignore_index=255)
+    with pytest.raises(UsageError, match="ignore_index=255"):
+        fb.fit(model, loader, epochs=1, output=tmp_path / "refused")
+    metrics = fb.fit(model, loader, loader, loss=loss, epochs=1, output=tmp_path / "run").metrics
+    pixels = torch.cat([torch.tensor(x).flatten(0, 1) for x in images])
+    scores, y = model(pixels[..., None, None] / 255).flatten(1), pixels[:, 0].long() % 3
+    assert metrics["loss"] == pytest.approx(cross_entropy(scores, y).item(), rel=1e-5)
+
+
 def test_a_split_sample_counts_once_and_has_no_prediction(tmp_path, data):
     loader, model = fb.Loader(data, 2, pack_to=8, overflow="split"), Bigram()
     result = fb.fit(model, loader, loader, epochs=1, output=tmp_path)
@@ -243,6 +280,10 @@ def test_pictures_of_varying_size_are_predicted_in_order(tmp_path, rule):
     answers = list(fb.predict(tmp_path / "run", loader, model=model))
     assert [answer["key"] for answer in answers] == list(map(data.key, range(5)))
     wanted = model(torch.tensor([[50 * at / 255, 0, 0] for at in range(5)])[..., None, None])
+    indexed = fb.evaluate(
+        tmp_path / "run", fb.Loader(data, 2, with_index=True, **rule), model=model
+    )
+    assert indexed["loss"] == pytest.approx(cross_entropy(wanted, torch.arange(5) % 2).item(), 0.01)
     scores = torch.tensor([answer["scores"] for answer in answers])
     torch.testing.assert_close(scores, wanted.softmax(1), atol=1e-2, rtol=0)
 

@@ -97,6 +97,6 @@ def _check_batch_making(args: Any, view: LoaderView, given: Mapping[str, Any]) -
     prepared = "Prepare the samples before they reach the loader"
     if given.get("formatting_func"):
         raise _refuse("formatting_func", prepared)
-    for name, remedy in _FOR_TRL_DATASETS.items():
+    for name, instead in _FOR_TRL_DATASETS.items():
         if _is_set(args, name) and getattr(args, name):
-            raise _refuse(f"{name}={getattr(args, name)!r}", remedy or prepared)
+            raise _refuse(f"{name}={getattr(args, name)!r}", instead or prepared)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from forebay.data.inference import TARGET_NAMES
 from forebay.errors import UsageError
+from forebay.loader.view import LoaderView
 from forebay.train.class_axis import SECOND, axes_that_fit, axis_of_model
 from forebay.train.modes import evaluating
 from forebay.train.packed_rows import Separation
@@ -70,6 +71,13 @@ def field_of(output: Any, name: str) -> Any:
     return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
 
 
+def without_indices(batch: Any, view: LoaderView | None) -> Any:
+    """Drop what `with_index=True` puts beside a dict with a target, lest it be taken for `y`."""
+    is_pair = view and view.arguments["with_index"] and len(batch) == 2
+    has_target = is_pair and isinstance(batch[0], Mapping) and batch[0].keys() & set(_TARGETS)
+    return batch[0] if has_target else batch
+
+
 def first_rows(value: Any, count: int) -> Any:
     if isinstance(value, Mapping):
         fields = {name: first_rows(part, count) for name, part in value.items()}
@@ -113,10 +121,13 @@ class ModelAdapter:
             self._separation.check(scores, rows, width)
 
     def split(self, batch: Any, *, labelled: bool = True, samples: int | None = None) -> Batch:
-        """Split a batch and move it to the model's device, scaling uint8 inputs to 0..1."""
+        """Split a batch and move it to the model's device, scaling uint8 inputs to 0..1.
+
+        `samples` is given for a batch of a loader with `max_tokens=` or `pack_to=`, and no other.
+        """
         if has_tokens(batch) and not len(batch["input_ids"]):
             return self._split(with_one_row(batch), labelled=labelled)._replace(size=0)
-        if packed := is_packed(batch):
+        if packed := is_packed(batch, is_ours=samples is not None):
             self.check_packing(*batch["input_ids"].shape)
         split = self._split(batch, labelled=labelled)
         if packed or (samples is not None and has_tokens(batch)):

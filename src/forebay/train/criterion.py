@@ -20,6 +20,8 @@ from forebay.train.token_batches import copies_tokens
 from forebay.train.totals import Total
 from forebay.train.tracing import LossTrace
 
+_FOR_CLASSES = ("CrossEntropyLoss", "cross_entropy", "NLLLoss", "nll_loss")
+
 
 class Criterion:
     """Computes a batch's loss and its weight among batches. `reduction` is `loss_reduction=`."""
@@ -31,6 +33,7 @@ class Criterion:
             )
         self._loss, self._stated = loss, reduction
         self._takes_output: bool | None = False if loss is default_loss else None
+        self._takes_classes = name_of(loss) in _FOR_CLASSES
         self._trials = Trials(self._traced)
         self._in_training, self._in_evaluation = ModelLoss(), ModelLoss()
         self._has_checked_targets = False
@@ -96,6 +99,8 @@ class Criterion:
                 "The batch has no target, and the model returns no `loss`.\n"
                 'Call the target\'s field "label", "labels", "y" or "target".'
             )
+        if isinstance(batch.y, Tensor) and batch.y.dtype == torch.uint8 and self._takes_classes:
+            batch = batch._replace(y=batch.y.long())  # torch refuses masks as they are stored.
         # Any other loss is first tried on the output as it is, and then on its logits.
         if self._takes_output is not False and not isinstance(output, Tensor):
             try:

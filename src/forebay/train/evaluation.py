@@ -12,7 +12,14 @@ from torch.utils.data import DistributedSampler, RandomSampler, SequentialSample
 
 from forebay.errors import DataError, UsageError
 from forebay.loader.view import view_of
-from forebay.train.batches import Batch, EachView, ModelAdapter, first_rows, logits_of
+from forebay.train.batches import (
+    Batch,
+    EachView,
+    ModelAdapter,
+    first_rows,
+    logits_of,
+    without_indices,
+)
 from forebay.train.criterion import Criterion
 from forebay.train.metrics import MetricSums
 from forebay.train.modes import evaluating
@@ -69,7 +76,7 @@ class Evaluation:
             for batch in self.batches:
                 if stop():
                     return {}
-                inputs = adapter.split(batch, samples=samples_in_last(view))
+                inputs = adapter.split(without_indices(batch, view), samples=samples_in_last(view))
                 if inputs.size > left:
                     x, y, ids = (first_rows(part, left) for part in (*inputs[:2], inputs.ids))
                     inputs = inputs._replace(x=x, y=y, size=left, ids=ids)

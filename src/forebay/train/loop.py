@@ -145,8 +145,9 @@ class TrainingLoop:
                     self._log.restart_interval()
                 samples = loader.took_batch()
                 is_last = stepper.batches + 1 == self._settings.accumulate or not loader.left
-                stepper.backward(stepper.adapter.split(batch, samples=samples), is_last=is_last)
-                del batch
+                inputs = stepper.adapter.split(loader.for_model(batch), samples=samples)
+                stepper.backward(inputs, is_last=is_last)
+                del batch, inputs
                 if is_last:
                     self._step(ends_epoch=not loader.left)
                     if self._counts.step >= self._max_steps or (loader.left and self._is_done()):

@@ -64,6 +64,9 @@ class Separation:
         positions = torch.arange(length, device=ids.device).repeat(2 * rows, 1)
         labels = ids.masked_fill(positions == 0, IGNORED)
         alone = {"input_ids": ids, "labels": labels, "position_ids": positions}
+        required = Signature.of(self._model).required
+        if "input_ids" in required:  # Samples may have further fields with a value for each token.
+            alone = {name: torch.ones_like(ids) for name in required} | alone
         packed = {name: field.reshape(rows, -1).clone() for name, field in alone.items()}
         with (
             generators_kept(ids.device),

@@ -8,6 +8,7 @@ from forebay.diagnosis.watching import watch
 from forebay.errors import UsageError
 from forebay.loader.loader import Loader
 from forebay.loader.view import LoaderView, view_of
+from forebay.train.batches import without_indices
 from forebay.train.modes import random_state, set_random_state
 from forebay.train.token_batches import samples_in_last
 
@@ -73,6 +74,9 @@ class ResumableLoader:
         """Note a batch. Return its number of samples, if that may not be its number of rows."""
         self.used, self.left = self.used + 1, self.left - 1
         return samples_in_last(self._view)
+
+    def for_model(self, batch: Any) -> Any:
+        return without_indices(batch, self._view)
 
     def took_step(self) -> None:
         self._position = self._view.position if self._view else self.used

@@ -40,7 +40,7 @@ def default_loss(scores: Tensor, y: Tensor) -> Tensor:
     try:
         return functional.cross_entropy(scores, y if y.is_floating_point() else y.long())
     except IndexError:
-        if (y == -1).any():
+        if (y.long() == -1).any():  # In uint8, 255 equals -1.
             raise DataError(
                 "A sample has no label (its y is -1). Label it, or leave it out."
             ) from None

@@ -19,9 +19,14 @@ def has_tokens(batch: Any) -> bool:
     return isinstance(batch, Mapping) and getattr(batch.get("input_ids"), "ndim", 0) == 2
 
 
-def is_packed(batch: Any) -> bool:
-    """Whether samples share a row, with nothing but `position_ids` to tell them apart."""
-    if not has_tokens(batch) or batch.keys() - {"labels"} != {"input_ids", "position_ids"}:
+def is_packed(batch: Any, *, is_ours: bool) -> bool:
+    """Whether samples share a row, with nothing but `position_ids` to tell them apart.
+
+    In another loader's batch, any further field may be what tells them apart.
+    """
+    if not has_tokens(batch) or "position_ids" not in batch or "attention_mask" in batch:
+        return False
+    if not is_ours and batch.keys() - {"input_ids", "labels", "position_ids"}:
         return False
     positions = batch["position_ids"]
     return positions.shape == batch["input_ids"].shape and bool((positions[:, 1:] == 0).any())

@@ -2,7 +2,7 @@ import contextlib
 import functools
 import os
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -23,7 +23,7 @@ from forebay.loader.loader import Loader
 from forebay.loader.view import view_of
 from forebay.memory.budget import Budget, as_budget
 from forebay.memory.streams import find_device
-from forebay.train.batches import ModelAdapter, logits_of
+from forebay.train.batches import ModelAdapter, logits_of, without_indices
 from forebay.train.criterion import Criterion
 from forebay.train.decoding import as_trained, loader_as_trained
 from forebay.train.evaluation import Evaluation, has_views, output_of
@@ -39,7 +39,7 @@ from forebay.train.tasks.models import TABULAR, build_model, is_factory, table_s
 from forebay.train.tasks.presets import Preset
 from forebay.train.tasks.tables import for_embeddings
 from forebay.train.tensors import Loss, class_numbers, classes_of, default_loss, device_of
-from forebay.train.token_batches import check_whole_samples, places_in_last
+from forebay.train.token_batches import check_whole_samples, places_in_last, samples_in_last
 
 _USUAL_LOSSES = ("default_loss", "cross_entropy", "CrossEntropyLoss")
 _NEEDS_LOADER = "fb.fit does not keep a loader's transform. Pass a loader as the data."
@@ -242,8 +242,9 @@ def _outputs(
     """Yield each sample's index, with its key and a function that gives its answer."""
     model, adapter, done = trained.model, ModelAdapter(trained.model), 0
     view, views = view_of(loader), has_views(loader)
-    for batch, keys, indices in keyed:
-        inputs = adapter.split(batch, labelled=False)
+    for given, keys, indices in keyed:
+        batch = without_indices(given, view)
+        inputs = adapter.split(batch, labelled=False, samples=samples_in_last(view))
         if not inputs.size:  # A rank may get no sample of the last step.
             continue
         places = places_in_last(view, batch) if view and view.rule.token_limit else None
@@ -257,6 +258,7 @@ def _outputs(
             scores = logits_of(output_of(model, adapter, inputs, views, trained.outputs))
         has_classes = scores.ndim > 2 and not trained.outputs and scores.numel() != len(scores)
         axis = adapter.class_axis(inputs, scores) if has_classes else 1
+        answers: list[Callable[[], dict[str, Any]]]
         if places and (inputs.is_packed or scores.ndim > 2):
             # As Python's lists, the scores of an answer that must wait would take far more memory.
             is_last = has_classes and axis == 1  # The tokens are on the other axis.

@@ -149,7 +149,8 @@ def _has_area(value: Any) -> bool:
 
 def _array(path: Path, value: Any) -> Array:
     if isinstance(value, Image.Image):
-        return channels_first(value)
+        planes: Array = channels_first(value)
+        return planes
     if isinstance(value, Unstacked):
         return value
     try:

@@ -132,7 +132,8 @@ class Units:
 
     def sizes(self, units: Array) -> Array:
         """The number of slots in each unit."""
-        return self._sizes[np.searchsorted(self._unit_edges, units, "right") - 1]
+        sizes: Array = self._sizes[np.searchsorted(self._unit_edges, units, "right") - 1]
+        return sizes
 
     def most_slots(self, units: int) -> int:
         """The most slots that so many units have together."""

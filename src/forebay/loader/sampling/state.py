@@ -52,7 +52,7 @@ def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int, tuple[in
             f"{sequence['data']!r}).\nOpen the data that it was saved with, or call set_epoch "
             "to start an epoch afresh."
         )
-    if isinstance(state.get("grouping"), Mapping) != (version > _UNGROUPED_VERSION):
+    if isinstance(state.get("grouping"), Mapping) != (state["version"] > _UNGROUPED_VERSION):
         raise DataError(
             f"This loader state is damaged: version {version}, grouping {state.get('grouping')!r}."
         )

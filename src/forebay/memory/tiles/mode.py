@@ -43,7 +43,7 @@ class TilingMode(TorchFunctionMode):
                 with contextlib.suppress(RuntimeError):  # The frame is still running.
                     frame.clear()
         if torch.overrides._get_current_function_mode() is self:
-            super().__exit__(kind, error, trace)
+            super().__exit__(kind, error, trace)  # type: ignore[no-untyped-call]
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
