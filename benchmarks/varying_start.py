@@ -5,10 +5,12 @@ The data is a pack of 100,000 samples, concatenated with itself. A concatenation
 to look up than those of one pack.
 """
 
+import io
 import time
 
 import harness
 import numpy as np
+import PIL.Image
 
 import forebay as fb
 
@@ -21,6 +23,11 @@ OPTIONS = {
 }
 
 
+def black_png(height: int, width: int) -> bytes:
+    PIL.Image.new("RGB", (width, height)).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
 def dataset(kind: str) -> fb.Dataset:
     random = np.random.default_rng(0)
     path = harness.WORK / ("varying-images.fb" if kind == "buckets" else "varying-tokens.fb")
@@ -28,7 +35,7 @@ def dataset(kind: str) -> fb.Dataset:
         return fb.open(path)
     if kind == "buckets":
         sides = random.integers(8, 24, (DISTINCT // 100, 2))
-        return fb.pack([(fb.Image(np.zeros((*each, 3), np.uint8)), 0) for each in sides], path)
+        return fb.pack([(fb.Image(black_png(*each)), 0) for each in sides] * 100, path)
     lengths = random.lognormal(np.log(180), 0.9, DISTINCT).astype(int).clip(1, 2048)
     return fb.pack([{"input_ids": np.ones(length, np.uint16)} for length in lengths], path)
 
@@ -39,8 +46,6 @@ def first_batch(kind: str, state: dict | None) -> tuple[float, dict]:
     some = dataset(kind)
     with fb.Loader(fb.concat([some, some]), **options) as small:
         next(iter(small))
-    if len(some) < DISTINCT:
-        some = some.subset(np.arange(DISTINCT) % len(some))
     data = fb.concat([some] * COPIES)
     started = time.perf_counter()
     with fb.Loader(data, **options, rank=1, world_size=3 if state else 8) as loader:
