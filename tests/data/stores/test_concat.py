@@ -22,6 +22,7 @@ from making import (
 
 import forebay as fb
 import forebay.transforms as T
+from forebay.data.codecs.joined import Numbering
 from forebay.data.concat import concat
 from forebay.data.tokens import tokens
 from forebay.errors import DataError, ForebayError, UsageError
@@ -283,3 +284,10 @@ def test_fields_that_are_refused(packed):
             packed.with_field(name, array)
     with pytest.raises(UsageError, match="logits would still describe the unmixed"):
         fb.Loader(packed.with_field("logits", values), transform=[*CROP, T.CutMix()])
+
+
+def test_every_slice_of_parts_and_subsets_is_collected_in_order():
+    parts, rows = [np.arange(3), np.arange(10, 15), np.arange(20, 22)], np.array([4, 0, 4])
+    numbering, whole = Numbering([3, 3, 2], [None, rows, None]), [0, 1, 2, 14, 10, 14, 20, 21]
+    for some in (slice(a, b, step) for a in range(9) for b in range(10) for step in (1, 2)):
+        assert numbering.collect(some, lambda n, _, at: parts[n][at]).tolist() == whole[some]

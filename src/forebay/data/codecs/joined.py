@@ -49,14 +49,33 @@ class Numbering:
         for part in np.flatnonzero(np.bincount(owners)).tolist():
             yield part, np.flatnonzero(owners == part)
 
+    def _runs(self, indices: range) -> Iterator[tuple[int, slice, Array | slice]]:
+        """As `many`, for consecutive indices. A slice is read much faster than an array."""
+        at = indices.start
+        while at < indices.stop:
+            part = bisect.bisect_right(self.starts, at) - 1
+            stop, first = min(self.starts[part + 1], indices.stop), self.starts[part]
+            slots = slice(at - indices.start, stop - indices.start)
+            local, rows = slice(at - first, stop - first), self._rows[part]
+            yield part, slots, local if rows is None else rows[local]
+            at = stop
+
     def collect(
-        self, indices: Array | slice, ask: Callable[[int, Array, Array], Any], *shape: int
+        self, indices: Array | slice, ask: Callable[[int, Any, Any], Any], *shape: int
     ) -> Array:
-        """Gather integers of `shape` for each sample, by calling `ask` with each item of `many`."""
+        """Gather integers of `shape` for each sample, by calling `ask` with each item of `many`.
+
+        For a slice, `ask` may get slices in place of the arrays.
+        """
+        parts: Iterator[tuple[int, Array | slice, Array | slice]]
         if isinstance(indices, slice):
-            indices = np.arange(*indices.indices(self.starts[-1]))
-        values = np.empty((len(indices), *shape), np.int64)
-        for part, slots, local in self.many(indices):
+            run = range(self.starts[-1])[indices]
+            length = len(run)
+            parts = self._runs(run) if run.step == 1 else self.many(np.array(run, np.int64))
+        else:
+            length, parts = len(indices), self.many(indices)
+        values = np.empty((length, *shape), np.int64)
+        for part, slots, local in parts:
             values[slots] = ask(part, slots, local)
         return values
 

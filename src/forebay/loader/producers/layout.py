@@ -137,8 +137,11 @@ class BatchLayout:
             picture.lengths = tuple(
                 c.clip.step._frames if c.clip else frames for c in self.plan.chains
             )
-        extremes = [(*part.min(0), *part.max(0)) for _, part in self.all_sizes(picture)]
-        sizes = {(int(row[at]), int(row[at + 1])) for row in extremes for at in (0, 2)}
+        sizes = {
+            (int(extreme(part[:, 0])), int(extreme(part[:, 1])))  # Far faster than along an axis.
+            for _, part in self.all_sizes(picture)
+            for extreme in (np.min, np.max)
+        }
         floats = picture.codec.dtype == np.float32
         source = Shape(picture.codec.channels, sizes.pop() if len(sizes) == 1 else None, floats)
         sources = [source._replace(size=size) for size in self.plan.buckets] or [source]
