@@ -17,7 +17,8 @@ from harness import WORK, alternate, report, report_ratio
 import forebay as fb
 from forebay import hf
 
-SAMPLES, BATCH, VOCABULARY, LONGEST = 192, 8, 1024, 2048
+# With fewer samples, the groups of similar lengths alone outnumber the steps of the peers.
+SAMPLES, BATCH, VOCABULARY, LONGEST = 384, 8, 1024, 2048
 STEPS = SAMPLES // BATCH
 FOLDER = WORK / "fine_tuning"
 
