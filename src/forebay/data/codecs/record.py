@@ -1,9 +1,14 @@
+import io
+import struct
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import xxhash
 
+from forebay._system.remote import Location
 from forebay._system.sizes import GIB, format_size
+from forebay.data.codecs.references import kept_pieces
+from forebay.data.strings import encode
 from forebay.media.images import BadMediaError
 
 MOST_FILE_BYTES = 2 * GIB
@@ -15,6 +20,8 @@ END_OF_SHARD = bytes(2 * tarfile.BLOCKSIZE)
 _NAME_BYTES = 100
 _BLANK = tarfile.TarInfo().tobuf(tarfile.GNU_FORMAT)
 _BLANK_SUM = int(_BLANK[148:154], 8) - sum(_BLANK[124:135])
+_SHORT_HEADER = struct.Struct("<QH")
+"""In a pack in place, a member starts with its size and that of its suffix, then the suffix."""
 
 checksum = xxhash.xxh64_intdigest
 
@@ -44,16 +51,38 @@ def tar_header(number: int, suffix: str, size: int) -> bytes:
     return encoded.ljust(_NAME_BYTES, b"\0") + middle + _BLANK[154:]
 
 
-def bare_frame(shard: int, nbytes: int) -> tuple[bytes, bytes]:
+def members_of(record: memoryview, *, in_place: bool) -> Iterator[tuple[str, int, int]]:
+    """Yield the suffix, the start and the size of each member of a record."""
+    try:
+        if not in_place:
+            with tarfile.open(fileobj=io.BytesIO(record), mode="r:", encoding="utf-8") as tar:
+                yield from ((m.name.partition(".")[2], m.offset_data, m.size) for m in tar)
+            return
+        at = 0
+        while at < len(record):
+            size, suffix_size = _SHORT_HEADER.unpack_from(record, at)
+            start = at + _SHORT_HEADER.size + suffix_size
+            yield str(record[start - suffix_size : start], "utf-8", "surrogateescape"), start, size
+            at = start + size
+    except (tarfile.TarError, ValueError, struct.error):
+        raise BadMediaError("is damaged: its tar headers cannot be read") from None
+
+
+def bare_frame(shard: int, nbytes: int, *, in_place: bool = False) -> tuple[bytes, bytes]:
     """What comes before and after `nbytes` of records with no headers, to make them a tar."""
-    return tar_header(shard, "fbtokens", nbytes), bytes(-nbytes % tarfile.BLOCKSIZE) + END_OF_SHARD
+    suffix = "fbplaces" if in_place else "fbtokens"
+    return tar_header(shard, suffix, nbytes), bytes(-nbytes % tarfile.BLOCKSIZE) + END_OF_SHARD
 
 
 class Record:
-    """A record under construction: the tar members of one sample, and its row of the index."""
+    """A record under construction: the tar members of one sample, and its row of the index.
 
-    def __init__(self, number: int) -> None:
-        self._number = number
+    With a `root`, the record is for a pack in place. Its members have short headers and no padding,
+    and the pack keeps only a reference to each piece that is `Sourced`.
+    """
+
+    def __init__(self, number: int, root: Location | None = None) -> None:
+        self._number, self._root = number, root
         self.pieces: list[bytes] = []
         self.length = 0
         self.columns: dict[str, int] = {}
@@ -65,8 +94,11 @@ class Record:
     def add(self, suffix: str, *data: bytes) -> int:
         """Append a member. Returns where its data starts in the record."""
         size = sum(map(len, data))
-        header = tar_header(self._number, suffix, size)
-        start, padding = self.length + len(header), -size % tarfile.BLOCKSIZE
+        if self._root is None:
+            header, padding = tar_header(self._number, suffix, size), -size % tarfile.BLOCKSIZE
+        else:
+            header, padding = _SHORT_HEADER.pack(size, len(name := encode(suffix))) + name, 0
+        start = self.length + len(header)
         self.pieces += header, *data, bytes(padding)
         self.length = start + size + padding
         check_size(self.length)
@@ -81,6 +113,10 @@ class Record:
     def end_head(self) -> None:
         """Mark the end of the fields with no time axis, which are read apart from the videos."""
         self.columns |= {HEAD_LENGTH: self.length, HEAD_CHECKSUM: self.checksum_of(*self.pieces)}
+
+    def kept(self) -> list[bytes]:
+        """The pieces that go into the shard."""
+        return self.pieces if self._root is None else kept_pieces(self.pieces, self._root)
 
     @staticmethod
     def checksum_of(*pieces: bytes) -> int:

@@ -1,14 +1,11 @@
 import functools
-import io
-import tarfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias, cast
 
 from forebay._system.arrays import Array, Bytes
-from forebay.data.codecs.record import CROP_SUFFIX, Record
+from forebay.data.codecs.record import CROP_SUFFIX, Record, members_of
 from forebay.data.spec import Field, Role
-from forebay.media.images import BadMediaError
 
 Rows: TypeAlias = Callable[[str], Array]
 """Gives some rows of the column with this name, as int64."""
@@ -28,6 +25,7 @@ class Exported:
     record: Bytes
     source: str
     resized: bool
+    in_place: bool = False
 
     @property
     def had_files(self) -> bool:
@@ -37,15 +35,9 @@ class Exported:
     @functools.cached_property
     def members(self) -> list[tuple[str, Bytes]]:
         """The ending and the content of each member of the record but the crop indices."""
-        try:
-            file = io.BytesIO(self.record.data)
-            with tarfile.open(fileobj=file, mode="r:", encoding="utf-8") as tar:
-                entries = [(m.name.partition(".")[2], m.offset_data, m.size) for m in tar]
-        except (tarfile.TarError, ValueError):
-            raise BadMediaError("is damaged: its tar headers cannot be read") from None
         return [
             (ending, self.record[start : start + size])
-            for ending, start, size in entries
+            for ending, start, size in members_of(self.record.data, in_place=self.in_place)
             if ending.rpartition(".")[2] != CROP_SUFFIX
         ]
 

@@ -17,6 +17,7 @@ from forebay._system.reading import File
 from forebay._system.remote import Location
 from forebay.data.codecs.catalogue import codec_of, has_rows
 from forebay.data.codecs.record import HEAD_CHECKSUM, HEAD_LENGTH, MOST_RECORD_BYTES
+from forebay.data.codecs.references import HEADER, KEPT
 from forebay.data.codecs.stored import Bounds, Rows
 from forebay.data.codecs.tokens import COUNT
 from forebay.data.format.manifest import INDEX_NAME, Extent, Manifest, damaged, digest, open_member
@@ -101,6 +102,7 @@ class Index:
         self._keys_checked = self._columns_checked = False
         self._has_records = not has_rows(manifest.spec)
         names = ["shard", "offset", "length", "checksum", "stored"] if self._has_records else []
+        names += [KEPT] if manifest.root else []
         names += [HEAD_LENGTH, HEAD_CHECKSUM] if manifest.spec.has_head else []
         names += [name for field in manifest.spec.fields for name in codec_of(field).columns(field)]
         names += [COUNT] if COUNT in manifest.columns else []  # Older packs of arrays lack it.
@@ -201,7 +203,10 @@ class Index:
             yield "stored", 0, self._manifest.samples - 1
             yield "shard", 0, len(shard_bytes) - 1
             yield "length", 0, MOST_RECORD_BYTES
-            yield "offset", 0, shard_bytes[rows("shard")] - rows("length")
+            if self._manifest.root:
+                yield KEPT, HEADER.size, MOST_RECORD_BYTES
+            in_shard = rows(KEPT if self._manifest.root else "length")
+            yield "offset", 0, shard_bytes[rows("shard")] - in_shard
         if self._manifest.spec.has_head:
             yield HEAD_LENGTH, 0, rows("length")
         if self._has_records and COUNT in self.columns:

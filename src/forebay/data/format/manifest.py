@@ -1,7 +1,7 @@
 """`manifest.json`: what a pack holds. docs/formats.md describes each field.
 
-A manifest may come from a stranger. It names no file, so it cannot point outside its folder, and
-every value is checked here before anything else sees it.
+A manifest may come from a stranger. Every value is checked here before anything else sees it. Only
+that of a pack in place points outside its folder, and what is read there must match its checksums.
 """
 
 import dataclasses
@@ -138,6 +138,8 @@ class Manifest:
     table: list[str]
     """For a table, the content of its schema, its metadata and its features."""
     version: int = VERSION
+    root: str = ""
+    """For a pack in place, the address of the folder that holds the source's files."""
 
     @functools.cached_property
     def spec(self) -> Spec:
@@ -146,6 +148,8 @@ class Manifest:
     def to_bytes(self) -> bytes:
         content = {"format": FORMAT, "version": self.version, **dataclasses.asdict(self)}
         content["fields"] = entries_of(self.spec)
+        if not self.root:
+            del content["root"]
         return json.dumps({**content, "checksum": _checksum(content)}, indent=1).encode() + b"\n"
 
 

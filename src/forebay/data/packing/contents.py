@@ -11,6 +11,7 @@ from forebay._system.atomic import write_bytes
 from forebay._system.remote import Location
 from forebay._system.sizes import KIB, MIB
 from forebay._system.terminal import count, some, warn
+from forebay.data.files.origin import address
 from forebay.data.format import destination, manifest
 from forebay.data.format.index import frames_column, narrow, write_index
 from forebay.data.packing.shards import Shard, read_part
@@ -26,6 +27,9 @@ _WINDOW_BLOCKS = 16
 # A request to object storage should fetch about this much to be worth its cost.
 _RUN_BYTES, _FEWEST_RUNS, _LONGEST_RUN = 8 * MIB, 48, 64
 _FEWEST_TINY_RECORDS = 512
+# A pack in place keeps its source's order, which may be by class. So its windows have the usual
+# size, but draw on this many times as many places.
+_FINER_IN_PLACE = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +44,8 @@ class Contents:
     skipped: list[tuple[str, str]]
     shard_rows: int = 0
     table: tuple[str, ...] = ()
+    root: str = ""
+    """For a pack in place, the address of the folder that holds the source's files."""
 
 
 def join_parts(source: Source, shards: list[Shard], folder: Location, work: Location) -> Contents:
@@ -73,9 +79,25 @@ def join_parts(source: Source, shards: list[Shard], folder: Location, work: Loca
     columns["stored"] = narrow(np.argsort(by_sample))
     if label := source.spec.label:
         columns[label.name] = source.listing.labels[kept]
+    keys, root = source.listing.keys.where(kept), source.listing.root
     return Contents(
-        len(samples), shard_bytes, columns, lists, source.listing.keys.where(kept), skipped
+        len(samples), shard_bytes, columns, lists, keys, skipped, root=address(root) if root else ""
     )
+
+
+def _block_sizes(contents: Contents) -> tuple[int, int, int]:
+    """The records in a block, the blocks in a window and the blocks in a run."""
+    nbytes, finer = sum(contents.shard_bytes), 1
+    if contents.root:
+        nbytes, finer = int(contents.columns["length"].sum(dtype=np.int64)), _FINER_IN_PLACE
+    block_bytes = min(max(nbytes // _BLOCKS, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+    # Planning a window takes more memory than tiny records themselves do.
+    most_records = max(contents.samples // (2 * _BLOCKS), _FEWEST_TINY_RECORDS)
+    usual = max(min(block_bytes * contents.samples // nbytes, most_records), 1)
+    block_records = max(usual // finer, 1)
+    run_records = min(_RUN_BYTES, nbytes // _FEWEST_RUNS) * contents.samples // nbytes // finer
+    run_blocks = min(max(run_records // block_records, 1), _LONGEST_RUN)
+    return block_records, _WINDOW_BLOCKS * usual // block_records, run_blocks
 
 
 def finish(
@@ -95,26 +117,19 @@ def finish(
             for key, why in skipped
         )
         write_bytes(folder / manifest.SKIPPED_NAME, "".join(lines).encode(), work)
-    nbytes = sum(contents.shard_bytes)
-    block_bytes = min(max(nbytes // _BLOCKS, _SMALLEST_BLOCK), _LARGEST_BLOCK)
-    # Planning a window takes more memory than tiny records themselves do.
-    most_records = max(contents.samples // (2 * _BLOCKS), _FEWEST_TINY_RECORDS)
-    block_records = max(min(block_bytes * contents.samples // nbytes, most_records), 1)
-    run_records = min(_RUN_BYTES, nbytes // _FEWEST_RUNS) * contents.samples // nbytes
     finished = manifest.Manifest(
         contents.samples,
         list(map(manifest.FieldEntry.of, spec.fields)),
         classes,
         contents.shard_bytes,
         contents.shard_rows,
-        block_records,
-        _WINDOW_BLOCKS,
-        min(max(run_records // block_records, 1), _LONGEST_RUN),
+        *_block_sizes(contents),
         *index,
         len(skipped),
         origin,
         spec.named,
         list(contents.table),
+        root=contents.root,
     ).to_bytes()
     if len(finished) > manifest.MOST_BYTES:
         raise DataError(

@@ -27,7 +27,7 @@ from forebay.data.skip_policy import SkipPolicy
 from forebay.data.sources.arrow.finder import has_pictures
 from forebay.data.sources.catalogue import choose_source
 from forebay.data.sources.listing import RowSource, Source
-from forebay.data.sources.options import Options, check_options
+from forebay.data.sources.options import Options, check_in_place, check_options
 from forebay.data.sources.path_table.finder import hint_if_paths
 from forebay.data.split_names import split_in, usual_spelling
 from forebay.data.stores.rows import table_of
@@ -69,6 +69,7 @@ def pack(
     fps: float | None = None,
     quality: float | None = None,
     tokenizer: Any = None,
+    copy: bool | None = None,
 ) -> Dataset:
     """Pack a source into the folder `dest`, and open the pack.
 
@@ -122,10 +123,13 @@ def pack(
             a Hugging Face dataset or a list with `text`, `prompt` and `completion`, or `messages`
             are stored as `input_ids` and `labels`, which are -100 for all but the completion or
             the assistant's turns. `fields` names columns that are called otherwise.
+        copy: `False` writes only an index, and the samples' bytes are read where they lie. By
+            default a new pack is a copy, and a finished pack stays as it is.
     """
     options = check_options(
         *(resize, max_error, labels, classes, frames, allow_gaps, exif_rotate, flow),
         *(fields, target, root, annotations, video, fps, quality, split, tokenizer),
+        in_place=copy is not None and not copy,
     )
     if isinstance(executor, type) or not (executor is None or hasattr(executor, "submit")):
         raise UsageError(f"executor must be a concurrent.futures.Executor, not {executor!r}.")
@@ -148,9 +152,13 @@ def pack(
         skips=on_error == "skip",
         workers=workers,
     )
+    if copy is None and finished and finished.root:
+        options = check_in_place(dataclasses.replace(options, in_place=True))
     is_for_table = target is not None or like is not None
     if is_for_table and is_plain_table(source, options, storage_options):
         options.allow("A table", "target", "split")
+        if options.in_place:
+            raise _must_be_copied("A table's cells are parsed and stored as numbers")
         if options.target and len(options.target) > 1:
             raise UsageError("A table has one target. Several go with pictures, or with root=.")
         target = options.target[0] if options.target else None
@@ -166,6 +174,8 @@ def pack(
     if like is not None or label_map:
         raise UsageError("like and label_map go with a table.")
     chosen = choose_source(source, options, storage_options)
+    if options.in_place and not (isinstance(chosen, Source) and chosen.listing.root):
+        raise _must_be_copied("The samples of this source are not stored as they lie in files")
     if has_rows(chosen.spec):
         assert isinstance(chosen, RowSource)
         policy = SkipPolicy(on_error, max_errors, chosen.samples)
@@ -176,6 +186,10 @@ def pack(
         version = finished.version if finished else manifest.VERSION
         _pack_records(chosen, folder, options, version, policy, executor)
     return open(folder)
+
+
+def _must_be_copied(reason: str) -> UsageError:
+    return UsageError(f"{reason}, so they cannot be read in place.\nLeave out copy=False.")
 
 
 def _first_path(source: Any, storage: Any) -> Location | None:

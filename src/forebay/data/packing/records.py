@@ -28,7 +28,7 @@ def _build_one(source: Source, sample: int, record: Record) -> BadMediaError | N
 
 
 def _build(source: Source, first_record: int, samples: list[int]) -> list[Record | DataError]:
-    records = [Record(first_record + at) for at in range(len(samples))]
+    records = [Record(first_record + at, source.listing.root) for at in range(len(samples))]
     if isinstance(source, BatchSource):
         problems = source.build_batch(samples, records)
     else:

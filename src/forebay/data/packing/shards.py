@@ -23,6 +23,7 @@ from forebay._system.atomic import sync_folder, write_aside, writing
 from forebay._system.remote import Location
 from forebay._system.sizes import GIB, MIB
 from forebay.data.codecs.record import END_OF_SHARD, Record, bare_frame
+from forebay.data.codecs.references import KEPT
 from forebay.data.codecs.tokens import is_tokenized
 from forebay.data.format.manifest import entries_of, shard_name
 from forebay.data.sources.listing import Source
@@ -44,6 +45,7 @@ class Shard:
     fingerprint: str
     is_bare: bool = False
     """Whether its records have no tar headers, and are wrapped in one member."""
+    in_place: bool = False
 
     @property
     def part_name(self) -> str:
@@ -74,11 +76,13 @@ def plan_shards(source: Source, options: Options, version: int) -> list[Shard]:
     Sorting by a hash of the key mixes as a shuffle would. Unlike a shuffle, it leaves the earlier
     shards as they were when the file that stopped a run is then replaced or deleted.
     The fingerprints include `version`, which is the format version of the pack.
+
+    Samples that stay in shared files keep their order there, so that reads of neighbours join.
     """
     listing = source.listing
     keys = map(listing.keys.raw, range(len(listing.keys)))
     hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, keys), np.uint64)
-    order = np.argsort(hashes, kind="stable")
+    order = np.argsort(hashes if listing.places is None else listing.places, kind="stable")
     ends = np.cumsum(listing.sizes[order] * listing.growth + _RECORD_OVERHEAD)
     firsts = np.flatnonzero(np.diff((ends - 1) // shard_size(int(ends[-1])), prepend=-1))
 
@@ -88,13 +92,16 @@ def plan_shards(source: Source, options: Options, version: int) -> list[Shard]:
     settings: list[Any] = [version, source.kind, fields, options.resize, options.allow_gaps]
     if options.fps or options.quality:
         settings += options.fps, options.quality
+    if in_place := listing.root is not None:
+        settings.append("in place")
     recipe = json.dumps(settings)
-    shards, is_bare = [], is_tokenized(source.spec)
+    shards, is_bare = [], in_place or is_tokenized(source.spec)
     for number, samples in enumerate(np.split(order, firsts[1:])):
         state = xxhash.xxh3_128(f"{recipe} {firsts[number]}".encode())
         for facts in (hashes, listing.sizes, listing.stamps, listing.labels):
             state.update(facts[samples].tobytes())
-        shards.append(Shard(number, int(firsts[number]), samples, state.hexdigest(), is_bare))
+        first = int(firsts[number])
+        shards.append(Shard(number, first, samples, state.hexdigest(), is_bare, in_place))
     return shards
 
 
@@ -121,15 +128,18 @@ def write_shard(
                 skipped.append(record)
                 continue
             row = {"place": position, "offset": offset, "length": record.length, **record.columns}
+            nbytes = sum(map(len, kept := record.kept()))
+            if shard.in_place:
+                row[KEPT] = nbytes
             for name, value in (*row.items(), ("checksum", record.checksum_of(*record.pieces))):
                 columns[name].append(value)
             for name, values in record.lists.items():
                 lists[name].extend(values)
-            file.writelines(record.pieces)
-            offset += record.length
+            file.writelines(kept)
+            offset += nbytes
         before, after = b"", END_OF_SHARD
         if shard.is_bare:
-            before, after = bare_frame(shard.number, offset - start)
+            before, after = bare_frame(shard.number, offset - start, in_place=shard.in_place)
         file.write(after)
         file.seek(0)
         file.write(before)

@@ -25,10 +25,15 @@ class Listing:
     classes: list[str]
     growth: int = 1
     """Roughly how many times larger than its `sizes` a record may be."""
+    root: Location | None = None
+    """Set only for a pack in place: the folder under which the pack names the source's files."""
+    places: Array | None = None
+    """For a pack in place whose samples share files, numbers that sort them as they lie there."""
 
     def only(self, samples: Array) -> "Listing":
         columns = self.sizes[samples], self.stamps[samples], self.labels[samples]
-        return Listing(self.keys.only(samples), *columns, [], self.growth)
+        root = self.root and self.root.absolute()
+        return Listing(self.keys.only(samples), *columns, [], self.growth, root)
 
 
 @runtime_checkable

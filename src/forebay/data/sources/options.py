@@ -49,6 +49,8 @@ class Options:
     """The split to pack. A finder that has chosen the split's samples sets this to `None`."""
     tokenizer: Any = None
     """A tokenizer of transformers, or its name or folder."""
+    in_place: bool = dataclasses.field(default=False, metadata=_ALWAYS_ALLOWED)
+    """Whether `copy=False`. A source that can do that sets its listing's `root`."""
     scratch: Location | None = dataclasses.field(default=None, metadata=_ALWAYS_ALLOWED)
     """The pack's folder, on whose disk a source may spool."""
     only_listing: bool = dataclasses.field(default=False, metadata=_ALWAYS_ALLOWED)
@@ -108,6 +110,8 @@ def check_options(*arguments: Any, **keywords: Any) -> Options:
         raise UsageError(
             f'split must be the name of a split, such as "train", not {given.split!r}.'
         )
+    if given.in_place:
+        check_in_place(given)
     bound = None if given.max_error is None else real("max_error", given.max_error, 0)
     return dataclasses.replace(
         given,
@@ -124,6 +128,18 @@ def check_options(*arguments: Any, **keywords: Any) -> Options:
         # At 0, x264 codes losslessly in another profile.
         quality=None if quality is None else real("quality", quality, 1, 51),
     )
+
+
+def check_in_place(given: Options) -> Options:
+    """Refuse the options that `copy=False` cannot honour."""
+    changing = ("resize", "max_error", "fps", "quality", "tokenizer")
+    names = [f"{name}=" for name in changing if given.is_given(name)]
+    if names := names + ['video="h264"'] * (given.video == "h264"):
+        raise UsageError(
+            f"{names[0]} changes the bytes that are stored, and copy=False leaves them as they "
+            "are.\nLeave out one of the two."
+        )
+    return given
 
 
 def _check_fields(fields: Any) -> dict[str, str] | None:

@@ -1,0 +1,79 @@
+"""What a pack in place keeps of a record: a table of references, then the record's other bytes.
+
+Each record names its own source files. So a pack holds no list of them in memory, however many
+there are, and the kept bytes mean the same wherever they are moved to. docs/formats.md has the layout.
+"""
+
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import xxhash
+
+from forebay._system.remote import Location
+from forebay.data.files.origin import Coding, Sourced, name_under
+from forebay.data.strings import encode
+
+KEPT = "kept"
+"""The column that says how many bytes of its shard a record takes."""
+
+HEADER = struct.Struct("<III")
+"""The checksum of all that follows it, the number of references, and the size of the table."""
+ROW = struct.Struct("<QQQIIIIHHB")
+
+# A reference to fewer bytes would be longer than they are.
+_SHORTEST = 64
+
+
+class Reference(NamedTuple):
+    """One row of the table: `length` bytes at `start` in the record, which a source file holds."""
+
+    start: int
+    kept_before: int
+    """How many of the record's bytes before `start` are in the shard."""
+    offset: int
+    length: int
+    nbytes: int
+    """The size in the file, which differs from `length` if the bytes are compressed there."""
+    checksum: int
+    name_start: int
+    name_length: int
+    detail_length: int
+    coding: int
+
+
+def short_checksum(*pieces: bytes | memoryview) -> int:
+    state = xxhash.xxh3_64()
+    for piece in pieces:
+        state.update(piece)
+    return state.intdigest() & 0xFFFFFFFF
+
+
+def _stays(piece: Sourced) -> bool:
+    return len(piece) >= _SHORTEST or piece.origin.coding is Coding.WHOLE
+
+
+def kept_pieces(pieces: Iterable[bytes], root: Location) -> list[bytes]:
+    """Replace the pieces that lie in source files with a table that says where."""
+    kept: list[bytes] = []
+    found: list[tuple[int, int, Sourced]] = []
+    start = kept_bytes = 0
+    for piece in pieces:
+        if isinstance(piece, Sourced) and _stays(piece):
+            found.append((start, kept_bytes, piece))
+        else:
+            kept.append(piece)
+            kept_bytes += len(piece)
+        start += len(piece)
+
+    rows, names, size = [], dict[bytes, int](), HEADER.size + len(found) * ROW.size
+    for start, kept_before, piece in found:
+        origin = piece.origin
+        name = encode(name_under(root, origin.file))
+        if (text := name + origin.detail) not in names:
+            names[text], size = size, size + len(text)
+        place = start, kept_before, origin.offset, len(piece), origin.nbytes
+        naming = names[text], len(name), len(origin.detail)
+        rows.append(ROW.pack(*place, short_checksum(piece), *naming, origin.coding))
+    table = b"".join([HEADER.pack(0, len(rows), size)[4:], *rows, *names])
+    return [short_checksum(table, *kept).to_bytes(4, "little") + table, *kept]

@@ -1,0 +1,58 @@
+"""Where bytes lie in a source, so that a pack in place can refer to them and not copy them."""
+
+import enum
+import posixpath
+from dataclasses import dataclass
+from pathlib import Path
+
+from forebay._system.remote import Location
+
+
+class Coding(enum.IntEnum):
+    """How a file holds some bytes. Packs store these numbers."""
+
+    PLAIN = 0
+    """As a part of the file."""
+    WHOLE = 1
+    """As all of the file."""
+    DEFLATED = 2
+    """As a raw deflate stream, which is a part of the file."""
+    ROW_GROUP = 3
+    """As a value in a row group of Parquet, which the origin's `detail` names."""
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    """The `nbytes` at `offset` in a real file or object, which is never one inside an archive."""
+
+    file: Location
+    offset: int
+    nbytes: int
+    coding: Coding = Coding.PLAIN
+    detail: bytes = b""
+
+
+class Sourced(bytes):
+    """Bytes that know their origin. Whatever is cut or computed from them is plain bytes again."""
+
+    origin: Origin
+
+
+def sourced(data: bytes | bytearray | memoryview, origin: Origin) -> Sourced:
+    marked = Sourced(data)
+    marked.origin = origin
+    return marked
+
+
+def address(path: Location) -> str:
+    """A file's absolute path, or its URL with no credentials."""
+    return str(path.absolute())
+
+
+def name_under(root: Location, file: Location) -> str:
+    """The name that a pack keeps for a file: relative if it is under `root`, else its address."""
+    top, whole = address(root).rstrip("/") + "/", address(file)
+    if isinstance(file, Path) and whole.startswith(top):
+        inner = whole.removeprefix(top)
+        return whole if ".." in inner.split(posixpath.sep) else inner
+    return whole.removeprefix(top)
