@@ -11,11 +11,13 @@ from typing import NamedTuple
 import xxhash
 
 from forebay._system.remote import Location
-from forebay.data.files.origin import Coding, Sourced, name_under
+from forebay.data.files.origin import Coding, Joined, Sourced, name_under
 from forebay.data.strings import encode
 
 KEPT = "kept"
 """The column that says how many bytes of its shard a record takes."""
+ROW_GROUP_ID, ROW_GROUP_BYTES = "row_group.id", "row_group.bytes"
+"""For Parquet: a number for each sample's row group, and the bytes to inflate, which may be 0."""
 
 HEADER = struct.Struct("<III")
 """The checksum of all that follows it, the number of references, and the size of the table."""
@@ -53,12 +55,16 @@ def _stays(piece: Sourced) -> bool:
     return len(piece) >= _SHORTEST or piece.origin.coding is Coding.WHOLE
 
 
+def _pieces_of(data: bytes) -> list[bytes]:
+    return data.pieces if isinstance(data, Joined) else [data]
+
+
 def kept_pieces(pieces: Iterable[bytes], root: Location) -> list[bytes]:
     """Replace the pieces that lie in source files with a table that says where."""
     kept: list[bytes] = []
     found: list[tuple[int, int, Sourced]] = []
     start = kept_bytes = 0
-    for piece in pieces:
+    for piece in (p for whole in pieces for p in _pieces_of(whole)):
         if isinstance(piece, Sourced) and _stays(piece):
             found.append((start, kept_bytes, piece))
         else:

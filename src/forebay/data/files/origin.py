@@ -2,6 +2,7 @@
 
 import enum
 import posixpath
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -42,6 +43,20 @@ def sourced(data: bytes | bytearray | memoryview, origin: Origin) -> Sourced:
     marked = Sourced(data)
     marked.origin = origin
     return marked
+
+
+class Joined(bytes):
+    """Bytes that a source holds in several pieces, or only in part."""
+
+    pieces: list[bytes]
+
+
+def joined(pieces: Iterable[bytes]) -> bytes:
+    if len(parts := list(pieces)) == 1:
+        return parts[0]
+    whole = Joined(b"".join(parts))
+    whole.pieces = parts
+    return whole
 
 
 def address(path: Location) -> str:
