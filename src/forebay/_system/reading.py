@@ -10,7 +10,7 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from forebay._system.sizes import round_up
 
@@ -23,6 +23,20 @@ def advise(descriptor: int, offset: int, length: int, advice: str) -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             os.posix_fadvise(descriptor, offset, length, getattr(os, f"POSIX_FADV_{advice}"))
+
+
+class Readable(Protocol):
+    """A `File`, or anything else that is read as one is."""
+
+    size: int
+
+    def read(self, offset: int, out: memoryview) -> int: ...
+
+    def read_uncached(self, offset: int, length: int, pages: memoryview) -> int: ...
+
+    def stop_read_ahead(self) -> None: ...
+
+    def drop(self, start: int, stop: int) -> None: ...
 
 
 class File:

@@ -226,12 +226,17 @@ class Url:
         return functools.partial(self._read_range, size)
 
     def _read_range(self, size: int, offset: int, out: memoryview) -> int:
-        wanted, done = max(min(len(out), size - offset), 0), 0
-        while done < wanted:
-            data = self._call(self._fetch, offset + done, offset + wanted, size)
+        done = 0
+        for data in self.pieces(size, offset, offset + len(out)):
             out[done : done + len(data)] = data
             done += len(data)
         return done
+
+    def pieces(self, size: int, start: int, stop: int) -> Iterator[bytes]:
+        """Yield the replies, usually one, that hold a range of this file of `size` bytes."""
+        while start < (stop := min(stop, size)):
+            yield (data := self._call(self._fetch, start, stop, size))
+            start += len(data)
 
     def _fetch(self, start: int, stop: int, size: int) -> bytes:
         """Return the bytes from `start` to `stop`, or at least the first of them."""

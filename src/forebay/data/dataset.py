@@ -4,7 +4,6 @@ import operator
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any, SupportsIndex
 
 from forebay._system.arrays import Array
@@ -174,6 +173,7 @@ def as_dataset(data: Any) -> Dataset | None:
 def open(
     path: str | os.PathLike[str] | Url,
     *,
+    root: str | os.PathLike[str] | Url | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     disk: Size | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -184,6 +184,7 @@ def open(
 
     Args:
         path: A path, or a URL that fsspec knows, such as "s3://bucket/train.fb".
+        root: For a pack made with `copy=False`, the folder that its source has moved to.
         cache_dir: For a URL, a local folder in which to keep as much of the pack as `disk` allows.
         disk: The most that all packs in `cache_dir` may take.
         storage_options: For fsspec, such as `{"endpoint_url": ...}`.
@@ -191,11 +192,11 @@ def open(
     if not isinstance(path, str | os.PathLike | Url):
         raise UsageError(f"fb.open takes a path, not a {type(path).__name__}.")
     source = locate(path, storage_options)
-    if isinstance(source, Path) and (cache_dir is not None or disk is not None or storage_options):
-        raise UsageError("cache_dir, disk and storage_options go with a URL.")
+    if not isinstance(root, str | os.PathLike | Url | None):
+        raise UsageError(f"root must be a path or a URL, not a {type(root).__name__}.")
     if cache_dir is None and disk is None:
-        return Dataset(open_store(source))
+        return Dataset(open_store(source, None, root, storage_options))
     if cache_dir is None or disk is None:
         raise UsageError("Give cache_dir and disk together: a folder, and the most to put there.")
     cache = local_path(cache_dir, "cache_dir=").absolute(), parse_size("disk", disk)
-    return Dataset(open_store(source, cache))
+    return Dataset(open_store(source, cache, root, storage_options))

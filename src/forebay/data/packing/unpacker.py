@@ -42,7 +42,8 @@ def unpack(store: Pack | RowPack, folder: Path) -> int:
 
 def _files(store: Pack, index: int, record: Bytes) -> Files:
     source = store.manifest.source
-    sample = Exported(index, store.key(index), record, source.kind, bool(source.resize))
+    facts = source.kind, bool(source.resize), bool(store.manifest.root)
+    sample = Exported(index, store.key(index), record, *facts)
     for codec in store.codecs:
         yield from codec.export(sample)
     if source.kind == "webdataset":  # Members that are no field are kept after the image.

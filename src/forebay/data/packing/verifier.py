@@ -1,19 +1,22 @@
 """Read all of a pack, in the order of its shards, and check every byte."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from forebay._system.remote import Location
 from forebay._system.terminal import Progress
 from forebay.data.codecs.record import END_OF_SHARD, bare_frame
+from forebay.data.codecs.references import KEPT
 from forebay.data.codecs.tokens import is_tokenized
 from forebay.data.format import manifest
 from forebay.data.stores.pack import Pack
 from forebay.data.stores.paths import check_shard, open_pack
 from forebay.data.stores.protocol import mismatch
 from forebay.data.stores.rows import RowPack
+from forebay.data.stores.spliced import SourceFileError
 from forebay.errors import DataError
 from forebay.media.images import BadMediaError
 
@@ -29,13 +32,15 @@ class Fault:
 
 def _frames(store: Pack | RowPack) -> list[tuple[bytes, bytes]]:
     """What each shard has before and after its records."""
-    numbers = range(len(store.file_sizes))
+    numbers = range(len(store.manifest.shard_bytes))
     if isinstance(store, RowPack):
         return list(map(store.layout.frame, numbers))
-    if not is_tokenized(store.spec):
+    in_place = bool(store.manifest.root)
+    if not (in_place or is_tokenized(store.spec)):
         return [(b"", END_OF_SHARD)] * len(numbers)
-    sizes = np.bincount(store.take("shard", slice(None)), store.columns["length"], len(numbers))
-    return [bare_frame(number, int(sizes[number])) for number in numbers]
+    lengths = store.columns[KEPT if in_place else "length"]
+    sizes = np.bincount(store.take("shard", slice(None)), lengths, len(numbers))
+    return [bare_frame(number, int(sizes[number]), in_place=in_place) for number in numbers]
 
 
 def _check_files(store: Pack | RowPack) -> Iterator[Fault]:
@@ -45,13 +50,14 @@ def _check_files(store: Pack | RowPack) -> Iterator[Fault]:
     except DataError as error:
         yield Fault(manifest.INDEX_NAME, None, str(error).partition("\n")[0])
     frames = _frames(store)
-    for number, nbytes in enumerate(store.file_sizes.tolist()):
+    for number, nbytes in enumerate(store.manifest.shard_bytes):
         path = store.path / manifest.shard_name(number)
         before, after = frames[number]
         try:
             check_shard(path, nbytes)
+            file = store.files.open(number)
             for offset, expected in ((0, before), (max(nbytes - len(after), 0), after)):
-                if store.fetch(number, offset, len(expected)).tobytes() != expected:
+                if store.fetch(number, offset, len(expected), file).tobytes() != expected:
                     raise BadMediaError
         except DataError as error:
             yield Fault(path.name, None, str(error).partition("\n")[0])
@@ -71,10 +77,12 @@ def _problems(store: Pack | RowPack, progress: Progress) -> Iterator[tuple[int, 
         progress.advance()
 
 
-def verify(path: Location) -> tuple[int, list[Fault]]:
+def verify(
+    path: Location, root: Any = None, storage_options: Mapping[str, Any] | None = None
+) -> tuple[int, list[Fault]]:
     """The number of samples in a pack, and all that is wrong with it."""
     try:
-        store = open_pack(path, check_shards=False)
+        store = open_pack(path, check_shards=False, root=root, storage_options=storage_options)
         faults = list(_check_files(store))
         if isinstance(store, RowPack) and any(
             fault.file != manifest.INDEX_NAME and "its records" not in fault.problem
@@ -84,7 +92,8 @@ def verify(path: Location) -> tuple[int, list[Fault]]:
         with Progress("Verifying", len(store), "samples") as progress:
             for index, problem in _problems(store, progress):
                 text = f"{store.describe_sample(index)} {problem}."
-                faults.append(Fault(store.file_name(index), store.key(index), text))
+                file = problem.file if isinstance(problem, SourceFileError) else None
+                faults.append(Fault(file or store.file_name(index), store.key(index), text))
     except DataError as error:
         return 0, [Fault(None, None, str(error))]
     return len(store), faults

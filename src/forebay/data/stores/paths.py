@@ -1,7 +1,9 @@
+import functools
 import tempfile
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url
 from forebay.data.codecs.catalogue import has_rows
@@ -10,10 +12,12 @@ from forebay.data.format import destination, manifest
 from forebay.data.format.index import Index
 from forebay.data.stores.disk_cache import DiskCache, download
 from forebay.data.stores.folder import Folder
+from forebay.data.stores.in_place import InPlacePack
 from forebay.data.stores.pack import Pack
 from forebay.data.stores.protocol import Store
 from forebay.data.stores.rows import RowPack
 from forebay.data.stores.sharded import ShardFiles
+from forebay.data.stores.source_files import SourceRoot
 from forebay.errors import DataError, UsageError
 
 CacheSettings: TypeAlias = tuple[Path, int] | None
@@ -24,14 +28,22 @@ def _is_there(path: Location) -> bool:
     return path.is_symlink() or path.exists()
 
 
-def open_store(path: Location, caching: CacheSettings = None) -> Store:
+def open_store(
+    path: Location,
+    caching: CacheSettings = None,
+    root: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Store:
+    as_pack = functools.partial(
+        open_pack, path, caching=caching, root=root, storage_options=storage_options
+    )
     if isinstance(path, Url) and path.is_web:
         if not (path / manifest.NAME).exists():
             raise DataError(
                 f"{path / manifest.NAME} does not exist.\nOn a web server only a pack can be "
                 "opened. Give the address of its folder, or pack the source first."
             )
-        return open_pack(path, caching=caching)
+        return as_pack()
     if not path.exists():
         raise DataError(f"{path} does not exist.")
     if not path.is_dir():
@@ -39,7 +51,8 @@ def open_store(path: Location, caching: CacheSettings = None) -> Store:
     # A folder of images may have a manifest.json of its own.
     signs = (manifest.INDEX_NAME, manifest.shard_name(0), destination.WORK)
     if any(_is_there(path / name) for name in signs):
-        return open_pack(path, caching=caching)
+        return as_pack()
+    _check_not_in_place(path, caching, root, storage_options)
     if caching:
         raise UsageError(f"cache_dir is for packs, and {path} is not one. Pack it first.")
     if (kind := folder_kind(path)) != "images":
@@ -50,27 +63,55 @@ def open_store(path: Location, caching: CacheSettings = None) -> Store:
     return Folder(path)
 
 
+def _check_not_in_place(path: Location, caching: CacheSettings, root: Any, storage: Any) -> None:
+    """Refuse the arguments that only the source of a pack in place could have a use for."""
+    if root is not None:
+        raise UsageError(
+            f"root= follows the source of a pack that was made with copy=False, and {path} is not "
+            "one.\nLeave out root=."
+        )
+    if isinstance(path, Path) and (caching or storage):
+        raise UsageError("cache_dir, disk and storage_options go with a URL.")
+
+
 def open_pack(
-    path: Location, *, check_shards: bool = True, caching: CacheSettings = None
+    path: Location,
+    *,
+    check_shards: bool = True,
+    caching: CacheSettings = None,
+    root: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> Pack | RowPack:
+    """Open a pack. `root` and `storage_options` lead to the source of a pack in place."""
     if not _is_there(path / manifest.NAME):
         if (path / destination.WORK).exists():
             raise DataError(f"{path} is only partly packed.\nRun the same pack again to finish it.")
         fault = f"is not a pack: it has no {manifest.NAME}" if path.exists() else "does not exist"
         raise DataError(f"{path} {fault}.")
     pack_manifest = manifest.read_manifest(path)
-    cache = DiskCache(*caching, path, pack_manifest) if caching and isinstance(path, Url) else None
+    source = None
+    if pack_manifest.root:
+        source = SourceRoot.of(path, pack_manifest.root, root, storage_options)
+    else:
+        _check_not_in_place(path, caching, root, storage_options)
+    cache = DiskCache(*caching, path, pack_manifest) if caching and not source else None
     files = ShardFiles(path.absolute(), pack_manifest.shard_bytes, cache)
-    kind = RowPack if has_rows(pack_manifest.spec) else Pack
-    store = kind(files, pack_manifest, _index(path, pack_manifest, cache))
-    store.reopen = reopen
+    index = _index(path, pack_manifest, cache)
+    store: Pack | RowPack
+    if source:
+        store = InPlacePack(files, pack_manifest, index, source, caching)
+    else:
+        store = (RowPack if has_rows(pack_manifest.spec) else Pack)(files, pack_manifest, index)
+    store.reopen = functools.partial(
+        reopen, root=source and source.folder, storage_options=source and source.storage
+    )
     if check_shards:
         _check_shards(path, pack_manifest.shard_bytes)
     return store
 
 
-def reopen(path: Location, identity: str, caching: CacheSettings) -> Pack | RowPack:
-    store = open_pack(path, caching=caching)
+def reopen(path: Location, identity: str, caching: CacheSettings, **source: Any) -> Pack | RowPack:
+    store = open_pack(path, caching=caching, **source)
     if store.identity != identity:
         raise DataError(f"The pack {path} has been replaced since this Dataset was pickled.")
     return store

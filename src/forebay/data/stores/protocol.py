@@ -1,20 +1,17 @@
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from forebay._system.arrays import Array, Bytes
-from forebay._system.reading import File
-from forebay._system.remote import Location, RemoteFile, Url
+from forebay._system.reading import Readable as Readable
+from forebay._system.remote import Location, Url
 from forebay.data.codecs.record import mismatch as mismatch
 from forebay.data.codecs.stored import StoredCodec
 from forebay.data.skip_policy import bad_sample
 from forebay.data.spec import Spec
-from forebay.data.stores.disk_cache import CachedFile
 from forebay.errors import DataError
 from forebay.media.images import BadMediaError
-
-Readable: TypeAlias = File | RemoteFile | CachedFile
 
 
 class Extents(NamedTuple):

@@ -1,0 +1,242 @@
+"""Read the bytes that a pack in place refers to, from the source's own files.
+
+A file that is one value is opened for each read. Files that hold many values stay open, up to a
+limit, and neighbouring values in them are read together. Nothing here opens a file for writing.
+"""
+
+import functools
+import re
+import zlib
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from forebay._system.limits import open_file_limit
+from forebay._system.reading import PAGE, File
+from forebay._system.remote import Location, UnreachableError, Url, locate
+from forebay._system.sizes import KIB, MIB, round_up
+from forebay.data.codecs.references import Reference
+from forebay.data.files.origin import Coding
+from forebay.data.stores.protocol import Readable
+from forebay.errors import DataError, UsageError
+
+BUFFER_BYTES = 256 * KIB
+"""The most that one reader holds while it reads a local file past the page cache."""
+
+_LOCAL_GAP, _REMOTE_GAP, _REQUEST_BYTES = 2 * PAGE, 64 * KIB, 8 * MIB
+_MOST_OPEN, _MOST_REMOTE = 512, 1 << 14
+_SERVER = re.compile(r"(?:\w*cache::)?([A-Za-z][\w+.-]+://)([^/]*)")
+
+
+class ChangedError(Exception):
+    """A source file no longer holds what was packed."""
+
+
+class Wanted(NamedTuple):
+    """A reference's bytes from `skip` on, as many as fill `out`."""
+
+    name: str
+    reference: Reference
+    detail: bytes
+    out: memoryview
+    skip: int = 0
+
+
+Failure = tuple[Wanted, OSError | ChangedError]
+
+
+def _server(address: str) -> str:
+    """What two addresses must share for one's credentials to be sent to the other."""
+    if not (match := _SERVER.match(address)):
+        return ""
+    return match[1] + (match[2] if match[1].startswith("http") else "")
+
+
+def _locate_stored(address: str, storage: Mapping[str, Any] | None) -> Location:
+    """Locate an address from a pack. A chain in fsspec could do much more than read a file."""
+    match = _SERVER.match(address)
+    if match and "::" not in address[match.end() :] and match[1] != "reference://":
+        return locate(address, storage)
+    if not address.startswith("/"):
+        raise DataError(
+            f"The pack's source is at {address:.500}, which forebay opens only when told to.\n"
+            "Pass that address as root=."
+        )
+    return Path(address)
+
+
+@dataclass(frozen=True, eq=False)
+class SourceRoot:
+    """The folder under which a pack in place names its source's files."""
+
+    folder: Location
+    storage: Mapping[str, Any] | None
+
+    @classmethod
+    def of(
+        cls, pack: Location, stored: str, given: Any, storage: Mapping[str, Any] | None
+    ) -> "SourceRoot":
+        """The folder that the user has `given`, or else the one that the pack has `stored`."""
+        if given is None and isinstance(pack, Url) and _server(str(pack)) != _server(stored):
+            storage = None  # These options are for the pack's own server.
+        folder = _locate_stored(stored, storage) if given is None else locate(given, storage)
+        if storage and isinstance(pack, Path) and isinstance(folder, Path):
+            raise UsageError(f"storage_options go with a URL, and the source is in {folder}.")
+        return cls(folder.absolute(), storage)
+
+    def file(self, name: str) -> Location:
+        if name.startswith("/"):
+            return Path(name)
+        if not (server := _server(name)):
+            return self.folder / name
+        return _locate_stored(name, self.storage if server == _server(str(self.folder)) else None)
+
+
+def most_open() -> int:
+    """How many shards, and how many source files, stay open. Each may take two descriptors."""
+    return min(open_file_limit() // 32, _MOST_OPEN)
+
+
+def read_past_cache(file: Readable, offset: int, length: int) -> memoryview:
+    """Read to a new buffer. The result is short if the file is."""
+    lead = offset % PAGE
+    memory = np.empty(round_up(lead + length, PAGE) + PAGE, np.uint8)
+    pages = memory.data[-memory.__array_interface__["data"][0] % PAGE :]
+    return pages[lead : lead + file.read_uncached(offset, length, pages)]
+
+
+def _open_local(root: SourceRoot, name: str) -> File:
+    (file := File(str(root.file(name)))).stop_read_ahead()
+    return file
+
+
+def _remote_size(root: SourceRoot, name: str) -> int:
+    return int(root.file(name).stat().st_size)
+
+
+class SourceFiles:
+    """The source's files, as one reader of the pack has them open. Any thread may use it."""
+
+    def __init__(self, root: SourceRoot) -> None:
+        self.root = root
+        self._prefix = f"{root.folder}/" if isinstance(root.folder, Path) else None
+        self._local = functools.lru_cache(most_open())(functools.partial(_open_local, root))
+        self._size = functools.lru_cache(_MOST_REMOTE)(functools.partial(_remote_size, root))
+
+    def _where(self, name: str) -> str | Url:
+        """A local file's path as text, since a `Path` takes as long to make as a file to open."""
+        if self._prefix and "://" not in name:
+            return name if name.startswith("/") else self._prefix + name
+        return path if isinstance(path := self.root.file(name), Url) else str(path)
+
+    def fill(self, wanted: list[Wanted], *, cached: bool) -> list[Failure]:
+        """Read all that is wanted, through the page cache or past it. Return what failed."""
+        by_file: dict[str, list[Wanted]] = {}
+        for item in wanted:
+            by_file.setdefault(item.name, []).append(item)
+        failures: list[Failure] = []
+        for name, items in by_file.items():
+            try:
+                if isinstance(where := self._where(name), Url):
+                    failures += self._fill_remote(where, items)
+                else:
+                    failures += self._fill_local(where, items, cached)
+            except (OSError, ChangedError) as error:
+                failures += [(item, error.with_traceback(None)) for item in items]
+        return failures
+
+    def _fill_local(self, path: str, items: list[Wanted], cached: bool) -> Iterator[Failure]:
+        if (first := items[0]).reference.coding != Coding.WHOLE:
+            file = self._local(first.name)
+        elif (file := File(path)).size != first.reference.nbytes:
+            raise ChangedError
+        for start, stop, group in _neighbours(items, _LOCAL_GAP, 0 if cached else BUFFER_BYTES):
+            item = group[0]
+            if stop > file.size:
+                yield from _deliver(group, start, _read(file, start, max(file.size - start, 0)))
+            elif item.reference.coding == Coding.DEFLATED and cached:
+                yield from _deliver(group, start, _read(file, start, stop - start))
+            elif cached:
+                if file.read(start, item.out) < len(item.out):
+                    yield item, ChangedError()
+            elif stop - start <= BUFFER_BYTES or item.reference.coding == Coding.DEFLATED:
+                yield from _deliver(group, start, read_past_cache(file, start, stop - start))
+            else:
+                for at in range(0, len(item.out), BUFFER_BYTES):
+                    out = item.out[at : at + BUFFER_BYTES]
+                    if len(data := read_past_cache(file, start + at, len(out))) < len(out):
+                        raise ChangedError
+                    out[:] = data
+
+    def _fill_remote(self, url: Url, items: list[Wanted]) -> Iterator[Failure]:
+        first = items[0]
+        if first.reference.coding == Coding.WHOLE and len(first.out) == first.reference.nbytes:
+            # One request gives both the bytes and the size.
+            if len(data := url.read_bytes()) != first.reference.nbytes:
+                raise ChangedError
+            yield from _deliver(items, 0, memoryview(data))
+            return
+        size = self._size(first.name)
+        if first.reference.coding == Coding.WHOLE and size != first.reference.nbytes:
+            raise ChangedError
+        for start, stop, group in _neighbours(items, _REMOTE_GAP, _REQUEST_BYTES):
+            try:
+                data = b"".join(url.pieces(size, start, stop))
+            except UnreachableError:
+                if url.stat().st_size == size:
+                    raise
+                raise ChangedError from None
+            yield from _deliver(group, start, memoryview(data))
+
+    def drop(self, name: str, reference: Reference) -> None:
+        """Take a reference's bytes out of the page cache."""
+        if isinstance(path := self._where(name), str):
+            file = File(path) if reference.coding == Coding.WHOLE else self._local(name)
+            file.drop(reference.offset, reference.offset + reference.nbytes)
+
+
+def _read(file: File, offset: int, length: int) -> memoryview:
+    data = memoryview(bytearray(length))
+    return data[: file.read(offset, data)]
+
+
+def _extent(item: Wanted) -> tuple[int, int]:
+    """The part of the file that must be read."""
+    if (reference := item.reference).coding == Coding.DEFLATED:
+        return reference.offset, reference.offset + reference.nbytes
+    return reference.offset + item.skip, reference.offset + item.skip + len(item.out)
+
+
+def _neighbours(items: list[Wanted], gap: int, most: int) -> list[tuple[int, int, list[Wanted]]]:
+    """Group the items that are at most `gap` apart into reads of at most `most` bytes."""
+    groups: list[tuple[int, int, list[Wanted]]] = []
+    for item in sorted(items, key=_extent) if len(items) > 1 else items:
+        start, stop = _extent(item)
+        if groups and start <= groups[-1][1] + gap and stop - groups[-1][0] <= most:
+            first, last, group = groups[-1]
+            group.append(item)
+            groups[-1] = first, max(last, stop), group
+        else:
+            groups.append((start, stop, [item]))
+    return groups
+
+
+def _deliver(items: list[Wanted], offset: int, data: memoryview) -> Iterator[Failure]:
+    """Fill the items from `data`, which was read at `offset`."""
+    for item in items:
+        start, stop = _extent(item)
+        value = data[start - offset : stop - offset]
+        if item.reference.coding == Coding.DEFLATED:
+            try:
+                inflater = zlib.decompressobj(-zlib.MAX_WBITS)
+                whole = inflater.decompress(value, item.skip + len(item.out))
+                value = memoryview(whole)[item.skip :]
+            except zlib.error:
+                value = value[:0]
+        if len(value) == len(item.out):
+            item.out[:] = value
+        else:
+            yield item, ChangedError()

@@ -1,0 +1,234 @@
+"""The records of a pack in place, presented as one file that does not exist.
+
+The records lie in that file in their stored order. A read takes the pack's kept bytes of each record
+that it touches, and then all that they refer to, so that neighbours in the source are read together.
+
+One read may cover many samples, and one bad file must not spoil the rest. So what cannot be read
+comes back as zeros, which fail their checksum. `read_again` then finds the cause for that sample.
+"""
+
+import bisect
+import contextlib
+import functools
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from forebay._system.arrays import Array
+from forebay._system.reading import PAGE
+from forebay._system.sizes import KIB
+from forebay.data.codecs.record import mismatch
+from forebay.data.codecs.references import HEADER, KEPT, ROW, Reference, short_checksum
+from forebay.data.stores.protocol import Readable, cut_short, unreadable
+from forebay.data.stores.sharded import ShardFiles
+from forebay.data.stores.source_files import (
+    BUFFER_BYTES,
+    ChangedError,
+    SourceFiles,
+    SourceRoot,
+    Wanted,
+    most_open,
+    read_past_cache,
+)
+from forebay.media.images import BadMediaError
+
+# If a record keeps more than this, a read of one part takes just the kept bytes that it needs.
+_FEW_KEPT_BYTES = 64 * KIB
+# What a damaged table of references raises.
+_UNREADABLE = (OSError, BadMediaError, ValueError, struct.error)
+
+
+class SourceFileError(BadMediaError):
+    """A sample cannot be read because of its source file, and the pack itself is sound."""
+
+    def __init__(self, file: str, problem: str, remedy: str) -> None:
+        super().__init__(f"needs the file {file}, which {problem}")
+        self.file, self.remedy = file, remedy
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """Where each record is. Codecs hold this and not their store, to avoid a reference cycle."""
+
+    shards: ShardFiles
+    root: SourceRoot
+    columns: dict[str, Array]
+    starts: Array
+    """Where each record starts in the spliced file, in stored order, and then that file's size."""
+
+
+def _open_shard(shards: ShardFiles, number: int) -> Readable:
+    (file := shards.open(number)).stop_read_ahead()
+    return file
+
+
+@dataclass(frozen=True)
+class _InShard:
+    """Bytes of a shard that are read when they are sliced."""
+
+    file: Readable
+    offset: int
+    cached: bool
+
+    def __getitem__(self, part: slice) -> memoryview:
+        offset, length = self.offset + part.start, part.stop - part.start
+        if offset + length > self.file.size:
+            raise cut_short()
+        if not self.cached:
+            return read_past_cache(self.file, offset, length)
+        data = memoryview(bytearray(length))
+        return data[: self.file.read(offset, data)]
+
+
+def _name_and_detail(reference: Reference, table: memoryview) -> tuple[str, bytes]:
+    middle = reference.name_start + reference.name_length
+    name = str(table[reference.name_start : middle], "utf-8", "surrogateescape")
+    if "\0" in name or reference.offset >= 1 << 62:  # A checksum can be forged.
+        raise mismatch()
+    return name, bytes(table[middle : middle + reference.detail_length])
+
+
+def _splice(kept: memoryview | _InShard, start: int, out: memoryview) -> list[Wanted]:
+    """Copy the kept bytes of a record from `start` on. Return what the source must add to them."""
+    _, count, table_bytes = HEADER.unpack(kept[0 : HEADER.size])
+    table, stop, first = kept[0:table_bytes], start + len(out), 0
+    if start:
+        rows = range(HEADER.size, HEADER.size + count * ROW.size, ROW.size)
+        after = bisect.bisect_right(rows, start, key=lambda row: ROW.unpack_from(table, row)[0])
+        first = max(after - 1, 0)
+    # `shift` leads from a place in the record to the same byte among the kept ones.
+    wanted, at, shift = [], start, table_bytes
+    for row in range(first, count):
+        reference = Reference._make(ROW.unpack_from(table, HEADER.size + row * ROW.size))
+        begin, end = reference.start, reference.start + reference.length
+        if begin >= stop:
+            break
+        if at < begin:
+            out[at - start : begin - start] = kept[at + shift : begin + shift]
+            at = begin
+        if at < end:
+            name, detail = _name_and_detail(reference, table)
+            wanted.append(
+                Wanted(name, reference, detail, out[at - start : end - start], at - begin)
+            )
+            at = end
+        shift = table_bytes + reference.kept_before - end
+    if at < stop:
+        out[at - start :] = kept[at + shift : stop + shift]
+    return wanted
+
+
+def _checked(kept: memoryview) -> memoryview:
+    if short_checksum(kept[4:]) != HEADER.unpack_from(kept)[0]:
+        raise mismatch()
+    return kept
+
+
+def _clear(out: memoryview) -> None:
+    np.frombuffer(out, np.uint8).fill(0)
+
+
+class SplicedFile:
+    """All records of a pack in place, with the methods of a `File`."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._starts, self.size = layout.starts, layout.starts.item(-1)
+        self._columns = [layout.columns[name] for name in ("shard", "offset", KEPT, "length")]
+        self._stored, self._source = layout.columns["stored"], SourceFiles(layout.root)
+        self._shard = functools.lru_cache(most_open())(
+            functools.partial(_open_shard, layout.shards)
+        )
+
+    def _records(self, start: int, stop: int) -> Iterator[tuple[int, int, int, int, int]]:
+        """Yield the start, shard, offset, kept bytes and length of each record in a range."""
+        shards, offsets, kept, lengths = self._columns
+        position = int(self._starts.searchsorted(start, "right")) - 1
+        while (first := self._starts.item(position)) < min(stop, self.size):
+            index, position = self._stored.item(position), position + 1
+            if first + (length := lengths.item(index)) > start:
+                yield first, shards.item(index), offsets.item(index), kept.item(index), length
+
+    def _read(self, offset: int, out: memoryview, cached: bool) -> int:
+        stop = min(offset + len(out), self.size)
+        records, wanted = list(self._records(offset, stop)), []
+        held, held_shard, held_at = memoryview(b""), -1, 0
+        for number, (first, shard, at, nbytes, length) in enumerate(records):
+            skip = max(offset - first, 0)
+            part = out[first + skip - offset : first + length - offset]
+            try:
+                if len(part) < length and nbytes > _FEW_KEPT_BYTES:
+                    wanted += _splice(_InShard(self._shard(shard), at, cached), skip, part)
+                    continue
+                if shard != held_shard or not held_at <= at <= held_at + len(held) - nbytes:
+                    in_shard = _InShard(self._shard(shard), at, cached)
+                    together = min(_kept_together(records, number), in_shard.file.size - at)
+                    held, held_shard, held_at = in_shard[0 : max(together, nbytes)], shard, at
+                wanted += _splice(_checked(held[at - held_at : at - held_at + nbytes]), skip, part)
+            except _UNREADABLE:
+                _clear(part)
+        for item, _ in self._source.fill(wanted, cached=cached):
+            _clear(item.out)
+        return max(stop - offset, 0)
+
+    def read(self, offset: int, out: memoryview) -> int:
+        return self._read(offset, out, True)
+
+    def read_uncached(self, offset: int, length: int, pages: memoryview) -> int:
+        return self._read(offset, pages[offset % PAGE : offset % PAGE + length], False)
+
+    def read_again(self, index: int, start: int, out: memoryview) -> None:
+        """Read part of a record that failed its checksum, and raise what is wrong with it."""
+        shard, at, nbytes, _ = (column.item(index) for column in self._columns)
+        try:
+            kept = _checked(_InShard(self._shard(shard), at, False)[0:nbytes])
+            wanted = _splice(kept, start, out)
+        except OSError as error:
+            raise unreadable(error) from None
+        except (ValueError, struct.error):
+            raise mismatch() from None
+        failures = self._source.fill(wanted, cached=False)
+        for item in wanted:
+            is_whole = len(item.out) == item.reference.length
+            if is_whole and short_checksum(item.out) != item.reference.checksum:
+                failures.append((item, ChangedError()))
+        if failures:
+            raise self._blame(failures[0][0].name, failures[0][1])
+
+    def _blame(self, name: str, error: Exception) -> SourceFileError:
+        file = str(self._source.root.file(name))
+        update = "pack it again with update=True"
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
+            remedy = f"If the source has moved, open the pack with root=. Otherwise {update}"
+            return SourceFileError(file, "does not exist", remedy)
+        if isinstance(error, OSError):
+            remedy = "Check that you may read the file"
+            return SourceFileError(file, f"cannot be read: {error.strerror}", remedy)
+        remedy = f"Put the source back as it was, or {update}"
+        return SourceFileError(file, "has changed since it was packed", remedy)
+
+    def stop_read_ahead(self) -> None:
+        """The shards and the source's shared files are opened with no read-ahead."""
+
+    def drop(self, start: int, stop: int) -> None:
+        for _, shard, at, nbytes, _ in self._records(start, stop):
+            with contextlib.suppress(*_UNREADABLE):  # The next read of the record reports it.
+                kept = _InShard(self._shard(shard), at, True)
+                _, count, table_bytes = HEADER.unpack(kept[0 : HEADER.size])
+                table = kept[0 : min(table_bytes, nbytes)]
+                kept.file.drop(at, at + nbytes)
+                for row in ROW.iter_unpack(table[HEADER.size :][: count * ROW.size]):
+                    reference = Reference._make(row)
+                    self._source.drop(_name_and_detail(reference, table)[0], reference)
+
+
+def _kept_together(records: list[tuple[int, int, int, int, int]], first: int) -> int:
+    """How many bytes to read for the records from `first` on that are adjacent in their shard."""
+    _, shard, start, total, _ = records[first]
+    for number in range(first + 1, len(records)):
+        _, other, at, nbytes, _ = records[number]
+        if (other, at) != (shard, start + total) or total + nbytes > BUFFER_BYTES:
+            break
+        total += nbytes
+    return total
