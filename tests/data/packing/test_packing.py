@@ -174,7 +174,7 @@ def test_a_finished_pack_is_kept_and_a_changed_source_is_noticed(tmp_path, built
 def test_a_partial_pack_of_a_changed_source_is_redone_with_a_warning(tmp_path, monkeypatch):
     source = image_folder(tmp_path / "source", 30)
     with monkeypatch.context() as patch:
-        patch.setattr("forebay.data.packing.packer.finish", lambda *_, **__: 1 / 0)
+        patch.setattr("forebay.data.packing.runs.finish", lambda *_, **__: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             fb.pack(source, tmp_path / "pack")
     shutil.rmtree(source / "class1")

@@ -1,7 +1,6 @@
 """The folder that a pack is written to: claiming it, and clearing up after a run."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 
 from forebay._system.atomic import TEMPORARY_SUFFIX, locked, sync_folder, write_bytes, writing
@@ -13,7 +12,7 @@ from forebay.errors import UsageError
 WORK = ".forebay-packing"
 """The folder of parts and unfinished files. It marks a pack that is being written."""
 
-_SHARD = re.compile(r"shard-(\d{5,})\.tar")
+
 _OTHER_FILES = (manifest.INDEX_NAME, manifest.SKIPPED_NAME)
 # What a desktop or a fresh file system puts into a folder that its owner thinks empty.
 _HARMLESS = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")
@@ -24,7 +23,16 @@ def contents(folder: Location) -> list[str]:
 
 
 def is_finished(folder: Location) -> bool:
-    return (folder / manifest.NAME).exists() and (folder / manifest.INDEX_NAME).exists()
+    return (folder / manifest.NAME).exists() and has_index(folder)
+
+
+def has_index(folder: Location) -> bool:
+    """Whether the folder holds the index of a pack of any generation."""
+    if (folder / manifest.INDEX_NAME).exists():
+        return True
+    return (folder / manifest.NAME).exists() and any(
+        manifest.INDEX_NAMES.fullmatch(path.name) for path in folder.iterdir()
+    )
 
 
 def check_destination(folder: Location) -> None:
@@ -39,7 +47,11 @@ def check_destination(folder: Location) -> None:
         foreign = contents(folder)
     if is_finished(folder):
         return
-    unknown = [name for name in foreign if name not in _OTHER_FILES and not _SHARD.fullmatch(name)]
+    unknown = [
+        name
+        for name in foreign
+        if name not in _OTHER_FILES and not manifest.SHARD_NAMES.fullmatch(name)
+    ]
     has_metadata = manifest.NAME in foreign or manifest.INDEX_NAME in foreign
     if WORK in foreign and not (folder / WORK).is_symlink():
         foreign = [name for name in unknown if name != WORK]
@@ -56,14 +68,18 @@ def check_destination(folder: Location) -> None:
 
 
 @contextlib.contextmanager
-def claimed(folder: Location) -> Iterator[Location]:
+def claimed(folder: Location, *, updates: bool = False) -> Iterator[Location]:
     """Hold the folder for one packer, after waiting for any other. Yields its work folder."""
     with contextlib.ExitStack() as stack:
         with writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(locked(folder))
             check_destination(folder)
-            if not is_finished(folder):
+            if updates and (folder / WORK).is_symlink():
+                raise UsageError(
+                    f"{folder / WORK} is a link, which packing did not make. Remove it."
+                )
+            if updates or not is_finished(folder):
                 (folder / WORK).mkdir(exist_ok=True)
                 sync_folder(folder)
                 _remove(folder / WORK, TEMPORARY_SUFFIX)
@@ -76,7 +92,7 @@ def remove_stale(folder: Location, shards: int) -> None:
     """Remove what an earlier run over a larger source left, and this one does not replace."""
     with writing(folder):
         for name in contents(folder):
-            shard = _SHARD.fullmatch(name)
+            shard = manifest.SHARD_NAMES.fullmatch(name)
             if name in _OTHER_FILES or (shard and int(shard[1]) >= shards):
                 (folder / name).unlink()
 

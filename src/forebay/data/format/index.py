@@ -20,11 +20,14 @@ from forebay.data.codecs.record import HEAD_CHECKSUM, HEAD_LENGTH, MOST_RECORD_B
 from forebay.data.codecs.references import HEADER, KEPT
 from forebay.data.codecs.stored import Bounds, Rows
 from forebay.data.codecs.tokens import COUNT
-from forebay.data.format.manifest import INDEX_NAME, Extent, Manifest, damaged, digest, open_member
+from forebay.data.format.generations import hold
+from forebay.data.format.manifest import Extent, Manifest, damaged, digest, open_member
 from forebay.data.spec import Field
 from forebay.data.strings import Strings
 
 KEY_OFFSETS, KEY_BYTES = "key.offsets", "key.bytes"
+STAMP = "stamp"
+"""The column by which an update knows a sample whose source has not changed."""
 
 _TYPES = {np.dtype(code).name: np.dtype(code) for code in ("u1", "<u2", "<u4", "<u8", "<i8")}
 _SLICE, _READ_BYTES = 1 << 16, 1 << 22
@@ -42,7 +45,7 @@ def frames_column(name: str) -> str:
 
 
 def write_index(
-    folder: Location,
+    path: Location,
     scratch: Location,
     columns: dict[str, Array],
     lists: dict[str, Array],
@@ -64,7 +67,7 @@ def write_index(
         table["key"] = pa.Array.from_buffers(pa.large_binary(), len(keys), buffers)
         with contextlib.suppress(pa.ArrowInvalid):  # Not every file name is UTF-8.
             table["key"] = table["key"].cast(pa.large_string())
-    batch, path = pa.record_batch(table), folder / INDEX_NAME
+    batch = pa.record_batch(table)
     with write_aside(path, scratch) as file, contextlib.ExitStack() as stack:
         with pa.ipc.new_file(file, batch.schema) as writer:
             writer.write_batch(batch)
@@ -92,9 +95,12 @@ class Index:
     """
 
     def __init__(self, folder: Location, manifest: Manifest, local: Path) -> None:
-        self._path, self._manifest = folder / INDEX_NAME, manifest
+        self._path, self._manifest = folder / manifest.index_name, manifest
         file = open_member(local)
         assert isinstance(file, File)
+        hold(file)
+        if not local.exists():
+            raise damaged(self._path, "it was deleted while it was being opened")
         if file.size != manifest.index_bytes or not file.size:
             raise damaged(self._path, f"it has {file.size:,} bytes, not {manifest.index_bytes:,}")
         file.stop_read_ahead()
@@ -175,6 +181,23 @@ class Index:
             self._load_column(KEY_OFFSETS, self.keys.offsets)
             self._load_column(KEY_BYTES, self.keys.data)
             self._keys_checked = True
+
+    def stamps(self) -> Array | None:
+        """The column `STAMP`, which the packs of earlier releases lack."""
+        if STAMP not in self._manifest.columns:
+            return None
+        self._load_column(STAMP, values := self._column(STAMP, self._manifest.samples))
+        return values.astype(np.uint64, copy=False)
+
+    def record_columns(self) -> tuple[dict[str, Array], dict[str, Array]]:
+        """The columns that describe the records, and those of them with a value for each frame."""
+        spec, columns = self._manifest.spec, dict(self.columns)
+        timed = (field for field in spec.fields if field.timed)
+        names = [field.column(part) for field in timed for part in codec_of(field).frame_parts]
+        lists = {name: columns.pop(name) for name in names}
+        for name in ("stored", *([spec.label.name] if spec.label else [])):
+            del columns[name]
+        return columns, lists
 
     def check_file(self) -> None:
         state, part = xxhash.xxh3_64(), np.empty(_READ_BYTES, np.uint8)

@@ -35,10 +35,16 @@ FIELD_NAME = re.compile(r"[\w-]{1,64}")
 DEEPEST = 8
 """The most names that dots may join into the name of a field in nested dicts."""
 MOST_BYTES = 64 * MIB
+SHARD_NAMES = re.compile(r"shard-(\d{5,})\.tar")
+INDEX_NAMES = re.compile(r"index(-\d{5,})?\.arrow")
 
 
 def shard_name(number: int) -> str:
     return f"shard-{number:05d}.tar"
+
+
+def index_name(generation: int) -> str:
+    return f"index-{generation:05d}.arrow" if generation else INDEX_NAME
 
 
 def digest(data: Any) -> str:
@@ -140,6 +146,14 @@ class Manifest:
     version: int = VERSION
     root: str = ""
     """For a pack in place, the address of the folder that holds the source's files."""
+    generation: int = 0
+    """How many updates the pack has had. They leave 0 in `shard_bytes` for a shard that is gone."""
+    next_record: int = 0
+    """After an update, the first record number that has never been used."""
+
+    @property
+    def index_name(self) -> str:
+        return index_name(self.generation)
 
     @functools.cached_property
     def spec(self) -> Spec:
@@ -148,8 +162,9 @@ class Manifest:
     def to_bytes(self) -> bytes:
         content = {"format": FORMAT, "version": self.version, **dataclasses.asdict(self)}
         content["fields"] = entries_of(self.spec)
-        if not self.root:
-            del content["root"]
+        for name in ("root", "generation", "next_record"):
+            if not content[name]:
+                del content[name]
         return json.dumps({**content, "checksum": _checksum(content)}, indent=1).encode() + b"\n"
 
 
@@ -174,19 +189,21 @@ def open_member(path: Location) -> File | RemoteFile:
 
 
 def read_manifest(folder: Location) -> Manifest:
-    path = folder / NAME
+    return checked(folder / NAME, read_json(folder / NAME))
+
+
+def read_json(path: Location) -> Any:
     file = open_member(path)
     if file.size > MOST_BYTES:
         raise damaged(path, f"it has {format_size(file.size)}, and the limit is 64 MiB")
     data = np.empty(file.size, np.uint8)
     try:
-        content = json.loads(data[: file.read(0, data.data)].tobytes())
+        return json.loads(data[: file.read(0, data.data)].tobytes())
     except (OSError, ValueError, RecursionError) as error:
         raise damaged(path, f"it is not readable JSON ({error})") from None
-    return _check(path, content)
 
 
-def _check(path: Location, content: Any) -> Manifest:
+def checked(path: Location, content: Any) -> Manifest:
     if not isinstance(content, dict) or content.get("format") != FORMAT:
         raise DataError(f"{path} is not the manifest of a forebay pack.")
     if content.get("version") not in range(1, VERSION + 1):

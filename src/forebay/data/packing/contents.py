@@ -1,5 +1,6 @@
 """Finish a pack: join the shards' parts into the index, and write the manifest last."""
 
+import dataclasses
 import json
 from dataclasses import dataclass
 
@@ -12,8 +13,8 @@ from forebay._system.remote import Location
 from forebay._system.sizes import KIB, MIB
 from forebay._system.terminal import count, some, warn
 from forebay.data.files.origin import address
-from forebay.data.format import destination, manifest
-from forebay.data.format.index import frames_column, narrow, write_index
+from forebay.data.format import destination, generations, manifest
+from forebay.data.format.index import STAMP, frames_column, narrow, write_index
 from forebay.data.packing.shards import Shard, read_part
 from forebay.data.sources.listing import Source
 from forebay.data.spec import Spec
@@ -46,11 +47,25 @@ class Contents:
     table: tuple[str, ...] = ()
     root: str = ""
     """For a pack in place, the address of the folder that holds the source's files."""
+    included: Array | slice = dataclasses.field(default_factory=lambda: slice(None))
+    """Selects the samples of the source that were not skipped."""
+    live_bytes: int = 0
+    """After an update, the size that the shards of a fresh pack would have."""
 
 
-def join_parts(source: Source, shards: list[Shard], folder: Location, work: Location) -> Contents:
-    pieces: dict[str, list[Array]] = {}
-    shard_bytes, skipped, list_names = [], [], set[str]()
+def join_parts(
+    source: Source,
+    shards: list[Shard],
+    folder: Location,
+    work: Location,
+    order: Array,
+    stamps: Array,
+    older: tuple[dict[str, Array], ...] = ({}, {}),
+) -> Contents:
+    """`order` has all samples as they are stored. `older` has the columns and the lists of those
+    that an update keeps, with their numbers in the source as the column `sample`."""
+    pieces = {name: [values] for table in older for name, values in table.items()}
+    shard_bytes, skipped, list_names = [], [], set(older[1])
     for shard in shards:
         if (part := read_part(shard, folder, work)) is None:
             raise StorageError(
@@ -65,7 +80,8 @@ def join_parts(source: Source, shards: list[Shard], folder: Location, work: Loca
             rows = {"sample": samples, "shard": np.full(len(samples), shard.number)}
             for name, values in (rows | part.columns | part.lists).items():
                 wide = name.endswith(("offset", "checksum"))
-                pieces.setdefault(name, []).append(values.copy() if wide else narrow(values))
+                if name in pieces or not older[0]:  # An older pack may lack an optional column.
+                    pieces.setdefault(name, []).append(values.copy() if wide else narrow(values))
 
     samples = np.concatenate(pieces.pop("sample"))
     by_sample = np.argsort(samples)
@@ -76,18 +92,18 @@ def join_parts(source: Source, shards: list[Shard], folder: Location, work: Loca
         owners = np.repeat(samples, np.concatenate(pieces[frames_column(name)]).astype(np.int64))
         lists[name] = np.concatenate(pieces.pop(name))[np.argsort(owners, kind="stable")]
     columns = {name: np.concatenate(pieces.pop(name))[by_sample] for name in list(pieces)}
-    columns["stored"] = narrow(np.argsort(by_sample))
+    columns["stored"] = narrow((np.cumsum(kept) - 1)[order[kept[order]]])
+    columns[STAMP] = stamps[kept]
     if label := source.spec.label:
         columns[label.name] = source.listing.labels[kept]
     keys, root = source.listing.keys.where(kept), source.listing.root
-    return Contents(
-        len(samples), shard_bytes, columns, lists, keys, skipped, root=address(root) if root else ""
-    )
+    facts = len(samples), shard_bytes, columns, lists, keys, skipped
+    return Contents(*facts, root=address(root) if root else "", included=kept)
 
 
 def _block_sizes(contents: Contents) -> tuple[int, int, int]:
     """The records in a block, the blocks in a window and the blocks in a run."""
-    nbytes, finer = sum(contents.shard_bytes), 1
+    nbytes, finer = contents.live_bytes or sum(contents.shard_bytes), 1
     if contents.root:
         nbytes, finer = int(contents.columns["length"].sum(dtype=np.int64)), _FINER_IN_PLACE
     block_bytes = min(max(nbytes // _BLOCKS, _SMALLEST_BLOCK), _LARGEST_BLOCK)
@@ -107,16 +123,23 @@ def finish(
     origin: manifest.PackOrigin,
     folder: Location,
     work: Location,
+    previous: manifest.Manifest | None = None,
+    next_record: int = 0,
 ) -> None:
-    destination.remove_stale(folder, len(contents.shard_bytes))
-    index = write_index(folder, work, contents.columns, contents.lists, contents.keys)
+    """Write the index, and commit the pack or the generation after `previous`."""
+    generation = previous.generation + 1 if previous else 0
+    if not previous:
+        destination.remove_stale(folder, len(contents.shard_bytes))
+    path = folder / manifest.index_name(generation)
+    index = write_index(path, work, contents.columns, contents.lists, contents.keys)
     skipped = sorted(contents.skipped)
     if skipped:
         lines = (
             json.dumps({"key": redacted(key), "reason": redacted(why)}) + "\n"
             for key, why in skipped
         )
-        write_bytes(folder / manifest.SKIPPED_NAME, "".join(lines).encode(), work)
+        path = folder / generations.skipped_name(generation)
+        write_bytes(path, "".join(lines).encode(), work)
     finished = manifest.Manifest(
         contents.samples,
         list(map(manifest.FieldEntry.of, spec.fields)),
@@ -130,11 +153,20 @@ def finish(
         spec.named,
         list(contents.table),
         root=contents.root,
+        generation=generation,
+        next_record=next_record,
     ).to_bytes()
     if len(finished) > manifest.MOST_BYTES:
         raise DataError(
             "The names of classes and entries would take the manifest past its limit of 64 MiB."
         )
+    if previous:
+        if manifest.read_manifest(folder) != previous:  # Object storage has no locks.
+            raise StorageError(
+                f"Another process updated {folder} at the same time.\n"
+                "Check the pack with forebay verify, and run one update at a time."
+            )
+        generations.retire(folder, previous, work)
     write_bytes(folder / manifest.NAME, finished, work)
     if skipped:
         warn(

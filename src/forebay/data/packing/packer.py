@@ -1,8 +1,8 @@
 """`fb.pack`: write the shards that are not yet committed, then the index, and the manifest last."""
 
 import dataclasses
+import functools
 import glob
-import json
 import os
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
@@ -13,28 +13,24 @@ from forebay._system.limits import cpu_share
 from forebay._system.local_paths import local_path
 from forebay._system.options import check_int
 from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url, locate, split_list
-from forebay._system.terminal import count, tell, warn
+from forebay._system.terminal import tell, warn
 from forebay.data.codecs.catalogue import has_rows
-from forebay.data.codecs.packets import H264Codec
 from forebay.data.dataset import Dataset, open
 from forebay.data.files.folders import is_clutter, is_documentation
 from forebay.data.format import destination, manifest
-from forebay.data.packing.contents import Contents, finish, join_parts
-from forebay.data.packing.row_shards import plan_rows, write_rows
-from forebay.data.packing.shard_writer import write_shards
-from forebay.data.packing.shards import Shard, plan_shards
+from forebay.data.packing.runs import pack_records, pack_rows, update_records
 from forebay.data.skip_policy import SkipPolicy
 from forebay.data.sources.arrow.finder import has_pictures
 from forebay.data.sources.catalogue import choose_source
 from forebay.data.sources.listing import RowSource, Source
 from forebay.data.sources.options import Options, check_in_place, check_options
 from forebay.data.sources.path_table.finder import hint_if_paths
-from forebay.data.split_names import split_in, usual_spelling
+from forebay.data.split_names import split_in
 from forebay.data.stores.rows import table_of
 from forebay.data.suffixes import COMPRESSED_OR_PLAIN_TABLE
 from forebay.data.tables.label_map import read_label_map
 from forebay.data.tables.schema import Given, TableSpec, read_spec
-from forebay.errors import DataError, UsageError
+from forebay.errors import UsageError
 from forebay.memory.budget import as_budget
 
 if TYPE_CHECKING:
@@ -70,6 +66,7 @@ def pack(
     quality: float | None = None,
     tokenizer: Any = None,
     copy: bool | None = None,
+    update: bool = False,
 ) -> Dataset:
     """Pack a source into the folder `dest`, and open the pack.
 
@@ -125,6 +122,9 @@ def pack(
             the assistant's turns. `fields` names columns that are called otherwise.
         copy: `False` writes only an index, and the samples' bytes are read where they lie. By
             default a new pack is a copy, and a finished pack stays as it is.
+        update: If `dest` is a finished pack, take in the samples that were added, removed, changed
+            or relabelled, and write only those. Class numbers stay, and open datasets keep the old
+            samples. Pass the other options as before.
     """
     options = check_options(
         *(resize, max_error, labels, classes, frames, allow_gaps, exif_rotate, flow),
@@ -144,10 +144,13 @@ def pack(
     destination.check_destination(folder)
     SkipPolicy(on_error, max_errors, 1)  # Reject bad values before the source is read.
     finished = manifest.read_manifest(folder) if destination.is_finished(folder) else None
+    updates = bool(update) and finished is not None
+    if updates and finished and exif_rotate is None and not _turns_photos(finished):
+        options = dataclasses.replace(options, exif_rotate=False)
     options = dataclasses.replace(
         options,
         scratch=folder,
-        only_listing=finished is not None,
+        only_listing=finished is not None and not updates,
         finished_fields=finished.spec.fields if finished else (),
         skips=on_error == "skip",
         workers=workers,
@@ -179,13 +182,27 @@ def pack(
     if has_rows(chosen.spec):
         assert isinstance(chosen, RowSource)
         policy = SkipPolicy(on_error, max_errors, chosen.samples)
-        _pack_rows(chosen, folder, policy, executor, split)
+        pack_rows(chosen, folder, policy, executor, split)
     else:
         assert isinstance(chosen, Source)
         policy = SkipPolicy(on_error, max_errors, len(chosen.listing.keys))
-        version = finished.version if finished else manifest.VERSION
-        _pack_records(chosen, folder, options, version, policy, executor)
+        if updates:
+            relist = functools.partial(_with_classes, source, options, storage_options)
+            update_records(chosen, folder, options, policy, executor, relist)
+        else:
+            pack_records(chosen, folder, options, policy, executor)
     return open(folder)
+
+
+def _turns_photos(finished: manifest.Manifest) -> bool:
+    """Earlier releases did not by default, and an update stores new photos like the old ones."""
+    return any(field.exif_rotate for field in finished.spec.fields)
+
+
+def _with_classes(source: Any, options: Options, storage: Any, classes: list[str]) -> Source:
+    chosen = choose_source(source, dataclasses.replace(options, classes=classes), storage)
+    assert isinstance(chosen, Source)
+    return chosen
 
 
 def _must_be_copied(reason: str) -> UsageError:
@@ -277,87 +294,4 @@ def pack_table(
     with staged(table, spec, label_map, folder) as source:
         policy = table.skipped.policy(source.samples)
         texts, skipped = tuple(source.table), table.skipped.found
-        _pack_rows(source, folder, policy, executor, table.split, texts, skipped)
-
-
-def _origin(
-    kind: str,
-    classes: list[str],
-    shards: list[Shard],
-    nbytes: int,
-    resize: list[int],
-    split: str | None,
-) -> manifest.PackOrigin:
-    chosen = [] if split is None else [usual_spelling(split)]
-    facts = json.dumps([classes, [shard.fingerprint for shard in shards], *chosen])
-    return manifest.PackOrigin(kind, manifest.digest(facts.encode()), nbytes, resize)
-
-
-def _pack_records(
-    source: Source,
-    folder: Location,
-    options: Options,
-    version: int,
-    policy: SkipPolicy,
-    executor: Executor | None,
-) -> None:
-    shards, listing = plan_shards(source, options, version), source.listing
-    nbytes = int(listing.sizes.sum())
-    origin = _origin(
-        source.kind, listing.classes, shards, nbytes, options.resize_sides, options.split
-    )
-    with destination.claimed(folder) as work:
-        if destination.is_finished(folder):
-            _check_same(folder, origin, policy)
-        else:
-            write_shards(source, shards, folder, work, policy, options.workers, executor)
-            contents = join_parts(source, shards, folder, work)
-            finish(contents, source.spec, listing.classes, origin, folder, work)
-            has_videos = any(field.timed for field in source.spec.fields)
-            for codec in open(folder)._store.codecs if has_videos else ():
-                if isinstance(codec, H264Codec):
-                    mean, worst = codec.psnr()
-                    tell(f"The PSNR of RGB is {mean:.1f} dB, and {worst:.1f} for the worst video.")
-        destination.remove_work(work)
-
-
-def _pack_rows(
-    source: RowSource,
-    folder: Location,
-    policy: SkipPolicy,
-    executor: Executor | None,
-    split: str | None,
-    table: tuple[str, ...] = (),
-    skipped: Sequence[tuple[str, str]] = (),
-) -> None:
-    layout, shards = plan_rows(source)
-    nbytes = layout.samples * layout.starts[-1]
-    origin = _origin(source.kind, source.classes, shards, nbytes, [], split)
-    with destination.claimed(folder) as work:
-        if destination.is_finished(folder):
-            _check_same(folder, origin, policy)
-        else:
-            write_rows(source, layout, shards, folder, work, executor)
-            sizes = [layout.shard_bytes(shard.number) for shard in shards]
-            label = source.spec.label
-            columns = {label.name: source.labels} if label and source.labels is not None else {}
-            contents = Contents(
-                layout.samples, sizes, columns, {}, None, list(skipped), layout.shard_rows, table
-            )
-            finish(contents, source.spec, source.classes, origin, folder, work)
-        destination.remove_work(work)
-
-
-def _check_same(folder: Location, origin: manifest.PackOrigin, policy: SkipPolicy) -> None:
-    existing = manifest.read_manifest(folder)
-    if existing.source != origin:
-        raise UsageError(
-            f"{folder} is a pack of another source or with other options, or its source has "
-            "changed since, or this version of forebay would store the source differently.\n"
-            "Use the pack as it is with fb.open, delete it to pack anew, or choose another folder."
-        )
-    if existing.skipped and not policy.skips:
-        raise DataError(
-            f"{folder} lacks the {count(existing.skipped, 'bad sample')} that its "
-            f'{manifest.SKIPPED_NAME} lists.\nPass on_error="skip" to use it as it is.'
-        )
+        pack_rows(source, folder, policy, executor, table.split, texts, skipped)

@@ -27,7 +27,7 @@ def _build_one(source: Source, sample: int, record: Record) -> BadMediaError | N
     return None
 
 
-def _build(source: Source, first_record: int, samples: list[int]) -> list[Record | DataError]:
+def build_run(source: Source, first_record: int, samples: list[int]) -> list[Record | DataError]:
     records = [Record(first_record + at, source.listing.root) for at in range(len(samples))]
     if isinstance(source, BatchSource):
         problems = source.build_batch(samples, records)
@@ -64,7 +64,7 @@ def build_records(
     ahead = 0
     try:
         for first, samples, nbytes in _tasks(source, shards):
-            pending.append((pool.submit(_build, source, first, samples), nbytes))
+            pending.append((pool.submit(build_run, source, first, samples), nbytes))
             ahead += nbytes
             while len(pending) > (workers if ahead > _AHEAD_BYTES else workers * _TASKS_PER_WORKER):
                 future, freed = pending.popleft()

@@ -7,6 +7,7 @@ that it would write again unchanged.
 
 import array
 import io
+import itertools
 import json
 import tarfile
 import zipfile
@@ -25,14 +26,16 @@ from forebay._system.sizes import GIB, MIB
 from forebay.data.codecs.record import END_OF_SHARD, Record, bare_frame
 from forebay.data.codecs.references import KEPT
 from forebay.data.codecs.tokens import is_tokenized
-from forebay.data.format.manifest import entries_of, shard_name
+from forebay.data.format.manifest import VERSION, entries_of, shard_name
 from forebay.data.sources.listing import Source
 from forebay.data.sources.options import Options
+from forebay.data.strings import Strings
 
 _SMALLEST, _LARGEST = 4 * MIB, GIB
 _FEWEST, _MOST = 16, 1 << 20
 _RECORD_OVERHEAD = 2048
 _FIRST_UPRIGHT_VERSION = 3
+_ODD_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +73,19 @@ def shard_size(total: int) -> int:
     return 1 << (wanted.bit_length() - 1)
 
 
-def plan_shards(source: Source, options: Options, version: int) -> list[Shard]:
-    """Mix the samples and cut them into shards.
+def key_hashes(keys: Strings) -> Array:
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, map(keys.raw, range(len(keys)))), np.uint64)
+
+
+def plan_shards(
+    source: Source,
+    options: Options,
+    version: int,
+    order: Array | None = None,
+    first_shard: int = 0,
+    first_record: int = 0,
+) -> list[Shard]:
+    """Mix the samples and cut them into shards. An update gives the `order` of those it writes.
 
     Sorting by a hash of the key mixes as a shuffle would. Unlike a shuffle, it leaves the earlier
     shards as they were when the file that stopped a run is then replaced or deleted.
@@ -80,29 +94,46 @@ def plan_shards(source: Source, options: Options, version: int) -> list[Shard]:
     Samples that stay in shared files keep their order there, so that reads of neighbours join.
     """
     listing = source.listing
-    keys = map(listing.keys.raw, range(len(listing.keys)))
-    hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, keys), np.uint64)
-    order = np.argsort(hashes if listing.places is None else listing.places, kind="stable")
-    ends = np.cumsum(listing.sizes[order] * listing.growth + _RECORD_OVERHEAD)
-    firsts = np.flatnonzero(np.diff((ends - 1) // shard_size(int(ends[-1])), prepend=-1))
+    hashes, sizes = key_hashes(listing.keys), listing.sizes * listing.growth + _RECORD_OVERHEAD
+    if order is None:
+        order = np.argsort(hashes if listing.places is None else listing.places, kind="stable")
+    numbers = (np.cumsum(sizes[order]) - 1) // shard_size(int(sizes.sum()))
+    edges = [*np.flatnonzero(np.diff(numbers, prepend=-1)).tolist(), len(order)]
 
+    recipe, in_place = _recipe(source, options, version), listing.root is not None
+    shards, is_bare = [], in_place or is_tokenized(source.spec)
+    for number, (start, stop) in enumerate(itertools.pairwise(edges), first_shard):
+        samples, first = order[start:stop], first_record + start
+        state = xxhash.xxh3_128(f"{recipe} {first}".encode())
+        for facts in (hashes, listing.sizes, listing.stamps, listing.labels):
+            state.update(facts[samples].tobytes())
+        shards.append(Shard(number, first, samples, state.hexdigest(), is_bare, in_place))
+    return shards
+
+
+def sample_stamps(source: Source, options: Options) -> Array:
+    """For each sample, a hash of all that decides its record, other than its key."""
+    listing, recipe = source.listing, _recipe(source, options, VERSION)
+    stamps = np.full(len(listing.keys), xxhash.xxh3_64_intdigest(recipe.encode()), np.uint64)
+    for facts in (listing.sizes, listing.stamps, listing.labels):
+        stamps ^= facts.astype(np.uint64)
+        for _ in range(2):  # Each round is a bijection, so a change of one fact always shows.
+            stamps *= _ODD_MULTIPLIER
+            stamps ^= stamps >> np.uint64(32)
+    return stamps
+
+
+def _recipe(source: Source, options: Options, version: int) -> str:
+    """The settings that decide how samples are stored."""
     fields = entries_of(source.spec)
     if version < _FIRST_UPRIGHT_VERSION and options.finished_fields:
         _keep_orientation(fields, options)
     settings: list[Any] = [version, source.kind, fields, options.resize, options.allow_gaps]
     if options.fps or options.quality:
         settings += options.fps, options.quality
-    if in_place := listing.root is not None:
+    if source.listing.root is not None:
         settings.append("in place")
-    recipe = json.dumps(settings)
-    shards, is_bare = [], in_place or is_tokenized(source.spec)
-    for number, samples in enumerate(np.split(order, firsts[1:])):
-        state = xxhash.xxh3_128(f"{recipe} {firsts[number]}".encode())
-        for facts in (hashes, listing.sizes, listing.stamps, listing.labels):
-            state.update(facts[samples].tobytes())
-        first = int(firsts[number])
-        shards.append(Shard(number, first, samples, state.hexdigest(), is_bare, in_place))
-    return shards
+    return json.dumps(settings)
 
 
 def _keep_orientation(entries: list[dict[str, Any]], options: Options) -> None:

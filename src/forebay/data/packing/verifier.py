@@ -1,20 +1,18 @@
 """Read all of a pack, in the order of its shards, and check every byte."""
 
+import tarfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from forebay._system.remote import Location
 from forebay._system.terminal import Progress
 from forebay.data.codecs.record import END_OF_SHARD, bare_frame
-from forebay.data.codecs.references import KEPT
 from forebay.data.codecs.tokens import is_tokenized
 from forebay.data.format import manifest
 from forebay.data.stores.pack import Pack
 from forebay.data.stores.paths import check_shard, open_pack
-from forebay.data.stores.protocol import mismatch
+from forebay.data.stores.protocol import Readable, mismatch
 from forebay.data.stores.rows import RowPack
 from forebay.data.stores.spliced import SourceFileError
 from forebay.errors import DataError
@@ -30,17 +28,17 @@ class Fault:
     problem: str
 
 
-def _frames(store: Pack | RowPack) -> list[tuple[bytes, bytes]]:
-    """What each shard has before and after its records."""
-    numbers = range(len(store.manifest.shard_bytes))
+def _frame(store: Pack | RowPack, number: int, file: Readable) -> tuple[bytes, bytes]:
+    """What a shard has before and after its records."""
     if isinstance(store, RowPack):
-        return list(map(store.layout.frame, numbers))
+        return store.layout.frame(number)
     in_place = bool(store.manifest.root)
     if not (in_place or is_tokenized(store.spec)):
-        return [(b"", END_OF_SHARD)] * len(numbers)
-    lengths = store.columns[KEPT if in_place else "length"]
-    sizes = np.bincount(store.take("shard", slice(None)), lengths, len(numbers))
-    return [bare_frame(number, int(sizes[number]), in_place=in_place) for number in numbers]
+        return b"", END_OF_SHARD
+    # The index does not count the records that an update left behind. The header has a checksum.
+    header = store.fetch(number, 0, tarfile.BLOCKSIZE, file).tobytes()
+    size = tarfile.TarInfo.frombuf(header, "utf-8", "surrogateescape").size
+    return bare_frame(number, size, in_place=in_place)
 
 
 def _check_files(store: Pack | RowPack) -> Iterator[Fault]:
@@ -48,20 +46,20 @@ def _check_files(store: Pack | RowPack) -> Iterator[Fault]:
     try:
         store.index.check_file()
     except DataError as error:
-        yield Fault(manifest.INDEX_NAME, None, str(error).partition("\n")[0])
-    frames = _frames(store)
+        yield Fault(store.manifest.index_name, None, str(error).partition("\n")[0])
     for number, nbytes in enumerate(store.manifest.shard_bytes):
         path = store.path / manifest.shard_name(number)
-        before, after = frames[number]
+        if not nbytes and store.manifest.generation:
+            continue
         try:
             check_shard(path, nbytes)
-            file = store.files.open(number)
+            before, after = _frame(store, number, file := store.files.open(number))
             for offset, expected in ((0, before), (max(nbytes - len(after), 0), after)):
                 if store.fetch(number, offset, len(expected), file).tobytes() != expected:
                     raise BadMediaError
         except DataError as error:
             yield Fault(path.name, None, str(error).partition("\n")[0])
-        except BadMediaError:
+        except (BadMediaError, tarfile.TarError):
             yield Fault(path.name, None, f"{path} is damaged outside its records.")
 
 

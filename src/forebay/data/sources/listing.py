@@ -29,6 +29,8 @@ class Listing:
     """Set only for a pack in place: the folder under which the pack names the source's files."""
     places: Array | None = None
     """For a pack in place whose samples share files, numbers that sort them as they lie there."""
+    is_positional: bool = False
+    """Whether keys are just row numbers. Stamps are then digests, which alone identify samples."""
 
     def only(self, samples: Array) -> "Listing":
         columns = self.sizes[samples], self.stamps[samples], self.labels[samples]

@@ -92,7 +92,7 @@ class DiskCache:
             write_bytes(flags, bytes(int(self._firsts[-1])))
         index = self._folder / manifest.INDEX_NAME
         if not index.exists() or not _is_intact(index, described):
-            download(url / manifest.INDEX_NAME, described.index_bytes, index)
+            download(url / described.index_name, described.index_bytes, index)
 
     def open(self, number: int, remote: RemoteFile) -> "RemoteFile | CachedFile":
         if kept := int(self._kept[number]):

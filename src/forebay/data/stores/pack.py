@@ -8,7 +8,7 @@ from forebay._system.jit import leaf
 from forebay.data.codecs.catalogue import codec_of
 from forebay.data.codecs.record import HEAD_CHECKSUM, HEAD_LENGTH, checksum, mismatch
 from forebay.data.format.index import Index
-from forebay.data.format.manifest import INDEX_NAME, Manifest, damaged
+from forebay.data.format.manifest import Manifest, damaged
 from forebay.data.stores.protocol import Extents, unreadable
 from forebay.data.stores.sharded import Sharded, ShardFiles
 from forebay.media.checksums import xxh64
@@ -70,7 +70,7 @@ class Pack(Sharded):
         self.index.check_keys()
         stored = self.take("stored", slice(None))
         if not (np.bincount(stored, minlength=len(self)) == 1).all():
-            raise damaged(self.path / INDEX_NAME, "it lists a record twice")
+            raise damaged(self.path / self.manifest.index_name, "it lists a record twice")
         open_file = functools.lru_cache(1)(self.open_file)
         for index in map(int, stored):
             shard, offset, length = (self.columns[name].item(index) for name in _EXTENT_COLUMNS)

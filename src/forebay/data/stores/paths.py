@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url
 from forebay.data.codecs.catalogue import has_rows
 from forebay.data.files.folder_kinds import folder_kind
-from forebay.data.format import destination, manifest
+from forebay.data.format import destination, generations, manifest
 from forebay.data.format.index import Index
 from forebay.data.stores.disk_cache import DiskCache, download
 from forebay.data.stores.folder import Folder
@@ -50,7 +50,7 @@ def open_store(
         raise DataError(f"{path} is a file. Give a pack or a folder of images, or pack it first.")
     # A folder of images may have a manifest.json of its own.
     signs = (manifest.INDEX_NAME, manifest.shard_name(0), destination.WORK)
-    if any(_is_there(path / name) for name in signs):
+    if any(_is_there(path / name) for name in signs) or destination.has_index(path):
         return as_pack()
     _check_not_in_place(path, caching, root, storage_options)
     if caching:
@@ -81,14 +81,40 @@ def open_pack(
     caching: CacheSettings = None,
     root: Any = None,
     storage_options: Mapping[str, Any] | None = None,
+    generation: int | None = None,
 ) -> Pack | RowPack:
-    """Open a pack. `root` and `storage_options` lead to the source of a pack in place."""
+    """Open a pack. `root` and `storage_options` lead to the source of a pack in place.
+
+    An earlier `generation` is opened in place of the newest, if it has not been reclaimed.
+    """
     if not _is_there(path / manifest.NAME):
         if (path / destination.WORK).exists():
             raise DataError(f"{path} is only partly packed.\nRun the same pack again to finish it.")
         fault = f"is not a pack: it has no {manifest.NAME}" if path.exists() else "does not exist"
         raise DataError(f"{path} {fault}.")
-    pack_manifest = manifest.read_manifest(path)
+    while True:
+        chosen = newest = manifest.read_manifest(path)
+        if generation is not None and generation < newest.generation:
+            if (path / generations.retired_name(generation)).exists():
+                chosen, _ = generations.read_retired(path, generation)
+        try:
+            store = _open_generation(path, chosen, caching, root, storage_options)
+            if check_shards:
+                _check_shards(path, chosen.shard_bytes)
+            return store
+        except DataError:
+            # An update may have committed and reclaimed since the manifest was read.
+            if manifest.read_manifest(path).generation == newest.generation:
+                raise
+
+
+def _open_generation(
+    path: Location,
+    pack_manifest: manifest.Manifest,
+    caching: CacheSettings,
+    root: Any,
+    storage_options: Mapping[str, Any] | None,
+) -> Pack | RowPack:
     source = None
     if pack_manifest.root:
         source = SourceRoot.of(path, pack_manifest.root, root, storage_options)
@@ -96,40 +122,45 @@ def open_pack(
         _check_not_in_place(path, caching, root, storage_options)
     cache = DiskCache(*caching, path, pack_manifest) if caching and not source else None
     files = ShardFiles(path.absolute(), pack_manifest.shard_bytes, cache)
-    index = _index(path, pack_manifest, cache)
+    index = open_index(path, pack_manifest, cache)
     store: Pack | RowPack
     if source:
         store = InPlacePack(files, pack_manifest, index, source, caching)
     else:
         store = (RowPack if has_rows(pack_manifest.spec) else Pack)(files, pack_manifest, index)
     store.reopen = functools.partial(
-        reopen, root=source and source.folder, storage_options=source and source.storage
+        reopen,
+        root=source and source.folder,
+        storage_options=source and source.storage,
+        generation=pack_manifest.generation,
     )
-    if check_shards:
-        _check_shards(path, pack_manifest.shard_bytes)
     return store
 
 
 def reopen(path: Location, identity: str, caching: CacheSettings, **source: Any) -> Pack | RowPack:
     store = open_pack(path, caching=caching, **source)
     if store.identity != identity:
-        raise DataError(f"The pack {path} has been replaced since this Dataset was pickled.")
+        raise DataError(
+            f"The pack {path} has been replaced since this Dataset was pickled, or updated while "
+            "no process had it open.\nOpen it again with fb.open."
+        )
     return store
 
 
-def _index(path: Location, pack_manifest: manifest.Manifest, cache: DiskCache | None) -> Index:
+def open_index(path: Location, pack_manifest: manifest.Manifest, cache: DiskCache | None) -> Index:
     if isinstance(path, Path):
-        return Index(path, pack_manifest, path / manifest.INDEX_NAME)
+        return Index(path, pack_manifest, path / pack_manifest.index_name)
     if cache and cache.index:
         return Index(path, pack_manifest, cache.index)
     with tempfile.TemporaryDirectory(prefix="forebay-", ignore_cleanup_errors=True) as folder:
-        nbytes = manifest.open_member(path / manifest.INDEX_NAME).size
-        download(path / manifest.INDEX_NAME, nbytes, local := Path(folder, manifest.INDEX_NAME))
+        nbytes = manifest.open_member(remote := path / pack_manifest.index_name).size
+        download(remote, nbytes, local := Path(folder, manifest.INDEX_NAME))
         return Index(path, pack_manifest, local)
 
 
 def _check_shards(folder: Location, sizes: list[int]) -> None:
-    names = list(map(manifest.shard_name, range(len(sizes))))
+    names = [manifest.shard_name(number) for number, nbytes in enumerate(sizes) if nbytes]
+    sizes = list(filter(None, sizes))
     if isinstance(folder, Url) and folder.is_web:
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
             list(pool.map(check_shard, (folder / name for name in names), sizes))

@@ -8,7 +8,7 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes
 from forebay._system.reading import File
 from forebay._system.remote import Location, RemoteFile, Url
-from forebay.data.format.index import Index
+from forebay.data.format.index import STAMP, Index
 from forebay.data.format.manifest import Manifest, digest, shard_name
 from forebay.data.stores.disk_cache import CachedFile, DiskCache
 from forebay.data.stores.protocol import Readable, Store, mismatch
@@ -51,7 +51,9 @@ class Sharded(Store):
         self.file_sizes = np.array(manifest.shard_bytes, np.int64)
         self.nbytes = int(self.file_sizes.sum()) + manifest.index_bytes
         self.disk_cache_bytes = files.cache.nbytes if files.cache else 0
-        content = sorted((name, column.checksum) for name, column in manifest.columns.items())
+        checksums = {name: column.checksum for name, column in manifest.columns.items()}
+        checksums.pop(STAMP, None)  # Stamps depend on the times of the source's files.
+        content = sorted(checksums.items())
         self.identity = digest(json.dumps([*content, *facts]).encode())
 
     def __len__(self) -> int:

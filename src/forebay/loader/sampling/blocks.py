@@ -8,6 +8,7 @@ import numpy as np
 from forebay._keyed import permute
 from forebay._system.arrays import Array
 from forebay.data.stores.concat import Concat, Part
+from forebay.data.stores.pack import Pack
 from forebay.data.stores.sharded import Sharded
 from forebay.errors import UsageError
 
@@ -75,5 +76,10 @@ def disk_order(part: Part | None) -> tuple[Callable[[Array], Array], int]:
     store, rows = _pack_of(part)
     if rows is None:
         return store.stored, 0
+    if isinstance(store, Pack) and store.manifest.generation:
+        # The records that an update wrote lie together, and only `stored` mixes them with the rest.
+        places = np.empty_like(stored := store.columns["stored"])
+        places[stored] = np.arange(len(stored), dtype=stored.dtype)
+        return np.argsort(places[rows], kind="stable").take, rows.nbytes
     files, offsets, _ = store.extents(rows)
     return np.lexsort((offsets, files)).take, rows.nbytes

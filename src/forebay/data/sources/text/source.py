@@ -115,7 +115,7 @@ class TextSource(_Tokenized):
             raise DataError(f"No sample can be packed. {first}.")
         keys = Strings.of(map(str, range(len(sizes))))
         labels = np.broadcast_to(np.int64(UNLABELLED), len(sizes))
-        self.listing = Listing(keys, sizes, stamps, labels, [], _GROWTH)
+        self.listing = Listing(keys, sizes, stamps, labels, [], _GROWTH, is_positional=True)
         self.at_hand = self._kept.at_hand
 
     def _examples(self, files: Iterator[RowFile]) -> Iterator[bytes | BadMediaError]:
