@@ -111,7 +111,7 @@ def _block_sizes(contents: Contents) -> tuple[int, int, int]:
     most_records = max(contents.samples // (2 * _BLOCKS), _FEWEST_TINY_RECORDS)
     usual = max(min(block_bytes * contents.samples // nbytes, most_records), 1)
     block_records = max(usual // finer, 1)
-    run_records = min(_RUN_BYTES, nbytes // _FEWEST_RUNS) * contents.samples // nbytes // finer
+    run_records = min(_RUN_BYTES // finer, nbytes // _FEWEST_RUNS) * contents.samples // nbytes
     run_blocks = min(max(run_records // block_records, 1), _LONGEST_RUN)
     return block_records, _WINDOW_BLOCKS * usual // block_records, run_blocks
 

@@ -191,6 +191,7 @@ def pack(
             update_records(chosen, folder, options, policy, executor, relist)
         else:
             pack_records(chosen, folder, options, policy, executor)
+        return open(folder, root=chosen.listing.root)  # That root has the source's credentials.
     return open(folder)
 
 

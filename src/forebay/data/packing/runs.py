@@ -74,7 +74,7 @@ def pack_records(
             contents = join_parts(source, shards, folder, work, order, stamps)
             finish(contents, source.spec, source.listing.classes, origin, folder, work)
             has_videos = any(field.timed for field in source.spec.fields)
-            for codec in open(folder)._store.codecs if has_videos else ():
+            for codec in open(folder)._store.codecs if has_videos and not options.in_place else ():
                 if isinstance(codec, H264Codec):
                     mean, worst = codec.psnr()
                     tell(f"The PSNR of RGB is {mean:.1f} dB, and {worst:.1f} for the worst video.")

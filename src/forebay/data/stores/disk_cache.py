@@ -18,8 +18,8 @@ import numpy as np
 import xxhash
 
 from forebay._system.atomic import TEMPORARY_SUFFIX, locked, write_aside, write_bytes, writing
-from forebay._system.reading import PAGE, File
-from forebay._system.remote import RemoteFile, Url
+from forebay._system.reading import PAGE, File, Readable
+from forebay._system.remote import Location, RemoteFile, Url
 from forebay._system.sizes import KIB, MIB, round_up
 from forebay._system.terminal import warn
 from forebay.data.format import manifest
@@ -29,8 +29,9 @@ _CHUNK = 256 * KIB
 _PACK_FOLDER = re.compile(r"forebay-[0-9a-f]{16}-(\d+)")
 
 
-def download(url: Url, nbytes: int, path: Path) -> None:
-    remote, buffer = RemoteFile(url, nbytes), np.empty(min(nbytes, 8 * MIB), np.uint8)
+def download(url: Location, nbytes: int, path: Path) -> None:
+    remote = RemoteFile(url, nbytes) if isinstance(url, Url) else File(url)
+    buffer = np.empty(min(nbytes, 8 * MIB), np.uint8)
     with write_aside(path) as file:
         for start in range(0, nbytes, max(len(buffer), 1)):
             file.write(buffer[: remote.read(start, buffer.data)].data)
@@ -60,7 +61,7 @@ def _remove_if_unused(folder: Path) -> bool:
 class DiskCache:
     """One pack's cache. `limit` covers all packs in `root`, and a folder's name has its share."""
 
-    def __init__(self, root: Path, limit: int, url: Url, described: Manifest) -> None:
+    def __init__(self, root: Path, limit: int, url: Location, described: Manifest) -> None:
         self.settings = root, limit
         sizes = np.array(described.shard_bytes)
         self._firsts = np.append(0, np.cumsum(-(-sizes // _CHUNK)))
@@ -85,7 +86,7 @@ class DiskCache:
         room = np.clip(self.nbytes - np.append(0, ends[:-1]), 0, None)
         self._kept = np.where(room >= np.diff(ends, prepend=0), sizes, room // _CHUNK * _CHUNK)
 
-    def _prepare(self, url: Url, described: Manifest) -> None:
+    def _prepare(self, url: Location, described: Manifest) -> None:
         for leftover in self._folder.glob(f".*{TEMPORARY_SUFFIX}"):
             leftover.unlink()
         if not (flags := self._folder / "present").exists():
@@ -94,7 +95,7 @@ class DiskCache:
         if not index.exists() or not _is_intact(index, described):
             download(url / described.index_name, described.index_bytes, index)
 
-    def open(self, number: int, remote: RemoteFile) -> "RemoteFile | CachedFile":
+    def open(self, number: int, remote: Readable) -> Readable:
         if kept := int(self._kept[number]):
             with _tolerating(self._folder):
                 return CachedFile(remote, self._folder, number, int(self._firsts[number]), kept)
@@ -123,9 +124,7 @@ def _allot(root: Path, name: str, wanted: int, limit: int) -> tuple[Path, int]:
 class CachedFile:
     """A shard whose first `kept` bytes are mirrored, with the methods of a `File`."""
 
-    def __init__(
-        self, remote: RemoteFile, folder: Path, number: int, first: int, kept: int
-    ) -> None:
+    def __init__(self, remote: Readable, folder: Path, number: int, first: int, kept: int) -> None:
         self._remote, self._first, self._kept, self.size = remote, first, kept, remote.size
         self._path, self._flags = folder / manifest.shard_name(number), folder / "present"
         self._path.touch()

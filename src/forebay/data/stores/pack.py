@@ -1,5 +1,5 @@
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -45,6 +45,10 @@ class Pack(Sharded):
     def extents(self, indices: Array) -> Extents:
         return Extents(*(self.take(name, indices) for name in _EXTENT_COLUMNS))
 
+    def _extent(self, index: int) -> Iterable[int]:
+        """As `extents`, but much faster for one sample."""
+        return (self.columns[name].item(index) for name in _EXTENT_COLUMNS)
+
     def _is_intact(self, index: int, record: Bytes) -> bool:
         return bool(checksum(record.data) == self.columns["checksum"].item(index))
 
@@ -60,7 +64,7 @@ class Pack(Sharded):
     def check_head(self, index: int, head: Bytes) -> bool:
         if checksum(head.data) == (expected := self.columns[HEAD_CHECKSUM].item(index)):
             return True
-        _refetch(self.files, self.columns, index, 0, head)
+        self._refetch(index, 0, head)
         if checksum(head.data) != expected:
             raise mismatch()
         return False
@@ -73,7 +77,7 @@ class Pack(Sharded):
             raise damaged(self.path / self.manifest.index_name, "it lists a record twice")
         open_file = functools.lru_cache(1)(self.open_file)
         for index in map(int, stored):
-            shard, offset, length = (self.columns[name].item(index) for name in _EXTENT_COLUMNS)
+            shard, offset, length = self._extent(index)
             try:
                 self.check(index, record := self.fetch(shard, offset, length, open_file(shard)))
                 yield index, record

@@ -50,6 +50,7 @@ class Sharded(Store):
         self.path, self.spec, self.classes = files.folder, manifest.spec, manifest.classes
         self.file_sizes = np.array(manifest.shard_bytes, np.int64)
         self.nbytes = int(self.file_sizes.sum()) + manifest.index_bytes
+        self.cache = files.cache
         self.disk_cache_bytes = files.cache.nbytes if files.cache else 0
         checksums = {name: column.checksum for name, column in manifest.columns.items()}
         checksums.pop(STAMP, None)  # Stamps depend on the times of the source's files.
@@ -60,7 +61,7 @@ class Sharded(Store):
         return self.manifest.samples
 
     def __reduce__(self) -> tuple[Any, ...]:
-        caching = self.files.cache and self.files.cache.settings
+        caching = self.cache and self.cache.settings
         return self.reopen, (self.path, self.identity, caching)
 
     @property
@@ -91,9 +92,13 @@ class Sharded(Store):
         prefix = "Sample " if key.isdigit() else ""
         return f"{prefix}{key:.500} in {self.path / self.file_name(index)}"
 
+    def _refetch(self, index: int, start: int, data: Bytes) -> None:
+        """Read part of a record again, after it has failed its checksum."""
+        number, offset, _ = (column.item() for column in self.extents(np.array([index])))
+        self.files.renew(number, offset + start, data)
+
     def check(self, index: int, record: Bytes) -> None:
         if not self._is_intact(index, record):
-            number, offset, _ = (column.item() for column in self.extents(np.array([index])))
-            self.files.renew(number, offset, record)
+            self._refetch(index, 0, record)
             if not self._is_intact(index, record):
                 raise mismatch()
