@@ -17,7 +17,7 @@ from forebay.data.strings import encode
 KEPT = "kept"
 """The column that says how many bytes of its shard a record takes."""
 ROW_GROUP_ID, ROW_GROUP_BYTES = "row_group.id", "row_group.bytes"
-"""For Parquet: a number for each sample's row group, and the bytes to inflate, which may be 0."""
+"""For Parquet: a number for each sample's row group, and the bytes to inflate, if any."""
 
 HEADER = struct.Struct("<III")
 """The checksum of all that follows it, the number of references, and the size of the table."""

@@ -17,7 +17,7 @@ from forebay._system.reading import File
 from forebay._system.remote import Location
 from forebay.data.codecs.catalogue import codec_of, has_rows
 from forebay.data.codecs.record import HEAD_CHECKSUM, HEAD_LENGTH, MOST_RECORD_BYTES
-from forebay.data.codecs.references import HEADER, KEPT
+from forebay.data.codecs.references import HEADER, KEPT, ROW_GROUP_BYTES, ROW_GROUP_ID
 from forebay.data.codecs.stored import Bounds, Rows
 from forebay.data.codecs.tokens import COUNT
 from forebay.data.format.generations import hold
@@ -109,6 +109,7 @@ class Index:
         self._has_records = not has_rows(manifest.spec)
         names = ["shard", "offset", "length", "checksum", "stored"] if self._has_records else []
         names += [KEPT] if manifest.root else []
+        names += [ROW_GROUP_ID, ROW_GROUP_BYTES] if ROW_GROUP_ID in manifest.columns else []
         names += [HEAD_LENGTH, HEAD_CHECKSUM] if manifest.spec.has_head else []
         names += [name for field in manifest.spec.fields for name in codec_of(field).columns(field)]
         names += [COUNT] if COUNT in manifest.columns else []  # Older packs of arrays lack it.
