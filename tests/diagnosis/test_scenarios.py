@@ -153,7 +153,7 @@ def test_a_delay_in_one_stage_is_blamed_on_that_stage(
 ):
     list(make("forebay", folder, transform=T.CenterCrop(8)))
     real = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *a: time.sleep(0.03) or real(*a))
+    monkeypatch.setattr(owner, name, lambda *a, **k: time.sleep(0.03) or real(*a, **k))
     loader = make("forebay", folder, transform=T.CenterCrop(8), epoch_size=200)
     list(loader)
     report = loader.report().to_dict()

@@ -22,8 +22,8 @@ def axes(draw):
 
 @settings(max_examples=900)
 @given(axes(), axes(), st.sampled_from([0, 1000]), st.sampled_from([0, 1, 2]))
-def test_a_resize_is_within_a_grey_level_or_two_of_pillows(vertical, horizontal, noise, kind):
-    name, allowed = [("BILINEAR", 1), ("BICUBIC", 2), ("NEAREST", 0)][kind]
+def test_a_resize_is_within_a_grey_level_of_pillows(vertical, horizontal, noise, kind):
+    name, allowed = [("BILINEAR", 1), ("BICUBIC", 0), ("NEAREST", 0)][kind]
     (height, (top, rows, new_rows, y, h, upside_down)) = vertical
     (width, (left, columns, new_columns, x, w, mirrored)) = horizontal
     pixels = picture(height, width, noise=noise)
@@ -50,7 +50,7 @@ def test_an_image_that_lacks_needed_pixels_is_refused():
     assert not out.any()
 
 
-def test_bicubic_gives_the_first_releases_bytes_in_either_order_of_its_passes():
+def test_bicubic_gives_its_pinned_bytes_in_either_order_of_its_passes():
     random, state = np.random.default_rng(0), xxhash.xxh64()
     for _ in range(3000):
         size, geometry = random.integers(1, 90, 2), np.zeros((2, 7), np.int64)
@@ -62,7 +62,7 @@ def test_bicubic_gives_the_first_releases_bytes_in_either_order_of_its_passes():
         out = np.zeros((3, *geometry[:, 4]), np.uint8)
         assert resample_rgb(image, 0, 0, geometry, int(random.integers(4)), out, WORK)
         state.update(out)
-    assert state.hexdigest() == "2393581459abf7da"
+    assert state.hexdigest() == "a18156a33b09f95c"
 
 
 @given(st.integers(1, 5), st.integers(1, 100), st.integers(0, 3), st.booleans())

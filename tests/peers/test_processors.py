@@ -2,8 +2,9 @@
 
 import pytest
 from processor_checks import SETTINGS, check_translation, images, levels_apart, load, make, own
-from torchvision import transforms as v1
-from torchvision.transforms import v2
+
+v1 = pytest.importorskip("torchvision.transforms")
+v2 = pytest.importorskip("torchvision.transforms.v2")
 
 
 @pytest.mark.parametrize(("kind", "options"), SETTINGS)

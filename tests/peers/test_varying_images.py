@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 from making import encoded, picture
-from torchvision import transforms as v1
-from torchvision import tv_tensors
-from torchvision.transforms import v2
 
 import forebay as fb
+
+v1 = pytest.importorskip("torchvision.transforms")
+v2 = pytest.importorskip("torchvision.transforms.v2")
+tv_tensors = pytest.importorskip("torchvision.tv_tensors")
 
 SIZES = [(64, 70), (50, 96), (90, 48), (48, 75)]
 

@@ -94,7 +94,9 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(tmp_path):
         fit(tmp_path / "one")
 
 
-@pytest.mark.parametrize("call", ["os.fsync", "os.replace", "forebay.train.state_file.in_order"])
+@pytest.mark.parametrize(
+    "call", ["os.fsync", "os.replace", "forebay.memory.weights.writing.in_order"]
+)
 def test_a_save_that_fails_at_any_point_raises_and_loses_nothing(call, tmp_path, monkeypatch):
     fit(tmp_path / "whole")
     module, _, name = call.rpartition(".")
