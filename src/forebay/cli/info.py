@@ -2,7 +2,7 @@ from typing import Any
 
 from forebay._system.sizes import format_size
 from forebay._system.terminal import count, some
-from forebay.cli.options import AsJson, Data
+from forebay.cli.options import AsJson, Data, Root
 from forebay.cli.printing import say, say_json
 
 _UNITS = {"frames": "frames", "height": "high", "width": "wide"}
@@ -47,7 +47,12 @@ def _rows(facts: dict[str, Any]) -> dict[str, str]:
     if not facts["packed"]:
         return rows
     source_size = format_size(facts["source_bytes"])
-    rows["size"] += f" in {count(facts['shards'], 'shard')}, from {source_size}"
+    if "root" in facts:
+        rows["size"] = f"{format_size(facts['own_bytes'])} of index, for {source_size} in place"
+        missing = "" if facts["root_exists"] is not False else ", which does not exist; see --root"
+        rows["source"] = facts["root"] + missing
+    else:
+        rows["size"] += f" in {count(facts['shards'], 'shard')}, from {source_size}"
     rows["fields"] = _field_lines(facts)
     if "total_frames" in facts:
         rows["frames"] = f"{facts['total_frames']:,} in all"
@@ -67,16 +72,18 @@ def _rows(facts: dict[str, Any]) -> dict[str, str]:
     if facts["skipped"]:
         rows["skipped"] = f"{count(facts['skipped'], 'bad file')}, listed in skipped.jsonl"
     rows["format"] = f"version {facts['format_version']}"
+    if facts["updates"]:
+        rows["format"] += f", after {count(facts['updates'], 'update')}"
     return rows
 
 
-def info(path: Data, as_json: AsJson = False) -> None:
+def info(path: Data, as_json: AsJson = False, root: Root = None) -> None:
     """Show what a pack holds."""
     from forebay._system.remote import locate
     from forebay.data.stores.paths import open_store
     from forebay.data.summary import summarise
 
-    facts = summarise(open_store(locate(path)))
+    facts = summarise(open_store(locate(path), root=root))
     if as_json:
         say_json(facts)
         return

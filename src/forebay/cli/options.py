@@ -7,6 +7,10 @@ import typer
 
 Pack = Annotated[str, typer.Argument(metavar="PACK", help="A pack.")]
 Data = Annotated[str, typer.Argument(metavar="PACK", help="A pack, or a folder of images.")]
+Root = Annotated[
+    str | None,
+    typer.Option(metavar="DIR", help="For a pack in place, where its source has moved to."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 BatchSize = Annotated[int, typer.Option(min=1, help="Samples in a batch.")]
 ImageSize = Annotated[int, typer.Option(min=1, help="The side of the square crop, in pixels.")]

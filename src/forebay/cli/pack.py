@@ -68,6 +68,13 @@ def _estimate(source: object, options: dict[str, Any], workers: int | None, is_t
         raise typer.BadParameter("There is no estimate for a table.", param_hint="--dry-run")
     samples, nbytes, estimates = estimate(choose_source(source, checked))
     memory, threads = available_memory(), min(workers or cpu_share(), cpu_share(), samples)
+    if checked.in_place:
+        duration = timedelta(seconds=math.ceil((estimates[0].seconds or 0) / threads))
+        say(
+            f"{count(samples, 'sample')}, {format_size(nbytes)}. The index would take about "
+            f"{format_size(estimates[0].nbytes)}, and {duration} to write. Nothing was written."
+        )
+        return
     say(
         f"{count(samples, 'sample')}, {format_size(nbytes)}. "
         f"This machine has {format_size(memory)} of memory free."
@@ -109,6 +116,18 @@ def pack(
             metavar="NAME", help="Of a source with several splits: train, train+val or all."
         ),
     ] = None,
+    copy: Annotated[
+        bool | None,
+        typer.Option(
+            "--copy/--no-copy",
+            help="Copy the samples (the default for a new pack), or write only an index and read "
+            "them where they lie.",
+        ),
+    ] = None,
+    update: Annotated[
+        bool,
+        typer.Option("--update", help="Bring a finished pack up to date with its source."),
+    ] = False,
     resize: Annotated[
         str | None,
         typer.Option(
@@ -241,12 +260,16 @@ def pack(
     }
     table: dict[str, Any] = {"like": like, "label_map": label_map}
     if dry_run:
-        _estimate(source, options, workers, any(table.values()))
+        if update:
+            raise typer.BadParameter("There is no estimate for an update.", param_hint="--dry-run")
+        _estimate(source, options | {"in_place": copy is False}, workers, any(table.values()))
         return
     started = time.perf_counter()
     from forebay.data.packing.ray_executor import RayExecutor
+    from forebay.data.stores.in_place import InPlacePack
 
     options |= {"on_error": on_error, "max_errors": max_errors, "workers": workers}
+    options |= {"copy": copy, "update": update}
     with RayExecutor(ray) if ray else contextlib.nullcontext() as executor:
         try:
             data = fb.pack(source, dest, executor=executor, **options, **table)
@@ -254,7 +277,11 @@ def pack(
             tell("Stopped. Run again to go on.")
             raise
     classes = f" in {count(len(data.classes), 'class', 'classes')}" if data.classes else ""
+    size = format_size(data.nbytes)
+    if isinstance(store := data._store, InPlacePack):
+        source_size = format_size(store.manifest.source.bytes)
+        size = f"{format_size(store.own_bytes)} of index for {source_size} in {store.root}"
     say(
         f"{dest} holds {count(len(data), 'sample')}{classes}: "
-        f"{format_size(data.nbytes)}, in {time.perf_counter() - started:.1f} s."
+        f"{size}, in {time.perf_counter() - started:.1f} s."
     )

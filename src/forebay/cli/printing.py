@@ -20,6 +20,8 @@ _KEYWORDS = {
     'shuffle="rank_blocks"': "--shuffle rank_blocks",
     "shuffle=True": "--shuffle random",
     "allow_gaps=True": "--allow-gaps",
+    "copy=False": "--no-copy",
+    "update=True": "--update",
     "frames=True": "--frames",
     "flow=True": "--flow",
     "flow=False": "--no-flow",
@@ -37,6 +39,8 @@ def as_flags(message: str) -> str:
     """Rewrite the keyword arguments in a library message as command-line flags."""
     if sys.argv[1:2] not in (["pack"], ["train"]):
         message = message.replace(', or pass on_error="skip" to leave it out', "")
+    if sys.argv[1:2] in (["info"], ["verify"], ["unpack"]):
+        message = re.sub(r"\broot=(?![\w'\"])", "--root", message)
     return re.sub("|".join(map(re.escape, _KEYWORDS)), lambda match: _KEYWORDS[match[0]], message)
 
 

@@ -5,13 +5,14 @@ import typer
 
 from forebay._system.local_paths import local_path
 from forebay._system.terminal import count
-from forebay.cli.options import Pack
+from forebay.cli.options import Pack, Root
 from forebay.cli.printing import say
 
 
 def unpack(
     path: Pack,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    root: Root = None,
 ) -> None:
     """Write a pack's files out again, byte for byte."""
     from forebay._system.remote import locate
@@ -19,4 +20,5 @@ def unpack(
     from forebay.data.stores.paths import open_pack
 
     folder = local_path(folder, "DIR")
-    say(f"Wrote {count(unpacker.unpack(open_pack(locate(path)), folder), 'file')} to {folder}.")
+    files = unpacker.unpack(open_pack(locate(path), root=root), folder)
+    say(f"Wrote {count(files, 'file')} to {folder}.")

@@ -1,6 +1,7 @@
 """What a pack or a folder holds, as plain values."""
 
 import contextlib
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from forebay.data.codecs.packets import H264Codec
 from forebay.data.codecs.text import BytesCodec, TextCodec
 from forebay.data.codecs.tokens import COUNT, is_tokenized
 from forebay.data.spec import Field, Role
+from forebay.data.stores.in_place import InPlacePack
 from forebay.data.stores.protocol import Store
 from forebay.data.stores.sharded import Sharded
 from forebay.errors import DataError
@@ -40,7 +42,8 @@ def summarise(store: Store) -> dict[str, Any]:
         manifest, columns, field = store.manifest, store.index.columns, store.spec.fields[0]
         summary |= {
             "format_version": manifest.version,
-            "shards": len(manifest.shard_bytes),
+            "shards": sum(map(bool, manifest.shard_bytes)),
+            "updates": manifest.generation,
             "source": manifest.source.kind,
             "source_bytes": manifest.source.bytes,
             "skipped": manifest.skipped,
@@ -48,6 +51,11 @@ def summarise(store: Store) -> dict[str, Any]:
             "run_blocks": manifest.run_blocks,
             "window_blocks": manifest.window_blocks,
         }
+        if isinstance(store, InPlacePack):
+            # A web server has no folders, and a bucket may allow reading but not listing.
+            exists = store.root.is_dir() if isinstance(store.root, Path) else None
+            summary |= {"root": str(store.root), "root_exists": exists}
+            summary["own_bytes"] = store.own_bytes
         images = [entry for entry in store.spec.fields if codec_of(entry) is ImageCodec]
         if len(images) == 1:
             summary["crop_indexed"] = int(np.count_nonzero(columns[images[0].column("crop_size")]))

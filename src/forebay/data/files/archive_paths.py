@@ -15,6 +15,8 @@ import xxhash
 from forebay._system.arrays import Array
 from forebay._system.remote import Location, Reader, Url
 from forebay._system.sizes import GIB, MIB, format_size
+from forebay.data.files.origin import Coding, Origin
+from forebay.data.files.refusal import not_in_place
 from forebay.data.strings import StringsBuilder, encode
 from forebay.errors import DataError
 
@@ -100,6 +102,9 @@ class ArchiveNames:
 class Archive:
     """A zip or a tar. Nothing is read until `members` is first used."""
 
+    position_column: int
+    """The column of a member's row that grows with its place in the archive."""
+
     def __init__(self, path: Location, scratch: Location | None) -> None:
         self.path, self.scratch = path, scratch
 
@@ -114,6 +119,15 @@ class Archive:
     def is_in_place(self, number: int) -> bool:
         """Whether any part of a member can be read without all that comes before it."""
         return True
+
+    @property
+    def stretch(self) -> tuple[Location, int]:
+        """The real file that holds the archive's bytes unchanged, and where they start in it."""
+        return stretch_of(self.path)
+
+    def extent(self, number: int) -> tuple[int, int]:
+        """Where a member's data starts in the archive, and how many bytes it takes there."""
+        raise NotImplementedError
 
 
 class InArchive(Url):
@@ -139,19 +153,21 @@ class InArchive(Url):
     def is_in_place(self) -> bool:
         return self.archive.is_in_place(self._file())
 
-    def _member_index(self) -> int | None:
+    @property
+    def number(self) -> int | None:
+        """The file's index among the archive's members, or `None` if this is not a file."""
         if self._number is None:
             self._number = self.archive.members.find(self.inner)
         return self._number
 
     def _file(self) -> int:
-        if (number := self._member_index()) is None:
+        if (number := self.number) is None:
             code = errno.EISDIR if self.is_dir() else errno.ENOENT
             raise OSError(code, os.strerror(code))
         return number
 
     def is_file(self) -> bool:
-        return self._member_index() is not None
+        return self.number is not None
 
     def is_dir(self) -> bool:
         return not self.inner or (
@@ -191,6 +207,32 @@ class InArchive(Url):
     def read_bytes(self) -> bytes:
         with self.open() as file:
             return file.read()
+
+
+def stretch_of(path: Location) -> tuple[Location, int]:
+    """The real file that holds a file's bytes unchanged, and where they start in it.
+
+    For a folder in an archive, the result is that of the archive. Raises `NotInPlaceError`.
+    """
+    if not isinstance(path, InArchive):
+        return getattr(path, "stretch", (path, 0))  # A spooled tar raises.
+    file, start = path.archive.stretch
+    if not path.inner or path.number is None:
+        return file, start
+    if not path.is_in_place:
+        raise not_in_place(f"{path} is compressed in its zip", "unzip it first")
+    return file, start + path.archive.extent(path.number)[0]
+
+
+def origin_of(path: Location, offset: int, size: int, *, is_whole: bool) -> Origin:
+    """Where `size` bytes at `offset` in a file lie, if that file may be in an archive."""
+    if not isinstance(path, InArchive):
+        return Origin(path, offset, size, Coding.WHOLE if is_whole else Coding.PLAIN)
+    if is_whole and not path.is_in_place:
+        (file, start), (at, nbytes) = path.archive.stretch, path.archive.extent(path._file())
+        return Origin(file, start + at, nbytes, Coding.DEFLATED)
+    file, start = stretch_of(path)
+    return Origin(file, start + offset, size)
 
 
 def unreadable(path: Location, error: OSError) -> DataError:

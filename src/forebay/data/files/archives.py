@@ -1,10 +1,11 @@
 """Resolve a path or URL that may lead into a zip or a tar, such as data.zip/train."""
 
+import glob
 from collections.abc import Collection
 from typing import Any
 
 from forebay._system.remote import Location, Url, locate
-from forebay.data.files.archive_paths import InArchive
+from forebay.data.files.archive_paths import InArchive, stretch_of
 from forebay.data.files.folders import entries
 from forebay.data.files.tars import Tar
 from forebay.data.files.zips import Zip
@@ -22,18 +23,32 @@ def locate_in(given: Any, storage: Any = None, scratch: Location | None = None) 
 
 def locate_file(given: Any, storage: Any = None, scratch: Location | None = None) -> Location:
     """As `locate_in`, but an archive at the path's end stays a file."""
-    path = above = locate(given, storage)
+    path = locate(given, storage)
     if isinstance(path, InArchive):
         return path
-    ancestors = []
-    while above.name and not _is_host(above):
-        ancestors.append(above)
-        above = above.parent
     inside: Location | None = None
-    for ancestor in reversed(ancestors[1:]):
+    for ancestor in _lineage(path)[:-1]:
         here = as_folder(ancestor if inside is None else inside / ancestor.name, scratch)
         inside = here if isinstance(here, InArchive) else None
     return path if inside is None else inside / path.name
+
+
+def check_not_compressed(given: Any, storage: Any) -> None:
+    """Refuse a path that is or leads into a compressed tar, before that tar is spooled."""
+    for path in _lineage(locate(given, storage)):
+        if glob.has_magic(path.name) or "{" in path.name:
+            return
+        if READABLE_TAR.fullmatch(path.name):
+            stretch_of(as_folder(path, None))
+
+
+def _lineage(path: Location) -> list[Location]:
+    """The folders that lead to a path, from the top, and then the path itself."""
+    paths = []
+    while path.name and not _is_host(path):
+        paths.append(path)
+        path = path.parent
+    return paths[::-1]
 
 
 def _is_host(path: Location) -> bool:

@@ -1,7 +1,6 @@
 """Where bytes lie in a source, so that a pack in place can refer to them and not copy them."""
 
 import enum
-import posixpath
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,13 +60,13 @@ def joined(pieces: Iterable[bytes]) -> bytes:
 
 def address(path: Location) -> str:
     """A file's absolute path, or its URL with no credentials."""
-    return str(path.absolute())
+    if isinstance(path := path.absolute(), Path) and ".." in path.parts:
+        # The pack must not depend on the folder that it happened to be made from.
+        climb = len(path.parts) - path.parts[::-1].index("..")
+        path = Path(*path.parts[:climb]).resolve().joinpath(*path.parts[climb:])
+    return str(path)
 
 
 def name_under(root: Location, file: Location) -> str:
     """The name that a pack keeps for a file: relative if it is under `root`, else its address."""
-    top, whole = address(root).rstrip("/") + "/", address(file)
-    if isinstance(file, Path) and whole.startswith(top):
-        inner = whole.removeprefix(top)
-        return whole if ".." in inner.split(posixpath.sep) else inner
-    return whole.removeprefix(top)
+    return address(file).removeprefix(address(root).rstrip("/") + "/")

@@ -25,6 +25,8 @@ from forebay._system.terminal import Progress
 from forebay.data.files import archive_paths
 from forebay.data.files.archive_paths import Archive, ArchiveNames, InArchive
 from forebay.data.files.folders import has_clutter
+from forebay.data.files.refusal import not_in_place
+from forebay.data.files.room import check_room
 from forebay.data.files.spool import Spool
 from forebay.errors import DataError, ForebayError, UsageError
 
@@ -150,19 +152,27 @@ def _decompressor(path: Location) -> Callable[[IO[bytes]], Any] | None:
 class Tar(Archive):
     """A tar, perhaps compressed. A member's row is its size, stamp and offset."""
 
+    position_column = 2
+
     def __init__(self, path: Location, scratch: Location | None, spool: Spool | None = None):
         super().__init__(path, scratch)
         self._spool = spool
         self._members: ArchiveNames | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"path": self.path, "plain": self.plain.absolute(), "_members": self.members}
+        state = {"path": self.path, "plain": self.plain.absolute(), "_members": self.members}
+        return state | {"_decompress": None}
+
+    @functools.cached_property
+    def _decompress(self) -> Callable[[IO[bytes]], Any] | None:
+        return _decompressor(self.path)
 
     @functools.cached_property
     def plain(self) -> Location:
         """The tar as a file that can be read in any order."""
-        if (decompress := _decompressor(self.path)) is None:
+        if (decompress := self._decompress) is None:
             return self.path
+        check_room(self.scratch, self.path.stat().st_size)
         spooled = _Spooled(self.path, self._spool or Spool(self.scratch))
         self._members = spooled.fill(decompress)
         return spooled
@@ -179,6 +189,16 @@ class Tar(Archive):
         assert self._members is not None
         return self._members
 
+    @property
+    def stretch(self) -> tuple[Location, int]:
+        if self._decompress is not None:
+            raise _compressed(self.path)
+        return archive_paths.stretch_of(self.plain)
+
+    def extent(self, number: int) -> tuple[int, int]:
+        size, _, start = self.members.rows[number].tolist()
+        return start, size
+
     @functools.cached_property
     def _file(self) -> File | RemoteFile:
         return open_file(self.plain)
@@ -187,6 +207,10 @@ class Tar(Archive):
         size, _, start = self.members.rows[number].tolist()
         file = self._file
         return lambda offset, out: file.read(start + offset, out[: max(size - offset, 0)])
+
+
+def _compressed(path: Location) -> UsageError:
+    return not_in_place(f"{path} is compressed as one stream", "decompress it to a .tar first")
 
 
 def _listed(path: Location, members: Iterator[tarfile.TarInfo]) -> ArchiveNames:
@@ -216,6 +240,10 @@ class _Spooled(Url):
             f"{self} is compressed, and what was read from it cannot be sent to an executor.\n"
             "Leave executor out, or unpack it first."
         )
+
+    @property
+    def stretch(self) -> NoReturn:
+        raise _compressed(self)
 
     def stat(self) -> Any:
         return types.SimpleNamespace(st_size=self._size, st_mtime_ns=self._status.st_mtime_ns)

@@ -42,6 +42,8 @@ _last_sent: dict[int, ArchiveNames] = {}
 class Zip(Archive):
     """A zip file. A member's row is its size, CRC, method, packed size, start and end."""
 
+    position_column = 4
+
     def __init__(
         self, path: Location, scratch: Location | None, piece_bytes: int = _PIECE_BYTES
     ) -> None:
@@ -78,6 +80,15 @@ class Zip(Archive):
 
     def is_in_place(self, number: int) -> bool:
         return bool(self.members.rows[number, 2] == zipfile.ZIP_STORED)
+
+    @functools.cached_property
+    def data_starts(self) -> Array:
+        """Where each member's data starts, or 0 until its own header, which says so, is read."""
+        return np.zeros(len(self.members.rows), np.int64)
+
+    def extent(self, number: int) -> tuple[int, int]:
+        start = self.data_starts.item(number) or _MemberReader(self, number).find_data()
+        return start, self.members.rows.item(number, 3)
 
 
 def _digest_of(members: ArchiveNames) -> int:
@@ -230,8 +241,11 @@ class _MemberReader:
             for _ in self._pieces():
                 pass
             self._archive.checked.add(self._number)
-        file, start = self._archive.file, self._data_start(self._fetch(self._start, 1024))
+        file, start = self._archive.file, self.find_data()
         return lambda offset, out: file.read(start + offset, out)
+
+    def find_data(self) -> int:
+        return self._data_start(self._fetch(self._start, 1024))
 
     def _fetch(self, start: int, most: int) -> memoryview:
         data = np.empty(min(most, self._end - start), np.uint8).data
@@ -244,6 +258,7 @@ class _MemberReader:
         start: int = self._start + _LOCAL_HEADER.size + name_size + extra_size
         if signature != b"PK\3\4" or start + self._packed_size > self._end:
             raise _damaged("its header is wrong")
+        self._archive.data_starts[self._number] = start
         return start
 
     def _packed(self) -> Iterator[memoryview]:

@@ -12,8 +12,10 @@ from forebay._system.atomic import write_aside
 from forebay._system.remote import Location
 from forebay._system.terminal import Progress
 from forebay.data.codecs.record import MOST_RECORD_BYTES
+from forebay.data.files.room import check_room
 from forebay.data.format import manifest
 from forebay.data.format.rows import RowLayout, row_bytes, seal_rows
+from forebay.data.packing.estimate import replaced_bytes
 from forebay.data.packing.shard_writer import results
 from forebay.data.packing.shards import (
     Shard,
@@ -54,6 +56,9 @@ def write_rows(
     executor: Executor | None,
 ) -> None:
     pending = [shard for shard in shards if read_part(shard, folder, work) is None]
+    if not hasattr(source, "at_hand"):  # A spool gives its room back as the shards are written.
+        needed = sum(layout.shard_bytes(shard.number) for shard in pending)
+        check_room(folder, needed - replaced_bytes(pending, folder))
     done = layout.samples - sum(layout.rows_in(shard.number) for shard in pending)
     at_once = max(source.slice_bytes // layout.stride, 1)
 

@@ -12,6 +12,7 @@ import numpy as np
 from forebay._system.remote import Location
 from forebay._system.terminal import Progress, count, warn
 from forebay.data.codecs.record import Record
+from forebay.data.packing.estimate import check_room_for
 from forebay.data.packing.records import build_records
 from forebay.data.packing.shards import Shard, read_part, write_shard
 from forebay.data.skip_policy import SkipPolicy, reason
@@ -51,6 +52,7 @@ def write_shards(
             stale += part is None and (work / shard.part_name).exists()
         else:
             skips.add(part.skipped)
+    check_room_for(source, pending, folder)
     if stale:
         warn(f"The source or the options have changed, so {count(stale, 'shard')} will be redone.")
     total = len(source.listing.keys)

@@ -10,6 +10,7 @@ from forebay._system.sizes import MIB
 from forebay.data.codecs.array import storable
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.row import RowCodec
+from forebay.data.files.refusal import not_in_place
 from forebay.data.labels import as_classes
 from forebay.data.sources.options import Options
 from forebay.data.spec import Spec
@@ -55,6 +56,8 @@ class Arrays:
 
     def __init__(self, values: tuple[Any, ...], options: Options) -> None:
         options.allow("A tuple of arrays", "classes")
+        if options.in_place:
+            raise not_in_place("Arrays are stored as mixed rows, each with a checksum")
         names = field_names(len(values))
         self._arrays = [_as_array(value, name) for value, name in zip(values, names, strict=True)]
         for name, array in zip(names, self._arrays, strict=True):

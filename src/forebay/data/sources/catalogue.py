@@ -4,9 +4,12 @@ To add a source, write a module beside this one and list its finder in `_FINDERS
 `None` for an argument that it does not recognise. The first finder to return a source wins.
 """
 
+import os
 from collections.abc import Callable
 from typing import Any
 
+from forebay.data.files.archives import check_not_compressed
+from forebay.data.files.patterns import listed
 from forebay.data.sources import arrays, paths, splits
 from forebay.data.sources.arrow import finder as arrow_finder
 from forebay.data.sources.coco import source as coco
@@ -48,6 +51,8 @@ def choose_source(source: Any, options: Options, storage: Any = None) -> Source 
             "Name the DataFrame's column to predict, with target=. If a column has the paths of "
             "images, pass root= too. If it has their bytes, save it as Parquet and pack that."
         )
+    if options.in_place and isinstance(holder := options.root or source, str | os.PathLike):
+        check_not_compressed(listed(os.fspath(holder))[0], storage)
     source, options = splits.narrowed(source, options, storage)
     for find in _FINDERS:
         if (chosen := find(source, options, storage)) is not None:

@@ -16,7 +16,8 @@ from forebay.data.codecs.mask import MaskCodec
 from forebay.data.codecs.record import Record
 from forebay.data.inference import infer_spec, is_mask_name
 from forebay.data.sources import timed_values
-from forebay.data.sources.listing import Listing, read_source
+from forebay.data.sources.in_place import source_bytes
+from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import VIDEO_OPTIONS, Options
 from forebay.data.sources.sample_values import RecordBuilder, value_of
 from forebay.data.spec import Field, Role, Spec
@@ -123,8 +124,15 @@ class InFile:
     offset: int = 0
     size: int | None = None
 
-    def read(self) -> Any:
-        return self.convert(bytes(read_source(self.path, self.offset, self.size)))
+    def read(self, *, files: list[bytes] | None = None) -> Any:
+        """Read the value. For a pack in place, its bytes and their origin are added to `files`."""
+        data = source_bytes(self.path, self.offset, self.size, in_place=files is not None)
+        if files is not None:
+            files.append(data)
+        return self.value_from(data)
+
+    def value_from(self, data: bytes) -> Any:
+        return self.convert(data)
 
 
 class FieldSource:
@@ -155,12 +163,13 @@ class FieldSource:
 
     def build(self, index: int, record: Record) -> None:
         builder, values = RecordBuilder(record, self._options), iter(self.values(index))
+        files: list[bytes] | None = [] if self.listing.in_place else None
         for field in self.spec.fields:
             if field.is_label:
                 LabelCodec.add(record, self.listing.labels[index])
                 continue
             given = next(values)
-            value = value_of(given.read() if isinstance(given, InFile) else given)
+            value = value_of(given.read(files=files) if isinstance(given, InFile) else given)
             if value.codec.name != field.codec and not (field.timed and value.codec.timed):
                 raise BadMediaError(
                     f"has {value.codec.name} as its {field.name}, where other samples have "
@@ -168,6 +177,11 @@ class FieldSource:
                 )
             builder.add(field, value)
         builder.finish()
+        # Text and arrays are decoded and encoded again, which mostly gives their files' own bytes.
+        for file in filter(None, files or ()):
+            record.pieces = [
+                file if type(piece) is bytes and piece == file else piece for piece in record.pieces
+            ]
 
     def only(self, samples: Array) -> "FieldSource":
         return _SendableSubset(self, samples)

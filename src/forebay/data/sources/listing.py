@@ -1,6 +1,6 @@
 """The protocols that the packer needs a source to implement."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol, runtime_checkable
 
 import numpy as np
@@ -31,11 +31,19 @@ class Listing:
     """For a pack in place whose samples share files, numbers that sort them as they lie there."""
     is_positional: bool = False
     """Whether keys are just row numbers. Stamps are then digests, which alone identify samples."""
+    could_stay_in_place: bool = False
+    """For a copy, whether it stores the bytes of `sizes` unchanged and `copy=False` would work."""
+
+    @property
+    def in_place(self) -> bool:
+        return self.root is not None
 
     def only(self, samples: Array) -> "Listing":
         columns = self.sizes[samples], self.stamps[samples], self.labels[samples]
         root = self.root and self.root.absolute()
-        return Listing(self.keys.only(samples), *columns, [], self.growth, root)
+        places = None if self.places is None else self.places[samples]
+        part = Listing(self.keys.only(samples), *columns, [], self.growth, root, places)
+        return replace(part, could_stay_in_place=self.could_stay_in_place)
 
 
 @runtime_checkable

@@ -9,7 +9,7 @@ from forebay._credentials import redacted
 from forebay._system.remote import Location
 from forebay._system.terminal import some
 from forebay.data import split_names
-from forebay.data.files.archive_paths import InArchive
+from forebay.data.files.archive_paths import InArchive, stretch_of
 from forebay.data.files.archives import as_folder, locate_file, unwrapped
 from forebay.data.files.folder_kinds import check_one_kind, commonest, kinds_in
 from forebay.data.files.folder_layouts import above_splits, split_folders, subfolders
@@ -146,7 +146,10 @@ def _tars(files: list[Location], options: Options) -> list[Tar]:
                 f"{file} is neither a folder nor a .tar or .zip file. A table needs its target."
             )
     spool = Spool(options.scratch)
-    return [Tar(file, options.scratch, spool) for file in files]
+    tars = [Tar(file, options.scratch, spool) for file in files]
+    for tar in tars if options.in_place else ():
+        stretch_of(InArchive(tar))  # Refuse a compressed tar before any is read.
+    return tars
 
 
 def _webdataset(tars: list[Tar], options: Options) -> Source:

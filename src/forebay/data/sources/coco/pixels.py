@@ -77,10 +77,10 @@ class Masks(InFile):
     `convert` is the titles and segmentations, and the image's `Canvas`.
     """
 
-    def read(self) -> marks.Mask:
+    def value_from(self, data: bytes) -> marks.Mask:
         segmentations, canvas = self.convert
         # The annotated size may be false, so it is checked before any memory is taken.
-        height, width = canvas.loaded_size(InFile(bytes, self.path).read())
+        height, width = canvas.loaded_size(data)
         if max(len(segmentations), 1) * height * width > instances.MOST_BYTES:
             raise BadMediaError("has masks that would take more than the limit of 8 GiB")
         masks = np.empty((len(segmentations), height, width), np.uint8)

@@ -21,6 +21,7 @@ from forebay.data.sources.coco.boxes import check_format
 from forebay.data.sources.coco.keypoint_sides import flip_pairs
 from forebay.data.sources.coco.pixels import Canvas, Masks, require_pycocotools
 from forebay.data.sources.fields import FieldSource, InFile
+from forebay.data.sources.in_place import in_folder
 from forebay.data.sources.listing import Listing, Source
 from forebay.data.sources.named_files import MISSING, NamedFiles, stamp_order
 from forebay.data.sources.options import Options
@@ -100,7 +101,9 @@ class Coco(FieldSource):
         fields = tuple(
             codecs[kind].new_field(name, **details.get(kind, {})) for name, kind in asked.items()
         )
-        super().__init__(Spec(fields, named=True), self._list(files, classes), options)
+        listed = self._list(files, classes)
+        listing = in_folder(listed, fields, options, folder, lambda at: [listed.keys[at]])
+        super().__init__(Spec(fields, named=True), listing, options)
 
     def _flip_pairs(self, has_labels: bool) -> tuple[FlipPairs, ...]:
         """As `Field.flip_pairs`, from the names that the categories give their keypoints."""

@@ -8,7 +8,8 @@ from forebay.data.codecs.image import ImageCodec
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.preparing import prepare_image
 from forebay.data.codecs.record import Record
-from forebay.data.sources.listing import Listing, read_source
+from forebay.data.sources.in_place import in_folder, source_bytes
+from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import Options
 from forebay.data.stores.image_files import image_spec, list_images
 from forebay.data.suffixes import suffix_of
@@ -40,11 +41,13 @@ class ImageFolder(FolderSource):
         options.allow("A folder of images", "resize", "labels", "classes", "exif_rotate")
         self._root, self._options = root, options
         self.spec = image_spec(options.upright)
-        self.listing = Listing(*list_images(root, options.labels, options.classes))
+        listing = Listing(*list_images(root, options.labels, options.classes))
+        keys = listing.keys
+        self.listing = in_folder(listing, self.spec.fields, options, root, lambda at: [keys[at]])
 
     def build(self, index: int, record: Record) -> None:
         key = self.listing.keys[index]
-        data = bytes(read_source(self._root / key))
+        data = source_bytes(self._root / key, in_place=self.listing.in_place)
         image = prepare_image(data, self._options.resize, self._options.upright)
         ImageCodec.add_file(record, self.spec.fields[0], suffix_of(key), image)
         LabelCodec.add(record, self.listing.labels[index])

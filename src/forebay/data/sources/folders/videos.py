@@ -3,7 +3,7 @@ import contextlib
 import copy
 import dataclasses
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -20,7 +20,8 @@ from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.record import Record
 from forebay.data.files.folders import FolderEntry, entries, size_and_stamp, walk
 from forebay.data.files.frames import check_numbering, in_natural_order
-from forebay.data.sources import videos
+from forebay.data.files.refusal import not_in_place
+from forebay.data.sources import in_place, videos
 from forebay.data.sources.folders.images import FolderSource
 from forebay.data.sources.listing import Listing, read_source
 from forebay.data.sources.options import Options
@@ -40,6 +41,9 @@ class VideoFolder(FolderSource):
         self._root, self.kind, self._options = root, kind, options
         title = f"A folder of {kind.removesuffix('s')} files"
         options.allow(title, "resize", "labels", "classes", *_OPTIONS_BY_KIND[kind])
+        if options.in_place and kind != "images":
+            is_video = kind == "video"
+            raise not_in_place(in_place.VIDEO_IS_CHANGED if is_video else in_place.FRAMES_ARE_CODED)
         builder, facts = StringsBuilder(), array.array("q")
         for key, files in self._videos():
             builder.append(key)
@@ -60,6 +64,13 @@ class VideoFolder(FolderSource):
         self.spec = Spec((self._field(), LabelCodec.new_field("y")))
         if kind == "video" and not videos.are_compressed(self.spec.fields):
             self.listing = dataclasses.replace(self.listing, growth=videos.DECODED_GROWTH)
+        if kind == "images":
+            fields = self.spec.fields
+            self.listing = in_place.in_folder(self.listing, fields, options, root, self._paths)
+
+    def _paths(self, index: int) -> list[str]:
+        key = self.listing.keys[index]
+        return [f"{key}/{name}" for name in self._names(key)]
 
     def _videos(self) -> Iterator[tuple[str, list[FolderEntry]]]:
         empty, parents = [], set()
@@ -121,11 +132,15 @@ class VideoFolder(FolderSource):
     def _frames(self, key: str, names: list[str]) -> Iterator[tuple[str, Array | bytes]]:
         for name in names:
             try:
-                data = read_source(self._root / key / name)
-                frame = _FRAME_READERS[self.kind](data)
+                frame = self._frame(self._root / key / name)
             except BadMediaError as problem:
                 raise BadMediaError(str(problem), name) from None
             yield name, frame
+
+    def _frame(self, path: Location) -> Array | bytes:
+        if self.kind == "images":
+            return in_place.source_bytes(path, in_place=self.listing.in_place)
+        return (read_flo if self.kind == "flo" else _npy_frame)(read_source(path))
 
     @property
     def resizes(self) -> bool:
@@ -175,10 +190,3 @@ def _npy_frame(data: memoryview) -> Array:
             f"has the shape {frame.shape}, which looks like C×H×W; save it as H×W×C"
         )
     return frame.astype(frame.dtype.name, copy=False)
-
-
-_FRAME_READERS: dict[str, Callable[[memoryview], Array | bytes]] = {
-    "images": bytes,
-    "flo": read_flo,
-    "npy": _npy_frame,
-}

@@ -18,6 +18,7 @@ from forebay.data.sources.fields import (
     InFile,
     with_first_masks,
 )
+from forebay.data.sources.in_place import in_folder
 from forebay.data.sources.listing import Listing
 from forebay.data.sources.named_files import MISSING, NamedFiles, stamp_order
 from forebay.data.sources.options import Options
@@ -187,7 +188,8 @@ class PathTable(FieldSource):
             self._check_repeats(self._by_field.get(layout.target, self._labels))
         found = with_first_masks(fields, len(self._places), self._value)
         is_named = bool(options.fields) or (is_metadata and not targets)
-        super().__init__(Spec(found, is_named), self._list(), options)
+        listing = in_folder(self._list(), found, options, root, self._paths)
+        super().__init__(Spec(found, is_named), listing, options)
         for note in table.table.notes:
             warn(note)
 
@@ -248,6 +250,9 @@ class PathTable(FieldSource):
             stamps[row] = digest >> 1
         stamp_order(stamps, self._files[0].keys)
         return Listing(self._files[0].keys, sizes, stamps, self._labels, self._classes)
+
+    def _paths(self, index: int) -> list[str]:
+        return [files.keys[index] for files in self._files]
 
     def describe_sample(self, index: int) -> str:
         if key := self.listing.keys[index]:

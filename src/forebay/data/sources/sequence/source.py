@@ -22,6 +22,7 @@ from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.packets import PacketsCodec
 from forebay.data.codecs.row import RowCodec
 from forebay.data.codecs.text import BytesCodec, TextCodec
+from forebay.data.files.refusal import not_in_place
 from forebay.data.format import manifest
 from forebay.data.inference import label_name
 from forebay.data.labels import UNLABELLED, as_classes
@@ -75,6 +76,11 @@ class Sequence(FieldSource):
     def __init__(self, samples: Any, options: Options) -> None:
         taken = "classes", "exif_rotate", "max_error", "resize"
         options.allow("A sequence of samples", *taken, *VIDEO_OPTIONS)
+        if options.in_place:
+            raise not_in_place(
+                "The values of a sequence or an iterable are made in Python",
+                "list their files in a table of paths and pack that",
+            )
         self._video_file_bytes = 0
         self._hashes_lengths = _pack_version(options) >= _FIRST_VERSION_WITH_LENGTHS
         is_iterable = isinstance(samples, ReadOnce)

@@ -23,6 +23,7 @@ from forebay.data.sources.fields import (
     picture_mark,
     with_first_masks,
 )
+from forebay.data.sources.in_place import check_fields, in_tars
 from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import VIDEO_OPTIONS, Options
 from forebay.data.sources.webdataset.samples import Chosen, TarMember, TarSamples, split_name
@@ -71,6 +72,7 @@ class WebDatasetFields(FieldSource):
             raise UsageError("fields has only a label. Add the field that it is the label of.")
         taken = "fields", "resize", "max_error", "exif_rotate", *VIDEO_OPTIONS
         options.allow("WebDataset tars with these fields", *taken, "classes" if spec.label else "")
+        check_fields(spec.fields, options)
         self._samples = samples = TarSamples(paths := list(paths), self._choose)
         for wanted in self._wanted:
             if not any(samples.endings[ending] for ending in wanted.endings):
@@ -88,6 +90,7 @@ class WebDatasetFields(FieldSource):
             spec.fields, len(samples.sizes), lambda f, index: self.values(index)[stored.index(f)]
         )
         self._wanted = [w._replace(field=f) for w, f in zip(self._wanted, fields, strict=True)]
+        listing = in_tars(listing, fields, options, paths, samples.places)
         super().__init__(Spec(fields, spec.named), listing, options)
 
     def _choose(self, path: Location, group: list[TarMember]) -> Chosen:

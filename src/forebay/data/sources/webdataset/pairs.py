@@ -15,7 +15,8 @@ from forebay.data import labels, split_names
 from forebay.data.codecs.image import ImageCodec
 from forebay.data.codecs.preparing import prepare_image
 from forebay.data.codecs.record import Record, check_size
-from forebay.data.sources.listing import Listing, read_source
+from forebay.data.sources.in_place import in_tars, source_bytes
+from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import Options
 from forebay.data.sources.webdataset.samples import Chosen, TarMember, TarSamples, fields_for
 from forebay.data.stores.image_files import image_spec
@@ -50,7 +51,8 @@ class WebDataset:
         elif lacking := lacking - int(self._lost_label.sum()):
             warn(f"With no .cls member, {count(lacking, 'sample')} got the label -1.")
         numbered = labels.number(names, options.classes)
-        self.listing = Listing(keys, samples.sizes, samples.stamps, *numbered)
+        listing = Listing(keys, samples.sizes, samples.stamps, *numbered)
+        self.listing = in_tars(listing, self.spec.fields, options, paths, samples.places)
 
     def only(self, samples: Array) -> Self:
         part = copy.copy(self)
@@ -66,7 +68,7 @@ class WebDataset:
         check_size(self.listing.sizes[index])
         first_suffix = suffix_of(self._samples.names[index])
         for suffix, path, offset, size in self._samples.members(index):
-            data = bytes(read_source(path, offset, size))
+            data = source_bytes(path, offset, size, in_place=self.listing.in_place)
             if record.length:
                 record.add(suffix, data)
             elif first_suffix not in IMAGE_SUFFIXES:

@@ -162,6 +162,11 @@ class TarSamples:
             offset, size = self._members[member].tolist()
             yield self._suffixes[member], path, offset, size
 
+    def places(self, index: int) -> tuple[int, bytes]:
+        """The number of a sample's tar, and the offsets and sizes of its chosen members."""
+        first, end = self._firsts[index : index + 2].tolist()
+        return self._tars.item(index), self._members[first:end].tobytes()
+
     def endings_found(self) -> str:
         counts = [f"{times:,} .{ending}" for ending, times in self.endings.most_common()]
         return some(counts, shown=_ENDINGS_SHOWN)
