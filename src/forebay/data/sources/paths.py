@@ -17,7 +17,7 @@ from forebay.data.files.folders import entries, walk
 from forebay.data.files.patterns import files_named, listed
 from forebay.data.files.spool import Spool
 from forebay.data.files.tars import Tar
-from forebay.data.format.manifest import INDEX_NAME
+from forebay.data.format.destination import has_index
 from forebay.data.sources.folders.images import ImageFolder
 from forebay.data.sources.folders.videos import VideoFolder
 from forebay.data.sources.listing import Source
@@ -99,7 +99,7 @@ def _archived(top: Location, options: Options) -> Source:
 
 
 def _folder(path: Location, options: Options) -> Source:
-    if (path / INDEX_NAME).exists():
+    if has_index(path):
         raise UsageError(f"{path} is a pack already. To pack it another way, unpack it first.")
     if options.labels is None:
         path = above_splits(path)

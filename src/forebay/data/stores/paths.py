@@ -94,10 +94,10 @@ def open_pack(
         raise DataError(f"{path} {fault}.")
     while True:
         chosen = newest = manifest.read_manifest(path)
-        if generation is not None and generation < newest.generation:
-            if (path / generations.retired_name(generation)).exists():
-                chosen, _ = generations.read_retired(path, generation)
+        earlier = newest.generation if generation is None else generation
         try:
+            if earlier < newest.generation and (path / generations.retired_name(earlier)).exists():
+                chosen, _ = generations.read_retired(path, earlier)
             store = _open_generation(path, chosen, caching, root, storage_options)
             if check_shards:
                 _check_shards(path, chosen.shard_bytes)

@@ -50,7 +50,7 @@ def read_state(state: Any, sequence: dict[str, Any]) -> tuple[int, int, tuple[in
             f"This loader state is from other data ({state.get('samples')!r} samples, fingerprint "
             f"{state.get('data')!r}) than this loader's ({sequence['samples']} samples, "
             f"{sequence['data']!r}).\nOpen the data that it was saved with, or call set_epoch "
-            "to start an epoch afresh."
+            "to start an epoch afresh, as you must if the pack has been updated since."
         )
     if isinstance(state.get("grouping"), Mapping) != (state["version"] > _UNGROUPED_VERSION):
         raise DataError(

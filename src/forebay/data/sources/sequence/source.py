@@ -132,7 +132,7 @@ class Sequence(FieldSource):
             fields[at] = LabelCodec.new_field(fields[at].name, dtype="int64")
         labels = np.full(self.samples, UNLABELLED) if self.labels is None else self.labels
         self.at_hand = once.kept.at_hand if once else None
-        listing = Listing(keys.finish(), sizes, stamps, labels, self.classes)
+        listing = Listing(keys.finish(), sizes, stamps, labels, self.classes, is_positional=True)
         super().__init__(Spec(tuple(fields), self._named), listing, options, self._video_file_bytes)
 
     def _inspect(self, index: int) -> tuple[Any, tuple[int, int, bool, int]]:
