@@ -1,7 +1,7 @@
 """What the sources of files share for `copy=False`: their root, their order and their refusals."""
 
 import dataclasses
-import os
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
@@ -116,7 +116,8 @@ def _for_a_copy(
 
 def common_folder(files: list[Location]) -> Location:
     """The deepest folder that holds all the files, or the first one's if they share none."""
-    shared = os.path.commonprefix(list(map(address, files))).rpartition("/")[0]
+    levels = zip(*(address(file).split("/")[:-1] for file in files), strict=False)
+    shared = "/".join(names[0] for names in itertools.takewhile(lambda n: len(set(n)) == 1, levels))
     if isinstance(files[0], Path):
         return Path(shared or "/")
     folder = files[0].parent
