@@ -40,6 +40,8 @@ def _describe_order(order: Order) -> str:
         sequence = "bucket by bucket" if order.rule.buckets else "longest first"
     if order.blocks:
         sequence += f" in blocks of {order.blocks.records:,}, windows of {order.blocks.window:,}"
+    if order.row_groups and order.by_row_groups:
+        sequence += f" in windows of {order.row_groups.window} row groups"
     if order.splits:
         sequence += ", each rank in its own"
     if order.mix:

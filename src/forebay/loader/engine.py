@@ -104,6 +104,8 @@ class Engine:
         memory = LoaderMemory(reservation, needs, output.streams and output.streams.pin)
         self._resources.callback(memory.close)
         order.weigh()
+        if order.row_groups:
+            self._resources.enter_context(order.row_groups.lent())
         sizes, depth = memory.plan.buffers, memory.plan.depth
         if has_tokens and sharing == 1:
             chunk = min(producer.chunk_samples, sizes.prepared)
@@ -272,4 +274,5 @@ def _needs(producer: Producer, order: Order, threads: int, rows: int, batch: int
         window=blocks.window * order.repeats if blocks else 0,
         record=-(-(store.nbytes // len(store)) // order.repeats) if store else 0,
         most_windows=blocks.run if blocks and store and store.is_remote else 0,
+        row_groups=order.row_groups.cache_bytes if order.row_groups else 0,
     )

@@ -88,6 +88,8 @@ class LoaderNeeds:
     record: int = 0
     most_windows: int = 0
     """For remote data, how many windows one request may serve."""
+    row_groups: int = 0
+    """For Parquet in place, the row groups that are kept or being inflated."""
     most_steps: int = 1
     """For rows and tokens, how many batches may be gathered at once."""
     measured: Measured = Measured()
@@ -177,6 +179,7 @@ def plan_memory(
         "threads": threads * (_THREAD_BYTES + min(needs.epoch_size, prepared) * sample.draws),
         "mixing labels": threads * mixing,
         "decoding": threads * scratch + shared,
+        "row groups of Parquet": needs.row_groups,
         "reading": longest + needs.window * _WINDOW_BYTES_A_RECORD,
     }
     spare = budget - sum(required.values())

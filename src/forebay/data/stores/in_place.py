@@ -42,6 +42,7 @@ class InPlacePack(Pack):
     ) -> None:
         super().__init__(files, manifest, index)
         self.root, self.own_bytes = root.folder, self.nbytes
+        self.row_groups = root.row_groups
         stored = self.columns["stored"]
         starts = np.zeros(len(self) + 1, np.int64)
         starts[1:] = self.columns["length"][stored]

@@ -8,7 +8,7 @@ import functools
 import re
 import zlib
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,12 +16,14 @@ import numpy as np
 
 from forebay._system.limits import open_file_limit
 from forebay._system.reading import PAGE, File
-from forebay._system.remote import Location, UnreachableError, Url, locate
+from forebay._system.remote import Location, RemoteFile, UnreachableError, Url, locate, open_file
 from forebay._system.sizes import KIB, MIB, round_up
 from forebay.data.codecs.references import Reference
 from forebay.data.files.origin import Coding
 from forebay.data.stores.protocol import Readable
+from forebay.data.stores.row_groups import RowGroupCache
 from forebay.errors import DataError, UsageError
+from forebay.media.images import BadMediaError
 
 BUFFER_BYTES = 256 * KIB
 """The most that one reader holds while it reads a local file past the page cache."""
@@ -74,6 +76,8 @@ class SourceRoot:
 
     folder: Location
     storage: Mapping[str, Any] | None
+    row_groups: RowGroupCache = field(default_factory=RowGroupCache)
+    """Shared by all readers of the pack."""
 
     @classmethod
     def of(
@@ -140,6 +144,10 @@ class SourceFiles:
         failures: list[Failure] = []
         for name, items in by_file.items():
             try:
+                inflated = [item for item in items if item.reference.coding == Coding.ROW_GROUP]
+                failures += self._fill_inflated(inflated, cached)
+                if not (items := [i for i in items if i.reference.coding != Coding.ROW_GROUP]):
+                    continue
                 if isinstance(where := self._where(name), Url):
                     failures += self._fill_remote(where, items)
                 else:
@@ -147,6 +155,19 @@ class SourceFiles:
             except (OSError, ChangedError) as error:
                 failures += [(item, error.with_traceback(None)) for item in items]
         return failures
+
+    def _fill_inflated(self, items: list[Wanted], cached: bool) -> Iterator[Failure]:
+        for item in items:
+            opener = functools.partial(self._open_whole, item.name)
+            try:
+                values = self.root.row_groups.values(item.name, item.detail, opener, cached=cached)
+            except BadMediaError:
+                yield item, ChangedError()
+            else:
+                yield from _deliver([item], 0, values)
+
+    def _open_whole(self, name: str) -> File | RemoteFile:
+        return open_file(self.root.file(name))
 
     def _fill_local(self, path: str, items: list[Wanted], cached: bool) -> Iterator[Failure]:
         if (first := items[0]).reference.coding != Coding.WHOLE:
@@ -195,7 +216,10 @@ class SourceFiles:
         """Take a reference's bytes out of the page cache."""
         if isinstance(path := self._where(name), str):
             file = File(path) if reference.coding == Coding.WHOLE else self._local(name)
-            file.drop(reference.offset, reference.offset + reference.nbytes)
+            if reference.coding == Coding.ROW_GROUP:  # Its offset is not one in the file.
+                file.drop(0, file.size)
+            else:
+                file.drop(reference.offset, reference.offset + reference.nbytes)
 
 
 def _read(file: File, offset: int, length: int) -> memoryview:

@@ -19,6 +19,7 @@ from forebay.loader.sampling.blocks import BlockShuffle, block_sizes, disk_order
 from forebay.loader.sampling.grouped_batches import GroupedBatches
 from forebay.loader.sampling.grouping import Grouping
 from forebay.loader.sampling.mixture import BILLION, Mixture, Piece, billionths, pieces_of
+from forebay.loader.sampling.row_groups import RowGroups, has_row_groups
 from forebay.loader.sampling.sample_weights import SampleWeights, weight_bytes
 from forebay.loader.sampling.size_table import SizeTable
 
@@ -85,6 +86,14 @@ class Order:
         self._mixture: Mixture | None = None
         self.grouping: Grouping | None = None
         self._samplers = weakref.WeakValueDictionary[tuple[Batching, int, int], GroupedBatches]()
+        self.row_groups = RowGroups(part) if part and has_row_groups(part) else None
+        self.by_row_groups = bool(self.row_groups and in_blocks and mix is None)
+        if self.row_groups:
+            option = "weights" if self.is_weighted else "mix" if shares else rule.grouped_by
+            self.row_groups.check(self.shuffle, option)
+            self.nbytes += self.row_groups.table_bytes
+        if self.by_row_groups:
+            return
         if rule.grouped_by and data and part:
             size = None if epoch_size is None else self.size
             table = SizeTable(data, rule, pieces or [Piece(part, 0)], shares or [1], size)
@@ -162,6 +171,8 @@ class Order:
         if not self.shuffle:
             return in_pass
         passes += first_pass
+        if self.row_groups and self.by_row_groups:
+            return self.row_groups.indices(derive(self._root, _SHUFFLE, passes), in_pass)
         if self.blocks is None or windows is None:
             return permute(derive(self._root, _SHUFFLE, passes), in_pass, self.samples)
         # Shuffle the samples within each window, then the runs of blocks.

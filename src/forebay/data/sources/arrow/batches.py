@@ -1,11 +1,13 @@
 """Read Parquet files and Hugging Face datasets as Arrow batches of a few megabytes."""
 
 import contextlib
+import functools
 import itertools
 import re
 import urllib.parse
 from collections.abc import Collection, Iterator
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import pyarrow as pa
 import pyarrow.parquet
@@ -15,7 +17,15 @@ from forebay._system.remote import Location, Url, open_file
 from forebay._system.sizes import MIB
 from forebay._system.terminal import some
 from forebay.data.files.archive_paths import check_expansion
+from forebay.data.files.folders import size_and_stamp
 from forebay.data.sources.arrow.columns import Kind, LeafColumn, as_json, columns_of, whole_column
+from forebay.data.sources.arrow.places import (
+    Find,
+    RowGroupSearch,
+    chunks_of,
+    in_buffers,
+    outermost,
+)
 from forebay.errors import DataError, ForebayError
 
 FOLDER = "folder"
@@ -25,6 +35,16 @@ _FIRST_ROWS = 8
 _TRUSTED = "load it with datasets.Dataset.from_parquet and pack that"
 _PARTITION = re.compile(r"([^=]+)=(.*)")
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+
+
+class Batch(NamedTuple):
+    """An Arrow record batch or table, and where it is from."""
+
+    file: str
+    rows: Any
+    find: Find
+    row_group: tuple[Location, int] | None = None
+    """For Parquet, the file and the number of the row group in it."""
 
 
 class Batches(Protocol):
@@ -37,8 +57,11 @@ class Batches(Protocol):
     def may_read(self, path: Location) -> bool:
         """Whether a cell may refer to this path instead of holding the bytes."""
 
-    def read(self, columns: list[LeafColumn]) -> Iterator[tuple[str, Any]]:
-        """Batches with these columns, each with the name of its file."""
+    def least_bytes(self, columns: list[LeafColumn]) -> int:
+        """A lower bound on the size of the files in these columns."""
+
+    def read(self, columns: list[LeafColumn]) -> Iterator[Batch]:
+        """Batches with these columns."""
 
 
 class ParquetFiles:
@@ -62,7 +85,16 @@ class ParquetFiles:
         """Allow only local paths in local files, so that data cannot redirect the reader."""
         return not (isinstance(self._paths[0], Url) or isinstance(path, Url))
 
-    def read(self, columns: list[LeafColumn]) -> Iterator[tuple[str, Any]]:
+    def least_bytes(self, columns: list[LeafColumn]) -> int:
+        total = 0
+        for path in self._paths:
+            with _opened(path) as file:
+                for group in map(file.metadata.row_group, range(file.num_row_groups)):
+                    chunks = (chunk for column in columns for chunk in chunks_of(group, column))
+                    total += sum(chunk.total_compressed_size for chunk in chunks)
+        return total
+
+    def read(self, columns: list[LeafColumn]) -> Iterator[Batch]:
         columns = [column for column in columns if column.path[0] not in self._of_folders]
         names = list(dict.fromkeys(column.path[0] for column in columns))
         for at, path in enumerate(self._paths):
@@ -79,11 +111,14 @@ class ParquetFiles:
                         f"{path} lacks {some(missing)}, or gives it another type or other classes "
                         f"than {self.title} does.\nPack them apart, and join them with fb.concat."
                     )
-                for batch in _batches(path, file, names):
+                search, searched = None, -1
+                for number, batch in _batches(path, file, names):
+                    if search is None or number != searched:
+                        search = RowGroupSearch(path, file.metadata.row_group(searched := number))
                     whole = batch
                     for name, values in self._of_folders.items():
                         whole = whole.append_column(name, pa.repeat(values[at], len(batch)))
-                    yield str(path), whole
+                    yield Batch(str(path), whole, search, (path, number))
 
 
 def parquet_rows(path: Location, wanted: Collection[str] | None) -> Iterator[dict[str, Any]]:
@@ -91,7 +126,7 @@ def parquet_rows(path: Location, wanted: Collection[str] | None) -> Iterator[dic
     with _opened(path) as file:
         empty = dict.fromkeys(file.schema_arrow.names)
         names = [name for name in empty if wanted is None or name in wanted] or list(empty)[:1]
-        for batch in _batches(path, file, names):
+        for _, batch in _batches(path, file, names):
             columns = []
             for values in map(batch.column, names):
                 cells, kind = values.to_pylist(), values.type
@@ -126,8 +161,8 @@ def _folder_columns(paths: list[Location]) -> dict[str, Any]:
     return columns or ({FOLDER: pa.array(inner)} if len(set(inner)) > 1 else {})
 
 
-def _batches(path: Location, file: Any, names: list[str]) -> Iterator[Any]:
-    """Read a file's columns, and stop if they expand past the limit for archives."""
+def _batches(path: Location, file: Any, names: list[str]) -> Iterator[tuple[int, Any]]:
+    """Yield each batch after its row group's number. Stop past the limit for archives."""
     groups = list(map(file.metadata.row_group, range(file.num_row_groups)))
     size = sum(chunk.total_compressed_size for group in groups for chunk in _chunks(group))
     check_expansion(path, size, sum(group.total_byte_size for group in groups), _TRUSTED)
@@ -138,7 +173,7 @@ def _batches(path: Location, file: Any, names: list[str]) -> Iterator[Any]:
                 is_coded = pa.types.is_dictionary(values.type)
                 expanded += (values.dictionary_decode() if is_coded else values).nbytes
             check_expansion(path, size, expanded, _TRUSTED)
-            yield batch
+            yield number, batch
 
 
 def _chunks(group: Any) -> Iterator[Any]:
@@ -217,6 +252,29 @@ class HuggingFace:
     def _batches(self, names: list[str], rows: int) -> Any:
         return self._data.with_format("arrow").select_columns(names).iter(rows)
 
-    def read(self, columns: list[LeafColumn]) -> Iterator[tuple[str, Any]]:
+    def least_bytes(self, columns: list[LeafColumn]) -> int:
+        if self.rows is None or self.rows != self._data.data.num_rows:
+            return 0
+        names = {column.name for column in columns if len(column.path) == 1}
+        return sum(self._data.data.column(name).nbytes for name in names)
+
+    def read(self, columns: list[LeafColumn]) -> Iterator[Batch]:
         names = list(dict.fromkeys(column.path[0] for column in columns))
-        return (("the dataset", batch) for batch in self._batches(names, _MOST_ROWS // 2))
+        for rows in self._batches(names, _MOST_ROWS // 2):
+            yield Batch("the dataset", rows, functools.partial(in_buffers, rows, self._file_of))
+
+    def _file_of(self, buffer: Any) -> tuple[Location, int] | None:
+        return (path, 0) if (path := self._mapped.get(buffer.address)) else None
+
+    @functools.cached_property
+    def _mapped(self) -> dict[int, Path]:
+        """The dataset's Arrow files, by the addresses at which they are mapped."""
+        table, mapped = self._data.data, {}
+        for block in itertools.chain.from_iterable(getattr(table, "blocks", [[table]])):
+            if not (path := getattr(block, "path", None)):
+                continue
+            size = size_and_stamp(Path(path))[0]
+            chunks = (chunk for column in block.table.columns for chunk in column.chunks[:1])
+            buffers = (outermost(part) for chunk in chunks for part in chunk.buffers() if part)
+            mapped |= {buffer.address: Path(path) for buffer in buffers if buffer.size == size}
+        return mapped

@@ -12,6 +12,7 @@ from forebay._system.remote import Location, Url, locate
 from forebay.data.codecs.tokens import INPUT_IDS
 from forebay.data.files.folders import walk
 from forebay.data.files.patterns import files_named
+from forebay.data.files.refusal import not_in_place
 from forebay.data.sources.listing import Source
 from forebay.data.sources.options import Options
 from forebay.data.sources.sequence.iterable import ReadOnce, is_read_once
@@ -30,9 +31,13 @@ def from_arrow(source: Any, options: Options, storage: Any) -> Source | None:
     if options.root is not None:
         return None
     if saved := saved_path(source, storage):
-        source = load_saved(saved)
         chosen_files([saved.name], options.split, saved)
         options = dataclasses.replace(options, split=None)
+        if isinstance(saved, Url):
+            from forebay.data.sources.arrow.saved import RemoteArrowFiles
+
+            return _rows(RemoteArrowFiles(saved), options, storage)
+        source = load_saved(saved)
     datasets = sys.modules.get("datasets")
     kinds = [getattr(datasets, name, ()) for name in ("Dataset", "IterableDataset")]
     if isinstance(source, tuple(kinds)):
@@ -123,8 +128,16 @@ def _hugging_face(data: Any, options: Options, storage: Any) -> Source:
     from forebay.data.sources.arrow.batches import HuggingFace
     from forebay.data.sources.arrow.source import ArrowRows
 
-    if data.features and getattr(data, "format", {}).get("type") != "custom":
+    has_columns = data.features and getattr(data, "format", {}).get("type") != "custom"
+    if options.in_place and not (has_columns and hasattr(data, "__len__")):
+        raise not_in_place(
+            "A dataset that is streamed or has a transform makes its values as it goes",
+            "pack its Parquet files, or drop its transform with reset_format()",
+        )
+    if has_columns:
         batches = HuggingFace(data)
+        if options.in_place:
+            return _rows(batches, options, storage)
         if options.fields or options.target or _has_media(batches) or _has_lists_of_text(batches):
             return _rows(batches, options, storage)
         label = next((c for c in batches.columns if c.name == "label" and c.kind == "class"), None)

@@ -19,11 +19,14 @@ from forebay.data import labels
 from forebay.data.class_names import Spellings
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.label import LabelCodec
+from forebay.data.codecs.record import Record
 from forebay.data.codecs.text import BytesCodec, TextCodec
 from forebay.data.files.folders import size_and_stamp
+from forebay.data.files.room import check_room
 from forebay.data.inference import LABEL_NAMES, is_mask_name, label_name
 from forebay.data.sources.arrow.batches import FOLDER, Batches
 from forebay.data.sources.arrow.columns import Choice, Kind, LeafColumn, choose, suggestion
+from forebay.data.sources.arrow.in_place import InCell, Referrer, WithColumns
 from forebay.data.sources.fields import (
     FieldSource,
     InFile,
@@ -69,6 +72,12 @@ class ArrowRows(FieldSource):
         ]
         if not options.fields:
             _report_unused_columns(batches, choice)
+        columns = [column for _, column in self._stored]
+        self._referrer = Referrer(batches.title, columns) if options.in_place else None
+        if not (options.in_place or options.only_listing):
+            files = [column for column in columns if column.kind in (Kind.PICTURE, Kind.BYTES)]
+            least = batches.least_bytes(files) if files else 0
+            check_room(options.scratch, least, could_stay_in_place=not options.resize)
         self._kept = Samples(options)
         self._spellings = Spellings(classes=options.classes)
         self._target_shape: tuple[int, ...] | None = None
@@ -77,6 +86,7 @@ class ArrowRows(FieldSource):
         self._has_roles = False
         self._row_shapes: dict[int, set[tuple[int, ...]]] = {}
         listing = self._list(options)
+        listing = self._referrer.finish(listing) if self._referrer else listing
         found = {field.name: field for field, _ in self._stored}
         fields = tuple(found.get(field.name, field) for field in spec.fields)
         super().__init__(Spec(fields, spec.named), listing, options)
@@ -107,23 +117,31 @@ class ArrowRows(FieldSource):
         elif not self._label:
             named = {column.classes for _, column in self._stored if column.classes}
             classes = list(named.pop()) if len(named) == 1 else []
-        return Listing(Strings.of(map(str, range(len(sizes)))), sizes, stamps, numbers, classes)
+        keys = Strings.of(map(str, range(len(sizes))))
+        return Listing(keys, sizes, stamps, numbers, classes, is_positional=True)
 
     def _rows(self) -> Iterator[tuple[list[Any] | BadMediaError, labels.Label]]:
         columns = [column for _, column in self._stored] + self._targets
         columns += [self._label] if self._label else []
         index = 0
-        for file, batch in self._batches.read(columns):
-            if self._files[-1:] != [file]:
-                self._files.append(file)
+        for batch in self._batches.read(columns):
+            if self._files[-1:] != [batch.file]:
+                self._files.append(batch.file)
                 self._firsts.append(index)
-            for cells in zip(*(column.cells(batch) for column in columns), strict=True):
+            by_column = [column.cells(batch.rows) for column in columns]
+            if self._referrer:
+                self._referrer.begin(batch, by_column)
+            for row, cells in enumerate(zip(*by_column, strict=True)):
                 if not index:
                     _check_not_paths(self._stored, cells)
+                values: list[Any] | BadMediaError
                 try:
-                    yield self._values(cells), self._class_of(cells[-1], index)
+                    values, label = self._values(cells), self._class_of(cells[-1], index)
                 except BadMediaError as problem:
-                    yield problem, labels.UNLABELLED
+                    values, label = problem, labels.UNLABELLED
+                if self._referrer:
+                    self._referrer.refer(row, cells, values)
+                yield values, label
                 index += 1
 
     def _class_of(self, cell: Any, index: int) -> labels.Label:
@@ -176,6 +194,8 @@ class ArrowRows(FieldSource):
             if not column.mode:
                 return InFile(convert, path)
             cell = InFile(bytes, path).read()
+            if self._referrer and self._in_mode(field, column.mode, cell) is cell:
+                return InFile(convert, path)
         return convert(self._in_mode(field, column.mode, cell) if column.mode else cell)
 
     def _in_mode(self, field: Field, mode: str, file: bytes) -> bytes:
@@ -211,7 +231,17 @@ class ArrowRows(FieldSource):
         for place, shapes in self._row_shapes.items():
             if len(shapes) == 1 and not len(values[place]):
                 values[place] = values[place].reshape(0, *min(shapes))
-        return values
+        return [self._referrer.complete(index, v) for v in values] if self._referrer else values
+
+    def build(self, index: int, record: Record) -> None:
+        super().build(index, record)
+        if self._referrer:
+            record.columns |= self._referrer.index_columns(index)
+
+    def only(self, samples: Array) -> FieldSource:
+        if not self._referrer:
+            return super().only(samples)
+        return WithColumns(self, samples, list(map(self._referrer.index_columns, samples.tolist())))
 
 
 def _label_column(choice: Choice) -> LeafColumn | None:
@@ -285,7 +315,9 @@ def _target(columns: list[LeafColumn], cells: tuple[Any, ...]) -> Any:
 def _size_and_stamp(values: list[Any] | BadMediaError) -> tuple[int, int]:
     state, total = xxhash.xxh3_64(), 0
     for value in values if isinstance(values, list) else ():
-        if isinstance(value, InFile):
+        if isinstance(value, InCell):
+            data, size = value.stamp(), value.size or 0
+        elif isinstance(value, InFile):
             size, changed = size_and_stamp(value.path)
             data = f"{value.path} {changed}".encode(errors="replace")
         else:
