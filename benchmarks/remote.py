@@ -53,8 +53,12 @@ class Bucket(BaseHTTPRequestHandler):
             self.connection.sendfile(file, first, last + 1 - first)
 
 
+def storage_options(endpoint):
+    return {"endpoint_url": endpoint, "key": "dummy", "secret": "dummy"}
+
+
 def ours(name, endpoint):
-    options = {"endpoint_url": endpoint, "key": "dummy", "secret": "dummy"}
+    options = storage_options(endpoint)
     data = fb.open(f"s3://bucket/{name}", storage_options=options) if endpoint else WORK / name
     loader = fb.Loader(
         data, BATCH, shuffle="blocks", workers=2, transform=steps(fb.transforms, "train")
@@ -76,17 +80,21 @@ def webdataset_rate(name, endpoint):
     return rate(lambda: map(len, loader))
 
 
-def latency():
+def serve():
+    """Start the bucket, which holds the benchmarks' folder, and return its endpoint."""
     os.environ |= {
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_DEFAULT_REGION": "us-east-1",
         "no_proxy": "127.0.0.1",
     }
-    name = prepared("photos")[1].name
     server = ThreadingHTTPServer(("127.0.0.1", 0), Bucket)
     server.socket.listen(128)
     multiprocessing.get_context("fork").Process(target=server.serve_forever, daemon=True).start()
-    endpoint = f"http://127.0.0.1:{server.server_port}"
+    return f"http://127.0.0.1:{server.server_port}"
+
+
+def latency():
+    name, endpoint = prepared("photos")[1].name, serve()
     runs = {
         "remote": partial(isolated, ours, name, endpoint),
         "local": partial(isolated, ours, name, None),

@@ -18,17 +18,19 @@ import sys
 import tempfile
 import threading
 import warnings
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 
 import av
+import fsspec
 import numpy as np
 import pandas as pd
 import scipy.sparse
 import torch
-from making import encoded, flow_tree, picture, write_files
+from making import encoded, flow_tree, picture, write_files, write_tar
 from numba.core.event import install_recorder
 from outside import (
     drop_cache,
@@ -133,6 +135,25 @@ def remote():
     return fb.open(f"simplecache::file://{Path(images()._store.path).absolute()}")
 
 
+@functools.cache
+def in_place(kind):
+    source, files = folder(), sorted(folder().rglob("*.jpeg"))
+    if kind == "tar":
+        members = {f"{path.stem}.jpg": path.read_bytes() for path in files}
+        source = write_tar(Path("photos.tar"), members)
+    elif kind == "zip":
+        with zipfile.ZipFile(source := "photos.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+            for path in files:
+                archive.write(path)
+    return fb.pack(source, f"{kind}-in-place.fb", copy=False)
+
+
+def remote_in_place():
+    url = f"memory://{(pack := in_place('tar')._store.path).name}"
+    fsspec.filesystem("memory").put_file("photos.tar", f"{url}/photos.tar")
+    return fb.open(pack, root=url)
+
+
 def same(sample):
     return sample
 
@@ -215,6 +236,10 @@ PACK_JOBS = {
     "a pack in blocks": lambda: load(images(), CROP, shuffle="blocks", epoch_size=480),
     "a rank's blocks": lambda: load(images(), CROP, shuffle="rank_blocks", rank=1, world_size=2),
     "a URL": lambda: load(remote(), CROP, shuffle="blocks"),
+    "a folder in place": lambda: load(in_place("folder"), CROP, epoch_size=480),
+    "a tar in place": lambda: load(in_place("tar"), CROP, shuffle="blocks", epoch_size=480),
+    "a zip in place": lambda: load(in_place("zip"), CROP, epoch_size=480),
+    "a tar in place at a URL": lambda: load(remote_in_place(), CROP, shuffle="blocks"),
     "a subset": lambda: load(images().split(0.5)[0], CROP, weights="balanced"),
     "a mix": lambda: load(fb.concat([images(), huge()]), CROP, mix=[9, 1]),
     "an attached field": lambda: load(images().with_field("z", np.ones((240, 9000))), CROP),
