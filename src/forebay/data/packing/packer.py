@@ -145,8 +145,8 @@ def pack(
     SkipPolicy(on_error, max_errors, 1)  # Reject bad values before the source is read.
     finished = manifest.read_manifest(folder) if destination.is_finished(folder) else None
     updates = bool(update) and finished is not None
-    if updates and finished and exif_rotate is None and not _turns_photos(finished):
-        options = dataclasses.replace(options, exif_rotate=False)
+    if finished and (updates or finished.generation) and exif_rotate is None:
+        options = dataclasses.replace(options, exif_rotate=_kept_orientation(finished))
     options = dataclasses.replace(
         options,
         scratch=folder,
@@ -195,9 +195,9 @@ def pack(
     return open(folder)
 
 
-def _turns_photos(finished: manifest.Manifest) -> bool:
-    """Earlier releases did not by default, and an update stores new photos like the old ones."""
-    return any(field.exif_rotate for field in finished.spec.fields)
+def _kept_orientation(finished: manifest.Manifest) -> bool | None:
+    """An update stores new photos like the old ones, which earlier releases did not turn."""
+    return None if any(field.exif_rotate for field in finished.spec.fields) else False
 
 
 def _with_classes(source: Any, options: Options, storage: Any, classes: list[str]) -> Source:

@@ -55,7 +55,7 @@ def _label_at(sample: Flat) -> int | None:
 
 def _pack_version(options: Options) -> int:
     """The format version of the finished pack at the destination, or else that of a new pack."""
-    if options.finished_fields and options.scratch is not None:
+    if options.only_listing and options.finished_fields and options.scratch is not None:
         return manifest.read_manifest(options.scratch).version
     return manifest.VERSION
 
