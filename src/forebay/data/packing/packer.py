@@ -17,6 +17,7 @@ from forebay._system.terminal import tell, warn
 from forebay.data.codecs.catalogue import has_rows
 from forebay.data.dataset import Dataset, open
 from forebay.data.files.folders import is_clutter, is_documentation
+from forebay.data.files.refusal import not_in_place
 from forebay.data.format import destination, manifest
 from forebay.data.packing.runs import pack_records, pack_rows, update_records
 from forebay.data.skip_policy import SkipPolicy
@@ -161,7 +162,7 @@ def pack(
     if is_for_table and is_plain_table(source, options, storage_options):
         options.allow("A table", "target", "split")
         if options.in_place:
-            raise _must_be_copied("A table's cells are parsed and stored as numbers")
+            raise not_in_place("A table's cells are parsed and stored as numbers")
         if options.target and len(options.target) > 1:
             raise UsageError("A table has one target. Several go with pictures, or with root=.")
         target = options.target[0] if options.target else None
@@ -178,7 +179,7 @@ def pack(
         raise UsageError("like and label_map go with a table.")
     chosen = choose_source(source, options, storage_options)
     if options.in_place and not (isinstance(chosen, Source) and chosen.listing.root):
-        raise _must_be_copied("The samples of this source are not stored as they lie in files")
+        raise not_in_place("This source's values are not stored as they lie in its files")
     if has_rows(chosen.spec):
         assert isinstance(chosen, RowSource)
         policy = SkipPolicy(on_error, max_errors, chosen.samples)
@@ -204,10 +205,6 @@ def _with_classes(source: Any, options: Options, storage: Any, classes: list[str
     chosen = choose_source(source, dataclasses.replace(options, classes=classes), storage)
     assert isinstance(chosen, Source)
     return chosen
-
-
-def _must_be_copied(reason: str) -> UsageError:
-    return UsageError(f"{reason}, so they cannot be read in place.\nLeave out copy=False.")
 
 
 def _first_path(source: Any, storage: Any) -> Location | None:
