@@ -154,6 +154,15 @@ def remote_in_place():
     return fb.open(pack, root=url)
 
 
+def parquet_in_place(compression, count=400):
+    """Gzip leaves no file as it was, so its row groups are inflated."""
+    random, photo = np.random.default_rng(0), encoded(picture(256, 256, noise=20))
+    ends = (random.integers(200, size=300_000, dtype="u1").tobytes() for _ in range(count))
+    table = pd.DataFrame({"image": [photo + end for end in ends], "label": 0})
+    table.to_parquet(path := f"{compression}.parquet", compression=compression, row_group_size=20)
+    return fb.pack(path, f"{compression}.fb", copy=False)
+
+
 def same(sample):
     return sample
 
@@ -239,6 +248,8 @@ PACK_JOBS = {
     "a folder in place": lambda: load(in_place("folder"), CROP, epoch_size=480),
     "a tar in place": lambda: load(in_place("tar"), CROP, shuffle="blocks", epoch_size=480),
     "a zip in place": lambda: load(in_place("zip"), CROP, epoch_size=480),
+    "Parquet in place": lambda: load(parquet_in_place("snappy", 100), CROP, epoch_size=200),
+    "row groups": lambda: load(parquet_in_place("gzip"), CROP, shuffle="blocks", epoch_size=400),
     "a tar in place at a URL": lambda: load(remote_in_place(), CROP, shuffle="blocks"),
     "a subset": lambda: load(images().split(0.5)[0], CROP, weights="balanced"),
     "a mix": lambda: load(fb.concat([images(), huge()]), CROP, mix=[9, 1]),

@@ -127,6 +127,7 @@ class Engine:
         local_readers = min(max(workers, _FEWEST_READERS), _MOST_READERS)
         readers = REQUESTS_AT_ONCE if is_remote else local_readers
         self._readers = readers if reads and workers else 0
+        spans_a_read = _TOKEN_SPANS_A_READ if has_tokens else _SPANS_A_READ
         self.schedule = ReadPlanner(
             order,
             batching,
@@ -139,7 +140,8 @@ class Engine:
             gap=0 if not order.blocks else _REMOTE_GAP if is_remote and not order.splits else PAGE,
             windows=sizes.windows,
             is_remote=is_remote,
-            spans_a_read=_TOKEN_SPANS_A_READ if has_tokens else _SPANS_A_READ,
+            # Readers that ran far apart would push each other's row groups out of the cache.
+            spans_a_read=1 if order.row_groups else spans_a_read,
             crosses_epochs=crosses_epochs,
         )
         if self._processes:
