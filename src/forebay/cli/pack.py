@@ -69,10 +69,10 @@ def _estimate(source: object, options: dict[str, Any], workers: int | None, is_t
     samples, nbytes, estimates = estimate(choose_source(source, checked))
     memory, threads = available_memory(), min(workers or cpu_share(), cpu_share(), samples)
     if checked.in_place:
-        duration = timedelta(seconds=math.ceil((estimates[0].seconds or 0) / threads))
+        taken = timedelta(seconds=math.ceil((estimates[0].seconds or 0) / threads))
         say(
             f"{count(samples, 'sample')}, {format_size(nbytes)}. The index would take about "
-            f"{format_size(estimates[0].nbytes)}, and {duration} to write. Nothing was written."
+            f"{format_size(estimates[0].nbytes)}, and {taken} to write. Nothing was written."
         )
         return
     say(
