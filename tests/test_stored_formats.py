@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from making import ROOT, events, index_table
+from making import ROOT, events, index_table, pillow
 
 import forebay as fb
 from forebay.data.packing.verifier import verify
@@ -39,8 +39,9 @@ PACKS = {
 def test_every_pack_is_whole_and_loads(pack):
     if pack.name.startswith(("packets-", "h264-")):
         pytest.importorskip("av")
-    data = fb.open(pack)
-    assert verify(pack) == (len(data), [])
+    root = pack.with_suffix("") if pack.name.startswith("in-place-") else None
+    data = fb.open(pack, root=root)
+    assert verify(pack, root) == (len(data), [])
     assert len(list(fb.Loader(data, output="numpy", shuffle="blocks"))) == len(data)
 
 
@@ -59,6 +60,17 @@ def test_images_of_version_1_load_by_their_crop_index():
     assert index_table(pack)["x.crop_size"][0].as_py() > 0
     x, _ = next(iter(fb.Loader(data, transform=fb.transforms.CenterCrop(20), output="numpy")))
     assert np.array_equal(x[0].transpose(1, 2, 0), data[0][0][22:42, 30:50])
+
+
+def test_a_pack_in_place_of_version_3_reads_its_source():
+    data = fb.open(STORED / "in-place-v3.fb", root=(source := STORED / "in-place-v3"))
+    assert [(data.key(i), y) for i, (_, y) in enumerate(data)] == [
+        ("cat/1.jpg", 0),
+        ("dog/2.png", 1),
+    ]
+    x, _ = next(iter(fb.Loader(data, transform=fb.transforms.CenterCrop(20), output="numpy")))
+    assert np.array_equal(x[0].transpose(1, 2, 0), pillow(source / "cat/1.jpg")[22:42, 30:50])
+    assert np.array_equal(data[1][0], np.full((4, 5, 3), 9))
 
 
 def test_flow_of_version_1_keeps_its_bound():

@@ -1,7 +1,7 @@
 """What a pack in place keeps of a record: a table of references, then the record's other bytes.
 
 Each record names its own source files. So a pack holds no list of them in memory, however many
-there are, and the kept bytes mean the same wherever they are moved to. docs/formats.md has the layout.
+there are, and the kept bytes mean the same wherever they are moved to. See docs/formats.md.
 """
 
 import struct
@@ -44,11 +44,8 @@ class Reference(NamedTuple):
     coding: int
 
 
-def short_checksum(*pieces: bytes | memoryview) -> int:
-    state = xxhash.xxh3_64()
-    for piece in pieces:
-        state.update(piece)
-    return state.intdigest() & 0xFFFFFFFF
+def short_checksum(data: bytes | memoryview) -> int:
+    return xxhash.xxh3_64_intdigest(data) & 0xFFFFFFFF
 
 
 def _stays(piece: Sourced) -> bool:
@@ -81,5 +78,5 @@ def kept_pieces(pieces: Iterable[bytes], root: Location) -> list[bytes]:
         place = start, kept_before, origin.offset, len(piece), origin.nbytes
         naming = names[text], len(name), len(origin.detail)
         rows.append(ROW.pack(*place, short_checksum(piece), *naming, origin.coding))
-    table = b"".join([HEADER.pack(0, len(rows), size)[4:], *rows, *names])
-    return [short_checksum(table, *kept).to_bytes(4, "little") + table, *kept]
+    content = b"".join([HEADER.pack(0, len(rows), size)[4:], *rows, *names, *kept])
+    return [short_checksum(content).to_bytes(4, "little"), content]

@@ -5,19 +5,20 @@ limit, and neighbouring values in them are read together. Nothing here opens a f
 """
 
 import functools
+import os
 import re
+import threading
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-import numpy as np
-
+from forebay._system.arrays import allocate
 from forebay._system.limits import open_file_limit
 from forebay._system.reading import PAGE, File
 from forebay._system.remote import Location, RemoteFile, UnreachableError, Url, locate, open_file
-from forebay._system.sizes import KIB, MIB, round_up
+from forebay._system.sizes import KIB, MIB
 from forebay.data.codecs.references import Reference
 from forebay.data.files.origin import Coding
 from forebay.data.stores.protocol import Readable
@@ -31,6 +32,9 @@ BUFFER_BYTES = 256 * KIB
 _LOCAL_GAP, _REMOTE_GAP, _REQUEST_BYTES = 2 * PAGE, 64 * KIB, 8 * MIB
 _MOST_OPEN, _MOST_REMOTE = 512, 1 << 14
 _SERVER = re.compile(r"(?:\w*cache::)?([A-Za-z][\w+.-]+://)([^/]*)")
+# An enum's members are slow to look up, and these are compared for each sample.
+_WHOLE, _DEFLATED, _ROW_GROUP = map(int, (Coding.WHOLE, Coding.DEFLATED, Coding.ROW_GROUP))
+_thread, _NO_PAGES = threading.local(), memoryview(b"")
 
 
 class ChangedError(Exception):
@@ -60,7 +64,7 @@ def _server(address: str) -> str:
 def _locate_stored(address: str, storage: Mapping[str, Any] | None) -> Location:
     """Locate an address from a pack. A chain in fsspec could do much more than read a file."""
     match = _SERVER.match(address)
-    if match and "::" not in address[match.end() :] and match[1] != "reference://":
+    if match and "::" not in address[match.start(1) :] and match[1] != "reference://":
         return locate(address, storage)
     if not address.startswith("/"):
         raise DataError(
@@ -104,12 +108,26 @@ def most_open() -> int:
     return min(open_file_limit() // 32, _MOST_OPEN)
 
 
-def read_past_cache(file: Readable, offset: int, length: int) -> memoryview:
-    """Read to a new buffer. The result is short if the file is."""
+def read_part(file: Readable, offset: int, length: int, cached: bool) -> memoryview:
+    """Read to a buffer that this thread's next call may reuse. It is short if the file is."""
+    if cached:
+        data = memoryview(bytearray(length))
+        return data[: file.read(offset, data)]
+    if length > BUFFER_BYTES:
+        pages = allocate(length + 2 * PAGE).data
+    elif (pages := getattr(_thread, "pages", _NO_PAGES)) is _NO_PAGES:
+        pages = _thread.pages = allocate(BUFFER_BYTES + 2 * PAGE).data
     lead = offset % PAGE
-    memory = np.empty(round_up(lead + length, PAGE) + PAGE, np.uint8)
-    pages = memory.data[-memory.__array_interface__["data"][0] % PAGE :]
     return pages[lead : lead + file.read_uncached(offset, length, pages)]
+
+
+def _has_exactly(path: str, out: memoryview) -> bool:
+    """Read a whole file, and return whether it had the size of `out`. A `File` takes longer."""
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    try:
+        return os.preadv(descriptor, [out, bytearray(1)], 0) == len(out)
+    finally:
+        os.close(descriptor)
 
 
 def _open_local(root: SourceRoot, name: str) -> File:
@@ -130,78 +148,94 @@ class SourceFiles:
         self._local = functools.lru_cache(most_open())(functools.partial(_open_local, root))
         self._size = functools.lru_cache(_MOST_REMOTE)(functools.partial(_remote_size, root))
 
-    def _where(self, name: str) -> str | Url:
-        """A local file's path as text, since a `Path` takes as long to make as a file to open."""
+    def _local_path(self, name: str) -> str:
+        """A local file's path, or "". It is text, as a `Path` is as slow to make as to open."""
         if self._prefix and "://" not in name:
             return name if name.startswith("/") else self._prefix + name
-        return path if isinstance(path := self.root.file(name), Url) else str(path)
+        return "" if isinstance(path := self.root.file(name), Url) else str(path)
 
     def fill(self, wanted: list[Wanted], *, cached: bool) -> list[Failure]:
         """Read all that is wanted, through the page cache or past it. Return what failed."""
-        by_file: dict[str, list[Wanted]] = {}
-        for item in wanted:
-            by_file.setdefault(item.name, []).append(item)
         failures: list[Failure] = []
+        by_file: dict[str, list[Wanted]] = {}
+        is_alone = cached or len(wanted) == 1  # Joining reads saves only the disk's time.
+        for item in wanted:
+            try:
+                if (coding := item.reference.coding) == _ROW_GROUP:
+                    self._fill_inflated(item, cached)
+                elif (is_alone or coding == _WHOLE) and (path := self._local_path(item.name)):
+                    self._fill_alone(path, item, cached)
+                else:
+                    by_file.setdefault(item.name, []).append(item)
+            except (OSError, ChangedError) as error:
+                failures.append((item, error.with_traceback(None)))
         for name, items in by_file.items():
             try:
-                inflated = [item for item in items if item.reference.coding == Coding.ROW_GROUP]
-                failures += self._fill_inflated(inflated, cached)
-                if not (items := [i for i in items if i.reference.coding != Coding.ROW_GROUP]):
-                    continue
-                if isinstance(where := self._where(name), Url):
-                    failures += self._fill_remote(where, items)
+                if path := self._local_path(name):
+                    failures += self._fill_neighbours(path, items)
                 else:
-                    failures += self._fill_local(where, items, cached)
+                    failures += self._fill_remote(cast(Url, self.root.file(name)), items)
             except (OSError, ChangedError) as error:
                 failures += [(item, error.with_traceback(None)) for item in items]
         return failures
 
-    def _fill_inflated(self, items: list[Wanted], cached: bool) -> Iterator[Failure]:
-        for item in items:
-            opener = functools.partial(self._open_whole, item.name)
-            try:
-                values = self.root.row_groups.values(item.name, item.detail, opener, cached=cached)
-            except BadMediaError:
-                yield item, ChangedError()
-            else:
-                yield from _deliver([item], 0, values)
+    def _fill_inflated(self, item: Wanted, cached: bool) -> None:
+        opener = functools.partial(self._open_whole, item.name)
+        try:
+            values = self.root.row_groups.values(item.name, item.detail, opener, cached=cached)
+        except BadMediaError:
+            raise ChangedError from None
+        if any(_deliver([item], 0, values)):
+            raise ChangedError
 
     def _open_whole(self, name: str) -> File | RemoteFile:
         return open_file(self.root.file(name))
 
-    def _fill_local(self, path: str, items: list[Wanted], cached: bool) -> Iterator[Failure]:
-        if (first := items[0]).reference.coding != Coding.WHOLE:
-            file = self._local(first.name)
-        elif (file := File(path)).size != first.reference.nbytes:
+    def _fill_alone(self, path: str, item: Wanted, cached: bool) -> None:
+        name, reference, _, out, skip = item
+        if reference.coding != _WHOLE:
+            file = self._local(name)
+        elif cached and len(out) == reference.nbytes and _has_exactly(path, out):
+            return
+        elif (file := File(path)).size != reference.nbytes:
             raise ChangedError
-        for start, stop, group in _neighbours(items, _LOCAL_GAP, 0 if cached else BUFFER_BYTES):
-            item = group[0]
-            if stop > file.size:
-                yield from _deliver(group, start, _read(file, start, max(file.size - start, 0)))
-            elif item.reference.coding == Coding.DEFLATED and cached:
-                yield from _deliver(group, start, _read(file, start, stop - start))
-            elif cached:
-                if file.read(start, item.out) < len(item.out):
-                    yield item, ChangedError()
-            elif stop - start <= BUFFER_BYTES or item.reference.coding == Coding.DEFLATED:
-                yield from _deliver(group, start, read_past_cache(file, start, stop - start))
-            else:
-                for at in range(0, len(item.out), BUFFER_BYTES):
-                    out = item.out[at : at + BUFFER_BYTES]
-                    if len(data := read_past_cache(file, start + at, len(out))) < len(out):
-                        raise ChangedError
-                    out[:] = data
+        start = reference.offset
+        if reference.coding == _DEFLATED:
+            data = read_part(file, start, min(reference.nbytes, file.size), cached)
+            if any(_deliver([item], start, data)):
+                raise ChangedError
+        elif cached:
+            if file.read(start + skip, out) < len(out):
+                raise ChangedError
+        else:
+            for at in range(0, len(out), BUFFER_BYTES):
+                part = out[at : at + BUFFER_BYTES]
+                if len(data := read_part(file, start + skip + at, len(part), False)) < len(part):
+                    raise ChangedError
+                part[:] = data
+
+    def _fill_neighbours(self, path: str, items: list[Wanted]) -> Iterator[Failure]:
+        """Read parts of one local file past the page cache."""
+        file = self._local(items[0].name)
+        for start, stop, group in _neighbours(items, _LOCAL_GAP, BUFFER_BYTES):
+            if stop - start <= BUFFER_BYTES:
+                yield from _deliver(group, start, read_part(file, start, stop - start, False))
+                continue
+            try:
+                self._fill_alone(path, group[0], False)
+            except ChangedError as error:
+                yield group[0], error.with_traceback(None)
 
     def _fill_remote(self, url: Url, items: list[Wanted]) -> Iterator[Failure]:
         first = items[0]
-        if first.reference.coding == Coding.WHOLE and len(first.out) == first.reference.nbytes:
+        if first.reference.coding == _WHOLE and len(first.out) == first.reference.nbytes:
             # One request gives both the bytes and the size.
             if len(data := url.read_bytes()) != first.reference.nbytes:
                 raise ChangedError
             yield from _deliver(items, 0, memoryview(data))
             return
         size = self._size(first.name)
-        if first.reference.coding == Coding.WHOLE and size != first.reference.nbytes:
+        if first.reference.coding == _WHOLE and size != first.reference.nbytes:
             raise ChangedError
         for start, stop, group in _neighbours(items, _REMOTE_GAP, _REQUEST_BYTES):
             try:
@@ -214,22 +248,17 @@ class SourceFiles:
 
     def drop(self, name: str, reference: Reference) -> None:
         """Take a reference's bytes out of the page cache."""
-        if isinstance(path := self._where(name), str):
-            file = File(path) if reference.coding == Coding.WHOLE else self._local(name)
-            if reference.coding == Coding.ROW_GROUP:  # Its offset is not one in the file.
+        if path := self._local_path(name):
+            file = File(path) if reference.coding == _WHOLE else self._local(name)
+            if reference.coding == _ROW_GROUP:  # Its offset is not one in the file.
                 file.drop(0, file.size)
             else:
                 file.drop(reference.offset, reference.offset + reference.nbytes)
 
 
-def _read(file: File, offset: int, length: int) -> memoryview:
-    data = memoryview(bytearray(length))
-    return data[: file.read(offset, data)]
-
-
 def _extent(item: Wanted) -> tuple[int, int]:
     """The part of the file that must be read."""
-    if (reference := item.reference).coding == Coding.DEFLATED:
+    if (reference := item.reference).coding == _DEFLATED:
         return reference.offset, reference.offset + reference.nbytes
     return reference.offset + item.skip, reference.offset + item.skip + len(item.out)
 
@@ -253,7 +282,7 @@ def _deliver(items: list[Wanted], offset: int, data: memoryview) -> Iterator[Fai
     for item in items:
         start, stop = _extent(item)
         value = data[start - offset : stop - offset]
-        if item.reference.coding == Coding.DEFLATED:
+        if item.reference.coding == _DEFLATED:
             try:
                 inflater = zlib.decompressobj(-zlib.MAX_WBITS)
                 whole = inflater.decompress(value, item.skip + len(item.out))

@@ -1,7 +1,7 @@
 """The records of a pack in place, presented as one file that does not exist.
 
-The records lie in that file in their stored order. A read takes the pack's kept bytes of each record
-that it touches, and then all that they refer to, so that neighbours in the source are read together.
+The records lie in that file in their stored order. A read takes the kept bytes of each record that
+it touches, and then all that they refer to, so that neighbours in the source are read together.
 
 One read may cover many samples, and one bad file must not spoil the rest. So what cannot be read
 comes back as zeros, which fail their checksum. `read_again` then finds the cause for that sample.
@@ -30,7 +30,7 @@ from forebay.data.stores.source_files import (
     SourceRoot,
     Wanted,
     most_open,
-    read_past_cache,
+    read_part,
 )
 from forebay.media.images import BadMediaError
 
@@ -64,6 +64,12 @@ def _open_shard(shards: ShardFiles, number: int) -> Readable:
     return file
 
 
+def _read_kept(file: Readable, offset: int, length: int, cached: bool) -> memoryview:
+    if offset + length > file.size:
+        raise cut_short()
+    return read_part(file, offset, length, cached)
+
+
 @dataclass(frozen=True)
 class _InShard:
     """Bytes of a shard that are read when they are sliced."""
@@ -74,12 +80,7 @@ class _InShard:
 
     def __getitem__(self, part: slice) -> memoryview:
         offset, length = self.offset + part.start, part.stop - part.start
-        if offset + length > self.file.size:
-            raise cut_short()
-        if not self.cached:
-            return read_past_cache(self.file, offset, length)
-        data = memoryview(bytearray(length))
-        return data[: self.file.read(offset, data)]
+        return memoryview(bytes(_read_kept(self.file, offset, length, self.cached)))
 
 
 def _name_and_detail(reference: Reference, table: memoryview) -> tuple[str, bytes]:
@@ -134,7 +135,7 @@ class SplicedFile:
     """All records of a pack in place, with the methods of a `File`."""
 
     def __init__(self, layout: Layout) -> None:
-        self._starts, self.size = layout.starts, layout.starts.item(-1)
+        self._starts, self.size = layout.starts.data, layout.starts.item(-1)
         self._columns = [layout.columns[name] for name in ("shard", "offset", KEPT, "length")]
         self._stored, self._source = layout.columns["stored"], SourceFiles(layout.root)
         self._shard = functools.lru_cache(most_open())(
@@ -143,34 +144,35 @@ class SplicedFile:
 
     def _records(self, start: int, stop: int) -> Iterator[tuple[int, int, int, int, int]]:
         """Yield the start, shard, offset, kept bytes and length of each record in a range."""
-        shards, offsets, kept, lengths = self._columns
-        position = int(self._starts.searchsorted(start, "right")) - 1
-        while (first := self._starts.item(position)) < min(stop, self.size):
+        (shards, offsets, kept, lengths), starts = self._columns, self._starts
+        position, stop = bisect.bisect_right(starts, start) - 1, min(stop, self.size)
+        while (first := starts[position]) < stop:
             index, position = self._stored.item(position), position + 1
             if first + (length := lengths.item(index)) > start:
                 yield first, shards.item(index), offsets.item(index), kept.item(index), length
 
     def _read(self, offset: int, out: memoryview, cached: bool) -> int:
-        stop = min(offset + len(out), self.size)
-        records, wanted = list(self._records(offset, stop)), []
-        held, held_shard, held_at = memoryview(b""), -1, 0
+        records, wanted = list(self._records(offset, offset + len(out))), []
+        held, held_shard, held_at = out[:0], -1, 0
         for number, (first, shard, at, nbytes, length) in enumerate(records):
-            skip = max(offset - first, 0)
+            skip = offset - first if first < offset else 0
             part = out[first + skip - offset : first + length - offset]
             try:
                 if len(part) < length and nbytes > _FEW_KEPT_BYTES:
+                    held_shard = -1  # The buffer of `held` is used again.
                     wanted += _splice(_InShard(self._shard(shard), at, cached), skip, part)
                     continue
                 if shard != held_shard or not held_at <= at <= held_at + len(held) - nbytes:
-                    in_shard = _InShard(self._shard(shard), at, cached)
-                    together = min(_kept_together(records, number), in_shard.file.size - at)
-                    held, held_shard, held_at = in_shard[0 : max(together, nbytes)], shard, at
+                    file, together, held_shard = self._shard(shard), nbytes, -1
+                    if number + 1 < len(records):
+                        together = max(min(_kept_together(records, number), file.size - at), nbytes)
+                    held, held_shard, held_at = _read_kept(file, at, together, cached), shard, at
                 wanted += _splice(_checked(held[at - held_at : at - held_at + nbytes]), skip, part)
             except _UNREADABLE:
                 _clear(part)
         for item, _ in self._source.fill(wanted, cached=cached):
             _clear(item.out)
-        return max(stop - offset, 0)
+        return max(min(len(out), self.size - offset), 0)
 
     def read(self, offset: int, out: memoryview) -> int:
         return self._read(offset, out, True)
