@@ -262,6 +262,13 @@ def test_an_update_follows_a_tar_that_was_renamed(root, tmp_path):
     assert contents(fb.pack(shards, tmp_path / "b", update=True)) == expected
 
 
+def test_root_may_name_the_archive_that_moved(root, tmp_path):
+    archive = shutil.copy(root / "stored.zip", tmp_path)
+    expected = as_bytes(fb.pack(archive, tmp_path / "b", copy=False)[0])
+    os.unlink(archive)
+    assert as_bytes(fb.open(tmp_path / "b", root=root / "stored.zip")[0]) == expected
+
+
 def test_tars_in_several_folders_move_together(tmp_path):
     for folder, numbers in (("part", range(3)), ("party", range(3, COUNT))):
         (tmp_path / "old" / folder).mkdir(parents=True)

@@ -23,6 +23,7 @@ from forebay.data.codecs.references import Reference
 from forebay.data.files.origin import Coding
 from forebay.data.stores.protocol import Readable
 from forebay.data.stores.row_groups import RowGroupCache
+from forebay.data.suffixes import suffix_of
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
 
@@ -31,6 +32,7 @@ BUFFER_BYTES = 256 * KIB
 
 _LOCAL_GAP, _REMOTE_GAP, _REQUEST_BYTES = 2 * PAGE, 64 * KIB, 8 * MIB
 _MOST_OPEN, _MOST_REMOTE = 512, 1 << 14
+_HOLDERS = "tar", "zip", "parquet", "arrow"
 _SERVER = re.compile(r"(?:\w*cache::)?([A-Za-z][\w+.-]+://)([^/]*)")
 # An enum's members are slow to look up, and these are compared for each sample.
 _WHOLE, _DEFLATED, _ROW_GROUP = map(int, (Coding.WHOLE, Coding.DEFLATED, Coding.ROW_GROUP))
@@ -91,6 +93,8 @@ class SourceRoot:
         if given is None and isinstance(pack, Url) and _server(str(pack)) != _server(stored):
             storage = None  # These options are for the pack's own server.
         folder = _locate_stored(stored, storage) if given is None else locate(given, storage)
+        if given is not None and suffix_of(folder.name) in _HOLDERS and folder.is_file():
+            folder = folder.parent  # The user named the one file that was packed.
         if storage and isinstance(pack, Path) and isinstance(folder, Path):
             raise UsageError(f"storage_options go with a URL, and the source is in {folder}.")
         return cls(folder.absolute(), storage)
