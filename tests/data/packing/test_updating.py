@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -21,9 +22,12 @@ from making import (
 )
 
 import forebay as fb
+from forebay.data.codecs.label import LabelCodec
+from forebay.data.format.index import Index
 from forebay.data.packing.changes import pair_up
 from forebay.data.packing.unpacker import unpack
 from forebay.data.packing.verifier import verify
+from forebay.data.sources.fields import FieldSource
 from forebay.errors import DataError, UsageError
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -272,3 +276,26 @@ def test_pairing_uses_each_old_value_once():
         new, old = (random.integers(0, 6, random.integers(0, 12)) for _ in range(2))
         left = {value: np.flatnonzero(old == value).tolist() for value in range(6)}
         assert pair_up(new, old).tolist() == [left[v].pop(0) if left[v] else -1 for v in new]
+
+
+def test_records_are_kept_if_only_the_order_of_their_members_differs(tmp_path, monkeypatch):
+    samples = [{"a": b"a" * n, "label": 0} for n in range(1, 9)]
+    with monkeypatch.context() as earlier:  # Like an earlier release: no stamps, the label last.
+        earlier.setattr(Index, "stamps", lambda _: None)
+        with monkeypatch.context() as writing:
+            build = FieldSource.build
+            writing.setattr(LabelCodec, "add", lambda *_: None)
+            writing.setattr(FieldSource, "build", lambda *a: (build(*a), a[2].add("cls", b"0")))
+            fb.pack(samples, pack := tmp_path / "p")
+        samples[3]["a"] = b"bbbb"
+        data = fb.pack(iter(samples), pack, update=True)
+    assert list(data) == samples
+    assert np.bincount(data._store.columns["shard"]).tolist()[-1] == 1
+
+
+def test_an_executor_writes_the_shards_of_an_update(tmp_path):
+    source, pack = photos(tmp_path / "in", 10), tmp_path / "p"
+    fb.pack(source, pack)
+    with ThreadPoolExecutor(2) as executor:
+        data = fb.pack(photos(source, 12, "a"), pack, update=True, executor=executor)
+    assert_holds(data, source)

@@ -341,3 +341,15 @@ def test_stored_packs_of_tokens_open():
     older = fb.open(ROOT / "tests/fixtures/token-arrays-v1.fb")
     assert older.sizes.tolist() == [3, 1]
     assert list(by_kernel(older)) == [[[5, 6, 7], [5, 6, 7], [1, 1, 1]], [[8], [8], [1]]]
+
+
+def test_an_update_keeps_the_tokens_of_texts_that_have_moved(tmp_path):
+    tokenizer, rows = tiny_tokenizer(), [{"text": f"text {n} " * 20} for n in range(20)]
+    fb.pack(rows, pack := tmp_path / "pack", tokenizer=tokenizer)
+    rows = [{"text": "new"}, *rows[2:]]
+    data = fb.pack(rows, pack, tokenizer=tokenizer, update=True)
+    assert shown(data, tokenizer) == shown(
+        fb.pack(rows, tmp_path / "fresh", tokenizer=tokenizer), tokenizer
+    )
+    assert np.bincount(data._store.columns["shard"]).tolist() == [18, 1]
+    assert verify(pack) == (19, [])

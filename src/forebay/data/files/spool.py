@@ -66,10 +66,14 @@ class Spool:
             done += os.preadv(self._files[number].fileno(), [out[done:]], start + offset + done)
         return done
 
+    def peek(self, entry: int) -> bytearray:
+        """Read all of an entry, and keep it."""
+        self.read(entry, 0, memoryview(data := bytearray(self._entries[3 * entry + 2])))
+        return data
+
     def take(self, entry: int) -> bytearray:
         """Read an entry for the last time."""
-        number, _, size = self._entries[3 * entry : 3 * entry + 3]
-        self.read(entry, 0, memoryview(data := bytearray(size)))
+        number, data = self._entries[3 * entry], self.peek(entry)
         with self._lock:
             self._left[number] -= 1
             if not self._left[number]:

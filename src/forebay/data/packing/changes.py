@@ -9,7 +9,7 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay._system.sizes import MIB
 from forebay._system.terminal import Progress
-from forebay.data.codecs.record import Record
+from forebay.data.codecs.record import Record, checksum, members_of
 from forebay.data.codecs.references import KEPT
 from forebay.data.codecs.tokens import is_tokenized
 from forebay.data.packing.records import build_run
@@ -99,17 +99,26 @@ def _compare(source: Source, samples: Array, pack: Pack, rows: Array, workers: i
 def _is_same(source: Source, pack: Pack, sample: int, row: int) -> bool:
     """Build the sample under its old record's number, which the checksum covers."""
     shard, offset, length = (column.item() for column in pack.extents(np.array([row])))
-    number = 0
-    if not is_tokenized(pack.spec):
-        try:
+    has_members, number = not is_tokenized(pack.spec), 0
+    try:
+        if has_members:
             name = pack.fetch(shard, offset, min(length, _NUMBER_BYTES)).tobytes()
             number = int(name.partition(b".")[0])
-        except (BadMediaError, ValueError):
+        (record,) = build_run(source, number, [sample])
+        if not isinstance(record, Record) or record.length != length:
             return False
-    (record,) = build_run(source, number, [sample])
-    return isinstance(record, Record) and (
-        record.checksum_of(*record.pieces) == pack.columns["checksum"].item(row)
-    )
+        if record.checksum_of(*record.pieces) == pack.columns["checksum"].item(row):
+            return True
+        # Earlier releases wrote the members of some samples in another order.
+        return has_members and _members(pack.read(row).data) == _members(b"".join(record.pieces))
+    except (BadMediaError, ValueError):  # The old record is damaged, so it is written again.
+        return False
+
+
+def _members(record: bytes | memoryview) -> list[tuple[str, int]]:
+    view = memoryview(record)
+    found = members_of(view, in_place=False)
+    return sorted((suffix, checksum(view[start : start + size])) for suffix, start, size in found)
 
 
 def records_to_move(pack: Pack, kept: Array) -> Array:

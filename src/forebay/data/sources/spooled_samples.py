@@ -14,6 +14,8 @@ class Samples:
         self._spool = None if options.only_listing else Spool(options.scratch)
         self._first: list[Any] = []
         self._count = 0
+        # An update builds a sample to compare it with the pack, and again if it has changed.
+        self._is_taken_twice = bool(options.finished_fields)
 
     @property
     def at_hand(self) -> int | None:
@@ -28,4 +30,6 @@ class Samples:
         self._count += 1
 
     def take(self, index: int) -> Any:
-        return pickle.loads(self._spool.take(index)) if self._spool else self._first[index]
+        if not self._spool:
+            return self._first[index]
+        return pickle.loads((self._spool.peek if self._is_taken_twice else self._spool.take)(index))
