@@ -269,7 +269,7 @@ class HuggingFace:
     @functools.cached_property
     def _mapped(self) -> dict[int, Path]:
         """The dataset's Arrow files, by the addresses at which they are mapped."""
-        table, mapped = self._data.data, {}
+        table, mapped = self._data.data, dict[int, Path]()
         for block in itertools.chain.from_iterable(getattr(table, "blocks", [[table]])):
             if not (path := getattr(block, "path", None)):
                 continue

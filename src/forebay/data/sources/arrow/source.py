@@ -27,6 +27,7 @@ from forebay.data.inference import LABEL_NAMES, is_mask_name, label_name
 from forebay.data.sources.arrow.batches import FOLDER, Batches
 from forebay.data.sources.arrow.columns import Choice, Kind, LeafColumn, choose, suggestion
 from forebay.data.sources.arrow.in_place import InCell, Referrer, WithColumns
+from forebay.data.sources.arrow.numeric import as_array, as_target, checked_class
 from forebay.data.sources.fields import (
     FieldSource,
     InFile,
@@ -150,7 +151,7 @@ class ArrowRows(FieldSource):
         if isinstance(cell, str):
             return self._spellings.label(cell.strip(), self.describe_sample(index))
         if self._label.kind is Kind.CLASS and cell != labels.UNLABELLED:
-            _checked(self._label, cell)
+            checked_class(self._label, cell)
         return int(cell)
 
     def _find_masks(self, cells: tuple[Any, ...]) -> None:
@@ -169,7 +170,7 @@ class ArrowRows(FieldSource):
                 if len(shapes) < 2:
                     shapes.add(value.shape[1:])
         if self._targets:
-            values.append(y := _target(self._targets, cells[len(values) :]))
+            values.append(y := as_target(self._targets, cells[len(values) :]))
             if self._target_shape is None:
                 self._target_shape = y.shape
             if y.shape != self._target_shape:
@@ -183,9 +184,9 @@ class ArrowRows(FieldSource):
         if cell is None:
             raise BadMediaError(f"has no {column.name}")
         if column.kind is Kind.CLASSES and field.name in LABEL_NAMES:
-            return _target([column], (cell,))
+            return as_target([column], (cell,))
         if column.kind not in (Kind.PICTURE, Kind.BYTES):
-            return _numbers(column, cell, column.dtype) if column.dtype else cell
+            return as_array(column, cell, column.dtype) if column.dtype else cell
         convert = picture_mark(field) if column.kind is Kind.PICTURE else bytes
         if not isinstance(cell, bytes):
             path = locate(cell, self._storage)
@@ -275,41 +276,6 @@ def _renumbered(numbers: Array, old: list[str], new: list[str] | None) -> tuple[
     if new is None:
         return numbers, old
     return labels.number((old[n] if n >= 0 else labels.UNLABELLED for n in numbers), new)
-
-
-def _checked(column: LeafColumn, number: int) -> int:
-    if not 0 <= number < len(column.classes):
-        raise BadMediaError(f"has the {column.name} {number}, and no class has that number")
-    return number
-
-
-def _numbers(column: LeafColumn, cell: Any, dtype: str) -> Any:
-    try:
-        if cell is None:
-            raise BadMediaError(f"has no {column.name}")
-        values = np.asarray(cell, dtype)
-        # An empty list of lists does not show its second axis.
-        values = values.reshape(values.shape + column.lengths[values.ndim :])
-        if column.tensor is None:
-            return values
-        (shape, order), outer = column.tensor, values.ndim - 1
-        axes = *range(outer), *(outer + axis for axis in order)
-        return np.ascontiguousarray(values.reshape(values.shape[:-1] + shape).transpose(axes))
-    except (TypeError, ValueError):
-        raise BadMediaError(f"has lists of unequal lengths, or gaps, in {column.name}") from None
-
-
-def _target(columns: list[LeafColumn], cells: tuple[Any, ...]) -> Any:
-    first = columns[0]
-    if first.kind is Kind.CLASSES:
-        y = np.zeros(len(first.classes), np.float32)
-        for number in _numbers(first, cells[0], "int64").tolist():
-            y[_checked(first, number)] = 1
-        return y
-    values = [_numbers(*pair, "float32") for pair in zip(columns, cells, strict=True)]
-    if unknown := [c.name for c, v in zip(columns, values, strict=True) if np.isnan(v).any()]:
-        raise BadMediaError(f"has no {unknown[0]}")
-    return np.stack(values) if len(values) > 1 else values[0]
 
 
 def _size_and_stamp(values: list[Any] | BadMediaError) -> tuple[int, int]:
