@@ -5,7 +5,7 @@ from functools import partial
 
 import harness
 import pyarrow.parquet
-from harness import WORK, alternate, isolated, rate, report, report_ratio
+from harness import WORK, alternate, isolated, rate, report, report_ratio, steady_rate
 from images import BATCH, steps
 
 import forebay as fb
@@ -49,12 +49,12 @@ def datasets_rate(codec):
 
     transform = v2.Compose([*steps(v2, "train"), v2.PILToTensor()])
     files = sorted(map(str, (PLACE / codec).iterdir()))
-    data = datasets.IterableDataset.from_parquet(files).shuffle(
-        seed=0, buffer_size=ROWS_A_GROUP * 4
-    )
+    # It is fastest with one file at a time, and with no ends of epochs, at which it may sleep.
+    data = datasets.IterableDataset.from_parquet(files)
+    data = data.shuffle(seed=0, buffer_size=ROWS_A_GROUP, max_buffer_input_shards=1).repeat(None)
     data = data.map(lambda row: {"image": transform(row["image"])})
     loader = DataLoader(data, BATCH, num_workers=2, persistent_workers=True)
-    return rate(lambda: (len(batch["label"]) for batch in loader), 2)
+    return steady_rate(loader, lambda batch: len(batch["label"]), 3)
 
 
 def size(folder):
