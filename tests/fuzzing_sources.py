@@ -22,7 +22,7 @@ from forebay.data.files.tars import Tar
 from forebay.data.files.zips import Zip
 from forebay.data.format.token_file import examine
 from forebay.data.sources.catalogue import choose_source
-from forebay.data.sources.coco.pixels import Masks
+from forebay.data.sources.coco.pixels import Canvas, Masks
 from forebay.data.sources.fields import InFile
 from forebay.data.sources.options import Options
 from forebay.data.sources.webdataset.samples import Chosen, TarSamples
@@ -171,6 +171,7 @@ def coco_file(random, work):
 def coco_segmentations(random, work):
     blob = np.asfortranarray(random.random((8, 10)) < 0.2, np.uint8)
     runs = coco_masks.encode(blob)["counts"]
+    image = encoded(picture(8, 10))
 
     def attempt():
         if random.random() < 0.5:
@@ -178,7 +179,7 @@ def coco_segmentations(random, work):
         else:
             counts = mistype(runs, random, [b"o", b"O", b"0", b"oooooo?", b"PPPPPP2", b"oooooO"])
             shape = {"size": [8, 10], "counts": counts.decode("latin-1")}
-        Masks(([("an annotation", shape)], (8, 10), False), work).read()
+        Masks(([("an annotation", shape)], Canvas((8, 10), False, True)), work).value_from(image)
 
     return outcomes(attempt)
 

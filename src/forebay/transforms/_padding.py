@@ -3,6 +3,7 @@
 The padding itself waits for the whole batch, and is done by `loader/collate.py`.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from PIL import Image
 
 from forebay._system.arrays import Array
+from forebay._system.sizes import round_up
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.inference import IMAGE_PLACES
 from forebay.data.spec import Path, Role, Spec
@@ -34,6 +36,14 @@ class PadBatch:
     """The last entry of a plan: pad to the batch's largest sides, rounded up to a multiple."""
 
     multiple: int
+
+    def guess(self, size: tuple[int, int], nbytes: int) -> int:
+        """Estimate the bytes of a picture when it is padded, with an int64 `pixel_mask`.
+
+        A wide and a tall picture in one batch make it a square of their longer side.
+        """
+        side = round_up(max(size), self.multiple)
+        return side * side * (nbytes // max(math.prod(size), 1) + np.dtype(np.int64).itemsize)
 
     def check(self, spec: Spec) -> None:
         """Raise if a store's samples cannot have an image."""

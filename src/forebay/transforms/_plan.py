@@ -167,7 +167,10 @@ class Plan:
                     result = entry.step._result(shape)
                     shape = result._replace(size=result.size or shape.size)
                     most = max(most, nbytes(shape))
-            total += nbytes(shape._replace(floats=shape.floats or bool(chain.tail)))
+            shape = shape._replace(floats=shape.floats or bool(chain.tail))
+            total += nbytes(shape)
+            if self.padding:  # The sample is held as it is, and again when it is padded.
+                total += self.padding.guess(shape.size or (0, 0), nbytes(shape))
         return total, most
 
     def without_scaling(self) -> tuple["Plan", Array] | None:

@@ -215,8 +215,8 @@ class BatchLayout:
             if not all(picture.lengths):
                 frames = int(cast(TimedCodec, picture.codec).frame_counts(slice(None)).max())
             (ends, _), (largest, passed) = map(self.plan.guess, self._usual_and_largest(picture))
-            if self.plan.padding:  # Each sample is held as it is, and again at the largest size.
-                ends = largest = 2 * largest
+            if self.plan.padding:
+                ends = largest
             usual, most = usual + frames * ends, most + frames * largest
             intermediate_bytes = max(intermediate_bytes, frames * passed * self.has_tail)
         return usual, most, intermediate_bytes
