@@ -1,5 +1,6 @@
 import itertools
 import logging
+import os
 import pickle
 import shutil
 import threading
@@ -14,6 +15,7 @@ from werkzeug.serving import make_server
 
 import forebay as fb
 from forebay import transforms as T
+from forebay._system.remote import locate
 from forebay.errors import DataError, UsageError
 
 SECRET = "dummy-secret-7f3a"
@@ -220,6 +222,11 @@ def test_each_kind_of_source_is_packed_from_and_to_a_bucket(s3, folder, tmp_path
     for name, data in images.items():
         (tmp_path / "images" / name).parent.mkdir(exist_ok=True, parents=True)
         (tmp_path / "images" / name).write_bytes(data)
+    # An index records its source's times for updates, so the two sources must agree in those too.
+    bucket = locate("s3://bucket/sources", s3.options)
+    for name in s3.files.find("bucket/sources"):
+        name = name.removeprefix("bucket/sources/")
+        os.utime(tmp_path / name, ns=(0, (bucket / name).stat().st_mtime_ns))
     for number, name in enumerate(["images", "*.tar", "flow", "t.csv"]):
         options = {"target": "rich"} if name == "t.csv" else {}
         fb.pack(str(tmp_path / name), tmp_path / f"{number}.fb", **options)

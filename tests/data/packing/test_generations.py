@@ -75,6 +75,15 @@ def test_readers_keep_their_samples_until_the_last_has_gone(tmp_path):
         pickle.loads(pickled)
 
 
+def test_a_users_files_in_the_pack_stay(tmp_path):
+    fb.pack(samples(0), pack := tmp_path / "p")
+    names = "notes.txt", "index-20240101.arrow", "skipped-20240101.jsonl", "retired-20240101.json"
+    for name in names:
+        (pack / name).write_text("mine")
+    fb.pack(samples(1), pack, update=True)
+    assert {(pack / name).read_text() for name in names} == {"mine"}
+
+
 def test_a_running_loader_keeps_its_samples_and_its_state_is_for_them_only(tmp_path):
     pack, expected = tmp_path / "p", [x for x, _ in samples(0)]
     with fb.Loader(fb.pack(samples(0), pack), 2, output="numpy") as loader:

@@ -249,6 +249,39 @@ def test_what_an_update_cannot_do_is_refused_and_changes_nothing(tmp_path):
     assert read_files(tmp_path) == before
 
 
+def test_a_wrong_source_or_forgotten_labels_do_not_replace_the_pack(tmp_path):
+    source, pack = photos(tmp_path / "in", 6), tmp_path / "p"
+    other = write_files(tmp_path / "val", {"b/000.jpg": photo(50), "d/x.jpg": photo(51)})
+    fb.pack(source, pack)
+    fb.pack(source, named := tmp_path / "named", labels=dict.fromkeys(read_files(source), "dog"))
+    fb.pack(["a", "bb", "ccc"], texts := tmp_path / "texts")
+    (tmp_path / "unmounted").mkdir()
+    before = read_files(tmp_path)
+    for message, given, dest in (
+        ("would remove 5 of the 6 samples", other, pack),
+        ("would remove 2 of the 3 samples", ["dddd"], texts),
+        ("holds no images", tmp_path / "unmounted", pack),
+        (r"The source has none\.", source / "b", pack),
+        ("has none of them", source, named),
+    ):
+        with pytest.raises((UsageError, DataError), match=message):
+            fb.pack(given, dest, update=True)
+    assert read_files(tmp_path) == before
+    assert_holds(fb.pack(source, named, classes=["dog", "b", "d"], update=True), source)
+
+
+def test_a_file_that_was_skipped_is_tried_again_although_its_time_is_the_same(tmp_path):
+    source, pack = photos(tmp_path / "in", 4), tmp_path / "p"
+    content = (file := source / "b/000.jpg").read_bytes()
+    file.write_bytes(bytes(len(content)))
+    os.utime(file, ns=(0, 0))
+    with pytest.warns(UserWarning, match="Left out 1 bad sample"):
+        fb.pack(source, pack, on_error="skip")
+    file.write_bytes(content)
+    os.utime(file, ns=(0, 0))
+    assert_holds(fb.pack(source, pack, update=True), source)
+
+
 def test_a_pack_of_version_1_keeps_the_records_whose_content_is_the_same(tmp_path):
     pack = shutil.copytree(FIXTURES / "images-v1.fb", tmp_path / "p")
     unpack(fb.open(pack)._store, source := tmp_path / "in")

@@ -28,6 +28,7 @@ KEPT_SECONDS = 7 * 24 * 3600
 
 _RETIRED = re.compile(r"retired-(\d{5,})\.json")
 _SKIPPED = re.compile(r"skipped-(\d{5,})\.jsonl")
+_OF_GENERATION = re.compile(r"(?:index|retired|skipped)-(\d+)\.\w+")
 
 
 def retired_name(generation: int) -> str:
@@ -67,7 +68,9 @@ def reclaim(
     The caller holds the folder's lock. `keeps_uncommitted` spares the shards of a stopped update.
     """
     with writing(folder):
-        names = sorted(path.name for path in folder.iterdir())
+        names = sorted(
+            path.name for path in folder.iterdir() if not _is_foreign(path.name, current)
+        )
         in_use = [current]
         for name in names:
             if match := _RETIRED.fullmatch(name):
@@ -89,6 +92,12 @@ def reclaim(
                 (folder / name).unlink(missing_ok=True)
         _publish_skipped(folder, current, names, work)
         sync_folder(folder)
+
+
+def _is_foreign(name: str, current: Manifest) -> bool:
+    """Whether a name like a generation's has a number that no update has used, such as a date."""
+    match = _OF_GENERATION.fullmatch(name)
+    return match is not None and int(match[1]) > current.generation + 1
 
 
 def _remove_index(path: Location, retired: int) -> bool:

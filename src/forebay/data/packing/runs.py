@@ -92,12 +92,13 @@ def update_records(
     """Update a finished pack. `with_classes` lists the source again, with these classes."""
     with destination.claimed(folder, updates=True) as work:
         old, root = manifest.read_manifest(folder), source.listing.root
+        has_moved = old.root != (address(root) if root else "")
+        # A file that could not be read may have become readable with the same size and time.
+        retries = old.skipped and not policy.skips
         try:
-            if _is_current(source, options, old) and old.root == (address(root) if root else ""):
-                _check_complete(folder, old, policy)
-            elif has_rows(old.spec):
+            if has_rows(old.spec):
                 raise _differs(folder, of_rows=True)
-            else:
+            if has_moved or retries or not _is_current(source, options, old):
                 check_alike(source, options, old, folder)
                 origin = _origin_of(source, options, plan_shards(source, options, manifest.VERSION))
                 given = options.classes

@@ -72,6 +72,7 @@ def write_update(
     pack = Pack(ShardFiles(folder, old.shard_bytes, None), old, open_index(folder, old, None))
     stamps = sample_stamps(source, options)
     changes = find_changes(source, stamps, pack, options.workers)
+    _check_related(changes, old, folder)
     is_kept = changes.is_same.copy()
     same = np.flatnonzero(is_kept)
     is_kept[same[records_to_move(pack, changes.rows[same])]] = False
@@ -90,6 +91,21 @@ def write_update(
     next_record = first_record + len(written)
     finish(contents, source.spec, source.listing.classes, origin, folder, work, old, next_record)
     _report(changes, old, contents, folder)
+
+
+def _check_related(changes: Changes, old: Manifest, folder: Location) -> None:
+    """Refuse to replace a pack by other data, since the pack may be the only copy of its own.
+
+    A few keys in common prove nothing: the samples of two splits are often numbered alike.
+    """
+    found = int((changes.rows != ABSENT).sum())
+    if not changes.is_same.any() and 2 * found < old.samples:
+        raise UsageError(
+            f"This source would remove {old.samples - found:,} of the "
+            f"{count(old.samples, 'sample')} in {folder} and leave none as it is, so it seems to "
+            "be other data.\nGive the whole source, with the same split=, and not only what is "
+            "new. To replace the pack, delete it and pack anew."
+        )
 
 
 def _stored_order(source: Source, fresh: list[Shard], changes: Changes, pack: Pack) -> Array:
