@@ -73,6 +73,12 @@ def test_a_pack_in_place_of_version_3_reads_its_source():
     assert np.array_equal(data[1][0], np.full((4, 5, 3), 9))
 
 
+def test_a_pack_of_row_groups_of_version_3_reads_its_parquet():
+    data = fb.open(pack := STORED / "in-place-parquet-v3.fb", root=pack.with_suffix(""))
+    assert list(map(plain, data)) == [(filled((4, 6, 3), 10 * n)[0], n % 2) for n in range(5)]
+    assert all(index_table(pack)["row_group.bytes"].to_pylist())
+
+
 def test_flow_of_version_1_keeps_its_bound():
     video, label = fb.open(STORED / "flow-v1.fb")[0]
     expected = np.arange(2 * 3 * 20 * 2).reshape(2, 3, 20, 2) / 7

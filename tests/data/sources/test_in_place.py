@@ -276,3 +276,10 @@ def test_tars_in_several_folders_move_together(tmp_path):
     expected = contents(fb.pack(f"{tmp_path}/old/*/0.tar", tmp_path / "b", copy=False))
     (tmp_path / "old").rename(tmp_path / "new")
     assert contents(fb.open(tmp_path / "b", root=tmp_path / "new")) == expected
+
+
+def test_tars_with_no_folder_in_common_are_refused(root, tmp_path):
+    url = f"memory://{tmp_path.name}/1.tar"
+    fsspec.filesystem("memory").pipe(url, (root / "shards/1.tar").read_bytes())
+    with pytest.raises(UsageError, match=r"(?s)1\.tar is not under.*fb\.concat"):
+        fb.pack([str(root / "shards/0.tar"), url], tmp_path / "b", copy=False)

@@ -1,8 +1,11 @@
 """A pack in place reads the source's own files, and says which of them has changed."""
 
+import functools
+import http.server
 import os
 import pickle
 import shutil
+import threading
 import uuid
 import zipfile
 
@@ -26,6 +29,7 @@ from making import (
 
 import forebay as fb
 from forebay._system.reading import PAGE, File
+from forebay.data.codecs import references
 from forebay.data.codecs.record import Record, members_of
 from forebay.data.codecs.references import KEPT
 from forebay.data.files.origin import Coding, Origin, sourced
@@ -228,6 +232,46 @@ def test_a_disk_cache_spares_the_requests_and_is_repaired(tmp_path, requests):
     flip_byte(next((tmp_path / "c").glob("*/shard-00000.tar")), 3000)
     assert_loads_the_files(data)
     assert requests
+
+
+def test_a_remote_index_is_fetched_once_for_a_disk_cache(tmp_path, requests):
+    packed_in_place("tar", tmp_path)
+    url, nbytes = uploaded(tmp_path / "d.fb"), (tmp_path / "d.fb/index.arrow").stat().st_size
+    options = {"cache_dir": tmp_path / "c", "disk": "10MB"}
+    for _ in range(2):
+        assert fb.open(url, **options).key(0) == "00.jpg"
+        assert requests.count(nbytes) == 1
+    flip_byte(next((tmp_path / "c").glob("*/index.arrow")), nbytes // 2)
+    assert_loads_the_files(fb.open(url, **options))
+    assert requests.count(nbytes) == 2
+
+
+@pytest.mark.parametrize("outside", ["../moved", "{}/moved", "file://{}/moved", "the bucket"])
+def test_a_forged_name_cannot_lead_out_of_the_root(outside, tmp_path, monkeypatch):
+    source = make_source("folder", tmp_path / "source")
+    outside = uploaded(source) if outside == "the bucket" else outside.format(tmp_path)
+    monkeypatch.setattr(
+        references, "name_under", lambda root, file: f"{outside}/{file.relative_to(root)}"
+    )
+    fb.pack(source, tmp_path / "d.fb", copy=False)
+    shutil.copytree(source, tmp_path / "moved")
+    with pytest.raises(DataError, match=r"is damaged|does not exist"):
+        fb.open(tmp_path / "d.fb")[0]
+    assert len(verify(tmp_path / "d.fb")[1]) == 12
+
+
+def test_odd_names_are_found_after_a_move_to_a_web_server(tmp_path):
+    files = {f"c/{name}.jpg": FILES[KEYS[n]] for n, name in enumerate(["a#1", "b%20c", "d?e f"])}
+    fb.pack(source := write_files(tmp_path / "source", files), tmp_path / "d.fb", copy=False)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=source)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            data = fb.open(tmp_path / "d.fb", root=f"http://127.0.0.1:{server.server_port}")
+            for index, file in enumerate(files.values()):
+                assert np.array_equal(data[index][0], pillow(file))
+        finally:
+            server.shutdown()
 
 
 def test_a_pack_at_a_url_finds_its_source_and_unpacks_it(tmp_path):

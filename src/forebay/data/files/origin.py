@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forebay._system.remote import Location
+from forebay.data.files.refusal import not_in_place
 
 
 class Coding(enum.IntEnum):
@@ -67,6 +68,17 @@ def address(path: Location) -> str:
     return str(path)
 
 
+def may_leave(name: str) -> bool:
+    """Whether a name could lead out of the folder that it is joined to."""
+    return name.startswith("/") or "/../" in f"/{name}/"
+
+
 def name_under(root: Location, file: Location) -> str:
-    """The name that a pack keeps for a file: relative if it is under `root`, else its address."""
-    return address(file).removeprefix(address(root).rstrip("/") + "/")
+    """The name that a pack keeps for a file. The root alone says where a pack may read."""
+    whole, top = address(file), address(root).rstrip("/") + "/"
+    if not whole.startswith(top) or may_leave(name := whole[len(top) :]):
+        raise not_in_place(
+            f"{file} is not under {root}, where other files of the source are",
+            "pack the files of each place by themselves and join the packs with fb.concat",
+        )
+    return name

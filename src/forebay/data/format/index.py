@@ -119,6 +119,10 @@ class Index:
             self.keys = Strings(key_offsets, self._column(KEY_BYTES))
             self.check_columns()
 
+    @property
+    def file(self) -> File:
+        return self._file
+
     def check_columns(self) -> None:
         if self._columns_checked:
             return

@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +19,6 @@ import xxhash
 
 from forebay._system.atomic import TEMPORARY_SUFFIX, locked, write_aside, write_bytes, writing
 from forebay._system.reading import PAGE, File, Readable
-from forebay._system.remote import Location, RemoteFile, Url
 from forebay._system.sizes import KIB, MIB, round_up
 from forebay._system.terminal import warn
 from forebay.data.format import manifest
@@ -29,11 +28,10 @@ _CHUNK = 256 * KIB
 _PACK_FOLDER = re.compile(r"forebay-[0-9a-f]{16}-(\d+)")
 
 
-def download(url: Location, nbytes: int, path: Path) -> None:
-    remote = RemoteFile(url, nbytes) if isinstance(url, Url) else File(url)
-    buffer = np.empty(min(nbytes, 8 * MIB), np.uint8)
+def download(remote: Readable, path: Path) -> None:
+    buffer = np.empty(min(remote.size, 8 * MIB), np.uint8)
     with write_aside(path) as file:
-        for start in range(0, nbytes, max(len(buffer), 1)):
+        for start in range(0, remote.size, max(len(buffer), 1)):
             file.write(buffer[: remote.read(start, buffer.data)].data)
 
 
@@ -51,6 +49,19 @@ def _is_intact(index: Path, described: Manifest) -> bool:
         return hashlib.file_digest(file, xxhash.xxh3_64).hexdigest() == described.index_checksum
 
 
+def _name_of(described: Manifest) -> str:
+    return f"forebay-{manifest.digest(described.to_bytes())}"
+
+
+def cached_index(root: Path, described: Manifest) -> Path | None:
+    """A sound copy of a pack's index, if an earlier `DiskCache` has left one in `root`."""
+    for index in root.glob(f"{_name_of(described)}-*/{manifest.INDEX_NAME}"):
+        with contextlib.suppress(OSError):
+            if _is_intact(index, described):
+                return index
+    return None
+
+
 def _remove_if_unused(folder: Path) -> bool:
     with contextlib.suppress(BlockingIOError), locked(folder, wait=False):
         shutil.rmtree(folder)
@@ -61,39 +72,45 @@ def _remove_if_unused(folder: Path) -> bool:
 class DiskCache:
     """One pack's cache. `limit` covers all packs in `root`, and a folder's name has its share."""
 
-    def __init__(self, root: Path, limit: int, url: Location, described: Manifest) -> None:
+    def __init__(
+        self,
+        root: Path,
+        limit: int,
+        described: Manifest,
+        file_sizes: Sequence[int],
+        open_index: Callable[[], Readable],
+    ) -> None:
         self.settings = root, limit
-        sizes = np.array(described.shard_bytes)
+        sizes = np.array(file_sizes)
         self._firsts = np.append(0, np.cumsum(-(-sizes // _CHUNK)))
         ends = np.cumsum(-(-sizes // PAGE) * PAGE)
         overhead = (
             round_up(described.index_bytes, PAGE) + round_up(int(self._firsts[-1]), PAGE) + PAGE
         )
         wanted = min(overhead + int(ends[-1]), limit)
-        name = f"forebay-{manifest.digest(described.to_bytes())}"
         stack = contextlib.ExitStack()
         weakref.finalize(self, stack.close)
         with writing(root):
             root.mkdir(parents=True, exist_ok=True)
             with locked(root):
-                self._folder, share = _allot(root, name, wanted, limit)
+                self._folder, share = _allot(root, _name_of(described), wanted, limit)
                 self.index = self._folder / manifest.INDEX_NAME if share >= overhead else None
                 if self.index:
                     self._folder.mkdir(exist_ok=True)
                     stack.enter_context(locked(self._folder, shared=True))
-                    self._prepare(url, described)
+                    self._prepare(described, open_index)
         self.nbytes = max(share - overhead, 0)
         room = np.clip(self.nbytes - np.append(0, ends[:-1]), 0, None)
         self._kept = np.where(room >= np.diff(ends, prepend=0), sizes, room // _CHUNK * _CHUNK)
 
-    def _prepare(self, url: Location, described: Manifest) -> None:
+    def _prepare(self, described: Manifest, open_index: Callable[[], Readable]) -> None:
         for leftover in self._folder.glob(f".*{TEMPORARY_SUFFIX}"):
             leftover.unlink()
         if not (flags := self._folder / "present").exists():
             write_bytes(flags, bytes(int(self._firsts[-1])))
         index = self._folder / manifest.INDEX_NAME
         if not index.exists() or not _is_intact(index, described):
-            download(url / described.index_name, described.index_bytes, index)
+            download(open_index(), index)
 
     def open(self, number: int, remote: Readable) -> Readable:
         if kept := int(self._kept[number]):

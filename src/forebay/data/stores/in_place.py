@@ -1,6 +1,5 @@
 """A pack that holds only an index, and reads its samples' bytes where they lie."""
 
-import dataclasses
 import functools
 from pathlib import Path
 
@@ -64,8 +63,7 @@ class InPlacePack(Pack):
     def _disk_cache(self, caching: tuple[Path, int]) -> DiskCache:
         if not self.is_remote:
             raise UsageError(f"cache_dir and disk go with a URL, and the source is {self.root}.")
-        spliced = dataclasses.replace(self.manifest, shard_bytes=self.file_sizes.tolist())
-        return DiskCache(*caching, self.path, spliced)
+        return DiskCache(*caching, self.manifest, self.file_sizes.tolist(), lambda: self.index.file)
 
     @property
     def is_remote(self) -> bool:

@@ -10,7 +10,7 @@ from forebay.data.codecs.catalogue import has_rows
 from forebay.data.files.folder_kinds import folder_kind
 from forebay.data.format import destination, generations, manifest
 from forebay.data.format.index import Index
-from forebay.data.stores.disk_cache import DiskCache, download
+from forebay.data.stores.disk_cache import DiskCache, cached_index, download
 from forebay.data.stores.folder import Folder
 from forebay.data.stores.in_place import InPlacePack
 from forebay.data.stores.pack import Pack
@@ -120,9 +120,15 @@ def _open_generation(
         source = SourceRoot.of(path, pack_manifest.root, root, storage_options)
     else:
         _check_not_in_place(path, caching, root, storage_options)
-    cache = DiskCache(*caching, path, pack_manifest) if caching and not source else None
+    cache = local = None
+    if caching and not source:
+        remote = functools.partial(manifest.open_member, path / pack_manifest.index_name)
+        cache = DiskCache(*caching, pack_manifest, pack_manifest.shard_bytes, remote)
+        local = cache.index
+    elif caching and isinstance(path, Url):  # The size of this cache follows from the index.
+        local = cached_index(caching[0], pack_manifest)
     files = ShardFiles(path.absolute(), pack_manifest.shard_bytes, cache)
-    index = open_index(path, pack_manifest, cache)
+    index = open_index(path, pack_manifest, local)
     store: Pack | RowPack
     if source:
         store = InPlacePack(files, pack_manifest, index, source, caching)
@@ -147,14 +153,14 @@ def reopen(path: Location, identity: str, caching: CacheSettings, **source: Any)
     return store
 
 
-def open_index(path: Location, pack_manifest: manifest.Manifest, cache: DiskCache | None) -> Index:
+def open_index(path: Location, pack_manifest: manifest.Manifest, cached: Path | None) -> Index:
     if isinstance(path, Path):
         return Index(path, pack_manifest, path / pack_manifest.index_name)
-    if cache and cache.index:
-        return Index(path, pack_manifest, cache.index)
+    if cached:
+        return Index(path, pack_manifest, cached)
     with tempfile.TemporaryDirectory(prefix="forebay-", ignore_cleanup_errors=True) as folder:
-        nbytes = manifest.open_member(remote := path / pack_manifest.index_name).size
-        download(remote, nbytes, local := Path(folder, manifest.INDEX_NAME))
+        remote = manifest.open_member(path / pack_manifest.index_name)
+        download(remote, local := Path(folder, manifest.INDEX_NAME))
         return Index(path, pack_manifest, local)
 
 

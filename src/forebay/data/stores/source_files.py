@@ -8,6 +8,7 @@ import functools
 import os
 import re
 import threading
+import urllib.parse
 import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -23,6 +24,7 @@ from forebay.data.codecs.references import Reference
 from forebay.data.files.origin import Coding
 from forebay.data.stores.protocol import Readable
 from forebay.data.stores.row_groups import RowGroupCache
+from forebay.data.strings import encode
 from forebay.data.suffixes import suffix_of
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
@@ -84,6 +86,8 @@ class SourceRoot:
     storage: Mapping[str, Any] | None
     row_groups: RowGroupCache = field(default_factory=RowGroupCache)
     """Shared by all readers of the pack."""
+    quotes_names: bool = False
+    """Whether the files have moved to a web server, where ?, # and % in a name must be escaped."""
 
     @classmethod
     def of(
@@ -97,14 +101,12 @@ class SourceRoot:
             folder = folder.parent  # The user named the one file that was packed.
         if storage and isinstance(pack, Path) and isinstance(folder, Path):
             raise UsageError(f"storage_options go with a URL, and the source is in {folder}.")
-        return cls(folder.absolute(), storage)
+        is_web = isinstance(folder, Url) and folder.is_web
+        was_web = _server(stored).startswith("http")
+        return cls(folder.absolute(), storage, quotes_names=is_web and not was_web)
 
     def file(self, name: str) -> Location:
-        if name.startswith("/"):
-            return Path(name)
-        if not (server := _server(name)):
-            return self.folder / name
-        return _locate_stored(name, self.storage if server == _server(str(self.folder)) else None)
+        return self.folder / (urllib.parse.quote(encode(name)) if self.quotes_names else name)
 
 
 def most_open() -> int:
@@ -154,9 +156,7 @@ class SourceFiles:
 
     def _local_path(self, name: str) -> str:
         """A local file's path, or "". It is text, as a `Path` is as slow to make as to open."""
-        if self._prefix and "://" not in name:
-            return name if name.startswith("/") else self._prefix + name
-        return "" if isinstance(path := self.root.file(name), Url) else str(path)
+        return self._prefix + name if self._prefix else ""
 
     def fill(self, wanted: list[Wanted], *, cached: bool) -> list[Failure]:
         """Read all that is wanted, through the page cache or past it. Return what failed."""

@@ -21,6 +21,7 @@ from forebay._system.reading import PAGE
 from forebay._system.sizes import KIB
 from forebay.data.codecs.record import mismatch
 from forebay.data.codecs.references import HEADER, KEPT, ROW, Reference, short_checksum
+from forebay.data.files.origin import may_leave
 from forebay.data.stores.protocol import Readable, cut_short, unreadable
 from forebay.data.stores.sharded import ShardFiles
 from forebay.data.stores.source_files import (
@@ -86,7 +87,7 @@ class _InShard:
 def _name_and_detail(reference: Reference, table: memoryview) -> tuple[str, bytes]:
     middle = reference.name_start + reference.name_length
     name = str(table[reference.name_start : middle], "utf-8", "surrogateescape")
-    if "\0" in name or reference.offset >= 1 << 62:  # A checksum can be forged.
+    if "\0" in name or may_leave(name) or reference.offset >= 1 << 62:  # A checksum can be forged.
         raise mismatch()
     return name, bytes(table[middle : middle + reference.detail_length])
 

@@ -216,7 +216,7 @@ class Referrer:
     def finish(self, listing: Listing) -> Listing:
         """Give the listing its root, its order, and stamps that change if a cell moves."""
         self._check_little_is_copied()
-        if not (files := self._files.paths or self._outermost):
+        if not (files := [*self._files.paths, *self._outermost]):
             raise not_in_place(f"{self._title} has no row with a picture or another file")
         root = common_folder(files)
         # A cell's path is stamped whole, and is stored from the root on.
