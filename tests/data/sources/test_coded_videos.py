@@ -230,6 +230,14 @@ def test_a_copy_at_another_rate_drops_or_repeats_frames(tmp_path, name, fps, sho
         assert np.array_equal(clip, expected[start::3][:2])
 
 
+def test_an_update_refuses_to_change_the_rate_of_the_videos(tmp_path):
+    frames = pack(tmp_path, "a.mp4", file := made("open.mp4"), video="copy", fps=5)[0][0]
+    with pytest.raises(UsageError, match=r"fps=5\.0, not None"):
+        pack(tmp_path, "b.mp4", file, update=True)
+    data = pack(tmp_path, "b.mp4", file, video="copy", fps=5, update=True)
+    assert [np.array_equal(x, frames) for x, _ in data] == [True, True]
+
+
 def test_h264_resizes_and_takes_folders_of_frames(tmp_path):
     small = pack(tmp_path, "a.mp4", made("closed.mp4"), video="h264", resize=25)[0][0]
     expected = [Image.fromarray(frame).resize((33, 25)) for frame in decoded(made("closed.mp4"))]

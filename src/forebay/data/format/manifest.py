@@ -120,6 +120,9 @@ class PackOrigin:
     fingerprint: str
     bytes: int
     resize: list[int]
+    fps: float = dataclasses.field(default=0.0, compare=False)
+    quality: float = dataclasses.field(default=0.0, compare=False)
+    """These two are 0 if they were not given, and before version 3. The fingerprint covers them."""
 
 
 @dataclass(frozen=True)
@@ -165,6 +168,9 @@ class Manifest:
         for name in ("root", "generation", "next_record"):
             if not content[name]:
                 del content[name]
+        for name in ("fps", "quality"):
+            if not content["source"][name]:
+                del content["source"][name]
         return json.dumps({**content, "checksum": _checksum(content)}, indent=1).encode() + b"\n"
 
 

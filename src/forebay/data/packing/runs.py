@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from dataclasses import replace
 
 import numpy as np
 
@@ -41,7 +42,8 @@ def _origin(
 
 def _origin_of(source: Source, options: Options, shards: list[Shard]) -> manifest.PackOrigin:
     classes, nbytes = source.listing.classes, int(source.listing.sizes.sum())
-    return _origin(source.kind, classes, shards, nbytes, options.resize_sides, options.split)
+    origin = _origin(source.kind, classes, shards, nbytes, options.resize_sides, options.split)
+    return replace(origin, fps=float(options.fps or 0), quality=float(options.quality or 0))
 
 
 def _is_current(source: Source, options: Options, existing: manifest.Manifest) -> bool:

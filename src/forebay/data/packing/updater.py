@@ -29,6 +29,8 @@ from forebay.data.stores.paths import open_index
 from forebay.data.stores.sharded import ShardFiles
 from forebay.errors import UsageError
 
+_FIRST_VERSION_WITH_FPS = 3
+
 
 def check_alike(source: Source, options: Options, old: Manifest, folder: Location) -> None:
     """Refuse an update that would store samples differently, as after a forgotten option."""
@@ -50,6 +52,9 @@ def check_alike(source: Source, options: Options, old: Manifest, folder: Locatio
         sides = old.source.resize
         shown = tuple(sides) if len(sides) > 1 else next(iter(sides), None)
         differences.append(f"resize={shown}, not {options.resize}")
+    for name in ("fps", "quality") if old.version >= _FIRST_VERSION_WITH_FPS else ():
+        if (packed := getattr(old.source, name) or None) != getattr(options, name):
+            differences.append(f"{name}={packed}, not {getattr(options, name)}")
     if differences:
         raise UsageError(
             f"{folder} has {differences[0]}, and an update cannot change that.\n"
