@@ -24,6 +24,9 @@ settings.load_profile("seeded")
 if not os.path.exists("/dev/nvidiactl"):
     os.environ["TRITON_INTERPRET"] = "1"
 
+# albumentations would otherwise ask the internet for a newer version when it is imported.
+os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+
 # A shell's background jobs ignore Ctrl-C, and the tests that send it would wait for ever.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
