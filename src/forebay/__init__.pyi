@@ -5,12 +5,13 @@ from .data.concat import concat as concat
 from .data.dataset import Dataset as Dataset
 from .data.dataset import open as open
 from .data.marks import Boxes as Boxes
-from .data.marks import Flow as Flow
 from .data.marks import Image as Image
 from .data.marks import Keypoints as Keypoints
 from .data.marks import Mask as Mask
-from .data.marks import Video as Video
+from .data.marks import Raster as Raster
 from .data.packing.packer import pack as pack
+from .data.timed_marks import Flow as Flow
+from .data.timed_marks import Video as Video
 from .data.tokens import tokens as tokens
 from .diagnosis.report import Report as Report
 from .diagnosis.watching import watch as watch

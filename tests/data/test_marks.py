@@ -7,9 +7,10 @@ from making import encoded, flo, flow_field, npy, picture
 from PIL import Image
 
 from forebay.data.mark_values import values_of
-from forebay.data.marks import Boxes, Flow, Keypoints, Mask, field_of
+from forebay.data.marks import Boxes, Keypoints, Mask, field_of
 from forebay.data.marks import Image as Picture
 from forebay.data.spec import Role
+from forebay.data.timed_marks import Flow
 from forebay.errors import UsageError
 from forebay.media.images import BadMediaError
 

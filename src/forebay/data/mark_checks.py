@@ -85,8 +85,8 @@ def oriented(role: Role, file: bytes) -> Oriented:
 
 
 def has_points(field: Field, values: Array) -> bool:
-    """Whether these are boxes, keypoints or flow, which no orientation is applied to."""
-    return (field.role.has_points or field.role is Role.FLOW) and bool(values.size)
+    """Whether these are boxes, keypoints, flow or a raster, which no orientation is applied to."""
+    return (field.role.has_points or field.role in (Role.FLOW, Role.RASTER)) and bool(values.size)
 
 
 def looks_drawn_on(photo: Oriented, name: str, shape: tuple[int, ...]) -> bool:

@@ -18,8 +18,9 @@ from forebay.data.mark_checks import (
     mask_turns,
     oriented,
 )
-from forebay.data.marks import Flow, Mark, Mask, PictureMark, TimedMark, dotted, field_of
+from forebay.data.marks import Mark, Mask, PictureMark, Raster, dotted, field_of
 from forebay.data.spec import Role
+from forebay.data.timed_marks import Flow, TimedMark
 from forebay.media import images, losses, orientation, png
 
 
@@ -57,6 +58,8 @@ def values_of(marks: dict[Any, Any], plain: dict[Any, Any] | None = None) -> dic
             if is_rounded:
                 warn(losses.message(_describe(key, mark), losses.DOUBLE_FLOW))
             values[key] = frame.transpose(2, 0, 1)
+        elif isinstance(mark, Raster):
+            values[key] = mark._values().transpose(2, 0, 1)
         elif key in files:
             values[key] = _decode(mark, files[key])
         elif role is Role.IMAGE and isinstance(mark, PictureMark) and mark.source.shape in stacks:
@@ -69,7 +72,8 @@ def values_of(marks: dict[Any, Any], plain: dict[Any, Any] | None = None) -> dic
     # A mask beside an unmarked image stays as it is stored, as that image does.
     if (len(marks) > 1 or shapes) and any(field.role is Role.IMAGE for field in fields.values()):
         _turn_masks(marks, files, values, shapes)
-    sizes = [values[key].shape[-2:] for key, field in fields.items() if field.role is Role.IMAGE]
+    roles = Role.IMAGE, Role.RASTER
+    sizes = [values[key].shape[-2:] for key, field in fields.items() if field.role in roles]
     check_canvases(marks.values(), sizes)
     if any(isinstance(mark, TimedMark) for mark in marks.values()):
         common_frames([(key, f.role, len(values[key])) for key, f in fields.items() if f.timed])

@@ -21,13 +21,14 @@ class Role(enum.StrEnum):
     IMAGE = "image"
     MASK = "mask"
     FLOW = "flow"
+    RASTER = "raster"
     BOXES = "boxes"
     KEYPOINTS = "keypoints"
     PLAIN = "plain"
 
     @property
     def has_pixels(self) -> bool:
-        return self in (Role.IMAGE, Role.MASK, Role.FLOW)
+        return self in (Role.IMAGE, Role.MASK, Role.FLOW, Role.RASTER)
 
     @property
     def has_points(self) -> bool:
@@ -60,6 +61,12 @@ class Field:
     """For token ids, a digest of what they stand for."""
     pad_id: int = 0
     """With `vocabulary`, the token to pad with."""
+    is_raster_as_image: bool = False
+    """Whether it is a raster that transforms take as the sample's image, and so has that role."""
+
+    @property
+    def is_raster(self) -> bool:
+        return self.role is Role.RASTER or self.is_raster_as_image
 
     @property
     def nbytes(self) -> int:
@@ -89,7 +96,9 @@ class Spec:
 
     @property
     def has_only_rgb_bytes(self) -> bool:
-        """Whether there are images, all of them uint8 RGB, and no flow."""
+        """Whether there are images, all of them uint8 RGB, and no flow or raster."""
+        if any(field.is_raster for field in self.fields):
+            return False
         pictures = [field for field in self.fields if field.role in (Role.IMAGE, Role.FLOW)]
         return bool(pictures) and all(
             field.dtype == "uint8" and field.shape in ((), (3,)) for field in pictures

@@ -6,17 +6,19 @@ A problem is a text that completes a sentence which starts with the file's name.
 import numpy as np
 from PIL import Image, ImageFile, TiffImagePlugin
 
+TIFF_SIGNATURES = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
+AS_RASTER = "give it as fb.Raster(path), in a list of samples such as (fb.Raster(path), label)"
 DEEP = (
     "has more than 8 bits a value, and an image is loaded with 8. Scale it to 8 bits with the "
-    "range that suits your data, or give its values as an array"
+    f"range that suits your data or, to keep its values, {AS_RASTER}"
 )
 MANY_PAGES = (
     "has several pages or frames, and an image is one picture. Save each as a file of its own; "
-    "a folder of them is one video with frames=True"
+    "a folder of them is one video with frames=True. If the pages are bands, use fb.Raster(path)"
 )
 EXTRA_BAND = (
     "has a band that is neither colour nor plainly transparency, and an image is loaded as RGB. "
-    "Give its values as an array, without fb.Image, to keep every band, or save it as RGB"
+    f"Save it as RGB or, to keep every band, {AS_RASTER}"
 )
 
 _PNG_DEPTH_AT = 24

@@ -281,6 +281,11 @@ def _describe_non_image(content: bytes) -> str:
         return "is a Git LFS pointer, not an image"
     if start.startswith(b"\xff\xd8"):
         return "is a JPEG that Pillow cannot read (a damaged header, or 12 bits a sample)"
+    if content.startswith(image_content.TIFF_SIGNATURES):
+        return (
+            "is a TIFF that Pillow cannot read. If it has many bands or deep ones, "
+            + image_content.AS_RASTER
+        )
     return "is not an image that Pillow can read"
 
 
@@ -289,7 +294,10 @@ def _rgb(image: Image.Image, scratch: Bytes | None, turn: int = 1) -> Bytes:
     # Pillow opens 16-bit PGM as "I", though its values fit 16 bits.
     sixteen_bits = image.mode.startswith("I;16") or (image.mode == "I" and image.format == "PPM")
     if image.mode in ("I", "F") and not sixteen_bits:
-        raise BadMediaError("has 32 bits a pixel, so its range is unknown; save it with 8")
+        raise BadMediaError(
+            "has 32 bits a pixel, so its range is unknown; save it with 8, or "
+            + image_content.AS_RASTER
+        )
     image.load()
     image = orientations.turned(image, turn)
     image.info.pop("transparency", None)  # Dropped either way; this way without a warning.

@@ -4,6 +4,7 @@ import functools
 import io
 import math
 import tokenize
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.lib import format as npy
@@ -12,31 +13,49 @@ from forebay._system.arrays import Array, Bytes
 from forebay.media.images import BadMediaError
 
 NUMERIC = "biufc"
+SIGNATURE = b"\x93NUMPY"
+LONGEST_HEADER = 1 << 14
 
-_LONGEST_HEADER = 1 << 14
 # No bytes back the shape of an empty array, so the size of its file does not limit its sides.
 _MOST_EMPTY_ROWS = 1 << 24
 
 
+class Header(NamedTuple):
+    """What the start of a file says about the array, and how long that start is."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    order: Literal["C", "F"]
+    nbytes: int
+
+
 def read_npy(data: bytes | memoryview | Bytes) -> Array:
     """The array, as a view of `data`."""
+    shape, dtype, order, start = read_header(data, len(data))
+    try:
+        return np.ndarray(shape, dtype, data, start, order=order)
+    except (ValueError, TypeError):
+        raise BadMediaError("is not a .npy file") from None
+
+
+def read_header(data: bytes | memoryview | Bytes, file_bytes: int) -> Header:
+    """Parse the start of a file, and check it against the size of the whole."""
     start = bytes(data[:12])
     stop = 10 if start[6:7] == b"\x01" else 12  # Where the length of the header ends.
-    header = bytes(data[: min(stop + int.from_bytes(start[8:stop], "little"), _LONGEST_HEADER)])
+    header = bytes(data[: min(stop + int.from_bytes(start[8:stop], "little"), LONGEST_HEADER)])
     try:
         shape, by_columns, dtype = _parse(header)
-        if dtype.kind not in NUMERIC:
-            raise BadMediaError(f"holds {dtype}, not numbers")
-        expected = len(header) + math.prod(shape) * dtype.itemsize
-        if min(shape, default=0) < 0 or expected != len(data):
-            raise BadMediaError(f"is cut short or too long for its shape {shape}")
-        if 0 in shape and math.prod(filter(None, shape)) > _MOST_EMPTY_ROWS:
-            raise BadMediaError(
-                f"has the shape {shape}, which is over the limit of {_MOST_EMPTY_ROWS:,} empty rows"
-            )
-        return np.ndarray(shape, dtype, data, len(header), order="F" if by_columns else "C")
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError):
-        raise BadMediaError("is not a .npy file" if len(data) else "is empty") from None
+        raise BadMediaError("is not a .npy file" if file_bytes else "is empty") from None
+    if dtype.kind not in NUMERIC:
+        raise BadMediaError(f"holds {dtype}, not numbers")
+    if min(shape, default=0) < 0 or len(header) + math.prod(shape) * dtype.itemsize != file_bytes:
+        raise BadMediaError(f"is cut short or too long for its shape {shape}")
+    if 0 in shape and math.prod(filter(None, shape)) > _MOST_EMPTY_ROWS:
+        raise BadMediaError(
+            f"has the shape {shape}, which is over the limit of {_MOST_EMPTY_ROWS:,} empty rows"
+        )
+    return Header(shape, dtype, "F" if by_columns else "C", len(header))
 
 
 @functools.lru_cache(1024)

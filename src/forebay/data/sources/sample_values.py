@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from PIL import Image, JpegImagePlugin
 
-from forebay.data import mark_checks, marks
+from forebay.data import mark_checks, marks, timed_marks
 from forebay.data.codecs.array import ArrayCodec, dtype_name, storable
 from forebay.data.codecs.flow import FlowCodec
 from forebay.data.codecs.image import ImageCodec, PictureCodec
@@ -149,12 +149,12 @@ def value_of(given: Any) -> Value:
     field = marks.field_of(given)
     if field is None:
         return _plain(given)
-    if isinstance(given, marks.TimedMark) and given._path:
+    if isinstance(given, timed_marks.TimedMark) and given._path:
         with given._reading():  # A missing file must not decide the field's codec.
             given._path.stat()
     if field.timed:
-        if not isinstance(mark := given, marks.TimedMark):
-            mark = marks.Video(mark_checks.array_of(given, field).transpose(0, 2, 3, 1))
+        if not isinstance(mark := given, timed_marks.TimedMark):
+            mark = timed_marks.Video(mark_checks.array_of(given, field).transpose(0, 2, 3, 1))
         return Value(timed_values.codec_for(mark), mark, None)
     codec, content = _codec_of(field), given
     if field.role.has_points or field.instances:
@@ -203,7 +203,7 @@ def stamp(value: Value) -> tuple[bytes, int]:
             return data, status.st_size
     if isinstance(content, marks.PictureMark):
         data = content._file()
-    elif isinstance(content, marks.Flow):
+    elif isinstance(content, timed_marks.Flow):
         data = ArrayCodec.encode(np.ascontiguousarray(content._frame()[0]))
     elif value.codec is KeypointsCodec:
         data = ArrayCodec.encode(np.ascontiguousarray(content))
@@ -230,7 +230,7 @@ class RecordBuilder:
 
     def __init__(self, record: Record, options: Options) -> None:
         self._record, self._options = record, options
-        self._timed: list[tuple[Field, marks.TimedMark]] = []
+        self._timed: list[tuple[Field, timed_marks.TimedMark]] = []
         self._untimed: list[tuple[Field, Value]] = []
         self._given: list[Any] = []
 
@@ -268,7 +268,7 @@ class RecordBuilder:
                 if field.role is Role.IMAGE:
                     sizes.append((picture.height, picture.width))
                 continue
-            if isinstance(content, marks.Flow):
+            if isinstance(content, timed_marks.Flow):
                 content, is_rounded = content._frame()
                 if is_rounded:
                     self._record.losses.setdefault(losses.DOUBLE_FLOW, field.name)

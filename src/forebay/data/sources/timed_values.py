@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from forebay.data import marks
+from forebay.data import timed_marks
 from forebay.data.codecs.coded_frames import CodedFramesCodec, FlowFramesCodec
 from forebay.data.codecs.image_frames import ImageFramesCodec
 from forebay.data.codecs.packets import PacketsCodec
@@ -31,8 +31,8 @@ from forebay.media.video.files import ORIENTATION_IN_DOUBT, open_video
 SIGNATURES = {b"\xff\xd8": "jpg", b"\x89P": "png", b"RI": "webp", b"BM": "bmp"}
 
 
-def codec_for(mark: marks.TimedMark) -> type[TimedCodec]:
-    if not isinstance(mark, marks.Video):
+def codec_for(mark: timed_marks.TimedMark) -> type[TimedCodec]:
+    if not isinstance(mark, timed_marks.Video):
         return FlowFramesCodec
     if mark._is_file:
         return PacketsCodec
@@ -64,7 +64,7 @@ def growth(fields: tuple[Field, ...], file_bytes: int, all_bytes: int) -> int:
     return 1 + factor * file_bytes // max(all_bytes, 1)
 
 
-def stamp(mark: marks.TimedMark) -> tuple[bytes, int]:
+def stamp(mark: timed_marks.TimedMark) -> tuple[bytes, int]:
     """Bytes that change when the mark's content does, and its size. No file is read for this."""
     state, size = xxhash.xxh3_128(), 0
     with mark._reading():
@@ -87,7 +87,7 @@ def stamp(mark: marks.TimedMark) -> tuple[bytes, int]:
     return state.digest(), size
 
 
-def copied(mark: marks.TimedMark) -> marks.TimedMark:
+def copied(mark: timed_marks.TimedMark) -> timed_marks.TimedMark:
     """Copy the mark's content into memory. A truncated video file is detected here."""
     source: Any
     with mark._reading():
@@ -105,7 +105,7 @@ def copied(mark: marks.TimedMark) -> marks.TimedMark:
 def add(
     record: Record,
     field: Field,
-    mark: marks.TimedMark,
+    mark: timed_marks.TimedMark,
     options: Options,
     *,
     is_annotated: bool = False,
@@ -116,7 +116,7 @@ def add(
     """
     in_doubt = is_annotated and options.exif_rotate is None
     with mark._reading(field.name):
-        if isinstance(mark, marks.Video) and mark._is_file:
+        if isinstance(mark, timed_marks.Video) and mark._is_file:
             source = mark._path or mark.source
             videos.add_file(record, field, source, options, refuse_turned=in_doubt)
         else:

@@ -14,7 +14,7 @@ import numpy as np
 
 from forebay._keyed import derive
 from forebay._system.arrays import Array, Bytes
-from forebay.data import marks
+from forebay.data import marks, timed_marks
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.attached import AttachedCodec
 from forebay.data.codecs.mask import MaskCodec
@@ -67,7 +67,7 @@ class PixelField:
 def _as_marked(field: Field, value: Any) -> Any:
     if field.role.has_points:
         return marks.Packed(value, field)
-    kinds = {Role.MASK: marks.Mask, Role.FLOW: marks.Flow}
+    kinds = {Role.MASK: marks.Mask, Role.FLOW: timed_marks.Flow}
     return kinds[field.role](value) if field.role in kinds else value
 
 

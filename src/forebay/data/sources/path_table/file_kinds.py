@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from forebay.data import marks
+from forebay.data import timed_marks
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.text import BytesCodec, TextCodec
 from forebay.data.sources import timed_values
@@ -54,7 +54,7 @@ def reader_of(field: Field) -> Callable[[bytes], Any]:
         ArrayCodec.name: read_npy,
         TextCodec.name: _read_text,
     }
-    return marks.Video if field.timed else readers.get(field.codec) or picture_mark(field)
+    return timed_marks.Video if field.timed else readers.get(field.codec) or picture_mark(field)
 
 
 def _read_text(data: bytes) -> str:

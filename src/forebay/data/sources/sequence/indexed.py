@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from forebay.data import marks
+from forebay.data import marks, timed_marks
 from forebay.data.sources.options import Options
 from forebay.data.sources.sample_values import Flat, Value, flatten, stamp, value_of
 from forebay.data.sources.sequence.iterable import copy_value
@@ -78,7 +78,7 @@ class SpooledDataset:
     def _copy_value(self, value: Value) -> Value:
         """Copy what is in memory, which the dataset may reuse. Files stay where they are."""
         content = value.content
-        if isinstance(content, marks.TimedMark) and content._has_files and not content._path:
+        if isinstance(content, timed_marks.TimedMark) and content._has_files and not content._path:
             with content._reading():
                 if not any(isinstance(item, bytes) for item in content._items()):
                     return value

@@ -17,7 +17,7 @@ import numpy as np
 
 from forebay._system.sizes import MIB
 from forebay._system.terminal import count
-from forebay.data import marks
+from forebay.data import marks, timed_marks
 from forebay.data.codecs.image import PictureCodec
 from forebay.data.sources import timed_values
 from forebay.data.sources.options import Options
@@ -137,10 +137,10 @@ def copy_value(value: Value) -> Value:
         content = timed_values.copied(content)
     elif isinstance(content, marks.PictureMark):
         content = type(content)(content._file())
-    elif isinstance(content, marks.Flow):
+    elif isinstance(content, timed_marks.Flow):
         content._frame()
         source = content._path.read_bytes() if content._path else content.source
-        content = marks.Flow(copy.copy(source))
+        content = timed_marks.Flow(copy.copy(source))
     elif isinstance(content, np.ndarray):
         content = content.copy()
     canvas = getattr(value.given, "canvas_size", None)

@@ -9,7 +9,7 @@ import xxhash
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
 from forebay._system.terminal import some
-from forebay.data import labels, marks
+from forebay.data import labels, timed_marks
 from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.flow import FlowCodec
 from forebay.data.codecs.label import LabelCodec
@@ -142,9 +142,12 @@ def _wanted(name: str, given: str, label: str | None) -> _Wanted:
         case "an array":
             field, convert = ArrayCodec.new_field(name), functools.partial(_array, name)
         case "flow":
-            field, convert = FlowCodec.new_field(name, dtype="float32", shape=(2,)), marks.Flow
+            field, convert = (
+                FlowCodec.new_field(name, dtype="float32", shape=(2,)),
+                timed_marks.Flow,
+            )
         case "a video":
-            field, convert = timed_values.file_field(name), marks.Video
+            field, convert = timed_values.file_field(name), timed_marks.Video
         case _:
             field, convert = BytesCodec.new_field(name), bytes
     return _Wanted(field, convert, endings)

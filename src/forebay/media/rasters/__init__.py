@@ -1,0 +1,1 @@
+"""Read rasters from arrays, TIFF, PNG and `.npy`, some rows at a time."""

@@ -1,0 +1,37 @@
+"""What the readers of rasters share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from forebay._system.arrays import Array
+from forebay.media.images import BadMediaError
+
+DTYPES = ("uint8", "uint16", "int16", "float32")
+
+
+@dataclass(frozen=True)
+class RasterReader:
+    """An open raster, whose pixels are read only when they are asked for."""
+
+    shape: tuple[int, int, int]
+    """The height, the width and the number of bands."""
+    dtype: np.dtype[Any]
+    read: Callable[[int, int], Array]
+    """As `rows`, in any byte order."""
+
+    def __post_init__(self) -> None:
+        if self.dtype.name not in DTYPES:
+            raise BadMediaError(
+                f"holds {self.dtype.name}, and a raster holds uint8, uint16, int16 or float32; "
+                "convert it to one of those that fits its values"
+            )
+        if min(self.shape) < 1:
+            raise BadMediaError(f"has no pixels: its shape is {self.shape}")
+        object.__setattr__(self, "dtype", np.dtype(self.dtype.name))
+
+    def rows(self, top: int, bottom: int) -> Array:
+        """These rows as h×W×C, with any strides. They may be read-only."""
+        return self.read(top, min(bottom, self.shape[0])).astype(self.dtype, copy=False)
