@@ -95,6 +95,7 @@ class Pixels(Operation):
     channels: int | None
     floats: bool
     flow_kernel: Kernel | None
+    on_masks: bool
 
 
 class OperationList:
@@ -336,6 +337,11 @@ class Draw:
 
         self._drawn.moves.append((self._samples, move))
 
+    def change_points(self, move: Move) -> None:
+        """Defer a change of all boxes and keypoints, if the samples have any."""
+        if self._drawn.has_points:
+            self._drawn.moves.append((self._samples, move))
+
     def pixels(
         self,
         step: object,
@@ -346,8 +352,9 @@ class Draw:
         channels: int | None = None,
         floats: bool = False,
         flow_kernel: Kernel | None = None,
+        on_masks: bool = False,
     ) -> None:
-        """Run a kernel on each sample's images.
+        """Run a kernel on each sample's images, or with `on_masks` on its masks instead.
 
         Each of `parameters` is a number, one for each sample, or a matrix with one row or with a
         row for each sample. The kernel gets them one after another. `channels` is the number that
@@ -362,5 +369,5 @@ class Draw:
             table[:, start : start + width] = column.reshape(-1, width)
             start += width
         self._drawn.resample(self._samples)
-        kind = takes, per_channel, channels, floats, flow_kernel
+        kind = takes, per_channel, channels, floats, flow_kernel, on_masks
         self._drawn.operations.append(Pixels(self._samples, self.sizes, kernel, table, step, *kind))

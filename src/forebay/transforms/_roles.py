@@ -109,7 +109,8 @@ def _change_pixels(operation: Pixels, source: PixelSource, frames: int) -> _Kern
 
 def _call(operation: Operation, source: PixelSource, frames: int) -> _KernelCall | None:
     if isinstance(operation, Pixels):
-        return _change_pixels(operation, source, frames) if source.is_main else None
+        applies = source.role is Role.MASK if operation.on_masks else source.is_main
+        return _change_pixels(operation, source, frames) if applies else None
     if isinstance(operation, Warp):
         return _KernelCall(*_warp(operation, source), source.channels, source.value_bytes)
     assert isinstance(operation, Resample)
