@@ -6,7 +6,8 @@ and may reverse that. Taps stop at the box, just as if it had been cropped first
 reaches past the resized box is padded.
 
 The first three filters are Pillow's. Its bilinear and bicubic widen with the reduction, and so
-antialias. The others are the variants that torchvision applies to tensors.
+antialias. Then come the variants that torchvision applies to tensors, and OpenCV's, which do not
+antialias.
 """
 
 import numpy as np
@@ -27,12 +28,16 @@ FILTERS = (
     "bicubic across first",  # Always resizes the width before the height.
     "bilinear into black",  # For warps only, as is the next: see `warp_edges`.
     "bilinear into fill",
+    "opencv bilinear",
+    "opencv bicubic",  # Is sharper than Pillow's, and repeats the pixels at the edge.
+    "opencv nearest",  # In a resize it is "torch nearest", calculated in float64.
 )
 BILINEAR, BICUBIC, NEAREST, TORCH_NEAREST, TORCH_NEAREST_EXACT = range(5)
 UNCLIPPED_BICUBIC, BICUBIC_ACROSS_FIRST, INTO_BLACK, INTO_FILL = range(5, 9)
+OPENCV_BILINEAR, OPENCV_BICUBIC, OPENCV_NEAREST = range(9, 12)
 # Added to a nearest filter if the box was flipped before the resize, which then takes other pixels.
 MIRRORED = 16
-_NEAREST_FILTERS = NEAREST, TORCH_NEAREST, TORCH_NEAREST_EXACT
+_NEAREST_FILTERS = NEAREST, TORCH_NEAREST, TORCH_NEAREST_EXACT, OPENCV_NEAREST
 
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
 CONSTANT, EDGE, REFLECT, SYMMETRIC = range(4)
@@ -58,7 +63,7 @@ def _padded_index(axis: Array, pixel: int, padding: int) -> int:
 def after_flips(filters: Array | int, flips: Array) -> Array:
     """Add `MIRRORED` to the nearest filters of axes that were flipped before the resize."""
     is_nearest = (filters >= NEAREST) & (filters <= TORCH_NEAREST_EXACT)
-    marked: Array = filters + MIRRORED * flips * is_nearest
+    marked: Array = filters + MIRRORED * flips * (is_nearest | (filters == OPENCV_NEAREST))
     return marked
 
 
@@ -89,10 +94,12 @@ def clipped_axis(geometry: Array) -> int:
 @inline
 def _radius(axis: Array) -> float:
     scale: float = axis[BOX_SIZE] / axis[RESIZED]
-    if axis[FILTER] % MIRRORED == TORCH_NEAREST:
+    if axis[FILTER] % MIRRORED in (TORCH_NEAREST, OPENCV_NEAREST):
         return 1 + scale / 2
-    if _is_nearest(axis):
+    if _is_nearest(axis) or axis[FILTER] == OPENCV_BILINEAR:
         return 1.0
+    if axis[FILTER] == OPENCV_BICUBIC:
+        return 2.0
     return max(scale, 1.0) * (2 if _is_cubic(axis) else 1)
 
 
@@ -144,7 +151,9 @@ def _find_nearest(axis: Array, nearest: Array) -> None:
     centre = scale / 2
     for at in range(len(nearest)):
         pixel = int(centre)
-        if kind != NEAREST:
+        if kind == OPENCV_NEAREST:
+            pixel = int(at * (1 / (axis[RESIZED] / axis[BOX_SIZE])))
+        elif kind != NEAREST:
             position = np.float32(at if kind == TORCH_NEAREST else at + 0.5)
             pixel = int(position * np.float32(scale))
         if axis[FILTER] >= MIRRORED:
@@ -155,6 +164,19 @@ def _find_nearest(axis: Array, nearest: Array) -> None:
 
 
 @inline
+def _weigh_opencv_cubic(offset: float, count: int, weights: Array) -> None:
+    """`offset` is the place of the first pixel. Taps beyond the box add to the pixel at its end."""
+    first = int(np.floor(-offset)) - 1
+    for tap in range(count):
+        weights[tap] = 0
+    for tap in range(first, first + 4):
+        distance = abs(offset + tap)
+        near = (1.25 * distance - 2.25) * distance * distance + 1
+        far = -0.75 * (((distance - 5) * distance + 8) * distance - 4)
+        weights[min(max(tap, 0), count - 1)] += near if distance < 1 else far
+
+
+@inline
 def _weigh(axis: Array, at: int, start: int, stop: int, weights: Array) -> None:
     """The weights of the pixels from `start` to `stop` in one pixel of the resized box."""
     if stop - start == 1:
@@ -162,7 +184,10 @@ def _weigh(axis: Array, at: int, start: int, stop: int, weights: Array) -> None:
         return
     scale = axis[BOX_SIZE] / axis[RESIZED]
     slope, offset = 1 / max(scale, 1.0), start + 0.5 - (at + 0.5) * scale
-    total = 0.0
+    if axis[FILTER] == OPENCV_BICUBIC:
+        _weigh_opencv_cubic(offset, stop - start, weights)
+        return
+    slope, total = 1.0 if axis[FILTER] == OPENCV_BILINEAR else slope, 0.0
     for tap in range(stop - start):
         weights[tap] = _weight(axis, abs(offset + tap) * slope)
         total += weights[tap]

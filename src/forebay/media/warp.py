@@ -24,7 +24,7 @@ from forebay.media.work import takes_work
 INVERSE, FILTER, FILL = 9, 18, 19
 
 _OUTSIDE = -1
-_TAPS, _BORDER = 4, 2
+_TAPS, BORDER = 4, 2
 # Without it, float32's errors would round a flat colour down to the level below.
 _NUDGE = np.float32(1e-3)
 _ZERO, _ONE, _WHITE = np.float32(0), np.float32(1), np.float32(255)
@@ -138,11 +138,11 @@ def _locate(parameters: Array, y: int, height: int, width: int, cells: Array, pa
 @kernel
 def warp_nearest(planes: Array, parameters: Array, out: Array) -> None:
     """Warp any number of planes without blending."""
-    _pick(planes, parameters, *_row_buffers(out.shape[2]), out)
+    _pick(planes, parameters, *row_buffers(out.shape[2]), out)
 
 
 @kernel
-def _row_buffers(width: int) -> tuple[Array, Array]:
+def row_buffers(width: int) -> tuple[Array, Array]:
     return np.zeros((2, width), np.int32), np.zeros((2, width), np.float32)
 
 
@@ -163,7 +163,7 @@ def _pick(planes: Array, parameters: Array, cells: Array, parts: Array, out: Arr
 
 @inline
 def _tap(cell: int, tap: int, size: int) -> int:
-    return min(max(cell + tap - _BORDER, 0), size - 1)
+    return min(max(cell + tap - BORDER, 0), size - 1)
 
 
 @inline
@@ -175,7 +175,7 @@ def _finish_edges(planes: Array, parameters: Array, out: Array) -> None:
 @kernel
 def warp_values(planes: Array, parameters: Array, out: Array) -> None:
     """Blend any number of planes of bytes or floats."""
-    _blend(planes, parameters, *_row_buffers(out.shape[2]), out)
+    _blend(planes, parameters, *row_buffers(out.shape[2]), out)
     _finish_edges(planes, parameters, out)
 
 
@@ -209,7 +209,7 @@ def warp_flow(planes: Array, parameters: Array, out: Array) -> None:
     As in a resize, a vector is the mean of its known sources, and is unknown if those have less
     than half of the weight.
     """
-    _blend_flow(planes, parameters, *_row_buffers(out.shape[2]), out)
+    _blend_flow(planes, parameters, *row_buffers(out.shape[2]), out)
 
 
 @leaf
@@ -246,7 +246,7 @@ def _vector(
     downs, acrosses = _weights(cubic, parts[0, x]), _weights(cubic, parts[1, x])
     first, stop = (0, _TAPS) if cubic else (1, _TAPS - 1)
     if parameters[FILTER] == NEAREST:
-        first, downs, acrosses = _BORDER, _weights(False, _ONE), _weights(False, _ONE)
+        first, downs, acrosses = BORDER, _weights(False, _ONE), _weights(False, _ONE)
     across = down = known = 0.0
     for row in range(first, stop):
         top = _tap(cells[0, x], row, pair.shape[1])
@@ -259,17 +259,17 @@ def _vector(
     return (across / known, down / known) if known >= 0.5 else (np.nan, np.nan)
 
 
-@takes_work(lambda inputs: 4 * (inputs.sizes + 2 * _BORDER).prod(axis=1))
+@takes_work(lambda inputs: 4 * (inputs.sizes + 2 * BORDER).prod(axis=1))
 @kernel
 def warp_colours(planes: Bytes, parameters: Array, out: Bytes, work: Bytes) -> None:
     """Blend three planes of bytes. `work` holds a word for each pixel, with a border."""
-    height, width = planes.shape[1] + 2 * _BORDER, planes.shape[2] + 2 * _BORDER
+    height, width = planes.shape[1] + 2 * BORDER, planes.shape[2] + 2 * BORDER
     if _is_affine(parameters) and parameters[0] == 1 and parameters[3] == 0:
         _slide_rows(planes, parameters, np.empty(width, np.float32), out)
     else:
         words = work[: 4 * height * width].view(np.uint32).reshape(height, width)
-        _pack_pixels(planes, words)
-        cells, parts = _row_buffers(out.shape[2])
+        pack_pixels(planes, words)
+        cells, parts = row_buffers(out.shape[2])
         weights = np.empty((2 * _TAPS, out.shape[2]), np.float32)
         line = np.empty(out.shape[2], np.uint32)
         _blend_colours(words, parameters, cells, parts, weights, line, out)
@@ -280,7 +280,7 @@ def warp_colours(planes: Bytes, parameters: Array, out: Bytes, work: Bytes) -> N
 def _slide_rows(planes: Bytes, parameters: Array, blended: Array, out: Bytes) -> None:
     """Apply a shift or a sideways shear, in which all pixels of a row have the same weights."""
     channels, height, width = planes.shape
-    cubic, middle = parameters[FILTER] == BICUBIC, blended[_BORDER : _BORDER + width]
+    cubic, middle = parameters[FILTER] == BICUBIC, blended[BORDER : BORDER + width]
     for y in range(out.shape[1]):
         start, stop = _span(parameters, y, height, width, out.shape[2])
         down = _along(_line(parameters, 0, y), start + 0.5)
@@ -303,7 +303,7 @@ def _slide_rows(planes: Bytes, parameters: Array, blended: Array, out: Bytes) ->
             else:
                 for x in range(width):
                     middle[x] = _dot(downs, a[x], b[x], c[x], d[x])
-            blended[:_BORDER], blended[_BORDER + width :] = middle[0], middle[-1]
+            blended[:BORDER], blended[BORDER + width :] = middle[0], middle[-1]
             run, part = blended[column:], line[start:stop]
             for x in range(len(part)):
                 part[x] = _level(_dot(acrosses, run[x], run[x + 1], run[x + 2], run[x + 3]))
@@ -315,15 +315,15 @@ def _dot(weights: tuple[np.float32, ...], a: float, b: float, c: float, d: float
 
 
 @leaf
-def _pack_pixels(planes: Bytes, words: Array) -> None:
+def pack_pixels(planes: Bytes, words: Array) -> None:
     """Pack each pixel into a word, so that one load gets a row's taps, and repeat the edges."""
     _, height, width = planes.shape
     for y in range(len(words)):
         row, line = _tap(y, 0, height), words[y]
-        red, green, blue, middle = planes[0, row], planes[1, row], planes[2, row], line[_BORDER:]
+        red, green, blue, middle = planes[0, row], planes[1, row], planes[2, row], line[BORDER:]
         for x in range(width):
             middle[x] = red[x] | green[x] << 8 | blue[x] << 16
-        line[:_BORDER], line[_BORDER + width :] = middle[0], middle[width - 1]
+        line[:BORDER], line[BORDER + width :] = middle[0], middle[width - 1]
 
 
 @leaf
@@ -336,7 +336,7 @@ def _blend_colours(
     line: Array,
     out: Bytes,
 ) -> None:
-    height, width = words.shape[0] - 2 * _BORDER, words.shape[1] - 2 * _BORDER
+    height, width = words.shape[0] - 2 * BORDER, words.shape[1] - 2 * BORDER
     source, target, stride = flat(words).view(np.uint8), line.view(np.uint8), 4 * words.shape[1]
     cubic = parameters[FILTER] == BICUBIC
     rows, columns, fill = cells[0], cells[1], 0

@@ -27,6 +27,7 @@ from ._floats import ToTensor as ToTensor
 from ._functions import OnPIL as OnPIL
 from ._mixing import CutMix as CutMix
 from ._mixing import MixUp as MixUp
+from ._scales import Letterbox as Letterbox
 from ._scales import Pad as Pad
 from ._scales import RandomResize as RandomResize
 from ._scales import RandomShortestSize as RandomShortestSize
@@ -37,6 +38,7 @@ from ._tones import RandomEqualize as RandomEqualize
 from ._tones import RandomInvert as RandomInvert
 from ._tones import RandomPosterize as RandomPosterize
 from ._tones import RandomSolarize as RandomSolarize
+from ._turns import RandomRotate90 as RandomRotate90
 from ._views import TenCrop as TenCrop
 from ._views import UniformClips as UniformClips
 from ._views import Views as Views

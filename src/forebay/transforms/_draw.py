@@ -79,6 +79,13 @@ class Warp(Operation):
     """Each matrix maps result coordinates to source coordinates."""
     filter: int
     fill: Fill
+    padding_mode: str = "constant"
+    """Only OpenCV's filters have other modes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Transpose(Warp):
+    """The warp that swaps rows and columns."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -185,8 +192,10 @@ def _boxes(step: object, located: Sequence[Points], samples: Array) -> tuple[Arr
 class Draw:
     """Some samples, each with the key from which one transform draws its parameters."""
 
-    def __init__(self, drawn: OperationList, samples: Array, keys: Array) -> None:
-        self._drawn, self._samples, self.keys = drawn, samples, keys
+    def __init__(
+        self, drawn: OperationList, samples: Array, keys: Array, cuts: bool = True
+    ) -> None:
+        self._drawn, self._samples, self.keys, self._cuts = drawn, samples, keys, cuts
 
     def __len__(self) -> int:
         return len(self._samples)
@@ -208,11 +217,15 @@ class Draw:
 
     def derived(self, number: int) -> "Draw":
         """Return the same samples with derived keys, for independent random draws."""
-        return Draw(self._drawn, self._samples, derive(self.keys, number))
+        return Draw(self._drawn, self._samples, derive(self.keys, number), self._cuts)
 
     def where(self, chosen: Array) -> "Draw":
         """Select the samples at which a boolean mask is true."""
-        return Draw(self._drawn, self._samples[chosen], self.keys[chosen])
+        return Draw(self._drawn, self._samples[chosen], self.keys[chosen], self._cuts)
+
+    def leaving_boxes_whole(self) -> "Draw":
+        """Return the same samples, for crops and warps that do not cut boxes to the image."""
+        return Draw(self._drawn, self._samples, self.keys, cuts=False)
 
     def sometimes(self, p: float) -> "Draw":
         """Select each sample with probability `p`, by the first of its `uniform` numbers."""
@@ -276,12 +289,20 @@ class Draw:
             self._move_points(1 - 2 * along, self.sizes * along, keypoint_shift=-1 * along)
 
     def warp(
-        self, matrices: Array, filters: Array | str, fill: Fill, sizes: Sizes | None = None
+        self,
+        matrices: Array,
+        filters: Array | str,
+        fill: Fill,
+        sizes: Sizes | None = None,
+        *,
+        padding_mode: str = "constant",
+        for_points: tuple[Array, Array] | None = None,
     ) -> None:
         """Warp each image by a 3×3 matrix that maps a result's (x, y, 1) to the source.
 
         Pixel centres are at +0.5, as in Pillow's `Image.transform`. `filters` is as for `resize`.
-        The results have `sizes`, or else the sizes so far.
+        The results have `sizes`, or else the sizes so far. Boxes and keypoints move by the inverse,
+        or by the two arrays of matrices `for_points`, which map the source to the result.
         """
         if not len(self):
             return
@@ -295,11 +316,23 @@ class Draw:
         for kind in set(filters.tolist()):
             chosen = filters == kind
             drawn.operations.append(
-                Warp(samples[chosen], sizes[chosen], matrices[chosen], kind, fill)
+                Warp(samples[chosen], sizes[chosen], matrices[chosen], kind, fill, padding_mode)
             )
         if drawn.has_points:
-            forward = points.inverted(matrices)
-            self._note_move(forward, forward, sizes)
+            self._note_move(*(for_points or (points.inverted(matrices),) * 2), sizes)
+
+    def transpose(self) -> None:
+        """Swap the rows and the columns, which also mirrors the image."""
+        if not len(self):
+            return
+        drawn, samples, sizes = self._drawn, self._samples, self.sizes[:, ::-1].copy()
+        drawn.resample(samples)
+        drawn.geometry[samples] = _identity_geometry(sizes)
+        drawn.mirrored[samples] ^= True
+        matrices = np.tile(np.eye(3)[[1, 0, 2]], (len(self), 1, 1))
+        drawn.operations.append(Transpose(samples, sizes, matrices, taps.NEAREST, Fill()))
+        if drawn.has_points:
+            self._note_move(matrices, matrices, _NO_LIMITS)
 
     def _move_points(
         self, scales: Any, shifts: Any, *, cuts: bool = False, keypoint_shift: Any = 0
@@ -311,6 +344,8 @@ class Draw:
             self._note_move(both[0], both[1], self.sizes if cuts else _NO_LIMITS)
 
     def _note_move(self, for_boxes: Array, for_keypoints: Array, limits: Array) -> None:
+        limits = limits if self._cuts else _NO_LIMITS
+
         def move(located: Sequence[Points], samples: Array, part: slice) -> None:
             for field in located:
                 matrices = for_boxes if field.box_format else for_keypoints

@@ -9,10 +9,18 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay.data.spec import Role
 from forebay.errors import UsageError
-from forebay.media import geometry, points, program, taps, warp
+from forebay.media import geometry, points, program, taps, transposing, warp, warp_opencv
 from forebay.media.program import Kernel, Program
 from forebay.media.work import Inputs
-from forebay.transforms._draw import Fill, Operation, OperationList, Pixels, Resample, Warp
+from forebay.transforms._draw import (
+    Fill,
+    Operation,
+    OperationList,
+    Pixels,
+    Resample,
+    Transpose,
+    Warp,
+)
 from forebay.transforms._floats import Normalize, ToTensor
 from forebay.transforms._step import name_of
 
@@ -71,7 +79,22 @@ def _resample(operation: Resample, source: PixelSource) -> tuple[Kernel, Array]:
     return geometry.resample_colours if is_rgb else geometry.resample_values, table
 
 
+def _warp_as_opencv(operation: Warp, source: PixelSource) -> tuple[Kernel, Array]:
+    padding = taps.PADDING_MODES.index(operation.padding_mode)
+    fill = np.array(_fill_values(operation.fill, source))
+    table = warp_opencv.parameters_of(operation.matrices, padding, fill)
+    if source.role is Role.MASK or operation.filter == taps.OPENCV_NEAREST:
+        return warp_opencv.warp_nearest, table
+    is_rgb = (source.channels, source.value_bytes) == (3, 1)
+    return warp_opencv.warp_colours if is_rgb else warp_opencv.warp_values, table
+
+
 def _warp(operation: Warp, source: PixelSource) -> tuple[Kernel, Array]:
+    if source.role is not Role.FLOW:
+        if isinstance(operation, Transpose):
+            return transposing.transpose, np.empty((len(operation.samples), 0))
+        if operation.filter >= taps.OPENCV_BILINEAR:
+            return _warp_as_opencv(operation, source)
     fill = _fill_values(operation.fill, source)
     kind = taps.NEAREST if source.role is Role.MASK else operation.filter
     matrices = warp.for_nearest(operation.matrices) if kind == taps.NEAREST else operation.matrices

@@ -10,7 +10,7 @@ from forebay._system.arrays import Array
 from forebay._system.options import check_int, choice
 from forebay.errors import UsageError
 from forebay.media.taps import PADDING_MODES
-from forebay.transforms._crops import Cropping, Geometric, below, margins, short_side_to
+from forebay.transforms._crops import Cropping, Geometric, ToSize, below, margins, short_side_to
 from forebay.transforms._draw import Draw, Fill, Padding
 from forebay.transforms._step import (
     LONGEST_SIDE,
@@ -85,6 +85,29 @@ class RandomZoomOut(Cropping):
         canvases = _scaled(sizes, lerp(self.side_range, draws[:, 1]).astype(np.float32))
         before = below(draws[:, 2:], canvases - sizes)
         chosen.pad(before, canvases, Padding(fill=Fill.of(self.fill)))
+
+
+@dataclass(frozen=True)
+class Letterbox(ToSize):
+    """Resize the image to just fit into `size`, keeping its shape, and centre it there.
+
+    The bars beside it have the colour `fill`, which is as for `RandomCrop`. Of an odd number of
+    spare pixels, the last is at the bottom or the right. `interpolation` is as for `Resize`.
+    """
+
+    fill: Any = 0
+    interpolation: Any = "bilinear"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        settle(self, fill=checked_fill(self, self.fill))
+        settle(self, interpolation=filter_name(self, self.interpolation))
+
+    def _draw(self, draw: Draw) -> None:
+        fit = (self.size / draw.sizes).min(axis=1, keepdims=True)
+        sizes = np.maximum(np.rint(draw.sizes * fit).astype(np.int64), 1)
+        draw.resize(sizes, self.interpolation, self._mask_filter)
+        draw.pad((self.size - sizes) // 2, self.size, Padding(fill=Fill.of(self.fill)))
 
 
 class _Rescaling(Geometric):
