@@ -8,7 +8,7 @@ from forebay._system.arrays import Array, Bytes
 from forebay.data.inference import TARGET_NAMES, infer_spec
 from forebay.data.marks import Packed
 from forebay.data.spec import Field, Path, Role, Spec
-from forebay.media.contact_sheet import Tile, as_picture, zoom_for
+from forebay.media.contact_sheet import Tile, as_picture, stretched, zoom_for
 from forebay.media.overlays import Canvas, colour_of
 from forebay.media.points import Points
 from forebay.transforms._sample import at_path
@@ -21,7 +21,7 @@ _BACKDROP = 48
 
 
 class Drawing:
-    """Draws each image and flow of a sample as a picture. Boxes, keypoints and the first mask go
+    """Draws each image, raster and flow of a sample as a picture. Boxes, keypoints and the first mask go
     over the first picture, and each further mask over a copy of it."""
 
     def __init__(self, spec: Spec, classes: list[str], sample: Any) -> None:
@@ -50,9 +50,12 @@ class Drawing:
         return Tile([canvas.pixels for canvas in canvases], self._captions())
 
     def _pictures(self) -> list[Bytes]:
-        marked, masks = self._with(Role.IMAGE, Role.FLOW), self._with(Role.MASK)
+        marked, masks = self._with(Role.IMAGE, Role.RASTER, Role.FLOW), self._with(Role.MASK)
         size = (marked or masks)[0][1].shape[-2:]
-        pictures = [as_picture(value, field.role is Role.FLOW) for field, value in marked]
+        pictures = [
+            stretched(value) if field.is_raster else as_picture(value, field.role is Role.FLOW)
+            for field, value in marked
+        ]
         values: dict[Path, Any] = {
             self._paths[field]: value if field.role is Role.PLAIN else Packed(value, field)
             for field, value in self._values.items()

@@ -96,6 +96,8 @@ def _kind(field: Field) -> str:
     if field.timed:
         kind = "flow" if field.role is Role.FLOW else "video"
         return f"{kind} of {RowCodec.describe(field)} frames"
+    if field.role is Role.RASTER:
+        return f"raster of {RowCodec.describe(field)} pixels"
     if field.role is Role.BOXES:
         return f"{field.box_format} boxes"
     return "instance masks" if field.instances else str(field.role)

@@ -5,6 +5,7 @@ whether it is packed or not.
 """
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from PIL import Image
@@ -49,6 +50,8 @@ _PLAIN, _IMAGE, _MASK = (Field("", "", role) for role in (Role.PLAIN, Role.IMAGE
 # 6. Any other value is plain. When a transform moves the image, a plain value with the image's
 #    height and width moves as a mask if `is_like_mask`, and is refused if not. Coordinates with one
 #    of `POINT_NAMES`, and the flip of an unmarked image that `is_like_flow`, are refused too.
+# 7. A raster that is named `image` or `img` counts as a marked image. So does the first raster of
+#    a sample in which no rule finds an image.
 #
 # A tuple without marks that is not packed needs none of this: as with torchvision's datasets, its
 # first item goes to the transform, whatever that item is.
@@ -65,6 +68,7 @@ def infer_spec(
             array with two axes is the image only if it has one of them.
     """
     fields = {path: field for path, value in values.items() if (field := field_of(value))}
+    fields = with_named_rasters(fields)
     marked = list(fields.values())
     pillows = {path: value for path, value in values.items() if isinstance(value, Image.Image)}
     for path, picture in list(pillows.items()):
@@ -76,10 +80,32 @@ def infer_spec(
         images = _pillow_images(pillows, unmarked, bool(marked))
         if not images and (needs_image or any(field != _MASK for field in marked)):
             images = _array_image(values, fields, sizes)
-        fields |= dict.fromkeys(images, _IMAGE)
+        fields = with_first_raster(fields | dict.fromkeys(images, _IMAGE))
     if any(field.role is Role.IMAGE for field in fields.values()):
         fields = {p: _MASK for p, image in pillows.items() if image.mode in _MASK_MODES} | fields
     return Spec(tuple(fields.get(path, _PLAIN) for path in values))
+
+
+def _as_image(raster: Field) -> Field:
+    return replace(raster, role=Role.IMAGE, is_raster_as_image=True)
+
+
+def with_named_rasters(fields: Mapping[Path, Field]) -> dict[Path, Field]:
+    """Make images of the rasters that are named so, by rule 7."""
+    return {
+        path: _as_image(field)
+        if field.role is Role.RASTER and path and path[-1] in _IMAGE_NAMES
+        else field
+        for path, field in fields.items()
+    }
+
+
+def with_first_raster(fields: dict[Path, Field]) -> dict[Path, Field]:
+    """Make the first raster the image if the sample has none, by rule 7."""
+    rasters = [path for path, field in fields.items() if field.role is Role.RASTER]
+    if not rasters or any(field.role is Role.IMAGE for field in fields.values()):
+        return fields
+    return fields | {rasters[0]: _as_image(fields[rasters[0]])}
 
 
 def label_name(names: Collection[str]) -> str | None:

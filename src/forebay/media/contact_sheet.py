@@ -54,6 +54,23 @@ def contact_sheet(tiles: Sequence[Tile]) -> bytes:
     return as_png(np.asarray(sheet))
 
 
+def stretched(planes: Array) -> Bytes:
+    """Show a raster's first three bands as colours, or else its first in grey.
+
+    Each band is stretched between two percentiles, since a few extreme values would leave the rest
+    one shade. Values that are not finite are black.
+    """
+    if planes.dtype == np.uint8 and len(planes) == 3:
+        return planes.transpose(1, 2, 0)
+    bands = []
+    for band in planes[[0, 1, 2] if len(planes) >= 3 else [0, 0, 0]].astype(float):
+        known = np.isfinite(band)
+        limits = np.percentile(band[known], (2, 98, 0, 100)) if known.any() else np.zeros(4)
+        low, high = limits[:2] if limits[0] < limits[1] else limits[2:]
+        bands.append(np.clip((np.where(known, band, low) - low) / (high - low or 1), 0, 1))
+    return np.rint(255 * np.dstack(bands)).astype(np.uint8)  # type: ignore[no-any-return]
+
+
 def as_picture(planes: Array, is_flow: bool) -> Bytes:
     """Convert C×H×W to H×W×3. Data that is not RGB is shown as its first channel, in grey."""
     if is_flow:

@@ -11,7 +11,10 @@ _STRIP = 1024
 
 @kernel
 def blend(rows: Array, partners: Array, shares: Array) -> None:
-    """Mix each row of N×count floats with its partner row, keeping `shares` of the row itself."""
+    """Mix each row of N×count values with its partner row, keeping `shares` of the row itself.
+
+    The values are floats, or whole numbers of 16 bits, which are rounded.
+    """
     before = np.empty((len(rows), _STRIP), rows.dtype)
     for start in range(0, rows.shape[1], _STRIP):
         size = min(_STRIP, rows.shape[1] - start)
@@ -23,4 +26,5 @@ def blend(rows: Array, partners: Array, shares: Array) -> None:
             target, partner = rows[row, start : start + size], before[partners[row]]
             share, rest = np.float32(shares[row]), np.float32(1 - shares[row])
             for at in range(size if rest else 0):
-                target[at] = partner[at] * rest + target[at] * share
+                value = partner[at] * rest + target[at] * share
+                target[at] = np.rint(value) if rows.itemsize == 2 else value

@@ -84,10 +84,14 @@ class Program:
         top, left = self.boxes[sample, view, :2].tolist()
         return PlainCrop(top, left, bool(across[taps.FLIP]))
 
+    def dtype(self, value_bytes: int) -> np.dtype:
+        """The dtype of the results whose values have this size."""
+        return np.dtype(DTYPES[value_bytes])
+
     def target(self, sample: int, view: int, address: int, frames: int) -> Array:
         """A view's result at an address, as frames×C×H×W."""
         value_bytes, *shape = self.results[sample, view].tolist()
-        kind = np.dtype(DTYPES[value_bytes]).str
+        kind = self.dtype(value_bytes).str
         array = {"data": (address, False), "shape": (frames, *shape), "typestr": kind, "version": 3}
         return np.asarray(SimpleNamespace(__array_interface__=array))
 

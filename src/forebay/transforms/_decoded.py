@@ -11,6 +11,7 @@ from forebay._keyed import derive
 from forebay._system.arrays import Array
 from forebay.data.spec import Path, Role
 from forebay.errors import UsageError
+from forebay.media import program16
 from forebay.transforms._dialects import matches_originals
 from forebay.transforms._draws import DrawnViews
 from forebay.transforms._floats import Normalize, ToTensor, Unchanged
@@ -100,6 +101,8 @@ def _pixels(run: Fused, sample: Sample, path: Path) -> Array:
     value, field = laid_out(sample.values[path]), sample.fields[path]
     if isinstance(value, Mapping):
         raise UsageError(f"{run} finds no fb.Image or fb.Mask among {list(value)}.")
+    if field.is_raster and (planes := as_numpy(value)).dtype in program16.DTYPES:
+        return planes.reshape(-1, *planes.shape[-2:])
     return as_numpy(value) if field.role is Role.MASK else as_planes(value, run, 3 + field.timed)
 
 

@@ -7,13 +7,15 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay.data.spec import Field, Path, Role
+from forebay.media import program16
 from forebay.media.images import BadMediaError
 from forebay.media.points import Points
-from forebay.media.program import DTYPES, Program
+from forebay.media.program import Program
+from forebay.transforms._draw import OperationList, Pixels
 from forebay.transforms._fused import Fused
 from forebay.transforms._mirroring import Mirrored
 from forebay.transforms._pasted.tv_tensors import ImageType
-from forebay.transforms._roles import PixelSource, assemble
+from forebay.transforms._roles import PixelSource, assemble, changes
 from forebay.transforms._sample import Reserve
 from forebay.transforms._unmarked import move_as_mask, of_size, refuse_unmarked_points
 
@@ -25,6 +27,17 @@ def _scaled(points: Points, factors: Array) -> Points:
     by_row = np.repeat(factors[:, ::-1], np.diff(points.bounds), axis=0)
     values = points.values * np.tile(by_row, points.values.shape[1] // 2)
     return dataclasses.replace(points, values=values)
+
+
+def _program(views: Sequence[OperationList], source: PixelSource, dtype: np.dtype) -> Program:
+    program = assemble(views, source)
+    if dtype not in program16.DTYPES:
+        return program
+    ends_in_floats = [
+        any(isinstance(op, Pixels) and op.floats and changes(op, source) for op in view.operations)
+        for view in views
+    ]
+    return program16.Program16.of(program, dtype, source.channels, ends_in_floats)
 
 
 class DrawnViews:
@@ -81,15 +94,22 @@ class DrawnViews:
         self, path: Path, channels: int, dtype: Any, interleaved: bool, frames: tuple[int, ...]
     ) -> Program:
         """Return the cached program for a field's pixels. Masks ignore `channels`."""
-        role = self._fields.get(path, _UNMARKED).role
-        source = PixelSource(role, channels, np.dtype(dtype).itemsize, interleaved, frames)
-        if role is Role.MASK or (role is Role.FLOW and self._has_image):
+        field, dtype = self._fields.get(path, _UNMARKED), np.dtype(dtype)
+        role = field.role
+        source = PixelSource(role, channels, dtype.itemsize, interleaved, frames)
+        if field.is_raster:
+            source = dataclasses.replace(source, role=Role.RASTER, is_main=role is Role.IMAGE)
+            if dtype in program16.DTYPES:
+                source = dataclasses.replace(source, value_bytes=4, largest=np.iinfo(dtype).max)
+        elif role is Role.MASK or (role is Role.FLOW and self._has_image):
             channels = 0 if role is Role.MASK else channels
             source = dataclasses.replace(source, channels=channels, is_main=False)
         elif role is Role.FLOW and (channels % 2 or source.value_bytes != 4):
             source = dataclasses.replace(source, role=Role.IMAGE)  # A function has replaced it.
         if (path, source) not in self._programs:
-            self._programs[path, source] = assemble(self._drawn.get(path, self._shared), source)
+            self._programs[path, source] = _program(
+                self._drawn.get(path, self._shared), source, dtype
+            )
         return self._programs[path, source]
 
     def transform(
@@ -121,16 +141,16 @@ class DrawnViews:
             path, channels, frames.dtype, interleaved, (len(frames),) * len(self._views)
         )
         outs = [
-            np.empty((len(frames), depth or channels, height, width), DTYPES[nbytes])
+            np.empty((len(frames), depth or channels, height, width), program.dtype(nbytes))
             for nbytes, depth, height, width in program.results[at].tolist()
         ]
         work = np.empty(program.work_bytes[at] * (channels if is_mask else 1), np.uint8)
         if reserve:  # Pages are not resident until they are written.
             reserve(2 * frames.nbytes + work.nbytes + sum(out.nbytes for out in outs))
         targets = np.array([out.ctypes.data for out in outs])
-        regions = (
-            (frame, top, left) for frame in np.ascontiguousarray(turned if interleaved else frames)
-        )
+        if not isinstance(program, program16.Program16):  # That copies only the box that it reads.
+            frames = np.ascontiguousarray(turned if interleaved else frames)
+        regions = ((frame, top, left) for frame in frames)
         program.run(at, slice(None), regions, targets, work)
         results = []
         for view, out in zip(self._views, outs, strict=True):

@@ -7,6 +7,7 @@ import numpy as np
 from forebay._system.options import choice, real
 from forebay.errors import UsageError
 from forebay.media import erasing
+from forebay.media.noise import key_halves
 from forebay.transforms._draw import Draw
 from forebay.transforms._step import Step, bounds, lerp, probability, settle, title
 
@@ -36,9 +37,7 @@ def erase(
     starts = np.floor(draws[:, -2:] * (sizes - sides + 1))
     rectangles, draw = np.hstack([starts, sides])[has_fit], draw.where(has_fit)
     if isinstance(value, str):
-        # A float64 holds half of a key exactly.
-        halves = np.divmod(draw.derived(2).keys, np.uint64(1 << 32))
-        draw.pixels(step, _RANDOM_FILLS[value], rectangles, *halves)
+        draw.pixels(step, _RANDOM_FILLS[value], rectangles, key_halves(draw.derived(2).keys))
     else:
         parts = (part for level in value for part in (rectangles, level))
         draw.pixels(step, erasing.with_values, *parts, per_channel=len(value))
@@ -59,6 +58,8 @@ class RandomErasing(Step):
     ratio: Sequence[float] = (0.3, 3.3)
     value: float | Sequence[float] | str = 0.0
     inplace: bool = False
+
+    _changes_rasters = True
 
     def __post_init__(self) -> None:
         ratio = bounds(title(self, "ratio"), self.ratio, 0, math.inf)

@@ -19,6 +19,10 @@ _FEWEST_LEVELS = 16
 class Scaling(Step):
     """A transform that converts pixels to float32 and normalizes them."""
 
+    _changes_rasters = True
+    _scales_16_bits = False
+    """Whether it first divides a 16-bit raster by its dtype's largest value, as `ToDtype` does."""
+
     @property
     def _pairs(self) -> Array:
         """A mean and a deviation for all channels, or for each."""
@@ -40,7 +44,7 @@ class Scaling(Step):
 
 @dataclass(frozen=True)
 class ToTensor(Scaling):
-    """Turn uint8 pixels into float32 from 0 to 1. Floats stay as they are."""
+    """Turn uint8 pixels into float32 from 0 to 1. Other dtypes become float32 unscaled."""
 
 
 @dataclass(frozen=True)

@@ -70,6 +70,7 @@ def as_planes(value: Any, step: object, axes: int = 3) -> Array:
         raise UsageError(
             f"{step} needs an image of uint8 or floats, and got {type(value).__name__} "
             f"with shape {planes.shape} and dtype {planes.dtype}."
+            + ("\nGive it as fb.Raster(...)." if planes.dtype.name in ("uint16", "int16") else "")
         )
     if is_tensor(value) and planes.ndim == 3 and len(planes) > 4 and planes.shape[2] == 3:
         raise UsageError(

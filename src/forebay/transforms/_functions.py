@@ -92,6 +92,22 @@ class Function:
         """Transform the sample in place. With `as_given`, images keep the form they came in."""
         if self.needs_image and str(self) != "Lambda":
             sample.find_image_in_dict()
+        if not (hidden := self._hidden_rasters(sample)):
+            self._apply(sample, key, as_given)
+        elif any(path not in hidden for path in sample.paths(Role.IMAGE)):
+            with sample.without(hidden):
+                self._apply(sample, key, as_given)
+
+    def _hidden_rasters(self, sample: Sample) -> list[Path]:
+        """The rasters that a library's transform would take for photographs, and change."""
+        if not self.is_pasted or self._on_pil or str(self) == "Lambda":
+            return []
+        if self.adapter.changes_only_colours(self.function):
+            return [path for path, field in sample.fields.items() if field.is_raster]
+        has_image = bool(sample.paths(Role.IMAGE))
+        return sample.paths(Role.RASTER) if has_image and not self._moves else []
+
+    def _apply(self, sample: Sample, key: Array, as_given: bool) -> None:
         self._refuse_to_leave_behind(sample)
         if sample.is_marked or (not (self.adapter or self._on_pil) and self._unpacks(sample)):
             self._on_marked(sample, key, as_given)
@@ -190,7 +206,7 @@ class Function:
     ) -> None:
         """Call the function on the image at `path`, which may be one of several `images`."""
         value = sample.values[path]
-        given = self._image(value, sample, as_given)
+        given = self._image(value, sample, as_given, is_raster=sample.fields[path].is_raster)
         is_watched = self._may_be_users or self._moves
         check = self._guard.watch_image(sample, path, given, images) if is_watched else None
         try:
@@ -211,7 +227,7 @@ class Function:
             else returned(sample.fields[path], result, sample.is_volume)
         )
 
-    def _image(self, value: Any, sample: Sample, as_given: bool) -> Any:
+    def _image(self, value: Any, sample: Sample, as_given: bool, *, is_raster: bool = False) -> Any:
         is_foreign = isinstance(value, Foreign)
         protect = copied if is_foreign and not value.is_ours else as_it_is
         if is_foreign and isinstance(value.value, Image.Image) and not self._may_be_users:
@@ -223,7 +239,7 @@ class Function:
             return protect(value.value)
         planes = laid_out(value)
         may_be_pillow = getattr(planes, "ndim", 0) == 3 and str(planes.dtype).endswith("uint8")
-        if self._on_pil or (wants_pillow and may_be_pillow):
+        if self._on_pil or (wants_pillow and may_be_pillow and not is_raster):
             return as_pillow(planes, sample.mode, f"OnPIL({self})")
         tensor = as_tensors(protect(planes))
         if is_tensor(tensor) and (self.gets == "image" or sample.is_wrapped):
@@ -245,7 +261,11 @@ class Function:
         marker = self.adapter if self.adapter.takes_samples or len(inside) < 2 else self.holder
         for path, field in inside.items():
             value = sample.values[path]
-            if field.role is Role.IMAGE and self._gets_pillow(value, sample, as_given):
+            if (
+                field.role is Role.IMAGE
+                and not field.is_raster
+                and self._gets_pillow(value, sample, as_given)
+            ):
                 given[path] = self._image(value, sample, as_given)
                 continue
             is_ours = not isinstance(value, Foreign) or value.is_ours

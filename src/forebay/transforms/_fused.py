@@ -4,6 +4,8 @@ Their parameters depend only on a sample's size, boxes and key, and so are drawn
 at once. One draw serves every field, and all the frames of a clip.
 """
 
+import copy
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 
@@ -21,7 +23,7 @@ from forebay.transforms._entries import ListItem
 from forebay.transforms._floats import Normalize, ToDtype, ToTensor, Unchanged
 from forebay.transforms._pasted.tv_tensors import ImageType
 from forebay.transforms._sample import Sample
-from forebay.transforms._step import Shape
+from forebay.transforms._step import Shape, settle
 
 
 class Fused:
@@ -42,6 +44,10 @@ class Fused:
             previous = self.active[-1].step if self.active else None
             if isinstance(entry.step, Normalize) and isinstance(previous, ToTensor):
                 self.active.pop()
+                if previous._scales_16_bits:
+                    settle(step := copy.copy(entry.step), _scales_16_bits=True)
+                    self.active.append(dataclasses.replace(entry, step=step))
+                    continue
             if not isinstance(entry.step, StackFrames | Unchanged):
                 self.active.append(entry)
         self._adapted: dict[ImageType, Fused] = {}

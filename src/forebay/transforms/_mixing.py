@@ -111,7 +111,7 @@ class BatchStep:
             # Patches are pasted from the last row up. Copy one only if its image changes before.
             patches.append((target, patch.copy() if partner > row or blends[partner] else patch))
         if blends.any():
-            if images.dtype not in (np.float32, np.float64):
+            if images.dtype not in (np.float32, np.float64, np.uint16, np.int16):
                 raise UsageError(
                     f"{self._name} blends floats. Put ToTensor or Normalize before it."
                 )

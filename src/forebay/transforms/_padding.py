@@ -116,7 +116,11 @@ def mark_for_padding(result: Any, sample: Sample, multiple: int, mask_fill: floa
     Unmarked values that have the image's height and width are padded with it.
     """
     values = dict(leaves(result))
-    pictures = [path for path in sample.paths(Role.IMAGE, Role.FLOW) if _has_area(values.get(path))]
+    pictures = [
+        path
+        for path in sample.paths(Role.IMAGE, Role.FLOW, Role.RASTER)
+        if _has_area(values.get(path))
+    ]
     masks = [path for path in sample.paths(Role.MASK) if _has_area(values.get(path))]
     if not pictures:  # A function may have given the image another place.
         places = (path for path in _IMAGE_PLACES if path not in masks)

@@ -1,7 +1,7 @@
-"""Assemble the drawn operations into a program for one image, mask or flow field."""
+"""Assemble the drawn operations into a program for one image, mask, flow or raster."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +39,8 @@ class PixelSource:
     """Whether pixel kernels and fill colours apply here: to an image, or else to flow."""
     is_scaled: bool = False
     """Whether they are floats from 0 to 1 that were made of uint8."""
+    largest: int = 1
+    """For floats that still stand for a raster's 16-bit numbers, the largest of their dtype."""
 
 
 class _KernelCall(NamedTuple):
@@ -89,6 +91,15 @@ def _warp_as_opencv(operation: Warp, source: PixelSource) -> tuple[Kernel, Array
     return warp_opencv.warp_colours if is_rgb else warp_opencv.warp_values, table
 
 
+def _only_reorders(matrices: Array) -> bool:
+    """Whether these warps take each pixel from the centre of one, as quarter turns do."""
+    whole = np.rint(matrices)
+    is_turn = (np.abs(whole[:, :, :2]).sum(axis=2) == (1, 1, 0)).all() and (
+        whole[:, 2, 2] == 1
+    ).all()
+    return bool(is_turn and np.allclose(matrices, whole, 0, 1e-9))
+
+
 def _warp(operation: Warp, source: PixelSource) -> tuple[Kernel, Array]:
     if source.role is not Role.FLOW:
         if isinstance(operation, Transpose):
@@ -97,6 +108,8 @@ def _warp(operation: Warp, source: PixelSource) -> tuple[Kernel, Array]:
             return _warp_as_opencv(operation, source)
     fill = _fill_values(operation.fill, source)
     kind = taps.NEAREST if source.role is Role.MASK else operation.filter
+    if source.role is Role.RASTER and _only_reorders(operation.matrices):
+        kind = taps.NEAREST  # A blend would spread NaN, even with a weight of zero.
     matrices = warp.for_nearest(operation.matrices) if kind == taps.NEAREST else operation.matrices
     table = np.zeros((len(matrices), warp.FILL + len(fill)))
     table[:, : warp.INVERSE] = matrices.reshape(len(table), -1)
@@ -127,7 +140,15 @@ def _change_pixels(operation: Pixels, source: PixelSource, frames: int) -> _Kern
     kernel = (source.role is Role.FLOW and operation.flow_kernel) or operation.kernel
     value_bytes = 4 if operation.floats else source.value_bytes
     channels = operation.channels or channels
-    return _KernelCall(kernel, operation.parameters, channels, value_bytes, stride)
+    scale = source.largest if getattr(operation.step, "_scales_16_bits", False) else 1
+    parameters = operation.parameters if scale == 1 else scale * operation.parameters
+    return _KernelCall(kernel, parameters, channels, value_bytes, stride)
+
+
+def changes(operation: Pixels, source: PixelSource) -> bool:
+    """Whether a pixel kernel applies to this source."""
+    is_for_rasters = getattr(operation.step, "_changes_rasters", False)
+    return source.is_main and (source.role is not Role.RASTER or is_for_rasters)
 
 
 def _call(operation: Operation, source: PixelSource, frames: int) -> _KernelCall | None:
@@ -141,11 +162,12 @@ def _call(operation: Operation, source: PixelSource, frames: int) -> _KernelCall
 
 
 def _after(source: PixelSource, operation: Operation, call: _KernelCall) -> PixelSource:
-    is_scaled = source.is_scaled
     if isinstance(operation, Pixels) and operation.floats:
-        is_scaled = isinstance(operation.step, ToTensor) and (is_scaled or source.value_bytes == 1)
-    kept = source.frames, source.is_main
-    return PixelSource(source.role, call.channels, call.value_bytes, False, *kept, is_scaled)
+        was_bytes = source.is_scaled or source.value_bytes == 1
+        source = replace(
+            source, is_scaled=isinstance(operation.step, ToTensor) and was_bytes, largest=1
+        )
+    return replace(source, channels=call.channels, value_bytes=call.value_bytes, interleaved=False)
 
 
 def assemble(views: Sequence[OperationList], source: PixelSource) -> Program:

@@ -1,3 +1,4 @@
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -11,12 +12,14 @@ from forebay.data.inference import infer_spec
 from forebay.data.mark_values import values_of
 from forebay.data.spec import Field, Path, Role
 from forebay.errors import UsageError
+from forebay.media import program16
 from forebay.media.annotations import check_pixels
 from forebay.media.images import BadMediaError, channels_first, pillow_numbers
 from forebay.transforms._forms import Foreign, as_it_is, as_numpy, is_tensor, laid_out, tuple_like
 from forebay.transforms._mirroring import Mirrored, swap_sides
 
 _IMAGE = Field("", "", Role.IMAGE)
+_RASTER_AS_IMAGE = replace(_IMAGE, is_raster_as_image=True)
 _OF_EACH_BOX = ("iscrowd", "area")
 
 
@@ -144,7 +147,9 @@ class Sample:
             shapes = [tuple(getattr(item, "shape", ())) for item in others]
             has_bands = value.shape[:2] in shapes or self.needs_image or self.is_marked
             self.is_volume = value.shape in [shape[-3:] for shape in shapes] or not has_bands
-        self.fields[path] = _IMAGE
+        # Beside marks, 16 bits can only be measurements, such as a satellite's bands.
+        is_deep = isinstance(value, np.ndarray) and value.dtype in program16.DTYPES
+        self.fields[path] = _RASTER_AS_IMAGE if is_deep and self.is_marked else _IMAGE
         self.values[path] = Foreign(value, as_it_is if self.is_volume else channels_first, False)
 
     def find_marks(self) -> bool:
@@ -159,7 +164,7 @@ class Sample:
         values = values_of({path: by_path[path] for path in fields}, plain)
         self.is_wrapped |= any(is_tensor(by_path[path]) for path in fields)
         self.fields |= fields
-        if not self.is_wrapped and any(field.timed for field in fields.values()):
+        if not self.is_wrapped and any(f.timed or f.is_raster for f in fields.values()):
             self.mode = None
         self.values |= {path: Foreign(value, np.asarray, False) for path, value in values.items()}
         self._take_unmarked(by_path)
@@ -183,12 +188,15 @@ class Sample:
 
     def _take_unmarked(self, by_path: dict[Path, Any]) -> None:
         """Register the images and masks that are among these values and have no mark."""
-        sizes = [np.shape(laid_out(self.values[p]))[-2:] for p in self.paths(Role.MASK, Role.FLOW)]
+        beside = self.paths(Role.MASK, Role.FLOW, Role.RASTER)
+        sizes = [np.shape(laid_out(self.values[path]))[-2:] for path in beside]
         known = {path: marks.Packed(None, field) for path, field in self.fields.items()}
         values = by_path | known
         spec = infer_spec(values, needs_image=self.needs_image or self.is_wrapped, sizes=sizes)
         for path, field in zip(values, spec.fields, strict=True):
-            if field.role is Role.IMAGE and path not in known:
+            if field.is_raster:
+                self.fields[path] = field
+            elif field.role is Role.IMAGE and path not in known:
                 self._take_image(path, by_path[path])
             elif field.role is Role.MASK and path not in known:
                 mask = mark_checks.array_of(marks.Mask(pillow_numbers(by_path[path])), field)
@@ -206,6 +214,16 @@ class Sample:
 
     def paths(self, *roles: Role) -> list[Path]:
         return [path for path, field in self.fields.items() if field.role in roles]
+
+    @contextlib.contextmanager
+    def without(self, paths: Sequence[Path]) -> Iterator[None]:
+        """Put `None` in place of some fields while a function runs."""
+        order, values = dict(self.fields), {path: self.values.pop(path) for path in paths}
+        self.fields = {path: field for path, field in order.items() if path not in values}
+        self.tree = replaced(self.tree, dict.fromkeys(paths))
+        yield
+        kept = {p: field for p, field in order.items() if p in values or p in self.fields}
+        self.fields, self.values = kept | self.fields, self.values | values
 
     def unmarked(self) -> dict[Path, Any]:
         """The values that belong to no field."""

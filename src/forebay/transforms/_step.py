@@ -34,6 +34,8 @@ class Step:
     """Whether it is a translation that matches its original only on uint8 RGB."""
     _evens_sizes = False
     """Whether it starts by giving all pictures of a sample one size."""
+    _changes_rasters = False
+    """Whether its pixel kernels apply to a raster that is the sample's image."""
 
     def _draw(self, draw: Draw) -> None:
         """Draw each sample's parameters, and ask `draw` for crops, warps or pixel kernels."""

@@ -316,7 +316,7 @@ def class_numbers(store: Store) -> Field | None:
     fields = store.spec.fields
     if store.spec.label or not store.classes:
         return store.spec.label
-    has_objects = any(field.role not in (Role.IMAGE, Role.PLAIN) for field in fields)
+    has_objects = any(field.role not in (Role.IMAGE, Role.RASTER, Role.PLAIN) for field in fields)
     return next((field for field in fields if field.name == "labels" and has_objects), None)
 
 

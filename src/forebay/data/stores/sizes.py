@@ -4,6 +4,7 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay.data.codecs.protocol import PixelCodec
+from forebay.data.inference import with_first_raster, with_named_rasters
 from forebay.data.spec import Role
 from forebay.data.stores.concat import Concat
 from forebay.data.stores.protocol import Store
@@ -12,9 +13,12 @@ from forebay.errors import UsageError
 
 
 def picture_codec(store: Store) -> PixelCodec | None:
-    """The codec of the first image or video, or else of the first mask or flow."""
-    codecs = [codec for codec in store.codecs if isinstance(codec, PixelCodec)]
-    return min(codecs, key=lambda codec: codec.field.role is not Role.IMAGE, default=None)
+    """The codec of the sample's image or video, or else of its first field with pixels."""
+    paths = store.spec.paths
+    fields = with_first_raster(with_named_rasters(dict(zip(paths, store.spec.fields, strict=True))))
+    codecs = {p: c for p, c in zip(paths, store.codecs, strict=True) if isinstance(c, PixelCodec)}
+    first = min(codecs, key=lambda path: fields[path].role is not Role.IMAGE, default=None)
+    return None if first is None else codecs[first]
 
 
 def picture_sizes(store: Store, rows: Array | slice | None) -> Array:

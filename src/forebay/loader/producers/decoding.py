@@ -21,7 +21,7 @@ from forebay.loader.producers.clips import Clips
 from forebay.loader.producers.layout import BatchLayout, PixelField
 from forebay.loader.producers.protocol import BatchChunk
 from forebay.media.crops import fill_crops
-from forebay.media.program import ALIGNMENT, DTYPES, Program
+from forebay.media.program import ALIGNMENT, Program
 from forebay.transforms._draws import DrawnViews
 
 _COPIES = 4
@@ -113,7 +113,9 @@ class ChunkDecoder:
         results = np.maximum(program.results[self._first + good], 1)  # A mask has one channel.
         for view, slot in enumerate(picture.slots):
             if slot is None:
-                targets[good, view] = self._allocate(picture, view, good.tolist(), results[:, view])
+                targets[good, view] = self._allocate(
+                    picture, program, view, good.tolist(), results[:, view]
+                )
                 continue
             array = chunk.arrays[slot.array]
             nbytes = array[0].nbytes // slot.views
@@ -132,7 +134,7 @@ class ChunkDecoder:
         return picture.lengths[view] or int(video.frame_counts(indices)[0])
 
     def _allocate(
-        self, picture: PixelField, view: int, rows: list[int], results: Array
+        self, picture: PixelField, program: Program, view: int, rows: list[int], results: Array
     ) -> list[int]:
         """Make results of no fixed shape, all in one block. Returns their addresses."""
         lengths = [self._length(picture, view, row) for row in rows]
@@ -142,7 +144,7 @@ class ChunkDecoder:
             self._chunk.expect(rows, sizes)
         block = (np.empty if self._layout.has_tail else self._chunk.allocate)((total,), np.uint8)
         for at, (value_bytes, *shape) in enumerate(results.tolist()):
-            values = block[starts[at] : starts[at] + sizes[at]].view(DTYPES[value_bytes])
+            values = block[starts[at] : starts[at] + sizes[at]].view(program.dtype(value_bytes))
             shaped = self._layout.heads[view].layout(picture.field, lengths[at], shape)
             self._pixels[rows[at]][picture.path][view] = values.reshape(shaped)
         address = block.ctypes.data

@@ -5,7 +5,7 @@ straight into that. Any other result is a value of its sample, and is collated l
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
@@ -19,7 +19,7 @@ from forebay.data.codecs.array import ArrayCodec
 from forebay.data.codecs.attached import AttachedCodec
 from forebay.data.codecs.mask import MaskCodec
 from forebay.data.codecs.protocol import PixelCodec, TimedCodec
-from forebay.data.inference import image_candidates
+from forebay.data.inference import image_candidates, with_first_raster, with_named_rasters
 from forebay.data.spec import Field, Path, Role
 from forebay.data.stores.protocol import Store
 from forebay.errors import DataError
@@ -67,7 +67,7 @@ class PixelField:
 def _as_marked(field: Field, value: Any) -> Any:
     if field.role.has_points:
         return marks.Packed(value, field)
-    kinds = {Role.MASK: marks.Mask, Role.FLOW: timed_marks.Flow}
+    kinds = {Role.MASK: marks.Mask, Role.FLOW: timed_marks.Flow, Role.RASTER: marks.Raster}
     return kinds[field.role](value) if field.role in kinds else value
 
 
@@ -80,10 +80,13 @@ class BatchLayout:
         self.has_tail = any(chain.tail for chain in plan.chains)
         spec = store.spec
         self.fields = list(zip(spec.paths, spec.fields, store.codecs, strict=True))
-        ordered = sorted(self.fields, key=lambda item: item[1].role is not Role.IMAGE)
-        self._marked = {path: field for path, field, _ in ordered if field.role is not Role.PLAIN}
-        self.plain_image = self._find_plain_image()
+        fields = with_named_rasters({path: field for path, field, _ in self.fields})
+        self.plain_image = self._find_plain_image(fields.values())
         """The array that the marks may belong to. Only its value says whether it is an image."""
+        fields = fields if self.plain_image else with_first_raster(fields)
+        ordered = [(path, fields[path], codec) for path, _, codec in self.fields]
+        ordered.sort(key=lambda item: item[1].role is not Role.IMAGE)
+        self._marked = {path: field for path, field, _ in ordered if field.role is not Role.PLAIN}
         self.pictures = [
             PixelField(path, field, cast(PixelCodec, codec))
             for path, field, codec in ordered
@@ -114,9 +117,9 @@ class BatchLayout:
         if is_fixed and len(self.pictures) + len(self.columns) == len(self.fields):
             self.template = plan.finish(self.views({}, self.stand_ins()), derive(0))
 
-    def _find_plain_image(self) -> Path | None:
+    def _find_plain_image(self, fields: Iterable[Field]) -> Path | None:
         """Find the array to treat as the image. If only user functions run, there is none."""
-        marked = self._marked.values()
+        marked = [field for field in fields if field.role is not Role.PLAIN]
         if not (marked and self.plan.needs_image):
             return None
         if any(field.role is Role.IMAGE or field.timed for field in marked):
@@ -194,14 +197,16 @@ class BatchLayout:
 
     def _fixed_shape(self, picture: PixelField, source: Shape, view: int) -> FixedShape | None:
         head, role = self.heads[view], picture.field.role
-        result = head.result(source)
+        result = head.result(source._replace(channels=3) if picture.field.is_raster else source)
+        if picture.field.is_raster:
+            result = source._replace(size=result.size, floats=result.floats and role is Role.IMAGE)
         if role is Role.FLOW and self.pictures[0].field.role is Role.IMAGE:
             result = source._replace(size=result.size)  # Pixel transforms are for the image.
         is_stacked_later = self.has_tail or self.plan.padding or role is Role.MASK
         if is_stacked_later or not (result.size and picture.lengths[view]):
             return None
         shape = head.layout(picture.field, picture.lengths[view], (result.channels, *result.size))
-        return FixedShape(shape, np.float32 if result.floats else np.uint8)
+        return FixedShape(shape, np.float32 if result.floats else picture.codec.dtype)
 
     def guess(self) -> tuple[int, int, int]:
         """Estimate `ragged_bytes`, `most_ragged_bytes` and `intermediate_bytes` of `Needs`."""
@@ -225,6 +230,8 @@ class BatchLayout:
         """Return a typical shape and the largest. The typical one has twice the mean pixel count,
         so that few batches exceed it."""
         codec, channels = picture.codec, picture.codec.channels
+        if np.dtype(codec.dtype).itemsize == 2:  # A `Shape` counts bytes and floats.
+            channels *= 2
         (height, width), share = USUAL_SIZE, 1.0
         for part, sizes in itertools.islice(self.all_sizes(picture), 1):
             pixels = np.maximum(sizes.prod(axis=1), 1)

@@ -59,6 +59,10 @@ class Adapter:
         name = kind.__name__
         return name == "ScaleJitter" or not any(part in name for part in _IN_PLACE.split())
 
+    def changes_only_colours(self, step: Any) -> bool:
+        """Whether the transform is one that must not see a sample's rasters."""
+        return False
+
     # 3. What is its translation?
 
     def translate(self, step: Any) -> Any:

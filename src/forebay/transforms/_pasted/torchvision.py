@@ -19,6 +19,11 @@ _ALIKE = """
     RandomRotation RandomShortestSize RandomSolarize RandomVerticalFlip RandomZoomOut Resize
     SanitizeBoundingBoxes ScaleJitter ToTensor TrivialAugmentWide
 """
+# Parts of the names of the transforms that are for a photograph's colours.
+_OF_COLOURS = """
+    Autocontrast Blur Channel Equalize Gray Invert JPEG Jitter Noise Photometric Posterize RGB
+    Sharpness Solarize
+"""
 # The attributes that are not named as their arguments are.
 _ATTRIBUTES = {"sampler_options": "options"}
 # Each automatic augmentation chooses among this many operations.
@@ -69,6 +74,13 @@ class Torchvision(Adapter):
 
     def adapt(self, ours: Any, step: Any, image_type: ImageType) -> None:
         adapt_filters(ours, step, image_type, getattr(step, "fill", None))
+
+    def changes_only_colours(self, step: Any) -> bool:
+        if inner := self.contents(step):
+            return all(map(self.changes_only_colours, inner))
+        return any(
+            part in type(step).__name__ for part in _OF_COLOURS.split()
+        ) and not self.may_move(type(step))
 
     def keeps_rgb_bytes(self, step: Any) -> bool:
         name = type(step).__name__
@@ -138,4 +150,6 @@ def _converted(step: Any) -> Any:
         raise UsageError("only a conversion to float32 with scale=True has a translation")
     if str(mask) == "torch.bfloat16":
         raise UsageError("numpy has no bfloat16")
-    return ToDtype(str(mask).removeprefix("torch.")) if mask else T.ToTensor()
+    ours = ToDtype(str(mask).removeprefix("torch.")) if mask else T.ToTensor()
+    settle(ours, _scales_16_bits=True)
+    return ours

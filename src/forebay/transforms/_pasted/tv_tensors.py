@@ -45,12 +45,14 @@ def wrap_image(tensor: Any, is_video: bool) -> Any:
 def wrap_field(sample: Sample, path: Path, tensor: Any, gets: str) -> Any:
     """Wrap a field's tensor in its `tv_tensors` class, without which v2 would not move it."""
     wrappers, field = importlib.import_module("torchvision.tv_tensors"), sample.fields[path]
+    if field.role is Role.RASTER:
+        return wrappers.Image(tensor)
     if field.role is Role.IMAGE:
         is_plain = gets != "image" and _is_plain_image(sample, path)
         return tensor if is_plain else wrap_image(tensor, field.timed)
     if not field.role.has_points:
         return wrappers.Mask(tensor) if field.role is Role.MASK else tensor
-    pictures = sample.paths(Role.IMAGE, Role.MASK, Role.FLOW)
+    pictures = sample.paths(Role.IMAGE, Role.MASK, Role.FLOW, Role.RASTER)
     size = next(filter(None, (size_of(sample.values[p]) for p in pictures)), None)
     if field.role is Role.BOXES:
         return wrappers.BoundingBoxes(tensor, format=field.box_format.upper(), canvas_size=size)
