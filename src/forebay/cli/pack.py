@@ -106,7 +106,7 @@ def pack(
         typer.Argument(
             metavar="SOURCE",
             help="A folder or archive of images, flow, frames or videos; WebDataset tars; Parquet "
-            "files; JSON Lines; .npy files; or a table.",
+            "files; JSON Lines; .npy files; YOLO's data.yaml; or a table.",
         ),
     ],
     dest: Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder, or a URL.")],
@@ -177,6 +177,12 @@ def pack(
     ] = None,
     annotations: Annotated[
         str | None, typer.Option(metavar="JSON", help="COCO's annotations for the images.")
+    ] = None,
+    masks: Annotated[
+        str | None,
+        typer.Option(
+            metavar="DIR|PATTERN", help="The masks for a folder of images, paired by name."
+        ),
     ] = None,
     tokenizer: Annotated[
         str | None,
@@ -253,6 +259,7 @@ def pack(
         "target": target or None,
         "root": root,
         "annotations": annotations,
+        "masks": masks,
         "video": video,
         "fps": fps,
         "quality": quality,

@@ -62,6 +62,7 @@ def pack(
     fields: Mapping[str, str] | Sequence[str] | None = None,
     root: str | os.PathLike[str] | None = None,
     annotations: str | os.PathLike[str] | None = None,
+    masks: str | os.PathLike[str] | None = None,
     video: str | None = None,
     fps: float | None = None,
     quality: float | None = None,
@@ -81,12 +82,13 @@ def pack(
             pattern or a list. A Hugging Face dataset. A tuple of arrays or `.npy` files. Any
             sequence or iterable of tuples or dicts of arrays, numbers, bytes, text, marks such as
             `fb.Image` and `fb.Boxes`, and nested dicts. A table: CSV, TSV or Parquet files by
-            pattern, or a DataFrame.
+            pattern, or a DataFrame. YOLO's `data.yaml`.
         dest: A new or empty folder, or a URL.
         split: The split to pack, such as "train". A source that holds several needs this.
             "train+val" joins two, and "all" joins every one.
         resize: Shrink larger images and frames to this short side, or resize all to (height,
-            width). Images and video files are then stored as JPEG.
+            width). Images and video files are then stored as JPEG. Masks, boxes, keypoints, flow
+            and rasters follow their image.
         max_error: The most by which a float32 value of a frame may change. By default, none does.
         labels: A class name or number for each key, in place of the names of folders: a mapping,
             or the path of a CSV file.
@@ -108,9 +110,11 @@ def pack(
             `schema.yaml`, a `metadata.json` and a `features.yaml`.
         label_map: For a table, other spellings of labels, each with the class that it stands for.
         fields: For each field of a dict sample, its column or its member's ending in a tar. For
-            COCO, what to keep, such as `["image", "boxes", "labels", "masks"]`.
+            COCO and YOLO, what to keep, such as `["image", "boxes", "labels", "masks"]`.
         root: The folder or archive that holds the files which a table's column names.
         annotations: COCO's JSON file for the images in `source`.
+        masks: The folder of masks for the images in `source`, paired by name, or a pattern such
+            as "masks/*_labelIds.png". Samples are dicts of `image` and `mask`.
         video: How to store videos: as a "copy" of their packets, coded again as "h264", which is
             as small and gives random clips much faster, or as decoded "frames". For video files
             the default is "copy", or "h264" with `resize` or `fps`. Without this argument, a
@@ -130,6 +134,7 @@ def pack(
     options = check_options(
         *(resize, max_error, labels, classes, frames, allow_gaps, exif_rotate, flow),
         *(fields, target, root, annotations, video, fps, quality, split, tokenizer),
+        masks=masks,
         in_place=copy is not None and not copy,
     )
     if isinstance(executor, type) or not (executor is None or hasattr(executor, "submit")):
@@ -220,7 +225,7 @@ def _resolved(path: Location) -> str:
 
 def is_plain_table(source: Any, options: Options, storage: Any) -> bool:
     """Whether this is a table whose cells are features, and neither pictures nor their paths."""
-    if any(map(options.is_given, ("root", "annotations", "fields", "tokenizer"))):
+    if any(map(options.is_given, ("root", "annotations", "masks", "fields", "tokenizer"))):
         return False
     return is_table(_first_path(source, storage) or source) and not has_pictures(source, storage)
 

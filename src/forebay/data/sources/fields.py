@@ -138,6 +138,9 @@ class InFile:
 class FieldSource:
     """A source that builds records from its subclass's `values`, which `place` describes."""
 
+    _complete: Callable[[list[Any]], list[Any]] | None = None
+    """For values that depend on each other: makes them from what was read. It must pickle."""
+
     def __init__(
         self, spec: Spec, listing: Listing, options: Options, video_bytes: int | None = None
     ) -> None:
@@ -162,14 +165,15 @@ class FieldSource:
         raise NotImplementedError
 
     def build(self, index: int, record: Record) -> None:
-        builder, values = RecordBuilder(record, self._options), iter(self.values(index))
+        builder = RecordBuilder(record, self._options)
         files: list[bytes] | None = [] if self.listing.in_place else None
+        read = [it.read(files=files) if isinstance(it, InFile) else it for it in self.values(index)]
+        values = iter(self._complete(read) if self._complete else read)
         for field in self.spec.fields:
             if field.is_label:
                 LabelCodec.add(record, self.listing.labels[index])
                 continue
-            given = next(values)
-            value = value_of(given.read(files=files) if isinstance(given, InFile) else given)
+            value = value_of(next(values))
             if value.codec.name != field.codec and not (field.timed and value.codec.timed):
                 raise BadMediaError(
                     f"has {value.codec.name} as its {field.name}, where other samples have "
@@ -192,7 +196,7 @@ class _SendableSubset(FieldSource):
 
     def __init__(self, source: FieldSource, samples: Array) -> None:
         self.spec, self.kind, self._options = source.spec, source.kind, source._options
-        self.listing = source.listing.only(samples)
+        self.listing, self._complete = source.listing.only(samples), source._complete
         self._places = list(map(source.describe_sample, samples.tolist()))
         self._values = [_sendable(source, index) for index in samples.tolist()]
 

@@ -73,6 +73,35 @@ def in_folder(
     return dataclasses.replace(listing, stamps=stamps, root=file.parent, places=places)
 
 
+def in_folders(
+    listing: Listing,
+    fields: Sequence[Field],
+    options: Options,
+    names_in: Sequence[tuple[Location, Callable[[int], Iterable[str]]]],
+) -> Listing:
+    """As `in_folder`, for samples with files in several folders. The last one decides the order."""
+    if not options.in_place:
+        return _for_a_copy(listing, fields, options, [folder for folder, _ in names_in])
+    holders = []
+    for folder, names_of in names_in:
+        listing = in_folder(listing, fields, options, folder, names_of)
+        assert listing.root
+        holders.append(listing.root)
+    root = folder_above(holders)
+    moved = _stamp_of_place("\0".join(prefix_under(root, holder) for holder in holders), 0)
+    return dataclasses.replace(listing, stamps=listing.stamps ^ (moved >> 1), root=root)
+
+
+def folder_above(folders: Iterable[Location]) -> Location:
+    """The deepest folder that is or holds each of these."""
+    return common_folder([folder / "_" for folder in folders])
+
+
+def prefix_under(root: Location, folder: Location) -> str:
+    """A folder's path from `root`: "" for `root` itself, or else ending in a slash."""
+    return name_under(root, folder / "_").removesuffix("_")
+
+
 def in_tars(
     listing: Listing,
     fields: Sequence[Field],
@@ -121,7 +150,7 @@ def common_folder(files: list[Location]) -> Location:
     if isinstance(files[0], Path):
         return Path(shared or "/")
     folder = files[0].parent
-    if shared.partition("://")[2].strip("/"):
+    if isinstance(folder, InArchive) or shared.partition("://")[2].strip("/"):
         while len(address(folder)) > len(shared):
             folder = folder.parent
     return folder

@@ -49,6 +49,8 @@ class Options:
     """The split to pack. A finder that has chosen the split's samples sets this to `None`."""
     tokenizer: Any = None
     """A tokenizer of transformers, or its name or folder."""
+    masks: Any = None
+    """The path, URL or pattern of the masks that go with a folder of images."""
     in_place: bool = dataclasses.field(default=False, metadata=_ALWAYS_ALLOWED)
     """Whether `copy=False`. A source that can do that sets its listing's `root`."""
     scratch: Location | None = dataclasses.field(default=None, metadata=_ALWAYS_ALLOWED)

@@ -83,7 +83,7 @@ def _coco(source: Any, options: Options, storage: Any) -> tuple[str, Options] | 
     """The images and the annotation file of one split of a folder in COCO's layout."""
     split, given = options.split, options.annotations
     if given is None:
-        is_labelled = options.labels is not None or options.root is not None
+        is_labelled = any(map(options.is_given, ("labels", "root", "masks")))
         if split is None or is_labelled or TAR.fullmatch(os.fspath(source)):
             return None
         text, folder = _opened(source, options, storage)
