@@ -1,13 +1,8 @@
-"""Kernels that fill a rectangle of C×H×W pixels, in the form that a program calls.
+"""Kernels that fill rectangles of C×H×W pixels, in the form that a program calls.
 
-Parameters start with its top, left, height and width. Values are in the pixels' own units. For
+A rectangle is its top, left, height and width. Values are in the pixels' own units. For
 uint8 they lose their fractions and wrap around, as they do in torch.
-
-Noise is a pure function of a key and a count: a 32-bit hash, put through the inverse of the normal
-distribution. It takes only arithmetic, so it is vectorised.
 """
-
-import math
 
 import numpy as np
 
@@ -16,45 +11,9 @@ from forebay._system.addresses import flat
 from forebay._system.arrays import Array
 from forebay._system.jit import inline, leaf
 from forebay.media.colour import copy
+from forebay.media.noise import normal, random_bits
 
 _SIDES = 4
-_LOG_2 = np.float32(math.log(2))
-# Abramowitz and Stegun's 26.2.23, which is within 0.00045.
-_NUMERATOR = tuple(map(np.float32, (2.515517, 0.802853, 0.010328)))
-_DENOMINATOR = tuple(map(np.float32, (1, 1.432788, 0.189269, 0.001308)))
-_ATANH = tuple(np.float32(2 / power) for power in (1, 3, 5, 7))
-
-
-@inline
-def _hash(low: np.uint32, high: np.uint32, count: int) -> np.uint32:
-    """MurmurHash3's finalizer. `high` keeps two keys' streams from being shifted copies."""
-    bits = np.uint32(low + np.uint32(count) * np.uint32(0x9E3779B9))
-    bits = np.uint32((bits ^ bits >> np.uint32(16)) * np.uint32(0x85EBCA6B))
-    bits = np.uint32((bits ^ bits >> np.uint32(13) ^ high) * np.uint32(0xC2B2AE35))
-    return np.uint32(bits ^ bits >> np.uint32(16))
-
-
-@inline
-def _log(value: np.float32) -> np.float32:
-    bits = np.float32(value).view(np.int32)
-    mantissa = np.int32(bits & 0x7FFFFF | 0x3F800000).view(np.float32)
-    ratio = (mantissa - np.float32(1)) / (mantissa + np.float32(1))
-    square = ratio * ratio
-    series = _ATANH[0] + square * (_ATANH[1] + square * (_ATANH[2] + square * _ATANH[3]))
-    return np.float32(np.int32((bits >> 23) - 127)) * _LOG_2 + ratio * series
-
-
-@inline
-def _normal(bits: np.uint32) -> np.float32:
-    """Map random bits to a normal value: bit 0 is the sign, the rest the tail probability."""
-    tail = (np.float32(np.int32(bits >> np.uint32(1))) + np.float32(0.5)) * np.float32(2.0**-32)
-    root = np.sqrt(np.float32(-2) * _log(tail))
-    numerator = _NUMERATOR[0] + root * (_NUMERATOR[1] + root * _NUMERATOR[2])
-    denominator = _DENOMINATOR[0] + root * (
-        _DENOMINATOR[1] + root * (_DENOMINATOR[2] + root * _DENOMINATOR[3])
-    )
-    size = root - numerator / denominator
-    return -size if bits & np.uint32(1) else size  # type: ignore[no-any-return]
 
 
 @inline
@@ -66,10 +25,15 @@ def _set(line: Array, at: int, value: np.float32) -> None:
 
 
 @inline
+def rectangle_at(numbers: Array, at: int) -> tuple[int, int, int, int]:
+    return int(numbers[at]), int(numbers[at + 1]), int(numbers[at + 2]), int(numbers[at + 3])
+
+
+@inline
 def _prepare(planes: Array, parameters: Array, out: Array) -> tuple[int, int, int, int]:
     """Copy the pixels, and give the rectangle."""
     copy(flat(planes), flat(out), planes.size)
-    return int(parameters[0]), int(parameters[1]), int(parameters[2]), int(parameters[3])
+    return rectangle_at(parameters, 0)
 
 
 @inline
@@ -96,7 +60,7 @@ def with_colour(planes: Array, parameters: Array, out: Array) -> None:
     rectangle = _prepare(planes, parameters, out)
     low, high = np.uint32(parameters[_SIDES]), np.uint32(parameters[_SIDES + 1])
     for channel in range(len(out)):
-        _fill(out[channel], rectangle, _normal(_hash(low, high, channel)))
+        _fill(out[channel], rectangle, normal(random_bits(low, high, channel)))
 
 
 @leaf
@@ -108,4 +72,47 @@ def with_noise(planes: Array, parameters: Array, out: Array) -> None:
         for row in range(height):
             line, count = out[channel, top + row, left:], (channel * height + row) * width
             for at in range(width):
-                _set(line, at, _normal(_hash(low, high, count + at)))
+                _set(line, at, normal(random_bits(low, high, count + at)))
+
+
+@leaf
+def holes_with_values(planes: Array, parameters: Array, out: Array) -> None:
+    """Fill several rectangles with constants.
+
+    The parameters are their number, a value and the rectangles, once or for each channel.
+    """
+    copy(flat(planes), flat(out), planes.size)
+    length = 2 + _SIDES * int(parameters[0])
+    for channel in range(len(out)):
+        value = np.float32(parameters[length * channel % len(parameters) + 1])
+        for at in range(2, length, _SIDES):
+            _fill(out[channel], rectangle_at(parameters, at), value)
+
+
+@inline
+def _uniform_value(planes: Array, bits: np.uint32) -> np.float32:
+    """Map random bits to a value from black to white."""
+    fraction = np.float32(np.int32(bits >> np.uint32(8))) * np.float32(2.0**-24)
+    return fraction * np.float32(256) if holds_bytes(planes) else fraction
+
+
+@leaf
+def holes_with_noise(planes: Array, parameters: Array, out: Array) -> None:
+    """Fill several rectangles with uniform values from black to white.
+
+    The parameters are a key's two halves, 1 for a value in each pixel or 0 for a colour in each
+    rectangle, and the rectangles.
+    """
+    copy(flat(planes), flat(out), planes.size)
+    low, high, stride = np.uint32(parameters[0]), np.uint32(parameters[1]), int(parameters[2])
+    count = 0
+    for channel in range(len(out)):
+        for first in range(3, len(parameters), _SIDES):
+            top, left, height, width = rectangle_at(parameters, first)
+            for row in range(top, top + height):
+                line = out[channel, row, left:]
+                for at in range(width):
+                    bits = random_bits(low, high, count + stride * at)
+                    _set(line, at, _uniform_value(planes, bits))
+                count += stride * width
+            count += 1

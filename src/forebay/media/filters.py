@@ -1,6 +1,6 @@
 """Kernels that blend each pixel with its neighbours, in the form that a program calls.
 
-Both blurs are separable, and work on `_LANES` neighbours at a time. Scratch has that many spare
+The blurs work on `_LANES` neighbours at a time. Scratch has that many spare
 values at its end. A vector may run past the end of a row, as the next row then overwrites it.
 """
 
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from forebay._simd import holds_bytes, load_floats, store, widen
+from forebay._simd import holds_bytes, load_floats, store, widen, zeros
 from forebay._system.addresses import flat
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, kernel, leaf
@@ -20,6 +20,8 @@ _LANES = 32
 # The share of a Gaussian's weight that may be dropped along each axis. For uint8, both axes
 # together then move a result by less than half a grey level.
 _SPARE_FOR_BYTES, _SPARE_FOR_FLOATS = 2.0**-10, 2.0**-22
+_ROUNDER = 1.5 * 2**23
+"""Adding and then subtracting this rounds a float32 to a whole number, with ties to even."""
 _BOX_PASSES = 3
 _BOX_UNIT = 1 << 24
 """Pillow's weights are whole multiples of one over this."""
@@ -122,7 +124,8 @@ def _blur_row(
 def gaussian_blur(planes: Array, parameters: Array, out: Array) -> None:
     """torchvision's blur, with reflected edges. It takes an odd width and height, and a sigma.
 
-    Rows are blurred sideways into a ring, which holds just those that a row of results needs.
+    An infinite sigma gives a box blur. Rows are blurred sideways into a ring, which holds just
+    those that a row of results needs.
     """
     _, height, width = planes.shape
     spare = _SPARE_FOR_BYTES if holds_bytes(planes) else _SPARE_FOR_FLOATS
@@ -139,6 +142,16 @@ def gaussian_blur(planes: Array, parameters: Array, out: Array) -> None:
     for at in range(len(starts)):
         starts[at] = _reflected(at - reach, height) % rows * pitch
     _blur_planes(planes, across, down, ring, starts, line, last, target)
+
+
+@inline
+def _store_inside(target: Array, at: int, values: Any, last: Array) -> None:
+    """Store as much of a vector as fits. `last` is scratch for one vector."""
+    if at + _LANES <= len(target):
+        store(target, at, values)
+    else:
+        store(last, 0, values)
+        copy(last, target[at:], len(target) - at)
 
 
 @inline
@@ -163,11 +176,7 @@ def _blur_planes(
                 _blur_row(source, first + reach * width, width, line, across, slot)
             for column in range(0, width if row >= 0 else 0, _LANES):
                 values, at = _blend_down(ring, starts, row + reach, column, down), first + column
-                if at + _LANES <= len(target):
-                    store(target, at, values)
-                else:
-                    store(last, 0, values)
-                    copy(last, target[at:], len(target) - at)
+                _store_inside(target, at, values, last)
 
 
 @inline
@@ -253,3 +262,67 @@ def pillow_blur(planes: Array, parameters: Array, out: Array, work: Bytes) -> No
             source, target = target, source
         for row in range(height):
             copy(source[first + row * pitch :], out[channel, row], width)
+
+
+@inline
+def _clip_floats(out: Array) -> None:
+    values = flat(out)
+    for at in range(0 if holds_bytes(out) else len(values)):
+        put(values, at, np.float32(values[at]))
+
+
+@kernel
+def clipped_gaussian_blur(planes: Array, parameters: Array, out: Array) -> None:
+    """`gaussian_blur`, after which floats are clipped to the range from 0 to 1."""
+    gaussian_blur(planes, parameters, out)
+    _clip_floats(out)
+
+
+def _plane_with_margins(inputs: Inputs) -> Array:
+    reaches = np.abs(inputs.parameters[:, 1:]).max(axis=1, keepdims=True).astype(np.int64)
+    values: Array = (inputs.sizes + 2 * reaches).prod(axis=1) + 2 * _LANES
+    return inputs.value_bytes * values
+
+
+@inline
+def _add_margins(plane: Array, reach: int, padded: Array) -> None:
+    height, width = plane.shape
+    for row in range(height + 2 * reach):
+        source, line = plane[_reflected(row - reach, height)], padded[row * (width + 2 * reach) :]
+        copy(source, line[reach:], width)
+        for tap in range(1, reach + 1):
+            line[reach - tap] = source[_reflected(-tap, width)]
+            line[reach + width - 1 + tap] = source[_reflected(width - 1 + tap, width)]
+
+
+@takes_work(_plane_with_margins)
+@kernel
+def mean_of_neighbours(planes: Array, parameters: Array, out: Array, work: Bytes) -> None:
+    """Replace each value with the mean of some neighbours, with reflected edges.
+
+    The parameters are the number of neighbours, and then how far down and to the right each lies.
+    Floats are clipped to the range from 0 to 1.
+    """
+    channels, height, width = planes.shape
+    steps, reach = np.empty(int(parameters[0]), np.intp), 0
+    for at in range(1, 2 * len(steps) + 1):
+        reach = max(reach, abs(int(parameters[at])))
+    pitch = width + 2 * reach
+    for at in range(len(steps)):
+        steps[at] = (parameters[2 * at + 1] + reach) * pitch + parameters[2 * at + 2] + reach
+    size, weight = (height + 2 * reach) * pitch, np.float32(1 / len(steps))
+    padded = work[: (size + 2 * _LANES) * planes.itemsize].view(planes.dtype)
+    padded[size:] = 0
+    target, last = flat(out), padded[size + _LANES :]
+    for channel in range(channels):
+        _add_margins(planes[channel], reach, padded)
+        for row in range(height):
+            for column in range(0, width, _LANES):
+                total, at = zeros(_LANES), (channel * height + row) * width + column
+                for step in steps:
+                    total = total + load_floats(padded, row * pitch + column + step, _LANES)
+                mean = total * weight
+                if holds_bytes(planes):
+                    mean = mean + _ROUNDER - _ROUNDER
+                _store_inside(target, at, mean, last)
+    _clip_floats(out)

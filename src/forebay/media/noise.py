@@ -1,0 +1,77 @@
+"""Noise for pixels, and the kernel that adds it.
+
+Noise is a pure function of a key and a count: a 32-bit hash, put through the inverse of the normal
+distribution. It takes only arithmetic, so it is vectorised.
+"""
+
+import math
+
+import numpy as np
+
+from forebay._simd import holds_bytes
+from forebay._system.addresses import flat
+from forebay._system.arrays import Array
+from forebay._system.jit import inline, leaf
+from forebay.media.colour import put, white
+
+_LOG_2 = np.float32(math.log(2))
+# Abramowitz and Stegun's 26.2.23, which is within 0.00045.
+_NUMERATOR = tuple(map(np.float32, (2.515517, 0.802853, 0.010328)))
+_DENOMINATOR = tuple(map(np.float32, (1, 1.432788, 0.189269, 0.001308)))
+_ATANH = tuple(np.float32(2 / power) for power in (1, 3, 5, 7))
+
+
+@inline
+def random_bits(low: np.uint32, high: np.uint32, count: int) -> np.uint32:
+    """MurmurHash3's finalizer. `high` keeps two keys' streams from being shifted copies."""
+    bits = np.uint32(low + np.uint32(count) * np.uint32(0x9E3779B9))
+    bits = np.uint32((bits ^ bits >> np.uint32(16)) * np.uint32(0x85EBCA6B))
+    bits = np.uint32((bits ^ bits >> np.uint32(13) ^ high) * np.uint32(0xC2B2AE35))
+    return np.uint32(bits ^ bits >> np.uint32(16))
+
+
+@inline
+def _log(value: np.float32) -> np.float32:
+    bits = np.float32(value).view(np.int32)
+    mantissa = np.int32(bits & 0x7FFFFF | 0x3F800000).view(np.float32)
+    ratio = (mantissa - np.float32(1)) / (mantissa + np.float32(1))
+    square = ratio * ratio
+    series = _ATANH[0] + square * (_ATANH[1] + square * (_ATANH[2] + square * _ATANH[3]))
+    return np.float32(np.int32((bits >> 23) - 127)) * _LOG_2 + ratio * series
+
+
+@inline
+def normal(bits: np.uint32) -> np.float32:
+    """Map random bits to a normal value: bit 0 is the sign, the rest the tail probability."""
+    tail = (np.float32(np.int32(bits >> np.uint32(1))) + np.float32(0.5)) * np.float32(2.0**-32)
+    root = np.sqrt(np.float32(-2) * _log(tail))
+    numerator = _NUMERATOR[0] + root * (_NUMERATOR[1] + root * _NUMERATOR[2])
+    denominator = _DENOMINATOR[0] + root * (
+        _DENOMINATOR[1] + root * (_DENOMINATOR[2] + root * _DENOMINATOR[3])
+    )
+    size = root - numerator / denominator
+    return -size if bits & np.uint32(1) else size  # type: ignore[no-any-return]
+
+
+def key_halves(keys: Array) -> Array:
+    """uint64 keys as N×2 parameters of a kernel. A float64 holds half of a key exactly."""
+    return np.transpose(np.divmod(keys, np.uint64(1 << 32)))
+
+
+@leaf
+def add_normal(planes: Array, parameters: Array, out: Array) -> None:
+    """Add normal noise, which for uint8 loses its fractions.
+
+    The parameters are its mean and deviation as fractions of white, whether each channel has noise
+    of its own, and a key's two halves.
+    """
+    mean = np.float32(parameters[0]) * white(planes)
+    deviation = np.float32(parameters[1]) * white(planes)
+    low, high = np.uint32(parameters[3]), np.uint32(parameters[4])
+    for channel in range(len(planes)):
+        source, target = flat(planes[channel]), flat(out[channel])
+        first = channel * len(source) if parameters[2] else 0
+        for at in range(len(source)):
+            amount = mean + deviation * normal(random_bits(low, high, first + at))
+            amount = np.trunc(amount) if holds_bytes(planes) else amount
+            put(target, at, np.float32(source[at]) + amount)
