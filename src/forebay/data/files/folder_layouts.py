@@ -73,10 +73,10 @@ def _check_siblings(folder: Location, names: list[str]) -> None:
         if _are_paired(folder, other, target, is_only_pair=len(names) == 2):
             raise DataError(
                 f"In {folder}, {target}/ seems to hold the targets for the images in {other}/, so "
-                "these folders are not classes.\nTo pair the files, pack a list of "
-                '{"image": fb.Image(path), "mask": fb.Mask(path)}, or pass annotations= for COCO. '
-                f"For the images alone, give {folder / other}. If the folders are classes, pack "
-                "them with classes=."
+                "these folders are not classes.\n"
+                f'For masks, pack {folder / other} with masks="{folder / target}". For YOLO, give '
+                "its data.yaml, and for COCO, pass annotations=. For the images alone, give "
+                f"{folder / other}. If the folders are classes, pack them with classes=."
             )
 
 

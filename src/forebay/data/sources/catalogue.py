@@ -15,10 +15,12 @@ from forebay.data.sources.arrow import finder as arrow_finder
 from forebay.data.sources.coco import source as coco
 from forebay.data.sources.listing import RowSource, Source
 from forebay.data.sources.options import Options
+from forebay.data.sources.paired import source as paired
 from forebay.data.sources.path_table import finder as path_table
 from forebay.data.sources.sequence.iterable import ReadOnce, is_read_once
 from forebay.data.sources.sequence.source import Sequence
 from forebay.data.sources.text import source as text
+from forebay.data.sources.yolo import source as yolo
 from forebay.errors import UsageError
 
 
@@ -34,6 +36,8 @@ def _from_sequence(source: Any, options: Options, storage: Any) -> Source | None
 
 
 _FINDERS: tuple[Callable[[Any, Options, Any], Source | RowSource | None], ...] = (
+    paired.from_masks,
+    yolo.from_yolo,
     text.from_text,
     coco.from_coco,
     arrow_finder.from_arrow,

@@ -29,7 +29,7 @@ from forebay.data.spec import FlipPairs, Spec
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
 
-_CODECS: dict[str, type[MemberCodec]] = {
+CODECS: dict[str, type[MemberCodec]] = {
     "image": ImageCodec,
     "boxes": BoxesCodec,
     "labels": ArrayCodec,
@@ -69,8 +69,8 @@ class Coco(FieldSource):
 
     def __init__(self, folder: Location, annotations: Location, options: Options) -> None:
         asked = options.fields or {}
-        if unknown := [kind for kind in asked.values() if kind not in _CODECS]:
-            raise UsageError(f"COCO has no {some(unknown)}.\nfields may have {', '.join(_CODECS)}.")
+        if unknown := [kind for kind in asked.values() if kind not in CODECS]:
+            raise UsageError(f"COCO has no {some(unknown)}.\nfields may have {', '.join(CODECS)}.")
         if "masks" in asked.values():
             require_pycocotools()
         files = NamedFiles(folder)
@@ -96,7 +96,7 @@ class Coco(FieldSource):
             raise UsageError("classes needs the field labels.")
         ids = (as_id(image.id) for image in file.images)
         self._has_numbers = all(isinstance(key, int) and abs(key) < 2**63 for key in ids)
-        codecs = _CODECS if self._has_numbers else _CODECS | {"image_id": TextCodec}
+        codecs = CODECS if self._has_numbers else CODECS | {"image_id": TextCodec}
         details = {"keypoints": {"flip_pairs": self._flip_pairs(asked.get("labels") == "labels")}}
         fields = tuple(
             codecs[kind].new_field(name, **details.get(kind, {})) for name, kind in asked.items()

@@ -1,0 +1,185 @@
+"""A folder of images and a folder of masks, as `masks=` gives them."""
+
+import io
+import os
+from typing import Any
+
+import numpy as np
+import xxhash
+from PIL import Image
+
+from forebay._system.terminal import count, some
+from forebay.data import marks, split_names
+from forebay.data.codecs.image import ImageCodec
+from forebay.data.codecs.mask import MaskCodec
+from forebay.data.codecs.preparing import turn_to_decode
+from forebay.data.labels import UNLABELLED
+from forebay.data.sources.fields import FieldSource, InFile
+from forebay.data.sources.in_place import in_folders
+from forebay.data.sources.listing import Listing, Source
+from forebay.data.sources.options import Options
+from forebay.data.sources.paired.names import (
+    PATTERN_HINT,
+    Picture,
+    Pictures,
+    kept_apart,
+    list_pictures,
+    pair_up,
+)
+from forebay.data.spec import Spec
+from forebay.data.strings import Strings
+from forebay.errors import DataError, UsageError
+from forebay.media import images, orientation
+from forebay.media.images import BadMediaError
+
+_ABSENT = Picture("", "", 0, 0)
+_ONE_NUMBER = "save it as a PNG with one class number for each pixel"
+
+
+def from_masks(source: Any, options: Options, storage: Any) -> Source | None:
+    if options.masks is None:
+        return None
+    options.allow("A folder of images with masks", "masks", "split", "resize", "exif_rotate")
+    if not all(isinstance(path, str | os.PathLike) for path in (source, options.masks)):
+        raise UsageError("masks is the path of a folder, and goes with a folder of images.")
+    sides = (list_pictures(path, storage, options.scratch) for path in (source, options.masks))
+    return PairedMasks(*kept_apart(*sides), options)
+
+
+class PairedMasks(FieldSource):
+    """A source with a sample for each image. A file with no partner is a bad sample."""
+
+    def __init__(self, photos: Pictures, masks: Pictures, options: Options) -> None:
+        self._photos, self._masks = photos.root, masks.root
+        self._pairs = pairs = _chosen_pairs(photos, masks, options.split)
+        self._check_partners(options.skips)
+        fields = ImageCodec.new_field("image"), MaskCodec.new_field("mask")
+        stamps = (xxhash.xxh3_64_intdigest(ascii(pair).encode()) >> 1 for pair in pairs)
+        listing = Listing(
+            Strings.of([photo.key or mask.key for photo, mask in pairs]),
+            np.array([photo.size + mask.size for photo, mask in pairs], np.int64),
+            np.fromiter(stamps, np.int64, len(pairs)),
+            np.full(len(pairs), UNLABELLED),
+            [],
+        )
+        names_in = [
+            (masks.root, lambda at: [pairs[at][1].key]),
+            (photos.root, lambda at: [pairs[at][0].key]),
+        ]
+        listing = in_folders(listing, fields, options, names_in)
+        super().__init__(Spec(fields, named=True), listing, options)
+        self._complete = _checked
+
+    def _check_partners(self, skips: bool) -> None:
+        """Name the files that have no partner now, and not after hours of packing."""
+        photos = [photo.key for photo, mask in self._pairs if mask is _ABSENT]
+        masks = [mask.key for photo, mask in self._pairs if photo is _ABSENT]
+        has_pairs = len(photos) + len(masks) < len(self._pairs)
+        if has_pairs and (skips or not (photos or masks)):
+            return
+        sides = (self._photos, photos, "image", "mask"), (self._masks, masks, "mask", "image")
+        problems = [
+            f"{root} has {count(len(keys), noun)} with no {partner}: {some(keys)}."
+            for root, keys, noun, partner in sides
+            if keys
+        ]
+        remedy = f"Check both folders. If the names differ, give {PATTERN_HINT}."
+        if has_pairs:
+            remedy = 'Add what is missing, or pass on_error="skip" to leave these files out.'
+            remedy += f" To take only some of the masks, give {PATTERN_HINT}." * bool(masks)
+        raise DataError("\n".join([*problems, remedy]))
+
+    def describe_sample(self, index: int) -> str:
+        photo, mask = self._pairs[index]
+        if photo is _ABSENT:
+            return str(self._masks / mask.key)
+        partner = "" if mask is _ABSENT else f" (with {self._masks / mask.key})"
+        return f"{self._photos / photo.key}{partner}"
+
+    def values(self, index: int) -> list[Any]:
+        photo, mask = self._pairs[index]
+        if mask is _ABSENT:
+            raise BadMediaError(f"has no mask in {self._masks}")
+        if photo is _ABSENT:
+            raise BadMediaError(f"is a mask that has no image in {self._photos}")
+        return [
+            InFile(marks.Image, self._photos / photo.key),
+            InFile(marks.Mask, self._masks / mask.key),
+        ]
+
+
+def _splits_of(side: Pictures) -> dict[str, str]:
+    """The split of each folder that has files, or "" for a folder that is in none."""
+    folders = {file.folder for file in side.files}
+    splits = split_names.of_nested_folders(folders)
+    if any(splits.values()):
+        return splits
+    tops = {folder.partition("/")[0] for folder in folders}
+    root = side.root.absolute()
+    names = [*(tops if len(tops) == 1 else ()), root.name, root.parent.name]
+    lone = (split for name in names for split in split_names.of_folders([name], lone=True).values())
+    return dict.fromkeys(folders, next(lone, ""))
+
+
+def _chosen_pairs(
+    photos: Pictures, masks: Pictures, split: str | None
+) -> list[tuple[Picture, Picture]]:
+    """The split's images with their masks, and then its masks that no image claims."""
+    photo_splits, mask_splits = _splits_of(photos), _splits_of(masks)
+    kept = split_names.choose(photo_splits.values(), split, photos.root)
+    wanted = set(map(split_names.usual_spelling, kept))
+    present = set(map(split_names.usual_spelling, mask_splits.values()))
+    if (wanted & present) - {""}:
+        masks = masks.where(
+            lambda mask: split_names.usual_spelling(mask_splits[mask.folder]) in {*wanted, ""}
+        )
+        photos = photos.where(lambda photo: photo_splits[photo.folder] in kept)
+    pairs = pair_up(photos, masks)
+    claimed = set(pairs.values())
+    return [
+        *((it, pairs.get(it, _ABSENT)) for it in photos.files if photo_splits[it.folder] in kept),
+        *((_ABSENT, mask) for mask in masks.files if mask not in claimed),
+    ]
+
+
+def _checked(values: list[Any]) -> list[Any]:
+    """Check that a mask holds class numbers and covers its image."""
+    photo, mask = values
+    size = images.measure(images.as_array(photo.source))
+    try:
+        file = _class_numbers(mask.source)
+        mask_size = images.measure(images.as_array(file))
+    except BadMediaError as problem:
+        raise BadMediaError(f"has a mask that {problem}") from None
+    # The builder decides how to turn a mask whose sides are swapped by an orientation.
+    turns = images.orientation(photo.source), images.orientation(file)
+    may_swap = max(turns) >= orientation.FIRST_SIDEWAYS
+    if mask_size != size and not (may_swap and mask_size == size[::-1]):
+        raise BadMediaError(
+            f"is {size[1]} wide and {size[0]} high, but its mask is {mask_size[1]} wide and "
+            f"{mask_size[0]} high; check that they belong together, and give them one size"
+        )
+    return [photo, marks.Mask(file)]
+
+
+def _class_numbers(file: bytes) -> bytes:
+    """A mask with one channel. Editors often save grey masks as RGB or RGBA."""
+    header = images.header_of(file)
+    if header.format in ("JPEG", "MPO"):
+        raise BadMediaError(f"is a JPEG, which blurs class numbers; {_ONE_NUMBER}")
+    if len(bands := header.getbands()) == 1:
+        return file
+    with turn_to_decode(file):
+        images.check_mask(images.as_array(file))
+        pixels = images.decode_mask(images.as_array(file))
+        colours = pixels[..., :-1] if bands[-1] == "A" else pixels
+        if bands[-1] == "A" and (pixels[..., -1] != 255).any():
+            raise BadMediaError(f"has transparent pixels, whose class is unknown; {_ONE_NUMBER}")
+        if (colours != colours[..., :1]).any():
+            raise BadMediaError(
+                f"has colours, and nothing says which class each stands for; {_ONE_NUMBER}, or "
+                "with a palette"
+            )
+        exif = orientation.as_exif(images.orientation(file))
+        Image.fromarray(pixels[..., 0]).save(buffer := io.BytesIO(), "PNG", exif=exif)
+    return buffer.getvalue()
