@@ -61,6 +61,8 @@ class Field:
     """For token ids, a digest of what they stand for."""
     pad_id: int = 0
     """With `vocabulary`, the token to pad with."""
+    tiled: bool = False
+    """Whether its pixels may be stored as tiles."""
     is_raster_as_image: bool = False
     """Whether it is a raster that transforms take as the sample's image, and so has that role."""
 
@@ -110,9 +112,9 @@ class Spec:
 
     @property
     def has_head(self) -> bool:
-        """Whether a record starts with fields that have no time axis, and goes on with videos."""
+        """Whether a record starts with fields that are read whole, before videos or tiles."""
         kinds = {field.timed for field in self.fields if not field.is_label}
-        return len(kinds) == 2
+        return len(kinds) == 2 or any(field.tiled for field in self.fields)
 
     @property
     def is_labelled_image(self) -> bool:

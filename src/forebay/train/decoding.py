@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from forebay._system.limits import cpu_share
 from forebay.data.codecs.image import ImageCodec, UnpackedImageCodec
 from forebay.data.codecs.preparing import prepare_image
+from forebay.data.codecs.tiled_pictures import TiledImageCodec
 from forebay.data.dataset import Dataset, as_dataset
 from forebay.data.spec import Role
 from forebay.errors import UsageError
@@ -21,7 +22,7 @@ from forebay.loader.loader import Loader
 from forebay.loader.view import view_of
 from forebay.media import images
 
-_IMAGE_CODECS = ImageCodec, UnpackedImageCodec
+_IMAGE_CODECS = ImageCodec, TiledImageCodec, UnpackedImageCodec
 
 
 def decoding_of(data: Dataset | None) -> dict[str, Any]:
@@ -72,7 +73,7 @@ class AsPacked:
     def _value(self, codec: Any, row: int, record: Any) -> Any:
         if not isinstance(codec, _IMAGE_CODECS):
             return codec.value(row, record)
-        file = codec.member(row, record) if isinstance(codec, ImageCodec) else record
+        file = record if isinstance(codec, UnpackedImageCodec) else codec.member(row, record)
         if self._resize:
             file = images.as_array(prepare_image(bytes(file), self._resize, self._rotate).data)
         elif isinstance(codec, UnpackedImageCodec):

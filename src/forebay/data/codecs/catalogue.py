@@ -13,10 +13,13 @@ from forebay.data.codecs import (
     points,
     row,
     text,
+    tiled_pictures,
     tokens,
 )
+from forebay.data.codecs.record import Record
 from forebay.data.codecs.stored import StoredCodec
 from forebay.data.spec import Field, Spec
+from forebay.media.images import StoredImage
 
 CODECS: dict[str, type[StoredCodec]] = {
     codec.name: codec
@@ -41,10 +44,23 @@ CODECS: dict[str, type[StoredCodec]] = {
         tokens.TokenLabelsCodec,
     )
 }
+TILED_CODECS = {
+    codec.name: codec for codec in (tiled_pictures.TiledImageCodec, tiled_pictures.TiledMaskCodec)
+}
+"""The codecs that take the place of those with the same names, for a field that is `tiled`."""
 
 
 def codec_of(field: Field) -> type[StoredCodec]:
-    return CODECS[field.codec]
+    return (TILED_CODECS.get(field.codec) if field.tiled else None) or CODECS[field.codec]
+
+
+def add_picture(
+    record: Record, field: Field, suffix: str, picture: StoredImage, prefix: str = ""
+) -> None:
+    """Add a checked image or mask to a record, as its file or as tiles."""
+    codec = codec_of(field)
+    assert issubclass(codec, image.PictureCodec | tiled_pictures.TiledPictureCodec)
+    codec.add_file(record, field, suffix, picture, prefix)
 
 
 def has_rows(spec: Spec) -> bool:

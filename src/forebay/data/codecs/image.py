@@ -10,6 +10,10 @@ from forebay.data.spec import Field, Role
 from forebay.media import images
 from forebay.media.crops import FieldFiles, decode_jpeg
 from forebay.media.images import Resize, StoredImage
+from forebay.media.tiles.pictures import image_suits_tiles
+
+# From this size on, decoding a whole lossless file takes most of a sample's time.
+_LARGE_PIXELS = 512 * 512
 
 
 class PictureCodec(MemberCodec, PixelCodec):
@@ -36,6 +40,8 @@ class PictureCodec(MemberCodec, PixelCodec):
         size = image.height, image.width
         values = start, len(image.data), *size, crop_start, len(image.crop_index)
         record.columns.update(zip(cls.columns(field), values, strict=True))
+        if cls.role is Role.IMAGE and not field.tiled and size[0] * size[1] >= _LARGE_PIXELS:
+            record.suits_tiles |= image_suits_tiles(image.data)
 
 
 class ImageCodec(PictureCodec):
@@ -116,7 +122,7 @@ def crop_speed(crop_lengths: Array, noun: str) -> tuple[bool, str]:
         return True, f"only the crop is decoded{rest if unindexed else ''}"
     return False, (
         f"decoded whole, because {unindexed:,} of {total:,} {noun} have no crop index; "
-        "only baseline JPEGs of 4 kB or more get one, so save large ones as such"
+        "only baseline JPEGs of 4 kB or more get one, and lossless images can be packed with tiles=True"
     )
 
 

@@ -123,6 +123,7 @@ class JoinedPixelCodec(JoinedCodec, PixelCodec):
         self._pixels = parts = cast(Sequence[PixelCodec], codecs)
         self.channels, self.dtype = parts[0].channels, parts[0].dtype
         self.interleaved = all(codec.interleaved for codec in parts)
+        self.has_tiles = any(codec.has_tiles for codec in parts)
         self._knows_sizes = all(codec.sizes(slice(0, 1)) is not None for codec in parts)
         files = [self._members_of(codec, slice(0, 1)) for codec in parts]
         self._decoder = next((members.decoder for members in files if members), None)
@@ -140,14 +141,31 @@ class JoinedPixelCodec(JoinedCodec, PixelCodec):
         return self._pixels[part].size(local, record)
 
     def scratch_bytes(self, indices: Array | slice, sizes: Array) -> Array:
+        return self.region_bytes(indices, sizes, sizes)
+
+    def region_bytes(self, indices: Array | slice, sizes: Array, sides: Array) -> Array:
         def ask(part: int, slots: Array, local: Array) -> Array:
             codec = self._pixels[part]
-            needs = codec.scratch_bytes(local, sizes[slots])
+            needs = codec.region_bytes(local, sizes[slots], sides[slots])
             if codec.interleaved == self.interleaved:
                 return needs
             return cast(Array, needs + self.channels * sizes[slots].prod(1))  # A transposed copy.
 
         return self._numbering.collect(indices, ask)
+
+    def is_tiled(self, index: int) -> bool:
+        part, local = self._numbering.one(index)
+        return self._pixels[part].is_tiled(local)
+
+    def tile_extents(self, indices: Array, boxes: Array, count: int) -> Array:
+        def ask(part: int, slots: Array, local: Array) -> Array:
+            return self._pixels[part].tile_extents(local, boxes[slots], count)
+
+        return self._numbering.collect(indices, ask, 2, count)
+
+    def longest_tile_rows(self, height: int, width: int) -> tuple[int, int]:
+        each = [codec.longest_tile_rows(height, width) for codec in self._pixels]
+        return max(rows for rows, _ in each), max(nbytes for _, nbytes in each)
 
     def members(self, indices: Array | slice) -> FieldFiles | None:
         """A part that the kernel cannot decode gives it empty files, which it leaves pending."""

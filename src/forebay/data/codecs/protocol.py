@@ -61,6 +61,25 @@ class PixelCodec(StoredCodec):
         """For each sample, the most memory that decoding takes, in `scratch` or beside it."""
         raise NotImplementedError
 
+    def region_bytes(self, indices: Array | slice, sizes: Array, sides: Array) -> Array:
+        """As `scratch_bytes`, to decode just a box with the N×2 heights and widths `sides`."""
+        return self.scratch_bytes(indices, sizes)
+
+    def is_tiled(self, index: int) -> bool:
+        """Whether `regions` takes only slices of the record, which need not be read as a whole."""
+        return False
+
+    def tile_extents(self, indices: Array, boxes: Array, count: int) -> Array:
+        """N×2×count starts and stops in the records: a piece for each row of tiles in N×4 `boxes`.
+
+        The last piece takes all the remaining rows, and those that are not needed are empty.
+        """
+        return np.zeros((len(indices), 2, count), np.int64)
+
+    def longest_tile_rows(self, height: int, width: int) -> tuple[int, int]:
+        """The most rows of tiles that a box of this size touches, and the most bytes of each."""
+        return 0, 0
+
     def members(self, indices: Array | slice) -> FieldFiles | None:
         """These samples' files, if one kernel can decode many of them."""
         return None
@@ -93,6 +112,12 @@ class TimedCodec(PixelCodec):
     """A codec for video, which finds frames by the parts `frames`, `frame_start`, `frame_stop`."""
 
     timed = True
+
+    @classmethod
+    def lists_fit(cls, field: Field, columns: dict[str, Array]) -> bool:
+        start, stop = (columns[field.column(name)] for name in ("frame_start", "frame_stop"))
+        lengths = np.repeat(columns["length"], columns[field.column("frames")].astype(np.int64))
+        return not ((start > stop).any() or (stop > lengths).any() or start.min() < 0)
 
     @functools.cached_property
     def _firsts(self) -> Array:

@@ -1,19 +1,22 @@
 import io
 import struct
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 import xxhash
 
 from forebay._system.remote import Location
 from forebay._system.sizes import GIB, format_size
 from forebay.data.codecs.references import kept_pieces
+from forebay.data.codecs.spilled import Spilled, streamed
 from forebay.data.strings import encode
 from forebay.media.images import BadMediaError
 
 MOST_FILE_BYTES = 2 * GIB
 MOST_RECORD_BYTES = 16 * GIB
-CROP_SUFFIX = "fbcrop"
+CROP_SUFFIX, TILES_SUFFIX = "fbcrop", "fbtiles"
 HEAD_LENGTH, HEAD_CHECKSUM = "head.length", "head.checksum"
 END_OF_SHARD = bytes(2 * tarfile.BLOCKSIZE)
 
@@ -78,20 +81,27 @@ class Record:
     """A record under construction: the tar members of one sample, and its row of the index.
 
     With a `root`, the record is for a pack in place. Its members have short headers and no padding,
-    and the pack keeps only a reference to each piece that is `Sourced`.
+    and the pack keeps only a reference to each piece that is `Sourced`. Large members wait in the
+    folder `scratch`.
     """
 
-    def __init__(self, number: int, root: Location | None = None) -> None:
-        self._number, self._root = number, root
-        self.pieces: list[bytes] = []
+    def __init__(
+        self, number: int, root: Location | None = None, scratch: Path | None = None
+    ) -> None:
+        self._number, self._root, self._scratch = number, root, scratch
+        self.pieces: list[Any] = []
+        """Each is bytes, or `Spilled`."""
+        self._last: list[tuple[str, Spilled, str]] = []
+        self.suits_tiles = False
+        """Whether it has an image that would load much faster from tiles."""
         self.length = 0
         self.columns: dict[str, int] = {}
         self.lists: dict[str, Sequence[int]] = {}
-        """The columns that have a row for each frame."""
+        """The columns that have a row for each frame or tile."""
         self.losses: dict[str, str] = {}
         """What the sample loses, as `media.losses` words it, and the first part that does."""
 
-    def add(self, suffix: str, *data: bytes) -> int:
+    def add(self, suffix: str, *data: bytes | Spilled) -> int:
         """Append a member. Returns where its data starts in the record."""
         size = sum(map(len, data))
         if self._root is None:
@@ -104,6 +114,18 @@ class Record:
         check_size(self.length)
         return start
 
+    def add_last(self, suffix: str, parts: Iterable[bytes], column: str) -> list[int]:
+        """Keep a member for `finish`, which puts its start in `column`. Returns the parts' edges."""
+        self._last.append((suffix, spilled := Spilled(parts, self._scratch), column))
+        return spilled.edges
+
+    def finish(self, has_head: bool) -> None:
+        """Append the members that go last, after the head."""
+        if has_head and HEAD_LENGTH not in self.columns:
+            self.end_head()
+        for suffix, spilled, column in self._last:
+            self.columns[column] = self.add(suffix, spilled)
+
     def add_bare(self, data: bytes) -> None:
         """Append bytes with no tar header, for a shard that is one member."""
         self.pieces.append(data)
@@ -111,7 +133,7 @@ class Record:
         check_size(self.length)
 
     def end_head(self) -> None:
-        """Mark the end of the fields with no time axis, which are read apart from the videos."""
+        """Mark the end of what is read whole, apart from the videos and tiles."""
         self.columns |= {HEAD_LENGTH: self.length, HEAD_CHECKSUM: self.checksum_of(*self.pieces)}
 
     def kept(self) -> list[bytes]:
@@ -119,8 +141,8 @@ class Record:
         return self.pieces if self._root is None else kept_pieces(self.pieces, self._root)
 
     @staticmethod
-    def checksum_of(*pieces: bytes) -> int:
+    def checksum_of(*pieces: bytes | Spilled) -> int:
         state = xxhash.xxh64()
-        for piece in pieces:
+        for piece in streamed(pieces):
             state.update(piece)
         return state.intdigest()

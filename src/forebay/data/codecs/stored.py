@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias, cast
 
 from forebay._system.arrays import Array, Bytes
-from forebay.data.codecs.record import CROP_SUFFIX, Record, members_of
+from forebay.data.codecs.record import CROP_SUFFIX, TILES_SUFFIX, Record, members_of
 from forebay.data.spec import Field, Role
 
 Rows: TypeAlias = Callable[[str], Array]
@@ -34,11 +34,11 @@ class Exported:
 
     @functools.cached_property
     def members(self) -> list[tuple[str, Bytes]]:
-        """The ending and the content of each member of the record but the crop indices."""
+        """The ending and the content of each member of the record but crop indices and tiles."""
         return [
             (ending, self.record[start : start + size])
             for ending, start, size in members_of(self.record.data, in_place=self.in_place)
-            if ending.rpartition(".")[2] != CROP_SUFFIX
+            if ending.rpartition(".")[2] not in (CROP_SUFFIX, TILES_SUFFIX)
         ]
 
 
@@ -62,7 +62,9 @@ class StoredCodec:
     parts: ClassVar[tuple[str, ...]] = ()
     """Its columns with a row for each sample."""
     frame_parts: ClassVar[tuple[str, ...]] = ()
-    """Those with a row for each frame: the frames of sample 0, then of sample 1, and so on."""
+    """Those with a list for each sample: that of sample 0, then of sample 1, and so on. The part
+    `frames` has the lengths of `frame_start` and its like, and `edges` those of `edge_offset`."""
+    has_tiles = False
 
     def __init__(
         self, field: Field, columns: dict[str, Array], refetch: Refetch | None = None
@@ -90,6 +92,11 @@ class StoredCodec:
     @classmethod
     def bounds(cls, field: Field, rows: Rows) -> Bounds:
         yield from ()
+
+    @classmethod
+    def lists_fit(cls, field: Field, columns: dict[str, Array]) -> bool:
+        """Whether all that the `frame_parts` point to lies within its record."""
+        return True
 
     @classmethod
     def growing_bytes(cls, field: Field, record: Record) -> int:

@@ -68,7 +68,12 @@ class TileCodec(PixelCodec):
 
     @classmethod
     def add_tiles(
-        cls, record: Record, field: Field, shape: tuple[int, ...], dtype: Any, strips: Iterable[Array]
+        cls,
+        record: Record,
+        field: Field,
+        shape: tuple[int, ...],
+        dtype: Any,
+        strips: Iterable[Array],
     ) -> None:
         """Add a picture of H×W or H×W×C, from strips of its rows. Few are held at a time."""
         height, width, bands = (*shape, 1)[:3]

@@ -41,7 +41,8 @@ def narrow(values: Array) -> Array:
 
 def frames_column(name: str) -> str:
     """The column that says how many values of this list column each sample has."""
-    return f"{name.rpartition('.')[0]}.frames"
+    field, _, part = name.rpartition(".")
+    return f"{field}.{part.partition('_')[0]}s"
 
 
 def write_index(
@@ -130,19 +131,16 @@ class Index:
             self._load_column(name, values)
         self._check_bounds()
         for field in self._manifest.spec.fields:
-            if field.timed:
-                self._add_frames(field)
+            self._add_lists(field)
         self._columns_checked = True
 
-    def _add_frames(self, field: Field) -> None:
-        counts = self.columns[field.column("frames")].astype(np.int64)
+    def _add_lists(self, field: Field) -> None:
         for name in map(field.column, codec_of(field).frame_parts):
-            self.columns[name] = self._column(name, int(counts.sum()))
+            self.columns[name] = self._column(name, int(self.columns[frames_column(name)].sum()))
             self._load_column(name, self.columns[name])
-        start, stop = (self.columns[field.column(name)] for name in ("frame_start", "frame_stop"))
-        lengths = np.repeat(self.columns["length"], counts)
-        if (start > stop).any() or (stop > lengths).any() or start.min() < 0:
-            raise damaged(self._path, "a frame lies outside its record")
+        if not codec_of(field).lists_fit(field, self.columns):
+            kind = "frame" if field.timed else "tile"
+            raise damaged(self._path, f"a {kind} lies outside its record")
 
     def _column(self, name: str, count: int | None = None) -> Array:
         column = self._manifest.columns.get(name)
@@ -197,8 +195,7 @@ class Index:
     def record_columns(self) -> tuple[dict[str, Array], dict[str, Array]]:
         """The columns that describe the records, and those of them with a value for each frame."""
         spec, columns = self._manifest.spec, dict(self.columns)
-        timed = (field for field in spec.fields if field.timed)
-        names = [field.column(part) for field in timed for part in codec_of(field).frame_parts]
+        names = [f.column(part) for f in spec.fields for part in codec_of(f).frame_parts]
         lists = {name: columns.pop(name) for name in names}
         for name in ("stored", *([spec.label.name] if spec.label else [])):
             del columns[name]

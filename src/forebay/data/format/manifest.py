@@ -75,15 +75,14 @@ class FieldEntry:
     flip_pairs: list[list[list[int]]] = dataclasses.field(default_factory=list)
     vocabulary: str = ""
     pad_id: int = 0
+    tiled: bool = False
 
     @classmethod
     def of(cls, field: Field) -> "FieldEntry":
         details = field.max_error, field.exif_rotate, field.box_format
         pairs = [list(map(list, pair_list)) for pair_list in field.flip_pairs]
-        tokens = field.vocabulary, field.pad_id
-        return cls(
-            field.name, field.codec, field.dtype, list(field.shape), *details, pairs, *tokens
-        )
+        rest = field.vocabulary, field.pad_id, field.tiled
+        return cls(field.name, field.codec, field.dtype, list(field.shape), *details, pairs, *rest)
 
     def to_field(self) -> Field:
         return CODECS[self.type].new_field(
@@ -96,6 +95,7 @@ class FieldEntry:
             flip_pairs=tuple(tuple(map(tuple, pair_list)) for pair_list in self.flip_pairs),
             vocabulary=self.vocabulary,
             pad_id=self.pad_id,
+            tiled=self.tiled,
         )
 
 
@@ -107,6 +107,8 @@ def entries_of(spec: Spec) -> list[dict[str, Any]]:
             del entry["box_format"]
         if not field.flip_pairs:
             del entry["flip_pairs"]
+        if not field.tiled:
+            del entry["tiled"]
         if not field.vocabulary:
             del entry["vocabulary"], entry["pad_id"]
     return entries
@@ -241,6 +243,8 @@ def _is_known(spec: Spec) -> bool:
         field.dtype in DTYPES and len(field.shape) <= 32 and codec_of(field).accepts(field)
         for field in fields
     ):
+        return False
+    if any(field.tiled != codec_of(field).has_tiles for field in fields):
         return False
     if is_tokenized(spec):
         return spec == token_spec(fields[0].dtype, fields[0].vocabulary, fields[0].pad_id)

@@ -11,6 +11,7 @@ from forebay._system.sizes import MIB
 from forebay._system.terminal import Progress
 from forebay.data.codecs.record import Record, checksum, members_of
 from forebay.data.codecs.references import KEPT
+from forebay.data.codecs.spilled import streamed
 from forebay.data.codecs.tokens import is_tokenized
 from forebay.data.packing.records import build_run
 from forebay.data.packing.shards import key_hashes
@@ -110,7 +111,9 @@ def _is_same(source: Source, pack: Pack, sample: int, row: int) -> bool:
         if record.checksum_of(*record.pieces) == pack.columns["checksum"].item(row):
             return True
         # Earlier releases wrote the members of some samples in another order.
-        return has_members and _members(pack.read(row).data) == _members(b"".join(record.pieces))
+        return has_members and _members(pack.read(row).data) == _members(
+            b"".join(streamed(record.pieces))
+        )
     except (BadMediaError, ValueError):  # The old record is damaged, so it is written again.
         return False
 

@@ -131,6 +131,7 @@ def _sampled(source: Source, field: Field) -> Estimate:
                 share = source.build_start(index, record, field, most)
             else:
                 source.build(index, record)
+                record.finish(source.spec.has_head)
         except BadMediaError as error:
             problem = f"{error.describe_sample(source.describe_sample(index))} {error}"
             continue

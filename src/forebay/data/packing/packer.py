@@ -63,6 +63,7 @@ def pack(
     root: str | os.PathLike[str] | None = None,
     annotations: str | os.PathLike[str] | None = None,
     masks: str | os.PathLike[str] | None = None,
+    tiles: bool = False,
     video: str | None = None,
     fps: float | None = None,
     quality: float | None = None,
@@ -115,6 +116,8 @@ def pack(
         annotations: COCO's JSON file for the images in `source`.
         masks: The folder of masks for the images in `source`, paired by name, or a pattern such
             as "masks/*_labelIds.png". Samples are dicts of `image` and `mask`.
+        tiles: Store lossless images and masks as tiles, so that a crop reads and decodes only what
+            it touches. No pixel changes, and JPEGs stay as they are.
         video: How to store videos: as a "copy" of their packets, coded again as "h264", which is
             as small and gives random clips much faster, or as decoded "frames". For video files
             the default is "copy", or "h264" with `resize` or `fps`. Without this argument, a
@@ -135,6 +138,7 @@ def pack(
         *(resize, max_error, labels, classes, frames, allow_gaps, exif_rotate, flow),
         *(fields, target, root, annotations, video, fps, quality, split, tokenizer),
         masks=masks,
+        tiles=tiles,
         in_place=copy is not None and not copy,
     )
     if isinstance(executor, type) or not (executor is None or hasattr(executor, "submit")):
@@ -166,6 +170,8 @@ def pack(
     is_for_table = target is not None or like is not None
     if is_for_table and is_plain_table(source, options, storage_options):
         options.allow("A table", "target", "split")
+        if options.tiles:
+            raise UsageError("A table cannot take tiles.")
         if options.in_place:
             raise not_in_place("A table's cells are parsed and stored as numbers")
         if options.target and len(options.target) > 1:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 
 from forebay._system.sizes import MIB
 from forebay.data.codecs.record import Record
@@ -27,14 +28,22 @@ def _build_one(source: Source, sample: int, record: Record) -> BadMediaError | N
     return None
 
 
-def build_run(source: Source, first_record: int, samples: list[int]) -> list[Record | DataError]:
-    records = [Record(first_record + at, source.listing.root) for at in range(len(samples))]
+def build_run(
+    source: Source, first_record: int, samples: list[int], scratch: Path | None = None
+) -> list[Record | DataError]:
+    root, has_head = source.listing.root, source.spec.has_head
+    records = [Record(first_record + at, root, scratch) for at in range(len(samples))]
     if isinstance(source, BatchSource):
         problems = source.build_batch(samples, records)
     else:
         problems = [_build_one(source, *pair) for pair in zip(samples, records, strict=True)]
     built: list[Record | DataError] = list(records)
     for at, problem in enumerate(problems):
+        try:
+            if problem is None:
+                records[at].finish(has_head)
+        except BadMediaError as too_large:
+            problem = too_large
         if problem is not None:
             description = problem.describe_sample(source.describe_sample(samples[at]))
             built[at] = bad_sample(description, problem, "Fix the source")
@@ -56,7 +65,7 @@ def _tasks(source: Source, shards: list[Shard]) -> Iterator[tuple[int, list[int]
 
 
 def build_records(
-    source: Source, shards: list[Shard], workers: int
+    source: Source, shards: list[Shard], workers: int, scratch: Path | None = None
 ) -> Generator[Record | DataError, None, None]:
     """Yield a record or an error for each sample of each shard. Close it to stop the threads."""
     pool = ThreadPoolExecutor(workers, "forebay-pack")
@@ -64,7 +73,7 @@ def build_records(
     ahead = 0
     try:
         for first, samples, nbytes in _tasks(source, shards):
-            pending.append((pool.submit(build_run, source, first, samples), nbytes))
+            pending.append((pool.submit(build_run, source, first, samples, scratch), nbytes))
             ahead += nbytes
             while len(pending) > (workers if ahead > _AHEAD_BYTES else workers * _TASKS_PER_WORKER):
                 future, freed = pending.popleft()

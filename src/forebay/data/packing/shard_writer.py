@@ -5,22 +5,24 @@ import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Executor, Future, wait
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from forebay._system.remote import Location
-from forebay._system.terminal import Progress, count, warn
+from forebay._system.terminal import Progress, count, tell, warn
 from forebay.data.codecs.record import Record
 from forebay.data.packing.estimate import check_room_for
 from forebay.data.packing.records import build_records
 from forebay.data.packing.shards import Shard, read_part, write_shard
 from forebay.data.skip_policy import SkipPolicy, reason
 from forebay.data.sources.listing import Source
-from forebay.errors import ForebayError
+from forebay.errors import DataError, ForebayError
 from forebay.media import losses
 
 _TASKS_AT_ONCE, _TASKS_WITH_DATA = 4096, 16
+_SAMPLES_FOR_HINT = 8
 
 
 class _Skips:
@@ -100,6 +102,7 @@ def _write(
 ) -> list[tuple[str, str]]:
     """Write the shards, and return the key and the reason for each skipped sample."""
     skipped: list[tuple[str, str]] = []
+    scratch = work if isinstance(work, Path) else None
 
     def screened(shard: Shard) -> Iterator[Record | tuple[str, str]]:
         for sample, built in zip(shard.samples, records, strict=False):
@@ -117,10 +120,26 @@ def _write(
             skips.add(skipped[-1:])
             yield skipped[-1]
 
-    with contextlib.closing(build_records(source, shards, workers)) as records:
+    with contextlib.closing(build_records(source, shards, workers, scratch)) as all_records:
+        is_start = shards and not shards[0].number and not source.listing.in_place
+        total = min(sum(len(shard.samples) for shard in shards), _SAMPLES_FOR_HINT)
+        records = _with_hint(all_records, total if is_start else 0)
         for shard in shards:
             write_shard(shard, screened(shard), folder, work)
     return skipped
+
+
+def _with_hint(records: Iterator[Record | DataError], total: int) -> Iterator[Record | DataError]:
+    """Pass the records on, and recommend tiles if most of the first `total` would gain by them."""
+    suited = 0
+    for number, record in enumerate(records, start=1):
+        suited += isinstance(record, Record) and record.suits_tiles
+        if number == total and 2 * suited > total:
+            tell(
+                "These are large lossless images, which have to be decoded whole. With tiles=True "
+                "(--tiles), crops would load several times as fast, and no pixel would change."
+            )
+        yield record
 
 
 def _task(

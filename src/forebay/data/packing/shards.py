@@ -25,6 +25,7 @@ from forebay._system.remote import Location
 from forebay._system.sizes import GIB, MIB
 from forebay.data.codecs.record import END_OF_SHARD, Record, bare_frame
 from forebay.data.codecs.references import KEPT
+from forebay.data.codecs.spilled import streamed
 from forebay.data.codecs.tokens import is_tokenized
 from forebay.data.format.manifest import VERSION, entries_of, shard_name
 from forebay.data.sources.listing import Source
@@ -166,7 +167,7 @@ def write_shard(
                 columns[name].append(value)
             for name, values in record.lists.items():
                 lists[name].extend(values)
-            file.writelines(kept)
+            file.writelines(streamed(kept))
             offset += nbytes
         before, after = b"", END_OF_SHARD
         if shard.is_bare:

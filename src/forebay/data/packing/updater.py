@@ -46,8 +46,10 @@ def check_alike(source: Source, options: Options, old: Manifest, folder: Locatio
             f"{name}={before[name]!r} for {before['name']}, not {after.get(name)!r}"
             for before, after in zip(was, now, strict=True)
             for name in before
-            if name != "flip_pairs" and before[name] != after.get(name)
+            if name not in ("flip_pairs", "tiled") and before[name] != after.get(name)
         ]
+        if any(one.get("tiled") != other.get("tiled") for one, other in zip(was, now, strict=True)):
+            differences.append(f"tiles={not options.tiles}, not {options.tiles}")
     if old.source.resize != options.resize_sides:
         sides = old.source.resize
         shown = tuple(sides) if len(sides) > 1 else next(iter(sides), None)

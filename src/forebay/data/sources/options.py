@@ -51,6 +51,8 @@ class Options:
     """A tokenizer of transformers, or its name or folder."""
     masks: Any = None
     """The path, URL or pattern of the masks that go with a folder of images."""
+    tiles: bool = dataclasses.field(default=False, metadata=_ALWAYS_ALLOWED)
+    """Whether lossless images and masks become tiles. `choose_source` applies it to any source."""
     in_place: bool = dataclasses.field(default=False, metadata=_ALWAYS_ALLOWED)
     """Whether `copy=False`. A source that can do that sets its listing's `root`."""
     scratch: Location | None = dataclasses.field(default=None, metadata=_ALWAYS_ALLOWED)
@@ -120,6 +122,7 @@ def check_options(*arguments: Any, **keywords: Any) -> Options:
         max_error=bound or None,
         resize=_check_resize(resize),
         classes=check_classes(given.classes),
+        tiles=bool(given.tiles),
         frames=bool(given.frames),
         allow_gaps=bool(given.allow_gaps),
         exif_rotate=None if given.exif_rotate is None else bool(given.exif_rotate),
@@ -134,7 +137,7 @@ def check_options(*arguments: Any, **keywords: Any) -> Options:
 
 def check_in_place(given: Options) -> Options:
     """Refuse the options that `copy=False` cannot honour."""
-    changing = ("resize", "max_error", "fps", "quality", "tokenizer")
+    changing = ("resize", "max_error", "fps", "quality", "tokenizer", "tiles")
     names = [f"{name}=" for name in changing if given.is_given(name)]
     if names := names + ['video="h264"'] * (given.video == "h264"):
         raise UsageError(

@@ -99,7 +99,7 @@ class Concat(Store):
         self.identity = digest(json.dumps(facts).encode())
         self.nbytes = sum(part.nbytes for part in parts)
         self.longest_record = max(store.longest_record for store in stores)
-        self.has_heads = stores[0].has_heads
+        self.has_heads = any(store.has_heads for store in stores)
         self.is_sparse = any(part.rows is not None or part.store.is_sparse for part in parts)
         self._number_files()
 
@@ -231,11 +231,20 @@ class Concat(Store):
         return intact
 
     def head_lengths(self, indices: Array) -> Array:
-        return self.numbering.collect(indices, lambda n, _, at: self._stores[n].head_lengths(at))
+        def ask(part: int, _: Array, local: Array) -> Array:
+            store = self._stores[part]  # Beside a part with tiles, one without them is all head.
+            return store.head_lengths(local) if store.has_heads else store.extents(local).lengths
+
+        return self.numbering.collect(indices, ask)
 
     def check_head(self, index: int, head: Bytes) -> bool:
         store, local = self._locate(index)
-        return store.check_head(local, head)
+        if store.has_heads:
+            return store.check_head(local, head)
+        if store.match_checksums(head, np.zeros(1, np.int64), np.array([local]))[0]:
+            return True
+        store.check(local, head)
+        return False
 
 
 class RowConcat(Concat, Rows):

@@ -11,7 +11,7 @@ from forebay.loader.producers.protocol import PIECE_GAP
 from forebay.transforms._plan import Plan
 
 # Planning a read stores each piece in about a dozen arrays.
-_BYTES_A_PIECE = 160
+BYTES_A_PIECE = 160
 
 
 class ChosenFrames(NamedTuple):
@@ -52,7 +52,7 @@ class Clips:
     def planning_bytes(self) -> int:
         """The memory needed to plan the reads of one sample."""
         frames = sum(step._frames if step else 1 for step in self._steps)
-        return _BYTES_A_PIECE * frames * len(self._videos)
+        return BYTES_A_PIECE * frames * len(self._videos)
 
     def longest_read(self) -> int:
         store, total = self._store, 0

@@ -20,6 +20,7 @@ from forebay.loader.containers import batch_bytes
 from forebay.loader.producers.clips import Clips
 from forebay.loader.producers.layout import BatchLayout, PixelField
 from forebay.loader.producers.protocol import BatchChunk
+from forebay.loader.producers.tiles import TiledRecord
 from forebay.media.crops import fill_crops
 from forebay.media.program import ALIGNMENT, Program
 from forebay.transforms._draws import DrawnViews
@@ -85,7 +86,9 @@ class ChunkDecoder:
         chunk, at, decoding, passed = self._chunk, self._first + row, 0, 0
         for picture in self._layout.pictures if row not in chunk.failures else ():
             program = picture.program(self._draws)
-            decoding = max(decoding, int(program.work_bytes[at]) + self._codec_bytes(picture, row))
+            decoding = max(
+                decoding, int(program.work_bytes[at]) + self._codec_bytes(picture, program, row)
+            )
             lengths = [self._length(picture, view, row) for view in range(len(picture.slots))]
             passed += int(np.maximum(program.results[at], 1).prod(axis=1) @ lengths)
         chunk.scratch.reserve(int(passing_bytes(decoding, passed)))
@@ -171,19 +174,32 @@ class ChunkDecoder:
         left = (rows.start + np.flatnonzero(pending)).tolist()
         chunk.for_rows(left, "decode", functools.partial(decode, picture, program))
 
-    def _codec_bytes(self, picture: PixelField, row: int) -> int:
-        part = slice(row, row + 1)
-        sizes = self._sizes[picture.path][part]
-        return int(picture.codec.scratch_bytes(self._chunk.indices[part], sizes)[0])
+    def _codec_bytes(self, picture: PixelField, program: Program, row: int) -> int:
+        part, box = slice(row, row + 1), program.box(self._first + row, _ALL_VIEWS)
+        sizes, sides = (
+            self._sizes[picture.path][part],
+            np.array([[box[2] - box[0], box[3] - box[1]]]),
+        )
+        return int(picture.codec.region_bytes(self._chunk.indices[part], sizes, sides)[0])
+
+    def _sample(self, picture: PixelField, row: int) -> tuple[int, Bytes]:
+        """A row's index, and the record that its picture is decoded from."""
+        chunk, index = self._chunk, self._indices[row]
+        if not picture.codec.is_tiled(index):
+            return index, self._records[row]
+        chosen, at = chunk.prepared.clips, chunk.first + row
+        pieces = chosen.starts[at], chosen.stops[at], self._pieces.starts[row]
+        record = TiledRecord(chunk.producer.store, index, self._pieces.memory, *pieces)  # type: ignore[arg-type]
+        return index, cast(Bytes, record)
 
     def _scratch(self, picture: PixelField, program: Program, row: int) -> tuple[Bytes, Bytes]:
         """Return scratch memory for the program, and for the codec."""
         work_bytes = int(program.work_bytes[self._first + row])
-        scratch = self._chunk.scratch.take(work_bytes + self._codec_bytes(picture, row))
+        scratch = self._chunk.scratch.take(work_bytes + self._codec_bytes(picture, program, row))
         return scratch[:work_bytes], scratch[work_bytes:]
 
     def _decode_one(self, targets: Array, picture: PixelField, program: Program, row: int) -> None:
-        at, sample = self._first + row, (self._indices[row], self._records[row])
+        at, sample = self._first + row, self._sample(picture, row)
         work, rest = self._scratch(picture, program, row)
         regions = picture.codec.regions(*sample, program.box(at, _ALL_VIEWS), rest)
         program.run(at, _ALL_VIEWS, regions, targets[row], work)
@@ -210,8 +226,8 @@ class ChunkDecoder:
 
     def _decode_mask(self, picture: PixelField, program: Program, row: int) -> None:
         """Decode a mask whose dtype and channels are not known in advance."""
-        at, sample = self._first + row, (self._indices[row], self._records[row])
-        scratch, need = self._chunk.scratch, self._codec_bytes(picture, row)
+        at, sample = self._first + row, self._sample(picture, row)
+        scratch, need = self._chunk.scratch, self._codec_bytes(picture, program, row)
         (region,) = picture.codec.regions(*sample, program.box(at, _ALL_VIEWS), scratch.take(need))
         self._pixels[row][picture.path] = masks = self._draws.transform(
             picture.path, at, *region, reserve=lambda nbytes: scratch.reserve(need + nbytes)

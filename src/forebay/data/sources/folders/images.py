@@ -4,7 +4,7 @@ from typing import Self
 
 from forebay._system.arrays import Array
 from forebay._system.remote import Location
-from forebay.data.codecs.image import ImageCodec
+from forebay.data.codecs.catalogue import add_picture
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.preparing import prepare_image
 from forebay.data.codecs.record import Record
@@ -49,5 +49,5 @@ class ImageFolder(FolderSource):
         key = self.listing.keys[index]
         data = source_bytes(self._root / key, in_place=self.listing.in_place)
         image = prepare_image(data, self._options.resize, self._options.upright)
-        ImageCodec.add_file(record, self.spec.fields[0], suffix_of(key), image)
+        add_picture(record, self.spec.fields[0], suffix_of(key), image)
         LabelCodec.add(record, self.listing.labels[index])

@@ -12,7 +12,7 @@ from forebay._system.arrays import Array
 from forebay._system.remote import Location
 from forebay._system.terminal import count, some, tell, warn
 from forebay.data import labels, split_names
-from forebay.data.codecs.image import ImageCodec
+from forebay.data.codecs.catalogue import add_picture
 from forebay.data.codecs.preparing import prepare_image
 from forebay.data.codecs.record import Record, check_size
 from forebay.data.sources.in_place import in_tars, source_bytes
@@ -75,7 +75,7 @@ class WebDataset:
                 raise BadMediaError("has no image beside it")
             else:
                 image = prepare_image(data, self._options.resize, self._options.upright)
-                ImageCodec.add_file(record, self.spec.fields[0], first_suffix, image)
+                add_picture(record, self.spec.fields[0], first_suffix, image)
         if self._lost_label[index]:
             raise BadMediaError("has no .cls member, though other samples have one")
 
