@@ -208,14 +208,11 @@ class Assembler:
             self._empty = emptied(*(form.cut(value, [1])[0] for value in (one, two)))
         return self._empty
 
-    def _begin_example(self, indices: Array, keys: Array) -> BatchState:
-        return self.begin(0, ComingBatch(1, lambda: (indices, keys)))
-
     def _example(self) -> tuple[BatchForm, list[Array], list[Any]]:
         producer, key = self.producer, derive(0)
         for index in range(min(self._samples, _EXAMPLE_TRIES)):
             indices, records = np.array([index]), None
-            batch = self._begin_example(indices, key)
+            batch = self.begin(0, ComingBatch(1, indices.copy))
             arrays = batch.arrays
             try:
                 if producer.store and (extents := producer.extents(indices, key)):

@@ -42,8 +42,8 @@ _REMOTE_GAP = 512 * KIB
 _CHEAP_CHUNK = 512
 _AMPLE_CHUNK = 16
 # Waking a reader costs as much as reading dozens of samples of tokens.
-_SPANS_A_READ, _TOKEN_SPANS_A_READ = 64, 512
-_MOST_TOKEN_STEPS = 128
+_SPANS_A_READ, _TOKEN_SPANS_A_READ = 64, 2048
+_MOST_TOKEN_STEPS = 512
 # The indices and the slot of each sample in a batch of tokens.
 _LAYOUT_BYTES = 80
 

@@ -15,6 +15,7 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay.loader.collate import rows_of
 from forebay.loader.sampling.batching import BatchSampler
+from forebay.loader.sampling.grouped_batches import Placed
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,14 @@ class ComingBatch(NamedTuple):
     """What is known about a batch before it is read."""
 
     count: int  # type: ignore[assignment]
-    look_up: Callable[[], tuple[Array, Array]]
-    """Computes the samples' indices in the store, and their random keys."""
+    look_up: Callable[[], Array]
+    """Returns the samples' indices in the store."""
     steps: BatchSampler | None = None
     """`None` for the example from which an empty batch is made."""
     numbers: range = range(1)
     """The steps that are made as this one batch."""
+    placed: Placed | None = None
+    """Its samples, if they are grouped by size and were looked up together."""
 
 
 class BatchForm(Protocol):

@@ -216,14 +216,14 @@ class Loader:
         if self._setup.native is None and self._setup.calls.samples_in_turn and not loop.position:
             draw_as_dataloader_does()
         try:
-            for step in range(len(steps)):
+            for step in range(total := len(steps)):
                 if group != (group := group_rank()) or (step and engine.reader is not loop):
                     self._check_can_go_on(schedule, loop.epoch)
                 if step and engine.reader is not loop:  # Another loop has used the pipeline.
                     batches = handover.steps_of(loop)
                 ready = handover.finish(*next(batches))
                 self._last_step = steps, step
-                is_last = step + 1 == len(steps)
+                is_last = step + 1 == total
                 self._loops.advance(loop, steps.end(step), is_last=is_last)
                 if is_last:
                     engine.waiting_at = (loop.epoch + 1, 0)

@@ -20,6 +20,7 @@ from forebay._system.sizes import KIB, MIB
 from forebay.data.stores.protocol import Extents
 from forebay.loader.producers.protocol import PIECE_GAP, Producer, Records
 from forebay.loader.sampling.batching import Batching, StepGroups
+from forebay.loader.sampling.grouped_batches import GroupedBatches, Placed
 from forebay.loader.sampling.order import Order
 from forebay.media.images import BadMediaError
 
@@ -44,6 +45,8 @@ class SampleRun:
     indices: Array
     """Indices in the store. `reported` has those in the dataset, which may be a subset."""
     reported: Array
+    placed: Placed | None
+    """If samples are grouped by size, what else the lookup found, for laying out their batches."""
 
 
 Spans: TypeAlias = Array
@@ -141,16 +144,28 @@ class ReadPlanner:
     def _runs(self, epoch: int, step_groups: StepGroups, first_batch: int) -> Iterator[SampleRun]:
         order, steps, sample = self.order, step_groups.steps, 0
         while sample < steps.samples:
-            if order.blocks:
+            placed = None
+            if isinstance(steps, GroupedBatches):
+                positions = steps.positions(sample, self._end_of_run(step_groups, sample))
+                placed = steps.place(positions)
+            elif order.blocks:
                 most = self.windows * order.blocks.window * order.repeats
                 positions = steps.positions(sample, sample + most)
                 positions = order.in_same_windows(epoch, positions, self.windows)
             else:
                 positions = steps.positions(sample, sample + self.prepared_samples)
-            indices = order.indices(epoch, positions % order.size)
+            indices = placed.indices if placed else order.indices(epoch, positions % order.size)
             rows = indices if order.rows is None else order.rows[indices]
-            yield SampleRun(epoch, step_groups, first_batch, sample, positions, rows, indices)
+            samples = positions, rows, indices, placed
+            yield SampleRun(epoch, step_groups, first_batch, sample, *samples)
             sample += len(positions)
+
+    def _end_of_run(self, step_groups: StepGroups, start: int) -> int:
+        """End a run between batches if possible, because a batch in two runs is looked up again."""
+        if (stop := start + self.prepared_samples) >= step_groups.steps.samples:
+            return stop
+        between = stop - step_groups.locate(stop)[1]
+        return between if between > start else stop
 
     def _split_to_fit(
         self, run: SampleRun, extents: Extents | None, start: int, stop: int

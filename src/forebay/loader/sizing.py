@@ -21,14 +21,14 @@ _WITH_THE_CALLER = 2
 # Stacks, the kernels' rows and the decoder's tables. Any thread may also prepare samples, and
 # malloc keeps what that took.
 _THREAD_BYTES = 256 * KIB
-_LEAST_PREPARED_BYTES, _FEWEST_PREPARED, _MOST_PREPARED = 128 * KIB, 32, 1024
+_LEAST_PREPARED_BYTES, _FEWEST_PREPARED = 128 * KIB, 32
 _WINDOW_BYTES_A_RECORD = 256
 _HELD_SHARE = 3 / 4
 _LEAST_SCRATCH, _USUAL_SCRATCH, _UNKNOWN_SCRATCH = 256 * KIB, 2 * MIB, 64 * MIB
 # malloc returns larger blocks to the system, and keeps smaller ones in the thread's own heap.
 _LARGEST_HEAP_BLOCK = 32 * MIB
 _RING_BYTES, _RING_BYTES_A_WORKER, _READS_AHEAD = 64 * MIB, 4 * MIB, 4
-_STEP_GROUP_BYTES, _MESSAGE_BYTES = 4 * MIB, MIB
+_STEP_GROUP_BYTES, _MESSAGE_BYTES = 16 * MIB, MIB
 # A sequence of transforms holds its source twice, two buffers and its result.
 _INTERMEDIATE_COPIES = 5
 
@@ -52,6 +52,8 @@ class Needs:
     """An estimate of the scratch for random parameters more extreme than the trial draws."""
     all_rows: int = 0
     """For keeping the whole dataset in memory, if it consists of fixed-size rows."""
+    most_prepared: int = 1024
+    """How many samples are worth preparing at once."""
 
 
 @dataclass(frozen=True)
@@ -240,10 +242,8 @@ def _plan_buffers(
         ring = longest + ring // PAGE * PAGE
     read_group = ring // (2 if needs.window else 2 * threads + _READS_AHEAD)
     per_sample = threads * sample.draws
-    prepared += (
-        left.take((min(_MOST_PREPARED, needs.epoch_size) - prepared) * per_sample, 1 / 64)
-        // per_sample
-    )
+    more_samples = min(sample.most_prepared, needs.epoch_size) - prepared
+    prepared += left.take(more_samples * per_sample, 1 / 64) // per_sample
     message = left.take(2 * needs.messages * _MESSAGE_BYTES, 1 / 16) // max(2 * needs.messages, 1)
     group = min(left.nbytes // 32, _STEP_GROUP_BYTES)
     together = max(min(group // max(needs.batch, 1), needs.most_steps), 1)

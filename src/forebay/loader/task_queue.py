@@ -79,7 +79,7 @@ class TaskQueue:
         run, at = group.run, group.start + in_group
         step, row = run.step_groups.locate(run.first_sample + at)
         if row == 0:
-            self._batch = self.assembler.begin(run.first_batch + step, self._coming(run, step))
+            self._batch = self.assembler.begin(run.first_batch + step, self._coming(run, at, step))
         by_group = self.assembler.producer.draws_from_records
         batch = self._batch
         in_prepared = (in_group if by_group else at) % self._planner.prepared_samples
@@ -105,18 +105,21 @@ class TaskQueue:
         keys = keys[in_prepared : in_prepared + count]
         return Task(keys, group, in_group, prepared, in_prepared, batch, row)
 
-    def _coming(self, run: SampleRun, number: int) -> ComingBatch:
+    def _coming(self, run: SampleRun, start: int, number: int) -> ComingBatch:
+        """Describe the batch that begins with sample `start` of a run."""
         groups, order = run.step_groups, self._planner.order
         steps, count = groups.steps, groups.count(number)
+        rows, first = slice(start, start + count), run.first_sample + start
+        is_in_run = rows.stop <= len(run.indices)
 
-        def look_up() -> tuple[Array, Array]:
-            first = steps.first_sample(groups[number].start)
-            positions = steps.positions(first, first + count) % order.size
-            indices = order.indices(run.epoch, positions)
-            rows = indices if order.rows is None else order.rows[indices]
-            return rows, order.keys(run.epoch, positions)
+        def look_up() -> Array:
+            if is_in_run:
+                return run.indices[rows]
+            indices = order.indices(run.epoch, steps.positions(first, first + count) % order.size)
+            return indices if order.rows is None else order.rows[indices]
 
-        return ComingBatch(count, look_up, steps, groups[number])
+        placed = run.placed.part(rows) if run.placed and is_in_run else None
+        return ComingBatch(count, look_up, steps, groups[number], placed)
 
     def _prepared_at(self, group: ReadGroup, start: int) -> tuple[Array, Any]:
         run, producer = group.run, self.assembler.producer

@@ -97,7 +97,7 @@ class RecordProducer:
     def form(self, batch: ComingBatch) -> Stacked:
         bucket = 0
         if len(self.plan.buckets) > 1:  # All samples of a batch are of one bucket.
-            sizes = picture_sizes(self.store, batch.look_up()[0][:1])
+            sizes = picture_sizes(self.store, batch.look_up()[:1])
             bucket = int(nearest_bucket(sizes, self.plan.buckets)[0])
         return Stacked(batch.count, self._layout.shapes[bucket])
 

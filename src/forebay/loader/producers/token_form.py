@@ -80,9 +80,9 @@ class TokenForm:
         samples = list(map(slice, [0, *ends], ends))
         for name, values in value.items():
             if name not in self._replaced:
-                token = self._fields[name]
+                token = self._fields[name].shape
                 for batch, (span, shape) in zip(batches, spans, strict=True):
-                    batch[name] = values[span].reshape(shape + token.shape)
+                    batch[name] = values[span].reshape(shape + token)
             else:
                 for batch, rows in zip(batches, samples, strict=True):
                     batch[name] = rows_of(values, rows)

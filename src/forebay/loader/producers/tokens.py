@@ -46,7 +46,7 @@ class TokenProducer:
 
     draws_from_records = False
     runs_user_code = False
-    chunk_samples = 1024
+    chunk_samples = 4096
 
     def __init__(self, store: Store, plan: Plan, rule: BatchRule) -> None:
         self.store, self.plan, self._rule = store, plan, rule
@@ -59,7 +59,8 @@ class TokenProducer:
         for field in self._tokens.others:
             self._add_field(field, store.codecs[store.spec.fields.index(field)])
         self.shapes = tuple(self._fields.values())
-        self.needs = Needs(read=max(store.longest_record, 1), draws=_PREPARED_BYTES)
+        longest = max(store.longest_record, 1)
+        self.needs = Needs(read=longest, draws=_PREPARED_BYTES, most_prepared=self.chunk_samples)
         if self._by_sample:
             self.chunk_samples = 32
 
@@ -112,9 +113,9 @@ class TokenProducer:
 
     def form(self, batch: ComingBatch) -> TokenForm:
         if batch.steps is not None and self._rule.token_limit:
-            layouts = cast(GroupedBatches, batch.steps).layouts(batch.numbers)
+            layouts = cast(GroupedBatches, batch.steps).layouts(batch.numbers, batch.placed)
         else:
-            counts = self._tokens.lengths(batch.look_up()[0]).astype(np.int64)
+            counts = self._tokens.lengths(batch.look_up()).astype(np.int64)
             counts = counts if batch.steps is not None else np.minimum(counts, 1)
             shapes = np.array([[len(counts), max(counts.max(), 1)]])
             rows, zeros = np.arange(len(counts)), np.zeros_like(counts)

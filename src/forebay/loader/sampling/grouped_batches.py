@@ -23,6 +23,18 @@ class _Deal(NamedTuple):
     """How many samples this rank gets before each step, and then in all."""
 
 
+class Placed(NamedTuple):
+    """The pieces at some positions, and each one's offset in its unit."""
+
+    indices: Array
+    firsts: Array
+    sizes: Array
+    offsets: Array
+
+    def part(self, rows: slice) -> "Placed":
+        return Placed(*(column[rows] for column in self))
+
+
 class GroupedBatches:
     """A `BatchSampler` in which the ranks take an epoch's batches in turn.
 
@@ -104,11 +116,15 @@ class GroupedBatches:
         positions: Array = samples - firsts[steps] + starts
         return positions
 
-    def layouts(self, steps: range) -> StepLayouts:
-        grouping, rule = self._grouping, self._grouping.rule
+    def place(self, positions: Array) -> Placed:
+        pieces, offsets = self._grouping.pieces(self._epoch, positions % self._grouping.size)
+        return Placed(*pieces, offsets)
+
+    def layouts(self, steps: range, placed: Placed | None = None) -> StepLayouts:
+        """`placed` has the samples of these steps, if the caller has already looked them up."""
+        rule = self._grouping.rule
         edges = self._deal.firsts[steps.start : steps.stop + 1].astype(np.int64)
-        positions = self.positions(edges[0], edges[-1]) % grouping.size
-        (_, firsts, sizes), offsets = grouping.pieces(self._epoch, positions)
+        _, firsts, sizes, offsets = placed or self.place(self.positions(edges[0], edges[-1]))
         edges -= edges[0]
         samples, shapes = np.diff(edges), np.zeros((len(steps), 2), np.int64)
         filled = np.flatnonzero(samples)
