@@ -6,7 +6,7 @@ from numba import types
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import leaf
 
-_pread = types.ExternalFunction(
+pread = types.ExternalFunction(
     "pread", types.intp(types.intc, types.uintp, types.uintp, types.int64)
 )
 
@@ -27,6 +27,6 @@ def read_many(
         if descriptors[file] < 0 or offset + length > limits[file] or start + length > len(memory):
             continue
         address = np.uintp(memory.ctypes.data) + np.uintp(start)
-        if _pread(descriptors[file], address, np.uintp(length), offset) == length:
+        if pread(descriptors[file], address, np.uintp(length), offset) == length:
             total, done[at] = total + length, True
     return total

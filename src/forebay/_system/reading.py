@@ -16,7 +16,7 @@ from forebay._system.sizes import round_up
 
 PAGE = mmap.PAGESIZE
 _SECTOR = 512
-_DIRECT = getattr(os, "O_DIRECT", 0)
+DIRECT = getattr(os, "O_DIRECT", 0)
 
 
 def advise(descriptor: int, offset: int, length: int, advice: str) -> None:
@@ -65,7 +65,7 @@ class File:
         self.size = status.st_size
         self._direct: int | None = None
         # The alignments that direct reads may still need, smallest first. None left: no such reads.
-        self._alignments: tuple[int, ...] = (_SECTOR, PAGE) if _DIRECT else ()
+        self._alignments: tuple[int, ...] = (_SECTOR, PAGE) if DIRECT else ()
 
     def _open(self, flags: int) -> int:
         descriptor = os.open(self._path, flags)
@@ -103,7 +103,7 @@ class File:
             before = offset % alignments[0]
             target = pages[lead - before : round_up(lead + length, alignments[0])]
             try:
-                done = os.preadv(self._direct_descriptor(), [target], offset - before) - before
+                done = os.preadv(self.direct_descriptor(), [target], offset - before) - before
             except OSError as error:
                 if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP):
                     raise
@@ -116,11 +116,11 @@ class File:
         self.drop(offset, offset + length)
         return done
 
-    def _direct_descriptor(self) -> int:
+    def direct_descriptor(self) -> int:
         if self._direct is None:
             with self._lock:
                 if self._direct is None:
-                    self._direct = self._open(self._flags | _DIRECT)
+                    self._direct = self._open(self._flags | DIRECT)
         return self._direct
 
 

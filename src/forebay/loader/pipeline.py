@@ -141,7 +141,8 @@ class Pipeline:
         assert group.memory is not None
         memory = group.memory.data
         worker.begin("read", spans.item(0, 5))
-        for file, offset, length, start, stop, index in self._storage.read_hot(spans, group.memory):
+        left = self._storage.read_together(spans, group.memory)
+        for file, offset, length, start, stop, index in left:
             worker.begin("read", index)
             try:
                 done = self._storage.read(file, offset, length, memory[start:stop])

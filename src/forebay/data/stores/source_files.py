@@ -15,7 +15,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from forebay._system.arrays import allocate
+import numpy as np
+
+from forebay._system.arrays import Bytes, allocate
 from forebay._system.limits import open_file_limit
 from forebay._system.reading import PAGE, File
 from forebay._system.remote import Location, RemoteFile, UnreachableError, Url, locate, open_file
@@ -24,6 +26,7 @@ from forebay.data.codecs.references import Reference
 from forebay.data.files.origin import Coding
 from forebay.data.stores.protocol import Readable
 from forebay.data.stores.row_groups import RowGroupCache
+from forebay.data.stores.whole_records import HeldFiles, name_key
 from forebay.data.strings import encode
 from forebay.data.suffixes import suffix_of
 from forebay.errors import DataError, UsageError
@@ -38,7 +41,7 @@ _HOLDERS = "tar", "zip", "parquet", "arrow"
 _SERVER = re.compile(r"(?:\w*cache::)?([A-Za-z][\w+.-]+://)([^/]*)")
 # An enum's members are slow to look up, and these are compared for each sample.
 _WHOLE, _DEFLATED, _ROW_GROUP = map(int, (Coding.WHOLE, Coding.DEFLATED, Coding.ROW_GROUP))
-_thread, _NO_PAGES = threading.local(), memoryview(b"")
+_thread = threading.local()
 
 
 class ChangedError(Exception):
@@ -114,15 +117,19 @@ def most_open() -> int:
     return min(open_file_limit() // 32, _MOST_OPEN)
 
 
+def thread_pages() -> Bytes:
+    """This thread's buffer, which holds `BUFFER_BYTES` from any offset in a page."""
+    if not hasattr(_thread, "pages"):
+        _thread.pages = allocate(BUFFER_BYTES + 2 * PAGE)
+    return cast(Bytes, _thread.pages)
+
+
 def read_part(file: Readable, offset: int, length: int, cached: bool) -> memoryview:
     """Read to a buffer that this thread's next call may reuse. It is short if the file is."""
     if cached:
         data = memoryview(bytearray(length))
         return data[: file.read(offset, data)]
-    if length > BUFFER_BYTES:
-        pages = allocate(length + 2 * PAGE).data
-    elif (pages := getattr(_thread, "pages", _NO_PAGES)) is _NO_PAGES:
-        pages = _thread.pages = allocate(BUFFER_BYTES + 2 * PAGE).data
+    pages = (allocate(length + 2 * PAGE) if length > BUFFER_BYTES else thread_pages()).data
     lead = offset % PAGE
     return pages[lead : lead + file.read_uncached(offset, length, pages)]
 
@@ -136,8 +143,10 @@ def _has_exactly(path: str, out: memoryview) -> bool:
         os.close(descriptor)
 
 
-def _open_local(root: SourceRoot, name: str) -> File:
+def _open_local(root: SourceRoot, held: HeldFiles | None, name: str) -> File:
     (file := File(str(root.file(name)))).stop_read_ahead()
+    if held:
+        held.offer(name_key(np.frombuffer(bytearray(encode(name)), np.uint8)), file)
     return file
 
 
@@ -148,10 +157,10 @@ def _remote_size(root: SourceRoot, name: str) -> int:
 class SourceFiles:
     """The source's files, as one reader of the pack has them open. Any thread may use it."""
 
-    def __init__(self, root: SourceRoot) -> None:
+    def __init__(self, root: SourceRoot, held: HeldFiles | None) -> None:
         self.root = root
         self._prefix = f"{root.folder}/" if isinstance(root.folder, Path) else None
-        self._local = functools.lru_cache(most_open())(functools.partial(_open_local, root))
+        self._local = functools.lru_cache(most_open())(functools.partial(_open_local, root, held))
         self._size = functools.lru_cache(_MOST_REMOTE)(functools.partial(_remote_size, root))
 
     def _local_path(self, name: str) -> str:

@@ -10,15 +10,16 @@ comes back as zeros, which fail their checksum. `read_again` then finds the caus
 import bisect
 import contextlib
 import functools
+import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from forebay._system.arrays import Array
-from forebay._system.reading import PAGE
-from forebay._system.sizes import KIB
+from forebay._system.arrays import Array, Bytes
+from forebay._system.reading import PAGE, File
 from forebay.data.codecs.record import mismatch
 from forebay.data.codecs.references import HEADER, KEPT, ROW, Reference, short_checksum
 from forebay.data.files.origin import may_leave
@@ -32,13 +33,16 @@ from forebay.data.stores.source_files import (
     Wanted,
     most_open,
     read_part,
+    thread_pages,
 )
+from forebay.data.stores.whole_records import FEW_KEPT_BYTES, HeldFiles, splice_many
 from forebay.media.images import BadMediaError
 
-# If a record keeps more than this, a read of one part takes just the kept bytes that it needs.
-_FEW_KEPT_BYTES = 64 * KIB
 # What a damaged table of references raises.
 _UNREADABLE = (OSError, BadMediaError, ValueError, struct.error)
+
+ReadMany = Callable[[int, int, Array, Bytes, Array], tuple[int, int, bool]]
+"""`splice_many`, from its argument `file` on."""
 
 
 class SourceFileError(BadMediaError):
@@ -60,8 +64,10 @@ class Layout:
     """Where each record starts in the spliced file, in stored order, and then that file's size."""
 
 
-def _open_shard(shards: ShardFiles, number: int) -> Readable:
+def _open_shard(shards: ShardFiles, held: HeldFiles | None, number: int) -> Readable:
     (file := shards.open(number)).stop_read_ahead()
+    if held and isinstance(file, File):
+        held.offer(number, file)
     return file
 
 
@@ -128,6 +134,12 @@ def _checked(kept: memoryview) -> memoryview:
     return kept
 
 
+def _as_bytes(column: Array) -> Bytes:
+    data = np.ascontiguousarray(column).view(np.uint8)
+    data.flags.writeable = False  # The kernel takes a tuple of one type.
+    return data
+
+
 def _clear(out: memoryview) -> None:
     np.frombuffer(out, np.uint8).fill(0)
 
@@ -138,9 +150,25 @@ class SplicedFile:
     def __init__(self, layout: Layout) -> None:
         self._starts, self.size = layout.starts.data, layout.starts.item(-1)
         self._columns = [layout.columns[name] for name in ("shard", "offset", KEPT, "length")]
-        self._stored, self._source = layout.columns["stored"], SourceFiles(layout.root)
-        self._shard = functools.lru_cache(most_open())(
-            functools.partial(_open_shard, layout.shards)
+        self._layout, self._stored = layout, layout.columns["stored"]
+        self._open_files(None, None)
+
+    def _open_files(self, shards: HeldFiles | None, sources: HeldFiles | None) -> None:
+        opener = functools.partial(_open_shard, self._layout.shards, shards)
+        self._shard = functools.lru_cache(most_open())(opener)
+        self._source = SourceFiles(self._layout.root, sources)
+
+    def many_reader(self) -> ReadMany | None:
+        """Return `splice_many` for this file, if it is local. The result holds its files open."""
+        layout, folder = self._layout, self._layout.root.folder
+        if not (isinstance(folder, Path) and isinstance(layout.shards.folder, Path)):
+            return None
+        held = HeldFiles(most_open()), HeldFiles(most_open())
+        self._open_files(*held)
+        columns = tuple(map(_as_bytes, [self._stored, *self._columns]))
+        root = np.frombuffer(os.fsencode(f"{folder}/"), np.uint8)
+        return lambda *arguments: splice_many(
+            layout.starts, columns, held[0].table, held[1].table, root, thread_pages(), *arguments
         )
 
     def _records(self, start: int, stop: int) -> Iterator[tuple[int, int, int, int, int]]:
@@ -159,7 +187,7 @@ class SplicedFile:
             skip = offset - first if first < offset else 0
             part = out[first + skip - offset : first + length - offset]
             try:
-                if len(part) < length and nbytes > _FEW_KEPT_BYTES:
+                if len(part) < length and nbytes > FEW_KEPT_BYTES:  # Read just what it needs.
                     held_shard = -1  # The buffer of `held` is used again.
                     wanted += _splice(_InShard(self._shard(shard), at, cached), skip, part)
                     continue

@@ -21,6 +21,7 @@ from forebay._system.sizes import round_up
 from forebay.data.format.manifest import digest
 from forebay.data.stores.protocol import Readable, Store
 from forebay.data.stores.rows import as_rows
+from forebay.data.stores.spliced import ReadMany, SplicedFile
 from forebay.data.stores.token_fields import has_tokens
 from forebay.memory.budget import Budget, Cache
 
@@ -58,7 +59,8 @@ class StoreReader:
         self._ranks = local_ranks()
         # Other records take far longer to decode than to read, so one call for each will do.
         is_cheap = as_rows(store) is not None or has_tokens(store.spec)
-        self._reads_many = is_cheap and len(store.file_sizes) <= kept_open
+        all_stay_open = len(store.file_sizes) <= kept_open
+        self._reads_many, self._splices_many = is_cheap and all_stay_open, all_stay_open
         self._forget_descriptors()
         self._edges = self._used = np.array([0, self.nbytes])
         if rows is not None:
@@ -85,21 +87,36 @@ class StoreReader:
         """Replace files and descriptors as a pair, so a read in progress keeps its files open."""
         descriptors = np.full(len(self._store.file_sizes) if self._reads_many else 0, -1, np.intc)
         self._opened: tuple[dict[int, File], Array] = {}, descriptors
+        self._spliced: dict[int, ReadMany | None] = {}
 
-    def read_hot(self, spans: Array, memory: Bytes) -> list[list[int]]:
-        """Read many rows of the hot set in one call. Returns the spans that are left for `read`."""
-        if self._reads_many and (hot_bytes := self.hot_bytes):
-            opened, done = self._opened, np.empty(len(spans), bool)
+    def read_together(self, spans: Array, memory: Bytes) -> list[list[int]]:
+        """Read the spans that kernels can read many at a time. Returns the others, for `read`."""
+        hot_bytes, reads_hot = self.hot_bytes, self._reads_many and self.hot_bytes
+        if not (reads_hot or self._spliced):
+            return spans.tolist()  # type: ignore[no-any-return]
+        opened, done = self._opened, np.zeros(len(spans), bool)
+        if reads_hot:
             nbytes = read_many(opened[1], hot_bytes - self._starts, spans, PAGE, memory, done)
             self.cached_bytes += nbytes
-            if self.hot_bytes < hot_bytes:  # The hot set shrank meanwhile.
-                self._drop(self.hot_bytes, hot_bytes)
-            spans = spans[~done]
-        return spans.tolist()  # type: ignore[no-any-return]
+        for number in set(spans[:, 0].tolist()) if self._spliced else ():
+            if splice := self._spliced.get(number):
+                limit = hot_bytes - self._starts.item(number)
+                cached, uncached, is_encoded = splice(number, limit, spans, memory, done)
+                self.cached_bytes += cached
+                self.uncached_bytes += uncached
+                if is_encoded:  # Trying such records would read their kept bytes twice.
+                    self._spliced[number] = None
+        if self.hot_bytes < hot_bytes:  # The hot set shrank meanwhile.
+            self._drop(self.hot_bytes, hot_bytes)
+        return spans[~done].tolist()  # type: ignore[no-any-return]
 
     def read(self, number: int, offset: int, length: int, pages: memoryview) -> int:
         """Read part of a file to `pages[offset % PAGE :]`. Returns the bytes read."""
         file = self._file(number)
+        if number not in self._spliced and self._splices_many and isinstance(file, SplicedFile):
+            with self._lock:
+                if number not in self._spliced:
+                    self._spliced[number] = file.many_reader()
         end = self._starts.item(number) + offset + length
         if end > self.hot_bytes:
             self.uncached_bytes += length
