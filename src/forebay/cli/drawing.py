@@ -21,8 +21,8 @@ _BACKDROP = 48
 
 
 class Drawing:
-    """Draws each image, raster and flow of a sample as a picture. Boxes, keypoints and the first mask go
-    over the first picture, and each further mask over a copy of it."""
+    """Draws each image, raster and flow of a sample as a picture. Boxes, keypoints and the first
+    mask go over the first picture, and each further mask over a copy of it."""
 
     def __init__(self, spec: Spec, classes: list[str], sample: Any) -> None:
         self._spec, self._classes = spec, classes

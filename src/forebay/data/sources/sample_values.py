@@ -17,12 +17,13 @@ from forebay.data.codecs.image import ImageCodec, PictureCodec
 from forebay.data.codecs.instances import InstancesCodec
 from forebay.data.codecs.mask import MaskCodec
 from forebay.data.codecs.points import BoxesCodec, KeypointsCodec
+from forebay.data.codecs.raster import RasterCodec
 from forebay.data.codecs.record import Record
 from forebay.data.codecs.stored import MemberCodec, StoredCodec
 from forebay.data.codecs.text import BytesCodec, TextCodec
 from forebay.data.format.manifest import DEEPEST, FIELD_NAME
 from forebay.data.inference import IMAGE_PLACES, infer_spec, is_uint8
-from forebay.data.sources import timed_values
+from forebay.data.sources import raster_values, timed_values
 from forebay.data.sources.arrays import field_names
 from forebay.data.sources.options import Options
 from forebay.data.spec import Field, Role
@@ -49,6 +50,8 @@ class Value(NamedTuple):
         if self.codec.timed:
             kind = self.content._field
             return self.codec.new_field(name, dtype=kind.dtype, shape=kind.shape)
+        if self.codec is RasterCodec:
+            return raster_values.field_of(name, self.content)
         if self.codec is KeypointsCodec and (marked := marks.field_of(self.given)):
             return self.codec.new_field(name, flip_pairs=marked.flip_pairs)
         return _field(cast(Hashable, self.codec), name, self.box_format)
@@ -149,6 +152,8 @@ def value_of(given: Any) -> Value:
     field = marks.field_of(given)
     if field is None:
         return _plain(given)
+    if isinstance(given, marks.Raster):
+        return Value(RasterCodec, given, None)
     if isinstance(given, timed_marks.TimedMark) and given._path:
         with given._reading():  # A missing file must not decide the field's codec.
             given._path.stat()
@@ -195,6 +200,8 @@ def stamp(value: Value) -> tuple[bytes, int]:
     content = value.content
     if value.codec.timed:
         return timed_values.stamp(content)
+    if value.codec is RasterCodec:
+        return raster_values.stamp(content)
     assert issubclass(value.codec, MemberCodec)
     if isinstance(content, marks.Mark) and content._path:
         with contextlib.suppress(OSError):
@@ -257,6 +264,9 @@ class RecordBuilder:
         turns, sizes = self._mask_turns(files), []
         for field, value in self._untimed:
             codec, content, turn = value.codec, value.content, turns.get(field.name)
+            if codec is RasterCodec:
+                sizes.append(raster_values.add(self._record, field, content))
+                continue
             assert issubclass(codec, MemberCodec)
             if issubclass(codec, PictureCodec):
                 picture = stored[field.name]
@@ -296,7 +306,7 @@ class RecordBuilder:
             if field.name in files or (field.instances and len(value.content))
         }
         has_points = any(
-            field.role is Role.FLOW or mark_checks.has_points(field, value.content)
+            field.role in (Role.FLOW, Role.RASTER) or mark_checks.has_points(field, value.content)
             for field, value in annotated
         )
         has_canvas = any(

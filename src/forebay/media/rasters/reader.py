@@ -1,6 +1,6 @@
 """What the readers of rasters share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,8 @@ from forebay._system.arrays import Array
 from forebay.media.images import BadMediaError
 
 DTYPES = ("uint8", "uint16", "int16", "float32")
+
+_STRIP_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -35,3 +37,9 @@ class RasterReader:
     def rows(self, top: int, bottom: int) -> Array:
         """These rows as h×W×C, with any strides. They may be read-only."""
         return self.read(top, min(bottom, self.shape[0])).astype(self.dtype, copy=False)
+
+    def strips(self) -> Iterator[Array]:
+        """All rows from the top, a few megabytes at a time."""
+        height, width, bands = self.shape
+        step = max(_STRIP_BYTES // (width * bands * self.dtype.itemsize), 1)
+        return (self.rows(top, top + step) for top in range(0, height, step))

@@ -8,9 +8,11 @@ from forebay.data.codecs.catalogue import add_picture
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.codecs.preparing import prepare_image
 from forebay.data.codecs.record import Record
+from forebay.data.sources import raster_values
 from forebay.data.sources.in_place import in_folder, source_bytes
 from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import Options
+from forebay.data.spec import Spec
 from forebay.data.stores.image_files import image_spec, list_images
 from forebay.data.suffixes import suffix_of
 
@@ -42,11 +44,18 @@ class ImageFolder(FolderSource):
         self._root, self._options = root, options
         self.spec = image_spec(options.upright)
         listing = Listing(*list_images(root, options.labels, options.classes))
-        keys = listing.keys
+        keys, (_, label) = listing.keys, self.spec.fields
+        keeps_images = options.resize or options.in_place or options.exif_rotate
+        if not keeps_images and (raster := raster_values.field_of_folder("x", root, keys)):
+            self.spec = Spec((raster, label))
         self.listing = in_folder(listing, self.spec.fields, options, root, lambda at: [keys[at]])
 
     def build(self, index: int, record: Record) -> None:
         key = self.listing.keys[index]
+        if (field := self.spec.fields[0]).is_raster:
+            raster_values.add(record, field, raster_values.in_file(self._root / key))
+            LabelCodec.add(record, self.listing.labels[index])
+            return
         data = source_bytes(self._root / key, in_place=self.listing.in_place)
         image = prepare_image(data, self._options.resize, self._options.upright)
         add_picture(record, self.spec.fields[0], suffix_of(key), image)

@@ -19,7 +19,7 @@ from forebay._system.sizes import MIB
 from forebay._system.terminal import count
 from forebay.data import marks, timed_marks
 from forebay.data.codecs.image import PictureCodec
-from forebay.data.sources import timed_values
+from forebay.data.sources import raster_values, timed_values
 from forebay.data.sources.options import Options
 from forebay.data.sources.sample_values import Flat, Value, flatten, prepare, value_of
 from forebay.data.sources.spooled_samples import Samples
@@ -141,6 +141,8 @@ def copy_value(value: Value) -> Value:
         content._frame()
         source = content._path.read_bytes() if content._path else content.source
         content = timed_marks.Flow(copy.copy(source))
+    elif isinstance(content, marks.Raster):
+        content = raster_values.copied(content)
     elif isinstance(content, np.ndarray):
         content = content.copy()
     canvas = getattr(value.given, "canvas_size", None)
