@@ -46,6 +46,7 @@ from forebay import transforms as T
 from forebay._system.arrays import return_freed_thread_memory
 from forebay._system.sizes import parse_size
 from forebay.errors import BudgetError
+from forebay.transforms._pasted.albumentations_pixels import MotionBlur
 
 BUDGET, AMPLE = 16_000_000, 2_000_000_000
 CROP, CLIP = T.RandomResizedCrop(128), T.RandomClip(8, 2)
@@ -272,6 +273,7 @@ PACK_JOBS = {
     "buckets": lambda: load_varying(photos(), T.ToTensor(), 16, buckets=BUCKETS),
     "padded images": lambda: load_varying(photos(), T.ToTensor(), 16, pad=32),
     "pixel transforms and warps": lambda: load(images(), [CROP, *HEAVY]),
+    "a motion blur": lambda: load(huge(), [MotionBlur((3, 31), True, (0, 90), (0, 0)), CROP], 2),
     "views": lambda: load(images(), T.Views(*[[CROP, T.ColorJitter(0.4)]] * 6)),
     "transforms of batches": lambda: load(
         images(), [CROP, T.ToTensor(), T.MixUp(num_classes=3)], 64
