@@ -108,7 +108,6 @@ def test_the_same_parameters_give_the_same_pixels(case):
                 assert abs(ours.mean() - theirs["image"].mean()) < 0.15, original
 
 
-@pytest.mark.long
 @pytest.mark.parametrize("case", CASES)
 def test_floats_agree_too(case):
     (_, make), random = CASES[case], np.random.default_rng(2)
@@ -136,12 +135,12 @@ def test_a_whole_jitter_agrees_in_the_order_that_was_drawn():
     assert len(orders) == 24
 
 
-def features(image):
-    """Numbers that each parameter moves: channel means, spread, and contrast along both axes."""
-    values = image.astype(float)
-    edges = [np.abs(np.diff(values, axis=axis)).mean() for axis in (0, 1)]
-    channels = np.diff(values, axis=2).std()
-    return [*values.mean(axis=(0, 1)), values.std(), *edges, channels, *values[8, [0, 9], 1]]
+def features(images):
+    """For each image: channel means, spread, contrast along each axis, and two single values."""
+    values, within = np.array(images, np.float32), (1, 2, 3)
+    edges = [np.abs(np.diff(values, axis=axis)).mean(axis=within) for axis in within]
+    single = values[:, 8, [0, 9], 1]
+    return np.column_stack([values.mean(axis=(1, 2)), values.std(axis=within), *edges, single])
 
 
 @pytest.mark.parametrize(
@@ -169,10 +168,10 @@ def test_results_have_the_same_distribution(original):
     image = picture(16, 20) // 2 + NOISE[:16, :20] // 4
     original.set_random_seed(3)
     operations = drawn(original, image.shape, DRAWS)
-    ours = np.array([features(result(operations, image, at)) for at in range(DRAWS)])
-    theirs = np.array([features(original(image=image)["image"]) for _ in range(DRAWS)])
+    ours = features([result(operations, image, at) for at in range(DRAWS)])
+    theirs = features([original(image=image)["image"] for _ in range(DRAWS)])
     # Ties may round either way, which moves the features of a blur with few sizes a little.
-    slack = 0.02 * theirs.std(axis=0) + 1e-9
+    slack = 0.02 * theirs.std(axis=0) + 1e-3
     assert ks_2samp(ours + slack, theirs, "greater", "asymp").pvalue.min() > 1e-4
     assert ks_2samp(ours - slack, theirs, "less", "asymp").pvalue.min() > 1e-4
 
@@ -228,3 +227,14 @@ def test_holes_leave_masks_and_keypoints_alone_unless_asked():
 def test_other_options_are_not_translated(original, why):
     with pytest.raises(UsageError, match=why):
         drawn(original, NOISE.shape)
+
+
+def test_noise_is_normal_and_independent_across_blocks_and_channels():
+    grey = np.full((70, 90, 3), 128, np.uint8)
+    original = A.GaussNoise((0.1, 0.1), p=1)
+    original.set_random_seed(0)
+    operations = drawn(original, grey.shape, 2)
+    ours = np.dstack([result(operations, grey, sample) for sample in range(2)])
+    assert ks_2samp(ours.ravel(), original(image=grey)["image"].ravel()).statistic < 0.025
+    blocks = ours.reshape(-1, 6).T[:, : 6 * 1024].reshape(36, -1)
+    assert np.abs(np.corrcoef(blocks) - np.eye(36)).max() < 0.15

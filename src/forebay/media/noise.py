@@ -11,9 +11,10 @@ import numpy as np
 from forebay._simd import holds_bytes
 from forebay._system.addresses import flat
 from forebay._system.arrays import Array
-from forebay._system.jit import inline, leaf
+from forebay._system.jit import inline, kernel
 from forebay.media.colour import put, white
 
+_BLOCK = 1024
 _LOG_2 = np.float32(math.log(2))
 # Abramowitz and Stegun's 26.2.23, which is within 0.00045.
 _NUMERATOR = tuple(map(np.float32, (2.515517, 0.802853, 0.010328)))
@@ -41,10 +42,14 @@ def _log(value: np.float32) -> np.float32:
 
 
 @inline
-def normal(bits: np.uint32) -> np.float32:
-    """Map random bits to a normal value: bit 0 is the sign, the rest the tail probability."""
+def _log_of_tail(bits: np.uint32) -> np.float32:
     tail = (np.float32(np.int32(bits >> np.uint32(1))) + np.float32(0.5)) * np.float32(2.0**-32)
-    root = np.sqrt(np.float32(-2) * _log(tail))
+    return _log(tail)
+
+
+@inline
+def _quantile(log_of_tail: np.float32, bits: np.uint32) -> np.float32:
+    root = np.sqrt(np.float32(-2) * log_of_tail)
     numerator = _NUMERATOR[0] + root * (_NUMERATOR[1] + root * _NUMERATOR[2])
     denominator = _DENOMINATOR[0] + root * (
         _DENOMINATOR[1] + root * (_DENOMINATOR[2] + root * _DENOMINATOR[3])
@@ -53,12 +58,29 @@ def normal(bits: np.uint32) -> np.float32:
     return -size if bits & np.uint32(1) else size  # type: ignore[no-any-return]
 
 
+@inline
+def normal(bits: np.uint32) -> np.float32:
+    """Map random bits to a normal value: bit 0 is the sign, the rest the tail probability."""
+    return _quantile(_log_of_tail(bits), bits)
+
+
+@inline
+def _fill_normal(low: np.uint32, high: np.uint32, first: int, bits: Array, values: Array) -> None:
+    """`normal` for consecutive counts. The CPU overlaps the turns of short loops far better."""
+    for at in range(len(values)):
+        bits[at] = random_bits(low, high, first + at)
+    for at in range(len(values)):
+        values[at] = _log_of_tail(bits[at])
+    for at in range(len(values)):
+        values[at] = _quantile(values[at], bits[at])
+
+
 def key_halves(keys: Array) -> Array:
     """uint64 keys as N×2 parameters of a kernel. A float64 holds half of a key exactly."""
     return np.transpose(np.divmod(keys, np.uint64(1 << 32)))
 
 
-@leaf
+@kernel
 def add_normal(planes: Array, parameters: Array, out: Array) -> None:
     """Add normal noise, which for uint8 loses its fractions.
 
@@ -68,10 +90,28 @@ def add_normal(planes: Array, parameters: Array, out: Array) -> None:
     mean = np.float32(parameters[0]) * white(planes)
     deviation = np.float32(parameters[1]) * white(planes)
     low, high = np.uint32(parameters[3]), np.uint32(parameters[4])
-    for channel in range(len(planes)):
-        source, target = flat(planes[channel]), flat(out[channel])
-        first = channel * len(source) if parameters[2] else 0
-        for at in range(len(source)):
-            amount = mean + deviation * normal(random_bits(low, high, first + at))
-            amount = np.trunc(amount) if holds_bytes(planes) else amount
-            put(target, at, np.float32(source[at]) + amount)
+    bits, values = np.empty(_BLOCK, np.uint32), np.empty(_BLOCK, np.float32)
+    _add_blocks(planes, mean, deviation, parameters[2] != 0, (low, high), bits, values, out)
+
+
+@inline
+def _add_blocks(
+    planes: Array,
+    mean: np.float32,
+    deviation: np.float32,
+    per_channel: bool,
+    key: tuple[np.uint32, np.uint32],
+    bits: Array,
+    values: Array,
+    out: Array,
+) -> None:
+    area = planes.shape[1] * planes.shape[2]
+    for first in range(0, area, _BLOCK):
+        for channel in range(len(planes)):
+            if per_channel or not channel:
+                _fill_normal(key[0], key[1], channel * area + first, bits, values[: area - first])
+            source, target = flat(planes[channel])[first:], flat(out[channel])[first:]
+            for at in range(min(len(source), _BLOCK)):
+                amount = mean + deviation * values[at]
+                amount = np.trunc(amount) if holds_bytes(planes) else amount
+                put(target, at, np.float32(source[at]) + amount)

@@ -31,6 +31,13 @@ class CoarseDropout(Step):
     """The least visible area and share of a box that is kept. Without them, no box changes."""
     drops_keypoints: bool
 
+    _changes_rasters = True
+
+    @property
+    def _needs_rgb_bytes(self) -> bool:  # type: ignore[override]
+        """A random fill reaches the dtype's white, which a kernel cannot tell for a raster."""
+        return isinstance(self.fill, str)
+
     @classmethod
     def of(cls, original: Any) -> Self:
         fill = original.fill
