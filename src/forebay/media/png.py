@@ -33,8 +33,8 @@ _CHANNELS = {
     **{(_GREY, depth): 1 for depth in (1, 8, 16)},
     **{(_PALETTE, depth): 1 for depth in (1, 2, 4, 8)},
     **{(_RGB, depth): 3 for depth in (8, 16)},
-    (_GREY_ALPHA, 8): 2,
-    (_RGBA, 8): 4,
+    **{(_GREY_ALPHA, depth): 2 for depth in (8, 16)},
+    **{(_RGBA, depth): 4 for depth in (8, 16)},
 }
 _OF_ANIMATIONS = (b"acTL", b"fcTL", b"fdAT")
 _MAY_HOLD_ORIENTATION = (b"eXIf", b"tEXt", b"zTXt", b"iTXt")
@@ -106,7 +106,8 @@ def decode(png: Png, box: Sequence[int]) -> Array | None:
 
 def mask_box(png: Png, box: Sequence[int]) -> Array | None:
     """`decode`, with the shape, dtype and values of `images.decode_mask`."""
-    if (values := decode(png, box)) is None:
+    is_made_rgba = (png.channels, png.depth) == (2, 16)  # Pillow has no other mode for those.
+    if is_made_rgba or (values := decode(png, box)) is None:
         return None
     if png.channels == 1:
         return values[..., 0].astype(np.int32) if png.depth == 16 else values[..., 0]

@@ -147,14 +147,15 @@ def _change_pixels(operation: Pixels, source: PixelSource, frames: int) -> _Kern
 
 def changes(operation: Pixels, source: PixelSource) -> bool:
     """Whether a pixel kernel applies to this source."""
+    if operation.on_masks:
+        return source.role is Role.MASK
     is_for_rasters = getattr(operation.step, "_changes_rasters", False)
     return source.is_main and (source.role is not Role.RASTER or is_for_rasters)
 
 
 def _call(operation: Operation, source: PixelSource, frames: int) -> _KernelCall | None:
     if isinstance(operation, Pixels):
-        applies = source.role is Role.MASK if operation.on_masks else source.is_main
-        return _change_pixels(operation, source, frames) if applies else None
+        return _change_pixels(operation, source, frames) if changes(operation, source) else None
     if isinstance(operation, Warp):
         return _KernelCall(*_warp(operation, source), source.channels, source.value_bytes)
     assert isinstance(operation, Resample)

@@ -1,4 +1,4 @@
-"""What packing needs of rasters: their fields, stamps and copies. Large files are never read whole."""
+"""The fields, stamps and copies of rasters that are packed. No large file is read whole."""
 
 import os
 from dataclasses import dataclass
