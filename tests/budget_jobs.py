@@ -132,6 +132,20 @@ def photos():
     return fb.pack([{"image": fb.Image(encoded(picture(*size)))} for size in sizes] * 60, "p.fb")
 
 
+@functools.cache
+def tiles():
+    pixels = picture(1500, 2000)
+    sample = {"image": fb.Image(pixels), "mask": fb.Mask(pixels[..., 0] // 64)}
+    return fb.pack([sample | {"boxes": fb.Boxes([[9, 9, 900, 900]])}] * 3, "tiles.fb", tiles=True)
+
+
+@functools.cache
+def scene():
+    """One sample that is several times the budget, even as it is stored."""
+    bands = np.random.default_rng(0).integers(1 << 12, size=(2048, 2048, 8), dtype=np.uint16)
+    return fb.pack([{"image": fb.Raster(bands)}], "scene.fb")
+
+
 def remote():
     return fb.open(f"simplecache::file://{Path(images()._store.path).absolute()}")
 
@@ -256,6 +270,10 @@ PACK_JOBS = {
     "a mix": lambda: load(fb.concat([images(), huge()]), CROP, mix=[9, 1]),
     "an attached field": lambda: load(images().with_field("z", np.ones((240, 9000))), CROP),
     "huge PNGs": lambda: load(huge("PNG"), CROP, 2),
+    "tiles": lambda: load(tiles(), T.RandomCrop(256), 4),
+    "tiles, in crops of any size": lambda: load(tiles(), CROP, 2),
+    "tiles, cropped by their boxes": lambda: load(tiles(), [T.RandomIoUCrop(), CROP], 2),
+    "a large scene": lambda: load(scene(), T.RandomCrop(128), 4),
     "masks, boxes and text": lambda: load(annotated(), [CROP, T.SanitizeBoundingBoxes()]),
     "samples of their own size": lambda: load(annotated(), T.RandomHorizontalFlip()),
     "frames": lambda: load(videos("frames"), [CLIP, CROP], 2),

@@ -24,6 +24,7 @@ if __name__ == "__main__":
 
 import fuzzing_sources
 import fuzzing_stored
+import fuzzing_tiles
 import numpy as np
 import zstandard
 from fuzzing_changes import chunk, mistype, mutate, outcomes, pick, scramble
@@ -315,6 +316,7 @@ TARGETS = {
         table,
         *fuzzing_sources.TARGETS,
         *fuzzing_stored.TARGETS,
+        *fuzzing_tiles.TARGETS,
     )
 }
 SLOW = ("marks_pack", "video_packs", "path_table")

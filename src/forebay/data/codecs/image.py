@@ -122,7 +122,7 @@ def crop_speed(crop_lengths: Array, noun: str) -> tuple[bool, str]:
         return True, f"only the crop is decoded{rest if unindexed else ''}"
     return False, (
         f"decoded whole, because {unindexed:,} of {total:,} {noun} have no crop index; "
-        "only baseline JPEGs of 4 kB or more get one, and lossless images can be packed with tiles=True"
+        "only baseline JPEGs of 4 kB or more get one, so pack lossless images with tiles=True"
     )
 
 

@@ -115,7 +115,7 @@ class Record:
         return start
 
     def add_last(self, suffix: str, parts: Iterable[bytes], column: str) -> list[int]:
-        """Keep a member for `finish`, which puts its start in `column`. Returns the parts' edges."""
+        """Keep a member for `finish`, which puts its start in `column`. Returns `edges`."""
         self._last.append((suffix, spilled := Spilled(parts, self._scratch), column))
         return spilled.edges
 

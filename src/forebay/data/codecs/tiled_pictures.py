@@ -25,7 +25,7 @@ _PALETTE_SUFFIX = "fbpalette"
 
 
 class TiledPictureCodec(TileCodec):
-    """Tiles for the samples that suit them. These have a palette, often empty, in place of a file."""
+    """Tiles for the samples that suit them. Those have a palette, often empty, for a file."""
 
     untiled: ClassVar[type[PictureCodec]]
     parts = (*PictureCodec.parts, *TILE_PARTS)
@@ -68,7 +68,7 @@ class TiledPictureCodec(TileCodec):
         cls.untiled.add_file(record, field, suffix, image, prefix)
 
     def member(self, index: int, record: Bytes) -> Bytes:
-        """The sample as a file: the one that was kept, or a new one with the pixels of the tiles."""
+        """The sample as a file: the one that was kept, or a new one with the tiles' pixels."""
         stored = self._files.member(index, record)
         if not self.is_tiled(index):
             return stored

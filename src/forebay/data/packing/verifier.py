@@ -69,7 +69,7 @@ def _problems(store: Pack | RowPack, progress: Progress) -> Iterator[tuple[int, 
             yield from ((index, mismatch()) for index in indices[~intact].tolist())
             progress.advance(len(indices))
         return
-    for index, record in store.scan_records():
+    for index, record in store.scan_records(keeps=False):
         if isinstance(record, BadMediaError):
             yield index, record
         progress.advance()

@@ -4,10 +4,12 @@ To add a source, write a module beside this one and list its finder in `_FINDERS
 `None` for an argument that it does not recognise. The first finder to return a source wins.
 """
 
+import dataclasses
 import os
 from collections.abc import Callable
 from typing import Any
 
+from forebay.data.codecs.catalogue import TILED_CODECS
 from forebay.data.files.archives import check_not_compressed
 from forebay.data.files.patterns import listed
 from forebay.data.sources import arrays, paths, splits
@@ -48,6 +50,18 @@ _FINDERS: tuple[Callable[[Any, Options, Any], Source | RowSource | None], ...] =
 )
 
 
+def _with_tiles(source: Source | RowSource) -> Source | RowSource:
+    """Mark the source's images and masks, which `add_picture` then stores as tiles."""
+    fields = tuple(
+        dataclasses.replace(field, tiled=True) if field.codec in TILED_CODECS else field
+        for field in source.spec.fields
+    )
+    if not any(field.tiled for field in fields):
+        raise UsageError("tiles=True is for images and masks, and these samples have none.")
+    source.spec = dataclasses.replace(source.spec, fields=fields)
+    return source
+
+
 def choose_source(source: Any, options: Options, storage: Any = None) -> Source | RowSource:
     is_explained = any(map(options.is_given, ("root", "fields", "tokenizer")))
     if hasattr(source, "columns") and not (is_explained or text.is_frame_of_tokens(source)):
@@ -60,7 +74,7 @@ def choose_source(source: Any, options: Options, storage: Any = None) -> Source 
     source, options = splits.narrowed(source, options, storage)
     for find in _FINDERS:
         if (chosen := find(source, options, storage)) is not None:
-            return chosen
+            return _with_tiles(chosen) if options.tiles else chosen
     if callable(source):
         raise UsageError(f"Cannot pack a {type(source).__name__}. Call it, and give the result.")
     raise UsageError(

@@ -12,6 +12,7 @@ from PIL import Image, JpegImagePlugin
 
 from forebay.data import mark_checks, marks, timed_marks
 from forebay.data.codecs.array import ArrayCodec, dtype_name, storable
+from forebay.data.codecs.catalogue import add_picture
 from forebay.data.codecs.flow import FlowCodec
 from forebay.data.codecs.image import ImageCodec, PictureCodec
 from forebay.data.codecs.instances import InstancesCodec
@@ -274,7 +275,7 @@ class RecordBuilder:
                     file = images.turned_mask(files[field.name], turn)
                     picture = prepare(field, value, file, None)
                 suffix = timed_values.SIGNATURES.get(picture.data[:2], "img")
-                codec.add_file(self._record, field, suffix, picture, f"{field.name}.")
+                add_picture(self._record, field, suffix, picture, f"{field.name}.")
                 if field.role is Role.IMAGE:
                     sizes.append((picture.height, picture.width))
                 continue

@@ -2,6 +2,7 @@ import functools
 from collections.abc import Iterable, Iterator
 
 import numpy as np
+import xxhash
 
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import leaf
@@ -9,12 +10,13 @@ from forebay.data.codecs.catalogue import codec_of
 from forebay.data.codecs.record import HEAD_CHECKSUM, HEAD_LENGTH, checksum, mismatch
 from forebay.data.format.index import Index
 from forebay.data.format.manifest import Manifest, damaged
-from forebay.data.stores.protocol import Extents, unreadable
+from forebay.data.stores.protocol import Extents, Readable, unreadable
 from forebay.data.stores.sharded import Sharded, ShardFiles
 from forebay.media.checksums import xxh64
 from forebay.media.images import BadMediaError
 
 _EXTENT_COLUMNS = ("shard", "offset", "length")
+_PART_BYTES = 16 << 20
 
 
 class Pack(Sharded):
@@ -69,8 +71,11 @@ class Pack(Sharded):
             raise mismatch()
         return False
 
-    def scan_records(self) -> Iterator[tuple[int, Bytes | BadMediaError]]:
-        """Yield each sample's index with its checked record or its error, in shard order."""
+    def scan_records(self, *, keeps: bool = True) -> Iterator[tuple[int, Bytes | BadMediaError]]:
+        """Yield each sample's index with its checked record or its error, in shard order.
+
+        Unless the caller `keeps` them, large records are checked in parts and yielded as empty.
+        """
         self.index.check_keys()
         stored = self.take("stored", slice(None))
         if not (np.bincount(stored, minlength=len(self)) == 1).all():
@@ -79,12 +84,23 @@ class Pack(Sharded):
         for index in map(int, stored):
             shard, offset, length = self._extent(index)
             try:
-                self.check(index, record := self.fetch(shard, offset, length, open_file(shard)))
+                if keeps or length <= _PART_BYTES or self.manifest.root:
+                    self.check(index, record := self.fetch(shard, offset, length, open_file(shard)))
+                else:
+                    self._check_in_parts(index, open_file(shard))
+                    record = np.empty(0, np.uint8)
                 yield index, record
             except OSError as error:
                 yield index, unreadable(error)
             except BadMediaError as problem:
                 yield index, problem
+
+    def _check_in_parts(self, index: int, file: Readable) -> None:
+        (shard, offset, length), state = self._extent(index), xxhash.xxh64()
+        for at in range(0, length, _PART_BYTES):
+            state.update(self.fetch(shard, offset + at, min(_PART_BYTES, length - at), file).data)
+        if state.intdigest() != self.columns["checksum"].item(index):
+            raise mismatch()
 
 
 def _refetch(

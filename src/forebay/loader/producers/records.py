@@ -18,6 +18,7 @@ from forebay.loader.producers.clips import ChosenFrames, Clips
 from forebay.loader.producers.decoding import ChunkDecoder, passing_bytes
 from forebay.loader.producers.layout import USUAL_SIZE, BatchLayout
 from forebay.loader.producers.protocol import BatchChunk, Records
+from forebay.loader.producers.tiles import TileReads, sides_of
 from forebay.loader.sizing import Needs
 from forebay.media.images import BadMediaError
 from forebay.transforms._buckets import BucketSizes, nearest_bucket
@@ -57,20 +58,25 @@ class RecordProducer:
         self._clips = clips = Clips(store, plan, layout.videos) if layout.videos else None
         self.chunk_samples = (16 if clips else 32) // min(len(plan.chains), 4)
         self.draws_from_records = any(head.reads_boxes for head in layout.heads)
-        read = clips.longest_read() if clips else store.longest_record
-        scratch, rare, draws = self._measure_work()
+        scratch, rare, draws, sides = self._measure_work()
         draws += clips.planning_bytes if clips else 0
+        self._tiles = None
+        if any(picture.codec.has_tiles for picture in layout.pictures):
+            self._tiles = tiles = TileReads(store, layout, clips, sides)
+            read, draws = tiles.longest_read, draws + tiles.planning_bytes
+        else:
+            read = clips.longest_read() if clips else store.longest_record
         # Even an empty record takes a page of the ring.
         self.needs = Needs(max(read, 1), scratch, draws, *layout.guess(), rare_scratch=rare)
 
-    def _measure_work(self) -> tuple[int | None, int, int]:
-        """`Needs.scratch`, `Needs.rare_scratch` and `Needs.draws`.
+    def _measure_work(self) -> tuple[int | None, int, int, list[Array]]:
+        """`Needs.scratch`, `Needs.rare_scratch`, `Needs.draws`, and each picture's largest crop.
 
         Intermediate sizes are random, so they are measured on trial draws for the largest image.
         """
         layout, decoding, largest = self._layout, 0, np.array(USUAL_SIZE)
         if not layout.pictures:
-            return 0, 0, Needs.draws
+            return 0, 0, Needs.draws, []
         for picture in layout.pictures:
             for part, sizes in layout.all_sizes(picture):
                 if (needs := picture.codec.scratch_bytes(part, sizes)).max() > decoding:
@@ -84,6 +90,15 @@ class RecordProducer:
         )
         programs = [picture.program(draws) for picture in layout.pictures]
         good = np.delete(np.arange(len(sizes)), list(draws.problems))
+        sides = [sides_of(program.boxes[good]).max(axis=0, initial=1) for program in programs]
+        decoding = max(
+            (
+                int(picture.codec.region_bytes(part, whole, np.minimum(whole, crop)).max())
+                for picture, crop in zip(layout.pictures, sides, strict=True)
+                for part, whole in layout.all_sizes(picture)
+            ),
+            default=0,
+        )
         trials = decoding + np.max([program.work_bytes[good] for program in programs], axis=0)
         drawn = sum(program.calls.nbytes + program.parameters.nbytes for program in programs)
         if layout.has_tail:
@@ -92,7 +107,7 @@ class RecordProducer:
             trials = passing_bytes(trials, sum(map(np.matmul, results, lengths)))
         usual, most = map(int, np.percentile(trials if len(good) else decoding, [75, 100]))
         rare, drawn = 2 * most - usual, max(4 * drawn // len(sizes), Needs.draws)
-        return (most, rare, drawn) if layout.knows_sizes else (None, 0, drawn)
+        return (most, rare, drawn, sides) if layout.knows_sizes else (None, 0, drawn, sides)
 
     def form(self, batch: ComingBatch) -> Stacked:
         bucket = 0
@@ -103,16 +118,30 @@ class RecordProducer:
 
     def extents(self, indices: Array, keys: Array) -> Extents:
         files, offsets, _ = records = self.store.extents(indices)
-        if self._clips is None:
+        if (chosen := self._pieces(indices, keys)) is None:
             return records
-        _, starts, stops = self._clips.choose(indices, keys)
+        _, starts, stops = chosen
         files = np.broadcast_to(files[:, None], starts.shape)
         return Extents(files, offsets[:, None] + starts, stops - starts)
 
+    def _pieces(
+        self, indices: Array, keys: Array, draws: DrawnViews | None = None
+    ) -> ChosenFrames | None:
+        """The pieces to read of these samples' records, unless the records are read whole."""
+        if self._tiles:
+            return self._tiles.choose(indices, keys, draws)
+        return self._clips.choose(indices, keys) if self._clips else None
+
     def prepare(self, indices: Array, keys: Array, records: Records | None) -> _Prepared:
-        layout, clips = self._layout, self._clips.choose(indices, keys) if self._clips else None
+        draws = self._draw_ahead(indices, keys, records)
+        return _Prepared(draws, self._pieces(indices, keys, draws))
+
+    def _draw_ahead(
+        self, indices: Array, keys: Array, records: Records | None
+    ) -> DrawnViews | None:
+        layout = self._layout
         if not (layout.pictures and layout.knows_sizes):
-            return _Prepared(None, clips)
+            return None
         points = None
         if self.draws_from_records and records is not None:
             heads = records.first_pieces()
@@ -120,15 +149,16 @@ class RecordProducer:
             try:
                 points = {path: [c.value(*s) for s in samples] for path, c in layout.points}
             except BadMediaError:  # Each chunk then draws for itself, and names the sample.
-                return _Prepared(None, clips)
+                return None
         draws = layout.draw(keys, layout.sizes(indices), points)
         for picture in layout.pictures:
             picture.program(draws)
-        return _Prepared(draws, clips)
+        return draws
 
     def fill(self, chunk: BatchChunk) -> None:
         layout, rows = self._layout, range(len(chunk))
-        is_intact = self._check_heads(chunk) if self._clips else chunk.check_records(self.store)
+        in_pieces = self._clips or self._tiles
+        is_intact = self._check_heads(chunk) if in_pieces else chunk.check_records(self.store)
         if self.draws_from_records and not is_intact:  # Discard draws made from a damaged record.
             chunk.prepared = dataclasses.replace(chunk.prepared, draws=None)
         if not layout.pictures:
@@ -146,7 +176,7 @@ class RecordProducer:
             chunk.arrays[array][:] = take(chunk.indices)
 
     def _check_heads(self, chunk: BatchChunk) -> bool:
-        """As `check_records`, for the fields with no time axis. Frames have their own checksums."""
+        """As `check_records`, for the heads. Frames and tiles have their own checksums."""
         if not self.store.has_heads:
             return True
         assert chunk.records is not None
