@@ -58,8 +58,8 @@ def choose_calls(
         return Calls()
     # `workers=` declares the code thread-safe, but seeding a shared generator never is.
     least = Sharing.STATE if workers is None else Sharing.SEEDS
-    steps = (entry.step for entry in plan.all_entries())
-    for_samples = [(str(step), step.function) for step in steps if isinstance(step, Function)]
+    steps = (entry.step for entry in plan.all_entries() if isinstance(entry.step, Function))
+    for_samples = [(str(s), code) for s in steps for code in s.adapter.users_code(s.function)]
     inner = [] if dataset is None else _transforms_if_thread_safe(dataset)
     name = type(dataset).__name__
     if inner is None:

@@ -93,7 +93,7 @@ def speed_lines(producer: Producer, plan: Plan, processes: int) -> str:
         if id(entry) in late
         else _speed_of_transform(entry, processes)
         for entry in plan.all_entries()
-        if not isinstance(entry.step, Unchanged)
+        if entry.name and not isinstance(entry.step, Unchanged)
     ]
     fields = [
         (name, False, "decoded whole, because the crop is not first")
@@ -127,7 +127,7 @@ def _late_crops(plan: Plan) -> dict[int, str]:
     advice = {}
     for chain in plan.chains if plan.spec else ():
         active = (entry for entry in chain.entries if not isinstance(entry.step, Unchanged))
-        entries = [entry for entry in active if entry is not chain.clip]
+        entries = [entry for entry in active if entry.name and entry is not chain.clip]
         moves = [getattr(entry.step, "_moves", False) for entry in entries]
         crops = (entry for entry in entries if getattr(entry.step, "_counts_pixels", False))
         if (crop := next(crops, None)) and not all(moves[: entries.index(crop)]):

@@ -14,6 +14,7 @@ from forebay.errors import UsageError
 from forebay.media import program16
 from forebay.transforms._dialects import matches_originals
 from forebay.transforms._draws import DrawnViews
+from forebay.transforms._enclosing import Closing, Opening
 from forebay.transforms._floats import Normalize, ToTensor, Unchanged
 from forebay.transforms._forms import Foreign, as_numpy, as_planes, is_tensor, laid_out
 from forebay.transforms._fused import Fused
@@ -24,14 +25,12 @@ from forebay.transforms._unmarked import refuse_unmarked_flow
 
 def apply_fused(run: Fused, sample: Sample, key: Array) -> None:
     """Transform the sample in place. `key` is an array of its one key."""
-    if run.active:
+    originals = (entry.original for entry in run.entries if entry.original)
+    is_usual = all(each.adapter.suits_sample(each.function, sample) for each in originals)
+    if run.active and is_usual:
         sample.find_image_in_dict()
-    if not _suits(run, sample):
-        for entry in run.entries:
-            if entry.original:
-                entry.original.apply(sample, derive(key, entry.number), as_given=True)
-            else:
-                apply_fused(Fused([entry]), sample, key)
+    if not (is_usual and _suits(run, sample)):
+        _apply_originals(run, sample, key)
         return
     if not (run.active or run.stacks):
         sample.values = {path: _planes_only(value) for path, value in sample.values.items()}
@@ -58,6 +57,17 @@ def apply_fused(run: Fused, sample: Sample, key: Array) -> None:
     for path, value in pixels.items():
         (sample.values[path],) = draws.transform(path, 0, value, reserve=sample.reserve)
     run.set_points(sample, draws.moved_points(rows)[0], 0)
+
+
+def _apply_originals(run: Fused, sample: Sample, key: Array) -> None:
+    entries = iter(run.entries)
+    for entry in entries:
+        if not entry.original:
+            apply_fused(Fused([entry]), sample, key)
+            continue
+        entry.original.apply(sample, derive(key, entry.number), as_given=True)
+        if isinstance(entry.step, Opening):
+            next(inner for inner in entries if isinstance(inner.step, Closing))
 
 
 def _suits(run: Fused, sample: Sample) -> bool:

@@ -122,6 +122,8 @@ class OperationList:
         """Why a sample cannot be transformed."""
         self.mirrored = np.zeros(len(sizes), bool)
         """Whether each sample has been flipped an odd number of times."""
+        self.needs_flip_pairs = True
+        """Whether it is an error to mirror keypoints whose left and right are not known."""
         self.geometry = _identity_geometry(sizes)
         self.mask_filters = np.full((len(sizes), 2), taps.NEAREST)
         # Decoded pixels are interleaved and may be a region, so all start with a resampling.
@@ -222,6 +224,10 @@ class Draw:
     def where(self, chosen: Array) -> "Draw":
         """Select the samples at which a boolean mask is true."""
         return Draw(self._drawn, self._samples[chosen], self.keys[chosen], self._cuts)
+
+    def allow_unknown_sides(self) -> None:
+        """Let mirrored keypoints keep their order, if their field has no `flip_pairs`."""
+        self._drawn.needs_flip_pairs = False
 
     def leaving_boxes_whole(self) -> "Draw":
         """Return the same samples, for crops and warps that do not cut boxes to the image."""

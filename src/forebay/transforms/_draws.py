@@ -193,6 +193,8 @@ class DrawnViews:
                 drawn.move(located := self._located(points), first)
             moved = {path: field.as_given() for path, field in zip(points, located, strict=True)}
             for path in (path for path in points if self._fields[path].role is Role.KEYPOINTS):
+                if not (drawn.needs_flip_pairs or self._fields[path].flip_pairs):
+                    continue
                 for at in np.flatnonzero(drawn.mirrored[first : first + count]).tolist():
                     moved[path][at] = moved[path][at].view(Mirrored)
             views.append(moved)

@@ -27,6 +27,8 @@ from forebay.transforms._views import TenCrop, UniformClips, Views
 _TOP_LEVEL = Clip | StackFrames | TenCrop | UniformClips | Views
 _CHOICES = RandomApply | RandomChoice
 _LIST_BITS = 32
+# A library's seed goes into the top bits of its transforms' numbers.
+_SEED_BIT, _SEEDS = 44, 1_000_003
 _RGB_BYTES = Shape(3, None, False)
 
 
@@ -101,6 +103,10 @@ class Branches(Step):
     @property
     def _counts_pixels(self) -> bool:
         return any(getattr(step, "_counts_pixels", False) for step in self.steps)
+
+    @property
+    def _needs_rgb_bytes(self) -> bool:
+        return any(getattr(step, "_needs_rgb_bytes", False) for step in self.steps)
 
     @property
     def _reads_boxes(self) -> bool:
@@ -195,6 +201,8 @@ def _entry(
         return ListItem(PillowFunction(step.function), number)
     if not callable(step):
         raise UsageError(f"transform holds {step!r}, which is no transform or function.")
+    if (seed := caller_of(step).seed(step)) is not None:
+        number += (1 + seed % _SEEDS) << _SEED_BIT
     kind = Pasted if caller_of(step) else Function
     if not (holder or adapter_of(step)):
         return ListItem(kind(step), number)

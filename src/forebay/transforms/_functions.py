@@ -90,6 +90,9 @@ class Function:
 
     def apply(self, sample: Sample, key: Array, *, as_given: bool = False) -> None:
         """Transform the sample in place. With `as_given`, images keep the form they came in."""
+        if self.adapter.runs_samples:
+            self.adapter.run(self.function, sample, key)
+            return
         if self.needs_image and str(self) != "Lambda":
             sample.find_image_in_dict()
         if not (hidden := self._hidden_rasters(sample)):

@@ -19,6 +19,7 @@ from forebay.transforms._boxes import SanitizeBoundingBoxes
 from forebay.transforms._clips import StackFrames
 from forebay.transforms._dialects import adapted
 from forebay.transforms._draw import Draw, OperationList
+from forebay.transforms._enclosing import Closing
 from forebay.transforms._entries import ListItem
 from forebay.transforms._floats import Normalize, ToDtype, ToTensor, Unchanged
 from forebay.transforms._pasted.tv_tensors import ImageType
@@ -36,6 +37,7 @@ class Fused:
         self.labels_getters = [
             s.labels_getter for s in steps if isinstance(s, SanitizeBoundingBoxes)
         ]
+        self.closings = [step for step in steps if isinstance(step, Closing)]
         self.mask_dtype = next((s.mask for s in steps[::-1] if isinstance(s, ToDtype)), None)
         self.active: list[ListItem] = []
         """The entries that have work to do."""
@@ -55,7 +57,7 @@ class Fused:
     def __str__(self) -> str:
         """Transforms that move pixels together are joined with a plus."""
         text, moved = "", False
-        for entry in self.active:
+        for entry in (entry for entry in self.active if entry.name):
             text += (" + " if moved and entry.step._moves else ", ") + entry.name
             moved = entry.step._moves
         return (text + ", StackFrames" if self.stacks else text)[2:]
@@ -103,3 +105,5 @@ class Fused:
             sample.set_points(path, rows[at])
         if self.labels_getters:
             sample.drop_boxes(self.labels_getters)
+        for closing in self.closings:
+            closing._finish(sample)

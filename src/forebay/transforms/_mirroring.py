@@ -43,14 +43,17 @@ def swap_sides(
     orders = _orders(field, points, others.get((*path[:-1], "labels")))
     objects = np.arange(len(orders))[:, None]
     swapped = {path: points.reshape(*orders.shape, 2)[objects, orders].reshape(points.shape)}
-    for sibling, value in others.items():
-        is_beside = sibling and sibling != path and sibling[:-1] == path[:-1]
-        if is_beside and _VISIBILITY.search(str(sibling[-1])):
-            flags = np.asarray(value)
-            if flags.shape[: points.ndim - 1] == points.shape[:-1]:
-                by_object = flags.reshape(*orders.shape, -1)
-                swapped[sibling] = by_object[objects, orders].reshape(flags.shape)
+    for sibling in visibility_of(path, points.shape, others):
+        flags = np.asarray(others[sibling])
+        swapped[sibling] = flags.reshape(*orders.shape, -1)[objects, orders].reshape(flags.shape)
     return swapped
+
+
+def visibility_of(path: Path, shape: tuple[int, ...], others: Mapping[Path, Any]) -> list[Path]:
+    """The values beside keypoints of this shape that, by their names, say which are visible."""
+    beside = (other for other in others if other and other != path and other[:-1] == path[:-1])
+    named = (other for other in beside if _VISIBILITY.search(str(other[-1])))
+    return [other for other in named if np.shape(others[other])[: len(shape) - 1] == shape[:-1]]
 
 
 def _orders(field: Field, points: Array, labels: Any) -> Array:

@@ -22,6 +22,7 @@ from forebay.transforms._buckets import BucketSizes, CropToBucket
 from forebay.transforms._chain import Chain, chosen_branch
 from forebay.transforms._clips import Clip, StackFrames
 from forebay.transforms._entries import ListItem, flatten, for_pixels, for_rgb_bytes
+from forebay.transforms._expansion import expanded
 from forebay.transforms._floats import Normalize, Scaling
 from forebay.transforms._forms import as_numpy, size_of, tuple_like
 from forebay.transforms._functions import Function
@@ -75,6 +76,7 @@ class Plan:
         self._mask_fills = [named_mask_fill(e.step for e in chain.entries) for chain in self.chains]
         getters = self.chains[0].head.labels_getters
         self.is_quick = self._is_one_run and all(getter == "default" for getter in getters)
+        self.is_quick &= not self.chains[0].head.closings
         chained = [entry for chain in self.chains for entry in chain.entries]
         self._for_time = [e for e in chained if isinstance(e.step, Clip | StackFrames)]
         if misplaced := next((entry for entry in chained if entry.holds(BatchStep)), None):
@@ -105,7 +107,7 @@ class Plan:
         pad: int | None = None,
     ) -> "Plan":
         """Compile `transform`, after the crop to one of the `buckets` and before any padding."""
-        entries = flatten(transform)
+        entries = expanded(flatten(transform), spec)
         if is_rgb := bool(spec and spec.has_only_rgb_bytes):
             entries = for_rgb_bytes(entries)
         entries = for_pixels(entries, is_rgb=is_rgb or spec is None)

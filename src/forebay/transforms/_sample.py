@@ -264,7 +264,7 @@ class Sample:
         """The fields whose length follows the sample's boxes or keypoints."""
         paths = self.paths(Role.BOXES, Role.KEYPOINTS)
         for boxes in self.paths(Role.BOXES):
-            paths += [*self._instances(), *self._labels(boxes)]
+            paths += [*self._instances(), *self.labels_of(boxes)]
         if self.sanitized:  # A function may have taken some away since.
             paths += [path for path, _ in leaves(self.tree) if path in self.sanitized]
         return paths
@@ -272,7 +272,12 @@ class Sample:
     def _instances(self) -> list[Path]:
         return [path for path, field in self.fields.items() if field.instances]
 
-    def _labels(self, boxes: Path) -> list[Path]:
+    def of_each_object(self) -> list[Path]:
+        """The instance masks, and the keypoints that are grouped by object."""
+        keypoints = self.paths(Role.KEYPOINTS)
+        return self._instances() + [p for p in keypoints if laid_out(self.values[p]).ndim == 3]
+
+    def labels_of(self, boxes: Path) -> list[Path]:
         """The plain fields beside the boxes which, by their names, have an entry for each."""
         if not boxes:
             return []
@@ -307,8 +312,7 @@ class Sample:
         self.sanitized = tuple(labels.union(self.sanitized) - self.fields.keys())
         if kept.all():
             return
-        poses = [path for path in self.paths(Role.KEYPOINTS) if self.values[path].ndim == 3]
-        for path in (boxes, *self._instances(), *poses):
+        for path in (boxes, *self.of_each_object()):
             if len(value := self.values[path]) == len(kept):
                 self.values[path] = value[kept]
         shorter = {}
@@ -327,7 +331,7 @@ class Sample:
 
     def _labels_from(self, getter: Any, boxes: Path) -> list[Path]:
         if not callable(getter):
-            return self._labels(boxes) if getter else []
+            return self.labels_of(boxes) if getter else []
         labels = getter(self.tree)
         wanted = labels if isinstance(labels, tuple | list) else [] if labels is None else [labels]
         paths = [

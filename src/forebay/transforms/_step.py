@@ -30,8 +30,6 @@ class Shape(NamedTuple):
 class Step:
     """A transform: a frozen dataclass of arguments, which draws for many samples at once."""
 
-    _needs_rgb_bytes = False
-    """Whether it is a translation that matches its original only on uint8 RGB."""
     _evens_sizes = False
     """Whether it starts by giving all pictures of a sample one size."""
     _changes_rasters = False
@@ -44,6 +42,11 @@ class Step:
     def _result(self, shape: Shape) -> Shape:
         """Return the shape of every sample after the transform, given the shape before it."""
         return shape
+
+    @property
+    def _needs_rgb_bytes(self) -> bool:
+        """Whether it is a translation that matches its original only on uint8 RGB."""
+        return False
 
     @property
     def _moves(self) -> bool:
@@ -83,7 +86,8 @@ def settle(step: object, **values: Any) -> None:
 
 
 def name_of(step: object) -> str:
-    return type(step).__name__.lstrip("_")
+    """A transform's name in messages. It is empty for a step that the user never wrote."""
+    return str(getattr(step, "_name", type(step).__name__.lstrip("_")))
 
 
 def title(step: object, argument: str) -> str:

@@ -40,7 +40,7 @@ def _applied(matrices: Array, points: Array) -> Array:
     return moved
 
 
-def _from_square(corners: Array) -> Array:
+def from_square(corners: Array) -> Array:
     """The projections of the unit square onto N×4×2 corners, clockwise from the top left."""
     ends = np.concatenate([corners, np.ones((len(corners), 4, 1))], axis=2)
     # The far corner is a weighted sum of the other three, and the weights are their depths.
@@ -183,7 +183,7 @@ class RandomPerspective(Warping):
         reach = (self.distortion_scale * (sides // 2)).astype(np.int64)
         inward = below(chosen.uniform(9)[:, 1:].reshape(-1, 4, 2), reach + 1)
         corners = far * (sides - 1) + (1 - 2 * far) * inward
-        matrices = inverted(_from_square(corners))
+        matrices = inverted(from_square(corners))
         matrices[:, :2] *= (sides - 1).transpose(0, 2, 1)
         # Three corners on one line, as in an image one pixel wide, allow no projection.
         edges = corners[:, (1, 2, 3, 0)] - corners

@@ -4,7 +4,8 @@ import types
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
-from forebay.data.spec import Path
+from forebay._system.arrays import Array
+from forebay.data.spec import Path, Spec
 from forebay.errors import UsageError
 from forebay.transforms._pasted.tv_tensors import ImageType, wrap_field
 from forebay.transforms._sample import Sample
@@ -73,6 +74,22 @@ class Adapter:
         """What a run's description adds to the name of a transform that is not translated."""
         return ""
 
+    def seed(self, step: Any) -> int | None:
+        """The transform's own seed, which is mixed into the loader's."""
+        return None
+
+    def expand(self, step: Any) -> list[Any]:
+        """If it has rules for boxes or keypoints: an `Opening`, its contents and a `Closing`."""
+        return []
+
+    def suits_spec(self, step: Any, spec: Spec) -> bool:
+        """Whether what `expand` gives does the same as `step` to a store's samples."""
+        return True
+
+    def suits_sample(self, step: Any, sample: Sample) -> bool:
+        """Whether the translation moves all the unmarked values that `step` would move."""
+        return True
+
     def needs_pillow(self, step: Any) -> str:
         """Why the translation is right only for Pillow images, if that is so."""
         return ""
@@ -96,6 +113,8 @@ class Adapter:
 
     takes_samples = False
     """Whether transforms get the whole sample and move all its fields, or else get each image."""
+    runs_samples = False
+    """Whether `run` does all that is needed to call a transform, so that nothing below is used."""
     prefers_pillow = False
     """Whether they get a Pillow image even in a list that never makes a tensor."""
     forms: ClassVar[Mapping[str, str]] = {}
@@ -104,6 +123,14 @@ class Adapter:
     """The class names of the transforms that take no Pillow image."""
     unwrappers: tuple[str, ...] = ()
     """The class names of the transforms that only make a plain tensor of a wrapped one."""
+
+    def run(self, step: Any, sample: Sample, key: Array) -> None:
+        """Transform the sample in place, with draws that follow from `key`."""
+        raise NotImplementedError
+
+    def users_code(self, step: Any) -> list[Any]:
+        """What must be safe on threads for the transform to be called on several."""
+        return [step]
 
     def form_after(self, step: Any) -> str:
         """The form of image that the transform makes, if it changes the form."""

@@ -1,7 +1,13 @@
 from typing import Any
 
 from forebay.errors import UsageError
-from forebay.transforms._pasted import timm, torchvision_v1, torchvision_v2, transformers
+from forebay.transforms._pasted import (
+    albumentations,
+    timm,
+    torchvision_v1,
+    torchvision_v2,
+    transformers,
+)
 from forebay.transforms._pasted.adapter import NO_LIBRARY, Adapter
 from forebay.transforms._pasted.tv_tensors import full_name
 
@@ -10,6 +16,7 @@ ADAPTERS: tuple[Adapter, ...] = (
     torchvision_v1.TorchvisionV1(),
     timm.Timm(),
     transformers.Transformers(),
+    albumentations.Albumentations(),
 )
 """The first adapter that owns a class answers for it."""
 PACKAGES = ("torch", *(adapter.module.partition(".")[0] for adapter in ADAPTERS))
