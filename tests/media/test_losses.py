@@ -128,7 +128,7 @@ def test_grey_that_was_widened_to_sixteen_bits_is_exact(tmp_path):
 
 def test_a_fourth_band_of_an_array_is_not_dropped(tmp_path):
     bands = (DEEP >> 8).astype("u1")
-    with pytest.raises(DataError, match=r"without fb\.Image"):
+    with pytest.raises(DataError, match=r"as fb\.Raster"):
         fb.pack([{"image": fb.Image(bands)}], tmp_path / "marked")
     assert np.array_equal(fb.pack([{"image": bands}], tmp_path / "plain")[0]["image"], bands)
 

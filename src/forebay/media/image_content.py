@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageFile, TiffImagePlugin
 
 TIFF_SIGNATURES = b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"
-AS_RASTER = "give it as fb.Raster(path), in a list of samples such as (fb.Raster(path), label)"
+AS_RASTER = "give it as fb.Raster(...), in samples such as (fb.Raster(path), label)"
 DEEP = (
     "has more than 8 bits a value, and an image is loaded with 8. Scale it to 8 bits with the "
     f"range that suits your data or, to keep its values, {AS_RASTER}"

@@ -28,6 +28,7 @@ from forebay.transforms._mirroring import has_sides
 from forebay.transforms._pasted import catalogue
 from forebay.transforms._pasted.adapter import NO_LIBRARY, Adapter
 from forebay.transforms._pasted.tv_tensors import wrap_image
+from forebay.transforms._rasters import hidden_rasters, hiding
 from forebay.transforms._sample import Sample, at_path, leaves, replaced
 
 
@@ -95,20 +96,13 @@ class Function:
             return
         if self.needs_image and str(self) != "Lambda":
             sample.find_image_in_dict()
-        if not (hidden := self._hidden_rasters(sample)):
+        is_librarys = self.is_pasted and not self._on_pil and str(self) != "Lambda"
+        hidden = hidden_rasters(self.function, sample, moves=self._moves) if is_librarys else []
+        if not hidden:
             self._apply(sample, key, as_given)
         elif any(path not in hidden for path in sample.paths(Role.IMAGE)):
-            with sample.without(hidden):
+            with hiding(sample, hidden):
                 self._apply(sample, key, as_given)
-
-    def _hidden_rasters(self, sample: Sample) -> list[Path]:
-        """The rasters that a library's transform would take for photographs, and change."""
-        if not self.is_pasted or self._on_pil or str(self) == "Lambda":
-            return []
-        if self.adapter.changes_only_colours(self.function):
-            return [path for path, field in sample.fields.items() if field.is_raster]
-        has_image = bool(sample.paths(Role.IMAGE))
-        return sample.paths(Role.RASTER) if has_image and not self._moves else []
 
     def _apply(self, sample: Sample, key: Array, as_given: bool) -> None:
         self._refuse_to_leave_behind(sample)

@@ -1,4 +1,3 @@
-import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -214,16 +213,6 @@ class Sample:
 
     def paths(self, *roles: Role) -> list[Path]:
         return [path for path, field in self.fields.items() if field.role in roles]
-
-    @contextlib.contextmanager
-    def without(self, paths: Sequence[Path]) -> Iterator[None]:
-        """Put `None` in place of some fields while a function runs."""
-        order, values = dict(self.fields), {path: self.values.pop(path) for path in paths}
-        self.fields = {path: field for path, field in order.items() if path not in values}
-        self.tree = replaced(self.tree, dict.fromkeys(paths))
-        yield
-        kept = {p: field for p, field in order.items() if p in values or p in self.fields}
-        self.fields, self.values = kept | self.fields, self.values | values
 
     def unmarked(self) -> dict[Path, Any]:
         """The values that belong to no field."""

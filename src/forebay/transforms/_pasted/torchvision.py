@@ -78,9 +78,9 @@ class Torchvision(Adapter):
     def changes_only_colours(self, step: Any) -> bool:
         if inner := self.contents(step):
             return all(map(self.changes_only_colours, inner))
-        return any(
-            part in type(step).__name__ for part in _OF_COLOURS.split()
-        ) and not self.may_move(type(step))
+        kind = type(step)
+        is_named_so = any(part in kind.__name__ for part in _OF_COLOURS.split())
+        return is_named_so and self.owns(kind) and not self.may_move(kind)
 
     def keeps_rgb_bytes(self, step: Any) -> bool:
         name = type(step).__name__
