@@ -5,6 +5,7 @@ import pytest
 from making import picture
 from scipy.stats import ks_2samp
 
+import forebay as fb
 from forebay._keyed import derive
 from forebay.errors import UsageError
 from forebay.media.points import Points
@@ -238,3 +239,28 @@ def test_noise_is_normal_and_independent_across_blocks_and_channels():
     assert ks_2samp(ours.ravel(), original(image=grey)["image"].ravel()).statistic < 0.025
     blocks = ours.reshape(-1, 6).T[:, : 6 * 1024].reshape(36, -1)
     assert np.abs(np.corrcoef(blocks) - np.eye(36)).max() < 0.15
+
+
+def test_a_pasted_dropout_changes_every_field_alike_with_any_workers():
+    rows, columns = np.mgrid[:37:3, :64:3]
+    points = np.c_[columns.ravel(), rows.ravel()]
+    sample = {
+        "image": fb.Image(NOISE | 1),
+        "mask": fb.Mask(np.ones((37, 64), np.int64)),
+        "boxes": fb.Boxes(np.c_[points, points + 1]),
+        "labels": np.arange(len(points)),
+        "keypoints": fb.Keypoints(points),
+    }
+    steps = [A.CoarseDropout((2, 5), (4, 9), (4, 9), fill_mask=-100, p=1)]
+    pasted = A.Compose(steps, A.BboxParams("pascal_voc", ["labels"]), A.KeypointParams("xy"))
+    batches = []
+    for workers in (0, 2):
+        with fb.Loader([sample] * 4, 4, transform=pasted, workers=workers, seed=1) as loader:
+            batches.append(next(iter(loader)))
+    assert (batches[0]["image"] == batches[1]["image"]).all()
+    for at in range(4):
+        image, mask, boxes, labels, keypoints = (np.asarray(batches[0][k][at]) for k in sample)
+        assert np.array_equal(mask, np.where(image[0] == 0, -100, 1))
+        visible = np.flatnonzero(image[0, rows, columns])
+        assert labels.tolist() == visible.tolist() != sample["labels"].tolist()
+        assert boxes[:, :2].tolist() == keypoints.tolist() == points[visible].tolist()

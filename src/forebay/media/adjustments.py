@@ -25,7 +25,7 @@ _WHEEL, _SIXTH, _UNIT = map(np.float32, (180, 30, 1 << 12))
 @inline
 def _grey(planes: Array, red: np.float32, green: np.float32, blue: np.float32) -> np.float32:
     value = _GREY[0] * red + _GREY[1] * green + _GREY[2] * blue
-    return np.floor(value + _HALF) if holds_bytes(planes) else value  # type: ignore[no-any-return]
+    return np.floor(value + _HALF) if holds_bytes(planes) else value
 
 
 @inline

@@ -35,7 +35,8 @@ def _between(draw: Draw, *limits: Limits) -> Array:
 
 def _whole_numbers(low: float, high: float, draws: Array) -> Array:
     """Map numbers from 0 to 1 evenly onto the whole numbers from `low` to `high`, inclusive."""
-    return np.floor(lerp((low, high + 1), draws)).astype(np.int64)
+    numbers: Array = np.floor(lerp((low, high + 1), draws)).astype(np.int64)
+    return numbers
 
 
 def _odd_sizes(limits: Limits, draws: Array) -> Array:
@@ -73,7 +74,7 @@ class HueSaturationValue(Step):
 
     def _draw(self, draw: Draw) -> None:
         shifts = _between(draw, self.hue_shift_limit, self.sat_shift_limit, self.val_shift_limit)
-        chosen = shifts.any(axis=1)  # A trip through 8-bit HSV would itself change pixels.
+        chosen = np.abs(shifts).sum(axis=1) > 0  # A trip through 8-bit HSV itself changes pixels.
         draw.where(chosen).pixels(self, adjustments.shift_hsv, shifts[chosen], takes=GREY_OR_RGB)
 
 
