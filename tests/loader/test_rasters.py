@@ -61,6 +61,15 @@ def test_a_resize_is_pillows_on_floats_rounded_and_clipped(load, dtype, interpol
     assert np.abs(x[0] - np.clip(expected, limits.min, limits.max)).max() < 0.55
 
 
+def test_a_warp_is_pillows_on_floats_rounded(load):
+    scene = bits((20, 24, 2))
+    x, _ = load([(fb.Raster(scene), 0)], [T.RandomRotation((20, 20), interpolation="bilinear")])
+    bands = [Image.fromarray(band.astype("f")) for band in planes(scene)]
+    expected = [band.rotate(20, Image.Resampling.BILINEAR) for band in bands]
+    assert x.dtype == "uint16"
+    assert np.abs(x[0] - np.array(expected)).max() < 0.55
+
+
 def test_only_the_image_is_normalized_and_no_raster_is_coloured(load):
     scene, depth = bits((8, 9, 4)), bits((8, 9), "int16")
     mean, std = np.array([1000, 2000, 3000, 4000]), np.array([10, 20, 30, 40])

@@ -49,8 +49,11 @@ def test_pixels_are_pillows(name, tmp_path):
 
 @pytest.mark.parametrize(("suffix", "kind"), [("png", "PNG"), ("tiff", "TIFF"), ("pgm", "PPM")])
 def test_sixteen_bit_grey_is_exact_or_refused(suffix, kind, tmp_path):
-    with pytest.raises(DataError, match="more than 8 bits"):
-        next(every_way(tmp_path / "deep", {f"a.{suffix}": encoded(SIXTEEN, kind)}))
+    deep = every_way(tmp_path / "deep", {f"a.{suffix}": encoded(SIXTEEN, kind)})
+    if kind == "TIFF":  # A pack takes it as a raster.
+        np.testing.assert_array_equal(next(deep), SIXTEEN, strict=True)
+    with pytest.raises(DataError, match=r"more than 8 bits.*fb\.Raster"):
+        next(deep)
     for found in every_way(tmp_path, {f"a.{suffix}": encoded((SIXTEEN >> 8) * 257, kind)}):
         assert np.array_equal(found, np.dstack([SIXTEEN >> 8] * 3))
 

@@ -47,5 +47,5 @@ def test_untranslated_transforms_move_rasters_and_do_not_colour_them(load, has_p
 
 def test_an_untranslated_list_that_moves_and_colours_is_refused(load):
     steps = [v2.RandomOrder([v2.RandomHorizontalFlip(), v2.RandomInvert()])]
-    with pytest.raises(fb.errors.UsageError, match="RandomInvert.* raster"):
+    with pytest.raises(fb.errors.UsageError, match=r"RandomInvert.* raster"):
         load({"image": fb.Raster(scene("uint8", 3)[0])}, steps)

@@ -172,8 +172,7 @@ class _Page:
             return None
         self._file.seek(page.dataoffsets[number])
         data = self._file.read(page.databytecounts[number])
-        values: Array
         values, *_ = page.decode(
             data, number, jpegtables=page.jpegtables, jpegheader=page.jpegheader
         )
-        return values[0].transpose(2, 0, 1)
+        return np.moveaxis(np.asarray(values[0]), 2, 0)
