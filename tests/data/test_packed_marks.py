@@ -213,5 +213,3 @@ def test_a_mask_file_packs_beside_boxes_a_caption_and_two_labels(tmp_path):
     assert roles == ["mask", "image", "plain", "boxes", "plain", "plain"]
     for name, expected in (given | {"mask": classes, "boxes": [[1, 2, 3, 4]]}).items():
         assert_array_equal(data[0][name], expected)
-    with pytest.raises(UsageError, match="resize is for samples with images"):
-        fb.pack([given], tmp_path / "small", resize=32)

@@ -134,6 +134,12 @@ def pack(
             metavar="SIDE|HxW", help="Shrink to this short side or size. Images become JPEG."
         ),
     ] = None,
+    tiles: Annotated[
+        bool,
+        typer.Option(
+            "--tiles", help="Store lossless images and masks as tiles, for much faster crops."
+        ),
+    ] = False,
     max_error: Annotated[
         str | None,
         typer.Option(
@@ -248,6 +254,7 @@ def pack(
     options: dict[str, Any] = {
         "split": split,
         "resize": _parse_resize(resize),
+        "tiles": tiles,
         "max_error": _parse_bound(max_error),
         "labels": labels,
         "classes": None if classes is None else [name for name in names if name],

@@ -120,7 +120,11 @@ def turned_mask(file: bytes, turn: int) -> bytes:
     """Apply the orientation `turn` to a mask. The new file has the same numbers, and no EXIF."""
     check_mask(as_array(file))
     with _opened(file) as image:
-        mask = orientations.turned(image, turn).copy()
+        return as_mask_file(orientations.turned(image, turn).copy())
+
+
+def as_mask_file(mask: Image.Image) -> bytes:
+    """A file with the mask's numbers and palette, and nothing else."""
     mask.info.clear()
     mask.save(buffer := io.BytesIO(), "TIFF" if mask.mode in ("I", "F", "CMYK") else "PNG")
     return buffer.getvalue()

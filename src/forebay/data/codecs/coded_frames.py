@@ -57,7 +57,9 @@ class CodedFramesCodec(FramesCodec):
 
         def add(name: str, frame: Array) -> tuple[int, ...]:
             nonlocal nbytes
-            frame = _resized(_checked(field, cls._converted(record, name, frame)), field, resize)
+            frame = resized_frame(
+                _checked(field, cls._converted(record, name, frame)), field, resize
+            )
             coded.append(codec.encode(frame, field.max_error))
             check_size(nbytes := nbytes + len(coded[-1]))
             return frame.shape[:2]
@@ -163,7 +165,7 @@ def _checked(field: Field, frame: Array) -> Array:
     return frame
 
 
-def _resized(frame: Array, field: Field, resize: Resize) -> Array:
+def resized_frame(frame: Array, field: Field, resize: Resize) -> Array:
     before = frame.shape[:2]
     if (after := images.resized_size(before, resize)) == before:
         return frame

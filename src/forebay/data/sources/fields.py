@@ -19,7 +19,8 @@ from forebay.data.sources import timed_values
 from forebay.data.sources.in_place import source_bytes
 from forebay.data.sources.listing import Listing
 from forebay.data.sources.options import VIDEO_OPTIONS, Options
-from forebay.data.sources.sample_values import RecordBuilder, value_of
+from forebay.data.sources.record_builder import RecordBuilder
+from forebay.data.sources.sample_values import value_of
 from forebay.data.spec import Field, Role, Spec
 from forebay.errors import UsageError
 from forebay.media.images import BadMediaError, header_of
@@ -101,17 +102,25 @@ def with_options(fields: Iterable[Field], options: Options) -> tuple[Field, ...]
         raise UsageError("exif_rotate turns fb.Image and fb.Mask, and these samples have none.")
     if options.max_error and not any(bounds):
         raise UsageError("These samples cannot take max_error, unless they have an fb.Flow.")
-    roles = {Role.IMAGE if field.timed else field.role for field in fields} - {Role.PLAIN}
-    if options.resize and roles != {Role.IMAGE}:
-        raise UsageError(
-            "resize is for samples with images or videos, and no masks, boxes, keypoints or single "
-            "frames of flow.\n"
-            "Leave it out, and resize in the loader's transform, which moves every field."
-        )
+    if options.resize:
+        _check_resizable(fields)
     return tuple(
         dataclasses.replace(field, exif_rotate=rotate, max_error=bound or 0.0)
         for field, rotate, bound in zip(fields, turned, bounds, strict=True)
     )
+
+
+def _check_resizable(fields: list[Field]) -> None:
+    """Refuse `resize=` where nothing has pixels, or an annotation has no image to follow."""
+    roles = {field.role for field in fields if not field.timed} - {Role.PLAIN}
+    has_frames, has_image = any(f.timed for f in fields), bool(roles & {Role.IMAGE, Role.RASTER})
+    if not (has_frames or has_image):
+        raise UsageError("resize is for samples with images, rasters or videos.\nLeave it out.")
+    if has_frames and roles - {Role.IMAGE}:
+        raise UsageError(
+            f"resize cannot move the {min(roles - {Role.IMAGE})} of a sample with a video.\n"
+            "Leave it out, and resize in the loader's transform, which moves every field."
+        )
 
 
 @dataclass(frozen=True)

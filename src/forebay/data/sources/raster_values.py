@@ -14,11 +14,12 @@ from forebay.data.codecs.preparing import prepare_image
 from forebay.data.codecs.raster import RasterCodec
 from forebay.data.codecs.record import Record
 from forebay.data.sources.in_place import source_bytes
+from forebay.data.sources.resizing import resized_raster
 from forebay.data.spec import Field
 from forebay.data.strings import Strings
 from forebay.data.suffixes import suffix_of
 from forebay.media.image_content import AS_RASTER
-from forebay.media.images import BadMediaError
+from forebay.media.images import BadMediaError, Resize
 
 _LARGEST_COPY = 64 * MIB
 
@@ -45,13 +46,16 @@ def field_of(name: str, mark: marks.Raster) -> Field:
         return RasterCodec.field_for(name, raster)
 
 
-def add(record: Record, field: Field, mark: marks.Raster) -> tuple[int, int]:
-    """Add the raster to a record, and return its height and width."""
+def size_of(mark: marks.Raster) -> tuple[int, int]:
+    with mark._opened() as raster:
+        return raster.shape[:2]
+
+
+def add(record: Record, field: Field, mark: marks.Raster, resize: Resize) -> None:
     if isinstance(mark, _LeftInFile):
         mark.check_unchanged()
     with mark._opened() as raster:
-        RasterCodec.add(record, field, raster)
-        return raster.shape[:2]
+        RasterCodec.add(record, field, resized_raster(raster, resize))
 
 
 def stamp(mark: marks.Raster) -> tuple[bytes, int]:

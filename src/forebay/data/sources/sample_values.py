@@ -1,4 +1,4 @@
-"""Convert one sample to the values of its fields, and add those to a record."""
+"""Convert one sample to the values of its fields."""
 
 import contextlib
 import functools
@@ -12,23 +12,20 @@ from PIL import Image, JpegImagePlugin
 
 from forebay.data import mark_checks, marks, timed_marks
 from forebay.data.codecs.array import ArrayCodec, dtype_name, storable
-from forebay.data.codecs.catalogue import add_picture
 from forebay.data.codecs.flow import FlowCodec
 from forebay.data.codecs.image import ImageCodec, PictureCodec
 from forebay.data.codecs.instances import InstancesCodec
 from forebay.data.codecs.mask import MaskCodec
 from forebay.data.codecs.points import BoxesCodec, KeypointsCodec
 from forebay.data.codecs.raster import RasterCodec
-from forebay.data.codecs.record import Record
 from forebay.data.codecs.stored import MemberCodec, StoredCodec
 from forebay.data.codecs.text import BytesCodec, TextCodec
 from forebay.data.format.manifest import DEEPEST, FIELD_NAME
 from forebay.data.inference import IMAGE_PLACES, infer_spec, is_uint8
 from forebay.data.sources import raster_values, timed_values
 from forebay.data.sources.arrays import field_names
-from forebay.data.sources.options import Options
 from forebay.data.spec import Field, Role
-from forebay.media import annotations, images, losses, orientation
+from forebay.media import annotations
 from forebay.media.images import BadMediaError, Resize, StoredImage, pillow_numbers
 
 
@@ -227,119 +224,3 @@ def prepare(field: Field, value: Value, file: bytes, resize: Resize) -> StoredIm
     except BadMediaError as problem:
         name = value.content._path or field.name
         raise BadMediaError(f"has the {field.role} {name}, which {problem}") from None
-
-
-class RecordBuilder:
-    """Adds a sample's values to its record, and then checks that they fit each other.
-
-    Values are added in `finish`, because a mask is turned by what the whole sample shows. Values
-    with a time axis come last, so that the rest can be fetched in one read with any clip.
-    """
-
-    def __init__(self, record: Record, options: Options) -> None:
-        self._record, self._options = record, options
-        self._timed: list[tuple[Field, timed_marks.TimedMark]] = []
-        self._untimed: list[tuple[Field, Value]] = []
-        self._given: list[Any] = []
-
-    def add(self, field: Field, value: Value) -> None:
-        self._given.append(value.given)
-        if field.timed:
-            self._timed.append((field, value.content))
-        else:
-            self._untimed.append((field, value))
-
-    def _add_untimed(self) -> list[tuple[int, int]]:
-        """Add the values that have no time axis, and return the sizes of the images."""
-        files = {
-            field.name: value.content._file()
-            for field, value in self._untimed
-            if issubclass(value.codec, PictureCodec)
-        }
-        stored = {
-            field.name: value.stored
-            or prepare(field, value, files[field.name], self._options.resize)
-            for field, value in self._untimed
-            if field.name in files
-        }
-        turns, sizes = self._mask_turns(files), []
-        for field, value in self._untimed:
-            codec, content, turn = value.codec, value.content, turns.get(field.name)
-            if codec is RasterCodec:
-                sizes.append(raster_values.add(self._record, field, content))
-                continue
-            assert issubclass(codec, MemberCodec)
-            if issubclass(codec, PictureCodec):
-                picture = stored[field.name]
-                if turn:
-                    file = images.turned_mask(files[field.name], turn)
-                    picture = prepare(field, value, file, None)
-                suffix = timed_values.SIGNATURES.get(picture.data[:2], "img")
-                add_picture(self._record, field, suffix, picture, f"{field.name}.")
-                if field.role is Role.IMAGE:
-                    sizes.append((picture.height, picture.width))
-                continue
-            if isinstance(content, timed_marks.Flow):
-                content, is_rounded = content._frame()
-                if is_rounded:
-                    self._record.losses.setdefault(losses.DOUBLE_FLOW, field.name)
-            codec.add(
-                self._record, field, orientation.turned_array(content, turn) if turn else content
-            )
-        return sizes
-
-    def _mask_turns(self, files: dict[str, bytes]) -> dict[str, int]:
-        """The orientation to apply to each mask that cannot be stored as it is.
-
-        Masks are stored upright, so that the loader never has to look for their orientation.
-        """
-        annotated = [(f, v) for f, v in self._untimed if f.role not in (Role.PLAIN, Role.IMAGE)]
-        arrays = {f.name: v.content.shape for f, v in self._untimed if v.codec is ArrayCodec}
-        if not (self._options.upright and (annotated or any(arrays.values()))):
-            return {}
-        if all(images.orientation(file) == 1 for file in files.values()):
-            return {}
-        pictures = {
-            field.name: mark_checks.oriented(field.role, files[field.name])
-            if field.name in files
-            else mark_checks.Oriented(field.role, 1, value.content.shape[1:])
-            for field, value in self._untimed
-            if field.name in files or (field.instances and len(value.content))
-        }
-        has_points = any(
-            field.role in (Role.FLOW, Role.RASTER) or mark_checks.has_points(field, value.content)
-            for field, value in annotated
-        )
-        has_canvas = any(
-            isinstance(given, AnnotatedImage) or getattr(given, "canvas_size", None)
-            for given in self._given
-        )
-        is_settled = bool(self._options.exif_rotate)
-        photos = [p for p in pictures.values() if p.role is Role.IMAGE and p.orientation != 1]
-        if not is_settled and any(
-            mark_checks.looks_drawn_on(photo, *array)
-            for photo in photos
-            for array in arrays.items()
-        ):
-            raise BadMediaError(mark_checks.EITHER_VIEW)
-        turns = mark_checks.mask_turns(list(pictures.values()), has_points, has_canvas, is_settled)
-        return {
-            name: turn
-            for (name, picture), turn in zip(pictures.items(), turns, strict=True)
-            if picture.role is Role.MASK and (turn, picture.orientation) != (1, 1)
-        }
-
-    def finish(self) -> None:
-        record, lengths, sizes = self._record, [], self._add_untimed()
-        if 0 < len(self._timed) < len(self._given):
-            record.end_head()
-        roles = {field.role for field, _ in (*self._timed, *self._untimed)}
-        is_annotated = bool(roles - {Role.IMAGE, Role.PLAIN})
-        for field, mark in self._timed:
-            frames = timed_values.add(record, field, mark, self._options, is_annotated=is_annotated)
-            lengths.append((field.name, field.role, frames))
-            if field.role is Role.IMAGE:
-                height, width = (record.columns[field.column(s)] for s in ("height", "width"))
-                sizes.append((height, width))
-        mark_checks.common_frames(lengths)
-        mark_checks.check_canvases(self._given, list(sizes))

@@ -25,6 +25,8 @@ from forebay.data.sources.in_place import in_folder
 from forebay.data.sources.listing import Listing, Source
 from forebay.data.sources.named_files import MISSING, NamedFiles, stamp_order
 from forebay.data.sources.options import Options
+from forebay.data.sources.resizing import Measure
+from forebay.data.sources.sample_values import Value
 from forebay.data.spec import FlipPairs, Spec
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
@@ -188,7 +190,7 @@ class Coco(FieldSource):
             case "iscrowd":
                 return file.iscrowd[rows]
             case "area":
-                return file.areas[rows].astype(np.float32)
+                return Value(ArrayCodec, file.areas[rows].astype(np.float32), Measure.AREA)
             case "image_id":
                 return np.int64(as_id(image.id)) if self._has_numbers else str(image.id)
             case "masks":

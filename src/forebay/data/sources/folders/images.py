@@ -45,7 +45,7 @@ class ImageFolder(FolderSource):
         self.spec = image_spec(options.upright)
         listing = Listing(*list_images(root, options.labels, options.classes))
         keys, (_, label) = listing.keys, self.spec.fields
-        keeps_images = options.resize or options.in_place or options.exif_rotate
+        keeps_images = options.in_place or options.exif_rotate
         if not keeps_images and (raster := raster_values.field_of_folder("x", root, keys)):
             self.spec = Spec((raster, label))
         self.listing = in_folder(listing, self.spec.fields, options, root, lambda at: [keys[at]])
@@ -53,7 +53,8 @@ class ImageFolder(FolderSource):
     def build(self, index: int, record: Record) -> None:
         key = self.listing.keys[index]
         if (field := self.spec.fields[0]).is_raster:
-            raster_values.add(record, field, raster_values.in_file(self._root / key))
+            raster = raster_values.in_file(self._root / key)
+            raster_values.add(record, field, raster, self._options.resize)
             LabelCodec.add(record, self.listing.labels[index])
             return
         data = source_bytes(self._root / key, in_place=self.listing.in_place)

@@ -1,23 +1,23 @@
 """A folder of images and a folder of masks, as `masks=` gives them."""
 
-import io
 import os
 from typing import Any
 
 import numpy as np
 import xxhash
-from PIL import Image
 
 from forebay._system.terminal import count, some
 from forebay.data import marks, split_names
 from forebay.data.codecs.image import ImageCodec
 from forebay.data.codecs.mask import MaskCodec
-from forebay.data.codecs.preparing import turn_to_decode
+from forebay.data.files.refusal import not_in_place
 from forebay.data.labels import UNLABELLED
+from forebay.data.sources import raster_values
 from forebay.data.sources.fields import FieldSource, InFile
 from forebay.data.sources.in_place import in_folders
 from forebay.data.sources.listing import Listing, Source
 from forebay.data.sources.options import Options
+from forebay.data.sources.paired.masks import MaskCheck
 from forebay.data.sources.paired.names import (
     PATTERN_HINT,
     Picture,
@@ -29,11 +29,10 @@ from forebay.data.sources.paired.names import (
 from forebay.data.spec import Spec
 from forebay.data.strings import Strings
 from forebay.errors import DataError, UsageError
-from forebay.media import images, orientation
 from forebay.media.images import BadMediaError
 
 _ABSENT = Picture("", "", 0, 0)
-_ONE_NUMBER = "save it as a PNG with one class number for each pixel"
+_PALETTES_SAMPLED = 16
 
 
 def from_masks(source: Any, options: Options, storage: Any) -> Source | None:
@@ -53,10 +52,15 @@ class PairedMasks(FieldSource):
         self._photos, self._masks = photos.root, masks.root
         self._pairs = pairs = _chosen_pairs(photos, masks, options.split)
         self._check_partners(options.skips)
-        fields = ImageCodec.new_field("image"), MaskCodec.new_field("mask")
+        keys = Strings.of([photo.key or mask.key for photo, mask in pairs])
+        has_photo = np.array([photo is not _ABSENT for photo, _ in pairs])
+        raster = raster_values.field_of_folder("image", photos.root, keys.where(has_photo))
+        if raster and options.in_place:
+            raise not_in_place(f"The TIFFs in {photos.root} are rasters, which become tiles")
+        fields = raster or ImageCodec.new_field("image"), MaskCodec.new_field("mask")
         stamps = (xxhash.xxh3_64_intdigest(ascii(pair).encode()) >> 1 for pair in pairs)
         listing = Listing(
-            Strings.of([photo.key or mask.key for photo, mask in pairs]),
+            keys,
             np.array([photo.size + mask.size for photo, mask in pairs], np.int64),
             np.fromiter(stamps, np.int64, len(pairs)),
             np.full(len(pairs), UNLABELLED),
@@ -68,7 +72,8 @@ class PairedMasks(FieldSource):
         ]
         listing = in_folders(listing, fields, options, names_in)
         super().__init__(Spec(fields, named=True), listing, options)
-        self._complete = _checked
+        spread = pairs[:: len(pairs) // _PALETTES_SAMPLED + 1]
+        self._complete = MaskCheck.of([masks.root / m.key for _, m in spread if m is not _ABSENT])
 
     def _check_partners(self, skips: bool) -> None:
         """Name the files that have no partner now, and not after hours of packing."""
@@ -102,10 +107,9 @@ class PairedMasks(FieldSource):
             raise BadMediaError(f"has no mask in {self._masks}")
         if photo is _ABSENT:
             raise BadMediaError(f"is a mask that has no image in {self._photos}")
-        return [
-            InFile(marks.Image, self._photos / photo.key),
-            InFile(marks.Mask, self._masks / mask.key),
-        ]
+        path, is_raster = self._photos / photo.key, self.spec.fields[0].is_raster
+        image = raster_values.in_file(path.absolute()) if is_raster else InFile(marks.Image, path)
+        return [image, InFile(marks.Mask, self._masks / mask.key)]
 
 
 def _splits_of(side: Pictures) -> dict[str, str]:
@@ -140,46 +144,3 @@ def _chosen_pairs(
         *((it, pairs.get(it, _ABSENT)) for it in photos.files if photo_splits[it.folder] in kept),
         *((_ABSENT, mask) for mask in masks.files if mask not in claimed),
     ]
-
-
-def _checked(values: list[Any]) -> list[Any]:
-    """Check that a mask holds class numbers and covers its image."""
-    photo, mask = values
-    size = images.measure(images.as_array(photo.source))
-    try:
-        file = _class_numbers(mask.source)
-        mask_size = images.measure(images.as_array(file))
-    except BadMediaError as problem:
-        raise BadMediaError(f"has a mask that {problem}") from None
-    # The builder decides how to turn a mask whose sides are swapped by an orientation.
-    turns = images.orientation(photo.source), images.orientation(file)
-    may_swap = max(turns) >= orientation.FIRST_SIDEWAYS
-    if mask_size != size and not (may_swap and mask_size == size[::-1]):
-        raise BadMediaError(
-            f"is {size[1]} wide and {size[0]} high, but its mask is {mask_size[1]} wide and "
-            f"{mask_size[0]} high; check that they belong together, and give them one size"
-        )
-    return [photo, marks.Mask(file)]
-
-
-def _class_numbers(file: bytes) -> bytes:
-    """A mask with one channel. Editors often save grey masks as RGB or RGBA."""
-    header = images.header_of(file)
-    if header.format in ("JPEG", "MPO"):
-        raise BadMediaError(f"is a JPEG, which blurs class numbers; {_ONE_NUMBER}")
-    if len(bands := header.getbands()) == 1:
-        return file
-    with turn_to_decode(file):
-        images.check_mask(images.as_array(file))
-        pixels = images.decode_mask(images.as_array(file))
-        colours = pixels[..., :-1] if bands[-1] == "A" else pixels
-        if bands[-1] == "A" and (pixels[..., -1] != 255).any():
-            raise BadMediaError(f"has transparent pixels, whose class is unknown; {_ONE_NUMBER}")
-        if (colours != colours[..., :1]).any():
-            raise BadMediaError(
-                f"has colours, and nothing says which class each stands for; {_ONE_NUMBER}, or "
-                "with a palette"
-            )
-        exif = orientation.as_exif(images.orientation(file))
-        Image.fromarray(pixels[..., 0]).save(buffer := io.BytesIO(), "PNG", exif=exif)
-    return buffer.getvalue()

@@ -151,10 +151,10 @@ def check_form(file: object, shapes: list[Array], is_settled: bool) -> None:
     """
     shapes = [shape for shape in shapes if (np.abs(shape) <= 2).all()]
     _check_boxes(file, np.array([shape for shape in shapes if len(shape) == _BOX]).reshape(-1, 4))
-    long = [shape for shape in shapes if len(shape) > _BOX + 1]
-    if is_settled or len({len(shape) for shape in long}) != 1:
+    # Only polygons come in several lengths, or among plain boxes.
+    if is_settled or len(set(map(len, shapes))) != 1 or len(shapes[0]) <= _BOX + 1:
         return
-    rows, as_usual = np.array(long), f"pass fields={list(USUAL_FIELDS)}".replace("'", '"')
+    rows, as_usual = np.array(shapes), f"pass fields={list(USUAL_FIELDS)}".replace("'", '"')
     if rows.shape[1] == _CORNERS and np.mean(list(map(_is_parallelogram, rows))) >= _NEARLY_ALL:
         first_sides = np.abs(rows[:, 2:4] - rows[:, :2])
         if (first_sides.min(axis=1) > 0.001).any():
