@@ -274,6 +274,7 @@ PACK_JOBS = {
     "tiles, in crops of any size": lambda: load(tiles(), CROP, 2),
     "tiles, cropped by their boxes": lambda: load(tiles(), [T.RandomIoUCrop(), CROP], 2),
     "a large scene": lambda: load(scene(), T.RandomCrop(128), 4),
+    "a raster, blended as floats": lambda: load(scene(), [T.RandomCrop(256), T.Resize(128)], 4),
     "masks, boxes and text": lambda: load(annotated(), [CROP, T.SanitizeBoundingBoxes()]),
     "samples of their own size": lambda: load(annotated(), T.RandomHorizontalFlip()),
     "frames": lambda: load(videos("frames"), [CLIP, CROP], 2),

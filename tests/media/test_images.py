@@ -52,6 +52,7 @@ def test_sixteen_bit_grey_is_exact_or_refused(suffix, kind, tmp_path):
     deep = every_way(tmp_path / "deep", {f"a.{suffix}": encoded(SIXTEEN, kind)})
     if kind == "TIFF":  # A pack takes it as a raster.
         np.testing.assert_array_equal(next(deep), SIXTEEN, strict=True)
+        np.testing.assert_array_equal(next(deep), SIXTEEN[..., None], strict=True)
     with pytest.raises(DataError, match=r"more than 8 bits.*fb\.Raster"):
         next(deep)
     for found in every_way(tmp_path, {f"a.{suffix}": encoded((SIXTEEN >> 8) * 257, kind)}):
