@@ -15,7 +15,7 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay.data.spec import Field, Path, Role
 from forebay.errors import UsageError
-from forebay.media.images import channels_first, pillow_numbers
+from forebay.media.images import channels_first
 from forebay.media.points import Points
 from forebay.transforms._forms import Foreign, as_numpy, copied, laid_out
 from forebay.transforms._mirroring import Mirrored
@@ -64,9 +64,8 @@ def needs_the_library(step: Any, sample: Sample) -> bool:
     """Whether the sample has an unmarked target that forebay's transforms would not move alike."""
     for name, value in _unmarked_items(sample).items():
         is_classes = isinstance(value, np.ndarray) and value.ndim == 2 and value.dtype.kind in "biu"
-        if name != "image" and (target := target_of(step, name)):
-            if not (target == "mask" and is_classes):
-                return True
+        if name != "image" and target_of(step, name) not in ("", "mask" if is_classes else ""):
+            return True
     return False
 
 
@@ -162,7 +161,7 @@ class _Call:
     def convert_unmarked(self, size: tuple[int, ...]) -> None:
         for name, target in self.unmarked.items():
             if target == "mask":
-                self.data[name] = _narrowed(as_numpy(pillow_numbers(self.data[name])))
+                self.data[name] = _narrowed(as_numpy(self.data[name]))
             elif target in _POINTS:
                 rows, processor = _numbered(self._given_rows(name)), self.step.processors[target]
                 self.data[name] = processor.check_and_convert(rows, _shape(size), "to")
@@ -224,7 +223,7 @@ class _Call:
         for name, target in self.unmarked.items():
             value = results[name]
             if target == "mask":
-                value = as_numpy(value).astype(as_numpy(pillow_numbers(self.given[name])).dtype)
+                value = as_numpy(value).astype(as_numpy(self.given[name]).dtype)
             elif target in _POINTS:
                 before, processor = self._given_rows(name), self.step.processors[target]
                 rows, value = processor.filter(value, _shape(size)), before[:0]

@@ -214,7 +214,7 @@ def label_paths(sample: Sample, path: Path, count: int, names: Sequence[str]) ->
             )
         if (entries := np.shape(values[found])[:1]) != (count,):
             raise BadMediaError(
-                f"has {count} rows in {title(path)}, and {sum(entries)} in its label field {name!r}",
+                f"has {count} rows in {title(path)}, and {sum(entries)} labels in {name!r}",
                 of_transform=True,
             )
         paths.append(found)
