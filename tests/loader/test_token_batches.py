@@ -8,6 +8,8 @@ import torch
 from making import damage_record
 
 import forebay as fb
+from forebay._system.reading import PAGE
+from forebay.data.stores.storage import StoreReader
 from forebay.errors import DataError, UsageError
 
 MODES = [{"max_tokens": 96}, {"batch_size": 3, "pack_to": 48}]
@@ -208,3 +210,22 @@ def test_a_plain_loader_pads_a_tokenized_pack_with_the_tokenizers_id(tmp_path):
         "labels": [[0, 2, -100, -100], [0, 0, 0, 2]],
         "attention_mask": [[1, 1, 0, 0], [1, 1, 1, 1]],
     }
+
+
+@modes
+def test_reads_that_share_pages_survive_a_hot_set_that_shrinks(data, samples, mode, monkeypatch):
+    planned, alignment = [], StoreReader.alignment
+
+    def shrink_after_planning(storage):
+        planned.append(alignment(storage))
+        storage.hot_bytes = 0
+        return planned[-1]
+
+    monkeypatch.setattr(StoreReader, "alignment", shrink_after_planning)
+    with fb.Loader(data, shuffle=True, **mode) as loader:
+        for _ in range(2):
+            found = [sequence for batch in loader for sequence in sequences(batch)]
+            wanted = [expected(sample, mode) for sample in samples]
+            by_ids = operator.itemgetter("input_ids")
+            assert sorted(found, key=by_ids) == sorted(wanted, key=by_ids)
+    assert planned[0] < PAGE == planned[-1]

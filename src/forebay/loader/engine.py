@@ -142,6 +142,7 @@ class Engine:
             is_remote=is_remote,
             # Readers that ran far apart would push each other's row groups out of the cache.
             spans_a_read=1 if order.row_groups else spans_a_read,
+            alignment=self._storage.alignment if self._storage else lambda: PAGE,
             crosses_epochs=crosses_epochs,
         )
         if self._processes:

@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Callable
 
-from forebay._system.reading import PAGE
 from forebay.data.stores.protocol import cut_short, unreadable
 from forebay.data.stores.storage import StoreReader
 from forebay.errors import UsageError
@@ -139,17 +138,18 @@ class Pipeline:
     def _fetch(self, group: ReadGroup, spans: Spans, worker: Worker) -> None:
         assert self._storage is not None
         assert group.memory is not None
-        memory = group.memory.data
+        memory, alignment = group.memory.data, group.alignment
         worker.begin("read", spans.item(0, 5))
-        left = self._storage.read_together(spans, group.memory)
+        left = self._storage.read_together(spans, group.memory, alignment)
         for file, offset, length, start, stop, index in left:
             worker.begin("read", index)
             try:
-                done = self._storage.read(file, offset, length, memory[start:stop])
+                done = self._storage.read(file, offset, length, memory[start:stop], alignment)
                 if done < length:
-                    group.failures.append((start + offset % PAGE + done + 1, stop, cut_short()))
+                    missing = start + offset % alignment + done
+                    group.failures.append((missing + 1, stop, cut_short()))
             except OSError as error:
-                group.failures.append((start, stop, unreadable(error)))
+                group.failures.append((start + 1, stop, unreadable(error)))
         worker.begin(None)
         with self._lock:
             self._collect_seconds(worker)

@@ -7,7 +7,7 @@ allows, which is what makes those reads large; a smaller ring changes only their
 read in pieces, one for each frame of its clip.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -16,7 +16,7 @@ import numpy as np
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import kernel
 from forebay._system.reading import PAGE
-from forebay._system.sizes import KIB, MIB
+from forebay._system.sizes import KIB, MIB, round_up
 from forebay.data.stores.protocol import Extents
 from forebay.loader.producers.protocol import PIECE_GAP, Producer, Records
 from forebay.loader.sampling.batching import Batching, StepGroups
@@ -51,7 +51,8 @@ class SampleRun:
 
 Spans: TypeAlias = Array
 """A row for each read of adjacent records into whole pages of a group's memory: the file, offset
-and length, the start and stop of those pages, and the first of its samples, by which to name it."""
+and length, the start and stop of those pages, and the first of its samples, by which to name it.
+Here a page is the group's `alignment`."""
 
 
 @dataclass(eq=False)
@@ -61,6 +62,8 @@ class ReadGroup:
     run: SampleRun
     start: int
     stop: int
+    alignment: int = PAGE
+    """What each span's place in `memory` is a multiple of."""
     nbytes: int = 0
     reads: list[Spans] = field(default_factory=list)
     starts: Array = field(init=False)
@@ -108,6 +111,8 @@ class ReadPlanner:
     is_remote: bool
     spans_a_read: int
     """The most spans of local files that a reader takes at once."""
+    alignment: Callable[[], int]
+    """Returns the alignment for the next group, which depends on the hot set."""
     crosses_epochs: bool
     """Whether batches of the next epoch may be made before its loop has begun."""
 
@@ -170,7 +175,7 @@ class ReadPlanner:
     def _split_to_fit(
         self, run: SampleRun, extents: Extents | None, start: int, stop: int
     ) -> Iterator[ReadGroup]:
-        group = ReadGroup(run, start, stop, samples_left=stop - start)
+        group = ReadGroup(run, start, stop, self.alignment(), samples_left=stop - start)
         if extents is not None:
             selected = Extents(*(column[start:stop] for column in extents))
             most_spans, gap = 1 if self.is_remote else self.spans_a_read, self.gap
@@ -193,10 +198,10 @@ def _lay_out(group: ReadGroup, gap: int, most_spans: int, extents: Extents) -> N
     files, offsets, lengths = (column.ravel() for column in extents)
     indices = group.run.indices[group.start : group.stop].repeat(len(files) // shape[0])
     starts, stops, spans = _spans(
-        np.lexsort((offsets, files)), files, offsets, lengths, indices, PAGE, gap
+        np.lexsort((offsets, files)), files, offsets, lengths, indices, group.alignment, gap
     )
     group.starts, group.stops = starts.reshape(shape), stops.reshape(shape)
-    group.nbytes = spans.item(-1, 4)
+    group.nbytes = round_up(spans.item(-1, 4), PAGE)  # The next group may need whole pages.
     per_read = max(min(most_spans, len(spans) * _BYTES_A_READ // group.nbytes), 1)
     group.reads = [spans[at : at + per_read] for at in range(0, len(spans), per_read)]
     group.reads_left = len(group.reads)

@@ -9,6 +9,7 @@ from collections import deque
 from typing import Any
 
 from forebay._system.arrays import Array
+from forebay._system.reading import PAGE
 from forebay.loader.assembly import Assembler, BatchState, Task
 from forebay.loader.forms import ComingBatch
 from forebay.loader.memory import Ring
@@ -26,6 +27,8 @@ class TaskQueue:
         self._planner, self.assembler = planner, assembler
         self._ring = Ring(ring_bytes)
         self._most_groups = _MOST_GROUPS if ring_bytes else 4
+        # Each planned sample takes memory outside the ring, however small its record is.
+        self._most_samples, self._samples_ahead = ring_bytes // PAGE, 0
         self._groups = planner.groups(epoch, position)
         self._next: ReadGroup | None = None
         self._in_ring: deque[ReadGroup] = deque()
@@ -45,6 +48,8 @@ class TaskQueue:
             group = self._next = self._next or next(self._groups, None)
             if group is None or group.run.epoch > self.epoch + 1:
                 return
+            if group.alignment < PAGE and self._samples_ahead >= self._most_samples:
+                return
             if group.nbytes:
                 group.memory = self._ring.take(group.nbytes)
                 if group.memory is None:
@@ -52,6 +57,7 @@ class TaskQueue:
                     return
                 self._in_ring.append(group)
             self._unassigned.append(group)
+            self._samples_ahead += group.stop - group.start
             self.reads.extend((group, spans) for spans in group.reads)
             self._next = None
 
@@ -98,6 +104,7 @@ class TaskQueue:
         if row + count == len(batch.indices):
             self._batch = None
         self._assigned_samples += count
+        self._samples_ahead -= count
         if at + count == group.stop:
             self._unassigned.popleft()
             self._assigned_samples = 0

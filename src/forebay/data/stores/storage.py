@@ -27,6 +27,7 @@ from forebay.memory.budget import Budget, Cache
 
 _MOST_OPEN_SHARDS = 1024
 _STRETCHES, _SLICE = 256, 1 << 16
+_WORD = 8
 
 
 def _shares_files(store: Store) -> bool:
@@ -59,6 +60,7 @@ class StoreReader:
         self._ranks = local_ranks()
         # Other records take far longer to decode than to read, so one call for each will do.
         is_cheap = as_rows(store) is not None or has_tokens(store.spec)
+        self._has_local_tokens = has_tokens(store.spec) and not store.is_remote
         all_stay_open = len(store.file_sizes) <= kept_open
         self._reads_many, self._splices_many = is_cheap and all_stay_open, all_stay_open
         self._forget_descriptors()
@@ -89,15 +91,23 @@ class StoreReader:
         self._opened: tuple[dict[int, File], Array] = {}, descriptors
         self._spliced: dict[int, ReadMany | None] = {}
 
-    def read_together(self, spans: Array, memory: Bytes) -> list[list[int]]:
+    def alignment(self) -> int:
+        """What reads that are planned now are aligned to: pages, if any may bypass the cache.
+
+        A sample of tokens is much smaller than a page, and is faster to read and to copy if its
+        neighbours share the processor's cache with it.
+        """
+        return _WORD if self._has_local_tokens and self.hot_bytes >= self.nbytes else PAGE
+
+    def read_together(self, spans: Array, memory: Bytes, alignment: int) -> list[list[int]]:
         """Read the spans that kernels can read many at a time. Returns the others, for `read`."""
         hot_bytes, reads_hot = self.hot_bytes, self._reads_many and self.hot_bytes
         if not (reads_hot or self._spliced):
             return spans.tolist()  # type: ignore[no-any-return]
         opened, done = self._opened, np.zeros(len(spans), bool)
         if reads_hot:
-            nbytes = read_many(opened[1], hot_bytes - self._starts, spans, PAGE, memory, done)
-            self.cached_bytes += nbytes
+            limits = hot_bytes - self._starts
+            self.cached_bytes += read_many(opened[1], limits, spans, alignment, memory, done)
         for number in set(spans[:, 0].tolist()) if self._spliced else ():
             if splice := self._spliced.get(number):
                 limit = hot_bytes - self._starts.item(number)
@@ -110,22 +120,24 @@ class StoreReader:
             self._drop(self.hot_bytes, hot_bytes)
         return spans[~done].tolist()  # type: ignore[no-any-return]
 
-    def read(self, number: int, offset: int, length: int, pages: memoryview) -> int:
-        """Read part of a file to `pages[offset % PAGE :]`. Returns the bytes read."""
+    def read(
+        self, number: int, offset: int, length: int, pages: memoryview, alignment: int = PAGE
+    ) -> int:
+        """Read part of a file to `pages[offset % alignment :]`. Returns the bytes read."""
         file = self._file(number)
         if number not in self._spliced and self._splices_many and isinstance(file, SplicedFile):
             with self._lock:
                 if number not in self._spliced:
                     self._spliced[number] = file.many_reader()
         end = self._starts.item(number) + offset + length
-        if end > self.hot_bytes:
+        if end > self.hot_bytes and alignment == PAGE:
             self.uncached_bytes += length
             return file.read_uncached(offset, length, pages)
         self.cached_bytes += length
         if self._reads_many and isinstance(file, File):
             files, descriptors = self._opened
             descriptors[number] = files.setdefault(number, file).descriptor
-        lead = offset % PAGE
+        lead = offset % alignment
         done = file.read(offset, pages[lead : lead + length])
         if end > self.hot_bytes:  # The hot set shrank meanwhile.
             file.drop(offset, offset + length)
