@@ -332,3 +332,19 @@ def test_an_executor_writes_the_shards_of_an_update(tmp_path):
     with ThreadPoolExecutor(2) as executor:
         data = fb.pack(photos(source, 12, "a"), pack, update=True, executor=executor)
     assert_holds(data, source)
+
+
+@pytest.mark.parametrize("copy", [True, False])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: os.truncate(path, 100)])
+@pytest.mark.parametrize("has_changed", [False, True])
+def test_the_samples_of_a_lost_shard_are_packed_again(copy, damage, has_changed, tmp_path, capsys):
+    source, pack = photos(tmp_path / "in", 40), tmp_path / "p"
+    fb.pack(source, pack, copy=copy)
+    damage(pack / "shard-00000.tar")
+    if has_changed:
+        write_files(source, {"b/new.jpg": photo(99)})
+        for path in sorted(source.glob("*/*"))[::2]:
+            os.utime(path, ns=(1, 1))
+    assert_holds(fb.pack(source, pack, update=True), source)
+    assert verify(pack) == (40 + has_changed, [])
+    assert "again, whose shards were missing" in capsys.readouterr().err

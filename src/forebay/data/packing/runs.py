@@ -24,6 +24,7 @@ from forebay.data.skip_policy import SkipPolicy
 from forebay.data.sources.listing import RowSource, Source
 from forebay.data.sources.options import Options
 from forebay.data.split_names import usual_spelling
+from forebay.data.stores.paths import lost_shards
 from forebay.errors import DataError, UsageError
 
 
@@ -100,7 +101,8 @@ def update_records(
         try:
             if has_rows(old.spec):
                 raise _differs(folder, of_rows=True)
-            if has_moved or retries or not _is_current(source, options, old):
+            lost = lost_shards(folder, old.shard_bytes)
+            if has_moved or retries or lost or not _is_current(source, options, old):
                 check_alike(source, options, old, folder)
                 origin = _origin_of(source, options, plan_shards(source, options, manifest.VERSION))
                 given = options.classes

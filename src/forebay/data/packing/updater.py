@@ -25,7 +25,7 @@ from forebay.data.skip_policy import SkipPolicy
 from forebay.data.sources.listing import Source
 from forebay.data.sources.options import Options
 from forebay.data.stores.pack import Pack
-from forebay.data.stores.paths import open_index
+from forebay.data.stores.paths import lost_shards, open_index
 from forebay.data.stores.sharded import ShardFiles
 from forebay.errors import UsageError
 
@@ -83,6 +83,9 @@ def write_update(
     is_kept = changes.is_same.copy()
     same = np.flatnonzero(is_kept)
     is_kept[same[records_to_move(pack, changes.rows[same])]] = False
+    is_lost, lost = np.zeros_like(is_kept), lost_shards(folder, old.shard_bytes)
+    is_lost[same] = np.isin(pack.take("shard", changes.rows[same]), lost)
+    is_kept &= ~is_lost
 
     fresh = plan_shards(source, options, manifest.VERSION)
     order = _stored_order(source, fresh, changes, pack)
@@ -98,6 +101,8 @@ def write_update(
     next_record = first_record + len(written)
     finish(contents, source.spec, source.listing.classes, origin, folder, work, old, next_record)
     _report(changes, old, contents, folder)
+    if restored := int(is_lost[contents.included].sum()):
+        tell(f"Packed {count(restored, 'sample')} again, whose shards were missing or cut short.")
 
 
 def _check_related(changes: Changes, old: Manifest, folder: Location) -> None:

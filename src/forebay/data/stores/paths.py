@@ -176,6 +176,17 @@ def _check_shards(folder: Location, sizes: list[int]) -> None:
             check_shard(listed.get(name, folder / name), nbytes)
 
 
+def lost_shards(folder: Location, sizes: list[int]) -> list[int]:
+    """The numbers of the shards in use that are missing, or that have another size."""
+    listed = {entry.name: entry for entry in folder.iterdir()}
+    entries = (listed.get(manifest.shard_name(number)) for number in range(len(sizes)))
+    return [
+        number
+        for number, (entry, nbytes) in enumerate(zip(entries, sizes, strict=True))
+        if nbytes and (entry is None or entry.stat().st_size != nbytes)
+    ]
+
+
 def check_shard(path: Location, nbytes: int) -> None:
     if (size := manifest.open_member(path).size) != nbytes:
         fault = "it is cut short" if size < nbytes else "it has grown"
