@@ -13,7 +13,7 @@ from forebay.errors import DataError, UsageError
 from forebay.media.mixing import blend
 from forebay.transforms._forms import as_tensors
 from forebay.transforms._sample import leaves, replaced
-from forebay.transforms._step import name_of, settle, title
+from forebay.transforms._step import settle, title
 
 
 class Mix(NamedTuple):
@@ -66,7 +66,7 @@ class BatchStep:
 
     @property
     def _name(self) -> str:
-        return name_of(self)
+        return type(self).__name__.lstrip("_")
 
     def _labels_path(self, batch: Any, values: dict[Any, Any]) -> Any:
         paths = [path for path, value in values.items() if getattr(value, "ndim", 0) in (1, 2)]
