@@ -217,6 +217,10 @@ def marks_pack(random, work):
     return fixture_pack("marks-v2.fb", random, work, T.RandomResizedCrop(8))
 
 
+def tiled_pack(random, work):
+    return fixture_pack("tiles-v3.fb", random, work, T.RandomResizedCrop(8))
+
+
 def video_packs(random, work):
     steps = [T.RandomClip(2), T.RandomCrop(4)]
     packs = [fixture_pack(n, random, work / n, steps) for n in ("packets-v2.fb", "h264-v2.fb")]
@@ -310,6 +314,7 @@ TARGETS = {
         flow_pack,
         row_pack,
         marks_pack,
+        tiled_pack,
         video_packs,
         svm_data,
         svm_model,
@@ -319,7 +324,7 @@ TARGETS = {
         *fuzzing_tiles.TARGETS,
     )
 }
-SLOW = ("marks_pack", "video_packs", "path_table")
+SLOW = ("marks_pack", "tiled_pack", "video_packs", "path_table")
 
 
 def main(count, names):

@@ -231,7 +231,19 @@ def test_a_large_picture_is_packed_without_being_held(tmp_path, monkeypatch):
     assert peak < 3_000_000 < 8_000_000 < record.length
 
 
+@pytest.mark.parametrize("others", [{}, {"image": fb.Image(picture(300, 70)), "name": "a"}])
+def test_a_large_record_is_unpacked_in_parts(others, tmp_path, monkeypatch):
+    bands = np.random.default_rng(0).integers(-999, 999, (300, 70, 5), np.int16)
+    data = fb.pack([{"bands": fb.Raster(bands), **others}], tmp_path / "pack", tiles=True)
+    monkeypatch.setattr("forebay.data.stores.pack._PART_BYTES", 10_000)
+    assert unpack(data._store, out := tmp_path / "out") == 1 + len(others)
+    np.testing.assert_array_equal(np.load(out / "0.bands.npy"), bands, strict=True)
+    if others:
+        assert np.array_equal(pillow(out / "0.image.png"), picture(300, 70))
+
+
 def test_tiles_of_version_1_hold_their_samples():
     (sample,) = fb.open(ROOT / "tests/fixtures/tiles-v3.fb")
     assert np.array_equal(sample["image"], np.arange(3 * 130 * 3).reshape(3, 130, 3) % 251)
     assert np.array_equal(sample["mask"], np.arange(3 * 130).reshape(3, 130) * 100)
+    assert np.array_equal(sample["depth"], np.arange(3 * 130 * 2).reshape(3, 130, 2) / -4)

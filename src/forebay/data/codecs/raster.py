@@ -1,3 +1,5 @@
+import io
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,6 @@ from forebay.data.codecs.stored import Bounds, Exported, Files, Rows
 from forebay.data.codecs.tiles import TileCodec
 from forebay.data.spec import Field, Role
 from forebay.media.images import BadMediaError
-from forebay.media.npy import write_npy
 from forebay.media.rasters.reader import DTYPES, RasterReader
 from forebay.media.tiles import grid
 
@@ -58,4 +59,15 @@ class RasterCodec(TileCodec):
 
     def export(self, sample: Exported) -> Files:
         name = sample.key if sample.had_files else f"{sample.key}.{self.field.name}"
-        yield f"{name}.npy", write_npy(self.value(sample.index, sample.record))
+        yield f"{name}.npy", self._npy_parts(sample.index, sample.with_tiles)
+
+    def _npy_parts(self, index: int, record: Bytes) -> Iterator[bytes]:
+        """The file that holds `value`, with one row of tiles in each part."""
+        height, width, bands, dtype, side = self.grid(index)
+        shape = (height, width, bands) if bands > 1 else (height, width)
+        header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(start := io.BytesIO(), header)
+        yield start.getvalue()
+        for top in range(0, height, side):
+            strip = self.planes(index, record, (top, 0, min(top + side, height), width))
+            yield strip.transpose(1, 2, 0).tobytes()

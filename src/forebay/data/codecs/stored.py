@@ -1,5 +1,5 @@
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias, cast
 
@@ -13,7 +13,8 @@ Bounds: TypeAlias = Iterator[tuple[str, int, int | Array]]
 """Columns, with their least and most values. A later one may rely on the earlier ones."""
 Refetch: TypeAlias = Callable[[int, int, Bytes], None]
 """Takes a sample's index, an offset in its record and a buffer, and reads past any disk cache."""
-Files: TypeAlias = Iterator[tuple[str, bytes]]
+Files: TypeAlias = Iterator[tuple[str, bytes | Iterable[bytes]]]
+"""Names, each with its content or, for a large file, the parts of its content."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +27,12 @@ class Exported:
     source: str
     resized: bool
     in_place: bool = False
+    tiles: Bytes | None = None
+    """If `record` is only the head of a large record, what reads any slice of the whole."""
+
+    @property
+    def with_tiles(self) -> Bytes:
+        return self.record if self.tiles is None else self.tiles
 
     @property
     def had_files(self) -> bool:
@@ -35,6 +42,8 @@ class Exported:
     @functools.cached_property
     def members(self) -> list[tuple[str, Bytes]]:
         """The ending and the content of each member of the record but crop indices and tiles."""
+        if not len(self.record):
+            return []
         return [
             (ending, self.record[start : start + size])
             for ending, start, size in members_of(self.record.data, in_place=self.in_place)

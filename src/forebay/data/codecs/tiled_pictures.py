@@ -118,7 +118,7 @@ class TiledPictureCodec(TileCodec):
         if not self.is_tiled(sample.index):
             yield from self._files.export(sample)
             return
-        content = self.member(sample.index, sample.record).tobytes()
+        content = self.member(sample.index, sample.with_tiles).tobytes()
         name = sample.key if sample.had_files else f"{sample.key}.{self.field.name}"
         ending = pictures.ending_of(content)
         is_named = sample.had_files and PurePosixPath(name).suffix.lower() == ending

@@ -3,7 +3,9 @@
 import os
 import shutil
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from forebay.data.sources.webdataset.samples import split_name
 from forebay.data.stores.pack import Pack
 from forebay.data.stores.protocol import Store, mismatch
 from forebay.data.stores.rows import RowPack
+from forebay.data.stores.tiled_record import TiledRecord
 from forebay.errors import DataError, UsageError
 from forebay.media.images import BadMediaError
 
@@ -43,7 +46,11 @@ def unpack(store: Pack | RowPack, folder: Path) -> int:
 def _files(store: Pack, index: int, record: Bytes) -> Files:
     source = store.manifest.source
     facts = source.kind, bool(source.resize), bool(store.manifest.root)
-    sample = Exported(index, store.key(index), record, *facts)
+    tiles = None
+    if store.has_heads and not len(record):  # It is large, and was checked but not kept.
+        tiles = cast(Bytes, TiledRecord(store, index, record))
+        record = tiles[0 : store.head_lengths(np.array([index])).item()]
+    sample = Exported(index, store.key(index), record, *facts, tiles)
     for codec in store.codecs:
         yield from codec.export(sample)
     if source.kind == "webdataset":  # Members that are no field are kept after the image.
@@ -54,9 +61,10 @@ def _files(store: Pack, index: int, record: Bytes) -> Files:
 def _write_all(store: Pack | RowPack, folder: Path) -> int:
     if isinstance(store, RowPack):
         return _write_rows(store, folder)
-    written = 0
+    written, fields = 0, store.spec.fields
+    keeps = any(field.timed for field in fields) or not any(field.tiled for field in fields)
     with Progress("Unpacking", len(store), "samples") as progress:
-        for index, record in store.scan_records():
+        for index, record in store.scan_records(keeps=keeps):
             try:
                 if isinstance(record, BadMediaError):
                     raise record
@@ -69,13 +77,13 @@ def _write_all(store: Pack | RowPack, folder: Path) -> int:
     return written
 
 
-def _write(folder: Path, name: str, data: bytes) -> None:
+def _write(folder: Path, name: str, data: bytes | Iterable[bytes]) -> None:
     if {"", ".", ".."} & set(name.split("/")) or "\0" in name:
         raise BadMediaError("has a name that could lead outside the folder")
     try:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         with (folder / name).open("xb") as file:
-            file.write(data)
+            file.writelines([data] if isinstance(data, bytes) else data)
     except (FileExistsError, NotADirectoryError):
         raise BadMediaError("has a name that another sample's file has taken") from None
 

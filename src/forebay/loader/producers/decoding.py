@@ -16,11 +16,13 @@ from forebay._system.sizes import round_up
 from forebay.data.codecs.pieces import Pieces
 from forebay.data.codecs.protocol import TimedCodec
 from forebay.data.spec import Path, Role
+from forebay.data.stores.protocol import Store
+from forebay.data.stores.tiled_record import TiledRecord
 from forebay.loader.containers import batch_bytes
 from forebay.loader.producers.clips import Clips
 from forebay.loader.producers.layout import BatchLayout, PixelField
 from forebay.loader.producers.protocol import BatchChunk
-from forebay.loader.producers.tiles import TiledRecord
+from forebay.loader.producers.tiles import sides_of
 from forebay.media.crops import fill_crops
 from forebay.media.program import ALIGNMENT, Program
 from forebay.transforms._draws import DrawnViews
@@ -44,6 +46,7 @@ class ChunkDecoder:
         self._indices = chunk.indices.tolist()
         self._values: list[dict[Path, Any]] = [{} for _ in self._indices]
         self._pixels: dict[int, dict[Path, list[Any]]] = {}
+        self._decoding_bytes: dict[Path, list[int]] = {}
         points, ahead = self._read_points_and_sizes(), chunk.prepared.draws
         for path, rows in points.items():
             layout.check_boxes(path, rows, chunk.indices)
@@ -175,12 +178,11 @@ class ChunkDecoder:
         chunk.for_rows(left, "decode", functools.partial(decode, picture, program))
 
     def _codec_bytes(self, picture: PixelField, program: Program, row: int) -> int:
-        part, box = slice(row, row + 1), program.box(self._first + row, _ALL_VIEWS)
-        sizes, sides = (
-            self._sizes[picture.path][part],
-            np.array([[box[2] - box[0], box[3] - box[1]]]),
-        )
-        return int(picture.codec.region_bytes(self._chunk.indices[part], sizes, sides)[0])
+        if (path := picture.path) not in self._decoding_bytes:
+            sides = sides_of(program.boxes[self._first :][: len(self._chunk)])
+            needs = picture.codec.region_bytes(self._chunk.indices, self._sizes[path], sides)
+            self._decoding_bytes[path] = needs.tolist()
+        return self._decoding_bytes[path][row]
 
     def _sample(self, picture: PixelField, row: int) -> tuple[int, Bytes]:
         """A row's index, and the record that its picture is decoded from."""
@@ -189,8 +191,8 @@ class ChunkDecoder:
             return index, self._records[row]
         chosen, at = chunk.prepared.clips, chunk.first + row
         pieces = chosen.starts[at], chosen.stops[at], self._pieces.starts[row]
-        record = TiledRecord(chunk.producer.store, index, self._pieces.memory, *pieces)  # type: ignore[arg-type]
-        return index, cast(Bytes, record)
+        store, read = cast(Store, chunk.producer.store), np.column_stack(pieces).tolist()
+        return index, cast(Bytes, TiledRecord(store, index, self._pieces.memory, read))
 
     def _scratch(self, picture: PixelField, program: Program, row: int) -> tuple[Bytes, Bytes]:
         """Return scratch memory for the program, and for the codec."""

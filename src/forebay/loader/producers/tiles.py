@@ -1,4 +1,4 @@
-"""Which tiles of a sample are read ahead, and how any others are read when they are needed.
+"""Which tiles of a sample are read ahead.
 
 Crops are drawn before anything is read, so a sample needs only its head and a piece of each row of
 tiles that its crop touches. The ring has room for the largest crop of the trial draws. A larger
@@ -8,9 +8,9 @@ that depends on the sample's boxes is read, unless the whole record is small.
 
 import numpy as np
 
-from forebay._system.arrays import Array, Bytes
+from forebay._system.arrays import Array
 from forebay._system.sizes import MIB
-from forebay.data.stores.protocol import Store, unreadable
+from forebay.data.stores.protocol import Store
 from forebay.loader.producers.clips import BYTES_A_PIECE, ChosenFrames, Clips
 from forebay.loader.producers.layout import BatchLayout
 from forebay.loader.producers.protocol import PIECE_GAP
@@ -82,28 +82,3 @@ class TileReads:
                 boxes = np.tile(_EVERYTHING, (len(indices), 1))
             extents.append(picture.codec.tile_extents(indices, boxes, count))
         return np.concatenate(extents, axis=2)
-
-
-class TiledRecord:
-    """A record, sliced as if it were whole. What was not read ahead is read from the store."""
-
-    def __init__(
-        self, store: Store, index: int, memory: Bytes, starts: Array, stops: Array, places: Array
-    ) -> None:
-        """The piece from `starts[n]` to `stops[n]` of the record is at `places[n]` of `memory`."""
-        self._store, self._index, self._memory = store, index, memory
-        self._pieces = list(zip(starts.tolist(), stops.tolist(), places.tolist(), strict=True))
-
-    def __getitem__(self, part: slice) -> Bytes:
-        for start, stop, place in self._pieces:
-            if start <= part.start and part.stop <= stop:
-                return self._memory[place + part.start - start : place + part.stop - start]
-        number, offset, _ = (row.item() for row in self._store.extents(np.array([self._index])))
-        try:
-            file = self._store.open_file(number)
-        except OSError as error:
-            raise unreadable(error) from None
-        file.stop_read_ahead()
-        data = self._store.fetch(number, offset + part.start, part.stop - part.start, file)
-        file.drop(offset + part.start, offset + part.stop)  # The budget has no room to cache it.
-        return data
