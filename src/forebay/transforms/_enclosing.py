@@ -7,13 +7,13 @@ from forebay.transforms._step import Step
 class Opening(Step):
     """The first step. If its entry has an original, that does all up to the `Closing`."""
 
-    _name = ""
+    _shown_as = ""
 
 
 class Closing(Step):
     """The last step, which also changes each sample once its run of transforms is over."""
 
-    _name = ""
+    _shown_as = ""
 
     @property
     def _leaves_pixel_units(self) -> bool:

@@ -87,7 +87,7 @@ def settle(step: object, **values: Any) -> None:
 
 def name_of(step: object) -> str:
     """A transform's name in messages. It is empty for a step that the user never wrote."""
-    return str(getattr(step, "_name", type(step).__name__.lstrip("_")))
+    return str(getattr(step, "_shown_as", type(step).__name__.lstrip("_")))
 
 
 def title(step: object, argument: str) -> str:

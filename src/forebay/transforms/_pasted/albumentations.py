@@ -37,7 +37,7 @@ _WHITE = 255
 class Applied(Step):
     """A translation that always applies, with its original's name and probability."""
 
-    _name: str
+    _shown_as: str
     step: Step
     p: float
     is_filtered: bool

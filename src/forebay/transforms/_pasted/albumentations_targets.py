@@ -76,7 +76,7 @@ class Filter(Step):
     """The least area, visible share, width and height of a box, and its largest ratio of sides."""
     removes_keypoints: bool = False
 
-    _name = ""
+    _shown_as = ""
 
     @classmethod
     def of(cls, processors: Iterable[Any]) -> Self:
