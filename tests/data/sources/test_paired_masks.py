@@ -95,6 +95,12 @@ def test_a_split_takes_only_its_own_masks(tmp_path, masks):
     assert numbers(fb.pack("a", "both.fb", masks="b", split="train+val")) == [1, 2]
 
 
+def test_the_masks_of_another_split_are_refused(tmp_path):
+    write(tmp_path, ("a/train/1.jpg", "b/val/1.png"))
+    with pytest.raises(DataError, match="split train, and the masks in b/val of val"):
+        fb.pack("a/train", "d.fb", masks="b/val")
+
+
 def test_splits_of_images_may_share_one_folder_of_masks(tmp_path):
     write(tmp_path, ("a/train/1.jpg", "b/1.png"), ("a/val/2.jpg", "b/2.png"))
     assert numbers(fb.pack("a", "d.fb", masks="b", split="val")) == [2]

@@ -64,7 +64,7 @@ class Resizer:
             return np.ascontiguousarray(resized_frame(values, field, self.resize))
         if field.role.has_points and values.size:
             factors = np.tile(self._factors(field, given), values.shape[-1] // 2)
-            return (values * factors).astype(np.float32)
+            return np.asarray(values * factors, np.float32)
         if given is Measure.AREA:
             return (values * math.prod(self._factors(field, given))).astype(values.dtype)
         return values
@@ -96,7 +96,7 @@ class Resizer:
 def _nearest(before: int, after: int) -> Array:
     """The pixels along one axis that Pillow takes, as it does for a mask in a file."""
     line = Image.fromarray(np.arange(before, dtype=np.int32)[None])
-    return np.asarray(line.resize((after, 1), Image.Resampling.NEAREST))[0]
+    return np.asarray(line.resize((after, 1), Image.Resampling.NEAREST)).ravel()
 
 
 def resized_raster(reader: RasterReader, resize: Resize) -> RasterReader:

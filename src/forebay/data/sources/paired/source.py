@@ -133,6 +133,12 @@ def _chosen_pairs(
     kept = split_names.choose(photo_splits.values(), split, photos.root)
     wanted = set(map(split_names.usual_spelling, kept))
     present = set(map(split_names.usual_spelling, mask_splits.values()))
+    # The samples of two splits are often numbered alike, and would pair by chance.
+    if wanted.isdisjoint(present) and wanted | present <= {"train", "val", "test"}:
+        raise DataError(
+            f"The images in {photos.root} are of the split {some(sorted(wanted))}, and the masks in "
+            f"{masks.root} of {some(sorted(present))}.\nGive the masks of the same split."
+        )
     if (wanted & present) - {""}:
         masks = masks.where(
             lambda mask: split_names.usual_spelling(mask_splits[mask.folder]) in {*wanted, ""}
