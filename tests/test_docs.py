@@ -68,6 +68,11 @@ def _write_sources(root, image):
         width, height = photo.size
     Image.new("L", (width, height)).save(root / "1.png")
     shutil.copy(root / "images/1.jpg", root)
+    (root / "masks").mkdir()
+    shutil.copy(root / "1.png", root / "masks")
+    shutil.copytree(root / "images", root / "pets/train")
+    (root / "pets/train/1.txt").write_text("0 0.5 0.5 0.2 0.2\n")
+    (root / "pets/data.yaml").write_text("train: train\nnames: [cat]\n")
     (root / "train.csv").write_text("path,mask_path,breed,cat,dog\n1.jpg,1.png,pug,0,1\n")
     shutil.make_archive(root / "train", "zip", root / "imagenet", "train")
     shutil.make_archive(root / "train2017", "zip", root, "train2017")
