@@ -46,7 +46,9 @@ from forebay import transforms as T
 from forebay._system.arrays import return_freed_thread_memory
 from forebay._system.sizes import parse_size
 from forebay.errors import BudgetError
+from forebay.transforms._draw import Padding
 from forebay.transforms._pasted.albumentations_pixels import MotionBlur
+from forebay.transforms._pasted.albumentations_warps import Affine
 
 BUDGET, AMPLE = 16_000_000, 2_000_000_000
 CROP, CLIP = T.RandomResizedCrop(128), T.RandomClip(8, 2)
@@ -254,6 +256,7 @@ def svm(count, width, classes=2, density=1, mapped=False, **options):
 
 
 HEAVY = [T.RandAugment(), T.GaussianBlur(9), T.RandomRotation(30), T.ToTensor(), T.RandomErasing()]
+OPENCV_WARP = Affine("opencv bilinear", Padding("reflect"), (-30, 30))
 BUCKETS = [(256, 256), (192, 320), (320, 192)]
 PACK_JOBS = {
     "a pack": lambda: load(images(), CROP, epoch_size=480),
@@ -293,6 +296,7 @@ PACK_JOBS = {
     "padded images": lambda: load_varying(photos(), T.ToTensor(), 16, pad=32),
     "pixel transforms and warps": lambda: load(images(), [CROP, *HEAVY]),
     "a motion blur": lambda: load(huge(), [MotionBlur((3, 31), True, (0, 90), (0, 0)), CROP], 2),
+    "warps as in OpenCV": lambda: load(huge(), [OPENCV_WARP, T.RandomRotate90(), CROP], 2),
     "views": lambda: load(images(), T.Views(*[[CROP, T.ColorJitter(0.4)]] * 6)),
     "transforms of batches": lambda: load(
         images(), [CROP, T.ToTensor(), T.MixUp(num_classes=3)], 64

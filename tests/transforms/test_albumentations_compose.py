@@ -139,6 +139,12 @@ def test_rasters_are_moved_and_normalized_but_keep_their_colours():
     assert np.array_equal(beside, moved)
 
 
+def test_an_unmarked_image_of_16_bits_gets_the_librarys_colours():
+    image, recipe = IMAGE.astype(np.uint16), A.Compose([A.VerticalFlip(1), A.InvertImg(p=1)])
+    batch = load([{"image": image, "mask": MASK}], recipe)
+    assert np.array_equal(batch["image"][0].transpose(1, 2, 0), recipe(image=image)["image"])
+
+
 def random_recipe(**options):
     slow = A.OneOf([A.GridDistortion(), A.CLAHE(), A.RandomRotate90()], p=0.9)
     steps = [A.RandomResizedCrop((16, 16)), slow, A.SomeOf([A.ChannelShuffle(), A.Sharpen()])]

@@ -12,6 +12,7 @@ from forebay.errors import UsageError
 from forebay.transforms._enclosing import Closing
 from forebay.transforms._entries import ListItem, flatten, for_pixels
 from forebay.transforms._functions import Function
+from forebay.transforms._views import Views
 
 # Numbers from here on are used by no list or branch.
 _FIRST_BIT = 36
@@ -23,6 +24,10 @@ def expanded(entries: Sequence[ListItem], spec: Spec | None) -> list[ListItem]:
     for at, entry in enumerate(entries):
         whole = entry.step
         parts = whole.adapter.expand(whole.function) if isinstance(whole, Function) else []
+        if isinstance(whole, Views):
+            lists = tuple(expanded(view, spec) for view in entry.lists)
+            result.append(dataclasses.replace(entry, lists=lists))
+            continue
         if not parts:
             result.append(entry)
             continue

@@ -61,8 +61,14 @@ def _unmarked_items(sample: Sample) -> dict[str, Any]:
 
 
 def needs_the_library(step: Any, sample: Sample) -> bool:
-    """Whether the sample has an unmarked target that forebay's transforms would not move alike."""
-    for name, value in _unmarked_items(sample).items():
+    """Whether the sample has a target that forebay's transforms would not treat alike."""
+    items = _unmarked_items(sample)
+    photographs = (p for p in sample.paths(Role.IMAGE) if not sample.fields[p].is_raster)
+    for image in (items.get("image"), *(sample.values[path] for path in photographs)):
+        pixels = image.value if isinstance(image, Foreign) else image
+        if isinstance(pixels, np.ndarray) and pixels.dtype not in (np.uint8, np.float32):
+            return True
+    for name, value in items.items():
         is_classes = isinstance(value, np.ndarray) and value.ndim == 2 and value.dtype.kind in "biu"
         if name != "image" and target_of(step, name) not in ("", "mask" if is_classes else ""):
             return True
@@ -194,7 +200,7 @@ class _Call:
     ) -> None:
         sample, rows = self.sample, self._filtered("keypoints", rows, size)
         numbers = _row_numbers(rows)
-        if not rules.keeps_places(sample, path):
+        if self.finish.keypoint_format and not rules.keeps_places(sample, path):
             rules.take_rows(sample, path, numbers, self.finish.keypoint_labels)
             sample.values[path] = rows[:, :2].astype(np.float32)
             return

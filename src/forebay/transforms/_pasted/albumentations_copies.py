@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 _IN_PLACE = ("ImageOnlyTransform", "BaseDropout", "MaskDropout", "PixelDropout", "NoOp")
-_CONVERSIONS = ("Normalize", "ToFloat", "FromFloat", "Lambda")
+_FOR_RASTERS = ("Normalize", "ToFloat", "FromFloat", "Lambda", "BaseDropout")
 _MIRRORS = ("HorizontalFlip", "VerticalFlip", "Transpose")
 _MIRRORING_ELEMENTS = ("h", "v", "t", "hvt")
 
@@ -61,8 +61,8 @@ def _copy(step: Any, targets: Mapping[str, str], rasters: list[str]) -> Any:
         names = {name: target for name, target in names.items() if name not in targets}
     elif not moves(type(step)):
         is_users = not type(step).__module__.startswith("albumentations.")
-        converts = is_users or type(step).__name__ in _CONVERSIONS
-        kept = [name for name in rasters if not (converts and name == "image")]
+        applies = is_users or any(is_a(step, name) for name in _FOR_RASTERS)
+        kept = [name for name in rasters if not (applies and name == "image")]
         names = {name: target for name, target in names.items() if name not in kept}
         twin.p = 0 if "image" in kept else twin.p
     twin._key2func = {name: known[target] for name, target in names.items() if target in known}
