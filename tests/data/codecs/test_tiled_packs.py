@@ -158,9 +158,9 @@ def test_a_crop_reads_only_its_tiles(large, is_remote, monkeypatch):
     if is_remote:
         fsspec.filesystem("memory").put(str(path), path := "memory://large.fb", recursive=True)
 
-    def counted(reader, number, offset, length, pages):
+    def counted(reader, number, offset, length, *rest):
         lengths.append(length)
-        return read(reader, number, offset, length, pages)
+        return read(reader, number, offset, length, *rest)
 
     monkeypatch.setattr(StoreReader, "read", counted)
     data = fb.open(path)
@@ -236,7 +236,8 @@ def test_a_large_record_is_unpacked_in_parts(others, tmp_path, monkeypatch):
     bands = np.random.default_rng(0).integers(-999, 999, (300, 70, 5), np.int16)
     data = fb.pack([{"bands": fb.Raster(bands), **others}], tmp_path / "pack", tiles=True)
     monkeypatch.setattr("forebay.data.stores.pack._PART_BYTES", 10_000)
-    assert unpack(data._store, out := tmp_path / "out") == 1 + len(others)
+    out = tmp_path / "out"
+    assert unpack(data._store, out) == 1 + len(others)
     np.testing.assert_array_equal(np.load(out / "0.bands.npy"), bands, strict=True)
     if others:
         assert np.array_equal(pillow(out / "0.image.png"), picture(300, 70))
