@@ -136,8 +136,8 @@ def _chosen_pairs(
     # The samples of two splits are often numbered alike, and would pair by chance.
     if wanted.isdisjoint(present) and wanted | present <= {"train", "val", "test"}:
         raise DataError(
-            f"The images in {photos.root} are of the split {some(sorted(wanted))}, and the masks in "
-            f"{masks.root} of {some(sorted(present))}.\nGive the masks of the same split."
+            f"The images in {photos.root} are of the split {some(sorted(wanted))}, and the masks "
+            f"in {masks.root} of {some(sorted(present))}.\nGive the masks of the same split."
         )
     if (wanted & present) - {""}:
         masks = masks.where(
