@@ -71,6 +71,12 @@ def name_key(name: Bytes) -> int:
 
 
 @inline
+def _address(data: Bytes) -> int:
+    """The address as a signed integer, since numba adds mixed integers as floats."""
+    return np.int64(data.ctypes.data)  # type: ignore[return-value]
+
+
+@inline
 def _number(data: Bytes, at: int, width: int) -> int:
     """The little-endian integer of `width` bytes at `at`. Eight bytes must follow `at`."""
     return np.int64(load_little(data, at) & ~np.uint64(0) >> np.uint64(64 - 8 * width))  # type: ignore[return-value]
@@ -99,7 +105,7 @@ def _read(descriptor: int, offset: int, length: int, to: int, pages: Bytes) -> b
     if not len(pages):
         return pread(descriptor, to, length, offset) == length  # type: ignore[no-any-return]
     while length:
-        lead, address = offset % PAGE, np.int64(pages.ctypes.data)
+        lead, address = offset % PAGE, _address(pages)
         count = min(length, len(pages) - lead)
         whole_pages = -(-(lead + count) // PAGE) * PAGE
         if pread(descriptor, address, whole_pages, offset - lead) < lead + count:
@@ -131,7 +137,7 @@ def _splice(
     count, table_bytes, is_direct = _number(kept, 4, 4), _number(kept, 8, 4), len(pages) > 0
     if not _HEADER_BYTES + count * _ROW_BYTES <= table_bytes <= nbytes:
         return _LEFT
-    at, taken, to = np.int64(0), table_bytes, np.int64(out.ctypes.data)
+    at, taken, to = 0, table_bytes, _address(out)
     for row in range(_HEADER_BYTES, _HEADER_BYTES + count * _ROW_BYTES, _ROW_BYTES):
         # These are the fields of a `Reference`, at their offsets in `ROW`.
         start, offset = _number(kept, row, 8), _number(kept, row + 16, 8)
@@ -143,7 +149,7 @@ def _splice(
             return _LEFT
         if name_stop > table_bytes or not 0 <= offset < 1 << 62:
             return _LEFT
-        _memcpy(to + at, np.int64(kept.ctypes.data) + taken, start - at)
+        _memcpy(to + at, _address(kept) + taken, start - at)
         at, taken, name = start + length, taken + start - at, kept[name_start:name_stop]
         descriptor = -1 if coding == _WHOLE else _held(sources, name_key(name), is_direct)
         # A file of many values is opened for one read only if no more files can be held.
@@ -162,7 +168,7 @@ def _splice(
             return _LEFT
     if nbytes - taken != len(out) - at:
         return _LEFT
-    _memcpy(to + at, np.int64(kept.ctypes.data) + taken, nbytes - taken)
+    _memcpy(to + at, _address(kept) + taken, nbytes - taken)
     return _DONE
 
 
@@ -204,7 +210,7 @@ def splice_many(
             continue
         pages = buffer[FEW_KEPT_BYTES + PAGE : len(buffer) * is_direct]
         shard = _held(shards, _item(numbers, samples, index), is_direct)
-        to = np.int64(kept.ctypes.data)
+        to = _address(kept)
         if shard >= 0 and _read(shard, _item(offsets, samples, index), nbytes, to, pages):
             outcome = _splice(kept, nbytes, out, sources, root, path, pages)
             is_encoded |= outcome == _ENCODED
