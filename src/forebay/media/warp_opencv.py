@@ -9,6 +9,8 @@ Each row of the result is first located in the source. Coordinates are folded ba
 and then clamped to one pixel beyond it, so no matrix can cause a stray read.
 """
 
+from typing import Any
+
 import numpy as np
 
 from forebay import _simd as simd
@@ -102,14 +104,25 @@ def warp_nearest(planes: Array, parameters: Array, out: Array) -> None:
 
 @leaf
 def _pick(planes: Array, parameters: Array, cells: Array, parts: Array, out: Array) -> None:
-    rows, columns = cells[0], cells[1]
+    height, width = np.uint32(planes.shape[1]), np.uint32(planes.shape[2])
+    # Each row of `cells` is read as coordinates, and then reused for what follows from them.
+    rows = places = cells[0].view(np.uint32)
+    columns = is_outside = cells[1].view(np.uint32)
     for y in range(out.shape[1]):
         _locate(parameters, y, planes.shape[1:], True, cells, parts)
+        # With the tests in loops of their own, which are vectorised, a look-up has no branch.
+        for x in range(len(places)):
+            row, column = rows[x], columns[x]
+            outside = (row >= height) | (column >= width)
+            places[x], is_outside[x] = 0 if outside else row * width + column, outside
         for channel in range(len(planes)):
-            plane, line = planes[channel], out[channel, y]
+            source, line = flat(planes[channel]), out[channel, y]
             fill = out.dtype.type(_fill(parameters, channel))
             for x in range(len(line)):
-                line[x] = _value(plane, rows[x], columns[x], fill)
+                line[x] = source[places[x]]
+            for x in range(len(line)):
+                value = line[x]
+                line[x] = fill if is_outside[x] else value
 
 
 @kernel
@@ -146,7 +159,7 @@ def warp_colours(planes: Bytes, parameters: Array, out: Bytes, work: Bytes) -> N
     words = work[: 4 * height * width].view(np.uint32).reshape(height, width)
     pack_pixels(planes, words)
     cells, parts = row_buffers(out.shape[2])
-    _blend_colours(words, parameters, cells, parts, np.empty(out.shape[2], np.uint32), out)
+    _blend_colours(words, parameters, cells, parts, np.empty((2, out.shape[2]), np.uint64), out)
 
 
 @inline
@@ -160,23 +173,44 @@ def _fill_border(words: Array, parameters: Array) -> None:
         line[len(line) - BORDER :] = colour
 
 
+@inline
+def _level(word: np.uint32, channel: int) -> np.float32:
+    return np.float32(np.int32(word >> np.uint32(8 * channel) & np.uint32(255)))
+
+
+@inline
+def _blend_channel(taps: Any, channel: int, down: np.float32, across: np.float32) -> np.int32:
+    a, b = _level(taps[0], channel), _level(taps[1], channel)
+    left = a + (_level(taps[2], channel) - a) * down
+    right = b + (_level(taps[3], channel) - b) * down
+    return np.int32(left + (right - left) * across + _HALF)
+
+
 @leaf
 def _blend_colours(
-    words: Array, parameters: Array, cells: Array, parts: Array, line: Array, out: Bytes
+    words: Array, parameters: Array, cells: Array, parts: Array, pairs: Array, out: Bytes
 ) -> None:
+    """Each row's taps are first gathered into `pairs`, so that blending them is vectorised."""
     if parameters[PADDING] == CONSTANT:
         _fill_border(words, parameters)
     size = words.shape[0] - 2 * BORDER, words.shape[1] - 2 * BORDER
-    source, target, stride = flat(words).view(np.uint8), line.view(np.uint8), 4 * words.shape[1]
+    source, pitch = flat(words).view(np.uint8), np.int32(words.shape[1])
     rows, columns, downs, acrosses = cells[0], cells[1], parts[0], parts[1]
+    starts, uppers, lowers = rows.view(np.uint32), pairs[0], pairs[1]
+    above, below = uppers.view(np.uint32), lowers.view(np.uint32)
     for y in range(out.shape[1]):
         _locate(parameters, y, size, False, cells, parts)
-        for x in range(len(line)):
-            at = (rows[x] + BORDER) * stride + 4 * (columns[x] + BORDER)
-            upper, lower = simd.load_floats(source, at, 8), simd.load_floats(source, at + stride, 8)
-            left, right = simd.halves(upper + (lower - upper) * downs[x])
-            simd.store(target, 4 * x, left + (right - left) * acrosses[x])
+        for x in range(len(rows)):
+            rows[x] = (rows[x] + BORDER) * pitch + columns[x] + BORDER
+        for x in range(len(rows)):
+            uppers[x] = simd.load_little(source, 4 * starts[x])
+            lowers[x] = simd.load_little(source, 4 * starts[x] + 4 * pitch)
+        for x in range(len(rows)):
+            taps = above[2 * x], above[2 * x + 1], below[2 * x], below[2 * x + 1]
+            red = _blend_channel(taps, 0, downs[x], acrosses[x])
+            green = _blend_channel(taps, 1, downs[x], acrosses[x])
+            rows[x] = red | green << 8 | _blend_channel(taps, 2, downs[x], acrosses[x]) << 16
         for channel in range(3):
             plane = out[channel, y]
-            for x in range(len(line)):
-                plane[x] = line[x] >> 8 * channel
+            for x in range(len(rows)):
+                plane[x] = starts[x] >> np.uint32(8 * channel)

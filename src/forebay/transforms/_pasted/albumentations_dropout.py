@@ -34,7 +34,7 @@ class CoarseDropout(Step):
     _changes_rasters = True
 
     @property
-    def _needs_rgb_bytes(self) -> bool:  # type: ignore[override]
+    def _needs_rgb_bytes(self) -> bool:
         """A random fill reaches the dtype's white, which a kernel cannot tell for a raster."""
         return isinstance(self.fill, str)
 

@@ -42,7 +42,8 @@ def _whole_numbers(low: float, high: float, draws: Array) -> Array:
 def _odd_sizes(limits: Limits, draws: Array) -> Array:
     """Odd numbers of at least 3. An even limit stands for the next odd number."""
     low, high = (max(limit // 2, 1) for limit in limits)
-    return 2 * _whole_numbers(low, max(low, high), draws) + 1
+    sizes: Array = 2 * _whole_numbers(low, max(low, high), draws) + 1
+    return sizes
 
 
 @dataclass(frozen=True)
@@ -116,7 +117,7 @@ class ToGray(Step):
             raise UsageError(f"it makes {self.num_output_channels} channels")
 
     @property
-    def _needs_rgb_bytes(self) -> bool:  # type: ignore[override]
+    def _needs_rgb_bytes(self) -> bool:
         """The other methods take any number of channels, and do not clip floats."""
         return self.method != "weighted_average"
 
