@@ -128,6 +128,10 @@ def chats():
     return fb.pack([{"input_ids": np.arange(length)} for length in lengths], "chats.fb")
 
 
+def short_chats():
+    return fb.pack([{"input_ids": np.arange(1 + n % 9)} for n in range(2000)], "short.fb")
+
+
 @functools.cache
 def photos():
     sizes = [(300, 300), (240, 400), (400, 240)]
@@ -291,6 +295,7 @@ PACK_JOBS = {
     "balancing many rows": lambda: load(rows(3_000_000, 1), None, 512, weights="balanced"),
     "a table": lambda: load(table(), None, 512, epoch_size=30_000),
     "max_tokens": lambda: load_varying(chats(), max_tokens=8192),
+    "tokens that are all hot": lambda: load_varying(short_chats(), max_tokens=8192),
     "pack_to": lambda: load_varying(chats(), None, 32, pack_to=4096),
     "buckets": lambda: load_varying(photos(), T.ToTensor(), 16, buckets=BUCKETS),
     "padded images": lambda: load_varying(photos(), T.ToTensor(), 16, pad=32),
