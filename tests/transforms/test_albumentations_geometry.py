@@ -10,6 +10,8 @@ from scipy.stats import ks_2samp
 
 import forebay as fb
 from forebay import transforms as T
+from forebay.media.points import Points
+from forebay.media.taps import WINDOW_SIZE
 from forebay.transforms._plan import Plan
 
 A = pytest.importorskip("albumentations")
@@ -160,11 +162,15 @@ def test_each_outcome_is_the_librarys_and_as_likely(step):
     ids=lambda step: type(step).__name__,
 )
 def test_draws_have_the_same_distribution(step):
-    count, recipe = 200, with_points(step, remove_invisible=False)
-    a, b = (
-        np.array([[*np.ravel(r["keypoints"]), *r["mask"].shape] for r in run(recipe, count)])
-        for run in (ours, theirs)
+    count, recipe = 200, A.Compose([step], None, A.KeypointParams("xy", remove_invisible=False))
+    recipe.set_random_seed(0)
+    results = (recipe(image=MASK, keypoints=POINTS) for _ in range(count))
+    a = np.array([[*np.ravel(r["keypoints"]), *r["image"].shape] for r in results])
+    sizes, keys = np.tile(MASK.shape, (count, 1)), np.arange(count, dtype=np.uint64)
+    drawn = (
+        Plan.of(recipe, None).chains[0].head.draw(sizes, keys, [Points.of([POINTS] * count, "")])
     )
+    b = np.hstack([drawn.points[0].values.reshape(count, -1), drawn.geometry[..., WINDOW_SIZE]])
     assert ks_2samp(a.round(2), b.round(2), method="asymp").pvalue.min() > 0.001
 
 

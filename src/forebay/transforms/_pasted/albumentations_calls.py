@@ -39,7 +39,7 @@ def target_of(step: Any, name: Any) -> str:
 
 def users_code(step: Any) -> list[Any]:
     """The user's functions that a transform calls. The library's own code is safe in a copy."""
-    code = []
+    code: list[Any] = []
     for inner in copies.transforms_in(step):
         code += getattr(inner, "custom_apply_fns", {}).values()
         kinds = (k for k in type(inner).__mro__ if not k.__module__.startswith("albumentations."))
