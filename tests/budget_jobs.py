@@ -46,9 +46,9 @@ from forebay import transforms as T
 from forebay._system.arrays import return_freed_thread_memory
 from forebay._system.sizes import parse_size
 from forebay.errors import BudgetError
-from forebay.transforms._draw import Padding
 from forebay.transforms._pasted.albumentations_pixels import MotionBlur
 from forebay.transforms._pasted.albumentations_warps import Affine
+from forebay.transforms._recorded import Padding
 
 BUDGET, AMPLE = 16_000_000, 2_000_000_000
 CROP, CLIP = T.RandomResizedCrop(128), T.RandomClip(8, 2)

@@ -15,8 +15,8 @@ import forebay as fb
 from forebay.errors import UsageError
 from forebay.media import taps
 from forebay.transforms import _operations
-from forebay.transforms._draw import Pixels
 from forebay.transforms._pasted import timm_augment
+from forebay.transforms._recorded import Pixels
 
 timm = pytest.importorskip("timm.data")
 auto = pytest.importorskip("timm.data.auto_augment")

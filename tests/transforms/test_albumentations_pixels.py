@@ -9,8 +9,9 @@ import forebay as fb
 from forebay._keyed import derive
 from forebay.errors import UsageError
 from forebay.media.points import Points
-from forebay.transforms._draw import Draw, OperationList, Pixels
+from forebay.transforms._draw import Draw, OperationList
 from forebay.transforms._pasted.albumentations_pixels import TRANSLATIONS
+from forebay.transforms._recorded import Pixels
 
 A = pytest.importorskip("albumentations")
 

@@ -15,7 +15,7 @@ from forebay.errors import UsageError
 from forebay.media import warp
 from forebay.media.taps import FILTERS, PILLOW_FILTERS
 from forebay.transforms._crops import Cropping
-from forebay.transforms._draw import Fill
+from forebay.transforms._recorded import Fill
 
 FILL = Fill((10, 200, 30), 255)
 TURN, TILT = (0.9, 0.3, -3, -0.3, 0.9, 5, 0, 0), (1.2, 0.1, -4, 0.05, 1.3, -3, 0.004, 0.002)

@@ -8,8 +8,9 @@ from forebay._system.options import check_int, choice
 from forebay.media.taps import FILTERS
 from forebay.transforms import _policies
 from forebay.transforms._crops import Warping, below
-from forebay.transforms._draw import Draw, Fill
+from forebay.transforms._draw import Draw
 from forebay.transforms._operations import FACTORS, MOVES, groups, operate, signs
+from forebay.transforms._recorded import Fill
 from forebay.transforms._step import settle, title
 
 _NAMES = ("Identity", *MOVES, *FACTORS, "Posterize", "Solarize", "AutoContrast", "Equalize")

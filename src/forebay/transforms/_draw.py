@@ -6,7 +6,6 @@ moved once per transform. They are stored in the records, so their moves are def
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -19,6 +18,7 @@ from forebay.media.images import MOST_PIXELS
 from forebay.media.points import Points
 from forebay.media.program import Kernel
 from forebay.media.taps import BOX_SIZE, BOX_START, FILTER, FLIP, RESIZED, WINDOW_SIZE, WINDOW_START
+from forebay.transforms._recorded import Fill, Operation, Padding, Pixels, Resample, Transpose, Warp
 
 Sizes: TypeAlias = Array | tuple[int, int]
 """A height and a width for each sample, or for all. Every pair here is (vertical, horizontal)."""
@@ -29,80 +29,6 @@ Move: TypeAlias = Callable[[Sequence[Points], Array, slice], None]
 # These flags say what a sample's pending resampling includes.
 _FIRST, _MOVED, _RESIZED, _CROPPED_SINCE, _PADDED, _PADDED_BY_CROP = 1, 2, 4, 8, 16, 32
 _NO_LIMITS = np.empty((0, 2), np.int64)
-
-
-@dataclass(frozen=True)
-class Fill:
-    """The colour of what lies outside a image."""
-
-    image: tuple[float, ...] = (0,)
-    mask: float = 0
-
-    @classmethod
-    def of(cls, fill: Any) -> "Fill":
-        """Convert a checked argument. Masks get a single number too, or 0 in place of several."""
-        return fill if isinstance(fill, Fill) else cls(fill, fill[0] if len(fill) == 1 else 0)
-
-
-@dataclass(frozen=True)
-class Padding:
-    """How the area outside a image is filled."""
-
-    mode: str = "constant"
-    fill: Fill = Fill()
-
-
-@dataclass(frozen=True, eq=False)
-class Operation:
-    """Work on some samples, given by their indices."""
-
-    samples: Array
-    sizes: Array
-    """The height and width of each result."""
-
-
-@dataclass(frozen=True, eq=False)
-class Resample(Operation):
-    """A merged crop, resize, flip and padding."""
-
-    geometry: Array
-    padding: Padding
-    mask_filters: Array
-    """For each sample and axis, the nearest filter that a mask has in place of the image's."""
-
-
-@dataclass(frozen=True, eq=False)
-class Warp(Operation):
-    """An affine or projective warp."""
-
-    matrices: Array
-    """Each matrix maps result coordinates to source coordinates."""
-    filter: int
-    fill: Fill
-    padding_mode: str = "constant"
-    """Only OpenCV's filters have other modes."""
-
-
-@dataclass(frozen=True, eq=False)
-class Transpose(Warp):
-    """The warp that swaps rows and columns."""
-
-
-@dataclass(frozen=True, eq=False)
-class Pixels(Operation):
-    """A call of a kernel that changes pixel values."""
-
-    kernel: Kernel
-    parameters: Array
-    step: object
-    takes: Collection[int] | None
-    """The numbers of channels that the kernel can work on, if not all."""
-    per_channel: int
-    """If over 1, the parameters consist of this many equal parts, one for each channel."""
-    channels: int | None
-    floats: bool
-    flow_kernel: Kernel | None
-    on_masks: bool
 
 
 class OperationList:

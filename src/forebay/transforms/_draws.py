@@ -11,10 +11,11 @@ from forebay.media import program16
 from forebay.media.images import BadMediaError
 from forebay.media.points import Points
 from forebay.media.program import Program
-from forebay.transforms._draw import OperationList, Pixels
+from forebay.transforms._draw import OperationList
 from forebay.transforms._fused import Fused
 from forebay.transforms._mirroring import Mirrored
 from forebay.transforms._pasted.tv_tensors import ImageType
+from forebay.transforms._recorded import Pixels
 from forebay.transforms._roles import PixelSource, assemble, changes
 from forebay.transforms._sample import Reserve
 from forebay.transforms._unmarked import move_as_mask, of_size, refuse_unmarked_points

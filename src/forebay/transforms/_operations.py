@@ -13,7 +13,8 @@ from forebay._system.arrays import Array
 from forebay.media import colour, filters, tones
 from forebay.media.program import Kernel
 from forebay.transforms._colours import GREY_OR_RGB
-from forebay.transforms._draw import Draw, Fill, Padding
+from forebay.transforms._draw import Draw
+from forebay.transforms._recorded import Fill, Padding
 
 MOVES = ("ShearX", "ShearY", "TranslateX", "TranslateY", "Rotate")
 FACTORS = ("Brightness", "Color", "Contrast", "Sharpness")

@@ -19,8 +19,8 @@ from forebay.data.spec import Path, Role, Spec
 from forebay.data.stores.token_fields import has_tokens
 from forebay.errors import UsageError
 from forebay.media.images import channels_first
-from forebay.transforms._draw import Fill
 from forebay.transforms._forms import as_numpy, is_tensor
+from forebay.transforms._recorded import Fill
 from forebay.transforms._sample import Sample, Unstacked, leaves, replaced
 from forebay.transforms._unmarked import of_size, title
 

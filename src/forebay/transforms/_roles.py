@@ -12,16 +12,9 @@ from forebay.errors import UsageError
 from forebay.media import geometry, points, program, taps, transposing, warp, warp_opencv
 from forebay.media.program import Kernel, Program
 from forebay.media.work import Inputs
-from forebay.transforms._draw import (
-    Fill,
-    Operation,
-    OperationList,
-    Pixels,
-    Resample,
-    Transpose,
-    Warp,
-)
+from forebay.transforms._draw import OperationList
 from forebay.transforms._floats import Normalize, ToTensor
+from forebay.transforms._recorded import Fill, Operation, Pixels, Resample, Transpose, Warp
 from forebay.transforms._step import name_of
 
 

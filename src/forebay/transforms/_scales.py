@@ -11,7 +11,8 @@ from forebay._system.options import check_int, choice
 from forebay.errors import UsageError
 from forebay.media.taps import PADDING_MODES
 from forebay.transforms._crops import Cropping, Geometric, ToSize, below, margins, short_side_to
-from forebay.transforms._draw import Draw, Fill, Padding
+from forebay.transforms._draw import Draw
+from forebay.transforms._recorded import Fill, Padding
 from forebay.transforms._step import (
     LONGEST_SIDE,
     Shape,

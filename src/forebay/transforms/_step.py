@@ -10,7 +10,8 @@ from forebay._system.arrays import Array
 from forebay._system.options import check_int, choice, real
 from forebay.errors import UsageError
 from forebay.media.taps import PILLOW_FILTERS
-from forebay.transforms._draw import Draw, Fill
+from forebay.transforms._draw import Draw
+from forebay.transforms._recorded import Fill
 
 SizeArgument: TypeAlias = int | Sequence[int]
 

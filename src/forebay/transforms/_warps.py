@@ -9,7 +9,8 @@ from forebay._system.options import real
 from forebay.errors import UsageError
 from forebay.media.points import inverted
 from forebay.transforms._crops import Warping, below
-from forebay.transforms._draw import Draw, Fill
+from forebay.transforms._draw import Draw
+from forebay.transforms._recorded import Fill
 from forebay.transforms._step import Shape, lerp, probability, settle, title
 
 

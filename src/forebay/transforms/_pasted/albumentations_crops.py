@@ -11,7 +11,8 @@ from forebay.errors import UsageError
 from forebay.media import points
 from forebay.transforms import _crops
 from forebay.transforms._crops import Cropping, Geometric, below
-from forebay.transforms._draw import Draw, Fill, Padding
+from forebay.transforms._draw import Draw
+from forebay.transforms._recorded import Fill, Padding
 from forebay.transforms._step import Shape, Step, settle
 from forebay.transforms._turns import RandomRotate90, Turning
 

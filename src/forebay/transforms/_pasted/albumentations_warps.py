@@ -14,8 +14,9 @@ from forebay._system.arrays import Array
 from forebay.errors import UsageError
 from forebay.media.points import inverted
 from forebay.transforms._crops import Cropping, below
-from forebay.transforms._draw import Draw, Padding
+from forebay.transforms._draw import Draw
 from forebay.transforms._pasted.albumentations_crops import filter_of, padding_of
+from forebay.transforms._recorded import Padding
 from forebay.transforms._step import Shape, Step, lerp
 from forebay.transforms._warps import from_square
 

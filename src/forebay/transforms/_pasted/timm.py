@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 from forebay._system.options import check_int, real
 from forebay.errors import UsageError
 from forebay.transforms._crops import RandomResizedCrop
-from forebay.transforms._draw import Fill
 from forebay.transforms._floats import ToTensor, Unchanged
 from forebay.transforms._pasted import timm_augment, timm_crops
 from forebay.transforms._pasted.adapter import Adapter
 from forebay.transforms._pasted.timm_augment import FULL_MAGNITUDE, LEVELS, Hparams, Op
 from forebay.transforms._pasted.torchvision import adapt_filters
 from forebay.transforms._pasted.tv_tensors import ImageType
+from forebay.transforms._recorded import Fill
 from forebay.transforms._step import Step, bounds, checked_fill, title
 
 _OPERATIONS_MODULE = "timm.data.auto_augment"

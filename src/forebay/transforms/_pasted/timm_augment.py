@@ -13,11 +13,12 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay.errors import UsageError
 from forebay.transforms._crops import below
-from forebay.transforms._draw import Draw, Fill
+from forebay.transforms._draw import Draw
 from forebay.transforms._erasing import erase
 from forebay.transforms._mixing import BatchStep, Mix
 from forebay.transforms._operations import FACTORS, MOVES, groups, operate, signs
 from forebay.transforms._pasted.timm_crops import any_filter
+from forebay.transforms._recorded import Fill
 from forebay.transforms._step import Step
 
 FULL_MAGNITUDE = 10

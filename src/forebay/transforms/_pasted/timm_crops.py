@@ -10,7 +10,8 @@ from forebay._system.options import check_int, choice, real
 from forebay.errors import UsageError
 from forebay.media.taps import FILTERS, PADDING_MODES
 from forebay.transforms._crops import Cropping, Geometric, RandomResizedCrop, ToSize, below, central
-from forebay.transforms._draw import Draw, Fill, Padding
+from forebay.transforms._draw import Draw
+from forebay.transforms._recorded import Fill, Padding
 from forebay.transforms._step import (
     LONGEST_SIDE,
     Shape,

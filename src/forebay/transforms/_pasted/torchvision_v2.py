@@ -5,9 +5,9 @@ import numpy as np
 
 from forebay.data.spec import Path
 from forebay.errors import UsageError
-from forebay.transforms._draw import Fill
 from forebay.transforms._pasted import torchvision
 from forebay.transforms._pasted.tv_tensors import TYPE_NAMES, ImageType, full_name, wrap_field
+from forebay.transforms._recorded import Fill
 from forebay.transforms._sample import Sample
 from forebay.transforms._step import checked_fill, settle
 

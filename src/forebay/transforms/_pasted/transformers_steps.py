@@ -10,7 +10,8 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay.media import colour
 from forebay.transforms._crops import short_side_to
-from forebay.transforms._draw import Draw, Padding
+from forebay.transforms._draw import Draw
+from forebay.transforms._recorded import Padding
 from forebay.transforms._step import Shape, Step
 
 
