@@ -92,7 +92,7 @@ class LoaderMemory:
     def take(self, shape: tuple[int, ...], dtype: DTypeLike, capacity: int = 0) -> Array:
         """Return an uninitialised array, in a block that can later hold `capacity` bytes."""
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-        if nbytes < _SMALLEST_BLOCK:
+        if max(nbytes, capacity) < _SMALLEST_BLOCK or not nbytes:
             return np.empty(shape, dtype)
         block, _ = self._blocks.take(max(nbytes, capacity), math.inf)
         return block[:nbytes].view(dtype).reshape(shape)
