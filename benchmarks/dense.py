@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw
 import forebay as fb
 from forebay import transforms as T
 
-WORKERS, BATCH = os.cpu_count(), 8
+WORKERS, BATCH = os.cpu_count(), 4
 PICTURES, SCENES, BANDS = 32, 4, 13
 TIFF_SETTINGS = {"plain": {}, "deflate": {"compression": "zlib", "predictor": True}}
 
@@ -117,7 +117,7 @@ def ours(pack, side):
         return harness.steady_rate(loader, lambda batch: len(batch["image"]), 2)
 
 
-def compare(name, pack, side, readers, **target):
+def compare(name, pack, side, readers, pairs=harness.PAIRS):
     """Report the ratio to the fastest of the peer's `readers`, which one run of each finds."""
     best = readers[0]
     if len(readers) > 1:
@@ -126,9 +126,10 @@ def compare(name, pack, side, readers, **target):
         {
             "ours": lambda: harness.isolated(ours, pack, side),
             "theirs": lambda: harness.isolated(theirs, best),
-        }
+        },
+        pairs,
     )
-    harness.report_ratio(f"{name} ({best})", *figures.values(), **target)
+    harness.report_ratio(f"{name} ({best})", *figures.values(), least=10)
 
 
 def nbytes(paths):
@@ -140,7 +141,7 @@ def lossless():
     fb.pack([{"image": fb.Image(a), "mask": fb.Mask(b)} for a, b in pairs], pack, tiles=True)
     share = nbytes(pack.iterdir()) / sum(map(nbytes, pairs))
     harness.report("Size of tiles over that of the PNGs", share, most=1.05)
-    compare("2048×1024 PNG and mask, crop of 768", pack, 768, ["OpenCV", "Pillow"], least=10)
+    compare("2048×1024 PNG and mask, crop of 768", pack, 768, ["OpenCV", "Pillow"])
 
 
 def rasters():
@@ -149,8 +150,9 @@ def rasters():
     fb.pack([{"image": fb.Raster(path)} for path in files["plain"]], pack)
     share = nbytes(pack.iterdir()) / nbytes(files["deflate"])
     harness.report("Size of tiles over that of deflated TIFFs", share)
-    for kind in TIFF_SETTINGS:
-        compare("13 bands of uint16, crop of 256, beside tifffile", pack, 256, [kind], least=10)
+    name = "13 bands of uint16, crop of 256, beside tifffile"
+    compare(name, pack, 256, ["plain"])
+    compare(name, pack, 256, ["deflate"], pairs=1)  # The peer is too slow here to wait for more.
 
 
 if __name__ == "__main__":

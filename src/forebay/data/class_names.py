@@ -14,6 +14,9 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
+import numpy as np
+
+from forebay._system.arrays import Array
 from forebay.errors import DataError
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
@@ -113,3 +116,20 @@ class Spellings:
                     f"{location}: the label {blank!r} could be a class or a missing label.\n"
                     f"For no label, write -1. If it is a class, {self._remedy}."
                 )
+
+
+def merge_classes(lists: list[list[str]]) -> tuple[list[str], list[Array]]:
+    """Merge lists of class names. Also return each list's new class numbers, followed by -1.
+
+    Two classes of one list that share a name, as ImageNet's cranes do, stay two.
+    """
+    numbers: dict[tuple[str, int], int] = {}
+    renumbered = []
+    for names in lists:
+        seen: dict[str, int] = {}
+        merged = []
+        for name in names:
+            seen[name] = seen.get(name, 0) + 1
+            merged.append(numbers.setdefault((name, seen[name]), len(numbers)))
+        renumbered.append(np.array([*merged, -1], np.int64))
+    return [name for name, _ in numbers], renumbered

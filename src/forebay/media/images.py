@@ -141,7 +141,7 @@ def pillow_numbers(image: Image.Image) -> Array:
     return np.array(image, np.uint8) if image.mode in ("P", "1") else pillow_array(image)
 
 
-def header_of(file: bytes) -> Image.Image:
+def header_of(file: bytes) -> ImageFile.ImageFile:
     """A Pillow image that has the file's mode, size and format, and whose pixels are not read."""
     with _opened(file) as image:
         return image

@@ -15,12 +15,13 @@ class Spilled:
     """Bytes that move to a file with no name in `folder`, once there are many of them."""
 
     def __init__(self, parts: Iterable[bytes], folder: Path | None) -> None:
-        self._file = file = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY, dir=folder)  # noqa: SIM115
+        place = folder or Path(tempfile.gettempdir())
+        self._file = file = tempfile.SpooledTemporaryFile(_MOST_IN_MEMORY, dir=str(place))  # noqa: SIM115
         weakref.finalize(self, file.close)
         self.edges = [0]
         """Where each part starts, and where the last one stops."""
         for part in parts:
-            with writing(folder or Path(tempfile.gettempdir())):
+            with writing(place):
                 self.edges.append(self.edges[-1] + file.write(part))
 
     def __len__(self) -> int:

@@ -15,6 +15,7 @@ from forebay._system.arrays import Array, Bytes
 from forebay._system.reading import PAGE
 from forebay._system.sizes import KIB, round_up
 from forebay._system.terminal import count
+from forebay.data.class_names import merge_classes
 from forebay.data.codecs.attached import AttachedCodec
 from forebay.data.codecs.joined import (
     JoinedAttachedCodec,
@@ -86,7 +87,7 @@ class Concat(Store):
         self.parts, self.attached = parts, attached
         self._stores = stores = [part.store for part in parts]
         self.numbering = Numbering([part.size for part in parts], [part.rows for part in parts])
-        self.classes, self._renumbered = _merged([store.classes for store in stores])
+        self.classes, self._renumbered = merge_classes([store.classes for store in stores])
         self.path, self.spec, self.table = stores[0].path, stores[0].spec, table_of(stores[0])
         self.codecs = list(map(self._codec, self.spec.fields))
         facts = [part.identity for part in parts]
@@ -336,20 +337,3 @@ def _names(store: Store) -> list[str]:
 def _holder_key(store: Store) -> tuple[str, str, int]:
     """Return a key that is equal for a pack that was opened twice."""
     return str(store.path), store.identity, store.disk_cache_bytes
-
-
-def _merged(lists: list[list[str]]) -> tuple[list[str], list[Array]]:
-    """Merge lists of class names. Also return each list's new class numbers, followed by -1.
-
-    Two classes of one list that share a name, as ImageNet's cranes do, stay two.
-    """
-    numbers: dict[tuple[str, int], int] = {}
-    renumbered = []
-    for names in lists:
-        seen: dict[str, int] = {}
-        merged = []
-        for name in names:
-            seen[name] = seen.get(name, 0) + 1
-            merged.append(numbers.setdefault((name, seen[name]), len(numbers)))
-        renumbered.append(np.array([*merged, -1], np.int64))
-    return [name for name, _ in numbers], renumbered

@@ -30,7 +30,8 @@ def outer_boxes(boxes: Array) -> Array:
 def sides_of(boxes: Array) -> Array:
     """The N×2 heights and widths of `outer_boxes`."""
     outer = outer_boxes(boxes)
-    return np.maximum(outer[:, 2:] - outer[:, :2], 1)
+    sides: Array = np.maximum(outer[:, 2:] - outer[:, :2], 1)
+    return sides
 
 
 class TileReads:
@@ -68,7 +69,8 @@ class TileReads:
         lengths = np.hstack([chosen.stops - chosen.starts, tiles[:, 1] - tiles[:, 0]])
         nbytes = lengths.sum(axis=1) + PIECE_GAP * np.count_nonzero(lengths, axis=1)
         tiles[np.minimum(nbytes, self._store.extents(indices).lengths) > self.longest_read] = 0
-        starts, stops = (np.hstack([chosen[1 + side], tiles[:, side]]) for side in (0, 1))
+        starts = np.hstack([chosen.starts, tiles[:, 0]])
+        stops = np.hstack([chosen.stops, tiles[:, 1]])
         return ChosenFrames(chosen.frames, starts, stops)
 
     def _extents(self, indices: Array, keys: Array, draws: DrawnViews | None) -> Array:

@@ -8,7 +8,7 @@ differences straight into the box.
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import zstandard
@@ -57,7 +57,7 @@ def decode_box(grid: Grid, edges: Array, read: Read, top: int, left: int, out: A
         frames, places = zip(*group, strict=True)
         sizes = [height * width * grid.pixel_bytes for _, _, height, width in places]
         try:
-            inflated = _zstd.inflate_all(list(frames), np.array(sizes, np.uint64).tobytes())
+            inflated: Any = _zstd.inflate_all(list(frames), np.array(sizes, np.uint64).tobytes())
         except (zstandard.ZstdError, ValueError):
             raise BadMediaError("is damaged: a tile does not match its checksum") from None
         contents = [np.frombuffer(inflated[at], np.uint8, size) for at, size in enumerate(sizes)]

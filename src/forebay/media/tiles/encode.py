@@ -30,7 +30,7 @@ def encode(grid: Grid, strips: Iterable[Array]) -> Iterator[bytes]:
     for row in _rows_of_tiles(grid, strips):
         for left in range(0, grid.width, grid.side):
             planes = _byte_planes(grid, row[:, left : left + grid.side])
-            frame, parts = compressor.compressobj(planes.size), []
+            frame, parts = compressor.compressobj(planes.size), list[bytes]()
             for plane in planes[:-1]:  # Each gets a block, and so a Huffman code, of its own.
                 parts += frame.compress(plane.data), frame.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
             yield b"".join([*parts, frame.compress(planes[-1].data), frame.flush()])

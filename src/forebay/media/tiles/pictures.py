@@ -8,7 +8,7 @@ import io
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageFile
 
 from forebay._system.arrays import Array
 from forebay.media import image_content, images
@@ -26,7 +26,7 @@ class Picture(NamedTuple):
     palette: bytes = b""
 
 
-def _lossless_header(data: bytes, modes: tuple[str, ...]) -> Image.Image | None:
+def _lossless_header(data: bytes, modes: tuple[str, ...]) -> ImageFile.ImageFile | None:
     if data.startswith(b"\xff\xd8") or (header := images.header_of(data)).mode not in modes:
         return None
     if header.format == "WEBP":
