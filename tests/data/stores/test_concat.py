@@ -225,9 +225,9 @@ def test_vectors_of_targets_must_have_the_same_names(tmp_path):
 
 
 def test_classes_of_one_part_that_share_a_name_stay_apart():
-    from forebay.data.stores.concat import _merged
+    from forebay.data.class_names import merge_classes
 
-    names, (_, second) = _merged([["crane", "hen", "crane"], ["hen", "crane", "crane"]])
+    names, (_, second) = merge_classes([["crane", "hen", "crane"], ["hen", "crane", "crane"]])
     assert (names, second.tolist()) == (["crane", "hen", "crane"], [1, 0, 2, -1])
 
 
