@@ -64,19 +64,24 @@ class StoredImage:
 
 
 def prepare(
-    data: bytes, resize: Resize, rotate: bool, turn: Turn = contextlib.nullcontext
+    data: bytes,
+    resize: Resize,
+    rotate: bool,
+    turn: Turn = contextlib.nullcontext,
+    lossless: bool = False,
 ) -> StoredImage:
     """Check that an image decodes, measure it, and index it if it is a plain JPEG.
 
     Pixels are in memory only inside the context `turn(data)`, which lets the caller limit memory.
+    A resized image becomes a JPEG, or with `lossless` a PNG.
     """
     suffix = ""
     if not _is_jpeg(data) or resize is not None:
         with turn(data):
             if shown := _as_shown(data, rotate):
                 data, suffix = as_png(np.asarray(shown)), "png"
-            if resize is not None and (smaller := _resized(data, resize, rotate)):
-                data, suffix = smaller, "jpg"
+            if resize is not None and (smaller := _resized(data, resize, rotate, lossless)):
+                data, suffix = smaller, "png" if lossless else "jpg"
     jpeg = header.parse(data)
     if jpeg and not (rotate and orientation(data) != 1):
         _check_pixels(jpeg.height, jpeg.width)
@@ -319,13 +324,24 @@ def _rgb(image: Image.Image, scratch: Bytes | None, turn: int = 1) -> Bytes:
     return pixels
 
 
-def _resized(data: bytes, resize: int | tuple[int, int], rotate: bool) -> bytes | None:
-    """A JPEG of the given size or short side, or `None` if the image can stay as it is."""
+def _resized(
+    data: bytes, resize: int | tuple[int, int], rotate: bool, lossless: bool
+) -> bytes | None:
+    """A file of the given size or short side, or `None` if the image can stay as it is."""
     if isinstance(resize, int) and min(measure(as_array(data))) <= resize:
         return None
     pixels = decode(as_array(data), rotate, strict=True)
     size = resized_size(pixels.shape[:2], resize)
-    return None if size == pixels.shape[:2] else as_jpeg(pixels, size)
+    if size == pixels.shape[:2]:
+        return None
+    if not lossless:
+        return as_jpeg(pixels, size)
+    is_grey = header_of(data).mode in ("1", "L", "LA")
+    return as_png(np.asarray(_scaled(pixels[..., 0] if is_grey else pixels, size)))
+
+
+def _scaled(pixels: Bytes, size: tuple[int, int]) -> Image.Image:
+    return Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BILINEAR)
 
 
 def resized_size(size: tuple[int, ...], resize: Resize) -> tuple[int, int]:
@@ -339,8 +355,7 @@ def resized_size(size: tuple[int, ...], resize: Resize) -> tuple[int, int]:
 def as_jpeg(pixels: Bytes, size: tuple[int, int]) -> bytes:
     if max(size) > 65_500:
         raise BadMediaError("is too long for a JPEG, even when resized")
-    image = Image.fromarray(pixels).resize(size[::-1], Image.Resampling.BILINEAR)
-    image.save(buffer := io.BytesIO(), "JPEG", quality=_RESIZED_QUALITY)
+    _scaled(pixels, size).save(buffer := io.BytesIO(), "JPEG", quality=_RESIZED_QUALITY)
     return buffer.getvalue()
 
 

@@ -1,9 +1,11 @@
 """`resize=` moves a sample's annotations and rasters with its image."""
 
 import json
+import tarfile
 
 import numpy as np
 import pytest
+import tifffile
 from numpy.testing import assert_allclose, assert_array_equal
 from PIL import Image
 
@@ -43,6 +45,42 @@ def test_every_field_follows_the_image(tmp_path, resize, size, as_source):
     assert_allclose(found["boxes"], [[6 * x, 4 * y, 30 * x, 20 * y]], 1e-6)
     assert_allclose(found["points"], [[[30 * x, 10 * y], [np.nan, np.nan]]], 1e-6)
     assert_array_equal(found["depth"], np.full(size, -7, np.int16), strict=True)
+
+
+@pytest.mark.parametrize("kind", ["list", "iterator", "folder", "tar"])
+def test_with_tiles_a_resized_image_stays_lossless(tmp_path, kind):
+    colours = Image.fromarray(np.random.default_rng(0).integers(0, 256, (40, 60, 3), np.uint8))
+    pictures = {"0.png": colours, "1.bmp": colours.convert("L"), "2.jpg": colours}
+    (folder := tmp_path / "images/cat").mkdir(parents=True)
+    with tarfile.open(tmp_path / "a.tar", "w") as tar:
+        for name, picture in pictures.items():
+            picture.save(folder / name)
+            tar.add(folder / name, name)
+    samples = [(fb.Image(folder / name), 0) for name in pictures]
+    sources = {"list": samples, "iterator": iter(samples), "folder": folder.parent}
+    options = {"labels": dict.fromkeys(pictures, 0)} if kind == "tar" else {}
+    source = sources.get(kind, tmp_path / "a.tar")
+    data = fb.pack(source, tmp_path / "d.fb", resize=20, tiles=True, **options)
+    for index, name in enumerate(["0.png", "1.bmp"]):
+        wanted = pictures[name].convert("RGB").resize((30, 20), Image.Resampling.BILINEAR)
+        assert_array_equal(data[index][0], wanted)
+    stored = b"".join(path.read_bytes() for path in (tmp_path / "d.fb").glob("*.tar"))
+    assert stored.count(b"JFIF") == 1
+
+
+@pytest.mark.parametrize("gap", [np.nan, np.inf, np.int16(-9999)])
+@pytest.mark.parametrize("size", [(12, 10), (36, 15), (108, 90)])
+def test_a_gap_spreads_no_further_than_the_filter_reaches(tmp_path, monkeypatch, gap, size):
+    monkeypatch.setattr(resizing, "_STRIP_BYTES", 2000)
+    values = np.full((36, 30), 7, getattr(gap, "dtype", np.float32))
+    values[16, 13] = gap
+    tifffile.imwrite(path := tmp_path / "a.tif", values, extratags=[(42113, "s", 0, "-9999")])
+    found = fb.pack([(fb.Raster(path), 0)], tmp_path / "d.fb", resize=size)[0][0]
+    rows, columns = (
+        abs((2 * np.arange(after) + 1) * before - (2 * at + 1) * after) < 2 * max(before, after)
+        for at, before, after in zip((16, 13), values.shape, size, strict=True)
+    )
+    assert_allclose(found, np.where(np.outer(rows, columns), gap, 7), 1e-6)
 
 
 def test_a_frame_of_flow_is_scaled(tmp_path):

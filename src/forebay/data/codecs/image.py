@@ -52,7 +52,7 @@ class ImageCodec(PictureCodec):
 
     @classmethod
     def prepare(cls, field: Field, data: bytes, resize: Resize) -> StoredImage:
-        return prepare_image(data, resize, field.exif_rotate)
+        return prepare_image(data, resize, field.exif_rotate, field.tiled)
 
     def value(self, index: int, record: Bytes) -> Bytes:
         return images.decode(self.member(index, record), self.field.exif_rotate)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from forebay.media import images
 from forebay.media.images import Resize, StoredImage
+from forebay.media.tiles.pictures import is_lossless
 from forebay.memory.budget import as_budget
 from forebay.memory.turns import Turns
 
@@ -27,5 +28,7 @@ def turn_to_decode(data: bytes) -> Iterator[None]:
         _turns().let_go()
 
 
-def prepare_image(data: bytes, resize: Resize, rotate: bool) -> StoredImage:
-    return images.prepare(data, resize, rotate, turn_to_decode)
+def prepare_image(data: bytes, resize: Resize, rotate: bool, tiled: bool = False) -> StoredImage:
+    """In a `tiled` field, a lossless image stays so when it is resized, and can become tiles."""
+    lossless = tiled and resize is not None and is_lossless(data)
+    return images.prepare(data, resize, rotate, turn_to_decode, lossless)

@@ -19,6 +19,7 @@ from forebay.media.images import BadMediaError, Resize
 from forebay.media.rasters.reader import RasterReader
 
 Size: TypeAlias = tuple[int, int]
+_Box: TypeAlias = tuple[float, float, float, float]
 
 _STRIP_BYTES = 16 * MIB
 
@@ -124,7 +125,25 @@ def _strip(reader: RasterReader, size: Size, top: int, bottom: int) -> Array:
     box = 0, top * scale - first, width, min(bottom * scale, height) - first
     strip = np.empty((bottom - top, size[1], bands), reader.dtype)
     for band in range(bands):
-        plane = Image.fromarray(rows[..., band].astype(np.float32))
-        blended = np.asarray(plane.resize((size[1], bottom - top), Image.Resampling.BILINEAR, box))
+        blended = _blended(rows[..., band], strip.shape[:2], box, reader.nodata)
         strip[..., band] = blended if strip.dtype.kind == "f" else np.rint(blended)
     return strip
+
+
+def _blended(plane: Array, size: Size, box: _Box, nodata: float | None) -> Array:
+    """Resize a band. A pixel that draws on a value that is no measurement takes that value."""
+
+    def filtered(values: Array) -> Array:
+        image = Image.fromarray(values.astype(np.float32))
+        return np.array(image.resize(size[::-1], Image.Resampling.BILINEAR, box))
+
+    is_known = np.isfinite(plane)
+    if nodata is not None:
+        is_known &= plane != nodata
+    if is_known.all():
+        return filtered(plane)
+    # Pillow also multiplies neighbours by a weight of zero, which would carry NaN too far.
+    blended = filtered(np.where(is_known, plane, 0))
+    for value in np.unique(plane[~is_known]):
+        blended[filtered(np.isnan(plane) if np.isnan(value) else plane == value) > 0] = value
+    return blended

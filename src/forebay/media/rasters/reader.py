@@ -23,6 +23,8 @@ class RasterReader:
     dtype: np.dtype[Any]
     read: Callable[[int, int], Array]
     """As `rows`, in any byte order."""
+    nodata: float | None = None
+    """The value that the file declares to mean "no data"."""
 
     def __post_init__(self) -> None:
         if self.dtype.name not in DTYPES:

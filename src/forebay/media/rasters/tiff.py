@@ -19,6 +19,7 @@ from forebay.media.images import BadMediaError
 from forebay.media.rasters.reader import RasterReader
 
 _FEW_BANDS = 32
+_GDAL_NODATA = 42113
 
 
 @contextlib.contextmanager
@@ -69,12 +70,13 @@ def _reader(tiff: Any) -> RasterReader:
             "describes more pages than it lists, so it is cut short or was saved in ImageJ's way "
             "for very large stacks; save it again as a BigTIFF"
         )
+    nodata = _declared_nodata(found[0])
     if _has_a_page_a_row(tiff, tuple(stated), (len(pages), height, width)):
 
         def read_pages(top: int, bottom: int) -> Array:
             return np.stack([page.whole()[..., 0] for page in pages[top:bottom]])
 
-        return RasterReader((len(pages), height, width), dtype, read_pages)
+        return RasterReader((len(pages), height, width), dtype, read_pages, nodata)
 
     def read(top: int, bottom: int) -> Array:
         planes, first = np.empty((bands, bottom - top, width), dtype), 0
@@ -83,7 +85,16 @@ def _reader(tiff: Any) -> RasterReader:
             first += page.bands
         return planes.transpose(1, 2, 0)
 
-    return RasterReader((height, width, bands), dtype, read)
+    return RasterReader((height, width, bands), dtype, read, nodata)
+
+
+def _declared_nodata(page: Any) -> float | None:
+    try:
+        value = float(str(page.tags.valueof(_GDAL_NODATA)).replace(",", "."))
+    except ValueError:
+        return None
+    with np.errstate(over="ignore"):  # The text may have more digits than the pixels hold.
+        return float(np.float32(value))
 
 
 def _has_a_page_a_row(tiff: Any, stated: tuple[int, ...], shape: tuple[int, int, int]) -> bool:

@@ -40,6 +40,10 @@ def _image_header(data: bytes) -> Image.Image | None:
     return None if header is None or image_content.is_deep(header, data[:32]) else header
 
 
+def is_lossless(data: bytes) -> bool:
+    return _lossless_header(data, _MASK_MODES) is not None
+
+
 def image_suits_tiles(data: bytes) -> bool:
     return _image_header(data) is not None
 

@@ -58,6 +58,6 @@ class ImageFolder(FolderSource):
             LabelCodec.add(record, self.listing.labels[index])
             return
         data = source_bytes(self._root / key, in_place=self.listing.in_place)
-        image = prepare_image(data, self._options.resize, self._options.upright)
-        add_picture(record, self.spec.fields[0], suffix_of(key), image)
+        image = prepare_image(data, self._options.resize, self._options.upright, field.tiled)
+        add_picture(record, field, suffix_of(key), image)
         LabelCodec.add(record, self.listing.labels[index])

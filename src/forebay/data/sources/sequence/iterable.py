@@ -98,7 +98,9 @@ class ReadOnce:
         try:
             for name, value in sample.fields.items():
                 if issubclass(value.codec, PictureCodec):
-                    field = value.codec.new_field(name, exif_rotate=rotate)
+                    field = value.codec.new_field(
+                        name, exif_rotate=rotate, tiled=self._options.tiles
+                    )
                     stored = prepare(field, value, value.content.source, resize)
                     sample.fields[name] = value._replace(stored=stored)
         except BadMediaError as problem:

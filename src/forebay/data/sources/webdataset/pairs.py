@@ -13,7 +13,7 @@ from forebay._system.remote import Location
 from forebay._system.terminal import count, some, tell, warn
 from forebay.data import labels, split_names
 from forebay.data.codecs.catalogue import add_picture
-from forebay.data.codecs.preparing import prepare_image
+from forebay.data.codecs.image import ImageCodec
 from forebay.data.codecs.record import Record, check_size
 from forebay.data.sources.in_place import in_tars, source_bytes
 from forebay.data.sources.listing import Listing
@@ -74,8 +74,9 @@ class WebDataset:
             elif first_suffix not in IMAGE_SUFFIXES:
                 raise BadMediaError("has no image beside it")
             else:
-                image = prepare_image(data, self._options.resize, self._options.upright)
-                add_picture(record, self.spec.fields[0], first_suffix, image)
+                field = self.spec.fields[0]
+                image = ImageCodec.prepare(field, data, self._options.resize)
+                add_picture(record, field, first_suffix, image)
         if self._lost_label[index]:
             raise BadMediaError("has no .cls member, though other samples have one")
 
