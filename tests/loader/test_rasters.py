@@ -61,6 +61,13 @@ def test_a_resize_is_pillows_on_floats_rounded_and_clipped(load, dtype, interpol
     assert np.abs(x[0] - np.clip(expected, limits.min, limits.max)).max() < 0.55
 
 
+def test_a_resize_keeps_nan_from_pixels_that_give_it_no_weight(load):
+    scene = np.ones((36, 30), np.float32)
+    scene[16, 13] = np.nan  # At the very centre of one new pixel.
+    x, _ = load([(fb.Raster(scene), 0)], [T.Resize((12, 10))])
+    assert np.argwhere(np.isnan(x[0, 0])).tolist() == [[5, 4]]
+
+
 def test_a_warp_is_pillows_on_floats_rounded(load):
     scene = bits((20, 24, 2))
     x, _ = load([(fb.Raster(scene), 0)], [T.RandomRotation((20, 20), interpolation="bilinear")])

@@ -330,7 +330,8 @@ def blend_across(row: Array, starts: Array, counts: Array, weights: Array, out: 
     for x in range(len(out)):
         total = np.float32(0)
         for tap in range(counts[x]):
-            total += weights[x, tap] * row[np.uintp(starts[x] + tap)]
+            if out.itemsize == 1 or weights[x, tap] != 0:  # Zero times NaN would spread it.
+                total += weights[x, tap] * row[np.uintp(starts[x] + tap)]
         out[x] = _to_byte(total) if out.itemsize == 1 else total
 
 
@@ -345,6 +346,8 @@ def resample_planes(planes: Array, geometry: Array, padding: int, out: Array) ->
             row[:] = 0
             for tap in range(row_counts[y]):
                 line, weight = planes[channel, row_starts[y] + tap], row_weights[y, tap]
+                if weight == 0:
+                    continue
                 for x in range(len(row)):
                     row[x] += weight * np.float32(line[x])
             blend_across(row, starts, counts, weights, out[channel, y])
