@@ -145,6 +145,43 @@ def test_an_unmarked_image_of_16_bits_gets_the_librarys_colours():
     assert np.array_equal(batch["image"][0].transpose(1, 2, 0), recipe(image=image)["image"])
 
 
+def planar(array, **_):
+    return array.transpose(2, 0, 1).astype(np.float32)
+
+
+def with_last_axis(mask, **_):
+    return mask[..., None]
+
+
+def thirds(mask, **_):
+    return mask / np.float32(3)
+
+
+def test_a_lambda_chooses_the_layout_of_an_image_and_the_dtype_of_a_mask(pack):
+    recipe = A.Compose([A.CenterCrop(16, 20), A.Lambda(image=planar, mask=thirds)])
+    wanted = recipe(image=IMAGE, mask=MASK)
+    for data in (pack, [{"image": IMAGE, "mask": MASK}], [(IMAGE, MASK)]):
+        batch = load(data, recipe)
+        image, mask = (batch["image"], batch["mask"]) if isinstance(batch, dict) else batch
+        assert np.array_equal(image[0], wanted["image"])
+        assert np.array_equal(mask[0], wanted["mask"])
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        A.CoarseDropout((1, 1), (24, 24), (32, 32), fill_mask=9, p=1),
+        as_is(A.CoarseDropout((1, 1), (24, 24), (32, 32), fill_mask=9, p=1)),
+        A.PixelDropout(1, mask_drop_value=9, p=1),
+    ],
+    ids=["translated", "as it is", "pixels"],
+)
+def test_a_dropout_fills_an_unmarked_mask(step):
+    _, mask = load([(IMAGE, MASK)], A.Compose([step]))
+    assert (mask == 9).all()
+    assert (load([{"image": IMAGE, "mask": MASK}], A.Compose([step]))["mask"] == 9).all()
+
+
 def random_recipe(**options):
     slow = A.OneOf([A.GridDistortion(), A.CLAHE(), A.RandomRotate90()], p=0.9)
     steps = [A.RandomResizedCrop((16, 16)), slow, A.SomeOf([A.ChannelShuffle(), A.Sharpen()])]
@@ -182,6 +219,7 @@ def test_only_a_users_own_state_keeps_calls_off_threads(pack):
     [
         (A.Compose([A.D4()], A.BboxParams("coco", ["kinds"])), "label_fields has 'kinds'"),
         (A.Compose([A.D4()], keypoint_params=A.KeypointParams("xys")), "only x and y"),
+        (A.Lambda(mask=with_last_axis), "changes the axes of the mask"),
         (A.ReplayCompose([A.D4()]), "ReplayCompose"),
         ([A.Compose([A.D4()], A.BboxParams("yolo")), T.Resize(8)], "another format"),
     ],

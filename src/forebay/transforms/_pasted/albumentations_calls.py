@@ -26,7 +26,7 @@ from forebay.transforms._unmarked import move_as_mask, of_size, refuse_unmarked_
 
 _POINTS = ("bboxes", "keypoints")
 _TARGETS = ("image", "images", "mask", "masks", *_POINTS, "volume", "mask3d")
-_KEYPOINT_COLUMNS = 5
+_KEYPOINT_COLUMNS, _RGBA = 5, 4
 # OpenCV takes none of these.
 _NARROWER = {"bool": np.uint8, "int64": np.int32, "uint32": np.int32, "uint64": np.int32}
 
@@ -94,6 +94,15 @@ def _narrowed(mask: Array) -> Array:
     return mask.astype(_NARROWER.get(mask.dtype.name, mask.dtype))
 
 
+def _as_planes(image: Array, before: Array, *, is_users: bool) -> Array:
+    """Put the channels of a result first, unless the user's code has already done that."""
+    if image.ndim < before.ndim:
+        return np.expand_dims(image, -3)
+    first, channels, last = image.shape[-3], before.shape[-3], image.shape[-1]
+    is_planar = is_users and last != channels and (first == channels or first < last > _RGBA)
+    return image if is_planar else np.moveaxis(image, -1, -3)
+
+
 def _numbered(rows: Array) -> Array:
     return np.column_stack([rows, np.arange(len(rows))]).astype(np.float32)
 
@@ -120,6 +129,7 @@ class _Call:
         self.rasters: list[str] = []
         self.finish = rules.Finish.of(step.processors.values())
         self.is_outermost = rules.has_rules(step)
+        self.is_users = bool(users_code(step))
 
     def _add(self, target: str, value: Array) -> str:
         name = f"{target} {len(self.data)}" if target in self.data else target
@@ -172,17 +182,26 @@ class _Call:
                 rows, processor = _numbered(self._given_rows(name)), self.step.processors[target]
                 self.data[name] = processor.check_and_convert(rows, _shape(size), "to")
 
+    def _widened(self, mask: Array, before: Array) -> Array:
+        """Give a mask its dtype again, unless the user's code has chosen another."""
+        is_chosen = self.is_users and mask.dtype != _NARROWER.get(before.dtype.name, before.dtype)
+        return mask if is_chosen else mask.astype(before.dtype)
+
     def take_pictures(self, results: Mapping[str, Any]) -> tuple[int, ...]:
         """Give the sample its images and masks, and return the size of the first."""
         sizes = []
         for name, (path, before) in self.pictures.items():
             value = as_numpy(results[name])
             if self.targets[name].startswith("image"):
-                has_channels = value.ndim == before.ndim
-                value = np.moveaxis(value if has_channels else value[..., None], -1, -3)
+                value = _as_planes(value, before, is_users=self.is_users)
+            elif value.ndim != min(before.ndim, 3):
+                raise UsageError(
+                    f"{type(self.step).__name__} changes the axes of the mask {title(path)}.\n"
+                    "Change them in the batch, or give the mask unmarked, as 'mask' in a dict."
+                )
             else:
-                value = value if before.size else value[:0]
-                value = value.reshape(*before.shape[:-2], *value.shape[-2:]).astype(before.dtype)
+                value = self._widened(value if before.size else value[:0], before)
+                value = value.reshape(*before.shape[:-2], *value.shape[-2:])
             sizes.append(value.shape[-2:])
             if path in self.sample.fields:
                 self.sample.values[path] = np.ascontiguousarray(value)
@@ -229,7 +248,7 @@ class _Call:
         for name, target in self.unmarked.items():
             value = results[name]
             if target == "mask":
-                value = as_numpy(value).astype(as_numpy(self.given[name]).dtype)
+                value = self._widened(as_numpy(value), as_numpy(self.given[name]))
             elif target in _POINTS:
                 before, processor = self._given_rows(name), self.step.processors[target]
                 rows, value = processor.filter(value, _shape(size)), before[:0]
@@ -290,7 +309,7 @@ def run(step: Any, sample: Sample, key: Array) -> None:
         call.add_mask(path, as_numpy(laid_out(sample.values[path])))
     for path in [*sample.paths(Role.KEYPOINTS), *sample.paths(Role.BOXES)]:
         call.add_points(path, image.shape[-2:])
-    if any(copies.moves(type(inner)) for inner in copies.transforms_in(step)):
+    if any(map(copies.changes_masks, copies.transforms_in(step))):
         _add_unmarked_masks(call, image)
     _refuse_what_cannot_run(step, call)
     call.convert_unmarked(image.shape[-2:])

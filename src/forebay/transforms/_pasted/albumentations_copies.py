@@ -28,6 +28,14 @@ def moves(kind: type) -> bool:
     return "ToTensorV2" not in names and names.isdisjoint(_IN_PLACE)
 
 
+def changes_masks(step: Any) -> bool:
+    """Whether a transform that has no contents may move a mask or change its values."""
+    function = getattr(step, "custom_apply_fns", {}).get("mask")
+    is_given = function and not getattr(function, "__module__", "").startswith("albumentations.")
+    fills = (getattr(step, name, None) is not None for name in ("fill_mask", "mask_drop_value"))
+    return bool(moves(type(step)) or is_given or any(fills) or is_a(step, "MaskDropout"))
+
+
 def transforms_in(step: Any) -> Iterator[Any]:
     """Yield the transforms that have no contents, however deeply they are nested."""
     if is_a(step, "BaseCompose"):

@@ -38,6 +38,11 @@ class CoarseDropout(Step):
         """A random fill reaches the dtype's white, which a kernel cannot tell for a raster."""
         return isinstance(self.fill, str)
 
+    @property
+    def _moves(self) -> bool:
+        """Unmarked masks are looked for only beside a transform that moves pixels."""
+        return self.fill_mask is not None
+
     @classmethod
     def of(cls, original: Any) -> Self:
         fill = original.fill
