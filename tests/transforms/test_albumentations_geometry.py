@@ -250,3 +250,10 @@ def test_letterbox_fits_and_centres():
     assert np.abs(result["image"].transpose(1, 2, 0) - wanted.astype(int)).max() <= 1
     assert np.array_equal(np.flatnonzero(result["mask"][:, 0] != 255), range(11, 29))
     assert np.allclose(result["b"], BOXES[:2] / 2 + (0, 11, 0, 11))
+
+
+def test_a_grey_letterbox_adds_no_class_to_a_mask():
+    sample = {"image": fb.Image(IMAGE), "mask": fb.Mask(MASK)}
+    result = Plan.of(T.Letterbox(50, 114), None).apply(sample, np.zeros(1, np.uint64))
+    assert (result["image"][:, :6] == 114).all()
+    assert np.array_equal(result["mask"], np.pad(MASK, ((6, 7), (0, 0))))

@@ -92,8 +92,9 @@ class RandomZoomOut(Cropping):
 class Letterbox(ToSize):
     """Resize the image to just fit into `size`, keeping its shape, and centre it there.
 
-    The bars beside it have the colour `fill`, which is as for `RandomCrop`. Of an odd number of
-    spare pixels, the last is at the bottom or the right. `interpolation` is as for `Resize`.
+    The bars beside it have the colour `fill`, a number or one for each channel. In masks they are
+    0, unless `fill` is a dict such as `{fb.Image: 114, fb.Mask: 255}`. Of an odd number of spare
+    pixels, the last is at the bottom or the right. `interpolation` is as for `Resize`.
     """
 
     fill: Any = 0
@@ -108,7 +109,8 @@ class Letterbox(ToSize):
         fit = (self.size / draw.sizes).min(axis=1, keepdims=True)
         sizes = np.maximum(np.rint(draw.sizes * fit).astype(np.int64), 1)
         draw.resize(sizes, self.interpolation, self._mask_filter)
-        draw.pad((self.size - sizes) // 2, self.size, Padding(fill=Fill.of(self.fill)))
+        fill = self.fill if isinstance(self.fill, Fill) else Fill(self.fill)
+        draw.pad((self.size - sizes) // 2, self.size, Padding(fill=fill))
 
 
 class _Rescaling(Geometric):
