@@ -87,9 +87,9 @@ def _of_png(data: bytes) -> RasterReader:
 
         return RasterReader(shape, np.dtype(np.uint16 if file.depth == 16 else np.uint8), read)
     image = images.header_of(data)
-    if image_content.has_pages(image):  # type: ignore[arg-type]
+    if image_content.has_pages(image):
         raise BadMediaError("is an animated PNG; give its frames as bands of an array")
-    if image_content.is_deep(image, data[:32]) and not image.mode.startswith("I"):  # type: ignore[arg-type]
+    if image_content.is_deep(image, data[:32]) and not image.mode.startswith("I"):
         raise BadMediaError(
             "is a PNG with several channels of 16 bits that is interlaced, damaged or very "
             "large; save it as a TIFF"
