@@ -247,12 +247,12 @@ def pooled_weights():
     return functools.partial(train, weights=True)
 
 
-def svm(count, width, classes=2, density=1, mapped=False, **options):
+def svm(count, width, classes=2, density=1, mapped=False, noise=1 / 3, **options):
     random, y = np.random.default_rng(0), np.arange(count) % classes
     if density < 1:
         x = scipy.sparse.random(count, width, density, "csr", random_state=random)
     else:
-        x = (random.normal(size=(count, width)) / 3 + y[:, None]).astype("f4")
+        x = (random.normal(size=(count, width)) * noise + y[:, None]).astype("f4")
     if mapped:
         np.save("x.npy", x)
         x = np.load("x.npy", "r")
@@ -334,6 +334,7 @@ JOBS = PACK_JOBS | {
     "SVM, dense and wide": lambda: svm(4000, 600),
     "SVM, sparse": lambda: svm(3000, 100_000, density=0.0005),
     "SVM, linear": lambda: svm(30_000, 40, kernel="linear"),
+    "SVM, linear and hard": lambda: svm(6000, 20, noise=5, kernel="linear", C=1e4),
     "SVM, mapped": lambda: svm(30_000, 200, mapped=True),
     "SVM, many classes": lambda: svm(1200, 3, classes=120),
 }
