@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from making import image_folder
 
 import forebay as fb
+from forebay._system import compile_ahead, compile_notice
 
 settings.register_profile(
     "seeded",
@@ -26,6 +27,10 @@ if not os.path.exists("/dev/nvidiactl"):
 
 # albumentations would otherwise ask the internet for a newer version when it is imported.
 os.environ["NO_ALBUMENTATIONS_UPDATE"] = "1"
+
+# What a test prints, and the processes that it starts, must not depend on what is in the cache.
+compile_ahead.MOST_HELPERS = 0
+compile_notice.QUIET_SECONDS = float("inf")
 
 # A shell's background jobs ignore Ctrl-C, and the tests that send it would wait for ever.
 signal.signal(signal.SIGINT, signal.default_int_handler)

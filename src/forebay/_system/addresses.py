@@ -7,18 +7,34 @@ with every one of them. Called by address, a transform is compiled once, and onl
 
 import functools
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 from numba import extending, from_dtype, types
 from numba.core import cgutils
 
+from forebay._system.compile_ahead import backlog
+
+Argument: TypeAlias = tuple[type, int]
+"""The dtype and the number of axes of a contiguous array. With no axes, it is a number."""
+
+
+def _signature(arguments: tuple[Argument, ...]) -> tuple[Any, ...]:
+    kinds = ((from_dtype(np.dtype(dtype)), axes) for dtype, axes in arguments)
+    return tuple(types.Array(kind, axes, "C") if axes else kind for kind, axes in kinds)
+
 
 @functools.cache
-def address_of(kernel: Any, *arrays: tuple[type, int]) -> int:
-    """Compile a kernel that returns nothing for contiguous arrays, each of a dtype and axes."""
-    kinds = tuple(types.Array(from_dtype(np.dtype(dtype)), axes, "C") for dtype, axes in arrays)
-    kernel.compile(kinds)
+def expect(kernel: Any, *arguments: Argument) -> None:
+    """Say that a kernel will be needed, so that another process can compile it meanwhile."""
+    backlog.expect(kernel, _signature(arguments))
+
+
+@functools.cache
+def address_of(kernel: Any, *arrays: Argument) -> int:
+    """Compile a kernel that returns nothing for these arrays."""
+    kinds = _signature(arrays)
+    backlog.compile(kernel, kinds)
     compiled = kernel.overloads[kinds]
     assert compiled.signature.return_type == types.none
     return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name))

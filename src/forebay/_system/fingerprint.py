@@ -115,3 +115,10 @@ def _describe(value: Any, seen: set[Any]) -> Iterator[str]:
         yield named.__qualname__
         if not _is_library(module := getattr(named, "__module__", None) or "builtins"):
             yield _source(module)
+
+
+def code_size(kernel: Callable[..., Any]) -> int:
+    """The bytes of bytecode in a kernel and all that it calls, which its compile time follows."""
+    seen: set[Any] = set()
+    list(_describe(kernel, seen))
+    return sum(len(function.__code__.co_code) for function in seen)

@@ -12,6 +12,7 @@ import numpy as np
 from forebay._system.limits import cpu_share
 from forebay._system.options import check_int, choice, real
 from forebay._system.terminal import count, warn
+from forebay.data.codecs.image import expect_loading
 from forebay.data.dataset import as_dataset
 from forebay.data.skip_policy import SkipPolicy
 from forebay.errors import UsageError
@@ -61,6 +62,8 @@ class LoaderSetup:
         self.dataset = self._arguments["data"] = map_style(arguments["data"])
         self.native = as_dataset(self.dataset)
         """The dataset as a forebay `Dataset`, or `None` if it is any other kind."""
+        if self.native:
+            expect_loading(self.native._store.spec)
         self._make_order()
         self._make_plan()
         self._has_drawn = False

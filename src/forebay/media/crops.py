@@ -9,14 +9,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from forebay._system.addresses import address_of, call
+from forebay._system.addresses import address_of, call, expect
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import kernel
-from forebay.media import png
+from forebay.media import geometry, png
 from forebay.media.jpeg import crop
-from forebay.media.program import Program, run_views
+from forebay.media.program import Program, arguments_of, run_views
 
 _MEMBERS, _BOX, _DONE = 0, 4, 8
+_DECODER = (np.uint8, 1), (np.int64, 1), (np.uint8, 1)
 
 
 class FieldFiles(NamedTuple):
@@ -42,6 +43,16 @@ def decode_png(record: Bytes, request: Array, scratch: Bytes) -> None:
     request[_DONE] = png.class_box(record[start : start + size], top, left, bottom, right, scratch)
 
 
+def expect_images() -> None:
+    """Begin to compile the largest kernels, which every loader of images needs."""
+    expect(decode_jpeg, *_DECODER)
+    expect(geometry.resample_interleaved, *arguments_of(geometry.resample_interleaved, 1, 1))
+    files = (np.uint8, 1), (np.int64, 1), (np.int64, 0), (np.int64, 2)
+    calls = (np.bool_, 0), (np.int64, 2), (np.float64, 1)
+    rows = (np.int64, 3), (np.int64, 3), (np.int64, 1)
+    expect(_fill, *files, *calls, *rows, (np.int64, 2), (np.uint8, 1), (np.bool_, 1))
+
+
 def fill_crops(
     memory: Bytes,
     starts: Array,
@@ -57,7 +68,7 @@ def fill_crops(
     Only samples that are `pending` are tried, and those that fail for any reason stay pending. A
     slower path then decodes them or raises an error.
     """
-    decoder = address_of(files.decoder, (np.uint8, 1), (np.int64, 1), (np.uint8, 1))
+    decoder = address_of(files.decoder, *_DECODER)
     rows = program.bounds[samples], program.boxes[samples], program.work_bytes[samples]
     calls = program.interleaved, program.calls, program.parameters
     _fill(memory, starts, decoder, files.places, *calls, *rows, targets, scratch, pending)

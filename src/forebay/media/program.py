@@ -9,6 +9,7 @@ row of a batch. A kernel that `takes_work` gets the bytes between the two ends.
 A view's first call always resamples, and so tells the decoder which pixels are needed.
 """
 
+import functools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numba import carray
 
-from forebay._system.addresses import address_of, call, pointer
+from forebay._system.addresses import Argument, call, pointer
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, kernel
 from forebay.media import taps
@@ -33,12 +34,13 @@ DTYPES = {1: np.uint8, 4: np.float32, 8: np.float64}
 ALIGNMENT = 64
 
 
-def compiled(function: Kernel, source_bytes: int, value_bytes: int) -> int:
-    """The address of a kernel for pixels of these sizes."""
+@functools.cache
+def arguments_of(function: Kernel, source_bytes: int, value_bytes: int) -> tuple[Argument, ...]:
+    """The arguments of a kernel for pixels of these sizes."""
     assert source_bytes == value_bytes or (source_bytes, value_bytes) == (1, 4)
     arrays = (DTYPES[source_bytes], 3), (np.float64, 1), (DTYPES[value_bytes], 3)
     work = [(np.uint8, 1)] if hasattr(function, "work_bytes") else []
-    return address_of(function, *arrays, *work)
+    return (*arrays, *work)
 
 
 class PlainCrop(NamedTuple):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from forebay._system.addresses import address_of, expect
 from forebay._system.arrays import Array
 from forebay.data.spec import Role
 from forebay.errors import UsageError
@@ -168,7 +169,7 @@ def assemble(views: Sequence[OperationList], source: PixelSource) -> Program:
     """The calls that carry out each view's operations, in the order of the samples."""
     count = len(views[0].flags)
     boxes = np.empty((count, len(views), 4), np.int64)
-    blocks, owners, parameters, used = [], [], [], 0
+    blocks, kernels, owners, parameters, used = [], [], [], [], 0
     for view, drawn in enumerate(views):
         # All samples of an operation have come through the same changes of type.
         states, state_of = [source], np.zeros(count, np.intp)
@@ -182,8 +183,10 @@ def assemble(views: Sequence[OperationList], source: PixelSource) -> Program:
                 boxes[samples, view] = geometry.regions(call.parameters)
             rows = np.empty((len(samples), program.COLUMNS), np.int64)
             width = call.parameters.shape[1]
-            address = program.compiled(call.kernel, state.value_bytes, call.value_bytes)
-            rows[:, : program.HEIGHT] = address, state.value_bytes, call.value_bytes, call.channels
+            arguments = program.arguments_of(call.kernel, state.value_bytes, call.value_bytes)
+            expect(call.kernel, *arguments)
+            kernels.append((call.kernel, *arguments))
+            rows[:, : program.HEIGHT] = 0, state.value_bytes, call.value_bytes, call.channels
             rows[:, program.STRIDE :] = call.stride, program.NO_WORK
             if work_bytes := getattr(call.kernel, "work_bytes", None):
                 inputs = Inputs(call.parameters, sizes[samples], state.channels, state.value_bytes)
@@ -197,6 +200,9 @@ def assemble(views: Sequence[OperationList], source: PixelSource) -> Program:
             parameters.append(call.parameters.ravel())
             state_of[samples] = len(states)
             states.append(_after(state, operation, call))
+    # Addresses come last, so that all the kernels are known and can be compiled side by side.
+    for rows, wanted in zip(blocks, kernels, strict=True):
+        rows[:, program.ADDRESS] = address_of(*wanted)
     return _in_order(np.concatenate(blocks), np.concatenate(owners), parameters, boxes, source)
 
 

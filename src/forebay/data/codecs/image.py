@@ -6,9 +6,9 @@ from forebay.data.codecs.preparing import prepare_image
 from forebay.data.codecs.protocol import CropBox, PixelCodec, Region
 from forebay.data.codecs.record import CROP_SUFFIX, Record
 from forebay.data.codecs.stored import Bounds, Exported, Files, MemberCodec, Rows, within_record
-from forebay.data.spec import Field, Role
+from forebay.data.spec import Field, Role, Spec
 from forebay.media import images
-from forebay.media.crops import FieldFiles, decode_jpeg
+from forebay.media.crops import FieldFiles, decode_jpeg, expect_images
 from forebay.media.images import Resize, StoredImage
 from forebay.media.tiles.pictures import image_suits_tiles
 
@@ -132,3 +132,9 @@ def image_file(sample: Exported, name: str, data: Bytes) -> tuple[str, bytes]:
     is_jpeg = sample.resized and content.startswith(b"\xff\xd8")
     needs_suffix = is_jpeg and not name.lower().endswith((".jpg", ".jpeg"))
     return f"{name}.jpg" if needs_suffix else name, content
+
+
+def expect_loading(spec: Spec) -> None:
+    """If these samples hold images, begin to compile the kernels that will load them."""
+    if any(field.codec == ImageCodec.name for field in spec.fields):
+        expect_images()

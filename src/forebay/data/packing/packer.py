@@ -15,6 +15,7 @@ from forebay._system.options import check_int
 from forebay._system.remote import REQUESTS_AT_ONCE, Location, Url, locate, split_list
 from forebay._system.terminal import tell, warn
 from forebay.data.codecs.catalogue import has_rows
+from forebay.data.codecs.image import expect_loading
 from forebay.data.dataset import Dataset, open
 from forebay.data.files.folders import is_clutter, is_documentation
 from forebay.data.files.refusal import not_in_place
@@ -198,6 +199,8 @@ def pack(
     else:
         assert isinstance(chosen, Source)
         policy = SkipPolicy(on_error, max_errors, len(chosen.listing.keys))
+        if executor is None:  # A cluster's driver is unlikely to load what it packs.
+            expect_loading(chosen.spec)
         if updates:
             relist = functools.partial(_with_classes, source, options, storage_options)
             update_records(chosen, folder, options, policy, executor, relist)

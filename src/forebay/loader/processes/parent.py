@@ -26,6 +26,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from typing import IO, Any
 
+from forebay._system import jit
 from forebay._system.sizes import MIB
 from forebay.errors import ForebayError, StallError, UsageError
 from forebay.loader.bytecode import module_attribute
@@ -378,8 +379,8 @@ class _Child:
         process.send_signal(DUMP_SIGNAL)
         time.sleep(_DUMP_SECONDS)
         stack = self._stack(start)
-        # Compiling a kernel for its first use is not a stall.
-        if any(f"{os.sep}numba{os.sep}" in call for call in stack):
+        # Compiling a kernel for its first use is not a stall, nor is waiting for another to do so.
+        if any(f"{os.sep}numba{os.sep}" in call or f"{jit.__file__}:" in call for call in stack):
             self._last_compiling = time.monotonic()
         elif self._progress() == before:
             raise StallError(
