@@ -7,6 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
+import warnings
 from functools import partial
 
 import harness
@@ -96,7 +97,7 @@ def peers():
         }
         theirs, ours = alternate(runs, 3).values()
         for part, least in (("fit", 1.2), ("predict", 1)):
-            least = 1.3 if case in DENSE else least
+            least = {"fit": 1.5, "predict": 1.3}[part] if case in DENSE else least
             times = ([run[part] for run in runs] for runs in (theirs, ours))
             ratio = report_ratio(f"{case}: intelex's {part} over ours", *times, least=least)
             ratios += [ratio] * (part == "fit" and case in CASES)
@@ -146,7 +147,7 @@ def small():
             calls = [partial(getattr(model, part), *arguments) for model in (ours, theirs)]
             calls[0]()
             times = alternate({at: partial(seconds, calls[at], 100) for at in range(2)})
-            target = {"most": 1.5} if part == "fit" else {}
+            target = {"most": 1.2} if part == "fit" else {}
             report_ratio(f"150 rows, {name}: {part} over scikit-learn's", *times.values(), **target)
 
 
@@ -184,6 +185,41 @@ def linear():
         report_ratio(
             f"linear, {name}: LinearSVC's fit over ours", *alternate(runs).values(), least=1
         )
+
+
+def hard():
+    """A large C on a kernel of low rank. scikit-learn needs minutes, so it is stopped early.
+
+    Its time is then too short, and the ratio is a lower bound.
+    """
+    import sklearn.svm
+    from sklearn.datasets import make_classification
+    from sklearn.exceptions import ConvergenceWarning
+
+    import forebay.svm
+
+    warnings.simplefilter("ignore", ConvergenceWarning)
+    random = np.random.default_rng(0)
+    skewed = random.lognormal(size=(900, 5))
+    jobs = {
+        "linear, C=10,000, 2,000 noisy rows": (
+            "SVC",
+            {"kernel": "linear", "C": 10_000},
+            make_classification(2000, 20, flip_y=0.2, random_state=0),
+        ),
+        "SVR of degree 4, 900 skewed rows": (
+            "SVR",
+            {"kernel": "poly", "degree": 4, "coef0": 1, "C": 100},
+            (skewed, np.log(skewed).sum(axis=1) + random.normal(size=900)),
+        ),
+    }
+    for name, (kind, options, data) in jobs.items():
+        theirs = getattr(sklearn.svm, kind)(**options, max_iter=1_000_000)
+        ours = getattr(forebay.svm, kind)(**options).fit(*data)
+        runs = {model: partial(seconds, partial(model.fit, *data)) for model in (theirs, ours)}
+        times = alternate(runs, min(harness.PAIRS, 3)).values()
+        stopped = ", stopped early," * theirs.fit_status_
+        report_ratio(f"{name}: scikit-learn{stopped} over ours", *times, least=1)
 
 
 def grid():
@@ -245,4 +281,4 @@ def command():
 
 
 if __name__ == "__main__":
-    harness.main(peers, small, linear, grid, working_sets, command, scikit_learn)
+    harness.main(peers, small, linear, hard, grid, working_sets, command, scikit_learn)

@@ -90,7 +90,7 @@ def test_svm_pairs_and_folds_go_to_joblibs_ray_back_end(cluster, monkeypatch):
     register_ray()
     x, y = load_iris(return_X_y=True)
     expected = fb.svm.SVC(probability=True, random_state=0).fit(x, y).predict_proba(x)
-    monkeypatch.setattr("forebay.svm._training.solve", None)  # So that it cannot happen here.
+    monkeypatch.setattr("forebay.svm._solution.solve", None)  # So that it cannot happen here.
     with joblib.parallel_config("ray", n_jobs=2):
         model = fb.svm.SVC(probability=True, random_state=0).fit(x, y)
     assert np.array_equal(model.predict_proba(x), expected)

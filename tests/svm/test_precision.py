@@ -50,7 +50,7 @@ def types(monkeypatch):
 
     def training(solver, plan, f):
         seen.add(("fit", plan.dtype))
-        converge(solver, plan, f)
+        return converge(solver, plan, f)
 
     def predicting(predictor, rows, **options):
         seen.add(("predict", predictor._dtype))
@@ -155,7 +155,7 @@ def test_the_default_limit_on_steps_raises(monkeypatch):
     monkeypatch.setattr(_solver, "_MOST_STEPS", 1000)
     x = np.random.default_rng(0).normal(size=(60, 3)) * [1, 1e2, 1e4]
     with pytest.raises(UsageError, match=r"(?s)60,000 steps.*max_iter="):
-        svm.SVC(kernel="linear", C=100).fit(x, noisy("SVC", x))
+        svm.SVC(kernel="precomputed", C=100).fit(x @ x.T, noisy("SVC", x))
 
 
 def test_a_tolerance_finer_than_float64_gives_the_right_model(monkeypatch):

@@ -158,7 +158,7 @@ def test_ctrl_c_ends_a_fit(classes):
     before = threading.active_count()
     threading.Timer(0.5, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
-        svm.SVC(kernel="linear", C=1e9).fit(x, y)
+        svm.SVC(kernel="linear", C=1e9, max_iter=10**12).fit(x, y)
     deadline = time.monotonic() + 20
     while threading.active_count() > before and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -233,7 +233,7 @@ def test_a_linear_kernel_starts_near_the_optimum_and_ends_on_it(name, width, den
     assert np.sum(ours.n_iter_) < np.sum(plain.n_iter_)
 
 
-@given(st.integers(1, 20), st.integers(1, 70), st.integers(-20, 18), st.integers(0, 99))
+@given(st.integers(1, 20), st.integers(1, 300), st.integers(-20, 18), st.integers(0, 99))
 @settings(max_examples=30)
 def test_rounded_products_are_near_the_true_ones(count, width, power, seed):
     from forebay.svm import _rounded

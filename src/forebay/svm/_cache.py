@@ -2,7 +2,7 @@ import numpy as np
 
 from forebay._system.arrays import Array, allocate
 from forebay.svm._columns import Columns
-from forebay.svm._points import PointSet
+from forebay.svm._points import RBF, PointSet
 
 
 class RowCache:
@@ -33,4 +33,7 @@ class RowCache:
             self._filled += len(new)
             self._slots[new], self._owners[free], self._used_at[free] = free, new, self._now
             self._columns.write(self._points.take(self._chosen[new], self._dtype), self.lines, free)
+            if self._points.space.kernel.kind == RBF:
+                # Rounding can only lower these, so their errors would add up in the objective.
+                self.lines[free, new] = 1
         return self._slots[rows], len(new)

@@ -11,7 +11,7 @@ import numpy as np
 
 from forebay._system.arrays import Array, allocate
 from forebay._system.sizes import MIB, round_up
-from forebay.svm import _differences, _matrix, _rounded, _rows
+from forebay.svm import _dense, _differences, _matrix, _rounded, _rows
 from forebay.svm._matrix import Csr
 from forebay.svm._points import LINEAR, InputSpace, PointSet, RowSet
 from forebay.svm._rows import PANEL
@@ -58,6 +58,7 @@ class Columns:
         self._dtype, self._threads, self.size = dtype, threads, padded(len(chosen))
         self._form = space.kernel.kind, space.kernel.degree
         self._offsets = aligned((self.size,), dtype)
+        self._rounded: list[tuple[Array, Array]] = []
         if space.method == "precomputed":
             self._gram, self._chosen, self._stored = points.matrix, chosen, points.stored
         elif space.method == "index":
@@ -66,17 +67,26 @@ class Columns:
             self._index = _rows.invert(tuple(batch), space.width, space.kernel.scale, self.size)
         elif space.method == "differences":
             self._sparse = tuple(points.take(chosen, dtype))
+        elif rough:
+            self._round(points, chosen)
         else:
             self._lay_out(points, chosen)
-        self._rounded = [
-            _rounded.lay_out(self._laid[start : start + _PRODUCT_TILE])
-            for start in range(0, self.size if rough else 0, _PRODUCT_TILE)
-        ]
+
+    def _round(self, points: PointSet, chosen: Array) -> None:
+        for start in range(0, len(chosen), _PRODUCT_TILE):
+            part = chosen[start : start + _PRODUCT_TILE]
+            values: Array = np.zeros((padded(len(part)), self._space.width), self._dtype)
+            for rows in _matrix.tiles(len(part), points.tile):
+                _, _, values[rows], self._offsets[start + rows] = points.take(
+                    part[rows], self._dtype
+                )
+            self._rounded.append(_rounded.lay_out(values))
 
     def _lay_out(self, points: PointSet, chosen: Array) -> None:
         space, step = self._space, padded(points.tile)
         is_panels = space.method == "panels"
-        shape = (self.size // PANEL, space.width * PANEL) if is_panels else (self.size, space.width)
+        panels = self.size // PANEL, space.width * PANEL
+        shape = panels if is_panels else _dense.shape_for(self.size, space.width, self._dtype)
         self._laid = aligned(shape, self._dtype)
         for start in range(0, len(chosen), step):
             batch = points.take(chosen[start : start + step], self._dtype)
@@ -85,7 +95,7 @@ class Columns:
             if is_panels:
                 _rows.fill_panels(tuple(batch), space.kernel.scale, self._laid[start // PANEL :])
             else:
-                self._laid[part] = batch.values
+                _dense.fill(batch.values, self._laid, start)
 
     def _cycles(self, rows: int) -> float:
         return rows * self.size * self._space.cycles
@@ -128,7 +138,7 @@ class Columns:
                 if integers:
                     products = _rounded.products(integers, self._rounded[number])[: len(values)]
                 else:
-                    products = values @ self._laid[start : start + _PRODUCT_TILE].T
+                    products = _dense.products(values, self._laid, start, _PRODUCT_TILE)
                 yield rows, start, products
 
     def _products(self, first: int, last: int, batch: RowSet, out: Array, slots: Array) -> None:
@@ -179,14 +189,20 @@ class Tiled:
     """`Columns` within `memory`. Tiles that do not fit are laid out again on every call."""
 
     def __init__(
-        self, points: PointSet, chosen: Array, dtype: type, threads: Threads, memory: float
+        self,
+        points: PointSet,
+        chosen: Array,
+        dtype: type,
+        threads: Threads,
+        memory: float,
+        rough: bool = False,
     ) -> None:
         self._arguments, self._chosen = (points, dtype, threads), chosen
         fitting = int(memory / points.space.layout_bytes(np.dtype(dtype).itemsize))
         self._tile = max(fitting // 4 // PANEL, 1) * PANEL
         self._kept = len(chosen) if fitting >= len(chosen) else 2 * self._tile
         self.fits = self._kept >= len(chosen)
-        self.first = Columns(points, chosen[: self._kept], dtype, threads)
+        self.first = Columns(points, chosen[: self._kept], dtype, threads, rough=rough)
 
     def add(self, batch: RowSet, weights: Array, f: Array) -> None:
         self.first.add(batch, weights, f)

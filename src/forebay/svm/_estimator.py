@@ -27,6 +27,7 @@ from forebay.svm._matrix import Csr, Matrix
 from forebay.svm._model import Model, pairs_of
 from forebay.svm._points import KERNELS, LINEAR, PRECOMPUTED, Kernel
 from forebay.svm._problems import EPSILON_SVR, NU_SVR
+from forebay.svm._solution import FitSpec, trouble
 from forebay.svm._solver import Limits
 
 ADDED = """
@@ -204,7 +205,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             _training.device_for(self.device, self.memory),
         )
         probability = bool(getattr(self, "probability", False))
-        settings = _training.FitSpec(
+        settings = FitSpec(
             self._kind,
             self._kernel(matrix),
             _positive("C", getattr(self, "C", 1)),
@@ -227,7 +228,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             for pair, solution in zip(model.pairs or [(0, 0)], solutions, strict=True)
             for record in solution.history
         ]
-        self.fit_status_ = int(bool(text := _training.trouble(solutions, limits.tolerance)))
+        self.fit_status_ = int(bool(text := trouble(solutions, limits.tolerance)))
         if text:
             warnings.warn(text, _ConvergenceWarning, stacklevel=3)
 

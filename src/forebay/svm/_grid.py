@@ -28,9 +28,9 @@ from forebay.svm._problems import C_SVC, NU_SVR, pose, thresholds
 from forebay.svm._rows import PANEL
 from forebay.svm._selection import survey
 from forebay.svm._small import Blocks
+from forebay.svm._solution import FitSpec
 from forebay.svm._solver import Limits, solve
 from forebay.svm._threads import Threads, one_blas_thread, spread
-from forebay.svm._training import FitSpec
 
 # A kernel value that takes fewer cycles than this is as fast to compute as to read from memory.
 _COSTLY = 8

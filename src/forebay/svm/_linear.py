@@ -16,7 +16,7 @@ from forebay._system.jit import inline, leaf
 from forebay._system.sizes import round_up
 from forebay.svm._columns import aligned
 from forebay.svm._points import PointSet
-from forebay.svm._problems import Problem
+from forebay.svm._problems import Problem, fix_sums
 
 _PENALTY = 0.1
 """The Lagrangian's penalty, as a fraction of a row's mean squared length."""
@@ -81,7 +81,7 @@ def descend(problem: Problem, points: PointSet, rows: Array, tolerance: float) -
         if gap <= goal:  # Inactive variables may no longer be optimal.
             active, goal = count, max(gap / _FALL, wanted)
     problem.beta[:] = table[:, _BETA]
-    _fix_sums(problem, sums[0])
+    fix_sums(problem, sums[0])
 
 
 @inline
@@ -192,17 +192,3 @@ def _sweeps(
         if gap <= goal:
             break
     return gap, active, visits
-
-
-def _fix_sums(problem: Problem, errors: Array) -> None:
-    """Take each group's error from its free variables, and if need be from the others."""
-    for group, error in enumerate(errors):
-        bounds = problem.low if error > 0 else problem.high
-        movable = np.flatnonzero((problem.groups == group) & (problem.beta != bounds))
-        beta = problem.beta[movable]
-        is_bounded = (beta == problem.low[movable]) | (beta == problem.high[movable])
-        movable = movable[np.argsort(is_bounded, kind="stable")]
-        rooms = np.abs(problem.beta[movable] - bounds[movable])
-        taken = np.clip(abs(error) - (np.cumsum(rooms) - rooms), 0, rooms)
-        moved = problem.beta[movable] - np.sign(error) * taken
-        problem.beta[movable] = np.where(taken == rooms, bounds[movable], moved)

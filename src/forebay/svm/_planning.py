@@ -28,6 +28,8 @@ class FitPlan(NamedTuple):
     cached_rows: int
     shrinks: bool
     nbytes: int
+    rough: bool = False
+    """Whether cached rows come from 16-bit products."""
 
 
 def plan_for(

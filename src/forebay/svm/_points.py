@@ -210,11 +210,12 @@ class PointSet:
         """A precomputed matrix in RAM, whose rows are the kernel's."""
         if space.method == "precomputed" and is_symmetric and _matrix.is_plain(matrix):
             self.stored = np.asarray(matrix)
-        self._cached: RowSet | None = None
+        self.converted: RowSet | None = None
+        """All rows in float64, if they are held."""
         is_sparse = space.method in ("panels", "index", "differences")
         if holds and is_sparse and 2 * len(matrix) * (12 * space.filled + 16) <= memory:
-            self._cached = self.take(np.arange(len(matrix)), np.float64)
-            self.nbytes = self._cached.nbytes
+            self.converted = self.take(np.arange(len(matrix)), np.float64)
+            self.nbytes = self.converted.nbytes
 
     def __len__(self) -> int:
         return len(self.matrix)
@@ -222,9 +223,9 @@ class PointSet:
     def take(self, rows: Array, dtype: type) -> RowSet:
         if self.space.method == "precomputed":
             return RowSet(None, None, rows, np.zeros(len(rows)))
-        if self._cached is not None:
-            indptr, indices, values = _gather(*self._cached[:3], rows, np.empty(0, dtype))
-            return RowSet(indptr, indices, values, self._cached.offsets[rows].astype(dtype))
+        if self.converted is not None:
+            indptr, indices, values = gather(*self.converted[:3], rows, np.empty(0, dtype))
+            return RowSet(indptr, indices, values, self.converted.offsets[rows].astype(dtype))
         parts = [
             self.space.convert(_matrix.take(self.matrix, rows[start : start + self.tile]), dtype)
             for start in range(0, max(len(rows), 1), self.tile)
@@ -235,8 +236,8 @@ class PointSet:
         """Return a hash of each row. Two different rows collide with a probability of 2⁻⁶⁴."""
         if self.space.method == "precomputed":
             return np.arange(len(self), dtype=np.uint64)
-        if self._cached is not None:
-            return _hash(*self._cached[:2], self._cached.values.view(np.uint64))
+        if self.converted is not None:
+            return _hash(*self.converted[:2], self.converted.values.view(np.uint64))
         return np.concatenate([self._hashes(rows) for rows in _matrix.tiles(len(self), self.tile)])
 
     def _hashes(self, rows: Array) -> Array:
@@ -256,7 +257,7 @@ def _joined(parts: list[RowSet]) -> RowSet:
 
 
 @kernel
-def _gather(
+def gather(
     starts: Array, columns: Array, numbers: Array, rows: Array, like: Array
 ) -> tuple[Array, Array, Array]:
     indptr = np.zeros(len(rows) + 1, np.int64)

@@ -22,6 +22,8 @@ from forebay.svm._model import Model, pairs_of
 from forebay.svm._points import LINEAR, POLY, PRECOMPUTED, RBF, InputSpace, Kernel
 
 DEFAULT_TOLERANCE = 1e-3
+HARMLESS_ERROR = 1e-4
+"""A rounding error in the decisions that is accepted, however fine the tolerance is."""
 
 _ALWAYS_EXACT = 512
 """Up to this many points or support vectors, float32 gains nothing worth having."""
@@ -32,6 +34,10 @@ _FLOAT32_ERROR = 2.0**-22
 """The relative error of a few float32 roundings."""
 _ROUNDED_ERROR = 3e-5
 """The error of a `_rounded` product, relative to its rows' lengths: three standard deviations."""
+_LEAST_ROUNDED = 2048
+"""With fewer points, rounding them takes about as long as it saves."""
+_CORRECTABLE = 10
+"""An error of this many tolerances leaves so little to correct that the same rows serve for it."""
 
 
 def sizes(kernel: Kernel, norms: Array) -> Array:
@@ -59,6 +65,14 @@ def precision_for(space: InputSpace, count: int, weight: float, tolerance: float
     return np.float32 if is_enough else np.float64
 
 
+def may_round(space: InputSpace, count: int, weight: float, tolerance: float) -> bool:
+    """Whether training that starts in float32 may take its rows from 16-bit products."""
+    if space.kernel.kind != RBF or space.method != "product" or count < _LEAST_ROUNDED:
+        return False
+    size = float(sizes(space.kernel, space.norms.max(keepdims=True))[0])
+    return _ROUNDED_ERROR * weight * size**2 < _CORRECTABLE * tolerance
+
+
 def float64_error(space: InputSpace, rows: Array, coefficients: Array) -> float:
     """The error that float64 leaves in the decision for a typical one of these rows."""
     if space.kernel.kind not in (LINEAR, POLY) or not coefficients.any():
@@ -67,6 +81,14 @@ def float64_error(space: InputSpace, rows: Array, coefficients: Array) -> float:
     typical = float(np.partition(row_sizes, len(rows) // 2)[len(rows) // 2])
     with np.errstate(over="ignore"):
         return 2.0**-53 * float(np.abs(coefficients[used] * row_sizes[used]).max()) * typical
+
+
+def is_surely_exact(space: InputSpace, count: int, weight: float) -> bool:
+    """Whether any `count` rows train in float64, which serves for coefficients up to `weight`."""
+    if space.kernel.kind not in (LINEAR, POLY):
+        return count <= _ALWAYS_EXACT
+    size = float(sizes(space.kernel, space.norms.max(keepdims=True))[0])
+    return count <= _ALWAYS_EXACT and 2.0**-53 * weight * size * size < HARMLESS_ERROR
 
 
 def margin_error(space: InputSpace, rows: Array, coefficients: Array, is_free: Array) -> float:

@@ -42,11 +42,11 @@ def pose(kind: int, y: Array, weights: Array, cost: float, nu: float, epsilon: f
                 f"The specified nu is infeasible: these classes allow at most {most:.4g}."
             )
     limits = weights if kind in (NU_SVC, ONE_CLASS) else cost * weights
-    return Problem(*_variables(kind, y, limits, nu, epsilon), 1 + (kind in (NU_SVC, NU_SVR)))
+    return Problem(*variables_of(kind, y, limits, nu, epsilon), 1 + (kind in (NU_SVC, NU_SVR)))
 
 
 @kernel
-def _variables(
+def variables_of(
     kind: int, y: Array, limits: Array, nu: float, epsilon: float
 ) -> tuple[Array, Array, Array, Array, Array, Array]:
     regresses, is_nu = kind in (EPSILON_SVR, NU_SVR), kind in (NU_SVC, NU_SVR)
@@ -96,3 +96,17 @@ def thresholds(problem: Problem, f: Array) -> tuple[float, float]:
         middle = lower if upper == np.inf else upper if lower == -np.inf else (upper + lower) / 2
         levels[group] = total / free if free else middle
     return levels[0], levels[-1]
+
+
+def fix_sums(problem: Problem, errors: Array) -> None:
+    """Take each group's error from its free variables, and if need be from the others."""
+    for group, error in enumerate(errors):
+        bounds = problem.low if error > 0 else problem.high
+        movable = np.flatnonzero((problem.groups == group) & (problem.beta != bounds))
+        beta = problem.beta[movable]
+        is_bounded = (beta == problem.low[movable]) | (beta == problem.high[movable])
+        movable = movable[np.argsort(is_bounded, kind="stable")]
+        rooms = np.abs(problem.beta[movable] - bounds[movable])
+        taken = np.clip(abs(error) - (np.cumsum(rooms) - rooms), 0, rooms)
+        moved = problem.beta[movable] - np.sign(error) * taken
+        problem.beta[movable] = np.where(taken == rooms, bounds[movable], moved)

@@ -23,6 +23,7 @@ from forebay.svm._model import Model
 from forebay.svm._model_file import read_model, serial_numbers, write_model
 from forebay.svm._points import LINEAR, PRECOMPUTED, Kernel
 from forebay.svm._problems import C_SVC, EPSILON_SVR, NU_SVC, NU_SVR, ONE_CLASS
+from forebay.svm._solution import FitSpec, Solution, trouble
 from forebay.svm._solver import Limits
 from forebay.svm._threads import spread
 
@@ -46,24 +47,24 @@ def _targets(flags: dict[str, Any], y: Array) -> tuple[Array, Array, Array]:
     return weights if kind == ONE_CLASS else y, weights, labels
 
 
-def _settings(flags: dict[str, Any], threads: int) -> _training.FitSpec:
+def _settings(flags: dict[str, Any], threads: int) -> FitSpec:
     device = _training.device_for("cpu" if flags["u"] is None else f"cuda:{flags['u']}", None)
     size = flags["-working-set-size"]
     limits = Limits(flags["e"], -1, bool(flags["h"]), size, math.inf, threads, device)
     kernel = Kernel(flags["t"], flags["g"], flags["r"], flags["d"])
-    return _training.FitSpec(
+    return FitSpec(
         flags["s"], kernel, flags["c"], flags["n"], flags["p"], bool(flags["b"]), 0, limits
     )
 
 
 def _fit(
     flags: dict[str, Any], matrix: Matrix, y: Array, memory: int, threads: int
-) -> tuple[Model, list[_training.Solution]]:
+) -> tuple[Model, list[Solution]]:
     shows = not flags["q"] and not flags["v"] and sys.stderr.isatty()
     model, solutions = _training.train(
         _settings(flags, threads), matrix, *_targets(flags, y), as_budget(memory), shows
     )
-    if text := _training.trouble(solutions, flags["e"]):
+    if text := trouble(solutions, flags["e"]):
         warn(text)
     return model, solutions
 

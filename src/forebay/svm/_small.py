@@ -44,7 +44,7 @@ class SmallWorkspace:
             blocks[plan.dtype] = _block_of(points, rows[problem.points], plan.dtype)
         self._problem, self._f, (self._block, self._missing) = problem, f, blocks[plan.dtype]
         f[:] = 0
-        _add(f, self._block, self._missing, np.arange(len(problem.beta)), problem.beta)
+        add(f, self._block, self._missing, np.arange(len(problem.beta)), problem.beta)
 
     def measure(self) -> Status:
         self._status = Status(*_selection.survey(self._problem, self._f)[2:])
@@ -52,9 +52,8 @@ class SmallWorkspace:
 
     def round(self, tolerance: float, most_steps: int) -> Work:
         state = self._problem, self._f, self._block, self._missing, self._status.middles
-        steps, dual, linear, computed = _round(*state, tolerance, most_steps)
-        size = len(self._problem.beta)
-        return Work(steps, dual, linear, size, computed, max(2 * steps - computed, 0), 0.0)
+        steps, dual, linear, computed = optimise(*state, tolerance, most_steps)
+        return work_of(steps, dual, linear, len(self._problem.beta), computed)
 
     def restore(self) -> bool:
         """Return False, since this workspace never shrinks."""
@@ -67,6 +66,11 @@ class SmallWorkspace:
         del self._block, self._missing
 
 
+def work_of(steps: int, dual: float, linear: float, size: int, computed: int) -> Work:
+    """Describe a round, each of whose steps used two rows."""
+    return Work(steps, dual, linear, size, computed, max(2 * steps - computed, 0), 0.0)
+
+
 def _block_of(points: PointSet, rows: Array, dtype: type) -> Any:
     space, gram = points.space, points.stored
     if gram is None:
@@ -76,11 +80,11 @@ def _block_of(points: PointSet, rows: Array, dtype: type) -> Any:
         nothing: Array = np.empty(0, dtype)
         batch, scale = (rows[:0], rows.astype(np.int32), nothing, nothing), space.decay
     form = space.kernel.kind, space.kernel.degree
-    return _begin(len(rows), batch, form, gram, space.width, scale)
+    return begin(len(rows), batch, form, gram, space.width, scale)
 
 
 @kernel
-def _begin(count: int, batch: Any, form: Any, gram: Array, width: int, scale: float) -> Any:
+def begin(count: int, batch: Any, form: Any, gram: Array, width: int, scale: float) -> Any:
     """The block, with only its diagonal, and what `_smo.fill_row` needs to compute the rest."""
     dtype = batch[2].dtype
     size = -(-count // PANEL) * PANEL
@@ -102,7 +106,7 @@ def _begin(count: int, batch: Any, form: Any, gram: Array, width: int, scale: fl
 
 
 @kernel
-def _add(f: Array, block: Array, missing: Any, variables: Array, weights: Array) -> None:
+def add(f: Array, block: Array, missing: Any, variables: Array, weights: Array) -> None:
     """Add weighted rows to `f`. The first variables are the points in order, so `f` lines up."""
     for at in range(len(variables)):
         if weights[at]:
@@ -113,7 +117,7 @@ def _add(f: Array, block: Array, missing: Any, variables: Array, weights: Array)
 
 
 @kernel
-def _round(
+def optimise(
     problem: Problem,
     f: Array,
     block: Array,
@@ -126,7 +130,7 @@ def _round(
     steps, moved, changes = _smo.solve(
         block, missing[1], problem, f, middles, tolerance, most_steps, missing
     )
-    _add(f, block, missing, moved, changes)
+    add(f, block, missing, moved, changes)
     quadratic = linear = 0.0
     for at in range(len(moved)):
         point = problem.points[moved[at]]

@@ -1,8 +1,12 @@
 """Solve one problem: rounds until the gap is below the tolerance, checked in float64.
 
-Rows are float32 where `_precision` expects that to be enough. Before the end, Kβ is computed in
-float64 for a sample of the points, which includes the worst violators and the longest rows. If its
-error could matter, it is computed for all, and the rounds go on with float64 rows.
+Rows are float32 where `_precision` expects that to be enough, and cached rows of dense data may
+come from 16-bit products. Before the end, `_drift` computes Kβ in float64 for a sample of the
+points. The error of 16-bit products is corrected near the margin. If an error that could matter is
+left, Kβ is computed for all points, and the rounds go on with float64 rows.
+
+Once the rounds have taken as long as `_interior` would, it jumps to the optimum, and they go on
+from there. A problem that several jumps do not settle is beyond float64.
 """
 
 import contextlib
@@ -16,18 +20,26 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay.errors import UsageError
-from forebay.svm import _linear, _small
+from forebay.svm import _interior, _linear, _small
+from forebay.svm._drift import Drift
 from forebay.svm._planning import FitPlan, plan_for
 from forebay.svm._points import LINEAR, PointSet
-from forebay.svm._precision import DEFAULT_TOLERANCE, float64_error, precision_for
+from forebay.svm._precision import (
+    DEFAULT_TOLERANCE,
+    HARMLESS_ERROR,
+    float64_error,
+    may_round,
+    precision_for,
+)
 from forebay.svm._problems import Problem
 from forebay.svm._threads import Threads
 from forebay.svm._workspace import Status, Work, Workspace, kernel_sums
 
-_CHECKED, _LONGEST_CHECKED = 64, 8
 _STALLED_SWEEPS, _MOST_STALLED_ROUNDS = 30, 3000
 # A round ends in a fraction of a second, so that Ctrl-C is handled promptly.
 _STEPS_A_MEMBER, _VALUES_A_ROUND, _MOST_STEPS = 20, 1 << 28, 200_000_000
+_SLOW_STEPS_A_VARIABLE, _MOST_JUMPS = 20, 3
+_STALLED = "it makes no more progress within the precision of float64"
 
 
 @dataclass(frozen=True)
@@ -71,9 +83,37 @@ def solve(
 
     After another problem on the same rows, `f` is Kβ, and `blocks` has what that one computed.
     """
-    solver = _Solver(problem, points, rows, limits, on_round, {} if blocks is None else blocks)
+    solver = _Solver(problem, points, rows, limits, on_round, blocks)
     with contextlib.closing(solver._threads):
         return solver.run(f)
+
+
+def record_of(
+    number: int,
+    gap: float,
+    slack: float,
+    work: Work,
+    dual: float,
+    linear: float,
+    weight: float,
+    seconds: float,
+) -> dict[str, Any]:
+    """A round's entry in the history. `linear` is tᵀβ, less each group's sum times its middle."""
+    return {
+        "round": number,
+        "inner_steps": work.steps,
+        "gap": gap,
+        "dual": dual,
+        "primal": slack - dual,
+        "hinge_loss": max((slack - 2 * dual - linear) / weight, 0.0),
+        "working_set_size": work.size,
+        "rows_computed": work.computed,
+        "rows_reused": work.reused,
+        "kernel_seconds": work.kernel_seconds,
+        "bytes_to_device": work.bytes_to_device,
+        "bytes_from_device": work.bytes_from_device,
+        "seconds": seconds,
+    }
 
 
 class _Solver:
@@ -86,14 +126,17 @@ class _Solver:
         rows: Array,
         limits: Limits,
         on_round: Callable[[dict[str, Any]], None],
-        blocks: _small.Blocks,
+        blocks: _small.Blocks | None,
     ) -> None:
-        self._problem, self._points, self._rows, self._blocks = problem, points, rows, blocks
+        self._problem, self._points, self._rows = problem, points, rows
+        self._blocks, self._is_alone = {} if blocks is None else blocks, blocks is None
         self._limits, self._on_round, self._threads = limits, on_round, Threads(limits.threads)
         self._outcome, self._started = Outcome(np.zeros(len(rows))), time.perf_counter()
         self._sums = np.bincount(problem.groups, problem.beta, problem.group_count)
         self._weight = float((problem.high - problem.low).sum()) / len(problem.beta) * len(rows)
         self._linear = 0.0
+        # The values that the rounds have visited stand for their time, and are the same in any run.
+        self._values = self._next_try = self._jumps = 0
 
     def _plan(self, dtype: type) -> FitPlan:
         limits, points, variables = self._limits, len(self._rows), len(self._problem.beta)
@@ -108,23 +151,37 @@ class _Solver:
         widest = float((self._problem.high - self._problem.low).max())
         dtype = precision_for(self._points.space, len(self._rows), widest, tolerance)
         plan = self._plan(dtype)
+        # A caller that passes `f` on from one problem to the next needs it right at every point.
+        if (
+            plan.cached_rows
+            and dtype is np.float32
+            and self._is_alone
+            and self._limits.device is None
+        ):
+            space, count = self._points.space, len(self._rows)
+            plan = plan._replace(rough=may_round(space, count, widest, tolerance))
         if self._descends(plan):
             _linear.descend(self._problem, self._points, self._rows, tolerance)
             f = None
-        self._converge(plan, f)
+        drift = self._converge(plan, f)
         may_refine = dtype is np.float32 and not self._is_out_of_steps()
-        if may_refine and (outcome.trouble or self._has_drifted()):
+        if may_refine and (outcome.trouble or drift.matters()):
             self._converge(self._plan(np.float64), None)
         if not (np.isfinite(outcome.f).all() and math.isfinite(outcome.dual)):
             raise UsageError("The kernel's values are not finite. Scale the data, or lower gamma.")
-        error = float64_error(self._points.space, self._rows, self._coefficients())
-        if error > max(tolerance, 1e-4):
-            outcome.trouble = "the kernel's values are too large for the precision of float64"
+        error = self._check_rounding()
         if outcome.trouble and self._limits.max_steps < 0:
             # A tolerance that is finer than float64 allows is missed by an answer that is right.
             usable = DEFAULT_TOLERANCE * max(float(self._problem.targets.std()), 1)
             outcome.has_failed = not max(error, outcome.history[-1]["gap"]) < usable
         return outcome
+
+    def _check_rounding(self) -> float:
+        """Return the error that float64 leaves in a decision, and note it if it is too large."""
+        error = float64_error(self._points.space, self._rows, self._coefficients())
+        if error > max(self._limits.tolerance, HARMLESS_ERROR):
+            self._outcome.trouble = "the kernel's values are too large for the precision of float64"
+        return error
 
     def _descends(self, plan: FitPlan) -> bool:
         """Whether to start with `_linear`, whose steps cannot be counted against `max_steps`."""
@@ -153,15 +210,42 @@ class _Solver:
     def _is_out_of_steps(self) -> bool:
         return 0 <= self._limits.max_steps <= self._outcome.steps
 
-    def _converge(self, plan: FitPlan, f: Array | None) -> None:
-        with contextlib.closing(self._workspace(plan, f)) as workspace:
-            self._rounds(workspace, plan)
+    def _converge(self, plan: FitPlan, f: Array | None) -> Drift:
+        outcome, limits = self._outcome, self._limits
+        outcome.trouble = ""
+        while True:
+            where = self._points, self._rows, self._threads
+            drift = Drift(self._problem, outcome.f, *where, limits.tolerance, limits.memory)
+            with contextlib.closing(self._workspace(plan, f)) as workspace:
+                factor = self._rounds(workspace, plan)
+                while plan.rough and factor is None and not outcome.trouble and drift.correct(plan):
+                    workspace.reload()
+                    factor = self._rounds(workspace, plan)
+            if factor is None:
+                return drift
+            with np.errstate(all="ignore"):  # An iterate that overflows is never chosen.
+                _interior.jump(self._problem, outcome.f, factor, limits.tolerance)
+            f = factor = None
+            self._jumps += 1
+            self._check_rounding()
 
-    def _rounds(self, workspace: Any, plan: FitPlan) -> None:
+    def _factor(self, plan: FitPlan, work: Work) -> Array | None:
+        """Return the kernel's factor, if the rounds have by now cost more than a jump would."""
+        limits, space, variables = self._limits, self._points.space, len(self._problem.beta)
+        self._values += work.steps * work.size + work.computed * len(self._rows)
+        is_slow = self._outcome.steps > _SLOW_STEPS_A_VARIABLE * variables
+        if limits.max_steps >= 0 or not is_slow or self._values < self._next_try:
+            return None
+        self._next_try, memory = 2 * self._values, limits.memory - plan.nbytes
+        rank = _interior.affordable_rank(space, len(self._rows), variables, self._values, memory)
+        with np.errstate(all="ignore"):
+            return _interior.factor(self._points, self._rows, rank, self._threads) if rank else None
+
+    def _rounds(self, workspace: Any, plan: FitPlan) -> Array | None:
+        """Run rounds to the end, or until a jump is due. Then return the kernel's factor."""
         outcome, limits = self._outcome, self._limits
         self._linear = float(self._problem.targets @ self._problem.beta)
         outcome.dual = float(self._coefficients() @ outcome.f) / 2 - self._linear
-        outcome.trouble = ""
         is_all = plan.size >= len(self._problem.beta)
         per_round = _MOST_STEPS if is_all else _STEPS_A_MEMBER * plan.size
         per_round = min(per_round, _VALUES_A_ROUND // max(plan.size, 64))
@@ -170,8 +254,11 @@ class _Solver:
         # A small working set needs many rounds to visit every variable, and the gap may rise then.
         sweep = -(-len(self._problem.beta) // plan.size)
         patience = min(_STALLED_SWEEPS * sweep, _MOST_STALLED_ROUNDS)
-        status, best_gap, stalled = workspace.measure(), np.inf, 0
-        while not outcome.history or (status.gap >= limits.tolerance and not outcome.trouble):
+        status, best_gap, stalled, factor = workspace.measure(), np.inf, 0, None
+        # A history has at least one entry, and one after each jump.
+        is_due = not outcome.history or self._jumps > 0
+        while is_due or (status.gap >= limits.tolerance and not outcome.trouble and factor is None):
+            is_due = False
             work = workspace.round(limits.tolerance, min(per_round, most - outcome.steps))
             outcome.steps += work.steps
             outcome.dual += work.dual_change
@@ -183,50 +270,24 @@ class _Solver:
             if outcome.steps >= most:
                 outcome.trouble = f"it has taken {most:,} steps, which is the limit"
             elif stalled >= patience or not math.isfinite(outcome.dual):
-                outcome.trouble = "it makes no more progress within the precision of float64"
-            if (status.gap < limits.tolerance or outcome.trouble) and workspace.restore():
+                outcome.trouble = _STALLED
+            elif status.gap >= limits.tolerance and not outcome.trouble:
+                factor = self._factor(plan, work)
+                if factor is not None and self._jumps >= _MOST_JUMPS:
+                    outcome.trouble = _STALLED
+            is_over = status.gap < limits.tolerance or outcome.trouble or factor is not None
+            if is_over and workspace.restore():
                 status, best_gap = workspace.measure(), np.inf
             self._record(status, work)
         outcome.trouble = outcome.trouble if status.gap >= limits.tolerance else ""
         workspace.store()
+        return factor if status.gap >= limits.tolerance and not outcome.trouble else None
 
     def _record(self, status: Status, work: Work) -> None:
         outcome, now = self._outcome, time.perf_counter()
-        loss = status.slack - 2 * outcome.dual - self._linear + float(status.middles @ self._sums)
-        record = {
-            "round": len(outcome.history) + 1,
-            "inner_steps": work.steps,
-            "gap": status.gap,
-            "dual": outcome.dual,
-            "primal": status.slack - outcome.dual,
-            "hinge_loss": max(loss / self._weight, 0.0),
-            "working_set_size": work.size,
-            "rows_computed": work.computed,
-            "rows_reused": work.reused,
-            "kernel_seconds": work.kernel_seconds,
-            "bytes_to_device": work.bytes_to_device,
-            "bytes_from_device": work.bytes_from_device,
-            "seconds": now - self._started,
-        }
+        linear = self._linear - float(status.middles @ self._sums)
+        totals = outcome.dual, linear, self._weight, now - self._started
+        record = record_of(len(outcome.history) + 1, status.gap, status.slack, work, *totals)
         outcome.history.append(record)
         self._started = now
         self._on_round(record)
-
-    def _has_drifted(self) -> bool:
-        problem, f = self._problem, self._outcome.f
-        gradient = f[problem.points] - problem.targets
-        worst = (
-            np.where(problem.beta < problem.high, gradient, np.inf).argmin(),
-            np.where(problem.beta > problem.low, gradient, -np.inf).argmax(),
-        )
-        coefficients = self._coefficients()
-        used = np.flatnonzero(coefficients)
-        norms = self._points.space.norms[self._rows]
-        longest = np.argpartition(norms, -_LONGEST_CHECKED)[-_LONGEST_CHECKED:]
-        sample = used[:: len(used) // (_CHECKED - _LONGEST_CHECKED - 2) + 1]
-        chosen = np.concatenate([sample, longest, problem.points[list(worst)]])
-        plan = FitPlan(np.float64, _CHECKED, self._limits.memory, 0, False, 0)
-        exact = kernel_sums(
-            self._points, self._rows, coefficients, self._rows[chosen], plan, self._threads
-        )
-        return not np.abs(exact - f[chosen]).max() < self._limits.tolerance / 4

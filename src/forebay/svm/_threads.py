@@ -51,6 +51,14 @@ def one_blas_thread() -> Any:
     return _blas().limit(limits=1)
 
 
+def runs_here() -> bool:
+    """Whether jobs stay in this process, as they do unless `joblib.parallel_config` says not."""
+    import joblib
+
+    backend, _ = joblib.parallel.get_active_backend(prefer="threads")
+    return getattr(backend, "supports_sharedmem", False)
+
+
 def spread(
     function: Callable[..., Any], jobs: Sequence[tuple[Any, ...]], workers: int
 ) -> Iterator[Any]:
@@ -60,12 +68,13 @@ def spread(
         return
     import joblib
 
-    backend, wanted = joblib.parallel.get_active_backend(prefer="threads")
-    is_local = getattr(backend, "supports_sharedmem", False)
+    is_local = runs_here()
     calls = (joblib.delayed(function)(*job) for job in jobs)
     if is_local and workers == 1:
         yield from (function(*job) for job in jobs)
     elif is_local:
         yield from joblib.Parallel(workers, prefer="threads", return_as="generator")(calls)
     else:
-        yield from joblib.Parallel(wanted or -1)(calls)
+        yield from joblib.Parallel(joblib.parallel.get_active_backend(prefer="threads")[1] or -1)(
+            calls
+        )

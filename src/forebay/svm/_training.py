@@ -5,7 +5,6 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,58 +12,22 @@ import numpy as np
 from forebay._keyed import derive, permute
 from forebay._system.arrays import Array
 from forebay._system.terminal import Progress
-from forebay.errors import UsageError
 from forebay.memory.budget import Budget, Reservation, as_budget, unreserved
-from forebay.svm import _duplicates, _matrix, _probability
+from forebay.svm import _matrix, _pairs, _probability
 from forebay.svm._history import Monitor
 from forebay.svm._matrix import Matrix
 from forebay.svm._model import Model
 from forebay.svm._planning import TooSmallError, plan_for
-from forebay.svm._points import LINEAR, PRECOMPUTED, RBF, InputSpace, Kernel, PointSet
-from forebay.svm._precision import DEFAULT_TOLERANCE, margin_error
+from forebay.svm._points import LINEAR, PRECOMPUTED, RBF, InputSpace, PointSet
 from forebay.svm._predicting import along_shifts
-from forebay.svm._problems import C_SVC, EPSILON_SVR, NU_SVC, NU_SVR, ONE_CLASS, pose, thresholds
-from forebay.svm._solver import Limits, solve
-from forebay.svm._threads import Threads, one_blas_thread, spread
-from forebay.svm._workspace import kernel_sums
+from forebay.svm._problems import C_SVC, EPSILON_SVR, NU_SVC, NU_SVR, ONE_CLASS
+from forebay.svm._solution import FitData, FitSpec, Solution, fit_one
+from forebay.svm._threads import one_blas_thread, spread
 
-_FOLDS = 5
+_FOLDS, _JOINED = 5, 16
 _BYTES_A_PAIR, _BYTES_A_JOB = 2500, 200
 # The points take a third while they are converted, and half of that afterwards.
 _POINTS_SHARE, _SOLVER_SHARE = 1 / 3, 3 / 4
-
-
-@dataclass(frozen=True)
-class FitSpec:
-    """The hyperparameters and limits of one fit."""
-
-    kind: int
-    kernel: Kernel
-    cost: float
-    nu: float
-    epsilon: float
-    probability: bool
-    seed: int
-    limits: Limits
-
-
-@dataclass(eq=False)
-class Solution:
-    """One problem's answer. `rows` are its support vectors among all of the data."""
-
-    rows: Array
-    coefficients: Array
-    rho: float
-    objective: float
-    samples: int
-    steps: int
-    bounded: int
-    margin: float
-    """The equivalent C or ε that a ν problem finds."""
-    trouble: str
-    history: list[dict[str, Any]]
-    held_out: Array = field(default_factory=lambda: np.empty(0))
-    """The decisions for the held-out rows."""
 
 
 @contextlib.contextmanager
@@ -94,74 +57,6 @@ def device_for(device: Any, memory: Any) -> Budget | None:
     return as_budget(memory if is_gpus else None, str(find_device(device)))
 
 
-def trouble(solutions: list[Solution], tolerance: float) -> str:
-    """The warning for a problem that `max_iter` stopped, or that only just missed its tolerance."""
-    stopped = next((solution for solution in solutions if solution.trouble), None)
-    return _stopped_short(stopped.trouble, stopped.history, tolerance) if stopped else ""
-
-
-def _stopped_short(cause: str, history: list[dict[str, Any]], tolerance: float) -> str:
-    return (
-        f"The solver did not reach the tolerance of {tolerance:g}, because {cause}. Its "
-        f"last gap was {history[-1]['gap']:.3g}. Scale the features, or lower C."
-    )
-
-
-def _fit_one(
-    settings: FitSpec, points: PointSet, data: tuple[Array, ...], asked: Array, monitor: Monitor
-) -> Solution:
-    """Solve one problem and predict the `asked` rows. `data` is rows, targets, weights, hashes."""
-    rows, y, weights, hashes = data
-    firsts, merged, owners = _duplicates.merge(hashes, y, weights)
-    problem = pose(settings.kind, y[firsts], merged, settings.cost, settings.nu, settings.epsilon)
-    outcome = solve(problem, points, rows[firsts], settings.limits, monitor)
-    if outcome.has_failed:
-        raise UsageError(
-            _stopped_short(outcome.trouble, outcome.history, settings.limits.tolerance)
-            + "\nIn Python, max_iter= accepts a model that has not converged."
-        )
-    first, last = thresholds(problem, outcome.f)
-    rho, margin = (first + last) / 2, (first - last) / 2
-    limits = weights if settings.kind in (NU_SVC, ONE_CLASS) else weights * settings.cost
-    used, coefficients, bounded = _duplicates.share_out(
-        problem.points, problem.beta, owners, limits
-    )
-    if settings.kind == NU_SVC:
-        # The decisions are divided by the margin, and so are their rounding errors.
-        is_free = np.abs(coefficients) < limits[used] * (1 - 1e-9)
-        error = margin_error(points.space, rows[used], coefficients, is_free)
-        if not margin * DEFAULT_TOLERANCE > error:
-            raise UsageError(
-                "With this nu the classes have no margin between them. Raise nu, or scale the "
-                "features."
-            )
-        coefficients, rho = coefficients / margin, rho / margin
-        for record in outcome.history:
-            record |= {name: record[name] / margin**2 for name in ("dual", "primal")}
-            record["hinge_loss"] /= margin
-    solution = Solution(
-        rows[used],
-        coefficients,
-        rho,
-        outcome.history[-1]["dual"],
-        len(rows),
-        outcome.steps,
-        bounded,
-        1 / margin if settings.kind == NU_SVC else -margin,
-        outcome.trouble,
-        outcome.history,
-    )
-    if len(asked):
-        memory = settings.limits.memory
-        plan = plan_for(points.space, len(asked), len(asked), np.float64, memory, 2, False)
-        with contextlib.closing(Threads(settings.limits.threads)) as threads:
-            sums = kernel_sums(points, solution.rows, solution.coefficients, asked, plan, threads)
-        solution.held_out, solution.history = sums - rho, []
-    if settings.kernel.kind == LINEAR:
-        solution.rho += float(solution.coefficients @ along_shifts(points, solution.rows))
-    return solution
-
-
 def folds_of(y: Array, count: int, seed: int, *, stratified: bool) -> Array:
     """Each row's fold."""
     order = permute(derive(2, seed), np.arange(len(y)), len(y))
@@ -170,30 +65,13 @@ def folds_of(y: Array, count: int, seed: int, *, stratified: bool) -> Array:
     return np.argsort(order) % count
 
 
-@dataclass(frozen=True, eq=False)
-class _FitData:
-    """The data that all the problems of one fit share."""
-
-    points: PointSet
-    hashes: Array
-    y: Array
-    weights: Array
-    members: list[Array]
-    """The rows of each class that have a weight. Without classes, one list of all."""
-
-    def of(self, pair: tuple[int, ...]) -> tuple[Array, ...]:
-        rows = np.sort(np.concatenate([self.members[label] for label in pair]))
-        y = np.where(self.y[rows] == pair[0], 1.0, -1.0) if len(pair) == 2 else self.y[rows]
-        return rows, y, self.weights[rows], self.hashes[rows]
-
-
 def _job(
-    settings: FitSpec, data: _FitData, pair: tuple[int, ...], fold: int | None, monitor: Monitor
+    settings: FitSpec, data: FitData, pair: tuple[int, ...], fold: int | None, monitor: Monitor
 ) -> Any:
     """The problem's `Solution`, or for a fold the decisions for its held-out rows."""
     parts = data.of(pair)
     if fold is None:
-        return _fit_one(settings, data.points, parts, np.empty(0, np.int64), monitor)
+        return fit_one(settings, data, parts, np.empty(0, np.int64), monitor)
     is_test = folds_of(parts[1], _FOLDS, settings.seed, stratified=len(pair) == 2) == fold
     rest = tuple(part[~is_test] for part in parts)
     if not is_test.any() or is_test.all() or (len(pair) == 2 and np.ptp(rest[1]) == 0):
@@ -201,7 +79,7 @@ def _job(
     if settings.kind == NU_SVC:
         smaller = min(rest[2][rest[1] == sign].sum() for sign in (1, -1))
         settings = dataclasses.replace(settings, nu=min(settings.nu, 2 * smaller / rest[2].sum()))
-    return _fit_one(settings, data.points, rest, parts[0][is_test], monitor).held_out
+    return fit_one(settings, data, rest, parts[0][is_test], monitor).held_out
 
 
 def points_of(settings: FitSpec, matrix: Matrix, memory: int) -> PointSet:
@@ -229,7 +107,8 @@ def train(
         points = points_of(settings, matrix, left := max(memory - fixed, 0))
         kept = np.flatnonzero(weights > 0)
         members = [kept[y[kept] == i] for i in range(len(labels))] if classifies else [kept]
-        data = _FitData(points, points.hashes(), y, weights, members)
+        along = along_shifts(points, np.arange(len(y))) if settings.kernel.kind == LINEAR else None
+        data = FitData(points, points.hashes(), y, weights, members, along)
         folds = [None, *range(_FOLDS if settings.probability else 0)]
         count = max(math.comb(len(labels), 2), 1) * len(folds)
         window = _matrix.window_bytes(matrix)
@@ -264,7 +143,7 @@ def shared_out(
 
 
 def _run(
-    settings: FitSpec, data: _FitData, jobs: list[Any], workers: int, verbose: bool
+    settings: FitSpec, data: FitData, jobs: list[Any], workers: int, verbose: bool
 ) -> tuple[list[Solution], Array]:
     """Each pair's answer, and its sigmoid."""
     solutions, sigmoids, held_out = list[Solution](), [], list[Array]()
@@ -273,14 +152,21 @@ def _run(
         progress = stack.enter_context(Progress("Solving", *counted)) if verbose else None
         monitor = Monitor(progress if len(jobs) == 1 else None, settings.limits.tolerance)
         stack.callback(setattr, monitor, "is_cancelled", True)
-        results = spread(_job, [(settings, data, *job, monitor) for job in jobs], workers)
-        for (pair, fold), result in zip(jobs, results, strict=True):
+        pairs, ready = [pair for pair, fold in jobs if fold is None], {}
+        if _pairs.takes(settings, data):
+            found = zip(pairs, _pairs.solutions(settings, data, pairs, workers), strict=True)
+            ready = {(pair, None): solution for pair, solution in found if solution}
+        left = [(settings, data, *job, monitor) for job in jobs if job not in ready]
+        results = spread(_job, left, workers)
+        for pair, fold in jobs:
+            result = ready.get((pair, fold)) or next(results)
             (solutions if fold is None else held_out).append(result)
             if len(held_out) == _FOLDS:
                 sigmoids.append(_calibrate(settings, data.of(pair)[1], held_out, len(pair) == 2))
                 held_out = []
             if progress and len(jobs) > 1:
                 progress.advance()
+        next(results, None)  # joblib ends its threads once it has no more results.
         if progress:
             progress.say(_summary(solutions))
     return solutions, np.array(sigmoids).reshape(-1, 2)
@@ -318,18 +204,22 @@ def _assemble(
     sigmoids: Array,
 ) -> Model:
     classifies = settings.kind in (C_SVC, NU_SVC)
+    # Solutions are joined a few at a time: alone they are slow, and all at once they are large.
+    runs = [slice(at, at + _JOINED) for at in range(0, len(pairs), _JOINED)]
     is_used = np.zeros(len(y), bool)
-    for solution in solutions:
-        is_used[solution.rows] = True
+    for run in runs:
+        is_used[np.concatenate([solution.rows for solution in solutions[run]])] = True
     support = np.flatnonzero(is_used)
     if classifies:
         support = support[np.argsort(y[support], kind="stable")]
     columns = np.zeros(len(y), np.int64)
     columns[support] = np.arange(len(support))
     coefficients = np.zeros((len(labels) - 1 if classifies else 1, len(support)))
-    for pair, solution in zip(pairs, solutions, strict=True):
-        row = np.where(y[solution.rows] == pair[0], pair[1] - 1, pair[0]) if classifies else 0
-        coefficients[row, columns[solution.rows]] = solution.coefficients
+    for run in runs:
+        rows, values = zip(*((s.rows, s.coefficients) for s in solutions[run]), strict=True)
+        ends, used = np.repeat(pairs[run], list(map(len, rows)), axis=0).T, np.concatenate(rows)
+        lines = np.where(y[used] == ends[0], ends[1] - 1, ends[0]) if classifies else 0
+        coefficients[lines, columns[used]] = np.concatenate(values)
     is_gram = settings.kernel.kind == PRECOMPUTED
     return Model(
         settings.kind,

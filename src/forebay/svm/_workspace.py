@@ -117,6 +117,10 @@ class Workspace:
         self._full.beta[self._variables] = self._problem.beta
         self._all_f[self._active] = self._f[: len(self._active)]
 
+    def reload(self) -> None:
+        """Take over a corrected `f`. Call `store` before correcting it."""
+        self._f[: len(self._active)] = self._all_f[self._active]
+
     def close(self) -> None:
         self._columns = self._cache = None
 
@@ -218,7 +222,7 @@ class Workspace:
         if self._columns is None:
             plan = self._plan
             self._columns = Tiled(
-                self._points, self._rows, plan.dtype, self._threads, plan.layout_bytes
+                self._points, self._rows, plan.dtype, self._threads, plan.layout_bytes, plan.rough
             )
         return self._columns
 
