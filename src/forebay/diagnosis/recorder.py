@@ -101,7 +101,9 @@ class Recorder:
             self.waited += told - asked
             self._aside += told - asked
             self._ended = told
-            if told - self.started - self._latest["seconds"] > self._interval / 5:
+            # Short epochs must not each pay for a probe, once it would add little to the totals.
+            covered = self._latest["seconds"]
+            if told - self.started - covered > max(self._interval, covered) / 5:
                 self._probe(told)
 
     @contextlib.contextmanager

@@ -126,6 +126,7 @@ class Assembler:
             self._fill_in_turn(chunk, wait_for_turn)
         else:
             self._fill(chunk)
+        chunk.charge_kept()
         batch.samples.update({task.row + row: sample for row, sample in chunk.samples.items()})
         batch.failures.update({task.row + row: error for row, error in chunk.failures.items()})
 
@@ -220,7 +221,8 @@ class Assembler:
             except BadMediaError as problem:
                 error = producer.bad(index, problem)
                 continue
-            samples = indices, key, producer.prepare(indices, key, records), 0, records, arrays
+            prepared = producer.prepare(indices, key, [records] if records else [])
+            samples = indices, key, prepared, 0, records, arrays
             stopped = threading.Event()
             chunk = self._make_chunk(*samples, Worker(), stopped, lambda *_: None, batch.form)
             self._fill(chunk)

@@ -44,15 +44,17 @@ class _Collator:
         first = values[0]
         if isinstance(first, InBatch):
             return self.arrays[first.number]
+        kinds = set(map(type, values))
         if isinstance(first, Mapping):
-            if any(not isinstance(v, Mapping) or v.keys() != first.keys() for v in values):
+            are_mappings = all(issubclass(kind, Mapping) for kind in kinds)
+            if not are_mappings or any(v.keys() != first.keys() for v in values):
                 raise DataError(
                     f"Samples of one batch have different fields: one has {list(first)}."
                 )
             return {name: self.join([v[name] for v in values]) for name in first}
-        if any(isinstance(v, ToPad | PixelMask) for v in values):
+        if any(issubclass(kind, ToPad | PixelMask) for kind in kinds):
             return self._padded([v.to_pad() if isinstance(v, PixelMask) else v for v in values])
-        if any(isinstance(v, UnstackedList) for v in values):
+        if any(issubclass(kind, UnstackedList) for kind in kinds):
             return list(map(list, values))
         if isinstance(first, Unstacked):
             return self._unstacked(values)
@@ -63,7 +65,7 @@ class _Collator:
                 fields = zip(*values, strict=True)
                 return tuple_like(first, [self.join(list(field)) for field in fields])
             return values
-        values = list(map(_leaf, values))
+        values = values if kinds == {np.ndarray} else list(map(_leaf, values))
         if (stacked := _stack(values, self.allocate)) is not None:
             return stacked
         copy = True if self.copies else None

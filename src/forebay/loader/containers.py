@@ -17,9 +17,12 @@ import numpy as np
 from PIL import Image
 
 from forebay.transforms._forms import is_tensor, tuple_like
+from forebay.transforms._sample import InBatch
 
 NUMERIC = "biufc"
 """The kinds of dtype that a tensor can hold."""
+
+_PLAIN_CONTAINERS = dict, tuple, list
 
 
 def _items(value: Any) -> Mapping[Any, Any] | None:
@@ -76,19 +79,21 @@ def each_array(batch: Any, change: Callable[[Any], Any], device: Any = None) -> 
     """
     if isinstance(batch, np.ndarray):
         return change(batch) if batch.dtype.kind in NUMERIC else batch
+    if type(batch) in (list, tuple):
+        return type(batch)([each_array(item, change, device) for item in batch])
+    if type(batch) is dict:
+        return {key: each_array(item, change, device) for key, item in batch.items()}
     if is_tensor(batch):
         return change(batch)
     if isinstance(batch, str | bytes | int | float):
         return batch
-    if type(batch) in (list, tuple):
-        return type(batch)([each_array(item, change, device) for item in batch])
     if _moves_itself(batch):
         moved = None if device is None else batch.to(device)
         return batch if moved is None else moved
     if (items := _items(batch)) is None:
         return batch
     changed = {key: each_array(item, change, device) for key, item in items.items()}
-    is_same = type(batch) is not dict and all(changed[key] is items[key] for key in changed)
+    is_same = all(changed[key] is items[key] for key in changed)
     return batch if is_same else _rebuilt(batch, changed)
 
 
@@ -99,9 +104,14 @@ def batch_bytes(value: Any, within: tuple[int, ...] = ()) -> int:
     """
     if isinstance(value, np.ndarray):
         return value.nbytes
-    if isinstance(value, dict | tuple | list):
-        items = value.values() if isinstance(value, dict) else value
-        return sum([batch_bytes(item, within) for item in items])
+    if isinstance(value, _PLAIN_CONTAINERS):
+        total = 0
+        for item in value.values() if isinstance(value, dict) else value:
+            if isinstance(item, np.ndarray):
+                total += item.nbytes
+            elif type(item) is not InBatch:
+                total += batch_bytes(item, within)
+        return total
     if isinstance(value, bytes | str):
         return len(value)
     if isinstance(value, int | float | numbers.Number):

@@ -40,7 +40,7 @@ _FEWEST_READERS, _MOST_READERS = 8, 16
 _REMOTE_GAP = 512 * KIB
 # If a chunk can have this many samples, they are too cheap for threads to share a batch.
 _CHEAP_CHUNK = 512
-_AMPLE_CHUNK = 16
+_AMPLE_CHUNK = 64
 # Waking a reader costs as much as reading dozens of samples of tokens.
 _SPANS_A_READ, _TOKEN_SPANS_A_READ = 64, 2048
 _MOST_TOKEN_STEPS = 512

@@ -47,7 +47,7 @@ class LoaderMemory:
 
         `expected_batch` estimates the final size of an unfinished batch. It is reserved if it fits.
         """
-        if self.needs.measured | measured == self.needs.measured:
+        if self.needs.measured.covers(measured):
             return
         with self._lock:
             if not self._is_closed:

@@ -8,6 +8,8 @@ asked for. Pixels cross as uint8, and are normalised there when they are handed 
 import contextlib
 from typing import Any
 
+import numpy as np
+
 from forebay._system.arrays import Array
 from forebay._system.options import choice
 from forebay.errors import UsageError
@@ -42,7 +44,10 @@ class Output:
                     return tuple(map(self._torch.from_numpy, batch))
                 if type(batch) is dict:
                     return {name: self._torch.from_numpy(array) for name, array in batch.items()}
-        return each_array(batch, self._torch.as_tensor if self.is_torch else lambda array: array)
+        return each_array(batch, self._as_tensor if self.is_torch else lambda array: array)
+
+    def _as_tensor(self, array: Any) -> Any:
+        return self._torch.from_numpy(array) if isinstance(array, np.ndarray) else array
 
     def normalise_on_device(self, scaling: Array) -> None:
         """Normalise each batch's first item on the device, by these means and deviations."""

@@ -18,7 +18,7 @@ from forebay.loader.calls import CallQueue, Calls
 from forebay.loader.producers.protocol import Worker
 from forebay.loader.read_planner import ReadGroup, Spans
 from forebay.loader.task_queue import TaskQueue
-from forebay.loader.threads import check_for_stall, stop_at_exit, use_one_torch_thread
+from forebay.loader.threads import CpuClock, check_for_stall, stop_at_exit, use_one_torch_thread
 
 _POLL_SECONDS, _HELD_BACK_SECONDS = 0.2, 0.005
 _JOIN_SECONDS = 1.0
@@ -97,7 +97,9 @@ class Pipeline:
 
     def _work_inline(self) -> None:
         if self._tasks.has_task():
+            started = time.thread_time()
             self._fill(self._tasks.take_task(), self._caller)
+            self._seconds["worker_cpu"] += time.thread_time() - started
         else:
             started = time.monotonic()
             self._fetch(*self._tasks.reads.popleft(), self._caller)
@@ -160,6 +162,7 @@ class Pipeline:
     def _work(self, worker: Worker) -> None:
         if self.runs_user_code:
             use_one_torch_thread()
+        clock = CpuClock()
         while True:
             with self._lock:
                 while not (self.stopped.is_set() or self._tasks.has_task()):
@@ -174,6 +177,9 @@ class Pipeline:
                 self._advance()
             self._fill(task, worker, turn)
             del task  # An idle thread must not keep a batch from being reused.
+            if used := clock.newly_used():
+                with self._lock:
+                    self._seconds["worker_cpu"] += used
 
     def _take_task(self) -> tuple[Task, threading.Event | None]:
         """The next task, with its turn if samples are made in turn. Such a task is one sample, so
@@ -193,7 +199,6 @@ class Pipeline:
         worker.begin(stage, index)
 
     def _fill(self, task: Task, worker: Worker, turn: threading.Event | None = None) -> None:
-        started = time.thread_time()
         wait = functools.partial(self._wait_for_turn, turn, worker) if turn else None
         if wait and self._assembler.producer.store is None and not self._calls.decodes_on_threads:
             wait()
@@ -203,7 +208,6 @@ class Pipeline:
         if turn:  # A sample that failed has not waited yet.
             turn.wait()
         with self._lock:
-            self._seconds["worker_cpu"] += time.thread_time() - started
             self._collect_seconds(worker)
             if self.stopped.is_set():
                 return

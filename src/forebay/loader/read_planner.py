@@ -26,8 +26,6 @@ from forebay.media.images import BadMediaError
 
 # Waking a reader costs more, with the GIL held, than several reads.
 _CHUNKS_A_GROUP = 2
-# Drawing random parameters costs about as much for this many samples as for one.
-_DRAWN_TOGETHER = 128
 _BYTES_A_READ = 8 * MIB
 _REMOTE_PIECE_GAP = 64 * KIB
 
@@ -134,8 +132,6 @@ class ReadPlanner:
                 count = len(run.indices)
                 extents = self.producer.extents(run.indices, self.keys(run))
                 size = count if self.order.blocks else _CHUNKS_A_GROUP * self.chunk_samples
-                if self.producer.draws_from_records:
-                    size = max(size, _DRAWN_TOGETHER)
                 for start in range(0, count, size):
                     yield from self._split_to_fit(run, extents, start, min(start + size, count))
             if not (position or step_groups.steps.samples):

@@ -6,6 +6,7 @@ loader that fits one budget fits every larger one, and `least_budget` can search
 """
 
 import bisect
+import operator
 from dataclasses import dataclass, replace
 
 from forebay._system.reading import PAGE
@@ -66,6 +67,9 @@ class Measured:
 
     def __or__(self, other: "Measured") -> "Measured":
         return Measured(*map(max, vars(self).values(), vars(other).values()))
+
+    def covers(self, other: "Measured") -> bool:
+        return all(map(operator.ge, vars(self).values(), vars(other).values()))
 
 
 @dataclass(frozen=True)

@@ -6,16 +6,26 @@ depends on can change unnoticed. The pipeline holds its lock around every call.
 """
 
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 from forebay._system.arrays import Array
 from forebay._system.reading import PAGE
 from forebay.loader.assembly import Assembler, BatchState, Task
 from forebay.loader.forms import ComingBatch
 from forebay.loader.memory import Ring
+from forebay.loader.producers.protocol import Records
 from forebay.loader.read_planner import ReadGroup, ReadPlanner, SampleRun, Spans
 
 _MOST_GROUPS = 1024
+
+
+class _Prepared(NamedTuple):
+    """What the producer has prepared for the samples of a run from `start` on, one for each key."""
+
+    run: SampleRun
+    start: int
+    keys: Array
+    value: Any
 
 
 class TaskQueue:
@@ -35,7 +45,7 @@ class TaskQueue:
         self._unassigned: deque[ReadGroup] = deque()
         self._assigned_samples = 0
         self._batch: BatchState | None = None
-        self._prepared: tuple[SampleRun, int, Array, Any] | None = None
+        self._prepared: _Prepared | None = None
         self.reads: deque[tuple[ReadGroup, Spans]] = deque()
         self.epoch = epoch
         """The epoch that the caller is in."""
@@ -86,14 +96,13 @@ class TaskQueue:
         step, row = run.step_groups.locate(run.first_sample + at)
         if row == 0:
             self._batch = self.assembler.begin(run.first_batch + step, self._coming(run, at, step))
-        by_group = self.assembler.producer.draws_from_records
-        batch = self._batch
-        in_prepared = (in_group if by_group else at) % self._planner.prepared_samples
+        batch, prepared = self._batch, self._prepare(run, at)
+        in_prepared = at - prepared.start
         assert batch is not None
         count = min(
             most or self._planner.chunk_samples,
             group.stop - at,
-            self._planner.prepared_samples - in_prepared,
+            len(prepared.keys) - in_prepared,
             len(batch.indices) - row,
         )
         batch.indices[row : row + count] = run.indices[at : at + count]
@@ -108,9 +117,8 @@ class TaskQueue:
         if at + count == group.stop:
             self._unassigned.popleft()
             self._assigned_samples = 0
-        keys, prepared = self._prepared_at(group, at - in_prepared)
-        keys = keys[in_prepared : in_prepared + count]
-        return Task(keys, group, in_group, prepared, in_prepared, batch, row)
+        keys = prepared.keys[in_prepared : in_prepared + count]
+        return Task(keys, group, in_group, prepared.value, in_prepared, batch, row)
 
     def _coming(self, run: SampleRun, start: int, number: int) -> ComingBatch:
         """Describe the batch that begins with sample `start` of a run."""
@@ -128,17 +136,31 @@ class TaskQueue:
         placed = run.placed.part(rows) if run.placed and is_in_run else None
         return ComingBatch(count, look_up, steps, groups[number], placed)
 
-    def _prepared_at(self, group: ReadGroup, start: int) -> tuple[Array, Any]:
-        run, producer = group.run, self.assembler.producer
-        if self._prepared is None or self._prepared[:2] != (run, start):
-            part, records = slice(start, start + self._planner.prepared_samples), None
-            if producer.draws_from_records:
-                part = slice(start, min(part.stop, group.stop))
-                records = group.records(start - group.start, part.stop - start)
-            keys = self._planner.keys(run, part)
-            prepared = producer.prepare(run.indices[part], keys, records)
-            self._prepared = run, start, keys, prepared
-        return self._prepared[2:]
+    def _prepare(self, run: SampleRun, start: int) -> _Prepared:
+        """Return what is prepared for the next sample, and prepare many more if nothing is."""
+        last, producer = self._prepared, self.assembler.producer
+        if last and last.run is run and start < last.start + len(last.keys):
+            return last
+        stop, records = start + self._planner.prepared_samples, []
+        if producer.draws_from_records:
+            records = self._records_read(run, start, stop)
+            stop = start + sum(len(part.starts) for part in records)
+        keys = self._planner.keys(run, slice(start, stop))
+        value = producer.prepare(run.indices[start:stop], keys, records)
+        self._prepared = _Prepared(run, start, keys, value)
+        return self._prepared
+
+    def _records_read(self, run: SampleRun, start: int, stop: int) -> list[Records]:
+        """The records of the next samples up to `stop`, or up to one that is still being read."""
+        parts = []
+        for group in self._unassigned:
+            if group.run is not run or group.reads_left or start >= stop:
+                break
+            records = group.records(start - group.start, stop - start)
+            assert records is not None
+            parts.append(records)
+            start = group.stop
+        return parts
 
     def task_done(self, task: Task) -> bool:
         """Release the task's part of the ring. Return whether it was the last task of its batch."""

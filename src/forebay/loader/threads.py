@@ -22,6 +22,7 @@ from forebay.loader.producers.protocol import Producer, Worker
 _POLL_SECONDS, _MOST_SECONDS = 0.2, 30.0
 # Below this share of one CPU, the threads that are left are blocked, and harmless.
 _IDLE_SHARE = 0.02
+_UNCOUNTED_SHARE, _MOST_UNCOUNTED_SECONDS = 0.05, 1.0
 
 
 class Stoppable(Protocol):
@@ -105,3 +106,23 @@ def use_one_torch_thread() -> None:
     if torch := sys.modules.get("torch"):
         torch.get_num_threads()  # torch sets a thread up at its first call, over any setting.
         _openmp().limit(limits=1)
+
+
+class CpuClock:
+    """Counts the CPU time of the thread that made it, and reads the clock ever more rarely.
+
+    Reading it is a system call under the GIL, at which Linux also takes the CPU from a thread whose
+    turn is over. All other threads would then wait for the GIL until that thread's next turn.
+    """
+
+    def __init__(self) -> None:
+        self._started = self._due = time.monotonic()
+        self._used = time.thread_time()
+
+    def newly_used(self) -> float:
+        """Return the CPU seconds since the last reading, or 0 if the next one is not yet due."""
+        if (now := time.monotonic()) < self._due:
+            return 0.0
+        self._due = now + min((now - self._started) * _UNCOUNTED_SHARE, _MOST_UNCOUNTED_SECONDS)
+        before, self._used = self._used, time.thread_time()
+        return self._used - before

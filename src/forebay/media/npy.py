@@ -42,9 +42,18 @@ def read_header(data: bytes | memoryview | Bytes, file_bytes: int) -> Header:
     """Parse the start of a file, and check it against the size of the whole."""
     start = bytes(data[:12])
     stop = 10 if start[6:7] == b"\x01" else 12  # Where the length of the header ends.
-    header = bytes(data[: min(stop + int.from_bytes(start[8:stop], "little"), LONGEST_HEADER)])
+    length = min(stop + int.from_bytes(start[8:stop], "little"), LONGEST_HEADER)
+    return _parse(bytes(data[:length]), file_bytes)
+
+
+@functools.lru_cache(1024)
+def _parse(header: bytes, file_bytes: int) -> Header:
+    """Parse and check a header. This is cached, as it takes longer than copying a small array."""
+    file = io.BytesIO(header)
     try:
-        shape, by_columns, dtype = _parse(header)
+        is_first = npy.read_magic(file) == (1, 0)
+        read = npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0
+        shape, by_columns, dtype = read(file)
     except (ValueError, TypeError, SyntaxError, tokenize.TokenError):
         raise BadMediaError("is not a .npy file" if file_bytes else "is empty") from None
     if dtype.kind not in NUMERIC:
@@ -56,14 +65,6 @@ def read_header(data: bytes | memoryview | Bytes, file_bytes: int) -> Header:
             f"has the shape {shape}, which is over the limit of {_MOST_EMPTY_ROWS:,} empty rows"
         )
     return Header(shape, dtype, "F" if by_columns else "C", len(header))
-
-
-@functools.lru_cache(1024)
-def _parse(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
-    """Parse a header. This is cached, as it takes far longer than copying a small array."""
-    file = io.BytesIO(header)
-    is_first = npy.read_magic(file) == (1, 0)
-    return (npy.read_array_header_1_0 if is_first else npy.read_array_header_2_0)(file)
 
 
 def write_npy(array: Array) -> bytes:

@@ -186,7 +186,9 @@ class DrawnViews:
         self, points: Mapping[Path, Sequence[Array]], first: int = 0
     ) -> list[dict[Path, list[Array]]]:
         """For each view, the rows of the samples from `first` on. Dropped boxes are NaN."""
-        views, count = [], len(next(iter(points.values()), ()))
+        if not points:
+            return [{}] * len(self._shared)
+        views, count = [], len(next(iter(points.values())))
         for drawn in self._shared:
             if drawn.points:
                 located = [field.part(first, count) for field in drawn.points]

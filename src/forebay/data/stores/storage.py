@@ -20,7 +20,6 @@ from forebay._system.reading import PAGE, File
 from forebay._system.sizes import round_up
 from forebay.data.format.manifest import digest
 from forebay.data.stores.protocol import Readable, Store
-from forebay.data.stores.rows import as_rows
 from forebay.data.stores.spliced import ReadMany, SplicedFile
 from forebay.data.stores.token_fields import has_tokens
 from forebay.memory.budget import Budget, Cache
@@ -58,11 +57,9 @@ class StoreReader:
         kept_open = most if _shares_files(store) else 0
         self._file = functools.lru_cache(kept_open)(functools.partial(_open, store))
         self._ranks = local_ranks()
-        # Other records take far longer to decode than to read, so one call for each will do.
-        is_cheap = as_rows(store) is not None or has_tokens(store.spec)
         self._has_local_tokens = has_tokens(store.spec) and not store.is_remote
         all_stay_open = len(store.file_sizes) <= kept_open
-        self._reads_many, self._splices_many = is_cheap and all_stay_open, all_stay_open
+        self._reads_many, self._splices_many = all_stay_open and not store.is_remote, all_stay_open
         self._forget_descriptors()
         self._edges = self._used = np.array([0, self.nbytes])
         if rows is not None:

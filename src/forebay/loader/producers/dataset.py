@@ -45,7 +45,7 @@ class DatasetProducer:
     def extents(self, indices: Array, keys: Array) -> None:
         return None
 
-    def prepare(self, indices: Array, keys: Array, records: Records | None) -> None:
+    def prepare(self, indices: Array, keys: Array, records: list[Records]) -> None:
         return None
 
     def fill(self, chunk: BatchChunk) -> None:

@@ -6,6 +6,8 @@ and PNG masks take one call for a whole chunk. Anything else is decoded by its c
 
 import contextlib
 import functools
+import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -23,7 +25,7 @@ from forebay.loader.producers.clips import Clips
 from forebay.loader.producers.layout import BatchLayout, PixelField
 from forebay.loader.producers.protocol import BatchChunk
 from forebay.loader.producers.tiles import sides_of
-from forebay.media.crops import fill_crops
+from forebay.media.crops import FieldFiles, fill_crops
 from forebay.media.program import ALIGNMENT, Program
 from forebay.transforms._draws import DrawnViews
 
@@ -42,9 +44,9 @@ class ChunkDecoder:
     def __init__(self, layout: BatchLayout, clips: Clips | None, chunk: BatchChunk) -> None:
         assert chunk.records is not None
         self._layout, self._clips, self._chunk = layout, clips, chunk
-        self._pieces, self._records = chunk.records, chunk.records.first_pieces()
+        self._pieces, self._heads = chunk.records, chunk.records.first_pieces()
         self._indices = chunk.indices.tolist()
-        self._values: list[dict[Path, Any]] = [{} for _ in self._indices]
+        self._values: dict[int, dict[Path, Any]] = defaultdict(dict)
         self._pixels: dict[int, dict[Path, list[Any]]] = {}
         self._decoding_bytes: dict[Path, list[int]] = {}
         points, ahead = self._read_points_and_sizes(), chunk.prepared.draws
@@ -55,6 +57,10 @@ class ChunkDecoder:
         self._moved = self._draws.moved_points(points, self._first)
         if self._draws.problems or clips:
             chunk.for_rows(range(len(chunk)), "transform", self._check)
+
+    @functools.cached_property
+    def _records(self) -> list[Bytes]:
+        return self._heads.each()
 
     @functools.cached_property
     def _sizes(self) -> dict[Path, Array]:
@@ -74,9 +80,8 @@ class ChunkDecoder:
 
         chunk.for_rows(range(len(chunk)), "decode", read)
         none = np.empty(0, np.float32)
-        return {
-            path: [values.get(path, none) for values in self._values] for path, _ in layout.points
-        }
+        by_row = [self._values[row] for row in range(len(chunk))]
+        return {path: [values.get(path, none) for values in by_row] for path, _ in layout.points}
 
     def _check(self, row: int) -> None:
         if self._clips:
@@ -114,57 +119,75 @@ class ChunkDecoder:
 
     def _targets(self, picture: PixelField, program: Program, rows: range) -> Array:
         """For each row of the chunk and each view, the address of its result."""
-        chunk, targets = self._chunk, np.zeros((len(self._chunk), len(picture.slots)), np.int64)
-        good = np.array([row for row in rows if row not in chunk.failures], np.intp)
-        results = np.maximum(program.results[self._first + good], 1)  # A mask has one channel.
-        for view, slot in enumerate(picture.slots):
-            if slot is None:
-                targets[good, view] = self._allocate(
-                    picture, program, view, good.tolist(), results[:, view]
-                )
-                continue
-            array = chunk.arrays[slot.array]
-            nbytes = array[0].nbytes // slot.views
+        chunk, results = self._chunk, program.results[self._first : self._first + len(self._chunk)]
+        results = np.maximum(results, 1)  # A mask has one channel.
+        rooms = [self._room(picture, view) for view in range(len(picture.slots))]
+        firsts, strides, frame_bytes = np.array(rooms).T
+        targets = firsts + strides * np.arange(len(chunk))[:, None]
+        misfits = (results.prod(axis=2) != frame_bytes) & (frame_bytes != 0)
+        for row, view in zip(*misfits.nonzero(), strict=True):
             # No assert, which `python -O` drops: the kernels would write outside the batch.
-            if (results[:, view].prod(axis=1) * picture.lengths[view] != nbytes).any():
+            if row not in chunk.failures:
                 raise RuntimeError(
                     f"One of {self._layout.heads[view]} changes the size, the channels or the "
                     "dtype, and its `_result` does not say so."
                 )
-            first = array.ctypes.data + slot.position * nbytes
-            targets[good, view] = first + array.strides[0] * good
+        for view, slot in enumerate(picture.slots):
+            if slot is None:
+                good = [row for row in rows if row not in chunk.failures]
+                targets[good, view] = self._allocate(picture, program, view, good, results[:, view])
         return targets
 
+    def _room(self, picture: PixelField, view: int) -> tuple[int, int, int]:
+        """A view's address in the chunk's first row, the rows' stride, and the bytes of a frame.
+
+        They are zeros if the view has no slot in the batch's arrays.
+        """
+        if (slot := picture.slots[view]) is None:
+            return 0, 0, 0
+        array = self._chunk.arrays[slot.array]
+        nbytes = array.nbytes // len(array) // slot.views
+        first = array.ctypes.data + slot.position * nbytes
+        return first, array.strides[0], nbytes // picture.lengths[view]
+
     def _length(self, picture: PixelField, view: int, row: int) -> int:
-        video, indices = cast(TimedCodec, picture.codec), self._chunk.indices[row : row + 1]
-        return picture.lengths[view] or int(video.frame_counts(indices)[0])
+        if length := picture.lengths[view]:
+            return length
+        video = cast(TimedCodec, picture.codec)
+        return int(video.frame_counts(self._chunk.indices[row : row + 1])[0])
 
     def _allocate(
         self, picture: PixelField, program: Program, view: int, rows: list[int], results: Array
     ) -> list[int]:
         """Make results of no fixed shape, all in one block. Returns their addresses."""
-        lengths = [self._length(picture, view, row) for row in rows]
-        sizes = (results.prod(axis=1) * np.array(lengths, np.int64)).tolist()
-        *starts, total = np.cumsum([0, *(round_up(size, ALIGNMENT) for size in sizes)]).tolist()
-        if not self._layout.has_tail:
+        layout, by_row = self._layout, results.tolist()
+        head, sizes, places, total = layout.heads[view], [], [], 0
+        dtypes = {nbytes: program.dtype(nbytes) for nbytes in {by_row[row][0] for row in rows}}
+        for row in rows:
+            length, (value_bytes, *frame) = self._length(picture, view, row), by_row[row]
+            places.append((head.layout(picture.field, length, frame), dtypes[value_bytes], total))
+            sizes.append(size := length * value_bytes * math.prod(frame))
+            total += round_up(size, ALIGNMENT)
+        if not layout.has_tail:
             self._chunk.expect(rows, sizes)
-        block = (np.empty if self._layout.has_tail else self._chunk.allocate)((total,), np.uint8)
-        for at, (value_bytes, *shape) in enumerate(results.tolist()):
-            values = block[starts[at] : starts[at] + sizes[at]].view(program.dtype(value_bytes))
-            shaped = self._layout.heads[view].layout(picture.field, lengths[at], shape)
-            self._pixels[rows[at]][picture.path][view] = values.reshape(shaped)
+        block = (np.empty if layout.has_tail else self._chunk.allocate)((total,), np.uint8)
+        for row, (shape, dtype, start) in zip(rows, places, strict=True):
+            self._pixels[row][picture.path][view] = np.ndarray(shape, dtype, block, start)
         address = block.ctypes.data
-        return [address + start for start in starts]
+        return [address + start for _, _, start in places]
 
     def _decode(self, picture: PixelField, program: Program, rows: range) -> None:
         chunk, part = self._chunk, slice(rows.start, rows.stop)
-        files, is_mask = picture.codec.members(chunk.indices[part]), picture.field.role is Role.MASK
-        pending = np.array([row not in chunk.failures for row in rows])
+        files, is_mask = chunk.prepared.files[picture.path], picture.field.role is Role.MASK
+        pending = np.ones(len(rows), bool)
+        for row in chunk.failures.keys() & rows if chunk.failures else ():
+            pending[row - rows.start] = False
         targets = self._targets(picture, program, rows) if files or not is_mask else pending
         if files:
             chunk.worker.begin("decode", self._indices[rows.start])
             drawn = slice(self._first + rows.start, self._first + rows.stop)
-            records = self._records.memory, self._records.starts[part], files
+            files = FieldFiles(files.decoder, files.places[chunk.first :][part])
+            records = self._heads.memory, self._heads.starts[part], files
             fill_crops(
                 *records, program, drawn, targets[part], chunk.scratch.thread_buffer(), pending
             )
@@ -172,10 +195,10 @@ class ChunkDecoder:
             for row in (row for row in rows if head.mask_dtype and row not in chunk.failures):
                 masks = self._pixels[row][picture.path]
                 masks[view] = masks[view].astype(head.mask_dtype)
-        decode_pixels = self._decode_clips if picture.field.timed else self._decode_one
-        decode = self._decode_mask if is_mask else functools.partial(decode_pixels, targets)
-        left = (rows.start + np.flatnonzero(pending)).tolist()
-        chunk.for_rows(left, "decode", functools.partial(decode, picture, program))
+        if left := [rows.start + at for at in pending.nonzero()[0].tolist()]:
+            decode_pixels = self._decode_clips if picture.field.timed else self._decode_one
+            decode = self._decode_mask if is_mask else functools.partial(decode_pixels, targets)
+            chunk.for_rows(left, "decode", functools.partial(decode, picture, program))
 
     def _codec_bytes(self, picture: PixelField, program: Program, row: int) -> int:
         if (path := picture.path) not in self._decoding_bytes:
@@ -239,9 +262,8 @@ class ChunkDecoder:
 
     def _finish(self, row: int) -> None:
         layout, values = self._layout, self._values[row]
-        for path, field, codec in layout.fields:
-            if field.role is Role.PLAIN and path not in layout.columns:
-                values[path] = codec.value(self._indices[row], self._records[row])
+        for path, codec in layout.plain_values:
+            values[path] = codec.value(self._indices[row], self._records[row])
         pixels = self._pixels[row] | layout.move_unmarked(values, self._draws, self._first + row)
         points = {path: rows[row] for path, rows in self._moved[0].items()}
         if (sample := layout.quick_sample(values, pixels, points)) is None:

@@ -104,12 +104,23 @@ class BatchLayout:
         for picture in self.pictures:
             self._assign_slots(picture)
         self._moves = any(entry.step._moves for head in self.heads for entry in head.active)
-        self._plain = [path for path, field, _ in self.fields if field.role is Role.PLAIN]
         self.columns: dict[Path, tuple[int, Callable[[Array], Array]]] = {}
         """The fields that are in no record and go straight to an array of the batch: the array's
         number, and what gives the rows of some samples."""
         if self.pictures and not self.has_tail:
             self._assign_columns()
+        self.plain_values = [
+            (path, codec)
+            for path, field, codec in self.fields
+            if field.role is Role.PLAIN and path not in self.columns
+        ]
+        """The plain fields that are decoded from each sample's record."""
+        self._stand_ins = {
+            p.path: [slot and InBatch(slot.array) for slot in p.slots] for p in self.pictures
+        }
+        self._leaves = dict.fromkeys(spec.paths) | {
+            path: InBatch(array) for path, (array, _) in self.columns.items()
+        }
         self._unstacked: list[Path] | None = None
         self.template: Any = None
         """The structure of a batch, if all of it lies in the arrays."""
@@ -276,15 +287,15 @@ class BatchLayout:
         self, values: dict[Path, Any], draws: DrawnViews, at: int
     ) -> dict[Path, list[Any]]:
         """Each view of the plain fields that have the size of sample `at` of the draws."""
-        if not self._moves:
+        if not (self._moves and self.plain_values):
             return {}
-        arrays = {p: values[p] for p in self._plain if getattr(values.get(p), "ndim", 0) > 1}
+        arrays = {p: values[p] for p, _ in self.plain_values if getattr(values[p], "ndim", 0) > 1}
         codec = self.pictures[0].codec
         return draws.move_unmarked(arrays, at, (codec.channels, codec.dtype)) if arrays else {}
 
     def stand_ins(self) -> dict[Path, list[Any]]:
         """Return the `InBatch` placeholder for each view of each picture, or `None` if no slot."""
-        return {p.path: [at and InBatch(at.array) for at in p.slots] for p in self.pictures}
+        return {path: views.copy() for path, views in self._stand_ins.items()}
 
     def views(self, values: dict[Path, Any], pixels: dict[Path, list[Any]]) -> list[Sample]:
         """A sample for each view, from its pictures and the values of its other fields."""
@@ -314,8 +325,4 @@ class BatchLayout:
         return None if finished is None else self._tree(finished)
 
     def _tree(self, values: dict[Path, Any]) -> Any:
-        leaves = [
-            InBatch(self.columns[path][0]) if path in self.columns else values.get(path)
-            for path, _, _ in self.fields
-        ]
-        return self._store.spec.sample(leaves)
+        return self._store.spec.sample(list((self._leaves | values).values()))

@@ -25,6 +25,8 @@ PIECE_GAP = 2 * PAGE
 """Pieces that are no further apart are read as one. A read is padded by less than this, so a sample
 takes no more memory than its whole record would, or than its pieces with this much for each."""
 
+_MOST_UNCHARGED_BYTES = 4 * PAGE
+
 
 @dataclass(frozen=True, eq=False)
 class Records:
@@ -37,6 +39,11 @@ class Records:
 
     def __getitem__(self, at: int) -> Bytes:
         return self.memory[self.starts[at] : self.stops[at]]
+
+    def each(self) -> list[Bytes]:
+        """Every whole record, which is quicker than indexing for each."""
+        edges = zip(self.starts.tolist(), self.stops.tolist(), strict=True)
+        return [self.memory[start:stop] for start, stop in edges]
 
     def first_pieces(self) -> "Records":
         if self.starts.ndim == 1:
@@ -93,7 +100,10 @@ class BatchChunk:
     """Where its samples start among those of the batch."""
     samples: dict[int, Any] = field(default_factory=dict)
     """By row, unless all of a sample goes to `arrays`."""
-    _charged: dict[int, int] = field(default_factory=dict, init=False)
+    _expected: dict[int, int] = field(default_factory=dict, init=False)
+    """By row, its bytes outside `arrays`."""
+    _uncharged_bytes: int = field(default=0, init=False)
+    _charged_rows: int = field(default=0, init=False)
     failures: dict[int, Exception] = field(default_factory=dict)
     """By row: a `BadSampleError`, or an error that cannot be skipped."""
     is_within_sample: bool = False
@@ -109,15 +119,27 @@ class BatchChunk:
 
     def expect(self, rows: list[int], sizes: list[int]) -> None:
         """Reserve `sizes` more bytes for these rows, before they are allocated."""
-        known = len(self._charged)
         for row, nbytes in zip(rows, sizes, strict=True):
-            self._charged[row] = self._charged.get(row, 0) + nbytes
-        self.charge(sum(sizes), len(self._charged) - known)
+            self._expected[row] = self._expected.get(row, 0) + nbytes
+        self._uncharged_bytes += sum(sizes)
+        self.charge_kept()
 
     def keep(self, row: int, sample: Any) -> None:
-        if (more := batch_bytes(sample) - self._charged.get(row, 0)) > 0:
-            self.expect([row], [more])
+        """Keep a finished sample. Small ones are charged together, as each charge holds the GIL."""
+        nbytes = batch_bytes(sample)
+        if (more := nbytes - self._expected.get(row, 0)) > 0:
+            self._expected[row] = nbytes
+            self._uncharged_bytes += more
+            if self._uncharged_bytes > _MOST_UNCHARGED_BYTES:
+                self.charge_kept()
         self.samples[row] = sample
+
+    def charge_kept(self) -> None:
+        """Reserve the memory of all samples that have been expected or kept."""
+        if nbytes := self._uncharged_bytes:
+            rows = len(self._expected) - self._charged_rows
+            self._uncharged_bytes, self._charged_rows = 0, len(self._expected)
+            self.charge(nbytes, rows)
 
     def transform(self, row: int, sample: Any, is_started: bool, **options: bool) -> None:
         """Run the transforms that remain for a row, and keep the result."""
@@ -179,7 +201,7 @@ class Producer(Protocol):
     """The most samples that a thread should take at once."""
     runs_user_code: bool
     draws_from_records: bool
-    """Whether `prepare` needs the records, and so takes samples that were read together."""
+    """Whether `prepare` needs the records, and so takes only samples that have been read."""
 
     @property
     def store(self) -> Store | None:
@@ -194,8 +216,11 @@ class Producer(Protocol):
     def extents(self, indices: Array, keys: Array) -> Extents | None:
         """What to read ahead for these samples: N extents, or N×K if each is read in pieces."""
 
-    def prepare(self, indices: Array, keys: Array, records: Records | None) -> Any:
-        """Compute what is cheaper for many samples at once. `records` may be unchecked."""
+    def prepare(self, indices: Array, keys: Array, records: list[Records]) -> Any:
+        """Compute what is cheaper for many samples at once.
+
+        With `draws_from_records`, `records` has theirs in consecutive parts, which are unchecked.
+        """
 
     def fill(self, chunk: BatchChunk) -> None:
         """Load and transform a chunk's samples. Many threads call this at once."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from forebay._keyed import derive
 from forebay._system.arrays import Array
+from forebay.data.spec import Path
 from forebay.data.stores.protocol import Extents, Store
 from forebay.data.stores.sizes import picture_sizes
 from forebay.loader.collate import collate
@@ -20,12 +21,15 @@ from forebay.loader.producers.layout import USUAL_SIZE, BatchLayout
 from forebay.loader.producers.protocol import BatchChunk, Records
 from forebay.loader.producers.tiles import TileReads, sides_of
 from forebay.loader.sizing import Needs
+from forebay.media.crops import FieldFiles
 from forebay.media.images import BadMediaError
 from forebay.transforms._buckets import BucketSizes, nearest_bucket
 from forebay.transforms._draws import DrawnViews
 from forebay.transforms._plan import Plan
 
 _TRIAL_DRAWS = 32
+# Drawing for any number of samples takes hundreds of numpy's calls, which all hold the GIL.
+_MOST_PREPARED = 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,6 +39,8 @@ class _Prepared:
     draws: DrawnViews | None
     """`None` if the files must be measured first."""
     clips: ChosenFrames | None
+    files: dict[Path, FieldFiles | None]
+    """Where each picture's files are in the records, if one kernel can decode many of them."""
 
 
 def _trial_sizes(largest: Array, buckets: BucketSizes) -> Array:
@@ -57,6 +63,8 @@ class RecordProducer:
         self.shapes = tuple(max(shapes, key=lambda shape: shape.nbytes) for shapes in by_array)
         self._clips = clips = Clips(store, plan, layout.videos) if layout.videos else None
         self.chunk_samples = (16 if clips else 32) // min(len(plan.chains), 4)
+        if not (clips or self.runs_user_code):  # Python then runs once for a chunk, not a sample.
+            self.chunk_samples = 64 // min(len(plan.chains), 2)
         self.draws_from_records = any(head.reads_boxes for head in layout.heads)
         scratch, rare, draws, sides = self._measure_work()
         draws += clips.planning_bytes if clips else 0
@@ -67,7 +75,8 @@ class RecordProducer:
         else:
             read = clips.longest_read() if clips else store.longest_record
         # Even an empty record takes a page of the ring.
-        self.needs = Needs(max(read, 1), scratch, draws, *layout.guess(), rare_scratch=rare)
+        sizes = max(read, 1), scratch, draws, *layout.guess()
+        self.needs = Needs(*sizes, rare_scratch=rare, most_prepared=_MOST_PREPARED)
 
     def _measure_work(self) -> tuple[int | None, int, int, list[Array]]:
         """`Needs.scratch`, `Needs.rare_scratch`, `Needs.draws`, and each picture's largest crop.
@@ -132,20 +141,19 @@ class RecordProducer:
             return self._tiles.choose(indices, keys, draws)
         return self._clips.choose(indices, keys) if self._clips else None
 
-    def prepare(self, indices: Array, keys: Array, records: Records | None) -> _Prepared:
+    def prepare(self, indices: Array, keys: Array, records: list[Records]) -> _Prepared:
         draws = self._draw_ahead(indices, keys, records)
-        return _Prepared(draws, self._pieces(indices, keys, draws))
+        files = {picture.path: picture.codec.members(indices) for picture in self._layout.pictures}
+        return _Prepared(draws, self._pieces(indices, keys, draws), files)
 
-    def _draw_ahead(
-        self, indices: Array, keys: Array, records: Records | None
-    ) -> DrawnViews | None:
+    def _draw_ahead(self, indices: Array, keys: Array, records: list[Records]) -> DrawnViews | None:
         layout = self._layout
         if not (layout.pictures and layout.knows_sizes):
             return None
         points = None
-        if self.draws_from_records and records is not None:
-            heads = records.first_pieces()
-            samples = [(index, heads[at]) for at, index in enumerate(indices.tolist())]
+        if self.draws_from_records and records:
+            heads = (head for part in records for head in part.first_pieces().each())
+            samples = list(zip(indices.tolist(), heads, strict=True))
             try:
                 points = {path: [c.value(*s) for s in samples] for path, c in layout.points}
             except BadMediaError:  # Each chunk then draws for itself, and names the sample.

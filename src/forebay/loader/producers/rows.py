@@ -47,7 +47,7 @@ class RowProducer:
     def extents(self, indices: Array, keys: Array) -> Extents | None:
         return self.store.extents(indices) if self._cache is None else None
 
-    def prepare(self, indices: Array, keys: Array, records: Records | None) -> None:
+    def prepare(self, indices: Array, keys: Array, records: list[Records]) -> None:
         return None
 
     def _read_all(self, cache: Bytes, worker: Worker) -> Array:

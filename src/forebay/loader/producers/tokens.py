@@ -125,7 +125,7 @@ class TokenProducer:
     def extents(self, indices: Array, keys: Array) -> Extents:
         return self.store.extents(indices)
 
-    def prepare(self, indices: Array, keys: Array, records: Records | None) -> Array:
+    def prepare(self, indices: Array, keys: Array, records: list[Records]) -> Array:
         return self._tokens.places(indices)
 
     def fill(self, chunk: BatchChunk) -> None:
