@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 import simplejpeg
@@ -7,8 +9,10 @@ from hypothesis import strategies as st
 from making import encoded, picture, pillow
 
 from forebay.media import images
+from forebay.media.bits import unstuff
 from forebay.media.checksums import xxh64
 from forebay.media.jpeg import crop, header, index
+from forebay.media.jpeg.pixels import RUN, convert
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -77,6 +81,42 @@ def test_boxes_of_real_photographs_equal_pillows_pixels(public_data):
         )
         found = decode_box(path.read_bytes(), [top, left, bottom, right])
         assert np.array_equal(found, pillow(path)[top:bottom, left:right]), path
+
+
+def test_every_chroma_converts_as_in_libjpeg():
+    cb, cr = np.mgrid[-128:128, -128:128]
+    shares = 1.402 * cr, -0.34414 * cb - 0.71414 * cr, 1.772 * cb
+    fixed = np.stack([91881 * cr, -22554 * cb - 46802 * cr, 116130 * cb], -1)
+    assert np.allclose(fixed / 2**16, np.stack(shares, -1), atol=0.01)
+    # Between them, these lumas leave every difference unclipped.
+    for luma in (0, 255):
+        planes = np.stack([np.full_like(cb, luma), cb + 128, cr + 128]).astype(np.uint8)
+        image, shape = np.empty(planes.size + 3 * RUN, np.uint8), (3, 1, 1, 256, cb.size)
+        convert(np.pad(planes.ravel(), (0, RUN)), shape, cb.shape, (0, 0, *cb.shape), image)
+        expected = (luma + ((fixed + 2**15) >> 16)).clip(0, 255)
+        assert np.array_equal(image[: planes.size], expected.ravel())
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+def test_blocks_may_end_at_any_coefficient(optimize):
+    """A block that fills its last place has no end code, so the next code is a DC value's."""
+    random = np.random.default_rng(0)
+    frequency, sample = np.mgrid[:8, :8]
+    basis = np.cos((2 * sample + 1) * frequency * np.pi / 16) / np.where(frequency, 2, 8**0.5)
+    is_late = frequency + sample >= 11
+    coefficients = random.integers(-1, 2, (24, 24, 8, 8)) * is_late * 20
+    blocks = basis.T @ coefficients @ basis + random.integers(100, 156, (24, 24, 1, 1))
+    grey = blocks.swapaxes(1, 2).reshape(192, 192).round().astype(np.uint8)
+    file = encoded(grey, qtables=[[20] * 64], optimize=optimize)
+    assert np.array_equal(decode_box(file, [0, 0, 192, 192]), pillow(file))
+
+
+@given(st.lists(st.binary(max_size=70), max_size=6), st.integers(0, 40))
+def test_unstuffing_drops_the_byte_after_each_ff(runs, start):
+    data = b"\xff\0".join(runs)
+    source, target = np.array(bytearray(bytes(start) + data)), np.zeros(len(data) + 3, np.uint8)
+    end = unstuff(source, start, len(source), target, 3)
+    assert target[3:end].tobytes() == re.sub(b"\xff.", b"\xff", data, flags=re.DOTALL)
 
 
 @pytest.mark.parametrize("options", [{"progressive": True}, {"keep_rgb": True}])

@@ -1,20 +1,19 @@
 """Bit strings, most significant bit first, and JPEG's byte stuffing.
 
-Inside a JPEG scan every 0xFF byte is followed by a 0x00 that is not data. All functions move eight
+Inside a JPEG scan every 0xFF byte is followed by a 0x00 that is not data. Bits are moved eight
 bytes at a time, so each array needs `SLACK` bytes after the last one that counts. The caller
 checks that; nothing here does.
 """
 
 import numpy as np
 
-from forebay._simd import load_word, store_word
+from forebay._simd import copy, load_word, store_word
+from forebay._simd16 import find_byte
 from forebay._system.arrays import Bytes
 from forebay._system.jit import inline, leaf
 
 SLACK = 16
-
-_LOW_BITS = np.uint64(0x0101010101010101)
-_HIGH_BITS = np.uint64(0x8080808080808080)
+_SEARCHED = 32  # The bytes that `find_byte` looks at.
 
 
 @inline
@@ -41,28 +40,17 @@ def write_bits(data: Bytes, position: int, value: int, count: int) -> int:
     return position + count
 
 
-@inline
-def _holds_ff(word: np.uint64) -> bool:
-    return bool((~word - _LOW_BITS) & word & _HIGH_BITS)
-
-
 @leaf
 def unstuff(source: Bytes, start: int, stop: int, target: Bytes, size: int) -> int:
     """Append bytes at `target[size:]`, without the one after each 0xFF. Returns their end."""
+    while start + _SEARCHED <= stop:
+        copy(source, start, target, size, _SEARCHED)
+        found = find_byte(source, start, 0xFF)
+        if found == _SEARCHED:
+            start, size = start + _SEARCHED, size + _SEARCHED
+        else:
+            start, size = start + found + 2, size + found + 1
     while start < stop:
-        if start + 8 <= stop:
-            word = load_word(source, start)
-            if not _holds_ff(word):
-                store_word(target, size, word)
-                start += 8
-                size += 8
-                continue
-        while start < stop:
-            byte = source[start]
-            target[size] = byte
-            size += 1
-            start += 1
-            if byte == 0xFF:
-                start += 1
-                break
+        byte = target[np.uintp(size)] = source[np.uintp(start)]
+        start, size = start + 1 + (byte == 0xFF), size + 1
     return size

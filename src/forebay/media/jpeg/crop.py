@@ -8,16 +8,18 @@ and a row must end at just the bit that the next checkpoint names.
 """
 
 import numpy as np
+from numba import carray
 
+from forebay._system.addresses import pointer
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, kernel, leaf
 from forebay.media.bits import SLACK, read_bits, unstuff
 from forebay.media.jpeg import entropy
 from forebay.media.jpeg import index as layout
-from forebay.media.jpeg.dct import inverse_dct
-from forebay.media.jpeg.entropy import BLOCK_BYTES, LANES, MACHINE_BYTES
+from forebay.media.jpeg.dct import transform_row
+from forebay.media.jpeg.entropy import END, LANES, LOOKUP_BYTES, PLACE
 from forebay.media.jpeg.huffman import LONGEST_BLOCK, TABLE_BYTES
-from forebay.media.jpeg.pixels import RUN, convert_row, upsample_across, upsample_down
+from forebay.media.jpeg.pixels import RUN, Shape, convert
 from forebay.media.jpeg.walk import FIELDS, POSITION, PREDICTORS, past_marker
 
 _WIDEST_FIELD = 40
@@ -25,6 +27,9 @@ _LONGEST_SIDE = 1 << 16
 _IDLE = -1
 # The columns of a window: the MCUs that are turned into samples.
 _FIRST_ROW, _ROWS, _FIRST_COLUMN, _COLUMNS = range(4)
+# A lane's columns after those of `entropy`: its row of the window, the bit at which that row ends,
+# the file's number for the row's first MCU, and the checkpoint there.
+_ROW, _LAST_BIT, _FIRST_MCU, _CHECKPOINT = range(3, 7)
 
 
 def scratch_bytes(height: int, width: int) -> int:
@@ -105,27 +110,36 @@ def decode(
     rows = -(-min(bottom + down - 1, height) // (8 * down)) - first_row
     columns = -(-min(right + across - 1, width) // (8 * across)) - first_column
     window = first_row, rows, first_column, columns
+    # Blocks are transformed two at a time, so the planes are as wide as an even number of MCUs.
+    stride = 8 * (columns + (columns & 1))
+    shape = numbers[layout.PARTS], across, down, stride, 8 * rows * stride
     image_bytes = 3 * ((bottom - top) * (right - left) + RUN)
-    if image_bytes + 64 * rows * columns * (across * down + 2) + RUN > len(scratch):
+    if image_bytes + 8 * rows * stride * (across * down + 2) + RUN > len(scratch):
         return False
     planes = scratch[image_bytes:]
-    if not _decode_planes(data, index, numbers, window, planes):
+    if not _decode_planes(data, index, numbers, window, shape, planes):
         return False
-    _convert(planes, numbers, window, (top, left, bottom, right), scratch)
+    y, x = 8 * down * first_row, 8 * across * first_column
+    chroma_size = min(-((y - height) // down), 8 * rows), min(-((x - width) // across), 8 * columns)
+    convert(planes, shape, chroma_size, (top - y, left - x, bottom - y, right - x), scratch)
     return True
 
 
 @kernel
 def _decode_planes(
-    data: Bytes, index: Bytes, numbers: Array, window: tuple[int, int, int, int], planes: Bytes
+    data: Bytes,
+    index: Bytes,
+    numbers: Array,
+    window: tuple[int, int, int, int],
+    shape: Shape,
+    planes: Bytes,
 ) -> bool:
     parts, step = numbers[layout.PARTS], numbers[layout.STEP]
     luma_blocks = numbers[layout.ACROSS] * numbers[layout.DOWN]
-    tables = numbers[layout.TABLES : layout.TABLES + 3 * parts].reshape(parts, 3)
+    tables = numbers[layout.TABLES :]
     quantisers = np.empty(64 * parts, np.int16)
     for number in range(64 * parts):
-        offset = (number & ~63) + entropy.PLACES[number & 63]
-        quantisers[offset] = data[tables[number >> 6, 0] + (number & 63)]
+        quantisers[number] = data[tables[3 * (number >> 6)] + (number & 63)]
 
     first_span, skipped = divmod(window[_FIRST_COLUMN], step)
     last_span = -(-(window[_FIRST_COLUMN] + window[_COLUMNS]) // step)
@@ -133,16 +147,22 @@ def _decode_planes(
     blocks = (min(last_span * step, all_columns) - first_span * step) * (luma_blocks + parts - 1)
     # Stuffing can double a row's bytes.
     lane_bytes = 2 * blocks * LONGEST_BLOCK + SLACK
-    row_bytes, mcu_bytes = BLOCK_BYTES * blocks, BLOCK_BYTES * (luma_blocks + parts - 1)
-    codes_start = MACHINE_BYTES + LANES * row_bytes
+    row_places, mcu_places, pitch = 64 * blocks, 64 * (luma_blocks + parts - 1), 64
+    while pitch < row_places + entropy.SPARE_PLACES:
+        pitch *= 2
+    codes_start = LOOKUP_BYTES + 2 * LANES * pitch
     memory = np.empty(codes_start + LANES * lane_bytes, np.uint8)
-    entropy.prepare(data, tables, luma_blocks, memory[:MACHINE_BYTES].view(np.uint32))
-    coefficients = memory[MACHINE_BYTES:codes_start].view(np.int16)
-    coefficients[:] = 0
-    lanes, rows = np.zeros((LANES, 4), np.int64), np.full(LANES, _IDLE)
-    starts, stop = np.zeros((LANES, FIELDS), np.int64), np.zeros(FIELDS, np.int64)
-    # For each lane: the bit at which its row ends, and the file's number for its row's first MCU.
-    ends, firsts = rows.copy(), rows.copy()
+    # `view` takes far longer to compile. These do not keep `memory` alive, but the loop does.
+    address, schedule = np.int64(memory.ctypes.data), np.empty(row_places, np.uint16)
+    entries = carray(pointer(address), (LOOKUP_BYTES // 8,), np.int64)
+    coefficients = carray(
+        pointer(address + LOOKUP_BYTES), ((len(memory) - LOOKUP_BYTES) // 2,), np.int16
+    )
+    entropy.prepare(data, tables, parts, luma_blocks, entries, schedule)
+    lanes = np.empty((LANES, _CHECKPOINT + FIELDS), np.int64)
+    stop = np.empty(FIELDS, np.int64)
+    for lane in range(LANES):
+        lanes[lane, _ROW] = _IDLE
     interval = _interval(numbers)
     all_mcus = all_columns * -(-numbers[layout.HEIGHT] // (8 * numbers[layout.DOWN]))
 
@@ -150,152 +170,66 @@ def _decode_planes(
     while True:
         busy = _IDLE
         for lane in range(LANES):
-            state, base = lanes[lane], MACHINE_BYTES + lane * row_bytes
-            row_end = base + row_bytes
-            if rows[lane] != _IDLE and state[entropy.MCU] == state[entropy.END]:
-                reached = firsts[lane] + (state[entropy.MCU] - base) // mcu_bytes
+            state, base = lanes[lane], lane * pitch
+            start, row_end = state[_CHECKPOINT:], base + row_places
+            if state[_ROW] != _IDLE and state[PLACE] == state[END]:
+                reached = state[_FIRST_MCU] + (state[PLACE] - base) // mcu_places
                 if interval and reached % interval == 0 and reached < all_mcus:
                     state[entropy.POSITION] = past_marker(state[entropy.POSITION])
-                state[entropy.END] = min(state[entropy.END] + interval * mcu_bytes, row_end)
-            if rows[lane] != _IDLE and state[entropy.MCU] == row_end:
-                if state[entropy.POSITION] != ends[lane]:
+                state[END] = min(state[END] + interval * mcu_places, row_end)
+            if state[_ROW] != _IDLE and state[PLACE] == row_end:
+                if state[entropy.POSITION] != state[_LAST_BIT]:
                     return False
-                decoded = coefficients[lane * 64 * blocks : (lane + 1) * 64 * blocks]
-                _accumulate_dc(
-                    decoded, starts[lane], firsts[lane], skipped + window[_COLUMNS], numbers
-                )
-                _transform_row(
-                    decoded[skipped * mcu_bytes // 2 :],
-                    quantisers,
-                    numbers,
-                    window,
-                    rows[lane],
-                    planes,
-                )
-                decoded[:] = 0
-                rows[lane] = _IDLE
-            if rows[lane] == _IDLE and next_row < window[_ROWS]:
+                mcus = skipped + window[_COLUMNS]
+                _accumulate_dc(coefficients, base, start, state[_FIRST_MCU], mcus, numbers)
+                inside = base + skipped * mcu_places
+                transform_row(coefficients, inside, quantisers, shape, state[_ROW], planes)
+                state[_ROW] = _IDLE
+            if state[_ROW] == _IDLE and next_row < window[_ROWS]:
                 row = window[_FIRST_ROW] + next_row
-                _read_checkpoint(index, numbers, row, first_span, starts[lane])
+                _read_checkpoint(index, numbers, row, first_span, start)
                 _read_checkpoint(index, numbers, row, last_span, stop)
-                first, last = starts[lane, POSITION] >> 3, stop[POSITION] >> 3
+                first, last = start[POSITION] >> 3, stop[POSITION] >> 3
                 if not first <= last < min(len(data), first + lane_bytes - SLACK):
                     return False
+                for at in range(row_places):
+                    coefficients[np.uintp(base + at)] = 0
                 codes = codes_start + lane * lane_bytes
                 size = unstuff(data, first, last + 1, memory, codes)
-                ends[lane] = 8 * (size - 1) + (stop[POSITION] & 7)
-                firsts[lane] = row * all_columns + first_span * step
-                state[entropy.POSITION] = 8 * codes + (starts[lane, POSITION] & 7)
-                state[entropy.STATE], state[entropy.MCU], state[entropy.END] = 0, base, row_end
+                state[_LAST_BIT] = 8 * (size - 1) + (stop[POSITION] & 7)
+                state[_FIRST_MCU] = row * all_columns + first_span * step
+                state[entropy.POSITION] = 8 * codes + (start[POSITION] & 7)
+                state[PLACE], state[END] = base, row_end
                 if interval:
-                    to_marker = interval - firsts[lane] % interval
-                    state[entropy.END] = min(base + to_marker * mcu_bytes, row_end)
-                rows[lane], next_row = next_row, next_row + 1
-            if rows[lane] != _IDLE:
+                    to_marker = interval - state[_FIRST_MCU] % interval
+                    state[END] = min(base + to_marker * mcu_places, row_end)
+                state[_ROW], next_row = next_row, next_row + 1
+            if state[_ROW] != _IDLE:
                 busy = lane
         if busy == _IDLE:
             return True
         # Near the end, a lane with no row shadows one that has, and writes the same values again.
         for lane in range(LANES):
-            for column in range(4 * (rows[lane] == _IDLE)):
+            for column in range(_ROW * (lanes[lane, _ROW] == _IDLE)):
                 lanes[lane, column] = lanes[busy, column]
-        entropy.run_lanes(lanes, memory)
+        entropy.run_lanes(lanes, memory, schedule, pitch)
 
 
 @leaf
 def _accumulate_dc(
-    coefficients: Array, checkpoint: Array, first: int, mcus: int, numbers: Array
+    coefficients: Array, start: int, checkpoint: Array, first: int, mcus: int, numbers: Array
 ) -> None:
     """Sum the DC values, which the file holds as differences from the component's last, or 0."""
     luma_blocks, interval = numbers[layout.ACROSS] * numbers[layout.DOWN], _interval(numbers)
-    blocks = luma_blocks + numbers[layout.PARTS] - 1
-    for mcu in range(mcus):
-        if interval and (first + mcu) % interval == 0:
-            checkpoint[PREDICTORS:] = 0
-        for block in range(blocks):
-            part = PREDICTORS + max(block - luma_blocks + 1, 0)
-            checkpoint[part] += coefficients[64 * (mcu * blocks + block)]
-            coefficients[64 * (mcu * blocks + block)] = checkpoint[part]
-
-
-@leaf
-def _transform_row(
-    coefficients: Array,
-    quantisers: Array,
-    numbers: Array,
-    window: tuple[int, int, int, int],
-    row: int,
-    planes: Bytes,
-) -> None:
-    """Turn the coefficients of the window's MCUs in one row into samples."""
-    across, down = numbers[layout.ACROSS], numbers[layout.DOWN]
-    luma_blocks, columns = across * down, window[_COLUMNS]
-    blocks = luma_blocks + numbers[layout.PARTS] - 1
-    for block in range(blocks):
-        part = max(block - luma_blocks + 1, 0)
-        pitch = 8 if part else 8 * across
-        stride = pitch * columns
-        if part:
-            corner = 64 * block * window[_ROWS] * columns + 8 * row * stride
-        else:
-            corner = 8 * (row * down + block // across) * stride + 8 * (block % across)
-        for mcu in range(columns):
-            at = 64 * (mcu * blocks + block)
-            inverse_dct(
-                coefficients, at, quantisers, 64 * part, planes, corner + mcu * pitch, stride
-            )
-
-
-@kernel
-def _convert(
-    planes: Bytes,
-    numbers: Array,
-    window: tuple[int, int, int, int],
-    box: tuple[int, int, int, int],
-    image: Bytes,
-) -> None:
-    length = 8 * window[_COLUMNS] + RUN
-    upsampled = np.full((2, 2 * length), 128, np.uint8)
-    pairs, sums = upsampled.view(np.int16), np.zeros(length, np.int16)
-    _convert_rows(planes, numbers, window, box, image, upsampled, pairs, sums)
-
-
-@leaf
-def _convert_rows(
-    planes: Bytes,
-    numbers: Array,
-    window: tuple[int, int, int, int],
-    box: tuple[int, int, int, int],
-    image: Bytes,
-    upsampled: Bytes,
-    pairs: Array,
-    sums: Array,
-) -> None:
-    """`upsampled` is a row of Cb and one of Cr, and `pairs` the same bytes, two at a time."""
-    top, left, bottom, right = box
-    across, down = numbers[layout.ACROSS], numbers[layout.DOWN]
-    stride, plane_bytes = 8 * window[_COLUMNS], 64 * window[_ROWS] * window[_COLUMNS]
-    origin_y, origin_x = 8 * down * window[_FIRST_ROW], 8 * across * window[_FIRST_COLUMN]
-    # Past the image's edge, the blocks hold padding. There the last true sample is repeated.
-    chroma_rows = min(-(-(numbers[layout.HEIGHT] - origin_y) // down), 8 * window[_ROWS])
-    chroma_columns = min(-(-(numbers[layout.WIDTH] - origin_x) // across), stride)
-    x, width = left - origin_x, right - left
-    for y in range(top - origin_y, bottom - origin_y):
-        blue, red = upsampled[0, x:], upsampled[1, x:]
-        if across * down > 1:
-            near, lower = divmod(y, down)
-            far = min(max(near + (2 * lower - 1) * (down - 1), 0), chroma_rows - 1)
-            for part in range(2):
-                plane = planes[(across * down + part) * plane_bytes :]
-                near_row, far_row = plane[near * stride :], plane[far * stride :]
-                if across == 1:
-                    upsample_down(near_row, far_row, chroma_columns, lower, upsampled[part])
-                else:
-                    upsample_across(near_row, far_row, chroma_columns, down, sums, pairs[part])
-        elif numbers[layout.PARTS] == 3:
-            blue, red = (
-                planes[plane_bytes + y * stride + x :],
-                planes[2 * plane_bytes + y * stride + x :],
-            )
-        luma = planes[y * across * stride + x :]
-        convert_row(luma, blue, red, width, image, 3 * width * (y + origin_y - top))
+    luma, blue, red = checkpoint[PREDICTORS], checkpoint[PREDICTORS + 1], checkpoint[PREDICTORS + 2]
+    has_chroma, at, block = numbers[layout.PARTS] == 3, np.uintp(start), np.uintp(64)
+    for mcu in range(first, first + mcus):
+        if interval and mcu % interval == 0:
+            luma = blue = red = 0
+        for _ in range(luma_blocks):
+            luma = coefficients[at] = luma + coefficients[at]
+            at += block
+        if has_chroma:
+            blue = coefficients[at] = blue + coefficients[at]
+            red = coefficients[at + block] = red + coefficients[at + block]
+            at += block + block

@@ -1,21 +1,20 @@
-"""The inverse DCT of one block, with the arithmetic of libjpeg's accurate integer method.
+"""The inverse DCT of a row of MCUs, with the arithmetic of libjpeg's accurate integer method.
 
 It is the factorisation of Loeffler, Ligtenberg and Moschytz (1989) in fixed point: columns first,
 keeping two extra bits, then rows. Equal pixels need just these constants and these two roundings.
 
 The index proves that all values fit 16 bits. So the factorisation's products are multiplied out
-here, and each instruction takes a pair of values times a pair of constants. The entropy decoder
-writes coefficients straight into such pairs.
+here, and each instruction takes a pair of values times a pair of constants. Two blocks that lie
+side by side are transformed at once, one in each half of a vector.
 """
 
 import math
 from typing import Any
 
-import numpy as np
-
 from forebay import _simd16 as simd
 from forebay._system.arrays import Array, Bytes
-from forebay._system.jit import inline
+from forebay._system.jit import inline, leaf
+from forebay.media.jpeg.pixels import Shape
 
 _FRACTION_BITS = 13
 _KEPT_BITS = 2
@@ -48,11 +47,25 @@ _ODDS = (
     (_ODD + _ODD_17, _ODD + _ODD_37, _ODD, _ODD + _ODD_7 + _ODD_17 + _ODD_37),
 )
 
-# A transform takes its values in the pairs (0, 4), (2, 6), (1, 3) and (5, 7).
-_RANKS = np.argsort([0, 4, 2, 6, 1, 3, 5, 7])
-PLACES = (16 * (_RANKS[:, None] // 2) + 2 * _RANKS + _RANKS[:, None] % 2).ravel()
-"""Where each coefficient of an 8×8 block belongs: by pair of rows, then column, then row."""
 
+def _order() -> list[int]:
+    """The place in the file's zigzag of each coefficient, in the order of the first pass.
+
+    A transform takes its values in the pairs (0, 4), (2, 6), (1, 3) and (5, 7). So a vector has a
+    pair of rows, and four columns.
+    """
+    cells = [(row, column) for row in range(8) for column in range(8)]
+    zigzag = sorted(cells, key=lambda cell: (sum(cell), cell[1 - sum(cell) % 2]))
+    return [
+        zigzag.index((row, column))
+        for columns in ((0, 4, 2, 6), (1, 3, 5, 7))
+        for rows in ((0, 4), (2, 6), (1, 3), (5, 7))
+        for column in columns
+        for row in rows
+    ]
+
+
+_unzigzag = simd.permuter(_order())
 _interleave_pairs, _interleave_fours = simd.interleaver(2), simd.interleaver(4)
 
 
@@ -65,7 +78,7 @@ def _odd(x: Any, factors: tuple[int, int, int, int]) -> Any:
 
 @inline
 def _transform(x: Any, bias: int, shift: int) -> Any:
-    """Four one-dimensional transforms, from a vector for each pair of their values."""
+    """Four one-dimensional transforms in each half, from a vector for each pair of their values."""
     outer = simd.dot_pairs(x[1], _EVEN + _EVEN_2, _EVEN)
     inner = simd.dot_pairs(x[1], _EVEN, _EVEN - _EVEN_6)
     total = simd.dot_pairs(x[0], _ONE, _ONE) + bias
@@ -99,15 +112,31 @@ def _side_by_side(a: Any, b: Any) -> Any:
 
 
 @inline
-def _columns(coefficients: Array, at: int, quantisers: Array, table: int) -> Any:
-    """The transforms of four columns."""
-    x = (
-        simd.load(coefficients, at, 8) * simd.load(quantisers, table, 8),
-        simd.load(coefficients, at + 16, 8) * simd.load(quantisers, table + 16, 8),
-        simd.load(coefficients, at + 32, 8) * simd.load(quantisers, table + 32, 8),
-        simd.load(coefficients, at + 48, 8) * simd.load(quantisers, table + 48, 8),
+def _eight(coefficients: Array, at: int, beside: int, quantisers: Array, table: int) -> Any:
+    """Eight dequantised coefficients of each of two blocks, which are `beside` places apart."""
+    factors = simd.load_halves(quantisers, table, table)
+    return simd.load_halves(coefficients, at, at + beside) * factors
+
+
+@inline
+def _columns(coefficients: Array, at: int, beside: int, quantisers: Array, table: int) -> Any:
+    """The first pass over two blocks. Returns their rows."""
+    x = _unzigzag(
+        (
+            _eight(coefficients, at, beside, quantisers, table),
+            _eight(coefficients, at + 8, beside, quantisers, table + 8),
+            _eight(coefficients, at + 16, beside, quantisers, table + 16),
+            _eight(coefficients, at + 24, beside, quantisers, table + 24),
+            _eight(coefficients, at + 32, beside, quantisers, table + 32),
+            _eight(coefficients, at + 40, beside, quantisers, table + 40),
+            _eight(coefficients, at + 48, beside, quantisers, table + 48),
+            _eight(coefficients, at + 56, beside, quantisers, table + 56),
+        )
     )
-    return _transform(x, _FIRST_BIAS, _FIRST_SHIFT)
+    return _side_by_side(
+        _transform((x[0], x[1], x[2], x[3]), _FIRST_BIAS, _FIRST_SHIFT),
+        _transform((x[4], x[5], x[6], x[7]), _FIRST_BIAS, _FIRST_SHIFT),
+    )
 
 
 @inline
@@ -118,23 +147,37 @@ def _rows(a: Any, b: Any, c: Any, d: Any) -> Any:
     return _transform(x, _SECOND_BIAS, _SECOND_SHIFT)
 
 
-@inline
-def inverse_dct(
+@leaf
+def transform_row(
     coefficients: Array,
-    at: int,
+    start: int,
     quantisers: Array,
-    table: int,
-    plane: Bytes,
-    corner: int,
-    stride: int,
+    shape: Shape,
+    row: int,
+    planes: Bytes,
 ) -> None:
-    """Turn the 64 coefficients from `at` into 8×8 samples, from `corner` of a plane."""
-    rows = _side_by_side(
-        _columns(coefficients, at, quantisers, table),
-        _columns(coefficients, at + 8, quantisers, table + 8),
-    )
-    upper, lower = (
-        _rows(rows[0], rows[1], rows[2], rows[3]),
-        _rows(rows[4], rows[5], rows[6], rows[7]),
-    )
-    simd.store_columns(plane, corner, stride, _side_by_side(upper, lower))
+    """Turn the MCUs from `coefficients[start]` on into a row of MCUs of the planes.
+
+    The planes are as wide as an even number of MCUs, and that many are read.
+    """
+    parts, across, down, chroma_stride, plane_bytes = shape
+    luma_blocks = across * down
+    mcu_size = 64 * (luma_blocks + parts - 1)
+    # A strip is a row of blocks in one plane.
+    for strip in range(down + parts - 1):
+        part = max(strip - down + 1, 0)
+        if part:
+            block, stride = luma_blocks + part - 1, chroma_stride
+            corner = block * plane_bytes + 8 * row * stride
+        else:
+            block, stride = strip * across, across * chroma_stride
+            corner = 8 * (row * down + strip) * stride
+        # The block to the right is the next in the same MCU, or the same in the next MCU.
+        beside, step = (64, mcu_size) if stride > chroma_stride else (mcu_size, 2 * mcu_size)
+        left, table = start + 64 * block, 64 * part
+        for x in range(0, stride, 16):
+            rows = _columns(coefficients, left, beside, quantisers, table)
+            upper = _rows(rows[0], rows[1], rows[2], rows[3])
+            lower = _rows(rows[4], rows[5], rows[6], rows[7])
+            simd.store_columns(planes, corner + x, stride, _side_by_side(upper, lower))
+            left += step

@@ -1,15 +1,17 @@
-"""Huffman tables as lookups that give a whole coefficient in one step.
+"""Huffman tables as lookups that give one or two whole coefficients in one step.
 
 JPEG writes a coefficient as a code for (zeros before it, bits in its value) and then those bits. An
-*entry* is found by the next `QUICK_BITS` bits, and has three fields:
+*entry* is found by the next `QUICK_BITS` bits, and has these fields:
 
     bits 0 to 7     how many bits the code and the value take together
     bits 8 to 15    how many zeros to pass over; `END_OF_BLOCK` for all that remain
     bits 16 to 31   what to subtract from those bits, modulo 2**16, to get the coefficient
+    bits 32 to 63   the next four places, as int8, if an earlier coefficient lies among them
 
-The last depends on the code and on the value's first bit, which is its sign, so it takes one bit
+The third depends on the code and on the value's first bit, which is its sign, so it takes one bit
 more than the code to find an entry. Where the quick bits are too few, the first field is 0 and the
-rest is the offset of a small second table, for the bits that follow.
+rest is the offset of a small second table, for the bits that follow. In an entry for two
+coefficients, the earlier one counts as part of the later one's code, and as one of its zeros.
 """
 
 import numpy as np
@@ -23,6 +25,7 @@ QUICK_BITS = 10
 LATER_BITS = LONGEST_CODE + 1 - QUICK_BITS
 
 END_OF_BLOCK = 64
+EARLY_PLACES = 4
 TABLE_BYTES = LONGEST_CODE + 256
 """The most that a table takes in a file: how many codes have each length, then their symbols."""
 MOST_ENTRIES = (1 << QUICK_BITS) + (256 << LATER_BITS)
@@ -78,6 +81,35 @@ def add_lookup(data: Bytes, table: int, is_dc: bool, entries: Array, lookup: int
             seen += 1
         code <<= 1
     return end
+
+
+@leaf
+def add_pairs(entries: Array, lookup: int, paired: int) -> int:
+    """Copy the quick entries of an AC lookup to `paired`, with two coefficients where two fit.
+
+    Returns the end of the copy, which shares the lookup's second tables.
+    """
+    bits = 0
+    while bits < 1 << QUICK_BITS:
+        first = entries[np.uintp(lookup + bits)]
+        length, zeros = first & 0xFF, first >> 8 & 0xFF
+        spare = max(QUICK_BITS - length, 0)
+        known = bits >> spare
+        if not (length and spare and zeros < EARLY_PLACES):
+            entries[np.uintp(paired + bits)] = first
+            bits += 1
+            continue
+        # Two codes take at least three bits, so the value of one that is paired has at most seven.
+        early = (known - (first >> 16) & 0xFF) << 32 + 8 * zeros
+        for rest in range(1 << spare):
+            start = lookup + (rest << length)
+            last = entries[np.uintp(start)]
+            both = last + length + (zeros + 1 << 8) + (known << 16 << (last & 63))
+            # The spare bits settle an entry if it is the same whatever bits follow them.
+            fits = last == entries[np.uintp(start + (1 << length) - 1)]
+            entries[np.uintp(paired + bits + rest)] = both & 0xFFFFFFFF | early if fits else first
+        bits += 1 << spare
+    return paired + (1 << QUICK_BITS)
 
 
 @inline

@@ -69,7 +69,7 @@ def _walk(
         return False
     scan = np.zeros(stop - start + huffman.LONGEST_BLOCK + SLACK, np.uint8)
     end = 8 * unstuff(data, start, stop, scan, 0)
-    entries = np.empty(2 * len(tables) * huffman.MOST_ENTRIES, np.uint32)
+    entries = np.empty(2 * len(tables) * huffman.MOST_ENTRIES, np.int64)
     lookups = np.zeros(2 * len(tables) + 1, np.int64)
     for number in range(2 * len(tables)):
         table, is_dc = tables[number // 2, 1 + number % 2], number % 2 == 0
