@@ -42,7 +42,7 @@ def _spelled(kind: Any) -> Any:
     return named and (named.__module__, named.__qualname__, named._fields), [*map(_spelled, kind)]
 
 
-def _is_writable(folder: Path) -> bool:
+def is_writable(folder: Path) -> bool:
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
     return os.access(folder, os.W_OK | os.X_OK)
@@ -84,7 +84,7 @@ class KernelCache(NullCache):  # type: ignore[misc]
 
     def destination(self, signature: Any) -> Path | None:
         """The file in which this signature would be kept, if any folder is writable."""
-        return next((path for path in self._paths(signature) if _is_writable(path.parent)), None)
+        return next((path for path in self._paths(signature) if is_writable(path.parent)), None)
 
     def _header(self, payload: bytes) -> bytes:
         return self._fingerprint + hashlib.sha256(payload).digest()

@@ -17,6 +17,7 @@ from forebay.cli import (
     train,
     unpack,
     verify,
+    warmup,
 )
 from forebay.cli.printing import reporting
 
@@ -41,6 +42,7 @@ for command in (
     predict.predict,
     diagnose.diagnose,
     report.report,
+    warmup.warmup,
 ):
     # TensorFX's --hidden-layers:N cannot be declared as a flag, so train takes unknown options.
     takes_unknown = command is train.train
