@@ -109,7 +109,9 @@ def sizes():
             squares = (np.square(a.to_ndarray(format="rgb24") - b.astype("f")) for a, b in pairs)
             errors.append(statistics.fmean(each.mean() for each in squares))
     decibels = [10 * np.log10(255**2 / error) for error in (statistics.fmean(errors), max(errors))]
-    report("h264: PSNR of RGB", decibels[0], least=33, detail=f"worst video {decibels[1]:.1f}")
+    report(
+        "h264: worst video's PSNR of RGB", decibels[1], least=33, detail=f"all {decibels[0]:.1f}"
+    )
 
 
 def clips():
@@ -117,7 +119,7 @@ def clips():
     runs |= {reader: partial(isolated, theirs, reader) for reader in ("decord", "torchcodec")}
     rates = alternate(runs)
     peer = max(("decord", "torchcodec"), key=lambda reader: statistics.median(rates[reader]))
-    for video, least in ("h264", 8), ("copy", 1.5):
+    for video, least in ("h264", 11), ("copy", 2.5):
         report_ratio(f"{video}: over {peer}", rates[video], rates[peer], least=least)
     report_ratio("torchcodec over decord", rates["torchcodec"], rates["decord"])
 

@@ -159,7 +159,9 @@ def pack(
     ] = None,
     quality: Annotated[
         float | None,
-        typer.Option(metavar="CRF", help="For h264, from 1 to 51. Lower is better. [default: 23]"),
+        typer.Option(
+            metavar="CRF", help="For h264, from 1 to 51. Lower is better. [default: 25 or less]"
+        ),
     ] = None,
     labels: Annotated[
         Path | None, typer.Option(metavar="CSV", help="A key and a class on each row.")

@@ -183,6 +183,15 @@ def test_h264_keeps_the_colours_and_says_its_psnr(tmp_path, name, capsys, comman
     assert np.abs(mean_colour(file.read_bytes(), size) - mean_colour(made(name), size)).max() < 1.5
 
 
+def test_h264_codes_a_grainy_video_again_unless_its_quality_is_given(tmp_path, monkeypatch):
+    random, smooth = np.random.default_rng(0), scene
+    grain = lambda size: random.integers(40, size=(*size, 1), dtype=np.uint8)  # noqa: E731
+    monkeypatch.setitem(globals(), "scene", lambda at, size: smooth(at, size) - 20 + grain(size))
+    plain = decoded(file := encode("mp4", "libx264", {"crf": "4"}))
+    assert psnr(pack(tmp_path / "given", "a.mp4", file, video="h264", quality=25)[0][0], plain) < 32
+    assert 33 < psnr(pack(tmp_path, "a.mp4", file, video="h264")[0][0], plain) < 37
+
+
 @pytest.mark.parametrize(
     ("name", "video", "most"),
     [

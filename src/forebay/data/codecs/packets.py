@@ -2,6 +2,7 @@ import itertools
 import math
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +13,9 @@ from forebay.data.codecs.record import MOST_RECORD_BYTES, Record, mismatch
 from forebay.data.codecs.stored import Bounds, Exported, Files, Rows, within_record
 from forebay.data.spec import Field, Role
 from forebay.media.program import PlainCrop
-from forebay.media.resample import deinterleave
 from forebay.media.video import packets, remux
-from forebay.media.video.files import Converter
+from forebay.media.video.colours import Cropper
+from forebay.media.video.display import Display
 from forebay.media.video.packets import CodedVideo, Decoder, Setup, StoredPacket
 
 _STREAM, _TIMES = "fbvideo", "fbtimes"
@@ -29,6 +30,12 @@ def _decoder(setup: Setup) -> Decoder:
         _per_thread.decoder = decoder = None  # The budget has room for only one.
         _per_thread.decoder = decoder = Decoder(setup)
     return decoder
+
+
+def _cropper() -> Cropper:
+    cropper: Cropper = getattr(_per_thread, "cropper", None) or Cropper()
+    _per_thread.cropper = cropper
+    return cropper
 
 
 class PacketsCodec(TimedCodec):
@@ -79,46 +86,54 @@ class PacketsCodec(TimedCodec):
         return needs
 
     def _parsed(
-        self, index: int, record: Bytes | Pieces, start: int, stop: int
+        self,
+        index: int,
+        record: Bytes | Pieces,
+        start: int,
+        stop: int,
+        wanted: set[int] | None = None,
     ) -> tuple[Setup, list[StoredPacket]]:
         data = record[start:stop]
-        if not (parsed := packets.parse(data)):
+        if not (parsed := packets.parse(data, wanted)):
             self._refetch(index, start, data)
-            if not (parsed := packets.parse(data)):
+            if not (parsed := packets.parse(data, wanted)):
                 raise mismatch()
         return parsed
 
-    def _pixels(self, index: int, record: Bytes | Pieces, frames: Array | None) -> Iterator[Bytes]:
-        """Each of the frames as H×W×3, from one decoder that goes to each entry point in turn."""
+    def _frames(
+        self, index: int, record: Bytes | Pieces, frames: Array | None
+    ) -> Iterator[tuple[Any, Display]]:
+        """Each frame and how it is shown. One decoder goes to each entry point in turn."""
         first, end = self._firsts[index : index + 2].tolist()
         numbers = np.arange(end - first) if frames is None else frames
         starts, stops = (self._column[part][first + numbers] for part in self.frame_parts)
         begins = 1 + np.flatnonzero((starts[1:] != starts[:-1]) | (numbers[1:] < numbers[:-1]))
         height, width = self._size(index)
-        convert = _per_thread.convert = getattr(_per_thread, "convert", None) or Converter()
         for begin, stop in itertools.pairwise([0, *begins.tolist(), len(numbers)]):
             extent = starts.item(begin), int(stops[begin:stop].max())
-            setup, stored = self._parsed(index, record, *extent)
-            display = setup.display.applied(self.field.exif_rotate)
             wanted = numbers[begin:stop].tolist()
+            setup, stored = self._parsed(index, record, *extent, set(wanted))
+            display = setup.display.applied(self.field.exif_rotate)
             for frame in packets.wanted_frames(_decoder(setup), stored, wanted):
-                pixels = convert(frame, display)[:height, :width]
-                self._check_size(index, pixels.shape[:2])
-                yield pixels
+                rows, columns = (frame.height, frame.width)[:: -1 if display.turns % 2 else 1]
+                if rows < height or columns < width:  # A coded frame may only be larger.
+                    self._check_size(index, (rows, columns))
+                yield frame, display
 
     def value(self, index: int, record: Bytes) -> Array:
         video = np.empty((self._column["frames"].item(index), *self._size(index), 3), np.uint8)
-        for frame, pixels in zip(video, self._pixels(index, record, None), strict=True):
-            frame[:] = pixels
+        cropper = _cropper()
+        for pixels, (frame, display) in zip(video, self._frames(index, record, None), strict=True):
+            cropper.to_pixels(frame, display, 0, 0, pixels)
         return video
 
     def clip(
         self, index: int, record: Bytes | Pieces, box: CropBox, scratch: Bytes, frames: Array | None
     ) -> Iterator[Region]:
-        top, left, bottom, right = box
+        (top, left, bottom, right), cropper = box, _cropper()
         crop: Array = np.ndarray((bottom - top, right - left, 3), np.uint8, scratch)
-        for pixels in self._pixels(index, record, frames):
-            crop[:] = pixels[top:bottom, left:right]
+        for frame, display in self._frames(index, record, frames):
+            cropper.to_pixels(frame, display, top, left, crop)
             yield Region(crop, top, left)
 
     def crop_into(
@@ -126,9 +141,9 @@ class PacketsCodec(TimedCodec):
     ) -> bool:
         if out.dtype != np.uint8:
             return False
-        (top, left, mirror), (height, width) = crop, out.shape[2:]
-        for pixels, planes in zip(self._pixels(index, record, frames), out, strict=True):
-            deinterleave(pixels[top : top + height, left : left + width], mirror, planes)
+        cropper = _cropper()
+        for (frame, display), planes in zip(self._frames(index, record, frames), out, strict=True):
+            cropper.to_planes(frame, display, crop.top, crop.left, crop.mirror, planes)
         return True
 
     def speed(self) -> tuple[bool, str]:

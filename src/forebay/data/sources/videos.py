@@ -23,7 +23,6 @@ from forebay.media.video import h264
 from forebay.media.video.files import (
     TIME_BASE,
     USUAL_RATE,
-    Shown,
     as_pixels,
     at_rate,
     open_video,
@@ -31,12 +30,15 @@ from forebay.media.video.files import (
 )
 from forebay.media.video.keyframes import CannotCopyError, copy_video
 from forebay.media.video.lossless import encode_lossless
+from forebay.media.video.packets import CodedVideo
 from forebay.media.video.remux import Playback
 
 DECODED_GROWTH = 100
 """Roughly how many times larger a video file's frames are than the file."""
 STORAGE_OF_PACKETS = {PacketsCodec.name: "copy", H264Codec.name: "h264"}
 """The codecs that store compressed video, and the `video=` that chooses each."""
+
+_AS_MP4 = Playback("mp4", TIME_BASE)
 
 
 def storage(name: str, options: Options, *, is_file: bool) -> str:
@@ -89,14 +91,13 @@ def add_file(
             )
             PacketsCodec.add(record, field, copy_video(video, options.fps, most), playback)
             return video.share_of(most)
+    if field.codec == H264Codec.name:
+        return _add_file_as_h264(record, field, source, options, most, refuse_turned)
     with open_video(source, refuse_turned) as video:
         frames = at_rate(itertools.islice(video.frames(), most), options.fps)
         if field.codec == PacketsCodec.name:
             playback = Playback("matroska", TIME_BASE, video.pixel_aspect)
             PacketsCodec.add(record, field, encode_lossless(frames), playback)
-        elif field.codec == H264Codec.name:
-            rate = options.fps or video.rate
-            _add_h264(record, field, frames, rate, options, video.pixel_aspect)
         else:
             pixels = enumerate(as_pixels(frames, field.exif_rotate))
             add_frames(record, field, ((f"frame {n}", rgb) for n, rgb in pixels), options)
@@ -108,8 +109,10 @@ def add_frames(record: Record, field: Field, frames: NamedFrames, options: Optio
     if issubclass(codec, FramesCodec):
         codec.add_frames(record, field, frames, options.resize)
     else:
-        pictures = _decoded(frames, field.exif_rotate)
-        _add_h264(record, field, h264.as_shown(pictures, USUAL_RATE), USUAL_RATE, options)
+        shown = h264.as_shown(_decoded(frames, field.exif_rotate), USUAL_RATE)
+        settings = options.resize, field.exif_rotate, options.quality or h264.USUAL_QUALITY
+        video, error = h264.encode_video(shown, USUAL_RATE, *settings, Fraction(1))
+        H264Codec.add(record, field, video, _AS_MP4, error)
 
 
 def _decoded(frames: NamedFrames, rotate: bool) -> Iterator[Array]:
@@ -122,16 +125,24 @@ def _decoded(frames: NamedFrames, rotate: bool) -> Iterator[Array]:
         yield frame
 
 
-def _add_h264(
+def _add_file_as_h264(
     record: Record,
     field: Field,
-    frames: Iterable[Shown],
-    rate: float,
+    source: Location | bytes,
     options: Options,
-    pixel_aspect: Fraction = Fraction(1),
-) -> None:
-    quality = h264.USUAL_QUALITY if options.quality is None else options.quality
-    video, error = h264.encode_video(
-        frames, rate, options.resize, field.exif_rotate, quality, pixel_aspect
-    )
-    H264Codec.add(record, field, video, Playback("mp4", TIME_BASE), error)
+    most: int | None,
+    refuse_turned: bool,
+) -> float:
+    share = 1.0
+
+    def encode(quality: float) -> tuple[CodedVideo, float]:
+        nonlocal share
+        with open_video(source, refuse_turned) as video:
+            frames = at_rate(itertools.islice(video.frames(), most), options.fps)
+            settings = options.resize, field.exif_rotate, quality, video.pixel_aspect
+            share = video.share_of(most)
+            return h264.encode_video(frames, options.fps or video.rate, *settings)
+
+    video, error = encode(options.quality) if options.quality else h264.encode_well(encode)
+    H264Codec.add(record, field, video, _AS_MP4, error)
+    return share

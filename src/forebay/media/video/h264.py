@@ -2,11 +2,13 @@
 
 A keyframe comes every 35 frames, and no frame refers to the 32 B-frames between two of them. So any
 frame needs at most three others. `fastdecode` leaves out CABAC and the loop filter, and
-whole macroblocks are quicker to predict than their partitions.
+whole macroblocks are quicker to predict than their partitions. x264's tuning for the eye is off,
+since it spends bits on texture that is not the source's, and bits take time to decode.
 """
 
 import itertools
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 from typing import Any
 
@@ -20,12 +22,17 @@ from forebay.media.video.files import TIME_BASE, Converter, Packet, Shown, requi
 from forebay.media.video.keyframes import decoder_bytes
 from forebay.media.video.packets import CodedVideo, Decoder, Setup
 
-USUAL_QUALITY = 23
+USUAL_QUALITY = 25
+_LEAST_DECIBELS = 33.3
+"""What a file is to have by default. It is a little over 33, as only some frames are measured."""
+_BEST_QUALITY = 10
+# One step of CRF gains about this much, unless the error comes from halving the chroma.
+_DECIBELS_A_STEP = 0.5
 
 # Without cpu-independent, x264's AVX-512 code gives other bytes from one run to the next.
 _PARAMETERS = (
     "keyint=35:scenecut=0:bframes=16:b-adapt=0:b-pyramid=none:ref=1:partitions=none:force-cfr=1"
-    ":cpu-independent=1"
+    ":psy=0:aq-mode=0:subme=4:cpu-independent=1"
 )
 # It shares no factor with the length of a GOP, so all kinds of frame are measured alike.
 _MEASURED_EVERY = 6
@@ -57,6 +64,24 @@ def encode_video(
     for shown in itertools.chain([first], frames):
         encoder.add(shown)
     return encoder.finish()
+
+
+def encode_well(encode: Callable[[float], tuple[CodedVideo, float]]) -> tuple[CodedVideo, float]:
+    """Call `encode` with the usual quality, and again with better ones while the PSNR is low."""
+    quality = USUAL_QUALITY
+    video, error = encode(quality)
+    while (missing := _LEAST_DECIBELS - _decibels(error)) > 0 and quality > _BEST_QUALITY:
+        steps = min(math.ceil(missing / _DECIBELS_A_STEP), quality - _BEST_QUALITY)
+        better, less = encode(quality := quality - steps)
+        is_worthwhile = _decibels(less) - _decibels(error) >= steps * _DECIBELS_A_STEP / 2
+        if not is_worthwhile and _decibels(less) < _LEAST_DECIBELS:
+            break
+        video, error = better, less
+    return video, error
+
+
+def _decibels(error: float) -> float:
+    return 10 * math.log10(255**2 / error) if error else math.inf
 
 
 class _H264Encoder:

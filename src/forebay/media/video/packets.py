@@ -29,6 +29,7 @@ _DECODERS = {"av1": "libdav1d"}
 
 _CHECKSUM = struct.Struct("<I")
 _HEADER = struct.Struct("<IIHB")
+_CHECKED_HEADER = struct.Struct(_CHECKSUM.format + _HEADER.format[1:])
 _SETUP = struct.Struct("<B4sIIBBBB")
 _IS_SETUP, _IS_KEY, _IS_DISPOSABLE = 1, 2, 4
 _MOST_REPEATS = 0xFFFF
@@ -100,6 +101,8 @@ class Decoder:
         context.thread_count = 1
         # Decoders round each side up before they compare it with this limit.
         context.options = {"max_pixels": str((setup.width + 256) * (setup.height + 256))}
+        if setup.codec == "h264":  # Packets have checksums, so no damage needs to be concealed.
+            context.options["enable_er"] = "0"
         if setup.chroma_location:
             context.options["chroma_sample_location"] = str(setup.chroma_location)
         context.width, context.height = setup.width, setup.height
@@ -165,23 +168,26 @@ class StoredPacket(NamedTuple):
     is_disposable: bool
 
 
-def parse(stream: Bytes) -> tuple[Setup, list[StoredPacket]] | None:
-    """Parse bytes from an entry point to a packet's end. Returns `None` on a bad checksum."""
+def parse(stream: Bytes, wanted: set[int] | None = None) -> tuple[Setup, list[StoredPacket]] | None:
+    """Parse bytes from an entry point to a packet's end. Returns `None` on a bad checksum.
+
+    If only some frames are `wanted`, the packets that these do not need are left out.
+    """
     view, at, setup, packets = stream.data, 0, None, []
-    while at < len(view):
-        body = at + _CHECKSUM.size
-        if (start := body + _HEADER.size) > len(view):
+    end, unpack, digest = len(view), _CHECKED_HEADER.unpack_from, xxhash.xxh3_64_intdigest
+    while at < end:
+        if (start := at + _CHECKED_HEADER.size) > end:
             return None
-        (expected,) = _CHECKSUM.unpack_from(view, at)
-        size, first, count, flags = _HEADER.unpack_from(view, body)
-        at = start + size
-        if at > len(view) or xxhash.xxh3_64_intdigest(view[body:at]) & 0xFFFFFFFF != expected:
+        expected, size, first, count, flags = unpack(view, at)
+        body, at = at + _CHECKSUM.size, start + size
+        if at > end or digest(view[body:at]) & 0xFFFFFFFF != expected:
             return None
+        frames, is_disposable = range(first, first + count), flags & _IS_DISPOSABLE != 0
         if flags & _IS_SETUP:
             setup = setup or Setup.of(view[start:at])
-        elif size:
-            kinds = bool(flags & _IS_KEY), bool(flags & _IS_DISPOSABLE)
-            packets.append(StoredPacket(view[start:at], range(first, first + count), *kinds))
+        elif size and not (is_disposable and wanted is not None and wanted.isdisjoint(frames)):
+            is_key = flags & _IS_KEY != 0
+            packets.append(StoredPacket(view[start:at], frames, is_key, is_disposable))
     return (setup, packets) if setup else None
 
 
@@ -189,13 +195,8 @@ def wanted_frames(
     decoder: Decoder, packets: list[StoredPacket], wanted: list[int]
 ) -> Iterator[Any]:
     """Decode the frames in `wanted`, which are sorted and share an entry point."""
-    wanted_set, done = set(wanted), 0
-    needed = (
-        (number, packet.data)
-        for number, packet in enumerate(packets)
-        if not (packet.is_disposable and wanted_set.isdisjoint(packet.frames))
-    )
-    for frame in decoder.run(needed):
+    done = 0
+    for frame in decoder.run(enumerate(packet.data for packet in packets)):
         frames = packets[frame.pts].frames if frame.pts in range(len(packets)) else ()
         while wanted[done] in frames:
             yield frame
