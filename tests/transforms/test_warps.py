@@ -14,6 +14,7 @@ from forebay import transforms as T
 from forebay.errors import UsageError
 from forebay.media import warp
 from forebay.media.taps import FILTERS, PILLOW_FILTERS
+from forebay.media.warp_rgb import warp_colours
 from forebay.transforms._crops import Cropping
 from forebay.transforms._recorded import Fill
 
@@ -71,6 +72,25 @@ def test_an_image_is_pillows_and_a_mask_is_its_nearest(size, result, data, name)
     assert np.array_equal(batch["mask"][0], pillows(pixels[..., 0], data, "nearest", 255, result))
 
 
+@pytest.mark.parametrize("name", PILLOW_FILTERS[:2])
+@pytest.mark.parametrize(
+    "data",
+    # With round numbers, many results would be whole, and Pillow's own errors would decide them.
+    [
+        (0.9063, 0.4226, -3, -0.4226, 0.9063, 25, 0, 0),
+        TILT,
+        (1, -0.3719, 9.2, 0, 1, -3, 0, 0),
+        (1, 0, 4, 0.4131, 1, -20.7, 0, 0),
+    ],
+)
+def test_rounded_weights_seldom_change_a_pixel(data, name):
+    pixels = picture(70, 101, noise=1000)
+    found = batch_of({"x": fb.Image(pixels)}, Warped(data, name))["x"][0].transpose(1, 2, 0)
+    off = np.abs(found - pillows(pixels, data, name, FILL.image) * 1.0)
+    assert off.max() <= 1
+    assert off.mean() < 0.02
+
+
 @pytest.mark.parametrize("name", PILLOW_FILTERS)
 def test_grey_floats_and_wide_masks_are_pillows(name):
     grey, fill = picture(30, 41)[..., 0].copy(), Fill((7,), -1)
@@ -100,8 +120,8 @@ def test_no_matrix_reaches_outside_the_source(matrix, slides, kind):
         matrix[0], matrix[3], matrix[6:] = 1, 0, (0, 0, 1)
     planes = np.full((9, 5, 6), 200, np.uint8)[3:6]
     planes[:] = 9
-    for kernel in [warp.warp_nearest] if kind == 2 else [warp.warp_colours, warp.warp_values]:
-        work = [np.zeros(4 * 9 * 10, np.uint8)] if kernel is warp.warp_colours else []
+    for kernel in [warp.warp_nearest] if kind == 2 else [warp_colours, warp.warp_values]:
+        work = [np.zeros(4 * 9 * 10, np.uint8)] if kernel is warp_colours else []
         out = np.zeros((3, 7, 40), np.uint8)
         kernel(planes, np.array([*matrix, *[0.0] * 9, kind, 9]), out, *work)
         assert (out == 9).all()

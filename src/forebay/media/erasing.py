@@ -9,9 +9,9 @@ import numpy as np
 from forebay._simd import holds_bytes
 from forebay._system.addresses import flat
 from forebay._system.arrays import Array
-from forebay._system.jit import inline, leaf
+from forebay._system.jit import inline, kernel, leaf
 from forebay.media.colour import copy
-from forebay.media.noise import normal, random_bits
+from forebay.media.noise import BLOCK, fill_normal, normal, random_bits
 
 _SIDES = 4
 
@@ -63,16 +63,25 @@ def with_colour(planes: Array, parameters: Array, out: Array) -> None:
         _fill(out[channel], rectangle, normal(random_bits(low, high, channel)))
 
 
-@leaf
+@kernel
 def with_noise(planes: Array, parameters: Array, out: Array) -> None:
     """Fill with normal noise. A key's two halves follow the rectangle."""
     top, left, height, width = _prepare(planes, parameters, out)
     low, high = np.uint32(parameters[_SIDES]), np.uint32(parameters[_SIDES + 1])
+    # Whole rows are drawn together, since short loops would spend their time on their ends.
+    rows = max(BLOCK // max(width, 1), 1)
+    bits, values = np.empty(rows * width, np.uint32), np.empty(rows * width, np.float32)
+    target = flat(out)
     for channel in range(len(out)):
-        for row in range(height):
-            line, count = out[channel, top + row, left:], (channel * height + row) * width
-            for at in range(width):
-                _set(line, at, normal(random_bits(low, high, count + at)))
+        for first in range(0, height, rows):
+            filled = min(rows, height - first)
+            fill_normal(
+                low, high, (channel * height + first) * width, bits, values[: filled * width]
+            )
+            for row in range(filled):
+                start = (channel * out.shape[1] + top + first + row) * out.shape[2] + left
+                for at in range(width):
+                    _set(target, np.uintp(start + at), values[np.uintp(row * width + at)])  # type: ignore[arg-type]
 
 
 @leaf

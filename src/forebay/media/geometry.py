@@ -13,10 +13,11 @@ from forebay.media import taps
 from forebay.media.flow.flo import UNKNOWN, UNKNOWN_ABOVE
 from forebay.media.resample import (
     blend_across,
-    halfway_size,
+    down_first,
     interleave,
     resample_planes,
     resample_rgb,
+    rgb_work_bytes,
 )
 from forebay.media.taps import BOX_SIZE, BOX_START, FLIP, RESIZED, WINDOW_SIZE, WINDOW_START
 from forebay.media.work import Inputs, takes_work
@@ -122,11 +123,21 @@ def take_nearest(planes: Array, parameters: Array, out: Array) -> None:
     _fill_padding(geometry, parameters, out)
 
 
+@inline
+def _halfway_size(geometry: Array, padding: int) -> tuple[int, int]:
+    """The size of the image between two passes that clip, or zeros if nothing is clipped."""
+    top, left, bottom, right = taps.region(geometry, padding)
+    first_axis = taps.clipped_axis(geometry)
+    if first_axis == 0:
+        return geometry[0, WINDOW_SIZE], right - left
+    return (bottom - top, geometry[1, WINDOW_SIZE]) if first_axis == 1 else (0, 0)
+
+
 @kernel
 def _halfway_pixels(parameters: Array) -> Array:
     pixels = np.empty(len(parameters), np.int64)
     for row in range(len(parameters)):
-        height, width = halfway_size(*_unpack(parameters[row]))
+        height, width = _halfway_size(*_unpack(parameters[row]))
         pixels[row] = height * width
     return pixels
 
@@ -136,30 +147,47 @@ def _halfway_bytes(inputs: Inputs) -> Array:
     return _halfway_pixels(inputs.parameters) * (inputs.channels if inputs.value_bytes == 1 else 0)
 
 
-@takes_work(_halfway_bytes)
 @kernel
-def resample_interleaved(image: Bytes, parameters: Array, out: Bytes, work: Bytes) -> None:
-    """Resample H×W×3 pixels, the layout that decoders produce."""
+def resample_interleaved(image: Bytes, parameters: Array, out: Bytes) -> None:
+    """Resample H×W×3 pixels, the layout that decoders produce, by a filter that does not clip."""
+    geometry, padding = _unpack(parameters)
+    down_first(image, 0, 0, geometry, padding, out)
+    _fill_padding(geometry, parameters, out)
+
+
+@kernel
+def _rgb_work_bytes(parameters: Array) -> Array:
+    nbytes = np.empty(len(parameters), np.int64)
+    for row in range(len(parameters)):
+        nbytes[row] = rgb_work_bytes(*_unpack(parameters[row]))
+    return nbytes
+
+
+@takes_work(lambda inputs: _rgb_work_bytes(inputs.parameters))
+@kernel
+def resample_any_interleaved(image: Bytes, parameters: Array, out: Bytes, work: Bytes) -> None:
+    """`resample_interleaved` for any filter. This takes longer to compile."""
     geometry, padding = _unpack(parameters)
     resample_rgb(image, 0, 0, geometry, padding, out, work)
     _fill_padding(geometry, parameters, out)
 
 
-def _region_and_halfway_bytes(inputs: Inputs) -> Array:
+def _region_and_work_bytes(inputs: Inputs) -> Array:
     top, left, bottom, right = regions(inputs.parameters).T
-    return _halfway_bytes(inputs) + 3 * (bottom - top) * (right - left)  # type: ignore[no-any-return]
+    return _rgb_work_bytes(inputs.parameters) + 3 * (bottom - top) * (right - left)  # type: ignore[no-any-return]
 
 
-@takes_work(_region_and_halfway_bytes)
+@takes_work(_region_and_work_bytes)
 @kernel
 def resample_colours(planes: Bytes, parameters: Array, out: Bytes, work: Bytes) -> None:
     """Resample three planes of bytes, by first interleaving the needed region."""
     geometry, padding = _unpack(parameters)
     top, left, bottom, right = taps.region(geometry, padding)
     height, width = min(bottom, planes.shape[1]) - top, min(right, planes.shape[2]) - left
-    image = work[: 3 * height * width].reshape(height, width, 3)
+    start = rgb_work_bytes(geometry, padding)
+    image = work[start : start + 3 * height * width].reshape(height, width, 3)
     interleave(planes, top, left, image)
-    resample_rgb(image, top, left, geometry, padding, out, work[image.size :])
+    resample_rgb(image, top, left, geometry, padding, out, work)
     _fill_padding(geometry, parameters, out)
 
 
@@ -175,7 +203,7 @@ def _resample_with_clipping(
     _only_copy(first[late], start, stop - start)
     _only_copy(second[early], 0, geometry[early, WINDOW_SIZE])
     second[late, BOX_START] -= start
-    height, width = halfway_size(geometry, padding)
+    height, width = _halfway_size(geometry, padding)
     halfway = work[: len(planes) * height * width].view(planes.dtype).reshape(-1, height, width)
     resample_planes(planes, first, padding, halfway)
     resample_planes(halfway, second, padding, out)

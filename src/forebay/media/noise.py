@@ -14,7 +14,7 @@ from forebay._system.arrays import Array
 from forebay._system.jit import inline, kernel
 from forebay.media.colour import put, white
 
-_BLOCK = 1024
+BLOCK = 1024
 _LOG_2 = np.float32(math.log(2))
 # Abramowitz and Stegun's 26.2.23, which is within 0.00045.
 _NUMERATOR = tuple(map(np.float32, (2.515517, 0.802853, 0.010328)))
@@ -65,7 +65,7 @@ def normal(bits: np.uint32) -> np.float32:
 
 
 @inline
-def _fill_normal(low: np.uint32, high: np.uint32, first: int, bits: Array, values: Array) -> None:
+def fill_normal(low: np.uint32, high: np.uint32, first: int, bits: Array, values: Array) -> None:
     """`normal` for consecutive counts. The CPU overlaps the turns of short loops far better."""
     for at in range(len(values)):
         bits[at] = random_bits(low, high, first + at)
@@ -90,7 +90,7 @@ def add_normal(planes: Array, parameters: Array, out: Array) -> None:
     mean = np.float32(parameters[0]) * white(planes)
     deviation = np.float32(parameters[1]) * white(planes)
     low, high = np.uint32(parameters[3]), np.uint32(parameters[4])
-    bits, values = np.empty(_BLOCK, np.uint32), np.empty(_BLOCK, np.float32)
+    bits, values = np.empty(BLOCK, np.uint32), np.empty(BLOCK, np.float32)
     _add_blocks(planes, mean, deviation, parameters[2] != 0, (low, high), bits, values, out)
 
 
@@ -106,12 +106,12 @@ def _add_blocks(
     out: Array,
 ) -> None:
     area = planes.shape[1] * planes.shape[2]
-    for first in range(0, area, _BLOCK):
+    for first in range(0, area, BLOCK):
         for channel in range(len(planes)):
             if per_channel or not channel:
-                _fill_normal(key[0], key[1], channel * area + first, bits, values[: area - first])
+                fill_normal(key[0], key[1], channel * area + first, bits, values[: area - first])
             source, target = flat(planes[channel])[first:], flat(out[channel])[first:]
-            for at in range(min(len(source), _BLOCK)):
+            for at in range(min(len(source), BLOCK)):
                 amount = mean + deviation * values[at]
                 amount = np.trunc(amount) if holds_bytes(planes) else amount
                 put(target, at, np.float32(source[at]) + amount)

@@ -1,126 +1,81 @@
-"""Crop, resize, pad and flip in one pass, from decoded pixels straight into a batch.
+"""Crop, resize, pad and flip in one go, from decoded pixels straight into a batch.
 
-`resample_rgb` works on four output rows at a time, so that all it touches stays in the L1 cache:
+`resample_rgb` works on a strip of rows at a time, which stays in the CPU's cache, with the
+fixed-point passes of `passes`. Pillow and torch round to bytes between their two passes, where this
+keeps some fractional bits. The second pass enlarges that half of a grey level by less than a third,
+so the results differ by at most one. Without a resize, the pixels are exact.
 
-1. The vertical pass blends source rows into four float32 rows. It goes first because it needs no
-   shuffling, whatever the number of channels.
-2. The horizontal pass blends pixels. One vector holds the same pixel of all four rows, four lanes
-   each, so that a weight is loaded once for twelve values.
-3. Those sixteen lanes, rounded to bytes, are transposed into rows of single channels.
+The vertical pass goes first if it may, since it leaves fewer rows to transpose. But a bicubic
+filter overshoots, and those libraries clip that between their passes. At sharp edges that is worth
+many grey levels, so bicubic clips too, and takes the axes in the order of `taps.clipped_axis`.
 
-Pillow rounds to bytes between its two passes and this kernel does not, so the two differ by at
-most one grey level. Without a resize, every weight is one and the pixels are exact.
-
-A bicubic filter overshoots, and Pillow clips that between its passes. At sharp edges that is worth
-many grey levels, so bicubic takes one axis at a time, in the order that `taps.clipped_axis` gives.
-Bytes are cheap to transpose, so there one vector holds the same value of sixteen rows.
-The second pass would enlarge a rounding error of the first, so both use the integer arithmetic of
-Pillow and torch, and give their pixels exactly.
+`resample_planes` does the same plainly in floats, for other dtypes and numbers of channels.
 """
-
-from typing import TypeAlias
 
 import numpy as np
 from numba import carray
 
 from forebay import _simd as simd
+from forebay._simd_pixels import RUN
 from forebay._system.addresses import flat, pointer
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, kernel, leaf
-from forebay.media.taps import WEIGHT_BITS, WINDOW_SIZE, clipped_axis, integer_taps, region, taps
+from forebay.media import passes
+from forebay.media.passes import BLOCK, ROWS
+from forebay.media.taps import (
+    WINDOW_SIZE,
+    PairedTaps,
+    clipped_axis,
+    clips,
+    most_pairs,
+    paired_taps,
+    region,
+    taps,
+)
 
-Taps: TypeAlias = tuple[Array, Array, Array]
-
-_TILE = simd.TILE
-_ROWS = 4
-_PIXEL_LANES = 4
-_LANES = _ROWS * _PIXEL_LANES
 _ONE, _TWO = np.uintp(1), np.uintp(2)  # numba tests a signed index for being negative.
-_RUN = 32  # Values that the vertical pass blends at once.
-_HALF = 1 << (WEIGHT_BITS - 1)
+_STRIP_LINES = ROWS // 2  # Between the passes, a line holds a pair of rows.
+_SUM_BITS = 22  # A grey level with this many fractional bits fits an int32, even if it overshoots.
+_FRACTION_BITS = 6  # The same for an int16.
 
 
 @inline
-def _blend_rows(
-    source: Bytes, at: int, stride: int, weights: Array, count: int, row: Array
-) -> None:
-    size = len(row)
-    for run in range((size + _RUN - 1) // _RUN):
-        value = min(run * _RUN, size - _RUN)  # The last run overlaps, to stay inside the row.
-        total = simd.zeros(_RUN)
-        for tap in range(count):
-            line = simd.load_floats(source, at + tap * stride + value, _RUN)
-            total = line * weights[tap] + total
-        simd.store(row, value, total)
+def _fraction_bits(second: PairedTaps) -> int:
+    """The fractional bits of the values between the passes."""
+    return min(_FRACTION_BITS, _SUM_BITS - second.bits)
 
 
 @inline
-def _blend_pixels(
-    rows: Array, pitch: int, starts: Array, weights: Array, count: int, pixels: Bytes
-) -> None:
-    for pixel in range(len(starts)):
-        at = starts[pixel]
-        total = simd.zeros(_LANES)
-        for tap in range(count):
-            upper = simd.join(
-                simd.load_floats(rows, at, _PIXEL_LANES),
-                simd.load_floats(rows, at + pitch, _PIXEL_LANES),
-            )
-            lower = simd.join(
-                simd.load_floats(rows, at + 2 * pitch, _PIXEL_LANES),
-                simd.load_floats(rows, at + 3 * pitch, _PIXEL_LANES),
-            )
-            total = simd.join(upper, lower) * weights[pixel, tap] + total
-            at += 3
-        simd.store(pixels, pixel * _LANES, total)
-
-
-# In both passes a constant tap count lets the compiler unroll the innermost loop.
+def _line_size(width: int) -> int:
+    return -(-width // ROWS) * BLOCK
 
 
 @inline
-def _vertical(source: Bytes, at: int, stride: int, weights: Array, count: int, row: Array) -> None:
-    if len(row) < _RUN:
-        for value in range(len(row)):
-            row[value] = 0
-            for tap in range(count):
-                row[value] += weights[tap] * np.float32(source[at + tap * stride + value])
-    elif count == 1:
-        _blend_rows(source, at, stride, weights, 1, row)
-    elif count == 2:
-        _blend_rows(source, at, stride, weights, 2, row)
-    elif count == 3:
-        _blend_rows(source, at, stride, weights, 3, row)
-    elif count == 4:
-        _blend_rows(source, at, stride, weights, 4, row)
-    else:
-        _blend_rows(source, at, stride, weights, count, row)
+def rgb_work_bytes(geometry: Array, padding: int) -> int:
+    """The size of the `work` of `resample_rgb`: the lines that `_across_first` keeps."""
+    if clipped_axis(geometry) != 1:
+        return 0
+    top, _, bottom, _ = region(geometry, padding)
+    every_line = -((top - bottom) // ROWS) * _STRIP_LINES
+    lines = min(2 * (most_pairs(geometry[0]) + _STRIP_LINES), every_line)
+    return 2 * lines * _line_size(geometry[1, WINDOW_SIZE])
 
 
 @inline
-def _horizontal(
-    rows: Array, pitch: int, starts: Array, weights: Array, count: int, pixels: Bytes
-) -> None:
-    if count == 1:
-        _blend_pixels(rows, pitch, starts, weights, 1, pixels)
-    elif count == 2:
-        _blend_pixels(rows, pitch, starts, weights, 2, pixels)
-    elif count == 3:
-        _blend_pixels(rows, pitch, starts, weights, 3, pixels)
-    elif count == 4:
-        _blend_pixels(rows, pitch, starts, weights, 4, pixels)
-    else:
-        _blend_pixels(rows, pitch, starts, weights, count, pixels)
-
-
-@kernel
-def halfway_size(geometry: Array, padding: int) -> tuple[int, int]:
-    """The size of the image between two passes that clip, or zeros if nothing is clipped."""
-    top, left, bottom, right = region(geometry, padding)
-    first_axis = clipped_axis(geometry)
-    if first_axis == 0:
-        return geometry[0, WINDOW_SIZE], right - left
-    return (bottom - top, geometry[1, WINDOW_SIZE]) if first_axis == 1 else (0, 0)
+def _needed(
+    image: Bytes, top: int, left: int, geometry: Array, padding: int, out: Bytes
+) -> tuple[Bytes, int, int]:
+    """The image from the first pixel that is needed, and the needed rows and columns, or zeros."""
+    first_row, first_column, last_row, last_column = region(geometry, padding)
+    if not (
+        top <= first_row < last_row <= top + image.shape[0]
+        and left <= first_column < last_column <= left + image.shape[1]
+        and image.shape[2] == 3
+        and out.shape == (3, geometry[0, WINDOW_SIZE], geometry[1, WINDOW_SIZE])
+    ):
+        return flat(image), 0, 0
+    corner = 3 * ((first_row - top) * image.shape[1] + first_column - left)
+    return flat(image)[corner:], last_row - first_row, last_column - first_column
 
 
 @kernel
@@ -129,165 +84,90 @@ def resample_rgb(
 ) -> bool:
     """Fill `out` (3×H×W) from `image` (h×w×3), which is the source from (`top`, `left`) on.
 
-    `work` has room for three planes of `halfway_size`. Constant padding is left black. Returns
-    false, with nothing written, if `image` lacks pixels that the geometry needs.
+    `work` has at least `rgb_work_bytes`. Constant padding is left black. Returns false, with
+    nothing written, if `image` lacks pixels that the geometry needs.
     """
-    height, width = geometry[0, WINDOW_SIZE], geometry[1, WINDOW_SIZE]
-    first_row, first_column, last_row, last_column = region(geometry, padding)
-    if not (
-        top <= first_row < last_row <= top + image.shape[0]
-        and left <= first_column < last_column <= left + image.shape[1]
-        and image.shape[2] == 3
-        and out.shape == (3, height, width)
-    ):
+    if clipped_axis(geometry) != 1:
+        return down_first(image, top, left, geometry, padding, out)
+    size = rgb_work_bytes(geometry, padding)
+    return _across_first(image, top, left, geometry, padding, out, work[:size])
+
+
+@kernel
+def down_first(
+    image: Bytes, top: int, left: int, geometry: Array, padding: int, out: Bytes
+) -> bool:
+    """`resample_rgb` for a geometry whose `clipped_axis` is not the horizontal one."""
+    source, rows, columns = _needed(image, top, left, geometry, padding, out)
+    if not rows:
         return False
-    first_axis = clipped_axis(geometry)
-    if first_axis < 0:
-        _both_passes(image, top, left, geometry, padding, out)
-        return True
-    source, stride = image.reshape(image.size), 3 * image.shape[1]
-    corner = (first_row - top) * stride + 3 * (first_column - left)
-    rows, columns = last_row - first_row, last_column - first_column
-    down, across = integer_taps(geometry[0], padding), integer_taps(geometry[1], padding)
-    if first_axis == 0:
-        shorter = work[: height * 3 * columns].reshape(1, height, 3 * columns)
-        _down(source[corner:], stride, first_row, down, shorter)
-        layout, target = (3 * columns, height, first_column, columns), out.reshape(out.size)
-        _across(work, layout, across, target, height * width, width)
-    else:
-        layout = stride, rows, first_column, columns
-        _across(source[corner:], layout, across, work, width, 3 * width)
-        _down(work, 3 * width, first_row, down, out)
+    down = paired_taps(geometry[0], padding, np.bool_(False))
+    across = paired_taps(geometry[1], padding, np.bool_(True))
+    height, width, stride, size = out.shape[1], out.shape[2], 3 * image.shape[1], 3 * columns
+    if size < RUN:
+        widened = np.zeros(rows * RUN, np.uint8)
+        for row in range(rows):
+            simd.copy(source, row * stride, widened, row * RUN, size)
+        source, stride, size = widened, RUN, RUN
+    count, fraction = (columns + 1) // 2, _fraction_bits(across)
+    pitch, most = max(6 * count + 2, RUN), 255 << fraction if clips(geometry) else 0
+    strip, blocks = np.zeros(ROWS * pitch, np.int16), np.empty(count * BLOCK, np.int16)
+    pixels = np.zeros(passes.pixel_bytes(width), np.uint8)
+    for first in range(0, height, ROWS):
+        filled = min(ROWS, height - first)
+        for row in range(filled):
+            blended = strip[row * pitch : row * pitch + size]
+            passes.blend_rows(source, stride, down, first + row, fraction, most, blended)
+        passes.transpose_shorts(strip, pitch, blocks)
+        passes.blend_to_pixels(blocks, across, fraction, pixels)
+        passes.write_pixels(pixels, first, filled, out)
     return True
 
 
-@leaf
-def _down(source: Bytes, stride: int, first: int, down: Taps, out: Bytes) -> None:
-    """Blend rows of bytes, which start at row `first`. Each holds a row of every plane of `out`."""
-    starts, counts, weights = down
-    planes, height, width = out.shape
-    for y in range(height):
-        for plane in range(planes):
-            at = (starts[y] - first) * stride + plane * width
-            _sum_rows(source, at, stride, weights[y], counts[y], out[plane, y])
-
-
-@inline
-def _sum_rows(source: Bytes, at: int, stride: int, weights: Array, count: int, row: Bytes) -> None:
-    size = len(row)
-    if size < _RUN:
-        for value in range(size):
-            number = _HALF
-            for tap in range(count):
-                number += weights[tap] * source[at + tap * stride + value]
-            row[value] = min(max(number >> WEIGHT_BITS, 0), 255)
-        return
-    for run in range((size + _RUN - 1) // _RUN):
-        value = min(run * _RUN, size - _RUN)
-        total = simd.load_integers(source, at + value, _RUN) * weights[0] + _HALF
-        for tap in range(1, count):
-            line = simd.load_integers(source, at + tap * stride + value, _RUN)
-            total = line * weights[tap] + total
-        simd.store(row, value, total >> WEIGHT_BITS)
-
-
 @kernel
-def _across(
-    source: Bytes,
-    layout: tuple[int, int, int, int],
-    across: Taps,
-    target: Bytes,
-    channel_step: int,
-    row_step: int,
-) -> None:
-    """Blend RGB pixels along their rows, into rows of single channels.
+def _across_first(
+    image: Bytes, top: int, left: int, geometry: Array, padding: int, out: Bytes, work: Bytes
+) -> bool:
+    """Write each row of `out` as soon as the last strip that it needs has been blended across.
 
-    `layout` is the source's stride, its rows, the number of its first column, and its columns.
+    `work` holds the latest lines. When it is full, those still needed move to its start.
     """
-    stride, height, first, columns = layout
-    starts, counts, weights = across
-    width = len(starts)
-    size, pitch = -(-3 * columns // _TILE) * _TILE, -(-width // _TILE) * _TILE
-    rows, tile = np.zeros(_TILE * max(size, pitch), np.uint8), np.empty(_TILE * _TILE, np.uint8)
-    values, pixels = np.empty(_TILE * size, np.int32), np.zeros(3 * _TILE * pitch, np.uint8)
-    half = simd.splat(simd.load_integers(rows, 0, _TILE), _HALF)
-    for top in range(0, height, _TILE):
-        filled = min(_TILE, height - top)
-        for row in range(filled):
-            simd.copy(source, (top + row) * stride, rows, row * size, 3 * columns)
-        for start in range(0, size, _TILE):
-            simd.transpose_tile(rows, start, size, tile, 0, _TILE)
-            for at in range(0, _TILE * _TILE, _RUN):
-                simd.store(values, start * _TILE + at, simd.load_integers(tile, at, _RUN))
-        for x in range(width):
-            at = 3 * _TILE * (starts[x] - first)
-            red = green = blue = half
-            for tap in range(counts[x]):
-                weight = weights[x, tap]
-                red = simd.load_integers(values, at, _TILE) * weight + red
-                green = simd.load_integers(values, at + _TILE, _TILE) * weight + green
-                blue = simd.load_integers(values, at + 2 * _TILE, _TILE) * weight + blue
-                at += 3 * _TILE
-            simd.store(pixels, _TILE * x, red >> WEIGHT_BITS)
-            simd.store(pixels, _TILE * (pitch + x), green >> WEIGHT_BITS)
-            simd.store(pixels, _TILE * (2 * pitch + x), blue >> WEIGHT_BITS)
-        for channel in range(3):
-            for x in range(0, pitch, _TILE):
-                simd.transpose_tile(pixels, _TILE * (channel * pitch + x), _TILE, rows, x, pitch)
-            for row in range(filled):
-                simd.copy(
-                    rows,
-                    row * pitch,
-                    target,
-                    channel * channel_step + (top + row) * row_step,
-                    width,
-                )
-
-
-@inline
-def _to_byte(value: np.float32) -> np.float32:
-    """Clip a value, and add a half so that storing it as a byte rounds it."""
-    return min(max(value + np.float32(0.5), np.float32(0)), np.float32(255))
-
-
-@kernel
-def _both_passes(
-    image: Bytes, top: int, left: int, geometry: Array, padding: int, out: Bytes
-) -> None:
-    height, width = geometry[0, WINDOW_SIZE], geometry[1, WINDOW_SIZE]
-    _, first_column, _, last_column = region(geometry, padding)
-    row_starts, row_counts, row_weights = taps(geometry[0], padding)
-    starts, counts, weights = taps(geometry[1], padding)
-    count = 0
-    for pixel in range(width):
-        starts[pixel] = 3 * (starts[pixel] - first_column)
-        count = max(count, counts[pixel])
-
-    source, target = image.reshape(image.size), out.reshape(out.size)
-    stride = 3 * image.shape[1]
-    size = 3 * (last_column - first_column)
-    # Every pixel takes `count` taps, the spare ones with a weight of zero, so rows end in zeros.
-    pitch = (size + 3 * count + _PIXEL_LANES + _RUN) // _RUN * _RUN
-    rows = np.zeros(_ROWS * pitch, np.float32)
-    tiles = (width + _TILE - 1) // _TILE
-    line_pitch = tiles * _TILE
-    pixels = np.zeros(line_pitch * _TILE, np.uint8)
-    lines = np.empty(_TILE * line_pitch, np.uint8)
-
-    for first in range(0, height, _ROWS):
-        filled = min(_ROWS, height - first)
-        for row in range(filled):
-            y = first + row
-            at = (row_starts[y] - top) * stride + 3 * (first_column - left)
-            blended = rows[row * pitch : row * pitch + size]
-            _vertical(source, at, stride, row_weights[y], row_counts[y], blended)
-        _horizontal(rows, pitch, starts, weights, count, pixels)
-        for tile in range(tiles):
-            simd.transpose_tile(pixels, tile * _TILE**2, _TILE, lines, tile * _TILE, line_pitch)
-        for row in range(filled):
-            for channel in range(3):
-                line = (row * _PIXEL_LANES + channel) * line_pitch
-                simd.copy(lines, line, target, (channel * height + first + row) * width, width)
+    source, rows, columns = _needed(image, top, left, geometry, padding, out)
+    if not rows:
+        return False
+    down = paired_taps(geometry[0], padding, np.bool_(True))
+    across = paired_taps(geometry[1], padding, np.bool_(True))
+    height, width, stride = out.shape[1], out.shape[2], 3 * image.shape[1]
+    lines = carray(pointer(work.ctypes.data), (len(work) // 2,), np.int16)
+    count, fraction, size = (columns + 3) // 4, _fraction_bits(down), _line_size(width)
+    pitch, kept = 12 * count + 4, down.weights.shape[1]
+    strip, blocks = np.zeros(ROWS * pitch, np.uint8), np.empty(2 * count * BLOCK, np.int16)
+    shorts, tail = np.zeros(size * _STRIP_LINES, np.int16), np.zeros(3 * ROWS, np.uint8)
+    # Flips and padding put the rows in any order, so each strip gets a linked list of its rows.
+    heads, links = np.zeros(-(-rows // ROWS), np.int64), np.empty(height, np.int64)
+    for y in range(height):
+        last = (down.starts[y] + 2 * down.counts[y] - 1) // ROWS
+        heads[last], links[y] = y + 1, heads[last]
+    dropped = 0  # The number of lines before the first that is still in `lines`.
+    for number in range(len(heads)):
+        rest = source[number * ROWS * stride :]
+        # Reading whole vectors could overrun the source at its end, so there the rows are copied.
+        is_safe = (ROWS - 1) * stride + pitch <= len(rest)
+        for row in range(0 if is_safe else min(ROWS, rows - number * ROWS)):
+            simd.copy(rest, row * stride, strip, row * pitch, 3 * columns)
+        passes.transpose_bytes(rest if is_safe else strip, stride if is_safe else pitch, blocks)
+        passes.blend_to_shorts(blocks, across, fraction, shorts)
+        used = number * _STRIP_LINES - dropped
+        if (used + _STRIP_LINES) * size > len(lines):
+            simd.copy(work, 2 * (used - kept) * size, work, 0, 2 * kept * size)
+            dropped, used = dropped + used - kept, kept
+        passes.write_lines(shorts, lines, used * size)
+        y = heads[number] - 1
+        while y >= 0:
+            at = ((down.starts[y] >> 1) - dropped) * size
+            passes.blend_lines(lines, at, size, down, y, fraction, tail, out)
+            y = links[y] - 1
+    return True
 
 
 @leaf
@@ -322,6 +202,12 @@ def deinterleave(image: Bytes, mirror: bool, out: Bytes) -> None:
             for x in range(width):
                 pixel = image[y, width - 1 - x if mirror else x]
                 red[x], green[x], blue[x] = pixel[0], pixel[1], pixel[2]
+
+
+@inline
+def _to_byte(value: np.float32) -> np.float32:
+    """Clip a value, and add a half so that storing it as a byte rounds it."""
+    return min(max(value + np.float32(0.5), np.float32(0)), np.float32(255))
 
 
 @inline

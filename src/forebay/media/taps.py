@@ -10,14 +10,18 @@ antialias. Then come the variants that torchvision applies to tensors, and OpenC
 antialias.
 """
 
-import numpy as np
+from typing import NamedTuple
 
+import numpy as np
+from numba import carray
+
+from forebay._system.addresses import flat, pointer
 from forebay._system.arrays import Array
 from forebay._system.jit import inline, kernel
 
 BOX_START, BOX_SIZE, RESIZED, WINDOW_START, WINDOW_SIZE, FLIP, FILTER = range(7)
 COLUMNS = 7
-WEIGHT_BITS = 22  # As in Pillow. A sum of bytes times such weights fits an int32.
+_MOST_WEIGHT_BITS = 20
 
 PILLOW_FILTERS = ("bilinear", "bicubic", "nearest")
 FILTERS = (
@@ -37,6 +41,7 @@ UNCLIPPED_BICUBIC, BICUBIC_ACROSS_FIRST, INTO_BLACK, INTO_FILL = range(5, 9)
 OPENCV_BILINEAR, OPENCV_BICUBIC, OPENCV_NEAREST = range(9, 12)
 # Added to a nearest filter if the box was flipped before the resize, which then takes other pixels.
 MIRRORED = 16
+CLIPPED_FILTERS = BICUBIC, BICUBIC_ACROSS_FIRST
 _NEAREST_FILTERS = NEAREST, TORCH_NEAREST, TORCH_NEAREST_EXACT, OPENCV_NEAREST
 
 PADDING_MODES = ("constant", "edge", "reflect", "symmetric")
@@ -78,6 +83,12 @@ def _is_nearest(axis: Array) -> bool:
 
 
 @inline
+def clips(geometry: Array) -> bool:
+    """Whether the filter is one whose library rounds and clips to bytes between its passes."""
+    return geometry[0, FILTER] in CLIPPED_FILTERS
+
+
+@inline
 def clipped_axis(geometry: Array) -> int:
     """The axis that is resized first, if bytes are clipped between the two passes, or else -1.
 
@@ -86,7 +97,7 @@ def clipped_axis(geometry: Array) -> int:
     """
     down = geometry[0, BOX_SIZE] - geometry[0, RESIZED]
     across = geometry[1, BOX_SIZE] - geometry[1, RESIZED]
-    if geometry[0, FILTER] not in (BICUBIC, BICUBIC_ACROSS_FIRST) or down == 0 or across == 0:
+    if not clips(geometry) or down == 0 or across == 0:
         return -1
     return 0 if geometry[0, FILTER] == BICUBIC and down > max(2 * across, 0) else 1
 
@@ -104,12 +115,12 @@ def _radius(axis: Array) -> float:
 
 
 @inline
-def _weight(axis: Array, distance: float) -> float:
-    if not _is_cubic(axis):
+def _weight(is_cubic: bool, distance: float) -> float:
+    if not is_cubic:
         return max(1 - distance, 0.0)
-    if distance < 1:
-        return (1.5 * distance - 2.5) * distance * distance + 1
-    return -0.5 * (((distance - 5) * distance + 8) * distance - 4) if distance < 2 else 0.0
+    near = (1.5 * distance - 2.5) * distance * distance + 1
+    far = -0.5 * (((distance - 5) * distance + 8) * distance - 4)
+    return near if distance < 1 else far if distance < 2 else 0.0
 
 
 @inline
@@ -188,8 +199,9 @@ def _weigh(axis: Array, at: int, start: int, stop: int, weights: Array) -> None:
         _weigh_opencv_cubic(offset, stop - start, weights)
         return
     slope, total = 1.0 if axis[FILTER] == OPENCV_BILINEAR else slope, 0.0
+    is_cubic = _is_cubic(axis)
     for tap in range(stop - start):
-        weights[tap] = _weight(axis, abs(offset + tap) * slope)
+        weights[tap] = _weight(is_cubic, abs(offset + tap) * slope)
         total += weights[tap]
     share = 1 / total
     for tap in range(stop - start):
@@ -221,29 +233,48 @@ def taps(axis: Array, padding: int) -> tuple[Array, Array, Array]:
     return starts, counts, weights.astype(np.float32)
 
 
-@kernel
-def _torch_bits(axis: Array) -> int:
-    """torch keeps as many bits as let the largest weight of the whole axis fit an int16."""
-    weights, largest = np.empty(int(2 * _radius(axis)) + 2), 0.0
-    for at in range(axis[RESIZED]):
-        start, stop = _reach(axis, at)
-        _weigh(axis, at, start, stop, weights)
-        for tap in range(stop - start):
-            largest = max(largest, weights[tap])
-    bits = 0
-    while bits < WEIGHT_BITS and int(0.5 + largest * (2 << bits)) < 1 << 15:
-        bits += 1
-    return bits
+class PairedTaps(NamedTuple):
+    """The taps of an axis in fixed point, two neighbours at a time."""
+
+    starts: Array
+    """For each output pixel, its first source, counted from the first that any pixel needs."""
+    counts: Array
+    """The number of pairs, which is at least one."""
+    weights: Array
+    """Pixels×`most_pairs` of int32, each of which holds two int16."""
+    bits: int
+    """The weights' fractional bits."""
+
+
+@inline
+def most_pairs(axis: Array) -> int:
+    """No pixel has more pairs of taps than this."""
+    return int(_radius(axis)) + 2
 
 
 @kernel
-def integer_taps(axis: Array, padding: int) -> tuple[Array, Array, Array]:
-    """`taps` with int32 weights of `WEIGHT_BITS` fractional bits, rounded as the library does."""
+def paired_taps(axis: Array, padding: int, even_starts: bool) -> PairedTaps:
+    """`taps` with as many fractional bits as let the largest weight fit an int16.
+
+    Weights of zero fill the pairs. With `even_starts`, one goes before an odd start. Otherwise one
+    goes before an odd number of taps, so that a start may be -1, but no pair ends past the source.
+    """
     starts, counts, exact = _exact_taps(axis, padding)
-    bits = _torch_bits(axis) if axis[FILTER] == BICUBIC_ACROSS_FIRST else WEIGHT_BITS
-    weights = np.zeros(exact.shape, np.int32)
-    for pixel in range(len(counts)):
-        for tap in range(counts[pixel]):
-            scaled = exact[pixel, tap] * (1 << bits)
-            weights[pixel, tap] = int(scaled + np.copysign(0.5, scaled)) << (WEIGHT_BITS - bits)
-    return starts, counts, weights
+    largest, bits = 0.0, _MOST_WEIGHT_BITS
+    for weight in flat(exact):
+        largest = max(largest, weight)
+    while largest * (1 << bits) >= (1 << 15) - 2:
+        bits -= 1
+    weights = np.zeros((len(starts), most_pairs(axis)), np.int32)
+    shorts = carray(pointer(weights.ctypes.data), (2 * weights.size,), np.int16)
+    origin, unit = support(axis, padding)[0], float(1 << bits)
+    for pixel in range(len(starts)):
+        start, count = starts[pixel] - origin, max(counts[pixel], 1)
+        skipped = (start if even_starts else count) & 1
+        starts[pixel], counts[pixel] = start - skipped, (skipped + count + 1) >> 1
+        # Rounding the running sum makes the weights add up to one, so a flat colour stays as it is.
+        first, total, given = 2 * weights.shape[1] * pixel + skipped, 0.5 + unit, int(unit)
+        for tap in range(count):
+            total += exact[pixel, tap] * unit  # It starts above one, so that `int` rounds it down.
+            shorts[np.uintp(first + tap)], given = int(total) - given, int(total)
+    return PairedTaps(starts, counts, weights, bits)

@@ -18,7 +18,8 @@ from forebay._system.addresses import flat
 from forebay._system.arrays import Array, Bytes
 from forebay._system.jit import inline, kernel, leaf
 from forebay.media.taps import CONSTANT, REFLECT, SYMMETRIC
-from forebay.media.warp import BORDER, pack_pixels, row_buffers
+from forebay.media.warp import BORDER, row_buffers
+from forebay.media.warp_rgb import pack_pixels
 from forebay.media.work import takes_work
 
 PADDING, FILL = 9, 10

@@ -10,7 +10,7 @@ from forebay._system.addresses import address_of, expect
 from forebay._system.arrays import Array
 from forebay.data.spec import Role
 from forebay.errors import UsageError
-from forebay.media import geometry, points, program, taps, transposing, warp, warp_opencv
+from forebay.media import geometry, points, program, taps, transposing, warp, warp_opencv, warp_rgb
 from forebay.media.program import Kernel, Program
 from forebay.media.work import Inputs
 from forebay.transforms._draw import OperationList
@@ -68,7 +68,8 @@ def _resample(operation: Resample, source: PixelSource) -> tuple[Kernel, Array]:
     if source.role is Role.FLOW:
         return geometry.resample_flow, table
     if source.interleaved:
-        return geometry.resample_interleaved, table
+        clips = np.isin(operation.geometry[..., taps.FILTER], taps.CLIPPED_FILTERS).any()
+        return geometry.resample_any_interleaved if clips else geometry.resample_interleaved, table
     if (operation.geometry[..., taps.BOX_SIZE] == operation.geometry[..., taps.RESIZED]).all():
         return geometry.take_nearest, table
     is_rgb = (source.channels, source.value_bytes) == (3, 1)
@@ -115,7 +116,7 @@ def _warp(operation: Warp, source: PixelSource) -> tuple[Kernel, Array]:
     if kind == taps.NEAREST:
         return warp.warp_nearest, table
     is_rgb = (source.channels, source.value_bytes) == (3, 1)
-    return warp.warp_colours if is_rgb else warp.warp_values, table
+    return warp_rgb.warp_colours if is_rgb else warp.warp_values, table
 
 
 def _change_pixels(operation: Pixels, source: PixelSource, frames: int) -> _KernelCall:
