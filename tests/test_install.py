@@ -21,12 +21,8 @@ def installed(tmp_path_factory):
     (wheel,) = place.glob("*-py3-none-any.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(place / "site")
-    # The other tests show that kernels compile. numba knows a source by its time and size.
-    for source in (ROOT / "src").rglob("*.py"):
-        os.utime(
-            place / "site" / source.relative_to(ROOT / "src"), ns=(0, source.stat().st_mtime_ns)
-        )
-    for compiled in (ROOT / "src").rglob("*.nb[ic]"):
+    # The other tests show that kernels compile.
+    for compiled in (ROOT / "src").rglob("*.nbc"):
         (copy := place / "site" / compiled.relative_to(ROOT / "src")).parent.mkdir(exist_ok=True)
         copy.write_bytes(compiled.read_bytes())
     environment = {"PATH": "", "PYTHONPATH": str(place / "site"), "HOME": os.environ["HOME"]}

@@ -8,6 +8,7 @@ change to any of them needs a new `VERSION`.
 import numpy as np
 from numpy.typing import ArrayLike
 
+from forebay._system.addresses import expect
 from forebay._system.arrays import Array
 from forebay._system.jit import inline, kernel
 
@@ -57,18 +58,27 @@ def uniform(keys: Array, count: int) -> Array:
 
 def permute(keys: ArrayLike, positions: Array, size: ArrayLike) -> Array:
     """Map positions through each key's permutation of `range(size)`, for 1 or N keys and sizes."""
-    return _permute(
-        derive(keys), positions.astype(np.uint64), np.array(size, np.int64, ndmin=1), False
-    )
+    return _permuted(keys, positions, size, backwards=False)
 
 
 def unpermute(keys: ArrayLike, images: Array, size: int) -> Array:
     """The inverse of `permute`."""
-    return _permute(derive(keys), images.astype(np.uint64), np.array([size], np.int64), True)
+    return _permuted(keys, images, size, backwards=True)
+
+
+def expect_permutations() -> None:
+    """Say that `permute` will be needed, so that it can be compiled meanwhile."""
+    expect(_permute, (np.uint64, 1), (np.uint64, 1), (np.int64, 1), (np.bool_, 0))
+
+
+def _permuted(keys: ArrayLike, given: Array, size: ArrayLike, *, backwards: bool) -> Array:
+    values = given.astype(np.uint64)
+    _permute(derive(keys), values, np.array(size, np.int64, ndmin=1), backwards)
+    return values.view(np.int64)
 
 
 @kernel
-def _permute(keys: Array, values: Array, sizes: Array, backwards: bool) -> Array:
+def _permute(keys: Array, values: Array, sizes: Array, backwards: bool) -> None:
     shifts = np.empty(len(sizes), np.uint64)
     for at, size in enumerate(sizes):
         half_bits = _FEWEST_HALF_BITS
@@ -78,13 +88,12 @@ def _permute(keys: Array, values: Array, sizes: Array, backwards: bool) -> Array
     # The network permutes a range of 4**half_bits. Going on until a value is back inside
     # `range(size)` leaves a permutation of that. Values advance together, a round at a time,
     # because each one's rounds wait on each other.
-    pending, live_keys = np.arange(len(values)), np.empty(len(values), np.uint64)
-    highs, lows, masks = (
-        np.empty_like(live_keys),
-        np.empty_like(live_keys),
-        np.empty_like(live_keys),
-    )
     count = len(values)
+    pending, live_keys = np.empty(count, np.int64), np.empty(count, np.uint64)
+    highs, lows = np.empty(count, np.uint64), np.empty(count, np.uint64)
+    masks = np.empty(count, np.uint64)
+    for at in range(count):
+        pending[at] = at
     while count:
         for at in range(count):
             live_keys[at] = keys[min(pending[at], len(keys) - 1)]
@@ -105,4 +114,3 @@ def _permute(keys: Array, values: Array, sizes: Array, backwards: bool) -> Array
             pending[left] = pending[at]
             left += value >= np.uint64(sizes[which])
         count = left
-    return values.view(np.int64)

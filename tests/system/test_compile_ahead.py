@@ -6,6 +6,7 @@ import pytest
 from making import image_folder
 
 import forebay as fb
+from forebay import _keyed
 from forebay import transforms as T
 from forebay._system import addresses, compile_ahead
 from forebay._system.compile_ahead import Backlog
@@ -87,10 +88,11 @@ def test_a_rank_that_would_wait_for_one_kernel_compiles_another(backlog, monkeyp
 
 def test_what_is_expected_for_images_is_what_a_loader_calls(tmp_path, monkeypatch):
     expected = []
-    monkeypatch.setattr(crops, "expect", lambda *wanted: expected.append(wanted))
+    for module in (crops, _keyed):
+        monkeypatch.setattr(module, "expect", lambda *wanted: expected.append(wanted))
     data = fb.pack(image_folder(tmp_path / "images", 2), tmp_path / "pack")
     assert expected
-    with fb.Loader(data, 2, transform=T.RandomResizedCrop(16)) as loader:
+    with fb.Loader(data, 2, shuffle=True, transform=T.RandomResizedCrop(16)) as loader:
         next(iter(loader))
     for kernel, *arguments in expected:
         assert addresses._signature(tuple(arguments)) in kernel.signatures

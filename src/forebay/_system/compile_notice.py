@@ -1,6 +1,7 @@
 """Tell the user that a wait is the compiler's."""
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -22,8 +23,7 @@ def _write(text: str) -> None:
 
 def _is_free_terminal() -> bool:
     # A live progress bar replaces `sys.stderr`, and owns the terminal's last line.
-    stream = sys.stderr
-    return stream is not None and stream is sys.__stderr__ and not stream.closed and stream.isatty()
+    return sys.stderr is sys.__stderr__ and os.isatty(2)
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ They go through the public functions, so they compile for just the types that re
 """
 
 import contextlib
+import importlib.util
 import io
 import itertools
 from collections.abc import Callable, Iterator
@@ -25,6 +26,12 @@ _NORMALIZE = T.ToTensor(), T.Normalize([0.5] * 3, [0.25] * 3)
 
 def _noise(*shape: int, below: int = 256) -> Array:
     return np.random.default_rng(0).integers(0, below, shape, np.uint8)
+
+
+def _pack(source: Any, folder: Path, **options: Any) -> Any:
+    """Pack without the notes on a table's columns or a video's quality."""
+    with contextlib.redirect_stderr(io.StringIO()):
+        return fb.pack(source, folder, **options)
 
 
 def _load(data: Any, *transforms: Any, batch_size: int = 4, **options: Any) -> None:
@@ -61,7 +68,7 @@ def _images(folder: Path) -> None:
     _load(data, crop, T.ToTensor(), T.CutMix(), weights="balanced")
     _load(fb.open(folder / "images"), crop)
     _load(fb.pack((_noise(_SAMPLES, 8), np.arange(_SAMPLES)), folder / "arrays"))
-    data[0]
+    data[0]  # Indexing decodes a whole image, by another path.
 
 
 def _dense(folder: Path) -> None:
@@ -83,8 +90,9 @@ def _dense(folder: Path) -> None:
 def _video(folder: Path) -> None:
     frames = _noise(_SAMPLES, _CROP + 16, _CROP + 16, 3)
     sample = {"clip": fb.Video(frames), "flow": fb.Flow(frames[..., :2].astype(np.float32))}
-    for max_error in (None, 1 / 16):
-        data = fb.pack([sample] * 2, folder / f"error-{max_error}", max_error=max_error)
+    coded = "h264" if importlib.util.find_spec("av") else "frames"  # PyAV is an extra.
+    for video, max_error in (("frames", None), (coded, 1 / 16)):
+        data = _pack([sample] * 2, folder / f"{max_error}", video=video, max_error=max_error)
         for crop in (T.RandomCrop(_CROP), T.RandomResizedCrop(_CROP)):
             _load(data, T.RandomClip(4), crop, T.RandomHorizontalFlip(), *_NORMALIZE)
 
@@ -105,8 +113,7 @@ def _text(folder: Path) -> None:
 def _tables(folder: Path) -> None:
     rows = (f'{n / 7},"{"abc"[n % 3]}",{"yes" if n % 2 else "no"}\n' for n in range(64))
     (folder / "table.csv").write_text("number,kind,answer\n" + "".join(rows))
-    with contextlib.redirect_stderr(io.StringIO()):  # Packing a table describes its columns.
-        data = fb.pack(folder / "table.csv", folder / "pack", target="answer")
+    data = _pack(folder / "table.csv", folder / "pack", target="answer")
     for shuffle in (False, True, "blocks"):
         _load(data, shuffle=shuffle)
 

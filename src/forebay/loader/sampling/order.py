@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from forebay._keyed import derive, permute, uniform
+from forebay._keyed import derive, expect_permutations, permute, uniform
 from forebay._system.arrays import Array
 from forebay._system.options import check_int, choice
 from forebay.data.dataset import Dataset
@@ -63,6 +63,8 @@ class Order:
         self.seed = check_int("seed", seed, 0, 2**64 - 1)
         self.size = samples if epoch_size is None else check_int("epoch_size", epoch_size, 1, 2**48)
         self.repeats = check_int("repeats", repeats, 1, 2**16)
+        if shuffle:
+            expect_permutations()
         self._root = derive(0, self.seed)
         in_blocks, self.splits = shuffle in _IN_BLOCKS, shuffle == "rank_blocks"
         if rule.grouped_by:
