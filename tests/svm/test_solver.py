@@ -59,6 +59,8 @@ def test_all_five_agree_with_scikit_learn(name, kernel, power, size, weighted, s
     # On a kernel of low rank, a large C takes either solver a very long time.
     assume(power < 1 or (size is None and (power < 3 or kernel == "rbf")))
     x, y = data(name, 40, 6, seed, 0.7)
+    if (name, kernel) == ("OneClassSVM", "linear"):
+        x = np.abs(x)  # Around the origin, the optimum is w = 0, which scikit-learn never reaches.
     x[-4:], y[-4:] = x[:4], y[:4]
     weights = np.random.default_rng(seed).uniform(0.5, 2, 40) if weighted else None
     options = {"kernel": kernel, "tol": 1e-8, "coef0": 1.0}

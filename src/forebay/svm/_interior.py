@@ -28,18 +28,27 @@ _VALUES_AN_ENTRY = 6
 """A jump takes as long as inner steps that visit this many values, for each variable and rank²."""
 # The factor is held by point and by variable, and its QR decomposition makes four more copies.
 _BYTES_AN_ENTRY, _BYTES_A_VARIABLE = 56, 400
+_WORK_LINES = 6
 
 
 def affordable_rank(
-    space: InputSpace, points: int, variables: int, values: float, memory: float
+    space: InputSpace, points: int, variables: int, values: float, memory: float, held: float
 ) -> int:
-    """The highest rank at which a jump fits in `memory`, and takes no longer than `values` took."""
+    """The highest rank at which a jump fits in `memory`, and takes no longer than `values` took.
+
+    The rounds hold `held` bytes while the kernel is factored, and give them up before the jump.
+    """
     kernel = space.kernel
     if kernel.kind not in (LINEAR, POLY, RBF) or (kernel.kind == POLY and kernel.coef0 < 0):
         return 0  # These kernels need not have a Cholesky factor.
-    left = memory - variables * _BYTES_A_VARIABLE - (padded(points) + 1) * space.layout_bytes(8)
+    to_factor = memory - held - (padded(points) + 1) * space.layout_bytes(8)
+    to_jump = memory - variables * _BYTES_A_VARIABLE
     rank = min(math.sqrt(values / (_VALUES_AN_ENTRY * variables)), points)
-    return max(int(min(rank, left / (_BYTES_AN_ENTRY * (variables + rank)))), 0)
+    fitting = (
+        to_factor / (8 * points) - _WORK_LINES,
+        to_jump / (_BYTES_AN_ENTRY * (variables + rank)),
+    )
+    return max(int(min(rank, *fitting)), 0)
 
 
 def factor(points: PointSet, rows: Array, most_rank: int, threads: Threads) -> Array | None:

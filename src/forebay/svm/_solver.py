@@ -223,6 +223,8 @@ class _Solver:
                     factor = self._rounds(workspace, plan)
             if factor is None:
                 return drift
+            del workspace  # The jump needs its memory.
+            self._blocks.clear()
             with np.errstate(all="ignore"):  # An iterate that overflows is never chosen.
                 _interior.jump(self._problem, outcome.f, factor, limits.tolerance)
             f = factor = None
@@ -236,8 +238,8 @@ class _Solver:
         is_slow = self._outcome.steps > _SLOW_STEPS_A_VARIABLE * variables
         if limits.max_steps >= 0 or not is_slow or self._values < self._next_try:
             return None
-        self._next_try, memory = 2 * self._values, limits.memory - plan.nbytes
-        rank = _interior.affordable_rank(space, len(self._rows), variables, self._values, memory)
+        self._next_try, memory = 2 * self._values, (limits.memory, plan.nbytes)
+        rank = _interior.affordable_rank(space, len(self._rows), variables, self._values, *memory)
         with np.errstate(all="ignore"):
             return _interior.factor(self._points, self._rows, rank, self._threads) if rank else None
 

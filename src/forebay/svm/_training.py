@@ -159,7 +159,7 @@ def _run(
         left = [(settings, data, *job, monitor) for job in jobs if job not in ready]
         results = spread(_job, left, workers)
         for pair, fold in jobs:
-            result = ready.get((pair, fold)) or next(results)
+            result: Any = ready.get((pair, fold)) or next(results)
             (solutions if fold is None else held_out).append(result)
             if len(held_out) == _FOLDS:
                 sigmoids.append(_calibrate(settings, data.of(pair)[1], held_out, len(pair) == 2))
