@@ -96,7 +96,7 @@ def peers():
                 "torch": partial(isolated, dataloader_rate, folder, "train"),
             }
         )
-        report_ratio(f"{name}, training: over DALI", rates["ours"], rates["dali"], least=4.5)
+        report_ratio(f"{name}, training: over DALI", rates["ours"], rates["dali"], least=5)
         report_ratio(f"{name}, training: over DataLoader", rates["ours"], rates["torch"], least=3.5)
         rates = alternate(
             {

@@ -42,7 +42,7 @@ def _avx2(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(function, arguments)
 
 
-def _interleaved(builder: Any, first: Any, second: Any, size: int) -> list[Any]:
+def build_interleave(builder: Any, first: Any, second: Any, size: int) -> list[Any]:
     """In each half, alternate runs of `size` lanes from two vectors. That fills two vectors."""
     count = first.type.count
     lower = [
@@ -56,7 +56,7 @@ def _interleaved(builder: Any, first: Any, second: Any, size: int) -> list[Any]:
     return [shuffle(builder, first, second, lanes) for lanes in (lower, upper)]
 
 
-def _packed(context: Any, builder: Any, first: Any, second: Any) -> Any:
+def build_pack(context: Any, builder: Any, first: Any, second: Any) -> Any:
     """In each half, the lanes of one vector and then of another, clipped to int16 or to uint8."""
     count = first.type.count
     name, lane_type, least, most = (
@@ -70,12 +70,12 @@ def _packed(context: Any, builder: Any, first: Any, second: Any) -> Any:
 
 def _placed(context: Any, builder: Any, even: Any, odd: Any, order: Sequence[int]) -> Any:
     """Clip even and odd values to bytes, and put the 16 of each half in this order."""
-    values = _packed(context, builder, even, odd)
+    values = build_pack(context, builder, even, odd)
     lanes = [half + number // 2 + number % 2 * 8 for half in (0, 16) for number in order]
     return shuffle(builder, values, values, lanes)
 
 
-def _pair_sums(builder: Any, pairs: Any, factors: Any) -> Any:
+def build_pair_sums(builder: Any, pairs: Any, factors: Any) -> Any:
     count = pairs.type.count
     wide = ir.VectorType(_INT, count)
     products = builder.mul(builder.sext(pairs, wide), builder.sext(factors, wide))
@@ -140,7 +140,7 @@ def dot_pairs(typing: Any, pairs: Any, first: Any, second: Any) -> Any:
         factors = shuffle(builder, two, two, [0, 1] * 8)
         if _has_avx2(context):
             return _avx2(builder, "pmadd.wd", _INTS.llvm, arguments[0], factors)
-        return _pair_sums(builder, arguments[0], factors)
+        return build_pair_sums(builder, arguments[0], factors)
 
     return _INTS(_SHORTS, types.int16, types.int16), build
 
@@ -152,7 +152,7 @@ def dot_packed(typing: Any, pairs: Any, both: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         factors = builder.bitcast(broadcast(builder, result, arguments[1]), pairs.llvm)
-        return _pair_sums(builder, arguments[0], factors)
+        return build_pair_sums(builder, arguments[0], factors)
 
     return result(pairs, types.int32), build
 
@@ -189,7 +189,9 @@ def rounded_product(typing: Any, vector: Any, factor: Any) -> Any:
 @intrinsic
 def narrow(typing: Any, first: Any, second: Any) -> Any:
     """In each half, four 32-bit lanes of one vector and four of another, clipped to 16 bits."""
-    return _SHORTS(_INTS, _INTS), lambda context, builder, _, both: _packed(context, builder, *both)
+    return _SHORTS(_INTS, _INTS), lambda context, builder, _, both: build_pack(
+        context, builder, *both
+    )
 
 
 def interleaver(size: int) -> Callable[..., Any]:
@@ -200,7 +202,7 @@ def interleaver(size: int) -> Callable[..., Any]:
         both = types.UniTuple(_SHORTS, 2)
 
         def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-            vectors = _interleaved(builder, arguments[0], arguments[1], size)
+            vectors = build_interleave(builder, arguments[0], arguments[1], size)
             return context.make_tuple(builder, both, vectors)
 
         return both(_SHORTS, _SHORTS), build
@@ -268,11 +270,15 @@ def store_columns(typing: Any, plane: Any, corner: Any, stride: Any, columns: An
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         given = cgutils.unpack_tuple(builder, arguments[3])
-        a, b, c, d = (_packed(context, builder, given[at], given[at + 4]) for at in range(4))
-        twos = zip(_interleaved(builder, a, b, 1), _interleaved(builder, c, d, 1), strict=True)
-        left, right = (_interleaved(builder, ab, cd, 2) for ab, cd in twos)
+        a, b, c, d = (build_pack(context, builder, given[at], given[at + 4]) for at in range(4))
+        twos = zip(
+            build_interleave(builder, a, b, 1), build_interleave(builder, c, d, 1), strict=True
+        )
+        left, right = (build_interleave(builder, ab, cd, 2) for ab, cd in twos)
         fours = zip(left, right, strict=True)
-        two_rows = [rows for one, other in fours for rows in _interleaved(builder, one, other, 4)]
+        two_rows = [
+            rows for one, other in fours for rows in build_interleave(builder, one, other, 4)
+        ]
         for row in range(8):
             lanes = [half + 8 * (row % 2) + at for half in (0, 16) for at in range(8)]
             values = shuffle(builder, two_rows[row // 2], two_rows[row // 2], lanes)

@@ -12,7 +12,7 @@ from llvmlite import ir
 from numba import types
 
 from forebay._simd import Vector, address, broadcast, intrinsic, shuffle
-from forebay._simd16 import _interleaved, _packed, _pair_sums
+from forebay._simd16 import build_interleave, build_pack, build_pair_sums
 
 RUN = 32
 """The bytes that `pair_rows` takes from each row."""
@@ -56,8 +56,10 @@ def _transposed(
         builder.bitcast(shuffle(builder, *rows[row::4], lanes), ir.VectorType(_INT, 8))
         for row in range(4)
     )
-    halves = zip(_interleaved(builder, a, b, 1), _interleaved(builder, c, d, 1), strict=True)
-    return [column for half in halves for column in _interleaved(builder, *half, 2)]
+    halves = zip(
+        build_interleave(builder, a, b, 1), build_interleave(builder, c, d, 1), strict=True
+    )
+    return [column for half in halves for column in build_interleave(builder, *half, 2)]
 
 
 def _four_pixels(
@@ -94,7 +96,7 @@ def pair_rows(typing: Any, array: Any, upper: Any, lower: Any) -> Any:
         rows = (_read(context, builder, array, arguments[0], at, RUN) for at in arguments[1:])
         return [
             _widen(builder, pairs, half)
-            for pairs in _interleaved(builder, *rows, 1)
+            for pairs in build_interleave(builder, *rows, 1)
             for half in halves
         ]
 
@@ -107,7 +109,7 @@ def merge_sums(typing: Any, sums: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         parts = [builder.extract_value(arguments[0], at) for at in range(4)]
-        packed = (_packed(context, builder, *parts[at : at + 2]) for at in (0, 2))
+        packed = (build_pack(context, builder, *parts[at : at + 2]) for at in (0, 2))
         return shuffle(builder, *packed, [start + n for start in (0, 16, 8, 24) for n in range(8)])
 
     return Vector(types.int16, RUN)(sums), build
@@ -177,7 +179,7 @@ def narrow(typing: Any, sums: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         halves = (shuffle(builder, *arguments * 2, list(range(at, at + 8))) for at in (0, 8))
-        return _packed(context, builder, *halves)
+        return build_pack(context, builder, *halves)
 
     return _SHORTS(sums), build
 
@@ -199,7 +201,7 @@ def pair_lanes(typing: Any, first: Any, second: Any) -> Any:
 def dot(typing: Any, pairs: Any, weights: Any) -> Any:
     """Multiply two vectors of int16, and add each two neighbouring products in 32 bits."""
     result = Vector(types.int32, pairs.lanes // 2)
-    return result(pairs, pairs), lambda _, builder, __, values: _pair_sums(builder, *values)
+    return result(pairs, pairs), lambda _, builder, __, values: build_pair_sums(builder, *values)
 
 
 @intrinsic

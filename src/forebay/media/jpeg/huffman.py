@@ -36,7 +36,7 @@ NO_CODE = 1 | END_OF_BLOCK << 8 | 0x8001 << 16
 
 
 @inline
-def _entry(code: int, length: int, symbol: int, positive: int, is_dc: bool) -> int:
+def _entry(code: int, length: int, symbol: int, positive: int, is_dc: bool | np.bool_) -> int:
     zeros, size = divmod(symbol, 16)
     if is_dc:
         zeros = 0
@@ -53,7 +53,7 @@ def _fill(entries: Array, start: int, count: int, entry: int) -> None:
 
 
 @leaf
-def add_lookup(data: Bytes, table: int, is_dc: bool, entries: Array, lookup: int) -> int:
+def add_lookup(data: Bytes, table: int, is_dc: bool | np.bool_, entries: Array, lookup: int) -> int:
     """Write the lookup of the table at `data[table:]` from `entries[lookup]` on; return its end.
 
     It takes at most `MOST_ENTRIES`, and any bytes give entries that are safe to follow.
