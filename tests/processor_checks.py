@@ -53,10 +53,14 @@ def levels_apart(processor, ours, theirs):
     return round(((ours.double() - theirs.double()) * deviation / level).abs().max().item(), 2)
 
 
+def allowed_levels(processor):
+    """The bilinear and bicubic filters leave out the rounding between their passes."""
+    return int(processor.resample in (2, 3))
+
+
 def check_translation(processor):
     given = list(images())
     results, text = load([(image, 0) for image in given], processor)
     assert f"{type(processor).__name__}: fast, translated to" in text
     for image, result in zip(given, results, strict=True):
-        # Only the bilinear filter leaves out the rounding between its passes.
-        assert levels_apart(processor, result, own(processor, image)) <= (processor.resample == 2)
+        assert levels_apart(processor, result, own(processor, image)) <= allowed_levels(processor)

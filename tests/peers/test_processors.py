@@ -1,7 +1,16 @@
 """transformers' image processors with the torchvision backend, and among torchvision's own."""
 
 import pytest
-from processor_checks import SETTINGS, check_translation, images, levels_apart, load, make, own
+from processor_checks import (
+    SETTINGS,
+    allowed_levels,
+    check_translation,
+    images,
+    levels_apart,
+    load,
+    make,
+    own,
+)
 
 v1 = pytest.importorskip("torchvision.transforms")
 v2 = pytest.importorskip("torchvision.transforms.v2")
@@ -19,4 +28,5 @@ def test_a_processor_ends_a_compose(library, resample):
     first = library.RandomHorizontalFlip(1.0)
     results, _ = load([(image, 0) for image in given], library.Compose([first, processor]))
     for image, result in zip(given, results, strict=True):
-        assert levels_apart(processor, result, own(processor, first(image))) == 0
+        off = levels_apart(processor, result, own(processor, first(image)))
+        assert off <= allowed_levels(processor)

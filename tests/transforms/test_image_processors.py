@@ -7,7 +7,16 @@ import pytest
 import torch
 import transformers
 from PIL import Image
-from processor_checks import SETTINGS, check_translation, images, levels_apart, load, make, own
+from processor_checks import (
+    SETTINGS,
+    allowed_levels,
+    check_translation,
+    images,
+    levels_apart,
+    load,
+    make,
+    own,
+)
 from tokenizers import Tokenizer, models
 from transformers.image_processing_backends import PilBackend
 
@@ -38,7 +47,8 @@ def test_packs_and_folders(folder, packed, resample):
         results, _ = load(data, [T.RandomHorizontalFlip(1.0), processor])
         for at, result in enumerate(results):
             image = Image.fromarray(data[at][0][:, ::-1])
-            assert levels_apart(processor, result, own(processor, image)) == 0
+            off = levels_apart(processor, result, own(processor, image))
+            assert off <= allowed_levels(processor)
 
 
 def test_grey_and_transparent_images_go_to_the_processor():
