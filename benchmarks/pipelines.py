@@ -114,7 +114,7 @@ def compare(name):
     pack = annotated.packed(FIELDS[name]) if name in FIELDS else pack
     rates, held = isolated(measure, name, folder, pack)
     report_ratio(f"{name}: over DataLoader", *rates.values(), least=TARGETS[name])
-    report(f"{name}: share of the time with the GIL held", held, most=0.1)
+    report(f"{name}: share of the time with the GIL held", held, most=0.04)
 
 
 def part(name):

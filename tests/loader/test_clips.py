@@ -101,8 +101,10 @@ def test_without_a_clip_whole_videos_come_as_a_list(root, videos):
 
 
 def test_a_clip_is_one_read_of_just_its_frames(root, videos, monkeypatch):
-    lengths, read = [], StoreReader.read
-    monkeypatch.setattr(StoreReader, "read", lambda *a: (lengths.append(a[3]), read(*a))[1])
+    lengths, read = [], StoreReader.read_together
+    monkeypatch.setattr(
+        StoreReader, "read_together", lambda *a: lengths.extend(a[1][:, 2]) or read(*a)
+    )
     epoch_indices(root / "pack", transform=T.RandomClip(3), workers=0)
     assert len(lengths) == 4
     assert max(lengths) < 3.2 * videos[0][0].nbytes

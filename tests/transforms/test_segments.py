@@ -59,8 +59,10 @@ def test_each_segment_draws_by_itself_from_all_starts_that_stay_within_it(data):
 
 @pytest.mark.parametrize("step", [T.SegmentFrames(3), T.RandomClip(3, 20)], ids=repr)
 def test_frames_between_those_taken_are_not_read(data, monkeypatch, step):
-    lengths, read = [], StoreReader.read
-    monkeypatch.setattr(StoreReader, "read", lambda *a: (lengths.append(a[3]), read(*a))[1])
+    lengths, read = [], StoreReader.read_together
+    monkeypatch.setattr(
+        StoreReader, "read_together", lambda *a: lengths.extend(a[1][:, 2]) or read(*a)
+    )
     taken(data, step, 60)
     assert 3 <= sum(lengths) / (SIDE * SIDE * 3) < 8
 

@@ -160,7 +160,7 @@ def pack(
     quality: Annotated[
         float | None,
         typer.Option(
-            metavar="CRF", help="For h264, from 1 to 51. Lower is better. [default: 25 or less]"
+            metavar="CRF", help="For h264, from 1 to 51. Lower is better. [default: 26 or less]"
         ),
     ] = None,
     labels: Annotated[

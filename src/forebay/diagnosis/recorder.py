@@ -11,6 +11,8 @@ from forebay.diagnosis.trace import OFFLOAD, PHASES, Trace
 from forebay.diagnosis.waits import Waits
 
 _PROBE_SECONDS = 0.5
+# A probe holds the GIL for milliseconds, so they thin out to this once the run is long enough.
+_SETTLED_SECONDS = 2.0
 # However many processes there are, probing takes at most this share of the time.
 _PROBE_SHARE = 0.005
 _MOST_MEMORY_POINTS = 256
@@ -103,7 +105,7 @@ class Recorder:
             self._ended = told
             # Short epochs must not each pay for a probe, once it would add little to the totals.
             covered = self._latest["seconds"]
-            if told - self.started - covered > max(self._interval, covered) / 5:
+            if told - self.started - covered > max(self._interval / 5, covered / 4):
                 self._probe(told)
 
     @contextlib.contextmanager
@@ -137,7 +139,8 @@ class Recorder:
         if len(self._memory) > _MOST_MEMORY_POINTS:
             self._memory = self._memory[::2]
             self._interval *= 2
-        self._next_probe = now + max(self._interval, (time.thread_time() - begun) / _PROBE_SHARE)
+        interval = max(self._interval, min((now - self.started) / 4, _SETTLED_SECONDS))
+        self._next_probe = now + max(interval, (time.thread_time() - begun) / _PROBE_SHARE)
 
     @property
     def wall(self) -> float:

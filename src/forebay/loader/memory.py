@@ -125,9 +125,10 @@ class Scratch:
 
     def release(self) -> None:
         # Each thread's malloc heap would keep freed memory that the next thread needs.
-        if self._turns.held >= _TRIMMED_BYTES:
-            return_freed_thread_memory(self._turns.held)
-        self._turns.let_go()
+        if held := self._turns.held:
+            if held >= _TRIMMED_BYTES:
+                return_freed_thread_memory(held)
+            self._turns.let_go()
 
     def take(self, nbytes: int) -> Bytes:
         """Reserve `nbytes`, and return a buffer of at least that size."""

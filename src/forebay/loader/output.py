@@ -15,6 +15,8 @@ from forebay._system.options import choice
 from forebay.errors import UsageError
 from forebay.loader.containers import each_array
 
+_ONLY_ARRAYS = {np.ndarray}
+
 
 class Output:
     """Converts batches to the requested array type, and moves them to the device."""
@@ -38,11 +40,11 @@ class Output:
 
     def on_host(self, batch: Any) -> Any:
         """Convert to the requested array type, without moving anything to the device."""
-        if self.is_torch:
-            with contextlib.suppress(TypeError):  # Most batches are just arrays of numbers.
-                if type(batch) is tuple:
+        if self.is_torch:  # Most batches are just arrays of numbers.
+            with contextlib.suppress(TypeError):
+                if type(batch) is tuple and set(map(type, batch)) == _ONLY_ARRAYS:
                     return tuple(map(self._torch.from_numpy, batch))
-                if type(batch) is dict:
+                if type(batch) is dict and set(map(type, batch.values())) == _ONLY_ARRAYS:
                     return {name: self._torch.from_numpy(array) for name, array in batch.items()}
         return each_array(batch, self._as_tensor if self.is_torch else lambda array: array)
 

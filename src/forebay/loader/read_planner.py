@@ -131,13 +131,20 @@ class ReadPlanner:
             for run in self._runs(epoch, step_groups, first_batch):
                 count = len(run.indices)
                 extents = self.producer.extents(run.indices, self.keys(run))
-                size = count if self.order.blocks else _CHUNKS_A_GROUP * self.chunk_samples
+                size = count if self.order.blocks else self._group_samples(extents)
                 for start in range(0, count, size):
                     yield from self._split_to_fit(run, extents, start, min(start + size, count))
             if not (position or step_groups.steps.samples):
                 return  # This rank never gets a sample.
             epoch, position = epoch + 1, 0
             first_batch += len(step_groups)
+
+    def _group_samples(self, extents: Extents | None) -> int:
+        """Take fewer chunks if most groups would be laid out only to be split."""
+        most = _CHUNKS_A_GROUP * self.chunk_samples
+        if extents is None or extents.lengths.ndim > 1:
+            return most
+        return most if extents.lengths.mean() * most <= self.group_bytes else self.chunk_samples
 
     def keys(self, run: SampleRun, part: slice = slice(None)) -> Array:
         return self.order.keys(run.epoch, run.positions[part] % self.order.size)

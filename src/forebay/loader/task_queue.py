@@ -46,6 +46,7 @@ class TaskQueue:
         self._assigned_samples = 0
         self._batch: BatchState | None = None
         self._prepared: _Prepared | None = None
+        self._located: tuple[SampleRun, int, tuple[int, int]] | None = None
         self.reads: deque[tuple[ReadGroup, Spans]] = deque()
         self.epoch = epoch
         """The epoch that the caller is in."""
@@ -85,15 +86,21 @@ class TaskQueue:
         run = group.run
         if run.epoch > self.epoch and not self._planner.crosses_epochs:
             return False
-        step, row = run.step_groups.locate(run.first_sample + group.start + self._assigned_samples)
+        step, row = self._locate(run, group.start + self._assigned_samples)
         if not row and self.is_held_back():
             return False
         return run.first_batch + step < self.delivered + self.assembler.memory.plan.depth
 
+    def _locate(self, run: SampleRun, at: int) -> tuple[int, int]:
+        """A sample's batch and row. The pipeline asks about each sample several times in a row."""
+        if self._located is None or self._located[:2] != (run, at):
+            self._located = run, at, run.step_groups.locate(run.first_sample + at)
+        return self._located[2]
+
     def take_task(self, most: int | None = None) -> Task:
         group, in_group = self._unassigned[0], self._assigned_samples
         run, at = group.run, group.start + in_group
-        step, row = run.step_groups.locate(run.first_sample + at)
+        step, row = self._locate(run, at)
         if row == 0:
             self._batch = self.assembler.begin(run.first_batch + step, self._coming(run, at, step))
         batch, prepared = self._batch, self._prepare(run, at)

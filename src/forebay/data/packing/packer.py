@@ -124,7 +124,7 @@ def pack(
             the default is "copy", or "h264" with `resize` or `fps`. Without this argument, a
             finished pack is kept however it stores its videos.
         fps: Take the frames of video files at this even rate.
-        quality: For "h264", x264's CRF, from 1 to 51. Lower is better and larger. By default 25,
+        quality: For "h264", x264's CRF, from 1 to 51. Lower is better and larger. By default 26,
             and less for a video file whose PSNR would be under 33 dB.
         tokenizer: A tokenizer of transformers, or its name or folder. Rows of JSON Lines, Parquet,
             a Hugging Face dataset or a list with `text`, `prompt` and `completion`, or `messages`

@@ -2,8 +2,9 @@
 
 A keyframe comes every 35 frames, and no frame refers to the 32 B-frames between two of them. So any
 frame needs at most three others. `fastdecode` leaves out CABAC and the loop filter, and
-whole macroblocks are quicker to predict than their partitions. x264's tuning for the eye is off,
-since it spends bits on texture that is not the source's, and bits take time to decode.
+whole macroblocks with their own vectors are quicker to predict than partitions or direct ones.
+x264's tuning for the eye is off, since it spends bits on texture that is not the source's, and
+bits take time to decode.
 """
 
 import itertools
@@ -22,17 +23,17 @@ from forebay.media.video.files import TIME_BASE, Converter, Packet, Shown, requi
 from forebay.media.video.keyframes import decoder_bytes
 from forebay.media.video.packets import CodedVideo, Decoder, Setup
 
-USUAL_QUALITY = 25
+USUAL_QUALITY = 26
 _LEAST_DECIBELS = 33.3
 """What a file is to have by default. It is a little over 33, as only some frames are measured."""
 _BEST_QUALITY = 10
-# One step of CRF gains about this much, unless the error comes from halving the chroma.
-_DECIBELS_A_STEP = 0.5
+# One step of CRF gains between these, or less if the error comes from halving the chroma.
+_LEAST_GAIN_DECIBELS, _MOST_GAIN_DECIBELS = 0.25, 1.0
 
 # Without cpu-independent, x264's AVX-512 code gives other bytes from one run to the next.
 _PARAMETERS = (
     "keyint=35:scenecut=0:bframes=16:b-adapt=0:b-pyramid=none:ref=1:partitions=none:force-cfr=1"
-    ":psy=0:aq-mode=0:subme=4:cpu-independent=1"
+    ":psy=0:aq-mode=0:subme=4:direct=none:cpu-independent=1"
 )
 # It shares no factor with the length of a GOP, so all kinds of frame are measured alike.
 _MEASURED_EVERY = 6
@@ -71,9 +72,9 @@ def encode_well(encode: Callable[[float], tuple[CodedVideo, float]]) -> tuple[Co
     quality = USUAL_QUALITY
     video, error = encode(quality)
     while (missing := _LEAST_DECIBELS - _decibels(error)) > 0 and quality > _BEST_QUALITY:
-        steps = min(math.ceil(missing / _DECIBELS_A_STEP), quality - _BEST_QUALITY)
+        steps = min(math.ceil(missing / _MOST_GAIN_DECIBELS), quality - _BEST_QUALITY)
         better, less = encode(quality := quality - steps)
-        is_worthwhile = _decibels(less) - _decibels(error) >= steps * _DECIBELS_A_STEP / 2
+        is_worthwhile = _decibels(less) - _decibels(error) >= steps * _LEAST_GAIN_DECIBELS
         if not is_worthwhile and _decibels(less) < _LEAST_DECIBELS:
             break
         video, error = better, less

@@ -101,8 +101,6 @@ class Decoder:
         context.thread_count = 1
         # Decoders round each side up before they compare it with this limit.
         context.options = {"max_pixels": str((setup.width + 256) * (setup.height + 256))}
-        if setup.codec == "h264":  # Packets have checksums, so no damage needs to be concealed.
-            context.options["enable_er"] = "0"
         if setup.chroma_location:
             context.options["chroma_sample_location"] = str(setup.chroma_location)
         context.width, context.height = setup.width, setup.height
