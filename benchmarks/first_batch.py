@@ -37,11 +37,11 @@ def demo_images():
     return folder / "train"
 
 
-def start(images, folder, name):
+def start(images, folder, name, **env):
     """Seconds from starting a process to its first batch, and the kernels that it compiled."""
     started = time.time()
-    cache = {"NUMBA_CACHE_DIR": os.path.join(folder, "kernels")}
-    ended, kernels = isolated(readme, images, os.path.join(folder, name), env=cache)
+    env["NUMBA_CACHE_DIR"] = os.path.join(folder, "kernels")
+    ended, kernels = isolated(readme, images, os.path.join(folder, name), env=env)
     return ended - started, kernels
 
 
@@ -59,9 +59,10 @@ def first_batch():
 
 def ranks():
     """Two processes start together. A kernel that both compiled would have one file."""
-    images = demo_images()
+    # With a rank for each CPU, no helper starts, and so every compilation is counted.
+    images, env = demo_images(), {"LOCAL_WORLD_SIZE": str(os.cpu_count())}
     with tempfile.TemporaryDirectory(dir=WORK) as folder, ThreadPoolExecutor(2) as threads:
-        runs = list(threads.map(lambda rank: start(images, folder, f"{rank}.fb"), range(2)))
+        runs = list(threads.map(lambda rank: start(images, folder, f"{rank}.fb", **env), range(2)))
         files = len(list(Path(folder, "kernels").rglob("*.nbc")))
     report("Seconds to the first batch of two processes", max(seconds for seconds, _ in runs))
     report(

@@ -67,6 +67,8 @@ def _images(folder: Path) -> None:
     _load(data, *later, T.ToTensor(), T.MixUp(), shuffle=False)
     _load(data, crop, T.ToTensor(), T.CutMix(), weights="balanced")
     _load(fb.open(folder / "images"), crop)
+    bicubic = T.RandomResizedCrop(_CROP, interpolation="bicubic")
+    _load(data, bicubic, T.RandomRotation(30, "bicubic"), bicubic)
     _load(fb.pack((_noise(_SAMPLES, 8), np.arange(_SAMPLES)), folder / "arrays"))
     data[0]  # Indexing decodes a whole image, by another path.
 
