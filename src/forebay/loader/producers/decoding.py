@@ -123,7 +123,7 @@ class ChunkDecoder:
         results = np.maximum(results, 1)  # A mask has one channel.
         rooms = [self._room(picture, view) for view in range(len(picture.slots))]
         firsts, strides, frame_bytes = np.array(rooms).T
-        targets = firsts + strides * np.arange(len(chunk))[:, None]
+        targets: Array = firsts + strides * np.arange(len(chunk))[:, None]
         misfits = (results.prod(axis=2) != frame_bytes) & (frame_bytes != 0)
         for row, view in zip(*misfits.nonzero(), strict=True):
             # No assert, which `python -O` drops: the kernels would write outside the batch.
