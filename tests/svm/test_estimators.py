@@ -153,7 +153,8 @@ def test_a_fit_that_fails_leaves_the_estimator_as_it_was(name, kernel, error, mo
 
     fresh, fitted = getattr(svm, name)(kernel=kernel), getattr(svm, name)(kernel=kernel).fit(X, Y)
     expected = fitted.predict(X)
-    monkeypatch.setattr("forebay.svm._training._run", fail)
+    # Each solved problem makes one of these, whether it was solved alone or with others.
+    monkeypatch.setattr("forebay.svm._solution.Solution", fail)
     for model in (fresh, fitted):
         with pytest.raises(error):
             model.fit(X[:50, :2], LABELS[:50])

@@ -62,3 +62,11 @@ def test_a_quartic_regression_on_skewed_rows(name, seed):
 def test_a_problem_beyond_float64_is_refused_before_the_limit_on_steps():
     with pytest.raises(UsageError, match=r"precision of float64.*Scale the features"):
         svm.SVR(kernel="poly", degree=4, gamma=100, C=100).fit(*skewed(300, 2))
+
+
+def test_a_fit_that_fails_for_want_of_room_to_jump_names_the_budget():
+    x, y = skewed(1500, 40)
+    model = svm.SVC(kernel="linear", C=1e4, n_jobs=1)
+    with pytest.raises(UsageError, match="a larger memory budget"):
+        model.set_params(memory="5MB").fit(x, y > 0)
+    assert duality_gap(model.set_params(memory="16MB").fit(x, y > 0), x, y > 0) < 1e-4

@@ -77,6 +77,18 @@ def test_all_five_agree_with_scikit_learn(name, kernel, power, size, weighted, s
     assert found == pytest.approx(expected, abs=2e-4, rel=2e-4)
 
 
+@pytest.mark.parametrize("size", [None, 3, 17])
+@pytest.mark.parametrize("seed", range(3))
+def test_one_linear_class_around_the_origin_ends_at_a_w_of_zero(seed, size):
+    x = np.random.default_rng(seed).normal(size=(20, 6))
+    x = np.vstack([x, -x / 2])
+    model = svm.OneClassSVM(kernel="linear", nu=0.61, tol=1e-8, working_set_size=size).fit(x)
+    assert model.dual_coef_.sum() == pytest.approx(0.61 * len(x))
+    assert 0 < model.dual_coef_.min() <= model.dual_coef_.max() <= 1
+    assert model.dual_coef_ @ x[model.support_] == pytest.approx(0, abs=2e-4)
+    assert model.intercept_ == pytest.approx(0, abs=2e-4)
+
+
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize(
     ("width", "density", "memory"),
@@ -154,13 +166,15 @@ def test_a_solver_that_stops_short_raises_unless_max_iter_allows_it():
 
 
 @pytest.mark.parametrize("classes", [2, 4])
-def test_ctrl_c_ends_a_fit(classes):
+def test_ctrl_c_ends_a_fit(classes, monkeypatch):
+    # A jump would end the fit too soon, and `max_iter` would also leave out the descent on w.
+    monkeypatch.setattr("forebay.svm._interior.affordable_rank", lambda *_: 0)
     x, y = data("SVC", 3000, classes=classes)
     svm.SVC(kernel="linear").fit(x[:200], y[:200])
     before = threading.active_count()
     threading.Timer(0.5, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
-        svm.SVC(kernel="linear", C=1e9, max_iter=10**12).fit(x, y)
+        svm.SVC(kernel="linear", C=1e9).fit(x, y)
     deadline = time.monotonic() + 20
     while threading.active_count() > before and time.monotonic() < deadline:
         time.sleep(0.05)

@@ -137,6 +137,8 @@ class _Solver:
         self._linear = 0.0
         # The values that the rounds have visited stand for their time, and are the same in any run.
         self._values = self._next_try = self._jumps = 0
+        self._lacks_memory = False
+        """Whether the budget, and not the time, limited the last try at a jump."""
 
     def _plan(self, dtype: type) -> FitPlan:
         limits, points, variables = self._limits, len(self._rows), len(self._problem.beta)
@@ -238,8 +240,9 @@ class _Solver:
         is_slow = self._outcome.steps > _SLOW_STEPS_A_VARIABLE * variables
         if limits.max_steps >= 0 or not is_slow or self._values < self._next_try:
             return None
-        self._next_try, memory = 2 * self._values, (limits.memory, plan.nbytes)
-        rank = _interior.affordable_rank(space, len(self._rows), variables, self._values, *memory)
+        self._next_try, sizes = 2 * self._values, (space, len(self._rows), variables, self._values)
+        rank = _interior.affordable_rank(*sizes, limits.memory, plan.nbytes)
+        self._lacks_memory = rank < _interior.affordable_rank(*sizes, math.inf, 0)
         with np.errstate(all="ignore"):
             return _interior.factor(self._points, self._rows, rank, self._threads) if rank else None
 
@@ -271,6 +274,8 @@ class _Solver:
             stalled, best_gap = 0 if improves else stalled + 1, min(best_gap, status.gap)
             if outcome.steps >= most:
                 outcome.trouble = f"it has taken {most:,} steps, which is the limit"
+                if self._lacks_memory and not self._jumps:
+                    outcome.trouble += " (a larger memory budget may let it jump to the optimum)"
             elif stalled >= patience or not math.isfinite(outcome.dual):
                 outcome.trouble = _STALLED
             elif status.gap >= limits.tolerance and not outcome.trouble:
