@@ -53,7 +53,7 @@ def _transposed(
     rows = [builder.bitcast(row, ir.VectorType(_BYTE, 16)) for row in loads]
     lanes = [side + lane for side in (0, 16) for lane in order]
     a, b, c, d = (
-        builder.bitcast(shuffle(builder, *rows[row::4], lanes), ir.VectorType(_INT, 8))
+        builder.bitcast(shuffle(builder, *rows[row::4], lanes), ir.VectorType(_INT, 8))  # type: ignore[call-arg]
         for row in range(4)
     )
     halves = zip(
@@ -96,7 +96,7 @@ def pair_rows(typing: Any, array: Any, upper: Any, lower: Any) -> Any:
         rows = (_read(context, builder, array, arguments[0], at, RUN) for at in arguments[1:])
         return [
             _widen(builder, pairs, half)
-            for pairs in build_interleave(builder, *rows, 1)
+            for pairs in build_interleave(builder, *rows, 1)  # type: ignore[call-arg]
             for half in halves
         ]
 
@@ -109,8 +109,8 @@ def merge_sums(typing: Any, sums: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         parts = [builder.extract_value(arguments[0], at) for at in range(4)]
-        packed = (build_pack(context, builder, *parts[at : at + 2]) for at in (0, 2))
-        return shuffle(builder, *packed, [start + n for start in (0, 16, 8, 24) for n in range(8)])
+        halves = (build_pack(context, builder, *parts[at : at + 2]) for at in (0, 2))
+        return shuffle(builder, *halves, [start + n for start in (0, 16, 8, 24) for n in range(8)])  # type: ignore[call-arg]
 
     return Vector(types.int16, RUN)(sums), build
 
@@ -178,7 +178,7 @@ def narrow(typing: Any, sums: Any) -> Any:
     """Clip sixteen int32, which are in the order of `_strip_rows`, to int16 in their own order."""
 
     def build(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        halves = (shuffle(builder, *arguments * 2, list(range(at, at + 8))) for at in (0, 8))
+        halves = (shuffle(builder, *arguments * 2, list(range(at, at + 8))) for at in (0, 8))  # type: ignore[call-arg]
         return build_pack(context, builder, *halves)
 
     return _SHORTS(sums), build
@@ -192,7 +192,7 @@ def pair_lanes(typing: Any, first: Any, second: Any) -> Any:
         whole = (builder.fptosi(each, ir.VectorType(_INT, 8)) for each in arguments)
         low = 0 if sys.byteorder == "little" else 1
         lanes = [side + at + low for at in range(0, 16, 2) for side in (0, 16)]
-        return shuffle(builder, *(builder.bitcast(each, _SHORTS.llvm) for each in whole), lanes)
+        return shuffle(builder, *(builder.bitcast(each, _SHORTS.llvm) for each in whole), lanes)  # type: ignore[call-arg]
 
     return _SHORTS(first, first), build
 

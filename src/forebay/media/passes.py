@@ -98,9 +98,9 @@ def blend_rows(
     if count <= 2 and not most:
         # The most common case gets a loop of its own, in which nothing else is left to decide.
         if count == 1:
-            _blend_runs(source, stride, start, weights, np.int64(1), shift, np.int64(0), row)
+            _blend_runs(source, stride, start, weights, np.int64(1), shift, np.int64(0), row)  # type: ignore[arg-type]
         else:
-            _blend_runs(source, stride, start, weights, np.int64(2), shift, np.int64(0), row)
+            _blend_runs(source, stride, start, weights, np.int64(2), shift, np.int64(0), row)  # type: ignore[arg-type]
     else:
         _blend_runs(source, stride, start, weights, count, shift, most, row)
 
@@ -169,7 +169,7 @@ def blend_to_pixels(blocks: Array, taps: PairedTaps, fraction: int, pixels: Byte
     """As the second pass, blend a strip's blocks into columns of bytes."""
     for x in range(len(taps.starts)):
         at = taps.starts[x] * (BLOCK // 2)
-        red, green, blue = _blend_blocks(blocks, at, np.int64(BLOCK), taps, x, taps.bits + fraction)
+        red, green, blue = _blend_blocks(blocks, at, np.int64(BLOCK), taps, x, taps.bits + fraction)  # type: ignore[arg-type]
         simd.store(pixels, _COLUMN * x, simd.join(red, green))
         simd.store(pixels, _COLUMN * x + 2 * ROWS, blue)
 
@@ -196,7 +196,7 @@ def blend_to_shorts(blocks: Array, taps: PairedTaps, fraction: int, shorts: Arra
     """As the first pass, blend a strip's blocks into columns of int16, from black to white."""
     for x in range(len(taps.starts)):
         at = taps.starts[x] * (BLOCK // 2)
-        sums = _blend_blocks(blocks, at, np.int64(BLOCK), taps, x, taps.bits - fraction)
+        sums = _blend_blocks(blocks, at, np.int64(BLOCK), taps, x, taps.bits - fraction)  # type: ignore[arg-type]
         for channel in range(3):
             values = shuffles.clip(sums[channel], 255 << fraction)
             simd.store(shorts, _COLUMN * x + ROWS * channel, values)

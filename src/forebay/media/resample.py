@@ -34,6 +34,8 @@ from forebay.media.taps import (
 )
 
 _ONE, _TWO = np.uintp(1), np.uintp(2)  # numba tests a signed index for being negative.
+# numba would compile `paired_taps` once for each of Python's True and False, but not for these.
+_EVEN_STARTS, _ANY_STARTS = np.bool_(True), np.bool_(False)
 _STRIP_LINES = ROWS // 2  # Between the passes, a line holds a pair of rows.
 _SUM_BITS = 22  # A grey level with this many fractional bits fits an int32, even if it overshoots.
 _FRACTION_BITS = 6  # The same for an int16.
@@ -101,8 +103,8 @@ def down_first(
     source, rows, columns = _needed(image, top, left, geometry, padding, out)
     if not rows:
         return False
-    down = paired_taps(geometry[0], padding, np.bool_(False))
-    across = paired_taps(geometry[1], padding, np.bool_(True))
+    down = paired_taps(geometry[0], padding, _ANY_STARTS)
+    across = paired_taps(geometry[1], padding, _EVEN_STARTS)
     height, width, stride, size = out.shape[1], out.shape[2], 3 * image.shape[1], 3 * columns
     if size < RUN:
         widened = np.zeros(rows * RUN, np.uint8)
@@ -135,8 +137,8 @@ def _across_first(
     source, rows, columns = _needed(image, top, left, geometry, padding, out)
     if not rows:
         return False
-    down = paired_taps(geometry[0], padding, np.bool_(True))
-    across = paired_taps(geometry[1], padding, np.bool_(True))
+    down = paired_taps(geometry[0], padding, _EVEN_STARTS)
+    across = paired_taps(geometry[1], padding, _EVEN_STARTS)
     height, width, stride = out.shape[1], out.shape[2], 3 * image.shape[1]
     lines = carray(pointer(work.ctypes.data), (len(work) // 2,), np.int16)
     count, fraction, size = (columns + 3) // 4, _fraction_bits(down), _line_size(width)

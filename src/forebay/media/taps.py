@@ -253,7 +253,7 @@ def most_pairs(axis: Array) -> int:
 
 
 @kernel
-def paired_taps(axis: Array, padding: int, even_starts: bool) -> PairedTaps:
+def paired_taps(axis: Array, padding: int, even_starts: np.bool_) -> PairedTaps:
     """`taps` with as many fractional bits as let the largest weight fit an int16.
 
     Weights of zero fill the pairs. With `even_starts`, one goes before an odd start. Otherwise one

@@ -118,7 +118,7 @@ def inside_span(matrix: Array, y: int, height: int, width: int, count: int) -> t
     Rounding keeps coordinates in order, so all that lies between two such pixels is inside too.
     """
     down, across = row_terms(matrix, 0, y), row_terms(matrix, 1, y)
-    start, stop = _roughly_inside(down, height, np.int64(0), count)
+    start, stop = _roughly_inside(down, height, np.int64(0), count)  # type: ignore[arg-type]
     start, stop = _roughly_inside(across, width, start, stop)
     while start < stop:
         first, last = start + 0.5, stop - 0.5
