@@ -10,7 +10,7 @@ from images import gil_share, prepared
 import forebay as fb
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
-TARGETS = {"plain": 3, "deit": 5, "reference": 5, "dino": 6, "simclr": 5}
+TARGETS = {"plain": 3, "deit": 10, "reference": 10, "dino": 6, "simclr": 5}
 TARGETS |= {"segmentation": 3, "ssd": 3, "scale_jitter": 3}
 FIELDS = {"segmentation": "mask", "ssd": "boxes", "scale_jitter": "boxes"}
 BATCHES = {"dino": 32, "segmentation": 16, "ssd": 16, "scale_jitter": 8}
