@@ -41,6 +41,10 @@ class _Codegen:
 
 
 class _Library(JITCodeLibrary):  # type: ignore[misc]
+    """One function's LLVM code, and the libraries of the functions that it calls."""
+
+    _linking_libraries: list[Any]
+
     def __init__(self, codegen: Any, name: str) -> None:
         super().__init__(codegen, name)
         self.environments: dict[str, Any] = {}
