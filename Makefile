@@ -1,5 +1,5 @@
 PYTHON ?= python3
-BENCHMARKS ?= images sources tokens chats fine_tuning varying_start concat fields buckets processes budget video flow watching training tables pool weights whole_step trainer zero svm pipelines processors remote in_place parquet updating dense albumentations_recipes
+BENCHMARKS ?= first_batch images sources tokens chats fine_tuning varying_start concat fields buckets processes budget video flow watching training tables pool weights whole_step trainer zero svm pipelines processors remote in_place parquet updating dense albumentations_recipes
 KERNEL_TESTS = tests/transforms tests/loader/test_fields.py tests/loader/test_clips.py \
 	$(addprefix tests/media/test_,flow.py jpeg_crop.py png.py resample.py)
 
