@@ -1,4 +1,7 @@
+import os
+import pickle
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numba
 import numpy as np
@@ -96,3 +99,20 @@ def test_what_is_expected_for_images_is_what_a_loader_calls(tmp_path, monkeypatc
         next(iter(loader))
     for kernel, *arguments in expected:
         assert addresses._signature(tuple(arguments)) in kernel.signatures
+
+
+def test_a_helper_whose_job_fails_ends_without_dumping_core():
+    with compile_ahead._start_helper() as helper:
+        helper.stdin.write(pickle.dumps((None, ())))
+        assert helper.wait(60) == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_while_a_thread_holds_the_backlog_can_use_it():
+    shared = compile_ahead.backlog
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(shared._changed.acquire).result()
+        if not (child := os.fork()):
+            os._exit(not shared._changed.acquire(blocking=False))
+        thread.submit(shared._changed.release).result()
+    assert os.waitpid(child, 0)[1] == 0

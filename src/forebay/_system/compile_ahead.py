@@ -24,6 +24,8 @@ MOST_HELPERS = 4
 _WORTH_A_HELPER = 4000
 _HELPER_BYTES = 300_000_000
 _IDLE_SECONDS = 3.0
+# A parent's end goes unnoticed while a child that it forked keeps the helper's pipe open.
+_ABANDONED_SECONDS = 30.0
 # Unlike multiprocessing's spawn, this never imports the user's script.
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import serve; serve()"
 
@@ -37,6 +39,10 @@ class Backlog:
     """The kernels that are expected, and the helpers that take them, the largest first."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Start afresh. A forked child lacks the threads that feed helpers or hold the lock."""
         self._sizes: dict[_Job, int] = {}
         self._helpers = 0
         self._changed = threading.Condition()
@@ -120,9 +126,13 @@ def serve() -> None:
             os._exit(0)
 
     threading.Thread(target=listen, daemon=True).start()
-    while os.write(sys.stdout.fileno(), b"."):
-        kernel, signature = jobs.get()
-        kernel.compile(signature, wait=False)
+    try:
+        while os.write(sys.stdout.fileno(), b"."):
+            kernel, signature = jobs.get(timeout=_ABANDONED_SECONDS)
+            kernel.compile(signature, wait=False)
+    finally:
+        os._exit(0)  # Python's own exit aborts, and dumps core, while a thread is reading stdin.
 
 
 backlog = Backlog()
+os.register_at_fork(after_in_child=backlog.reset)
