@@ -37,7 +37,9 @@ def entry(at=0):
     return TABLE[at]
 @leaf
 def shifted(x):
-    return x + entry()
+    return x + entry() + left(a=0, b=9)
+@inline
+def left(a, b): return a
 """,
 }
 INTEGER = (numba.int64,)
@@ -81,6 +83,7 @@ def is_loaded(function):
         ("[0, 5]", "[4, 5]", 24),
         ("at=0", "at=1", 25),
         ("x + entry()", "-x + entry()", -20),
+        ("(a, b): return a", "(b, a): return b", 29),
     ],
 )
 def test_a_change_to_what_a_kernel_uses_in_another_file_is_noticed(old, new, expected, site):

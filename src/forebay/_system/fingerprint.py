@@ -93,7 +93,8 @@ def _describe(value: Any, seen: set[Any]) -> Iterator[str]:
             seen.add(value)
             yield from _describe((value.__code__, *_used(value)), seen)
     elif isinstance(value, CodeType):
-        yield f"{value.co_code.hex()} {value.co_names} {value.co_argcount}"
+        parameters = value.co_varnames[: value.co_argcount]  # A caller may pass them by name.
+        yield f"{value.co_code.hex()} {value.co_names} {parameters}"
         yield from _describe(value.co_consts, seen)
     elif isinstance(value, tuple | list):
         yield f"{len(value)} {getattr(value, '_fields', '')}"
