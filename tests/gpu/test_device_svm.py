@@ -63,7 +63,7 @@ def test_each_kernel_and_sparse_data_match(fit, kernel):
 
 def test_a_callers_autocast_changes_nothing(fit, monkeypatch):
     monkeypatch.setattr("forebay.svm._solver.precision_for", lambda *_: np.float32)
-    monkeypatch.setattr("forebay.svm._solver._Solver._has_drifted", lambda _: False)
+    monkeypatch.setattr("forebay.svm._drift.Drift.matters", lambda _: False)
     plain = fit("SVC", *data(16))
     with torch.autocast("cuda" if torch.cuda.is_available() else "cpu"):
         assert fit("SVC", *data(16)).objective_ == plain.objective_

@@ -50,7 +50,7 @@ class Backlog:
     def expect(self, kernel: Any, signature: tuple[Any, ...]) -> None:
         """Note that a kernel will be needed, and return at once."""
         # A user's module may do anything when it is imported.
-        is_ours = kernel.__module__.startswith("forebay.") and "<" not in kernel.__qualname__
+        is_ours = str(kernel.__module__).startswith("forebay.") and "<" not in kernel.__qualname__
         if not is_ours or kernel.is_ready(signature) or not kernel._cache.destination(signature):
             return
         with self._changed:
