@@ -33,6 +33,8 @@ _CHECKED_HEADER = struct.Struct(_CHECKSUM.format + _HEADER.format[1:])
 _SETUP = struct.Struct("<B4sIIBBBB")
 _IS_SETUP, _IS_KEY, _IS_DISPOSABLE = 1, 2, 4
 _MOST_REPEATS = 0xFFFF
+# No standard holds back more frames, and FFmpeg's H.264 decoder aborts the process if it must.
+_MOST_REORDERED = 16
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ class Decoder:
             raise UsageError(f"This build of PyAV cannot decode {setup.codec}.") from None
         if not 0 < setup.width * setup.height <= MOST_PIXELS:
             raise BadMediaError("is damaged: its frames have an impossible size")
+        if setup.reorder_depth > _MOST_REORDERED:
+            raise BadMediaError("is damaged: its frames are too far out of order")
         context.thread_count = 1
         # Decoders round each side up before they compare it with this limit.
         context.options = {"max_pixels": str((setup.width + 256) * (setup.height + 256))}
