@@ -63,6 +63,12 @@ FAULTS = st.one_of(
 )
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_pools():
+    """Python would discard an interrupt that struck the finalizer of an earlier test's pool."""
+    gc.collect()
+
+
 def network():
     torch.manual_seed(0)
     return nn.Sequential(*(nn.Linear(SIDE, SIDE, bias=False) for _ in range(LAYERS)))
