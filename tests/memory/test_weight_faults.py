@@ -141,6 +141,7 @@ class Training(RuleBasedStateMachine):
         budget=st.sampled_from(BUDGETS), optimizer=st.sampled_from(OPTIMIZERS), stored=st.booleans()
     )
     def start(self, budget, optimizer, stored):
+        gc.collect()  # As in `no_earlier_pools`, for the pools of earlier examples.
         self.folder, self.pool = tempfile.TemporaryDirectory(), fb.Pool(budget)
         self.path, self.budget = Path(self.folder.name, "model.safetensors"), budget
         self.plain = network()
