@@ -40,6 +40,9 @@ class StandIn:
     def mark(self):
         return next(self._clock)
 
+    def wait(self, event):
+        """The stand-in's computing is done as soon as it is queued."""
+
     def _queue(self, target, source):
         copy = self._copies[target.untyped_storage().data_ptr()] = Copy(target, source)
         copy.earlier, self._local.last = getattr(self._local, "last", None), copy
