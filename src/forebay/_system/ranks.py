@@ -60,6 +60,12 @@ def unconfirmed_rank() -> tuple[int, int] | None:
     return task if task and task[1] > 1 else None
 
 
+def local_rank() -> int | None:
+    """This process's number on its machine: torchrun's, or else srun's, if either started it."""
+    number = _number("LOCAL_RANK")
+    return _number("SLURM_LOCALID") if number is None and _srun_rank() else number
+
+
 def _tasks_here(tasks: int) -> int:
     """How many of srun's `tasks` are on this machine. Slurm lists them as in "4(x2),3"."""
     listed = os.environ.get("SLURM_STEP_TASKS_PER_NODE") or os.environ.get("SLURM_TASKS_PER_NODE")

@@ -4,8 +4,8 @@ import contextlib
 import ctypes
 import functools
 import mmap
-import os
 import sys
+import types
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -14,20 +14,32 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from forebay._system.ranks import local_rank
 from forebay.errors import BudgetError, UsageError
 
 _PORTABLE = _ATTACH_GLOBAL = _CAPTURE_MODE_THREAD_LOCAL = 1
+# ROCm builds of torch call their GPUs "cuda" too. These functions take the same arguments there.
+_HIP_NAMES = {
+    "cuThreadExchangeStreamCaptureMode": "hipThreadExchangeStreamCaptureMode",
+    "cuMemHostRegister_v2": "hipHostRegister",
+    "cuMemHostUnregister": "hipHostUnregister",
+    "cuMemAllocManaged": "hipMallocManaged",
+    "cuMemFree_v2": "hipFree",
+}
 
 
 def find_device(device: Any) -> torch.device:
-    """Return `device` as a `torch.device`, checking that it exists. `None` picks the best one."""
+    """Return `device` as a `torch.device`, checking that it exists. `None` picks the best one.
+
+    Under torchrun or srun, "cuda" is the process's own GPU, unless the program has set another.
+    """
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
-    if str(device) == "cuda" and (rank := os.environ.get("LOCAL_RANK", "")).isdigit():
+    if str(device) == "cuda" and (rank := local_rank()) is not None:
         is_chosen = torch.cuda.is_initialized() and torch.cuda.current_device()
-        # A launcher may show each rank just its own GPU.
-        if not is_chosen and int(rank) < torch.cuda.device_count():
-            device = f"cuda:{rank}"
+        # A launcher may show each process just its own GPU, or start more than there are GPUs.
+        if not is_chosen and (count := torch.cuda.device_count()):
+            device = f"cuda:{rank % count}"
     try:
         return torch.empty(0, device=torch.device(device)).device
     except (AssertionError, ImportError, RuntimeError, TypeError) as error:
@@ -42,7 +54,30 @@ def streams_of(device: torch.device) -> "Streams | None":
 @functools.cache
 def _driver() -> Any:
     """Load the CUDA driver. Unlike the runtime's, its errors never surface in a later kernel."""
-    return ctypes.CDLL("libcuda.so.1")
+    try:
+        return _hip_as_driver() if torch.version.hip else ctypes.CDLL("libcuda.so.1")
+    except (AttributeError, OSError) as error:
+        raise UsageError(
+            f"forebay could not load the GPU's driver, which it pins memory with: {error}.\n"
+            'Add the driver\'s folder to LD_LIBRARY_PATH, or use device="cpu".'
+        ) from None
+
+
+def _hip_as_driver() -> Any:
+    """Return ROCm's functions under the names of CUDA's driver."""
+    # A wheel of torch brings its own HIP runtime, and the library's name may load the system's.
+    # A search that starts at torch's extension finds the one that torch uses.
+    runtime = ctypes.CDLL(torch._C.__file__)
+
+    def clear_error(status: int, *_: Any) -> int:
+        if status:  # torch would otherwise raise it after the thread's next kernel.
+            runtime.hipGetLastError()
+        return status
+
+    functions = {name: getattr(runtime, hip_name) for name, hip_name in _HIP_NAMES.items()}
+    for function in functions.values():
+        function.errcheck = clear_error
+    return types.SimpleNamespace(**functions)
 
 
 @functools.cache
@@ -84,7 +119,13 @@ class Streams:
 
     def mark(self) -> Any:
         """An event for all that the caller has queued so far."""
-        return torch.cuda.current_stream(self.device).record_event()
+        # A thread that waits for a blocking event sleeps, and does not spin.
+        return torch.cuda.current_stream(self.device).record_event(torch.cuda.Event(blocking=True))
+
+    def wait(self, event: Any) -> None:
+        """Block this thread until the GPU has reached an event from `mark`."""
+        with torch.cuda.device(self.device), _beside_captures():
+            event.synchronize()
 
     def copy(self, target: Tensor, source: Tensor, after: Any) -> Any:
         """Queue a copy behind the event `after`, and return what waits for its end."""
