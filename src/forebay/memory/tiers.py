@@ -4,16 +4,16 @@ A copy to or from a GPU is queued on a side stream behind the caller's last use 
 the thread that queued it waits for its end. So a finished call means valid bytes, on any stream.
 """
 
-import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from forebay._system.arrays import Bytes
 from forebay._system.reading import PAGE
-from forebay._system.sizes import MIB, format_size, round_up
+from forebay._system.sizes import format_size, round_up
 from forebay._system.terminal import warn
 from forebay.memory import streams
 from forebay.memory.blocks import Blocks
@@ -21,9 +21,8 @@ from forebay.memory.budget import Budget, Reservation
 from forebay.memory.entry import Entry
 from forebay.memory.shadows import Shadow, Shadows
 from forebay.memory.spill import COPIED_BYTES, Spill, Spilled
+from forebay.memory.staging import Staging
 from forebay.memory.stats import Stats
-
-_STAGING_BYTES = 16 * MIB
 
 
 class Tiers:
@@ -50,14 +49,10 @@ class Tiers:
             self._shadows = Shadows(self._reservation, self._host, is_pinned=bool(self.streams))
         self._with_spare_shadows: dict[int, Entry] = {}
         """Entries whose shadows only save reading a checkpoint again, and may be dropped."""
-        self._staging_lock = threading.Lock()
-        self._staging: Tensor | None = None
-        self._staging_bytes = 0
+        self._staging: Staging | None = None
         self._has_warned = False
         if self.streams and self._reservation:  # The way from a GPU to the disk is through RAM.
-            eighth = self._reservation.budget.nbytes // 8 // PAGE * PAGE
-            self._staging_bytes = min(max(eighth, PAGE), _STAGING_BYTES)
-            self._reservation.grow({"staging": self._staging_bytes})
+            self._staging = Staging(self.streams, self._host, self._reservation)
 
     def allocate(self, nbytes: int, lead: int = 0) -> Tensor:
         started, reused = time.perf_counter(), False
@@ -74,11 +69,18 @@ class Tiers:
     def mark(self, entry: Entry) -> None:
         entry.event = self.streams.mark() if self.streams else None
 
-    def _copy(self, target: Tensor, source: Tensor, entry: Entry) -> None:
-        if self.streams:
-            self.streams.copy(target, source, entry.event).synchronize()
-        else:
-            target.numpy()[:] = source.numpy()
+    def _copy(self, pairs: Iterable[tuple[Tensor, Tensor]], entry: Entry) -> None:
+        """Copy to each pair's first tensor from its second. A GPU is waited for only once."""
+        last = None
+        try:
+            for target, source in pairs:
+                if self.streams:
+                    last = self.streams.copy(target, source, entry.event)
+                else:
+                    target.numpy()[:] = source.numpy()
+        finally:
+            if last is not None:
+                last.synchronize()
 
     def warn_if_full(self) -> None:
         """Warn once. Call this on the user's thread, so that their line and filters apply."""
@@ -96,8 +98,7 @@ class Tiers:
         self.stats._hold("host", self._shadows.used)
         try:
             with self.stats._timing("device_to_host", entry.nbytes):
-                for copy, part in _paired(shadow, buffer):
-                    self._copy(copy, part, entry)
+                self._copy(_paired(shadow, buffer), entry)
         except BaseException:
             self._release_shadow(shadow)
             raise
@@ -124,26 +125,22 @@ class Tiers:
         if shadow := self._shadow_of(entry, buffer):
             return shadow, None
         spilled: list[Spilled] = []
+
+        def write(part: Bytes) -> None:
+            spilled.append(self.spill.write(part))
+
         try:
             with self.stats._timing("device_to_disk", entry.nbytes):
-                if self.streams:
-                    for part in buffer.split(self._staging_bytes):
-                        with self._staging_lock:
-                            self._copy(staged := self._staged(len(part)), part, entry)
-                            spilled.append(self.spill.write(staged.numpy()))
+                if self._staging:
+                    self._staging.write(buffer, entry.event, write)
                 else:
-                    spilled.append(self.spill.write(buffer.numpy()))
+                    write(buffer.numpy())
         except BaseException:
             self._release_disk(spilled)
             raise
         self.stats._hold("disk", self.spill.used)
         self.stats._count(entry.kind, "written_bytes", entry.nbytes)
         return None, spilled
-
-    def _staged(self, nbytes: int) -> Tensor:
-        if self._staging is None:
-            self._staging = torch.from_numpy(self._host.take(self._staging_bytes)[0])
-        return self._staging[:nbytes]
 
     def buffer_for(self, entry: Entry) -> Tensor:
         """Allocate memory to `load` an entry into."""
@@ -154,25 +151,21 @@ class Tiers:
     def load(self, entry: Entry, buffer: Tensor) -> None:
         if entry.shadow is not None:
             with self.stats._timing("host_to_device", entry.nbytes):
-                for copy, part in _paired(entry.shadow, buffer):
-                    self._copy(part, copy, entry)
+                self._copy(((part, copy) for copy, part in _paired(entry.shadow, buffer)), entry)
             return
 
-        def read(number: int, out: Tensor) -> None:
+        def read(number: int, out: Bytes) -> None:
             if entry.origin:
-                entry.origin(number * self._staging_bytes, out.numpy())
+                entry.origin(number * self._staging.part_bytes if self._staging else 0, out)
             else:
                 assert entry.spilled is not None
-                self.spill.read(entry.spilled[number], out.numpy())
+                self.spill.read(entry.spilled[number], out)
 
         with self.stats._timing("disk_to_device", entry.nbytes):
-            if self.streams:
-                for number, part in enumerate(buffer.split(self._staging_bytes)):
-                    with self._staging_lock:
-                        read(number, staged := self._staged(len(part)))
-                        self._copy(part, staged, entry)
+            if self._staging:
+                self._staging.read(buffer, entry.event, read)
             else:
-                read(0, buffer)
+                read(0, buffer.numpy())
         self.stats._count(entry.kind, "read_bytes", entry.nbytes)
 
     def forget(self, entry: Entry) -> None:
