@@ -237,7 +237,7 @@ def test_a_csv_ten_times_the_budget_trains_within_it(tmp_path):
         import sys, pathlib
         import numpy as np
         from numba.core.event import install_recorder
-        from outside import growth
+        from outside import forget_huge_page_advice, growth
         from forebay._system.many_reads import read_many
         from forebay.loader.read_planner import _spans
         from forebay.train.tasks.running import Job, Resources, Settings, train
@@ -249,6 +249,7 @@ def test_a_csv_ten_times_the_budget_trains_within_it(tmp_path):
         _spans(*[np.zeros(1, np.int64)] * 5, 4096, 0)
         files, spans = (np.zeros(0, "i4"), np.zeros(0, "i8")), np.zeros((0, 4), "i8")
         read_many(*files, spans, 4096, np.zeros(0, "u1"), np.zeros(0, bool))
+        forget_huge_page_advice()
         with install_recorder("numba:compiler_lock") as compiler, growth() as grown:
             print(run("large").samples)
         assert not compiler.buffer, "A kernel is missing from the warm-up."

@@ -25,7 +25,7 @@ from forebay.data.tables.heading import by_name, column_key, column_names
 from forebay.errors import DataError
 
 # A chunk is held as bytes, as Arrow columns and as numbers, and allocators keep some of each.
-_CHUNKS_IN_BUDGET = 128
+_CHUNKS_IN_BUDGET = 64
 _MEASURED_ROWS = 64
 _MOST_SPLITS = 20
 # What pandas and R call an index that they saved without a name, and then read as a column.
