@@ -11,7 +11,7 @@ from making import read_files
 import forebay as fb
 from forebay.data.format import generations, manifest
 from forebay.data.packing.verifier import verify
-from forebay.errors import DataError, ForebayError
+from forebay.errors import DataError, ForebayError, ForebayWarning
 
 pytestmark = pytest.mark.usefixtures("small_shards")
 
@@ -77,11 +77,48 @@ def test_readers_keep_their_samples_until_the_last_has_gone(tmp_path):
 
 def test_a_users_files_in_the_pack_stay(tmp_path):
     fb.pack(samples(0), pack := tmp_path / "p")
-    names = "notes.txt", "index-20240101.arrow", "skipped-20240101.jsonl", "retired-20240101.json"
+    names = ["notes.txt", "index-20240101.arrow", "skipped-20240101.jsonl", "retired-20240101.json"]
+    names += "shard-00099.tar", "shard-000000.tar", "skipped.jsonl", "skipped-00001.jsonl"
     for name in names:
         (pack / name).write_text("mine")
     fb.pack(samples(1), pack, update=True)
+    for name in ("shard-00000.tar", "index.arrow"):  # The pack has stopped using these names.
+        with (pack / name).open("x") as file:
+            file.write("mine")
+        names.append(name)
+    assert list(fb.pack(samples(2), pack, update=True)) == samples(2)
     assert {(pack / name).read_text() for name in names} == {"mine"}
+
+
+@pytest.mark.parametrize("name", ["shard-{:05d}.tar", "index-00001.arrow", "retired-00000.json"])
+def test_an_update_does_not_write_over_a_users_file(name, tmp_path):
+    fb.pack(samples(0), pack := tmp_path / "p")
+    (mine := pack / name.format(len(list(pack.glob("*.tar"))))).write_text("mine")
+    with pytest.raises(DataError, match=f"{mine.name}, which packing did not put there"):
+        fb.pack(samples(1), pack, update=True)
+    assert list(fb.pack(samples(0), pack)) == samples(0)
+    assert mine.read_text() == "mine"
+    mine.unlink()
+    assert list(fb.pack(samples(1), pack, update=True)) == samples(1)
+
+
+@pytest.mark.parametrize("name", ["shard-00099.tar", "skipped.jsonl"])
+def test_a_users_file_beside_a_stopped_pack_stays(name, tmp_path, monkeypatch):
+    def kill(*_):
+        raise Killed
+
+    with monkeypatch.context() as patch:
+        patch.setattr(manifest.Manifest, "to_bytes", kill)
+        with pytest.raises(Killed):
+            fb.pack(samples(0, 40), pack := tmp_path / "p")
+    (pack / name).write_text("mine")
+    with pytest.raises(ForebayError, match=f"holds {name}, which packing did not put there"):
+        fb.pack(samples(0), pack)
+    (pack / name).unlink()
+    with pytest.warns(ForebayWarning, match="will be redone"):
+        fb.pack(samples(0), pack)
+    fb.pack(samples(0), tmp_path / "fresh")
+    assert read_files(pack) == read_files(tmp_path / "fresh")
 
 
 def test_a_running_loader_keeps_its_samples_and_its_state_is_for_them_only(tmp_path):

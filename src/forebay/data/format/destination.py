@@ -1,18 +1,25 @@
-"""The folder that a pack is written to: claiming it, and clearing up after a run."""
+"""The folder that a pack is written to: claiming it, and clearing up after a run.
+
+A file's name does not show who made it. So a run *reserves* each name before it writes that file,
+by a marker in its work folder. Only files that are reserved, or that a manifest lists, are ever
+replaced or deleted.
+"""
 
 import contextlib
+import re
 from collections.abc import Iterator
 
 from forebay._system.atomic import TEMPORARY_SUFFIX, locked, sync_folder, write_bytes, writing
 from forebay._system.remote import Location, Url
 from forebay._system.terminal import some
 from forebay.data.format import manifest
-from forebay.errors import UsageError
+from forebay.errors import DataError, UsageError
 
 WORK = ".forebay-packing"
 """The folder of parts and unfinished files. It marks a pack that is being written."""
 
-
+_MARKER = ".reserved"
+_OF_A_PACK = re.compile(r"(shard|index|skipped|retired)(-\d{5,})?\.\w+")
 _OTHER_FILES = (manifest.INDEX_NAME, manifest.SKIPPED_NAME)
 # What a desktop or a fresh file system puts into a folder that its owner thinks empty.
 _HARMLESS = (".DS_Store", "Thumbs.db", "desktop.ini", "lost+found")
@@ -54,7 +61,7 @@ def check_destination(folder: Location) -> None:
     ]
     has_metadata = manifest.NAME in foreign or manifest.INDEX_NAME in foreign
     if WORK in foreign and not (folder / WORK).is_symlink():
-        foreign = [name for name in unknown if name != WORK]
+        foreign = sorted(set(foreign) - reserved(folder / WORK) - {WORK})
     elif has_metadata and set(unknown) <= {manifest.NAME} and len(foreign) > 1:
         raise UsageError(
             f"{folder} looks like a pack that has lost its manifest or its index.\n"
@@ -88,13 +95,31 @@ def claimed(folder: Location, *, updates: bool = False) -> Iterator[Location]:
         yield folder / WORK
 
 
-def remove_stale(folder: Location, shards: int) -> None:
-    """Remove what an earlier run over a larger source left, and this one does not replace."""
+def reserve(folder: Location, name: str, work: Location, *, is_listed: bool = False) -> Location:
+    """The path of a file that this run may write. Raises if someone else's file is there.
+
+    `is_listed` says that the manifest lists the file, which proves that packing made it.
+    """
+    path, marker = folder / name, work / (name + _MARKER)
     with writing(folder):
-        for name in contents(folder):
-            shard = manifest.SHARD_NAMES.fullmatch(name)
-            if name in _OTHER_FILES or (shard and int(shard[1]) >= shards):
-                (folder / name).unlink()
+        if marker.exists():
+            return path
+        is_taken = not is_listed and (path.exists() or path.is_symlink())
+        if is_taken and not (work / f"{name}.part").exists():
+            raise DataError(
+                f"{folder} holds {name}, which packing did not put there, and the pack needs that "
+                "name.\nMove the file out of the folder, and run the same job again."
+            )
+    write_bytes(marker, b"")
+    return path
+
+
+def reserved(work: Location) -> set[str]:
+    """The names that unfinished runs have reserved. Earlier releases left only parts to go by."""
+    with writing(work):
+        names = [path.name for path in work.iterdir()] if work.is_dir() else []
+    stems = {name.rpartition(".")[0] for name in names if name.endswith((_MARKER, ".tar.part"))}
+    return set(filter(_OF_A_PACK.fullmatch, stems))
 
 
 def _remove(work: Location, *endings: str) -> None:
@@ -104,7 +129,6 @@ def _remove(work: Location, *endings: str) -> None:
 
 
 def remove_work(work: Location) -> None:
-    if work.is_dir() and not work.is_symlink():
-        with contextlib.suppress(OSError):  # Leftovers do not harm the finished pack.
-            _remove(work, ".tar.part", TEMPORARY_SUFFIX)
-            work.rmdir()
+    with contextlib.suppress(OSError):  # Leftovers do not harm the finished pack.
+        _remove(work, ".tar.part", _MARKER, TEMPORARY_SUFFIX)
+        work.rmdir()

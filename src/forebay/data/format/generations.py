@@ -21,14 +21,13 @@ from pathlib import Path
 from forebay._system.atomic import sync_folder, write_bytes, writing
 from forebay._system.reading import File
 from forebay._system.remote import Location
-from forebay.data.format import manifest
+from forebay.data.format import destination, manifest
 from forebay.data.format.manifest import Manifest
+from forebay.errors import ForebayError
 
 KEPT_SECONDS = 7 * 24 * 3600
 
 _RETIRED = re.compile(r"retired-(\d{5,})\.json")
-_SKIPPED = re.compile(r"skipped-(\d{5,})\.jsonl")
-_OF_GENERATION = re.compile(r"(?:index|retired|skipped)-(\d+)\.\w+")
 
 
 def retired_name(generation: int) -> str:
@@ -49,7 +48,8 @@ def hold(index: File) -> None:
 def retire(folder: Location, current: Manifest, work: Location) -> None:
     """Save the manifest that is about to be replaced, for the readers of its generation."""
     content = {"retired": int(time.time()), "manifest": json.loads(current.to_bytes())}
-    write_bytes(folder / retired_name(current.generation), json.dumps(content).encode(), work)
+    path = destination.reserve(folder, retired_name(current.generation), work)
+    write_bytes(path, json.dumps(content).encode(), work)
 
 
 def read_retired(folder: Location, generation: int) -> tuple[Manifest, int]:
@@ -63,41 +63,43 @@ def read_retired(folder: Location, generation: int) -> tuple[Manifest, int]:
 def reclaim(
     folder: Location, current: Manifest, work: Location, *, keeps_uncommitted: bool = False
 ) -> None:
-    """Delete what neither the current generation nor a reader needs.
+    """Delete the pack's own files that neither the current generation nor a reader needs.
 
-    The caller holds the folder's lock. `keeps_uncommitted` spares the shards of a stopped update.
+    The caller holds the folder's lock. `keeps_uncommitted` spares the files of a stopped update.
     """
     with writing(folder):
-        names = sorted(
-            path.name for path in folder.iterdir() if not _is_foreign(path.name, current)
-        )
-        in_use = [current]
-        for name in names:
-            if match := _RETIRED.fullmatch(name):
-                if (generation := int(match[1])) < current.generation:
-                    retired, since = read_retired(folder, generation)
-                    if not _remove_index(folder / retired.index_name, since):
-                        in_use.append(retired)
-                        continue
-                (folder / name).unlink()
-        needed = {described.index_name for described in in_use}
-        for described in in_use:
-            sizes = enumerate(described.shard_bytes)
-            needed.update(manifest.shard_name(number) for number, nbytes in sizes if nbytes)
-        for name in set(names) - needed:
-            shard = manifest.SHARD_NAMES.fullmatch(name)
-            if shard and keeps_uncommitted and int(shard[1]) >= len(current.shard_bytes):
-                continue
-            if shard or manifest.INDEX_NAMES.fullmatch(name):
-                (folder / name).unlink(missing_ok=True)
-        _publish_skipped(folder, current, names, work)
+        names, reserved = {path.name for path in folder.iterdir()}, destination.reserved(work)
+        needed = _files_of(current) | ({manifest.SKIPPED_NAME} if current.skipped else set())
+        ours, ended = set() if keeps_uncommitted else set(reserved), []
+        for match in filter(None, map(_RETIRED.fullmatch, sorted(names))):
+            name, generation = match[0], int(match[1])
+            if generation < current.generation and name == retired_name(generation):
+                retired, since = read_retired(folder, generation)
+                if _remove_index(folder / retired.index_name, since):
+                    ours |= _files_of(retired)
+                    ended.append(name)
+                else:
+                    needed |= _files_of(retired) | {name}
+        listed = skipped_name(current.generation)
+        if current.generation and current.skipped and listed in names & reserved:
+            write_bytes(folder / manifest.SKIPPED_NAME, (folder / listed).read_bytes(), work)
+        # A retired manifest goes last, because it is the proof that its shards are the pack's.
+        for name in [*sorted((ours & names) - needed - set(ended)), *ended]:
+            (folder / name).unlink(missing_ok=True)
         sync_folder(folder)
 
 
-def _is_foreign(name: str, current: Manifest) -> bool:
-    """Whether a name like a generation's has a number that no update has used, such as a date."""
-    match = _OF_GENERATION.fullmatch(name)
-    return match is not None and int(match[1]) > current.generation + 1
+def clear_up(folder: Location, work: Location) -> None:
+    """Remove what this run and stopped ones have left beside a finished pack, where possible."""
+    if work.is_dir() and not work.is_symlink():
+        with contextlib.suppress(ForebayError):  # Leftovers do not harm the finished pack.
+            reclaim(folder, manifest.read_manifest(folder), work)
+            destination.remove_work(work)
+
+
+def _files_of(generation: Manifest) -> set[str]:
+    sizes = enumerate(generation.shard_bytes)
+    return {generation.index_name, *(manifest.shard_name(n) for n, nbytes in sizes if nbytes)}
 
 
 def _remove_index(path: Location, retired: int) -> bool:
@@ -118,12 +120,3 @@ def _remove_index(path: Location, retired: int) -> bool:
                 return False
         path.unlink()
     return True
-
-
-def _publish_skipped(folder: Location, current: Manifest, names: list[str], work: Location) -> None:
-    for name in filter(_SKIPPED.fullmatch, names):
-        if name == skipped_name(current.generation) and current.skipped:
-            write_bytes(folder / manifest.SKIPPED_NAME, (folder / name).read_bytes(), work)
-        (folder / name).unlink()
-    if not current.skipped:
-        (folder / manifest.SKIPPED_NAME).unlink(missing_ok=True)

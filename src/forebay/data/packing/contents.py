@@ -128,17 +128,18 @@ def finish(
 ) -> None:
     """Write the index, and commit the pack or the generation after `previous`."""
     generation = previous.generation + 1 if previous else 0
-    if not previous:
-        destination.remove_stale(folder, len(contents.shard_bytes))
-    path = folder / manifest.index_name(generation)
+    path = destination.reserve(folder, manifest.index_name(generation), work)
     index = write_index(path, work, contents.columns, contents.lists, contents.keys)
     skipped = sorted(contents.skipped)
+    had_skipped = bool(previous and previous.skipped)
+    if skipped or had_skipped:
+        destination.reserve(folder, manifest.SKIPPED_NAME, work, is_listed=had_skipped)
     if skipped:
         lines = (
             json.dumps({"key": redacted(key), "reason": redacted(why)}) + "\n"
             for key, why in skipped
         )
-        path = folder / generations.skipped_name(generation)
+        path = destination.reserve(folder, generations.skipped_name(generation), work)
         write_bytes(path, "".join(lines).encode(), work)
     finished = manifest.Manifest(
         contents.samples,

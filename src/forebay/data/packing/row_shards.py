@@ -20,10 +20,10 @@ from forebay.data.packing.shard_writer import results
 from forebay.data.packing.shards import (
     Shard,
     ShardPart,
+    begin,
     commit_part,
     read_part,
     shard_size,
-    uncommit,
 )
 from forebay.data.sources.listing import RowSource
 from forebay.errors import DataError
@@ -88,9 +88,8 @@ def _write_shard(
     folder: Location,
     work: Location,
 ) -> None:
-    uncommit(shard, work)
     before, after = layout.frame(shard.number)
-    with write_aside(folder / manifest.shard_name(shard.number), work) as file:
+    with write_aside(begin(shard, folder, work), work) as file:
         file.write(before)
         for indices, columns in slices:
             rows = np.empty((len(indices), layout.stride), np.uint8)

@@ -81,7 +81,7 @@ def pack_records(
                 if isinstance(codec, H264Codec):
                     mean, worst = codec.psnr()
                     tell(f"The PSNR of RGB is {mean:.1f} dB, and {worst:.1f} for the worst video.")
-        destination.remove_work(work)
+        generations.clear_up(folder, work)
 
 
 def update_records(
@@ -109,7 +109,7 @@ def update_records(
                 source = keep_class_numbers(source, old.classes, given, with_classes, folder)
                 write_update(source, options, old, origin, folder, work, policy, executor)
         except UsageError:
-            destination.remove_work(work)
+            generations.clear_up(folder, work)
             raise
         generations.reclaim(folder, manifest.read_manifest(folder), work)
         destination.remove_work(work)
@@ -141,7 +141,7 @@ def pack_rows(
                 layout.samples, sizes, columns, {}, None, list(skipped), layout.shard_rows, table
             )
             finish(contents, source.spec, source.classes, origin, folder, work)
-        destination.remove_work(work)
+        generations.clear_up(folder, work)
 
 
 def _differs(folder: Location, *, of_rows: bool) -> UsageError:

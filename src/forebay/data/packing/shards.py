@@ -27,6 +27,7 @@ from forebay.data.codecs.record import END_OF_SHARD, Record, bare_frame
 from forebay.data.codecs.references import KEPT
 from forebay.data.codecs.spilled import streamed
 from forebay.data.codecs.tokens import is_tokenized
+from forebay.data.format.destination import reserve
 from forebay.data.format.manifest import VERSION, entries_of, shard_name
 from forebay.data.sources.listing import Source
 from forebay.data.sources.options import Options
@@ -149,11 +150,10 @@ def write_shard(
     shard: Shard, records: Iterable[Record | tuple[str, str]], folder: Location, work: Location
 ) -> None:
     """Write and commit a shard, from a record or a (key, reason) for each of its samples."""
-    uncommit(shard, work)
     columns: dict[str, array.array[int]] = defaultdict(lambda: array.array("Q"))
     lists: dict[str, array.array[int]] = defaultdict(lambda: array.array("Q"))
     skipped, start = [], tarfile.BLOCKSIZE if shard.is_bare else 0
-    with write_aside(folder / shard_name(shard.number), work) as file:
+    with write_aside(begin(shard, folder, work), work) as file:
         offset = file.seek(start)
         for position, record in enumerate(records):
             if not isinstance(record, Record):
@@ -181,11 +181,13 @@ def write_shard(
     commit_part(shard, ShardPart(tables[0], tables[1], offset + len(after), skipped), work)
 
 
-def uncommit(shard: Shard, work: Location) -> None:
-    """Delete the shard's part before the shard is rewritten, so that it cannot be stale."""
+def begin(shard: Shard, folder: Location, work: Location) -> Location:
+    """Reserve the path at which to write a shard, and delete its part, which would be stale."""
+    path = reserve(folder, shard_name(shard.number), work)
     with writing(work):
         (work / shard.part_name).unlink(missing_ok=True)
         sync_folder(work)
+    return path
 
 
 def commit_part(shard: Shard, part: ShardPart, work: Location) -> None:
