@@ -20,8 +20,10 @@ from making import (
     write_files,
     write_tar,
 )
+from typer.testing import CliRunner
 
 import forebay as fb
+from forebay.cli.app import app
 from forebay.data.codecs.label import LabelCodec
 from forebay.data.format.index import Index
 from forebay.data.packing.changes import pair_up
@@ -125,6 +127,47 @@ def test_a_relabelled_sample_has_its_new_class_in_its_record_too(tmp_path):
     assert data.labels.tolist() == [0, 1, *[0] * 18]
     with tarfile.open(max(pack.glob("shard-*"))) as tar:
         assert tar.extractfile("000000020.cls").read() == b"1"
+
+
+@pytest.mark.parametrize("link", ["c", "003.Sparrow", "b/more"])
+def test_a_link_to_a_folder_that_is_gone_removes_nothing(link, tmp_path):
+    source, pack = photos(tmp_path / "in", 6), tmp_path / "p"
+    (source / link).symlink_to(photos(tmp_path / "disk", 2, "c") / "c")
+    fb.pack(source, pack)
+    before = read_files(pack)
+    shutil.rmtree(tmp_path / "disk")
+    with pytest.raises(DataError, match=f"Could not reach .*in/{link}, which may be a link"):
+        fb.pack(source, pack, update=True, on_error="skip")
+    assert read_files(pack) == before
+
+
+def test_a_source_that_cannot_be_listed_or_is_empty_removes_nothing(tmp_path, monkeypatch):
+    source, pack, scandir = photos(tmp_path / "in", 6), tmp_path / "p", os.scandir
+
+    def refusing(path):
+        if path == source / "d":
+            raise PermissionError(13, "Permission denied")
+        return scandir(path)
+
+    fb.pack(source, pack)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", refusing)
+        with pytest.raises(DataError, match=r"Could not list .*in/d: Permission denied"):
+            fb.pack(source, pack, update=True)
+    for file in source.glob("*/*"):
+        file.unlink()
+    with pytest.raises(DataError, match="holds no"):
+        fb.pack(source, pack, update=True)
+    assert len(fb.open(pack)) == 6
+
+
+def test_the_command_says_how_many_samples_it_removed(tmp_path):
+    source, pack = photos(tmp_path / "in", 6), tmp_path / "p"
+    fb.pack(source, pack)
+    for file in source.glob("d/*"):
+        file.unlink()
+    result = CliRunner().invoke(app, ["pack", str(source), str(pack), "--update"])
+    assert "3 removed and 3 unchanged" in result.output
 
 
 def test_removing_most_samples_frees_their_space(tmp_path):

@@ -6,12 +6,16 @@ from collections.abc import Iterator
 from typing import TypeAlias
 
 from forebay._system.remote import Location, Url
+from forebay.data import suffixes
 from forebay.errors import DataError
 
 FolderEntry: TypeAlias = os.DirEntry[str] | Url
 
 _CLUTTER = frozenset(
     {"__macosx", "@eadir", "__pycache__", "lost+found", "$recycle.bin", "thumbs.db", "desktop.ini"}
+)
+_FILE_SUFFIXES = suffixes.MEDIA_SUFFIXES.union(
+    suffixes.UNLISTED_IMAGE_SUFFIXES, suffixes.SOUND_SUFFIXES, ("txt", "xml", "yaml", "zip")
 )
 _DOCUMENTATION = re.compile(r"(?i)(readme|licen[cs]e)(\.(txt|rst))?|.*\.md")
 
@@ -59,10 +63,28 @@ def walk(root: Location) -> Iterator[tuple[str, list[FolderEntry]]]:
 
 
 def _is_folder(entry: FolderEntry) -> bool:
+    """Raises for what cannot be reached and may be a folder, whose samples would be left out.
+
+    One that is named as a file is listed, so that it is reported as a bad sample if it is one.
+    """
     try:
-        return entry.is_dir()
-    except OSError:
-        return False
+        if entry.is_dir():
+            return True
+        if entry.is_symlink() and not _is_named_as_file(entry.name):
+            entry.stat()
+    except OSError as error:
+        if not _is_named_as_file(entry.name):
+            raise DataError(
+                f"Could not reach {getattr(entry, 'path', entry)}, which may be a link to a folder "
+                f"of samples: {error.strerror}.\nMount or restore what it leads to, or remove it."
+            ) from None
+    return False
+
+
+def _is_named_as_file(name: str) -> bool:
+    """A dot is no proof, since classes have names such as "001.Albatross"."""
+    patterns = suffixes.TAR, suffixes.COMPRESSED_OR_PLAIN_TABLE, suffixes.JSON_LINES, _DOCUMENTATION
+    return suffixes.suffix_of(name) in _FILE_SUFFIXES or any(p.fullmatch(name) for p in patterns)
 
 
 def _folders(root: Location, name: str, ancestors: tuple[str, ...]) -> Iterator[str]:
