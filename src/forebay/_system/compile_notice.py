@@ -3,8 +3,9 @@
 import contextlib
 import os
 import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 _NOTICE = "forebay is compiling its kernels for this CPU. Later runs will load them from disk."
 _ERASE_LINE = "\r\x1b[K"
@@ -26,19 +27,48 @@ def _is_free_terminal() -> bool:
     return sys.stderr is sys.__stderr__ and os.isatty(2)
 
 
+def _announce() -> None:
+    global _has_told
+    if not _has_told and sys.stderr is not None:
+        _has_told = True
+        _write(_NOTICE + "\n")
+
+
+@contextlib.contextmanager
+def _calling_after(seconds: float, function: Callable[[], None]) -> Iterator[None]:
+    """Call a function once the block has taken this long, and never after the block has ended."""
+    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), function)
+    timer.daemon = True
+    if seconds <= 0:
+        function()
+    else:
+        with contextlib.suppress(RuntimeError):  # A lack of threads must not stop the compiler.
+            timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        if timer.is_alive():
+            timer.join()
+
+
 @contextlib.contextmanager
 def showing(name: str) -> Iterator[None]:
     """Show one line that stays, and on a terminal another that names the present kernel."""
-    global _seconds, _has_told
-    if _seconds >= QUIET_SECONDS and not _has_told and sys.stderr is not None:
-        _has_told = True
-        _write(_NOTICE + "\n")
+    global _seconds
     _names.add(name)
-    if is_live := _has_told and _is_free_terminal():
-        _write(f"{_ERASE_LINE}Kernel {len(_names)}, after {_seconds:.0f} s: {name.lstrip('_')}")
-    started = time.monotonic()
+    started, is_live = time.monotonic(), False
+
+    def show() -> None:
+        nonlocal is_live
+        _announce()
+        if is_live := _has_told and _is_free_terminal():
+            seconds = _seconds + time.monotonic() - started
+            _write(f"{_ERASE_LINE}Kernel {len(_names)}, after {seconds:.0f} s: {name.lstrip('_')}")
+
     try:
-        yield
+        with _calling_after(QUIET_SECONDS - _seconds, show):
+            yield
     finally:
         _seconds += time.monotonic() - started
         if is_live:
