@@ -102,6 +102,16 @@ def report_ratio(name: str, ours: list[float], theirs: list[float], **target: fl
     return statistics.median(ratios)
 
 
+def part(function: Callable[[str], None], name: str) -> Callable[[], None]:
+    """A part for `main` that is called `name`, and passes that name to `function`."""
+
+    def run() -> None:
+        function(name)
+
+    run.__name__ = name
+    return run
+
+
 def main(*parts: Callable[[], None]) -> None:
     """Run the parts that the command line names, or all. Exits 1 if a target is missed."""
     if sys.argv[1:2] == ["--call"]:

@@ -117,11 +117,5 @@ def compare(name):
     report(f"{name}: share of the time with the GIL held", held, most=0.04)
 
 
-def part(name):
-    run = partial(compare, name)
-    run.__name__ = name
-    return run
-
-
 if __name__ == "__main__":
-    harness.main(*map(part, TARGETS))
+    harness.main(*(harness.part(compare, name) for name in TARGETS))

@@ -88,11 +88,5 @@ def compare(name):
     report(f"{name}: largest difference in grey levels", difference, most=1)
 
 
-def part(name):
-    run = partial(compare, name)
-    run.__name__ = name
-    return run
-
-
 if __name__ == "__main__":
-    harness.main(*map(part, PROCESSORS))
+    harness.main(*(harness.part(compare, name) for name in PROCESSORS))
