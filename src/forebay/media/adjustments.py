@@ -11,7 +11,7 @@ from forebay._simd import holds_bytes
 from forebay._system.addresses import flat
 from forebay._system.arrays import Array
 from forebay._system.jit import inline, kernel, leaf
-from forebay.media.colour import colours, copy, hue, put, white
+from forebay.media.colour import colours, copy, grey, hue, mean_grey, put, white
 
 GREY_METHODS = ("average", "max", "desaturation")
 """What the parameter of `unweighted_grey` stands for."""
@@ -20,24 +20,6 @@ _ZERO, _HALF, _ONE, _TOP = map(np.float32, (0, 0.5, 1, 255))
 _GREY = tuple(np.float32(weight / 2**15) for weight in (9798, 19235, 3735))
 # In 8-bit HSV the colour wheel has 180 steps, and a quotient has 12 bits after the point.
 _WHEEL, _SIXTH, _UNIT = map(np.float32, (180, 30, 1 << 12))
-
-
-@inline
-def _grey(planes: Array, red: np.float32, green: np.float32, blue: np.float32) -> np.float32:
-    value = _GREY[0] * red + _GREY[1] * green + _GREY[2] * blue
-    return np.floor(value + _HALF) if holds_bytes(planes) else value
-
-
-@inline
-def _mean_grey(planes: Array, reds: Array, greens: Array, blues: Array) -> float:
-    total, levels = np.float64(0), np.int64(0)
-    for at in range(len(reds)):
-        value = _grey(planes, np.float32(reds[at]), np.float32(greens[at]), np.float32(blues[at]))
-        if holds_bytes(planes):
-            levels += np.int32(value)  # Unlike a sum of floats, this one can be vectorised.
-        else:
-            total += value
-    return float((total + levels) / len(reds))
 
 
 @inline
@@ -55,7 +37,9 @@ def brightness_contrast(planes: Array, parameters: Array, out: Array) -> None:
     second limits gain and offset, so that no result has to be clipped.
     """
     gain, values, top = parameters[0], flat(planes), np.float64(white(planes))
-    offset = parameters[1] * (_mean_grey(planes, values, values, values) if parameters[2] else top)
+    offset = parameters[1] * (
+        mean_grey(planes, _GREY, values, values, values) if parameters[2] else top
+    )
     if parameters[3] and gain > 0:
         offset = min(max(offset, 0.0), top)
         gain = min(gain, (top - offset) / top)
@@ -69,7 +53,7 @@ def brightness_contrast(planes: Array, parameters: Array, out: Array) -> None:
 def contrast(planes: Array, parameters: Array, out: Array) -> None:
     """Move each value away from the mean grey by a factor. The mean is not rounded."""
     reds, greens, blues = colours(planes)
-    factor, mean = parameters[0], _mean_grey(planes, reds, greens, blues)
+    factor, mean = parameters[0], mean_grey(planes, _GREY, reds, greens, blues)
     if holds_bytes(planes) and not factor:
         mean += 0.5
     _scale_and_shift(flat(planes), factor, mean * (1 - factor), flat(out))
@@ -114,7 +98,7 @@ def saturation(planes: Array, parameters: Array, out: Array) -> None:
     (reds, greens, blues), (new_reds, new_greens, new_blues) = colours(planes), colours(out)
     for at in range(len(reds)):
         red, green, blue = np.float32(reds[at]), np.float32(greens[at]), np.float32(blues[at])
-        base = rest * _grey(planes, red, green, blue)
+        base = rest * grey(planes, _GREY, red, green, blue)
         _put_rounded(new_reds, at, factor * red + base)
         _put_rounded(new_greens, at, factor * green + base)
         _put_rounded(new_blues, at, factor * blue + base)

@@ -4,6 +4,8 @@ The formulas are torchvision's. White is 255 for uint8, whose results are cut to
 Pillow cuts them, and 1 for floats. Each loop runs over whole planes, so that it is vectorised.
 """
 
+from typing import TypeAlias
+
 import numpy as np
 
 from forebay._simd import holds_bytes
@@ -12,7 +14,11 @@ from forebay._system.arrays import Array
 from forebay._system.jit import inline, leaf
 from forebay.media.flow.flo import UNKNOWN_ABOVE
 
+Weights: TypeAlias = tuple[np.float32, ...]
+"""The shares of red, green and blue in grey."""
+
 _HALF = np.float32(0.5)
+_GREY = tuple(map(np.float32, (0.299, 0.587, 0.114)))
 _PILLOW_GREY = tuple(np.float32(weight / 2**16) for weight in (19595, 38470, 7471))
 _TORCH_GREY = tuple(map(np.float32, (0.2989, 0.587, 0.114)))
 # One over 255, as a part whose product with a grey level is exact in float32, and the rest.
@@ -35,9 +41,24 @@ def put(line: Array, at: int, value: np.float32) -> None:
 
 
 @inline
-def grey(planes: Array, red: np.float32, green: np.float32, blue: np.float32) -> np.float32:
-    value = np.float32(0.299) * red + np.float32(0.587) * green + np.float32(0.114) * blue
+def grey(
+    planes: Array, weights: Weights, red: np.float32, green: np.float32, blue: np.float32
+) -> np.float32:
+    value = weights[0] * red + weights[1] * green + weights[2] * blue
     return np.floor(value + _HALF) if holds_bytes(planes) else value
+
+
+@inline
+def mean_grey(planes: Array, weights: Weights, reds: Array, greens: Array, blues: Array) -> float:
+    total, levels = np.float64(0), np.int64(0)
+    for at in range(len(reds)):
+        red, green, blue = np.float32(reds[at]), np.float32(greens[at]), np.float32(blues[at])
+        value = grey(planes, weights, red, green, blue)
+        if holds_bytes(planes):
+            levels += np.int32(value)  # Unlike a sum of floats, this one can be vectorised.
+        else:
+            total += value
+    return float((total + levels) / len(reds))
 
 
 @inline
@@ -95,14 +116,8 @@ def brightness(planes: Array, parameters: Array, out: Array) -> None:
 def contrast(planes: Array, parameters: Array, out: Array) -> None:
     """Move each value away from the mean grey by a factor."""
     reds, greens, blues = colours(planes)
-    total, levels = np.float64(0), np.int64(0)
-    for at in range(len(reds)):
-        value = grey(planes, np.float32(reds[at]), np.float32(greens[at]), np.float32(blues[at]))
-        if holds_bytes(planes):
-            levels += np.int32(value)  # Unlike a sum of floats, this one can be vectorised.
-        else:
-            total += value
-    mean = np.floor(levels / len(reds) + 0.5) if holds_bytes(planes) else total / len(reds)
+    mean = mean_grey(planes, _GREY, reds, greens, blues)
+    mean = np.floor(mean + 0.5) if holds_bytes(planes) else mean
     _move_from(np.float32(mean), np.float32(parameters[0]), planes, out)
 
 
@@ -116,7 +131,7 @@ def saturation(planes: Array, parameters: Array, out: Array) -> None:
     (reds, greens, blues), (new_reds, new_greens, new_blues) = colours(planes), colours(out)
     for at in range(len(reds)):
         red, green, blue = np.float32(reds[at]), np.float32(greens[at]), np.float32(blues[at])
-        base = grey(planes, red, green, blue)
+        base = grey(planes, _GREY, red, green, blue)
         put(new_reds, at, base + factor * (red - base))
         put(new_greens, at, base + factor * (green - base))
         put(new_blues, at, base + factor * (blue - base))
