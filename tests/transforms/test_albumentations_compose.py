@@ -128,6 +128,19 @@ def test_tuples_and_grey_images_work(wrap):
     assert label.tolist() == [4]
 
 
+@pytest.mark.parametrize("wrap", [lambda step: step, as_is], ids=["translated", "as it is"])
+@pytest.mark.parametrize("transpose", [True, False])
+@pytest.mark.parametrize("form", ["tuple", "packed tuple", "packed dict"])
+def test_a_mask_with_a_last_axis_is_transposed_if_asked(wrap, transpose, form, tmp_path):
+    recipe = A.Compose([wrap(A.VerticalFlip(1)), A.ToTensorV2(transpose_mask=transpose)])
+    mask, key = MASK[..., None], "mask" if "dict" in form else 1
+    data = [(IMAGE, mask)]
+    if "packed" in form:
+        sample = {"image": fb.Image(IMAGE), "mask": mask}
+        data = fb.pack([sample if "dict" in form else tuple(sample.values())], tmp_path / "p")
+    assert np.array_equal(load(data, recipe)[key][0], recipe(image=IMAGE, mask=mask)["mask"])
+
+
 def test_rasters_are_moved_and_normalized_but_keep_their_colours():
     bands = np.dstack([IMAGE, IMAGE]).astype(np.uint16) * 40
     steps = [as_is(A.HorizontalFlip(1)), A.InvertImg(p=1), A.RandomGamma(p=1), A.Transpose(1)]

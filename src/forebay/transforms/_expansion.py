@@ -43,7 +43,15 @@ def expanded(entries: Sequence[ListItem], spec: Spec | None) -> list[ListItem]:
             result.append(entry)
         else:  # Each sample shows whether it has marks. If not, the original runs.
             result += [dataclasses.replace(first, original=whole), *rest]
-    return result
+    return [_as_suits(entry, spec) for entry in result] if spec else result
+
+
+def _as_suits(entry: ListItem, spec: Spec) -> ListItem:
+    """Go back to the pasted transform, if its translation would leave out one of these fields."""
+    original = entry.original
+    if original and original.adapter.needs_original(original.function, spec):
+        return ListItem(original, entry.number)
+    return entry
 
 
 def _check_followers(closing: Closing, entries: Sequence[ListItem]) -> None:

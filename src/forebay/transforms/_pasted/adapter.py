@@ -86,6 +86,10 @@ class Adapter:
         """Whether what `expand` gives does the same as `step` to a store's samples."""
         return True
 
+    def needs_original(self, step: Any, spec: Spec) -> bool:
+        """Whether `step` may change an unmarked field of a store, which its translation leaves."""
+        return False
+
     def suits_sample(self, step: Any, sample: Sample) -> bool:
         """Whether the translation moves all the unmarked values that `step` would move."""
         return True

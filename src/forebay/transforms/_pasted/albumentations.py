@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from forebay._system.arrays import Array
+from forebay.data.codecs.array import ArrayCodec
 from forebay.data.spec import Role, Spec
 from forebay.errors import UsageError
 from forebay.transforms._choices import RandomApply, RandomChoice
@@ -20,7 +21,7 @@ from forebay.transforms._pasted import (
     albumentations_warps,
 )
 from forebay.transforms._pasted.adapter import Adapter
-from forebay.transforms._pasted.albumentations_copies import is_a, moves
+from forebay.transforms._pasted.albumentations_copies import is_a, moves, transposes_masks
 from forebay.transforms._pasted.albumentations_targets import Filter, Finish, Start, has_rules
 from forebay.transforms._sample import Sample
 from forebay.transforms._step import Shape, Step
@@ -150,6 +151,14 @@ class Albumentations(Adapter):
     def suits_spec(self, step: Any, spec: Spec) -> bool:
         plain = (field.name for field in spec.fields if field.role is Role.PLAIN)
         return _is_sequence(step) and not any(calls.target_of(step, name) for name in plain)
+
+    def needs_original(self, step: Any, spec: Spec) -> bool:
+        return transposes_masks(step) and any(
+            field.role is Role.PLAIN
+            and (field.codec == ArrayCodec.name or len(field.shape) == 3)
+            and (not spec.named or calls.target_of(step, field.name))
+            for field in spec.fields
+        )
 
     def suits_sample(self, step: Any, sample: Sample) -> bool:
         return not calls.needs_the_library(step, sample)

@@ -60,8 +60,16 @@ def _unmarked_items(sample: Sample) -> dict[str, Any]:
     return {name: value for name, value in items if isinstance(name, str) and name not in taken}
 
 
+def _arrays_in_tuple(sample: Sample) -> dict[Path, Any]:
+    """A tuple's unmarked items with three axes. With no name, only its size shows a mask."""
+    items = sample.unmarked().items() if isinstance(sample.tree, tuple | list) else ()
+    return {path: v for path, v in items if len(path) == 1 and getattr(v, "ndim", 0) == 3}
+
+
 def needs_the_library(step: Any, sample: Sample) -> bool:
     """Whether the sample has a target that forebay's transforms would not treat alike."""
+    if copies.transposes_masks(step) and _arrays_in_tuple(sample):
+        return True
     items = _unmarked_items(sample)
     photographs = (p for p in sample.paths(Role.IMAGE) if not sample.fields[p].is_raster)
     for image in (items.get("image"), *(sample.values[path] for path in photographs)):
@@ -324,5 +332,8 @@ def run(step: Any, sample: Sample, key: Array) -> None:
         else:
             call.take_boxes(path, results[name], size)
     call.take_unmarked(results, size)
+    if copies.transposes_masks(twin, in_last_call=True):
+        masks = {p: as_numpy(v) for p, v in _arrays_in_tuple(sample).items() if v.shape[:2] == size}
+        sample.follow({path: mask.transpose(2, 0, 1).copy() for path, mask in masks.items()})
     if call.is_outermost:
         call.finish._finish(sample)

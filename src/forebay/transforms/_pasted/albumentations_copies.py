@@ -45,6 +45,14 @@ def transforms_in(step: Any) -> Iterator[Any]:
         yield step
 
 
+def transposes_masks(step: Any, *, in_last_call: bool = False) -> bool:
+    """Whether a transform may put the channels of masks first, or else whether its copy has."""
+    return any(
+        is_a(inner, "ToTensorV2") and inner.transpose_mask and (inner.params or not in_last_call)
+        for inner in transforms_in(step)
+    )
+
+
 def seeded_copy(step: Any, key: int, targets: Mapping[str, str], rasters: list[str]) -> Any:
     """A copy that draws from `key`, and takes and returns arrays under the names `targets`.
 
