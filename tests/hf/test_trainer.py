@@ -272,3 +272,12 @@ def test_the_image_example_learns_and_resumes(tmp_path, monkeypatch, capsys):
 if __name__ == "__main__":
     check_evaluation(sys.argv[1])
     check_a_rank_without_a_sample(sys.argv[1])
+
+
+@pytest.mark.parametrize("method", ["train", "evaluate"])
+def test_the_stock_trainer_is_told_to_use_ours_for_a_loader(method, tmp_path):
+    with fb.Loader(ROWS, 2) as loader:
+        given = {"train_dataset": loader, "eval_dataset": loader}
+        trainer = transformers.Trainer(gpt(), settings(tmp_path), **given)
+        with pytest.raises(UsageError, match=r"give it to hf\.Trainer"):
+            getattr(trainer, method)()

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from forebay._system.options import check_int
 from forebay._system.ranks import group_rank
@@ -175,6 +175,14 @@ class Loader:
         steps = len(self._setup.steps())
         self._last_len = steps, self._setup.last_batching.world_size
         return steps
+
+    def __getitems__(self, indices: Sequence[int]) -> NoReturn:
+        """What torch's `DataLoader` calls on its dataset for a batch."""
+        raise UsageError(
+            "An fb.Loader makes its own batches, so it cannot be the dataset of a DataLoader or of "
+            "transformers' Trainer.\nLoop over the loader itself, or give it to hf.Trainer, from "
+            "`from forebay import hf`, which takes the same arguments as Trainer."
+        )
 
     def set_epoch(self, epoch: int) -> None:
         """Make the next loop run this epoch, from a position that was loaded for it, if any."""
