@@ -146,6 +146,8 @@ class offload:
             assert not isinstance(self._memory, Pool)
             self._pool = Pool(self._memory, device=tensor.device, **self._options)
             self._is_fixed = True
+            for block in self._blocks if self._tiles else ():  # They began with the other pool.
+                block.enter_context(tiler_of(self._pool).forward_pass())
 
     def _tiler_for(self, tensor: Tensor) -> Tiler:
         self._follow_device(tensor)

@@ -33,9 +33,7 @@ def drop(
     operand = Operand(packed.shape)
     mask = Formula(Bits(columns, operand, temporaries=0), rows, {operand: packed})
     # A formula that is too long is refused here, before the generator has moved.
-    dropped = formula.apply(
-        lambda tile, bits: tile * bits.to(dtype).div_(1 - p), mask, temporaries=2
-    )
+    dropped = formula.apply(functools.partial(_scaled, p, dtype), mask, temporaries=2)
     shifts, row = torch.arange(8, dtype=torch.uint8, device=device), 0
     for kept in _draw(tiler, shape, dtype, p):
         bits = torch.nn.functional.pad(kept.view(torch.uint8), (0, -columns % 8))
@@ -43,6 +41,13 @@ def drop(
             -1, dtype=torch.uint8
         )
     return dropped
+
+
+def _scaled(p: float, dtype: torch.dtype, tile: Tensor, bits: Tensor) -> Tensor:
+    """The CPU's dropout rounds its scale to the dtype, and a GPU's rounds only the product."""
+    if tile.is_cpu:
+        return tile * bits.to(dtype).div_(1 - p)
+    return (tile * bits.to(dtype)).mul_(1 / (1 - p))
 
 
 def _draw(tiler: Tiler, shape: Sequence[int], dtype: torch.dtype, p: float) -> Iterator[Tensor]:
@@ -56,9 +61,12 @@ def _draw(tiler: Tiler, shape: Sequence[int], dtype: torch.dtype, p: float) -> I
         return
     # These kernels draw otherwise when they are called in parts. The CPU's works in int32.
     is_cpu = device.type == "cpu"
-    whole = torch.empty(rows, columns, dtype=torch.int32 if is_cpu else dtype, device=device)
-    tiler.note_whole("dropout", whole.nbytes)
-    tiler.share.make_room(whole.nbytes)
+    drawn = torch.int32 if is_cpu else dtype
+    # A GPU's kernel has an input, a result and a mask.
+    nbytes = rows * columns * (drawn.itemsize if is_cpu else 2 * drawn.itemsize + 1)
+    tiler.note_whole("dropout", nbytes)
+    tiler.share.make_room(nbytes)
+    whole = torch.empty(rows, columns, dtype=drawn, device=device)
     whole = whole.bernoulli_(1 - p) if is_cpu else torch.native_dropout(whole, p, True)[1]
     yield from (part.bool() for part in whole.split(height))
 

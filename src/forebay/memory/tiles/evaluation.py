@@ -150,7 +150,9 @@ def _pass_over(tiler: Tiler, formula: Formula, assembly: Assembly) -> _Pass:
 
 def evaluate(tiler: Tiler, formula: Formula, assembly: Assembly = Assembly.PLACE) -> Tensor:
     """Run a formula now, and return an ordinary tensor that autograd can go back through."""
-    formula.check_unchanged(may_wait=not tiler.open_blocks)
+    # A checkpoint repeats its forward pass during backward, when the block may have ended.
+    is_in_step = tiler.open_blocks or torch._C._current_graph_task_id() != -1
+    formula.check_unchanged(may_wait=not is_in_step)
     work = _pass_over(tiler, formula, assembly)
     make = functools.partial(work.forward, formula.tensors)
     result: Tensor = _InTiles.apply(work, make, None, *formula.tensors.values())

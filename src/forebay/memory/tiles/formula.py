@@ -1,6 +1,7 @@
 """A matrix that is described and not stored: its nodes, and the tensors that they read."""
 
 import ctypes
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from forebay.memory.unbacked import StoredInBlocks
 
 # Each tile runs all nodes, so a loop that keeps extending a formula must end in a whole tensor.
 _MOST_NODES = 128
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 @dataclass(frozen=True)
@@ -83,20 +85,31 @@ class Formula:
 
     def check_unchanged(self, *, may_wait: bool) -> None:
         """Raise if a tensor has been written to. On a GPU, to compare checksums is to wait."""
+        on_device: list[tuple[Tensor, Tensor]] = []
         for operand, tensor in self.tensors.items():
             if operand.stamp is None:
                 continue
             version, checksum = operand.stamp
-            if version != _version(tensor) or (
-                (may_wait or tensor.is_cpu)
-                and _comparable(checksum) != _comparable(_checksum(tensor))
-            ):
-                raise UsageError(
-                    "This activation was too large for the memory budget, so it is computed from "
-                    f"its inputs when it is used. One of them, of shape {list(tensor.shape)}, has "
-                    "been changed in place since, as by an optimizer's step.\nUse the activation "
-                    "before that, or keep its clone(), or pass tile=False to fb.offload."
-                )
+            if version != _version(tensor):
+                raise _changed(tensor)
+            if not isinstance(checksum, Tensor):
+                if checksum != _checksum(tensor):
+                    raise _changed(tensor)
+            elif may_wait:
+                on_device.append((tensor, checksum != _checksum(tensor)))
+        if on_device:
+            tensors, differences = zip(*on_device, strict=True)
+            for tensor in itertools.compress(tensors, torch.stack(differences).tolist()):
+                raise _changed(tensor)
+
+
+def _changed(tensor: Tensor) -> UsageError:
+    return UsageError(
+        "This activation was too large for the memory budget, so it is computed from its inputs "
+        f"when it is used. One of them, of shape {list(tensor.shape)}, has been changed in place "
+        "since, as by an optimizer's step.\nUse the activation before that, or keep its clone(), "
+        "or pass tile=False to fb.offload."
+    )
 
 
 def _version(tensor: Tensor) -> int:
@@ -109,11 +122,23 @@ def _checksum(tensor: Tensor) -> Any:
         return tensor.revision()
     tensor = tensor.detach()
     if not tensor.is_cpu:
-        return tensor.sum(dtype=torch.float32)
+        return _device_checksum(tensor)
     if Strided.of(tensor).span != tensor.numel():
         tensor = tensor.contiguous()
     return xxhash.xxh3_64_intdigest((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
 
 
-def _comparable(checksum: Any) -> Any:
-    return checksum.view(torch.int32).item() if isinstance(checksum, Tensor) else checksum
+def _device_checksum(tensor: Tensor) -> Tensor:
+    """Return a checksum that stays on the tensor's device, and that needs no wider copy of it.
+
+    The sum of the values alone misses a step of SGD on a softmax's weights, whose gradient adds up
+    to zero. The sum of the bits alone misses an even number of changed signs.
+    """
+    if tensor.is_complex():
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    tensor, integer = tensor.resolve_neg(), _INTEGERS[tensor.itemsize]
+    checksum = tensor.view(integer).sum(dtype=integer).long()
+    if tensor.is_floating_point():
+        total = tensor.sum(dtype=torch.float64 if tensor.itemsize == 8 else torch.float32)
+        checksum = checksum * 3 + total.view(_INTEGERS[total.itemsize])
+    return checksum

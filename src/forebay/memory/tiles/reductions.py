@@ -141,14 +141,17 @@ def topk(
     if not 0 < k <= columns_last(input, dim).shape[-1]:
         raise CannotTile
 
+    has_fillers = False
+
     def find(tile: Tensor) -> Sequence[Tensor]:
+        nonlocal has_fillers
         if tile.shape[1] < k:  # Every block must give as many, so a narrow one gives fillers.
-            filler = -math.inf if largest else math.inf
+            has_fillers, filler = True, -math.inf if largest else math.inf
             tile = torch.nn.functional.pad(tile, (0, k - tile.shape[1]), value=filler)
         return tile.topk(k, 1, largest)
 
     values, places = _search(tiler, input, dim, find)
-    if values.isinf().any():  # A filler may then have been chosen.
+    if has_fillers and values.isinf().any():  # A filler may then have been chosen.
         raise CannotTile
     return torch.return_types.topk((values, places))
 
