@@ -6,6 +6,7 @@ from typing import Any
 from transformers import DefaultDataCollator, default_data_collator
 
 from forebay.errors import UsageError
+from forebay.hf.devices import refuse_data_parallel
 from forebay.loader.loader import Loader
 from forebay.loader.view import LoaderView
 
@@ -57,6 +58,8 @@ def check_arguments(
         )
     if view.arguments["with_index"]:
         raise UsageError("A model takes no indices. Leave with_index= out of the loader.")
+    if view.rule.token_limit:  # It would average the GPUs' means, whatever their numbers of labels.
+        refuse_data_parallel(args, "weight a loss by its labels")
     if is_training:
         _check_order(args, view)
     size = "per_device_train_batch_size" if is_training else "per_device_eval_batch_size"

@@ -122,7 +122,8 @@ class EvaluationFeed:
         self._step = _Step({}, [], 0, None)
         self._indices: list[int] = []
         """The indices of all ranks' samples, in the order in which results are gathered."""
-        self._summed_loss = self._labels = 0.0
+        self._losses: list[tuple[Tensor, Tensor]] = []
+        """Each batch's loss and number of labels, which stay on their device until the end."""
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -161,17 +162,18 @@ class EvaluationFeed:
     def predict(self, predict: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """Call `Trainer`'s `prediction_step`, and note the loss."""
         inputs = self._step.inputs
-        labels = int(label_count(self._trainer, inputs)) if is_weighted(inputs) else 0
+        labels = label_count(self._trainer, inputs) if is_weighted(inputs) else None
         result = predict(*arguments, **options)
         self._is_loss_next = result[0] is not None
-        if labels and self._is_loss_next:
-            self._summed_loss += float(result[0]) * labels
-            self._labels += labels
+        if labels is not None and self._is_loss_next:
+            self._losses.append((result[0].detach().reshape(()), labels))
         return result
 
     def loss_by_labels(self) -> float | None:
         """The mean loss over all ranks' labels, if the batches are of tokens."""
-        summed, labels = np.sum(gather_object([(self._summed_loss, self._labels)]), axis=0)
+        columns = (torch.stack(column).tolist() for column in zip(*self._losses, strict=True))
+        pairs = [(loss * count, count) for loss, count in zip(*columns, strict=True) if count]
+        summed, labels = np.sum(gather_object([np.sum([(0.0, 0.0), *pairs], axis=0)]), axis=0)
         return float(summed / labels) if labels else None
 
     def order(self) -> Array | None:

@@ -155,8 +155,9 @@ class InputMaker:
         if x.shape != y.shape or x.is_floating_point() or y.is_floating_point():
             return False
         is_ignored = y == IGNORED
-        is_ahead = bool(((y[:, :-1] == x[:, 1:]) | is_ignored[:, :-1]).all())
-        is_level = bool(((y == x) | is_ignored).all())
+        ahead = ((y[:, :-1] == x[:, 1:]) | is_ignored[:, :-1]).all()
+        level = ((y == x) | is_ignored).all()
+        is_ahead, is_level = map(bool, torch.stack([ahead, level]).tolist())  # One wait for a GPU.
         return self._has_token_windows if is_ahead == is_level else is_ahead
 
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from forebay.hf.arguments import check_arguments
+from forebay.hf.devices import check_pool_device, refuse_data_parallel
 from forebay.hf.feeds import EvaluationFeed, TrainingFeed, draw_as_evaluations_do
 from forebay.hf.inputs import (
     InputMaker,
@@ -82,12 +83,21 @@ class Trainer(_Stock):  # type: ignore[misc]
             self.train_dataset = loader
         else:
             super().__init__(*arguments, **options)
+        if weights_of(self.model):
+            check_pool_device(
+                self.model, self.args.device
+            )  # If `Trainer` leaves the move for later.
+            refuse_data_parallel(self.args, "work on weights that are in a pool")
         if isinstance(loader, Loader):
             check_arguments(self, loader, self._given, is_training=True)
         evaluated = self.eval_dataset
         for each in evaluated.values() if isinstance(evaluated, dict) else [evaluated]:
             if isinstance(each, Loader):
                 check_arguments(self, each, self._given, is_training=False)
+
+    def _move_model_to_device(self, model: Any, device: torch.device) -> None:
+        check_pool_device(model, device)
+        super()._move_model_to_device(model, device)
 
     def _prepare_dataset(self, dataset: Any, *arguments: Any, **options: Any) -> Any:
         """TRL tokenizes its datasets here."""

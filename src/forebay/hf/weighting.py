@@ -46,8 +46,9 @@ def weighted_loss(
         loss, outputs = compute(inputs, total)
         loss = loss * (not isinstance(inputs, StandIn))
     else:
-        if not count:  # A mean over no label is NaN, whatever its weight.
-            inputs = type(inputs)(inputs, labels=inputs["labels"].clamp(min=0))
+        # A mean over no label is NaN, whatever its weight. An `if` would wait for a GPU.
+        labels = inputs["labels"]
+        inputs = type(inputs)(inputs, labels=labels.where(count > 0, labels.clamp(min=0)))
         loss, outputs = compute(inputs, None)
         ranks = trainer.args.world_size if trainer.args.average_tokens_across_devices else 1
         loss = loss * (count * ranks / total).to(loss.device)
