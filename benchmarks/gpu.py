@@ -1,10 +1,11 @@
-"""The GPU paths, on data that this makes itself. It needs 16 GB on the GPU, and torchvision."""
+"""The GPU paths, on made-up data. It needs 16 GB on the GPU, torchvision and transformers."""
 
 import contextlib
 import gc
 import os
 import statistics
 import time
+import warnings
 from functools import partial
 
 import harness
@@ -124,6 +125,87 @@ def weights():
     report("its loss's difference", abs(pooled[2] - loss), most=1e-4)
 
 
+def seconds_and_peak(run):
+    """The seconds of a call, and the most bytes that it adds on the GPU."""
+    gc.collect()
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    started, before = time.perf_counter(), torch.cuda.memory_allocated()
+    run()
+    torch.cuda.synchronize()
+    return time.perf_counter() - started, torch.cuda.max_memory_allocated() - before
+
+
+def disk():
+    """A CPU's pool reads and writes the same file with no bus in the way."""
+
+    def round_trip(device):
+        with fb.Pool("256MB", device=device, host_memory="400MB", spill_dir=WORK) as pool:
+            handles = [pool.put(torch.ones(16_000_000, device=device)) for _ in range(32)]
+            pool.plan(handles)
+            for handle in handles:
+                with handle.read():
+                    pass
+
+    def seconds(device):
+        with warnings.catch_warnings(action="ignore"):  # The shadow buffer is meant to fill.
+            return seconds_and_peak(partial(round_trip, device))[0]
+
+    WORK.mkdir(parents=True, exist_ok=True)
+    times = alternate({device: partial(seconds, device) for device in ("cpu", "cuda")}, 3)
+    report_ratio(
+        "2 GB to disk and back: a CPU pool's time over a GPU's", *times.values(), least=0.8
+    )
+
+
+def tiles():
+    head, x = torch.nn.Linear(1024, 50_000).cuda(), torch.randn(8192, 1024, device="cuda")
+    labels = torch.randint(50_000, (8192,), device="cuda")
+
+    def step(context):
+        with torch.autocast("cuda", torch.float16), context:
+            loss = torch.nn.functional.cross_entropy(head(x), labels)
+        loss.backward()
+
+    plain, ours = (
+        [seconds_and_peak(partial(step, context)) for _ in range(3)][-1]
+        for context in (contextlib.nullcontext(), fb.offload("1GB"))
+    )
+    report("logits in tiles: peak on the GPU, over the budget", ours[1] / 1e9, most=1)
+    report("times less memory than plain", plain[1] / ours[1])
+    report("step time at that, over plain", ours[0] / plain[0])
+
+
+def trainer():
+    import transformers
+
+    from forebay import hf
+
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(50_000, (32, 512))]
+    options = {"num_train_epochs": 1, "train_sampling_strategy": "sequential", "report_to": []}
+    options |= {"per_device_train_batch_size": 4, "save_strategy": "no", "disable_tqdm": True}
+    args, losses = transformers.TrainingArguments(str(WORK / "gpu-trainer"), **options), []
+    args._n_gpu = 1
+
+    def train(pool):
+        torch.manual_seed(0)
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config())
+        model.loss_type = "ForCausalLM"
+        if pool:
+            model = fb.offload_weights(model, pool)
+            run = hf.Trainer(model, args, train_dataset=fb.Loader(rows, 4, device="cuda"))
+        else:
+            run = transformers.Trainer(model, args, train_dataset=rows)
+        losses.append(run.train().training_loss)
+
+    stock = seconds_and_peak(partial(train, None))
+    with fb.Pool("1GB", device="cuda") as pool:
+        ours = seconds_and_peak(partial(train, pool))
+    report("GPT-2 under hf.Trainer: times less memory on the GPU", stock[1] / ours[1], least=3)
+    report("its time, over the stock Trainer's", ours[0] / stock[0])
+    report("its loss's difference", abs(losses[1] / losses[0] - 1), most=1e-3)
+
+
 def svm():
     random = np.random.default_rng(0)
     x = random.standard_normal((30_000, 20), np.float32)
@@ -141,4 +223,4 @@ def svm():
 
 if __name__ == "__main__":
     print(torch.cuda.get_device_name(), "with torch", torch.__version__)
-    harness.main(loader, offload, weights, svm)
+    harness.main(loader, offload, weights, disk, tiles, trainer, svm)
