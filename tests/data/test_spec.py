@@ -24,11 +24,7 @@ def test_each_value_lies_at_the_path_of_its_field(names, named, sample):
         assert value == number
 
 
-def test_only_a_pair_of_a_still_image_and_its_class_is_a_labelled_image():
+def test_the_label_is_the_field_that_says_so():
     image, label = Field("x", "", Role.IMAGE), Field("y", "", is_label=True)
-    assert Spec((image, label)).is_labelled_image
     assert Spec((image, label)).label is label
     assert Spec((image,)).label is None
-    assert not Spec((image, label), named=True).is_labelled_image
-    assert not Spec((image, Field("y", ""))).is_labelled_image
-    assert not Spec((Field("x", "", Role.IMAGE, timed=True), label)).is_labelled_image

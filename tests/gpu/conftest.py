@@ -19,7 +19,7 @@ class Copy:
 
     def __init__(self, target, source):
         self._tensors = target, source
-        target.view(-1).view(torch.uint8).fill_(0xFF)
+        target.as_strided([target.numel()], [1]).view(torch.uint8).fill_(0xFF)
         self.earlier = None
 
     def synchronize(self):

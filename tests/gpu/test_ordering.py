@@ -33,7 +33,7 @@ def test_batches_cross_as_uint8_from_pinned_memory_and_equal_the_hosts(packed, s
         expected = [batch for _ in range(2) for batch in loader]
     for ours, theirs in zip(found, expected, strict=True):
         assert all(map(np.array_equal, ours, theirs))
-    assert set(streams.uploaded) == {torch.uint8, torch.int64}
+    assert streams.uploaded.count(torch.uint8) >= len(found)
     assert not streams.faults
 
 

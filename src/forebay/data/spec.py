@@ -116,13 +116,6 @@ class Spec:
         kinds = {field.timed for field in self.fields if not field.is_label}
         return len(kinds) == 2 or any(field.tiled for field in self.fields)
 
-    @property
-    def is_labelled_image(self) -> bool:
-        """Whether a sample is a pair of an image and its class number."""
-        first, last = self.fields[0], self.fields[-1]
-        is_pair = self.paths == [(0,), (1,)]
-        return is_pair and first.role is Role.IMAGE and not first.timed and last.is_label
-
     @functools.cached_property
     def _keys(self) -> list[list[str]]:
         return [field.name.split(".") for field in self.fields]

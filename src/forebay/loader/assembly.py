@@ -19,6 +19,7 @@ from forebay.loader.forms import BatchForm, ComingBatch, FixedShape, Stacked, Va
 from forebay.loader.memory import Allocate, LoaderMemory, Scratch
 from forebay.loader.output import Output
 from forebay.loader.producers.protocol import BadSampleError, BatchChunk, Producer, Records, Worker
+from forebay.loader.producers.records import RecordProducer
 from forebay.loader.read_planner import ReadGroup
 from forebay.loader.sizing import Measured, with_waiting
 from forebay.media.images import BadMediaError
@@ -35,14 +36,14 @@ class BatchState:
     reported: Array
     repeated: Array
     """A mask of the rows that only pad the step."""
+    keys: Array
+    """The samples' random keys. Batch transforms such as MixUp use the first."""
     form: BatchForm
     arrays: list[Array]
     samples_left: int
     samples: dict[int, Any] = field(default_factory=dict)
     failures: dict[int, Exception] = field(default_factory=dict)
     """By row: a `BadSampleError`, or an error that cannot be skipped."""
-    key: Any = None
-    """The first sample's random key, which batch transforms such as MixUp use."""
     value: Any = None
     returned_indices: Any = None
     """The indices that `with_index` returns with the batch."""
@@ -90,6 +91,7 @@ class Assembler:
         self._varying = producer if isinstance(producer, VaryingProducer) else None
         self._capacities = [units * unit.nbytes for unit in producer.shapes]
         self._pads = bool(getattr(producer.plan, "padding", None))
+        self._templates = [producer.template] if isinstance(producer, RecordProducer) else []
         self._largest: dict[int, int] = {}
 
     def begin(self, number: int, coming: ComingBatch) -> BatchState:
@@ -101,7 +103,8 @@ class Assembler:
                 raise RuntimeError(f"A batch needs {array}, and {capacity} bytes were planned.")
             arrays.append(self.memory.take(array.shape, array.dtype, capacity))
         (indices, reported), repeated = np.empty((2, count), np.int64), np.zeros(count, bool)
-        return BatchState(number, indices, reported, repeated, form, arrays, count)
+        keys = np.empty(count, np.uint64)
+        return BatchState(number, indices, reported, repeated, keys, form, arrays, count)
 
     def fill(
         self,
@@ -120,8 +123,7 @@ class Assembler:
         for row in range(count if group.failures else 0):
             if problem := group.failure(task.in_group + row):
                 chunk.fail(row, problem)
-        if not task.row:
-            batch.key = task.keys[:1]
+        batch.keys[rows] = task.keys
         if wait_for_turn:
             self._fill_in_turn(chunk, wait_for_turn)
         else:
@@ -164,21 +166,30 @@ class Assembler:
         if not count:
             return
         arrays = batch.form.finish(arrays, batch.kept() if batch.failures else None)
-        batch.value = self._value(arrays, [by_row[row] for row in sorted(by_row)], count, batch.key)
+        samples = [by_row[row] for row in sorted(by_row)]
+        batch.value = self._value(arrays, samples, batch.keys[batch.kept()], batch.keys[:1])
+        fixed = sum(array.nbytes for array in arrays)
         if by_row:
-            fixed = sum(array.nbytes for array in arrays)
             stacked = batch_bytes(batch.value) - fixed - self.memory.needs.soft_labels
             self.memory.fit_whole_batch(with_waiting(fixed, max(stacked, 0)))
-        batch.value, batch.returned_indices = self._output.send(batch.value, batch.returned_indices)
+        sent = self._output.send(batch.value, batch.returned_indices, self.memory, fixed)
+        batch.value, batch.returned_indices = sent
 
-    def _value(self, arrays: list[Array], samples: list[Any], count: int, key: Array) -> Any:
+    def _value(self, arrays: list[Array], samples: list[Any], keys: Array, key: Array) -> Any:
+        """Join the samples that have these `keys`. Mixing draws from `key`."""
         producer, collate = self.producer, self._collate
         if collate and producer.store is None and not self._pads:
             return collate(self._output.on_host(samples) if producer.plan.entries else samples)
+        plan, samples, endings = producer.plan, samples or self._templates, None
+        if plan.leaves_endings and samples:
+            endings = self._output.endings.Endings(plan, samples, keys)
+            samples = endings.samples
         value = producer.batch(arrays, samples, self._allocator(arrays))
         if collate:
-            return collate(self._output.on_host([rows_of(value, row) for row in range(count)]))
-        return producer.plan.mix(value, key, len(producer.store.classes) if producer.store else 0)
+            return collate(self._output.on_host([rows_of(value, row) for row in range(len(keys))]))
+        classes = len(producer.store.classes) if producer.store else 0
+        value = plan.mix(value, key, classes, endings.mixes if endings else {})
+        return endings.finish(value) if endings else value
 
     def _allocator(self, arrays: list[Array]) -> Allocate:
         """Allocate the arrays in which one batch's samples are stacked, and reserve them first.
@@ -205,7 +216,8 @@ class Assembler:
             doubled = [np.concatenate([array, array]) for array in arrays]
             # A collate function may modify its samples, so each one is loaded again.
             twice = [*self._example()[2], *self._example()[2]]
-            one, two = self._value(arrays, samples, 1, key), self._value(doubled, twice, 2, key)
+            one = self._output.finished_on_host(self._value(arrays, samples, key, key))
+            two = self._output.finished_on_host(self._value(doubled, twice, key.repeat(2), key))
             self._empty = emptied(*(form.cut(value, [1])[0] for value in (one, two)))
         return self._empty
 

@@ -14,6 +14,7 @@ from forebay.transforms._entries import ListItem
 from forebay.transforms._floats import Unchanged
 from forebay.transforms._functions import Function
 from forebay.transforms._plan import Plan
+from forebay.transforms._unscaled import UnscaledSample
 
 _MEASURED_SAMPLES, _MEASURED_STEPS = 100_000, 512
 
@@ -73,6 +74,8 @@ def _describe_batch(setup: LoaderSetup) -> str:
     first = next(iter(setup.producer.shapes), None)
     sides = "×".join(map(str, first.shape)) if first else ""
     shape = f" of {sides} {np.dtype(first.dtype)}" if first and sides else ""
+    if shape and isinstance(getattr(setup.producer, "template", None), UnscaledSample):
+        shape += ", scaled on the device"
     return f"{count(batching.batch_size, 'sample')}{shape}"
 
 

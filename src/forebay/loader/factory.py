@@ -33,7 +33,9 @@ def make_producer(
     processes: int,
     rule: BatchRule,
 ) -> Producer:
-    """`native` is the dataset if it is forebay's. `output` may take over final normalisation."""
+    """`native` is the dataset if it is forebay's."""
+    if output.streams and plan.entries and not collate:  # `collate` must get finished samples.
+        plan = Plan(plan.entries, plan.spec, leaves_endings=True)
     if native is None:
         return DatasetProducer(dataset, plan, collates=not collate, processes=processes)
     store = native._store
@@ -43,10 +45,6 @@ def make_producer(
         return TokenProducer(store, plan, rule)
     if (rows := as_rows(store)) and not plan.entries:
         return RowProducer(rows, plan)
-    is_for_gpu = output.streams and not collate and store.spec.is_labelled_image
-    if is_for_gpu and (split := plan.without_scaling()):
-        plan, scaling = split
-        output.normalise_on_device(scaling)
     return RecordProducer(store, plan)
 
 
@@ -66,14 +64,15 @@ def job_for_processes(
     from forebay.loader.processes.child import ProcessJob
 
     if native is None:
-        job = ProcessJob(dataset, plan.entries, plan.spec, bool(collate))
+        job = ProcessJob(dataset, plan.entries, plan.spec, bool(collate), plan.leaves_endings)
         return job, functools.partial(describe_item, dataset)
     if not plan.has_functions:
         raise UsageError(
             "processes= has nothing to run: this data and these transforms are forebay's own, and "
             "run on threads without the GIL. Leave it out."
         )
-    return ProcessJob(None, plan.entries, plan.spec, False), native._store.describe_sample
+    job = ProcessJob(None, plan.entries, plan.spec, False, plan.leaves_endings)
+    return job, native._store.describe_sample
 
 
 def added_fields(spec: Spec | None) -> list[str]:

@@ -1,6 +1,8 @@
 """The memory that a loader holds: its batches, scratch for decoding, and what it reads ahead."""
 
+import functools
 import math
+import mmap
 import threading
 from collections import deque
 from collections.abc import Callable
@@ -13,7 +15,15 @@ from numpy.typing import DTypeLike
 from forebay._system.arrays import Array, Bytes, allocate, return_freed_thread_memory
 from forebay._system.sizes import KIB, MIB
 from forebay.errors import BudgetError
-from forebay.loader.sizing import Buffers, LoaderNeeds, Measured, least_budget, plan_memory
+from forebay.loader.sizing import (
+    Buffers,
+    LoaderNeeds,
+    Measured,
+    least_budget,
+    plan_memory,
+    staging_bytes,
+    with_waiting,
+)
 from forebay.memory.blocks import Blocks
 from forebay.memory.budget import Reservation, unreserved
 from forebay.memory.turns import Turns
@@ -31,7 +41,10 @@ class LoaderMemory:
     """
 
     def __init__(self, reservation: Reservation, needs: LoaderNeeds, pin: Any) -> None:
-        self._reservation, self._blocks, self._lock = reservation, Blocks(pin), threading.RLock()
+        self._reservation, self._lock = reservation, threading.RLock()
+        self._pinned: dict[int, int] = {}
+        pin = pin and functools.partial(_pin_and_note, pin, self._pinned)
+        self._blocks, self._staging, self._staging_bytes = Blocks(pin), Blocks(pin), 0
         self._buffers: Buffers | None = None
         self._expected_batch, self._has_measured_batch, self._is_closed = 0, False, False
         self._reserve(needs)
@@ -74,8 +87,12 @@ class LoaderMemory:
         if plan is None or not self._reservation.try_grow(plan.nbytes - reserved):
             return False
         self.plan, self._buffers = plan, plan.buffers
-        self._blocks.trim(plan.batches * plan.batch)
+        self._limit_free_blocks()
         return True
+
+    def _limit_free_blocks(self) -> None:
+        self._blocks.trim(self.plan.batches * (self.plan.batch - self._staging_bytes))
+        self._staging.trim(self.plan.batches * self._staging_bytes)
 
     def _refusal(self, needs: LoaderNeeds) -> BudgetError:
         """The error that names the least budget, with guesses for what is not yet measured."""
@@ -97,9 +114,42 @@ class LoaderMemory:
         block, _ = self._blocks.take(max(nbytes, capacity), math.inf)
         return block[:nbytes].view(dtype).reshape(shape)
 
+    def is_pinned(self, address: int) -> bool:
+        return any(start <= address < stop for start, stop in self._pinned.copy().items())
+
+    def take_staging(self, nbytes: int, fixed: int) -> Bytes | None:
+        """Pinned room for a copy of a batch's other arrays, or `None` if they are too small.
+
+        All such blocks have one size, which seldom grows, so that few are ever pinned.
+        """
+        if nbytes < _SMALLEST_BLOCK:
+            return None
+        with self._lock:
+            capacity = self._staging_bytes
+            if nbytes > capacity and not self._is_closed:
+                capacity = staging_bytes(nbytes, capacity)
+                self._staging.trim(0)
+                self.fit(Measured(batch=with_waiting(fixed, nbytes) + capacity))
+                self._staging_bytes = capacity
+                self._limit_free_blocks()
+        return self._staging.take(max(capacity, nbytes))[0][:nbytes]
+
     def close(self) -> None:
         self._is_closed = True
         self._blocks.trim(0)
+        self._staging.trim(0)
+
+
+def _pin_and_note(pin: Any, pinned: dict[int, int], pages: mmap.mmap) -> Callable[[], None]:
+    """Pin pages, and keep their first address and their end in `pinned` until that is undone."""
+    start, unpin = np.frombuffer(pages, np.uint8).ctypes.data, pin(pages)
+    pinned[start] = start + len(pages)
+
+    def undo() -> None:
+        del pinned[start]
+        unpin()
+
+    return undo
 
 
 class Scratch:

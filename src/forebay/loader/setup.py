@@ -207,7 +207,7 @@ class LoaderSetup:
         if self._processes:
             collate = self._arguments["collate"]
             self._processes.set_job(
-                *job_for_processes(self.dataset, self.native, self.plan, collate)
+                *job_for_processes(self.dataset, self.native, self.producer.plan, collate)
             )
 
     def discards_after_draws(self, states: dict[str, Any]) -> bool:

@@ -163,6 +163,11 @@ def with_waiting(fixed: int, stacked: int) -> int:
     return fixed + stacked + stacked // 2
 
 
+def staging_bytes(nbytes: int, before: int) -> int:
+    """The size of the pinned blocks for `nbytes`, with room to spare if they grew from `before`."""
+    return round_up(nbytes + (nbytes // 4 if before else 0), PAGE)
+
+
 def plan_memory(
     needs: LoaderNeeds, budget: int, buffers: Buffers | None = None
 ) -> MemoryPlan | None:

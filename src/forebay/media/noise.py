@@ -15,19 +15,20 @@ from forebay._system.jit import inline, kernel
 from forebay.media.colour import put, white
 
 BLOCK = 1024
-_LOG_2 = np.float32(math.log(2))
+FACTORS = 0x9E3779B9, 0x85EBCA6B, 0xC2B2AE35
+LOG_2 = np.float32(math.log(2))
 # Abramowitz and Stegun's 26.2.23, which is within 0.00045.
-_NUMERATOR = tuple(map(np.float32, (2.515517, 0.802853, 0.010328)))
-_DENOMINATOR = tuple(map(np.float32, (1, 1.432788, 0.189269, 0.001308)))
-_ATANH = tuple(np.float32(2 / power) for power in (1, 3, 5, 7))
+NUMERATOR = tuple(map(np.float32, (2.515517, 0.802853, 0.010328)))
+DENOMINATOR = tuple(map(np.float32, (1, 1.432788, 0.189269, 0.001308)))
+ATANH = tuple(np.float32(2 / power) for power in (1, 3, 5, 7))
 
 
 @inline
 def random_bits(low: np.uint32, high: np.uint32, count: int) -> np.uint32:
     """MurmurHash3's finalizer. `high` keeps two keys' streams from being shifted copies."""
-    bits = np.uint32(low + np.uint32(count) * np.uint32(0x9E3779B9))
-    bits = np.uint32((bits ^ bits >> np.uint32(16)) * np.uint32(0x85EBCA6B))
-    bits = np.uint32((bits ^ bits >> np.uint32(13) ^ high) * np.uint32(0xC2B2AE35))
+    bits = np.uint32(low + np.uint32(count) * np.uint32(FACTORS[0]))
+    bits = np.uint32((bits ^ bits >> np.uint32(16)) * np.uint32(FACTORS[1]))
+    bits = np.uint32((bits ^ bits >> np.uint32(13) ^ high) * np.uint32(FACTORS[2]))
     return np.uint32(bits ^ bits >> np.uint32(16))
 
 
@@ -37,8 +38,8 @@ def _log(value: np.float32) -> np.float32:
     mantissa = np.int32(bits & 0x7FFFFF | 0x3F800000).view(np.float32)
     ratio = (mantissa - np.float32(1)) / (mantissa + np.float32(1))
     square = ratio * ratio
-    series = _ATANH[0] + square * (_ATANH[1] + square * (_ATANH[2] + square * _ATANH[3]))
-    return np.float32(np.int32((bits >> 23) - 127)) * _LOG_2 + ratio * series
+    series = ATANH[0] + square * (ATANH[1] + square * (ATANH[2] + square * ATANH[3]))
+    return np.float32(np.int32((bits >> 23) - 127)) * LOG_2 + ratio * series
 
 
 @inline
@@ -50,9 +51,9 @@ def _log_of_tail(bits: np.uint32) -> np.float32:
 @inline
 def _quantile(log_of_tail: np.float32, bits: np.uint32) -> np.float32:
     root = np.sqrt(np.float32(-2) * log_of_tail)
-    numerator = _NUMERATOR[0] + root * (_NUMERATOR[1] + root * _NUMERATOR[2])
-    denominator = _DENOMINATOR[0] + root * (
-        _DENOMINATOR[1] + root * (_DENOMINATOR[2] + root * _DENOMINATOR[3])
+    numerator = NUMERATOR[0] + root * (NUMERATOR[1] + root * NUMERATOR[2])
+    denominator = DENOMINATOR[0] + root * (
+        DENOMINATOR[1] + root * (DENOMINATOR[2] + root * DENOMINATOR[3])
     )
     size = root - numerator / denominator
     return -size if bits & np.uint32(1) else size  # type: ignore[no-any-return]

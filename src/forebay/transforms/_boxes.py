@@ -29,6 +29,8 @@ class SanitizeBoundingBoxes(Step):
     min_area: float = 1.0
     labels_getter: Any = "default"
 
+    _leaves_pixels = True
+
     def __post_init__(self) -> None:
         for name in ("min_size", "min_area"):
             settle(self, **{name: real(title(self, name), getattr(self, name), 1)})

@@ -23,7 +23,7 @@ from forebay.transforms._sample import (
 class Chain:
     """The transforms of one view. `head` is the run before the first function, and may be empty."""
 
-    def __init__(self, entries: Sequence[ListItem]) -> None:
+    def __init__(self, entries: Sequence[ListItem], leaves_ending: bool = False) -> None:
         self.entries = entries
         self.clip: ListItem | None = None
         first: list[ListItem] = []
@@ -48,6 +48,9 @@ class Chain:
                 runs.append([entry])
         self.head = Fused(first)
         self.tail = [Fused(run) if isinstance(run, list) else run for run in runs[1:]]
+        last = [self.head, *self.tail][-1]
+        self.last = last if leaves_ending and isinstance(last, Fused) else Fused([])
+        """The run whose `ending` is left for a GPU. It is empty if there is no such run."""
         forks = (run for run in runs if isinstance(run, ListItem))
         self._branches = {fork.number: list(map(Chain, fork.lists)) for fork in forks}
 
@@ -66,7 +69,7 @@ class Chain:
         """Run what follows the head. `key` is an array of the sample's one key."""
         for part in self.tail:
             if isinstance(part, Fused):
-                apply_fused(part, sample, key)
+                apply_fused(part, sample, key, leaves_ending=part is self.last)
             elif isinstance(part.step, Function):
                 part.step.apply(sample, derive(key, part.number))
             else:
@@ -82,7 +85,7 @@ class Chain:
             self.clip.step._check(frames)
             sample.take_frames(cast(Array, self.frames(np.array([frames]), key))[0])
         if self.head.entries:
-            apply_fused(self.head, sample, key)
+            apply_fused(self.head, sample, key, leaves_ending=self.head is self.last)
         return sample
 
 

@@ -23,8 +23,11 @@ from forebay.transforms._sample import Sample, at_path
 from forebay.transforms._unmarked import refuse_unmarked_flow
 
 
-def apply_fused(run: Fused, sample: Sample, key: Array) -> None:
-    """Transform the sample in place. `key` is an array of its one key."""
+def apply_fused(run: Fused, sample: Sample, key: Array, *, leaves_ending: bool = False) -> None:
+    """Transform the sample in place. `key` is an array of its one key.
+
+    With `leaves_ending`, images of uint8 stay so, and the sample lists them as `unscaled`.
+    """
     originals = (entry.original for entry in run.entries if entry.original)
     is_usual = all(each.adapter.suits_sample(each.function, sample) for each in originals)
     if run.active and is_usual:
@@ -46,6 +49,10 @@ def apply_fused(run: Fused, sample: Sample, key: Array) -> None:
     rows = {p: [laid_out(sample.values[p])] for p in fields if fields[p].role.has_points}
     images = sample.paths(Role.IMAGE)
     image_type = type_of(_as_given(sample, images[0]) if images else None)
+    if leaves_ending and all(pixels[p].ndim == 3 + fields[p].timed for p in images):
+        formats = {p: (fields[p], pixels[p].shape[-3], pixels[p].dtype) for p in images}
+        sample.unscaled = run.unscaled(formats)
+        run = run.without_ending if sample.unscaled else run
     draws = DrawnViews([run], fields, key, sizes, rows, image_type)
     draws.check(0)
     if moving := next((entry for entry in run.active if entry.step._moves), None):

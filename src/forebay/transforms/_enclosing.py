@@ -14,6 +14,7 @@ class Closing(Step):
     """The last step, which also changes each sample once its run of transforms is over."""
 
     _shown_as = ""
+    _leaves_pixels = True
 
     @property
     def _leaves_pixel_units(self) -> bool:

@@ -16,7 +16,7 @@ from forebay.transforms._boxes import SanitizeBoundingBoxes
 from forebay.transforms._choices import RandomApply, RandomChoice, choose
 from forebay.transforms._clips import Clip, StackFrames
 from forebay.transforms._draw import Draw
-from forebay.transforms._floats import ToDtype, Unchanged
+from forebay.transforms._floats import Scaling, ToDtype, Unchanged
 from forebay.transforms._functions import Function, OnPIL, Pasted, PillowFunction
 from forebay.transforms._mixing import BatchStep
 from forebay.transforms._pasted.adapter import NO_LIBRARY, Adapter
@@ -95,6 +95,10 @@ class Branches(Step):
                 "rest.\nPut ToTensor and Normalize after it, and keep three channels within it."
             )
         return results.pop() if len(results) == 1 else results.pop()._replace(size=None)
+
+    def _for_device(self) -> tuple[Step | None, Step | None]:
+        is_for_device = not any(s._for_device()[0] or isinstance(s, Scaling) for s in self.steps)
+        return (None, self) if is_for_device else (self, None)
 
     @property
     def _moves(self) -> bool:

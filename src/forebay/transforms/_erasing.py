@@ -74,6 +74,9 @@ class RandomErasing(Step):
         values = tuple(real(title(self, "value"), value) for value in given)
         settle(self, value=values if len(values) > 1 else values[0])
 
+    def _for_device(self) -> tuple[None, Step]:
+        return None, self
+
     def _draw(self, draw: Draw) -> None:
         value = self.value if isinstance(self.value, Sequence) else (self.value,)
         erase(draw.sometimes(self.p), self, self.scale, self.ratio, value)

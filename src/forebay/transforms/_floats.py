@@ -31,6 +31,9 @@ class Scaling(Step):
     def _result(self, shape: Shape) -> Shape:
         return shape._replace(floats=True)
 
+    def _for_device(self) -> tuple[None, Step]:
+        return None, self
+
     def _draw(self, draw: Draw) -> None:
         draw.pixels(
             self,

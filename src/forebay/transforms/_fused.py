@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from forebay.transforms._dialects import adapted
 from forebay.transforms._draw import Draw, OperationList
 from forebay.transforms._enclosing import Closing
 from forebay.transforms._entries import ListItem
-from forebay.transforms._floats import Normalize, ToDtype, ToTensor, Unchanged
+from forebay.transforms._floats import Normalize, Scaling, ToDtype, ToTensor, Unchanged
 from forebay.transforms._pasted.tv_tensors import ImageType
 from forebay.transforms._sample import Sample
 from forebay.transforms._step import Shape, settle
@@ -53,6 +54,55 @@ class Fused:
             if not isinstance(entry.step, StackFrames | Unchanged):
                 self.active.append(entry)
         self._adapted: dict[ImageType, Fused] = {}
+        self._is_without_ending = False
+
+    @functools.cached_property
+    def _split(self) -> tuple[list[ListItem], list[ListItem]]:
+        """The active entries for the host, and those that a GPU can run if the images are uint8."""
+        ending: list[ListItem] = []
+        beside: list[ListItem] = []
+        for at, entry in reversed(list(enumerate(self.active))):
+            if entry.step._leaves_pixels:
+                beside.insert(0, entry)
+                continue
+            on_host, on_device = entry.step._for_device()
+            if on_device is None:
+                break
+            ending.insert(0, dataclasses.replace(entry, step=on_device))
+            before = self.active[:at] + [dataclasses.replace(entry, step=on_host)] * bool(on_host)
+            gets_floats = Fused(before).result(Shape(3, None, False)).floats
+            if isinstance(on_device, Scaling) and not gets_floats:
+                return before + beside, ending
+            if on_host:
+                break
+        return self.active, []
+
+    @functools.cached_property
+    def ending(self) -> "Fused":
+        """The scaling of uint8, if only scaling and erasing follow it, and all of those."""
+        return Fused(self._split[1])
+
+    @functools.cached_property
+    def without_ending(self) -> "Fused":
+        """The same run, which leaves images as uint8 and still does all else to a sample."""
+        run = Fused(self.entries)
+        run.active, run._is_without_ending = self._split[0], True
+        return run
+
+    def unscaled(
+        self, images: Mapping[Path, tuple[Field, int, Any]]
+    ) -> tuple[tuple[Path, int], ...]:
+        """Each image's channels after `without_ending`, or nothing if the ending cannot be left.
+
+        `images` has the field, the channels and the dtype of each image of a sample.
+        """
+        are_bytes = all(np.uint8 == dtype and not f.is_raster for f, _, dtype in images.values())
+        if not (are_bytes and self.ending.active):
+            return ()
+        return tuple(
+            (path, self.result(Shape(channels, None, False)).channels)
+            for path, (_, channels, _) in images.items()
+        )
 
     def __str__(self) -> str:
         """Transforms that move pixels together are joined with a plus."""
@@ -68,7 +118,8 @@ class Fused:
     def for_type(self, image_type: ImageType) -> "Fused":
         """The same run, in which translations match their originals on this type of image."""
         if image_type not in self._adapted:
-            self._adapted[image_type] = Fused(adapted(self.entries, image_type))
+            run = Fused(adapted(self.entries, image_type))
+            self._adapted[image_type] = run.without_ending if self._is_without_ending else run
         return self._adapted[image_type]
 
     def draw(

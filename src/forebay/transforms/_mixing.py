@@ -9,6 +9,7 @@ import numpy as np
 from forebay._system.arrays import Array
 from forebay._system.options import check_int, real
 from forebay.data.inference import label_name
+from forebay.data.spec import Path
 from forebay.errors import DataError, UsageError
 from forebay.media.mixing import blend
 from forebay.transforms._forms import as_tensors
@@ -25,6 +26,12 @@ class Mix(NamedTuple):
     boxes: Array
     """The top, left, bottom and right that it takes from its partner. Those with -1 are blended."""
 
+    @property
+    def blends(self) -> Array:
+        """A mask of the rows that are blended."""
+        chosen: Array = (self.boxes[:, 0] < 0) & (self.shares != 1)
+        return chosen
+
 
 class BatchStep:
     """A transform that mixes a whole batch."""
@@ -38,11 +45,21 @@ class BatchStep:
     def _smoothed(self, labels: Array) -> Array:
         return labels
 
-    def _apply(self, batch: Any, classes: int, rng: np.random.Generator | None) -> Any:
-        """Mix the batch's images in place. With no `rng`, only convert its labels to soft ones."""
+    def _apply(
+        self,
+        batch: Any,
+        classes: int,
+        rng: np.random.Generator | None,
+        later: Mapping[Path, list[Mix]],
+    ) -> Any:
+        """Mix the batch's images in place. With no `rng`, only convert its labels to soft ones.
+
+        The images at the paths in `later` stay as they are, and their lists get the `Mix`.
+        """
         values = dict(leaves(batch))
         path = self._labels_path(batch, values)
-        images = [value for value in values.values() if getattr(value, "ndim", 0) >= 4]
+        by_path = {at: value for at, value in values.items() if getattr(value, "ndim", 0) >= 4}
+        images = list(by_path.values())
         if not images or any(not isinstance(image, np.ndarray) for image in images):
             raise UsageError(
                 f"{self._name} needs images of one size, in a dtype that numpy has.\n"
@@ -55,8 +72,11 @@ class BatchStep:
         if rng is None:
             return replaced(batch, {path: labels})
         mix = self._mix(len(labels), images[0].shape[-2:], rng)
-        for image in images:
-            self._mix_images(image, mix)
+        for at, image in by_path.items():
+            if at in later:
+                later[at].append(mix)
+            else:
+                self._mix_images(image, mix)
         shares = mix.shares.astype(np.float32)[:, None]
         others = labels[mix.partners]
         others *= 1 - shares  # In place, since the memory plan counts two copies of the labels.
@@ -103,7 +123,7 @@ class BatchStep:
         return (labels[:, None] == np.arange(classes)).astype(np.float32)  # type: ignore[no-any-return]
 
     def _mix_images(self, images: Array, mix: Mix) -> None:
-        blends = (mix.boxes[:, 0] < 0) & (mix.shares != 1)
+        blends = mix.blends
         patches = []
         for row in np.flatnonzero(mix.boxes[:, 0] >= 0)[::-1].tolist():
             partner, (top, left, bottom, right) = mix.partners[row], mix.boxes[row].tolist()

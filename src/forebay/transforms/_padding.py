@@ -99,8 +99,8 @@ class PixelMask:
     size: tuple[int, ...]
     multiple: int
 
-    def to_pad(self) -> ToPad:
-        return ToPad(np.broadcast_to(np.int64(1), self.size), self.multiple)
+    def to_pad(self, dtype: type = np.int64) -> ToPad:
+        return ToPad(np.broadcast_to(dtype(1), self.size), self.multiple)
 
 
 def named_mask_fill(steps: Iterable[Any]) -> float | None:

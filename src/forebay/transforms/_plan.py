@@ -23,12 +23,11 @@ from forebay.transforms._chain import Chain, chosen_branch
 from forebay.transforms._clips import Clip, StackFrames
 from forebay.transforms._entries import ListItem, flatten, for_pixels, for_rgb_bytes
 from forebay.transforms._expansion import expanded
-from forebay.transforms._floats import Normalize, Scaling
 from forebay.transforms._forms import as_numpy, size_of, tuple_like
 from forebay.transforms._functions import Function
 from forebay.transforms._fused import Fused
 from forebay.transforms._mirroring import Mirrored, swap_sides
-from forebay.transforms._mixing import BatchStep
+from forebay.transforms._mixing import BatchStep, Mix
 from forebay.transforms._padding import PadBatch, mark_for_padding, named_mask_fill
 from forebay.transforms._sample import (
     InBatch,
@@ -42,6 +41,7 @@ from forebay.transforms._sample import (
 from forebay.transforms._settings import settings, settings_pattern
 from forebay.transforms._step import Shape
 from forebay.transforms._unmarked import of_size
+from forebay.transforms._unscaled import UnscaledImage, UnscaledSample
 from forebay.transforms._views import TenCrop, UniformClips, Views
 
 # No transform of a list has this number, so a list draws the same with buckets as without.
@@ -49,10 +49,15 @@ _BUCKET_NUMBER = (1 << 31) - 1
 
 
 class Plan:
-    """A compiled transform list. `spec` describes the samples, if they come from a store."""
+    """A compiled transform list. `spec` describes the samples, if they come from a store.
 
-    def __init__(self, entries: list[ListItem], spec: Spec | None) -> None:
-        self.entries, self.spec = entries, spec
+    A plan that `leaves_endings` for a GPU may give an `UnscaledSample` in place of a sample.
+    """
+
+    def __init__(
+        self, entries: list[ListItem], spec: Spec | None, leaves_endings: bool = False
+    ) -> None:
+        self.entries, self.spec, self.leaves_endings = entries, spec, leaves_endings
         self.buckets: BucketSizes = next(
             (entry.step.buckets for entry in entries if isinstance(entry.step, CropToBucket)), ()
         )
@@ -68,8 +73,10 @@ class Plan:
         """For each item of the result, the chains along its axis of views, or its one chain."""
         for steps in _lists_of(entries, views[0]) if views else [entries]:
             first = len(self.chains)
-            self.chains += map(Chain, _stacked(steps))
             has_axis = any(isinstance(entry.step, TenCrop | UniformClips) for entry in steps)
+            # Views along an axis share a dtype, and a function may give each of them another.
+            may_differ = has_axis and any(entry.holds(Function) for entry in steps)
+            self.chains += (Chain(s, leaves_endings and not may_differ) for s in _stacked(steps))
             self.outputs.append(slice(first, len(self.chains)) if has_axis else first)
         has_more = views or self.mixing or self.padding or self.chains[0].tail
         self._is_one_run = self.outputs == [0] and not has_more
@@ -175,21 +182,6 @@ class Plan:
                 total += self.padding.guess(shape.size or (0, 0), nbytes(shape))
         return total, most
 
-    def without_scaling(self) -> tuple["Plan", Array] | None:
-        """Split off a final scaling of uint8 RGB, if any: the rest, and the 2×3 means and stds."""
-        head = self.chains[0].head
-        if not (self._is_one_run and head.active):
-            return None
-        *before, last = head.active
-        shape = Fused(before).result(Shape(3, next(iter(self.buckets), None), False))
-        if not isinstance(last.step, Scaling) or shape.floats or shape.size is None:
-            return None
-        if shape.channels != 3 or len(pairs := last.step._pairs) not in (1, 3):
-            return None
-        if isinstance(last.step, Normalize):
-            last.step._check_unit_range()
-        return Plan(before, self.spec), np.broadcast_to(pairs, (3, 2)).T.astype(np.float32)
-
     def apply(
         self, tree: Any, key: Array, reserve: Reserve | None = None, *, keeps_wrappers: bool = False
     ) -> Any:
@@ -212,7 +204,19 @@ class Plan:
         views = [chain.finish(view, key) for chain, view in zip(self.chains, views, strict=True)]
         if self.mixing and _cannot_be_mixed(views[0]):
             raise UsageError(f"{self.mixing[0].name} cannot mix masks, boxes or keypoints.")
-        return self.arrange([self._item(views, at) for at in self.outputs], views)
+        sample = self.arrange([self._item(views, at) for at in self.outputs], views)
+        images = self.unscaled_images(views) if self.leaves_endings else ()
+        return UnscaledSample(sample, images) if images else sample
+
+    def unscaled_images(self, views: list[Sample]) -> tuple[UnscaledImage, ...]:
+        """The views' unscaled images, with the paths that `arrange` gives them."""
+        images, depth = [], 0 if _stays_whole(views[0]) else 1
+        for number, at in enumerate(self.outputs):
+            first, count = (at, 1) if isinstance(at, int) else (at.start, at.stop - at.start)
+            for path, channels in views[first].unscaled:
+                arranged = (*path[:depth], number, *path[depth:]) if self.is_tuple else path
+                images.append(UnscaledImage(arranged, first, channels, count))
+        return tuple(images)
 
     def _item(self, views: list[Sample], at: slice | int) -> Any:
         """The result of one view, or those of several along an axis."""
@@ -250,7 +254,7 @@ class Plan:
             ragged = {path: array[kept] for path, array in ragged.items()}
         return values | ragged
 
-    def mix(self, batch: Any, key: Array, classes: int) -> Any:
+    def mix(self, batch: Any, key: Array, classes: int, later: Mapping[Path, list[Mix]]) -> Any:
         """Run the transforms for batches, with the key of the batch's first sample."""
         coming, given = [(entry, key) for entry in self.mixing], batch
         while coming:
@@ -260,21 +264,27 @@ class Plan:
                 branch = entry.lists[chosen_branch(entry, subkey)]
                 coming[:0] = [(inner, subkey) for inner in branch]
             else:
-                batch = entry.step._apply(batch, classes, np.random.default_rng(int(subkey[0])))
+                rng = np.random.default_rng(int(subkey[0]))
+                batch = entry.step._apply(batch, classes, rng, later)
         if self.mixing and batch is given:
             first = next(e.step for e in self.all_entries() if isinstance(e.step, BatchStep))
-            return first._apply(batch, classes, None)
+            return first._apply(batch, classes, None, later)
         return batch
 
     def arrange(self, items: list[Any], views: list[Sample]) -> Any:
         """Combine views as a tuple of dicts, or else as a tuple in place of each moved item."""
         if not self.is_tuple:
             return items[0]
-        if isinstance(views[0].tree, Mapping) or () in views[0].fields:
+        if _stays_whole(views[0]):
             return tuple(items)
         moved = {path[0] for v in views for path in (*v.fields, *v.sanitized, *v.followers)}
         parts = enumerate(zip(*items, strict=True))
         return tuple_like(items[0], [part if at in moved else part[0] for at, part in parts])
+
+
+def _stays_whole(view: Sample) -> bool:
+    """Whether each view is an item of the result, and not a part of each item that moves."""
+    return isinstance(view.tree, Mapping) or () in view.fields
 
 
 def _cannot_be_mixed(sample: Sample) -> bool:

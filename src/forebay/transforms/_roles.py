@@ -166,6 +166,12 @@ def _after(source: PixelSource, operation: Operation, call: _KernelCall) -> Pixe
     return replace(source, channels=call.channels, value_bytes=call.value_bytes, interleaved=False)
 
 
+def check_pixel_changes(operations: Sequence[Pixels], source: PixelSource) -> None:
+    """Raise what `assemble` would, for pixel kernels that something else carries out."""
+    for operation in operations:
+        source = _after(source, operation, _change_pixels(operation, source, source.frames[0]))
+
+
 def assemble(views: Sequence[OperationList], source: PixelSource) -> Program:
     """The calls that carry out each view's operations, in the order of the samples."""
     count = len(views[0].flags)

@@ -115,6 +115,8 @@ class Sample:
     """The unmarked values that have been changed to follow the image, and so differ among views."""
     is_volume: bool = False
     """Whether the unmarked array has three axes of space, which stay in their order."""
+    unscaled: tuple[tuple[Path, int], ...] = ()
+    """The images whose scaling is left for a GPU, each with the channels of a frame."""
 
     @classmethod
     def of(cls, tree: Any, *, needs_image: bool = True) -> Self:

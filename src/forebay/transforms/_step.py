@@ -35,6 +35,8 @@ class Step:
     """Whether it starts by giving all pictures of a sample one size."""
     _changes_rasters = False
     """Whether its pixel kernels apply to a raster that is the sample's image."""
+    _leaves_pixels = False
+    """Whether it changes only boxes, keypoints and their labels."""
 
     def _draw(self, draw: Draw) -> None:
         """Draw each sample's parameters, and ask `draw` for crops, warps or pixel kernels."""
@@ -43,6 +45,10 @@ class Step:
     def _result(self, shape: Shape) -> Shape:
         """Return the shape of every sample after the transform, given the shape before it."""
         return shape
+
+    def _for_device(self) -> "tuple[Step | None, Step | None]":
+        """Split the transform into what the host must run, and what a GPU can run after that."""
+        return self, None
 
     @property
     def _needs_rgb_bytes(self) -> bool:

@@ -63,6 +63,7 @@ class ProcessJob:
     entries: list[ListItem]
     spec: Spec | None
     keeps_wrappers: bool
+    leaves_endings: bool = False
     variables: ModuleValues = field(default_factory=module_values)
 
 
@@ -180,7 +181,7 @@ class _Runner:
 
     def _take_job(self, job: ProcessJob, generators: list[Any]) -> None:
         set_module_values(job.variables)
-        self._job, self._plan = job, Plan(job.entries, job.spec)
+        self._job, self._plan = job, Plan(job.entries, job.spec, job.leaves_endings)
         # Generators that were seeded alike, as for an image and its mask, stay alike.
         self._generators = [(rng, _state_number(rng)) for rng in generators]
 

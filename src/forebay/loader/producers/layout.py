@@ -31,6 +31,7 @@ from forebay.transforms._plan import Plan
 from forebay.transforms._sample import InBatch, Sample
 from forebay.transforms._step import Shape
 from forebay.transforms._unmarked import has_size
+from forebay.transforms._unscaled import UnscaledImage, UnscaledSample
 
 USUAL_SIZE = 512, 512
 
@@ -76,7 +77,6 @@ class BatchLayout:
 
     def __init__(self, store: Store, plan: Plan) -> None:
         self._store, self.plan = store, plan
-        self.heads = [chain.head for chain in plan.chains]
         self.has_tail = any(chain.tail for chain in plan.chains)
         spec = store.spec
         self.fields = list(zip(spec.paths, spec.fields, store.codecs, strict=True))
@@ -91,6 +91,16 @@ class BatchLayout:
             PixelField(path, field, cast(PixelCodec, codec))
             for path, field, codec in ordered
             if field.role.has_pixels and not self.plain_image
+        ]
+        images = {
+            p.path: (p.field, p.codec.channels, p.codec.dtype)
+            for p in self.pictures
+            if p.field.role is Role.IMAGE
+        }
+        self._unscaled = [c.head.unscaled(images) if c.head is c.last else () for c in plan.chains]
+        self.heads = [
+            chain.head.without_ending if unscaled else chain.head
+            for chain, unscaled in zip(plan.chains, self._unscaled, strict=True)
         ]
         self.points = [(path, codec) for path, field, codec in ordered if field.role.has_points]
         self.videos = [cast(TimedCodec, p.codec) for p in self.pictures if p.field.timed]
@@ -122,6 +132,7 @@ class BatchLayout:
             path: InBatch(array) for path, (array, _) in self.columns.items()
         }
         self._unstacked: list[Path] | None = None
+        self._quick_images: tuple[UnscaledImage, ...] = ()
         self.template: Any = None
         """The structure of a batch, if all of it lies in the arrays."""
         is_fixed = self.pictures and all(all(picture.slots) for picture in self.pictures)
@@ -310,6 +321,7 @@ class BatchLayout:
                 Sample(tree, fields, points | view_pixels, mode=mode, needs_image=needs_image)
             )
             samples[-1].follow(unmarked)
+            samples[-1].unscaled = self._unscaled[view]
         return samples
 
     def quick_sample(
@@ -319,10 +331,15 @@ class BatchLayout:
         if not self.plan.is_quick:
             return None
         if self._unstacked is None:
-            self._unstacked = self.views(values, pixels)[0].unstacked()
-        values = values | {path: views[0] for path, views in pixels.items()}
+            views = self.views(values, pixels)
+            self._quick_images = self.plan.unscaled_images(views)
+            self._unstacked = views[0].unstacked()
+        values = values | {path: by_view[0] for path, by_view in pixels.items()}
         finished = self.plan.finish_quickly(self._marked, values, points, self._unstacked)
-        return None if finished is None else self._tree(finished)
+        if finished is None:
+            return None
+        sample = self._tree(finished)
+        return UnscaledSample(sample, self._quick_images) if self._quick_images else sample
 
     def _tree(self, values: dict[Path, Any]) -> Any:
         return self._store.spec.sample(list((self._leaves | values).values()))

@@ -59,6 +59,8 @@ class RecordProducer:
         self.describe_sample, self.bad = store.describe_sample, store.bad
         self.runs_user_code = plan.has_functions
         self._layout = layout = BatchLayout(store, plan)
+        self.template = layout.template
+        """The sample that stands for all, if all of their values lie in the batch's arrays."""
         by_array = zip(*layout.shapes, strict=True)
         self.shapes = tuple(max(shapes, key=lambda shape: shape.nbytes) for shapes in by_array)
         self._clips = clips = Clips(store, plan, layout.videos) if layout.videos else None
@@ -202,7 +204,6 @@ class RecordProducer:
         (chunk.send or chunk.transform)(row, sample, False)
 
     def batch(self, arrays: list[Array], samples: list[Any], allocate: Allocate) -> Any:
-        samples = samples or [self._layout.template]
         return collate(samples, allocate, arrays, copies=self.runs_user_code)
 
     def speeds(self) -> list[tuple[str, bool, str]]:

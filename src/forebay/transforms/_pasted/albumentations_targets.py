@@ -77,6 +77,7 @@ class Filter(Step):
     removes_keypoints: bool = False
 
     _shown_as = ""
+    _leaves_pixels = True
 
     @classmethod
     def of(cls, processors: Iterable[Any]) -> Self:

@@ -167,6 +167,9 @@ class RandomErasing(Step):
     value: Any
     counts: tuple[int, int]
 
+    def _for_device(self) -> tuple[None, Step]:
+        return None, self
+
     def _draw(self, draw: Draw) -> None:
         (erases, counts), (least, most) = draw.uniform(2).T, self.counts
         for count, chosen in groups(least + below(counts, most - least + 1), erases < self.p):

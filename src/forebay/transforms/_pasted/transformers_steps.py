@@ -3,16 +3,29 @@
 Its fields go into a run's settings, and so hold only names and numbers.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from forebay._system.arrays import Array
-from forebay.media import colour
 from forebay.transforms._crops import short_side_to
 from forebay.transforms._draw import Draw
+from forebay.transforms._floats import Scaling
 from forebay.transforms._recorded import Padding
 from forebay.transforms._step import Shape, Step
+
+
+@dataclass(frozen=True)
+class _ImageProcessor(Scaling):
+    """The scaling of an `ImageProcessor`, which messages show under the same name."""
+
+    scaling: tuple[tuple[float, float], ...]
+
+    _changes_rasters = False
+
+    @property
+    def _pairs(self) -> Array:
+        return np.array(self.scaling)
 
 
 @dataclass(frozen=True)
@@ -78,6 +91,9 @@ class ImageProcessor(Step):
             size = height, width
         return Shape(3, size, bool(self.scaling))
 
+    def _for_device(self) -> tuple[Step, Step | None]:
+        return replace(self, scaling=()), _ImageProcessor(self.scaling) if self.scaling else None
+
     def _draw(self, draw: Draw) -> None:
         if self._resizes:
             draw.resize(self._sizes(draw.sizes), self.interpolation)
@@ -86,8 +102,7 @@ class ImageProcessor(Step):
             starts = spare // 2 if self.pads_more_before else np.sign(spare) * (abs(spare) // 2)
             draw.crop(starts, crop, Padding())
         if self.scaling:
-            pairs = np.reshape(self.scaling, (1, -1))
-            draw.pixels(self, colour.normalise, pairs, per_channel=len(self.scaling), floats=True)
+            _ImageProcessor(self.scaling)._draw(draw)
 
 
 def _capped(sizes: Array, shortest: int, longest: int) -> Array:
