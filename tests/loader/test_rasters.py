@@ -1,5 +1,7 @@
 """Rasters from a list and from a pack, against numpy and Pillow."""
 
+import io
+
 import numpy as np
 import pytest
 import tifffile
@@ -9,7 +11,7 @@ import forebay as fb
 from forebay import transforms as T
 from forebay.cli.drawing import Drawing
 from forebay.data.packing.unpacker import unpack
-from forebay.errors import DataError
+from forebay.errors import DataError, UsageError
 
 DTYPES = ["uint8", "uint16", "int16", "float32"]
 
@@ -189,3 +191,36 @@ def test_a_preview_stretches_each_band_past_outliers_and_nan(tmp_path):
     assert picture[0, 1].tolist() == [0, 0, 0]
     assert picture[99, 0].tolist() == [0, 255, 0]
     assert np.abs(picture[50, 50].astype(int) - 128).max() < 4
+
+
+def geotiff(values, nodata="-9999"):
+    tifffile.imwrite(file := io.BytesIO(), values, extratags=[(42113, "s", 0, nodata)])
+    return fb.Raster(file.getvalue())
+
+
+HEIGHTS = np.arange(100, 164, dtype=np.int16).reshape(8, 8)
+WITH_GAP = np.where(HEIGHTS < 120, -9999, HEIGHTS).astype(np.int16)
+
+
+@pytest.mark.parametrize("step", [T.Resize(4), T.RandomRotation((9, 9), interpolation="bilinear")])
+@pytest.mark.parametrize("beside", [{}, {"image": np.zeros((8, 8, 3), np.uint8)}])
+def test_no_data_is_not_blended_into_real_values(load, step, beside):
+    samples = [{"height": geotiff(values), **beside} for values in (HEIGHTS, WITH_GAP)]
+    with pytest.raises(UsageError, match=r"in 'height' has pixels of -9999, .* \"no data\""):
+        load(samples, [step])
+
+
+def test_no_data_may_be_moved_and_a_raster_without_it_blended(load):
+    turn = T.RandomRotation((180, 180), interpolation="bilinear")
+    steps = [T.RandomHorizontalFlip(1), T.Resize(16, "nearest"), turn]
+    (x,) = load([geotiff(WITH_GAP)], steps)
+    assert np.array_equal(x[0], WITH_GAP[::-1].repeat(2, 0).repeat(2, 1))
+    blended = [load([raster], [T.Resize(4)]) for raster in (geotiff(HEIGHTS), fb.Raster(HEIGHTS))]
+    assert np.array_equal(*blended)
+
+
+def test_no_data_is_known_after_resizing_while_packing_and_in_a_concatenation(tmp_path):
+    whole = fb.pack([geotiff(HEIGHTS)], tmp_path / "a")
+    data = fb.concat([whole, fb.pack([geotiff(WITH_GAP, "-9999.0")], tmp_path / "b", resize=6)])
+    with pytest.raises(UsageError, match="The raster has pixels of -9999,"):
+        list(fb.Loader(data, 2, transform=[T.Resize(4)]))

@@ -24,10 +24,15 @@ from forebay.data.timed_marks import Flow, TimedMark
 from forebay.media import images, losses, orientation, png
 
 
-def values_of(marks: dict[Any, Any], plain: dict[Any, Any] | None = None) -> dict[Any, Array]:
+def values_of(
+    marks: dict[Any, Any],
+    plain: dict[Any, Any] | None = None,
+    nodata: dict[Any, float] | None = None,
+) -> dict[Any, Array]:
     """The content of one sample's marks, with channels first. Raises `BadMediaError`.
 
-    `plain` has the sample's other values, which a turned photo must not leave behind.
+    `plain` has the sample's other values, which a turned photo must not leave behind. `nodata`
+    gets the value for "no data" of each raster that has such pixels.
 
     The arrays may share memory with the marks, and may be read-only. Warnings name folders, so
     that Python shows each once, and not once for every file.
@@ -59,7 +64,10 @@ def values_of(marks: dict[Any, Any], plain: dict[Any, Any] | None = None) -> dic
                 warn(losses.message(_describe(key, mark), losses.DOUBLE_FLOW))
             values[key] = frame.transpose(2, 0, 1)
         elif isinstance(mark, Raster):
-            values[key] = mark._values().transpose(2, 0, 1)
+            bands, gap = mark._read()
+            values[key] = bands.transpose(2, 0, 1)
+            if nodata is not None and gap is not None:
+                nodata[key] = gap
         elif key in files:
             values[key] = _decode(mark, files[key])
         elif role is Role.IMAGE and isinstance(mark, PictureMark) and mark.source.shape in stacks:

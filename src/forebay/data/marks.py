@@ -183,10 +183,21 @@ class Raster(PixelMark):
         with self._reading(), open_raster(self._path or self.source) as reader:
             yield reader
 
-    def _values(self) -> Array:
-        """All of it as H×W×C, which may share memory with the mark."""
+    def _read(self) -> tuple[Array, float | None]:
+        """All of it as H×W×C, which may share memory with the mark, and its `Field.nodata`."""
         with self._opened() as reader:
-            return reader.rows(0, reader.shape[0])
+            values = reader.rows(0, reader.shape[0])
+            return values, reader.nodata if reader.has_gaps(values) else None
+
+
+@dataclass(frozen=True, eq=False)
+class PackedRaster(Raster):
+    """A raster that was read from a pack, with the value for "no data" that the pack has for it."""
+
+    nodata: float | None
+
+    def _read(self) -> tuple[Array, float | None]:
+        return super()._read()[0], self.nodata
 
 
 @dataclass(frozen=True, eq=False)

@@ -65,6 +65,8 @@ class Field:
     """Whether its pixels may be stored as tiles."""
     is_raster_as_image: bool = False
     """Whether it is a raster that transforms take as the sample's image, and so has that role."""
+    nodata: float | None = None
+    """For a raster that is being transformed, its value for "no data" if some pixels have it."""
 
     @property
     def is_raster(self) -> bool:

@@ -7,6 +7,7 @@ import numpy as np
 
 from forebay._system.arrays import Array
 from forebay.data.spec import Field, Path, Role
+from forebay.errors import UsageError
 from forebay.media import program16
 from forebay.media.images import BadMediaError
 from forebay.media.points import Points
@@ -16,9 +17,9 @@ from forebay.transforms._fused import Fused
 from forebay.transforms._mirroring import Mirrored
 from forebay.transforms._pasted.tv_tensors import ImageType
 from forebay.transforms._recorded import Pixels
-from forebay.transforms._roles import PixelSource, assemble, changes
+from forebay.transforms._roles import PixelSource, assemble, blends, changes
 from forebay.transforms._sample import Reserve
-from forebay.transforms._unmarked import move_as_mask, of_size, refuse_unmarked_points
+from forebay.transforms._unmarked import move_as_mask, of_size, refuse_unmarked_points, title
 
 _UNMARKED = Field("", "", Role.MASK)
 
@@ -39,6 +40,16 @@ def _program(views: Sequence[OperationList], source: PixelSource, dtype: np.dtyp
         for view in views
     ]
     return program16.Program16.of(program, dtype, source.channels, ends_in_floats)
+
+
+def _refuse_to_blend(views: Sequence[OperationList], path: Path, nodata: float) -> None:
+    if any(blends(operation) for view in views for operation in view.operations):
+        raise UsageError(
+            f"The raster{f' in {title(path)}' if path else ''} has pixels of {nodata:g}, which its "
+            'file declares to mean "no data", and a resize or a warp would blend them into real '
+            'values.\nGive that transform interpolation="nearest", use resize= in fb.pack, '
+            "or give the raster as a float32 array with NaN in its gaps."
+        )
 
 
 class DrawnViews:
@@ -108,6 +119,8 @@ class DrawnViews:
         elif role is Role.FLOW and (channels % 2 or source.value_bytes != 4):
             source = dataclasses.replace(source, role=Role.IMAGE)  # A function has replaced it.
         if (path, source) not in self._programs:
+            if field.nodata is not None:
+                _refuse_to_blend(self._drawn[path], path, field.nodata)
             self._programs[path, source] = _program(
                 self._drawn.get(path, self._shared), source, dtype
             )

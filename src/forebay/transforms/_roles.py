@@ -95,6 +95,18 @@ def _only_reorders(matrices: Array) -> bool:
     return bool(is_turn and np.allclose(matrices, whole, 0, 1e-9))
 
 
+def blends(operation: Operation) -> bool:
+    """Whether an operation makes some pixel of a raster from several."""
+    nearest = [number for number, name in enumerate(taps.FILTERS) if "nearest" in name]
+    if isinstance(operation, Resample):
+        axes = operation.geometry
+        is_nearest = np.isin(axes[..., taps.FILTER] % taps.MIRRORED, nearest)
+        return bool(((axes[..., taps.BOX_SIZE] != axes[..., taps.RESIZED]) & ~is_nearest).any())
+    if not isinstance(operation, Warp) or operation.filter in nearest:
+        return False
+    return not _only_reorders(operation.matrices)
+
+
 def _warp(operation: Warp, source: PixelSource) -> tuple[Kernel, Array]:
     if source.role is not Role.FLOW:
         if isinstance(operation, Transpose):

@@ -162,7 +162,9 @@ class Sample:
         if not fields:
             return False
         plain = {path: value for path, value in by_path.items() if path not in fields}
-        values = values_of({path: by_path[path] for path in fields}, plain)
+        nodata: dict[Path, float] = {}
+        values = values_of({path: by_path[path] for path in fields}, plain, nodata)
+        fields |= {path: replace(fields[path], nodata=value) for path, value in nodata.items()}
         self.is_wrapped |= any(is_tensor(by_path[path]) for path in fields)
         self.fields |= fields
         if not self.is_wrapped and any(f.timed or f.is_raster for f in fields.values()):

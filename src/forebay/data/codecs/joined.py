@@ -153,6 +153,9 @@ class JoinedPixelCodec(JoinedCodec, PixelCodec):
 
         return self._numbering.collect(indices, ask)
 
+    def nodata(self) -> float | None:
+        return next((v for codec in self._pixels if (v := codec.nodata()) is not None), None)
+
     def is_tiled(self, index: int) -> bool:
         part, local = self._numbering.one(index)
         return self._pixels[part].is_tiled(local)

@@ -40,6 +40,10 @@ class PixelCodec(StoredCodec):
     """Whether regions are h×w×3 uint8. Otherwise they are C×h×w, or h×w for a mask with no
     channels. Either way they are contiguous and writable."""
 
+    def nodata(self) -> float | None:
+        """For rasters, the value for "no data" of the first sample that has such pixels."""
+        return None
+
     @classmethod
     def most_pixels(cls, field: Field) -> int:
         return MOST_PIXELS

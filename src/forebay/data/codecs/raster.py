@@ -13,11 +13,15 @@ from forebay.media.images import BadMediaError
 from forebay.media.rasters.reader import DTYPES, RasterReader
 from forebay.media.tiles import grid
 
+# The column `nodata` has this plus the bits of a float32, or 0 for a sample without gaps.
+_HAS_GAPS = 1 << 32
+
 
 class RasterCodec(TileCodec):
     """A raster as tiles. All samples have the field's dtype and number of bands."""
 
     name, role = "raster", Role.RASTER
+    parts = (*TileCodec.parts, "nodata")
 
     def __init__(self, field: Field, *arguments: Any, **options: Any) -> None:
         super().__init__(field, *arguments, **options)
@@ -42,6 +46,7 @@ class RasterCodec(TileCodec):
         dtype = grid.DTYPES.index(np.dtype(field.dtype))
         yield field.column("bands"), field.shape[0], field.shape[0]
         yield field.column("tile_dtype"), dtype, dtype
+        yield field.column("nodata"), 0, 2 * _HAS_GAPS - 1
 
     @classmethod
     def add(cls, record: Record, field: Field, raster: RasterReader) -> None:
@@ -50,7 +55,22 @@ class RasterCodec(TileCodec):
             raise BadMediaError(
                 f"is {cls.describe(found)}, where other samples have {cls.describe(field)}"
             )
-        cls.add_tiles(record, field, raster.shape, raster.dtype, raster.strips())
+        code = 0
+
+        def strips() -> Iterator[Array]:
+            nonlocal code
+            for strip in raster.strips():
+                if not code and raster.has_gaps(strip):
+                    code = _HAS_GAPS + int(np.float32(raster.nodata).view(np.uint32))
+                yield strip
+
+        cls.add_tiles(record, field, raster.shape, raster.dtype, strips())
+        record.columns[field.column("nodata")] = code
+
+    def nodata(self) -> float | None:
+        codes = self._column["nodata"]
+        code = codes.item((codes > 0).argmax())
+        return float(np.uint32(code % _HAS_GAPS).view(np.float32)) if code else None
 
     def value(self, index: int, record: Bytes) -> Array:
         """H×W×C, or H×W for one band."""

@@ -112,7 +112,7 @@ def resized_raster(reader: RasterReader, resize: Resize) -> RasterReader:
         starts = range(top, bottom, step)
         return np.concatenate([_strip(reader, after, at, min(at + step, bottom)) for at in starts])
 
-    return RasterReader((*after, reader.shape[2]), reader.dtype, read)
+    return RasterReader((*after, reader.shape[2]), reader.dtype, read, reader.nodata)
 
 
 def _strip(reader: RasterReader, size: Size, top: int, bottom: int) -> Array:

@@ -6,7 +6,7 @@ straight into that. Any other result is a value of its sample, and is collated l
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, cast
 
@@ -68,7 +68,9 @@ class PixelField:
 def _as_marked(field: Field, value: Any) -> Any:
     if field.role.has_points:
         return marks.Packed(value, field)
-    kinds = {Role.MASK: marks.Mask, Role.FLOW: timed_marks.Flow, Role.RASTER: marks.Raster}
+    if field.role is Role.RASTER:
+        return marks.PackedRaster(value, field.nodata)
+    kinds = {Role.MASK: marks.Mask, Role.FLOW: timed_marks.Flow}
     return kinds[field.role](value) if field.role in kinds else value
 
 
@@ -79,7 +81,10 @@ class BatchLayout:
         self._store, self.plan = store, plan
         self.has_tail = any(chain.tail for chain in plan.chains)
         spec = store.spec
-        self.fields = list(zip(spec.paths, spec.fields, store.codecs, strict=True))
+        self.fields = [
+            (path, replace(f, nodata=cast(PixelCodec, codec).nodata()) if f.is_raster else f, codec)
+            for path, f, codec in zip(spec.paths, spec.fields, store.codecs, strict=True)
+        ]
         fields = with_named_rasters({path: field for path, field, _ in self.fields})
         self.plain_image = self._find_plain_image(fields.values())
         """The array that the marks may belong to. Only its value says whether it is an image."""

@@ -40,6 +40,10 @@ class RasterReader:
         """These rows as h×W×C, with any strides. They may be read-only."""
         return self.read(top, min(bottom, self.shape[0])).astype(self.dtype, copy=False)
 
+    def has_gaps(self, values: Array) -> bool:
+        """Whether any of these values is the one for "no data". NaN does not count."""
+        return self.nodata is not None and bool((values == self.nodata).any())
+
     def strips(self) -> Iterator[Array]:
         """All rows from the top, a few megabytes at a time."""
         height, width, bands = self.shape
