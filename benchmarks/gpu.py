@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import statistics
+import tempfile
 import time
 import warnings
 from functools import partial
@@ -206,6 +207,40 @@ def trainer():
     report("its loss's difference", abs(losses[1] / losses[0] - 1), most=1e-3)
 
 
+def fit():
+    """Steps of a few milliseconds, where a wait in each would leave the GPU idle."""
+    steps, x = 300, torch.randn(1024, 2048, device="cuda")
+    batches = [(x, torch.randint(2048, (1024,), device="cuda"))] * steps
+    model = torch.nn.Sequential(*(torch.nn.Linear(2048, 2048) for _ in range(6))).cuda()
+
+    def ours(optimizer):
+        with tempfile.TemporaryDirectory() as folder:
+            fb.fit(model, batches, optimizer=optimizer, epochs=1, output=folder)
+
+    def plain(optimizer):
+        for inputs, labels in batches:
+            torch.nn.functional.cross_entropy(model(inputs), labels).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    def seconds(loop):
+        """The GPU's time from the end of the tenth step to the end of the last."""
+        optimizer, ends = torch.optim.SGD(model.parameters(), 1e-3), []
+
+        def note_end(*_):
+            ends.append(torch.cuda.Event(enable_timing=True))
+            ends[-1].record()
+
+        optimizer.register_step_post_hook(note_end)
+        loop(optimizer)
+        torch.cuda.synchronize()
+        return ends[9].elapsed_time(ends[-1]) / 1000
+
+    times = alternate({loop: partial(seconds, loop) for loop in (ours, plain)}, 3)
+    name = "fit's step time over that of a loop that reads no loss"
+    report_ratio(name, times[ours], times[plain], most=1.03)
+
+
 def svm():
     random = np.random.default_rng(0)
     x = random.standard_normal((30_000, 20), np.float32)
@@ -223,4 +258,4 @@ def svm():
 
 if __name__ == "__main__":
     print(torch.cuda.get_device_name(), "with torch", torch.__version__)
-    harness.main(loader, offload, weights, disk, tiles, trainer, svm)
+    harness.main(loader, offload, weights, disk, tiles, trainer, fit, svm)

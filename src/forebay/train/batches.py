@@ -14,6 +14,7 @@ from forebay.data.inference import TARGET_NAMES
 from forebay.errors import UsageError
 from forebay.loader.view import LoaderView
 from forebay.train.class_axis import SECOND, axes_that_fit, axis_of_model
+from forebay.train.host_copies import note_source, on_host
 from forebay.train.modes import evaluating
 from forebay.train.packed_rows import Separation
 from forebay.train.signatures import Signature
@@ -236,7 +237,9 @@ class ModelAdapter:
         if isinstance(value, np.ndarray):
             value = torch.as_tensor(value)
         if isinstance(value, Tensor):
-            value = value.to(self.device, non_blocking=True)
+            source, value = value, value.to(self.device, non_blocking=True)
+            if not value.is_floating_point():
+                note_source(value, source)
             return value / 255 if scales and value.dtype == torch.uint8 else value
         if isinstance(value, _Moved):
             return value.target
@@ -326,7 +329,7 @@ class ModelAdapter:
         y = batch.y
         if not isinstance(y, Tensor) or y.ndim != 2 or y.is_floating_point():
             return batch.size
-        return int((predicted_labels(self._model, batch.ids, y) != IGNORED).sum())
+        return int((predicted_labels(self._model, batch.ids, on_host(y)) != IGNORED).sum())
 
 
 class _Moved(NamedTuple):

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_map_only
 from forebay.errors import UsageError
 from forebay.train.batches import Batch, EachView, ModelAdapter, logits_of
 from forebay.train.class_axis import LAST, holds_probabilities
+from forebay.train.host_copies import on_both, on_host, read_ahead
 from forebay.train.loss_calls import LossRecorder, outputs_for
 from forebay.train.model_loss import ModelLoss
 from forebay.train.reduction import SUM, BatchLoss, Reduction, Trials, refusal
@@ -46,6 +47,7 @@ class Criterion:
         self, forward: Callable[[], Any], batch: Batch, adapter: ModelAdapter, *, is_alone: bool
     ) -> BatchLoss:
         """Return the loss. If the batch `is_alone` in its step, only the log needs its weight."""
+        self._read_ahead(batch)
         traces = not is_alone and self._stated is None
         loss = self._run(forward, batch, adapter, self._in_training, traces=traces)[1]
         if self._stated is not None:
@@ -64,6 +66,14 @@ class Criterion:
         if self._stated is not None and not loss.is_exact:
             loss = dataclasses.replace(loss, reduction=self._as_stated(batch, adapter))
         return output, loss
+
+    def _read_ahead(self, batch: Batch) -> None:
+        """Begin to read what a mean's divisor is counted from, before the forward pass."""
+        for labels in (batch.y, batch.ids):
+            if isinstance(labels, Tensor) and not labels.is_floating_point():
+                read_ahead(labels)
+        if self._takes_classes and isinstance(weight := getattr(self._loss, "weight", 0), Tensor):
+            read_ahead(weight)
 
     def _as_stated(self, batch: Batch, adapter: ModelAdapter) -> Reduction:
         if self._stated == "sum":
@@ -100,7 +110,8 @@ class Criterion:
                 'Call the target\'s field "label", "labels", "y" or "target".'
             )
         if isinstance(batch.y, Tensor) and batch.y.dtype == torch.uint8 and self._takes_classes:
-            batch = batch._replace(y=batch.y.long())  # torch refuses masks as they are stored.
+            # torch refuses masks as they are stored.
+            batch = batch._replace(y=on_both(Tensor.long, batch.y))
         # Any other loss is first tried on the output as it is, and then on its logits.
         if self._takes_output is not False and not isinstance(output, Tensor):
             try:
@@ -114,19 +125,18 @@ class Criterion:
             self._takes_output = False
         scores, y, size = logits_of(output), batch.y, batch.size
         if isinstance(scores, EachView):
-            scores, y, size = torch.cat(scores), torch.cat([y] * len(scores)), size * len(scores)
+            views = len(scores)
+            y = on_both(lambda targets: torch.cat([targets] * views), y)
+            scores, size = torch.cat(scores), size * views
         if self._loss is default_loss:
             if getattr(scores, "ndim", 0) == 3 and copies_tokens(batch.ids, y):
                 # A language model learns the next token, and not the one that it was given.
-                y = nn.functional.pad(y[:, 1:], (0, 1), value=IGNORED)
+                y = on_both(lambda ids: nn.functional.pad(ids[:, 1:], (0, 1), value=IGNORED), y)
             return self._default(scores, y, batch, adapter)
         return self._measure(scores, y, size, trace)
 
     def _default(self, scores: Any, y: Any, batch: Batch, adapter: ModelAdapter) -> BatchLoss:
-        # Watching would show nothing new here, and costs a small model a twentieth of its step.
-        if weight := _labelled(scores, y):
-            self.outputs = ""
-            return BatchLoss(default_loss(scores, y), Reduction(weight), IGNORED)
+        weight = _labelled(scores, y)
         if isinstance(scores, Tensor) and isinstance(y, Tensor) and scores.numel() > len(scores):
             is_soft = y.shape == scores.shape and y.is_floating_point()
             if is_soft and not self._has_checked_targets:
@@ -134,6 +144,10 @@ class Criterion:
                 self._has_checked_targets = True
             if adapter.class_axis(batch._replace(y=y), scores) == LAST:
                 scores, y = scores.flatten(0, -2), y.flatten(0, -2 if is_soft else -1)
+        # Watching would show nothing new here, and costs a small model a twentieth of its step.
+        if weight:
+            self.outputs = ""
+            return BatchLoss(default_loss(scores, y), Reduction(weight), IGNORED)
         loss = self._measure(scores, y, batch.size, None)
         return dataclasses.replace(loss, is_exact=True)
 
@@ -213,7 +227,8 @@ def _check_soft_labels(y: Tensor) -> None:
 
 
 def _labelled(scores: Any, y: Any) -> int:
-    """Count the labelled samples, given plain scores and class numbers on the CPU, or return 0."""
-    if type(scores) is type(y) is Tensor and (scores.ndim, y.ndim, y.dtype) == (2, 1, torch.int64):
-        return int(np.count_nonzero(y.numpy() != IGNORED)) if y.is_cpu else 0
+    """Count the labels that are not ignored, given plain scores and class numbers, or return 0."""
+    is_plain = type(scores) is Tensor and isinstance(y, Tensor) and 0 < y.ndim == scores.ndim - 1
+    if is_plain and not y.is_floating_point():
+        return int(np.count_nonzero(on_host(y).long().numpy() != IGNORED))
     return 0

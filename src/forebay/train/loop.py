@@ -2,6 +2,9 @@
 
 Evaluation and saving may follow the clock, so neither may change what training computes. With
 several ranks, every decision is taken from sums that all of them share.
+
+A GPU's loss is read a step late, when the GPU has the next step to work on. The loop catches up
+before it logs, evaluates or saves, so nothing that it writes comes from a step that diverged.
 """
 
 import contextlib
@@ -20,6 +23,7 @@ from forebay.memory.weights.offloading import weights_of
 from forebay.train import metrics as measures
 from forebay.train.counts import Counts
 from forebay.train.evaluation import Evaluation
+from forebay.train.host_copies import is_queued
 from forebay.train.interruption import Interruption
 from forebay.train.modes import training
 from forebay.train.ranks import Ranks
@@ -29,7 +33,7 @@ from forebay.train.run_folder import BEST_NAME, RunFolder
 from forebay.train.run_log import RunLog
 from forebay.train.settings import Settings
 from forebay.train.state_file import encode, read_state, write_state
-from forebay.train.stepping import Stepper
+from forebay.train.stepping import StepLoss, Stepper
 
 _EVALUATION_SHARE = 0.1
 _LEAST_GAIN = 1e-3
@@ -76,6 +80,7 @@ class TrainingLoop:
         self._best, self._said_at = -math.inf, 0
         self._saved: tuple[int, int] = (0, 0)
         self._warned = self._has_begun = False
+        self._reads_late, self._unread = is_queued(stepper.device), StepLoss()
 
     def run(self) -> Result:
         encode(self._stepper.state_dict(), "", {})  # Refuse unsavable state before training.
@@ -173,7 +178,8 @@ class TrainingLoop:
     def _step(self, *, ends_epoch: bool) -> None:
         stepper, counts, settings = self._stepper, self._counts, self._settings
         is_time = time.perf_counter() - self._saved_at >= settings.checkpoint_interval_secs
-        local_sums = stepper.samples, stepper.summed_loss, stepper.weight, stepper.sums
+        due = self._unread if self._reads_late else stepper.loss
+        local_sums = stepper.samples, due.total(), stepper.weight, stepper.sums
         samples, loss, weight, sums, stop, save, *agreement = self._ranks.sum(
             *local_sums, self._interruption.signal, is_time, *stepper.agreement.sums()
         )
@@ -182,21 +188,34 @@ class TrainingLoop:
                 "The loss adds up means whose divisors are not in the same ratio in every batch, "
                 "as class weights or ignored targets in only one of them make it."
             )
-        if not math.isfinite(loss):
-            raise self._diverged(f"The loss is {loss} at step {counts.step + 1:,}")
         divisor = 1 if sums else weight
+        stepper.loss.step, stepper.loss.divisor = counts.step + 1, divisor
+        self._take_loss(due, loss)
+        if self._reads_late:
+            self._unread = stepper.loss
         stepper.step(divisor, counts.step, self._fraction_done(), self._loader.epochs)
         self._loader.took_step()
         counts.step, counts.samples = counts.step + 1, counts.samples + int(samples)
-        self._log.add_step(samples, loss, divisor, stepper.rates.latest)
+        self._log.add_step(samples, stepper.rates.latest)
         if stop:
             self._stop()
         self._run_due_tasks(ends_epoch=ends_epoch, save=bool(save))
 
+    def _take_loss(self, loss: StepLoss, total: float) -> None:
+        if not math.isfinite(total):
+            raise self._diverged(f"The loss is {total} at step {loss.step:,}")
+        self._log.add_loss(total, loss.divisor)
+
+    def _end_interval(self) -> None:
+        if (loss := self._unread).step:
+            self._unread = StepLoss()
+            self._take_loss(loss, *self._ranks.sum(loss.total()))
+        self._log.end_interval()
+
     def _run_due_tasks(self, *, ends_epoch: bool, save: bool = False) -> None:
         settings, step, is_done = self._settings, self._counts.step, self._is_done()
         if step % settings.log_interval_steps == 0 or is_done:
-            self._log.end_interval()
+            self._end_interval()
         if self._evaluation and self._counts.evaluated_step != step:
             if settings.eval_interval_steps:
                 is_due = step % settings.eval_interval_steps == 0
@@ -226,7 +245,7 @@ class TrainingLoop:
         return spent + cost <= allowed and spent + 3 * cost <= allowed / self._fraction_done()
 
     def _evaluate(self, evaluation: Evaluation, is_last: bool) -> None:
-        self._log.end_interval()
+        self._end_interval()
         counts, model, started = self._counts, self._stepper.model, time.perf_counter()
         self._stepper.share_buffers()
         average, alone = self._stepper.average, self._ranks.size == 1
@@ -284,9 +303,9 @@ class TrainingLoop:
         counts, started = self._counts, time.perf_counter()
         if self._saved == (counts.step, counts.evaluated_step):
             return
+        self._end_interval()
         if not self._stepper.is_finite():
             raise self._diverged(f"The weights are not finite after step {counts.step:,}")
-        self._log.end_interval()
         with self._recorder.phase("checkpoint"):
             counts.seconds = self._log.elapsed()
             state = {

@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 
 from forebay.errors import UsageError
 from forebay.memory.keywords import all_keywords
+from forebay.train.host_copies import on_host
 from forebay.train.tensors import IGNORED
 from forebay.train.totals import Term
 from forebay.train.tracing import LossTrace, PerRow
@@ -111,6 +112,14 @@ class LossRecorder(TorchFunctionMode):
     def _is_pair(self, scores: Any, y: Any) -> bool:
         return _is_among(scores, self._scores) and _is_among(y, self._y)
 
+    def _has_same_labels(self, y: Tensor) -> bool:
+        """Whether `y` is the batch's class numbers, but for its shape and a cast to int64."""
+        if not _is_among(y, self._y):
+            return False
+        first = self._y[0]
+        dtypes = {form.dtype for form in self._y}
+        return not first.is_floating_point() and dtypes <= {first.dtype, torch.int64}
+
     def _call(
         self,
         function: Callable[..., Tensor],
@@ -137,7 +146,10 @@ class LossRecorder(TorchFunctionMode):
         divisor: float | None = None
         if reduction != "sum":
             is_by_rows = reduction == "batchmean"
-            divisor = len(scores) if is_by_rows else _divisor(function, scores, y, options)
+            # A reshape or a cast changes no count, and the batch's labels have a copy on the host.
+            is_label = function in _OVER_CLASSES and not y.is_floating_point()
+            targets = self._y[0] if is_label and self._has_same_labels(y) else y
+            divisor = len(scores) if is_by_rows else _divisor(function, scores, targets, options)
             if not divisor:  # The mean of nothing is NaN, and so may its gradient be.
                 value = scores[:0].sum()
             if has_targets:
@@ -195,10 +207,11 @@ def _divisor(function: Any, scores: Tensor, y: Tensor, options: dict[str, Any]) 
     if function in _OVER_CLASSES:
         if y.is_floating_point():  # Soft labels are averaged over samples, pixels or tokens.
             return scores.numel() // max(scores.shape[scores.ndim > 1], 1)
+        y = on_host(y)
         counted = y.long() != options["ignore_index"]
         if weight is None:
             return int(counted.sum())
-        return float((weight.detach()[y.long() * counted] * counted).sum())
+        return float((on_host(weight).detach()[y.long() * counted] * counted).sum())
     if function in _OVER_ROWS:
         return len(scores) if scores.ndim > 1 else 1
     if weight is not None and function in (functional.mse_loss, functional.l1_loss):

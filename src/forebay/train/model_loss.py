@@ -4,6 +4,7 @@ from typing import Any
 from torch import Tensor
 
 from forebay.train.batches import Batch, ModelAdapter, field_of, logits_of
+from forebay.train.host_copies import on_host
 from forebay.train.loss_calls import LossRecorder
 from forebay.train.reduction import BatchLoss, Reduction, read
 from forebay.train.tensors import IGNORED
@@ -112,4 +113,5 @@ def _has_scalar(output: Any) -> bool:
 
 
 def _labels_from(y: Tensor, column: int) -> int:
+    y = on_host(y)
     return int(((y[..., column:] if y.ndim > 1 else y) != IGNORED).sum())

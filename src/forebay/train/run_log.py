@@ -36,10 +36,12 @@ class RunLog:
         self._since, self._waited = time.perf_counter(), self._recorder.waited
         self._samples = self._loss = self._divisor = 0.0
 
-    def add_step(self, samples: float, loss: float, divisor: float, rate: float) -> None:
-        self._samples, self._loss = self._samples + samples, self._loss + loss
-        self._divisor, self._rate = self._divisor + divisor, rate
-        if self._samples and (now := time.perf_counter()) - self._noted_at > _NOTE_SECONDS:
+    def add_loss(self, loss: float, divisor: float) -> None:
+        self._loss, self._divisor = self._loss + loss, self._divisor + divisor
+
+    def add_step(self, samples: float, rate: float) -> None:
+        self._samples, self._rate = self._samples + samples, rate
+        if self._divisor and (now := time.perf_counter()) - self._noted_at > _NOTE_SECONDS:
             self._noted_at = now
             self._show_interval()
         self._progress.advance()

@@ -1,6 +1,7 @@
 import contextlib
 import functools
 import math
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from forebay.train.batches import Batch, ModelAdapter, logits_of
 from forebay.train.criterion import Criterion
 from forebay.train.description import bare
 from forebay.train.ema import MovingAverage
+from forebay.train.host_copies import Reading
 from forebay.train.lr_schedules import LearningRates
 from forebay.train.modes import autocast
 from forebay.train.ranks import Ranks
@@ -20,6 +22,19 @@ from forebay.train.reduction import Agreement, BatchLoss, Reduction
 from forebay.train.settings import Settings
 from forebay.train.tensors import device_of
 from forebay.train.tracing import tensors_in
+
+
+@dataclass
+class StepLoss:
+    """The losses of one step's batches on this rank, each with its weight."""
+
+    batches: list[tuple[Reading, float]] = field(default_factory=list)
+    step: int = 0
+    divisor: float = 0.0
+    """What the total of all ranks is divided by."""
+
+    def total(self) -> float:
+        return sum((value.result().item() * weight for value, weight in self.batches), 0.0)
 
 
 class Stepper:
@@ -54,7 +69,7 @@ class Stepper:
     def _reset(self) -> None:
         self.optimizer.zero_grad()
         self.samples = self.batches = 0
-        self.summed_loss = self.weight = 0.0
+        self.loss, self.weight = StepLoss(), 0.0
         self.agreement = Agreement()
         self.sums = 0
         """How many of the batches' losses are sums, and not means."""
@@ -74,8 +89,7 @@ class Stepper:
                     loss = BatchLoss(nothing, Reduction(0))
             value, reduction = loss.value, loss.reduction
             weight = reduction.weight
-            # Reading it here, beside the weight, leaves a GPU's backward pass free to run ahead.
-            self.summed_loss += value.item() * weight
+            self.loss.batches.append((Reading(value), weight))
             self._choose_unit(weight)
             weighted = value if weight == self._unit else value * (weight / (self._unit or 1))
             (self._scaler.scale(weighted) if self._scaler else weighted).backward()

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from forebay.errors import UsageError
 from forebay.loader.view import LoaderView
+from forebay.train.host_copies import on_host
 from forebay.train.signatures import unwrapped
 from forebay.train.tensors import IGNORED
 
@@ -47,6 +48,7 @@ def copies_tokens(ids: Any, labels: Any) -> bool:
     """Whether each label is the token in its own column, which only the one before can predict."""
     if not (isinstance(ids, Tensor) and isinstance(labels, Tensor)) or ids.shape != labels.shape:
         return False
+    ids, labels = on_host(ids), on_host(labels)
     return bool(((labels == ids) | (labels == IGNORED)).all())
 
 
