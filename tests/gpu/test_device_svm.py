@@ -1,5 +1,6 @@
 """The SVM's device code: on a GPU if there is one, and else on CPU tensors, interpreted."""
 
+import importlib
 import os
 
 import numpy as np
@@ -7,8 +8,12 @@ import pytest
 import scipy.sparse
 import torch
 from making import python
+from torch.overrides import TorchFunctionMode
 
 import forebay as fb
+from forebay.errors import UsageError
+
+KERNEL = "forebay.svm._triton"
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning", "ignore::DeprecationWarning")
 
@@ -67,6 +72,66 @@ def test_a_callers_autocast_changes_nothing(fit, monkeypatch):
     plain = fit("SVC", *data(16))
     with torch.autocast("cuda" if torch.cuda.is_available() else "cpu"):
         assert fit("SVC", *data(16)).objective_ == plain.objective_
+
+
+class Calls(TorchFunctionMode):
+    """Notes the calls that would wait for a GPU, and the precision of each product of matrices."""
+
+    def __init__(self):
+        super().__init__()
+        self.waits, self.precisions = [], set()
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        name = func.__name__.strip("_")
+        is_masked = name in ("getitem", "setitem") and getattr(args[1], "dtype", 0) == torch.bool
+        if is_masked or name in ("cpu", "item", "tolist", "bool", "int", "float", "nonzero"):
+            self.waits.append(name)
+        elif name in ("tensor", "as_tensor") and (kwargs or {}).get("device"):
+            self.waits.append(name)  # Its copy to the device blocks.
+        elif name == "matmul" and args[0].ndim == 2:
+            self.precisions.add(torch.backends.cuda.matmul.fp32_precision)
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", ["SVC", "NuSVC"])
+def test_a_round_waits_once_and_never_uses_tf32(fit, name, monkeypatch, request):
+    pytest.importorskip("torch", "2.9")
+    from forebay.svm._device import DeviceWorkspace
+
+    calls, plain_round, triton = Calls(), DeviceWorkspace.round, importlib.import_module(KERNEL)
+
+    def watched_round(*arguments):
+        with calls:
+            return plain_round(*arguments)
+
+    class Unwatched:  # Triton's interpreter copies its arguments, which the real kernel does not.
+        def __getitem__(self, grid, solve=triton.solve):
+            def launch(*arguments, **options):
+                with torch._C.DisableTorchFunction():
+                    solve[grid](*arguments, **options)
+
+            return launch
+
+    monkeypatch.setattr(DeviceWorkspace, "round", watched_round)
+    monkeypatch.setattr(triton, "solve", Unwatched())
+    matmul = torch.backends.cuda.matmul
+    request.addfinalizer(lambda: setattr(matmul, "fp32_precision", "none"))
+    matmul.fp32_precision = "tf32"
+    rounds = len(fit(name, *data(12), working_set_size=8).history_)
+    assert rounds > 1
+    assert calls.waits == ["cpu"] * rounds
+    assert calls.precisions == {"ieee"}
+    assert matmul.fp32_precision == "tf32"
+
+
+def test_a_missing_c_compiler_is_named(fit, monkeypatch):
+    class Unbuilt:
+        def __getitem__(self, grid):
+            raise RuntimeError("Failed to find C compiler. Please specify via CC")
+
+    monkeypatch.setattr(f"{KERNEL}.solve", Unbuilt())
+    with pytest.raises(UsageError, match="Install gcc or clang"):
+        fit("SVC", *data(12))
 
 
 def test_a_working_set_above_1024_and_data_above_the_budget(fit):

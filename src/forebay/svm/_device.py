@@ -1,12 +1,16 @@
 """The GPU version of `_workspace`.
 
 The points lie in tiles in a pool, which streams those that do not fit. A round sends its working
-set's rows to the device and gets back their numbers and a few totals; everything else stays there.
+set's rows to the device, and waits for the device once, at its end: one copy brings back its totals
+and the row numbers of the next working set. So no shape within a round may depend on a value, and
+the gradient is updated from every member's row, whether or not the member has moved.
 """
 
+import contextlib
 import math
-import time
+import threading
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -23,10 +27,53 @@ from forebay.svm._matrix import Csr
 from forebay.svm._planning import FitPlan
 from forebay.svm._points import POLY, RBF, SIGMOID, PointSet
 from forebay.svm._problems import Problem
+from forebay.svm._transfers import Transfers
 from forebay.svm._workspace import Status, Work
 
 _BYTES_A_VARIABLE = 200
 _MOST_TILE_BYTES = 512 * MIB
+_precision_lock = threading.Lock()
+
+
+@contextlib.contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Turn TF32 off. The setting is the process's, so it is put back as the caller had it."""
+    matmul = torch.backends.cuda.matmul
+    # From torch 2.9 on, the older setting cannot be read once a program has used the newer one.
+    if not hasattr(matmul, "fp32_precision"):
+        before = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("highest")
+        try:
+            yield
+        finally:
+            torch.set_float32_matmul_precision(before)
+        return
+    before, matmul.fp32_precision = matmul.fp32_precision, "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = "none"  # This inherits torch's general setting.
+        if matmul.fp32_precision != before:
+            matmul.fp32_precision = before
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` in full precision. A caller's autocast or TF32 would keep 10 bits or fewer."""
+    with _precision_lock, _without_tf32(), torch.autocast(left.device.type, enabled=False):
+        return left @ right
+
+
+@contextlib.contextmanager
+def _needing_a_compiler() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "C compiler" not in str(error):
+            raise
+        raise UsageError(
+            "Fitting on a GPU needs a C compiler, with which Triton builds its launcher, and "
+            'there is none.\nInstall gcc or clang, or name one in CC, or use device="cpu".'
+        ) from None
 
 
 class DeviceWorkspace:
@@ -47,11 +94,11 @@ class DeviceWorkspace:
             raise UsageError(
                 "Fitting on a GPU needs Triton, which comes with torch's CUDA builds."
             ) from None
-        # A caller's autocast would compute the kernel in 16 bits.
-        self._no_autocast = torch.autocast(torch.device(budget.device).type, enabled=False)
         self._solve, self._full, self._all_f = _triton.solve, problem, f
         self._points, self._rows, self._plan = points, rows, plan
-        self._device, self._sent, self._received = torch.device(budget.device), 0, 0
+        self._device = torch.device(budget.device)
+        self._transfers = Transfers(self._device)
+        self._up, self._down = self._transfers.up, self._transfers.down
         itemsize, space = np.dtype(plan.dtype).itemsize, points.space
         self._is_gram, self._is_sparse = space.method == "precomputed", space.method == "index"
         per_point = len(rows) * itemsize if self._is_gram else space.layout_bytes(itemsize)
@@ -74,19 +121,12 @@ class DeviceWorkspace:
             matrix, offsets = self._matrix(tile)
             self._tiles.append((slice(tile[0], tile[-1] + 1), self._pool.put(matrix), offsets))
         self._block = offsets.new_zeros((plan.size, plan.size))
-        self._members = self._slots_by_age = torch.zeros(0, dtype=torch.int64, device=self._device)
+        self._members = torch.zeros(0, dtype=torch.int64, device=self._device)
+        self._slots_by_age = np.empty(0, np.int64)
         weights = np.bincount(problem.points, problem.beta, len(rows))
         for part in _matrix.tiles(len(used := np.flatnonzero(weights)), plan.size):
             self._update(used[part], self._up(weights[used[part]]))
-        f[:] = self._down(self._f)
-
-    def _up(self, array: Array) -> Tensor:
-        self._sent += array.nbytes
-        return torch.tensor(array, device=self._device)
-
-    def _down(self, tensor: Tensor) -> Array:
-        self._received += tensor.nbytes
-        return tensor.cpu().numpy()
+        f[:] = self._survey(self._f)
 
     def _matrix(self, chosen: Array, *, dense: bool = False) -> tuple[Tensor, Tensor]:
         """Upload the chosen points, and return their matrix and their offsets."""
@@ -112,8 +152,7 @@ class DeviceWorkspace:
         if self._is_gram:
             return matrix[:, chosen]
         kernel = self._points.space.kernel
-        with self._no_autocast:
-            u = (matrix @ others.T).mul_(kernel.scale).add_(row_offsets[:, None]).add_(offsets)
+        u = _product(matrix, others.T).mul_(kernel.scale).add_(row_offsets[:, None]).add_(offsets)
         if kernel.kind == RBF:
             return u.clamp_(max=0).exp2_()  # type: ignore[no-any-return]
         if kernel.kind == SIGMOID:
@@ -138,15 +177,18 @@ class DeviceWorkspace:
             for span, handle, offsets in self._tiles:
                 with handle.read() as matrix:
                     rows = self._kernel(matrix, offsets, columns)
-                with self._no_autocast:
-                    self._f[span] += rows @ changes[part].to(offsets.dtype)
+                self._f[span] += _product(rows, changes[part].to(offsets.dtype))
                 del rows
 
     def measure(self) -> Status:
+        return self._status
+
+    def _survey(self, wanted: Tensor) -> Array:
+        """Measure the gap and choose the next working set. `wanted` comes back in the same copy."""
         gradient, beta = self._f[self._owners] - self._targets, self._beta
         rising = (-gradient).masked_fill(beta >= self._high, -math.inf)
         falling = gradient.masked_fill(beta <= self._low, -math.inf)
-        self._scores, totals = [], []
+        scores, totals = [], []
         for group in range(self._full.group_count):
             up, down = (
                 side.masked_fill(self._groups != group, -math.inf) for side in (rising, falling)
@@ -155,55 +197,75 @@ class DeviceWorkspace:
             middle = ((fall - rise) / 2).nan_to_num(0, 0, 0)
             slack = (self._high - beta) @ (up + middle).relu()
             slack = slack + (beta - self._low) @ (down - middle).relu()
-            self._scores.append((up, down))
+            scores.append(torch.stack([up, down]))
             totals.append(torch.stack([rise + fall, middle, slack * (rise + fall > 0)]))
-        self._gaps, middles, slacks = self._down(torch.stack(totals)).T
-        self._status = Status(max(float(self._gaps.max()), 0.0), float(slacks.sum()), middles)
-        return self._status
+        by_group = torch.stack(totals, 1)
+        worst_first = by_group[0].argsort(descending=True, stable=True)
+        self._slots = self._renew_members(torch.stack(scores)[worst_first].flatten(0, 1))
+        figures, chosen, result = self._down(by_group, self._owners[self._members], wanted)
+        gaps, middles, slacks = figures.reshape(3, -1)
+        self._status = Status(max(float(gaps.max()), 0.0), float(slacks.sum()), middles)
+        self._chosen = chosen.astype(np.int64)
+        return result
 
-    def _renew_members(self) -> Tensor:
+    def _renew_members(self, scores: Tensor) -> Array:
+        """Replace the older half of the working set, and return the slots that changed.
+
+        `scores` has a row for rising and one for falling in each group.
+        """
         size, count, have = self._plan.size, len(self._beta), len(self._members)
         if count <= size:
-            self._members = self._slots_by_age = torch.arange(count, device=self._device)
-            return self._members[have:]
+            self._members = torch.arange(count, device=self._device)
+            return np.arange(have, count)
         keep = min(size // 2, size - 2, have)
-        old, kept = self._slots_by_age[: have - keep], self._slots_by_age[have - keep :]
-        lists = [side for group in np.argsort(-self._gaps) for side in self._scores[group]]
-        scores = torch.stack(lists).clamp_(min=-1e300)
-        scores.index_fill_(1, self._members[kept], -math.inf)
+        old, kept = np.split(self._slots_by_age, [have - keep])
+        scores.clamp_(min=-1e300)
+        scores.index_fill_(1, self._members[self._up(kept)], -math.inf)
         # Interleave the lists, best first, and drop repeated variables.
         ranked = scores.topk(size - keep).indices.T.reshape(-1)
         ranks = torch.arange(len(ranked), device=self._device)
         firsts = ranks.new_full((count,), len(ranked)).scatter_reduce_(0, ranked, ranks, "amin")
-        new = ranked[firsts[ranked] == ranks][: size - keep]
-        slots = torch.cat([old, torch.arange(have, size, device=self._device)])
+        new = ranked[(firsts[ranked] != ranks).byte().argsort(stable=True)[: size - keep]]
+        slots = np.concatenate([old, np.arange(have, size)])
         members = torch.cat([self._members, self._members.new_zeros(size - have)])
-        self._members = members.index_copy_(0, slots, new)
-        self._slots_by_age = torch.cat([kept, slots])
+        self._members = members.index_copy_(0, self._up(slots), new)
+        self._slots_by_age = np.concatenate([kept, slots])
         return slots
 
     def round(self, tolerance: float, most_steps: int) -> Work:
-        slots, started = self._renew_members(), time.perf_counter()
-        members, count = self._members, len(self._members)
-        points = self._owners[members]
-        chosen = self._down(points)
+        members, chosen, slots, count = self._members, self._chosen, self._slots, len(self._chosen)
+        now, seconds = self._transfers.now, self._transfers.seconds
+        started = now()
         matrix, offsets = self._matrix(chosen)
-
-        def select(subset: Tensor) -> tuple[Array, Any]:
-            return chosen[self._down(subset)], self._is_sparse or (matrix[subset], offsets[subset])
-
-        for part, columns in self._columns(*select(slots)) if len(slots) else ():
-            values = self._kernel(matrix, offsets, columns)
-            self._block[:count, slots[part]], self._block[slots[part], :count] = values, values.T
-        seconds = time.perf_counter() - started
+        if len(slots):
+            new = self._up(slots)
+            resident = None if self._is_sparse else (matrix[new], offsets[new])
+            for part, columns in self._columns(chosen[slots], resident):
+                values = self._kernel(matrix, offsets, columns)
+                self._block[:count, new[part]], self._block[new[part], :count] = values, values.T
+        filled = now()
 
         target = tolerance if count == len(self._beta) else max(tolerance, self._status.gap / 10)
-        before, beta = self._f[points], self._beta[members]
-        settings = self._up(np.array([target, 0]))
-        gradients = before - self._targets[members]
+        points, targets = self._owners[members], self._targets[members]
+        before = self._f[points]
+        changes, steps = self._optimise(before - targets, target, most_steps)
+        solved = now()
+        self._update(chosen, changes, (matrix, offsets))
+        updated = now()
+        totals = steps, changes @ targets, changes @ (before + self._f[points]) / 2
+        taken, linear, quadratic = self._survey(torch.stack(totals)).tolist()
+        counts = count, len(slots) + count, count - len(slots)
+        spent = seconds(started, filled) + seconds(solved, updated)
+        return Work(int(taken), quadratic - linear, linear, *counts, spent, *self._transferred())
+
+    def _optimise(self, gradients: Tensor, target: float, most_steps: int) -> tuple[Tensor, Tensor]:
+        """Solve the working set. Return the changes in its β, and the number of steps."""
+        members, count = self._members, len(self._members)
+        beta, settings = self._beta[members], self._up(np.array([target, 0]))
         state = gradients, beta, self._low[members], self._high[members], self._groups[members]
         size = 1 << max(count - 1, 1).bit_length()
-        with torch.cuda.device(self._device if self._device.type == "cuda" else -1):
+        device = self._device if self._device.type == "cuda" else -1
+        with torch.cuda.device(device), _needing_a_compiler():
             self._solve[(1,)](
                 self._block,
                 self._plan.size,
@@ -217,25 +279,16 @@ class DeviceWorkspace:
             )
         changes = beta - self._beta[members]
         self._beta[members] = beta
-        moved, started = changes.nonzero()[:, 0], time.perf_counter()
-        if len(moved):
-            rows, resident = select(moved)
-            self._update(rows, changes[moved], resident)
-        after = self._f[points]
-        totals = settings[1], changes @ self._targets[members], changes @ (before + after) / 2
-        steps, linear, quadratic = self._down(torch.stack(totals)).tolist()
-        seconds += time.perf_counter() - started
-        counts = count, len(slots) + len(moved), count - len(slots)
-        return Work(int(steps), quadratic - linear, linear, *counts, seconds, *self._transferred())
+        return changes, settings[1]
 
     def _transferred(self) -> tuple[int, int]:
         """Return the bytes sent and received since the last call, including the pool's."""
-        stats = self._pool.stats.to_dict()
+        stats, own, tiers = self._pool.stats.to_dict(), self._transfers, ("host", "disk")
         totals = (
-            self._sent + sum(stats[f"{tier}_to_device"]["bytes"] for tier in ("host", "disk")),
-            self._received + sum(stats[f"device_to_{tier}"]["bytes"] for tier in ("host", "disk")),
+            own.sent + sum(stats[f"{tier}_to_device"]["bytes"] for tier in tiers),
+            own.received + sum(stats[f"device_to_{tier}"]["bytes"] for tier in tiers),
         )
-        self._sent, self._received = self._sent - totals[0], self._received - totals[1]
+        own.sent, own.received = own.sent - totals[0], own.received - totals[1]
         return totals
 
     def restore(self) -> bool:
@@ -243,7 +296,7 @@ class DeviceWorkspace:
         return False
 
     def store(self) -> None:
-        self._full.beta[:], self._all_f[:] = self._down(self._beta), self._down(self._f)
+        self._full.beta[:], self._all_f[:] = self._down(self._beta, self._f)
 
     def close(self) -> None:
         self._pool.close()
