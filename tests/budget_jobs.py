@@ -335,6 +335,7 @@ JOBS = PACK_JOBS | {
     "SVM, sparse": lambda: svm(3000, 100_000, density=0.0005),
     "SVM, linear": lambda: svm(30_000, 40, kernel="linear"),
     "SVM, linear and hard": lambda: svm(6000, 20, noise=5, kernel="linear", C=1e4),
+    "SVM, crawling": lambda: svm(300, 5, noise=5, C=1e6, working_set_size=2, max_iter=20_000),
     "SVM, mapped": lambda: svm(30_000, 200, mapped=True),
     "SVM, many classes": lambda: svm(1200, 3, classes=120),
 }

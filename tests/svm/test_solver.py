@@ -1,7 +1,10 @@
 import _thread
+import json
 import os
+import pickle
 import threading
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -147,6 +150,26 @@ def test_the_history_tells_the_truth(capsys):
     primal = beta @ (margins - model.intercept_) / 2 + 3 * len(y) * hinge_loss(y, margins)
     assert last["primal"] == pytest.approx(primal, 1e-4) == -model.objective_
     assert "round 2  gap" in capsys.readouterr().err
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_a_crawling_fit_keeps_every_round_and_little_memory():
+    x, y = data("SVC", 300)
+    options = {"C": 1e6, "working_set_size": 2, "max_iter": 3000}
+    roomy = svm.SVC(**options).fit(x, y)
+    tracemalloc.start()
+    try:
+        tight = svm.SVC(memory="4MB", **options).fit(x, y)
+        held = tracemalloc.get_traced_memory()[0]
+    finally:
+        tracemalloc.stop()
+    assert held < 200_000  # The packed records alone are over 300,000 bytes.
+    copy = pickle.loads(pickle.dumps(tight))
+    assert [record["round"] for record in tight.history_] == list(range(1, 3001))
+    assert json.loads(json.dumps(tight.history_)) == copy.history_
+    assert [r["dual"] for r in tight.history_] == [r["dual"] for r in roomy.history_]
+    assert len(tight.set_params(max_iter=5).fit(x, y).history_) == 5
+    assert not hasattr(svm.SVC(), "history_")
 
 
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")

@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator
@@ -27,6 +28,7 @@ from forebay.svm._matrix import Csr, Matrix
 from forebay.svm._model import Model, pairs_of
 from forebay.svm._points import KERNELS, LINEAR, PRECOMPUTED, Kernel
 from forebay.svm._problems import EPSILON_SVR, NU_SVR
+from forebay.svm._records import Record
 from forebay.svm._solution import FitSpec, trouble
 from forebay.svm._solver import Limits
 
@@ -115,7 +117,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             self.__dict__ = {
                 name: value
                 for name, value in before.items()
-                if not name.endswith("_") and name != "_is_loaded"
+                if not name.endswith("_") and name not in ("_is_loaded", "_histories")
             }
             yield
         except BaseException:
@@ -223,14 +225,32 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
         steps, objectives = np.array([[s.steps, s.objective] for s in solutions]).T
         self.n_iter_ = steps.astype(np.int64) if model.classifies else int(steps[0])
         self.objective_ = objectives if len(solutions) > 1 else float(objectives[0])
-        self.history_ = [
-            record | {"pair": pair} if len(solutions) > 1 else record
-            for pair, solution in zip(model.pairs or [(0, 0)], solutions, strict=True)
-            for record in solution.history
-        ]
+        pairs = model.pairs or [(0, 0)]
+        self._histories = {pair: s.history for pair, s in zip(pairs, solutions, strict=True)}
         self.fit_status_ = int(bool(text := trouble(solutions, limits.tolerance)))
         if text:
             warnings.warn(text, _ConvergenceWarning, stacklevel=3)
+
+    @functools.cached_property
+    def history_(self) -> list[Record]:
+        # The dicts take six times the room of the packed records, so they are made on request.
+        return self._records()
+
+    def _records(self) -> list[Record]:
+        if "_histories" not in vars(self):
+            raise AttributeError(f"This {type(self).__name__} has no history_ until it is fitted.")
+        return [
+            record | {"pair": pair} if len(self._histories) > 1 else record
+            for pair, history in self._histories.items()
+            for record in history
+        ]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle has `history_` as a plain list, since the records may be in a temporary file."""
+        state = dict(super().__getstate__())
+        if state.pop("_histories", None) and "history_" not in state:
+            state["history_"] = self._records()
+        return state
 
     def _shown(self) -> Model:
         """Return the model that the public attributes describe."""

@@ -1,17 +1,18 @@
 """Report the solver's rounds as a progress bar, a log or a plot."""
 
+import codecs
+import contextlib
 import csv
-import io
 import math
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from forebay._system.atomic import write_output
 from forebay._system.terminal import Progress
-
-Record = dict[str, Any]
+from forebay.svm._records import History, Record
 
 _LOGGED = ("gap", "dual", "primal", "hinge_loss")
 _MOST_CURVES = 50
@@ -48,34 +49,34 @@ class Monitor:
                 progress.say(f"round {record['round']:,}  {progress.note}")
 
 
-def write_records(records: list[Record], lines: Iterable[str], path: Path) -> None:
+def write_records(records: Iterable[Record], lines: Iterable[str], path: Path) -> None:
     """Write `records` if the file's name ends in .csv, and otherwise `lines`."""
-    text = io.StringIO()
-    if path.suffix.lower() == ".csv" and records:
-        writer = csv.DictWriter(text, list(records[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(records)
-    else:
-        text.writelines(f"{line}\n" for line in lines)
-    if str(path) in ("-", "/dev/stdout"):  # It may lead to a file, which must not be replaced.
-        print(text.getvalue(), end="")
-        return
-    with write_output(path) as file:
-        file.write(text.getvalue().encode())
+    with contextlib.ExitStack() as stack:
+        text: Any = sys.stdout
+        # Standard output may lead to a file, which must not be replaced.
+        if str(path) not in ("-", "/dev/stdout"):
+            text = codecs.getwriter("utf-8")(stack.enter_context(write_output(path)))
+        if path.suffix.lower() == ".csv":
+            writer = csv.writer(text, lineterminator="\n")
+            for number, record in enumerate(records):
+                writer.writerows([record.values()] if number else [record, record.values()])
+        else:
+            for line in lines:
+                text.write(f"{line}\n")
 
 
-def write_log(histories: dict[str, list[Record]], path: Path) -> None:
+def write_log(histories: Mapping[str, History], path: Path) -> None:
     """Write every round of `histories`, whose keys name the pairs of classes."""
-    records = [
+    records = (
         {"pair": name} | record if len(histories) > 1 else record
         for name, history in histories.items()
         for record in history
-    ]
+    )
     lines = (f"{r.get('pair', '')}  round {r['round']}  {_figures(r)}".lstrip() for r in records)
     write_records(records, lines, path)
 
 
-def plot(histories: dict[str, list[Record]], tolerance: float, path: Path) -> None:
+def plot(histories: Mapping[str, History], tolerance: float, path: Path) -> None:
     """Plot the convergence of the problems that took the most rounds."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator

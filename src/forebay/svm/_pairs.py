@@ -81,7 +81,8 @@ def solutions(
                 work = _small.work_of(steps, dual, linear, size, computed)
                 record = record_of(1, gap, slack, work, dual, linear - offset, weight, seconds)
                 support = Support(rows[at, :used].copy(), coefficients[at, :used].copy(), bounded)
-                outcome = Outcome(_NO_F, steps, dual, history=[record])
+                outcome = Outcome(_NO_F, steps, dual)
+                outcome.history.append(record)
                 yield solution_of(settings, data, outcome, support, (first, last), total)
 
 

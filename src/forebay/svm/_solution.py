@@ -2,7 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from forebay.svm._planning import plan_for
 from forebay.svm._points import Kernel, PointSet
 from forebay.svm._precision import DEFAULT_TOLERANCE, margin_error
 from forebay.svm._problems import NU_SVC, ONE_CLASS, pose, thresholds
+from forebay.svm._records import History
 from forebay.svm._solver import Limits, Outcome, solve
 from forebay.svm._threads import Threads
 from forebay.svm._workspace import kernel_sums
@@ -49,7 +50,7 @@ class Solution:
     margin: float
     """The equivalent C or ε that a ν problem finds."""
     trouble: str
-    history: list[dict[str, Any]]
+    history: History
     held_out: Array
     """The decisions for the held-out rows."""
 
@@ -91,10 +92,10 @@ def trouble(solutions: list[Solution], tolerance: float) -> str:
     return _stopped_short(stopped.trouble, stopped.history, tolerance) if stopped else ""
 
 
-def _stopped_short(cause: str, history: list[dict[str, Any]], tolerance: float) -> str:
+def _stopped_short(cause: str, history: History, tolerance: float) -> str:
     return (
         f"The solver did not reach the tolerance of {tolerance:g}, because {cause}. Its "
-        f"last gap was {history[-1]['gap']:.3g}. Scale the features, or lower C."
+        f"last gap was {history.last['gap']:.3g}. Scale the features, or lower C."
     )
 
 
@@ -140,14 +141,12 @@ def solution_of(
                 "features."
             )
         coefficients, rho = coefficients / margin, rho / margin
-        for record in outcome.history:
-            record |= {name: record[name] / margin**2 for name in ("dual", "primal")}
-            record["hinge_loss"] /= margin
+        outcome.history.margin = float(margin)
     solution = Solution(
         rows,
         coefficients,
         rho,
-        outcome.history[-1]["dual"],
+        outcome.history.last["dual"],
         samples,
         outcome.steps,
         bounded,
@@ -161,7 +160,7 @@ def solution_of(
         plan = plan_for(points.space, len(asked), len(asked), np.float64, memory, 2, False)
         with contextlib.closing(Threads(settings.limits.threads)) as threads:
             sums = kernel_sums(points, rows, coefficients, asked, plan, threads)
-        solution.held_out, solution.history = sums - rho, []
+        solution.held_out = sums - rho
     if data.along_shifts is not None:
         solution.rho += float(coefficients @ data.along_shifts[rows])
     return solution

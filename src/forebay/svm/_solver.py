@@ -32,6 +32,7 @@ from forebay.svm._precision import (
     precision_for,
 )
 from forebay.svm._problems import Problem
+from forebay.svm._records import History, RecordStore
 from forebay.svm._threads import Threads
 from forebay.svm._workspace import Status, Work, Workspace, kernel_sums
 
@@ -54,6 +55,8 @@ class Limits:
     threads: int
     device: Any = None
     """A GPU's budget, to solve there."""
+    records: RecordStore | None = None
+    """Where to keep every round's record, if more than the last is wanted."""
 
 
 @dataclass
@@ -67,7 +70,7 @@ class Outcome:
     """Why the tolerance was not reached, if it was not."""
     has_failed: bool = False
     """Whether the answer is too far from the optimum to use, and no `max_steps` asked for that."""
-    history: list[dict[str, Any]] = field(default_factory=list)
+    history: History = field(default_factory=History)
 
 
 def solve(
@@ -131,7 +134,8 @@ class _Solver:
         self._problem, self._points, self._rows = problem, points, rows
         self._blocks, self._is_alone = {} if blocks is None else blocks, blocks is None
         self._limits, self._on_round, self._threads = limits, on_round, Threads(limits.threads)
-        self._outcome, self._started = Outcome(np.zeros(len(rows))), time.perf_counter()
+        self._outcome = Outcome(np.zeros(len(rows)), history=History(limits.records))
+        self._started = time.perf_counter()
         self._sums = np.bincount(problem.groups, problem.beta, problem.group_count)
         self._weight = float((problem.high - problem.low).sum()) / len(problem.beta) * len(rows)
         self._linear = 0.0
@@ -175,7 +179,8 @@ class _Solver:
         if outcome.trouble and self._limits.max_steps < 0:
             # A tolerance that is finer than float64 allows is missed by an answer that is right.
             usable = DEFAULT_TOLERANCE * max(float(self._problem.targets.std()), 1)
-            outcome.has_failed = not max(error, outcome.history[-1]["gap"]) < usable
+            outcome.has_failed = not max(error, outcome.history.last["gap"]) < usable
+        outcome.history.end_page()
         return outcome
 
     def _check_rounding(self) -> float:

@@ -21,6 +21,7 @@ from forebay.svm._planning import TooSmallError, plan_for
 from forebay.svm._points import LINEAR, PRECOMPUTED, RBF, InputSpace, PointSet
 from forebay.svm._predicting import along_shifts
 from forebay.svm._problems import C_SVC, EPSILON_SVR, NU_SVC, NU_SVR, ONE_CLASS
+from forebay.svm._records import RecordStore
 from forebay.svm._solution import FitData, FitSpec, Solution, fit_one
 from forebay.svm._threads import one_blas_thread, spread
 
@@ -28,6 +29,7 @@ _FOLDS, _JOINED = 5, 16
 _BYTES_A_PAIR, _BYTES_A_JOB = 2500, 200
 # The points take a third while they are converted, and half of that afterwards.
 _POINTS_SHARE, _SOLVER_SHARE = 1 / 3, 3 / 4
+_HISTORY_SHARE = 1 / 64
 
 
 @contextlib.contextmanager
@@ -65,6 +67,10 @@ def folds_of(y: Array, count: int, seed: int, *, stratified: bool) -> Array:
     return np.argsort(order) % count
 
 
+def _recording(settings: FitSpec, store: RecordStore | None) -> FitSpec:
+    return dataclasses.replace(settings, limits=dataclasses.replace(settings.limits, records=store))
+
+
 def _job(
     settings: FitSpec, data: FitData, pair: tuple[int, ...], fold: int | None, monitor: Monitor
 ) -> Any:
@@ -76,6 +82,7 @@ def _job(
     rest = tuple(part[~is_test] for part in parts)
     if not is_test.any() or is_test.all() or (len(pair) == 2 and np.ptp(rest[1]) == 0):
         return np.full(is_test.sum(), np.sign(rest[1].sum()))
+    settings = _recording(settings, None)
     if settings.kind == NU_SVC:
         smaller = min(rest[2][rest[1] == sign].sum() for sign in (1, -1))
         settings = dataclasses.replace(settings, nu=min(settings.nu, 2 * smaller / rest[2].sum()))
@@ -112,7 +119,9 @@ def train(
         folds = [None, *range(_FOLDS if settings.probability else 0)]
         count = max(math.comb(len(labels), 2), 1) * len(folds)
         window = _matrix.window_bytes(matrix)
-        share = min(left * _SOLVER_SHARE, left - points.nbytes - points.tile_bytes - window)
+        settings = _recording(settings, RecordStore(for_history := int(left * _HISTORY_SHARE)))
+        held = points.nbytes + points.tile_bytes + window + for_history
+        share = min(left * _SOLVER_SHARE, left - held)
         try:
             settings, workers = shared_out(settings, points, list(map(len, members)), share, count)
             pairs = list(itertools.combinations(range(len(labels)), 2)) if classifies else [(0,)]
@@ -173,7 +182,7 @@ def _run(
 
 
 def _summary(solutions: list[Solution]) -> str:
-    last = [solution.history[-1] for solution in solutions]
+    last = [solution.history.last for solution in solutions]
     steps = sum(solution.steps for solution in solutions)
     return (
         f"Solved in {sum(record['round'] for record in last):,} rounds and "
