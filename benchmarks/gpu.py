@@ -33,11 +33,40 @@ def photo_folder():
     return folder
 
 
+def photo_pack():
+    done = WORK / "gpu-photos.fb"
+    return fb.open(done) if (done / "manifest.json").exists() else fb.pack(photo_folder(), done)
+
+
+def recipes():
+    """Each loader with device=, beside the same one whose floats are made on the host."""
+    from forebay import transforms as T
+
+    ending = [T.Normalize(0.45, 0.22), T.RandomErasing(0.25, value="random")]
+    crop, mix = T.RandomResizedCrop(224), T.RandomChoice([T.MixUp(), T.CutMix()])
+    sizes = T.RandomChoice([T.Resize(side) for side in (192, 224, 256)])
+    cases = {
+        "erasing and mixing": ([crop, *ending, mix], {}),
+        "pad=": ([sizes, *ending], {"pad": 32}),
+        "buckets=": (ending, {"buckets": [(192, 256), (256, 192)]}),
+        "collate=": ([crop, *ending], {"collate": torch.utils.data.default_collate}),
+    }
+
+    def rate(batches):
+        return steady_rate(batches, lambda batch: len(batch[0].cuda(non_blocking=True)), 1)
+
+    for name, (steps, options) in cases.items():
+        make = partial(fb.Loader, photo_pack(), 64, shuffle=True, transform=steps, **options)
+        with make(device="cuda") as ours, make() as plain:
+            rates = alternate({each: partial(rate, each) for each in (ours, plain)}, 3)
+        title = f"{name}: images a second with device=, over .cuda() in the loop"
+        report_ratio(title, rates[ours], rates[plain], least=1)
+
+
 def loader():
     from torchvision import datasets, transforms
 
-    done = WORK / "gpu-photos.fb"
-    data = fb.open(done) if (done / "manifest.json").exists() else fb.pack(photo_folder(), done)
+    data = photo_pack()
     steps = [
         transforms.RandomResizedCrop(224),
         transforms.RandomHorizontalFlip(),
@@ -258,4 +287,4 @@ def svm():
 
 if __name__ == "__main__":
     print(torch.cuda.get_device_name(), "with torch", torch.__version__)
-    harness.main(loader, offload, weights, disk, tiles, trainer, fit, svm)
+    harness.main(loader, recipes, offload, weights, disk, tiles, trainer, fit, svm)

@@ -21,6 +21,7 @@ import warnings
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
 
@@ -203,6 +204,23 @@ def load(data, steps=None, batch=16, **options):
     return run
 
 
+def load_to_a_gpu(*arguments, **options):
+    """The "meta" device stands for a GPU, since its tensors take none of the host's memory."""
+    load_all, event = load(*arguments, device="meta", **options), mock.Mock(synchronize=int)
+
+    def pin(pages):
+        np.frombuffer(pages, np.uint8).fill(0)  # Pinned pages are resident.
+        return int
+
+    def run(memory):
+        streams = mock.Mock(pin=pin, upload=lambda x: (x.to("meta"), event), use=lambda *_: None)
+        with mock.patch("forebay.memory.streams.streams_of", return_value=streams):
+            load_all(memory)
+
+    vars(run).update(vars(load_all))
+    return run
+
+
 def load_varying(data, steps=None, batch=1, **options):
     return load(data, steps, batch, epoch_size=None, **options)
 
@@ -326,6 +344,10 @@ JOBS = PACK_JOBS | {
     "tokens": lambda: load(tokens(), None, 64, epoch_size=19_000),
     "another data set": lambda: load([(picture(8, 8), 0)] * 64, T.Resize(400), 64),
     "processes": lambda: load(images(), [CROP, T.ToTensor(), same], 64, processes=1),
+    "to a GPU": lambda: load_to_a_gpu(images(), [CROP, T.ToTensor(), T.RandomErasing()], 64),
+    "to a GPU, collated": lambda: load_to_a_gpu(
+        images(), [CROP, T.ToTensor()], 64, collate=torch.utils.data.default_collate
+    ),
     "two loaders": lambda: two_loaders,
     "a pool": lambda: pooled_tensors,
     "activations": lambda: functools.partial(train, weights=False),

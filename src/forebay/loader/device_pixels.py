@@ -124,9 +124,8 @@ def _inside(boxes: Tensor, images: Tensor) -> Tensor:
     """An N×1×1×H×W mask of the pixels in each image's box."""
     top, left, bottom, right = boxes.T[..., None, None, None, None]
     rows, columns = (torch.arange(side, device=images.device) for side in images.shape[-2:])
-    return ((top <= rows[:, None]) & (rows[:, None] < bottom)) & (
-        (left <= columns) & (columns < right)
-    )
+    in_rows = (top <= rows[:, None]) & (rows[:, None] < bottom)
+    return torch.logical_and(in_rows, (left <= columns) & (columns < right))
 
 
 def _times(words: Tensor, factor: int) -> Tensor:
