@@ -125,6 +125,19 @@ def test_a_step_never_waits_and_the_log_is_the_same(kind, gpu, tmp_path, monkeyp
     assert waits.found == []
 
 
+def test_labels_that_a_loss_changes_are_counted_as_it_left_them(gpu, tmp_path):
+    def in_place(scores, y):
+        y = y.long()
+        y[y == 0] = -100
+        return nn.functional.cross_entropy(scores, y)
+
+    model, batches, _ = job("classes", gpu.device)
+    narrow = [(x, y.int()) for x, y in batches]
+    found = run(model, narrow, {"loss": in_place}, tmp_path / "in place")
+    masked = [(x, y.masked_fill(y == 0, -100)) for x, y in batches]
+    assert found == run(job("classes", gpu.device)[0], masked, {}, tmp_path / "masked")
+
+
 def test_a_loss_is_read_once_the_next_step_is_queued(gpu, tmp_path, monkeypatch):
     order, result, backward = [], Reading.result, Stepper.backward
 

@@ -154,10 +154,10 @@ class DeviceWorkspace:
         kernel = self._points.space.kernel
         u = _product(matrix, others.T).mul_(kernel.scale).add_(row_offsets[:, None]).add_(offsets)
         if kernel.kind == RBF:
-            return u.clamp_(max=0).exp2_()  # type: ignore[no-any-return]
+            return u.clamp_(max=0).exp2_()
         if kernel.kind == SIGMOID:
-            return u.mul_(math.log(2) / 2).tanh_()  # type: ignore[no-any-return]
-        return u.pow_(kernel.degree) if kernel.kind == POLY else u  # type: ignore[no-any-return]
+            return u.mul_(math.log(2) / 2).tanh_()
+        return u.pow_(kernel.degree) if kernel.kind == POLY else u
 
     def _columns(self, chosen: Array, resident: Any = None) -> Any:
         """Yield the chosen points in dense parts. `resident` is their GPU copy, if any."""

@@ -43,7 +43,7 @@ class _HostCopy(NamedTuple):
 
 
 # A loss gets labels through the user's code, so their copies are found by the tensors' identity.
-_copies: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+_copies: Any = WeakIdKeyDictionary()
 
 
 def _copy_of(tensor: Tensor) -> Tensor | Reading | None:

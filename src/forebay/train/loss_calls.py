@@ -112,13 +112,9 @@ class LossRecorder(TorchFunctionMode):
     def _is_pair(self, scores: Any, y: Any) -> bool:
         return _is_among(scores, self._scores) and _is_among(y, self._y)
 
-    def _has_same_labels(self, y: Tensor) -> bool:
-        """Whether `y` is the batch's class numbers, but for its shape and a cast to int64."""
-        if not _is_among(y, self._y):
-            return False
-        first = self._y[0]
-        dtypes = {form.dtype for form in self._y}
-        return not first.is_floating_point() and dtypes <= {first.dtype, torch.int64}
+    def _views_targets(self, y: Tensor) -> bool:
+        """Whether `y` is the batch's targets in another shape. A copy may have been changed."""
+        return _is_among(y, self._y) and y.data_ptr() == self._y[0].data_ptr()
 
     def _call(
         self,
@@ -146,9 +142,9 @@ class LossRecorder(TorchFunctionMode):
         divisor: float | None = None
         if reduction != "sum":
             is_by_rows = reduction == "batchmean"
-            # A reshape or a cast changes no count, and the batch's labels have a copy on the host.
+            # A reshape changes no count, and the batch's labels have a copy on the host.
             is_label = function in _OVER_CLASSES and not y.is_floating_point()
-            targets = self._y[0] if is_label and self._has_same_labels(y) else y
+            targets = self._y[0] if is_label and self._views_targets(y) else y
             divisor = len(scores) if is_by_rows else _divisor(function, scores, targets, options)
             if not divisor:  # The mean of nothing is NaN, and so may its gradient be.
                 value = scores[:0].sum()
