@@ -100,6 +100,8 @@ class Engine:
             depth=max(3, 1 + -(-2 * sharing * chunk // rows)),
             messages=MESSAGES_A_THREAD * threads if self._processes else 0,
             most_steps=1 if self._collate else _most_steps(producer, steps),
+            pins=bool(output.streams),
+            collates=bool(self._collate),
         )
         memory = LoaderMemory(reservation, needs, output.streams and output.streams.pin)
         self._resources.callback(memory.close)

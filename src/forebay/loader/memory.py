@@ -22,7 +22,6 @@ from forebay.loader.sizing import (
     least_budget,
     plan_memory,
     staging_bytes,
-    with_waiting,
 )
 from forebay.memory.blocks import Blocks
 from forebay.memory.budget import Reservation, unreserved
@@ -99,7 +98,8 @@ class LoaderMemory:
         known = least_budget(needs)
         plan = plan_memory(needs, known)
         assert plan is not None
-        least = known if self._has_measured_batch else least_budget(needs.with_guesses())
+        guessed = needs if self._has_measured_batch else needs.with_guesses()
+        least = least_budget(guessed.with_guess_of_staging())
         further = {
             "buffers that grow with the budget": known - sum(plan.required.values()),
             "samples that are not yet measured, at a guess": least - known,
@@ -129,7 +129,7 @@ class LoaderMemory:
             if nbytes > capacity and not self._is_closed:
                 capacity = staging_bytes(nbytes, capacity)
                 self._staging.trim(0)
-                self.fit(Measured(batch=with_waiting(fixed, nbytes) + capacity))
+                self.fit(Measured(batch=fixed + nbytes, staging=capacity))
                 self._staging_bytes = capacity
                 self._limit_free_blocks()
         return self._staging.take(max(capacity, nbytes))[0][:nbytes]

@@ -64,6 +64,8 @@ class Measured:
     batch: int = 0
     scratch: int = 0
     message: int = 0
+    staging: int = 0
+    """The pinned copy of those arrays of a batch that are not pinned themselves."""
 
     def __or__(self, other: "Measured") -> "Measured":
         return Measured(*map(max, vars(self).values(), vars(other).values()))
@@ -99,6 +101,18 @@ class LoaderNeeds:
     most_steps: int = 1
     """For rows and tokens, how many batches may be gathered at once."""
     measured: Measured = Measured()
+    pins: bool = False
+    """Whether batches go to a GPU."""
+    collates: bool = False
+    """Whether the user's function makes the batches, which may copy all of their arrays."""
+
+    def with_guess_of_staging(self) -> "LoaderNeeds":
+        """The needs that are expected once a batch of the measured size has gone to the GPU."""
+        if not self.pins or self.measured.staging:
+            return self
+        loose = max(self.measured.batch - self.batch, 0) + self.batch * self.collates
+        guess = Measured(self.batch + loose, staging=staging_bytes(loose, loose))
+        return replace(self, measured=self.measured | guess)
 
     def with_guesses(self) -> "LoaderNeeds":
         """The needs that are expected once samples have been measured."""
@@ -196,7 +210,7 @@ def plan_memory(
     spare = budget - sum(required.values())
     buffers = buffers or _plan_buffers(needs, max(spare, 0), scratch, longest, prepared)
 
-    batch = max(needs.batch * buffers.steps_together, measured.batch) + labels
+    batch = max(needs.batch * buffers.steps_together, measured.batch) + labels + measured.staging
     large = measured.scratch if measured.scratch > buffers.scratch else 0
     required["batches"] = _FEWEST_BATCHES * batch
     left = _Spare(budget - sum(required.values()) - buffers.extra)
