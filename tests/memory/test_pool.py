@@ -16,6 +16,7 @@ from pool import TRACES, belady, moved
 
 import forebay as fb
 from forebay.errors import BudgetError, DataError, ForebayWarning, StorageError, UsageError
+from forebay.memory.layouts import Layout
 from forebay.memory.policies import POLICIES
 
 UNIT = 1 << 18
@@ -319,3 +320,22 @@ def test_statistics_leave_out_a_tensor_that_was_dropped_during_its_transfer(monk
         del handles
         stats = pool.stats.to_dict()
         assert [stats[name]["bytes"] for name in ("other", "device", "disk")] == [0, 0, 0]
+
+
+def test_a_put_copies_without_the_lock_and_a_failed_copy_leaves_nothing(monkeypatch):
+    strided, copied, was_locked = torch.arange(UNIT / 2)[::2], Layout.copied, []
+
+    def watched(*arguments):
+        was_locked.append(pool._core.mutex.locked())
+        if len(was_locked) <= 8:
+            raise MemoryError
+        return copied(*arguments)
+
+    monkeypatch.setattr(Layout, "copied", watched)
+    with fb.Pool(4 * UNIT, device="cpu") as pool:
+        for _ in range(8):  # These would fill the pool twice.
+            with pytest.raises(MemoryError):
+                pool.put(strided)
+        with pool.put(strided).read() as tensor:
+            assert torch.equal(tensor, strided)
+    assert was_locked == [False] * 9

@@ -305,14 +305,17 @@ class PoolCore:
         *,
         saved_at: int = 0,
         is_locked: bool = False,
+        fill: Callable[[Tensor], None] | None = None,
     ) -> Entry:
         """Add an entry. `make` is called for its bytes once there is room.
 
+        `fill` then writes to them without the lock, since a copy may wait for a GPU's queue.
         `saved_at` counts autograd's saves. Those are needed in reverse, and may be of any size.
         """
         entry = self._new_entry(nbytes, name, kind)
         self.tiers.warn_if_full()  # A filter may turn the warning into an exception.
         if saved_at and not self.can_hold(nbytes):
+            assert fill is None
             buffer = make()
             self.tiers.mark(entry)
             with self._waiting(nbytes):
@@ -325,6 +328,8 @@ class PoolCore:
             entry.buffer = make()
             self.addresses.add(entry.buffer.data_ptr())
             self._quota.charge(nbytes)
+            if fill:
+                self._fill(entry, fill)
             self.tiers.mark(entry)
             self.policy.arrived(entry)
             entry.next_use = -saved_at or entry.next_use
@@ -338,6 +343,16 @@ class PoolCore:
             elif was_full:
                 self._write_ahead(nbytes, min(2 * nbytes, self._quota.reservation.nbytes // 4))
         return self._keep(entry)
+
+    def _fill(self, entry: Entry, fill: Callable[[Tensor], None]) -> None:
+        assert entry.buffer is not None
+        self._make_busy(entry)
+        try:
+            with self._transferring(entry):
+                fill(entry.buffer)
+        except BaseException:
+            self._drop(entry)
+            raise
 
     def _write_ahead(self, nbytes: int, wanted: int) -> None:
         """Save `wanted` bytes of likely victims, since more entries of `nbytes` may come."""

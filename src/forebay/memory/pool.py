@@ -89,21 +89,26 @@ class Pool:
     def put(self, tensor: Tensor) -> "Handle":
         """Take a dense or CSR tensor over. Drop your own reference, or it cannot be freed."""
         layout, tiers = Layout(tensor, self._narrows), self._core.tiers
+        is_adopted = False
 
         def make() -> Tensor:
-            may_adopt = tensor.device == tiers.device and not tiers.unified
-            if (
-                may_adopt
+            nonlocal is_adopted
+            is_adopted = (
+                tensor.device == tiers.device
+                and not tiers.unified
                 and layout.is_as_it_lies(tensor)
                 and tensor.data_ptr() not in self._core.addresses
-            ):
-                return storage_bytes(tensor)
-            timing = tiers.stats._timing("convert", layout.nbytes)
-            with timing if layout.converts else contextlib.nullcontext():
-                return layout.copied(tensor, tiers.allocate)
+            )
+            return storage_bytes(tensor) if is_adopted else tiers.allocate(layout.nbytes)
+
+        def fill(buffer: Tensor) -> None:
+            if not is_adopted:
+                timing = tiers.stats._timing("convert", layout.nbytes)
+                with timing if layout.converts else contextlib.nullcontext():
+                    layout.copied(tensor, lambda _: buffer)
 
         with self._core:
-            return Handle(self._core, self._core.add(layout.nbytes, make), layout)
+            return Handle(self._core, self._core.add(layout.nbytes, make, fill=fill), layout)
 
     def plan(self, handles: Iterable["Handle"]) -> None:
         """Announce the coming reads and writes, in order, with a handle for each."""
