@@ -170,3 +170,11 @@ def test_a_copy_on_the_host_is_dropped_when_its_tensor_changes(gpu):
         remember(labels := torch.arange(3, device=gpu.device))
         assert on_host(labels).tolist() == [0, 1, 2]
         assert on_host(labels.add_(1)).tolist() == [1, 2, 3]
+
+
+def test_weights_that_are_not_finite_are_never_kept_as_the_best(gpu, tmp_path):
+    model, batches, _ = job("classes", gpu.device)
+    model.weight.register_hook(lambda gradient: gradient * torch.nan)  # The first loss is finite.
+    with pytest.raises(DataError, match="The weights are not finite after step 1,"):
+        run(model, batches, {"eval_loader": batches, "eval_interval_steps": 1}, tmp_path)
+    assert not list(tmp_path.rglob("*.safetensors"))

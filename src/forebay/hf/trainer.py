@@ -84,9 +84,8 @@ class Trainer(_Stock):  # type: ignore[misc]
         else:
             super().__init__(*arguments, **options)
         if weights_of(self.model):
-            check_pool_device(
-                self.model, self.args.device
-            )  # If `Trainer` leaves the move for later.
+            # `Trainer` may leave the move to its device for later.
+            check_pool_device(self.model, self.args.device)
             refuse_data_parallel(self.args, "work on weights that are in a pool")
         if isinstance(loader, Loader):
             check_arguments(self, loader, self._given, is_training=True)

@@ -275,6 +275,7 @@ class TrainingLoop:
     def _keep_if_best(self, metrics: dict[str, float]) -> None:
         score = -metrics["loss"] if self._settings.patience else measures.score(metrics)
         if score > self._best:
+            self._check_weights()  # Even scores that are all NaN have an accuracy.
             self._best, path, model = score, self._folder.path / BEST_NAME, self._stepper.model
             notes = {"score": repr(score), "step": str(self._counts.step)}
             with self._recorder.phase("checkpoint"):
@@ -304,8 +305,7 @@ class TrainingLoop:
         if self._saved == (counts.step, counts.evaluated_step):
             return
         self._end_interval()
-        if not self._stepper.is_finite():
-            raise self._diverged(f"The weights are not finite after step {counts.step:,}")
+        self._check_weights()
         with self._recorder.phase("checkpoint"):
             counts.seconds = self._log.elapsed()
             state = {
@@ -320,6 +320,11 @@ class TrainingLoop:
         self._saved, self._saved_at = (counts.step, counts.evaluated_step), time.perf_counter()
         self._log.write("checkpoint", {"seconds": self._saved_at - started})
         self._log.restart_interval()
+
+    def _check_weights(self) -> None:
+        """A step with a finite loss may still have had a gradient that was not finite."""
+        if not self._stepper.is_finite():
+            raise self._diverged(f"The weights are not finite after step {self._counts.step:,}")
 
     def _stop(self) -> None:
         self._save()
