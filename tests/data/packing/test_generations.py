@@ -87,6 +87,9 @@ def test_a_users_files_in_the_pack_stay(tmp_path):
             file.write("mine")
         names.append(name)
     assert list(fb.pack(samples(2), pack, update=True)) == samples(2)
+    (pack / "retired-00001.json").write_text("mine")
+    names.append("retired-00001.json")
+    assert list(fb.pack(samples(3), pack, update=True)) == samples(3)
     assert {(pack / name).read_text() for name in names} == {"mine"}
 
 

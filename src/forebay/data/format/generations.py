@@ -23,7 +23,7 @@ from forebay._system.reading import File
 from forebay._system.remote import Location
 from forebay.data.format import destination, manifest
 from forebay.data.format.manifest import Manifest
-from forebay.errors import ForebayError
+from forebay.errors import DataError, ForebayError
 
 KEPT_SECONDS = 7 * 24 * 3600
 
@@ -74,7 +74,12 @@ def reclaim(
         for match in filter(None, map(_RETIRED.fullmatch, sorted(names))):
             name, generation = match[0], int(match[1])
             if generation < current.generation and name == retired_name(generation):
-                retired, since = read_retired(folder, generation)
+                try:
+                    retired, since = read_retired(folder, generation)
+                except DataError:
+                    if manifest.index_name(generation) in names:
+                        raise
+                    continue  # That generation is gone, and someone else has taken its name.
                 if _remove_index(folder / retired.index_name, since):
                     ours |= _files_of(retired)
                     ended.append(name)
