@@ -208,6 +208,26 @@ def test_handing_over_never_waits_for_the_device(packed, gpu):
     assert not any(seen.values())
 
 
+@pytest.mark.parametrize("value", [0, (1, 0, 0.5), "random"], ids=str)
+def test_erasing_leaves_no_broadcasting_to_deterministic_indexing(value, gpu):
+    class Writes(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+            if operator is torch.ops.aten.index_put_.default:
+                _, (rows, *_), values = arguments
+                shapes.append((values.shape, (len(rows), 4, 3)))
+            return operator(*arguments, **options or {})
+
+    shapes, steps = [], [NORMALIZE, T.RandomErasing(1, value=value)]
+    torch.use_deterministic_algorithms(True)
+    try:
+        with Writes():
+            compare(gpu, [clip(number) for number in range(4)], steps, **ALONE)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    ((given, whole),) = shapes
+    assert given == whole
+
+
 def stacked_channels_last(samples):
     images, labels = torch.utils.data.default_collate(samples)
     return images.contiguous(memory_format=torch.channels_last).bfloat16(), labels, labels.sum()

@@ -77,6 +77,8 @@ class Erase:
             values = _normal(_random_bits(low[:, None], high[:, None], counts))[:, None]
         else:
             values = self.fill.repeat(images.shape[1] // len(self.fill), 1)
+        # With deterministic algorithms on, CUDA's indexing in torch 2.7 broadcasts wrongly.
+        values = values.expand(self.area, *images.shape[1:3])
         images[image, :, :, top + within // width, left + within % width] = values
         return images
 
