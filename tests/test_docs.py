@@ -1,4 +1,4 @@
-"""The manual's examples run, its commands have the flags that it shows, and its links lead on."""
+"""The manual's examples give their results, its commands take their flags, and its links work."""
 
 import json
 import os
@@ -6,23 +6,24 @@ import re
 import shlex
 import shutil
 import zipfile
+from pathlib import Path
 
 import av
+import manual
 import numpy as np
 import pyarrow.parquet
 import pytest
 import surface
 import torch
 from making import ROOT, flow_tree, image_folder, people, read_files, write_table, write_tar
+from manual import PAGES, blocks
 from PIL import Image
 
 import forebay as fb
+from forebay.data.sources.demo_images import write_demo_images
 
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
-
-
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+# These pages are for look-up, so their first example need not stand alone.
+REFERENCES = {"api.md", "formats.md", "CONTRIBUTING.md", "CHANGELOG.md"}
 
 
 def pages_with(language):
@@ -35,7 +36,6 @@ def files(tmp_path_factory):
     """The files that the examples take for granted. Each page gets a copy."""
     root = tmp_path_factory.mktemp("given")
     folder = image_folder(root / "imagenet/train", 20)
-    image_folder(root / "forebay-demo/images/train", 4)
     flow_tree(root / "ucf/flow", {"walk/1": 10}, 224, 230)
     write_table(root / "people.csv", people(50))
     (root / "trainlist01.txt").write_text("class0/0000.avi 1\n")
@@ -92,11 +92,28 @@ def _write_sources(root, image):
     pyarrow.parquet.write_table(table, root / "data/train-0.parquet")
 
 
+@pytest.fixture(scope="module")
+def demo_images(tmp_path_factory):
+    write_demo_images(folder := tmp_path_factory.mktemp("demo"))
+    return folder
+
+
 @pytest.fixture
-def given(files, tmp_path, monkeypatch):
-    """The names that the examples take for granted."""
-    monkeypatch.chdir(shutil.copytree(files, tmp_path, dirs_exist_ok=True))
-    folder = tmp_path / "imagenet/train"
+def after_the_demo(demo_images, tmp_path, monkeypatch):
+    """Work in a folder that holds only the images that `forebay demo` leaves."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "forebay-demo").mkdir()
+    (tmp_path / "forebay-demo/images").symlink_to(demo_images)
+
+
+def given(files):
+    """Copy `files` here, and return the names that a page's later examples take for granted."""
+
+    def copy(source, dest):
+        return dest if os.path.exists(dest) else shutil.copy2(source, dest)
+
+    shutil.copytree(files, Path.cwd(), copy_function=copy, dirs_exist_ok=True)
+    folder = Path.cwd() / "imagenet/train"
     data = fb.pack(folder, "given.fb")
     return {
         "fb": fb,
@@ -112,11 +129,31 @@ def given(files, tmp_path, monkeypatch):
 
 @pytest.mark.filterwarnings("ignore::forebay.errors.ForebayWarning")
 @pages_with("python")
-def test_the_examples_run(page, given):
-    for block in blocks(page, "python"):
-        if "timm" in block and "import" in block:  # tests/peers runs it.
-            continue
-        exec(compile(block.replace("s3://", "memory://"), page.name, "exec"), given)
+def test_the_examples_print_what_they_promise(page, files, after_the_demo):
+    examples, names = blocks(page), {}
+    if page.name not in REFERENCES:
+        assert any(map(manual.promises, examples)), "No result of this page is checked."
+        if not manual.needs_peers(first := examples.pop(0)):
+            manual.run(first, names, page.name)
+    names = given(files) | names
+    for block in examples:
+        if not manual.needs_peers(block):
+            manual.run(block.replace("s3://", "memory://"), names, page.name)
+
+
+@pytest.mark.parametrize(
+    "example",
+    [
+        "print(0.387)  # about 0.965",
+        "print('accuracy', 1)  # accuracy",
+        "print((2, 3))  # (2, ..., 4)",
+        "for _ in ():\n    print(1)  # 1",
+    ],
+)
+def test_a_broken_promise_fails(example):
+    manual.run("print('loss', 0.97, (2, 3))  # loss about 0.96 (2, ...)", {}, "right")
+    with pytest.raises(AssertionError, match="wrong"):
+        manual.run(example, {}, "wrong")
 
 
 @pages_with("sh")
@@ -131,7 +168,7 @@ def test_the_commands_take_the_arguments_that_are_shown(page):
             assert not surface.commands()[name].make_context(name, arguments).args
 
 
-def test_every_step_has_a_picture_and_a_row():
+def test_every_transform_has_a_picture_and_a_row():
     import gallery
 
     drawn = {type(step).__name__ for steps in gallery.SHEETS.values() for step in steps}
