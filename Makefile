@@ -1,5 +1,10 @@
 PYTHON ?= python3
-BENCHMARKS ?= first_batch images sources tokens chats fine_tuning varying_start concat fields buckets processes budget video flow watching training tables pool weights whole_step trainer zero svm pipelines processors remote in_place parquet updating dense albumentations_recipes
+# The figures in docs/benchmarks.md. A name is a script, and after its colons come the parts to run.
+BENCHMARKS ?= pipelines images:peers whole_step:short pool:deep zero video:sizes:clips \
+	svm:peers:small:linear:hard:scikit_learn chats fine_tuning tokens:warm albumentations_recipes \
+	processors:resnet:clip dense in_place parquet remote updating budget:rereading flow:clips:rows \
+	tables first_batch:first_batch
+ALL_BENCHMARKS = $(filter-out gpu harness,$(basename $(notdir $(shell grep -l 'main(' benchmarks/*.py))))
 KERNEL_TESTS = tests/transforms tests/loader/test_fields.py tests/loader/test_clips.py \
 	$(addprefix tests/media/test_,flow.py jpeg_crop.py png.py resample.py)
 
@@ -13,7 +18,7 @@ files_marked = $(sort $(shell grep -rl --include='test_*.py' 'mark\.$(1)' tests)
 # Many tests start a Python of their own, which would otherwise compile torch's source each time.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-bounds test-peers lint reference peers bench gpu-check
+.PHONY: demo test test-long test-bounds test-peers lint reference peers bench bench-all gpu-check
 
 demo: .venv/installed
 	.venv/bin/forebay demo
@@ -46,9 +51,12 @@ reference: .venv/developing
 peers: .venv-peers/benchmarking
 
 bench: peers
-	status=0; for name in $(BENCHMARKS); do .venv-peers/bin/python benchmarks/$$name.py || status=1; done; exit $$status
+	status=0; for name in $(BENCHMARKS); do .venv-peers/bin/python benchmarks/$$(echo $$name: | sed 's/:/.py /; y/:/ /') || status=1; done; exit $$status
 
-# With the Python at hand, which needs a CUDA build of torch, torchvision, pytest and hypothesis.
+bench-all:
+	$(MAKE) bench BENCHMARKS="$(ALL_BENCHMARKS)"
+
+# This uses the Python at hand. docs/gpu.md lists the packages that it needs.
 gpu-check:
 	$(PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'There is no GPU.')"
 	export PYTHONPATH=src:$$PYTHONPATH; $(PYTHON) -m pytest -q tests/gpu; tested=$$?; $(PYTHON) benchmarks/gpu.py && exit $$tested

@@ -16,7 +16,7 @@ from PIL import Image
 
 DATA = Path(os.environ.get("FOREBAY_TEST_DATA", "../shared/data"))
 WORK = Path(os.environ.get("FOREBAY_BENCH_DIR", "build/benchmarks"))
-PAIRS = int(os.environ.get("FOREBAY_BENCH_PAIRS", "5"))
+PAIRS = int(os.environ.get("FOREBAY_BENCH_PAIRS", "3"))
 
 _missed = []
 

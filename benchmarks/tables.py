@@ -87,9 +87,12 @@ def errors():
         rows, trained = rows.sample(frac=1, random_state=0, ignore_index=True), len(rows) * 4 // 5
         metrics, seconds = ours(rows, target, trained)
         error = metrics["rmse"] if "rmse" in metrics else 1 - metrics["accuracy"]
+        started = time.perf_counter()
         theirs = boosting(rows, target, trained, "rmse" in metrics)
+        their_seconds = time.perf_counter() - started
         ratios.append(float(error / theirs))
         detail = f"{error:.4g} against {theirs:.4g}; {len(rows):,} rows in {seconds:.0f} s"
+        detail += f" against {their_seconds:.1f} s"
         report(f"{name}: error over boosting's", ratios[-1], most=1.1, detail=detail)
     report("geometric mean", statistics.geometric_mean(ratios), most=1.02)
 
