@@ -127,18 +127,23 @@ def given(files):
     }
 
 
-@pytest.mark.filterwarnings("ignore::forebay.errors.ForebayWarning")
-@pages_with("python")
-def test_the_examples_print_what_they_promise(page, files, after_the_demo):
+def run_examples(page, files, *, peers):
+    """Run a page's examples in order. Those that need timm or torchvision run only with `peers`."""
     examples, names = blocks(page), {}
     if page.name not in REFERENCES:
         assert any(map(manual.promises, examples)), "No result of this page is checked."
-        if not manual.needs_peers(first := examples.pop(0)):
+        if not manual.needs_peers(first := examples.pop(0)) or peers:
             manual.run(first, names, page.name)
     names = given(files) | names
     for block in examples:
-        if not manual.needs_peers(block):
+        if not manual.needs_peers(block) or peers:
             manual.run(block.replace("s3://", "memory://"), names, page.name)
+
+
+@pytest.mark.filterwarnings("ignore::forebay.errors.ForebayWarning")
+@pages_with("python")
+def test_the_examples_print_what_they_promise(page, files, after_the_demo):
+    run_examples(page, files, peers=False)
 
 
 @pytest.mark.parametrize(

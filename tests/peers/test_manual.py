@@ -1,29 +1,38 @@
-"""The manual's examples that need timm."""
+"""The pages of the manual whose examples need timm or torchvision."""
 
 import re
 
+import manual
 import pytest
+import test_docs
 from making import ROOT, image_folder
-
-import forebay as fb
 
 pytest.importorskip("timm")
 
+files = test_docs.files
+demo_images = test_docs.demo_images
+after_the_demo = test_docs.after_the_demo
 
-def test_timms_mixup_stands_last_in_the_list(packed):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/migrating.md").read_text(), re.DOTALL)
-    exec("".join(blocks), given := {"fb": fb, "data": packed})
-    assert next(iter(given["loader"]))[1].shape == (16, 5)
+# The tutorial downloads a model, so it has a test of its own.
+PAGES = [
+    page
+    for page in manual.PAGES
+    if page.name != "tutorial.md" and any(map(manual.needs_peers, manual.blocks(page)))
+]
 
 
-@pytest.mark.parametrize(
-    ("page", "expected"),
-    [("README.md", "torch.Size([10, 3, 224, 224])"), ("docs/tutorial.md", "RandAugment: fast")],
-)
 @pytest.mark.filterwarnings("ignore::forebay.errors.ForebayWarning")
-def test_the_first_examples_run(page, expected, tmp_path, monkeypatch, capsys, blank_charts):
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_examples_print_what_they_promise(page, files, after_the_demo):
+    test_docs.run_examples(page, files, peers=True)
+
+
+@pytest.mark.filterwarnings("ignore::forebay.errors.ForebayWarning")
+def test_the_tutorial_runs(tmp_path, monkeypatch, capsys, blank_charts):
     monkeypatch.chdir(tmp_path)
     image_folder(tmp_path / "forebay-demo/images/train", 10)
-    (block,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    (block,) = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL
+    )
     exec(block.replace("pretrained=True", "pretrained=False"), {})
-    assert expected in capsys.readouterr().out
+    assert "RandAugment: fast" in capsys.readouterr().out
