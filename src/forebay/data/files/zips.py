@@ -2,6 +2,8 @@
 
 `zipfile` reads the directory. Members are inflated here, as it would make all threads share one
 position in the file, and would keep an object for each member.
+
+Names are read as UTF-8, or else as code page 437. Backslashes separate folders.
 """
 
 import array

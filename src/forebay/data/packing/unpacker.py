@@ -1,4 +1,8 @@
-"""Write a pack's files out again, under their own names."""
+"""Write a pack's files out again, under their own names.
+
+Boxes, keypoints, rasters and instance masks become `.npy` files, and flow becomes `.flo`. A video
+becomes a video file or a folder of frames. An image that `resize=` made a JPEG gets `.jpg` added.
+"""
 
 import os
 import shutil

@@ -1,4 +1,7 @@
-"""Make a sample of each row of a Parquet file or a Hugging Face dataset."""
+"""Make a sample of each row of a Parquet file or a Hugging Face dataset.
+
+A sample's key is the number of its row.
+"""
 
 import array
 import bisect

@@ -1,3 +1,10 @@
+"""Pack images with the annotations in a COCO JSON file, which may be UTF-8 or UTF-16.
+
+Annotations of an image that is not listed raise an error, unless `on_error="skip"` leaves them out.
+Two annotations with one id are both kept, with a warning. Two images or categories with one id
+raise an error. If categories have different skeletons, flipping keypoints needs the field `labels`.
+"""
+
 import os
 from typing import Any
 

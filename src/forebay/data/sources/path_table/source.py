@@ -1,3 +1,9 @@
+"""Pack the files that a table's cells name, in the order of its rows.
+
+A path may start with the root's own name, or differ from the file's in how accents are composed. A
+word in a column of numbers raises an error, unless the field is `text`, `caption` or `*_text`.
+"""
+
 import re
 from dataclasses import dataclass
 from typing import Any

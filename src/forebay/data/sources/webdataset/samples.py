@@ -1,4 +1,8 @@
-"""List the samples in WebDataset tars. Members with one name up to the first dot are a sample."""
+"""List the samples in WebDataset tars. Members with one name up to the first dot are a sample.
+
+A sample's key is its image's name, preceded by its tar's name if names repeat. With `fields=`, the
+key is the name up to the first dot.
+"""
 
 import array
 import copy
