@@ -56,3 +56,8 @@ def run(block, names, title):
 def needs_peers(block):
     """Whether an example needs timm or torchvision, and so is run by tests/peers."""
     return bool(re.search(r"^(import|from) (timm|torchvision)", block, re.MULTILINE))
+
+
+def downloaded_model(block):
+    """The name of the language model that an example downloads, if any."""
+    return found[1] if (found := re.search(r'name = "([\w-]+/[\w.-]+)"', block)) else None

@@ -129,7 +129,7 @@ def given(files):
 
 def run_examples(page, files, *, peers):
     """Run a page's examples in order. Those that need timm or torchvision run only with `peers`."""
-    examples, names = blocks(page), {}
+    examples, names = [each for each in blocks(page) if not manual.downloaded_model(each)], {}
     if page.name not in REFERENCES:
         assert any(map(manual.promises, examples)), "No result of this page is checked."
         if not manual.needs_peers(first := examples.pop(0)) or peers:
@@ -144,6 +144,25 @@ def run_examples(page, files, *, peers):
 @pages_with("python")
 def test_the_examples_print_what_they_promise(page, files, after_the_demo):
     run_examples(page, files, peers=False)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/transformers.md"])
+def test_the_examples_that_download_a_model_fine_tune_it(page, tmp_path, monkeypatch):
+    """A folder with the model's name stands in for the hub."""
+    from tokenizing import tiny_tokenizer, transformers
+
+    monkeypatch.chdir(tmp_path)
+    (block,) = filter(manual.downloaded_model, blocks(ROOT / page))
+    name, tokenizer = manual.downloaded_model(block), tiny_tokenizer()
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=1, **sizes)
+    (before := transformers.LlamaForCausalLM(config)).save_pretrained(name)
+    tokenizer.save_pretrained(name)
+    manual.run(block, names := {}, page)
+    (checkpoint,) = tmp_path.glob("tuned/checkpoint-*")
+    after = transformers.AutoModelForCausalLM.from_pretrained(checkpoint)
+    batch = next(iter(names["loader"]))
+    assert after(**batch).loss < before(**batch).loss
 
 
 @pytest.mark.parametrize(
