@@ -2,12 +2,14 @@
 
 import json
 import shutil
+from fractions import Fraction
 
 import numpy as np
 import pytest
 from making import ROOT, events, index_table, pillow
 
 import forebay as fb
+from forebay._keyed import derive, permute
 from forebay.data.packing.verifier import verify
 
 STORED = ROOT / "tests/fixtures"
@@ -79,6 +81,44 @@ def test_a_pack_of_row_groups_of_version_3_reads_its_parquet():
     assert all(index_table(pack)["row_group.bytes"].to_pylist())
 
 
+def test_row_groups_are_shuffled_as_the_format_says():
+    data = fb.open(pack := STORED / "in-place-parquet-v3.fb", root=pack.with_suffix(""))
+    ids = index_table(pack)["row_group.id"].to_numpy()
+    groups = [np.flatnonzero(ids == each) for each in np.unique(ids)]
+    assert len(groups) > 1
+    with fb.Loader(data, 5, shuffle="blocks", seed=3, with_index=True, output="numpy") as loader:
+        for epoch in range(3):
+            key = derive(0, 3, 0, epoch)
+            turns = permute(derive(key, 0), np.arange(len(groups)), len(groups))
+            window = np.concatenate([groups[turn] for turn in turns])
+            expected = window[permute(derive(key, 1, 0), np.arange(5), 5)]
+            assert [indices.tolist() for *_, indices in loader] == [expected.tolist()]
+
+
+def test_tokens_are_split_as_the_format_says(tmp_path):
+    length, windows, held, ranges = 1 << 18, 21, 9, 2
+    np.ones(length * windows + 1, "u1").tofile(path := tmp_path / "tokens.bin")
+    _, val = fb.tokens(path, dtype="uint8", length=length).split(held / windows, seed=7)
+    taken = [k * held // ranges for k in range(ranges + 1)]
+    left = [k * (windows - held) // ranges for k in range(ranges + 1)]
+    expected = []
+    for k in range(ranges):
+        before = left[k] + derive(2, 7, k).item() % (left[k + 1] - left[k] + 1)
+        expected += range(before + taken[k], before + taken[k + 1])
+    assert [int(val.key(at)) for at in range(len(val))] == expected
+
+
+def test_a_retired_generation_of_version_3_opens_and_is_deleted_by_an_update(tmp_path):
+    pack = shutil.copytree(STORED / "retired-v3.fb", tmp_path / "pack")
+    earlier = shutil.copytree(pack, tmp_path / "earlier")
+    retired = json.loads((pack / "retired-00000.json").read_text())
+    (earlier / "manifest.json").write_text(json.dumps(retired["manifest"]))
+    assert list(fb.open(earlier)) == [(b"kept", 0), (b"old", 1)]
+    assert list(fb.open(pack)) == (samples := [(b"kept", 0), (b"new", 1)])
+    assert list(fb.pack(samples, pack, update=True)) == samples
+    assert not {"retired-00000.json", "index.arrow"} & {path.name for path in pack.iterdir()}
+
+
 def test_flow_of_version_1_keeps_its_bound():
     video, label = fb.open(STORED / "flow-v1.fb")[0]
     expected = np.arange(2 * 3 * 20 * 2).reshape(2, 3, 20, 2) / 7
@@ -99,6 +139,18 @@ def test_coded_video_of_version_2_gives_its_frames_and_a_file(codec, command, tm
     with av.open(tmp_path / "out/grey/rising.mp4") as container:
         times = [frame.time for frame in container.decode(video=0)]
     assert times == pytest.approx(np.arange(20) / 25)
+
+
+def test_coded_video_of_version_3_keeps_its_mirroring_hdr_and_aspect_ratio(command, tmp_path):
+    av = pytest.importorskip("av")
+    (hlg, _), (mirrored, _), _ = fb.open(pack := STORED / "packets-v3.fb")
+    # Black, a grey card, diffuse white and the peak, as the tone mapping defines them.
+    greys = 255 * np.array([0, 26 / 203, 0.8, 1]) ** (1 / 2.4)
+    assert np.abs(hlg[0, 8, 8::16, 0] - greys).max() < 6
+    assert np.abs(mirrored[0, 8::16, 4::8, 0] - np.array([[240, 80], [160, 0]])).max() < 4
+    command("unpack", pack, tmp_path / "out")
+    with av.open(next((tmp_path / "out").glob("wide-pixels*"))) as container:
+        assert container.streams.video[0].sample_aspect_ratio == Fraction(4, 3)
 
 
 def test_a_tables_run_of_version_1_predicts_and_goes_on(command, tmp_path):
