@@ -194,3 +194,17 @@ def test_a_tensor_that_may_be_an_optional_input_is_not_dropped_or_taken_for_a_vi
     batch = ((x, x), y) if is_nested else (x, y, y)
     with pytest.raises(UsageError, match="dicts with the names"):
         fb.fit(MayBeMasked(3, 2), [batch], output=tmp_path, epochs=1)
+
+
+def test_the_dict_of_a_torchvision_segmentation_model_holds_its_scores(tmp_path):
+    model = nn.Sequential(nn.Conv2d(4, 5, 1), Apply(lambda x: {"out": x}))
+    batches = [{"image": IMAGES, "mask": MASKS.byte()}]
+    loss = fb.fit(model, batches, batches, output=tmp_path, epochs=1).metrics["loss"]
+    assert loss == pytest.approx(F.cross_entropy(model(IMAGES)["out"], MASKS).item(), 1e-5)
+
+
+@pytest.mark.parametrize("outputs", [lambda x: {"out": x, "aux": x}, lambda x: (x, x)])
+def test_the_default_loss_does_not_choose_among_several_outputs(outputs, tmp_path):
+    model = nn.Sequential(nn.Conv2d(4, 5, 1), Apply(outputs))
+    with pytest.raises(UsageError, match="needs one tensor of scores"):
+        fb.fit(model, [(IMAGES, MASKS)], output=tmp_path, epochs=1)

@@ -62,6 +62,8 @@ def logits_of(output: Any) -> Any:
     """Return the output's `logits`, as transformers' models have, or else the output itself."""
     if isinstance(output, EachView):
         return EachView(map(logits_of, output))
+    if isinstance(output, Mapping) and output.keys() == {"out"}:
+        return output["out"]  # torchvision's segmentation models, without an auxiliary head
     logits = field_of(output, "logits")
     return output if logits is None else logits
 

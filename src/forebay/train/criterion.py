@@ -1,6 +1,6 @@
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -136,6 +136,12 @@ class Criterion:
         return self._measure(scores, y, size, trace)
 
     def _default(self, scores: Any, y: Any, batch: Batch, adapter: ModelAdapter) -> BatchLoss:
+        if isinstance(scores, Mapping | tuple | list):
+            found = list(scores) if isinstance(scores, Mapping) else f"a {type(scores).__name__}"
+            raise UsageError(
+                f"The model returns {found}, and the default loss needs one tensor of scores.\n"
+                "Pass loss=, a function of the model's output and the targets."
+            )
         weight = _labelled(scores, y)
         if isinstance(scores, Tensor) and isinstance(y, Tensor) and scores.numel() > len(scores):
             is_soft = y.shape == scores.shape and y.is_floating_point()
