@@ -1,13 +1,16 @@
 """Run the manual's examples, and compare what they print with what their comments promise.
 
 A comment at the end of a `print(...)` line is the output of its first call. In such a comment,
-`...` stands for any text, and `about 0.88` for a number within 3% of 0.88.
+`...` stands for any text, and `about 0.88` for a number within 3% of 0.88. A comment at
+the end of a command is its standard output.
 """
 
 import io
 import math
 import re
+import shlex
 import sys
+from pathlib import Path
 
 from making import ROOT
 
@@ -51,6 +54,21 @@ def run(block, names, title):
         found = printed.get(line)
         assert found is not None, f"{title} never prints {promise!r}."
         assert fulfils(found, promise), f"{title} promises {promise!r}, but prints {found!r}."
+
+
+def commands(page):
+    """The lines of a page's shell examples, with continued lines joined."""
+    return "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+
+
+def run_command(line, command):
+    """Run one line of `commands` with the `command` fixture. It may end in `> FILE`."""
+    line, _, promise = line.partition("  # ")
+    line, _, file = line.partition(" > ")
+    printed = command(*shlex.split(line)[1:]).out
+    if file:
+        Path(file).write_text(printed)
+    assert not promise or fulfils(printed, promise), f"{line} prints {printed!r}, not {promise!r}."
 
 
 def needs_peers(block):

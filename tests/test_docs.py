@@ -24,6 +24,8 @@ from forebay.data.sources.demo_images import write_demo_images
 
 # These pages are for look-up, so their first example need not stand alone.
 REFERENCES = {"api.md", "formats.md", "CONTRIBUTING.md", "CHANGELOG.md"}
+# These pages' Python examples write the files that their commands read, so the commands are run.
+WITH_OWN_DATA = {"svm.md", "tables.md"}
 
 
 def pages_with(language):
@@ -142,8 +144,10 @@ def run_examples(page, files, *, peers):
 
 @pytest.mark.filterwarnings("ignore::forebay.errors.ForebayWarning")
 @pages_with("python")
-def test_the_examples_print_what_they_promise(page, files, after_the_demo):
+def test_the_examples_print_what_they_promise(page, files, after_the_demo, command):
     run_examples(page, files, peers=False)
+    for line in manual.commands(page) if page.name in WITH_OWN_DATA else ():
+        manual.run_command(line, command)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/transformers.md"])
@@ -182,7 +186,7 @@ def test_a_broken_promise_fails(example):
 
 @pages_with("sh")
 def test_the_commands_take_the_arguments_that_are_shown(page):
-    lines = "".join(blocks(page, "sh")).replace("\\\n", "")
+    lines = "\n".join(manual.commands(page))
     for line in re.findall(r"(?:^|-m )forebay (.*)", lines, re.MULTILINE):
         name, *arguments = shlex.split(line, comments=True)
         if name == "svm":

@@ -1,11 +1,8 @@
 """The pages of the manual whose examples need timm or torchvision."""
 
-import re
-
 import manual
 import pytest
 import test_docs
-from making import ROOT, image_folder
 
 pytest.importorskip("timm")
 
@@ -25,14 +22,3 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_print_what_they_promise(page, files, after_the_demo):
     test_docs.run_examples(page, files, peers=True)
-
-
-@pytest.mark.filterwarnings("ignore::forebay.errors.ForebayWarning")
-def test_the_tutorial_runs(tmp_path, monkeypatch, capsys, blank_charts):
-    monkeypatch.chdir(tmp_path)
-    image_folder(tmp_path / "forebay-demo/images/train", 10)
-    (block,) = re.findall(
-        r"```python\n(.*?)```", (ROOT / "docs/tutorial.md").read_text(), re.DOTALL
-    )
-    exec(block.replace("pretrained=True", "pretrained=False"), {})
-    assert "RandAugment: fast" in capsys.readouterr().out
