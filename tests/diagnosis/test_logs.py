@@ -12,7 +12,7 @@ def test_the_public_imagenet_log_has_a_period_and_no_known_cause(public_data, co
     found = json.loads(command("diagnose", public_data / "logs/imagenet-torch.log", "--json").out)
     assert (found["stall_period"], found["cause"]) == (10, "input")
     assert (found["wait_fraction"], found["speedup"]) == pytest.approx((0.55, 2.2), abs=0.02)
-    assert "supply is below demand" in " ".join(found["evidence"])
+    assert "10 workers each build a batch" in " ".join(found["evidence"])
     assert "swap" in found["advice"][0]
 
 

@@ -14,6 +14,7 @@ from outside import drop_cache, memory_cap, resident_bytes
 
 import forebay as fb
 from forebay import transforms as T
+from forebay._system import processes
 from forebay._system.reading import File
 from forebay.data.stores.storage import StoreReader
 from forebay.loader.producers.records import RecordProducer
@@ -25,6 +26,12 @@ KINDS = ["forebay", "torch"]
 # These tests either fill the CPUs or the disk, or need a free CPU, and so run one after another.
 # The others mostly sleep, and run beside them in a second worker.
 IN_TURN = pytest.mark.xdist_group("in turn")
+
+
+@pytest.fixture(autouse=True)
+def only_the_fault_under_test(monkeypatch):
+    """On a busy machine the report would rightly blame other processes, as test_cpus.py checks."""
+    monkeypatch.setattr(processes, "queued_seconds", lambda: None)
 
 
 def make(kind, data, batch_size=4, **options):

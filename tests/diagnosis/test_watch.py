@@ -11,6 +11,7 @@ from making import write_files
 import forebay as fb
 from forebay._system import cgroups
 from forebay.diagnosis.causes import find_cause
+from forebay.diagnosis.curve import Curve
 from forebay.diagnosis.trace import Trace
 from forebay.diagnosis.waits import Waits, stall_period
 from forebay.errors import ForebayWarning
@@ -33,7 +34,7 @@ def test_a_known_wait_is_measured_without_the_first_batch_and_warned_of_once(clo
         [clock(0.7) for _ in watched]
     report = watched.report()
     assert report.wait_fraction == pytest.approx(0.3, abs=0.005)
-    assert "about 1.4 times faster" in " ".join(str(report).split())
+    assert "up to 1.4 times faster" in " ".join(str(report).split())
     assert json.loads(json.dumps(report.to_dict()))["wait_percentiles"]["p50"] == pytest.approx(0.3)
     assert len(caught) == 1
 
@@ -72,6 +73,36 @@ def test_a_pause_at_each_epochs_start_is_not_put_down_to_workers(clock):
     [clock(0.1) for _ in range(6) for _ in watched]
     assert watched.report().stall_period == 5
     assert "at the start of each epoch" in watched.report().evidence[-1]
+
+
+@pytest.mark.parametrize("epochs", [1, 3, 205])
+def test_the_waits_add_up_to_their_total_when_epochs_end_slowly(epochs, clock):
+    class Epoch:
+        def __iter__(self):
+            yield from (clock(0.25) for _ in range(5))
+            clock(2)  # As when a DataLoader joins its workers.
+
+    watched = fb.watch(Epoch(), warn_above=None)
+    for _ in range(epochs):
+        [clock(0.5) for _ in watched]
+        if epochs < 5:
+            watched.report()  # Asking must change nothing.
+    found = watched.report().to_dict()
+    total = 3.25 * epochs - 0.25
+    assert found["seconds"]["wait"] == sum(wait for *_, wait in found["timeline"]) == total
+    assert found["wait_percentiles"]["max"] == 2.25
+    assert found["batches"] == 5 * epochs - 1
+
+
+@given(st.integers(1, 3000), st.integers(0, 5000))
+def test_a_curve_is_bounded_and_each_point_is_the_mean_of_its_steps(steps, start):
+    curve = Curve()
+    for step in range(start + 1, start + steps + 1):
+        curve.add(step, 3.0 * step, 3)
+    ends, means = np.transpose(curve.points())
+    assert min(steps, 128) <= len(ends) <= 256
+    assert ends[-1] == start + steps
+    assert means.tolist() == ((np.append(start, ends[:-1]) + 1 + ends) / 2).tolist()
 
 
 def test_a_watched_loader_is_still_a_loader_and_leaves_no_thread():

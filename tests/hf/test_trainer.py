@@ -74,7 +74,10 @@ def test_the_losses_are_the_stock_trainers(tmp_path):
         args.activation_checkpointing = bool(memory)
         (ours := hf.Trainer(gpt(memory), args, train_dataset=data)).train()
         assert losses(ours) == pytest.approx(losses(stock), rel=1e-5 if memory else 0)
-    assert json.loads((tmp_path / "trace.json").read_text())
+    args.logging_steps = 500
+    hf.Trainer(gpt(), args, train_dataset=ROWS).train()
+    curve = json.loads((tmp_path / "trace.json").read_text())["curves"]["training loss"]
+    assert np.array(curve) == pytest.approx(np.array([*enumerate(losses(stock), 1)]), abs=1e-4)
     assert (tmp_path / "report.html").exists()
 
 

@@ -56,6 +56,25 @@ def test_fit_learns_counts_truly_and_writes_the_run(tmp_path):
     assert again["loss"] == last["loss"]
 
 
+def test_a_short_run_charts_the_loss_of_each_step_also_after_resuming(tmp_path):
+    def curves(folder, steps, **options):
+        torch.manual_seed(0)
+        model, loader = nn.Linear(4, 2), fb.Loader(points(60), 2, workers=0)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        options["scheduler"] = torch.optim.lr_scheduler.ConstantLR(optimizer, 1)
+        options |= {"optimizer": optimizer, "output": tmp_path / folder, "max_steps": steps}
+        return fb.fit(model, loader, **options).report.to_dict()["curves"]
+
+    curves("logged", 30, log_interval_steps=1)
+    logged = [[line["step"], line["loss"]] for line in events(tmp_path / "logged", "train")]
+    assert len(logged) == 30
+    assert curves("run", 20)["training loss"] == logged[:20]
+    resumed = curves("run", 30)
+    assert resumed["training loss"][0] == pytest.approx([20, sum(v for _, v in logged[:20]) / 20])
+    assert resumed["training loss"][1:] == logged[20:]
+    assert len(resumed["training learning_rate"]) == 11
+
+
 def test_a_metric_does_not_depend_on_the_batch_size(tmp_path, capsys):
     data, model = points(10), nn.Linear(4, 2)
     found = []

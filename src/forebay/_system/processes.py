@@ -76,6 +76,12 @@ def counters() -> dict[str, float]:
     return {**totals, **_group_counters()}
 
 
+def queued_seconds() -> float | None:
+    """How long the calling thread has been ready to run without a CPU, if this system says."""
+    fields = read_text(cgroups.ROOT / "proc/thread-self/schedstat").split()
+    return int(fields[1]) / 1e9 if len(fields) > 1 else None
+
+
 def _idle_seconds() -> float:
     """How long the CPUs that this process may run on have had no work from any process."""
     if not (lines := read_text(cgroups.ROOT / "proc/stat").splitlines()):

@@ -7,7 +7,7 @@ import statistics
 from dataclasses import dataclass
 
 from forebay._system.terminal import count
-from forebay.diagnosis.causes import duration
+from forebay.diagnosis.finding import duration
 from forebay.diagnosis.trace import Trace
 from forebay.diagnosis.waits import Waits
 
@@ -137,7 +137,7 @@ def _from_steps(known: _Format, rows: list[Row]) -> Trace | None:
         trace.timeline = coarse_timeline(
             [[batches, max(step, 0), max(wait, 0)] for batches, step, wait in spans]
         )
-        trace.notes.append("The log does not show every batch, so it gives no stall period.")
+        trace.notes.append("The log does not show every batch, so a regular stall cannot be seen.")
     steps = itertools.accumulate(counts)
     trace.curves["training loss"] = [
         [step, row["loss"]]

@@ -7,11 +7,18 @@ import jinja2
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
-from forebay.diagnosis.causes import duration
-from forebay.diagnosis.trace import Trace
+from forebay.diagnosis.finding import duration
+from forebay.diagnosis.trace import OFFLOAD, Trace
 
-_COLOURS = {"step": "#2b7a9b", "wait": "#e07b39", "evaluation": "#7b62a8", "checkpoint": "#8a8f98"}
+_COLOURS = {
+    "step": "#2b7a9b",
+    "wait": "#e07b39",
+    "evaluation": "#7b62a8",
+    "checkpoint": "#8a8f98",
+    OFFLOAD: "#b5484d",
+}
 _MOST_CURVE_POINTS = 1000
 
 
@@ -22,6 +29,8 @@ def _chart(draw: Callable[[Axes], None], x: str, y: str) -> str:
     axes.set(xlabel=x, ylabel=y)
     low, high = min(axes.dataLim.y0, 0), max(axes.dataLim.y1, axes.get_ylim()[1], 0)
     axes.set_ylim(1.05 * low, high + (0.05 * (high - low) or 1))
+    if x != "seconds":
+        axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     axes.spines[["top", "right"]].set_visible(False)
     if axes.get_legend_handles_labels()[0]:
         figure.legend(loc="outside upper right", ncols=3, frameon=False)
@@ -42,8 +51,8 @@ def _timeline_charts(trace: Trace) -> dict[str, str]:
         axes.stairs(rates, edges, baseline=None, color=_COLOURS["step"])
 
     return {
-        "Steps and waits": _chart(timeline, "batch", "ms a batch"),
-        "Throughput": _chart(throughput, "batch", "batches a second"),
+        "Steps and waits": _chart(timeline, "batch", "ms per batch"),
+        "Throughput": _chart(throughput, "batch", "batches per second"),
     }
 
 
@@ -71,16 +80,17 @@ def _curve_chart(points: list[list[float]]) -> str:
     return _chart(draw, "step", "")
 
 
-def render(trace: Trace, **verdict: object) -> str:
+def render(trace: Trace, figures: dict[str, str], **verdict: object) -> str:
     """Return one HTML page, with inline charts. The template escapes the text in `verdict`."""
     charts = _timeline_charts(trace) if trace.timeline else {}
     if len(trace.memory) > 1:
         charts["Memory"] = _memory_chart(trace)
-    charts |= {
-        name.replace("_", " ").capitalize(): _curve_chart(points)
-        for name, points in trace.curves.items()
-        if points
-    }
+    for name, points in trace.curves.items():
+        title = name.replace("_", " ").capitalize()
+        if len(points) > 1:
+            charts[title] = _curve_chart(points)
+        elif points:
+            figures = figures | {title: f"{points[0][1]:.4g} at step {points[0][0]:,.0f}"}
     parts = [
         {
             "name": part,
@@ -93,5 +103,5 @@ def render(trace: Trace, **verdict: object) -> str:
     ]
     template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
     return jinja2.Template(template, autoescape=True).render(  # type: ignore[no-any-return]
-        source=trace.source, parts=parts, charts=charts, **verdict
+        source=trace.source, parts=parts, charts=charts, figures=figures, **verdict
     )

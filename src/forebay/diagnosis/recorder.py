@@ -1,4 +1,5 @@
 import contextlib
+import threading
 import time
 import weakref
 from collections import deque
@@ -19,6 +20,7 @@ _MOST_MEMORY_POINTS = 256
 _TOTALS = (
     "cpu_seconds",
     "idle_cpu_seconds",
+    "queued_seconds",
     "throttled_seconds",
     "disk_bytes",
     "requested_bytes",
@@ -48,31 +50,34 @@ class Recorder:
             {pool: pool._steps for pool in pools.training}
         )
         self._given = self._ended = self._next_probe = self._aside = 0.0
+        # The wait for an epoch's end has no batch of its own, so it joins the next batch's wait.
+        self._carried = 0.0
+        self._queued: dict[int, float] = {}
         self._first: dict[str, float] = {}
         self._latest: dict[str, float] = {}
         self._memory: list[list[float]] = []
         self._interval = _PROBE_SECONDS
         self._asked: Any = None
-        self._in_flight: deque[tuple[float, float, Any, Any]] = deque()
+        self._in_flight: deque[tuple[float, float, float, Any, Any]] = deque()
 
     def asking(self) -> float:
         """Note that a batch is asked for. Returns the time."""
         self._asked = gpu_clock.mark()
         return time.perf_counter()
 
-    def _count(self, step: float, wait: float) -> None:
+    def _count(self, step: float, wait: float, carried: float) -> None:
         self.waited += wait
-        self._waits.add(step, wait)
+        self._waits.add(step, wait + carried)
 
     def _settle(self, *, all_of_them: bool) -> None:
         """Count the waits whose CUDA events are done. The host runs ahead of the GPU, so only the
         part of a wait in which the GPU was idle counts."""
         while self._in_flight and (all_of_them or self._in_flight[0][-1].query()):
-            step, wait, asked, given = self._in_flight.popleft()
+            step, wait, carried, asked, given = self._in_flight.popleft()
             given.synchronize()
             is_one_device = asked.device == given.device
             idle = min(asked.elapsed_time(given) / 1000, wait) if is_one_device else wait
-            self._count(step + wait - idle, idle)
+            self._count(step + wait - idle, idle, carried)
 
     def batch(self, asked: float, given: float) -> bool:
         """Note a batch, by `time.perf_counter`. Returns whether the probes were read too."""
@@ -84,10 +89,11 @@ class Recorder:
             if (offloaded := pools.waited_seconds - self._offloaded) > 0:
                 self._offloaded += offloaded
                 self._phases[OFFLOAD] = self._phases.get(OFFLOAD, 0) + min(offloaded, step)
+            times, self._carried = (step, given - asked, self._carried), 0.0
             if self._asked is None:
-                self._count(step, given - asked)
+                self._count(*times)
             else:
-                self._in_flight.append((step, given - asked, self._asked, gpu_clock.mark()))
+                self._in_flight.append((*times, self._asked, gpu_clock.mark()))
                 self._settle(all_of_them=False)
         self._given = self._ended = given
         self._aside = 0.0
@@ -102,11 +108,16 @@ class Recorder:
         if self.started is not None:
             self.waited += told - asked
             self._aside += told - asked
+            self._carried += told - asked
             self._ended = told
-            # Short epochs must not each pay for a probe, once it would add little to the totals.
-            covered = self._latest["seconds"]
-            if told - self.started - covered > max(self._interval / 5, covered / 4):
-                self._probe(told)
+            self._catch_up(told)
+
+    def _catch_up(self, now: float) -> None:
+        """Probe, unless that would add little to the totals: short epochs must not each pay."""
+        assert self.started is not None
+        covered = self._latest["seconds"]
+        if now - self.started - covered > max(self._interval / 5, covered / 4):
+            self._probe(now)
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -128,6 +139,12 @@ class Recorder:
     def _probe(self, now: float) -> None:
         assert self.started is not None
         begun, totals = time.thread_time(), processes.counters()
+        if (queued := processes.queued_seconds()) is not None:
+            # Each thread has its own counter, and another thread may run the next epoch.
+            thread = threading.get_native_id()
+            added = queued - self._queued.get(thread, queued)
+            totals["queued_seconds"] = self._latest.get("queued_seconds", 0) + added
+            self._queued = {thread: queued}
         # A worker that has ended but is not yet reaped makes a total dip for a moment.
         self._latest = {
             name: max(value, self._latest.get(name, 0)) for name, value in totals.items()
@@ -148,8 +165,11 @@ class Recorder:
 
     def trace(self, source: str) -> Trace:
         self._settle(all_of_them=True)
+        # A loop that was left early had no last probe. A late one would measure something else.
+        if (now := time.perf_counter()) - self._ended < self.wall / 10:
+            self._catch_up(now)
         trace = Trace(source, memory=list(self._memory))
-        self._waits.describe(trace)
+        self._waits.describe(trace, self._carried)
         aside = {"wait": self.waited, **self._phases}
         trace.seconds = {"step": max(self.wall - sum(aside.values()), 0), **aside}
         trace.loader = {

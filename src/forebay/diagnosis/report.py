@@ -7,7 +7,8 @@ from forebay._system.atomic import write_output
 from forebay._system.local_paths import local_path
 from forebay._system.sizes import format_size
 from forebay._system.terminal import count, plain
-from forebay.diagnosis.causes import LEAST_SECONDS, MEANINGS, duration, find_cause
+from forebay.diagnosis.causes import LEAST_SECONDS, find_cause
+from forebay.diagnosis.finding import duration
 from forebay.diagnosis.trace import Trace
 from forebay.errors import UsageError
 
@@ -19,6 +20,7 @@ _SIGNAL_NAMES = {
     "swapped_bytes": "swapped pages",
     "swap_in_bytes": "swap traffic",
 }
+_PERCENTILE_NAMES = {"p50": "median", "max": "longest"}
 _WIDTH = 96
 
 
@@ -40,12 +42,12 @@ class Report:
         self._trace, finding = trace, find_cause(trace)
         self.wait_fraction = trace.share("wait") if "wait" in trace.seconds else None
         self.cause = finding.cause
-        is_phase = self.cause in trace.seconds and trace.share(self.cause) >= trace.share("wait")
-        lost = self.cause if is_phase else "wait"
-        self.stall_period = trace.stall_period if self.cause != "none" and lost == "wait" else None
+        is_waiting = self.cause != "none" and finding.lost is None
+        self.stall_period = trace.stall_period if is_waiting else None
         self.evidence = finding.evidence + trace.notes + _flat_curves(trace)
         self.advice = finding.advice
-        self._speedup = 1 / max(1 - trace.share(lost), 1e-3)
+        self._summary = finding.headline
+        self._speedup = 1 / max(1 - (finding.lost or trace.share("wait")), 1e-3)
 
     def to_dict(self) -> dict[str, Any]:
         """The verdict and all that was measured, as plain JSON values."""
@@ -64,14 +66,14 @@ class Report:
 
     def _headline(self) -> str:
         if not self._trace.batches:
-            return "There is nothing to say yet: it takes two batches."
+            return "There is nothing to say yet: a report needs at least two batches."
         if self._trace.wall < LEAST_SECONDS:
-            return f"The run is too short to judge: it takes {duration(LEAST_SECONDS)} or more."
-        text = f"{MEANINGS[self.cause][0].upper()}{MEANINGS[self.cause][1:]}."
+            return f"The run is too short to judge: a report needs {duration(LEAST_SECONDS)}."
+        text = self._summary
         if self.wait_fraction is not None:
             text += f" Training waits for data {self.wait_fraction:.0%} of the time."
         if self.cause != "none":
-            gain = "over 100" if self._speedup > 100 else f"about {self._speedup:.1f}"
+            gain = "over 100" if self._speedup > 100 else f"up to {self._speedup:.1f}"
             text += f" It could run {gain} times faster."
         return text
 
@@ -84,20 +86,24 @@ class Report:
         parts = (
             f"{part} {trace.share(part):.0%}" for part, seconds in trace.seconds.items() if seconds
         )
-        waits = (f"{name} {duration(seconds)}" for name, seconds in trace.wait_percentiles.items())
+        waits = (
+            f"{_PERCENTILE_NAMES.get(name, name)} {duration(seconds)}"
+            for name, seconds in trace.wait_percentiles.items()
+        )
         figures = {
             "Time": f"{count(trace.batches, 'batch', 'batches')} after the first, "
             f"in {duration(trace.wall)}: {', '.join(parts)}",
-            "Waits": ", ".join(waits),
+            "Wait per batch": ", ".join(waits),
             "Stalls": f"every {self.stall_period} batches" if self.stall_period else "",
-            "Missing signals": ", ".join(self._missing()),
+            "Not measured on this system": ", ".join(self._missing()),
         }
         if loader:
             stages = (f"{stage} {duration(loader[f'{stage}_seconds'])}" for stage in _STAGES)
             figures["Stages"] = f"{', '.join(stages)}, summed over threads"
         if read := loader.get("cached_bytes", 0) + loader.get("uncached_bytes", 0):
             figures["Reads"] = (
-                f"{format_size(read)}, {loader['cached_bytes'] / read:.0%} of it in the hot set"
+                f"{format_size(read)}, {loader['cached_bytes'] / read:.0%} of it in the hot set, "
+                "which the loader keeps in RAM"
             )
         return {name: text for name, text in figures.items() if text and trace.batches}
 
@@ -115,7 +121,7 @@ class Report:
 def _flat_curves(trace: Trace) -> list[str]:
     return [
         f"The {name} never moved: it was {points[0][1]:g} all {len(points)} times. Check whether "
-        "that is just the share of the commonest class."
+        "the model always predicts the most common class."
         for name, points in trace.curves.items()
         if name.startswith("evaluation")
         and not ("loss" in name or "rmse" in name)

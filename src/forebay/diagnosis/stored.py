@@ -42,7 +42,8 @@ def slowest_trace(traces: list[Trace]) -> Trace:
         shares = [trace.share("wait") for trace in traces]
         traces[slowest].notes.append(
             f"Rank {slowest} of {len(traces)} is the slowest, and these are its figures. It "
-            f"waits for data {shares[slowest]:.0%} of the time, and the fastest {min(shares):.0%}."
+            f"waits for data {shares[slowest]:.0%} of the time, and the fastest rank waits "
+            f"{min(shares):.0%}."
         )
     return traces[slowest]
 

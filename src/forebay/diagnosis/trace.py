@@ -33,3 +33,11 @@ class Trace:
 
     def share(self, part: str) -> float:
         return self.seconds.get(part, 0) / self.wall if self.wall else 0.0
+
+    def signal(self, name: str) -> float:
+        """A signal's value, or 0 if it was not measured."""
+        return self.signals.get(name) or 0.0
+
+    def rate(self, name: str) -> float:
+        """A signal's total for each second that the probes covered."""
+        return self.signal(name) / max(self.signal("seconds"), 1e-9)

@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 
 from forebay._system.arrays import Array
@@ -23,9 +25,10 @@ class Waits:
 
     def add(self, step: float, wait: float) -> None:
         """One batch: the time spent on the one before it, and then the wait for this one."""
-        self._buffer += step, wait
+        # Flush first, so that `describe` finds the last batch in the buffer.
         if len(self._buffer) >= 2 * _BUFFERED:
             self._flush()
+        self._buffer += step, wait
 
     def _flush(self) -> None:
         steps, waits = np.reshape(self._buffer, (-1, 2)).T
@@ -42,17 +45,25 @@ class Waits:
             self._timeline[:, column] += np.bincount(points, values, _MOST_POINTS)
         self.batches += len(waits)
 
-    def describe(self, trace: Trace) -> None:
+    def describe(self, trace: Trace, final_wait: float = 0.0) -> None:
+        """Fill in the trace. `final_wait` came after the last batch, and counts as part of its
+        wait, so that the waits add up to their total."""
+        if self._buffer:
+            recent = np.concatenate([self._recent, self._buffer[1::2]])[-_BUFFERED:]
+            trace.stall_period = stall_period(recent)
+            summary = copy.deepcopy(self)
+            summary._buffer[-1] += final_wait
+            summary._summarize(trace)
+
+    def _summarize(self, trace: Trace) -> None:
         self._flush()
         trace.batches = self.batches
         trace.timeline = self._timeline[self._timeline[:, 0] > 0].tolist()
-        if self.batches:
-            shares = np.cumsum(self._histogram) / self.batches
-            for percent in (50, 90, 99):
-                edge = _EDGES[min(int(np.searchsorted(shares, percent / 100)), len(_EDGES) - 1)]
-                trace.wait_percentiles[f"p{percent}"] = min(float(edge), self._longest)
-            trace.wait_percentiles["max"] = self._longest
-            trace.stall_period = stall_period(self._recent)
+        shares = np.cumsum(self._histogram) / self.batches
+        for percent in (50, 90, 99):
+            edge = _EDGES[min(int(np.searchsorted(shares, percent / 100)), len(_EDGES) - 1)]
+            trace.wait_percentiles[f"p{percent}"] = min(float(edge), self._longest)
+        trace.wait_percentiles["max"] = self._longest
 
 
 def stall_period(waits: Array) -> int | None:

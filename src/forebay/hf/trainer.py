@@ -163,6 +163,12 @@ class Trainer(_Stock):  # type: ignore[misc]
         batches = self._watch.timed(epoch_iterator) if self._watch else epoch_iterator
         return super().get_batch_samples(batches, *arguments)
 
+    def training_step(self, *arguments: Any, **options: Any) -> Any:
+        loss = super().training_step(*arguments, **options)
+        if self._watch:
+            self._watch.add_loss(self.state.global_step + 1, loss)
+        return loss
+
     def _phase(self, name: str) -> contextlib.AbstractContextManager[None]:
         return self._watch.watched.phase(name) if self._watch else contextlib.nullcontext()
 

@@ -204,7 +204,7 @@ class TrainingLoop:
     def _take_loss(self, loss: StepLoss, total: float) -> None:
         if not math.isfinite(total):
             raise self._diverged(f"The loss is {total} at step {loss.step:,}")
-        self._log.add_loss(total, loss.divisor)
+        self._log.add_loss(loss.step, total, loss.divisor)
 
     def _end_interval(self) -> None:
         if (loss := self._unread).step:

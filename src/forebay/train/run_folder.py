@@ -14,6 +14,7 @@ from forebay._system.atomic import TEMPORARY_SUFFIX, locked, write_bytes, writin
 from forebay._system.terminal import some, warn
 from forebay.data.format.destination import contents
 from forebay.data.tables.schema import FILES
+from forebay.diagnosis.curve import continued
 from forebay.diagnosis.report import Report
 from forebay.diagnosis.stored import (
     METRICS_NAME,
@@ -264,7 +265,8 @@ class RunFolder:
 
     def save_report(self, trace: Trace) -> Report:
         logged = metrics_trace(self._lines())
-        trace.curves = logged.curves if logged else {}
+        for name, points in logged.curves.items() if logged else ():
+            trace.curves[name] = continued(points, trace.curves.get(name, []))
         return store_report(trace, self.path)
 
 

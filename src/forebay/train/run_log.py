@@ -2,6 +2,7 @@ import math
 import time
 
 from forebay._system.terminal import Progress
+from forebay.diagnosis.curve import Curve
 from forebay.diagnosis.report import Report
 from forebay.diagnosis.stored import slowest_trace
 from forebay.train.counts import Counts
@@ -27,6 +28,8 @@ class RunLog:
         self._progress, self._recorder = progress, loader.watched._recorder
         self._started = time.perf_counter() - counts.seconds
         self._noted_at = self._rate = 0.0
+        # The log has a line for each interval, which is too coarse to chart a short run.
+        self._losses, self._rates = Curve(), Curve()
         self.restart_interval()
 
     def elapsed(self) -> float:
@@ -36,11 +39,13 @@ class RunLog:
         self._since, self._waited = time.perf_counter(), self._recorder.waited
         self._samples = self._loss = self._divisor = 0.0
 
-    def add_loss(self, loss: float, divisor: float) -> None:
+    def add_loss(self, step: int, loss: float, divisor: float) -> None:
+        self._losses.add(step, loss, divisor)
         self._loss, self._divisor = self._loss + loss, self._divisor + divisor
 
     def add_step(self, samples: float, rate: float) -> None:
         self._samples, self._rate = self._samples + samples, rate
+        self._rates.add(self._counts.step, rate)
         if self._divisor and (now := time.perf_counter()) - self._noted_at > _NOTE_SECONDS:
             self._noted_at = now
             self._show_interval()
@@ -71,4 +76,8 @@ class RunLog:
 
     def report(self) -> Report:
         trace = slowest_trace(self._ranks.gather(self._loader.watched._trace()))
+        trace.curves = {
+            "training loss": self._losses.points(),
+            "training learning_rate": self._rates.points(),
+        }
         return self._ranks.first(lambda: self._folder.save_report(trace))
