@@ -14,34 +14,31 @@ __all__ = [
 
 
 class ForebayError(Exception):
-    """The base of every error that forebay raises on purpose.
-
-    The message never holds the password or signature of a URL.
-    """
+    """The base class of forebay's errors. Messages never show a URL's password or signature."""
 
     def __init__(self, *args: object) -> None:
         super().__init__(*(redacted(arg) if isinstance(arg, str) else arg for arg in args))
 
 
 class UsageError(ForebayError, ValueError):
-    """An argument is wrong, or several do not go together."""
+    """An argument is invalid, or several arguments conflict."""
 
 
 class BudgetError(UsageError):
-    """The memory budget cannot hold the job. The message names the least that would."""
+    """The memory budget is too small for the job. The message gives the minimum budget."""
 
 
 class DataError(ForebayError):
-    """A source file, a pack or a saved state is missing, damaged or past a limit."""
+    """A source file, a pack or a saved state is missing, is damaged or exceeds a limit."""
 
 
 class StorageError(ForebayError, OSError):
-    """A write failed, for instance on a full disk. What was committed before it is intact."""
+    """A write failed, for example on a full disk. Data that was already committed is intact."""
 
 
 class StallError(ForebayError, TimeoutError):
-    """One sample stayed in one stage of a loader for longer than its `timeout`."""
+    """A sample spent longer than the loader's `timeout` in one stage."""
 
 
 class ForebayWarning(UserWarning):
-    """Something was left out or given up, and the work goes on."""
+    """Work continues, but forebay skipped something or fell back to another method."""

@@ -15,13 +15,13 @@ from forebay.errors import UsageError
 
 
 def concat(parts: Iterable[Dataset]) -> Dataset:
-    """The samples of several data sets, one after another. Nothing is copied.
+    """Concatenate several datasets into one, without copying any samples.
 
         both = fb.concat([photos, drawings])
         loader = fb.Loader(both, 256, shuffle=True, mix=[0.7, 0.3])
 
-    The parts must have like fields. Classes are merged by name: the first part's keep their
-    numbers, and new names follow in the order in which they come.
+    The datasets must have matching fields. Classes are merged by name: those of the first dataset
+    keep their numbers, and the others are numbered in order of appearance.
     """
     is_wrong_type = isinstance(parts, Dataset | Mapping | set | str | os.PathLike)
     if is_wrong_type or not isinstance(parts, Iterable):

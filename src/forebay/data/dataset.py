@@ -24,12 +24,12 @@ from forebay.media.images import BadMediaError
 
 
 class Dataset:
-    """The samples of a pack or a folder, from `fb.open` or `fb.pack`, or of several of them.
+    """A map-style dataset, as returned by `fb.open`, `fb.pack` and `fb.concat`.
 
         x, y = data[7]    # H×W×3 uint8 pixels or frames×H×W×C, and the class number or -1
 
-    The order and labels of images are those of torchvision's `ImageFolder`. A `Dataset` pickles,
-    and can be used from many threads and processes.
+    Images have the same order and labels as in torchvision's `ImageFolder`. A `Dataset` can be
+    pickled, and used from many threads and processes.
     """
 
     def __init__(self, store: Store, rows: Array | None = None) -> None:
@@ -56,7 +56,7 @@ class Dataset:
 
     @property
     def classes(self) -> list[str]:
-        """The name of each class number."""
+        """The class names, in the order of their numbers."""
         return self._store.classes
 
     @property
@@ -68,13 +68,15 @@ class Dataset:
 
     @property
     def sizes(self) -> Array:
-        """Every sample's size from the index, as int64: N×2 heights and widths if the samples have
-        images or videos, or else the N lengths of their `input_ids`."""
+        """The size of every sample, read from the index, as int64.
+
+        Images and videos give N×2 heights and widths. Text gives the N lengths of `input_ids`.
+        """
         return sample_sizes(self._store, self._rows)
 
     @property
     def nbytes(self) -> int:
-        """The size on disk. For a subset, that of its records."""
+        """The size on disk, in bytes. A subset counts only its own samples."""
         return self._part.nbytes
 
     def key(self, index: SupportsIndex) -> str:
@@ -82,12 +84,12 @@ class Dataset:
         return self._store.key(self._row(index))
 
     def subset(self, which: Any) -> "Dataset":
-        """Some of the samples, in the order given, which load as fast as the whole.
+        """Select samples in the order given. A subset loads as fast as the full dataset.
 
             train = data.subset("trainlist01.txt")
 
-        `which` is indices, a boolean mask, keys, or the path of a file with a key on each line.
-        Keys match with or without their extension. What follows a key on its line is not used.
+        `which` is indices, a boolean mask, keys, or the path of a file with one key per line. Keys
+        match with or without their extension. Text after the key on a line is ignored.
         """
         keys = map(self.key, range(len(self)))
         chosen = subsets.choose(
@@ -96,20 +98,21 @@ class Dataset:
         return Dataset(self._store, chosen if self._rows is None else self._rows[chosen])
 
     def split(self, fraction: float, *, seed: int = 0) -> tuple["Dataset", "Dataset"]:
-        """The rest, and a random `fraction` of each class: `train, val = data.split(0.1)`.
+        """Hold out a random `fraction` of each class: `train, val = data.split(0.1)`.
 
-        Of tokens, it holds out long stretches. A repeated sample is never in both parts.
+        Token datasets hold out long contiguous ranges. A repeated sample is never in both parts.
         """
         is_held_out = splits.held_out(self._part, fraction, seed)
         return self.subset(~is_held_out), self.subset(is_held_out)
 
     def with_field(self, name: str, array: Any) -> "Dataset":
-        """The same samples as dicts, with one more field. A pair's fields are called x and y.
+        """Return the samples as dicts with an extra field. A pair's fields are named x and y.
 
             taught = data.with_field("logits", np.load("teacher.npy", mmap_mode="r"))
 
-        `array` is a numpy array, a memory map or a tensor, with a row of numbers for each sample.
-        It is not copied, and must not change. Unless it is mapped, it counts in a loader's budget.
+        `array` is a numpy array, a memory map or a tensor, with one row per sample. The array is
+        not copied, so do not change it. It counts towards a loader's budget unless it is
+        memory-mapped.
         """
         _check_new_field(name, self._store.spec)
         return Dataset(join([self._part], attach(name, array, len(self))))
@@ -178,16 +181,16 @@ def open(
     disk: Size | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """Open a pack, or a folder of images as it is.
+    """Open a pack, or an unpacked folder of images, as a `Dataset`.
 
-    A folder is listed each time that it is opened, and its images are decoded whole.
+    A folder is listed each time it is opened, and its images are decoded in full, even for a crop.
 
     Args:
-        path: A path, or a URL that fsspec knows, such as "s3://bucket/train.fb".
+        path: A path, or a URL that fsspec supports, such as "s3://bucket/train.fb".
         root: For a pack made with `copy=False`, the folder that its source has moved to.
-        cache_dir: For a URL, a local folder in which to keep as much of the pack as `disk` allows.
-        disk: The most that all packs in `cache_dir` may take.
-        storage_options: For fsspec, such as `{"endpoint_url": ...}`.
+        cache_dir: For a URL, a local folder that caches as much of the pack as `disk` allows.
+        disk: The size limit for all packs in `cache_dir` together.
+        storage_options: Options for fsspec, such as `{"endpoint_url": ...}`.
     """
     if not isinstance(path, str | os.PathLike | Url):
         raise UsageError(f"fb.open takes a path, not a {type(path).__name__}.")

@@ -133,7 +133,7 @@ class PictureMark(PixelMark):
 
 
 class Image(PictureMark):
-    """An RGB picture in a sample: a path, a file's bytes, a Pillow image or H×W×3 uint8.
+    """Mark a field as an RGB image: a path, a file's bytes, a Pillow image or H×W×3 uint8.
 
         fb.pack([{"image": fb.Image(a), "mask": fb.Mask(b)} for a, b in pairs], "train.fb")
 
@@ -144,9 +144,10 @@ class Image(PictureMark):
 
 
 class Mask(PictureMark):
-    """A class number for each pixel, as H×W. It is never blended, and a palette is not applied.
+    """Mark a field as a segmentation mask: H×W, with a class number for each pixel.
 
-    An array of N×H×W, with W over 4, is one mask for each of N objects. N may be 0.
+    Transforms never interpolate between class numbers, and a file's palette is not applied. An
+    N×H×W array, with W greater than 4, holds the masks of N instances. N may be 0.
     """
 
     _base_field = Field("", "", Role.MASK)
@@ -165,13 +166,14 @@ class Mask(PictureMark):
 
 
 class Raster(PixelMark):
-    """Measurements on a grid, such as a satellite's bands or depth: H×W or H×W×C.
+    """Mark a field as gridded measurements, such as satellite bands or depth: H×W or H×W×C.
 
         {"image": fb.Raster("scene.tif"), "depth": fb.Raster(array), "mask": fb.Mask(path)}
 
-    It takes an array, or the path or bytes of a TIFF, PNG or `.npy` file, with any number of bands
-    of uint8, uint16, int16 or float32. A batch is N×C×H×W in that dtype. Geometric transforms move
-    it, `Normalize` applies if it is the sample's image, and colour transforms never change it.
+    `source` is an array, or the path or bytes of a TIFF, PNG or `.npy` file, with any number of
+    uint8, uint16, int16 or float32 bands. A batch is N×C×H×W in the same dtype. Geometric
+    transforms apply to a raster and colour transforms do not. `Normalize` applies only if the
+    raster is the sample's image.
     """
 
     _base_field = Field("", "", Role.RASTER)
@@ -202,12 +204,12 @@ class PackedRaster(Raster):
 
 @dataclass(frozen=True, eq=False)
 class Boxes(Mark):
-    """N×4 bounding boxes in pixels, as an array, a tensor or a list. N may be 0.
+    """Mark a field as N×4 bounding boxes in pixels: an array, a tensor or a list. N may be 0.
 
         {"image": fb.Image(path), "boxes": fb.Boxes([[10, 20, 30, 40]], format="xywh")}
 
     `format` is "xyxy" (two corners), "xywh" (the top left corner and the size) or "cxcywh" (the
-    centre and the size). A batch has a list of float32 boxes in that format.
+    centre and the size). A batch holds a list with each sample's float32 boxes, in the same format.
     """
 
     array: Any
@@ -226,13 +228,13 @@ class Boxes(Mark):
 
 @dataclass(frozen=True, eq=False)
 class Keypoints(Mark):
-    """Points as x and y in pixels: N×2, or N×K×2 for N objects. A missing point is NaN.
+    """Mark a field as (x, y) points in pixels: N×2, or N×K×2 for N objects.
 
         fb.Keypoints(faces, flip_pairs=[(0, 1), (3, 4)])  # the eyes, and the corners of the mouth
 
-    `flip_pairs` lists the left and right points that a flip swaps, by their numbers from 0. Points
-    cannot be flipped without it, so give `[]` if none swap. With it, K×2 points are one object.
-    A batch has a list of them, as float32.
+    A missing point is NaN. `flip_pairs` lists the indices of the left and right points that a flip
+    swaps. Flips require it, so pass `[]` if no points swap. With `flip_pairs`, a K×2 array is one
+    object. A batch holds a list with each sample's float32 points.
     """
 
     array: Any

@@ -106,11 +106,12 @@ class TimedMark(PixelMark):
 
 
 class Flow(TimedMark):
-    """Optical flow in pixels: H×W×2, or the path or bytes of `.flo`, `.npy` or KITTI's 16-bit PNG.
+    """Mark a field as optical flow in pixels.
 
-    A folder or a list of those, or T×H×W×2, has a time axis, and may be one frame shorter than its
-    video. A flip negates u or v, and a resize scales them. KITTI's invalid pixels become 1e10,
-    which is how `.flo` marks unknown values.
+    `source` is an H×W×2 array, or the path or bytes of a `.flo`, `.npy` or KITTI 16-bit PNG file.
+    For a sequence, pass a folder, a list or a T×H×W×2 array. A sequence may be one frame shorter
+    than its video. A flip negates u or v, and a resize scales both. KITTI's invalid pixels become
+    1e10, the value that `.flo` files use for unknown flow.
     """
 
     _base_field = Field("", "", Role.FLOW, dtype="float32", shape=(2,))
@@ -148,11 +149,12 @@ class Flow(TimedMark):
 
 
 class Video(TimedMark):
-    """A video in a sample: a file or its bytes, a folder or list of frames, or T×H×W×C.
+    """Mark a field as a video: a file or its bytes, a folder or list of frames, or T×H×W×C.
 
         {"clip": fb.Video(path), "flow": fb.Flow(folder), "label": 3}
 
-    Clip transforms take the same frames of each field with a time axis. A batch has N×frames×C×H×W.
+    Clip transforms select the same frames from every field with a time axis. A batch is
+    N×frames×C×H×W.
     """
 
     _base_field = Field("", "", Role.IMAGE, timed=True, shape=(3,))

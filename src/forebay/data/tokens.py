@@ -31,20 +31,20 @@ def tokens(
     dtype: Any = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Dataset:
-    """Windows of tokens for a language model, read from their files in place.
+    """Open token files, without packing them, as a dataset of windows for a language model.
 
         data = fb.tokens("train-*.bin", dtype="uint16", length=1024)
         x, y = data[7]    # 1,024 int64 each, and y is one token ahead of x
 
-    Window i of a file starts at its token i × length. None crosses from one file to the next.
+    Window i of a file starts at token i × length. No window spans two files.
 
     Args:
-        path: A path or URL, which may have wildcards or braces such as {000..146}, or a list of
-            them. What a wildcard matches is taken in the order of `sorted`.
-        length: Tokens in a window.
-        dtype: The integer type of bare tokens. `.npy` files, those of llm.c, and a `.bin` file
-            with Megatron's `.idx` beside it tell their own.
-        storage_options: For fsspec, such as `{"endpoint_url": ...}`.
+        path: A path or URL, or a list of them. Wildcards and braces such as {000..146} are
+            expanded, and a wildcard's matches are sorted.
+        length: The number of tokens in a window.
+        dtype: The integer type of a file without a header. It is not needed for `.npy` files, llm.c
+            files, or a `.bin` file with Megatron's `.idx` beside it.
+        storage_options: Options for fsspec, such as `{"endpoint_url": ...}`.
     """
     length, given = check_int("length", length, 1, _LONGEST), _integer_dtype(dtype)
     names = _names(path)

@@ -17,7 +17,7 @@ _SECONDS_BEFORE_WARNING = 1.0
 
 
 class Watched(Generic[Batch]):
-    """What `fb.watch` returns. The iterable's length and attributes can be read through it."""
+    """The iterable that `fb.watch` returns. It forwards `len` and attributes to the original."""
 
     def __init__(self, iterable: Iterable[Batch], warn_above: float | None) -> None:
         self._iterable, self._warn_above = iterable, warn_above
@@ -66,11 +66,11 @@ class Watched(Generic[Batch]):
         return getattr(self._iterable, name)
 
     def phase(self, name: str) -> AbstractContextManager[None]:
-        """Count a block as "evaluation" or "checkpoint", and not as part of a step."""
+        """Count a `with` block as "evaluation" or "checkpoint" time, outside any step."""
         return self._recorder.phase(name)
 
     def report(self) -> Report:
-        """The verdict on all batches so far."""
+        """Return a `Report` on all batches so far."""
         return Report(self._trace())
 
     def _trace(self) -> Trace:
@@ -100,15 +100,15 @@ class Watched(Generic[Batch]):
 
 
 def watch(iterable: Iterable[Batch], *, warn_above: float | None = 0.25) -> Watched[Batch]:
-    """Measure how long a loop waits for any iterable's batches, and find out why.
+    """Wrap an iterable to measure how long the training loop waits for its batches, and why.
 
         watched = fb.watch(loader)
         for batch in watched: ...
         print(watched.report())
 
     Args:
-        iterable: torch's `DataLoader`, DALI, a generator, or anything else.
-        warn_above: Warn once when this share of the time has gone to waiting. `None` never warns.
+        iterable: torch's `DataLoader`, a DALI iterator, a generator or any other iterable.
+        warn_above: Warn once if waiting exceeds this fraction of the time. `None` never warns.
     """
     if not (hasattr(iterable, "__iter__") or hasattr(iterable, "__getitem__")):
         raise UsageError(f"fb.watch needs something to loop over, not a {type(iterable).__name__}.")

@@ -59,20 +59,20 @@ def from_pretrained(
     memory: Pool | Budget | Size | None = None,
     **options: Any,
 ) -> Any:
-    """Return what `cls.from_pretrained(name, **options)` does, in a pool and never whole in RAM.
+    """Load a transformers model into a pool, without ever holding all of it in RAM.
 
         model = hf.from_pretrained(AutoModelForCausalLM, "distilbert/distilgpt2", memory="300MB")
 
-    The weights, their gradients, their optimizer's state and the model's activations share the
-    budget, and no `with fb.offload(...)` block is needed. In training, the model keeps a cache of
-    keys and values only if it is called with `use_cache=True`.
+    Weights, gradients, optimizer state and activations share the budget, so no `fb.offload` block
+    is needed. In training, the key-value cache is off unless you call the model with
+    `use_cache=True`.
 
     Args:
-        cls: One of transformers' model classes, or an `Auto` class.
-        name: A model on the hub, or a folder. Its weights must be safetensors, and not quantized.
-        memory: A size or a `Budget` for a new pool, or a `Pool`, which may be a GPU's.
-        options: Those of `cls.from_pretrained`, except for the ones that place, shard or quantize
-            weights, such as `device_map`.
+        cls: A transformers model class, or an `Auto` class.
+        name: A model on the Hub, or a folder. The weights must be unquantized safetensors.
+        memory: A size or a `Budget` for a new pool, or an existing `Pool`, which may be on a GPU.
+        options: Arguments for `cls.from_pretrained`. Those that place, shard or quantize weights,
+            such as `device_map`, are not supported.
     """
     if not (isinstance(cls, type) and hasattr(cls, "from_pretrained")):
         raise UsageError(

@@ -24,57 +24,57 @@ from forebay.memory.budget import Budget
 
 
 class Loader:
-    """Batches from a pack, a folder or any map-style dataset, within a memory budget.
+    """Load batches from a pack, a folder or any map-style dataset, within a memory budget.
 
         loader = fb.Loader("train.fb", batch_size=256, shuffle=True,
                            transform=[T.RandomResizedCrop(224), T.RandomHorizontalFlip()])
         for x, y in loader: ...    # N×3×224×224 uint8, and N int64 labels
 
-    Each loop runs the next epoch. Its samples and their augmentation depend only on `seed`, the
-    epoch and the position in it. A change to the dataset or the transform between loops applies
-    from the next loop's first sample. The caller owns each batch.
+    Each `for` loop runs the next epoch. The order and augmentation of samples depend only on
+    `seed`, the epoch and the position in the epoch. If you change the dataset or the transform
+    between loops, the change applies to all of the next loop. You may keep or modify any batch.
 
     Args:
-        data: A `Dataset`, a path for `fb.open`, or anything with `len` and integer indexing.
-        batch_size: Samples in a batch, for each rank.
-        shuffle: `False`, `True`, or "blocks" for large reads from disks that seek slowly.
-            "rank_blocks" gives each rank blocks of its own, for many ranks on object storage.
-        transform: A list of forebay's transforms and of any callables, or one of them.
-        memory: A size or a shared `Budget`, for this process. By default, most of what is free.
-        seed: The same on all ranks.
-        drop_last: Leave out a short last step.
-        workers: Threads that decode, by default this process's share of the CPUs. With 0, all
-            happens on the caller's thread. By default, a dataset of your own gets one call at a
-            time, and so does a callable that uses a global random generator or keeps state.
-            Passing `workers` says that they are safe on threads.
-        device: Where to put the tensors. A GPU gets them ahead of time, from pinned memory.
-        output: "torch" or "numpy".
-        with_index: Yield each sample's index as a last item.
-        weights: A weight for each sample, or "balanced" for equal classes. Samples are then drawn
-            at random, with replacement.
-        epoch_size: Samples in an epoch, over all ranks. By default, the length of the data.
-        collate: Makes a batch of a list of transformed samples, in place of stacking them.
-        on_error: "raise" at a bad sample, or "skip" it and list it in `skipped`.
-        max_errors: How many samples may be skipped. By default 1% of them, and at least 20.
-        timeout: Seconds that a sample may spend in one stage: 600 by default, and 0 for no limit.
-        uneven: What ranks do with a short last step: "split" it, or "pad" it with repeats.
-        rank, world_size: By default from torch.distributed as each loop starts, or else from
-            torchrun's variables, or from srun's if MASTER_ADDR is set.
-        repeats: Each chosen sample comes this many times in a row, with draws of its own. An epoch
-            keeps its length, and the next takes up the samples that it left out.
-        processes: Run a dataset that is not forebay's, or your transforms of a pack, in this many
-            spawned processes, for code that holds the GIL. With 0, they run on the threads.
-        mix: For data from `fb.concat`, each part's share of every batch, in any unit. An epoch
-            keeps its length. Each part runs through its samples, and carries on in the next epoch.
-            With `max_tokens` or `pack_to`, it is the part's share of each epoch's samples.
-        max_tokens: Batch samples of similar length, padded on the right, so that rows × width is at
-            most this. It takes the place of `batch_size`.
-        pack_to: Fill `batch_size` rows of this many tokens with whole samples.
-        overflow: What to do with a sample that is longer than `max_tokens` or `pack_to`: "raise",
-            "truncate" it, "split" it into pieces, or "skip" it. "skip" also leaves out empty ones.
-        buckets: A list of (height, width). Each image is resized and cropped to the one with the
-            nearest aspect ratio, before `transform`, and a batch has images of one bucket.
-        pad: Pad images and masks to the batch's largest, rounded up to a multiple of this.
+        data: A `Dataset`, a path for `fb.open`, or any object with `len` and integer indexing.
+        batch_size: The number of samples in each rank's batch.
+        shuffle: `False`, `True`, or "blocks", which makes large reads for disks that seek slowly.
+            "rank_blocks" gives each rank its own blocks, for many ranks on object storage.
+        transform: A forebay transform or any callable, or a list of them.
+        memory: A size or a shared `Budget`, per process. The default is most of the free memory.
+        seed: The seed for order and augmentation. Use the same seed on all ranks.
+        drop_last: Drop the last batch if too few samples remain to fill it on every rank.
+        workers: The number of decoding threads. The default is this process's share of the CPUs,
+            and 0 runs everything on the calling thread. Passing `workers` declares your code
+            thread-safe. Otherwise your own dataset gets one call at a time, as does any callable
+            that keeps state or uses a global random generator.
+        device: The device for the batches. They are copied to a GPU early, from pinned memory.
+        output: "torch" for tensors, or "numpy" for arrays.
+        with_index: Add the samples' indices to each batch, as its last item.
+        weights: A sampling weight for each sample, or "balanced" to draw all classes equally often.
+            Samples are then drawn with replacement.
+        epoch_size: The number of samples per epoch, over all ranks. The default is `len(data)`.
+        collate: A function that makes a batch from a list of transformed samples.
+        on_error: "raise" an error at a bad sample, or "skip" it and list it in `skipped`.
+        max_errors: The most samples to skip. The default is 1%, and at least 20.
+        timeout: The seconds that a sample may spend in one stage: 600 by default, 0 for no limit.
+        uneven: "split" an incomplete last batch among the ranks, or "pad" it with repeated samples.
+        rank, world_size: By default these come from torch.distributed at the start of each loop,
+            then from torchrun's variables, then from srun's if MASTER_ADDR is set.
+        repeats: Yield each sample this many times in a row, augmented differently each time. The
+            epoch keeps its length, and the next epoch continues with the samples that were left.
+        processes: Run your own dataset, or your own transforms of a pack, in this many spawned
+            processes. Use this for code that holds the GIL. With 0, that code runs on the threads.
+        mix: For `fb.concat` data, each dataset's relative share of every batch, or of every epoch
+            with `max_tokens` or `pack_to`. The epoch keeps its length, and each dataset continues
+            in the next epoch from where it stopped.
+        max_tokens: Instead of `batch_size`, batch samples of similar length, padded on the right,
+            so that rows × width is at most this number.
+        pack_to: Concatenate complete samples into `batch_size` rows of this many tokens.
+        overflow: For a sample longer than `max_tokens` or `pack_to`: "raise" an error, "truncate"
+            it, "split" it into pieces, or "skip" it. "skip" also drops empty samples.
+        buckets: A list of (height, width). Before `transform`, each image is resized and cropped to
+            the bucket with the nearest aspect ratio. Each batch comes from one bucket.
+        pad: Pad images and masks to the batch's largest size, rounded up to a multiple of this.
     """
 
     prefetch_factor = None
@@ -142,32 +142,32 @@ class Loader:
 
     @property
     def dataset(self) -> Any:
-        """What was given as `data`, and for a path its `Dataset`."""
+        """The `data` argument, or the opened `Dataset` if `data` was a path."""
         return self._setup.dataset
 
     @property
     def batch_size(self) -> int | None:
-        """Samples in this rank's full batch: rows with `pack_to`, and `None` with `max_tokens`."""
+        """The samples in this rank's full batch, rows with `pack_to`, `None` with `max_tokens`."""
         return None if self._setup.rule.max_tokens else self._setup.last_batching.batch_size
 
     @property
     def sampler(self) -> "_TorchSampler":
-        """For code that calls `loader.sampler.set_epoch(epoch)` or `len(loader.sampler)`."""
+        """Supports `loader.sampler.set_epoch(epoch)` and `len(loader.sampler)`."""
         return _TorchSampler(self)
 
     @property
     def batch_sampler(self) -> Steps:
-        """For Accelerate's `skip_first_batches`, which takes this and `collate_fn`."""
+        """Supports Accelerate's `skip_first_batches`."""
         return steps_of(self)
 
     @property
     def collate_fn(self) -> Callable[[list[Any]], Any]:
-        """For Accelerate's `skip_first_batches`. It is not the function given as `collate`."""
+        """Supports Accelerate's `skip_first_batches`. This is not the `collate` argument."""
         return steps_of(self).collate
 
     @property
     def skipped(self) -> dict[int, str]:
-        """The index of each sample that `on_error="skip"` has left out, and why."""
+        """The index of each sample that `on_error="skip"` has skipped, with the reason."""
         return dict(self._handover.skipped)
 
     def __len__(self) -> int:
@@ -185,22 +185,22 @@ class Loader:
         )
 
     def set_epoch(self, epoch: int) -> None:
-        """Make the next loop run this epoch, from a position that was loaded for it, if any."""
+        """Set the next loop's epoch. A state loaded for that epoch keeps its position."""
         upcoming = self._loops.upcoming
         is_same = check_int("epoch", epoch, 0, 2**40) == upcoming[0]
         self._loops.go_to(upcoming if is_same else (int(epoch), 0))
 
     def state_dict(self) -> dict[str, Any]:
-        """The epoch, and how many of its positions the ranks have received, as plain JSON."""
+        """Return the epoch and the position reached in it by all ranks, as plain JSON values."""
         order, (epoch, position) = self._setup.order, self._loops.received
         split = order.split(epoch) if order.splits else None
         return make_state(self._setup.sequence, epoch, position, split)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next loop give just what the saved loader's loop had left.
+        """Resume from a saved state: the next loop yields the rest of the saved epoch.
 
-        Workers, budget, batch size and the number of ranks may differ from the saved loader's.
-        With `buckets`, the batch size must be the same.
+        The workers, budget and number of ranks may differ from the saved loader's. So may the batch
+        size, except with `buckets`.
         """
         if self._setup.finalizer.alive:
             self._setup.take_up_changes()
@@ -211,7 +211,7 @@ class Loader:
             self._setup.order.set_split(split, epoch)
 
     def report(self) -> Report:
-        """How long the caller has waited for batches and why, with the time of each stage."""
+        """Return a `Report` of how long the loop waited and why, with each stage's time."""
         return Report(self._recorder.trace("Loader"))
 
     def __iter__(self) -> Iterator[Any]:
@@ -284,7 +284,7 @@ class Loader:
             )
 
     def close(self) -> None:
-        """Stop the threads and processes, and give the memory back. Batches stay valid."""
+        """Stop the threads and processes, and release the memory. Batches stay valid."""
         self._setup.finalizer()
 
     def __enter__(self) -> Self:

@@ -22,17 +22,17 @@ _DEFAULT_SHARE = 0.75
 
 
 class Budget:
-    """A limit on the memory that forebay holds, which parts share by taking it as `memory=`.
+    """A memory limit that loaders, pools and SVMs share when you pass it as `memory=`.
 
         budget = fb.Budget("16GB")
         train = fb.Loader("train.fb", batch_size=256, shuffle=True, memory=budget)
         val = fb.Loader("val.fb", batch_size=256, memory=budget)
 
     Args:
-        size: Bytes, as an int or as text such as "512MB" or "8GiB". `None` is three quarters of
-            the memory available now, to this control group, divided among the local ranks,
-            also those of a process group that is made later.
-        device: Whose memory it is: "cpu", or a GPU such as "cuda:0".
+        size: A number of bytes, or text such as "512MB" or "8GiB". `None` means three quarters of
+            the memory currently available to this control group, divided among the local ranks.
+            That includes the ranks of a process group that is created later.
+        device: The device whose memory is limited: "cpu", or a GPU such as "cuda:0".
     """
 
     def __init__(self, size: Size | None = None, *, device: str = "cpu") -> None:
@@ -66,7 +66,7 @@ class Budget:
 
     @property
     def device(self) -> str:
-        """Whose memory it is."""
+        """The device whose memory is limited."""
         return self._device
 
     def __repr__(self) -> str:

@@ -66,19 +66,19 @@ class _Saved:
 
 
 class offload:
-    """Keep a training step's activations within a budget, and spill the rest.
+    """Keep the activations saved for the backward pass within a budget, and spill the rest.
 
         with fb.offload(memory="256MB"):
             loss = model(x).mean()
         loss.backward()    # inside the block or after it
 
-    It takes `Pool`'s arguments, or a `Pool`, and may be entered again at every step.
-    `offload_weights` moves the weights and the optimizer's state into the same budget.
+    Pass a `Pool`, or the arguments of `Pool`. You can enter the same object again at every step. To
+    put weights and optimizer state in the same budget, use `offload_weights`.
 
     Args:
-        tile: Whether the budget also covers the running operator. An activation that is too large
-            for it, such as a language model's logits, is then computed a tile at a time, which
-            changes the order of sums. Otherwise gradients are plain torch's to the bit.
+        tile: Make the budget cover the running operator too. An activation that is too large, such
+            as a language model's logits, is then computed in tiles, which changes the order of
+            summation. Without tiling, gradients are bit-identical to plain torch's.
     """
 
     def __init__(
@@ -103,7 +103,7 @@ class offload:
 
     @property
     def stats(self) -> Stats:
-        """The statistics of its pool."""
+        """The statistics of the pool."""
         return self._pool.stats
 
     def __enter__(self) -> Self:
@@ -137,7 +137,7 @@ class offload:
                 tiler.share.end()
 
     def close(self) -> None:
-        """Close the pool, unless it is the caller's. That also happens once nothing uses it."""
+        """Close the pool, unless you passed it in. An unused pool also closes by itself."""
         if self._pool is not self._memory:
             self._pool.close()
 

@@ -24,25 +24,24 @@ _NARROWS = {"None": False, "float64": False, "double": False, "float32": True, "
 
 
 class Pool:
-    """More tensors than fit: on the device while they are used, and else in RAM or on disk.
+    """A store that keeps tensors on the device while in use, and evicts others to RAM or disk.
 
         with fb.Pool(memory="4GB") as pool:
             handle = pool.put(tensor)
             with handle.read() as t: ...
 
-    It may be used from many threads, but not from a forked child.
+    A pool is thread-safe, but cannot be used in a forked child process.
 
     Args:
-        memory: The budget of the top tier, which is `device`'s memory.
-        device: By default that of a `Budget` given as `memory`, or else "cpu".
-        host_memory: The budget of the shadow buffer in RAM. A GPU's pool uses the process's default
-            budget unless told otherwise. A CPU's has none, and spills straight to disk.
-        disk: The most that the spill file may take. By default, what the disk has.
-        spill_dir: Where that file is. It has no name, so nothing is ever left behind.
-        policy: What is evicted first: "planned", "lru", "mru", "lfu", "min_evict" or
-            "align_memory".
-        precision: "float32" holds float64 tensors as float32, and gives them as that.
-        allocator: "unified" takes a GPU's buffers from CUDA's managed memory.
+        memory: The budget for the top tier, which is the memory of `device`.
+        device: The default is the device of a `Budget` passed as `memory`, or else "cpu".
+        host_memory: The budget for the tier in RAM below the device. By default, a GPU pool uses
+            the process's default budget, and a CPU pool spills directly to disk.
+        disk: The size limit for the spill file. The default is the free disk space.
+        spill_dir: The folder for the spill file. The file has no name, so it is never left behind.
+        policy: The eviction policy: "planned", "lru", "mru", "lfu", "min_evict" or "align_memory".
+        precision: "float32" stores and returns float64 tensors as float32.
+        allocator: "unified" allocates GPU buffers from CUDA's managed memory.
     """
 
     def __init__(
@@ -82,12 +81,12 @@ class Pool:
 
     @property
     def stats(self) -> Stats:
-        """Counts, bytes and times, and what each tier holds."""
+        """The pool's event counts, bytes and times, and the contents of each tier."""
         self._core.finish_freeing()
         return self._core.tiers.stats
 
     def put(self, tensor: Tensor) -> "Handle":
-        """Take a dense or CSR tensor over. Drop your own reference, or it cannot be freed."""
+        """Add a dense or CSR tensor. Drop your own reference so that it can be evicted."""
         layout, tiers = Layout(tensor, self._narrows), self._core.tiers
         is_adopted = False
 
@@ -111,7 +110,7 @@ class Pool:
             return Handle(self._core, self._core.add(layout.nbytes, make, fill=fill), layout)
 
     def plan(self, handles: Iterable["Handle"]) -> None:
-        """Announce the coming reads and writes, in order, with a handle for each."""
+        """Declare the order of the coming reads and writes, with one handle per access."""
         order = list(handles)
         if not all(isinstance(handle, Handle) and handle._core is self._core for handle in order):
             raise UsageError("A plan is a list of handles from this pool.")
@@ -122,7 +121,7 @@ class Pool:
                 self._core.follow_plan(order[0]._entry)
 
     def close(self) -> None:
-        """Free every tensor, and give the memory and the disk back."""
+        """Free every tensor, and release the memory and disk space."""
         self._core.close()
 
     def __enter__(self) -> Self:
@@ -144,7 +143,7 @@ class Pool:
 
 
 class Handle:
-    """One tensor in a pool. Dropping the handle frees it."""
+    """A handle to one tensor in a pool. Dropping the handle frees the tensor."""
 
     def __init__(self, core: PoolCore, entry: Entry, layout: Layout) -> None:
         self._core, self._entry, self._layout = core, entry, layout
@@ -152,18 +151,18 @@ class Handle:
 
     @property
     def tier(self) -> str | None:
-        """ "device" (the top tier), "host" or "disk", and `None` once it is freed."""
+        """Where the tensor is: "device" (the top tier), "host", "disk", or `None` if freed."""
         entry = self._entry
         if entry.is_freed:
             return None
         return "device" if entry.is_resident else "disk" if entry.shadow is None else "host"
 
     def read(self) -> contextlib.AbstractContextManager[Tensor]:
-        """The tensor, resident and locked for the block. Do not change it, or keep it after."""
+        """Load and lock the tensor for a `with` block. Do not modify it or keep it afterwards."""
         return self._locked(writes=False)
 
     def write(self) -> contextlib.AbstractContextManager[Tensor]:
-        """As `read`, for changes in place that keep the shape. No other lock can be held."""
+        """Like `read`, but exclusive, for in-place changes that keep the shape."""
         return self._locked(writes=True)
 
     @contextlib.contextmanager
@@ -200,7 +199,7 @@ class Handle:
                     core.unlock(entry)
 
     def prefetch(self) -> None:
-        """Start bringing the tensor to the top tier, if that can be done without waiting."""
+        """Start loading the tensor into the top tier, if that is possible without waiting."""
         with self._core:
             self._core.prefetch(self._entry)
 

@@ -29,7 +29,7 @@ _KIND_COLUMNS = ("bytes", "peak_bytes", "read_bytes", "written_bytes", "step_wri
 
 
 class Stats:
-    """What a pool has done and what it holds. `print` it for a table, or call `to_dict`."""
+    """A pool's activity and contents. Print it for a table, or call `to_dict`."""
 
     def __init__(self, device: torch.device) -> None:
         self._events = {name: {"count": 0, "bytes": 0, "seconds": 0.0} for name in EVENTS}
@@ -131,16 +131,17 @@ class Stats:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        """For each event its count, bytes and seconds; for each tier its bytes and peak_bytes.
+        """Return the count, bytes and seconds of each event, and bytes and peak_bytes per tier.
 
-        "weights", "gradients", "state", "activations" and "other" each have their bytes and
-        peak_bytes on all tiers together, the disk's read_bytes and written_bytes, and
-        step_written_bytes, between the ends of an optimizer's last two steps.
+        "weights", "gradients", "state", "activations" and "other" each have bytes and peak_bytes
+        over all tiers, and the disk's read_bytes, written_bytes and step_written_bytes (written
+        during the last optimizer step and its forward and backward passes).
 
-        "process" has budget_bytes; peak_bytes, the most that the process has grown on the pool's
-        device since the pool was made; operator_bytes, the most that running operators needed
-        beside the pool; and kept_bytes, of activations that your code held after a forward pass.
-        "made_whole" has each operator that needed a tiled tensor whole, with that tensor's bytes.
+        "process" has budget_bytes; peak_bytes, the process's largest growth on the pool's device
+        since the pool was created; operator_bytes, the most that running operators needed outside
+        the pool; and kept_bytes, the activations that your code held after a forward pass.
+
+        "made_whole" lists each operator that needed a tiled tensor in one piece, with its bytes.
         """
         with self._lock:
             rows = self._events | self._tiers | self._kinds

@@ -30,7 +30,7 @@ class _Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
     """The methods that `SVC` and `NuSVC` share."""
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit to X: dense, CSR or memory-mapped, or the square matrix of a precomputed kernel."""
+        """Fit to a dense, CSR or memory-mapped X, or to a square precomputed kernel matrix."""
         choice("decision_function_shape", self.decision_function_shape, ["ovr", "ovo"])
         with self._afresh():
             X, y = self._checked_with(X, y)
@@ -74,7 +74,7 @@ class _Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         return wide
 
     def decision_function(self, X: Any) -> Array:
-        """For two classes, positive for the second. For more, a column for each class or pair."""
+        """Return a score per class or pair. With two classes, positive means the second."""
         check_is_fitted(self)
         if len(self.classes_) == 2:
             return self._decide(X, lambda _, decisions: -decisions[:, 0])
@@ -83,7 +83,7 @@ class _Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
         return self._for_all_classes(self._decide(X, _one_against_rest), -1)
 
     def predict(self, X: Any) -> Array:
-        """The class with the most votes. `probability` does not change it."""
+        """Return the class with the most votes, regardless of `probability`."""
         check_is_fitted(self)
         if self.break_ties and self.decision_function_shape == "ovo":
             raise UsageError("break_ties must be False when decision_function_shape is 'ovo'")
@@ -100,7 +100,7 @@ class _Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
     @available_if(_has_probabilities)  # type: ignore[untyped-decorator]
     def predict_proba(self, X: Any) -> Array:
-        """A column for each of `classes_`."""
+        """Return probabilities, with one column for each of `classes_`."""
         check_is_fitted(self)
         if not len(self._model.prob_a):
             raise NotFittedError(
@@ -110,7 +110,7 @@ class _Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
     @available_if(_has_probabilities)  # type: ignore[untyped-decorator]
     def predict_log_proba(self, X: Any) -> Array:
-        """The logarithms of `predict_proba`."""
+        """Return the logarithm of `predict_proba`."""
         with np.errstate(divide="ignore"):  # A class with no weight has a probability of 0.
             return np.log(self.predict_proba(X))  # type: ignore[no-any-return]
 

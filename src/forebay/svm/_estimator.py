@@ -271,7 +271,7 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
 
     @property
     def coef_(self) -> Any:
-        """The weights of a linear kernel, a row for each pair of classes."""
+        """The weights of a linear kernel. A classifier has one row per pair of classes."""
         if self.kernel != "linear":
             raise AttributeError("coef_ is only available when using a linear kernel")
         check_is_fitted(self)
@@ -303,5 +303,5 @@ class Estimator(BaseEstimator):  # type: ignore[misc]
             )
 
     def predict(self, X: Any) -> Array:
-        """The class or the value of each row. For `OneClassSVM`, 1 or -1."""
+        """Return the prediction for each row. `OneClassSVM` returns 1 or -1."""
         return self._decide(X, _predicting.answers, signs=self._kind not in (EPSILON_SVR, NU_SVR))

@@ -15,10 +15,11 @@ from forebay.svm._regressors import SVR, NuSVR, OneClassSVM
 
 
 def load_model(path: str | os.PathLike[str]) -> Any:
-    """A fitted estimator, from a model file of LIBSVM's, ThunderSVM's or forebay's.
+    """Load a fitted estimator from a LIBSVM, ThunderSVM or forebay model file.
 
-    Feature 1 of the file is column 0, and X may be of any width. The file does not keep `C`, `nu`
-    or `epsilon`, so those have their defaults, nor which training rows the support vectors were.
+    Feature 1 in the file is column 0 of X, and X may have any number of columns. The file does not
+    store `C`, `nu` or `epsilon`, so they have their default values. It also does not store the
+    support vectors' indices in the training data.
     """
     model = read_model(local_path(path, "path"))
     model = model.in_order(np.argsort(model.labels))
@@ -38,7 +39,7 @@ def load_model(path: str | os.PathLike[str]) -> Any:
 
 
 def save_model(estimator: Any, path: str | os.PathLike[str]) -> None:
-    """Write a fitted estimator as a file that LIBSVM's svm-predict reads. Nothing is rounded."""
+    """Save a fitted estimator, without rounding, as a file that LIBSVM's svm-predict reads."""
     if not isinstance(estimator, Estimator) or callable(estimator.kernel):
         raise UsageError("save_model takes one of forebay's SVMs with a named kernel, then a path.")
     check_is_fitted(estimator)

@@ -13,7 +13,7 @@ class _Regressor(RegressorMixin, Estimator):  # type: ignore[misc]
     """The `fit` that `SVR` and `NuSVR` share."""
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Fit to X: dense, CSR or memory-mapped, or the square matrix of a precomputed kernel."""
+        """Fit to a dense, CSR or memory-mapped X, or to a square precomputed kernel matrix."""
         with self._afresh():
             X, y = self._checked_with(X, y, y_numeric=True)
             self._fit(X, np.asarray(y, float), self._weights(sample_weight, len(y)), np.empty(0))
@@ -99,7 +99,7 @@ class OneClassSVM(OutlierMixin, Estimator):  # type: ignore[misc]
         self._keep(locals())
 
     def fit(self, X: Any, y: Any = None, sample_weight: Any = None) -> Self:
-        """`y` is not used."""
+        """Fit to X. `y` is ignored."""
         with self._afresh():
             X = X if callable(self.kernel) else self._checked(X)
             count = X.shape[0] if hasattr(X, "shape") else len(X)
@@ -111,9 +111,9 @@ class OneClassSVM(OutlierMixin, Estimator):  # type: ignore[misc]
         self.offset_ = model.rho
 
     def decision_function(self, X: Any) -> Array:
-        """Positive inside the region."""
+        """Return a score that is positive for inliers and negative for outliers."""
         return self._decide(X, lambda _, decisions: decisions[:, 0])
 
     def score_samples(self, X: Any) -> Array:
-        """The decision function, without its offset."""
+        """Return the decision function without its offset."""
         return self.decision_function(X) + self.offset_

@@ -62,46 +62,47 @@ def fit(
     offload: Size | None = None,
     offload_weights: bool = False,
 ) -> Result:
-    """Train `model` in place on batches of `(x, y)` or dicts, and write the run to a folder.
+    """Train `model` in place on `(x, y)` or dict batches, and save the run to a folder.
 
         result = fb.fit(model, train_loader, eval_loader, output="run", epochs=10)
 
-    Batches go to the model's device, and uint8 `x` is scaled to 0..1. A *step* is always one of the
-    optimizer's.
+    Batches are moved to the model's device, and a uint8 `x` is scaled to 0..1. A *step* always
+    means an optimizer step.
 
     Args:
-        output: The run's folder. The same call resumes a run that was stopped there, and another
-            job or model is refused. By default each call makes a new one: `run`, `run-2` and so on.
-        epochs, max_steps: The run ends at the earlier. With neither, it takes ten epochs.
-        loss: A function of the model's output and the targets that gives a mean or a sum. By
-            default the `loss` that the model returns, or else cross-entropy or, for one float a
-            sample, the squared error.
-        optimizer: By default AdamW.
-        scheduler: torch's takes a step after each of the optimizer's, and timm's is told the
-            epoch and the step. By default, a cosine down to zero.
-        eval_loss: The loss for evaluation, if that is another, as it is beside soft labels.
-        loss_reduction: How a batch's loss counts among the batches and ranks of a step, for a loss
-            where forebay cannot see that and raises: "mean" weights it by its samples, "tokens" by
-            its labels that are not -100, and "sum" adds it.
-        clip_grad_norm: Scale a step's gradient down to at most this norm.
-        warmup_steps: Over so many steps, the rate rises in a line to the schedule's.
+        output: The run folder. Repeating the call resumes an interrupted run, and a different job
+            or model raises an error. By default each call creates `run`, `run-2` and so on.
+        epochs, max_steps: Training stops at whichever comes first. The default is ten epochs.
+        loss: A function of the model's output and the targets that returns a mean or a sum. The
+            default is the `loss` that the model returns. Failing that, it is cross-entropy, or
+            squared error if the target is one float per sample.
+        optimizer: The default is AdamW.
+        scheduler: A torch scheduler is advanced after every step, and a timm scheduler is given the
+            epoch and the step. The default is cosine decay to zero.
+        eval_loss: A different loss for evaluation, for example if training uses soft labels.
+        loss_reduction: How to combine the losses of a step's batches and ranks. "mean" weights each
+            by its samples, "tokens" by its labels other than -100, and "sum" adds them. It is
+            needed only if forebay cannot infer the reduction, and raises an error that says so.
+        clip_grad_norm: Clip each step's gradient to this norm.
+        warmup_steps: Raise the learning rate linearly to the schedule's over this many steps.
         ema: The decay of a moving average of the weights, such as 0.999. Evaluation and the saved
             model use the average, and `model` keeps the trained weights.
-        on_eval: Called with the step and the metrics after each evaluation, on the first rank.
-            If it returns `True`, the run ends.
-        accumulate: Batches in a step.
+        on_eval: A function that the first rank calls with the step and the metrics after each
+            evaluation. Return `True` to stop training.
+        accumulate: The number of batches per step.
         precision: "float32", or "bfloat16" or "float16" for mixed precision.
-        eval_interval_steps: Evaluate this often. By default at the ends of epochs, as long as that
-            takes at most a tenth of the run or `on_eval` is given. There is always an evaluation at
-            the end.
-        log_interval_steps: Steps to a line of `metrics.jsonl`.
-        checkpoint_interval_steps, checkpoint_interval_secs: Save this often, and at the end.
-        keep_checkpoints: How many to keep, besides the best weights.
-        tensorboard: Log to `output/tensorboard` too.
-        offload: Keep saved activations within this size, as `fb.offload` does. It counts
+        eval_interval_steps: The steps between evaluations. By default, evaluation follows each
+            epoch, but is limited to a tenth of the run's time unless `on_eval` is given. A run
+            always ends with an evaluation.
+        log_interval_steps: The steps per line of `metrics.jsonl`.
+        checkpoint_interval_steps, checkpoint_interval_secs: The interval between checkpoints. A run
+            always ends with a checkpoint.
+        keep_checkpoints: The number of checkpoints to keep, in addition to the best weights.
+        tensorboard: Also log to `output/tensorboard`.
+        offload: Keep saved activations within this size, as `fb.offload` does. The size counts
             towards the loader's budget.
-        offload_weights: Keep weights, gradients and the optimizer's state within it too, as
-            `fb.offload_weights` does. A model that is in a pool already needs neither.
+        offload_weights: Keep weights, gradients and optimizer state within `offload` too, as
+            `fb.offload_weights` does. A model that is already in a pool needs neither argument.
     """
     if not isinstance(model, nn.Module) or next(model.parameters(), None) is None:
         raise UsageError(f"fit needs a torch.nn.Module with weights, not {model!r:.60}.")

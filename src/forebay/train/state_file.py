@@ -75,10 +75,10 @@ def _in_order(tensors: Mapping[str, Tensor | StoredTensor]) -> list[str]:
 
 
 def save_weights(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Write a model's `state_dict` as safetensors, a tensor at a time, also from a pool.
+    """Save a model's `state_dict` as safetensors, one tensor at a time, even from a pool.
 
-    Tied weights are written under each of their names. `path` is replaced only once all is
-    written, and may be the checkpoint that the model is reading.
+    Tied weights are saved under each of their names. `path` is replaced only after everything is
+    written, so it may be the checkpoint that the model is reading from.
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"save_weights takes a torch module, not a {type(model).__name__}.")

@@ -160,18 +160,18 @@ def evaluate(
     memory: Budget | Size | None = None,
     device: Any = None,
 ) -> dict[str, float]:
-    """The metrics of a run's model, as in an `eval` line of `metrics.jsonl`.
+    """Evaluate a run's model, and return the metrics as in an `eval` line of `metrics.jsonl`.
 
         fb.evaluate("run", "test.csv")["accuracy"]
 
     Args:
         data: A table, a DataFrame, a folder, a pack, a `Dataset`, or a loader.
-        model: For a run of `fb.fit`, a model to load the weights into. For a run of a
-            `package.module:factory`, that name, which allows the module to be imported.
-        loss: For a run of `fb.fit` that was given a loss, that loss.
-        best: Take the weights that evaluated best, in place of the last.
-        label_map: Other spellings of labels, each with the class that it stands for.
-        ten_crop: Average ten crops of each image. By default, as in training.
+        model: For an `fb.fit` run, the model to load the weights into. For a run that used
+            `package.module:factory`, pass that name again to allow the import.
+        loss: The `loss` that was passed to `fb.fit`, if any.
+        best: Use the weights with the best evaluation instead of the last weights.
+        label_map: A mapping from other spellings of labels to their classes.
+        ten_crop: Average over ten crops of each image. The default is the run's setting.
     """
     trained = _Trained(run, model, best, device, memory, batch_size, ten_crop)
     renamed = trained.card.get("label_map", {}) | read_label_map(label_map)
@@ -201,17 +201,18 @@ def predict(
     memory: Budget | Size | None = None,
     device: Any = None,
 ) -> Iterator[dict[str, Any]]:
-    """A dict for each sample, in the loader's order. The arguments are those of `fb.evaluate`.
+    """Predict with a run's model, one dict per sample. The arguments are as in `fb.evaluate`.
 
         predictions = list(fb.predict("run", frame))
 
-    It has `key` (an image's path, a table's key column, or else the row's number from 0), and
-    either `label` with `scores`, the probability of each class, or for regression `value`.
-    After a loss for several labels at once, each score is that label's own probability. A run of
-    `forebay train` on several labels adds `labels`: those whose probability is over a half.
+    Each dict has a `key`: the image's path, the table's key column, or the row number from 0.
+    Regression adds `value`. Classification adds `label`, and `scores` with each class's
+    probability. With a multi-label loss the scores are independent probabilities, and a `forebay
+    train` run also lists those above 0.5 in `labels`.
 
-    A loader that groups samples by size and does not shuffle gives the dataset's order. With
-    `max_tokens=` or `pack_to=`, a sample's answer covers its own tokens and no padding.
+    Predictions come in the loader's order, or in the dataset's order if the loader groups samples
+    by size without shuffling. With `max_tokens=` or `pack_to=`, a prediction covers only the
+    sample's own tokens, without padding.
     """
     trained = _Trained(run, model, best, device, memory, batch_size, ten_crop)
     if trained.is_table(data):

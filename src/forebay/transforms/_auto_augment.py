@@ -69,11 +69,11 @@ def _bins(step: Any) -> int:
 
 @dataclass(frozen=True)
 class RandAugment(_Automatic):
-    """Do `num_ops` operations, each any of 14, at a `magnitude` below `num_magnitude_bins`.
+    """Apply `num_ops` of 14 random operations, at a `magnitude` below `num_magnitude_bins`.
 
-    At the highest magnitude they shear by 0.3 or shift by 45% along either axis, rotate by 30°,
-    change brightness, saturation, contrast or sharpness by 90%, keep 4 bits, or solarize all
-    values. Each goes either way, if it can. Autocontrast, equalize and no change have no magnitude.
+    At the highest magnitude, the operations shear by 0.3 or shift by 45% along either axis, rotate
+    by 30°, change brightness, saturation, contrast or sharpness by 90%, keep 4 bits, or solarize
+    all values. The direction is random. Autocontrast, equalize and identity have no magnitude.
 
     `interpolation` is "nearest", "bilinear" or "bicubic", and `fill` is as in `RandomCrop`. Masks,
     boxes, keypoints and flow move with the image.
@@ -104,10 +104,10 @@ class RandAugment(_Automatic):
 
 @dataclass(frozen=True)
 class TrivialAugmentWide(_Automatic):
-    """Do one of `RandAugment`'s operations, at any of `num_magnitude_bins` magnitudes.
+    """Apply one of `RandAugment`'s operations, at a random magnitude.
 
-    The highest shears by 0.99, shifts by 32 pixels, rotates by 135°, changes brightness,
-    saturation, contrast or sharpness by 99%, or keeps 2 bits. `interpolation` and `fill` are as in
+    At the highest magnitude, it shears by 0.99, shifts by 32 pixels, rotates by 135°, changes
+    brightness, saturation, contrast or sharpness by 99%, or keeps 2 bits. The arguments are as in
     `RandAugment`.
     """
 
@@ -128,10 +128,10 @@ class TrivialAugmentWide(_Automatic):
 
 @dataclass(frozen=True)
 class AutoAugment(_Automatic):
-    """Take one of a policy's 25 pairs of operations, and do each with its own probability.
+    """Pick one of a policy's 25 pairs of operations, and apply each with its own probability.
 
-    `policy` is "imagenet", "cifar10" or "svhn", or torchvision's `AutoAugmentPolicy`. The
-    operations are `RandAugment`'s and inversion, and `interpolation` and `fill` are as there.
+    `policy` is "imagenet", "cifar10", "svhn" or a torchvision `AutoAugmentPolicy`. The operations
+    are those of `RandAugment`, plus inversion. The other arguments are as in `RandAugment`.
     """
 
     policy: Any = "imagenet"

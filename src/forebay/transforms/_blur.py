@@ -18,12 +18,12 @@ def _both(value: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class GaussianBlur(Step):
-    """Blur with a Gaussian whose deviation, in pixels, is `sigma` or is drawn from that range.
+    """Apply a Gaussian blur. `sigma` is the standard deviation in pixels, or a range for it.
 
-    `kernel_size` is an odd number, or two as (width, height). Edges are reflected, as often as a
-    small image needs. uint8 results are within one grey level of torchvision's.
+        T.RandomApply([T.GaussianBlur(23, sigma=(0.1, 2.0))], p=0.5)
 
-    T.RandomApply([T.GaussianBlur(23, sigma=(0.1, 2.0))], p=0.5)
+    `kernel_size` is an odd number, or (width, height). Edges are reflected, repeatedly if the image
+    is small. uint8 results are within one grey level of torchvision's.
     """
 
     kernel_size: int | Sequence[int]
@@ -46,9 +46,9 @@ class GaussianBlur(Step):
 
 @dataclass(frozen=True)
 class RandomAdjustSharpness(Step):
-    """With probability `p`, change the sharpness: a factor of 0 smooths, and one over 1 sharpens.
+    """With probability `p`, change the sharpness. A factor of 0 blurs, and above 1 sharpens.
 
-    The outermost pixels are not smoothed. uint8 results are within one grey level of torchvision's.
+    The outermost pixels are not blurred. uint8 results are within one grey level of torchvision's.
     """
 
     sharpness_factor: float

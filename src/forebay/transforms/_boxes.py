@@ -17,12 +17,11 @@ from forebay.transforms._step import Shape, Step, settle, title
 
 @dataclass(frozen=True)
 class SanitizeBoundingBoxes(Step):
-    """Drop the boxes that a crop has emptied, or that reach outside the image.
+    """Remove boxes that are too small after a crop, or that extend outside the image.
 
-    Their instance masks and keypoints go with them, and so do the fields beside the boxes that are
-    called `labels` (or else have "label" in their name), `iscrowd` and `area`. For other fields,
-    give a `labels_getter` that takes the sample and returns one or several. With `None`, no label
-    is dropped.
+    The matching instance masks and keypoints are removed too, as are the matching entries of
+    `iscrowd`, `area` and `labels` (or else of a field with "label" in its name). For other fields,
+    pass a `labels_getter` that takes the sample and returns them. With `None`, labels are kept.
     """
 
     min_size: float = 1.0
@@ -60,15 +59,14 @@ def _drop(min_size: float, min_area: float, boxes: Array, bounds: Array, sizes: 
 
 @dataclass(frozen=True)
 class RandomIoUCrop(Cropping):
-    """SSD's crop, which holds the centre of a box and overlaps that box enough.
+    """Take SSD's random crop, which contains a box's centre and overlaps that box enough.
 
-    The least overlap, as intersection over union, is drawn from `sampler_options`, which are by
-    default 0, 0.1, 0.3, 0.5, 0.7, 0.9 and 1. At 1 the image stays whole. Otherwise up to `trials`
-    crops are tried, with each side from `min_scale` to `max_scale` of the image's and a
-    width-to-height ratio within the limits, and then another overlap is drawn. An image also stays
-    whole if it has no box, or if a thousand overlaps have failed.
+    The minimum intersection over union is drawn from `sampler_options`, by default 0, 0.1, 0.3,
+    0.5, 0.7, 0.9 and 1. Up to `trials` crops within the scale and aspect ratio limits are tried
+    before another minimum is drawn. The image is left uncropped if 1 is drawn, if it has no boxes,
+    or after 1,000 failed draws.
 
-    Boxes whose centres are outside the crop become zeros: let `SanitizeBoundingBoxes` follow.
+    Boxes whose centres are outside the crop become zeros, so add `SanitizeBoundingBoxes` after it.
     """
 
     min_scale: float = 0.3

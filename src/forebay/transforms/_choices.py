@@ -12,9 +12,11 @@ from forebay.transforms._step import probability, settle, title
 
 @dataclass(frozen=True)
 class RandomApply:
-    """Run a list of transforms with probability `p`. They may be pasted ones, or callables.
+    """Apply a list of transforms with probability `p`, including torchvision's or any callable.
 
-    T.RandomApply([T.ColorJitter(0.4, 0.4, 0.2, 0.1)], p=0.8)
+        T.RandomApply([T.ColorJitter(0.4, 0.4, 0.2, 0.1)], p=0.8)
+
+    Either all of the transforms are applied, or none.
     """
 
     transforms: Any
@@ -30,9 +32,11 @@ class RandomApply:
 
 @dataclass(frozen=True)
 class RandomChoice:
-    """Run one of the transforms, each of which may be a list, with weights `p` (default: equal).
+    """Apply one transform, chosen at random.
 
-    T.RandomChoice([T.MixUp(num_classes=10), T.CutMix(num_classes=10)])
+        T.RandomChoice([T.MixUp(num_classes=10), T.CutMix(num_classes=10)])
+
+    Each choice may be a list of transforms. `p` gives their weights, which are equal by default.
     """
 
     transforms: Sequence[Any]

@@ -77,9 +77,9 @@ class StridedClip(Clip):
 
 @dataclass(frozen=True)
 class RandomClip(StridedClip):
-    """Take `length` frames, `stride` apart, from anywhere in a video: frames×C×H×W.
+    """Take `length` frames, `stride` apart, from a random place in a video: frames×C×H×W.
 
-    A video that is too short is a bad sample, unless `pad_if_needed` repeats its last frame.
+    A video that is too short raises an error, unless `pad_if_needed` repeats its last frame.
     """
 
     def _starts(self, spare: Array, keys: Array) -> Array:
@@ -88,7 +88,7 @@ class RandomClip(StridedClip):
 
 @dataclass(frozen=True)
 class CenterClip(StridedClip):
-    """As `RandomClip`, from the middle of the video."""
+    """Take a clip from the middle of the video. The arguments are as in `RandomClip`."""
 
     def _starts(self, spare: Array, keys: Array) -> Array:
         return spare // 2
@@ -98,8 +98,8 @@ class CenterClip(StridedClip):
 class SegmentFrames(Clip):
     """Take `length` consecutive frames from each of `count` equal segments: (count·length)×C×H×W.
 
-    This is the sampling of temporal segment networks. The frames start anywhere in their segment,
-    or with `random=False` in its middle. In a video that is too short, they overlap and repeat.
+    This is how temporal segment networks sample. The frames start at a random place in each
+    segment, or in its middle with `random=False`. If the video is too short, frames repeat.
     """
 
     count: int

@@ -43,8 +43,8 @@ def _adjust(step: Step, draw: Draw, kinds: Array, amounts: Array) -> None:
 class ColorJitter(Step):
     """Change brightness, contrast, saturation and hue by random amounts, in a random order.
 
-    Each is a pair (low, high) or a distance from no change. The first three are factors, and hue is
-    a fraction of the colour wheel, from -0.5 to 0.5.
+    Each argument is a range (low, high), or one number for the largest change in either direction.
+    The first three are factors. `hue` is a fraction of the colour wheel, from -0.5 to 0.5.
     """
 
     brightness: Any = 0
@@ -70,14 +70,13 @@ class ColorJitter(Step):
 
 @dataclass(frozen=True)
 class RandomPhotometricDistort(Step):
-    """SSD's four adjustments of colour and shuffle of the channels, each with probability `p`.
+    """Apply SSD's four colour adjustments and channel shuffle, each with probability `p`.
 
-    Each range is a pair (low, high), in `ColorJitter`'s units. Brightness comes first, then
-    saturation and hue, with contrast as often before those two as after them.
+    Each range is (low, high), in `ColorJitter`'s units. Brightness is adjusted first, then
+    saturation and hue. Contrast is adjusted before or after those two, with equal probability.
 
-    On uint8, the adjustments' roundings add up. With the default ranges, results were measured
-    within 5 grey levels of torchvision's on tensors, and within 12 of those on Pillow images,
-    whose hue passes through 8-bit HSV.
+    Rounding errors add up on uint8. With the default ranges, results are within about 5 grey levels
+    of torchvision's on tensors, and 12 on Pillow images, which adjust hue in 8-bit HSV.
     """
 
     brightness: Sequence[float] = (0.875, 1.125)
@@ -105,7 +104,7 @@ class RandomPhotometricDistort(Step):
 
 @dataclass(frozen=True)
 class Grayscale(Step):
-    """Turn RGB or grey pixels into one channel of grey, or into three equal ones."""
+    """Convert the image to grayscale, with one channel or three equal channels."""
 
     num_output_channels: int = 1
 
@@ -124,7 +123,7 @@ class Grayscale(Step):
 
 @dataclass(frozen=True)
 class RandomGrayscale(Step):
-    """With probability `p`, turn an image grey. It keeps its number of channels."""
+    """With probability `p`, convert the image to grayscale, keeping its number of channels."""
 
     p: float = 0.1
 

@@ -95,10 +95,10 @@ def central(spare: Array) -> Array:
 
 @dataclass(frozen=True)
 class Resize(Geometric):
-    """Resize to (height, width), or the short side to one number, keeping the shape.
+    """Resize to (height, width), or resize the short side to `size` and keep the aspect ratio.
 
-    `max_size` caps the long side in the second case. `interpolation` is "bilinear", "bicubic" or
-    "nearest".
+    `max_size` limits the long side if `size` is one number. `interpolation` is "bilinear",
+    "bicubic" or "nearest".
     """
 
     size: SizeArgument
@@ -136,7 +136,7 @@ class Resize(Geometric):
 
 @dataclass(frozen=True)
 class CenterCrop(ToSize):
-    """Keep the middle of the image. A smaller image is padded with black."""
+    """Crop the centre of the image. A smaller image is padded with black."""
 
     def _draw(self, draw: Draw) -> None:
         draw.crop(central(draw.sizes - self.size), self.size, Padding())
@@ -144,12 +144,12 @@ class CenterCrop(ToSize):
 
 @dataclass(frozen=True)
 class RandomCrop(ToSize):
-    """Keep a part of the given size, from anywhere in the image.
+    """Crop a region of the given size at a random position.
 
     `padding` is added first: one number, (left and right, top and bottom), or (left, top, right,
-    bottom). An image that is still too small is an error, unless `pad_if_needed`. `padding_mode` is
-    "constant", "edge", "reflect" or "symmetric". The constant is `fill`: a number, one for each
-    channel, or a dict such as `{fb.Image: 128, fb.Mask: 255}`.
+    bottom). An image that is still too small raises an error, unless `pad_if_needed` is set.
+    `padding_mode` is "constant", "edge", "reflect" or "symmetric". `fill` is the constant: a
+    number, one number per channel, or a dict such as `{fb.Image: 128, fb.Mask: 255}`.
     """
 
     padding: Any = None
@@ -186,7 +186,7 @@ class RandomCrop(ToSize):
 
 @dataclass(frozen=True)
 class RandomResizedCrop(ToSize):
-    """Keep a random part, with `scale` of the area and a width-to-height `ratio`, and resize it."""
+    """Crop a random `scale` of the area, with a random width-to-height `ratio`, and resize it."""
 
     scale: Sequence[float] = (0.08, 1.0)
     ratio: Sequence[float] = (3 / 4, 4 / 3)

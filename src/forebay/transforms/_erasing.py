@@ -45,12 +45,12 @@ def erase(
 
 @dataclass(frozen=True)
 class RandomErasing(Step):
-    """With probability `p`, fill a random rectangle of the image. Other fields stay as they are.
+    """With probability `p`, erase a random rectangle of the image. Other fields are unchanged.
 
-    `scale` bounds its share of the area, and `ratio` its height over its width. If none of ten
-    attempts fits, nothing is erased. `value` is a number or one for each channel, in the pixels'
-    own units, or "random" for standard normal noise, which belongs after `Normalize`. All frames
-    of a clip get the same rectangle and the same noise. `inplace` makes no difference.
+    `scale` is the range of the rectangle's share of the area, and `ratio` of its height divided by
+    its width. If ten attempts do not fit, nothing is erased. `value` is a number or one number per
+    channel, in the pixels' units, or "random" for standard normal noise, which suits normalized
+    images. All frames of a clip get the same rectangle and noise. `inplace` has no effect.
     """
 
     p: float = 0.5

@@ -47,14 +47,14 @@ class Scaling(Step):
 
 @dataclass(frozen=True)
 class ToTensor(Scaling):
-    """Turn uint8 pixels into float32 from 0 to 1. Other dtypes become float32 unscaled."""
+    """Convert uint8 pixels to float32 from 0 to 1. Other dtypes become float32 unscaled."""
 
 
 @dataclass(frozen=True)
 class Normalize(Scaling):
-    """`(x - mean) / std` for each channel, in float32. uint8 pixels are first scaled to 0..1.
+    """Compute `(x - mean) / std` per channel, in float32. uint8 is first scaled to 0..1.
 
-    `inplace` makes no difference, as the result always goes straight into the batch.
+    `inplace` has no effect, because the result is always written directly into the batch.
     """
 
     mean: float | Sequence[float]

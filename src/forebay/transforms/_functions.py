@@ -34,11 +34,12 @@ from forebay.transforms._sample import Sample, at_path, leaves, replaced
 
 @dataclass(frozen=True)
 class OnPIL:
-    """Give `function` a Pillow image in place of a tensor.
+    """Call `function` with a Pillow image instead of a tensor.
 
         T.OnPIL(lambda image: image.rotate(5))
 
-    It may return an image, an array or a tensor, and gets a generator if it takes `rng=`.
+    The function may return an image, an array or a tensor. If it has an `rng` parameter, it
+    receives a random generator.
     """
 
     function: Callable[..., Any]

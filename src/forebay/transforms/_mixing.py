@@ -162,10 +162,10 @@ class _WithPrevious(BatchStep):
 
 @dataclass(frozen=True, kw_only=True)
 class MixUp(_WithPrevious):
-    """Blend each image of a batch with the one before it, by one share from Beta(alpha, alpha).
+    """Blend each image in a batch with the previous one, by a weight from Beta(alpha, alpha).
 
-    It stands last, after `ToTensor` or `Normalize`, and `y` becomes N×classes float32.
-    `num_classes` is by default that of the data.
+    Put it last, after `ToTensor` or `Normalize`. `y` becomes N×classes float32. `num_classes`
+    defaults to the dataset's number of classes.
     """
 
     def _mix(self, count: int, size: Sequence[int], rng: np.random.Generator) -> Mix:
@@ -174,7 +174,7 @@ class MixUp(_WithPrevious):
 
 @dataclass(frozen=True, kw_only=True)
 class CutMix(_WithPrevious):
-    """As `MixUp`, but each image gets a rectangle of the one before it. It takes uint8 too."""
+    """Like `MixUp`, but paste in a rectangle from the previous image. uint8 is accepted too."""
 
     def _mix(self, count: int, size: Sequence[int], rng: np.random.Generator) -> Mix:
         halves = (np.sqrt(1 - rng.beta(self.alpha, self.alpha)) / 2 * np.array(size)).astype(int)

@@ -36,7 +36,7 @@ def _scaled(sizes: Array, factors: Array) -> Array:
 
 @dataclass(frozen=True)
 class Pad(Cropping):
-    """Add a margin, which may not be negative. The arguments are as for `RandomCrop`."""
+    """Pad the image. `padding` cannot be negative. The arguments are as in `RandomCrop`."""
 
     padding: Any
     fill: Any = 0
@@ -60,9 +60,9 @@ class Pad(Cropping):
 
 @dataclass(frozen=True)
 class RandomZoomOut(Cropping):
-    """With probability `p`, put the image anywhere on a canvas `side_range` times its sides.
+    """With probability `p`, place the image at a random position on a larger canvas.
 
-    The canvas has the colour `fill`, which is as for `RandomCrop`.
+    The canvas is larger by a factor from `side_range`. `fill` is its colour, as in `RandomCrop`.
     """
 
     fill: Any = 0
@@ -90,11 +90,11 @@ class RandomZoomOut(Cropping):
 
 @dataclass(frozen=True)
 class Letterbox(ToSize):
-    """Resize the image to just fit into `size`, keeping its shape, and centre it there.
+    """Resize the image to fit `size`, keeping its aspect ratio, then centre and pad it.
 
-    The bars beside it have the colour `fill`, a number or one for each channel. In masks they are
-    0, unless `fill` is a dict such as `{fb.Image: 114, fb.Mask: 255}`. Of an odd number of spare
-    pixels, the last is at the bottom or the right. `interpolation` is as for `Resize`.
+    `fill` is the padding's colour: a number, or one number per channel. Masks are padded with 0
+    unless `fill` is a dict such as `{fb.Image: 114, fb.Mask: 255}`. If the padding is odd, the
+    extra pixel goes at the bottom or right. `interpolation` is as in `Resize`.
     """
 
     fill: Any = 0
@@ -135,7 +135,7 @@ class _Rescaling(Geometric):
 
 @dataclass(frozen=True)
 class ScaleJitter(_Rescaling):
-    """Resize to just fit into `target_size`, times a random factor from `scale_range`.
+    """Resize the image to fit `target_size`, multiplied by a random factor from `scale_range`.
 
     As in torchvision, and unlike every other size, `target_size` is (width, height).
     """
@@ -157,7 +157,7 @@ class ScaleJitter(_Rescaling):
 
 @dataclass(frozen=True)
 class RandomShortestSize(_Rescaling):
-    """Resize the short side to one of the lengths `min_size`. `max_size` caps the long side."""
+    """Resize the short side to a random choice from `min_size`, limiting the long to `max_size`."""
 
     min_size: SizeArgument
     max_size: int | None = None
@@ -184,7 +184,7 @@ class RandomShortestSize(_Rescaling):
 
 @dataclass(frozen=True)
 class RandomResize(_Rescaling):
-    """Resize the short side to a length from `min_size` to just below `max_size`."""
+    """Resize the short side to a random length, at least `min_size` and below `max_size`."""
 
     min_size: int
     max_size: int

@@ -40,7 +40,7 @@ class RandomPosterize(Step):
 
 @dataclass(frozen=True)
 class RandomInvert(Sometimes):
-    """With probability `p`, take each value from white, which is 255 for uint8 and 1 for floats."""
+    """With probability `p`, invert the image: `255 - x` for uint8, and `1 - x` for floats."""
 
     def _draw(self, draw: Draw) -> None:
         draw.sometimes(self.p).pixels(self, tones.invert)
@@ -48,9 +48,9 @@ class RandomInvert(Sometimes):
 
 @dataclass(frozen=True)
 class RandomEqualize(Sometimes):
-    """With probability `p`, flatten the histogram of each channel of each frame.
+    """With probability `p`, equalize the histogram of each channel of each frame.
 
-    Floats are taken to lie from 0 to 1, and are first cut to 256 levels.
+    Floats are assumed to range from 0 to 1, and are first quantized to 256 levels.
     """
 
     def _draw(self, draw: Draw) -> None:
@@ -59,7 +59,7 @@ class RandomEqualize(Sometimes):
 
 @dataclass(frozen=True)
 class RandomAutocontrast(Sometimes):
-    """With probability `p`, stretch each channel of each frame to reach from black to white."""
+    """With probability `p`, stretch each channel of each frame to span black to white."""
 
     def _draw(self, draw: Draw) -> None:
         draw.sometimes(self.p).pixels(self, tones.autocontrast)

@@ -15,9 +15,9 @@ class Turning(Geometric):
 
 @dataclass(frozen=True)
 class RandomRotate90(Sometimes, Turning):
-    """With probability `p`, turn the image by 0, 1, 2 or 3 quarter turns, each as likely.
+    """With probability `p`, rotate the image by 0°, 90°, 180° or 270°, each equally likely.
 
-    No value changes. Unless the image is square, sizes then differ from sample to sample.
+    Pixels are not interpolated. If images are not square, the results differ in size.
     """
 
     p: float = 1.0

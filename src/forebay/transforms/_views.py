@@ -11,11 +11,11 @@ from forebay.transforms._step import SizeArgument, pair, settle
 
 
 class Views:
-    """Several views of each sample, which is read and decoded once. `x` is a tuple of batches.
+    """Make several views of each sample, which is decoded only once. `x` is a tuple of batches.
 
         T.Views([T.RandomResizedCrop(224)], [T.RandomResizedCrop(96)])
 
-    Transforms before and after it apply to every view, and draw the same for all of them.
+    Transforms before and after `Views` apply to every view, with the same random parameters.
     """
 
     def __init__(self, *views: Any) -> None:
@@ -29,7 +29,7 @@ class Views:
 
 @dataclass(frozen=True)
 class TenCrop:
-    """The four corners and the middle, then those of the mirrored image: N×10×C×H×W."""
+    """Crop the four corners and the centre of the image and of its mirror image: N×10×C×H×W."""
 
     size: SizeArgument
     vertical_flip: bool = False
@@ -59,7 +59,7 @@ class _Corner(ToSize):
 
 @dataclass(frozen=True)
 class UniformClips:
-    """`count` clips, spread evenly from a video's first frame to its last: N×count×frames×C×H×W."""
+    """Take `count` clips, spaced evenly from a video's start to its end: N×count×frames×C×H×W."""
 
     length: int
     count: int

@@ -77,17 +77,17 @@ def _centres(center: Sequence[float] | None, sizes: Array) -> Array:
 
 @dataclass(frozen=True)
 class RandomAffine(Warping):
-    """Turn, shift, scale and shear the image at random. It keeps its size.
+    """Randomly rotate, translate, scale and shear the image, keeping its size.
 
-    `degrees` is (low, high), clockwise, or one number for as much either way. `translate` is the
-    largest shift, as shares of the width and the height. `scale` is (low, high). `shear` is given
-    as `degrees` is, for a shear along x, or as four numbers for x and then y. `center` is (x, y) in
-    pixels, and by default the middle. `interpolation` is "nearest", "bilinear" or "bicubic", and
-    `fill` is as for `RandomCrop`.
+    `degrees` is a clockwise range (low, high), or one number for ± that angle. `translate` is the
+    largest shift, as fractions of the width and height. `scale` is (low, high). `shear` is like
+    `degrees` for a shear along x, or four numbers for x and then y. `center` is (x, y) in pixels,
+    by default the image's centre. `interpolation` is "nearest", "bilinear" or "bicubic", and `fill`
+    is as in `RandomCrop`.
 
-    Pixels are Pillow's, within one grey level. On tensors torchvision also blends the image's
-    outermost half pixel, and the half beyond it, with `fill`. Here that edge stays sharp. With
-    "nearest", a few pixels in ten thousand are the neighbours of those that it takes from a tensor.
+    Results match Pillow's within one grey level. On tensors, torchvision blends the image's edge
+    with `fill` over one pixel, whereas forebay keeps the edge sharp. With "nearest", a few pixels
+    in ten thousand come from the neighbour of the pixel that torchvision takes from a tensor.
     """
 
     degrees: Any
@@ -124,11 +124,11 @@ class RandomAffine(Warping):
 
 @dataclass(frozen=True)
 class RandomRotation(Warping):
-    """Turn the image anticlockwise by an angle from `degrees`, which is (low, high) or ± a number.
+    """Rotate anticlockwise by a random angle from `degrees`, which is (low, high) or ± a number.
 
-    With `expand`, the result grows to hold all of an image that is turned about its middle, so
-    sizes differ from sample to sample. Boxes and keypoints then stay on their pixels, which
-    torchvision's miss by up to one. The other arguments and the pixels are as in `RandomAffine`.
+    With `expand`, the output grows to hold the full image rotated about its centre, so the results
+    differ in size. Boxes and keypoints then stay aligned with the pixels, whereas torchvision's can
+    be off by one. The other arguments and the accuracy are as in `RandomAffine`.
     """
 
     degrees: Any
@@ -161,10 +161,10 @@ class RandomRotation(Warping):
 
 @dataclass(frozen=True)
 class RandomPerspective(Warping):
-    """With probability `p`, tilt the image by moving each corner inward.
+    """With probability `p`, distort the perspective by moving each corner inward.
 
-    A corner moves by up to `distortion_scale` of half the width and of half the height. The other
-    arguments and the pixels are as in `RandomAffine`.
+    A corner moves by up to `distortion_scale` times half the width and half the height. The other
+    arguments and the accuracy are as in `RandomAffine`.
     """
 
     distortion_scale: float = 0.5

@@ -72,69 +72,68 @@ def pack(
     copy: bool | None = None,
     update: bool = False,
 ) -> Dataset:
-    """Pack a source into the folder `dest`, and open the pack.
+    """Convert a dataset to a pack, forebay's format for fast loading, and open the pack.
 
         data = fb.pack("imagenet/train", "train.fb")
 
-    A run that was stopped goes on where it was, and a finished pack of the same source is kept.
+    Call it again to resume after an interruption. A finished pack of the same source is reused.
 
     Args:
-        source: A folder of images, of video files, or of folders of `.flo` or `.npy` frames, or
-            a zip or compressed tar of one. WebDataset tars or Parquet files: a file, a folder, a
-            pattern or a list. A Hugging Face dataset. A tuple of arrays or `.npy` files. Any
-            sequence or iterable of tuples or dicts of arrays, numbers, bytes, text, marks such as
-            `fb.Image` and `fb.Boxes`, and nested dicts. A table: CSV, TSV or Parquet files by
-            pattern, or a DataFrame. YOLO's `data.yaml`.
+        source: A folder, zip or compressed tar of images, video files, or folders of `.flo` or
+            `.npy` frames. WebDataset tars or Parquet files, as a file, folder, pattern or list. A
+            Hugging Face dataset. YOLO's `data.yaml`. A table: a DataFrame, or CSV, TSV or Parquet
+            files. A tuple of arrays or `.npy` files. Any iterable of tuples or dicts that hold
+            arrays, numbers, bytes, text, nested dicts, or marked fields such as `fb.Image`.
         dest: A new or empty folder, or a URL.
-        split: The split to pack, such as "train". A source that holds several needs this.
-            "train+val" joins two, and "all" joins every one.
+        split: The split to pack, such as "train". Required if the source has several. "train+val"
+            joins two splits, and "all" joins all of them.
         resize: Shrink larger images and frames to this short side, or resize all to (height,
             width). Images and video files are then stored as JPEG. Masks, boxes, keypoints, flow
-            and rasters follow their image.
-        max_error: The most by which a float32 value of a frame may change. By default, none does.
-        labels: A class name or number for each key, in place of the names of folders: a mapping,
-            or the path of a CSV file.
+            and rasters are resized with their image.
+        max_error: The largest error allowed in a frame's float32 values. The default is lossless.
+        labels: A mapping or CSV file with each key's class name or number, to replace folder names.
         classes: The class names, in the order of their numbers. By default they are sorted.
-        frames: Take each folder of images as one video.
-        flow: Whether `.npy` frames of two channels are optical flow, which flips and resizes then
-            treat as they treat `.flo` files. Unless this is given, such frames cannot be packed.
-        allow_gaps: Accept a video whose frames are not numbered evenly.
-        exif_rotate: Photos and videos load upright unless this is `False`, which keeps the stored
-            pixels. `True` also says that masks, boxes and keypoints describe the upright view.
-        on_error: "raise" at the first bad file, or "skip" and list it in `skipped.jsonl`.
-        max_errors: How many files may be skipped. By default 1% of them, and at least 20.
-        workers: Threads. By default, this process's share of the CPUs.
-        executor: Write each shard as a task of this. Its workers must see the source and `dest`.
-        storage_options: For fsspec, where the source, `dest` or `like` is a URL.
-        target: For a table, the column to predict, by name or by number from 1. Beside
-            pictures or their paths, several columns make a float32 vector.
-        like: For a table, what has the features to use: the training pack, or a folder with a
-            `schema.yaml`, a `metadata.json` and a `features.yaml`.
-        label_map: For a table, other spellings of labels, each with the class that it stands for.
-        fields: For each field of a dict sample, its column or its member's ending in a tar. For
-            COCO and YOLO, what to keep, such as `["image", "boxes", "labels", "masks"]`.
-        root: The folder or archive that holds the files which a table's column names.
-        annotations: COCO's JSON file for the images in `source`.
-        masks: The folder of masks for the images in `source`, paired by name, or a pattern such
-            as "masks/*_labelIds.png". Samples are dicts of `image` and `mask`.
-        tiles: Store lossless images and masks as tiles, so that a crop reads and decodes only what
-            it touches. No pixel changes, and JPEGs stay as they are.
-        video: How to store videos: as a "copy" of their packets, coded again as "h264", which is
-            as small and gives random clips much faster, or as decoded "frames". For video files
-            the default is "copy", or "h264" with `resize` or `fps`. Without this argument, a
-            finished pack is kept however it stores its videos.
-        fps: Take the frames of video files at this even rate.
-        quality: For "h264", x264's CRF, from 1 to 51. Lower is better and larger. By default 26,
-            and less for a video file whose PSNR would be under 33 dB.
-        tokenizer: A tokenizer of transformers, or its name or folder. Rows of JSON Lines, Parquet,
-            a Hugging Face dataset or a list with `text`, `prompt` and `completion`, or `messages`
-            are stored as `input_ids` and `labels`, which are -100 for all but the completion or
-            the assistant's turns. `fields` names columns that are called otherwise.
-        copy: `False` writes only an index, and the samples' bytes are read where they lie. By
-            default a new pack is a copy, and a finished pack stays as it is.
-        update: If `dest` is a finished pack, take in the samples that were added, removed, changed
-            or relabelled, and write only those. Class numbers stay, and open datasets keep the old
-            samples. Pass the other options as before.
+        frames: Treat each folder of images as one video.
+        flow: Whether two-channel `.npy` frames are optical flow, whose values flips and resizes
+            must adjust. Required for such frames.
+        allow_gaps: Accept a video whose frame numbers have gaps.
+        exif_rotate: Photos and videos are rotated upright unless this is `False`. `True` also
+            declares that masks, boxes and keypoints refer to the upright image.
+        on_error: "raise" an error at the first bad file or table row, or "skip" it and list it in
+            `skipped.jsonl`.
+        max_errors: The most files or rows to skip. The default is 1%, and at least 20.
+        workers: The number of threads. The default is this process's share of the CPUs.
+        executor: An executor that writes each shard as a task. Its workers need access to `source`
+            and `dest`.
+        storage_options: Options for fsspec, if `source`, `dest` or `like` is a URL.
+        target: A table's column to predict, by name or by number from 1. In a table of images or
+            image paths, several columns give a float32 vector.
+        like: Encode a table with the features of this training pack, or of a folder with
+            `schema.yaml`, `metadata.json` and `features.yaml`.
+        label_map: For a table, a mapping from other spellings of labels to their classes.
+        fields: A mapping from each field of a dict sample to its column, or to its extension in a
+            tar. For COCO and YOLO, the fields to keep: `["image", "boxes", "labels", "masks"]`.
+        root: The folder or archive that the paths in a table are relative to.
+        annotations: The COCO JSON file for the images in `source`.
+        masks: A folder of masks, or a pattern such as "masks/*_labelIds.png". Masks are paired with
+            images by name, and samples are dicts of `image` and `mask`.
+        tiles: Store lossless images and masks as tiles, so that a crop reads and decodes only the
+            tiles that it overlaps. No pixel changes, and JPEGs are not tiled.
+        video: "copy" stores videos as they are encoded. "h264" re-encodes them, with loss, for fast
+            random clips. "frames" stores separate frames. For video files the default is "copy", or
+            "h264" with `resize` or `fps`. A finished pack keeps its format by default.
+        fps: Resample video files to this constant frame rate.
+        quality: x264's CRF for "h264", from 1 to 51. Lower is better and larger. The default is 26,
+            lowered for any video file whose PSNR would be under 33 dB.
+        tokenizer: A transformers tokenizer, or its name or folder. It tokenizes rows with `text`,
+            `prompt` and `completion`, or `messages`, from JSON Lines, Parquet, a Hugging Face
+            dataset or a list. Samples have `input_ids` and `labels`, with -100 for prompts and for
+            all but the assistant's turns. Use `fields` for columns with other names.
+        copy: `False` writes only an index, and samples are read from the source files. By default a
+            new pack copies the samples, and a finished pack is left as it is.
+        update: Write only the samples that were added, removed, changed or relabelled since `dest`
+            was packed. Pass the same options as before. Class numbers do not change, and datasets
+            that are already open keep the old samples.
     """
     options = check_options(
         *(resize, max_error, labels, classes, frames, allow_gaps, exif_rotate, flow),

@@ -45,7 +45,7 @@ def weights_of(model: nn.Module) -> Weights | None:
 def offload_weights(
     model: Model, pool: Pool, *, checkpoint: str | os.PathLike[str] | None = None
 ) -> Model:
-    """Keep a model's weights, their gradients and their optimizer's state in a pool.
+    """Keep a model's weights, gradients and optimizer state in a pool.
 
         model = fb.offload_weights(model, fb.Pool(memory="2GB"))
         optimizer = torch.optim.AdamW(model.parameters())   # any loop, unchanged
@@ -53,8 +53,8 @@ def offload_weights(
     The model is changed in place, moved to the pool's device, and returned.
 
     Args:
-        checkpoint: A safetensors file, or a folder of shards, to take the weights from as they are
-            needed. The model may then be on the "meta" device, and so is never whole in RAM.
+        checkpoint: A safetensors file, or a folder of shards, to read weights from on demand. The
+            model may then be built on the "meta" device, so that it never has to fit in RAM.
     """
     if not isinstance(model, nn.Module):
         raise UsageError(f"offload_weights takes a torch module, not a {type(model).__name__}.")
