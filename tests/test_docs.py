@@ -190,7 +190,7 @@ def test_the_commands_take_the_arguments_that_are_shown(page):
     for line in re.findall(r"(?:^|-m )forebay (.*)", lines, re.MULTILINE):
         name, *arguments = shlex.split(line, comments=True)
         if name == "svm":
-            flags = [word for word in arguments if word.startswith("-")]
+            flags = [word for word in arguments if re.match(r"--?[a-z]", word)]
             assert all(f"  {flag} " in surface.LIBSVM[arguments[0]] for flag in flags)
         else:
             assert not surface.commands()[name].make_context(name, arguments).args
