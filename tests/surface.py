@@ -28,6 +28,7 @@ LIBSVM = {
     "scale": svm._SCALE_HELP,
     "grid": svm._GRID_HELP,
 }
+AS_FOR_SVC = "It takes scikit-learn's arguments, and the additions of [`SVC`](#fbsvmsvc)."
 NOTICE = "<!-- Written by `make reference`. Change the code, and not this page. -->\n"
 
 
@@ -103,31 +104,36 @@ def prose(docstring):
 
 
 def one_line(docstring):
-    return " ".join(re.sub(r"(?m)^    (.*)", r"`\1`.", docstring).split())
+    return " ".join(re.sub(r"(?m)^    (.*)", r"For example, `\1`.", docstring).split())
 
 
 def api_page():
     parts = [NOTICE, "# API\n", "`T` is `forebay.transforms`, and `hf` is `forebay.hf`."]
     parts.append("The estimators also have scikit-learn's methods and fitted attributes.")
-    parts.append("All else is private.\n")
+    parts.append("Names that are not on this page are private.")
+    parts.append("[Concepts](concepts.md) explains terms such as pack, budget and pool.\n")
+    shared = inspect.getdoc(fb.svm.SVC).partition("\n\n")[2]
     for name, value in exported():
         parts.append(f"## {name}\n")
         if (line := call(name, value)) != name:
             parts.append(f"```text\n{textwrap.fill(line, 100, subsequent_indent='    ')}\n```\n")
-        parts.append(prose(inspect.getdoc(value)).strip() + "\n")
+        docstring = inspect.getdoc(value)
+        if value is not fb.svm.SVC:  # The estimators share a text, which the page shows once.
+            docstring = docstring.replace(shared, AS_FOR_SVC)
+        parts.append(prose(docstring).strip() + "\n")
         if found := members(value):
             rows = (f"| `{m}` | {one_line(doc or '')} |" for m, doc in found.items())
-            parts.append("\n".join(["| Member | |", "|---|---|", *rows]) + "\n")
+            parts.append("\n".join(["| Member | Description |", "|---|---|", *rows]) + "\n")
     return "\n".join(parts)
 
 
 def commands_page():
     parts = [NOTICE, "# Commands\n"]
-    parts.append("A command exits 2 on a wrong call, and 1 on bad data. `python -m forebay` is the")
-    parts.append("same program.\n")
+    parts.append("A command exits with status 2 for invalid arguments, and 1 for bad data.")
+    parts.append("`python -m forebay` runs the same program as `forebay`.\n")
     for name, command in commands().items():
         parts += f"## forebay {name}\n", f"{inspect.cleandoc(command.help)}\n"
-        parts.append("| Argument | |\n|---|---|")
+        parts.append("| Argument | Description |\n|---|---|")
         for option in command.params:
             flags = option.opts + option.secondary_opts if option.opts[0][0] == "-" else []
             words = " ".join(filter(None, [", ".join(flags), option.metavar])).replace("|", r"\|")

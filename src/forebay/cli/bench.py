@@ -19,13 +19,13 @@ def bench(
     clip_length: ClipLength = 10,
     seconds: Annotated[float, typer.Option(min=0.01, help="How long to measure.")] = 5.0,
     shuffle: Annotated[
-        str, typer.Option(metavar="random|blocks|none", help="The order.")
+        str, typer.Option(metavar="random|blocks|none", help="The order of samples.")
     ] = "random",
     memory: Memory = None,
     workers: Workers = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure how many samples this machine can load a second."""
+    """Measure how many samples per second this machine can load."""
     from forebay.train.tasks.presets import Preset
 
     order, data = _SHUFFLES[choice("--shuffle", shuffle, _SHUFFLES)], fb.open(path)

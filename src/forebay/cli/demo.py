@@ -20,7 +20,7 @@ def demo(
         typer.Option(metavar="DIR", help="Keep the images, packs and run in this new folder."),
     ] = None,
 ) -> None:
-    """Make images, pack them, train and evaluate. Nothing is downloaded."""
+    """Generate images, pack them, and train and evaluate a model. Nothing is downloaded."""
     output = output and local_path(output, "--output")
     with contextlib.ExitStack() as stack:
         folder = output or Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="forebay-")))

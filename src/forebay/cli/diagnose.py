@@ -12,7 +12,7 @@ def diagnose(
     path: Annotated[Path, typer.Argument(metavar="LOG", help="A training log, or a run folder.")],
     as_json: AsJson = False,
 ) -> None:
-    """Say why a run waited, from its log.
+    """Explain from a training log why the run waited.
 
     Reads the logs of imagenet-multiGPU.torch, PyTorch's ImageNet example, timm, MMEngine and
     TensorFX, and forebay's metrics.jsonl.

@@ -9,7 +9,7 @@ from forebay.cli.printing import say, say_json
 Model = Annotated[
     str | None,
     typer.Option(
-        metavar="NAME", help="The run's package.module:factory, which allows it to be imported."
+        metavar="NAME", help="The run's package.module:factory. Naming it allows the import."
     ),
 ]
 
@@ -25,7 +25,7 @@ def evaluate(
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
-    """Measure a run's model on labelled data."""
+    """Evaluate a run's model on labelled data."""
     from forebay._system.terminal import warn
     from forebay.data.tables.label_map import read_label_map
     from forebay.train.metrics import no_better_than_guessing, summary

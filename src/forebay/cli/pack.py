@@ -112,26 +112,25 @@ def pack(
     dest: Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder, or a URL.")],
     split: Annotated[
         str | None,
-        typer.Option(
-            metavar="NAME", help="Of a source with several splits: train, train+val or all."
-        ),
+        typer.Option(metavar="NAME", help="The split to pack, such as train, train+val or all."),
     ] = None,
     copy: Annotated[
         bool | None,
         typer.Option(
             "--copy/--no-copy",
             help="Copy the samples (the default for a new pack), or write only an index and read "
-            "them where they lie.",
+            "them from the source.",
         ),
     ] = None,
     update: Annotated[
         bool,
-        typer.Option("--update", help="Bring a finished pack up to date with its source."),
+        typer.Option("--update", help="Update a finished pack with the changes in its source."),
     ] = False,
     resize: Annotated[
         str | None,
         typer.Option(
-            metavar="SIDE|HxW", help="Shrink to this short side or size. Images become JPEG."
+            metavar="SIDE|HxW",
+            help="Shrink to this short side, or resize to HxW. Images become JPEG.",
         ),
     ] = None,
     tiles: Annotated[
@@ -143,45 +142,49 @@ def pack(
     max_error: Annotated[
         str | None,
         typer.Option(
-            metavar="NUMBER", help="The most by which a value of flow may change, such as 1/16."
+            metavar="NUMBER", help="The largest error allowed in flow values, such as 1/16."
         ),
     ] = None,
     video: Annotated[
         str | None,
         typer.Option(
             metavar="frames|copy|h264",
-            help="Store videos decoded, with their own packets, or coded again for fast clips. "
-            "For video files the default is copy, or h264 with --resize or --fps.",
+            help="Store videos as separate frames, as they are encoded, or re-encoded (with loss) "
+            "for fast clips. For video files the default is copy, or h264 with --resize or "
+            "--fps.",
         ),
     ] = None,
     fps: Annotated[
-        float | None, typer.Option(help="Take the frames of video files at this even rate.")
+        float | None, typer.Option(help="Resample video files to this frame rate.")
     ] = None,
     quality: Annotated[
         float | None,
         typer.Option(
-            metavar="CRF", help="For h264, from 1 to 51. Lower is better. [default: 26 or less]"
+            metavar="CRF",
+            help="The h264 quality, from 1 to 51. Lower is better. [default: 26 or less]",
         ),
     ] = None,
     labels: Annotated[
-        Path | None, typer.Option(metavar="CSV", help="A key and a class on each row.")
+        Path | None, typer.Option(metavar="CSV", help="A file with a key and a class on each row.")
     ] = None,
     target: Annotated[
         list[str] | None,
         typer.Option(
-            metavar="COLUMN", help="The column to predict. Beside pictures, repeat it for several."
+            metavar="COLUMN",
+            help="The column to predict. For images, repeat the flag for several columns.",
         ),
     ] = None,
     fields: Annotated[
         str | None,
         typer.Option(
             metavar="NAME=FROM,...",
-            help="Make dict samples from these columns or endings, such as image=jpg,caption=txt.",
+            help="Make dict samples from these columns or file extensions, such as "
+            "image=jpg,caption=txt.",
         ),
     ] = None,
     root: Annotated[
         str | None,
-        typer.Option(metavar="DIR", help="The folder of the files that a table's column names."),
+        typer.Option(metavar="DIR", help="The folder that the paths in a table are relative to."),
     ] = None,
     annotations: Annotated[
         str | None, typer.Option(metavar="JSON", help="COCO's annotations for the images.")
@@ -201,18 +204,20 @@ def pack(
     ] = None,
     like: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Give a table the features of this pack or model folder."),
+        typer.Option(
+            metavar="DIR", help="Encode a table with the features of this pack or model folder."
+        ),
     ] = None,
     label_map: LabelMap = None,
     frames: Annotated[
-        bool, typer.Option("--frames", help="Take each folder of images as one video.")
+        bool, typer.Option("--frames", help="Treat each folder of images as one video.")
     ] = False,
     flow: Annotated[
         bool | None,
-        typer.Option("--flow/--no-flow", help="Whether .npy frames of two channels are flow."),
+        typer.Option("--flow/--no-flow", help="Whether two-channel .npy frames are optical flow."),
     ] = None,
     allow_gaps: Annotated[
-        bool, typer.Option("--allow-gaps", help="Accept frames that are not numbered evenly.")
+        bool, typer.Option("--allow-gaps", help="Accept gaps in the frame numbers.")
     ] = False,
     classes: Annotated[
         str | None,
@@ -222,19 +227,19 @@ def pack(
         bool | None,
         typer.Option(
             "--exif-rotate/--no-exif-rotate",
-            help="Turn photos upright (the default), or keep their stored pixels.",
+            help="Rotate photos upright (the default), or keep their pixels as stored.",
         ),
     ] = None,
     on_error: Annotated[
         str,
         typer.Option(
             metavar="raise|skip",
-            help="Stop at a bad file, or leave it out and list it. Not for tables.",
+            help="Stop at a bad file or table row, or skip it and list it in skipped.jsonl.",
         ),
     ] = "raise",
     max_errors: Annotated[
         int | None,
-        typer.Option(min=0, help="How many files may be skipped. [default: 1%, at least 20]"),
+        typer.Option(min=0, help="The most files or rows to skip. [default: 1%, at least 20]"),
     ] = None,
     workers: Workers = None,
     ray: Annotated[
@@ -243,11 +248,11 @@ def pack(
     dry_run: Annotated[
         bool,
         typer.Option(
-            "--dry-run", help="Only estimate the size and time, from a sample. Not for tables."
+            "--dry-run", help="Estimate the size and time without packing. Not for tables."
         ),
     ] = False,
 ) -> None:
-    """Pack data for fast loading. Run it again to go on after a stop."""
+    """Pack a dataset for fast loading. Run it again to resume after an interruption."""
     source = sources[0] if len(sources) == 1 else sources
     if len(sources) > 1 and split is None:
         # Unlike a list in Python, these names may come from a pattern that the shell expanded.

@@ -57,12 +57,17 @@ def predict(
     run: Run,
     data: NewData,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="[default: print them]")
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="The output file. [default: standard output]"
+        ),
     ] = None,
     form: Annotated[
         str | None,
         typer.Option(
-            "--format", metavar="jsonl|csv", help="[default: csv for a FILE.csv, or jsonl]"
+            "--format",
+            metavar="jsonl|csv",
+            help="The output format. [default: csv for FILE.csv, or jsonl]",
         ),
     ] = None,
     model: Model = None,

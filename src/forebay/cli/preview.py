@@ -15,7 +15,7 @@ def preview(
     output: Annotated[Path, typer.Option("--output", "-o", help="The PNG file.")] = Path(
         "preview.png"
     ),
-    count: Annotated[int, typer.Option(min=1, max=1024, help="How many samples.")] = 24,
+    count: Annotated[int, typer.Option(min=1, max=1024, help="The number of samples.")] = 24,
     image_size: ImageSize = 224,
     seed: Seed = 0,
 ) -> None:

@@ -12,11 +12,13 @@ def report(
     output: Annotated[
         Path | None,
         typer.Option(
-            "--output", "-o", help="The page. [default: RUN/report.html, or LOG.html here]"
+            "--output",
+            "-o",
+            help="The HTML file. [default: RUN/report.html, or LOG.html in this folder]",
         ),
     ] = None,
 ) -> None:
-    """Write a run's verdict and charts as one HTML page."""
+    """Write a run's diagnosis and charts as one HTML page."""
     from forebay.diagnosis.stored import PAGE_NAME, read_report
 
     path = local_path(path, "RUN")

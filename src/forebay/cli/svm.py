@@ -19,45 +19,45 @@ _TRAIN_HELP = """Usage: forebay svm train [options] DATA [MODEL]
 
   -s TYPE    0 C-SVC (default), 1 nu-SVC, 2 one-class, 3 epsilon-SVR, 4 nu-SVR
   -t KERNEL  0 linear, 1 polynomial, 2 RBF (default), 3 sigmoid, 4 precomputed
-  -d DEGREE  of the polynomial (3)
-  -g GAMMA   (1 / features)
-  -r COEF0   of the polynomial and the sigmoid (0)
-  -c COST    C (1)
-  -n NU      (0.5)
-  -p EPSILON of epsilon-SVR's loss (0.1)
-  -m MB      the solver's memory budget (most of what is free)
-  -e TOL     the gap at which to stop (0.001)
-  -h 0|1     set aside variables that are far from moving (1)
+  -d DEGREE  the polynomial kernel's degree (3)
+  -g GAMMA   the kernel's gamma (1 / features)
+  -r COEF0   the constant in the polynomial and sigmoid kernels (0)
+  -c COST    the penalty C (1)
+  -n NU      nu for nu-SVC, one-class and nu-SVR (0.5)
+  -p EPSILON the epsilon in epsilon-SVR's loss (0.1)
+  -m MB      the solver's memory budget (most of the free memory)
+  -e TOL     the stopping tolerance (0.001)
+  -h 0|1     use the shrinking heuristic (1)
   -b 0|1     fit probabilities too (0)
   -wLABEL W  multiply C by W for this class
   -v FOLDS   cross-validate, and write no model
-  -o CORES   threads (all)
+  -o CORES   the number of threads (one per CPU)
   -u GPU     fit on this GPU
   -q         print only results, and show no progress bar
 
-  --working-set-size N  variables in a round (chosen from the data and the budget)
-  --log FILE            each round's gap, objectives and hinge loss: CSV for a .csv, or text
-  --plot FILE           the same as a picture: .png, .svg or .pdf"""
+  --working-set-size N  variables per solver round (chosen from the data and the budget)
+  --log FILE            log each round's gap, objectives and hinge loss, as text or .csv
+  --plot FILE           plot the same values, as .png, .svg or .pdf"""
 _GRID_HELP = """Usage: forebay svm grid [options] DATA
 
   -log2c FIRST,LAST,STEP  the powers of two to try as C (-5,15,2)
-  -log2g FIRST,LAST,STEP  the same for gamma (3,-15,-2)
-  -v FOLDS                (5)
-  --log FILE              each point's score: CSV for a .csv, or text
-  --plot FILE             the heat map: .png, .svg or .pdf (DATA's name, with .png added)
+  -log2g FIRST,LAST,STEP  the powers of two to try as gamma (3,-15,-2)
+  -v FOLDS                the number of cross-validation folds (5)
+  --log FILE              log each point's score, as text or .csv
+  --plot FILE             plot a heat map, as .png, .svg or .pdf (DATA's name plus .png)
 
-It takes the other options of `forebay svm train` too, except -c, -g and -b."""
+The options of `forebay svm train` also apply, except -c, -g and -b."""
 _PREDICT_HELP = """Usage: forebay svm predict [options] DATA MODEL OUTPUT
 
   -b 0|1  write probabilities too (0)
   -q      print nothing"""
 _SCALE_HELP = """Usage: forebay svm scale [options] DATA > SCALED
 
-  -l LOWER        for features (-1)
-  -u UPPER        for features (1)
+  -l LOWER        the lower limit of scaled features (-1)
+  -u UPPER        the upper limit of scaled features (1)
   -y LOWER UPPER  scale the targets too
   -s FILE         save the ranges
-  -r FILE         use ranges that were saved"""
+  -r FILE         use the ranges saved in this file"""
 
 # Each flag's default, minimum and maximum. A flag with an int minimum takes integers.
 _TRAIN: dict[str, tuple[Any, Any, Any]] = {

@@ -27,14 +27,20 @@ def _count(text: str, least: int = 1) -> Any:
 def train(
     context: typer.Context,
     data_train: Annotated[
-        str, _option("A pack, a folder of images, or CSV, TSV or Parquet files by pattern.", "PATH")
+        str,
+        _option(
+            "The training data: a pack, a folder of images, or a pattern of CSV, TSV or "
+            "Parquet files.",
+            "PATH",
+        ),
     ],
     output: Annotated[
         Path, _option("The run folder.", "DIR", "--output", "--job-dir", "--job_dir")
     ],
-    data_eval: Annotated[str | None, _option("Held-out data.", "PATH")] = None,
+    data_eval: Annotated[str | None, _option("The evaluation data.", "PATH")] = None,
     eval_fraction: Annotated[
-        float | None, _option("Or hold out this share of each class.", "SHARE", min=0, max=1)
+        float | None,
+        _option("Hold out this fraction of each class for evaluation.", "SHARE", min=0, max=1),
     ] = None,
     label_map: LabelMap = None,
     model: Annotated[
@@ -50,61 +56,82 @@ def train(
         typer.Option("--pretrained", help="Start from timm's or torchvision's published weights."),
     ] = None,
     weights: Annotated[
-        str | None, _option("Or from a state_dict, as safetensors or from torch.save.", "FILE")
+        str | None, _option("Start from this safetensors or torch.save state_dict.", "FILE")
     ] = None,
     batch_size: Annotated[
         int | None,
         _count(
-            "Samples in a batch, for each rank. A batch larger than the data is one short batch: "
-            "nothing is repeated to fill it. [default: 128, and 256 for tabular]"
+            "Samples per batch on each rank. A smaller dataset gives one short batch, "
+            "without repeats. [default: 128, and 256 for tabular]"
         ),
     ] = None,
-    accumulate: Annotated[int, _count("Batches in a step of the optimiser.")] = 1,
+    accumulate: Annotated[int, _count("The number of batches per optimizer step.")] = 1,
     epochs: Annotated[
-        int | None, _count("[default: 10. tabular stops when held-out rows no longer gain]", 0)
+        int | None,
+        _count(
+            "The number of epochs. [default: 10, but tabular stops when it no longer "
+            "improves on held-out rows]",
+            0,
+        ),
     ] = None,
     max_steps: Annotated[int | None, _count("Stop after this many steps.")] = None,
-    epoch_size: Annotated[int | None, _count("Samples in an epoch. [default: all]")] = None,
+    epoch_size: Annotated[int | None, _count("Samples per epoch. [default: all]")] = None,
     shuffle: Annotated[
         str | None,
-        _option("[default: random, and blocks for a table]", "random|blocks|rank_blocks"),
+        _option(
+            "The order of samples. [default: random, and blocks for a table]",
+            "random|blocks|rank_blocks",
+        ),
     ] = None,
     balanced: Annotated[
-        bool, typer.Option("--balanced", help="Draw a class at random, then one of its samples.")
+        bool, typer.Option("--balanced", help="Sample all classes equally often.")
     ] = False,
     optimizer: Annotated[
-        str | None, _option("[default: adamw, and sgd for --schedule alexnet]", "adamw|sgd")
+        str | None,
+        _option("The optimizer. [default: adamw, and sgd for --schedule alexnet]", "adamw|sgd"),
     ] = None,
     schedule: Annotated[
         str | None,
         _option(
-            "cosine, constant, step (a tenth after each third) or alexnet. "
-            "[default: cosine, and constant where tabular stops early]",
+            "The learning rate schedule: cosine, constant, step (divide by 10 after each "
+            "third of the run) or alexnet. [default: cosine, and constant if tabular stops "
+            "early]",
             "NAME",
         ),
     ] = None,
-    warmup_steps: Annotated[int, _count("Raise the rate from zero over so many steps.", 0)] = 0,
+    warmup_steps: Annotated[int, _count("Steps of linear learning rate warmup.", 0)] = 0,
     learning_rate: Annotated[
-        float | None, _option("[default: 0.001; 0.01 for sgd; 0.003 for tabular]", "RATE", min=0)
+        float | None,
+        _option(
+            "The learning rate. [default: 0.001; 0.01 for sgd; 0.003 for tabular]", "RATE", min=0
+        ),
     ] = None,
     weight_decay: Annotated[
-        float | None, _option("[default: 0.01; 0.0005 for sgd; 0.15 for tabular]", "RATE", min=0)
+        float | None,
+        _option(
+            "The weight decay. [default: 0.01; 0.0005 for sgd; 0.15 for tabular]", "RATE", min=0
+        ),
     ] = None,
     clip_grad_norm: Annotated[
-        float | None, _option("Scale each step's gradient down to this norm.", "NORM", min=0)
+        float | None, _option("Clip each step's gradient to this norm.", "NORM", min=0)
     ] = None,
     ema: Annotated[
-        float | None, _option("Evaluate and save a moving average, as with 0.999.", "DECAY", min=0)
+        float | None,
+        _option(
+            "Evaluate and save a moving average of the weights, with a decay such as 0.999.",
+            "DECAY",
+            min=0,
+        ),
     ] = None,
     label_smoothing: Annotated[
-        float | None, _option("Spread this much over all classes.", "SHARE", min=0, max=1)
+        float | None, _option("The amount of label smoothing, such as 0.1.", "SHARE", min=0, max=1)
     ] = None,
     precision: Annotated[
         str, _option("float32, or bfloat16 or float16 for mixed precision.", "TYPE")
     ] = "float32",
     seed: Seed = 0,
     on_error: Annotated[
-        str, _option("Stop at a damaged sample or a bad row, or leave it out.", "raise|skip")
+        str, _option("Stop at a damaged sample or a bad row, or skip it.", "raise|skip")
     ] = "raise",
     target: Annotated[
         str | None, _option("Tables: the column to predict, by name or number from 1.", "COLUMN")
@@ -115,8 +142,9 @@ def train(
     hidden_layers: Annotated[
         str | None,
         _option(
-            "Tables: units, also as --hidden-layers:1 200. Alone, it chooses mlp. "
-            "[default: 200,100,20, and 256,128 for tabular]",
+            "Tables: the hidden layers' sizes, also written as --hidden-layers:1 200. "
+            "Without --model, this selects mlp. [default: 200,100,20, and 256,128 for "
+            "tabular]",
             "A,B,...",
         ),
     ] = None,
@@ -126,29 +154,37 @@ def train(
     crop: Annotated[
         str | None,
         _option(
-            "Images: any part, resized; or a plain crop after a resize to 8/7 of its side.",
+            "Images: a random resized crop, or a plain crop after resizing to 8/7 of the "
+            "crop's side.",
             "resized|plain",
         ),
     ] = None,
     min_area: Annotated[
         float | None,
         _option(
-            "Images: the least share that a crop keeps. [default: 0.08]", "SHARE", min=0, max=1
+            "Images: the smallest fraction of the area that a crop keeps. [default: 0.08]",
+            "SHARE",
+            min=0,
+            max=1,
         ),
     ] = None,
     flip: Annotated[
-        bool | None, typer.Option(help="Images: mirror half of them. [default: not for flow]")
+        bool | None,
+        typer.Option(help="Images: random horizontal flips. [default: on for RGB data]"),
     ] = None,
     augment: Annotated[
         str | None, _option("Images: RandAugment or TrivialAugmentWide.", "randaugment|trivial")
     ] = None,
     mixup: Annotated[
-        float | None, _option("Images: blend pairs of them, as with 0.2.", "ALPHA", min=0)
+        float | None, _option("Images: MixUp with this alpha, such as 0.2.", "ALPHA", min=0)
     ] = None,
     cutmix: Annotated[
         float | None,
         _option(
-            "Images: swap patches, as with 1. With --mixup, in half the batches.", "ALPHA", min=0
+            "Images: CutMix with this alpha, such as 1. With --mixup, each gets half of the "
+            "batches.",
+            "ALPHA",
+            min=0,
         ),
     ] = None,
     ten_crop: Annotated[
@@ -156,31 +192,47 @@ def train(
     ] = None,
     clip_length: Annotated[int | None, _count("Videos: frames in a clip. [default: 10]")] = None,
     eval_interval_steps: Annotated[
-        int | None, _count("[default: at the ends of epochs, in at most a tenth of the run]")
+        int | None,
+        _count(
+            "Steps between evaluations. [default: after each epoch, using at most a tenth of "
+            "the run's time]"
+        ),
     ] = None,
-    eval_batch_size: Annotated[int | None, _count("[default: at least --batch-size]")] = None,
-    checkpoint_interval_secs: Annotated[float, typer.Option(min=0, metavar="SECONDS")] = 300,
-    checkpoint_interval_steps: Annotated[int | None, _count("Save this often too.")] = None,
-    keep_checkpoints: Annotated[int, _count("How many to keep, besides the best.")] = 3,
-    log_interval_steps: Annotated[int, _count("Steps to a line of metrics.jsonl.")] = 100,
+    eval_batch_size: Annotated[
+        int | None, _count("The evaluation batch size. [default: at least --batch-size]")
+    ] = None,
+    checkpoint_interval_secs: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="Seconds between checkpoints.")
+    ] = 300,
+    checkpoint_interval_steps: Annotated[int | None, _count("Steps between checkpoints.")] = None,
+    keep_checkpoints: Annotated[int, _count("Checkpoints to keep, besides the best weights.")] = 3,
+    log_interval_steps: Annotated[int, _count("Steps per line of metrics.jsonl.")] = 100,
     log_level: Annotated[str, _option("INFO, WARN or ERROR.", "LEVEL")] = "INFO",
     log_level_tensorflow: Annotated[
-        str | None, _option("The framework's level, which here is PyTorch's.", "LEVEL")
+        str | None, _option("PyTorch's log level, under TensorFX's name for the flag.", "LEVEL")
     ] = None,
-    tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Log for it too.")] = False,
+    tensorboard: Annotated[
+        bool, typer.Option("--tensorboard", help="Also write TensorBoard logs.")
+    ] = False,
     memory: Memory = None,
     offload: Annotated[
         str | None, _option("Keep saved activations within this size.", "SIZE")
     ] = None,
     offload_weights: Annotated[
-        bool, typer.Option("--offload-weights", help="And weights, gradients and optimiser state.")
+        bool,
+        typer.Option(
+            "--offload-weights",
+            help="Keep weights, gradients and optimizer state within --offload too.",
+        ),
     ] = False,
-    cache_dir: Annotated[str | None, _option("For packs at URLs, a local cache.", "DIR")] = None,
-    disk: Annotated[str | None, _option("The most that the cache may take.", "SIZE")] = None,
+    cache_dir: Annotated[
+        str | None, _option("A local folder that caches packs at URLs.", "DIR")
+    ] = None,
+    disk: Annotated[str | None, _option("The size limit for --cache-dir.", "SIZE")] = None,
     workers: Workers = None,
     device: Device = None,
 ) -> None:
-    """Train on images, clips or a table. Run it again to go on after a stop."""
+    """Train on images, video clips or a table. Run it again to resume after an interruption."""
     flags: dict[str, Any] = locals() | {"hidden_layers": _layers(hidden_layers, context.args)}
     quiet = _set_levels(log_level, log_level_tensorflow)
     if epochs == 0 and not max_steps:

@@ -14,7 +14,7 @@ def unpack(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     root: Root = None,
 ) -> None:
-    """Write a pack's files out again, byte for byte."""
+    """Extract the files in a pack, byte for byte."""
     from forebay._system.remote import locate
     from forebay.data.packing import unpacker
     from forebay.data.stores.paths import open_pack

@@ -19,7 +19,7 @@ def warmup(
         typer.Argument(metavar="[PART]...", help=f"Any of {_PARTS}. By default, all."),
     ] = None,
 ) -> None:
-    """Compile the kernels now, such as while a container image is built."""
+    """Compile the kernels ahead of time, for example while building a container image."""
     from numba.core.registry import cpu_target
 
     from forebay._system import kernel_cache

@@ -25,15 +25,16 @@ _WIDTH = 96
 
 
 class Report:
-    """Why training waits. `print` it, or read its attributes.
+    """A diagnosis of why training waits. Print it, or read its attributes.
 
     Attributes:
-        wait_fraction: Time blocked on data over wall time, after the first batch. `None` for a log
-            that does not say.
-        stall_period: Batches from one long wait to the next, or `None`.
-        cause: One of none, storage, cache, swap, cpu, transfer, evaluation, checkpoint and input.
-        evidence: Sentences with the numbers that show the cause.
-        advice: Sentences on what to do.
+        wait_fraction: The fraction of wall time spent waiting for data, after the first batch. It
+            is `None` for a log that does not record waits.
+        stall_period: The number of batches between periodic long waits, or `None`.
+        cause: "none", "storage", "cache", "swap", "cpu", "transfer", "evaluation", "checkpoint" or
+            "input".
+        evidence: Sentences with the measurements that show the cause.
+        advice: Sentences that say what to change.
     """
 
     def __init__(self, trace: Trace) -> None:
@@ -50,13 +51,13 @@ class Report:
         self._speedup = 1 / max(1 - (finding.lost or trace.share("wait")), 1e-3)
 
     def to_dict(self) -> dict[str, Any]:
-        """The verdict and all that was measured, as plain JSON values."""
+        """Return the diagnosis and all measurements, as plain JSON values."""
         names = "wait_fraction", "stall_period", "cause", "evidence", "advice"
         content = dataclasses.asdict(self._trace) | {name: getattr(self, name) for name in names}
         return content | {"speedup": self._speedup, "missing": self._missing()}
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one HTML page that needs no other file."""
+        """Save the report as one self-contained HTML page."""
         from forebay.diagnosis.page import render
 
         verdict = {"cause": self.cause, "evidence": self.evidence, "advice": self.advice}
@@ -74,7 +75,7 @@ class Report:
             text += f" Training waits for data {self.wait_fraction:.0%} of the time."
         if self.cause != "none":
             gain = "over 100" if self._speedup > 100 else f"up to {self._speedup:.1f}"
-            text += f" It could run {gain} times faster."
+            text += f" The run could be {gain} times faster."
         return text
 
     def _missing(self) -> list[str]:

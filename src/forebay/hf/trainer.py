@@ -47,19 +47,18 @@ else:
 
 
 class Trainer(_Stock):  # type: ignore[misc]
-    """transformers' `Trainer`, with the same arguments, for an `fb.Loader` and a pooled model.
+    """transformers' `Trainer`, with the same arguments, for an `fb.Loader` and a model in a pool.
 
         trainer = hf.Trainer(model, args, train_dataset=loader, eval_dataset=eval_loader)
         trainer.train(resume_from_checkpoint=True)
 
-    Any dataset may be a `Loader`. A batch that is a dict gives the model's arguments. A pair's x
-    goes to the model's `main_input_name`, and its y to `labels`. Training resumes at the batch
-    after the checkpoint, without reading those before it. Evaluation and `predict` take each
-    sample once and in order, on any number of ranks.
+    Any dataset argument may be a `Loader`. A dict batch is passed as the model's arguments. Of an
+    `(x, y)` batch, x is passed as the model's `main_input_name` and y as `labels`. Resuming does
+    not reread earlier batches. Evaluation and `predict` see each sample once and in order, on any
+    number of ranks.
 
-    A pooled model's checkpoints are loaded inside its budget. `train` writes `report.html` in the
-    output folder. Beside another trainer, list this one first:
-    `class Mine(hf.Trainer, SFTTrainer)`.
+    Checkpoints load within the pool's budget. `train` writes `report.html` to the output folder. To
+    combine trainers, list this one first: `class Mine(hf.Trainer, SFTTrainer)`.
     """
 
     _position: Position | None = None

@@ -116,7 +116,7 @@ class _Classifier(ClassifierMixin, Estimator):  # type: ignore[misc]
 
 
 class SVC(_Classifier):
-    __doc__ = "C-support vector classification, one class against one.\n" + ADDED
+    __doc__ = "C-support vector classification, one-vs-one for more than two classes.\n" + ADDED
     _kind = C_SVC
 
     def __init__(

@@ -33,21 +33,21 @@ from forebay.svm._solution import FitSpec, trouble
 from forebay.svm._solver import Limits
 
 ADDED = """
-    It takes the arguments of scikit-learn's estimator of this name, and:
+    It takes the arguments of scikit-learn's estimator of the same name, plus the following.
 
     Args:
-        memory: A size or a shared `Budget`, for fitting and for predicting. `cache_size`, in MB,
-            is another way to give it. X and the fitted model are the caller's, and do not count.
-            A GPU's `Budget` bounds what a fit takes there.
-        working_set_size: Variables optimised in a round, from 2 up. By default it is chosen from
-            the data and the budget.
-        n_jobs: Threads. By default, this process's share of the CPUs.
+        memory: A size or a shared `Budget`, for fitting and predicting. `cache_size` sets the same
+            limit in MB. X and the fitted model do not count towards it. A GPU's `Budget` limits
+            the memory that fitting uses on that GPU.
+        working_set_size: The number of variables optimized in each round of the solver, at least 2.
+            By default it is chosen from the data and the budget.
+        n_jobs: The number of threads. The default is this process's share of the CPUs.
         device: "cpu", or a GPU to fit on.
 
     Attributes:
-        objective_: The dual objective, as LIBSVM prints it. With more than two classes, an array
-            with one for each pair.
-        history_: A dict for each round of the solver.
+        objective_: After fitting, the dual objective as LIBSVM prints it. With more than two
+            classes, it is an array with one value per pair of classes.
+        history_: After fitting, one dict for each round of the solver.
     """
 
 

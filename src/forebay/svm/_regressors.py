@@ -75,7 +75,7 @@ class NuSVR(_Regressor):
 
 
 class OneClassSVM(OutlierMixin, Estimator):  # type: ignore[misc]
-    __doc__ = "The region that holds all but `nu` of the samples.\n" + ADDED
+    __doc__ = "Outlier detection: find a region that holds all but `nu` of the samples.\n" + ADDED
     _kind = ONE_CLASS
 
     def __init__(

@@ -41,15 +41,15 @@ _LEAST_GAIN = 1e-3
 
 @dataclass(frozen=True)
 class Result:
-    """What a run did, including any time before it was resumed.
+    """The result of `fb.fit`. Its totals include the work done before a resume.
 
     Attributes:
-        output: The run's folder.
+        output: The run folder.
         steps: The number of optimizer steps.
-        samples: How many were trained on, by all ranks.
-        seconds: The time that it took, evaluation and saving included.
-        metrics: The last evaluation. It is empty if there was none.
-        report: Why the run waited for data.
+        samples: The number of samples trained on, over all ranks.
+        seconds: The time taken, including evaluation and saving.
+        metrics: The last evaluation's metrics, or an empty dict if there was none.
+        report: A `Report` of why the run waited.
     """
 
     output: Path
