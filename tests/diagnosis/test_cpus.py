@@ -56,8 +56,9 @@ def report_of(seconds, loader=None, **signals):
     if loader:
         stages = ("read", "decode", "transform", "transfer", "starved", "worker_cpu")
         trace.loader = {f"{stage}_seconds": 0 for stage in stages} | {"workers": 2} | loader
-        trace.loader |= dict.fromkeys(("cached_bytes", "hot_bytes", "data_bytes"), 10**6)
-        trace.loader["uncached_bytes"] = 0
+        if "decode_seconds" in loader:  # It reads a pack, and not someone else's dataset.
+            trace.loader |= dict.fromkeys(("cached_bytes", "hot_bytes", "data_bytes"), 10**6)
+            trace.loader["uncached_bytes"] = 0
     return fb.Report(trace)
 
 
@@ -88,6 +89,19 @@ def test_the_larger_of_two_losses_is_the_cause_and_both_are_told(queued, cause):
     assert report.cause == cause
     assert "Evaluation took 4 s of 10 s." in report.evidence
     assert f"had no CPU, {queued}0% of the time" in " ".join(report.evidence)
+
+
+@pytest.mark.parametrize(
+    ("loader", "signals"),
+    [
+        (None, {"own_cpu_while_waiting": 0.25, "queued_seconds": 7.5}),
+        ({"read_seconds": 20, "worker_cpu_seconds": 2.5}, {"busy_share_of_waiting": 1}),
+    ],
+)
+def test_preparation_that_gets_little_cpu_time_is_not_taken_for_a_sleep(loader, signals):
+    report = report_of({"step": 1, "wait": 9}, loader, cpu_seconds=2.5, **signals)
+    assert str(report).startswith("Cause: cpu. Other processes")
+    assert "sleep" not in str(report)
 
 
 def test_a_quota_is_named():

@@ -14,9 +14,9 @@ from outside import drop_cache, memory_cap, resident_bytes
 
 import forebay as fb
 from forebay import transforms as T
-from forebay._system import processes
 from forebay._system.reading import File
 from forebay.data.stores.storage import StoreReader
+from forebay.diagnosis import cpus
 from forebay.loader.producers.records import RecordProducer
 from forebay.media import images
 
@@ -31,7 +31,7 @@ IN_TURN = pytest.mark.xdist_group("in turn")
 @pytest.fixture(autouse=True)
 def only_the_fault_under_test(monkeypatch):
     """On a busy machine the report would rightly blame other processes, as test_cpus.py checks."""
-    monkeypatch.setattr(processes, "queued_seconds", lambda: None)
+    monkeypatch.setattr(cpus, "queued_loop", lambda _: None)
 
 
 def make(kind, data, batch_size=4, **options):

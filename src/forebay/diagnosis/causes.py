@@ -205,13 +205,22 @@ def _storage(trace: Trace, evidence: list[str] | None = None) -> Finding | None:
 def _running(trace: Trace) -> float:
     if trace.loader:
         return trace.loader["worker_cpu_seconds"] / trace.wall
-    return trace.signal("running_while_waiting") + trace.signal("own_cpu_while_waiting")
+    return trace.signal("running_while_waiting") + _loop_at_work(trace)
+
+
+def _loop_at_work(trace: Trace) -> float:
+    """The share of the waiting in which the loop's own thread computed, or was queued to."""
+    used = trace.signal("cpu_seconds")
+    slowdown = 1 + trace.signal("queued_seconds") / used if used else 1
+    return min(trace.signal("own_cpu_while_waiting") * slowdown, 1)
 
 
 def _cpu(trace: Trace) -> Finding | None:
     # Many workers that start or exit together lift the mean, though they explain little waiting.
-    busy = trace.signal("busy_share_of_waiting") + trace.signal("own_cpu_while_waiting")
-    busy = _running(trace) if trace.loader else busy
+    busy = trace.signal("busy_share_of_waiting") + _loop_at_work(trace)
+    if trace.loader:
+        # CPU time is the better measure, unless other processes left the workers little of it.
+        busy = max(_running(trace), busy if cpus.is_crowded_out(trace) else 0)
     # A quota stops threads that would run, so they do not show as running.
     if busy < _BUSY and not cpus.is_throttled(trace):
         return None

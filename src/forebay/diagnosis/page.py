@@ -29,6 +29,8 @@ def _chart(draw: Callable[[Axes], None], x: str, y: str) -> str:
     axes.set(xlabel=x, ylabel=y)
     low, high = min(axes.dataLim.y0, 0), max(axes.dataLim.y1, axes.get_ylim()[1], 0)
     axes.set_ylim(1.05 * low, high + (0.05 * (high - low) or 1))
+    # An automatic count would follow the layout, and longer labels would then be cut off.
+    axes.locator_params("y", nbins=5)
     if x != "seconds":
         axes.xaxis.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10]))
     axes.spines[["top", "right"]].set_visible(False)
