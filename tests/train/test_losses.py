@@ -185,3 +185,19 @@ def test_frozen_layers_stay_frozen_and_the_rest_trains(whole, tmp_path):
     fb.fit(model, batches, batches, output=tmp_path, epochs=3, eval_interval_steps=1)
     assert (frozen.num_batches_tracked, live.num_batches_tracked) == (0, 3)
     assert (frozen.training, live.training) == (False, not whole)
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_the_loss_advised_for_binary_masks_learns_the_foreground(tmp_path, channels):
+    torch.manual_seed(0)
+    is_foreground = torch.rand(4, 6, 6) < 0.5
+    x, masks = is_foreground[:, None] * 2.0 - 1, is_foreground.to(torch.uint8) * 255
+    loader, model = fb.Loader(list(zip(x, masks, strict=True)), 4), nn.Conv2d(1, channels, 1)
+    with pytest.raises(UsageError, match="255 is the foreground") as raised:
+        fb.fit(model, loader, epochs=1, output=tmp_path / "refused")
+    assert "ignore_index" not in str(raised.value)
+    advised = eval(str(raised.value).partition("loss=")[2].removesuffix("."))
+    optimizer = torch.optim.SGD(model.parameters(), lr=5)
+    fb.fit(model, loader, loss=advised, optimizer=optimizer, epochs=5, output=tmp_path / "run")
+    found = model(x)[:, 0] > 0 if channels == 1 else model(x).argmax(1) == 1
+    assert torch.equal(found, is_foreground)

@@ -27,6 +27,30 @@ def _is_one_number(scores: Tensor, y: Tensor) -> bool:
     return y.is_floating_point() and scores.numel() == y.numel() == len(y)
 
 
+def _advice_on_255(classes: int, y: Tensor) -> str:
+    """255 is the foreground of a binary mask, and marks the pixels to ignore in other masks."""
+    if y.ndim < 2 or int(y.max()) != 255:
+        return ""
+    others = y[y != 255].long()
+    ignore = (
+        "\nIf 255 marks padding or unlabelled pixels, "
+        "pass loss=torch.nn.CrossEntropyLoss(ignore_index=255)."
+    )
+    if others.any():
+        return ignore if int(others.max()) < classes else ""
+    loss = (
+        "binary_cross_entropy_with_logits(out[:, 0], (mask > 0).float())"
+        if classes == 1
+        else "cross_entropy(out, (mask > 0).long())"
+    )
+    foreground = (
+        "\nThis batch's masks hold no values but 0 and 255. If 255 is the foreground, "
+        f"pass loss=lambda out, mask: torch.nn.functional.{loss}."
+    )
+    # With more classes, the batch may just happen to show nothing but background.
+    return foreground + ignore * (classes > 2)
+
+
 def default_loss(scores: Tensor, y: Tensor) -> Tensor:
     """Cross-entropy over the second axis or, for one float a sample, the squared error."""
     if _is_one_number(scores, y):
@@ -44,10 +68,9 @@ def default_loss(scores: Tensor, y: Tensor) -> Tensor:
             raise DataError(
                 "A sample has no label (its y is -1). Label it, or leave it out."
             ) from None
-        padding = "\nIf 255 marks padding, pass loss=torch.nn.CrossEntropyLoss(ignore_index=255)."
         raise UsageError(
             f"The labels go from {y.min()} to {y.max()}, and the model gives {tuple(scores.shape)}."
-            + padding * (y.ndim > 1 and int(y.max()) == 255)
+            + _advice_on_255(scores.shape[1], y)
         ) from None
 
 
