@@ -45,6 +45,11 @@ def train(data, *more, run="run"):
     return ["train", "--data-train", data, "--output", run, *flags.split(), "--workers", 0, *more]
 
 
+def test_a_run_of_one_step_is_reported_in_the_singular(command, tmp_path):
+    data = pack(tmp_path / "data", LIT, COLOURS)
+    assert "1 step in " in command(*train(data, "--max-steps", 1)).out
+
+
 def test_several_labels_are_learned_resumed_and_matched_by_name(command, tmp_path):
     data = pack(tmp_path / "data", LIT, COLOURS)
     flags = "--eval-fraction", 0.25, "--eval-interval-steps", 99, "--max-steps"

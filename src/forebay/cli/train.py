@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from forebay._system.options import choice
+from forebay._system.terminal import count
 from forebay.cli.options import Device, LabelMap, Memory, Seed, Workers
 from forebay.cli.printing import say
 from forebay.errors import ForebayWarning, UsageError
@@ -263,7 +264,8 @@ def train(
             name for name in ("accuracy", "auc", "map", "f1", "rmse") if name in result.metrics
         )
         figures = "".join(f", {name} {result.metrics[name]:.4g}" for name in shown)
-        say(f"{result.steps:,} steps in {result.seconds:.1f} s{figures}. The run is in {output}.")
+        steps = count(result.steps, "step")
+        say(f"{steps} in {result.seconds:.1f} s{figures}. The run is in {output}.")
 
 
 def _layers(listed: str | None, extra: list[str]) -> list[int] | None:

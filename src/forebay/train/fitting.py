@@ -129,7 +129,7 @@ def fit(
     fingerprints |= method_fingerprints(model, loaders, (loss, eval_loss), optimizer, scheduler)
     folder = RunFolder(path or ranks.first(new_folder), is_named=path is not None)
     if path is None:
-        tell(f"Writing the run to {folder.path}.", shown=ranks.writes)
+        tell(f"Writing logs and checkpoints to the folder {folder.path}.", shown=ranks.writes)
     job = describe(model, loaders, loss, optimizer, scheduler, folder.stored_job())
     job |= {"start": given.start, "fingerprints": fingerprints}
     table = expander.spec.texts() if (expander := _table_of(train_loader)) else []

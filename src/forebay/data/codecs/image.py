@@ -118,7 +118,7 @@ def decoding_bytes(sizes: Array, lengths: Array, indexed: Array | bool) -> Array
 def crop_speed(crop_lengths: Array, noun: str) -> tuple[bool, str]:
     unindexed, total = len(crop_lengths) - int(np.count_nonzero(crop_lengths)), len(crop_lengths)
     if 2 * unindexed < total:
-        rest = f", but for {unindexed:,} of {total:,} {noun} with no crop index"
+        rest = f", except for {unindexed:,} of {total:,} {noun} with no crop index"
         return True, f"only the crop is decoded{rest if unindexed else ''}"
     return False, (
         f"decoded whole, because {unindexed:,} of {total:,} {noun} have no crop index; "
