@@ -199,6 +199,15 @@ def check_a_rank_without_a_sample(folder):
     torch.testing.assert_close(trainer.model.state_dict(), plain.state_dict())
 
 
+def test_steps_per_second_count_the_loaders_batches(tmp_path):
+    trainer, loader = hf.Trainer(gpt(), settings(tmp_path)), fb.Loader(ROWS[:6], 2)
+    trainer.evaluate(loader)
+    logged, predicted = trainer.state.log_history[-1], trainer.predict(loader).metrics
+    for prefix, metrics in ("eval", logged), ("test", predicted):
+        steps = metrics[f"{prefix}_steps_per_second"] * metrics[f"{prefix}_runtime"]
+        assert round(steps) == 3
+
+
 @pytest.mark.long
 def test_two_ranks(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]

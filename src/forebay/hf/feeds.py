@@ -104,6 +104,28 @@ class TrainingFeed:
         return (step.inputs for step in _steps_of(self._trainer, self.loader))
 
 
+class EvaluationMetrics(dict[str, Any]):
+    """An evaluation's metrics, whose steps per second count the batches that the loader gave.
+
+    `Trainer` adds the speeds with `update` and logs them at once, with no hook in between. It
+    derives the steps from `per_device_eval_batch_size`, which a `Loader` does not use.
+    """
+
+    def __init__(self, metrics: dict[str, Any], prefix: str, steps: int) -> None:
+        super().__init__(metrics)
+        self._prefix, self._steps = prefix, steps
+
+    def update(self, *arguments: Any, **options: Any) -> None:
+        added = dict(*arguments, **options)
+        speed = f"{self._prefix}_steps_per_second"
+        if speed in added and (seconds := added.get(f"{self._prefix}_runtime")):
+            added[speed] = round(self._steps / seconds, 3)
+        super().update(added)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 class EvaluationFeed:
     """Each of a `Loader`'s samples once and in order, and the gathering of the ranks' results."""
 
@@ -116,8 +138,8 @@ class EvaluationFeed:
         self.end_of_dataloader = False
         self.keeps_predictions = True
         """Whether more than the loss is wanted."""
-        self.samples = 0
-        """How many samples this rank has been given."""
+        self.samples = self.steps = 0
+        """How many samples and batches this rank has been given."""
         self._is_loss_next = False
         self._step = _Step({}, [], 0, None)
         self._indices: list[int] = []
@@ -143,7 +165,7 @@ class EvaluationFeed:
                 yield copy
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        self.samples, state = 0, self._accelerator.gradient_state
+        self.samples, self.steps, state = 0, 0, self._accelerator.gradient_state
         state._add_dataloader(self)  # batch_eval_metrics asks it whether a step is the last.
         try:
             with self._in_order() as loader:
@@ -152,6 +174,7 @@ class EvaluationFeed:
                 while coming:
                     self._step, coming = coming, next(steps, None)
                     self.samples += self._step.samples
+                    self.steps += 1
                     if self.keeps_predictions and self.view.rule.grouped_by:
                         self._indices += gather_object(self._step.indices)
                     self.end_of_dataloader = coming is None

@@ -17,7 +17,7 @@ import torch
 
 from forebay.hf.arguments import check_arguments
 from forebay.hf.devices import check_pool_device, refuse_data_parallel
-from forebay.hf.feeds import EvaluationFeed, TrainingFeed, draw_as_evaluations_do
+from forebay.hf.feeds import EvaluationFeed, EvaluationMetrics, TrainingFeed, draw_as_evaluations_do
 from forebay.hf.inputs import (
     InputMaker,
     Shifted,
@@ -338,4 +338,7 @@ class Trainer(_Stock):  # type: ignore[misc]
         if feed.view.rule.token_limit and (loss := feed.loss_by_labels()) is not None:
             output.metrics[f"{metric_key_prefix}_loss"] = loss
         samples = torch.tensor([feed.samples], device=self.args.device)
-        return output._replace(num_samples=int(self.accelerator.gather(samples).sum()))
+        return output._replace(
+            num_samples=int(self.accelerator.gather(samples).sum()),
+            metrics=EvaluationMetrics(output.metrics, metric_key_prefix, feed.steps),
+        )
