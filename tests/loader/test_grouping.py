@@ -251,6 +251,7 @@ def test_samples_that_fit_no_batch_raise_with_a_count_or_are_skipped(ladder):
     assert view_of(loader).last_layout.columns.tolist() == [0, 7]
     assert "2 too long and skipped, 1 empty and skipped" in repr(loader)
     assert "25.0% padding" in repr(loader)
+    assert "input_ids: fast, copied many batches at a time" in repr(loader)
 
 
 @pytest.mark.parametrize(

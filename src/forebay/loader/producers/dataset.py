@@ -67,10 +67,10 @@ class DatasetProducer:
         return collate(samples, allocate)
 
     def speeds(self) -> list[tuple[str, bool, str]]:
-        why = "is read by Python code, and decoded whole; pack it with fb.pack, or pass processes="
+        why = "read by Python code, and decoded whole; pack it with fb.pack, or pass processes="
         if self._processes:
             where = count(self._processes, "process", "processes")
-            why = f"is read by Python code in {where}, and decoded whole; pack it with fb.pack"
+            why = f"read by Python code in {where}, and decoded whole; pack it with fb.pack"
         return [(type(self._dataset).__name__, False, why)]
 
 

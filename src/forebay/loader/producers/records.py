@@ -210,5 +210,5 @@ class RecordProducer:
         speeds = {picture.path: picture.codec.speed() for picture in self._layout.pictures}
         fields = self._layout.fields
         if path := self._layout.plain_image:
-            speeds[path] = False, "is a plain array, so samples are decoded whole; pack an fb.Image"
+            speeds[path] = False, "a plain array, so samples are decoded whole; pack an fb.Image"
         return [(field.name, *speeds.get(path, (True, ""))) for path, field, _ in fields]

@@ -94,4 +94,4 @@ class RowProducer:
 
     def speeds(self) -> list[tuple[str, bool, str]]:
         fields = self.store.spec.fields
-        return [(field.name, True, "is gathered a batch at a time") for field in fields]
+        return [(field.name, True, "gathered a batch at a time") for field in fields]

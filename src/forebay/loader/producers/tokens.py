@@ -175,9 +175,9 @@ class TokenProducer:
 
     def speeds(self) -> list[tuple[str, bool, str]]:
         return [
-            (field.name, True, "is copied many batches at a time")
+            (field.name, True, "copied many batches at a time")
             if field.name in self._tokens.names
-            else (field.name, False, "is read in Python; pack without it if nothing needs it")
+            else (field.name, False, "read in Python; pack without it if nothing needs it")
             for field in self.store.spec.fields
         ]
 
