@@ -30,7 +30,7 @@ def test_pack_info_verify_and_unpack(folder, tmp_path, command):
     assert "103 samples in 5 classes" in command("pack", folder, tmp_path / "pack").out
     facts = json.loads(command("info", tmp_path / "pack", "--json").out)
     assert (facts["samples"], facts["class_counts"]) == (103, [21, 21, 21, 20, 20])
-    assert "is whole" in command("verify", tmp_path / "pack").out
+    assert "is intact" in command("verify", tmp_path / "pack").out
     command("unpack", tmp_path / "pack", tmp_path / "out")
     assert read_files(tmp_path / "out") == read_files(folder)
 

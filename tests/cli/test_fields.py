@@ -128,4 +128,4 @@ def test_fields_are_listed_measured_and_verified(command, tmp_path):
     facts = json.loads(command("info", pack, "--json").out)
     assert (facts["unlabelled"], facts["class_counts"], facts["height"]["max"]) == (0, [], SIDE)
     assert "3×32×32" in command("bench", pack, "--seconds", 0.01, "--image-size", 32).out
-    assert "is whole" in command("verify", pack).out
+    assert "is intact" in command("verify", pack).out

@@ -14,13 +14,13 @@ def test_a_pack_in_place_is_described_verified_and_followed(command, tmp_path):
     facts = json.loads(command("info", pack, "--json").out)
     assert (facts["root"], facts["root_exists"]) == (str(source), True)
     assert facts["source_bytes"] == sum(map(len, read_files(source).values()))
-    assert "is whole" in command("verify", pack).out
+    assert "is intact" in command("verify", pack).out
 
     moved = source.rename(tmp_path / "new")
     assert f"{source}, which does not exist" in command("info", pack).out
     assert "--root" in command("verify", pack, status=1).err
     assert f"{moved}\n" in command("info", pack, "--root", moved).out
-    assert "is whole" in command("verify", pack, "--root", moved).out
+    assert "is intact" in command("verify", pack, "--root", moved).out
     command("unpack", pack, tmp_path / "out", "--root", moved)
     assert read_files(tmp_path / "out") == read_files(moved)
 
@@ -33,7 +33,7 @@ def test_a_changed_source_is_named_and_updated(command, tmp_path):
     assert [fault["key"] for fault in faults] == ["class0/0000.jpg"]
     assert "--update" in command("pack", source, pack, status=2).err
     assert "of index" in command("pack", source, pack, "--update").out
-    assert "is whole" in command("verify", pack).out
+    assert "is intact" in command("verify", pack).out
     assert "after 1 update" in command("info", pack).out
 
 

@@ -23,7 +23,7 @@ def verify(path: Pack, as_json: AsJson = False, root: Root = None) -> None:
         say_json({"ok": not faults, "samples": samples, "damaged": damaged, "faults": listed})
         raise typer.Exit(1 if faults else 0)
     if not faults:
-        say(f"{location} is whole: {count(samples, 'sample')}, and every checksum matches.")
+        say(f"{location} is intact: {count(samples, 'sample')}, and every checksum matches.")
         return
     lines = [fault.problem for fault in faults[:_SHOWN]]
     if len(faults) > _SHOWN:

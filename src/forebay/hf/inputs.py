@@ -97,7 +97,7 @@ class InputMaker:
         pixels = inputs.get("pixel_values")
         if self._is_transformers and isinstance(pixels, Tensor) and pixels.dtype == torch.uint8:
             raise UsageError(
-                "The loader's images are uint8, and the model takes normalised floats.\nGive the "
+                "The loader's images are uint8, and the model takes normalized floats.\nGive the "
                 "loader the model's image processor as its transform, or end the transform with "
                 "T.ToTensor() and T.Normalize(...)."
             )

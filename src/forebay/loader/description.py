@@ -26,7 +26,7 @@ def describe(setup: LoaderSetup) -> str:
     return (
         f"Loader(\n  data: {setup.native or type(setup.dataset).__name__}\n"
         f"  epoch: {_describe_order(setup.order)}\n"
-        f"  steps: {len(setup.steps()):,} with {_describe_batch(setup)}, "
+        f"  batches: {len(setup.steps()):,} with {_describe_batch(setup)}, "
         f"rank {batching.rank} of {batching.world_size}, "
         f"{count(engine.workers, 'worker')}{processes}\n{calls}"
         f"  plan: {str(plan) or 'samples as they are'}\n"

@@ -56,7 +56,7 @@ def _lines(path: Path, file: IO[str]) -> Iterator[tuple[int, str]]:
 
 def _ended(path: Path, number: int, line: str) -> tuple[int, str]:
     if not line[-1].isspace():
-        raise bad_line(path, number, "the file is cut short. If it is whole, add a line break")
+        raise bad_line(path, number, "the file is cut short. If it is complete, add a line break")
     return number, line
 
 

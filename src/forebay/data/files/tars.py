@@ -115,7 +115,7 @@ def _too_many_zeros(path: Location, zeros: int) -> DataError:
     return DataError(
         f"{path} has {format_size(zeros)} or more of zeros where its data should be, as a "
         "download that did not finish has.\n"
-        "Fetch it again. If you know that it is whole, unpack it and make the tar again."
+        "Fetch it again. If you know that it is complete, unpack it and make the tar again."
     )
 
 
