@@ -15,7 +15,7 @@ import pyarrow.parquet
 import pytest
 import surface
 import torch
-from making import ROOT, flow_tree, image_folder, people, read_files, write_table, write_tar
+from making import ROOT, flow_tree, image_folder, read_files, write_tar
 from manual import PAGES, blocks
 from PIL import Image
 
@@ -39,7 +39,6 @@ def files(tmp_path_factory):
     root = tmp_path_factory.mktemp("given")
     folder = image_folder(root / "imagenet/train", 20)
     flow_tree(root / "ucf/flow", {"walk/1": 10}, 224, 230)
-    write_table(root / "people.csv", people(50))
     (root / "trainlist01.txt").write_text("class0/0000.avi 1\n")
     (root / "shards").mkdir()
     image = next(iter(read_files(folder / "class0").values()))

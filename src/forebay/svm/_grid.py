@@ -2,10 +2,12 @@
 
 One job solves one gamma and fold for every C, in rising order. Each solution is scaled to start the
 next, and one with no variable at its bound also solves every larger C. If RBF rows are costly and
-the budget allows, the squared distances are computed once and shared.
+half of the budget holds 8 bytes a pair and 384 rows, the squared distances are computed once and
+shared.
 
 Most solver steps no longer change a prediction. So every grid point is first scored at a rough
-tolerance, and the best are scored again at the true one, until the best score is an exact one.
+tolerance, and the best are scored again at the true one, until the best score is an exact one. On
+the data that was tried, the rough tolerance moved an accuracy by a few tenths of a point at most.
 """
 
 import contextlib
