@@ -4,7 +4,7 @@ BENCHMARKS ?= pipelines images:peers whole_step:short pool:deep zero video:sizes
 	svm:peers:small:linear:hard:scikit_learn chats fine_tuning tokens:warm albumentations_recipes \
 	processors:resnet:clip dense in_place parquet remote updating budget:rereading flow:clips:rows \
 	tables first_batch:first_batch
-ALL_BENCHMARKS = $(filter-out chart convergence gallery gpu,$(basename $(notdir $(shell grep -l '^if __name__' benchmarks/*.py))))
+ALL_BENCHMARKS = $(filter-out chart convergence gallery gpu report_picture,$(basename $(notdir $(shell grep -l '^if __name__' benchmarks/*.py))))
 KERNEL_TESTS = tests/transforms tests/loader/test_fields.py tests/loader/test_clips.py \
 	$(addprefix tests/media/test_,flow.py jpeg_crop.py png.py resample.py)
 
