@@ -69,6 +69,7 @@ def report_of(seconds, loader=None, **signals):
         ({"decode_seconds": 1}, 0.5, 0, "cpu. Other processes"),
         ({"decode_seconds": 1, "starved_seconds": 1}, 0.5, 0, "cpu. Other processes"),
         ({"decode_seconds": 1}, 0.5, 1.5, "input."),
+        ({"decode_seconds": 0}, 0.5, 1.5, "input."),
         ({"decode_seconds": 19}, 0.3, 0, "cpu. Other processes"),
         ({"decode_seconds": 19}, 1.9, 0, "cpu. Preparing the samples"),
         ({"decode_seconds": 3, "workers": 0}, 1.9, 0, "cpu. Preparing the samples"),
