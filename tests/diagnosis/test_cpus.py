@@ -105,6 +105,41 @@ def test_preparation_that_gets_little_cpu_time_is_not_taken_for_a_sleep(loader, 
     assert "sleep" not in str(report)
 
 
+@pytest.mark.parametrize(
+    ("used", "headline"), [(7.9, "Preparing the samples"), (1, "Other processes")]
+)
+def test_the_other_ranks_are_part_of_the_job(used, headline):
+    signals = {"cpu_limit": 64, "cpu_seconds": 10 * used, "ranks_sharing_cpus": 8}
+    report = report_of({"step": 7, "wait": 3}, {"decode_seconds": 79}, **signals)
+    assert str(report).startswith(f"Cause: cpu. {headline}")
+    assert ("Stop the other" in " ".join(report.advice)) == (used == 1)
+
+
+def test_the_ranks_on_this_machine_are_recorded(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
+    assert fb.watch(range(3)).report().to_dict()["signals"]["ranks_sharing_cpus"] == 8
+
+
+@pytest.mark.parametrize(
+    ("used", "idle", "headline"), [(63, 0, "The job's own threads"), (2, 2, "Other processes")]
+)
+def test_a_large_machine_s_shortage_is_blamed_on_whoever_uses_it(used, idle, headline):
+    signals = {"cpu_limit": 64, "cpu_seconds": 10 * used, "idle_cpu_seconds": 10 * idle}
+    report = report_of({"step": 10}, queued_seconds=5, **signals)
+    assert str(report).startswith(f"Cause: cpu. {headline}")
+
+
+def test_one_cpu_that_is_mostly_idle_is_no_shortage():
+    signals = {"cpu_limit": 1, "cpu_seconds": 3, "idle_cpu_seconds": 7}
+    assert report_of({"step": 7, "wait": 3}, {"decode_seconds": 1}, **signals).cause == "input"
+
+
+def test_a_container_s_figures_leave_out_the_host_s_idle_cpus():
+    signals = {"cpu_seconds": 15, "idle_cpu_seconds": 300}
+    report = report_of({"step": 7, "wait": 3}, {"decode_seconds": 15}, **signals)
+    assert "1.5 of 2 CPUs. Other processes used 0.0, and 0.5 were idle." in report.evidence[1]
+
+
 def test_a_quota_is_named():
     report = report_of({"step": 10}, cpu_seconds=20, queued_seconds=5, throttled_seconds=5)
     assert str(report).startswith("Cause: cpu. A CPU quota")

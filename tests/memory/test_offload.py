@@ -166,6 +166,8 @@ def test_every_tier_empties_with_the_graph(end):
 
 
 def test_waiting_for_the_disk_shows_as_transfer(monkeypatch):
+    # On a busy machine the report would rightly blame other processes.
+    monkeypatch.setattr("forebay.diagnosis.cpus.queued_loop", lambda _: None)
     real = os.pwritev
     monkeypatch.setattr(os, "pwritev", lambda *arguments: time.sleep(0.02) or real(*arguments))
     model, x = convolutions()

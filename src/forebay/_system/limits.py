@@ -62,6 +62,13 @@ def cpu_share() -> int:
     return max(min(allotted_cpus() or cpus // local_ranks(), cpus), 1)
 
 
+def ranks_sharing_cpus() -> int:
+    """How many ranks, including this one, run on the CPUs that this process may use."""
+    if allotted := allotted_cpus():
+        return min(max(math.ceil(cpu_limit()) // allotted, 1), local_ranks())
+    return local_ranks()
+
+
 def open_file_limit() -> int:
     soft = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     return sys.maxsize if soft == resource.RLIM_INFINITY else soft

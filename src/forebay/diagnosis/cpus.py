@@ -7,7 +7,7 @@ from forebay.diagnosis.trace import Trace
 _ROOM = 0.75
 # Any busy machine delays a thread now and then, so both limits must be passed.
 _LEAST_QUEUED_SHARE, _LEAST_QUEUED_SECONDS = 0.25, 0.25
-_LEAST_THROTTLED_SHARE = 0.2
+_LEAST_THROTTLED_SHARE, _LEAST_TAKEN_SHARE = 0.2, 0.15
 
 OTHER_JOBS = "Stop the other processes, or give this job CPUs of its own."
 _MORE_CPUS = "Give the job more CPUs."
@@ -38,16 +38,31 @@ def _idle(trace: Trace) -> float | None:
     return trace.rate("idle_cpu_seconds") if is_known else None
 
 
-def _taken(trace: Trace) -> float:
-    """How many of the job's CPUs went to other processes."""
+def _used_elsewhere(trace: Trace) -> float:
+    """How many of the job's CPUs went to any other process, including other ranks."""
     idle = _idle(trace)
     return 0.0 if idle is None else max(_spare(trace) - idle, 0)
 
 
+def _other_ranks(trace: Trace) -> float:
+    return max(trace.signal("ranks_sharing_cpus") - 1, 0)
+
+
+def _used_by_job(trace: Trace) -> float:
+    """Ranks do the same work, so each is taken to use as many CPUs as this one."""
+    return trace.rate("cpu_seconds") * (1 + _other_ranks(trace))
+
+
+def _taken(trace: Trace) -> float:
+    """How many of the job's CPUs went to other jobs."""
+    return max(_used_elsewhere(trace) - _other_ranks(trace) * trace.rate("cpu_seconds"), 0)
+
+
 def are_full(trace: Trace) -> bool:
     """Whether one more thread would have found no CPU."""
-    idle = _idle(trace)
-    return idle is not None and min(idle, _spare(trace)) < _ROOM
+    # A job that has one CPU or less would otherwise count as full when it is mostly idle.
+    idle, room = _idle(trace), _ROOM * min(trace.signal("cpu_limit") / 2, 1)
+    return idle is not None and min(idle, _spare(trace)) < room
 
 
 def is_crowded(trace: Trace) -> bool:
@@ -55,12 +70,14 @@ def is_crowded(trace: Trace) -> bool:
     if (idle := _idle(trace)) is None:
         is_queued = trace.signal("running_while_waiting") > 1.5 * trace.rate("cpu_seconds")
         return is_queued and _spare(trace) >= _ROOM
-    return idle < _ROOM and _taken(trace) >= _ROOM / 2
+    # On a large machine, the kernel and a few daemons take a whole CPU without doing harm.
+    least = max(_ROOM / 2, _LEAST_TAKEN_SHARE * trace.signal("cpu_limit"))
+    return idle < _ROOM and _taken(trace) >= least
 
 
 def is_crowded_out(trace: Trace) -> bool:
     """Whether other processes got much more of the CPUs than this job did."""
-    return is_crowded(trace) and _taken(trace) > 1.5 * trace.rate("cpu_seconds")
+    return is_crowded(trace) and _taken(trace) > 1.5 * _used_by_job(trace)
 
 
 def usage(trace: Trace) -> list[str]:
@@ -69,9 +86,12 @@ def usage(trace: Trace) -> list[str]:
     used, allowed = trace.rate("cpu_seconds"), trace.signal("cpu_limit")
     text = f"This process and its child processes used {used:.1f} of {allowed:g} CPUs."
     if (idle := _idle(trace)) is not None:
-        text += f" Other processes used {_taken(trace):.1f}, and {idle:.1f} were idle."
+        others = "The other ranks and other processes" if _other_ranks(trace) else "Other processes"
+        # Under a quota, the machine's idle CPUs can be more than the job may use.
+        idle = min(idle, max(_spare(trace), 0))
+        text += f" {others} used {_used_elsewhere(trace):.1f}, and {idle:.1f} were idle."
     if throttled := trace.signal("throttled_seconds"):
-        text += f" A CPU quota paused the job for {duration(throttled)}."
+        text += f" A CPU quota paused the job's threads for a total of {duration(throttled)}."
     return [text]
 
 
@@ -80,7 +100,7 @@ def shortage(trace: Trace, evidence: list[str], lost: float | None = None) -> Fi
     if is_throttled(trace):
         summary = "A CPU quota keeps pausing the job."
         advice = ["Raise the quota, or run fewer workers and fewer torch threads."]
-    elif is_crowded(trace):
+    elif is_crowded(trace) or _taken(trace) > _used_by_job(trace):
         summary, advice = "Other processes take the CPUs that training needs.", [OTHER_JOBS]
     else:
         summary = "The job's own threads and child processes compete for the CPUs."

@@ -183,6 +183,7 @@ class Recorder:
         trace.signals |= {name: latest.get(name) for name in _LEVELS}
         trace.signals["epoch_batches"] = self._epoch_batches
         trace.signals |= {"cpu_limit": limits.cpu_limit(), "memory_limit": limits.memory_limit()}
+        trace.signals["ranks_sharing_cpus"] = limits.ranks_sharing_cpus()
         stepped = (pool for pool in pools.training if pool._steps > self._steps_before.get(pool, 0))
         trace.notes += [pool._summary() for pool in stepped]
         return trace
