@@ -41,6 +41,10 @@ class RecordStore:
         self._room, self._lock = memory, threading.Lock()
         self._file: BinaryIO | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A problem that joblib solves in another process gets an empty store there."""
+        return RecordStore, (self._room,)
+
     def add(self, page: bytes) -> Page:
         with self._lock:
             if len(page) <= self._room:
@@ -75,6 +79,12 @@ class History:
         self._open_page, self._last, self._rounds = bytearray(), b"", 0
         self.margin = 1.0
         """What a ν classifier's decisions were divided by, which scales its objectives."""
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        """A copy carries its pages, because the store's file stays in this process."""
+        slots = {name: getattr(self, name) for name in self.__slots__}
+        pages = list(map(self._store.read, self._pages)) if self._store else []
+        return None, slots | {"_pages": pages}
 
     def append(self, record: Record) -> None:
         if self._store:
